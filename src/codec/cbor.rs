@@ -1,0 +1,79 @@
+//! CBOR, for users' messages and for everything stored.
+
+use bytes::Bytes;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::Error;
+
+/// Deeper nesting is refused, so that no input can exhaust a thread's stack.
+const DEPTH_MAX: usize = 128;
+
+pub(crate) fn encode(value: &(impl Serialize + ?Sized)) -> Result<Bytes, Error> {
+    let mut bytes = Vec::with_capacity(64);
+    ciborium::into_writer(value, &mut bytes).map_err(|error| match error {
+        ciborium::ser::Error::Value(cause) => Error(cause),
+        ciborium::ser::Error::Io(cause) => Error::new(cause),
+    })?;
+    Ok(bytes.into())
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, Error> {
+    use ciborium::de::Error::{Io, RecursionLimitExceeded, Semantic, Syntax};
+    let value =
+        ciborium::de::from_reader_with_recursion_limit(&mut bytes, DEPTH_MAX).map_err(|error| {
+            match error {
+                Io(_) => Error::new("the value is cut short"),
+                Syntax(offset) => Error(format!("not CBOR at byte {offset}")),
+                Semantic(_, cause) => Error(cause),
+                RecursionLimitExceeded => Error(format!("nested deeper than {DEPTH_MAX} levels")),
+            }
+        })?;
+    match bytes.len() {
+        0 => Ok(value),
+        extra => Err(Error(format!("{extra} bytes follow the value"))),
+    }
+}
+
+/// One of the library's own stored records: a version byte, then CBOR.
+pub(crate) trait Record: Serialize + DeserializeOwned {
+    /// Raised when older code would misread the record.
+    const VERSION: u8 = 1;
+
+    fn to_record(&self) -> Bytes {
+        let mut bytes = vec![Self::VERSION];
+        ciborium::into_writer(self, &mut bytes).expect("our records hold only plain data");
+        bytes.into()
+    }
+
+    fn from_record(bytes: &[u8]) -> Result<Self, Error> {
+        match bytes.split_first() {
+            Some((&version, body)) if version == Self::VERSION => decode(body),
+            Some((version, _)) => Err(Error(format!(
+                "the record has version {version}, and this release reads version {}",
+                Self::VERSION
+            ))),
+            None => Err(Error::new("the record is empty")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Record for Vec<u8> {}
+
+    #[test]
+    fn deep_nesting_is_refused() {
+        let error = decode::<ciborium::Value>(&[0x81; 100_000]).unwrap_err();
+        assert!(error.to_string().contains("nested deeper"), "{error}");
+    }
+
+    #[test]
+    fn a_newer_record_is_refused_by_its_version() {
+        let mut record = vec![1u8, 2].to_record().to_vec();
+        assert_eq!(Vec::from_record(&record), Ok(vec![1, 2]));
+        record[0] = 2;
+        assert!(Vec::from_record(&record).unwrap_err().to_string().contains("version 2"));
+    }
+}

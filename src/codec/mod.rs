@@ -1,0 +1,16 @@
+//! Encodings. Our own frames use bincode, under the protocol version of the handshake. Users'
+//! messages and stored data use CBOR, which names its fields and so survives a change of type.
+
+pub(crate) mod cbor;
+pub(crate) mod frame;
+
+/// A value could not be encoded, or bytes were not what they should be.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Error(String);
+
+impl Error {
+    pub(crate) fn new(cause: impl ToString) -> Self {
+        Self(cause.to_string())
+    }
+}

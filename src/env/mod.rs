@@ -1,0 +1,93 @@
+//! The seam between a node and the world: clocks, randomness, sockets, DNS and threads.
+//!
+//! Node code reaches these only through [`Env`], and reads other time only from `tokio::time`.
+//! That is what lets the same code run on virtual time.
+
+mod real;
+mod thread;
+
+use std::{
+    io,
+    net::SocketAddr,
+    ops::Add,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use async_trait::async_trait;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+pub(crate) use self::{
+    real::Real,
+    thread::{Thread, ThreadMain},
+};
+
+pub(crate) type SharedEnv = Arc<dyn Env>;
+
+#[async_trait]
+pub(crate) trait Env: Send + Sync + 'static {
+    /// For display and for reminders' dates. It may jump, so nothing safe may rest on it.
+    fn wall_clock(&self) -> SystemTime;
+
+    /// The clock of leases. It never goes back, and it runs while the process or the machine is
+    /// paused.
+    fn now(&self) -> Moment;
+
+    /// Unique enough for ids and jitter; not for secrets.
+    fn random(&self) -> u64;
+
+    /// Whether all threads are tasks of one, on virtual time. Then nothing may spin or block, and
+    /// time slices must be counted, because no time passes within them.
+    fn is_simulated(&self) -> bool;
+
+    /// Runs `main` on a thread of its own, where `tokio::task::spawn_local` works. Tasks that it
+    /// spawned end with it.
+    fn spawn_thread(&self, name: String, main: ThreadMain) -> io::Result<Thread>;
+
+    async fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>>;
+
+    async fn connect(&self, address: SocketAddr) -> io::Result<Box<dyn Stream>>;
+
+    async fn bind_datagrams(&self, address: SocketAddr) -> io::Result<Box<dyn Datagrams>>;
+
+    /// All addresses of `host:port`.
+    async fn resolve(&self, host_and_port: &str) -> io::Result<Vec<SocketAddr>>;
+}
+
+/// A connection, with Nagle's algorithm off.
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
+
+#[async_trait]
+pub(crate) trait Listener: Send + Sync + 'static {
+    async fn accept(&self) -> io::Result<(Box<dyn Stream>, SocketAddr)>;
+
+    fn local_address(&self) -> io::Result<SocketAddr>;
+}
+
+#[async_trait]
+pub(crate) trait Datagrams: Send + Sync + 'static {
+    async fn send_to(&self, datagram: &[u8], to: SocketAddr) -> io::Result<()>;
+
+    async fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)>;
+}
+
+/// A reading of [`Env::now`], in nanoseconds. Readings of different nodes are not comparable.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Moment(pub(crate) u64);
+
+impl Moment {
+    /// The time from `earlier` to this moment, or zero if it is not earlier.
+    pub(crate) fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+impl Add<Duration> for Moment {
+    type Output = Self;
+
+    fn add(self, span: Duration) -> Self {
+        Self(self.0.saturating_add(span.as_nanos().try_into().unwrap_or(u64::MAX)))
+    }
+}

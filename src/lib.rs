@@ -1,0 +1,10 @@
+//! Greenroom, a distributed actor system.
+
+mod codec;
+mod env;
+mod ids;
+
+#[cfg(any(test, feature = "sim"))]
+mod sim;
+
+pub use ids::{InvalidName, NodeName, ShardId};
