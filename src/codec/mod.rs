@@ -3,6 +3,7 @@
 
 pub(crate) mod cbor;
 pub(crate) mod frame;
+pub(crate) mod units;
 
 /// A value could not be encoded, or bytes were not what they should be.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
