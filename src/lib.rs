@@ -3,6 +3,7 @@
 mod codec;
 mod env;
 mod ids;
+mod transport;
 
 #[cfg(any(test, feature = "sim"))]
 mod sim;

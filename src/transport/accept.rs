@@ -1,0 +1,98 @@
+//! The listening side: takes connections and answers their handshakes.
+
+use std::{collections::VecDeque, io, net::SocketAddr, sync::Arc, time::Duration};
+
+use tokio::{
+    io::AsyncWriteExt,
+    task::{JoinHandle, spawn_local},
+    time::{sleep, timeout},
+};
+
+use super::{
+    Refusal,
+    connection::Connection,
+    handshake::{self, Answer, Hello, VERSIONS},
+    hub::{Admitted, Hub},
+};
+use crate::env::{Listener, Stream};
+
+/// Past this the oldest is dropped, so that idle connections cannot lock real peers out.
+pub(super) const HANDSHAKES_MAX: usize = 256;
+
+/// When the process is out of file descriptors, accepting again at once would spin.
+const ERROR_PAUSE: Duration = Duration::from_millis(50);
+
+/// Closes the transport when the listening task is dropped with its thread.
+struct CloseOnDrop(Arc<Hub>);
+
+impl Drop for CloseOnDrop {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+pub(super) fn run(hub: Arc<Hub>, listener: Box<dyn Listener>) -> impl Future<Output = ()> {
+    let guard = CloseOnDrop(hub);
+    async move {
+        let hub = &guard.0;
+        let mut handshakes = VecDeque::<JoinHandle<()>>::new();
+        while let Some(accepted) = hub.closed.run_until_cancelled(listener.accept()).await {
+            match accepted {
+                Ok((stream, from)) => {
+                    handshakes.retain(|handshake| !handshake.is_finished());
+                    if handshakes.len() == HANDSHAKES_MAX {
+                        handshakes.pop_front().inspect(|oldest| oldest.abort());
+                    }
+                    handshakes.push_back(spawn_local(greet(hub.clone(), stream, from)));
+                }
+                Err(cause) => {
+                    if hub.log.allows("accept", hub.local_address.ip()) {
+                        tracing::warn!(%cause, "cannot accept a peer's connection");
+                    }
+                    sleep(ERROR_PAUSE).await;
+                }
+            }
+        }
+        handshakes.iter().for_each(JoinHandle::abort);
+    }
+}
+
+async fn greet(hub: Arc<Hub>, stream: Box<dyn Stream>, from: SocketAddr) {
+    // Health checks connect and hang up; only wrong bytes are worth a line.
+    if let Ok(Err(cause)) = timeout(hub.silence, answer(&hub, stream, from)).await
+        && cause.kind() == io::ErrorKind::InvalidData
+        && hub.log.allows("malformed handshake", from.ip())
+    {
+        tracing::warn!(%from, %cause, "closing a connection");
+    }
+}
+
+/// Everything between `accept` and the link; a secure channel would wrap `stream` first.
+async fn answer(hub: &Arc<Hub>, mut stream: Box<dyn Stream>, from: SocketAddr) -> io::Result<()> {
+    let verdict = match handshake::read::<Hello>(&mut stream).await? {
+        Ok(hello) => hub.admit(hello),
+        Err(dialer) => Err(Refusal::Version { dialer, listener: VERSIONS }),
+    };
+    let answer: Answer = verdict.as_ref().map(|_| hub.party()).map_err(Refusal::clone);
+    let greeting = handshake::encode(VERSIONS, &answer);
+    match verdict {
+        Ok(Some(Admitted { link, older })) => {
+            let connection = Connection::new(hub.clone(), link, stream, greeting);
+            spawn_local(async move {
+                if let Some(older) = older {
+                    older.ended().cancelled().await;
+                }
+                connection.run().await;
+            });
+            return Ok(());
+        }
+        Ok(None) | Err(Refusal::Superseded) => {}
+        Err(cause) => {
+            if hub.log.allows(cause.kind(), from.ip()) {
+                tracing::error!(%from, %cause, "refused a node that dialed this one");
+            }
+        }
+    }
+    stream.write_all(&greeting).await?;
+    stream.flush().await
+}

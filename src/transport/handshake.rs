@@ -1,0 +1,168 @@
+//! The first message in each direction, and the reasons to refuse a peer.
+//!
+//! The preamble never changes, and the body is CBOR, so that any two releases can at least tell
+//! each other why they part.
+
+use std::{io, net::SocketAddr};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::io::AsyncReadExt;
+
+use super::{Identity, Lane};
+use crate::{
+    codec::cbor,
+    env::Stream,
+    ids::{ClusterId, NodeName},
+};
+
+const MAGIC: [u8; 8] = *b"greenrm\0";
+
+/// The protocol versions that this release speaks.
+pub(super) const VERSIONS: Versions = Versions { oldest: 1, newest: 1 };
+
+/// Several times the largest body, and all that a stranger can make us hold.
+const BODY_BYTES_MAX: usize = 4096;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Versions {
+    pub(super) oldest: u16,
+    pub(super) newest: u16,
+}
+
+impl Versions {
+    /// The version that both ends then speak.
+    pub(super) fn agree(self, other: Self) -> Option<u16> {
+        let newest = self.newest.min(other.newest);
+        (newest >= self.oldest.max(other.oldest)).then_some(newest)
+    }
+}
+
+/// One end of a connection.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Party {
+    pub(super) identity: Identity,
+    pub(super) cluster: Option<ClusterId>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Hello {
+    pub(super) from: Party,
+    /// `None` for a probe, which opens no link.
+    pub(super) wants: Option<Wanted>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Wanted {
+    pub(super) name: NodeName,
+    pub(super) lane: Lane,
+    /// Rises with each dial of one incarnation.
+    pub(super) dial: u64,
+}
+
+pub(super) type Answer = Result<Party, Refusal>;
+
+/// Why a node will not talk to a dialer. The texts read the same in the logs of both.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error(
+        "no common protocol version: the dialer speaks {} to {}, the listener {} to {}",
+        dialer.oldest, dialer.newest, listener.oldest, listener.newest
+    )]
+    Version { dialer: Versions, listener: Versions },
+    #[error("another cluster: the dialer's is named {dialer:?}, the listener's {listener:?}")]
+    ClusterName { dialer: String, listener: String },
+    #[error(
+        "another cluster of the same name: the dialer's has id {dialer}, the listener's {listener}"
+    )]
+    ClusterId { dialer: ClusterId, listener: ClusterId },
+    #[error("the name {name:?} is in use by the live node at {holder}")]
+    NameInUse { name: NodeName, holder: SocketAddr },
+    #[error("the node at this address is {found:?}, not {expected:?}")]
+    WrongNode { expected: NodeName, found: NodeName },
+    #[error("the dialer has a newer link already")]
+    Superseded,
+    #[error("the listener has too many links")]
+    Crowded,
+}
+
+impl Refusal {
+    pub(super) fn kind(&self) -> &'static str {
+        match self {
+            Self::Version { .. } => "version",
+            Self::ClusterName { .. } => "cluster name",
+            Self::ClusterId { .. } => "cluster id",
+            Self::NameInUse { .. } => "name in use",
+            Self::WrongNode { .. } => "wrong node",
+            Self::Superseded => "superseded",
+            Self::Crowded => "crowded",
+        }
+    }
+}
+
+/// Why a dial or a probe failed.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum DialError {
+    #[error("{0}")]
+    Refused(#[from] Refusal),
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("no answer in time")]
+    TimedOut,
+}
+
+/// What both ends can judge alike. A node without a cluster id talks to any id.
+pub(super) fn check(
+    dialer: &Party,
+    listener: &Party,
+    wants: Option<&Wanted>,
+) -> Result<(), Refusal> {
+    let (from, to) = (&dialer.identity, &listener.identity);
+    if from.cluster_name != to.cluster_name {
+        let (dialer, listener) = (from.cluster_name.clone(), to.cluster_name.clone());
+        return Err(Refusal::ClusterName { dialer, listener });
+    }
+    if let (Some(dialer), Some(listener)) = (dialer.cluster, listener.cluster)
+        && dialer != listener
+    {
+        return Err(Refusal::ClusterId { dialer, listener });
+    }
+    if let Some(wanted) = wants.filter(|wanted| wanted.name != to.name) {
+        return Err(Refusal::WrongNode { expected: wanted.name.clone(), found: to.name.clone() });
+    }
+    if from.name == to.name && from != to {
+        return Err(Refusal::NameInUse { name: to.name.clone(), holder: to.address });
+    }
+    Ok(())
+}
+
+pub(super) fn encode(versions: Versions, body: &impl Serialize) -> Vec<u8> {
+    let body = cbor::encode(body).expect("a handshake holds only plain data");
+    let numbers = [versions.oldest, versions.newest, body.len() as u16].map(u16::to_le_bytes);
+    [&MAGIC, numbers.as_flattened(), &body].concat()
+}
+
+/// Reads exactly one handshake. The inner error is the sender's versions, if we share none.
+pub(super) async fn read<T: DeserializeOwned>(
+    stream: &mut Box<dyn Stream>,
+) -> io::Result<Result<T, Versions>> {
+    let invalid = |cause: String| io::Error::new(io::ErrorKind::InvalidData, cause);
+    let mut preamble = [0; MAGIC.len() + 6];
+    stream.read_exact(&mut preamble).await?;
+    let [magic @ .., a, b, c, d, e, f] = preamble;
+    if magic != MAGIC {
+        return Err(invalid("the other end does not speak Greenroom's peer protocol".into()));
+    }
+    let [oldest, newest, length] = [[a, b], [c, d], [e, f]].map(u16::from_le_bytes);
+    if usize::from(length) > BODY_BYTES_MAX {
+        return Err(invalid(format!("a handshake of {length} bytes, over {BODY_BYTES_MAX}")));
+    }
+    // Read even if it is of no use: closing with unread bytes could discard our refusal.
+    let mut body = vec![0; length.into()];
+    stream.read_exact(&mut body).await?;
+    let versions = Versions { oldest, newest };
+    if VERSIONS.agree(versions).is_none() {
+        return Ok(Err(versions));
+    }
+    let malformed = |cause| invalid(format!("a malformed handshake: {:?}", format!("{cause}")));
+    cbor::decode(&body).map(Ok).map_err(malformed)
+}

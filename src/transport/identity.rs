@@ -1,0 +1,57 @@
+//! Who is at the other end of a link, and what the link is for.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{Generation, NodeName, StoreId};
+
+/// One incarnation of a node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub(crate) cluster_name: String,
+    pub(crate) name: NodeName,
+    pub(crate) store: StoreId,
+    pub(crate) generation: Generation,
+    /// Where others reach it.
+    pub(crate) address: SocketAddr,
+}
+
+/// An entry of the address book.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Peer {
+    pub(crate) address: SocketAddr,
+    pub(crate) generation: Generation,
+    /// A live peer holds its name against nodes at other addresses.
+    pub(crate) live: bool,
+}
+
+/// Each lane has connections of its own, so that no lane's backlog delays another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) enum Lane {
+    Raft,
+    Calls,
+    Bulk,
+}
+
+impl Lane {
+    pub(super) const COUNT: usize = Self::Bulk as usize + 1;
+}
+
+/// Who gets a message. The number is its byte on the wire.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Service {
+    /// The transport's own requests and replies.
+    Requests = 0,
+    Raft = 1,
+    Calls = 2,
+}
+
+impl Service {
+    /// In the order of their numbers.
+    pub(super) const ALL: [Self; 3] = [Self::Requests, Self::Raft, Self::Calls];
+
+    pub(super) fn from_byte(byte: u8) -> Option<Self> {
+        Self::ALL.get(usize::from(byte)).copied()
+    }
+}

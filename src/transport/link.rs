@@ -1,0 +1,245 @@
+//! The handle of one connection: everything about it that other threads may touch.
+
+use std::{
+    fmt, mem,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+    task::Waker,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Identity, Lane, Service,
+    frame::{Frame, MESSAGE_BYTES_MAX},
+    handshake::Party,
+    outbox::{Outbox, QUEUED_BYTES_HARD},
+};
+use crate::{
+    env::{Moment, SharedEnv},
+    ids::ClusterId,
+};
+
+/// Why a message was not queued.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum SendError {
+    #[error("the link's queue is full")]
+    Full,
+    #[error("the link is closed")]
+    Closed,
+    #[error("the message is over the limit of {MESSAGE_BYTES_MAX} bytes")]
+    TooLarge,
+}
+
+/// One connection to a peer. Once closed it stays closed; its successor is another `Link`.
+#[derive(Clone)]
+pub(crate) struct Link(Arc<Shared>);
+
+struct Shared {
+    env: SharedEnv,
+    id: u64,
+    peer: Identity,
+    peer_cluster: Mutex<Option<ClusterId>>,
+    lane: Lane,
+    outgoing: bool,
+    /// Cleared only under the lock of `queue`.
+    open: AtomicBool,
+    /// The [`Moment`] of the last byte read.
+    heard: AtomicU64,
+    queue: Mutex<Queue>,
+    room: Notify,
+    /// Cancelled once receivers have been told of the close.
+    ended: CancellationToken,
+}
+
+#[derive(Default)]
+struct Queue {
+    outbox: Outbox,
+    /// Present only while the connection's task sleeps, so that a burst wakes it once.
+    task: Option<Waker>,
+    /// A message was refused, and nothing has been written since.
+    refused: bool,
+}
+
+impl Link {
+    pub(super) fn new(env: SharedEnv, id: u64, peer: Party, lane: Lane, outgoing: bool) -> Self {
+        Self(Arc::new(Shared {
+            heard: AtomicU64::new(env.now().0),
+            env,
+            id,
+            peer: peer.identity,
+            peer_cluster: Mutex::new(peer.cluster),
+            lane,
+            outgoing,
+            open: AtomicBool::new(true),
+            queue: Mutex::default(),
+            room: Notify::new(),
+            ended: CancellationToken::new(),
+        }))
+    }
+
+    /// Unique on this node; later links have higher ids.
+    pub(crate) fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    pub(crate) fn peer(&self) -> &Identity {
+        &self.0.peer
+    }
+
+    pub(crate) fn lane(&self) -> Lane {
+        self.0.lane
+    }
+
+    /// Whether this node dialed.
+    pub(crate) fn is_outgoing(&self) -> bool {
+        self.0.outgoing
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.0.open.load(Ordering::Acquire)
+    }
+
+    /// The time since the peer's last byte. A healthy peer pings about every 250 ms.
+    pub(crate) fn silent_for(&self) -> Duration {
+        self.0.env.now().since(Moment(self.0.heard.load(Ordering::Relaxed)))
+    }
+
+    /// Drops what is queued, and delivers nothing more.
+    pub(crate) fn close(&self) {
+        let mut queue = self.0.queue.lock();
+        self.0.open.store(false, Ordering::Release);
+        let _unsent = mem::take(&mut queue.outbox);
+        wake(queue);
+        self.0.room.notify_waiters();
+    }
+
+    /// Queues a message behind the earlier ones of its `flow`.
+    pub(crate) fn try_send(
+        &self,
+        service: Service,
+        flow: u64,
+        payload: Bytes,
+    ) -> Result<(), SendError> {
+        if payload.len() > MESSAGE_BYTES_MAX {
+            return Err(SendError::TooLarge);
+        }
+        let mut queue = self.0.queue.lock();
+        if !self.is_open() {
+            return Err(SendError::Closed);
+        }
+        if !queue.outbox.has_room(flow, payload.len()) {
+            queue.refused = true;
+            return Err(SendError::Full);
+        }
+        queue.outbox.push(service, flow, &payload);
+        wake(queue);
+        Ok(())
+    }
+
+    /// Waits until [`Self::try_send`] is worth another try, or the link is closed.
+    pub(crate) async fn room(&self) {
+        let written = self.0.room.notified();
+        let must_wait = {
+            let mut queue = self.0.queue.lock();
+            queue.refused |= !queue.outbox.has_room_for_small();
+            queue.refused && self.is_open()
+        };
+        if must_wait {
+            written.await;
+        }
+    }
+
+    /// Queues a reply, even on a full link. If it cannot, because the reply is too large or the
+    /// peer reads too little, it closes the link, so that the peer does not wait in vain.
+    pub(crate) fn answer(&self, service: Service, flow: u64, payload: Bytes) {
+        let mut queue = self.0.queue.lock();
+        if !self.is_open() {
+            return;
+        }
+        let (bytes, queued) = (payload.len(), queue.outbox.queued_bytes());
+        if bytes <= MESSAGE_BYTES_MAX && queued + bytes <= QUEUED_BYTES_HARD {
+            queue.outbox.push(service, flow, &payload);
+            return wake(queue);
+        }
+        drop(queue);
+        tracing::warn!(peer = %self.peer().name, bytes, queued, "closing a link: a reply does not fit");
+        self.close();
+    }
+
+    /// Tells the peer our cluster, or closes the link if it is in another.
+    pub(super) fn announce(&self, ours: ClusterId) {
+        if self.0.peer_cluster.lock().is_some_and(|theirs| theirs != ours) {
+            return self.close();
+        }
+        let mut queue = self.0.queue.lock();
+        queue.outbox.push_frame(Frame::Cluster(ours));
+        wake(queue);
+    }
+
+    pub(super) fn set_peer_cluster(&self, theirs: ClusterId) {
+        *self.0.peer_cluster.lock() = Some(theirs);
+    }
+
+    pub(super) fn set_heard(&self, at: Moment) {
+        self.0.heard.store(at.0, Ordering::Relaxed);
+    }
+
+    /// Fills the empty `batch` with the next write, if there is any.
+    pub(super) fn take(&self, batch: &mut Vec<u8>) {
+        let mut queue = self.0.queue.lock();
+        queue.outbox.take(batch);
+        if mem::take(&mut queue.refused) {
+            drop(queue);
+            self.0.room.notify_waiters();
+        }
+    }
+
+    /// Has `task` woken by the next send or close. False if it should rather go on at once.
+    pub(super) fn park(&self, task: &Waker, can_write: bool) -> bool {
+        let mut queue = self.0.queue.lock();
+        let idle = self.is_open() && !(can_write && queue.outbox.queued_bytes() > 0);
+        if idle {
+            queue.task = Some(task.clone());
+        }
+        idle
+    }
+
+    pub(super) fn unpark(&self) {
+        self.0.queue.lock().task = None;
+    }
+
+    pub(super) fn wake(&self) {
+        wake(self.0.queue.lock());
+    }
+
+    pub(super) fn shrink(&self) {
+        self.0.queue.lock().outbox.shrink();
+    }
+
+    pub(super) fn ended(&self) -> &CancellationToken {
+        &self.0.ended
+    }
+}
+
+/// Wakes outside the lock, because a wake-up of another thread is a system call.
+fn wake(mut queue: MutexGuard<'_, Queue>) {
+    let task = queue.task.take();
+    drop(queue);
+    if let Some(task) = task {
+        task.wake();
+    }
+}
+
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let direction = if self.is_outgoing() { "to" } else { "from" };
+        write!(f, "{:?} link {} {direction} {}", self.lane(), self.id(), self.peer().name)
+    }
+}
