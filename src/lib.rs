@@ -3,9 +3,11 @@
 mod codec;
 mod env;
 mod ids;
+mod storage;
 mod transport;
 
 #[cfg(any(test, feature = "sim"))]
 mod sim;
 
 pub use ids::{InvalidName, NodeName, ShardId};
+pub use storage::Error as StorageError;

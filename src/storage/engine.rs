@@ -1,0 +1,217 @@
+//! fjall, as we use it: one keyspace, one writer, and a stamp in every commit.
+//!
+//! The spaces share a keyspace under one-byte prefixes. With several keyspaces, a quiet one keeps
+//! old journals alive, and each holds memtables of its own.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use bytes::{Buf, Bytes};
+use fjall::{
+    AbstractTree, Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable, Slice,
+    Snapshot, compaction::Leveled,
+};
+use parking_lot::RwLock;
+
+use super::{Batch, Error, KEY_BYTES_MAX, Space, View, error::Cause, page};
+use crate::ids::StoreId;
+
+/// The system's page cache stands behind this one, and does not count against the node.
+const CACHE_BYTES: u64 = 8 * 1024 * 1024;
+
+/// An idle node keeps up to two: the open one, and the one flushed last.
+const MEMTABLE_BYTES: u64 = 8 * 1024 * 1024;
+
+/// Small tables keep each compaction short.
+const TABLE_BYTES: u64 = 16 * 1024 * 1024;
+
+/// The least that fjall allows. A start reads the journals twice.
+const JOURNAL_BYTES: u64 = 64 * 1024 * 1024;
+
+/// Leaves room for sockets, and for other nodes in the process, under the usual limit of 1,024.
+const OPEN_TABLES_MAX: usize = 128;
+
+/// A lone worker cannot flush while it compacts. Of two, the first spins while the second compacts.
+const WORKERS: usize = 3;
+
+/// Just below where fjall makes a commit wait, which it does for ever if a flush fails meanwhile.
+const SEALED_MEMTABLES_MAX: usize = 2;
+const LEVEL_0_RUNS_MAX: usize = 19;
+
+/// The first pair of every commit. It lets a start tell that no commit is missing.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Stamp {
+    pub(super) id: StoreId,
+    /// How many commits the store holds with this one.
+    pub(super) commits: u64,
+    /// At most this commit's sequence number in fjall, and above that of the one before.
+    pub(super) sequence_min: u64,
+    /// The same for the commit before.
+    pub(super) previous_sequence_min: u64,
+}
+
+impl Stamp {
+    /// No [`Space`] has this prefix.
+    pub(super) const KEY: [u8; 1] = [0];
+    pub(super) const BYTES: usize = 32;
+
+    pub(super) fn from_bytes(mut bytes: &[u8]) -> Option<Self> {
+        (bytes.len() == Self::BYTES).then(|| Self {
+            id: StoreId(bytes.get_u64()),
+            commits: bytes.get_u64(),
+            sequence_min: bytes.get_u64(),
+            previous_sequence_min: bytes.get_u64(),
+        })
+    }
+
+    fn bytes(self) -> Vec<u8> {
+        let numbers = [self.id.0, self.commits, self.sequence_min, self.previous_sequence_min];
+        numbers.map(u64::to_be_bytes).concat()
+    }
+}
+
+pub(super) struct Engine {
+    shared: Arc<Shared>,
+    keyspace: Keyspace,
+    database: Database,
+    stamp: Stamp,
+}
+
+/// What views reach the keyspace through, so that they do not keep its files open past a close.
+struct Shared {
+    folder: Arc<Path>,
+    keyspace: RwLock<Option<Keyspace>>,
+}
+
+impl Engine {
+    /// Opens or makes the database at `path`. `id` is for one that has no commit yet.
+    pub(super) fn open(path: &Path, id: StoreId, folder: Arc<Path>) -> Result<Self, Cause> {
+        let database = Database::builder(path)
+            .cache_size(CACHE_BYTES)
+            .max_journaling_size(JOURNAL_BYTES)
+            .max_cached_files(Some(OPEN_TABLES_MAX))
+            .worker_threads(WORKERS)
+            // The default changes if the host turns on a feature of fjall's.
+            .journal_compression(fjall::CompressionType::None)
+            .open()?;
+        let keyspace = database.keyspace("greenroom", || {
+            let compaction = Leveled::default().with_table_target_size(TABLE_BYTES);
+            KeyspaceCreateOptions::default()
+                .max_memtable_size(MEMTABLE_BYTES)
+                .compaction_strategy(Arc::new(compaction))
+                .data_block_compression_policy(fjall::config::CompressionPolicy::disabled())
+        })?;
+        let blank = Stamp { id, commits: 0, sequence_min: 0, previous_sequence_min: 0 };
+        let stamp = keyspace.get(Stamp::KEY)?.and_then(|bytes| Stamp::from_bytes(&bytes));
+        let shared = Arc::new(Shared { folder, keyspace: RwLock::new(Some(keyspace.clone())) });
+        Ok(Self { shared, keyspace, database, stamp: stamp.unwrap_or(blank) })
+    }
+
+    /// The stamp of the last commit.
+    pub(super) fn stamp(&self) -> Stamp {
+        self.stamp
+    }
+
+    /// Whether the tables hold every commit before the one with this stamp.
+    pub(super) fn tables_reach(&self, stamp: Stamp) -> bool {
+        let flushed = self.keyspace.tree.get_highest_persisted_seqno();
+        stamp.commits == 1 || flushed.is_some_and(|flushed| flushed >= stamp.previous_sequence_min)
+    }
+
+    /// Blocks until the system has the batch, or, if it needs a sync, until the disk has.
+    pub(super) fn commit(&mut self, batch: Batch) -> Result<(), Cause> {
+        self.wait_for_room()?;
+        let stamp = Stamp {
+            id: self.stamp.id,
+            commits: self.stamp.commits + 1,
+            sequence_min: self.database.seqno(),
+            previous_sequence_min: self.stamp.sequence_min,
+        };
+        let mode = if batch.needs_sync() { PersistMode::SyncData } else { PersistMode::Buffer };
+        let mut commit = self.database.batch().durability(Some(mode));
+        commit.insert(&self.keyspace, Stamp::KEY, stamp.bytes());
+        for change in batch.into_last_changes() {
+            let key = prefixed(change.space, &change.key);
+            match change.value {
+                Some(value) => commit.insert(&self.keyspace, key, &value[..]),
+                None => commit.remove(&self.keyspace, key),
+            }
+        }
+        commit.commit()?;
+        self.stamp = stamp;
+        Ok(())
+    }
+
+    pub(super) fn sync(&self) -> Result<(), Cause> {
+        Ok(self.database.persist(PersistMode::SyncData)?)
+    }
+
+    /// Only the writer takes snapshots, between commits: a flush that ends during a commit raises
+    /// fjall's visible sequence number, and a snapshot taken then sees a part of the batch.
+    pub(super) fn view(&self) -> Arc<dyn View> {
+        Arc::new(PointInTime { shared: self.shared.clone(), snapshot: self.database.snapshot() })
+    }
+
+    fn wait_for_room(&self) -> Result<(), Cause> {
+        let tree = &self.keyspace.tree;
+        while tree.sealed_memtable_count() > SEALED_MEMTABLES_MAX
+            || tree.l0_run_count() > LEVEL_0_RUNS_MAX
+        {
+            // This fails once a worker has.
+            self.database.persist(PersistMode::Buffer)?;
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.shared.keyspace.write().take();
+    }
+}
+
+/// A key that is too long to be stored is cut to one that still is, and so compares the same.
+fn prefixed(space: Space, key: &[u8]) -> Slice {
+    [&[space as u8], &key[..key.len().min(KEY_BYTES_MAX + 1)]].concat().into()
+}
+
+struct PointInTime {
+    shared: Arc<Shared>,
+    snapshot: Snapshot,
+}
+
+impl PointInTime {
+    fn error(&self, cause: impl Into<Cause>) -> Error {
+        Error::new(&self.shared.folder, cause)
+    }
+}
+
+// What is returned is copied: a slice of fjall's would keep its whole block in memory.
+impl View for PointInTime {
+    fn get(&self, space: Space, key: &[u8]) -> Result<Option<Bytes>, Error> {
+        let keyspace = self.shared.keyspace.read();
+        let keyspace = keyspace.as_ref().ok_or_else(|| self.error(Cause::Closed))?;
+        let value = self.snapshot.get(keyspace, prefixed(space, key));
+        Ok(value.map_err(|error| self.error(error))?.map(|value| Bytes::copy_from_slice(&value)))
+    }
+
+    fn scan(
+        &self,
+        space: Space,
+        from: &[u8],
+        to: &[u8],
+        bytes_max: usize,
+    ) -> Result<Vec<(Bytes, Bytes)>, Error> {
+        let keyspace = self.shared.keyspace.read();
+        let keyspace = keyspace.as_ref().ok_or_else(|| self.error(Cause::Closed))?;
+        let range = prefixed(space, from)..prefixed(space, to);
+        if range.is_empty() {
+            return Ok(Vec::new());
+        }
+        let pairs = self.snapshot.range(keyspace, range).map(|pair| {
+            let (key, value) = pair.into_inner().map_err(|error| self.error(error))?;
+            Ok((Bytes::copy_from_slice(&key[1..]), Bytes::copy_from_slice(&value)))
+        });
+        page(pairs, bytes_max)
+    }
+}

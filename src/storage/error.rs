@@ -1,0 +1,113 @@
+//! What can go wrong with a data folder, and the line between damage and other trouble.
+
+use std::{
+    io::{self, ErrorKind},
+    path::Path,
+    sync::Arc,
+};
+
+/// A node's data folder could not be opened, read or written. The message names the folder, the
+/// cause and what to do.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("the data folder {folder:?} {cause}")]
+pub struct Error {
+    folder: Arc<Path>,
+    pub(super) cause: Cause,
+}
+
+impl Error {
+    pub(crate) fn new(folder: &Path, cause: impl Into<Cause>) -> Self {
+        Self { folder: folder.into(), cause: cause.into() }
+    }
+
+    /// The data folder.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Cause {
+    #[error(
+        "is in use by another process, or by another node in this one: stop that node, or give \
+         each node a folder of its own"
+    )]
+    InUse,
+    #[error("is not writable ({0}): check its owner, its permissions and how it is mounted")]
+    NotWritable(String),
+    #[error("cannot be made, because {0:?} is a file: move that file, or choose another folder")]
+    FileInPlace(Arc<Path>),
+    #[error("holds something else than a node's data, such as {0:?}: choose an empty folder")]
+    Foreign(String),
+    #[error(
+        "has format version {found}, and this release reads up to version {known}: run a newer \
+         release"
+    )]
+    NewerFormat { found: u32, known: u32 },
+    #[error("is on a full disk ({0}): free some space, then start the node again")]
+    DiskFull(String),
+    /// The only cause for which data is set aside. It needs evidence from what was read: an
+    /// operation that merely failed proves nothing.
+    #[error("is damaged ({0}): start the node again, and it will check the data and set it aside")]
+    Damaged(String),
+    #[error("could not be read or written: {0}")]
+    Io(String),
+    #[error("takes no {what} of {bytes} bytes: the limit is {max}")]
+    TooLarge { what: &'static str, bytes: usize, max: usize },
+    #[error("has fallen {0} bytes behind its writers: the disk is stalled or too slow")]
+    Behind(usize),
+    #[error("is closed")]
+    Closed,
+}
+
+impl From<io::Error> for Cause {
+    fn from(error: io::Error) -> Self {
+        let text = error.to_string();
+        match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Self::DiskFull(text),
+            ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => Self::NotWritable(text),
+            _ => Self::Io(text),
+        }
+    }
+}
+
+impl From<fjall::Error> for Cause {
+    fn from(error: fjall::Error) -> Self {
+        use fjall::{Error::*, LsmError};
+        match error {
+            Io(error) | Storage(LsmError::Io(error)) => error.into(),
+            Locked => Self::InUse,
+            // fjall keeps the reason to itself.
+            Poisoned => {
+                Self::Io("a background write failed; check whether the disk is full".into())
+            }
+            Storage(LsmError::ChecksumMismatch { .. }) => {
+                Self::Damaged("a table fails its checksum".into())
+            }
+            other => Self::Io(other.to_string()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_failure_of_the_system_counts_as_damage() {
+        for code in 1..134 {
+            let error = || io::Error::from_raw_os_error(code);
+            let from_a_table = fjall::Error::Storage(fjall::LsmError::Io(error()));
+            for cause in [error().into(), fjall::Error::Io(error()).into(), from_a_table.into()] {
+                assert!(!matches!(cause, Cause::Damaged(_)), "{}", error());
+            }
+        }
+    }
+
+    #[test]
+    fn a_full_disk_and_a_lack_of_permission_are_named() {
+        let message = |kind| Error::new(Path::new("data/a"), io::Error::from(kind)).to_string();
+        assert!(message(ErrorKind::StorageFull).contains(r#""data/a" is on a full disk"#));
+        assert!(message(ErrorKind::PermissionDenied).contains(r#""data/a" is not writable"#));
+    }
+}

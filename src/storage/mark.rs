@@ -1,0 +1,89 @@
+//! The high-water mark: how many commits the store is known to hold, kept outside fjall.
+//!
+//! fjall takes some damage for the end of its journal, and opens with less. The mark tells that
+//! from a torn tail. It is written only after the sync that it describes, so it is never ahead.
+//! It is itself synced only at open and close, so after a loss of power it may lag by the system's
+//! write-back delay, and damage to those last commits would go unseen.
+
+use std::{
+    fs::File,
+    io::{self, Seek, Write},
+    path::Path,
+};
+
+use bytes::{Buf, BufMut};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{
+    error::Cause,
+    folder::{MARK, read_expected},
+};
+use crate::ids::{Generation, StoreId};
+
+/// Three numbers and their checksum. That lies within one sector, so no write can tear it.
+const FIELD_BYTES: usize = 24;
+const BYTES: usize = FIELD_BYTES + 8;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Mark {
+    pub(super) id: StoreId,
+    pub(super) generation: Generation,
+    pub(super) commits: u64,
+}
+
+impl Mark {
+    pub(super) fn read(path: &Path) -> Result<Self, Cause> {
+        let bytes = read_expected(path)?;
+        let mut rest = &bytes[..];
+        (bytes.len() == BYTES)
+            .then(|| Self {
+                id: StoreId(rest.get_u64()),
+                generation: Generation(rest.get_u64()),
+                commits: rest.get_u64(),
+            })
+            .filter(|mark| mark.bytes()[..] == bytes)
+            .ok_or_else(|| Cause::Damaged(format!("{MARK} fails its checksum")))
+    }
+
+    fn bytes(self) -> [u8; BYTES] {
+        let mut bytes = [0; BYTES];
+        let mut rest = &mut bytes[..];
+        for number in [self.id.0, self.generation.0, self.commits] {
+            rest.put_u64(number);
+        }
+        let checksum = xxh3_64(&bytes[..FIELD_BYTES]);
+        bytes[FIELD_BYTES..].copy_from_slice(&checksum.to_be_bytes());
+        bytes
+    }
+}
+
+pub(super) struct MarkFile {
+    file: File,
+    mark: Mark,
+}
+
+impl MarkFile {
+    /// Makes `mark` durable.
+    pub(super) fn open(path: &Path, mark: Mark) -> io::Result<Self> {
+        let file = File::options().write(true).create(true).truncate(false).open(path)?;
+        let mut this = Self { file, mark };
+        this.raise(mark.commits)?;
+        this.sync()?;
+        Ok(this)
+    }
+
+    pub(super) fn commits(&self) -> u64 {
+        self.mark.commits
+    }
+
+    /// Call only once that many commits are durable.
+    pub(super) fn raise(&mut self, commits: u64) -> io::Result<()> {
+        self.mark.commits = commits;
+        self.file.rewind()?;
+        self.file.write_all(&self.mark.bytes())
+    }
+
+    pub(super) fn sync(&self) -> io::Result<()> {
+        self.file.sync_all()
+    }
+}
