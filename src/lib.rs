@@ -3,6 +3,7 @@
 mod codec;
 mod env;
 mod ids;
+mod membership;
 mod storage;
 mod transport;
 

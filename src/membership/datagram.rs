@@ -1,0 +1,217 @@
+//! The envelope around chitchat's messages. chitchat trusts what it decodes, so nothing reaches it
+//! that is damaged or meant for another cluster.
+//!
+//! chitchat fills a message up to UDP's limit, which leaves no room for a header, so a message
+//! travels in parts.
+
+use std::{collections::VecDeque, net::SocketAddr};
+
+use bytes::{Buf, BufMut};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::ids::{ClusterId, Generation};
+
+const MAGIC: [u8; 4] = *b"grgs";
+const VERSION: u8 = 1;
+const HEADER_BYTES: usize = 36;
+const CHECKSUM_BYTES: usize = 8;
+
+/// macOS refuses datagrams over 9,216 bytes by default.
+const PART_BYTES_MAX: usize = 8 * 1024;
+
+/// Enough for chitchat's largest message.
+const PARTS_MAX: usize = 9;
+
+pub(super) const DATAGRAM_BYTES_MAX: usize = HEADER_BYTES + PART_BYTES_MAX + CHECKSUM_BYTES;
+
+/// A message's parts are sent back to back, so few messages are ever unfinished at once.
+const UNFINISHED_MAX: usize = 16;
+
+/// What every datagram says about the node that sent it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Sender {
+    name_hash: u64,
+    cluster: Option<ClusterId>,
+    pub(super) generation: Generation,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Part<'a> {
+    pub(super) sender: Sender,
+    message: u32,
+    index: u8,
+    count: u8,
+    bytes: &'a [u8],
+}
+
+/// Why a datagram was dropped.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(super) enum Dropped {
+    #[error("it is damaged, or not Greenroom's gossip")]
+    Garbage,
+    #[error("it has gossip version {0}, and this release speaks {VERSION}")]
+    Version(u8),
+    #[error("it comes from a cluster of another name")]
+    ClusterName,
+    #[error("it comes from another cluster of the same name: its id is {theirs}, ours {ours}")]
+    ClusterId { theirs: ClusterId, ours: ClusterId },
+    #[error("too many nodes started in the last minutes; is one restarting in a loop?")]
+    Crowded,
+}
+
+impl Dropped {
+    pub(super) fn kind(&self) -> &'static str {
+        match self {
+            Self::Garbage => "garbage",
+            Self::Version(_) => "version",
+            Self::ClusterName => "cluster name",
+            Self::ClusterId { .. } => "cluster id",
+            Self::Crowded => "crowded",
+        }
+    }
+}
+
+impl Sender {
+    pub(super) fn new(name: &str, cluster: Option<ClusterId>, generation: Generation) -> Self {
+        Self { name_hash: xxh3_64(name.as_bytes()), cluster, generation }
+    }
+
+    /// The datagrams of this sender's `number`th message.
+    pub(super) fn wrap(self, number: u32, message: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+        let count = message.len().div_ceil(PART_BYTES_MAX);
+        message.chunks(PART_BYTES_MAX).enumerate().map(move |(index, part)| {
+            let mut datagram = Vec::with_capacity(HEADER_BYTES + part.len() + CHECKSUM_BYTES);
+            datagram.put_slice(&MAGIC);
+            datagram.put_slice(&[VERSION, index as u8, count as u8, self.cluster.is_some().into()]);
+            datagram.put_u64_le(self.name_hash);
+            datagram.put_u64_le(self.cluster.map_or(0, |cluster| cluster.0));
+            datagram.put_u64_le(self.generation.0);
+            datagram.put_u32_le(number);
+            datagram.put_slice(part);
+            seal(datagram)
+        })
+    }
+
+    /// Checks a datagram that was sent to this node.
+    pub(super) fn open(self, datagram: &[u8]) -> Result<Part<'_>, Dropped> {
+        match datagram.strip_prefix(&MAGIC) {
+            Some([VERSION, ..]) => {}
+            Some(&[other, ..]) => return Err(Dropped::Version(other)),
+            _ => return Err(Dropped::Garbage),
+        }
+        let (mut header, bytes) = unseal(datagram)
+            .and_then(|sealed| sealed.split_at_checked(HEADER_BYTES))
+            .ok_or(Dropped::Garbage)?;
+        header.advance(MAGIC.len() + 1);
+        let (index, count, has_cluster) = (header.get_u8(), header.get_u8(), header.get_u8());
+        let sender = Self {
+            name_hash: header.get_u64_le(),
+            cluster: Some(ClusterId(header.get_u64_le())).filter(|_| has_cluster != 0),
+            generation: Generation(header.get_u64_le()),
+        };
+        match (sender.cluster, self.cluster) {
+            _ if index >= count || usize::from(count) > PARTS_MAX => Err(Dropped::Garbage),
+            _ if sender.name_hash != self.name_hash => Err(Dropped::ClusterName),
+            (Some(theirs), Some(ours)) if theirs != ours => {
+                Err(Dropped::ClusterId { theirs, ours })
+            }
+            _ => Ok(Part { sender, message: header.get_u32_le(), index, count, bytes }),
+        }
+    }
+}
+
+/// With [`unseal`], the one place that protects a datagram. A checksum stops accidents only.
+fn seal(mut datagram: Vec<u8>) -> Vec<u8> {
+    datagram.put_u64_le(xxh3_64(&datagram));
+    datagram
+}
+
+fn unseal(datagram: &[u8]) -> Option<&[u8]> {
+    let (sealed, checksum) = datagram.split_last_chunk::<CHECKSUM_BYTES>()?;
+    (xxh3_64(sealed) == u64::from_le_bytes(*checksum)).then_some(sealed)
+}
+
+/// Joins parts, which may come in any order. A message that lost one is pushed out in time.
+#[derive(Default)]
+pub(super) struct Assembler {
+    unfinished: VecDeque<Unfinished>,
+}
+
+struct Unfinished {
+    key: (SocketAddr, Generation, u32, u8),
+    parts: Vec<Option<Vec<u8>>>,
+}
+
+impl Assembler {
+    /// The whole message, if this was its last missing part.
+    pub(super) fn add(&mut self, from: SocketAddr, part: &Part<'_>) -> Option<Vec<u8>> {
+        if part.count == 1 {
+            return Some(part.bytes.into());
+        }
+        let key = (from, part.sender.generation, part.message, part.count);
+        let known = self.unfinished.iter().position(|message| message.key == key);
+        let mut message = known
+            .and_then(|position| self.unfinished.remove(position))
+            .unwrap_or_else(|| Unfinished { key, parts: vec![None; part.count.into()] });
+        message.parts[usize::from(part.index)] = Some(part.bytes.into());
+        if message.parts.iter().all(Option::is_some) {
+            return Some(message.parts.into_iter().flatten().flatten().collect());
+        }
+        if self.unfinished.len() == UNFINISHED_MAX {
+            self.unfinished.pop_front();
+        }
+        self.unfinished.push_back(message);
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sender(name: &str, cluster: Option<u64>) -> Sender {
+        Sender::new(name, cluster.map(ClusterId), Generation(3))
+    }
+
+    fn datagram(from: Sender) -> Vec<u8> {
+        from.wrap(9, b"hello").next().unwrap()
+    }
+
+    #[test]
+    fn no_damaged_or_shortened_datagram_is_opened() {
+        let us = sender("shop", Some(1));
+        let whole = datagram(us);
+        assert_eq!(us.open(&whole).unwrap().bytes, b"hello");
+        for position in 0..whole.len() {
+            let mut damaged = whole.clone();
+            damaged[position] ^= 4;
+            assert!(us.open(&damaged).is_err(), "flipped at {position}");
+            assert!(us.open(&whole[..position]).is_err(), "cut at {position}");
+        }
+    }
+
+    #[test]
+    fn only_our_cluster_and_fresh_nodes_are_heard() {
+        let verdict = |ours, theirs| sender("shop", ours).open(&datagram(theirs)).err();
+        assert_eq!(verdict(Some(1), sender("shop", None)), None);
+        assert_eq!(verdict(None, sender("shop", Some(2))), None);
+        assert_eq!(verdict(None, sender("bank", None)), Some(Dropped::ClusterName));
+        let other = Dropped::ClusterId { theirs: ClusterId(0), ours: ClusterId(1) };
+        assert_eq!(verdict(Some(1), sender("shop", Some(0))), Some(other));
+        assert_eq!(sender("shop", None).open(b"grgs\x02"), Err(Dropped::Version(2)));
+    }
+
+    #[test]
+    fn the_largest_message_is_joined_in_any_order_among_messages_that_lost_a_part() {
+        let (us, from) = (sender("shop", None), "127.0.0.1:1".parse().unwrap());
+        let message = b"0123456789".repeat(6_551);
+        let mut assembler = Assembler::default();
+        let mut add = |datagram: Vec<u8>| assembler.add(from, &us.open(&datagram).unwrap());
+        for number in 0..100 {
+            assert!(us.wrap(number, &message).skip(1).all(|datagram| add(datagram).is_none()));
+        }
+        let datagrams: Vec<_> = us.wrap(100, &message).collect();
+        assert_eq!(datagrams.into_iter().rev().filter_map(add).collect::<Vec<_>>(), [message]);
+        assert!(assembler.unfinished.len() <= UNFINISHED_MAX);
+    }
+}

@@ -1,0 +1,275 @@
+//! Finds out who listens at the seeds and at remembered addresses, and whether they would have us.
+//!
+//! A probe is a TCP handshake, because unlike gossip it gets an answer that names a cause.
+
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{Instant, sleep, timeout, timeout_at},
+};
+
+use super::{Error, Liveness, Seed, Shared};
+use crate::{
+    env::SharedEnv,
+    transport::{DialError, Identity, Refusal},
+};
+
+/// How long silent seeds may delay the start.
+const START_WAIT: Duration = Duration::from_secs(1);
+
+/// How long a seed may say that our name is in use: ample time to see a predecessor dead.
+const NAME_WAIT: Duration = Duration::from_secs(5);
+const NAME_WAIT_INTERVALS: u32 = 20;
+
+/// A resolver tries its next server after 5 s; a new attempt is the better bet.
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Nodes that start together find each other at once, and a seed that is gone costs little.
+const SILENT_PAUSE_MIN: Duration = Duration::from_millis(50);
+const SILENT_PAUSE_MAX: Duration = Duration::from_secs(1);
+
+/// A seed that answers is asked again only to notice new addresses behind its name.
+const ANSWERED_PAUSE: Duration = Duration::from_secs(10);
+
+/// Probes for as long as it lives.
+pub(super) struct Seeds {
+    prober: Arc<Prober>,
+    _tasks: JoinSet<()>,
+}
+
+struct Prober {
+    env: SharedEnv,
+    shared: Arc<Shared>,
+    /// One for each seed, and a last one for the remembered addresses.
+    targets: watch::Sender<Vec<Target>>,
+    hurry: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct Target {
+    seed: Option<String>,
+    /// `None` until the first attempt has ended.
+    resolved: Option<Result<(), String>>,
+    addresses: BTreeMap<SocketAddr, Outcome>,
+}
+
+#[derive(Clone, Default)]
+enum Outcome {
+    #[default]
+    Pending,
+    Accepted(Identity),
+    Refused(Refusal),
+    Silent(String),
+}
+
+impl Seeds {
+    pub(super) fn start(env: &SharedEnv, shared: &Arc<Shared>, seeds: &[String]) -> Self {
+        let targets = seeds.iter().cloned().map(Some).chain([None]);
+        let targets = targets.map(|seed| Target { seed, ..Target::default() }).collect();
+        let prober = Arc::new(Prober {
+            env: env.clone(),
+            shared: shared.clone(),
+            targets: watch::Sender::new(targets),
+            hurry: watch::Sender::default(),
+        });
+        let mut tasks = JoinSet::new();
+        for index in 0..=seeds.len() {
+            tasks.spawn_local(prober.clone().keep_probing(index));
+        }
+        Self { prober, _tasks: tasks }
+    }
+
+    /// Waits for the seeds' verdict on this node. Silence counts in its favour.
+    pub(super) async fn admission(&self, gossip_interval: Duration) -> Result<(), Error> {
+        let name_wait = NAME_WAIT.max(gossip_interval * NAME_WAIT_INTERVALS);
+        let (began, mut name_refused) = (Instant::now(), None);
+        let mut targets = self.prober.targets.subscribe();
+        loop {
+            let (objection, pending) = self.objection(&targets.borrow_and_update());
+            let deadline = match objection {
+                Some(Error::NameInUse { .. }) => {
+                    *name_refused.get_or_insert_with(Instant::now) + name_wait
+                }
+                _ if !pending => Instant::now(),
+                // A slow seed may yet accept us, and every probe ends by itself.
+                Some(_) => began + name_wait,
+                None => began + START_WAIT,
+            };
+            if Instant::now() >= deadline {
+                return objection.map_or(Ok(()), Err);
+            }
+            // Either way the verdict is looked at again.
+            let _ = timeout_at(deadline, targets.changed()).await;
+        }
+    }
+
+    /// What speaks against starting, and whether some seed has yet to be heard.
+    fn objection(&self, targets: &[Target]) -> (Option<Error>, bool) {
+        let us = self.prober.shared.transport.identity();
+        let (mut foreign, mut accepted, mut pending) = (None, false, false);
+        for target in targets {
+            let Some(seed) = &target.seed else { continue };
+            pending |= target.resolved.is_none();
+            for outcome in target.addresses.values() {
+                match outcome {
+                    Outcome::Pending => pending = true,
+                    Outcome::Accepted(by) => accepted |= by != us,
+                    Outcome::Refused(Refusal::NameInUse { name, holder }) => {
+                        let error = Error::NameInUse { name: name.clone(), holder: *holder };
+                        return (Some(error), pending);
+                    }
+                    Outcome::Refused(cause) => {
+                        let (seed, cause) = (seed.clone(), cause.to_string());
+                        foreign.get_or_insert(Error::Refused { seed, cause });
+                    }
+                    Outcome::Silent(_) => {}
+                }
+            }
+        }
+        (foreign.filter(|_| !accepted), pending)
+    }
+
+    /// Fires at the end of each probe.
+    pub(super) fn changes(&self) -> SeedChanges {
+        SeedChanges(self.prober.targets.subscribe())
+    }
+
+    pub(super) fn report(&self) -> Vec<Seed> {
+        self.prober.targets.borrow().iter().filter_map(Target::report).collect()
+    }
+
+    /// Who accepted us at the latest probe, by the address that was probed.
+    pub(super) fn accepting(&self) -> BTreeMap<SocketAddr, Identity> {
+        let targets = self.prober.targets.borrow();
+        let outcomes = targets.iter().flat_map(|target| &target.addresses);
+        outcomes.filter_map(|(at, outcome)| Some((*at, outcome.accepted()?.clone()))).collect()
+    }
+
+    /// Probes again soon, because a node came or went.
+    pub(super) fn hurry(&self) {
+        self.prober.hurry.send_replace(());
+    }
+}
+
+pub(super) struct SeedChanges(watch::Receiver<Vec<Target>>);
+
+impl SeedChanges {
+    /// Whether a probe has ended since the last call.
+    pub(super) fn take(&mut self) -> bool {
+        self.0.borrow_and_update().has_changed()
+    }
+}
+
+impl Prober {
+    async fn keep_probing(self: Arc<Self>, index: usize) {
+        let seed = self.targets.borrow()[index].seed.clone();
+        let (mut hurry, mut remembered) =
+            (self.hurry.subscribe(), self.shared.remembered.subscribe());
+        let mut silent_since = None;
+        loop {
+            let found = match &seed {
+                Some(seed) => self.resolve(seed).await,
+                None => Ok(self.missing(&remembered.borrow_and_update())),
+            };
+            self.update(index, |target| target.set_addresses(found));
+            let addresses: Vec<_> =
+                self.targets.borrow()[index].addresses.keys().copied().collect();
+            join_all(addresses.into_iter().map(|address| self.probe(index, address))).await;
+            let pause = if self.targets.borrow()[index].silence().is_some() {
+                let silent_for = silent_since.get_or_insert_with(Instant::now).elapsed();
+                (silent_for / 8).clamp(SILENT_PAUSE_MIN, SILENT_PAUSE_MAX)
+            } else {
+                silent_since = None;
+                ANSWERED_PAUSE
+            };
+            sleep(SILENT_PAUSE_MIN).await;
+            tokio::select! {
+                biased;
+                _ = hurry.changed() => {}
+                _ = remembered.changed(), if seed.is_none() => {}
+                () = sleep(pause - SILENT_PAUSE_MIN) => {}
+            }
+        }
+    }
+
+    async fn resolve(&self, seed: &str) -> Result<Vec<SocketAddr>, String> {
+        if let Ok(address) = seed.parse() {
+            return Ok(vec![address]);
+        }
+        let mut found = match timeout(RESOLVE_TIMEOUT, self.env.resolve(seed)).await {
+            Ok(Ok(found)) if found.is_empty() => return Err("its name has no address".into()),
+            Ok(Ok(found)) => found,
+            Ok(Err(cause)) => return Err(format!("cannot resolve it: {cause}")),
+            Err(_) => return Err("cannot resolve it: no answer in time".into()),
+        };
+        // `localhost` has an address in each family, and the unused one would be silent for ever.
+        let ours = self.shared.transport.identity().address;
+        if found.iter().any(|address| address.is_ipv4() == ours.is_ipv4()) {
+            found.retain(|address| address.is_ipv4() == ours.is_ipv4());
+        }
+        Ok(found)
+    }
+
+    /// Those of `addresses` at which gossip knows no live member.
+    fn missing(&self, addresses: &[SocketAddr]) -> Vec<SocketAddr> {
+        let view = self.shared.view.borrow().clone();
+        let live = |address: &SocketAddr| {
+            view.members.values().any(|m| m.address == *address && m.liveness == Liveness::Live)
+        };
+        addresses.iter().copied().filter(|address| !live(address)).collect()
+    }
+
+    async fn probe(&self, index: usize, address: SocketAddr) {
+        let outcome = match self.shared.transport.probe(address).await {
+            Ok(identity) => Outcome::Accepted(identity),
+            Err(DialError::Refused(cause)) => Outcome::Refused(cause),
+            Err(cause) => Outcome::Silent(cause.to_string()),
+        };
+        self.update(index, |target| drop(target.addresses.insert(address, outcome)));
+    }
+
+    fn update(&self, index: usize, change: impl FnOnce(&mut Target)) {
+        self.targets.send_modify(|targets| change(&mut targets[index]));
+        self.shared.news.notify_one();
+    }
+}
+
+impl Target {
+    /// When resolving fails, the addresses found before are still worth a try.
+    fn set_addresses(&mut self, found: Result<Vec<SocketAddr>, String>) {
+        self.resolved = Some(found.map(|found| {
+            let known = |address| self.addresses.get(&address).cloned().unwrap_or_default();
+            self.addresses = found.into_iter().map(|address| (address, known(address))).collect();
+        }));
+    }
+
+    fn silence(&self) -> Option<String> {
+        match &self.resolved {
+            None => Some("not resolved yet".into()),
+            Some(Err(cause)) => Some(cause.clone()),
+            Some(Ok(())) => self.addresses.iter().find_map(|(address, outcome)| match outcome {
+                Outcome::Accepted(_) => None,
+                Outcome::Pending => Some(format!("{address}: no answer yet")),
+                Outcome::Refused(cause) => Some(format!("{address}: {cause}")),
+                Outcome::Silent(cause) => Some(format!("{address}: {cause}")),
+            }),
+        }
+    }
+
+    fn report(&self) -> Option<Seed> {
+        let accepted = self.addresses.values().filter_map(Outcome::accepted);
+        let mut nodes: Vec<_> = accepted.map(|identity| identity.name.clone()).collect();
+        nodes.sort();
+        nodes.dedup();
+        Some(Seed { seed: self.seed.clone()?, nodes, silent: self.silence() })
+    }
+}
+
+impl Outcome {
+    fn accepted(&self) -> Option<&Identity> {
+        if let Self::Accepted(identity) = self { Some(identity) } else { None }
+    }
+}

@@ -1,0 +1,53 @@
+//! The cluster, as this node sees it.
+
+use std::{collections::BTreeMap, net::SocketAddr};
+
+use tokio::time::Instant;
+
+use crate::ids::{ClusterId, Generation, NodeName, StoreId};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct View {
+    /// One incarnation for each name; none of another cluster id. A node is forgotten ten minutes
+    /// after its last news.
+    pub(crate) members: BTreeMap<NodeName, Member>,
+    /// In the configured order.
+    pub(crate) seeds: Vec<Seed>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Member {
+    pub(crate) name: NodeName,
+    pub(crate) store: StoreId,
+    pub(crate) generation: Generation,
+    pub(crate) address: SocketAddr,
+    pub(crate) zone: Option<String>,
+    pub(crate) region: Option<String>,
+    /// `None` while the node is fresh.
+    pub(crate) cluster: Option<ClusterId>,
+    pub(crate) liveness: Liveness,
+    /// It has begun to leave, or has left.
+    pub(crate) leaving: bool,
+    /// When its liveness or its incarnation last changed, as seen here.
+    pub(crate) since: Instant,
+    pub(crate) values: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Liveness {
+    Live,
+    /// No news of late: dead, paused or cut off.
+    Suspect,
+    /// It said so itself.
+    Left,
+}
+
+/// The outcome of the latest probe of a configured seed.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Seed {
+    pub(crate) seed: String,
+    /// Who accepted us at its addresses, ourselves included.
+    pub(crate) nodes: Vec<NodeName>,
+    /// Why some address has not. `Some` until it is first probed.
+    pub(crate) silent: Option<String>,
+}
