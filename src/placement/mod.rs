@@ -1,0 +1,94 @@
+//! Where shards should be: pure functions of the roster and the pins.
+//!
+//! A shard takes the first nodes of its walk round the ring that spread it over regions, then
+//! zones. Replicas then move from full nodes to emptier ones, leads are evened out, and so are the
+//! second choices of each leader. Pins come last, so they touch no other shard.
+//!
+//! Every node and every release must compute the same, so nothing here may depend on the platform
+//! or on the order of the input. Tests pin golden values.
+
+mod balance;
+mod ring;
+mod spread;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use self::{ring::Ring, spread::Topology};
+use crate::ids::{NodeName, ShardId};
+
+/// A node and where it stands. Nodes that name no zone, or no region, count as sharing one.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Site {
+    pub(crate) name: NodeName,
+    pub(crate) zone: Option<String>,
+    pub(crate) region: Option<String>,
+}
+
+/// A site's position in the order of names.
+type Node = usize;
+
+/// The shard of a key. Stored data depends on it, so it can never change.
+pub(crate) fn shard_of(key: &[u8], shards: u16) -> ShardId {
+    ShardId(((u128::from(xxh3_64(key)) * u128::from(shards)) >> 64) as u16)
+}
+
+/// For each shard, `replicas` distinct nodes, or all if there are fewer, in the order in which they
+/// should lead. A pin names a shard's first node; one on an unknown node or shard is ignored.
+pub(crate) fn place(
+    sites: &[Site],
+    shards: u16,
+    replicas: usize,
+    pins: &BTreeMap<ShardId, NodeName>,
+) -> Vec<Vec<NodeName>> {
+    let sites = by_name(sites);
+    if sites.is_empty() || replicas == 0 {
+        return vec![Vec::new(); shards.into()];
+    }
+    let (ring, topology) = (Ring::new(&sites), Topology::new(&sites));
+    let walks: Vec<_> = (0..shards).map(|shard| ring.walk(ShardId(shard))).collect();
+    let mut placed: Vec<_> = walks.iter().map(|walk| topology.choose(walk, replicas)).collect();
+
+    balance::replicas(&mut placed, &walks, &topology);
+    balance::leads(&mut placed, sites.len());
+    for (shard, name) in pins {
+        let node = sites.binary_search_by(|site| site.name.cmp(name));
+        if let (Some(nodes), Ok(node)) = (placed.get_mut(shard.index()), node) {
+            pin(nodes, node, &topology);
+        }
+    }
+    placed.iter().map(|nodes| names(nodes, &sites)).collect()
+}
+
+/// The control shard's voters, spread as those of any shard, in the order in which they should lead.
+pub(crate) fn place_control(sites: &[Site], replicas: usize) -> Vec<NodeName> {
+    let sites = by_name(sites);
+    let walk = Ring::new(&sites).walk(ShardId::CONTROL);
+    names(&Topology::new(&sites).choose(&walk, replicas), &sites)
+}
+
+/// Puts `leader` first. If it is new, it replaces the last of the nodes that are least missed.
+fn pin(nodes: &mut Vec<Node>, leader: Node, topology: &Topology) {
+    let least_missed = || {
+        let crowding = |&slot: &usize| topology.crowding_with(nodes, slot, leader);
+        (0..nodes.len()).rev().min_by_key(crowding)
+    };
+    if let Some(slot) = nodes.iter().position(|&node| node == leader).or_else(least_missed) {
+        nodes.remove(slot);
+        nodes.insert(0, leader);
+    }
+}
+
+fn by_name(sites: &[Site]) -> Vec<&Site> {
+    let mut sites: Vec<_> = sites.iter().collect();
+    sites.sort();
+    sites.dedup_by(|a, b| a.name == b.name);
+    sites
+}
+
+fn names(nodes: &[Node], sites: &[&Site]) -> Vec<NodeName> {
+    nodes.iter().map(|&node| sites[node].name.clone()).collect()
+}
