@@ -4,6 +4,8 @@ mod codec;
 mod env;
 mod ids;
 mod membership;
+mod node;
+mod placement;
 mod storage;
 mod transport;
 
@@ -11,4 +13,5 @@ mod transport;
 mod sim;
 
 pub use ids::{InvalidName, NodeName, ShardId};
+pub use node::ConfigError;
 pub use storage::Error as StorageError;

@@ -1,0 +1,5 @@
+//! A node's configuration.
+
+mod load;
+
+pub use self::load::ConfigError;
