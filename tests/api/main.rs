@@ -1,0 +1,3 @@
+//! Tests of the public API, in one binary so that they link once.
+
+mod layers;
