@@ -25,24 +25,33 @@ pub(super) fn replicas(placed: &mut [Vec<Node>], walks: &[Vec<Node>], topology: 
         }
     }
 
-    loop {
-        let loads: Vec<_> = held.iter().map(BTreeSet::len).collect();
-        let next = fullest_first(&loads).into_iter().find_map(|from| {
-            let is_emptier =
-                |&to: &Node| loads[from] > loads[to] + (loads[to] / REPLICA_SLACK_DIVISOR).max(1);
+    // A node with nothing to give is passed over for the rest of a round. The nodes of a small zone
+    // are always the fullest, and searching them again at every move would take most of the time.
+    let mut moved = true;
+    while std::mem::take(&mut moved) {
+        let mut givers: BTreeSet<Node> = (0..nodes).collect();
+        while let Some(&from) = givers.iter().min_by_key(|&&node| Reverse(held[node].len())) {
+            let is_emptier = |&to: &Node| {
+                let load = held[to].len();
+                held[from].len() > load + (load / REPLICA_SLACK_DIVISOR).max(1)
+            };
             // Always the lowest shard that can go: a choice that rests on loads changes with every
             // join, and doubles the moves in a large cluster.
-            held[from].iter().find_map(|&shard: &usize| {
+            let next = held[from].iter().find_map(|&shard: &usize| {
                 let slot = placed[shard].iter().position(|&node| node == from)?;
                 let mut takers = walks[shard].iter().copied().filter(is_emptier);
                 let to = takers.find(|&to| topology.may_replace(&placed[shard], slot, to))?;
-                Some((shard, slot, from, to))
-            })
-        });
-        let Some((shard, slot, from, to)) = next else { break };
-        placed[shard][slot] = to;
-        held[from].remove(&shard);
-        held[to].insert(shard);
+                Some((shard, slot, to))
+            });
+            if let Some((shard, slot, to)) = next {
+                placed[shard][slot] = to;
+                held[from].remove(&shard);
+                held[to].insert(shard);
+                moved = true;
+            } else {
+                givers.remove(&from);
+            }
+        }
     }
     for (replicas, walk) in placed.iter_mut().zip(walks) {
         replicas.sort_by_key(|node| walk.iter().position(|other| other == node));

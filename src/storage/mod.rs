@@ -1,6 +1,6 @@
 //! A node's durable keys and values: atomic batches in, point-in-time views out.
 //!
-//! [`open`] gives the store of a data folder, on fjall. The simulation has one in memory.
+//! [`open()`] gives the store of a data folder, on fjall. The simulation has one in memory.
 
 mod batch;
 mod engine;
