@@ -58,6 +58,7 @@ impl Env for Simulated {
 
     async fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>> {
         let listener = TcpListener::bind(any_interface(address)).await?;
+        let address = SocketAddr::new(address.ip(), listener.local_addr()?.port());
         Ok(Box::new(Bound { listener, address }))
     }
 

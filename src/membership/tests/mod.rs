@@ -1,6 +1,9 @@
 //! Membership's promises, on a simulated network.
 
+mod gossip;
 mod liveness;
+mod names;
+mod seeds;
 
 use std::{cell::RefCell, collections::BTreeMap, net::IpAddr, rc::Rc};
 

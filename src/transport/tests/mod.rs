@@ -1,15 +1,27 @@
 //! The transport's promises, on a simulated network.
 
+mod calls;
+mod framing;
+mod handshakes;
 mod links;
+mod threads;
 
 use std::{future::Future, net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    time::{Instant, sleep},
+};
 
-use super::*;
+use super::{
+    frame::Frame,
+    handshake::{Answer, Hello, Party, VERSIONS, Wanted},
+    *,
+};
 use crate::{
+    env::Stream,
     ids::{Generation, StoreId},
     sim::Simulated,
 };
@@ -93,6 +105,52 @@ async fn send(link: &Link, flow: u64, payload: impl Into<Bytes>) {
         assert_eq!(error, SendError::Full);
         link.room().await;
     }
+}
+
+/// A peer that is played by hand, and does only what the story says.
+struct Puppet(Box<dyn Stream>);
+
+impl Puppet {
+    async fn connect(to: &Transport) -> Self {
+        Self(env().connect(to.identity().address).await.unwrap())
+    }
+
+    /// Has a link to `to`, as its `dial`th.
+    async fn linked(to: &Transport, dial: u64) -> Self {
+        let mut puppet = Self::connect(to).await;
+        puppet.greet(to, dial).await.unwrap();
+        puppet
+    }
+
+    async fn greet(&mut self, to: &Transport, dial: u64) -> Answer {
+        let hello = Hello {
+            from: Party { identity: identity("puppet", at(99)), cluster: None },
+            wants: Some(Wanted { name: to.identity().name.clone(), lane: Lane::Calls, dial }),
+        };
+        self.write(&handshake::encode(VERSIONS, &hello)).await;
+        handshake::read(&mut self.0).await.unwrap().unwrap()
+    }
+
+    async fn write(&mut self, bytes: &[u8]) {
+        self.0.write_all(bytes).await.unwrap();
+    }
+
+    async fn say(&mut self, text: &str) {
+        self.write(&framed(&[Frame::Whole(Service::Calls, text.as_bytes())])).await;
+    }
+
+    /// How long it takes the other end to hang up.
+    async fn hangup(&mut self) -> Duration {
+        let began = Instant::now();
+        while self.0.read(&mut [0; 1024]).await.is_ok_and(|bytes| bytes > 0) {}
+        began.elapsed()
+    }
+}
+
+fn framed(frames: &[Frame<'_>]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    frames.iter().for_each(|frame| frame.write(&mut bytes));
+    bytes
 }
 
 #[derive(Debug, Clone, PartialEq)]
