@@ -1,5 +1,6 @@
 //! Greenroom, a distributed actor system.
 
+pub mod actor;
 mod codec;
 mod env;
 mod ids;

@@ -19,7 +19,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 pub(crate) use self::{
     real::Real,
-    thread::{Thread, ThreadMain},
+    thread::{Meter, Thread, ThreadMain},
 };
 
 pub(crate) type SharedEnv = Arc<dyn Env>;

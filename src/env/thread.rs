@@ -1,25 +1,46 @@
 //! A thread that runs one future, with a private tokio runtime and actix system.
 
-use std::io;
+use std::{
+    io,
+    sync::{Arc, mpsc},
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::LocalBoxFuture;
-use tokio::sync::oneshot;
+use parking_lot::Mutex;
+use tokio::{runtime::Runtime, sync::oneshot};
 
 pub(crate) type ThreadMain = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
 
 /// A running thread. Dropping the handle leaves it running.
 pub(crate) struct Thread {
     ended: oneshot::Receiver<()>,
+    handle: Option<JoinHandle<()>>,
+    meter: Arc<Meter>,
 }
 
 impl Thread {
     pub(super) fn real(name: String, main: ThreadMain) -> io::Result<Self> {
         let (end, ended) = oneshot::channel();
-        std::thread::Builder::new().name(name).spawn(move || {
+        let (report, built) = mpsc::sync_channel(1);
+        let meter = Arc::<Meter>::default();
+        let hooked = Arc::clone(&meter);
+        // The runtime is built on the thread, because it must not be dropped inside another.
+        let handle = std::thread::Builder::new().name(name).spawn(move || {
             let _end = end;
-            actix::System::new().block_on(main());
+            match metered_runtime(&hooked) {
+                Ok(runtime) => {
+                    let _ = report.send(Ok(()));
+                    hooked.work();
+                    actix::System::with_tokio_rt(|| runtime).block_on(main());
+                    hooked.rest();
+                }
+                Err(error) => drop(report.send(Err(error))),
+            }
         })?;
-        Ok(Self { ended })
+        built.recv().map_err(io::Error::other)??;
+        Ok(Self { ended, handle: Some(handle), meter })
     }
 
     /// Stands in for a thread with a task of the caller's `LocalSet`.
@@ -30,12 +51,69 @@ impl Thread {
             let _end = end;
             tokio::task::LocalSet::new().run_until(main()).await;
         });
-        Self { ended }
+        Self { ended, handle: None, meter: Arc::default() }
+    }
+
+    pub(crate) fn meter(&self) -> &Arc<Meter> {
+        &self.meter
     }
 
     /// Waits until the thread's future has ended or panicked, and its tasks are dropped.
     pub(crate) async fn join(self) {
-        // Nothing is ever sent: the sender is dropped last.
+        // Nothing is ever sent: the sender is dropped last, so the thread is about to exit.
         let _ = self.ended.await;
+        if let Some(handle) = self.handle {
+            let _ = handle.join();
+        }
+    }
+}
+
+fn metered_runtime(meter: &Arc<Meter>) -> io::Result<Runtime> {
+    let (parked, unparked) = (Arc::clone(meter), Arc::clone(meter));
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .on_thread_park(move || parked.rest())
+        .on_thread_unpark(move || unparked.work())
+        .build()
+}
+
+/// The time that a thread has not been parked. A simulated thread has only what it is charged.
+#[derive(Default)]
+pub(crate) struct Meter(Mutex<Reading>);
+
+#[derive(Default)]
+struct Reading {
+    closed: Duration,
+    open_since: Option<Instant>,
+}
+
+impl Meter {
+    /// Includes the interval that is still open: a saturated thread never closes one.
+    pub(crate) fn busy(&self) -> Duration {
+        let reading = self.0.lock();
+        reading.closed + reading.open_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    pub(crate) fn charge(&self, cost: Duration) {
+        self.0.lock().closed += cost;
+    }
+
+    /// Runs `wait`, a spin on a real thread, without counting it as work.
+    pub(crate) fn exempt<T>(&self, wait: impl FnOnce() -> T) -> T {
+        self.rest();
+        let outcome = wait();
+        self.work();
+        outcome
+    }
+
+    fn work(&self) {
+        self.0.lock().open_since.get_or_insert_with(Instant::now);
+    }
+
+    fn rest(&self) {
+        let mut reading = self.0.lock();
+        if let Some(since) = reading.open_since.take() {
+            reading.closed += since.elapsed();
+        }
     }
 }

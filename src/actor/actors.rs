@@ -1,0 +1,253 @@
+//! The handle to one node's actors.
+
+use std::{
+    any::Any,
+    fmt, io,
+    num::NonZero,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, AtomicUsize, Ordering},
+    },
+};
+
+use actix::{Actor, Context};
+use dashmap::DashMap;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use tokio::{
+    runtime::Handle,
+    sync::{Notify, mpsc},
+};
+
+use super::{
+    Address, Config, Crew, DeadLetters, Exit, Fence, Reason, SpawnError, Spec, Supervisor,
+    SupervisorSpec,
+    cell::Cell,
+    control::Control,
+    dead_letters::Office,
+    family::Family,
+    host,
+    keeper::Keeper,
+    mailbox::Mailbox,
+    pump::{self, Role},
+    scheduler::Scheduler,
+    status::{Backlog, Samples},
+    supervisor,
+};
+use crate::env::{Real, SharedEnv};
+
+/// Fixed, as is the next, so that a simulation replays on any machine.
+const REGISTRY_SHARDS: usize = 16;
+const SIMULATED_CORES: usize = 2;
+
+/// One node's schedulers, root supervisor, registry and dead letters. Clones share them.
+///
+/// They run until [`shutdown`](Self::shutdown), even if every handle is dropped.
+#[derive(Clone)]
+pub struct Actors {
+    pub(super) core: Arc<Core>,
+}
+
+pub(super) struct Core {
+    pub(super) env: SharedEnv,
+    pub(super) config: Config,
+    pub(super) schedulers: Vec<Arc<Scheduler>>,
+    pub(super) root: Arc<Family>,
+    pub(super) registry: DashMap<Arc<str>, Arc<dyn Any + Send + Sync>>,
+    pub(super) dead_letters: Office,
+    pub(super) backlog: Backlog,
+    pub(super) samples: Samples,
+    pub(super) shutdown: Notify,
+    keeper_tasks: mpsc::UnboundedSender<BoxFuture<'static, ()>>,
+    keeper_ended: OnceLock<Shared<BoxFuture<'static, ()>>>,
+    host_runtime: Handle,
+    next_id: AtomicU64,
+    next_scheduler: AtomicUsize,
+}
+
+impl Actors {
+    /// Starts the threads for local actors; they need no port and no disk. Call it inside any
+    /// tokio runtime, such as that of `#[tokio::main]` or of actix-web.
+    ///
+    /// # Errors
+    /// If a setting cannot work, there is no runtime, or a thread cannot be started.
+    pub fn start(config: Config) -> io::Result<Self> {
+        Self::start_in(Arc::new(Real::new()), config)
+    }
+
+    pub(crate) fn start_in(env: SharedEnv, mut config: Config) -> io::Result<Self> {
+        config.check().map_err(|(key, rule)| {
+            io::Error::new(io::ErrorKind::InvalidInput, format!("`actors.{key}` {rule}"))
+        })?;
+        let host_runtime = Handle::try_current()
+            .map_err(|_| io::Error::other("actors must be started inside a tokio runtime"))?;
+        if config.schedulers == 0 {
+            config.schedulers = match env.is_simulated() {
+                true => SIMULATED_CORES,
+                false => std::thread::available_parallelism().map_or(1, NonZero::get),
+            };
+        }
+        let (mut schedulers, mut threads) = (Vec::<Arc<Scheduler>>::new(), Vec::new());
+        for index in 0..config.schedulers {
+            let (scheduler, thread) = Scheduler::start(&*env, index)
+                .inspect_err(|_| schedulers.iter().for_each(|started| started.close()))?;
+            schedulers.push(scheduler);
+            threads.push(thread);
+        }
+        let (keeper_tasks, tasks) = mpsc::unbounded_channel();
+        let core = Arc::new(Core {
+            env,
+            config,
+            schedulers,
+            root: Family::new(Control::new(0, None)),
+            registry: DashMap::with_shard_amount(REGISTRY_SHARDS),
+            dead_letters: Office::new(),
+            backlog: Backlog::default(),
+            samples: Samples::default(),
+            shutdown: Notify::new(),
+            keeper_tasks,
+            keeper_ended: OnceLock::new(),
+            host_runtime,
+            next_id: AtomicU64::new(1),
+            next_scheduler: AtomicUsize::new(0),
+        });
+        let keeper = Keeper { actors: Self { core: Arc::clone(&core) }, tasks, threads };
+        let main = Box::new(move || keeper.run().boxed_local());
+        let thread = core.env.spawn_thread("greenroom-keep".to_owned(), main)?;
+        core.keeper_ended.get_or_init(|| thread.join().boxed().shared());
+        Ok(Self { core })
+    }
+
+    /// The node of the actor whose factory, hook or handler is running.
+    pub fn current() -> Option<Self> {
+        pump::current_actors()
+    }
+
+    /// Adds an actor to the root supervisor, and waits until it has started.
+    ///
+    /// The root counts each child's restarts apart, and ends only the child that has too many,
+    /// unless that one is [`critical`](Spec::critical).
+    ///
+    /// # Errors
+    /// A first start that fails is not retried.
+    pub async fn spawn<A>(&self, spec: Spec<A>) -> Result<Address<A>, SpawnError>
+    where
+        A: Actor<Context = Context<A>>,
+    {
+        supervisor::spawn(self, &self.core.root, spec).await
+    }
+
+    /// Adds a supervisor to the root supervisor.
+    ///
+    /// # Errors
+    /// If its name is taken or not valid, or the node is shutting down.
+    pub fn supervise(&self, spec: SupervisorSpec) -> Result<Supervisor, SpawnError> {
+        Supervisor { actors: self.clone(), family: Arc::clone(&self.core.root) }.supervise(spec)
+    }
+
+    /// The actor or pool of this name and type. A name lasts from before the first start until
+    /// the final end.
+    pub fn lookup<A: Actor>(&self, name: &str) -> Option<Address<A>> {
+        let target = Arc::clone(&*self.core.registry.get(name)?);
+        target.downcast().ok().map(Address::local)
+    }
+
+    /// Subscribes to the tells that cannot be delivered from now on.
+    pub fn dead_letters(&self) -> DeadLetters {
+        self.core.dead_letters.subscribe()
+    }
+
+    /// The runtime that these actors were started in. Connections and tasks that must outlive a
+    /// scheduler belong there.
+    pub fn host_runtime(&self) -> &Handle {
+        &self.core.host_runtime
+    }
+
+    /// Resolves, with the child's name, if the root supervisor gave up on a critical child and has
+    /// stopped all others. The threads still need [`shutdown`](Self::shutdown).
+    pub async fn failed(&self) -> String {
+        match self.core.root.control.ended().await {
+            Exit::Escalated(child) => child,
+            _ => std::future::pending().await,
+        }
+    }
+
+    /// Stops all actors, last first, and joins the threads. What has not stopped within
+    /// [`shutdown_timeout`](Config::shutdown_timeout) is dropped without hooks. Once polled, it
+    /// goes on even if the future is dropped.
+    pub async fn shutdown(&self) {
+        self.core.root.set_closed(true);
+        self.core.shutdown.notify_one();
+        if let Some(ended) = self.core.keeper_ended.get() {
+            ended.clone().await;
+        }
+    }
+
+    /// The settings in force: `schedulers` is their real number.
+    pub(crate) fn config(&self) -> &Config {
+        &self.core.config
+    }
+
+    pub(crate) fn dead_letter(&self, target: &str, message_type: &str, reason: Reason) {
+        self.core.dead_letters.record(target, message_type, reason);
+    }
+
+    /// Starts an actor outside the tree, which runs only while `fence` is open. Shutdown drops it
+    /// without hooks.
+    pub(crate) fn activate<A: Actor<Context = Context<A>>>(
+        &self,
+        factory: impl FnMut() -> A + Send + 'static,
+        fence: Arc<dyn Fence>,
+    ) -> Address<A> {
+        let control = self.new_control(Some(self.place(None)));
+        let cell = self.new_cell(control, None, self.config().mailbox_capacity, None);
+        host::launch(Arc::clone(&cell), &cell.control, Role::Activation(fence), Box::new(factory));
+        Address::local(cell)
+    }
+
+    /// Runs a supervisor's or a pool's task. After shutdown it is dropped.
+    pub(crate) fn keep(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let _ = self.core.keeper_tasks.send(task.boxed());
+    }
+
+    pub(super) fn place(&self, index: Option<usize>) -> Arc<Scheduler> {
+        let index =
+            index.unwrap_or_else(|| self.core.next_scheduler.fetch_add(1, Ordering::Relaxed));
+        Arc::clone(&self.core.schedulers[index % self.core.schedulers.len()])
+    }
+
+    pub(super) fn capacity(&self, wanted: Option<usize>) -> Result<usize, SpawnError> {
+        match wanted {
+            Some(0) => Err(SpawnError::Invalid("a mailbox must hold at least one message".into())),
+            _ => Ok(wanted.unwrap_or(self.config().mailbox_capacity)),
+        }
+    }
+
+    pub(super) fn new_control(&self, scheduler: Option<Arc<Scheduler>>) -> Arc<Control> {
+        Control::new(self.core.next_id.fetch_add(1, Ordering::Relaxed), scheduler)
+    }
+
+    pub(super) fn new_cell<A: Actor>(
+        &self,
+        control: Arc<Control>,
+        name: Option<Arc<str>>,
+        capacity: usize,
+        crew: Option<Arc<dyn Crew>>,
+    ) -> Arc<Cell<A>> {
+        Arc::new(Cell {
+            mailbox: Mailbox::new(capacity),
+            control,
+            actors: self.clone(),
+            name,
+            crew,
+        })
+    }
+}
+
+impl fmt::Debug for Actors {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Actors").field("config", self.config()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,298 @@
+//! The one address type, for local, pooled, remote and sharded actors.
+
+use std::{
+    any::type_name,
+    fmt,
+    future::poll_fn,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use actix::{
+    Actor, Context, Handler, Message,
+    dev::{MessageResponse, OneshotSender},
+};
+use tokio::task::coop;
+
+use super::{
+    CallError, Courier, Exit, Order, Reason, Route, ask,
+    cell::Cell,
+    letter::{Carried, Told, seal},
+    pump::{self, Parting},
+};
+
+/// Remote senders have a window each. This bounds their sum, however many there are.
+const DELIVERY_SLACK: usize = 65_536;
+
+/// Where to send messages for an actor. It stays valid while the actor is restarted.
+///
+/// Dropping every address does not stop an actor; [`stop`](Self::stop) does.
+pub struct Address<A: Actor>(Target<A>);
+
+enum Target<A: Actor> {
+    Local(Arc<Cell<A>>),
+    Routed(Arc<dyn Route>),
+}
+
+impl<A: Actor<Context = Context<A>>> Address<A> {
+    /// The address of the actor whose handler or hook is running; for a worker, its pool's.
+    /// `None` if the actor was started by actix itself.
+    pub fn of(_ctx: &Context<A>) -> Option<Self> {
+        pump::current_cell().map(Self::local)
+    }
+}
+
+impl<A: Actor> Address<A> {
+    /// Sends a message without waiting for its handler. If the mailbox is full, waits for room,
+    /// for at most [`ask_timeout`](super::Config::ask_timeout).
+    ///
+    /// # Errors
+    /// Hands the message back if it could not be queued.
+    pub async fn tell<M>(&self, message: M) -> Result<(), CallError<M>>
+    where
+        A: Handler<M>,
+        M: Message + Send + 'static,
+    {
+        let cell = match &self.0 {
+            Target::Local(cell) => cell,
+            Target::Routed(route) => {
+                let told = route.tell(&message);
+                return told.await.map_err(|reason| CallError::NotDelivered(message, reason));
+            }
+        };
+        let wrap = |message| seal(Told(Some(message)));
+        let message = {
+            // A sender whose receiver keeps up would never yield. It pays once for each batch.
+            let budget = poll_fn(coop::poll_proceed).await;
+            match cell.try_post(message, 0, wrap) {
+                Ok(signalled) => {
+                    if signalled {
+                        budget.made_progress();
+                    }
+                    return Ok(());
+                }
+                Err((message, _)) => message,
+            }
+        };
+        // Boxed, so that its timer does not weigh on every tell.
+        let posted = Box::pin(cell.post_in_line(message, cell.actors.config().ask_timeout, wrap));
+        posted.await.map_err(|refusal| undelivered(cell, refusal))
+    }
+
+    /// Sends a message if there is room now.
+    ///
+    /// # Errors
+    /// Hands the message back if it could not be queued.
+    #[inline]
+    pub fn try_tell<M>(&self, message: M) -> Result<(), CallError<M>>
+    where
+        A: Handler<M>,
+        M: Message + Send + 'static,
+    {
+        match &self.0 {
+            Target::Local(cell) => cell
+                .try_post(message, 0, |message| seal(Told(Some(message))))
+                .map(drop)
+                .map_err(|refusal| undelivered(cell, refusal)),
+            Target::Routed(route) => {
+                route.try_tell(&message).map_err(|reason| CallError::NotDelivered(message, reason))
+            }
+        }
+    }
+
+    /// Sends a message and waits for the reply, for at most
+    /// [`ask_timeout`](super::Config::ask_timeout). Nothing is sent until the future is polled.
+    ///
+    /// # Errors
+    /// Says whether the handler may have run.
+    pub fn ask<M>(
+        &self,
+        message: M,
+    ) -> impl Future<Output = Result<M::Result, CallError<M>>> + Send + use<A, M>
+    where
+        A: Handler<M>,
+        M: Message<Result: Send> + Send + 'static,
+    {
+        self.clone().call(message, None)
+    }
+
+    /// Like [`ask`](Self::ask), with a timeout of its own.
+    ///
+    /// # Errors
+    /// Says whether the handler may have run.
+    pub fn ask_within<M>(
+        &self,
+        message: M,
+        timeout: Duration,
+    ) -> impl Future<Output = Result<M::Result, CallError<M>>> + Send + use<A, M>
+    where
+        A: Handler<M>,
+        M: Message<Result: Send> + Send + 'static,
+    {
+        self.clone().call(message, Some(timeout))
+    }
+
+    /// Resolves when the actor has ended for good, at once if it already has. A restart is no end.
+    pub fn watch(&self) -> impl Future<Output = Exit> + Send + use<A> {
+        let watched = match &self.0 {
+            Target::Local(cell) => Ok(Arc::clone(&cell.control)),
+            Target::Routed(route) => Err(route.watch()),
+        };
+        async move {
+            match watched {
+                Ok(control) => control.ended().await,
+                Err(remote) => remote.await,
+            }
+        }
+    }
+
+    /// Ends the actor, whatever its [`Restart`](super::Restart) policy: the handler in progress
+    /// finishes, the stop hooks run, and what is still queued is not delivered.
+    ///
+    /// Returns `false`, and does nothing, for a remote or sharded actor.
+    pub fn stop(&self) -> bool {
+        self.order(Order::Stop)
+    }
+
+    /// Stops the running instance, with its hooks, and starts a new one on the same mailbox. It
+    /// does not count as a failure.
+    ///
+    /// Returns `false`, and does nothing, for a remote or sharded actor.
+    pub fn restart(&self) -> bool {
+        self.order(Order::Restart)
+    }
+
+    /// The messages that wait in the mailbox; `None` for a remote or sharded actor.
+    pub fn mailbox_depth(&self) -> Option<usize> {
+        self.cell().map(|cell| cell.mailbox.depth())
+    }
+
+    async fn call<M>(self, message: M, timeout: Option<Duration>) -> Result<M::Result, CallError<M>>
+    where
+        A: Handler<M>,
+        M: Message<Result: Send> + Send + 'static,
+    {
+        match &self.0 {
+            Target::Local(cell) => {
+                ask::ask(cell, message, timeout.unwrap_or(cell.actors.config().ask_timeout)).await
+            }
+            Target::Routed(route) => {
+                let asked = route.ask(&message, timeout);
+                let reply = asked.await.map_err(|failure| failure.with_message(message))?;
+                reply.downcast().map(|reply| *reply).map_err(|_| {
+                    let cause = format!("the reply is not a {}", type_name::<M::Result>());
+                    CallError::OutcomeUnknown(Reason::Encoding(cause))
+                })
+            }
+        }
+    }
+
+    fn order(&self, order: Order) -> bool {
+        self.cell().map(|cell| cell.control.order(order)).is_some()
+    }
+
+    fn cell(&self) -> Option<&Arc<Cell<A>>> {
+        match &self.0 {
+            Target::Local(cell) => Some(cell),
+            Target::Routed(_) => None,
+        }
+    }
+
+    pub(super) fn local(cell: Arc<Cell<A>>) -> Self {
+        Self(Target::Local(cell))
+    }
+}
+
+/// For the layers above. What steers an actor does nothing to a routed address.
+impl<A: Actor> Address<A> {
+    pub(crate) fn routed(route: Arc<dyn Route>) -> Self {
+        Self(Target::Routed(route))
+    }
+
+    pub(crate) fn route(&self) -> Option<&Arc<dyn Route>> {
+        match &self.0 {
+            Target::Local(_) => None,
+            Target::Routed(route) => Some(route),
+        }
+    }
+
+    /// Unique in its [`Actors`](super::Actors), and never reused.
+    pub(crate) fn local_id(&self) -> Option<u64> {
+        self.cell().map(|cell| cell.control.id)
+    }
+
+    /// Queues a message from another node. Never waits. Refuses with `Stopped` if the mailbox is
+    /// closed, for whatever reason.
+    pub(crate) fn deliver<M, C>(&self, message: M, courier: C) -> Result<(), (M, C, Reason)>
+    where
+        A: Handler<M>,
+        M: Message + Send + 'static,
+        C: Courier<M::Result>,
+    {
+        let Some(cell) = self.cell() else { return Err((message, courier, Reason::Unreachable)) };
+        cell.try_post((message, courier), DELIVERY_SLACK, |both| seal(Carried(Some(both))))
+            .map(drop)
+            .map_err(|((message, courier), reason)| (message, courier, reason))
+    }
+
+    /// Stops an activation. It ends if its mailbox is empty then, and otherwise starts anew.
+    pub(crate) fn passivate(&self) {
+        self.order(Order::Restart);
+    }
+
+    /// Lets the work in progress finish, calls `parting` on the state, runs the stop hooks, and
+    /// closes the mailbox with `Moved`. If there is no state, because the actor has failed or
+    /// misses `stop_timeout`, `parting` is dropped.
+    pub(crate) fn stop_with(&self, parting: impl FnOnce(&mut A) + Send + 'static) {
+        if let Some(cell) = self.cell() {
+            let parting: Parting<A> = Box::new(parting);
+            cell.control.hand_over(Box::new(parting));
+        }
+    }
+
+    /// Drops the actor without hooks, and closes the mailbox with `Moved`.
+    pub(crate) fn kill(&self) {
+        self.order(Order::Kill);
+    }
+
+    /// The messages that all its instances have taken from the mailbox.
+    pub(crate) fn handled(&self) -> u64 {
+        self.cell().map_or(0, |cell| cell.control.handled.load(Ordering::Relaxed))
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.cell().is_some_and(|cell| cell.mailbox.is_closed())
+    }
+}
+
+fn undelivered<A: Actor, M>(cell: &Cell<A>, (message, reason): (M, Reason)) -> CallError<M> {
+    cell.dead_letter(type_name::<M>(), &reason);
+    CallError::NotDelivered(message, reason)
+}
+
+impl<A: Actor> Clone for Address<A> {
+    fn clone(&self) -> Self {
+        Self(match &self.0 {
+            Target::Local(cell) => Target::Local(Arc::clone(cell)),
+            Target::Routed(route) => Target::Routed(Arc::clone(route)),
+        })
+    }
+}
+
+impl<A: Actor> fmt::Debug for Address<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Target::Local(cell) => write!(f, "Address({}#{})", cell.label(), cell.control.id),
+            Target::Routed(route) => write!(f, "Address({})", route.describe()),
+        }
+    }
+}
+
+/// Lets a handler reply with an address.
+impl<A: Actor, B: Actor, M: Message<Result = Self>> MessageResponse<A, M> for Address<B> {
+    fn handle(self, _: &mut A::Context, sender: Option<OneshotSender<Self>>) {
+        if let Some(sender) = sender {
+            let _ = sender.send(self);
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! A local ask. The message waits in a slot that both sides share, so that a caller who runs out
+//! of time can take it back and know that it never ran.
+
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
+
+use actix::{Handler, Message};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{
+    CallError, Failure, Reason,
+    cell::Cell,
+    letter::{Contents, handle_ask, seal},
+    replies::Replies,
+    wait::within,
+};
+
+pub(super) async fn ask<A, M>(
+    cell: &Arc<Cell<A>>,
+    message: M,
+    mut timeout: Duration,
+) -> Result<M::Result, CallError<M>>
+where
+    A: Handler<M>,
+    M: Message<Result: Send> + Send + 'static,
+{
+    let exchange = Exchange { message: Some(message), outcome: None, caller: None };
+    let slot = Arc::new(Slot(Mutex::new(exchange)));
+    let wrap = |()| seal(Asked(Some(Arc::clone(&slot))));
+    if cell.try_post((), 0, wrap).is_err() {
+        let began = Instant::now();
+        if let Err(((), reason)) = cell.post_in_line((), timeout, wrap).await {
+            return slot.give_up(reason);
+        }
+        timeout = timeout.saturating_sub(began.elapsed());
+    }
+    let outcome = within(timeout, cell.control.is_nearby(), poll_fn(|cx| slot.poll(cx))).await;
+    outcome.unwrap_or_else(|| slot.give_up(Reason::Timeout))
+}
+
+struct Slot<M: Message>(Mutex<Exchange<M>>);
+
+struct Exchange<M: Message> {
+    /// Whoever takes it decides whether the handler runs.
+    message: Option<M>,
+    outcome: Option<Result<M::Result, Reason>>,
+    caller: Option<Waker>,
+}
+
+impl<M: Message> Slot<M> {
+    fn poll(&self, cx: &Context<'_>) -> Poll<Result<M::Result, CallError<M>>> {
+        let mut exchange = self.0.lock();
+        match exchange.outcome.take() {
+            Some(outcome) => Poll::Ready(outcome.map_err(|reason| exchange.error(reason))),
+            None => {
+                exchange.caller = Some(cx.waker().clone());
+                Poll::Pending
+            }
+        }
+    }
+
+    fn give_up(&self, reason: Reason) -> Result<M::Result, CallError<M>> {
+        let mut exchange = self.0.lock();
+        exchange.outcome.take().unwrap_or(Err(reason)).map_err(|reason| exchange.error(reason))
+    }
+
+    fn finish(&self, outcome: Result<M::Result, Reason>) {
+        let mut exchange = self.0.lock();
+        exchange.outcome = Some(outcome);
+        let caller = exchange.caller.take();
+        drop(exchange);
+        if let Some(caller) = caller {
+            caller.wake();
+        }
+    }
+}
+
+impl<M: Message> Exchange<M> {
+    fn error(&mut self, reason: Reason) -> CallError<M> {
+        match self.message.take() {
+            Some(message) => CallError::NotDelivered(message, reason),
+            None => CallError::OutcomeUnknown(reason),
+        }
+    }
+}
+
+struct Asked<M: Message>(Option<Arc<Slot<M>>>);
+
+impl<A, M> Contents<A> for Asked<M>
+where
+    A: Handler<M>,
+    M: Message<Result: Send> + Send + 'static,
+{
+    fn open(&mut self, actor: &mut A, ctx: &mut A::Context, replies: &mut Replies) -> bool {
+        // As in actix, an ask whose future was dropped is skipped.
+        let Some(slot) = self.0.take().filter(|slot| Arc::strong_count(slot) > 1) else {
+            return false;
+        };
+        let Some(message) = slot.0.lock().message.take() else { return false };
+        handle_ask(actor, ctx, replies, message, move |outcome| {
+            slot.finish(outcome.map_err(|failure| match failure {
+                Failure::NotDelivered(reason) | Failure::OutcomeUnknown(reason) => reason,
+            }));
+        });
+        true
+    }
+
+    fn refuse(&mut self, reason: &Reason) -> Option<&'static str> {
+        if let Some(slot) = self.0.take() {
+            slot.finish(Err(reason.clone()));
+        }
+        None
+    }
+}

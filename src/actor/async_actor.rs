@@ -1,0 +1,235 @@
+//! Actors whose handlers are `async fn`s with `&mut self`.
+//!
+//! The adapter moves the state into the handler's future, makes its context wait for that future,
+//! and takes the state back when it ends.
+
+use std::{
+    fmt,
+    pin::Pin,
+    task::{self, Poll},
+    time::Duration,
+};
+
+use actix::{
+    Actor, ActorContext, ActorFuture, ActorFutureExt, AsyncContext, AtomicResponse, Context,
+    Handler, Message, Running, dev::MessageResponse, fut::wrap_future,
+};
+use futures_util::{
+    Stream, StreamExt,
+    stream::{self, AbortHandle},
+};
+use tokio::time::{Instant, sleep_until};
+
+use super::{Address, pump, wait::deadline};
+
+/// An actor with asynchronous hooks. It runs inside an [`Async`].
+pub trait AsyncActor: Sized + 'static {
+    /// Runs before the first message, and after each restart.
+    fn started(&mut self, ctx: &mut Ctx<Self>) -> impl Future<Output = ()> {
+        let _ = ctx;
+        async {}
+    }
+
+    /// Runs after the last message, but not after a panic or a kill.
+    fn stopped(&mut self, ctx: &mut Ctx<Self>) -> impl Future<Output = ()> {
+        let _ = ctx;
+        async {}
+    }
+}
+
+/// Handles messages of type `M`. The actor takes no other message and no timer until it returns.
+pub trait AsyncHandler<M: Message>: AsyncActor {
+    /// Its result is the reply.
+    fn handle(&mut self, message: M, ctx: &mut Ctx<Self>) -> impl Future<Output = M::Result>;
+}
+
+/// Makes an [`AsyncActor`] an actix actor.
+pub struct Async<T: AsyncActor> {
+    /// `None` while a handler or a hook has it.
+    lent: Option<Box<Lent<T>>>,
+    /// It was told to stop while a handler had the state.
+    must_stop: bool,
+    has_stopped: bool,
+}
+
+struct Lent<T: AsyncActor> {
+    state: T,
+    ctx: Ctx<T>,
+}
+
+impl<T: AsyncActor> Async<T> {
+    /// Wraps the actor's state.
+    pub fn new(state: T) -> Self {
+        let ctx = Ctx { timers: Vec::new(), must_stop: false };
+        Self { lent: Some(Box::new(Lent { state, ctx })), must_stop: false, has_stopped: false }
+    }
+
+    /// `None` while a handler or a hook runs.
+    pub(crate) fn state_mut(&mut self) -> Option<&mut T> {
+        self.lent.as_mut().map(|lent| &mut lent.state)
+    }
+
+    fn lend<R, F, L>(&mut self, run: L) -> impl ActorFuture<Self, Output = R> + use<T, R, F, L>
+    where
+        L: FnOnce(Box<Lent<T>>) -> F,
+        F: Future<Output = (Box<Lent<T>>, R)>,
+    {
+        let lent = self.lent.take().expect("a context that waits runs no handler");
+        wrap_future(run(lent)).map(|(mut lent, result), this: &mut Self, ctx| {
+            for timer in lent.ctx.timers.drain(..) {
+                ctx.spawn(timer);
+            }
+            if lent.ctx.must_stop || this.must_stop {
+                ctx.stop();
+            }
+            this.lent = Some(lent);
+            result
+        })
+    }
+}
+
+impl<T: AsyncActor> Actor for Async<T> {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        ctx.wait(self.lend(|mut lent| async move {
+            lent.state.started(&mut lent.ctx).await;
+            (lent, ())
+        }));
+    }
+
+    /// actix's stop hooks cannot wait, so the stop is put off until ours has run.
+    fn stopping(&mut self, ctx: &mut Context<Self>) -> Running {
+        self.must_stop = true;
+        if self.lent.is_none() {
+            return Running::Continue;
+        }
+        if std::mem::replace(&mut self.has_stopped, true) {
+            return Running::Stop;
+        }
+        ctx.wait(self.lend(|mut lent| async move {
+            lent.state.stopped(&mut lent.ctx).await;
+            (lent, ())
+        }));
+        Running::Continue
+    }
+}
+
+impl<T: AsyncHandler<M>, M: Message + 'static> Handler<M> for Async<T> {
+    type Result = AtomicResponse<Self, M::Result>;
+
+    fn handle(&mut self, message: M, _: &mut Context<Self>) -> Self::Result {
+        AtomicResponse::new(Box::pin(self.lend(|mut lent| async move {
+            let reply = lent.state.handle(message, &mut lent.ctx).await;
+            (lent, reply)
+        })))
+    }
+}
+
+impl<T: AsyncActor> fmt::Debug for Async<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Async<{}>", std::any::type_name::<T>())
+    }
+}
+
+/// What an [`AsyncActor`] can do to itself.
+pub struct Ctx<T: AsyncActor> {
+    timers: Vec<Pin<Box<dyn ActorFuture<Async<T>, Output = ()>>>>,
+    must_stop: bool,
+}
+
+impl<T: AsyncActor> Ctx<T> {
+    /// The actor's own address; for a worker, its pool's.
+    ///
+    /// # Panics
+    /// If the actor was started by actix itself, which gives it no such address.
+    pub fn address(&self) -> Address<Async<T>> {
+        Address::local(pump::current_cell().expect("only `Actors` gives an actor an `Address`"))
+    }
+
+    /// Stops the actor when this handler returns.
+    pub fn stop(&mut self) {
+        self.must_stop = true;
+    }
+
+    /// Handles `message` after `delay`, whatever waits in the mailbox. Timers end with the
+    /// instance that set them.
+    pub fn after<M: Message + 'static>(&mut self, delay: Duration, message: M) -> Timer
+    where
+        T: AsyncHandler<M>,
+    {
+        let due = deadline(Instant::now(), delay);
+        self.feed(stream::once(async move {
+            sleep_until(due).await;
+            message
+        }))
+    }
+
+    /// Handles a message from `make` once in every `period`, which is at least a millisecond.
+    /// Ticks that the actor was too busy for are skipped.
+    pub fn every<M: Message + 'static>(
+        &mut self,
+        period: Duration,
+        mut make: impl FnMut() -> M + 'static,
+    ) -> Timer
+    where
+        T: AsyncHandler<M>,
+    {
+        let period = period.max(Duration::from_millis(1));
+        let ticks = stream::unfold(deadline(Instant::now(), period), move |due| async move {
+            sleep_until(due).await;
+            let (next, now) = (deadline(due, period), Instant::now());
+            Some(((), if next > now { next } else { deadline(now, period) }))
+        });
+        self.feed(ticks.map(move |()| make()))
+    }
+
+    fn feed<M: Message + 'static>(&mut self, messages: impl Stream<Item = M> + 'static) -> Timer
+    where
+        T: AsyncHandler<M>,
+    {
+        let (messages, handle) = stream::abortable(messages);
+        self.timers.push(Box::pin(Feed(Box::pin(messages))));
+        Timer(handle)
+    }
+}
+
+impl<T: AsyncActor> fmt::Debug for Ctx<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ctx").finish_non_exhaustive()
+    }
+}
+
+/// A timer of an [`AsyncActor`]. Dropping the handle leaves it running.
+#[derive(Debug, Clone)]
+pub struct Timer(AbortHandle);
+
+impl Timer {
+    /// From now on its messages are not handled, even if one is due.
+    pub fn cancel(&self) {
+        self.0.abort();
+    }
+}
+
+struct Feed<M>(Pin<Box<dyn Stream<Item = M>>>);
+
+impl<T: AsyncHandler<M>, M: Message + 'static> ActorFuture<Async<T>> for Feed<M> {
+    type Output = ();
+
+    fn poll(
+        mut self: Pin<&mut Self>,
+        actor: &mut Async<T>,
+        ctx: &mut Context<Async<T>>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<()> {
+        // actix polls it again when the wait is over.
+        if ctx.waiting() {
+            return Poll::Pending;
+        }
+        let Some(message) = task::ready!(self.0.poll_next_unpin(cx)) else {
+            return Poll::Ready(());
+        };
+        MessageResponse::<_, M>::handle(actor.handle(message, ctx), ctx, None);
+        Poll::Pending
+    }
+}

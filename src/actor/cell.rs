@@ -1,0 +1,139 @@
+//! What a local address points to: the part of an actor that outlives its instances.
+
+use std::{
+    any::type_name, collections::VecDeque, future::poll_fn, sync::Arc, task::Poll, time::Duration,
+};
+
+use actix::Actor;
+
+use super::{
+    Actors, Crew, Reason,
+    control::Control,
+    letter::Letter,
+    mailbox::{Mailbox, Place, Pushed, Refused},
+    signals,
+    status::Backlogged,
+};
+
+pub(super) struct Cell<A: Actor> {
+    pub(super) mailbox: Mailbox<Letter<A>>,
+    pub(super) control: Arc<Control>,
+    pub(super) actors: Actors,
+    pub(super) name: Option<Arc<str>>,
+    /// The workers that share the mailbox, if it is a pool's.
+    pub(super) crew: Option<Arc<dyn Crew>>,
+}
+
+impl<A: Actor> Cell<A> {
+    /// Says whether the receiver had to be signalled.
+    #[inline]
+    pub(super) fn try_post<V>(
+        self: &Arc<Self>,
+        value: V,
+        slack: usize,
+        wrap: impl FnOnce(V) -> Letter<A>,
+    ) -> Result<bool, (V, Reason)> {
+        match self.mailbox.try_push(value, slack, wrap) {
+            Ok(pushed) => Ok(self.announce(pushed)),
+            Err((value, Refused::Full)) => Err((value, Reason::MailboxFull)),
+            Err((value, Refused::Closed)) => Err((value, Reason::Stopped)),
+        }
+    }
+
+    /// Waits for room, behind those who came first.
+    pub(super) async fn post_in_line<V>(
+        self: &Arc<Self>,
+        value: V,
+        timeout: Duration,
+        wrap: impl Fn(V) -> Letter<A>,
+    ) -> Result<(), (V, Reason)> {
+        let mut in_line = InLine { cell: self, place: Place::default() };
+        let mut unsent = Some(value);
+        let posting = poll_fn(|cx| {
+            let Some(value) = unsent.take() else { return Poll::Ready(()) };
+            match self.mailbox.push_in_line(value, &mut in_line.place, cx.waker(), &wrap) {
+                Ok(pushed) => drop(self.announce(pushed)),
+                Err((value, refused)) => {
+                    unsent = Some(value);
+                    if refused == Refused::Full {
+                        self.control.signal(signals::MAIL);
+                        return Poll::Pending;
+                    }
+                }
+            }
+            Poll::Ready(())
+        });
+        let in_time = tokio::time::timeout(timeout, posting).await.is_ok();
+        let reason = if in_time { Reason::Stopped } else { Reason::MailboxFull };
+        unsent.map_or(Ok(()), |value| Err((value, reason)))
+    }
+
+    #[inline]
+    fn announce(self: &Arc<Self>, pushed: Pushed) -> bool {
+        if pushed.list {
+            self.list();
+        }
+        match &self.crew {
+            Some(crew) => {
+                if pushed.signal {
+                    self.note_backlog();
+                }
+                crew.arrived();
+            }
+            None if pushed.signal => self.control.signal(signals::MAIL),
+            None => {}
+        }
+        pushed.signal
+    }
+
+    /// Makes what is queued show in the node's status.
+    pub(super) fn note_backlog(self: &Arc<Self>) {
+        if self.mailbox.enlist() {
+            self.list();
+        }
+    }
+
+    #[cold]
+    fn list(self: &Arc<Self>) {
+        self.actors.core.backlog.add(Arc::<Self>::downgrade(self));
+    }
+
+    /// Closes the mailbox and refuses what is left, in order, beginning with the receiver's batch.
+    pub(super) fn close(&self, mut batch: VecDeque<Letter<A>>, reason: &Reason) {
+        self.mailbox.close(&mut batch);
+        for mut letter in batch {
+            if let Some(message_type) = letter.refuse(reason) {
+                self.dead_letter(message_type, reason);
+            }
+            // A message's destructor is the user's code.
+            let _ = super::host::shielded(move || drop(letter));
+        }
+    }
+
+    #[cold]
+    pub(super) fn dead_letter(&self, message_type: &str, reason: &Reason) {
+        self.actors.dead_letter(self.label(), message_type, reason.clone());
+    }
+
+    pub(super) fn label(&self) -> &str {
+        self.name.as_deref().unwrap_or(type_name::<A>())
+    }
+}
+
+impl<A: Actor> Backlogged for Cell<A> {
+    fn listed_depth(&self) -> usize {
+        self.mailbox.listed_depth()
+    }
+}
+
+/// Leaves the line when the sender stops waiting.
+struct InLine<'a, A: Actor> {
+    cell: &'a Cell<A>,
+    place: Place,
+}
+
+impl<A: Actor> Drop for InLine<'_, A> {
+    fn drop(&mut self) {
+        self.cell.mailbox.leave(&mut self.place);
+    }
+}

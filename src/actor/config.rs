@@ -1,0 +1,73 @@
+//! The `[actors]` section.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// Far more threads than any machine has cores: a larger number is a slip.
+const SCHEDULERS_MAX: usize = 1024;
+
+/// Settings of a node's actors.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// The threads that run actors. The default, 0, means one for each core.
+    pub schedulers: usize,
+    /// The messages that a mailbox holds, unless its actor's [`Spec`](super::Spec) says otherwise.
+    pub mailbox_capacity: usize,
+    /// How long an ask waits for its reply, and a tell for room.
+    #[serde(with = "crate::codec::units::duration")]
+    pub ask_timeout: Duration,
+    /// How long an actor may take to start before that counts as a failure.
+    #[serde(with = "crate::codec::units::duration")]
+    pub start_timeout: Duration,
+    /// How long an actor may take to stop before it is killed.
+    #[serde(with = "crate::codec::units::duration")]
+    pub stop_timeout: Duration,
+    /// How long all actors together may take to stop before the rest are killed.
+    #[serde(with = "crate::codec::units::duration")]
+    pub shutdown_timeout: Duration,
+    /// The restarts allowed within `restart_window`: to each child of the root, and by default to
+    /// all children of another supervisor together.
+    pub max_restarts: u32,
+    /// The period over which restarts are counted.
+    #[serde(with = "crate::codec::units::duration")]
+    pub restart_window: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            schedulers: 0,
+            mailbox_capacity: 1024,
+            ask_timeout: Duration::from_secs(5),
+            start_timeout: Duration::from_secs(30),
+            stop_timeout: Duration::from_secs(5),
+            shutdown_timeout: Duration::from_secs(30),
+            max_restarts: 10,
+            restart_window: Duration::from_secs(30),
+        }
+    }
+}
+
+impl Config {
+    /// The first key whose value cannot work, and what it must be.
+    pub(crate) fn check(&self) -> Result<(), (&'static str, String)> {
+        if self.schedulers > SCHEDULERS_MAX {
+            return Err(("schedulers", format!("must be at most {SCHEDULERS_MAX}")));
+        }
+        let zeroes = [
+            ("mailbox_capacity", self.mailbox_capacity == 0),
+            ("ask_timeout", self.ask_timeout.is_zero()),
+            ("start_timeout", self.start_timeout.is_zero()),
+            ("stop_timeout", self.stop_timeout.is_zero()),
+            ("shutdown_timeout", self.shutdown_timeout.is_zero()),
+            ("restart_window", self.restart_window.is_zero()),
+        ];
+        match zeroes.into_iter().find(|&(_, is_zero)| is_zero) {
+            Some((key, _)) => Err((key, "must be more than zero".to_owned())),
+            None => Ok(()),
+        }
+    }
+}

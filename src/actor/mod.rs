@@ -1,0 +1,87 @@
+//! Supervised actors with bounded mailboxes, on scheduler threads.
+//!
+//! An actor is an ordinary [`actix::Actor`], or an [`AsyncActor`] inside [`Async`].
+//!
+//! ```
+//! use greenroom::actor::{Actors, Async, AsyncActor, AsyncHandler, Config, Ctx, Spec};
+//!
+//! struct Counter(u64);
+//!
+//! #[derive(actix::Message)]
+//! #[rtype(u64)]
+//! struct Add(u64);
+//!
+//! impl AsyncActor for Counter {}
+//!
+//! impl AsyncHandler<Add> for Counter {
+//!     async fn handle(&mut self, Add(n): Add, _: &mut Ctx<Self>) -> u64 {
+//!         self.0 += n;
+//!         self.0
+//!     }
+//! }
+//!
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let actors = Actors::start(Config::default())?;
+//! let counter = actors.spawn(Spec::new("counter", || Async::new(Counter(0)))).await?;
+//! counter.tell(Add(2)).await?;
+//! assert_eq!(counter.ask(Add(3)).await?, 5);
+//! actors.shutdown().await;
+//! # Ok(())
+//! # }
+//! ```
+
+mod actors;
+mod address;
+mod ask;
+mod async_actor;
+mod backoff;
+mod cell;
+mod config;
+mod control;
+mod dead_letters;
+mod error;
+mod family;
+mod host;
+mod keeper;
+mod letter;
+mod mailbox;
+mod pump;
+mod replies;
+mod route;
+mod scheduler;
+mod signals;
+mod spec;
+mod status;
+mod supervision;
+mod supervisor;
+mod team;
+#[cfg(test)]
+pub(crate) mod tests;
+mod wait;
+
+/// The primitives of `mailbox` and `signals`. Their model check puts loom's in this place.
+mod sync {
+    pub(super) use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
+
+    pub(super) use parking_lot::Mutex;
+}
+
+pub use self::{
+    actors::Actors,
+    address::Address,
+    async_actor::{Async, AsyncActor, AsyncHandler, Ctx, Timer},
+    backoff::Backoff,
+    config::Config,
+    dead_letters::{DeadLetter, DeadLetters},
+    error::{CallError, Exit, Reason, SpawnError},
+    spec::{Restart, Spec, Strategy, SupervisorSpec},
+    status::{SchedulerStatus, Status},
+    supervisor::Supervisor,
+};
+pub(crate) use self::{
+    control::Order,
+    error::Failure,
+    route::{Courier, Fence, Route},
+    team::{Crew, JobEnd, Team, Worker},
+};

@@ -1,0 +1,44 @@
+//! What the layers above implement to reach, serve and fence actors across nodes.
+
+use std::{any::Any, time::Duration};
+
+use futures_util::future::BoxFuture;
+
+use super::{Exit, Failure, Reason};
+
+/// A target that is not in a local mailbox. It encodes the message by reference, so the caller
+/// keeps it for `NotDelivered`. It counts its own dead letters.
+pub(crate) trait Route: Any + Send + Sync {
+    fn try_tell(&self, message: &dyn Any) -> Result<(), Reason>;
+
+    fn tell(&self, message: &dyn Any) -> BoxFuture<'static, Result<(), Reason>>;
+
+    /// The route enforces the timeout; `None` means the default.
+    fn ask(
+        &self,
+        message: &dyn Any,
+        timeout: Option<Duration>,
+    ) -> BoxFuture<'static, Result<Box<dyn Any + Send>, Failure>>;
+
+    fn watch(&self) -> BoxFuture<'static, Exit>;
+
+    fn describe(&self) -> String;
+}
+
+/// Stands for a sender on another node.
+pub(crate) trait Courier<R>: Send + 'static {
+    fn wants_reply(&self) -> bool;
+
+    /// Called just before the handler. `false` skips the message: the courier has then answered
+    /// for itself.
+    fn take(&mut self) -> bool;
+
+    /// The reply; `OutcomeUnknown` once taken; or `NotDelivered`, in mailbox order, if the mailbox
+    /// closed first. Not called for a taken tell. It may be called while a panic unwinds.
+    fn finish(self, outcome: Result<R, Failure>);
+}
+
+/// Says whether an activation may still run. It is asked before every poll and every message.
+pub(crate) trait Fence: Send + Sync {
+    fn is_open(&self) -> bool;
+}

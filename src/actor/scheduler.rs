@@ -1,0 +1,380 @@
+//! A thread with one run queue for all its actors.
+//!
+//! It works in rounds. Between two rounds tokio runs timers, sockets and detached tasks. Many
+//! simulated schedulers share one thread, so the thread-local state is valid only within a round.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    future::poll_fn,
+    io,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
+    },
+    task::Poll,
+    time::Duration,
+};
+
+use crossbeam::{queue::SegQueue, utils::CachePadded};
+use futures_util::task::AtomicWaker;
+use tokio::{task::coop, time::Instant};
+
+use super::host::shielded;
+use crate::env::{Env, Meter, Thread};
+
+/// Half of tokio's timer resolution, and a thousand times the cost of a break between rounds.
+const ROUND: Duration = Duration::from_micros(500);
+
+/// Reading the clock costs about as much as a message, so it is read after this many turns…
+const TURNS_PER_READING: u32 = 4;
+
+/// …and, in a long turn, after this many messages.
+const MESSAGES_PER_READING: u32 = 32;
+
+/// Waking a parked thread takes some 10 µs. While work keeps arriving within this time, the
+/// scheduler waits for it awake.
+const SPIN: Duration = Duration::from_micros(50);
+
+/// About a microsecond of spinning, between which detached tasks and other threads get to run.
+const SPINS_PER_BREAK: u32 = 64;
+
+/// No time passes within a simulated turn, so it ends after this many messages…
+const SIMULATED_TURN: u32 = 64;
+
+/// …and each turn and each message is charged this much.
+const SIMULATED_COST: Duration = Duration::from_micros(1);
+
+/// Charges are slept off in tokio's smallest step, so that time passes even under a flood.
+const SIMULATED_ROUND: Duration = Duration::from_millis(1);
+
+/// An actor, as its scheduler sees it.
+pub(super) trait Task {
+    fn run(&mut self) -> Turn;
+}
+
+#[derive(Default)]
+pub(super) struct Turn {
+    pub(super) handled: u32,
+    /// The change in the number of deferred replies.
+    pub(super) deferred: isize,
+    pub(super) ended: bool,
+}
+
+/// Makes a task for the given slot. It runs no user's code, so any thread may call it.
+pub(super) type Seed = Box<dyn FnOnce(u32) -> Box<dyn Task> + Send>;
+
+enum Job {
+    Run(u32),
+    Adopt(Seed),
+}
+
+#[derive(Default)]
+pub(super) struct Scheduler {
+    /// From other threads, and from this one between rounds.
+    injected: SegQueue<Job>,
+    parked: AtomicBool,
+    closed: AtomicBool,
+    waker: AtomicWaker,
+    meter: OnceLock<Arc<Meter>>,
+    pub(super) actors: CachePadded<AtomicUsize>,
+    counters: CachePadded<Counters>,
+}
+
+/// Only the scheduler's own thread writes these.
+#[derive(Default)]
+struct Counters {
+    queued: AtomicUsize,
+    handled: AtomicU64,
+    deferred: AtomicUsize,
+}
+
+thread_local! {
+    /// The address of the scheduler whose round this is, or zero.
+    static CURRENT: Cell<usize> = const { Cell::new(0) };
+    /// When the round is over; `None` in a simulation.
+    static ROUND_ENDS: Cell<Option<Instant>> = const { Cell::new(None) };
+    static QUEUE: RefCell<VecDeque<u32>> = const { RefCell::new(VecDeque::new()) };
+}
+
+/// Whether an actor that has taken this many messages in its turn should let others run.
+#[inline]
+pub(super) fn turn_is_over(taken: u32) -> bool {
+    // Slow handlers are noticed at once, and fast ones pay for few readings.
+    let is_due =
+        taken.is_power_of_two() || (taken > 0 && taken.is_multiple_of(MESSAGES_PER_READING));
+    is_due && ROUND_ENDS.get().map_or(taken >= SIMULATED_TURN, |ends| Instant::now() >= ends)
+}
+
+impl Scheduler {
+    pub(super) fn start(env: &dyn Env, index: usize) -> io::Result<(Arc<Self>, Thread)> {
+        let scheduler = Arc::<Self>::default();
+        let (shared, simulated) = (Closer(Arc::clone(&scheduler)), env.is_simulated());
+        let thread = env.spawn_thread(
+            format!("greenroom-{index}"),
+            Box::new(move || Box::pin(Runner::new(shared).run(simulated))),
+        )?;
+        scheduler.meter.get_or_init(|| Arc::clone(thread.meter()));
+        Ok((scheduler, thread))
+    }
+
+    #[inline]
+    pub(super) fn is_current(&self) -> bool {
+        CURRENT.get() == std::ptr::from_ref(self).addr()
+    }
+
+    #[inline]
+    pub(super) fn enqueue(&self, slot: u32) {
+        if self.is_current() {
+            QUEUE.with_borrow_mut(|queue| queue.push_back(slot));
+        } else {
+            self.inject(Job::Run(slot));
+        }
+    }
+
+    pub(super) fn adopt(&self, seed: Seed) {
+        self.actors.fetch_add(1, Ordering::Relaxed);
+        self.inject(Job::Adopt(seed));
+        if self.closed.load(Ordering::SeqCst) {
+            self.discard_injected();
+        }
+    }
+
+    /// Ends the thread. The actors that remain are dropped without hooks.
+    pub(super) fn close(&self) {
+        self.closed.store(true, Ordering::SeqCst);
+        self.waker.wake();
+    }
+
+    pub(super) fn busy(&self) -> Duration {
+        self.meter.get().map_or(Duration::ZERO, |meter| meter.busy())
+    }
+
+    pub(super) fn run_queue(&self) -> usize {
+        self.counters.queued.load(Ordering::Relaxed) + self.injected.len()
+    }
+
+    pub(super) fn handled(&self) -> u64 {
+        self.counters.handled.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn deferred(&self) -> usize {
+        self.counters.deferred.load(Ordering::Relaxed)
+    }
+
+    fn inject(&self, job: Job) {
+        // The queue's own operations are sequentially consistent too: either this sees `parked`,
+        // or the scheduler sees the job.
+        self.injected.push(job);
+        if self.parked.load(Ordering::SeqCst) {
+            self.waker.wake();
+        }
+    }
+
+    /// A task that is dropped closes its mailbox and tells its watchers.
+    fn discard_injected(&self) {
+        while let Some(job) = self.injected.pop() {
+            if let Job::Adopt(seed) = job {
+                drop(seed(0));
+            }
+        }
+    }
+
+    fn is_wanted(&self) -> bool {
+        !self.injected.is_empty() || self.closed.load(Ordering::SeqCst)
+    }
+
+    async fn park(&self) {
+        poll_fn(|cx| {
+            self.waker.register(cx.waker());
+            self.parked.store(true, Ordering::SeqCst);
+            if self.is_wanted() { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+        self.parked.store(false, Ordering::Relaxed);
+    }
+
+    /// Spins for a moment, which is not work, and says whether a job came.
+    fn spin(&self, give_way: bool) -> bool {
+        let spin = || {
+            if give_way {
+                std::thread::yield_now();
+            }
+            (0..SPINS_PER_BREAK).any(|_| {
+                std::hint::spin_loop();
+                self.is_wanted()
+            })
+        };
+        self.meter.get().is_some_and(|meter| meter.exempt(spin))
+    }
+}
+
+/// Closes the scheduler however its thread ends, even before it began.
+struct Closer(Arc<Scheduler>);
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        self.0.close();
+        self.0.discard_injected();
+    }
+}
+
+struct Runner {
+    shared: Closer,
+    tasks: Vec<Option<Box<dyn Task>>>,
+    free_slots: Vec<u32>,
+    queue: VecDeque<u32>,
+    /// Turns and messages since it was last reset.
+    work: u32,
+    /// Whether the last round ran far over: then the clock is read after every turn.
+    overran: bool,
+}
+
+impl Runner {
+    fn new(shared: Closer) -> Self {
+        let (tasks, free_slots, queue) = Default::default();
+        Self { shared, tasks, free_slots, queue, work: 0, overran: false }
+    }
+
+    async fn run(self, simulated: bool) {
+        if simulated { self.run_simulated().await } else { self.run_real().await }
+    }
+
+    async fn run_real(mut self) {
+        let shared = Arc::clone(&self.shared.0);
+        let mut spinning_pays = false;
+        let mut ends = Instant::now() + ROUND;
+        while !shared.closed.load(Ordering::Relaxed) {
+            self.work = 0;
+            let is_idle = self.round(Some(ends));
+            let mut now = Instant::now();
+            self.overran = now > ends + ROUND;
+            if !is_idle || now >= ends {
+                tokio::task::yield_now().await;
+                ends = Instant::now() + ROUND;
+                if !is_idle {
+                    continue;
+                }
+            }
+            // Work that comes at once belongs to the same round.
+            if spinning_pays && shared.spin(false) {
+                continue;
+            }
+            let idle_since = now;
+            while spinning_pays && now - idle_since < SPIN {
+                tokio::task::yield_now().await;
+                if shared.is_wanted() || shared.spin(true) {
+                    break;
+                }
+                now = Instant::now();
+            }
+            shared.park().await;
+            now = Instant::now();
+            // Twice as long, because this wait may include the waking of both ends.
+            spinning_pays = now - idle_since < 2 * SPIN;
+            if now >= ends {
+                tokio::task::yield_now().await;
+                ends = Instant::now() + ROUND;
+            }
+        }
+    }
+
+    async fn run_simulated(mut self) {
+        let shared = Arc::clone(&self.shared.0);
+        let mut instant = Instant::now();
+        while !shared.closed.load(Ordering::Relaxed) {
+            if std::mem::replace(&mut instant, Instant::now()) != instant {
+                self.work = 0;
+            }
+            let before = self.work;
+            let is_idle = self.round(None);
+            if let Some(meter) = shared.meter.get() {
+                meter.charge(SIMULATED_COST * (self.work - before));
+            }
+            if self.simulated_round_is_over() {
+                tokio::time::sleep(SIMULATED_ROUND).await;
+            } else if is_idle {
+                shared.park().await;
+            } else {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    fn simulated_round_is_over(&self) -> bool {
+        SIMULATED_COST * self.work >= SIMULATED_ROUND
+    }
+
+    /// Takes from both queues in turn, until they are empty or the round is over. Says whether
+    /// they are empty.
+    fn round(&mut self, ends: Option<Instant>) -> bool {
+        CURRENT.set(Arc::as_ptr(&self.shared.0).addr());
+        ROUND_ENDS.set(ends);
+        QUEUE.with_borrow_mut(|queue| std::mem::swap(queue, &mut self.queue));
+        let mut read_at = self.work;
+        let is_idle = loop {
+            let injected = &self.shared.0.injected;
+            let job = if injected.is_empty() { None } else { injected.pop() };
+            let from_afar = job.map(|job| self.slot_of(job)).map(|slot| self.turn(slot));
+            let from_here = QUEUE.with_borrow_mut(VecDeque::pop_front).map(|slot| self.turn(slot));
+            if from_afar.or(from_here).is_none() {
+                break true;
+            }
+            let is_over = match ends {
+                // A turn and its message count as two.
+                Some(ends) if self.overran || self.work - read_at >= 2 * TURNS_PER_READING => {
+                    read_at = self.work;
+                    Instant::now() >= ends
+                }
+                Some(_) => false,
+                None => self.simulated_round_is_over(),
+            };
+            // All actors share this task's budget with tokio; without any, none can make progress.
+            if is_over || !coop::has_budget_remaining() {
+                break false;
+            }
+        };
+        QUEUE.with_borrow_mut(|queue| std::mem::swap(queue, &mut self.queue));
+        self.shared.0.counters.queued.store(self.queue.len(), Ordering::Relaxed);
+        CURRENT.set(0);
+        is_idle
+    }
+
+    fn slot_of(&mut self, job: Job) -> u32 {
+        match job {
+            Job::Run(slot) => slot,
+            Job::Adopt(seed) => {
+                let slot = self.free_slots.pop().unwrap_or_else(|| {
+                    self.tasks.push(None);
+                    u32::try_from(self.tasks.len() - 1).expect("memory runs out before slots do")
+                });
+                self.tasks[slot as usize] = Some(seed(slot));
+                slot
+            }
+        }
+    }
+
+    /// The slot may have changed hands since it was queued. A needless turn does no harm.
+    #[inline]
+    fn turn(&mut self, slot: u32) {
+        let Some(task) = &mut self.tasks[slot as usize] else { return };
+        let counters = &self.shared.0.counters;
+        counters.queued.store(QUEUE.with_borrow(VecDeque::len), Ordering::Relaxed);
+        // Tasks catch their actors' panics. This keeps one of ours from taking the others along.
+        let turn = shielded(|| task.run()).unwrap_or(Turn { ended: true, ..Turn::default() });
+        self.work += 1 + turn.handled;
+        let handled = counters.handled.load(Ordering::Relaxed) + u64::from(turn.handled);
+        counters.handled.store(handled, Ordering::Relaxed);
+        if turn.deferred != 0 {
+            let deferred = counters.deferred.load(Ordering::Relaxed);
+            counters
+                .deferred
+                .store(deferred.saturating_add_signed(turn.deferred), Ordering::Relaxed);
+        }
+        if turn.ended {
+            let task = self.tasks[slot as usize].take();
+            let _ = shielded(move || drop(task));
+            self.free_slots.push(slot);
+        }
+    }
+}
