@@ -7,6 +7,7 @@ mod ids;
 mod membership;
 mod node;
 mod placement;
+pub mod pool;
 mod storage;
 mod transport;
 

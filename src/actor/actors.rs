@@ -190,6 +190,10 @@ impl Actors {
         &self.core.config
     }
 
+    pub(crate) fn env(&self) -> &SharedEnv {
+        &self.core.env
+    }
+
     pub(crate) fn dead_letter(&self, target: &str, message_type: &str, reason: Reason) {
         self.core.dead_letters.record(target, message_type, reason);
     }

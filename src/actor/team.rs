@@ -82,7 +82,7 @@ impl<A: Actor<Context = Context<A>>> Team<A> {
     }
 
     /// Gives all `workers` a final order at once, waits for them, and ends.
-    pub(crate) async fn disband(self, workers: Vec<Worker>, order: Order) {
+    pub(crate) async fn disband(&self, workers: Vec<Worker>, order: Order) {
         workers.iter().for_each(|worker| worker.order(order));
         let limit = self.cell.actors.config().stop_timeout.saturating_add(BLOCKED_AFTER);
         let mut exit = Exit::Normal;

@@ -1,7 +1,10 @@
 //! Actors on virtual time, and the probe that these tests and the pools' share.
 
 mod activations;
+mod async_actors;
 mod calls;
+mod scenarios;
+mod supervision;
 
 use std::{sync::Arc, time::Duration};
 
