@@ -1,19 +1,30 @@
-//! Greenroom, a distributed actor system.
+//! A distributed actor system: supervised actix actors on replicated shards, with an architect
+//! that scales them.
+//!
+//! Start with [`Node`] for a cluster, or with [`actor::Actors`] for local actors alone.
 
 pub mod actor;
+pub mod architect;
+pub mod cache;
 mod codec;
+pub mod entity;
 mod env;
 mod ids;
 mod membership;
 mod node;
 mod placement;
 pub mod pool;
+pub mod remote;
+mod shard;
 mod storage;
 mod transport;
 
-#[cfg(any(test, feature = "sim"))]
+#[cfg(test)]
 mod sim;
 
+pub use actix;
 pub use ids::{InvalidName, NodeName, ShardId};
-pub use node::ConfigError;
-pub use storage::Error as StorageError;
+pub use node::{
+    Builder, ClusterConfig, ClusterStatus, Config, ConfigError, Error, HttpConfig, Node,
+    NodeConfig, NodeState, NodeStatus, NotReady, PoolStatus, ShardStatus,
+};

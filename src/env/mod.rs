@@ -36,6 +36,9 @@ pub(crate) trait Env: Send + Sync + 'static {
     /// Unique enough for ids and jitter; not for secrets.
     fn random(&self) -> u64;
 
+    /// The resident memory of the process, or 0 where that cannot be told.
+    fn memory_bytes(&self) -> u64;
+
     /// Whether all threads are tasks of one, on virtual time. Then nothing may spin or block, and
     /// time slices must be counted, because no time passes within them.
     fn is_simulated(&self) -> bool;

@@ -37,6 +37,10 @@ impl Env for Real {
         RandomState::new().hash_one(())
     }
 
+    fn memory_bytes(&self) -> u64 {
+        memory_stats::memory_stats().map_or(0, |stats| stats.physical_mem as u64)
+    }
+
     fn is_simulated(&self) -> bool {
         false
     }

@@ -1,5 +1,222 @@
-//! A node: its configuration, its root supervisor and the builder that starts it.
+//! A node: its configuration, the builder that starts it, and the handle that an application holds.
 
+mod builder;
 mod config;
+mod error;
+mod identity;
+mod report;
+mod runtime;
+mod status;
 
-pub use self::config::ConfigError;
+use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
+
+use actix::{Actor, Context};
+use futures_util::future::{BoxFuture, Shared};
+use tokio::sync::watch;
+
+use self::runtime::{Parts, Stop};
+pub use self::{
+    builder::Builder,
+    config::{ClusterConfig, Config, ConfigError, HttpConfig, NodeConfig},
+    error::{Error, NotReady},
+    status::{ClusterStatus, NodeState, NodeStatus, PoolStatus, ShardStatus},
+};
+use crate::{
+    actor::{Actors, Address},
+    cache::Cache,
+    ids::{NodeName, ShardId},
+    placement,
+    pool::Pools,
+    remote::{Endpoint, JsonError, Locator, Place},
+};
+
+/// How often [`Node::ready`] looks.
+const READY_POLL: Duration = Duration::from_millis(20);
+
+/// A running node. Clones share it; when the last is dropped, it shuts down in the background.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let folder = tempfile::tempdir()?;
+/// use greenroom::{Config, Node};
+///
+/// let mut config = Config::default();
+/// config.node.data_dir = folder.path().into();
+/// config.node.listen.set_port(0);
+/// let node = Node::builder(config).start().await?;
+/// node.ready(std::time::Duration::from_secs(30)).await?;
+///
+/// node.cache().set("greeting", "hello", None).await?;
+/// assert_eq!(node.cache().get("greeting").await?.unwrap().value, "hello");
+/// node.shutdown().await?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Node(Arc<Handle>);
+
+struct Handle {
+    config: Config,
+    parts: Arc<Parts>,
+    stop: watch::Sender<Option<Stop>>,
+    ended: Shared<BoxFuture<'static, Result<(), Error>>>,
+}
+
+impl Node {
+    /// Begins the description of a node.
+    pub fn builder(config: Config) -> Builder {
+        Builder::new(config)
+    }
+
+    /// This node's name.
+    pub fn name(&self) -> &NodeName {
+        &self.0.config.node.name
+    }
+
+    /// The settings that it was started with.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// Where other nodes reach it, with the real port if port 0 was configured.
+    pub fn address(&self) -> SocketAddr {
+        self.0.parts.transport.identity().address
+    }
+
+    /// Its schedulers, root supervisor, registry and dead letters.
+    pub fn actors(&self) -> &Actors {
+        &self.0.parts.actors
+    }
+
+    /// Its worker pools, which its architect sizes.
+    pub fn pools(&self) -> &Pools {
+        &self.0.parts.pools
+    }
+
+    /// The cluster's cache.
+    pub fn cache(&self) -> &Cache {
+        &self.0.parts.cache
+    }
+
+    /// The sharded actor of `key`, wherever it is. A key has at most 1,024 bytes.
+    pub fn sharded<A: Actor<Context = Context<A>>>(&self, key: &str) -> Address<A> {
+        self.0.parts.remotes.address(Place::Keyed(key.into()))
+    }
+
+    /// Whichever actor or pool is registered as `name` on `node` when a message arrives there.
+    pub fn remote<A: Actor<Context = Context<A>>>(
+        &self,
+        node: &NodeName,
+        name: &str,
+    ) -> Address<A> {
+        self.0.parts.remotes.address(Place::Named { node: node.clone(), name: name.into() })
+    }
+
+    /// The shard of a sharded actor's or the cache's key. `None` until this node has a cluster.
+    pub fn shard_of(&self, key: &str) -> Option<ShardId> {
+        Some(placement::shard_of(key.as_bytes(), self.0.parts.shards.directory().shard_count()?))
+    }
+
+    /// Waits until this node is a member, is in touch with a majority, and has caught up. With a
+    /// zero `timeout` it only looks.
+    ///
+    /// # Errors
+    /// Says what the node was still waiting for.
+    pub async fn ready(&self, timeout: Duration) -> Result<(), NotReady> {
+        let start = tokio::time::Instant::now();
+        loop {
+            if self.0.parts.has_stopped() {
+                return Err(NotReady("it has stopped".into()));
+            }
+            match self.0.parts.shards.unready() {
+                None => return Ok(()),
+                Some(reason) if start.elapsed() >= timeout => return Err(NotReady(reason)),
+                Some(_) => tokio::time::sleep(READY_POLL).await,
+            }
+        }
+    }
+
+    /// Hands over its leads, stops its actors, tells the others that it has left, and releases
+    /// its threads, ports and data folder. It stays a member, expected back.
+    ///
+    /// # Errors
+    /// If the node had stopped by itself, why.
+    pub async fn shutdown(&self) -> Result<(), Error> {
+        self.stop(Stop::Gracefully).await
+    }
+
+    /// Stops as a crash would look to the other nodes: at once, with no hand-over and no word.
+    /// For trying out failover.
+    ///
+    /// # Errors
+    /// If the node had stopped by itself, why.
+    pub async fn abort(&self) -> Result<(), Error> {
+        self.stop(Stop::Abruptly).await
+    }
+
+    /// Waits until the node has stopped.
+    ///
+    /// # Errors
+    /// If it stopped by itself, why: a failed disk, a twin, or a critical actor.
+    pub async fn stopped(&self) -> Result<(), Error> {
+        self.0.ended.clone().await
+    }
+
+    async fn stop(&self, how: Stop) -> Result<(), Error> {
+        self.0.stop.send_modify(|stop| *stop = Some(how).max(*stop));
+        self.stopped().await
+    }
+
+    /// Asks one of this node's pools, in JSON.
+    pub(crate) async fn call_pool(
+        &self,
+        pool: &str,
+        message: &str,
+        json: &[u8],
+    ) -> Result<Vec<u8>, JsonError> {
+        let Parts { pools, remotes, .. } = &*self.0.parts;
+        let names: Vec<_> = pools.status().into_iter().map(|pool| pool.name).collect();
+        let found = names.iter().any(|name| name == pool).then(|| remotes.find(pool)).flatten();
+        let missing = || {
+            format!(
+                "there is no pool {pool:?} with a protocol; the pools are: {}",
+                names.join(", ")
+            )
+        };
+        self.call(found.ok_or_else(missing), message, json).await
+    }
+
+    /// Asks a sharded actor, in JSON.
+    pub(crate) async fn call_sharded(
+        &self,
+        kind: &str,
+        key: &str,
+        message: &str,
+        json: &[u8],
+    ) -> Result<Vec<u8>, JsonError> {
+        let all = self.0.parts.entities.species();
+        let public = || all.iter().filter(|species| **species.name() != *crate::cache::KIND);
+        let found = public().find(|species| **species.name() == *kind).map(|it| it.endpoint(key));
+        let missing = || {
+            let names: Vec<_> = public().map(|species| &**species.name()).collect();
+            format!("there is no entity type {kind:?}; the types are: {}", names.join(", "))
+        };
+        self.call(found.ok_or_else(missing), message, json).await
+    }
+
+    async fn call(
+        &self,
+        to: Result<Arc<dyn Endpoint>, String>,
+        message: &str,
+        json: &[u8],
+    ) -> Result<Vec<u8>, JsonError> {
+        to.map_err(JsonError::NotFound)?.call_json(&self.0.parts.remotes, message, json).await
+    }
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Node").field("name", self.name()).field("address", &self.address()).finish()
+    }
+}

@@ -48,6 +48,10 @@ impl Env for Simulated {
         self.random.lock().u64(..)
     }
 
+    fn memory_bytes(&self) -> u64 {
+        0
+    }
+
     fn is_simulated(&self) -> bool {
         true
     }

@@ -18,7 +18,7 @@ use std::{sync::Arc, time::SystemTime};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-#[cfg(any(test, feature = "sim"))]
+#[cfg(test)]
 pub(crate) use self::error::Cause;
 pub use self::error::Error;
 pub(crate) use self::{batch::Batch, open::open};

@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// An idle link writes this often, so that its peer can tell idle from gone.
-const PING_INTERVAL: Duration = Duration::from_millis(250);
+pub(super) const PING_INTERVAL: Duration = Duration::from_millis(250);
 
 /// After this much in one direction the other direction, other links and timers get a turn.
 const TURN_BYTES: usize = 64 * 1024;

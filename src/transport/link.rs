@@ -111,6 +111,11 @@ impl Link {
         self.0.env.now().since(Moment(self.0.heard.load(Ordering::Relaxed)))
     }
 
+    /// Whether three pings in a row are missing. What is sent now is likely to be lost.
+    pub(crate) fn is_suspect(&self) -> bool {
+        self.silent_for() > super::connection::PING_INTERVAL * 3
+    }
+
     /// Drops what is queued, and delivers nothing more.
     pub(crate) fn close(&self) {
         let mut queue = self.0.queue.lock();

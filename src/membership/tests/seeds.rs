@@ -104,6 +104,10 @@ impl Env for SlowDns {
         self.0.random()
     }
 
+    fn memory_bytes(&self) -> u64 {
+        0
+    }
+
     fn is_simulated(&self) -> bool {
         true
     }

@@ -1,0 +1,323 @@
+//! A node's copy of one shard's cache, as leader or as replica. It does no I/O.
+//!
+//! A copy is always complete: it is the leader's table as of its version. A refill is staged
+//! beside it and replaces it only when whole.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::{
+    Version,
+    table::{Item, Table, weight},
+    wire::{Append, BATCH_BYTES, Refill},
+};
+use crate::ids::{NodeName, ShardId, Term};
+
+/// Changes kept for replicas that lag. One that is further behind is refilled.
+const BACKLOG_BYTES_MAX: usize = 2 * 1024 * 1024;
+
+#[derive(Default)]
+pub(super) struct ShardCopy {
+    pub(super) table: Table,
+    /// Of the last change in the table. `None` if this node has no copy.
+    pub(super) version: Option<Version>,
+    /// Leaders of earlier terms are no longer listened to.
+    promised: Option<Term>,
+    /// When a leader last had a use for this copy.
+    touched: Option<Instant>,
+    staged: Option<Staged>,
+    pub(super) lead: Option<Lead>,
+    pub(super) evictions: u64,
+}
+
+struct Staged {
+    version: Version,
+    parts: u64,
+    table: Table,
+}
+
+pub(super) struct Lead {
+    /// Where this term began: the same table as `adopted`.
+    start: Version,
+    adopted: Option<Version>,
+    /// The changes that led up to the copy's version.
+    backlog: VecDeque<(Arc<str>, Option<Item>)>,
+    backlog_bytes: usize,
+    pub(super) replicas: BTreeMap<NodeName, Known>,
+    /// The lead is being handed over, and takes no more operations.
+    pub(super) sealed: bool,
+}
+
+/// What a leader knows of a replica's copy.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Known {
+    Nothing,
+    Has(Option<Version>),
+}
+
+fn change_weight((key, item): &(Arc<str>, Option<Item>)) -> usize {
+    weight(key, item.as_ref().map_or(&[], |item| &item.value))
+}
+
+impl Lead {
+    /// How many changes a replica lacks, if the backlog has them all.
+    fn lag(&self, theirs: Option<Version>, ours: Version) -> Option<usize> {
+        let theirs = if theirs == self.adopted { self.start } else { theirs? };
+        let lag =
+            ours.sequence.checked_sub(theirs.sequence).filter(|_| theirs.term == ours.term)?;
+        usize::try_from(lag).ok().filter(|lag| *lag <= self.backlog.len())
+    }
+
+    fn trim(&mut self, keep: usize) {
+        while self.backlog.len() > keep
+            || (self.backlog_bytes > BACKLOG_BYTES_MAX && self.backlog.len() > 1)
+        {
+            self.backlog_bytes -= self.backlog.pop_front().as_ref().map_or(0, change_weight);
+        }
+    }
+}
+
+impl ShardCopy {
+    /// Returns whether a leader of `term` is listened to, and from now on refuses earlier ones.
+    pub(super) fn promise(&mut self, term: Term, now: Instant) -> bool {
+        if Some(term) > self.promised {
+            (self.promised, self.lead, self.staged) = (Some(term), None, None);
+        }
+        self.touched = Some(now);
+        Some(term) == self.promised
+    }
+
+    /// Begins a term on whatever copy this node has by now.
+    pub(super) fn start_lead(&mut self, term: Term, now: Instant) -> bool {
+        let is_current = self.promise(term, now);
+        if is_current {
+            let start = Version { term, sequence: 0 };
+            self.lead = Some(Lead {
+                start,
+                adopted: self.version.replace(start),
+                backlog: VecDeque::new(),
+                backlog_bytes: 0,
+                replicas: BTreeMap::new(),
+                sealed: false,
+            });
+        }
+        is_current
+    }
+
+    /// The lead, if it is of `term`.
+    pub(super) fn lead_of(&mut self, term: Term) -> Option<&mut Lead> {
+        self.lead.as_mut().filter(|lead| lead.start.term == term)
+    }
+
+    /// The leader's write. It evicts until the table fits in `budget`.
+    pub(super) fn write(
+        &mut self,
+        key: Arc<str>,
+        value: Option<(Bytes, Option<Duration>)>,
+        budget: usize,
+        now: Instant,
+    ) -> Option<Version> {
+        if let Some((value, _)) = &value {
+            // The old value goes first, so that it is not made room for.
+            self.table.set(key.clone(), None);
+            self.evict(budget.saturating_sub(weight(&key, value)), now);
+        }
+        self.record(key, |version| value.map(|(value, ttl)| Item::new(value, version, ttl, now)))
+    }
+
+    pub(super) fn evict(&mut self, budget: usize, now: Instant) {
+        while let Some(key) = self.table.victim(budget, now) {
+            self.evictions += 1;
+            if self.record(key.clone(), |_| None).is_none() {
+                self.table.set(key, None);
+            }
+        }
+    }
+
+    fn record(
+        &mut self,
+        key: Arc<str>,
+        item: impl FnOnce(Version) -> Option<Item>,
+    ) -> Option<Version> {
+        let (lead, version) = (self.lead.as_mut()?, self.version.as_mut()?);
+        version.sequence += 1;
+        let change = (key, item(*version));
+        self.table.set(change.0.clone(), change.1.clone());
+        lead.backlog_bytes += change_weight(&change);
+        lead.backlog.push_back(change);
+        lead.trim(usize::MAX);
+        Some(*version)
+    }
+
+    /// How many changes `node` lacks. `None` if that is unknown, or it needs a refill.
+    pub(super) fn lag(&self, node: &NodeName) -> Option<usize> {
+        let lead = self.lead.as_ref()?;
+        let Known::Has(theirs) = *lead.replicas.get(node)? else { return None };
+        lead.lag(theirs, self.version?)
+    }
+
+    /// What to send `node` next. `None` if it needs a refill.
+    pub(super) fn append_for(
+        &self,
+        shard: ShardId,
+        node: &NodeName,
+        now: Instant,
+    ) -> Option<Append> {
+        let (lead, ours) = (self.lead.as_ref()?, self.version?);
+        // An append without changes asks what the replica has.
+        let lag =
+            if lead.replicas.get(node) == Some(&Known::Nothing) { 0 } else { self.lag(node)? };
+        let mut bytes = 0;
+        let changes = lead.backlog.range(lead.backlog.len() - lag..).take_while(|change| {
+            let has_room = bytes < BATCH_BYTES;
+            bytes += change_weight(change);
+            has_room
+        });
+        Some(Append {
+            shard,
+            after: Version { sequence: ours.sequence - lag as u64, ..ours },
+            adopted: lead.adopted,
+            changes: changes
+                .map(|(key, item)| (key.clone(), item.as_ref().map(|it| it.to_wire(now))))
+                .collect(),
+        })
+    }
+
+    /// Notes a replica's answer, and lets go of the changes that every replica has.
+    pub(super) fn heard(&mut self, term: Term, node: &NodeName, known: Known) {
+        if let Some(entry) = self.lead_of(term).and_then(|lead| lead.replicas.get_mut(node)) {
+            *entry = known;
+        }
+        self.trim_backlog();
+    }
+
+    pub(super) fn trim_backlog(&mut self) {
+        let replicas = self.lead.iter().flat_map(|lead| lead.replicas.keys());
+        let keep = replicas.map(|node| self.lag(node).unwrap_or(usize::MAX)).max();
+        if let Some(lead) = &mut self.lead {
+            lead.trim(keep.unwrap_or(0));
+        }
+    }
+
+    /// A replica's side of an append: taken only if it follows on from this copy.
+    pub(super) fn append(&mut self, append: Append, now: Instant) {
+        let starts_here = append.after.sequence == 0 && self.version == append.adopted;
+        if self.promise(append.after.term, now)
+            && self.lead.is_none()
+            && (starts_here || self.version == Some(append.after))
+        {
+            let sequence = append.after.sequence + append.changes.len() as u64;
+            self.version = Some(Version { sequence, ..append.after });
+            for (key, item) in append.changes {
+                self.table.set(key, item.map(|item| item.into_item(now)));
+            }
+        }
+    }
+
+    /// Takes one part of a whole copy. Returns whether it fitted.
+    pub(super) fn refill(&mut self, part: Refill, now: Instant) -> bool {
+        if !self.promise(part.term, now) || self.lead.is_some() {
+            return false;
+        }
+        if part.number == 0 {
+            self.staged = Some(Staged { version: part.version, parts: 0, table: Table::default() });
+        }
+        let follows = |it: &&mut Staged| (it.version, it.parts) == (part.version, part.number);
+        let Some(staged) = self.staged.as_mut().filter(follows) else { return false };
+        staged.parts += 1;
+        for (key, item) in part.items {
+            staged.table.set(key, Some(item.into_item(now)));
+        }
+        // A part that was long on its way must not set the copy back.
+        if let Some(whole) =
+            self.staged.take_if(|_| part.is_last).filter(|it| Some(it.version) > self.version)
+        {
+            (self.table, self.version) = (whole.table, Some(whole.version));
+        }
+        true
+    }
+
+    /// Drops the copy if no leader has had a use for it in `span`.
+    pub(super) fn drop_if_unused(&mut self, span: Duration, now: Instant) {
+        if self.lead.is_none() && self.touched.take_if(|at| now - *at >= span).is_some() {
+            (self.table, self.version, self.staged) = (Table::default(), None, None);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SHARD: ShardId = ShardId(0);
+
+    fn node() -> NodeName {
+        "b".parse().unwrap()
+    }
+
+    fn leading(mut copy: ShardCopy, term: u64) -> ShardCopy {
+        assert!(copy.start_lead(Term(term), Instant::now()));
+        copy.lead.as_mut().unwrap().replicas.insert(node(), Known::Nothing);
+        copy
+    }
+
+    fn set(leader: &mut ShardCopy, key: &str, bytes: usize) -> Version {
+        let value = Some((vec![0; bytes].into(), None));
+        leader.write(key.into(), value, usize::MAX, Instant::now()).unwrap()
+    }
+
+    /// Returns false if the replica needs a refill.
+    fn replicate(leader: &mut ShardCopy, replica: &mut ShardCopy) -> bool {
+        while leader.lag(&node()) != Some(0) {
+            let Some(append) = leader.append_for(SHARD, &node(), Instant::now()) else {
+                return false;
+            };
+            let term = append.after.term;
+            replica.append(append, Instant::now());
+            leader.heard(term, &node(), Known::Has(replica.version));
+        }
+        true
+    }
+
+    #[test]
+    fn a_replica_that_has_the_adopted_copy_needs_no_refill() {
+        let (mut first, mut second) = (leading(ShardCopy::default(), 1), ShardCopy::default());
+        let old = set(&mut first, "a", 1);
+        assert!(replicate(&mut first, &mut second));
+        let mut second = leading(second, 2);
+        assert!(set(&mut second, "b", 1) > old);
+        assert!(replicate(&mut second, &mut first));
+        assert_eq!((first.table.len(), first.version), (2, second.version));
+    }
+
+    #[test]
+    fn a_replica_with_writes_that_the_new_leader_lacks_is_refilled() {
+        let mut first = leading(ShardCopy::default(), 1);
+        set(&mut first, "lost", 1);
+        assert!(!replicate(&mut leading(ShardCopy::default(), 2), &mut first));
+    }
+
+    #[test]
+    fn the_backlog_is_bounded() {
+        let mut leader = leading(ShardCopy::default(), 1);
+        (0..40).for_each(|_| _ = set(&mut leader, "a", 100_000));
+        assert!(leader.lead.as_ref().unwrap().backlog_bytes <= BACKLOG_BYTES_MAX);
+        assert!(!replicate(&mut leader, &mut ShardCopy::default()));
+    }
+
+    #[test]
+    fn a_deposed_leader_cannot_change_a_copy_that_its_successor_has_asked_about() {
+        let (mut old, mut replica) = (leading(ShardCopy::default(), 1), ShardCopy::default());
+        assert!(replicate(&mut old, &mut replica));
+        replica.promise(Term(2), Instant::now());
+        set(&mut old, "late", 1);
+        replica.append(old.append_for(SHARD, &node(), Instant::now()).unwrap(), Instant::now());
+        assert_eq!(replica.table.len(), 0);
+    }
+}

@@ -1,0 +1,207 @@
+//! The leader of a cache shard: it adopts the newest copy, feeds the replicas in the background,
+//! and hands over only to one that has its last write.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures_util::future::join_all;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, timeout},
+};
+
+use super::{
+    Copies, Version,
+    copy::Known,
+    table::weight,
+    wire::{BATCH_BYTES, Fetch, Inquire, Refill},
+};
+use crate::{
+    actor::{Failure, Reason},
+    ids::{NodeName, ShardId, Term},
+    remote::Locator,
+    shard::{Lease, Tenant},
+    transport::Lane,
+};
+
+/// For one batch, which a replica takes without touching its disk or its schedulers.
+const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// For a whole shard's copy. The shard serves nobody meanwhile.
+const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How often an idle replica is asked what it has, so that one which restarted is refilled.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The pause after a failed call.
+const RETRY: Duration = Duration::from_millis(200);
+
+/// Writes are gathered this long, so that a busy shard sends batches.
+const GATHER: Duration = Duration::from_millis(5);
+
+pub(crate) struct Leading(pub(crate) Arc<Copies>);
+
+#[async_trait]
+impl Tenant for Leading {
+    async fn open(&self, lease: &Lease) -> Result<(), Failure> {
+        let (copies, cell) = (&self.0, self.0.cell(lease.shard()));
+        copies.share_memory();
+        copies.adopt(lease).await;
+        if !cell.copy.lock().start_lead(lease.term(), Instant::now()) {
+            return Err(Failure::NotDelivered(Reason::Moved));
+        }
+        let (copies, lease) = (copies.clone(), lease.clone());
+        tokio::spawn(async move { lease.during(copies.feed_all(&lease)).await });
+        Ok(())
+    }
+
+    fn is_ready(&self, shard: ShardId, node: &NodeName) -> bool {
+        self.0.cell(shard).copy.lock().lag(node).is_some()
+    }
+
+    async fn hand_over(
+        &self,
+        lease: &Lease,
+        to: Option<&NodeName>,
+        limit: Duration,
+    ) -> Result<(), Failure> {
+        let cell = self.0.cell(lease.shard());
+        let mut heard = cell.heard.subscribe();
+        if let Some(lead) = cell.copy.lock().lead_of(lease.term()) {
+            lead.sealed = true;
+        }
+        let Some(to) = to else { return Ok(()) };
+        // It may have restarted since it last answered.
+        cell.copy.lock().heard(lease.term(), to, Known::Nothing);
+        cell.written.send_replace(());
+        let confirmed = heard.wait_for(|()| cell.copy.lock().lag(to) == Some(0));
+        // A successor that has died must not keep the shard closed for the whole limit.
+        let gone = async {
+            while self.0.is_in_touch(to) {
+                sleep(RETRY / 4).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = confirmed => Ok(()),
+            _ = timeout(limit, gone) => Err(Failure::NotDelivered(Reason::Unreachable)),
+        }
+    }
+
+    fn close(&self, lease: &Lease) {
+        self.0.cell(lease.shard()).copy.lock().lead = None;
+    }
+}
+
+impl Copies {
+    fn is_in_touch(&self, node: &NodeName) -> bool {
+        self.transport.link(node, Lane::Raft).is_some_and(|link| !link.is_suspect())
+    }
+
+    /// Raft elects by the log, which the cache is not in; so the winner may have an old copy or none.
+    async fn adopt(&self, lease: &Lease) {
+        let (shard, term, cell) = (lease.shard(), lease.term(), self.cell(lease.shard()));
+        cell.copy.lock().promise(term, Instant::now());
+        let inquiry = Inquire { shard, term };
+        let reachable = lease.first_replicas().iter().filter(|node| self.is_in_touch(node));
+        let answers = join_all(reachable.map(|node| async {
+            Some((self.transport.call(node, &inquiry, CALL_TIMEOUT).await.ok()??, &*node))
+        }));
+        let holders: BTreeMap<Version, &NodeName> = answers.await.into_iter().flatten().collect();
+        for (version, node) in holders.into_iter().rev() {
+            if Some(version) > cell.copy.lock().version {
+                let _ =
+                    self.transport.call(node, &Fetch(Inquire { shard, term }), FETCH_TIMEOUT).await;
+            }
+        }
+    }
+
+    /// Keeps one task for each replica, as the shard's members change.
+    async fn feed_all(self: &Arc<Self>, lease: &Lease) {
+        let (cell, directory) = (self.cell(lease.shard()), self.shards.directory());
+        let (mut changes, mut tasks) = (directory.changes(), JoinSet::new());
+        let (mut feeds, mut replicas) = (BTreeMap::new(), lease.first_replicas().to_vec());
+        loop {
+            if let Some(claim) = directory.claim(lease.shard()).filter(|it| it.term == lease.term())
+            {
+                replicas = claim
+                    .replicas
+                    .iter()
+                    .map(|it| it.node.clone())
+                    .filter(|it| *it != claim.leader)
+                    .collect();
+            }
+            if let Some(lead) = cell.copy.lock().lead_of(lease.term()) {
+                lead.replicas.retain(|node, _| replicas.contains(node));
+                for node in &replicas {
+                    lead.replicas.entry(node.clone()).or_insert(Known::Nothing);
+                    feeds.entry(node.clone()).or_insert_with(|| {
+                        tasks.spawn(self.clone().feed(lease.shard(), lease.term(), node.clone()))
+                    });
+                }
+            }
+            feeds
+                .extract_if(.., |node, _| !replicas.contains(node))
+                .for_each(|(_, task)| task.abort());
+            while tasks.try_join_next().is_some() {}
+            let _ = changes.changed().await;
+        }
+    }
+
+    async fn feed(self: Arc<Self>, shard: ShardId, term: Term, node: NodeName) {
+        let cell = self.cell(shard);
+        let mut written = cell.written.subscribe();
+        loop {
+            written.mark_unchanged();
+            let append = cell.copy.lock().append_for(shard, &node, Instant::now());
+            let answer = match append {
+                Some(append) => self.transport.call(&node, &append, CALL_TIMEOUT).await.ok(),
+                None => self.refill(shard, term, &node).await.map(Some),
+            };
+            let lag = {
+                let mut copy = cell.copy.lock();
+                copy.heard(term, &node, answer.map_or(Known::Nothing, Known::Has));
+                copy.lag(&node)
+            };
+            cell.heard.send_replace(());
+            match (answer, lag) {
+                (None, _) => sleep(RETRY).await,
+                (Some(_), Some(0)) => {
+                    if timeout(CHECK_INTERVAL, written.changed()).await.is_ok() {
+                        sleep(GATHER).await;
+                    }
+                }
+                (Some(_), _) => {}
+            }
+        }
+    }
+
+    /// Sends `node` the whole copy, and gives the version that it then has.
+    pub(super) async fn refill(
+        &self,
+        shard: ShardId,
+        term: Term,
+        node: &NodeName,
+    ) -> Option<Version> {
+        let (version, items) = {
+            let cell = self.cell(shard);
+            let copy = cell.copy.lock();
+            (copy.version?, copy.table.items())
+        };
+        let mut rest = items.into_iter().peekable();
+        for number in 0.. {
+            let (mut items, mut bytes, now) = (Vec::new(), 0, Instant::now());
+            while let Some((key, item)) = rest.next_if(|_| bytes < BATCH_BYTES) {
+                bytes += weight(&key, &item.value);
+                items.push((key, item.to_wire(now)));
+            }
+            let part =
+                Refill { shard, term, version, number, items, is_last: rest.peek().is_none() };
+            self.transport.call(node, &part, CALL_TIMEOUT).await.ok().filter(|fitted| *fitted)?;
+            if part.is_last {
+                break;
+            }
+        }
+        Some(version)
+    }
+}

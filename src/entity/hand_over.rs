@@ -1,0 +1,64 @@
+//! Carries actors' state to their successors, through the shard's log.
+//!
+//! So the state is on a majority's disks before the lead moves, and whichever node leads next
+//! finds it. That node deletes it before it starts the actors, so no state is resumed twice.
+//!
+//! Key: the protocol's name, a zero byte, the actor's key. Value: a version byte, then CBOR.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::{
+    actor::{Failure, Reason},
+    shard::{Lease, Table, Writes, after},
+};
+
+const VERSION: u8 = 1;
+
+/// The largest state that one actor can hand over.
+pub(super) const STATE_BYTES_MAX: usize = 4 * 1024 * 1024;
+
+/// States are read and written in batches of about this size.
+const BATCH_BYTES: usize = 1024 * 1024;
+
+fn prefix(kind: &str) -> Vec<u8> {
+    [kind.as_bytes(), &[0]].concat()
+}
+
+pub(super) async fn leave(
+    lease: &Lease,
+    kind: &str,
+    states: Vec<(Arc<str>, Bytes)>,
+) -> Result<(), Failure> {
+    let (prefix, mut writes) = (prefix(kind), Writes::default());
+    let mut states = states.into_iter().peekable();
+    while let Some((key, state)) = states.next() {
+        let (key, value) = ([&prefix, key.as_bytes()].concat(), [&[VERSION], &*state].concat());
+        writes.put(Table::HandedOver, &key, value.into());
+        if writes.bytes() >= BATCH_BYTES || states.peek().is_none() {
+            lease.commit(std::mem::take(&mut writes)).await?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn take(lease: &Lease, kind: &str) -> Result<Vec<(Arc<str>, Bytes)>, Failure> {
+    let (prefix, stored) = (prefix(kind), lease.state());
+    let (mut from, mut states) = (prefix.clone(), Vec::new());
+    loop {
+        let mut pairs = stored.scan(Table::HandedOver, &from, BATCH_BYTES).map_err(|error| {
+            tracing::error!(shard = %lease.shard(), %error, "cannot read handed-over state");
+            Failure::NotDelivered(Reason::Stopped)
+        })?;
+        pairs.retain(|(key, _)| key.starts_with(&prefix));
+        let Some((last, _)) = pairs.last() else { return Ok(states) };
+        from = after(last);
+        let mut writes = Writes::default();
+        for (key, value) in pairs.iter().filter(|(_, value)| value.first() == Some(&VERSION)) {
+            writes.delete(Table::HandedOver, key);
+            states.push((String::from_utf8_lossy(&key[prefix.len()..]).into(), value.slice(1..)));
+        }
+        lease.commit(writes).await?;
+    }
+}

@@ -1,0 +1,121 @@
+//! Sharded actors: one for each key, somewhere in the cluster.
+//!
+//! A sharded actor starts on its first message, on the node that holds its shard's lease, and is
+//! stopped when idle. At most one activation of a key takes messages at any time.
+
+mod hand_over;
+mod population;
+mod sharded;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::future::{BoxFuture, join_all};
+
+pub use self::sharded::{Activation, HandOver, Sharded};
+use crate::{
+    actor::Failure,
+    ids::{NodeName, ShardId},
+    remote::{Endpoint, Host, Kind, Remotes},
+    shard::{Lease, Tenant},
+};
+
+/// A [`Sharded`] with the actor's type erased, before its node runs.
+pub(crate) trait Definition: Send + 'static {
+    fn kind(&self) -> Kind;
+
+    fn into_species(self: Box<Self>, remotes: &Remotes) -> Arc<dyn Species>;
+}
+
+/// The activations of one type of actor on one node.
+pub(crate) trait Species: Host {
+    fn name(&self) -> &Arc<str>;
+
+    /// The actor of `key`, wherever it is.
+    fn endpoint(&self, key: &str) -> Arc<dyn Endpoint>;
+
+    /// Starts taking messages for the lease's shard, with the actors that were handed over.
+    fn open(&self, lease: &Lease, handed_over: Vec<(Arc<str>, Bytes)>);
+
+    /// Stops the shard's actors, and kills those that take longer than `limit`. Gives the state of
+    /// those that hand theirs over.
+    fn stop(&self, shard: ShardId, limit: Duration) -> BoxFuture<'static, Vec<(Arc<str>, Bytes)>>;
+
+    fn kill(&self, shard: ShardId);
+
+    /// Passivates the shard's idle actors.
+    fn sweep(&self, shard: ShardId);
+
+    fn add_load(&self, loads: &mut BTreeMap<ShardId, Load>);
+}
+
+/// What one shard asks of the node that leads it.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Load {
+    pub(crate) actors: usize,
+    /// Messages that have arrived under the present lease.
+    pub(crate) messages: u64,
+}
+
+/// All sharded actors of a node.
+#[derive(Clone)]
+pub(crate) struct Entities(Arc<[Arc<dyn Species>]>);
+
+impl Entities {
+    pub(crate) fn new(definitions: Vec<Box<dyn Definition>>, remotes: &Remotes) -> Self {
+        let all = Self(definitions.into_iter().map(|it| it.into_species(remotes)).collect());
+        for species in &*all.0 {
+            remotes.host(species.name().clone(), species.clone());
+        }
+        all
+    }
+
+    pub(crate) fn species(&self) -> &[Arc<dyn Species>] {
+        &self.0
+    }
+
+    /// Of the shards that this node leads.
+    pub(crate) fn loads(&self) -> BTreeMap<ShardId, Load> {
+        let mut loads = BTreeMap::new();
+        self.0.iter().for_each(|species| species.add_load(&mut loads));
+        loads
+    }
+}
+
+/// How often a shard is searched for idle actors, and so how late one may be passivated.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+#[async_trait]
+impl Tenant for Entities {
+    async fn open(&self, lease: &Lease) -> Result<(), Failure> {
+        for species in &*self.0 {
+            species.open(lease, hand_over::take(lease, species.name()).await?);
+        }
+        let (all, lease) = (self.clone(), lease.clone());
+        tokio::spawn(async move {
+            while lease.during(tokio::time::sleep(SWEEP_INTERVAL)).await.is_some() {
+                all.0.iter().for_each(|species| species.sweep(lease.shard()));
+            }
+        });
+        Ok(())
+    }
+
+    async fn hand_over(
+        &self,
+        lease: &Lease,
+        _: Option<&NodeName>,
+        limit: Duration,
+    ) -> Result<(), Failure> {
+        let states =
+            join_all(self.0.iter().map(|species| species.stop(lease.shard(), limit))).await;
+        for (species, states) in self.0.iter().zip(states) {
+            hand_over::leave(lease, species.name(), states).await?;
+        }
+        Ok(())
+    }
+
+    fn close(&self, lease: &Lease) {
+        self.0.iter().for_each(|species| species.kill(lease.shard()));
+    }
+}

@@ -1,0 +1,151 @@
+//! How an application describes a type of sharded actor.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use actix::{Actor, Context};
+use bytes::Bytes;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{Definition, Species, population::Population};
+use crate::{
+    actor::{Address, Async, AsyncActor},
+    codec::{self, cbor},
+    ids::{NodeName, ShardId},
+    remote::{Kind, Place, Protocol, Remotes},
+};
+
+/// Long enough to span the pauses of one user's visit.
+const DEFAULT_IDLE: Duration = Duration::from_secs(120);
+
+/// A type of sharded actor, to be given to a node's builder. Every node must have the same ones.
+pub struct Sharded<A: Actor<Context = Context<A>>> {
+    pub(super) protocol: Arc<Protocol<A>>,
+    pub(super) factory: Box<Factory<A>>,
+    pub(super) idle: Option<Duration>,
+    pub(super) luggage: Option<Luggage<A>>,
+}
+
+type Factory<A> = dyn Fn(&Activation) -> A + Send + Sync;
+
+/// [`HandOver`], with the state's type erased.
+pub(super) struct Luggage<A> {
+    pub(super) pack: fn(&mut A) -> Result<Option<Bytes>, codec::Error>,
+    pub(super) unpack: fn(&mut A, &[u8]) -> Result<(), codec::Error>,
+}
+
+impl<A: Actor<Context = Context<A>>> Sharded<A> {
+    /// `factory` makes the actor of one key. It runs at every activation and after a panic.
+    pub fn new(
+        protocol: Protocol<A>,
+        factory: impl Fn(&Activation) -> A + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            protocol: Arc::new(protocol),
+            factory: Box::new(factory),
+            idle: Some(DEFAULT_IDLE),
+            luggage: None,
+        }
+    }
+
+    /// Stops an actor that has had no message for `idle`; `None` never does. The default is two
+    /// minutes. Its next message starts it afresh.
+    pub fn passivate_after(mut self, idle: impl Into<Option<Duration>>) -> Self {
+        self.idle = idle.into();
+        self
+    }
+
+    /// On a planned move, passes each actor's state to its successor, which starts at once.
+    pub fn hand_over(mut self) -> Self
+    where
+        A: HandOver,
+    {
+        self.luggage = Some(Luggage {
+            pack: |actor| actor.hand_over().map(|state| cbor::encode(&state)).transpose(),
+            unpack: |actor, state| cbor::decode(state).map(|state| actor.take_over(state)),
+        });
+        self
+    }
+}
+
+impl<A: Actor<Context = Context<A>>> fmt::Debug for Sharded<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sharded").field("protocol", &self.protocol).finish_non_exhaustive()
+    }
+}
+
+impl<A: Actor<Context = Context<A>>> Definition for Sharded<A> {
+    fn kind(&self) -> Kind {
+        Kind::of(&self.protocol)
+    }
+
+    fn into_species(self: Box<Self>, remotes: &Remotes) -> Arc<dyn Species> {
+        Arc::new(Population::new(*self, remotes.clone()))
+    }
+}
+
+/// State that outlives a planned move, such as a live game or session. It does not outlive a
+/// crash or passivation. Turn it on with [`Sharded::hand_over`].
+pub trait HandOver {
+    /// What is passed on: up to 4 MiB as CBOR. It may hold addresses.
+    type State: Serialize + DeserializeOwned;
+
+    /// Called after the last message and before the stop hooks. With `None` no successor is
+    /// started until a message comes.
+    fn hand_over(&mut self) -> Option<Self::State>;
+
+    /// Called on the successor, fresh from the factory, before its start hook.
+    fn take_over(&mut self, state: Self::State);
+}
+
+impl<T: AsyncActor + HandOver> HandOver for Async<T> {
+    type State = T::State;
+
+    fn hand_over(&mut self) -> Option<T::State> {
+        self.state_mut()?.hand_over()
+    }
+
+    fn take_over(&mut self, state: T::State) {
+        if let Some(actor) = self.state_mut() {
+            actor.take_over(state);
+        }
+    }
+}
+
+/// Tells a factory which actor to make.
+pub struct Activation {
+    pub(super) key: Arc<str>,
+    pub(super) shard: ShardId,
+    pub(super) remotes: Remotes,
+}
+
+impl Activation {
+    /// The actor's key.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    /// The shard that the key belongs to.
+    pub fn shard(&self) -> ShardId {
+        self.shard
+    }
+
+    /// The node that it runs on.
+    pub fn node(&self) -> &NodeName {
+        self.remotes.node()
+    }
+
+    /// The address of any sharded actor. To give others its own, an actor should use this: the
+    /// one from its context ends with the activation.
+    pub fn sharded<B: Actor<Context = Context<B>>>(&self, key: &str) -> Address<B> {
+        self.remotes.address(Place::Keyed(key.into()))
+    }
+}
+
+impl fmt::Debug for Activation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Activation")
+            .field("key", &self.key)
+            .field("shard", &self.shard)
+            .finish_non_exhaustive()
+    }
+}

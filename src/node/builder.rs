@@ -1,0 +1,108 @@
+//! Describes a node, and starts it.
+
+use std::{fmt, sync::Arc};
+
+use actix::{Actor, Context};
+use futures_util::FutureExt;
+use tokio::sync::{oneshot, watch};
+
+use super::{
+    Config, ConfigError, Error, Handle, Node,
+    config::Settings,
+    runtime::{self, OpenStore, Plan},
+};
+use crate::{
+    actor::Actors,
+    entity::{Definition, Sharded},
+    env::{Real, SharedEnv},
+    remote::{Kind, Protocol},
+    storage,
+};
+
+/// What a node will host. Every node of a cluster must be given the same sharded actors.
+#[must_use]
+pub struct Builder {
+    config: Config,
+    kinds: Vec<Kind>,
+    sharded: Vec<Box<dyn Definition>>,
+}
+
+impl Builder {
+    pub(super) fn new(config: Config) -> Self {
+        Self { config, kinds: Vec::new(), sharded: Vec::new() }
+    }
+
+    /// Lets actors and pools of type `A` be called from other nodes and over HTTP, and their
+    /// addresses travel in messages. Callers' nodes need it too.
+    pub fn protocol<A: Actor<Context = Context<A>>>(mut self, protocol: Protocol<A>) -> Self {
+        self.kinds.push(Kind::of(&Arc::new(protocol)));
+        self
+    }
+
+    /// Hosts a type of sharded actor.
+    pub fn sharded<A: Actor<Context = Context<A>>>(mut self, sharded: Sharded<A>) -> Self {
+        self.kinds.push(sharded.kind());
+        self.sharded.push(Box::new(sharded));
+        self
+    }
+
+    /// Opens the data folder, listens, and begins to look for the cluster. Local actors and pools
+    /// work at once; [`Node::ready`] waits for the rest. It works in any tokio runtime, since the
+    /// node has threads of its own.
+    ///
+    /// # Errors
+    /// Names the cause: a bad setting, a port or folder in use, a name in use, another cluster.
+    pub async fn start(self) -> Result<Node, Error> {
+        self.config.check().map_err(ConfigError::from)?;
+        let folder = self.config.node.data_dir.clone();
+        self.start_in(Arc::new(Real::new()), Box::new(move |env| storage::open(env, &folder))).await
+    }
+
+    pub(crate) async fn start_in(
+        self,
+        env: SharedEnv,
+        open_store: OpenStore,
+    ) -> Result<Node, Error> {
+        let Self { config, kinds, sharded } = self;
+        let no_thread = |error| Error::Broken(format!("cannot start the node's threads: {error}"));
+        let actors = Actors::start_in(env.clone(), config.actors.clone()).map_err(no_thread)?;
+        let plan = Plan {
+            env: env.clone(),
+            config: config.clone(),
+            actors: actors.clone(),
+            open_store,
+            kinds,
+            sharded,
+        };
+        let (stop, stopping) = watch::channel(None);
+        let ((started, parts), (end, outcome)) = (oneshot::channel(), oneshot::channel());
+        let main = move || {
+            runtime::run(plan, started, stopping).map(|it| drop(end.send(it))).boxed_local()
+        };
+        let thread = env.spawn_thread("greenroom-node".into(), Box::new(main));
+        let ended = async move {
+            let joined = thread.map_err(no_thread).map(|thread| thread.join());
+            let outcome = match joined {
+                Ok(joined) => joined.then(|()| outcome).await.ok(),
+                Err(error) => Some(Err(error)),
+            };
+            // The thread has done this, unless it never ran or panicked.
+            actors.shutdown().await;
+            outcome.unwrap_or_else(|| Err(Error::Broken("the node's thread panicked".into())))
+        };
+        match parts.await {
+            Ok(parts) => {
+                Ok(Node(Arc::new(Handle { config, parts, stop, ended: ended.boxed().shared() })))
+            }
+            Err(_) => {
+                Err(ended.await.expect_err("only an error ends a node before it has started"))
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("config", &self.config).finish_non_exhaustive()
+    }
+}

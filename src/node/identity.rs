@@ -1,0 +1,45 @@
+//! Binds a data folder to its node's and its cluster's names.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Config, Error};
+use crate::{
+    codec::cbor::Record,
+    ids::NodeName,
+    shard,
+    storage::{Batch, Space, Store},
+};
+
+const KEY: &[u8] = b"names";
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Names {
+    cluster: String,
+    node: NodeName,
+}
+
+impl Record for Names {}
+
+/// Until the folder belongs to a cluster the names may still change, so a slip can be corrected.
+pub(super) async fn bind(
+    store: &dyn Store,
+    config: &Config,
+    has_cluster: bool,
+) -> Result<(), Error> {
+    let names = Names { cluster: config.cluster.name.clone(), node: config.node.name.clone() };
+    let stored = store.view().get(Space::Meta, KEY)?.map(|record| Names::from_record(&record));
+    match stored.transpose().map_err(shard::Error::from)? {
+        Some(stored) if stored == names => Ok(()),
+        Some(Names { cluster, node }) if has_cluster => Err(Error::Storage(format!(
+            "the data folder {:?} belongs to node {node:?} of cluster {cluster:?}, not to node {:?} of cluster {:?}; \
+             restore those names, or set node.data_dir to another folder",
+            config.node.data_dir, names.node, names.cluster
+        ))),
+        _ => {
+            // The charter's synced write comes after this one.
+            let mut batch = Batch::default();
+            batch.put(Space::Meta, KEY, names.to_record());
+            Ok(store.write(batch).await?)
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! The node's own thread: it puts the layers together, runs them, and takes them down in order.
+//!
+//! Raft, gossip and the transport run here, apart from the schedulers, so a blocked handler costs
+//! no lease.
+
+use std::{
+    panic::AssertUnwindSafe,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use tokio::{
+    sync::{oneshot, watch},
+    time::Instant,
+};
+
+use super::{Config, Error, identity, report};
+use crate::{
+    actor::Actors,
+    architect::{Architect, DecisionLog, Levers},
+    cache::{self, Cache, CacheActor, Copies},
+    entity::{Definition, Entities},
+    env::{Env, SharedEnv},
+    membership::{self, Membership},
+    pool::Pools,
+    remote::{Kind, Remotes},
+    shard::{self, Runner, Shards, Tenant},
+    storage::{self, Store},
+    transport::{Identity, Transport},
+};
+
+/// How long a stopping node waits for its last calls to reach other nodes.
+const FLUSH_LIMIT: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Stop {
+    Gracefully,
+    Abruptly,
+}
+
+pub(crate) type OpenStore =
+    Box<dyn FnOnce(&dyn Env) -> Result<Arc<dyn Store>, storage::Error> + Send>;
+
+pub(super) struct Plan {
+    pub(super) env: SharedEnv,
+    pub(super) config: Config,
+    pub(super) actors: Actors,
+    pub(super) open_store: OpenStore,
+    pub(super) kinds: Vec<Kind>,
+    pub(super) sharded: Vec<Box<dyn Definition>>,
+}
+
+/// Handles to the running layers.
+pub(super) struct Parts {
+    pub(super) env: SharedEnv,
+    pub(super) actors: Actors,
+    pub(super) pools: Pools,
+    pub(super) transport: Transport,
+    pub(super) membership: Membership,
+    pub(super) shards: Shards,
+    pub(super) remotes: Remotes,
+    pub(super) entities: Entities,
+    pub(super) copies: Arc<Copies>,
+    pub(super) cache: Cache,
+    pub(super) decisions: DecisionLog,
+    pub(super) started: Instant,
+    stopped: AtomicBool,
+}
+
+impl Parts {
+    pub(super) fn has_stopped(&self) -> bool {
+        self.stopped.load(Relaxed)
+    }
+}
+
+pub(super) async fn run(
+    plan: Plan,
+    started: oneshot::Sender<Arc<Parts>>,
+    stopping: watch::Receiver<Option<Stop>>,
+) -> Result<(), Error> {
+    let Plan { env, config, actors, open_store, kinds, sharded } = plan;
+    let store = open_store(&*env)?;
+    let running = async {
+        let (parts, runner) =
+            assemble(env, &config, actors.clone(), store.clone(), kinds, sharded).await?;
+        let _ = started.send(parts.clone());
+        let served = AssertUnwindSafe(serve(&parts, runner, stopping)).catch_unwind().await;
+        parts.stopped.store(true, Relaxed);
+        parts.remotes.close();
+        parts.transport.close();
+        served.unwrap_or_else(|panic| {
+            Err(Error::Broken(format!("the node {}", crate::actor::Exit::from_panic(&*panic))))
+        })
+    };
+    let outcome = running.await.inspect_err(|error| tracing::debug!(%error, "the node stops"));
+    actors.shutdown().await;
+    store.close().await;
+    outcome
+}
+
+async fn assemble(
+    env: SharedEnv,
+    config: &Config,
+    actors: Actors,
+    store: Arc<dyn Store>,
+    mut kinds: Vec<Kind>,
+    mut sharded: Vec<Box<dyn Definition>>,
+) -> Result<(Arc<Parts>, Runner), Error> {
+    let Config { cluster, node, .. } = config;
+    let stored_cluster = Shards::stored_cluster(&*store)?;
+    identity::bind(&*store, config, stored_cluster.is_some()).await?;
+
+    let identity = Identity {
+        cluster_name: cluster.name.clone(),
+        name: node.name.clone(),
+        store: store.id(),
+        generation: store.generation(),
+        address: node.advertise.unwrap_or(node.listen),
+    };
+    let transport = Transport::bind(env.clone(), node.listen, identity, cluster.lease * 2).await?;
+    stored_cluster.into_iter().for_each(|id| transport.set_cluster(id));
+    let gossip = membership::Config {
+        seeds: cluster.seeds.clone(),
+        listen: node.listen,
+        zone: node.zone.clone(),
+        region: node.region.clone(),
+        gossip_interval: cluster.gossip_interval,
+    };
+    let membership = Membership::start(env.clone(), transport.clone(), gossip).await?;
+
+    let sharding = shard::Config {
+        shards: cluster.shards,
+        replicas: cluster.replicas,
+        bootstrap_expect: cluster.bootstrap_expect,
+        lease: cluster.lease,
+        hand_over_timeout: cluster.hand_over_timeout,
+        snapshot_rate: cluster.snapshot_rate,
+    };
+    let (shards, runner) =
+        Shards::new(sharding, env.clone(), store, transport.clone(), membership.clone());
+    let copies = Copies::serve(&config.cache, shards.clone(), transport.clone());
+    let cache_actors = CacheActor::sharded(copies.clone());
+    kinds.push(cache_actors.kind());
+    sharded.push(Box::new(cache_actors));
+    Kind::check(&kinds).map_err(Error::Protocol)?;
+    let directory = shards.directory().clone();
+    let remotes = Remotes::new(
+        actors.clone(),
+        transport.clone(),
+        membership.clone(),
+        directory.clone(),
+        kinds,
+    );
+
+    let parts = Arc::new(Parts {
+        pools: Pools::new(&actors),
+        entities: Entities::new(sharded, &remotes),
+        cache: Cache::new(remotes.clone(), directory),
+        decisions: DecisionLog::new(node.name.clone(), env.clone()),
+        started: Instant::now(),
+        stopped: AtomicBool::new(false),
+        env,
+        actors,
+        transport,
+        membership,
+        shards,
+        remotes,
+        copies,
+    });
+    report::serve(&parts);
+    let levers = Levers {
+        actors: parts.actors.clone(),
+        pools: parts.pools.clone(),
+        entities: parts.entities.clone(),
+        shards: parts.shards.clone(),
+        membership: parts.membership.clone(),
+        log: parts.decisions.clone(),
+    };
+    let architect = parts.actors.spawn(Architect::spec(config.architect.clone(), levers)).await;
+    architect.map_err(|error| Error::Broken(format!("cannot start the architect: {error}")))?;
+    Ok((parts, runner))
+}
+
+async fn serve(
+    parts: &Parts,
+    runner: Runner,
+    stopping: watch::Receiver<Option<Stop>>,
+) -> Result<(), Error> {
+    // The cache opens before its actors and hands over after them.
+    let tenants: Vec<Arc<dyn Tenant>> =
+        vec![Arc::new(cache::Leading(parts.copies.clone())), Arc::new(parts.entities.clone())];
+    let (mut to_abort, mut to_leave) = (stopping.clone(), stopping);
+    let aborted = to_abort.wait_for(|stop| *stop == Some(Stop::Abruptly)).map(|stop| stop.is_ok());
+    let left = async {
+        // An error means that the last handle is gone, which asks for the same.
+        let _ = to_leave.wait_for(Option::is_some).await;
+        parts.membership.begin_leave();
+        parts.shards.leave().await;
+        parts.actors.shutdown().await;
+        parts.remotes.flush(FLUSH_LIMIT).await;
+        parts.membership.leave().await;
+    };
+    tokio::select! {
+        biased;
+        true = aborted => Ok(()),
+        error = runner.run(tenants) => Err(error.into()),
+        never = parts.remotes.run() => match never {},
+        never = parts.copies.run() => match never {},
+        error = parts.membership.failed() => Err(error.into()),
+        child = parts.actors.failed() => Err(Error::Broken(format!("the critical actor {child:?} kept failing"))),
+        () = left => Ok(()),
+    }
+}

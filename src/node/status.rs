@@ -1,0 +1,204 @@
+//! The whole cluster, as one node sees it. Tests, commands and the HTTP API all read these values.
+
+use std::{collections::BTreeSet, fmt, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Node,
+    report::{Topic, Vitals, gather},
+};
+use crate::{
+    architect::Decision,
+    cache,
+    ids::{NodeName, ShardId},
+    membership::{Liveness, Member},
+    pool,
+};
+
+/// A node that gossip has missed for this long is called down instead of suspect.
+const DOWN_AFTER: Duration = Duration::from_secs(5);
+
+/// The nodes and shards of a cluster.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ClusterStatus {
+    /// The length of `nodes`.
+    pub node_count: usize,
+    /// Whether every node answered, and has a connection to every other.
+    pub all_connected: bool,
+    /// The sum over the nodes that answered.
+    pub total_actors: usize,
+    /// The sum over the nodes that answered.
+    pub total_memory_bytes: u64,
+    /// The members, and the live nodes that are about to be; by name.
+    pub nodes: Vec<NodeStatus>,
+    /// By id. Empty until the node has a cluster.
+    pub shards: Vec<ShardStatus>,
+}
+
+/// One node. Its figures are zero if it did not answer.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NodeStatus {
+    /// Its name.
+    pub name: NodeName,
+    /// How it is doing.
+    pub state: NodeState,
+    /// Its zone.
+    pub zone: Option<String>,
+    /// Its region.
+    pub region: Option<String>,
+    /// Its live actors.
+    pub actors: usize,
+    /// The resident memory of its process.
+    pub memory_bytes: u64,
+    /// The time since it started.
+    pub uptime_seconds: u64,
+    /// What it holds of the cache.
+    pub cache: cache::Status,
+}
+
+/// How a node is doing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum NodeState {
+    /// Alive, but not yet ready.
+    Joining,
+    /// Alive and ready.
+    Up,
+    /// Not heard of lately, or not answering this node.
+    Suspect,
+    /// Handing over its work.
+    Draining,
+    /// Stopped, or silent for five seconds.
+    Down,
+}
+
+impl fmt::Display for NodeState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Joining => "joining",
+            Self::Up => "up",
+            Self::Suspect => "suspect",
+            Self::Draining => "draining",
+            Self::Down => "down",
+        })
+    }
+}
+
+/// One shard.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ShardStatus {
+    /// Its number.
+    pub id: ShardId,
+    /// The node that serves it, if any does.
+    pub leader: Option<NodeName>,
+    /// The nodes with a voting replica, by name.
+    pub replicas: Vec<NodeName>,
+}
+
+/// One pool on one node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PoolStatus {
+    /// The pool's name.
+    pub name: String,
+    /// The node that it is on.
+    pub node: NodeName,
+    /// Its workers.
+    pub workers: usize,
+    /// Those that have a job.
+    pub busy: usize,
+    /// Jobs that wait.
+    pub queued: usize,
+}
+
+fn state(seen: Option<&Member>, vitals: Option<&Vitals>) -> NodeState {
+    let Some(seen) = seen else { return NodeState::Down };
+    match (seen.liveness, vitals) {
+        (Liveness::Left, _) => NodeState::Down,
+        (Liveness::Suspect, _) if seen.since.elapsed() >= DOWN_AFTER => NodeState::Down,
+        (Liveness::Live, _) if seen.leaving => NodeState::Draining,
+        (Liveness::Suspect, _) | (Liveness::Live, None) => NodeState::Suspect,
+        (Liveness::Live, Some(vitals)) if vitals.is_ready => NodeState::Up,
+        (Liveness::Live, Some(_)) => NodeState::Joining,
+    }
+}
+
+impl Node {
+    /// Asks every live node, for up to a second.
+    pub async fn cluster_status(&self) -> ClusterStatus {
+        let parts = &self.0.parts;
+        let reports = gather::<Vitals>(parts, Topic::Vitals).await;
+        let (view, roster) = (parts.membership.view(), parts.shards.roster());
+        let is_live = |node: &NodeName| {
+            view.members.get(node).is_some_and(|it| it.liveness == Liveness::Live)
+        };
+        let members = roster.iter().flat_map(|roster| roster.members.keys());
+        let names: BTreeSet<_> =
+            members.chain(view.members.keys().filter(|it| is_live(it))).collect();
+
+        let silent = Vitals::default();
+        let nodes = names.iter().map(|&name| {
+            let (seen, vitals) = (view.members.get(name), reports.get(name).unwrap_or(&silent));
+            let listed = roster.as_ref().and_then(|roster| roster.members.get(name));
+            let site =
+                seen.map(|it| (&it.zone, &it.region)).or(listed.map(|it| (&it.zone, &it.region)));
+            NodeStatus {
+                name: name.clone(),
+                state: state(seen, reports.get(name)),
+                zone: site.and_then(|(zone, _)| zone.clone()),
+                region: site.and_then(|(_, region)| region.clone()),
+                actors: vitals.actors,
+                memory_bytes: vitals.memory_bytes,
+                uptime_seconds: vitals.uptime_seconds,
+                cache: vitals.cache,
+            }
+        });
+        let nodes: Vec<_> = nodes.collect();
+        let shards = roster.iter().flat_map(|roster| roster.shards()).map(|id| {
+            let claim = parts.shards.directory().claim(id);
+            let replicas: BTreeSet<_> =
+                claim.iter().flat_map(|claim| claim.voters()).cloned().collect();
+            let leader =
+                claim.filter(|it| it.serving && is_live(&it.leader)).map(|it| it.leader.clone());
+            ShardStatus { id, leader, replicas: replicas.into_iter().collect() }
+        });
+        let reaches_all = |name: &NodeName| {
+            reports.get(name).is_some_and(|it| {
+                names.iter().all(|&other| other == name || it.connected.contains(other))
+            })
+        };
+        ClusterStatus {
+            node_count: nodes.len(),
+            all_connected: names.iter().all(|name| reaches_all(name)),
+            total_actors: nodes.iter().map(|node| node.actors).sum(),
+            total_memory_bytes: nodes.iter().map(|node| node.memory_bytes).sum(),
+            nodes,
+            shards: shards.collect(),
+        }
+    }
+
+    /// The pools of every node that answers within a second.
+    pub async fn cluster_pools(&self) -> Vec<PoolStatus> {
+        let reports = gather::<Vec<pool::Status>>(&self.0.parts, Topic::Pools).await;
+        let pools = reports.into_iter().flat_map(|(node, pools)| {
+            pools.into_iter().map(move |pool::Status { name, workers, busy, queued, .. }| {
+                PoolStatus { name, node: node.clone(), workers, busy, queued }
+            })
+        });
+        pools.collect()
+    }
+
+    /// The latest decisions of the architect of every node that answers within a second, oldest
+    /// first. A node keeps 256, in memory.
+    pub async fn decisions(&self) -> Vec<Decision> {
+        let reports = gather::<Vec<Decision>>(&self.0.parts, Topic::Decisions).await;
+        let mut decisions: Vec<_> = reports.into_values().flatten().collect();
+        decisions.sort_by_key(|decision| decision.time_ms);
+        decisions
+    }
+}

@@ -1,0 +1,110 @@
+//! Calls that arrive, from a peer or from this node's own outbox.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use tokio::time::Instant;
+
+use super::{
+    Endpoint, Letter, Remotes, Ticket,
+    outbox::{Key, Outgoing, Sink},
+    wire::{Call, Frame, Home, Place, Target, Via},
+};
+use crate::{
+    actor::{Exit, Reason},
+    codec::{self, frame},
+    ids::{ShardId, Term},
+    transport::{Link, Receiver},
+};
+
+/// Keeps the sharded actors of one kind.
+pub(crate) trait Host: Send + Sync + 'static {
+    /// Redirects the ticket unless this node serves `shard` in `term`.
+    fn deliver(&self, shard: ShardId, term: Term, key: &str, letter: &Letter, ticket: Ticket);
+
+    /// The end of the present activation, if there is one.
+    fn watch(&self, shard: ShardId, key: &str) -> Option<BoxFuture<'static, Exit>>;
+}
+
+/// What a target is on this node.
+pub(super) enum Resolved<'a> {
+    Actor(Arc<dyn Endpoint>),
+    Sharded(Arc<dyn Host>, ShardId, &'a str),
+}
+
+impl Receiver for Remotes {
+    fn message(&self, link: &Link, payload: Bytes) -> Result<(), codec::Error> {
+        match frame::decode(&payload)? {
+            Frame::Call(call) => self.accept(call, Some(link.clone())),
+            Frame::Answer(id, answer) => self.0.outbox.answered(self, id, answer),
+            Frame::Watch(id, target) => self.watch_for(link, id, &target),
+            Frame::Unwatch(id) => self.0.watches.unwatch(link, id),
+            Frame::Ended(id, exit) => self.0.watches.ended(id, exit),
+        }
+        Ok(())
+    }
+
+    fn opened(&self, _: &Link) {
+        self.0.outbox.wake();
+    }
+
+    fn closed(&self, link: &Link) {
+        self.0.outbox.wake();
+        self.0.watches.closed(link);
+    }
+}
+
+impl Remotes {
+    pub(super) fn accept(&self, call: Call, link: Option<Link>) {
+        let Call { id, target, via, letter, budget } = call;
+        let after = |budget| Instant::now().checked_add(budget).unwrap_or_else(Instant::now);
+        let ticket = Ticket::new(self.clone(), link, id, budget.map(after));
+        if via == Via::Relay {
+            // Giving up first lets the caller hear "not delivered" instead of nothing.
+            let deadline = budget.map(|budget| after(budget - budget / 16));
+            let call = Outgoing::new(letter, deadline, Sink::Relay(ticket));
+            if let Err(full) = self.0.outbox.push(self, &Key { target, may_relay: false }, call)
+                && let Sink::Relay(ticket) = full.call.sink
+            {
+                ticket.refuse(Reason::MailboxFull);
+            }
+            return;
+        }
+        match (self.resolve(&target), via) {
+            (Ok(Resolved::Sharded(host, shard, key)), Via::Leader(term)) => {
+                host.deliver(shard, term, key, &letter, ticket);
+            }
+            (Ok(Resolved::Sharded(..)), _) => ticket.refuse(Reason::NoLeader),
+            (Ok(Resolved::Actor(endpoint)), _) => {
+                if let Err((ticket, reason)) = endpoint.deliver(&letter, ticket) {
+                    ticket.refuse(reason);
+                }
+            }
+            (Err(reason), _) => ticket.refuse(reason),
+        }
+    }
+
+    pub(super) fn resolve<'a>(&self, target: &'a Target) -> Result<Resolved<'a>, Reason> {
+        let me = self.0.transport.identity();
+        let unknown = || Reason::Unknown(format!("node {} has no {target}", me.name));
+        let key = match &target.place {
+            Place::Exported { generation, id, .. } => {
+                let exported = self.0.exports.get(*id).filter(|_| *generation == me.generation);
+                return exported.map(Resolved::Actor).ok_or(Reason::Stopped);
+            }
+            Place::Named { name, .. } => {
+                let kind = self.0.kinds.iter().find(|kind| kind.name == target.kind);
+                let found = kind.and_then(|kind| (kind.find)(&self.0.actors, name));
+                return found.map(Resolved::Actor).ok_or_else(unknown);
+            }
+            Place::Keyed(key) => &**key,
+            Place::Shard(_) => "",
+        };
+        let host = self.0.hosts.get(&target.kind).map(|host| host.clone()).ok_or_else(unknown)?;
+        match target.place.home(self.0.locator.shard_count()) {
+            Home::Shard(Some(shard)) => Ok(Resolved::Sharded(host, shard, key)),
+            _ => Err(Reason::NoLeader),
+        }
+    }
+}

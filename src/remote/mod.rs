@@ -1,0 +1,168 @@
+//! Addresses and calls across nodes.
+//!
+//! An actor that other nodes call has a [`Protocol`]. Its [`Address`] then works from any node,
+//! and can travel inside a message.
+
+mod endpoint;
+mod export;
+mod inbox;
+mod outbox;
+mod protocol;
+mod route;
+mod ticket;
+mod watch;
+mod wire;
+
+use std::{
+    any::{TypeId, type_name},
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use actix::{Actor, Context};
+use dashmap::DashMap;
+
+pub use self::protocol::Protocol;
+pub(crate) use self::{
+    endpoint::{Bound, Endpoint, JsonError},
+    inbox::Host,
+    protocol::{Kind, Refused},
+    ticket::{Gate, Ticket},
+    wire::{Letter, Place, Target},
+};
+use self::{export::Exports, outbox::Outbox, route::RemoteRoute, watch::Watches};
+use crate::{
+    actor::{Actors, Address},
+    ids::{NodeName, ShardId, Term},
+    membership::Membership,
+    transport::{MESSAGE_BYTES_MAX, Service, Transport},
+};
+
+/// The longest key of a sharded actor or of the cache, in bytes. Keys travel with every call.
+pub(crate) const KEY_BYTES_MAX: usize = 1024;
+
+/// The largest encoded message or reply. The rest of a frame is for the names around it.
+const BODY_BYTES_MAX: usize = MESSAGE_BYTES_MAX - 4 * KEY_BYTES_MAX;
+
+/// Who leads a shard.
+pub(crate) struct Location {
+    pub(crate) node: NodeName,
+    pub(crate) term: Term,
+    /// False once the leader has stopped serving in that term.
+    pub(crate) serving: bool,
+    /// Replicas that the leader can reach.
+    pub(crate) relays: Vec<NodeName>,
+}
+
+pub(crate) trait Locator: Send + Sync + 'static {
+    /// `None` until this node has a cluster.
+    fn shard_count(&self) -> Option<u16>;
+
+    fn locate(&self, shard: ShardId) -> Option<Arc<Location>>;
+
+    fn changes(&self) -> tokio::sync::watch::Receiver<()>;
+}
+
+/// A node's handle to calls between nodes.
+#[derive(Clone)]
+pub(crate) struct Remotes(Arc<Shared>);
+
+struct Shared {
+    actors: Actors,
+    transport: Transport,
+    membership: Membership,
+    locator: Arc<dyn Locator>,
+    kinds: Vec<Arc<Kind>>,
+    hosts: DashMap<Arc<str>, Arc<dyn Host>>,
+    outbox: Outbox,
+    exports: Exports,
+    watches: Watches,
+    closed: AtomicBool,
+}
+
+impl Remotes {
+    /// `kinds` have passed [`Kind::check`].
+    pub(crate) fn new(
+        actors: Actors,
+        transport: Transport,
+        membership: Membership,
+        locator: Arc<dyn Locator>,
+        kinds: Vec<Kind>,
+    ) -> Self {
+        Self(Arc::new(Shared {
+            actors,
+            transport,
+            membership,
+            locator,
+            kinds: kinds.into_iter().map(Arc::new).collect(),
+            hosts: DashMap::with_shard_amount(4),
+            outbox: Outbox::default(),
+            exports: Exports::default(),
+            watches: Watches::default(),
+            closed: AtomicBool::new(false),
+        }))
+    }
+
+    pub(crate) fn node(&self) -> &NodeName {
+        &self.0.transport.identity().name
+    }
+
+    pub(crate) fn actors(&self) -> &Actors {
+        &self.0.actors
+    }
+
+    pub(crate) fn host(&self, kind: Arc<str>, host: Arc<dyn Host>) {
+        self.0.hosts.insert(kind, host);
+    }
+
+    /// The actor or pool registered here as `name`, if its type has a protocol.
+    pub(crate) fn find(&self, name: &str) -> Option<Arc<dyn Endpoint>> {
+        self.0.kinds.iter().find_map(|kind| (kind.find)(&self.0.actors, name))
+    }
+
+    fn kind<A: 'static>(&self) -> Option<&Arc<Kind>> {
+        self.0.kinds.iter().find(|kind| kind.actor == TypeId::of::<A>())
+    }
+
+    pub(crate) fn address<A: Actor<Context = Context<A>>>(&self, place: Place) -> Address<A> {
+        let kind = self.kind::<A>().cloned();
+        let name = kind.as_ref().map_or_else(|| type_name::<A>().into(), |kind| kind.name.clone());
+        Address::routed(Arc::new(RemoteRoute::new(
+            self.clone(),
+            kind,
+            Target { kind: name, place },
+        )))
+    }
+
+    /// Takes calls from peers, and moves this node's own along.
+    pub(crate) async fn run(&self) -> Infallible {
+        self.0.transport.serve(Service::Calls, Arc::new(self.clone()));
+        self.0.outbox.run(self).await
+    }
+
+    /// Gives calls that are under way up to `limit` to arrive.
+    pub(crate) async fn flush(&self, limit: Duration) {
+        let emptied = async {
+            while !self.0.outbox.is_empty() {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        let _ = tokio::time::timeout(limit, emptied).await;
+    }
+
+    /// Fails all calls, now and later, and lets go of everything that holds this handle.
+    pub(crate) fn close(&self) {
+        self.0.closed.store(true, Relaxed);
+        self.0.outbox.close(self);
+        self.0.hosts.clear();
+        self.0.exports.clear();
+    }
+
+    fn is_closed(&self) -> bool {
+        self.0.closed.load(Relaxed)
+    }
+}

@@ -1,0 +1,67 @@
+//! Chooses the way to a target.
+
+use super::Key;
+use crate::{
+    actor::Reason,
+    ids::{NodeName, Term},
+    remote::{
+        Location, Remotes,
+        wire::{Home, Via},
+    },
+    transport::{Lane, Link},
+};
+
+pub(super) struct Path {
+    /// `None` if the target is on this node.
+    pub(super) link: Option<Link>,
+    pub(super) via: Via,
+}
+
+impl Path {
+    /// `over` is the latest term that is known to serve no more.
+    pub(super) fn choose(remotes: &Remotes, key: &Key, over: Option<Term>) -> Result<Self, Reason> {
+        if let Home::Node(node) = key.target.place.home(None) {
+            return Self::to(remotes, node, Via::Node).ok_or(Reason::Unreachable);
+        }
+        let leader = leader(remotes, key).filter(|it| it.serving && Some(it.term) > over);
+        let leader = leader.ok_or(Reason::NoLeader)?;
+        let mut relays = leader.relays.iter().filter(|_| key.may_relay);
+        let by_relay =
+            |node| Self::to(remotes, node, Via::Relay).filter(|path| path.link.is_some());
+        Self::to(remotes, &leader.node, Via::Leader(leader.term))
+            .or_else(|| relays.find_map(by_relay))
+            .ok_or(Reason::NoLeader)
+    }
+
+    fn to(remotes: &Remotes, node: &NodeName, via: Via) -> Option<Self> {
+        let transport = &remotes.0.transport;
+        if *node == transport.identity().name {
+            return Some(Self { link: None, via });
+        }
+        Some(Self { link: Some(transport.link(node, Lane::Calls)?), via })
+            .filter(|path| !path.is_silent())
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| !link.is_open())
+    }
+
+    /// A call sent into silence would most likely end with its outcome unknown; held back, it can
+    /// still follow the shard.
+    pub(super) fn is_silent(&self) -> bool {
+        self.link.as_ref().is_some_and(Link::is_suspect)
+    }
+
+    /// Whether the shard is served in a later term than this path leads to.
+    pub(super) fn is_superseded(&self, remotes: &Remotes, key: &Key) -> bool {
+        matches!(self.via, Via::Leader(term) if leader(remotes, key).is_some_and(|it| it.term > term))
+    }
+}
+
+fn leader(remotes: &Remotes, key: &Key) -> Option<std::sync::Arc<Location>> {
+    let locator = &remotes.0.locator;
+    match key.target.place.home(locator.shard_count()) {
+        Home::Shard(shard) => locator.locate(shard?),
+        Home::Node(_) => None,
+    }
+}

@@ -1,0 +1,237 @@
+//! The stable names under which an actor and its messages are known to other nodes.
+
+use std::{
+    any::{Any, TypeId, type_name},
+    fmt,
+    sync::Arc,
+};
+
+use actix::{Actor, Context, Handler, Message};
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    Remotes, Ticket,
+    endpoint::{Bound, Endpoint, JsonError},
+    wire::Letter,
+};
+use crate::{
+    actor::{Actors, Address, Failure, Reason},
+    codec::{self, cbor},
+};
+
+/// Names travel with every call, and appear in routes of the HTTP API.
+const NAME_BYTES_MAX: usize = 128;
+
+/// Lists the messages that an actor takes from other nodes and over HTTP.
+///
+/// The names are what nodes agree on, so Rust types can be renamed and moved freely. Messages and
+/// replies travel as CBOR, which matches fields by name: add a field with `#[serde(default)]`.
+///
+/// ```
+/// use greenroom::{actix::prelude::*, remote::Protocol};
+///
+/// struct Room;
+/// impl Actor for Room {
+///     type Context = Context<Self>;
+/// }
+///
+/// #[derive(serde::Serialize, serde::Deserialize)]
+/// struct Join(String);
+/// impl Message for Join {
+///     type Result = ();
+/// }
+/// impl Handler<Join> for Room {
+///     type Result = ();
+///     fn handle(&mut self, _: Join, _: &mut Context<Self>) {}
+/// }
+///
+/// let protocol = Protocol::<Room>::new("room").message::<Join>("join");
+/// ```
+pub struct Protocol<A: Actor<Context = Context<A>>> {
+    pub(crate) name: Arc<str>,
+    codecs: Vec<Codec>,
+    handlers: Vec<Handlers<A>>,
+}
+
+/// The caller's side of one message.
+#[derive(Clone)]
+pub(super) struct Codec {
+    pub(super) name: Arc<str>,
+    pub(super) message: TypeId,
+    pub(super) encode: fn(&dyn Any) -> Result<Bytes, codec::Error>,
+    pub(super) decode_reply: DecodeReply,
+}
+
+type DecodeReply = fn(&[u8]) -> Result<Box<dyn Any + Send>, codec::Error>;
+type JsonCall = BoxFuture<'static, Result<Vec<u8>, JsonError>>;
+
+/// A letter that did not enter the mailbox, with its ticket.
+pub(crate) type Refused = (Ticket, Reason);
+
+/// The receiver's side of one message.
+struct Handlers<A: Actor<Context = Context<A>>> {
+    deliver: Deliver<A>,
+    call_json: fn(&Remotes, &Address<A>, &[u8]) -> JsonCall,
+}
+
+type Deliver<A> = fn(&Address<A>, &[u8], Ticket) -> Result<(), Refused>;
+
+impl<A: Actor<Context = Context<A>>> Protocol<A> {
+    /// A protocol without messages. Names have 1 to 128 letters, digits, `-`, `_` or `.`; a node
+    /// refuses to start with any other.
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into(), codecs: Vec::new(), handlers: Vec::new() }
+    }
+
+    /// Adds the message `M` under `name`.
+    pub fn message<M>(mut self, name: &str) -> Self
+    where
+        A: Handler<M>,
+        M: Message + Serialize + DeserializeOwned + Send + 'static,
+        M::Result: Serialize + DeserializeOwned + Send,
+    {
+        self.codecs.push(Codec {
+            name: name.into(),
+            message: TypeId::of::<M>(),
+            encode: |message| cbor::encode(message.downcast_ref::<M>().expect("found by its type")),
+            decode_reply: |reply| Ok(Box::new(cbor::decode::<M::Result>(reply)?)),
+        });
+        self.handlers.push(Handlers { deliver: deliver::<A, M>, call_json: call_json::<A, M> });
+        self
+    }
+
+    fn handlers(&self, message: &str) -> Option<&Handlers<A>> {
+        self.codecs.iter().position(|codec| *codec.name == *message).map(|at| &self.handlers[at])
+    }
+
+    fn lacks(&self, message: &str) -> String {
+        let known: Vec<_> = self.codecs.iter().map(|codec| &*codec.name).collect();
+        format!("{} has no message {message:?}; it has: {}", self.name, known.join(", "))
+    }
+
+    pub(crate) fn deliver(
+        &self,
+        to: &Address<A>,
+        letter: &Letter,
+        ticket: Ticket,
+    ) -> Result<(), Refused> {
+        match self.handlers(&letter.name) {
+            Some(handlers) => (handlers.deliver)(to, &letter.body, ticket),
+            None => Err((ticket, Reason::Unknown(self.lacks(&letter.name)))),
+        }
+    }
+
+    pub(super) fn call_json(
+        &self,
+        remotes: &Remotes,
+        to: &Address<A>,
+        message: &str,
+        json: &[u8],
+    ) -> JsonCall {
+        match self.handlers(message) {
+            Some(handlers) => (handlers.call_json)(remotes, to, json),
+            None => std::future::ready(Err(JsonError::NotFound(self.lacks(message)))).boxed(),
+        }
+    }
+}
+
+impl<A: Actor<Context = Context<A>>> fmt::Debug for Protocol<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let messages: Vec<_> = self.codecs.iter().map(|codec| &codec.name).collect();
+        f.debug_struct("Protocol").field("name", &self.name).field("messages", &messages).finish()
+    }
+}
+
+fn deliver<A, M>(to: &Address<A>, body: &[u8], ticket: Ticket) -> Result<(), Refused>
+where
+    A: Actor<Context = Context<A>> + Handler<M>,
+    M: Message + DeserializeOwned + Send + 'static,
+    M::Result: Serialize + Send,
+{
+    match ticket.remotes().scope(|| cbor::decode::<M>(body)) {
+        Ok(message) => to.deliver(message, ticket).map_err(|(_, ticket, reason)| (ticket, reason)),
+        Err(error) => Err((ticket, Reason::Encoding(error.to_string()))),
+    }
+}
+
+fn call_json<A, M>(remotes: &Remotes, to: &Address<A>, json: &[u8]) -> JsonCall
+where
+    A: Actor<Context = Context<A>> + Handler<M>,
+    M: Message + DeserializeOwned + Send + 'static,
+    M::Result: Serialize + Send,
+{
+    let message = remotes.scope(|| serde_json::from_slice::<M>(json).map_err(codec::Error::new));
+    let (remotes, to) = (remotes.clone(), to.clone());
+    Box::pin(async move {
+        let message = message.map_err(|error| JsonError::BadMessage(error.to_string()))?;
+        let reply = to.ask(message).await.map_err(Failure::from)?;
+        let json = remotes.scope(|| serde_json::to_vec(&reply).map_err(codec::Error::new));
+        Ok(json.map_err(|error| Failure::OutcomeUnknown(Reason::Encoding(error.to_string())))?)
+    })
+}
+
+/// A [`Protocol`] with the actor's type erased.
+pub(crate) struct Kind {
+    pub(super) name: Arc<str>,
+    pub(super) actor: TypeId,
+    pub(super) codecs: Vec<Codec>,
+    /// An `Arc<Protocol<A>>`.
+    pub(super) protocol: Arc<dyn Any + Send + Sync>,
+    pub(super) find: Find,
+    actor_name: &'static str,
+}
+
+type Find = Box<dyn Fn(&Actors, &str) -> Option<Arc<dyn Endpoint>> + Send + Sync>;
+
+impl Kind {
+    pub(crate) fn of<A: Actor<Context = Context<A>>>(protocol: &Arc<Protocol<A>>) -> Self {
+        let found = protocol.clone();
+        Self {
+            name: protocol.name.clone(),
+            actor: TypeId::of::<A>(),
+            codecs: protocol.codecs.clone(),
+            protocol: protocol.clone(),
+            find: Box::new(move |actors, name| Some(Bound::endpoint(&found, actors.lookup(name)?))),
+            actor_name: type_name::<A>(),
+        }
+    }
+
+    /// What keeps `kinds` from being one node's protocols, if anything does.
+    pub(crate) fn check(kinds: &[Self]) -> Result<(), String> {
+        let is_valid = |name: &str| {
+            let is_plain = name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
+            is_plain && (1..=NAME_BYTES_MAX).contains(&name.len())
+        };
+        for (at, kind) in kinds.iter().enumerate() {
+            let mut names = kind.codecs.iter().map(|codec| &codec.name).chain([&kind.name]);
+            if let Some(name) = names.find(|name| !is_valid(name)) {
+                return Err(format!(
+                    "{name:?} is no name: use 1 to {NAME_BYTES_MAX} letters, digits, '-', '_' or '.'"
+                ));
+            }
+            if kinds[..at].iter().any(|other| other.name == kind.name) {
+                return Err(format!("two protocols are named {:?}", kind.name));
+            }
+            if kinds[..at].iter().any(|other| other.actor == kind.actor) {
+                return Err(format!(
+                    "{} has two protocols; give each its own actor type",
+                    kind.actor_name
+                ));
+            }
+            for (at, codec) in kind.codecs.iter().enumerate() {
+                if kind.codecs[..at]
+                    .iter()
+                    .any(|it| it.name == codec.name || it.message == codec.message)
+                {
+                    return Err(format!(
+                        "{} lists the name or the type of message {:?} twice",
+                        kind.name, codec.name
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,114 @@
+//! What nodes say to each other about calls.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    actor::{Exit, Failure},
+    ids::{Generation, NodeName, ShardId, Term},
+    placement,
+};
+
+/// An actor, as any node can name it. This is also how an address looks inside a message.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Target {
+    /// The name of the actor's protocol.
+    pub(crate) kind: Arc<str>,
+    pub(crate) place: Place,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Place {
+    /// One actor of one incarnation of a node, whose address was sent out.
+    Exported { node: NodeName, generation: Generation, id: u64 },
+    /// Whichever actor is registered under a name on a node.
+    Named { node: NodeName, name: Arc<str> },
+    /// A sharded actor.
+    Keyed(Arc<str>),
+    /// One of the library's actors, of which each shard has one.
+    Shard(ShardId),
+}
+
+/// Where a target lives.
+pub(super) enum Home<'a> {
+    Node(&'a NodeName),
+    /// `None` until this node knows how many shards there are.
+    Shard(Option<ShardId>),
+}
+
+impl Place {
+    pub(super) fn home(&self, shards: Option<u16>) -> Home<'_> {
+        match self {
+            Self::Exported { node, .. } | Self::Named { node, .. } => Home::Node(node),
+            Self::Keyed(key) => Home::Shard(shards.map(|n| placement::shard_of(key.as_bytes(), n))),
+            Self::Shard(shard) => Home::Shard(Some(*shard)),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = self.kind.escape_debug();
+        match &self.place {
+            Place::Exported { node, id, .. } => write!(f, "{kind} #{id} on {node}"),
+            Place::Named { node, name } => write!(f, "{kind} {name:?} on {node}"),
+            Place::Keyed(key) => write!(f, "{kind} {key:?}"),
+            Place::Shard(shard) => write!(f, "{kind} of shard {shard}"),
+        }
+    }
+}
+
+/// Chosen by the caller's node; both numbers are never used again while it runs.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(super) struct CallId {
+    pub(super) stream: u64,
+    pub(super) call: u64,
+}
+
+/// A message, by its stable name, in CBOR.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Letter {
+    pub(crate) name: Arc<str>,
+    pub(crate) body: Bytes,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Call {
+    pub(super) id: CallId,
+    pub(super) target: Arc<Target>,
+    pub(super) via: Via,
+    pub(super) letter: Letter,
+    /// For an ask, the time left. A span, because nodes' clocks differ.
+    pub(super) budget: Option<Duration>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Via {
+    /// The target lives on the receiving node.
+    Node,
+    /// The receiver must serve the target's shard in exactly this term.
+    Leader(Term),
+    /// The receiver passes the call on to the leader.
+    Relay,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Answer {
+    /// A tell has left the mailbox for its handler.
+    Taken,
+    Reply(Bytes),
+    Failed(Failure),
+    /// Not taken, because that term is over; nor will any later call of that term be.
+    Redirect,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Frame {
+    Call(Call),
+    Answer(CallId, Answer),
+    Watch(u64, Arc<Target>),
+    Unwatch(u64),
+    Ended(u64, Exit),
+}

@@ -1,0 +1,123 @@
+//! Who leads each shard, as far as this node has heard.
+//!
+//! A leader publishes a claim: straight to its peers, which is quick, and by gossip, which also
+//! reaches nodes that it cannot. Claims only guide callers; the lease decides.
+
+use std::sync::{Arc, OnceLock};
+
+use dashmap::DashMap;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use crate::{
+    ids::{NodeName, ReplicaId, ShardId, Term},
+    remote::{Location, Locator},
+};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Claim {
+    pub(crate) term: Term,
+    /// Orders the claims of one term.
+    pub(super) revision: u64,
+    pub(crate) leader: NodeName,
+    pub(crate) serving: bool,
+    pub(crate) replicas: Vec<ClaimedReplica>,
+    pub(super) last_id: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ClaimedReplica {
+    pub(super) id: ReplicaId,
+    pub(crate) node: NodeName,
+    pub(crate) votes: bool,
+    /// Whether the leader has heard from it lately.
+    pub(crate) answers: bool,
+}
+
+impl Claim {
+    pub(crate) fn voters(&self) -> impl Iterator<Item = &NodeName> {
+        self.replicas.iter().filter(|replica| replica.votes).map(|replica| &replica.node)
+    }
+
+    /// Ids are never used twice, so one that was given out and is gone is gone for good.
+    pub(super) fn has_removed(&self, id: ReplicaId) -> bool {
+        id.0 <= self.last_id && self.replicas.iter().all(|replica| replica.id != id)
+    }
+
+    pub(super) fn gossip_key(shard: ShardId) -> String {
+        format!("shard:{shard}")
+    }
+
+    pub(super) fn to_gossip(&self) -> String {
+        serde_json::to_string(self).expect("a claim holds only plain data")
+    }
+
+    pub(super) fn from_gossip(key: &str, value: &str) -> Option<(ShardId, Self)> {
+        let shard = ShardId(key.strip_prefix("shard:")?.parse().ok()?);
+        Some((shard, serde_json::from_str(value).ok()?))
+    }
+}
+
+pub(crate) struct Directory {
+    count: OnceLock<u16>,
+    entries: DashMap<ShardId, (Arc<Claim>, Arc<Location>)>,
+    changed: watch::Sender<()>,
+}
+
+impl Directory {
+    pub(super) fn new() -> Self {
+        Self {
+            count: OnceLock::new(),
+            entries: DashMap::with_shard_amount(16),
+            changed: watch::Sender::new(()),
+        }
+    }
+
+    pub(super) fn set_shard_count(&self, count: u16) {
+        self.count.get_or_init(|| count);
+        self.changed.send_replace(());
+    }
+
+    /// Waits until this node has a cluster.
+    pub(crate) async fn counted(&self) -> u16 {
+        if self.count.get().is_none() {
+            let _ = self.changes().wait_for(|()| self.count.get().is_some()).await;
+        }
+        *self.count.get().expect("the sender is our own field, so the wait cannot fail")
+    }
+
+    pub(crate) fn claim(&self, shard: ShardId) -> Option<Arc<Claim>> {
+        self.entries.get(&shard).map(|entry| entry.0.clone())
+    }
+
+    /// Keeps `claim` if it is the newest. Only the driver calls this.
+    pub(super) fn learn(&self, shard: ShardId, claim: Claim) {
+        let age = |claim: &Claim| (claim.term, claim.revision);
+        if self.claim(shard).is_some_and(|known| age(&known) >= age(&claim)) {
+            return;
+        }
+        let relays = claim.replicas.iter().filter(|it| it.answers && it.node != claim.leader);
+        let location = Location {
+            node: claim.leader.clone(),
+            term: claim.term,
+            serving: claim.serving,
+            relays: relays.map(|replica| replica.node.clone()).collect(),
+        };
+        self.entries.insert(shard, (Arc::new(claim), Arc::new(location)));
+        self.changed.send_replace(());
+    }
+}
+
+impl Locator for Directory {
+    fn shard_count(&self) -> Option<u16> {
+        self.count.get().copied()
+    }
+
+    fn locate(&self, shard: ShardId) -> Option<Arc<Location>> {
+        self.entries.get(&shard).map(|entry| entry.1.clone())
+    }
+
+    fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+}

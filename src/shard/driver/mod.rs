@@ -1,0 +1,320 @@
+//! The one loop that drives all of a node's replicas.
+//!
+//! Each turn takes what has arrived, collects what the replicas have ready, and sends one packet
+//! to each peer. One batch is written at a time, off this loop; the next fills meanwhile.
+
+mod claims;
+mod peers;
+mod upkeep;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use futures_util::future::{BoxFuture, OptionFuture};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+    time::{MissedTickBehavior, interval},
+};
+
+use self::{claims::Claims, peers::Peers};
+use super::{
+    Error, Shards,
+    effects::{Effects, Round},
+    layout::{ShardRecord, Slot, Tombstone},
+    lease::{Lease, LeaseContext, Outcome},
+    members::Target,
+    replica::Replica,
+    roster::Roster,
+    snapshot::{Order, Received, Snapshots},
+    state::{State, Writes},
+    sweep,
+    tenure::Tenants,
+    timers::Timing,
+    wire::Packet,
+};
+use crate::{
+    env::Moment,
+    ids::{NodeName, ReplicaId, ShardId},
+    storage,
+};
+
+/// Inputs of one kind taken in a turn, so that no kind starves the others or the timers.
+const TURN_MAX: usize = 1024;
+
+/// With this much waiting for the disk, packets are left in their queue, and then dropped.
+const UNWRITTEN_BYTES_MAX: usize = 64 * 1024 * 1024;
+
+/// Ticks in a probe interval. A tick is the precision of campaigns.
+const TICKS_A_PROBE: u32 = 4;
+
+pub(super) enum Command {
+    Propose { lease: Lease, writes: Writes, outcome: Outcome },
+    Settle { lease: Lease, outcome: Outcome },
+    Opened(Lease),
+    Release { lease: Lease, transfer: bool },
+    Install(Box<Received>),
+    SnapshotEnded(Order),
+}
+
+/// A round on its way to the disk.
+struct Writing {
+    done: BoxFuture<'static, Result<(), storage::Error>>,
+    round: Round,
+    since: Moment,
+}
+
+pub(super) struct Driver {
+    shards: Shards,
+    context: LeaseContext,
+    timing: Timing,
+    tenants: Tenants,
+    replicas: BTreeMap<ShardId, Replica>,
+    tombstones: BTreeMap<ShardId, ReplicaId>,
+    targets: BTreeMap<ShardId, Target>,
+    effects: Effects,
+    writing: Option<Writing>,
+    peers: Peers,
+    claims: Claims,
+    snapshots: Arc<Snapshots>,
+    /// Tenures and outgoing snapshots.
+    tasks: JoinSet<Result<(), Error>>,
+    /// For each shard, closes when its last tenure has.
+    tenure_closed: BTreeMap<ShardId, oneshot::Receiver<()>>,
+    ticks: u32,
+}
+
+impl Driver {
+    /// Loads this node's replicas and drives them. Ends only by an error, which stops the node.
+    pub(super) async fn run(
+        shards: Shards,
+        founding: &Roster,
+        tenants: Tenants,
+        mut commands: mpsc::UnboundedReceiver<Command>,
+    ) -> Result<std::convert::Infallible, Error> {
+        let mut driver = Self::load(shards, founding, tenants)?;
+        let mut packets = peers::serve(&driver.shards.0.transport);
+        let mut ticks = interval(driver.timing.probe() / TICKS_A_PROBE);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut arrived, mut asked) = (Vec::new(), Vec::new());
+        loop {
+            let has_room = driver.effects.round.batch.bytes() < UNWRITTEN_BYTES_MAX;
+            let has_more = !driver.effects.touched.is_empty();
+            let writing = OptionFuture::from(driver.writing.as_mut().map(|it| &mut it.done));
+            tokio::select! {
+                biased;
+                _ = ticks.tick() => driver.tick(),
+                Some(written) = writing => driver.written(written)?,
+                Some(task) = driver.tasks.join_next() => task.map_err(Error::panicked)??,
+                _ = packets.recv_many(&mut arrived, TURN_MAX), if has_room => {}
+                _ = commands.recv_many(&mut asked, TURN_MAX) => {}
+                () = tokio::task::yield_now(), if has_more => {}
+            }
+            asked.extend(std::iter::from_fn(|| commands.try_recv().ok()).take(TURN_MAX));
+            for (sender, packet) in arrived.drain(..) {
+                driver.receive(&sender, packet);
+            }
+            for command in asked.drain(..) {
+                driver.obey(command)?;
+            }
+            driver.flush()?;
+        }
+    }
+
+    fn load(shards: Shards, founding: &Roster, tenants: Tenants) -> Result<Self, Error> {
+        let context = shards.0.context.clone();
+        let (view, timing) = (context.store.view(), Timing(founding.lease));
+        let (mut replicas, mut tombstones) = (BTreeMap::new(), BTreeMap::new());
+        for shard in founding.shards_and_control() {
+            let replica = Replica::load(&*view, shard, timing, context.env.now())?;
+            replicas.extend(replica.map(|replica| (shard, replica)));
+            tombstones.extend(Tombstone::read(&*view, shard)?.map(|last| (shard, last.0)));
+        }
+        sweep::all_but(&context.store, &replicas.values().map(Replica::slot).collect())?;
+        let (transport, rate) = (shards.0.transport.clone(), shards.0.config.snapshot_rate);
+        let mut driver = Self {
+            snapshots: Snapshots::serve(context.clone(), transport, rate),
+            shards,
+            context,
+            timing,
+            tenants,
+            replicas,
+            tombstones,
+            targets: BTreeMap::new(),
+            effects: Effects::default(),
+            writing: None,
+            peers: Peers::default(),
+            claims: Claims::default(),
+            tasks: JoinSet::new(),
+            tenure_closed: BTreeMap::new(),
+            ticks: 0,
+        };
+        driver.read_roster()?;
+        Ok(driver)
+    }
+
+    fn receive(&mut self, sender: &NodeName, packet: Packet) {
+        // Read for each packet: a promise must start no earlier than the message that it answers.
+        let now = self.context.env.now();
+        self.peers.heard(sender, &packet);
+        for (shard, message) in packet.messages {
+            let to = message.to;
+            if let Some(replica) = self.replicas.get_mut(&shard).filter(|it| it.id() == to) {
+                if let Some(message) = message.into_raft() {
+                    replica.receive(message, sender, now, &mut self.effects);
+                }
+            } else if self.may_create(shard, to) {
+                self.effects.outgoing.entry(sender.clone()).or_default().missing.push((shard, to));
+            }
+        }
+        for (shard, id) in packet.missing {
+            if let Some(replica) = self.replicas.get_mut(&shard) {
+                replica.send_snapshot(id, now, &mut self.effects);
+            }
+        }
+        for (shard, claim) in packet.claims {
+            self.shards.0.directory.learn(shard, claim);
+        }
+    }
+
+    fn obey(&mut self, command: Command) -> Result<(), Error> {
+        let shard = match &command {
+            Command::Propose { lease, .. }
+            | Command::Settle { lease, .. }
+            | Command::Opened(lease)
+            | Command::Release { lease, .. } => lease.shard(),
+            Command::SnapshotEnded(order) => order.shard,
+            Command::Install(received) => received.shard,
+        };
+        self.effects.touched.insert(shard);
+        match (command, self.replicas.get_mut(&shard)) {
+            (Command::Install(received), _) => self.install(*received)?,
+            (_, None) => {}
+            (Command::Propose { lease, writes, outcome }, Some(replica)) => {
+                replica.propose(&lease, &writes, outcome);
+            }
+            (Command::Settle { lease, outcome }, Some(replica)) => replica.settle(&lease, outcome),
+            (Command::Opened(lease), Some(replica)) => {
+                replica.opened(&lease);
+                self.publish_claim(shard, self.context.env.now());
+            }
+            (Command::Release { lease, transfer }, Some(replica)) => {
+                replica.release(&lease, transfer, self.context.env.now(), &mut self.effects);
+            }
+            (Command::SnapshotEnded(order), Some(replica)) => {
+                replica.snapshot_ended(&order, self.context.env.now());
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether `id` is newer than every replica of `shard` that this node has had.
+    fn may_create(&self, shard: ShardId, id: ReplicaId) -> bool {
+        let present = self.replicas.get(&shard).map(Replica::id);
+        present.max(self.tombstones.get(&shard).copied()) < Some(id)
+    }
+
+    fn install(&mut self, received: Received) -> Result<(), Error> {
+        let Received { shard, to, sender, head, slot, done } = received;
+        let now = self.context.env.now();
+        if self.may_create(shard, to) && head.members.peers.contains_key(&to) {
+            // A node has one replica of a shard, so a newer id means that the older was removed.
+            self.destroy(shard);
+            let unused = Slot::fresh(&*self.context.env);
+            self.replicas.insert(shard, Replica::blank(shard, to, unused, self.timing, now)?);
+        }
+        let mut taken = false;
+        if let Some(replica) = self.replicas.get_mut(&shard).filter(|replica| replica.id() == to) {
+            taken = replica.install(head, slot, &sender, now, &mut self.effects);
+            replica.collect(now, &self.context, &mut self.effects)?;
+        }
+        if !taken {
+            self.effects.round.freed.push(slot);
+        }
+        let _ = done.send(());
+        Ok(())
+    }
+
+    fn destroy(&mut self, shard: ShardId) {
+        if let Some(replica) = self.replicas.remove(&shard) {
+            tracing::debug!(%shard, replica = %replica.id(), "deleting a removed replica");
+            self.tombstones.insert(shard, replica.id());
+            replica.destroy(&mut self.effects);
+        }
+    }
+
+    /// Carries out what the replicas want.
+    fn flush(&mut self) -> Result<(), Error> {
+        let now = self.context.env.now();
+        for shard in std::mem::take(&mut self.effects.touched) {
+            if let Some(replica) = self.replicas.get_mut(&shard) {
+                replica.collect(now, &self.context, &mut self.effects)?;
+            }
+        }
+        self.send_packets(now);
+        self.start_tasks();
+        let Round { batch, receipts, freed } = &self.effects.round;
+        if self.writing.is_none() && !(batch.is_empty() && receipts.is_empty() && freed.is_empty())
+        {
+            let mut round = std::mem::take(&mut self.effects.round);
+            let done = self.context.store.write(std::mem::take(&mut round.batch));
+            self.writing = Some(Writing { done, round, since: now });
+        }
+        Ok(())
+    }
+
+    fn start_tasks(&mut self) {
+        for tenure in self.effects.tenures.drain(..) {
+            let (closes, closed) = oneshot::channel();
+            let earlier =
+                OptionFuture::from(self.tenure_closed.insert(tenure.lease.shard(), closed));
+            let (shards, tenants) = (self.shards.clone(), self.tenants.clone());
+            self.tasks.spawn(async move {
+                earlier.await;
+                tenure.run(shards, tenants).await;
+                drop(closes);
+                Ok(())
+            });
+        }
+        for order in self.effects.snapshots.drain(..) {
+            let (snapshots, driver) = (self.snapshots.clone(), self.context.driver.clone());
+            self.tasks.spawn(async move {
+                snapshots.send(&order).await?;
+                let _ = driver.send(Command::SnapshotEnded(order));
+                Ok(())
+            });
+        }
+    }
+
+    fn written(&mut self, result: Result<(), storage::Error>) -> Result<(), Error> {
+        result?;
+        let round = self.writing.take().expect("a write has just ended").round;
+        let mut roster_changed = false;
+        for receipt in round.receipts {
+            let (shard, id) = (receipt.shard, receipt.replica);
+            if let Some(replica) = self.replicas.get_mut(&shard).filter(|it| it.id() == id) {
+                let advanced = replica.written(receipt, &mut self.effects);
+                roster_changed |= advanced && shard == ShardId::CONTROL;
+            }
+        }
+        for slot in round.freed {
+            sweep::spawn(&self.context.store, slot);
+        }
+        if roster_changed { self.read_roster() } else { Ok(()) }
+    }
+
+    fn read_roster(&mut self) -> Result<(), Error> {
+        let Some(control) = self.replicas.get(&ShardId::CONTROL) else { return Ok(()) };
+        if let Some(roster) = Roster::read(&State::new(self.context.store.view(), control.slot()))?
+        {
+            let targets =
+                roster.shards_and_control().filter_map(|id| Some((id, roster.target(id)?)));
+            self.targets = targets.collect();
+            self.shards
+                .0
+                .membership
+                .remember(roster.members.values().map(|it| it.address).collect());
+            self.shards.0.roster.send_replace(Some(Arc::new(roster)));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,249 @@
+//! How a node gets its cluster's charter, which is the first roster.
+//!
+//! The lowest-named fresh node proposes one, naming every founder's store. Each founder stores it
+//! as a promise, and takes no other until the proposer has given its own up. When all have
+//! promised, the proposer decides; everyone else, founder or not, learns the charter by asking.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep},
+};
+
+use super::{
+    Error, Shards,
+    layout::{self, CHARTER, Descriptor, PROMISE, Position, Progress, ShardRecord, Slot},
+    members::{Members, Peer},
+    roster::{Member, Roster},
+    state,
+};
+use crate::{
+    codec::cbor::Record,
+    ids::{ClusterId, NodeName},
+    membership::{self, Liveness, View},
+    storage::{Batch, Space, Store},
+    transport::{Lane, Request},
+};
+
+const RETRY: Duration = Duration::from_millis(100);
+
+/// Allows for a slow sync of the promise.
+const CALL_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// How often the log says why there is no cluster yet.
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Standing {
+    Fresh,
+    Proposing(ClusterId),
+    Promised(Arc<Roster>),
+    Founded(Arc<Roster>),
+}
+
+#[derive(Serialize, Deserialize)]
+enum Founding {
+    Ask,
+    Promise(Arc<Roster>),
+}
+
+impl Request for Founding {
+    const NAME: &'static str = "shard.founding";
+    const LANE: Lane = Lane::Bulk;
+    type Reply = Standing;
+}
+
+pub(super) fn stored_charter(store: &dyn Store) -> Result<Option<Roster>, Error> {
+    layout::read(&*store.view(), CHARTER)
+}
+
+/// Waits until this node has a charter on disk, and from now on answers others that seek one.
+pub(super) async fn charter(shards: &Shards) -> Result<Arc<Roster>, Error> {
+    let store = shards.0.context.store.clone();
+    let standing = match (stored_charter(&*store)?, layout::read(&*store.view(), PROMISE)?) {
+        (Some(charter), _) => Standing::Founded(Arc::new(charter)),
+        (None, Some(promise)) => Standing::Promised(Arc::new(promise)),
+        (None, None) => Standing::Fresh,
+    };
+    let me = Peer { node: shards.0.transport.identity().name.clone(), store: store.id() };
+    let founder = Arc::new(Founder { me, store, standing: Mutex::new(standing) });
+    let answering = founder.clone();
+    shards.0.transport.handle::<Founding, _>(move |_, request| answering.clone().answer(request));
+
+    let mut complained = Instant::now();
+    loop {
+        let standing = founder.standing.lock().await.clone();
+        if let Standing::Founded(charter) = standing {
+            return Ok(charter);
+        }
+        if let Some(obstacle) = founder.attempt(shards, standing).await? {
+            if complained.elapsed() >= COMPLAINT_INTERVAL {
+                tracing::warn!("this node has no cluster yet: {obstacle}");
+                complained = Instant::now();
+            }
+            shards.0.obstacle.send_replace(obstacle);
+            sleep(RETRY).await;
+        }
+    }
+}
+
+struct Founder {
+    me: Peer,
+    store: Arc<dyn Store>,
+    /// Held across the write that changes it.
+    standing: Mutex<Standing>,
+}
+
+impl Founder {
+    async fn answer(self: Arc<Self>, request: Founding) -> Standing {
+        let mut standing = self.standing.lock().await;
+        if let (Founding::Promise(charter), Standing::Fresh) = (request, &*standing)
+            && self.is_named_in(&charter)
+        {
+            let mut batch = Batch::default();
+            batch.put(Space::Meta, PROMISE, charter.to_record());
+            batch.require_sync();
+            if self.store.write(batch).await.is_ok() {
+                *standing = Standing::Promised(charter);
+            }
+        }
+        standing.clone()
+    }
+
+    fn is_named_in(&self, charter: &Roster) -> bool {
+        charter.members.get(&self.me.node).is_some_and(|member| member.store == self.me.store)
+    }
+
+    /// Takes one step. Returns what stands in the way, if anything does.
+    async fn attempt(&self, shards: &Shards, standing: Standing) -> Result<Option<String>, Error> {
+        let view = shards.0.membership.view();
+        let live = || view.members.values().filter(|it| it.liveness == Liveness::Live);
+        let ask = async |node: &NodeName| {
+            shards.0.transport.call(node, &Founding::Ask, CALL_TIMEOUT).await
+        };
+        for member in live().filter(|member| member.cluster.is_some()) {
+            if let Ok(Standing::Founded(charter)) = ask(&member.name).await {
+                return self.adopt(shards, charter).await.map(|()| None);
+            }
+        }
+        if let Standing::Promised(promise) = standing {
+            let proposer = promise.members.keys().next().unwrap_or(&self.me.node);
+            match ask(proposer).await {
+                Ok(Standing::Founded(charter)) => self.adopt(shards, charter).await?,
+                Ok(Standing::Proposing(id)) if id == promise.cluster => sleep(RETRY / 4).await,
+                Ok(_) => self.withdraw().await?,
+                Err(error) => {
+                    return Ok(Some(format!("{proposer} proposed one and is silent: {error}")));
+                }
+            }
+            return Ok(None);
+        }
+        match founders(&view, &self.me.node, shards.0.config.bootstrap_expect) {
+            Ok(founders) => self.propose(shards, founders).await,
+            Err(obstacle) => Ok(Some(obstacle)),
+        }
+    }
+
+    async fn withdraw(&self) -> Result<(), Error> {
+        let mut standing = self.standing.lock().await;
+        let mut batch = Batch::default();
+        batch.delete(Space::Meta, PROMISE);
+        self.store.write(batch).await?;
+        *standing = Standing::Fresh;
+        Ok(())
+    }
+
+    async fn propose(
+        &self,
+        shards: &Shards,
+        founders: BTreeMap<NodeName, Member>,
+    ) -> Result<Option<String>, Error> {
+        let id = ClusterId(shards.0.context.env.random());
+        match &mut *self.standing.lock().await {
+            standing @ Standing::Fresh => *standing = Standing::Proposing(id),
+            _ => return Ok(None),
+        }
+        let charter = Arc::new(Roster::founding(id, founders, &shards.0.config));
+        let request = Founding::Promise(charter.clone());
+        let others = charter.members.keys().filter(|node| **node != self.me.node);
+        let refusals = join_all(others.map(async |node| {
+            match shards.0.transport.call(node, &request, CALL_TIMEOUT).await {
+                Ok(Standing::Promised(promise)) if promise.cluster == id => None,
+                Ok(_) => Some(format!("{node} is bound to another founding")),
+                Err(error) => Some(format!("{node} did not answer: {error}")),
+            }
+        }));
+        let obstacle = refusals.await.into_iter().flatten().next();
+        match obstacle {
+            None => self.adopt(shards, charter).await?,
+            Some(_) => *self.standing.lock().await = Standing::Fresh,
+        }
+        Ok(obstacle)
+    }
+
+    /// Stores the charter and, for a founder, its first replicas. A store that is named in it and
+    /// has no charter has never acted for those replicas, so they may start blank.
+    async fn adopt(&self, shards: &Shards, charter: Arc<Roster>) -> Result<(), Error> {
+        let mut standing = self.standing.lock().await;
+        let mut batch = Batch::default();
+        batch.put(Space::Meta, CHARTER, charter.to_record());
+        batch.delete(Space::Meta, PROMISE);
+        // Logs start after this position, so any later replica begins with a snapshot.
+        let first = Position { index: 1, term: 1 };
+        for shard in charter.shards_and_control() {
+            let members = Members::founding(charter.target(shard).unwrap_or_default());
+            let Some(id) = members.id_of(&self.me) else { continue };
+            let slot = Slot::fresh(&*shards.0.context.env);
+            Descriptor { id, slot, members }.write(shard, &mut batch);
+            Progress { term: 1, vote: 0, commit: 1, applied: first, compacted: first }
+                .write(shard, &mut batch);
+            if shard == crate::ids::ShardId::CONTROL {
+                let mut entry = Vec::new();
+                charter.to_writes().append_to(&mut entry);
+                state::apply(&entry, slot, &mut batch)?;
+            }
+        }
+        batch.require_sync();
+        self.store.write(batch).await?;
+        let role = if self.is_named_in(&charter) { "founded" } else { "joining" };
+        tracing::info!(cluster = %charter.cluster, "{role} the cluster");
+        *standing = Standing::Founded(charter);
+        Ok(())
+    }
+}
+
+/// The founders that `me` should propose, or why it should not.
+fn founders(
+    view: &View,
+    me: &NodeName,
+    expect: usize,
+) -> Result<BTreeMap<NodeName, Member>, String> {
+    if let Some(member) = view.members.values().find(|member| member.cluster.is_some()) {
+        return Err(format!("{} belongs to one, but has not answered", member.name));
+    }
+    let is_live = |member: &&membership::Member| member.liveness == Liveness::Live;
+    let live: BTreeMap<_, _> =
+        view.members.values().filter(is_live).map(|it| (it.name.clone(), it.into())).collect();
+    for seed in &view.seeds {
+        // A silent seed may hold a cluster already; founding another would split the users.
+        if let Some(cause) = &seed.silent {
+            return Err(format!(
+                "seed {} has not answered ({cause}); every seed must, to found one",
+                seed.seed
+            ));
+        }
+        if let Some(node) = seed.nodes.iter().find(|node| !live.contains_key(node)) {
+            return Err(format!("seed {} ({node}) has not been heard by gossip", seed.seed));
+        }
+    }
+    match live.keys().next() {
+        _ if live.len() < expect => {
+            Err(format!("{} of the {expect} nodes of cluster.bootstrap_expect are up", live.len()))
+        }
+        Some(lowest) if lowest != me => Err(format!("waiting for {lowest} to found it")),
+        _ => Ok(live),
+    }
+}

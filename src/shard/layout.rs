@@ -1,0 +1,160 @@
+//! Where shards keep what in the store. Numbers in keys are big-endian.
+//!
+//! | Space | Key | Value |
+//! |---|---|---|
+//! | Meta | `charter`, `promise` | the founding, decided or proposed |
+//! | Meta | `r`, shard | [`Descriptor`] |
+//! | Meta | `p`, shard | [`Progress`] |
+//! | Meta | `t`, shard | [`Tombstone`] |
+//! | Log | shard, index | version, kind, term, length of context, context, data |
+//! | State | [`Slot`], table, key | the shard's data |
+
+use bytes::{Buf, BufMut, Bytes};
+use raft::eraftpb::{Entry, EntryType};
+use serde::{Deserialize, Serialize};
+
+use super::{Error, members::Members};
+use crate::{
+    codec::{self, cbor::Record},
+    env::Env,
+    ids::{ReplicaId, ShardId},
+    storage::{Batch, Space, View},
+};
+
+pub(super) const CHARTER: &[u8] = b"charter";
+pub(super) const PROMISE: &[u8] = b"promise";
+
+const LOG_VERSION: u8 = 1;
+
+/// The prefix under which one replica keeps its data. A snapshot is received into a new slot, and
+/// takes effect by one small write that points the replica at it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Slot(pub(super) u64);
+
+impl Slot {
+    pub(super) const BYTES: usize = 8;
+
+    pub(super) fn fresh(env: &dyn Env) -> Self {
+        // The top bit stays clear, so that every slot has a next.
+        Self(env.random() >> 1)
+    }
+
+    pub(super) fn key(self, key: &[u8]) -> Vec<u8> {
+        [&self.0.to_be_bytes(), key].concat()
+    }
+
+    pub(super) fn end(self) -> Vec<u8> {
+        Self(self.0 + 1).key(&[])
+    }
+}
+
+/// The part of a replica's record that seldom changes.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Descriptor {
+    pub(super) id: ReplicaId,
+    pub(super) slot: Slot,
+    /// As of the last entry applied.
+    pub(super) members: Members,
+}
+
+/// A place in a shard's log.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Position {
+    pub(super) index: u64,
+    pub(super) term: u64,
+}
+
+/// The part of a replica's record that changes with every entry.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Progress {
+    pub(super) term: u64,
+    pub(super) vote: u64,
+    pub(super) commit: u64,
+    pub(super) applied: Position,
+    /// The last entry that is no longer in the log.
+    pub(super) compacted: Position,
+}
+
+/// The highest id of a replica that was removed from this node. None up to it may be made again:
+/// blank, it would vote against what it once acknowledged.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Tombstone(pub(super) ReplicaId);
+
+/// A record that a node keeps for each shard.
+pub(super) trait ShardRecord: Record {
+    const TAG: u8;
+
+    fn read(view: &dyn View, shard: ShardId) -> Result<Option<Self>, Error> {
+        read(view, &shard_key(Self::TAG, shard))
+    }
+
+    fn write(&self, shard: ShardId, batch: &mut Batch) {
+        batch.put(Space::Meta, shard_key(Self::TAG, shard), self.to_record());
+    }
+
+    fn erase(shard: ShardId, batch: &mut Batch) {
+        batch.delete(Space::Meta, shard_key(Self::TAG, shard));
+    }
+}
+
+impl Record for Descriptor {}
+impl Record for Progress {}
+impl Record for Tombstone {}
+
+impl ShardRecord for Descriptor {
+    const TAG: u8 = b'r';
+}
+
+impl ShardRecord for Progress {
+    const TAG: u8 = b'p';
+}
+
+impl ShardRecord for Tombstone {
+    const TAG: u8 = b't';
+}
+
+fn shard_key(tag: u8, shard: ShardId) -> Vec<u8> {
+    [&[tag][..], &shard.0.to_be_bytes()].concat()
+}
+
+pub(super) fn read<R: Record>(view: &dyn View, key: &[u8]) -> Result<Option<R>, Error> {
+    Ok(view.get(Space::Meta, key)?.map(|bytes| R::from_record(&bytes)).transpose()?)
+}
+
+pub(super) fn log_key(shard: ShardId, index: u64) -> Vec<u8> {
+    [&shard.0.to_be_bytes()[..], &index.to_be_bytes()].concat()
+}
+
+pub(super) fn write_entry(shard: ShardId, entry: &Entry, batch: &mut Batch) {
+    let mut value = Vec::with_capacity(14 + entry.context.len() + entry.data.len());
+    value.put_u8(LOG_VERSION);
+    value.put_u8((entry.entry_type == EntryType::EntryConfChangeV2).into());
+    value.put_u64(entry.term);
+    value.put_u32(entry.context.len() as u32);
+    value.put_slice(&entry.context);
+    value.put_slice(&entry.data);
+    batch.put(Space::Log, log_key(shard, entry.index), value.into());
+}
+
+/// The whole log, which compaction keeps small.
+pub(super) fn read_log(view: &dyn View, shard: ShardId, first: u64) -> Result<Vec<Entry>, Error> {
+    let pairs =
+        view.scan(Space::Log, &log_key(shard, first), &log_key(shard, u64::MAX), usize::MAX)?;
+    let entries = pairs.into_iter().zip(first..).map(|((key, value), index)| {
+        let entry = (key == log_key(shard, index)).then(|| read_entry(index, value)).flatten();
+        entry.ok_or_else(|| codec::Error::new(format!("entry {index} of shard {shard}")))
+    });
+    Ok(entries.collect::<Result<_, _>>()?)
+}
+
+fn read_entry(index: u64, mut value: Bytes) -> Option<Entry> {
+    let entry_type = match (value.try_get_u8().ok()?, value.try_get_u8().ok()?) {
+        (LOG_VERSION, 0) => EntryType::EntryNormal,
+        (LOG_VERSION, 1) => EntryType::EntryConfChangeV2,
+        _ => return None,
+    };
+    let term = value.try_get_u64().ok()?;
+    let context_bytes = value.try_get_u32().ok()? as usize;
+    let context = (context_bytes <= value.len()).then(|| value.split_to(context_bytes))?;
+    Some(Entry { entry_type, term, index, context, data: value, ..Entry::default() })
+}

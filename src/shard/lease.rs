@@ -1,0 +1,206 @@
+//! A node's right to serve one shard in one term, and its only way to that shard's data.
+
+use std::{
+    future::Future,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
+    },
+};
+
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    driver::Command,
+    layout::Slot,
+    state::{State, Writes},
+};
+use crate::{
+    actor::{Failure, Fence, Reason},
+    env::{Moment, SharedEnv},
+    ids::{NodeName, ShardId, Term},
+    remote::Gate,
+    storage::Store,
+};
+
+/// What one shard may have proposed and not yet committed. It bounds the driver's inbox too.
+const UNCOMMITTED_BYTES_MAX: usize = 8 * 1024 * 1024;
+
+/// A proposal must fit in one message to a replica, with room to spare.
+const PROPOSAL_BYTES_MAX: usize = 8 * 1024 * 1024;
+
+/// Counted for each proposal beside its bytes, so that empty ones are bounded too.
+pub(super) const PROPOSAL_OVERHEAD: usize = 128;
+
+/// A lease only moves forward: opening, serving, handing over, ended.
+#[derive(Clone)]
+pub(crate) struct Lease(Arc<Inner>);
+
+struct Inner {
+    shard: ShardId,
+    term: Term,
+    slot: Slot,
+    first_replicas: Vec<NodeName>,
+    /// A [`Moment`], or 0 once anyone has seen the lease over, so that it cannot come back.
+    until: AtomicU64,
+    serving: AtomicBool,
+    uncommitted: AtomicUsize,
+    ended: CancellationToken,
+    context: LeaseContext,
+}
+
+/// What all of a node's leases share.
+#[derive(Clone)]
+pub(super) struct LeaseContext {
+    pub(super) env: SharedEnv,
+    pub(super) store: Arc<dyn Store>,
+    pub(super) driver: mpsc::UnboundedSender<Command>,
+}
+
+/// Tells a proposer what became of its writes.
+pub(super) type Outcome = oneshot::Sender<Result<(), Failure>>;
+
+impl Lease {
+    pub(super) fn new(
+        context: LeaseContext,
+        shard: ShardId,
+        term: Term,
+        slot: Slot,
+        first_replicas: Vec<NodeName>,
+        until: Moment,
+    ) -> Self {
+        Self(Arc::new(Inner {
+            shard,
+            term,
+            slot,
+            first_replicas,
+            until: AtomicU64::new(until.0),
+            serving: AtomicBool::new(false),
+            uncommitted: AtomicUsize::new(0),
+            ended: CancellationToken::new(),
+            context,
+        }))
+    }
+
+    pub(crate) fn shard(&self) -> ShardId {
+        self.0.shard
+    }
+
+    pub(crate) fn term(&self) -> Term {
+        self.0.term
+    }
+
+    /// The other nodes that had a replica when the lease began.
+    pub(crate) fn first_replicas(&self) -> &[NodeName] {
+        &self.0.first_replicas
+    }
+
+    /// Whether, at this instant, no other node can hold the shard's lease.
+    pub(crate) fn is_held(&self) -> bool {
+        let now = self.0.context.env.now().0;
+        let lapse = |until| (now >= until).then_some(0);
+        self.0.until.fetch_update(SeqCst, SeqCst, lapse).is_err()
+    }
+
+    /// Whether the shard takes callers' messages.
+    pub(crate) fn is_serving(&self) -> bool {
+        self.0.serving.load(SeqCst) && self.is_held()
+    }
+
+    pub(crate) async fn ended(&self) {
+        self.0.ended.cancelled().await;
+    }
+
+    /// Runs `work` for as long as the lease lasts.
+    pub(crate) async fn during<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            () = self.ended() => None,
+            output = work => Some(output),
+        }
+    }
+
+    /// The shard's data as it is on disk. Await [`Lease::settled`] first to see every proposal.
+    pub(crate) fn state(&self) -> State {
+        State::new(self.0.context.store.view(), self.0.slot)
+    }
+
+    /// Appends `writes` to the shard's log, in the order of these calls. The future resolves when
+    /// they are on a majority's disks. Once one such future fails, all later ones do.
+    pub(crate) fn propose(
+        &self,
+        writes: Writes,
+    ) -> Result<impl Future<Output = Result<(), Failure>> + Send + use<>, Reason> {
+        let weight = writes.bytes() + PROPOSAL_OVERHEAD;
+        if weight > PROPOSAL_BYTES_MAX {
+            return Err(Reason::TooLarge);
+        }
+        let reserve = |used| (used < UNCOMMITTED_BYTES_MAX).then_some(used + weight);
+        self.0
+            .uncommitted
+            .fetch_update(SeqCst, SeqCst, reserve)
+            .map_err(|_| Reason::MailboxFull)?;
+        Ok(self.request(|lease, outcome| Command::Propose { lease, writes, outcome }))
+    }
+
+    /// Proposes `writes` and waits for them.
+    pub(crate) async fn commit(&self, writes: Writes) -> Result<(), Failure> {
+        self.propose(writes).map_err(Failure::NotDelivered)?.await
+    }
+
+    /// Resolves when all that was proposed before this call shows in [`Lease::state`].
+    pub(crate) fn settled(&self) -> impl Future<Output = Result<(), Failure>> + Send + use<> {
+        self.request(|lease, outcome| Command::Settle { lease, outcome })
+    }
+
+    fn request(
+        &self,
+        command: impl FnOnce(Self, Outcome) -> Command,
+    ) -> futures_util::future::Map<Answer, fn(Answered) -> Result<(), Failure>> {
+        let (outcome, answer) = oneshot::channel();
+        self.tell_driver(command(self.clone(), outcome));
+        futures_util::FutureExt::map(answer, |answer| {
+            answer.unwrap_or(Err(Failure::OutcomeUnknown(Reason::NoLeader)))
+        })
+    }
+
+    pub(super) fn tell_driver(&self, command: Command) {
+        // A stopped driver drops the command, which fails whoever waits for it.
+        let _ = self.0.context.driver.send(command);
+    }
+
+    pub(super) fn committed(&self, weight: usize) {
+        self.0.uncommitted.fetch_sub(weight, SeqCst);
+    }
+
+    /// False if the lease is already over.
+    pub(super) fn extend(&self, until: Moment) -> bool {
+        let renew = |old| (old != 0).then_some(until.0.max(old));
+        self.0.until.fetch_update(SeqCst, SeqCst, renew).is_ok()
+    }
+
+    pub(super) fn set_serving(&self, serving: bool) {
+        self.0.serving.store(serving, SeqCst);
+    }
+
+    pub(super) fn end(&self) {
+        self.0.until.store(0, SeqCst);
+        self.0.ended.cancel();
+    }
+}
+
+type Answer = oneshot::Receiver<Result<(), Failure>>;
+type Answered = Result<Result<(), Failure>, oneshot::error::RecvError>;
+
+impl Fence for Lease {
+    fn is_open(&self) -> bool {
+        self.is_held()
+    }
+}
+
+impl Gate for Lease {
+    fn admits(&self) -> bool {
+        self.is_serving()
+    }
+}

@@ -1,0 +1,242 @@
+//! Shards: one Raft group each, a lease for its leader, and moves as nodes come and go.
+//!
+//! Gossip says who is alive, the ring says where a shard should be, and Raft says where it is.
+//! The layers above are [`Tenant`]s: they are handed a [`Lease`] while this node leads a shard.
+
+mod control;
+mod directory;
+mod driver;
+mod effects;
+mod founding;
+mod layout;
+mod lease;
+mod members;
+mod moves;
+mod pacing;
+mod replica;
+mod roster;
+mod snapshot;
+mod state;
+mod sweep;
+mod tenure;
+mod timers;
+mod wire;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use dashmap::DashMap;
+use tokio::sync::{Mutex, mpsc, watch};
+
+pub(crate) use self::{
+    directory::Directory,
+    lease::Lease,
+    roster::Roster,
+    state::{Table, Writes, after},
+    tenure::Tenant,
+};
+use self::{
+    driver::{Command, Driver},
+    lease::LeaseContext,
+};
+use crate::{
+    codec,
+    env::SharedEnv,
+    ids::{ClusterId, ShardId},
+    membership::{Liveness, Membership},
+    storage::{self, Store},
+    transport::Transport,
+};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Config {
+    pub(crate) shards: u16,
+    pub(crate) replicas: usize,
+    pub(crate) bootstrap_expect: usize,
+    pub(crate) lease: Duration,
+    pub(crate) hand_over_timeout: Duration,
+    /// Bytes a second, for all the snapshots that a node sends.
+    pub(crate) snapshot_rate: u64,
+}
+
+/// Why the shards cannot go on. Each stops the node: restarting them could break a promise.
+#[derive(Debug, Clone, thiserror::Error)]
+pub(crate) enum Error {
+    #[error(transparent)]
+    Storage(#[from] storage::Error),
+    #[error("the data folder holds something that this release cannot read: {0}")]
+    Unreadable(#[from] codec::Error),
+    #[error("an invariant of the shards is broken: {0}")]
+    Broken(String),
+}
+
+impl Error {
+    fn panicked(error: tokio::task::JoinError) -> Self {
+        Self::Broken(error.to_string())
+    }
+}
+
+impl From<raft::Error> for Error {
+    fn from(error: raft::Error) -> Self {
+        Self::Broken(error.to_string())
+    }
+}
+
+/// Counts of this node's replicas.
+#[derive(Debug, Clone, Copy)]
+struct Health {
+    leads: usize,
+    /// Those that have not caught up since the node started.
+    behind: usize,
+}
+
+/// A node's handle to its shards.
+#[derive(Clone)]
+pub(crate) struct Shards(Arc<Shared>);
+
+struct Shared {
+    config: Config,
+    context: LeaseContext,
+    transport: Transport,
+    membership: Membership,
+    directory: Arc<Directory>,
+    /// Leases that have begun to serve.
+    leases: DashMap<ShardId, Lease>,
+    roster: watch::Sender<Option<Arc<Roster>>>,
+    health: watch::Sender<Option<Health>>,
+    /// Why this node has no cluster, until it has one.
+    obstacle: watch::Sender<String>,
+    leaving: AtomicBool,
+    amending: Mutex<()>,
+}
+
+/// The shards before they run; tenants are built on the handle in between.
+pub(crate) struct Runner {
+    shards: Shards,
+    commands: mpsc::UnboundedReceiver<Command>,
+}
+
+impl Shards {
+    /// The cluster that `store` belongs to, if any.
+    pub(crate) fn stored_cluster(store: &dyn Store) -> Result<Option<ClusterId>, Error> {
+        Ok(founding::stored_charter(store)?.map(|charter| charter.cluster))
+    }
+
+    pub(crate) fn new(
+        config: Config,
+        env: SharedEnv,
+        store: Arc<dyn Store>,
+        transport: Transport,
+        membership: Membership,
+    ) -> (Self, Runner) {
+        // Bounded by what is put in: leases bound their proposals, and tasks wait for theirs.
+        let (driver, commands) = mpsc::unbounded_channel();
+        let shards = Self(Arc::new(Shared {
+            config,
+            context: LeaseContext { env, store, driver },
+            transport,
+            membership,
+            directory: Arc::new(Directory::new()),
+            leases: DashMap::with_shard_amount(16),
+            roster: watch::Sender::default(),
+            health: watch::Sender::default(),
+            obstacle: watch::Sender::new("it is starting".into()),
+            leaving: AtomicBool::new(false),
+            amending: Mutex::new(()),
+        }));
+        (shards.clone(), Runner { shards, commands })
+    }
+
+    pub(crate) fn directory(&self) -> &Arc<Directory> {
+        &self.0.directory
+    }
+
+    pub(crate) fn roster(&self) -> Option<Arc<Roster>> {
+        self.0.roster.borrow().clone()
+    }
+
+    /// The shard's lease, if this node serves it now.
+    pub(crate) fn serving(&self, shard: ShardId) -> Option<Lease> {
+        self.0.leases.get(&shard).map(|lease| lease.clone()).filter(Lease::is_serving)
+    }
+
+    /// Why this node should get no traffic, if it should not.
+    pub(crate) fn unready(&self) -> Option<String> {
+        let me = self.0.transport.identity();
+        if self.0.leaving.load(Relaxed) {
+            return Some("it is stopping".into());
+        }
+        let Some(health) = *self.0.health.borrow() else {
+            return Some(format!("it has no cluster yet: {}", *self.0.obstacle.borrow()));
+        };
+        let is_member = |roster: &Arc<Roster>| {
+            roster.members.get(&me.name).is_some_and(|it| it.store == me.store)
+        };
+        let Some(roster) = self.roster().filter(is_member) else {
+            return Some("it has not been admitted; that takes a majority of the cluster".into());
+        };
+        let view = self.0.membership.view();
+        let is_live =
+            |node: &&_| view.members.get(*node).is_some_and(|it| it.liveness == Liveness::Live);
+        let (live, all) = (roster.members.keys().filter(is_live).count(), roster.members.len());
+        let unheard = roster.shards().filter(|&shard| self.0.directory.claim(shard).is_none());
+        match (health.behind, unheard.count()) {
+            _ if live <= all / 2 => Some(format!("it is in touch with {live} of {all} nodes")),
+            (0, 0) => None,
+            (0, unheard) => Some(format!("it knows no leader of {unheard} shards")),
+            (behind, _) => Some(format!("{behind} of its replicas are catching up")),
+        }
+    }
+
+    /// Hands over every lead, and seeks no more. Returns when that is done or out of time.
+    pub(crate) async fn leave(&self) {
+        self.0.leaving.store(true, Relaxed);
+        let mut health = self.0.health.subscribe();
+        // Only a report made from now on counts, unless there has never been one.
+        let handed_over = async {
+            while health.borrow().is_some() && health.changed().await.is_ok() {
+                if health.borrow().is_some_and(|health| health.leads == 0) {
+                    break;
+                }
+            }
+        };
+        let limit = self.0.config.hand_over_timeout * 2 + self.0.config.lease;
+        if tokio::time::timeout(limit, handed_over).await.is_err() {
+            tracing::warn!("some leads could not be handed over; their shards will fail over");
+        }
+    }
+}
+
+impl Runner {
+    /// Founds or joins a cluster, and runs this node's replicas until something breaks.
+    pub(crate) async fn run(self, tenants: Vec<Arc<dyn Tenant>>) -> Error {
+        let Self { shards, commands } = self;
+        let running = async {
+            let charter = founding::charter(&shards).await?;
+            let (config, count) = (&shards.0.config, charter.shard_count());
+            if (config.shards, config.lease) != (count, charter.lease) {
+                tracing::warn!(
+                    shards = count,
+                    lease = ?charter.lease,
+                    "cluster.shards and cluster.lease are fixed at founding; using the founders'"
+                );
+            }
+            shards.0.directory.set_shard_count(count);
+            shards.0.transport.set_cluster(charter.cluster);
+            shards.0.membership.set_cluster(charter.cluster);
+            shards.0.membership.remember(charter.members.values().map(|it| it.address).collect());
+            tokio::select! {
+                biased;
+                ended = Driver::run(shards.clone(), &charter, tenants.into(), commands) => ended,
+                ended = control::run(&shards) => ended,
+            }
+        };
+        let Err(error) = running.await;
+        error
+    }
+}

@@ -1,0 +1,394 @@
+//! What a replica does only while it leads: probes, the lease, proposals and moves.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use raft::{
+    ReadState,
+    eraftpb::{ConfChangeTransition, ConfChangeType, ConfChangeV2},
+};
+use tokio::sync::oneshot;
+
+use super::Replica;
+use crate::{
+    actor::{Failure, Reason},
+    codec::cbor::Record,
+    env::Moment,
+    ids::{NodeName, ReplicaId, ShardId, Term},
+    shard::{
+        directory::{Claim, ClaimedReplica},
+        effects::Effects,
+        layout::Descriptor,
+        lease::{Lease, LeaseContext, Outcome, PROPOSAL_OVERHEAD},
+        members::Target,
+        moves::{self, Change, Fitness, Step},
+        snapshot::Order,
+        state::Writes,
+        tenure::Tenure,
+    },
+};
+
+/// Proposals of one round share an entry until it is this large.
+const ENTRY_BYTES: usize = 128 * 1024;
+
+pub(super) struct Leading {
+    pub(super) term: Term,
+    elected: Moment,
+    stage: Stage,
+    followers: BTreeMap<ReplicaId, Follower>,
+    /// The commit index one probe ago. A replica that has this much keeps up.
+    pace: u64,
+    /// The entry being filled in this round.
+    entry: Vec<u8>,
+    /// By log index: who waits for a commit, with the weight of the proposal.
+    proposals: VecDeque<(u64, usize, Outcome)>,
+    /// By log index: who waits to read.
+    settling: VecDeque<(u64, Outcome)>,
+    lease: Option<Lease>,
+}
+
+enum Stage {
+    /// No entry of this term is committed, so raft-rs takes no probe.
+    Elected,
+    Probing,
+    Opening(oneshot::Sender<Option<NodeName>>),
+    Serving(oneshot::Sender<Option<NodeName>>),
+    HandingOver(Option<ReplicaId>),
+    Released,
+}
+
+#[derive(Default)]
+struct Follower {
+    heard: Option<Moment>,
+    /// While a snapshot is on its way: the log from here on must be kept.
+    streaming_from: Option<u64>,
+    next_snapshot: Moment,
+}
+
+/// What a leader must know of its node to take a step.
+pub(in crate::shard) struct Surroundings<'a> {
+    /// `None` while the roster is known to be stale.
+    pub(in crate::shard) target: Option<&'a Target>,
+    pub(in crate::shard) leaving: bool,
+    /// Whether the node has room for one more hand-over.
+    pub(in crate::shard) may_hand_over: bool,
+    /// How fit a node is, apart from its log.
+    pub(in crate::shard) fitness: &'a dyn Fn(ShardId, &NodeName) -> Fitness,
+}
+
+impl Leading {
+    pub(super) fn new(term: u64, now: Moment) -> Self {
+        Self {
+            term: Term(term),
+            elected: now,
+            stage: Stage::Elected,
+            followers: BTreeMap::new(),
+            pace: u64::MAX,
+            entry: Vec::new(),
+            proposals: VecDeque::new(),
+            settling: VecDeque::new(),
+            lease: None,
+        }
+    }
+
+    pub(super) fn heard(&mut self, from: ReplicaId, now: Moment) {
+        self.followers.entry(from).or_default().heard = Some(now);
+    }
+
+    pub(super) fn visible(&mut self, index: u64) {
+        while let Some((_, outcome)) = self.settling.pop_front_if(|(at, _)| *at <= index) {
+            let _ = outcome.send(Ok(()));
+        }
+    }
+
+    fn silence(&self, id: ReplicaId, now: Moment) -> std::time::Duration {
+        let heard = self.followers.get(&id).and_then(|follower| follower.heard);
+        heard.map_or(std::time::Duration::MAX, |heard| now.since(heard))
+    }
+}
+
+impl Drop for Leading {
+    fn drop(&mut self) {
+        // The lease ends before anyone learns that a proposal's outcome is unknown.
+        if let Some(lease) = &self.lease {
+            lease.end();
+        }
+    }
+}
+
+impl Replica {
+    /// The term fence: a process can pause after checking its lease, and wake when this replica
+    /// leads again, with other nodes' writes in between.
+    fn leading_under(&mut self, lease: &Lease) -> Option<&mut Leading> {
+        let fits = |l: &&mut Leading| l.term == lease.term() && !matches!(l.stage, Stage::Released);
+        self.leading.as_mut().filter(fits)
+    }
+
+    pub(in crate::shard) fn propose(&mut self, lease: &Lease, writes: &Writes, outcome: Outcome) {
+        let index = self.raft.raft.raft_log.last_index() + 1;
+        let Some(leading) = self.leading_under(lease) else {
+            let _ = outcome.send(Err(Failure::NotDelivered(Reason::Moved)));
+            return;
+        };
+        writes.append_to(&mut leading.entry);
+        leading.proposals.push_back((index, writes.bytes() + PROPOSAL_OVERHEAD, outcome));
+        if leading.entry.len() >= ENTRY_BYTES {
+            self.flush_proposals();
+        }
+    }
+
+    /// Must run before anything else is appended, since proposals have been told their index.
+    pub(super) fn flush_proposals(&mut self) {
+        if let Some(leading) = self.leading.as_mut().filter(|leading| !leading.entry.is_empty()) {
+            self.raft
+                .propose(Vec::new(), std::mem::take(&mut leading.entry))
+                .expect("a leader that is not transferring takes every proposal");
+        }
+    }
+
+    pub(in crate::shard) fn settle(&mut self, lease: &Lease, outcome: Outcome) {
+        self.flush_proposals();
+        let (index, visible) = (self.raft.raft.raft_log.last_index(), self.visible);
+        if let Some(leading) = self.leading_under(lease) {
+            leading.settling.push_back((index, outcome));
+            leading.visible(visible);
+        }
+    }
+
+    pub(in crate::shard) fn probe(&mut self, now: Moment, effects: &mut Effects) {
+        match self.leading.as_ref().map(|leading| &leading.stage) {
+            None => return,
+            Some(Stage::Elected) => self.raft.ping(),
+            // raft-rs forgets its probes when the term ends, so the send time identifies one.
+            Some(_) => {
+                self.raft.read_index([self.raft.raft.term, now.0].map(u64::to_be_bytes).concat())
+            }
+        }
+        effects.touched.insert(self.shard);
+    }
+
+    /// Follows up on a ready: answers proposers, and takes or renews the lease.
+    pub(super) fn lead_on(
+        &mut self,
+        confirmed: &[ReadState],
+        now: Moment,
+        leases: &LeaseContext,
+        effects: &mut Effects,
+    ) {
+        let Some(leading) = &mut self.leading else { return };
+        let applied = self.progress.applied;
+        while let Some((_, weight, outcome)) =
+            leading.proposals.pop_front_if(|(index, ..)| *index <= applied.index)
+        {
+            leading.lease.iter().for_each(|lease| lease.committed(weight));
+            let _ = outcome.send(Ok(()));
+        }
+        if matches!(leading.stage, Stage::Elected) && applied.term == leading.term.0 {
+            leading.stage = Stage::Probing;
+            return self.probe(now, effects);
+        }
+        let sent = confirmed.iter().filter_map(|read| {
+            let sent = read.request_ctx.strip_prefix(&leading.term.0.to_be_bytes())?;
+            Some(Moment(u64::from_be_bytes(sent.try_into().ok()?)))
+        });
+        let Some(until) = sent.max().and_then(|sent| self.timers.confirmed(sent, now)) else {
+            return;
+        };
+        match &leading.lease {
+            Some(lease) if lease.extend(until) => {}
+            Some(_) => self.step_down(now, effects),
+            None => {
+                let Descriptor { id, slot, members } = &self.descriptor;
+                let others = members.peers.iter().filter(|(other, _)| *other != id);
+                let others = others.map(|(_, peer)| peer.node.clone()).collect();
+                let lease =
+                    Lease::new(leases.clone(), self.shard, leading.term, *slot, others, until);
+                let (hand_over, handing_over) = oneshot::channel();
+                effects.tenures.push(Tenure { lease: lease.clone(), handing_over });
+                leading.stage = Stage::Opening(hand_over);
+                leading.lease = Some(lease);
+            }
+        }
+    }
+
+    /// The layers above have opened the shard.
+    pub(in crate::shard) fn opened(&mut self, lease: &Lease) {
+        if let Some(leading) = self.leading_under(lease) {
+            leading.stage = match std::mem::replace(&mut leading.stage, Stage::Probing) {
+                Stage::Opening(hand_over) => Stage::Serving(hand_over),
+                other => other,
+            };
+        }
+    }
+
+    /// The layers above have stopped. If `transfer`, the successor has all that they gave it.
+    pub(in crate::shard) fn release(
+        &mut self,
+        lease: &Lease,
+        transfer: bool,
+        now: Moment,
+        effects: &mut Effects,
+    ) {
+        self.flush_proposals();
+        let Some(leading) = self.leading_under(lease) else { return };
+        lease.end();
+        match std::mem::replace(&mut leading.stage, Stage::Released) {
+            Stage::HandingOver(Some(to)) => {
+                self.timers.released(now);
+                if transfer {
+                    self.raft.transfer_leader(to.0);
+                }
+                effects.touched.insert(self.shard);
+            }
+            _ => self.step_down(now, effects),
+        }
+    }
+
+    pub(in crate::shard) fn is_handing_over(&self) -> bool {
+        let stage = self.leading.as_ref().map(|leading| &leading.stage);
+        matches!(stage, Some(Stage::HandingOver(_) | Stage::Released))
+    }
+
+    /// Takes the next step towards the target. Runs once a probe.
+    pub(in crate::shard) fn steer(
+        &mut self,
+        around: &Surroundings<'_>,
+        now: Moment,
+        effects: &mut Effects,
+    ) {
+        self.flush_proposals();
+        for id in self.raft.store().snapshots_wanted.take() {
+            self.send_snapshot(id, now, effects);
+        }
+        let (me, members) = (self.id(), &self.descriptor.members);
+        let Some(leading) = &mut self.leading else { return };
+        leading.followers.retain(|id, _| members.peers.contains_key(id));
+        let pace = std::mem::replace(&mut leading.pace, self.raft.raft.raft_log.committed);
+        if !matches!(leading.stage, Stage::Serving(_)) || self.raft.raft.has_pending_conf() {
+            return;
+        }
+        let fitness = |id: ReplicaId| {
+            let keeps_up = self.raft.raft.prs().get(id.0).is_some_and(|it| it.matched >= pace);
+            if leading.silence(id, now) > self.timing.transfer() {
+                return Fitness::Silent;
+            }
+            let by_log = if keeps_up { Fitness::Fit } else { Fitness::Behind };
+            by_log.min((around.fitness)(self.shard, &members.peers[&id].node))
+        };
+        if around.leaving {
+            let successor = moves::successor(members, me, around.target, fitness);
+            let behind = |&id: &ReplicaId| id != me && fitness(id) == Fitness::Behind;
+            if successor.is_some() || !members.voters.iter().any(behind) {
+                self.begin_hand_over(successor);
+            }
+            return;
+        }
+        // Waiting a period after an election keeps a failing hand-over from being tried in a loop.
+        let is_settled = now.since(leading.elected) >= self.timing.0;
+        match moves::next_step(members, me, around.target, fitness) {
+            Some(Step::Change(change)) => {
+                self.change_members(change);
+                effects.touched.insert(self.shard);
+            }
+            Some(Step::HandLead(to)) if around.may_hand_over && is_settled => {
+                self.begin_hand_over(Some(to));
+            }
+            Some(Step::HandLead(_)) | None => {}
+        }
+    }
+
+    fn begin_hand_over(&mut self, to: Option<ReplicaId>) {
+        if let Some(leading) = &mut self.leading
+            && let Stage::Serving(hand_over) =
+                std::mem::replace(&mut leading.stage, Stage::HandingOver(to))
+        {
+            let _ = hand_over.send(to.map(|id| self.descriptor.members.peers[&id].node.clone()));
+        }
+    }
+
+    fn change_members(&mut self, change: Change) {
+        use ConfChangeType::{AddLearnerNode, AddNode, RemoveNode};
+        let members = &self.descriptor.members;
+        let single = |kind, id: u64| raft_proto::new_conf_change_single(id, kind);
+        let (mut proposal, mut context) = (ConfChangeV2::default(), Vec::new());
+        match change {
+            Change::AddLearner(peer) => {
+                proposal.changes.push(single(AddLearnerNode, members.last_id + 1));
+                context = peer.to_record().into();
+            }
+            Change::RemoveLearner(id) => proposal.changes.push(single(RemoveNode, id.0)),
+            Change::EnterJoint { voters } => {
+                proposal.transition = ConfChangeTransition::Explicit;
+                for id in voters.symmetric_difference(&members.voters) {
+                    let kind = if voters.contains(id) { AddNode } else { AddLearnerNode };
+                    proposal.changes.push(single(kind, id.0));
+                }
+            }
+            Change::LeaveJoint => {}
+        }
+        self.raft.propose_conf_change(context, proposal).expect("a serving leader takes changes");
+    }
+
+    /// Starts a snapshot to a replica that lacks the start of our log, or does not exist yet.
+    pub(in crate::shard) fn send_snapshot(
+        &mut self,
+        to: ReplicaId,
+        now: Moment,
+        effects: &mut Effects,
+    ) {
+        let leader = self.id();
+        let Some(leading) = &mut self.leading else { return };
+        let Some(peer) = self.descriptor.members.peers.get(&to).cloned() else { return };
+        let follower = leading.followers.entry(to).or_default();
+        if follower.streaming_from.is_none() && now >= follower.next_snapshot {
+            follower.streaming_from = Some(self.visible);
+            effects.snapshots.push(Order {
+                shard: self.shard,
+                term: leading.term,
+                leader,
+                to,
+                peer,
+            });
+        }
+    }
+
+    pub(in crate::shard) fn snapshot_ended(&mut self, order: &Order, now: Moment) {
+        if let Some(leading) = self.leading.as_mut().filter(|leading| leading.term == order.term)
+            && let Some(follower) = leading.followers.get_mut(&order.to)
+        {
+            follower.streaming_from = None;
+            // Requests that crossed the snapshot must not start another.
+            follower.next_snapshot = now + self.timing.transfer();
+        }
+    }
+
+    /// The last entry that may be compacted without leaving a live follower behind.
+    pub(super) fn oldest_needed(&self, now: Moment) -> Option<u64> {
+        let leading = self.leading.as_ref()?;
+        let needs = leading.followers.iter().filter_map(|(&id, follower)| {
+            let is_live = leading.silence(id, now) < self.timing.0 || now < follower.next_snapshot;
+            let matched = self.raft.raft.prs().get(id.0).filter(|_| is_live).map(|it| it.matched);
+            follower.streaming_from.or(matched)
+        });
+        needs.min()
+    }
+
+    /// What this replica can say of the shard, if it serves it.
+    pub(in crate::shard) fn claim(&self, now: Moment) -> Option<Claim> {
+        let leading = self.leading.as_ref().filter(|it| matches!(it.stage, Stage::Serving(_)))?;
+        let members = &self.descriptor.members;
+        let replicas = members.peers.iter().map(|(&id, peer)| ClaimedReplica {
+            id,
+            node: peer.node.clone(),
+            votes: members.voters.contains(&id) || members.outgoing.contains(&id),
+            answers: id == self.id() || leading.silence(id, now) < self.timing.0,
+        });
+        Some(Claim {
+            term: leading.term,
+            revision: 0,
+            leader: members.peers[&self.id()].node.clone(),
+            serving: true,
+            replicas: replicas.collect(),
+            last_id: members.last_id,
+        })
+    }
+}

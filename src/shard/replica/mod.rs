@@ -1,0 +1,242 @@
+//! One replica of one shard: a raft-rs node under the lease's rules. It does no I/O; what it wants
+//! written, sent or started goes into [`Effects`].
+
+mod leading;
+mod log;
+mod ready;
+
+use raft::{
+    RawNode, StateRole,
+    eraftpb::{Entry, Message, MessageType},
+};
+
+use self::{leading::Leading, log::Log};
+pub(super) use self::{leading::Surroundings, ready::Receipt};
+use super::{
+    Error,
+    effects::Effects,
+    layout::{self, Descriptor, Progress, ShardRecord, Slot, Tombstone},
+    members::Members,
+    timers::{Due, Timers, Timing},
+};
+use crate::{
+    codec,
+    env::Moment,
+    ids::{NodeName, ReplicaId, ShardId},
+    storage::View,
+};
+
+/// Keeps one catch-up message from delaying heartbeats on the same connection.
+const APPEND_BYTES_MAX: u64 = 256 * 1024;
+
+/// Unanswered appends to one replica: enough to fill a distant link with small ones.
+const APPENDS_IN_FLIGHT_MAX: usize = 64;
+
+/// Keeps one shard's backlog from holding up the others' round.
+const APPLY_BYTES_MAX: u64 = 1024 * 1024;
+
+pub(super) struct Replica {
+    shard: ShardId,
+    descriptor: Descriptor,
+    raft: RawNode<Log>,
+    timing: Timing,
+    timers: Timers,
+    /// As last handed to the store.
+    progress: Progress,
+    /// The last entry whose effect shows in the store's views.
+    visible: u64,
+    /// Receipts whose batch is not yet written, and whose messages so wait.
+    unsynced: usize,
+    leading: Option<Leading>,
+    /// A snapshot that raft-rs has accepted and is about to hand back.
+    staged: Option<(Slot, Members)>,
+    /// The leader's commit index when it was first heard; caught up means having reached it.
+    goal: Option<u64>,
+}
+
+impl Replica {
+    pub(super) fn load(
+        view: &dyn View,
+        shard: ShardId,
+        timing: Timing,
+        now: Moment,
+    ) -> Result<Option<Self>, Error> {
+        let Some(descriptor) = Descriptor::read(view, shard)? else { return Ok(None) };
+        let progress = Progress::read(view, shard)?
+            .ok_or_else(|| codec::Error::new(format!("shard {shard} lacks its progress")))?;
+        let entries = layout::read_log(view, shard, progress.compacted.index + 1)?;
+        Self::new(shard, descriptor, progress, entries, timing, now).map(Some)
+    }
+
+    /// A replica that exists only to take a snapshot. Nothing of it is stored until it has.
+    pub(super) fn blank(
+        shard: ShardId,
+        id: ReplicaId,
+        slot: Slot,
+        timing: Timing,
+        now: Moment,
+    ) -> Result<Self, Error> {
+        let descriptor = Descriptor { id, slot, members: Members::default() };
+        let replica = Self::new(shard, descriptor, Progress::default(), Vec::new(), timing, now)?;
+        Ok(Self { goal: Some(0), ..replica })
+    }
+
+    fn new(
+        shard: ShardId,
+        descriptor: Descriptor,
+        progress: Progress,
+        entries: Vec<Entry>,
+        timing: Timing,
+        now: Moment,
+    ) -> Result<Self, Error> {
+        let config = raft::Config {
+            id: descriptor.id.0,
+            applied: progress.applied.index,
+            pre_vote: true,
+            max_size_per_msg: APPEND_BYTES_MAX,
+            max_inflight_msgs: APPENDS_IN_FLIGHT_MAX,
+            max_committed_size_per_ready: APPLY_BYTES_MAX,
+            // Followers learn the commit index from the next append or probe.
+            skip_bcast_commit: shard != ShardId::CONTROL,
+            ..raft::Config::default()
+        };
+        let log = Log::new(shard, &descriptor.members, &progress, entries);
+        let raft = RawNode::new(&config, log, &slog::Logger::root(slog::Discard, slog::o!()))?;
+        Ok(Self {
+            shard,
+            descriptor,
+            raft,
+            timing,
+            timers: Timers::new(timing, now),
+            progress,
+            visible: progress.applied.index,
+            unsynced: 0,
+            leading: None,
+            staged: None,
+            goal: None,
+        })
+    }
+
+    pub(super) fn id(&self) -> ReplicaId {
+        self.descriptor.id
+    }
+
+    pub(super) fn slot(&self) -> Slot {
+        self.descriptor.slot
+    }
+
+    pub(super) fn is_leader(&self) -> bool {
+        self.leading.is_some()
+    }
+
+    pub(super) fn is_caught_up(&self) -> bool {
+        self.goal.is_some_and(|goal| self.visible >= goal)
+    }
+
+    /// Takes a message from another replica, on the node `sender`.
+    pub(super) fn receive(
+        &mut self,
+        message: Message,
+        sender: &NodeName,
+        now: Moment,
+        effects: &mut Effects,
+    ) {
+        use MessageType::*;
+        let from = ReplicaId(message.from);
+        let is_current = message.term >= self.raft.raft.term;
+        match message.msg_type {
+            MsgRequestVote | MsgRequestPreVote => {
+                let is_transfer = message.context == raft::CAMPAIGN_TRANSFER;
+                if !is_transfer && !self.timers.may_vote(now) {
+                    return;
+                }
+            }
+            MsgAppend | MsgHeartbeat | MsgSnapshot if is_current => {
+                self.timers.acknowledged_leader(now);
+                if message.msg_type == MsgHeartbeat {
+                    self.goal.get_or_insert(message.index);
+                }
+            }
+            MsgAppendResponse | MsgHeartbeatResponse => {
+                if let Some(leading) = &mut self.leading {
+                    leading.heard(from, now);
+                }
+            }
+            // raft-rs cannot campaign between accepting a snapshot and applying it.
+            MsgTimeoutNow if self.raft.raft.raft_log.applied < self.progress.compacted.index => {
+                return;
+            }
+            MsgAppend | MsgHeartbeat | MsgSnapshot | MsgTimeoutNow => {}
+            MsgRequestVoteResponse | MsgRequestPreVoteResponse => {}
+            // Above all no forwarded proposal: an entry's term is always its proposer's.
+            _ => return,
+        }
+        // A replica that lags may not yet know the leader that it must answer.
+        effects.senders.insert((self.shard, from), sender.clone());
+        // The only error is an answer from a replica that has been removed.
+        self.drive(now, effects, |raft| drop(raft.step(message)));
+    }
+
+    /// Acts on the time. `rank` is `None` while this node should not seek the lead.
+    pub(super) fn tick(&mut self, now: Moment, rank: Option<u32>, effects: &mut Effects) {
+        match self.timers.poll(now, rank.unwrap_or_default()) {
+            Some(Due::Campaign) => {
+                // raft-rs insists that a new leader's log is on disk.
+                if rank.is_some() && self.unsynced == 0 && self.raft.raft.promotable() {
+                    self.drive(now, effects, |raft| drop(raft.campaign()));
+                }
+            }
+            Some(Due::StepDown) => {
+                tracing::debug!(shard = %self.shard, "no quorum confirmed the lease; stepping down");
+                self.step_down(now, effects);
+            }
+            Some(Due::Reclaim) => {
+                self.step_down(now, effects);
+                let (to, term) = (self.id().0, self.raft.raft.term);
+                let msg_type = MessageType::MsgTimeoutNow;
+                let message = Message { msg_type, to, from: to, term, ..Message::default() };
+                self.drive(now, effects, |raft| drop(raft.step(message)));
+            }
+            None => {}
+        }
+    }
+
+    pub(super) fn step_down(&mut self, now: Moment, effects: &mut Effects) {
+        self.drive(now, effects, |raft| {
+            let term = raft.raft.term;
+            raft.raft.become_follower(term, raft::INVALID_ID);
+        });
+    }
+
+    /// Every call that can change the role or the vote goes through here, so the lease and the
+    /// timers never lag behind raft-rs.
+    fn drive(&mut self, now: Moment, effects: &mut Effects, call: impl FnOnce(&mut RawNode<Log>)) {
+        let ballot = (self.raft.raft.term, self.raft.raft.vote);
+        call(&mut self.raft);
+        let (term, vote) = (self.raft.raft.term, self.raft.raft.vote);
+        if vote != raft::INVALID_ID && (term, vote) != ballot {
+            self.timers.voted(now);
+        }
+        let leads = self.raft.raft.state == StateRole::Leader;
+        if self.leading.take_if(|leading| !leads || leading.term.0 != term).is_some() {
+            self.timers.deposed();
+        }
+        if leads && self.leading.is_none() {
+            self.timers.elected(now);
+            self.leading = Some(Leading::new(term, now));
+            self.goal.get_or_insert(self.raft.raft.raft_log.last_index());
+        }
+        effects.touched.insert(self.shard);
+    }
+
+    /// Deletes the replica for good.
+    pub(super) fn destroy(mut self, effects: &mut Effects) {
+        let round = &mut effects.round;
+        self.raft.mut_store().reset(Default::default(), &mut round.batch);
+        Descriptor::erase(self.shard, &mut round.batch);
+        Progress::erase(self.shard, &mut round.batch);
+        Tombstone(self.id()).write(self.shard, &mut round.batch);
+        round.batch.require_sync();
+        round.freed.push(self.slot());
+    }
+}

@@ -1,0 +1,202 @@
+//! Turns what raft-rs has ready into writes and messages, in the order that keeps Raft safe.
+
+use protobuf::Message as _;
+use raft::eraftpb::{ConfChangeV2, Entry, EntryType, Message, MessageType, Snapshot};
+
+use super::Replica;
+use crate::{
+    codec::{self, cbor::Record},
+    env::Moment,
+    ids::{NodeName, ReplicaId, ShardId},
+    shard::{
+        Error,
+        effects::Effects,
+        layout::{Position, ShardRecord, Slot},
+        lease::LeaseContext,
+        members::Peer,
+        snapshot::Head,
+        state,
+    },
+};
+
+/// A log is halved when it passes this. A replica that is further behind gets a snapshot.
+const LOG_BYTES: usize = 512 * 1024;
+
+/// Up to here a leader keeps what a replica that answers still needs, so that one which has just
+/// received a snapshot does not need another.
+const HELD_LOG_BYTES: usize = 16 * 1024 * 1024;
+
+/// What a replica does once a batch is written.
+pub(in crate::shard) struct Receipt {
+    pub(in crate::shard) shard: ShardId,
+    pub(in crate::shard) replica: ReplicaId,
+    applied: u64,
+    /// The number of a ready that had to wait for the disk, and the answers that wait with it.
+    persisted: Option<(u64, Vec<Message>)>,
+}
+
+impl Replica {
+    pub(in crate::shard) fn collect(
+        &mut self,
+        now: Moment,
+        leases: &LeaseContext,
+        effects: &mut Effects,
+    ) -> Result<(), Error> {
+        self.flush_proposals();
+        if !self.raft.has_ready() {
+            return Ok(());
+        }
+        let before = self.progress;
+        let mut ready = self.raft.ready();
+        // A leader replicates while it syncs.
+        self.send(ready.take_messages(), effects);
+        if !ready.snapshot().is_empty() {
+            self.switch_to(ready.snapshot(), effects);
+        }
+        if let Some(hard) = ready.hs() {
+            (self.progress.term, self.progress.vote) = (hard.term, hard.vote);
+            self.progress.commit = hard.commit;
+        }
+        self.raft.mut_store().append(ready.take_entries(), &mut effects.round.batch);
+        if ready.must_sync() {
+            effects.round.batch.require_sync();
+        }
+
+        let (number, must_wait) = (ready.number(), ready.must_sync() || self.unsynced > 0);
+        // A probe's answer promises only to withhold votes, which start-up does too. So it need
+        // not wait, and a slow sync costs no lease.
+        let (prompt, held) = ready.take_persisted_messages().into_iter().partition(|message| {
+            !must_wait || message.msg_type == MessageType::MsgHeartbeatResponse
+        });
+        self.send(prompt, effects);
+        let (committed, confirmed) = (ready.take_committed_entries(), ready.take_read_states());
+        self.raft.advance_append_async(ready);
+        if must_wait {
+            self.unsynced += 1;
+        } else {
+            self.raft.on_persist_ready(number);
+        }
+
+        for entry in &committed {
+            self.apply(entry, effects)?;
+        }
+        self.report_applied();
+        self.compact(now, effects);
+        if self.progress != before {
+            self.progress.write(self.shard, &mut effects.round.batch);
+        }
+        if must_wait || self.progress.applied != before.applied {
+            effects.round.receipts.push(Receipt {
+                shard: self.shard,
+                replica: self.id(),
+                applied: self.progress.applied.index,
+                persisted: must_wait.then_some((number, held)),
+            });
+        }
+        self.lead_on(&confirmed, now, leases, effects);
+        if self.raft.has_ready() {
+            effects.touched.insert(self.shard);
+        }
+        Ok(())
+    }
+
+    /// Returns whether more of the shard's data has become visible.
+    pub(in crate::shard) fn written(&mut self, receipt: Receipt, effects: &mut Effects) -> bool {
+        if let Some((number, messages)) = receipt.persisted {
+            self.unsynced -= 1;
+            self.raft.on_persist_ready(number);
+            self.report_applied();
+            self.send(messages, effects);
+            effects.touched.insert(self.shard);
+        }
+        let advanced = receipt.applied > self.visible;
+        self.visible = receipt.applied;
+        if let Some(leading) = &mut self.leading {
+            leading.visible(self.visible);
+        }
+        advanced
+    }
+
+    /// Offers raft-rs a snapshot whose data is in `slot`. Returns whether it took it.
+    pub(in crate::shard) fn install(
+        &mut self,
+        head: Head,
+        slot: Slot,
+        sender: &NodeName,
+        now: Moment,
+        effects: &mut Effects,
+    ) -> bool {
+        debug_assert!(self.staged.is_none(), "the driver collects after every install");
+        let mut message = Message {
+            msg_type: MessageType::MsgSnapshot,
+            to: self.id().0,
+            from: head.leader.0,
+            term: head.term.0,
+            ..Message::default()
+        };
+        let metadata = message.mut_snapshot().mut_metadata();
+        (metadata.index, metadata.term) = (head.position.index, head.position.term);
+        metadata.set_conf_state(head.members.to_conf_state());
+        self.receive(message, sender, now, effects);
+        self.staged = self.raft.snap().map(|_| (slot, head.members));
+        self.staged.is_some()
+    }
+
+    fn switch_to(&mut self, snapshot: &Snapshot, effects: &mut Effects) {
+        let (slot, members) = self.staged.take().expect("snapshots come only through `install`");
+        let metadata = snapshot.get_metadata();
+        let position = Position { index: metadata.index, term: metadata.term };
+        self.raft.mut_store().reset(position, &mut effects.round.batch);
+        (self.progress.applied, self.progress.compacted) = (position, position);
+        effects.round.freed.push(std::mem::replace(&mut self.descriptor.slot, slot));
+        self.descriptor.members = members;
+        self.descriptor.write(self.shard, &mut effects.round.batch);
+    }
+
+    fn apply(&mut self, entry: &Entry, effects: &mut Effects) -> Result<(), Error> {
+        if entry.entry_type == EntryType::EntryNormal {
+            state::apply(&entry.data, self.descriptor.slot, &mut effects.round.batch)?;
+        } else {
+            let change = ConfChangeV2::parse_from_bytes(&entry.data).map_err(codec::Error::new)?;
+            let added = (!entry.context.is_empty()).then(|| Peer::from_record(&entry.context));
+            let state = self.raft.apply_conf_change(&change)?;
+            self.descriptor.members.update(&state, added.transpose()?);
+            self.descriptor.write(self.shard, &mut effects.round.batch);
+        }
+        self.progress.applied = Position { index: entry.index, term: entry.term };
+        Ok(())
+    }
+
+    /// raft-rs counts a snapshot as applied only once it is on disk.
+    fn report_applied(&mut self) {
+        let (applied, log) = (self.progress.applied.index, &self.raft.raft.raft_log);
+        if log.applied < applied && applied <= log.persisted {
+            self.raft.advance_apply_to(applied);
+        }
+    }
+
+    fn compact(&mut self, now: Moment, effects: &mut Effects) {
+        let bytes = self.raft.store().bytes();
+        if bytes > LOG_BYTES {
+            let needed = if bytes < HELD_LOG_BYTES { self.oldest_needed(now) } else { None };
+            let index = needed.unwrap_or(u64::MAX).min(self.visible);
+            let log = self.raft.mut_store();
+            log.compact(index, LOG_BYTES / 2, &mut effects.round.batch);
+            self.progress.compacted = log.compacted();
+        }
+    }
+
+    fn send(&self, messages: Vec<Message>, effects: &mut Effects) {
+        for mut message in messages {
+            if message.msg_type == MessageType::MsgHeartbeat {
+                // raft-rs leaves this field unused, and sends only what the receiver has matched.
+                message.index = self.raft.raft.raft_log.committed;
+            }
+            let to = ReplicaId(message.to);
+            let member = self.descriptor.members.peers.get(&to).map(|peer| &peer.node);
+            if let Some(node) = member.or(effects.senders.get(&(self.shard, to))).cloned() {
+                effects.outgoing.entry(node).or_default().push_message(self.shard, &message);
+            }
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! The control shard's data: who belongs to the cluster, and where each shard should be.
+
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Error,
+    members::{Peer, Target},
+    state::{State, Table, Writes},
+};
+use crate::{
+    codec::cbor::Record,
+    ids::{ClusterId, NodeName, ShardId, StoreId},
+    membership,
+    placement::{self, Site},
+};
+
+/// Every member holds a replica of the control shard, so every member has the roster.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Roster {
+    pub(super) cluster: ClusterId,
+    /// Rises with every change.
+    pub(super) version: u64,
+    /// Fixed at founding: replicas that disagreed on it could hold two leases at once.
+    pub(crate) lease: Duration,
+    pub(crate) replicas: usize,
+    pub(crate) members: BTreeMap<NodeName, Member>,
+    /// Leaders chosen by the architect, in place of the ring's.
+    pub(crate) pins: BTreeMap<ShardId, NodeName>,
+    /// For each shard its nodes, the preferred leader first. It follows [`Roster::ideal`] a few
+    /// shards at a time.
+    pub(crate) assignment: Vec<Vec<NodeName>>,
+    /// The nodes that vote in the control shard.
+    pub(super) control: Vec<NodeName>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Member {
+    pub(crate) store: StoreId,
+    pub(crate) address: SocketAddr,
+    pub(crate) zone: Option<String>,
+    pub(crate) region: Option<String>,
+}
+
+impl From<&membership::Member> for Member {
+    fn from(seen: &membership::Member) -> Self {
+        let (zone, region) = (seen.zone.clone(), seen.region.clone());
+        Self { store: seen.store, address: seen.address, zone, region }
+    }
+}
+
+impl Record for Roster {}
+
+impl Roster {
+    pub(super) fn founding(
+        cluster: ClusterId,
+        members: BTreeMap<NodeName, Member>,
+        config: &super::Config,
+    ) -> Self {
+        let mut roster = Self {
+            cluster,
+            version: 1,
+            lease: config.lease,
+            replicas: config.replicas,
+            members,
+            pins: BTreeMap::new(),
+            assignment: vec![Vec::new(); config.shards.into()],
+            control: Vec::new(),
+        };
+        (roster.assignment, roster.control) = (roster.ideal(), roster.ideal_control());
+        roster
+    }
+
+    pub(super) fn read(state: &State) -> Result<Option<Self>, Error> {
+        let record = state.get(Table::Roster, &[])?;
+        Ok(record.map(|bytes| Self::from_record(&bytes)).transpose()?)
+    }
+
+    pub(super) fn to_writes(&self) -> Writes {
+        let mut writes = Writes::default();
+        writes.put(Table::Roster, &[], self.to_record());
+        writes
+    }
+
+    pub(crate) fn shard_count(&self) -> u16 {
+        self.assignment.len() as u16
+    }
+
+    pub(crate) fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
+        (0..self.shard_count()).map(ShardId)
+    }
+
+    pub(super) fn shards_and_control(&self) -> impl Iterator<Item = ShardId> + use<> {
+        self.shards().chain([ShardId::CONTROL])
+    }
+
+    /// Where the ring and the pins put each shard.
+    pub(crate) fn ideal(&self) -> Vec<Vec<NodeName>> {
+        placement::place(&self.sites(), self.shard_count(), self.replicas, &self.pins)
+    }
+
+    /// Three voters even where shards have fewer replicas, so that one loss never freezes the roster.
+    pub(super) fn ideal_control(&self) -> Vec<NodeName> {
+        placement::place_control(&self.sites(), self.replicas.max(3))
+    }
+
+    fn sites(&self) -> Vec<Site> {
+        let site = |(name, member): (&NodeName, &Member)| Site {
+            name: name.clone(),
+            zone: member.zone.clone(),
+            region: member.region.clone(),
+        };
+        self.members.iter().map(site).collect()
+    }
+
+    /// `None` while the shard is still assigned to a retired node.
+    pub(super) fn target(&self, shard: ShardId) -> Option<Target> {
+        let peer = |node: &NodeName| {
+            Some(Peer { node: node.clone(), store: self.members.get(node)?.store })
+        };
+        if shard == ShardId::CONTROL {
+            let others = self.members.keys().filter(|node| !self.control.contains(node));
+            let voters = self.control.iter().map(peer).collect::<Option<_>>()?;
+            return Some(Target { voters, learners: others.filter_map(peer).collect() });
+        }
+        let voters = self.assignment[shard.index()].iter().map(peer).collect::<Option<_>>()?;
+        Some(Target { voters, learners: Vec::new() })
+    }
+
+    /// Makes `node` the shard's preferred leader, or with `None` leaves that to the ring.
+    pub(crate) fn pin(&mut self, shard: ShardId, node: Option<NodeName>) {
+        self.pins.remove(&shard);
+        self.pins.extend(node.map(|node| (shard, node)));
+    }
+
+    /// Takes `node` out of the cluster, so that its replicas are placed elsewhere.
+    pub(crate) fn retire(&mut self, node: &NodeName) {
+        self.members.remove(node);
+        self.pins.retain(|_, pinned| pinned != node);
+    }
+}

@@ -1,0 +1,203 @@
+//! Snapshots, streamed beside Raft in bounded memory.
+//!
+//! The sender reads a replica's data and its position from one view of the store. The receiver
+//! writes the parts into a fresh slot, and only then offers Raft the position.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::{
+    sync::{Semaphore, oneshot},
+    time::{Instant, sleep},
+};
+
+use super::{
+    Error,
+    driver::Command,
+    layout::{Descriptor, Position, Progress, ShardRecord, Slot},
+    lease::LeaseContext,
+    members::{Members, Peer},
+    state::after,
+    sweep,
+};
+use crate::{
+    ids::{NodeName, ReplicaId, ShardId, StoreId, Term},
+    storage::{Batch, Space},
+    transport::{Lane, Request, Transport},
+};
+
+/// Small enough that reading or writing one part does not delay a probe.
+const PART_BYTES: usize = 256 * 1024;
+
+/// Snapshots that one node sends at a time. They share the configured rate.
+const STREAMS_MAX: usize = 2;
+
+/// Allows for a sync that stalls for seconds. A stream silent for twice as long is dropped.
+const PART_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A leader's wish to send a snapshot.
+pub(super) struct Order {
+    pub(super) shard: ShardId,
+    pub(super) term: Term,
+    pub(super) leader: ReplicaId,
+    pub(super) to: ReplicaId,
+    pub(super) peer: Peer,
+}
+
+/// What Raft must know of a snapshot.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Head {
+    pub(super) leader: ReplicaId,
+    pub(super) term: Term,
+    pub(super) position: Position,
+    pub(super) members: Members,
+}
+
+/// A whole snapshot, on this node's disk.
+pub(super) struct Received {
+    pub(super) shard: ShardId,
+    pub(super) to: ReplicaId,
+    pub(super) sender: NodeName,
+    pub(super) head: Head,
+    pub(super) slot: Slot,
+    pub(super) done: oneshot::Sender<()>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Part {
+    shard: ShardId,
+    to: ReplicaId,
+    store: StoreId,
+    stream: u64,
+    number: u64,
+    pairs: Vec<(Bytes, Bytes)>,
+    /// Comes with the last part.
+    head: Option<Head>,
+}
+
+impl Request for Part {
+    const NAME: &'static str = "shard.snapshot";
+    const LANE: Lane = Lane::Bulk;
+    /// Whether the part was taken.
+    type Reply = bool;
+}
+
+struct Incoming {
+    stream: u64,
+    next: u64,
+    slot: Slot,
+    touched: Instant,
+}
+
+pub(super) struct Snapshots {
+    context: LeaseContext,
+    transport: Transport,
+    bytes_per_second: u64,
+    streams: Semaphore,
+    incoming: Mutex<BTreeMap<ShardId, Incoming>>,
+}
+
+impl Snapshots {
+    pub(super) fn serve(context: LeaseContext, transport: Transport, rate: u64) -> Arc<Self> {
+        let this = Arc::new(Self {
+            context,
+            transport,
+            bytes_per_second: rate,
+            streams: Semaphore::new(STREAMS_MAX),
+            incoming: Mutex::default(),
+        });
+        let receiver = this.clone();
+        this.transport.handle::<Part, _>(move |peer, part| {
+            let this = receiver.clone();
+            async move { this.receive(peer.name, part).await.is_some() }
+        });
+        this
+    }
+
+    /// A refusal or a lost connection ends the stream quietly: the leader will order another.
+    pub(super) async fn send(&self, order: &Order) -> Result<(), Error> {
+        let _turn = self.streams.acquire().await;
+        let view = self.context.store.view();
+        let (Some(Descriptor { id, slot, members }), Some(progress)) =
+            (Descriptor::read(&*view, order.shard)?, Progress::read(&*view, order.shard)?)
+        else {
+            return Ok(());
+        };
+        if id != order.leader || !members.peers.contains_key(&order.to) {
+            return Ok(());
+        }
+        let mut head =
+            Some(Head { leader: id, term: order.term, position: progress.applied, members });
+        let (stream, mut from) = (self.context.env.random(), slot.key(&[]));
+        for number in 0.. {
+            let pairs = view.scan(Space::State, &from, &slot.end(), PART_BYTES)?;
+            let bytes: usize = pairs.iter().map(|(key, value)| key.len() + value.len()).sum();
+            let is_last = pairs.last().map(|(key, _)| from = after(key)).is_none();
+            let part = Part {
+                shard: order.shard,
+                to: order.to,
+                store: order.peer.store,
+                stream,
+                number,
+                pairs: pairs.into_iter().map(|(k, v)| (k.slice(Slot::BYTES..), v)).collect(),
+                head: head.take_if(|_| is_last),
+            };
+            let taken = self.transport.call(&order.peer.node, &part, PART_TIMEOUT).await;
+            if is_last || !matches!(taken, Ok(true)) {
+                break;
+            }
+            let share = (bytes * STREAMS_MAX) as f64 / self.bytes_per_second as f64;
+            sleep(Duration::from_secs_f64(share)).await;
+        }
+        Ok(())
+    }
+
+    async fn receive(&self, sender: NodeName, part: Part) -> Option<()> {
+        let slot = self.slot_for(&part)?;
+        let mut batch = Batch::default();
+        for (key, value) in part.pairs {
+            batch.put(Space::State, slot.key(&key), value);
+        }
+        // The sync that switches the replica to this slot covers these writes too.
+        self.context.store.write(batch).await.ok()?;
+        let Some(head) = part.head else { return Some(()) };
+        {
+            let mut incoming = self.incoming.lock();
+            incoming.get(&part.shard).filter(|stream| stream.slot == slot)?;
+            incoming.remove(&part.shard);
+        }
+        let (done, installed) = oneshot::channel();
+        let received = Received { shard: part.shard, to: part.to, sender, head, slot, done };
+        self.context.driver.send(Command::Install(Box::new(received))).ok()?;
+        installed.await.ok()
+    }
+
+    fn slot_for(&self, part: &Part) -> Option<Slot> {
+        if part.store != self.context.store.id() {
+            return None;
+        }
+        let mut incoming = self.incoming.lock();
+        if part.number == 0 {
+            let slot = Slot::fresh(&*self.context.env);
+            let fresh = Incoming { stream: part.stream, next: 0, slot, touched: Instant::now() };
+            if let Some(abandoned) = incoming.insert(part.shard, fresh) {
+                sweep::spawn(&self.context.store, abandoned.slot);
+            }
+        }
+        let stream = incoming.get_mut(&part.shard)?;
+        ((stream.stream, stream.next) == (part.stream, part.number)).then(|| {
+            (stream.next, stream.touched) = (stream.next + 1, Instant::now());
+            stream.slot
+        })
+    }
+
+    /// Frees the space of streams whose sender has gone.
+    pub(super) fn drop_abandoned(&self) {
+        let is_abandoned = |_: &_, it: &mut Incoming| it.touched.elapsed() > PART_TIMEOUT * 2;
+        for (_, abandoned) in self.incoming.lock().extract_if(.., is_abandoned) {
+            sweep::spawn(&self.context.store, abandoned.slot);
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! A shard's data: an ordered map of bytes, changed only by log entries of puts and deletes.
+//! Replicas run no other code to apply an entry, so they cannot come to differ.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::layout::Slot;
+use crate::{
+    codec,
+    storage::{self, Batch, Space, View},
+};
+
+/// The first byte of an entry. A CBOR sequence of `[key, value or null]` follows.
+const ENTRY_VERSION: u8 = 1;
+
+/// The first byte of a key says whose it is. Stored: never reuse or change a number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Table {
+    Roster = 1,
+    HandedOver = 2,
+}
+
+impl Table {
+    fn key(self, key: &[u8]) -> Vec<u8> {
+        [&[self as u8], key].concat()
+    }
+}
+
+/// Puts and deletes that commit together.
+#[derive(Debug, Default)]
+pub(crate) struct Writes(Vec<u8>);
+
+impl Writes {
+    pub(crate) fn put(&mut self, table: Table, key: &[u8], value: Bytes) {
+        self.push(table, key, Some(value));
+    }
+
+    pub(crate) fn delete(&mut self, table: Table, key: &[u8]) {
+        self.push(table, key, None);
+    }
+
+    fn push(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
+        // Found here, it fails one caller; found in the log, it would stop every replica.
+        assert!(key.len() < storage::KEY_BYTES_MAX / 2, "callers bound the keys that they write");
+        ciborium::into_writer(&(Bytes::from(table.key(key)), value), &mut self.0)
+            .expect("writing bytes to memory cannot fail");
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(super) fn append_to(&self, entry: &mut Vec<u8>) {
+        if entry.is_empty() {
+            entry.push(ENTRY_VERSION);
+        }
+        entry.extend_from_slice(&self.0);
+    }
+}
+
+/// Turns a committed entry into writes to the store.
+pub(super) fn apply(entry: &[u8], slot: Slot, batch: &mut Batch) -> Result<(), codec::Error> {
+    let mut rest = match entry.split_first() {
+        // Raft appends an empty entry at the start of each term.
+        None => return Ok(()),
+        Some((&ENTRY_VERSION, rest)) => rest,
+        Some((version, _)) => return Err(codec::Error::new(format!("entry version {version}"))),
+    };
+    while !rest.is_empty() {
+        let (key, value): (Bytes, Option<Bytes>) =
+            ciborium::from_reader(&mut rest).map_err(codec::Error::new)?;
+        match value {
+            Some(value) => batch.put(Space::State, slot.key(&key), value),
+            None => batch.delete(Space::State, slot.key(&key)),
+        };
+    }
+    Ok(())
+}
+
+/// One replica's data at a point in time.
+pub(crate) struct State {
+    view: Arc<dyn View>,
+    slot: Slot,
+}
+
+impl State {
+    pub(super) fn new(view: Arc<dyn View>, slot: Slot) -> Self {
+        Self { view, slot }
+    }
+
+    pub(crate) fn get(&self, table: Table, key: &[u8]) -> Result<Option<Bytes>, storage::Error> {
+        self.view.get(Space::State, &self.slot.key(&table.key(key)))
+    }
+
+    /// The pairs of `table` from key `from` on, in order, until `bytes_max` is passed.
+    pub(crate) fn scan(
+        &self,
+        table: Table,
+        from: &[u8],
+        bytes_max: usize,
+    ) -> Result<Vec<(Bytes, Bytes)>, storage::Error> {
+        let (from, to) = (self.slot.key(&table.key(from)), self.slot.key(&[table as u8 + 1]));
+        let pairs = self.view.scan(Space::State, &from, &to, bytes_max)?;
+        Ok(pairs.into_iter().map(|(key, value)| (key.slice(Slot::BYTES + 1..), value)).collect())
+    }
+}
+
+/// The first key after `key`, from which a scan goes on.
+pub(crate) fn after(key: &[u8]) -> Vec<u8> {
+    [key, &[0]].concat()
+}

@@ -1,0 +1,88 @@
+//! The life of one lease, as the layers above see it: open, serve, hand over, close.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use tokio::{sync::oneshot, time::timeout};
+
+use super::{Lease, Shards, driver::Command};
+use crate::{
+    actor::{Failure, Reason},
+    ids::{NodeName, ShardId},
+};
+
+/// A layer that keeps something on every shard. Tenants open in order, and hand over and close
+/// in reverse order. A shard's `close` always comes before its next `open`.
+#[async_trait]
+pub(crate) trait Tenant: Send + Sync + 'static {
+    /// Prepares to serve. All earlier entries are in [`Lease::state`]. An error gives up the lead.
+    async fn open(&self, lease: &Lease) -> Result<(), Failure>;
+
+    /// Whether the replica on `node` has nearly all that it would need to take over.
+    fn is_ready(&self, _shard: ShardId, _node: &NodeName) -> bool {
+        true
+    }
+
+    /// Stops work, within about `limit`, and passes on what the successor needs; there is none if
+    /// the last replica is stopping. The lease is still held. An error keeps the lead here.
+    async fn hand_over(
+        &self,
+        lease: &Lease,
+        to: Option<&NodeName>,
+        limit: Duration,
+    ) -> Result<(), Failure>;
+
+    /// The lease is over, perhaps before or during `open`.
+    fn close(&self, lease: &Lease);
+}
+
+const TIMED_OUT: Result<(), Failure> = Err(Failure::OutcomeUnknown(Reason::Timeout));
+
+pub(super) type Tenants = Arc<[Arc<dyn Tenant>]>;
+
+pub(super) struct Tenure {
+    pub(super) lease: Lease,
+    pub(super) handing_over: oneshot::Receiver<Option<NodeName>>,
+}
+
+impl Tenure {
+    pub(super) async fn run(self, shards: Shards, tenants: Tenants) {
+        let lease = self.lease.clone();
+        let tenants = if lease.shard() == ShardId::CONTROL { &[] } else { &*tenants };
+        let transfer = match lease.during(self.serve(&shards, tenants)).await {
+            Some(Ok(())) => true,
+            Some(Err(failure)) => {
+                tracing::debug!(shard = %lease.shard(), ?failure, "a tenure was cut short");
+                false
+            }
+            None => false,
+        };
+        lease.end();
+        shards.0.leases.remove(&lease.shard());
+        tenants.iter().rev().for_each(|tenant| tenant.close(&lease));
+        lease.tell_driver(Command::Release { lease: lease.clone(), transfer });
+    }
+
+    async fn serve(self, shards: &Shards, tenants: &[Arc<dyn Tenant>]) -> Result<(), Failure> {
+        let lease = &self.lease;
+        lease.settled().await?;
+        for tenant in tenants {
+            tenant.open(lease).await?;
+        }
+        // Callers learn of the term only after this, so one that is refused may be sure that the
+        // shard will never serve in that term again.
+        shards.0.leases.insert(lease.shard(), lease.clone());
+        lease.set_serving(true);
+        lease.tell_driver(Command::Opened(lease.clone()));
+
+        let Ok(to) = self.handing_over.await else { return Ok(()) };
+        lease.set_serving(false);
+        let limit = shards.0.config.hand_over_timeout;
+        for tenant in tenants.iter().rev() {
+            // A tenant keeps its own limit; this one is for a disk or a peer that hangs.
+            let handing_over = tenant.hand_over(lease, to.as_ref(), limit);
+            timeout(limit * 2, handing_over).await.unwrap_or(TIMED_OUT)?;
+        }
+        timeout(limit, lease.settled()).await.unwrap_or(TIMED_OUT)
+    }
+}

@@ -1,0 +1,126 @@
+//! What drivers say to each other: one packet to each peer a round.
+
+use bytes::Bytes;
+use raft::eraftpb::{Entry, EntryType, Message, MessageType};
+use serde::{Deserialize, Serialize};
+
+use super::directory::Claim;
+use crate::ids::{ReplicaId, ShardId};
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Packet {
+    /// The sender is stopping, or its disk has stalled: hand it no lead.
+    pub(super) leaving: bool,
+    /// The version of the sender's roster.
+    pub(super) roster: u64,
+    pub(super) messages: Vec<(ShardId, RaftMessage)>,
+    /// Replicas that were written to and that the sender does not have.
+    pub(super) missing: Vec<(ShardId, ReplicaId)>,
+    pub(super) claims: Vec<(ShardId, Claim)>,
+}
+
+impl Packet {
+    pub(super) fn push_message(&mut self, shard: ShardId, message: &Message) {
+        self.messages.push((shard, message.into()));
+    }
+
+    /// Takes messages off the front until `bytes` are passed.
+    pub(super) fn split_off_front(&mut self, bytes: usize) -> Self {
+        let mut total = 0;
+        let has_room = |(_, message): &&(ShardId, RaftMessage)| {
+            let has_room = total < bytes;
+            total += 64 + message.entries.iter().map(|entry| 32 + entry.data.len()).sum::<usize>();
+            has_room
+        };
+        let count = self.messages.iter().take_while(has_room).count();
+        let rest = Self { messages: self.messages.split_off(count), ..Self::default() };
+        std::mem::replace(self, rest)
+    }
+}
+
+/// The fields of raft-rs's message that we use. Its protobuf decoder can be made to recurse
+/// without end, so it never reads what a peer sent.
+#[derive(Serialize, Deserialize)]
+pub(super) struct RaftMessage {
+    kind: i32,
+    pub(super) to: ReplicaId,
+    from: ReplicaId,
+    term: u64,
+    log_term: u64,
+    index: u64,
+    commit: u64,
+    commit_term: u64,
+    reject: bool,
+    reject_hint: u64,
+    context: Bytes,
+    entries: Vec<RaftEntry>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct RaftEntry {
+    changes_members: bool,
+    term: u64,
+    index: u64,
+    context: Bytes,
+    data: Bytes,
+}
+
+impl From<&Message> for RaftMessage {
+    fn from(message: &Message) -> Self {
+        let entries = message.entries.iter().map(|entry| RaftEntry {
+            changes_members: entry.entry_type == EntryType::EntryConfChangeV2,
+            term: entry.term,
+            index: entry.index,
+            context: entry.context.clone(),
+            data: entry.data.clone(),
+        });
+        Self {
+            kind: message.msg_type as i32,
+            to: ReplicaId(message.to),
+            from: ReplicaId(message.from),
+            term: message.term,
+            log_term: message.log_term,
+            index: message.index,
+            commit: message.commit,
+            commit_term: message.commit_term,
+            reject: message.reject,
+            reject_hint: message.reject_hint,
+            context: message.context.clone(),
+            entries: entries.collect(),
+        }
+    }
+}
+
+impl RaftMessage {
+    /// `None` for a kind that no peer may send this way.
+    pub(super) fn into_raft(self) -> Option<Message> {
+        let msg_type = <MessageType as protobuf::ProtobufEnum>::from_i32(self.kind)
+            .filter(|kind| *kind != MessageType::MsgSnapshot)?;
+        let entries = self.entries.into_iter().map(|entry| Entry {
+            entry_type: match entry.changes_members {
+                true => EntryType::EntryConfChangeV2,
+                false => EntryType::EntryNormal,
+            },
+            term: entry.term,
+            index: entry.index,
+            context: entry.context,
+            data: entry.data,
+            ..Entry::default()
+        });
+        Some(Message {
+            msg_type,
+            to: self.to.0,
+            from: self.from.0,
+            term: self.term,
+            log_term: self.log_term,
+            index: self.index,
+            commit: self.commit,
+            commit_term: self.commit_term,
+            reject: self.reject,
+            reject_hint: self.reject_hint,
+            context: self.context,
+            entries: entries.collect(),
+            ..Message::new()
+        })
+    }
+}
