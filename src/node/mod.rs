@@ -168,6 +168,11 @@ impl Node {
         self.stopped().await
     }
 
+    #[cfg(test)]
+    pub(crate) fn shards(&self) -> &crate::shard::Shards {
+        &self.0.parts.shards
+    }
+
     /// Asks one of this node's pools, in JSON.
     pub(crate) async fn call_pool(
         &self,

@@ -1,7 +1,8 @@
 //! A simulated world for the production node code: one thread, virtual time.
 
+mod cluster;
 mod env;
 mod store;
+mod tests;
 
-pub(crate) use self::env::Simulated;
-pub(crate) use self::store::SimDisk;
+pub(crate) use self::{env::Simulated, store::SimDisk};

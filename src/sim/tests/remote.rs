@@ -1,0 +1,166 @@
+//! Addresses and calls across nodes.
+
+use super::*;
+use crate::{
+    Error,
+    actor::{CallError, Exit, Reason, Spec},
+};
+
+/// Starts a tally that is not sharded, registered under `key`.
+fn spawn_on(cluster: &mut Cluster, node: usize, key: &'static str, witness: &Witness) {
+    let witness = witness.clone();
+    cluster.on(node, async move |node| {
+        let home = node.name().clone();
+        node.actors()
+            .spawn(Spec::new(key, move || Tally::new(key, &home, &witness)))
+            .await
+            .unwrap();
+    });
+}
+
+fn remote(node: &Node, on: usize, key: &str) -> TallyAddress {
+    node.remote(&name(on), key)
+}
+
+#[test]
+fn local_remote_and_sharded_addresses_travel_inside_messages() {
+    let (mut cluster, witness) = cluster(1, 3);
+    for (node, key) in ["on-a", "on-b", "on-c"].into_iter().enumerate() {
+        spawn_on(&mut cluster, node, key, &witness);
+    }
+    let counts = cluster.on(0, async |node| {
+        let mut counts = Vec::new();
+        for to in
+            [node.actors().lookup("on-a").unwrap(), remote(&node, 2, "on-c"), tally(&node, "k")]
+        {
+            counts.push(remote(&node, 1, "on-b").ask(Forward(to, 7)).await.ok().flatten());
+        }
+        counts
+    });
+    assert_eq!(counts, [Some(1); 3]);
+    assert!(["on-a", "on-c", "k"].iter().all(|key| witness.of(key).added == [7]));
+}
+
+#[test]
+fn a_full_mailbox_holds_up_only_those_who_write_to_it() {
+    let (mut cluster, witness) = cluster(2, 2);
+    spawn_on(&mut cluster, 1, "slow", &witness);
+    spawn_on(&mut cluster, 1, "quick", &witness);
+    let (accepted, waited) = cluster.on(0, async |node| {
+        let (slow, start) = (remote(&node, 1, "slow"), tokio::time::Instant::now());
+        assert!(slow.tell(Misbehave::Sleep(secs(3))).await.is_ok());
+        tokio::time::sleep(millis(100)).await;
+        let accepted = (0..).take_while(|&n| slow.try_tell(Add(n)).is_ok()).count() as u64;
+        remote(&node, 1, "quick").ask_within(Add(1), millis(100)).await.unwrap();
+        slow.tell(Add(accepted)).await.unwrap();
+        let waited = start.elapsed();
+        slow.ask(Read).await.unwrap();
+        (accepted, waited)
+    });
+    assert_eq!(accepted, 1024);
+    assert!(waited >= secs(3));
+    assert!(witness.of("slow").added.into_iter().eq(0..=1024));
+}
+
+/// "Slow ask".
+#[test]
+fn an_ask_after_a_tell_takes_one_round_trip() {
+    let (mut cluster, witness) = cluster(3, 2);
+    spawn_on(&mut cluster, 1, "echo", &witness);
+    let [alone, alternating] = [false, true].map(|with_tells| {
+        cluster.on(0, async move |node| {
+            let (echo, start) = (remote(&node, 1, "echo"), tokio::time::Instant::now());
+            for n in 0..300 {
+                if with_tells {
+                    echo.tell(Add(n)).await.unwrap();
+                }
+                echo.ask(Add(n)).await.unwrap();
+            }
+            start.elapsed()
+        })
+    });
+    assert!(alternating < alone * 3 / 2, "{alternating:?} against {alone:?}");
+}
+
+/// "Endless call".
+#[test]
+fn a_call_to_a_node_that_dies_ends_with_its_outcome_unknown_and_later_ones_are_not_delivered() {
+    let (mut cluster, witness) = cluster(4, 3);
+    spawn_on(&mut cluster, 1, "doomed", &witness);
+    let call = cluster.spawn(0, async |node| {
+        remote(&node, 1, "doomed").ask(Misbehave::Sleep(secs(1))).await.err()
+    });
+    cluster.run_for(millis(100));
+    cluster.crash(1);
+    assert!(matches!(cluster.join(call), Some(CallError::OutcomeUnknown(Reason::Unreachable))));
+    let (asked, letter) = cluster.on(0, async |node| {
+        let (doomed, mut dead_letters) = (remote(&node, 1, "doomed"), node.actors().dead_letters());
+        doomed.tell(Add(1)).await.unwrap();
+        (doomed.ask(Add(2)).await, dead_letters.next().await.unwrap())
+    });
+    assert!(matches!(asked, Err(CallError::NotDelivered(Add(2), Reason::Unreachable))));
+    assert_eq!(letter.reason, Reason::Unreachable);
+}
+
+#[test]
+fn a_watcher_hears_of_a_stop_and_of_a_lost_node_but_not_of_a_brief_cut() {
+    let (mut cluster, witness) = cluster(5, 3);
+    spawn_on(&mut cluster, 1, "stops", &witness);
+    spawn_on(&mut cluster, 1, "lost", &witness);
+    let [stops, lost] = ["stops", "lost"]
+        .map(|key| cluster.spawn(0, async move |node| remote(&node, 1, key).watch().await));
+    cluster.run_for(secs(1));
+    cluster.cut(0, 1);
+    cluster.run_for(secs(3));
+    cluster.heal();
+    cluster.run_for(secs(5));
+    assert!(!stops.is_done() && !lost.is_done());
+    cluster.on(1, async |node| node.actors().lookup::<Async<Tally>>("stops").unwrap().stop());
+    assert_eq!(cluster.join(stops), Exit::Normal);
+    cluster.crash(1);
+    assert_eq!(cluster.join(lost), Exit::Unreachable);
+}
+
+#[derive(Message)]
+#[rtype("()")]
+struct Unlisted;
+
+impl AsyncHandler<Unlisted> for Tally {
+    async fn handle(&mut self, _: Unlisted, _: &mut Ctx<Self>) {}
+}
+
+#[test]
+fn mistakes_come_back_with_the_message_and_their_cause() {
+    let (mut cluster, _) = cluster(6, 2);
+    let reasons = cluster.on(0, async |node| {
+        [
+            tally(&node, "k").ask(Unlisted).await.unwrap_err().map_message(drop),
+            remote(&node, 1, "nobody").ask(Add(1)).await.unwrap_err().map_message(drop),
+            tally(&node, &"k".repeat(2000)).ask(Add(1)).await.unwrap_err().map_message(drop),
+        ]
+    });
+    for (error, cause) in
+        reasons.iter().zip(["does not list", "has no tally \"nobody\"", "too large"])
+    {
+        assert!(
+            matches!(error, CallError::NotDelivered(..)) && error.to_string().contains(cause),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn conflicting_protocols_are_refused_at_start() {
+    type Named = Protocol<Async<Tally>>;
+    let mistakes: [(fn(Builder) -> Builder, &str); 3] = [
+        (|it| it.protocol(Named::new("a/b")), "is no name"),
+        (|it| it.protocol(Named::new("one")).protocol(Named::new("two")), "has two protocols"),
+        (|it| it.protocol(Named::new("one").message::<Add>("m").message::<Read>("m")), "twice"),
+    ];
+    for (mistake, cause) in mistakes {
+        let mut cluster = Cluster::empty(7, 1, move |config| mistake(Node::builder(config)));
+        cluster.add();
+        let error = cluster.failure(0);
+        assert!(matches!(&error, Error::Protocol(text) if text.contains(cause)), "{error}");
+    }
+}
