@@ -235,9 +235,10 @@ impl<A: Actor> Address<A> {
             .map_err(|((message, courier), reason)| (message, courier, reason))
     }
 
-    /// Stops an activation. It ends if its mailbox is empty then, and otherwise starts anew.
+    /// Stops an activation, unless it has work in hand. It ends if its mailbox is still empty after
+    /// its hooks, and otherwise starts anew.
     pub(crate) fn passivate(&self) {
-        self.order(Order::Restart);
+        self.cell().inspect(|cell| cell.control.signal(super::signals::PASSIVATE));
     }
 
     /// Lets the work in progress finish, calls `parting` on the state, runs the stop hooks, and

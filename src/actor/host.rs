@@ -120,6 +120,7 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
         let deferred = work.replies.len();
         work.taken = 0;
         work.is_on_call = false;
+        work.may_passivate = raised & signals::PASSIVATE != 0;
         work.has_mail |= raised & signals::MAIL != 0;
         if raised & signals::WOKEN != 0 {
             work.has_plain = true;

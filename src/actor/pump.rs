@@ -78,6 +78,7 @@ pub(super) struct Work<A: Actor> {
     pub(super) has_pump: bool,
     /// The turn ended with work left.
     pub(super) cut_short: bool,
+    pub(super) may_passivate: bool,
     /// A worker has a job.
     pub(super) is_busy: bool,
     /// A worker found no job in this turn, so its crew may call on it.
@@ -98,6 +99,7 @@ impl<A: Actor> Desk<A> {
             has_served: false,
             has_pump: false,
             cut_short: false,
+            may_passivate: false,
             is_busy: false,
             is_on_call: false,
         };
@@ -136,7 +138,13 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
         }
         self.finish_job(work, false);
         match work.stage {
-            Stage::Serving => self.serve(work, actor, ctx, cx),
+            Stage::Serving => {
+                self.serve(work, actor, ctx, cx);
+                let is_idle = work.taken == 0 && !work.cut_short && work.replies.len() == 0;
+                if std::mem::take(&mut work.may_passivate) && is_idle {
+                    self.control.order(super::Order::Restart);
+                }
+            }
             Stage::Finishing if work.replies.len() > 0 => {}
             Stage::Finishing | Stage::Hurrying => {
                 work.stage = Stage::Stopping;

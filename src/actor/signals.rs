@@ -10,6 +10,8 @@ pub(super) const WOKEN: u8 = 2;
 pub(super) const ORDER: u8 = 4;
 /// The last turn left work undone.
 pub(super) const AGAIN: u8 = 8;
+/// An activation is to stop, if it has nothing to do in this turn.
+pub(super) const PASSIVATE: u8 = 16;
 
 /// Not zero exactly while the actor is in a run queue, or has ended.
 pub(super) struct Signals(AtomicU8);

@@ -45,6 +45,8 @@ struct Inner {
     /// A [`Moment`], or 0 once anyone has seen the lease over, so that it cannot come back.
     until: AtomicU64,
     serving: AtomicBool,
+    /// A [`Moment`]: the end of a backup's hold.
+    held_until: AtomicU64,
     uncommitted: AtomicUsize,
     ended: CancellationToken,
     context: LeaseContext,
@@ -77,6 +79,7 @@ impl Lease {
             first_replicas,
             until: AtomicU64::new(until.0),
             serving: AtomicBool::new(false),
+            held_until: AtomicU64::new(0),
             uncommitted: AtomicUsize::new(0),
             ended: CancellationToken::new(),
             context,
@@ -106,6 +109,12 @@ impl Lease {
     /// Whether the shard takes callers' messages.
     pub(crate) fn is_serving(&self) -> bool {
         self.0.serving.load(SeqCst) && self.is_held()
+    }
+
+    /// Whether a backup is taking its cut. Meanwhile no message may be sent to another shard or
+    /// trimmed from the outbox, so that the cut loses and repeats none.
+    pub(crate) fn is_on_hold(&self) -> bool {
+        self.0.context.env.now().0 < self.0.held_until.load(SeqCst)
     }
 
     pub(crate) async fn ended(&self) {

@@ -20,6 +20,17 @@ const ENTRY_VERSION: u8 = 1;
 pub(crate) enum Table {
     Roster = 1,
     HandedOver = 2,
+    Remembered = 3,
+    Clock = 4,
+    Heads = 5,
+    Events = 6,
+    Requests = 7,
+    Due = 8,
+    Outbox = 9,
+    Inbox = 10,
+    Marks = 11,
+    Feed = 12,
+    FeedStart = 13,
 }
 
 impl Table {

@@ -280,7 +280,7 @@ async fn run_host(host: &RefCell<Host>, builder: Builder, seed: u64) -> Result<(
         tokio::select! {
             biased;
             outcome = node.stopped() => return outcome,
-            Some(job) = queue.recv() => _ = tasks.spawn_local(job(node.clone())),
+            Some(job) = queue.recv() => drop(tasks.spawn_local(job(node.clone()))),
             Some(task) = tasks.join_next() => task.map_err(|panic| Error::Broken(panic.to_string()))?,
         }
     }

@@ -148,7 +148,7 @@ async fn passivation_loses_no_message() {
         let log = Log::default();
         let a = actors.activate(log.probe("a"), open());
         hold(&a, secs(1)).await;
-        a.passivate();
+        a.restart();
         a.try_tell(Add(1)).unwrap();
         a.try_tell(quit()).unwrap();
         assert_eq!(a.ask(Add(2)).await, Ok(2));

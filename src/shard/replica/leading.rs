@@ -163,6 +163,10 @@ impl Replica {
                 self.raft.read_index([self.raft.raft.term, now.0].map(u64::to_be_bytes).concat())
             }
         }
+        // A lone voter confirms its own probe, and raft-rs then tells its learners nothing.
+        if self.raft.raft.prs().is_singleton() {
+            self.raft.ping();
+        }
         effects.touched.insert(self.shard);
     }
 

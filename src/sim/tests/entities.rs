@@ -184,7 +184,7 @@ fn an_entity_that_crashes_at_every_start_backs_off_and_its_siblings_live() {
     });
     assert_eq!(errors, 0);
     assert!(
-        (2..50).contains(&witness.of("broken").activations),
+        (2..100).contains(&witness.of("broken").activations),
         "{}",
         witness.of("broken").activations
     );

@@ -184,7 +184,11 @@ fn tally(node: &Node, key: &str) -> TallyAddress {
 
 impl Cluster {
     fn shard_of(&mut self, key: &'static str) -> ShardId {
-        self.on(self.running()[0], async move |node| node.shard_of(key).unwrap())
+        let known = self
+            .running()
+            .into_iter()
+            .find_map(|node| self.on(node, async move |node| node.shard_of(key)));
+        known.expect("some node has a cluster")
     }
 
     fn leader_of(&mut self, key: &'static str) -> usize {

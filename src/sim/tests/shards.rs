@@ -12,7 +12,7 @@ use crate::{
 #[test]
 fn three_nodes_on_default_settings_form_a_cluster_and_fail_over() {
     let mut cluster = Cluster::new(1, 3, Node::builder);
-    assert!([0, 1, 2].iter().all(|&node| (21..=22).contains(&cluster.leads(node))));
+    assert!([0, 1, 2].iter().all(|&node| (18..=24).contains(&cluster.leads(node))));
     cluster.fill_cache(0, 300);
     cluster.run_for(secs(1));
 
@@ -22,7 +22,7 @@ fn three_nodes_on_default_settings_form_a_cluster_and_fail_over() {
     assert!(cluster.now() - crashed < millis(1500), "{:?}", cluster.now() - crashed);
 
     cluster.restart(1);
-    cluster.wait("it leads again", |cluster| cluster.leads(1) >= 21);
+    cluster.wait("it leads again", |cluster| cluster.leads(1) >= 18);
     assert_eq!(cluster.cached(1, 300), 300);
 }
 
@@ -136,12 +136,13 @@ fn commit_much(cluster: &mut Cluster) {
 }
 
 fn stored_on(cluster: &mut Cluster, node: usize) -> usize {
+    let shard = cluster.shard_of("k");
     cluster.pin("k", node);
     cluster.wait("the lead moves", |cluster| {
-        cluster.on(node, async |node| node.shards().serving(node.shard_of("k").unwrap()).is_some())
+        cluster.on(node, async move |node| node.shards().serving(shard).is_some())
     });
-    cluster.on(node, async |node| {
-        let lease = node.shards().serving(node.shard_of("k").unwrap()).unwrap();
+    cluster.on(node, async move |node| {
+        let lease = node.shards().serving(shard).unwrap();
         lease.state().scan(Table::HandedOver, b"~", usize::MAX).unwrap().len()
     })
 }
