@@ -9,6 +9,8 @@ pub mod cache;
 mod codec;
 pub mod entity;
 mod env;
+#[cfg(feature = "http")]
+pub mod http;
 mod ids;
 mod membership;
 mod node;

@@ -4,6 +4,8 @@ mod builder;
 mod config;
 mod error;
 mod identity;
+#[cfg(feature = "http")]
+mod readings;
 mod report;
 mod runtime;
 mod status;

@@ -1,0 +1,67 @@
+//! Calls to pools and sharded actors: JSON in, the reply as JSON.
+
+use axum::{
+    extract::State,
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::{IntoResponse, Response},
+};
+use bytes::Bytes;
+use serde::de::IgnoredAny;
+
+use super::{
+    Problem,
+    request::{NoQuery, Path},
+};
+use crate::{
+    node::Node,
+    remote::{JsonError, KEY_BYTES_MAX},
+};
+
+pub(super) async fn pool(
+    State(node): State<Node>,
+    Path((pool, message)): Path<(String, String)>,
+    _: NoQuery,
+    body: Bytes,
+) -> Result<Response, Problem> {
+    call(&body, |json| node.call_pool(&pool, &message, json)).await
+}
+
+pub(super) async fn entity(
+    State(node): State<Node>,
+    Path((kind, id, message)): Path<(String, String, String)>,
+    _: NoQuery,
+    body: Bytes,
+) -> Result<Response, Problem> {
+    if !(1..=KEY_BYTES_MAX).contains(&id.len()) {
+        let detail = format!("the id has {} bytes, and must have 1 to {KEY_BYTES_MAX}", id.len());
+        return Err(Problem::bad_request("bad_key", detail));
+    }
+    call(&body, |json| node.call_sharded(&kind, &id, &message, json)).await
+}
+
+async fn call<'a, F>(body: &'a [u8], ask: impl Fn(&'a [u8]) -> F) -> Result<Response, Problem>
+where
+    F: Future<Output = Result<Vec<u8>, JsonError>>,
+{
+    let json = match body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body) {
+        blank if blank.trim_ascii().is_empty() => b"{}",
+        json => json,
+    };
+    let mut reply = ask(json).await;
+    // serde reads a unit struct only from `null`. A message that was not read was not sent.
+    if matches!(reply, Err(JsonError::BadMessage(_))) && json.trim_ascii() == b"{}" {
+        reply = match ask(b"null").await {
+            Err(JsonError::BadMessage(_)) => reply,
+            other => other,
+        };
+    }
+    Err(match reply {
+        Ok(reply) => return Ok(([(CONTENT_TYPE, "application/json")], reply).into_response()),
+        Err(JsonError::Failed(failure)) => failure.into(),
+        Err(JsonError::NotFound(why)) => Problem::new(StatusCode::NOT_FOUND, "unknown_name", why),
+        Err(JsonError::BadMessage(why)) => match serde_json::from_slice::<IgnoredAny>(json) {
+            Ok(_) => Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "bad_message", why),
+            Err(error) => Problem::bad_request("bad_json", format!("the body is no JSON: {error}")),
+        },
+    })
+}
