@@ -34,7 +34,7 @@ where
     let wrap = |()| seal(Asked(Some(Arc::clone(&slot))));
     if cell.try_post((), 0, wrap).is_err() {
         let began = Instant::now();
-        if let Err(((), reason)) = cell.post_in_line((), timeout, wrap).await {
+        if let Err(((), reason)) = Box::pin(cell.post_in_line((), timeout, wrap)).await {
             return slot.give_up(reason);
         }
         timeout = timeout.saturating_sub(began.elapsed());

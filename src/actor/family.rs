@@ -41,8 +41,8 @@ pub(super) struct Child {
     pub(super) control: Arc<Control>,
     pub(super) name: Option<Arc<str>>,
     pub(super) restart: Restart,
-    pub(super) backoff: Backoff,
-    pub(super) stop_timeout: Option<Duration>,
+    /// `None` for the defaults, which keeps most children small.
+    timing: Option<Box<(Backoff, Option<Duration>)>>,
     pub(super) critical: bool,
     pub(super) failures: Mutex<Option<Box<Failures>>>,
     family: Arc<Family>,
@@ -78,8 +78,9 @@ impl Family {
             }
         }
         let (failures, family) = (Mutex::default(), Arc::clone(self));
-        let child =
-            Child { control, name, restart, backoff, stop_timeout, critical, failures, family };
+        let timing = Some((backoff, stop_timeout)).filter(|it| *it != Default::default());
+        let timing = timing.map(Box::new);
+        let child = Child { control, name, restart, timing, critical, failures, family };
         let child = Arc::new(child);
         members.children.insert(child.control.id, Arc::clone(&child));
         Ok(child)
@@ -117,6 +118,14 @@ impl Family {
 impl Child {
     pub(super) fn label(&self) -> String {
         self.name.as_deref().map_or_else(|| format!("#{}", self.control.id), str::to_owned)
+    }
+
+    pub(super) fn backoff(&self) -> Backoff {
+        self.timing.as_ref().map_or_else(Backoff::default, |timing| timing.0)
+    }
+
+    pub(super) fn stop_timeout(&self) -> Option<Duration> {
+        self.timing.as_ref().and_then(|timing| timing.1)
     }
 
     pub(super) fn report_down(&self) {

@@ -54,7 +54,7 @@ pub(super) fn launch<A: Actor<Context = Context<A>>>(
         own.slot.store(slot, Ordering::Relaxed);
         let waker = Waker::from(Arc::clone(&own));
         let desk = Rc::new(Desk::new(cell, own, role));
-        let life = Host {
+        let host = Host {
             desk,
             factory,
             instance: None,
@@ -63,7 +63,7 @@ pub(super) fn launch<A: Actor<Context = Context<A>>>(
             order: None,
             ended: false,
         };
-        Box::new(Hosted { waker, host: life })
+        Box::new(Hosted { waker, host })
     }));
 }
 
@@ -231,7 +231,8 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
     }
 
     fn stop_timeout(&self) -> Duration {
-        let own = if let Role::Child(child) = &self.desk.role { child.stop_timeout } else { None };
+        let own =
+            if let Role::Child(child) = &self.desk.role { child.stop_timeout() } else { None };
         own.unwrap_or(self.desk.cell.actors.config().stop_timeout)
     }
 

@@ -167,10 +167,12 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
         ctx: &mut Context<A>,
         cx: &mut task::Context<'_>,
     ) {
+        // Read once: senders keep taking the cell's cache line.
+        let crew = self.cell.crew.as_deref();
         // Checking `waiting` before every message is what makes an `AtomicResponse` atomic.
         while !ctx.waiting() {
             self.finish_job(work, false);
-            let may_take = match self.cell.crew {
+            let may_take = match crew {
                 Some(_) => !work.is_busy && !work.is_on_call,
                 None => work.has_mail || !work.batch.is_empty(),
             };
@@ -196,8 +198,8 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
                     }
                     _ => work.has_plain = false,
                 }
-            } else if let Some(crew) = &self.cell.crew {
-                self.take_job(&**crew, work, actor, ctx);
+            } else if let Some(crew) = crew {
+                self.take_job(crew, work, actor, ctx);
             } else {
                 if work.batch.is_empty() {
                     work.has_mail = false;
@@ -302,7 +304,7 @@ pub(super) struct Current;
 impl Current {
     #[inline]
     pub(super) fn enter(desk: Rc<dyn AnyDesk>) -> Self {
-        CURRENT.set(Some(desk));
+        CURRENT.with_borrow_mut(|current| *current = Some(desk));
         Self
     }
 }

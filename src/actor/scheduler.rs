@@ -8,6 +8,7 @@ use std::{
     collections::VecDeque,
     future::poll_fn,
     io,
+    ops::Range,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
@@ -38,6 +39,13 @@ const SPIN: Duration = Duration::from_micros(50);
 
 /// About a microsecond of spinning, between which detached tasks and other threads get to run.
 const SPINS_PER_BREAK: u32 = 64;
+
+/// A receiver that keeps up with a stream from another thread takes a few messages at a time, and
+/// both spend their time passing cache lines. With nothing else to do, it lets more gather…
+const GATHER: Duration = Duration::from_micros(3);
+
+/// …after a batch of this size. One message is no stream, and many are worth the trip.
+const GATHER_AFTER: Range<u32> = 2..256;
 
 /// No time passes within a simulated turn, so it ends after this many messages…
 const SIMULATED_TURN: u32 = 64;
@@ -194,6 +202,19 @@ impl Scheduler {
         self.parked.store(false, Ordering::Relaxed);
     }
 
+    fn gather(&self) {
+        if let Some(meter) = self.meter.get()
+            && self.injected.len() <= 1
+        {
+            let until = Instant::now() + GATHER;
+            meter.exempt(|| {
+                while Instant::now() < until {
+                    std::hint::spin_loop();
+                }
+            });
+        }
+    }
+
     /// Spins for a moment, which is not work, and says whether a job came.
     fn spin(&self, give_way: bool) -> bool {
         let spin = || {
@@ -317,8 +338,12 @@ impl Runner {
             let job = if injected.is_empty() { None } else { injected.pop() };
             let from_afar = job.map(|job| self.slot_of(job)).map(|slot| self.turn(slot));
             let from_here = QUEUE.with_borrow_mut(VecDeque::pop_front).map(|slot| self.turn(slot));
-            if from_afar.or(from_here).is_none() {
-                break true;
+            match (from_afar, from_here) {
+                (None, None) => break true,
+                (Some(handled), None) if ends.is_some() && GATHER_AFTER.contains(&handled) => {
+                    self.shared.0.gather();
+                }
+                _ => {}
             }
             let is_over = match ends {
                 // A turn and its message count as two.
@@ -354,10 +379,11 @@ impl Runner {
         }
     }
 
-    /// The slot may have changed hands since it was queued. A needless turn does no harm.
+    /// Returns the number of messages handled. The slot may have changed hands since it was
+    /// queued; a needless turn does no harm.
     #[inline]
-    fn turn(&mut self, slot: u32) {
-        let Some(task) = &mut self.tasks[slot as usize] else { return };
+    fn turn(&mut self, slot: u32) -> u32 {
+        let Some(task) = &mut self.tasks[slot as usize] else { return 0 };
         let counters = &self.shared.0.counters;
         counters.queued.store(QUEUE.with_borrow(VecDeque::len), Ordering::Relaxed);
         // Tasks catch their actors' panics. This keeps one of ours from taking the others along.
@@ -376,5 +402,6 @@ impl Runner {
             let _ = shielded(move || drop(task));
             self.free_slots.push(slot);
         }
+        turn.handled
     }
 }

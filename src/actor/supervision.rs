@@ -50,35 +50,23 @@ pub(super) struct Supervision {
 
 impl Supervision {
     pub(super) fn root(actors: &Actors) -> Self {
-        let config = actors.config();
-        Self {
-            actors: actors.clone(),
-            family: Arc::clone(&actors.core.root),
-            membership: None,
-            strategy: Strategy::OneForOne,
-            intensity: Intensity {
-                max_restarts: config.max_restarts,
-                window: config.restart_window,
-            },
-            budget: Budget::default(),
-            due: BTreeSet::new(),
-            starting: None,
-        }
+        Self::new(actors, Arc::clone(&actors.core.root), None, Strategy::OneForOne, None)
     }
 
-    pub(super) fn below(
-        membership: Membership,
+    pub(super) fn new(
+        actors: &Actors,
         family: Arc<Family>,
+        membership: Option<Membership>,
         strategy: Strategy,
         intensity: Option<Intensity>,
     ) -> Self {
-        let config = membership.actors.config();
+        let config = actors.config();
         let default =
             Intensity { max_restarts: config.max_restarts, window: config.restart_window };
         Self {
-            actors: membership.actors.clone(),
+            actors: actors.clone(),
             family,
-            membership: Some(membership),
+            membership,
             strategy,
             intensity: intensity.unwrap_or(default),
             budget: Budget::default(),
@@ -165,7 +153,7 @@ impl Supervision {
             Verdict::Restart => {
                 let random = self.actors.core.env.random();
                 let due = child.failures.lock().get_or_insert_default().restart_at(
-                    child.backoff,
+                    child.backoff(),
                     now,
                     random,
                 );
@@ -207,7 +195,7 @@ impl Supervision {
             // A supervisor or a pool is bounded by the deadlines of its own children.
             return stopped.await;
         }
-        let limit = child.stop_timeout.unwrap_or(self.actors.config().stop_timeout);
+        let limit = child.stop_timeout().unwrap_or(self.actors.config().stop_timeout);
         if timeout(limit.saturating_add(BLOCKED_AFTER), stopped).await.is_err() {
             tracing::error!(child = child.label(), "a child cannot stop: its scheduler is blocked");
         }

@@ -48,8 +48,9 @@ impl Supervisor {
         let control = actors.new_control(None);
         let family = Family::new(Arc::clone(&control));
         let child = self.family.add(&actors, terms, control, Arc::<Family>::clone(&family))?;
-        let membership = Membership { child, actors: actors.clone() };
-        let supervision = Supervision::below(membership, Arc::clone(&family), strategy, intensity);
+        let membership = Some(Membership { child, actors: actors.clone() });
+        let supervision =
+            Supervision::new(&actors, Arc::clone(&family), membership, strategy, intensity);
         actors.keep(supervision.run());
         Ok(Self { actors, family })
     }

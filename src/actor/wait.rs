@@ -34,5 +34,6 @@ pub(super) async fn within<F: Future>(
             return Some(output);
         }
     }
-    tokio::time::timeout(timeout, future).await.ok()
+    // Boxed, because a timer is larger than the futures that it bounds, and those get moved.
+    Box::pin(tokio::time::timeout(timeout, future)).await.ok()
 }

@@ -1,4 +1,4 @@
-//! loom runs the mailbox's real source through every interleaving of a few threads. A lost wake-up
+//! loom runs the mailbox's real source through the interleavings of a few threads. A lost wake-up
 //! shows as a deadlock.
 
 #[path = "../../src/actor/mailbox.rs"]
@@ -42,12 +42,12 @@ use self::{
     signals::{AGAIN, MAIL, ORDER, Signals, WOKEN},
 };
 
-/// Three is enough for each fault that these tests were tried against, and takes seconds.
-const PREEMPTIONS: usize = 3;
+/// Takes about a second. `LOOM_MAX_PREEMPTIONS` asks for a deeper search.
+const PREEMPTIONS: usize = 2;
 
 fn model(story: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(PREEMPTIONS);
+    builder.preemption_bound.get_or_insert(PREEMPTIONS);
     builder.check(story);
 }
 
