@@ -12,7 +12,7 @@ use std::{
 
 use actix::{
     Actor, ActorContext, ActorFuture, ActorFutureExt, AsyncContext, AtomicResponse, Context,
-    Handler, Message, Running, dev::MessageResponse, fut::wrap_future,
+    Handler, Message, ResponseActFuture, Running, dev::MessageResponse, fut::wrap_future,
 };
 use futures_util::{
     Stream, StreamExt,
@@ -134,7 +134,7 @@ impl<T: AsyncActor> fmt::Debug for Async<T> {
 
 /// What an [`AsyncActor`] can do to itself.
 pub struct Ctx<T: AsyncActor> {
-    timers: Vec<Pin<Box<dyn ActorFuture<Async<T>, Output = ()>>>>,
+    timers: Vec<ResponseActFuture<Async<T>, ()>>,
     must_stop: bool,
 }
 

@@ -131,7 +131,7 @@ async fn a_job_does_not_wait_for_a_worker_that_is_occupied_with_its_own_timer() 
     simulate(async |actors| {
         use actix::AsyncContext;
         let (_pools, jobs) = start(&actors, &Log::default(), 2, 2).await;
-        jobs.ask(run(|_, ctx| drop(ctx.notify_later(Hold(secs(60), 0), secs(1))))).await.unwrap();
+        jobs.ask(run(|_, ctx| _ = ctx.notify_later(Hold(secs(60), 0), secs(1)))).await.unwrap();
         sleep(secs(2)).await;
         for _ in 0..4 {
             assert!(jobs.ask(Add(1)).await.is_ok());

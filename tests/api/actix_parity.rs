@@ -77,23 +77,23 @@ impl Handler<Step> for Recorder {
     fn handle(&mut self, step: Step, ctx: &mut Context<Self>) -> Atomic {
         self.note(format!("{step:?}"));
         match step {
-            Step::Plain(_) => {}
+            Step::Plain(number) => self.note(format!("handled {number}")),
             Step::Notify => ctx.notify(Step::Plain(100)),
             Step::Wait => ctx.wait(Self::later("waited")),
             Step::Atomic => {
                 return Atomic(Some(AtomicResponse::new(Box::pin(Self::later("atomic")))));
             }
-            Step::Spawn => drop(ctx.spawn(Self::later("spawned"))),
+            Step::Spawn => _ = ctx.spawn(Self::later("spawned")),
             Step::SpawnAndCancel => {
                 let handle = ctx.spawn(Self::later("cancelled in vain"));
                 ctx.cancel_future(handle);
             }
-            Step::Stream => drop(ctx.add_stream(futures_util::stream::iter([1, 2]))),
+            Step::Stream => _ = ctx.add_stream(futures_util::stream::iter([1, 2])),
             Step::VetoedStop => {
                 self.vetoes = true;
                 ctx.stop();
             }
-            Step::StopLater => drop(ctx.run_later(Duration::ZERO, |_, ctx| ctx.stop())),
+            Step::StopLater => _ = ctx.run_later(Duration::ZERO, |_, ctx| ctx.stop()),
             Step::Stop => ctx.stop(),
             Step::Terminate => ctx.terminate(),
         }

@@ -103,7 +103,7 @@ async fn senders_on_many_threads_keep_their_order_through_a_small_mailbox() {
         tokio::spawn(async move {
             for number in 0..10_000 {
                 match number % 100 {
-                    0 => drop(probe.ask(Numbered(sender, number)).await.unwrap()),
+                    0 => _ = probe.ask(Numbered(sender, number)).await.unwrap(),
                     _ => probe.tell(Numbered(sender, number)).await.unwrap(),
                 }
                 assert!(probe.mailbox_depth() <= Some(8));
@@ -162,7 +162,7 @@ async fn a_flood_starves_neither_timers_nor_neighbours() {
     (0..500).for_each(|_| flooded.try_tell(flood()).unwrap());
     let (fire, fired) = oneshot::channel();
     let timer = |_: &mut Probe, _: &mut _| fire.send(()).unwrap();
-    flooded.tell(run(|ctx| drop(ctx.run_later(Duration::from_millis(5), timer)))).await.unwrap();
+    flooded.tell(run(|ctx| _ = ctx.run_later(Duration::from_millis(5), timer))).await.unwrap();
     tokio::time::timeout(PATIENCE, fired).await.unwrap().unwrap();
     neighbour.ask(Numbered(0, 0)).await.unwrap();
     assert!(flooded.mailbox_depth() >= Some(499));
@@ -242,7 +242,7 @@ async fn jobs_that_block_run_side_by_side() {
     let jobs = Pools::new(&actors).spawn(spec).await.unwrap();
     for _ in 0..50 {
         let barrier = Arc::new(Barrier::new(2));
-        let meet = |barrier: Arc<Barrier>| jobs.ask(run(move |_| drop(barrier.wait())));
+        let meet = |barrier: Arc<Barrier>| jobs.ask(run(move |_| _ = barrier.wait()));
         tokio::try_join!(meet(Arc::clone(&barrier)), meet(barrier)).unwrap();
     }
     actors.shutdown().await;
@@ -260,7 +260,7 @@ async fn a_pool_that_is_resized_under_load_runs_each_job_once() {
             for job in 0..500 {
                 pools.resize("jobs", 1 + (caller + job) % 16).unwrap();
                 let ran = Arc::clone(&ran);
-                jobs.ask(run(move |_| drop(ran.fetch_add(1, Ordering::SeqCst)))).await.unwrap();
+                jobs.ask(run(move |_| _ = ran.fetch_add(1, Ordering::SeqCst))).await.unwrap();
             }
         })
     });

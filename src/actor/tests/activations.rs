@@ -97,7 +97,7 @@ async fn nothing_runs_behind_a_shut_fence() {
         let (log, gate) = (Log::default(), open());
         let a = actors.activate(log.probe("a"), gate.clone());
         let timed = actors.activate(log.probe("timed"), gate.clone());
-        timed.ask(run(|_, ctx| drop(ctx.notify_later(Add(1), secs(1))))).await.unwrap();
+        timed.ask(run(|_, ctx| _ = ctx.notify_later(Add(1), secs(1)))).await.unwrap();
         log.take();
 
         let shut = gate.clone();

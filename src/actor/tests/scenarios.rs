@@ -53,7 +53,7 @@ async fn starved_timers_a_flood_stops_neither_timers_nor_neighbours_nor_sampling
         let flooded = actors.spawn(log.spec("flooded").scheduler(0)).await.unwrap();
         let neighbour = actors.spawn(log.spec("neighbour").scheduler(0)).await.unwrap();
         let tick = |probe: &mut Probe, _: &mut _| probe.sum += 1;
-        flooded.ask(run(move |_, ctx| drop(ctx.run_interval(millis(10), tick)))).await.unwrap();
+        flooded.ask(run(move |_, ctx| _ = ctx.run_interval(millis(10), tick))).await.unwrap();
         (0..1000).for_each(|_| flooded.try_tell(flood()).unwrap());
 
         sleep(millis(100)).await;
