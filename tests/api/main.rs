@@ -1,6 +1,5 @@
 //! Tests of the public API, in one binary so that they link once.
 
-mod actix_parity;
 mod actors;
 mod layers;
 mod mailbox_model;

@@ -1,6 +1,7 @@
 //! Actors on virtual time, and the probe that these tests and the pools' share.
 
 mod activations;
+mod actix_parity;
 mod async_actors;
 mod calls;
 mod scenarios;

@@ -1,5 +1,7 @@
 //! Hosting leans on the order in which actix polls a context. The same actor, given the same
 //! messages, must do the same things in the same order under actix and under us.
+//!
+//! The schedulers are simulated, because a real turn ends by the clock, and futures run then.
 
 use std::{
     sync::{Arc, Mutex},
@@ -7,8 +9,10 @@ use std::{
 };
 
 use actix::{fut::wrap_future, prelude::*};
-use greenroom::actor::{Actors, Address, Config, Spec};
 use tokio::sync::Notify;
+
+use super::simulate;
+use crate::actor::{Address, Spec};
 
 #[derive(Debug, Clone, Copy, Message)]
 #[rtype("()")]
@@ -126,7 +130,7 @@ async fn events_of(script: &[Step], start: impl AsyncFnOnce(Recorder)) -> Vec<St
     events.lock().unwrap().clone()
 }
 
-#[actix::test]
+#[tokio::test(start_paused = true)]
 async fn a_hosted_actor_sees_the_events_of_raw_actix_in_the_same_order() {
     use Step::{Plain, Stop, StopLater};
     let scripts: [&[Step]; 7] = [
@@ -138,15 +142,16 @@ async fn a_hosted_actor_sees_the_events_of_raw_actix_in_the_same_order() {
         &[Step::Spawn, Plain(1), Stop],
         &[Plain(1), Step::Notify, Step::Stream],
     ];
-    let actors = Actors::start(Config::default()).unwrap();
-    for script in scripts {
-        let mut address = None;
-        let raw = events_of(script, async |recorder| address = Some(recorder.start())).await;
-        let hosted = events_of(script, async |recorder| {
-            actors.spawn(Spec::unnamed(move || recorder.clone())).await.unwrap();
-        });
-        assert_eq!(hosted.await, raw, "{script:?}");
-        assert!(raw.len() > script.len(), "{raw:?}");
-    }
-    actors.shutdown().await;
+    simulate(async |actors| {
+        for script in scripts {
+            let mut address = None;
+            let raw = events_of(script, async |recorder| address = Some(recorder.start())).await;
+            let hosted = events_of(script, async |recorder| {
+                actors.spawn(Spec::unnamed(move || recorder.clone())).await.unwrap();
+            });
+            assert_eq!(hosted.await, raw, "{script:?}");
+            assert!(raw.len() > script.len(), "{raw:?}");
+        }
+    })
+    .await;
 }
