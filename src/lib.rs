@@ -6,7 +6,11 @@
 pub mod actor;
 pub mod architect;
 pub mod cache;
+#[cfg(feature = "cli")]
+pub mod cli;
 mod codec;
+#[cfg(feature = "cli")]
+pub mod demo;
 pub mod entity;
 mod env;
 #[cfg(feature = "http")]

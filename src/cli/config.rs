@@ -1,0 +1,31 @@
+//! `config check`: reads a configuration as a node would, and prints every setting in force.
+
+use std::path::PathBuf;
+
+use super::{Failure, output};
+use crate::node::Config;
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Check a file and the GREENROOM_ variables, and print every setting in force
+    Check {
+        /// The file. With none, only the defaults and the variables count
+        file: Option<PathBuf>,
+        /// The same, as the other commands take it
+        #[arg(short, long, value_name = "FILE", conflicts_with = "file")]
+        config: Option<PathBuf>,
+        /// Print JSON instead of TOML
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+pub(super) fn run(Command::Check { file, config, json }: Command) -> Result<(), Failure> {
+    let config = Config::load(file.or(config).as_deref())?;
+    match json {
+        true => output::json(&config)?,
+        false => output::bytes(toml::to_string(&config).map_err(Failure::failed)?.as_bytes())?,
+    }
+    output::note("the configuration is valid");
+    Ok(())
+}

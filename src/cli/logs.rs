@@ -1,0 +1,25 @@
+//! Log lines, on standard error.
+
+use std::io;
+
+use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+
+use super::output;
+
+/// `RUST_LOG` replaces the `default` filter, unless it is empty or cannot be read.
+pub(super) fn install(default: &str) {
+    let wanted = std::env::var("RUST_LOG").ok().filter(|it| !it.trim().is_empty());
+    let wanted = wanted.and_then(|it| {
+        let complain = |why: &_| {
+            output::note(&format!(
+                "ignoring RUST_LOG: {why}; write it like \"info,greenroom=debug\""
+            ));
+        };
+        it.trim().parse::<Targets>().inspect_err(complain).ok()
+    });
+    let filter = wanted.unwrap_or_else(|| default.parse().expect("the default is valid"));
+    // Its report of a failed write would panic when standard error is closed.
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    // An application's own subscriber stays.
+    let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
+}

@@ -1,0 +1,170 @@
+//! The commands, for any application: `node`, `status`, `cache`, `call`, `config check` and `demo`.
+//!
+//! Data goes to standard output, and all else to standard error. The exit code is 0 for success,
+//! 1 for a failure, and 2 for bad usage or configuration.
+
+mod cache;
+mod call;
+mod client;
+mod config;
+mod demo;
+mod failure;
+mod input;
+mod logs;
+mod node;
+mod output;
+mod signals;
+mod status;
+
+use std::{error::Error, fmt, process::ExitCode};
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use futures_util::{FutureExt, future::LocalBoxFuture};
+
+use self::failure::Failure;
+use crate::node::{Builder, Node};
+
+type Describe = Box<dyn FnOnce(Builder) -> Builder>;
+type Start = Box<dyn FnOnce(Node) -> LocalBoxFuture<'static, Result<(), Box<dyn Error>>>>;
+
+/// An application's command line.
+///
+/// ```no_run
+/// use greenroom::{
+///     actor::{Async, AsyncActor, AsyncHandler, Ctx},
+///     cli::App,
+///     entity::Sharded,
+///     remote::Protocol,
+/// };
+///
+/// struct Cart(Vec<String>);
+///
+/// #[derive(actix::Message, serde::Serialize, serde::Deserialize)]
+/// #[rtype(usize)]
+/// struct Add {
+///     item: String,
+/// }
+///
+/// impl AsyncActor for Cart {}
+///
+/// impl AsyncHandler<Add> for Cart {
+///     async fn handle(&mut self, add: Add, _: &mut Ctx<Self>) -> usize {
+///         self.0.push(add.item);
+///         self.0.len()
+///     }
+/// }
+///
+/// // `shop node` runs a node; `shop call cart/7 add '{"item": "tea"}'` calls it.
+/// fn main() -> std::process::ExitCode {
+///     let protocol = Protocol::new("cart").message::<Add>("add");
+///     let carts = Sharded::new(protocol, |_| Async::new(Cart(Vec::new())));
+///     App::new("shop", "1.0.0").hosts(|node| node.sharded(carts)).run()
+/// }
+/// ```
+#[must_use]
+pub struct App {
+    name: &'static str,
+    version: &'static str,
+    descriptions: Vec<Describe>,
+    starts: Vec<Start>,
+}
+
+impl App {
+    /// An application whose nodes host only the cache. Help and messages use its `name`.
+    pub fn new(name: &'static str, version: &'static str) -> Self {
+        Self { name, version, descriptions: Vec::new(), starts: Vec::new() }
+    }
+
+    /// Adds protocols and sharded actors to the node that the `node` command starts.
+    pub fn hosts(mut self, describe: impl FnOnce(Builder) -> Builder + 'static) -> Self {
+        self.descriptions.push(Box::new(describe));
+        self
+    }
+
+    /// Adds a step that runs once the node has started, before it answers HTTP: the place to spawn
+    /// pools and local actors. The node may not have found its cluster yet. An error stops it.
+    pub fn on_start<F, E>(mut self, start: impl FnOnce(Node) -> F + 'static) -> Self
+    where
+        F: Future<Output = Result<(), E>> + 'static,
+        E: Into<Box<dyn Error>> + 'static,
+    {
+        self.starts.push(Box::new(|node| start(node).map(|it| it.map_err(E::into)).boxed_local()));
+        self
+    }
+
+    /// Runs the command that the process's arguments name. It makes its own tokio runtime, so
+    /// call it from a plain `main`. `node` and `demo` log through `tracing` to standard error,
+    /// unless the application has installed a subscriber.
+    pub fn run(self) -> ExitCode {
+        let parser = Arguments::command().name(self.name).version(self.version);
+        let parsed = parser.try_get_matches().and_then(|it| Arguments::from_arg_matches(&it));
+        match parsed {
+            Ok(arguments) => self.execute(arguments).map_or_else(Failure::report, |()| 0.into()),
+            Err(help_or_error) => {
+                let _ = help_or_error.print();
+                ExitCode::from(if help_or_error.use_stderr() { 2 } else { 0 })
+            }
+        }
+    }
+
+    fn execute(self, Arguments { command }: Arguments) -> Result<(), Failure> {
+        if tokio::runtime::Handle::try_current().is_ok() {
+            return Err(Failure::failed("App::run makes its own runtime: remove #[tokio::main]"));
+        }
+        let runtime = tokio::runtime::Runtime::new()
+            .map_err(|error| Failure::failed(format!("cannot start threads: {error}")))?;
+        let outcome = runtime.block_on(async {
+            match command {
+                Command::Node(arguments) => node::run(arguments, self).await,
+                Command::Status(arguments) => status::run(arguments).await,
+                Command::Cache(arguments) => cache::run(arguments).await,
+                Command::Call(arguments) => call::run(arguments).await,
+                Command::Config(command) => config::run(command),
+                Command::Demo(arguments) => demo::run(arguments).await,
+            }
+        });
+        // A name lookup that hangs must not keep the process.
+        runtime.shutdown_background();
+        outcome
+    }
+}
+
+impl fmt::Debug for App {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("App").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+/// Run and operate a cluster of supervised actors
+#[derive(Parser)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one node, until SIGTERM or Ctrl-C
+    Node(node::Arguments),
+    /// Show the cluster's nodes, shards and pools
+    Status(status::Arguments),
+    /// Read and write the cluster's cache
+    Cache(cache::Arguments),
+    /// Send a message to a pool or a sharded actor, and print the reply
+    Call(call::Arguments),
+    /// Work with configuration files
+    #[command(subcommand)]
+    Config(config::Command),
+    /// Play a tour on three nodes in this process
+    Demo(demo::Arguments),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_arguments_of_any_command_clash() {
+        Arguments::command().debug_assert();
+    }
+}

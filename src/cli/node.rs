@@ -1,0 +1,92 @@
+//! `node`: runs one node until it is told to stop.
+
+use std::{net::SocketAddr, path::PathBuf, pin::pin, time::Duration};
+
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use super::{App, Failure, Start, logs, signals::Signals};
+use crate::{
+    http,
+    node::{Config, Node},
+};
+
+/// Membership reports in our own words all that chitchat has to say.
+const LOG_FILTER: &str = "info,chitchat=off";
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// The node's settings. With none it is a cluster of one, on loopback
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
+    let config = Config::load(arguments.config.as_deref())?;
+    logs::install(LOG_FILTER);
+    let mut signals = Signals::catch()?;
+    // First, so that a node that could never answer is not admitted to a cluster.
+    let (listener, address) = listen(config.http.listen).await?;
+    let builder = app.descriptions.into_iter().fold(Node::builder(config), |it, add| add(it));
+    let node = builder.start().await?;
+
+    let stopping = CancellationToken::new();
+    let mut life = pin!(async {
+        let served = serve(&node, app.starts, (listener, address), &stopping).await;
+        node.shutdown().await?;
+        served.inspect(|()| tracing::info!("the node has stopped"))
+    });
+    let insisted = async {
+        signals.next().await;
+        tracing::info!("stopping: answering open requests, then handing over");
+        stopping.cancel();
+        signals.next().await;
+    };
+    tokio::select! {
+        biased;
+        outcome = &mut life => outcome,
+        () = insisted => Err(Failure::failed("a second signal cut the hand-over short")),
+    }
+}
+
+async fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr), Failure> {
+    let bound = TcpListener::bind(address).await.and_then(|it| Ok((it.local_addr()?, it)));
+    bound.map(|(address, listener)| (listener, address)).map_err(|error| {
+        Failure::failed(format!(
+            "cannot listen for HTTP on {address}: {error}; stop what uses it, or set http.listen \
+             to another port"
+        ))
+    })
+}
+
+/// Ends before the hand-over begins, so that no request that was accepted finds its actor gone.
+async fn serve(
+    node: &Node,
+    starts: Vec<Start>,
+    (listener, http): (TcpListener, SocketAddr),
+    stopping: &CancellationToken,
+) -> Result<(), Failure> {
+    let stop = async || drop(stopping.run_until_cancelled(node.stopped()).await);
+    for start in starts {
+        tokio::select! {
+            biased;
+            () = stop() => return Ok(()),
+            started = start(node.clone()) => started.map_err(|error| {
+                Failure::failed(format!("the application did not start: {error}"))
+            })?,
+        }
+    }
+    let (name, cluster, peers) = (node.name(), &node.config().cluster.name, node.address());
+    tracing::info!(node = %name, ?cluster, %peers, %http, "listening");
+    let announce = async {
+        if node.ready(Duration::MAX).await.is_ok() {
+            tracing::info!("the node is ready");
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        () = http::serve(listener, http::router(node.clone()), stop()) => Ok(()),
+        never = announce => never,
+    }
+}

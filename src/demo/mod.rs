@@ -1,0 +1,29 @@
+//! The sample application that `greenroom node` hosts, and the tour that `greenroom demo` plays.
+//!
+//! Both are written on the public API alone.
+//!
+//! | Name | Messages |
+//! |---|---|
+//! | pool `jobs` | `run {sleep_ms?, spin_ms?, panic?}` replies `{node}` |
+//! | sharded actor `room` | `play {spin_ms?}` and `get {}` reply `{moves, node}` |
+
+mod effort;
+mod jobs;
+mod room;
+mod tour;
+
+pub(crate) use self::tour::{Audience, Step, Tour};
+use crate::{Builder, Node, pool};
+
+/// Adds the sample application's protocols and sharded actors.
+pub fn describe(node: Builder) -> Builder {
+    node.protocol(jobs::protocol()).sharded(room::sharded())
+}
+
+/// Starts the sample application's pool.
+///
+/// # Errors
+/// If the node is stopping, or has the pool already.
+pub async fn start(node: Node) -> Result<(), pool::Error> {
+    node.pools().spawn(jobs::pool(node.name().clone())).await.map(drop)
+}
