@@ -79,7 +79,7 @@ impl Actors {
 
     pub(crate) fn start_in(env: SharedEnv, mut config: Config) -> io::Result<Self> {
         config.check().map_err(|(key, rule)| {
-            io::Error::new(io::ErrorKind::InvalidInput, format!("`actors.{key}` {rule}"))
+            io::Error::new(io::ErrorKind::InvalidInput, format!("`{key}` {rule}"))
         })?;
         let host_runtime = Handle::try_current()
             .map_err(|_| io::Error::other("actors must be started inside a tokio runtime"))?;

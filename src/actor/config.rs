@@ -55,15 +55,15 @@ impl Config {
     /// The first key whose value cannot work, and what it must be.
     pub(crate) fn check(&self) -> Result<(), (&'static str, String)> {
         if self.schedulers > SCHEDULERS_MAX {
-            return Err(("schedulers", format!("must be at most {SCHEDULERS_MAX}")));
+            return Err(("actors.schedulers", format!("must be at most {SCHEDULERS_MAX}")));
         }
         let zeroes = [
-            ("mailbox_capacity", self.mailbox_capacity == 0),
-            ("ask_timeout", self.ask_timeout.is_zero()),
-            ("start_timeout", self.start_timeout.is_zero()),
-            ("stop_timeout", self.stop_timeout.is_zero()),
-            ("shutdown_timeout", self.shutdown_timeout.is_zero()),
-            ("restart_window", self.restart_window.is_zero()),
+            ("actors.mailbox_capacity", self.mailbox_capacity == 0),
+            ("actors.ask_timeout", self.ask_timeout.is_zero()),
+            ("actors.start_timeout", self.start_timeout.is_zero()),
+            ("actors.stop_timeout", self.stop_timeout.is_zero()),
+            ("actors.shutdown_timeout", self.shutdown_timeout.is_zero()),
+            ("actors.restart_window", self.restart_window.is_zero()),
         ];
         match zeroes.into_iter().find(|&(_, is_zero)| is_zero) {
             Some((key, _)) => Err((key, "must be more than zero".to_owned())),
