@@ -1,6 +1,6 @@
 //! `config check`: reads a configuration as a node would, and prints every setting in force.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::{Failure, output};
 use crate::node::Config;
@@ -21,11 +21,22 @@ pub(super) enum Command {
 }
 
 pub(super) fn run(Command::Check { file, config, json }: Command) -> Result<(), Failure> {
-    let config = Config::load(file.or(config).as_deref())?;
+    let config = load(file.or(config).as_deref())?;
     match json {
         true => output::json(&config)?,
         false => output::bytes(toml::to_string(&config).map_err(Failure::failed)?.as_bytes())?,
     }
     output::note("the configuration is valid");
     Ok(())
+}
+
+/// An empty file is valid, but more often it is what a failed template has left.
+pub(super) fn load(file: Option<&Path>) -> Result<Config, Failure> {
+    let config = Config::load(file)?;
+    if let Some(file) = file
+        && Config::load(None).is_ok_and(|without| without == config)
+    {
+        output::note(&format!("warning: {} changes no setting; is it empty?", file.display()));
+    }
+    Ok(config)
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing_subscriber::{filter::Targets, fmt, layer::SubscriberExt, registry};
 
 use super::output;
 
@@ -18,8 +18,9 @@ pub(super) fn install(default: &str) {
         it.trim().parse::<Targets>().inspect_err(complain).ok()
     });
     let filter = wanted.unwrap_or_else(|| default.parse().expect("the default is valid"));
-    // Its report of a failed write would panic when standard error is closed.
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    // Its report of a failed write would panic when standard error is closed. Colour is turned off
+    // by name, since any other crate can turn on the feature that makes it the default.
+    let lines = fmt::layer().with_writer(io::stderr).log_internal_errors(false).with_ansi(false);
     // An application's own subscriber stays.
-    let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
+    let _ = tracing::subscriber::set_global_default(registry().with(lines).with(filter));
 }

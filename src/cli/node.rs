@@ -5,11 +5,8 @@ use std::{net::SocketAddr, path::PathBuf, pin::pin, time::Duration};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use super::{App, Failure, Start, logs, signals::Signals};
-use crate::{
-    http,
-    node::{Config, Node},
-};
+use super::{App, Failure, Start, config, logs, signals::Signals};
+use crate::{http, node::Node};
 
 /// Membership reports in our own words all that chitchat has to say.
 const LOG_FILTER: &str = "info,chitchat=off";
@@ -22,7 +19,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
-    let config = Config::load(arguments.config.as_deref())?;
+    let config = config::load(arguments.config.as_deref())?;
     logs::install(LOG_FILTER);
     let mut signals = Signals::catch()?;
     // First, so that a node that could never answer is not admitted to a cluster.
