@@ -1,0 +1,11 @@
+//! The `greenroom` command as its users meet it: real processes, signals, sockets and folders.
+#![cfg(unix)]
+
+mod bad_input;
+mod commands;
+mod demo;
+mod failover;
+mod harness;
+mod http;
+mod peers;
+mod profiles;
