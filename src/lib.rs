@@ -23,6 +23,7 @@ pub mod pool;
 pub mod remote;
 mod shard;
 mod storage;
+pub mod topic;
 mod transport;
 
 #[cfg(test)]

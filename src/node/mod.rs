@@ -30,6 +30,7 @@ use crate::{
     placement,
     pool::Pools,
     remote::{Endpoint, JsonError, Locator, Place},
+    topic::{Topic, Topics},
 };
 
 /// How often [`Node::ready`] looks.
@@ -99,6 +100,16 @@ impl Node {
     /// The cluster's cache.
     pub fn cache(&self) -> &Cache {
         &self.0.parts.cache
+    }
+
+    /// The cluster's topic called `name`, which has 1 to 256 bytes.
+    pub fn topic<M>(&self, name: &str) -> Topic<M> {
+        self.topics().topic(name)
+    }
+
+    /// All topics, as a handle that an actor can keep.
+    pub fn topics(&self) -> &Topics {
+        &self.0.parts.topics
     }
 
     /// The sharded actor of `key`, wherever it is. A key has at most 1,024 bytes.
@@ -173,6 +184,11 @@ impl Node {
     #[cfg(test)]
     pub(crate) fn shards(&self) -> &crate::shard::Shards {
         &self.0.parts.shards
+    }
+
+    #[cfg(test)]
+    pub(crate) fn view(&self) -> Arc<crate::membership::View> {
+        self.0.parts.membership.view()
     }
 
     /// Asks one of this node's pools, in JSON.

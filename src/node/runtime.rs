@@ -30,6 +30,7 @@ use crate::{
     remote::{Kind, Remotes},
     shard::{self, Runner, Shards, Tenant},
     storage::{self, Store},
+    topic::Topics,
     transport::{Identity, Transport},
 };
 
@@ -59,6 +60,7 @@ pub(super) struct Parts {
     pub(super) env: SharedEnv,
     pub(super) actors: Actors,
     pub(super) pools: Pools,
+    pub(super) topics: Topics,
     pub(super) transport: Transport,
     pub(super) membership: Membership,
     pub(super) shards: Shards,
@@ -91,6 +93,7 @@ pub(super) async fn run(
         let served = AssertUnwindSafe(serve(&parts, runner, stopping)).catch_unwind().await;
         parts.stopped.store(true, Relaxed);
         parts.remotes.close();
+        parts.topics.close();
         parts.transport.close();
         served.unwrap_or_else(|panic| {
             Err(Error::Broken(format!("the node {}", crate::actor::Exit::from_panic(&*panic))))
@@ -121,7 +124,8 @@ async fn assemble(
         generation: store.generation(),
         address: node.advertise.unwrap_or(node.listen),
     };
-    let transport = Transport::bind(env.clone(), node.listen, identity, cluster.lease * 2).await?;
+    let silence = cluster.lease * 2;
+    let transport = Transport::bind(env.clone(), node.listen, identity, silence).await?;
     stored_cluster.into_iter().for_each(|id| transport.set_cluster(id));
     let gossip = membership::Config {
         seeds: cluster.seeds.clone(),
@@ -158,6 +162,7 @@ async fn assemble(
 
     let parts = Arc::new(Parts {
         pools: Pools::new(&actors),
+        topics: Topics::serve(remotes.clone(), transport.clone(), membership.clone(), silence),
         entities: Entities::new(sharded, &remotes),
         cache: Cache::new(remotes.clone(), directory),
         decisions: DecisionLog::new(node.name.clone(), env.clone()),
@@ -210,6 +215,7 @@ async fn serve(
         error = runner.run(tenants) => Err(error.into()),
         never = parts.remotes.run() => match never {},
         never = parts.copies.run() => match never {},
+        never = parts.topics.run() => match never {},
         error = parts.membership.failed() => Err(error.into()),
         child = parts.actors.failed() => Err(Error::Broken(format!("the critical actor {child:?} kept failing"))),
         () = left => Ok(()),

@@ -32,10 +32,11 @@ pub(crate) enum Lane {
     Raft,
     Calls,
     Bulk,
+    Topics,
 }
 
 impl Lane {
-    pub(super) const COUNT: usize = Self::Bulk as usize + 1;
+    pub(super) const COUNT: usize = Self::Topics as usize + 1;
 }
 
 /// Who gets a message. The number is its byte on the wire.
@@ -45,11 +46,12 @@ pub(crate) enum Service {
     Requests = 0,
     Raft = 1,
     Calls = 2,
+    Topics = 3,
 }
 
 impl Service {
     /// In the order of their numbers.
-    pub(super) const ALL: [Self; 3] = [Self::Requests, Self::Raft, Self::Calls];
+    pub(super) const ALL: [Self; 4] = [Self::Requests, Self::Raft, Self::Calls, Self::Topics];
 
     pub(super) fn from_byte(byte: u8) -> Option<Self> {
         Self::ALL.get(usize::from(byte)).copied()

@@ -7,6 +7,7 @@ mod founding;
 mod races;
 mod remote;
 mod shards;
+mod topics;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 

@@ -1,0 +1,164 @@
+//! What other nodes want from this one, and sending it to them.
+//!
+//! A peer's interest lives exactly as long as the link that it was told on, and publications go
+//! back on that link.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::future::select_all;
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{
+    NAME_BYTES_MAX, SUBSCRIPTIONS_MAX,
+    wire::{Change, Frame},
+};
+use crate::{
+    codec::{self, frame},
+    transport::{Link, SendError, Service},
+};
+
+/// Longer than a silent link takes to become suspect, so a dead peer holds a publisher up once.
+const ROOM_WAIT: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Audience {
+    /// By link id.
+    peers: BTreeMap<u64, Peer>,
+    pub(super) sent: u64,
+    pub(super) skipped: u64,
+}
+
+struct Peer {
+    link: Link,
+    topics: HashSet<Arc<str>>,
+    /// Skipped publications that the peer has not heard of. Each key is among `topics`.
+    missed: BTreeMap<Arc<str>, u64>,
+}
+
+impl Audience {
+    pub(super) fn wanted(&self) -> usize {
+        self.peers.values().map(|peer| peer.topics.len()).sum()
+    }
+
+    pub(super) fn apply(&mut self, link: &Link, change: Change) -> Result<(), codec::Error> {
+        let peer = self.peers.entry(link.id()).or_insert_with(|| Peer {
+            link: link.clone(),
+            topics: HashSet::new(),
+            missed: BTreeMap::new(),
+        });
+        for topic in &change.ended {
+            peer.topics.remove(topic);
+            peer.missed.remove(topic);
+        }
+        if change.begun.iter().any(|topic| topic.len() > NAME_BYTES_MAX) {
+            return Err(codec::Error::new(format!("a topic of over {NAME_BYTES_MAX} bytes")));
+        }
+        if peer.topics.len() + change.begun.len() > SUBSCRIPTIONS_MAX {
+            return Err(codec::Error::new(format!("interest in over {SUBSCRIPTIONS_MAX} topics")));
+        }
+        peer.topics.extend(change.begun);
+        Ok(())
+    }
+
+    pub(super) fn forget(&mut self, link: &Link) {
+        self.peers.remove(&link.id());
+    }
+
+    /// Tells peers what they missed, as far as their links have room. Without this, a gap would
+    /// show only at the topic's next publication.
+    pub(super) fn report_gaps(&mut self) {
+        for peer in self.peers.values_mut() {
+            while let Some(topic) = peer.missed.keys().next().cloned()
+                && peer.report_gap(&topic).is_ok()
+            {}
+        }
+    }
+
+    /// False if the link is full. Otherwise there is nothing more to do for it.
+    fn offer(&mut self, link: &Link, topic: &Arc<str>, publication: &Bytes) -> bool {
+        let Some(peer) = self.interested(link, topic) else { return true };
+        let sent = peer.report_gap(topic).and_then(|()| peer.send(topic, publication.clone()));
+        self.sent += u64::from(sent.is_ok());
+        sent != Err(SendError::Full)
+    }
+
+    fn skip(&mut self, link: &Link, topic: &Arc<str>) {
+        if let Some(peer) = self.interested(link, topic) {
+            *peer.missed.entry(topic.clone()).or_default() += 1;
+            self.skipped += 1;
+        }
+    }
+
+    fn interested(&mut self, link: &Link, topic: &str) -> Option<&mut Peer> {
+        self.peers.get_mut(&link.id()).filter(|peer| peer.topics.contains(topic))
+    }
+}
+
+impl Peer {
+    fn report_gap(&mut self, topic: &Arc<str>) -> Result<(), SendError> {
+        if let Some(&count) = self.missed.get(topic) {
+            self.send(topic, frame::encode(&Frame::Missed(topic.clone(), count)))?;
+            self.missed.remove(topic);
+        }
+        Ok(())
+    }
+
+    /// A flow for each topic keeps its order, and keeps its large messages out of others' way.
+    fn send(&self, topic: &str, frame: Bytes) -> Result<(), SendError> {
+        self.link.try_send(Service::Topics, xxh3_64(topic.as_bytes()), frame)
+    }
+}
+
+/// A publication that some links had no room for. Dropping it counts it as missed on those.
+pub(super) struct Unsent<'a> {
+    audience: &'a Mutex<Audience>,
+    topic: &'a Arc<str>,
+    publication: Bytes,
+    full: Vec<Link>,
+}
+
+impl<'a> Unsent<'a> {
+    /// Sends `body` to the peers that want `topic`. `None` if that was all.
+    pub(super) fn after_sending(
+        audience: &'a Mutex<Audience>,
+        topic: &'a Arc<str>,
+        body: Bytes,
+    ) -> Option<Self> {
+        let wants = |peer: &Peer| peer.topics.contains(topic).then(|| peer.link.clone());
+        let links: Vec<_> = audience.lock().peers.values().filter_map(wants).collect();
+        if links.is_empty() {
+            return None;
+        }
+        let publication = frame::encode(&Frame::Publication(topic.clone(), body));
+        let mut unsent = Self { audience, topic, publication, full: links };
+        unsent.offer();
+        (!unsent.full.is_empty()).then_some(unsent)
+    }
+
+    pub(super) async fn send_when_there_is_room(mut self) {
+        let sending = async {
+            while self.full.iter().any(|link| !link.is_suspect()) {
+                select_all(self.full.iter().map(|link| Box::pin(link.room()))).await;
+                self.offer();
+            }
+        };
+        let _ = tokio::time::timeout(ROOM_WAIT, sending).await;
+    }
+
+    fn offer(&mut self) {
+        let mut audience = self.audience.lock();
+        self.full.retain(|link| !audience.offer(link, self.topic, &self.publication));
+    }
+}
+
+impl Drop for Unsent<'_> {
+    fn drop(&mut self) {
+        self.full.iter().for_each(|link| self.audience.lock().skip(link, self.topic));
+    }
+}

@@ -1,0 +1,43 @@
+//! What can go wrong for a publisher, and for a subscriber.
+
+use super::{MESSAGE_BYTES_MAX, NAME_BYTES_MAX, queue::CAPACITY_MAX};
+use crate::ids::NodeName;
+
+/// Why nothing was published, or no subscription was made.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The topic's name has this many bytes.
+    #[error("a topic's name has {0} bytes; use 1 to {NAME_BYTES_MAX}")]
+    Name(usize),
+    /// The encoded message has this many bytes.
+    #[error("the message has {0} bytes; a topic carries at most {MESSAGE_BYTES_MAX}")]
+    TooLarge(usize),
+    /// The message's `Serialize` failed or panicked.
+    #[error("the message cannot be encoded: {0}")]
+    Encoding(String),
+    /// A subscription was asked to hold this many messages.
+    #[error("a subscription cannot hold {0} messages; use 1 to {CAPACITY_MAX}")]
+    Capacity(usize),
+    /// The node has this many subscriptions, and takes no more.
+    #[error("this node has {0} subscriptions, which is the limit; drop some first")]
+    TooManySubscriptions(usize),
+    /// These nodes are connected, but did not confirm in time.
+    #[error("the subscription was not confirmed in time by the nodes {0:?}; try again")]
+    Unconfirmed(Vec<NodeName>),
+    /// The node has stopped.
+    #[error("this node has stopped")]
+    Stopped,
+}
+
+/// What a subscription yields in place of messages that it cannot. It goes on afterwards.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Gap {
+    /// This many messages were dropped here, because the subscriber or its link was too slow.
+    #[error("{0} messages were dropped, because the subscriber or its link was too slow")]
+    Missed(u64),
+    /// One message is not of the subscriber's type.
+    #[error("a message cannot be decoded: {0}")]
+    Undecodable(String),
+}

@@ -1,0 +1,236 @@
+//! What this node's subscribers want, and how much of that each peer has been told. No I/O.
+//!
+//! Topics are numbered as they get their first subscriber, and told in that order. So one number
+//! says how far a peer is, and a new link, which starts from 0, restores everything.
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    mem,
+    sync::Arc,
+    task::Waker,
+};
+
+use tokio::sync::oneshot;
+
+use super::{Error, queue::Queue, wire::Change};
+use crate::{codec, ids::NodeName};
+
+/// A change fits one frame of the transport, and holds up the node's thread only briefly.
+const CHANGE_BYTES: usize = 16 * 1024;
+
+/// Unconfirmed changes on one link. Together they are too small to fill it.
+const WINDOW: usize = 16;
+
+/// The numbers of a topic and of one of its subscriptions. Neither is used twice.
+pub(super) type Key = (u64, u64);
+
+pub(super) struct Interest {
+    limit: usize,
+    last_number: u64,
+    topics: HashMap<Arc<str>, u64>,
+    queues: BTreeMap<Key, Arc<Queue>>,
+    /// Calls of `subscribe` that have not returned.
+    waiting: BTreeMap<Key, oneshot::Sender<()>>,
+    peers: BTreeMap<NodeName, Progress>,
+    /// Peers without a link that are worth waiting for.
+    expected: Vec<NodeName>,
+    closed: bool,
+}
+
+/// Of one link.
+#[derive(Default)]
+struct Progress {
+    told: u64,
+    confirmed: u64,
+    /// `told`, as of each change that is under way.
+    unconfirmed: VecDeque<u64>,
+    /// Told, and no longer wanted. These go before any new topic, so neither this list nor the
+    /// peer's can outgrow the limit.
+    ended: Vec<Arc<str>>,
+}
+
+impl Interest {
+    pub(super) fn new(limit: usize) -> Self {
+        Self {
+            limit,
+            last_number: 0,
+            topics: HashMap::new(),
+            queues: BTreeMap::new(),
+            waiting: BTreeMap::new(),
+            peers: BTreeMap::new(),
+            expected: Vec::new(),
+            closed: false,
+        }
+    }
+
+    /// Subscriptions and topics.
+    pub(super) fn size(&self) -> (usize, usize) {
+        (self.queues.len(), self.topics.len())
+    }
+
+    pub(super) fn queues(&self, topic: &str) -> impl Iterator<Item = &Queue> {
+        self.topics.get(topic).into_iter().flat_map(|&number| self.queues_of(number))
+    }
+
+    fn queues_of(&self, topic: u64) -> impl Iterator<Item = &Queue> {
+        self.queues.range((topic, 0)..(topic + 1, 0)).map(|(_, queue)| &**queue)
+    }
+
+    /// The receiver hears once every peer knows of the topic.
+    pub(super) fn add(&mut self, queue: Arc<Queue>) -> Result<(Key, oneshot::Receiver<()>), Error> {
+        if self.closed {
+            return Err(Error::Stopped);
+        }
+        if self.queues.len() >= self.limit {
+            return Err(Error::TooManySubscriptions(self.limit));
+        }
+        self.last_number += 1;
+        let topic = *self.topics.entry(queue.topic.clone()).or_insert(self.last_number);
+        let (key, (confirm, confirmed)) = ((topic, self.last_number), oneshot::channel());
+        self.queues.insert(key, queue);
+        self.waiting.insert(key, confirm);
+        Ok((key, confirmed))
+    }
+
+    pub(super) fn remove(&mut self, key: Key) {
+        let Some(queue) = self.queues.remove(&key) else { return };
+        self.waiting.remove(&key);
+        if self.queues_of(key.0).next().is_none() {
+            self.topics.remove(&queue.topic);
+            for peer in self.peers.values_mut().filter(|peer| peer.told >= key.0) {
+                peer.ended.push(queue.topic.clone());
+            }
+        }
+    }
+
+    pub(super) fn linked(&mut self, peer: &NodeName) {
+        self.peers.insert(peer.clone(), Progress::default());
+    }
+
+    pub(super) fn unlinked(&mut self, peer: &NodeName) {
+        self.peers.remove(peer);
+    }
+
+    /// What to tell `peer` next, if anything. The caller must send it or close the link.
+    pub(super) fn next_change(&mut self, peer: &NodeName) -> Option<Change> {
+        let peer = self.peers.get_mut(peer).filter(|peer| peer.unconfirmed.len() < WINDOW)?;
+        let (mut change, mut bytes) = (Change::default(), 0);
+        while bytes < CHANGE_BYTES {
+            let (list, topic) = if let Some(topic) = peer.ended.pop() {
+                (&mut change.ended, topic)
+            } else if let Some((key, queue)) = self.queues.range((peer.told + 1, 0)..).next() {
+                peer.told = key.0;
+                (&mut change.begun, queue.topic.clone())
+            } else {
+                break;
+            };
+            bytes += topic.len() + 1;
+            list.push(topic);
+        }
+        (bytes > 0).then(|| {
+            peer.unconfirmed.push_back(peer.told);
+            change
+        })
+    }
+
+    /// `peer` has applied the oldest change that was under way.
+    pub(super) fn confirm(&mut self, peer: &NodeName) -> Result<(), codec::Error> {
+        let confirmed = self.peers.get_mut(peer).and_then(|peer| {
+            peer.confirmed = peer.unconfirmed.pop_front()?;
+            Some(())
+        });
+        confirmed.ok_or_else(|| codec::Error::new("a confirmation of no change of interest"))
+    }
+
+    /// Takes the calls whose topics every peer knows, given those that still lack a link.
+    pub(super) fn settle(&mut self, expected: Vec<NodeName>) -> Vec<oneshot::Sender<()>> {
+        self.expected = expected;
+        let known = self.confirmations().map(|(_, number)| number).min().unwrap_or(u64::MAX);
+        let later = self.waiting.split_off(&(known, u64::MAX));
+        mem::replace(&mut self.waiting, later).into_values().collect()
+    }
+
+    /// The peers that a call still waits for.
+    pub(super) fn unconfirmed(&self, key: Key) -> Vec<NodeName> {
+        let late = self.confirmations().filter(|&(_, number)| number < key.0);
+        late.map(|(name, _)| name.clone()).collect()
+    }
+
+    fn confirmations(&self) -> impl Iterator<Item = (&NodeName, u64)> {
+        let linked = self.peers.iter().map(|(name, peer)| (name, peer.confirmed));
+        linked.chain(self.expected.iter().map(|name| (name, 0)))
+    }
+
+    /// Takes all that it holds, for the caller to [`end`](Self::end) outside the lock.
+    pub(super) fn close(&mut self) -> Self {
+        mem::replace(self, Self { closed: true, ..Self::new(self.limit) })
+    }
+
+    /// Ends the subscriptions, and fails the calls that wait.
+    pub(super) fn end(self) {
+        self.queues.values().filter_map(|queue| queue.end()).for_each(Waker::wake);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn add(interest: &mut Interest, topic: &str) -> Result<Key, Error> {
+        interest.add(Arc::new(Queue::new(topic.into(), 1))).map(|(key, _)| key)
+    }
+
+    #[test]
+    fn a_subscription_over_the_limit_is_refused_until_one_is_dropped() {
+        let mut interest = Interest::new(2);
+        let [first, _] = ["x", "y"].map(|topic| add(&mut interest, topic).unwrap());
+        assert_eq!(add(&mut interest, "z"), Err(Error::TooManySubscriptions(2)));
+        interest.remove(first);
+        add(&mut interest, "z").unwrap();
+        assert_eq!(interest.size(), (2, 2));
+    }
+
+    #[test]
+    fn a_second_subscriber_waits_until_a_new_link_has_confirmed_its_topic() {
+        let (mut interest, peer) = (Interest::new(9), "b".parse::<NodeName>().unwrap());
+        add(&mut interest, "x").unwrap();
+        assert_eq!(interest.settle(Vec::new()).len(), 1);
+        let second = add(&mut interest, "x").unwrap();
+        assert!(interest.settle(vec![peer.clone()]).is_empty());
+        interest.linked(&peer);
+        interest.next_change(&peer).unwrap();
+        assert!(interest.settle(Vec::new()).is_empty());
+        assert_eq!(interest.unconfirmed(second), std::slice::from_ref(&peer));
+        interest.confirm(&peer).unwrap();
+        assert_eq!(interest.settle(Vec::new()).len(), 1);
+        assert!(interest.confirm(&peer).is_err());
+    }
+
+    #[test]
+    fn a_peer_that_lags_behind_churn_stays_within_the_limit_and_ends_up_right() {
+        const LIMIT: usize = 300;
+        let (mut interest, peer) = (Interest::new(LIMIT), "b".parse::<NodeName>().unwrap());
+        let (mut rng, mut keys, mut known) = (fastrand::Rng::with_seed(1), vec![], BTreeSet::new());
+        interest.linked(&peer);
+        let mut tell = |interest: &mut Interest| {
+            let Some(Change { ended, begun }) = interest.next_change(&peer) else { return false };
+            assert!(ended.iter().all(|topic| known.remove(topic)));
+            assert!(begun.into_iter().all(|topic| known.insert(topic)));
+            assert!(known.len() <= LIMIT);
+            interest.confirm(&peer).is_ok()
+        };
+        for _ in 0..20_000 {
+            match add(&mut interest, &format!("{:0200}", rng.u32(..500))) {
+                Ok(key) => keys.push(key),
+                Err(_) => interest.remove(keys.swap_remove(rng.usize(..keys.len()))),
+            }
+            if rng.u32(..200) == 0 {
+                tell(&mut interest);
+            }
+        }
+        while tell(&mut interest) {}
+        assert_eq!(known, interest.topics.into_keys().collect());
+    }
+}

@@ -1,0 +1,136 @@
+//! One subscriber's unread messages, still encoded, and the gaps between them.
+
+use std::{
+    collections::VecDeque,
+    mem,
+    sync::Arc,
+    task::{Poll, Waker},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::Gap;
+
+/// As much as a mailbox of the default size.
+pub(super) const CAPACITY_DEFAULT: usize = 1024;
+
+/// Bounds the bookkeeping of tiny messages, which [`BYTES_MAX`] hardly does.
+pub(super) const CAPACITY_MAX: usize = 1024 * 1024;
+
+/// What a subscriber that never reads can pin, whatever the size of the messages.
+pub(super) const BYTES_MAX: usize = 16 * 1024 * 1024;
+
+/// Slots that an emptied queue keeps, so that a burst leaves little behind in each of many.
+const SLOTS_KEPT: usize = 16;
+
+/// Each change returns the reader's waker, for the caller to wake once it holds no lock.
+pub(super) struct Queue {
+    pub(super) topic: Arc<str>,
+    capacity: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Each with the number missed just before it.
+    messages: VecDeque<(u64, Bytes)>,
+    /// Missed after the last of `messages`.
+    missed: u64,
+    bytes: usize,
+    ended: bool,
+    reader: Option<Waker>,
+}
+
+impl Queue {
+    pub(super) fn new(topic: Arc<str>, capacity: usize) -> Self {
+        Self { topic, capacity, state: Mutex::default() }
+    }
+
+    pub(super) fn push(&self, body: Bytes) -> Option<Waker> {
+        let state = &mut *self.state.lock();
+        while (state.messages.len() >= self.capacity || state.bytes + body.len() > BYTES_MAX)
+            && let Some((earlier, oldest)) = state.messages.pop_front()
+        {
+            state.bytes -= oldest.len();
+            let gap = state.first_gap();
+            *gap = gap.saturating_add(earlier).saturating_add(1);
+        }
+        state.bytes += body.len();
+        state.messages.push_back((mem::take(&mut state.missed), body));
+        state.reader.take()
+    }
+
+    /// Notes messages that never got here.
+    pub(super) fn miss(&self, count: u64) -> Option<Waker> {
+        let mut state = self.state.lock();
+        state.missed = state.missed.saturating_add(count);
+        state.reader.take()
+    }
+
+    pub(super) fn end(&self) -> Option<Waker> {
+        let mut state = self.state.lock();
+        state.ended = true;
+        state.reader.take()
+    }
+
+    pub(super) fn poll(&self, reader: &Waker) -> Poll<Option<Result<Bytes, Gap>>> {
+        let mut state = self.state.lock();
+        if let missed @ 1.. = mem::take(state.first_gap()) {
+            return Poll::Ready(Some(Err(Gap::Missed(missed))));
+        }
+        match state.messages.pop_front() {
+            Some((_, body)) => {
+                state.bytes -= body.len();
+                Poll::Ready(Some(Ok(body)))
+            }
+            None if state.ended => Poll::Ready(None),
+            None => {
+                state.messages.shrink_to(SLOTS_KEPT);
+                state.reader = Some(reader.clone());
+                Poll::Pending
+            }
+        }
+    }
+}
+
+impl State {
+    fn first_gap(&mut self) -> &mut u64 {
+        self.messages.front_mut().map_or(&mut self.missed, |(missed, _)| missed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(queue: &Queue) -> Vec<Result<Bytes, Gap>> {
+        queue.end();
+        let next = || match queue.poll(Waker::noop()) {
+            Poll::Ready(item) => item,
+            Poll::Pending => panic!("it has ended"),
+        };
+        std::iter::from_fn(next).collect()
+    }
+
+    #[test]
+    fn gaps_keep_their_place_and_add_up_when_what_parts_them_is_dropped() {
+        let queue = Queue::new("t".into(), 2);
+        for (missed, body) in [(10, "a"), (20, "b"), (30, "c")] {
+            queue.miss(missed);
+            queue.push(body.into());
+        }
+        queue.miss(40);
+        let gap = |count| Err(Gap::Missed(count));
+        assert_eq!(read(&queue), [gap(31), Ok("b".into()), gap(30), Ok("c".into()), gap(40)]);
+    }
+
+    #[test]
+    fn large_messages_fill_a_queue_by_their_bytes() {
+        let (queue, body) = (Queue::new("t".into(), 1024), Bytes::from(vec![0; BYTES_MAX / 4]));
+        (0..7).for_each(|_| _ = queue.push(body.clone()));
+        let sizes: Vec<_> = read(&queue).into_iter().map(|it| it.map(|body| body.len())).collect();
+        assert_eq!(sizes[0], Err(Gap::Missed(3)));
+        assert_eq!(sizes[1..], vec![Ok(body.len()); 4]);
+    }
+}

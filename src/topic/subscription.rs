@@ -1,0 +1,63 @@
+//! The subscriber's end of a queue. Messages are decoded here, on the subscriber's thread.
+
+use std::{
+    fmt,
+    marker::PhantomData,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use futures_util::{Stream, StreamExt};
+use serde::de::DeserializeOwned;
+
+use super::{Gap, Shared, interest::Key, queue::Queue};
+use crate::codec::cbor;
+
+/// A stream of a topic's messages, which an actor can give to `ctx.add_stream`. Dropping it
+/// unsubscribes. It ends when the node has stopped and what it holds has been read.
+///
+/// When it is full it drops its oldest messages, and yields [`Gap::Missed`] in their place.
+#[must_use = "dropping a subscription unsubscribes"]
+pub struct Subscription<M> {
+    shared: Arc<Shared>,
+    key: Key,
+    queue: Arc<Queue>,
+    message: PhantomData<fn() -> M>,
+}
+
+impl<M: DeserializeOwned> Subscription<M> {
+    pub(super) fn new(shared: Arc<Shared>, key: Key, queue: Arc<Queue>) -> Self {
+        Self { shared, key, queue, message: PhantomData }
+    }
+
+    /// The stream's next item. Dropping the future loses nothing.
+    pub async fn recv(&mut self) -> Option<Result<M, Gap>> {
+        self.next().await
+    }
+}
+
+impl<M: DeserializeOwned> Stream for Subscription<M> {
+    type Item = Result<M, Gap>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        Poll::Ready(ready!(self.queue.poll(cx.waker())).map(|body| {
+            let body = body?;
+            let message = self.shared.remotes.scope(|| cbor::decode(&body));
+            message.map_err(|cause| Gap::Undecodable(cause.to_string()))
+        }))
+    }
+}
+
+impl<M> Drop for Subscription<M> {
+    fn drop(&mut self) {
+        self.shared.interest.lock().remove(self.key);
+        self.shared.news.notify_one();
+    }
+}
+
+impl<M> fmt::Debug for Subscription<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Subscription").field(&self.queue.topic).finish()
+    }
+}

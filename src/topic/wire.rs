@@ -1,0 +1,81 @@
+//! What nodes say to each other about topics. The subscribing node dials; it sends changes of
+//! interest, and all other frames come back on the same link.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::{MESSAGE_BYTES_MAX, Shared};
+use crate::{
+    codec::{self, frame},
+    transport::{Lane, Link, Receiver, Service},
+};
+
+/// Of changes and their confirmations.
+pub(super) const INTEREST_FLOW: u64 = 0;
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Frame {
+    Change(Change),
+    /// The oldest unconfirmed change is in force.
+    Confirmed,
+    /// A topic, and a message in CBOR.
+    Publication(Arc<str>, Bytes),
+    /// So many publications of a topic were skipped at this point.
+    Missed(Arc<str>, u64),
+}
+
+/// `ended` applies first, because a topic may be in both.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Change {
+    pub(super) ended: Vec<Arc<str>>,
+    pub(super) begun: Vec<Arc<str>>,
+}
+
+/// Whether this node subscribes on `link`.
+pub(super) fn is_ours(link: &Link) -> bool {
+    link.lane() == Lane::Topics && link.is_outgoing()
+}
+
+impl Receiver for Shared {
+    fn message(&self, link: &Link, payload: Bytes) -> Result<(), codec::Error> {
+        match (frame::decode(&payload)?, is_ours(link)) {
+            (Frame::Change(change), false) => {
+                self.audience.lock().apply(link, change)?;
+                link.answer(Service::Topics, INTEREST_FLOW, frame::encode(&Frame::Confirmed));
+            }
+            (Frame::Confirmed, true) => {
+                self.interest.lock().confirm(&link.peer().name)?;
+                self.news.notify_one();
+            }
+            (Frame::Publication(_, body), true) if body.len() > MESSAGE_BYTES_MAX => {
+                return Err(codec::Error::new(format!("a publication of {} bytes", body.len())));
+            }
+            (Frame::Publication(topic, body), true) => {
+                self.received.fetch_add(1, Relaxed);
+                self.deliver(&topic, |queue| queue.push(body.clone()));
+            }
+            (Frame::Missed(topic, count), true) => self.deliver(&topic, |queue| queue.miss(count)),
+            _ => return Err(codec::Error::new("a frame of topics came the wrong way")),
+        }
+        Ok(())
+    }
+
+    fn opened(&self, link: &Link) {
+        self.links.lock().insert(link.id(), link.clone());
+        if is_ours(link) {
+            self.interest.lock().linked(&link.peer().name);
+        }
+        self.news.notify_one();
+    }
+
+    fn closed(&self, link: &Link) {
+        self.links.lock().remove(&link.id());
+        self.audience.lock().forget(link);
+        if is_ours(link) {
+            self.interest.lock().unlinked(&link.peer().name);
+        }
+        self.news.notify_one();
+    }
+}
