@@ -22,12 +22,11 @@ mod placement;
 pub mod pool;
 pub mod remote;
 mod shard;
+#[cfg(any(test, feature = "sim"))]
+pub mod sim;
 mod storage;
 pub mod topic;
 mod transport;
-
-#[cfg(test)]
-mod sim;
 
 pub use actix;
 pub use ids::{InvalidName, NodeName, ShardId};

@@ -16,6 +16,8 @@ use actix::{Actor, Context};
 use futures_util::future::{BoxFuture, Shared};
 use tokio::sync::watch;
 
+#[cfg(any(test, feature = "sim"))]
+pub(crate) use self::config::Document;
 use self::runtime::{Parts, Stop};
 pub use self::{
     builder::Builder,

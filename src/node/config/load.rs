@@ -3,6 +3,8 @@
 //! It knows no key by name. It learns them from the settings' type, which must be a struct of
 //! sections, with `#[serde(default, deny_unknown_fields)]` on it and on each section.
 
+#[cfg(any(test, feature = "sim"))]
+mod document;
 mod error;
 mod file;
 mod schema;
@@ -16,6 +18,8 @@ use std::{ffi::OsString, path::Path};
 use serde::{Serialize, de::DeserializeOwned};
 use toml::{Table, Value};
 
+#[cfg(any(test, feature = "sim"))]
+pub(crate) use self::document::Document;
 pub use self::error::ConfigError;
 use self::{error::Origin, file::File, schema::Schema};
 

@@ -12,6 +12,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 pub use self::load::ConfigError;
+#[cfg(any(test, feature = "sim"))]
+pub(crate) use self::load::Document;
 pub(super) use self::load::Settings;
 use crate::{actor, architect, cache, ids::NodeName};
 

@@ -15,8 +15,8 @@ use super::{
 };
 
 pub(super) struct File {
-    path: PathBuf,
-    text: String,
+    pub(super) path: PathBuf,
+    pub(super) text: String,
 }
 
 type Entry<'a> = (&'a Spanned<DeString<'a>>, &'a Spanned<DeValue<'a>>);
@@ -87,7 +87,7 @@ impl File {
         Ok(())
     }
 
-    fn bad_syntax(&self, error: &toml::de::Error) -> ConfigError {
+    pub(super) fn bad_syntax(&self, error: &toml::de::Error) -> ConfigError {
         let at = error.span().map_or(0, |span| span.start);
         let (_, line) = line_around(&self.text, at);
         let code = line.split_once('#').map_or(line, |(code, _)| code);
@@ -116,7 +116,7 @@ impl File {
         error.at(self.line_at(at))
     }
 
-    fn line_at(&self, offset: usize) -> Origin {
+    pub(super) fn line_at(&self, offset: usize) -> Origin {
         line_at(&self.path, &self.text, offset)
     }
 }

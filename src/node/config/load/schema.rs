@@ -114,7 +114,7 @@ impl Schema {
 }
 
 /// The most similar name, if it is similar enough to be a slip or a part of the other.
-fn nearest(given: &str, names: impl Iterator<Item = &'static str>) -> Option<&'static str> {
+pub(super) fn nearest<'a>(given: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let given = given.to_lowercase();
     let near = names.filter_map(|name| {
         let distance = strsim::osa_distance(&given, name);
@@ -132,7 +132,7 @@ fn headers(sections: &[&str]) -> String {
     format!("[{}]", sections.join("] or ["))
 }
 
-fn found_in_words(found: &str) -> String {
+pub(super) fn found_in_words(found: &str) -> String {
     match found.split_once(' ') {
         Some(("string", text)) => format!("the text {text}"),
         Some(("integer", number)) => format!("the number {number}"),
@@ -142,7 +142,7 @@ fn found_in_words(found: &str) -> String {
     }
 }
 
-fn form_in_words(form: &str) -> &str {
+pub(super) fn form_in_words(form: &str) -> &str {
     match form {
         "u8" => "a whole number from 0 to 255, without quotes",
         "u16" => "a whole number from 0 to 65535, without quotes",

@@ -1,0 +1,48 @@
+//! The checkers: pure functions of a recorded history.
+
+mod counters;
+mod deliveries;
+mod linearizable;
+pub(crate) mod liveness;
+#[cfg(test)]
+mod tests;
+
+use super::{history::History, report::Check, scenario::Scenario};
+
+/// What was checked, or what is wrong.
+pub(crate) type Verdict = Result<String, String>;
+
+/// Runs every checker that has something to judge in this scenario.
+pub(crate) fn all(scenario: &Scenario, history: &History) -> Vec<Check> {
+    let (spec, expect) = (&scenario.spec, &scenario.spec.expect);
+    let has = |kind| spec.workloads.iter().any(|workload| workload.kind == kind);
+    let mut checks = vec![Check::new("no_panic", no_panic(&history.failures))];
+    if has("counter") {
+        let counters = counters::of(&history.calls);
+        checks.push(Check::new("linearizable", linearizable::check(&counters)));
+        checks.push(Check::new("writes_once", counters::writes_once(&counters)));
+    }
+    if has("room") {
+        checks.push(Check::new("one_activation", deliveries::one_activation(&history.deliveries)));
+        checks.push(Check::new("sender_order", deliveries::sender_order(&history.deliveries)));
+    }
+    checks.push(Check::new("recovery", liveness::recovery(history, expect.recovery.0)));
+    let (replicas, limit) = (spec.settings.cluster.replicas, expect.convergence.0);
+    checks.push(Check::new("convergence", liveness::convergence(history, replicas, limit)));
+    if let Some(limit) = expect.answer_within {
+        checks.push(Check::new("answer_within", liveness::answers(&history.calls, limit.0)));
+    }
+    if !expect.decisions.is_empty() {
+        let verdict = liveness::decisions(&history.decisions, &expect.decisions);
+        checks.push(Check::new("decisions", verdict));
+    }
+    checks
+}
+
+fn no_panic(failures: &[String]) -> Verdict {
+    match failures {
+        [] => Ok("no panic, and no node stopped by itself".into()),
+        [only] => Err(only.clone()),
+        [first, rest @ ..] => Err(format!("{first} (and {} more)", rest.len())),
+    }
+}

@@ -1,0 +1,79 @@
+//! What a runner saw, for the checkers. Times count from the moment when the cluster had formed.
+
+use std::time::Duration;
+
+use super::plan::Request;
+use crate::{architect::Decision, ids::NodeName, node::ClusterStatus};
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct History {
+    /// Every attempt. After the healing, a runner retries each write until it is answered, and
+    /// then reads every counter once more.
+    pub(crate) calls: Vec<Call>,
+    /// In the order in which they happened.
+    pub(crate) deliveries: Vec<Delivery>,
+    /// When the last fault had ended.
+    pub(crate) healed: Duration,
+    /// When, after that, every member had got an answer from every counter.
+    pub(crate) recovered: Option<Duration>,
+    /// The first look at the cluster that was settled, or else the last.
+    pub(crate) survey: Survey,
+    pub(crate) decisions: Vec<Decision>,
+    /// Panics, and nodes that stopped by themselves, unless the scenario asked for it.
+    pub(crate) failures: Vec<String>,
+}
+
+/// One attempt at an operation.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Call {
+    /// The same for all attempts of one operation.
+    pub(crate) operation: u64,
+    pub(crate) key: usize,
+    pub(crate) request: Request,
+    pub(crate) began: Duration,
+    pub(crate) ended: Duration,
+    pub(crate) answer: Answer,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Answer {
+    /// A counter's value.
+    Value(u64),
+    /// Any other success.
+    Done,
+    /// It was not delivered, so it has had no effect.
+    Refused,
+    /// It may have had an effect, or may yet have one.
+    Unknown,
+}
+
+impl Answer {
+    pub(crate) fn is_success(self) -> bool {
+        matches!(self, Self::Value(_) | Self::Done)
+    }
+}
+
+/// A sharded actor took a message.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Delivery {
+    pub(crate) at: Duration,
+    pub(crate) key: usize,
+    /// Differs between any two activations of a key.
+    pub(crate) activation: u64,
+    /// Differs between nodes, and between a node's starts.
+    pub(crate) sender: u64,
+    /// Rises with each message that the sender sends.
+    pub(crate) number: u64,
+}
+
+/// The cluster, as each of its nodes saw it at about one moment.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Survey {
+    pub(crate) at: Duration,
+    /// The nodes that it should have.
+    pub(crate) members: Vec<NodeName>,
+    /// Of those that answered.
+    pub(crate) views: Vec<(NodeName, ClusterStatus)>,
+    /// For each shard, where ring and pins want it, the leader first; if the runner can tell.
+    pub(crate) ideal: Option<Vec<Vec<NodeName>>>,
+}

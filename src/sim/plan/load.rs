@@ -1,0 +1,91 @@
+//! From workloads to single operations.
+
+use std::{f64::consts::TAU, sync::Arc, time::Duration};
+
+use fastrand::Rng;
+
+use crate::sim::scenario::{Shape, Spec, Workload};
+
+/// One in this many writes is sent again after its answer, as if that had been lost.
+const REPEAT_ONE_IN: u8 = 8;
+
+/// Operations begin on time, whether or not earlier ones have ended.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Operation {
+    /// Unique in a run. A write's idempotency key is made of it.
+    pub(crate) id: u64,
+    pub(crate) at: Duration,
+    /// Modulo the nodes that run, it picks the one to ask.
+    pub(crate) via: usize,
+    /// From 0 to one less than the workload's `keys`.
+    pub(crate) key: usize,
+    pub(crate) request: Request,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Request {
+    /// To a durable counter; `n` is never 0. It is retried under its key until it is answered, and
+    /// if `repeat`, once more through another node.
+    Add { n: u64, repeat: bool },
+    /// To a durable counter; retried until it is answered.
+    Get,
+    /// To a sharded actor in memory; never retried.
+    Play { spin_ms: u64 },
+    /// To the pool of the node that is asked; never retried.
+    Run { sleep_ms: u64, spin_ms: u64 },
+    /// An application's own, with a seed for its choices.
+    Custom { workload: Arc<str>, seed: u64 },
+}
+
+pub(super) fn draw(spec: &Spec, rng: &mut Rng) -> Vec<Operation> {
+    let (mut operations, end) = (Vec::new(), spec.duration.0.as_secs_f64());
+    for workload in &spec.workloads {
+        let (mut rng, peak) = (rng.fork(), workload.peak.unwrap_or(workload.rate));
+        let weights = (1..=workload.keys).map(|rank| (rank as f64).powf(-workload.skew));
+        let sums = weights.scan(0.0, |sum, weight| {
+            *sum += weight;
+            Some(*sum)
+        });
+        let (sums, mut time) = (sums.collect::<Vec<f64>>(), 0.0);
+        // Poisson arrivals at the peak rate, thinned to the rate of the moment.
+        while peak > 0.0 && time < end {
+            time -= (1.0 - rng.f64()).ln() / peak;
+            if time < end && rng.f64() * peak < rate(workload, time, end) {
+                let drawn = rng.f64() * sums[sums.len() - 1];
+                operations.push(Operation {
+                    id: operations.len() as u64,
+                    at: Duration::from_millis((time * 1000.0) as u64),
+                    via: rng.u32(..) as usize >> 1,
+                    key: sums.partition_point(|&sum| sum < drawn),
+                    request: request(workload, &mut rng),
+                });
+            }
+        }
+    }
+    operations.sort_by_key(|operation| operation.at);
+    operations
+}
+
+fn rate(workload: &Workload, time: f64, end: f64) -> f64 {
+    let from = workload.from.map_or(0.0, |from| from.0.as_secs_f64());
+    let until = workload.until.map_or(end, |until| until.0.as_secs_f64());
+    let period = workload.period.map_or(end, |period| period.0.as_secs_f64());
+    let height = match workload.shape {
+        Shape::Steady => 0.0,
+        Shape::Surge => f64::from((from..until).contains(&time)),
+        Shape::Ramp => ((time - from) / (until - from)).clamp(0.0, 1.0),
+        Shape::Wave => (1.0 - (TAU * time / period).cos()) / 2.0,
+    };
+    workload.rate + height * workload.peak.map_or(0.0, |peak| peak - workload.rate)
+}
+
+fn request(workload: &Workload, rng: &mut Rng) -> Request {
+    let &Workload { sleep_ms, spin_ms, .. } = workload;
+    match &*workload.kind {
+        "counter" if rng.bool() => Request::Get,
+        "counter" => Request::Add { n: rng.u64(1..10), repeat: rng.u8(..REPEAT_ONE_IN) == 0 },
+        "room" => Request::Play { spin_ms },
+        "jobs" => Request::Run { sleep_ms, spin_ms },
+        own => Request::Custom { workload: own.into(), seed: rng.u64(..) },
+    }
+}

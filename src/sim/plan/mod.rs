@@ -1,0 +1,98 @@
+//! What a scenario and a seed decide: every node, every fault and every operation of a run.
+//!
+//! Times count from the moment when the cluster has formed. Nodes are numbered from 0.
+
+mod faults;
+mod load;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+pub(crate) use self::{
+    faults::{Effect, Fault, Link},
+    load::{Operation, Request},
+};
+use super::scenario::{Scenario, Topology};
+use crate::{ids::NodeName, placement::Site};
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Plan {
+    /// The nodes that are there from the start. Later ones come by [`Effect::Join`].
+    pub(crate) founders: usize,
+    /// By the time at which they begin. All have ended by the scenario's `duration`.
+    pub(crate) faults: Vec<Fault>,
+    /// By time.
+    pub(crate) operations: Vec<Operation>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Edge {
+    Begin,
+    End,
+}
+
+impl Plan {
+    pub(crate) fn new(scenario: &Scenario, seed: u64) -> Self {
+        // Apart, so that a change to the load leaves a seed's faults as they were.
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let (spec, mut faults, mut load) = (&scenario.spec, rng.fork(), rng.fork());
+        Self {
+            founders: spec.cluster.nodes,
+            faults: faults::draw(spec, &mut faults),
+            operations: load::draw(spec, &mut load),
+        }
+    }
+
+    /// When each fault, by its place in `faults`, begins and ends; in the order to act on.
+    pub(crate) fn edges(&self) -> Vec<(Duration, Edge, usize)> {
+        let both = |(at, it): (_, &Fault)| [(it.from, Edge::Begin, at), (it.until, Edge::End, at)];
+        let mut edges: Vec<_> = self.faults.iter().enumerate().flat_map(both).collect();
+        edges.sort_by_key(|&(time, ..)| time);
+        edges
+    }
+
+    /// The nodes that the cluster must have in the end.
+    pub(crate) fn members(&self) -> Vec<usize> {
+        let mut members: Vec<_> = (0..self.founders).collect();
+        for fault in &self.faults {
+            match fault.effect {
+                Effect::Join => members.extend(&fault.nodes),
+                Effect::Drain => members.retain(|node| !fault.nodes.contains(node)),
+                _ => {}
+            }
+        }
+        members
+    }
+}
+
+/// `a` to `z`, then `aa`, `ab` and so on.
+pub(crate) fn node_name(node: usize) -> NodeName {
+    let letter = |n: usize| char::from(b'a' + (n % 26) as u8);
+    let letters = (node / 26).checked_sub(1).map(letter).into_iter().chain([letter(node)]);
+    letters.collect::<String>().parse().expect("letters are a name")
+}
+
+/// The inverse of [`node_name`].
+pub(crate) fn node_number(name: &str) -> usize {
+    name.bytes().fold(0, |sum, letter| sum * 26 + usize::from(letter - b'a') + 1) - 1
+}
+
+impl Topology {
+    /// Nodes are dealt round the regions, and within each round its zones.
+    pub(crate) fn site(&self, node: usize) -> Site {
+        let region = (self.regions > 0).then(|| format!("r{}", node % self.regions + 1));
+        let zone = (self.zones > 0).then(|| {
+            let zone = node / self.regions.max(1) % self.zones + 1;
+            region.as_ref().map_or(format!("z{zone}"), |region| format!("{region}-z{zone}"))
+        });
+        Site { name: node_name(node), zone, region }
+    }
+
+    pub(crate) fn round_trip(&self, one: usize, other: usize) -> Duration {
+        let (one, other) = (self.site(one), self.site(other));
+        let regions = self.region_round_trip.filter(|_| one.region != other.region);
+        let is_apart = one.zone != other.zone || one.region != other.region;
+        regions.or(self.zone_round_trip.filter(|_| is_apart)).unwrap_or(self.round_trip).0
+    }
+}

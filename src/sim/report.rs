@@ -1,0 +1,279 @@
+//! What became of a run. Its JSON form and its summary for a terminal come from one value.
+//!
+//! Times are milliseconds since the cluster had formed.
+
+use std::{fmt, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    check::{self, Verdict},
+    history::{Answer, Call, History},
+    plan::Plan,
+    scenario::Scenario,
+};
+use crate::{architect::Decision, ids::NodeName};
+
+/// Raised when a field of the JSON changes its meaning or goes.
+const VERSION: u32 = 1;
+
+/// A longer list of faults or decisions is cut short in the summary.
+const LINES_MAX: usize = 40;
+
+/// The verdict on one run, with its evidence. `Display` gives the summary.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// Of this format.
+    pub version: u32,
+    /// The scenario's name.
+    pub scenario: String,
+    /// What the scenario says of itself.
+    pub description: String,
+    /// The seed that faults and load were drawn from.
+    pub seed: u64,
+    /// Whether every check passed.
+    pub passed: bool,
+    /// Covers every packet and every client's result. Real processes have none.
+    pub trace_hash: Option<String>,
+    /// When the last fault had ended.
+    pub healed_ms: u64,
+    /// When the run ended.
+    pub ended_ms: u64,
+    /// Each checker's verdict.
+    pub checks: Vec<Check>,
+    /// All attempts of all clients.
+    pub calls: Calls,
+    /// What the nodes sent and moved. Real processes do not tell.
+    pub traffic: Option<Traffic>,
+    /// The run, as it went.
+    pub timeline: Timeline,
+}
+
+/// One checker's verdict.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Check {
+    /// Such as `linearizable`.
+    pub name: String,
+    /// Whether it found nothing wrong.
+    pub passed: bool,
+    /// What it covered, or what it found.
+    pub detail: String,
+}
+
+/// The attempts that ended in some period.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Calls {
+    /// Those that succeeded.
+    pub answered: usize,
+    /// Those that were not delivered.
+    pub refused: usize,
+    /// Those of unknown outcome.
+    pub unknown: usize,
+    /// The median latency of those that succeeded.
+    pub p50_ms: Option<f64>,
+    /// Their 99th percentile.
+    pub p99_ms: Option<f64>,
+}
+
+/// The cost of keeping the cluster together, since it had formed.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// The gossip that one node sent in a second, on average.
+    pub gossip_bytes_per_node_second: u64,
+    /// The same for connections: Raft, calls and snapshots.
+    pub peer_bytes_per_node_second: u64,
+    /// The replicas that ended on a node where they did not begin.
+    pub replicas_moved: usize,
+    /// The shards that ended under another leader.
+    pub leads_moved: usize,
+}
+
+/// What happened when.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Timeline {
+    /// By their beginning.
+    pub faults: Vec<FaultSpan>,
+    /// At even intervals.
+    pub samples: Vec<Sample>,
+    /// The architects' decisions. Here `time_ms` is the run's time too.
+    pub decisions: Vec<Decision>,
+}
+
+/// One fault.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FaultSpan {
+    /// As in the scenario file.
+    pub kind: String,
+    /// The kind, whom it struck, and how hard.
+    pub summary: String,
+    /// When it began.
+    pub from_ms: u64,
+    /// When it ended.
+    pub until_ms: u64,
+}
+
+/// The cluster at one moment.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Sample {
+    /// When.
+    pub at_ms: u64,
+    /// The nodes that answered.
+    pub nodes: Vec<NodeSample>,
+    /// The attempts that ended since the sample before.
+    pub calls: Calls,
+}
+
+/// One node at one moment.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NodeSample {
+    /// Its name.
+    pub name: NodeName,
+    /// The shards that it serves.
+    pub leads: usize,
+    /// The workers of its pools.
+    pub workers: usize,
+    /// The messages that wait in its mailboxes.
+    pub mailbox_depth: usize,
+}
+
+impl Check {
+    pub(crate) fn new(name: &str, verdict: Verdict) -> Self {
+        let passed = verdict.is_ok();
+        Self { name: name.into(), passed, detail: verdict.unwrap_or_else(|problem| problem) }
+    }
+}
+
+impl Calls {
+    fn of(calls: &[&Call]) -> Self {
+        let count = |answer| calls.iter().filter(|call| call.answer == answer).count();
+        let answered = calls.iter().filter(|call| call.answer.is_success());
+        let mut times: Vec<_> = answered.map(|call| call.ended - call.began).collect();
+        times.sort_unstable();
+        let percentile =
+            |p: usize| times.get(times.len() * p / 100).map(|it| it.as_micros() as f64 / 1e3);
+        Self {
+            answered: times.len(),
+            refused: count(Answer::Refused),
+            unknown: count(Answer::Unknown),
+            p50_ms: percentile(50),
+            p99_ms: percentile(99),
+        }
+    }
+}
+
+impl Report {
+    /// Runs the checkers. `samples` are by time, and the history's decisions have the run's time.
+    pub(crate) fn new(
+        scenario: &Scenario,
+        seed: u64,
+        plan: &Plan,
+        history: &History,
+        samples: Vec<(Duration, Vec<NodeSample>)>,
+    ) -> Self {
+        let mut calls: Vec<_> = history.calls.iter().collect();
+        calls.sort_by_key(|call| call.ended);
+        let mut rest = &calls[..];
+        let samples = samples.into_iter().map(|(at, nodes)| {
+            let (ended, later) = rest.split_at(rest.partition_point(|call| call.ended <= at));
+            rest = later;
+            Sample { at_ms: millis(at), nodes, calls: Calls::of(ended) }
+        });
+        let faults = plan.faults.iter().map(|fault| FaultSpan {
+            kind: fault.kind.name(),
+            summary: fault.to_string(),
+            from_ms: millis(fault.from),
+            until_ms: millis(fault.until),
+        });
+        let checks = check::all(scenario, history);
+        let ended = calls.last().map_or(history.healed, |call| call.ended).max(history.survey.at);
+        Self {
+            version: VERSION,
+            scenario: scenario.name().into(),
+            description: scenario.description().into(),
+            seed,
+            passed: checks.iter().all(|check| check.passed),
+            trace_hash: None,
+            healed_ms: millis(history.healed),
+            ended_ms: millis(ended),
+            checks,
+            calls: Calls::of(&calls),
+            traffic: None,
+            timeline: Timeline {
+                faults: faults.collect(),
+                samples: samples.collect(),
+                decisions: history.decisions.clone(),
+            },
+        }
+    }
+
+    pub(crate) fn add_check(&mut self, name: &str, verdict: Verdict) {
+        self.passed &= verdict.is_ok();
+        self.checks.push(Check::new(name, verdict));
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let seconds = |millis: u64| millis as f64 / 1e3;
+        writeln!(f, "{}, seed {}", printable(&self.scenario), self.seed)?;
+        let faults = self.timeline.faults.iter().map(|it| match it.until_ms - it.from_ms {
+            0 => (it.from_ms, it.summary.clone()),
+            span => (it.from_ms, format!("{}, for {} s", it.summary, seconds(span))),
+        });
+        let decisions = self.timeline.decisions.iter().map(|it| {
+            (it.time_ms, format!("architect of {}: {it} ({})", it.node, name_of(it.outcome)))
+        });
+        let mut events: Vec<_> = faults.chain(decisions).collect();
+        events.push((self.healed_ms, "all faults have ended".into()));
+        events.sort_by_key(|event| event.0);
+        for (at, text) in events.iter().take(LINES_MAX) {
+            writeln!(f, "{:9.3} s  {}", seconds(*at), printable(text))?;
+        }
+        if events.len() > LINES_MAX {
+            writeln!(f, "{:13}and {} more", "", events.len() - LINES_MAX)?;
+        }
+
+        let Calls { answered, refused, unknown, p50_ms, p99_ms } = self.calls;
+        write!(f, "\ncalls: {answered} answered, {refused} refused, {unknown} of unknown outcome")?;
+        if let Some((p50, p99)) = p50_ms.zip(p99_ms) {
+            write!(f, "; median {p50} ms, 99th percentile {p99} ms")?;
+        }
+        if let Some(it) = &self.traffic {
+            let (gossip, peers) = (it.gossip_bytes_per_node_second, it.peer_bytes_per_node_second);
+            write!(f, "\neach node sent: {gossip} B/s of gossip, {peers} B/s to peers")?;
+            write!(f, "\nmoved: {} replicas, {} leads", it.replicas_moved, it.leads_moved)?;
+        }
+        writeln!(f, "\n")?;
+        for Check { name, passed, detail } in &self.checks {
+            let mark = if *passed { "ok" } else { "FAILED" };
+            writeln!(f, "  {mark:6}  {:14}  {}", printable(name), printable(detail))?;
+        }
+        let verdict = if self.passed { "passed" } else { "FAILED" };
+        write!(f, "\n{verdict} after {:.1} s", seconds(self.ended_ms))?;
+        self.trace_hash.iter().try_for_each(|hash| write!(f, " of virtual time; trace {hash}"))
+    }
+}
+
+fn millis(time: Duration) -> u64 {
+    time.as_millis() as u64
+}
+
+/// A variant's name, as files and JSON spell it.
+pub(super) fn name_of(variant: impl Serialize) -> String {
+    let value = serde_json::to_value(variant).unwrap_or_default();
+    value.as_str().unwrap_or_default().into()
+}
+
+/// Keeps users' text from commanding the terminal.
+pub(super) fn printable(text: &str) -> String {
+    let shown = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(shown).collect()
+}

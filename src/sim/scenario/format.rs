@@ -1,0 +1,220 @@
+//! The keys of a scenario file, and their defaults.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{architect::Action, node::Config};
+
+/// A duration as people write it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Span(#[serde(with = "crate::codec::units::duration")] pub(crate) Duration);
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Spec {
+    #[serde(default)]
+    pub(crate) description: String,
+    /// The phase with load and faults. It begins when the cluster has formed.
+    pub(crate) duration: Span,
+    #[serde(default)]
+    pub(crate) cluster: Topology,
+    /// For every node. Names, addresses, seeds and folders are the runner's to set.
+    #[serde(default)]
+    pub(crate) settings: Config,
+    #[serde(default, rename = "workload")]
+    pub(crate) workloads: Vec<Workload>,
+    #[serde(default, rename = "fault")]
+    pub(crate) faults: Vec<FaultSpec>,
+    pub(crate) random: Option<Random>,
+    #[serde(default)]
+    pub(crate) expect: Expect,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Topology {
+    pub(crate) nodes: usize,
+    /// In each region; 0 for none.
+    pub(crate) zones: usize,
+    /// 0 for none.
+    pub(crate) regions: usize,
+    /// Within a zone.
+    pub(crate) round_trip: Span,
+    /// Between zones of a region. By default the same as within one.
+    pub(crate) zone_round_trip: Option<Span>,
+    /// Between regions. By default the same as between zones.
+    pub(crate) region_round_trip: Option<Span>,
+}
+
+impl Default for Topology {
+    fn default() -> Self {
+        Self {
+            nodes: 3,
+            zones: 0,
+            regions: 0,
+            round_trip: Span(Duration::from_millis(2)),
+            zone_round_trip: None,
+            region_round_trip: None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Workload {
+    pub(crate) kind: String,
+    /// Operations a second, over the whole cluster.
+    pub(crate) rate: f64,
+    #[serde(default)]
+    pub(crate) shape: Shape,
+    /// The highest rate of a shape that is not steady.
+    pub(crate) peak: Option<f64>,
+    /// When a surge or a ramp begins and ends.
+    pub(crate) from: Option<Span>,
+    pub(crate) until: Option<Span>,
+    /// The length of a wave's day.
+    pub(crate) period: Option<Span>,
+    #[serde(default = "default_keys")]
+    pub(crate) keys: usize,
+    /// Zipf's exponent: 0 is even, and at 1 the first key gets twice the second's share.
+    #[serde(default)]
+    pub(crate) skew: f64,
+    #[serde(default)]
+    pub(crate) sleep_ms: u64,
+    #[serde(default)]
+    pub(crate) spin_ms: u64,
+}
+
+fn default_keys() -> usize {
+    8
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Shape {
+    #[default]
+    Steady,
+    Surge,
+    Ramp,
+    Wave,
+}
+
+/// A scripted fault. What it leaves out is drawn from the seed.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct FaultSpec {
+    pub(crate) at: Span,
+    pub(crate) kind: FaultKind,
+    /// By default, until the healing.
+    #[serde(rename = "for")]
+    pub(crate) lasts: Option<Span>,
+    pub(crate) nodes: Option<Vec<String>>,
+    pub(crate) to: Option<Vec<String>>,
+    pub(crate) zone: Option<String>,
+    pub(crate) region: Option<String>,
+    pub(crate) by: Option<Span>,
+    pub(crate) behind: Option<bool>,
+    pub(crate) percent: Option<f64>,
+    pub(crate) count: Option<usize>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum FaultKind {
+    Crash,
+    PowerLoss,
+    Restart,
+    Wipe,
+    Pause,
+    Join,
+    Drain,
+    ZoneLoss,
+    RegionLoss,
+    Partition,
+    OneWay,
+    CutLink,
+    Delay,
+    Loss,
+    Reorder,
+    ClockSkew,
+    ClockDrift,
+    SlowDisk,
+    FailedSync,
+    Panic,
+}
+
+impl FaultKind {
+    #[rustfmt::skip]
+    pub(crate) const ALL: [Self; 20] = [
+        Self::Crash, Self::PowerLoss, Self::Restart, Self::Wipe, Self::Pause, Self::Join,
+        Self::Drain, Self::ZoneLoss, Self::RegionLoss, Self::Partition, Self::OneWay,
+        Self::CutLink, Self::Delay, Self::Loss, Self::Reorder, Self::ClockSkew, Self::ClockDrift,
+        Self::SlowDisk, Self::FailedSync, Self::Panic,
+    ];
+
+    /// As in a file.
+    pub(crate) fn name(self) -> String {
+        super::super::report::name_of(self)
+    }
+
+    /// The keys that it takes beside `at` and `kind`.
+    pub(crate) fn keys(self) -> &'static [&'static str] {
+        use FaultKind::*;
+        match self {
+            Crash | PowerLoss | Restart | Wipe | Pause | FailedSync => &["for", "nodes"],
+            Join => &["count"],
+            Drain | Panic => &["nodes"],
+            ZoneLoss => &["for", "zone"],
+            RegionLoss => &["for", "region"],
+            Partition | OneWay | CutLink => &["for", "nodes", "to"],
+            Delay | Reorder => &["for", "nodes", "to", "by"],
+            Loss => &["for", "nodes", "to", "percent"],
+            ClockSkew => &["for", "nodes", "by", "behind"],
+            ClockDrift => &["for", "nodes", "percent"],
+            SlowDisk => &["for", "nodes", "by"],
+        }
+    }
+}
+
+/// Faults drawn from the seed.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Random {
+    /// The mean time between two.
+    pub(crate) every: Span,
+    pub(crate) longest: Span,
+    pub(crate) kinds: Vec<FaultKind>,
+}
+
+impl Default for Random {
+    fn default() -> Self {
+        let (every, longest) = (Span(Duration::from_secs(2)), Span(Duration::from_secs(5)));
+        Self { every, longest, kinds: FaultKind::ALL.into() }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Expect {
+    /// From the healing until every node gets an answer from every counter.
+    pub(crate) recovery: Span,
+    /// From the healing until membership and placement have settled.
+    pub(crate) convergence: Span,
+    /// The longest that any counter operation may take, retries included, faults or not.
+    pub(crate) answer_within: Option<Span>,
+    /// What the architect must have done, and verified.
+    pub(crate) decisions: Vec<Action>,
+}
+
+impl Default for Expect {
+    fn default() -> Self {
+        Self {
+            recovery: Span(Duration::from_secs(10)),
+            convergence: Span(Duration::from_secs(60)),
+            answer_within: None,
+            decisions: Vec::new(),
+        }
+    }
+}

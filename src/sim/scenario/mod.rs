@@ -1,0 +1,60 @@
+//! The scenario file: a cluster, its load, its faults, and what is expected of it.
+
+mod format;
+#[cfg(test)]
+mod tests;
+mod validate;
+
+use std::path::Path;
+
+pub(crate) use self::format::{
+    Expect, FaultKind, FaultSpec, Random, Shape, Span, Spec, Topology, Workload,
+};
+use crate::node::{ConfigError, Document};
+
+/// The workloads that every runner has.
+pub(crate) const WORKLOADS: [&str; 3] = ["counter", "room", "jobs"];
+
+/// A checked scenario file. With a seed, it decides every fault and every call of a run.
+#[derive(Debug, Clone)]
+pub struct Scenario {
+    name: String,
+    pub(crate) spec: Spec,
+}
+
+impl Scenario {
+    /// Reads a file. It may use the built-in workloads, and those named in `workloads`.
+    ///
+    /// # Errors
+    /// Names the file and line, and suggests a fix.
+    pub fn load(file: &Path, workloads: &[&str]) -> Result<Self, ConfigError> {
+        let name = file.file_stem().unwrap_or_default().to_string_lossy();
+        Self::of(&name, &Document::read(file)?, workloads)
+    }
+
+    /// Like [`Scenario::load`], for a file's text.
+    ///
+    /// # Errors
+    /// Names the line, and suggests a fix.
+    pub fn parse(name: &str, text: &str, workloads: &[&str]) -> Result<Self, ConfigError> {
+        Self::of(name, &Document::new(name, text), workloads)
+    }
+
+    /// Its file's name, without folder and extension.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What it says of itself.
+    pub fn description(&self) -> &str {
+        &self.spec.description
+    }
+
+    fn of(name: &str, document: &Document, workloads: &[&str]) -> Result<Self, ConfigError> {
+        let spec: Spec = document.parse()?;
+        document.check("settings", &spec.settings)?;
+        validate::spec(&spec, &[&WORKLOADS, workloads].concat())
+            .map_err(|it| document.mistake(&it.path, &it.problem, &it.suggestion))?;
+        Ok(Self { name: name.into(), spec })
+    }
+}

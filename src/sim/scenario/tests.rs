@@ -1,0 +1,39 @@
+use super::*;
+
+#[test]
+fn a_mistake_is_reported_with_its_line_and_a_fix() {
+    let fault = "[[fault]]\nat = '1s'\n";
+    let load = "[[workload]]\nrate = 5\n";
+    for (text, line, hint) in [
+        ("[cluster]\nnode = 3".to_owned(), 3, "did you mean `nodes`?"),
+        ("[cluster]\nnodes = 'three'".into(), 3, "a whole number"),
+        ("[cluster]\nnodes = 0".into(), 3, "use 1 to 100"),
+        ("[expect]\nrecovery = 5s".into(), 3, "in quotes"),
+        ("[expect]\nrecovery = 5".into(), 3, "has no unit"),
+        ("[settings.cluster]\n\nshards = 0".into(), 4, "use 1 to 512"),
+        ("[settings.node]\nname = 'x'".into(), 2, "by the run"),
+        (format!("{fault}kind = 'crush'"), 4, "did you mean `crash`?"),
+        (format!("{fault}kind = 'crash'\n{fault}kind = 'crash'\nnodes = ['z9']"), 8, "a, b, c"),
+        (format!("{fault}kind = 'crash'\npercent = 3"), 5, "its keys are at, for, nodes"),
+        (format!("{fault}kind = 'zone_loss'"), 4, "set `zones`"),
+        (format!("{fault}kind = 'loss'\npercent = nan"), 5, "out of range"),
+        ("[[fault]]\nkind = 'crash'\nat = '9s'".into(), 4, "make it earlier"),
+        (fault.into(), 2, "`kind` is missing"),
+        (format!("{load}kind = 'countr'"), 4, "did you mean `counter`?"),
+        (format!("{load}kind = 'jobs'\nshape = 'surge'"), 5, "needs a `peak`"),
+    ] {
+        let error = Scenario::parse("x", &format!("duration = '9s'\n{text}"), &[]).unwrap_err();
+        let error = error.to_string();
+        assert!(error.starts_with(&format!("x:{line}: ")) && error.contains(hint), "{error}");
+    }
+}
+
+#[test]
+fn a_file_from_a_windows_editor_is_read() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("mine.toml");
+    let text = "\u{feff}duration = '9s'\r\n[[workload]]\r\nkind = 'bank'\r\nrate = 1\r\n";
+    std::fs::write(&file, text).unwrap();
+    assert_eq!(Scenario::load(&file, &["bank"]).unwrap().name(), "mine");
+    assert!(Scenario::load(&file, &[]).unwrap_err().to_string().contains("mine.toml:3: "));
+}
