@@ -16,7 +16,7 @@ const ROOMS: usize = 4;
 
 /// With several a room, work always waits, however slowly the players get their turns on a core.
 const PLAYERS_A_ROOM: usize = 8;
-const THOUGHT: Millis = Millis(5);
+const THOUGHT: Millis = Millis(2);
 
 /// Nearly every shard has a room among this many.
 const CANDIDATES: usize = 1000;

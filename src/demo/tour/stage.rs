@@ -10,7 +10,7 @@ use futures_util::{FutureExt, future::join_all};
 use tempfile::TempDir;
 use tokio::{net::TcpListener, task::JoinSet};
 
-use super::Error;
+use super::{Error, PATIENCE};
 use crate::{Config, Node, NodeName, demo, http};
 
 pub(super) struct Stage {
@@ -59,6 +59,8 @@ impl Stage {
         config.http.listen = http;
         // One core's worth of hot keys then saturates a node.
         config.actors.schedulers = 1;
+        // On a crowded machine that scheduler gets a sliver of a core, and its backlog takes seconds.
+        config.actors.ask_timeout = PATIENCE;
         // In production the architect waits longer before it acts.
         config.architect.move_after = Duration::from_secs(2);
         config.architect.shrink_after = Duration::from_secs(2);
