@@ -83,6 +83,21 @@ impl App {
 
     /// Adds a step that runs once the node has started, before it answers HTTP: the place to spawn
     /// pools and local actors. The node may not have found its cluster yet. An error stops it.
+    ///
+    /// ```no_run
+    /// use greenroom::{actix::prelude::*, cli::App, pool::PoolSpec};
+    ///
+    /// struct Mailer;
+    ///
+    /// impl Actor for Mailer {
+    ///     type Context = Context<Self>;
+    /// }
+    ///
+    /// let mailers = PoolSpec::new("mailers", || Mailer).workers(1, 32);
+    /// App::new("shop", "1.0.0")
+    ///     .on_start(async |node| node.pools().spawn(mailers).await.map(drop))
+    ///     .run();
+    /// ```
     pub fn on_start<F, E>(mut self, start: impl FnOnce(Node) -> F + 'static) -> Self
     where
         F: Future<Output = Result<(), E>> + 'static,

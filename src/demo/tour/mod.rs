@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use self::stage::Stage;
 use crate::{ClusterStatus, Node, NodeName, NodeState, architect::Outcome};
 
-/// Ten times what the slowest wait takes on an idle machine.
+/// Several times what the slowest wait takes on an idle machine.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Fast enough to look live.
@@ -119,16 +119,19 @@ impl<A: Audience> Tour<A> {
         Ok(node)
     }
 
-    /// Waits until every node is up, and every shard has a leader and all its replicas.
+    /// Waits until every node is up, every shard has a leader and all its replicas, and no node
+    /// leads more than 1.3 times its share.
     async fn settled(&mut self) -> Result<ClusterStatus, Error> {
         self.until("the cluster to settle", async |node| {
             let cluster = node.cluster_status().await;
             let up = cluster.nodes.iter().filter(|it| it.state == NodeState::Up).count();
             let whole = cluster.shards.iter().filter(|it| it.replicas.len() == up);
             let led = whole.filter(|it| it.leader.is_some()).count();
-            match led > 0 && led == cluster.shards.len() && leads(&cluster).len() == up {
-                true if up == cluster.node_count => Look::Break(cluster),
-                _ => Look::Continue(format!("{up} nodes are up, and {led} shards are served")),
+            let is_fair = leads(&cluster).values().all(|leads| leads * up * 10 <= led * 13);
+            match up == cluster.node_count && led > 0 && led == cluster.shards.len() {
+                true if is_fair => Look::Break(cluster),
+                true => Look::Continue(format!("leads are evening out: {}", leads_text(&cluster))),
+                false => Look::Continue(format!("{up} nodes are up, and {led} shards are served")),
             }
         })
         .await
