@@ -31,6 +31,8 @@ mod transport;
 pub use actix;
 pub use ids::{InvalidName, NodeName, ShardId};
 pub use node::{
-    Builder, ClusterConfig, ClusterStatus, Config, ConfigError, Error, HttpConfig, Node,
-    NodeConfig, NodeState, NodeStatus, NotReady, PoolStatus, ShardStatus,
+    Archive, Backup, Builder, ClusterConfig, ClusterStatus, Config, ConfigError, Drain, Error,
+    HttpConfig, Node, NodeConfig, NodeState, NodeStatus, NotReady, PoolStatus, Recovery,
+    ShardStatus,
 };
+pub use shard::{ArchiveError, DrainError, DrainState, DrainStatus};

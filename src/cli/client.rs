@@ -1,5 +1,7 @@
 //! Reaches a node's HTTP API, for the commands that operate a cluster.
 
+mod download;
+
 use std::{path::PathBuf, time::Duration};
 
 use axum::http::{

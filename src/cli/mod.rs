@@ -1,18 +1,21 @@
-//! The commands, for any application: `node`, `status`, `cache`, `call`, `config check` and `demo`.
+//! The commands, for any application: to run a node, and to operate a cluster.
 //!
 //! Data goes to standard output, and all else to standard error. The exit code is 0 for success,
 //! 1 for a failure, and 2 for bad usage or configuration.
 
+mod backup;
 mod cache;
 mod call;
 mod client;
 mod config;
 mod demo;
+mod drain;
 mod failure;
 mod input;
 mod logs;
 mod node;
 mod output;
+mod recover;
 mod signals;
 mod status;
 
@@ -134,6 +137,10 @@ impl App {
                 Command::Status(arguments) => status::run(arguments).await,
                 Command::Cache(arguments) => cache::run(arguments).await,
                 Command::Call(arguments) => call::run(arguments).await,
+                Command::Drain(arguments) => drain::run(arguments).await,
+                Command::Backup(arguments) => backup::backup(arguments).await,
+                Command::Restore(arguments) => backup::restore(arguments).await,
+                Command::Recover(command) => recover::run(command).await,
                 Command::Config(command) => config::run(command),
                 Command::Demo(arguments) => demo::run(arguments).await,
             }
@@ -167,6 +174,15 @@ enum Command {
     Cache(cache::Arguments),
     /// Send a message to a pool or a sharded actor, and print the reply
     Call(call::Arguments),
+    /// Move everything off a node, and remove it from the cluster
+    Drain(drain::Arguments),
+    /// Write everything durable in a running cluster to a file
+    Backup(backup::Backup),
+    /// Prepare an empty data folder from a backup, to found a new cluster
+    Restore(backup::Restore),
+    /// Found a new cluster on what is left after a majority was lost for good
+    #[command(subcommand)]
+    Recover(recover::Command),
     /// Work with configuration files
     #[command(subcommand)]
     Config(config::Command),

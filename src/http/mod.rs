@@ -21,10 +21,12 @@
 //! # }
 //! ```
 
+mod backup;
 mod cache;
 mod calls;
 mod cluster;
 mod conditions;
+mod drain;
 mod metrics;
 mod problem;
 mod request;
@@ -54,6 +56,11 @@ pub fn router(node: Node) -> Router {
         .route("/metrics", get(metrics::scrape).with_state((node.clone(), requests.clone())))
         .route("/v1/cluster", get(cluster::status))
         .route("/v1/scaling/decisions", get(cluster::decisions))
+        .route(
+            "/v1/nodes/{name}/drain",
+            get(drain::status).post(drain::begin).delete(drain::cancel),
+        )
+        .route("/v1/backup", post(backup::take))
         .route("/v1/cache/", any(cache::no_key))
         .route("/v1/cache/{*key}", get(cache::get).put(cache::put).delete(cache::delete))
         .route("/v1/pools", get(cluster::pools))
@@ -71,7 +78,8 @@ async fn no_route(uri: Uri) -> Problem {
     let detail = format!(
         "there is no route {:?}; the routes are /healthz, /readyz, /metrics, /v1/cluster, \
          /v1/cache/{{key}}, /v1/pools, /v1/pools/{{pool}}/{{message}}, \
-         /v1/entities/{{type}}/{{id}}/{{message}} and /v1/scaling/decisions",
+         /v1/entities/{{type}}/{{id}}/{{message}}, /v1/nodes/{{name}}/drain, /v1/backup and \
+         /v1/scaling/decisions",
         uri.path()
     );
     Problem::new(StatusCode::NOT_FOUND, "no_route", detail)

@@ -20,6 +20,12 @@ struct Names {
 
 impl Record for Names {}
 
+/// The names of the cluster and the node, if the store has been bound to any.
+pub(super) fn stored(store: &dyn Store) -> Result<Option<(String, NodeName)>, shard::Error> {
+    let names = store.view().get(Space::Meta, KEY)?.map(|record| Names::from_record(&record));
+    Ok(names.transpose()?.map(|names| (names.cluster, names.node)))
+}
+
 /// Until the folder belongs to a cluster the names may still change, so a slip can be corrected.
 pub(super) async fn bind(
     store: &dyn Store,
@@ -27,8 +33,7 @@ pub(super) async fn bind(
     has_cluster: bool,
 ) -> Result<(), Error> {
     let names = Names { cluster: config.cluster.name.clone(), node: config.node.name.clone() };
-    let stored = store.view().get(Space::Meta, KEY)?.map(|record| Names::from_record(&record));
-    match stored.transpose().map_err(shard::Error::from)? {
+    match stored(store)?.map(|(cluster, node)| Names { cluster, node }) {
         Some(stored) if stored == names => Ok(()),
         Some(Names { cluster, node }) if has_cluster => Err(Error::Storage(format!(
             "the data folder {:?} belongs to node {node:?} of cluster {cluster:?}, not to node {:?} of cluster {:?}; \

@@ -1,11 +1,16 @@
 //! A node: its configuration, the builder that starts it, and the handle that an application holds.
 
+mod archive;
+mod backup;
 mod builder;
 mod config;
+mod draft;
+mod drain;
 mod error;
 mod identity;
 #[cfg(feature = "http")]
 mod readings;
+mod recovery;
 mod report;
 mod runtime;
 mod status;
@@ -18,13 +23,21 @@ use tokio::sync::watch;
 
 #[cfg(any(test, feature = "sim"))]
 pub(crate) use self::config::Document;
+#[cfg(feature = "cli")]
+pub(crate) use self::draft::Draft;
 use self::runtime::{Parts, Stop};
 pub use self::{
+    archive::Archive,
+    backup::Backup,
     builder::Builder,
     config::{ClusterConfig, Config, ConfigError, HttpConfig, NodeConfig},
+    drain::Drain,
     error::{Error, NotReady},
+    recovery::Recovery,
     status::{ClusterStatus, NodeState, NodeStatus, PoolStatus, ShardStatus},
 };
+#[cfg(test)]
+pub(crate) use self::{archive::dump, recovery::fill};
 use crate::{
     actor::{Actors, Address},
     cache::Cache,
@@ -170,7 +183,7 @@ impl Node {
         self.stop(Stop::Abruptly).await
     }
 
-    /// Waits until the node has stopped.
+    /// Waits until the node has stopped: because it was told to, was drained, or failed.
     ///
     /// # Errors
     /// If it stopped by itself, why: a failed disk, a twin, or a critical actor.

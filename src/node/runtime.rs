@@ -18,7 +18,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Config, Error, identity, report};
+use super::{ClusterConfig, Config, Error, identity, report};
 use crate::{
     actor::Actors,
     architect::{Architect, DecisionLog, Levers},
@@ -136,16 +136,8 @@ async fn assemble(
     };
     let membership = Membership::start(env.clone(), transport.clone(), gossip).await?;
 
-    let sharding = shard::Config {
-        shards: cluster.shards,
-        replicas: cluster.replicas,
-        bootstrap_expect: cluster.bootstrap_expect,
-        lease: cluster.lease,
-        hand_over_timeout: cluster.hand_over_timeout,
-        snapshot_rate: cluster.snapshot_rate,
-    };
     let (shards, runner) =
-        Shards::new(sharding, env.clone(), store, transport.clone(), membership.clone());
+        Shards::new(sharding(cluster), env.clone(), store, transport.clone(), membership.clone());
     let copies = Copies::serve(&config.cache, shards.clone(), transport.clone());
     let cache_actors = CacheActor::sharded(copies.clone());
     kinds.push(cache_actors.kind());
@@ -190,6 +182,17 @@ async fn assemble(
     Ok((parts, runner))
 }
 
+pub(super) fn sharding(cluster: &ClusterConfig) -> shard::Config {
+    shard::Config {
+        shards: cluster.shards,
+        replicas: cluster.replicas,
+        bootstrap_expect: cluster.bootstrap_expect,
+        lease: cluster.lease,
+        hand_over_timeout: cluster.hand_over_timeout,
+        snapshot_rate: cluster.snapshot_rate,
+    }
+}
+
 async fn serve(
     parts: &Parts,
     runner: Runner,
@@ -201,8 +204,12 @@ async fn serve(
     let (mut to_abort, mut to_leave) = (stopping.clone(), stopping);
     let aborted = to_abort.wait_for(|stop| *stop == Some(Stop::Abruptly)).map(|stop| stop.is_ok());
     let left = async {
-        // An error means that the last handle is gone, which asks for the same.
-        let _ = to_leave.wait_for(Option::is_some).await;
+        tokio::select! {
+            biased;
+            // An error means that the last handle is gone, which asks for the same.
+            _ = to_leave.wait_for(Option::is_some) => {}
+            () = parts.shards.dismissed() => {}
+        }
         parts.membership.begin_leave();
         parts.shards.leave().await;
         parts.actors.shutdown().await;

@@ -116,12 +116,12 @@ pub struct PoolStatus {
     pub queued: usize,
 }
 
-fn state(seen: Option<&Member>, vitals: Option<&Vitals>) -> NodeState {
+fn state(seen: Option<&Member>, vitals: Option<&Vitals>, is_drained: bool) -> NodeState {
     let Some(seen) = seen else { return NodeState::Down };
     match (seen.liveness, vitals) {
         (Liveness::Left, _) => NodeState::Down,
         (Liveness::Suspect, _) if seen.since.elapsed() >= DOWN_AFTER => NodeState::Down,
-        (Liveness::Live, _) if seen.leaving => NodeState::Draining,
+        (Liveness::Live, _) if seen.leaving || is_drained => NodeState::Draining,
         (Liveness::Suspect, _) | (Liveness::Live, None) => NodeState::Suspect,
         (Liveness::Live, Some(vitals)) if vitals.is_ready => NodeState::Up,
         (Liveness::Live, Some(_)) => NodeState::Joining,
@@ -147,9 +147,10 @@ impl Node {
             let listed = roster.as_ref().and_then(|roster| roster.members.get(name));
             let site =
                 seen.map(|it| (&it.zone, &it.region)).or(listed.map(|it| (&it.zone, &it.region)));
+            let is_drained = roster.as_ref().is_some_and(|it| it.draining.contains_key(name));
             NodeStatus {
                 name: name.clone(),
-                state: state(seen, reports.get(name)),
+                state: state(seen, reports.get(name), is_drained),
                 zone: site.and_then(|(zone, _)| zone.clone()),
                 region: site.and_then(|(_, region)| region.clone()),
                 actors: vitals.actors,

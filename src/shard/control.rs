@@ -28,6 +28,7 @@ impl Ideal {
     fn refresh(&mut self, roster: &Roster) {
         let is_current = self.of.as_ref().is_some_and(|of| {
             (&of.members, &of.pins, of.replicas) == (&roster.members, &roster.pins, roster.replicas)
+                && of.draining == roster.draining
         });
         if !is_current {
             let (shards, control) = (roster.ideal(), roster.ideal_control());
@@ -55,6 +56,11 @@ pub(super) async fn run(shards: &Shards) -> Result<Infallible, Error> {
 fn admit(roster: &mut Roster, view: &View) {
     let ours = view.members.values().filter(|seen| seen.cluster == Some(roster.cluster));
     for seen in ours.filter(|seen| seen.liveness == Liveness::Live && !seen.leaving) {
+        // A wiped node waits until the drain under its name is over.
+        let is_successor = roster.draining.get(&seen.name).is_some_and(|it| *it != seen.store);
+        if is_successor || roster.shuts_out(seen.store) {
+            continue;
+        }
         match roster.members.insert(seen.name.clone(), Member::from(seen)) {
             None => tracing::info!(node = %seen.name, "admitting a node"),
             Some(known) if known.store != seen.store => {

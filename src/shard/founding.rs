@@ -16,6 +16,7 @@ use tokio::{
 use super::{
     Error, Shards,
     layout::{self, CHARTER, Descriptor, PROMISE, Position, Progress, ShardRecord, Slot},
+    majority::WAY_BACK,
     members::{Members, Peer},
     roster::{Member, Roster},
     state,
@@ -39,6 +40,8 @@ const COMPLAINT_INTERVAL: Duration = Duration::from_secs(3);
 #[derive(Clone, Serialize, Deserialize)]
 enum Standing {
     Fresh,
+    /// Its data was damaged. Founding would hide that loss behind an empty cluster.
+    Bereft,
     Proposing(ClusterId),
     Promised(Arc<Roster>),
     Founded(Arc<Roster>),
@@ -66,6 +69,7 @@ pub(super) async fn charter(shards: &Shards) -> Result<Arc<Roster>, Error> {
     let standing = match (stored_charter(&*store)?, layout::read(&*store.view(), PROMISE)?) {
         (Some(charter), _) => Standing::Founded(Arc::new(charter)),
         (None, Some(promise)) => Standing::Promised(Arc::new(promise)),
+        (None, None) if store.replaces_lost_data() => Standing::Bereft,
         (None, None) => Standing::Fresh,
     };
     let me = Peer { node: shards.0.transport.identity().name.clone(), store: store.id() };
@@ -129,6 +133,12 @@ impl Founder {
                 return self.adopt(shards, charter).await.map(|()| None);
             }
         }
+        if let Standing::Bereft = standing {
+            return Ok(Some(format!(
+                "its data was damaged and is set aside, and no node of its cluster answers; \
+                 {WAY_BACK}; or, to start from nothing, give it an empty folder"
+            )));
+        }
         if let Standing::Promised(promise) = standing {
             let proposer = promise.members.keys().next().unwrap_or(&self.me.node);
             match ask(proposer).await {
@@ -172,6 +182,7 @@ impl Founder {
         let refusals = join_all(others.map(async |node| {
             match shards.0.transport.call(node, &request, CALL_TIMEOUT).await {
                 Ok(Standing::Promised(promise)) if promise.cluster == id => None,
+                Ok(Standing::Bereft) => Some(format!("{node} has lost its data; {WAY_BACK}")),
                 Ok(_) => Some(format!("{node} is bound to another founding")),
                 Err(error) => Some(format!("{node} did not answer: {error}")),
             }

@@ -3,6 +3,7 @@
 //! | Space | Key | Value |
 //! |---|---|---|
 //! | Meta | `charter`, `promise` | the founding, decided or proposed |
+//! | Meta | `bar` | why no node may start on this store |
 //! | Meta | `r`, shard | [`Descriptor`] |
 //! | Meta | `p`, shard | [`Progress`] |
 //! | Meta | `t`, shard | [`Tombstone`] |
@@ -21,6 +22,7 @@ use crate::{
     storage::{Batch, Space, View},
 };
 
+pub(super) const BAR: &[u8] = b"bar";
 pub(super) const CHARTER: &[u8] = b"charter";
 pub(super) const PROMISE: &[u8] = b"promise";
 

@@ -189,6 +189,10 @@ impl Lease {
         self.0.until.fetch_update(SeqCst, SeqCst, renew).is_ok()
     }
 
+    pub(super) fn hold(&self, until: Moment) {
+        self.0.held_until.store(until.0, SeqCst);
+    }
+
     pub(super) fn set_serving(&self, serving: bool) {
         self.0.serving.store(serving, SeqCst);
     }

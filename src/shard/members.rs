@@ -38,6 +38,16 @@ pub(super) struct Members {
     pub(super) last_id: u64,
 }
 
+#[cfg(test)]
+impl super::Shards {
+    /// The voters, the former voters and all replicas of `shard`, counted on this node's disk.
+    pub(crate) fn shape(&self, shard: crate::ids::ShardId) -> Option<(usize, usize, usize)> {
+        use super::layout::{Descriptor, ShardRecord};
+        let members = Descriptor::read(&*self.0.context.store.view(), shard).ok()??.members;
+        Some((members.voters.len(), members.outgoing.len(), members.peers.len()))
+    }
+}
+
 impl Members {
     pub(super) fn founding(target: Target) -> Self {
         let voters = (1..=target.voters.len() as u64).map(ReplicaId).collect();

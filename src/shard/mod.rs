@@ -3,13 +3,17 @@
 //! Gossip says who is alive, the ring says where a shard should be, and Raft says where it is.
 //! The layers above are [`Tenant`]s: they are handed a [`Lease`] while this node leads a shard.
 
+pub(crate) mod archive;
+mod bar;
 mod control;
 mod directory;
+mod drain;
 mod driver;
 mod effects;
 mod founding;
 mod layout;
 mod lease;
+mod majority;
 mod members;
 mod moves;
 mod pacing;
@@ -32,11 +36,18 @@ use std::{
 
 use dashmap::DashMap;
 use tokio::sync::{Mutex, mpsc, watch};
+use tokio_util::sync::CancellationToken;
 
+pub use self::{
+    archive::ArchiveError,
+    drain::{DrainError, DrainState, DrainStatus},
+};
 pub(crate) use self::{
+    bar::Bar,
     directory::Directory,
+    drain::DrainOrder,
     lease::Lease,
-    roster::Roster,
+    roster::{Member, Roster},
     state::{Table, Writes, after},
     tenure::Tenant,
 };
@@ -48,7 +59,7 @@ use crate::{
     codec,
     env::SharedEnv,
     ids::{ClusterId, ShardId},
-    membership::{Liveness, Membership},
+    membership::Membership,
     storage::{self, Store},
     transport::Transport,
 };
@@ -73,6 +84,8 @@ pub(crate) enum Error {
     Unreadable(#[from] codec::Error),
     #[error("an invariant of the shards is broken: {0}")]
     Broken(String),
+    #[error(transparent)]
+    Barred(#[from] Bar),
 }
 
 impl Error {
@@ -113,6 +126,10 @@ struct Shared {
     obstacle: watch::Sender<String>,
     leaving: AtomicBool,
     amending: Mutex<()>,
+    /// What to do, while shards of this node have no majority.
+    stranded: parking_lot::Mutex<Option<String>>,
+    dismissed: CancellationToken,
+    cuts: archive::Cuts,
 }
 
 /// The shards before they run; tenants are built on the handle in between.
@@ -122,8 +139,9 @@ pub(crate) struct Runner {
 }
 
 impl Shards {
-    /// The cluster that `store` belongs to, if any.
+    /// The cluster that `store` belongs to, if any. Fails if no node may start on it.
     pub(crate) fn stored_cluster(store: &dyn Store) -> Result<Option<ClusterId>, Error> {
+        Bar::check(store)?;
         Ok(founding::stored_charter(store)?.map(|charter| charter.cluster))
     }
 
@@ -148,6 +166,9 @@ impl Shards {
             obstacle: watch::Sender::new("it is starting".into()),
             leaving: AtomicBool::new(false),
             amending: Mutex::new(()),
+            stranded: parking_lot::Mutex::default(),
+            dismissed: CancellationToken::new(),
+            cuts: archive::Cuts::default(),
         }));
         (shards.clone(), Runner { shards, commands })
     }
@@ -165,8 +186,7 @@ impl Shards {
         self.0.leases.get(&shard).map(|lease| lease.clone()).filter(Lease::is_serving)
     }
 
-    /// Why this node should get no traffic, if it should not.
-    pub(crate) fn unready(&self) -> Option<String> {
+    fn hindrance(&self) -> Option<String> {
         let me = self.0.transport.identity();
         if self.0.leaving.load(Relaxed) {
             return Some("it is stopping".into());
@@ -180,10 +200,11 @@ impl Shards {
         let Some(roster) = self.roster().filter(is_member) else {
             return Some("it has not been admitted; that takes a majority of the cluster".into());
         };
-        let view = self.0.membership.view();
-        let is_live =
-            |node: &&_| view.members.get(*node).is_some_and(|it| it.liveness == Liveness::Live);
-        let (live, all) = (roster.members.keys().filter(is_live).count(), roster.members.len());
+        if roster.draining.contains_key(&me.name) {
+            return Some("it is being drained".into());
+        }
+        let all = roster.members.len();
+        let live = all - roster.missing(&self.0.membership.view()).len();
         let unheard = roster.shards().filter(|&shard| self.0.directory.claim(shard).is_none());
         match (health.behind, unheard.count()) {
             _ if live <= all / 2 => Some(format!("it is in touch with {live} of {all} nodes")),
@@ -234,9 +255,18 @@ impl Runner {
                 biased;
                 ended = Driver::run(shards.clone(), &charter, tenants.into(), commands) => ended,
                 ended = control::run(&shards) => ended,
+                ended = drain::run(&shards) => ended,
+                never = archive::run(&shards) => match never {},
+                never = majority::watch(&shards, &charter) => match never {},
             }
         };
         let Err(error) = running.await;
+        // A later leader would not know what this node has acknowledged, so it must remember.
+        if let Error::Barred(bar) = error
+            && let Err(error) = bar.raise(&*shards.0.context.store).await
+        {
+            tracing::error!(%error, "cannot record that the data folder must not be used again");
+        }
         error
     }
 }

@@ -16,6 +16,9 @@ use crate::{
     placement::{self, Site},
 };
 
+/// Keeps the roster small. A drained node also remembers its removal itself, unless it was down.
+const FORMER_MAX: usize = 256;
+
 /// Every member holds a replica of the control shard, so every member has the roster.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Roster {
@@ -33,6 +36,17 @@ pub(crate) struct Roster {
     pub(crate) assignment: Vec<Vec<NodeName>>,
     /// The nodes that vote in the control shard.
     pub(super) control: Vec<NodeName>,
+    /// Nodes that are being emptied, and so are left out of placement.
+    pub(crate) draining: BTreeMap<NodeName, StoreId>,
+    /// The latest to have been retired or drained, oldest first.
+    former: Vec<Former>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Former {
+    peer: Peer,
+    /// A retired node may come back; a drained one may not.
+    is_shut_out: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -67,6 +81,8 @@ impl Roster {
             pins: BTreeMap::new(),
             assignment: vec![Vec::new(); config.shards.into()],
             control: Vec::new(),
+            draining: BTreeMap::new(),
+            former: Vec::new(),
         };
         (roster.assignment, roster.control) = (roster.ideal(), roster.ideal_control());
         roster
@@ -111,7 +127,10 @@ impl Roster {
             zone: member.zone.clone(),
             region: member.region.clone(),
         };
-        self.members.iter().map(site).collect()
+        let stays = |(name, _): &(&NodeName, &Member)| !self.draining.contains_key(*name);
+        // The others may have been retired since the drains began.
+        let any_stays = self.members.iter().any(|it| stays(&it));
+        self.members.iter().filter(|it| stays(it) || !any_stays).map(site).collect()
     }
 
     /// `None` while the shard is still assigned to a retired node.
@@ -136,7 +155,33 @@ impl Roster {
 
     /// Takes `node` out of the cluster, so that its replicas are placed elsewhere.
     pub(crate) fn retire(&mut self, node: &NodeName) {
-        self.members.remove(node);
+        if let Some(member) = self.members.remove(node) {
+            self.record_former(Peer { node: node.clone(), store: member.store }, false);
+        }
         self.pins.retain(|_, pinned| pinned != node);
+    }
+
+    /// Ends the drain of `node`, unless that has been cancelled.
+    pub(super) fn remove_drained(&mut self, node: &NodeName) {
+        if let Some(store) = self.draining.remove(node) {
+            self.retire(node);
+            self.record_former(Peer { node: node.clone(), store }, true);
+        }
+    }
+
+    pub(super) fn shuts_out(&self, store: StoreId) -> bool {
+        self.former.iter().any(|former| former.peer.store == store && former.is_shut_out)
+    }
+
+    /// The store on which `node` is a member, or last was.
+    pub(super) fn store_of(&self, node: &NodeName) -> Option<StoreId> {
+        let former = self.former.iter().rfind(|former| former.peer.node == *node);
+        self.members.get(node).map(|it| it.store).or(former.map(|it| it.peer.store))
+    }
+
+    fn record_former(&mut self, peer: Peer, is_shut_out: bool) {
+        self.former.retain(|former| former.peer != peer);
+        self.former.push(Former { peer, is_shut_out });
+        self.former.drain(..self.former.len().saturating_sub(FORMER_MAX));
     }
 }

@@ -44,6 +44,7 @@ pub(super) struct Order {
     pub(super) leader: ReplicaId,
     pub(super) to: ReplicaId,
     pub(super) peer: Peer,
+    pub(super) has_answered: bool,
 }
 
 /// What Raft must know of a snapshot.
@@ -53,6 +54,8 @@ pub(super) struct Head {
     pub(super) term: Term,
     pub(super) position: Position,
     pub(super) members: Members,
+    /// Whether the receiving replica has acknowledged entries, and so must exist.
+    pub(super) has_answered: bool,
 }
 
 /// A whole snapshot, on this node's disk.
@@ -128,8 +131,13 @@ impl Snapshots {
         if id != order.leader || !members.peers.contains_key(&order.to) {
             return Ok(());
         }
-        let mut head =
-            Some(Head { leader: id, term: order.term, position: progress.applied, members });
+        let mut head = Some(Head {
+            leader: id,
+            term: order.term,
+            position: progress.applied,
+            members,
+            has_answered: order.has_answered,
+        });
         let (stream, mut from) = (self.context.env.random(), slot.key(&[]));
         for number in 0.. {
             let pairs = view.scan(Space::State, &from, &slot.end(), PART_BYTES)?;

@@ -3,6 +3,7 @@
 //! [`open()`] gives the store of a data folder, on fjall. The simulation has one in memory.
 
 mod batch;
+mod copy;
 mod engine;
 mod error;
 mod folder;
@@ -21,7 +22,7 @@ use futures_util::future::BoxFuture;
 #[cfg(test)]
 pub(crate) use self::error::Cause;
 pub use self::error::Error;
-pub(crate) use self::{batch::Batch, open::open};
+pub(crate) use self::{batch::Batch, copy::open_copy, open::open};
 use crate::{
     env::Env,
     ids::{Generation, StoreId},

@@ -18,7 +18,7 @@ use tokio::{
 
 use self::{claims::Claims, peers::Peers};
 use super::{
-    Error, Shards,
+    Bar, Error, Shards,
     effects::{Effects, Round},
     layout::{ShardRecord, Slot, Tombstone},
     lease::{Lease, LeaseContext, Outcome},
@@ -111,7 +111,7 @@ impl Driver {
             }
             asked.extend(std::iter::from_fn(|| commands.try_recv().ok()).take(TURN_MAX));
             for (sender, packet) in arrived.drain(..) {
-                driver.receive(&sender, packet);
+                driver.receive(&sender, packet)?;
             }
             for command in asked.drain(..) {
                 driver.obey(command)?;
@@ -152,7 +152,7 @@ impl Driver {
         Ok(driver)
     }
 
-    fn receive(&mut self, sender: &NodeName, packet: Packet) {
+    fn receive(&mut self, sender: &NodeName, packet: Packet) -> Result<(), Error> {
         // Read for each packet: a promise must start no earlier than the message that it answers.
         let now = self.context.env.now();
         self.peers.heard(sender, &packet);
@@ -160,6 +160,9 @@ impl Driver {
             let to = message.to;
             if let Some(replica) = self.replicas.get_mut(&shard).filter(|it| it.id() == to) {
                 if let Some(message) = message.into_raft() {
+                    if replica.has_forgotten(&message) {
+                        return Err(Bar::Forgot(shard).into());
+                    }
                     replica.receive(message, sender, now, &mut self.effects);
                 }
             } else if self.may_create(shard, to) {
@@ -174,6 +177,7 @@ impl Driver {
         for (shard, claim) in packet.claims {
             self.shards.0.directory.learn(shard, claim);
         }
+        Ok(())
     }
 
     fn obey(&mut self, command: Command) -> Result<(), Error> {
@@ -217,6 +221,9 @@ impl Driver {
         let Received { shard, to, sender, head, slot, done } = received;
         let now = self.context.env.now();
         if self.may_create(shard, to) && head.members.peers.contains_key(&to) {
+            if head.has_answered {
+                return Err(Bar::Forgot(shard).into());
+            }
             // A node has one replica of a shard, so a newer id means that the older was removed.
             self.destroy(shard);
             let unused = Slot::fresh(&*self.context.env);

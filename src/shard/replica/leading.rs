@@ -351,6 +351,7 @@ impl Replica {
                 leader,
                 to,
                 peer,
+                has_answered: self.raft.raft.prs().get(to.0).is_some_and(|it| it.matched > 0),
             });
         }
     }

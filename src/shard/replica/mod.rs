@@ -133,6 +133,19 @@ impl Replica {
         self.goal.is_some_and(|goal| self.visible >= goal)
     }
 
+    /// Whether `message` shows that this replica once had entries which it now lacks. A heartbeat
+    /// commits only what its receiver has acknowledged to that leader, after a sync.
+    pub(super) fn has_forgotten(&self, message: &Message) -> bool {
+        let (term, log) = (self.raft.raft.term, &self.raft.raft.raft_log);
+        let &Message { commit, log_term, .. } = message;
+        let differs =
+            || log_term != 0 && commit > log.committed && !log.match_term(commit, log_term);
+        message.msg_type == MessageType::MsgHeartbeat
+            && commit > 0
+            && message.term >= term
+            && (message.term > term || commit > log.last_index() || differs())
+    }
+
     /// Takes a message from another replica, on the node `sender`.
     pub(super) fn receive(
         &mut self,

@@ -189,8 +189,9 @@ impl Replica {
     fn send(&self, messages: Vec<Message>, effects: &mut Effects) {
         for mut message in messages {
             if message.msg_type == MessageType::MsgHeartbeat {
-                // raft-rs leaves this field unused, and sends only what the receiver has matched.
+                // raft-rs leaves these fields unused, and sends only what the receiver has matched.
                 message.index = self.raft.raft.raft_log.committed;
+                message.log_term = self.raft.raft.raft_log.term(message.commit).unwrap_or(0);
             }
             let to = ReplicaId(message.to);
             let member = self.descriptor.members.peers.get(&to).map(|peer| &peer.node);

@@ -4,6 +4,7 @@ mod architect;
 mod cache;
 mod entities;
 mod founding;
+mod life_cycle;
 mod races;
 mod remote;
 mod shards;

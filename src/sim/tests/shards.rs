@@ -186,23 +186,6 @@ fn a_proposal_under_an_old_lease_is_refused_although_its_node_leads_again() {
 }
 
 #[test]
-fn a_move_ends_although_a_node_crashes_in_the_middle() {
-    for seed in 0..12 {
-        let (mut cluster, _) = cluster(seed, 3);
-        cluster.add();
-        let (victim, delay) = (seed as usize % 4, cluster.rng().u64(500..3000));
-        cluster.run_for(millis(delay));
-        cluster.crash(victim);
-        cluster.run_for(secs(3));
-        cluster.fill_cache((victim + 1) % 4, 24);
-        cluster.restart(victim);
-        cluster.wait("all run", |cluster| cluster.running().len() == 4);
-        cluster.settle();
-        assert_eq!(cluster.cached(victim, 24), 24, "seed {seed}");
-    }
-}
-
-#[test]
 fn a_cluster_grows_from_one_node() {
     let (mut cluster, _) = cluster(8, 1);
     cluster.fill_cache(0, 50);

@@ -1,0 +1,131 @@
+//! Fills an empty store from archives, as the only founder of a new cluster.
+//!
+//! The store is barred from the first write to the last, which also stores the charter.
+
+use std::{collections::BTreeMap, io::Read};
+
+use super::{
+    ArchiveError, Contents,
+    format::{Reader, time_ms},
+};
+use crate::{
+    codec::cbor::Record,
+    env::Env,
+    ids::{ClusterId, NodeName, ShardId},
+    shard::{
+        Bar, Config, Error, Member, Roster,
+        layout::{BAR, CHARTER, Descriptor, Position, Progress, ShardRecord, Slot},
+        members::Members,
+        state,
+    },
+    storage::{Batch, Space, Store},
+};
+
+/// Terms name messages and feed offsets, so none that the old cluster used after the archive was
+/// written may be used again. At ten elections a second, it needs 13 years to get this far.
+const TERM_JUMP: u64 = 1 << 32;
+
+/// For each shard, the archive with its most up-to-date copy, by Raft's rule. That copy has every
+/// acknowledged write that any of the others has.
+pub(crate) fn newest(archives: &[&Contents]) -> Result<Vec<Option<usize>>, ArchiveError> {
+    let refused = |why: String| Err(ArchiveError::Refused(why));
+    let Some(first) = archives.first().map(|it| &it.header) else {
+        return refused("there is no archive to recover from".into());
+    };
+    let identity = |it: &Contents| (it.header.cluster, it.header.shards);
+    if let Some(other) = archives.iter().find(|it| identity(it) != (first.cluster, first.shards)) {
+        let other = &other.header;
+        return refused(format!(
+            "the archives are of different clusters: {:?} with id {}, and {:?} with id {}",
+            first.cluster_name, first.cluster, other.cluster_name, other.cluster
+        ));
+    }
+    let newest = |shard| {
+        let copies = archives.iter().enumerate().rev().filter_map(|(at, archive)| {
+            archive.shards.get(&ShardId(shard)).map(|head| (at, head.position))
+        });
+        copies.max_by_key(|(_, position)| (position.term, position.index)).map(|(at, _)| at)
+    };
+    Ok((0..first.shards).map(newest).collect())
+}
+
+pub(crate) struct Restoring<'a> {
+    store: &'a dyn Store,
+    env: &'a dyn Env,
+    archives: &'a [&'a Contents],
+    /// By shard.
+    sources: Vec<Option<usize>>,
+    slots: Vec<Slot>,
+    term: u64,
+}
+
+impl<'a> Restoring<'a> {
+    pub(crate) async fn begin(
+        store: &'a dyn Store,
+        env: &'a dyn Env,
+        archives: &'a [&'a Contents],
+    ) -> Result<Self, ArchiveError> {
+        let sources = newest(archives)?;
+        let terms = archives.iter().flat_map(|it| it.shards.values()).map(|head| head.term);
+        let term = terms.max().unwrap_or(0).checked_add(TERM_JUMP).filter(|it| *it < u64::MAX / 2);
+        let term = term.ok_or(ArchiveError::Unreadable("an archive has no valid term".into()))?;
+        // The clock tells apart two clusters that are founded on the same archive.
+        let term = term.max(time_ms(env));
+        Bar::Restoring.raise(store).await?;
+        let slots = sources.iter().map(|_| Slot::fresh(env)).collect();
+        Ok(Self { store, env, archives, sources, slots, term })
+    }
+
+    /// Copies the shards for which the archive at `index` is the newest. Call it for each.
+    pub(crate) async fn copy(
+        &self,
+        index: usize,
+        name: &str,
+        source: impl Read,
+    ) -> Result<(), ArchiveError> {
+        let mut reader = Reader::open(name, source)?;
+        while let Some((shard, pairs)) = reader.next_pairs()? {
+            if self.sources.get(shard.index()) == Some(&Some(index)) {
+                let mut batch = Batch::default();
+                for (key, value) in pairs {
+                    batch.put(Space::State, self.slots[shard.index()].key(&key), value);
+                }
+                self.store.write(batch).await?;
+            }
+        }
+        match reader.contents == *self.archives[index] {
+            true => Ok(()),
+            false => Err(ArchiveError::Unreadable(format!("{name:?} changed while it was read"))),
+        }
+    }
+
+    pub(crate) async fn finish(
+        self,
+        node: NodeName,
+        member: Member,
+        config: &Config,
+    ) -> Result<(), ArchiveError> {
+        let config = Config { shards: self.slots.len() as u16, ..config.clone() };
+        let (cluster, founders) = (ClusterId(self.env.random()), BTreeMap::from([(node, member)]));
+        let charter = Roster::founding(cluster, founders, &config);
+        let (control, mut batch, mut entry) = (Slot::fresh(self.env), Batch::default(), Vec::new());
+        charter.to_writes().append_to(&mut entry);
+        state::apply(&entry, control, &mut batch).map_err(Error::from)?;
+
+        // Logs start after this position, so every later replica begins with a snapshot.
+        let first = Position { index: 1, term: self.term };
+        for (shard, slot) in
+            charter.shards_and_control().zip(self.slots.into_iter().chain([control]))
+        {
+            let members = Members::founding(charter.target(shard).unwrap_or_default());
+            let id = *members.voters.first().expect("the only founder has every shard");
+            Descriptor { id, slot, members }.write(shard, &mut batch);
+            Progress { term: self.term, vote: 0, commit: 1, applied: first, compacted: first }
+                .write(shard, &mut batch);
+        }
+        batch.put(Space::Meta, CHARTER, charter.to_record());
+        batch.delete(Space::Meta, BAR);
+        batch.require_sync();
+        Ok(self.store.write(batch).await?)
+    }
+}
