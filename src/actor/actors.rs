@@ -22,7 +22,7 @@ use tokio::{
 };
 
 use super::{
-    Address, Config, Crew, DeadLetters, Exit, Fence, Reason, SpawnError, Spec, Supervisor,
+    Address, Config, Crew, DeadLetters, Exit, Failure, Fence, SpawnError, Spec, Supervisor,
     SupervisorSpec,
     cell::Cell,
     control::Control,
@@ -194,8 +194,8 @@ impl Actors {
         &self.core.env
     }
 
-    pub(crate) fn dead_letter(&self, target: &str, message_type: &str, reason: Reason) {
-        self.core.dead_letters.record(target, message_type, reason);
+    pub(crate) fn dead_letter(&self, target: &str, message_type: &str, failure: Failure) {
+        self.core.dead_letters.record(target, message_type, failure);
     }
 
     /// Starts an actor outside the tree, which runs only while `fence` is open. Shutdown drops it

@@ -223,16 +223,15 @@ impl<A: Actor> Address<A> {
 
     /// Queues a message from another node. Never waits. Refuses with `Stopped` if the mailbox is
     /// closed, for whatever reason.
-    pub(crate) fn deliver<M, C>(&self, message: M, courier: C) -> Result<(), (M, C, Reason)>
+    pub(crate) fn deliver<M, C>(&self, courier: C) -> Result<(), (C, Reason)>
     where
         A: Handler<M>,
         M: Message + Send + 'static,
-        C: Courier<M::Result>,
+        C: Courier<M>,
     {
-        let Some(cell) = self.cell() else { return Err((message, courier, Reason::Unreachable)) };
-        cell.try_post((message, courier), DELIVERY_SLACK, |both| seal(Carried(Some(both))))
-            .map(drop)
-            .map_err(|((message, courier), reason)| (message, courier, reason))
+        let Some(cell) = self.cell() else { return Err((courier, Reason::Unreachable)) };
+        let wrap = |courier| seal(Carried(Some(courier), std::marker::PhantomData));
+        cell.try_post(courier, DELIVERY_SLACK, wrap).map(drop)
     }
 
     /// Stops an activation, unless it has work in hand. It ends if its mailbox is still empty after

@@ -112,7 +112,11 @@ impl<A: Actor> Cell<A> {
 
     #[cold]
     pub(super) fn dead_letter(&self, message_type: &str, reason: &Reason) {
-        self.actors.dead_letter(self.label(), message_type, reason.clone());
+        self.actors.dead_letter(
+            self.label(),
+            message_type,
+            super::Failure::NotDelivered(reason.clone()),
+        );
     }
 
     pub(super) fn label(&self) -> &str {

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast::{self, error::RecvError};
 
-use super::Reason;
+use super::{Failure, Reason};
 
 /// One full mailbox of the default size. A subscriber that falls further behind misses the oldest.
 const SUBSCRIPTION_CAPACITY: usize = 1024;
@@ -21,6 +21,9 @@ pub struct DeadLetter {
     pub message_type: String,
     /// Why it was not delivered.
     pub reason: Reason,
+    /// It was sent to another node, which never said whether its actor took it. Sending it again
+    /// may have it handled twice.
+    pub may_have_run: bool,
 }
 
 /// A subscription to a node's dead letters. It never slows a sender down.
@@ -58,12 +61,14 @@ impl Office {
         Self { counts: Mutex::default(), sender: broadcast::Sender::new(SUBSCRIPTION_CAPACITY) }
     }
 
-    pub(super) fn record(&self, target: &str, message_type: &str, reason: Reason) {
+    pub(super) fn record(&self, target: &str, message_type: &str, failure: Failure) {
+        let may_have_run = matches!(failure, Failure::OutcomeUnknown(_));
+        let reason = failure.into_reason();
         *self.counts.lock().entry(reason.code()).or_default() += 1;
         tracing::debug!(actor = target, message_type, ?reason, "dead letter");
         if self.sender.receiver_count() > 0 {
             let (target, message_type) = (target.to_owned(), message_type.to_owned());
-            let _ = self.sender.send(DeadLetter { target, message_type, reason });
+            let _ = self.sender.send(DeadLetter { target, message_type, reason, may_have_run });
         }
     }
 

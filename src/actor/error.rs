@@ -66,6 +66,11 @@ pub(crate) enum Failure {
 }
 
 impl Failure {
+    pub(crate) fn into_reason(self) -> Reason {
+        let (Self::NotDelivered(reason) | Self::OutcomeUnknown(reason)) = self;
+        reason
+    }
+
     pub(crate) fn with_message<M>(self, message: M) -> CallError<M> {
         match self {
             Self::NotDelivered(reason) => CallError::NotDelivered(message, reason),
@@ -120,6 +125,18 @@ pub enum Reason {
     /// The type or the message has a name that is not registered.
     #[error("unknown name: {0}")]
     Unknown(String),
+    /// The idempotency key was first used for another command.
+    #[error("the idempotency key was used for another command")]
+    KeyReused,
+    /// What is stored cannot be decoded by this code. It is left as it is.
+    #[error("cannot read {0}")]
+    Unreadable(String),
+}
+
+impl From<crate::codec::Error> for Reason {
+    fn from(error: crate::codec::Error) -> Self {
+        Self::Encoding(error.to_string())
+    }
 }
 
 impl Reason {
@@ -136,6 +153,8 @@ impl Reason {
             Self::Moved => "moved",
             Self::Encoding(_) => "encoding",
             Self::Unknown(_) => "unknown",
+            Self::KeyReused => "key_reused",
+            Self::Unreadable(_) => "unreadable",
         }
     }
 }

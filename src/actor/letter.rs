@@ -40,19 +40,20 @@ impl<A: Handler<M>, M: Message + Send + 'static> Contents<A> for Told<M> {
     }
 }
 
-pub(super) struct Carried<M, C>(pub(super) Option<(M, C)>);
+pub(super) struct Carried<M, C>(
+    pub(super) Option<C>,
+    pub(super) std::marker::PhantomData<fn() -> M>,
+);
 
 impl<A, M, C> Contents<A> for Carried<M, C>
 where
     A: Handler<M>,
     M: Message + Send + 'static,
-    C: Courier<M::Result>,
+    C: Courier<M>,
 {
     fn open(&mut self, actor: &mut A, ctx: &mut A::Context, replies: &mut Replies) -> bool {
-        let Some((message, mut courier)) = self.0.take() else { return false };
-        if !courier.take() {
-            return false;
-        }
+        let Some(mut courier) = self.0.take() else { return false };
+        let Some(message) = courier.take() else { return false };
         if courier.wants_reply() {
             handle_ask(actor, ctx, replies, message, move |outcome| courier.finish(outcome));
         } else {
@@ -62,7 +63,7 @@ where
     }
 
     fn refuse(&mut self, reason: &Reason) -> Option<&'static str> {
-        if let Some((_, courier)) = self.0.take() {
+        if let Some(courier) = self.0.take() {
             courier.finish(Err(Failure::NotDelivered(reason.clone())));
         }
         None

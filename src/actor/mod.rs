@@ -82,6 +82,7 @@ pub use self::{
 pub(crate) use self::{
     control::Order,
     error::Failure,
-    route::{Courier, Fence, Route},
+    pump::current_fence,
+    route::{Courier, Fence, Route, Tenancy},
     team::{Crew, JobEnd, Team, Worker},
 };

@@ -285,11 +285,17 @@ impl<A: Actor> ActorFuture<A> for Forever {
 
 pub(super) trait AnyDesk: Any {
     fn actors(&self) -> &Actors;
+
+    fn role(&self) -> &Role;
 }
 
 impl<A: Actor> AnyDesk for Desk<A> {
     fn actors(&self) -> &Actors {
         &self.cell.actors
+    }
+
+    fn role(&self) -> &Role {
+        &self.role
     }
 }
 
@@ -320,6 +326,14 @@ pub(super) fn current_cell<A: Actor>() -> Option<Arc<Cell<A>>> {
     CURRENT.with_borrow(|desk| {
         let desk: &dyn Any = desk.as_deref()?;
         desk.downcast_ref::<Desk<A>>().map(|desk| Arc::clone(&desk.cell))
+    })
+}
+
+/// The fence of the activation whose turn it is.
+pub(crate) fn current_fence() -> Option<Arc<dyn Fence>> {
+    CURRENT.with_borrow(|desk| match desk.as_ref()?.role() {
+        Role::Activation(fence) => Some(Arc::clone(fence)),
+        _ => None,
     })
 }
 

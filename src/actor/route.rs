@@ -2,9 +2,11 @@
 
 use std::{any::Any, time::Duration};
 
+use actix::Message;
 use futures_util::future::BoxFuture;
 
 use super::{Exit, Failure, Reason};
+use crate::ids::{ShardId, Term};
 
 /// A target that is not in a local mailbox. It encodes the message by reference, so the caller
 /// keeps it for `NotDelivered`. It counts its own dead letters.
@@ -25,20 +27,32 @@ pub(crate) trait Route: Any + Send + Sync {
     fn describe(&self) -> String;
 }
 
-/// Stands for a sender on another node.
-pub(crate) trait Courier<R>: Send + 'static {
+/// Brings a message from a sender on another node.
+pub(crate) trait Courier<M: Message>: Send + 'static {
     fn wants_reply(&self) -> bool;
 
-    /// Called just before the handler. `false` skips the message: the courier has then answered
-    /// for itself.
-    fn take(&mut self) -> bool;
+    /// Called just before the handler. With `None` the courier has answered for itself.
+    fn take(&mut self) -> Option<M>;
 
     /// The reply; `OutcomeUnknown` once taken; or `NotDelivered`, in mailbox order, if the mailbox
     /// closed first. Not called for a taken tell. It may be called while a panic unwinds.
-    fn finish(self, outcome: Result<R, Failure>);
+    fn finish(self, outcome: Result<M::Result, Failure>);
 }
 
 /// Says whether an activation may still run. It is asked before every poll and every message.
 pub(crate) trait Fence: Send + Sync {
     fn is_open(&self) -> bool;
+
+    fn tenancy(&self) -> Option<Tenancy> {
+        None
+    }
+}
+
+/// The lease under which an activation runs.
+#[derive(Clone, Copy)]
+pub(crate) struct Tenancy {
+    pub(crate) shard: ShardId,
+    pub(crate) term: Term,
+    /// The shard is being handed over, which waits for the activation to finish.
+    pub(crate) is_moving: bool,
 }

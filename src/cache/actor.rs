@@ -49,12 +49,13 @@ pub(crate) struct CacheActor {
 
 impl CacheActor {
     pub(crate) fn sharded(copies: Arc<Copies>) -> Sharded<Self> {
-        let protocol = Protocol::new(super::KIND).message::<Operation>("op");
+        let protocol = Protocol::new("greenroom.cache").message::<Operation>("op");
         Sharded::new(protocol, move |it| Self {
             cell: copies.cell(it.shard()),
             copies: copies.clone(),
         })
         .passivate_after(None)
+        .built_in()
     }
 }
 

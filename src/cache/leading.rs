@@ -21,7 +21,7 @@ use crate::{
     ids::{NodeName, ShardId, Term},
     remote::Locator,
     shard::{Lease, Tenant},
-    transport::Lane,
+    transport::{Lane, Request},
 };
 
 /// For one batch, which a replica takes without touching its disk or its schedulers.
@@ -76,15 +76,10 @@ impl Tenant for Leading {
         cell.written.send_replace(());
         let confirmed = heard.wait_for(|()| cell.copy.lock().lag(to) == Some(0));
         // A successor that has died must not keep the shard closed for the whole limit.
-        let gone = async {
-            while self.0.is_in_touch(to) {
-                sleep(RETRY / 4).await;
-            }
-        };
         tokio::select! {
             biased;
             _ = confirmed => Ok(()),
-            _ = timeout(limit, gone) => Err(Failure::NotDelivered(Reason::Unreachable)),
+            _ = timeout(limit, self.0.out_of_touch(to)) => Err(Failure::NotDelivered(Reason::Unreachable)),
         }
     }
 
@@ -100,19 +95,45 @@ impl Copies {
 
     /// Raft elects by the log, which the cache is not in; so the winner may have an old copy or none.
     async fn adopt(&self, lease: &Lease) {
-        let (shard, term, cell) = (lease.shard(), lease.term(), self.cell(lease.shard()));
-        cell.copy.lock().promise(term, Instant::now());
-        let inquiry = Inquire { shard, term };
-        let reachable = lease.first_replicas().iter().filter(|node| self.is_in_touch(node));
-        let answers = join_all(reachable.map(|node| async {
-            Some((self.transport.call(node, &inquiry, CALL_TIMEOUT).await.ok()??, &*node))
-        }));
-        let holders: BTreeMap<Version, &NodeName> = answers.await.into_iter().flatten().collect();
-        for (version, node) in holders.into_iter().rev() {
-            if Some(version) > cell.copy.lock().version {
-                let _ =
-                    self.transport.call(node, &Fetch(Inquire { shard, term }), FETCH_TIMEOUT).await;
+        self.cell(lease.shard()).copy.lock().promise(lease.term(), Instant::now());
+        // Starting from an older copy would overwrite the newer, so one failed call is no reason to.
+        let adopted = async {
+            while self.try_adopt(lease).await.is_none() {
+                sleep(RETRY / 4).await;
             }
+        };
+        if timeout(FETCH_TIMEOUT, adopted).await.is_err() {
+            tracing::warn!(shard = %lease.shard(), "a replica's cache cannot be had; writes may be lost");
+        }
+    }
+
+    /// `None` unless this node ends with the newest copy of all the replicas in touch.
+    async fn try_adopt(&self, lease: &Lease) -> Option<()> {
+        let inquiry = Inquire { shard: lease.shard(), term: lease.term() };
+        let reachable: Vec<_> =
+            lease.first_replicas().iter().filter(|node| self.is_in_touch(node)).collect();
+        let answers =
+            join_all(reachable.iter().map(|node| self.ask_in_touch(node, &inquiry))).await;
+        let versions = answers.into_iter().collect::<Option<Vec<_>>>()?;
+        let ours = self.cell(lease.shard()).copy.lock().version;
+        match versions.into_iter().zip(reachable).max().filter(|(newest, _)| *newest > ours) {
+            Some((_, holder)) => self.ask_in_touch(holder, &Fetch(inquiry)).await?.then_some(()),
+            None => Some(()),
+        }
+    }
+
+    /// Gives up as soon as the node falls silent.
+    async fn ask_in_touch<R: Request>(&self, node: &NodeName, request: &R) -> Option<R::Reply> {
+        tokio::select! {
+            biased;
+            reply = self.transport.call(node, request, FETCH_TIMEOUT) => reply.ok(),
+            () = self.out_of_touch(node) => None,
+        }
+    }
+
+    async fn out_of_touch(&self, node: &NodeName) {
+        while self.is_in_touch(node) {
+            sleep(RETRY / 4).await;
         }
     }
 

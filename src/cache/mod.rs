@@ -22,9 +22,6 @@ use crate::{
     ids::Term,
 };
 
-/// The protocol name of the cache's actors.
-pub(crate) const KIND: &str = "greenroom.cache";
-
 /// Leaves room in one message for the batch that a value is copied with.
 const VALUE_BYTES_MAX: usize = 8 * 1024 * 1024;
 

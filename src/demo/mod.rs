@@ -5,8 +5,10 @@
 //! | Name | Messages |
 //! |---|---|
 //! | pool `jobs` | `run {sleep_ms?, spin_ms?, panic?}` replies `{node}` |
+//! | durable entity `counter` | `add {n}` and `get {}` reply `{value}` |
 //! | sharded actor `room` | `play {spin_ms?}` and `get {}` reply `{moves, node}` |
 
+mod counter;
 mod effort;
 mod jobs;
 mod room;
@@ -15,9 +17,9 @@ mod tour;
 pub(crate) use self::tour::{Audience, Step, Tour};
 use crate::{Builder, Node, pool};
 
-/// Adds the sample application's protocols and sharded actors.
+/// Adds the sample application's protocols, sharded actors and entities.
 pub fn describe(node: Builder) -> Builder {
-    node.protocol(jobs::protocol()).sharded(room::sharded())
+    node.protocol(jobs::protocol()).sharded(room::sharded()).entity(counter::entity())
 }
 
 /// Starts the sample application's pool.

@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::{kind_prefix, unreadable};
 use crate::{
-    actor::{Failure, Reason},
-    shard::{Lease, Table, Writes, after},
+    actor::Failure,
+    shard::{Lease, Table, Writes, after, prefix_end},
 };
 
 const VERSION: u8 = 1;
@@ -22,16 +23,12 @@ pub(super) const STATE_BYTES_MAX: usize = 4 * 1024 * 1024;
 /// States are read and written in batches of about this size.
 const BATCH_BYTES: usize = 1024 * 1024;
 
-fn prefix(kind: &str) -> Vec<u8> {
-    [kind.as_bytes(), &[0]].concat()
-}
-
 pub(super) async fn leave(
     lease: &Lease,
     kind: &str,
     states: Vec<(Arc<str>, Bytes)>,
 ) -> Result<(), Failure> {
-    let (prefix, mut writes) = (prefix(kind), Writes::default());
+    let (prefix, mut writes) = (kind_prefix(kind), Writes::default());
     let mut states = states.into_iter().peekable();
     while let Some((key, state)) = states.next() {
         let (key, value) = ([&prefix, key.as_bytes()].concat(), [&[VERSION], &*state].concat());
@@ -44,14 +41,12 @@ pub(super) async fn leave(
 }
 
 pub(super) async fn take(lease: &Lease, kind: &str) -> Result<Vec<(Arc<str>, Bytes)>, Failure> {
-    let (prefix, stored) = (prefix(kind), lease.state());
+    let (prefix, stored) = (kind_prefix(kind), lease.state());
     let (mut from, mut states) = (prefix.clone(), Vec::new());
     loop {
-        let mut pairs = stored.scan(Table::HandedOver, &from, BATCH_BYTES).map_err(|error| {
-            tracing::error!(shard = %lease.shard(), %error, "cannot read handed-over state");
-            Failure::NotDelivered(Reason::Stopped)
-        })?;
-        pairs.retain(|(key, _)| key.starts_with(&prefix));
+        let pairs = stored
+            .range(Table::HandedOver, &from, &prefix_end(&prefix), BATCH_BYTES)
+            .map_err(unreadable)?;
         let Some((last, _)) = pairs.last() else { return Ok(states) };
         from = after(last);
         let mut writes = Writes::default();

@@ -1,10 +1,15 @@
-//! Sharded actors: one for each key, somewhere in the cluster.
+//! Sharded actors and durable entities: one for each key, somewhere in the cluster.
 //!
 //! A sharded actor starts on its first message, on the node that holds its shard's lease, and is
 //! stopped when idle. At most one activation of a key takes messages at any time.
+//!
+//! [`Sharded`] describes an ordinary actor, whose state is in memory. [`Durable`] and [`Sourced`]
+//! entities keep theirs in the shard's log.
 
+mod durable;
 mod hand_over;
 mod population;
+mod remembered;
 mod sharded;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -13,9 +18,16 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all};
 
-pub use self::sharded::{Activation, HandOver, Sharded};
+pub(crate) use self::durable::{DurableDefinition, DurablePlan, Durables, Reader};
+pub use self::{
+    durable::{
+        Catalog, Change, Command, Config, Cursor, Decide, Durable, Effects, Entity, EntityType,
+        EventSourced, FeedError, Sourced, State, Stored, UpgradeError,
+    },
+    sharded::{Activation, HandOver, Sharded},
+};
 use crate::{
-    actor::Failure,
+    actor::{Failure, Reason},
     ids::{NodeName, ShardId},
     remote::{Endpoint, Host, Kind, Remotes},
     shard::{Lease, Tenant},
@@ -32,11 +44,16 @@ pub(crate) trait Definition: Send + 'static {
 pub(crate) trait Species: Host {
     fn name(&self) -> &Arc<str>;
 
+    fn is_built_in(&self) -> bool;
+
+    /// Whether its running actors are recorded in the log.
+    fn remembers(&self) -> bool;
+
     /// The actor of `key`, wherever it is.
     fn endpoint(&self, key: &str) -> Arc<dyn Endpoint>;
 
-    /// Starts taking messages for the lease's shard, with the actors that were handed over.
-    fn open(&self, lease: &Lease, handed_over: Vec<(Arc<str>, Bytes)>);
+    /// Starts taking messages for the lease's shard, and starts the actors that need none.
+    fn open(&self, lease: &Lease, handed_over: Vec<(Arc<str>, Bytes)>, remembered: Vec<Arc<str>>);
 
     /// Stops the shard's actors, and kills those that take longer than `limit`. Gives the state of
     /// those that hand theirs over.
@@ -48,6 +65,17 @@ pub(crate) trait Species: Host {
     fn sweep(&self, shard: ShardId);
 
     fn add_load(&self, loads: &mut BTreeMap<ShardId, Load>);
+}
+
+/// Starts the keys of one type, in every table that is ordered by type.
+fn kind_prefix(kind: &str) -> Vec<u8> {
+    [kind.as_bytes(), &[0]].concat()
+}
+
+/// Logs why the shard's own data cannot be read.
+fn unreadable(error: impl std::fmt::Display) -> Failure {
+    tracing::error!(%error, "a shard's data cannot be read");
+    Failure::NotDelivered(Reason::Unreadable(format!("the shard's data: {error}")))
 }
 
 /// What one shard asks of the node that leads it.
@@ -63,16 +91,21 @@ pub(crate) struct Load {
 pub(crate) struct Entities(Arc<[Arc<dyn Species>]>);
 
 impl Entities {
-    pub(crate) fn new(definitions: Vec<Box<dyn Definition>>, remotes: &Remotes) -> Self {
-        let all = Self(definitions.into_iter().map(|it| it.into_species(remotes)).collect());
-        for species in &*all.0 {
+    pub(crate) fn new(
+        definitions: Vec<Box<dyn Definition>>,
+        durables: &Durables,
+        remotes: &Remotes,
+    ) -> Self {
+        let sharded: Vec<_> = definitions.into_iter().map(|it| it.into_species(remotes)).collect();
+        for species in &sharded {
             remotes.host(species.name().clone(), species.clone());
         }
-        all
+        Self(sharded.into_iter().chain(durables.populations()).collect())
     }
 
-    pub(crate) fn species(&self) -> &[Arc<dyn Species>] {
-        &self.0
+    /// The application's sharded actors.
+    pub(crate) fn species(&self) -> impl Iterator<Item = &Arc<dyn Species>> {
+        self.0.iter().filter(|species| !species.is_built_in())
     }
 
     /// Of the shards that this node leads.
@@ -90,7 +123,9 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 impl Tenant for Entities {
     async fn open(&self, lease: &Lease) -> Result<(), Failure> {
         for species in &*self.0 {
-            species.open(lease, hand_over::take(lease, species.name()).await?);
+            let remembered = species.remembers().then(|| remembered::read(lease, species.name()));
+            let remembered = remembered.transpose()?.unwrap_or_default();
+            species.open(lease, hand_over::take(lease, species.name()).await?, remembered);
         }
         let (all, lease) = (self.clone(), lease.clone());
         tokio::spawn(async move {
@@ -107,10 +142,13 @@ impl Tenant for Entities {
         _: Option<&NodeName>,
         limit: Duration,
     ) -> Result<(), Failure> {
-        let states =
-            join_all(self.0.iter().map(|species| species.stop(lease.shard(), limit))).await;
-        for (species, states) in self.0.iter().zip(states) {
-            hand_over::leave(lease, species.name(), states).await?;
+        for is_built_in in [false, true] {
+            let stopping = || self.0.iter().filter(|species| species.is_built_in() == is_built_in);
+            let states =
+                join_all(stopping().map(|species| species.stop(lease.shard(), limit))).await;
+            for (species, states) in stopping().zip(states) {
+                hand_over::leave(lease, species.name(), states).await?;
+            }
         }
         Ok(())
     }

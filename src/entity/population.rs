@@ -1,21 +1,32 @@
 //! The activations of one type of sharded actor, shard by shard.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use actix::{Actor, Context};
 use bytes::Bytes;
 use dashmap::DashMap;
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::{Activation, Load, Sharded, Species, hand_over::STATE_BYTES_MAX};
+use super::{Activation, Load, Sharded, Species, hand_over::STATE_BYTES_MAX, remembered};
 use crate::{
     actor::{Address, Exit, Reason},
-    ids::{ShardId, Term},
-    remote::{Bound, Endpoint, Host, Letter, Place, Remotes, Ticket},
+    ids::ShardId,
+    placement,
+    remote::{Addressee, Bound, Endpoint, Gate, Host, Letter, Place, Refused, Remotes, Ticket},
     shard::Lease,
 };
+
+/// Residents looked at in one sweep of one shard, which holds the shard's lock meanwhile.
+const SWEEP_MAX: usize = 2048;
 
 pub(super) struct Population<A: Actor<Context = Context<A>>> {
     sharded: Arc<Sharded<A>>,
@@ -26,7 +37,21 @@ pub(super) struct Population<A: Actor<Context = Context<A>>> {
 /// One shard under one lease.
 struct House<A: Actor<Context = Context<A>>> {
     lease: Arc<Lease>,
+    back_door: Arc<BackDoor>,
     inside: Mutex<Inside<A>>,
+}
+
+/// The gate for calls from the shard's own actors. A type that stops last keeps it open during a
+/// hand-over, so that the handlers and hooks which the hand-over waits for can finish.
+struct BackDoor {
+    lease: Lease,
+    lingers: AtomicBool,
+}
+
+impl Gate for BackDoor {
+    fn admits(&self) -> bool {
+        if self.lingers.load(SeqCst) { self.lease.is_held() } else { self.lease.is_serving() }
+    }
 }
 
 struct Inside<A: Actor<Context = Context<A>>> {
@@ -41,10 +66,9 @@ struct Resident<A: Actor<Context = Context<A>>> {
     /// Its count of handled messages, and since when that has stood.
     handled: u64,
     idle_since: Instant,
+    /// Whether the log has been told to start it after a failover.
+    is_remembered: bool,
 }
-
-/// Residents looked at in one sweep of one shard, which holds the shard's lock meanwhile.
-const SWEEP_MAX: usize = 2048;
 
 impl<A: Actor<Context = Context<A>>> Population<A> {
     pub(super) fn new(sharded: Sharded<A>, remotes: Remotes) -> Self {
@@ -61,9 +85,9 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
         key: &Arc<str>,
         mut state: Option<Bytes>,
     ) -> Resident<A> {
-        let activation =
-            Activation { key: key.clone(), shard: lease.shard(), remotes: self.remotes.clone() };
-        let sharded = self.sharded.clone();
+        let (shard, term, remotes) = (lease.shard(), lease.term(), self.remotes.clone());
+        let (activation, sharded) =
+            (Activation { key: key.clone(), shard, term, remotes }, self.sharded.clone());
         let factory = move || {
             let mut actor = (sharded.factory)(&activation);
             // Only the first instance resumes: after a panic the state would be out of date.
@@ -77,49 +101,97 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
             actor
         };
         let address = self.remotes.actors().activate(factory, lease.clone());
-        Resident { address, handled: 0, idle_since: Instant::now() }
+        Resident { address, handled: 0, idle_since: Instant::now(), is_remembered: false }
     }
 
-    /// The key's live activation, started if there is none. `None` once the shard has stopped
-    /// serving: checked under the lock, so that `stop` sees every activation.
-    fn resident(&self, house: &House<A>, key: &str) -> Option<Address<A>> {
+    /// The key's live activation, started if there is none. `None` once `gate` has shut: checked
+    /// under the lock, so that `stop` sees every activation.
+    fn resident(&self, house: &House<A>, gate: &dyn Gate, key: &str) -> Option<Address<A>> {
         let mut inside = house.inside.lock();
         inside.messages += 1;
         if let Some(resident) = inside.residents.get(key).filter(|it| !it.address.is_closed()) {
             return Some(resident.address.clone());
         }
-        house.lease.is_serving().then(|| {
+        gate.admits().then(|| {
             let key = key.into();
-            let resident = self.activate(&house.lease, &key, None);
+            let mut resident = self.activate(&house.lease, &key, None);
+            resident.is_remembered =
+                self.remembers() && remembered::set(&house.lease, self.name(), &key, true);
             let address = resident.address.clone();
             inside.residents.insert(key, resident);
             address
         })
     }
 
-    fn addresses(&self, shard: ShardId) -> Vec<(Arc<str>, Address<A>)> {
-        let Some(house) = self.house(shard) else { return Vec::new() };
-        let inside = house.inside.lock();
-        inside.residents.iter().map(|(key, it)| (key.clone(), it.address.clone())).collect()
+    /// The key's live activation, for the library's own messages.
+    pub(super) fn activation(&self, shard: ShardId, key: &str) -> Option<Address<A>> {
+        let house = self.house(shard)?;
+        self.resident(&house, &*house.lease, key)
     }
-}
 
-impl<A: Actor<Context = Context<A>>> Host for Population<A> {
-    fn deliver(&self, shard: ShardId, term: Term, key: &str, letter: &Letter, mut ticket: Ticket) {
-        let serves = |house: &Arc<House<A>>| house.lease.term() == term && house.lease.is_serving();
-        let Some(house) = self.house(shard).filter(serves) else { return ticket.redirect() };
-        ticket.guard(house.lease.clone());
+    /// Has `deliver` put a call into the mailbox of its activation, or answers the call.
+    pub(super) fn admit(
+        &self,
+        to: Addressee<'_>,
+        mut ticket: Ticket,
+        deliver: impl Fn(&Address<A>, Ticket) -> Result<(), Refused>,
+    ) {
+        let Some(house) = self.house(to.shard).filter(|house| house.lease.term() == to.term) else {
+            return ticket.redirect();
+        };
+        let gate: Arc<dyn Gate> =
+            if to.from_within { house.back_door.clone() } else { house.lease.clone() };
+        if !gate.admits() {
+            return ticket.redirect();
+        }
+        ticket.guard(gate.clone());
         // An activation can be passivated between being found and being written to; its
         // successor is new, so a second try is enough unless the node is stopping.
         for _ in 0..2 {
-            let Some(address) = self.resident(&house, key) else { return ticket.redirect() };
-            match self.sharded.protocol.deliver(&address, letter, ticket) {
+            let Some(address) = self.resident(&house, &*gate, to.key) else {
+                return ticket.redirect();
+            };
+            match deliver(&address, ticket) {
                 Ok(()) => return,
                 Err((returned, _)) if address.is_closed() => ticket = returned,
                 Err((returned, reason)) => return returned.refuse(reason),
             }
         }
         ticket.refuse(Reason::Stopped);
+    }
+
+    /// Shuts the back door, so that no activation is started after this.
+    fn close(&self, shard: ShardId) -> Vec<(Arc<str>, Address<A>)> {
+        let Some(house) = self.house(shard) else { return Vec::new() };
+        house.back_door.lingers.store(false, SeqCst);
+        let inside = house.inside.lock();
+        inside.residents.iter().map(|(key, it)| (key.clone(), it.address.clone())).collect()
+    }
+
+    /// Decides what follows an activation that has ended while its shard is served.
+    fn replace(
+        &self,
+        house: &House<A>,
+        key: &Arc<str>,
+        ended: &Resident<A>,
+    ) -> Option<Resident<A>> {
+        let has_stopped_itself = ended.address.watch().now_or_never() == Some(Exit::Normal);
+        let is_forgotten =
+            || has_stopped_itself && remembered::set(&house.lease, self.name(), key, false);
+        let restarts =
+            self.sharded.always_on.contains(key) || (self.remembers() && !is_forgotten());
+        restarts.then(|| Resident {
+            is_remembered: ended.is_remembered,
+            ..self.activate(&house.lease, key, None)
+        })
+    }
+}
+
+impl<A: Actor<Context = Context<A>>> Host for Population<A> {
+    fn deliver(&self, to: Addressee<'_>, letter: &Letter, ticket: Ticket) {
+        self.admit(to, ticket, |address, ticket| {
+            self.sharded.protocol.deliver(address, letter, ticket)
+        });
     }
 
     fn watch(&self, shard: ShardId, key: &str) -> Option<BoxFuture<'static, Exit>> {
@@ -132,23 +204,49 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
         &self.sharded.protocol.name
     }
 
+    fn is_built_in(&self) -> bool {
+        self.sharded.is_built_in
+    }
+
+    fn remembers(&self) -> bool {
+        self.sharded.remembers
+    }
+
     fn endpoint(&self, key: &str) -> Arc<dyn Endpoint> {
         Bound::endpoint(&self.sharded.protocol, self.remotes.address(Place::Keyed(key.into())))
     }
 
-    fn open(&self, lease: &Lease, handed_over: Vec<(Arc<str>, Bytes)>) {
+    fn open(&self, lease: &Lease, handed_over: Vec<(Arc<str>, Bytes)>, remembered: Vec<Arc<str>>) {
+        let shards = self.remotes.shard_count().expect("a node with a lease has a cluster");
+        let is_here =
+            |key: &&Arc<str>| placement::shard_of(key.as_bytes(), shards) == lease.shard();
+        let stateless = self
+            .sharded
+            .always_on
+            .iter()
+            .filter(is_here)
+            .chain(&remembered)
+            .map(|key| (key.clone(), None));
+        let starting: BTreeMap<_, _> = stateless
+            .chain(handed_over.into_iter().map(|(key, state)| (key, Some(state))))
+            .collect();
+        let back_door =
+            Arc::new(BackDoor { lease: lease.clone(), lingers: self.is_built_in().into() });
         let lease = Arc::new(lease.clone());
-        let resume = |(key, state)| {
-            let resident = self.activate(&lease, &key, Some(state));
+        let start = |(key, state)| {
+            let resident = Resident {
+                is_remembered: remembered.binary_search(&key).is_ok(),
+                ..self.activate(&lease, &key, state)
+            };
             (key, resident)
         };
-        let residents = handed_over.into_iter().map(resume).collect();
+        let residents = starting.into_iter().map(start).collect();
         let inside = Mutex::new(Inside { residents, messages: 0, swept_to: None });
-        self.houses.insert(lease.shard(), Arc::new(House { lease, inside }));
+        self.houses.insert(lease.shard(), Arc::new(House { lease, back_door, inside }));
     }
 
     fn stop(&self, shard: ShardId, limit: Duration) -> BoxFuture<'static, Vec<(Arc<str>, Bytes)>> {
-        let (residents, states) = (self.addresses(shard), Arc::new(Mutex::new(Vec::new())));
+        let (residents, states) = (self.close(shard), Arc::new(Mutex::new(Vec::new())));
         for (key, address) in &residents {
             let (key, states) = (key.clone(), states.clone());
             let (sharded, remotes) = (self.sharded.clone(), self.remotes.clone());
@@ -156,8 +254,10 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
                 let Some(luggage) = &sharded.luggage else { return };
                 let error = match remotes.scope(|| (luggage.pack)(actor)) {
                     Ok(None) => return,
-                    Ok(Some(state)) if state.len() <= STATE_BYTES_MAX => return states.lock().push((key, state)),
-                    Ok(Some(state)) => format!("it has {} bytes, and the limit is {STATE_BYTES_MAX}", state.len()),
+                    Ok(Some(state)) if state.len() > STATE_BYTES_MAX => {
+                        format!("it has {} bytes; the limit is {STATE_BYTES_MAX}", state.len())
+                    }
+                    Ok(Some(state)) => return states.lock().push((key, state)),
                     Err(error) => error.to_string(),
                 };
                 let kind = &*sharded.protocol.name;
@@ -183,7 +283,7 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
     }
 
     fn kill(&self, shard: ShardId) {
-        self.addresses(shard).iter().for_each(|(_, address)| address.kill());
+        self.close(shard).iter().for_each(|(_, address)| address.kill());
         self.houses.remove(&shard);
     }
 
@@ -191,15 +291,26 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
         let Some(house) = self.house(shard) else { return };
         let (now, mut idle, mut ended) = (Instant::now(), Vec::new(), Vec::new());
         let mut inside = house.inside.lock();
+        if !house.lease.is_serving() {
+            return;
+        }
         let from = inside.swept_to.take().unwrap_or_default();
         let mut residents = inside.residents.range_mut(from..);
         for (key, resident) in residents.by_ref().take(SWEEP_MAX) {
             let handled = resident.address.handled();
             if resident.address.is_closed() {
-                ended.push(key.clone());
+                match self.replace(&house, key, resident) {
+                    Some(successor) => *resident = successor,
+                    None => ended.push(key.clone()),
+                }
+            } else if self.remembers() {
+                resident.is_remembered =
+                    resident.is_remembered || remembered::set(&house.lease, self.name(), key, true);
             } else if std::mem::replace(&mut resident.handled, handled) != handled {
                 resident.idle_since = now;
-            } else if self.sharded.idle.is_some_and(|limit| now - resident.idle_since >= limit) {
+            } else if self.sharded.idle.is_some_and(|limit| now - resident.idle_since >= limit)
+                && !self.sharded.always_on.contains(key)
+            {
                 resident.idle_since = now;
                 idle.push(resident.address.clone());
             }

@@ -1,6 +1,6 @@
 //! How an application describes a type of sharded actor.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
 
 use actix::{Actor, Context};
 use bytes::Bytes;
@@ -10,7 +10,7 @@ use super::{Definition, Species, population::Population};
 use crate::{
     actor::{Address, Async, AsyncActor},
     codec::{self, cbor},
-    ids::{NodeName, ShardId},
+    ids::{NodeName, ShardId, Term},
     remote::{Kind, Place, Protocol, Remotes},
 };
 
@@ -23,6 +23,9 @@ pub struct Sharded<A: Actor<Context = Context<A>>> {
     pub(super) factory: Box<Factory<A>>,
     pub(super) idle: Option<Duration>,
     pub(super) luggage: Option<Luggage<A>>,
+    pub(super) always_on: BTreeSet<Arc<str>>,
+    pub(super) remembers: bool,
+    pub(super) is_built_in: bool,
 }
 
 type Factory<A> = dyn Fn(&Activation) -> A + Send + Sync;
@@ -44,6 +47,9 @@ impl<A: Actor<Context = Context<A>>> Sharded<A> {
             factory: Box::new(factory),
             idle: Some(DEFAULT_IDLE),
             luggage: None,
+            always_on: BTreeSet::new(),
+            remembers: false,
+            is_built_in: false,
         }
     }
 
@@ -51,6 +57,31 @@ impl<A: Actor<Context = Context<A>>> Sharded<A> {
     /// minutes. Its next message starts it afresh.
     pub fn passivate_after(mut self, idle: impl Into<Option<Duration>>) -> Self {
         self.idle = idle.into();
+        self
+    }
+
+    /// Keeps the actor of `key` running from the cluster's start, without any message and whatever
+    /// ends it. This makes a cluster singleton: there is at most one, and while a majority lives it
+    /// is back within a failover.
+    pub fn always_on(mut self, key: &str) -> Self {
+        self.always_on.insert(key.into());
+        self
+    }
+
+    /// Once an actor has been started, keeps it running until it stops itself: it is not
+    /// passivated, and after a failover it is started again without waiting for a message.
+    ///
+    /// The key is written to the shard's log as the actor starts. Its first message does not wait
+    /// for that, so a crash within that moment forgets it.
+    pub fn remembered(mut self) -> Self {
+        self.remembers = true;
+        self
+    }
+
+    /// For the library's own actors, which call no other. They are hidden from the HTTP API, and
+    /// in a hand-over they serve the shard's other actors until those have stopped.
+    pub(crate) fn built_in(mut self) -> Self {
+        self.is_built_in = true;
         self
     }
 
@@ -115,6 +146,7 @@ impl<T: AsyncActor + HandOver> HandOver for Async<T> {
 pub struct Activation {
     pub(super) key: Arc<str>,
     pub(super) shard: ShardId,
+    pub(super) term: Term,
     pub(super) remotes: Remotes,
 }
 

@@ -2,7 +2,7 @@
 
 use axum::{
     extract::State,
-    http::{StatusCode, header::CONTENT_TYPE},
+    http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
@@ -30,13 +30,28 @@ pub(super) async fn entity(
     State(node): State<Node>,
     Path((kind, id, message)): Path<(String, String, String)>,
     _: NoQuery,
+    headers: HeaderMap,
     body: Bytes,
 ) -> Result<Response, Problem> {
     if !(1..=KEY_BYTES_MAX).contains(&id.len()) {
         let detail = format!("the id has {} bytes, and must have 1 to {KEY_BYTES_MAX}", id.len());
         return Err(Problem::bad_request("bad_key", detail));
     }
-    call(&body, |json| node.call_sharded(&kind, &id, &message, json)).await
+    let request = idempotency_key(&headers)?;
+    call(&body, |json| node.call_sharded((&kind, &id), request, &message, json)).await
+}
+
+/// With or without the quotes that the header's specification asks for.
+fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>, Problem> {
+    let mut values = headers.get_all("idempotency-key").iter();
+    let Some(value) = values.next() else { return Ok(None) };
+    let key = str::from_utf8(value.as_bytes()).ok().filter(|_| values.next().is_none());
+    let key =
+        key.map(|key| key.strip_prefix('"').and_then(|it| it.strip_suffix('"')).unwrap_or(key));
+    key.filter(|key| (1..=KEY_BYTES_MAX).contains(&key.len())).map(Some).ok_or_else(|| {
+        let detail = format!("give one Idempotency-Key, of 1 to {KEY_BYTES_MAX} bytes of UTF-8");
+        Problem::bad_request("bad_idempotency_key", detail)
+    })
 }
 
 async fn call<'a, F>(body: &'a [u8], ask: impl Fn(&'a [u8]) -> F) -> Result<Response, Problem>

@@ -75,6 +75,12 @@ impl From<Failure> for Problem {
             NotDelivered(Reason::TooLarge) => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
             NotDelivered(Reason::Unknown(_)) => (StatusCode::NOT_FOUND, "unknown_name"),
             NotDelivered(Reason::Encoding(_)) => (StatusCode::UNPROCESSABLE_ENTITY, "bad_message"),
+            NotDelivered(Reason::KeyReused) | OutcomeUnknown(Reason::KeyReused) => {
+                (StatusCode::UNPROCESSABLE_ENTITY, "key_reused")
+            }
+            NotDelivered(Reason::Unreadable(_)) => {
+                (StatusCode::INTERNAL_SERVER_ERROR, "unreadable")
+            }
             NotDelivered(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason.code()),
             OutcomeUnknown(Reason::Panicked) => {
                 (StatusCode::INTERNAL_SERVER_ERROR, "handler_failed")
@@ -118,6 +124,7 @@ mod tests {
             (Reason::TooLarge, 413, 500),
             (Reason::Encoding(text()), 422, 500),
             (Reason::Unknown(text()), 404, 504),
+            (Reason::Unreadable(text()), 500, 504),
         ] {
             let answer = |failure| {
                 let response = Problem::from(failure).into_response();

@@ -13,23 +13,24 @@ use super::{
 };
 use crate::{
     actor::Actors,
-    entity::{Definition, Sharded},
+    entity::{Definition, DurableDefinition, Entity, EntityType, Sharded},
     env::{Real, SharedEnv},
     remote::{Kind, Protocol},
     storage,
 };
 
-/// What a node will host. Every node of a cluster must be given the same sharded actors.
+/// What a node will host. Every node of a cluster must be given the same sharded actors and entities.
 #[must_use]
 pub struct Builder {
     config: Config,
     kinds: Vec<Kind>,
     sharded: Vec<Box<dyn Definition>>,
+    durable: Vec<DurableDefinition>,
 }
 
 impl Builder {
     pub(super) fn new(config: Config) -> Self {
-        Self { config, kinds: Vec::new(), sharded: Vec::new() }
+        Self { config, kinds: Vec::new(), sharded: Vec::new(), durable: Vec::new() }
     }
 
     /// Lets actors and pools of type `A` be called from other nodes and over HTTP, and their
@@ -43,6 +44,12 @@ impl Builder {
     pub fn sharded<A: Actor<Context = Context<A>>>(mut self, sharded: Sharded<A>) -> Self {
         self.kinds.push(sharded.kind());
         self.sharded.push(Box::new(sharded));
+        self
+    }
+
+    /// Hosts a type of durable entity.
+    pub fn entity<A: Entity>(mut self, entity: EntityType<A>) -> Self {
+        self.durable.push(entity.into());
         self
     }
 
@@ -63,7 +70,7 @@ impl Builder {
         env: SharedEnv,
         open_store: OpenStore,
     ) -> Result<Node, Error> {
-        let Self { config, kinds, sharded } = self;
+        let Self { config, kinds, sharded, durable } = self;
         let no_thread = |error| Error::Broken(format!("cannot start the node's threads: {error}"));
         let actors = Actors::start_in(env.clone(), config.actors.clone()).map_err(no_thread)?;
         let plan = Plan {
@@ -73,6 +80,7 @@ impl Builder {
             open_store,
             kinds,
             sharded,
+            durable,
         };
         let (stop, stopping) = watch::channel(None);
         let ((started, parts), (end, outcome)) = (oneshot::channel(), oneshot::channel());

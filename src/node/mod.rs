@@ -41,6 +41,7 @@ pub(crate) use self::{archive::dump, recovery::fill};
 use crate::{
     actor::{Actors, Address},
     cache::Cache,
+    entity::{Catalog, Entity},
     ids::{NodeName, ShardId},
     placement,
     pool::Pools,
@@ -127,9 +128,14 @@ impl Node {
         &self.0.parts.topics
     }
 
-    /// The sharded actor of `key`, wherever it is. A key has at most 1,024 bytes.
+    /// The sharded actor or durable entity of `key`, wherever it is. A key has at most 1,024 bytes.
     pub fn sharded<A: Actor<Context = Context<A>>>(&self, key: &str) -> Address<A> {
         self.0.parts.remotes.address(Place::Keyed(key.into()))
+    }
+
+    /// All durable entities of one type: to list or delete them, or to read their feed.
+    pub fn entities<A: Entity>(&self) -> Catalog<A> {
+        Catalog::new(self.0.parts.durables.clone())
     }
 
     /// Whichever actor or pool is registered as `name` on `node` when a message arrives there.
@@ -225,22 +231,28 @@ impl Node {
         self.call(found.ok_or_else(missing), message, json).await
     }
 
-    /// Asks a sharded actor, in JSON.
+    /// Asks a sharded actor or a durable entity, in JSON. Only the latter heeds `request`.
     pub(crate) async fn call_sharded(
         &self,
-        kind: &str,
-        key: &str,
+        (kind, key): (&str, &str),
+        request: Option<&str>,
         message: &str,
         json: &[u8],
     ) -> Result<Vec<u8>, JsonError> {
-        let all = self.0.parts.entities.species();
-        let public = || all.iter().filter(|species| **species.name() != *crate::cache::KIND);
-        let found = public().find(|species| **species.name() == *kind).map(|it| it.endpoint(key));
+        let Parts { entities, durables, .. } = &*self.0.parts;
+        let sharded =
+            || entities.species().find(|it| **it.name() == *kind).map(|it| it.endpoint(key));
         let missing = || {
-            let names: Vec<_> = public().map(|species| &**species.name()).collect();
+            let names: Vec<_> =
+                entities.species().map(|it| &**it.name()).chain(durables.names()).collect();
             format!("there is no entity type {kind:?}; the types are: {}", names.join(", "))
         };
-        self.call(found.ok_or_else(missing), message, json).await
+        self.call(
+            durables.endpoint(kind, key, request).or_else(sharded).ok_or_else(missing),
+            message,
+            json,
+        )
+        .await
     }
 
     async fn call(

@@ -23,7 +23,7 @@ use crate::{
     actor::Actors,
     architect::{Architect, DecisionLog, Levers},
     cache::{self, Cache, CacheActor, Copies},
-    entity::{Definition, Entities},
+    entity::{Definition, DurableDefinition, DurablePlan, Durables, Entities, Reader},
     env::{Env, SharedEnv},
     membership::{self, Membership},
     pool::Pools,
@@ -36,6 +36,9 @@ use crate::{
 
 /// How long a stopping node waits for its last calls to reach other nodes.
 const FLUSH_LIMIT: Duration = Duration::from_secs(1);
+
+/// How long it waits for its disk.
+const CLOSE_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Stop {
@@ -53,6 +56,7 @@ pub(super) struct Plan {
     pub(super) open_store: OpenStore,
     pub(super) kinds: Vec<Kind>,
     pub(super) sharded: Vec<Box<dyn Definition>>,
+    pub(super) durable: Vec<DurableDefinition>,
 }
 
 /// Handles to the running layers.
@@ -66,6 +70,7 @@ pub(super) struct Parts {
     pub(super) shards: Shards,
     pub(super) remotes: Remotes,
     pub(super) entities: Entities,
+    pub(super) durables: Durables,
     pub(super) copies: Arc<Copies>,
     pub(super) cache: Cache,
     pub(super) decisions: DecisionLog,
@@ -84,11 +89,12 @@ pub(super) async fn run(
     started: oneshot::Sender<Arc<Parts>>,
     stopping: watch::Receiver<Option<Stop>>,
 ) -> Result<(), Error> {
-    let Plan { env, config, actors, open_store, kinds, sharded } = plan;
+    let Plan { env, config, actors, open_store, mut kinds, mut sharded, durable } = plan;
+    let durable = DurablePlan::new(durable, &mut kinds, &mut sharded);
     let store = open_store(&*env)?;
     let running = async {
         let (parts, runner) =
-            assemble(env, &config, actors.clone(), store.clone(), kinds, sharded).await?;
+            assemble(env, &config, actors.clone(), store.clone(), kinds, sharded, durable).await?;
         let _ = started.send(parts.clone());
         let served = AssertUnwindSafe(serve(&parts, runner, stopping)).catch_unwind().await;
         parts.stopped.store(true, Relaxed);
@@ -101,7 +107,11 @@ pub(super) async fn run(
     };
     let outcome = running.await.inspect_err(|error| tracing::debug!(%error, "the node stops"));
     actors.shutdown().await;
-    store.close().await;
+    if tokio::time::timeout(CLOSE_LIMIT, store.close()).await.is_err() {
+        tracing::error!(
+            "the disk does not answer; the data folder may stay locked until the process ends"
+        );
+    }
     outcome
 }
 
@@ -112,6 +122,7 @@ async fn assemble(
     store: Arc<dyn Store>,
     mut kinds: Vec<Kind>,
     mut sharded: Vec<Box<dyn Definition>>,
+    durable: DurablePlan,
 ) -> Result<(Arc<Parts>, Runner), Error> {
     let Config { cluster, node, .. } = config;
     let stored_cluster = Shards::stored_cluster(&*store)?;
@@ -152,10 +163,12 @@ async fn assemble(
         kinds,
     );
 
+    let durables = durable.start(config.entities.clone(), &remotes, shards.clone());
     let parts = Arc::new(Parts {
         pools: Pools::new(&actors),
         topics: Topics::serve(remotes.clone(), transport.clone(), membership.clone(), silence),
-        entities: Entities::new(sharded, &remotes),
+        entities: Entities::new(sharded, &durables, &remotes),
+        durables,
         cache: Cache::new(remotes.clone(), directory),
         decisions: DecisionLog::new(node.name.clone(), env.clone()),
         started: Instant::now(),
@@ -179,6 +192,9 @@ async fn assemble(
     };
     let architect = parts.actors.spawn(Architect::spec(config.architect.clone(), levers)).await;
     architect.map_err(|error| Error::Broken(format!("cannot start the architect: {error}")))?;
+    let reader = parts.actors.spawn(Reader::spec(parts.durables.clone())).await;
+    reader
+        .map_err(|error| Error::Broken(format!("cannot start the reader of replicas: {error}")))?;
     Ok((parts, runner))
 }
 
@@ -198,9 +214,12 @@ async fn serve(
     runner: Runner,
     stopping: watch::Receiver<Option<Stop>>,
 ) -> Result<(), Error> {
-    // The cache opens before its actors and hands over after them.
-    let tenants: Vec<Arc<dyn Tenant>> =
-        vec![Arc::new(cache::Leading(parts.copies.clone())), Arc::new(parts.entities.clone())];
+    // What the actors rely on opens before them, and hands over after them.
+    let tenants: Vec<Arc<dyn Tenant>> = vec![
+        Arc::new(cache::Leading(parts.copies.clone())),
+        Arc::new(parts.durables.clone()),
+        Arc::new(parts.entities.clone()),
+    ];
     let (mut to_abort, mut to_leave) = (stopping.clone(), stopping);
     let aborted = to_abort.wait_for(|stop| *stop == Some(Stop::Abruptly)).map(|stop| stop.is_ok());
     let left = async {

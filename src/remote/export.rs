@@ -4,7 +4,7 @@
 //! for just that long.
 
 use std::{
-    any::{Any, type_name},
+    any::type_name,
     cell::RefCell,
     collections::HashMap,
     panic::{AssertUnwindSafe, catch_unwind},
@@ -15,7 +15,7 @@ use actix::{Actor, Context};
 use parking_lot::Mutex;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
-use super::{Bound, Endpoint, Place, Protocol, Remotes, Target, route::RemoteRoute};
+use super::{Bound, Endpoint, Place, Protocol, Remotes, Target};
 use crate::{actor::Address, codec};
 
 thread_local! {
@@ -65,8 +65,8 @@ impl Remotes {
     }
 
     fn export<A: Actor<Context = Context<A>>>(&self, address: &Address<A>) -> Option<Target> {
-        if let Some(route) = address.route() {
-            return (&**route as &dyn Any).downcast_ref().map(RemoteRoute::target).cloned();
+        if let Some(route) = address.remote_route() {
+            return Some(route.target().clone());
         }
         let (kind, id) = (self.kind::<A>()?, address.local_id()?);
         let protocol = kind.protocol.clone().downcast::<Protocol<A>>().ok()?;

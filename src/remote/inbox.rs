@@ -18,10 +18,20 @@ use crate::{
     transport::{Link, Receiver},
 };
 
+/// A sharded actor, and the term in which its caller expects this node to serve it.
+#[derive(Clone, Copy)]
+pub(crate) struct Addressee<'a> {
+    pub(crate) shard: ShardId,
+    pub(crate) term: Term,
+    pub(crate) key: &'a str,
+    /// The caller is an actor of the same shard.
+    pub(crate) from_within: bool,
+}
+
 /// Keeps the sharded actors of one kind.
 pub(crate) trait Host: Send + Sync + 'static {
-    /// Redirects the ticket unless this node serves `shard` in `term`.
-    fn deliver(&self, shard: ShardId, term: Term, key: &str, letter: &Letter, ticket: Ticket);
+    /// Redirects the ticket unless this node serves the shard in that term.
+    fn deliver(&self, to: Addressee<'_>, letter: &Letter, ticket: Ticket);
 
     /// The end of the present activation, if there is one.
     fn watch(&self, shard: ShardId, key: &str) -> Option<BoxFuture<'static, Exit>>;
@@ -63,8 +73,9 @@ impl Remotes {
         if via == Via::Relay {
             // Giving up first lets the caller hear "not delivered" instead of nothing.
             let deadline = budget.map(|budget| after(budget - budget / 16));
-            let call = Outgoing::new(letter, deadline, Sink::Relay(ticket));
-            if let Err(full) = self.0.outbox.push(self, &Key { target, may_relay: false }, call)
+            let call = Outgoing::new(letter, deadline, Sink::Relay(ticket), None);
+            if let Err(full) =
+                self.0.outbox.push(self, &Key { target, may_relay: false, from_within: None }, call)
                 && let Sink::Relay(ticket) = full.call.sink
             {
                 ticket.refuse(Reason::MailboxFull);
@@ -72,8 +83,9 @@ impl Remotes {
             return;
         }
         match (self.resolve(&target), via) {
-            (Ok(Resolved::Sharded(host, shard, key)), Via::Leader(term)) => {
-                host.deliver(shard, term, key, &letter, ticket);
+            (Ok(Resolved::Sharded(host, shard, key)), Via::Leader(term) | Via::Within(term)) => {
+                let from_within = via == Via::Within(term);
+                host.deliver(Addressee { shard, term, key, from_within }, &letter, ticket);
             }
             (Ok(Resolved::Sharded(..)), _) => ticket.refuse(Reason::NoLeader),
             (Ok(Resolved::Actor(endpoint)), _) => {

@@ -14,11 +14,11 @@ mod watch;
 mod wire;
 
 use std::{
-    any::{TypeId, type_name},
+    any::{Any, TypeId, type_name},
     convert::Infallible,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -29,16 +29,17 @@ use dashmap::DashMap;
 pub use self::protocol::Protocol;
 pub(crate) use self::{
     endpoint::{Bound, Endpoint, JsonError},
-    inbox::Host,
+    inbox::{Addressee, Host},
     protocol::{Kind, Refused},
+    route::Shortcut,
     ticket::{Gate, Ticket},
-    wire::{Letter, Place, Target},
+    wire::{Letter, Place, RequestKey, Target},
 };
 use self::{export::Exports, outbox::Outbox, route::RemoteRoute, watch::Watches};
 use crate::{
-    actor::{Actors, Address},
+    actor::{Actors, Address, Reason},
     ids::{NodeName, ShardId, Term},
-    membership::Membership,
+    membership::{Liveness, Membership},
     transport::{MESSAGE_BYTES_MAX, Service, Transport},
 };
 
@@ -47,6 +48,14 @@ pub(crate) const KEY_BYTES_MAX: usize = 1024;
 
 /// The largest encoded message or reply. The rest of a frame is for the names around it.
 const BODY_BYTES_MAX: usize = MESSAGE_BYTES_MAX - 4 * KEY_BYTES_MAX;
+
+/// How long after its first attempt a call to a durable entity may be sent again under an
+/// internal key. Several failovers fit in it; the keys' retention follows from it.
+pub(crate) const REPEAT_WINDOW: Duration = Duration::from_secs(10);
+
+fn no_protocol(actor: &str) -> Reason {
+    Reason::Unknown(format!("{actor} has no protocol on this node; give it to the node's builder"))
+}
 
 /// Who leads a shard.
 pub(crate) struct Location {
@@ -82,6 +91,9 @@ struct Shared {
     exports: Exports,
     watches: Watches,
     closed: AtomicBool,
+    /// Together they make internal request keys: a random number for this run, and a count.
+    caller: u64,
+    requests: AtomicU64,
 }
 
 impl Remotes {
@@ -94,6 +106,8 @@ impl Remotes {
         kinds: Vec<Kind>,
     ) -> Self {
         Self(Arc::new(Shared {
+            caller: actors.env().random(),
+            requests: AtomicU64::new(0),
             actors,
             transport,
             membership,
@@ -128,14 +142,39 @@ impl Remotes {
         self.0.kinds.iter().find(|kind| kind.actor == TypeId::of::<A>())
     }
 
+    pub(crate) fn name_of<A: 'static>(&self) -> Result<Arc<str>, Reason> {
+        self.kind::<A>().map(|kind| kind.name.clone()).ok_or_else(|| no_protocol(type_name::<A>()))
+    }
+
+    /// The name of `A`'s protocol, and `message` as a letter to it.
+    pub(crate) fn encode<A: 'static>(
+        &self,
+        message: &dyn Any,
+    ) -> Result<(Arc<str>, Letter), Reason> {
+        let kind = self.kind::<A>().ok_or_else(|| no_protocol(type_name::<A>()))?;
+        Ok((kind.name.clone(), kind.encode(self, message)?))
+    }
+
     pub(crate) fn address<A: Actor<Context = Context<A>>>(&self, place: Place) -> Address<A> {
-        let kind = self.kind::<A>().cloned();
-        let name = kind.as_ref().map_or_else(|| type_name::<A>().into(), |kind| kind.name.clone());
-        Address::routed(Arc::new(RemoteRoute::new(
-            self.clone(),
-            kind,
-            Target { kind: name, place },
-        )))
+        Address::routed(Arc::new(RemoteRoute::new::<A>(self.clone(), place)))
+    }
+
+    pub(crate) fn shard_count(&self) -> Option<u16> {
+        self.0.locator.shard_count()
+    }
+
+    /// The live replica of `shard` that is this node, or else in its zone, or else in its region.
+    pub(crate) fn nearest_replica(&self, shard: ShardId) -> Option<NodeName> {
+        let (location, view) = (self.0.locator.locate(shard)?, self.0.membership.view());
+        let me = view.members.get(self.node())?;
+        let replicas = [&location.node]
+            .into_iter()
+            .chain(&location.relays)
+            .filter_map(|node| view.members.get(node));
+        let live = replicas.filter(|it| it.liveness == Liveness::Live);
+        let nearest =
+            live.min_by_key(|it| (it.region != me.region, it.zone != me.zone, it.name != me.name));
+        nearest.map(|member| member.name.clone())
     }
 
     /// Takes calls from peers, and moves this node's own along.

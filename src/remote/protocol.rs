@@ -12,8 +12,9 @@ use futures_util::{FutureExt, future::BoxFuture};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Remotes, Ticket,
+    BODY_BYTES_MAX, Remotes, Ticket,
     endpoint::{Bound, Endpoint, JsonError},
+    ticket::Parcel,
     wire::Letter,
 };
 use crate::{
@@ -53,6 +54,7 @@ pub struct Protocol<A: Actor<Context = Context<A>>> {
     pub(crate) name: Arc<str>,
     codecs: Vec<Codec>,
     handlers: Vec<Handlers<A>>,
+    is_durable: bool,
 }
 
 /// The caller's side of one message.
@@ -76,13 +78,18 @@ struct Handlers<A: Actor<Context = Context<A>>> {
     call_json: fn(&Remotes, &Address<A>, &[u8]) -> JsonCall,
 }
 
-type Deliver<A> = fn(&Address<A>, &[u8], Ticket) -> Result<(), Refused>;
+type Deliver<A> = fn(&Address<A>, Bytes, Ticket) -> Result<(), Refused>;
 
 impl<A: Actor<Context = Context<A>>> Protocol<A> {
     /// A protocol without messages. Names have 1 to 128 letters, digits, `-`, `_` or `.`; a node
     /// refuses to start with any other.
     pub fn new(name: &str) -> Self {
-        Self { name: name.into(), codecs: Vec::new(), handlers: Vec::new() }
+        Self { name: name.into(), codecs: Vec::new(), handlers: Vec::new(), is_durable: false }
+    }
+
+    /// Its calls carry request keys, and are sent again when their outcome is unknown.
+    pub(crate) fn durable(self) -> Self {
+        Self { is_durable: true, ..self }
     }
 
     /// Adds the message `M` under `name`.
@@ -118,7 +125,7 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         ticket: Ticket,
     ) -> Result<(), Refused> {
         match self.handlers(&letter.name) {
-            Some(handlers) => (handlers.deliver)(to, &letter.body, ticket),
+            Some(handlers) => (handlers.deliver)(to, letter.body.clone(), ticket),
             None => Err((ticket, Reason::Unknown(self.lacks(&letter.name)))),
         }
     }
@@ -144,16 +151,12 @@ impl<A: Actor<Context = Context<A>>> fmt::Debug for Protocol<A> {
     }
 }
 
-fn deliver<A, M>(to: &Address<A>, body: &[u8], ticket: Ticket) -> Result<(), Refused>
+fn deliver<A, M>(to: &Address<A>, body: Bytes, ticket: Ticket) -> Result<(), Refused>
 where
     A: Actor<Context = Context<A>> + Handler<M>,
-    M: Message + DeserializeOwned + Send + 'static,
-    M::Result: Serialize + Send,
+    M: Message<Result: Serialize> + DeserializeOwned + Send + 'static,
 {
-    match ticket.remotes().scope(|| cbor::decode::<M>(body)) {
-        Ok(message) => to.deliver(message, ticket).map_err(|(_, ticket, reason)| (ticket, reason)),
-        Err(error) => Err((ticket, Reason::Encoding(error.to_string()))),
-    }
+    to.deliver::<M, _>(Parcel { ticket, body }).map_err(|(parcel, reason)| (parcel.ticket, reason))
 }
 
 fn call_json<A, M>(remotes: &Remotes, to: &Address<A>, json: &[u8]) -> JsonCall
@@ -168,7 +171,7 @@ where
         let message = message.map_err(|error| JsonError::BadMessage(error.to_string()))?;
         let reply = to.ask(message).await.map_err(Failure::from)?;
         let json = remotes.scope(|| serde_json::to_vec(&reply).map_err(codec::Error::new));
-        Ok(json.map_err(|error| Failure::OutcomeUnknown(Reason::Encoding(error.to_string())))?)
+        Ok(json.map_err(|error| Failure::OutcomeUnknown(error.into()))?)
     })
 }
 
@@ -180,6 +183,7 @@ pub(crate) struct Kind {
     /// An `Arc<Protocol<A>>`.
     pub(super) protocol: Arc<dyn Any + Send + Sync>,
     pub(super) find: Find,
+    pub(super) is_durable: bool,
     actor_name: &'static str,
 }
 
@@ -194,8 +198,27 @@ impl Kind {
             codecs: protocol.codecs.clone(),
             protocol: protocol.clone(),
             find: Box::new(move |actors, name| Some(Bound::endpoint(&found, actors.lookup(name)?))),
+            is_durable: protocol.is_durable,
             actor_name: type_name::<A>(),
         }
+    }
+
+    pub(super) fn codec(&self, message: &dyn Any) -> Result<&Codec, Reason> {
+        let unlisted = || {
+            Reason::Unknown(format!(
+                "the protocol {:?} does not list this message's type",
+                self.name
+            ))
+        };
+        self.codecs.iter().find(|codec| codec.message == message.type_id()).ok_or_else(unlisted)
+    }
+
+    pub(super) fn encode(&self, remotes: &Remotes, message: &dyn Any) -> Result<Letter, Reason> {
+        let codec = self.codec(message)?;
+        let body = remotes.scope(|| (codec.encode)(message))?;
+        (body.len() <= BODY_BYTES_MAX)
+            .then(|| Letter { name: codec.name.clone(), body, request: None })
+            .ok_or(Reason::TooLarge)
     }
 
     /// What keeps `kinds` from being one node's protocols, if anything does.

@@ -1,7 +1,13 @@
 //! What an address does when its target is not in a local mailbox.
 
-use std::{any::Any, future::ready, sync::Arc, time::Duration};
+use std::{
+    any::{Any, type_name},
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
+use actix::Actor;
+use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{
     sync::oneshot,
@@ -9,12 +15,14 @@ use tokio::{
 };
 
 use super::{
-    BODY_BYTES_MAX, KEY_BYTES_MAX, Kind, Letter, Place, Remotes, Target,
+    KEY_BYTES_MAX, Kind, Letter, Place, Remotes, RequestKey, Target,
     outbox::{Key, Outgoing, Sink},
-    protocol::Codec,
-    wire::CallId,
+    wire::{CallId, Home},
 };
-use crate::actor::{Exit, Failure, Reason, Route};
+use crate::{
+    actor::{self, Address, Exit, Failure, Fence, Reason, Route},
+    codec::cbor,
+};
 
 /// A sender that waits for room looks again this often, besides being notified.
 const ROOM_RECHECK: Duration = Duration::from_millis(25);
@@ -22,43 +30,105 @@ const ROOM_RECHECK: Duration = Duration::from_millis(25);
 /// Longer timeouts count as this, which keeps deadlines within the clock's range.
 const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
+/// A way to answer an ask without its target.
+pub(crate) trait Shortcut: Send + Sync {
+    /// With no future, or no reply from it, the ask goes to its target after all.
+    fn ask(
+        &self,
+        remotes: &Remotes,
+        target: &Target,
+        letter: &Letter,
+    ) -> Option<BoxFuture<'static, Option<Bytes>>>;
+}
+
 #[derive(Clone)]
-pub(super) struct RemoteRoute {
+pub(crate) struct RemoteRoute {
     remotes: Remotes,
-    /// `None` if the actor's type has no protocol on this node; every call then fails.
-    kind: Option<Arc<Kind>>,
-    key: Key,
+    /// If the actor's type has no protocol on this node, its Rust name; every call then fails.
+    kind: Result<Arc<Kind>, &'static str>,
+    target: Arc<Target>,
+    /// The caller's idempotency key.
+    pub(crate) request: Option<Arc<str>>,
+    pub(crate) shortcut: Option<Arc<dyn Shortcut>>,
+}
+
+impl<A: Actor> Address<A> {
+    pub(super) fn remote_route(&self) -> Option<&RemoteRoute> {
+        (&**self.route()? as &dyn Any).downcast_ref()
+    }
+
+    /// A copy whose route is changed. A local address has none, and stays as it is.
+    pub(crate) fn rerouted(&self, change: impl FnOnce(&mut RemoteRoute)) -> Self {
+        let Some(mut route) = self.remote_route().cloned() else { return self.clone() };
+        change(&mut route);
+        Self::routed(Arc::new(route))
+    }
+}
+
+impl Remotes {
+    /// Asks with a built-in message that has no content, and gives the reply undecoded.
+    pub(crate) async fn ask_by_name<A: 'static>(
+        &self,
+        place: Place,
+        name: &str,
+    ) -> Result<Bytes, Failure> {
+        let route = RemoteRoute::new::<A>(self.clone(), place);
+        let body = cbor::encode(&()).map_err(|error| Failure::NotDelivered(error.into()))?;
+        let letter = route
+            .seal(Letter { name: name.into(), body, request: None })
+            .map_err(Failure::NotDelivered)?;
+        route.ask_letter(letter, actor::current_fence(), route.deadline(None)).await
+    }
 }
 
 impl RemoteRoute {
-    pub(super) fn new(remotes: Remotes, kind: Option<Arc<Kind>>, target: Target) -> Self {
-        Self { remotes, kind, key: Key { target: Arc::new(target), may_relay: true } }
+    pub(super) fn new<A: 'static>(remotes: Remotes, place: Place) -> Self {
+        let kind = remotes.kind::<A>().cloned().ok_or(type_name::<A>());
+        let name = kind.as_ref().map_or_else(|name| (*name).into(), |kind| kind.name.clone());
+        Self {
+            remotes,
+            kind,
+            target: Arc::new(Target { kind: name, place }),
+            request: None,
+            shortcut: None,
+        }
     }
 
     pub(super) fn target(&self) -> &Target {
-        &self.key.target
+        &self.target
     }
 
-    fn write(&self, message: &dyn Any) -> Result<(Letter, &Codec), Reason> {
-        let target = self.target();
-        let unknown = |what: &str| Reason::Unknown(format!("{what}, so {target} cannot be called"));
-        let kind = self
-            .kind
-            .as_ref()
-            .ok_or_else(|| unknown("the actor's type has no protocol on this node"))?;
-        let codec = kind.codecs.iter().find(|codec| codec.message == message.type_id());
-        let codec =
-            codec.ok_or_else(|| unknown("the protocol does not list this message's type"))?;
-        let body = self.remotes.scope(|| (codec.encode)(message));
-        let body = body.map_err(|error| Reason::Encoding(error.to_string()))?;
-        match &target.place {
-            _ if self.remotes.is_closed() => Err(Reason::Stopped),
-            Place::Keyed(name) | Place::Named { name, .. } if name.len() > KEY_BYTES_MAX => {
-                Err(Reason::TooLarge)
-            }
-            _ if body.len() > BODY_BYTES_MAX => Err(Reason::TooLarge),
-            _ => Ok((Letter { name: codec.name.clone(), body }, codec)),
+    fn kind(&self) -> Result<&Kind, Reason> {
+        self.kind.as_deref().map_err(|name| super::no_protocol(name))
+    }
+
+    fn write(&self, message: &dyn Any) -> Result<Letter, Reason> {
+        self.seal(self.kind()?.encode(&self.remotes, message)?)
+    }
+
+    /// Checks the limits, and gives a durable target's letter its key.
+    fn seal(&self, letter: Letter) -> Result<Letter, Reason> {
+        let name = match &self.target.place {
+            Place::Keyed(name) | Place::Named { name, .. } => Some(name),
+            Place::Exported { .. } | Place::Shard(_) => None,
+        };
+        if name.into_iter().chain(&self.request).any(|text| text.len() > KEY_BYTES_MAX) {
+            return Err(Reason::TooLarge);
         }
+        if self.remotes.is_closed() {
+            return Err(Reason::Stopped);
+        }
+        let shared = &self.remotes.0;
+        let internal = || RequestKey::Internal {
+            caller: shared.caller,
+            number: shared.requests.fetch_add(1, Relaxed),
+            is_repeat: false,
+        };
+        let request = self
+            .kind()?
+            .is_durable
+            .then(|| self.request.clone().map_or_else(internal, RequestKey::Caller));
+        Ok(Letter { request, ..letter })
     }
 
     fn deadline(&self, timeout: Option<Duration>) -> Instant {
@@ -66,9 +136,20 @@ impl RemoteRoute {
             + timeout.unwrap_or(self.remotes.0.actors.config().ask_timeout).min(TIMEOUT_MAX)
     }
 
-    async fn push(&self, mut call: Outgoing, deadline: Instant) -> Result<CallId, Reason> {
+    fn key(&self, origin: Option<&Arc<dyn Fence>>) -> Key {
+        let is_within = |origin: &actor::Tenancy| matches!(self.target.place.home(self.remotes.shard_count()), Home::Shard(Some(shard)) if shard == origin.shard);
+        let from_within = origin.and_then(|it| it.tenancy()).filter(is_within).map(|it| it.term);
+        Key { target: self.target.clone(), may_relay: true, from_within }
+    }
+
+    async fn push(
+        &self,
+        key: Key,
+        mut call: Outgoing,
+        deadline: Instant,
+    ) -> Result<CallId, Reason> {
         loop {
-            let full = match self.remotes.0.outbox.push(&self.remotes, &self.key, call) {
+            let full = match self.remotes.0.outbox.push(&self.remotes, &key, call) {
                 Ok(id) => return Ok(id),
                 Err(_) if self.remotes.is_closed() => return Err(Reason::Stopped),
                 Err(_) if Instant::now() >= deadline => return Err(Reason::MailboxFull),
@@ -82,19 +163,55 @@ impl RemoteRoute {
             call = full.call;
         }
     }
+
+    async fn ask_letter(
+        &self,
+        letter: Letter,
+        origin: Option<Arc<dyn Fence>>,
+        deadline: Instant,
+    ) -> Result<Bytes, Failure> {
+        let shortcut = self.shortcut.as_ref().filter(|_| self.request.is_none());
+        if let Some(asked) = shortcut.and_then(|it| it.ask(&self.remotes, &self.target, &letter))
+            && let Ok(Some(reply)) = timeout_at(deadline, asked).await
+        {
+            return Ok(reply);
+        }
+        let (key, (sink, mut answer)) = (self.key(origin.as_ref()), oneshot::channel());
+        let call = Outgoing::new(letter, Some(deadline), Sink::Ask(sink), origin);
+        let id = self.push(key, call, deadline).await.map_err(Failure::NotDelivered)?;
+        let mut waiting = Waiting { remotes: &self.remotes, id: Some(id) };
+        let answer = match timeout_at(deadline, &mut answer).await {
+            Ok(answer) => waiting.id.take().and(answer.ok()),
+            Err(_) => waiting.abandon().map(Err).or_else(|| answer.try_recv().ok()),
+        };
+        answer.unwrap_or(Err(Failure::OutcomeUnknown(Reason::Stopped)))
+    }
+
+    fn told(&self, message: &dyn Any) -> Result<(Key, Outgoing), Reason> {
+        let origin = actor::current_fence();
+        Ok((
+            self.key(origin.as_ref()),
+            Outgoing::new(self.write(message)?, None, Sink::Tell, origin),
+        ))
+    }
 }
 
 impl Route for RemoteRoute {
     fn try_tell(&self, message: &dyn Any) -> Result<(), Reason> {
-        let call = Outgoing::new(self.write(message)?.0, None, Sink::Tell);
-        let pushed = self.remotes.0.outbox.push(&self.remotes, &self.key, call);
-        pushed.map(drop).map_err(|_| Reason::MailboxFull)
+        let (key, call) = self.told(message)?;
+        self.remotes
+            .0
+            .outbox
+            .push(&self.remotes, &key, call)
+            .map(drop)
+            .map_err(|_| Reason::MailboxFull)
     }
 
     fn tell(&self, message: &dyn Any) -> BoxFuture<'static, Result<(), Reason>> {
-        let (this, letter) = (self.clone(), self.write(message).map(|(letter, _)| letter));
+        let (this, told) = (self.clone(), self.told(message));
         Box::pin(async move {
-            this.push(Outgoing::new(letter?, None, Sink::Tell), this.deadline(None)).await.map(drop)
+            let (key, call) = told?;
+            this.push(key, call, this.deadline(None)).await.map(drop)
         })
     }
 
@@ -103,32 +220,25 @@ impl Route for RemoteRoute {
         message: &dyn Any,
         timeout: Option<Duration>,
     ) -> BoxFuture<'static, Result<Box<dyn Any + Send>, Failure>> {
-        let (letter, decode) = match self.write(message) {
-            Ok((letter, codec)) => (letter, codec.decode_reply),
-            Err(reason) => return ready(Err(Failure::NotDelivered(reason))).boxed(),
-        };
-        let this = self.clone();
+        let written = self
+            .write(message)
+            .and_then(|letter| Ok((letter, self.kind()?.codec(message)?.decode_reply)));
+        let (this, origin) = (self.clone(), actor::current_fence());
         Box::pin(async move {
-            let (deadline, (sink, mut answer)) = (this.deadline(timeout), oneshot::channel());
-            let call = Outgoing::new(letter, Some(deadline), Sink::Ask(sink));
-            let id = this.push(call, deadline).await.map_err(Failure::NotDelivered)?;
-            let mut waiting = Waiting { remotes: &this.remotes, id: Some(id) };
-            let answer = match timeout_at(deadline, &mut answer).await {
-                Ok(answer) => waiting.id.take().and(answer.ok()),
-                Err(_) => waiting.abandon().map(Err).or_else(|| answer.try_recv().ok()),
-            };
-            let reply = answer.unwrap_or(Err(Failure::OutcomeUnknown(Reason::Stopped)))?;
-            let decoded = this.remotes.scope(|| decode(&reply));
-            decoded.map_err(|error| Failure::OutcomeUnknown(Reason::Encoding(error.to_string())))
+            let (letter, decode) = written.map_err(Failure::NotDelivered)?;
+            let reply = this.ask_letter(letter, origin, this.deadline(timeout)).await?;
+            this.remotes
+                .scope(|| decode(&reply))
+                .map_err(|error| Failure::OutcomeUnknown(error.into()))
         })
     }
 
     fn watch(&self) -> BoxFuture<'static, Exit> {
-        self.remotes.clone().watch(self.key.target.clone()).boxed()
+        self.remotes.clone().watch(self.target.clone()).boxed()
     }
 
     fn describe(&self) -> String {
-        self.target().to_string()
+        self.target.to_string()
     }
 }
 

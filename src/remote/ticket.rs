@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use serde::Serialize;
+use actix::Message;
+use bytes::Bytes;
+use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
 
 use super::{
@@ -44,11 +46,7 @@ impl Ticket {
         Self(Box::new(Duty { remotes, link, id, deadline, gate: None, answered: false }))
     }
 
-    pub(super) fn remotes(&self) -> &Remotes {
-        &self.0.remotes
-    }
-
-    /// Whether the caller can no longer be answered.
+    /// Whether the caller's node has given up on the call, and can no longer be answered.
     pub(super) fn is_orphaned(&self) -> bool {
         self.0.link.as_ref().is_some_and(|link| !link.is_open())
     }
@@ -58,17 +56,39 @@ impl Ticket {
         self.0.gate = Some(gate);
     }
 
+    /// Whether the handler may run now. If not, the call has been answered.
+    pub(crate) fn begin(&mut self) -> bool {
+        if self.is_shut() {
+            self.answer(Answer::Redirect);
+        } else if self.is_orphaned() || self.0.deadline.is_some_and(|at| Instant::now() >= at) {
+            self.answer(Answer::Failed(Failure::NotDelivered(Reason::Timeout)));
+        }
+        !self.0.answered
+    }
+
+    pub(crate) fn reply(mut self, reply: Bytes) {
+        self.answer(match self.0.deadline {
+            None => Answer::Taken,
+            Some(_) if reply.len() <= BODY_BYTES_MAX => Answer::Reply(reply),
+            Some(_) => Answer::Failed(Failure::OutcomeUnknown(Reason::TooLarge)),
+        });
+    }
+
+    pub(crate) fn fail(mut self, failure: Failure) {
+        self.answer(Answer::Failed(failure));
+    }
+
     pub(crate) fn redirect(mut self) {
         self.answer(Answer::Redirect);
     }
 
-    pub(crate) fn refuse(mut self, reason: Reason) {
-        let answer = if self.is_shut() {
-            Answer::Redirect
-        } else {
-            Answer::Failed(Failure::NotDelivered(reason))
-        };
-        self.answer(answer);
+    /// The lease ended while the call's write was on its way.
+    pub(crate) fn ask_again(mut self) {
+        self.answer(Answer::AskAgain);
+    }
+
+    pub(crate) fn refuse(self, reason: Reason) {
+        if self.is_shut() { self.redirect() } else { self.fail(Failure::NotDelivered(reason)) }
     }
 
     fn is_shut(&self) -> bool {
@@ -83,47 +103,52 @@ impl Ticket {
         match &duty.link {
             None => duty.remotes.0.outbox.answered(&duty.remotes, duty.id, answer),
             Some(link) => {
-                link.answer(
-                    Service::Calls,
-                    duty.id.stream,
-                    frame::encode(&Frame::Answer(duty.id, answer)),
-                );
+                let frame = frame::encode(&Frame::Answer(duty.id, answer));
+                link.answer(Service::Calls, duty.id.stream, frame);
             }
         }
-    }
-}
-
-impl<R: Serialize> Courier<R> for Ticket {
-    fn wants_reply(&self) -> bool {
-        self.0.deadline.is_some()
-    }
-
-    fn take(&mut self) -> bool {
-        let (answer, taken) = match self.0.deadline {
-            _ if self.is_shut() => (Answer::Redirect, false),
-            None => (Answer::Taken, true),
-            Some(deadline) if Instant::now() < deadline => return true,
-            Some(_) => (Answer::Failed(Failure::NotDelivered(Reason::Timeout)), false),
-        };
-        self.answer(answer);
-        taken
-    }
-
-    fn finish(mut self, outcome: Result<R, Failure>) {
-        let failed = |reason| Answer::Failed(Failure::OutcomeUnknown(reason));
-        let answer = match outcome.map(|reply| self.0.remotes.scope(|| cbor::encode(&reply))) {
-            Ok(Ok(reply)) if reply.len() <= BODY_BYTES_MAX => Answer::Reply(reply),
-            Ok(Ok(_)) => failed(Reason::TooLarge),
-            Ok(Err(error)) => failed(Reason::Encoding(error.to_string())),
-            Err(Failure::NotDelivered(reason)) => return self.refuse(reason),
-            Err(Failure::OutcomeUnknown(reason)) => failed(reason),
-        };
-        self.answer(answer);
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.answer(Answer::Failed(Failure::OutcomeUnknown(Reason::Stopped)));
+    }
+}
+
+/// A message in a mailbox, still encoded: users' decoding runs on the actor's scheduler, where it
+/// cannot hold up Raft.
+pub(super) struct Parcel {
+    pub(super) ticket: Ticket,
+    pub(super) body: Bytes,
+}
+
+impl<M: Message<Result: Serialize> + DeserializeOwned> Courier<M> for Parcel {
+    fn wants_reply(&self) -> bool {
+        self.ticket.0.deadline.is_some()
+    }
+
+    fn take(&mut self) -> Option<M> {
+        let Self { ticket, body } = self;
+        let message = ticket.0.remotes.scope(|| cbor::decode(&std::mem::take(body)));
+        let message = ticket.begin().then_some(message)?;
+        match &message {
+            Err(error) => {
+                ticket.answer(Answer::Failed(Failure::NotDelivered(error.clone().into())))
+            }
+            Ok(_) if ticket.0.deadline.is_none() => ticket.answer(Answer::Taken),
+            Ok(_) => {}
+        }
+        message.ok()
+    }
+
+    fn finish(self, outcome: Result<M::Result, Failure>) {
+        let ticket = self.ticket;
+        match outcome.map(|reply| ticket.0.remotes.scope(|| cbor::encode(&reply))) {
+            Ok(Ok(reply)) => ticket.reply(reply),
+            Ok(Err(error)) => ticket.fail(Failure::OutcomeUnknown(error.into())),
+            Err(Failure::NotDelivered(reason)) => ticket.refuse(reason),
+            Err(unknown) => ticket.fail(unknown),
+        }
     }
 }

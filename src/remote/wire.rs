@@ -65,6 +65,8 @@ impl fmt::Display for Target {
 pub(super) struct CallId {
     pub(super) stream: u64,
     pub(super) call: u64,
+    /// Tells apart the attempts of one call.
+    pub(super) path: u32,
 }
 
 /// A message, by its stable name, in CBOR.
@@ -72,6 +74,26 @@ pub(super) struct CallId {
 pub(crate) struct Letter {
     pub(crate) name: Arc<str>,
     pub(crate) body: Bytes,
+    /// Only for a durable target, which applies a letter once however often it comes.
+    pub(crate) request: Option<RequestKey>,
+}
+
+impl Letter {
+    /// Whether it comes again under a key that is remembered only briefly.
+    pub(crate) fn is_repeat(&self) -> bool {
+        matches!(self.request, Some(RequestKey::Internal { is_repeat: true, .. }))
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum RequestKey {
+    /// Made up by the calling node, for its own retries.
+    Internal {
+        caller: u64,
+        number: u64,
+        is_repeat: bool,
+    },
+    Caller(Arc<str>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -92,6 +114,17 @@ pub(super) enum Via {
     Leader(Term),
     /// The receiver passes the call on to the leader.
     Relay,
+    /// As `Leader`, from one of the shard's own actors.
+    Within(Term),
+}
+
+impl Via {
+    pub(super) fn term(self) -> Option<Term> {
+        match self {
+            Self::Leader(term) | Self::Within(term) => Some(term),
+            Self::Node | Self::Relay => None,
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -102,6 +135,8 @@ pub(super) enum Answer {
     Failed(Failure),
     /// Not taken, because that term is over; nor will any later call of that term be.
     Redirect,
+    /// As `Redirect`, but the call was taken, and its write may yet commit.
+    AskAgain,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -88,6 +88,12 @@ impl Shards {
     /// Changes the roster, if this node leads the control shard. Returns whether a change is
     /// known to have committed.
     pub(crate) async fn amend(&self, change: impl FnOnce(&mut Roster)) -> Result<bool, Error> {
+        // Callers have other work, which a majority of hung disks must not hold up for long.
+        let amended = tokio::time::timeout(self.0.config.lease * 3, self.amend_in_turn(change));
+        amended.await.unwrap_or(Ok(false))
+    }
+
+    async fn amend_in_turn(&self, change: impl FnOnce(&mut Roster)) -> Result<bool, Error> {
         let _alone = self.0.amending.lock().await;
         let Some(lease) = self.serving(ShardId::CONTROL) else { return Ok(false) };
         if lease.settled().await.is_err() {

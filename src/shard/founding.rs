@@ -34,6 +34,10 @@ const RETRY: Duration = Duration::from_millis(100);
 /// Allows for a slow sync of the promise.
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// A wiped node that is its own only seed cannot ask its old cluster; but that still gossips to
+/// its address, and is heard within this time.
+const LONE_PATIENCE: Duration = Duration::from_millis(1500);
+
 /// How often the log says why there is no cluster yet.
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(3);
 
@@ -73,7 +77,8 @@ pub(super) async fn charter(shards: &Shards) -> Result<Arc<Roster>, Error> {
         (None, None) => Standing::Fresh,
     };
     let me = Peer { node: shards.0.transport.identity().name.clone(), store: store.id() };
-    let founder = Arc::new(Founder { me, store, standing: Mutex::new(standing) });
+    let founder =
+        Arc::new(Founder { started: Instant::now(), me, store, standing: Mutex::new(standing) });
     let answering = founder.clone();
     shards.0.transport.handle::<Founding, _>(move |_, request| answering.clone().answer(request));
 
@@ -95,6 +100,7 @@ pub(super) async fn charter(shards: &Shards) -> Result<Arc<Roster>, Error> {
 }
 
 struct Founder {
+    started: Instant,
     me: Peer,
     store: Arc<dyn Store>,
     /// Held across the write that changes it.
@@ -151,7 +157,13 @@ impl Founder {
             }
             return Ok(None);
         }
+        if self.store.replaces_lost_data() {
+            return Ok(Some("its data was set aside as damaged, so it founds none, and waits for its old cluster".into()));
+        }
         match founders(&view, &self.me.node, shards.0.config.bootstrap_expect) {
+            Ok(founders) if founders.len() == 1 && self.started.elapsed() < LONE_PATIENCE => {
+                Ok(Some("it is listening for a cluster that it may have belonged to".into()))
+            }
             Ok(founders) => self.propose(shards, founders).await,
             Err(obstacle) => Ok(Some(obstacle)),
         }

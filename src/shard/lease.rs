@@ -17,7 +17,7 @@ use super::{
     state::{State, Writes},
 };
 use crate::{
-    actor::{Failure, Fence, Reason},
+    actor::{Failure, Fence, Reason, Tenancy},
     env::{Moment, SharedEnv},
     ids::{NodeName, ShardId, Term},
     remote::Gate,
@@ -45,6 +45,7 @@ struct Inner {
     /// A [`Moment`], or 0 once anyone has seen the lease over, so that it cannot come back.
     until: AtomicU64,
     serving: AtomicBool,
+    moving: AtomicBool,
     /// A [`Moment`]: the end of a backup's hold.
     held_until: AtomicU64,
     uncommitted: AtomicUsize,
@@ -79,6 +80,7 @@ impl Lease {
             first_replicas,
             until: AtomicU64::new(until.0),
             serving: AtomicBool::new(false),
+            moving: AtomicBool::new(false),
             held_until: AtomicU64::new(0),
             uncommitted: AtomicUsize::new(0),
             ended: CancellationToken::new(),
@@ -193,8 +195,13 @@ impl Lease {
         self.0.held_until.store(until.0, SeqCst);
     }
 
-    pub(super) fn set_serving(&self, serving: bool) {
-        self.0.serving.store(serving, SeqCst);
+    pub(super) fn begin_serving(&self) {
+        self.0.serving.store(true, SeqCst);
+    }
+
+    pub(super) fn begin_hand_over(&self) {
+        self.0.moving.store(true, SeqCst);
+        self.0.serving.store(false, SeqCst);
     }
 
     pub(super) fn end(&self) {
@@ -209,6 +216,14 @@ type Answered = Result<Result<(), Failure>, oneshot::error::RecvError>;
 impl Fence for Lease {
     fn is_open(&self) -> bool {
         self.is_held()
+    }
+
+    fn tenancy(&self) -> Option<Tenancy> {
+        Some(Tenancy {
+            shard: self.0.shard,
+            term: self.0.term,
+            is_moving: self.0.moving.load(SeqCst),
+        })
     }
 }
 

@@ -48,7 +48,7 @@ pub(crate) use self::{
     drain::DrainOrder,
     lease::Lease,
     roster::{Member, Roster},
-    state::{Table, Writes, after},
+    state::{State, Table, Writes, after, prefix_end},
     tenure::Tenant,
 };
 use self::{
@@ -57,7 +57,7 @@ use self::{
 };
 use crate::{
     codec,
-    env::SharedEnv,
+    env::{Moment, SharedEnv},
     ids::{ClusterId, ShardId},
     membership::Membership,
     storage::{self, Store},
@@ -120,6 +120,8 @@ struct Shared {
     directory: Arc<Directory>,
     /// Leases that have begun to serve.
     leases: DashMap<ShardId, Lease>,
+    /// Where each replica's data is, and as of when it shows every commit.
+    fresh: DashMap<ShardId, (layout::Slot, Moment)>,
     roster: watch::Sender<Option<Arc<Roster>>>,
     health: watch::Sender<Option<Health>>,
     /// Why this node has no cluster, until it has one.
@@ -161,6 +163,7 @@ impl Shards {
             membership,
             directory: Arc::new(Directory::new()),
             leases: DashMap::with_shard_amount(16),
+            fresh: DashMap::with_shard_amount(16),
             roster: watch::Sender::default(),
             health: watch::Sender::default(),
             obstacle: watch::Sender::new("it is starting".into()),
@@ -184,6 +187,17 @@ impl Shards {
     /// The shard's lease, if this node serves it now.
     pub(crate) fn serving(&self, shard: ShardId) -> Option<Lease> {
         self.0.leases.get(&shard).map(|lease| lease.clone()).filter(Lease::is_serving)
+    }
+
+    /// This node's replica of the shard, if it shows every commit older than `staleness`, plus
+    /// the delay of one message from its leader.
+    pub(crate) fn replica_state(&self, shard: ShardId, staleness: Duration) -> Option<State> {
+        let (slot, as_of) = *self.0.fresh.get(&shard)?;
+        let LeaseContext { env, store, .. } = &self.0.context;
+        let state = State::new(store.view(), slot);
+        // A slot is taken off this list before it is swept.
+        let is_whole = self.0.fresh.get(&shard).is_some_and(|fresh| fresh.0 == slot);
+        (is_whole && env.now().since(as_of) <= staleness).then_some(state)
     }
 
     fn hindrance(&self) -> Option<String> {
@@ -226,7 +240,8 @@ impl Shards {
                 }
             }
         };
-        let limit = self.0.config.hand_over_timeout * 2 + self.0.config.lease;
+        // A lease each for finding a successor and for the transfer.
+        let limit = tenure::hand_over_limit(&self.0.config) + self.0.config.lease * 2;
         if tokio::time::timeout(limit, handed_over).await.is_err() {
             tracing::warn!("some leads could not be handed over; their shards will fail over");
         }

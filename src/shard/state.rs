@@ -40,7 +40,7 @@ impl Table {
 }
 
 /// Puts and deletes that commit together.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Writes(Vec<u8>);
 
 impl Writes {
@@ -112,10 +112,39 @@ impl State {
         from: &[u8],
         bytes_max: usize,
     ) -> Result<Vec<(Bytes, Bytes)>, storage::Error> {
-        let (from, to) = (self.slot.key(&table.key(from)), self.slot.key(&[table as u8 + 1]));
-        let pairs = self.view.scan(Space::State, &from, &to, bytes_max)?;
+        self.between(&table.key(from), &[table as u8 + 1], bytes_max)
+    }
+
+    /// Like [`State::scan`], up to but not including the key `to`.
+    pub(crate) fn range(
+        &self,
+        table: Table,
+        from: &[u8],
+        to: &[u8],
+        bytes_max: usize,
+    ) -> Result<Vec<(Bytes, Bytes)>, storage::Error> {
+        self.between(&table.key(from), &table.key(to), bytes_max)
+    }
+
+    fn between(
+        &self,
+        from: &[u8],
+        to: &[u8],
+        bytes_max: usize,
+    ) -> Result<Vec<(Bytes, Bytes)>, storage::Error> {
+        let pairs =
+            self.view.scan(Space::State, &self.slot.key(from), &self.slot.key(to), bytes_max)?;
         Ok(pairs.into_iter().map(|(key, value)| (key.slice(Slot::BYTES + 1..), value)).collect())
     }
+}
+
+/// The first key after all that begin with `prefix`, which must not be all 0xFF.
+pub(crate) fn prefix_end(prefix: &[u8]) -> Vec<u8> {
+    let last = prefix
+        .iter()
+        .rposition(|&byte| byte < u8::MAX)
+        .expect("prefixes hold names or small numbers");
+    [&prefix[..last], &[prefix[last] + 1]].concat()
 }
 
 /// The first key after `key`, from which a scan goes on.

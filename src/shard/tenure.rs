@@ -36,8 +36,6 @@ pub(crate) trait Tenant: Send + Sync + 'static {
     fn close(&self, lease: &Lease);
 }
 
-const TIMED_OUT: Result<(), Failure> = Err(Failure::OutcomeUnknown(Reason::Timeout));
-
 pub(super) type Tenants = Arc<[Arc<dyn Tenant>]>;
 
 pub(super) struct Tenure {
@@ -72,17 +70,23 @@ impl Tenure {
         // Callers learn of the term only after this, so one that is refused may be sure that the
         // shard will never serve in that term again.
         shards.0.leases.insert(lease.shard(), lease.clone());
-        lease.set_serving(true);
+        lease.begin_serving();
         lease.tell_driver(Command::Opened(lease.clone()));
 
         let Ok(to) = self.handing_over.await else { return Ok(()) };
-        lease.set_serving(false);
-        let limit = shards.0.config.hand_over_timeout;
-        for tenant in tenants.iter().rev() {
-            // A tenant keeps its own limit; this one is for a disk or a peer that hangs.
-            let handing_over = tenant.hand_over(lease, to.as_ref(), limit);
-            timeout(limit * 2, handing_over).await.unwrap_or(TIMED_OUT)?;
-        }
-        timeout(limit, lease.settled()).await.unwrap_or(TIMED_OUT)
+        lease.begin_hand_over();
+        let handing_over = async {
+            for tenant in tenants.iter().rev() {
+                tenant.hand_over(lease, to.as_ref(), shards.0.config.hand_over_timeout).await?;
+            }
+            lease.settled().await
+        };
+        let outcome = timeout(hand_over_limit(&shards.0.config), handing_over).await;
+        outcome.unwrap_or(Err(Failure::OutcomeUnknown(Reason::Timeout)))
     }
+}
+
+/// Each tenant keeps its own limit. This one is for them all, and for a disk or peer that hangs.
+pub(super) fn hand_over_limit(config: &super::Config) -> Duration {
+    config.hand_over_timeout * 4
 }

@@ -66,10 +66,16 @@ pub(super) struct Timers {
     /// Like `quiet_until`, but holds only our own campaigns.
     held_until: Moment,
     next_hold: Duration,
+    voted_at: Moment,
     retry_at: Moment,
 }
 
 impl Timers {
+    /// A shard's only voter has made no promise to anyone.
+    pub(super) fn alone(timing: Timing, now: Moment) -> Self {
+        Self { quiet_until: now, ..Self::new(timing, now) }
+    }
+
     pub(super) fn new(timing: Timing, now: Moment) -> Self {
         Self {
             timing,
@@ -78,6 +84,7 @@ impl Timers {
             quiet_until: now + timing.0,
             held_until: now,
             next_hold: timing.probe(),
+            voted_at: now,
             retry_at: now,
         }
     }
@@ -94,10 +101,18 @@ impl Timers {
     /// A real vote was cast, for another replica or for this one. Campaigning before that election
     /// is decided would undo it, for ever if the round trip is long.
     pub(super) fn voted(&mut self, now: Moment) {
-        self.held_until = now + self.next_hold;
+        (self.voted_at, self.held_until) = (now, now + self.next_hold);
         self.next_hold = (self.next_hold * 2).min(self.timing.0);
     }
 
+    /// The vote is on disk, and only now leaves. The others' disks are probably as slow, and may
+    /// have a sync before this one to finish.
+    pub(super) fn vote_synced(&mut self, now: Moment) {
+        let sync = now.since(self.voted_at);
+        self.held_until = self.held_until + sync * 3;
+    }
+
+    /// Also while a quorum answers a leader whose first entry is still being synced.
     pub(super) fn elected(&mut self, now: Moment) {
         self.role = Role::Elected { at: now };
     }

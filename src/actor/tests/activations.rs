@@ -34,17 +34,17 @@ struct Runner {
     takes: bool,
 }
 
-impl Courier<u64> for Runner {
+impl<M: actix::Message<Result = u64> + Send + 'static> Courier<M> for (Option<M>, Runner) {
     fn wants_reply(&self) -> bool {
-        self.wants_reply
+        self.1.wants_reply
     }
 
-    fn take(&mut self) -> bool {
-        self.takes
+    fn take(&mut self) -> Option<M> {
+        self.0.take().filter(|_| self.1.takes)
     }
 
     fn finish(self, outcome: Result<u64, Failure>) {
-        self.log.push(format!("{}: {outcome:?}", self.number));
+        self.1.log.push(format!("{}: {outcome:?}", self.1.number));
     }
 }
 
@@ -57,14 +57,16 @@ async fn couriers_hear_replies_and_refusals_in_order() {
     simulate(async |actors| {
         let heard = Log::default();
         let a = actors.activate(Log::default().probe("a"), open());
-        assert!(a.deliver(Add(1), runner(&heard, 1, false)).is_ok());
-        assert!(a.deliver(Add(2), Runner { takes: false, ..runner(&heard, 2, true) }).is_ok());
-        assert!(a.deliver(Defer(millis(5), 4), runner(&heard, 3, true)).is_ok());
+        assert!(a.deliver((Some(Add(1)), runner(&heard, 1, false))).is_ok());
+        assert!(
+            a.deliver((Some(Add(2)), Runner { takes: false, ..runner(&heard, 2, true) })).is_ok()
+        );
+        assert!(a.deliver((Some(Defer(millis(5), 4)), runner(&heard, 3, true))).is_ok());
         sleep(millis(10)).await;
-        assert!(a.deliver(Hold(secs(9), 8), runner(&heard, 4, true)).is_ok());
-        assert!(a.deliver(Add(1), runner(&heard, 5, false)).is_ok());
+        assert!(a.deliver((Some(Hold(secs(9), 8)), runner(&heard, 4, true))).is_ok());
+        assert!(a.deliver((Some(Add(1)), runner(&heard, 5, false))).is_ok());
         settle().await;
-        assert!(a.deliver(Add(1), runner(&heard, 6, true)).is_ok());
+        assert!(a.deliver((Some(Add(1)), runner(&heard, 6, true))).is_ok());
         a.kill();
         assert_eq!(a.watch().await, Exit::Killed);
         let expected = [
@@ -74,7 +76,10 @@ async fn couriers_hear_replies_and_refusals_in_order() {
             "6: Err(NotDelivered(Moved))",
         ];
         assert_eq!(heard.take(), expected);
-        assert!(matches!(a.deliver(Add(1), runner(&heard, 7, true)), Err((_, _, Reason::Stopped))));
+        assert!(matches!(
+            a.deliver((Some(Add(1)), runner(&heard, 7, true))),
+            Err((_, Reason::Stopped))
+        ));
         assert!(actors.status().dead_letters.is_empty());
     })
     .await;
@@ -85,7 +90,7 @@ async fn deliveries_pass_the_capacity_by_a_bounded_amount() {
     simulate(async |actors| {
         let log = Log::default();
         let a = actors.spawn(log.spec("a").mailbox(1)).await.unwrap();
-        let deliveries = (0..70_000).map(|n| a.deliver(Add(n), runner(&log, n, false)));
+        let deliveries = (0..70_000).map(|n| a.deliver((Some(Add(n)), runner(&log, n, false))));
         assert_eq!(deliveries.filter(Result::is_ok).count(), 65_537);
     })
     .await;

@@ -113,7 +113,13 @@ async fn restart_gets_past_a_full_mailbox_and_keeps_it() {
 async fn a_slow_subscriber_misses_the_oldest_dead_letters_and_knows_it() {
     simulate(async |actors| {
         let mut dead = actors.dead_letters();
-        (0..1030).for_each(|n| actors.dead_letter(&n.to_string(), "Add", Reason::Moved));
+        (0..1030).for_each(|n| {
+            actors.dead_letter(
+                &n.to_string(),
+                "Add",
+                crate::actor::Failure::NotDelivered(Reason::Moved),
+            )
+        });
         assert_eq!(dead.next().await.unwrap().target, "6");
         assert_eq!(dead.missed(), 6);
         assert_eq!(actors.status().dead_letters["moved"], 1030);

@@ -63,7 +63,7 @@ fn is_host_and_port(seed: &str) -> bool {
 
 impl Settings for Config {
     fn check(&self) -> Result<(), Invalid> {
-        let Self { cluster, node, http, actors, cache, architect } = self;
+        let Self { cluster, node, http, actors, entities, cache, architect } = self;
         let (millis, secs) = (Duration::from_millis, Duration::from_secs);
         label("cluster.name", &cluster.name)?;
         if let Some(seed) = cluster.seeds.iter().find(|seed| !is_host_and_port(seed)) {
@@ -111,6 +111,7 @@ impl Settings for Config {
         if let Err((key, rule)) = actors.check() {
             return invalid(key, format!("it {rule}"), "leave it out for the default");
         }
+        within("entities.key_retention", entities.key_retention, secs(10)..=secs(365 * 24 * 3600))?;
         within("cache.memory_limit", cache.memory_limit, MIB..=MIB * MIB * 16)?;
         within("architect.saturation", architect.saturation, 0.05..=1.0)
     }

@@ -15,7 +15,7 @@ pub use self::load::ConfigError;
 #[cfg(any(test, feature = "sim"))]
 pub(crate) use self::load::Document;
 pub(super) use self::load::Settings;
-use crate::{actor, architect, cache, ids::NodeName};
+use crate::{actor, architect, cache, entity, ids::NodeName};
 
 /// Everything that a node can be told. The default is a cluster of one, on loopback.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -30,6 +30,8 @@ pub struct Config {
     pub http: HttpConfig,
     /// Schedulers, mailboxes and timeouts.
     pub actors: actor::Config,
+    /// Durable entities.
+    pub entities: entity::Config,
     /// The cache's memory.
     pub cache: cache::Config,
     /// When the architect acts.

@@ -3,6 +3,7 @@
 //! Each target has a stream of its own, with a window of its own, so a full mailbox holds up only
 //! those who write to it.
 
+mod outgoing;
 mod path;
 mod stream;
 
@@ -17,13 +18,13 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::{sync::Notify, time::Instant};
 use xxhash_rust::xxh3::Xxh3Default;
 
+pub(super) use self::outgoing::{Outgoing, Sink};
 use self::stream::Stream;
-pub(super) use self::stream::{Outgoing, Sink};
 use super::{
     Remotes,
     wire::{Answer, CallId, Target},
 };
-use crate::{actor::Failure, membership::Liveness, transport::Lane};
+use crate::{actor::Failure, ids::Term, membership::Liveness, transport::Lane};
 
 /// Streams are spread over this many locks.
 const PARTITIONS: u64 = 16;
@@ -39,6 +40,9 @@ pub(super) struct Key {
     pub(super) target: Arc<Target>,
     /// False for calls that are being relayed, so that none is relayed twice.
     pub(super) may_relay: bool,
+    /// For calls from the actors of the target's own shard, their term. A hand-over treats them
+    /// differently, so they have a stream of their own.
+    pub(super) from_within: Option<Term>,
 }
 
 /// A call that found no room, and what is notified when there may be some.
@@ -99,10 +103,11 @@ impl Outbox {
             partition.streams.insert(id, Stream::new(id, key.clone()));
             id
         });
-        let call =
-            partition.with(stream, |stream| stream.push(call)).expect("it was just opened")?;
+        let call = partition
+            .with(stream, |stream| stream.push(remotes, call))
+            .expect("it was just opened")?;
         self.send(remotes, stream, partition);
-        Ok(CallId { stream, call })
+        Ok(CallId { stream, call, path: 0 })
     }
 
     /// Sends what the stream can send. Calls to this node are delivered with the lock released,
@@ -118,7 +123,7 @@ impl Outbox {
 
     /// Never delivers anything itself, so it may be called from inside a mailbox or a host.
     pub(super) fn answered(&self, remotes: &Remotes, id: CallId, answer: Answer) {
-        let answered = |stream: &mut Stream| stream.answered(remotes, id.call, answer);
+        let answered = |stream: &mut Stream| stream.answered(remotes, id, answer);
         if self.partition(id.stream).with(id.stream, answered) == Some(true) {
             self.wake();
         }
@@ -162,9 +167,13 @@ impl Outbox {
             for number in 0..PARTITIONS {
                 let ids: Vec<_> = self.partition(number).streams.keys().copied().collect();
                 for id in ids {
-                    let mut partition = self.partition(number);
-                    partition.with(id, |stream| stream.review(remotes, now));
-                    self.send(remotes, id, partition);
+                    {
+                        let mut partition = self.partition(number);
+                        partition.with(id, |stream| stream.review(remotes, now));
+                        self.send(remotes, id, partition);
+                    }
+                    // Raft shares this thread, and needs it most when many calls are held.
+                    tokio::task::coop::consume_budget().await;
                 }
             }
             tokio::task::yield_now().await;

@@ -2,7 +2,7 @@
 
 use super::Key;
 use crate::{
-    actor::Reason,
+    actor::{Reason, Tenancy},
     ids::{NodeName, Term},
     remote::{
         Location, Remotes,
@@ -19,7 +19,17 @@ pub(super) struct Path {
 
 impl Path {
     /// `over` is the latest term that is known to serve no more.
-    pub(super) fn choose(remotes: &Remotes, key: &Key, over: Option<Term>) -> Result<Self, Reason> {
+    pub(super) fn choose(
+        remotes: &Remotes,
+        key: &Key,
+        origin: Option<Tenancy>,
+        over: Option<Term>,
+    ) -> Result<Self, Reason> {
+        if let Some(term) = key.from_within.filter(|term| Some(*term) > over)
+            && origin.is_some_and(|origin| origin.is_moving)
+        {
+            return Ok(Self { link: None, via: Via::Within(term) });
+        }
         if let Home::Node(node) = key.target.place.home(None) {
             return Self::to(remotes, node, Via::Node).ok_or(Reason::Unreachable);
         }
@@ -28,7 +38,8 @@ impl Path {
         let mut relays = leader.relays.iter().filter(|_| key.may_relay);
         let by_relay =
             |node| Self::to(remotes, node, Via::Relay).filter(|path| path.link.is_some());
-        Self::to(remotes, &leader.node, Via::Leader(leader.term))
+        let via = if key.from_within == Some(leader.term) { Via::Within } else { Via::Leader };
+        Self::to(remotes, &leader.node, via(leader.term))
             .or_else(|| relays.find_map(by_relay))
             .ok_or(Reason::NoLeader)
     }
@@ -54,7 +65,7 @@ impl Path {
 
     /// Whether the shard is served in a later term than this path leads to.
     pub(super) fn is_superseded(&self, remotes: &Remotes, key: &Key) -> bool {
-        matches!(self.via, Via::Leader(term) if leader(remotes, key).is_some_and(|it| it.term > term))
+        self.via.term().is_some_and(|term| leader(remotes, key).is_some_and(|it| it.term > term))
     }
 }
 

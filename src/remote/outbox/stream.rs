@@ -2,23 +2,20 @@
 //!
 //! All calls in flight are on one path. A leader that refuses one refuses all later ones, so when
 //! each has been answered or given up, those refused can go to the next leader in their order.
+//! A call with a request key is never given up while there is time: it is sent again.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use tokio::{
-    sync::{Notify, oneshot},
-    time::Instant,
-};
+use tokio::{sync::Notify, time::Instant};
 
-use super::{Full, Key, path::Path};
+use super::{Full, Key, Outgoing, Sink, path::Path};
 use crate::{
     actor::{Failure, Reason},
     codec::frame,
     ids::Term,
     remote::{
-        Letter, Remotes, Ticket,
-        wire::{Answer, Call, CallId, Frame, Via},
+        Remotes,
+        wire::{Answer, Call, CallId, Frame},
     },
     transport::Service,
 };
@@ -27,39 +24,15 @@ use crate::{
 const CALLS_MAX: usize = 1024;
 const BYTES_MAX: usize = 4 * 1024 * 1024;
 
-/// Counted for each call beside its body: about what it and its stream take in memory.
-const CALL_OVERHEAD: usize = 512;
-
 /// How long a tell waits for a leader or a connection. Longer than the slowest planned move.
 const TELL_PATIENCE: Duration = Duration::from_secs(30);
 
 /// How long the old leader's answers may trail the news of a new one.
 const STRAGGLER_GRACE: Duration = Duration::from_secs(1);
 
-/// Who waits for a call's outcome.
-pub(in crate::remote) enum Sink {
-    Tell,
-    Ask(oneshot::Sender<Result<Bytes, Failure>>),
-    Relay(Ticket),
-}
-
-pub(in crate::remote) struct Outgoing {
-    letter: Letter,
-    /// `None` for a tell.
-    deadline: Option<Instant>,
-    pub(in crate::remote) sink: Sink,
-    in_flight: bool,
-}
-
-impl Outgoing {
-    pub(in crate::remote) fn new(letter: Letter, deadline: Option<Instant>, sink: Sink) -> Self {
-        Self { letter, deadline, sink, in_flight: false }
-    }
-
-    fn weight(&self) -> usize {
-        self.letter.body.len() + CALL_OVERHEAD
-    }
-}
+/// How long an actor whose shard is moving waits for another shard that is not served. Ten times
+/// a usual move; beyond it the two are probably waiting for each other.
+const DEADLOCK_GRACE: Duration = Duration::from_millis(500);
 
 pub(super) struct Stream {
     id: u64,
@@ -71,6 +44,8 @@ pub(super) struct Stream {
     in_flight: usize,
     bytes: usize,
     path: Option<Path>,
+    /// Counts the paths, so that a late answer from an earlier one is not mistaken.
+    paths: u32,
     /// The path is in doubt, so nothing more goes down it.
     held: bool,
     superseded_at: Option<Instant>,
@@ -94,6 +69,7 @@ impl Stream {
             in_flight: 0,
             bytes: 0,
             path: None,
+            paths: 0,
             held: false,
             superseded_at: None,
             over: None,
@@ -115,12 +91,15 @@ impl Stream {
         self.calls.is_empty() && !self.delivering
     }
 
-    pub(super) fn push(&mut self, call: Outgoing) -> Result<u64, Box<Full>> {
+    pub(super) fn push(&mut self, remotes: &Remotes, mut call: Outgoing) -> Result<u64, Box<Full>> {
         if self.calls.len() >= CALLS_MAX || self.bytes >= BYTES_MAX {
             return Err(Box::new(Full {
                 call,
                 room: Some(self.room.get_or_insert_default().clone()),
             }));
+        }
+        if call.letter.is_repeat() {
+            call.start_window(remotes);
         }
         self.bytes += call.weight();
         self.calls.insert(self.next_call, call);
@@ -135,30 +114,28 @@ impl Stream {
             return None;
         }
         if self.in_flight == 0 {
-            (self.unsent_from, self.held, self.superseded_at) = (0, false, None);
-            let chosen = Path::choose(remotes, &self.key, self.over);
-            let since = self.blocked.take().map(|(since, _)| since);
-            self.blocked =
-                chosen.as_ref().err().map(|why| (since.unwrap_or_else(Instant::now), why.clone()));
-            self.path = chosen.ok();
+            self.choose_path(remotes);
         }
         let path = self.path.as_ref().filter(|_| !self.held)?;
         let mut local = Vec::new();
         for (&number, outgoing) in self.calls.range_mut(self.unsent_from..) {
+            if outgoing.is_too_late(remotes) {
+                // The next review fails it.
+                break;
+            }
             let call = Call {
-                id: CallId { stream: self.id, call: number },
+                id: CallId { stream: self.id, call: number, path: self.paths },
                 target: self.key.target.clone(),
                 via: path.via,
                 letter: outgoing.letter.clone(),
                 budget: outgoing.deadline.map(|at| at.saturating_duration_since(Instant::now())),
             };
+            outgoing.start_window(remotes);
             match &path.link {
                 None => local.push(call),
                 Some(link) => {
-                    if link
-                        .try_send(Service::Calls, self.id, frame::encode(&Frame::Call(call)))
-                        .is_err()
-                    {
+                    let frame = frame::encode(&Frame::Call(call));
+                    if link.try_send(Service::Calls, self.id, frame).is_err() {
                         break;
                     }
                 }
@@ -170,29 +147,45 @@ impl Stream {
         self.delivering.then_some(local)
     }
 
+    fn choose_path(&mut self, remotes: &Remotes) {
+        (self.unsent_from, self.held, self.superseded_at) = (0, false, None);
+        self.paths = self.paths.wrapping_add(1);
+        let origin = self.calls.values().next().and_then(|call| call.origin.as_ref()?.tenancy());
+        let chosen = Path::choose(remotes, &self.key, origin, self.over);
+        let since = self.blocked.take().map(|(since, _)| since);
+        self.blocked =
+            chosen.as_ref().err().map(|why| (since.unwrap_or_else(Instant::now), why.clone()));
+        self.path = chosen.ok();
+    }
+
     pub(super) fn delivered(&mut self) {
         self.delivering = false;
     }
 
     /// Returns whether calls are now waiting with none in flight.
-    pub(super) fn answered(&mut self, remotes: &Remotes, call: u64, answer: Answer) -> bool {
-        let Some(outgoing) = self.calls.get_mut(&call).filter(|it| it.in_flight) else {
+    pub(super) fn answered(&mut self, remotes: &Remotes, id: CallId, answer: Answer) -> bool {
+        let Some(outgoing) =
+            self.calls.get_mut(&id.call).filter(|it| it.in_flight && id.path == self.paths)
+        else {
             return false;
         };
-        match (answer, self.path.as_ref().map(|path| path.via)) {
-            (Answer::Redirect, Some(Via::Leader(term))) => {
+        match (&answer, self.path.as_ref().and_then(|path| path.via.term())) {
+            (Answer::Redirect | Answer::AskAgain, Some(term)) => {
+                if matches!(answer, Answer::AskAgain) {
+                    outgoing.doubt();
+                }
                 outgoing.in_flight = false;
                 self.in_flight -= 1;
                 (self.over, self.held) = (Some(term), true);
             }
-            (answer, _) => self.finish(remotes, call, answer),
+            _ => self.finish(remotes, id.call, answer),
         }
         self.in_flight == 0 && !self.calls.is_empty()
     }
 
     pub(super) fn abandon(&mut self, call: u64) -> Option<Failure> {
         let outgoing = self.remove(call)?;
-        Some(self.failure(&outgoing, Reason::Timeout))
+        Some(outgoing.judge(self.failure(&outgoing, Reason::Timeout)))
     }
 
     /// Gives up on a path that is gone, and on calls that have waited too long.
@@ -200,27 +193,35 @@ impl Stream {
         if let Some(path) = self.path.as_ref().filter(|_| self.in_flight > 0) {
             let (is_silent, is_superseded) =
                 (path.is_silent(), path.is_superseded(remotes, &self.key));
-            let is_refused = matches!(path.via, Via::Leader(term) if self.over == Some(term));
-            self.held = is_silent || is_superseded || is_refused;
+            self.held =
+                is_silent || is_superseded || (self.over.is_some() && self.over == path.via.term());
             // The old leader's lease is over, so it takes no more; but it may have taken some.
             let is_overdue = is_superseded
                 && (is_silent || now >= *self.superseded_at.get_or_insert(now) + STRAGGLER_GRACE);
             if path.is_closed() {
-                self.fail(remotes, Reason::Unreachable, |call| call.in_flight);
+                self.leave_path(remotes, Reason::Unreachable);
             } else if is_overdue {
-                self.fail(remotes, Reason::Moved, |call| call.in_flight);
+                self.leave_path(remotes, Reason::Moved);
             }
+        }
+        if self.in_flight == self.calls.len() && self.key.may_relay {
+            return;
         }
         let is_hopeless =
             self.blocked.as_ref().is_some_and(|(since, _)| now >= *since + TELL_PATIENCE);
-        if is_hopeless || !self.key.may_relay {
-            self.fail(remotes, Reason::Timeout, |call| match (&call.sink, call.deadline) {
-                // Its caller has been told that it failed, and may have sent later ones.
-                (Sink::Relay(ticket), _) if ticket.is_orphaned() => true,
-                (_, Some(deadline)) => now >= deadline,
-                (_, None) => is_hopeless,
-            });
-        }
+        let grace = if self.key.from_within.is_some() { Duration::ZERO } else { DEADLOCK_GRACE };
+        self.fail(remotes, Reason::Timeout, |call| match (&call.sink, call.deadline) {
+            // Its caller has been told that it failed, and may have sent later ones.
+            (Sink::Relay(ticket), _) if ticket.is_orphaned() => true,
+            (_, Some(deadline)) if now >= deadline => true,
+            _ => is_hopeless || call.is_too_late(remotes) || call.blocks_a_move(grace, now),
+        });
+    }
+
+    fn leave_path(&mut self, remotes: &Remotes, reason: Reason) {
+        self.fail(remotes, reason, |call| call.in_flight && !call.doubt());
+        self.calls.values_mut().for_each(|call| call.in_flight = false);
+        self.in_flight = 0;
     }
 
     pub(super) fn close(mut self, remotes: &Remotes) {
@@ -228,12 +229,15 @@ impl Stream {
         self.fail(remotes, Reason::Stopped, |_| true);
     }
 
-    fn fail(&mut self, remotes: &Remotes, reason: Reason, is_lost: impl Fn(&Outgoing) -> bool) {
-        let lost = self.calls.iter().filter(|(_, call)| is_lost(call));
+    fn fail(&mut self, remotes: &Remotes, reason: Reason, is_lost: impl Fn(&mut Outgoing) -> bool) {
         let lost: Vec<_> =
-            lost.map(|(&id, call)| (id, self.failure(call, reason.clone()))).collect();
-        for (id, failure) in lost {
-            self.finish(remotes, id, Answer::Failed(failure));
+            self.calls.iter_mut().filter_map(|(&id, call)| is_lost(call).then_some(id)).collect();
+        for id in lost {
+            self.finish(
+                remotes,
+                id,
+                Answer::Failed(self.failure(&self.calls[&id], reason.clone())),
+            );
         }
     }
 
@@ -246,18 +250,8 @@ impl Stream {
     }
 
     fn finish(&mut self, remotes: &Remotes, call: u64, answer: Answer) {
-        let Some(Outgoing { sink, letter, .. }) = self.remove(call) else { return };
-        match (sink, answer) {
-            (Sink::Relay(mut ticket), answer) => ticket.answer(answer),
-            (Sink::Ask(caller), Answer::Reply(reply)) => drop(caller.send(Ok(reply))),
-            (Sink::Ask(caller), Answer::Failed(failure)) => drop(caller.send(Err(failure))),
-            (
-                Sink::Tell,
-                Answer::Failed(Failure::NotDelivered(why) | Failure::OutcomeUnknown(why)),
-            ) => {
-                remotes.0.actors.dead_letter(&self.key.target.to_string(), &letter.name, why);
-            }
-            (Sink::Ask(_) | Sink::Tell, _) => {}
+        if let Some(outgoing) = self.remove(call) {
+            outgoing.finish(remotes, &self.key.target, answer);
         }
     }
 

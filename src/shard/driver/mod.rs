@@ -299,11 +299,12 @@ impl Driver {
         for receipt in round.receipts {
             let (shard, id) = (receipt.shard, receipt.replica);
             if let Some(replica) = self.replicas.get_mut(&shard).filter(|it| it.id() == id) {
-                let advanced = replica.written(receipt, &mut self.effects);
+                let advanced = replica.written(receipt, self.context.env.now(), &mut self.effects);
                 roster_changed |= advanced && shard == ShardId::CONTROL;
             }
         }
         for slot in round.freed {
+            self.shards.0.fresh.retain(|_, (used, _)| *used != slot);
             sweep::spawn(&self.context.store, slot);
         }
         if roster_changed { self.read_roster() } else { Ok(()) }

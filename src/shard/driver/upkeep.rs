@@ -101,6 +101,11 @@ impl Driver {
     }
 
     fn report(&self) {
+        for (shard, replica) in &self.replicas {
+            replica
+                .fresh_as_of()
+                .map(|as_of| self.shards.0.fresh.insert(*shard, (replica.slot(), as_of)));
+        }
         let health = Health {
             leads: self.replicas.values().filter(|replica| replica.is_leader()).count(),
             behind: self.replicas.values().filter(|replica| !replica.is_caught_up()).count(),

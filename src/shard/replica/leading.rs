@@ -30,6 +30,9 @@ use crate::{
 /// Proposals of one round share an entry until it is this large.
 const ENTRY_BYTES: usize = 128 * 1024;
 
+/// A leader that commits nothing for this long steps down: its followers' disks have stalled.
+const COMMIT_STALL: std::time::Duration = std::time::Duration::from_secs(15);
+
 pub(super) struct Leading {
     pub(super) term: Term,
     elected: Moment,
@@ -37,6 +40,10 @@ pub(super) struct Leading {
     followers: BTreeMap<ReplicaId, Follower>,
     /// The commit index one probe ago. A replica that has this much keeps up.
     pace: u64,
+    /// The commit index, and since when entries have waited beyond it.
+    stuck: (u64, Moment),
+    /// Since when its node has been stopping.
+    leaving_since: Option<Moment>,
     /// The entry being filled in this round.
     entry: Vec<u8>,
     /// By log index: who waits for a commit, with the weight of the proposal.
@@ -83,6 +90,8 @@ impl Leading {
             stage: Stage::Elected,
             followers: BTreeMap::new(),
             pace: u64::MAX,
+            stuck: (0, now),
+            leaving_since: None,
             entry: Vec::new(),
             proposals: VecDeque::new(),
             settling: VecDeque::new(),
@@ -154,7 +163,36 @@ impl Replica {
         }
     }
 
+    pub(super) fn holds_lease(&self) -> bool {
+        self.leading.as_ref().and_then(|leading| leading.lease.as_ref()).is_some_and(Lease::is_held)
+    }
+
+    /// Slow disks must not undo an election, and dead ones must not keep a leader.
+    pub(super) fn watch_commits(&mut self, now: Moment, effects: &mut Effects) {
+        let (Some(leading), raft) = (&mut self.leading, &self.raft.raft) else { return };
+        let committed = raft.raft_log.committed;
+        if committed != leading.stuck.0 || committed == raft.raft_log.last_index() {
+            leading.stuck = (committed, now);
+        }
+        if now.since(leading.stuck.1) > COMMIT_STALL {
+            return self.step_down(now, effects);
+        }
+        if matches!(leading.stage, Stage::Elected) {
+            let answers = |id: &&ReplicaId| {
+                **id == self.descriptor.id || leading.silence(**id, now) <= self.timing.transfer()
+            };
+            if raft.prs().has_quorum(
+                &self.descriptor.members.peers.keys().filter(answers).map(|id| id.0).collect(),
+            ) {
+                self.timers.elected(now);
+            }
+        }
+    }
+
     pub(in crate::shard) fn probe(&mut self, now: Moment, effects: &mut Effects) {
+        if self.holds_lease() {
+            self.freshness.heard(self.raft.raft.raft_log.committed, self.visible, now);
+        }
         match self.leading.as_ref().map(|leading| &leading.stage) {
             None => return,
             Some(Stage::Elected) => self.raft.ping(),
@@ -267,6 +305,7 @@ impl Replica {
         let Some(leading) = &mut self.leading else { return };
         leading.followers.retain(|id, _| members.peers.contains_key(id));
         let pace = std::mem::replace(&mut leading.pace, self.raft.raft.raft_log.committed);
+        leading.leaving_since = around.leaving.then(|| leading.leaving_since.unwrap_or(now));
         if !matches!(leading.stage, Stage::Serving(_)) || self.raft.raft.has_pending_conf() {
             return;
         }
@@ -280,9 +319,16 @@ impl Replica {
         };
         if around.leaving {
             let successor = moves::successor(members, me, around.target, fitness);
-            let behind = |&id: &ReplicaId| id != me && fitness(id) == Fitness::Behind;
-            if successor.is_some() || !members.voters.iter().any(behind) {
-                self.begin_hand_over(successor);
+            // One that is behind catches up once the shard is closed, but callers wait meanwhile.
+            let behind = members
+                .voters
+                .iter()
+                .copied()
+                .find(|&id| id != me && fitness(id) == Fitness::Behind);
+            let has_waited =
+                leading.leaving_since.is_some_and(|since| now.since(since) >= self.timing.0);
+            if successor.is_some() || behind.is_none() || has_waited {
+                self.begin_hand_over(successor.or(behind));
             }
             return;
         }

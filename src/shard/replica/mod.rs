@@ -1,6 +1,7 @@
 //! One replica of one shard: a raft-rs node under the lease's rules. It does no I/O; what it wants
 //! written, sent or started goes into [`Effects`].
 
+mod freshness;
 mod leading;
 mod log;
 mod ready;
@@ -10,7 +11,7 @@ use raft::{
     eraftpb::{Entry, Message, MessageType},
 };
 
-use self::{leading::Leading, log::Log};
+use self::{freshness::Freshness, leading::Leading, log::Log};
 pub(super) use self::{leading::Surroundings, ready::Receipt};
 use super::{
     Error,
@@ -52,6 +53,7 @@ pub(super) struct Replica {
     staged: Option<(Slot, Members)>,
     /// The leader's commit index when it was first heard; caught up means having reached it.
     goal: Option<u64>,
+    freshness: Freshness,
 }
 
 impl Replica {
@@ -102,18 +104,20 @@ impl Replica {
         };
         let log = Log::new(shard, &descriptor.members, &progress, entries);
         let raft = RawNode::new(&config, log, &slog::Logger::root(slog::Discard, slog::o!()))?;
+        let is_alone = raft.raft.prs().is_singleton() && raft.raft.promotable();
         Ok(Self {
             shard,
             descriptor,
             raft,
             timing,
-            timers: Timers::new(timing, now),
+            timers: if is_alone { Timers::alone(timing, now) } else { Timers::new(timing, now) },
             progress,
             visible: progress.applied.index,
             unsynced: 0,
             leading: None,
             staged: None,
             goal: None,
+            freshness: Freshness::default(),
         })
     }
 
@@ -127,6 +131,11 @@ impl Replica {
 
     pub(super) fn is_leader(&self) -> bool {
         self.leading.is_some()
+    }
+
+    /// `None` while a snapshot is replacing its data.
+    pub(super) fn fresh_as_of(&self) -> Option<Moment> {
+        self.freshness.as_of().filter(|_| self.visible >= self.progress.compacted.index)
     }
 
     pub(super) fn is_caught_up(&self) -> bool {
@@ -168,6 +177,9 @@ impl Replica {
                 self.timers.acknowledged_leader(now);
                 if message.msg_type == MsgHeartbeat {
                     self.goal.get_or_insert(message.index);
+                    if message.commit_term == message.term {
+                        self.freshness.heard(message.index, self.visible, now);
+                    }
                 }
             }
             MsgAppendResponse | MsgHeartbeatResponse => {
@@ -192,6 +204,8 @@ impl Replica {
 
     /// Acts on the time. `rank` is `None` while this node should not seek the lead.
     pub(super) fn tick(&mut self, now: Moment, rank: Option<u32>, effects: &mut Effects) {
+        self.freshness.tick(now, self.timing.transfer());
+        self.watch_commits(now, effects);
         match self.timers.poll(now, rank.unwrap_or_default()) {
             Some(Due::Campaign) => {
                 // raft-rs insists that a new leader's log is on disk.

@@ -101,16 +101,32 @@ impl Replica {
     }
 
     /// Returns whether more of the shard's data has become visible.
-    pub(in crate::shard) fn written(&mut self, receipt: Receipt, effects: &mut Effects) -> bool {
+    pub(in crate::shard) fn written(
+        &mut self,
+        receipt: Receipt,
+        now: Moment,
+        effects: &mut Effects,
+    ) -> bool {
         if let Some((number, messages)) = receipt.persisted {
             self.unsynced -= 1;
             self.raft.on_persist_ready(number);
             self.report_applied();
+            let is_vote = |it: &Message| {
+                !it.reject
+                    && matches!(
+                        it.msg_type,
+                        MessageType::MsgRequestVote | MessageType::MsgRequestVoteResponse
+                    )
+            };
+            if messages.iter().any(is_vote) {
+                self.timers.vote_synced(now);
+            }
             self.send(messages, effects);
             effects.touched.insert(self.shard);
         }
         let advanced = receipt.applied > self.visible;
         self.visible = receipt.applied;
+        self.freshness.visible(self.visible);
         if let Some(leading) = &mut self.leading {
             leading.visible(self.visible);
         }
@@ -192,6 +208,8 @@ impl Replica {
                 // raft-rs leaves these fields unused, and sends only what the receiver has matched.
                 message.index = self.raft.raft.raft_log.committed;
                 message.log_term = self.raft.raft.raft_log.term(message.commit).unwrap_or(0);
+                // The term again, if the lease vouches that no later commit exists.
+                message.commit_term = if self.holds_lease() { message.term } else { 0 };
             }
             let to = ReplicaId(message.to);
             let member = self.descriptor.members.peers.get(&to).map(|peer| &peer.node);

@@ -2,11 +2,13 @@
 
 mod architect;
 mod cache;
+mod durable;
 mod entities;
 mod founding;
 mod life_cycle;
 mod races;
 mod remote;
+mod residents;
 mod shards;
 mod topics;
 

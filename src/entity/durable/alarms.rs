@@ -1,0 +1,78 @@
+//! Wakes entities whose reminders are due. Reminders wait on disk, not in memory.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
+
+use super::{
+    ledger::{Ledger, unreadable},
+    records::{EntityId, millis},
+};
+use crate::{
+    actor::Failure,
+    shard::{Table, after},
+};
+
+const PAGE_BYTES: usize = 4 * 1024;
+
+/// The wall clock is read at least this often, in case it has jumped.
+const NAP_MAX: Duration = Duration::from_secs(1);
+
+/// The pause between two looks at the table, and so the precision of reminders.
+const NAP_MIN: Duration = Duration::from_millis(10);
+
+/// With this many entities waiting to be woken, further reminders stay on disk.
+const WAITING_MAX: usize = 100_000;
+
+#[derive(Default)]
+pub(super) struct Alarms {
+    /// The earliest time that has been submitted since the table was last read.
+    announced: Mutex<Option<u64>>,
+    changed: Notify,
+}
+
+impl Alarms {
+    /// A reminder for `due` has been submitted, or was found not to be due after all.
+    pub(super) fn announce(&self, due: u64) {
+        let mut announced = self.announced.lock();
+        *announced = Some(announced.map_or(due, |earlier| earlier.min(due)));
+        self.changed.notify_one();
+    }
+}
+
+pub(super) async fn ring(ledger: &Ledger) -> Result<(), Failure> {
+    // Entities before the cursor have been marked, and the agenda will see to them.
+    let mut cursor = Vec::new();
+    loop {
+        let announced = ledger.alarms.announced.lock().take();
+        if let Some(due) = announced {
+            ledger.lease.settled().await?;
+            cursor = cursor.min(due.to_be_bytes().to_vec());
+        }
+        let page =
+            ledger.lease.state().scan(Table::Due, &cursor, PAGE_BYTES).map_err(unreadable)?;
+        let (now, mut next) = (millis(ledger.env().wall_clock()), None);
+        for (key, _) in &page {
+            let (due, id) =
+                key.split_first_chunk().ok_or_else(|| unreadable("a reminder's key"))?;
+            let due = u64::from_be_bytes(*due);
+            next = Some(due);
+            if due > now || ledger.to_wake.len() >= WAITING_MAX {
+                break;
+            }
+            ledger.to_wake.mark(EntityId::parse(id).ok_or_else(|| unreadable("a reminder's key"))?);
+            cursor = after(key);
+        }
+        sleep(NAP_MIN).await;
+        let changed = ledger.alarms.changed.notified();
+        match next.map(|due| Duration::from_millis(due.saturating_sub(now)).saturating_sub(NAP_MIN))
+        {
+            Some(nap) => _ = timeout(nap.min(NAP_MAX), changed).await,
+            None => changed.await,
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! How an application describes a type of durable entity.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use actix::{Handler, Message};
+use bytes::Bytes;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{Command, Decide, Durable, Effects, Entity, EventSourced, Sourced, State};
+use crate::{
+    codec::{self, cbor},
+    remote::Protocol,
+};
+
+/// Starting again costs only a read from disk, so memory is given back soon.
+const DEFAULT_IDLE: Duration = Duration::from_secs(30);
+
+/// Replaying this many takes well under a millisecond.
+const DEFAULT_SNAPSHOT_EVERY: u64 = 100;
+
+/// A type of durable entity, to be given to a node's builder. Every node must have the same ones.
+/// [`Durable::named`] or [`Sourced::named`] makes one.
+#[must_use]
+pub struct EntityType<A: Entity> {
+    pub(super) protocol: Protocol<A>,
+    pub(super) rules: Rules<A>,
+    pub(super) idle: Duration,
+}
+
+/// What it takes to run one type's commands.
+pub(super) struct Rules<A: Entity> {
+    pub(super) kind: Arc<str>,
+    pub(super) commands: Vec<(Arc<str>, Run<A>)>,
+    pub(super) snapshot_every: u64,
+    pub(super) feed: Option<Duration>,
+}
+
+/// Decodes a command, handles it, and encodes the reply.
+pub(super) type Run<A> = fn(
+    &mut <A as super::model::sealed::Form>::State,
+    &[u8],
+    &mut Effects<A>,
+) -> Result<Bytes, codec::Error>;
+
+impl<S: State> Durable<S> {
+    /// Describes the type. Its name is stored with every entity, so it must never change.
+    pub fn named(name: &str) -> EntityType<Self> {
+        EntityType::new(name)
+    }
+}
+
+impl<S: EventSourced> Sourced<S> {
+    /// Describes the type. Its name is stored with every entity, so it must never change.
+    pub fn named(name: &str) -> EntityType<Self> {
+        EntityType::new(name)
+    }
+}
+
+impl<A: Entity> EntityType<A> {
+    fn new(name: &str) -> Self {
+        let rules = Rules {
+            kind: name.into(),
+            commands: Vec::new(),
+            snapshot_every: DEFAULT_SNAPSHOT_EVERY,
+            feed: None,
+        };
+        Self { protocol: Protocol::new(name).durable(), rules, idle: DEFAULT_IDLE }
+    }
+
+    /// Drops an entity from memory when it has had no message for `idle`: 30 s by default.
+    pub fn passivate_after(mut self, idle: Duration) -> Self {
+        self.idle = idle;
+        self
+    }
+
+    fn add<M>(mut self, name: &str, run: Run<A>) -> Self
+    where
+        A: Handler<M>,
+        M: Message<Result: Serialize + DeserializeOwned + Send>
+            + Serialize
+            + DeserializeOwned
+            + Send
+            + 'static,
+    {
+        self.protocol = self.protocol.message::<M>(name);
+        self.rules.commands.push((name.into(), run));
+        self
+    }
+}
+
+impl<S: State> EntityType<Durable<S>> {
+    /// Adds the command `M` under `name`. Reminders and messages between entities store that name.
+    pub fn command<M>(self, name: &str) -> Self
+    where
+        S: Command<M>,
+        M: Message<Result: Serialize + DeserializeOwned + Send>
+            + Serialize
+            + DeserializeOwned
+            + Send
+            + 'static,
+    {
+        self.add::<M>(name, |state, body, effects| {
+            cbor::encode(&state.handle(cbor::decode::<M>(body)?, effects))
+        })
+    }
+}
+
+impl<S: EventSourced> EntityType<Sourced<S>> {
+    /// Adds the command `M` under `name`. Reminders and messages between entities store that name.
+    pub fn command<M>(self, name: &str) -> Self
+    where
+        S: Decide<M>,
+        M: Message<Result: Serialize + DeserializeOwned + Send>
+            + Serialize
+            + DeserializeOwned
+            + Send
+            + 'static,
+    {
+        self.add::<M>(name, |state, body, effects| {
+            cbor::encode(&state.decide(cbor::decode::<M>(body)?, effects))
+        })
+    }
+
+    /// Stores the state, and deletes the events before it, after every `events`: 100 by default.
+    pub fn snapshot_every(mut self, events: u64) -> Self {
+        self.rules.snapshot_every = events;
+        self
+    }
+
+    /// Also writes every event to the type's feed, which keeps it for at least `retention`.
+    pub fn feed(mut self, retention: Duration) -> Self {
+        self.rules.feed = Some(retention);
+        self
+    }
+}
+
+impl<A: Entity> fmt::Debug for EntityType<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EntityType").field("protocol", &self.protocol).finish_non_exhaustive()
+    }
+}

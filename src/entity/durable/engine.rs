@@ -1,0 +1,277 @@
+//! The actor of one durable entity.
+//!
+//! It never waits for a commit: each command runs on the state that the last one left, and its
+//! reply is handed to the ledger. If a write is refused or a command fails halfway, the instance is
+//! dropped, and read again once all earlier writes show. If a write fails later, the lease is over.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use actix::Message;
+use tokio::sync::oneshot;
+
+use super::{
+    Entity,
+    definition::Rules,
+    instance::{Instance, Order, Outcome},
+    ledger::{Ledger, Waiter, unreadable},
+    post::BACKLOG_MAX,
+    records::{Answered, Class, EntityId, Mail, Published, Stamp, kind_prefix, millis, shard_key},
+    requests::{Recent, Request},
+};
+use crate::{
+    actor::{AsyncActor, AsyncHandler, Ctx, Failure, Reason},
+    codec::cbor::Record,
+    env::Moment,
+    placement,
+    remote::{Letter, REPEAT_WINDOW, Ticket},
+    shard::{Table, after, prefix_end},
+};
+
+/// Messages from the inbox that are handled before callers get a turn.
+const INBOX_PAGE_BYTES: usize = 32 * 1024;
+
+/// Messages and reminders may fill the outbox further than callers may. With the same bound, two
+/// full shards that write to each other would both wait for ever.
+const BACKGROUND_BACKLOG_MAX: i64 = 10 * BACKLOG_MAX;
+
+/// A caller's command.
+#[derive(Message)]
+#[rtype("()")]
+pub(super) struct Call {
+    pub(super) letter: Letter,
+    pub(super) ticket: Option<Ticket>,
+    pub(super) arrived: Moment,
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        if let Some(untaken) = self.ticket.take() {
+            untaken.refuse(Reason::Stopped);
+        }
+    }
+}
+
+/// See to due reminders and the inbox. The sender is told if all went well, once that is durable.
+#[derive(Message)]
+#[rtype("()")]
+pub(super) struct Wake(pub(super) oneshot::Sender<()>);
+
+pub(super) struct Engine<A: Entity> {
+    id: EntityId,
+    rules: Arc<Rules<A>>,
+    /// `None` if the lease ended before it started; it then gets no message.
+    ledger: Option<Arc<Ledger>>,
+    instance: Option<Instance<A>>,
+    /// The number of its last submission, on which every later reply rests.
+    last_write: u64,
+    recent: Recent,
+    /// The inbox has been handled up to this key.
+    inbox_from: Option<Vec<u8>>,
+}
+
+impl<A: Entity> AsyncActor for Engine<A> {}
+
+impl<A: Entity> AsyncHandler<Call> for Engine<A> {
+    async fn handle(&mut self, mut call: Call, _: &mut Ctx<Self>) {
+        let Some(ledger) = self.ledger.clone() else { return };
+        let loaded = self.load(&ledger).await;
+        let Some(mut ticket) = call.ticket.take() else { return };
+        match loaded {
+            // This checks the lease, after the state was read: so a read is linearizable.
+            Ok(()) if ticket.begin() => self.call(&ledger, &call, ticket),
+            Ok(()) => {}
+            Err(reason) => ticket.refuse(reason),
+        }
+    }
+}
+
+impl<A: Entity> AsyncHandler<Wake> for Engine<A> {
+    async fn handle(&mut self, Wake(done): Wake, _: &mut Ctx<Self>) {
+        let Some(ledger) = self.ledger.clone() else { return };
+        let outcomes = [self.ring(&ledger).await, self.drain(&ledger).await];
+        match outcomes.into_iter().find_map(Result::err) {
+            None => ledger.release_after(self.last_write, Waiter::Task(done)),
+            Some(Reason::Moved | Reason::MailboxFull) => {}
+            Some(reason) => {
+                let (kind, key) = (&*self.id.kind, &*self.id.key);
+                tracing::warn!(kind, ?key, %reason, "a reminder or a message failed; it is kept, and tried again");
+            }
+        }
+    }
+}
+
+impl<A: Entity> Engine<A> {
+    pub(super) fn new(key: Arc<str>, rules: Arc<Rules<A>>, ledger: Option<Arc<Ledger>>) -> Self {
+        let id = EntityId { kind: rules.kind.clone(), key };
+        Self {
+            id,
+            rules,
+            ledger,
+            instance: None,
+            last_write: 0,
+            recent: Recent::default(),
+            inbox_from: None,
+        }
+    }
+
+    async fn load(&mut self, ledger: &Ledger) -> Result<(), Reason> {
+        if self.instance.is_none() {
+            // An earlier instance may have writes on their way.
+            ledger.lease.settled().await.map_err(|_| Reason::Moved)?;
+            self.instance = Some(Instance::load(&self.id, &ledger.lease.state(), &ledger.remotes)?);
+        }
+        Ok(())
+    }
+
+    fn call(&mut self, ledger: &Ledger, call: &Call, ticket: Ticket) {
+        let Call { letter, arrived, .. } = call;
+        let request = Request::of(letter, &self.id);
+        let reply =
+            |ticket, reply| ledger.release_after(self.last_write, Waiter::Caller(ticket, reply));
+        match request.as_ref().map(|request| (request, self.recent.find(request, ledger))) {
+            Some((request, Ok(Some(first)))) if first.fingerprint == request.fingerprint => {
+                return reply(ticket, Ok(first.reply));
+            }
+            Some((_, Ok(Some(_)))) => return reply(ticket, Err(Reason::KeyReused)),
+            Some((_, Err(failure))) => return ticket.refuse(failure.into_reason()),
+            // The record of its first attempt may have expired while it waited.
+            _ if letter.is_repeat() && ledger.env().now().since(*arrived) > REPEAT_WINDOW => {
+                return ticket.fail(Failure::OutcomeUnknown(Reason::Timeout));
+            }
+            _ => {}
+        }
+        let order = Order { name: &letter.name, body: &letter.body, reminder: None };
+        let mut outcome = match self.run(ledger, &order, BACKLOG_MAX) {
+            Ok(outcome) => outcome,
+            Err(Reason::Panicked) => return ticket.fail(Failure::OutcomeUnknown(Reason::Panicked)),
+            Err(reason) => {
+                return ledger.release_after(self.last_write, Waiter::Caller(ticket, Err(reason)));
+            }
+        };
+        let waiter = Waiter::Caller(ticket, Ok(outcome.reply.clone()));
+        // Repeating what changed nothing is harmless; but a caller's key promises the same reply.
+        let request =
+            request.filter(|request| request.class == Class::Caller || !outcome.is_read());
+        let record = request.map(|request| {
+            let answered =
+                Answered { fingerprint: request.fingerprint, reply: outcome.reply.clone() };
+            request.write(&answered, ledger, &mut outcome.writes);
+            (request, answered)
+        });
+        if outcome.is_read() {
+            ledger.release_after(self.last_write, waiter);
+        } else if self.submit(ledger, outcome, waiter).is_ok()
+            && let Some((request, answered)) = record
+        {
+            self.recent.remember(self.last_write, request, answered);
+        }
+    }
+
+    fn run(
+        &mut self,
+        ledger: &Ledger,
+        order: &Order<'_>,
+        backlog_max: i64,
+    ) -> Result<Outcome, Reason> {
+        let mut instance = self.instance.take().expect("it is loaded before every command");
+        let outcome = instance.run(&self.id, &self.rules, &ledger.remotes, order)?;
+        if !outcome.mail.is_empty() && ledger.in_outbox.load(Relaxed) >= backlog_max {
+            return Err(Reason::MailboxFull);
+        }
+        self.instance = Some(instance);
+        Ok(outcome)
+    }
+
+    fn submit(&mut self, ledger: &Ledger, outcome: Outcome, waiter: Waiter) -> Result<(), Reason> {
+        let Outcome { mut writes, mail, published, due, .. } = outcome;
+        let shards = ledger.remotes.shard_count().expect("a node with a lease has a cluster");
+        let mail: Vec<_> = mail
+            .iter()
+            .map(|it| (placement::shard_of(it.key.as_bytes(), shards), it.to_record()))
+            .collect();
+        let published = published.map(|(sequence, events, deleted)| {
+            let (key, time) = (self.id.key.clone(), millis(ledger.env().wall_clock()));
+            Published { key, sequence, events, deleted, time, elapsed: ledger.elapsed() }
+                .to_record()
+        });
+        let stamped = |stamp: Stamp| {
+            for (n, (to, record)) in mail.iter().enumerate() {
+                writes.put(Table::Outbox, &stamp.nth(n).after(&shard_key(*to)), record.clone());
+            }
+            if let Some(record) = published {
+                writes.put(Table::Feed, &stamp.after(&kind_prefix(&self.id.kind)), record);
+            }
+            writes
+        };
+        self.last_write = ledger.submit(stamped, waiter).inspect_err(|_| self.instance = None)?;
+        ledger.in_outbox.fetch_add(mail.len() as i64, Relaxed);
+        mail.iter().for_each(|(to, _)| ledger.to_post.mark(*to));
+        due.inspect(|due| ledger.alarms.announce(*due));
+        Ok(())
+    }
+
+    /// Handles the reminders that are due, earliest first. One that fails holds up no other.
+    async fn ring(&mut self, ledger: &Ledger) -> Result<(), Reason> {
+        self.load(ledger).await?;
+        let now = millis(ledger.env().wall_clock());
+        let reminders = self.instance.iter().flat_map(|instance| &instance.reminders);
+        let mut due: Vec<_> = reminders
+            .filter(|(_, it)| it.due <= now)
+            .map(|(name, it)| (it.due, name.clone()))
+            .collect();
+        due.sort();
+        if due.is_empty() {
+            // The wall clock may have gone back since the alarm rang.
+            self.instance
+                .as_ref()
+                .and_then(Instance::next_due)
+                .inspect(|due| ledger.alarms.announce(*due));
+        }
+        let mut all = Ok(());
+        for (_, name) in due {
+            self.load(ledger).await?;
+            // An earlier one may have cancelled or moved it.
+            let current = self.instance.as_ref().and_then(|it| it.reminders.get(&name));
+            let Some(reminder) = current.filter(|it| it.due <= now).cloned() else { continue };
+            let order = Order {
+                name: &reminder.command,
+                body: &reminder.body,
+                reminder: Some((&name, now)),
+            };
+            let outcome = self.run(ledger, &order, BACKGROUND_BACKLOG_MAX);
+            all = all.and(outcome.and_then(|outcome| self.submit(ledger, outcome, Waiter::Nobody)));
+        }
+        // One that failed stays the earliest, and so hides the alarms of the others; the agenda's
+        // retries ring those.
+        all
+    }
+
+    /// Handles the front of the inbox, in order. A message that fails holds up those behind it.
+    async fn drain(&mut self, ledger: &Ledger) -> Result<(), Reason> {
+        ledger.lease.settled().await.map_err(|_| Reason::Moved)?;
+        self.load(ledger).await?;
+        let (prefix, failed) =
+            (self.id.key(&[]), |error: &dyn std::fmt::Display| unreadable(error).into_reason());
+        let from = self.inbox_from.as_ref().unwrap_or(&prefix);
+        let page = ledger
+            .lease
+            .state()
+            .range(Table::Inbox, from, &prefix_end(&prefix), INBOX_PAGE_BYTES)
+            .map_err(|error| failed(&error))?;
+        for (key, record) in &page {
+            let mail = Mail::from_record(record).map_err(|error| failed(&error))?;
+            let order = Order { name: &mail.name, body: &mail.body, reminder: None };
+            let mut outcome = self.run(ledger, &order, BACKGROUND_BACKLOG_MAX)?;
+            outcome.writes.delete(Table::Inbox, key);
+            self.submit(ledger, outcome, Waiter::Nobody)?;
+            ledger.in_inbox.fetch_sub(1, Relaxed);
+            self.inbox_from = Some(after(key));
+        }
+        if page.iter().map(|(key, record)| key.len() + record.len()).sum::<usize>()
+            >= INBOX_PAGE_BYTES / 2
+        {
+            ledger.to_wake.mark(self.id.clone());
+        }
+        Ok(())
+    }
+}

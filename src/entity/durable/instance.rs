@@ -1,0 +1,267 @@
+//! One entity in memory: how it is read from a shard, and what a command makes it write there.
+
+use std::{
+    collections::BTreeMap,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
+
+use bytes::Bytes;
+
+use super::{
+    Effects, Entity, State, Stored, UpgradeError,
+    definition::Rules,
+    records::{EntityId, Events, Head, Mail, Reminder},
+};
+use crate::{
+    actor::Reason,
+    codec::{
+        self,
+        cbor::{self, Record},
+    },
+    remote::Remotes,
+    shard::{self, Table, Writes, prefix_end},
+};
+
+/// Half of what one log entry holds, which leaves room for the command's reply and messages.
+const RECORD_BYTES_MAX: usize = 4 * 1024 * 1024;
+
+/// They are kept in the entity's head, which is written whenever one changes.
+const REMINDERS_MAX: usize = 256;
+
+/// The built-in command that deletes an entity. No user's command can have this name.
+pub(super) const DELETE: &str = "$delete";
+
+pub(super) struct Instance<A: Entity> {
+    state: A::State,
+    /// Events so far.
+    sequence: u64,
+    exists: bool,
+    /// The first sequence numbers of the event records since the snapshot.
+    records: Vec<u64>,
+    /// For an entity that is saved whole: its state before the command, to tell a change by.
+    baseline: Option<Bytes>,
+    pub(super) reminders: BTreeMap<String, Reminder>,
+}
+
+/// One command, from wherever it comes.
+pub(super) struct Order<'a> {
+    pub(super) name: &'a str,
+    pub(super) body: &'a [u8],
+    /// The reminder that this is, and the time.
+    pub(super) reminder: Option<(&'a str, u64)>,
+}
+
+/// What a command has done to the instance, which the shard must now learn.
+#[derive(Default)]
+pub(super) struct Outcome {
+    pub(super) reply: Bytes,
+    pub(super) writes: Writes,
+    pub(super) mail: Vec<Mail>,
+    /// For the feed: the first event's sequence number, the events, and whether it was deleted.
+    pub(super) published: Option<(u64, Events, bool)>,
+    /// The entity's earliest reminder, if that has changed.
+    pub(super) due: Option<u64>,
+}
+
+impl Outcome {
+    pub(super) fn is_read(&self) -> bool {
+        self.writes.bytes() == 0 && self.mail.is_empty() && self.published.is_none()
+    }
+}
+
+impl<A: Entity> Instance<A> {
+    /// A failure names the entity. Users' code runs in here, and may panic.
+    pub(super) fn load(
+        id: &EntityId,
+        stored: &shard::State,
+        remotes: &Remotes,
+    ) -> Result<Self, Reason> {
+        let loaded = remotes.scope(|| Self::read(id, stored).map_err(codec::Error::new));
+        loaded.map_err(|error| Reason::Unreadable(format!("{} {:?}: {error}", id.kind, id.key)))
+    }
+
+    fn blank() -> Result<Self, codec::Error> {
+        Self::with(A::State::default(), 0, false, BTreeMap::new())
+    }
+
+    fn with(
+        state: A::State,
+        sequence: u64,
+        exists: bool,
+        reminders: BTreeMap<String, Reminder>,
+    ) -> Result<Self, codec::Error> {
+        let baseline = A::EVENT_VERSION.is_none().then(|| cbor::encode(&state)).transpose()?;
+        Ok(Self { state, sequence, exists, records: Vec::new(), baseline, reminders })
+    }
+
+    fn read(id: &EntityId, stored: &shard::State) -> Result<Self, UpgradeError> {
+        let Some(head) = stored.get(Table::Heads, &id.head_key())? else {
+            return Ok(Self::blank()?);
+        };
+        let Head { version, sequence, state, reminders } = Head::from_record(&head)?;
+        let state = Stored { version, bytes: &state }.read(A::State::VERSION, A::State::upgrade);
+        let mut this = Self::with(
+            state.map_err(|error| format!("its state: {error}"))?,
+            sequence,
+            true,
+            reminders,
+        )?;
+        if sequence == 0 && A::EVENT_VERSION.is_none() {
+            return Ok(this);
+        }
+        let (from, to) = (id.key(&(sequence + 1).to_be_bytes()), prefix_end(&id.key(&[])));
+        for (_, record) in stored.range(Table::Events, &from, &to, usize::MAX)? {
+            let Events { version, events } = Events::from_record(&record)?;
+            this.records.push(this.sequence + 1);
+            for bytes in &events {
+                this.sequence += 1;
+                let event = A::read_event(Stored { version, bytes });
+                A::apply(
+                    &mut this.state,
+                    &event.map_err(|error| format!("its event {}: {error}", this.sequence))?,
+                );
+            }
+        }
+        Ok(this)
+    }
+
+    pub(super) fn next_due(&self) -> Option<u64> {
+        self.reminders.values().map(|reminder| reminder.due).min()
+    }
+
+    /// After an error the instance may be half changed, and must be dropped.
+    pub(super) fn run(
+        &mut self,
+        id: &EntityId,
+        rules: &Rules<A>,
+        remotes: &Remotes,
+        order: &Order<'_>,
+    ) -> Result<Outcome, Reason> {
+        // Inside the scope, so that its guard against panics in serde code takes none of these.
+        let run = || Ok(catch_unwind(AssertUnwindSafe(|| self.execute(id, rules, remotes, order))));
+        remotes.scope(run).ok().and_then(Result::ok).unwrap_or(Err(Reason::Panicked))
+    }
+
+    fn execute(
+        &mut self,
+        id: &EntityId,
+        rules: &Rules<A>,
+        remotes: &Remotes,
+        order: &Order<'_>,
+    ) -> Result<Outcome, Reason> {
+        let was_due = self.next_due();
+        let missed = order.reminder.map_or(0, |(name, now)| self.reschedule(name, now));
+        let mut effects = Effects::<A>::new(id.key.clone(), remotes.clone(), missed);
+        let reply = match rules.commands.iter().find(|(name, _)| **name == *order.name) {
+            Some((_, run)) => run(&mut self.state, order.body, &mut effects)?,
+            None if order.name == DELETE => {
+                effects.delete();
+                cbor::encode(&self.exists)?
+            }
+            None => {
+                return Err(Reason::Unknown(format!(
+                    "{} has no command {:?}",
+                    id.kind, order.name
+                )));
+            }
+        };
+        let Effects { events, mail, reminders, deletes, fault, .. } = effects;
+        fault.map_or(Ok(()), Err)?;
+
+        let mut needs_head = order.reminder.is_some();
+        for (name, reminder) in reminders {
+            needs_head |= reminder.is_some() | self.reminders.remove(&name).is_some();
+            self.reminders.extend(reminder.map(|reminder| (name, reminder)));
+        }
+        if reply.len() > RECORD_BYTES_MAX || self.reminders.len() > REMINDERS_MAX {
+            return Err(Reason::TooLarge);
+        }
+        let encoded = events.iter().map(cbor::encode).collect::<Result<Vec<_>, _>>()?;
+        events.iter().for_each(|event| A::apply(&mut self.state, event));
+        let (first, events) = (
+            self.sequence + 1,
+            Events { version: A::EVENT_VERSION.unwrap_or_default(), events: encoded },
+        );
+        self.sequence += events.events.len() as u64;
+
+        let mut outcome = Outcome { reply, mail, ..Outcome::default() };
+        let is_news = !events.events.is_empty() || (deletes && self.exists);
+        outcome.published =
+            (rules.feed.is_some() && is_news).then(|| (first, events.clone(), deletes));
+        if deletes {
+            self.erase(id, &mut outcome.writes)?;
+        } else {
+            self.save(id, rules, (first, &events), needs_head, &mut outcome.writes)?;
+        }
+        if self.next_due() != was_due {
+            outcome.due = self.next_due();
+            was_due.inspect(|due| outcome.writes.delete(Table::Due, &id.due_key(*due)));
+            outcome
+                .due
+                .inspect(|due| outcome.writes.put(Table::Due, &id.due_key(*due), Bytes::new()));
+        }
+        Ok(outcome)
+    }
+
+    /// Uses up a reminder that is due, and returns how many of its ticks were missed. A recurring
+    /// one keeps its rhythm.
+    fn reschedule(&mut self, name: &str, now: u64) -> u64 {
+        let Some(Reminder { due, period: Some(period), .. }) = self.reminders.get_mut(name) else {
+            self.reminders.remove(name);
+            return 0;
+        };
+        let missed = now.saturating_sub(*due) / *period;
+        *due = due.saturating_add(period.saturating_mul(missed + 1));
+        missed
+    }
+
+    fn save(
+        &mut self,
+        id: &EntityId,
+        rules: &Rules<A>,
+        (first, events): (u64, &Events),
+        needs_head: bool,
+        writes: &mut Writes,
+    ) -> Result<(), Reason> {
+        let has_events = !events.events.is_empty();
+        let needs_head = needs_head || (has_events && !self.exists);
+        let since_snapshot = self.sequence + 1 - self.records.first().copied().unwrap_or(first);
+        let wants_head =
+            self.baseline.is_some() || (has_events && since_snapshot >= rules.snapshot_every);
+        if needs_head || wants_head {
+            let state = cbor::encode(&self.state)?;
+            if !needs_head && self.baseline.as_ref() == Some(&state) {
+                return Ok(());
+            }
+            let (version, reminders) = (A::State::VERSION, self.reminders.clone());
+            let head = Head { version, sequence: self.sequence, state: state.clone(), reminders }
+                .to_record();
+            // Refusing the command keeps the entity usable: it can still be made smaller.
+            if head.len() > RECORD_BYTES_MAX {
+                return Err(Reason::TooLarge);
+            }
+            writes.put(Table::Heads, &id.head_key(), head);
+            self.drop_records(id, writes);
+            (self.exists, self.baseline) = (true, self.baseline.take().and(Some(state)));
+        } else if has_events {
+            writes.put(Table::Events, &id.key(&first.to_be_bytes()), events.to_record());
+            self.records.push(first);
+        }
+        Ok(())
+    }
+
+    fn erase(&mut self, id: &EntityId, writes: &mut Writes) -> Result<(), Reason> {
+        if self.exists {
+            writes.delete(Table::Heads, &id.head_key());
+        }
+        self.drop_records(id, writes);
+        *self = Self::blank()?;
+        Ok(())
+    }
+
+    fn drop_records(&mut self, id: &EntityId, writes: &mut Writes) {
+        for first in self.records.drain(..) {
+            writes.delete(Table::Events, &id.key(&first.to_be_bytes()));
+        }
+    }
+}

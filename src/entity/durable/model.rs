@@ -1,0 +1,180 @@
+//! What an application implements to have a durable entity.
+
+use std::{convert::Infallible, marker::PhantomData};
+
+use actix::{Actor, Context, Handler, Message, MessageResult};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::Effects;
+use crate::codec::cbor;
+
+/// Why stored data could not be upgraded. Any error converts into it with `?`.
+pub type UpgradeError = Box<dyn std::error::Error + Send + Sync>;
+
+/// The state of a durable entity. One that has never been written has its `Default`.
+pub trait State: Default + Serialize + DeserializeOwned + 'static {
+    /// Stored with the state. Raise it when old states need [`State::upgrade`]; a new field with
+    /// `#[serde(default)]` does not.
+    const VERSION: u32 = 1;
+
+    /// Reads a state of an earlier version. What is stored changes only with the next snapshot.
+    fn upgrade(old: Stored<'_>) -> Result<Self, UpgradeError> {
+        old.decode()
+    }
+}
+
+/// A command to a [`Durable`] entity, whose state is saved when a command has changed it.
+pub trait Command<M: Message>: State {
+    /// The reply leaves once the change and the `effects` are durable. After a panic nothing of
+    /// the command remains.
+    fn handle(&mut self, command: M, effects: &mut Effects<Durable<Self>>) -> M::Result;
+}
+
+/// The state of a [`Sourced`] entity, which only events change.
+pub trait EventSourced: State {
+    /// What has happened to an entity.
+    type Event: Serialize + DeserializeOwned + 'static;
+
+    /// Stored with each event. Raise it when old events need [`EventSourced::upgrade_event`].
+    const EVENT_VERSION: u32 = 1;
+
+    /// Runs when the event is new, and again at every recovery: it must depend on nothing else.
+    fn apply(&mut self, event: &Self::Event);
+
+    /// Reads an event of an earlier version.
+    fn upgrade_event(old: Stored<'_>) -> Result<Self::Event, UpgradeError> {
+        old.decode()
+    }
+}
+
+/// A command to a [`Sourced`] entity.
+pub trait Decide<M: Message>: EventSourced {
+    /// Turns the command into events, with [`Effects::emit`], and a reply, which leaves once they
+    /// are durable. The events are applied after this returns.
+    fn decide(&self, command: M, effects: &mut Effects<Sourced<Self>>) -> M::Result;
+}
+
+/// A state or an event as it was stored.
+#[derive(Debug, Clone, Copy)]
+pub struct Stored<'a> {
+    pub(super) version: u32,
+    pub(super) bytes: &'a [u8],
+}
+
+impl Stored<'_> {
+    /// The version under which it was written.
+    pub fn version(&self) -> u32 {
+        self.version
+    }
+
+    /// Reads it as `T`, usually a copy of the type as it was then.
+    ///
+    /// # Errors
+    /// If it does not have that shape.
+    pub fn decode<T: DeserializeOwned>(&self) -> Result<T, UpgradeError> {
+        Ok(cbor::decode(self.bytes)?)
+    }
+
+    pub(super) fn read<T: DeserializeOwned>(
+        self,
+        current: u32,
+        upgrade: fn(Self) -> Result<T, UpgradeError>,
+    ) -> Result<T, UpgradeError> {
+        match self.version.cmp(&current) {
+            std::cmp::Ordering::Equal => self.decode(),
+            std::cmp::Ordering::Less => upgrade(self),
+            std::cmp::Ordering::Greater => Err(format!(
+                "it has version {}, and this code knows only up to {current}",
+                self.version
+            )
+            .into()),
+        }
+    }
+}
+
+/// Names, in addresses, the entities whose state `S` is saved whole: `Address<Durable<S>>`.
+#[derive(Debug)]
+pub struct Durable<S>(Infallible, PhantomData<fn() -> S>);
+
+/// Names, in addresses, the event-sourced entities of state `S`: `Address<Sourced<S>>`.
+#[derive(Debug)]
+pub struct Sourced<S>(Infallible, PhantomData<fn() -> S>);
+
+/// [`Durable`] or [`Sourced`].
+pub trait Entity: Actor<Context = Context<Self>> + sealed::Form {}
+
+pub(super) mod sealed {
+    use super::*;
+
+    /// What differs between the two forms.
+    pub trait Form {
+        type State: State;
+        type Event: Serialize + 'static;
+
+        /// `None` if the state is saved whole.
+        const EVENT_VERSION: Option<u32>;
+
+        fn apply(state: &mut Self::State, event: &Self::Event);
+
+        fn read_event(stored: Stored<'_>) -> Result<Self::Event, UpgradeError>;
+    }
+}
+
+impl<S: State> Entity for Durable<S> {}
+
+impl<S: State> sealed::Form for Durable<S> {
+    type State = S;
+    type Event = ();
+
+    const EVENT_VERSION: Option<u32> = None;
+
+    fn apply(_: &mut S, (): &()) {}
+
+    fn read_event(_: Stored<'_>) -> Result<(), UpgradeError> {
+        Err("it has events, and this type is no longer event-sourced".into())
+    }
+}
+
+impl<S: EventSourced> Entity for Sourced<S> {}
+
+impl<S: EventSourced> sealed::Form for Sourced<S> {
+    type State = S;
+    type Event = S::Event;
+
+    const EVENT_VERSION: Option<u32> = Some(S::EVENT_VERSION);
+
+    fn apply(state: &mut S, event: &S::Event) {
+        state.apply(event);
+    }
+
+    fn read_event(stored: Stored<'_>) -> Result<S::Event, UpgradeError> {
+        stored.read(S::EVENT_VERSION, S::upgrade_event)
+    }
+}
+
+// The two types have no values. They are actors so that an entity has the same address type as
+// every other target, and the compiler checks which messages it takes.
+
+impl<S: State> Actor for Durable<S> {
+    type Context = Context<Self>;
+}
+
+impl<S: EventSourced> Actor for Sourced<S> {
+    type Context = Context<Self>;
+}
+
+impl<S: Command<M>, M: Message> Handler<M> for Durable<S> {
+    type Result = MessageResult<M>;
+
+    fn handle(&mut self, _: M, _: &mut Context<Self>) -> Self::Result {
+        match self.0 {}
+    }
+}
+
+impl<S: Decide<M>, M: Message> Handler<M> for Sourced<S> {
+    type Result = MessageResult<M>;
+
+    fn handle(&mut self, _: M, _: &mut Context<Self>) -> Self::Result {
+        match self.0 {}
+    }
+}

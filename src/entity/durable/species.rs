@@ -1,0 +1,142 @@
+//! One type of durable entity on one node: sharded actors that are all [`Engine`]s.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use tokio::sync::oneshot;
+
+use super::{
+    Entity, EntityType, Ledgers,
+    definition::Rules,
+    engine::{Call, Engine, Wake},
+    instance::{Instance, Order},
+    records::EntityId,
+};
+use crate::{
+    actor::{Address, Async, Courier, Exit, Failure},
+    entity::{Sharded, Species, population::Population},
+    ids::ShardId,
+    remote::{Addressee, Bound, Endpoint, Host, Kind, Letter, Place, Protocol, Remotes, Ticket},
+    shard::State,
+};
+
+/// An [`EntityType`] with the entity's type erased, before its node runs.
+pub(crate) struct DurableDefinition {
+    pub(crate) kind: Kind,
+    pub(crate) build: Build,
+}
+
+pub(crate) type Build = Box<dyn FnOnce(&Remotes, Ledgers) -> Arc<dyn DurableSpecies> + Send>;
+
+pub(crate) trait DurableSpecies: Host {
+    fn population(&self) -> Arc<dyn Species>;
+
+    fn feed_retention(&self) -> Option<std::time::Duration>;
+
+    /// The entity of `key`, wherever it is; its commands carry `request` as their idempotency key.
+    fn endpoint(&self, key: &str, request: Option<&str>) -> Arc<dyn Endpoint>;
+
+    /// See [`Wake`].
+    fn wake(&self, shard: ShardId, key: &str) -> oneshot::Receiver<()>;
+
+    /// The reply that a replica's data gives, unless the command would write or fails.
+    fn read(&self, stored: &State, key: &str, letter: &Letter) -> Option<Bytes>;
+}
+
+struct Hosted<A: Entity> {
+    protocol: Arc<Protocol<A>>,
+    rules: Arc<Rules<A>>,
+    remotes: Remotes,
+    population: Arc<Population<Async<Engine<A>>>>,
+}
+
+impl<A: Entity> From<EntityType<A>> for DurableDefinition {
+    fn from(EntityType { protocol, rules, idle }: EntityType<A>) -> Self {
+        let (protocol, rules) = (Arc::new(protocol), Arc::new(rules));
+        let kind = Kind::of(&protocol);
+        let build: Build = Box::new(move |remotes, ledgers| {
+            let shared = rules.clone();
+            let engines = Sharded::new(Protocol::new(&rules.kind), move |activation| {
+                Async::new(Engine::new(
+                    activation.key.clone(),
+                    shared.clone(),
+                    ledgers.of(activation),
+                ))
+            });
+            let population = Arc::new(Population::new(
+                engines.passivate_after(idle).built_in(),
+                remotes.clone(),
+            ));
+            Arc::new(Hosted { protocol, rules, remotes: remotes.clone(), population })
+        });
+        Self { kind, build }
+    }
+}
+
+/// An engine's message. It answers for itself, also when it is dropped.
+struct Unaccompanied<M>(Option<M>);
+
+impl<M: actix::Message + Send + 'static> Courier<M> for Unaccompanied<M> {
+    fn wants_reply(&self) -> bool {
+        false
+    }
+
+    fn take(&mut self) -> Option<M> {
+        self.0.take()
+    }
+
+    fn finish(self, _: Result<M::Result, Failure>) {}
+}
+
+impl<A: Entity> Host for Hosted<A> {
+    fn deliver(&self, to: Addressee<'_>, letter: &Letter, ticket: Ticket) {
+        let arrived = self.remotes.actors().env().now();
+        self.population.admit(to, ticket, |address, ticket| {
+            let call = Call { letter: letter.clone(), ticket: Some(ticket), arrived };
+            address.deliver(Unaccompanied(Some(call))).map_err(|(Unaccompanied(call), reason)| {
+                (call.and_then(|mut call| call.ticket.take()).expect("it was not taken"), reason)
+            })
+        });
+    }
+
+    fn watch(&self, shard: ShardId, key: &str) -> Option<BoxFuture<'static, Exit>> {
+        self.population.watch(shard, key)
+    }
+}
+
+impl<A: Entity> DurableSpecies for Hosted<A> {
+    fn population(&self) -> Arc<dyn Species> {
+        self.population.clone()
+    }
+
+    fn feed_retention(&self) -> Option<std::time::Duration> {
+        self.rules.feed
+    }
+
+    fn endpoint(&self, key: &str, request: Option<&str>) -> Arc<dyn Endpoint> {
+        let address: Address<A> = self.remotes.address(Place::Keyed(key.into()));
+        Bound::endpoint(
+            &self.protocol,
+            request.map(|request| address.keyed(request)).unwrap_or(address),
+        )
+    }
+
+    fn wake(&self, shard: ShardId, key: &str) -> oneshot::Receiver<()> {
+        let (done, woken) = oneshot::channel();
+        if let Some(address) = self.population.activation(shard, key) {
+            let _ = address.deliver(Unaccompanied(Some(Wake(done))));
+        }
+        woken
+    }
+
+    fn read(&self, stored: &State, key: &str, letter: &Letter) -> Option<Bytes> {
+        let id = EntityId { kind: self.rules.kind.clone(), key: key.into() };
+        let order = Order { name: &letter.name, body: &letter.body, reminder: None };
+        let outcome = Instance::load(&id, stored, &self.remotes)
+            .ok()?
+            .run(&id, &self.rules, &self.remotes, &order)
+            .ok()?;
+        outcome.is_read().then_some(outcome.reply)
+    }
+}

@@ -1,0 +1,117 @@
+//! One call in the outbox, and who waits for it.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use tokio::{sync::oneshot, time::Instant};
+
+use crate::{
+    actor::{Failure, Fence},
+    env::Moment,
+    remote::{Letter, REPEAT_WINDOW, Remotes, RequestKey, Target, Ticket, wire::Answer},
+};
+
+/// Counted for each call beside its body: about what it and its stream take in memory.
+const CALL_OVERHEAD: usize = 1024;
+
+pub(in crate::remote) enum Sink {
+    Tell,
+    Ask(oneshot::Sender<Result<Bytes, Failure>>),
+    Relay(Ticket),
+}
+
+pub(in crate::remote) struct Outgoing {
+    pub(super) letter: Letter,
+    /// `None` for a tell.
+    pub(super) deadline: Option<Instant>,
+    pub(in crate::remote) sink: Sink,
+    /// The sharded actor that makes the call, if one does.
+    pub(super) origin: Option<Arc<dyn Fence>>,
+    pub(super) in_flight: bool,
+    /// When an internally keyed letter was first sent.
+    first_sent: Option<Moment>,
+    /// An earlier attempt may have been handled.
+    may_have_run: bool,
+    /// Since when it has kept its origin's shard from moving.
+    blocking_since: Option<Instant>,
+}
+
+impl Outgoing {
+    pub(in crate::remote) fn new(
+        letter: Letter,
+        deadline: Option<Instant>,
+        sink: Sink,
+        origin: Option<Arc<dyn Fence>>,
+    ) -> Self {
+        Self {
+            letter,
+            deadline,
+            sink,
+            origin,
+            in_flight: false,
+            first_sent: None,
+            may_have_run: false,
+            blocking_since: None,
+        }
+    }
+
+    pub(super) fn weight(&self) -> usize {
+        self.letter.body.len() + CALL_OVERHEAD
+    }
+
+    /// Starts the time within which it may be sent again.
+    pub(super) fn start_window(&mut self, remotes: &Remotes) {
+        if let Some(RequestKey::Internal { .. }) = self.letter.request {
+            self.first_sent.get_or_insert_with(|| remotes.0.actors.env().now());
+        }
+    }
+
+    /// Nothing is known of the attempt in flight. Returns whether its key makes another safe.
+    pub(super) fn doubt(&mut self) -> bool {
+        self.may_have_run = true;
+        if let Some(RequestKey::Internal { is_repeat, .. }) = &mut self.letter.request {
+            *is_repeat = true;
+        }
+        self.letter.request.is_some()
+    }
+
+    /// Whether the record of an earlier attempt might expire before the next is handled.
+    pub(super) fn is_too_late(&self, remotes: &Remotes) -> bool {
+        let is_old = |sent| remotes.0.actors.env().now().since(sent) > REPEAT_WINDOW;
+        !self.in_flight && self.letter.is_repeat() && self.first_sent.is_some_and(is_old)
+    }
+
+    /// Whether this is an ask for which a move has waited longer than `grace`. Its target may in
+    /// turn be waiting for that move.
+    pub(super) fn blocks_a_move(&mut self, grace: Duration, now: Instant) -> bool {
+        let is_moving = |origin: &Arc<dyn Fence>| origin.tenancy().is_some_and(|it| it.is_moving);
+        let blocks = !self.in_flight
+            && self.deadline.is_some()
+            && self.origin.as_ref().is_some_and(is_moving);
+        blocks && now >= *self.blocking_since.get_or_insert(now) + grace
+    }
+
+    /// What to report of `failure`, given what may have happened before.
+    pub(super) fn judge(&self, failure: Failure) -> Failure {
+        match failure {
+            Failure::NotDelivered(reason) if self.may_have_run => Failure::OutcomeUnknown(reason),
+            other => other,
+        }
+    }
+
+    pub(super) fn finish(self, remotes: &Remotes, target: &Target, answer: Answer) {
+        let answer = match answer {
+            Answer::Failed(failure) => Answer::Failed(self.judge(failure)),
+            other => other,
+        };
+        match (self.sink, answer) {
+            (Sink::Relay(mut ticket), answer) => ticket.answer(answer),
+            (Sink::Ask(caller), Answer::Reply(reply)) => drop(caller.send(Ok(reply))),
+            (Sink::Ask(caller), Answer::Failed(failure)) => drop(caller.send(Err(failure))),
+            (Sink::Tell, Answer::Failed(failure)) => {
+                remotes.0.actors.dead_letter(&target.to_string(), &self.letter.name, failure);
+            }
+            (Sink::Ask(_) | Sink::Tell, _) => {}
+        }
+    }
+}
