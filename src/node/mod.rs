@@ -14,6 +14,8 @@ mod recovery;
 mod report;
 mod runtime;
 mod status;
+#[cfg(test)]
+mod tests;
 
 use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 

@@ -7,5 +7,6 @@ mod demo;
 mod failover;
 mod harness;
 mod http;
+mod life_cycle;
 mod peers;
 mod profiles;
