@@ -149,6 +149,11 @@ impl Cluster {
         self.sim.partition(ip(one), ip(other));
     }
 
+    /// Sets the time that each message takes between two nodes.
+    pub(crate) fn delay(&mut self, one: usize, other: usize, latency: Duration) {
+        self.sim.set_link_latency(ip(one), ip(other), latency);
+    }
+
     pub(crate) fn isolate(&mut self, node: usize) {
         (0..self.hosts.len())
             .filter(|&other| other != node)

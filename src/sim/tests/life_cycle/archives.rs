@@ -141,8 +141,8 @@ fn a_cut_taken_during_moves_and_crashes_loses_and_invents_no_message() {
         });
     };
     (0..3).for_each(|node| join_ring(&mut cluster, node));
-    // Its views are pinned long after the others'.
-    cluster.disk(2).set_sync_latency(millis(60));
+    // Each of the two pins its view many commits after the other has asked.
+    cluster.delay(0, 2, millis(60));
     cluster.run_for(millis(500));
     let mut archives = Vec::new();
     for round in 0..6 {
