@@ -157,9 +157,6 @@ impl Founder {
             }
             return Ok(None);
         }
-        if self.store.replaces_lost_data() {
-            return Ok(Some("its data was set aside as damaged, so it founds none, and waits for its old cluster".into()));
-        }
         match founders(&view, &self.me.node, shards.0.config.bootstrap_expect) {
             Ok(founders) if founders.len() == 1 && self.started.elapsed() < LONE_PATIENCE => {
                 Ok(Some("it is listening for a cluster that it may have belonged to".into()))
