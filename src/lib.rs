@@ -36,3 +36,11 @@ pub use node::{
     ShardStatus,
 };
 pub use shard::{ArchiveError, DrainError, DrainState, DrainStatus};
+
+/// Compiles and runs the examples of the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/cache.md")]
+#[doc = include_str!("../docs/entities.md")]
+#[doc = include_str!("../docs/sharding.md")]
+struct Manual;

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{
     Config, Levers, Outcome,
-    decision::{DecisionId, figures},
+    decision::{DecisionId, Proposal, figures},
     leads::{Balancer, Move},
     losses::{Losses, Verdict},
     summary::Summary,
@@ -58,7 +58,9 @@ impl Overseer {
         let alive =
             |node: &NodeName| view.members.get(node).filter(|it| it.liveness == Liveness::Live);
         let summary = |node: &NodeName| {
-            Some((node.clone(), Summary::of_member(alive(node).filter(|it| !it.leaving)?)?))
+            let staying =
+                alive(node).filter(|it| !it.leaving && !roster.draining.contains_key(node));
+            Some((node.clone(), Summary::of_member(staying?)?))
         };
         let nodes: BTreeMap<_, _> = roster.members.keys().filter_map(summary).collect();
         let gone = roster.members.keys().filter(|node| alive(node).is_none()).cloned().collect();
@@ -72,11 +74,7 @@ impl Overseer {
 
         let on = |node: &NodeName| replicas_on(&levers.shards, &roster, node);
         match self.losses.decide(nodes.len(), roster.replicas, on, now, config) {
-            Some(Verdict::Replace(node, proposal)) => {
-                if amend(&levers.shards, |roster| roster.retire(&node)).await {
-                    self.replacing.push((levers.log.record(proposal, Outcome::Pending), node));
-                }
-            }
+            Some(Verdict::Replace(node, proposal)) => self.replace(levers, node, proposal).await,
             Some(Verdict::Reject(proposal)) => _ = levers.log.record(proposal, Outcome::Rejected),
             None => {}
         }
@@ -94,6 +92,12 @@ impl Overseer {
                 shard,
                 since: now,
             });
+        }
+    }
+
+    async fn replace(&mut self, levers: &Levers, node: NodeName, proposal: Proposal) {
+        if amend(&levers.shards, |roster| roster.retire(&node)).await {
+            self.replacing.push((levers.log.record(proposal, Outcome::Pending), node));
         }
     }
 

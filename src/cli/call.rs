@@ -18,12 +18,15 @@ pub(super) struct Arguments {
     /// The message as JSON, or - to read it from standard input
     #[arg(default_value = "{}", allow_negative_numbers = true)]
     body: String,
+    /// For a durable entity: repeated under this idempotency key, the command is applied once
+    #[arg(long)]
+    key: Option<String>,
     #[command(flatten)]
     options: Options,
 }
 
 pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
-    let Arguments { target, message, body, options } = arguments;
+    let Arguments { target, message, body, key, options } = arguments;
     // A type's name has no slash, so an id may.
     let (route, mut names) = match target.split_once('/') {
         Some((kind, id)) => ("entities", vec![kind, id]),
@@ -40,7 +43,8 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
 
     let client = Client::new(&options)?;
     let body = if body == "-" { input::read()? } else { body.into() };
-    let reply = client.send(Method::POST, &path, None, body).await?.into_body();
+    let key = key.map(|key| (hyper::header::HeaderName::from_static("idempotency-key"), key));
+    let reply = client.send(Method::POST, &path, key, body).await?.into_body();
     // Passed on as it came: parsing would reorder fields and round large numbers.
     client.decode::<IgnoredAny>(&reply)?;
     output::bytes(&[&reply[..], b"\n"].concat())

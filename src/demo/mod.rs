@@ -6,8 +6,10 @@
 //! |---|---|
 //! | pool `jobs` | `run {sleep_ms?, spin_ms?, panic?}` replies `{node}` |
 //! | durable entity `counter` | `add {n}` and `get {}` reply `{value}` |
+//! | durable entity `account` | `deposit {amount}` and `get {}` reply `{balance}`; `pay {to, amount}` replies `{paid}` |
 //! | sharded actor `room` | `play {spin_ms?}` and `get {}` reply `{moves, node}` |
 
+mod account;
 mod counter;
 mod effort;
 mod jobs;
@@ -19,7 +21,10 @@ use crate::{Builder, Node, pool};
 
 /// Adds the sample application's protocols, sharded actors and entities.
 pub fn describe(node: Builder) -> Builder {
-    node.protocol(jobs::protocol()).sharded(room::sharded()).entity(counter::entity())
+    node.protocol(jobs::protocol())
+        .sharded(room::sharded())
+        .entity(counter::entity())
+        .entity(account::entity())
 }
 
 /// Starts the sample application's pool.

@@ -152,7 +152,7 @@ impl Lease {
             .uncommitted
             .fetch_update(SeqCst, SeqCst, reserve)
             .map_err(|_| Reason::MailboxFull)?;
-        Ok(self.request(|lease, outcome| Command::Propose { lease, writes, outcome }))
+        Ok(outcome_of(self.request(|lease, outcome| Command::Propose { lease, writes, outcome })))
     }
 
     /// Proposes `writes` and waits for them.
@@ -162,18 +162,13 @@ impl Lease {
 
     /// Resolves when all that was proposed before this call shows in [`Lease::state`].
     pub(crate) fn settled(&self) -> impl Future<Output = Result<(), Failure>> + Send + use<> {
-        self.request(|lease, outcome| Command::Settle { lease, outcome })
+        outcome_of(self.request(|lease, outcome| Command::Settle { lease, outcome }))
     }
 
-    fn request(
-        &self,
-        command: impl FnOnce(Self, Outcome) -> Command,
-    ) -> futures_util::future::Map<Answer, fn(Answered) -> Result<(), Failure>> {
+    fn request(&self, command: impl FnOnce(Self, Outcome) -> Command) -> Answer {
         let (outcome, answer) = oneshot::channel();
         self.tell_driver(command(self.clone(), outcome));
-        futures_util::FutureExt::map(answer, |answer| {
-            answer.unwrap_or(Err(Failure::OutcomeUnknown(Reason::NoLeader)))
-        })
+        answer
     }
 
     pub(super) fn tell_driver(&self, command: Command) {
@@ -211,7 +206,10 @@ impl Lease {
 }
 
 type Answer = oneshot::Receiver<Result<(), Failure>>;
-type Answered = Result<Result<(), Failure>, oneshot::error::RecvError>;
+
+async fn outcome_of(answer: Answer) -> Result<(), Failure> {
+    answer.await.unwrap_or(Err(Failure::OutcomeUnknown(Reason::NoLeader)))
+}
 
 impl Fence for Lease {
     fn is_open(&self) -> bool {

@@ -4,6 +4,7 @@
 #[path = "../../src/actor/mailbox.rs"]
 mod mailbox;
 #[path = "../../src/actor/signals.rs"]
+#[expect(dead_code, reason = "the model raises only some of the signals")]
 mod signals;
 
 mod sync {

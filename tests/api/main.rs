@@ -3,3 +3,4 @@
 mod actors;
 mod layers;
 mod mailbox_model;
+mod stored;

@@ -4,6 +4,7 @@
 mod bad_input;
 mod commands;
 mod demo;
+mod durable;
 mod failover;
 mod harness;
 mod http;

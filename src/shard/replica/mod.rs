@@ -207,11 +207,11 @@ impl Replica {
         self.freshness.tick(now, self.timing.transfer());
         self.watch_commits(now, effects);
         match self.timers.poll(now, rank.unwrap_or_default()) {
-            Some(Due::Campaign) => {
-                // raft-rs insists that a new leader's log is on disk.
-                if rank.is_some() && self.unsynced == 0 && self.raft.raft.promotable() {
-                    self.drive(now, effects, |raft| drop(raft.campaign()));
-                }
+            // raft-rs insists that a new leader's log is on disk.
+            Some(Due::Campaign)
+                if rank.is_some() && self.unsynced == 0 && self.raft.raft.promotable() =>
+            {
+                self.drive(now, effects, |raft| drop(raft.campaign()));
             }
             Some(Due::StepDown) => {
                 tracing::debug!(shard = %self.shard, "no quorum confirmed the lease; stepping down");
@@ -224,7 +224,7 @@ impl Replica {
                 let message = Message { msg_type, to, from: to, term, ..Message::default() };
                 self.drive(now, effects, |raft| drop(raft.step(message)));
             }
-            None => {}
+            Some(Due::Campaign) | None => {}
         }
     }
 

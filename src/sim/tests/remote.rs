@@ -152,7 +152,8 @@ fn mistakes_come_back_with_the_message_and_their_cause() {
 #[test]
 fn conflicting_protocols_are_refused_at_start() {
     type Named = Protocol<Async<Tally>>;
-    let mistakes: [(fn(Builder) -> Builder, &str); 3] = [
+    type Mistake = fn(Builder) -> Builder;
+    let mistakes: [(Mistake, &str); 3] = [
         (|it| it.protocol(Named::new("a/b")), "is no name"),
         (|it| it.protocol(Named::new("one")).protocol(Named::new("two")), "has two protocols"),
         (|it| it.protocol(Named::new("one").message::<Add>("m").message::<Read>("m")), "twice"),

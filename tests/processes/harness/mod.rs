@@ -2,7 +2,7 @@
 
 mod client;
 mod cluster;
-mod process;
+pub mod process;
 
 use std::{
     thread::sleep,

@@ -4,6 +4,7 @@ use std::{
     fs::File,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
+    sync::OnceLock,
 };
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -11,9 +12,12 @@ use tempfile::TempDir;
 
 use super::until;
 
+/// `greenroom`, unless a benchmark with an application of its own sets it first.
+pub static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
+
 /// The command, deaf to the settings of whoever runs the tests.
 pub fn greenroom(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_greenroom"));
+    let mut command = Command::new(PROGRAM.get_or_init(|| env!("CARGO_BIN_EXE_greenroom").into()));
     command.args(arguments).env_clear().stdin(Stdio::null());
     command
 }

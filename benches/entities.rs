@@ -1,0 +1,216 @@
+//! Durable entities of 100 B on three processes: memory, restart and disk, by the number of
+//! entities. Exits 1 if a figure misses its goal. It needs Linux.
+//!
+//! `cargo bench --bench entities -- [ENTITIES ...]`
+//!
+//! The nodes are this program. Each makes its own share of the calls, so that HTTP costs nothing.
+
+#[path = "../tests/processes/harness/mod.rs"]
+#[expect(dead_code, unused_imports, reason = "the process tests use the rest")]
+mod harness;
+
+use std::{
+    convert::Infallible,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    process::ExitCode,
+    thread::{self, sleep},
+    time::{Duration, Instant},
+};
+
+use futures_util::{StreamExt, stream};
+use greenroom::{
+    Node,
+    actix::Message,
+    actor::{Async, AsyncActor, AsyncHandler, Ctx},
+    cli::App,
+    entity::{Command, Durable, Effects, State},
+    pool::PoolSpec,
+    remote::Protocol,
+};
+use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
+
+use self::harness::{Cluster, process::PROGRAM, until};
+
+/// Calls in flight on each node.
+const CALLERS: usize = 256;
+
+/// Entities that one request to a node visits.
+const SLICE: u64 = 3000;
+
+/// The records of internal request keys last up to 90 s, and the disk levels off only after that.
+const UPDATING: Duration = Duration::from_secs(200);
+
+/// Short, so that few of the entities are active at any time.
+const IDLE: Duration = Duration::from_secs(1);
+
+#[derive(Default, Serialize, Deserialize)]
+struct Item {
+    round: u64,
+    text: String,
+}
+
+impl State for Item {}
+
+/// Writes 100 bytes if the item is of an earlier round, and replies with the round that it had.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(u64)]
+struct Advance(u64);
+
+impl Command<Advance> for Item {
+    fn handle(&mut self, Advance(round): Advance, _: &mut Effects<Durable<Self>>) -> u64 {
+        let before = self.round;
+        if before < round {
+            *self = Self {
+                round,
+                text: std::iter::repeat_with(fastrand::alphanumeric).take(100).collect(),
+            };
+        }
+        before
+    }
+}
+
+/// Advances a range of items. Replies with how many of them were of the round `expect`.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(u64)]
+struct Visit {
+    from: u64,
+    to: u64,
+    round: u64,
+    expect: u64,
+}
+
+struct Visitor(Node);
+
+impl AsyncActor for Visitor {}
+
+impl AsyncHandler<Visit> for Visitor {
+    async fn handle(&mut self, visit: Visit, _: &mut Ctx<Self>) -> u64 {
+        let calls = (visit.from..visit.to)
+            .map(|n| self.0.sharded::<Durable<Item>>(&n.to_string()).ask(Advance(visit.round)));
+        let replies = stream::iter(calls).buffer_unordered(CALLERS);
+        replies
+            .fold(0, async |count, reply| count + u64::from(reply.ok() == Some(visit.expect)))
+            .await
+    }
+}
+
+fn run_node() -> ExitCode {
+    let items =
+        || Durable::<Item>::named("item").command::<Advance>("advance").passivate_after(IDLE);
+    let visitors = || Protocol::<Async<Visitor>>::new("visitor").message::<Visit>("visit");
+    App::new("entities", "0")
+        .hosts(move |node| node.entity(items()).protocol(visitors()))
+        .on_start(async |node| {
+            let own = node.clone();
+            let spec = PoolSpec::new("visitors", move || Async::new(Visitor(own.clone())));
+            node.pools().spawn(spec.workers(1, 1)).await.expect("the pool starts");
+            Ok::<_, Infallible>(())
+        })
+        .run()
+}
+
+/// Visits `entities` from all nodes, and checks that each was as expected.
+fn visit(cluster: &Cluster, entities: std::ops::Range<u64>, round: u64, expect: u64) {
+    thread::scope(|scope| {
+        for (first, node) in cluster.nodes.iter().enumerate() {
+            let (mut client, end) = (node.client(), entities.end);
+            let slices =
+                entities.clone().step_by(SLICE as usize).skip(first).step_by(cluster.nodes.len());
+            scope.spawn(move || {
+                for from in slices {
+                    let to = end.min(from + SLICE);
+                    let visit = serde_json::to_string(&Visit { from, to, round, expect }).unwrap();
+                    assert_eq!(client.json("POST /v1/pools/visitors/visit", &visit), to - from);
+                }
+            });
+        }
+    });
+}
+
+/// The space taken, which leaves out what a file has only reserved.
+fn disk_bytes(folder: &Path) -> u64 {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let size = |entry: std::fs::DirEntry| match entry.metadata() {
+        Ok(meta) if meta.is_dir() => disk_bytes(&entry.path()),
+        meta => meta.map_or(0, |meta| meta.blocks() * 512),
+    };
+    entries.map(size).sum()
+}
+
+/// The highest memory, actors and disk of any node, each second while `work` runs.
+fn watching(cluster: &Cluster, work: impl FnOnce() + Send) -> Vec<[f64; 3]> {
+    thread::scope(|scope| {
+        let (working, mut samples) = (scope.spawn(work), Vec::new());
+        while !working.is_finished() {
+            sleep(Duration::from_secs(1));
+            let nodes = cluster.nodes[0].status().nodes;
+            let memory = nodes.iter().map(|node| node.memory_bytes).max().unwrap();
+            let actors = nodes.iter().map(|node| node.actors).max().unwrap();
+            let disk =
+                cluster.nodes.iter().map(|node| disk_bytes(node.folder.path())).max().unwrap();
+            samples.push([memory as f64 / 1e6, actors as f64, disk as f64 / 1e6]);
+        }
+        samples
+    })
+}
+
+fn peak(samples: &[[f64; 3]], which: usize) -> f64 {
+    samples.iter().map(|sample| sample[which]).fold(0.0, f64::max)
+}
+
+/// Returns whether the goals were met.
+fn measure(entities: u64) -> bool {
+    let show =
+        |what: &str, value: f64, unit: &str| println!("{entities:>9} {what:44}{value:10.1} {unit}");
+    let (mut cluster, start) = (Cluster::start(3, &[]), Instant::now());
+    let mut rounds = 0;
+    let samples = watching(&cluster, || {
+        while rounds < 2 || start.elapsed() < UPDATING {
+            visit(&cluster, 0..entities, rounds + 1, rounds);
+            rounds += 1;
+        }
+    });
+    show("writes", (entities * rounds) as f64 / start.elapsed().as_secs_f64(), "a second");
+    show("writes to each entity", rounds as f64, "");
+    show("most active entities on a node", peak(&samples, 1), "");
+    show("most memory of a node", peak(&samples, 0), "MB");
+    let quarters: Vec<_> =
+        samples.chunks(samples.len().div_ceil(4)).map(|it| peak(it, 2)).collect();
+    for (quarter, disk) in quarters.iter().enumerate() {
+        show(&format!("most disk of a node, quarter {}", quarter + 1), *disk, "MB");
+    }
+
+    cluster.nodes[0].process().end_with(Signal::KILL);
+    let killed = Instant::now();
+    cluster.nodes[0].start(&[]);
+    until(|| {
+        (cluster.nodes[0].client().ask("GET /readyz", "").status == 200)
+            .then_some(())
+            .ok_or("unready".into())
+    });
+    let restart = killed.elapsed().as_secs_f64();
+    show("from kill -9 until ready again", restart, "s");
+    cluster.settle();
+    show("its memory then", cluster.nodes[0].status().nodes[0].memory_bytes as f64 / 1e6, "MB");
+    visit(&cluster, 0..entities.min(100_000), 0, rounds);
+    restart < 10.0 && quarters[3] < quarters[2] * 1.25
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    if arguments.first().is_some_and(|it| it == "node") {
+        return run_node();
+    }
+    // `cargo test --all-targets` runs this too, without the flag.
+    if !arguments.iter().any(|argument| argument == "--bench") {
+        return ExitCode::SUCCESS;
+    }
+    PROGRAM.set(std::env::current_exe().unwrap()).unwrap();
+    let chosen: Vec<u64> = arguments.iter().filter_map(|it| it.parse().ok()).collect();
+    let has_names = arguments.iter().any(|it| !it.starts_with('-'));
+    let sizes = if has_names { chosen } else { vec![100_000, 1_000_000] };
+    let misses = sizes.into_iter().filter(|&entities| !measure(entities)).count();
+    ExitCode::from(u8::from(misses > 0))
+}
