@@ -6,6 +6,8 @@
 mod backup;
 mod cache;
 mod call;
+#[cfg(all(unix, feature = "sim"))]
+mod chaos;
 mod client;
 mod config;
 mod demo;
@@ -143,6 +145,8 @@ impl App {
                 Command::Recover(command) => recover::run(command).await,
                 Command::Config(command) => config::run(command),
                 Command::Demo(arguments) => demo::run(arguments).await,
+                #[cfg(all(unix, feature = "sim"))]
+                Command::Chaos(arguments) => chaos::run(arguments).await,
             }
         });
         // A name lookup that hangs must not keep the process.
@@ -188,6 +192,9 @@ enum Command {
     Config(config::Command),
     /// Play a tour on three nodes in this process
     Demo(demo::Arguments),
+    /// Run a scenario's faults and load against real processes, and check the outcome
+    #[cfg(all(unix, feature = "sim"))]
+    Chaos(chaos::Arguments),
 }
 
 #[cfg(test)]

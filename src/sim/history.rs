@@ -28,6 +28,8 @@ pub(crate) struct History {
 pub(crate) struct Call {
     /// The same for all attempts of one operation.
     pub(crate) operation: u64,
+    /// The number of the node that was asked.
+    pub(crate) via: usize,
     pub(crate) key: usize,
     pub(crate) request: Request,
     pub(crate) began: Duration,

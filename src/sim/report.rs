@@ -42,6 +42,9 @@ pub struct Report {
     pub ended_ms: u64,
     /// Each checker's verdict.
     pub checks: Vec<Check>,
+    /// The faults that the runner could not inject, and the checks that it could not make.
+    #[serde(default)]
+    pub limits: Vec<String>,
     /// All attempts of all clients.
     pub calls: Calls,
     /// What the nodes sent and moved. Real processes do not tell.
@@ -192,7 +195,8 @@ impl Report {
             from_ms: millis(fault.from),
             until_ms: millis(fault.until),
         });
-        let checks = check::all(scenario, history);
+        let mut checks = check::all(scenario, history);
+        checks.extend(check::majority::expected(scenario, plan, history));
         let ended = calls.last().map_or(history.healed, |call| call.ended).max(history.survey.at);
         Self {
             version: VERSION,
@@ -204,6 +208,7 @@ impl Report {
             healed_ms: millis(history.healed),
             ended_ms: millis(ended),
             checks,
+            limits: Vec::new(),
             calls: Calls::of(&calls),
             traffic: None,
             timeline: Timeline {
@@ -256,6 +261,7 @@ impl fmt::Display for Report {
             let mark = if *passed { "ok" } else { "FAILED" };
             writeln!(f, "  {mark:6}  {:14}  {}", printable(name), printable(detail))?;
         }
+        self.limits.iter().try_for_each(|it| writeln!(f, "  {:6}  {}", "note", printable(it)))?;
         let verdict = if self.passed { "passed" } else { "FAILED" };
         write!(f, "\n{verdict} after {:.1} s", seconds(self.ended_ms))?;
         self.trace_hash.iter().try_for_each(|hash| write!(f, " of virtual time; trace {hash}"))

@@ -31,7 +31,7 @@ pub(super) struct Read {
 
 pub(super) fn of(calls: &[Call]) -> BTreeMap<usize, Counter> {
     let mut counters = BTreeMap::<_, Counter>::new();
-    for &Call { operation, key, ref request, began, ended, answer } in calls {
+    for &Call { operation, key, ref request, began, ended, answer, .. } in calls {
         match (request, answer) {
             (&Request::Add { n, .. }, Answer::Value(_) | Answer::Unknown) => {
                 let write = counters.entry(key).or_default().writes.entry(operation);

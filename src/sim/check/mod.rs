@@ -4,6 +4,7 @@ mod counters;
 mod deliveries;
 mod linearizable;
 pub(crate) mod liveness;
+pub(super) mod majority;
 #[cfg(test)]
 mod tests;
 

@@ -12,7 +12,7 @@ use crate::sim::{
 
 fn call(operation: u64, request: Request, began: u64, ended: u64, answer: Answer) -> Call {
     let [began, ended] = [began, ended].map(Duration::from_millis);
-    Call { operation, key: 0, request, began, ended, answer }
+    Call { operation, via: 0, key: 0, request, began, ended, answer }
 }
 
 fn add(operation: u64, began: u64, ended: u64, answer: Answer) -> Call {

@@ -204,6 +204,8 @@ pub(crate) struct Expect {
     pub(crate) convergence: Span,
     /// The longest that any counter operation may take, retries included, faults or not.
     pub(crate) answer_within: Option<Span>,
+    /// From this far into each cut, a majority takes every write, and a minority none.
+    pub(crate) majority_within: Option<Span>,
     /// What the architect must have done, and verified.
     pub(crate) decisions: Vec<Action>,
 }
@@ -214,6 +216,7 @@ impl Default for Expect {
             recovery: Span(Duration::from_secs(10)),
             convergence: Span(Duration::from_secs(60)),
             answer_within: None,
+            majority_within: None,
             decisions: Vec::new(),
         }
     }

@@ -83,6 +83,20 @@ pub(super) fn spec(spec: &Spec, workloads: &[&str]) -> Checked {
     }
     within("expect.recovery", expect.recovery.0, MILLI..=DURATION_MAX)?;
     within("expect.convergence", expect.convergence.0, MILLI..=DURATION_MAX)?;
+    if expect.majority_within.is_some() {
+        let has_counters = spec.workloads.iter().any(|it| it.kind == "counter");
+        let is_fixed =
+            !spec.faults.iter().any(|it| [FaultKind::Join, FaultKind::Drain].contains(&it.kind));
+        require(
+            has_counters
+                && is_fixed
+                && spec.random.is_none()
+                && cluster.nodes <= settings.cluster.replicas,
+            "expect.majority_within",
+            "it needs counters, and a fixed set of nodes that all hold every shard",
+            "add a counter workload; use no more nodes than replicas, and no join, drain or [random]",
+        )?;
+    }
     require(
         expect.answer_within.is_none() || spec.workloads.iter().any(|it| it.kind == "counter"),
         "expect.answer_within",

@@ -1,0 +1,50 @@
+//! What a run on real processes cannot do, in words.
+
+use crate::sim::{
+    Scenario,
+    plan::{Effect, Plan},
+};
+
+/// The checks that need to see each message inside its actor.
+pub(super) const UNSEEN: [&str; 2] = ["one_activation", "sender_order"];
+
+/// Takes out of `plan` the faults that cannot be injected, and says all that the run falls short of.
+pub(super) fn apply(scenario: &Scenario, plan: &mut Plan) -> Vec<String> {
+    let mut limits = Vec::new();
+    plan.faults.retain(|fault| {
+        let (is_kept, verb, why) = match fault.effect {
+            Effect::ClockSkew(_) | Effect::ClockDrift(_) => {
+                (false, "not", "the processes share this machine's clock")
+            }
+            Effect::SlowDisk(_) | Effect::FailedSync => {
+                (false, "not", "the processes use this machine's disk as it is")
+            }
+            Effect::PowerLoss => {
+                (true, "partly", "the nodes die in silence, but their unsynced writes survive")
+            }
+            Effect::Crash
+            | Effect::Stop
+            | Effect::Wipe
+            | Effect::Pause
+            | Effect::Join
+            | Effect::Drain
+            | Effect::Cut
+            | Effect::Delay(_)
+            | Effect::Loss(_)
+            | Effect::Reorder(_)
+            | Effect::Panic => return true,
+        };
+        limits.push(format!("{verb} injected: {fault}, at {:?}: {why}", fault.from));
+        is_kept
+    });
+    if scenario.spec.workloads.iter().any(|workload| workload.kind == "room") {
+        let names = UNSEEN.join(" and ");
+        limits.push(format!("not checked: {names}: a client cannot see inside an actor"));
+    }
+    limits.push(
+        "partly checked: convergence: the nodes must agree on a full placement, but it is not \
+         compared with the ring's"
+            .into(),
+    );
+    limits
+}

@@ -1,0 +1,156 @@
+//! The clients: they make a plan's operations through the HTTP API, and record every attempt.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::http::StatusCode;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, sleep_until},
+};
+
+use super::api::{Api, Reply};
+use crate::sim::{
+    history::{Answer, Call},
+    plan::{Operation, Request, node_name},
+};
+
+/// Twice a failover, in leases. Then a client gives up on a node, and tries the next.
+const ATTEMPT_LEASES: u32 = 2;
+
+/// The pause before a retry doubles between these, so that an outage does not multiply the load.
+const PAUSE_MIN: Duration = Duration::from_millis(10);
+const PAUSE_MAX: Duration = Duration::from_millis(500);
+
+pub(super) struct Clients {
+    pub(super) api: Api,
+    /// The moment from which the run's times count.
+    pub(super) start: Instant,
+    pub(super) lease: Duration,
+    pub(super) ask_timeout: Duration,
+    /// The nodes that have a process.
+    pub(super) running: Mutex<Vec<usize>>,
+    pub(super) calls: Mutex<Vec<Call>>,
+}
+
+impl Clients {
+    /// Begins each operation on time, and returns when all have ended.
+    pub(super) async fn play(self: Arc<Self>, operations: Vec<Operation>) {
+        let mut open = JoinSet::new();
+        for operation in operations {
+            sleep_until(self.start + operation.at).await;
+            let clients = self.clone();
+            open.spawn(async move { clients.operate(&operation).await });
+            while let Some(ended) = open.try_join_next() {
+                ended.expect("a client does not panic");
+            }
+        }
+        open.join_all().await;
+    }
+
+    pub(super) async fn operate(&self, operation: &Operation) {
+        let (mut answers_due, is_retried) = match operation.request {
+            Request::Add { repeat, .. } => (1 + usize::from(repeat), true),
+            Request::Get => (1, true),
+            _ => (1, false),
+        };
+        let (mut via, mut pause) = (operation.via, PAUSE_MIN);
+        while answers_due > 0 {
+            if self.attempt(operation, self.pick(via)).await || !is_retried {
+                answers_due -= 1;
+            } else {
+                sleep(pause).await;
+                pause = PAUSE_MAX.min(pause * 2);
+            }
+            via += 1;
+        }
+    }
+
+    /// Reads a counter through one node, until that answers.
+    pub(super) async fn read(&self, id: u64, key: usize, node: usize) {
+        let read = Operation { id, at: Duration::ZERO, via: node, key, request: Request::Get };
+        while !self.attempt(&read, node).await {
+            sleep(PAUSE_MIN * 5).await;
+        }
+    }
+
+    /// Asks for the drain until some node has accepted it.
+    pub(super) async fn drain(&self, node: usize) -> Result<(), String> {
+        let path = format!("/v1/nodes/{}/drain?allow_fewer_replicas=true", node_name(node));
+        for via in 0.. {
+            let call = (&*path, String::new());
+            match self.api.post(self.pick(via), call, None, self.ask_timeout).await {
+                Reply::Got(StatusCode::ACCEPTED, _) => break,
+                Reply::Got(StatusCode::CONFLICT, body) => {
+                    let problem: Value = serde_json::from_slice(&body).unwrap_or_default();
+                    if problem["code"] == "already_removed" {
+                        break;
+                    }
+                    return Err(format!("a drain was refused: {}", problem["detail"]));
+                }
+                _ => sleep(PAUSE_MAX).await,
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a worker of the node panic, as soon as the node can be reached.
+    pub(super) async fn panic(&self, node: usize) -> Result<(), String> {
+        loop {
+            let call = ("/v1/pools/jobs/run", json!({ "panic": true }).to_string());
+            match self.api.post(node, call, None, self.ask_timeout).await {
+                Reply::Got(StatusCode::INTERNAL_SERVER_ERROR, _) => return Ok(()),
+                Reply::Got(status, _) if status.is_success() => {
+                    return Err(format!("a worker of {} would not panic", node_name(node)));
+                }
+                _ => sleep(PAUSE_MAX).await,
+            }
+        }
+    }
+
+    /// While no node runs, a call goes to the first one's closed port.
+    fn pick(&self, via: usize) -> usize {
+        let running = self.running.lock();
+        via.checked_rem(running.len()).map_or(0, |at| running[at])
+    }
+
+    async fn attempt(&self, operation: &Operation, via: usize) -> bool {
+        let &Operation { id, key, ref request, .. } = operation;
+        let (retried, once) = (self.lease * ATTEMPT_LEASES, self.ask_timeout + self.lease);
+        let (path, body, limit) = match *request {
+            Request::Add { n, .. } => {
+                (format!("/v1/entities/counter/{key}/add"), json!({ "n": n }), retried)
+            }
+            Request::Get => (format!("/v1/entities/counter/{key}/get"), json!({}), retried),
+            Request::Play { spin_ms } => {
+                (format!("/v1/entities/room/{key}/play"), json!({ "spin_ms": spin_ms }), once)
+            }
+            Request::Run { sleep_ms, spin_ms } => {
+                let job = json!({ "sleep_ms": sleep_ms, "spin_ms": spin_ms });
+                ("/v1/pools/jobs/run".into(), job, once)
+            }
+            Request::Custom { .. } => unreachable!("the scenario was read without own workloads"),
+        };
+        let idempotency_key = matches!(request, Request::Add { .. }).then_some(id);
+        let began = self.start.elapsed();
+        let reply = self.api.post(via, (&path, body.to_string()), idempotency_key, limit).await;
+        let (ended, answer) = (self.start.elapsed(), answer(request, reply));
+        let request = request.clone();
+        self.calls.lock().push(Call { operation: id, via, key, request, began, ended, answer });
+        answer.is_success()
+    }
+}
+
+fn answer(request: &Request, reply: Reply) -> Answer {
+    match (reply, request) {
+        (Reply::Got(StatusCode::OK, body), Request::Add { .. } | Request::Get) => {
+            let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
+            reply["value"].as_u64().map_or(Answer::Unknown, Answer::Value)
+        }
+        (Reply::Got(StatusCode::OK, _), _) => Answer::Done,
+        (Reply::Got(StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE, _), _)
+        | (Reply::NotSent, _) => Answer::Refused,
+        (Reply::Got(..) | Reply::Missing, _) => Answer::Unknown,
+    }
+}
