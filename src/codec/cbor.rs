@@ -1,12 +1,18 @@
 //! CBOR, for users' messages and for everything stored.
 
 use bytes::Bytes;
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{
+    Serialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 
 use super::Error;
 
 /// Deeper nesting is refused, so that no input can exhaust a thread's stack.
 const DEPTH_MAX: usize = 128;
+
+/// What is written must be readable. Decoding into a type can count a few levels more.
+const WRITTEN_DEPTH_MAX: usize = 120;
 
 pub(crate) fn encode(value: &(impl Serialize + ?Sized)) -> Result<Bytes, Error> {
     let mut bytes = Vec::with_capacity(64);
@@ -14,7 +20,20 @@ pub(crate) fn encode(value: &(impl Serialize + ?Sized)) -> Result<Bytes, Error> 
         ciborium::ser::Error::Value(cause) => Error(cause),
         ciborium::ser::Error::Io(cause) => Error::new(cause),
     })?;
+    if is_too_deep(&bytes) {
+        return Err(Error(format!("nested deeper than {WRITTEN_DEPTH_MAX} levels")));
+    }
     Ok(bytes.into())
+}
+
+fn is_too_deep(bytes: &[u8]) -> bool {
+    // Every level starts with an array, a map or a tag, so most values need not be read.
+    let may_be =
+        bytes.iter().filter(|byte| (0x80..0xE0).contains(*byte)).nth(WRITTEN_DEPTH_MAX).is_some();
+    let read = || {
+        ciborium::de::from_reader_with_recursion_limit::<IgnoredAny, _>(bytes, WRITTEN_DEPTH_MAX)
+    };
+    may_be && matches!(read(), Err(ciborium::de::Error::RecursionLimitExceeded))
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, Error> {
@@ -67,6 +86,15 @@ mod tests {
     fn deep_nesting_is_refused() {
         let error = decode::<ciborium::Value>(&[0x81; 100_000]).unwrap_err();
         assert!(error.to_string().contains("nested deeper"), "{error}");
+    }
+
+    #[test]
+    fn nothing_is_written_that_is_too_deep_to_read() {
+        let nested =
+            |depth| (0..depth).fold(serde_json::json!(1), |inner, _| serde_json::json!([inner]));
+        assert_eq!(decode(&encode(&nested(120)).unwrap()), Ok(nested(120)));
+        assert!(encode(&nested(121)).is_err());
+        assert!(encode(&vec![[0u8; 1]; 1000]).is_ok());
     }
 
     #[test]

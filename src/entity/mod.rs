@@ -21,8 +21,8 @@ use futures_util::future::{BoxFuture, join_all};
 pub(crate) use self::durable::{DurableDefinition, DurablePlan, Durables, Reader};
 pub use self::{
     durable::{
-        Catalog, Change, Command, Config, Cursor, Decide, Durable, Effects, Entity, EntityType,
-        EventSourced, FeedError, Sourced, State, Stored, UpgradeError,
+        Catalog, Change, ChangeKind, Command, Config, Cursor, Decide, Durable, Effects, Entity,
+        EntityType, EventSourced, FeedError, Sourced, State, Stored, UpgradeError,
     },
     sharded::{Activation, HandOver, Sharded},
 };

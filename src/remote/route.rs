@@ -2,7 +2,7 @@
 
 use std::{
     any::{Any, type_name},
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
     time::Duration,
 };
 
@@ -118,16 +118,14 @@ impl RemoteRoute {
         if self.remotes.is_closed() {
             return Err(Reason::Stopped);
         }
-        let shared = &self.remotes.0;
-        let internal = || RequestKey::Internal {
-            caller: shared.caller,
-            number: shared.requests.fetch_add(1, Relaxed),
+        // The outbox numbers it.
+        let (caller, key) = (self.remotes.0.caller, self.request.clone());
+        let request = self.kind()?.is_durable.then_some(RequestKey {
+            caller,
+            number: 0,
             is_repeat: false,
-        };
-        let request = self
-            .kind()?
-            .is_durable
-            .then(|| self.request.clone().map_or_else(internal, RequestKey::Caller));
+            key,
+        });
         Ok(Letter { request, ..letter })
     }
 

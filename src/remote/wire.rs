@@ -79,21 +79,23 @@ pub(crate) struct Letter {
 }
 
 impl Letter {
-    /// Whether it comes again under a key that is remembered only briefly.
+    /// Whether an earlier attempt may have been handled.
     pub(crate) fn is_repeat(&self) -> bool {
-        matches!(self.request, Some(RequestKey::Internal { is_repeat: true, .. }))
+        self.request.as_ref().is_some_and(|request| request.is_repeat)
     }
 }
 
+/// What makes a call to a durable entity safe to repeat.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) enum RequestKey {
-    /// Made up by the calling node, for its own retries.
-    Internal {
-        caller: u64,
-        number: u64,
-        is_repeat: bool,
-    },
-    Caller(Arc<str>),
+pub(crate) struct RequestKey {
+    /// Made up by the calling node: a random number for its run, and one that rises along each of
+    /// its streams.
+    pub(crate) caller: u64,
+    pub(crate) number: u64,
+    /// An earlier attempt may have been handled.
+    pub(crate) is_repeat: bool,
+    /// The caller's own idempotency key.
+    pub(crate) key: Option<Arc<str>>,
 }
 
 #[derive(Serialize, Deserialize)]

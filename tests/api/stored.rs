@@ -12,7 +12,7 @@ use std::{
 use greenroom::{
     Archive, Config, Node,
     actix::Message,
-    entity::{Cursor, Decide, Effects, EventSourced, Sourced, State},
+    entity::{ChangeKind, Cursor, Decide, Effects, EventSourced, Sourced, State},
 };
 use serde::{Deserialize, Serialize};
 
@@ -116,8 +116,8 @@ async fn check(folder: &Path) {
     feed.sort_by_key(|change| change.key.clone());
     assert!(
         feed.iter()
-            .map(|change| change.event.as_deref().unwrap())
-            .eq(LINES.into_iter().chain(["a letter"]))
+            .map(|change| change.kind.clone())
+            .eq(LINES.into_iter().chain(["a letter"]).map(|line| ChangeKind::Event(line.into())))
     );
     node.shutdown().await.unwrap();
 }

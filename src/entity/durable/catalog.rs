@@ -55,15 +55,27 @@ pub struct Change<E> {
     pub sequence: u64,
     /// The wall clock of the node that ran the command.
     pub time: SystemTime,
-    /// `None` says that the entity was deleted.
-    pub event: Option<E>,
+    /// What happened.
+    pub kind: ChangeKind<E>,
+}
+
+/// What a [`Change`] tells of.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ChangeKind<E> {
+    /// The entity emitted this event.
+    Event(E),
+    /// The entity was deleted.
+    Deleted,
+    /// An event that this code cannot decode, and why. To read it later, keep the earlier cursor.
+    Unreadable(String),
 }
 
 /// Why a feed cannot be read. The cursor has not moved.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum FeedError {
-    /// A shard gave no answer, or an event cannot be decoded.
+    /// A shard gave no answer.
     #[error(transparent)]
     Call(CallError<()>),
     /// Events after the cursor have passed the feed's retention, and are gone.
@@ -107,7 +119,7 @@ impl<A: Entity> Catalog<A> {
     }
 
     /// Deletes an entity's state and reminders, and says whether it had any. Its next command finds
-    /// the default state.
+    /// the default state. This also works on one that cannot be read.
     ///
     /// # Errors
     /// As for any command.
@@ -182,39 +194,30 @@ impl<S: EventSourced> Catalog<Sourced<S>> {
             }
             for (stamp, record) in page.records {
                 *place = stamp;
-                self.unpack(&kind, record, &mut changes)
-                    .map_err(|reason| FeedError::Call(not_delivered(reason)))?;
+                self.unpack(record, &mut changes);
             }
         }
         cursor.shards = places.into_iter().collect();
         Ok(changes)
     }
 
-    fn unpack(
-        &self,
-        kind: &str,
-        record: Published,
-        changes: &mut Vec<Change<S::Event>>,
-    ) -> Result<(), Reason> {
+    fn unpack(&self, record: Published, changes: &mut Vec<Change<S::Event>>) {
         let Published { key, sequence, events, deleted, time, .. } = record;
         let time = SystemTime::UNIX_EPOCH + Duration::from_millis(time);
-        let all = events.events.iter().map(Some).chain(deleted.then_some(None));
-        for (bytes, sequence) in all.zip(sequence..) {
-            let read = |bytes: &bytes::Bytes| {
-                let stored = Stored { version: events.version, bytes };
-                self.remotes().scope(|| Sourced::<S>::read_event(stored).map_err(codec::Error::new))
-            };
-            let unreadable = |error| {
-                Reason::Unreadable(format!("{kind} {key:?}: its event {sequence}: {error}"))
-            };
-            changes.push(Change {
-                key: key.to_string(),
-                sequence,
-                time,
-                event: bytes.map(read).transpose().map_err(unreadable)?,
-            });
-        }
-        Ok(())
+        let read = |bytes: &bytes::Bytes| {
+            let stored = Stored { version: events.version, bytes };
+            let event = self
+                .remotes()
+                .scope(|| Sourced::<S>::read_event(stored).map_err(codec::Error::new));
+            event.map_or_else(|error| ChangeKind::Unreadable(error.to_string()), ChangeKind::Event)
+        };
+        let kinds = events.events.iter().map(read).chain(deleted.then_some(ChangeKind::Deleted));
+        changes.extend(kinds.zip(sequence..).map(|(kind, sequence)| Change {
+            key: key.to_string(),
+            sequence,
+            time,
+            kind,
+        }));
     }
 }
 

@@ -12,10 +12,10 @@ use tokio::sync::oneshot;
 use super::{
     Entity,
     definition::Rules,
-    instance::{Instance, Order, Outcome},
+    instance::{DELETE, Instance, Order, Outcome},
     ledger::{Ledger, Waiter, unreadable},
     post::BACKLOG_MAX,
-    records::{Answered, Class, EntityId, Mail, Published, Stamp, kind_prefix, millis, shard_key},
+    records::{EntityId, Mail, Published, Stamp, kind_prefix, millis, shard_key},
     requests::{Recent, Request},
 };
 use crate::{
@@ -65,6 +65,8 @@ pub(super) struct Engine<A: Entity> {
     /// The number of its last submission, on which every later reply rests.
     last_write: u64,
     recent: Recent,
+    /// Whether it has answered a call without keeping a record of it.
+    has_unrecorded: bool,
     /// The inbox has been handled up to this key.
     inbox_from: Option<Vec<u8>>,
 }
@@ -74,7 +76,19 @@ impl<A: Entity> AsyncActor for Engine<A> {}
 impl<A: Entity> AsyncHandler<Call> for Engine<A> {
     async fn handle(&mut self, mut call: Call, _: &mut Ctx<Self>) {
         let Some(ledger) = self.ledger.clone() else { return };
-        let loaded = self.load(&ledger).await;
+        let mut loaded = self.load(&ledger).await;
+        if matches!(loaded, Err(Reason::Unreadable(_))) && *call.letter.name == *DELETE {
+            loaded =
+                Instance::wreck(&self.id, &ledger.lease.state()).map(|it| self.instance = Some(it));
+            let ticket = call.ticket.take_if(|_| loaded.is_ok());
+            if let Some(mut ticket) = ticket
+                && ticket.begin()
+            {
+                self.call(&ledger, &call, ticket);
+            }
+            // No other command may run on it, even if this one was not carried out.
+            self.instance = None;
+        }
         let Some(mut ticket) = call.ticket.take() else { return };
         match loaded {
             // This checks the lease, after the state was read: so a read is linearizable.
@@ -110,6 +124,7 @@ impl<A: Entity> Engine<A> {
             instance: None,
             last_write: 0,
             recent: Recent::default(),
+            has_unrecorded: false,
             inbox_from: None,
         }
     }
@@ -125,45 +140,58 @@ impl<A: Entity> Engine<A> {
 
     fn call(&mut self, ledger: &Ledger, call: &Call, ticket: Ticket) {
         let Call { letter, arrived, .. } = call;
-        let request = Request::of(letter, &self.id);
-        let reply =
-            |ticket, reply| ledger.release_after(self.last_write, Waiter::Caller(ticket, reply));
-        match request.as_ref().map(|request| (request, self.recent.find(request, ledger))) {
-            Some((request, Ok(Some(first)))) if first.fingerprint == request.fingerprint => {
+        let Some(key) = &letter.request else {
+            return ticket
+                .refuse(Reason::Unknown(format!("{} is durable on this node only", self.id.kind)));
+        };
+        let had_unrecorded = std::mem::replace(&mut self.has_unrecorded, true);
+        let (internal, keyed) =
+            (Request::internal(key, &self.id), Request::keyed(letter, &self.id));
+        let request = keyed.as_ref().unwrap_or(&internal);
+        let last_write = self.last_write;
+        let reply = |ticket, reply| ledger.release_after(last_write, Waiter::Caller(ticket, reply));
+        match self.recent.find(request, ledger) {
+            Ok(Some(first)) if first.fingerprint == request.fingerprint => {
                 return reply(ticket, Ok(first.reply));
             }
-            Some((_, Ok(Some(_)))) => return reply(ticket, Err(Reason::KeyReused)),
-            Some((_, Err(failure))) => return ticket.refuse(failure.into_reason()),
+            Ok(Some(_)) => return reply(ticket, Err(Reason::KeyReused)),
+            Err(failure) => return ticket.refuse(failure.into_reason()),
             // The record of its first attempt may have expired while it waited.
-            _ if letter.is_repeat() && ledger.env().now().since(*arrived) > REPEAT_WINDOW => {
+            Ok(None) if key.is_repeat && ledger.env().now().since(*arrived) > REPEAT_WINDOW => {
                 return ticket.fail(Failure::OutcomeUnknown(Reason::Timeout));
             }
-            _ => {}
+            Ok(None) => {}
         }
         let order = Order { name: &letter.name, body: &letter.body, reminder: None };
         let mut outcome = match self.run(ledger, &order, BACKLOG_MAX) {
             Ok(outcome) => outcome,
             Err(Reason::Panicked) => return ticket.fail(Failure::OutcomeUnknown(Reason::Panicked)),
-            Err(reason) => {
-                return ledger.release_after(self.last_write, Waiter::Caller(ticket, Err(reason)));
-            }
+            Err(reason) => return reply(ticket, Err(reason)),
         };
-        let waiter = Waiter::Caller(ticket, Ok(outcome.reply.clone()));
-        // Repeating what changed nothing is harmless; but a caller's key promises the same reply.
-        let request =
-            request.filter(|request| request.class == Class::Caller || !outcome.is_read());
-        let record = request.map(|request| {
-            let answered =
-                Answered { fingerprint: request.fingerprint, reply: outcome.reply.clone() };
-            request.write(&answered, ledger, &mut outcome.writes);
-            (request, answered)
-        });
-        if outcome.is_read() {
-            ledger.release_after(self.last_write, waiter);
-        } else if self.submit(ledger, outcome, waiter).is_ok()
-            && let Some((request, answered)) = record
+        // A command that changed nothing left no record. Run again behind its sender's later
+        // commands, it could undo them.
+        if key.is_repeat
+            && !outcome.is_read()
+            && self.recent.is_overtaken(&internal, ledger) != Ok(false)
         {
-            self.recent.remember(self.last_write, request, answered);
+            self.instance = None;
+            return ticket.fail(Failure::OutcomeUnknown(Reason::Moved));
+        }
+        // A repeat is always recorded, since its first attempt may still be on its way by a relay.
+        if outcome.is_read() && keyed.is_none() && !key.is_repeat {
+            return reply(ticket, Ok(outcome.reply));
+        }
+        // Beside a caller's key, the internal one is needed only to show who has been overtaken.
+        let internal = (keyed.is_none() || had_unrecorded).then_some(internal);
+        let (requests, answer) = ([keyed, internal], outcome.reply.clone());
+        for request in requests.iter().flatten() {
+            request.write(&answer, ledger, &mut outcome.writes);
+        }
+        if self.submit(ledger, outcome, Waiter::Caller(ticket, Ok(answer.clone()))).is_ok() {
+            self.has_unrecorded = had_unrecorded;
+            for request in requests.into_iter().flatten() {
+                self.recent.remember(self.last_write, request, answer.clone());
+            }
         }
     }
 
@@ -220,13 +248,7 @@ impl<A: Entity> Engine<A> {
             .map(|(name, it)| (it.due, name.clone()))
             .collect();
         due.sort();
-        if due.is_empty() {
-            // The wall clock may have gone back since the alarm rang.
-            self.instance
-                .as_ref()
-                .and_then(Instance::next_due)
-                .inspect(|due| ledger.alarms.announce(*due));
-        }
+
         let mut all = Ok(());
         for (_, name) in due {
             self.load(ledger).await?;
@@ -243,7 +265,13 @@ impl<A: Entity> Engine<A> {
         }
         // One that failed stays the earliest, and so hides the alarms of the others; the agenda's
         // retries ring those.
-        all
+        all?;
+        // The alarm that has rung may be for this time too: set again, or the wall clock went back.
+        self.instance
+            .as_ref()
+            .and_then(Instance::next_due)
+            .inspect(|due| ledger.alarms.announce(*due));
+        Ok(())
     }
 
     /// Handles the front of the inbox, in order. A message that fails holds up those behind it.

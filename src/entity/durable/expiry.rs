@@ -46,8 +46,11 @@ pub(super) async fn run(ledger: &Ledger, retentions: &Retentions) -> Result<(), 
         for class in classes {
             let (from, generation) =
                 (&mut requests_from[class as usize], &mut clock.generations[class as usize]);
-            delete_requests(ledger, from, class.key(generation.number.saturating_sub(1), &[]))
-                .await?;
+            let kept = class.key(generation.number.saturating_sub(1), &[]);
+            if *from < kept {
+                delete(ledger, (Table::Requests, from, &kept), |_| true, |_, _| {}).await?;
+                *from = kept;
+            }
             let state = ledger.lease.state();
             let first =
                 state.range(Table::Requests, from, &[class as u8 + 1], 0).map_err(unreadable)?;
@@ -63,6 +66,8 @@ pub(super) async fn run(ledger: &Ledger, retentions: &Retentions) -> Result<(), 
         }
         if has_any {
             write_clock(ledger, clock).await;
+        } else {
+            ledger.forget_idle_time();
         }
     }
 }
@@ -83,29 +88,37 @@ async fn write_clock(ledger: &Ledger, mut clock: Clock) {
     }
 }
 
-/// Commits `writes`, waiting while the shard has no room for them.
-async fn step(ledger: &Ledger, writes: Writes) {
-    while ledger.lease.commit(writes.clone()).await.is_err() {
-        sleep(TICK).await;
-    }
-    sleep(STEP_PAUSE).await;
-}
-
-async fn delete_requests(ledger: &Ledger, from: &mut Vec<u8>, to: Vec<u8>) -> Result<(), Failure> {
-    while *from < to {
-        let page = ledger
-            .lease
-            .state()
-            .range(Table::Requests, from, &to, STEP_BYTES)
-            .map_err(unreadable)?;
-        *from = page.last().map_or_else(|| to.clone(), |(key, _)| after(key));
-        if !page.is_empty() {
-            let mut writes = Writes::default();
-            page.iter().for_each(|(key, _)| writes.delete(Table::Requests, key));
-            step(ledger, writes).await;
+/// Deletes the records of `table` from `from` up to `to`, as long as `is_old` says so. `note` adds
+/// to each step, given its last key. Returns whether a record was left.
+async fn delete(
+    ledger: &Ledger,
+    (table, from, to): (Table, &mut Vec<u8>, &[u8]),
+    is_old: impl Fn(&[u8]) -> bool,
+    note: impl Fn(&[u8], &mut Writes),
+) -> Result<bool, Failure> {
+    let (mut writes, mut last) = (Writes::default(), None);
+    loop {
+        let page = ledger.lease.state().range(table, from, to, STEP_BYTES).map_err(unreadable)?;
+        let old = page.iter().take_while(|(_, record)| is_old(record)).count();
+        for (key, _) in &page[..old] {
+            writes.delete(table, key);
+            (last, *from) = (Some(key.clone()), after(key));
         }
+        let is_done = old < page.len() || page.is_empty();
+        if let Some(last) = last.take_if(|_| is_done || writes.bytes() >= STEP_BYTES) {
+            note(&last, &mut writes);
+            // It fails only while the shard has no room for it.
+            while ledger.lease.commit(writes.clone()).await.is_err() {
+                sleep(TICK).await;
+            }
+            writes = Writes::default();
+            sleep(STEP_PAUSE).await;
+        }
+        if is_done {
+            return Ok(!page.is_empty());
+        }
+        tokio::task::yield_now().await;
     }
-    Ok(())
 }
 
 /// Returns whether any record is left.
@@ -115,21 +128,18 @@ async fn trim_feed(
     retention: Duration,
     from: &mut Vec<u8>,
 ) -> Result<bool, Failure> {
-    let end = prefix_end(&kind_prefix(kind));
-    loop {
-        let page =
-            ledger.lease.state().range(Table::Feed, from, &end, STEP_BYTES).map_err(unreadable)?;
-        let (mut writes, mut last) = (Writes::default(), None);
-        for (key, record) in &page {
-            let written = Published::from_record(record).map_err(unreadable)?.elapsed;
-            if Duration::from_millis(ledger.elapsed().saturating_sub(written)) < retention {
-                break;
-            }
-            writes.delete(Table::Feed, key);
-            (last, *from) = (Stamp::at_end_of(key), after(key));
-        }
-        let Some(last) = last else { return Ok(!page.is_empty()) };
-        writes.put(Table::FeedStart, kind.as_bytes(), last.to_record());
-        step(ledger, writes).await;
-    }
+    // Fixed now, or a busy feed would always have one more to trim.
+    let now = ledger.elapsed();
+    let is_old = |record: &[u8]| {
+        Published::from_record(record)
+            .is_ok_and(|it| Duration::from_millis(now.saturating_sub(it.elapsed)) >= retention)
+    };
+    let note = |last: &[u8], writes: &mut Writes| {
+        writes.put(
+            Table::FeedStart,
+            kind.as_bytes(),
+            Stamp::at_end_of(last).unwrap_or_default().to_record(),
+        );
+    };
+    delete(ledger, (Table::Feed, from, &prefix_end(&kind_prefix(kind))), is_old, note).await
 }

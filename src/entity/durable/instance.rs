@@ -80,6 +80,25 @@ impl<A: Entity> Instance<A> {
         loaded.map_err(|error| Reason::Unreadable(format!("{} {:?}: {error}", id.kind, id.key)))
     }
 
+    /// Stands for an entity that cannot be read, well enough to delete it.
+    pub(super) fn wreck(id: &EntityId, stored: &shard::State) -> Result<Self, Reason> {
+        let unreadable = |error: crate::storage::Error| Reason::Unreadable(error.to_string());
+        let head = stored.get(Table::Heads, &id.head_key()).map_err(unreadable)?;
+        let head = head.and_then(|head| Head::from_record(&head).ok());
+        let prefix = id.key(&[]);
+        let events = stored
+            .range(Table::Events, &prefix, &prefix_end(&prefix), usize::MAX)
+            .map_err(unreadable)?;
+        let records = events
+            .iter()
+            .filter_map(|(key, _)| key.last_chunk().copied().map(u64::from_be_bytes))
+            .collect();
+        let (sequence, reminders) =
+            head.map(|head| (head.sequence, head.reminders)).unwrap_or_default();
+        let blank = catch_unwind(Self::blank).map_err(|_| Reason::Panicked)??;
+        Ok(Self { sequence, exists: true, records, reminders, ..blank })
+    }
+
     fn blank() -> Result<Self, codec::Error> {
         Self::with(A::State::default(), 0, false, BTreeMap::new())
     }

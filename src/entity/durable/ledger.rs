@@ -71,8 +71,8 @@ pub(super) struct Ledger {
     has_submitted: Notify,
     /// As last committed.
     pub(super) clock: Mutex<Clock>,
-    /// When the lease began, and [`Clock::elapsed`] then.
-    opened: (Moment, u64),
+    /// A moment, and [`Clock::elapsed`] then.
+    origin: Mutex<(Moment, u64)>,
     /// Shards for which the outbox has messages.
     pub(super) to_post: Agenda<ShardId>,
     /// Entities with messages in the inbox, or with reminders that are due.
@@ -100,7 +100,7 @@ impl Ledger {
         let ((releases, queue), released) = (mpsc::unbounded_channel(), Arc::default());
         tokio::spawn(release_in_order(queue, Arc::clone(&released)));
         Ok(Self {
-            opened: (remotes.actors().env().now(), clock.elapsed),
+            origin: Mutex::new((remotes.actors().env().now(), clock.elapsed)),
             lease,
             remotes,
             submitted: Mutex::new(0),
@@ -124,7 +124,14 @@ impl Ledger {
 
     /// The shard's [`Clock::elapsed`] at this moment.
     pub(super) fn elapsed(&self) -> u64 {
-        self.opened.1 + self.env().now().since(self.opened.0).as_millis() as u64
+        let (moment, elapsed) = *self.origin.lock();
+        elapsed + self.env().now().since(moment).as_millis() as u64
+    }
+
+    /// Sets the clock back to what the log has, so that it is never far ahead of the next leader's.
+    pub(super) fn forget_idle_time(&self) {
+        let committed = self.clock.lock().elapsed;
+        *self.origin.lock() = (self.env().now(), committed);
     }
 
     /// Proposes what `writes` gives for its stamp, and returns the submission's number. If that

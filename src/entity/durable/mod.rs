@@ -27,7 +27,7 @@ use dashmap::DashMap;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    catalog::{Catalog, Change, Cursor, FeedError},
+    catalog::{Catalog, Change, ChangeKind, Cursor, FeedError},
     definition::EntityType,
     effects::Effects,
     model::{Command, Decide, Durable, Entity, EventSourced, Sourced, State, Stored, UpgradeError},

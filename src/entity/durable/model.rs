@@ -13,11 +13,11 @@ pub type UpgradeError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The state of a durable entity. One that has never been written has its `Default`.
 pub trait State: Default + Serialize + DeserializeOwned + 'static {
-    /// Stored with the state. Raise it when old states need [`State::upgrade`]; a new field with
-    /// `#[serde(default)]` does not.
+    /// Stored with the state. Raise it at every change of the type, even for a new field: older
+    /// code then refuses the entity, where it would otherwise save it without that field.
     const VERSION: u32 = 1;
 
-    /// Reads a state of an earlier version. What is stored changes only with the next snapshot.
+    /// Reads a state of an earlier version; by default as it is. What is stored changes only with the next snapshot.
     fn upgrade(old: Stored<'_>) -> Result<Self, UpgradeError> {
         old.decode()
     }

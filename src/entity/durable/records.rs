@@ -5,7 +5,7 @@
 //! |---|---|---|
 //! | `Heads` | type, 0, key | [`Head`] |
 //! | `Events` | id, sequence of the first | [`Events`] of one command |
-//! | `Requests` | [`Class`], generation, the request's key | [`Answered`] |
+//! | `Requests` | [`Class`], generation, the request's key: see `requests.rs` | [`Answered`] |
 //! | `Due` | time, id | empty: the entity's earliest reminder |
 //! | `Outbox` | target shard, [`Stamp`] | [`Mail`] |
 //! | `Inbox` | id, [`Stamp`] | [`Mail`] |

@@ -1,59 +1,62 @@
 //! Finds the first answer to a request that comes again.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{
-    ledger::{Ledger, read},
+    ledger::{Ledger, read, unreadable},
     records::{Answered, Class, EntityId},
 };
 use crate::{
     actor::Failure,
     codec::cbor::Record,
     remote::{Letter, RequestKey},
-    shard::{Table, Writes},
+    shard::{Table, Writes, after},
 };
 
 pub(super) struct Request {
     pub(super) class: Class,
-    /// Unique in the shard. A caller's key holds for one entity.
     key: Bytes,
     pub(super) fingerprint: u64,
 }
 
+/// An internal key is the calling node, a hash of the entity, and from here on the number.
+const NUMBER_AT: usize = 16;
+
 impl Request {
-    pub(super) fn of(letter: &Letter, id: &EntityId) -> Option<Self> {
-        Some(match letter.request.as_ref()? {
-            RequestKey::Internal { caller, number, .. } => {
-                let key = [*caller, *number].map(u64::to_be_bytes).concat().into();
-                Self { class: Class::Internal, key, fingerprint: 0 }
-            }
-            RequestKey::Caller(key) => {
-                let name = xxhash_rust::xxh3::xxh3_64(letter.name.as_bytes());
-                let fingerprint = xxhash_rust::xxh3::xxh3_64_with_seed(&letter.body, name);
-                Self { class: Class::Caller, key: id.key(key.as_bytes()).into(), fingerprint }
-            }
-        })
+    /// Under the key that the calling node made up.
+    pub(super) fn internal(RequestKey { caller, number, .. }: &RequestKey, id: &EntityId) -> Self {
+        let entity = xxh3_64_with_seed(id.key.as_bytes(), xxh3_64(id.kind.as_bytes()));
+        let key = [*caller, entity, *number].map(u64::to_be_bytes).concat().into();
+        Self { class: Class::Internal, key, fingerprint: 0 }
     }
 
-    fn generation(&self, ledger: &Ledger) -> u64 {
-        ledger.clock.lock().generations[self.class as usize].number
+    /// Under the caller's idempotency key, which holds for one entity.
+    pub(super) fn keyed(letter: &Letter, id: &EntityId) -> Option<Self> {
+        let key = id.key(letter.request.as_ref()?.key.as_ref()?.as_bytes()).into();
+        let fingerprint = xxh3_64_with_seed(&letter.body, xxh3_64(letter.name.as_bytes()));
+        Some(Self { class: Class::Caller, key, fingerprint })
     }
 
-    pub(super) fn write(&self, answered: &Answered, ledger: &Ledger, writes: &mut Writes) {
-        writes.put(
-            Table::Requests,
-            &self.class.key(self.generation(ledger), &self.key),
-            answered.to_record(),
-        );
+    /// The generations that may have it, the present one first.
+    fn generations(&self, ledger: &Ledger) -> impl Iterator<Item = u64> + use<> {
+        let present = ledger.clock.lock().generations[self.class as usize].number;
+        (present.saturating_sub(1)..=present).rev()
+    }
+
+    pub(super) fn write(&self, reply: &Bytes, ledger: &Ledger, writes: &mut Writes) {
+        let generation = ledger.clock.lock().generations[self.class as usize].number;
+        let answered = Answered { fingerprint: self.fingerprint, reply: reply.clone() };
+        writes.put(Table::Requests, &self.class.key(generation, &self.key), answered.to_record());
     }
 }
 
 /// One entity's requests that have been submitted, and may not show in the store yet.
 #[derive(Default)]
 pub(super) struct Recent {
-    answers: HashMap<Bytes, Answered>,
+    answers: BTreeMap<Bytes, Answered>,
     /// With the number of each one's submission.
     order: VecDeque<(u64, Bytes)>,
 }
@@ -71,8 +74,7 @@ impl Recent {
         if let Some(answered) = self.answers.get(&request.key) {
             return Ok(Some(answered.clone()));
         }
-        let (generation, stored) = (request.generation(ledger), ledger.lease.state());
-        let mut generations = (generation.saturating_sub(1)..=generation).rev();
+        let (mut generations, stored) = (request.generations(ledger), ledger.lease.state());
         generations
             .find_map(|it| {
                 read(&stored, Table::Requests, &request.class.key(it, &request.key)).transpose()
@@ -80,8 +82,26 @@ impl Recent {
             .transpose()
     }
 
-    pub(super) fn remember(&mut self, submission: u64, request: Request, answered: Answered) {
+    /// Whether the same node has had a later request to this entity recorded.
+    pub(super) fn is_overtaken(
+        &self,
+        internal: &Request,
+        ledger: &Ledger,
+    ) -> Result<bool, Failure> {
+        let from = Bytes::from(after(&internal.key));
+        let to = Bytes::from([&internal.key[..NUMBER_AT], &[u8::MAX; 9]].concat());
+        let (generations, stored) = (internal.generations(ledger), ledger.lease.state());
+        for generation in generations {
+            let [from, to] = [&from, &to].map(|key| Class::Internal.key(generation, key));
+            if !stored.range(Table::Requests, &from, &to, 0).map_err(unreadable)?.is_empty() {
+                return Ok(true);
+            }
+        }
+        Ok(self.answers.range(from..to).next().is_some())
+    }
+
+    pub(super) fn remember(&mut self, submission: u64, request: Request, reply: Bytes) {
         self.order.push_back((submission, request.key.clone()));
-        self.answers.insert(request.key, answered);
+        self.answers.insert(request.key, Answered { fingerprint: request.fingerprint, reply });
     }
 }

@@ -1,6 +1,9 @@
 //! One call in the outbox, and who waits for it.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use tokio::{sync::oneshot, time::Instant};
@@ -8,7 +11,7 @@ use tokio::{sync::oneshot, time::Instant};
 use crate::{
     actor::{Failure, Fence},
     env::Moment,
-    remote::{Letter, REPEAT_WINDOW, Remotes, RequestKey, Target, Ticket, wire::Answer},
+    remote::{Letter, REPEAT_WINDOW, Remotes, Target, Ticket, wire::Answer},
 };
 
 /// Counted for each call beside its body: about what it and its stream take in memory.
@@ -28,7 +31,7 @@ pub(in crate::remote) struct Outgoing {
     /// The sharded actor that makes the call, if one does.
     pub(super) origin: Option<Arc<dyn Fence>>,
     pub(super) in_flight: bool,
-    /// When an internally keyed letter was first sent.
+    /// When a letter with a request key was first sent.
     first_sent: Option<Moment>,
     /// An earlier attempt may have been handled.
     may_have_run: bool,
@@ -59,9 +62,18 @@ impl Outgoing {
         self.letter.body.len() + CALL_OVERHEAD
     }
 
+    /// It has its place in a stream.
+    pub(super) fn enter(&mut self, remotes: &Remotes) {
+        match (&self.sink, &mut self.letter.request) {
+            (Sink::Relay(_), Some(request)) if request.is_repeat => self.start_window(remotes),
+            (Sink::Relay(_), _) | (_, None) => {}
+            (_, Some(request)) => request.number = remotes.0.requests.fetch_add(1, Relaxed),
+        }
+    }
+
     /// Starts the time within which it may be sent again.
     pub(super) fn start_window(&mut self, remotes: &Remotes) {
-        if let Some(RequestKey::Internal { .. }) = self.letter.request {
+        if self.letter.request.is_some() {
             self.first_sent.get_or_insert_with(|| remotes.0.actors.env().now());
         }
     }
@@ -69,10 +81,7 @@ impl Outgoing {
     /// Nothing is known of the attempt in flight. Returns whether its key makes another safe.
     pub(super) fn doubt(&mut self) -> bool {
         self.may_have_run = true;
-        if let Some(RequestKey::Internal { is_repeat, .. }) = &mut self.letter.request {
-            *is_repeat = true;
-        }
-        self.letter.request.is_some()
+        self.letter.request.as_mut().map(|request| request.is_repeat = true).is_some()
     }
 
     /// Whether the record of an earlier attempt might expire before the next is handled.

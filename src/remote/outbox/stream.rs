@@ -98,9 +98,7 @@ impl Stream {
                 room: Some(self.room.get_or_insert_default().clone()),
             }));
         }
-        if call.letter.is_repeat() {
-            call.start_window(remotes);
-        }
+        call.enter(remotes);
         self.bytes += call.weight();
         self.calls.insert(self.next_call, call);
         self.next_call += 1;
@@ -214,7 +212,8 @@ impl Stream {
             // Its caller has been told that it failed, and may have sent later ones.
             (Sink::Relay(ticket), _) if ticket.is_orphaned() => true,
             (_, Some(deadline)) if now >= deadline => true,
-            _ => is_hopeless || call.is_too_late(remotes) || call.blocks_a_move(grace, now),
+            (_, None) if is_hopeless => true,
+            _ => call.is_too_late(remotes) || call.blocks_a_move(grace, now),
         });
     }
 

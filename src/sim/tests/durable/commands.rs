@@ -104,6 +104,29 @@ fn retries_inside_the_cluster_apply_once_and_in_order() {
     }
 }
 
+/// The first changes nothing, and so leaves no record. The second commits. Both answers are lost.
+#[test]
+fn a_repeated_command_that_had_no_effect_does_not_undo_a_later_one() {
+    for key in [None, Some("key")] {
+        let mut cluster = bank(13, 3);
+        let leader = cluster.leader_of("k");
+        let caller = (leader + 1) % 3;
+        // A slow write before them holds their answers back.
+        cluster.order(caller, "k", Order::Add(0));
+        (0..3).for_each(|node| cluster.disk(node).set_sync_latency(millis(100)));
+        let calls = cluster.spawn(caller, async move |node| {
+            let plain = account(&node, "k");
+            let last = key.map_or(plain.clone(), |key| plain.keyed(key));
+            join_all([plain.ask(Order::Add(0)), plain.ask(Order::Empty), last.ask(Order::Add(5))])
+                .await
+        });
+        cluster.run_for(millis(50));
+        cluster.crash(leader);
+        assert_eq!(cluster.join(calls)[2], Ok(Ok(5)));
+        assert_eq!(cluster.order(caller, "k", Order::Balance), 5);
+    }
+}
+
 type Reply = Result<Result<i64, String>, CallError<Order>>;
 
 fn keyed(cluster: &mut Cluster, from: usize, request: &'static str, order: Order) -> Reply {

@@ -1,7 +1,7 @@
 //! The feed of a type's events.
 
 use super::*;
-use crate::entity::{Change, Cursor, FeedError};
+use crate::entity::{Change, ChangeKind, Cursor, FeedError};
 
 /// Reads to the end, from a cursor that has been through JSON.
 fn read(cluster: &mut Cluster, cursor: &mut Cursor) -> Result<Vec<Change<i64>>, FeedError> {
@@ -20,8 +20,16 @@ fn read(cluster: &mut Cluster, cursor: &mut Cursor) -> Result<Vec<Change<i64>>, 
     changes
 }
 
+fn event(change: &Change<i64>) -> Option<i64> {
+    match change.kind {
+        ChangeKind::Event(amount) => Some(amount),
+        ChangeKind::Deleted => None,
+        ChangeKind::Unreadable(_) => panic!("{change:?}"),
+    }
+}
+
 fn of(changes: &[Change<i64>], key: &str) -> Vec<(u64, Option<i64>)> {
-    changes.iter().filter(|it| it.key == key).map(|it| (it.sequence, it.event)).collect()
+    changes.iter().filter(|it| it.key == key).map(|it| (it.sequence, event(it))).collect()
 }
 
 #[test]
@@ -66,4 +74,23 @@ fn events_last_the_retention_and_a_cursor_that_has_missed_some_is_told() {
 #[test]
 fn a_type_without_a_feed_says_so() {
     assert!(matches!(read(&mut bank(3, 1), &mut Cursor::default()), Err(FeedError::NoFeed)));
+}
+
+#[test]
+fn steady_traffic_on_a_feed_does_not_stop_keys_from_expiring() {
+    let mut cluster = bank_with(4, 1, |accounts| accounts.feed(secs(1)));
+    cluster.spawn(0, async |node| {
+        for n in 0.. {
+            account(&node, "k").keyed(&n.to_string()).ask(Order::Add(0)).await.unwrap().unwrap();
+            account(&node, "k").keyed(&format!("d{n}")).ask(Order::Close).await.unwrap().unwrap();
+            tokio::time::sleep(millis(15)).await;
+        }
+    });
+    let mut most = 0;
+    cluster.wait("old keys go", |cluster| {
+        cluster.run_for(secs(5));
+        let records = cluster.records(Table::Requests);
+        most = most.max(records);
+        records < most
+    });
 }

@@ -42,6 +42,9 @@ enum Order {
     /// Refused if it would overdraw the account. Replies with the balance.
     Add(i64),
     Balance,
+    /// Takes out whatever is there.
+    Empty,
+    Close,
     Transfer(String, i64),
     /// Emits an event, sends a message, and then panics.
     Panic,
@@ -80,7 +83,9 @@ impl Decide<Order> for Account {
             Order::Tick => effects.emit(1 + effects.missed() as i64),
             Order::Cancel(name) => effects.cancel_reminder(&name),
             Order::Send(to, order) => effects.send::<Bank, _>(&to, *order),
-            Order::Balance => {}
+            Order::Empty if self.balance > 0 => effects.emit(-self.balance),
+            Order::Close => effects.delete(),
+            Order::Balance | Order::Empty => {}
         }
         Ok(self.balance)
     }

@@ -82,5 +82,7 @@ fn old_data_is_upgraded_and_what_cannot_be_read_fails_alone_and_stays_as_it_is()
         .on(0, async |node| account(&node, "lucky").ask(Order::Add(1)).await)
         .unwrap_err()
         .to_string();
+    assert_eq!(cluster.on(0, async |node| node.entities::<Bank>().delete("lucky").await), Ok(true));
+    assert_eq!((cluster.records(Table::Events), cluster.history("lucky")), (0, vec![]));
     assert!(newer.contains("account \"lucky\": its event 3: it has version 2"), "{newer}");
 }
