@@ -67,6 +67,8 @@ mod sync {
     pub(super) use parking_lot::Mutex;
 }
 
+#[cfg(any(test, feature = "sim"))]
+pub(crate) use self::scheduler::spend;
 pub use self::{
     actors::Actors,
     address::Address,

@@ -102,6 +102,8 @@ thread_local! {
     static CURRENT: Cell<usize> = const { Cell::new(0) };
     /// When the round is over; `None` in a simulation.
     static ROUND_ENDS: Cell<Option<Instant>> = const { Cell::new(None) };
+    /// The cost that handlers have declared in this simulated round.
+    static SPENT: Cell<Duration> = const { Cell::new(Duration::ZERO) };
     static QUEUE: RefCell<VecDeque<u32>> = const { RefCell::new(VecDeque::new()) };
 }
 
@@ -111,7 +113,16 @@ pub(super) fn turn_is_over(taken: u32) -> bool {
     // Slow handlers are noticed at once, and fast ones pay for few readings.
     let is_due =
         taken.is_power_of_two() || (taken > 0 && taken.is_multiple_of(MESSAGES_PER_READING));
-    is_due && ROUND_ENDS.get().map_or(taken >= SIMULATED_TURN, |ends| Instant::now() >= ends)
+    let is_spent = || taken >= SIMULATED_TURN || SPENT.get() >= SIMULATED_ROUND;
+    is_due && ROUND_ENDS.get().map_or_else(is_spent, |ends| Instant::now() >= ends)
+}
+
+/// Charges the simulated scheduler whose round this is, if there is one.
+#[cfg(any(test, feature = "sim"))]
+pub(crate) fn spend(cost: Duration) {
+    if CURRENT.get() != 0 && ROUND_ENDS.get().is_none() {
+        SPENT.set(SPENT.get().saturating_add(cost));
+    }
 }
 
 impl Scheduler {
@@ -302,18 +313,20 @@ impl Runner {
 
     async fn run_simulated(mut self) {
         let shared = Arc::clone(&self.shared.0);
-        let mut instant = Instant::now();
+        let (mut instant, mut owed) = (Instant::now(), Duration::ZERO);
         while !shared.closed.load(Ordering::Relaxed) {
-            if std::mem::replace(&mut instant, Instant::now()) != instant {
-                self.work = 0;
-            }
-            let before = self.work;
+            // Time that has passed meanwhile was time to work in.
+            let before = std::mem::replace(&mut instant, Instant::now());
+            owed = owed.saturating_sub(instant - before);
+            self.work = 0;
             let is_idle = self.round(None);
+            let cost = SIMULATED_COST * self.work + SPENT.take();
             if let Some(meter) = shared.meter.get() {
-                meter.charge(SIMULATED_COST * (self.work - before));
+                meter.charge(cost);
             }
-            if self.simulated_round_is_over() {
-                tokio::time::sleep(SIMULATED_ROUND).await;
+            owed += cost;
+            if owed >= SIMULATED_ROUND {
+                tokio::time::sleep(Duration::from_millis(owed.as_millis() as u64)).await;
             } else if is_idle {
                 shared.park().await;
             } else {
@@ -323,7 +336,7 @@ impl Runner {
     }
 
     fn simulated_round_is_over(&self) -> bool {
-        SIMULATED_COST * self.work >= SIMULATED_ROUND
+        SIMULATED_COST * self.work + SPENT.get() >= SIMULATED_ROUND
     }
 
     /// Takes from both queues in turn, until they are empty or the round is over. Says whether

@@ -4,6 +4,8 @@
 //! That is what lets the same code run on virtual time.
 
 mod real;
+#[cfg(test)]
+pub(crate) mod sabotage;
 mod thread;
 
 use std::{

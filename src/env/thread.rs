@@ -44,7 +44,7 @@ impl Thread {
     }
 
     /// Stands in for a thread with a task of the caller's `LocalSet`.
-    #[cfg(test)]
+    #[cfg(any(test, feature = "sim"))]
     pub(crate) fn simulated(main: ThreadMain) -> Self {
         let (end, ended) = oneshot::channel();
         tokio::task::spawn_local(async move {

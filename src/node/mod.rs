@@ -204,7 +204,12 @@ impl Node {
         self.stopped().await
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "sim"))]
+    pub(crate) fn own_decisions(&self) -> Vec<crate::architect::Decision> {
+        self.0.parts.decisions.all()
+    }
+
+    #[cfg(any(test, feature = "sim"))]
     pub(crate) fn shards(&self) -> &crate::shard::Shards {
         &self.0.parts.shards
     }

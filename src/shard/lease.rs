@@ -172,6 +172,15 @@ impl Lease {
     }
 
     pub(super) fn tell_driver(&self, command: Command) {
+        #[cfg(test)]
+        if matches!(command, Command::Propose { .. } | Command::Settle { .. })
+            && let Some(stall) = crate::env::sabotage::stall(self.shard(), self.term())
+        {
+            let (driver, over) = (self.0.context.driver.clone(), tokio::time::sleep(stall));
+            return drop(tokio::spawn(futures_util::FutureExt::map(over, move |()| {
+                let _ = driver.send(command);
+            })));
+        }
         // A stopped driver drops the command, which fails whoever waits for it.
         let _ = self.0.context.driver.send(command);
     }

@@ -90,6 +90,10 @@ impl Timers {
     }
 
     pub(super) fn may_vote(&self, now: Moment) -> bool {
+        #[cfg(test)]
+        if crate::env::sabotage::is_off(crate::env::sabotage::Guard::VoteRule) {
+            return true;
+        }
         now >= self.quiet_until
     }
 

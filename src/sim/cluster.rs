@@ -1,193 +1,171 @@
-//! Whole nodes on turmoil hosts, driven step by step from a synchronous test.
+//! Whole nodes in a simulated world, driven step by step from a synchronous test.
 
-use std::{
-    cell::RefCell,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
-    rc::Rc,
-    sync::Arc,
-    time::Duration,
+use std::{cell::RefCell, fmt, rc::Rc, time::Duration};
+
+#[cfg(test)]
+pub(crate) use super::plan::node_name as name;
+use super::{
+    Probe, panics,
+    plan::node_name,
+    scenario::Topology,
+    world::{Trouble, World},
 };
-
-use futures_util::{FutureExt, future::LocalBoxFuture};
-use tokio::sync::mpsc;
-
-use super::{SimDisk, Simulated};
-use crate::{Builder, ClusterStatus, Config, Error, Node, NodeName, NodeState};
-
-const PORT: u16 = 7101;
+use crate::{
+    ids::NodeName,
+    node::{Builder, ClusterStatus, Config, Error, Node, NodeState, ShardStatus},
+};
 
 /// Virtual time after which a wait counts as a hang.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-type Job = Box<dyn FnOnce(Node) -> LocalBoxFuture<'static, ()>>;
-type Application = Rc<dyn Fn(Config) -> Builder>;
-
-/// Nodes are numbered from 0, and named `a`, `b`, `c` and so on.
-pub(crate) struct Cluster {
-    sim: turmoil::Sim<'static>,
-    rng: fastrand::Rng,
-    founders: usize,
-    application: Application,
-    hosts: Vec<Rc<RefCell<Host>>>,
-}
-
-#[derive(Default)]
-struct Host {
-    disk: SimDisk,
-    jobs: Option<mpsc::UnboundedSender<Job>>,
-    failure: Option<Error>,
+/// A cluster of real nodes on virtual time, all on the caller's thread. Use it from a plain
+/// `#[test]`, outside any tokio runtime.
+///
+/// Nodes are numbered from 0, and named `a`, `b`, `c` and so on. Time passes only within calls to
+/// the cluster. A call panics, and so fails the test, if it has waited for two virtual minutes,
+/// if work on a node has panicked, or if a node has failed.
+pub struct Cluster {
+    pub(super) world: World,
 }
 
 /// The result of work on a node, once there is one.
-pub(crate) struct Task<T>(Rc<RefCell<Option<T>>>);
+pub struct Task<T>(Rc<RefCell<Option<T>>>);
 
 impl<T> Task<T> {
-    pub(crate) fn is_done(&self) -> bool {
+    /// Whether [`Cluster::join`] would return at once.
+    pub fn is_done(&self) -> bool {
         self.0.borrow().is_some()
     }
 }
 
-pub(crate) fn name(node: usize) -> NodeName {
-    char::from(b'a' + node as u8).to_string().parse().expect("a letter is a name")
-}
-
+#[cfg(test)]
 pub(crate) fn number(name: &NodeName) -> usize {
-    (name.as_str().as_bytes()[0] - b'a').into()
-}
-
-fn ip(node: usize) -> IpAddr {
-    Ipv4Addr::new(192, 168, 0, node as u8 + 1).into()
+    super::plan::node_number(name.as_str())
 }
 
 impl Cluster {
-    /// No node runs yet. The first `founders` that are added are everyone's seeds.
-    pub(crate) fn empty(
-        seed: u64,
-        founders: usize,
-        application: impl Fn(Config) -> Builder + 'static,
-    ) -> Self {
-        let sim = turmoil::Builder::new()
-            .rng_seed(seed)
-            .simulation_duration(Duration::MAX)
-            .max_message_latency(Duration::from_millis(5))
-            .tcp_capacity(1024)
-            .udp_capacity(1024)
-            .build();
-        let (rng, application) = (fastrand::Rng::with_seed(seed), Rc::new(application));
-        Self { sim, rng, founders, application, hosts: Vec::new() }
-    }
-
-    /// A settled cluster of `nodes`.
-    pub(crate) fn new(
-        seed: u64,
-        nodes: usize,
-        application: impl Fn(Config) -> Builder + 'static,
-    ) -> Self {
+    /// A settled cluster of `nodes`. At every start of a node, `application` is given that node's
+    /// configuration. The seed decides latencies, ids and what a crash loses.
+    pub fn new(seed: u64, nodes: usize, application: impl Fn(Config) -> Builder + 'static) -> Self {
         let mut cluster = Self::empty(seed, nodes, application);
         (0..nodes).for_each(|_| _ = cluster.add());
         cluster.settle();
         cluster
     }
 
-    pub(crate) fn add(&mut self) -> usize {
-        let (node, host) = (self.hosts.len(), Rc::new(RefCell::new(Host::default())));
-        self.hosts.push(host.clone());
-        let mut config = Config::default();
-        config.cluster.seeds =
-            (0..self.founders).map(|seed| SocketAddr::new(ip(seed), PORT).to_string()).collect();
-        config.cluster.bootstrap_expect = self.founders;
-        (config.node.name, config.node.listen) = (name(node), SocketAddr::new(ip(node), PORT));
-        let (application, seeds) = (self.application.clone(), RefCell::new(self.rng.fork()));
-        self.sim.host(ip(node), move || {
-            let (host, builder, seed) =
-                (host.clone(), application(config.clone()), seeds.borrow_mut().u64(..));
-            async move {
-                let failure = run_host(&host, builder, seed).await.err();
-                let mut host = host.borrow_mut();
-                (host.jobs, host.failure) = (None, failure);
-                Ok(())
-            }
-        });
-        node
+    /// No node runs yet. The first `founders` that are added are everyone's seeds.
+    pub(crate) fn empty(
+        seed: u64,
+        founders: usize,
+        application: impl Fn(Config) -> Builder + 'static,
+    ) -> Self {
+        let topology = Topology { nodes: founders, ..Topology::default() };
+        Self { world: World::new(seed, topology, Config::default(), application) }
     }
 
-    pub(crate) fn rng(&mut self) -> &mut fastrand::Rng {
-        &mut self.rng
+    /// Starts one more node, and returns its number. There can be 250.
+    pub fn add(&mut self) -> usize {
+        assert!(self.world.hosts.len() < 250, "a simulated cluster has at most 250 nodes");
+        self.world.add()
     }
 
-    pub(crate) fn now(&self) -> Duration {
-        self.sim.elapsed()
+    /// The name of the node with this number.
+    pub fn name(&self, node: usize) -> NodeName {
+        node_name(node)
     }
 
-    pub(crate) fn disk(&self, node: usize) -> SimDisk {
-        self.hosts[node].borrow().disk.clone()
+    /// The virtual time since the first node started.
+    pub fn now(&self) -> Duration {
+        self.world.now
     }
 
-    pub(crate) fn running(&self) -> Vec<usize> {
-        (0..self.hosts.len()).filter(|&node| self.hosts[node].borrow().jobs.is_some()).collect()
+    /// The nodes that have started, and not ended.
+    pub fn running(&self) -> Vec<usize> {
+        self.world.running()
     }
 
-    /// Loses the process, and some of what the disk had not synced.
-    pub(crate) fn crash(&mut self, node: usize) {
-        self.sim.crash(ip(node));
-        self.hosts[node].borrow_mut().jobs = None;
-        self.disk(node).crash();
+    /// Kills the process, and loses some of what its disk had not synced.
+    pub fn crash(&mut self, node: usize) {
+        self.world.hosts[node].crash();
     }
 
-    pub(crate) fn restart(&mut self, node: usize) {
-        self.hosts[node].borrow_mut().jobs = None;
-        self.sim.bounce(ip(node));
+    /// Starts a node again, on the disk that it had. If it is running, it is killed first.
+    pub fn restart(&mut self, node: usize) {
+        self.world.start(node);
     }
 
     /// A graceful stop, to its end.
-    pub(crate) fn stop(&mut self, node: usize) {
+    pub fn stop(&mut self, node: usize) {
         self.spawn(node, async |node| node.shutdown().await);
-        self.step_until("the node stops", |cluster| !cluster.running().contains(&node));
+        self.step_until("the node stops", |cluster| !cluster.world.hosts[node].is_alive());
     }
 
-    pub(crate) fn cut(&mut self, one: usize, other: usize) {
-        self.sim.partition(ip(one), ip(other));
+    /// Crashes the node, and empties its disk.
+    pub fn wipe(&mut self, node: usize) {
+        self.crash(node);
+        self.world.hosts[node].disk.wipe();
     }
 
-    /// Sets the time that each message takes between two nodes.
-    pub(crate) fn delay(&mut self, one: usize, other: usize, latency: Duration) {
-        self.sim.set_link_latency(ip(one), ip(other), latency);
+    /// Freezes the process. Its clocks run on, and what is sent to it waits.
+    pub fn pause(&mut self, node: usize) {
+        self.world.hosts[node].paused = true;
     }
 
-    pub(crate) fn isolate(&mut self, node: usize) {
-        (0..self.hosts.len())
-            .filter(|&other| other != node)
-            .for_each(|other| self.cut(node, other));
+    /// Ends a pause.
+    pub fn resume(&mut self, node: usize) {
+        self.world.hosts[node].paused = false;
     }
 
-    pub(crate) fn heal(&mut self) {
-        for one in 0..self.hosts.len() {
-            (0..one).for_each(|other| self.sim.repair(ip(one), ip(other)));
-        }
+    /// Cuts the link between two nodes, both ways.
+    pub fn cut(&mut self, one: usize, other: usize) {
+        self.cut_one_way(one, other);
+        self.cut_one_way(other, one);
     }
 
-    /// Starts `work` on a node, once that is running.
-    pub(crate) fn spawn<T: 'static>(
+    /// Loses all that `from` sends to `to`.
+    pub fn cut_one_way(&mut self, from: usize, to: usize) {
+        let cut = Trouble { loss: 1.0, ..Trouble::default() };
+        self.world.network.lock().troubles.insert((from, to), cut);
+    }
+
+    /// Sets the time that a packet takes between two nodes, each way. It starts at 1 ms.
+    pub fn delay(&mut self, one: usize, other: usize, latency: Duration) {
+        self.world.network.lock().set_latency(one, other, latency);
+    }
+
+    /// Cuts all of a node's links.
+    pub fn isolate(&mut self, node: usize) {
+        let others = (0..self.world.hosts.len()).filter(|&other| other != node);
+        others.for_each(|other| self.cut(node, other));
+    }
+
+    /// Mends every link.
+    pub fn heal(&mut self) {
+        self.world.network.lock().troubles.clear();
+    }
+
+    /// Starts `work` on a node, once that is running. It dies with the node.
+    pub fn spawn<T: 'static>(
         &mut self,
         node: usize,
         work: impl AsyncFnOnce(Node) -> T + 'static,
     ) -> Task<T> {
-        self.step_until("the node runs", |cluster| cluster.running().contains(&node));
+        self.step_until("the node runs", |cluster| cluster.world.hosts[node].is_running());
         let task = Task(Rc::default());
         let result = task.0.clone();
-        let job: Job = Box::new(|node| {
-            async move { drop(result.replace(Some(work(node).await))) }.boxed_local()
-        });
-        let _ = self.hosts[node].borrow().jobs.as_ref().expect("it runs").send(job);
+        self.world.hosts[node]
+            .spawn(async move |node| drop(result.replace(Some(work(node).await))));
         task
     }
 
-    pub(crate) fn join<T>(&mut self, task: Task<T>) -> T {
+    /// Lets time pass until the task has its result.
+    pub fn join<T>(&mut self, task: Task<T>) -> T {
         self.step_until("the task ends", |_| task.is_done());
         task.0.take().expect("it is done")
     }
 
-    pub(crate) fn on<T: 'static>(
+    /// Runs `work` on a node, to its end.
+    pub fn on<T: 'static>(
         &mut self,
         node: usize,
         work: impl AsyncFnOnce(Node) -> T + 'static,
@@ -196,19 +174,21 @@ impl Cluster {
         self.join(task)
     }
 
-    pub(crate) fn status(&mut self, node: usize) -> ClusterStatus {
+    /// The cluster as `node` sees it.
+    pub fn status(&mut self, node: usize) -> ClusterStatus {
         self.on(node, async |node| node.cluster_status().await)
     }
 
-    pub(crate) fn run_for(&mut self, span: Duration) {
+    /// Lets time pass.
+    pub fn run_for(&mut self, span: Duration) {
         let end = self.now() + span;
         while self.now() < end {
             self.step();
         }
     }
 
-    /// Looks ten times a second.
-    pub(crate) fn wait(&mut self, what: &str, mut condition: impl FnMut(&mut Self) -> bool) {
+    /// Lets time pass until `condition` holds. It looks ten times a second.
+    pub fn wait(&mut self, what: &str, mut condition: impl FnMut(&mut Self) -> bool) {
         let deadline = self.now() + PATIENCE;
         while !condition(self) {
             if self.now() >= deadline {
@@ -219,8 +199,18 @@ impl Cluster {
         }
     }
 
+    /// Lets time pass until the probe has a value, and takes the oldest.
+    pub fn expect<T>(&mut self, probe: &Probe<T>) -> T {
+        let mut value = None;
+        self.step_until("the probe has a value", |_| {
+            value = probe.take();
+            value.is_some()
+        });
+        value.expect("the wait has ended")
+    }
+
     /// Waits until every node is up and every shard is where the ring and the pins want it.
-    pub(crate) fn settle(&mut self) {
+    pub fn settle(&mut self) {
         self.run_for(Duration::from_millis(100));
         self.wait("the cluster settles", |cluster| {
             let running = cluster.running();
@@ -229,10 +219,37 @@ impl Cluster {
         });
     }
 
+    /// Takes the messages of the panics on this thread, those that a supervisor caught included.
+    pub fn panics(&mut self) -> Vec<String> {
+        panics::take()
+    }
+
+    /// Waits for a node to stop by itself, and says why it did.
+    pub fn failure(&mut self, node: usize) -> Error {
+        let deadline = self.now() + PATIENCE;
+        loop {
+            if let Some(Err(error)) = self.world.hosts[node].outcome.take() {
+                return error;
+            }
+            assert!(self.now() < deadline, "node {} does not fail", node_name(node));
+            self.step();
+        }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn rng(&mut self) -> &mut fastrand::Rng {
+        &mut self.world.rng
+    }
+
+    #[cfg(test)]
+    pub(crate) fn disk(&self, node: usize) -> super::SimDisk {
+        self.world.hosts[node].disk.clone()
+    }
+
     fn is_settled(&mut self, node: usize, nodes: usize) -> bool {
         let status = self.status(node);
         let ideal = self.on(node, async |node| node.shards().roster().map(|roster| roster.ideal()));
-        let is_placed = |(shard, mut ideal): (&crate::ShardStatus, Vec<NodeName>)| {
+        let is_placed = |(shard, mut ideal): (&ShardStatus, Vec<NodeName>)| {
             let leader = ideal.first().cloned();
             ideal.sort();
             (&shard.leader, &shard.replicas) == (&leader, &ideal)
@@ -243,19 +260,7 @@ impl Cluster {
             && ideal.is_some_and(|ideal| status.shards.iter().zip(ideal).all(is_placed))
     }
 
-    /// Waits for a node to stop by itself. Any other failure of a node fails the test.
-    pub(crate) fn failure(&mut self, node: usize) -> Error {
-        let deadline = self.now() + PATIENCE;
-        loop {
-            if let Some(error) = self.hosts[node].borrow_mut().failure.take() {
-                return error;
-            }
-            assert!(self.now() < deadline, "node {} does not fail", name(node));
-            self.step();
-        }
-    }
-
-    fn step_until(&mut self, what: &str, condition: impl Fn(&Self) -> bool) {
+    fn step_until(&mut self, what: &str, mut condition: impl FnMut(&Self) -> bool) {
         let deadline = self.now() + PATIENCE;
         while !condition(self) {
             assert!(self.now() < deadline, "gave up waiting until {what}");
@@ -264,29 +269,26 @@ impl Cluster {
     }
 
     fn step(&mut self) {
-        for (node, host) in self.hosts.iter().enumerate() {
-            if let Some(error) = &host.borrow().failure {
-                panic!("node {} failed at {:?}: {error}", name(node), self.now());
+        for (node, host) in self.world.hosts.iter().enumerate() {
+            if let Some(Err(error)) = &host.outcome {
+                panic!("node {} failed at {:?}: {error}", node_name(node), self.now());
             }
         }
-        self.sim.step().expect("no host's task fails");
+        self.world.step();
     }
 }
 
-async fn run_host(host: &RefCell<Host>, builder: Builder, seed: u64) -> Result<(), Error> {
-    let disk = host.borrow().disk.clone();
-    let node = builder
-        .start_in(Arc::new(Simulated::new(seed)), Box::new(move |env| Ok(disk.open(env))))
-        .await?;
-    let (jobs, mut queue) = mpsc::unbounded_channel::<Job>();
-    host.borrow_mut().jobs = Some(jobs);
-    let mut tasks = tokio::task::JoinSet::new();
-    loop {
-        tokio::select! {
-            biased;
-            outcome = node.stopped() => return outcome,
-            Some(job) = queue.recv() => drop(tasks.spawn_local(job(node.clone()))),
-            Some(task) = tasks.join_next() => task.map_err(|panic| Error::Broken(panic.to_string()))?,
-        }
+impl fmt::Debug for Cluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cluster")
+            .field("now", &self.now())
+            .field("running", &self.running())
+            .finish()
+    }
+}
+
+impl<T> fmt::Debug for Task<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Task").field("is_done", &self.is_done()).finish()
     }
 }

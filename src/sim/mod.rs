@@ -1,20 +1,55 @@
-//! Chaos that can be replayed: scenarios, a simulated world for the production node code, and
-//! the checkers that judge a run.
+//! Chaos that can be replayed: the production node code on virtual time, under faults.
+//!
+//! - A [`Cluster`] is for ordinary `#[test]`s: start nodes, call them, break them, let time pass.
+//! - A [`Simulation`] plays a [`Scenario`] file against an application, judges the run, and
+//!   gives a [`Report`]. With [`replayable!`](crate::replayable) it makes a simulator binary.
+//!
+//! ```
+//! use greenroom::{Node, sim::Cluster};
+//!
+//! let mut cluster = Cluster::new(7, 3, Node::builder);
+//! cluster.on(0, async |node| node.cache().set("seat", "taken", None).await.unwrap());
+//! cluster.run_for(std::time::Duration::from_secs(1));
+//! cluster.crash(0);
+//! let seat = cluster.on(1, async |node| node.cache().get("seat").await.unwrap());
+//! assert_eq!(seat.unwrap().value, "taken");
+//! ```
 
 pub(crate) mod check;
-#[cfg(test)]
 mod cluster;
-#[cfg(test)]
-mod env;
+#[cfg(feature = "sim")]
+mod command;
+mod entropy;
 pub(crate) mod history;
-pub(crate) mod plan;
-pub mod report;
-pub(crate) mod scenario;
 #[cfg(test)]
-mod store;
+mod on_turmoil;
+mod panics;
+pub(crate) mod plan;
+mod probe;
+pub mod report;
+mod run;
+pub(crate) mod scenario;
+mod simulation;
 #[cfg(test)]
 mod tests;
+mod world;
 
+#[doc(hidden)]
+pub use self::entropy::fill_entropy;
+pub use self::{
+    cluster::{Cluster, Task},
+    panics::inject_panic,
+    probe::Probe,
+    report::Report,
+    scenario::Scenario,
+    simulation::{Operation, Simulation},
+};
 #[cfg(test)]
-pub(crate) use self::{env::Simulated, store::SimDisk};
-pub use self::{report::Report, scenario::Scenario};
+pub(crate) use self::{on_turmoil::Simulated, world::SimDisk};
+
+/// In a handler, keeps its simulated scheduler busy for `cost`, as a computation would. No time
+/// passes within a simulated handler, so this is how a simulation learns that one is slow.
+/// On a real scheduler it does nothing.
+pub fn spend(cost: std::time::Duration) {
+    crate::actor::spend(cost);
+}

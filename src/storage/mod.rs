@@ -19,7 +19,7 @@ use std::{sync::Arc, time::SystemTime};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-#[cfg(test)]
+#[cfg(any(test, feature = "sim"))]
 pub(crate) use self::error::Cause;
 pub use self::error::Error;
 pub(crate) use self::{batch::Batch, copy::open_copy, open::open};

@@ -11,3 +11,4 @@ mod http;
 mod life_cycle;
 mod peers;
 mod profiles;
+mod simulator;

@@ -67,6 +67,10 @@ impl Recent {
         request: &Request,
         ledger: &Ledger,
     ) -> Result<Option<Answered>, Failure> {
+        #[cfg(test)]
+        if crate::env::sabotage::is_off(crate::env::sabotage::Guard::Deduplication) {
+            return Ok(None);
+        }
         let visible = ledger.visible();
         while let Some((_, key)) = self.order.pop_front_if(|(number, _)| *number <= visible) {
             self.answers.remove(&key);

@@ -128,6 +128,10 @@ impl Replica {
     /// The term fence: a process can pause after checking its lease, and wake when this replica
     /// leads again, with other nodes' writes in between.
     fn leading_under(&mut self, lease: &Lease) -> Option<&mut Leading> {
+        #[cfg(test)]
+        if crate::env::sabotage::is_off(crate::env::sabotage::Guard::TermFence) {
+            return self.leading.as_mut().filter(|it| !matches!(it.stage, Stage::Released));
+        }
         let fits = |l: &&mut Leading| l.term == lease.term() && !matches!(l.stage, Stage::Released);
         self.leading.as_mut().filter(fits)
     }

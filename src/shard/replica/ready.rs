@@ -58,7 +58,11 @@ impl Replica {
             self.progress.commit = hard.commit;
         }
         self.raft.mut_store().append(ready.take_entries(), &mut effects.round.batch);
-        if ready.must_sync() {
+        let must_sync = ready.must_sync();
+        #[cfg(test)]
+        let must_sync =
+            must_sync && !crate::env::sabotage::is_off(crate::env::sabotage::Guard::Sync);
+        if must_sync {
             effects.round.batch.require_sync();
         }
 

@@ -8,12 +8,40 @@ mod validate;
 use std::path::Path;
 
 pub(crate) use self::format::{
-    Expect, FaultKind, FaultSpec, Random, Shape, Span, Spec, Topology, Workload,
+    FaultKind, FaultSpec, Random, Shape, Span, Spec, Topology, Workload,
 };
 use crate::node::{ConfigError, Document};
 
 /// The workloads that every runner has.
 pub(crate) const WORKLOADS: [&str; 3] = ["counter", "room", "jobs"];
+
+macro_rules! files {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!("../../../simulations/", $name, ".toml")))),*]
+    };
+}
+
+/// The name and the text of each file in `simulations`.
+pub(crate) const BUILT_IN: &[(&str, &str)] = files![
+    "blackout",
+    "cuts",
+    "daily-wave",
+    "everything",
+    "failover",
+    "hot-shard",
+    "kills",
+    "nodes-15",
+    "nodes-5",
+    "nodes-50",
+    "random",
+    "region-loss",
+    "restart-then-crash",
+    "rolling-restart",
+    "split-brain",
+    "surge",
+    "upgrade",
+    "zone-loss"
+];
 
 /// A checked scenario file. With a seed, it decides every fault and every call of a run.
 #[derive(Debug, Clone)]

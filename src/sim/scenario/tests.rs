@@ -37,3 +37,12 @@ fn a_file_from_a_windows_editor_is_read() {
     assert_eq!(Scenario::load(&file, &["bank"]).unwrap().name(), "mine");
     assert!(Scenario::load(&file, &[]).unwrap_err().to_string().contains("mine.toml:3: "));
 }
+
+#[test]
+fn every_file_in_simulations_is_built_in_and_valid() {
+    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/simulations")).unwrap();
+    for file in files.map(|file| file.unwrap().path()).filter(|file| file.is_file()) {
+        let scenario = Scenario::load(&file, &[]).unwrap();
+        assert!(BUILT_IN.iter().any(|(name, _)| *name == scenario.name()), "{file:?}");
+    }
+}

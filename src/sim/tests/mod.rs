@@ -5,6 +5,7 @@ mod cache;
 mod durable;
 mod entities;
 mod founding;
+mod guards;
 mod life_cycle;
 mod races;
 mod remote;

@@ -221,5 +221,7 @@ fn a_failed_write_stops_the_node() {
         node.shards().serving(shard).unwrap().commit(put(b"~", 1)).await
     });
     assert!(matches!(cluster.failure(leader), Error::Storage(_)));
+    // A call that left before the others saw its connections close would have an unknown outcome.
+    cluster.run_for(millis(50));
     cluster.fill_cache((leader + 1) % 3, 24);
 }

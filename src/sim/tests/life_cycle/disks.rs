@@ -44,8 +44,9 @@ fn without_a_majority_nodes_wait_and_say_what_to_do() {
     for node in [1, 2] {
         cluster.wait("it gives advice", |it| it.hindrance(node).contains("greenroom recover"));
     }
-    let why = cluster.hindrance(2);
-    assert!(why.contains("4 of the shards (missing or without their data: a, b)"), "{why}");
+    // Shards are given up on one after another.
+    let all = "4 of the shards (missing or without their data: a, b)";
+    cluster.wait("it names all that is missing", |it| it.hindrance(2).contains(all));
     cluster.restart(0);
     (0..2).for_each(|node| ledger.write_on(&mut cluster, node));
     cluster.settle();

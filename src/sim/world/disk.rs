@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// About what a sync takes on a solid-state disk.
-const SYNC_LATENCY: Duration = Duration::from_millis(1);
+pub(in crate::sim) const SYNC_LATENCY: Duration = Duration::from_millis(1);
 
 /// Persistent, so a copy shares everything with its original.
 type Pairs = RedBlackTreeMapSync<(Space, Bytes), Bytes>;
@@ -99,7 +99,19 @@ impl SimDisk {
         self.0.lock().sync_latency = latency;
     }
 
-    /// A loss of power: a seeded suffix of the unsynced batches is gone, and open handles fail.
+    /// The process is being killed: it writes no more.
+    pub(super) fn freeze(&self) {
+        if let Some(session) = &mut self.0.lock().session {
+            session.refusal = Some(Cause::Closed);
+        }
+    }
+
+    /// All unsynced batches are gone, and open handles fail.
+    pub(super) fn lose_unsynced(&self) {
+        self.0.lock().end_session(0);
+    }
+
+    /// A seeded suffix of the unsynced batches is gone, and open handles fail.
     pub(crate) fn crash(&self) {
         let mut disk = self.0.lock();
         let unsynced = disk.unsynced.len() as u64;
@@ -116,6 +128,7 @@ impl SimDisk {
     }
 
     /// The folder is damaged, so the next store is a new one that replaces lost data.
+    #[cfg(test)]
     pub(crate) fn corrupt(&self) {
         let mut disk = self.0.lock();
         disk.lose_everything();

@@ -1,9 +1,10 @@
-//! [`Env`] on a turmoil host.
+//! [`Env`] on a turmoil host: for the tests of single layers, and as a second opinion on our own
+//! simulated world.
 
 use std::{
     io,
     net::{Ipv4Addr, SocketAddr},
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 use async_trait::async_trait;
@@ -11,10 +12,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use turmoil::net::{TcpListener, TcpStream, UdpSocket};
 
+use super::world::EPOCH;
 use crate::env::{Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain};
-
-/// The wall clock's reading when a simulation starts: 1 January 2030.
-const EPOCH: Duration = Duration::from_secs(1_893_456_000);
 
 /// Sockets need a turmoil host. All else works in any `LocalSet` on paused tokio time.
 pub(crate) struct Simulated {
@@ -107,4 +106,58 @@ impl Datagrams for UdpSocket {
     async fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
         UdpSocket::recv_from(self, buffer).await
     }
+}
+
+#[test]
+fn three_nodes_fail_over_on_turmoil_too() {
+    use std::{sync::Arc, time::Duration};
+
+    use super::{SimDisk, plan::node_name, world::address};
+    use crate::{Config, Node};
+
+    async fn start(number: usize) -> Result<Node, Box<dyn std::error::Error>> {
+        let mut config = Config::default();
+        config.cluster.seeds = (0..3).map(|seed| address(seed).to_string()).collect();
+        (config.cluster.bootstrap_expect, config.cluster.shards) = (3, 12);
+        (config.node.name, config.node.listen) = (node_name(number), address(number));
+        let open = Box::new(|env: &dyn Env| Ok(SimDisk::default().open(env)));
+        let env = Arc::new(Simulated::new(number as u64));
+        let node = Node::builder(config).start_in(env, open).await?;
+        node.ready(Duration::from_secs(10)).await?;
+        Ok(node)
+    }
+
+    let mut sim = turmoil::Builder::new()
+        .rng_seed(1)
+        .simulation_duration(Duration::from_secs(60))
+        .max_message_latency(Duration::from_millis(5))
+        .tcp_capacity(1024)
+        .udp_capacity(1024)
+        .build();
+    for number in 1..3 {
+        sim.host(
+            address(number).ip(),
+            move || async move { Ok(start(number).await?.stopped().await?) },
+        );
+    }
+    sim.client(address(0).ip(), async {
+        let node = start(0).await?;
+        for key in 0..50 {
+            node.cache().set(&key.to_string(), "kept", None).await?;
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let leads = async |number| {
+            let shards = node.cluster_status().await.shards;
+            shards.iter().filter(|shard| shard.leader == Some(node_name(number))).count()
+        };
+        assert!(leads(1).await > 0);
+        [0, 2].into_iter().for_each(|it| turmoil::partition(address(1).ip(), address(it).ip()));
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        assert_eq!(leads(0).await + leads(2).await, 12);
+        for key in 0..50 {
+            assert!(node.cache().get(&key.to_string()).await?.is_some());
+        }
+        Ok(())
+    });
+    sim.run().unwrap();
 }

@@ -1,0 +1,133 @@
+//! The simulator's command line.
+
+mod sweep;
+
+use std::{
+    io::{self, ErrorKind, Write},
+    ops::RangeInclusive,
+    path::Path,
+    process::ExitCode,
+};
+
+use clap::Parser;
+
+use super::{Scenario, Simulation, report::printable};
+use crate::node::Document;
+
+/// Plays a scenario against the production node code, on virtual time.
+///
+/// The same seed gives the same run. Exit 0 means that every check passed, 1 that one failed, and
+/// 2 that the arguments or the scenario must change.
+#[derive(Parser)]
+#[command(version, arg_required_else_help = true)]
+struct Arguments {
+    /// A scenario file, or the name of a built-in scenario
+    #[arg(required_unless_present = "list")]
+    scenario: Option<String>,
+    /// Play this seed
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Play the seeds from A up to but without B, on all cores; A..=B includes B
+    #[arg(long, value_name = "A..B", value_parser = seeds, conflicts_with = "seed")]
+    seeds: Option<RangeInclusive<u64>>,
+    /// Print JSON in place of the summary
+    #[arg(long)]
+    json: bool,
+    /// List the built-in scenarios
+    #[arg(long, exclusive = true)]
+    list: bool,
+}
+
+impl Simulation {
+    /// The whole of a simulator binary: reads the process's arguments, as `greenroom-sim` does.
+    ///
+    /// ```no_run
+    /// greenroom::replayable!();
+    ///
+    /// fn main() -> std::process::ExitCode {
+    ///     greenroom::sim::Simulation::default().main()
+    /// }
+    /// ```
+    pub fn main(&self) -> ExitCode {
+        match self.obey(Arguments::parse()) {
+            Ok((output, passed)) => match writeln!(io::stdout(), "{output}") {
+                Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+                    note(&format!("error: cannot write to standard output: {error}"));
+                    ExitCode::FAILURE
+                }
+                _ => ExitCode::from(u8::from(!passed)),
+            },
+            Err(mistake) => {
+                note(&format!("error: {mistake}"));
+                ExitCode::from(2)
+            }
+        }
+    }
+
+    /// What to print, and whether all went well.
+    fn obey(&self, arguments: Arguments) -> Result<(String, bool), String> {
+        let Some(given) = arguments.scenario else {
+            let lines = self.scenarios.keys().map(|name| {
+                Ok(format!("{name:20}  {}", printable(self.built_in(name)?.description())))
+            });
+            return Ok((lines.collect::<Result<Vec<_>, String>>()?.join("\n"), true));
+        };
+        let scenario = self.find(&given)?;
+        if let Some(seeds) = arguments.seeds {
+            let sweep = sweep::run(&given, seeds);
+            return Ok((show(&sweep, arguments.json), sweep.passed));
+        }
+        let report = self.run_after(&scenario, arguments.seed, |is_replayable| {
+            if !is_replayable {
+                note("warning: replay is exact only on Linux, with `greenroom::replayable!()`");
+            }
+        });
+        Ok((show(&report, arguments.json), report.passed))
+    }
+
+    /// A file wins over a built-in scenario of the same name.
+    fn find(&self, given: &str) -> Result<Scenario, String> {
+        let file = Path::new(given);
+        if self.scenarios.contains_key(given) && !file.is_file() {
+            return self.built_in(given);
+        }
+        if file.exists() || given.contains(['/', '\\', '.']) {
+            return Scenario::load(file, &self.kinds()).map_err(|error| error.to_string());
+        }
+        let names: Vec<_> = self.scenarios.keys().map(String::as_str).collect();
+        let help = Document::suggest(given, &names);
+        Err(format!("there is no file or built-in scenario {given:?}\n  help: {help}"))
+    }
+
+    fn built_in(&self, name: &str) -> Result<Scenario, String> {
+        Scenario::parse(name, self.scenarios[name], &self.kinds()).map_err(|it| it.to_string())
+    }
+
+    fn kinds(&self) -> Vec<&str> {
+        self.workloads.keys().map(String::as_str).collect()
+    }
+}
+
+fn seeds(text: &str) -> Result<RangeInclusive<u64>, String> {
+    let range = || {
+        let (first, end) = text.split_once("..")?;
+        let last = match end.strip_prefix('=') {
+            Some(last) => last.parse().ok()?,
+            None => end.parse::<u64>().ok()?.checked_sub(1)?,
+        };
+        Some(first.parse().ok()?..=last).filter(|range| !range.is_empty())
+    };
+    range().ok_or_else(|| "write a range that holds a seed, such as 0..100".into())
+}
+
+fn show(value: &(impl serde::Serialize + ToString), as_json: bool) -> String {
+    match as_json {
+        true => serde_json::to_string(value).expect("a report holds only plain data"),
+        false => value.to_string(),
+    }
+}
+
+/// Goes to standard error, if anybody still reads that.
+fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "{text}");
+}

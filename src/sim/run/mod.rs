@@ -1,0 +1,273 @@
+//! Plays a scenario on virtual time: the cluster forms, suffers, heals, and is judged.
+
+mod clients;
+mod faults;
+mod samples;
+mod specimen;
+
+use std::{
+    cell::RefCell,
+    collections::BTreeSet,
+    rc::Rc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+
+use self::{clients::Clients, faults::Faults, samples::Samples, specimen::Witness};
+use super::{
+    Report, Scenario, Simulation,
+    check::{Verdict, liveness},
+    history::{History, Survey},
+    panics,
+    plan::{Plan, Request, node_name},
+    report::Traffic,
+    simulation::Hook,
+    world::World,
+};
+use crate::node::Node;
+
+const FORMING_LIMIT: Duration = Duration::from_secs(120);
+
+/// A run waits this much past a stated limit, so that it can say by how much that was missed.
+const OVERTIME: Duration = Duration::from_secs(15);
+
+/// Between two looks at whether the cluster has settled, or an invariant holds.
+const LOOK: Duration = Duration::from_millis(200);
+
+/// A status takes a second at most.
+const STATUS_LIMIT: Duration = Duration::from_secs(2);
+
+/// Without a workload on counters, recovery is shown by reading this many.
+const IDLE_KEYS: usize = 8;
+
+struct Run<'a> {
+    scenario: &'a Scenario,
+    world: World,
+    /// The world's time in milliseconds, for the witness and for the watchdog.
+    clock: Arc<AtomicU64>,
+    /// The world's time when the cluster had formed.
+    formed: Option<Duration>,
+    faults: Faults<'a>,
+    clients: Clients<'a>,
+    samples: Samples,
+    failures: Vec<String>,
+    node_time: Duration,
+}
+
+pub(super) fn play(
+    simulation: &Simulation,
+    scenario: &Scenario,
+    seed: u64,
+    clock: Arc<AtomicU64>,
+) -> Report {
+    let (spec, plan) = (&scenario.spec, Plan::new(scenario, seed));
+    let witness = Witness::new(clock.clone());
+    let mut run = Run {
+        scenario,
+        world: world(simulation, scenario, seed, witness.clone()),
+        clock,
+        formed: None,
+        faults: Faults::new(&plan),
+        clients: Clients::new(&plan, simulation),
+        samples: Samples::new(spec.duration.0),
+        failures: Vec::new(),
+        node_time: Duration::ZERO,
+    };
+    let founders: Vec<_> = (0..plan.founders).map(|_| run.world.add()).collect();
+    let mut history = History { healed: spec.duration.0, ..History::default() };
+    let first = run.settle(&founders, FORMING_LIMIT);
+    let mut verdicts = Vec::new();
+    if let Err(why) = liveness::settled(&first, spec.settings.cluster.replicas) {
+        run.failures.push(format!("the cluster did not form: {why}"));
+    } else {
+        run.begin();
+        run.step_until(history.healed + OVERTIME, |run| run.now() > history.healed);
+        history.recovered = run.recover(&plan);
+        history.survey =
+            run.settle(&plan.members(), history.healed + spec.expect.convergence.0 + OVERTIME);
+        for (name, invariant) in &simulation.invariants {
+            verdicts.push((name, run.invariant(invariant)));
+        }
+    }
+
+    run.samples.take(&run.world, run.now());
+    let traffic = run.traffic(&first, &history.survey);
+    let trace = run.world.network.lock().trace.digest();
+    let Run { world, formed, clients, samples, mut failures, .. } = run;
+    drop(world);
+    failures.extend(panics::take());
+    let (samples, decisions) = samples.finish();
+    (history.calls, history.decisions, history.failures) = (clients.finish(), decisions, failures);
+    history.deliveries = witness.deliveries_since(formed.unwrap_or_default());
+    let mut report = Report::new(scenario, seed, &plan, &history, samples);
+    verdicts.into_iter().for_each(|(name, verdict)| report.add_check(name, verdict));
+    (report.trace_hash, report.traffic) = (Some(format!("{trace:016x}")), Some(traffic));
+    report
+}
+
+fn world(simulation: &Simulation, scenario: &Scenario, seed: u64, witness: Witness) -> World {
+    let (spec, describe) = (&scenario.spec, simulation.describe.clone());
+    let application = move |config| describe(specimen::describe(Node::builder(config), &witness));
+    let mut world = World::new(seed, spec.cluster.clone(), spec.settings.clone(), application);
+    let hooks = simulation.on_start.clone();
+    world.on_start = Some(Rc::new(move |node| {
+        let hooks = hooks.clone();
+        let start = async move {
+            specimen::start(&node).await?;
+            for hook in hooks {
+                hook(node.clone(), ()).await?;
+            }
+            Ok(())
+        };
+        start.boxed_local()
+    }));
+    world
+}
+
+impl Run<'_> {
+    /// Since the cluster had formed, or until then since its first start.
+    fn now(&self) -> Duration {
+        self.world.now - self.formed.unwrap_or_default()
+    }
+
+    fn begin(&mut self) {
+        (self.formed, self.samples.origin) = (Some(self.world.now), self.world.now);
+        let mut network = self.world.network.lock();
+        (network.datagram_bytes, network.stream_bytes) = (0, 0);
+    }
+
+    fn step(&mut self) {
+        let before = self.now();
+        if self.formed.is_some() {
+            self.faults.advance(&mut self.world, before);
+            self.clients.send(&self.world, before);
+            self.samples.take_if_due(&self.world, before);
+        }
+        self.world.step();
+        self.clock.store(self.world.now.as_millis() as u64, Relaxed);
+        let now = self.now();
+        if self.formed.is_some() {
+            let alive = self.world.hosts.iter().filter(|host| host.is_alive()).count();
+            self.node_time += (now - before) * alive as u32;
+        }
+        self.clients.collect(&self.world, now);
+        let failures = panics::take().into_iter().chain(self.faults.casualties(&mut self.world));
+        self.failures.extend(failures.map(|failure| format!("at {now:?}, {failure}")));
+    }
+
+    /// Returns whether `is_done` came to hold by `deadline`. A failure ends all waiting.
+    fn step_until(&mut self, deadline: Duration, is_done: impl Fn(&Self) -> bool) -> bool {
+        while !is_done(self) {
+            if self.now() >= deadline || !self.failures.is_empty() {
+                return false;
+            }
+            self.step();
+        }
+        true
+    }
+
+    fn wait_a_moment(&mut self) {
+        self.step_until(self.now() + LOOK, |_| false);
+    }
+
+    /// Runs `work` on each of `nodes` at once, and returns the results that come in time.
+    fn ask<T: 'static>(
+        &mut self,
+        nodes: &[usize],
+        limit: Duration,
+        work: impl AsyncFnOnce(Node) -> T + Clone + 'static,
+    ) -> Vec<(usize, T)> {
+        let results = Rc::new(RefCell::new(Vec::new()));
+        for &number in nodes {
+            let Some(host) = self.world.hosts.get(number) else { continue };
+            let (results, work) = (results.clone(), work.clone());
+            host.spawn(async move |node| {
+                let result = work(node).await;
+                results.borrow_mut().push((number, result));
+            });
+        }
+        self.step_until(self.now() + limit, |_| Rc::strong_count(&results) == 1);
+        results.take()
+    }
+
+    /// Waits for every answer that is owed, and then has every member read every counter.
+    fn recover(&mut self, plan: &Plan) -> Option<Duration> {
+        let spec = &self.scenario.spec;
+        let deadline = spec.duration.0 + spec.expect.recovery.0 + OVERTIME;
+        let is_answered = self.step_until(deadline, |run| run.clients.owed() == 0);
+        let counted = plan.operations.iter().filter(|it| matches!(it.request, Request::Add { .. }));
+        let keys: BTreeSet<_> = counted.map(|it| it.key).chain(0..IDLE_KEYS).collect();
+        for member in plan.members() {
+            keys.iter().for_each(|&key| self.clients.read(member, key, self.now()));
+        }
+        let deadline = deadline.max(self.now() + OVERTIME);
+        let is_read = self.step_until(deadline, |run| run.clients.owed() == 0);
+        let recovered = (is_answered && is_read).then(|| self.now());
+        self.step_until(deadline, |run| run.clients.is_idle());
+        recovered
+    }
+
+    /// The first survey that is settled, or the one at `deadline`.
+    fn settle(&mut self, members: &[usize], deadline: Duration) -> Survey {
+        let replicas = self.scenario.spec.settings.cluster.replicas;
+        loop {
+            let is_last = self.now() >= deadline || !self.failures.is_empty();
+            let roster = members.iter().find_map(|&member| {
+                self.world.hosts.get(member)?.peek(|node| node.shards().roster())?
+            });
+            let ideal = roster.as_ref().map(|roster| roster.ideal());
+            // A survey costs a call between every two nodes.
+            if is_last || roster.is_some_and(|it| Some(&it.assignment) == ideal.as_ref()) {
+                let views = self.ask(members, STATUS_LIMIT, async |it| it.cluster_status().await);
+                let survey = Survey {
+                    at: self.now(),
+                    members: members.iter().copied().map(node_name).collect(),
+                    views: views.into_iter().map(|(node, view)| (node_name(node), view)).collect(),
+                    ideal,
+                };
+                if is_last || liveness::settled(&survey, replicas).is_ok() {
+                    return survey;
+                }
+            }
+            self.wait_a_moment();
+        }
+    }
+
+    fn invariant(&mut self, check: &Hook<()>) -> Verdict {
+        let deadline = self.now() + self.scenario.spec.expect.recovery.0;
+        loop {
+            let (check, running) = (check.clone(), self.world.running());
+            let limit = deadline.saturating_sub(self.now()) + OVERTIME;
+            let first = &running[..running.len().min(1)];
+            let outcome = self.ask(first, limit, async move |node| check(node, ()).await).pop();
+            let outcome = outcome.map_or(Err("it did not finish".into()), |(_, it)| it);
+            if outcome.is_ok() || self.now() >= deadline || !self.failures.is_empty() {
+                return outcome.map(|()| "it holds".into());
+            }
+            self.wait_a_moment();
+        }
+    }
+
+    fn traffic(&self, first: &Survey, last: &Survey) -> Traffic {
+        let network = self.world.network.lock();
+        let rate = |bytes| (bytes as f64 / self.node_time.as_secs_f64().max(1e-3)) as u64;
+        let mut traffic = Traffic {
+            gossip_bytes_per_node_second: rate(network.datagram_bytes),
+            peer_bytes_per_node_second: rate(network.stream_bytes),
+            ..Traffic::default()
+        };
+        if let Some(((_, before), (_, after))) = first.views.first().zip(last.views.first()) {
+            for (before, after) in before.shards.iter().zip(&after.shards) {
+                let is_new = |node: &&_| !before.replicas.contains(node);
+                traffic.replicas_moved += after.replicas.iter().filter(is_new).count();
+                traffic.leads_moved += usize::from(before.leader != after.leader);
+            }
+        }
+        traffic
+    }
+}

@@ -1,0 +1,94 @@
+//! [`Env`] on a simulated machine.
+
+use std::{
+    io,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicI64, Ordering::Relaxed},
+    },
+    time::{Duration, SystemTime},
+};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{
+    Network,
+    sockets::{SimDatagrams, SimListener, SimStream},
+};
+use crate::env::{Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain};
+
+/// The wall clock's reading when a simulation starts: 1 January 2030.
+pub(in crate::sim) const EPOCH: Duration = Duration::from_secs(1_893_456_000);
+
+pub(super) struct SimEnv {
+    machine: usize,
+    network: Network,
+    random: Mutex<fastrand::Rng>,
+    origin: Instant,
+    /// The world's time at `origin`.
+    started: Duration,
+    skew_millis: Arc<AtomicI64>,
+}
+
+impl SimEnv {
+    pub(super) fn new(
+        machine: usize,
+        network: Network,
+        seed: u64,
+        started: Duration,
+        skew_millis: Arc<AtomicI64>,
+    ) -> Self {
+        let random = Mutex::new(fastrand::Rng::with_seed(seed));
+        Self { machine, network, random, origin: Instant::now(), started, skew_millis }
+    }
+}
+
+#[async_trait]
+impl Env for SimEnv {
+    fn wall_clock(&self) -> SystemTime {
+        let millis = (EPOCH + self.started + self.origin.elapsed()).as_millis() as u64;
+        let skewed = millis.saturating_add_signed(self.skew_millis.load(Relaxed));
+        SystemTime::UNIX_EPOCH + Duration::from_millis(skewed)
+    }
+
+    fn now(&self) -> Moment {
+        Moment::default() + self.origin.elapsed()
+    }
+
+    fn random(&self) -> u64 {
+        self.random.lock().u64(..)
+    }
+
+    fn memory_bytes(&self) -> u64 {
+        0
+    }
+
+    fn is_simulated(&self) -> bool {
+        true
+    }
+
+    fn spawn_thread(&self, _name: String, main: ThreadMain) -> io::Result<Thread> {
+        Ok(Thread::simulated(main))
+    }
+
+    async fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>> {
+        Ok(Box::new(SimListener::bind(&self.network, self.machine, address.port())?))
+    }
+
+    async fn connect(&self, address: SocketAddr) -> io::Result<Box<dyn Stream>> {
+        Ok(Box::new(SimStream::connect(&self.network, self.machine, address).await?))
+    }
+
+    async fn bind_datagrams(&self, address: SocketAddr) -> io::Result<Box<dyn Datagrams>> {
+        Ok(Box::new(SimDatagrams::bind(&self.network, self.machine, address.port())?))
+    }
+
+    async fn resolve(&self, host_and_port: &str) -> io::Result<Vec<SocketAddr>> {
+        let address =
+            host_and_port.parse().map_err(|_| io::Error::other("the simulation has no DNS"));
+        Ok(vec![address?])
+    }
+}

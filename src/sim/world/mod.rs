@@ -1,0 +1,107 @@
+//! Machines, a network and disks, on one thread and virtual time.
+//!
+//! Each machine has a paused tokio runtime of its own, so that all its tasks, a dependency's too,
+//! can be killed, frozen, or given a clock that drifts. Time moves in steps: the network delivers
+//! what is due, then each machine runs until its clock has passed the step. A step is no longer
+//! than the quickest link, so within one no machine can affect another.
+
+mod disk;
+mod env;
+mod host;
+mod network;
+mod pipe;
+mod sockets;
+#[cfg(test)]
+mod tests;
+
+use std::{rc::Rc, time::Duration};
+
+use futures_util::future::LocalBoxFuture;
+
+pub(crate) use self::disk::SimDisk;
+pub(super) use self::{
+    disk::SYNC_LATENCY,
+    env::EPOCH,
+    host::Host,
+    network::{Network, Trouble, address},
+};
+use super::scenario::Topology;
+use crate::node::{Builder, Config, Node};
+
+const STEP_MIN: Duration = Duration::from_millis(1);
+
+/// Latencies are measured in steps, and faults begin on one.
+const STEP_MAX: Duration = Duration::from_millis(5);
+
+/// Runs at every start of a node, before it takes work.
+pub(super) type OnStart = Rc<dyn Fn(Node) -> LocalBoxFuture<'static, Result<(), String>>>;
+
+pub(super) struct World {
+    pub(super) now: Duration,
+    pub(super) rng: fastrand::Rng,
+    pub(super) network: Network,
+    pub(super) hosts: Vec<Host>,
+    pub(super) on_start: Option<OnStart>,
+    step: Duration,
+    topology: Topology,
+    settings: Config,
+    application: Box<dyn Fn(Config) -> Builder>,
+}
+
+impl World {
+    /// No machine exists yet. The first `topology.nodes` will be everyone's seeds.
+    pub(super) fn new(
+        seed: u64,
+        topology: Topology,
+        settings: Config,
+        application: impl Fn(Config) -> Builder + 'static,
+    ) -> Self {
+        super::panics::watch();
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let trips = [topology.zone_round_trip, topology.region_round_trip];
+        let quickest = trips.into_iter().flatten().fold(topology.round_trip, Ord::min).0 / 2;
+        Self {
+            now: Duration::ZERO,
+            network: Network::new(rng.fork()),
+            hosts: Vec::new(),
+            on_start: None,
+            step: Duration::from_millis(quickest.clamp(STEP_MIN, STEP_MAX).as_millis() as u64),
+            rng,
+            topology,
+            settings,
+            application: Box::new(application),
+        }
+    }
+
+    /// Adds a machine, and starts its node.
+    pub(super) fn add(&mut self) -> usize {
+        let node = self.hosts.len();
+        let latencies = (0..=node).map(|other| self.topology.round_trip(node, other) / 2);
+        self.network.lock().add_machine(latencies.collect());
+        self.hosts.push(Host::new(node, self.network.clone()));
+        self.start(node);
+        node
+    }
+
+    /// Starts a node again. If its process still runs, that is killed, and its writes are kept.
+    pub(super) fn start(&mut self, node: usize) {
+        let (mut config, site) = (self.settings.clone(), self.topology.site(node));
+        config.cluster.seeds = (0..self.topology.nodes).map(|it| address(it).to_string()).collect();
+        config.cluster.bootstrap_expect = self.topology.nodes;
+        (config.node.name, config.node.listen) = (site.name, address(node));
+        (config.node.zone, config.node.region) = (site.zone, site.region);
+        let builder = (self.application)(config);
+        self.hosts[node].start(builder, self.on_start.clone(), self.rng.u64(..), self.now);
+    }
+
+    pub(super) fn step(&mut self) {
+        self.network.lock().deliver_until(self.now);
+        self.hosts.iter_mut().for_each(|host| host.run_for(self.step));
+        self.now += self.step;
+    }
+
+    /// The nodes that have started, and not ended.
+    pub(super) fn running(&self) -> Vec<usize> {
+        (0..self.hosts.len()).filter(|&node| self.hosts[node].is_running()).collect()
+    }
+}

@@ -1,0 +1,210 @@
+//! Links between machines, and what is on its way over them. No real socket is involved.
+//!
+//! A datagram is lost, or overtaken, as its link decides. A connection behaves as TCP does: its
+//! bytes arrive in order, and a lost segment holds back all later ones until it is sent again.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    sync::Arc,
+    task::Waker,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use parking_lot::{Mutex, MutexGuard};
+use xxhash_rust::xxh3::Xxh3Default;
+
+use super::pipe::{Pipe, PipeId};
+use crate::sim::plan::Link;
+
+const PORT: u16 = 7101;
+
+/// One packet in four is late by up to this, so that seeds differ in the order of arrivals.
+const JITTER_MICROS: u64 = 2000;
+
+/// What a socket holds for a process that does not read: datagrams, or connections to accept.
+const BACKLOG_MAX: usize = 1024;
+
+/// A machine and a port.
+pub(super) type Port = (usize, u16);
+
+/// Where a machine's node listens.
+pub(in crate::sim) fn address(machine: usize) -> SocketAddr {
+    address_of((machine, PORT))
+}
+
+pub(super) fn address_of((machine, port): Port) -> SocketAddr {
+    (Ipv4Addr::new(192, 168, 0, machine as u8 + 1), port).into()
+}
+
+/// What is wrong with a link, in one direction.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(in crate::sim) struct Trouble {
+    /// The share of packets; 1 for a cut.
+    pub(in crate::sim) loss: f64,
+    pub(in crate::sim) delay: Duration,
+    /// Each packet is held for a random time up to this.
+    pub(in crate::sim) reorder: Duration,
+}
+
+#[derive(Clone)]
+pub(in crate::sim) struct Network(Arc<Mutex<State>>);
+
+pub(in crate::sim) struct State {
+    pub(in crate::sim) troubles: BTreeMap<Link, Trouble>,
+    /// Of every packet that was sent: when, from where, to where, and its bytes.
+    pub(in crate::sim) trace: Xxh3Default,
+    pub(in crate::sim) datagram_bytes: u64,
+    pub(in crate::sim) stream_bytes: u64,
+    pub(super) now: Duration,
+    pub(super) machines: Vec<Machine>,
+    pub(super) pipes: BTreeMap<PipeId, Pipe>,
+    pub(super) listeners: BTreeMap<Port, Queue<PipeId>>,
+    pub(super) inboxes: BTreeMap<Port, Queue<(Bytes, Port)>>,
+    pub(super) serial: u64,
+    events: BTreeMap<(Duration, u64), Event>,
+    rng: fastrand::Rng,
+}
+
+pub(super) struct Machine {
+    /// One way, to itself and to each machine with a lower number.
+    latencies: Vec<Duration>,
+    pub(super) powered: bool,
+    /// Its process is being killed.
+    pub(super) muted: bool,
+}
+
+pub(super) enum Event {
+    Datagram {
+        from: Port,
+        to: Port,
+        bytes: Bytes,
+    },
+    /// A pipe's first segment is due.
+    Segment(PipeId),
+}
+
+pub(super) struct Queue<T> {
+    pub(super) items: VecDeque<T>,
+    pub(super) reader: Option<Waker>,
+}
+
+impl<T> Queue<T> {
+    pub(super) fn new() -> Self {
+        Self { items: VecDeque::new(), reader: None }
+    }
+
+    /// Returns whether there was room.
+    pub(super) fn offer(&mut self, item: T) -> bool {
+        let has_room = self.items.len() < BACKLOG_MAX;
+        self.items.extend(has_room.then_some(item));
+        self.reader.take().into_iter().for_each(Waker::wake);
+        has_room
+    }
+}
+
+impl Network {
+    pub(super) fn new(rng: fastrand::Rng) -> Self {
+        Self(Arc::new(Mutex::new(State {
+            troubles: BTreeMap::new(),
+            trace: Xxh3Default::new(),
+            datagram_bytes: 0,
+            stream_bytes: 0,
+            now: Duration::ZERO,
+            machines: Vec::new(),
+            pipes: BTreeMap::new(),
+            listeners: BTreeMap::new(),
+            inboxes: BTreeMap::new(),
+            serial: 0,
+            events: BTreeMap::new(),
+            rng,
+        })))
+    }
+
+    pub(in crate::sim) fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock()
+    }
+}
+
+impl State {
+    pub(super) fn add_machine(&mut self, latencies: Vec<Duration>) {
+        self.machines.push(Machine { latencies, powered: true, muted: false });
+    }
+
+    pub(super) fn set_powered(&mut self, machine: usize, powered: bool) {
+        self.machines[machine].powered = powered;
+        if !powered {
+            self.pipes.values_mut().filter(|it| it.from == machine).for_each(Pipe::forget_unsent);
+        }
+    }
+
+    pub(super) fn set_muted(&mut self, machine: usize, muted: bool) {
+        self.machines[machine].muted = muted;
+    }
+
+    pub(super) fn deliver_until(&mut self, now: Duration) {
+        self.now = now;
+        while let Some(event) = self.events.first_entry().filter(|it| it.key().0 <= now) {
+            match event.remove() {
+                Event::Segment(pipe) => self.deliver_segments(pipe),
+                Event::Datagram { from, to, bytes } => {
+                    if !self.loses(from.0, to.0)
+                        && let Some(inbox) = self.inboxes.get_mut(&to)
+                    {
+                        inbox.offer((bytes, from));
+                    }
+                }
+            }
+        }
+    }
+
+    /// `None` if no machine has the address.
+    pub(super) fn port_of(&self, address: SocketAddr) -> Option<Port> {
+        let IpAddr::V4(ip) = address.ip() else { return None };
+        let port = (usize::from(ip.octets()[3]).checked_sub(1)?, address.port());
+        (port.0 < self.machines.len() && address_of(port) == address).then_some(port)
+    }
+
+    pub(super) fn send_datagram(&mut self, from: Port, to: Port, bytes: &[u8]) {
+        if !self.machines[from.0].muted {
+            self.record(from.0, to.0, bytes);
+            self.datagram_bytes += bytes.len() as u64;
+            let (due, bytes) = (self.arrival(from.0, to.0), Bytes::copy_from_slice(bytes));
+            self.schedule(due, Event::Datagram { from, to, bytes });
+        }
+    }
+
+    pub(super) fn schedule(&mut self, due: Duration, event: Event) {
+        self.serial += 1;
+        self.events.insert((due, self.serial), event);
+    }
+
+    pub(super) fn record(&mut self, from: usize, to: usize, bytes: &[u8]) {
+        let head = [self.now.as_micros() as u64, from as u64, to as u64, bytes.len() as u64];
+        self.trace.update(head.map(u64::to_le_bytes).as_flattened());
+        self.trace.update(bytes);
+    }
+
+    pub(in crate::sim) fn set_latency(&mut self, one: usize, other: usize, latency: Duration) {
+        self.machines[one.max(other)].latencies[one.min(other)] = latency;
+    }
+
+    pub(super) fn latency(&self, from: usize, to: usize) -> Duration {
+        self.machines[from.max(to)].latencies[from.min(to)]
+    }
+
+    /// When a packet that is sent now is due.
+    pub(super) fn arrival(&mut self, from: usize, to: usize) -> Duration {
+        let trouble = self.troubles.get(&(from, to)).copied().unwrap_or_default();
+        let jitter = if self.rng.u8(..4) == 0 { JITTER_MICROS } else { 0 };
+        let held = self.rng.u64(..=jitter + trouble.reorder.as_micros() as u64);
+        self.now + self.latency(from, to) + trouble.delay + Duration::from_micros(held)
+    }
+
+    /// Decides the fate of a packet that is due.
+    pub(super) fn loses(&mut self, from: usize, to: usize) -> bool {
+        let loss = self.troubles.get(&(from, to)).map(|trouble| trouble.loss);
+        !self.machines[to].powered || loss.is_some_and(|loss| self.rng.f64() < loss)
+    }
+}
