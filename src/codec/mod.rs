@@ -3,6 +3,8 @@
 
 pub(crate) mod cbor;
 pub(crate) mod frame;
+#[cfg(test)]
+mod tests;
 pub(crate) mod units;
 
 /// A value could not be encoded, or bytes were not what they should be.

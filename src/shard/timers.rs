@@ -9,6 +9,9 @@
 //!    campaigns once, exempt from rule 2, so the shard need not wait out a period.
 //! 4. Replicas campaign in the order of their placement, and hold back after a vote.
 
+#[cfg(test)]
+mod model;
+
 use std::time::Duration;
 
 use crate::env::Moment;
