@@ -23,6 +23,7 @@ mod entropy;
 pub(crate) mod history;
 #[cfg(test)]
 mod on_turmoil;
+mod page;
 mod panics;
 pub(crate) mod plan;
 mod probe;

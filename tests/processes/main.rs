@@ -2,6 +2,8 @@
 #![cfg(unix)]
 
 mod bad_input;
+#[cfg(feature = "sim")]
+mod chaos;
 mod commands;
 mod demo;
 mod durable;

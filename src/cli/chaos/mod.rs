@@ -30,6 +30,9 @@ pub(super) struct Arguments {
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
+    /// Also write the report as a page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     /// Keep each node's log in this folder
     #[arg(long, value_name = "FOLDER")]
     logs: Option<PathBuf>,
@@ -59,6 +62,11 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
         true => output::json(&report),
         false => output::text(&format!("\n{report}")),
     };
+    if let Some(file) = &arguments.html {
+        std::fs::write(file, report.to_html()).map_err(|error| {
+            Failure::failed(format!("cannot write {}: {error}", file.display()))
+        })?;
+    }
     let failed = report.checks.iter().filter(|check| !check.passed).map(|check| &*check.name);
     match failed.collect::<Vec<_>>().join(", ") {
         none if none.is_empty() => printed,

@@ -170,7 +170,7 @@ impl Node {
         let said = self.log_lines()?.filter(|line| line.starts_with("error: ")).last();
         let (name, said) = (node_name(self.number), said.unwrap_or("it gave no reason".into()));
         // A drained node stops by itself, and refuses to start again.
-        let is_drained = self.is_draining && matches!(status.code(), Some(0 | 1));
+        let is_drained = self.is_draining && (status.success() || said.contains("was drained"));
         Ok((!is_drained).then(|| format!("{name} stopped ({status}); {said}")))
     }
 

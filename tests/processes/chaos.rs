@@ -1,0 +1,82 @@
+//! `greenroom chaos`: what it finds, what it admits, and what it leaves behind.
+
+use std::{fs, net::TcpStream};
+
+use greenroom::{Config, sim::Report};
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::harness::{Process, greenroom};
+
+/// Its limits are far off, so that a busy machine cannot miss them.
+const SCENARIO: &str = r#"
+duration = "6s"
+settings.cluster.shards = 8
+expect = { recovery = "120s", convergence = "120s" }
+workload = [
+    { kind = "counter", rate = 20, keys = 4 },
+    { kind = "room", rate = 5 },
+    { kind = "jobs", rate = 5 },
+]
+fault = [
+    { at = "500ms", kind = "panic", nodes = ["c"] },
+    { at = "1s", kind = "crash", nodes = ["a"], for = "1s" },
+    { at = "2s", kind = "clock_skew", nodes = ["b"], by = "1m" },
+    { at = "3s", kind = "partition", nodes = ["b"] },
+]
+"#;
+
+/// The run keeps its nodes' folders under `temporary`.
+fn chaos(scenario: &str, temporary: &TempDir) -> Process {
+    let file = temporary.path().join("short.toml");
+    fs::write(&file, scenario).unwrap();
+    let mut command = greenroom(&["chaos", "--seed", "1", "--json"]);
+    command.arg("--html").arg(temporary.path().join("report.html"));
+    // A child that took this over would refuse to start.
+    command.env("GREENROOM_CLUSTER_REPLICAS", "0");
+    Process::start(command.arg(file).env("TMPDIR", temporary.path()))
+}
+
+fn folders(temporary: &TempDir) -> Vec<std::path::PathBuf> {
+    let entries = fs::read_dir(temporary).unwrap().map(|entry| entry.unwrap().path());
+    entries.filter(|path| path.is_dir()).collect()
+}
+
+#[test]
+fn counters_survive_real_faults_and_the_run_admits_what_it_left_out() {
+    let temporary = TempDir::new().unwrap();
+    let mut run = chaos(SCENARIO, &temporary);
+    assert_eq!(run.exit_code(), Some(0), "{}", run.stdout());
+    let report: Report = serde_json::from_str(&run.stdout()).unwrap();
+    let checks: Vec<_> = report.checks.iter().map(|check| &*check.name).collect();
+    assert_eq!(checks, ["no_panic", "linearizable", "writes_once", "recovery", "convergence"]);
+    let faults: Vec<_> = report.timeline.faults.iter().map(|fault| &*fault.kind).collect();
+    assert_eq!(faults, ["panic", "crash", "partition"]);
+    let (said, limits) = (run.stderr(), report.limits.join("\n"));
+    let (up_front, _) = said.split_once("starting 3 nodes").unwrap();
+    for limit in ["not injected: clock_skew b", "not checked: one_activation and sender_order"] {
+        assert!(up_front.contains(limit) && limits.contains(limit), "{limits}");
+    }
+    let page = fs::read_to_string(temporary.path().join("report.html")).unwrap();
+    assert!(page.contains(run.stdout().trim()));
+    assert_eq!(folders(&temporary).len(), 0);
+}
+
+#[test]
+fn an_interrupted_run_leaves_no_process_and_no_folder() {
+    let scenario = "duration = '1h'\nsettings.cluster.shards = 4\ncluster.nodes = 2\n\
+                    fault = [{ at = '0s', kind = 'pause', nodes = ['a'] }]";
+    for signal in [Signal::INT, Signal::TERM] {
+        let temporary = TempDir::new().unwrap();
+        let mut run = chaos(scenario, &temporary);
+        run.says("pause a");
+        let ports = ["a", "b"].map(|name| {
+            let file = folders(&temporary)[0].join(name).join("node.toml");
+            Config::load(Some(&file)).unwrap().http.listen
+        });
+        assert!(ports.iter().all(|port| TcpStream::connect(port).is_ok()));
+        assert_eq!(run.end_with(signal), Some(1));
+        assert!(ports.iter().all(|port| TcpStream::connect(port).is_err()));
+        assert_eq!(folders(&temporary).len(), 0);
+    }
+}
