@@ -5,7 +5,7 @@ mod sweep;
 use std::{
     io::{self, ErrorKind, Write},
     ops::RangeInclusive,
-    path::Path,
+    path::{Path, PathBuf},
     process::ExitCode,
 };
 
@@ -33,6 +33,9 @@ struct Arguments {
     /// Print JSON in place of the summary
     #[arg(long)]
     json: bool,
+    /// Also write the report as a page
+    #[arg(long, value_name = "FILE", conflicts_with = "seeds")]
+    html: Option<PathBuf>,
     /// List the built-in scenarios
     #[arg(long, exclusive = true)]
     list: bool,
@@ -82,6 +85,10 @@ impl Simulation {
                 note("warning: replay is exact only on Linux, with `greenroom::replayable!()`");
             }
         });
+        if let Some(file) = &arguments.html {
+            std::fs::write(file, report.to_html())
+                .map_err(|error| format!("cannot write {}: {error}", file.display()))?;
+        }
         Ok((show(&report, arguments.json), report.passed))
     }
 

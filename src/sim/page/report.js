@@ -32,7 +32,7 @@
     const all = [
       ["Answered", calls.answered],
       ["Refused", calls.refused],
-      ["Outcome unknown", calls.unknown],
+      ["Unknown", calls.unknown],
       ["Median", millis(calls.p50_ms)],
       ["99th percentile", millis(calls.p99_ms)],
     ];
