@@ -166,6 +166,42 @@ fn a_key_lasts_its_retention_and_then_its_record_goes() {
     assert_eq!(cluster.order(0, "k", Order::Balance), 3);
 }
 
+/// "Clock skew".
+#[test]
+fn wall_clocks_that_jump_by_three_minutes_change_no_member_lease_deadline_or_key() {
+    let mut cluster = bank(14, 3);
+    let leader = cluster.leader_of("k");
+    let caller = (leader + 1) % 3;
+    assert_eq!(keyed(&mut cluster, caller, "once", Order::Add(1)), Ok(Ok(1)));
+    let terms = |cluster: &mut Cluster| {
+        cluster.on(0, async |node| {
+            let claim = |shard| node.shards().directory().claim(shard).unwrap().term;
+            node.shards().roster().unwrap().shards().map(claim).collect::<Vec<_>>()
+        })
+    };
+    let before = terms(&mut cluster);
+    for shift in [180_000, -180_000] {
+        cluster.world.hosts[leader].set_skew(shift);
+        cluster.world.hosts[caller].set_skew(-shift);
+        for _ in 0..14 {
+            cluster.run_for(millis(500));
+            assert!(cluster.status(caller).nodes.iter().all(|it| it.state == crate::NodeState::Up));
+            assert_eq!(keyed(&mut cluster, caller, "once", Order::Add(1)), Ok(Ok(1)));
+        }
+    }
+    assert_eq!(terms(&mut cluster), before);
+
+    // A node whose clock has gone back starts again, and a call without a majority still ends.
+    cluster.crash(leader);
+    cluster.restart(leader);
+    cluster.wait("all run", |cluster| cluster.running().len() == 3);
+    cluster.settle();
+    cluster.isolate(caller);
+    let asked = cluster.now();
+    assert!(keyed(&mut cluster, caller, "late", Order::Add(1)).is_err());
+    assert!((secs(5)..millis(5100)).contains(&(cluster.now() - asked)));
+}
+
 #[test]
 fn time_spent_down_does_not_count_against_a_key() {
     let mut cluster = bank(9, 1);
