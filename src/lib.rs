@@ -6,6 +6,7 @@
 pub mod actor;
 pub mod architect;
 pub mod cache;
+pub mod capacity;
 #[cfg(feature = "cli")]
 pub mod cli;
 mod codec;
@@ -16,11 +17,14 @@ mod env;
 #[cfg(feature = "http")]
 pub mod http;
 mod ids;
+pub mod jobs;
 mod membership;
 mod node;
+pub mod pipeline;
 mod placement;
 pub mod pool;
 pub mod remote;
+pub mod routing;
 mod shard;
 #[cfg(any(test, feature = "sim"))]
 pub mod sim;
@@ -43,4 +47,11 @@ pub use shard::{ArchiveError, DrainError, DrainState, DrainStatus};
 #[doc = include_str!("../docs/cache.md")]
 #[doc = include_str!("../docs/entities.md")]
 #[doc = include_str!("../docs/sharding.md")]
+#[doc = include_str!("../docs/architect.md")]
+#[doc = include_str!("../docs/capacity.md")]
+#[doc = include_str!("../docs/jobs.md")]
+#[doc = include_str!("../docs/pipelines.md")]
+#[doc = include_str!("../docs/resources.md")]
+#[doc = include_str!("../docs/routing.md")]
+#[doc = include_str!("../docs/partitioned-supervisors.md")]
 struct Manual;

@@ -46,6 +46,7 @@ mod host;
 mod keeper;
 mod letter;
 mod mailbox;
+pub mod partitioned;
 mod pump;
 mod replies;
 mod route;

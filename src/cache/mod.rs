@@ -36,6 +36,13 @@ pub struct Config {
     pub memory_limit: u64,
 }
 
+impl Config {
+    /// The key that is wrong, and the rule that it breaks.
+    pub(crate) fn check(&self) -> Result<(), (&'static str, String)> {
+        Ok(())
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self { memory_limit: 256 * 1024 * 1024 }

@@ -17,6 +17,7 @@ mod input;
 mod logs;
 mod node;
 mod output;
+mod plan;
 mod recover;
 mod signals;
 mod status;
@@ -139,6 +140,7 @@ impl App {
                 Command::Status(arguments) => status::run(arguments).await,
                 Command::Cache(arguments) => cache::run(arguments).await,
                 Command::Call(arguments) => call::run(arguments).await,
+                Command::Plan(arguments) => plan::run(arguments).await,
                 Command::Drain(arguments) => drain::run(arguments).await,
                 Command::Backup(arguments) => backup::backup(arguments).await,
                 Command::Restore(arguments) => backup::restore(arguments).await,
@@ -178,6 +180,8 @@ enum Command {
     Cache(cache::Arguments),
     /// Send a message to a pool or a sharded actor, and print the reply
     Call(call::Arguments),
+    /// Forecast load, memory and nodes
+    Plan(plan::Arguments),
     /// Move everything off a node, and remove it from the cluster
     Drain(drain::Arguments),
     /// Write everything durable in a running cluster to a file

@@ -27,9 +27,12 @@ mod calls;
 mod cluster;
 mod conditions;
 mod drain;
+mod jobs;
 mod metrics;
+mod plan;
 mod problem;
 mod request;
+mod scaling;
 mod server;
 
 use axum::{
@@ -66,6 +69,9 @@ pub fn router(node: Node) -> Router {
         .route("/v1/pools", get(cluster::pools))
         .route("/v1/pools/{pool}/{message}", post(calls::pool))
         .route("/v1/entities/{type}/{id}/{message}", post(calls::entity))
+        .merge(jobs::routes())
+        .merge(plan::routes())
+        .merge(scaling::routes())
         .method_not_allowed_fallback(wrong_method)
         .fallback(no_route)
         .layer(DefaultBodyLimit::disable())

@@ -70,6 +70,7 @@ impl Gossip {
             store: identity.store,
             zone: config.zone,
             region: config.region,
+            capabilities: config.capabilities,
             cluster: shared.transport.cluster(),
             phase: Phase::Up,
         };
@@ -77,7 +78,9 @@ impl Gossip {
             return Err(Error::Stopped("the gossip interval is zero".into()));
         }
         if record.to_json().len() > ENTRY_BYTES_MAX {
-            return Err(Error::Stopped(format!("zone and region exceed {ENTRY_BYTES_MAX} bytes")));
+            return Err(Error::Stopped(format!(
+                "zone, region and capabilities exceed {ENTRY_BYTES_MAX} bytes"
+            )));
         }
         // The store's id and not the name, so that every entry of a digest has the same small size.
         let id = ChitchatId::new(record.store.to_string(), identity.generation.0, identity.address);

@@ -38,6 +38,7 @@ pub(crate) struct Config {
     pub(crate) listen: SocketAddr,
     pub(crate) zone: Option<String>,
     pub(crate) region: Option<String>,
+    pub(crate) capabilities: std::collections::BTreeSet<String>,
     /// A node is suspected after about five of these without news. 250 ms suits a data centre.
     pub(crate) gossip_interval: Duration,
 }

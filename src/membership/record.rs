@@ -32,6 +32,7 @@ pub(super) struct Record {
     pub(super) store: StoreId,
     pub(super) zone: Option<String>,
     pub(super) region: Option<String>,
+    pub(super) capabilities: BTreeSet<String>,
     pub(super) cluster: Option<ClusterId>,
     pub(super) phase: Phase,
 }

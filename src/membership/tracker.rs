@@ -165,6 +165,7 @@ impl Tracker {
                 address: id.gossip_advertise_addr,
                 zone: record.zone.clone(),
                 region: record.region.clone(),
+                capabilities: record.capabilities.clone(),
                 cluster: record.cluster,
                 liveness,
                 leaving: record.phase != Phase::Up,

@@ -1,6 +1,9 @@
 //! The cluster, as this node sees it.
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
 use tokio::time::Instant;
 
@@ -23,6 +26,7 @@ pub(crate) struct Member {
     pub(crate) address: SocketAddr,
     pub(crate) zone: Option<String>,
     pub(crate) region: Option<String>,
+    pub(crate) capabilities: BTreeSet<String>,
     /// `None` while the node is fresh.
     pub(crate) cluster: Option<ClusterId>,
     pub(crate) liveness: Liveness,

@@ -10,10 +10,11 @@ use super::{
     Config, ConfigError, Error, Handle, Node,
     config::Settings,
     runtime::{self, OpenStore, Plan},
+    services::{Declared, Types},
 };
 use crate::{
     actor::Actors,
-    entity::{Definition, DurableDefinition, Entity, EntityType, Sharded},
+    entity::{Entity, EntityType, Sharded},
     env::{Real, SharedEnv},
     remote::{Kind, Protocol},
     storage,
@@ -22,34 +23,39 @@ use crate::{
 /// What a node will host. Every node of a cluster must be given the same sharded actors and entities.
 #[must_use]
 pub struct Builder {
-    config: Config,
-    kinds: Vec<Kind>,
-    sharded: Vec<Box<dyn Definition>>,
-    durable: Vec<DurableDefinition>,
+    pub(crate) config: Config,
+    types: Types,
+    pub(super) services: Declared,
+    pub(super) scaling: super::scaling::Declared,
 }
 
 impl Builder {
     pub(super) fn new(config: Config) -> Self {
-        Self { config, kinds: Vec::new(), sharded: Vec::new(), durable: Vec::new() }
+        Self {
+            config,
+            types: Types::default(),
+            services: Declared::default(),
+            scaling: Default::default(),
+        }
     }
 
     /// Lets actors and pools of type `A` be called from other nodes and over HTTP, and their
     /// addresses travel in messages. Callers' nodes need it too.
     pub fn protocol<A: Actor<Context = Context<A>>>(mut self, protocol: Protocol<A>) -> Self {
-        self.kinds.push(Kind::of(&Arc::new(protocol)));
+        self.types.kinds.push(Kind::of(&Arc::new(protocol)));
         self
     }
 
     /// Hosts a type of sharded actor.
     pub fn sharded<A: Actor<Context = Context<A>>>(mut self, sharded: Sharded<A>) -> Self {
-        self.kinds.push(sharded.kind());
-        self.sharded.push(Box::new(sharded));
+        self.types.kinds.push(sharded.kind());
+        self.types.sharded.push(Box::new(sharded));
         self
     }
 
     /// Hosts a type of durable entity.
     pub fn entity<A: Entity>(mut self, entity: EntityType<A>) -> Self {
-        self.durable.push(entity.into());
+        self.types.durable.push(entity.into());
         self
     }
 
@@ -70,7 +76,8 @@ impl Builder {
         env: SharedEnv,
         open_store: OpenStore,
     ) -> Result<Node, Error> {
-        let Self { config, kinds, sharded, durable } = self;
+        let Self { config, mut types, mut services, scaling } = self;
+        services.add_types(&mut types);
         let no_thread = |error| Error::Broken(format!("cannot start the node's threads: {error}"));
         let actors = Actors::start_in(env.clone(), config.actors.clone()).map_err(no_thread)?;
         let plan = Plan {
@@ -78,9 +85,9 @@ impl Builder {
             config: config.clone(),
             actors: actors.clone(),
             open_store,
-            kinds,
-            sharded,
-            durable,
+            types,
+            services,
+            scaling,
         };
         let (stop, stopping) = watch::channel(None);
         let ((started, parts), (end, outcome)) = (oneshot::channel(), oneshot::channel());

@@ -13,6 +13,8 @@ mod readings;
 mod recovery;
 mod report;
 mod runtime;
+mod scaling;
+mod services;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -206,7 +208,7 @@ impl Node {
 
     #[cfg(any(test, feature = "sim"))]
     pub(crate) fn own_decisions(&self) -> Vec<crate::architect::Decision> {
-        self.0.parts.decisions.all()
+        self.0.parts.scaling.decisions.all()
     }
 
     #[cfg(any(test, feature = "sim"))]

@@ -57,7 +57,7 @@ pub(super) fn serve(parts: &Arc<Parts>) {
 fn report(parts: &Parts, topic: Topic) -> Bytes {
     let report = match topic {
         Topic::Pools => cbor::encode(&parts.pools.status()),
-        Topic::Decisions => cbor::encode(&parts.decisions.all()),
+        Topic::Decisions => cbor::encode(&parts.scaling.decisions.all()),
         Topic::Vitals => {
             let view = parts.membership.view();
             let others = view.members.keys().filter(|node| *node != parts.remotes.node());

@@ -18,12 +18,15 @@ use tokio::{
     time::Instant,
 };
 
-use super::{ClusterConfig, Config, Error, identity, report};
+use super::{
+    ClusterConfig, Config, Error, identity, report,
+    scaling::{self, Scaling},
+    services::{Declared, Footing, Services, Types},
+};
 use crate::{
     actor::Actors,
-    architect::{Architect, DecisionLog, Levers},
     cache::{self, Cache, CacheActor, Copies},
-    entity::{Definition, DurableDefinition, DurablePlan, Durables, Entities, Reader},
+    entity::{DurablePlan, Durables, Entities, Reader},
     env::{Env, SharedEnv},
     membership::{self, Membership},
     pool::Pools,
@@ -54,9 +57,9 @@ pub(super) struct Plan {
     pub(super) config: Config,
     pub(super) actors: Actors,
     pub(super) open_store: OpenStore,
-    pub(super) kinds: Vec<Kind>,
-    pub(super) sharded: Vec<Box<dyn Definition>>,
-    pub(super) durable: Vec<DurableDefinition>,
+    pub(super) types: Types,
+    pub(super) services: Declared,
+    pub(super) scaling: scaling::Declared,
 }
 
 /// Handles to the running layers.
@@ -73,7 +76,8 @@ pub(super) struct Parts {
     pub(super) durables: Durables,
     pub(super) copies: Arc<Copies>,
     pub(super) cache: Cache,
-    pub(super) decisions: DecisionLog,
+    pub(super) services: Services,
+    pub(super) scaling: Scaling,
     pub(super) started: Instant,
     stopped: AtomicBool,
 }
@@ -89,12 +93,11 @@ pub(super) async fn run(
     started: oneshot::Sender<Arc<Parts>>,
     stopping: watch::Receiver<Option<Stop>>,
 ) -> Result<(), Error> {
-    let Plan { env, config, actors, open_store, mut kinds, mut sharded, durable } = plan;
-    let durable = DurablePlan::new(durable, &mut kinds, &mut sharded);
+    let Plan { env, config, actors, open_store, types, services, scaling } = plan;
     let store = open_store(&*env)?;
     let running = async {
         let (parts, runner) =
-            assemble(env, &config, actors.clone(), store.clone(), kinds, sharded, durable).await?;
+            assemble(env, &config, actors.clone(), store.clone(), types, services, scaling).await?;
         let _ = started.send(parts.clone());
         let served = AssertUnwindSafe(serve(&parts, runner, stopping)).catch_unwind().await;
         parts.stopped.store(true, Relaxed);
@@ -120,10 +123,11 @@ async fn assemble(
     config: &Config,
     actors: Actors,
     store: Arc<dyn Store>,
-    mut kinds: Vec<Kind>,
-    mut sharded: Vec<Box<dyn Definition>>,
-    durable: DurablePlan,
+    Types { mut kinds, mut sharded, durable }: Types,
+    services: Declared,
+    scaling: scaling::Declared,
 ) -> Result<(Arc<Parts>, Runner), Error> {
+    let durable = DurablePlan::new(durable, &mut kinds, &mut sharded);
     let Config { cluster, node, .. } = config;
     let stored_cluster = Shards::stored_cluster(&*store)?;
     identity::bind(&*store, config, stored_cluster.is_some()).await?;
@@ -143,12 +147,18 @@ async fn assemble(
         listen: node.listen,
         zone: node.zone.clone(),
         region: node.region.clone(),
+        capabilities: node.capabilities.iter().cloned().collect(),
         gossip_interval: cluster.gossip_interval,
     };
     let membership = Membership::start(env.clone(), transport.clone(), gossip).await?;
 
-    let (shards, runner) =
-        Shards::new(sharding(cluster), env.clone(), store, transport.clone(), membership.clone());
+    let (shards, runner) = Shards::new(
+        sharding(cluster),
+        env.clone(),
+        store.clone(),
+        transport.clone(),
+        membership.clone(),
+    );
     let copies = Copies::serve(&config.cache, shards.clone(), transport.clone());
     let cache_actors = CacheActor::sharded(copies.clone());
     kinds.push(cache_actors.kind());
@@ -164,13 +174,29 @@ async fn assemble(
     );
 
     let durables = durable.start(config.entities.clone(), &remotes, shards.clone());
+    let pools = Pools::new(&actors);
+    let topics = Topics::serve(remotes.clone(), transport.clone(), membership.clone(), silence);
+    let footing = Footing {
+        env: &env,
+        config,
+        actors: &actors,
+        pools: &pools,
+        topics: &topics,
+        store: &store,
+        transport: &transport,
+        membership: &membership,
+        shards: &shards,
+        remotes: &remotes,
+        durables: &durables,
+    };
     let parts = Arc::new(Parts {
-        pools: Pools::new(&actors),
-        topics: Topics::serve(remotes.clone(), transport.clone(), membership.clone(), silence),
+        services: services.start(&footing).await?,
+        pools,
+        topics,
         entities: Entities::new(sharded, &durables, &remotes),
         durables,
         cache: Cache::new(remotes.clone(), directory),
-        decisions: DecisionLog::new(node.name.clone(), env.clone()),
+        scaling: Scaling::new(scaling, config, &env, &store)?,
         started: Instant::now(),
         stopped: AtomicBool::new(false),
         env,
@@ -182,16 +208,7 @@ async fn assemble(
         copies,
     });
     report::serve(&parts);
-    let levers = Levers {
-        actors: parts.actors.clone(),
-        pools: parts.pools.clone(),
-        entities: parts.entities.clone(),
-        shards: parts.shards.clone(),
-        membership: parts.membership.clone(),
-        log: parts.decisions.clone(),
-    };
-    let architect = parts.actors.spawn(Architect::spec(config.architect.clone(), levers)).await;
-    architect.map_err(|error| Error::Broken(format!("cannot start the architect: {error}")))?;
+    scaling::start(&parts, config).await?;
     let reader = parts.actors.spawn(Reader::spec(parts.durables.clone())).await;
     reader
         .map_err(|error| Error::Broken(format!("cannot start the reader of replicas: {error}")))?;
@@ -230,6 +247,7 @@ async fn serve(
             () = parts.shards.dismissed() => {}
         }
         parts.membership.begin_leave();
+        parts.services.leave().await;
         parts.shards.leave().await;
         parts.actors.shutdown().await;
         parts.remotes.flush(FLUSH_LIMIT).await;
@@ -242,6 +260,7 @@ async fn serve(
         never = parts.remotes.run() => match never {},
         never = parts.copies.run() => match never {},
         never = parts.topics.run() => match never {},
+        never = parts.services.run() => match never {},
         error = parts.membership.failed() => Err(error.into()),
         child = parts.actors.failed() => Err(Error::Broken(format!("the critical actor {child:?} kept failing"))),
         () = left => Ok(()),

@@ -36,6 +36,7 @@
 //! ```
 
 mod pools;
+pub mod resource;
 mod roster;
 mod spec;
 #[cfg(test)]

@@ -15,6 +15,13 @@
 //! assert_eq!(seat.unwrap().value, "taken");
 //! ```
 
+/// The names and texts of files in `simulations`.
+macro_rules! files {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/simulations/", $name, ".toml")))),*]
+    };
+}
+
 pub(crate) mod check;
 mod cluster;
 #[cfg(feature = "sim")]
@@ -25,6 +32,7 @@ pub(crate) mod history;
 mod on_turmoil;
 mod page;
 mod panics;
+mod parts;
 pub(crate) mod plan;
 mod probe;
 pub mod report;

@@ -71,9 +71,19 @@ impl Simulation {
     /// `describe` adds the application's protocols, sharded actors and entities to every node.
     pub fn new(describe: impl Fn(Builder) -> Builder + Send + Sync + 'static) -> Self {
         let (on_start, workloads, invariants) = Default::default();
-        let scenarios = super::scenario::BUILT_IN.iter().map(|&(name, text)| (name.into(), text));
+        let scenarios = super::scenario::built_in().map(|(name, text)| (name.into(), text));
         let scenarios = scenarios.collect();
         Self { describe: Arc::new(describe), on_start, workloads, invariants, scenarios }
+    }
+
+    /// Adds to what every node hosts.
+    pub(super) fn hosting(
+        mut self,
+        more: impl Fn(Builder) -> Builder + Send + Sync + 'static,
+    ) -> Self {
+        let before = self.describe;
+        self.describe = Arc::new(move |builder| more(before(builder)));
+        self
     }
 
     /// Runs `start` at every start of a node, to spawn its actors and pools. An error fails the run.
@@ -135,6 +145,7 @@ impl Simulation {
         let spawned = thread.spawn(move || {
             let (simulation, scenario, clock) = owned;
             prepare(entropy::seed_thread(seed));
+            let simulation = super::parts::equip(&simulation, &scenario.spec);
             let _ = done.send(run::play(&simulation, &scenario, seed, clock));
         });
         let mut last = None;

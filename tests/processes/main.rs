@@ -12,5 +12,7 @@ mod harness;
 mod http;
 mod life_cycle;
 mod peers;
+mod plan;
 mod profiles;
+mod scaling;
 mod simulator;

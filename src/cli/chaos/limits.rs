@@ -2,7 +2,8 @@
 
 use crate::sim::{
     Scenario,
-    plan::{Effect, Plan},
+    plan::{Effect, Plan, Request},
+    scenario::WORKLOADS,
 };
 
 /// The checks that need to see each message inside its actor.
@@ -37,6 +38,12 @@ pub(super) fn apply(scenario: &Scenario, plan: &mut Plan) -> Vec<String> {
         limits.push(format!("{verb} injected: {fault}, at {:?}: {why}", fault.from));
         is_kept
     });
+    plan.operations.retain(|operation| !matches!(operation.request, Request::Custom { .. }));
+    for kind in scenario.spec.workloads.iter().map(|workload| &*workload.kind) {
+        if !WORKLOADS.contains(&kind) {
+            limits.push(format!("not played: the workload {kind}: only the simulator has it"));
+        }
+    }
     if scenario.spec.workloads.iter().any(|workload| workload.kind == "room") {
         let names = UNSEEN.join(" and ");
         limits.push(format!("not checked: {names}: a client cannot see inside an actor"));

@@ -130,7 +130,7 @@ impl Clients {
                 let job = json!({ "sleep_ms": sleep_ms, "spin_ms": spin_ms });
                 ("/v1/pools/jobs/run".into(), job, once)
             }
-            Request::Custom { .. } => unreachable!("the scenario was read without own workloads"),
+            Request::Custom { .. } => unreachable!("they were taken out of the plan"),
         };
         let idempotency_key = matches!(request, Request::Add { .. }).then_some(id);
         let began = self.start.elapsed();

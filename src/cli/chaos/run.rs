@@ -228,7 +228,8 @@ impl Stage<'_> {
             while self.observer.api.get(node, "/readyz").await.is_none() {
                 sleep(LOOK_EVERY).await;
             }
-            let first = operations.len() + (round * members.len() + place) * keys.len();
+            let first = operations.iter().map(|it| it.id as usize + 1).max().unwrap_or(0)
+                + (round * members.len() + place) * keys.len();
             let reads = stream::iter((first as u64..).zip(keys));
             reads
                 .for_each_concurrent(READS_AT_ONCE, |(id, &key)| clients.read(id, key, node))

@@ -221,7 +221,14 @@ async fn run(node: Rc<RefCell<Node>>) -> turmoil::Result {
         transport.set_cluster(cluster);
     }
     let zone = Some(format!("zone of {}", transport.identity().name));
-    let config = Config { seeds, listen, zone, region: None, gossip_interval: ms(250) };
+    let config = Config {
+        seeds,
+        listen,
+        zone,
+        region: None,
+        capabilities: [].into(),
+        gossip_interval: ms(250),
+    };
     let error = match Membership::start(env, transport.clone(), config).await {
         Err(error) => error,
         Ok(membership) => {

@@ -15,6 +15,9 @@ const SHARDS_MAX: u16 = 512;
 /// Zones and regions travel in gossip and in the roster.
 const LABEL_BYTES_MAX: usize = 128;
 
+/// They travel in one value of gossip.
+const CAPABILITIES_MAX: usize = 32;
+
 fn invalid(
     key: &'static str,
     problem: impl Into<String>,
@@ -83,6 +86,8 @@ impl Settings for Config {
 
         node.zone.iter().try_for_each(|zone| label("node.zone", zone))?;
         node.region.iter().try_for_each(|region| label("node.region", region))?;
+        within("node.capabilities", node.capabilities.len(), 0..=CAPABILITIES_MAX)?;
+        node.capabilities.iter().try_for_each(|it| label("node.capabilities", it))?;
         if node.data_dir.as_os_str().is_empty() {
             return invalid("node.data_dir", "it is empty", "name a folder, such as \"data/a\"");
         }
@@ -108,7 +113,7 @@ impl Settings for Config {
             );
         }
         within("http.body_limit", http.body_limit, 1024..=8 * MIB)?;
-        if let Err((key, rule)) = actors.check() {
+        if let Err((key, rule)) = actors.check().and_then(|()| cache.check()) {
             return invalid(key, format!("it {rule}"), "leave it out for the default");
         }
         within("entities.key_retention", entities.key_retention, secs(10)..=secs(365 * 24 * 3600))?;

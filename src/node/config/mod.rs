@@ -106,6 +106,8 @@ pub struct NodeConfig {
     pub zone: Option<String>,
     /// Replicas are spread over regions first.
     pub region: Option<String>,
+    /// What this node can do, such as `gpu`. Jobs and routed calls can require a capability.
+    pub capabilities: Vec<String>,
     /// Made if it is missing. A relative path starts from the working directory.
     pub data_dir: PathBuf,
     /// For gossip (UDP) and peers (TCP). It must be on loopback. Port 0 picks a free one.
@@ -120,6 +122,7 @@ impl Default for NodeConfig {
             name: "local".parse().expect("it is a valid name"),
             zone: None,
             region: None,
+            capabilities: Vec::new(),
             data_dir: "greenroom-data".into(),
             listen: (Ipv4Addr::LOCALHOST, 7101).into(),
             advertise: None,

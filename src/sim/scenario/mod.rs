@@ -10,19 +10,18 @@ use std::path::Path;
 pub(crate) use self::format::{
     FaultKind, FaultSpec, Random, Shape, Span, Spec, Topology, Workload,
 };
+use super::parts;
 use crate::node::{ConfigError, Document};
 
 /// The workloads that every runner has.
 pub(crate) const WORKLOADS: [&str; 3] = ["counter", "room", "jobs"];
 
-macro_rules! files {
-    ($($name:literal),* $(,)?) => {
-        &[$(($name, include_str!(concat!("../../../simulations/", $name, ".toml")))),*]
-    };
+/// The name and the text of each file in `simulations`.
+pub(crate) fn built_in() -> impl Iterator<Item = (&'static str, &'static str)> {
+    CORE.iter().chain(parts::ALL.iter().flat_map(|part| part.scenarios)).copied()
 }
 
-/// The name and the text of each file in `simulations`.
-pub(crate) const BUILT_IN: &[(&str, &str)] = files![
+const CORE: &[(&str, &str)] = files![
     "blackout",
     "cuts",
     "daily-wave",
@@ -81,7 +80,8 @@ impl Scenario {
     fn of(name: &str, document: &Document, workloads: &[&str]) -> Result<Self, ConfigError> {
         let spec: Spec = document.parse()?;
         document.check("settings", &spec.settings)?;
-        validate::spec(&spec, &[&WORKLOADS, workloads].concat())
+        let of_parts = parts::ALL.map(|part| part.workloads).concat();
+        validate::spec(&spec, &[&WORKLOADS, &*of_parts, workloads].concat())
             .map_err(|it| document.mistake(&it.path, &it.problem, &it.suggestion))?;
         Ok(Self { name: name.into(), spec })
     }

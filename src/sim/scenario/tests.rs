@@ -43,6 +43,6 @@ fn every_file_in_simulations_is_built_in_and_valid() {
     let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/simulations")).unwrap();
     for file in files.map(|file| file.unwrap().path()).filter(|file| file.is_file()) {
         let scenario = Scenario::load(&file, &[]).unwrap();
-        assert!(BUILT_IN.iter().any(|(name, _)| *name == scenario.name()), "{file:?}");
+        assert!(built_in().any(|(name, _)| name == scenario.name()), "{file:?}");
     }
 }

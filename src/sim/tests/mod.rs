@@ -2,14 +2,18 @@
 
 mod architect;
 mod cache;
+mod capacity;
 mod durable;
 mod entities;
 mod founding;
 mod guards;
+mod jobs;
 mod life_cycle;
+mod pipelines;
 mod races;
 mod remote;
 mod residents;
+mod routing;
 mod shards;
 mod topics;
 

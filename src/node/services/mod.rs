@@ -1,0 +1,102 @@
+//! The services that stand on the shards and on remote calls. Each file joins one to the node.
+
+mod capacity;
+mod jobs;
+mod pipelines;
+mod routing;
+
+use std::{convert::Infallible, sync::Arc};
+
+use super::{Config, Error};
+use crate::{
+    actor::Actors,
+    entity::{Definition, DurableDefinition, Durables},
+    env::SharedEnv,
+    membership::Membership,
+    pool::Pools,
+    remote::{Kind, Remotes},
+    shard::Shards,
+    storage::Store,
+    topic::Topics,
+    transport::Transport,
+};
+
+/// The protocols, sharded actors and entities that a node hosts.
+#[derive(Default)]
+pub(super) struct Types {
+    pub(super) kinds: Vec<Kind>,
+    pub(super) sharded: Vec<Box<dyn Definition>>,
+    pub(super) durable: Vec<DurableDefinition>,
+}
+
+/// The layers below the services. None serves before the services have started.
+pub(super) struct Footing<'a> {
+    pub(super) env: &'a SharedEnv,
+    pub(super) config: &'a Config,
+    pub(super) actors: &'a Actors,
+    pub(super) pools: &'a Pools,
+    pub(super) topics: &'a Topics,
+    pub(super) store: &'a Arc<dyn Store>,
+    pub(super) transport: &'a Transport,
+    pub(super) membership: &'a Membership,
+    pub(super) shards: &'a Shards,
+    pub(super) remotes: &'a Remotes,
+    pub(super) durables: &'a Durables,
+}
+
+#[derive(Default)]
+pub(super) struct Declared {
+    pub(super) capacity: capacity::Declared,
+    pub(super) jobs: jobs::Declared,
+    pub(super) pipelines: pipelines::Declared,
+    pub(super) routing: routing::Declared,
+}
+
+pub(super) struct Services {
+    pub(super) capacity: capacity::Running,
+    pub(super) jobs: jobs::Running,
+    pub(super) pipelines: pipelines::Running,
+    pub(super) routing: routing::Running,
+}
+
+impl Declared {
+    pub(super) fn add_types(&mut self, types: &mut Types) {
+        self.capacity.add_types(types);
+        self.jobs.add_types(types);
+        self.pipelines.add_types(types);
+        self.routing.add_types(types);
+    }
+
+    pub(super) async fn start(self, footing: &Footing<'_>) -> Result<Services, Error> {
+        Ok(Services {
+            capacity: self.capacity.start(footing).await?,
+            jobs: self.jobs.start(footing).await?,
+            pipelines: self.pipelines.start(footing).await?,
+            routing: self.routing.start(footing).await?,
+        })
+    }
+}
+
+impl Services {
+    /// On the node's own thread, so it runs no user's code.
+    pub(super) async fn run(&self) -> Infallible {
+        tokio::select! {
+            biased;
+            never = self.capacity.run() => never,
+            never = self.jobs.run() => never,
+            never = self.pipelines.run() => never,
+            never = self.routing.run() => never,
+        }
+    }
+
+    /// Lets work in hand end, while the node still serves its shards.
+    pub(super) async fn leave(&self) {
+        futures_util::future::join4(
+            self.capacity.leave(),
+            self.jobs.leave(),
+            self.pipelines.leave(),
+            self.routing.leave(),
+        )
+        .await;
+    }
+}
