@@ -54,4 +54,8 @@ pub use shard::{ArchiveError, DrainError, DrainState, DrainStatus};
 #[doc = include_str!("../docs/resources.md")]
 #[doc = include_str!("../docs/routing.md")]
 #[doc = include_str!("../docs/partitioned-supervisors.md")]
+#[doc = include_str!("../docs/simulation.md")]
+#[doc = include_str!("../docs/topics.md")]
+#[doc = include_str!("../docs/pools.md")]
+#[doc = include_str!("../docs/actors.md")]
 struct Manual;
