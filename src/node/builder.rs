@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     actor::Actors,
-    entity::{Entity, EntityType, Sharded},
+    entity::{Definition, Entity, EntityType, Sharded},
     env::{Real, SharedEnv},
     remote::{Kind, Protocol},
     storage,

@@ -26,7 +26,7 @@ use super::{
 use crate::{
     actor::Actors,
     cache::{self, Cache, CacheActor, Copies},
-    entity::{DurablePlan, Durables, Entities, Reader},
+    entity::{Definition, DurablePlan, Durables, Entities, Reader},
     env::{Env, SharedEnv},
     membership::{self, Membership},
     pool::Pools,
