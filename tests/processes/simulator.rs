@@ -41,7 +41,7 @@ fn a_seed_replays_exactly_whether_its_scenario_is_named_or_read() {
 fn a_failed_seed_comes_with_the_command_that_replays_it() {
     let scenario = file(
         "duration = '3s'\nsettings.cluster.shards = 3\nexpect.answer_within = '500ms'
-        workload = [{ kind = 'counter', rate = 40 }]\nfault = [{ at = '1s', kind = 'crash' }]",
+        workload = [{ kind = 'counter', rate = 40 }]\nfault = [{ at = '1s', kind = 'crash', nodes = ['a', 'b'] }]",
     );
     let path = scenario.path().to_str().unwrap();
     let (code, out, _) = simulate(&[path, "--seeds", "3..=3"]);
