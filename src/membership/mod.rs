@@ -131,7 +131,6 @@ impl Membership {
     }
 
     /// Fires at every change, and at least once a gossip interval.
-    #[cfg(test)]
     pub(crate) fn changes(&self) -> watch::Receiver<Arc<View>> {
         self.shared.view.subscribe()
     }

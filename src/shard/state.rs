@@ -31,6 +31,7 @@ pub(crate) enum Table {
     Marks = 11,
     Feed = 12,
     FeedStart = 13,
+    Jobs = 14,
 }
 
 impl Table {
