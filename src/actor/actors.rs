@@ -205,7 +205,17 @@ impl Actors {
         factory: impl FnMut() -> A + Send + 'static,
         fence: Arc<dyn Fence>,
     ) -> Address<A> {
-        let control = self.new_control(Some(self.place(None)));
+        self.activate_on(None, factory, fence)
+    }
+
+    /// As [`activate`](Self::activate), on the scheduler with this index, modulo their number.
+    pub(crate) fn activate_on<A: Actor<Context = Context<A>>>(
+        &self,
+        scheduler: Option<usize>,
+        factory: impl FnMut() -> A + Send + 'static,
+        fence: Arc<dyn Fence>,
+    ) -> Address<A> {
+        let control = self.new_control(Some(self.place(scheduler)));
         let cell = self.new_cell(control, None, self.config().mailbox_capacity, None);
         host::launch(Arc::clone(&cell), &cell.control, Role::Activation(fence), Box::new(factory));
         Address::local(cell)
