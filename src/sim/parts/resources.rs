@@ -1,9 +1,159 @@
-//! Workloads and checks for resource pools.
+//! Workloads and checks for resource pools, on a modelled database with two read replicas.
+//!
+//! Over the run, one replica refuses connections, then the other falls silent, then both refuse.
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, SystemTime},
+};
+
+use tokio::time::sleep;
 
 use super::{Part, Simulation, Spec};
+use crate::{
+    env::SharedEnv,
+    node::Node,
+    pool::resource::{CheckoutError, Health, Replicated, ResourceSpec, Source, SourceError},
+};
 
-pub(super) const PART: Part = Part { workloads: &[], scenarios: files![], equip };
+pub(super) const PART: Part = Part {
+    workloads: &["database_read", "database_write", "database_resize"],
+    scenarios: files!["resource-pools"],
+    equip,
+};
 
-fn equip(simulation: Simulation, _: &Spec) -> Simulation {
+const SERVERS: [&str; 3] = ["primary", "east", "west"];
+const SIZE_MAX: usize = 8;
+const QUERY: Duration = Duration::from_millis(20);
+
+/// What all nodes share.
+struct Database {
+    duration: Duration,
+    /// The time of the first operation.
+    began: OnceLock<SystemTime>,
+    /// By server.
+    reads: [AtomicUsize; 3],
+    failed_reads: AtomicUsize,
+}
+
+/// One node's connections to one server.
+struct Connections {
+    server: usize,
+    database: Arc<Database>,
+    env: SharedEnv,
+    size: AtomicUsize,
+    /// Each loan holds a clone.
+    loans: Arc<()>,
+}
+
+impl Connections {
+    async fn reach(&self) -> Result<(), SourceError> {
+        let Database { began, duration, .. } = &*self.database;
+        let passed = began.get().and_then(|&it| self.env.wall_clock().duration_since(it).ok());
+        let percent = passed.map_or(0, |it| (100.0 * it.div_duration_f64(*duration)) as u64);
+        match (SERVERS[self.server], percent) {
+            ("east", 10..25) | ("east" | "west", 70..85) => Err("connection refused".into()),
+            ("west", 35..55) => std::future::pending().await,
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Source for Connections {
+    type Item = (usize, Arc<()>);
+
+    async fn get(&self) -> Result<Self::Item, SourceError> {
+        let loan = self.loans.clone();
+        let (lent, size) = (Arc::strong_count(&loan) - 1, self.size.load(Relaxed));
+        assert!(lent <= size, "a pool of {size} lends {lent} connections");
+        self.reach().await.map(|()| (self.server, loan))
+    }
+
+    async fn check(&self) -> Result<(), SourceError> {
+        self.reach().await
+    }
+
+    fn resize(&self, size: usize) {
+        self.size.store(size, Relaxed);
+    }
+}
+
+impl Database {
+    fn connect(self: &Arc<Self>, node: &Node) -> Result<(), crate::pool::resource::Error> {
+        SERVERS.iter().enumerate().try_for_each(|(server, &name)| {
+            let (database, env) = (self.clone(), node.actors().env().clone());
+            let (size, loans) = Default::default();
+            let connections = Connections { server, database, env, size, loans };
+            node.resources().add(ResourceSpec::new(name, connections, 2..=SIZE_MAX)).map(drop)
+        })
+    }
+
+    fn pools(&self, node: &Node) -> Replicated<Connections> {
+        self.began.get_or_init(|| node.actors().env().wall_clock());
+        let [primary, east, west] =
+            SERVERS.map(|name| node.resources().pool(name).expect("it was added at the start"));
+        Replicated::new(primary, [east, west])
+    }
+
+    async fn read(&self, node: &Node) -> Result<(), CheckoutError> {
+        let connection = self.pools(node).read().await.inspect_err(|_| {
+            self.failed_reads.fetch_add(1, Relaxed);
+        })?;
+        self.reads[connection.0].fetch_add(1, Relaxed);
+        sleep(QUERY).await;
+        Ok(())
+    }
+
+    async fn write(&self, node: &Node) -> Result<(), CheckoutError> {
+        let connection = self.pools(node).write().await?;
+        assert_eq!(SERVERS[connection.0], "primary", "a write went to a replica");
+        sleep(QUERY).await;
+        Ok(())
+    }
+
+    /// Both replicas are out for 15 % of the run.
+    fn judge_reads(&self) -> Result<(), String> {
+        let [primary, east, west] = self.reads.each_ref().map(|it| it.load(Relaxed));
+        let (failed, all) = (self.failed_reads.load(Relaxed), primary + east + west);
+        match failed == 0 && (all / 20..=all * 3 / 10).contains(&primary) {
+            true => Ok(()),
+            false => Err(format!("{failed} failed; primary {primary}, east {east}, west {west}")),
+        }
+    }
+}
+
+fn equip(simulation: Simulation, spec: &Spec) -> Simulation {
+    let (began, reads, failed_reads) = Default::default();
+    let database = Arc::new(Database { duration: spec.duration.0, began, reads, failed_reads });
+    let [starting, reading, writing] = [(); 3].map(|()| database.clone());
     simulation
+        .on_start(async move |node| starting.connect(&node))
+        .workload("database_read", async move |node, _| reading.read(&node).await)
+        .workload("database_write", async move |node, _| writing.write(&node).await)
+        .workload("database_resize", async |node, operation| {
+            let size = 2 + operation.random as usize % (SIZE_MAX - 1);
+            node.resources().resize(SERVERS[operation.key % SERVERS.len()], size)
+        })
+        .invariant("reads_fail_over_and_back", async move |_| database.judge_reads())
+        .invariant("resource_pools_are_well_and_idle", async |node| {
+            let mut pools = node.resources().status().into_iter();
+            let odd = pools.find(|it| it.health != Health::Healthy || it.in_use + it.waiting > 0);
+            odd.map_or(Ok(()), |pool| Err(format!("{pool:?}")))
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sim::Scenario;
+
+    #[test]
+    fn the_scenario_of_resource_pools_passes() {
+        let (name, text) = PART.scenarios[0];
+        let report = Simulation::default().run(&Scenario::parse(name, text, &[]).unwrap(), 7);
+        assert!(report.passed, "{report}");
+    }
 }

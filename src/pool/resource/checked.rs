@@ -1,0 +1,160 @@
+//! One resource pool: a source behind a gate, with its health.
+
+use std::{
+    fmt,
+    future::poll_fn,
+    ops::{Deref, DerefMut},
+    pin::pin,
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    runtime::Handle,
+    time::{Instant, timeout_at},
+};
+
+use super::{
+    CheckoutError, Error, ResourceSpec, Source, SourceError, Status,
+    gate::{Gate, Place},
+    health::Monitor,
+    spec::Terms,
+};
+use crate::actor::Actors;
+
+/// Lends the resources of a [`Source`], no more at once than its size. Clones share the pool.
+pub struct ResourcePool<S>(pub(super) Arc<Shared<S>>);
+
+pub(super) struct Shared<S> {
+    pub(super) source: S,
+    pub(super) terms: Terms,
+    pub(super) monitor: Monitor,
+    gate: Arc<Gate>,
+    host_runtime: Handle,
+    /// Held while the gate and the source get their size, so that both end with the same.
+    resizing: Mutex<()>,
+}
+
+/// A resource on loan. Dropping it gives it back.
+#[must_use]
+pub struct Checkout<S: Source> {
+    // In this order, so that the next caller finds the resource in the source.
+    item: S::Item,
+    _place: Place,
+}
+
+impl<S: Source> ResourcePool<S> {
+    pub(super) fn new(actors: &Actors, ResourceSpec { source, terms }: ResourceSpec<S>) -> Self {
+        let gate = Gate::new(actors.env().clone(), &terms);
+        let (host_runtime, resizing) = (actors.host_runtime().clone(), Mutex::new(()));
+        let monitor = Monitor::default();
+        Self(Arc::new(Shared { source, terms, monitor, gate, host_runtime, resizing }))
+    }
+
+    /// Waits for a resource, behind those who came earlier. A sick pool is tried all the same.
+    ///
+    /// # Errors
+    /// If the queue is full, the pool's timeout passes, or the source fails.
+    pub async fn get(&self) -> Result<Checkout<S>, CheckoutError> {
+        let Shared { terms, gate, monitor, .. } = &*self.0;
+        let (name, began) = (|| terms.name.clone(), Instant::now());
+        let deadline = began + terms.timeout;
+        let refuse = |error| {
+            gate.books().status.refusals += 1;
+            Err(error)
+        };
+        let place = match timeout_at(deadline, gate.enter()).await {
+            Ok(Some(place)) => place,
+            Ok(None) => return refuse(CheckoutError::QueueFull(name())),
+            Err(_) => return refuse(CheckoutError::Busy(name())),
+        };
+        let waited = began.elapsed();
+        let cause = match timeout_at(deadline, self.borrow()).await {
+            Ok(Ok(item)) => {
+                gate.books().status.checkouts += 1;
+                return Ok(Checkout { item, _place: place });
+            }
+            Ok(Err(cause)) => cause,
+            // The queue took most of the time, so the source is not to blame.
+            Err(_) if waited > terms.timeout / 2 => return refuse(CheckoutError::Busy(name())),
+            Err(_) => format!("no answer within {:?}", terms.timeout).into(),
+        };
+        gate.books().status.failures += 1;
+        monitor.suspect();
+        Err(CheckoutError::Failed { name: name(), cause })
+    }
+
+    /// Sets how many resources it lends at once. Loans beyond a smaller size run to their end.
+    ///
+    /// # Errors
+    /// If `size` is outside the pool's bounds.
+    pub fn resize(&self, size: usize) -> Result<(), Error> {
+        let Shared { source, terms: Terms { name, sizes, .. }, gate, resizing, .. } = &*self.0;
+        if !sizes.contains(&size) {
+            let (&min, &max) = (sizes.start(), sizes.end());
+            return Err(Error::Size { name: name.clone(), min, max, wanted: size });
+        }
+        let _alone = resizing.lock();
+        // Whoever passes the gate must find room in the source.
+        let before = gate.books().status.size;
+        gate.resize(size.min(before));
+        source.resize(size);
+        gate.resize(size);
+        Ok(())
+    }
+
+    /// Its state at this moment.
+    pub fn status(&self) -> Status {
+        let status = self.0.gate.books().status.clone();
+        Status { health: self.0.monitor.health(), ..status }
+    }
+
+    /// The callers that hold or await a resource, for each place.
+    pub(super) fn crowding(&self) -> f64 {
+        let status = &self.0.gate.books().status;
+        (status.in_use + status.waiting) as f64 / status.size as f64
+    }
+
+    /// A driver spawns a task for each connection. On the caller's scheduler, that task would
+    /// stall behind a slow handler, and die when the scheduler is removed.
+    async fn borrow(&self) -> Result<S::Item, SourceError> {
+        let mut borrowing = pin!(self.0.source.get());
+        poll_fn(|cx| {
+            let _context = self.0.host_runtime.enter();
+            borrowing.as_mut().poll(cx)
+        })
+        .await
+    }
+}
+
+impl<S> Clone for ResourcePool<S> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<S> fmt::Debug for ResourcePool<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ResourcePool").field(&self.0.terms.name).finish()
+    }
+}
+
+impl<S: Source> Deref for Checkout<S> {
+    type Target = S::Item;
+
+    fn deref(&self) -> &S::Item {
+        &self.item
+    }
+}
+
+impl<S: Source> DerefMut for Checkout<S> {
+    fn deref_mut(&mut self) -> &mut S::Item {
+        &mut self.item
+    }
+}
+
+impl<S: Source> fmt::Debug for Checkout<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkout").finish_non_exhaustive()
+    }
+}
