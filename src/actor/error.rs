@@ -131,6 +131,9 @@ pub enum Reason {
     /// What is stored cannot be decoded by this code. It is left as it is.
     #[error("cannot read {0}")]
     Unreadable(String),
+    /// No node can take a routed call at present, for this reason.
+    #[error("no node can take the call: {0}")]
+    Unavailable(String),
 }
 
 impl From<crate::codec::Error> for Reason {
@@ -155,6 +158,7 @@ impl Reason {
             Self::Unknown(_) => "unknown",
             Self::KeyReused => "key_reused",
             Self::Unreadable(_) => "unreadable",
+            Self::Unavailable(_) => "unavailable",
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::{
     any::Any,
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{Arc, Weak},
     time::Duration,
 };
 
@@ -15,7 +15,11 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::{
-    Actors, Backoff, Exit, Restart, SpawnError, backoff::Failures, control::Control, spec::Terms,
+    Actors, Backoff, Exit, Restart, SpawnError,
+    backoff::Failures,
+    control::{Control, Phase},
+    partitions::Partitions,
+    spec::Terms,
 };
 
 /// Names go into logs, metrics and frames.
@@ -35,6 +39,10 @@ struct Members {
     /// Those whose exit the supervisor has yet to judge.
     down: BTreeSet<u64>,
     closed: bool,
+    /// Only a partitioned supervisor has them.
+    partitions: Option<Box<Partitions>>,
+    /// Only the root has them: the partitioned supervisors of the whole tree, by name.
+    partitioned: BTreeMap<Arc<str>, Weak<Family>>,
 }
 
 pub(super) struct Child {
@@ -44,6 +52,7 @@ pub(super) struct Child {
     /// `None` for the defaults, which keeps most children small.
     timing: Option<Box<(Backoff, Option<Duration>)>>,
     pub(super) critical: bool,
+    pub(super) key: u64,
     pub(super) failures: Mutex<Option<Box<Failures>>>,
     family: Arc<Family>,
 }
@@ -61,7 +70,7 @@ impl Family {
         control: Arc<Control>,
         target: Arc<dyn Any + Send + Sync>,
     ) -> Result<Arc<Child>, SpawnError> {
-        let Terms { name, restart, backoff, stop_timeout, critical } = terms;
+        let Terms { name, restart, backoff, stop_timeout, critical, key } = terms;
         if critical && !Arc::ptr_eq(self, &actors.core.root) {
             let cause = "only a child of the root can be critical; mark its supervisor instead";
             return Err(SpawnError::Invalid(cause.to_owned()));
@@ -80,10 +89,40 @@ impl Family {
         let (failures, family) = (Mutex::default(), Arc::clone(self));
         let timing = Some((backoff, stop_timeout)).filter(|it| *it != Default::default());
         let timing = timing.map(Box::new);
-        let child = Child { control, name, restart, timing, critical, failures, family };
+        let child = Child { control, name, restart, timing, critical, key, failures, family };
         let child = Arc::new(child);
         members.children.insert(child.control.id, Arc::clone(&child));
+        if let Some(partitions) = &mut members.partitions {
+            partitions.add(key, child.control.id);
+        }
         Ok(child)
+    }
+
+    /// Before it has a child.
+    pub(super) fn set_partitions(&self, partitions: Option<Partitions>) {
+        self.members.lock().partitions = partitions.map(Box::new);
+    }
+
+    /// `None` unless the supervisor is partitioned.
+    pub(super) fn partitions<T>(&self, with: impl FnOnce(&mut Partitions) -> T) -> Option<T> {
+        self.members.lock().partitions.as_deref_mut().map(with)
+    }
+
+    pub(super) fn list_partitioned(&self, name: &Arc<str>, family: &Arc<Self>) {
+        let listed = &mut self.members.lock().partitioned;
+        listed.retain(|_, family| family.strong_count() > 0);
+        listed.insert(Arc::clone(name), Arc::downgrade(family));
+    }
+
+    /// Those listed that have not ended.
+    pub(super) fn partitioned(&self) -> Vec<(Arc<str>, Arc<Self>)> {
+        let listed = self.members.lock().partitioned.clone().into_iter();
+        let held = listed.filter_map(|(name, family)| Some((name, family.upgrade()?)));
+        held.filter(|(_, family)| !family.has_ended()).collect()
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        matches!(self.control.read().0, Phase::Ended(_))
     }
 
     /// A closed family takes no new children.
@@ -136,6 +175,7 @@ impl Child {
     /// Takes the child out of its family and frees its name.
     pub(super) fn leave(&self, actors: &Actors) {
         let was_member = self.family.members.lock().children.remove(&self.control.id).is_some();
+        self.family.partitions(|partitions| partitions.remove(self.key, self.control.id));
         if was_member && let Some(name) = &self.name {
             actors.core.registry.remove(name);
         }

@@ -46,7 +46,8 @@ mod host;
 mod keeper;
 mod letter;
 mod mailbox;
-pub mod partitioned;
+mod partitioned;
+mod partitions;
 mod pump;
 mod replies;
 mod route;
@@ -78,6 +79,9 @@ pub use self::{
     config::Config,
     dead_letters::{DeadLetter, DeadLetters},
     error::{CallError, Exit, Reason, SpawnError},
+    partitioned::{
+        PartitionError, PartitionStatus, PartitionedSpec, PartitionedStatus, PartitionedSupervisor,
+    },
     spec::{Restart, Spec, Strategy, SupervisorSpec},
     status::{SchedulerStatus, Status},
     supervisor::Supervisor,

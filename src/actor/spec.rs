@@ -40,6 +40,8 @@ pub(super) struct Terms {
     pub(super) backoff: Backoff,
     pub(super) stop_timeout: Option<Duration>,
     pub(super) critical: bool,
+    /// The hash of its key, under a partitioned supervisor.
+    pub(super) key: u64,
 }
 
 impl Terms {

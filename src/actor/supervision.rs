@@ -35,6 +35,13 @@ fn verdict(restart: Restart, exit: &Exit, is_vital: bool, spend: impl FnOnce() -
     }
 }
 
+impl Intensity {
+    pub(super) fn default_of(actors: &Actors) -> Self {
+        let config = actors.config();
+        Self { max_restarts: config.max_restarts, window: config.restart_window }
+    }
+}
+
 pub(super) struct Supervision {
     actors: Actors,
     family: Arc<Family>,
@@ -60,15 +67,12 @@ impl Supervision {
         strategy: Strategy,
         intensity: Option<Intensity>,
     ) -> Self {
-        let config = actors.config();
-        let default =
-            Intensity { max_restarts: config.max_restarts, window: config.restart_window };
         Self {
             actors: actors.clone(),
             family,
             membership,
             strategy,
-            intensity: intensity.unwrap_or(default),
+            intensity: intensity.unwrap_or_else(|| Intensity::default_of(actors)),
             budget: Budget::default(),
             due: BTreeSet::new(),
             starting: None,
@@ -139,7 +143,10 @@ impl Supervision {
         let is_root = self.membership.is_none();
         let verdict = verdict(child.restart, &exit, !is_root || child.critical, || match is_root {
             true => child.failures.lock().get_or_insert_default().budget.spend(self.intensity, now),
-            false => self.budget.spend(self.intensity, now),
+            false => {
+                let in_partition = self.family.partitions(|it| it.spend(child.key, now));
+                in_partition.unwrap_or_else(|| self.budget.spend(self.intensity, now))
+            }
         });
         if matches!(verdict, Verdict::Abandon | Verdict::Escalate) {
             tracing::error!(
@@ -149,7 +156,7 @@ impl Supervision {
         }
         match verdict {
             Verdict::Remove | Verdict::Abandon => child.control.order(Order::Stop),
-            Verdict::Escalate => return false,
+            Verdict::Escalate => return self.halt_partition(child, now),
             Verdict::Restart => {
                 let random = self.actors.core.env.random();
                 let due = child.failures.lock().get_or_insert_default().restart_at(
@@ -166,6 +173,31 @@ impl Supervision {
                 }
             }
         }
+        true
+    }
+
+    /// Takes down the partition of `culprit`, and says whether it has one. It waits for nobody to
+    /// stop, since that would hold up the other partitions.
+    fn halt_partition(&mut self, culprit: &Child, now: Instant) -> bool {
+        let (family, key) = (&self.family, culprit.key);
+        let escalated = family.partitions(|it| it.escalate(key, now, self.actors.env().random()));
+        let Some((due, children)) = escalated else { return false };
+        self.due.insert((due, culprit.control.id));
+        let mut bystanders = 0;
+        for child in children.into_iter().filter_map(|id| family.child(id)) {
+            // The others are down and will be judged, are stopping, or hold no state yet.
+            if child.control.read() != (Phase::Up, None) {
+                continue;
+            }
+            bystanders += 1;
+            if child.restart == Restart::Temporary {
+                child.control.order(Order::Stop);
+            } else {
+                child.control.order(Order::Halt);
+                self.due.insert((due, child.control.id));
+            }
+        }
+        family.partitions(|it| it.count(key, |status| status.bystanders += bystanders));
         true
     }
 
@@ -219,9 +251,15 @@ impl Supervision {
             sleep_until(due).await;
         }
         self.due.pop_first();
-        if let Some(child) = self.family.child(id) {
-            child.control.start();
-            self.starting = Some((due, Arc::clone(&child.control)));
+        let Some(child) = self.family.child(id) else { return };
+        match self.family.partitions(|it| it.down_until(child.key, Instant::now())) {
+            Some(Some(later)) => _ = self.due.insert((later, id)),
+            // In a partition no child waits for another to be up.
+            Some(None) => child.control.start(),
+            None => {
+                child.control.start();
+                self.starting = Some((due, Arc::clone(&child.control)));
+            }
         }
     }
 }

@@ -8,6 +8,7 @@ use super::{
     Actors, Address, Exit, Order, SpawnError, Spec, SupervisorSpec,
     family::{Family, Membership},
     host,
+    partitions::Partitions,
     pump::Role,
     supervision::Supervision,
 };
@@ -39,6 +40,14 @@ impl Supervisor {
     /// # Errors
     /// If its name is taken or not valid, or this supervisor is not running.
     pub fn supervise(&self, spec: SupervisorSpec) -> Result<Self, SpawnError> {
+        self.add_supervisor(spec, None)
+    }
+
+    pub(super) fn add_supervisor(
+        &self,
+        spec: SupervisorSpec,
+        partitions: Option<Partitions>,
+    ) -> Result<Self, SpawnError> {
         let SupervisorSpec { terms, strategy, intensity } = spec;
         if intensity.is_some_and(|intensity| intensity.window.is_zero()) {
             let cause = "the window of a restart intensity must be more than zero";
@@ -47,6 +56,7 @@ impl Supervisor {
         let actors = self.actors.clone();
         let control = actors.new_control(None);
         let family = Family::new(Arc::clone(&control));
+        family.set_partitions(partitions);
         let child = self.family.add(&actors, terms, control, Arc::<Family>::clone(&family))?;
         let membership = Some(Membership { child, actors: actors.clone() });
         let supervision =

@@ -99,9 +99,13 @@ fn coding_for() -> Result<Remotes, &'static str> {
 impl<A: Actor<Context = Context<A>>> Serialize for Address<A> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let target = coding_for().map_err(ser::Error::custom)?.export(self);
-        let no_protocol =
-            || format!("{} has no protocol, so its address cannot be sent", type_name::<A>());
-        target.ok_or_else(|| ser::Error::custom(no_protocol()))?.serialize(serializer)
+        let cause = || match self.route() {
+            Some(route) => {
+                format!("the address of {} works on its own node only", route.describe())
+            }
+            None => format!("{} has no protocol, so its address cannot be sent", type_name::<A>()),
+        };
+        target.ok_or_else(|| ser::Error::custom(cause()))?.serialize(serializer)
     }
 }
 

@@ -3,6 +3,7 @@
 //! An actor that other nodes call has a [`Protocol`]. Its [`Address`] then works from any node,
 //! and can travel inside a message.
 
+mod dispatch;
 mod endpoint;
 mod export;
 mod inbox;
@@ -28,6 +29,7 @@ use dashmap::DashMap;
 
 pub use self::protocol::Protocol;
 pub(crate) use self::{
+    dispatch::Dispatch,
     endpoint::{Bound, Endpoint, JsonError},
     inbox::{Addressee, Host},
     protocol::{Kind, Refused},
@@ -201,7 +203,7 @@ impl Remotes {
         self.0.exports.clear();
     }
 
-    fn is_closed(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         self.0.closed.load(Relaxed)
     }
 }

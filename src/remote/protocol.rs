@@ -66,7 +66,7 @@ pub(super) struct Codec {
     pub(super) decode_reply: DecodeReply,
 }
 
-type DecodeReply = fn(&[u8]) -> Result<Box<dyn Any + Send>, codec::Error>;
+pub(super) type DecodeReply = fn(&[u8]) -> Result<Box<dyn Any + Send>, codec::Error>;
 type JsonCall = BoxFuture<'static, Result<Vec<u8>, JsonError>>;
 
 /// A letter that did not enter the mailbox, with its ticket.

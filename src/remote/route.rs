@@ -66,6 +66,11 @@ impl<A: Actor> Address<A> {
 }
 
 impl Remotes {
+    /// When a call that begins now ends. `None` means the default timeout.
+    pub(crate) fn deadline(&self, timeout: Option<Duration>) -> Instant {
+        Instant::now() + timeout.unwrap_or(self.0.actors.config().ask_timeout).min(TIMEOUT_MAX)
+    }
+
     /// Asks with a built-in message that has no content, and gives the reply undecoded.
     pub(crate) async fn ask_by_name<A: 'static>(
         &self,
@@ -130,8 +135,7 @@ impl RemoteRoute {
     }
 
     fn deadline(&self, timeout: Option<Duration>) -> Instant {
-        Instant::now()
-            + timeout.unwrap_or(self.remotes.0.actors.config().ask_timeout).min(TIMEOUT_MAX)
+        self.remotes.deadline(timeout)
     }
 
     fn key(&self, origin: Option<&Arc<dyn Fence>>) -> Key {

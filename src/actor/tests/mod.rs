@@ -4,6 +4,7 @@ mod activations;
 mod actix_parity;
 mod async_actors;
 mod calls;
+mod partitioned;
 mod properties;
 mod scenarios;
 mod supervision;

@@ -134,6 +134,11 @@ impl Outbox {
         self.partition(id.stream).with(id.stream, |stream| stream.abandon(id.call)).flatten()
     }
 
+    /// As [`Self::abandon`], but only if the ask has not left this node.
+    pub(super) fn withdraw(&self, id: CallId) -> Option<Failure> {
+        self.partition(id.stream).with(id.stream, |stream| stream.withdraw(id.call)).flatten()
+    }
+
     pub(super) fn wake(&self) {
         self.changed.notify_one();
     }

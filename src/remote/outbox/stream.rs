@@ -186,6 +186,10 @@ impl Stream {
         Some(outgoing.judge(self.failure(&outgoing, Reason::Timeout)))
     }
 
+    pub(super) fn withdraw(&mut self, call: u64) -> Option<Failure> {
+        if self.calls.get(&call)?.in_flight { None } else { self.abandon(call) }
+    }
+
     /// Gives up on a path that is gone, and on calls that have waited too long.
     pub(super) fn review(&mut self, remotes: &Remotes, now: Instant) {
         if let Some(path) = self.path.as_ref().filter(|_| self.in_flight > 0) {

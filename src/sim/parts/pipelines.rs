@@ -1,9 +1,167 @@
-//! Workloads and checks for pipelines.
+//! The workloads `pipeline` and `crash_loop`, for pipelines and partitioned supervisors.
+
+mod crash_loop;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use actix::Message;
+use futures_util::stream;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
 
 use super::{Part, Simulation, Spec};
+use crate::{
+    actor::{Async, AsyncActor, AsyncHandler, Ctx},
+    ids::NodeName,
+    node::Node,
+    pipeline::{PipelineSpec, Producer, Stage},
+    pool::PoolSpec,
+    remote::Protocol,
+    routing::RouteSpec,
+    sim::inject_panic,
+};
 
-pub(super) const PART: Part = Part { workloads: &[], scenarios: files![], equip };
+pub(super) const PART: Part = Part {
+    workloads: &["pipeline", "crash_loop"],
+    scenarios: files!["partitioned-supervisors", "pipelines"],
+    equip,
+};
 
-fn equip(simulation: Simulation, _: &Spec) -> Simulation {
+const PIPELINE: &str = "sim.pipeline";
+const POOL: &str = "sim.doublers";
+
+/// Of each of the three stages.
+const DEMAND: usize = 16;
+
+/// Long enough that a fault finds items on other nodes.
+const WORK: Duration = Duration::from_millis(20);
+
+/// How often a producer looks at its log when it has read all of it.
+const TAIL: Duration = Duration::from_millis(20);
+
+/// One node's input and output, which outlive its crashes as an outside store would.
+#[derive(Default)]
+struct Log {
+    /// The item at each position is that position.
+    length: u64,
+    committed: u64,
+    consumed: BTreeSet<u64>,
+    /// Items that have had their panic.
+    tripped: BTreeSet<u64>,
+}
+
+#[derive(Clone, Default)]
+struct Logs(Arc<Mutex<BTreeMap<NodeName, Log>>>);
+
+impl Logs {
+    fn of<T>(&self, node: &NodeName, with: impl FnOnce(&mut Log) -> T) -> T {
+        with(self.0.lock().entry(node.clone()).or_default())
+    }
+}
+
+struct Doubler;
+
+#[derive(Clone, Message, Serialize, Deserialize)]
+#[rtype(u64)]
+struct Double(u64);
+
+impl AsyncActor for Doubler {}
+
+impl AsyncHandler<Double> for Doubler {
+    async fn handle(&mut self, Double(number): Double, _: &mut Ctx<Self>) -> u64 {
+        sleep(WORK).await;
+        number * 2
+    }
+}
+
+fn equip(mut simulation: Simulation, spec: &Spec) -> Simulation {
+    let named = |kind| spec.workloads.iter().find(|workload| workload.kind == kind);
+    if named("pipeline").is_some() {
+        simulation = pipeline(simulation);
+    }
+    if let Some(workload) = named("crash_loop") {
+        simulation = crash_loop::equip(simulation, workload);
+    }
     simulation
+}
+
+fn pipeline(simulation: Simulation) -> Simulation {
+    let logs = Logs::default();
+    let [starting, appending] = [(); 2].map(|()| logs.clone());
+    simulation
+        .hosting(|builder| {
+            builder.protocol(Protocol::<Async<Doubler>>::new(POOL).message::<Double>("double"))
+        })
+        .on_start(async move |node| start(&node, starting.clone()).await)
+        .workload("pipeline", async move |node, operation| {
+            appending.of(node.name(), |log| log.length += 1);
+            for status in node.pipelines().status().iter().filter(|it| it.name == PIPELINE) {
+                let held: usize = status.stages.iter().map(|stage| stage.held).sum();
+                assert!(held <= 3 * DEMAND, "the pipeline holds {held} items");
+            }
+            let concurrency = 2 + (operation.random % 7) as usize;
+            node.pipelines().set_concurrency(PIPELINE, "double", concurrency)
+        })
+        .invariant("every_item_is_consumed", async move |_| {
+            let logs = logs.0.lock();
+            if logs.values().all(|log| log.length == 0) {
+                return Err("no item was produced".to_owned());
+            }
+            logs.iter().try_for_each(|(node, log)| {
+                match (0..log.length).find(|item| !log.consumed.contains(item)) {
+                    Some(item) => Err(format!("item {item} of {node} was not consumed")),
+                    None if log.committed < log.length => Err(format!("{node} has not settled")),
+                    None => Ok(()),
+                }
+            })
+        })
+}
+
+/// The node's log, through a stage that panics and the cluster's pool, to a consumer.
+async fn start(node: &Node, logs: Logs) -> Result<(), anyhow::Error> {
+    node.pools().spawn(PoolSpec::new(POOL, || Async::new(Doubler)).workers(4, 64)).await?;
+    let doublers = node.routing().router(RouteSpec::<Async<Doubler>>::new(POOL).anywhere()).await?;
+
+    let own = (logs, node.name().clone());
+    let [reading, tripping, writing] = [(); 3].map(|()| own.clone());
+    let producer = Producer::new(move |from| {
+        stream::unfold(
+            (from, reading.clone()),
+            async |(position, (logs, name)): (u64, (Logs, NodeName))| {
+                while logs.of(&name, |log| log.length) <= position {
+                    sleep(TAIL).await;
+                }
+                Some((position, (position + 1, (logs, name))))
+            },
+        )
+    });
+    let trip = async move |item: u64| {
+        if item % 29 == 7 && tripping.0.of(&tripping.1, |log| log.tripped.insert(item)) {
+            inject_panic();
+        }
+        Double(item)
+    };
+    let consume = async move |doubled: u64| {
+        writing.0.of(&writing.1, |log| log.consumed.insert(doubled / 2));
+    };
+    let (logs, name) = own;
+    let mut committed = logs.of(&name, |log| log.committed);
+    let double = Stage::at("double", doublers.address()).concurrency(2, 8).attempts(20);
+    let spec = PipelineSpec::new(PIPELINE, producer.starting_at(committed))
+        .then(Stage::new("trip", trip).concurrency(2, 2).demand(DEMAND))
+        .then(double.demand(DEMAND))
+        .then(Stage::new("consume", consume).demand(DEMAND));
+    let pipeline = node.pipelines().spawn(spec).await?;
+    tokio::task::spawn_local(async move {
+        while let Some(settled) = pipeline.settled_past(committed).await {
+            committed = settled;
+            logs.of(&name, |log| log.committed = settled);
+        }
+    });
+    Ok(())
 }

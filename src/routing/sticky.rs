@@ -1,0 +1,169 @@
+//! Where sticky keys are.
+//!
+//! Hashing alone would hand some keys to every node that joins or returns. So the node that serves
+//! a key remembers it, under a stamp, and a router asks all candidates before its first call: the
+//! highest stamp has the key, and only a key that nobody has is placed by rendezvous hashing. Each
+//! look-up raises the winner's stamp, so routers that came to differ agree again at their next.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use futures_util::future::try_join_all;
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
+
+use super::{
+    ANSWER_TIMEOUT, TICK,
+    choice::{Candidate, Seat, Spell},
+    wire::Claim,
+};
+use crate::{actor::Actors, ids::NodeName, transport::Transport};
+
+/// For the keys that a node holds, and for those that it has looked up: some 20 and 30 MB.
+const KEYS_MAX: usize = 1 << 18;
+
+/// Half of the requests of one name that a peer runs at once.
+const LOOKUPS_MAX: usize = 512;
+
+/// A key in use is looked up again this often, in the background.
+const REFRESH: Duration = Duration::from_secs(10);
+
+pub(super) struct Keys {
+    actors: Actors,
+    transport: Transport,
+    /// The stamps of the keys that this node serves.
+    held: Mutex<LruCache<u128, u64>>,
+    known: Mutex<Known>,
+}
+
+struct Known {
+    places: LruCache<u128, Place>,
+    /// Each one's sender is dropped when the look-up ends.
+    lookups: BTreeMap<u128, watch::Receiver<()>>,
+}
+
+struct Place {
+    node: NodeName,
+    spell: Spell,
+    found: Instant,
+}
+
+/// A key's node is not known yet. It has the look-up, unless that could not begin.
+pub(super) struct Unplaced(pub(super) Option<watch::Receiver<()>>);
+
+impl Keys {
+    pub(super) fn new(actors: Actors, transport: Transport) -> Self {
+        let known = Known { places: LruCache::unbounded(), lookups: BTreeMap::new() };
+        Self {
+            actors,
+            transport,
+            held: Mutex::new(LruCache::unbounded()),
+            known: Mutex::new(known),
+        }
+    }
+
+    pub(super) fn claim(&self, Claim { key, stamp }: Claim) -> Option<u64> {
+        let mut held = self.held.lock();
+        let before = held.peek(&key).copied();
+        if let Some(stamp) = stamp {
+            remember(&mut held, key, stamp.max(before.unwrap_or_default()));
+        }
+        before.max(stamp)
+    }
+
+    /// The seat of `key` among `candidates`, which are of one pool and at least one.
+    pub(super) fn seat(
+        self: &Arc<Self>,
+        key: &str,
+        capabilities: &BTreeSet<String>,
+        candidates: &[&Candidate],
+        may_look_up: bool,
+    ) -> Result<Seat, Unplaced> {
+        let key = identify(&candidates[0].seat.pool, capabilities, key);
+        let known = &mut *self.known.lock();
+        let found = known.places.get(&key).and_then(|place| {
+            let is_it = |it: &&&Candidate| it.seat.node == place.node && it.spell == place.spell;
+            Some((candidates.iter().find(is_it)?.seat.clone(), place.found))
+        });
+        if found.as_ref().is_none_or(|(_, found)| found.elapsed() >= REFRESH)
+            && may_look_up
+            && known.lookups.len() < LOOKUPS_MAX
+            && !known.lookups.contains_key(&key)
+        {
+            let (running, lookup) = watch::channel(());
+            known.lookups.insert(key, lookup);
+            let nodes = candidates.iter().map(|it| (it.seat.node.clone(), it.spell)).collect();
+            self.actors.keep(self.clone().look_up(key, nodes, running));
+        }
+        found.map(|(seat, _)| seat).ok_or_else(|| Unplaced(known.lookups.get(&key).cloned()))
+    }
+
+    async fn look_up(
+        self: Arc<Self>,
+        key: u128,
+        nodes: Vec<(NodeName, Spell)>,
+        _running: watch::Sender<()>,
+    ) {
+        let place = self.place(key, nodes).await;
+        if place.is_none() {
+            sleep(TICK / 4).await;
+        }
+        let mut known = self.known.lock();
+        known.lookups.remove(&key);
+        if let Some(place) = place {
+            remember(&mut known.places, key, place);
+        }
+    }
+
+    /// `None` unless all answer: the silent one may have the key, and is not yet known to be gone.
+    async fn place(&self, key: u128, nodes: Vec<(NodeName, Spell)>) -> Option<Place> {
+        let question = Claim { key, stamp: None };
+        let asked: Vec<_> = nodes.iter().map(|(node, _)| self.ask(node, question)).collect();
+        let stamps = try_join_all(asked).await.ok()?;
+        let ranked = stamps.into_iter().zip(nodes);
+        let (stamp, (node, spell)) =
+            ranked.max_by_key(|(stamp, (node, _))| (*stamp, affinity(key, node)))?;
+        // The wall clock only orders this claim after those of nodes that are out of reach now.
+        let now = self.actors.env().wall_clock().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let stamp = stamp.unwrap_or_default().saturating_add(1).max(now.as_millis() as u64);
+        self.ask(&node, Claim { key, stamp: Some(stamp) }).await.ok()?;
+        Some(Place { node, spell, found: Instant::now() })
+    }
+
+    async fn ask(&self, node: &NodeName, claim: Claim) -> Result<Option<u64>, ()> {
+        if *node == self.transport.identity().name {
+            return Ok(self.claim(claim));
+        }
+        self.transport.call(node, &claim, ANSWER_TIMEOUT).await.map_err(drop)
+    }
+}
+
+/// A bounded `LruCache` would take all its memory at once, on nodes that never route too.
+fn remember<T>(keys: &mut LruCache<u128, T>, key: u128, value: T) {
+    keys.put(key, value);
+    if keys.len() > KEYS_MAX {
+        keys.pop_lru();
+    }
+}
+
+/// Routes that differ in their candidates must not take keys from each other.
+fn identify(pool: &str, capabilities: &BTreeSet<String>, key: &str) -> u128 {
+    let mut hasher = Xxh3Default::new();
+    for part in [key, pool].into_iter().chain(capabilities.iter().map(String::as_str)) {
+        hasher.update(&(part.len() as u64).to_le_bytes());
+        hasher.update(part.as_bytes());
+    }
+    hasher.digest128()
+}
+
+fn affinity(key: u128, node: &NodeName) -> u64 {
+    xxh3_64(&[&key.to_le_bytes()[..], node.as_str().as_bytes()].concat())
+}
