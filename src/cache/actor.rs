@@ -1,102 +1,69 @@
-//! The actor that takes one shard's operations on the node that leads it.
+//! The actor that takes a shard's operations, or a share of them, on the node that leads it.
 
 use std::{sync::Arc, time::Duration};
 
-use actix::{Actor, Context, Handler, Message, MessageResult};
-use bytes::Bytes;
-use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
+use actix::{Actor, AsyncContext, Context, Handler, Message, MessageResult, WrapFuture};
+use tokio::sync::watch;
 
-use super::{Copies, Entry, Version, copies::Cell, table::weight};
-use crate::{entity::Sharded, remote::Protocol};
+use super::operation::{Call, Led, Outcome};
 
-#[derive(Serialize, Deserialize)]
-pub(super) enum Operation {
-    Get(Arc<str>),
-    Delete(Arc<str>),
-    Set(Arc<str>, Bytes, Option<Duration>, Condition),
+/// Values that were stored before compression was on are compressed in steps of this size, each
+/// about a millisecond of work…
+const STEP_BYTES: usize = 256 * 1024;
+
+/// …and this far apart, so that callers and replicas keep up.
+const STEP_INTERVAL: Duration = Duration::from_millis(20);
+
+pub(super) struct Part {
+    led: Arc<Led>,
+    /// Closes when the parts that this one replaces have handled all that they were given.
+    predecessors: Option<watch::Receiver<()>>,
+    is_compressing: bool,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Condition {
-    Always,
-    /// `None`: only if the key has no value.
-    Version(Option<Version>),
-}
+/// There are values to compress.
+#[derive(Message)]
+#[rtype("()")]
+pub(super) struct Compress;
 
-#[derive(Serialize, Deserialize)]
-pub(super) enum Outcome {
-    Found(Option<Entry>),
-    Deleted(bool),
-    Written(Version),
-    Conflict(Option<Entry>),
-    TooLarge {
-        limit: usize,
-    },
-    /// The lead left between the mailbox and the handler. Nothing was done.
-    Moved,
-}
+impl Part {
+    pub(super) fn new(led: Arc<Led>, predecessors: Option<watch::Receiver<()>>) -> Self {
+        Self { led, predecessors, is_compressing: false }
+    }
 
-impl Message for Operation {
-    type Result = Outcome;
-}
-
-/// The table lives outside the actor, so that replication goes on while its scheduler is blocked.
-pub(crate) struct CacheActor {
-    copies: Arc<Copies>,
-    cell: Arc<Cell>,
-}
-
-impl CacheActor {
-    pub(crate) fn sharded(copies: Arc<Copies>) -> Sharded<Self> {
-        let protocol = Protocol::new("greenroom.cache").message::<Operation>("op");
-        Sharded::new(protocol, move |it| Self {
-            cell: copies.cell(it.shard()),
-            copies: copies.clone(),
-        })
-        .passivate_after(None)
-        .built_in()
+    fn compress(&mut self, ctx: &mut Context<Self>) {
+        self.is_compressing = self.led.compress_some(STEP_BYTES);
+        if self.is_compressing {
+            ctx.run_later(STEP_INTERVAL, Self::compress);
+        }
     }
 }
 
-impl Actor for CacheActor {
+impl Actor for Part {
     type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        if let Some(mut predecessors) = self.predecessors.take() {
+            let done = async move { while predecessors.changed().await.is_ok() {} };
+            ctx.wait(done.into_actor(self));
+        }
+    }
 }
 
-impl Handler<Operation> for CacheActor {
-    type Result = MessageResult<Operation>;
+impl Handler<Call> for Part {
+    type Result = MessageResult<Call>;
 
-    fn handle(&mut self, operation: Operation, _: &mut Context<Self>) -> Self::Result {
-        let (mut copy, now, budget) = (self.cell.copy.lock(), Instant::now(), self.copies.budget());
-        if copy.lead.as_ref().is_none_or(|lead| lead.sealed) {
-            return MessageResult(Outcome::Moved);
+    fn handle(&mut self, call: Call, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(self.led.apply(call.1, call.2).unwrap_or(Outcome::Moved))
+    }
+}
+
+impl Handler<Compress> for Part {
+    type Result = ();
+
+    fn handle(&mut self, _: Compress, ctx: &mut Context<Self>) {
+        if !self.is_compressing {
+            self.compress(ctx);
         }
-        let outcome = match operation {
-            Operation::Get(key) => return MessageResult(Outcome::Found(copy.table.get(&key, now))),
-            Operation::Delete(key) => {
-                let existed = copy.table.get(&key, now).is_some();
-                copy.write(key, None, budget, now);
-                Outcome::Deleted(existed)
-            }
-            Operation::Set(key, value, ..) if weight(&key, &value) > budget => {
-                Outcome::TooLarge { limit: budget.saturating_sub(weight(&key, &[])) }
-            }
-            Operation::Set(key, value, ttl, condition) => {
-                match (condition, copy.table.get(&key, now)) {
-                    (Condition::Version(expected), current)
-                        if current.as_ref().map(|it| it.version) != expected =>
-                    {
-                        Outcome::Conflict(current)
-                    }
-                    _ => copy
-                        .write(key, Some((value, ttl)), budget, now)
-                        .map_or(Outcome::Moved, Outcome::Written),
-                }
-            }
-        };
-        copy.trim_backlog();
-        drop(copy);
-        self.cell.written.send_replace(());
-        MessageResult(outcome)
     }
 }

@@ -1,6 +1,7 @@
 //! The caller's side of the cache.
 
 use std::{
+    convert::Infallible,
     fmt,
     sync::{Arc, OnceLock},
     time::Duration,
@@ -10,16 +11,26 @@ use bytes::Bytes;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
-    Entry, Error, VALUE_BYTES_MAX, Version,
-    actor::{CacheActor, Condition, Operation, Outcome},
+    Config, Copies, Entry, Error, VALUE_BYTES_MAX, Version,
+    actor::Part,
+    invalidations::{Reader, Readers},
+    near::Near,
+    operation::{Call, Condition, Operation, Outcome},
+    parts::{self, Parts},
+    table::WireItem,
+    wire::Invalidate,
 };
 use crate::{
     actor::{Address, CallError, Reason},
+    entity::Definition,
     ids::ShardId,
+    membership::Membership,
     placement,
-    remote::{KEY_BYTES_MAX, Place, Remotes},
-    shard::Directory,
+    remote::{KEY_BYTES_MAX, Kind, Locator, Place, Remotes},
 };
+
+/// How often what has expired is freed, and budgets follow the placement.
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The pause before a call is made again.
 const RETRY: Duration = Duration::from_millis(10);
@@ -28,23 +39,71 @@ const RETRY: Duration = Duration::from_millis(10);
 ///
 /// Calls wait through a move or a failover, up to the node's `ask_timeout`.
 #[derive(Clone)]
-pub struct Cache(Arc<Shared>);
+pub struct Cache(pub(super) Arc<Shared>);
 
-struct Shared {
-    remotes: Remotes,
-    directory: Arc<Directory>,
-    actors: OnceLock<Box<[Address<CacheActor>]>>,
+pub(super) struct Shared {
+    pub(super) copies: Arc<Copies>,
+    pub(super) parts: Arc<Parts>,
+    pub(super) near: Arc<Near>,
+    pub(super) me: Reader,
+    pub(super) load_timeout: Duration,
+    pub(super) remotes: Remotes,
+    actors: OnceLock<Box<[Address<Part>]>>,
+}
+
+/// For the node that puts it together.
+impl Cache {
+    /// What `remotes` must know.
+    pub(crate) fn kind() -> Kind {
+        Kind::of(&parts::protocol())
+    }
+
+    pub(crate) fn new(config: &Config, copies: Arc<Copies>, remotes: Remotes) -> Self {
+        let (env, directory) = (remotes.actors().env().clone(), copies.shards.directory().clone());
+        let near = Arc::new(Near::new(config, env, directory));
+        let invalidated = near.clone();
+        copies.transport.handle::<Invalidate, _>(move |_, message| {
+            invalidated.invalidate(&message);
+            std::future::ready(())
+        });
+        Self(Arc::new(Shared {
+            parts: Arc::new(Parts::new(copies.clone(), remotes.clone())),
+            me: Reader::of(remotes.node()),
+            load_timeout: config.load_timeout,
+            actors: OnceLock::new(),
+            copies,
+            near,
+            remotes,
+        }))
+    }
+
+    /// The shards' actors.
+    pub(crate) fn definition(&self) -> Box<dyn Definition> {
+        Box::new(self.0.parts.clone())
+    }
+
+    pub(crate) async fn run(&self, membership: &Membership) -> Infallible {
+        let Shared { copies, near, .. } = &*self.0;
+        let upkeep = async {
+            loop {
+                sleep(UPKEEP_INTERVAL).await;
+                copies.upkeep();
+                near.tidy();
+            }
+        };
+        tokio::select! {
+            biased;
+            never = upkeep => never,
+            never = copies.invalidations.run(near, &copies.transport, membership) => never,
+        }
+    }
 }
 
 impl Cache {
-    pub(crate) fn new(remotes: Remotes, directory: Arc<Directory>) -> Self {
-        Self(Arc::new(Shared { remotes, directory, actors: OnceLock::new() }))
-    }
-
-    /// The key's value, unless it is missing, expired or evicted.
+    /// The key's value, unless it is missing, expired or evicted. It always asks the key's shard.
     pub async fn get(&self, key: &str) -> Result<Option<Entry>, Error> {
-        match self.call(key, Operation::Get).await? {
-            Outcome::Found(entry) => Ok(entry),
+        match self.call(key, Operation::Get(Readers::NONE)).await? {
+            Outcome::Found(item, _) => item.map(expand).transpose(),
             _ => Err(Error::out_of_protocol()),
         }
     }
@@ -73,13 +132,13 @@ impl Cache {
 
     /// Removes the key's value, and says whether there was one.
     pub async fn delete(&self, key: &str) -> Result<bool, Error> {
-        match self.call(key, Operation::Delete).await? {
+        match self.change(key, Operation::Delete).await? {
             Outcome::Deleted(existed) => Ok(existed),
             _ => Err(Error::out_of_protocol()),
         }
     }
 
-    async fn write(
+    pub(super) async fn write(
         &self,
         key: &str,
         value: Bytes,
@@ -90,40 +149,40 @@ impl Cache {
         if value.len() > VALUE_BYTES_MAX {
             return Err(too_large(VALUE_BYTES_MAX));
         }
-        match self.call(key, |key| Operation::Set(key, value.clone(), ttl, condition)).await? {
+        match self.change(key, Operation::Set(value.clone(), ttl, condition)).await? {
             Outcome::Written(version) => Ok(version),
-            Outcome::Conflict(current) => Err(Error::Conflict { current }),
+            Outcome::Conflict(item) => {
+                Err(Error::Conflict { current: item.map(expand).transpose()? })
+            }
             Outcome::TooLarge { limit } => Err(too_large(limit)),
             _ => Err(Error::out_of_protocol()),
         }
     }
 
+    /// Whatever comes of it, this node's later reads get no copy from before.
+    async fn change(&self, key: &str, operation: Operation) -> Result<Outcome, Error> {
+        let is_load = matches!(operation, Operation::Set(_, _, Condition::Claimed(..)));
+        let outcome = self.call(key, operation).await;
+        if !is_load {
+            self.0.near.forget(key);
+        }
+        outcome
+    }
+
     /// A read is tried again whatever became of it. A write that may have been applied is not,
     /// since it could overwrite a later one.
-    async fn call(
-        &self,
-        key: &str,
-        operation: impl Fn(Arc<str>) -> Operation,
-    ) -> Result<Outcome, Error> {
-        if key.len() > KEY_BYTES_MAX {
-            return Err(Error::KeyTooLong { bytes: key.len(), limit: KEY_BYTES_MAX });
-        }
+    pub(super) async fn call(&self, key: &str, operation: Operation) -> Result<Outcome, Error> {
+        check_key(key)?;
         let not_delivered = |reason| Error::Call(CallError::NotDelivered((), reason));
-        let deadline = Instant::now() + self.0.remotes.actors().config().ask_timeout;
-        let actor = timeout_at(deadline, self.actor(key))
-            .await
-            .map_err(|_| not_delivered(Reason::NoLeader))?;
+        let deadline = Instant::now() + self.ask_timeout();
+        let counted = timeout_at(deadline, self.0.copies.shards.directory().counted());
+        let actor = self.actor(key, counted.await.map_err(|_| not_delivered(Reason::NoLeader))?);
         loop {
-            let operation = operation(key.into());
-            let is_read = matches!(operation, Operation::Get(_));
-            let reason = match actor
-                .ask_within(operation, deadline.saturating_duration_since(Instant::now()))
-                .await
-            {
-                Ok(Outcome::Moved) => Reason::Moved,
+            let left = deadline.saturating_duration_since(Instant::now());
+            let reason = match actor.ask_within(Call::new(key, operation.clone()), left).await {
                 Ok(outcome) => return Ok(outcome),
                 Err(CallError::NotDelivered(_, reason)) => return Err(not_delivered(reason)),
-                Err(CallError::OutcomeUnknown(reason)) if is_read => reason,
+                Err(CallError::OutcomeUnknown(reason)) if operation.is_repeatable() => reason,
                 Err(CallError::OutcomeUnknown(reason)) => {
                     return Err(Error::Call(CallError::OutcomeUnknown(reason)));
                 }
@@ -135,12 +194,34 @@ impl Cache {
         }
     }
 
-    async fn actor(&self, key: &str) -> &Address<CacheActor> {
-        let count = self.0.directory.counted().await;
-        let address = |shard| self.0.remotes.address(Place::Shard(ShardId(shard)));
-        let actors = self.0.actors.get_or_init(|| (0..count).map(address).collect());
-        &actors[placement::shard_of(key.as_bytes(), count).index()]
+    /// For a key whose shard has answered before. It is sent if there is room.
+    pub(super) fn tell(&self, key: &str, operation: Operation) {
+        if let Some(shards) = self.0.copies.shards.directory().shard_count() {
+            let _ = self.actor(key, shards).try_tell(Call::new(key, operation));
+        }
     }
+
+    pub(super) fn ask_timeout(&self) -> Duration {
+        self.0.remotes.actors().config().ask_timeout
+    }
+
+    fn actor(&self, key: &str, shards: u16) -> &Address<Part> {
+        let address = |shard| self.0.remotes.address(Place::Shard(ShardId(shard)));
+        let actors = self.0.actors.get_or_init(|| (0..shards).map(address).collect());
+        &actors[placement::shard_of(key.as_bytes(), shards).index()]
+    }
+}
+
+pub(super) fn check_key(key: &str) -> Result<(), Error> {
+    match key.len() {
+        0..=KEY_BYTES_MAX => Ok(()),
+        bytes => Err(Error::KeyTooLong { bytes, limit: KEY_BYTES_MAX }),
+    }
+}
+
+pub(super) fn expand(WireItem { value, version, .. }: WireItem) -> Result<Entry, Error> {
+    let value = value.expand().map_err(|why| Error::Call(CallError::NotDelivered((), why)))?;
+    Ok(Entry { value, version })
 }
 
 impl fmt::Debug for Cache {

@@ -2,23 +2,21 @@
 
 use std::{
     collections::BTreeMap,
-    convert::Infallible,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use parking_lot::Mutex;
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep},
-};
+use tokio::{sync::watch, time::Instant};
 
 use super::{
     Config, Status,
+    config::addressable,
     copy::ShardCopy,
+    invalidations::Invalidations,
     wire::{Append, Fetch, Inquire, Refill},
 };
 use crate::{
@@ -27,8 +25,9 @@ use crate::{
     transport::Transport,
 };
 
-/// How often expired entries are freed, and budgets follow the placement.
-const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// An eviction on demand lets go of a copy after this much: under a millisecond of work. The node's
+/// thread may be waiting for it.
+const EVICTION_STEP: usize = 64 * 1024;
 
 /// A copy that has moved away is kept this long, in case the news of it is wrong.
 const UNUSED_GRACE: Duration = Duration::from_secs(3);
@@ -45,20 +44,24 @@ pub(super) struct Cell {
 pub(crate) struct Copies {
     pub(super) shards: Shards,
     pub(super) transport: Transport,
-    limit: usize,
+    pub(super) invalidations: Invalidations,
+    limit: AtomicUsize,
     /// What one shard may hold.
     budget: AtomicUsize,
+    compresses: AtomicBool,
     cells: Mutex<BTreeMap<ShardId, Arc<Cell>>>,
 }
 
 impl Copies {
     pub(crate) fn serve(config: &Config, shards: Shards, transport: Transport) -> Arc<Self> {
-        let limit = usize::try_from(config.memory_limit).unwrap_or(usize::MAX);
+        let limit = addressable(config.memory_limit);
         let this = Arc::new(Self {
             shards,
             transport,
-            limit,
+            invalidations: Invalidations::default(),
+            limit: limit.into(),
             budget: limit.into(),
+            compresses: config.compression.into(),
             cells: Mutex::default(),
         });
         let copies = this.clone();
@@ -95,16 +98,66 @@ impl Copies {
         self.budget.load(Relaxed)
     }
 
+    pub(super) fn limit(&self) -> usize {
+        self.limit.load(Relaxed)
+    }
+
+    /// Evicts first, in steps, so that the next write or append need not do it all at once.
+    pub(super) fn set_limit(&self, limit: usize) {
+        let budget = limit / self.most_shards().unwrap_or(1);
+        self.shrink(|_| budget);
+        self.limit.store(limit, Relaxed);
+        self.budget.store(budget, Relaxed);
+    }
+
+    /// Evicts until each copy holds no more than `target` makes of its present bytes.
+    pub(super) fn shrink(&self, target: impl Fn(usize) -> usize) {
+        for cell in self.all().into_values() {
+            let mut bytes = cell.copy.lock().table.bytes();
+            let target = target(bytes);
+            while bytes > target {
+                bytes = bytes.saturating_sub(EVICTION_STEP).max(target);
+                self.change(&cell, |copy| copy.evict(bytes, Instant::now()));
+            }
+        }
+    }
+
+    pub(super) fn compresses(&self) -> bool {
+        self.compresses.load(Relaxed)
+    }
+
+    pub(super) fn set_compression(&self, is_on: bool) {
+        self.compresses.store(is_on, Relaxed);
+    }
+
+    /// Changes a copy, and if this node leads it, tells replicas and near caches.
+    pub(super) fn change<T>(&self, cell: &Cell, change: impl FnOnce(&mut ShardCopy) -> T) -> T {
+        let mut copy = cell.copy.lock();
+        let before = copy.version;
+        let output = change(&mut copy);
+        let is_written = copy.version != before;
+        copy.trim_backlog();
+        let Some(lead) = &mut copy.lead else { return output };
+        let notices = std::mem::take(&mut lead.notices);
+        drop(copy);
+        self.invalidations.post(notices);
+        if is_written {
+            cell.written.send_replace(());
+        }
+        output
+    }
+
     fn as_replica<T>(
         &self,
         shard: ShardId,
         change: impl FnOnce(&mut ShardCopy, Instant) -> T,
     ) -> T {
-        let (cell, now) = (self.cell(shard), Instant::now());
-        let mut copy = cell.copy.lock();
-        let output = change(&mut copy, now);
-        self.enforce_budget(&mut copy, now);
-        output
+        let now = Instant::now();
+        self.change(&self.cell(shard), |copy| {
+            let output = change(copy, now);
+            self.enforce_budget(copy, now);
+            output
+        })
     }
 
     /// Replicas follow their leader's evictions, and evict by themselves only if their limit is
@@ -116,28 +169,35 @@ impl Copies {
 
     /// Divides the limit by the most shards that any node has, so that all agree on the budget.
     pub(super) fn share_memory(&self) {
+        if let Some(shards) = self.most_shards() {
+            self.budget.store(self.limit() / shards, Relaxed);
+        }
+    }
+
+    fn most_shards(&self) -> Option<usize> {
+        let roster = self.shards.roster()?;
         let mut hosted = BTreeMap::<&NodeName, usize>::new();
-        let Some(roster) = self.shards.roster() else { return };
         for node in roster.assignment.iter().flatten() {
             *hosted.entry(node).or_default() += 1;
         }
-        self.budget.store(self.limit / hosted.into_values().max().unwrap_or(1), Relaxed);
+        hosted.into_values().max()
     }
 
-    pub(crate) async fn run(&self) -> Infallible {
+    /// Frees what has expired or moved away, and lets the budgets follow the placement.
+    pub(super) fn upkeep(&self) {
         let me = &self.transport.identity().name;
-        loop {
-            sleep(UPKEEP_INTERVAL).await;
-            self.share_memory();
-            for (shard, cell) in self.all() {
-                let (mut copy, now) = (cell.copy.lock(), Instant::now());
+        self.share_memory();
+        for (shard, cell) in self.all() {
+            self.change(&cell, |copy| {
+                let now = Instant::now();
                 copy.table.drop_expired(now);
-                self.enforce_budget(&mut copy, now);
+                copy.lead.iter_mut().for_each(|lead| lead.claims.drop_lapsed(now));
+                self.enforce_budget(copy, now);
                 let claim = self.shards.directory().claim(shard);
                 if claim.is_some_and(|claim| claim.replicas.iter().all(|it| it.node != *me)) {
                     copy.drop_if_unused(UNUSED_GRACE, now);
                 }
-            }
+            });
         }
     }
 

@@ -9,12 +9,14 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{
     Version,
+    claims::{Claims, Ending, Grant},
+    invalidations::{Notice, Readers},
     table::{Item, Table, weight},
+    value::Value,
     wire::{Append, BATCH_BYTES, Refill},
 };
 use crate::ids::{NodeName, ShardId, Term};
@@ -24,7 +26,8 @@ const BACKLOG_BYTES_MAX: usize = 2 * 1024 * 1024;
 
 #[derive(Default)]
 pub(super) struct ShardCopy {
-    pub(super) table: Table,
+    /// Shared with the shard's parts, which read it without this copy's lock.
+    pub(super) table: Arc<Table>,
     /// Of the last change in the table. `None` if this node has no copy.
     pub(super) version: Option<Version>,
     /// Leaders of earlier terms are no longer listened to.
@@ -52,6 +55,9 @@ pub(super) struct Lead {
     pub(super) replicas: BTreeMap<NodeName, Known>,
     /// The lead is being handed over, and takes no more operations.
     pub(super) sealed: bool,
+    pub(super) claims: Claims,
+    /// For near caches. Whoever has changed the copy passes them on.
+    pub(super) notices: Vec<Notice>,
 }
 
 /// What a leader knows of a replica's copy.
@@ -62,10 +68,35 @@ pub(super) enum Known {
 }
 
 fn change_weight((key, item): &(Arc<str>, Option<Item>)) -> usize {
-    weight(key, item.as_ref().map_or(&[], |item| &item.value))
+    weight(key, item.as_ref().map_or(&[], |item| item.value.held()))
 }
 
 impl Lead {
+    /// Ends a claim to load, and says whether it still stood.
+    pub(super) fn release(
+        &mut self,
+        key: &Arc<str>,
+        grant: Grant,
+        ending: Option<Ending>,
+        now: Instant,
+    ) -> bool {
+        let waiters = self.claims.release(key, grant, ending, now);
+        waiters.map(|waiters| self.notify(key, waiters)).is_some()
+    }
+
+    fn notify(&mut self, key: &Arc<str>, readers: Readers) {
+        if readers != Readers::NONE {
+            self.notices.push((key.clone(), readers));
+        }
+    }
+
+    fn log(&mut self, key: Arc<str>, item: Option<Item>) {
+        let change = (key, item);
+        self.backlog_bytes += change_weight(&change);
+        self.backlog.push_back(change);
+        self.trim(usize::MAX);
+    }
+
     /// How many changes a replica lacks, if the backlog has them all.
     fn lag(&self, theirs: Option<Version>, ours: Version) -> Option<usize> {
         let theirs = if theirs == self.adopted { self.start } else { theirs? };
@@ -105,6 +136,8 @@ impl ShardCopy {
                 backlog_bytes: 0,
                 replicas: BTreeMap::new(),
                 sealed: false,
+                claims: Claims::new(term),
+                notices: Vec::new(),
             });
         }
         is_current
@@ -115,24 +148,52 @@ impl ShardCopy {
         self.lead.as_mut().filter(|lead| lead.start.term == term)
     }
 
-    /// The leader's write. It evicts until the table fits in `budget`.
+    /// The leader's write. It evicts until the table fits in `budget`, and ends any claim to load
+    /// the key.
     pub(super) fn write(
         &mut self,
         key: Arc<str>,
-        value: Option<(Bytes, Option<Duration>)>,
+        value: Option<(Value, Option<Duration>)>,
         budget: usize,
         now: Instant,
     ) -> Option<Version> {
+        let lead = self.lead.as_mut()?;
+        let waiters = lead.claims.void(&key);
+        lead.notify(&key, waiters);
         if let Some((value, _)) = &value {
-            // The old value goes first, so that it is not made room for.
-            self.table.set(key.clone(), None);
-            self.evict(budget.saturating_sub(weight(&key, value)), now);
+            // The old value stays readable until it is replaced, but is not made room for.
+            let room = budget.saturating_sub(weight(&key, value.held()));
+            let is_over =
+                |table: &Table| table.bytes() > room && table.bytes() - table.spare(&key) > room;
+            self.evict_while(is_over, now);
         }
         self.record(key, |version| value.map(|(value, ttl)| Item::new(value, version, ttl, now)))
     }
 
+    /// The leader's change of a value's form. The entry keeps its version, so no reader need hear.
+    pub(super) fn reform(&mut self, key: Arc<str>, of: Version, value: Value) -> Option<()> {
+        let (lead, version) = (self.lead.as_mut()?, self.version.as_mut()?);
+        let is_news = value.saved_bytes() > 0;
+        if let Some(item) = self.table.reform(&key, of, value).filter(|_| is_news) {
+            version.sequence += 1;
+            lead.log(key, Some(item));
+        }
+        Some(())
+    }
+
     pub(super) fn evict(&mut self, budget: usize, now: Instant) {
-        while let Some(key) = self.table.victim(budget, now) {
+        self.evict_while(|table| table.bytes() > budget, now);
+    }
+
+    /// The expired go first, and then the least recently used.
+    fn evict_while(&mut self, is_over: impl Fn(&Table) -> bool, now: Instant) {
+        if !is_over(&self.table) {
+            return;
+        }
+        self.table.drop_expired(now);
+        while is_over(&self.table)
+            && let Some(key) = self.table.least_recently_used()
+        {
             self.evictions += 1;
             if self.record(key.clone(), |_| None).is_none() {
                 self.table.set(key, None);
@@ -147,11 +208,10 @@ impl ShardCopy {
     ) -> Option<Version> {
         let (lead, version) = (self.lead.as_mut()?, self.version.as_mut()?);
         version.sequence += 1;
-        let change = (key, item(*version));
-        self.table.set(change.0.clone(), change.1.clone());
-        lead.backlog_bytes += change_weight(&change);
-        lead.backlog.push_back(change);
-        lead.trim(usize::MAX);
+        let item = item(*version);
+        let readers = self.table.set(key.clone(), item.clone());
+        lead.notify(&key, readers);
+        lead.log(key, item);
         Some(*version)
     }
 
@@ -238,7 +298,7 @@ impl ShardCopy {
         if let Some(whole) =
             self.staged.take_if(|_| part.is_last).filter(|it| Some(it.version) > self.version)
         {
-            (self.table, self.version) = (whole.table, Some(whole.version));
+            (self.table, self.version) = (Arc::new(whole.table), Some(whole.version));
         }
         true
     }
@@ -246,7 +306,7 @@ impl ShardCopy {
     /// Drops the copy if no leader has had a use for it in `span`.
     pub(super) fn drop_if_unused(&mut self, span: Duration, now: Instant) {
         if self.lead.is_none() && self.touched.take_if(|at| now - *at >= span).is_some() {
-            (self.table, self.version, self.staged) = (Table::default(), None, None);
+            (self.table, self.version, self.staged) = (Arc::default(), None, None);
         }
     }
 }
@@ -268,7 +328,7 @@ mod tests {
     }
 
     fn set(leader: &mut ShardCopy, key: &str, bytes: usize) -> Version {
-        let value = Some((vec![0; bytes].into(), None));
+        let value = Some((Value::plain(vec![0; bytes].into()), None));
         leader.write(key.into(), value, usize::MAX, Instant::now()).unwrap()
     }
 
@@ -301,6 +361,22 @@ mod tests {
         let mut first = leading(ShardCopy::default(), 1);
         set(&mut first, "lost", 1);
         assert!(!replicate(&mut leading(ShardCopy::default(), 2), &mut first));
+    }
+
+    #[test]
+    fn the_expired_go_before_the_least_recently_used_and_an_overwrite_evicts_nothing() {
+        let (mut leader, now) = (leading(ShardCopy::default(), 1), Instant::now());
+        let (three, second) = (3 * weight("a", b"v"), Duration::from_secs(1));
+        let mut write = |key: &str, ttl, at| {
+            leader.write(key.into(), Some((Value::plain("v".into()), ttl)), three, at);
+            leader.table.items().into_iter().map(|(key, _)| key.to_string()).collect::<String>()
+        };
+        write("a", None, now);
+        write("b", None, now);
+        assert_eq!(write("c", Some(second), now), "abc");
+        assert_eq!(write("a", None, now), "bca");
+        assert_eq!(write("d", None, now + second), "bad");
+        assert_eq!(write("e", None, now + second), "ade");
     }
 
     #[test]

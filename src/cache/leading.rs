@@ -213,7 +213,7 @@ impl Copies {
         for number in 0.. {
             let (mut items, mut bytes, now) = (Vec::new(), 0, Instant::now());
             while let Some((key, item)) = rest.next_if(|_| bytes < BATCH_BYTES) {
-                bytes += weight(&key, &item.value);
+                bytes += weight(&key, item.value.held());
                 items.push((key, item.to_wire(now)));
             }
             let part =

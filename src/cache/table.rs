@@ -1,13 +1,28 @@
 //! One shard's entries: least recently used first out, each with an optional expiry.
+//!
+//! The table is cut into stripes by key, each under a lock of its own, so that the parts of a split
+//! shard read side by side. Only the holder of the shard's copy may change it.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
-use bytes::Bytes;
+use crossbeam::utils::CachePadded;
 use lru::LruCache;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Entry, Version};
+use super::{Version, invalidations::Readers, value::Value};
+
+/// As many as a shard can have parts. Finding the entry to evict looks at each.
+pub(super) const STRIPES: usize = 16;
 
 /// Counted for each entry beside its key and value: about what its bookkeeping takes.
 const ENTRY_OVERHEAD: usize = 160;
@@ -17,7 +32,7 @@ const TTL_MAX: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 #[derive(Clone)]
 pub(super) struct Item {
-    pub(super) value: Bytes,
+    pub(super) value: Value,
     pub(super) version: Version,
     expires: Option<Instant>,
 }
@@ -25,13 +40,13 @@ pub(super) struct Item {
 /// An item between nodes. It carries the time left, since their clocks differ.
 #[derive(Serialize, Deserialize)]
 pub(super) struct WireItem {
-    value: Bytes,
-    version: Version,
-    ttl: Option<Duration>,
+    pub(super) value: Value,
+    pub(super) version: Version,
+    pub(super) ttl: Option<Duration>,
 }
 
 impl Item {
-    pub(super) fn new(value: Bytes, version: Version, ttl: Option<Duration>, now: Instant) -> Self {
+    pub(super) fn new(value: Value, version: Version, ttl: Option<Duration>, now: Instant) -> Self {
         Self { value, version, expires: ttl.map(|ttl| now + ttl.min(TTL_MAX)) }
     }
 
@@ -51,62 +66,175 @@ pub(super) fn weight(key: &str, value: &[u8]) -> usize {
     key.len() + value.len() + ENTRY_OVERHEAD
 }
 
-pub(super) struct Table {
-    items: LruCache<Arc<str>, Item>,
-    expiries: BTreeSet<(Instant, Arc<str>)>,
-    bytes: usize,
+/// The same on every node. Its seed keeps it apart from the hash that picks the key's shard.
+pub(super) fn hash(key: &str) -> u64 {
+    xxh3_64_with_seed(key.as_bytes(), u64::from_le_bytes(*b"stripes."))
 }
 
-impl Default for Table {
+pub(super) fn stripe_of(key: &str) -> usize {
+    (hash(key) % STRIPES as u64) as usize
+}
+
+#[derive(Default)]
+pub(super) struct Table {
+    /// Made for the first entry.
+    stripes: OnceLock<Box<[CachePadded<Mutex<Stripe>>; STRIPES]>>,
+    /// Counts the uses of entries, which orders them across stripes.
+    uses: CachePadded<AtomicU64>,
+    len: AtomicUsize,
+    bytes: AtomicUsize,
+    untried_bytes: AtomicUsize,
+    saved_bytes: AtomicUsize,
+}
+
+struct Stripe {
+    slots: LruCache<Arc<str>, Slot>,
+    expiries: BTreeSet<(Instant, Arc<str>)>,
+    /// The keys whose values might be compressed. They are by hash, so the first are a fair sample.
+    untried: BTreeSet<(u64, Arc<str>)>,
+}
+
+struct Slot {
+    item: Item,
+    used: u64,
+    /// The nodes whose near caches may have the item.
+    readers: Readers,
+}
+
+impl Default for Stripe {
     fn default() -> Self {
-        Self { items: LruCache::unbounded(), expiries: BTreeSet::new(), bytes: 0 }
+        Self { slots: LruCache::unbounded(), expiries: BTreeSet::new(), untried: BTreeSet::new() }
     }
 }
 
 impl Table {
     pub(super) fn len(&self) -> usize {
-        self.items.len()
+        self.len.load(Relaxed)
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes.load(Relaxed)
     }
 
-    pub(super) fn get(&mut self, key: &str, now: Instant) -> Option<Entry> {
-        let item = self.items.get(key).filter(|item| item.expires.is_none_or(|at| now < at))?;
-        Some(Entry { value: item.value.clone(), version: item.version })
+    /// Of the large values on which compression has not been tried.
+    pub(super) fn untried_bytes(&self) -> usize {
+        self.untried_bytes.load(Relaxed)
     }
 
-    /// Sets the key's item, or removes it.
-    pub(super) fn set(&mut self, key: Arc<str>, item: Option<Item>) {
-        if let Some(old) = self.items.pop(&key) {
-            self.bytes -= weight(&key, &old.value);
-            old.expires.map(|at| self.expiries.remove(&(at, key.clone())));
-        }
+    pub(super) fn saved_bytes(&self) -> usize {
+        self.saved_bytes.load(Relaxed)
+    }
+
+    /// The key's item, whose next change `readers` are to hear of.
+    pub(super) fn get(&self, key: &str, readers: Readers, now: Instant) -> Option<Item> {
+        self.with_slot(key, |slot| {
+            slot.readers |= readers;
+            slot.item.expires.is_none_or(|at| now < at).then(|| slot.item.clone())
+        })?
+    }
+
+    /// Makes the key the last to be evicted, and gives its entry's weight.
+    pub(super) fn spare(&self, key: &str) -> usize {
+        self.with_slot(key, |slot| weight(key, slot.item.value.held())).unwrap_or(0)
+    }
+
+    /// Sets the key's item, or removes it. Gives the readers of the item that it had.
+    pub(super) fn set(&self, key: Arc<str>, item: Option<Item>) -> Readers {
+        let stripe = &mut *self.stripes.get_or_init(Box::default)[stripe_of(&key)].lock();
+        let old = stripe.slots.pop(&key);
+        old.iter().for_each(|old| self.count(stripe, &key, &old.item, false));
         if let Some(item) = item {
-            self.bytes += weight(&key, &item.value);
-            self.expiries.extend(item.expires.map(|at| (at, key.clone())));
-            self.items.put(key, item);
+            self.count(stripe, &key, &item, true);
+            let used = self.uses.fetch_add(1, Relaxed);
+            stripe.slots.put(key, Slot { item, used, readers: Readers::NONE });
+        }
+        old.map_or(Readers::NONE, |old| old.readers)
+    }
+
+    /// Puts another form of the same value in place, which is no use of it. `None` if the key no
+    /// longer has that version.
+    pub(super) fn reform(&self, key: &Arc<str>, version: Version, value: Value) -> Option<Item> {
+        let stripe = &mut *self.stripes.get()?[stripe_of(key)].lock();
+        let slot = stripe.slots.peek_mut(key).filter(|slot| slot.item.version == version)?;
+        let new = Item { value, ..slot.item.clone() };
+        let old = std::mem::replace(&mut slot.item, new.clone());
+        self.count(stripe, key, &old, false);
+        self.count(stripe, key, &new, true);
+        Some(new)
+    }
+
+    pub(super) fn drop_expired(&self, now: Instant) {
+        for stripe in self.stripes() {
+            let due = || stripe.lock().expiries.first().filter(|(at, _)| *at <= now).cloned();
+            while let Some((_, key)) = due() {
+                self.set(key, None);
+            }
         }
     }
 
-    pub(super) fn drop_expired(&mut self, now: Instant) {
-        while let Some((_, key)) = self.expiries.first().filter(|(at, _)| *at <= now) {
-            self.set(key.clone(), None);
-        }
+    pub(super) fn least_recently_used(&self) -> Option<Arc<str>> {
+        let oldest = |stripe: &Mutex<Stripe>| {
+            stripe.lock().slots.peek_lru().map(|(key, slot)| (slot.used, key.clone()))
+        };
+        self.stripes().filter_map(oldest).min().map(|(_, key)| key)
     }
 
-    /// The next key to evict, while the table holds more than `bytes`.
-    pub(super) fn victim(&mut self, bytes: usize, now: Instant) -> Option<Arc<str>> {
-        if self.bytes > bytes {
-            self.drop_expired(now);
+    /// Up to `each` from every stripe of the values that might be compressed.
+    pub(super) fn untried(&self, each: usize) -> Vec<(Arc<str>, Item)> {
+        let mut items = Vec::new();
+        for stripe in self.stripes() {
+            let Stripe { slots, untried, .. } = &*stripe.lock();
+            let keys = untried.iter().take(each).map(|(_, key)| key);
+            items.extend(keys.filter_map(|key| Some((key.clone(), slots.peek(key)?.item.clone()))));
         }
-        self.items.peek_lru().filter(|_| self.bytes > bytes).map(|(key, _)| key.clone())
+        items
     }
 
     /// Least recently used first, so that a table built from them evicts in the same order.
     pub(super) fn items(&self) -> Vec<(Arc<str>, Item)> {
-        self.items.iter().rev().map(|(key, item)| (key.clone(), item.clone())).collect()
+        let mut items = Vec::with_capacity(self.len());
+        for stripe in self.stripes() {
+            let slots = &stripe.lock().slots;
+            items.extend(
+                slots.iter().rev().map(|(key, it)| (it.used, key.clone(), it.item.clone())),
+            );
+        }
+        // Each stripe's are in order, so this only merges them.
+        items.sort_by_key(|(used, ..)| *used);
+        items.into_iter().map(|(_, key, item)| (key, item)).collect()
+    }
+
+    fn stripes(&self) -> impl Iterator<Item = &Mutex<Stripe>> {
+        self.stripes.get().into_iter().flat_map(|stripes| stripes.iter().map(|it| &**it))
+    }
+
+    /// Counts as a use.
+    fn with_slot<T>(&self, key: &str, look: impl FnOnce(&mut Slot) -> T) -> Option<T> {
+        let mut stripe = self.stripes.get()?[stripe_of(key)].lock();
+        let slot = stripe.slots.get_mut(key)?;
+        slot.used = self.uses.fetch_add(1, Relaxed);
+        Some(look(slot))
+    }
+
+    /// Enters an item in the totals and the indexes, or takes it out.
+    fn count(&self, stripe: &mut Stripe, key: &Arc<str>, item: &Item, is_in: bool) {
+        fn index<T: Ord>(set: &mut BTreeSet<T>, entry: T, is_in: bool) {
+            let _ = if is_in { set.insert(entry) } else { set.remove(&entry) };
+        }
+        let total = |total: &AtomicUsize, amount| {
+            let change = if is_in { AtomicUsize::fetch_add } else { AtomicUsize::fetch_sub };
+            change(total, amount, Relaxed);
+        };
+        total(&self.len, 1);
+        total(&self.bytes, weight(key, item.value.held()));
+        total(&self.saved_bytes, item.value.saved_bytes());
+        if item.value.is_untried() {
+            total(&self.untried_bytes, item.value.held().len());
+            index(&mut stripe.untried, (hash(key), key.clone()), is_in);
+        }
+        if let Some(at) = item.expires {
+            index(&mut stripe.expiries, (at, key.clone()), is_in);
+        }
     }
 }
 
@@ -114,30 +242,49 @@ impl Table {
 mod tests {
     use super::*;
 
-    fn put(table: &mut Table, key: &str, ttl: Option<u64>, now: Instant) {
-        let item = Item::new("v".into(), Version::FIRST, ttl.map(Duration::from_secs), now);
+    fn put(table: &Table, key: &str, bytes: usize, ttl: Option<u64>, now: Instant) {
+        let value = Value::plain(vec![0; bytes].into());
+        let item = Item::new(value, Version::FIRST, ttl.map(Duration::from_secs), now);
         table.set(key.into(), Some(item));
     }
 
     #[test]
-    fn the_expired_go_before_the_least_recently_used() {
-        let (mut table, now) = (Table::default(), Instant::now());
-        for (key, ttl) in [("a", None), ("b", None), ("c", Some(1))] {
-            put(&mut table, key, ttl, now);
+    fn the_order_of_use_holds_across_stripes() {
+        let (table, now) = (Table::default(), Instant::now());
+        let mut keys: Vec<Arc<str>> = (0..100).map(|key| key.to_string().into()).collect();
+        keys.iter().for_each(|key| put(&table, key, 1, None, now));
+        fastrand::Rng::with_seed(1).shuffle(&mut keys);
+        keys.iter().for_each(|key| drop(table.get(key, Readers::NONE, now)));
+        assert!(table.items().iter().map(|(key, _)| key).eq(&keys));
+        for key in keys {
+            assert_eq!(table.least_recently_used(), Some(key.clone()));
+            table.set(key, None);
         }
-        table.get("a", now);
-        let (two, later) = (2 * weight("a", b"v"), now + Duration::from_secs(1));
-        assert_eq!(table.victim(two, now).as_deref(), Some("b"));
-        assert_eq!(table.get("c", later), None);
-        assert_eq!((table.victim(two, later), table.bytes()), (None, two));
+        assert_eq!((table.len(), table.bytes()), (0, 0));
     }
 
     #[test]
     fn overwriting_forgets_the_old_expiry() {
-        let (mut table, now) = (Table::default(), Instant::now());
-        put(&mut table, "a", Some(1), now);
-        put(&mut table, "a", Some(u64::MAX), now);
+        let (table, now) = (Table::default(), Instant::now());
+        put(&table, "a", 1, Some(1), now);
+        put(&table, "a", 1, Some(u64::MAX), now);
         table.drop_expired(now + Duration::from_secs(2));
         assert_eq!((table.len(), table.bytes()), (1, weight("a", b"v")));
+    }
+
+    #[test]
+    fn compressing_in_place_keeps_order_and_expiry_and_undoes_no_write() {
+        let (table, now) = (Table::default(), Instant::now());
+        put(&table, "a", 2000, Some(1), now);
+        put(&table, "b", 1, None, now);
+        let (key, item) = table.untried(1).pop().unwrap();
+        let (small, earlier) = (item.value.compressed(), Version { sequence: 0, ..item.version });
+        assert!(table.reform(&key, earlier, small.clone()).is_none());
+        assert_eq!((table.untried_bytes(), table.saved_bytes()), (2000, 0));
+        assert!(table.reform(&key, item.version, small.clone()).is_some());
+        assert_eq!((table.untried_bytes(), table.saved_bytes()), (0, small.saved_bytes()));
+        assert_eq!(table.least_recently_used(), Some(key));
+        table.drop_expired(now + Duration::from_secs(1));
+        assert_eq!((table.bytes(), table.saved_bytes()), (weight("b", b"v"), 0));
     }
 }

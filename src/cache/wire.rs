@@ -1,4 +1,4 @@
-//! What the copies of a cache shard say to each other.
+//! What the copies of a cache shard say to each other, and its leader to near caches.
 
 use std::sync::Arc;
 
@@ -44,6 +44,26 @@ pub(super) struct Inquire {
 /// A new leader asks to be refilled from a replica. Answered when that has been done, or failed.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Fetch(pub(super) Inquire);
+
+/// What a near cache is to drop.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Invalidate {
+    Keys(Vec<Arc<str>>),
+    Everything,
+}
+
+impl Default for Invalidate {
+    fn default() -> Self {
+        Self::Keys(Vec::new())
+    }
+}
+
+impl Request for Invalidate {
+    const NAME: &'static str = "cache.invalidate";
+    /// Not behind a refill.
+    const LANE: Lane = Lane::Calls;
+    type Reply = ();
+}
 
 impl Request for Append {
     const NAME: &'static str = "cache.append";

@@ -34,6 +34,9 @@ enum Command {
     Get {
         /// Any text of up to 1,024 bytes
         key: String,
+        /// Let the node answer from its near cache, up to cache.near_staleness out of date
+        #[arg(long)]
+        near: bool,
     },
     /// Store a value
     Set(Set),
@@ -65,8 +68,9 @@ struct Set {
 pub(super) async fn run(Arguments { command, options }: Arguments) -> Result<(), Failure> {
     let client = Client::new(&options)?;
     let report = match command {
-        Command::Get { key } => {
-            let answer = client.send(Method::GET, &path(&key), None, Bytes::new()).await?;
+        Command::Get { key, near } => {
+            let path = path(&key) + if near { "?near=true" } else { "" };
+            let answer = client.send(Method::GET, &path, None, Bytes::new()).await?;
             let (version, value) = (version(&client, &answer)?, answer.body());
             match str::from_utf8(value) {
                 _ if !options.json => return print(value),

@@ -31,6 +31,9 @@ const ATTEMPTS_MAX: usize = 16;
 #[serde(deny_unknown_fields)]
 pub(super) struct Options {
     ttl: Option<String>,
+    /// A read may be answered from this node's near cache.
+    #[serde(default)]
+    near: bool,
 }
 
 impl Options {
@@ -65,7 +68,11 @@ pub(super) async fn get(
     conditions: Conditions,
 ) -> Result<Response, Problem> {
     options.ttl()?;
-    let Some(Entry { value, version }) = node.cache().get(&key).await? else {
+    let found = match options.near {
+        true => node.cache().get_near(&key).await?,
+        false => node.cache().get(&key).await?,
+    };
+    let Some(Entry { value, version }) = found else {
         let detail = format!("the key {key:?} has no value");
         return Err(Problem::new(StatusCode::NOT_FOUND, "no_value", detail));
     };

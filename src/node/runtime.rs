@@ -25,8 +25,8 @@ use super::{
 };
 use crate::{
     actor::Actors,
-    cache::{self, Cache, CacheActor, Copies},
-    entity::{Definition, DurablePlan, Durables, Entities, Reader},
+    cache::{self, Cache, Copies},
+    entity::{DurablePlan, Durables, Entities, Reader},
     env::{Env, SharedEnv},
     membership::{self, Membership},
     pool::Pools,
@@ -160,18 +160,13 @@ async fn assemble(
         membership.clone(),
     );
     let copies = Copies::serve(&config.cache, shards.clone(), transport.clone());
-    let cache_actors = CacheActor::sharded(copies.clone());
-    kinds.push(cache_actors.kind());
-    sharded.push(Box::new(cache_actors));
+    kinds.push(Cache::kind());
     Kind::check(&kinds).map_err(Error::Protocol)?;
     let directory = shards.directory().clone();
-    let remotes = Remotes::new(
-        actors.clone(),
-        transport.clone(),
-        membership.clone(),
-        directory.clone(),
-        kinds,
-    );
+    let remotes =
+        Remotes::new(actors.clone(), transport.clone(), membership.clone(), directory, kinds);
+    let cache = Cache::new(&config.cache, copies.clone(), remotes.clone());
+    sharded.push(cache.definition());
 
     let durables = durable.start(config.entities.clone(), &remotes, shards.clone());
     let pools = Pools::new(&actors);
@@ -195,7 +190,7 @@ async fn assemble(
         topics,
         entities: Entities::new(sharded, &durables, &remotes),
         durables,
-        cache: Cache::new(remotes.clone(), directory),
+        cache,
         scaling: Scaling::new(scaling, config, &env, &store)?,
         started: Instant::now(),
         stopped: AtomicBool::new(false),
@@ -258,7 +253,7 @@ async fn serve(
         true = aborted => Ok(()),
         error = runner.run(tenants) => Err(error.into()),
         never = parts.remotes.run() => match never {},
-        never = parts.copies.run() => match never {},
+        never = parts.cache.run(&parts.membership) => match never {},
         never = parts.topics.run() => match never {},
         never = parts.services.run() => match never {},
         error = parts.membership.failed() => Err(error.into()),

@@ -1,9 +1,32 @@
 //! The sharded cache.
 
+mod compression;
+mod loaders;
+mod near;
+mod parts;
+
 use futures_util::future::join_all;
 
 use super::*;
-use crate::cache::Error;
+use crate::{
+    cache::Error,
+    sim::{Scenario, Simulation, scenario::built_in},
+};
+
+/// Three nodes with few shards.
+fn small(seed: u64, adjust: fn(&mut crate::cache::Config)) -> Cluster {
+    Cluster::new(seed, 3, move |mut config| {
+        config.cluster.shards = 3;
+        adjust(&mut config.cache);
+        Node::builder(config)
+    })
+}
+
+fn passes(name: &str) {
+    let (_, text) = built_in().find(|(known, _)| *known == name).unwrap();
+    let report = Simulation::default().run(&Scenario::parse(name, text, &[]).unwrap(), 1);
+    assert!(report.passed, "{report}");
+}
 
 #[test]
 fn values_are_set_compared_and_deleted_from_any_node() {

@@ -1,0 +1,104 @@
+//! A call in a part's mailbox. It is decoded and answered there, which is most of its work.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use crossbeam::utils::CachePadded;
+use tokio::time::Instant;
+
+use super::{
+    operation::{Call, Outcome},
+    parts::Cast,
+    table::STRIPES,
+};
+use crate::{
+    actor::{Courier, Failure},
+    codec::cbor,
+    remote::Ticket,
+};
+
+pub(super) struct Errand {
+    /// `None` once the call has been refused.
+    ticket: Option<Ticket>,
+    body: Bytes,
+    cast: Arc<Cast>,
+    stripe: usize,
+    began: Option<Instant>,
+}
+
+impl Errand {
+    pub(super) fn new(ticket: Ticket, body: Bytes, cast: Arc<Cast>, stripe: usize) -> Self {
+        Self { ticket: Some(ticket), body, cast, stripe, began: None }
+    }
+}
+
+impl Courier<Call> for Errand {
+    /// Even a tell is seen to its end, which is what the next cast waits for.
+    fn wants_reply(&self) -> bool {
+        true
+    }
+
+    fn take(&mut self) -> Option<Call> {
+        self.began = Some(Instant::now());
+        match cbor::decode(&std::mem::take(&mut self.body)) {
+            Ok(call) => self.ticket.as_mut()?.begin().then_some(call),
+            Err(error) => {
+                self.ticket.take()?.refuse(error.into());
+                None
+            }
+        }
+    }
+
+    fn finish(self, outcome: Result<Outcome, Failure>) {
+        let Some(ticket) = self.ticket else { return };
+        match outcome {
+            Ok(Outcome::Moved) => ticket.redirect(),
+            Ok(outcome) => match cbor::encode(&outcome) {
+                Ok(reply) => ticket.reply(reply),
+                Err(error) => ticket.fail(Failure::OutcomeUnknown(error.into())),
+            },
+            Err(Failure::NotDelivered(reason)) => ticket.refuse(reason),
+            Err(unknown) => ticket.fail(unknown),
+        }
+        if let Some(began) = self.began {
+            self.cast.meter.count(self.stripe, began.elapsed());
+        }
+    }
+}
+
+/// The work of one shard's parts.
+pub(super) struct Meter {
+    /// Operations and their nanoseconds, by stripe, so that no two parts share a counter.
+    stripes: [CachePadded<(AtomicU64, AtomicU64)>; STRIPES],
+    simulated_nanos: Arc<AtomicU64>,
+}
+
+impl Meter {
+    pub(super) fn new(simulated_nanos: Arc<AtomicU64>) -> Self {
+        Self { stripes: Default::default(), simulated_nanos }
+    }
+
+    /// By stripe.
+    pub(super) fn operations(&self) -> Vec<u64> {
+        self.stripes.iter().map(|stripe| stripe.0.load(Relaxed)).collect()
+    }
+
+    pub(super) fn busy(&self) -> Duration {
+        Duration::from_nanos(self.stripes.iter().map(|stripe| stripe.1.load(Relaxed)).sum())
+    }
+
+    fn count(&self, stripe: usize, took: Duration) {
+        let simulated = self.simulated_nanos.load(Relaxed);
+        #[cfg(any(test, feature = "sim"))]
+        crate::actor::spend(Duration::from_nanos(simulated));
+        let (operations, nanos) = &*self.stripes[stripe];
+        operations.fetch_add(1, Relaxed);
+        nanos.fetch_add(took.as_nanos() as u64 + simulated, Relaxed);
+    }
+}

@@ -1,0 +1,283 @@
+//! Reads that pass the tiers: the near cache, the key's shard, and the caller's loader.
+//!
+//! Of a node's callers for one key, one asks the shard. Of the nodes that find no value, the shard
+//! lets one load it.
+
+use std::{
+    convert::Infallible, fmt::Display, panic::AssertUnwindSafe, sync::atomic::Ordering::Relaxed,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::{
+    Cache, Entry, Error, LoadError,
+    claims::{CLAIM_LIFE, Ending, Grant, Verdict},
+    client::{check_key, expand},
+    flights::Pilot,
+    near::{Fetched, Stamp},
+    operation::{Condition, Operation, Outcome},
+    table::WireItem,
+};
+use crate::{
+    actor::{Backoff, Exit},
+    ids::Term,
+    placement,
+};
+
+/// Three renewals in a row may be late before the claim lapses.
+const RENEWAL_INTERVAL: Duration = CLAIM_LIFE.checked_div(4).unwrap();
+
+/// A node that waits for another's load is told when it ends. It also asks again after these
+/// pauses, in case the word is lost, or the loader or the shard's leader has died.
+const ASK_AGAIN: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_millis(500));
+
+/// As much of a loader's error as is kept, and sent to other nodes.
+const TEXT_BYTES_MAX: usize = 512;
+
+/// A value or none, and how new that is.
+type Answer = Result<(Option<Bytes>, Stamp), LoadError>;
+
+impl Cache {
+    /// As [`get`](Self::get), but from this node's near cache if the key was read here lately.
+    ///
+    /// A write through this node shows at once. One through another node shows when its
+    /// invalidation has come, and at the latest after
+    /// [`near_staleness`](super::Config::near_staleness).
+    pub async fn get_near(&self, key: &str) -> Result<Option<Entry>, Error> {
+        check_key(key)?;
+        let near = &self.0.near;
+        let wanted = match near.get(key) {
+            Ok(entry) => return Ok(Some(entry)),
+            Err(wanted) => wanted,
+        };
+        let is_good = |answer: &Result<(_, Stamp), _>| {
+            answer.as_ref().ok().is_none_or(|(_, asked)| near.covers(*asked, wanted))
+        };
+        let fetch = async {
+            let asked = near.stamp(key);
+            match self.call(key, Operation::Get(self.0.me.into())).await? {
+                Outcome::Found(item, term) => Ok((self.receive(key, asked, item, term)?, asked)),
+                _ => Err(Error::out_of_protocol()),
+            }
+        };
+        let answer = match timeout(self.ask_timeout(), near.reads.join(key, is_good)).await {
+            Ok(Ok(answer)) => answer,
+            Ok(Err(pilot)) => pilot.land(fetch.await),
+            // The caller whose turn it is has stopped polling.
+            Err(_) => fetch.await,
+        };
+        answer.map(|(entry, _)| entry)
+    }
+
+    /// As [`get_near`](Self::get_near), but if the key has no value, calls `loader` and stores what
+    /// it gives for `ttl`. A loader gives `None` if its source has no value, which is not stored.
+    ///
+    /// Of all who miss the key at one time, on any node, one runs its loader, in its own task. The
+    /// others get that value or that error. If the one is dropped or its node dies, another loads.
+    /// A loaded value is not stored if the key was written or deleted meanwhile.
+    ///
+    /// # Errors
+    /// If the loader fails, panics or takes too long. If the key's shard does not answer, no loader
+    /// is called.
+    pub async fn get_or_load<V, E, F>(
+        &self,
+        key: &str,
+        ttl: Option<Duration>,
+        loader: impl FnOnce() -> F,
+    ) -> Result<Option<Bytes>, LoadError>
+    where
+        F: Future<Output = Result<Option<V>, E>>,
+        V: AsRef<[u8]>,
+        E: Display,
+    {
+        check_key(key)?;
+        let near = &self.0.near;
+        let wanted = match near.get(key) {
+            Ok(entry) => return Ok(Some(entry.value)),
+            Err(wanted) => wanted,
+        };
+        // Time for a load that dies at its last moment, and for the one that takes over.
+        let deadline = Instant::now() + self.0.load_timeout * 2 + CLAIM_LIFE + self.ask_timeout();
+        let is_good = |answer: &Answer| {
+            answer.as_ref().ok().is_none_or(|(_, asked)| near.covers(*asked, wanted))
+        };
+        let joined = timeout_at(deadline, near.loads.join(key, is_good)).await;
+        let answer = match joined.map_err(|_| LoadError::Timeout)? {
+            Ok(answer) => answer,
+            Err(pilot) => {
+                let load = async {
+                    match loader().await {
+                        // Copied, because the cache counts a value's length, and not its buffer's.
+                        Ok(value) => Ok(value.map(|it| Bytes::copy_from_slice(it.as_ref()))),
+                        Err(error) => Err(Ending::Failed(shortened(error.to_string()))),
+                    }
+                };
+                let answer = match timeout_at(deadline, self.claim(key, &pilot)).await {
+                    // Those who came later have time left, and one of them goes on.
+                    Err(_) => return Err(LoadError::Timeout),
+                    Ok(Err(answer)) => answer,
+                    Ok(Ok(claim)) => claim.load(ttl, load).await,
+                };
+                pilot.land(answer)
+            }
+        };
+        answer.map(|(value, _)| value)
+    }
+
+    /// The right to load, or else the answer.
+    async fn claim<'a>(
+        &'a self,
+        key: &'a str,
+        pilot: &Pilot<'_, Answer>,
+    ) -> Result<Claim<'a>, Answer> {
+        let (mut awaited, mut attempt) = (None, 0);
+        loop {
+            let asked = self.0.near.stamp(key);
+            let outcome = self.call(key, Operation::Claim(self.0.me, awaited)).await;
+            match outcome.map_err(|error| Answer::Err(error.into()))? {
+                Outcome::Claimed(Verdict::Granted(grant)) => {
+                    return Ok(Claim { cache: self, key, grant, asked, is_over: false });
+                }
+                Outcome::Claimed(Verdict::Wait(grant)) => awaited = awaited.or(grant),
+                Outcome::Claimed(Verdict::Ended(ending)) => return Err(ending.into_answer(asked)),
+                Outcome::Found(item, term) => {
+                    let entry = self.receive(key, asked, item, term).map_err(LoadError::from);
+                    return Err(entry.map(|entry| (entry.map(|it| it.value), asked)));
+                }
+                _ => return Err(Err(Error::out_of_protocol().into())),
+            }
+            let pause = ASK_AGAIN.delay(attempt, self.0.remotes.actors().env().random());
+            let _ = timeout(pause, pilot.nudged()).await;
+            attempt += 1;
+        }
+    }
+
+    fn receive(
+        &self,
+        key: &str,
+        asked: Stamp,
+        item: Option<WireItem>,
+        term: Term,
+    ) -> Result<Option<Entry>, Error> {
+        let Some(item) = item else { return Ok(None) };
+        let (ttl, entry) = (item.ttl, expand(item)?);
+        self.keep_near(key, asked, entry.clone(), ttl, term);
+        Ok(Some(entry))
+    }
+
+    fn keep_near(&self, key: &str, asked: Stamp, entry: Entry, ttl: Option<Duration>, term: Term) {
+        if let Some(shards) = self.0.remotes.shard_count() {
+            let lead = (placement::shard_of(key.as_bytes(), shards), term);
+            self.0.near.keep(key, asked, Fetched { entry, ttl, lead });
+        }
+    }
+}
+
+/// The right to load a key. If it is dropped before its end, the shard is told to let another load.
+struct Claim<'a> {
+    cache: &'a Cache,
+    key: &'a str,
+    grant: Grant,
+    /// From before the loader began.
+    asked: Stamp,
+    is_over: bool,
+}
+
+impl Claim<'_> {
+    async fn load(
+        mut self,
+        ttl: Option<Duration>,
+        loader: impl Future<Output = Result<Option<Bytes>, Ending>>,
+    ) -> Answer {
+        let shared = &*self.cache.0;
+        shared.near.loads_begun.fetch_add(1, Relaxed);
+        let loader = timeout(shared.load_timeout, AssertUnwindSafe(loader).catch_unwind());
+        let loaded = tokio::select! {
+            biased;
+            loaded = loader => match loaded {
+                Ok(Ok(loaded)) => loaded,
+                Ok(Err(panic)) => Err(Ending::of_panic(&*panic)),
+                Err(_) => Err(Ending::Timeout),
+            },
+            never = self.keep_alive() => match never {},
+        };
+        shared.near.loads_failed.fetch_add(loaded.is_err().into(), Relaxed);
+        let answer = match loaded {
+            Ok(Some(value)) => self.store(value, ttl).await,
+            Ok(None) => self.end(Ending::Absent).await,
+            Err(ending) => self.end(ending).await,
+        };
+        self.is_over = true;
+        answer
+    }
+
+    /// If the claim is lost the load goes on, for the sake of its own caller.
+    async fn keep_alive(&self) -> Infallible {
+        loop {
+            sleep(RENEWAL_INTERVAL).await;
+            let renewed = self.cache.call(self.key, Operation::Renew(self.grant)).await;
+            if matches!(renewed, Ok(Outcome::Held(false))) {
+                return std::future::pending().await;
+            }
+        }
+    }
+
+    async fn store(&self, value: Bytes, ttl: Option<Duration>) -> Answer {
+        let Self { cache, key, grant, .. } = *self;
+        let asked = cache.0.near.stamp(key);
+        match cache.write(key, value.clone(), ttl, Condition::Claimed(cache.0.me, grant)).await {
+            Ok(version) => {
+                let entry = Entry { value: value.clone(), version };
+                cache.keep_near(key, asked, entry, ttl, version.term);
+                Ok((Some(value), asked))
+            }
+            Err(Error::Conflict { current: Some(newer) }) => Ok((Some(newer.value), asked)),
+            Err(Error::ValueTooLarge { bytes, limit }) => {
+                self.end(Ending::TooLarge { bytes, limit }).await
+            }
+            // Not stored, so it is good only for those who came before it was loaded.
+            Err(_) => Ok((Some(value), self.asked)),
+        }
+    }
+
+    async fn end(&self, ending: Ending) -> Answer {
+        let asked = self.cache.0.near.stamp(self.key);
+        let release = Operation::Release(self.grant, Some(ending.clone()));
+        let stood = matches!(self.cache.call(self.key, release).await, Ok(Outcome::Held(true)));
+        ending.into_answer(if stood { asked } else { self.asked })
+    }
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        if !self.is_over {
+            self.cache.tell(self.key, Operation::Release(self.grant, None));
+        }
+    }
+}
+
+impl Ending {
+    fn of_panic(payload: &(dyn std::any::Any + Send)) -> Self {
+        Self::Panicked(shortened(match Exit::from_panic(payload) {
+            Exit::Panicked(message) => message,
+            other => other.to_string(),
+        }))
+    }
+
+    fn into_answer(self, asked: Stamp) -> Answer {
+        match self {
+            Self::Absent => Ok((None, asked)),
+            Self::Failed(text) => Err(LoadError::Failed(text)),
+            Self::Panicked(text) => Err(LoadError::Panicked(text)),
+            Self::Timeout => Err(LoadError::Timeout),
+            Self::TooLarge { bytes, limit } => Err(Error::ValueTooLarge { bytes, limit }.into()),
+        }
+    }
+}
+
+fn shortened(text: String) -> String {
+    text[..text.floor_char_boundary(TEXT_BYTES_MAX)].to_owned()
+}

@@ -1,0 +1,129 @@
+//! A value as a shard holds it. The leader compresses it, it travels as it is held, and the
+//! reader's node expands it.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::VALUE_BYTES_MAX;
+use crate::actor::Reason;
+
+/// Smaller values shrink little, and their entry's bookkeeping not at all.
+const LARGE: usize = 1024;
+
+/// zstd's fastest ordinary level, since a part does nothing else meanwhile.
+const LEVEL: i32 = 1;
+
+/// A sample judges a value by this much of its start.
+const SAMPLE_BYTES: usize = 32 * 1024;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Value(Bytes, Form);
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+enum Form {
+    Plain,
+    /// Plain, and not worth another try.
+    Dense,
+    /// One frame, which expands to this many bytes.
+    Zstd(u32),
+}
+
+impl Value {
+    pub(super) fn plain(bytes: Bytes) -> Self {
+        Self(bytes, Form::Plain)
+    }
+
+    pub(super) fn held(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// Whether it is large, and compression has not been tried on it.
+    pub(super) fn is_untried(&self) -> bool {
+        self.1 == Form::Plain && self.0.len() >= LARGE
+    }
+
+    pub(super) fn saved_bytes(&self) -> usize {
+        match self.1 {
+            Form::Zstd(length) => (length as usize).saturating_sub(self.0.len()),
+            Form::Plain | Form::Dense => 0,
+        }
+    }
+
+    pub(super) fn compressed(self) -> Self {
+        if !self.is_untried() {
+            return self;
+        }
+        match (compress(&self.0), u32::try_from(self.0.len())) {
+            // Copied, because zstd's buffer is as large as the input.
+            (Some(frame), Ok(length)) => Self(Bytes::copy_from_slice(&frame), Form::Zstd(length)),
+            _ => Self(self.0, Form::Dense),
+        }
+    }
+
+    /// About the bytes that it would have after [`Value::compressed`].
+    pub(super) fn estimate(&self) -> f64 {
+        let sample = &self.0[..self.0.len().min(SAMPLE_BYTES)];
+        let share = compress(sample).map_or(1.0, |it| it.len() as f64 / sample.len() as f64);
+        self.0.len() as f64 * share
+    }
+
+    /// Never makes more than the stated length, nor more than the largest value, whatever the
+    /// frame holds.
+    pub(super) fn expand(self) -> Result<Bytes, Reason> {
+        let Form::Zstd(length) = self.1 else { return Ok(self.0) };
+        let length = length as usize;
+        let cause = match zstd::bulk::decompress(&self.0, length.min(VALUE_BYTES_MAX)) {
+            Ok(bytes) if bytes.len() == length => return Ok(bytes.into()),
+            Ok(bytes) => format!("it has {}", bytes.len()),
+            Err(error) => error.to_string(),
+        };
+        Err(Reason::Unreadable(format!("a compressed value of {length} bytes: {cause}")))
+    }
+}
+
+/// `None` unless it saves an eighth, which is worth the time of every later read.
+fn compress(bytes: &[u8]) -> Option<Vec<u8>> {
+    let frame = zstd::bulk::compress(bytes, LEVEL).ok()?;
+    (frame.len() <= bytes.len() - bytes.len() / 8).then_some(frame)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_large_value_that_shrinks_is_compressed() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let noise: Vec<_> = (0..4096).map(|_| rng.u8(..)).collect();
+        for (bytes, shrinks) in [
+            (vec![], false),
+            (vec![7; LARGE - 1], false),
+            (vec![7; LARGE], true),
+            (vec![7; VALUE_BYTES_MAX], true),
+            (noise, false),
+        ] {
+            let value = Value::plain(bytes.clone().into()).compressed();
+            assert_eq!((value.saved_bytes() > 0, value.is_untried()), (shrinks, false));
+            assert!(value.expand().unwrap() == bytes);
+        }
+    }
+
+    #[test]
+    fn a_frame_expands_to_its_stated_length_or_not_at_all() {
+        let frame = |length| Bytes::from(compress(&vec![0; length]).unwrap());
+        let too_much = VALUE_BYTES_MAX + 1;
+        for (frame, stated) in [
+            (frame(5000), 4999),
+            (frame(5000), 5001),
+            (frame(5000), u32::MAX),
+            (frame(too_much), too_much as u32),
+            (frame(5000).slice(..10), 5000),
+            ("no frame".into(), 8),
+        ] {
+            assert!(matches!(
+                Value(frame, Form::Zstd(stated)).expand(),
+                Err(Reason::Unreadable(_))
+            ));
+        }
+    }
+}
