@@ -5,6 +5,8 @@ mod freshness;
 mod leading;
 mod log;
 mod ready;
+#[cfg(test)]
+mod tests;
 
 use raft::{
     RawNode, StateRole,

@@ -84,6 +84,11 @@ impl Replica {
         for entry in &committed {
             self.apply(entry, effects)?;
         }
+        // Its log can hold a change that a predecessor proposed, and that takes its vote away.
+        // raft-rs would let it lead on, and even remove itself.
+        if self.is_leader() && !self.raft.raft.promotable() {
+            self.step_down(now, effects);
+        }
         self.report_applied();
         self.compact(now, effects);
         if self.progress != before {

@@ -1,0 +1,96 @@
+//! Replicas of one shard, with every message and every write in the test's hands.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use protobuf::Message as _;
+use raft::eraftpb::{ConfChangeV2, EntryType};
+
+use super::*;
+use crate::{
+    ids::StoreId,
+    shard::{
+        layout::Position,
+        lease::LeaseContext,
+        members::{Peer, Target},
+    },
+    sim::{SimDisk, Simulated},
+};
+
+const TIMING: Timing = Timing(Duration::from_secs(1));
+
+struct Bench {
+    /// By id, from 1. Those with higher ids are dead.
+    replicas: Vec<Replica>,
+    leases: LeaseContext,
+    now: Moment,
+}
+
+fn node(id: u64) -> NodeName {
+    format!("n{id}").parse().unwrap()
+}
+
+impl Bench {
+    /// The first `alive` replicas have the same members, and the same uncommitted entry.
+    fn new(members: &Members, alive: u64, entry: &Entry) -> Self {
+        let (env, now) = (Arc::new(Simulated::new(1)), Moment(0));
+        let start = Position { index: entry.index - 1, term: entry.term };
+        let (term, commit) = (start.term, start.index);
+        let progress = Progress { term, vote: 0, commit, applied: start, compacted: start };
+        let replicas = (1..=alive).map(|id| {
+            let (id, slot, members) = (ReplicaId(id), Slot(id), members.clone());
+            let (descriptor, log) = (Descriptor { id, slot, members }, vec![entry.clone()]);
+            Replica::new(ShardId(0), descriptor, progress, log, TIMING, now).unwrap()
+        });
+        let (store, driver) =
+            (SimDisk::default().open(&*env), tokio::sync::mpsc::unbounded_channel().0);
+        Self { replicas: replicas.collect(), leases: LeaseContext { env, store, driver }, now }
+    }
+
+    /// Lets time pass until replica `id` campaigns, and carries messages until there are none.
+    fn campaign(&mut self, id: usize) {
+        self.now = self.now + TIMING.0 * 3;
+        let (now, mut effects) = (self.now, Effects::default());
+        self.replicas[id - 1].tick(now, Some(0), &mut effects);
+        while !std::mem::take(&mut effects.touched).is_empty() {
+            for replica in &mut self.replicas {
+                replica.collect(now, &self.leases, &mut effects).unwrap();
+                for receipt in std::mem::take(&mut effects.round.receipts) {
+                    replica.written(receipt, now, &mut effects);
+                }
+            }
+            let packets = std::mem::take(&mut effects.outgoing).into_values();
+            for (_, message) in packets.flat_map(|packet| packet.messages) {
+                let message = message.into_raft().unwrap();
+                let sender = node(message.from);
+                if let Some(replica) = self.replicas.get_mut(message.to as usize - 1) {
+                    replica.receive(message, &sender, now, &mut effects);
+                }
+            }
+        }
+    }
+}
+
+/// Replica 4 was swapping replica 1 out, and died when it had sent the end of the joint change.
+#[tokio::test(start_paused = true)]
+async fn a_leader_that_commits_its_own_demotion_steps_down_and_a_voter_takes_over() {
+    let voters = (1..=4).map(|id| Peer { node: node(id), store: StoreId(id) }).collect();
+    let mut members = Members::founding(Target { voters, learners: Vec::new() });
+    members.outgoing = members.voters.clone();
+    members.voters.remove(&ReplicaId(1));
+    let leave_joint = Entry {
+        entry_type: EntryType::EntryConfChangeV2,
+        data: ConfChangeV2::default().write_to_bytes().unwrap().into(),
+        index: 10,
+        term: 3,
+        ..Entry::default()
+    };
+    let mut bench = Bench::new(&members, 3, &leave_joint);
+
+    bench.campaign(1);
+    let learners: BTreeSet<_> = bench.replicas[0].descriptor.members.learners().collect();
+    assert_eq!(learners, [ReplicaId(1)].into(), "it was elected, and committed the change");
+    assert!(!bench.replicas[0].is_leader());
+
+    bench.campaign(2);
+    assert!(bench.replicas[1].is_leader() && !bench.replicas[1].descriptor.members.is_joint());
+}
