@@ -6,7 +6,7 @@ use std::{
     num::NonZero,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, AtomicUsize, Ordering},
+        atomic::{AtomicU64, Ordering},
     },
 };
 
@@ -24,15 +24,16 @@ use tokio::{
 use super::{
     Address, Config, Crew, DeadLetters, Exit, Failure, Fence, SpawnError, Spec, Supervisor,
     SupervisorSpec,
-    cell::Cell,
+    cell::{Cell, Packer},
     control::Control,
     dead_letters::Office,
     family::Family,
     host,
     keeper::Keeper,
-    mailbox::Mailbox,
+    profile::LatencyCounts,
     pump::{self, Role},
-    scheduler::Scheduler,
+    seating::{Schedulers, Seat, Seating},
+    sizes::Sizes,
     status::{Backlog, Samples},
     supervisor,
 };
@@ -53,18 +54,19 @@ pub struct Actors {
 pub(super) struct Core {
     pub(super) env: SharedEnv,
     pub(super) config: Config,
-    pub(super) schedulers: Vec<Arc<Scheduler>>,
+    pub(super) schedulers: Arc<Schedulers>,
     pub(super) root: Arc<Family>,
     pub(super) registry: DashMap<Arc<str>, Arc<dyn Any + Send + Sync>>,
     pub(super) dead_letters: Office,
     pub(super) backlog: Backlog,
     pub(super) samples: Samples,
+    pub(super) latencies: LatencyCounts,
+    pub(super) sizes: Sizes,
     pub(super) shutdown: Notify,
     keeper_tasks: mpsc::UnboundedSender<BoxFuture<'static, ()>>,
     keeper_ended: OnceLock<Shared<BoxFuture<'static, ()>>>,
     host_runtime: Handle,
     next_id: AtomicU64,
-    next_scheduler: AtomicUsize,
 }
 
 impl Actors {
@@ -84,18 +86,16 @@ impl Actors {
         let host_runtime = Handle::try_current()
             .map_err(|_| io::Error::other("actors must be started inside a tokio runtime"))?;
         if config.schedulers == 0 {
-            config.schedulers = match env.is_simulated() {
+            let cores = match env.is_simulated() {
                 true => SIMULATED_CORES,
                 false => std::thread::available_parallelism().map_or(1, NonZero::get),
             };
+            let budget = NonZero::new(config.schedulers_max);
+            config.schedulers = budget.map_or(cores, |budget| cores.min(budget.get()));
         }
-        let (mut schedulers, mut threads) = (Vec::<Arc<Scheduler>>::new(), Vec::new());
-        for index in 0..config.schedulers {
-            let (scheduler, thread) = Scheduler::start(&*env, index)
-                .inspect_err(|_| schedulers.iter().for_each(|started| started.close()))?;
-            schedulers.push(scheduler);
-            threads.push(thread);
-        }
+        config.schedulers_max = config.schedulers_max.max(config.schedulers);
+        let schedulers = Schedulers::new(config.schedulers_max);
+        schedulers.resize(&*env, config.schedulers).inspect_err(|_| drop(schedulers.close()))?;
         let (keeper_tasks, tasks) = mpsc::unbounded_channel();
         let core = Arc::new(Core {
             env,
@@ -106,14 +106,15 @@ impl Actors {
             dead_letters: Office::new(),
             backlog: Backlog::default(),
             samples: Samples::default(),
+            latencies: LatencyCounts::new(),
+            sizes: Sizes::default(),
             shutdown: Notify::new(),
             keeper_tasks,
             keeper_ended: OnceLock::new(),
             host_runtime,
             next_id: AtomicU64::new(1),
-            next_scheduler: AtomicUsize::new(0),
         });
-        let keeper = Keeper { actors: Self { core: Arc::clone(&core) }, tasks, threads };
+        let keeper = Keeper { actors: Self { core: Arc::clone(&core) }, tasks };
         let main = Box::new(move || keeper.run().boxed_local());
         let thread = core.env.spawn_thread("greenroom-keep".to_owned(), main)?;
         core.keeper_ended.get_or_init(|| thread.join().boxed().shared());
@@ -185,9 +186,29 @@ impl Actors {
         }
     }
 
-    /// The settings in force: `schedulers` is their real number.
+    /// The settings in force: `schedulers` and `schedulers_max` are real numbers.
     pub(crate) fn config(&self) -> &Config {
         &self.core.config
+    }
+
+    /// The schedulers that take new actors.
+    pub(crate) fn schedulers(&self) -> usize {
+        self.core.schedulers.online()
+    }
+
+    /// Adds or removes schedulers. What runs on a removed one goes on there.
+    pub(crate) fn set_schedulers(&self, count: usize) -> io::Result<()> {
+        self.core.schedulers.resize(&*self.core.env, count)
+    }
+
+    /// Adds a child of the root on a thread of its own kind, which no user's handler can block.
+    pub(crate) async fn spawn_apart<A>(&self, mut spec: Spec<A>) -> io::Result<Address<A>>
+    where
+        A: Actor<Context = Context<A>>,
+    {
+        self.core.schedulers.start_apart(&*self.core.env)?;
+        spec.scheduler = Seating::Apart;
+        self.spawn(spec).await.map_err(io::Error::other)
     }
 
     pub(crate) fn env(&self) -> &SharedEnv {
@@ -199,7 +220,30 @@ impl Actors {
     }
 
     /// Starts an actor outside the tree, which runs only while `fence` is open. Shutdown drops it
-    /// without hooks.
+    /// without hooks. With a `packer` it is movable: that is called on its state before a move.
+    pub(crate) fn activate_as<A: Actor<Context = Context<A>>>(
+        &self,
+        label: Arc<str>,
+        factory: impl FnMut() -> A + Send + 'static,
+        packer: Option<Packer<A>>,
+        fence: Arc<dyn Fence>,
+    ) -> Address<A> {
+        let seating = if packer.is_some() { Seating::Movable } else { Seating::Anywhere };
+        self.launch_activation(seating, Some(label), Box::new(factory), packer, fence)
+    }
+
+    /// Like [`Self::activate_as`], on the scheduler with this index, modulo their number.
+    pub(crate) fn activate_on<A: Actor<Context = Context<A>>>(
+        &self,
+        scheduler: Option<usize>,
+        factory: impl FnMut() -> A + Send + 'static,
+        fence: Arc<dyn Fence>,
+    ) -> Address<A> {
+        let seating = scheduler.map_or(Seating::Anywhere, Seating::Index);
+        self.launch_activation(seating, None, Box::new(factory), None, fence)
+    }
+
+    #[cfg(test)]
     pub(crate) fn activate<A: Actor<Context = Context<A>>>(
         &self,
         factory: impl FnMut() -> A + Send + 'static,
@@ -208,16 +252,19 @@ impl Actors {
         self.activate_on(None, factory, fence)
     }
 
-    /// As [`activate`](Self::activate), on the scheduler with this index, modulo their number.
-    pub(crate) fn activate_on<A: Actor<Context = Context<A>>>(
+    fn launch_activation<A: Actor<Context = Context<A>>>(
         &self,
-        scheduler: Option<usize>,
-        factory: impl FnMut() -> A + Send + 'static,
+        seating: Seating,
+        label: Option<Arc<str>>,
+        factory: Box<dyn FnMut() -> A + Send>,
+        packer: Option<Packer<A>>,
         fence: Arc<dyn Fence>,
     ) -> Address<A> {
-        let control = self.new_control(Some(self.place(scheduler)));
-        let cell = self.new_cell(control, None, self.config().mailbox_capacity, None);
-        host::launch(Arc::clone(&cell), &cell.control, Role::Activation(fence), Box::new(factory));
+        let control = self.new_control(Some(self.place(seating)));
+        let mut cell = Cell::new(self.clone(), control, label, self.config().mailbox_capacity);
+        cell.packer = packer;
+        let cell = Arc::new(cell);
+        host::launch(Arc::clone(&cell), &cell.control, Role::Activation(fence), factory);
         Address::local(cell)
     }
 
@@ -226,10 +273,8 @@ impl Actors {
         let _ = self.core.keeper_tasks.send(task.boxed());
     }
 
-    pub(super) fn place(&self, index: Option<usize>) -> Arc<Scheduler> {
-        let index =
-            index.unwrap_or_else(|| self.core.next_scheduler.fetch_add(1, Ordering::Relaxed));
-        Arc::clone(&self.core.schedulers[index % self.core.schedulers.len()])
+    pub(super) fn place(&self, seating: Seating) -> Seat {
+        self.core.schedulers.seat(seating)
     }
 
     pub(super) fn capacity(&self, wanted: Option<usize>) -> Result<usize, SpawnError> {
@@ -239,8 +284,12 @@ impl Actors {
         }
     }
 
-    pub(super) fn new_control(&self, scheduler: Option<Arc<Scheduler>>) -> Arc<Control> {
+    pub(super) fn new_control(&self, scheduler: Option<Seat>) -> Arc<Control> {
         Control::new(self.core.next_id.fetch_add(1, Ordering::Relaxed), scheduler)
+    }
+
+    pub(super) fn last_id(&self) -> u64 {
+        self.core.next_id.load(Ordering::Relaxed)
     }
 
     pub(super) fn new_cell<A: Actor>(
@@ -250,13 +299,9 @@ impl Actors {
         capacity: usize,
         crew: Option<Arc<dyn Crew>>,
     ) -> Arc<Cell<A>> {
-        Arc::new(Cell {
-            mailbox: Mailbox::new(capacity),
-            control,
-            actors: self.clone(),
-            name,
-            crew,
-        })
+        let mut cell = Cell::new(self.clone(), control, name, capacity);
+        cell.crew = crew;
+        Arc::new(cell)
     }
 }
 

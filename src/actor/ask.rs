@@ -2,6 +2,7 @@
 //! of time can take it back and know that it never ran.
 
 use std::{
+    any::type_name,
     future::poll_fn,
     sync::Arc,
     task::{Context, Poll, Waker},
@@ -115,5 +116,9 @@ where
             slot.finish(Err(reason.clone()));
         }
         None
+    }
+
+    fn message_type(&self) -> &'static str {
+        type_name::<M>()
     }
 }

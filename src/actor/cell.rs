@@ -1,19 +1,33 @@
 //! What a local address points to: the part of an actor that outlives its instances.
 
 use std::{
-    any::type_name, collections::VecDeque, future::poll_fn, sync::Arc, task::Poll, time::Duration,
+    any::type_name,
+    collections::VecDeque,
+    future::poll_fn,
+    sync::{
+        Arc,
+        atomic::{AtomicU8, Ordering::Relaxed},
+    },
+    task::Poll,
+    time::Duration,
 };
 
 use actix::Actor;
 
 use super::{
-    Actors, Crew, Reason,
+    Actors, Crew, Label, Reason,
     control::Control,
-    letter::Letter,
+    letter::{self, Letter},
     mailbox::{Mailbox, Place, Pushed, Refused},
     signals,
-    status::Backlogged,
+    status::{Backlogged, Queue, count_types},
 };
+
+/// One message in this many is timed, which costs it an allocation and two readings of the clock.
+const TIMED_ONE_IN: u8 = 64;
+
+/// Saves an actor's state for the instance that follows it on another scheduler.
+pub(super) type Packer<A> = Box<dyn Fn(&mut A) + Send + Sync>;
 
 pub(super) struct Cell<A: Actor> {
     pub(super) mailbox: Mailbox<Letter<A>>,
@@ -22,9 +36,23 @@ pub(super) struct Cell<A: Actor> {
     pub(super) name: Option<Arc<str>>,
     /// The workers that share the mailbox, if it is a pool's.
     pub(super) crew: Option<Arc<dyn Crew>>,
+    pub(super) packer: Option<Packer<A>>,
+    /// Changed only under the mailbox's lock.
+    posts: AtomicU8,
 }
 
 impl<A: Actor> Cell<A> {
+    pub(super) fn new(
+        actors: Actors,
+        control: Arc<Control>,
+        name: Option<Arc<str>>,
+        capacity: usize,
+    ) -> Self {
+        // Each starts its count elsewhere, so that actors with few messages are sampled too.
+        let (mailbox, posts) = (Mailbox::new(capacity), AtomicU8::new(control.id as u8));
+        Self { mailbox, control, actors, name, crew: None, packer: None, posts }
+    }
+
     /// Says whether the receiver had to be signalled.
     #[inline]
     pub(super) fn try_post<V>(
@@ -33,7 +61,7 @@ impl<A: Actor> Cell<A> {
         slack: usize,
         wrap: impl FnOnce(V) -> Letter<A>,
     ) -> Result<bool, (V, Reason)> {
-        match self.mailbox.try_push(value, slack, wrap) {
+        match self.mailbox.try_push(value, slack, |value| self.sampled(wrap(value))) {
             Ok(pushed) => Ok(self.announce(pushed)),
             Err((value, Refused::Full)) => Err((value, Reason::MailboxFull)),
             Err((value, Refused::Closed)) => Err((value, Reason::Stopped)),
@@ -51,7 +79,8 @@ impl<A: Actor> Cell<A> {
         let mut unsent = Some(value);
         let posting = poll_fn(|cx| {
             let Some(value) = unsent.take() else { return Poll::Ready(()) };
-            match self.mailbox.push_in_line(value, &mut in_line.place, cx.waker(), &wrap) {
+            let wrap = |value| self.sampled(wrap(value));
+            match self.mailbox.push_in_line(value, &mut in_line.place, cx.waker(), wrap) {
                 Ok(pushed) => drop(self.announce(pushed)),
                 Err((value, refused)) => {
                     unsent = Some(value);
@@ -66,6 +95,13 @@ impl<A: Actor> Cell<A> {
         let in_time = tokio::time::timeout(timeout, posting).await.is_ok();
         let reason = if in_time { Reason::Stopped } else { Reason::MailboxFull };
         unsent.map_or(Ok(()), |value| Err((value, reason)))
+    }
+
+    #[inline]
+    fn sampled(&self, letter: Letter<A>) -> Letter<A> {
+        let posts = self.posts.load(Relaxed);
+        self.posts.store(posts.wrapping_add(1), Relaxed);
+        if posts.is_multiple_of(TIMED_ONE_IN) { letter::timed(letter) } else { letter }
     }
 
     #[inline]
@@ -122,11 +158,34 @@ impl<A: Actor> Cell<A> {
     pub(super) fn label(&self) -> &str {
         self.name.as_deref().unwrap_or(type_name::<A>())
     }
+
+    pub(super) fn owned_label(&self) -> Label {
+        Label(self.name.clone(), type_name::<A>())
+    }
 }
 
 impl<A: Actor> Backlogged for Cell<A> {
     fn listed_depth(&self) -> usize {
         self.mailbox.listed_depth()
+    }
+
+    fn fullness(&self) -> (usize, usize) {
+        (self.mailbox.depth(), self.mailbox.capacity())
+    }
+
+    fn survey(&self) -> Queue {
+        if self.crew.is_none() {
+            self.control.survey();
+        }
+        let (depth, capacity) = self.fullness();
+        Queue {
+            id: self.control.id,
+            label: self.owned_label(),
+            depth,
+            capacity,
+            handled: self.control.handled.load(Relaxed),
+            types: self.mailbox.peek(count_types),
+        }
     }
 }
 

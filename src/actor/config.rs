@@ -12,8 +12,11 @@ const SCHEDULERS_MAX: usize = 1024;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Config {
-    /// The threads that run actors. The default, 0, means one for each core.
+    /// The threads that run actors at the start. The default, 0, means one for each core.
     pub schedulers: usize,
+    /// The host's budget of such threads, up to which the architect may add more. The default, 0,
+    /// means as many as `schedulers`.
+    pub schedulers_max: usize,
     /// The messages that a mailbox holds, unless its actor's [`Spec`](super::Spec) says otherwise.
     pub mailbox_capacity: usize,
     /// How long an ask waits for its reply, and a tell for room.
@@ -40,6 +43,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             schedulers: 0,
+            schedulers_max: 0,
             mailbox_capacity: 1024,
             ask_timeout: Duration::from_secs(5),
             start_timeout: Duration::from_secs(30),
@@ -56,6 +60,12 @@ impl Config {
     pub(crate) fn check(&self) -> Result<(), (&'static str, String)> {
         if self.schedulers > SCHEDULERS_MAX {
             return Err(("actors.schedulers", format!("must be at most {SCHEDULERS_MAX}")));
+        }
+        if self.schedulers_max > SCHEDULERS_MAX {
+            return Err(("actors.schedulers_max", format!("must be at most {SCHEDULERS_MAX}")));
+        }
+        if (1..self.schedulers).contains(&self.schedulers_max) {
+            return Err(("actors.schedulers_max", "must be at least `schedulers`".to_owned()));
         }
         let zeroes = [
             ("actors.mailbox_capacity", self.mailbox_capacity == 0),

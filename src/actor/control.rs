@@ -4,10 +4,7 @@
 
 use std::{
     any::Any,
-    sync::{
-        Arc,
-        atomic::{AtomicU32, AtomicU64, Ordering},
-    },
+    sync::{Arc, atomic::AtomicU64},
     task::Wake,
     time::Duration,
 };
@@ -17,7 +14,7 @@ use tokio::sync::Notify;
 
 use super::{
     Exit, SpawnError,
-    scheduler::Scheduler,
+    seating::Seat,
     signals::{self, Signals},
     wait::within,
 };
@@ -59,9 +56,7 @@ pub(super) struct Control {
     pub(super) id: u64,
     pub(super) signals: Signals,
     /// `None` for pools and supervisors, which are tasks that await their orders.
-    pub(super) scheduler: Option<Arc<Scheduler>>,
-    /// The actor's index at its scheduler, set before its first turn.
-    pub(super) slot: AtomicU32,
+    pub(super) scheduler: Option<Seat>,
     pub(super) handled: AtomicU64,
     life: Mutex<Life>,
     changed: Notify,
@@ -74,16 +69,26 @@ struct Life {
     /// What [`Order::HandOver`] calls on the state.
     parting: Option<Box<dyn Any + Send>>,
     has_been_up: bool,
+    /// The scheduler on which the next instance is to start.
+    destination: Option<u16>,
+    /// Somebody wants to know the types of the messages in its batch.
+    is_surveyed: bool,
 }
 
 impl Control {
-    pub(super) fn new(id: u64, scheduler: Option<Arc<Scheduler>>) -> Arc<Self> {
-        let life = Life { phase: Phase::Starting, order: None, parting: None, has_been_up: false };
+    pub(super) fn new(id: u64, scheduler: Option<Seat>) -> Arc<Self> {
+        let life = Life {
+            phase: Phase::Starting,
+            order: None,
+            parting: None,
+            has_been_up: false,
+            destination: None,
+            is_surveyed: false,
+        };
         Arc::new(Self {
             id,
             signals: Signals::new(),
             scheduler,
-            slot: AtomicU32::new(0),
             handled: AtomicU64::new(0),
             life: Mutex::new(life),
             changed: Notify::new(),
@@ -93,15 +98,15 @@ impl Control {
     #[inline]
     pub(super) fn signal(&self, signal: u8) {
         if self.signals.raise(signal)
-            && let Some(scheduler) = &self.scheduler
+            && let Some(seat) = &self.scheduler
         {
-            scheduler.enqueue(self.slot.load(Ordering::Relaxed));
+            seat.enqueue();
         }
     }
 
     /// Whether the caller runs on this actor's scheduler.
     pub(super) fn is_nearby(&self) -> bool {
-        self.scheduler.as_ref().is_some_and(|scheduler| scheduler.is_current())
+        self.scheduler.as_ref().is_some_and(|seat| seat.scheduler().is_current())
     }
 
     pub(super) fn order(&self, order: Order) {
@@ -122,6 +127,28 @@ impl Control {
             }
         });
         self.signal(signals::ORDER);
+    }
+
+    pub(super) fn move_to(&self, scheduler: usize) {
+        self.life.lock().destination = u16::try_from(scheduler).ok();
+        self.signal(signals::ORDER);
+    }
+
+    pub(super) fn is_moving(&self) -> bool {
+        self.life.lock().destination.is_some()
+    }
+
+    pub(super) fn take_destination(&self) -> Option<usize> {
+        self.life.lock().destination.take().map(usize::from)
+    }
+
+    pub(super) fn survey(&self) {
+        self.life.lock().is_surveyed = true;
+        self.signal(signals::ORDER);
+    }
+
+    pub(super) fn take_survey(&self) -> bool {
+        std::mem::take(&mut self.life.lock().is_surveyed)
     }
 
     /// The supervisor's word that a new instance is due.

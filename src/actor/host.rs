@@ -18,13 +18,16 @@ use actix::{
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use super::{
-    Backoff, Exit, Order, Reason,
+    Backoff, Exit, Mover, Order, Reason, Usage,
     backoff::{Failures, Intensity},
     cell::Cell,
     control::{Control, Phase},
-    pump::{Current, Desk, Forever, Pump, Role, Stage},
+    profile::Profile,
+    pump::{Current, Desk, Forever, Mail, Pump, Role, Stage},
     scheduler::{Task, Turn},
+    seating::Seat,
     signals,
+    status::count_types,
 };
 
 /// An activation that cannot start gives up after about two seconds, so that its callers hear why
@@ -48,23 +51,39 @@ pub(super) fn launch<A: Actor<Context = Context<A>>>(
     role: Role,
     factory: Box<dyn FnMut() -> A + Send>,
 ) {
-    let own = Arc::clone(control);
-    let scheduler = control.scheduler.as_ref().expect("an actor has a scheduler");
-    scheduler.adopt(Box::new(move |slot| {
-        own.slot.store(slot, Ordering::Relaxed);
-        let waker = Waker::from(Arc::clone(&own));
-        let desk = Rc::new(Desk::new(cell, own, role));
-        let host = Host {
-            desk,
-            factory,
-            instance: None,
-            alarm: None,
-            failures: None,
-            order: None,
-            ended: false,
-        };
-        Box::new(Hosted { waker, host })
-    }));
+    let index = seat_of(control).index();
+    let control = Arc::clone(control);
+    Traveller { cell, control, role, factory, mail: Mail::none(), failures: None }.send_to(index);
+}
+
+fn seat_of(control: &Control) -> &Seat {
+    control.scheduler.as_ref().expect("an actor has a scheduler")
+}
+
+/// An actor between schedulers: all of it that is `Send`.
+struct Traveller<A: Actor> {
+    cell: Arc<Cell<A>>,
+    control: Arc<Control>,
+    role: Role,
+    factory: Box<dyn FnMut() -> A + Send>,
+    mail: Mail<A>,
+    failures: Option<Box<Failures>>,
+}
+
+impl<A: Actor<Context = Context<A>>> Traveller<A> {
+    /// Its signals must be raised, so that nobody queues it before it has a slot.
+    fn send_to(self, index: usize) {
+        let Self { cell, control, role, factory, mail, failures } = self;
+        let own = Arc::clone(&control);
+        seat_of(&control).scheduler_at(index).adopt(Box::new(move |slot| {
+            seat_of(&own).take(index, slot);
+            let waker = Waker::from(Arc::clone(&own));
+            let desk = Rc::new(Desk::new(cell, own, role, mail));
+            let (instance, alarm, order) = (None, None, None);
+            let host = Host { desk, factory, instance, alarm, failures, order, ended: false };
+            Box::new(Hosted { waker, host })
+        }));
+    }
 }
 
 struct Hosted<A: Actor<Context = Context<A>>> {
@@ -109,6 +128,22 @@ impl<A: Actor<Context = Context<A>>> Task for Hosted<A> {
             host.poll_instance(cx);
         }
         host.end_turn(deferred, cx)
+    }
+
+    fn account(&self, time: Duration, profile: &Profile) {
+        let Desk { cell, control, role, .. } = &*self.host.desk;
+        let (id, seat) = (cell.control.id, seat_of(control));
+        profile.add(id, time, || Usage {
+            id,
+            label: cell.owned_label(),
+            shard: match role {
+                Role::Activation(fence) => fence.tenancy().map(|tenancy| tenancy.shard),
+                _ => None,
+            },
+            mover: seat.is_movable.then(|| Mover(Arc::downgrade(control))),
+            scheduler: seat.index(),
+            time: Duration::ZERO,
+        });
     }
 }
 
@@ -163,9 +198,14 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
         if order == Some(Order::Kill) {
             return self.end(Exit::Killed, &Reason::Moved);
         }
-        if self.instance.is_none() {
+        if self.instance.is_some() {
+            self.read_errands();
+        } else {
             match phase {
-                Phase::Starting if self.alarm.is_none() => self.create(),
+                Phase::Starting if self.alarm.is_none() => match self.next_scheduler(order) {
+                    Some(index) => return self.move_to(index),
+                    None => self.create(),
+                },
                 Phase::Down(exit) if order.is_some() => self.conclude(exit, false),
                 _ if order.is_some() => self.conclude(Exit::Normal, false),
                 _ => {}
@@ -176,6 +216,41 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
             self.alarm = None;
         }
         self.order = order.filter(|_| self.instance.is_some());
+    }
+
+    fn read_errands(&self) {
+        let Desk { cell, control, work, .. } = &*self.desk;
+        let work = &mut *work.borrow_mut();
+        work.must_move = control.is_moving();
+        if control.take_survey() {
+            cell.actors.core.backlog.report_batch(control.id, count_types(&work.batch));
+        }
+    }
+
+    /// Where the next instance starts, if not here. Detached futures keep it here until they reply.
+    fn next_scheduler(&self, order: Option<Order>) -> Option<usize> {
+        let control = &self.desk.control;
+        let next = seat_of(control).next_index(control.take_destination());
+        next.filter(|_| order.is_none() && self.desk.work.borrow().replies.len() == 0)
+    }
+
+    /// Ends this host, but not the actor.
+    fn move_to(&mut self, index: usize) {
+        let Desk { cell, control, role, work, .. } = &*self.desk;
+        let gone = Box::new(|| unreachable!("a host that has ended makes no instance"));
+        let traveller = Traveller {
+            cell: Arc::clone(cell),
+            control: Arc::clone(control),
+            role: role.clone(),
+            factory: mem::replace(&mut self.factory, gone),
+            mail: Mail::take(&mut work.borrow_mut()),
+            failures: self.failures.take(),
+        };
+        self.ended = true;
+        seat_of(control).scheduler().actors.fetch_sub(1, Ordering::Relaxed);
+        // Whoever raised one before this queues a needless turn, here or there.
+        control.signals.raise(signals::ORDER | signals::MAIL);
+        traveller.send_to(index);
     }
 
     fn create(&mut self) {
@@ -287,7 +362,10 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
         let had_job = work.is_busy;
         self.desk.finish_job(work, *exit != Exit::Normal);
         work.stage = Stage::Serving;
-        work.is_on_call = false;
+        (work.is_on_call, work.must_move, work.sent) = (false, false, None);
+        if self.desk.has_reported.take() {
+            self.desk.cell.actors.core.sizes.forget(self.desk.control.id);
+        }
         had_job
     }
 
@@ -327,7 +405,9 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
             (Some(Order::Stop | Order::Retire), _) => self.end(exit, &Reason::Stopped),
             (Some(Order::Halt), _) => {}
             (None, Role::Child(child)) => child.report_down(),
-            (_, Role::Activation(_)) if !panicked && cell.mailbox.close_if_empty() => {
+            (_, Role::Activation(_))
+                if !panicked && !control.is_moving() && cell.mailbox.close_if_empty() =>
+            {
                 self.end(exit, &Reason::Stopped);
             }
             (None, _) if is_futile => self.back_off(exit),
@@ -358,7 +438,7 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
             return;
         }
         self.drop_instance(&exit);
-        let Desk { cell, control, role, work } = &*self.desk;
+        let Desk { cell, control, role, work, .. } = &*self.desk;
         let (batch, replies) = {
             let work = &mut *work.borrow_mut();
             (mem::take(&mut work.batch), mem::take(&mut work.replies))
@@ -371,9 +451,7 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
         if let Role::Child(child) = role {
             child.leave(&cell.actors);
         }
-        if let Some(scheduler) = &control.scheduler {
-            scheduler.actors.fetch_sub(1, Ordering::Relaxed);
-        }
+        seat_of(control).scheduler().actors.fetch_sub(1, Ordering::Relaxed);
         control.end(exit);
         // Never taken again, so nothing queues this slot any more.
         control.signals.raise(signals::AGAIN);

@@ -15,13 +15,12 @@ use super::{Actors, Exit, Order, supervision::Supervision};
 use crate::env::Thread;
 
 /// Utilisation covers the last two to three of these.
-const SAMPLE_EVERY: Duration = Duration::from_millis(500);
+pub(super) const SAMPLE_EVERY: Duration = Duration::from_millis(500);
 
 pub(super) struct Keeper {
     pub(super) actors: Actors,
     /// One for each supervisor and pool, taken as soon as it is sent.
     pub(super) tasks: UnboundedReceiver<BoxFuture<'static, ()>>,
-    pub(super) threads: Vec<Thread>,
 }
 
 impl Keeper {
@@ -42,8 +41,7 @@ impl Keeper {
         if !in_time {
             tracing::error!("actors did not stop within `shutdown_timeout`; killing the rest");
         }
-        core.schedulers.iter().for_each(|scheduler| scheduler.close());
-        let joined = join_all(self.threads.drain(..).map(Thread::join));
+        let joined = join_all(core.schedulers.close().into_iter().map(Thread::join));
         if timeout(core.config.stop_timeout, joined).await.is_err() {
             tracing::error!("a handler blocks its scheduler; the thread ends when it returns");
         }
@@ -67,6 +65,6 @@ impl Drop for Keeper {
         let core = &self.actors.core;
         core.root.set_closed(true);
         core.root.control.end(Exit::Killed);
-        core.schedulers.iter().for_each(|scheduler| scheduler.close());
+        core.schedulers.close();
     }
 }

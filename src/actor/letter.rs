@@ -4,7 +4,7 @@ use std::any::{TypeId, type_name};
 
 use actix::{Actor, AtomicResponse, Handler, Message, dev::MessageResponse};
 use smallbox::{SmallBox, smallbox, space::S4};
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, time::Instant};
 
 use super::{
     Courier, Failure, Reason,
@@ -14,18 +14,50 @@ use super::{
 /// Up to four words are stored inline, so most messages cost no allocation.
 pub(super) type Letter<A> = SmallBox<dyn Contents<A>, S4>;
 
-/// One of the two methods is called, once.
+/// Either `open` or `refuse` is called, once.
 pub(super) trait Contents<A: Actor>: Send {
     /// Runs the handler, unless the sender has lost interest. Says whether it did.
     fn open(&mut self, actor: &mut A, ctx: &mut A::Context, replies: &mut Replies) -> bool;
 
     /// Tells the sender. If nobody listens, returns the message's type for a dead letter.
     fn refuse(&mut self, reason: &Reason) -> Option<&'static str>;
+
+    fn message_type(&self) -> &'static str;
+
+    /// When it was sent, if it is one of the few that are timed.
+    fn sent(&self) -> Option<Instant> {
+        None
+    }
 }
 
 #[inline]
 pub(super) fn seal<A: Actor>(contents: impl Contents<A> + 'static) -> Letter<A> {
     smallbox!(contents)
+}
+
+#[cold]
+pub(super) fn timed<A: Actor>(letter: Letter<A>) -> Letter<A> {
+    seal(Timed(letter, Instant::now()))
+}
+
+struct Timed<A: Actor>(Letter<A>, Instant);
+
+impl<A: Actor> Contents<A> for Timed<A> {
+    fn open(&mut self, actor: &mut A, ctx: &mut A::Context, replies: &mut Replies) -> bool {
+        self.0.open(actor, ctx, replies)
+    }
+
+    fn refuse(&mut self, reason: &Reason) -> Option<&'static str> {
+        self.0.refuse(reason)
+    }
+
+    fn message_type(&self) -> &'static str {
+        self.0.message_type()
+    }
+
+    fn sent(&self) -> Option<Instant> {
+        Some(self.1)
+    }
 }
 
 pub(super) struct Told<M>(pub(super) Option<M>);
@@ -37,6 +69,10 @@ impl<A: Handler<M>, M: Message + Send + 'static> Contents<A> for Told<M> {
 
     fn refuse(&mut self, _: &Reason) -> Option<&'static str> {
         Some(type_name::<M>())
+    }
+
+    fn message_type(&self) -> &'static str {
+        type_name::<M>()
     }
 }
 
@@ -67,6 +103,10 @@ where
             courier.finish(Err(Failure::NotDelivered(reason.clone())));
         }
         None
+    }
+
+    fn message_type(&self) -> &'static str {
+        type_name::<M>()
     }
 }
 

@@ -216,6 +216,15 @@ impl<T> Mailbox<T> {
         self.count(&self.state.lock())
     }
 
+    pub(super) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Looks at what is queued, without the receiver's batch. Senders wait meanwhile.
+    pub(super) fn peek<R>(&self, look: impl FnOnce(&VecDeque<T>) -> R) -> R {
+        look(&self.state.lock().queue)
+    }
+
     /// Whether the caller must put the mailbox on the node's list.
     pub(super) fn enlist(&self) -> bool {
         let mut state = self.state.lock();

@@ -48,11 +48,14 @@ mod letter;
 mod mailbox;
 mod partitioned;
 mod partitions;
+mod profile;
 mod pump;
 mod replies;
 mod route;
 mod scheduler;
+mod seating;
 mod signals;
+mod sizes;
 mod spec;
 mod status;
 mod supervision;
@@ -82,6 +85,7 @@ pub use self::{
     partitioned::{
         PartitionError, PartitionStatus, PartitionedSpec, PartitionedStatus, PartitionedSupervisor,
     },
+    sizes::{report_buffer, report_state},
     spec::{Restart, Spec, Strategy, SupervisorSpec},
     status::{SchedulerStatus, Status},
     supervisor::Supervisor,
@@ -89,6 +93,7 @@ pub use self::{
 pub(crate) use self::{
     control::Order,
     error::Failure,
+    profile::{Label, Latencies, Mover, Usage},
     pump::current_fence,
     route::{Courier, Fence, Route, Tenancy},
     team::{Crew, JobEnd, Team, Worker},

@@ -18,10 +18,11 @@ use actix::{
     dev::{EnvelopeProxy, channel::AddressReceiver},
 };
 use futures_util::StreamExt;
+use tokio::time::Instant;
 
 use super::{
     Actors, Crew, Fence, JobEnd, cell::Cell, control::Control, family::Child, letter::Letter,
-    replies::Replies, scheduler::turn_is_over, signals,
+    replies::Replies, scheduler::turn_is_over, signals, sizes::Size,
 };
 
 /// actix's own bound on a plain `Addr`'s queue.
@@ -30,6 +31,7 @@ const PLAIN_CAPACITY: usize = 16;
 pub(super) type Parting<A> = Box<dyn FnOnce(&mut A) + Send>;
 
 /// Who decides what follows an instance.
+#[derive(Clone)]
 pub(super) enum Role {
     Child(Arc<Child>),
     Activation(Arc<dyn Fence>),
@@ -57,6 +59,8 @@ pub(super) struct Desk<A: Actor> {
     pub(super) control: Arc<Control>,
     pub(super) role: Role,
     pub(super) work: RefCell<Work<A>>,
+    /// Whether this instance has reported a size.
+    pub(super) has_reported: std::cell::Cell<bool>,
 }
 
 pub(super) struct Work<A: Actor> {
@@ -83,13 +87,43 @@ pub(super) struct Work<A: Actor> {
     pub(super) is_busy: bool,
     /// A worker found no job in this turn, so its crew may call on it.
     pub(super) is_on_call: bool,
+    /// It is to restart on another scheduler, once it has no work in hand.
+    pub(super) must_move: bool,
+    /// When the message in hand was sent, if that one is timed.
+    pub(super) sent: Option<Instant>,
+}
+
+/// The messages that an actor takes along to another scheduler.
+pub(super) struct Mail<A: Actor> {
+    batch: VecDeque<Letter<A>>,
+    plain: Option<AddressReceiver<A>>,
+}
+
+impl<A: Actor> Mail<A> {
+    pub(super) fn none() -> Self {
+        Self { batch: VecDeque::new(), plain: None }
+    }
+
+    pub(super) fn take(work: &mut Work<A>) -> Self {
+        let plain = std::mem::replace(&mut work.plain, plain_queue());
+        Self { batch: std::mem::take(&mut work.batch), plain: Some(plain) }
+    }
+}
+
+fn plain_queue<A: Actor>() -> AddressReceiver<A> {
+    actix::dev::channel::channel(PLAIN_CAPACITY).1
 }
 
 impl<A: Actor> Desk<A> {
-    pub(super) fn new(cell: Arc<Cell<A>>, control: Arc<Control>, role: Role) -> Self {
+    pub(super) fn new(
+        cell: Arc<Cell<A>>,
+        control: Arc<Control>,
+        role: Role,
+        mail: Mail<A>,
+    ) -> Self {
         let work = Work {
-            batch: VecDeque::new(),
-            plain: actix::dev::channel::channel(PLAIN_CAPACITY).1,
+            batch: mail.batch,
+            plain: mail.plain.unwrap_or_else(plain_queue),
             replies: Replies::default(),
             stage: Stage::Serving,
             taken: 0,
@@ -102,8 +136,10 @@ impl<A: Actor> Desk<A> {
             may_passivate: false,
             is_busy: false,
             is_on_call: false,
+            must_move: false,
+            sent: None,
         };
-        Self { cell, control, role, work: RefCell::new(work) }
+        Self { cell, control, role, work: RefCell::new(work), has_reported: false.into() }
     }
 
     #[inline]
@@ -138,6 +174,12 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
         }
         self.finish_job(work, false);
         match work.stage {
+            Stage::Serving if work.must_move && work.replies.len() == 0 => {
+                work.stage = Stage::Stopping;
+                self.control.order(super::Order::Restart);
+                self.cell.packer.iter().for_each(|pack| pack(actor));
+                ctx.stop();
+            }
             Stage::Serving => {
                 self.serve(work, actor, ctx, cx);
                 let is_idle = work.taken == 0 && !work.cut_short && work.replies.len() == 0;
@@ -172,6 +214,9 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
         // Checking `waiting` before every message is what makes an `AtomicResponse` atomic.
         while !ctx.waiting() {
             self.finish_job(work, false);
+            if let Some(sent) = work.sent.take_if(|_| !work.is_busy) {
+                self.cell.actors.core.latencies.record(sent.elapsed());
+            }
             let may_take = match crew {
                 Some(_) => !work.is_busy && !work.is_on_call,
                 None => work.has_mail || !work.batch.is_empty(),
@@ -207,6 +252,7 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
                 }
                 if let Some(mut letter) = self.cell.mailbox.next(&mut work.batch) {
                     self.count(work);
+                    work.sent = letter.sent();
                     letter.open(actor, ctx, &mut work.replies);
                 }
             }
@@ -222,6 +268,7 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
         self.count(work);
         self.cell.control.handled.fetch_add(1, Ordering::Relaxed);
         let letter = self.cell.mailbox.pop();
+        work.sent = letter.as_ref().and_then(|letter| letter.sent());
         if !letter.is_some_and(|mut letter| letter.open(actor, ctx, &mut work.replies)) {
             work.is_busy = false;
             crew.finished(self.control.id, JobEnd::Withdrawn);
@@ -287,6 +334,8 @@ pub(super) trait AnyDesk: Any {
     fn actors(&self) -> &Actors;
 
     fn role(&self) -> &Role;
+
+    fn report_size(&self, buffer: Option<&'static str>, bytes: usize);
 }
 
 impl<A: Actor> AnyDesk for Desk<A> {
@@ -296,6 +345,12 @@ impl<A: Actor> AnyDesk for Desk<A> {
 
     fn role(&self) -> &Role {
         &self.role
+    }
+
+    fn report_size(&self, buffer: Option<&'static str>, bytes: usize) {
+        self.has_reported.set(true);
+        let size = Size { id: self.control.id, actor: self.cell.owned_label(), buffer, bytes };
+        self.cell.actors.core.sizes.report(size);
     }
 }
 
@@ -335,6 +390,10 @@ pub(crate) fn current_fence() -> Option<Arc<dyn Fence>> {
         Role::Activation(fence) => Some(Arc::clone(fence)),
         _ => None,
     })
+}
+
+pub(super) fn report_size(buffer: Option<&'static str>, bytes: usize) {
+    CURRENT.with_borrow(|desk| desk.iter().for_each(|desk| desk.report_size(buffer, bytes)));
 }
 
 pub(super) fn current_actors() -> Option<Actors> {

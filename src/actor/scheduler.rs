@@ -18,10 +18,13 @@ use std::{
 };
 
 use crossbeam::{queue::SegQueue, utils::CachePadded};
-use futures_util::task::AtomicWaker;
+use futures_util::{FutureExt, task::AtomicWaker};
 use tokio::{task::coop, time::Instant};
 
-use super::host::shielded;
+use super::{
+    host::shielded,
+    profile::{Profile, Sampler},
+};
 use crate::env::{Env, Meter, Thread};
 
 /// Half of tokio's timer resolution, and a thousand times the cost of a break between rounds.
@@ -56,9 +59,14 @@ const SIMULATED_COST: Duration = Duration::from_micros(1);
 /// Charges are slept off in tokio's smallest step, so that time passes even under a flood.
 const SIMULATED_ROUND: Duration = Duration::from_millis(1);
 
+/// A slot that no actor has.
+const NOBODY: u32 = u32::MAX;
+
 /// An actor, as its scheduler sees it.
 pub(super) trait Task {
     fn run(&mut self) -> Turn;
+
+    fn account(&self, time: Duration, profile: &Profile);
 }
 
 #[derive(Default)]
@@ -87,6 +95,7 @@ pub(super) struct Scheduler {
     meter: OnceLock<Arc<Meter>>,
     pub(super) actors: CachePadded<AtomicUsize>,
     counters: CachePadded<Counters>,
+    pub(super) profile: Profile,
 }
 
 /// Only the scheduler's own thread writes these.
@@ -94,6 +103,7 @@ pub(super) struct Scheduler {
 struct Counters {
     queued: AtomicUsize,
     handled: AtomicU64,
+    rounds: AtomicU64,
     deferred: AtomicUsize,
 }
 
@@ -126,15 +136,18 @@ pub(crate) fn spend(cost: Duration) {
 }
 
 impl Scheduler {
-    pub(super) fn start(env: &dyn Env, index: usize) -> io::Result<(Arc<Self>, Thread)> {
-        let scheduler = Arc::<Self>::default();
-        let (shared, simulated) = (Closer(Arc::clone(&scheduler)), env.is_simulated());
-        let thread = env.spawn_thread(
-            format!("greenroom-{index}"),
-            Box::new(move || Box::pin(Runner::new(shared).run(simulated))),
-        )?;
-        scheduler.meter.get_or_init(|| Arc::clone(thread.meter()));
-        Ok((scheduler, thread))
+    pub(super) fn start(self: &Arc<Self>, env: &dyn Env, name: String) -> io::Result<Thread> {
+        let (shared, simulated) = (Closer(Arc::clone(self)), env.is_simulated());
+        let main = Box::new(move || Runner::new(shared).run(simulated).boxed_local());
+        // A thread that did not start has closed it, but a later one may.
+        let thread = env.spawn_thread(name, main);
+        let thread = thread.inspect_err(|_| self.closed.store(false, Ordering::SeqCst))?;
+        self.meter.get_or_init(|| Arc::clone(thread.meter()));
+        Ok(thread)
+    }
+
+    pub(super) fn has_thread(&self) -> bool {
+        self.meter.get().is_some()
     }
 
     #[inline]
@@ -175,6 +188,18 @@ impl Scheduler {
 
     pub(super) fn handled(&self) -> u64 {
         self.counters.handled.load(Ordering::Relaxed)
+    }
+
+    /// Stands still only while the thread is idle or blocked.
+    pub(super) fn progress(&self) -> u64 {
+        self.handled() + self.counters.rounds.load(Ordering::Relaxed)
+    }
+
+    /// Makes it progress, if it can.
+    pub(super) fn nudge(&self) {
+        if self.injected.is_empty() {
+            self.inject(Job::Run(NOBODY));
+        }
     }
 
     pub(super) fn deferred(&self) -> usize {
@@ -258,14 +283,15 @@ struct Runner {
     queue: VecDeque<u32>,
     /// Turns and messages since it was last reset.
     work: u32,
-    /// Whether the last round ran far over: then the clock is read after every turn.
+    /// Whether the last round ran far over: then every turn is timed, as in a simulation.
     overran: bool,
+    sampler: Sampler,
 }
 
 impl Runner {
     fn new(shared: Closer) -> Self {
         let (tasks, free_slots, queue) = Default::default();
-        Self { shared, tasks, free_slots, queue, work: 0, overran: false }
+        Self { shared, tasks, free_slots, queue, work: 0, overran: false, sampler: Sampler::new() }
     }
 
     async fn run(self, simulated: bool) {
@@ -314,6 +340,7 @@ impl Runner {
     async fn run_simulated(mut self) {
         let shared = Arc::clone(&self.shared.0);
         let (mut instant, mut owed) = (Instant::now(), Duration::ZERO);
+        self.overran = true;
         while !shared.closed.load(Ordering::Relaxed) {
             // Time that has passed meanwhile was time to work in.
             let before = std::mem::replace(&mut instant, Instant::now());
@@ -321,10 +348,10 @@ impl Runner {
             self.work = 0;
             let is_idle = self.round(None);
             let cost = SIMULATED_COST * self.work + SPENT.take();
-            if let Some(meter) = shared.meter.get() {
-                meter.charge(cost);
-            }
             owed += cost;
+            if let Some(meter) = shared.meter.get() {
+                meter.charge(cost, owed);
+            }
             if owed >= SIMULATED_ROUND {
                 tokio::time::sleep(Duration::from_millis(owed.as_millis() as u64)).await;
             } else if is_idle {
@@ -373,7 +400,9 @@ impl Runner {
             }
         };
         QUEUE.with_borrow_mut(|queue| std::mem::swap(queue, &mut self.queue));
-        self.shared.0.counters.queued.store(self.queue.len(), Ordering::Relaxed);
+        let counters = &self.shared.0.counters;
+        counters.queued.store(self.queue.len(), Ordering::Relaxed);
+        counters.rounds.store(counters.rounds.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
         CURRENT.set(0);
         is_idle
     }
@@ -396,11 +425,22 @@ impl Runner {
     /// queued; a needless turn does no harm.
     #[inline]
     fn turn(&mut self, slot: u32) -> u32 {
-        let Some(task) = &mut self.tasks[slot as usize] else { return 0 };
+        let Some(Some(task)) = self.tasks.get_mut(slot as usize) else { return 0 };
         let counters = &self.shared.0.counters;
         counters.queued.store(QUEUE.with_borrow(VecDeque::len), Ordering::Relaxed);
+        // Long turns can afford the clock.
+        let weight = if self.overran { Some(1) } else { self.sampler.next() };
+        let stopwatch = weight.map(|weight| (weight, Instant::now(), SPENT.get()));
         // Tasks catch their actors' panics. This keeps one of ours from taking the others along.
         let turn = shielded(|| task.run()).unwrap_or(Turn { ended: true, ..Turn::default() });
+        if let Some((weight, began, spent)) = stopwatch {
+            let time = match ROUND_ENDS.get() {
+                Some(_) => began.elapsed(),
+                None => SIMULATED_COST * (1 + turn.handled) + (SPENT.get() - spent),
+            };
+            self.sampler.learn(time);
+            task.account(time * weight, &self.shared.0.profile);
+        }
         self.work += 1 + turn.handled;
         let handled = counters.handled.load(Ordering::Relaxed) + u64::from(turn.handled);
         counters.handled.store(handled, Ordering::Relaxed);

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Backoff, backoff::Intensity};
+use super::{Backoff, backoff::Intensity, seating::Seating};
 
 /// When a supervisor restarts a child.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,7 +56,7 @@ pub struct Spec<A> {
     pub(super) terms: Terms,
     pub(super) factory: Box<dyn FnMut() -> A + Send + Sync>,
     pub(super) mailbox: Option<usize>,
-    pub(super) scheduler: Option<usize>,
+    pub(super) scheduler: Seating,
 }
 
 impl<A> Spec<A> {
@@ -68,7 +68,8 @@ impl<A> Spec<A> {
 
     /// An actor that is reached only through its address.
     pub fn unnamed(factory: impl Fn() -> A + Send + Sync + 'static) -> Self {
-        Self { terms: Terms::default(), factory: Box::new(factory), mailbox: None, scheduler: None }
+        let (terms, scheduler) = Default::default();
+        Self { terms, factory: Box::new(factory), mailbox: None, scheduler }
     }
 
     /// The mailbox's capacity, in place of the node's.
@@ -98,7 +99,16 @@ impl<A> Spec<A> {
     /// Runs it on the scheduler with this index, modulo their number. Messages between actors on
     /// one scheduler are cheapest. By default the schedulers take turns.
     pub fn scheduler(mut self, index: usize) -> Self {
-        self.scheduler = Some(index);
+        self.scheduler = Seating::Index(index);
+        self
+    }
+
+    /// Lets the architect restart it on another scheduler, between two messages, to even out their
+    /// load. Its address and mailbox stay; its hooks and its factory run again, so it suits actors
+    /// whose state is shared or can be loaded. This replaces a choice of
+    /// [`scheduler`](Self::scheduler).
+    pub fn movable(mut self) -> Self {
+        self.scheduler = Seating::Movable;
         self
     }
 

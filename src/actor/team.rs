@@ -6,7 +6,8 @@ use actix::{Actor, Context};
 
 use super::{
     Actors, Address, Exit, Order, Reason, SpawnError, cell::Cell, control::Control,
-    family::Membership, host, pump::Role, signals, spec::Terms, supervision::BLOCKED_AFTER,
+    family::Membership, host, pump::Role, seating::Seating, signals, spec::Terms,
+    supervision::BLOCKED_AFTER,
 };
 
 /// Matches a shared mailbox's jobs with its workers, who are known by their ids.
@@ -62,10 +63,14 @@ impl<A: Actor<Context = Context<A>>> Team<A> {
         Address::local(Arc::clone(&self.cell))
     }
 
+    pub(crate) fn schedulers(&self) -> usize {
+        self.cell.actors.schedulers()
+    }
+
     /// A worker for the scheduler with this index. It runs once it is passed to [`Self::launch`].
     pub(crate) fn recruit(&self, scheduler: usize) -> Worker {
         let actors = &self.cell.actors;
-        Worker(actors.new_control(Some(actors.place(Some(scheduler)))))
+        Worker(actors.new_control(Some(actors.place(Seating::Index(scheduler)))))
     }
 
     /// One that is `on_trial` ends if its first start fails. Others keep trying, with backoff.

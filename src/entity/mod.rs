@@ -64,6 +64,11 @@ pub(crate) trait Species: Host {
     /// Passivates the shard's idle actors.
     fn sweep(&self, shard: ShardId);
 
+    /// Counts the actors that could be passivated early to free memory, and does so if `for_real`.
+    fn shed(&self, _for_real: bool) -> usize {
+        0
+    }
+
     fn add_load(&self, loads: &mut BTreeMap<ShardId, Load>);
 }
 
@@ -106,6 +111,11 @@ impl Entities {
     /// The application's sharded actors.
     pub(crate) fn species(&self) -> impl Iterator<Item = &Arc<dyn Species>> {
         self.0.iter().filter(|species| !species.is_built_in())
+    }
+
+    /// See [`Species::shed`].
+    pub(crate) fn shed(&self, for_real: bool) -> usize {
+        self.0.iter().map(|species| species.shed(for_real)).sum()
     }
 
     /// Of the shards that this node leads.

@@ -28,6 +28,18 @@ use crate::{
 /// Residents looked at in one sweep of one shard, which holds the shard's lock meanwhile.
 const SWEEP_MAX: usize = 2048;
 
+/// When memory is short, an actor is passivated after this part of its idle time…
+const SHED_DIVISOR: u32 = 4;
+
+/// …and one of the library's own, which loses nothing by it, after this.
+const SHED_BUILT_IN_AFTER: Duration = Duration::from_secs(3);
+
+/// Schedulers that have all been stalled for this long will stop no actor in time.
+const WEDGED_AFTER: Duration = Duration::from_secs(3);
+
+/// Packed state that waits for the actor's next instance.
+type Locker = Arc<Mutex<Option<Bytes>>>;
+
 pub(super) struct Population<A: Actor<Context = Context<A>>> {
     sharded: Arc<Sharded<A>>,
     remotes: Remotes,
@@ -68,6 +80,8 @@ struct Resident<A: Actor<Context = Context<A>>> {
     idle_since: Instant,
     /// Whether the log has been told to start it after a failover.
     is_remembered: bool,
+    /// For a type that hands over its state.
+    locker: Option<Locker>,
 }
 
 impl<A: Actor<Context = Context<A>>> Population<A> {
@@ -79,19 +93,17 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
         self.houses.get(&shard).map(|house| house.clone())
     }
 
-    fn activate(
-        &self,
-        lease: &Arc<Lease>,
-        key: &Arc<str>,
-        mut state: Option<Bytes>,
-    ) -> Resident<A> {
+    fn activate(&self, lease: &Arc<Lease>, key: &Arc<str>, state: Option<Bytes>) -> Resident<A> {
         let (shard, term, remotes) = (lease.shard(), lease.term(), self.remotes.clone());
         let (activation, sharded) =
             (Activation { key: key.clone(), shard, term, remotes }, self.sharded.clone());
+        let locker = sharded.luggage.as_ref().map(|_| Locker::new(Mutex::new(state)));
+        let waiting = locker.clone();
         let factory = move || {
             let mut actor = (sharded.factory)(&activation);
-            // Only the first instance resumes: after a panic the state would be out of date.
-            if let (Some(state), Some(luggage)) = (state.take(), &sharded.luggage)
+            // Only one instance resumes: after a panic the state would be out of date.
+            let state = waiting.as_ref().and_then(|locker| locker.lock().take());
+            if let (Some(state), Some(luggage)) = (state, &sharded.luggage)
                 && let Err(error) =
                     activation.remotes.scope(|| (luggage.unpack)(&mut actor, &state))
             {
@@ -100,8 +112,29 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
             }
             actor
         };
-        let address = self.remotes.actors().activate(factory, lease.clone());
-        Resident { address, handled: 0, idle_since: Instant::now(), is_remembered: false }
+        let loses_nothing = self.is_built_in() && self.sharded.idle.is_some();
+        let packer: Option<Box<dyn Fn(&mut A) + Send + Sync>> = match &locker {
+            Some(locker) => Some(Box::new(self.packer(key, locker))),
+            None if loses_nothing => Some(Box::new(|_| ())),
+            None => None,
+        };
+        let label = format!("{}/{key}", self.name()).into();
+        let address = self.remotes.actors().activate_as(label, factory, packer, lease.clone());
+        Resident { address, handled: 0, idle_since: Instant::now(), is_remembered: false, locker }
+    }
+
+    /// Puts an actor's state into its locker, unless a move to another scheduler has just done so.
+    fn packer(&self, key: &Arc<str>, locker: &Locker) -> impl Fn(&mut A) + Send + Sync + use<A> {
+        let (key, locker) = (key.clone(), locker.clone());
+        let (sharded, remotes) = (self.sharded.clone(), self.remotes.clone());
+        move |actor| {
+            let is_empty = locker.lock().is_none();
+            let Some(luggage) = sharded.luggage.as_ref().filter(|_| is_empty) else { return };
+            match remotes.scope(|| (luggage.pack)(actor)) {
+                Ok(state) => *locker.lock() = state,
+                Err(error) => report_loss(&sharded.protocol.name, &key, &error),
+            }
+        }
     }
 
     /// The key's live activation, started if there is none. `None` once `gate` has shut: checked
@@ -161,11 +194,12 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
     }
 
     /// Shuts the back door, so that no activation is started after this.
-    fn close(&self, shard: ShardId) -> Vec<(Arc<str>, Address<A>)> {
+    fn close(&self, shard: ShardId) -> Vec<(Arc<str>, Address<A>, Option<Locker>)> {
         let Some(house) = self.house(shard) else { return Vec::new() };
         house.back_door.lingers.store(false, SeqCst);
         let inside = house.inside.lock();
-        inside.residents.iter().map(|(key, it)| (key.clone(), it.address.clone())).collect()
+        let residents = inside.residents.iter();
+        residents.map(|(key, it)| (key.clone(), it.address.clone(), it.locker.clone())).collect()
     }
 
     /// Decides what follows an activation that has ended while its shard is served.
@@ -185,6 +219,10 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
             ..self.activate(&house.lease, key, None)
         })
     }
+}
+
+fn report_loss(kind: &str, key: &str, error: &dyn std::fmt::Display) {
+    tracing::error!(kind, ?key, %error, "cannot hand over an actor's state; it is lost");
 }
 
 impl<A: Actor<Context = Context<A>>> Host for Population<A> {
@@ -246,44 +284,41 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
     }
 
     fn stop(&self, shard: ShardId, limit: Duration) -> BoxFuture<'static, Vec<(Arc<str>, Bytes)>> {
-        let (residents, states) = (self.close(shard), Arc::new(Mutex::new(Vec::new())));
-        for (key, address) in &residents {
-            let (key, states) = (key.clone(), states.clone());
-            let (sharded, remotes) = (self.sharded.clone(), self.remotes.clone());
-            address.stop_with(move |actor| {
-                let Some(luggage) = &sharded.luggage else { return };
-                let error = match remotes.scope(|| (luggage.pack)(actor)) {
-                    Ok(None) => return,
-                    Ok(Some(state)) if state.len() > STATE_BYTES_MAX => {
-                        format!("it has {} bytes; the limit is {STATE_BYTES_MAX}", state.len())
-                    }
-                    Ok(Some(state)) => return states.lock().push((key, state)),
-                    Err(error) => error.to_string(),
-                };
-                let kind = &*sharded.protocol.name;
-                tracing::error!(kind, ?key, %error, "cannot hand over an actor's state; it is lost");
-            });
+        let residents = self.close(shard);
+        for (key, address, locker) in &residents {
+            let packer = locker.as_ref().map(|locker| self.packer(key, locker));
+            address.stop_with(move |actor| packer.into_iter().for_each(|pack| pack(actor)));
         }
+        let is_wedged = !residents.is_empty() && self.remotes.actors().wedged_for() >= WEDGED_AFTER;
+        let limit = if is_wedged { Duration::ZERO } else { limit };
         let kind = self.name().clone();
         Box::pin(async move {
             let all_stopped = async {
-                for (_, address) in &residents {
+                for (_, address, _) in &residents {
                     address.watch().await;
                 }
             };
             if timeout(limit, all_stopped).await.is_err() {
-                let late = residents.iter().filter(|(_, address)| !address.is_closed());
-                let late = late.inspect(|(_, address)| address.kill()).count();
+                let late = residents.iter().filter(|(_, address, _)| !address.is_closed());
+                let late = late.inspect(|(_, address, _)| address.kill()).count();
                 tracing::warn!(%kind, %shard, late, "actors did not stop in time and were killed");
             }
-            let mut states = std::mem::take(&mut *states.lock());
-            states.sort();
-            states
+            let states = residents.into_iter().filter_map(|(key, _, locker)| {
+                let state = locker?.lock().take()?;
+                if state.len() > STATE_BYTES_MAX {
+                    let bytes = state.len();
+                    let error = format!("it has {bytes} bytes; the limit is {STATE_BYTES_MAX}");
+                    report_loss(&kind, &key, &error);
+                    return None;
+                }
+                Some((key, state))
+            });
+            states.collect()
         })
     }
 
     fn kill(&self, shard: ShardId) {
-        self.close(shard).iter().for_each(|(_, address)| address.kill());
+        self.close(shard).iter().for_each(|(_, address, _)| address.kill());
         self.houses.remove(&shard);
     }
 
@@ -321,6 +356,25 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
         }
         drop(inside);
         idle.iter().for_each(Address::passivate);
+    }
+
+    fn shed(&self, for_real: bool) -> usize {
+        let Some(limit) = self.sharded.idle.filter(|_| !self.remembers()) else { return 0 };
+        let limit = if self.is_built_in() { SHED_BUILT_IN_AFTER } else { limit / SHED_DIVISOR };
+        let mut houses: Vec<_> = self.houses.iter().map(|house| house.clone()).collect();
+        houses.sort_by_key(|house| house.lease.shard());
+        let (now, mut count) = (Instant::now(), 0);
+        for house in houses {
+            let inside = house.inside.lock();
+            let idle = inside.residents.iter().filter(|(key, it)| {
+                now - it.idle_since >= limit
+                    && it.handled == it.address.handled()
+                    && !self.sharded.always_on.contains(*key)
+            });
+            let idle = idle.inspect(|_| count += 1).filter(|_| for_real);
+            idle.for_each(|(_, it)| it.address.passivate());
+        }
+        count
     }
 
     fn add_load(&self, loads: &mut BTreeMap<ShardId, Load>) {

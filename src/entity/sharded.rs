@@ -54,7 +54,8 @@ impl<A: Actor<Context = Context<A>>> Sharded<A> {
     }
 
     /// Stops an actor that has had no message for `idle`; `None` never does. The default is two
-    /// minutes. Its next message starts it afresh.
+    /// minutes, and a node that is short of memory waits only a quarter of it. The actor's next
+    /// message starts it afresh.
     pub fn passivate_after(mut self, idle: impl Into<Option<Duration>>) -> Self {
         self.idle = idle.into();
         self
@@ -85,7 +86,8 @@ impl<A: Actor<Context = Context<A>>> Sharded<A> {
         self
     }
 
-    /// On a planned move, passes each actor's state to its successor, which starts at once.
+    /// On a planned move, passes each actor's state to its successor, which starts at once. The
+    /// architect may then move a busy actor to another scheduler of its node in the same way.
     pub fn hand_over(mut self) -> Self
     where
         A: HandOver,

@@ -3,6 +3,7 @@
 //! Node code reaches these only through [`Env`], and reads other time only from `tokio::time`.
 //! That is what lets the same code run on virtual time.
 
+mod memory;
 mod real;
 #[cfg(test)]
 pub(crate) mod sabotage;
@@ -40,6 +41,12 @@ pub(crate) trait Env: Send + Sync + 'static {
 
     /// The resident memory of the process, or 0 where that cannot be told.
     fn memory_bytes(&self) -> u64;
+
+    /// How much more the process could take: the least that the machine and its control groups
+    /// have left. `None` where that cannot be told.
+    fn spare_memory_bytes(&self) -> Option<u64> {
+        None
+    }
 
     /// Whether all threads are tasks of one, on virtual time. Then nothing may spin or block, and
     /// time slices must be counted, because no time passes within them.

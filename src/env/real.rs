@@ -41,6 +41,10 @@ impl Env for Real {
         memory_stats::memory_stats().map_or(0, |stats| stats.physical_mem as u64)
     }
 
+    fn spare_memory_bytes(&self) -> Option<u64> {
+        super::memory::spare_bytes("/".as_ref())
+    }
+
     fn is_simulated(&self) -> bool {
         false
     }

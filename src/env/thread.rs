@@ -85,17 +85,24 @@ pub(crate) struct Meter(Mutex<Reading>);
 struct Reading {
     closed: Duration,
     open_since: Option<Instant>,
+    /// When a simulated thread will have worked off what it was charged.
+    paid_at: Option<tokio::time::Instant>,
 }
 
 impl Meter {
     /// Includes the interval that is still open: a saturated thread never closes one.
     pub(crate) fn busy(&self) -> Duration {
         let reading = self.0.lock();
-        reading.closed + reading.open_since.map_or(Duration::ZERO, |since| since.elapsed())
+        let open = reading.open_since.map_or(Duration::ZERO, |since| since.elapsed());
+        let owed = reading.paid_at.map_or(Duration::ZERO, |at| at - tokio::time::Instant::now());
+        (reading.closed + open).saturating_sub(owed)
     }
 
-    pub(crate) fn charge(&self, cost: Duration) {
-        self.0.lock().closed += cost;
+    /// `owed` is the part of all charges so far that lies in the future.
+    pub(crate) fn charge(&self, cost: Duration, owed: Duration) {
+        let mut reading = self.0.lock();
+        reading.closed += cost;
+        reading.paid_at = tokio::time::Instant::now().checked_add(owed);
     }
 
     /// Runs `wait`, a spin on a real thread, without counting it as work.

@@ -2,7 +2,8 @@
 //!
 //! A shard takes the first nodes of its walk round the ring that spread it over regions, then
 //! zones. Replicas then move from full nodes to emptier ones, leads are evened out, and so are the
-//! second choices of each leader. Pins come last, so they touch no other shard.
+//! second choices of each leader. Leads then go to nodes of better standing. Pins come last, so they
+//! touch no other shard.
 //!
 //! Every node and every release must compute the same, so nothing here may depend on the platform
 //! or on the order of the input. Tests pin golden values.
@@ -28,6 +29,14 @@ pub(crate) struct Site {
     pub(crate) region: Option<String>,
 }
 
+/// How gladly a node is given leads; the first is best.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Standing {
+    Preferred,
+    Ordinary,
+    Shunned,
+}
+
 /// A site's position in the order of names.
 type Node = usize;
 
@@ -37,12 +46,14 @@ pub(crate) fn shard_of(key: &[u8], shards: u16) -> ShardId {
 }
 
 /// For each shard, `replicas` distinct nodes, or all if there are fewer, in the order in which they
-/// should lead. A pin names a shard's first node; one on an unknown node or shard is ignored.
-pub(crate) fn place(
+/// should lead. A pin names a shard's first node; one on an unknown node or shard is ignored, and
+/// so is one on a node of worse standing than the shard's leader.
+pub(crate) fn place_by(
     sites: &[Site],
     shards: u16,
     replicas: usize,
     pins: &BTreeMap<ShardId, NodeName>,
+    standing: impl Fn(&Site) -> Standing,
 ) -> Vec<Vec<NodeName>> {
     let sites = by_name(sites);
     if sites.is_empty() || replicas == 0 {
@@ -54,9 +65,13 @@ pub(crate) fn place(
 
     balance::replicas(&mut placed, &walks, &topology);
     balance::leads(&mut placed, sites.len());
+    let standings: Vec<_> = sites.iter().map(|site| standing(site)).collect();
+    promote(&mut placed, &standings, &topology);
     for (shard, name) in pins {
         let node = sites.binary_search_by(|site| site.name.cmp(name));
-        if let (Some(nodes), Ok(node)) = (placed.get_mut(shard.index()), node) {
+        if let (Some(nodes), Ok(node)) = (placed.get_mut(shard.index()), node)
+            && standings[node] <= standings[nodes[0]]
+        {
             pin(nodes, node, &topology);
         }
     }
@@ -68,6 +83,30 @@ pub(crate) fn place_control(sites: &[Site], replicas: usize) -> Vec<NodeName> {
     let sites = by_name(sites);
     let walk = Ring::new(&sites).walk(ShardId::CONTROL);
     names(&Topology::new(&sites).choose(&walk, replicas), &sites)
+}
+
+/// Whether a shard on `nodes` would be as well spread with its lead pinned to `leader`.
+pub(crate) fn pin_keeps_spread(sites: &[Site], nodes: &[NodeName], leader: &NodeName) -> bool {
+    let sites = by_name(sites);
+    let find = |name: &NodeName| sites.binary_search_by(|site| site.name.cmp(name)).ok();
+    let nodes: Vec<_> = nodes.iter().filter_map(find).collect();
+    find(leader).is_some_and(|leader| Topology::new(&sites).may_lead(&nodes, leader))
+}
+
+/// Gives each lead to a node of the best standing that can have it at no cost in spread: a replica
+/// if possible, and the one with the fewest leads.
+fn promote(placed: &mut [Vec<Node>], standings: &[Standing], topology: &Topology) {
+    let mut leads = vec![0; standings.len()];
+    placed.iter().for_each(|nodes| leads[nodes[0]] += 1);
+    for nodes in placed {
+        let better = (0..standings.len()).filter(|&node| standings[node] < standings[nodes[0]]);
+        let able = better.filter(|&node| topology.may_lead(nodes, node));
+        let best = able.min_by_key(|node| (standings[*node], !nodes.contains(node), leads[*node]));
+        if let Some(best) = best {
+            leads[best] += 1;
+            pin(nodes, best, topology);
+        }
+    }
 }
 
 /// Puts `leader` first. If it is new, it replaces the last of the nodes that are least missed.

@@ -30,6 +30,15 @@ fn scattered(random: &mut Rng) -> Vec<Site> {
         .collect()
 }
 
+fn place(
+    sites: &[Site],
+    shards: u16,
+    replicas: usize,
+    pins: &BTreeMap<ShardId, NodeName>,
+) -> Placed {
+    place_by(sites, shards, replicas, pins, |_| Standing::Ordinary)
+}
+
 fn unpinned(sites: &[Site], replicas: usize) -> Placed {
     place(sites, SHARDS, replicas, &BTreeMap::new())
 }
@@ -243,4 +252,34 @@ fn pins_on_unknown_nodes_and_shards_are_ignored() {
     let sites = zones(&[4], 1);
     let pins = [(ShardId(1), "gone".parse().unwrap()), (ShardId::CONTROL, sites[0].name.clone())];
     assert_eq!(place(&sites, SHARDS, 3, &pins.into()), unpinned(&sites, 3));
+}
+
+#[test]
+fn leads_go_evenly_to_the_preferred_region_and_no_replica_moves() {
+    let sites: Vec<_> = (0..6).map(|n| site(&format!("n{n}"), n % 2, n / 2)).collect();
+    let standing = |site: &Site| match site.region.as_deref() {
+        Some("r1") => Standing::Preferred,
+        _ => Standing::Ordinary,
+    };
+    let outside = BTreeMap::from([(ShardId(0), sites[0].name.clone())]);
+    let placed = place_by(&sites, SHARDS, 3, &outside, standing);
+    let leads = counts(placed.iter().map(|nodes| &nodes[0]));
+    assert!(leads.keys().copied().eq([&sites[2].name, &sites[3].name]), "{leads:?}");
+    assert!(leads.values().all(|&leads| leads >= 28), "{leads:?}");
+    let sets = |placed: Placed| placed.into_iter().map(BTreeSet::from_iter).collect::<Vec<_>>();
+    assert_eq!(sets(placed), sets(unpinned(&sites, 3)));
+}
+
+#[test]
+fn a_shunned_node_leads_nothing_even_with_one_replica_and_other_leads_stay() {
+    let sites = zones(&[2, 2], 3);
+    let standing =
+        |site: &Site| if *site == sites[0] { Standing::Shunned } else { Standing::Ordinary };
+    for replicas in [1, 3] {
+        let pins = BTreeMap::from([(ShardId(5), sites[0].name.clone())]);
+        let placed = place_by(&sites, SHARDS, replicas, &pins, standing);
+        for (now, before) in placed.iter().zip(unpinned(&sites, replicas)) {
+            assert!(now[0] != sites[0].name && (before[0] == sites[0].name || *now == before));
+        }
+    }
 }

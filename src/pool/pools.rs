@@ -39,8 +39,7 @@ impl Pools {
         spec.check()?;
         let PoolSpec { name, factory, min, max, mailbox } = spec;
         let status = Status { name: name.clone(), min, max, ..Status::default() };
-        let schedulers = self.actors.config().schedulers;
-        let roster = Arc::new(Roster::new(Arc::clone(self.actors.env()), schedulers, status));
+        let roster = Arc::new(Roster::new(Arc::clone(self.actors.env()), status));
         let team = Team::new(&self.actors, &name, mailbox, factory, Arc::clone(&roster) as _)?;
         let address = team.address();
         let pool = Arc::new(Pool { team, roster });
@@ -113,7 +112,8 @@ struct Pool<A: Actor> {
 impl<A: Actor<Context = Context<A>>> Pool<A> {
     /// Returns the new workers.
     fn set_size(&self, workers: usize, on_trial: bool) -> Vec<Worker> {
-        let change = self.roster.resize(workers, |scheduler| self.team.recruit(scheduler));
+        let recruit = |scheduler| self.team.recruit(scheduler);
+        let change = self.roster.resize(workers, self.team.schedulers(), recruit);
         change.retired.iter().for_each(|worker| worker.order(Order::Retire));
         change.hired.iter().for_each(|worker| self.team.launch(worker, on_trial));
         change.hired

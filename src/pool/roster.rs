@@ -23,7 +23,7 @@ struct State {
     /// The times in `status` are complete up to here.
     accounted: Moment,
     members: BTreeMap<u64, Member>,
-    /// One for each scheduler.
+    /// One for each scheduler that it has ever had.
     benches: Vec<Bench>,
     called: usize,
     disbanded: bool,
@@ -63,12 +63,12 @@ pub(super) struct Change {
 }
 
 impl Roster {
-    pub(super) fn new(env: SharedEnv, schedulers: usize, status: Status) -> Self {
+    pub(super) fn new(env: SharedEnv, status: Status) -> Self {
         let state = State {
             status,
             accounted: env.now(),
             members: BTreeMap::new(),
-            benches: vec![Bench::default(); schedulers],
+            benches: Vec::new(),
             called: 0,
             disbanded: false,
         };
@@ -80,15 +80,21 @@ impl Roster {
         self.update(|state| (!state.disbanded).then(|| state.status.clone()))
     }
 
-    /// Keeps the workers spread evenly over the schedulers. `recruit` makes one for a scheduler.
-    pub(super) fn resize(&self, size: usize, recruit: impl Fn(usize) -> Worker) -> Change {
-        self.update(|state| match size.checked_sub(state.status.workers) {
-            _ if state.disbanded => Change::default(),
-            Some(more) => {
-                let hired = (0..more).map(|_| state.hire(&recruit)).collect();
-                Change { hired, ..Change::default() }
+    /// Spreads the workers evenly over the first `schedulers`. `recruit` makes one for a scheduler.
+    pub(super) fn resize(
+        &self,
+        size: usize,
+        schedulers: usize,
+        recruit: impl Fn(usize) -> Worker,
+    ) -> Change {
+        self.update(|state| {
+            if state.disbanded {
+                return Change::default();
             }
-            None => Change { retired: state.retire_down_to(size), ..Change::default() },
+            state.benches.resize(state.benches.len().max(schedulers), Bench::default());
+            let retired = state.retire_down_to(size, schedulers);
+            let missing = state.status.workers..size;
+            Change { hired: missing.map(|_| state.hire(schedulers, &recruit)).collect(), retired }
         })
     }
 
@@ -199,8 +205,8 @@ impl State {
         }
     }
 
-    fn hire(&mut self, recruit: impl Fn(usize) -> Worker) -> Worker {
-        let emptiest = (0..self.benches.len()).min_by_key(|&index| self.benches[index].size);
+    fn hire(&mut self, schedulers: usize, recruit: impl Fn(usize) -> Worker) -> Worker {
+        let emptiest = (0..schedulers).min_by_key(|&index| self.benches[index].size);
         let scheduler = emptiest.unwrap_or_default();
         let worker = recruit(scheduler);
         let member =
@@ -211,17 +217,20 @@ impl State {
         worker
     }
 
-    /// Takes from the fullest scheduler each time, those without a job first.
-    fn retire_down_to(&mut self, size: usize) -> Vec<Worker> {
+    /// Leaves each of the first `schedulers` at most its share of `size`, and the others nothing.
+    /// Takes from the fullest each time, those without a job first.
+    fn retire_down_to(&mut self, size: usize, schedulers: usize) -> Vec<Worker> {
         let mut candidates = vec![BTreeSet::new(); self.benches.len()];
         for (&id, member) in self.members.iter().filter(|(_, member)| !member.retiring) {
             candidates[member.scheduler].insert((member.duty, id));
         }
         let mut retired = Vec::new();
-        while self.status.workers > size
-            && let Some(fullest) = candidates
-                .iter_mut()
-                .max_by_key(|left| (left.len(), std::cmp::Reverse(left.first().copied())))
+        let share = |index| if index < schedulers { size.div_ceil(schedulers) } else { 0 };
+        while let Some((index, fullest)) =
+            candidates.iter_mut().enumerate().max_by_key(|(at, left)| {
+                (left.len() > share(*at), left.len(), std::cmp::Reverse(left.first().copied()))
+            })
+            && (self.status.workers > size || fullest.len() > share(index))
             && let Some((_, id)) = fullest.pop_first()
             && let Some(member) = self.members.get_mut(&id)
         {

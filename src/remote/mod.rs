@@ -75,6 +75,9 @@ pub(crate) trait Locator: Send + Sync + 'static {
 
     fn locate(&self, shard: ShardId) -> Option<Arc<Location>>;
 
+    /// A read goes to the shard's nearest replica, which may be on this node.
+    fn count_read(&self, shard: ShardId, is_local: bool);
+
     fn changes(&self) -> tokio::sync::watch::Receiver<()>;
 }
 
@@ -176,6 +179,7 @@ impl Remotes {
         let live = replicas.filter(|it| it.liveness == Liveness::Live);
         let nearest =
             live.min_by_key(|it| (it.region != me.region, it.zone != me.zone, it.name != me.name));
+        self.0.locator.count_read(shard, nearest?.name == me.name);
         nearest.map(|member| member.name.clone())
     }
 

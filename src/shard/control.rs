@@ -26,11 +26,7 @@ struct Ideal {
 
 impl Ideal {
     fn refresh(&mut self, roster: &Roster) {
-        let is_current = self.of.as_ref().is_some_and(|of| {
-            (&of.members, &of.pins, of.replicas) == (&roster.members, &roster.pins, roster.replicas)
-                && of.draining == roster.draining
-        });
-        if !is_current {
+        if !self.of.as_ref().is_some_and(|of| of.places_like(roster)) {
             let (shards, control) = (roster.ideal(), roster.ideal_control());
             *self = Self { of: Some(roster.clone()), shards, control };
         }

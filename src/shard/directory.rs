@@ -3,7 +3,10 @@
 //! A leader publishes a claim: straight to its peers, which is quick, and by gossip, which also
 //! reaches nodes that it cannot. Claims only guide callers; the lease decides.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use dashmap::DashMap;
 use serde::{Deserialize, Serialize};
@@ -62,18 +65,22 @@ pub(crate) struct Directory {
     count: OnceLock<u16>,
     entries: DashMap<ShardId, (Arc<Claim>, Arc<Location>)>,
     changed: watch::Sender<()>,
+    /// For each shard, this node's reads of the nearest replica: on other nodes, and here.
+    reads: OnceLock<Box<[[AtomicU64; 2]]>>,
 }
 
 impl Directory {
     pub(super) fn new() -> Self {
         Self {
             count: OnceLock::new(),
+            reads: OnceLock::new(),
             entries: DashMap::with_shard_amount(16),
             changed: watch::Sender::new(()),
         }
     }
 
     pub(super) fn set_shard_count(&self, count: u16) {
+        self.reads.get_or_init(|| (0..count).map(|_| Default::default()).collect());
         self.count.get_or_init(|| count);
         self.changed.send_replace(());
     }
@@ -88,6 +95,14 @@ impl Directory {
 
     pub(crate) fn claim(&self, shard: ShardId) -> Option<Arc<Claim>> {
         self.entries.get(&shard).map(|entry| entry.0.clone())
+    }
+
+    /// The shards whose nearest replica was read since the last call, each with the reads that went
+    /// to another node and those that stayed here.
+    pub(crate) fn take_reads(&self) -> impl Iterator<Item = (ShardId, [u64; 2])> {
+        let counts = self.reads.get().into_iter().flatten();
+        let taken = counts.map(|counts| counts.each_ref().map(|count| count.swap(0, Relaxed)));
+        (0..).map(ShardId).zip(taken).filter(|(_, counts)| *counts != [0, 0])
     }
 
     /// Keeps `claim` if it is the newest. Only the driver calls this.
@@ -115,6 +130,12 @@ impl Locator for Directory {
 
     fn locate(&self, shard: ShardId) -> Option<Arc<Location>> {
         self.entries.get(&shard).map(|entry| entry.1.clone())
+    }
+
+    fn count_read(&self, shard: ShardId, is_local: bool) {
+        if let Some(counts) = self.reads.get().and_then(|reads| reads.get(shard.index())) {
+            counts[usize::from(is_local)].fetch_add(1, Relaxed);
+        }
     }
 
     fn changes(&self) -> watch::Receiver<()> {

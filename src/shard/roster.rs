@@ -1,6 +1,10 @@
 //! The control shard's data: who belongs to the cluster, and where each shard should be.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +17,7 @@ use crate::{
     codec::cbor::Record,
     ids::{ClusterId, NodeName, ShardId, StoreId},
     membership,
-    placement::{self, Site},
+    placement::{self, Site, Standing},
 };
 
 /// Keeps the roster small. A drained node also remembers its removal itself, unless it was down.
@@ -31,6 +35,15 @@ pub(crate) struct Roster {
     pub(crate) members: BTreeMap<NodeName, Member>,
     /// Leaders chosen by the architect, in place of the ring's.
     pub(crate) pins: BTreeMap<ShardId, NodeName>,
+    /// The region whose nodes lead, where they can.
+    #[serde(default)]
+    pub(crate) lead_region: Option<String>,
+    /// Nodes whose schedulers are blocked. They keep their replicas, but lead nothing.
+    #[serde(default)]
+    pub(crate) shunned: BTreeSet<NodeName>,
+    /// Replicas without a vote, on nodes that read a shard much.
+    #[serde(default)]
+    pub(crate) readers: BTreeSet<(ShardId, NodeName)>,
     /// For each shard its nodes, the preferred leader first. It follows [`Roster::ideal`] a few
     /// shards at a time.
     pub(crate) assignment: Vec<Vec<NodeName>>,
@@ -79,6 +92,9 @@ impl Roster {
             replicas: config.replicas,
             members,
             pins: BTreeMap::new(),
+            lead_region: None,
+            shunned: BTreeSet::new(),
+            readers: BTreeSet::new(),
             assignment: vec![Vec::new(); config.shards.into()],
             control: Vec::new(),
             draining: BTreeMap::new(),
@@ -113,7 +129,24 @@ impl Roster {
 
     /// Where the ring and the pins put each shard.
     pub(crate) fn ideal(&self) -> Vec<Vec<NodeName>> {
-        placement::place(&self.sites(), self.shard_count(), self.replicas, &self.pins)
+        let standing = |site: &Site| self.standing(&site.name);
+        placement::place_by(&self.sites(), self.shard_count(), self.replicas, &self.pins, standing)
+    }
+
+    /// Whether both have the same [`Roster::ideal`] and the same ideal control shard.
+    pub(super) fn places_like(&self, other: &Self) -> bool {
+        (&self.members, &self.pins, self.replicas) == (&other.members, &other.pins, other.replicas)
+            && (&self.draining, &self.shunned) == (&other.draining, &other.shunned)
+            && self.lead_region == other.lead_region
+    }
+
+    pub(crate) fn standing(&self, node: &NodeName) -> Standing {
+        let region = self.members.get(node).and_then(|member| member.region.as_ref());
+        match region {
+            _ if self.shunned.contains(node) => Standing::Shunned,
+            Some(region) if self.lead_region.as_ref() == Some(region) => Standing::Preferred,
+            _ => Standing::Ordinary,
+        }
     }
 
     /// Three voters even where shards have fewer replicas, so that one loss never freezes the roster.
@@ -121,7 +154,7 @@ impl Roster {
         placement::place_control(&self.sites(), self.replicas.max(3))
     }
 
-    fn sites(&self) -> Vec<Site> {
+    pub(crate) fn sites(&self) -> Vec<Site> {
         let site = |(name, member): (&NodeName, &Member)| Site {
             name: name.clone(),
             zone: member.zone.clone(),
@@ -143,8 +176,12 @@ impl Roster {
             let voters = self.control.iter().map(peer).collect::<Option<_>>()?;
             return Some(Target { voters, learners: others.filter_map(peer).collect() });
         }
-        let voters = self.assignment[shard.index()].iter().map(peer).collect::<Option<_>>()?;
-        Some(Target { voters, learners: Vec::new() })
+        let assigned = &self.assignment[shard.index()];
+        let readers = self.readers.iter().filter(|(read, node)| {
+            *read == shard && !assigned.contains(node) && !self.draining.contains_key(node)
+        });
+        let learners = readers.filter_map(|(_, node)| peer(node)).collect();
+        Some(Target { voters: assigned.iter().map(peer).collect::<Option<_>>()?, learners })
     }
 
     /// Makes `node` the shard's preferred leader, or with `None` leaves that to the ring.
@@ -159,6 +196,8 @@ impl Roster {
             self.record_former(Peer { node: node.clone(), store: member.store }, false);
         }
         self.pins.retain(|_, pinned| pinned != node);
+        self.readers.retain(|(_, reader)| reader != node);
+        self.shunned.remove(node);
     }
 
     /// Ends the drain of `node`, unless that has been cancelled.

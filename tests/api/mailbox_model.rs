@@ -2,6 +2,7 @@
 //! shows as a deadlock.
 
 #[path = "../../src/actor/mailbox.rs"]
+#[expect(dead_code, reason = "the model does not survey a mailbox")]
 mod mailbox;
 #[path = "../../src/actor/signals.rs"]
 #[expect(dead_code, reason = "the model raises only some of the signals")]

@@ -1,0 +1,198 @@
+//! Where the schedulers' time goes, and how long messages take. Both are sampled, so that most
+//! turns and most messages cost no reading of the clock.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+
+use super::{Actors, control::Control};
+use crate::ids::ShardId;
+
+/// A scheduler times about one turn in this much work…
+const WORK_A_SAMPLE: Duration = Duration::from_millis(1);
+
+/// …and of the shortest turns, one in this many.
+const STRIDE_MAX: u32 = 256;
+
+/// More than a scheduler can sample in a second.
+const ACTORS_MAX: usize = 8192;
+
+/// Four buckets to a doubling, from [`LATENCY_MIN`] to about 100 s.
+const BUCKETS: usize = 80;
+const LATENCY_MIN: f64 = 100e-6;
+
+/// An actor's name, or else its type's.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Label(pub(super) Option<Arc<str>>, pub(super) &'static str);
+
+impl Label {
+    pub(crate) fn as_str(&self) -> &str {
+        self.0.as_deref().unwrap_or(self.1)
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// The time that one actor, or one pool's workers, took of one scheduler.
+#[derive(Clone)]
+pub(crate) struct Usage {
+    pub(crate) id: u64,
+    pub(crate) label: Label,
+    pub(crate) shard: Option<ShardId>,
+    pub(crate) mover: Option<Mover>,
+    pub(crate) scheduler: usize,
+    pub(crate) time: Duration,
+}
+
+/// Moves an actor that allows it.
+#[derive(Clone)]
+pub(crate) struct Mover(pub(super) Weak<Control>);
+
+impl Mover {
+    /// It restarts on that scheduler as soon as it has no work in hand.
+    pub(crate) fn move_to(&self, scheduler: usize) {
+        self.0.upgrade().inspect(|control| control.move_to(scheduler));
+    }
+}
+
+/// One scheduler's samples since they were last taken; `None` until somebody wants them.
+#[derive(Default)]
+pub(super) struct Profile(Mutex<Option<BTreeMap<u64, Usage>>>);
+
+impl Profile {
+    pub(super) fn add(&self, id: u64, time: Duration, describe: impl FnOnce() -> Usage) {
+        if let Some(usages) = &mut *self.0.lock()
+            && usages.len() < ACTORS_MAX
+        {
+            usages.entry(id).or_insert_with(describe).time += time;
+        }
+    }
+}
+
+/// Picks the turns to time. Each stands for those that were skipped before it.
+pub(super) struct Sampler {
+    left: u32,
+    weight: u32,
+    mean: Duration,
+    /// Even strides would fall into step with a ring of actors.
+    jitter: fastrand::Rng,
+}
+
+impl Sampler {
+    pub(super) fn new() -> Self {
+        Self { left: 1, weight: 1, mean: WORK_A_SAMPLE, jitter: fastrand::Rng::with_seed(1) }
+    }
+
+    /// The number of turns that the next one stands for, if it is to be timed.
+    #[inline]
+    pub(super) fn next(&mut self) -> Option<u32> {
+        self.left -= 1;
+        (self.left == 0).then(|| self.draw())
+    }
+
+    pub(super) fn learn(&mut self, turn: Duration) {
+        self.mean = (self.mean * 7 + turn) / 8;
+    }
+
+    #[cold]
+    fn draw(&mut self) -> u32 {
+        let stride = WORK_A_SAMPLE.as_nanos() / self.mean.as_nanos().max(1);
+        self.left = self.jitter.u32(1..2 * (stride as u32).clamp(1, STRIDE_MAX));
+        std::mem::replace(&mut self.weight, self.left)
+    }
+}
+
+/// Counts of sampled messages, by the time from their sending until their actor was free again.
+pub(super) struct LatencyCounts([AtomicU64; BUCKETS]);
+
+impl LatencyCounts {
+    pub(super) fn new() -> Self {
+        Self([const { AtomicU64::new(0) }; BUCKETS])
+    }
+
+    #[cold]
+    pub(super) fn record(&self, latency: Duration) {
+        let bucket = ((latency.as_secs_f64() / LATENCY_MIN).log2() * 4.0).ceil() as usize;
+        self.0[bucket.min(BUCKETS - 1)].fetch_add(1, Relaxed);
+    }
+}
+
+/// A reading of those counts.
+#[derive(Clone)]
+pub(crate) struct Latencies([u64; BUCKETS]);
+
+impl Latencies {
+    pub(crate) fn count(&self) -> u64 {
+        self.0.iter().sum()
+    }
+
+    /// Of the messages since `earlier`, to within a tenth.
+    pub(crate) fn p95_since(&self, earlier: &Self) -> Duration {
+        let mut left = ((self.count() - earlier.count()) * 95).div_ceil(100);
+        let bucket = self.0.iter().zip(earlier.0).position(|(now, then)| {
+            left = left.saturating_sub(now - then);
+            left == 0
+        });
+        Duration::from_secs_f64(LATENCY_MIN * ((bucket.unwrap_or(0) as f64 - 0.5) / 4.0).exp2())
+    }
+}
+
+impl Actors {
+    /// What was sampled since the last call. The first call begins the collection.
+    pub(crate) fn take_usage(&self) -> Vec<Usage> {
+        let each = self.core.schedulers.started().filter_map(|scheduler| {
+            scheduler.profile.0.lock().replace(BTreeMap::new()).map(BTreeMap::into_values)
+        });
+        each.flatten().collect()
+    }
+
+    pub(crate) fn latencies(&self) -> Latencies {
+        Latencies(self.core.latencies.0.each_ref().map(|count| count.load(Relaxed)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn few_turns_are_timed_and_they_give_each_actor_of_a_ring_its_share() {
+        let costs = [100, 100, 200, 1600].map(Duration::from_nanos);
+        let (mut sampler, mut times, mut timed) = (Sampler::new(), [Duration::ZERO; 4], 0);
+        for turn in 0..2_000_000 {
+            if let Some(weight) = sampler.next() {
+                sampler.learn(costs[turn % 4]);
+                times[turn % 4] += costs[turn % 4] * weight;
+                timed += 1;
+            }
+        }
+        assert!(timed < 10_000, "{timed}");
+        for (time, cost) in times.into_iter().zip(costs) {
+            let share = time.div_duration_f64(cost * 500_000);
+            assert!((0.9..1.1).contains(&share), "{share}");
+        }
+    }
+
+    #[test]
+    fn the_95th_percentile_is_of_the_messages_between_two_readings() {
+        let counts = LatencyCounts::new();
+        let read = || Latencies(counts.0.each_ref().map(|count| count.load(Relaxed)));
+        (0..1000).for_each(|_| counts.record(Duration::from_secs(1000)));
+        let earlier = read();
+        (0..100).for_each(|millis| counts.record(Duration::from_millis(millis * 3)));
+        let p95 = read().p95_since(&earlier).as_millis();
+        assert!((255..=310).contains(&p95), "{p95}");
+    }
+}

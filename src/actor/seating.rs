@@ -1,0 +1,256 @@
+//! A node's schedulers, and which of them each actor runs on.
+//!
+//! Those that take new actors are always the first few. One that is removed keeps its thread, and
+//! whatever still runs there: no count tells when the last task spawned on it has ended. Parked, it
+//! costs nothing, and it is the first to be added again.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use parking_lot::Mutex;
+
+use super::scheduler::Scheduler;
+use crate::env::{Env, Thread};
+
+/// Where an actor wants to run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Seating {
+    /// Anywhere. It changes its scheduler only when it restarts on one that was removed.
+    #[default]
+    Anywhere,
+    /// Anywhere, and it may be restarted elsewhere to even out the load.
+    Movable,
+    /// On the scheduler with this index, modulo their number.
+    Index(usize),
+    /// On a thread that no user's actor shares.
+    Apart,
+}
+
+pub(super) struct Schedulers {
+    /// As many as there may ever be, and then the one that is apart.
+    all: Box<[Arc<Scheduler>]>,
+    online: AtomicUsize,
+    next: AtomicUsize,
+    /// `None` once they are closed.
+    threads: Mutex<Option<Vec<Thread>>>,
+}
+
+impl Schedulers {
+    pub(super) fn new(most: usize) -> Arc<Self> {
+        Arc::new(Self {
+            all: (0..=most).map(|_| Arc::default()).collect(),
+            online: AtomicUsize::new(0),
+            next: AtomicUsize::new(0),
+            threads: Mutex::new(Some(Vec::new())),
+        })
+    }
+
+    pub(super) fn online(&self) -> usize {
+        self.online.load(Relaxed)
+    }
+
+    /// Those that have a thread, removed ones included, without the one that is apart.
+    pub(super) fn started(&self) -> impl Iterator<Item = &Arc<Scheduler>> {
+        self.all[..self.apart()].iter().take_while(|scheduler| scheduler.has_thread())
+    }
+
+    pub(super) fn resize(&self, env: &dyn Env, count: usize) -> io::Result<()> {
+        if !(1..=self.apart()).contains(&count) {
+            let most = self.apart();
+            let cause = format!("a node has 1 to {most} schedulers, so it cannot have {count}");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+        }
+        (0..count).try_for_each(|index| self.start(env, index, format!("greenroom-{index}")))?;
+        self.online.store(count, Relaxed);
+        Ok(())
+    }
+
+    pub(super) fn start_apart(&self, env: &dyn Env) -> io::Result<()> {
+        self.start(env, self.apart(), "greenroom-apart".to_owned())
+    }
+
+    pub(super) fn seat(self: &Arc<Self>, seating: Seating) -> Seat {
+        let index = match seating {
+            Seating::Anywhere | Seating::Movable => self.in_turn(),
+            Seating::Index(index) => index % self.online(),
+            Seating::Apart => self.apart(),
+        };
+        Seat {
+            schedulers: Arc::clone(self),
+            at: AtomicU64::new((index as u64) << u32::BITS),
+            is_fixed: matches!(seating, Seating::Index(_) | Seating::Apart),
+            is_movable: seating == Seating::Movable,
+        }
+    }
+
+    /// Ends the threads, and returns them.
+    pub(super) fn close(&self) -> Vec<Thread> {
+        let threads = self.threads.lock().take();
+        self.all.iter().for_each(|scheduler| scheduler.close());
+        threads.unwrap_or_default()
+    }
+
+    fn apart(&self) -> usize {
+        self.all.len() - 1
+    }
+
+    fn in_turn(&self) -> usize {
+        self.next.fetch_add(1, Relaxed) % self.online()
+    }
+
+    fn start(&self, env: &dyn Env, index: usize, name: String) -> io::Result<()> {
+        let mut threads = self.threads.lock();
+        let threads = threads.as_mut().ok_or_else(|| io::Error::other("the node is stopping"))?;
+        if !self.all[index].has_thread() {
+            threads.push(self.all[index].start(env, name)?);
+        }
+        Ok(())
+    }
+}
+
+/// An actor's place: a scheduler, and a slot there.
+pub(super) struct Seat {
+    schedulers: Arc<Schedulers>,
+    /// The index and the slot in one word, so that a sender never sees half of a move.
+    at: AtomicU64,
+    is_fixed: bool,
+    pub(super) is_movable: bool,
+}
+
+impl Seat {
+    #[inline]
+    pub(super) fn enqueue(&self) {
+        let at = self.at.load(Relaxed);
+        self.schedulers.all[(at >> u32::BITS) as usize].enqueue(at as u32);
+    }
+
+    pub(super) fn index(&self) -> usize {
+        (self.at.load(Relaxed) >> u32::BITS) as usize
+    }
+
+    pub(super) fn scheduler(&self) -> &Scheduler {
+        self.scheduler_at(self.index())
+    }
+
+    pub(super) fn scheduler_at(&self, index: usize) -> &Scheduler {
+        &self.schedulers.all[index]
+    }
+
+    /// Called by that scheduler, before the actor's first turn there.
+    pub(super) fn take(&self, index: usize, slot: u32) {
+        self.at.store((index as u64) << u32::BITS | u64::from(slot), Relaxed);
+    }
+
+    /// Where the next instance should start, if not here.
+    pub(super) fn next_index(&self, wanted: Option<usize>) -> Option<usize> {
+        let online = self.schedulers.online();
+        let is_removed = !self.is_fixed && self.index() >= online;
+        let wanted = wanted.filter(|&index| index < online);
+        let next = wanted.or_else(|| is_removed.then(|| self.schedulers.in_turn()));
+        next.filter(|&index| index != self.index())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::sleep;
+
+    use crate::{
+        actor::{Actors, Async, AsyncActor, Mover, Spec, spend, tests::*},
+        pool::{PoolSpec, Pools},
+    };
+
+    fn spread(actors: &Actors) -> Vec<usize> {
+        actors.status().schedulers.iter().map(|scheduler| scheduler.actors).collect()
+    }
+
+    fn mover(actors: &Actors) -> Mover {
+        actors.take_usage().into_iter().find_map(|usage| usage.mover).unwrap()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_actor_that_moves_under_load_finishes_its_work_and_loses_no_message() {
+        simulate(async |actors| {
+            let log = Log::default();
+            actors.take_usage();
+            let probe = actors.spawn(log.spec("p").movable()).await.unwrap();
+            let (mover, deferred) = (mover(&actors), probe.ask(Defer(millis(5), 1000)));
+            let sending = async {
+                for number in 0..500 {
+                    probe.tell(Add(number)).await.unwrap();
+                    if number % 100 == 50 {
+                        mover.move_to(1 - spread(&actors)[1]);
+                    } else if number % 10 == 0 {
+                        sleep(millis(1)).await;
+                    }
+                }
+            };
+            assert!(tokio::join!(deferred, sending).0.is_ok());
+            settle().await;
+            let log = log.take();
+            let numbers = log.iter().filter_map(|line| line[2..].parse::<u64>().ok());
+            assert!(numbers.filter(|&number| number != 1000).eq(0..500));
+            assert_eq!(log.iter().filter(|line| *line == "p started").count(), 6);
+            assert_eq!(spread(&actors), [0, 1]);
+        })
+        .await;
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_removed_scheduler_finishes_what_it_began_and_takes_nothing_new() {
+        struct Idle;
+        impl AsyncActor for Idle {}
+
+        simulate(async |actors| {
+            let (log, pools) = (Log::default(), Pools::new(&actors));
+            let spec = PoolSpec::new("pool", log.probe("worker")).workers(2, 2);
+            let pool = pools.spawn(spec).await.unwrap();
+            actors.spawn(log.spec("first")).await.unwrap();
+            let second = actors.spawn(log.spec("second")).await.unwrap();
+            let job = || pool.ask(Hold(secs(60), 1));
+            let begun = tokio::spawn(second.ask(Detach(secs(2), 7)));
+            let jobs = [job(), job()].map(tokio::spawn);
+            settle().await;
+
+            actors.set_schedulers(1).unwrap();
+            pools.resize("pool", 2).unwrap();
+            actors.spawn(Spec::unnamed(|| Async::new(Idle)).scheduler(1)).await.unwrap();
+            assert_eq!(spread(&actors), [4, 2]);
+            assert_eq!(begun.await.unwrap().unwrap(), 7);
+            second.restart();
+            sleep(secs(60)).await;
+            assert_eq!((spread(&actors), pools.status()[0].completed), (vec![5, 0], 2));
+            drop(jobs);
+
+            assert!(actors.set_schedulers(0).is_err() && actors.set_schedulers(3).is_err());
+            actors.set_schedulers(2).unwrap();
+            pools.resize("pool", 2).unwrap();
+            settle().await;
+            assert_eq!(spread(&actors), [4, 1]);
+        })
+        .await;
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_blocked_scheduler_counts_as_stalled() {
+        simulate(async |actors| {
+            let log = Log::default();
+            let blocked = actors.spawn(log.spec("blocked")).await.unwrap();
+            let busy = actors.spawn(log.spec("busy")).await.unwrap();
+            blocked.tell(run(|_, _| spend(secs(10)))).await.unwrap();
+            (0..100).for_each(|_| busy.try_tell(run(|_, _| spend(millis(100)))).unwrap());
+            let stalls = || Vec::from_iter(actors.status().schedulers.iter().map(|it| it.stalled));
+            sleep(secs(5)).await;
+            assert!(stalls()[0] >= secs(4) && stalls()[1].is_zero(), "{:?}", stalls());
+            assert!(actors.wedged_for().is_zero());
+            sleep(secs(6)).await;
+            assert_eq!(stalls(), [secs(0); 2]);
+        })
+        .await;
+    }
+}
