@@ -31,6 +31,7 @@ pub mod sim;
 mod storage;
 pub mod topic;
 mod transport;
+pub mod workflow;
 
 pub use actix;
 pub use ids::{InvalidName, NodeName, ShardId};
@@ -58,4 +59,5 @@ pub use shard::{ArchiveError, DrainError, DrainState, DrainStatus};
 #[doc = include_str!("../docs/topics.md")]
 #[doc = include_str!("../docs/pools.md")]
 #[doc = include_str!("../docs/actors.md")]
+#[doc = include_str!("../docs/workflows.md")]
 struct Manual;

@@ -21,6 +21,7 @@ mod plan;
 mod recover;
 mod signals;
 mod status;
+mod workflow;
 
 use std::{error::Error, fmt, process::ExitCode};
 
@@ -142,6 +143,7 @@ impl App {
                 Command::Call(arguments) => call::run(arguments).await,
                 Command::Plan(arguments) => plan::run(arguments).await,
                 Command::Drain(arguments) => drain::run(arguments).await,
+                Command::Workflow(arguments) => workflow::run(arguments).await,
                 Command::Backup(arguments) => backup::backup(arguments).await,
                 Command::Restore(arguments) => backup::restore(arguments).await,
                 Command::Recover(command) => recover::run(command).await,
@@ -184,6 +186,8 @@ enum Command {
     Plan(plan::Arguments),
     /// Move everything off a node, and remove it from the cluster
     Drain(drain::Arguments),
+    /// Start, signal, inspect and repair workflows
+    Workflow(workflow::Arguments),
     /// Write everything durable in a running cluster to a file
     Backup(backup::Backup),
     /// Prepare an empty data folder from a backup, to found a new cluster

@@ -15,13 +15,15 @@ mod effort;
 mod jobs;
 mod room;
 mod tour;
+mod workflows;
 
 pub(crate) use self::tour::{Audience, Step, Tour};
 use crate::{Builder, Node, pool};
 
 /// Adds the sample application's protocols, sharded actors and entities.
 pub fn describe(node: Builder) -> Builder {
-    node.protocol(jobs::protocol())
+    workflows::describe(node)
+        .protocol(jobs::protocol())
         .sharded(room::sharded())
         .entity(counter::entity())
         .entity(account::entity())

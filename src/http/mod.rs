@@ -34,6 +34,7 @@ mod problem;
 mod request;
 mod scaling;
 mod server;
+mod workflows;
 
 use axum::{
     Router,
@@ -72,6 +73,7 @@ pub fn router(node: Node) -> Router {
         .merge(jobs::routes())
         .merge(plan::routes())
         .merge(scaling::routes())
+        .merge(workflows::routes())
         .method_not_allowed_fallback(wrong_method)
         .fallback(no_route)
         .layer(DefaultBodyLimit::disable())

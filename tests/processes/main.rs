@@ -16,3 +16,4 @@ mod plan;
 mod profiles;
 mod scaling;
 mod simulator;
+mod workflows;

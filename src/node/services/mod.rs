@@ -4,6 +4,7 @@ mod capacity;
 mod jobs;
 mod pipelines;
 mod routing;
+mod workflows;
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -50,6 +51,7 @@ pub(super) struct Declared {
     pub(super) jobs: jobs::Declared,
     pub(super) pipelines: pipelines::Declared,
     pub(super) routing: routing::Declared,
+    pub(super) workflows: workflows::Declared,
 }
 
 pub(super) struct Services {
@@ -57,6 +59,7 @@ pub(super) struct Services {
     pub(super) jobs: jobs::Running,
     pub(super) pipelines: pipelines::Running,
     pub(super) routing: routing::Running,
+    pub(super) workflows: workflows::Running,
 }
 
 impl Declared {
@@ -65,6 +68,7 @@ impl Declared {
         self.jobs.add_types(types);
         self.pipelines.add_types(types);
         self.routing.add_types(types);
+        self.workflows.add_types(types);
     }
 
     pub(super) async fn start(self, footing: &Footing<'_>) -> Result<Services, Error> {
@@ -73,6 +77,7 @@ impl Declared {
             jobs: self.jobs.start(footing).await?,
             pipelines: self.pipelines.start(footing).await?,
             routing: self.routing.start(footing).await?,
+            workflows: self.workflows.start(footing).await?,
         })
     }
 }
@@ -86,16 +91,18 @@ impl Services {
             never = self.jobs.run() => never,
             never = self.pipelines.run() => never,
             never = self.routing.run() => never,
+            never = self.workflows.run() => never,
         }
     }
 
     /// Lets work in hand end, while the node still serves its shards.
     pub(super) async fn leave(&self) {
-        futures_util::future::join4(
+        futures_util::future::join5(
             self.capacity.leave(),
             self.jobs.leave(),
             self.pipelines.leave(),
             self.routing.leave(),
+            self.workflows.leave(),
         )
         .await;
     }

@@ -7,11 +7,19 @@ mod jobs;
 mod pipelines;
 mod resources;
 mod routing;
+mod workflows;
 
 use super::{Simulation, scenario::Spec};
 
-pub(super) const ALL: [Part; 6] =
-    [resources::PART, architect::PART, cache::PART, jobs::PART, pipelines::PART, routing::PART];
+pub(super) const ALL: [Part; 7] = [
+    resources::PART,
+    architect::PART,
+    cache::PART,
+    jobs::PART,
+    pipelines::PART,
+    routing::PART,
+    workflows::PART,
+];
 
 pub(super) struct Part {
     pub(super) workloads: &'static [&'static str],

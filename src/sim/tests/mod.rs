@@ -16,6 +16,7 @@ mod residents;
 mod routing;
 mod shards;
 mod topics;
+mod workflows;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 

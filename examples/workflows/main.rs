@@ -1,0 +1,3 @@
+//! Workflows.
+
+fn main() {}
