@@ -12,6 +12,7 @@ use raft::{
     RawNode, StateRole,
     eraftpb::{Entry, Message, MessageType},
 };
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use self::{freshness::Freshness, leading::Leading, log::Log};
 pub(super) use self::{leading::Surroundings, ready::Receipt};
@@ -37,6 +38,9 @@ const APPENDS_IN_FLIGHT_MAX: usize = 64;
 
 /// Keeps one shard's backlog from holding up the others' round.
 const APPLY_BYTES_MAX: u64 = 1024 * 1024;
+
+/// Two candidates draw the same turn one time in eight, and wait at most 350 ms longer by default.
+const LOTS: u32 = 8;
 
 pub(super) struct Replica {
     shard: ShardId,
@@ -208,7 +212,7 @@ impl Replica {
     pub(super) fn tick(&mut self, now: Moment, rank: Option<u32>, effects: &mut Effects) {
         self.freshness.tick(now, self.timing.transfer());
         self.watch_commits(now, effects);
-        match self.timers.poll(now, rank.unwrap_or_default()) {
+        match self.timers.poll(now, self.turn(rank.unwrap_or_default())) {
             // raft-rs insists that a new leader's log is on disk.
             Some(Due::Campaign)
                 if rank.is_some() && self.unsynced == 0 && self.raft.raft.promotable() =>
@@ -227,6 +231,18 @@ impl Replica {
                 self.drive(now, effects, |raft| drop(raft.step(message)));
             }
             Some(Due::Campaign) | None => {}
+        }
+    }
+
+    /// Two replicas can have one rank: both are about to be replaced, or their rosters differ. They
+    /// would split the vote for ever, so a candidate draws its next turn by lot.
+    fn turn(&self, rank: u32) -> u32 {
+        let raft = &self.raft.raft;
+        match raft.state {
+            StateRole::Candidate => {
+                xxh3_64_with_seed(&raft.id.to_be_bytes(), raft.term) as u32 % LOTS
+            }
+            _ => rank,
         }
     }
 

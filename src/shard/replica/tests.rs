@@ -29,6 +29,11 @@ fn node(id: u64) -> NodeName {
     format!("n{id}").parse().unwrap()
 }
 
+fn voters(count: u64) -> Members {
+    let voters = (1..=count).map(|id| Peer { node: node(id), store: StoreId(id) }).collect();
+    Members::founding(Target { voters, learners: Vec::new() })
+}
+
 impl Bench {
     /// The first `alive` replicas have the same members, and the same uncommitted entry.
     fn new(members: &Members, alive: u64, entry: &Entry) -> Self {
@@ -46,11 +51,11 @@ impl Bench {
         Self { replicas: replicas.collect(), leases: LeaseContext { env, store, driver }, now }
     }
 
-    /// Lets time pass until replica `id` campaigns, and carries messages until there are none.
-    fn campaign(&mut self, id: usize) {
-        self.now = self.now + TIMING.0 * 3;
+    /// Lets `span` pass, ticks the replicas `ids` with one rank, and carries all that they cause.
+    fn tick(&mut self, span: Duration, ids: &[usize]) {
+        self.now = self.now + span;
         let (now, mut effects) = (self.now, Effects::default());
-        self.replicas[id - 1].tick(now, Some(0), &mut effects);
+        ids.iter().for_each(|id| self.replicas[id - 1].tick(now, Some(0), &mut effects));
         while !std::mem::take(&mut effects.touched).is_empty() {
             for replica in &mut self.replicas {
                 replica.collect(now, &self.leases, &mut effects).unwrap();
@@ -73,8 +78,7 @@ impl Bench {
 /// Replica 4 was swapping replica 1 out, and died when it had sent the end of the joint change.
 #[tokio::test(start_paused = true)]
 async fn a_leader_that_commits_its_own_demotion_steps_down_and_a_voter_takes_over() {
-    let voters = (1..=4).map(|id| Peer { node: node(id), store: StoreId(id) }).collect();
-    let mut members = Members::founding(Target { voters, learners: Vec::new() });
+    let mut members = voters(4);
     members.outgoing = members.voters.clone();
     members.voters.remove(&ReplicaId(1));
     let leave_joint = Entry {
@@ -86,11 +90,21 @@ async fn a_leader_that_commits_its_own_demotion_steps_down_and_a_voter_takes_ove
     };
     let mut bench = Bench::new(&members, 3, &leave_joint);
 
-    bench.campaign(1);
+    bench.tick(TIMING.0 * 3, &[1]);
     let learners: BTreeSet<_> = bench.replicas[0].descriptor.members.learners().collect();
     assert_eq!(learners, [ReplicaId(1)].into(), "it was elected, and committed the change");
     assert!(!bench.replicas[0].is_leader());
 
-    bench.campaign(2);
+    bench.tick(TIMING.0 * 3, &[2]);
     assert!(bench.replicas[1].is_leader() && !bench.replicas[1].descriptor.members.is_joint());
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_survivors_of_one_rank_and_in_step_elect_a_leader() {
+    let mut bench = Bench::new(&voters(3), 2, &Entry { index: 10, term: 3, ..Entry::default() });
+    while !bench.replicas.iter().any(Replica::is_leader) {
+        assert!(bench.now < Moment(0) + TIMING.0 * 3, "the votes stay split");
+        bench.tick(TIMING.0 / 40, &[1, 2]);
+    }
+    assert!(bench.replicas[0].raft.raft.term > 4, "the first vote was split");
 }
