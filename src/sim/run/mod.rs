@@ -29,7 +29,7 @@ use super::{
     simulation::Hook,
     world::World,
 };
-use crate::node::Node;
+use crate::{node::Node, placement};
 
 const FORMING_LIMIT: Duration = Duration::from_secs(120);
 
@@ -41,9 +41,6 @@ const LOOK: Duration = Duration::from_millis(200);
 
 /// A status takes a second at most.
 const STATUS_LIMIT: Duration = Duration::from_secs(2);
-
-/// Without a workload on counters, recovery is shown by reading this many.
-const IDLE_KEYS: usize = 8;
 
 struct Run<'a> {
     scenario: &'a Scenario,
@@ -201,7 +198,13 @@ impl Run<'_> {
         let deadline = spec.duration.0 + spec.expect.recovery.0 + OVERTIME;
         let is_answered = self.step_until(deadline, |run| run.clients.owed() == 0);
         let counted = plan.operations.iter().filter(|it| matches!(it.request, Request::Add { .. }));
-        let keys: BTreeSet<_> = counted.map(|it| it.key).chain(0..IDLE_KEYS).collect();
+        let mut keys: BTreeSet<_> = counted.map(|it| it.key).collect();
+        // A shard that has no load must recover too.
+        let shards = spec.settings.cluster.shards;
+        let shard_of = |key: usize| placement::shard_of(key.to_string().as_bytes(), shards);
+        let mut reached: BTreeSet<_> = keys.iter().copied().map(shard_of).collect();
+        let missing = usize::from(shards) - reached.len();
+        keys.extend((0..).filter(|&key| reached.insert(shard_of(key))).take(missing));
         for member in plan.members() {
             keys.iter().for_each(|&key| self.clients.read(member, key, self.now()));
         }
