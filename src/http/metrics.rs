@@ -93,6 +93,12 @@ impl Sheet {
         self.gauge("cache_entries", "Cache entries, replicas included", now.cache.entries);
         self.gauge("cache_bytes", "The memory of those entries", now.cache.bytes);
         self.counter("cache_evictions", "Entries evicted to make room", now.cache.evictions);
+        let near = node.cache().near_status();
+        self.gauge("near_cache_bytes", "The memory of the near cache", near.bytes);
+        self.counter("near_cache_hits", "Reads that the near cache answered", near.hits);
+        self.counter("near_cache_misses", "Reads that it could not answer", near.misses);
+        self.counter("cache_loads", "Loaders that were called", near.loads);
+        self.counter("cache_failed_loads", "Those that failed or timed out", near.failed_loads);
     }
 
     fn of_actors(&mut self, node: &Node) {

@@ -54,9 +54,13 @@ fn cache_commands_carry_any_key_and_any_bytes() {
     for key in ["plain", "../a b/?ttl=1#%2F", "東京\n", "."] {
         assert_eq!(stdout(&mut cache(&["set", key, "-1.5", "--ttl", "1h 30m"])), "");
         assert_eq!(stdout(&mut cache(&["get", key])), "-1.5");
+        assert_eq!(stdout(&mut cache(&["get", key, "--near"])), "-1.5");
         assert_eq!(stdout(&mut cache(&["delete", key])), "");
+        assert_fails(&mut cache(&["get", key, "--near"]), 1, "has no value");
         assert_fails(&mut cache(&["get", key]), 1, "has no value");
     }
+    let metrics = node.client().ask("GET /metrics", "").text();
+    assert!(metrics.contains("\ngreenroom_near_cache_misses_total 8\n"), "{metrics}");
 
     let (file, bytes) = (node.folder.path().join("value"), [0, 255, b'\n', 27]);
     fs::write(&file, bytes).unwrap();
