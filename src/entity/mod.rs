@@ -18,7 +18,9 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all};
 
-pub(crate) use self::durable::{DurableDefinition, DurablePlan, Durables, Reader};
+pub(crate) use self::durable::{
+    Annex, DurableDefinition, DurablePlan, Durables, Lodger, Reader, Receipt, millis,
+};
 pub use self::{
     durable::{
         Catalog, Change, ChangeKind, Command, Config, Cursor, Decide, Durable, Effects, Entity,

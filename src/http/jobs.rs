@@ -1,9 +1,174 @@
-//! Routes of jobs.
+//! Job queues, for operators: their load, their settings and their dead letters.
 
-use axum::Router;
+use axum::{
+    Json, Router,
+    extract::State,
+    http::StatusCode,
+    routing::{delete, get, post},
+};
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+use serde::{Deserialize, Deserializer};
+use serde_json::{Value, json};
 
-use crate::node::Node;
+use super::{
+    Problem,
+    request::{NoQuery, Path, Query},
+};
+use crate::{
+    actor::Failure,
+    jobs::{DeadJob, Error, JobId, Queue},
+    node::Node,
+};
+
+const PAGE_DEFAULT: usize = 100;
+
+/// Keeps an answer to a size that a terminal or a browser can take.
+const PAGE_MAX: usize = 1000;
+
+/// Any job can be read as this.
+type AnyQueue = Queue<ciborium::Value>;
+
+type Answer = Result<Json<Value>, Problem>;
 
 pub(super) fn routes() -> Router<Node> {
     Router::new()
+        .route("/v1/queues", get(all))
+        .route("/v1/queues/{queue}", get(one).patch(adjust))
+        .route("/v1/queues/{queue}/dead", get(dead_letters).delete(discard_all))
+        .route("/v1/queues/{queue}/dead/retry", post(send_all_again))
+        .route("/v1/queues/{queue}/dead/{id}", delete(discard))
+        .route("/v1/queues/{queue}/dead/{id}/retry", post(send_again))
+}
+
+fn find(node: &Node, name: &str) -> Result<AnyQueue, Error> {
+    node.queues().get_as(name)
+}
+
+async fn status(queue: Result<AnyQueue, Error>) -> Result<Value, Error> {
+    let queue = queue?;
+    let status = queue.status().await?;
+    Ok(json!({
+        "name": queue.name(),
+        "ready": status.ready,
+        "delayed": status.delayed,
+        "running": status.running,
+        "dead": status.dead,
+        "enqueued": status.enqueued,
+        "finished": status.finished,
+        "failed_attempts": status.failed_attempts,
+        "longest_wait_ms": status.longest_wait.as_millis() as u64,
+        "capacity": status.capacity,
+        "paused": status.is_paused,
+    }))
+}
+
+async fn all(State(node): State<Node>, _: NoQuery) -> Answer {
+    let asked: Vec<_> = node.queues().names().map(|name| status(find(&node, name))).collect();
+    Ok(Json(try_join_all(asked).await?.into()))
+}
+
+async fn one(State(node): State<Node>, Path(name): Path<String>, _: NoQuery) -> Answer {
+    Ok(Json(status(find(&node, &name)).await?))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Settings {
+    paused: Option<bool>,
+    /// `null` goes back to the specification's.
+    #[serde(default, deserialize_with = "given")]
+    capacity: Option<Option<u64>>,
+}
+
+fn given<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Option<u64>>, D::Error> {
+    Option::deserialize(from).map(Some)
+}
+
+async fn adjust(
+    State(node): State<Node>,
+    Path(name): Path<String>,
+    _: NoQuery,
+    body: Bytes,
+) -> Result<StatusCode, Problem> {
+    let queue = find(&node, &name)?;
+    let Settings { paused, capacity } = serde_json::from_slice(&body).map_err(|error| {
+        Problem::bad_request("bad_json", format!("give `paused` or `capacity` in JSON: {error}"))
+    })?;
+    if let Some(capacity) = capacity {
+        queue.set_capacity(capacity).await?;
+    }
+    match paused {
+        Some(true) => queue.pause().await?,
+        Some(false) => queue.resume().await?,
+        None => {}
+    }
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Page {
+    after: Option<JobId>,
+    limit: Option<usize>,
+}
+
+async fn dead_letters(
+    State(node): State<Node>,
+    Path(name): Path<String>,
+    Query(Page { after, limit }): Query<Page>,
+) -> Answer {
+    let limit = limit.unwrap_or(PAGE_DEFAULT);
+    if !(1..=PAGE_MAX).contains(&limit) {
+        return Err(Problem::bad_request("bad_query", format!("`limit` must be 1 to {PAGE_MAX}")));
+    }
+    let page = find(&node, &name)?.dead_letters(after, limit).await?;
+    let shown = page.into_iter().map(|DeadJob { id, job, attempts, error, node, time }| {
+        // JSON cannot show every job: its maps have only text and numbers as keys.
+        let job = job.ok().and_then(|job| serde_json::to_value(job).ok());
+        let time_ms = crate::entity::millis(time);
+        json!({"id": id, "job": job, "attempts": attempts, "error": error, "node": node, "time_ms": time_ms})
+    });
+    Ok(Json(shown.collect()))
+}
+
+async fn send_again(
+    State(node): State<Node>,
+    Path((name, id)): Path<(String, JobId)>,
+    _: NoQuery,
+) -> Result<StatusCode, Problem> {
+    found(find(&node, &name)?.send_again(id).await?, id)
+}
+
+async fn discard(
+    State(node): State<Node>,
+    Path((name, id)): Path<(String, JobId)>,
+    _: NoQuery,
+) -> Result<StatusCode, Problem> {
+    found(find(&node, &name)?.discard(id).await?, id)
+}
+
+async fn send_all_again(State(node): State<Node>, Path(name): Path<String>, _: NoQuery) -> Answer {
+    Ok(Json(json!({ "jobs": find(&node, &name)?.send_all_again().await? })))
+}
+
+async fn discard_all(State(node): State<Node>, Path(name): Path<String>, _: NoQuery) -> Answer {
+    Ok(Json(json!({ "jobs": find(&node, &name)?.discard_all().await? })))
+}
+
+fn found(was_there: bool, id: JobId) -> Result<StatusCode, Problem> {
+    was_there.then_some(StatusCode::NO_CONTENT).ok_or_else(|| {
+        let detail = format!("job {id} is no dead letter of this queue");
+        Problem::new(StatusCode::NOT_FOUND, "no_dead_letter", detail)
+    })
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Call(error) => Failure::from(error).into(),
+            Error::Unknown { .. } => Self::new(StatusCode::NOT_FOUND, "unknown_name", error),
+            _ => Self::new(StatusCode::UNPROCESSABLE_ENTITY, "bad_setting", error),
+        }
+    }
 }

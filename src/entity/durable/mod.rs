@@ -5,6 +5,7 @@
 
 mod agenda;
 mod alarms;
+mod annex;
 mod catalog;
 mod clerk;
 mod definition;
@@ -24,8 +25,15 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use dashmap::DashMap;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::{
+    annex::{Annex, Lodger, Receipt},
+    nearby::Reader,
+    records::millis,
+    species::DurableDefinition,
+};
 pub use self::{
     catalog::{Catalog, Change, ChangeKind, Cursor, FeedError},
     definition::EntityType,
@@ -39,7 +47,6 @@ use self::{
     records::EntityId,
     species::{Build, DurableSpecies},
 };
-pub(crate) use self::{nearby::Reader, species::DurableDefinition};
 use super::{Activation, Definition, Species};
 use crate::{
     actor::Failure,
@@ -114,6 +121,7 @@ impl DurablePlan {
             shards,
             ledgers: self.ledgers,
             species,
+            lodgers: Mutex::default(),
         }))
     }
 }
@@ -128,9 +136,15 @@ struct Shared {
     shards: Shards,
     ledgers: Ledgers,
     species: BTreeMap<Arc<str>, Arc<dyn DurableSpecies>>,
+    lodgers: Mutex<Vec<Arc<dyn Lodger>>>,
 }
 
 impl Durables {
+    /// Call it before the shards run.
+    pub(crate) fn lodge(&self, lodger: Arc<dyn Lodger>) {
+        self.0.lodgers.lock().push(lodger);
+    }
+
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.0.species.keys().map(|name| &**name)
     }
@@ -188,6 +202,11 @@ impl Tenant for Durables {
     async fn open(&self, lease: &Lease) -> Result<(), Failure> {
         let ledger = Arc::new(Ledger::open(lease.clone(), self.0.remotes.clone())?);
         self.0.ledgers.0.insert(lease.shard(), ledger.clone());
+        for lodger in &*self.0.lodgers.lock() {
+            let work = lodger.open(Annex::new(ledger.clone(), lodger.table()));
+            let lease = lease.clone();
+            tokio::spawn(async move { lease.during(work).await });
+        }
         let (this, found) = (self.clone(), lease.state());
         tokio::spawn(async move { ledger.lease.during(this.work(&ledger, found)).await });
         Ok(())

@@ -23,7 +23,7 @@ pub(super) use crate::entity::kind_prefix;
 use crate::{codec::cbor::Record, ids::ShardId};
 
 /// Milliseconds since 1970.
-pub(super) fn millis(time: SystemTime) -> u64 {
+pub(crate) fn millis(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64
 }
 

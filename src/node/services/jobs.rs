@@ -1,28 +1,67 @@
-//! The node's side of jobs.
+//! The node's side of job queues.
 
 use std::convert::Infallible;
 
+use serde::{Serialize, de::DeserializeOwned};
+
 use super::{Footing, Types};
-use crate::node::Error;
+use crate::{
+    jobs::{self, Queue, QueueSpec, Queues, Terms},
+    node::{Builder, Error, Node},
+};
 
 /// What the builder was told.
 #[derive(Default)]
-pub(in crate::node) struct Declared {}
+pub(in crate::node) struct Declared(Vec<Terms>);
 
-pub(in crate::node) struct Running {}
+pub(in crate::node) struct Running(Queues);
+
+impl Builder {
+    /// Hosts a job queue. Every node must have the same ones.
+    pub fn queue<J>(mut self, queue: QueueSpec<J>) -> Self {
+        self.services.jobs.0.push(queue.terms);
+        self
+    }
+}
+
+impl Node {
+    /// The cluster's job queue called `name`.
+    ///
+    /// # Errors
+    /// If the builder was given no such queue, or one with another type of job.
+    pub fn queue<J: Serialize + DeserializeOwned + 'static>(
+        &self,
+        name: &str,
+    ) -> Result<Queue<J>, jobs::Error> {
+        self.queues().get(name)
+    }
+
+    pub(crate) fn queues(&self) -> &Queues {
+        &self.0.parts.services.jobs.0
+    }
+}
 
 impl Declared {
-    pub(super) fn add_types(&mut self, _: &mut Types) {}
+    pub(super) fn add_types(&mut self, types: &mut Types) {
+        if !self.0.is_empty() {
+            types.kinds.extend(Queues::kinds());
+        }
+    }
 
-    pub(super) async fn start(self, _: &Footing<'_>) -> Result<Running, Error> {
-        Ok(Running {})
+    pub(super) async fn start(self, footing: &Footing<'_>) -> Result<Running, Error> {
+        let &Footing { config, transport, membership, remotes, shards, durables, pools, .. } =
+            footing;
+        let ground = jobs::Ground { transport, membership, remotes, shards, durables, pools };
+        Queues::new(self.0, &config.node.capabilities, ground).map(Running).map_err(Error::Protocol)
     }
 }
 
 impl Running {
     pub(super) async fn run(&self) -> Infallible {
-        std::future::pending().await
+        self.0.run().await
     }
 
-    pub(super) async fn leave(&self) {}
+    pub(super) async fn leave(&self) {
+        self.0.leave().await;
+    }
 }

@@ -1,9 +1,176 @@
-//! Workloads and checks for jobs.
+//! The workload `queue`: jobs that succeed, fail at first, or never succeed, and the check that
+//! none is lost or has two results.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::{Part, Simulation, Spec};
+use crate::{
+    actor::Backoff,
+    jobs::{Attempt, Error, JobError, JobId, Queue, QueueSpec, Status},
+    node::Node,
+    sim::{Operation, inject_panic},
+};
 
-pub(super) const PART: Part = Part { workloads: &[], scenarios: files![], equip };
+pub(super) const PART: Part = Part { workloads: &["queue"], scenarios: files!["job-queue"], equip };
+
+const QUEUE: &str = "sim.queue";
+
+#[derive(Serialize, Deserialize)]
+struct Chore {
+    operation: u64,
+    millis: u64,
+    nature: Nature,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Nature {
+    Sound,
+    FailsAtFirst,
+    AlwaysFails,
+    AlwaysPanics,
+    Hangs,
+}
+
+/// Sees every node.
+#[derive(Default)]
+struct Witness {
+    accepted: BTreeSet<JobId>,
+    /// The one job that each operation may have made.
+    ids: BTreeMap<u64, JobId>,
+    succeeded: BTreeSet<JobId>,
+}
+
+type Shared = Arc<Mutex<Witness>>;
+
+impl Witness {
+    fn see(&mut self, operation: u64, id: JobId) {
+        let first = *self.ids.entry(operation).or_insert(id);
+        assert_eq!(first, id, "operation {operation} has made two jobs");
+    }
+
+    fn judge(&self, status: &Status, dead: &BTreeSet<JobId>) -> Result<(), String> {
+        if status.ready + status.delayed + status.running > 0 {
+            return Err(format!("jobs are left: {status:?}"));
+        }
+        let has_ended = |id: &&JobId| self.succeeded.contains(*id) || dead.contains(*id);
+        if let Some(lost) = self.accepted.iter().find(|id| !has_ended(id)) {
+            return Err(format!("job {lost} was accepted, never succeeded, and is no dead letter"));
+        }
+        // A job can succeed where its result no longer counts, and then die.
+        let (finished, dead) = (self.succeeded.difference(dead).count() as u64, dead.len() as u64);
+        if (status.finished, status.dead, status.enqueued) != (finished, dead, finished + dead) {
+            return Err(format!("{finished} jobs finished and {dead} died, but it has {status:?}"));
+        }
+        if finished == 0 { Err("no job finished".into()) } else { Ok(()) }
+    }
+}
 
 fn equip(simulation: Simulation, _: &Spec) -> Simulation {
+    let witness = Shared::default();
+    let [at_work, at_call, at_end] = [(); 3].map(|()| witness.clone());
+    let backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
+    let spec = move || {
+        let spec = QueueSpec::<Chore>::new(QUEUE).workers(2, 32).retry(4, backoff);
+        let [timeout, lease, to_stop] = [1000, 3000, 200].map(Duration::from_millis);
+        spec.timeout(timeout).lease(lease).stop_timeout(to_stop)
+    };
     simulation
+        .hosting(move |builder| builder.queue(spec()))
+        .on_start(move |node| work(node, at_work.clone()))
+        .workload("queue", move |node, operation| enqueue(node, operation, at_call.clone()))
+        .invariant("every_job_finished_once_or_is_dead", move |node| check(node, at_end.clone()))
+}
+
+fn queue(node: &Node) -> Queue<Chore> {
+    node.queue(QUEUE).expect("every node hosts it")
+}
+
+async fn work(node: Node, witness: Shared) -> Result<(), Error> {
+    queue(&node).work(move |chore, attempt| run(chore, attempt, witness.clone())).await
+}
+
+async fn run(chore: Chore, attempt: Attempt, witness: Shared) -> Result<(), JobError> {
+    witness.lock().see(chore.operation, attempt.id);
+    tokio::time::sleep(Duration::from_millis(chore.millis)).await;
+    match chore.nature {
+        Nature::FailsAtFirst if attempt.number == 1 => Err(JobError::retryable("not yet")),
+        Nature::AlwaysFails => Err(JobError::retryable("never")),
+        Nature::AlwaysPanics => inject_panic(),
+        Nature::Hangs => std::future::pending().await,
+        Nature::Sound | Nature::FailsAtFirst => {
+            witness.lock().succeeded.insert(attempt.id);
+            Ok(())
+        }
+    }
+}
+
+async fn enqueue(node: Node, operation: Operation, witness: Shared) -> Result<(), Error> {
+    let mut rng = fastrand::Rng::with_seed(operation.random);
+    let nature = match rng.u8(..100) {
+        0 => Nature::Hangs,
+        1..3 => Nature::AlwaysPanics,
+        3..5 => Nature::AlwaysFails,
+        5..15 => Nature::FailsAtFirst,
+        _ => Nature::Sound,
+    };
+    let chore = Chore { operation: operation.id, millis: rng.u64(..400), nature };
+    let delay = Duration::from_millis(if rng.u8(..5) == 0 { rng.u64(..2000) } else { 0 });
+    let accept = |id| {
+        let mut witness = witness.lock();
+        witness.see(operation.id, id);
+        witness.accepted.insert(id);
+    };
+    let job = || queue(&node).enqueue(&chore).after(delay);
+    if rng.bool() {
+        return job().await.map(accept);
+    }
+    // Twice, whatever became of the first: as a careful client would, and a forgetful one.
+    let key = operation.id.to_string();
+    let first = job().keyed(&key).await.map(accept);
+    first.or(job().keyed(&key).await.map(accept))
+}
+
+async fn check(node: Node, witness: Shared) -> Result<(), String> {
+    let (queue, mut dead) = (queue(&node), BTreeSet::new());
+    let status = queue.status().await.map_err(|error| error.to_string())?;
+    loop {
+        let page = queue.dead_letters(dead.last().copied(), 100).await;
+        let page = page.map_err(|error| error.to_string())?;
+        if page.is_empty() {
+            return witness.lock().judge(&status, &dead);
+        }
+        dead.extend(page.iter().map(|it| it.id));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{ids::ShardId, sim::Scenario};
+
+    #[test]
+    fn the_job_queue_scenario_passes() {
+        let (name, text) = PART.scenarios[0];
+        let report = Simulation::default().run(&Scenario::parse(name, text, &[]).unwrap(), 1);
+        assert!(report.passed, "{report}");
+        assert!(report.checks.iter().any(|check| check.name.starts_with("every_job")));
+    }
+
+    #[test]
+    fn the_check_notices_a_lost_job_and_a_second_result() {
+        let [one, two] = [1, 2].map(|n| JobId::new(ShardId(0), n));
+        let witness =
+            Witness { accepted: [one, two].into(), succeeded: [one].into(), ids: [].into() };
+        let status = Status { enqueued: 2, finished: 1, dead: 1, ..Status::default() };
+        assert_eq!(witness.judge(&status, &[two].into()), Ok(()));
+        assert!(witness.judge(&status, &[].into()).unwrap_err().contains("never succeeded"));
+        assert!(witness.judge(&Status { finished: 2, ..status }, &[two].into()).is_err());
+    }
 }

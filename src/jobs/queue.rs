@@ -1,0 +1,289 @@
+//! An application's handle to one queue.
+
+use std::{
+    fmt,
+    marker::PhantomData,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, join_all},
+};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, timeout},
+};
+
+use super::{
+    Attempt, Error, JobError, JobId, Status, Terms,
+    crew::Crew,
+    feeder::{Event, TURNS_MAX},
+    wire::{self, Adjust, Count, For, Order, Put},
+    worker::{Run, Worker},
+};
+use crate::{
+    actor::{Async, Failure, Reason},
+    codec::cbor,
+    ids::ShardId,
+    pool::{PoolSpec, Pools},
+    remote::{KEY_BYTES_MAX, Remotes},
+    shard::Directory,
+};
+
+/// Shards that a job without a key is offered to. They fill evenly, so if these are full, all
+/// nearly are.
+const OFFERS_MAX: u16 = 4;
+
+/// How long after its start a node may not have heard of the others' capabilities.
+const FIRST_GOSSIP: Duration = Duration::from_secs(5);
+
+/// A queue of jobs of type `J`, in the whole cluster. Clones are cheap.
+pub struct Queue<J> {
+    pub(super) line: Arc<Line>,
+    job: PhantomData<fn(J) -> J>,
+}
+
+/// A [`Queue`] with the job's type erased.
+pub(super) struct Line {
+    pub(super) terms: Arc<Terms>,
+    pub(super) remotes: Remotes,
+    pub(super) directory: Arc<Directory>,
+    pub(super) pools: Pools,
+    pub(super) crew: watch::Receiver<Arc<Crew>>,
+    pub(super) feeder: mpsc::UnboundedSender<Event>,
+    /// Whether this node has what the queue requires.
+    pub(super) is_capable: bool,
+    pub(super) started: Instant,
+    /// Jobs without a key go to the shards in turn.
+    pub(super) next_shard: AtomicU64,
+}
+
+/// A job that is enqueued when this is awaited. The result is its id, once it is on the disks of a
+/// majority.
+#[must_use = "the job is enqueued only when this is awaited"]
+pub struct Enqueue {
+    line: Arc<Line>,
+    body: Result<Bytes, Reason>,
+    key: Option<Arc<str>>,
+    delay: Duration,
+}
+
+impl<J: Serialize + DeserializeOwned + 'static> Queue<J> {
+    /// Adds a job. If that fails with an unknown outcome, only one that is [`keyed`](Enqueue::keyed)
+    /// can be enqueued again without the risk of having it twice.
+    pub fn enqueue(&self, job: &J) -> Enqueue {
+        let body = self.line.remotes.scope(|| cbor::encode(job)).map_err(Reason::from);
+        Enqueue { line: self.line.clone(), body, key: None, delay: Duration::ZERO }
+    }
+
+    /// Has this node run the queue's jobs with `handler`, in the pool `jobs.<name>`, until it
+    /// stops. Returns when that pool has started.
+    ///
+    /// An attempt that times out or is superseded is dropped at its next `await`.
+    ///
+    /// # Errors
+    /// If this node lacks the queue's capability, or runs its jobs already.
+    pub async fn work(
+        &self,
+        handler: impl AsyncFn(J, Attempt) -> Result<(), JobError> + Send + Sync + 'static,
+    ) -> Result<(), Error> {
+        let (handler, remotes) = (Arc::new(handler), self.line.remotes.clone());
+        let run: Run = Arc::new(move |body: Bytes, attempt: Attempt| {
+            let (handler, job) = (handler.clone(), remotes.scope(|| cbor::decode::<J>(&body)));
+            // It is retried, since a node with newer code may be able to read it.
+            let job = job.map_err(|why| JobError::retryable(format!("cannot read the job: {why}")));
+            async move { handler(job?, attempt).await }.boxed_local()
+        });
+        self.line.work(run).await
+    }
+}
+
+impl<J> Queue<J> {
+    pub(super) fn new(line: Arc<Line>) -> Self {
+        Self { line, job: PhantomData }
+    }
+
+    /// The queue's name.
+    pub fn name(&self) -> &str {
+        &self.line.terms.name
+    }
+
+    /// Its load and its settings, summed over the shards.
+    ///
+    /// # Errors
+    /// If a shard gives no answer in time.
+    pub async fn status(&self) -> Result<Status, Error> {
+        Ok(self.line.ask_all(Count).await?.into_iter().fold(Status::default(), Status::plus))
+    }
+
+    /// Hands out no more jobs, on any node, until [`resume`](Self::resume). Running jobs go on, and
+    /// new ones are accepted. The setting is stored.
+    ///
+    /// # Errors
+    /// If a shard gives no answer in time. The others have the setting, so call it again.
+    pub async fn pause(&self) -> Result<(), Error> {
+        self.line.adjust(Adjust::Paused(true)).await
+    }
+
+    /// Ends a pause.
+    ///
+    /// # Errors
+    /// As for [`pause`](Self::pause).
+    pub async fn resume(&self) -> Result<(), Error> {
+        self.line.adjust(Adjust::Paused(false)).await
+    }
+
+    /// Stores a capacity in place of the specification's; `None` goes back to that. Jobs that are
+    /// over a lower one stay.
+    ///
+    /// # Errors
+    /// If it is zero, and as for [`pause`](Self::pause).
+    pub async fn set_capacity(&self, jobs: impl Into<Option<u64>>) -> Result<(), Error> {
+        let jobs = jobs.into();
+        if jobs == Some(0) {
+            return Err(Error::Invalid("a queue's capacity must be at least 1".into()));
+        }
+        self.line.adjust(Adjust::Capacity(jobs)).await
+    }
+
+    /// Speaks to a partition as a node would, or as its late and repeated messages would.
+    #[cfg(test)]
+    pub(crate) async fn visit(&self, shard: ShardId, order: wire::Visit) -> Option<wire::Visited> {
+        let queue = self.line.terms.name.clone();
+        wire::visit(&self.line.remotes, shard, For { queue, order }).await.unwrap()
+    }
+}
+
+impl Enqueue {
+    /// Gives the job an idempotency key of up to 1,024 bytes. The same job under that key, from any
+    /// node, gets the same id and is not enqueued again; another job is refused with
+    /// [`KeyReused`](Reason::KeyReused).
+    ///
+    /// A key holds for one queue, for as long as its job is there and at least
+    /// `entities.key_retention`.
+    pub fn keyed(self, key: &str) -> Self {
+        Self { key: Some(key.into()), ..self }
+    }
+
+    /// Keeps the job from the workers until `delay` has passed.
+    pub fn after(self, delay: Duration) -> Self {
+        Self { delay, ..self }
+    }
+
+    async fn send(self) -> Result<JobId, Error> {
+        let Self { line, body, key, delay } = self;
+        let body = body.map_err(|reason| Error::call(Failure::NotDelivered(reason)))?;
+        let (queue, limit) = (&line.terms.name, line.terms.job_bytes);
+        if body.len() > limit {
+            return Err(Error::TooLarge { queue: queue.to_string(), bytes: body.len(), limit });
+        }
+        if let Some(bytes) = key.as_ref().map(|key| key.len())
+            && !(1..=KEY_BYTES_MAX).contains(&bytes)
+        {
+            let cause = format!("the key has {bytes} bytes, and must have 1 to {KEY_BYTES_MAX}");
+            return Err(Error::Invalid(cause));
+        }
+        let shards = line.shards().await?;
+        line.check_capability().await?;
+
+        let delay_ms = delay.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX);
+        let first = line.next_shard.fetch_add(key.is_none().into(), Relaxed);
+        for offer in 0..if key.is_some() { 1 } else { OFFERS_MAX.min(shards) } {
+            let in_turn = ShardId(((first + u64::from(offer)) % u64::from(shards)) as u16);
+            let id = match &key {
+                Some(key) => JobId::keyed(queue, key, shards),
+                None => JobId::random(in_turn, &**line.remotes.actors().env()),
+            };
+            let door = wire::front(&line.remotes, id.shard());
+            let door = door.rerouted(|route| route.request = key.clone());
+            let order = Put { id, body: body.clone(), delay_ms };
+            if door.ask(For { queue: queue.clone(), order }).await.map_err(Error::call)? {
+                return Ok(id);
+            }
+        }
+        Err(Error::Full { queue: queue.to_string() })
+    }
+}
+
+impl IntoFuture for Enqueue {
+    type Output = Result<JobId, Error>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        self.send().boxed()
+    }
+}
+
+impl Line {
+    pub(super) async fn shards(&self) -> Result<u16, Error> {
+        let counted = timeout(self.remotes.actors().config().ask_timeout, self.directory.counted());
+        counted.await.map_err(|_| Error::call(Failure::NotDelivered(Reason::NoLeader)))
+    }
+
+    pub(super) async fn ask<M: Order>(&self, shard: ShardId, order: M) -> Result<M::Reply, Error> {
+        let order = For { queue: self.terms.name.clone(), order };
+        wire::front(&self.remotes, shard).ask(order).await.map_err(Error::call)
+    }
+
+    /// A shard that fails keeps no other from being asked.
+    async fn ask_all<M: Order + Clone>(&self, order: M) -> Result<Vec<M::Reply>, Error> {
+        let shards = (0..self.shards().await?).map(ShardId);
+        let asked: Vec<_> = shards.map(|shard| self.ask(shard, order.clone())).collect();
+        join_all(asked).await.into_iter().collect()
+    }
+
+    async fn adjust(&self, adjust: Adjust) -> Result<(), Error> {
+        self.ask_all(adjust).await.map(drop).map_err(Error::in_part)
+    }
+
+    async fn check_capability(&self) -> Result<(), Error> {
+        let Some(capability) = &self.terms.capability else { return Ok(()) };
+        let mut crew = self.crew.clone();
+        let known = crew.wait_for(|crew| crew.knows(capability)).map(|it| it.is_ok());
+        match timeout(FIRST_GOSSIP.saturating_sub(self.started.elapsed()), known).await {
+            Ok(true) => Ok(()),
+            _ => Err(Error::UnknownCapability {
+                queue: self.terms.name.to_string(),
+                capability: capability.clone(),
+            }),
+        }
+    }
+
+    async fn work(&self, run: Run) -> Result<(), Error> {
+        let Terms { name, capability, workers: (min, max), .. } = &*self.terms;
+        if let Some(capability) = capability.clone().filter(|_| !self.is_capable) {
+            return Err(Error::LacksCapability { queue: name.to_string(), capability });
+        }
+        let worker = Worker { queue: name.clone(), run, feeder: self.feeder.clone() };
+        let spec = PoolSpec::new(self.terms.pool_name(), move || Async::new(worker.clone()));
+        let pool = self.pools.spawn(spec.workers(*min, *max).mailbox(TURNS_MAX)).await?;
+        let _ = self.feeder.send(Event::PoolStarted(pool));
+        Ok(())
+    }
+}
+
+impl<J> Clone for Queue<J> {
+    fn clone(&self) -> Self {
+        Self::new(self.line.clone())
+    }
+}
+
+impl<J> fmt::Debug for Queue<J> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Queue").field(&self.name()).finish()
+    }
+}
+
+impl fmt::Debug for Enqueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut f = f.debug_struct("Enqueue");
+        f.field("key", &self.key).field("delay", &self.delay).finish_non_exhaustive()
+    }
+}

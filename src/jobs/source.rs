@@ -1,0 +1,187 @@
+//! What a node knows of one partition, and what it owes it. Time is an argument.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use tokio::{sync::oneshot, time::Instant};
+
+use super::wire::{Outcome, Token};
+use crate::actor::Backoff;
+
+/// Jobs that one visit asks for. It is below [`REPORTS_MAX`], so reports cannot pile up.
+const WANT_MAX: usize = 128;
+
+/// Reports in one visit. Each can have a kilobyte of text.
+const REPORTS_MAX: usize = 256;
+
+/// Workers wait this long for one partition. After that they take what comes first.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+/// The last delay is well within the shortest lease.
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(500));
+
+pub(super) struct Source {
+    /// Its ready jobs, as last heard.
+    backlog: u64,
+    pub(super) running: BTreeMap<Token, Running>,
+    /// Each stays until a visit that carried it has been answered.
+    pub(super) reports: VecDeque<(Token, Outcome)>,
+    visit: Option<UnderWay>,
+    /// Visits in a row that failed. Any of them may have been granted jobs, which the next frees.
+    failures: u32,
+    /// When to renew the lease, or after a failure to try again.
+    next_visit: Instant,
+}
+
+pub(super) struct Running {
+    pub(super) deadline: Instant,
+    /// Dropping it cancels the attempt.
+    pub(super) _leash: oneshot::Sender<()>,
+}
+
+struct UnderWay {
+    want: usize,
+    reports: usize,
+    overdue_at: Instant,
+    /// What rings have said meanwhile. The reply may be older than they are.
+    rung: u64,
+}
+
+/// The parts of a visit that come from its source.
+pub(super) struct Errand {
+    pub(super) want: usize,
+    pub(super) reports: Vec<(Token, Outcome)>,
+    pub(super) held: Vec<Token>,
+}
+
+impl Source {
+    pub(super) fn new(now: Instant) -> Self {
+        let (running, reports) = Default::default();
+        Self { backlog: 0, running, reports, visit: None, failures: 0, next_visit: now }
+    }
+
+    pub(super) fn rung(&mut self, backlog: u64) {
+        self.backlog = self.backlog.max(backlog);
+        self.visit.iter_mut().for_each(|visit| visit.rung = visit.rung.max(backlog));
+    }
+
+    /// The jobs that it is worth a worker's while to wait for.
+    pub(super) fn on_offer(&self, now: Instant) -> u64 {
+        match &self.visit {
+            _ if self.failures > 0 => 0,
+            Some(visit) if now >= visit.overdue_at => visit.want as u64,
+            _ => self.backlog,
+        }
+    }
+
+    /// The workers that are about to get a job from it.
+    pub(super) fn promised(&self, now: Instant) -> usize {
+        self.visit.as_ref().filter(|visit| now < visit.overdue_at).map_or(0, |visit| visit.want)
+    }
+
+    /// Begins a visit, if one is called for with `free` workers that have no job in sight.
+    pub(super) fn set_out(&mut self, free: usize, lease: Duration, now: Instant) -> Option<Errand> {
+        // A partition that may be down must answer before any worker waits for it again.
+        let want = (free.min(WANT_MAX) as u64).min(self.on_offer(now)) as usize;
+        let is_due = now >= self.next_visit;
+        let is_called_for = match self.failures {
+            0 => want > 0 || !self.reports.is_empty() || (is_due && !self.running.is_empty()),
+            _ => is_due,
+        };
+        if self.visit.is_some() || !is_called_for {
+            return None;
+        }
+        let reports: Vec<_> = self.reports.iter().take(REPORTS_MAX).cloned().collect();
+        let later = self.reports.iter().skip(reports.len()).map(|(token, _)| token);
+        let held = self.running.keys().chain(later).copied().collect();
+        let overdue_at = now + PATIENCE;
+        self.visit = Some(UnderWay { want, reports: reports.len(), overdue_at, rung: 0 });
+        self.next_visit = now + lease / 3;
+        Some(Errand { want, reports, held })
+    }
+
+    pub(super) fn answered(&mut self, backlog: u64) {
+        let visit = self.visit.take().expect("each visit ends once");
+        self.reports.drain(..visit.reports);
+        (self.backlog, self.failures) = (backlog.max(visit.rung), 0);
+    }
+
+    pub(super) fn failed(&mut self, now: Instant, random: u64) {
+        self.next_visit = now + BACKOFF.delay(self.failures, random);
+        (self.visit, self.failures) = (None, self.failures.saturating_add(1));
+    }
+
+    pub(super) fn wake_at(&self, now: Instant) -> Option<Instant> {
+        match &self.visit {
+            Some(visit) => Some(visit.overdue_at).filter(|at| *at > now),
+            None => (self.failures > 0 || !self.running.is_empty()).then_some(self.next_visit),
+        }
+    }
+
+    /// Whether the partition knows all, and counts no job as this node's.
+    pub(super) fn is_settled(&self) -> bool {
+        self.running.is_empty()
+            && self.reports.is_empty()
+            && self.visit.is_none()
+            && self.failures == 0
+    }
+
+    pub(super) fn is_spent(&self) -> bool {
+        self.is_settled() && self.backlog == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::jobs::JobId;
+
+    const LEASE: Duration = Duration::from_secs(15);
+
+    fn with_backlog(jobs: u64) -> (Source, Instant) {
+        let now = Instant::now();
+        let mut source = Source::new(now);
+        source.rung(jobs);
+        (source, now)
+    }
+
+    #[test]
+    fn a_ring_that_overtakes_an_empty_reply_is_not_forgotten() {
+        let (mut source, now) = with_backlog(1);
+        source.set_out(1, LEASE, now).unwrap();
+        source.rung(1);
+        source.answered(0);
+        assert_eq!(source.set_out(5, LEASE, now).map(|it| it.want), Some(1));
+        source.answered(0);
+        assert!(source.is_spent());
+    }
+
+    #[test]
+    fn a_report_is_repeated_until_it_is_answered_and_its_job_is_held_until_it_is_sent() {
+        let (mut source, now) = with_backlog(0);
+        let token = |visit| Token(JobId::FIRST, visit);
+        source.reports.extend((0..=REPORTS_MAX as u64).map(|n| (token(n), Outcome::Done)));
+        let first = source.set_out(0, LEASE, now).unwrap();
+        assert_eq!(first.held, [token(REPORTS_MAX as u64)]);
+        source.failed(now, 0);
+        assert!(source.set_out(0, LEASE, now).is_none());
+
+        let later = source.wake_at(now).unwrap();
+        assert_eq!(source.set_out(0, LEASE, later).unwrap().reports, first.reports);
+        source.answered(0);
+        assert_eq!(source.reports, [(token(REPORTS_MAX as u64), Outcome::Done)]);
+    }
+
+    #[test]
+    fn no_worker_is_kept_for_a_partition_that_does_not_answer() {
+        let (mut source, now) = with_backlog(100);
+        source.set_out(2, LEASE, now).unwrap();
+        assert_eq!((source.promised(now), source.promised(now + PATIENCE)), (2, 0));
+        source.failed(now, 0);
+        assert_eq!(source.set_out(2, LEASE, now + PATIENCE).map(|it| it.want), Some(0));
+        source.answered(100);
+        assert_eq!(source.set_out(2, LEASE, now + PATIENCE).map(|it| it.want), Some(2));
+    }
+}

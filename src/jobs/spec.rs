@@ -1,0 +1,199 @@
+//! The description of a queue.
+
+use std::{
+    any::{TypeId, type_name},
+    fmt,
+    marker::PhantomData,
+    sync::Arc,
+    time::Duration,
+};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{actor::Backoff, pool::PoolSpec};
+
+/// A name is part of every stored key, and of routes of the HTTP API.
+const NAME_BYTES_MAX: usize = 64;
+
+/// Jobs are stored and copied in batches, which must stay small.
+const JOB_BYTES_MAX: usize = 1024 * 1024;
+
+/// A shorter lease would run out in an ordinary failover.
+const LEASE_MIN: Duration = Duration::from_secs(1);
+
+/// Keeps deadlines within the clock's range.
+const SPAN_MAX: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+
+/// A queue of jobs of type `J`, to be given to a node's builder. Every node must have the same
+/// queues, also a node that neither enqueues nor runs their jobs.
+#[must_use]
+pub struct QueueSpec<J> {
+    pub(crate) terms: Terms,
+    job: PhantomData<fn(J) -> J>,
+}
+
+/// A [`QueueSpec`] with the job's type erased.
+#[derive(Debug)]
+pub(crate) struct Terms {
+    pub(super) name: Arc<str>,
+    pub(super) job: (TypeId, &'static str),
+    pub(super) capability: Option<String>,
+    pub(super) capacity: u64,
+    pub(super) job_bytes: usize,
+    pub(super) attempts: u32,
+    pub(super) backoff: Backoff,
+    pub(super) timeout: Duration,
+    pub(super) lease: Duration,
+    pub(super) stop_timeout: Duration,
+    pub(super) workers: (usize, usize),
+}
+
+impl<J: Serialize + DeserializeOwned + 'static> QueueSpec<J> {
+    /// The name has 1 to 64 letters, digits, `-`, `_` or `.`. It is stored with every job, so it
+    /// must never change. A node refuses to start with a name or a setting that cannot work.
+    pub fn new(name: &str) -> Self {
+        let terms = Terms {
+            name: name.into(),
+            job: (TypeId::of::<J>(), type_name::<J>()),
+            capability: None,
+            capacity: 1_000_000,
+            job_bytes: 256 * 1024,
+            attempts: 10,
+            backoff: Backoff::new(Duration::from_secs(1), Duration::from_secs(100)),
+            timeout: Duration::from_secs(600),
+            lease: Duration::from_secs(15),
+            stop_timeout: Duration::from_secs(10),
+            workers: (1, 64),
+        };
+        Self { terms, job: PhantomData }
+    }
+
+    /// Runs its jobs only on nodes that have `capability` in `node.capabilities`.
+    pub fn requires(mut self, capability: &str) -> Self {
+        self.terms.capability = Some(capability.into());
+        self
+    }
+
+    /// The bounds of its pool on this node: 1 to 64 workers by default.
+    pub fn workers(mut self, min: usize, max: usize) -> Self {
+        self.terms.workers = (min, max);
+        self
+    }
+
+    /// Gives a job up to `attempts`, with a delay from `backoff` after each that fails. The default
+    /// is 10 attempts, with delays from 1 s to 100 s.
+    pub fn retry(mut self, attempts: u32, backoff: Backoff) -> Self {
+        (self.terms.attempts, self.terms.backoff) = (attempts, backoff);
+        self
+    }
+
+    /// Cancels an attempt that takes longer, and counts it as failed: 10 minutes by default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.terms.timeout = timeout;
+        self
+    }
+
+    /// How long a shard waits for word from a node that has its jobs, before it queues them again:
+    /// 15 s by default, and at least 1 s. Nodes renew by themselves, however long a job takes.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.terms.lease = lease;
+        self
+    }
+
+    /// How long running jobs may take to finish when their node stops gracefully: 10 s by default.
+    pub fn stop_timeout(mut self, timeout: Duration) -> Self {
+        self.terms.stop_timeout = timeout;
+        self
+    }
+
+    /// The most jobs that it holds, dead letters included: a million by default. Each shard holds
+    /// an equal part, rounded up. [`Queue::set_capacity`](super::Queue::set_capacity) overrides it.
+    pub fn capacity(mut self, jobs: u64) -> Self {
+        self.terms.capacity = jobs;
+        self
+    }
+
+    /// The largest job, as CBOR: 256 KiB by default, and at most 1 MiB.
+    pub fn job_bytes(mut self, bytes: usize) -> Self {
+        self.terms.job_bytes = bytes;
+        self
+    }
+}
+
+impl<J> fmt::Debug for QueueSpec<J> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("QueueSpec").field(&self.terms).finish()
+    }
+}
+
+impl Terms {
+    pub(super) fn pool_name(&self) -> String {
+        format!("jobs.{}", self.name)
+    }
+
+    /// What keeps `all` from being one node's queues, if anything does.
+    pub(super) fn check(all: &[Self]) -> Result<(), String> {
+        for (at, terms) in all.iter().enumerate() {
+            if all[..at].iter().any(|other| other.name == terms.name) {
+                return Err(format!("two queues are named {:?}", terms.name));
+            }
+            if let Some(fault) = terms.fault() {
+                return Err(format!("queue {:?}: {fault}", terms.name));
+            }
+        }
+        Ok(())
+    }
+
+    fn fault(&self) -> Option<String> {
+        let is_plain = self.name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
+        let (min, max) = self.workers;
+        Some(if !is_plain || !(1..=NAME_BYTES_MAX).contains(&self.name.len()) {
+            format!("a name has 1 to {NAME_BYTES_MAX} letters, digits, '-', '_' or '.'")
+        } else if self.capability.as_ref().is_some_and(String::is_empty) {
+            "the capability that it `requires` must have a name".into()
+        } else if self.capacity == 0 {
+            "`capacity` must be at least 1".into()
+        } else if !(1..=JOB_BYTES_MAX).contains(&self.job_bytes) {
+            format!("`job_bytes` must be from 1 to {JOB_BYTES_MAX}")
+        } else if self.attempts == 0 {
+            "`retry` must allow at least 1 attempt".into()
+        } else if self.timeout.is_zero() || self.timeout > SPAN_MAX {
+            "`timeout` must be more than zero, and at most a year".into()
+        } else if !(LEASE_MIN..=SPAN_MAX).contains(&self.lease) {
+            format!("`lease` must be from {LEASE_MIN:?} to a year")
+        } else if self.stop_timeout > SPAN_MAX {
+            "`stop_timeout` must be at most a year".into()
+        } else {
+            PoolSpec::new(self.pool_name(), || ()).workers(min, max).check().err()?.to_string()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_setting_that_cannot_work_is_named() {
+        let spec = || QueueSpec::<u8>::new("mail");
+        assert_eq!(Terms::check(&[spec().terms]), Ok(()));
+        assert!(Terms::check(&[spec().terms, spec().terms]).unwrap_err().contains("two queues"));
+        for (spec, cause) in [
+            (QueueSpec::new(""), "a name has"),
+            (QueueSpec::new("a\0b"), "a name has"),
+            (spec().requires(""), "`requires`"),
+            (spec().capacity(0), "`capacity`"),
+            (spec().job_bytes(0), "`job_bytes`"),
+            (spec().job_bytes(JOB_BYTES_MAX + 1), "`job_bytes`"),
+            (spec().retry(0, Backoff::default()), "`retry`"),
+            (spec().timeout(Duration::ZERO), "`timeout`"),
+            (spec().timeout(Duration::MAX), "`timeout`"),
+            (spec().lease(Duration::from_millis(999)), "`lease`"),
+            (spec().stop_timeout(Duration::MAX), "`stop_timeout`"),
+            (spec().workers(0, 4), "0 to 4 workers"),
+        ] {
+            let error = Terms::check(&[spec.terms]).unwrap_err();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The actor in a queue's pool, and what a handler is given and gives back.
+
+use std::{
+    fmt,
+    panic::{AssertUnwindSafe, resume_unwind},
+    sync::Arc,
+};
+
+use actix::Message;
+use bytes::Bytes;
+use futures_util::{FutureExt, future::LocalBoxFuture};
+use tokio::sync::{mpsc, oneshot};
+
+use super::{
+    JobId,
+    feeder::Event,
+    wire::{Grant, Outcome, Token},
+};
+use crate::actor::{AsyncActor, AsyncHandler, Ctx, Exit};
+
+/// An error's text travels with its report, and is stored with a dead letter.
+const ERROR_BYTES_MAX: usize = 1024;
+
+/// Tells a handler which run of which job this is.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Attempt {
+    /// The same in every attempt, also after the job was sent again. Give it to other systems as
+    /// the idempotency key.
+    pub id: JobId,
+    /// One more than the attempts that have failed since the job was enqueued or sent again.
+    pub number: u32,
+}
+
+impl Attempt {
+    /// For calling a handler from a test.
+    pub fn new(id: JobId, number: u32) -> Self {
+        Self { id, number }
+    }
+}
+
+/// Why an attempt failed. With `?`, any error becomes one that is retried.
+#[derive(Debug, Clone)]
+pub struct JobError {
+    text: String,
+    is_final: bool,
+}
+
+impl JobError {
+    /// The job is tried again after a delay, if it has attempts left.
+    pub fn retryable(cause: impl fmt::Display) -> Self {
+        let mut text = cause.to_string();
+        if text.len() > ERROR_BYTES_MAX {
+            text.replace_range(text.floor_char_boundary(ERROR_BYTES_MAX).., "…");
+        }
+        Self { text, is_final: false }
+    }
+
+    /// Another attempt would not help, so the job becomes a dead letter at once.
+    pub fn fatal(cause: impl fmt::Display) -> Self {
+        Self { is_final: true, ..Self::retryable(cause) }
+    }
+
+    fn into_outcome(self) -> Outcome {
+        Outcome::Failed { error: self.text, is_final: self.is_final }
+    }
+}
+
+impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> From<E> for JobError {
+    fn from(error: E) -> Self {
+        let error = error.into();
+        let first: &dyn std::error::Error = &*error;
+        let causes = std::iter::successors(Some(first), |error| (*error).source());
+        Self::retryable(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+    }
+}
+
+impl fmt::Display for JobError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+/// Decodes a job and runs the application's handler.
+pub(super) type Run =
+    Arc<dyn Fn(Bytes, Attempt) -> LocalBoxFuture<'static, Result<(), JobError>> + Send + Sync>;
+
+/// Has a worker ask for one job, and run it if there is one.
+#[derive(Message)]
+#[rtype("()")]
+pub(super) struct Turn;
+
+/// An attempt on its way to or with a worker. It reports its outcome when it is dropped.
+pub(super) struct Assignment {
+    token: Token,
+    grant: Grant,
+    cancelled: oneshot::Receiver<()>,
+    outcome: Outcome,
+    feeder: mpsc::UnboundedSender<Event>,
+}
+
+impl Assignment {
+    pub(super) fn new(
+        token: Token,
+        grant: Grant,
+        cancelled: oneshot::Receiver<()>,
+        feeder: mpsc::UnboundedSender<Event>,
+    ) -> Self {
+        Self { token, grant, cancelled, outcome: Outcome::Released, feeder }
+    }
+}
+
+impl Drop for Assignment {
+    fn drop(&mut self) {
+        let outcome = std::mem::replace(&mut self.outcome, Outcome::Released);
+        let _ = self.feeder.send(Event::Ended(self.token, outcome));
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Worker {
+    pub(super) queue: Arc<str>,
+    pub(super) run: Run,
+    pub(super) feeder: mpsc::UnboundedSender<Event>,
+}
+
+impl AsyncActor for Worker {}
+
+impl AsyncHandler<Turn> for Worker {
+    async fn handle(&mut self, _: Turn, _: &mut Ctx<Self>) {
+        let (free, assigned) = oneshot::channel();
+        let _ = self.feeder.send(Event::Free(free));
+        let Ok(mut assignment) = assigned.await else { return };
+        let Grant { id, attempt, .. } = assignment.grant;
+        let body = std::mem::take(&mut assignment.grant.body);
+        let running = AssertUnwindSafe((self.run)(body, Attempt::new(id, attempt)));
+        let ended = tokio::select! {
+            biased;
+            _ = &mut assignment.cancelled => return,
+            ended = running.catch_unwind() => ended,
+        };
+        match ended {
+            Ok(Ok(())) => assignment.outcome = Outcome::Done,
+            Ok(Err(error)) => {
+                let (queue, cause) = (&*self.queue, &error.text);
+                tracing::debug!(queue, job = %id, attempt, ?cause, "a job's attempt failed");
+                assignment.outcome = error.into_outcome();
+            }
+            Err(panic) => {
+                let cause = format!("the handler {}", Exit::from_panic(&*panic));
+                assignment.outcome = JobError::retryable(cause).into_outcome();
+                drop(assignment);
+                // The pool counts and logs it, as it does any job's panic.
+                resume_unwind(panic);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_keeps_its_causes_and_is_cut_between_characters() {
+        #[derive(Debug, thiserror::Error)]
+        #[error("cannot send")]
+        struct Outer(#[source] std::io::Error);
+
+        let error = JobError::from(Outer(std::io::Error::other("no route")));
+        assert_eq!((&*error.text, error.is_final), ("cannot send: no route", false));
+        assert_eq!(
+            JobError::from(anyhow::anyhow!("no route").context("cannot send")).text,
+            error.text
+        );
+        assert_eq!(JobError::fatal("€".repeat(1000)).text, "€".repeat(341) + "…");
+    }
+}
