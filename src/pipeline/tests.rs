@@ -258,7 +258,8 @@ async fn it_is_fed_as_a_sink_and_feeds_one() {
         let make = move || {
             let (put, is_first) = (put.clone(), made.fetch_add(1, Relaxed) == 0);
             sink::unfold((), move |(), n: u64| {
-                std::future::ready(if is_first && n == 40 { Err("broken") } else { Ok(put(n)) })
+                let item = if is_first && n == 40 { Err("broken") } else { Ok(n) };
+                std::future::ready(item.map(&put))
             })
         };
         let (inlet, producer) = Producer::inlet();

@@ -103,7 +103,9 @@ impl Keys {
             let nodes = candidates.iter().map(|it| (it.seat.node.clone(), it.spell)).collect();
             self.actors.keep(self.clone().look_up(key, nodes, running));
         }
-        found.map(|(seat, _)| seat).ok_or_else(|| Unplaced(known.lookups.get(&key).cloned()))
+        // Once the actors have shut down, a look-up is dropped. Waiting for it would take no time.
+        let running = || known.lookups.get(&key).filter(|lookup| lookup.has_changed().is_ok());
+        found.map(|(seat, _)| seat).ok_or_else(|| Unplaced(running().cloned()))
     }
 
     async fn look_up(

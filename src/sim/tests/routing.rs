@@ -372,6 +372,18 @@ fn routers_that_were_parted_agree_on_sticky_keys_again() {
 }
 
 #[test]
+fn a_sticky_call_ends_by_its_deadline_when_the_actors_of_its_node_have_shut_down() {
+    let (mut cluster, _) = cluster_at(13, 2, &[]);
+    let address = router(&mut cluster, 0, by_id()).address();
+    cluster.run_for(secs(2));
+    let asked = cluster.on(0, async move |node| {
+        node.actors().shutdown().await;
+        address.ask_within(Serve(1), millis(300)).await
+    });
+    assert!(matches!(asked, Err(CallError::NotDelivered(_, Reason::Unavailable(_)))));
+}
+
+#[test]
 fn tells_are_routed_too() {
     let (mut cluster, ward) = cluster_at(10, 3, &[]);
     let [plain, sticky] =
