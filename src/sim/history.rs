@@ -14,7 +14,7 @@ pub(crate) struct History {
     pub(crate) deliveries: Vec<Delivery>,
     /// When the last fault had ended.
     pub(crate) healed: Duration,
-    /// When, after that, every member had got an answer from every counter.
+    /// When, after that, every member had had all closing calls answered.
     pub(crate) recovered: Option<Duration>,
     /// The first look at the cluster that was settled, or else the last.
     pub(crate) survey: Survey,
@@ -54,6 +54,9 @@ impl Answer {
         matches!(self, Self::Value(_) | Self::Done)
     }
 }
+
+/// Each ask to a room is a sender of its own: this, plus its operation.
+pub(crate) const FIRST_ASKER: u64 = 1 << 32;
 
 /// A sharded actor took a message.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -96,7 +96,7 @@ impl Simulation {
     }
 
     /// Adds a `kind` of workload. Each of its operations runs once, on some node, and dies with
-    /// that node. An error is counted, and fails no run: faults make calls fail.
+    /// that node. Faults make calls fail, so errors fail a run only if no operation succeeds.
     pub fn workload<E: Display>(
         mut self,
         kind: &str,

@@ -54,7 +54,7 @@ fn counters_survive_real_faults_and_the_run_admits_what_it_left_out() {
     assert_eq!(faults, ["panic", "crash", "partition"]);
     let (said, limits) = (run.stderr(), report.limits.join("\n"));
     let (up_front, _) = said.split_once("starting 3 nodes").unwrap();
-    for limit in ["not injected: clock_skew b", "not checked: one_activation and sender_order"] {
+    for limit in ["not injected: clock_skew b", "not checked: one_activation, sender_order"] {
         assert!(up_front.contains(limit) && limits.contains(limit), "{limits}");
     }
     let page = fs::read_to_string(temporary.path().join("report.html")).unwrap();

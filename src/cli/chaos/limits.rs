@@ -7,7 +7,7 @@ use crate::sim::{
 };
 
 /// The checks that need to see each message inside its actor.
-pub(super) const UNSEEN: [&str; 2] = ["one_activation", "sender_order"];
+pub(super) const UNSEEN: [&str; 3] = ["one_activation", "sender_order", "honest_answers"];
 
 /// Takes out of `plan` the faults that cannot be injected, and says all that the run falls short of.
 pub(super) fn apply(scenario: &Scenario, plan: &mut Plan) -> Vec<String> {
@@ -45,7 +45,7 @@ pub(super) fn apply(scenario: &Scenario, plan: &mut Plan) -> Vec<String> {
         }
     }
     if scenario.spec.workloads.iter().any(|workload| workload.kind == "room") {
-        let names = UNSEEN.join(" and ");
+        let names = UNSEEN.join(", ");
         limits.push(format!("not checked: {names}: a client cannot see inside an actor"));
     }
     limits.push(

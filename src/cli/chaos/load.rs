@@ -67,10 +67,10 @@ impl Clients {
         }
     }
 
-    /// Reads a counter through one node, until that answers.
-    pub(super) async fn read(&self, id: u64, key: usize, node: usize) {
-        let read = Operation { id, at: Duration::ZERO, via: node, key, request: Request::Get };
-        while !self.attempt(&read, node).await {
+    /// Makes a call through one node, until that answers.
+    pub(super) async fn insist(&self, id: u64, (key, request): (usize, Request), node: usize) {
+        let call = Operation { id, at: Duration::ZERO, via: node, key, request };
+        while !self.attempt(&call, node).await {
             sleep(PAUSE_MIN * 5).await;
         }
     }

@@ -17,6 +17,8 @@ use std::{
     path::PathBuf,
 };
 
+use tokio::signal::unix::{SignalKind, signal};
+
 use super::{Failure, output, signals::Signals};
 use crate::sim::{Report, Scenario, plan::Plan};
 
@@ -47,10 +49,14 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
     limits.iter().for_each(|limit| output::note(&format!("note: {limit}")));
 
     let mut signals = Signals::catch()?;
+    let mut hang_up = signal(SignalKind::hangup()).map_err(Failure::failed)?;
+    let interrupted = async {
+        tokio::select! { () = signals.next() => {} _ = hang_up.recv() => {} }
+    };
     // Dropping the run, here or by a panic, kills the children and removes their folders.
     let (history, samples) = tokio::select! {
         biased;
-        () = signals.next() => Err(Failure::failed("interrupted; the nodes and their data are gone")),
+        () = interrupted => Err(Failure::failed("interrupted; the nodes and their data are gone")),
         seen = run::run(&scenario, &plan, seed, arguments.logs.as_deref()) => seen,
     }?;
     let mut report = Report::new(&scenario, seed, &plan, &history, samples);

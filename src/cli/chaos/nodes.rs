@@ -162,8 +162,11 @@ impl Node {
         };
         let Some(status) = child.try_wait()? else { return Ok(None) };
         self.child = None;
-        // Without a code, the signal came before the process could catch it.
-        if self.is_stopping && matches!(status.code(), Some(0) | None) {
+        // SIGTERM may have come before the process could catch it.
+        let is_clean = status.success()
+            || std::os::unix::process::ExitStatusExt::signal(&status)
+                == Some(Signal::TERM.as_raw());
+        if self.is_stopping && is_clean {
             return Ok(None);
         }
         self.is_wanted = self.is_stopping;

@@ -24,7 +24,7 @@ use crate::{
         Scenario,
         check::liveness::settled,
         history::{History, Survey},
-        plan::{Edge, Effect, Plan, Request},
+        plan::{Edge, Effect, Plan},
         scenario::Spec,
     },
 };
@@ -217,22 +217,21 @@ impl Stage<'_> {
         Ok(requests)
     }
 
-    /// Returns when every member is ready, and has got an answer from every counter.
+    /// Returns when every member is ready, and has had all closing calls answered.
     async fn serve(&self, clients: &Clients, members: &[usize], round: usize) {
-        let operations = &self.plan.operations;
-        let counted = operations.iter().filter_map(|operation| {
-            matches!(operation.request, Request::Add { .. } | Request::Get).then_some(operation.key)
-        });
-        let keys = &counted.collect::<BTreeSet<_>>();
+        let (operations, calls) =
+            (&self.plan.operations, &self.plan.closing_calls(self.spec.settings.cluster.shards));
         let serve = async |(place, &node): (usize, &usize)| {
             while self.observer.api.get(node, "/readyz").await.is_none() {
                 sleep(LOOK_EVERY).await;
             }
             let first = operations.iter().map(|it| it.id as usize + 1).max().unwrap_or(0)
-                + (round * members.len() + place) * keys.len();
-            let reads = stream::iter((first as u64..).zip(keys));
+                + (round * members.len() + place) * calls.len();
+            let reads = stream::iter((first as u64..).zip(calls));
             reads
-                .for_each_concurrent(READS_AT_ONCE, |(id, &key)| clients.read(id, key, node))
+                .for_each_concurrent(READS_AT_ONCE, |(id, call)| {
+                    clients.insist(id, call.clone(), node)
+                })
                 .await;
         };
         join_all(members.iter().enumerate().map(serve)).await;

@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Verdict;
-use crate::sim::history::Delivery;
+use crate::sim::{
+    history::{Answer, Call, Delivery, FIRST_ASKER},
+    plan::Request,
+};
 
 /// Once another activation of its key has taken a message, an activation takes no more.
 pub(super) fn one_activation(deliveries: &[Delivery]) -> Verdict {
@@ -31,5 +34,29 @@ pub(super) fn sender_order(deliveries: &[Delivery]) -> Verdict {
             ));
         }
     }
-    Ok(format!("{} pairs of a sender and a room", last.len()))
+    match deliveries.len() - last.len() {
+        0 => Err("no sender's second message to a room was delivered".into()),
+        count => Ok(format!("{count} messages came after their senders' earlier ones")),
+    }
+}
+
+/// An ask that was answered was handled, and one that was only ever refused was not.
+pub(super) fn honest_answers(calls: &[Call], deliveries: &[Delivery]) -> Verdict {
+    let handled: BTreeSet<_> = deliveries.iter().map(|it| it.sender).collect();
+    let mut asks = BTreeMap::<_, Vec<_>>::new();
+    for call in calls.iter().filter(|it| matches!(it.request, Request::Play { .. })) {
+        asks.entry(call.operation).or_default().push(call.answer);
+    }
+    for (ask, answers) in &asks {
+        match handled.contains(&(FIRST_ASKER + ask)) {
+            true if answers.iter().all(|it| *it == Answer::Refused) => {
+                return Err(format!("ask {ask} was reported as not delivered, and was handled"));
+            }
+            false if answers.contains(&Answer::Done) => {
+                return Err(format!("ask {ask} was answered, and no room took it"));
+            }
+            _ => {}
+        }
+    }
+    Ok(format!("{} asks to rooms", asks.len()))
 }

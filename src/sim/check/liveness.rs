@@ -14,6 +14,24 @@ use crate::{
     },
 };
 
+/// No workload has only failed. Counters have checks of their own.
+pub(super) fn progress(history: &History) -> Verdict {
+    let mut successes = BTreeMap::<_, usize>::new();
+    for call in history.calls.iter().filter(|call| call.began < history.healed) {
+        let kind = match &call.request {
+            Request::Add { .. } | Request::Get => continue,
+            Request::Play { .. } => "room",
+            Request::Run { .. } => "jobs",
+            Request::Custom { workload, .. } => workload,
+        };
+        *successes.entry(kind).or_default() += usize::from(call.answer.is_success());
+    }
+    match successes.into_iter().find(|(_, count)| *count == 0) {
+        Some((kind, _)) => Err(format!("no operation of the workload `{kind}` succeeded")),
+        None => Ok("no workload has only failed".into()),
+    }
+}
+
 pub(super) fn recovery(history: &History, limit: Duration) -> Verdict {
     let recovered = history.recovered.ok_or("some calls were never answered after the healing")?;
     in_time("every node was served", recovered.saturating_sub(history.healed), limit)

@@ -18,7 +18,7 @@ pub(crate) fn expected(scenario: &Scenario, plan: &Plan, history: &History) -> O
     let limit = scenario.spec.expect.majority_within?.0;
     let counters = scenario.spec.workloads.iter().filter(|workload| workload.kind == "counter");
     let keys = counters.map(|workload| workload.keys).max()?;
-    Some(Check::new("majority", check(plan, &history.calls, keys, limit)))
+    Some(Check::new("majority_within", check(plan, &history.calls, keys, limit)))
 }
 
 /// From `limit` into each cut until its end, a node that reaches a majority both ways takes every

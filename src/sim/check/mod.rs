@@ -26,7 +26,10 @@ pub(crate) fn all(scenario: &Scenario, history: &History) -> Vec<Check> {
     if has("room") {
         checks.push(Check::new("one_activation", deliveries::one_activation(&history.deliveries)));
         checks.push(Check::new("sender_order", deliveries::sender_order(&history.deliveries)));
+        let verdict = deliveries::honest_answers(&history.calls, &history.deliveries);
+        checks.push(Check::new("honest_answers", verdict));
     }
+    checks.push(Check::new("progress", liveness::progress(history)));
     checks.push(Check::new("recovery", liveness::recovery(history, expect.recovery.0)));
     let (replicas, limit) = (spec.settings.cluster.replicas, expect.convergence.0);
     checks.push(Check::new("convergence", liveness::convergence(history, replicas, limit)));

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::*;
 use crate::sim::{
-    history::{Answer, Answer::*, Call, Delivery, Survey},
+    history::{Answer, Answer::*, Call, Delivery, FIRST_ASKER, Survey},
     plan::{Request, node_name},
 };
 
@@ -137,4 +137,32 @@ fn missed_expectations_and_panics_are_caught() {
     assert_eq!(failed_with("answer_within = '9ms'", |_| {}), ["answer_within"]);
     assert_eq!(failed_with("decisions = ['move_lead']", |_| {}), ["decisions"]);
     assert_eq!(failed(|it| it.failures.push("a panicked".into())), ["no_panic"]);
+}
+
+#[test]
+fn a_workload_that_only_fails_is_caught_though_its_closing_call_is_answered() {
+    let job =
+        |began, answer| call(began, Request::Run { sleep_ms: 0, spin_ms: 0 }, began, 999, answer);
+    let jobs = |first| {
+        failed(|it| {
+            it.healed = Duration::from_millis(500);
+            it.calls.extend([job(100, first), job(200, Refused), job(600, Done)]);
+        })
+    };
+    assert!(jobs(Done).is_empty());
+    assert_eq!(jobs(Unknown), ["progress"]);
+}
+
+#[test]
+fn an_answer_that_the_room_contradicts_is_caught_and_so_is_no_order_to_judge() {
+    let asked = |answer, is_handled: bool| {
+        failed(|it| {
+            it.calls.push(call(9, Request::Play { spin_ms: 0 }, 0, 1, answer));
+            it.deliveries
+                .extend(is_handled.then(|| Delivery { sender: FIRST_ASKER + 9, ..delivery(3, 0) }));
+        })
+    };
+    assert!([asked(Done, true), asked(Refused, false), asked(Unknown, true)].concat().is_empty());
+    assert_eq!([asked(Refused, true), asked(Done, false)], [["honest_answers"]; 2]);
+    assert_eq!(failed(|it| it.deliveries.truncate(1)), ["sender_order"]);
 }

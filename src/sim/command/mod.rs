@@ -77,6 +77,14 @@ impl Simulation {
         };
         let scenario = self.find(&given)?;
         if let Some(seeds) = arguments.seeds {
+            if Path::new(&given).exists()
+                && !Path::new(&given).is_file()
+                && !self.scenarios.contains_key(&given)
+            {
+                return Err(format!(
+                    "each seed reads {given:?} anew, so it must be a regular file"
+                ));
+            }
             let sweep = sweep::run(&given, seeds);
             return Ok((show(&sweep, arguments.json), sweep.passed));
         }
@@ -85,11 +93,14 @@ impl Simulation {
                 note("warning: replay is exact only on Linux, with `greenroom::replayable!()`");
             }
         });
-        if let Some(file) = &arguments.html {
-            std::fs::write(file, report.to_html())
-                .map_err(|error| format!("cannot write {}: {error}", file.display()))?;
+        let mut went_well = report.passed;
+        if let Some(file) = &arguments.html
+            && let Err(error) = std::fs::write(file, report.to_html())
+        {
+            note(&format!("error: cannot write {}: {error}", file.display()));
+            went_well = false;
         }
-        Ok((show(&report, arguments.json), report.passed))
+        Ok((show(&report, arguments.json), went_well))
     }
 
     /// A file wins over a built-in scenario of the same name.

@@ -96,12 +96,26 @@ pub(super) fn draw(spec: &Spec, rng: &mut Rng) -> Vec<Fault> {
     wanted.iter().map(|fault| stage.exact(fault, rng)).collect()
 }
 
-/// Only what a correct cluster survives: one wipe, where a majority of copies is left, and no
-/// drain below the replica count.
+impl Spec {
+    /// Whether the seed may add a fault of `kind` to `so_far` others. Only what a correct cluster
+    /// survives: one wipe, where a majority of copies is left, and no drain below the replica count.
+    pub(crate) fn may_draw(&self, kind: FaultKind, so_far: usize) -> bool {
+        let (cluster, replicas) = (&self.cluster, self.settings.cluster.replicas);
+        match kind {
+            FaultKind::Wipe => replicas.min(cluster.nodes) >= 3 && so_far == 0,
+            FaultKind::Join => so_far < RANDOM_JOINS_MAX,
+            FaultKind::Drain => cluster.nodes > replicas.max(3) + so_far,
+            FaultKind::ZoneLoss => cluster.zones > 0,
+            FaultKind::RegionLoss => cluster.regions > 0,
+            _ => cluster.nodes > 1 || !kind.keys().contains(&"to"),
+        }
+    }
+}
+
 fn random_faults(spec: &Spec, random: &Random, rng: &mut Rng) -> Vec<FaultSpec> {
-    let (cluster, replicas) = (&spec.cluster, spec.settings.cluster.replicas);
     // Each seed leaves some kinds out, which makes pile-ups of the others far likelier.
     let mut kinds = random.kinds.clone();
+    kinds.retain(|&kind| spec.may_draw(kind, 0));
     rng.shuffle(&mut kinds);
     kinds.truncate(rng.usize(kinds.len().div_ceil(3)..=kinds.len()));
     let (mut faults, mut at) = (Vec::<FaultSpec>::new(), Duration::ZERO);
@@ -114,14 +128,7 @@ fn random_faults(spec: &Spec, random: &Random, rng: &mut Rng) -> Vec<FaultSpec> 
             let of_kind = faults.iter().chain(&spec.faults).filter(|it| it.kind == kind);
             of_kind.map(|it| it.nodes.as_ref().map_or(1, Vec::len)).sum::<usize>()
         };
-        let is_possible = |kind: &FaultKind| match kind {
-            FaultKind::Wipe => replicas.min(cluster.nodes) >= 3 && count(*kind) == 0,
-            FaultKind::Join => count(*kind) < RANDOM_JOINS_MAX,
-            FaultKind::Drain => cluster.nodes > replicas.max(3) + count(*kind),
-            FaultKind::ZoneLoss => cluster.zones > 0,
-            FaultKind::RegionLoss => cluster.regions > 0,
-            _ => true,
-        };
+        let is_possible = |kind: &FaultKind| spec.may_draw(*kind, count(*kind));
         let possible: Vec<_> = kinds.iter().copied().filter(is_possible).collect();
         faults.extend(rng.choice(possible).map(|kind| FaultSpec {
             at: Span(at),

@@ -7,7 +7,7 @@ mod load;
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 pub(crate) use self::{
     faults::{Effect, Fault, Link},
@@ -63,6 +63,29 @@ impl Plan {
             }
         }
         members
+    }
+
+    /// The keys and requests that every member must get answered after the healing: each counter,
+    /// one in every shard that has none, each room, and a job if there were any.
+    pub(crate) fn closing_calls(&self, shards: u16) -> Vec<(usize, Request)> {
+        let (mut counters, mut rooms, mut has_jobs) = (BTreeSet::new(), BTreeSet::new(), false);
+        for &Operation { key, ref request, .. } in &self.operations {
+            match request {
+                Request::Add { .. } | Request::Get => _ = counters.insert(key),
+                Request::Play { .. } => _ = rooms.insert(key),
+                Request::Run { .. } => has_jobs = true,
+                Request::Custom { .. } => {}
+            }
+        }
+        let shard_of = |key: usize| crate::placement::shard_of(key.to_string().as_bytes(), shards);
+        let mut reached: BTreeSet<_> = counters.iter().copied().map(shard_of).collect();
+        let missing = usize::from(shards) - reached.len();
+        counters.extend((0..).filter(|&key| reached.insert(shard_of(key))).take(missing));
+
+        let reads = counters.into_iter().map(|key| (key, Request::Get));
+        let plays = rooms.into_iter().map(|key| (key, Request::Play { spin_ms: 0 }));
+        let job = has_jobs.then_some((0, Request::Run { sleep_ms: 0, spin_ms: 0 }));
+        reads.chain(plays).chain(job).collect()
     }
 }
 

@@ -51,8 +51,10 @@ impl Drop for Receipt {
     }
 }
 
-fn is_retried(request: &Request) -> bool {
-    matches!(request, Request::Add { .. } | Request::Get)
+impl Errand {
+    fn is_retried(&self) -> bool {
+        self.is_pinned || matches!(self.operation.request, Request::Add { .. } | Request::Get)
+    }
 }
 
 impl<'a> Clients<'a> {
@@ -62,7 +64,7 @@ impl<'a> Clients<'a> {
         Self { simulation, planned, waiting, in_flight, answers, calls, next_id, owed }
     }
 
-    /// The counter operations that have begun, and have no answer yet.
+    /// The operations that are retried, that have begun, and have no answer yet.
     pub(super) fn owed(&self) -> usize {
         self.owed
     }
@@ -71,9 +73,9 @@ impl<'a> Clients<'a> {
         self.in_flight.is_empty() && self.waiting.is_empty()
     }
 
-    /// Has `node` read a counter.
-    pub(super) fn read(&mut self, node: usize, key: usize, at: Duration) {
-        let operation = Operation { id: self.next_id, at, via: node, key, request: Request::Get };
+    /// Has `node` make a call until it is answered.
+    pub(super) fn insist(&mut self, node: usize, (key, request): (usize, Request), at: Duration) {
+        let operation = Operation { id: self.next_id, at, via: node, key, request };
         self.next_id += 1;
         self.queue(at, Errand { operation, is_pinned: true });
     }
@@ -103,13 +105,14 @@ impl<'a> Clients<'a> {
             let (call, mut errand) = self.in_flight.remove(&id).expect("it was sent");
             world.network.lock().trace.update(format!("{id} {now:?} {answer:?}").as_bytes());
             self.calls.push(Call { ended: now, answer, ..call });
+            let is_retried = errand.is_retried();
             let Operation { via, request, .. } = &mut errand.operation;
             let is_repeated = match request {
                 Request::Add { repeat, .. } if answer.is_success() => std::mem::take(repeat),
                 _ => false,
             };
-            self.owed -= usize::from(is_retried(request));
-            if is_repeated || is_retried(request) && !answer.is_success() {
+            self.owed -= usize::from(is_retried);
+            if is_repeated || is_retried && !answer.is_success() {
                 *via += usize::from(!errand.is_pinned);
                 self.queue(now + RETRY_AFTER, errand);
             }
@@ -123,7 +126,7 @@ impl<'a> Clients<'a> {
     }
 
     fn queue(&mut self, due: Duration, errand: Errand) {
-        self.owed += usize::from(is_retried(&errand.operation.request));
+        self.owed += usize::from(errand.is_retried());
         self.waiting.insert((due, errand.operation.id), errand);
     }
 

@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-/// A drain is refused while too few nodes are up, so it is asked for again and again.
+/// A drain is refused while no majority answers, so it is asked for again and again.
 const DRAIN_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct Faults<'a> {
@@ -28,13 +28,25 @@ pub(super) struct Faults<'a> {
     /// Drained, and gone for good.
     removed: BTreeSet<usize>,
     next_drain: Duration,
+    /// The nodes that get a panic as soon as they run.
+    panics: Vec<usize>,
 }
 
 impl<'a> Faults<'a> {
     pub(super) fn new(plan: &'a Plan) -> Self {
         let (active, stopping, disk_failed, draining, removed, next_drain) = Default::default();
         let (all, edges) = (&plan.faults[..], plan.edges().into());
-        Self { all, edges, active, stopping, disk_failed, draining, removed, next_drain }
+        Self {
+            all,
+            edges,
+            active,
+            stopping,
+            disk_failed,
+            draining,
+            removed,
+            next_drain,
+            panics: Vec::new(),
+        }
     }
 
     pub(super) fn advance(&mut self, world: &mut World, now: Duration) {
@@ -59,6 +71,9 @@ impl<'a> Faults<'a> {
             {
                 world.start(node);
             }
+        }
+        for node in self.panics.extract_if(.., |node| world.hosts[*node].is_running()) {
+            world.hosts[node].spawn(async |node| specimen::panic(&node).await);
         }
         if now >= self.next_drain {
             self.next_drain = now + DRAIN_EVERY;
@@ -118,7 +133,7 @@ impl<'a> Faults<'a> {
             (Edge::End, Effect::FailedSync) if self.disk_failed[&node] == host.starts => {
                 host.crash()
             }
-            (Edge::Begin, Effect::Panic) => host.spawn(async |node| specimen::panic(&node).await),
+            (Edge::Begin, Effect::Panic) => self.panics.push(node),
             _ => {}
         }
     }
@@ -161,7 +176,8 @@ impl<'a> Faults<'a> {
         staying.retain(|node| !self.draining.contains(node));
         let Some(&via) = staying.get(now.as_secs() as usize % staying.len().max(1)) else { return };
         for name in self.draining.difference(&self.removed).copied().map(node_name) {
-            world.hosts[via].spawn(async move |node| drop(node.drain(&name).await));
+            world.hosts[via]
+                .spawn(async move |node| drop(node.drain_to_fewer_replicas(&name).await));
         }
     }
 }

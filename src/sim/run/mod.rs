@@ -7,7 +7,6 @@ mod specimen;
 
 use std::{
     cell::RefCell,
-    collections::BTreeSet,
     rc::Rc,
     sync::{
         Arc,
@@ -24,12 +23,12 @@ use super::{
     check::{Verdict, liveness},
     history::{History, Survey},
     panics,
-    plan::{Plan, Request, node_name},
+    plan::{Plan, node_name},
     report::Traffic,
     simulation::Hook,
     world::World,
 };
-use crate::{node::Node, placement};
+use crate::node::Node;
 
 const FORMING_LIMIT: Duration = Duration::from_secs(120);
 
@@ -192,21 +191,14 @@ impl Run<'_> {
         results.take()
     }
 
-    /// Waits for every answer that is owed, and then has every member read every counter.
+    /// Waits for every answer that is owed, and then has every member make the closing calls.
     fn recover(&mut self, plan: &Plan) -> Option<Duration> {
         let spec = &self.scenario.spec;
         let deadline = spec.duration.0 + spec.expect.recovery.0 + OVERTIME;
         let is_answered = self.step_until(deadline, |run| run.clients.owed() == 0);
-        let counted = plan.operations.iter().filter(|it| matches!(it.request, Request::Add { .. }));
-        let mut keys: BTreeSet<_> = counted.map(|it| it.key).collect();
-        // A shard that has no load must recover too.
-        let shards = spec.settings.cluster.shards;
-        let shard_of = |key: usize| placement::shard_of(key.to_string().as_bytes(), shards);
-        let mut reached: BTreeSet<_> = keys.iter().copied().map(shard_of).collect();
-        let missing = usize::from(shards) - reached.len();
-        keys.extend((0..).filter(|&key| reached.insert(shard_of(key))).take(missing));
+        let calls = plan.closing_calls(spec.settings.cluster.shards);
         for member in plan.members() {
-            keys.iter().for_each(|&key| self.clients.read(member, key, self.now()));
+            calls.iter().for_each(|call| self.clients.insist(member, call.clone(), self.now()));
         }
         let deadline = deadline.max(self.now() + OVERTIME);
         let is_read = self.step_until(deadline, |run| run.clients.owed() == 0);

@@ -20,7 +20,7 @@ use crate::{
     pool::PoolSpec,
     remote::Protocol,
     sim::{
-        history::{Answer, Delivery},
+        history::{Answer, Delivery, FIRST_ASKER},
         inject_panic,
         plan::Request,
         spend,
@@ -28,9 +28,6 @@ use crate::{
 };
 
 const JOBS: &str = "sim.jobs";
-
-/// Each ask is a sender of its own, numbered from here.
-const FIRST_ASKER: u64 = 1 << 32;
 
 /// Sees every room on every node.
 #[derive(Clone)]

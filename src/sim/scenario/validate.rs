@@ -55,6 +55,14 @@ pub(super) fn spec(spec: &Spec, workloads: &[&str]) -> Checked {
         let range = Duration::ZERO..=settings.cluster.lease / 2;
         span.map_or(Ok(()), |span| within(&format!("cluster.{key}"), span.0, range))?;
     }
+    for (key, span, is_spread, fix) in [
+        ("zone", cluster.zone_round_trip, cluster.zones.max(cluster.regions) > 1, "set `zones`"),
+        ("region", cluster.region_round_trip, cluster.regions > 1, "set `regions`"),
+    ] {
+        let (path, problem) =
+            (format!("cluster.{key}_round_trip"), format!("there is no second {key}"));
+        require(span.is_none() || is_spread, &path, &problem, fix)?;
+    }
     let default = Config::default();
     for (key, is_unset) in [
         ("node", settings.node == default.node),
@@ -79,7 +87,12 @@ pub(super) fn spec(spec: &Spec, workloads: &[&str]) -> Checked {
     if let Some(random) = &spec.random {
         within("random.every", random.every.0, MILLI * 100..=DURATION_MAX)?;
         within("random.longest", random.longest.0, MILLI..=DURATION_MAX)?;
-        require(!random.kinds.is_empty(), "random.kinds", "it is empty", "leave it out for all")?;
+        require(
+            random.kinds.iter().any(|&kind| spec.may_draw(kind, 0)),
+            "random.kinds",
+            "none of these can be drawn for this cluster",
+            "leave it out for all",
+        )?;
     }
     within("expect.recovery", expect.recovery.0, MILLI..=DURATION_MAX)?;
     within("expect.convergence", expect.convergence.0, MILLI..=DURATION_MAX)?;
@@ -165,6 +178,13 @@ fn fault(it: &FaultSpec, spec: &Spec, path: impl Fn(&str) -> String) -> Checked 
         require(!list.is_empty(), &path(key), "it is empty", "name a node, or leave it out")?;
         list.iter().try_for_each(|name| one_of(&path(key), "node", name, &names))?;
     }
+    for (key, list) in [("nodes", &it.nodes), ("to", &it.to)] {
+        let is_named = |name: &&str| list.iter().flatten().any(|it| it == name);
+        let has_far_side =
+            !it.kind.keys().contains(&"to") || nodes > 1 && !names.iter().all(is_named);
+        require(has_far_side, &path(key), "no node is left for the other side", "leave one out")?;
+    }
+    it.lasts.map_or(Ok(()), |lasts| within(&path("for"), lasts.0, MILLI..=DURATION_MAX))?;
     let is_apart = it.to.iter().flatten().all(|to| !it.nodes.iter().flatten().any(|it| it == to));
     require(is_apart, &path("to"), "a node is on both sides", "name it only once")?;
 

@@ -79,8 +79,9 @@ fn a_panic_that_tokio_swallows_fails_the_run_unless_it_was_injected() {
         workload = [{ kind = 'own', rate = 20 }]
         fault = [{ at = '0s', kind = 'panic' }]";
     let panicking = |panic: fn()| {
-        Simulation::default()
-            .workload("own", async move |_, _| tokio::spawn(async move { panic() }).await)
+        Simulation::default().workload("own", async move |_, _| {
+            tokio::spawn(async move { panic() }).await.err().map(drop).ok_or("it did not panic")
+        })
     };
     assert!(failed_checks(&panicking(|| inject_panic()), text, None).is_empty());
     assert_eq!(failed_checks(&panicking(|| panic!("a bug")), text, None)[0], "no_panic");
@@ -93,4 +94,16 @@ fn a_broken_invariant_fails_the_run() {
         .invariant("broken", async |_| Err("it is"));
     let text = "duration = '1ms'\ncluster.nodes = 1\nexpect.recovery = '1s'";
     assert_eq!(failed_checks(&simulation, text, None), ["broken"]);
+}
+
+#[test]
+fn a_slow_disk_heals_with_its_fault_and_a_drain_may_leave_fewer_replicas() {
+    let text = "duration = '1s'
+        settings.cluster.shards = 3
+        workload = [{ kind = 'counter', rate = 40 }]
+        fault = [
+            { at = '200ms', kind = 'slow_disk', nodes = ['a', 'b'], by = '30s', for = '200ms' },
+            { at = '500ms', kind = 'drain', nodes = ['c'] },
+        ]";
+    assert_eq!(failed_checks(&Simulation::default(), text, None), [""; 0]);
 }

@@ -32,6 +32,8 @@ struct Disk {
     generation: Generation,
     replaces_lost_data: bool,
     sync_latency: Duration,
+    /// Ends the sync that is under way.
+    hurry: Arc<Notify>,
     durable: Pairs,
     /// What follows `durable`, in order, from the moment of each `write` call.
     unsynced: Vec<Batch>,
@@ -58,6 +60,7 @@ impl Default for SimDisk {
             generation: Generation(0),
             replaces_lost_data: false,
             sync_latency: SYNC_LATENCY,
+            hurry: Arc::default(),
             durable: Pairs::default(),
             unsynced: Vec::new(),
             random: fastrand::Rng::with_seed(0),
@@ -94,9 +97,12 @@ impl SimDisk {
         })
     }
 
-    /// For syncs that begin from now on. It starts at 1 ms.
+    /// It starts at 1 ms. When it falls, a sync that is under way ends.
     pub(crate) fn set_sync_latency(&self, latency: Duration) {
-        self.0.lock().sync_latency = latency;
+        let mut disk = self.0.lock();
+        if latency < std::mem::replace(&mut disk.sync_latency, latency) {
+            disk.hurry.notify_waiters();
+        }
     }
 
     /// The process is being killed: it writes no more.
@@ -210,7 +216,8 @@ async fn write_in_order(link: Link, wake: Arc<Notify>) -> Result<(), Cause> {
             (session.waiting.len(), sync, session.closing)
         })?;
         if let Some((latency, _)) = sync.filter(|(latency, _)| !latency.is_zero()) {
-            tokio::time::sleep(latency).await;
+            let hurry = link.disk.0.lock().hurry.clone();
+            let _ = tokio::time::timeout(latency, hurry.notified()).await;
         }
         link.with(|disk, session| {
             // Fewer wait if the disk has failed meanwhile, and then the sync has failed too.
