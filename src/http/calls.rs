@@ -42,7 +42,7 @@ pub(super) async fn entity(
 }
 
 /// With or without the quotes that the header's specification asks for.
-fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>, Problem> {
+pub(super) fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>, Problem> {
     let mut values = headers.get_all("idempotency-key").iter();
     let Some(value) = values.next() else { return Ok(None) };
     let key = str::from_utf8(value.as_bytes()).ok().filter(|_| values.next().is_none());
