@@ -85,7 +85,7 @@ pub fn router(node: Node) -> Router {
 async fn no_route(uri: Uri) -> Problem {
     let detail = format!(
         "there is no route {:?}; the routes are /healthz, /readyz, /metrics, /v1/cluster, \
-         /v1/cache/{{key}}, /v1/pools, /v1/pools/{{pool}}/{{message}}, \
+         /v1/cache/{{key}}, /v1/queues, /v1/pools, /v1/pools/{{pool}}/{{message}}, \
          /v1/entities/{{type}}/{{id}}/{{message}}, /v1/nodes/{{name}}/drain, /v1/backup and \
          /v1/scaling/decisions",
         uri.path()
