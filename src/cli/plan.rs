@@ -1,10 +1,165 @@
-//! `plan`: forecasts load, memory and nodes.
+//! `plan`: forecasts load, memory and nodes, from a cluster's history or from a file.
 
-use super::Failure;
+mod show;
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use axum::http::Method;
+use bytes::Bytes;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use serde_json::Value;
+
+use super::{
+    Failure,
+    client::{Client, Options, escaped},
+    output,
+};
+use crate::{
+    capacity::{Assumptions, CsvOptions, DateOrder, DecimalMark, History},
+    codec::units::size,
+};
+
+/// Holds a row for each minute of the longest history.
+const FILE_BYTES_MAX: u64 = 64 * 1024 * 1024;
 
 #[derive(clap::Args)]
-pub(super) struct Arguments {}
+pub(super) struct Arguments {
+    /// What if everything were this many times its forecast
+    #[arg(long, value_name = "FACTOR", default_value_t = 1.0, conflicts_with_all = ["backtest", "export"])]
+    growth: f64,
+    /// Score the forecast on the history's own past, beside "same as last week"
+    #[arg(long)]
+    backtest: bool,
+    /// Score only the forecasts from this date on, such as 2024-01-31
+    #[arg(long, value_name = "DATE", requires = "backtest", value_parser = midnight)]
+    from: Option<SystemTime>,
+    /// Print the history as CSV
+    #[arg(long, conflicts_with_all = ["backtest", "json"])]
+    export: bool,
+    #[command(flatten)]
+    csv: Csv,
+    #[command(flatten)]
+    options: Options,
+}
 
-pub(super) async fn run(_: Arguments) -> Result<(), Failure> {
-    Ok(())
+#[derive(clap::Args)]
+#[command(next_help_heading = "History from a file")]
+struct Csv {
+    /// Read the history from this file, or from standard input for -, and ask no node
+    #[arg(long, value_name = "FILE")]
+    csv: Option<PathBuf>,
+    /// The column of times, by its heading or its number
+    #[arg(long, value_name = "COLUMN", requires = "csv")]
+    time: Option<String>,
+    /// A column of load; several are added up
+    #[arg(long, value_name = "COLUMN", requires = "csv")]
+    load: Vec<String>,
+    /// A column of memory; several are added up
+    #[arg(long, value_name = "COLUMN", requires = "csv")]
+    memory: Vec<String>,
+    /// How to read 01/02/2024, if no other row settles it
+    #[arg(long, value_name = "ORDER", requires = "csv", value_parser = either(["day-first", "month-first"], [DateOrder::DayFirst, DateOrder::MonthFirst]))]
+    dates: Option<DateOrder>,
+    /// How to read 1,234, if no other row settles it
+    #[arg(long, value_name = "MARK", requires = "csv", value_parser = either(["point", "comma"], [DecimalMark::Point, DecimalMark::Comma]))]
+    decimal: Option<DecimalMark>,
+    /// The nodes that the cluster has [default: 1]
+    #[arg(long, value_name = "COUNT", requires = "csv")]
+    nodes: Option<usize>,
+    /// The load that one node can take, in the file's unit
+    #[arg(long, value_name = "LOAD", requires = "csv")]
+    node_load: Option<f64>,
+    /// The memory of one node, such as 8GiB
+    #[arg(long, value_name = "SIZE", requires = "csv", value_parser = size::parse)]
+    node_memory: Option<u64>,
+    /// The schedulers of one node, for a column headed cpu
+    #[arg(long, value_name = "COUNT", requires = "csv")]
+    node_cpu: Option<f64>,
+}
+
+pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
+    let Arguments { growth, backtest, from, export, csv, options } = arguments;
+    let history = match &csv.csv {
+        Some(file) => csv.read(file)?,
+        None if backtest || export => {
+            let client = Client::new(&options)?;
+            let answer = client.send(Method::GET, "/v1/plan/history", None, Bytes::new()).await?;
+            if export {
+                return output::bytes(answer.body());
+            }
+            let history = History::from_csv(answer.body(), &CsvOptions::default());
+            history.map_err(|_| Failure::failed(show::NOTHING_TO_SCORE))?
+        }
+        None => {
+            let path = format!("/v1/plan?growth={}", escaped(&growth.to_string()));
+            let client = Client::new(&options)?;
+            return match options.json {
+                // Untyped, so that fields of a newer node pass through.
+                true => output::json(&client.get::<Value>(&path).await?),
+                false => show::plan(&client.get(&path).await?, true),
+            };
+        }
+    };
+    if !export && !backtest {
+        let plan = history.plan(&csv.assumptions().growth(growth));
+        let plan = plan.map_err(|error| Failure::Usage(error.to_string()))?;
+        return if options.json { output::json(&plan) } else { show::plan(&plan, false) };
+    }
+    show::notes(history.notes());
+    if export {
+        return output::bytes(history.to_csv().as_bytes());
+    }
+    match history.backtest(from) {
+        scores if scores.is_empty() => Err(Failure::failed(show::NOTHING_TO_SCORE)),
+        scores if options.json => output::json(&scores),
+        scores => show::scores(&scores),
+    }
+}
+
+impl Csv {
+    fn read(&self, file: &Path) -> Result<History, Failure> {
+        let is_input = file == Path::new("-");
+        let name = if is_input { "standard input".into() } else { file.display().to_string() };
+        let refuse = |cause: &dyn std::fmt::Display| Failure::Usage(format!("{name}: {cause}"));
+        let source: Box<dyn Read> = match is_input {
+            true => Box::new(io::stdin()),
+            false => Box::new(File::open(file).map_err(|error| refuse(&error))?),
+        };
+        let mut bytes = Vec::new();
+        source.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes).map_err(|error| refuse(&error))?;
+        if bytes.len() as u64 > FILE_BYTES_MAX {
+            return Err(refuse(&"it has over 64 MiB; export one row an hour"));
+        }
+        let mut options = CsvOptions::default();
+        options = self.time.iter().fold(options, |it, column| it.time(column));
+        options = self.load.iter().fold(options, |it, column| it.column("load", column));
+        options = self.memory.iter().fold(options, |it, column| it.column("memory", column));
+        options = self.dates.into_iter().fold(options, CsvOptions::dates);
+        options = self.decimal.into_iter().fold(options, CsvOptions::decimal);
+        History::from_csv(&bytes, &options).map_err(|error| refuse(&error))
+    }
+
+    fn assumptions(&self) -> Assumptions {
+        let memory = self.node_memory.map(|bytes| bytes as f64);
+        let limits = [("load", self.node_load), ("memory", memory), ("cpu", self.node_cpu)];
+        let limits = limits.into_iter().filter_map(|(measure, limit)| Some((measure, limit?)));
+        let given = Assumptions::default().nodes(self.nodes.unwrap_or(1));
+        limits.fold(given, |given, (measure, limit)| given.limit(measure, limit))
+    }
+}
+
+fn either<T: Copy + Send + Sync + 'static>(
+    names: [&'static str; 2],
+    values: [T; 2],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(names).map(move |name| values[usize::from(name == names[1])])
+}
+
+fn midnight(date: &str) -> Result<SystemTime, &'static str> {
+    humantime::parse_rfc3339(&format!("{date}T00:00:00Z")).map_err(|_| "write it as 2024-01-31")
 }

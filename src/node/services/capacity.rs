@@ -3,6 +3,8 @@
 use std::convert::Infallible;
 
 use super::{Footing, Types};
+#[cfg(feature = "forecast")]
+use crate::capacity::{self, Gauges, History, Plan, Recorder};
 use crate::{
     node::{Error, Node},
     pool::resource::Resources,
@@ -14,19 +16,40 @@ pub(in crate::node) struct Declared {}
 
 pub(in crate::node) struct Running {
     pub(in crate::node) resources: Resources,
+    #[cfg(feature = "forecast")]
+    recorder: Recorder,
 }
 
 impl Declared {
     pub(super) fn add_types(&mut self, _: &mut Types) {}
 
     pub(super) async fn start(self, footing: &Footing<'_>) -> Result<Running, Error> {
-        Ok(Running { resources: Resources::new(footing.actors) })
+        let resources = Resources::new(footing.actors);
+        Ok(Running {
+            #[cfg(feature = "forecast")]
+            recorder: Recorder::serve(
+                Gauges {
+                    actors: footing.actors.clone(),
+                    pools: footing.pools.clone(),
+                    resources: resources.clone(),
+                },
+                footing.store.clone(),
+                footing.transport.clone(),
+                footing.membership.clone(),
+                footing.shards.clone(),
+            ),
+            resources,
+        })
     }
 }
 
 impl Running {
     pub(super) async fn run(&self) -> Infallible {
-        std::future::pending().await
+        #[cfg(feature = "forecast")]
+        let recording = self.recorder.run();
+        #[cfg(not(feature = "forecast"))]
+        let recording = std::future::pending();
+        recording.await
     }
 
     pub(super) async fn leave(&self) {}
@@ -36,5 +59,29 @@ impl Node {
     /// Its resource pools, which its architect sizes.
     pub fn resources(&self) -> &Resources {
         &self.0.parts.services.capacity.resources
+    }
+}
+
+#[cfg(feature = "forecast")]
+impl Node {
+    /// Forecasts the cluster's load against its nodes' limits, on a thread of its own. Every
+    /// forecast is multiplied by `growth`, so 1.0 follows the trend alone.
+    ///
+    /// # Errors
+    /// If `growth` is not from 0.01 to 1,000, the node has stopped, or other plans keep it busy.
+    pub async fn plan(&self, growth: f64) -> Result<Plan, capacity::Error> {
+        self.recorder().plan(growth, self.config().cluster.replicas).await
+    }
+
+    /// The cluster's load by the hour, as this node has it.
+    ///
+    /// # Errors
+    /// If the node has stopped, or plans keep it busy.
+    pub async fn load_history(&self) -> Result<History, capacity::Error> {
+        self.recorder().history().await
+    }
+
+    pub(crate) fn recorder(&self) -> &Recorder {
+        &self.0.parts.services.capacity.recorder
     }
 }

@@ -1,0 +1,218 @@
+//! Keeps the whole cluster's history on every node, and plans from it.
+//!
+//! Each node samples all nodes, and fills its gaps from another's journal. So the history outlives
+//! any node, and needs no leader.
+
+use std::{convert::Infallible, sync::Arc, time::Duration, time::SystemTime};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::join_all};
+use serde::{Deserialize, Serialize};
+use tokio::{
+    sync::{Semaphore, oneshot},
+    time::{Instant, sleep, timeout},
+};
+
+use super::{
+    Assumptions, Error, Gauges, History, Plan,
+    history::{DAY, DAYS_MAX},
+    journal::{Journal, Page},
+    reading::{self, Reading, Round},
+};
+use crate::{
+    codec::cbor,
+    ids::NodeName,
+    membership::{Liveness, Membership},
+    shard::Shards,
+    storage::{self, Store},
+    transport::{Lane, Request, Transport},
+};
+
+/// Rates come from running totals, so a faster pace would see no more.
+const SAMPLE_EVERY: Duration = Duration::from_secs(60);
+
+/// A sample across a longer pause would put its load in the wrong hour.
+const SAMPLE_SPAN_MAX: Duration = Duration::from_secs(5 * 60);
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How long a plan waits for those before it. It is within the command's default timeout.
+const TURN_TIMEOUT: Duration = Duration::from_secs(20);
+
+#[derive(Serialize, Deserialize)]
+struct Read;
+
+impl Request for Read {
+    const NAME: &'static str = "capacity.read";
+    const LANE: Lane = Lane::Calls;
+    /// A [`Reading`] in CBOR, so that it can gain fields.
+    type Reply = Bytes;
+}
+
+/// The journal from this day on.
+#[derive(Serialize, Deserialize)]
+struct Days(u32);
+
+impl Request for Days {
+    const NAME: &'static str = "capacity.days";
+    const LANE: Lane = Lane::Calls;
+    type Reply = Option<Page>;
+}
+
+#[derive(Clone)]
+pub(crate) struct Recorder {
+    pub(crate) journal: Journal,
+    gauges: Gauges,
+    transport: Transport,
+    membership: Membership,
+    shards: Shards,
+    started: Instant,
+    /// One plan is computed at a time, so that requests for them take one core at most.
+    turn: Arc<Semaphore>,
+}
+
+impl Recorder {
+    /// Answers other nodes from now on.
+    pub(crate) fn serve(
+        gauges: Gauges,
+        store: Arc<dyn Store>,
+        transport: Transport,
+        membership: Membership,
+        shards: Shards,
+    ) -> Self {
+        let (journal, started, turn) = (Journal(store), Instant::now(), Semaphore::new(1).into());
+        let recorder = Self { journal, gauges, transport, membership, shards, started, turn };
+        let (reader, journal) = (recorder.clone(), recorder.journal.clone());
+        recorder.transport.handle::<Read, _>(move |_, Read| {
+            std::future::ready(cbor::encode(&reader.read()).expect("it holds only plain data"))
+        });
+        let days = move |_, Days(from)| std::future::ready(journal.page(from).ok());
+        recorder.transport.handle::<Days, _>(days);
+        recorder
+    }
+
+    pub(crate) async fn run(&self) -> Infallible {
+        let (mut last, mut has_gap, mut trimmed) = (None::<(Instant, Round)>, true, None);
+        loop {
+            sleep(SAMPLE_EVERY).await;
+            let (round, is_whole) = self.gather().await;
+            // A part of the cluster has a part of the load, and a gap is better than a false dip.
+            if !is_whole || self.shards.unready().is_some() {
+                (last, has_gap) = (None, true);
+                continue;
+            }
+            let sample = last.take().and_then(|(then, before)| {
+                let since = Some(then.elapsed()).filter(|&since| since <= SAMPLE_SPAN_MAX)?;
+                reading::sample(&before, &round, since)
+            });
+            let (read_at, now) = (Instant::now(), self.now());
+            has_gap |= sample.is_none();
+            let writing = async {
+                if let Some(sample) = &sample {
+                    self.journal.add(now, sample).await?;
+                }
+                if has_gap {
+                    (has_gap, trimmed) = (!self.catch_up(&round).await?, None);
+                }
+                if trimmed.replace(now / DAY) != Some(now / DAY) {
+                    self.journal.trim().await?;
+                }
+                Ok::<(), storage::Error>(())
+            };
+            if let Err(error) = writing.await {
+                tracing::warn!(%error, "the load history was not written");
+            }
+            last = Some((read_at, round));
+        }
+    }
+
+    pub(crate) async fn history(&self) -> Result<History, Error> {
+        self.compute(Ok).await
+    }
+
+    /// Against the limits of the nodes that answer. `replicas` nodes stay, however low the load.
+    pub(crate) async fn plan(&self, growth: f64, replicas: usize) -> Result<Plan, Error> {
+        let mut given = Assumptions::default().growth(growth);
+        given.check()?;
+        let (round, is_whole) = self.gather().await;
+        let limits = || round.values().flat_map(|reading| &reading.limits);
+        for (measure, _) in limits() {
+            let total: f64 = round.values().filter_map(|it| it.limits.get(measure)).sum();
+            given = given.limit(measure, total / round.len() as f64);
+        }
+        given = given.nodes(round.len());
+        (given.nodes_min, given.is_scheduled) = (replicas.min(round.len()), true);
+        let mut plan = self.compute(move |history| history.plan(&given)).await?;
+        plan.notes.extend((!is_whole).then(|| "nodes that did not answer are not counted".into()));
+        Ok(plan)
+    }
+
+    /// On a thread of its own, which keeps the turn even if the caller gives up.
+    async fn compute<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(History) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let unavailable = |cause: &dyn std::fmt::Display| Error::Unavailable(cause.to_string());
+        let turn = timeout(TURN_TIMEOUT, self.turn.clone().acquire_owned()).await;
+        let turn = turn.map_err(|_| unavailable(&"the node is busy with other plans"))?;
+        let (journal, now, (done, outcome)) =
+            (self.journal.clone(), self.now(), oneshot::channel());
+        let main = async move {
+            let _turn = turn;
+            let _ = done.send(journal.history(now).map_err(|it| unavailable(&it)).and_then(work));
+        };
+        let (name, main) = ("greenroom-plan".into(), Box::new(move || main.boxed_local()));
+        let thread = self.gauges.actors.env().spawn_thread(name, main);
+        thread.map_err(|it| unavailable(&format!("cannot start a thread: {it}")))?.join().await;
+        outcome.await.map_err(|_| unavailable(&"the forecast panicked"))?
+    }
+
+    /// In seconds since 1970.
+    fn now(&self) -> i64 {
+        let since = self.gauges.actors.env().wall_clock().duration_since(SystemTime::UNIX_EPOCH);
+        since.unwrap_or_default().as_secs() as i64
+    }
+
+    fn name(&self) -> &NodeName {
+        &self.transport.identity().name
+    }
+
+    fn read(&self) -> Reading {
+        let mut reading = self.gauges.read();
+        reading.generation = self.transport.identity().generation.0;
+        (reading.uptime, reading.first_day) = (self.started.elapsed(), self.journal.first_day());
+        reading
+    }
+
+    /// The readings of this node and of the others that answer, and whether all live ones did.
+    async fn gather(&self) -> (Round, bool) {
+        let view = self.membership.view();
+        let others = view.members.values().filter(|it| it.name != *self.name());
+        let readings = others.filter(|it| it.liveness == Liveness::Live).map(|member| async {
+            let bytes = self.transport.call(&member.name, &Read, CALL_TIMEOUT).await.ok()?;
+            Some((member.name.clone(), cbor::decode::<Reading>(&bytes).ok()?))
+        });
+        let readings = join_all(readings).await;
+        let is_whole = readings.iter().all(Option::is_some);
+        let own = (self.name().clone(), self.read());
+        (readings.into_iter().flatten().chain([own]).collect(), is_whole)
+    }
+
+    /// From the node whose history is the longest, and of those the one that has been up longest.
+    /// Returns whether it came to the end.
+    async fn catch_up(&self, round: &Round) -> Result<bool, storage::Error> {
+        let others = round.iter().filter(|(node, _)| *node != self.name());
+        let ranked = others
+            .filter_map(|(node, it)| Some((it.first_day?, std::cmp::Reverse(it.uptime), node)));
+        let Some((mut from, _, peer)) = ranked.min() else { return Ok(true) };
+        for _ in 0..=DAYS_MAX {
+            let Ok(Some(page)) = self.transport.call(peer, &Days(from), CALL_TIMEOUT).await else {
+                return Ok(false);
+            };
+            let Some(&(last, _)) = page.last() else { break };
+            self.journal.merge(&page).await?;
+            from = last.saturating_add(1);
+        }
+        Ok(true)
+    }
+}
