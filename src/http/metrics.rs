@@ -62,6 +62,7 @@ pub(super) async fn scrape(
     sheet.of_node(&node).await;
     sheet.of_actors(&node);
     sheet.of_pools(&node.pools().status());
+    sheet.of_resources(&node.resources().status());
     sheet.0.register("http_request_seconds", "The time from request to answer", requests.0);
 
     let mut text = String::new();
@@ -133,6 +134,19 @@ impl Sheet {
         self.gauges("pool_queued_jobs", "Jobs that wait", by, each(|it| it.queued as f64));
         self.counters("pool_completed_jobs", "Jobs done", by, each(|it| it.completed as f64));
         self.counters("pool_panicked_jobs", "Jobs that failed", by, each(|it| it.panicked as f64));
+    }
+
+    fn of_resources(&mut self, pools: &[pool::resource::Status]) {
+        use pool::resource::{Health, Status};
+        let each = |figure: fn(&Status) -> f64| pools.iter().map(move |it| (&it.name, figure(it)));
+        let (by, healthy) = ("pool", each(|it| f64::from(it.health == Health::Healthy)));
+        self.gauges("resource_healthy", "1 if the last check passed", by, healthy);
+        self.gauges("resource_size", "The pool's size", by, each(|it| it.size as f64));
+        self.gauges("resource_in_use", "Resources on loan", by, each(|it| it.in_use as f64));
+        self.gauges("resource_waiting", "Callers that wait", by, each(|it| it.waiting as f64));
+        self.counters("resource_checkouts", "Loans", by, each(|it| it.checkouts as f64));
+        self.counters("resource_refusals", "All was in use", by, each(|it| it.refusals as f64));
+        self.counters("resource_failures", "The source failed", by, each(|it| it.failures as f64));
     }
 
     fn gauge(&mut self, name: &str, help: &str, value: usize) {
