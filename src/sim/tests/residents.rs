@@ -131,7 +131,10 @@ struct Saver(Arc<std::sync::OnceLock<crate::cache::Cache>>);
 
 impl AsyncActor for Saver {
     async fn stopped(&mut self, _: &mut Ctx<Self>) {
-        self.0.get().unwrap().set("k", "saved", None).await.unwrap();
+        // The lead may move while the cluster forms, before the test has the cache.
+        if let Some(cache) = self.0.get() {
+            cache.set("k", "saved", None).await.unwrap();
+        }
     }
 }
 
