@@ -34,6 +34,10 @@ const LATENCY_MIN: f64 = 100e-6;
 pub(crate) struct Label(pub(super) Option<Arc<str>>, pub(super) &'static str);
 
 impl Label {
+    pub(crate) fn is_name(&self) -> bool {
+        self.0.is_some()
+    }
+
     pub(crate) fn as_str(&self) -> &str {
         self.0.as_deref().unwrap_or(self.1)
     }

@@ -1,46 +1,17 @@
 //! The record of what the architect did, and why.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    fmt,
-    sync::Arc,
-    time::SystemTime,
-};
+use std::{collections::BTreeMap, fmt};
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::{env::SharedEnv, ids::NodeName};
-
-/// Decisions that a node remembers; older ones are in its log output.
-const KEPT_MAX: usize = 256;
+use super::Action;
+use crate::ids::NodeName;
 
 /// Measurements by name.
 pub type Figures = BTreeMap<String, f64>;
 
-/// Rounds to what is worth showing.
 pub(super) fn figures<const N: usize>(pairs: [(&str, f64); N]) -> Figures {
-    pairs
-        .into_iter()
-        .map(|(name, value)| (name.to_owned(), (value * 1000.0).round() / 1000.0))
-        .collect()
-}
-
-/// What the architect can do.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Action {
-    /// Multiply a pool's workers.
-    AddWorkers,
-    /// Remove workers that a pool does not need.
-    RemoveWorkers,
-    /// Move a shard's lead off an overloaded node.
-    MoveLead,
-    /// Give a moved lead back to the ring's choice.
-    ReturnLead,
-    /// Retire a lost node, and place its replicas on others.
-    ReplaceNode,
+    pairs.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
 }
 
 /// What became of a decision.
@@ -48,14 +19,23 @@ pub enum Action {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Outcome {
-    /// Called for by the load, but not taken, because it could not help or would not be safe.
+    /// Left to an operator: it is advice, or it waits for approval.
+    Recommended,
+    /// Called for by the load, but not taken, because it would not be safe or would not help.
     Rejected,
     /// Taken, and its effect has not been seen yet.
     Pending,
-    /// The predicted effect was observed.
+    /// It helped.
     Verified,
-    /// It did not take effect and was undone, or a later decision overtook it.
+    /// It did not help or did not last, and was undone as far as that is possible.
     Reverted,
+}
+
+/// As in JSON.
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 /// One decision, with its evidence.
@@ -64,90 +44,62 @@ pub enum Outcome {
 pub struct Decision {
     /// The node whose architect decided.
     pub node: NodeName,
+    /// Its number on that node, counted from 1.
+    pub id: u64,
     /// When, by that node's wall clock, in milliseconds since 1970.
     pub time_ms: u64,
     /// What it decided.
     pub action: Action,
-    /// The pool's name, the shard's number or the node's name.
+    /// The name or number of what it acts on.
     pub target: String,
-    /// The decision and its reason, in a sentence.
+    /// The decision, its cause and what it expects, in a sentence.
     pub summary: String,
     /// The measurements that it rests on.
     pub evidence: Figures,
     /// The effect that it should have.
     pub predicted: Figures,
-    /// The same figures, as last seen afterwards.
+    /// The same figures, as seen afterwards.
     pub observed: Figures,
     /// What became of it.
     pub outcome: Outcome,
+    /// Why it has that outcome.
+    pub reason: Option<String>,
+    /// For one that was recommended or rejected: whether its cause still holds.
+    pub is_current: bool,
+    /// Whether an operator can approve it now.
+    pub awaits_approval: bool,
 }
 
+/// Its summary and its reason.
 impl fmt::Display for Decision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.summary)
+        f.write_str(&self.summary)?;
+        self.reason.iter().try_for_each(|reason| write!(f, "; {reason}"))
     }
 }
 
-/// What a rule proposes.
-#[derive(Debug, Clone, PartialEq)]
-pub(super) struct Proposal {
-    pub(super) action: Action,
-    pub(super) target: String,
-    pub(super) summary: String,
-    pub(super) evidence: Figures,
-    pub(super) predicted: Figures,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct DecisionId(u64);
-
-/// Outlives restarts of the architect's actor.
-#[derive(Clone)]
-pub(crate) struct DecisionLog {
-    node: NodeName,
-    env: SharedEnv,
-    kept: Arc<Mutex<VecDeque<(DecisionId, Decision)>>>,
-}
-
-impl DecisionLog {
-    pub(crate) fn new(node: NodeName, env: SharedEnv) -> Self {
-        Self { node, env, kept: Arc::default() }
-    }
-
-    /// Oldest first.
-    pub(crate) fn all(&self) -> Vec<Decision> {
-        self.kept.lock().iter().map(|(_, decision)| decision.clone()).collect()
-    }
-
-    pub(super) fn record(&self, proposal: Proposal, outcome: Outcome) -> DecisionId {
-        let Proposal { action, target, summary, evidence, predicted } = proposal;
-        tracing::info!(?evidence, "{summary}");
-        let time = self.env.wall_clock().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        let (node, time_ms, observed) =
-            (self.node.clone(), time.as_millis() as u64, Figures::new());
-        let decision = Decision {
-            node,
-            time_ms,
-            action,
-            target,
-            summary,
-            evidence,
-            predicted,
-            observed,
-            outcome,
-        };
-        let mut kept = self.kept.lock();
-        let id = DecisionId(kept.back().map_or(0, |(last, _)| last.0 + 1));
-        if kept.len() == KEPT_MAX {
-            kept.pop_front();
-        }
-        kept.push_back((id, decision));
-        id
-    }
-
-    pub(super) fn observe(&self, id: DecisionId, observed: Figures, outcome: Outcome) {
-        if let Some((_, decision)) = self.kept.lock().iter_mut().rfind(|(kept, _)| *kept == id) {
-            (decision.observed, decision.outcome) = (observed, outcome);
-        }
-    }
+/// Why a decision was not approved.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum ApprovalError {
+    /// The cluster has no such node, or that node's log has no such decision.
+    #[error("there is no decision {id} of node {node}")]
+    Unknown {
+        /// The node that was named.
+        node: NodeName,
+        /// The number that was named.
+        id: u64,
+    },
+    /// It was taken or rejected.
+    #[error("the decision is {0}; only a recommendation can be approved")]
+    Decided(Outcome),
+    /// Its cause has passed.
+    #[error("the recommendation is out of date: its cause has passed")]
+    Lapsed,
+    /// The architect has no means to carry it out.
+    #[error("the decision is advice, which the architect cannot carry out")]
+    Advice,
+    /// The node did not answer. The approval may have arrived, and is safe to repeat.
+    #[error("node {0} does not answer")]
+    Unreachable(NodeName),
 }

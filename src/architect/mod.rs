@@ -1,57 +1,36 @@
-//! The architect: an actor on each node that watches load, and acts on it.
+//! The architect: an actor on each node that says why it acts and what it expects, and then checks.
 //!
-//! It samples, applies rules that are pure functions of the samples, acts, and checks that the
-//! action took effect. Each node's architect sizes that node's pools and gossips a summary; the one
-//! on the control shard's leader also moves leads and replaces lost nodes.
+//! Rules, model and gate are pure functions of snapshots. Each node's architect governs what is on
+//! that node and gossips a summary; the one on the control shard's leader also decides on leads,
+//! replicas and nodes. It has a thread of its own, so it goes on while every scheduler is blocked.
 
+mod action;
 mod actor;
 mod cluster;
+mod config;
 mod decision;
-mod leads;
-mod losses;
-mod summary;
-mod workers;
+mod gate;
+mod governor;
+mod levers;
+mod local;
+mod log;
+mod overseer;
+mod provision;
+mod senses;
+mod sizing;
+mod steward;
+mod streak;
+#[cfg(test)]
+mod tests;
 
-use std::time::Duration;
-
-use serde::{Deserialize, Serialize};
-
-pub use self::decision::{Action, Decision, Figures, Outcome};
-pub(crate) use self::{
-    actor::{Architect, Levers},
-    decision::DecisionLog,
+pub use self::{
+    action::Action,
+    config::{Config, Mode, ProvisionerKind},
+    decision::{ApprovalError, Decision, Figures, Outcome},
+    provision::{Provision, ProvisionError, Provisioner},
 };
-
-/// The `[architect]` section.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Config {
-    /// The mean utilisation of a node's schedulers from which it counts as saturated: 0.85.
-    pub saturation: f64,
-    /// How long a node must be saturated, with work waiting, before a lead is moved off it: 5 s.
-    #[serde(with = "crate::codec::units::duration")]
-    pub move_after: Duration,
-    /// How long a moved shard must be quiet before its lead returns to the ring's choice: 5 min.
-    #[serde(with = "crate::codec::units::duration")]
-    pub return_after: Duration,
-    /// How long workers must have been spare before they are removed: 20 s.
-    #[serde(with = "crate::codec::units::duration")]
-    pub shrink_after: Duration,
-    /// How long a node must be gone before its replicas are placed elsewhere: 1 min. Set it above
-    /// the time that a restart takes.
-    #[serde(with = "crate::codec::units::duration")]
-    pub replace_after: Duration,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            saturation: 0.85,
-            move_after: Duration::from_secs(5),
-            return_after: Duration::from_secs(300),
-            shrink_after: Duration::from_secs(20),
-            replace_after: Duration::from_secs(60),
-        }
-    }
-}
+pub(crate) use self::{
+    actor::{Architect, Means},
+    log::DecisionLog,
+    provision::AnyProvisioner,
+};

@@ -19,6 +19,7 @@ mod node;
 mod output;
 mod plan;
 mod recover;
+mod scaling;
 mod signals;
 mod status;
 mod workflow;
@@ -141,6 +142,7 @@ impl App {
                 Command::Status(arguments) => status::run(arguments).await,
                 Command::Cache(arguments) => cache::run(arguments).await,
                 Command::Call(arguments) => call::run(arguments).await,
+                Command::Scaling(arguments) => scaling::run(arguments).await,
                 Command::Plan(arguments) => plan::run(arguments).await,
                 Command::Drain(arguments) => drain::run(arguments).await,
                 Command::Workflow(arguments) => workflow::run(arguments).await,
@@ -182,6 +184,8 @@ enum Command {
     Cache(cache::Arguments),
     /// Send a message to a pool or a sharded actor, and print the reply
     Call(call::Arguments),
+    /// Explain the architect's decisions, and approve its recommendations
+    Scaling(scaling::Arguments),
     /// Forecast load, memory and nodes
     Plan(plan::Arguments),
     /// Move everything off a node, and remove it from the cluster

@@ -4,7 +4,7 @@
 //!
 //! | Name | Messages |
 //! |---|---|
-//! | pool `jobs` | `run {sleep_ms?, spin_ms?, panic?}` replies `{node}` |
+//! | pool `jobs` | `run {sleep_ms?, query_ms?, spin_ms?, panic?}` replies `{node}` |
 //! | durable entity `counter` | `add {n}` and `get {}` reply `{value}` |
 //! | durable entity `account` | `deposit {amount}` and `get {}` reply `{balance}`; `pay {to, amount}` replies `{paid}` |
 //! | sharded actor `room` | `play {spin_ms?}` and `get {}` reply `{moves, node}` |

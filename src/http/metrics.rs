@@ -90,6 +90,8 @@ impl Sheet {
         self.gauge("uptime_seconds", "The time since the start", now.uptime.as_secs() as usize);
         self.gauge("memory_bytes", "The process's resident memory", now.memory_bytes as usize);
         self.gauge("live_nodes", "Nodes that gossip shows alive", now.live_nodes);
+        let desired = node.desired_nodes().unwrap_or(now.live_nodes);
+        self.gauge("desired_nodes", "Nodes that the architect wants", desired);
         self.gauge("shards_led", "Shards that this node serves", now.shards_led);
         self.gauge("cache_entries", "Cache entries, replicas included", now.cache.entries);
         self.gauge("cache_bytes", "The memory of those entries", now.cache.bytes);
@@ -114,7 +116,10 @@ impl Sheet {
         let each =
             |figure: fn(&SchedulerStatus) -> f64| now.schedulers.iter().map(figure).enumerate();
         let (utilisation, run_queue) = (each(|it| it.utilisation), each(|it| it.run_queue as f64));
-        let by = "scheduler";
+        let online = now.schedulers.iter().filter(|it| !it.is_removed).count();
+        self.gauge("schedulers", "Schedulers that take new actors", online);
+        let (by, stalled) = ("scheduler", each(|it| it.stalled.as_secs_f64()));
+        self.gauges("scheduler_stalled_seconds", "For how long it has been blocked", by, stalled);
         self.gauges("scheduler_utilisation", "The busy share of the last second", by, utilisation);
         self.gauges("scheduler_run_queue", "Actors that wait for a turn", by, run_queue);
         self.counters(

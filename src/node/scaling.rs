@@ -1,44 +1,150 @@
 //! The node's side of the architect.
 
-use std::sync::Arc;
+mod command;
+mod local;
 
-use super::{Config, Error, runtime::Parts};
-use crate::{
-    architect::{Architect, DecisionLog, Levers},
-    env::SharedEnv,
-    storage::Store,
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
 };
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Builder, Config, Error, Node,
+    report::{Topic, gather},
+    runtime::Parts,
+};
+use crate::{
+    architect::{
+        AnyProvisioner, ApprovalError, Architect, Decision, DecisionLog, Means, Provisioner,
+        ProvisionerKind,
+    },
+    codec::cbor,
+    env::SharedEnv,
+    ids::NodeName,
+    storage::Store,
+    transport::{Lane, Request},
+};
+
+/// An approval only sets a flag.
+const APPROVAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What the builder was told.
 #[derive(Default)]
-pub(super) struct Declared {}
+pub(super) struct Declared {
+    provisioner: Option<Arc<dyn AnyProvisioner>>,
+}
 
 pub(super) struct Scaling {
     pub(super) decisions: DecisionLog,
+    provisioner: Option<Arc<dyn AnyProvisioner>>,
+    desired_nodes: Arc<AtomicUsize>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Approval(u64);
+
+impl Request for Approval {
+    const NAME: &'static str = "architect.approve";
+    const LANE: Lane = Lane::Calls;
+    /// CBOR, so that a decision can gain fields.
+    type Reply = Bytes;
 }
 
 impl Scaling {
     pub(super) fn new(
-        _: Declared,
+        declared: Declared,
         config: &Config,
         env: &SharedEnv,
-        _: &Arc<dyn Store>,
+        store: &Arc<dyn Store>,
     ) -> Result<Self, Error> {
-        Ok(Self { decisions: DecisionLog::new(config.node.name.clone(), env.clone()) })
+        let configured: Option<Arc<dyn AnyProvisioner>> = match config.architect.provisioner {
+            // A simulated node must start no real process.
+            _ if env.is_simulated() => None,
+            ProvisionerKind::None => None,
+            ProvisionerKind::Command => Some(Arc::new(command::Command::new(config))),
+            ProvisionerKind::Local => Some(Arc::new(local::Local::new(config))),
+        };
+        Ok(Self {
+            decisions: DecisionLog::open(config.node.name.clone(), env.clone(), store.clone())?,
+            provisioner: declared.provisioner.or(configured),
+            desired_nodes: Arc::default(),
+        })
     }
 }
 
 pub(super) async fn start(parts: &Arc<Parts>, config: &Config) -> Result<(), Error> {
-    let levers = Levers {
+    let log = parts.scaling.decisions.clone();
+    let means = Means {
         actors: parts.actors.clone(),
         pools: parts.pools.clone(),
+        pipelines: parts.services.pipelines.pipelines.clone(),
+        resources: parts.services.capacity.resources.clone(),
+        cache: parts.cache.clone(),
         entities: parts.entities.clone(),
         shards: parts.shards.clone(),
         membership: parts.membership.clone(),
-        log: parts.scaling.decisions.clone(),
+        provisioner: parts.scaling.provisioner.clone(),
+        nodes_min: config.cluster.bootstrap_expect,
+        log: log.clone(),
+        desired_nodes: parts.scaling.desired_nodes.clone(),
     };
-    let architect = parts.actors.spawn(Architect::spec(config.architect.clone(), levers)).await;
+    parts.transport.handle::<Approval, _>(move |_, Approval(id)| {
+        std::future::ready(
+            cbor::encode(&log.approve(id)).expect("a decision holds only plain data"),
+        )
+    });
+    let architect =
+        parts.actors.spawn_apart(Architect::spec(config.architect.clone(), means)).await;
     architect
         .map(drop)
         .map_err(|error| Error::Broken(format!("cannot start the architect: {error}")))
+}
+
+impl Builder {
+    /// Lets the architect add and remove nodes, in place of `architect.provisioner`.
+    pub fn provisioner(mut self, provisioner: impl Provisioner) -> Self {
+        self.scaling.provisioner = Some(Arc::new(provisioner));
+        self
+    }
+}
+
+impl Node {
+    /// The latest decisions of the architect of every node that answers within a second, oldest
+    /// first. A node keeps 512, on its disk.
+    pub async fn decisions(&self) -> Vec<Decision> {
+        let reports = gather::<Vec<Decision>>(&self.0.parts, Topic::Decisions).await;
+        let mut decisions: Vec<_> = reports.into_values().flatten().collect();
+        decisions.sort_by_key(|decision| decision.time_ms);
+        decisions
+    }
+
+    /// Approves a recommendation of any node. Its architect acts within seconds, with fresh figures,
+    /// if the gate passes it again. The decision keeps its number.
+    ///
+    /// # Errors
+    /// If there is no such decision, it does not await approval, or its node does not answer.
+    pub async fn approve(&self, node: &NodeName, id: u64) -> Result<Decision, ApprovalError> {
+        let parts = &self.0.parts;
+        if node == self.name() {
+            return parts.scaling.decisions.approve(id);
+        }
+        if !parts.membership.view().members.contains_key(node) {
+            return Err(ApprovalError::Unknown { node: node.clone(), id });
+        }
+        let reply = parts.transport.call(node, &Approval(id), APPROVAL_TIMEOUT).await.ok();
+        let answer = reply.and_then(|reply| cbor::decode(&reply).ok());
+        answer.unwrap_or_else(|| Err(ApprovalError::Unreachable(node.clone())))
+    }
+
+    /// The number of nodes that the cluster should have, as this node's architect sees it. `None`
+    /// until it has seen the cluster.
+    pub fn desired_nodes(&self) -> Option<usize> {
+        Some(self.0.parts.scaling.desired_nodes.load(Relaxed)).filter(|&nodes| nodes > 0)
+    }
 }

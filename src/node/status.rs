@@ -9,7 +9,6 @@ use super::{
     report::{Topic, Vitals, gather},
 };
 use crate::{
-    architect::Decision,
     cache,
     ids::{NodeName, ShardId},
     membership::{Liveness, Member},
@@ -192,14 +191,5 @@ impl Node {
             })
         });
         pools.collect()
-    }
-
-    /// The latest decisions of the architect of every node that answers within a second, oldest
-    /// first. A node keeps 256, in memory.
-    pub async fn decisions(&self) -> Vec<Decision> {
-        let reports = gather::<Vec<Decision>>(&self.0.parts, Topic::Decisions).await;
-        let mut decisions: Vec<_> = reports.into_values().flatten().collect();
-        decisions.sort_by_key(|decision| decision.time_ms);
-        decisions
     }
 }

@@ -85,23 +85,15 @@ pub(crate) fn place_control(sites: &[Site], replicas: usize) -> Vec<NodeName> {
     names(&Topology::new(&sites).choose(&walk, replicas), &sites)
 }
 
-/// Whether a shard on `nodes` would be as well spread with its lead pinned to `leader`.
-pub(crate) fn pin_keeps_spread(sites: &[Site], nodes: &[NodeName], leader: &NodeName) -> bool {
-    let sites = by_name(sites);
-    let find = |name: &NodeName| sites.binary_search_by(|site| site.name.cmp(name)).ok();
-    let nodes: Vec<_> = nodes.iter().filter_map(find).collect();
-    find(leader).is_some_and(|leader| Topology::new(&sites).may_lead(&nodes, leader))
-}
-
-/// Gives each lead to a node of the best standing that can have it at no cost in spread: a replica
-/// if possible, and the one with the fewest leads.
+/// Gives each lead to a node of the best standing that there is: a replica if possible, and the
+/// one with the fewest leads.
 fn promote(placed: &mut [Vec<Node>], standings: &[Standing], topology: &Topology) {
     let mut leads = vec![0; standings.len()];
     placed.iter().for_each(|nodes| leads[nodes[0]] += 1);
     for nodes in placed {
         let better = (0..standings.len()).filter(|&node| standings[node] < standings[nodes[0]]);
-        let able = better.filter(|&node| topology.may_lead(nodes, node));
-        let best = able.min_by_key(|node| (standings[*node], !nodes.contains(node), leads[*node]));
+        let best =
+            better.min_by_key(|node| (standings[*node], !nodes.contains(node), leads[*node]));
         if let Some(best) = best {
             leads[best] += 1;
             pin(nodes, best, topology);

@@ -54,11 +54,6 @@ impl Topology {
             && self.crowding_of(node, others()) <= self.crowding_of(nodes[slot], others())
     }
 
-    /// Whether `node` is one of `nodes`, or can replace one of them.
-    pub(super) fn may_lead(&self, nodes: &[Node], node: Node) -> bool {
-        nodes.contains(&node) || (0..nodes.len()).any(|slot| self.may_replace(nodes, slot, node))
-    }
-
     /// The crowding of the whole shard if `node` took `slot`.
     pub(super) fn crowding_with(&self, nodes: &[Node], slot: usize, node: Node) -> Crowding {
         let mut nodes = nodes.to_vec();

@@ -1,0 +1,80 @@
+//! What each architect tells the others of its node. Its size has a bound, whatever users do.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ids::ShardId, membership::Member};
+
+pub(in crate::architect) const GOSSIP_KEY: &str = "load";
+
+/// The shards that each list names. A move is chosen among them.
+pub(in crate::architect) const LISTED_MAX: usize = 12;
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Work is in hundredths of a scheduler, and shares are in percent, so that an idle node's gossip
+/// does not change. What is zero or empty is left out.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(in crate::architect) struct Summary {
+    /// The most that it may have.
+    pub(in crate::architect) schedulers: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(in crate::architect) work: u32,
+    /// It is saturated with work waiting, or its run queues are long and growing.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(in crate::architect) is_pressed: bool,
+    /// A pool at its maximum has a backlog.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(in crate::architect) has_full_pool: bool,
+    /// Of its messages, if that is above half of the goal.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(in crate::architect) p95_ms: u32,
+    /// For how long all its schedulers have been blocked.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(in crate::architect) wedged_seconds: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(in crate::architect) memory: u32,
+    /// It has freed what it can.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(in crate::architect) needs_memory: bool,
+    /// To a hundredth of the limit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(in crate::architect) actors: u32,
+    /// The work of its busiest shards.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(in crate::architect) hot: Vec<(ShardId, u32)>,
+    /// The actors of its fullest shards, if it has too many.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(in crate::architect) full: Vec<(ShardId, u32)>,
+    /// Its busiest sharded actor, and that one's work.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(in crate::architect) hot_key: Option<(String, u32)>,
+    /// Its reads of the nearest replica in a second: those that left the node, and all.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(in crate::architect) reads: Vec<(ShardId, u32, u32)>,
+}
+
+impl Summary {
+    /// The utilisation that `work` would mean, on all the schedulers that it may have.
+    pub(in crate::architect) fn share(&self, work: u32) -> f64 {
+        f64::from(work) / 100.0 / f64::from(self.schedulers.max(1))
+    }
+
+    pub(in crate::architect) fn load(&self) -> f64 {
+        self.share(self.work)
+    }
+
+    pub(in crate::architect) fn memory_share(&self) -> f64 {
+        f64::from(self.memory) / 100.0
+    }
+
+    pub(in crate::architect) fn to_gossip(&self) -> String {
+        serde_json::to_string(self).expect("a summary holds only plain data")
+    }
+
+    pub(in crate::architect) fn of_member(member: &Member) -> Option<Self> {
+        serde_json::from_str(member.values.get(GOSSIP_KEY)?).ok()
+    }
+}

@@ -1,0 +1,283 @@
+//! The rules about one node, at their default thresholds.
+
+use super::*;
+use crate::{
+    architect::local::{
+        advice::{self, Advice, Gauge},
+        alarms::{self, Alarms, Mailbox},
+        memory::{self, Memory},
+        near_cache::{self, NearCache},
+        schedulers::{self, Portion, Schedulers},
+        supervisors::{self, Supervisor},
+        tables::{self, Table},
+    },
+    ids::ShardId,
+};
+
+const MIB: u64 = 1024 * 1024;
+
+fn loaded(utilisations: &[f64], max: usize) -> schedulers::Snapshot {
+    schedulers::Snapshot {
+        utilisations: utilisations.into(),
+        latest: utilisations.iter().sum::<f64>() / utilisations.len() as f64,
+        messages_per_second: 1000.0,
+        at_start: 2,
+        max,
+        ..Default::default()
+    }
+}
+
+#[tokio::test]
+async fn schedulers_are_added_after_five_minutes_above_85_percent_within_the_budget() {
+    assert!(Bench::<Schedulers>::new().hold(400, &loaded(&[0.84; 2], 8)).is_none());
+    let mut bench = Bench::<Schedulers>::new();
+    assert!(
+        bench.hold(150, &loaded(&[0.9; 2], 8)).or(bench.hold(3, &loaded(&[0.5; 2], 8))).is_none()
+    );
+    assert_eq!(bench.acts_after(147, &loaded(&[0.9; 2], 8)).count, 3);
+    bench.hold(6, &loaded(&[0.6; 3], 8));
+    bench.said(Outcome::Verified, "utilisation went to 0.6");
+
+    let mut bench = Bench::<Schedulers>::new();
+    assert!(bench.hold(400, &loaded(&[0.9; 2], 2)).is_none());
+    bench.said(Outcome::Rejected, "threads would be 3, and may be at most 2");
+}
+
+#[tokio::test]
+async fn schedulers_that_get_no_more_done_are_removed_again() {
+    let mut bench = Bench::<Schedulers>::new();
+    assert_eq!(bench.acts_after(300, &loaded(&[1.0; 2], 4)).count, 4);
+    assert_eq!(bench.acts_after(4, &loaded(&[1.0; 4], 4)).count, 2);
+    bench.said(Outcome::Reverted, "no more messages were handled");
+}
+
+#[tokio::test]
+async fn run_queues_add_schedulers_when_they_are_long_and_growing() {
+    let acts = |queue: fn(usize) -> usize| {
+        let mut bench = Bench::<Schedulers>::new();
+        let snapshot =
+            |second| schedulers::Snapshot { run_queue: queue(second), ..loaded(&[1.0; 2], 4) };
+        (0..20).position(|second| !bench.step(secs(1), &snapshot(second)).is_empty())
+    };
+    assert_eq!(
+        [acts(|second| 128 + second), acts(|_| 500), acts(|second| second * 5)],
+        [Some(5), None, None]
+    );
+}
+
+#[tokio::test]
+async fn actors_are_rebalanced_from_a_variation_of_0_15_and_moved_back_if_that_does_not_help() {
+    let movable = vec![
+        Portion { actor: 7, scheduler: 0, share: 0.4 },
+        Portion { actor: 8, scheduler: 0, share: 0.08 },
+    ];
+    let with = |utilisations: &[f64]| schedulers::Snapshot {
+        movable: movable.clone(),
+        ..loaded(utilisations, 2)
+    };
+    assert!(Bench::<Schedulers>::new().hold(60, &with(&[0.57, 0.43])).is_none());
+    for (after, outcome) in [([0.5, 0.5], Outcome::Verified), ([0.29, 0.21], Outcome::Reverted)] {
+        let mut bench = Bench::<Schedulers>::new();
+        assert_eq!(bench.acts_after(5, &with(&[0.58, 0.42])).moves, [(8, 0, 1)]);
+        let undone = bench.hold(5, &with(&after)).map(|it| it.moves);
+        assert_eq!(
+            (bench.last().outcome, undone),
+            (outcome, (outcome == Outcome::Reverted).then(|| vec![(8, 1, 0)]))
+        );
+    }
+}
+
+#[tokio::test]
+async fn balanced_and_idle_schedulers_are_removed_and_come_back_at_once_when_needed() {
+    for busy in [[0.21, 0.21], [0.35, 0.01]] {
+        assert!(Bench::<Schedulers>::new().hold(400, &loaded(&busy, 2)).is_none());
+    }
+    let mut bench = Bench::<Schedulers>::new();
+    assert_eq!(bench.acts_after(300, &loaded(&[0.19, 0.17], 2)).count, 1);
+    assert!(bench.hold(400, &loaded(&[0.01], 2)).is_none());
+    bench.said(Outcome::Verified, "schedulers went to 1");
+    assert_eq!(bench.acts_after(1, &loaded(&[0.7], 2)).count, 2);
+}
+
+#[tokio::test]
+async fn short_memory_passivates_compresses_evicts_and_then_asks_for_capacity() {
+    let mut now = memory::Snapshot {
+        used: 790 * MIB,
+        available: Some(1000 * MIB),
+        actors: 30_000,
+        idle_actors: 20_000,
+        bytes_an_actor: 2048,
+        cache_bytes: 100 * MIB,
+        cache_limit: 256 * MIB,
+        compressible: 30 * MIB,
+        compressed: 0,
+    };
+    let mut bench = Bench::<Memory>::new();
+    assert!(bench.hold(60, &now).is_none());
+    now.used = 990 * MIB;
+    assert_eq!(bench.acts_after(5, &now), memory::Change::Passivate);
+    (now.actors, now.idle_actors) = (10_000, 0);
+    assert_eq!(bench.acts_after(0, &now), memory::Change::Compress(true));
+    (now.cache_bytes, now.compressible, now.compressed) = (70 * MIB, 0, 30 * MIB);
+    assert_eq!(bench.acts_after(0, &now), memory::Change::LimitCache(32 * MIB));
+    (now.cache_bytes, now.cache_limit) = (32 * MIB, 32 * MIB);
+    assert!(!bench.governed.rule.needs_capacity(&Config::default()));
+    assert!(
+        bench.hold(30, &now).is_none() && bench.governed.rule.needs_capacity(&Config::default())
+    );
+
+    now.used = 300 * MIB;
+    assert_eq!(bench.acts_after(30, &now), memory::Change::LimitCache(256 * MIB));
+    assert!(bench.outcomes()[..3].iter().all(|it| it.1 == Outcome::Verified));
+}
+
+#[tokio::test]
+async fn memory_that_the_allocator_keeps_does_not_empty_the_cache() {
+    let (available, cache_bytes, cache_limit) = (Some(1000 * MIB), 500 * MIB, 512 * MIB);
+    let mut now = memory::Snapshot {
+        used: 850 * MIB,
+        available,
+        cache_bytes,
+        cache_limit,
+        ..Default::default()
+    };
+    let mut bench = Bench::<Memory>::new();
+    assert_eq!(bench.acts_after(5, &now), memory::Change::LimitCache(400 * MIB));
+    (now.cache_bytes, now.cache_limit) = (400 * MIB, 400 * MIB);
+    assert_eq!(bench.hold(100, &now), None);
+    now.used = 900 * MIB;
+    assert!(bench.hold(10, &now).is_some());
+}
+
+#[tokio::test]
+async fn a_deep_mailbox_is_named_with_its_types_and_its_handler_time() {
+    let named = |depth, capacity| {
+        let mut bench = Bench::<Alarms>::new();
+        for second in 0..10 {
+            let (actor, types) = ("mailer".into(), [("Send", 30), ("Ping", 10)].into());
+            let mailbox = Mailbox {
+                id: 1,
+                actor,
+                depth,
+                capacity,
+                handled: 1000 + second * 50,
+                receivers: 1,
+                types,
+            };
+            bench.step(
+                secs(1),
+                &alarms::Snapshot { mailboxes: vec![mailbox], stalls: vec![secs(9)] },
+            );
+        }
+        bench.log.all().iter().map(ToString::to_string).collect::<Vec<_>>()
+    };
+    assert!(
+        named(10_000, 100_000).is_empty() && named(79, 100).is_empty() && named(80, 100).len() == 1
+    );
+    let text = r#"look at actor "mailer": 10001 messages wait for it (75 % Send, 25 % Ping), and it takes 20.2 ms for each"#;
+    assert_eq!(named(10_001, 100_000), [text]);
+}
+
+#[tokio::test]
+async fn what_is_large_or_keeps_growing_gets_advice_and_what_levels_off_or_is_emptied_does_not() {
+    let mut bench = Bench::<Advice>::new();
+    for step in 1..=70 {
+        let buffer = |name| Gauge::Buffer("log".into(), name);
+        let gauges = [
+            (buffer("leak"), step * MIB),
+            (buffer("flushed"), step % 20 * MIB),
+            (buffer("full"), step.min(20) * MIB),
+            (buffer("tiny"), step),
+            (Gauge::Mailbox("slow".into()), 100 + step * 3),
+            (Gauge::Names, step * 100),
+            (Gauge::Labels, step * 2),
+        ];
+        let states = vec![("big".into(), 50 * MIB), ("small".into(), MIB)];
+        let snapshot = advice::Snapshot {
+            compressible: 9 * MIB,
+            states,
+            gauges: gauges.into(),
+            newest_name: None,
+        };
+        bench.step(secs(5), &snapshot);
+    }
+    let targets: Vec<_> = bench.log.all().into_iter().map(|it| it.target).collect();
+    assert_eq!(targets, ["cache", "big", "log leak", "slow mailbox", "names", "metric labels"]);
+}
+
+#[tokio::test]
+async fn a_hot_table_is_split_unless_one_stripe_has_all_its_load_and_merged_when_it_cools() {
+    let run = |bench: &mut Bench<Table>,
+               now: &mut tables::Snapshot,
+               stripes: &[usize],
+               busy: u64,
+               seconds| {
+        for _ in 0..seconds {
+            stripes.iter().for_each(|&stripe| now.operations_by_stripe[stripe] += busy);
+            now.busy += millis(busy);
+            now.parts = bench.step(secs(1), now).pop().unwrap_or(now.parts);
+        }
+        now.parts
+    };
+    let mut now = tables::Snapshot {
+        shard: ShardId(3),
+        parts: 1,
+        operations_by_stripe: vec![0; 16],
+        busy: secs(0),
+        schedulers: 4,
+    };
+    let mut bench = Bench::new();
+    assert_eq!(run(&mut bench, &mut now, &[5], 900, 20), 1);
+    assert_eq!(run(&mut bench, &mut now, &[0, 2], 900, 20), 3);
+    assert_eq!(run(&mut bench, &mut now, &[0, 2], 100, 30), 1);
+    let (split, merge) = (Action::SplitTable, Action::MergeTable);
+    assert_eq!(
+        bench.outcomes(),
+        [(split, Outcome::Rejected), (split, Outcome::Verified), (merge, Outcome::Verified)]
+    );
+}
+
+#[tokio::test]
+async fn a_near_cache_keeps_more_room_only_if_that_spares_misses() {
+    for (misses_after, outcome) in [(100, Outcome::Verified), (290, Outcome::Reverted)] {
+        let (mut bench, mut now) = (
+            Bench::<NearCache>::new(),
+            near_cache::Snapshot { capacity: MIB, ..Default::default() },
+        );
+        for _ in 0..45 {
+            let (misses, avoidable) =
+                if now.capacity == MIB { (300, 200) } else { (misses_after, 0) };
+            (now.reads, now.misses, now.avoidable) =
+                (now.reads + 1000, now.misses + misses, now.avoidable + avoidable);
+            now.bytes = now.capacity;
+            now.capacity = bench.step(secs(1), &now).pop().unwrap_or(now.capacity);
+        }
+        assert_eq!(bench.outcomes(), [(Action::GrowNearCache, outcome)]);
+        assert_eq!(bench.hold(320, &now), (outcome == Outcome::Verified).then_some(MIB));
+    }
+}
+
+#[tokio::test]
+async fn a_supervisor_keeps_more_partitions_only_if_fewer_bystanders_are_stopped() {
+    for (is_one_key, outcome) in [(false, Outcome::Verified), (true, Outcome::Reverted)] {
+        let mut now = supervisors::Snapshot {
+            min: 4,
+            max: 16,
+            partitions: 4,
+            children: 64,
+            fullest: 16,
+            ..Default::default()
+        };
+        let mut bench = Bench::<Supervisor>::new();
+        for _ in 0..8 {
+            now.escalations += 1;
+            now.bystanders += if is_one_key { 15 } else { 64 / now.partitions as u64 - 1 };
+            now.partitions = bench.step(secs(1), &now).pop().unwrap_or(now.partitions);
+        }
+        assert_eq!(
+            (bench.outcomes()[0], now.partitions),
+            ((Action::SplitSupervisor, outcome), if is_one_key { 4 } else { 16 })
+        );
+        assert_eq!(bench.hold(400, &now).filter(|_| !is_one_key), (!is_one_key).then_some(8));
+    }
+}
