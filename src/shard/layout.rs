@@ -5,6 +5,7 @@
 //! | Meta | `charter`, `promise` | the founding, decided or proposed |
 //! | Meta | `bar` | why no node may start on this store |
 //! | Meta | `load/`, day | no shard's: the node's load history, see `capacity/journal.rs` |
+//! | Meta | `decision/`, number | one of the architect's decisions, which is no shard's |
 //! | Meta | `r`, shard | [`Descriptor`] |
 //! | Meta | `p`, shard | [`Progress`] |
 //! | Meta | `t`, shard | [`Tombstone`] |
