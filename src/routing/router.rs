@@ -141,7 +141,9 @@ impl Routes {
         };
         let among = choice::best(eligible, false);
         let may_look_up = self.core.knows_the_cluster();
-        match self.core.keys.seat(key, &self.terms.capabilities, &among, may_look_up) {
+        let may_overrule = || self.core.table.may_overrule(&self.core.membership.view());
+        let capabilities = &self.terms.capabilities;
+        match self.core.keys.seat(key, capabilities, &among, may_look_up, may_overrule) {
             Ok(seat) if tried.contains(&seat) => Err(Obstacle::Exhausted),
             Ok(seat) => Ok(seat),
             Err(Unplaced(lookup)) => {

@@ -151,7 +151,7 @@ impl Core {
                     followed.remove(&node);
                 }
                 () = self.wanted.notified() => {}
-                _ = ticks.tick(), if self.is_in_use() => self.table.note_silences(),
+                _ = ticks.tick(), if self.is_in_use() => self.table.note_silences(&self.membership.view()),
             }
             if self.is_in_use() {
                 for node in self.membership.view().members.keys() {

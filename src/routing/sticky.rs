@@ -4,6 +4,7 @@
 //! a key remembers it, under a stamp, and a router asks all candidates before its first call: the
 //! highest stamp has the key, and only a key that nobody has is placed by rendezvous hashing. Each
 //! look-up raises the winner's stamp, so routers that came to differ agree again at their next.
+//! Only a router that reaches most nodes raises it to the wall clock, past the stamps of the others.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -86,6 +87,7 @@ impl Keys {
         capabilities: &BTreeSet<String>,
         candidates: &[&Candidate],
         may_look_up: bool,
+        may_overrule: impl FnOnce() -> bool,
     ) -> Result<Seat, Unplaced> {
         let key = identify(&candidates[0].seat.pool, capabilities, key);
         let known = &mut *self.known.lock();
@@ -101,7 +103,7 @@ impl Keys {
             let (running, lookup) = watch::channel(());
             known.lookups.insert(key, lookup);
             let nodes = candidates.iter().map(|it| (it.seat.node.clone(), it.spell)).collect();
-            self.actors.keep(self.clone().look_up(key, nodes, running));
+            self.actors.keep(self.clone().look_up(key, nodes, may_overrule(), running));
         }
         // Once the actors have shut down, a look-up is dropped. Waiting for it would take no time.
         let running = || known.lookups.get(&key).filter(|lookup| lookup.has_changed().is_ok());
@@ -112,9 +114,10 @@ impl Keys {
         self: Arc<Self>,
         key: u128,
         nodes: Vec<(NodeName, Spell)>,
+        may_overrule: bool,
         _running: watch::Sender<()>,
     ) {
-        let place = self.place(key, nodes).await;
+        let place = self.place(key, nodes, may_overrule).await;
         if place.is_none() {
             sleep(TICK / 4).await;
         }
@@ -126,7 +129,12 @@ impl Keys {
     }
 
     /// `None` unless all answer: the silent one may have the key, and is not yet known to be gone.
-    async fn place(&self, key: u128, nodes: Vec<(NodeName, Spell)>) -> Option<Place> {
+    async fn place(
+        &self,
+        key: u128,
+        nodes: Vec<(NodeName, Spell)>,
+        may_overrule: bool,
+    ) -> Option<Place> {
         let question = Claim { key, stamp: None };
         let asked: Vec<_> = nodes.iter().map(|(node, _)| self.ask(node, question)).collect();
         let stamps = try_join_all(asked).await.ok()?;
@@ -135,7 +143,8 @@ impl Keys {
             ranked.max_by_key(|(stamp, (node, _))| (*stamp, affinity(key, node)))?;
         // The wall clock only orders this claim after those of nodes that are out of reach now.
         let now = self.actors.env().wall_clock().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let stamp = stamp.unwrap_or_default().saturating_add(1).max(now.as_millis() as u64);
+        let floor = if may_overrule { now.as_millis() as u64 } else { 0 };
+        let stamp = stamp.unwrap_or_default().saturating_add(1).max(floor);
         self.ask(&node, Claim { key, stamp: Some(stamp) }).await.ok()?;
         Some(Place { node, spell, found: Instant::now() })
     }

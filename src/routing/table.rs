@@ -1,8 +1,9 @@
 //! What this node knows of the cluster's pools, for all its routers.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{
     Distance, Health,
@@ -16,6 +17,9 @@ use crate::{
     transport::Link,
 };
 
+/// A node that was cut off gets its links back one by one, and has them all after this.
+const REJOINING: Duration = Duration::from_secs(5);
+
 #[derive(Default)]
 pub(super) struct Table(Mutex<Peers>);
 
@@ -24,6 +28,8 @@ struct Peers {
     /// Each node that has answered, or has failed to. This node is one of them.
     by_name: BTreeMap<NodeName, Peer>,
     spells: u64,
+    /// When this node was last seen to reach no majority.
+    cut_off: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -65,6 +71,20 @@ impl Contact {
     }
 }
 
+impl Peers {
+    fn covers(&self, view: &View) -> bool {
+        view.members.keys().all(|node| self.by_name.contains_key(node))
+    }
+
+    /// Of the members that have not left: how many are in good contact, and how many are not.
+    fn reach(&self, view: &View) -> (usize, usize) {
+        let present = || view.members.values().filter(|it| it.liveness != Liveness::Left);
+        let peers = present().filter_map(|it| self.by_name.get(&it.name));
+        let reached = peers.filter(|peer| peer.contact.is_good()).count();
+        (reached, present().count() - reached)
+    }
+}
+
 impl Table {
     pub(super) fn heard(&self, node: &NodeName, report: Arc<Report>, contact: Contact) {
         let peers = &mut *self.0.lock();
@@ -90,17 +110,28 @@ impl Table {
     }
 
     /// Ends the spells of nodes that are silent now, even if they speak again on the same link.
-    pub(super) fn note_silences(&self) {
+    pub(super) fn note_silences(&self, view: &View) {
         let peers = &mut *self.0.lock();
         peers.spells += 1;
         let silent = peers.by_name.values_mut().filter(|peer| !peer.contact.is_good());
         silent.for_each(|peer| peer.spell = peers.spells);
+        let (reached, missing) = peers.reach(view);
+        if reached <= missing && peers.covers(view) {
+            peers.cut_off = Some(Instant::now());
+        }
+    }
+
+    /// Whether it is the nodes out of reach that have gone, and not this one.
+    pub(super) fn may_overrule(&self, view: &View) -> bool {
+        let peers = self.0.lock();
+        let (reached, missing) = peers.reach(view);
+        let is_rejoining = peers.cut_off.is_some_and(|at| at.elapsed() < REJOINING);
+        missing == 0 || (reached > missing && !is_rejoining)
     }
 
     /// Whether every member has answered, or has failed to.
     pub(super) fn covers(&self, view: &View) -> bool {
-        let peers = self.0.lock();
-        view.members.keys().all(|node| peers.by_name.contains_key(node))
+        self.0.lock().covers(view)
     }
 
     pub(super) fn candidates(&self, view: &View, me: &NodeName, terms: &Terms) -> Vec<Candidate> {

@@ -372,6 +372,36 @@ fn routers_that_were_parted_agree_on_sticky_keys_again() {
 }
 
 #[test]
+fn a_node_that_was_cut_off_takes_no_sticky_key_from_the_majority() {
+    let (mut cluster, _) = cluster_at(14, 3, &[]);
+    let routers = [0, 1, 2].map(|node| router(&mut cluster, node, by_id()));
+    let places = |cluster: &mut Cluster, node: usize| servers(cluster, node, &routers[node], 30);
+    assert!(places(&mut cluster, 0).contains(&2));
+    cluster.isolate(2);
+    cluster.run_for(secs(2));
+    let placed = places(&mut cluster, 0);
+    assert_eq!(places(&mut cluster, 2), [2; 30]);
+    cluster.run_for(secs(10));
+
+    // It confirms its keys when it reaches one peer again, and not yet the other.
+    cluster.heal();
+    cluster.cut(0, 2);
+    cluster.wait("it reaches one peer", |cluster| {
+        let own = routers[2].clone();
+        cluster.on(2, async move |_| own.status().targets[1].health == Health::Healthy)
+    });
+    places(&mut cluster, 2);
+    cluster.heal();
+    cluster.run_for(secs(11));
+    for node in 0..3 {
+        // The first calls begin the confirmation.
+        places(&mut cluster, node);
+        cluster.run_for(millis(100));
+        assert_eq!(places(&mut cluster, node), placed);
+    }
+}
+
+#[test]
 fn a_sticky_call_ends_by_its_deadline_when_the_actors_of_its_node_have_shut_down() {
     let (mut cluster, _) = cluster_at(13, 2, &[]);
     let address = router(&mut cluster, 0, by_id()).address();
