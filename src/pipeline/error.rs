@@ -48,6 +48,14 @@ pub enum Error {
         /// Why the last attempt was not delivered.
         reason: Reason,
     },
+    /// Every item is settled, but a sink failed to close, and may not have kept what it took.
+    #[error("the sink of stage {stage:?} failed to close: {cause}")]
+    Close {
+        /// The stage.
+        stage: String,
+        /// Its error, its panic, or that it took too long.
+        cause: String,
+    },
     /// It was stopped, its node shut down, or its outlet was dropped.
     #[error("the pipeline was stopped before it had finished")]
     Stopped,

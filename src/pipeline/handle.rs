@@ -152,7 +152,7 @@ impl Pipeline {
     /// have stopped. The status tells whether any item was rejected.
     ///
     /// # Errors
-    /// If it ended in another way.
+    /// If it ended in another way, or a sink failed to close.
     pub async fn finished(&self) -> Result<Status, Error> {
         self.until(|progress| progress.has_ended).await;
         let outcome = self.0.outcome.lock().clone();

@@ -13,13 +13,15 @@ use futures_util::{Stream, stream::FusedStream};
 use parking_lot::Mutex;
 
 use super::{Error, Item, handle::Shared, unwrap_item};
+use crate::actor::{Actors, Failure, Reason};
 
 /// Enough to hide the passing of items between threads.
 const TRAY_CAPACITY: usize = 16;
 
 /// The results of a pipeline's last stage. Reading them is the demand that drives the pipeline.
 ///
-/// If the pipeline does not finish, the last item is the error. Dropping the outlet stops it.
+/// If the pipeline does not finish, the last item is the error. Dropping the outlet stops it, and
+/// each result that was not read is a dead letter.
 pub struct Outlet<T> {
     tray: Arc<Tray>,
     shared: Arc<Shared>,
@@ -28,8 +30,12 @@ pub struct Outlet<T> {
 }
 
 /// Results on their way to the reader. Unlike a channel, it tells the driver what has been read.
-#[derive(Default)]
-pub(super) struct Tray(Mutex<Contents>);
+pub(super) struct Tray {
+    contents: Mutex<Contents>,
+    actors: Actors,
+    pipeline: String,
+    item_type: &'static str,
+}
 
 #[derive(Default)]
 struct Contents {
@@ -42,9 +48,14 @@ struct Contents {
 }
 
 impl Tray {
+    pub(super) fn new(actors: &Actors, pipeline: &str, item_type: &'static str) -> Self {
+        let (actors, pipeline) = (actors.clone(), pipeline.to_owned());
+        Self { contents: Mutex::default(), actors, pipeline, item_type }
+    }
+
     /// Fills it from `next`, and returns the positions of the items that have been read.
     pub(super) fn refill(&self, mut next: impl FnMut() -> Option<(u64, Item)>) -> Vec<u64> {
-        let mut contents = self.0.lock();
+        let mut contents = self.contents.lock();
         while contents.items.len() < TRAY_CAPACITY
             && let Some(item) = next()
         {
@@ -59,12 +70,22 @@ impl Tray {
 
     /// The reader still gets `rest`, which the last stage had finished.
     pub(super) fn close(&self, rest: impl Iterator<Item = (u64, Item)>, end: Result<(), Error>) {
-        let mut contents = self.0.lock();
+        let mut contents = self.contents.lock();
         contents.items.extend(rest);
         contents.end = Some(end);
         let reader = contents.reader.take();
         drop(contents);
         reader.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// The driver and the outlet have both gone, in either order.
+impl Drop for Tray {
+    fn drop(&mut self) {
+        for _ in &self.contents.get_mut().items {
+            let failure = Failure::NotDelivered(Reason::Stopped);
+            self.actors.dead_letter(&self.pipeline, self.item_type, failure);
+        }
     }
 }
 
@@ -79,7 +100,7 @@ impl<T: 'static> Stream for Outlet<T> {
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
-        let mut contents = this.tray.0.lock();
+        let mut contents = this.tray.contents.lock();
         if let Some((position, item)) = contents.items.pop_front() {
             contents.read.push(position);
             drop(contents);

@@ -1,6 +1,7 @@
 //! A node's pipelines.
 
 use std::{
+    any::type_name,
     collections::BTreeMap,
     fmt,
     sync::{Arc, Weak},
@@ -20,7 +21,7 @@ use super::{
     spec::Blueprint,
     stage::{Plan, Site},
     station::Station,
-    worker::Worker,
+    worker::{Worker, Workshop},
 };
 use crate::{
     actor::{Actors, Address, Async, Restart, SpawnError, Spec},
@@ -54,7 +55,7 @@ impl Pipelines {
     /// # Errors
     /// As [`Pipelines::spawn`].
     pub async fn stream<T>(&self, spec: PipelineSpec<T>) -> Result<(Pipeline, Outlet<T>), Error> {
-        let tray = Arc::<Tray>::default();
+        let tray = Arc::new(Tray::new(&self.actors, &spec.blueprint.name, type_name::<T>()));
         let pipeline = self.start(spec.blueprint, Some(tray.clone())).await?;
         let outlet = Outlet::new(tray, pipeline.0.clone());
         Ok((pipeline, outlet))
@@ -109,7 +110,8 @@ impl Pipelines {
         let gauges = blueprint.stages.iter().map(|plan| (plan.name.clone(), self.gauge(plan)));
         let (name, pools) = (blueprint.name.clone(), Pools::new(&self.actors));
         let shared = Arc::new(Shared::new(name, pools, gauges.collect(), blueprint.position));
-        let mut remains = Remains { shared: shared.clone(), workers: Vec::new() };
+        let mut remains =
+            Remains { shared: shared.clone(), workers: Vec::new(), workshops: Vec::new() };
         let driver = match self.launch(blueprint, tray, &mut remains).await {
             Ok(driver) => driver,
             Err(error) => {
@@ -138,14 +140,17 @@ impl Pipelines {
         for plan in stages {
             let mut workers = None;
             if let Site::Workers(make) = &plan.site {
-                let (make, timeout) = (make.clone(), plan.timeout);
-                let worker = move || Async::new(Worker::new(make(), timeout));
+                let workshop = Arc::new(Workshop::new(make.clone(), plan.timeout));
+                let theirs = workshop.clone();
+                let worker = move || Async::new(Worker::new(theirs.clone()));
                 let spec = PoolSpec::new(shared.label(&plan.name), worker);
                 let spec = spec.workers(plan.min, plan.max).mailbox(2 * plan.max);
                 workers = Some(shared.pools.spawn(spec).await.map_err(|error| match error {
                     pool::Error::Spawn(error) => Error::Spawn(error),
                     other => Error::Invalid(other.to_string()),
                 })?);
+                workshop.open();
+                remains.workshops.push((plan.name.clone(), workshop));
             }
             remains.workers.extend(workers.clone());
             staffed.push((plan, workers));
@@ -191,6 +196,8 @@ impl fmt::Debug for Pipelines {
 struct Remains {
     shared: Arc<Shared>,
     workers: Vec<Address<Async<Worker>>>,
+    /// Each with the name of its stage.
+    workshops: Vec<(String, Arc<Workshop>)>,
 }
 
 impl Remains {
@@ -210,6 +217,12 @@ impl Remains {
 impl Drop for Remains {
     fn drop(&mut self) {
         self.stop();
+        let unclosed = self.workshops.iter().find_map(|(stage, workshop)| {
+            Some(Error::Close { stage: stage.clone(), cause: workshop.close_failure()? })
+        });
+        if let (Some(error), outcome @ Ok(())) = (unclosed, &mut *self.shared.outcome.lock()) {
+            *outcome = Err(error);
+        }
         self.shared.progress.send_modify(|progress| progress.has_ended = true);
     }
 }

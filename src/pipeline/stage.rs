@@ -80,7 +80,8 @@ impl<I: Clone + Send + 'static, O: Send + 'static> Stage<I, O> {
     }
 
     /// As [`Stage::fallible`], where each worker has a state, such as a connection. `state` makes
-    /// it for each new worker, and after a panic or a timeout.
+    /// it for each new worker, and after a panic or a timeout. A panic in `state` fails the start
+    /// of the pipeline, or later the attempt that needed the state.
     pub fn with_state<S: 'static, E: Display + 'static>(
         name: impl Into<String>,
         state: impl Fn() -> S + Send + Sync + 'static,
@@ -115,7 +116,7 @@ impl<I: Clone + Send + 'static, O: Send + 'static> Stage<I, O> {
     }
 
     /// It works on `min` items at once, which can be raised up to `max` while it runs. The default
-    /// is one at a time, and so in order, even across failed attempts.
+    /// is one at a time, and so in order; on its own workers, even across failed attempts.
     pub fn concurrency(mut self, min: usize, max: usize) -> Self {
         (self.plan.min, self.plan.max) = (min, max);
         self
@@ -183,7 +184,8 @@ impl<I: Clone + Send + 'static, O: Send + 'static> Stage<I, O> {
 
 impl<I: Clone + Send + 'static> Stage<I, ()> {
     /// A consumer that sends each item into a sink and flushes it. Each worker has a sink from
-    /// `make`, gets another after an error, and closes it at the end.
+    /// `make`, gets another after an error, and closes it at the end. If that fails, so does the
+    /// pipeline.
     pub fn sink<K: Sink<I, Error: Display> + 'static>(
         name: impl Into<String>,
         make: impl Fn() -> K + Send + Sync + 'static,

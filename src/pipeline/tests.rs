@@ -1,9 +1,11 @@
 use std::{
     collections::BTreeSet,
+    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
+    task::{Context, Poll},
 };
 
 use futures_util::{SinkExt, StreamExt, TryStreamExt, sink, stream};
@@ -322,6 +324,87 @@ async fn an_outlet_reports_a_stop_and_dropping_it_is_one() {
         drop(outlet);
         assert_eq!(pipeline.finished().await, Err(Error::Stopped));
         assert_eq!(actors.status().actors, 0);
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn results_that_a_dropped_outlet_had_not_read_are_dead_letters() {
+    for has_ended in [false, true] {
+        simulate(async |actors| {
+            let spec = numbers(999).then(pass("s").demand(4));
+            let (pipeline, mut outlet) = Pipelines::new(&actors).stream(spec).await.unwrap();
+            assert_eq!(outlet.next().await, Some(Ok(0)));
+            sleep(secs(1)).await;
+            if has_ended {
+                pipeline.stop();
+                pipeline.finished().await.unwrap_err();
+            }
+            drop(outlet);
+            pipeline.finished().await.unwrap_err();
+            let status = pipeline.status();
+            assert_eq!((status.produced, status.settled), (1 + 16 + 4, 1));
+            assert_eq!(actors.status().dead_letters["stopped"], 16 + 4);
+        })
+        .await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_state_that_can_no_longer_be_made_spends_attempts() {
+    simulate(async |actors| {
+        for concurrency in [1, 4] {
+            let (made, rejects) = (AtomicU64::new(0), Basket::new());
+            let reject = rejects.put();
+            let state = move || assert!(made.fetch_add(1, Relaxed) == 0, "no state");
+            let code = async |_: &mut (), _: u64| -> Result<(), String> { panic!("boom") };
+            let stage = Stage::with_state("s", state, code).concurrency(1, 4);
+            let spec = numbers(3).then(stage.on_reject(move |_, why| reject(why)));
+            let pipeline = Pipelines::new(&actors).spawn(spec).await.unwrap();
+            pipeline.set_concurrency("s", concurrency).unwrap();
+            timeout(secs(60), pipeline.finished()).await.expect("the pipeline hangs").unwrap();
+            let why = Rejection::Failed("it panicked: \"no state\"".into());
+            assert_eq!(rejects.take(), vec![why; 3]);
+        }
+    })
+    .await;
+}
+
+/// Takes every item, and closes as its function says.
+struct Closing(fn() -> Poll<Result<(), &'static str>>);
+
+impl futures_util::Sink<u64> for Closing {
+    type Error = &'static str;
+
+    fn poll_ready(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn start_send(self: Pin<&mut Self>, _: u64) -> Result<(), Self::Error> {
+        Ok(())
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_close(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.0()
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sink_that_fails_to_close_fails_the_pipeline() {
+    simulate(async |actors| {
+        for (Closing(close), cause) in [
+            (Closing(|| Poll::Ready(Err("disk full"))), "disk full"),
+            (Closing(|| panic!("boom")), "it panicked: \"boom\""),
+            (Closing(|| Poll::Pending), "it took too long"),
+        ] {
+            let spec = numbers(3).then(Stage::sink("sink", move || Closing(close)));
+            let error = Error::Close { stage: "sink".into(), cause: cause.into() };
+            assert_eq!(run(&actors, spec).await, Err(error));
+        }
     })
     .await;
 }
