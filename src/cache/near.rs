@@ -11,16 +11,16 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use crossbeam::utils::CachePadded;
 use lru::LruCache;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{
-    Config, Entry, Error, LoadError, NearStatus,
+    Config, Entry, Error, NearStatus,
     config::addressable,
     flights::Flights,
     table::{hash, weight},
+    tiers::Answer,
     wire::Invalidate,
 };
 use crate::{
@@ -63,7 +63,7 @@ pub(super) struct Near {
     /// Made for the first read.
     segments: OnceLock<Box<[CachePadded<Mutex<Segment>>]>>,
     pub(super) reads: Flights<Result<(Option<Entry>, Stamp), Error>>,
-    pub(super) loads: Flights<Result<(Option<Bytes>, Stamp), LoadError>>,
+    pub(super) loads: Flights<Answer>,
     pub(super) loads_begun: AtomicU64,
     pub(super) loads_failed: AtomicU64,
 }

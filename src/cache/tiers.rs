@@ -38,7 +38,26 @@ const ASK_AGAIN: Backoff = Backoff::new(Duration::from_millis(100), Duration::fr
 const TEXT_BYTES_MAX: usize = 512;
 
 /// A value or none, and how new that is.
-type Answer = Result<(Option<Bytes>, Stamp), LoadError>;
+pub(super) type Answer = Result<(Option<Bytes>, Stamp), Setback>;
+
+/// An error, and for which of the callers who waited on this node it stands. The others ask again.
+#[derive(Clone)]
+pub(super) struct Setback(LoadError, Audience);
+
+#[derive(Clone, Copy)]
+enum Audience {
+    All,
+    /// Those for whom it is new enough that the key had no value then.
+    AsOf(Stamp),
+    /// The load had lost its claim, so the key may have a value.
+    Nobody,
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self(error.into(), Audience::All)
+    }
+}
 
 impl Cache {
     /// As [`get`](Self::get), but from this node's near cache if the key was read here lately.
@@ -101,11 +120,17 @@ impl Cache {
         };
         // Time for a load that dies at its last moment, and for the one that takes over.
         let deadline = Instant::now() + self.0.load_timeout * 2 + CLAIM_LIFE + self.ask_timeout();
-        let is_good = |answer: &Answer| {
-            answer.as_ref().ok().is_none_or(|(_, asked)| near.covers(*asked, wanted))
+        let is_good = |answer: &Answer| match answer {
+            Ok((_, asked)) | Err(Setback(_, Audience::AsOf(asked))) => near.covers(*asked, wanted),
+            Err(Setback(_, Audience::All)) => true,
+            Err(Setback(_, Audience::Nobody)) => false,
         };
-        let joined = timeout_at(deadline, near.loads.join(key, is_good)).await;
-        let answer = match joined.map_err(|_| LoadError::Timeout)? {
+        let Ok(joined) = timeout_at(deadline, near.loads.join(key, is_good)).await else {
+            // The caller whose turn it is may have stopped polling, and another have stored a value.
+            let found = self.get(key).await.ok().flatten();
+            return found.map(|entry| Some(entry.value)).ok_or(LoadError::Timeout);
+        };
+        let answer = match joined {
             Ok(answer) => answer,
             Err(pilot) => {
                 let load = async {
@@ -124,7 +149,7 @@ impl Cache {
                 pilot.land(answer)
             }
         };
-        answer.map(|(value, _)| value)
+        answer.map(|(value, _)| value).map_err(|Setback(error, _)| error)
     }
 
     /// The right to load, or else the answer.
@@ -144,7 +169,7 @@ impl Cache {
                 Outcome::Claimed(Verdict::Wait(grant)) => awaited = awaited.or(grant),
                 Outcome::Claimed(Verdict::Ended(ending)) => return Err(ending.into_answer(asked)),
                 Outcome::Found(item, term) => {
-                    let entry = self.receive(key, asked, item, term).map_err(LoadError::from);
+                    let entry = self.receive(key, asked, item, term).map_err(Setback::from);
                     return Err(entry.map(|entry| (entry.map(|it| it.value), asked)));
                 }
                 _ => return Err(Err(Error::out_of_protocol().into())),
@@ -247,7 +272,10 @@ impl Claim<'_> {
         let asked = self.cache.0.near.stamp(self.key);
         let release = Operation::Release(self.grant, Some(ending.clone()));
         let stood = matches!(self.cache.call(self.key, release).await, Ok(Outcome::Held(true)));
-        ending.into_answer(if stood { asked } else { self.asked })
+        if stood {
+            return ending.into_answer(asked);
+        }
+        ending.into_answer(self.asked).map_err(|Setback(error, _)| Setback(error, Audience::Nobody))
     }
 }
 
@@ -268,13 +296,14 @@ impl Ending {
     }
 
     fn into_answer(self, asked: Stamp) -> Answer {
-        match self {
-            Self::Absent => Ok((None, asked)),
-            Self::Failed(text) => Err(LoadError::Failed(text)),
-            Self::Panicked(text) => Err(LoadError::Panicked(text)),
-            Self::Timeout => Err(LoadError::Timeout),
-            Self::TooLarge { bytes, limit } => Err(Error::ValueTooLarge { bytes, limit }.into()),
-        }
+        let error = match self {
+            Self::Absent => return Ok((None, asked)),
+            Self::Failed(text) => LoadError::Failed(text),
+            Self::Panicked(text) => LoadError::Panicked(text),
+            Self::Timeout => LoadError::Timeout,
+            Self::TooLarge { bytes, limit } => Error::ValueTooLarge { bytes, limit }.into(),
+        };
+        Err(Setback(error, Audience::AsOf(asked)))
     }
 }
 

@@ -176,6 +176,35 @@ fn a_load_does_not_overwrite_a_newer_write() {
 }
 
 #[test]
+fn a_load_that_fails_after_a_write_fails_only_its_own_caller() {
+    for writer in [0, 1] {
+        let (mut cluster, source) = (small(9, |_| {}), Source::default());
+        let failing = source.spawn(&mut cluster, (0, 1), secs(1), || Err("down".into()));
+        cluster.run_for(millis(100));
+        let early = source.spawn(&mut cluster, (0, 3), secs(1), OLD);
+        cluster.run_for(millis(100));
+        cluster.on(writer, async |node| node.cache().set("k", "new", None).await.unwrap());
+        let late = source.spawn(&mut cluster, (0, 3), secs(1), OLD);
+        assert!([early, late].into_iter().all(|task| all_are(&cluster.join(task), "new")));
+        assert!(matches!(cluster.join(failing)[..], [Err(LoadError::Failed(_))]));
+        assert_eq!(source.calls(), 1);
+    }
+}
+
+#[test]
+fn a_loading_caller_that_is_no_longer_polled_does_not_hide_a_value() {
+    let (mut cluster, source) =
+        (small(10, |cache| cache.load_timeout = secs(1)), Source::default());
+    let answer = cluster.on(0, async move |node| {
+        let mut neglected = Box::pin(source.read(&node, secs(5), OLD));
+        timeout(millis(100), &mut neglected).await.unwrap_err();
+        node.cache().set("k", "new", None).await.unwrap();
+        source.read(&node, millis(0), OLD).await
+    });
+    assert!(all_are(&[answer], "new"));
+}
+
+#[test]
 fn a_load_does_not_undo_a_delete_not_even_across_a_move_or_a_failover() {
     let faults: [fn(&mut Cluster, usize); 3] = [
         |_, _| {},
