@@ -22,6 +22,11 @@ pub(super) const PART: Part = Part { workloads: &["queue"], scenarios: files!["j
 
 const QUEUE: &str = "sim.queue";
 
+const ATTEMPTS: u32 = 4;
+
+/// A job that can succeed dies only if faults take all its attempts. One in so many may.
+const FINISHED_PER_UNLUCKY: u64 = 50;
+
 #[derive(Serialize, Deserialize)]
 struct Chore {
     operation: u64,
@@ -72,12 +77,20 @@ impl Witness {
     }
 }
 
+/// `unlucky` jobs are dead letters although they can succeed.
+fn judge_luck(unlucky: u64, finished: u64) -> Result<(), String> {
+    if unlucky > finished.div_ceil(FINISHED_PER_UNLUCKY) {
+        return Err(format!("{unlucky} sound jobs are dead letters, and {finished} finished"));
+    }
+    Ok(())
+}
+
 fn equip(simulation: Simulation, _: &Spec) -> Simulation {
     let witness = Shared::default();
     let [at_work, at_call, at_end] = [(); 3].map(|()| witness.clone());
     let backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
     let spec = move || {
-        let spec = QueueSpec::<Chore>::new(QUEUE).workers(2, 32).retry(4, backoff);
+        let spec = QueueSpec::<Chore>::new(QUEUE).workers(2, 32).retry(ATTEMPTS, backoff);
         let [timeout, lease, to_stop] = [1000, 3000, 200].map(Duration::from_millis);
         spec.timeout(timeout).lease(lease).stop_timeout(to_stop)
     };
@@ -138,15 +151,23 @@ async fn enqueue(node: Node, operation: Operation, witness: Shared) -> Result<()
 }
 
 async fn check(node: Node, witness: Shared) -> Result<(), String> {
-    let (queue, mut dead) = (queue(&node), BTreeSet::new());
+    let (queue, mut dead, mut unlucky) = (queue(&node), BTreeSet::new(), 0);
     let status = queue.status().await.map_err(|error| error.to_string())?;
     loop {
         let page = queue.dead_letters(dead.last().copied(), 100).await;
         let page = page.map_err(|error| error.to_string())?;
         if page.is_empty() {
-            return witness.lock().judge(&status, &dead);
+            witness.lock().judge(&status, &dead)?;
+            return judge_luck(unlucky, status.finished);
         }
-        dead.extend(page.iter().map(|it| it.id));
+        for letter in page {
+            if letter.attempts != ATTEMPTS {
+                return Err(format!("job {} died after {} attempts", letter.id, letter.attempts));
+            }
+            unlucky +=
+                u64::from(matches!(letter.job?.nature, Nature::Sound | Nature::FailsAtFirst));
+            dead.insert(letter.id);
+        }
     }
 }
 
@@ -161,6 +182,12 @@ mod tests {
         let report = Simulation::default().run(&Scenario::parse(name, text, &[]).unwrap(), 1);
         assert!(report.passed, "{report}");
         assert!(report.checks.iter().any(|check| check.name.starts_with("every_job")));
+    }
+
+    #[test]
+    fn the_check_lets_only_a_few_sound_jobs_die() {
+        assert_eq!(judge_luck(10, 500), Ok(()));
+        assert!(judge_luck(11, 500).unwrap_err().contains("11 sound jobs"));
     }
 
     #[test]

@@ -44,6 +44,10 @@ const WORK: Duration = Duration::from_millis(20);
 /// How often a producer looks at its log when it has read all of it.
 const TAIL: Duration = Duration::from_millis(20);
 
+/// The consumer stalls at one item, for long enough that more than the demand waits in the log.
+const STALL: Duration = Duration::from_secs(2);
+const STALLS_AT: u64 = 100;
+
 /// One node's input and output, which outlive its crashes as an outside store would.
 #[derive(Default)]
 struct Log {
@@ -53,6 +57,9 @@ struct Log {
     consumed: BTreeSet<u64>,
     /// Items that have had their panic.
     tripped: BTreeSet<u64>,
+    /// Items that the node's present pipeline has read and not consumed, and the most there were.
+    in_flight: usize,
+    most_in_flight: usize,
 }
 
 #[derive(Clone, Default)]
@@ -113,6 +120,9 @@ fn pipeline(simulation: Simulation) -> Simulation {
                 return Err("no item was produced".to_owned());
             }
             logs.iter().try_for_each(|(node, log)| {
+                if log.most_in_flight > 3 * DEMAND {
+                    return Err(format!("{node} had {} items in flight", log.most_in_flight));
+                }
                 match (0..log.length).find(|item| !log.consumed.contains(item)) {
                     Some(item) => Err(format!("item {item} of {node} was not consumed")),
                     None if log.committed < log.length => Err(format!("{node} has not settled")),
@@ -136,6 +146,10 @@ async fn start(node: &Node, logs: Logs) -> Result<(), anyhow::Error> {
                 while logs.of(&name, |log| log.length) <= position {
                     sleep(TAIL).await;
                 }
+                logs.of(&name, |log| {
+                    log.in_flight += 1;
+                    log.most_in_flight = log.most_in_flight.max(log.in_flight);
+                });
                 Some((position, (position + 1, (logs, name))))
             },
         )
@@ -147,9 +161,16 @@ async fn start(node: &Node, logs: Logs) -> Result<(), anyhow::Error> {
         Double(item)
     };
     let consume = async move |doubled: u64| {
-        writing.0.of(&writing.1, |log| log.consumed.insert(doubled / 2));
+        if doubled / 2 == STALLS_AT {
+            sleep(STALL).await;
+        }
+        writing.0.of(&writing.1, |log| {
+            log.consumed.insert(doubled / 2);
+            log.in_flight -= 1;
+        });
     };
     let (logs, name) = own;
+    logs.of(&name, |log| log.in_flight = 0);
     let mut committed = logs.of(&name, |log| log.committed);
     let double = Stage::at("double", doublers.address()).concurrency(2, 8).attempts(20);
     let spec = PipelineSpec::new(PIPELINE, producer.starting_at(committed))

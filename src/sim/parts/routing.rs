@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use actix::Message;
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::join_all};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
@@ -15,7 +15,7 @@ use crate::{
     node::Node,
     pool::PoolSpec,
     remote::Protocol,
-    routing::{Policy, RouteSpec, Router},
+    routing::{Health, Policy, RouteSpec, Router},
     sim::Operation,
 };
 
@@ -29,6 +29,12 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Long enough that a fault finds calls in the hands of workers.
 const WORK: Duration = Duration::from_millis(40);
+
+/// Surveys of the sticky keys, a second apart. Each key is confirmed twice in that time.
+const SURVEYS_MAX: usize = 25;
+
+/// A survey asks all its keys at once, and must fit in the pools' mailboxes.
+const SURVEYED_KEYS_MAX: usize = 32;
 
 #[derive(Default)]
 struct Witness {
@@ -67,7 +73,20 @@ struct Holder(Router<Async<Worker>>);
 #[rtype("Router<Async<Worker>>")]
 struct Lend;
 
+/// Where a node's router sends each key below this one.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype("Option<Vec<NodeName>>")]
+struct Survey(usize);
+
 impl AsyncActor for Holder {}
+
+impl AsyncHandler<Survey> for Holder {
+    async fn handle(&mut self, Survey(keys): Survey, _: &mut Ctx<Self>) -> Option<Vec<NodeName>> {
+        let address = self.0.address();
+        let visits = join_all((0..keys).map(|key| address.ask(Visit(key)))).await;
+        visits.into_iter().map(Result::ok).collect()
+    }
+}
 
 impl AsyncHandler<Lend> for Holder {
     async fn handle(&mut self, _: Lend, _: &mut Ctx<Self>) -> Router<Async<Worker>> {
@@ -99,7 +118,9 @@ impl AsyncHandler<Visit> for Worker {
     }
 }
 
-fn equip(simulation: Simulation, _: &Spec) -> Simulation {
+fn equip(simulation: Simulation, spec: &Spec) -> Simulation {
+    let routed = spec.workloads.iter().filter(|workload| workload.kind == "routed");
+    let keys = routed.map(|it| it.keys).max().unwrap_or_default().min(SURVEYED_KEYS_MAX);
     let witness = Shared::default();
     let [starting, calling] = [(); 2].map(|()| witness.clone());
     simulation
@@ -108,11 +129,13 @@ fn equip(simulation: Simulation, _: &Spec) -> Simulation {
                 .message::<Read>("read")
                 .message::<Write>("write")
                 .message::<Visit>("visit");
-            builder.protocol(protocol)
+            let holder = Protocol::<Async<Holder>>::new(ROUTER).message::<Survey>("survey");
+            builder.protocol(protocol).protocol(holder)
         })
         .on_start(async move |node| start(&node, starting.clone()).await)
         .workload("routed", async move |node, operation| call(&node, operation, &calling).await)
         .invariant("routed_calls", async move |_| judge(&witness.lock()))
+        .invariant("sticky_keys_agree", async move |node| agree(&node, keys).await)
 }
 
 async fn start(node: &Node, witness: Shared) -> Result<(), anyhow::Error> {
@@ -130,9 +153,12 @@ async fn start(node: &Node, witness: Shared) -> Result<(), anyhow::Error> {
     Ok(())
 }
 
+async fn router_of(node: &Node) -> Option<Router<Async<Worker>>> {
+    node.actors().lookup::<Async<Holder>>(ROUTER)?.ask(Lend).await.ok()
+}
+
 async fn call(node: &Node, operation: Operation, witness: &Shared) -> Result<(), Reason> {
-    let holder = node.actors().lookup::<Async<Holder>>(ROUTER).ok_or(Reason::Stopped)?;
-    let router = holder.ask(Lend).await.map_err(|_| Reason::Stopped)?;
+    let router = router_of(node).await.ok_or(Reason::Stopped)?;
     router.set_policy([Policy::RoundRobin, Policy::LeastLoad][(operation.id / 64 % 2) as usize]);
     let address = router.address();
     let asked = match operation.random % 3 {
@@ -159,6 +185,25 @@ async fn call(node: &Node, operation: Operation, witness: &Shared) -> Result<(),
         }
     }
     asked
+}
+
+/// After the faults, all nodes come to send each key to one node, twice in a row.
+async fn agree(node: &Node, keys: usize) -> Result<(), String> {
+    let router = router_of(node).await.ok_or("the node has no router")?;
+    let (mut before, mut places) = (Vec::new(), Vec::new());
+    for _ in 0..SURVEYS_MAX {
+        before = std::mem::take(&mut places);
+        for target in router.status().targets.iter().filter(|it| it.health == Health::Healthy) {
+            let holder = node.remote::<Async<Holder>>(&target.node, ROUTER);
+            places.push(holder.ask(Survey(keys)).await.ok().flatten());
+        }
+        let is_agreed = |first: &Option<_>| first.is_some() && places.iter().all(|it| it == first);
+        if places == before && places.first().is_some_and(is_agreed) {
+            return Ok(());
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
+    Err(format!("the nodes placed the keys at {before:?}, and then at {places:?}"))
 }
 
 fn judge(witness: &Witness) -> Result<(), String> {
