@@ -25,7 +25,11 @@ use prometheus_client::{
 };
 use tokio::time::Instant;
 
-use crate::{actor::SchedulerStatus, node::Node, pool};
+use crate::{
+    actor::{PartitionedStatus, SchedulerStatus},
+    node::Node,
+    pipeline, pool,
+};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -63,6 +67,8 @@ pub(super) async fn scrape(
     sheet.of_actors(&node);
     sheet.of_pools(&node.pools().status());
     sheet.of_resources(&node.resources().status());
+    sheet.of_pipelines(&node.pipelines().status());
+    sheet.of_partitioned(&node.actors().partitioned());
     sheet.0.register("http_request_seconds", "The time from request to answer", requests.0);
 
     let mut text = String::new();
@@ -154,6 +160,35 @@ impl Sheet {
         self.counters("resource_failures", "The source failed", by, each(|it| it.failures as f64));
     }
 
+    fn of_pipelines(&mut self, all: &[pipeline::Status]) {
+        let stages =
+            || all.iter().flat_map(|it| it.stages.iter().map(move |stage| (&it.name, stage)));
+        let each = |figure: fn(&pipeline::StageStatus) -> f64| {
+            stages().map(move |(name, it)| (format!("{name}/{}", it.name), figure(it)))
+        };
+        let by = "stage";
+        self.gauges("stage_concurrency", "Items at once", by, each(|it| it.concurrency as f64));
+        self.gauges("stage_held_items", "Items that it holds", by, each(|it| it.held as f64));
+        self.counters("stage_done_items", "Items with a result", by, each(|it| it.done as f64));
+        self.counters("stage_retries", "Repeated attempts", by, each(|it| it.retries as f64));
+        self.counters("stage_rejected_items", "Given up", by, each(|it| it.rejected as f64));
+        self.counters("stage_busy_seconds", "Worked", by, each(|it| it.busy_time.as_secs_f64()));
+    }
+
+    fn of_partitioned(&mut self, all: &[PartitionedStatus]) {
+        let each = |figure: fn(&PartitionedStatus) -> f64| {
+            all.iter().map(move |it| (&it.name, figure(it)))
+        };
+        let (by, partitions) = ("supervisor", each(|it| it.partitions.len() as f64));
+        let children = each(|it| it.total.children as f64);
+        let restarts = each(|it| it.total.restarts as f64);
+        let escalations = each(|it| it.total.escalations as f64);
+        self.gauges("supervisor_partitions", "Its partitions", by, partitions);
+        self.gauges("supervisor_children", "Its children", by, children);
+        self.counters("supervisor_restarts", "Restarts of failed children", by, restarts);
+        self.counters("supervisor_escalations", "Partitions taken down", by, escalations);
+    }
+
     fn gauge(&mut self, name: &str, help: &str, value: usize) {
         let gauge = Gauge::<i64>::default();
         gauge.set(value as i64);
@@ -197,6 +232,17 @@ impl<L: ToString, I: Iterator<Item = (L, f64)>> Series for I {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn stages_are_labelled_with_their_pipeline() {
+        let stage = pipeline::StageStatus { name: "s".into(), held: 3, ..Default::default() };
+        let all =
+            [pipeline::Status { name: "p".into(), stages: vec![stage], ..Default::default() }];
+        let (mut sheet, mut text) = (Sheet(Registry::default()), String::new());
+        sheet.of_pipelines(&all);
+        encode(&mut text, &sheet.0).unwrap();
+        assert!(text.contains(r#"stage_held_items{stage="p/s"} 3"#), "{text}");
+    }
 
     #[test]
     fn a_pools_name_stays_inside_its_label() {
