@@ -8,6 +8,8 @@
 //! | durable entity `counter` | `add {n}` and `get {}` reply `{value}` |
 //! | durable entity `account` | `deposit {amount}` and `get {}` reply `{balance}`; `pay {to, amount}` replies `{paid}` |
 //! | sharded actor `room` | `play {spin_ms?}` and `get {}` reply `{moves, node}` |
+//! | workflow `order` | Input `{fail_at?, step_ms?}`: a saga of `reserve`, `charge` and `fulfil` |
+//! | workflow `approval` | Input `{timeout_ms}`: gives the signal `decision`, or `"escalated"` |
 
 mod account;
 mod counter;
@@ -20,7 +22,7 @@ mod workflows;
 pub(crate) use self::tour::{Audience, Step, Tour};
 use crate::{Builder, Node, pool};
 
-/// Adds the sample application's protocols, sharded actors and entities.
+/// Adds the sample application's protocols, sharded actors, entities and workflows.
 pub fn describe(node: Builder) -> Builder {
     workflows::describe(node)
         .protocol(jobs::protocol())

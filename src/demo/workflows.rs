@@ -1,11 +1,88 @@
 //! The workflows `order` and `approval`.
 
-use crate::{Builder, Node};
+use std::time::Duration;
 
-pub(super) fn describe(node: Builder) -> Builder {
-    node
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{
+    Builder,
+    workflow::{
+        Activity, ActivityContext, ActivityError, Context, Signal, Workflow, WorkflowError,
+    },
+};
+
+const ORDER: Workflow<Order, String> = Workflow::new("order");
+const APPROVAL: Workflow<Approval, Value> = Workflow::new("approval");
+const DECISION: Signal<Value> = Signal::new("decision");
+
+type Step = Activity<Order, ()>;
+
+/// Each step of an order, and what undoes it.
+const STEPS: [(Stage, Step, Step); 3] = [
+    (Stage::Reserve, Activity::new("reserve"), Activity::new("release")),
+    (Stage::Charge, Activity::new("charge"), Activity::new("refund")),
+    (Stage::Fulfil, Activity::new("fulfil"), Activity::new("cancel_fulfilment")),
+];
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Order {
+    /// This step fails for good.
+    fail_at: Option<Stage>,
+    /// What each activity takes.
+    #[serde(default)]
+    step_ms: u32,
 }
 
-pub(super) async fn start(_: &Node) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Stage {
+    Reserve,
+    Charge,
+    Fulfil,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Approval {
+    timeout_ms: u64,
+}
+
+pub(super) fn describe(node: Builder) -> Builder {
+    let node = node.workflow(ORDER.runs(order)).workflow(APPROVAL.runs(approval).accepts(DECISION));
+    STEPS.into_iter().fold(node, |node, (stage, action, compensation)| {
+        let act = async move |ctx: ActivityContext, order: Order| {
+            let is_doomed = order.fail_at == Some(stage);
+            work(ctx, order).await?;
+            match is_doomed {
+                true => Err(ActivityError::fatal(format!("{} failed, as asked", action.name()))),
+                false => Ok(()),
+            }
+        };
+        node.activity(action, act).activity(compensation, work)
+    })
+}
+
+async fn order(ctx: Context, order: Order) -> Result<String, WorkflowError> {
+    ctx.saga(async |saga| {
+        for (_, action, compensation) in STEPS {
+            saga.step(action, compensation, &order).await?;
+        }
+        Ok("fulfilled".into())
+    })
+    .await
+}
+
+async fn work(_: ActivityContext, order: Order) -> Result<(), ActivityError> {
+    if order.step_ms > 0 {
+        tokio::time::sleep(Duration::from_millis(order.step_ms.into())).await;
+    }
     Ok(())
+}
+
+async fn approval(ctx: Context, approval: Approval) -> Result<Value, WorkflowError> {
+    let limit = Duration::from_millis(approval.timeout_ms);
+    let decision = ctx.timeout(limit, ctx.signal(DECISION)).await?;
+    Ok(decision.unwrap_or_else(|| "escalated".into()))
 }

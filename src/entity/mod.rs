@@ -19,7 +19,8 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all};
 
 pub(crate) use self::durable::{
-    Annex, DurableDefinition, DurablePlan, Durables, Lodger, Reader, Receipt, millis,
+    Annex, DurableDefinition, DurablePlan, Durables, Lodger, Mail, Reader, Receipt, Replied,
+    ReplyTo, Unaccompanied, millis,
 };
 pub use self::{
     durable::{

@@ -1,9 +1,317 @@
-//! Routes of workflows.
+//! Routes of workflows, and of activities that an outside system ends.
 
-use axum::Router;
+use std::time::{Duration, SystemTime};
 
-use crate::node::Node;
+use axum::{
+    Json, Router,
+    extract::{FromRequestParts, State},
+    http::{HeaderMap, StatusCode, header::CONTENT_TYPE, request::Parts},
+    response::{IntoResponse, Response},
+    routing::{delete, get, post},
+};
+use bytes::Bytes;
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
+use serde_json::{Value, json};
+
+use super::{
+    Problem,
+    calls::idempotency_key,
+    request::{NoQuery, Path, Query},
+};
+use crate::{
+    actor::Failure,
+    codec::units::duration,
+    node::Node,
+    workflow::{Description, Error, Filter, Page, Payload, Status, Target, Token, Verdict},
+};
+
+/// A request that waits holds its connection.
+const WAIT_MAX: Duration = Duration::from_secs(300);
+
+const PAGE_DEFAULT: usize = 100;
+
+/// Keeps an answer to a size that a terminal or a browser can take.
+const PAGE_MAX: usize = 1000;
+
+type Answer<T = Json<Value>> = Result<T, Problem>;
 
 pub(super) fn routes() -> Router<Node> {
     Router::new()
+        .route("/v1/workflows", get(list))
+        .route("/v1/workflows/{type}/{id}", get(describe).post(start))
+        .route("/v1/workflows/{type}/{id}/history", get(history))
+        .route("/v1/workflows/{type}/{id}/signals/{name}", post(signal))
+        .route("/v1/workflows/{type}/{id}/signal-with-start/{name}", post(signal_with_start))
+        .route("/v1/workflows/{type}/{id}/queries/{name}", get(query).post(query))
+        .route("/v1/workflows/{type}/{id}/cancel", post(cancel))
+        .route("/v1/workflows/{type}/{id}/terminate", post(terminate))
+        .route("/v1/workflows/{type}/{id}/retry", post(retry))
+        .route("/v1/workflows/{type}/{id}/compensations", delete(dismiss))
+        .route("/v1/activities/{token}/complete", post(complete))
+        .route("/v1/activities/{token}/fail", post(fail))
+        .route("/v1/activities/{token}/heartbeat", post(heartbeat))
+}
+
+/// The route's workflow under the request's idempotency key, and its signal's or query's name.
+struct Addressed(Target, String);
+
+impl FromRequestParts<Node> for Addressed {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, node: &Node) -> Answer<Self> {
+        #[derive(Deserialize)]
+        struct Names {
+            r#type: String,
+            id: String,
+            #[serde(default)]
+            name: String,
+        }
+        let Path(names) = Path::<Names>::from_request_parts(parts, node).await?;
+        let target =
+            node.workflows().target(&names.r#type, &names.id).map_err(|error| match error {
+                Error::Invalid(cause) => Problem::bad_request("bad_key", cause),
+                other => other.into(),
+            })?;
+        Ok(Self(target.keyed(idempotency_key(&parts.headers)?), names.name))
+    }
+}
+
+/// `blank` stands for a body that is.
+fn json<'a>(body: &'a [u8], blank: &'a [u8]) -> Answer<&'a [u8]> {
+    let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii();
+    let json = if json.is_empty() { blank } else { json };
+    match serde_json::from_slice::<IgnoredAny>(json) {
+        Ok(_) => Ok(json),
+        Err(error) => {
+            Err(Problem::bad_request("bad_json", format!("the body is no JSON: {error}")))
+        }
+    }
+}
+
+fn payload(body: &[u8]) -> Answer<Payload> {
+    Ok(Payload::of_json(json(body, b"null")?)?)
+}
+
+fn fields<T: DeserializeOwned>(body: &[u8]) -> Answer<T> {
+    serde_json::from_slice(json(body, b"{}")?)
+        .map_err(|error| Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "bad_message", error))
+}
+
+/// serde reads a struct of optional fields only from `{}`, and a unit only from `null`.
+fn input(target: &Target, body: &[u8]) -> Answer<Payload> {
+    let json = json(body, b"{}")?;
+    let (given, unit) = (Payload::of_json(json)?, Payload::of_json(b"null")?);
+    match target.check_input(&given) {
+        Ok(()) => Ok(given),
+        Err(_) if json == b"{}" && target.check_input(&unit).is_ok() => Ok(unit),
+        Err(error) => Err(error.into()),
+    }
+}
+
+async fn start(Addressed(target, _): Addressed, _: NoQuery, body: Bytes) -> Answer<StatusCode> {
+    target.start(input(&target, &body)?, Duration::ZERO).await?;
+    Ok(StatusCode::CREATED)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Waiting {
+    wait: Option<String>,
+}
+
+async fn describe(
+    Addressed(target, _): Addressed,
+    Query(Waiting { wait }): Query<Waiting>,
+) -> Answer {
+    let bad = |why: String| Problem::bad_request("bad_query", format!("`wait`: {why}"));
+    let wait = wait.map(|it| duration::parse(&it).map_err(|why| bad(why.to_string())));
+    let wait = wait.transpose()?.unwrap_or_default();
+    if wait > WAIT_MAX {
+        return Err(bad(format!("it can be at most {WAIT_MAX:?}")));
+    }
+    let description = target.describe(wait).await?;
+    let result = target.result_in_json(&description);
+    let Description { summary, error, blockage, warnings, .. } = &description;
+    let cause = error.as_ref().map(ToString::to_string);
+    Ok(Json(json!({
+        "type": summary.kind,
+        "id": summary.id,
+        "status": summary.status,
+        "result": result,
+        "error": cause.or(blockage.as_ref().map(ToString::to_string)),
+        "error_kind": error.as_ref().map(|error| error.kind()),
+        "blockage": blockage,
+        "started_ms": summary.started_ms,
+        "ended_ms": summary.ended_ms,
+        "run": description.run,
+        "events": description.events,
+        "cancel_requested": description.is_cancel_requested,
+        "activities": description.activities,
+        "failed_compensations": summary.failed_compensations,
+        "wakes_ms": description.wakes_ms,
+        "signals_waiting": description.signals_waiting,
+        "warnings": warnings,
+    })))
+}
+
+async fn history(Addressed(target, _): Addressed, _: NoQuery) -> Answer<Response> {
+    Ok(([(CONTENT_TYPE, "application/json")], target.history().await?.to_json()).into_response())
+}
+
+async fn signal(Addressed(target, name): Addressed, _: NoQuery, body: Bytes) -> Answer<StatusCode> {
+    target.signal(&name, payload(&body)?, None).await?;
+    Ok(StatusCode::ACCEPTED)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SignalAndInput {
+    #[serde(default)]
+    signal: Value,
+    input: Option<Value>,
+}
+
+async fn signal_with_start(
+    Addressed(target, name): Addressed,
+    _: NoQuery,
+    body: Bytes,
+) -> Answer<StatusCode> {
+    let both: SignalAndInput = fields(&body)?;
+    let input = input(&target, both.input.map(|it| it.to_string()).unwrap_or_default().as_bytes())?;
+    let signal = payload(both.signal.to_string().as_bytes())?;
+    let has_started = target.signal(&name, signal, Some(input)).await?;
+    Ok(if has_started { StatusCode::CREATED } else { StatusCode::ACCEPTED })
+}
+
+async fn query(Addressed(target, name): Addressed, _: NoQuery, body: Bytes) -> Answer {
+    Ok(Json(target.query(&name, payload(&body)?).await?.to_json()))
+}
+
+async fn cancel(Addressed(target, _): Addressed, _: NoQuery) -> Answer<StatusCode> {
+    target.cancel().await?;
+    Ok(StatusCode::ACCEPTED)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Termination {
+    #[serde(default)]
+    reason: String,
+}
+
+async fn terminate(Addressed(target, _): Addressed, _: NoQuery, body: Bytes) -> Answer<StatusCode> {
+    target.terminate(&fields::<Termination>(&body)?.reason).await?;
+    Ok(StatusCode::ACCEPTED)
+}
+
+async fn retry(Addressed(target, _): Addressed, _: NoQuery) -> Answer {
+    Ok(Json(json!({ "compensations": target.retry().await? })))
+}
+
+async fn dismiss(Addressed(target, _): Addressed, _: NoQuery) -> Answer {
+    Ok(Json(json!({ "compensations": target.dismiss().await? })))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Listing {
+    r#type: Option<String>,
+    status: Option<Status>,
+    prefix: Option<String>,
+    started_from_ms: Option<u64>,
+    started_before_ms: Option<u64>,
+    #[serde(default)]
+    failed_compensations: bool,
+    after: Option<String>,
+    limit: Option<usize>,
+}
+
+async fn list(State(node): State<Node>, Query(asked): Query<Listing>) -> Answer<Json<Page>> {
+    let limit = asked.limit.unwrap_or(PAGE_DEFAULT);
+    if !(1..=PAGE_MAX).contains(&limit) {
+        return Err(Problem::bad_request("bad_query", format!("`limit` must be 1 to {PAGE_MAX}")));
+    }
+    // The bound keeps it within every system's clock.
+    let time = |millis: u64| SystemTime::UNIX_EPOCH + Duration::from_millis(millis.min(1 << 47));
+    let mut filter = Filter::default().id_prefix(&asked.prefix.unwrap_or_default());
+    filter = asked.r#type.iter().fold(filter, |filter, name| filter.kind(name));
+    filter = asked.status.into_iter().fold(filter, Filter::status);
+    filter = asked.started_from_ms.map(time).into_iter().fold(filter, Filter::started_from);
+    filter = asked.started_before_ms.map(time).into_iter().fold(filter, Filter::started_before);
+    if asked.failed_compensations {
+        filter = filter.with_failed_compensations();
+    }
+    Ok(Json(node.workflows().list(&filter, asked.after.as_deref(), limit).await?))
+}
+
+/// Returns whether the activity has been cancelled.
+async fn report(node: Node, token: &str, headers: HeaderMap, verdict: Verdict) -> Answer<bool> {
+    let token: Token = token.parse().map_err(|why| Problem::bad_request("bad_path", why))?;
+    Ok(node.workflows().report(token, idempotency_key(&headers)?, verdict).await?)
+}
+
+async fn complete(
+    State(node): State<Node>,
+    Path(token): Path<String>,
+    _: NoQuery,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Answer<StatusCode> {
+    report(node, &token, headers, Verdict::Completed(payload(&body)?)).await?;
+    Ok(StatusCode::ACCEPTED)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Failed {
+    error: String,
+    #[serde(default)]
+    retry: bool,
+}
+
+async fn fail(
+    State(node): State<Node>,
+    Path(token): Path<String>,
+    _: NoQuery,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Answer<StatusCode> {
+    let Failed { error, retry } = fields(&body)?;
+    report(node, &token, headers, Verdict::Failed { error, is_final: !retry }).await?;
+    Ok(StatusCode::ACCEPTED)
+}
+
+async fn heartbeat(
+    State(node): State<Node>,
+    Path(token): Path<String>,
+    _: NoQuery,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Answer {
+    let is_cancelled = report(node, &token, headers, Verdict::Alive(payload(&body)?)).await?;
+    Ok(Json(json!({ "cancelled": is_cancelled })))
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        let (status, code) = match error {
+            Error::Call(error) => return Failure::from(error).into(),
+            Error::Unknown(_) => (StatusCode::NOT_FOUND, "unknown_name"),
+            Error::Invalid(_) => (StatusCode::UNPROCESSABLE_ENTITY, "bad_message"),
+            Error::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
+            Error::AlreadyStarted => (StatusCode::CONFLICT, "already_started"),
+            Error::NotFound => (StatusCode::NOT_FOUND, "no_workflow"),
+            Error::Ended => (StatusCode::CONFLICT, "ended"),
+            Error::Full => (StatusCode::TOO_MANY_REQUESTS, "mailbox_full"),
+            Error::NoActivity => (StatusCode::NOT_FOUND, "no_activity"),
+            Error::Blocked(_) => (StatusCode::CONFLICT, "blocked"),
+            Error::Failed(_) | Error::Query(_) => {
+                (StatusCode::INTERNAL_SERVER_ERROR, "handler_failed")
+            }
+        };
+        Self::new(status, code, error)
+    }
 }

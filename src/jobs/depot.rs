@@ -312,7 +312,7 @@ impl Depot {
 }
 
 impl Common {
-    fn ring(
+    pub(super) fn ring(
         &self,
         ring: Ring,
         taker: Taker,

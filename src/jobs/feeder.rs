@@ -18,11 +18,11 @@ use tokio::{
 };
 
 use super::{
-    Terms,
+    Pulse, Terms,
     crew::Crew,
     depot::until,
     source::{Errand, Running, Source},
-    wire::{self, For, Outcome, Taker, Token, Visit, Visited},
+    wire::{self, For, HostedVisit, Outcome, Taker, Token, Visit, Visited},
     worker::{Assignment, Turn, Worker},
 };
 use crate::{
@@ -40,12 +40,22 @@ const LAST_REPORTS_LIMIT: Duration = Duration::from_secs(3);
 /// Events that are read before the feeder acts on them.
 const EVENTS_AT_ONCE: usize = 256;
 
+/// How long the details of a heartbeat may wait for a visit.
+const BEAT_DELAY: Duration = Duration::from_secs(1);
+
+/// While other partitions have jobs, one in this many results leaves its worker free for them.
+const SHARED_ONE_IN: u64 = 8;
+
 /// The pool's size and one ring for each visit bound how many wait.
 pub(super) enum Event {
+    /// With a backlog of 0, the partition has taken a job away.
     Rung(ShardId, u64),
     PoolStarted(Address<Async<Worker>>),
     /// A worker has begun a turn. Dropping the sender ends that without a job.
     Free(oneshot::Sender<Assignment>),
+    /// An attempt's own timeout, and that of its silence.
+    Limited(Token, Duration, Option<Duration>),
+    Beat(Token),
     Ended(Token, Outcome),
     /// The node is stopping, and goes on when the sender is dropped.
     Leave(oneshot::Sender<()>),
@@ -62,6 +72,7 @@ pub(super) struct Feeder {
     /// The partitions take turns, from here on.
     next_source: ShardId,
     visits: u64,
+    results: u64,
     /// Of all attempts that run.
     deadlines: BTreeSet<(Instant, Token)>,
     pool: Option<Address<Async<Worker>>>,
@@ -81,7 +92,10 @@ enum Phase {
 }
 
 /// Each ends with its shard, its number, and the reply if there is one.
-type Visits = FuturesUnordered<BoxFuture<'static, (ShardId, u64, Option<Visited>)>>;
+type Visits = FuturesUnordered<BoxFuture<'static, (ShardId, u64, Reply)>>;
+
+/// With the attempts that should stop.
+type Reply = Option<(Visited, Vec<Token>)>;
 
 impl Feeder {
     pub(super) fn new(
@@ -100,6 +114,7 @@ impl Feeder {
             sources: BTreeMap::new(),
             next_source: ShardId(0),
             visits: 0,
+            results: 0,
             deadlines: BTreeSet::new(),
             pool: None,
             turns: 0,
@@ -127,7 +142,18 @@ impl Feeder {
         let now = Instant::now();
         match event {
             Event::Rung(shard, backlog) => {
-                self.sources.entry(shard).or_insert_with(|| Source::new(now)).rung(backlog);
+                let source = self.sources.entry(shard).or_insert_with(|| Source::new(now));
+                if backlog == 0 { source.visit_by(now) } else { source.rung(backlog) }
+            }
+            Event::Limited(token, timeout, silence) => {
+                if let Some(running) = self.running(token) {
+                    (running.ends_at, running.silence) = (now + timeout, silence);
+                    self.watch(token, now);
+                }
+            }
+            Event::Beat(token) => {
+                let source = self.sources.get_mut(&token.0.shard());
+                source.into_iter().for_each(|source| source.visit_by(now + BEAT_DELAY));
             }
             Event::PoolStarted(pool) => (self.pool, self.turns) = (Some(pool), 0),
             Event::Free(worker) => {
@@ -141,10 +167,10 @@ impl Feeder {
         }
     }
 
-    fn returned(&mut self, shard: ShardId, number: u64, reply: Option<Visited>) {
+    fn returned(&mut self, shard: ShardId, number: u64, reply: Reply) {
         let now = Instant::now();
         let source = self.sources.get_mut(&shard).expect("a source stays while it is visited");
-        let Some(Visited { granted, revoked, backlog }) = reply else {
+        let Some((Visited { granted, revoked, backlog }, stopping)) = reply else {
             return source.failed(now, self.remotes.actors().env().random());
         };
         source.answered(backlog);
@@ -155,20 +181,72 @@ impl Feeder {
                 continue;
             };
             let (leash, cancelled) = oneshot::channel();
-            source.running.insert(token, Running { deadline, _leash: leash });
+            let pulse = self
+                .terms
+                .hosted_as
+                .as_ref()
+                .map(|_| Arc::new(Pulse::new(token, self.events.clone())));
+            let running = Running {
+                deadline,
+                ends_at: deadline,
+                pulse: pulse.clone(),
+                silence: None,
+                _leash: leash,
+            };
+            source.running.insert(token, running);
             self.deadlines.insert((deadline, token));
             // If the worker has gone, dropping the assignment releases the job.
-            let _ = worker.send(Assignment::new(token, grant, cancelled, self.events.clone()));
+            let _ =
+                worker.send(Assignment::new(token, grant, pulse, cancelled, self.events.clone()));
         }
+        stopping
+            .iter()
+            .filter_map(|it| source.running.get(it)?.pulse.as_ref())
+            .for_each(|it| it.stop());
         revoked.into_iter().for_each(|token| self.end(token, None));
+    }
+
+    fn running(&mut self, token: Token) -> Option<&mut Running> {
+        self.sources.get_mut(&token.0.shard())?.running.get_mut(&token)
+    }
+
+    /// Ends a running attempt whose time is up, and otherwise sets when to look again.
+    fn watch(&mut self, token: Token, now: Instant) {
+        let running = self.running(token).expect("it has a deadline");
+        let quiet_until =
+            running.pulse.as_ref().zip(running.silence).map(|(it, span)| it.last_beat() + span);
+        let next = quiet_until.map_or(running.ends_at, |time| time.min(running.ends_at));
+        let (is_silent, is_hosted) = (next < running.ends_at, running.pulse.is_some());
+        let before = std::mem::replace(&mut running.deadline, next);
+        self.deadlines.remove(&(before, token));
+        if next > now {
+            self.deadlines.insert((next, token));
+        } else if is_hosted {
+            self.end(token, Some(Outcome::TimedOut { is_silent }));
+        } else {
+            let error = format!("the attempt took longer than {:?}", self.terms.timeout);
+            self.end(token, Some(Outcome::Failed { error, is_final: false }));
+        }
     }
 
     /// Cancels the attempt if it still runs. Only its first end counts.
     fn end(&mut self, token: Token, outcome: Option<Outcome>) {
+        let has_result =
+            matches!((&outcome, &self.phase), (Some(Outcome::Returned(_)), Phase::Working));
+        self.results += u64::from(has_result);
+        let is_wanted =
+            |(shard, it): (&ShardId, &Source)| *shard != token.0.shard() && it.has_backlog();
+        let is_shared =
+            self.results.is_multiple_of(SHARED_ONE_IN) && self.sources.iter().any(is_wanted);
         if let Some(source) = self.sources.get_mut(&token.0.shard())
-            && let Some(Running { deadline, .. }) = source.running.remove(&token)
+            && let Some(Running { deadline, pulse, .. }) = source.running.remove(&token)
         {
             self.deadlines.remove(&(deadline, token));
+            source.spare += usize::from(has_result && !is_shared);
+            // The next attempt is given them.
+            let details =
+                pulse.filter(|_| outcome.is_some() && !has_result).and_then(|it| it.take_details());
+            source.beats.extend(details.map(|details| (token, details)));
             source.reports.extend(outcome.map(|outcome| (token, outcome)));
         }
     }
@@ -176,8 +254,7 @@ impl Feeder {
     /// Does what is due, and says when more will be. With nothing to wait for, that is never.
     fn act(&mut self, visits: &mut Visits, now: Instant) -> Option<Instant> {
         while let Some(&(_, token)) = self.deadlines.first().filter(|(at, _)| *at <= now) {
-            let error = format!("the attempt took longer than {:?}", self.terms.timeout);
-            self.end(token, Some(Outcome::Failed { error, is_final: false }));
+            self.watch(token, now);
         }
         let phase_ends = self.wind_down(now);
         let on_offer = match self.phase {
@@ -186,38 +263,50 @@ impl Feeder {
         };
         self.free.truncate(usize::try_from(on_offer).unwrap_or(usize::MAX));
         self.set_out(visits, now);
-        self.give_turns(on_offer - self.free.len() as u64);
+        self.give_turns(on_offer - self.free.len() as u64, self.promised(now));
         self.sources.retain(|_, source| !source.is_spent());
         let times = self.sources.values().filter_map(|source| source.wake_at(now));
         times.chain(self.deadlines.first().map(|(at, _)| *at)).chain(phase_ends).min()
     }
 
+    fn promised(&self, now: Instant) -> usize {
+        self.sources.values().map(|source| source.promised(now)).sum()
+    }
+
     fn set_out(&mut self, visits: &mut Visits, now: Instant) {
-        let promised: usize = self.sources.values().map(|source| source.promised(now)).sum();
-        let mut free = self.free.len().saturating_sub(promised);
+        let mut free = self.free.len().saturating_sub(self.promised(now));
         let mut sources: Vec<_> = self.sources.iter_mut().collect();
         let first = sources.partition_point(|(shard, _)| **shard < self.next_source);
         sources.rotate_left(first);
         for (&shard, source) in sources {
             let Some(errand) = source.set_out(free, self.terms.lease, now) else { continue };
-            let Errand { want, reports, held } = errand;
+            let Errand { want, spare, beats, reports, held } = errand;
             if want > 0 {
                 (free, self.next_source) = (free - want, ShardId(shard.0 + 1));
             }
             self.visits += 1;
             let (number, queue) = (self.visits, self.terms.name.clone());
-            let order = Visit { taker: self.me.clone(), number, reports, held, want };
-            let asked = wire::visit(&self.remotes, shard, For { queue, order });
-            visits.push(asked.map(move |reply| (shard, number, reply.ok().flatten())).boxed());
+            let visit = Visit { taker: self.me.clone(), number, reports, held, want: want + spare };
+            let asked = match self.terms.hosted_as.clone() {
+                Some(queue) => {
+                    wire::visit_host(&self.remotes, shard, HostedVisit { queue, visit, beats })
+                }
+                None => wire::visit(&self.remotes, shard, For { queue, order: visit })
+                    .map(|reply| Some((reply.ok()??, Vec::new())))
+                    .boxed(),
+            };
+            visits.push(asked.map(move |reply| (shard, number, reply)).boxed());
         }
     }
 
-    /// Tops up the pool's mailbox to this node's share of the jobs that no worker waits for.
-    fn give_turns(&mut self, unclaimed: u64) {
+    /// Tops up the pool's mailbox to this node's share of the jobs that no worker waits for. Those
+    /// that are `promised` to this node are all its own.
+    fn give_turns(&mut self, unclaimed: u64, promised: usize) {
         let Some(pool) = self.pool.as_ref().filter(|_| unclaimed > 0) else { return };
         let nodes = self.crew.borrow().able(self.terms.capability.as_deref()).count().max(1);
         let most = self.terms.workers.1.min(TURNS_MAX);
-        let share = unclaimed.div_ceil(nodes as u64).min(most as u64) as usize;
+        let own = unclaimed.min(promised.saturating_sub(self.free.len()) as u64);
+        let share = (own + (unclaimed - own).div_ceil(nodes as u64)).min(most as u64) as usize;
         while self.turns < share && !pool.is_closed() && pool.try_tell(Turn).is_ok() {
             self.turns += 1;
         }

@@ -15,6 +15,7 @@ mod error;
 mod feeder;
 mod id;
 mod partition;
+mod pulse;
 mod queue;
 mod queues;
 mod records;
@@ -22,6 +23,7 @@ mod source;
 mod spec;
 pub(crate) mod wire;
 mod worker;
+mod yard;
 
 use std::time::Duration;
 
@@ -36,8 +38,11 @@ pub use self::{
     worker::{Attempt, JobError},
 };
 pub(crate) use self::{
+    pulse::Pulse,
     queues::{Ground, Queues},
     spec::Terms,
+    worker::HostedRun,
+    yard::{Hosting, Yard},
 };
 
 /// The state of one queue in the whole cluster. Its counters are stored with the jobs, so they are
@@ -69,7 +74,7 @@ pub struct Status {
 }
 
 impl Status {
-    fn plus(self, other: Self) -> Self {
+    pub(crate) fn plus(self, other: Self) -> Self {
         Self {
             ready: self.ready + other.ready,
             delayed: self.delayed + other.delayed,

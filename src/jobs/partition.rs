@@ -11,7 +11,13 @@
 //!
 //! Every method changes memory and the annex's draft together. After an error, drop both.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+mod hosted;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use tokio::time::Instant;
@@ -44,8 +50,8 @@ const NAP_MAX_MS: u64 = 10_000;
 /// A wall clock that is further behind the partition's time has been set back.
 const SKEW_MS: u64 = 1000;
 
-pub(super) struct Partition {
-    terms: Arc<Terms>,
+pub(crate) struct Partition {
+    pub(super) terms: Arc<Terms>,
     keys: Keys,
     shards: u16,
     env: SharedEnv,
@@ -56,6 +62,8 @@ pub(super) struct Partition {
     /// An instant, and the partition's time then.
     anchor: (Instant, u64),
     pub(super) bell: Bell,
+    /// Nodes that have a job which was taken from them, and should come to hear of that.
+    pub(super) summoned: BTreeSet<Taker>,
 }
 
 /// What one node has of the partition.
@@ -103,7 +111,8 @@ impl Partition {
         }
         let (anchor, mut bell) = ((now, tally.time), Bell::default());
         bell.announce(tally.ready());
-        Ok(Self { terms, keys, shards, env, tally, saved: tally, hands, anchor, bell })
+        let summoned = BTreeSet::new();
+        Ok(Self { terms, keys, shards, env, tally, saved: tally, hands, anchor, bell, summoned })
     }
 
     /// Adds the tally to the draft. Call it before every submission.
@@ -168,14 +177,9 @@ impl Partition {
         annex: &mut Annex,
         crew: &Crew,
     ) -> Result<Option<Instant>, Failure> {
-        let now = Instant::now();
-        let ends = |(taker, hand): (&Taker, &Hand)| match crew.is_gone(taker) {
-            _ if hand.claims.is_empty() => None,
-            true => Some((now, taker.clone(), "died or stopped")),
-            false => Some((hand.expires, taker.clone(), "did not renew its lease")),
-        };
-        let first_end = self.hands.iter().filter_map(ends).min();
-        if let Some((_, taker, how)) = first_end.as_ref().filter(|(at, ..)| *at <= now) {
+        let (first_end, now) = (self.first_end(crew), Instant::now());
+        let is_own = self.terms.hosted_as.is_none();
+        if let Some((_, taker, how)) = first_end.as_ref().filter(|(at, ..)| is_own && *at <= now) {
             for token in self.tokens(taker).take(STEP_MAX).collect::<Vec<_>>() {
                 let job = self.unclaim(annex, taker, token).expect("it is one of its tokens");
                 if let Some(job) = self.fail(annex, job, taker, format!("{taker} {how}"), false) {
@@ -185,6 +189,16 @@ impl Partition {
         }
         let nap = self.release_due(annex)?;
         Ok(first_end.map(|(at, ..)| at).into_iter().chain(nap.map(|nap| now + nap)).min())
+    }
+
+    /// When the first node loses its claims, and how.
+    fn first_end(&self, crew: &Crew) -> Option<(Instant, Taker, &'static str)> {
+        let ends = |(taker, hand): (&Taker, &Hand)| match crew.is_gone(taker) {
+            _ if hand.claims.is_empty() => None,
+            true => Some((Instant::now(), taker.clone(), "died or stopped")),
+            false => Some((hand.expires, taker.clone(), "did not renew its lease")),
+        };
+        self.hands.iter().filter_map(ends).min()
     }
 
     /// The nodes to ring now.
@@ -274,14 +288,21 @@ impl Partition {
         want: usize,
     ) -> Result<Vec<Grant>, Failure> {
         let (mut granted, mut bytes) = (Vec::new(), 0);
-        while granted.len() < want.min(STEP_MAX) && bytes < REPLY_BYTES && self.backlog() > 0 {
+        for _ in 0..STEP_MAX {
+            if granted.len() >= want || bytes >= REPLY_BYTES || self.backlog() == 0 {
+                break;
+            }
             let place = self.keys.ready(self.tally.front);
             let Ready { job, .. } = annex.get(&place)?.ok_or_else(|| self.lacks("a ready job"))?;
-            let body = self.body(annex, job.id)?;
+            let body = match self.terms.hosted_as {
+                Some(_) => self.stored(annex, job.id)?,
+                None => Some(self.body(annex, job.id)?),
+            };
             annex.delete(place);
+            self.tally.front += 1;
+            let Some(body) = body else { continue };
             annex.put(self.keys.claim(job.id), &Claim { job, taker: taker.clone(), visit });
             self.hands.get_mut(taker).expect("it is visiting").claims.insert(job.id, (job, visit));
-            self.tally.front += 1;
             self.tally.running += 1;
             bytes += body.len();
             granted.push(Grant { id: job.id, attempt: job.failures + 1, body });
@@ -303,7 +324,8 @@ impl Partition {
                     self.schedule(annex, job, delay.as_millis() as u64);
                 }
             }
-            Outcome::Released => self.line_up(annex, job, End::Front),
+            // Only a hosted queue's attempts end in the other ways, and those never come here.
+            _ => self.line_up(annex, job, End::Front),
         }
     }
 
@@ -358,7 +380,7 @@ impl Partition {
             }
             End::Back => std::mem::replace(back, *back + 1),
         };
-        annex.put(self.keys.ready(place), &Ready { job, since: self.wall_clock() });
+        annex.insert(self.keys.ready(place), &Ready { job, since: self.wall_clock() });
         self.bell.announce(1);
     }
 

@@ -25,7 +25,7 @@ use super::{
     Attempt, Error, JobError, JobId, Status, Terms,
     crew::Crew,
     feeder::{Event, TURNS_MAX},
-    wire::{self, Adjust, Count, For, Order, Put},
+    wire::{self, Adjust, Count, For, Order, Outcome, Put},
     worker::{Run, Worker},
 };
 use crate::{
@@ -95,11 +95,12 @@ impl<J: Serialize + DeserializeOwned + 'static> Queue<J> {
         handler: impl AsyncFn(J, Attempt) -> Result<(), JobError> + Send + Sync + 'static,
     ) -> Result<(), Error> {
         let (handler, remotes) = (Arc::new(handler), self.line.remotes.clone());
-        let run: Run = Arc::new(move |body: Bytes, attempt: Attempt| {
+        let run: Run = Arc::new(move |body: Bytes, attempt: Attempt, _| {
             let (handler, job) = (handler.clone(), remotes.scope(|| cbor::decode::<J>(&body)));
             // It is retried, since a node with newer code may be able to read it.
             let job = job.map_err(|why| JobError::retryable(format!("cannot read the job: {why}")));
-            async move { handler(job?, attempt).await }.boxed_local()
+            let ended = async move { handler(job?, attempt).await };
+            ended.map(|it| it.map_or_else(JobError::into_outcome, |()| Outcome::Done)).boxed_local()
         });
         self.line.work(run).await
     }
@@ -256,7 +257,7 @@ impl Line {
         }
     }
 
-    async fn work(&self, run: Run) -> Result<(), Error> {
+    pub(super) async fn work(&self, run: Run) -> Result<(), Error> {
         let Terms { name, capability, workers: (min, max), .. } = &*self.terms;
         if let Some(capability) = capability.clone().filter(|_| !self.is_capable) {
             return Err(Error::LacksCapability { queue: name.to_string(), capability });

@@ -16,13 +16,14 @@ use tokio::{
 };
 
 use super::{
-    Error, Queue, Terms,
+    Error, HostedRun, Hosting, Queue, Terms,
     bell::Ringer,
     crew::Crew,
     depot::{Common, Depots},
     feeder::{Event, Feeder},
     queue::Line,
     wire::{self, Taker},
+    worker::Run,
 };
 use crate::{
     entity::Durables,
@@ -45,6 +46,7 @@ pub(crate) struct Ground<'a> {
 
 pub(crate) struct Queues {
     lines: BTreeMap<Arc<str>, Arc<Line>>,
+    hosting: Option<Hosting>,
     membership: Membership,
     crew: watch::Sender<Arc<Crew>>,
     /// Until they run.
@@ -93,23 +95,52 @@ impl Queues {
             };
             lines.insert(line.terms.name.clone(), Arc::new(line));
         }
+        let mut hosting = None;
         if !all.is_empty() {
             let senders = lines.iter().map(|(name, line)| (name.clone(), line.feeder.clone()));
-            let depots = Arc::new(Depots::new(Common {
+            let ringer = Ringer::serve(transport.clone(), senders.collect());
+            let common = |queues| Common {
                 remotes: remotes.clone(),
-                queues: all,
+                queues,
                 crew: crew.subscribe(),
-                ringer: Ringer::serve(transport.clone(), senders.collect()),
-            }));
-            remotes.host(wire::FRONT.into(), depots.clone());
-            remotes.host(wire::BACK.into(), depots.clone());
-            durables.lodge(depots);
+                ringer: ringer.clone(),
+            };
+            let (hosted, own): (Vec<_>, Vec<_>) =
+                all.into_iter().partition(|it| it.hosted_as.is_some());
+            hosting = (!hosted.is_empty()).then(|| Hosting(Arc::new(common(hosted))));
+            if !own.is_empty() {
+                let depots = Arc::new(Depots::new(common(own)));
+                remotes.host(wire::FRONT.into(), depots.clone());
+                remotes.host(wire::BACK.into(), depots.clone());
+                durables.lodge(depots);
+            }
         }
-        Ok(Self { lines, membership: membership.clone(), crew, feeders: Mutex::new(feeders) })
+        Ok(Self {
+            lines,
+            hosting,
+            membership: membership.clone(),
+            crew,
+            feeders: Mutex::new(feeders),
+        })
     }
 
+    /// `None` if no queue is hosted.
+    pub(crate) fn hosting(&self) -> Option<Hosting> {
+        self.hosting.clone()
+    }
+
+    /// Starts the pool of every hosted queue that this node is able to run.
+    pub(crate) async fn work_hosted(&self, run: HostedRun) -> Result<(), Error> {
+        let run: Run = Arc::new(move |body, _, pulse| run(body, pulse.expect("it is hosted")));
+        for line in self.lines.values().filter(|it| it.terms.hosted_as.is_some() && it.is_capable) {
+            line.work(run.clone()).await?;
+        }
+        Ok(())
+    }
+
+    /// Of the application's own queues.
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
-        self.lines.keys().map(|name| &**name)
+        self.lines.iter().filter(|(_, it)| it.terms.hosted_as.is_none()).map(|(name, _)| &**name)
     }
 
     pub(crate) fn get<J: 'static>(&self, name: &str) -> Result<Queue<J>, Error> {
@@ -124,7 +155,8 @@ impl Queues {
 
     /// Reads the queue's jobs as `J`, whatever their type is.
     pub(crate) fn get_as<J>(&self, name: &str) -> Result<Queue<J>, Error> {
-        let line = self.lines.get(name).ok_or_else(|| Error::Unknown {
+        let line = self.lines.get(name).filter(|line| line.terms.hosted_as.is_none());
+        let line = line.ok_or_else(|| Error::Unknown {
             name: name.into(),
             known: self.names().map(String::from).collect(),
         })?;

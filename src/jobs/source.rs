@@ -2,12 +2,17 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    sync::Arc,
     time::Duration,
 };
 
+use bytes::Bytes;
 use tokio::{sync::oneshot, time::Instant};
 
-use super::wire::{Outcome, Token};
+use super::{
+    Pulse,
+    wire::{Outcome, Token},
+};
 use crate::actor::Backoff;
 
 /// Jobs that one visit asks for. It is below [`REPORTS_MAX`], so reports cannot pile up.
@@ -15,6 +20,12 @@ const WANT_MAX: usize = 128;
 
 /// Reports in one visit. Each can have a kilobyte of text.
 const REPORTS_MAX: usize = 256;
+
+/// A visit gets no further report once it has this many bytes of results.
+const RESULT_BYTES: usize = 1024 * 1024;
+
+/// Heartbeats in one visit. Each can have four kilobytes of details.
+const BEATS_MAX: usize = 1024;
 
 /// Workers wait this long for one partition. After that they take what comes first.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -28,6 +39,11 @@ pub(super) struct Source {
     pub(super) running: BTreeMap<Token, Running>,
     /// Each stays until a visit that carried it has been answered.
     pub(super) reports: VecDeque<(Token, Outcome)>,
+    /// Likewise.
+    pub(super) beats: BTreeMap<Token, Bytes>,
+    /// Workers that have returned a result, and are kept for the jobs that it may lead to. Those
+    /// are then granted in the entry that records the result.
+    pub(super) spare: usize,
     visit: Option<UnderWay>,
     /// Visits in a row that failed. Any of them may have been granted jobs, which the next frees.
     failures: u32,
@@ -36,13 +52,21 @@ pub(super) struct Source {
 }
 
 pub(super) struct Running {
+    /// When to look at it again.
     pub(super) deadline: Instant,
+    pub(super) ends_at: Instant,
+    pub(super) pulse: Option<Arc<Pulse>>,
+    /// The longest time between its heartbeats.
+    pub(super) silence: Option<Duration>,
     /// Dropping it cancels the attempt.
     pub(super) _leash: oneshot::Sender<()>,
 }
 
 struct UnderWay {
+    /// With the spare workers.
     want: usize,
+    spare: usize,
+    beats: Vec<(Token, Bytes)>,
     reports: usize,
     overdue_at: Instant,
     /// What rings have said meanwhile. The reply may be older than they are.
@@ -52,14 +76,34 @@ struct UnderWay {
 /// The parts of a visit that come from its source.
 pub(super) struct Errand {
     pub(super) want: usize,
+    pub(super) spare: usize,
+    pub(super) beats: Vec<(Token, Bytes)>,
     pub(super) reports: Vec<(Token, Outcome)>,
     pub(super) held: Vec<Token>,
 }
 
 impl Source {
     pub(super) fn new(now: Instant) -> Self {
-        let (running, reports) = Default::default();
-        Self { backlog: 0, running, reports, visit: None, failures: 0, next_visit: now }
+        let (running, reports, beats, spare) = Default::default();
+        Self {
+            backlog: 0,
+            running,
+            reports,
+            beats,
+            spare,
+            visit: None,
+            failures: 0,
+            next_visit: now,
+        }
+    }
+
+    /// Brings the next renewal of the lease forward.
+    pub(super) fn visit_by(&mut self, time: Instant) {
+        self.next_visit = self.next_visit.min(time);
+    }
+
+    pub(super) fn has_backlog(&self) -> bool {
+        self.backlog > 0
     }
 
     pub(super) fn rung(&mut self, backlog: u64) {
@@ -72,19 +116,25 @@ impl Source {
         match &self.visit {
             _ if self.failures > 0 => 0,
             Some(visit) if now >= visit.overdue_at => visit.want as u64,
-            _ => self.backlog,
+            visit => self.backlog + (self.spare + visit.as_ref().map_or(0, |it| it.spare)) as u64,
         }
     }
 
     /// The workers that are about to get a job from it.
     pub(super) fn promised(&self, now: Instant) -> usize {
-        self.visit.as_ref().filter(|visit| now < visit.overdue_at).map_or(0, |visit| visit.want)
+        match &self.visit {
+            _ if self.failures > 0 => 0,
+            Some(visit) if now >= visit.overdue_at => 0,
+            visit => self.spare + visit.as_ref().map_or(0, |visit| visit.want),
+        }
     }
 
     /// Begins a visit, if one is called for with `free` workers that have no job in sight.
     pub(super) fn set_out(&mut self, free: usize, lease: Duration, now: Instant) -> Option<Errand> {
         // A partition that may be down must answer before any worker waits for it again.
-        let want = (free.min(WANT_MAX) as u64).min(self.on_offer(now)) as usize;
+        let (backlog, spare) = if self.failures > 0 { (0, 0) } else { (self.backlog, self.spare) };
+        let spare = spare.min(WANT_MAX);
+        let want = (free.min(WANT_MAX - spare) as u64).min(backlog) as usize;
         let is_due = now >= self.next_visit;
         let is_called_for = match self.failures {
             0 => want > 0 || !self.reports.is_empty() || (is_due && !self.running.is_empty()),
@@ -93,18 +143,42 @@ impl Source {
         if self.visit.is_some() || !is_called_for {
             return None;
         }
-        let reports: Vec<_> = self.reports.iter().take(REPORTS_MAX).cloned().collect();
+        let mut bytes = 0;
+        let fits = |(_, outcome): &&(Token, Outcome)| {
+            let size = if let Outcome::Returned(result) = outcome { result.len() } else { 0 };
+            bytes += size;
+            bytes - size < RESULT_BYTES
+        };
+        let reports: Vec<_> =
+            self.reports.iter().take(REPORTS_MAX).take_while(fits).cloned().collect();
+        let details =
+            |(token, it): (&Token, &Running)| Some((*token, it.pulse.as_ref()?.take_details()?));
+        self.beats.extend(self.running.iter().filter_map(details));
+        let beats = self.beats.iter().take(BEATS_MAX).map(|(token, it)| (*token, it.clone()));
+        let beats: Vec<_> = beats.collect();
         let later = self.reports.iter().skip(reports.len()).map(|(token, _)| token);
         let held = self.running.keys().chain(later).copied().collect();
         let overdue_at = now + PATIENCE;
-        self.visit = Some(UnderWay { want, reports: reports.len(), overdue_at, rung: 0 });
-        self.next_visit = now + lease / 3;
-        Some(Errand { want, reports, held })
+        self.visit = Some(UnderWay {
+            want: want + spare,
+            spare,
+            beats: beats.clone(),
+            reports: reports.len(),
+            overdue_at,
+            rung: 0,
+        });
+        (self.next_visit, self.spare) = (now + lease / 3, 0);
+        Some(Errand { want, spare, beats, reports, held })
     }
 
     pub(super) fn answered(&mut self, backlog: u64) {
         let visit = self.visit.take().expect("each visit ends once");
         self.reports.drain(..visit.reports);
+        for (token, sent) in visit.beats {
+            if self.beats.get(&token) == Some(&sent) {
+                self.beats.remove(&token);
+            }
+        }
         (self.backlog, self.failures) = (backlog.max(visit.rung), 0);
     }
 

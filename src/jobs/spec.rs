@@ -36,6 +36,8 @@ pub struct QueueSpec<J> {
 #[derive(Debug)]
 pub(crate) struct Terms {
     pub(super) name: Arc<str>,
+    /// For a queue whose partitions another service keeps, that service's name for it.
+    pub(super) hosted_as: Option<Arc<str>>,
     pub(super) job: (TypeId, &'static str),
     pub(super) capability: Option<String>,
     pub(super) capacity: u64,
@@ -54,6 +56,7 @@ impl<J: Serialize + DeserializeOwned + 'static> QueueSpec<J> {
     pub fn new(name: &str) -> Self {
         let terms = Terms {
             name: name.into(),
+            hosted_as: None,
             job: (TypeId::of::<J>(), type_name::<J>()),
             capability: None,
             capacity: 1_000_000,
@@ -66,6 +69,13 @@ impl<J: Serialize + DeserializeOwned + 'static> QueueSpec<J> {
             workers: (1, 64),
         };
         Self { terms, job: PhantomData }
+    }
+
+    /// A task queue of workflows.
+    pub(crate) fn hosted(name: &str) -> Self {
+        let mut spec = Self::new(&format!("activities.{name}"));
+        spec.terms.hosted_as = Some(name.into());
+        spec
     }
 
     /// Runs its jobs only on nodes that have `capability` in `node.capabilities`.
@@ -128,7 +138,7 @@ impl<J> fmt::Debug for QueueSpec<J> {
 
 impl Terms {
     pub(super) fn pool_name(&self) -> String {
-        format!("jobs.{}", self.name)
+        if self.hosted_as.is_some() { self.name.to_string() } else { format!("jobs.{}", self.name) }
     }
 
     /// What keeps `all` from being one node's queues, if anything does.

@@ -7,6 +7,7 @@ use std::{fmt, sync::Arc};
 
 use actix::{Actor, Context, Handler, Message, MessageResult};
 use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{JobId, Status};
@@ -21,6 +22,9 @@ pub(super) const FRONT: &str = "greenroom.jobs";
 
 /// The protocol of workers. It has a window of its own, so a flood of jobs holds up no result.
 pub(super) const BACK: &str = "greenroom.jobs.work";
+
+/// The protocol of the workers of hosted queues.
+pub(crate) const HOSTED: &str = "greenroom.jobs.hosted";
 
 /// Names a shard's depot in addresses. It has no values.
 pub(crate) enum Door<const IS_BACK: bool> {}
@@ -46,6 +50,34 @@ pub(super) fn kinds() -> [Kind; 2] {
         .message::<For<Dispose>>(Dispose::NAME);
     let back = Protocol::<Door<true>>::new(BACK).message::<For<Visit>>(Visit::NAME);
     [Kind::of(&Arc::new(front.durable())), Kind::of(&Arc::new(back.durable()))]
+}
+
+/// Names the host of a shard's hosted queues in addresses. It has no values.
+enum Gate {}
+
+impl Actor for Gate {
+    type Context = Context<Self>;
+}
+
+impl Handler<HostedVisit> for Gate {
+    type Result = MessageResult<HostedVisit>;
+
+    fn handle(&mut self, _: HostedVisit, _: &mut Context<Self>) -> Self::Result {
+        match *self {}
+    }
+}
+
+pub(crate) fn hosted_kind() -> Kind {
+    let protocol = Protocol::<Gate>::new(HOSTED).message::<HostedVisit>(HostedVisit::NAME);
+    Kind::of(&Arc::new(protocol.durable()))
+}
+
+pub(super) fn visit_host(
+    remotes: &Remotes,
+    shard: ShardId,
+    visit: HostedVisit,
+) -> BoxFuture<'static, Option<(Visited, Vec<Token>)>> {
+    remotes.address::<Gate>(Place::Shard(shard)).ask(visit).map(|it| it.ok().flatten()).boxed()
 }
 
 pub(super) fn front(remotes: &Remotes, shard: ShardId) -> Address<Door<false>> {
@@ -177,6 +209,15 @@ pub(crate) enum Outcome {
     },
     /// Cut off or never begun, through no fault of the job. It counts as no attempt.
     Released,
+    /// The rest are for hosted queues alone. This is a success with a result.
+    Returned(Bytes),
+    /// Its result is over the limit, as this text says.
+    Oversized(String),
+    TimedOut {
+        is_silent: bool,
+    },
+    /// Another than its worker will end it.
+    Deferred,
 }
 
 /// All that a node has to say to one partition: it reports, renews its lease and takes. A node has
@@ -197,6 +238,21 @@ impl Order for Visit {
     const NAME: &'static str = "visit";
     /// `None` if it was ignored.
     type Reply = Option<Visited>;
+}
+
+/// A [`Visit`] to a hosted queue. The reply also names the attempts that should stop.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype("Option<(Visited, Vec<Token>)>")]
+pub(crate) struct HostedVisit {
+    /// The host's name for it.
+    pub(crate) queue: Arc<str>,
+    pub(crate) visit: Visit,
+    /// The details of attempts' latest heartbeats.
+    pub(crate) beats: Vec<(Token, Bytes)>,
+}
+
+impl HostedVisit {
+    pub(crate) const NAME: &'static str = "visit";
 }
 
 #[derive(Debug, Serialize, Deserialize)]

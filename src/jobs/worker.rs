@@ -12,7 +12,7 @@ use futures_util::{FutureExt, future::LocalBoxFuture};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    JobId,
+    JobId, Pulse,
     feeder::Event,
     wire::{Grant, Outcome, Token},
 };
@@ -56,12 +56,17 @@ impl JobError {
         Self { text, is_final: false }
     }
 
-    /// Another attempt would not help, so the job becomes a dead letter at once.
+    /// Another attempt would not help, so the job becomes a dead letter, or the activity fails, at once.
     pub fn fatal(cause: impl fmt::Display) -> Self {
         Self { is_final: true, ..Self::retryable(cause) }
     }
 
-    fn into_outcome(self) -> Outcome {
+    /// Its text, and whether it is final.
+    pub(crate) fn into_parts(self) -> (String, bool) {
+        (self.text, self.is_final)
+    }
+
+    pub(crate) fn into_outcome(self) -> Outcome {
         Outcome::Failed { error: self.text, is_final: self.is_final }
     }
 }
@@ -82,8 +87,12 @@ impl fmt::Display for JobError {
 }
 
 /// Decodes a job and runs the application's handler.
-pub(super) type Run =
-    Arc<dyn Fn(Bytes, Attempt) -> LocalBoxFuture<'static, Result<(), JobError>> + Send + Sync>;
+pub(super) type Run = Arc<dyn Fn(Bytes, Attempt, Option<Arc<Pulse>>) -> Attempting + Send + Sync>;
+
+/// The same for a hosted queue.
+pub(crate) type HostedRun = Arc<dyn Fn(Bytes, Arc<Pulse>) -> Attempting + Send + Sync>;
+
+type Attempting = LocalBoxFuture<'static, Outcome>;
 
 /// Has a worker ask for one job, and run it if there is one.
 #[derive(Message)]
@@ -94,6 +103,7 @@ pub(super) struct Turn;
 pub(super) struct Assignment {
     token: Token,
     grant: Grant,
+    pulse: Option<Arc<Pulse>>,
     cancelled: oneshot::Receiver<()>,
     outcome: Outcome,
     feeder: mpsc::UnboundedSender<Event>,
@@ -103,10 +113,11 @@ impl Assignment {
     pub(super) fn new(
         token: Token,
         grant: Grant,
+        pulse: Option<Arc<Pulse>>,
         cancelled: oneshot::Receiver<()>,
         feeder: mpsc::UnboundedSender<Event>,
     ) -> Self {
-        Self { token, grant, cancelled, outcome: Outcome::Released, feeder }
+        Self { token, grant, pulse, cancelled, outcome: Outcome::Released, feeder }
     }
 }
 
@@ -133,18 +144,20 @@ impl AsyncHandler<Turn> for Worker {
         let Ok(mut assignment) = assigned.await else { return };
         let Grant { id, attempt, .. } = assignment.grant;
         let body = std::mem::take(&mut assignment.grant.body);
-        let running = AssertUnwindSafe((self.run)(body, Attempt::new(id, attempt)));
+        let running =
+            AssertUnwindSafe((self.run)(body, Attempt::new(id, attempt), assignment.pulse.take()));
         let ended = tokio::select! {
             biased;
             _ = &mut assignment.cancelled => return,
             ended = running.catch_unwind() => ended,
         };
         match ended {
-            Ok(Ok(())) => assignment.outcome = Outcome::Done,
-            Ok(Err(error)) => {
-                let (queue, cause) = (&*self.queue, &error.text);
-                tracing::debug!(queue, job = %id, attempt, ?cause, "a job's attempt failed");
-                assignment.outcome = error.into_outcome();
+            Ok(outcome) => {
+                if let Outcome::Failed { error: cause, .. } = &outcome {
+                    let queue = &*self.queue;
+                    tracing::debug!(queue, job = %id, attempt, ?cause, "a job's attempt failed");
+                }
+                assignment.outcome = outcome;
             }
             Err(panic) => {
                 let cause = format!("the handler {}", Exit::from_panic(&*panic));

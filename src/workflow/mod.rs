@@ -1,1 +1,50 @@
-//! Workflows.
+//! Durable workflows: sagas, signals and timers as plain async Rust.
+//!
+//! A workflow is an `async fn` that takes a [`Context`]. The result of each step that it awaits is
+//! recorded in its shard's log, and after a failover or an eviction the function is run again on
+//! those results. So it must be deterministic, and leave all effects to [activities](Activity).
+//!
+//! Name things with [`Workflow`], [`Activity`], [`Signal`] and [`Query`], give the code to every
+//! node's builder, and use it through a [`Handle`]. Test it with a [`Rehearsal`].
+
+mod activity;
+mod blockage;
+mod client;
+mod context;
+mod effects;
+mod engine;
+mod error;
+mod history;
+mod limits;
+mod machine;
+mod names;
+mod payload;
+mod registry;
+mod rehearsal;
+mod saga;
+mod select;
+mod service;
+mod spec;
+mod status;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+pub use self::{
+    activity::{ActivityContext, ActivityError, Token},
+    blockage::{BlockCause, Blockage},
+    client::{Handle, Workflows},
+    context::Context,
+    error::{Error, ErrorKind, WorkflowError},
+    history::{Event, EventKind, History},
+    limits::Warning,
+    names::{Activity, Query, Signal, Workflow},
+    rehearsal::Rehearsal,
+    saga::Saga,
+    select::{Either, select, select_all},
+    spec::{TaskQueue, WorkflowSpec},
+    status::{ActivityState, Description, Filter, OpenActivity, Page, Status, Summary},
+};
+#[cfg(feature = "http")]
+pub(crate) use self::{client::Target, payload::Payload, wire::Verdict};
+pub(crate) use self::{registry::Registry, service::Service};

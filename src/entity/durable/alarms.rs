@@ -33,11 +33,24 @@ pub(super) struct Alarms {
     /// The earliest time that has been submitted since the table was last read.
     announced: Mutex<Option<u64>>,
     changed: Notify,
+    /// Not for those that are so far off that the next look at the table is soon enough.
+    is_urgent: Notify,
 }
 
 impl Alarms {
     /// A reminder for `due` has been submitted, or was found not to be due after all.
     pub(super) fn announce(&self, due: u64) {
+        self.note(due);
+        self.is_urgent.notify_one();
+    }
+
+    /// The same, given the wall clock. Many reminders that are far off then cost one look a second.
+    pub(super) fn announce_at(&self, due: u64, now: u64) {
+        let is_far = Duration::from_millis(due.saturating_sub(now)) > NAP_MAX * 2;
+        if is_far { self.note(due) } else { self.announce(due) }
+    }
+
+    fn note(&self, due: u64) {
         let mut announced = self.announced.lock();
         *announced = Some(announced.map_or(due, |earlier| earlier.min(due)));
         self.changed.notify_one();
@@ -68,11 +81,10 @@ pub(super) async fn ring(ledger: &Ledger) -> Result<(), Failure> {
             cursor = after(key);
         }
         sleep(NAP_MIN).await;
-        let changed = ledger.alarms.changed.notified();
         match next.map(|due| Duration::from_millis(due.saturating_sub(now)).saturating_sub(NAP_MIN))
         {
-            Some(nap) => _ = timeout(nap.min(NAP_MAX), changed).await,
-            None => changed.await,
+            Some(nap) => _ = timeout(nap.min(NAP_MAX), ledger.alarms.is_urgent.notified()).await,
+            None => ledger.alarms.changed.notified().await,
         }
     }
 }

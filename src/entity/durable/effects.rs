@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Messages and reminders are stored and copied in batches, which must stay small.
-const MAIL_BYTES_MAX: usize = 1024 * 1024;
+pub(super) const MAIL_BYTES_MAX: usize = 1024 * 1024;
 
 /// Effects commit in one log entry with the entity's change, or not at all. One that cannot be
 /// carried out, such as a message that no protocol lists, fails the whole command.
@@ -104,6 +104,14 @@ impl<A: Entity> Effects<A> {
         self.deletes = true;
     }
 
+    /// Sends mail that a higher layer has written, or fails the command.
+    pub(crate) fn post(&mut self, mail: Result<Mail, Reason>) {
+        match mail {
+            Ok(mail) => self.mail.push(mail),
+            Err(reason) => self.fault = Some(reason),
+        }
+    }
+
     fn schedule(
         &mut self,
         name: &str,
@@ -123,8 +131,14 @@ impl<A: Entity> Effects<A> {
     fn write<B: Entity>(&mut self, key: &str, message: &dyn std::any::Any) -> Option<Mail> {
         let mail = self.remotes.encode::<B>(message).and_then(|(kind, letter)| {
             let fits = key.len() <= KEY_BYTES_MAX && letter.body.len() <= MAIL_BYTES_MAX;
-            fits.then(|| Mail { kind, key: key.into(), name: letter.name, body: letter.body })
-                .ok_or(Reason::TooLarge)
+            fits.then(|| Mail {
+                kind,
+                key: key.into(),
+                name: letter.name,
+                body: letter.body,
+                reply_to: None,
+            })
+            .ok_or(Reason::TooLarge)
         });
         mail.map_err(|reason| self.fault = Some(reason)).ok()
     }

@@ -32,7 +32,7 @@ const INBOX_PAGE_BYTES: usize = 32 * 1024;
 
 /// Messages and reminders may fill the outbox further than callers may. With the same bound, two
 /// full shards that write to each other would both wait for ever.
-const BACKGROUND_BACKLOG_MAX: i64 = 10 * BACKLOG_MAX;
+pub(super) const BACKGROUND_BACKLOG_MAX: i64 = 10 * BACKLOG_MAX;
 
 /// A caller's command.
 #[derive(Message)]
@@ -290,6 +290,7 @@ impl<A: Entity> Engine<A> {
             let mail = Mail::from_record(record).map_err(|error| failed(&error))?;
             let order = Order { name: &mail.name, body: &mail.body, reminder: None };
             let mut outcome = self.run(ledger, &order, BACKGROUND_BACKLOG_MAX)?;
+            outcome.mail.extend(mail.reply_to.map(|to| to.answer(&outcome.reply)));
             outcome.writes.delete(Table::Inbox, key);
             self.submit(ledger, outcome, Waiter::Nobody)?;
             ledger.in_inbox.fetch_sub(1, Relaxed);

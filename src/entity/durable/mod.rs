@@ -19,6 +19,7 @@ mod nearby;
 mod post;
 mod records;
 mod requests;
+mod sheet;
 mod species;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -31,8 +32,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::{
     annex::{Annex, Lodger, Receipt},
     nearby::Reader,
-    records::millis,
-    species::DurableDefinition,
+    records::{Mail, Replied, ReplyTo, millis},
+    species::{DurableDefinition, Unaccompanied},
 };
 pub use self::{
     catalog::{Catalog, Change, ChangeKind, Cursor, FeedError},
@@ -181,6 +182,15 @@ impl Durables {
     async fn work(self, ledger: &Ledger, found: crate::shard::State) {
         let this = &self;
         let wake = |id: EntityId| async move {
+            let is_its = |it: &&Arc<dyn Lodger>| it.kind() == Some(&*id.kind);
+            let lodger = this.0.lodgers.lock().iter().find(is_its).cloned();
+            if let Some(lodger) = lodger {
+                // It serves a whole shard, so it must not wait for its mail to show.
+                ledger.lease.settled().await.ok()?;
+                let (done, woken) = tokio::sync::oneshot::channel();
+                lodger.wake(ledger.lease.shard(), id.key, done);
+                return woken.await.ok();
+            }
             // A type that this node lacks keeps its messages until a release that has it runs.
             this.0.species.get(&id.kind)?.wake(ledger.lease.shard(), &id.key).await.ok()
         };

@@ -142,11 +142,42 @@ pub(super) struct Answered {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Mail {
-    pub(super) kind: Arc<str>,
-    pub(super) key: Arc<str>,
-    pub(super) name: Arc<str>,
-    pub(super) body: Bytes,
+pub(crate) struct Mail {
+    pub(crate) kind: Arc<str>,
+    pub(crate) key: Arc<str>,
+    pub(crate) name: Arc<str>,
+    pub(crate) body: Bytes,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) reply_to: Option<ReplyTo>,
+}
+
+/// Who is sent a command's reply, in the entry that handles it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ReplyTo {
+    pub(crate) kind: Arc<str>,
+    pub(crate) key: Arc<str>,
+    /// It comes back with the reply.
+    pub(crate) tag: Bytes,
+}
+
+/// The body of such a reply.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Replied {
+    pub(crate) tag: Bytes,
+    /// `None` if it is too large for a message.
+    pub(crate) reply: Option<Bytes>,
+}
+
+impl Replied {
+    pub(crate) const NAME: &'static str = "$reply";
+}
+
+impl ReplyTo {
+    pub(super) fn answer(self, reply: &Bytes) -> Mail {
+        let reply = (reply.len() <= super::effects::MAIL_BYTES_MAX).then(|| reply.clone());
+        let body = Replied { tag: self.tag, reply }.to_record();
+        Mail { kind: self.kind, key: self.key, name: Replied::NAME.into(), body, reply_to: None }
+    }
 }
 
 /// One command's events, in the feed.
@@ -184,6 +215,7 @@ impl Record for Head {}
 impl Record for Events {}
 impl Record for Answered {}
 impl Record for Mail {}
+impl Record for Replied {}
 impl Record for Published {}
 impl Record for Stamp {}
 impl Record for Clock {}

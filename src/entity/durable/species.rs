@@ -75,7 +75,7 @@ impl<A: Entity> From<EntityType<A>> for DurableDefinition {
 }
 
 /// An engine's message. It answers for itself, also when it is dropped.
-struct Unaccompanied<M>(Option<M>);
+pub(crate) struct Unaccompanied<M>(pub(crate) Option<M>);
 
 impl<M: actix::Message + Send + 'static> Courier<M> for Unaccompanied<M> {
     fn wants_reply(&self) -> bool {

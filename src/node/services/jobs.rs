@@ -14,7 +14,7 @@ use crate::{
 #[derive(Default)]
 pub(in crate::node) struct Declared(Vec<Terms>);
 
-pub(in crate::node) struct Running(Queues);
+pub(in crate::node) struct Running(pub(super) Queues);
 
 impl Builder {
     /// Hosts a job queue. Every node must have the same ones.
@@ -48,7 +48,13 @@ impl Declared {
         }
     }
 
-    pub(super) async fn start(self, footing: &Footing<'_>) -> Result<Running, Error> {
+    /// `hosted` are the task queues of workflows.
+    pub(super) async fn start(
+        mut self,
+        footing: &Footing<'_>,
+        hosted: Vec<Terms>,
+    ) -> Result<Running, Error> {
+        self.0.extend(hosted);
         let &Footing { config, transport, membership, remotes, shards, durables, pools, .. } =
             footing;
         let ground = jobs::Ground { transport, membership, remotes, shards, durables, pools };

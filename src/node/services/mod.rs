@@ -71,13 +71,14 @@ impl Declared {
         self.workflows.add_types(types);
     }
 
-    pub(super) async fn start(self, footing: &Footing<'_>) -> Result<Services, Error> {
+    pub(super) async fn start(mut self, footing: &Footing<'_>) -> Result<Services, Error> {
+        let jobs = self.jobs.start(footing, self.workflows.take_queues()?).await?;
         Ok(Services {
             capacity: self.capacity.start(footing).await?,
-            jobs: self.jobs.start(footing).await?,
             pipelines: self.pipelines.start(footing).await?,
             routing: self.routing.start(footing).await?,
-            workflows: self.workflows.start(footing).await?,
+            workflows: self.workflows.start(footing, &jobs.0).await?,
+            jobs,
         })
     }
 }
@@ -91,18 +92,16 @@ impl Services {
             never = self.jobs.run() => never,
             never = self.pipelines.run() => never,
             never = self.routing.run() => never,
-            never = self.workflows.run() => never,
         }
     }
 
     /// Lets work in hand end, while the node still serves its shards.
     pub(super) async fn leave(&self) {
-        futures_util::future::join5(
+        futures_util::future::join4(
             self.capacity.leave(),
             self.jobs.leave(),
             self.pipelines.leave(),
             self.routing.leave(),
-            self.workflows.leave(),
         )
         .await;
     }

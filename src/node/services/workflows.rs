@@ -1,28 +1,83 @@
 //! The node's side of workflows.
 
-use std::convert::Infallible;
+use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Footing, Types};
-use crate::node::Error;
+use crate::{
+    jobs::{Queues, Terms},
+    node::{Builder, Error, Node},
+    workflow::{
+        Activity, ActivityContext, ActivityError, Handle, Registry, Service, TaskQueue, Workflow,
+        WorkflowSpec, Workflows,
+    },
+};
 
 /// What the builder was told.
 #[derive(Default)]
-pub(in crate::node) struct Declared {}
+pub(in crate::node) struct Declared(Registry);
 
-pub(in crate::node) struct Running {}
+pub(in crate::node) struct Running(Workflows);
 
-impl Declared {
-    pub(super) fn add_types(&mut self, _: &mut Types) {}
+impl Builder {
+    /// Hosts a type of workflow. Every node must have the same ones.
+    pub fn workflow(mut self, workflow: WorkflowSpec) -> Self {
+        self.services.workflows.0.add_workflow(workflow);
+        self
+    }
 
-    pub(super) async fn start(self, _: &Footing<'_>) -> Result<Running, Error> {
-        Ok(Running {})
+    /// Runs `activity` with `code`, if this node has what its task queue requires. Every node must
+    /// have the same ones. An attempt that times out or is superseded is dropped at its next `await`.
+    pub fn activity<I, O>(
+        mut self,
+        activity: Activity<I, O>,
+        code: impl AsyncFn(ActivityContext, I) -> Result<O, ActivityError> + Send + Sync + 'static,
+    ) -> Self
+    where
+        I: DeserializeOwned + 'static,
+        O: Serialize + DeserializeOwned + 'static,
+    {
+        self.services.workflows.0.add_activity(activity, code);
+        self
+    }
+
+    /// Changes the settings of a task queue. Every node must have the same ones, except for
+    /// `workers` and `stop_timeout`.
+    pub fn task_queue(mut self, queue: TaskQueue) -> Self {
+        self.services.workflows.0.add_queue(queue);
+        self
     }
 }
 
-impl Running {
-    pub(super) async fn run(&self) -> Infallible {
-        std::future::pending().await
+impl Node {
+    /// The workflow of this type and id, which need not exist yet. An id has 1 to 512 bytes.
+    pub fn workflow<I, O>(&self, workflow: Workflow<I, O>, id: &str) -> Handle<I, O> {
+        self.workflows().handle(workflow, id)
     }
 
-    pub(super) async fn leave(&self) {}
+    /// All workflows, as a handle that an actor can keep.
+    pub fn workflows(&self) -> &Workflows {
+        &self.0.parts.services.workflows.0
+    }
+}
+
+impl Declared {
+    pub(super) fn add_types(&mut self, types: &mut Types) {
+        if !self.0.is_empty() {
+            types.kinds.extend(Service::kinds());
+        }
+    }
+
+    pub(super) fn take_queues(&mut self) -> Result<Vec<Terms>, Error> {
+        self.0.take_queues().map_err(Error::Protocol)
+    }
+
+    pub(super) async fn start(
+        self,
+        footing: &Footing<'_>,
+        queues: &Queues,
+    ) -> Result<Running, Error> {
+        let below = (footing.remotes, footing.shards, footing.durables);
+        let started = Service::start(self.0, queues, below).await;
+        started.map(Running).map_err(|why| Error::Broken(format!("cannot run activities: {why}")))
+    }
 }

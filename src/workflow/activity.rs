@@ -1,0 +1,261 @@
+//! An activity on its worker.
+
+use std::{fmt, future::pending, rc::Rc, str::FromStr, sync::Arc, time::Duration};
+
+use actix::Actor;
+use bytes::Bytes;
+use futures_util::{FutureExt, future::LocalBoxFuture};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, de::DeserializeOwned};
+use tokio::sync::Notify;
+
+use super::{
+    Either, Error, ErrorKind, Registry, WorkflowError,
+    history::is_default,
+    limits::split_key,
+    names::Policy,
+    payload::{Payload, from_hex, to_hex},
+    select,
+    spec::{Check, check},
+};
+use crate::{
+    actor::Address,
+    codec::cbor::Record,
+    ids::NodeName,
+    jobs::{HostedRun, JobError, JobId, Pulse, wire::Outcome},
+    remote::{Place, Remotes},
+};
+
+/// Details travel with a node's visits to a shard, those of all its attempts at once.
+pub(super) const DETAILS_BYTES_MAX: usize = 4 * 1024;
+
+/// Why an attempt failed: [`retryable`](JobError::retryable), as any error becomes through `?`, or
+/// [`fatal`](JobError::fatal), which ends the activity at once.
+pub type ActivityError = JobError;
+
+/// An activity, as its job holds it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Task {
+    #[serde(rename = "w")]
+    pub(super) workflow: Arc<str>,
+    #[serde(rename = "s")]
+    pub(super) step: u64,
+    #[serde(rename = "n")]
+    pub(super) name: String,
+    #[serde(rename = "i")]
+    pub(super) input: Payload,
+    #[serde(rename = "p")]
+    pub(super) policy: Policy,
+    #[serde(rename = "a")]
+    pub(super) attempt: u32,
+    /// Of the last heartbeat.
+    #[serde(rename = "d", default, skip_serializing_if = "is_default")]
+    pub(super) details: Option<Payload>,
+    #[serde(rename = "x")]
+    pub(super) secret: [u64; 2],
+    /// For a compensation that an operator has retried, the job that it first had.
+    #[serde(rename = "f", default, skip_serializing_if = "is_default")]
+    pub(super) first_job: Option<JobId>,
+}
+
+impl Record for Task {}
+
+/// Lets its holder end one activity, and nothing else. As text it has 64 hexadecimal digits, of
+/// which 32 are a secret from the operating system's randomness.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Token {
+    pub(super) job: JobId,
+    pub(super) secret: [u64; 2],
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.job, to_hex(self.secret.map(u64::to_be_bytes).as_flattened()))
+    }
+}
+
+/// Leaves out the secret.
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Token({}…)", self.job)
+    }
+}
+
+impl FromStr for Token {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let read = || {
+            let (job, secret) = text.split_at_checked(32)?;
+            let secret = u128::from_be_bytes(from_hex(secret)?.try_into().ok()?);
+            Some(Self { job: job.parse().ok()?, secret: [(secret >> 64) as u64, secret as u64] })
+        };
+        read().ok_or_else(|| Error::Invalid("an activity's token has 64 hexadecimal digits".into()))
+    }
+}
+
+impl Serialize for Token {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Token {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        String::deserialize(from)?.parse().map_err(de::Error::custom)
+    }
+}
+
+/// Tells an activity which attempt of which step this is.
+pub struct ActivityContext {
+    task: Task,
+    pulse: Arc<Pulse>,
+    remotes: Remotes,
+    deferred: Rc<Notify>,
+}
+
+impl ActivityContext {
+    /// The same in every attempt, and in no other step of any workflow. Give it to other systems,
+    /// so that they can tell a repeat.
+    pub fn idempotency_key(&self) -> String {
+        self.task.first_job.unwrap_or(self.pulse.job()).to_string()
+    }
+
+    /// From 1.
+    pub fn attempt(&self) -> u32 {
+        self.task.attempt
+    }
+
+    /// The id of the workflow that asked for it.
+    pub fn workflow_id(&self) -> &str {
+        split_key(&self.task.workflow).1
+    }
+
+    /// The node that it runs on.
+    pub fn node(&self) -> &NodeName {
+        self.remotes.node()
+    }
+
+    /// The address of any sharded actor or durable entity.
+    pub fn sharded<A: Actor<Context = actix::Context<A>>>(&self, key: &str) -> Address<A> {
+        self.remotes.address(Place::Keyed(key.into()))
+    }
+
+    /// Says that the attempt is alive, and how far it has come. It is cheap: only the latest
+    /// details are stored, about once a second and when the attempt fails.
+    ///
+    /// # Errors
+    /// If the step has been cancelled, so that `?` ends the attempt; or if the details cannot be
+    /// encoded in 4 KiB.
+    pub fn heartbeat(&self, details: &impl Serialize) -> Result<(), ActivityError> {
+        let details = Payload::of("the heartbeat's details", details).and_then(within_limit);
+        self.pulse.beat(details.map_err(JobError::fatal)?.0);
+        match self.pulse.is_stopping() {
+            true => Err(JobError::retryable(WorkflowError::cancelled())),
+            false => Ok(()),
+        }
+    }
+
+    /// The details of an earlier attempt's last stored heartbeat, if they are a `T`.
+    pub fn details<T: DeserializeOwned>(&self) -> Option<T> {
+        self.task.details.as_ref()?.decode().ok()
+    }
+
+    /// Lets an outside system end this activity. It holds for all attempts, until the activity ends.
+    pub fn token(&self) -> Token {
+        Token { job: self.pulse.job(), secret: self.task.secret }
+    }
+
+    /// Frees the worker, and leaves the result to whoever has the [`token`](Self::token). The
+    /// start-to-close and heartbeat timeouts begin again.
+    ///
+    /// # Errors
+    /// None: it never resolves, and the attempt is dropped at this point.
+    pub async fn complete_later<O>(&self) -> Result<O, ActivityError> {
+        self.deferred.notify_one();
+        pending().await
+    }
+}
+
+impl fmt::Debug for ActivityContext {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Task { workflow, name, attempt, .. } = &self.task;
+        write!(f, "ActivityContext({name:?} of {workflow:?}, attempt {attempt})")
+    }
+}
+
+pub(super) fn within_limit(details: Payload) -> Result<Payload, WorkflowError> {
+    let bytes = details.len();
+    (bytes <= DETAILS_BYTES_MAX).then_some(details).ok_or_else(|| {
+        let cause = format!("the heartbeat's details have {bytes} bytes, of {DETAILS_BYTES_MAX}");
+        WorkflowError::of(ErrorKind::Limit, cause)
+    })
+}
+
+type Perform = dyn Fn(ActivityContext) -> LocalBoxFuture<'static, Outcome> + Send + Sync;
+
+/// An activity's code, with its types erased.
+pub(super) struct Performer {
+    perform: Box<Perform>,
+    pub(super) check_result: Check,
+}
+
+impl Performer {
+    pub(super) fn new<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned + 'static>(
+        code: impl AsyncFn(ActivityContext, I) -> Result<O, ActivityError> + Send + Sync + 'static,
+    ) -> Self {
+        let code = Arc::new(code);
+        let perform = move |ctx: ActivityContext| {
+            let code = code.clone();
+            let attempt = async move {
+                // It is retried, since a node with newer code may be able to read it.
+                let input = ctx.task.input.decode::<I>();
+                let input = match input {
+                    Ok(input) => input,
+                    Err(why) => return retry(format!("cannot read the activity's input: {why}")),
+                };
+                let deferred = ctx.deferred.clone();
+                match select(code(ctx, input), deferred.notified()).await {
+                    Either::First(Ok(result)) => {
+                        match Payload::of("the activity's result", &result) {
+                            Ok(result) => Outcome::Returned(result.0),
+                            Err(error) if error.kind() == ErrorKind::Limit => {
+                                Outcome::Oversized(error.to_string())
+                            }
+                            Err(error) => JobError::fatal(error).into_outcome(),
+                        }
+                    }
+                    Either::First(Err(error)) => error.into_outcome(),
+                    Either::Second(()) => Outcome::Deferred,
+                }
+            };
+            attempt.boxed_local()
+        };
+        Self { perform: Box::new(perform), check_result: check::<O> }
+    }
+}
+
+fn retry(cause: String) -> Outcome {
+    JobError::retryable(cause).into_outcome()
+}
+
+/// What the workers of every task queue do with a job.
+pub(super) fn runner(registry: Arc<Registry>, remotes: Remotes) -> HostedRun {
+    Arc::new(move |body: Bytes, pulse: Arc<Pulse>| {
+        let found = Task::from_record(&body).map_err(|why| format!("cannot read the task: {why}"));
+        let found = found.and_then(|task| match registry.activities.get(&*task.name) {
+            Some(performer) => Ok((performer, task)),
+            None => Err(format!("node {} has no activity {:?}", remotes.node(), task.name)),
+        });
+        let (performer, task) = match found {
+            Ok(found) => found,
+            Err(cause) => return std::future::ready(retry(cause)).boxed_local(),
+        };
+        let Policy { start_to_close, heartbeat, .. } = task.policy;
+        if start_to_close.is_some() || heartbeat.is_some() {
+            let timeout = Duration::from_millis(task.policy.attempt_limit());
+            pulse.limit(timeout, heartbeat.map(Duration::from_millis));
+        }
+        let (remotes, deferred) = (remotes.clone(), Rc::default());
+        (performer.perform)(ActivityContext { task, pulse, remotes, deferred })
+    })
+}

@@ -1,0 +1,403 @@
+//! All that a workflow's code may wait for, or learn of the world.
+
+use std::{
+    any::{TypeId, type_name},
+    cell::RefCell,
+    fmt,
+    future::{pending, poll_fn},
+    rc::Rc,
+    task::Poll,
+    time::{Duration, SystemTime},
+};
+
+use actix::{Handler, Message};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    Activity, BlockCause, Either, ErrorKind, Event, EventKind, Query, Signal, Warning, Workflow,
+    WorkflowError,
+    limits::{check_name, key_of},
+    machine::{Command, Detail, Guard, Outcome, State},
+    names::span,
+    payload::Payload,
+    select,
+};
+use crate::{codec, entity::Entity, remote::KEY_BYTES_MAX};
+
+/// A workflow's only way to the world. Clones are cheap.
+///
+/// A step begins when its future is first polled, and dropping the future cancels it. Once the
+/// workflow has been asked to cancel, steps and waits fail with [`ErrorKind::Cancelled`].
+#[derive(Clone)]
+pub struct Context {
+    pub(super) state: Rc<RefCell<State>>,
+    pub(super) guard: Guard,
+}
+
+/// Tells the state when the future that holds it has ended or been dropped.
+struct Parting<'a>(&'a RefCell<State>, u64, fn(&mut State, u64));
+
+impl Drop for Parting<'_> {
+    fn drop(&mut self) {
+        // It is borrowed only if our own code is panicking.
+        if let Ok(mut state) = self.0.try_borrow_mut() {
+            (self.2)(&mut state, self.1);
+        }
+    }
+}
+
+impl Context {
+    pub(super) fn new(state: Rc<RefCell<State>>) -> Self {
+        Self { state, guard: Guard::Plain }
+    }
+
+    /// The workflow's id.
+    pub fn id(&self) -> String {
+        self.state.borrow().id.clone()
+    }
+
+    /// The run's number: 1, and one more after each [`continue_as_new`](Self::continue_as_new).
+    pub fn run(&self) -> u64 {
+        self.state.borrow().opening.map_or(1, |it| it.run)
+    }
+
+    /// The time of the latest event. It stands still between two waits, and never goes back.
+    pub fn now(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_millis(self.state.borrow().now)
+    }
+
+    /// Random bits, which are the same in every replay. They are not fit for secrets.
+    pub fn random(&self) -> u64 {
+        self.state.borrow_mut().draw()
+    }
+
+    /// A random UUID, which is the same in every replay.
+    pub fn uuid(&self) -> String {
+        let (high, low) = (self.random(), self.random());
+        let (version, variant) = ((high & 0xFFF) | 0x4000, (low >> 50) | 0x8000);
+        let (first, second, last) = (high >> 32, (high >> 16) & 0xFFFF, low & ((1 << 48) - 1));
+        format!("{first:08x}-{second:04x}-{version:04x}-{variant:04x}-{last:012x}")
+    }
+
+    /// Whether the code is being run again on its history. Use it only to keep from logging twice.
+    pub fn is_replaying(&self) -> bool {
+        self.state.borrow().is_replaying()
+    }
+
+    /// Whether the workflow has been asked to cancel.
+    pub fn is_cancelled(&self) -> bool {
+        self.state.borrow().is_cancelled
+    }
+
+    /// A context for cleaning up: a cancellation does not reach its steps, and they may take the
+    /// history to twice its limit.
+    pub fn shielded(&self) -> Self {
+        Self { guard: Guard::Shielded, ..self.clone() }
+    }
+
+    /// Marks a change of the code. It is false in runs that passed this point before the change
+    /// was deployed, and true in all others. Remove it when no run of the first sort is left.
+    pub fn patched(&self, change: &'static str) -> bool {
+        self.state.borrow_mut().is_patched(change)
+    }
+
+    /// Whether the history has reached a fifth of its limit.
+    pub fn should_continue_as_new(&self) -> bool {
+        self.state.borrow().is_history_long()
+    }
+
+    /// Runs an activity, with its retries, and gives its result or its last error.
+    ///
+    /// When it is cancelled, no further attempt begins. One that is running is waited for.
+    pub fn activity<I: Serialize, O: DeserializeOwned>(
+        &self,
+        activity: Activity<I, O>,
+        input: &I,
+    ) -> impl Future<Output = Result<O, WorkflowError>> + use<I, O> {
+        self.clone().decoded(activity.command(input))
+    }
+
+    /// Waits for `duration`, by the wall clock of whichever node leads the shard.
+    pub fn sleep(
+        &self,
+        duration: Duration,
+    ) -> impl Future<Output = Result<(), WorkflowError>> + use<> {
+        let timer = Event { millis: span(duration), ..Event::new(EventKind::TimerStarted, 0, "") };
+        let this = self.clone();
+        async move { this.step(Ok(Command::plain(timer))).await.1.map(drop) }
+    }
+
+    /// Gives the output of `future`, or drops it after `limit` and gives `None`.
+    ///
+    /// # Errors
+    /// If the timer is cancelled or refused.
+    pub async fn timeout<T>(
+        &self,
+        limit: Duration,
+        future: impl Future<Output = Result<T, WorkflowError>>,
+    ) -> Result<Option<T>, WorkflowError> {
+        match select(future, self.sleep(limit)).await {
+            Either::First(output) => output.map(Some),
+            Either::Second(slept) => slept.map(|()| None),
+        }
+    }
+
+    /// Waits for the oldest signal of this name that has not been taken. Dropping the future loses
+    /// none. One that cannot be decoded is skipped, with a warning.
+    pub fn signal<T: DeserializeOwned>(
+        &self,
+        signal: Signal<T>,
+    ) -> impl Future<Output = Result<T, WorkflowError>> + use<T> {
+        let this = self.clone();
+        async move {
+            loop {
+                let take = || this.state.borrow_mut().take_signal(signal.name);
+                match this.wait(Some(signal.name), take).await?.decode() {
+                    Ok(value) => return Ok(value),
+                    Err(_) => this.state.borrow_mut().warn(Warning::BadSignal),
+                }
+            }
+        }
+    }
+
+    /// From now on gives every signal of this name to `handler`, those that have waited first.
+    pub fn on_signal<T: DeserializeOwned>(&self, signal: Signal<T>, handler: impl Fn(T) + 'static) {
+        let handler = Rc::new(move |payload: &Payload| payload.decode().map(&handler));
+        let replaced = self.state.borrow_mut().handlers.insert(signal.name, handler);
+        drop(replaced);
+        State::call_handlers(&self.state);
+    }
+
+    /// From now on answers this query with `handler`, also after the workflow has ended. The
+    /// handler must change nothing.
+    pub fn on_query<A: DeserializeOwned, R: Serialize>(
+        &self,
+        query: Query<A, R>,
+        handler: impl Fn(A) -> R + 'static,
+    ) {
+        let handler = Rc::new(move |argument: &Payload| {
+            let read = argument.decode().map_err(|why| format!("cannot read the argument: {why}"));
+            let answer = handler(read?);
+            if !argument.is_json() {
+                return Payload::of("the answer", &answer).map_err(|error| error.to_string());
+            }
+            let json = serde_json::to_vec(&answer).map_err(|error| error.to_string())?;
+            Payload::of_json(&json).map_err(|error| error.to_string())
+        });
+        let replaced = self.state.borrow_mut().queries.insert(query.name, handler);
+        drop(replaced);
+    }
+
+    /// Waits until `condition` holds. It is looked at after every event. For a limit, put it into
+    /// [`timeout`](Self::timeout).
+    ///
+    /// # Errors
+    /// If the workflow is cancelled, or its history is full.
+    pub async fn wait_until(
+        &self,
+        mut condition: impl FnMut() -> bool,
+    ) -> Result<(), WorkflowError> {
+        self.wait(None, || condition().then_some(())).await
+    }
+
+    /// Runs a child workflow, and gives its result. It is asked to cancel when this step is
+    /// cancelled or the parent ends.
+    pub fn child<I: Serialize, O: DeserializeOwned>(
+        &self,
+        workflow: Workflow<I, O>,
+        id: &str,
+        input: &I,
+    ) -> impl Future<Output = Result<O, WorkflowError>> + use<I, O> {
+        let command = workflow.command(EventKind::ChildStarted, id, input);
+        self.clone().decoded(command.map(Command::plain))
+    }
+
+    /// Starts a workflow that goes its own way. If the id is taken, nothing happens.
+    ///
+    /// # Errors
+    /// If this workflow is cancelled or at a limit, or the id or the input cannot work.
+    pub fn start<I: Serialize, O>(
+        &self,
+        workflow: Workflow<I, O>,
+        id: &str,
+        input: &I,
+    ) -> Result<(), WorkflowError> {
+        let command = workflow.command(EventKind::DetachedStarted, id, input)?;
+        self.state.borrow_mut().send(command, self.guard)
+    }
+
+    /// Sends a signal to a workflow, exactly once and in order. If that is not running, the signal
+    /// becomes a dead letter.
+    ///
+    /// # Errors
+    /// As for [`start`](Self::start).
+    pub fn send_signal<I, O, T: Serialize>(
+        &self,
+        workflow: Workflow<I, O>,
+        id: &str,
+        signal: Signal<T>,
+        value: &T,
+    ) -> Result<(), WorkflowError> {
+        check_name("a signal", signal.name)?;
+        let event = Event::new(EventKind::SignalSent, 0, signal.name);
+        let event = Event { target: key_of(workflow.name, id)?, ..event };
+        let event = event.with(Payload::of("the signal", value)?);
+        self.state.borrow_mut().send(event, self.guard)
+    }
+
+    /// Has the durable entity of type `A` and `key` handle `message` exactly once, and gives its
+    /// reply. Once it has begun, this step cannot be cancelled.
+    pub fn call<A, M>(
+        &self,
+        key: &str,
+        message: M,
+    ) -> impl Future<Output = Result<M::Result, WorkflowError>> + use<A, M>
+    where
+        A: Entity + Handler<M>,
+        M: Message<Result: DeserializeOwned> + Serialize + 'static,
+    {
+        let invalid = |cause: String| WorkflowError::of(ErrorKind::Invalid, cause);
+        let remotes = self.state.borrow().remotes.clone();
+        let written = match remotes.map(|remotes| remotes.encode::<A>(&message)) {
+            _ if key.len() > KEY_BYTES_MAX => {
+                Err(invalid(format!("an entity's key has at most {KEY_BYTES_MAX} bytes")))
+            }
+            Some(Ok((kind, letter))) => {
+                let body = Payload(letter.body).within_limit("the command");
+                body.map(|body| (format!("{kind}/{}", letter.name), body))
+            }
+            Some(Err(reason)) => {
+                // It depends on the node, so the code must not see it.
+                let cause = format!("it cannot call {}: {reason}", type_name::<A>());
+                self.state.borrow_mut().block(BlockCause::MissingCode, &cause);
+                Err(invalid(cause))
+            }
+            None => Payload::of("the command", &message).map(|body| (String::new(), body)),
+        };
+        let command = written.map(|(name, body)| Command {
+            event: Event { target: key.into(), ..Event::new(EventKind::EntityCalled, 0, &name) }
+                .with(body),
+            detail: Detail::Entity { message: TypeId::of::<M>() },
+        });
+        self.clone().decoded(command)
+    }
+
+    /// Ends this run, and begins the next under the same id with `input` and an empty history.
+    /// Signals that have not been taken go to the next run. The code is dropped at this point, so
+    /// pending steps are cancelled and an open saga is undone.
+    ///
+    /// # Errors
+    /// It returns only if the workflow is cancelled, `workflow` is not its own type, or the input
+    /// cannot work.
+    pub async fn continue_as_new<I: Serialize, O>(
+        &self,
+        workflow: Workflow<I, O>,
+        input: &I,
+    ) -> Result<O, WorkflowError> {
+        let input = match Payload::of("the input", input) {
+            _ if self.guard == Guard::Plain && self.is_cancelled() => {
+                Err(WorkflowError::cancelled())
+            }
+            _ if self.state.borrow().kind != workflow.name => {
+                let cause =
+                    format!("a workflow cannot continue as another type, {:?}", workflow.name);
+                Err(WorkflowError::of(ErrorKind::Invalid, cause))
+            }
+            input => input,
+        };
+        match input {
+            Ok(input) => _ = self.state.borrow_mut().continuation.get_or_insert(input),
+            Err(error) => return Err(self.refuse(error).await),
+        }
+        pending().await
+    }
+
+    /// Gives the step's number too.
+    pub(super) async fn step(&self, command: Result<Command, WorkflowError>) -> (u64, Outcome) {
+        let begun = command.and_then(|it| self.state.borrow_mut().begin(it, self.guard));
+        let step = match begun {
+            Ok(step) => step,
+            Err(error) => return (0, Err(self.refuse(error).await)),
+        };
+        let _parting = Parting(&self.state, step, State::abandon);
+        (step, poll_fn(|cx| self.state.borrow_mut().poll_step(step, cx.waker())).await)
+    }
+
+    async fn decoded<O: DeserializeOwned>(
+        self,
+        command: Result<Command, WorkflowError>,
+    ) -> Result<O, WorkflowError> {
+        let (step, outcome) = self.step(command).await;
+        Ok(self.read(step, "the step's result", &outcome?).await)
+    }
+
+    /// Blocks the workflow if the payload cannot be decoded, since other code may be able to.
+    pub(super) async fn read<T: DeserializeOwned>(&self, step: u64, what: &str, it: &Payload) -> T {
+        let remotes = self.state.borrow().remotes.clone();
+        let decode = || it.decode().map_err(codec::Error::new);
+        match remotes.map_or_else(decode, |remotes| remotes.scope(decode)) {
+            Ok(value) => value,
+            Err(error) => {
+                let cause = format!("{what} is no {}: {error}", type_name::<T>());
+                self.state.borrow_mut().block_at(step, BlockCause::Unreadable, cause);
+                pending().await
+            }
+        }
+    }
+
+    /// Waits until `look` finds something, which it is asked to after every event.
+    pub(super) async fn wait<T>(
+        &self,
+        signal: Option<&'static str>,
+        mut look: impl FnMut() -> Option<T>,
+    ) -> Result<T, WorkflowError> {
+        let id = self.state.borrow_mut().new_waiter();
+        let parting = Parting(&self.state, id, State::end_wait);
+        let found = poll_fn(|cx| {
+            if let Some(found) = look() {
+                return Poll::Ready(Ok(found));
+            }
+            let mut state = self.state.borrow_mut();
+            state.check(self.guard)?;
+            state.wait(id, signal, cx.waker());
+            Poll::Pending
+        });
+        let found = found.await;
+        drop(parting);
+        match found {
+            Ok(found) => Ok(found),
+            Err(error) => Err(self.refuse(error).await),
+        }
+    }
+
+    /// Never resolves for code that loops on such errors.
+    pub(super) async fn refuse(&self, error: WorkflowError) -> WorkflowError {
+        let may_refuse = self.state.borrow_mut().may_refuse(&error);
+        if may_refuse { error } else { pending().await }
+    }
+}
+
+impl<I: Serialize, O> Activity<I, O> {
+    pub(super) fn command(self, input: &I) -> Result<Command, WorkflowError> {
+        check_name("an activity", self.name)?;
+        let event = Event::new(EventKind::ActivityScheduled, 0, self.name);
+        Ok(Command {
+            event: event.with(Payload::of("the activity's input", input)?),
+            detail: Detail::Activity { queue: self.queue, policy: self.policy },
+        })
+    }
+}
+
+impl<I: Serialize, O> Workflow<I, O> {
+    fn command(self, kind: EventKind, id: &str, input: &I) -> Result<Event, WorkflowError> {
+        key_of(self.name, id)?;
+        let event = Event { target: id.into(), ..Event::new(kind, 0, self.name) };
+        Ok(event.with(Payload::of("the workflow's input", input)?))
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").field("id", &self.id()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,53 @@
+//! What a durable entity's command can do to workflows.
+
+use serde::Serialize;
+
+use super::{
+    ErrorKind, Signal, Workflow, WorkflowError,
+    limits::{check_name, key_of},
+    payload::Payload,
+    wire::Note,
+};
+use crate::{
+    actor::Reason,
+    entity::{Effects, Entity},
+};
+
+impl<A: Entity> Effects<A> {
+    /// Starts a workflow exactly once, if this command commits. If the id is taken, nothing happens.
+    pub fn start_workflow<I: Serialize, O>(
+        &mut self,
+        workflow: Workflow<I, O>,
+        id: &str,
+        input: &I,
+    ) {
+        let note = Payload::of("the input", input).map(|input| Note::Start { input, parent: None });
+        self.note(workflow.name, id, note);
+    }
+
+    /// Sends a signal to a workflow exactly once, after this entity's earlier ones to it. If the
+    /// workflow is not running, the signal becomes a dead letter.
+    pub fn signal_workflow<I, O, T: Serialize>(
+        &mut self,
+        workflow: Workflow<I, O>,
+        id: &str,
+        signal: Signal<T>,
+        value: &T,
+    ) {
+        let value =
+            check_name("a signal", signal.name).and_then(|()| Payload::of("the signal", value));
+        self.note(
+            workflow.name,
+            id,
+            value.map(|value| Note::Signal { name: signal.name.into(), value }),
+        );
+    }
+
+    fn note(&mut self, kind: &str, id: &str, note: Result<Note, WorkflowError>) {
+        let mail = note.and_then(|note| Ok(note.to(&key_of(kind, id)?)));
+        self.post(mail.map_err(|error| match error.kind() {
+            ErrorKind::Limit => Reason::TooLarge,
+            _ => Reason::Encoding(error.to_string()),
+        }));
+    }
+}

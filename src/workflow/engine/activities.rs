@@ -1,0 +1,452 @@
+//! Activities, as jobs of the shard's own partitions.
+//!
+//! An open activity has a [`Job`] in its workflow's head and a [`Task`] in its partition. Only
+//! [`Director::end_activity`] gives it a result, and that removes both. So it has one, and the
+//! report of any other attempt finds no claim.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{
+    director::{Answer, Director, encoded},
+    records::{Job, Open},
+    runs::{Run, lacks},
+};
+use crate::{
+    actor::{Failure, Reason},
+    codec::cbor::{self, Record},
+    jobs::{
+        JobId,
+        wire::{HostedVisit, Outcome as Report, Taker, Token as Claim},
+    },
+    remote::Letter,
+    shard::Table,
+    workflow::{
+        ErrorKind, Event, EventKind, Token, WorkflowError,
+        activity::Task,
+        error::cut,
+        limits::PENDING_MAX,
+        machine::Outcome,
+        names::Policy,
+        payload::Payload,
+        wire::{Refusal, Reply, Verdict},
+    },
+};
+
+/// What the head keeps of an activity's last error, for operators.
+const ERROR_BYTES: usize = 200;
+
+/// The wait of a job whose task or workflow this node cannot read.
+const UNREADABLE_REST_MS: u64 = 10_000;
+
+/// Claims that are given up in one step, when their node has gone.
+const LOST_AT_ONCE: usize = 256;
+
+/// How an attempt ended.
+enum Ending {
+    Result(Payload),
+    Failed(WorkflowError, Retry),
+    /// An outside system will say.
+    Deferred,
+    /// Cut off or never begun, through no fault of its own.
+    Released,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Retry {
+    Never,
+    AfterDelay,
+    AtOnce,
+}
+
+impl Ending {
+    fn failed(error: String, is_final: bool) -> Self {
+        Self::Failed(
+            WorkflowError::new(error),
+            if is_final { Retry::Never } else { Retry::AfterDelay },
+        )
+    }
+
+    fn timed_out(task: &Task, is_silent: bool) -> Self {
+        let (name, policy) = (&task.name, &task.policy);
+        let error = match policy.heartbeat.filter(|_| is_silent) {
+            Some(limit) => {
+                let cause = format!("activity {name:?} sent no heartbeat for {limit} ms");
+                WorkflowError::of(ErrorKind::Heartbeat, cause)
+            }
+            None => {
+                let limit = policy.attempt_limit();
+                let cause = format!("an attempt of activity {name:?} took longer than {limit} ms");
+                WorkflowError::of(ErrorKind::StartToClose, cause)
+            }
+        };
+        Self::Failed(error, Retry::AfterDelay)
+    }
+
+    fn reported(report: Report, task: &Task) -> Self {
+        match report {
+            Report::Returned(result) => Self::Result(Payload(result)),
+            Report::Failed { error, is_final } => Self::failed(error, is_final),
+            Report::Oversized(cause) => {
+                Self::Failed(WorkflowError::of(ErrorKind::Limit, cause), Retry::Never)
+            }
+            Report::TimedOut { is_silent } => Self::timed_out(task, is_silent),
+            Report::Deferred => Self::Deferred,
+            Report::Released | Report::Done => Self::Released,
+        }
+    }
+}
+
+impl Director {
+    pub(super) fn schedule(&mut self, run: &mut Run, event: Event, queue: &str, policy: Policy) {
+        let Event { step, name, payload, is_compensation, .. } = event;
+        let job =
+            Job { name: name.clone(), queue: queue.into(), is_compensation, ..Job::default() };
+        run.head.steps.insert(step, Open::Activity(job));
+        let task = Task {
+            workflow: run.key.clone(),
+            step,
+            name,
+            input: payload.expect("an activity has an input"),
+            policy,
+            attempt: 1,
+            details: None,
+            secret: self.secret(),
+            first_job: None,
+        };
+        self.queue_attempt(run, &task, 0, false);
+    }
+
+    /// A worker's node reports, and takes jobs: among them those that its reports have led to.
+    pub(super) async fn visit(&mut self, letter: &Letter) -> Result<Answer, Failure> {
+        let decoded = cbor::decode(&letter.body).map_err(|it| Failure::NotDelivered(it.into()));
+        let HostedVisit { queue, mut visit, beats } = decoded?;
+        let Some(reports) = self.yard.receive(&queue, &mut visit) else {
+            return Ok(Answer::Now(encoded(&None::<()>)));
+        };
+        let mut stopping = Vec::new();
+        for (claim, details) in beats {
+            if self.note_heartbeat(&queue, &visit.taker, claim, details)? {
+                stopping.push(claim);
+            }
+            self.make_room().await?;
+        }
+        for (claim, report) in reports {
+            let ending = |task: &Task| Ending::reported(report, task);
+            self.claim_ended(&queue, &visit.taker, claim, ending)?;
+            self.make_room().await?;
+        }
+        let visited = self.yard.visit(&mut self.annex, &queue, visit)?;
+        Ok(Answer::Now(encoded(&visited.map(|visited| (visited, stopping)))))
+    }
+
+    /// Retries the attempts whose nodes have died, or have not renewed their lease.
+    pub(super) async fn recover_lost(&mut self) -> Result<(), Failure> {
+        for _ in 0..LOST_AT_ONCE {
+            let Some((queue, taker, claim, cause)) = self.yard.next_lost() else { break };
+            let ending = |_: &Task| Ending::Failed(WorkflowError::new(cause), Retry::AtOnce);
+            self.claim_ended(&queue, &taker, claim, ending)?;
+            self.make_room().await?;
+        }
+        Ok(())
+    }
+
+    fn claim_ended(
+        &mut self,
+        queue: &str,
+        taker: &Taker,
+        claim: Claim,
+        ending: impl FnOnce(&Task) -> Ending,
+    ) -> Result<(), Failure> {
+        if !self.yard.partition(queue).is_some_and(|it| it.end_claim(&mut self.annex, taker, claim))
+        {
+            return Ok(());
+        }
+        let found = self.task(queue, claim.0).and_then(|task| match task {
+            Some(task) => Ok(self.check_out(&task.workflow)?.map(|run| (task, run))),
+            None => Ok(None),
+        });
+        let partition = self.yard.partition(queue).expect("it had the claim");
+        match found {
+            Ok(Some((task, mut run))) => {
+                let ending = ending(&task);
+                self.end_attempt(&mut run, task, ending)?;
+                self.advance(&mut run)?;
+                self.check_in(run);
+            }
+            Ok(None) => partition.withdraw(&mut self.annex, claim.0),
+            // It must hold up no other workflow's result.
+            Err(_) => partition.requeue(&mut self.annex, claim.0, UNREADABLE_REST_MS, false),
+        }
+        Ok(())
+    }
+
+    /// Returns whether the attempt should stop.
+    fn note_heartbeat(
+        &mut self,
+        queue: &str,
+        taker: &Taker,
+        claim: Claim,
+        details: Bytes,
+    ) -> Result<bool, Failure> {
+        let holds = self.yard.partition(queue).is_some_and(|it| it.holds(taker, claim));
+        let Some(Ok(Some(mut task))) = holds.then(|| self.task(queue, claim.0)) else {
+            return Ok(false);
+        };
+        self.store_details(queue, claim.0, &mut task, Payload(details));
+        let is_stopping = |_: &mut Self, run: &mut Run| {
+            Ok(run.head.job(task.step).is_some_and(|job| job.is_stopping))
+        };
+        Ok(self.with_run(&task.workflow, is_stopping) == Ok(Some(true)))
+    }
+
+    /// What an outside system says of the activity that has `token`.
+    pub(super) fn hear_verdict(
+        &mut self,
+        token: Token,
+        verdict: Verdict,
+    ) -> Result<Result<Reply, Refusal>, Failure> {
+        let registry = self.registry.clone();
+        let mut tasks =
+            registry.queue_names.iter().filter_map(|it| self.task(it, token.job).transpose());
+        // The time of this comparison does not tell how much of a guess was right.
+        let is_right = |task: &Task| {
+            (task.secret[0] ^ token.secret[0]) | (task.secret[1] ^ token.secret[1]) == 0
+        };
+        let Some(mut task) = tasks.next().transpose()?.filter(is_right) else {
+            return Ok(Err(Refusal::NoActivity));
+        };
+        if let (Verdict::Completed(result), Some(activity)) =
+            (&verdict, registry.activities.get(&*task.name))
+            && let Err(why) = (activity.check_result)(result)
+        {
+            return Ok(Err(Refusal::Invalid(format!("cannot read the result: {why}"))));
+        }
+        let (key, now) = (task.workflow.clone(), self.now());
+        let heard = self.with_run(&key, |this, run| {
+            let (queue, id) = this.place(run, task.step)?;
+            let job = run.head.job(task.step).expect("it has a place");
+            let (is_outside, is_stopping) = (job.outside_until.is_some(), job.is_stopping);
+            match verdict {
+                Verdict::Completed(result) => this.end_activity(run, task, Ok(result))?,
+                Verdict::Failed { error, is_final } => {
+                    let partition = this.yard.partition(&queue).expect("it has the task");
+                    // Otherwise the attempt that it speaks of has failed already.
+                    if partition.revoke(&mut this.annex, id) || is_outside || is_final {
+                        this.end_attempt(run, task, Ending::failed(error, is_final))?;
+                    }
+                }
+                Verdict::Alive(details) => {
+                    job.beat_by = task.policy.heartbeat.filter(|_| is_outside).map(|it| now + it);
+                    run.is_changed = true;
+                    this.store_details(&queue, id, &mut task, details);
+                }
+            }
+            this.advance(run)?;
+            Ok(Reply::Flag(is_stopping))
+        });
+        Ok(heard?.ok_or(Refusal::NoActivity))
+    }
+
+    /// No attempt begins after this. One that may be running is waited for.
+    pub(super) fn stop_activity(&mut self, run: &mut Run, step: u64) -> Result<(), Failure> {
+        let (queue, id) = self.place(run, step)?;
+        let job = run.head.job(step).expect("it has a place");
+        job.is_stopping = true;
+        if job.outside_until.is_some() || self.yard.is_claimed(&queue, id) {
+            return Ok(());
+        }
+        let task = self.open_task(run, step)?;
+        self.end_activity(run, task, Err(WorkflowError::cancelled()))
+    }
+
+    /// Acts on an activity's deadline that has passed. While a worker has an attempt, its own node
+    /// keeps that attempt's time.
+    pub(super) fn time_out(&mut self, run: &mut Run, step: u64, now: u64) -> Result<(), Failure> {
+        let ((queue, id), task) = (self.place(run, step)?, self.open_task(run, step)?);
+        let job = run.head.job(step).expect("it has a place");
+        let has_passed = |time: Option<u64>| time.is_some_and(|time| time <= now);
+        let last = job.error.as_ref().map(|it| format!("; its last error was: {it}"));
+        let (name, last) = (&task.name, last.unwrap_or_default());
+        let error = if has_passed(job.close_by) {
+            let cause = format!("activity {name:?} did not end in time{last}");
+            WorkflowError::of(ErrorKind::ScheduleToClose, cause)
+        } else if job.outside_until.is_some() {
+            let ending = Ending::timed_out(&task, !has_passed(job.outside_until));
+            return self.end_attempt(run, task, ending);
+        } else if self.yard.is_claimed(&queue, id) {
+            (job.start_by, run.is_changed) = (None, true);
+            return Ok(());
+        } else {
+            let cause =
+                format!("no worker of task queue {queue:?} took activity {name:?} in time{last}");
+            WorkflowError::of(ErrorKind::ScheduleToStart, cause)
+        };
+        self.end_activity(run, task, Err(error))
+    }
+
+    /// Gives as many failed compensations all their attempts again as one entry has room for.
+    pub(super) fn retry_compensations(&mut self, run: &mut Run) -> Result<usize, Failure> {
+        let mut count = 0;
+        for step in run.head.failed_steps() {
+            let (key, first_job) = (run.head.failed_key(step), self.place(run, step)?.1);
+            let job = run.head.job(step).expect("it has a place");
+            if self.is_draft_full() || self.yard.partition(&job.queue).is_none() {
+                continue;
+            }
+            let task: Option<Task> = self.annex.table(Table::Events).get(&key)?;
+            let mut task = task.ok_or_else(|| lacks(&run.key, "a compensation"))?;
+            self.annex.table(Table::Events).delete(key);
+            // Under a new id, since the old one may still have a place in the partition's line.
+            (job.has_failed, job.round, task.attempt) = (false, job.round + 1, 1);
+            task.first_job.get_or_insert(first_job);
+            self.queue_attempt(run, &task, 0, false);
+            count += 1;
+        }
+        Ok(count)
+    }
+
+    pub(super) fn dismiss_compensation(&mut self, run: &mut Run, step: u64) {
+        self.annex.table(Table::Events).delete(run.head.failed_key(step));
+        run.head.steps.remove(&step);
+        run.is_changed = true;
+    }
+
+    /// Takes the activity out of its partition, and cancels any attempt.
+    pub(super) fn withdraw(&mut self, run: &mut Run, step: u64) -> Result<(), Failure> {
+        let (queue, id) = self.place(run, step)?;
+        self.yard.partition(&queue).into_iter().for_each(|it| it.withdraw(&mut self.annex, id));
+        Ok(())
+    }
+
+    /// The attempt has no claim any more.
+    fn end_attempt(
+        &mut self,
+        run: &mut Run,
+        mut task: Task,
+        ending: Ending,
+    ) -> Result<(), Failure> {
+        let (now, random) = (self.now(), self.random());
+        let (queue, id) = self.place(run, task.step)?;
+        let job = run.head.job(task.step).expect("it has a place");
+        if let (Ending::Failed(..), Some(partition)) = (&ending, self.yard.partition(&queue)) {
+            partition.count_failure();
+        }
+        let (error, retry) = match ending {
+            Ending::Result(result) => return self.end_activity(run, task, Ok(result)),
+            Ending::Failed(error, Retry::Never) => return self.end_activity(run, task, Err(error)),
+            Ending::Deferred => {
+                job.outside_until = Some(now + task.policy.attempt_limit());
+                (job.start_by, job.beat_by) = (None, task.policy.heartbeat.map(|it| now + it));
+                run.is_changed = true;
+                return Ok(());
+            }
+            _ if job.is_stopping => {
+                return self.end_activity(run, task, Err(WorkflowError::cancelled()));
+            }
+            Ending::Released => {
+                job.start_by = task.policy.schedule_to_start.map(|it| now + it);
+                run.is_changed |= job.start_by.is_some();
+                let partition = self.yard.partition(&queue).expect("it has the task");
+                partition.requeue(&mut self.annex, id, 0, true);
+                return Ok(());
+            }
+            Ending::Failed(error, retry) => (error, retry),
+        };
+        let Some(delay) = task.policy.retry_after(task.attempt, random) else {
+            return self.end_activity(run, task, Err(error));
+        };
+        job.error = Some(cut(error.message().into(), ERROR_BYTES));
+        task.attempt = task.attempt.saturating_add(1);
+        let is_urgent = retry == Retry::AtOnce;
+        self.queue_attempt(run, &task, if is_urgent { 0 } else { delay }, is_urgent);
+        Ok(())
+    }
+
+    fn queue_attempt(&mut self, run: &mut Run, task: &Task, delay: u64, is_urgent: bool) {
+        let (now, shard) = (self.now(), self.annex.lease().shard());
+        let round = run.head.job(task.step).expect("it is open").round;
+        let id = run.head.job_id(shard, task.step, round);
+        let job = run.head.job(task.step).expect("it is open");
+        (job.attempt, job.outside_until, job.beat_by) = (task.attempt, None, None);
+        job.start_by = task.policy.schedule_to_start.map(|limit| now + delay + limit);
+        job.close_by = job.close_by.or(task.policy.schedule_to_close.map(|limit| now + limit));
+        let partition = self.yard.partition(&job.queue).expect("its queue was checked");
+        partition.store(&mut self.annex, id, task.to_record(), task.attempt == 1);
+        partition.requeue(&mut self.annex, id, delay, is_urgent);
+        run.is_changed = true;
+    }
+
+    fn end_activity(&mut self, run: &mut Run, task: Task, outcome: Outcome) -> Result<(), Failure> {
+        self.withdraw(run, task.step)?;
+        let Some(Open::Activity(job)) = run.head.steps.remove(&task.step) else {
+            unreachable!("it had a place");
+        };
+        let Job { name, queue, round, is_compensation, .. } = job;
+        let kinds = [EventKind::ActivityCompleted, EventKind::ActivityFailed];
+        let event = Event::ended(kinds, task.step, &name, outcome);
+        let event = Event { attempts: task.attempt, is_compensation, is_retry: round > 0, ..event };
+        if let Some(error) = event.error.as_ref().filter(|_| is_compensation) {
+            let (workflow, cause) = (&run.key, error.message());
+            tracing::error!(
+                ?workflow,
+                name,
+                ?cause,
+                "a compensation has failed, and waits for an operator"
+            );
+            // They are in the head, so the oldest is left to the log and the history.
+            if let failed = run.head.failed_steps()
+                && failed.len() >= PENDING_MAX
+            {
+                self.dismiss_compensation(run, failed[0]);
+            }
+            let (attempt, error) = (task.attempt, Some(cut(cause.into(), ERROR_BYTES)));
+            let job = Job { name, queue, round, attempt, error, is_compensation, ..Job::default() };
+            run.head.steps.insert(task.step, Open::Activity(Job { has_failed: true, ..job }));
+            self.annex.table(Table::Events).put(run.head.failed_key(task.step), &task);
+        }
+        match event.is_retry {
+            true => self.record(run, [&Event { time: self.now(), ..event }]),
+            false => self.put_last(run, event),
+        }
+        Ok(())
+    }
+
+    /// The task queue and the job of an open activity.
+    fn place(&self, run: &mut Run, step: u64) -> Result<(String, JobId), Failure> {
+        let job = run.head.job(step).ok_or_else(|| lacks(&run.key, "an activity's step"))?;
+        let (queue, round) = (job.queue.clone(), job.round);
+        Ok((queue, run.head.job_id(self.annex.lease().shard(), step, round)))
+    }
+
+    fn open_task(&mut self, run: &mut Run, step: u64) -> Result<Task, Failure> {
+        let (queue, id) = self.place(run, step)?;
+        self.task(&queue, id)?.ok_or_else(|| lacks(&run.key, &format!("a task on queue {queue:?}")))
+    }
+
+    fn task(&mut self, queue: &str, id: JobId) -> Result<Option<Task>, Failure> {
+        let Some(partition) = self.yard.partition(queue) else { return Ok(None) };
+        let unreadable = |why| Failure::NotDelivered(Reason::Unreadable(format!("a task: {why}")));
+        let body = partition.stored(&self.annex, id)?;
+        body.map(|body| Task::from_record(&body).map_err(unreadable)).transpose()
+    }
+
+    fn store_details(&mut self, queue: &str, id: JobId, task: &mut Task, details: Payload) {
+        if task.details.as_ref() != Some(&details) {
+            task.details = Some(details);
+            let partition = self.yard.partition(queue).expect("it has the task");
+            partition.store(&mut self.annex, id, task.to_record(), false);
+        }
+    }
+
+    fn secret(&self) -> [u64; 2] {
+        let env: &Arc<_> = self.remotes.actors().env();
+        if env.is_simulated() {
+            return [env.random(), env.random()];
+        }
+        let mut halves = [[0; 8]; 2];
+        getrandom::fill(halves.as_flattened_mut()).expect("the system has randomness");
+        halves.map(u64::from_ne_bytes)
+    }
+}

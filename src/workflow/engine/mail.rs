@@ -1,0 +1,158 @@
+//! What workflows and entities send to a workflow. A message leaves the inbox in the entry that
+//! acts on it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{director::Director, records::Open, runs::Run};
+use crate::{
+    actor::{Failure, Reason},
+    codec::{self, cbor::Record},
+    entity::{Mail, Replied},
+    workflow::{
+        ErrorKind, Event, EventKind, WorkflowError,
+        limits::split_key,
+        machine::Outcome,
+        payload::Payload,
+        wire::{Caller, KIND, Note, Refusal},
+    },
+};
+
+/// Messages of one workflow that are handled before callers get a turn.
+const MAIL_AT_ONCE: usize = 64;
+
+/// Signals that may wait for one workflow before clients are refused. They are deleted in one entry.
+pub(super) const SIGNALS_MAX: u64 = 10_000;
+
+/// Their names are in the workflow's head.
+const LINES_MAX: usize = 128;
+
+impl Director {
+    /// Returns false if a message had to stay in the inbox.
+    pub(super) async fn wake(&mut self, key: &Arc<str>) -> Result<bool, Failure> {
+        let (inbox, mut has_room) = (self.annex.inbox(KIND, key, MAIL_AT_ONCE)?, true);
+        if inbox.len() == MAIL_AT_ONCE {
+            self.annex.wake(KIND, key);
+        }
+        for (place, mail) in inbox {
+            has_room = self.take_mail(key, mail)?;
+            if !has_room {
+                break;
+            }
+            self.annex.handled(place);
+            self.make_room().await?;
+        }
+        let due = self.with_run(key, |this, run| {
+            this.meet_deadlines(run)?;
+            this.advance(run)?;
+            Ok(run.head.due.filter(|due| run.head.next_due() == Some(*due)))
+        });
+        // The alarm that has rung may be for this time too: set again, or the wall clock went back.
+        due?.flatten().inspect(|due| self.annex.keep_alarm(*due));
+        Ok(has_room)
+    }
+
+    fn take_mail(&mut self, key: &Arc<str>, mail: Mail) -> Result<bool, Failure> {
+        let unreadable = |why: codec::Error| {
+            Failure::NotDelivered(Reason::Unreadable(format!("mail to workflow {key:?}: {why}")))
+        };
+        if *mail.name == *Replied::NAME {
+            let Replied { tag, reply } = Replied::from_record(&mail.body).map_err(unreadable)?;
+            let caller = Caller::from_record(&tag).map_err(unreadable)?;
+            return self.end_step(caller, entity_reply(reply)).map(|()| true);
+        }
+        match Note::from_record(&mail.body).map_err(unreadable)? {
+            Note::Start { input, parent } => self.start_by_mail(key, input, parent)?,
+            Note::Signal { name, value } => {
+                // Mail cannot be refused, so it has more room before it waits in the inbox.
+                let signal = |this: &mut Self, run: &mut Run| this.signal(run, &name, value, 2);
+                let cause = match self.with_run(key, signal)? {
+                    Some(Ok(())) => return Ok(true),
+                    Some(Err(Refusal::Full)) => return Ok(false),
+                    Some(Err(_)) => Reason::Stopped,
+                    None => Reason::Unknown("there is no such workflow".into()),
+                };
+                let target = format!("workflow {key:?}");
+                self.remotes.actors().dead_letter(&target, &name, Failure::NotDelivered(cause));
+            }
+            Note::Cancel(parent) => {
+                self.with_run(key, |this, run| match &run.head.parent {
+                    Some(own) if *own == parent && run.head.end.is_none() => {
+                        this.request_cancel(run)
+                    }
+                    _ => Ok(()),
+                })?;
+            }
+            Note::ChildEnded(parent, outcome) => self.end_step(parent, outcome)?,
+        }
+        Ok(true)
+    }
+
+    /// `times` the usual bounds.
+    pub(super) fn signal(
+        &mut self,
+        run: &mut Run,
+        name: &str,
+        value: Payload,
+        times: u64,
+    ) -> Result<Result<(), Refusal>, Failure> {
+        let head = &run.head;
+        let has_line =
+            head.lines.contains_key(name) || head.lines.len() < LINES_MAX * times as usize;
+        if head.end.is_some() {
+            return Ok(Err(Refusal::Ended));
+        } else if !has_line || head.signals_waiting() >= SIGNALS_MAX * times {
+            return Ok(Err(Refusal::Full));
+        }
+        self.put_last(run, Event::new(EventKind::SignalReceived, 0, name).with(value));
+        self.advance(run).map(Ok)
+    }
+
+    fn start_by_mail(
+        &mut self,
+        key: &Arc<str>,
+        input: Payload,
+        parent: Option<Caller>,
+    ) -> Result<(), Failure> {
+        if self.with_run(key, |_, _| Ok(()))?.is_none() {
+            let mut run = self.create(key, input);
+            run.head.parent = parent;
+            self.advance(&mut run)?;
+            self.check_in(run);
+        } else if let Some(parent) = parent {
+            let (kind, id) = split_key(key);
+            let cause = format!("a workflow of type {kind:?} has the id {id:?} already");
+            let refusal = Err(WorkflowError::of(ErrorKind::AlreadyStarted, cause));
+            self.annex.send(Note::ChildEnded(parent.clone(), refusal).to(&parent.key));
+        }
+        Ok(())
+    }
+
+    /// Ends a child's or an entity's step, unless the workflow no longer has that.
+    fn end_step(&mut self, caller: Caller, outcome: Outcome) -> Result<(), Failure> {
+        use EventKind::{ChildCompleted, ChildFailed, EntityReplied};
+        let Caller { key, birth, step } = caller;
+        let ended = self.with_run(&key, |this, run| {
+            let event = match run.head.steps.get(&step).filter(|_| run.head.birth == birth) {
+                Some(Open::Child { key, .. }) => {
+                    let (kind, id) = split_key(key);
+                    let event = Event::ended([ChildCompleted, ChildFailed], step, kind, outcome);
+                    Event { target: id.into(), ..event }
+                }
+                Some(Open::Entity(name)) => Event::ended([EntityReplied; 2], step, name, outcome),
+                _ => return Ok(()),
+            };
+            run.head.steps.remove(&step);
+            this.put_last(run, event);
+            this.advance(run)
+        });
+        ended.map(drop)
+    }
+}
+
+fn entity_reply(reply: Option<Bytes>) -> Outcome {
+    let cause = "the entity has handled the command, and its reply is over the limit";
+    let reply = reply.and_then(|reply| Payload(reply).within_limit("the reply").ok());
+    reply.ok_or_else(|| WorkflowError::of(ErrorKind::Limit, cause))
+}

@@ -1,0 +1,261 @@
+//! What workflows keep in a shard. Every key begins with `$w` and a zero byte, a *birth* is 16
+//! random bytes, and numbers in keys are big-endian.
+//!
+//! | Table | Key | Value |
+//! |---|---|---|
+//! | `Heads` | type, `/`, id | [`Head`], with the end of the history |
+//! | `Events` | `h`, birth, number | a [`Page`] of the history |
+//! | `Events` | `q`, birth, hash of the line's name, place | an event that is [`Waiting`] |
+//! | `Events` | `f`, birth, step | the task of a compensation that has failed |
+//! | `Events` | `b`, type, `/`, id | [`Flag`]: it is blocked |
+//!
+//! Its activities are jobs in `Jobs`, and its next deadline is in `Due`, as an entity's would be.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
+
+use crate::{
+    codec::cbor::Record,
+    ids::ShardId,
+    jobs::JobId,
+    workflow::{
+        Blockage, Event, Status, Summary, Warning,
+        history::is_default,
+        limits::split_key,
+        machine::Outcome,
+        wire::{Caller, KIND},
+    },
+};
+
+/// The line of all events but signals, which have one for each name.
+pub(super) const MAIN_LINE: &str = "";
+
+/// All of a workflow that can be needed without running its code.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Head {
+    /// Tells it from any other that has had or will have its key.
+    #[serde(rename = "b")]
+    pub(super) birth: [u64; 2],
+    /// The request that started it, which may come again.
+    #[serde(rename = "r", skip_serializing_if = "is_default")]
+    pub(super) starter: Option<(u64, u64)>,
+    #[serde(rename = "f", skip_serializing_if = "is_default")]
+    pub(super) parent: Option<Caller>,
+    #[serde(rename = "t")]
+    pub(super) started: u64,
+    #[serde(rename = "n")]
+    pub(super) run: u64,
+    #[serde(rename = "e")]
+    pub(super) events: u64,
+    #[serde(rename = "p", skip_serializing_if = "is_default")]
+    pub(super) pages: u32,
+    /// The events after the last page. A short workflow is one record.
+    #[serde(rename = "h")]
+    pub(super) tail: Bytes,
+    /// Numbers rise through all runs, so the late end of a step fits no other.
+    #[serde(rename = "s", skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) steps: BTreeMap<u64, Open>,
+    /// The events that the code has not been given have the places `front..back` of their line.
+    #[serde(rename = "l", skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) lines: BTreeMap<String, (i64, i64)>,
+    #[serde(rename = "a")]
+    pub(super) arrivals: u64,
+    #[serde(rename = "c", skip_serializing_if = "is_default")]
+    pub(super) is_cancel_requested: bool,
+    /// With the number of the director that found it. Any other tries again.
+    #[serde(rename = "x", skip_serializing_if = "Option::is_none")]
+    pub(super) blocked: Option<(Box<Blockage>, u64)>,
+    /// When to go on, if it gave way with events left.
+    #[serde(rename = "g", skip_serializing_if = "is_default")]
+    pub(super) resume_at: Option<u64>,
+    /// What the `Due` table has for it.
+    #[serde(rename = "d", skip_serializing_if = "is_default")]
+    pub(super) due: Option<u64>,
+    #[serde(rename = "w", skip_serializing_if = "is_default")]
+    pub(super) warnings: Vec<Warning>,
+    #[serde(rename = "z", skip_serializing_if = "Option::is_none")]
+    pub(super) end: Option<End>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct End {
+    #[serde(rename = "s")]
+    pub(super) status: Status,
+    #[serde(rename = "o")]
+    pub(super) outcome: Outcome,
+    #[serde(rename = "t")]
+    pub(super) time: u64,
+    #[serde(rename = "k")]
+    pub(super) kept_until: u64,
+}
+
+/// A step that has not ended. Times are the wall clock's, in milliseconds.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Open {
+    Timer(u64),
+    Child { key: String, is_stopping: bool },
+    Entity(String),
+    Activity(Job),
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Job {
+    #[serde(rename = "n")]
+    pub(super) name: String,
+    #[serde(rename = "q")]
+    pub(super) queue: String,
+    #[serde(rename = "a")]
+    pub(super) attempt: u32,
+    /// How often an operator has retried it.
+    #[serde(rename = "r", skip_serializing_if = "is_default")]
+    pub(super) round: u32,
+    #[serde(rename = "s", skip_serializing_if = "is_default")]
+    pub(super) start_by: Option<u64>,
+    #[serde(rename = "c", skip_serializing_if = "is_default")]
+    pub(super) close_by: Option<u64>,
+    /// While an outside system has the attempt, when that times out.
+    #[serde(rename = "o", skip_serializing_if = "is_default")]
+    pub(super) outside_until: Option<u64>,
+    #[serde(rename = "h", skip_serializing_if = "is_default")]
+    pub(super) beat_by: Option<u64>,
+    #[serde(rename = "x", skip_serializing_if = "is_default")]
+    pub(super) is_stopping: bool,
+    #[serde(rename = "u", skip_serializing_if = "is_default")]
+    pub(super) is_compensation: bool,
+    /// Only a compensation stays after that.
+    #[serde(rename = "f", skip_serializing_if = "is_default")]
+    pub(super) has_failed: bool,
+    #[serde(rename = "e", skip_serializing_if = "is_default")]
+    pub(super) error: Option<String>,
+}
+
+/// Events, as a CBOR sequence.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Page(pub(super) Bytes);
+
+/// An event, after the number of its arrival.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Waiting(pub(super) u64, pub(super) Event);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Flag;
+
+impl Record for Head {}
+impl Record for Page {}
+impl Record for Waiting {}
+impl Record for Flag {}
+
+pub(super) fn head_key(key: &str) -> Vec<u8> {
+    [KIND.as_bytes(), &[0], key.as_bytes()].concat()
+}
+
+pub(super) fn blocked_key(key: &str) -> Vec<u8> {
+    [KIND.as_bytes(), b"\0b", key.as_bytes()].concat()
+}
+
+/// The workflow's key in `stored`, which `make` has made.
+pub(super) fn key_in(stored: &[u8], make: fn(&str) -> Vec<u8>) -> String {
+    String::from_utf8_lossy(&stored[make("").len()..]).into()
+}
+
+impl Head {
+    pub(super) fn page_key(&self, page: u32) -> Vec<u8> {
+        self.key(b'h', &page.to_be_bytes(), &[])
+    }
+
+    pub(super) fn line_key(&self, line: &str, place: i64) -> Vec<u8> {
+        self.key(b'q', &xxh3_128(line.as_bytes()).to_be_bytes(), &place.to_be_bytes())
+    }
+
+    pub(super) fn failed_key(&self, step: u64) -> Vec<u8> {
+        self.key(b'f', &step.to_be_bytes(), &[])
+    }
+
+    fn key(&self, tag: u8, first: &[u8], second: &[u8]) -> Vec<u8> {
+        let birth = self.birth.map(u64::to_be_bytes);
+        [KIND.as_bytes(), &[0, tag], birth.as_flattened(), first, second].concat()
+    }
+
+    /// Outside systems have seen it as an idempotency key, so it must never change.
+    pub(super) fn job_id(&self, shard: ShardId, step: u64, round: u32) -> JobId {
+        let name = [self.birth[0], self.birth[1], step].map(u64::to_be_bytes);
+        JobId::new(shard, xxh3_128_with_seed(name.as_flattened(), round.into()))
+    }
+
+    pub(super) fn job(&mut self, step: u64) -> Option<&mut Job> {
+        match self.steps.get_mut(&step)? {
+            Open::Activity(job) => Some(job),
+            _ => None,
+        }
+    }
+
+    pub(super) fn jobs(&self) -> impl Iterator<Item = (u64, &Job)> {
+        self.steps.iter().filter_map(|(step, open)| match open {
+            Open::Activity(job) => Some((*step, job)),
+            _ => None,
+        })
+    }
+
+    pub(super) fn failed_steps(&self) -> Vec<u64> {
+        self.jobs().filter(|(_, job)| job.has_failed).map(|(step, _)| step).collect()
+    }
+
+    pub(super) fn signals_waiting(&self) -> u64 {
+        let signals = self.lines.iter().filter(|(line, _)| *line != MAIN_LINE);
+        signals.map(|(_, (front, back))| back.abs_diff(*front)).sum()
+    }
+
+    /// When it may be deleted. A compensation that waits for an operator puts that off.
+    pub(super) fn kept_until(&self) -> Option<u64> {
+        self.end.as_ref().filter(|_| self.steps.is_empty()).map(|end| end.kept_until)
+    }
+
+    pub(super) fn next_due(&self) -> Option<u64> {
+        let steps = self.steps.values().filter_map(Open::due);
+        steps.chain(self.resume_at).chain(self.kept_until()).min()
+    }
+
+    pub(super) fn summary(&self, key: &str) -> Summary {
+        let (kind, id) = split_key(key);
+        let unended = if self.blocked.is_some() { Status::Blocked } else { Status::Running };
+        Summary {
+            kind: kind.into(),
+            id: id.into(),
+            status: self.end.as_ref().map_or(unended, |end| end.status),
+            started_ms: self.started,
+            ended_ms: self.end.as_ref().map(|end| end.time),
+            failed_compensations: self.failed_steps().len(),
+        }
+    }
+}
+
+impl Open {
+    pub(super) fn due(&self) -> Option<u64> {
+        match self {
+            Self::Timer(due) => Some(*due),
+            Self::Activity(Job { start_by, close_by, outside_until, beat_by, .. }) => {
+                [*start_by, *close_by, *outside_until, *beat_by].into_iter().flatten().min()
+            }
+            Self::Child { .. } | Self::Entity(_) => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::workflow::payload::to_hex;
+
+    #[test]
+    fn stored_keys_and_idempotency_keys_never_change() {
+        let head = Head { birth: [1, 2], ..Head::default() };
+        assert_eq!(head_key("order/7"), b"$w\0order/7");
+        assert_eq!(to_hex(&head.page_key(3)), format!("24770068{:016x}{:016x}00000003", 1, 2));
+        assert_eq!(head.job_id(ShardId(5), 1, 0).to_string(), "GOLDEN");
+    }
+}

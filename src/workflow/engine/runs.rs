@@ -1,0 +1,289 @@
+//! One workflow between the store and memory: its head, its history and its lines of events.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{
+    director::Director,
+    records::{Flag, Head, MAIN_LINE, Page, Waiting, blocked_key, head_key, key_in},
+};
+use crate::{
+    actor::{Failure, Reason},
+    shard::{Table, after, prefix_end},
+    workflow::{
+        BlockCause, Blockage, Event, EventKind, history::Opening, limits::*, machine::Machine,
+        payload::Payload, wire::KIND,
+    },
+};
+
+/// The head is written at every event, so a longer tail becomes a page.
+const TAIL_BYTES: usize = 2 * 1024;
+
+/// Workflows of one shard whose code is kept in memory. Any other is replayed at each event.
+const RUNS_MAX: usize = 2048;
+
+/// A history of up to this many events is replayed as quickly as its head is read.
+const SHORT_HISTORY: u64 = 8;
+
+/// The time for which idle code is kept grows with what its replay would cost.
+const IDLE_MIN: Duration = Duration::from_secs(5);
+const IDLE_PER_EVENT: Duration = Duration::from_millis(5);
+const IDLE_MAX: Duration = Duration::from_secs(60);
+
+/// Blocked workflows that are tried again in one step after a change of leader.
+const BLOCKED_AT_ONCE: usize = 256;
+
+pub(super) struct Run {
+    pub(super) key: Arc<str>,
+    pub(super) head: Head,
+    /// The code, as it stands after the whole history.
+    pub(super) machine: Option<Machine>,
+    /// Whoever changes the head sets this.
+    pub(super) is_changed: bool,
+    is_deleted: bool,
+    was_blocked: bool,
+    used: Instant,
+}
+
+impl Run {
+    fn new(key: Arc<str>, head: Head) -> Box<Self> {
+        let (was_blocked, used) = (head.blocked.is_some(), Instant::now());
+        let (machine, is_changed, is_deleted) = Default::default();
+        Box::new(Self { key, head, machine, is_changed, is_deleted, was_blocked, used })
+    }
+}
+
+pub(super) fn lacks(key: &str, what: &str) -> Failure {
+    Failure::NotDelivered(Reason::Unreadable(format!("workflow {key:?}: {what} is missing")))
+}
+
+impl Director {
+    /// Runs `work` on the workflow, if there is one, and adds what has changed to the draft.
+    pub(super) fn with_run<T>(
+        &mut self,
+        key: &Arc<str>,
+        work: impl FnOnce(&mut Self, &mut Run) -> Result<T, Failure>,
+    ) -> Result<Option<T>, Failure> {
+        let Some(mut run) = self.check_out(key)? else { return Ok(None) };
+        let output = work(self, &mut run)?;
+        self.check_in(run);
+        Ok(Some(output))
+    }
+
+    pub(super) fn check_out(&mut self, key: &Arc<str>) -> Result<Option<Box<Run>>, Failure> {
+        if let Some(run) = self.runs.remove(key) {
+            return Ok(Some(run));
+        }
+        let head = self.annex.table(Table::Heads).get(&head_key(key))?;
+        Ok(head.map(|head| Run::new(key.clone(), head)))
+    }
+
+    pub(super) fn check_in(&mut self, mut run: Box<Run>) {
+        if std::mem::take(&mut run.is_changed) {
+            self.save(&mut run);
+        }
+        let is_worth_keeping = run.head.events > SHORT_HISTORY
+            || run.head.jobs().any(|(_, job)| job.outside_until.is_none());
+        if run.machine.is_some() && is_worth_keeping && self.runs.len() < RUNS_MAX {
+            run.used = Instant::now();
+            self.runs.insert(run.key.clone(), run);
+        }
+    }
+
+    fn save(&mut self, run: &mut Run) {
+        let Run { key, head, is_deleted, was_blocked, .. } = run;
+        let due = head.next_due().filter(|_| !*is_deleted);
+        if due != head.due {
+            self.annex.move_alarm(KIND, key, std::mem::replace(&mut head.due, due), due);
+        }
+        match (std::mem::replace(was_blocked, head.blocked.is_some()), head.blocked.is_some()) {
+            (false, true) => self.annex.table(Table::Events).put(blocked_key(key), &Flag),
+            (true, false) => self.annex.table(Table::Events).delete(blocked_key(key)),
+            _ => {}
+        }
+        match is_deleted {
+            true => self.annex.table(Table::Heads).delete(head_key(key)),
+            false => self.annex.table(Table::Heads).put(head_key(key), head),
+        }
+    }
+
+    /// A new workflow, which has yet to be advanced and checked in.
+    pub(super) fn create(&mut self, key: &Arc<str>, input: Payload) -> Box<Run> {
+        let birth = [self.random(), self.random()];
+        let mut run = Run::new(key.clone(), Head { birth, started: self.now(), ..Head::default() });
+        self.open_run(&mut run, input, 1);
+        run
+    }
+
+    /// Empties the history, and puts the start of the next run before all that waits.
+    pub(super) fn open_run(&mut self, run: &mut Run, input: Payload, first_step: u64) {
+        self.drop_history(run);
+        run.head.run += 1;
+        let (kind, id) = split_key(&run.key);
+        let opening = Opening {
+            run: run.head.run,
+            seed: [(); 4].map(|()| self.random() as u32),
+            history_limit: self
+                .registry
+                .find(kind)
+                .map_or(HISTORY_EVENTS_MAX, |it| it.history_limit),
+        };
+        let start = Event::new(EventKind::Started, first_step, kind).with(input);
+        let start = Event { target: id.into(), opening: Some(opening), time: self.now(), ..start };
+        self.put_first(run, start);
+    }
+
+    pub(super) fn delete(&mut self, run: &mut Run) {
+        self.drop_history(run);
+        for (line, (front, back)) in std::mem::take(&mut run.head.lines) {
+            let events = self.annex.table(Table::Events);
+            (front..back).for_each(|place| events.delete(run.head.line_key(&line, place)));
+        }
+        run.is_deleted = true;
+    }
+
+    fn drop_history(&mut self, run: &mut Run) {
+        for page in 0..std::mem::take(&mut run.head.pages) {
+            self.annex.table(Table::Events).delete(run.head.page_key(page));
+        }
+        (run.head.tail, run.head.events, run.head.warnings) = Default::default();
+        (run.machine, run.is_changed) = (None, true);
+    }
+
+    /// Adds to the history.
+    pub(super) fn record<'a>(
+        &mut self,
+        run: &mut Run,
+        events: impl IntoIterator<Item = &'a Event>,
+    ) {
+        let head = &mut run.head;
+        let mut tail = Vec::with_capacity(head.tail.len() + 256);
+        tail.extend_from_slice(&head.tail);
+        for event in events {
+            event.append_to(&mut tail);
+            head.events += 1;
+        }
+        (head.tail, run.is_changed) = (tail.into(), true);
+        if head.tail.len() > TAIL_BYTES {
+            let page = Page(std::mem::take(&mut head.tail));
+            self.annex.table(Table::Events).put(head.page_key(head.pages), &page);
+            head.pages += 1;
+        }
+    }
+
+    pub(super) fn page(&mut self, run: &Run, page: u32) -> Result<Page, Failure> {
+        let found = self.annex.table(Table::Events).get(&run.head.page_key(page))?;
+        found.ok_or_else(|| lacks(&run.key, "a page of its history"))
+    }
+
+    /// Has the code in memory, by replay if it was evicted.
+    pub(super) fn revive(&mut self, run: &mut Run) -> Result<(), Blockage> {
+        if run.machine.is_some() {
+            return Ok(());
+        }
+        let kind = split_key(&run.key).0;
+        let code = self.registry.find(kind).map(|spec| spec.code.clone()).ok_or_else(|| {
+            let cause = format!("node {} has no workflow type {kind:?}", self.remotes.node());
+            Blockage::new(BlockCause::MissingCode, 0, cause)
+        })?;
+        let unreadable = |why: String| {
+            Blockage::new(BlockCause::Unreadable, 0, format!("its history cannot be read: {why}"))
+        };
+        let mut events = Vec::new();
+        for page in 0..run.head.pages {
+            let page =
+                self.page(run, page).map_err(|it| unreadable(it.into_reason().to_string()))?;
+            Event::read_page(&page.0, &mut events).map_err(unreadable)?;
+        }
+        Event::read_page(&run.head.tail, &mut events).map_err(unreadable)?;
+        let mut machine = Machine::new(code, self.sandbox.clone(), Some(self.remotes.clone()));
+        machine.replay(events)?;
+        run.machine = Some(machine);
+        Ok(())
+    }
+
+    /// Has `event` wait for the code, behind all that arrived before it.
+    pub(super) fn put_last(&mut self, run: &mut Run, mut event: Event) {
+        event.time = self.now();
+        run.head.arrivals += 1;
+        let (_, back) = run.head.lines.entry(line_of(&event).into()).or_default();
+        let place = std::mem::replace(back, *back + 1);
+        self.put_at(run, place, Waiting(run.head.arrivals, event));
+    }
+
+    pub(super) fn put_first(&mut self, run: &mut Run, event: Event) {
+        let (front, _) = run.head.lines.entry(line_of(&event).into()).or_default();
+        *front -= 1;
+        let place = *front;
+        self.put_at(run, place, Waiting(0, event));
+    }
+
+    fn put_at(&mut self, run: &mut Run, place: i64, waiting: Waiting) {
+        let key = run.head.line_key(line_of(&waiting.1), place);
+        self.annex.table(Table::Events).insert(key, &waiting);
+        run.is_changed = true;
+    }
+
+    /// The oldest event that the code would take now. A signal stays until the code listens for it,
+    /// so it outlasts the run, and no history has one that was not wanted.
+    pub(super) fn next_event(&mut self, run: &Run) -> Result<Option<Event>, Failure> {
+        let mut oldest: Option<Waiting> = None;
+        for (line, (front, _)) in &run.head.lines {
+            if line == MAIN_LINE || run.machine.as_ref().is_some_and(|it| it.listens_to(line)) {
+                let found =
+                    self.annex.table(Table::Events).get(&run.head.line_key(line, *front))?;
+                let found: Waiting = found.ok_or_else(|| lacks(&run.key, "a waiting event"))?;
+                oldest = oldest.filter(|oldest| oldest.0 <= found.0).or(Some(found));
+            }
+        }
+        Ok(oldest.map(|Waiting(_, event)| event))
+    }
+
+    /// Takes what [`Self::next_event`] gave out of its line.
+    pub(super) fn take_event(&mut self, run: &mut Run, event: &Event) {
+        let line = line_of(event);
+        let (front, back) = run.head.lines.get_mut(line).expect("it is the front of its line");
+        let place = std::mem::replace(front, *front + 1);
+        if front == back {
+            run.head.lines.remove(line);
+        }
+        self.annex.table(Table::Events).delete(run.head.line_key(line, place));
+        run.is_changed = true;
+    }
+
+    pub(super) fn evict_idle(&mut self, now: Instant) -> Result<(), Failure> {
+        let mut stirred = Vec::new();
+        self.runs.retain(|key, run| {
+            if let Some(Err(blockage)) = run.machine.as_ref().map(Machine::check_quiet) {
+                stirred.push((key.clone(), blockage));
+            }
+            let replay = IDLE_PER_EVENT * run.head.events.min(HISTORY_EVENTS_MAX) as u32;
+            now.saturating_duration_since(run.used) < (IDLE_MIN + replay).min(IDLE_MAX)
+        });
+        for (key, blockage) in stirred {
+            if !self.is_draft_full() {
+                self.with_run(&key, |this, run| {
+                    this.block(run, blockage);
+                    Ok(())
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// New code comes with a new director, which tries every blocked workflow once. Returns whether
+    /// more may be left.
+    pub(super) fn wake_blocked(&mut self) -> Result<bool, Failure> {
+        let Some(from) = self.blocked_from.take() else { return Ok(false) };
+        let to = prefix_end(&blocked_key(""));
+        let found = self.annex.table(Table::Events).range::<Flag>(&from, &to, BLOCKED_AT_ONCE)?;
+        found.iter().for_each(|(key, _)| self.annex.wake(KIND, &key_in(key, blocked_key)));
+        self.blocked_from = found.get(BLOCKED_AT_ONCE - 1).map(|(last, _)| after(last));
+        Ok(self.blocked_from.is_some())
+    }
+}
+
+fn line_of(event: &Event) -> &str {
+    if event.kind == EventKind::SignalReceived { &event.name } else { MAIN_LINE }
+}

@@ -1,0 +1,259 @@
+//! Runs a workflow's code, one event at a time. It has no clock and no I/O.
+//!
+//! A turn delivers one event, fires its real waker, and polls until all is quiet. Live and in
+//! replay that is the same, so combinators see the same order of completions.
+
+mod sandbox;
+mod state;
+
+use std::{
+    cell::RefCell,
+    collections::VecDeque,
+    panic::{AssertUnwindSafe, catch_unwind},
+    rc::Rc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    task::{self, Poll, Wake, Waker},
+};
+
+use futures_util::{FutureExt, future::LocalBoxFuture};
+
+pub(super) use self::{
+    sandbox::Sandbox,
+    state::{Command, Detail, Guard, Outcome, State},
+};
+use super::{
+    BlockCause, Blockage, Context, ErrorKind, Event, EventKind, Warning, payload::Payload,
+};
+use crate::{actor::Exit, remote::Remotes};
+
+/// Polls in one turn, beyond which the code must be waking itself for ever.
+const POLLS_MAX: usize = 100_000;
+
+/// A workflow's function, with its types erased.
+pub(super) type Code =
+    Arc<dyn Fn(Context, Payload) -> LocalBoxFuture<'static, Outcome> + Send + Sync>;
+
+/// One run in memory. After a turn has failed it must be dropped.
+pub(super) struct Machine {
+    code: Code,
+    sandbox: Rc<Sandbox>,
+    state: Rc<RefCell<State>>,
+    root: Option<LocalBoxFuture<'static, Outcome>>,
+    /// Sagas that are being undone. The run ends only after them.
+    background: Vec<LocalBoxFuture<'static, ()>>,
+    /// The run's last command, until it can be given.
+    ending: Option<Event>,
+    woken: Arc<Woken>,
+}
+
+#[derive(Default)]
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+impl Machine {
+    /// Its first event must be `Started`.
+    pub(super) fn new(code: Code, sandbox: Rc<Sandbox>, remotes: Option<Remotes>) -> Self {
+        let state = Rc::new(RefCell::new(State::new(remotes)));
+        let (root, background, ending, woken) = Default::default();
+        Self { code, sandbox, state, root, background, ending, woken }
+    }
+
+    /// Runs the code through whole turns of a history, and checks its commands against them.
+    pub(super) fn replay(&mut self, events: Vec<Event>) -> Result<(), Blockage> {
+        let is_seen = |it: &Event| !it.is_retry && it.kind != EventKind::Terminated;
+        let mut events = events.into_iter().filter(is_seen).peekable();
+        while let Some(event) = events.next() {
+            let recorded = std::iter::from_fn(|| events.next_if(|it| it.kind.is_command()));
+            self.turn(&event, Some(recorded.collect()))?;
+        }
+        Ok(())
+    }
+
+    /// Delivers a new event, and gives the commands that follow it.
+    pub(super) fn deliver(&mut self, event: &Event) -> Result<Vec<Command>, Blockage> {
+        self.turn(event, None)
+    }
+
+    /// Whether the code has use for this event. It has none for the end of a timer that it has
+    /// dropped, or of an earlier run's step.
+    pub(super) fn expects(&self, event: &Event) -> bool {
+        let state = self.state.borrow();
+        match event.kind {
+            EventKind::Started | EventKind::SignalReceived => true,
+            EventKind::CancelRequested => !state.is_cancelled,
+            _ => state.is_pending(event.step),
+        }
+    }
+
+    /// Whether the code would take a signal of this name now.
+    pub(super) fn listens_to(&self, name: &str) -> bool {
+        self.root.is_some() && self.state.borrow().listens_to(name)
+    }
+
+    /// The signals that were delivered to a future which was then dropped, oldest first.
+    pub(super) fn take_unread(&mut self) -> VecDeque<Event> {
+        std::mem::take(&mut self.state.borrow_mut().received)
+    }
+
+    pub(super) fn warnings(&self) -> Vec<Warning> {
+        self.state.borrow().warnings.clone()
+    }
+
+    pub(super) fn next_step(&self) -> u64 {
+        self.state.borrow().next_step
+    }
+
+    /// Only a foreign future can wake the code between turns.
+    pub(super) fn check_quiet(&self) -> Result<(), Blockage> {
+        match self.woken.0.load(SeqCst) {
+            true => Err(self.foreign("it was woken by something that is not from its context")),
+            false => Ok(()),
+        }
+    }
+
+    /// `None` if the code has no handler of that name. After an error the machine must be dropped.
+    pub(super) fn query(&self, name: &str, argument: &Payload) -> Option<Result<Answer, String>> {
+        let handler = self.state.borrow().queries.get(name)?.clone();
+        let before = self.state.borrow().changes();
+        let answer = catch_unwind(AssertUnwindSafe(|| handler(argument)));
+        Some(match answer {
+            Err(panic) => Err(format!("its handler {}", Exit::from_panic(&*panic))),
+            Ok(_) if self.state.borrow().changes() != before => {
+                Err("its handler may only read, and it used the context to act".into())
+            }
+            Ok(answer) => Ok(answer),
+        })
+    }
+
+    pub(super) fn queries(&self) -> Vec<&'static str> {
+        self.state.borrow().queries.keys().copied().collect()
+    }
+
+    fn turn(
+        &mut self,
+        event: &Event,
+        recorded: Option<VecDeque<Event>>,
+    ) -> Result<Vec<Command>, Blockage> {
+        self.check_quiet()?;
+        self.state.borrow_mut().begin_turn(event, recorded);
+        let sandbox = self.sandbox.clone();
+        let (ran, has_spawned) = sandbox.run(|| catch_unwind(AssertUnwindSafe(|| self.run(event))));
+        if let Err(panic) = ran {
+            let exit = Exit::from_panic(&*panic);
+            return Err(match Sandbox::explain(&exit.to_string()) {
+                Some(what) => self.foreign(what),
+                None => {
+                    Blockage::new(BlockCause::Panic, self.next_step(), format!("the code {exit}"))
+                }
+            });
+        }
+        if has_spawned {
+            return Err(self.foreign("it spawned a tokio task"));
+        }
+        let is_waiting = self.root.is_some() || !self.background.is_empty();
+        let mut state = self.state.borrow_mut();
+        if is_waiting && state.fault.is_none() && !state.can_be_woken() {
+            drop(state);
+            return Err(self.foreign("it waits for something that is not from its context"));
+        }
+        if let Some(last) = self.ending.take_if(|_| !is_waiting) {
+            state.give(Command::plain(last));
+        }
+        state.end_turn()
+    }
+
+    fn run(&mut self, event: &Event) {
+        match event.kind {
+            EventKind::Started => {
+                let input = event.payload.clone().unwrap_or(Payload(Default::default()));
+                let root = (self.code)(Context::new(self.state.clone()), input);
+                // tokio's budget would make its channels and locks yield at chance moments.
+                self.root = Some(tokio::task::coop::unconstrained(root).boxed_local());
+                self.woken.0.store(true, SeqCst);
+            }
+            EventKind::SignalReceived => {
+                self.state.borrow_mut().received.push_back(event.clone());
+                State::call_handlers(&self.state);
+            }
+            EventKind::CancelRequested => self.state.borrow_mut().cancel(),
+            _ => self.state.borrow_mut().end_step(event),
+        }
+        let mut polls = 0;
+        self.poll_until_quiet(&mut polls);
+        // A wait that ends may change what another waits for.
+        loop {
+            let progress = self.state.borrow_mut().wake_waiters();
+            self.poll_until_quiet(&mut polls);
+            if self.state.borrow().progress == progress {
+                return;
+            }
+        }
+    }
+
+    fn poll_until_quiet(&mut self, polls: &mut usize) {
+        let waker = Waker::from(self.woken.clone());
+        let mut cx = task::Context::from_waker(&waker);
+        while self.woken.0.swap(false, SeqCst) && self.state.borrow().fault.is_none() {
+            *polls += 1;
+            if *polls > POLLS_MAX {
+                return self
+                    .state
+                    .borrow_mut()
+                    .block(BlockCause::Spinning, "it keeps waking itself");
+            }
+            if let Some(Poll::Ready(outcome)) = self.root.as_mut().map(|it| it.poll_unpin(&mut cx))
+            {
+                self.end(self.last_command(outcome));
+            }
+            let next_input = self.state.borrow_mut().continuation.take();
+            if let Some(input) = next_input.filter(|_| self.root.is_some()) {
+                self.end(Event::new(EventKind::ContinuedAsNew, 0, "").with(input));
+            }
+            self.background.append(&mut self.state.borrow_mut().spawned);
+            let before = self.background.len();
+            self.background.retain_mut(|task| task.poll_unpin(&mut cx).is_pending());
+            self.state.borrow_mut().progress += (before - self.background.len()) as u64;
+        }
+    }
+
+    /// Dropping the code cancels its steps, and undoes its open sagas.
+    fn end(&mut self, last: Event) {
+        (self.root, self.ending) = (None, Some(last));
+    }
+
+    fn last_command(&self, outcome: Outcome) -> Event {
+        let gave_way = |it: &super::WorkflowError| {
+            it.kind() == ErrorKind::Cancelled && self.state.borrow().is_cancelled
+        };
+        let failure = match &outcome {
+            Err(error) if gave_way(error) => EventKind::Cancelled,
+            _ => EventKind::Failed,
+        };
+        Event::ended([EventKind::Completed, failure], 0, "", outcome)
+    }
+
+    fn foreign(&self, what: &str) -> Blockage {
+        Blockage::new(BlockCause::ForeignFuture, self.next_step(), what)
+    }
+}
+
+/// A query's answer, or why its argument or answer cannot be coded.
+pub(super) type Answer = Result<Payload, String>;
+
+/// Eviction gives no command.
+impl Drop for Machine {
+    fn drop(&mut self) {
+        // They hold the context, and so the state itself.
+        let handlers = self.state.borrow_mut().mute();
+        let code = (self.root.take(), std::mem::take(&mut self.background), handlers);
+        let _ = catch_unwind(AssertUnwindSafe(|| drop(code)));
+    }
+}

@@ -1,0 +1,82 @@
+//! The workflows, activities and task queues that one node has.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    Activity, ActivityContext, ActivityError, Error, TaskQueue, WorkflowSpec, activity::Performer,
+    limits::check_name, names::DEFAULT_QUEUE,
+};
+use crate::jobs::Terms;
+
+#[derive(Default)]
+pub(crate) struct Registry {
+    workflows: BTreeMap<&'static str, WorkflowSpec>,
+    pub(super) activities: BTreeMap<&'static str, Performer>,
+    /// Until the job queues take them.
+    queues: BTreeMap<&'static str, TaskQueue>,
+    pub(super) queue_names: BTreeSet<&'static str>,
+    /// The first thing that keeps the node from starting.
+    fault: Option<String>,
+}
+
+impl Registry {
+    pub(crate) fn add_workflow(&mut self, spec: WorkflowSpec) {
+        let (name, checked) = (spec.name, spec.check());
+        let is_new = self.workflows.insert(name, spec).is_none();
+        self.note(checked, is_new, "workflows", name);
+    }
+
+    pub(crate) fn add_activity<I: DeserializeOwned + 'static, O>(
+        &mut self,
+        activity: Activity<I, O>,
+        code: impl AsyncFn(ActivityContext, I) -> Result<O, ActivityError> + Send + Sync + 'static,
+    ) where
+        O: Serialize + DeserializeOwned + 'static,
+    {
+        let Activity { name, queue, .. } = activity;
+        let checked = check_name("an activity", name).and(check_name("a task queue", queue));
+        let is_new = self.activities.insert(name, Performer::new(code)).is_none();
+        self.queue_names.insert(queue);
+        self.note(checked.map_err(|error| error.to_string()), is_new, "activities", name);
+    }
+
+    pub(crate) fn add_queue(&mut self, queue: TaskQueue) {
+        let (name, checked) = (queue.name, check_name("a task queue", queue.name));
+        let is_new = self.queues.insert(name, queue).is_none();
+        self.queue_names.insert(name);
+        self.note(checked.map_err(|error| error.to_string()), is_new, "task queues", name);
+    }
+
+    fn note(&mut self, checked: Result<(), String>, is_new: bool, what: &str, name: &str) {
+        let twice = || (!is_new).then(|| format!("two {what} are named {name:?}"));
+        self.fault = self.fault.take().or(checked.err()).or_else(twice);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.workflows.is_empty() && self.queue_names.is_empty()
+    }
+
+    /// The job queues that the activities run on.
+    pub(crate) fn take_queues(&mut self) -> Result<Vec<Terms>, String> {
+        self.fault.take().map_or(Ok(()), Err)?;
+        if !self.is_empty() {
+            self.queue_names.insert(DEFAULT_QUEUE);
+        }
+        let queue = |name: &&'static str| self.queues.remove(name).unwrap_or(TaskQueue::new(name));
+        Ok(self.queue_names.iter().map(queue).map(TaskQueue::into_terms).collect())
+    }
+
+    pub(super) fn find(&self, name: &str) -> Option<&WorkflowSpec> {
+        self.workflows.get(name)
+    }
+
+    pub(super) fn workflow(&self, name: &str) -> Result<&WorkflowSpec, Error> {
+        self.find(name).ok_or_else(|| {
+            let known: Vec<_> = self.workflows.keys().copied().collect();
+            let known = known.join(", ");
+            Error::Unknown(format!("there is no workflow type {name:?}; the types are: {known}"))
+        })
+    }
+}

@@ -1,0 +1,181 @@
+//! How an application describes its workflows and task queues.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
+    rc::Rc,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::{
+    Blockage, Context, History, Signal, Workflow, WorkflowError,
+    limits::{HISTORY_EVENTS_MAX, check_name},
+    machine::{Code, Machine},
+    names::START_TO_CLOSE,
+    payload::Payload,
+};
+use crate::jobs::{QueueSpec, Terms};
+
+pub(super) const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// A start that is sent again must still find the workflow that its first attempt made.
+const RETENTION_MIN: Duration = Duration::from_secs(60);
+
+/// Leaves room for a step or two before the warning.
+const HISTORY_LIMIT_MIN: u64 = 20;
+
+/// Says why a payload is not of some type.
+pub(super) type Check = fn(&Payload) -> Result<(), String>;
+
+pub(super) fn check<T: DeserializeOwned>(payload: &Payload) -> Result<(), String> {
+    let read = catch_unwind(AssertUnwindSafe(|| payload.decode::<T>().map(drop)));
+    read.unwrap_or_else(|_| Err("its serde implementation panicked".into()))
+}
+
+/// A type of workflow with its code, to be given to a node's builder. Every node must have the
+/// same ones. [`Workflow::runs`] makes one.
+#[derive(Clone)]
+#[must_use]
+pub struct WorkflowSpec {
+    pub(super) name: &'static str,
+    pub(super) code: Code,
+    pub(super) check_input: Check,
+    pub(super) show_result: fn(&Payload) -> Option<Value>,
+    pub(super) signals: BTreeMap<&'static str, Check>,
+    pub(super) retention: Duration,
+    pub(super) history_limit: u64,
+}
+
+impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned + 'static> Workflow<I, O> {
+    /// Joins the name to its code.
+    pub fn runs(
+        self,
+        code: impl AsyncFn(Context, I) -> Result<O, WorkflowError> + Send + Sync + 'static,
+    ) -> WorkflowSpec {
+        let code = Arc::new(code);
+        let code: Code = Arc::new(move |ctx: Context, input: Payload| {
+            let code = code.clone();
+            let run = async move {
+                let first_step = ctx.state.borrow().next_step;
+                let input = ctx.read(first_step, "the input", &input).await;
+                Payload::of("the workflow's result", &code(ctx, input).await?)
+            };
+            run.boxed_local()
+        });
+        WorkflowSpec {
+            name: self.name,
+            code,
+            check_input: check::<I>,
+            show_result: |result| serde_json::to_value(result.decode::<O>().ok()?).ok(),
+            signals: BTreeMap::new(),
+            retention: RETENTION,
+            history_limit: HISTORY_EVENTS_MAX,
+        }
+    }
+}
+
+impl WorkflowSpec {
+    /// Lists a signal that it takes. Once any is listed, clients are refused a signal with another
+    /// name, or with a value of another type.
+    pub fn accepts<T: DeserializeOwned>(mut self, signal: Signal<T>) -> Self {
+        self.signals.insert(signal.name, check::<T>);
+        self
+    }
+
+    /// How long a workflow is kept after its end: a week by default, and at least a minute. Its id
+    /// is taken until then.
+    pub fn retention(mut self, retention: Duration) -> Self {
+        self.retention = retention;
+        self
+    }
+
+    /// Lowers the limit on one run's history from 50,000 events, to at least 20. It holds for runs
+    /// that begin afterwards.
+    pub fn history_limit(mut self, events: u64) -> Self {
+        self.history_limit = events;
+        self
+    }
+
+    /// Runs the code on an exported history, to show that deploying it would not block that
+    /// workflow. It needs no node, and runs no activity.
+    ///
+    /// # Errors
+    /// What the workflow would be blocked with.
+    pub fn replay(&self, history: &History) -> Result<(), Box<Blockage>> {
+        let mut machine = Machine::new(self.code.clone(), Rc::default(), None);
+        machine.replay(history.0.clone()).map_err(Box::new)
+    }
+
+    pub(super) fn check(&self) -> Result<(), String> {
+        check_name("a workflow", self.name).map_err(|error| error.to_string())?;
+        let signals = self.signals.keys().try_for_each(|name| check_name("a signal", name));
+        let fault = match signals {
+            Err(error) => error.to_string(),
+            _ if self.retention < RETENTION_MIN => "`retention` must be at least a minute".into(),
+            _ if !(HISTORY_LIMIT_MIN..=HISTORY_EVENTS_MAX).contains(&self.history_limit) => {
+                format!("`history_limit` must be from {HISTORY_LIMIT_MIN} to {HISTORY_EVENTS_MAX}")
+            }
+            Ok(()) => return Ok(()),
+        };
+        Err(format!("workflow {:?}: {fault}", self.name))
+    }
+}
+
+impl fmt::Debug for WorkflowSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WorkflowSpec").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+/// The settings of a task queue. A queue that an activity names needs this only to change them.
+#[derive(Debug)]
+#[must_use]
+pub struct TaskQueue {
+    pub(super) name: &'static str,
+    spec: QueueSpec<()>,
+}
+
+impl TaskQueue {
+    /// Activities that name no queue run on the one called `default`.
+    pub fn new(name: &'static str) -> Self {
+        Self { name, spec: QueueSpec::hosted(name).workers(8, 512).timeout(START_TO_CLOSE) }
+    }
+
+    /// Runs its activities only on nodes that have `capability` in `node.capabilities`.
+    pub fn requires(self, capability: &str) -> Self {
+        Self { spec: self.spec.requires(capability), ..self }
+    }
+
+    /// The bounds of its pool on this node, which the architect sizes: 8 to 512 workers by default.
+    pub fn workers(self, min: usize, max: usize) -> Self {
+        Self { spec: self.spec.workers(min, max), ..self }
+    }
+
+    /// How long a shard waits for word from a node that runs its activities, before it retries
+    /// them: 15 s by default, and at least 1 s.
+    pub fn lease(self, lease: Duration) -> Self {
+        Self { spec: self.spec.lease(lease), ..self }
+    }
+
+    /// How long running attempts may take to finish when their node stops gracefully: 10 s by
+    /// default.
+    pub fn stop_timeout(self, timeout: Duration) -> Self {
+        Self { spec: self.spec.stop_timeout(timeout), ..self }
+    }
+
+    /// The activities that may be open before clients are refused new workflows: a million by
+    /// default. Each shard holds an equal part, rounded up.
+    pub fn capacity(self, activities: u64) -> Self {
+        Self { spec: self.spec.capacity(activities), ..self }
+    }
+
+    pub(super) fn into_terms(self) -> Terms {
+        self.spec.terms
+    }
+}
