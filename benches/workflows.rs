@@ -1,1 +1,229 @@
-fn main() {}
+//! Workflows on three processes: sagas a second, and the memory of those that sleep. Exits 1 if a
+//! figure misses its goal.
+//!
+//! `cargo bench --bench workflows -- [sagas] [sleepers]`
+//!
+//! The nodes are this program. Each makes its own share of the calls, so that HTTP costs nothing.
+
+#[path = "../tests/processes/harness/mod.rs"]
+#[expect(dead_code, unused_imports, reason = "the process tests use the rest")]
+mod harness;
+
+use std::{
+    convert::Infallible,
+    process::ExitCode,
+    thread::{self, sleep},
+    time::{Duration, Instant},
+};
+
+use futures_util::{StreamExt, future::join_all, stream};
+use greenroom::{
+    Builder, Node,
+    actix::Message,
+    actor::{Async, AsyncActor, AsyncHandler, Ctx},
+    cli::App,
+    pool::PoolSpec,
+    remote::Protocol,
+    workflow::{Activity, Context, Signal, TaskQueue, Workflow, WorkflowError},
+};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use self::harness::{Cluster, process::PROGRAM};
+
+const SAGA: Workflow<u64, u64> = Workflow::new("saga");
+const SLEEPER: Workflow<u64, u64> = Workflow::new("sleeper");
+const WAKE: Signal<u64> = Signal::new("wake");
+
+/// Each step, and what undoes it.
+const STEPS: [[Activity<u64, u64>; 2]; 3] = [
+    [Activity::new("reserve"), Activity::new("release")],
+    [Activity::new("charge"), Activity::new("refund")],
+    [Activity::new("fulfil"), Activity::new("cancel_fulfilment")],
+];
+
+/// A worker waits for a commit between two activities, so each saga in flight needs one.
+const WORKERS: usize = 512;
+
+const SLEEPERS: u64 = 100_000;
+
+/// Sleepers that one request to a node starts.
+const SLICE: u64 = 2000;
+
+async fn saga(ctx: Context, mut number: u64) -> Result<u64, WorkflowError> {
+    ctx.saga(async |saga| {
+        for [action, compensation] in STEPS {
+            number = saga.step(action, compensation, &number).await?;
+        }
+        Ok(number)
+    })
+    .await
+}
+
+async fn sleeper(ctx: Context, number: u64) -> Result<u64, WorkflowError> {
+    let month = Duration::from_secs(30 * 24 * 3600);
+    Ok(ctx.timeout(month, ctx.signal(WAKE)).await?.map_or(0, |added| number + added))
+}
+
+/// The reply is the number of calls, and of those whose result was not the right one.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype("(u64, u64)")]
+enum Drive {
+    /// Each caller runs one saga after another.
+    Sagas {
+        name: String,
+        callers: u64,
+        millis: u64,
+    },
+    Sleepers {
+        from: u64,
+        to: u64,
+    },
+    /// Wakes every hundredth.
+    Wake,
+}
+
+struct Driver(Node);
+
+impl AsyncActor for Driver {}
+
+impl AsyncHandler<Drive> for Driver {
+    async fn handle(&mut self, drive: Drive, _: &mut Ctx<Self>) -> (u64, u64) {
+        let node = &self.0;
+        let sleeper = |number: u64| node.workflow(SLEEPER, &number.to_string());
+        let all: Vec<bool> = match drive {
+            Drive::Sagas { name, callers, millis } => {
+                let end = Instant::now() + Duration::from_millis(millis);
+                let call = async |caller| {
+                    let mut all = Vec::new();
+                    while Instant::now() < end {
+                        let (number, id) = (all.len() as u64, node.name());
+                        let saga = node.workflow(SAGA, &format!("{name}-{id}-{caller}-{number}"));
+                        all.push(saga.run(&number).await.is_ok_and(|it| it == number + 3));
+                    }
+                    all
+                };
+                join_all((0..callers).map(call)).await.concat()
+            }
+            Drive::Sleepers { from, to } => {
+                let start = async |number| sleeper(number).start(&number).await.is_ok();
+                stream::iter(from..to).map(start).buffer_unordered(128).collect().await
+            }
+            Drive::Wake => {
+                let wake = async |number| {
+                    let _ = sleeper(number).signal(WAKE, &1).await;
+                    sleeper(number).result().await.is_ok_and(|it| it == number + 1)
+                };
+                let some = stream::iter((0..SLEEPERS).step_by(100));
+                some.map(wake).buffer_unordered(128).collect().await
+            }
+        };
+        (all.len() as u64, all.iter().filter(|is_right| !**is_right).count() as u64)
+    }
+}
+
+fn describe(node: Builder) -> Builder {
+    let node = node
+        .workflow(SAGA.runs(saga))
+        .workflow(SLEEPER.runs(sleeper))
+        .task_queue(TaskQueue::new("default").workers(WORKERS, WORKERS))
+        .protocol(Protocol::<Async<Driver>>::new("driver").message::<Drive>("drive"));
+    let activities = STEPS.into_iter().flatten();
+    activities.fold(node, |node, it| node.activity(it, async |_, number: u64| Ok(number + 1)))
+}
+
+fn run_node() -> ExitCode {
+    App::new("workflows", "0")
+        .hosts(describe)
+        .on_start(async |node| {
+            let own = node.clone();
+            let spec = PoolSpec::new("drivers", move || Async::new(Driver(own.clone())));
+            node.pools().spawn(spec.workers(1, 1)).await.expect("the pool starts");
+            Ok::<_, Infallible>(())
+        })
+        .run()
+}
+
+fn cluster() -> Cluster {
+    // One request to a driver lasts for a whole measurement.
+    Cluster::start(3, &[("GREENROOM_ACTORS_ASK_TIMEOUT", "60s")])
+}
+
+/// Has each node do its `share`, and checks every result. Returns the number of calls.
+fn drive(cluster: &Cluster, share: impl Fn(u64) -> Vec<Drive> + Sync) -> u64 {
+    let work = |at: usize| {
+        let mut client = cluster.nodes[at].client();
+        let calls = share(at as u64).into_iter().map(|drive| {
+            let reply = client.json("POST /v1/pools/drivers/drive", &json!(drive).to_string());
+            assert_eq!(reply[1], 0, "some of {} calls went wrong", reply[0]);
+            reply[0].as_u64().unwrap()
+        });
+        calls.sum::<u64>()
+    };
+    thread::scope(|scope| {
+        let all = [0, 1, 2].map(|at| scope.spawn(move || work(at)));
+        all.into_iter().map(|it| it.join().unwrap()).sum()
+    })
+}
+
+fn show(what: &str, value: f64, unit: &str) {
+    println!("{what:56}{value:10.1} {unit}");
+}
+
+fn most_memory(cluster: &Cluster) -> f64 {
+    cluster.nodes[0].status().nodes.iter().map(|it| it.memory_bytes).max().unwrap() as f64 / 1e6
+}
+
+/// Returns whether the goal was met.
+fn sagas() -> bool {
+    let cluster = cluster();
+    let rate = |name: &str, at_once: u64, millis| {
+        let start = Instant::now();
+        let sagas = drive(&cluster, |at| {
+            vec![Drive::Sagas { name: name.into(), callers: (at_once + at) / 3, millis }]
+        });
+        sagas as f64 / start.elapsed().as_secs_f64()
+    };
+    show("one saga at a time, from start to result", 1000.0 / rate("alone", 1, 2000), "ms");
+    show("three-step sagas, 64 at once", rate("few", 64, 5000), "a second");
+    let most = rate("many", 1500, 20_000);
+    show("three-step sagas, 1,500 at once (goal: 2,000)", most, "a second");
+    show("most memory of a node after that", most_memory(&cluster), "MB");
+    most >= 2000.0
+}
+
+fn sleepers() -> bool {
+    let (cluster, start) = (cluster(), Instant::now());
+    let started = drive(&cluster, |at| {
+        let slices = (0..SLEEPERS).step_by(SLICE as usize).skip(at as usize).step_by(3);
+        slices.map(|from| Drive::Sleepers { from, to: from + SLICE }).collect()
+    });
+    assert_eq!(started, SLEEPERS);
+    show(
+        "starts of workflows that sleep",
+        SLEEPERS as f64 / start.elapsed().as_secs_f64(),
+        "a second",
+    );
+    sleep(Duration::from_secs(10));
+    let memory = most_memory(&cluster);
+    show("most memory of a node, 100,000 asleep (goal: 100)", memory, "MB");
+    let woken = drive(&cluster, |at| if at == 0 { vec![Drive::Wake] } else { Vec::new() });
+    assert_eq!(woken, SLEEPERS / 100);
+    memory < 100.0
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    if arguments.first().is_some_and(|it| it == "node") {
+        return run_node();
+    }
+    // `cargo test --all-targets` runs this too, without the flag.
+    if !arguments.iter().any(|argument| argument == "--bench") {
+        return ExitCode::SUCCESS;
+    }
+    PROGRAM.set(std::env::current_exe().unwrap()).unwrap();
+    let names: Vec<_> = arguments.iter().filter(|it| !it.starts_with('-')).collect();
+    let scenes = [("sagas", sagas as fn() -> bool), ("sleepers", sleepers)].into_iter();
+    let chosen = scenes.filter(|(name, _)| names.is_empty() || names.iter().any(|it| it == name));
+    ExitCode::from(u8::from(chosen.filter(|(_, scene)| !scene()).count() > 0))
+}

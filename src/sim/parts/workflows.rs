@@ -1,9 +1,308 @@
-//! Workloads and checks for workflows.
+//! The workload `sagas`: orders that succeed, fail or are cancelled, and the check that each either
+//! completed or was fully compensated.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use actix::Message;
+use futures_util::future::try_join_all;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
 
 use super::{Part, Simulation, Spec};
+use crate::{
+    actor::Backoff,
+    entity::{Command, Durable, Effects, State},
+    node::{Builder, Node},
+    sim::{Operation, inject_panic},
+    workflow::{
+        Activity, ActivityContext, ActivityError, Context, Error, EventKind, Filter, Signal,
+        Status, Summary, TaskQueue, Workflow, WorkflowError,
+    },
+};
 
-pub(super) const PART: Part = Part { workloads: &[], scenarios: files![], equip };
+pub(super) const PART: Part = Part { workloads: &["sagas"], scenarios: files!["sagas"], equip };
+
+const SAGA: Workflow<Order, ()> = Workflow::new("sim.saga");
+const PARENT: Workflow<Order, ()> = Workflow::new("sim.parent");
+const GO_ON: Signal<()> = Signal::new("go_on");
+
+const ACTIONS: [&str; 3] = ["sim.reserve", "sim.charge", "sim.fulfil"];
+const COMPENSATIONS: [&str; 3] = ["sim.release", "sim.refund", "sim.cancel_fulfilment"];
+
+const fn activity(name: &'static str) -> Activity<Order, ()> {
+    let backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
+    Activity::new(name).queue("sim").backoff(backoff).start_to_close(Duration::from_millis(500))
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Order {
+    fails_at: Option<usize>,
+    millis: u64,
+    first_attempt: Mishap,
+    /// What it does between its steps.
+    waits: bool,
+    calls: bool,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Mishap {
+    None,
+    Fails,
+    Panics,
+    Hangs,
+}
+
+/// Counts the calls of one saga.
+#[derive(Default, Serialize, Deserialize)]
+struct Tally(usize);
+
+impl State for Tally {}
+
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(usize)]
+struct Count;
+
+impl Command<Count> for Tally {
+    fn handle(&mut self, _: Count, _: &mut Effects<Durable<Self>>) -> usize {
+        self.0 += 1;
+        self.0
+    }
+}
+
+/// Sees every node.
+#[derive(Default)]
+struct Witness {
+    /// The type and id of each start that was acknowledged.
+    accepted: BTreeSet<(&'static str, String)>,
+    /// Those whose cancellation was.
+    cancelled: BTreeSet<String>,
+    effects: BTreeMap<String, Effected>,
+}
+
+/// For each activity that has begun, its idempotency key and whether an attempt has succeeded.
+type Effected = BTreeMap<&'static str, (String, bool)>;
+
+type Shared = Arc<Mutex<Witness>>;
 
 fn equip(simulation: Simulation, _: &Spec) -> Simulation {
+    let witness = Shared::default();
+    let [at_work, at_call, at_end] = [(); 3].map(|()| witness.clone());
     simulation
+        .hosting(move |builder| describe(builder, &at_work))
+        .workload("sagas", move |node, operation| place(node, operation, at_call.clone()))
+        .invariant("every_saga_completed_or_was_compensated", move |node| {
+            check(node, at_end.clone())
+        })
+}
+
+fn describe(builder: Builder, witness: &Shared) -> Builder {
+    let [lease, to_stop] = [3000, 200].map(Duration::from_millis);
+    let builder = builder
+        .task_queue(TaskQueue::new("sim").workers(8, 32).lease(lease).stop_timeout(to_stop))
+        .entity(Durable::<Tally>::named("sim.saga_tally").command::<Count>("count"))
+        .workflow(SAGA.runs(saga))
+        .workflow(PARENT.runs(async |ctx, order| ctx.child(SAGA, &ctx.id(), &order).await));
+    ACTIONS.into_iter().chain(COMPENSATIONS).fold(builder, |builder, name| {
+        let witness = witness.clone();
+        builder.activity(activity(name), move |ctx, order| act(ctx, order, name, witness.clone()))
+    })
+}
+
+async fn saga(ctx: Context, order: Order) -> Result<(), WorkflowError> {
+    ctx.saga(async |saga| {
+        for (at, (action, undo)) in ACTIONS.into_iter().zip(COMPENSATIONS).enumerate() {
+            if order.calls {
+                let count = ctx.call::<Durable<Tally>, _>(&ctx.id(), Count).await?;
+                assert_eq!(count, at + 1, "an entity has not handled each call exactly once");
+            }
+            if order.waits && at == 1 {
+                ctx.timeout(Duration::from_millis(700), ctx.signal(GO_ON)).await?;
+            }
+            saga.step(activity(action), activity(undo), &order).await?;
+        }
+        Ok(())
+    })
+    .await
+}
+
+async fn act(
+    ctx: ActivityContext,
+    order: Order,
+    name: &'static str,
+    witness: Shared,
+) -> Result<(), ActivityError> {
+    let note = |has_succeeded: bool| {
+        let mut witness = witness.lock();
+        let all = witness.effects.entry(ctx.workflow_id().into()).or_default();
+        let (key, done) = all.entry(name).or_insert_with(|| (ctx.idempotency_key(), false));
+        assert_eq!(*key, ctx.idempotency_key(), "{name} has two idempotency keys");
+        *done |= has_succeeded;
+    };
+    note(false);
+    sleep(Duration::from_millis(order.millis)).await;
+    match order.first_attempt {
+        _ if order.fails_at.is_some_and(|at| ACTIONS[at] == name) => {
+            Err(ActivityError::fatal("no"))
+        }
+        Mishap::Fails if ctx.attempt() == 1 => Err(ActivityError::retryable("not yet")),
+        Mishap::Panics if ctx.attempt() == 1 => inject_panic(),
+        Mishap::Hangs if ctx.attempt() == 1 => std::future::pending().await,
+        _ => {
+            note(true);
+            Ok(())
+        }
+    }
+}
+
+async fn place(node: Node, operation: Operation, witness: Shared) -> Result<(), Error> {
+    let mut rng = fastrand::Rng::with_seed(operation.random);
+    let mishaps = [Mishap::Fails, Mishap::Panics, Mishap::Hangs];
+    let order = Order {
+        fails_at: (rng.u8(..3) == 0).then(|| rng.usize(..3)),
+        millis: rng.u64(..200),
+        first_attempt: mishaps.get(rng.usize(..20)).copied().unwrap_or(Mishap::None),
+        waits: rng.u8(..5) == 0,
+        calls: rng.u8(..8) == 0,
+    };
+    let (kind, id) = (if rng.u8(..8) == 0 { PARENT } else { SAGA }, operation.id.to_string());
+    let handle = node.workflow(kind, &id);
+    let started = handle.start(&order).await;
+    assert!(!matches!(started, Err(Error::AlreadyStarted)), "a start was refused for its own sake");
+    started?;
+    witness.lock().accepted.insert((kind.name(), id.clone()));
+    sleep(Duration::from_millis(rng.u64(..500))).await;
+    let sent = match rng.u8(..5) {
+        0 => handle.cancel().await.map(|()| _ = witness.lock().cancelled.insert(id)),
+        1 | 2 if order.waits => handle.signal(GO_ON, &()).await,
+        _ => Ok(()),
+    };
+    if matches!(sent, Err(Error::Ended)) { Ok(()) } else { sent }
+}
+
+async fn check(node: Node, witness: Shared) -> Result<(), String> {
+    let mut all = Vec::new();
+    for kind in [SAGA, PARENT] {
+        let filter = Filter::default().kind(kind.name());
+        let page = node.workflows().list(&filter, None, usize::MAX).await;
+        all.extend(page.map_err(|error| error.to_string())?.workflows);
+    }
+    let open: Vec<_> = all.iter().filter(|it| !it.status.has_ended()).collect();
+    for it in open.iter().filter(|it| it.kind == SAGA.name()) {
+        // A timer that was set by a clock far ahead is late by as much.
+        let _ = node.workflow(SAGA, &it.id).signal(GO_ON, &()).await;
+    }
+    if let Some(first) = open.first() {
+        let kind = if first.kind == SAGA.name() { SAGA } else { PARENT };
+        let state = node.workflow(kind, &first.id).describe().await;
+        return Err(format!("{} have not ended, among them {state:?}", open.len()));
+    }
+    let find = |kind: &str, id: &str| all.iter().find(|it| it.kind == kind && it.id == id);
+    if let Some(lost) = witness.lock().accepted.iter().find(|(kind, id)| find(kind, id).is_none()) {
+        return Err(format!("{lost:?} was accepted, and does not exist"));
+    }
+    let completes = |it: Option<&Summary>| it.is_some_and(|it| it.status == Status::Completed);
+    for parent in all.iter().filter(|it| it.kind == PARENT.name()) {
+        if completes(Some(parent)) != completes(find(SAGA.name(), &parent.id)) {
+            return Err(format!("{parent:?} did not end as its child did"));
+        }
+    }
+    let review = async |it: &Summary| {
+        let history = node.workflow(SAGA, &it.id).history().await.map_err(|it| it.to_string())?;
+        let events: Vec<_> = history.events().iter().map(|it| (it.kind(), it.name())).collect();
+        let witness = witness.lock();
+        let was_cancelled =
+            witness.cancelled.contains(&it.id) && find(PARENT.name(), &it.id).is_none();
+        let verdict = match it.status {
+            Status::Completed if was_cancelled => {
+                Err("it completed although it was cancelled".into())
+            }
+            status => {
+                judge(status, &events, witness.effects.get(&it.id).unwrap_or(&Effected::new()))
+            }
+        };
+        verdict.map_err(|why| format!("saga {}: {why}: {events:?}", it.id))
+    };
+    let sagas: Vec<_> = all.iter().filter(|it| it.kind == SAGA.name()).map(review).collect();
+    match try_join_all(sagas).await?.len() {
+        0 => Err("no saga ran".into()),
+        _ => Ok(()),
+    }
+}
+
+/// Compares one saga's history with the rule, and with what its activities really did.
+fn judge(status: Status, events: &[(EventKind, &str)], effected: &Effected) -> Result<(), String> {
+    use EventKind::{ActivityCompleted, ActivityFailed, ActivityScheduled};
+    let is_activity = |kind| [ActivityScheduled, ActivityCompleted, ActivityFailed].contains(&kind);
+    let events: Vec<_> = events.iter().copied().filter(|(kind, _)| is_activity(*kind)).collect();
+    let begun = events.iter().filter(|it| it.0 == ActivityScheduled && ACTIONS.contains(&it.1));
+    let (begun, is_completed) = (begun.count().min(ACTIONS.len()), status == Status::Completed);
+    let undone = COMPENSATIONS[..if is_completed { 0 } else { begun }].iter().rev();
+    let actions = &ACTIONS[..if is_completed { ACTIONS.len() } else { begun }];
+    let expected: Vec<_> = actions.iter().chain(undone).copied().collect();
+    if events.len() != 2 * expected.len() {
+        return Err(format!("it is {status}, so each of {expected:?} should begin and end once"));
+    }
+    for (at, (name, pair)) in expected.iter().zip(events.chunks(2)).enumerate() {
+        let may_fail = !is_completed && at + 1 == begun;
+        match pair {
+            _ if pair[0] != (ActivityScheduled, *name) => {
+                return Err(format!("{name} is out of order"));
+            }
+            [_, end] if *end == (ActivityFailed, *name) && may_fail => {}
+            [_, end] if *end != (ActivityCompleted, *name) => {
+                return Err(format!("{name} did not complete"));
+            }
+            _ if effected.get(name).is_some_and(|(_, has_succeeded)| *has_succeeded) => {}
+            _ => return Err(format!("{name} is recorded, and never succeeded")),
+        }
+    }
+    match effected.keys().find(|name| !expected.contains(name)) {
+        Some(name) => Err(format!("{name} ran, and is not recorded")),
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sim::Scenario;
+
+    #[test]
+    fn the_sagas_scenario_passes() {
+        let (name, text) = PART.scenarios[0];
+        let report = Simulation::default().run(&Scenario::parse(name, text, &[]).unwrap(), 1);
+        assert!(report.passed, "{report}");
+        assert!(report.checks.iter().any(|check| check.name.starts_with("every_saga")));
+    }
+
+    #[test]
+    fn the_check_notices_each_way_in_which_a_saga_can_go_wrong() {
+        use EventKind::{
+            ActivityCompleted as Done, ActivityFailed as Failed, ActivityScheduled as Begun,
+        };
+        let ([reserve, charge, fulfil], [release, refund, _]) = (ACTIONS, COMPENSATIONS);
+        let ran =
+            |names: &[&'static str]| names.iter().map(|it| (*it, (String::new(), true))).collect();
+        let all: Effected = ran(&[reserve, charge, refund, release]);
+        let right = [(Begun, reserve), (Done, reserve), (Begun, charge), (Failed, charge)];
+        let undoing = [(Begun, refund), (Done, refund), (Begun, release), (Done, release)];
+        let right = [right, undoing].concat();
+        assert_eq!(judge(Status::Failed, &right, &all), Ok(()));
+
+        let (mut early, mut first_in) = (right.clone(), right.clone());
+        early.swap(3, 4);
+        first_in[4..].rotate_left(2);
+        let twice = [&right[..], &[(Done, release)]].concat();
+        for wrong in [&right[..6], &early, &first_in, &twice] {
+            assert!(judge(Status::Failed, wrong, &all).is_err(), "{wrong:?}");
+        }
+        assert!(judge(Status::Completed, &right[..2], &ran(&[reserve])).is_err());
+        assert!(judge(Status::Failed, &right, &ran(&[reserve, charge, refund])).is_err());
+        assert!(judge(Status::Failed, &right, &ran(&[reserve, refund, release, fulfil])).is_err());
+    }
 }

@@ -5,7 +5,7 @@
 
 use super::{
     director::{Director, encoded},
-    records::{End, MAIN_LINE, Open},
+    records::{End, Open},
     runs::Run,
 };
 use crate::{
@@ -48,8 +48,9 @@ impl Director {
             let Some(event) = self.next_event(run)? else { break };
             let is_jammed = self.annex.is_outbox_full();
             if is_jammed || turn >= TURNS_MAX || (turn > 0 && self.is_draft_full()) {
-                let rest = if is_jammed { OUTBOX_REST_MS } else { 0 };
-                (run.head.resume_at, run.is_changed) = (Some(self.now() + rest), true);
+                // The time 0 has come by every node's clock.
+                let time = if is_jammed { self.now() + OUTBOX_REST_MS } else { 0 };
+                (run.head.resume_at, run.is_changed) = (Some(time), true);
                 break;
             }
             self.turn(run, event)?;
@@ -211,7 +212,7 @@ impl Director {
 
     pub(super) fn request_cancel(&mut self, run: &mut Run) -> Result<(), Failure> {
         if !std::mem::replace(&mut run.head.is_cancel_requested, true) {
-            self.put_last(run, Event::new(EventKind::CancelRequested, 0, MAIN_LINE));
+            self.put_last(run, Event::new(EventKind::CancelRequested, 0, ""));
         }
         self.advance(run)
     }

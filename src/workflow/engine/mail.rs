@@ -103,7 +103,14 @@ impl Director {
         if head.end.is_some() {
             return Ok(Err(Refusal::Ended));
         } else if !has_line || head.signals_waiting() >= SIGNALS_MAX * times {
-            return Ok(Err(Refusal::Full));
+            // Signals that the code ignores must not keep out the one that it waits for.
+            let is_next = !head.lines.contains_key(name)
+                && head.blocked.is_none()
+                && head.resume_at.is_none();
+            let listens = |run: &Run| run.machine.as_ref().is_some_and(|it| it.listens_to(name));
+            if !(is_next && self.revive(run).is_ok() && listens(run)) {
+                return Ok(Err(Refusal::Full));
+            }
         }
         self.put_last(run, Event::new(EventKind::SignalReceived, 0, name).with(value));
         self.advance(run).map(Ok)

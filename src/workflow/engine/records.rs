@@ -256,6 +256,6 @@ mod tests {
         let head = Head { birth: [1, 2], ..Head::default() };
         assert_eq!(head_key("order/7"), b"$w\0order/7");
         assert_eq!(to_hex(&head.page_key(3)), format!("24770068{:016x}{:016x}00000003", 1, 2));
-        assert_eq!(head.job_id(ShardId(5), 1, 0).to_string(), "GOLDEN");
+        assert_eq!(head.job_id(ShardId(5), 1, 0).to_string(), "000515d268b75d41e572cca09557f1aa");
     }
 }

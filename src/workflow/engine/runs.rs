@@ -43,6 +43,7 @@ pub(super) struct Run {
     pub(super) is_changed: bool,
     is_deleted: bool,
     was_blocked: bool,
+    /// When its code was last needed. A client that merely waits for it keeps nothing in memory.
     used: Instant,
 }
 
@@ -86,7 +87,6 @@ impl Director {
         let is_worth_keeping = run.head.events > SHORT_HISTORY
             || run.head.jobs().any(|(_, job)| job.outside_until.is_none());
         if run.machine.is_some() && is_worth_keeping && self.runs.len() < RUNS_MAX {
-            run.used = Instant::now();
             self.runs.insert(run.key.clone(), run);
         }
     }
@@ -179,6 +179,7 @@ impl Director {
 
     /// Has the code in memory, by replay if it was evicted.
     pub(super) fn revive(&mut self, run: &mut Run) -> Result<(), Blockage> {
+        run.used = Instant::now();
         if run.machine.is_some() {
             return Ok(());
         }
