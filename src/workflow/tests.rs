@@ -249,7 +249,7 @@ fn a_saga_that_fills_its_history_is_still_undone_to_its_first_step() {
     assert_eq!(Vec::from_iter(undone), [2, 1, 0]);
 }
 
-/// It gives every kind of event that code can replay without a node.
+/// The code of the fixture's history.
 async fn exported(ctx: Context, _: u64) -> Ended {
     let (id, is_patched) = (ctx.uuid(), ctx.patched("change"));
     let number = ctx.timeout(MINUTE, ctx.signal(GO)).await?.unwrap_or_default();
@@ -274,11 +274,6 @@ fn a_history_of_the_first_format_replays_in_every_release() {
     rehearsal.signal(GO, &7);
     rehearsal.advance(MINUTE);
     rehearsal.cancel();
-    std::fs::write(
-        FIXTURE,
-        rehearsal.history().to_json().replace("},{\"event", "},\n{\"event") + "\n",
-    )
-    .unwrap(); // ONCE
 
     let text = std::fs::read_to_string(FIXTURE).unwrap();
     let history = History::from_json(&text).unwrap();
