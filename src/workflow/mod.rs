@@ -14,6 +14,7 @@ mod context;
 mod effects;
 mod engine;
 mod error;
+mod handle;
 mod history;
 mod limits;
 mod machine;
@@ -26,6 +27,7 @@ mod select;
 mod service;
 mod spec;
 mod status;
+mod target;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -33,9 +35,10 @@ mod wire;
 pub use self::{
     activity::{ActivityContext, ActivityError, Token},
     blockage::{BlockCause, Blockage},
-    client::{Handle, Workflows},
+    client::Workflows,
     context::Context,
     error::{Error, ErrorKind, WorkflowError},
+    handle::Handle,
     history::{Event, EventKind, History},
     limits::Warning,
     names::{Activity, Query, Signal, Workflow},
@@ -46,5 +49,5 @@ pub use self::{
     status::{ActivityState, Description, Filter, OpenActivity, Page, Status, Summary},
 };
 #[cfg(feature = "http")]
-pub(crate) use self::{client::Target, payload::Payload, wire::Verdict};
+pub(crate) use self::{payload::Payload, target::Target, wire::Verdict};
 pub(crate) use self::{registry::Registry, service::Service};

@@ -162,7 +162,7 @@ fn an_activity_runs_only_where_its_capability_is_and_times_out_waiting_or_in_all
     let pools = cluster.on(1, async |node| node.pools().status());
     assert_eq!(
         Vec::from_iter(pools.iter().map(|it| &it.name)),
-        ["activities.default", "activities.gpu"]
+        ["workflows.default", "workflows.gpu"]
     );
 }
 
@@ -236,5 +236,16 @@ fn a_chain_of_activities_takes_one_commit_a_step_and_starves_no_other_shard() {
             node.workflow(FLOW, &id.to_string()).run(&1).await.unwrap();
         }
         assert!(node.workflow(FLOW, "long").describe().await.unwrap().events < 1000);
+    });
+}
+
+#[test]
+fn the_architect_grows_a_task_queue_s_pool_under_a_backlog() {
+    let (mut cluster, _) = running(async |ctx, _| {
+        let step = |_| ctx.activity(ACT, &chore("a", Chore::Sleep(2000)));
+        Ok(stream::iter(0..2000).map(step).buffer_unordered(200).count().await.to_string())
+    });
+    cluster.wait("the pool has grown", |it| {
+        it.on(0, async |node| node.pools().status()[0].workers) >= 32
     });
 }

@@ -1,0 +1,194 @@
+//! An application's handle to one workflow.
+
+use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    Description, Error, History, Query, Signal, Workflow, Workflows, payload::Payload,
+    target::Target,
+};
+
+/// How long a start waits for the end. It must still have time to be answered if it is sent again.
+const START_WAIT: Duration = Duration::from_secs(2);
+
+/// One workflow, which need not exist yet. Clones are cheap.
+pub struct Handle<I, O> {
+    /// Or why there can be no such workflow.
+    target: Result<Target, Arc<dyn Fn() -> Error + Send + Sync>>,
+    types: PhantomData<fn(I) -> O>,
+}
+
+impl Workflows {
+    /// The workflow of this type and id. An id has 1 to 512 bytes.
+    pub fn handle<I, O>(&self, workflow: Workflow<I, O>, id: &str) -> Handle<I, O> {
+        let target = self.target(workflow.name, id).map_err(|error| {
+            let (is_unknown, cause) = (matches!(error, Error::Unknown(_)), error.to_string());
+            let kind = if is_unknown { Error::Unknown } else { Error::Invalid };
+            Arc::new(move || kind(cause.clone())) as Arc<dyn Fn() -> Error + Send + Sync>
+        });
+        Handle { target, types: PhantomData }
+    }
+}
+
+impl<I, O> Handle<I, O> {
+    /// The same workflow, for one call under an idempotency key of up to 1,024 bytes. Sent again
+    /// under that key, the call gets its first answer and is not applied again.
+    pub fn keyed(&self, key: &str) -> Self {
+        Self { target: self.target.clone().map(|it| it.keyed(Some(key))), types: PhantomData }
+    }
+
+    /// Starts the workflow. When this returns, that is on the disks of a majority.
+    ///
+    /// # Errors
+    /// [`Error::AlreadyStarted`] if the id is taken.
+    pub async fn start(&self, input: &I) -> Result<(), Error>
+    where
+        I: Serialize,
+    {
+        self.target()?.start(encoded("the input", input)?, Duration::ZERO).await.map(drop)
+    }
+
+    /// Starts the workflow, and waits for its result.
+    ///
+    /// # Errors
+    /// As for [`start`](Self::start) and [`result`](Self::result).
+    pub async fn run(&self, input: &I) -> Result<O, Error>
+    where
+        I: Serialize,
+        O: DeserializeOwned,
+    {
+        let target = self.target()?;
+        // The first answer under a key is stored, so it cannot wait for the end.
+        let wait = if target.request.is_some() { Duration::ZERO } else { START_WAIT };
+        match target.start(encoded("the input", input)?, wait).await? {
+            Some(outcome) => decoded(&outcome.map_err(Error::Failed)?),
+            None => self.result().await,
+        }
+    }
+
+    /// Waits for the workflow's end, through failovers and for however long that takes.
+    ///
+    /// # Errors
+    /// [`Error::Failed`] if it failed, or was cancelled or terminated.
+    pub async fn result(&self) -> Result<O, Error>
+    where
+        O: DeserializeOwned,
+    {
+        decoded(&self.target()?.outcome().await?.map_err(Error::Failed)?)
+    }
+
+    /// Sends a signal. When this returns it is durable, and it is kept until the code takes it.
+    ///
+    /// # Errors
+    /// If the workflow does not exist, has ended, or has too many signals waiting.
+    pub async fn signal<T: Serialize>(&self, signal: Signal<T>, value: &T) -> Result<(), Error> {
+        self.target()?.signal(signal.name, encoded("the signal", value)?, None).await.map(drop)
+    }
+
+    /// Sends a signal, and in the same entry starts the workflow if there is none. The result says
+    /// whether it did start it.
+    ///
+    /// # Errors
+    /// If the workflow has ended, or has too many signals waiting.
+    pub async fn signal_with_start<T: Serialize>(
+        &self,
+        signal: Signal<T>,
+        value: &T,
+        input: &I,
+    ) -> Result<bool, Error>
+    where
+        I: Serialize,
+    {
+        let (value, input) = (encoded("the signal", value)?, encoded("the input", input)?);
+        self.target()?.signal(signal.name, value, Some(input)).await
+    }
+
+    /// Asks the workflow's code. The answer shows every signal that the code could take before
+    /// this call.
+    ///
+    /// # Errors
+    /// If the workflow does not exist, is blocked, or has no handler for the query.
+    pub async fn query<A: Serialize, R: DeserializeOwned>(
+        &self,
+        query: Query<A, R>,
+        argument: &A,
+    ) -> Result<R, Error> {
+        decoded(&self.target()?.query(query.name, encoded("the argument", argument)?).await?)
+    }
+
+    /// Where it stands.
+    ///
+    /// # Errors
+    /// If it does not exist.
+    pub async fn describe(&self) -> Result<Description, Error> {
+        self.target()?.describe(Duration::ZERO).await
+    }
+
+    /// The history of its present run.
+    ///
+    /// # Errors
+    /// If it does not exist.
+    pub async fn history(&self) -> Result<History, Error> {
+        self.target()?.history().await
+    }
+
+    /// Asks it to cancel. Its code sees that as an error, and its sagas are undone.
+    ///
+    /// # Errors
+    /// If it does not exist, or has ended.
+    pub async fn cancel(&self) -> Result<(), Error> {
+        self.target()?.cancel().await
+    }
+
+    /// Ends it at once, without running its code or its compensations. Its activities are dropped,
+    /// and its children are asked to cancel.
+    ///
+    /// # Errors
+    /// If it does not exist, or has ended.
+    pub async fn terminate(&self, reason: &str) -> Result<(), Error> {
+        self.target()?.terminate(reason).await
+    }
+
+    /// Runs its failed compensations again, and tries its code again if it is blocked. The result
+    /// is the number of those compensations.
+    ///
+    /// # Errors
+    /// If it does not exist.
+    pub async fn retry(&self) -> Result<usize, Error> {
+        self.target()?.retry().await
+    }
+
+    /// Gives up its failed compensations, so that it is no longer kept for them. The result is
+    /// their number.
+    ///
+    /// # Errors
+    /// If it does not exist.
+    pub async fn dismiss_compensations(&self) -> Result<usize, Error> {
+        self.target()?.dismiss().await
+    }
+
+    fn target(&self) -> Result<&Target, Error> {
+        self.target.as_ref().map_err(|error| error())
+    }
+}
+
+fn encoded<T: Serialize>(what: &str, value: &T) -> Result<Payload, Error> {
+    Payload::of(what, value).map_err(Error::unsent)
+}
+
+fn decoded<T: DeserializeOwned>(payload: &Payload) -> Result<T, Error> {
+    payload.decode().map_err(|why| Error::Invalid(format!("cannot read the result: {why}")))
+}
+
+impl<I, O> Clone for Handle<I, O> {
+    fn clone(&self) -> Self {
+        Self { target: self.target.clone(), types: PhantomData }
+    }
+}
+
+impl<I, O> fmt::Debug for Handle<I, O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Handle").field(&self.target().map(|it| &it.key)).finish()
+    }
+}

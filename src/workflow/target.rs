@@ -1,0 +1,193 @@
+//! The calls to one workflow, which handles and the HTTP API share.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep};
+
+use super::{
+    Description, Error, Event, History, WorkflowSpec, Workflows,
+    client::unexpected,
+    limits::{check_name, split_key},
+    machine::Outcome,
+    payload::Payload,
+    wire::{Order, Reply},
+};
+use crate::{
+    actor::{CallError, Failure, Reason},
+    remote::Place,
+};
+
+/// The longest that one call waits for a workflow's end. Added to a failover, it is within the time
+/// in which a call may be sent again.
+const POLL_MAX: Duration = Duration::from_secs(5);
+
+/// The pause before a shard that gave no answer is asked again.
+const RETRY: Duration = Duration::from_millis(100);
+
+/// A [`Handle`](super::Handle) without its types.
+#[derive(Clone)]
+pub(crate) struct Target {
+    pub(super) all: Workflows,
+    pub(super) key: Arc<str>,
+    pub(super) request: Option<Arc<str>>,
+}
+
+impl Target {
+    pub(crate) fn keyed(self, request: Option<&str>) -> Self {
+        Self { request: request.map(Arc::from), ..self }
+    }
+
+    fn spec(&self) -> &WorkflowSpec {
+        self.all.0.registry.find(split_key(&self.key).0).expect("a target's type is known")
+    }
+
+    async fn ask(&self, order: Order) -> Result<Reply, Error> {
+        self.all.ask(Place::Keyed(self.key.clone()), self.request.clone(), order).await
+    }
+
+    pub(crate) fn check_input(&self, input: &Payload) -> Result<(), Error> {
+        let checked = (self.spec().check_input)(input);
+        checked.map_err(|why| Error::Invalid(format!("cannot read the input: {why}")))
+    }
+
+    /// Gives the outcome if the workflow ends within `wait`.
+    pub(crate) async fn start(
+        &self,
+        input: Payload,
+        wait: Duration,
+    ) -> Result<Option<Outcome>, Error> {
+        match self.ask(Order::Start { input, wait_ms: wait.as_millis() as u64 }).await? {
+            Reply::Outcome(outcome) => Ok(outcome),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Returns whether it started the workflow.
+    pub(crate) async fn signal(
+        &self,
+        name: &str,
+        value: Payload,
+        input: Option<Payload>,
+    ) -> Result<bool, Error> {
+        check_name("a signal", name).map_err(Error::unsent)?;
+        let WorkflowSpec { name: kind, signals, .. } = self.spec();
+        if let Some(check) = signals.get(name) {
+            check(&value)
+                .map_err(|why| Error::Invalid(format!("cannot read the signal: {why}")))?;
+        } else if !signals.is_empty() {
+            let known = signals.keys().copied().collect::<Vec<_>>().join(", ");
+            return Err(Error::Unknown(format!("{kind} has no signal {name:?}; it has: {known}")));
+        }
+        match self.ask(Order::Signal { name: name.into(), value, input }).await? {
+            Reply::Flag(has_started) => Ok(has_started),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub(crate) async fn query(&self, name: &str, argument: Payload) -> Result<Payload, Error> {
+        check_name("a query", name).map_err(Error::unsent)?;
+        let deadline = Instant::now() + self.all.patience();
+        while Instant::now() < deadline {
+            match self.ask(Order::Query { name: name.into(), argument: argument.clone() }).await? {
+                Reply::Answer(answer) => return Ok(answer),
+                // The workflow is working off events that came before the query.
+                _ => sleep(RETRY).await,
+            }
+        }
+        Err(Error::call(Failure::NotDelivered(Reason::Timeout)))
+    }
+
+    /// Waits up to `wait` for its end.
+    pub(crate) async fn describe(&self, wait: Duration) -> Result<Description, Error> {
+        let start = Instant::now();
+        loop {
+            let wait_ms = wait.saturating_sub(start.elapsed()).min(POLL_MAX).as_millis() as u64;
+            let reply = self.ask(Order::Describe { wait_ms }).await;
+            let is_over = start.elapsed() + Duration::from_millis(1) >= wait;
+            match reply {
+                Ok(Reply::Described(it)) if is_over || it.summary.status.has_ended() => {
+                    return Ok(*it);
+                }
+                Ok(Reply::Described(_)) => {}
+                Ok(_) => return Err(unexpected()),
+                Err(error) if !is_over && self.is_passing(&error) => sleep(RETRY).await,
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    pub(super) async fn outcome(&self) -> Result<Outcome, Error> {
+        loop {
+            match self.ask(Order::Await { wait_ms: POLL_MAX.as_millis() as u64 }).await {
+                Ok(Reply::Outcome(Some(outcome))) => return Ok(outcome),
+                Ok(Reply::Outcome(None)) => {}
+                Ok(_) => return Err(unexpected()),
+                Err(error) if self.is_passing(&error) => sleep(RETRY).await,
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Whether a read may succeed if it is tried again.
+    fn is_passing(&self, error: &Error) -> bool {
+        use Reason::{MailboxFull, Moved, NoLeader, Stopped, Timeout, Unreachable};
+        let Error::Call(CallError::NotDelivered((), reason)) = error else { return false };
+        matches!(reason, MailboxFull | Moved | NoLeader | Stopped | Timeout | Unreachable)
+            && !self.all.0.remotes.is_closed()
+    }
+
+    /// Its result as the type shows itself in JSON.
+    #[cfg(feature = "http")]
+    pub(crate) fn result_in_json(&self, description: &Description) -> Option<serde_json::Value> {
+        let result = description.result.as_ref()?;
+        Some((self.spec().show_result)(result).unwrap_or_else(|| result.to_json()))
+    }
+
+    pub(crate) async fn history(&self) -> Result<History, Error> {
+        let (mut events, mut from_page, mut first) = (Vec::new(), 0, None);
+        loop {
+            let Reply::Events { run, bytes, next_page } =
+                self.ask(Order::History { from_page }).await?
+            else {
+                return Err(unexpected());
+            };
+            if *first.get_or_insert(run) != run {
+                (events, from_page, first) = (Vec::new(), 0, None);
+                continue;
+            }
+            Event::read_page(&bytes, &mut events).map_err(|why| {
+                Error::call(Failure::NotDelivered(Reason::Unreadable(format!(
+                    "the history: {why}"
+                ))))
+            })?;
+            match next_page {
+                Some(next) => from_page = next,
+                None => return Ok(History(events)),
+            }
+        }
+    }
+
+    pub(crate) async fn cancel(&self) -> Result<(), Error> {
+        self.ask(Order::Cancel).await.map(drop)
+    }
+
+    pub(crate) async fn terminate(&self, reason: &str) -> Result<(), Error> {
+        let reason = super::error::cut(reason.into(), 1024);
+        self.ask(Order::Terminate { reason }).await.map(drop)
+    }
+
+    pub(crate) async fn retry(&self) -> Result<usize, Error> {
+        self.count(Order::Retry).await
+    }
+
+    pub(crate) async fn dismiss(&self) -> Result<usize, Error> {
+        self.count(Order::Dismiss).await
+    }
+
+    async fn count(&self, order: Order) -> Result<usize, Error> {
+        match self.ask(order).await? {
+            Reply::Number(number) => Ok(number),
+            _ => Err(unexpected()),
+        }
+    }
+}
