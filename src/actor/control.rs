@@ -130,8 +130,14 @@ impl Control {
     }
 
     pub(super) fn move_to(&self, scheduler: usize) {
-        self.life.lock().destination = u16::try_from(scheduler).ok();
-        self.signal(signals::ORDER);
+        let mut life = self.life.lock();
+        let is_there = self.scheduler.as_ref().is_some_and(|seat| seat.index() == scheduler);
+        // A move that may have begun is redirected, never called off: its state is packed.
+        if !is_there || life.destination.is_some() {
+            life.destination = u16::try_from(scheduler).ok();
+            drop(life);
+            self.signal(signals::ORDER);
+        }
     }
 
     pub(super) fn is_moving(&self) -> bool {

@@ -161,7 +161,7 @@ mod tests {
     use tokio::time::sleep;
 
     use crate::{
-        actor::{Actors, Async, AsyncActor, Mover, Spec, spend, tests::*},
+        actor::{Actors, Async, AsyncActor, Config, Mover, Spec, spend, tests::*},
         pool::{PoolSpec, Pools},
     };
 
@@ -199,6 +199,35 @@ mod tests {
             assert_eq!(spread(&actors), [0, 1]);
         })
         .await;
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn moves_between_real_threads_race_with_senders_and_lose_nothing() {
+        let actors = Actors::start(Config { schedulers: 3, ..Config::default() }).unwrap();
+        let log = Log::default();
+        let probe = actors.spawn(log.spec("p").movable().mailbox(8)).await.unwrap();
+        let mover = Mover(std::sync::Arc::downgrade(&actors.core.root.children_from(0)[0].control));
+        let senders = (0..3).map(|sender| {
+            let (probe, mover) = (probe.clone(), mover.clone());
+            tokio::spawn(async move {
+                for number in 0..3000 {
+                    probe.tell(Add(number * 3 + sender)).await.unwrap();
+                    if number % 10 == 0 {
+                        mover.move_to((number + sender) as usize % 3);
+                    }
+                }
+            })
+        });
+        futures_util::future::try_join_all(senders).await.unwrap();
+        probe.ask(run(|_, _| ())).await.ok().unwrap();
+        actors.shutdown().await;
+
+        let log = log.take();
+        let numbers: Vec<_> = log.iter().filter_map(|line| line[2..].parse::<u64>().ok()).collect();
+        for sender in 0..3 {
+            assert!(numbers.iter().filter(|it| *it % 3 == sender).map(|it| it / 3).eq(0..3000));
+        }
+        assert!(log.iter().filter(|line| *line == "p started").count() > 10);
     }
 
     #[tokio::test(start_paused = true)]

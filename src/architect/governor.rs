@@ -93,6 +93,10 @@ pub(super) struct Finding<C> {
 }
 
 impl<C> Finding<C> {
+    pub(super) fn because(self, reason: String) -> Self {
+        Self { reason, ..self }
+    }
+
     pub(super) fn seeing(mut self, observed: Figures) -> Self {
         self.observed.extend(observed);
         self

@@ -226,9 +226,10 @@ impl Steward {
         let available = limits.into_iter().flatten().filter(|&limit| limit > 0).min();
         let is_short =
             available.is_some_and(|available| used as f64 > available as f64 * config.memory);
-        let compression = (is_short || cache_bytes >= LARGE || self.memory.1.compressible > 0)
-            .then(|| cache.compression_status())
-            .unwrap_or_default();
+        let compression = match is_short || cache_bytes >= LARGE || self.memory.1.compressible > 0 {
+            true => cache.compression_status(),
+            false => Default::default(),
+        };
         let ratio = compression.sampled_ratio.filter(|_| !compression.enabled).unwrap_or(1.0);
         let compressible = (compression.uncompressed_bytes as f64 * (1.0 - 1.0 / ratio)) as u64;
         self.memory.1 = memory::Snapshot {

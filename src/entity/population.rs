@@ -113,9 +113,9 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
             actor
         };
         let loses_nothing = self.is_built_in() && self.sharded.idle.is_some();
-        let packer: Option<Box<dyn Fn(&mut A) + Send + Sync>> = match &locker {
-            Some(locker) => Some(Box::new(self.packer(key, locker))),
-            None if loses_nothing => Some(Box::new(|_| ())),
+        let packer = match &locker {
+            Some(locker) => Some(Box::new(self.packer(key, locker)) as _),
+            None if loses_nothing => Some(Box::new(|_: &mut A| ()) as _),
             None => None,
         };
         let label = format!("{}/{key}", self.name()).into();

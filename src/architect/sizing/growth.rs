@@ -46,7 +46,11 @@ struct Need {
 
 impl Sizer {
     pub(super) fn grow(&self, reading: &Reading, config: &Config) -> Vec<Plan<Resize>> {
-        let need = self.backlog_need(reading).or_else(|| self.load_need(reading, config));
+        // A backlog that has just begun will soon say more than means that are mostly from before it.
+        let need = match self.backlog.is_broken() {
+            true => self.load_need(reading, config),
+            false => self.backlog_need(reading),
+        };
         let Some(need) = need else { return Vec::new() };
         let is_at_limit = reading.size == reading.max || self.is_wary();
         let advice = (reading.kind == Kind::Resources && is_at_limit).then(|| {
@@ -135,7 +139,9 @@ impl Sizer {
         // A queue that comes and goes is chance, unless it misses the goal: then jobs come in bursts.
         let is_lasting = window.is_saturated || window.mean_wait() > self.wait_max(config);
         let drain = if is_lasting { DRAIN } else { self.span() };
-        let wanted = aim + (window.queued * (service / drain).min(1.0)) as usize;
+        // A long queue may get a server for each job, and a short one, which may be chance, half.
+        let share_max = if reading.queued > QUEUE_BY_CHANCE { 1.0 } else { 0.5 };
+        let wanted = aim + (window.queued * (service / drain).min(share_max)) as usize;
         let step = if self.is_wary() { from + from.div_ceil(2) } else { aim.max(from * STEP_MAX) };
         // Beyond this many, they would only take turns on the schedulers.
         let useful = (self.capacity(usize::MAX, reading) * service * 1.1).ceil() as usize;
@@ -159,7 +165,7 @@ impl Sizer {
         let throughput = demand.min(capacity.1);
         let wait = |capacity: f64| {
             let servers = (capacity * service).round() as usize;
-            Demand { load, service }.mean_wait(servers).min(self.span()) * 1e3
+            Demand { load, service }.wait_after(self.span(), servers) * 1e3
         };
         let is_cpu_bound = capacity.1 < before * (1.0 + GAIN_MIN) && size >= useful;
         // The last step up to the maximum may be a small one.
@@ -178,7 +184,7 @@ impl Sizer {
             Benefit::more("jobs_per_second", before, capacity.1.min(demand.max(before)))
                 .by_at_least(gain_min)
         } else {
-            let before = wait(capacity.0).max(window.mean_wait().min(self.span()) * 1e3);
+            let before = wait(capacity.0).max(window.mean_wait() * 1e3);
             Benefit::less("wait_ms", before, wait(capacity.1)).by_at_least(GAIN_MIN)
         };
 
@@ -235,27 +241,34 @@ impl Sizer {
             "wait_ms" => after.mean_wait() * 1e3,
             _ => after.throughput,
         };
+        let is_full = after.is_saturated || after.busy >= size as f64 * 0.95;
+        let possible = after.throughput * if is_full { 1.0 } else { size as f64 / after.busy };
         let has_helped = match service {
             None => !after.is_saturated || trial.benefit.share_reached(after.busy) >= REACHED_MIN,
             Some(_) => {
-                let is_full = after.is_saturated || after.busy >= size as f64 * 0.95;
-                let now = if is_full {
-                    after.throughput
-                } else {
-                    after.throughput * size as f64 / after.busy
-                };
-                let reached = Benefit::more("", capacity.0, capacity.1).share_reached(now);
+                let reached = Benefit::more("", capacity.0, capacity.1).share_reached(possible);
                 // A small step drowns in the noise of a few jobs.
                 let noise = 2.0 * (1.0 / after.jobs + 1.0 / JOBS_MIN).sqrt();
-                let is_near = !after.is_saturated && now >= capacity.1 * (1.0 - noise.min(0.3));
-                reached >= REACHED_MIN
-                    || is_near
-                    || (after.jobs == 0.0 && after.busy + after.queued < 0.5)
+                let is_near =
+                    !after.is_saturated && possible >= capacity.1 * (1.0 - noise.min(0.3));
+                let has_load_gone = after.jobs == 0.0 && after.busy + after.queued < 0.5;
+                reached >= REACHED_MIN || is_near || has_load_gone
             }
         };
         if has_helped {
             self.failure = None;
-            return Some(trial.helped(figure).seeing(observed));
+            let finding = trial.helped(figure).seeing(observed);
+            let is_as_expected =
+                trial.benefit.share_reached(figure) >= 0.75 || !possible.is_finite();
+            return Some(match is_as_expected || service.is_none() {
+                true => finding,
+                false => finding.because(format!(
+                    "arrivals went to {} a second, and what they can do from {} to {}",
+                    number(after.arrivals),
+                    number(capacity.0),
+                    number(possible)
+                )),
+            });
         }
         let service = service.unwrap_or(SPAN_MIN);
         let is_sure =

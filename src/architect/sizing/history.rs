@@ -90,6 +90,7 @@ pub(super) struct History {
     points: VecDeque<Point>,
     /// The first reading that the last change of size no longer disturbs.
     settled: Option<Point>,
+    measured: Option<Window>,
 }
 
 impl History {
@@ -110,11 +111,13 @@ impl History {
         }
         self.points.push_back(point);
         self.settled.get_or_insert(point);
+        self.measure();
     }
 
     /// Forgets, for all but trends, what came before the last reading, or before the one before it.
     pub(super) fn settle(&mut self, readings_back: usize) {
         self.settled = self.points.iter().rev().nth(readings_back).copied();
+        self.measure();
     }
 
     /// All since the size has settled.
@@ -132,7 +135,14 @@ impl History {
 
     /// The window from which to take the service time.
     pub(super) fn measured(&self) -> Option<Window> {
-        self.last(|it| it.span >= SPAN_MIN && it.jobs >= JOBS_MIN).or(self.whole())
+        self.measured
+    }
+
+    fn measure(&mut self) {
+        let enough = |it: &Window| it.span >= SPAN_MIN && it.jobs >= JOBS_MIN;
+        self.measured = self
+            .whole()
+            .map(|whole| if enough(&whole) { self.last(enough).unwrap_or(whole) } else { whole });
     }
 
     /// By how much the arrival rate rose each second of the last `span` or so, if that is no chance.

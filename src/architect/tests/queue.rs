@@ -15,10 +15,13 @@ use crate::architect::{
 
 pub(super) const SECOND: u64 = 1_000_000;
 
+/// Jobs a second, at a time in seconds.
+pub(super) type Rate = fn(f64) -> f64;
+
 #[derive(Clone, Copy)]
 pub(super) enum Load {
-    /// Random arrivals, at the rate of each moment in seconds, which is at most the second figure.
-    Open(fn(f64) -> f64, f64),
+    /// Random arrivals, at a rate that is at most the second figure.
+    Open(Rate, f64),
     /// Callers that each wait for their reply.
     Closed(usize),
 }

@@ -1,7 +1,7 @@
 //! The rule that sizes pools, stages and resource pools.
 
 use super::{
-    queue::{Load, Queue},
+    queue::{Load, Queue, Rate},
     *,
 };
 use crate::architect::sizing::{Kind, Reading, Sizer};
@@ -51,7 +51,7 @@ async fn a_rising_load_gets_workers_before_anything_waits_long() {
 
 #[tokio::test]
 async fn under_a_steady_load_the_size_settles() {
-    let loads: [(fn(f64) -> f64, _); 4] =
+    let loads: [(Rate, _); 4] =
         [(|_| 100.0, 20), (|_| 200.0, 80), (|_| 30.0, 150), (|_| 20.0, 1000)];
     let mut all = 0;
     for (seed, (rate, service)) in (0..5).flat_map(|seed| loads.map(|load| (seed, load))) {
