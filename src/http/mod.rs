@@ -86,7 +86,8 @@ async fn no_route(uri: Uri) -> Problem {
     let detail = format!(
         "there is no route {:?}; the routes are /healthz, /readyz, /metrics, /v1/cluster, \
          /v1/cache/{{key}}, /v1/queues, /v1/pools, /v1/pools/{{pool}}/{{message}}, \
-         /v1/entities/{{type}}/{{id}}/{{message}}, /v1/nodes/{{name}}/drain, /v1/backup, \
+         /v1/entities/{{type}}/{{id}}/{{message}}, /v1/workflows/{{type}}/{{id}}, \
+         /v1/nodes/{{name}}/drain, /v1/backup, \
          /v1/plan, /v1/plan/history and /v1/scaling/decisions",
         uri.path()
     );

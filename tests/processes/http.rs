@@ -184,7 +184,8 @@ fn any_node_reports_on_the_whole_cluster_and_a_surge_shows_in_decisions_and_metr
     assert_eq!((&decision["action"], &decision["target"]), (&json!("add_workers"), &json!("jobs")));
     assert_eq!(decision["predicted"]["workers"], decision["observed"]["workers"]);
     assert!(decision["evidence"]["mailbox_depth"].as_f64().unwrap() > 0.0, "{decision}");
-    let pools = b.json("GET /v1/pools", "");
+    let mut pools = b.json("GET /v1/pools", "");
+    pools.as_array_mut().unwrap().retain(|pool| pool["name"] == "jobs");
     assert!(pools[0]["node"] == "a" && pools[0]["workers"].as_u64().unwrap() > 2, "{pools}");
     assert_eq!(
         pools[1],
