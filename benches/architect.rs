@@ -154,7 +154,9 @@ fn limited(job: &str) -> Vec<Figure> {
         let (mut client, mut most, start) = (node.client(), 0.0, Instant::now());
         let rate = rate(replies, || {
             while start.elapsed() < WATCHED {
-                most = client.json("GET /v1/pools", "")[0]["workers"].as_f64().unwrap().max(most);
+                let pools = client.json("GET /v1/pools", "");
+                let jobs = pools.as_array().unwrap().iter().find(|pool| pool["name"] == "jobs");
+                most = jobs.unwrap()["workers"].as_f64().unwrap().max(most);
                 sleep(Duration::from_millis(100));
             }
         });
