@@ -64,7 +64,7 @@ pub struct Rehearsal<I, O> {
 enum Appointment {
     Timer,
     /// The command, its attempt, and when it was given.
-    Attempt(Event, Policy, u32, u64),
+    Attempt(Box<Event>, Policy, u32, u64),
 }
 
 impl<I, O> Rehearsal<I, O>
@@ -253,7 +253,7 @@ where
         let (now, step) = (self.now, event.step);
         match (event.kind, detail) {
             (_, Detail::Activity { policy, .. }) => {
-                self.agenda.insert((now, step), Appointment::Attempt(event, policy, 1, now));
+                self.agenda.insert((now, step), Appointment::Attempt(event.into(), policy, 1, now));
             }
             (_, Detail::Entity { message }) => {
                 self.answer(Role::Entity(message), [EntityReplied; 2], &event)
