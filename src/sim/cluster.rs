@@ -23,7 +23,8 @@ const PATIENCE: Duration = Duration::from_secs(120);
 ///
 /// Nodes are numbered from 0, and named `a`, `b`, `c` and so on. Time passes only within calls to
 /// the cluster. A call panics, and so fails the test, if it has waited for two virtual minutes,
-/// if work on a node has panicked, or if a node has failed.
+/// if work on a node has panicked, or if a node has failed. So does dropping the cluster, after a
+/// panic that a supervisor or tokio caught and that [`Cluster::panics`] has not taken.
 pub struct Cluster {
     pub(super) world: World,
 }
@@ -275,6 +276,16 @@ impl Cluster {
             }
         }
         self.world.step();
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let unexpected = panics::take();
+        assert!(
+            unexpected.is_empty() || std::thread::panicking(),
+            "there were panics that the test did not take with `Cluster::panics`: {unexpected:#?}"
+        );
     }
 }
 

@@ -137,7 +137,7 @@ impl AsyncHandler<Misbehave> for Tally {
     async fn handle(&mut self, how: Misbehave, _: &mut Ctx<Self>) {
         match how {
             Misbehave::Sleep(span) => tokio::time::sleep(span).await,
-            Misbehave::Panic => panic!("as asked"),
+            Misbehave::Panic => crate::sim::inject_panic(),
         }
     }
 }

@@ -76,7 +76,7 @@ impl Decide<Order> for Account {
             Order::Panic => {
                 effects.emit(1_000_000);
                 effects.send::<Bank, _>("bystander", Order::Add(1));
-                panic!("as asked");
+                crate::sim::inject_panic();
             }
             Order::Remind(name, delay, order) => effects.remind(&name, delay, *order),
             Order::Every(period) => effects.remind_every("tick", period, Order::Tick),
