@@ -99,7 +99,9 @@ impl Tally {
             record.activations += 1;
             record.activations
         });
-        assert!(key != "broken", "this one never starts");
+        if key == "broken" {
+            crate::sim::inject_panic()
+        }
         Async::new(Self {
             key: key.into(),
             node: node.clone(),

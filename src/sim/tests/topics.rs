@@ -270,7 +270,9 @@ fn a_message_of_another_type_or_a_decoder_that_panics_costs_one_message() {
 
     impl From<u64> for Touchy {
         fn from(number: u64) -> Self {
-            assert!(number != 13, "as asked");
+            if number == 13 {
+                crate::sim::inject_panic()
+            }
             Self
         }
     }

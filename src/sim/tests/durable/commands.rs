@@ -259,7 +259,9 @@ struct Append(String, usize);
 impl Command<Append> for Note {
     fn handle(&mut self, Append(text, times): Append, _: &mut Effects<Durable<Self>>) -> usize {
         self.0 += &text.repeat(times);
-        assert!(text != "!", "as asked");
+        if text == "!" {
+            crate::sim::inject_panic()
+        }
         self.0.len()
     }
 }
