@@ -172,11 +172,10 @@ async fn assemble(
     let pools = Pools::new(&actors);
     let topics = Topics::serve(remotes.clone(), transport.clone(), membership.clone(), silence);
     let footing = Footing {
-        env: &env,
         config,
         actors: &actors,
         pools: &pools,
-        topics: &topics,
+
         store: &store,
         transport: &transport,
         membership: &membership,

@@ -2,17 +2,10 @@
 
 use std::convert::Infallible;
 
-use super::{Footing, Types};
+use super::Footing;
 #[cfg(feature = "forecast")]
 use crate::capacity::{self, Gauges, History, Plan, Recorder};
-use crate::{
-    node::{Error, Node},
-    pool::resource::Resources,
-};
-
-/// What the builder was told.
-#[derive(Default)]
-pub(in crate::node) struct Declared {}
+use crate::{node::Node, pool::resource::Resources};
 
 pub(in crate::node) struct Running {
     pub(in crate::node) resources: Resources,
@@ -20,12 +13,10 @@ pub(in crate::node) struct Running {
     recorder: Recorder,
 }
 
-impl Declared {
-    pub(super) fn add_types(&mut self, _: &mut Types) {}
-
-    pub(super) async fn start(self, footing: &Footing<'_>) -> Result<Running, Error> {
+impl Running {
+    pub(super) fn start(footing: &Footing<'_>) -> Self {
         let resources = Resources::new(footing.actors);
-        Ok(Running {
+        Self {
             #[cfg(feature = "forecast")]
             recorder: Recorder::serve(
                 Gauges {
@@ -39,11 +30,9 @@ impl Declared {
                 footing.shards.clone(),
             ),
             resources,
-        })
+        }
     }
-}
 
-impl Running {
     pub(super) async fn run(&self) -> Infallible {
         #[cfg(feature = "forecast")]
         let recording = self.recorder.run();
@@ -51,8 +40,6 @@ impl Running {
         let recording = std::future::pending();
         recording.await
     }
-
-    pub(super) async fn leave(&self) {}
 }
 
 impl Node {

@@ -12,13 +12,11 @@ use super::{Config, Error};
 use crate::{
     actor::Actors,
     entity::{Definition, DurableDefinition, Durables},
-    env::SharedEnv,
     membership::Membership,
     pool::Pools,
     remote::{Kind, Remotes},
     shard::Shards,
     storage::Store,
-    topic::Topics,
     transport::Transport,
 };
 
@@ -32,11 +30,10 @@ pub(super) struct Types {
 
 /// The layers below the services. None serves before the services have started.
 pub(super) struct Footing<'a> {
-    pub(super) env: &'a SharedEnv,
     pub(super) config: &'a Config,
     pub(super) actors: &'a Actors,
     pub(super) pools: &'a Pools,
-    pub(super) topics: &'a Topics,
+
     pub(super) store: &'a Arc<dyn Store>,
     pub(super) transport: &'a Transport,
     pub(super) membership: &'a Membership,
@@ -47,10 +44,7 @@ pub(super) struct Footing<'a> {
 
 #[derive(Default)]
 pub(super) struct Declared {
-    pub(super) capacity: capacity::Declared,
     pub(super) jobs: jobs::Declared,
-    pub(super) pipelines: pipelines::Declared,
-    pub(super) routing: routing::Declared,
     pub(super) workflows: workflows::Declared,
 }
 
@@ -64,19 +58,16 @@ pub(super) struct Services {
 
 impl Declared {
     pub(super) fn add_types(&mut self, types: &mut Types) {
-        self.capacity.add_types(types);
         self.jobs.add_types(types);
-        self.pipelines.add_types(types);
-        self.routing.add_types(types);
         self.workflows.add_types(types);
     }
 
     pub(super) async fn start(mut self, footing: &Footing<'_>) -> Result<Services, Error> {
         let jobs = self.jobs.start(footing, self.workflows.take_queues()?).await?;
         Ok(Services {
-            capacity: self.capacity.start(footing).await?,
-            pipelines: self.pipelines.start(footing).await?,
-            routing: self.routing.start(footing).await?,
+            capacity: capacity::Running::start(footing),
+            pipelines: pipelines::Running::start(footing),
+            routing: routing::Running::start(footing),
             workflows: self.workflows.start(footing, &jobs.0).await?,
             jobs,
         })
@@ -90,15 +81,13 @@ impl Services {
             biased;
             never = self.capacity.run() => never,
             never = self.jobs.run() => never,
-            never = self.pipelines.run() => never,
             never = self.routing.run() => never,
         }
     }
 
     /// Lets work in hand end, while the node still serves its shards.
     pub(super) async fn leave(&self) {
-        futures_util::future::join4(
-            self.capacity.leave(),
+        futures_util::future::join3(
             self.jobs.leave(),
             self.pipelines.leave(),
             self.routing.leave(),

@@ -1,34 +1,19 @@
 //! The node's side of pipelines.
 
-use std::{convert::Infallible, time::Duration};
+use std::time::Duration;
 
-use super::{Footing, Types};
-use crate::{
-    node::{Error, Node},
-    pipeline::Pipelines,
-};
-
-/// What the builder was told.
-#[derive(Default)]
-pub(in crate::node) struct Declared {}
+use super::Footing;
+use crate::{node::Node, pipeline::Pipelines};
 
 pub(in crate::node) struct Running {
     pub(in crate::node) pipelines: Pipelines,
     drain_limit: Duration,
 }
 
-impl Declared {
-    pub(super) fn add_types(&mut self, _: &mut Types) {}
-
-    pub(super) async fn start(self, footing: &Footing<'_>) -> Result<Running, Error> {
-        let drain_limit = footing.config.actors.stop_timeout;
-        Ok(Running { pipelines: Pipelines::new(footing.actors), drain_limit })
-    }
-}
-
 impl Running {
-    pub(super) async fn run(&self) -> Infallible {
-        std::future::pending().await
+    pub(super) fn start(footing: &Footing<'_>) -> Self {
+        let drain_limit = footing.config.actors.stop_timeout;
+        Self { pipelines: Pipelines::new(footing.actors), drain_limit }
     }
 
     pub(super) async fn leave(&self) {

@@ -2,25 +2,16 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use super::{Footing, Types};
-use crate::{
-    node::{Error, Node},
-    routing::Routing,
-};
-
-/// What the builder was told.
-#[derive(Default)]
-pub(in crate::node) struct Declared {}
+use super::Footing;
+use crate::{node::Node, routing::Routing};
 
 pub(in crate::node) struct Running {
     routing: Routing,
     leave_limit: Duration,
 }
 
-impl Declared {
-    pub(super) fn add_types(&mut self, _: &mut Types) {}
-
-    pub(super) async fn start(self, footing: &Footing<'_>) -> Result<Running, Error> {
+impl Running {
+    pub(super) fn start(footing: &Footing<'_>) -> Self {
         let routing = Routing::serve(
             footing.remotes.clone(),
             footing.transport.clone(),
@@ -28,11 +19,9 @@ impl Declared {
             footing.pools.clone(),
             footing.config.cluster.gossip_interval,
         );
-        Ok(Running { routing, leave_limit: footing.config.actors.stop_timeout })
+        Self { routing, leave_limit: footing.config.actors.stop_timeout }
     }
-}
 
-impl Running {
     pub(super) async fn run(&self) -> Infallible {
         self.routing.run().await
     }
