@@ -173,7 +173,7 @@ impl Guard {
     }
 
     /// Written so that a figure that is not a number fails.
-    fn danger(&self) -> Option<String> {
+    pub(super) fn danger(&self) -> Option<String> {
         match *self {
             Self::AtMost { value, limit, .. } if value <= limit => None,
             Self::AtLeast { value, limit, .. } if value >= limit => None,

@@ -93,6 +93,17 @@ pub(super) struct Finding<C> {
 }
 
 impl<C> Finding<C> {
+    /// Its figure was worked out, not measured.
+    pub(super) fn estimated(self) -> Self {
+        let observed =
+            self.observed.into_iter().map(|(it, value)| (format!("estimated_{it}"), value));
+        Self {
+            observed: observed.collect(),
+            reason: format!("by estimate, {}", self.reason),
+            ..self
+        }
+    }
+
     pub(super) fn because(self, reason: String) -> Self {
         Self { reason, ..self }
     }
@@ -209,6 +220,22 @@ impl<R: Rule> Default for Governed<R> {
 }
 
 impl<R: Rule> Governed<R> {
+    pub(super) fn has_trials(&self) -> bool {
+        !self.trials.is_empty()
+    }
+
+    /// Takes over the verification of an action that has passed another architect's gate.
+    pub(super) fn adopt(
+        &mut self,
+        (proposal, change): (Proposal, R::Change),
+        (governor, now): (&mut Governor, Instant),
+    ) {
+        let Some(benefit) = proposal.benefit else { return };
+        let id = governor.log.record(None, &proposal, Outcome::Pending, None);
+        let (age, shown_at) = (Duration::ZERO, None);
+        self.trials.push(Trial { id, began: now, proposal, benefit, change, age, shown_at });
+    }
+
     /// One turn of the loop. Unless it `may_decide`, it only observes and verifies.
     pub(super) async fn step(
         &mut self,

@@ -68,7 +68,20 @@ impl Sizing {
 fn blank(kind: Kind, name: String, [min, max, size]: [usize; 3]) -> Reading {
     let (queued, arrived, ended, schedulers) = (0, 0, 0, 0);
     let (busy_time, cpu_time) = (Duration::ZERO, Duration::ZERO);
-    Reading { kind, name, min, max, size, queued, arrived, ended, busy_time, cpu_time, schedulers }
+    Reading {
+        kind,
+        name,
+        min,
+        max,
+        size,
+        queued,
+        arrived,
+        ended,
+        busy_time,
+        cpu_time,
+        schedulers,
+        is_sick: false,
+    }
 }
 
 impl Lever for Pools {
@@ -118,11 +131,10 @@ impl Lever for Pipelines {
     }
 }
 
-/// One that is sick is left alone: its loans say nothing about its load.
 impl Lever for Resources {
     fn read(&self) -> Vec<Reading> {
-        let healthy = self.status().into_iter().filter(|pool| pool.health == Health::Healthy);
-        let readings = healthy.map(|pool| Reading {
+        let readings = self.status().into_iter().map(|pool| Reading {
+            is_sick: pool.health != Health::Healthy,
             queued: pool.waiting,
             arrived: pool.checkouts + pool.refusals + pool.waiting as u64,
             ended: pool.checkouts.saturating_sub(pool.in_use as u64),

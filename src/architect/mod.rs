@@ -9,6 +9,7 @@ mod actor;
 mod cluster;
 mod config;
 mod decision;
+mod errand;
 mod gate;
 mod governor;
 mod levers;

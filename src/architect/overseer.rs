@@ -1,19 +1,12 @@
 //! The architect's part in the whole cluster: it takes the snapshot for the cluster's rules, and
 //! carries out their changes through the roster and the provisioner.
 
-use std::{
-    collections::VecDeque,
-    panic::AssertUnwindSafe,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{collections::VecDeque, sync::atomic::Ordering::Relaxed, time::Duration};
 
-use futures_util::FutureExt;
-use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::Instant;
 
 use super::{
-    Config, Means, Provision,
+    Config, Means,
     cluster::{
         Amendment, Shard, Snapshot,
         leads::{Leads, Move},
@@ -24,18 +17,16 @@ use super::{
         summary::Summary,
         wedged::Wedged,
     },
+    errand::Errand,
     governor::{Governed, Governor},
 };
 use crate::{
     ids::{NodeName, ShardId},
     membership::Liveness,
-    shard::{DrainOrder, DrainState, Roster, Shards},
+    shard::{Roster, Shards},
 };
 
 const MINUTE: Duration = Duration::from_secs(60);
-
-/// How often a drain is looked at.
-const DRAIN_POLL: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(super) struct Overseer {
@@ -48,13 +39,6 @@ pub(super) struct Overseer {
     /// When those of the last minute began.
     moves: VecDeque<Instant>,
     errand: Errand,
-}
-
-/// The last thing that the provisioner was asked for.
-#[derive(Default)]
-struct Errand {
-    node: Option<NodeName>,
-    error: Arc<Mutex<Option<String>>>,
 }
 
 impl Overseer {
@@ -79,9 +63,37 @@ impl Overseer {
 
         let limit = governor.config.provision_timeout;
         let provision =
-            async |change: &nodes::Change| self.errand.begin(change, means, &roster, limit);
-        self.nodes.step(&snapshot, (governor, now), true, provision).await;
+            async |change: &nodes::Change| self.errand.begin(change, means, limit).await;
+        self.nodes.step(&snapshot, (governor, now), leads, provision).await;
+        self.see_errand_through(means, &snapshot, (governor, now)).await;
         means.desired_nodes.store(self.nodes.rule.desired(&snapshot, &governor.config), Relaxed);
+    }
+
+    /// The control shard's leader ends its own errand when that is over, and takes over any other.
+    async fn see_errand_through(
+        &mut self,
+        means: &Means,
+        snapshot: &Snapshot,
+        (governor, now): (&mut Governor, Instant),
+    ) {
+        self.errand.note_leader(means);
+        let Some(roster) = means.shards.roster() else { return };
+        let Some((node, members)) = roster.ordered() else { return };
+        let is_busy = self.nodes.has_trials() || self.errand.is_running();
+        if is_busy || means.shards.serving(ShardId::CONTROL).is_none() {
+            return;
+        }
+        let is_draining = members.is_none() && roster.draining.contains_key(node);
+        if self.errand.is_own(node) && !is_draining {
+            // If this fails, the next turn tries again.
+            _ = amend(&means.shards, &Amendment::EndErrand(node.clone())).await;
+            return;
+        }
+        let (proposal, change) = Nodes::inherit(node, members, snapshot);
+        let limit = governor.config.provision_timeout;
+        if self.errand.carry_out(node, &change, means, limit).await.is_ok() {
+            self.nodes.adopt((proposal, change), (governor, now));
+        }
     }
 
     fn snapshot(&self, means: &Means, roster: &Roster, config: &Config) -> Snapshot {
@@ -99,9 +111,6 @@ impl Overseer {
                 leader: claim.serving.then(|| claim.leader.clone()),
                 voters: claim.voters().cloned().collect(),
             })
-        };
-        let is_serving = |leader: &NodeName| {
-            leader != means.log.node() || means.shards.serving(ShardId::CONTROL).is_some()
         };
         Snapshot {
             nodes: roster.members.keys().filter_map(summary).collect(),
@@ -122,9 +131,9 @@ impl Overseer {
             removable: means.provisioner.as_ref().map(|it| {
                 roster.members.keys().filter(|node| it.may_remove(node)).cloned().collect()
             }),
-            me: Some(means.log.node().clone()),
-            control_leader: shard(ShardId::CONTROL).and_then(|it| it.leader).filter(is_serving),
-            provision_error: self.errand.error.lock().clone(),
+            has_errand: roster.ordered().is_some(),
+            ordered: self.errand.node().cloned(),
+            provision_error: self.errand.error(),
         }
     }
 }
@@ -142,79 +151,12 @@ async fn amend(shards: &Shards, amendment: &Amendment) -> Result<(), String> {
             Amendment::Reader(shard, node, true) => _ = roster.readers.insert((shard, node)),
             Amendment::Reader(shard, node, false) => _ = roster.readers.remove(&(shard, node)),
             Amendment::Retire(node) => roster.retire(&node),
+            Amendment::EndErrand(node) => roster.end_errand(&node),
         }
         was_so = *roster == before;
     });
     match amended.await.unwrap_or(false) || was_so {
         true => Ok(()),
         false => Err("the control shard did not confirm the change".into()),
-    }
-}
-
-impl Errand {
-    /// It goes on in the background, and leaves its error for a later snapshot.
-    fn begin(
-        &mut self,
-        change: &nodes::Change,
-        means: &Means,
-        roster: &Roster,
-        limit: Duration,
-    ) -> Result<(), String> {
-        let provisioner = means.provisioner.clone().ok_or("there is no provisioner")?;
-        let (node, nodes) = match change {
-            nodes::Change::Add { members, .. } => {
-                let name =
-                    format!("{}{:06x}", Provision::NAME_PREFIX, means.actors.env().random() >> 40);
-                (name.parse().expect("it is a valid name"), members.len() + 1)
-            }
-            nodes::Change::Remove(node) | nodes::Change::Keep(node) => {
-                (node.clone(), roster.members.len() - 1)
-            }
-            nodes::Change::Abandon => {
-                (self.node.clone().ok_or("no node was asked for")?, roster.members.len())
-            }
-        };
-        *self = Self { node: Some(node.clone()), error: Arc::default() };
-        let order = Provision {
-            node,
-            nodes,
-            seeds: roster.members.values().map(|it| it.address).collect(),
-        };
-        let (change, shards, error) = (change.clone(), means.shards.clone(), self.error.clone());
-        let work = async move {
-            match change {
-                nodes::Change::Add { .. } => provisioner.add(&order).await,
-                nodes::Change::Abandon => provisioner.remove(&order).await,
-                nodes::Change::Keep(node) => {
-                    Ok(shards.drain(&node, DrainOrder::Cancel).await.map(drop)?)
-                }
-                nodes::Change::Remove(node) => {
-                    let begin = DrainOrder::Begin { allow_fewer_replicas: false };
-                    let (store, mut status) = shards.drain(&node, begin).await?;
-                    while status.state == DrainState::Draining {
-                        sleep(DRAIN_POLL).await;
-                        status = shards
-                            .drain(&node, DrainOrder::Report(Some(store)))
-                            .await
-                            .map_or(status, |it| it.1);
-                    }
-                    match status.state {
-                        DrainState::Removed => provisioner.remove(&order).await,
-                        _ => Err("its drain was cancelled".into()),
-                    }
-                }
-            }
-        };
-        means.actors.host_runtime().spawn(async move {
-            let failure = match timeout(limit, AssertUnwindSafe(work).catch_unwind()).await {
-                Ok(Ok(Ok(()))) => return,
-                Ok(Ok(Err(error))) => error.to_string().chars().take(500).collect(),
-                Ok(Err(_)) => "the provisioner panicked".to_owned(),
-                Err(_) => "the provisioner did not finish in time".to_owned(),
-            };
-            tracing::error!(failure, "a node was not added or removed");
-            *error.lock() = Some(failure);
-        });
-        Ok(())
     }
 }

@@ -16,9 +16,11 @@ pub type ProvisionError = Box<dyn std::error::Error + Send + Sync>;
 /// are dropped after [`provision_timeout`](super::Config::provision_timeout).
 pub trait Provisioner: Send + Sync + 'static {
     /// Starts a node, under the suggested name or another. It need not wait until that has joined.
+    /// A node under another name is not given back when it does not help.
     fn add(&self, order: &Provision) -> impl Future<Output = Result<(), ProvisionError>> + Send;
 
     /// Releases a node that has been drained, and stops by itself; or one that never joined.
+    /// After a change of the control shard's leader it may be asked again for the same node.
     fn remove(&self, order: &Provision) -> impl Future<Output = Result<(), ProvisionError>> + Send;
 
     /// Whether the architect may choose `node` for removal. It must not block.

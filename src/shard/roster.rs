@@ -44,6 +44,10 @@ pub(crate) struct Roster {
     /// Replicas without a vote, on nodes that read a shard much.
     #[serde(default)]
     pub(crate) readers: BTreeSet<(ShardId, NodeName)>,
+    /// The node that an architect is adding or removing. Whoever leads the control shard sees it
+    /// through, and begins no other meanwhile.
+    #[serde(default)]
+    errand: Option<(NodeName, Errand)>,
     /// For each shard its nodes, the preferred leader first. It follows [`Roster::ideal`] a few
     /// shards at a time.
     pub(crate) assignment: Vec<Vec<NodeName>>,
@@ -53,6 +57,14 @@ pub(crate) struct Roster {
     pub(crate) draining: BTreeMap<NodeName, StoreId>,
     /// The latest to have been retired or drained, oldest first.
     former: Vec<Former>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+enum Errand {
+    /// With the members before it.
+    Add(BTreeSet<NodeName>),
+    /// Drain it if it is a member, and release it.
+    Remove,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -95,6 +107,7 @@ impl Roster {
             lead_region: None,
             shunned: BTreeSet::new(),
             readers: BTreeSet::new(),
+            errand: None,
             assignment: vec![Vec::new(); config.shards.into()],
             control: Vec::new(),
             draining: BTreeMap::new(),
@@ -188,6 +201,24 @@ impl Roster {
     pub(crate) fn pin(&mut self, shard: ShardId, node: Option<NodeName>) {
         self.pins.remove(&shard);
         self.pins.extend(node.map(|node| (shard, node)));
+    }
+
+    /// Records that `node` is to be added to `members`, or without them, removed.
+    pub(crate) fn order(&mut self, node: NodeName, members: Option<BTreeSet<NodeName>>) {
+        self.errand = Some((node, members.map_or(Errand::Remove, Errand::Add)));
+    }
+
+    /// What [`Roster::order`] has recorded.
+    pub(crate) fn ordered(&self) -> Option<(&NodeName, Option<&BTreeSet<NodeName>>)> {
+        self.errand.as_ref().map(|(node, errand)| match errand {
+            Errand::Add(members) => (node, Some(members)),
+            Errand::Remove => (node, None),
+        })
+    }
+
+    /// Forgets the errand, if it is about `node`.
+    pub(crate) fn end_errand(&mut self, node: &NodeName) {
+        self.errand.take_if(|(ordered, _)| ordered == node);
     }
 
     /// Takes `node` out of the cluster, so that its replicas are placed elsewhere.

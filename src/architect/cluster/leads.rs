@@ -210,8 +210,12 @@ impl Rule for Leads {
         let Some((measure, from, to, sum_before)) = relief else {
             let has_returned =
                 trial.has_settled(leader.is_some() && !now.pins.contains_key(&shard), SETTLE);
-            return (has_returned || trial.age >= PATIENCE)
-                .then(|| trial.helped(now.pins.len() as f64));
+            let pins = now.pins.len() as f64;
+            return match has_returned {
+                true => Some(trial.helped(pins)),
+                false => (trial.age >= PATIENCE)
+                    .then(|| trial.failed(pins, "the lead did not return", None, FIRST_HOLD)),
+            };
         };
         let undo = Move { amendment: Amendment::Pin(shard, pin_before), ..trial.change.clone() };
         let loads = now

@@ -50,9 +50,10 @@ pub(super) struct Snapshot {
     pub(super) nodes_min: usize,
     /// The members that the provisioner could take back. `None` if there is no provisioner.
     pub(super) removable: Option<BTreeSet<NodeName>>,
-    /// This node, and the leader of the control shard.
-    pub(super) me: Option<NodeName>,
-    pub(super) control_leader: Option<NodeName>,
+    /// The roster names a node that is being added or removed.
+    pub(super) has_errand: bool,
+    /// The node that this architect has last ordered, or taken over.
+    pub(super) ordered: Option<NodeName>,
     /// Why the last addition or removal of a node has failed.
     pub(super) provision_error: Option<String>,
 }
@@ -71,6 +72,7 @@ pub(super) enum Amendment {
     Shun(NodeName, bool),
     Reader(ShardId, NodeName, bool),
     Retire(NodeName),
+    EndErrand(NodeName),
 }
 
 impl Snapshot {

@@ -89,7 +89,12 @@ impl Rule for Readers {
     ) -> Option<Finding<Amendment>> {
         let Amendment::Reader(shard, node, is_wanted) = &trial.change else { return None };
         if !is_wanted {
-            return Some(trial.helped(now.readers.len() as f64));
+            let readers = now.readers.len() as f64;
+            return match now.readers.contains(&(*shard, node.clone())) {
+                false => Some(trial.helped(readers)),
+                true => (trial.age >= PATIENCE)
+                    .then(|| trial.failed(readers, "the replica is still there", None, FIRST_HOLD)),
+            };
         }
         let (remote, all) = reads(*shard, node, now).unwrap_or_default();
         // As if it read as much as before.

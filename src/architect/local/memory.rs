@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use super::{bytes, mib};
 use crate::architect::{
     Action, Config,
+    decision::figures,
     gate::{Benefit, Guard, Proposal, percent},
     governor::{Finding, Plan, Rule, Trial},
     streak::Streak,
@@ -202,19 +203,25 @@ impl Rule for Memory {
         if reached < 0.9 && trial.age < PATIENCE.min(config.move_after * 2) {
             return None;
         }
+        let resident = figures([("resident_mib", mib(now.used))]);
         if reached >= 0.25 {
             let left = (after.max(0.0) * 1024.0 * 1024.0) as u64;
             self.credit = (
                 now.used,
                 now.used.saturating_sub(left).min(self.credit.1 + (freed * 1024.0 * 1024.0) as u64),
             );
-            return Some(trial.helped(after));
+            return Some(trial.helped(after).estimated().seeing(resident));
         }
         let undo = match trial.change {
             Change::Passivate => None,
             Change::Compress(_) => Some(Change::Compress(false)),
             Change::LimitCache(_) => Some(Change::LimitCache(before("cache_limit") as u64)),
         };
-        Some(trial.failed(after, "it freed too little", undo, PATIENCE * 3))
+        Some(
+            trial
+                .failed(after, "it freed too little", undo, PATIENCE * 3)
+                .estimated()
+                .seeing(resident),
+        )
     }
 }

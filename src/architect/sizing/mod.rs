@@ -48,6 +48,9 @@ const RESERVE_FOR: Duration = Duration::from_secs(3600);
 /// Loads within this factor are much the same.
 const SAME_LOAD: f64 = 1.15;
 
+/// How long a resize is held back, at first, after which a resource pool fell sick.
+const SICK_HOLD: Duration = Duration::from_secs(60);
+
 /// What is sized, in the words of its decisions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -96,6 +99,8 @@ pub(super) struct Reading {
     /// What they took of the schedulers since the last reading.
     pub(super) cpu_time: Duration,
     pub(super) schedulers: usize,
+    /// It fails its health check, so its loans say nothing about its load.
+    pub(super) is_sick: bool,
 }
 
 /// A new size, and how things stood before it.
@@ -265,6 +270,10 @@ impl Rule for Sizer {
     type Change = Resize;
 
     fn observe(&mut self, reading: &Reading, config: &Config, now: Instant) {
+        if reading.is_sick {
+            *self = Self::default();
+            return;
+        }
         // Others have taken the name.
         if self.last.is_some_and(|(_, _, busy_time)| reading.busy_time < busy_time) {
             *self = Self::default();
@@ -300,6 +309,9 @@ impl Rule for Sizer {
     }
 
     fn propose(&self, reading: &Reading, config: &Config) -> Vec<Plan<Resize>> {
+        if reading.is_sick {
+            return Vec::new();
+        }
         let mut plans = self.grow(reading, config);
         plans.extend(self.shrink(reading, config));
         plans
@@ -315,6 +327,10 @@ impl Rule for Sizer {
         if reading.size != size {
             let reason = format!("something else has set the size to {}", reading.size);
             return Some(trial.failed(f64::NAN, reason, None, Duration::from_secs(1)));
+        }
+        if reading.is_sick {
+            let undo = (size > from).then_some(Resize { size: from, ..trial.change });
+            return Some(trial.failed(f64::NAN, "it has failed its health check", undo, SICK_HOLD));
         }
         match size > from {
             true => self.review_growth(trial, reading),

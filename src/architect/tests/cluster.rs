@@ -16,13 +16,13 @@ use crate::{
     placement::Site,
 };
 
-fn name(name: &str) -> NodeName {
+pub(super) fn name(name: &str) -> NodeName {
     name.parse().unwrap()
 }
 
 /// Nodes a, b, c and so on, with one scheduler and a zone each. Each leads shards with so much
 /// work, and the first three have all replicas.
-fn cluster(work: &[&[u32]]) -> Snapshot {
+pub(super) fn cluster(work: &[&[u32]]) -> Snapshot {
     let names: Vec<_> = ('a'..).take(work.len()).map(|it| name(&it.to_string())).collect();
     let mut now = Snapshot { replicas: 3, nodes_min: 3, ..Snapshot::default() };
     for (node, shards) in names.iter().zip(work) {
@@ -45,11 +45,11 @@ fn cluster(work: &[&[u32]]) -> Snapshot {
     now
 }
 
-fn node<'a>(now: &'a mut Snapshot, node: &str) -> &'a mut Summary {
+pub(super) fn node<'a>(now: &'a mut Snapshot, node: &str) -> &'a mut Summary {
     now.nodes.get_mut(&name(node)).unwrap()
 }
 
-fn lose(now: &mut Snapshot, node: &str) {
+pub(super) fn lose(now: &mut Snapshot, node: &str) {
     now.nodes.remove(&name(node));
     now.gone.insert(name(node));
 }
@@ -132,6 +132,15 @@ async fn a_lead_returns_only_when_its_shard_has_gone_quiet() {
 }
 
 #[tokio::test]
+async fn a_return_that_does_not_take_effect_is_not_verified() {
+    let now = Snapshot { pins: [(ShardId(0), name("b"))].into(), ..cluster(&[&[], &[0], &[]]) };
+    let mut bench = Bench::<Leads>::new();
+    bench.acts_after(300, &now);
+    assert!(bench.hold(121, &now).is_none());
+    bench.said(Outcome::Reverted, "did not return");
+}
+
+#[tokio::test]
 async fn over_500_000_actors_are_distributed_and_when_all_have_so_many_a_node_is_wanted() {
     let mut now = cluster(&[&[0, 0], &[0], &[0]]);
     node(&mut now, "a").full = vec![(ShardId(0), 300_000), (ShardId(1), 200_000)];
@@ -148,9 +157,9 @@ async fn over_500_000_actors_are_distributed_and_when_all_have_so_many_a_node_is
     assert_eq!(bench.log.approve(1), Err(crate::architect::ApprovalError::Advice));
 }
 
-fn provisioned(work: &[&[u32]]) -> Snapshot {
+pub(super) fn provisioned(work: &[&[u32]]) -> Snapshot {
     let now = cluster(work);
-    Snapshot { removable: Some(now.members.clone()), ..now }
+    Snapshot { removable: Some(now.members.clone()), ordered: Some(name("d")), ..now }
 }
 
 #[tokio::test]

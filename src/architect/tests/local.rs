@@ -129,6 +129,9 @@ async fn short_memory_passivates_compresses_evicts_and_then_asks_for_capacity() 
     now.used = 300 * MIB;
     assert_eq!(bench.acts_after(30, &now), memory::Change::LimitCache(256 * MIB));
     assert!(bench.outcomes()[..3].iter().all(|it| it.1 == Outcome::Verified));
+    let observed = bench.log.all().remove(0).observed;
+    assert_eq!(observed["resident_mib"], 990.0);
+    assert!(observed.keys().all(|it| it == "resident_mib" || it.starts_with("estimated_")));
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 mod cluster;
 mod gate;
 mod local;
+mod nodes;
 mod policies;
 mod queue;
 mod sizing;

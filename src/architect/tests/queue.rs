@@ -138,6 +138,7 @@ impl Queue {
         Reading {
             kind: self.kind,
             name: "jobs".into(),
+            is_sick: false,
             min: 2,
             max: self.max,
             size: self.size,

@@ -175,3 +175,17 @@ async fn a_resource_pool_over_90_percent_grows_and_at_its_maximum_a_replica_is_a
         [(Action::GrowResources, Outcome::Rejected), (Action::AdviseReplica, Outcome::Recommended)]
     );
 }
+
+#[tokio::test]
+async fn growth_that_makes_a_resource_pool_sick_is_undone_and_held_back() {
+    let (mut queue, mut bench) =
+        (Queue::new(1, Load::Closed(128), millis(20)), Bench::<Sizer>::new());
+    queue.kind = Kind::Resources;
+    let grown = (0..40).find_map(|_| bench.step(millis(250), &queue.tick()).pop());
+    queue.size = grown.unwrap().size;
+    let sick = Reading { is_sick: true, ..queue.tick() };
+    queue.size = bench.step(millis(250), &sick).pop().unwrap().size;
+    assert_eq!(queue.size, 2);
+    bench.said(Outcome::Reverted, "health check");
+    assert!(queue.run(&mut bench, 30).iter().all(|&size| size == 2), "{}", story(&bench));
+}

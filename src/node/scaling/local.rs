@@ -103,6 +103,9 @@ impl Provisioner for Local {
     }
 
     async fn remove(&self, order: &Provision) -> Result<(), ProvisionError> {
+        if !self.may_remove(&order.node) {
+            return Err(format!("{} was not started by this provisioner", order.node).into());
+        }
         let own = self.children.lock().remove(&order.node);
         match own {
             Some(child) if timeout(STOP, ended(&child)).await.is_err() => child.lock().kill()?,
@@ -119,5 +122,23 @@ impl Provisioner for Local {
     fn may_remove(&self, node: &NodeName) -> bool {
         let suffix = node.as_str().strip_prefix(Provision::NAME_PREFIX);
         suffix.is_some_and(|suffix| suffix.chars().all(|c| c.is_ascii_hexdigit()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_name_that_is_not_of_its_making_is_refused_and_its_folder_stays() {
+        let (root, mut config) = (tempfile::tempdir().unwrap(), Config::default());
+        config.architect.provision_dir = Some(root.path().into());
+        let local = Local::new(&config);
+        for (name, is_own) in [("mine", false), ("auto-1/../mine", false), ("auto-1", true)] {
+            let folder = root.path().join(name);
+            fs::create_dir_all(&folder).unwrap();
+            let order = Provision { node: name.parse().unwrap(), nodes: 1, seeds: Vec::new() };
+            assert_eq!((local.remove(&order).await.is_ok(), folder.exists()), (is_own, !is_own));
+        }
     }
 }

@@ -54,6 +54,32 @@ fn a_saturated_cluster_gets_a_node_from_its_provisioner_and_gives_it_back_draine
 }
 
 #[test]
+fn the_next_leader_gives_back_an_ordered_node_that_never_joins() {
+    let orders = Probe::new();
+    let shared = orders.clone();
+    let (mut cluster, _) = theatre(1, Topology::default(), move |mut builder| {
+        builder.config.architect.provision_timeout = secs(10);
+        builder.provisioner(Clerk(shared.clone()))
+    });
+    let ordered: NodeName = "auto-1".parse().unwrap();
+    let leader = (0..3).find(|&index| {
+        let ordered = ordered.clone();
+        cluster.on(index, async move |node| {
+            let amended = node.shards().amend(|roster| {
+                roster.order(ordered, Some(roster.members.keys().cloned().collect()));
+            });
+            amended.await.unwrap()
+        })
+    });
+    cluster.crash(leader.unwrap());
+    let (is_added, order) = cluster.expect(&orders);
+    assert_eq!((is_added, order.node, order.nodes), (false, ordered, 3));
+    cluster.run_for(secs(5));
+    let other = (leader.unwrap() + 1) % 3;
+    assert!(cluster.on(other, async |node| node.shards().roster().unwrap().ordered().is_none()));
+}
+
+#[test]
 fn a_lost_nodes_replicas_are_placed_once_there_is_a_node_for_them() {
     let (mut cluster, _) = cluster_with(2, 3, |config| config.architect.replace_after = secs(5));
     cluster.fill_cache(0, 100);
