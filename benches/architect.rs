@@ -151,12 +151,10 @@ fn prediction() -> Vec<Figure> {
 fn limited(job: &str) -> Vec<Figure> {
     let ((most, rate), decisions) = under(96, job, |node, replies| {
         sleep(SETTLING);
-        let (mut client, mut most, start) = (node.client(), 0.0, Instant::now());
+        let (mut most, start) = (0.0, Instant::now());
         let rate = rate(replies, || {
             while start.elapsed() < WATCHED {
-                let pools = client.json("GET /v1/pools", "");
-                let jobs = pools.as_array().unwrap().iter().find(|pool| pool["name"] == "jobs");
-                most = jobs.unwrap()["workers"].as_f64().unwrap().max(most);
+                most = node.jobs()["workers"].as_f64().unwrap().max(most);
                 sleep(Duration::from_millis(100));
             }
         });

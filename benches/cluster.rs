@@ -98,9 +98,7 @@ fn idle(mut cluster: Cluster) -> Vec<Figure> {
 }
 
 fn workers(node: &Node) -> u64 {
-    let pools = node.client().json("GET /v1/pools", "");
-    let own = pools.as_array().unwrap().iter().find(|pool| pool["node"] == *node.name);
-    own.unwrap()["workers"].as_u64().unwrap()
+    node.jobs()["workers"].as_u64().unwrap()
 }
 
 fn surge(cluster: Cluster) -> Vec<Figure> {

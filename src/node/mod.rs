@@ -229,7 +229,8 @@ impl Node {
         json: &[u8],
     ) -> Result<Vec<u8>, JsonError> {
         let Parts { pools, remotes, .. } = &*self.0.parts;
-        let names: Vec<_> = pools.status().into_iter().map(|pool| pool.name).collect();
+        let names = pools.status().into_iter().map(|pool| pool.name);
+        let names: Vec<_> = names.filter(|name| remotes.find(name).is_some()).collect();
         let found = names.iter().any(|name| name == pool).then(|| remotes.find(pool)).flatten();
         let missing = || {
             format!(

@@ -60,7 +60,8 @@ fn a_stopping_node_answers_the_request_under_way_and_waits_for_no_idle_client() 
     let node = &mut cluster.nodes[0];
     let (mut caller, mut idle) = (node.client(), node.client());
     let job = thread::spawn(move || caller.json("POST /v1/pools/jobs/run", r#"{"sleep_ms":1500}"#));
-    until(|| match idle.json("GET /v1/pools", "")[0]["busy"] == 1 || job.is_finished() {
+    assert_eq!(idle.ask("GET /healthz", "").status, 200);
+    until(|| match node.jobs()["busy"] == 1 || job.is_finished() {
         true => Ok(()),
         false => Err("the job has not begun".into()),
     });

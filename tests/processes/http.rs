@@ -87,7 +87,7 @@ fn an_overloaded_pool_says_which_calls_may_have_run() {
         let has_both = statuses.contains(&429) && statuses.contains(&504);
         has_both.then_some(()).ok_or(format!("{statuses:?}"))
     });
-    let running = node.client().json("GET /v1/pools", "")[0]["busy"].as_u64().unwrap();
+    let running = node.jobs()["busy"].as_u64().unwrap();
     assert!(running <= statuses.iter().filter(|&&it| it == 504).count() as u64, "{statuses:?}");
 }
 

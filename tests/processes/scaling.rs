@@ -65,9 +65,7 @@ fn an_operator_reads_and_approves_a_recommendation_and_finds_it_after_a_kill() {
         {
             assert!(advice.contains(words), "{advice}");
         }
-        let pools = node.client().json("GET /v1/pools", "");
-        let jobs = pools.as_array().unwrap().iter().find(|pool| pool["name"] == "jobs");
-        assert_eq!(jobs.unwrap()["workers"], 2);
+        assert_eq!(node.jobs()["workers"], 2);
         assert_eq!(scaling(node, &["approve", &reference]).0, Some(0));
         assert_eq!(decided(node, "add_workers", &["verified", "reverted"])["id"], *id);
         reference

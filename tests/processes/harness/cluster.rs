@@ -84,6 +84,14 @@ impl Node {
         serde_json::from_value(self.client().json("GET /v1/cluster", "")).unwrap()
     }
 
+    /// The status of its own pool `jobs`.
+    pub fn jobs(&self) -> serde_json::Value {
+        let pools = self.client().json("GET /v1/pools", "");
+        let is_own =
+            |pool: &&serde_json::Value| pool["node"] == *self.name && pool["name"] == "jobs";
+        pools.as_array().unwrap().iter().find(is_own).unwrap().clone()
+    }
+
     /// How many shards each node leads, as this one sees it.
     pub fn leads(&self) -> BTreeMap<String, usize> {
         let mut leads = BTreeMap::new();
