@@ -256,6 +256,7 @@ impl Feeder {
         while let Some(&(_, token)) = self.deadlines.first().filter(|(at, _)| *at <= now) {
             self.watch(token, now);
         }
+        let lease_ends = self.keep_to_leases(now);
         let phase_ends = self.wind_down(now);
         let on_offer = match self.phase {
             Phase::Working => self.sources.values().map(|source| source.on_offer(now)).sum(),
@@ -266,7 +267,23 @@ impl Feeder {
         self.give_turns(on_offer - self.free.len() as u64, self.promised(now));
         self.sources.retain(|_, source| !source.is_spent());
         let times = self.sources.values().filter_map(|source| source.wake_at(now));
-        times.chain(self.deadlines.first().map(|(at, _)| *at)).chain(phase_ends).min()
+        times
+            .chain(self.deadlines.first().map(|(at, _)| *at))
+            .chain(phase_ends)
+            .chain(lease_ends)
+            .min()
+    }
+
+    /// Drops the hosted attempts whose lease is over, since their host may be undoing them by now.
+    /// Says when the next lease ends.
+    fn keep_to_leases(&mut self, now: Instant) -> Option<Instant> {
+        let lease = self.terms.hosted_as.as_ref().map(|_| self.terms.lease)?;
+        let is_over = |source: &&Source| source.lease_end(lease).is_some_and(|end| end <= now);
+        let over = self.sources.values().filter(is_over).flat_map(|it| it.running.keys().copied());
+        for token in over.collect::<Vec<_>>() {
+            self.end(token, Some(Outcome::Released));
+        }
+        self.sources.values().filter_map(|source| source.lease_end(lease)).min()
     }
 
     fn promised(&self, now: Instant) -> usize {

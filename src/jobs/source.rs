@@ -49,6 +49,8 @@ pub(super) struct Source {
     failures: u32,
     /// When to renew the lease, or after a failure to try again.
     next_visit: Instant,
+    /// When the last visit that was answered set out. The lease began no earlier.
+    renewed: Instant,
 }
 
 pub(super) struct Running {
@@ -68,6 +70,7 @@ struct UnderWay {
     spare: usize,
     beats: Vec<(Token, Bytes)>,
     reports: usize,
+    began: Instant,
     overdue_at: Instant,
     /// What rings have said meanwhile. The reply may be older than they are.
     rung: u64,
@@ -94,6 +97,7 @@ impl Source {
             visit: None,
             failures: 0,
             next_visit: now,
+            renewed: now,
         }
     }
 
@@ -164,6 +168,7 @@ impl Source {
             spare,
             beats: beats.clone(),
             reports: reports.len(),
+            began: now,
             overdue_at,
             rung: 0,
         });
@@ -173,6 +178,7 @@ impl Source {
 
     pub(super) fn answered(&mut self, backlog: u64) {
         let visit = self.visit.take().expect("each visit ends once");
+        self.renewed = visit.began;
         self.reports.drain(..visit.reports);
         for (token, sent) in visit.beats {
             if self.beats.get(&token) == Some(&sent) {
@@ -192,6 +198,11 @@ impl Source {
             Some(visit) => Some(visit.overdue_at).filter(|at| *at > now),
             None => (self.failures > 0 || !self.running.is_empty()).then_some(self.next_visit),
         }
+    }
+
+    /// From when the partition may have given up the attempts that run, if any do.
+    pub(super) fn lease_end(&self, lease: Duration) -> Option<Instant> {
+        (!self.running.is_empty()).then(|| self.renewed + lease)
     }
 
     /// Whether the partition knows all, and counts no job as this node's.

@@ -359,7 +359,7 @@ impl Context {
             }
             let mut state = self.state.borrow_mut();
             state.check(self.guard)?;
-            state.wait(id, signal, cx.waker());
+            state.wait(id, signal, self.guard, cx.waker());
             Poll::Pending
         });
         let found = found.await;

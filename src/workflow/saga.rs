@@ -1,10 +1,6 @@
 //! Steps that are undone if a later one fails.
 
-use std::{
-    cell::{Cell, RefCell},
-    fmt,
-    rc::Rc,
-};
+use std::{cell::RefCell, fmt};
 
 use futures_util::FutureExt;
 use serde::{Serialize, de::DeserializeOwned};
@@ -18,6 +14,8 @@ use super::{
 /// The compensations of the steps so far. See [`Context::saga`].
 pub struct Saga {
     ctx: Context,
+    /// A saga within this one has a higher number.
+    number: u64,
     first_step: u64,
     compensations: RefCell<Vec<Command>>,
 }
@@ -26,6 +24,7 @@ impl Context {
     /// Runs `body`. If that fails, or the workflow is cancelled before it has ended, its
     /// compensations run: last in, first out, and only once every step that it began has ended or
     /// timed out. They also run if this future is dropped, and the workflow ends only after them.
+    /// A saga that was dropped within `body` is undone before this one.
     ///
     /// Neither a cancellation nor a limit stops a compensation. One that fails for good skips no
     /// other, and is kept for an operator to retry.
@@ -37,7 +36,9 @@ impl Context {
         body: impl AsyncFnOnce(&Saga) -> Result<T, WorkflowError>,
     ) -> Result<T, WorkflowError> {
         let first_step = self.state.borrow().next_step;
-        let saga = Saga { ctx: self.clone(), first_step, compensations: RefCell::default() };
+        let number = self.state.borrow_mut().new_saga();
+        let saga =
+            Saga { ctx: self.clone(), number, first_step, compensations: RefCell::default() };
         let error = match body(&saga).await {
             Ok(_) if self.guard == Guard::Plain && self.is_cancelled() => {
                 WorkflowError::cancelled()
@@ -48,9 +49,9 @@ impl Context {
             }
             Err(error) => error,
         };
-        if let Some(is_done) = saga.undo() {
-            let _ = saga.compensating().wait_until(|| is_done.get()).await;
-        }
+        saga.undo();
+        let is_undone = || !self.state.borrow().undoing.contains_key(&number);
+        let _ = saga.compensating().wait_until(is_undone).await;
         Err(error)
     }
 }
@@ -100,30 +101,36 @@ impl Saga {
     }
 
     /// Hands the compensations to the machine, so that nothing the code does can skip one.
-    fn undo(&self) -> Option<Rc<Cell<bool>>> {
+    fn undo(&self) {
         let compensations = self.compensations.take();
-        let mut state = self.ctx.state.try_borrow_mut().ok()?;
+        let Ok(mut state) = self.ctx.state.try_borrow_mut() else { return };
         if compensations.is_empty() || state.is_muted() {
-            return None;
+            return;
         }
-        let (ctx, first_step) = (self.compensating(), self.first_step);
-        let is_done = Rc::new(Cell::new(false));
-        let done = is_done.clone();
+        let (ctx, number, first_step) = (self.compensating(), self.number, self.first_step);
         let undoing = async move {
-            let _ = ctx.wait_until(|| !ctx.state.borrow().has_stragglers(first_step)).await;
+            let is_next = || {
+                let state = ctx.state.borrow();
+                let mut later = state.undoing.range(number + 1..);
+                !state.has_stragglers(first_step) && !later.any(|(_, is_dropped)| *is_dropped)
+            };
+            let _ = ctx.wait_until(is_next).await;
             for compensation in compensations.into_iter().rev() {
                 let _ = ctx.step(Ok(compensation)).await;
             }
-            done.set(true);
+            ctx.state.borrow_mut().undoing.remove(&number);
         };
+        state.undoing.insert(number, false);
         state.spawn(undoing.boxed_local());
-        Some(is_done)
     }
 }
 
 impl Drop for Saga {
     fn drop(&mut self) {
         self.undo();
+        if let Ok(mut state) = self.ctx.state.try_borrow_mut() {
+            state.undoing.entry(self.number).and_modify(|is_dropped| *is_dropped = true);
+        }
     }
 }
 

@@ -249,6 +249,60 @@ fn a_saga_that_fills_its_history_is_still_undone_to_its_first_step() {
     assert_eq!(Vec::from_iter(undone), [2, 1, 0]);
 }
 
+#[test]
+fn a_saga_that_is_dropped_within_another_is_undone_first_even_if_it_was_being_undone() {
+    for has_failed in [false, true] {
+        let code = async move |ctx: Context, _: u64| -> Ended {
+            ctx.saga(async |outer| {
+                outer.step(DOUBLE, UNDO, &0).await?;
+                let inner = ctx.saga(async |inner| {
+                    inner.step(DOUBLE, UNDO, &1).await?;
+                    inner.step(DOUBLE, UNDO, &2).await?;
+                    match has_failed {
+                        true => Err(WorkflowError::new("the inner saga has failed")),
+                        false => ctx.sleep(MINUTE).await,
+                    }
+                });
+                assert_eq!(ctx.timeout(Duration::from_millis(100), inner).await, Ok(None));
+                Err(WorkflowError::new("too slow"))
+            })
+            .await
+        };
+        // The first compensation is retried after the timeout.
+        let mut is_first = true;
+        let undo = move |_: u64| match std::mem::take(&mut is_first) {
+            true => Err(ActivityError::retryable("not yet")),
+            false => Ok(()),
+        };
+        let rehearsal = Rehearsal::new(FLOW, code).activity(DOUBLE, |_| Ok(0));
+        let mut rehearsal = rehearsal.activity(UNDO, undo).start(&0);
+        assert_eq!(rehearsal.finish().unwrap_err().message(), "too slow");
+        let history = rehearsal.history();
+        let undoing = history.events().iter().filter(|it| it.is_compensation());
+        assert_eq!(Vec::from_iter(undoing.filter_map(Event::value::<u64>)), [2, 1, 0]);
+    }
+}
+
+#[test]
+fn a_handler_is_given_signals_for_as_long_as_a_shielded_wait_lasts() {
+    let spec = FLOW.runs(async |ctx, _| {
+        let seen = Rc::new(Cell::new(0));
+        let counted = seen.clone();
+        ctx.on_signal(GO, move |_| counted.set(counted.get() + 1));
+        let _ = ctx.wait_until(|| false).await;
+        let at_limit = seen.get();
+        let _ = ctx.shielded().wait_until(|| false).await;
+        Ok(format!("{at_limit} {}", seen.get()))
+    });
+    let (mut machine, ..) = begin(&spec.history_limit(60));
+    let signal = Event::new(EventKind::SignalReceived, 0, "go").with(Payload::of("", &1).unwrap());
+    let mut commands = Vec::new();
+    while machine.listens_to("go") {
+        commands = machine.deliver(&signal).unwrap();
+    }
+    assert_eq!(commands.pop().and_then(|it| it.event.value::<String>()).unwrap(), "59 119");
+}
+
 /// The code of the fixture's history.
 async fn exported(ctx: Context, _: u64) -> Ended {
     let (id, is_patched) = (ctx.uuid(), ctx.patched("change"));

@@ -81,6 +81,8 @@ struct Witness {
     accepted: BTreeSet<(&'static str, String)>,
     /// Those whose cancellation was.
     cancelled: BTreeSet<String>,
+    /// Where each order fails, if it does. One that anybody has tried to cancel is left out.
+    undisturbed: BTreeMap<String, Option<usize>>,
     effects: BTreeMap<String, Effected>,
 }
 
@@ -171,13 +173,17 @@ async fn place(node: Node, operation: Operation, witness: Shared) -> Result<(), 
     };
     let (kind, id) = (if rng.u8(..8) == 0 { PARENT } else { SAGA }, operation.id.to_string());
     let handle = node.workflow(kind, &id);
+    witness.lock().undisturbed.insert(id.clone(), order.fails_at);
     let started = handle.start(&order).await;
     assert!(!matches!(started, Err(Error::AlreadyStarted)), "a start was refused for its own sake");
     started?;
     witness.lock().accepted.insert((kind.name(), id.clone()));
     sleep(Duration::from_millis(rng.u64(..500))).await;
     let sent = match rng.u8(..5) {
-        0 => handle.cancel().await.map(|()| _ = witness.lock().cancelled.insert(id)),
+        0 => {
+            witness.lock().undisturbed.remove(&id);
+            handle.cancel().await.map(|()| _ = witness.lock().cancelled.insert(id))
+        }
         1 | 2 if order.waits => handle.signal(GO_ON, &()).await,
         _ => Ok(()),
     };
@@ -225,6 +231,10 @@ async fn check(node: Node, witness: Shared) -> Result<(), String> {
                 judge(status, &events, witness.effects.get(&it.id).unwrap_or(&Effected::new()))
             }
         };
+        let verdict = verdict.and_then(|()| match witness.undisturbed.get(&it.id) {
+            Some(fails_at) => judge_end(it.status, &events, *fails_at),
+            None => Ok(()),
+        });
         verdict.map_err(|why| format!("saga {}: {why}: {events:?}", it.id))
     };
     let sagas: Vec<_> = all.iter().filter(|it| it.kind == SAGA.name()).map(review).collect();
@@ -234,13 +244,35 @@ async fn check(node: Node, witness: Shared) -> Result<(), String> {
     }
 }
 
+/// The actions that a history has begun.
+fn begun(events: &[(EventKind, &str)]) -> usize {
+    events
+        .iter()
+        .filter(|it| it.0 == EventKind::ActivityScheduled && ACTIONS.contains(&it.1))
+        .count()
+}
+
+/// No fault may change where a saga ends, since its activities are retried for ever.
+fn judge_end(
+    status: Status,
+    events: &[(EventKind, &str)],
+    fails_at: Option<usize>,
+) -> Result<(), String> {
+    let due = fails_at.map_or((Status::Completed, ACTIONS.len()), |at| (Status::Failed, at + 1));
+    match (status, begun(events)) {
+        found if found == due => Ok(()),
+        (_, count) => {
+            Err(format!("it is {status} after {count} actions, not {} after {}", due.0, due.1))
+        }
+    }
+}
+
 /// Compares one saga's history with the rule, and with what its activities really did.
 fn judge(status: Status, events: &[(EventKind, &str)], effected: &Effected) -> Result<(), String> {
     use EventKind::{ActivityCompleted, ActivityFailed, ActivityScheduled};
     let is_activity = |kind| [ActivityScheduled, ActivityCompleted, ActivityFailed].contains(&kind);
     let events: Vec<_> = events.iter().copied().filter(|(kind, _)| is_activity(*kind)).collect();
-    let begun = events.iter().filter(|it| it.0 == ActivityScheduled && ACTIONS.contains(&it.1));
-    let (begun, is_completed) = (begun.count().min(ACTIONS.len()), status == Status::Completed);
+    let (begun, is_completed) = (begun(&events).min(ACTIONS.len()), status == Status::Completed);
     let undone = COMPENSATIONS[..if is_completed { 0 } else { begun }].iter().rev();
     let actions = &ACTIONS[..if is_completed { ACTIONS.len() } else { begun }];
     let expected: Vec<_> = actions.iter().chain(undone).copied().collect();
@@ -293,6 +325,12 @@ mod tests {
         let undoing = [(Begun, refund), (Done, refund), (Begun, release), (Done, release)];
         let right = [right, undoing].concat();
         assert_eq!(judge(Status::Failed, &right, &all), Ok(()));
+
+        assert_eq!(judge_end(Status::Failed, &right, Some(1)), Ok(()));
+        for fails_at in [None, Some(0), Some(2)] {
+            assert!(judge_end(Status::Failed, &right, fails_at).is_err(), "{fails_at:?}");
+        }
+        assert!(judge_end(Status::Cancelled, &right, Some(1)).is_err());
 
         let (mut early, mut first_in) = (right.clone(), right.clone());
         early.swap(3, 4);

@@ -5,6 +5,7 @@ mod family;
 #[cfg(feature = "cli")]
 mod http;
 mod lives;
+mod queues;
 mod sagas;
 mod signals;
 
@@ -215,6 +216,19 @@ impl Cluster {
         self.run_for(secs(2));
         self.restart(leader);
         self.settle();
+    }
+
+    /// How many records the leader of the workflow's shard has in `table`.
+    fn stored_in(&mut self, table: crate::shard::Table) -> usize {
+        let (leader, shard) = (self.flow_leader(), self.shard_of("flow/1"));
+        let state = self.on(leader, async move |node| node.shards().replica_state(shard, secs(9)));
+        state.unwrap().scan(table, &[], usize::MAX).unwrap().len()
+    }
+
+    fn await_deletion(&mut self) {
+        self.wait("it is no longer kept", |it| {
+            it.flow(async |flow| matches!(flow.describe().await, Err(Error::NotFound)))
+        });
     }
 
     fn await_story(&mut self, log: &Log, part: &str) {

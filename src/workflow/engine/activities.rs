@@ -164,7 +164,7 @@ impl Director {
             return Ok(());
         }
         let found = self.task(queue, claim.0).and_then(|task| match task {
-            Some(task) => Ok(self.check_out(&task.workflow)?.map(|run| (task, run))),
+            Some(task) => Ok(self.check_out_owner(&task, claim.0)?.map(|run| (task, run))),
             None => Ok(None),
         });
         let partition = self.yard.partition(queue).expect("it had the claim");
@@ -182,6 +182,17 @@ impl Director {
         Ok(())
     }
 
+    /// The workflow that waits for this job. A leader that lacks a task queue leaves the tasks of a
+    /// terminated workflow in it, and another workflow may have that id by now.
+    fn check_out_owner(&mut self, task: &Task, id: JobId) -> Result<Option<Box<Run>>, Failure> {
+        let Some(mut run) = self.check_out(&task.workflow)? else { return Ok(None) };
+        if self.place(&mut run, task.step).is_ok_and(|(_, own)| own == id) {
+            return Ok(Some(run));
+        }
+        self.check_in(run);
+        Ok(None)
+    }
+
     /// Returns whether the attempt should stop.
     fn note_heartbeat(
         &mut self,
@@ -195,10 +206,11 @@ impl Director {
             return Ok(false);
         };
         self.store_details(queue, claim.0, &mut task, Payload(details));
-        let is_stopping = |_: &mut Self, run: &mut Run| {
-            Ok(run.head.job(task.step).is_some_and(|job| job.is_stopping))
-        };
-        Ok(self.with_run(&task.workflow, is_stopping) == Ok(Some(true)))
+        let Ok(owner) = self.check_out_owner(&task, claim.0) else { return Ok(false) };
+        let Some(mut run) = owner else { return Ok(true) };
+        let is_stopping = run.head.job(task.step).is_some_and(|job| job.is_stopping);
+        self.check_in(run);
+        Ok(is_stopping)
     }
 
     /// What an outside system says of the activity that has `token`.
@@ -208,13 +220,14 @@ impl Director {
         verdict: Verdict,
     ) -> Result<Result<Reply, Refusal>, Failure> {
         let registry = self.registry.clone();
-        let mut tasks =
-            registry.queue_names.iter().filter_map(|it| self.task(it, token.job).transpose());
+        let mut tasks = registry.queue_names.iter().filter_map(|&queue| {
+            self.task(queue, token.job).map(|found| found.map(|task| (queue, task))).transpose()
+        });
         // The time of this comparison does not tell how much of a guess was right.
-        let is_right = |task: &Task| {
+        let is_right = |(_, task): &(&str, Task)| {
             (task.secret[0] ^ token.secret[0]) | (task.secret[1] ^ token.secret[1]) == 0
         };
-        let Some(mut task) = tasks.next().transpose()?.filter(is_right) else {
+        let Some((queue, mut task)) = tasks.next().transpose()?.filter(is_right) else {
             return Ok(Err(Refusal::NoActivity));
         };
         if let (Verdict::Completed(result), Some(activity)) =
@@ -223,30 +236,31 @@ impl Director {
         {
             return Ok(Err(Refusal::Invalid(format!("cannot read the result: {why}"))));
         }
-        let (key, now) = (task.workflow.clone(), self.now());
-        let heard = self.with_run(&key, |this, run| {
-            let (queue, id) = this.place(run, task.step)?;
-            let job = run.head.job(task.step).expect("it has a place");
-            let (is_outside, is_stopping) = (job.outside_until.is_some(), job.is_stopping);
-            match verdict {
-                Verdict::Completed(result) => this.end_activity(run, task, Ok(result))?,
-                Verdict::Failed { error, is_final } => {
-                    let partition = this.yard.partition(&queue).expect("it has the task");
-                    // Otherwise the attempt that it speaks of has failed already.
-                    if partition.revoke(&mut this.annex, id) || is_outside || is_final {
-                        this.end_attempt(run, task, Ending::failed(error, is_final))?;
-                    }
-                }
-                Verdict::Alive(details) => {
-                    job.beat_by = task.policy.heartbeat.filter(|_| is_outside).map(|it| now + it);
-                    run.is_changed = true;
-                    this.store_details(&queue, id, &mut task, details);
+        let (id, now) = (token.job, self.now());
+        let Some(mut run) = self.check_out_owner(&task, id)? else {
+            self.yard.partition(queue).expect("it has the task").withdraw(&mut self.annex, id);
+            return Ok(Err(Refusal::NoActivity));
+        };
+        let job = run.head.job(task.step).expect("it has a place");
+        let (is_outside, is_stopping) = (job.outside_until.is_some(), job.is_stopping);
+        match verdict {
+            Verdict::Completed(result) => self.end_activity(&mut run, task, Ok(result))?,
+            Verdict::Failed { error, is_final } => {
+                let partition = self.yard.partition(queue).expect("it has the task");
+                // Otherwise the attempt that it speaks of has failed already.
+                if partition.revoke(&mut self.annex, id) || is_outside || is_final {
+                    self.end_attempt(&mut run, task, Ending::failed(error, is_final))?;
                 }
             }
-            this.advance(run)?;
-            Ok(Reply::Flag(is_stopping))
-        });
-        Ok(heard?.ok_or(Refusal::NoActivity))
+            Verdict::Alive(details) => {
+                job.beat_by = task.policy.heartbeat.filter(|_| is_outside).map(|it| now + it);
+                run.is_changed = true;
+                self.store_details(queue, id, &mut task, details);
+            }
+        }
+        self.advance(&mut run)?;
+        self.check_in(run);
+        Ok(Ok(Reply::Flag(is_stopping)))
     }
 
     /// No attempt begins after this. One that may be running is waited for.

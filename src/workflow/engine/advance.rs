@@ -29,9 +29,15 @@ const TURNS_MAX: usize = 256;
 /// How long workflows rest while the shard's outbox is full.
 const OUTBOX_REST_MS: u64 = 1000;
 
+/// How often a workflow that has ended looks for the task queue of a compensation that is overdue.
+const STRANDED_REST_MS: u64 = 60_000;
+
 impl Director {
     pub(super) fn advance(&mut self, run: &mut Run) -> Result<(), Failure> {
         run.is_changed |= run.head.resume_at.take().is_some();
+        if self.block_if_stranded(run) {
+            return Ok(());
+        }
         for turn in 0.. {
             let has_work = match &run.head.blocked {
                 Some((_, director)) => *director != self.number,
@@ -87,11 +93,27 @@ impl Director {
             if let Detail::Activity { queue, .. } = detail
                 && !self.registry.queue_names.contains(queue)
             {
-                let cause = format!("node {} has no task queue {queue:?}", self.remotes.node());
-                return Err(Blockage::new(BlockCause::MissingCode, event.step, cause));
+                return Err(self.lacks_queue(event.step, queue));
             }
         }
         Ok(commands)
+    }
+
+    /// Blocks a workflow with an open activity that this node could neither time out nor cancel.
+    /// Returns whether it has one.
+    pub(super) fn block_if_stranded(&mut self, run: &mut Run) -> bool {
+        let stranded = run.head.jobs().find(|(_, job)| job.is_stranded(&self.registry));
+        let Some((step, job)) = stranded.filter(|_| run.head.end.is_none()) else { return false };
+        if run.head.blocked.as_ref().is_none_or(|(_, director)| *director != self.number) {
+            let blockage = self.lacks_queue(step, &job.queue);
+            self.block(run, blockage);
+        }
+        true
+    }
+
+    fn lacks_queue(&self, step: u64, queue: &str) -> Blockage {
+        let cause = format!("node {} has no task queue {queue:?}", self.remotes.node());
+        Blockage::new(BlockCause::MissingCode, step, cause)
     }
 
     pub(super) fn block(&mut self, run: &mut Run, blockage: Blockage) {
@@ -224,6 +246,8 @@ impl Director {
             self.delete(run);
             return Ok(());
         }
+        self.block_if_stranded(run);
+        let has_ended = run.head.end.is_some();
         let dues = run.head.steps.iter().filter_map(|(step, open)| Some((open.due()?, *step)));
         let mut passed: Vec<_> = dues.filter(|(due, _)| *due <= now).collect();
         passed.sort_unstable();
@@ -232,11 +256,19 @@ impl Director {
             if self.is_draft_full() {
                 break;
             }
-            if run.head.job(step).is_some() {
-                self.time_out(run, step, now)?;
-            } else {
-                run.head.steps.remove(&step);
-                self.put_last(run, Event::new(EventKind::TimerFired, step, ""));
+            match run.head.job(step) {
+                Some(job) if job.is_stranded(&self.registry) => {
+                    // It cannot be blocked, so no new leader would wake it.
+                    if has_ended {
+                        job.put_off(now + STRANDED_REST_MS);
+                        run.is_changed = true;
+                    }
+                }
+                Some(_) => self.time_out(run, step, now)?,
+                None => {
+                    run.head.steps.remove(&step);
+                    self.put_last(run, Event::new(EventKind::TimerFired, step, ""));
+                }
             }
         }
         Ok(())

@@ -124,7 +124,7 @@ impl AsyncHandler<Wake> for Director {
             Ok(()) => self.wake(&key).await,
             Err(failure) => Err(failure),
         };
-        if self.conclude_with(woken).await == Ok(true) {
+        if self.conclude_with(woken).await.is_ok() {
             self.annex.confirm(done);
         }
         self.tend(ctx).await;

@@ -22,54 +22,61 @@ use crate::{
 /// Messages of one workflow that are handled before callers get a turn.
 const MAIL_AT_ONCE: usize = 64;
 
-/// Signals that may wait for one workflow before clients are refused. They are deleted in one entry.
-pub(super) const SIGNALS_MAX: u64 = 10_000;
+/// Signals that may wait for one workflow before clients are refused.
+const SIGNALS_MAX: u64 = 10_000;
 
 /// Their names are in the workflow's head.
 const LINES_MAX: usize = 128;
 
+/// The names in mail are constants of the application, so it takes a fault to reach this.
+const MAILED_LINES_MAX: usize = 1024;
+
+/// Where a signal comes from.
+#[derive(Clone, Copy)]
+pub(super) enum Origin {
+    Client,
+    /// It is on disk already, and in the inbox it would hold up all that is behind it.
+    Mail,
+}
+
 impl Director {
-    /// Returns false if a message had to stay in the inbox.
-    pub(super) async fn wake(&mut self, key: &Arc<str>) -> Result<bool, Failure> {
-        let (inbox, mut has_room) = (self.annex.inbox(KIND, key, MAIL_AT_ONCE)?, true);
+    pub(super) async fn wake(&mut self, key: &Arc<str>) -> Result<(), Failure> {
+        let inbox = self.annex.inbox(KIND, key, MAIL_AT_ONCE)?;
         if inbox.len() == MAIL_AT_ONCE {
             self.annex.wake(KIND, key);
         }
         for (place, mail) in inbox {
-            has_room = self.take_mail(key, mail)?;
-            if !has_room {
-                break;
-            }
+            self.take_mail(key, mail)?;
             self.annex.handled(place);
             self.make_room().await?;
         }
         let due = self.with_run(key, |this, run| {
             this.meet_deadlines(run)?;
             this.advance(run)?;
-            Ok(run.head.due.filter(|due| run.head.next_due() == Some(*due)))
+            Ok(run.head.due.filter(|due| run.head.next_due(&this.registry) == Some(*due)))
         });
         // The alarm that has rung may be for this time too: set again, or the wall clock went back.
         due?.flatten().inspect(|due| self.annex.keep_alarm(*due));
-        Ok(has_room)
+        Ok(())
     }
 
-    fn take_mail(&mut self, key: &Arc<str>, mail: Mail) -> Result<bool, Failure> {
+    fn take_mail(&mut self, key: &Arc<str>, mail: Mail) -> Result<(), Failure> {
         let unreadable = |why: codec::Error| {
             Failure::NotDelivered(Reason::Unreadable(format!("mail to workflow {key:?}: {why}")))
         };
         if *mail.name == *Replied::NAME {
             let Replied { tag, reply } = Replied::from_record(&mail.body).map_err(unreadable)?;
             let caller = Caller::from_record(&tag).map_err(unreadable)?;
-            return self.end_step(caller, entity_reply(reply)).map(|()| true);
+            return self.end_step(caller, entity_reply(reply));
         }
         match Note::from_record(&mail.body).map_err(unreadable)? {
             Note::Start { input, parent } => self.start_by_mail(key, input, parent)?,
             Note::Signal { name, value } => {
-                // Mail cannot be refused, so it has more room before it waits in the inbox.
-                let signal = |this: &mut Self, run: &mut Run| this.signal(run, &name, value, 2);
+                let signal =
+                    |this: &mut Self, run: &mut Run| this.signal(run, &name, value, Origin::Mail);
                 let cause = match self.with_run(key, signal)? {
-                    Some(Ok(())) => return Ok(true),
-                    Some(Err(Refusal::Full)) => return Ok(false),
+                    Some(Ok(())) => return Ok(()),
+                    Some(Err(Refusal::Full)) => Reason::MailboxFull,
                     Some(Err(_)) => Reason::Stopped,
                     None => Reason::Unknown("there is no such workflow".into()),
                 };
@@ -86,23 +93,25 @@ impl Director {
             }
             Note::ChildEnded(parent, outcome) => self.end_step(parent, outcome)?,
         }
-        Ok(true)
+        Ok(())
     }
 
-    /// `times` the usual bounds.
     pub(super) fn signal(
         &mut self,
         run: &mut Run,
         name: &str,
         value: Payload,
-        times: u64,
+        origin: Origin,
     ) -> Result<Result<(), Refusal>, Failure> {
         let head = &run.head;
-        let has_line =
-            head.lines.contains_key(name) || head.lines.len() < LINES_MAX * times as usize;
+        let has_line = |most| head.lines.contains_key(name) || head.lines.len() < most;
+        let has_room = match origin {
+            Origin::Client => has_line(LINES_MAX) && head.signals_waiting() < SIGNALS_MAX,
+            Origin::Mail => has_line(MAILED_LINES_MAX),
+        };
         if head.end.is_some() {
             return Ok(Err(Refusal::Ended));
-        } else if !has_line || head.signals_waiting() >= SIGNALS_MAX * times {
+        } else if !has_room {
             // Signals that the code ignores must not keep out the one that it waits for.
             let is_next = !head.lines.contains_key(name)
                 && head.blocked.is_none()

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     director::{Answer, Director, encoded},
+    mail::Origin,
     records::{Head, Open, head_key, key_in},
     runs::Run,
 };
@@ -111,7 +112,7 @@ impl Director {
                 Ok(self.report(&run, false))
             }
             Order::Signal { name, value, .. } => {
-                self.signal(&mut run, &name, value, 1)?.map(|()| Reply::Flag(is_new))
+                self.signal(&mut run, &name, value, Origin::Client)?.map(|()| Reply::Flag(is_new))
             }
             order => self.act(&mut run, order)?,
         };
@@ -149,7 +150,11 @@ impl Director {
                 failed.iter().for_each(|step| self.dismiss_compensation(run, *step));
                 Reply::Number(failed.len())
             }
-            _ => self.report(run, true),
+            _ => {
+                // With no event and no deadline, nothing else would bring this to light.
+                self.block_if_stranded(run);
+                self.report(run, true)
+            }
         }))
     }
 

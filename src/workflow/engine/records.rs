@@ -22,7 +22,7 @@ use crate::{
     ids::ShardId,
     jobs::JobId,
     workflow::{
-        Blockage, Event, Status, Summary, Warning,
+        Blockage, Event, Registry, Status, Summary, Warning,
         history::is_default,
         limits::split_key,
         machine::Outcome,
@@ -215,8 +215,14 @@ impl Head {
         self.end.as_ref().filter(|_| self.steps.is_empty()).map(|end| end.kept_until)
     }
 
-    pub(super) fn next_due(&self) -> Option<u64> {
-        let steps = self.steps.values().filter_map(Open::due);
+    /// The deadlines of a blocked workflow's stranded activities wait for the next leader, which
+    /// wakes it in any case.
+    pub(super) fn next_due(&self, registry: &Registry) -> Option<u64> {
+        let counts = |open: &&Open| match open {
+            Open::Activity(job) => self.blocked.is_none() || !job.is_stranded(registry),
+            _ => true,
+        };
+        let steps = self.steps.values().filter(counts).filter_map(Open::due);
         steps.chain(self.resume_at).chain(self.kept_until()).min()
     }
 
@@ -230,6 +236,21 @@ impl Head {
             started_ms: self.started,
             ended_ms: self.end.as_ref().map(|end| end.time),
             failed_compensations: self.failed_steps().len(),
+        }
+    }
+}
+
+impl Job {
+    /// Whether its task is in a queue that this node lacks, and so out of reach.
+    pub(super) fn is_stranded(&self, registry: &Registry) -> bool {
+        !self.has_failed && !registry.queue_names.contains(self.queue.as_str())
+    }
+
+    /// No deadline comes before `time` after this.
+    pub(super) fn put_off(&mut self, time: u64) {
+        let Self { start_by, close_by, outside_until, beat_by, .. } = self;
+        for due in [start_by, close_by, outside_until, beat_by].into_iter().flatten() {
+            *due = time.max(*due);
         }
     }
 }

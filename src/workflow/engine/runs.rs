@@ -93,7 +93,7 @@ impl Director {
 
     fn save(&mut self, run: &mut Run) {
         let Run { key, head, is_deleted, was_blocked, .. } = run;
-        let due = head.next_due().filter(|_| !*is_deleted);
+        let due = head.next_due(&self.registry).filter(|_| !*is_deleted);
         if due != head.due {
             self.annex.move_alarm(KIND, key, std::mem::replace(&mut head.due, due), due);
         }
@@ -134,12 +134,20 @@ impl Director {
         self.put_first(run, start);
     }
 
+    /// Any number of signals may be left. Its alarm rings again for those that the draft has no room
+    /// for.
     pub(super) fn delete(&mut self, run: &mut Run) {
-        self.drop_history(run);
-        for (line, (front, back)) in std::mem::take(&mut run.head.lines) {
-            let events = self.annex.table(Table::Events);
-            (front..back).for_each(|place| events.delete(run.head.line_key(&line, place)));
+        run.is_changed = true;
+        while let Some((line, (front, back))) = run.head.lines.pop_first() {
+            for place in front..back {
+                if self.is_draft_full() {
+                    run.head.lines.insert(line, (place, back));
+                    return;
+                }
+                self.annex.table(Table::Events).delete(run.head.line_key(&line, place));
+            }
         }
+        self.drop_history(run);
         run.is_deleted = true;
     }
 

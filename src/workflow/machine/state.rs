@@ -88,7 +88,7 @@ pub(in crate::workflow) struct State {
     /// Slots without an outcome.
     pending: usize,
     /// Futures that are polled again after every event, each with the signal that it waits for.
-    waiters: BTreeMap<u64, (Option<&'static str>, Waker)>,
+    waiters: BTreeMap<u64, (Option<&'static str>, Guard, Waker)>,
     next_waiter: u64,
     /// Counts the waits that have ended.
     pub(super) progress: u64,
@@ -99,6 +99,10 @@ pub(in crate::workflow) struct State {
     pub(in crate::workflow) is_cancelled: bool,
     pub(in crate::workflow) continuation: Option<Payload>,
     pub(super) spawned: Vec<LocalBoxFuture<'static, ()>>,
+    sagas: u64,
+    /// The sagas that are being undone, each with whether its future has been dropped. The code no
+    /// longer waits for such a one, so earlier sagas must.
+    pub(in crate::workflow) undoing: BTreeMap<u64, bool>,
     pub(super) warnings: Vec<Warning>,
     pub(super) fault: Option<Blockage>,
     /// The machine is being dropped.
@@ -285,10 +289,10 @@ impl State {
             Guard::Shielded => 2,
             Guard::Compensating => return Ok(()),
         };
-        let (events, bytes) = (self.history_limit() * times, HISTORY_BYTES_MAX * times as usize);
-        if self.events < events && self.bytes < bytes {
+        if self.has_room(times) {
             return Ok(());
         }
+        let (events, bytes) = (self.history_limit() * times, HISTORY_BYTES_MAX * times as usize);
         let cause = format!(
             "the history has reached its limit of {events} events or {bytes} bytes; use \
              `continue_as_new`"
@@ -328,6 +332,11 @@ impl State {
         self.fault.get_or_insert_with(|| Blockage::new(cause, step, why));
     }
 
+    pub(in crate::workflow) fn new_saga(&mut self) -> u64 {
+        self.sagas += 1;
+        self.sagas
+    }
+
     pub(in crate::workflow) fn new_waiter(&mut self) -> u64 {
         self.next_waiter += 1;
         self.next_waiter
@@ -337,9 +346,10 @@ impl State {
         &mut self,
         id: u64,
         signal: Option<&'static str>,
+        guard: Guard,
         waker: &Waker,
     ) {
-        self.waiters.insert(id, (signal, waker.clone()));
+        self.waiters.insert(id, (signal, guard, waker.clone()));
     }
 
     pub(in crate::workflow) fn end_wait(&mut self, id: u64) {
@@ -348,7 +358,7 @@ impl State {
 
     /// Returns the progress so far.
     pub(super) fn wake_waiters(&mut self) -> u64 {
-        self.waiters.values().for_each(|(_, waker)| waker.wake_by_ref());
+        self.waiters.values().for_each(|(.., waker)| waker.wake_by_ref());
         self.progress
     }
 
@@ -357,10 +367,12 @@ impl State {
         self.pending > 0 || !self.waiters.is_empty()
     }
 
-    /// At the history's limit a handler's signals stay where they are, for the next run.
+    /// At the history's limit a handler's signals stay where they are, for the next run. A
+    /// shielded wait fails only at twice the limit, and may be waiting for what a handler does.
     pub(super) fn listens_to(&self, name: &str) -> bool {
-        let has_room = || self.events < self.history_limit() && self.bytes < HISTORY_BYTES_MAX;
-        let is_awaited = || self.waiters.values().any(|(signal, _)| *signal == Some(name));
+        let is_shielded = || self.waiters.values().any(|(_, guard, _)| *guard == Guard::Shielded);
+        let has_room = || self.has_room(1) || (self.has_room(2) && is_shielded());
+        let is_awaited = || self.waiters.values().any(|(signal, ..)| *signal == Some(name));
         let is_unread = || self.received.iter().any(|it| it.name == name);
         (self.handlers.contains_key(name) && has_room()) || (is_awaited() && !is_unread())
     }
@@ -454,6 +466,12 @@ impl State {
         self.is_muted = true;
         let handlers = (std::mem::take(&mut self.handlers), std::mem::take(&mut self.queries));
         Box::new((handlers, std::mem::take(&mut self.spawned)))
+    }
+
+    /// Whether the history is within `times` its limits.
+    fn has_room(&self, times: u64) -> bool {
+        self.events < self.history_limit() * times
+            && self.bytes < HISTORY_BYTES_MAX * times as usize
     }
 
     fn history_limit(&self) -> u64 {

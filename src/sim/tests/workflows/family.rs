@@ -125,3 +125,29 @@ fn a_cancelled_parent_waits_for_its_child_to_clean_up_and_a_terminated_one_cance
     cluster.await_story(&log, "-of-2");
     cluster.wait("the child is cancelled", |it| child_status(it, "of-2") == Status::Cancelled);
 }
+
+#[test]
+fn no_number_of_signals_by_mail_keeps_out_a_child_s_end_and_all_are_deleted() {
+    let (mut cluster, _) = site(|node, _| {
+        node.workflow(FLOW.runs(async |ctx, _| ctx.child(CHILD, "talker", &0).await)).workflow(
+            CHILD.runs(async |ctx, _| {
+                for number in 0..20_100 {
+                    ctx.send_signal(FLOW, "1", NUMBER, &number)?;
+                    if number % 1000 == 0 {
+                        ctx.sleep(millis(1)).await?;
+                    }
+                }
+                Ok("all sent".into())
+            }),
+        )
+    });
+    cluster.start_flow();
+    cluster.wait("it has ended", |it| it.described().summary.status.has_ended());
+    assert_eq!(
+        (&*cluster.ended().unwrap(), cluster.described().signals_waiting),
+        ("all sent", 20_100)
+    );
+    cluster.skip(secs(8 * 86_400));
+    cluster.await_deletion();
+    cluster.wait("nothing is left", |it| it.stored_in(crate::shard::Table::Events) == 0);
+}

@@ -198,6 +198,9 @@ fn tokio_s_timers_and_tasks_and_an_unknown_queue_block_with_an_explanation() {
         });
         assert!(blockage.detail.contains(detail), "{blockage}");
     }
+    let panics = cluster.panics();
+    assert!(!panics.is_empty(), "tokio's timer is found by its panic");
+    assert!(panics.iter().all(|it| it.contains("timers are disabled")), "{panics:?}");
 }
 
 #[test]

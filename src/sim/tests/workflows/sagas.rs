@@ -104,9 +104,7 @@ fn a_failed_compensation_skips_none_hides_nothing_and_waits_for_an_operator() {
 
     log.is_cured.store(true, Relaxed);
     assert_eq!(cluster.flow(async |flow| flow.retry().await.unwrap()), 1);
-    cluster.wait("it is no longer kept", |it| {
-        it.flow(async |flow| matches!(flow.describe().await, Err(Error::NotFound)))
-    });
+    cluster.await_deletion();
     assert_eq!(log.story(), format!("{UNDONE} +refund -refund +refund -refund"));
     let runs = log.runs();
     assert!(runs[2].key == runs[4].key && runs[2].key == runs[5].key);
@@ -125,4 +123,25 @@ fn termination_runs_no_code_and_drops_the_attempt() {
     cluster.run_for(millis(300));
     assert_eq!(log.story(), "+reserve -reserve +charge -charge");
     assert!(matches!(cluster.flow(async |flow| flow.cancel().await), Err(Error::Ended)));
+}
+
+#[test]
+fn a_worker_that_is_cut_off_drops_its_attempt_when_its_lease_ends() {
+    let (mut cluster, log) = site(|node, _| {
+        let charge = ACT.queue("gpu").attempts(1);
+        node.task_queue(TaskQueue::new("gpu").requires("gpu").lease(secs(3))).workflow(
+            FLOW.runs(move |ctx, _| order(ctx, charge, [Chore::Hang(9), Chore::Sleep(10)])),
+        )
+    });
+    cluster.pin("flow/1", 0);
+    cluster.settle();
+    cluster.start_flow();
+    cluster.await_story(&log, "+charge");
+    cluster.run_for(secs(4));
+    assert!(log.story().ends_with("+charge"), "a lease that is renewed ends nothing");
+    cluster.isolate(1);
+    cluster.run_for(millis(3100));
+    assert!(log.story().contains("-charge"), "{}", log.story());
+    cluster.heal();
+    assert!(cluster.ended().is_err() && log.story().ends_with("+release -release"));
 }
