@@ -94,12 +94,12 @@ impl Pending<'_> {
 
     /// Takes the ask back, if it has not left this node.
     pub(crate) fn withdraw(&self) -> Option<Failure> {
-        self.remotes.0.outbox.withdraw(self.id)
+        self.remotes.0.outbox.withdraw(self.remotes, self.id)
     }
 
     /// Stops waiting. An answer that has just come still counts.
     pub(crate) fn abandon(mut self) -> Result<Bytes, Failure> {
-        let abandoned = self.remotes.0.outbox.abandon(self.id);
+        let abandoned = self.remotes.0.outbox.abandon(self.remotes, self.id);
         let outcome = abandoned.map(Err).or_else(|| self.answer.try_recv().ok());
         outcome.unwrap_or(Err(Failure::OutcomeUnknown(Reason::Stopped)))
     }
@@ -107,6 +107,6 @@ impl Pending<'_> {
 
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
-        self.remotes.0.outbox.abandon(self.id);
+        self.remotes.0.outbox.abandon(self.remotes, self.id);
     }
 }

@@ -12,7 +12,7 @@ use super::{
     wire::{Call, Frame, Home, Place, Target, Via},
 };
 use crate::{
-    actor::{Exit, Reason},
+    actor::{Exit, Failure, Reason},
     codec::{self, frame},
     ids::{ShardId, Term},
     transport::{Link, Receiver},
@@ -67,13 +67,14 @@ impl Receiver for Remotes {
 
 impl Remotes {
     pub(super) fn accept(&self, call: Call, link: Option<Link>) {
-        let Call { id, target, via, letter, budget } = call;
+        let Call { id, target, via, letter, budget, stamp, first_stamp } = call;
         let after = |budget| Instant::now().checked_add(budget).unwrap_or_else(Instant::now);
         let ticket = Ticket::new(self.clone(), link, id, budget.map(after));
         if via == Via::Relay {
             // Giving up first lets the caller hear "not delivered" instead of nothing.
             let deadline = budget.map(|budget| after(budget - budget / 16));
-            let call = Outgoing::new(letter, deadline, Sink::Relay(ticket), None);
+            let mut call = Outgoing::new(letter, deadline, Sink::Relay(ticket), None);
+            call.first_stamp = Some(stamp);
             if let Err(full) =
                 self.0.outbox.push(self, &Key { target, may_relay: false, from_within: None }, call)
                 && let Sink::Relay(ticket) = full.call.sink
@@ -81,6 +82,11 @@ impl Remotes {
                 ticket.refuse(Reason::MailboxFull);
             }
             return;
+        }
+        // A call with a request key is not given up, but sent again in its order.
+        let mut stamps = first_stamp.into_iter().chain([stamp]);
+        if letter.request.is_none() && !stamps.all(|stamp| self.0.epochs.admits(stamp)) {
+            return ticket.fail(Failure::NotDelivered(Reason::Timeout));
         }
         match (self.resolve(&target), via) {
             (Ok(Resolved::Sharded(host, shard, key)), Via::Leader(term) | Via::Within(term)) => {

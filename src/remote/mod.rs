@@ -5,6 +5,7 @@
 
 mod dispatch;
 mod endpoint;
+mod epochs;
 mod export;
 mod inbox;
 mod outbox;
@@ -93,6 +94,7 @@ struct Shared {
     kinds: Vec<Arc<Kind>>,
     hosts: DashMap<Arc<str>, Arc<dyn Host>>,
     outbox: Outbox,
+    epochs: epochs::Epochs,
     exports: Exports,
     watches: Watches,
     closed: AtomicBool,
@@ -120,6 +122,7 @@ impl Remotes {
             kinds: kinds.into_iter().map(Arc::new).collect(),
             hosts: DashMap::with_shard_amount(4),
             outbox: Outbox::default(),
+            epochs: Default::default(),
             exports: Exports::default(),
             watches: Watches::default(),
             closed: AtomicBool::new(false),

@@ -252,7 +252,7 @@ struct Waiting<'a> {
 
 impl Waiting<'_> {
     fn abandon(&mut self) -> Option<Failure> {
-        self.remotes.0.outbox.abandon(self.id.take()?)
+        self.remotes.0.outbox.abandon(self.remotes, self.id.take()?)
     }
 }
 

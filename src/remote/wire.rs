@@ -5,6 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::epochs::Stamp;
 use crate::{
     actor::{Exit, Failure},
     ids::{Generation, NodeName, ShardId, Term},
@@ -106,6 +107,9 @@ pub(super) struct Call {
     pub(super) letter: Letter,
     /// For an ask, the time left. A span, because nodes' clocks differ.
     pub(super) budget: Option<Duration>,
+    pub(super) stamp: Stamp,
+    /// For a call that has been relayed, its caller's.
+    pub(super) first_stamp: Option<Stamp>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

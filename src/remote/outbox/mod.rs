@@ -91,7 +91,8 @@ impl Outbox {
         key: &Key,
         call: Outgoing,
     ) -> Result<CallId, Box<Full>> {
-        let number = BuildHasherDefault::<Xxh3Default>::default().hash_one(key) % PARTITIONS;
+        let hash = BuildHasherDefault::<Xxh3Default>::default().hash_one(key);
+        let number = hash % PARTITIONS;
         let mut partition = self.partition(number);
         if partition.bytes >= PARTITION_BYTES_MAX {
             return Err(Box::new(Full { call, room: None }));
@@ -100,7 +101,7 @@ impl Outbox {
             partition.opened += 1;
             let id = partition.opened * PARTITIONS + number;
             partition.ids.insert(key.clone(), id);
-            partition.streams.insert(id, Stream::new(id, key.clone()));
+            partition.streams.insert(id, Stream::new(id, hash ^ remotes.0.caller, key.clone()));
             id
         });
         let call = partition
@@ -130,13 +131,17 @@ impl Outbox {
     }
 
     /// Withdraws an ask whose caller has stopped waiting. `None` if it has been answered.
-    pub(super) fn abandon(&self, id: CallId) -> Option<Failure> {
-        self.partition(id.stream).with(id.stream, |stream| stream.abandon(id.call)).flatten()
+    pub(super) fn abandon(&self, remotes: &Remotes, id: CallId) -> Option<Failure> {
+        self.partition(id.stream)
+            .with(id.stream, |stream| stream.abandon(remotes, id.call))
+            .flatten()
     }
 
     /// As [`Self::abandon`], but only if the ask has not left this node.
-    pub(super) fn withdraw(&self, id: CallId) -> Option<Failure> {
-        self.partition(id.stream).with(id.stream, |stream| stream.withdraw(id.call)).flatten()
+    pub(super) fn withdraw(&self, remotes: &Remotes, id: CallId) -> Option<Failure> {
+        self.partition(id.stream)
+            .with(id.stream, |stream| stream.withdraw(remotes, id.call))
+            .flatten()
     }
 
     pub(super) fn wake(&self) {

@@ -11,7 +11,7 @@ use tokio::{sync::oneshot, time::Instant};
 use crate::{
     actor::{Failure, Fence},
     env::Moment,
-    remote::{Letter, REPEAT_WINDOW, Remotes, Target, Ticket, wire::Answer},
+    remote::{Letter, REPEAT_WINDOW, Remotes, Target, Ticket, epochs::Stamp, wire::Answer},
 };
 
 /// Counted for each call beside its body: about what it and its stream take in memory.
@@ -30,6 +30,8 @@ pub(in crate::remote) struct Outgoing {
     pub(in crate::remote) sink: Sink,
     /// The sharded actor that makes the call, if one does.
     pub(super) origin: Option<Arc<dyn Fence>>,
+    /// For a call that is being relayed, its caller's.
+    pub(in crate::remote) first_stamp: Option<Stamp>,
     pub(super) in_flight: bool,
     /// When a letter with a request key was first sent.
     first_sent: Option<Moment>,
@@ -51,6 +53,7 @@ impl Outgoing {
             deadline,
             sink,
             origin,
+            first_stamp: None,
             in_flight: false,
             first_sent: None,
             may_have_run: false,

@@ -36,6 +36,8 @@ const DEADLOCK_GRACE: Duration = Duration::from_millis(500);
 
 pub(super) struct Stream {
     id: u64,
+    /// Unlike `id`, the same for every stream of this key, and for no other node's.
+    name: u64,
     key: Key,
     calls: BTreeMap<u64, Outgoing>,
     next_call: u64,
@@ -59,9 +61,10 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    pub(super) fn new(id: u64, key: Key) -> Self {
+    pub(super) fn new(id: u64, name: u64, key: Key) -> Self {
         Self {
             id,
+            name,
             key,
             calls: BTreeMap::new(),
             next_call: 0,
@@ -115,7 +118,7 @@ impl Stream {
             self.choose_path(remotes);
         }
         let path = self.path.as_ref().filter(|_| !self.held)?;
-        let mut local = Vec::new();
+        let (mut local, stamp) = (Vec::new(), remotes.0.epochs.stamp(self.name));
         for (&number, outgoing) in self.calls.range_mut(self.unsent_from..) {
             if outgoing.is_too_late(remotes) {
                 // The next review fails it.
@@ -127,6 +130,8 @@ impl Stream {
                 via: path.via,
                 letter: outgoing.letter.clone(),
                 budget: outgoing.deadline.map(|at| at.saturating_duration_since(Instant::now())),
+                stamp,
+                first_stamp: outgoing.first_stamp,
             };
             outgoing.start_window(remotes);
             match &path.link {
@@ -181,13 +186,16 @@ impl Stream {
         self.in_flight == 0 && !self.calls.is_empty()
     }
 
-    pub(super) fn abandon(&mut self, call: u64) -> Option<Failure> {
+    pub(super) fn abandon(&mut self, remotes: &Remotes, call: u64) -> Option<Failure> {
         let outgoing = self.remove(call)?;
+        if outgoing.in_flight {
+            remotes.0.epochs.advance();
+        }
         Some(outgoing.judge(self.failure(&outgoing, Reason::Timeout)))
     }
 
-    pub(super) fn withdraw(&mut self, call: u64) -> Option<Failure> {
-        if self.calls.get(&call)?.in_flight { None } else { self.abandon(call) }
+    pub(super) fn withdraw(&mut self, remotes: &Remotes, call: u64) -> Option<Failure> {
+        if self.calls.get(&call)?.in_flight { None } else { self.abandon(remotes, call) }
     }
 
     /// Gives up on a path that is gone, and on calls that have waited too long.
@@ -254,6 +262,9 @@ impl Stream {
 
     fn finish(&mut self, remotes: &Remotes, call: u64, answer: Answer) {
         if let Some(outgoing) = self.remove(call) {
+            if matches!(answer, Answer::Failed(Failure::OutcomeUnknown(_))) {
+                remotes.0.epochs.advance();
+            }
             outgoing.finish(remotes, &self.key.target, answer);
         }
     }
