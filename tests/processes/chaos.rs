@@ -49,7 +49,10 @@ fn counters_survive_real_faults_and_the_run_admits_what_it_left_out() {
     assert_eq!(run.exit_code(), Some(0), "{}", run.stdout());
     let report: Report = serde_json::from_str(&run.stdout()).unwrap();
     let checks: Vec<_> = report.checks.iter().map(|check| &*check.name).collect();
-    assert_eq!(checks, ["no_panic", "linearizable", "writes_once", "recovery", "convergence"]);
+    assert_eq!(
+        checks,
+        ["no_panic", "linearizable", "writes_once", "progress", "recovery", "convergence"]
+    );
     let faults: Vec<_> = report.timeline.faults.iter().map(|fault| &*fault.kind).collect();
     assert_eq!(faults, ["panic", "crash", "partition"]);
     let (said, limits) = (run.stderr(), report.limits.join("\n"));

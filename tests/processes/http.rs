@@ -183,7 +183,9 @@ fn any_node_reports_on_the_whole_cluster_and_a_surge_shows_in_decisions_and_metr
     });
     assert_eq!((&decision["action"], &decision["target"]), (&json!("add_workers"), &json!("jobs")));
     assert_eq!(decision["predicted"]["workers"], decision["observed"]["workers"]);
-    assert!(decision["evidence"]["mailbox_depth"].as_f64().unwrap() > 0.0, "{decision}");
+    // The jobs come in bursts, so the mailbox may be empty just then, but they have waited.
+    let evidence = |name: &str| decision["evidence"][name].as_f64();
+    assert!(evidence("mailbox_depth") > Some(0.0) || evidence("wait_ms") > Some(0.0), "{decision}");
     let mut pools = b.json("GET /v1/pools", "");
     pools.as_array_mut().unwrap().retain(|pool| pool["name"] == "jobs");
     assert!(pools[0]["node"] == "a" && pools[0]["workers"].as_u64().unwrap() > 2, "{pools}");

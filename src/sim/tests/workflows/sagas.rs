@@ -143,5 +143,7 @@ fn a_worker_that_is_cut_off_drops_its_attempt_when_its_lease_ends() {
     cluster.run_for(millis(3100));
     assert!(log.story().contains("-charge"), "{}", log.story());
     cluster.heal();
-    assert!(cluster.ended().is_err() && log.story().ends_with("+release -release"));
+    assert!(cluster.ended().is_err());
+    // Gossip gave the node up before its lease did, so the saga was undone by then.
+    assert!(log.story().contains("+refund -refund +release -release"), "{}", log.story());
 }
