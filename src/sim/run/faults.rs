@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-/// A drain is refused while no majority answers, so it is asked for again and again.
+/// A drain is refused while too few nodes are up, so it is asked for again and again.
 const DRAIN_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct Faults<'a> {
@@ -30,10 +30,13 @@ pub(super) struct Faults<'a> {
     next_drain: Duration,
     /// The nodes that get a panic as soon as they run.
     panics: Vec<usize>,
+    /// The scenario ends with fewer nodes than replicas. Otherwise a drain must wait for nodes that
+    /// are down: with two copies left, one wipe would cost the majority.
+    allows_fewer_replicas: bool,
 }
 
 impl<'a> Faults<'a> {
-    pub(super) fn new(plan: &'a Plan) -> Self {
+    pub(super) fn new(plan: &'a Plan, replicas: usize) -> Self {
         let (active, stopping, disk_failed, draining, removed, next_drain) = Default::default();
         let (all, edges) = (&plan.faults[..], plan.edges().into());
         Self {
@@ -46,6 +49,7 @@ impl<'a> Faults<'a> {
             removed,
             next_drain,
             panics: Vec::new(),
+            allows_fewer_replicas: plan.members().len() < replicas,
         }
     }
 
@@ -176,8 +180,11 @@ impl<'a> Faults<'a> {
         staying.retain(|node| !self.draining.contains(node));
         let Some(&via) = staying.get(now.as_secs() as usize % staying.len().max(1)) else { return };
         for name in self.draining.difference(&self.removed).copied().map(node_name) {
-            world.hosts[via]
-                .spawn(async move |node| drop(node.drain_to_fewer_replicas(&name).await));
+            let allows_fewer = self.allows_fewer_replicas;
+            world.hosts[via].spawn(async move |node| match allows_fewer {
+                true => drop(node.drain_to_fewer_replicas(&name).await),
+                false => drop(node.drain(&name).await),
+            });
         }
     }
 }

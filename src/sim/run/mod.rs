@@ -68,7 +68,7 @@ pub(super) fn play(
         world: world(simulation, scenario, seed, witness.clone()),
         clock,
         formed: None,
-        faults: Faults::new(&plan),
+        faults: Faults::new(&plan, spec.settings.cluster.replicas),
         clients: Clients::new(&plan, simulation),
         samples: Samples::new(spec.duration.0),
         failures: Vec::new(),

@@ -107,3 +107,17 @@ fn a_slow_disk_heals_with_its_fault_and_a_drain_may_leave_fewer_replicas() {
         ]";
     assert_eq!(failed_checks(&Simulation::default(), text, None), [""; 0]);
 }
+
+#[test]
+fn a_drain_waits_for_a_node_that_is_down_so_that_a_wipe_costs_no_majority() {
+    let text = "duration = '8s'
+        cluster = { nodes = 4, round_trip = '10ms' }
+        settings = { cluster.shards = 3, architect.replace_after = '1s' }
+        workload = [{ kind = 'counter', rate = 10 }]
+        fault = [
+            { at = '0s', kind = 'crash', nodes = ['d'] },
+            { at = '5s', kind = 'drain', nodes = ['c'] },
+            { at = '7500ms', kind = 'wipe', nodes = ['a'] },
+        ]";
+    assert_eq!(failed_checks(&Simulation::default(), text, None), [""; 0]);
+}
