@@ -34,11 +34,12 @@ mod transport;
 pub mod workflow;
 
 pub use actix;
+pub use codec::Secret;
 pub use ids::{InvalidName, NodeName, ShardId};
 pub use node::{
     Archive, Backup, Builder, ClusterConfig, ClusterStatus, Config, ConfigError, Drain, Error,
-    HttpConfig, Node, NodeConfig, NodeState, NodeStatus, NotReady, PoolStatus, Recovery,
-    ShardStatus,
+    HttpConfig, LogConfig, LogFormat, Node, NodeConfig, NodeState, NodeStatus, NotReady,
+    PoolStatus, Recovery, ShardStatus,
 };
 pub use shard::{ArchiveError, DrainError, DrainState, DrainStatus};
 

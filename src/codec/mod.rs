@@ -3,9 +3,12 @@
 
 pub(crate) mod cbor;
 pub(crate) mod frame;
+mod secret;
 #[cfg(test)]
 mod tests;
 pub(crate) mod units;
+
+pub use self::secret::Secret;
 
 /// A value could not be encoded, or bytes were not what they should be.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -26,6 +26,7 @@ mod cache;
 mod calls;
 mod cluster;
 mod conditions;
+mod dashboard;
 mod drain;
 mod jobs;
 mod metrics;
@@ -70,6 +71,8 @@ pub fn router(node: Node) -> Router {
         .route("/v1/pools", get(cluster::pools))
         .route("/v1/pools/{pool}/{message}", post(calls::pool))
         .route("/v1/entities/{type}/{id}/{message}", post(calls::entity))
+        .merge(dashboard::files())
+        .merge(dashboard::routes())
         .merge(jobs::routes())
         .merge(plan::routes())
         .merge(scaling::routes())

@@ -34,7 +34,7 @@ pub use self::{
     archive::Archive,
     backup::Backup,
     builder::Builder,
-    config::{ClusterConfig, Config, ConfigError, HttpConfig, NodeConfig},
+    config::{ClusterConfig, Config, ConfigError, HttpConfig, LogConfig, LogFormat, NodeConfig},
     drain::Drain,
     error::{Error, NotReady},
     recovery::Recovery,

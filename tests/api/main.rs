@@ -1,6 +1,7 @@
 //! Tests of the public API, in one binary so that they link once.
 
 mod actors;
+mod embedding;
 mod layers;
 mod mailbox_model;
 mod stored;

@@ -1,19 +1,24 @@
 //! The `greenroom` command as its users meet it: real processes, signals, sockets and folders.
 #![cfg(unix)]
 
+mod access;
 mod bad_input;
 #[cfg(feature = "sim")]
 mod chaos;
 mod commands;
 mod demo;
+mod discovery;
 mod durable;
 mod failover;
 mod harness;
 mod http;
 mod life_cycle;
+mod observability;
 mod peers;
 mod plan;
 mod profiles;
+mod saved_files;
 mod scaling;
+mod secrets;
 mod simulator;
 mod workflows;

@@ -3,19 +3,24 @@
 mod architect;
 mod cache;
 mod capacity;
+mod clients;
 mod durable;
 mod entities;
+mod events;
 mod founding;
 mod guards;
 mod jobs;
 mod life_cycle;
 mod pipelines;
 mod races;
+mod releases;
 mod remote;
 mod residents;
 mod routing;
+mod secrets;
 mod shards;
 mod topics;
+mod traces;
 mod workflows;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};

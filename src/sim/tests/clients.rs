@@ -1,0 +1,1 @@
+//! Nodes that host no shards.

@@ -1,0 +1,1 @@
+//! Nodes of two application versions in one cluster.

@@ -1,0 +1,1 @@
+//! Trace context across actors and nodes.

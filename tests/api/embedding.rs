@@ -1,0 +1,1 @@
+//! A node in a host application.

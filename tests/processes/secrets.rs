@@ -1,0 +1,1 @@
+//! The cluster secret between real nodes.
