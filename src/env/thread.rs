@@ -1,13 +1,17 @@
 //! A thread that runs one future, with a private tokio runtime and actix system.
 
 use std::{
+    future::poll_fn,
     io,
+    panic::AssertUnwindSafe,
     sync::{Arc, mpsc},
+    task::{Context, Wake, Waker},
     thread::JoinHandle,
     time::{Duration, Instant},
 };
 
-use futures_util::future::LocalBoxFuture;
+use actix::System;
+use futures_util::{FutureExt, future::LocalBoxFuture, task::AtomicWaker};
 use parking_lot::Mutex;
 use tokio::{runtime::Runtime, sync::oneshot};
 
@@ -33,7 +37,7 @@ impl Thread {
                 Ok(runtime) => {
                     let _ = report.send(Ok(()));
                     hooked.work();
-                    actix::System::with_tokio_rt(|| runtime).block_on(main());
+                    run(runtime, main);
                     hooked.rest();
                 }
                 Err(error) => drop(report.send(Err(error))),
@@ -65,6 +69,42 @@ impl Thread {
         if let Some(handle) = self.handle {
             let _ = handle.join();
         }
+    }
+}
+
+/// Runs `main`, and then ends what would outlive the thread.
+fn run(runtime: Runtime, main: ThreadMain) {
+    let system = System::with_tokio_rt(|| runtime);
+    let relay = Arc::<Relay>::default();
+    let (hub, waker) = (Arc::clone(&relay), Waker::from(Arc::clone(&relay)));
+    // The panic hook reports a panic, and whoever waits for `main` notices it.
+    let mut main = AssertUnwindSafe(main()).catch_unwind();
+    let _ = system.block_on(poll_fn(move |cx| {
+        hub.0.register(cx.waker());
+        main.poll_unpin(&mut Context::from_waker(&waker))
+    }));
+    relay.0.take();
+
+    // As on plain actix, the arbiters that actors have started end with their system.
+    System::current().stop();
+    let (runtime, stopped) = system.into_parts();
+    let _ = runtime.block_on(stopped);
+    // Local tasks' wakers lead to the runtime's through their `LocalSet`, until a spawn uses that up.
+    drop(runtime.spawn(async {}));
+}
+
+/// Stands between a thread's future and its runtime. The runtime's own waker keeps its file
+/// descriptors open, and wakers stay in channels for as long as the host holds a node or an address.
+#[derive(Default)]
+struct Relay(AtomicWaker);
+
+impl Wake for Relay {
+    fn wake(self: Arc<Self>) {
+        self.0.wake();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.0.wake();
     }
 }
 

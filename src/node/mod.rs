@@ -56,7 +56,8 @@ use crate::{
 /// How often [`Node::ready`] looks.
 const READY_POLL: Duration = Duration::from_millis(20);
 
-/// A running node. Clones share it; when the last is dropped, it shuts down in the background.
+/// A running node. Clones share it. When the last is dropped, or the runtime that started it ends,
+/// it shuts down in the background.
 ///
 /// ```
 /// # #[tokio::main]
