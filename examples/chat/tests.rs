@@ -39,6 +39,8 @@ impl Host {
             config.node.data_dir = folder.path().into();
             config.node.listen.set_port(0);
             config.actors.schedulers = 1;
+            // A crowded machine would keep costing the leaders a shorter one.
+            config.cluster.lease = Duration::from_secs(2);
             let node = Node::builder(config).entity(room::entity()).start().await.unwrap();
 
             let server =

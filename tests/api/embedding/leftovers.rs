@@ -99,6 +99,8 @@ fn after_the_nodes_of_a_cluster_are_shut_down_or_aborted() {
                 let mut config = application::config(&host.folder.path().join(name));
                 config.node.name = name.parse().unwrap();
                 config.cluster.bootstrap_expect = 3;
+                // A crowded machine would keep costing the leaders a shorter one.
+                config.cluster.lease = Duration::from_secs(3);
                 config.cluster.seeds = nodes.iter().map(|it| it.address().to_string()).collect();
                 nodes.push(application::describe(config, &host.lent).start().await.unwrap());
             }
