@@ -47,6 +47,7 @@ pub use shard::{ArchiveError, DrainError, DrainState, DrainStatus};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/cache.md")]
+#[doc = include_str!("../docs/embedding.md")]
 #[doc = include_str!("../docs/entities.md")]
 #[doc = include_str!("../docs/sharding.md")]
 #[doc = include_str!("../docs/architect.md")]

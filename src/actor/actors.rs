@@ -18,7 +18,7 @@ use futures_util::{
 };
 use tokio::{
     runtime::Handle,
-    sync::{Notify, mpsc},
+    sync::{Notify, mpsc, oneshot},
 };
 
 use super::{
@@ -45,7 +45,8 @@ const SIMULATED_CORES: usize = 2;
 
 /// One node's schedulers, root supervisor, registry and dead letters. Clones share them.
 ///
-/// They run until [`shutdown`](Self::shutdown), even if every handle is dropped.
+/// They run until [`shutdown`](Self::shutdown), even if every handle is dropped, or until the
+/// runtime that they were started in ends.
 #[derive(Clone)]
 pub struct Actors {
     pub(super) core: Arc<Core>,
@@ -76,7 +77,10 @@ impl Actors {
     /// # Errors
     /// If a setting cannot work, there is no runtime, or a thread cannot be started.
     pub fn start(config: Config) -> io::Result<Self> {
-        Self::start_in(Arc::new(Real::new()), config)
+        let actors = Self::start_in(Arc::new(Real::new()), config)?;
+        let (host_ended, guard) = (actors.host_ended(), actors.shutdown_on_drop());
+        actors.keep(host_ended.map(|()| drop(guard)));
+        Ok(actors)
     }
 
     pub(crate) fn start_in(env: SharedEnv, mut config: Config) -> io::Result<Self> {
@@ -179,10 +183,28 @@ impl Actors {
     /// [`shutdown_timeout`](Config::shutdown_timeout) is dropped without hooks. Once polled, it
     /// goes on even if the future is dropped.
     pub async fn shutdown(&self) {
-        self.core.root.set_closed(true);
-        self.core.shutdown.notify_one();
+        drop(self.shutdown_on_drop());
         if let Some(ended) = self.core.keeper_ended.get() {
             ended.clone().await;
+        }
+    }
+
+    pub(crate) fn shutdown_on_drop(&self) -> impl Send + use<> {
+        ShutdownOnDrop(self.clone())
+    }
+
+    /// Resolves when the host's runtime has ended. In a simulation it never does.
+    pub(crate) fn host_ended(&self) -> impl Future<Output = ()> + Send + use<> {
+        let (mut alive, ended) = oneshot::channel::<()>();
+        let is_simulated = self.core.env.is_simulated();
+        if !is_simulated {
+            self.core.host_runtime.spawn(async move { alive.closed().await });
+        }
+        async move {
+            if is_simulated {
+                std::future::pending::<()>().await;
+            }
+            let _ = ended.await;
         }
     }
 
@@ -302,6 +324,15 @@ impl Actors {
         let mut cell = Cell::new(self.clone(), control, name, capacity);
         cell.crew = crew;
         Arc::new(cell)
+    }
+}
+
+struct ShutdownOnDrop(Actors);
+
+impl Drop for ShutdownOnDrop {
+    fn drop(&mut self) {
+        self.0.core.root.set_closed(true);
+        self.0.core.shutdown.notify_one();
     }
 }
 

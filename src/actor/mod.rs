@@ -33,6 +33,7 @@
 
 mod actors;
 mod address;
+mod adopt;
 mod ask;
 mod async_actor;
 mod backoff;

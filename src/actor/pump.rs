@@ -14,7 +14,7 @@ use std::{
 };
 
 use actix::{
-    Actor, ActorContext, ActorFuture, AsyncContext, Context,
+    Actor, ActorContext, ActorFuture, Addr, AsyncContext, Context,
     dev::{EnvelopeProxy, channel::AddressReceiver},
 };
 use futures_util::StreamExt;
@@ -381,6 +381,14 @@ pub(super) fn current_cell<A: Actor>() -> Option<Arc<Cell<A>>> {
     CURRENT.with_borrow(|desk| {
         let desk: &dyn Any = desk.as_deref()?;
         desk.downcast_ref::<Desk<A>>().map(|desk| Arc::clone(&desk.cell))
+    })
+}
+
+/// For a factory: the plain address of the actor that it is making.
+pub(super) fn current_addr<A: Actor>() -> Option<Addr<A>> {
+    CURRENT.with_borrow(|desk| {
+        let desk: &dyn Any = desk.as_deref()?;
+        desk.downcast_ref::<Desk<A>>().map(|desk| Addr::new(desk.work.borrow().plain.sender()))
     })
 }
 

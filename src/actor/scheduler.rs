@@ -288,6 +288,15 @@ struct Runner {
     sampler: Sampler,
 }
 
+/// One by one: a second destructor that panicked while the first unwound would abort the process.
+impl Drop for Runner {
+    fn drop(&mut self) {
+        for task in self.tasks.drain(..) {
+            let _ = shielded(move || drop(task));
+        }
+    }
+}
+
 impl Runner {
     fn new(shared: Closer) -> Self {
         let (tasks, free_slots, queue) = Default::default();

@@ -61,7 +61,7 @@ impl Builder {
 
     /// Opens the data folder, listens, and begins to look for the cluster. Local actors and pools
     /// work at once; [`Node::ready`] waits for the rest. It works in any tokio runtime, since the
-    /// node has threads of its own.
+    /// node has threads of its own. It shuts down when that runtime ends.
     ///
     /// # Errors
     /// Names the cause: a bad setting, a port or folder in use, a name in use, another cluster.
@@ -91,8 +91,11 @@ impl Builder {
         };
         let (stop, stopping) = watch::channel(None);
         let ((started, parts), (end, outcome)) = (oneshot::channel(), oneshot::channel());
+        // However the thread ends: if this future was dropped, nobody else would stop the actors.
+        let guard = actors.shutdown_on_drop();
         let main = move || {
-            runtime::run(plan, started, stopping).map(|it| drop(end.send(it))).boxed_local()
+            let report = move |outcome| drop((end.send(outcome), guard));
+            runtime::run(plan, started, stopping).map(report).boxed_local()
         };
         let thread = env.spawn_thread("greenroom-node".into(), Box::new(main));
         let ended = async move {

@@ -165,6 +165,7 @@ async fn assemble(
     let directory = shards.directory().clone();
     let remotes =
         Remotes::new(actors.clone(), transport.clone(), membership.clone(), directory, kinds);
+    let mut unfinished = Unfinished(Some(remotes.clone()));
     let cache = Cache::new(&config.cache, copies.clone(), remotes.clone());
     sharded.push(cache.definition());
 
@@ -206,7 +207,17 @@ async fn assemble(
     let reader = parts.actors.spawn(Reader::spec(parts.durables.clone())).await;
     reader
         .map_err(|error| Error::Broken(format!("cannot start the reader of replicas: {error}")))?;
+    unfinished.0 = None;
     Ok((parts, runner))
+}
+
+/// The layers and their `Remotes` hold each other, so a start that fails must part them.
+struct Unfinished(Option<Remotes>);
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        self.0.iter().for_each(Remotes::close);
+    }
 }
 
 pub(super) fn sharding(cluster: &ClusterConfig) -> shard::Config {
@@ -239,6 +250,7 @@ async fn serve(
             // An error means that the last handle is gone, which asks for the same.
             _ = to_leave.wait_for(Option::is_some) => {}
             () = parts.shards.dismissed() => {}
+            () = parts.actors.host_ended() => {}
         }
         parts.membership.begin_leave();
         parts.services.leave().await;

@@ -1,6 +1,12 @@
 //! The store of a data folder: a queue, and the one thread that folds it into commits.
 
-use std::{collections::VecDeque, io, path::Path, sync::Arc};
+use std::{
+    collections::VecDeque,
+    io,
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::Path,
+    sync::Arc,
+};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::{Condvar, Mutex};
@@ -67,10 +73,15 @@ pub(super) fn start(
     let shared =
         Arc::new(Shared { folder, queue: Mutex::default(), queue_changed: Condvar::new(), view });
     let (end, ended) = watch::channel(());
-    let writer = Writer { shared: shared.clone(), files };
+    let mut writer = Writer { shared: shared.clone(), files };
     std::thread::Builder::new().name("greenroom-store".into()).spawn(move || {
         let _end = end;
-        writer.run();
+        // Caught before fjall is dropped, whose destructor panics too on a poisoned lock. During
+        // the unwinding, that would abort the host's process.
+        if catch_unwind(AssertUnwindSafe(|| writer.run())).is_err() {
+            writer.shared.fail(&panicked());
+        }
+        drop(writer);
     })?;
     Ok(Arc::new(Handle { shared, marker, generation, ended }))
 }
@@ -175,7 +186,7 @@ struct Writer {
 }
 
 impl Writer {
-    fn run(mut self) {
+    fn run(&mut self) {
         let mut healthy = true;
         while let Some((batch, replies)) = self.shared.next_commit() {
             let result = self.write(batch);
@@ -214,13 +225,5 @@ impl Writer {
         last.require_sync();
         self.write(last)?;
         Ok(self.files.mark.sync()?)
-    }
-}
-
-impl Drop for Writer {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.shared.fail(&panicked());
-        }
     }
 }
