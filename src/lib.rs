@@ -30,6 +30,7 @@ mod shard;
 pub mod sim;
 mod storage;
 pub mod topic;
+pub mod trace;
 mod transport;
 pub mod workflow;
 
@@ -59,6 +60,7 @@ pub use shard::{ArchiveError, DrainError, DrainState, DrainStatus};
 #[doc = include_str!("../docs/partitioned-supervisors.md")]
 #[doc = include_str!("../docs/simulation.md")]
 #[doc = include_str!("../docs/topics.md")]
+#[doc = include_str!("../docs/tracing.md")]
 #[doc = include_str!("../docs/pools.md")]
 #[doc = include_str!("../docs/actors.md")]
 #[doc = include_str!("../docs/workflows.md")]

@@ -56,6 +56,8 @@ impl<A: Actor> Address<A> {
         let cell = match &self.0 {
             Target::Local(cell) => cell,
             Target::Routed(route) => {
+                // A sender that always finds room would never yield.
+                coop::consume_budget().await;
                 let told = route.tell(&message);
                 return told.await.map_err(|reason| CallError::NotDelivered(message, reason));
             }

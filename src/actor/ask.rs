@@ -10,16 +10,16 @@ use std::{
 };
 
 use actix::{Handler, Message};
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
     CallError, Failure, Reason,
     cell::Cell,
-    letter::{Contents, handle_ask, seal},
-    replies::Replies,
+    letter::{Contents, Hand, seal},
+    respond::handle_ask,
     wait::within,
 };
+use crate::env::Latch;
 
 pub(super) async fn ask<A, M>(
     cell: &Arc<Cell<A>>,
@@ -31,7 +31,7 @@ where
     M: Message<Result: Send> + Send + 'static,
 {
     let exchange = Exchange { message: Some(message), outcome: None, caller: None };
-    let slot = Arc::new(Slot(Mutex::new(exchange)));
+    let slot = Arc::new(Slot(Latch::new(exchange)));
     let wrap = |()| seal(Asked(Some(Arc::clone(&slot))));
     if cell.try_post((), 0, wrap).is_err() {
         let began = Instant::now();
@@ -44,7 +44,7 @@ where
     outcome.unwrap_or_else(|| slot.give_up(Reason::Timeout))
 }
 
-struct Slot<M: Message>(Mutex<Exchange<M>>);
+struct Slot<M: Message>(Latch<Exchange<M>>);
 
 struct Exchange<M: Message> {
     /// Whoever takes it decides whether the handler runs.
@@ -97,13 +97,13 @@ where
     A: Handler<M>,
     M: Message<Result: Send> + Send + 'static,
 {
-    fn open(&mut self, actor: &mut A, ctx: &mut A::Context, replies: &mut Replies) -> bool {
+    fn open(&mut self, actor: &mut A, ctx: &mut A::Context, hand: &mut Hand) -> bool {
         // As in actix, an ask whose future was dropped is skipped.
         let Some(slot) = self.0.take().filter(|slot| Arc::strong_count(slot) > 1) else {
             return false;
         };
         let Some(message) = slot.0.lock().message.take() else { return false };
-        handle_ask(actor, ctx, replies, message, move |outcome| {
+        handle_ask(actor, ctx, &mut hand.replies, message, move |outcome| {
             slot.finish(outcome.map_err(|failure| match failure {
                 Failure::NotDelivered(reason) | Failure::OutcomeUnknown(reason) => reason,
             }));

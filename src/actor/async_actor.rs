@@ -1,10 +1,11 @@
 //! Actors whose handlers are `async fn`s with `&mut self`.
 //!
-//! The adapter moves the state into the handler's future, makes its context wait for that future,
-//! and takes the state back when it ends.
+//! The adapter moves the state into the handler's future, makes its context wait if that future
+//! does, and takes the state back when it ends.
 
 use std::{
     fmt,
+    future::poll_fn,
     pin::Pin,
     task::{self, Poll},
     time::Duration,
@@ -12,7 +13,9 @@ use std::{
 
 use actix::{
     Actor, ActorContext, ActorFuture, ActorFutureExt, AsyncContext, AtomicResponse, Context,
-    Handler, Message, ResponseActFuture, Running, dev::MessageResponse, fut::wrap_future,
+    Handler, Message, ResponseActFuture, Running,
+    dev::{MessageResponse, OneshotSender},
+    fut::wrap_future,
 };
 use futures_util::{
     Stream, StreamExt,
@@ -21,6 +24,7 @@ use futures_util::{
 use tokio::time::{Instant, sleep_until};
 
 use super::{Address, pump, wait::deadline};
+use crate::trace;
 
 /// An actor with asynchronous hooks. It runs inside an [`Async`].
 pub trait AsyncActor: Sized + 'static {
@@ -69,22 +73,30 @@ impl<T: AsyncActor> Async<T> {
         self.lent.as_mut().map(|lent| &mut lent.state)
     }
 
-    fn lend<R, F, L>(&mut self, run: L) -> impl ActorFuture<Self, Output = R> + use<T, R, F, L>
-    where
-        L: FnOnce(Box<Lent<T>>) -> F,
-        F: Future<Output = (Box<Lent<T>>, R)>,
-    {
-        let lent = self.lent.take().expect("a context that waits runs no handler");
-        wrap_future(run(lent)).map(|(mut lent, result), this: &mut Self, ctx| {
-            for timer in lent.ctx.timers.drain(..) {
-                ctx.spawn(timer);
-            }
-            if lent.ctx.must_stop || this.must_stop {
-                ctx.stop();
-            }
-            this.lent = Some(lent);
-            result
-        })
+    fn lend(&mut self) -> Box<Lent<T>> {
+        self.lent.take().expect("a context that waits runs no handler")
+    }
+
+    #[inline]
+    fn take_back<R>(
+        &mut self,
+        (mut lent, result): (Box<Lent<T>>, R),
+        ctx: &mut Context<Self>,
+    ) -> R {
+        for timer in lent.ctx.timers.drain(..) {
+            ctx.spawn(timer);
+        }
+        if lent.ctx.must_stop || self.must_stop {
+            ctx.stop();
+        }
+        self.lent = Some(lent);
+        result
+    }
+
+    fn when_done<R, F: Future<Output = (Box<Lent<T>>, R)>>(
+        future: F,
+    ) -> impl ActorFuture<Self, Output = R> {
+        wrap_future(future).map(|done, this: &mut Self, ctx| this.take_back(done, ctx))
     }
 }
 
@@ -92,7 +104,8 @@ impl<T: AsyncActor> Actor for Async<T> {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        ctx.wait(self.lend(|mut lent| async move {
+        let mut lent = self.lend();
+        ctx.wait(Self::when_done(async move {
             lent.state.started(&mut lent.ctx).await;
             (lent, ())
         }));
@@ -107,7 +120,8 @@ impl<T: AsyncActor> Actor for Async<T> {
         if std::mem::replace(&mut self.has_stopped, true) {
             return Running::Stop;
         }
-        ctx.wait(self.lend(|mut lent| async move {
+        let mut lent = self.lend();
+        ctx.wait(Self::when_done(async move {
             lent.state.stopped(&mut lent.ctx).await;
             (lent, ())
         }));
@@ -116,13 +130,57 @@ impl<T: AsyncActor> Actor for Async<T> {
 }
 
 impl<T: AsyncHandler<M>, M: Message + 'static> Handler<M> for Async<T> {
-    type Result = AtomicResponse<Self, M::Result>;
+    type Result = AsyncResponse<Self, M::Result>;
 
-    fn handle(&mut self, message: M, _: &mut Context<Self>) -> Self::Result {
-        AtomicResponse::new(Box::pin(self.lend(|mut lent| async move {
+    /// Most handlers end without waiting, and then the context need not wait either.
+    fn handle(&mut self, message: M, ctx: &mut Context<Self>) -> Self::Result {
+        let mut lent = self.lend();
+        let mut handling = Box::pin(async move {
             let reply = lent.state.handle(message, &mut lent.ctx).await;
             (lent, reply)
-        })))
+        });
+        let mut is_polled = match pump::poll_in_turn(|cx| handling.as_mut().poll(cx)) {
+            Some(Poll::Ready(done)) => return AsyncResponse(Ok(self.take_back(done, ctx))),
+            first => first.is_some(),
+        };
+        // A second poll at once would cancel the handler's wish to yield.
+        let rest = poll_fn(move |cx| match std::mem::take(&mut is_polled) {
+            true => Poll::Pending,
+            false => handling.as_mut().poll(cx),
+        });
+        AsyncResponse(Err(Box::pin(Self::when_done(trace::carry(rest)))))
+    }
+}
+
+/// What an [`Async`] gives actix for a message: the reply, or the handler to wait for.
+#[doc(hidden)]
+pub struct AsyncResponse<A, R>(Result<R, ResponseActFuture<A, R>>);
+
+impl<A, R> AsyncResponse<A, R> {
+    pub(super) fn is_ready(&self) -> bool {
+        self.0.is_ok()
+    }
+
+    pub(super) fn into_reply(self) -> Option<R> {
+        self.0.ok()
+    }
+}
+
+impl<A: Actor<Context = Context<A>>, M: Message> MessageResponse<A, M>
+    for AsyncResponse<A, M::Result>
+{
+    #[inline]
+    fn handle(self, ctx: &mut Context<A>, sender: Option<OneshotSender<M::Result>>) {
+        match self.0 {
+            Ok(reply) => drop(sender.map(|sender| sender.send(reply))),
+            Err(rest) => MessageResponse::<A, M>::handle(AtomicResponse::new(rest), ctx, sender),
+        }
+    }
+}
+
+impl<A, R> fmt::Debug for AsyncResponse<A, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AsyncResponse").field("is_ready", &self.is_ready()).finish()
     }
 }
 
@@ -223,13 +281,12 @@ impl<T: AsyncHandler<M>, M: Message + 'static> ActorFuture<Async<T>> for Feed<M>
         cx: &mut task::Context<'_>,
     ) -> Poll<()> {
         // actix polls it again when the wait is over.
-        if ctx.waiting() {
-            return Poll::Pending;
+        while !ctx.waiting() {
+            let Some(message) = task::ready!(self.0.poll_next_unpin(cx)) else {
+                return Poll::Ready(());
+            };
+            MessageResponse::<_, M>::handle(actor.handle(message, ctx), ctx, None);
         }
-        let Some(message) = task::ready!(self.0.poll_next_unpin(cx)) else {
-            return Poll::Ready(());
-        };
-        MessageResponse::<_, M>::handle(actor.handle(message, ctx), ctx, None);
         Poll::Pending
     }
 }

@@ -4,10 +4,7 @@ use std::{
     any::type_name,
     collections::VecDeque,
     future::poll_fn,
-    sync::{
-        Arc,
-        atomic::{AtomicU8, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::Poll,
     time::Duration,
 };
@@ -17,14 +14,13 @@ use actix::Actor;
 use super::{
     Actors, Crew, Label, Reason,
     control::Control,
-    letter::{self, Letter},
+    letter::{Letter, Noted, seal},
     mailbox::{Mailbox, Place, Pushed, Refused},
+    profile::Picker,
     signals,
     status::{Backlogged, Queue, count_types},
 };
-
-/// One message in this many is timed, which costs it an allocation and two readings of the clock.
-const TIMED_ONE_IN: u8 = 64;
+use crate::trace::{self, Step};
 
 /// Saves an actor's state for the instance that follows it on another scheduler.
 pub(super) type Packer<A> = Box<dyn Fn(&mut A) + Send + Sync>;
@@ -37,8 +33,8 @@ pub(super) struct Cell<A: Actor> {
     /// The workers that share the mailbox, if it is a pool's.
     pub(super) crew: Option<Arc<dyn Crew>>,
     pub(super) packer: Option<Packer<A>>,
-    /// Changed only under the mailbox's lock.
-    posts: AtomicU8,
+    /// Used only under the mailbox's lock.
+    picker: Picker,
 }
 
 impl<A: Actor> Cell<A> {
@@ -48,9 +44,8 @@ impl<A: Actor> Cell<A> {
         name: Option<Arc<str>>,
         capacity: usize,
     ) -> Self {
-        // Each starts its count elsewhere, so that actors with few messages are sampled too.
-        let (mailbox, posts) = (Mailbox::new(capacity), AtomicU8::new(control.id as u8));
-        Self { mailbox, control, actors, name, crew: None, packer: None, posts }
+        let (mailbox, picker) = (Mailbox::new(capacity), Picker::new(control.id));
+        Self { mailbox, control, actors, name, crew: None, packer: None, picker }
     }
 
     /// Says whether the receiver had to be signalled.
@@ -61,7 +56,11 @@ impl<A: Actor> Cell<A> {
         slack: usize,
         wrap: impl FnOnce(V) -> Letter<A>,
     ) -> Result<bool, (V, Reason)> {
-        match self.mailbox.try_push(value, slack, |value| self.sampled(wrap(value))) {
+        let pushed = match trace::is_active() {
+            false => self.mailbox.try_push(value, slack, |value| self.sampled(wrap(value))),
+            true => self.try_push_traced(value, slack, wrap),
+        };
+        match pushed {
             Ok(pushed) => Ok(self.announce(pushed)),
             Err((value, Refused::Full)) => Err((value, Reason::MailboxFull)),
             Err((value, Refused::Closed)) => Err((value, Reason::Stopped)),
@@ -76,10 +75,10 @@ impl<A: Actor> Cell<A> {
         wrap: impl Fn(V) -> Letter<A>,
     ) -> Result<(), (V, Reason)> {
         let mut in_line = InLine { cell: self, place: Place::default() };
-        let mut unsent = Some(value);
+        let (mut unsent, step) = (Some(value), self.step());
         let posting = poll_fn(|cx| {
             let Some(value) = unsent.take() else { return Poll::Ready(()) };
-            let wrap = |value| self.sampled(wrap(value));
+            let wrap = |value| self.noted(wrap(value), self.picker.is_due(), step.clone());
             match self.mailbox.push_in_line(value, &mut in_line.place, cx.waker(), wrap) {
                 Ok(pushed) => drop(self.announce(pushed)),
                 Err((value, refused)) => {
@@ -97,11 +96,42 @@ impl<A: Actor> Cell<A> {
         unsent.map_or(Ok(()), |value| Err((value, reason)))
     }
 
+    #[cold]
+    fn try_push_traced<V>(
+        &self,
+        value: V,
+        slack: usize,
+        wrap: impl FnOnce(V) -> Letter<A>,
+    ) -> Result<Pushed, (V, Refused)> {
+        // Made before the lock is taken, since a span runs the subscriber's code.
+        let step = self.step();
+        let wrap = |value| self.noted(wrap(value), self.picker.is_due(), step.clone());
+        self.mailbox.try_push(value, slack, wrap)
+    }
+
+    /// The span of a message, from now until its handler is done.
+    fn step(&self) -> Option<Step> {
+        let (sender, random) = (trace::current()?, || self.actors.core.env.random());
+        let step = trace::step!(
+            &sender.context,
+            random(),
+            "message",
+            actor = self.label(),
+            message_type = tracing::field::Empty
+        );
+        step.span.follows_from(&sender.span);
+        Some(step)
+    }
+
     #[inline]
     fn sampled(&self, letter: Letter<A>) -> Letter<A> {
-        let posts = self.posts.load(Relaxed);
-        self.posts.store(posts.wrapping_add(1), Relaxed);
-        if posts.is_multiple_of(TIMED_ONE_IN) { letter::timed(letter) } else { letter }
+        if self.picker.is_due() { self.noted(letter, true, None) } else { letter }
+    }
+
+    #[cold]
+    fn noted(&self, letter: Letter<A>, is_timed: bool, step: Option<Step>) -> Letter<A> {
+        let timing = is_timed.then(|| self.picker.pick(&self.actors.core.latencies));
+        if is_timed || step.is_some() { seal(Noted { letter, timing, step }) } else { letter }
     }
 
     #[inline]

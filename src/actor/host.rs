@@ -7,7 +7,7 @@ use std::{
     pin::Pin,
     rc::Rc,
     sync::{Arc, atomic::Ordering},
-    task::{self, Poll, Waker},
+    task::{self, Poll},
     time::Duration,
 };
 
@@ -77,18 +77,11 @@ impl<A: Actor<Context = Context<A>>> Traveller<A> {
         let own = Arc::clone(&control);
         seat_of(&control).scheduler_at(index).adopt(Box::new(move |slot| {
             seat_of(&own).take(index, slot);
-            let waker = Waker::from(Arc::clone(&own));
             let desk = Rc::new(Desk::new(cell, own, role, mail));
             let (instance, alarm, order) = (None, None, None);
-            let host = Host { desk, factory, instance, alarm, failures, order, ended: false };
-            Box::new(Hosted { waker, host })
+            Box::new(Host { desk, factory, instance, alarm, failures, order, ended: false })
         }));
     }
-}
-
-struct Hosted<A: Actor<Context = Context<A>>> {
-    waker: Waker,
-    host: Host<A>,
 }
 
 struct Host<A: Actor<Context = Context<A>>> {
@@ -111,27 +104,27 @@ enum Alarm {
     StopTooSlow,
 }
 
-impl<A: Actor<Context = Context<A>>> Task for Hosted<A> {
+impl<A: Actor<Context = Context<A>>> Task for Host<A> {
     fn run(&mut self) -> Turn {
-        let cx = &mut task::Context::from_waker(&self.waker);
-        let host = &mut self.host;
-        let _current = Current::enter(Rc::<Desk<A>>::clone(&host.desk));
-        let raised = host.desk.control.signals.take();
-        let deferred = host.begin_turn(raised, cx);
-        if host.desk.is_fenced() {
-            host.end(Exit::Killed, &Reason::Moved);
+        let desk = Rc::clone(&self.desk);
+        let cx = &mut task::Context::from_waker(&desk.waker);
+        let _current = Current::enter(Rc::<Desk<A>>::clone(&desk));
+        let raised = desk.control.signals.take();
+        let deferred = self.begin_turn(raised, cx);
+        if desk.is_fenced() {
+            self.end(Exit::Killed, &Reason::Moved);
         } else {
             if raised & signals::ORDER != 0 {
-                host.read_orders();
+                self.read_orders();
             }
-            host.poll_alarm(cx);
-            host.poll_instance(cx);
+            self.poll_alarm(cx);
+            self.poll_instance(cx);
         }
-        host.end_turn(deferred, cx)
+        self.end_turn(deferred, cx)
     }
 
     fn account(&self, time: Duration, profile: &Profile) {
-        let Desk { cell, control, role, .. } = &*self.host.desk;
+        let Desk { cell, control, role, .. } = &*self.desk;
         let (id, seat) = (cell.control.id, seat_of(control));
         profile.add(id, time, || Usage {
             id,
@@ -152,14 +145,14 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
     #[inline]
     fn begin_turn(&self, raised: u8, cx: &mut task::Context<'_>) -> usize {
         let work = &mut *self.desk.work.borrow_mut();
-        let deferred = work.replies.len();
+        let deferred = work.hand.replies.len();
         work.taken = 0;
         work.is_on_call = false;
         work.may_passivate = raised & signals::PASSIVATE != 0;
         work.has_mail |= raised & signals::MAIL != 0;
         if raised & signals::WOKEN != 0 {
             work.has_plain = true;
-            work.replies.poll(cx);
+            work.hand.replies.poll(cx);
         }
         deferred
     }
@@ -168,9 +161,9 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
     fn end_turn(&mut self, deferred_before: usize, cx: &mut task::Context<'_>) -> Turn {
         let Desk { cell, control, work, .. } = &*self.desk;
         let work = &mut *work.borrow_mut();
-        let awaited = work.replies.len();
-        work.replies.poll(cx);
-        let deferred = work.replies.len();
+        let awaited = work.hand.replies.len();
+        work.hand.replies.poll(cx);
+        let deferred = work.hand.replies.len();
         if !self.ended {
             let is_freed = awaited > 0 && deferred == 0 && (work.is_busy || self.order.is_some());
             if mem::take(&mut work.cut_short) || is_freed {
@@ -231,7 +224,7 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
     fn next_scheduler(&self, order: Option<Order>) -> Option<usize> {
         let control = &self.desk.control;
         let next = seat_of(control).next_index(control.take_destination());
-        next.filter(|_| order.is_none() && self.desk.work.borrow().replies.len() == 0)
+        next.filter(|_| order.is_none() && self.desk.work.borrow().hand.replies.len() == 0)
     }
 
     /// Ends this host, but not the actor.
@@ -358,11 +351,15 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
         self.order = None;
         let work = &mut *self.desk.work.borrow_mut();
         let panicked = matches!(exit, Exit::Panicked(_));
-        work.replies.instance_gone(if panicked { &Reason::Panicked } else { &Reason::Stopped });
+        work.hand.replies.instance_gone(if panicked {
+            &Reason::Panicked
+        } else {
+            &Reason::Stopped
+        });
         let had_job = work.is_busy;
         self.desk.finish_job(work, *exit != Exit::Normal);
         work.stage = Stage::Serving;
-        (work.is_on_call, work.must_move, work.sent) = (false, false, None);
+        (work.is_on_call, work.must_move, work.hand.timing) = (false, false, None);
         if self.desk.has_reported.take() {
             self.desk.cell.actors.core.sizes.forget(self.desk.control.id);
         }
@@ -441,7 +438,7 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
         let Desk { cell, control, role, work, .. } = &*self.desk;
         let (batch, replies) = {
             let work = &mut *work.borrow_mut();
-            (mem::take(&mut work.batch), mem::take(&mut work.replies))
+            (mem::take(&mut work.batch), mem::take(&mut work.hand.replies))
         };
         drop(replies);
         match &cell.crew {

@@ -52,6 +52,7 @@ mod partitions;
 mod profile;
 mod pump;
 mod replies;
+mod respond;
 mod route;
 mod scheduler;
 mod seating;
@@ -70,7 +71,7 @@ mod wait;
 mod sync {
     pub(super) use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
-    pub(super) use parking_lot::Mutex;
+    pub(super) use crate::env::Latch as Mutex;
 }
 
 #[cfg(any(test, feature = "sim"))]
@@ -78,7 +79,7 @@ pub(crate) use self::scheduler::spend;
 pub use self::{
     actors::Actors,
     address::Address,
-    async_actor::{Async, AsyncActor, AsyncHandler, Ctx, Timer},
+    async_actor::{Async, AsyncActor, AsyncHandler, AsyncResponse, Ctx, Timer},
     backoff::Backoff,
     config::Config,
     dead_letters::{DeadLetter, DeadLetters},
@@ -96,6 +97,6 @@ pub(crate) use self::{
     error::Failure,
     profile::{Label, Latencies, Mover, Usage},
     pump::current_fence,
-    route::{Courier, Fence, Route, Tenancy},
+    route::{Courier, Fence, Route, Telling, Tenancy},
     team::{Crew, JobEnd, Team, Worker},
 };

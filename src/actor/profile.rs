@@ -6,12 +6,13 @@ use std::{
     fmt,
     sync::{
         Arc, Weak,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{Actors, control::Control};
 use crate::ids::ShardId;
@@ -21,6 +22,12 @@ const WORK_A_SAMPLE: Duration = Duration::from_millis(1);
 
 /// …and of the shortest turns, one in this many.
 const STRIDE_MAX: u32 = 256;
+
+/// One of an actor's messages in this many is timed, which costs it some 200 ns…
+const TIMED_ONE_IN: u16 = 64;
+
+/// …and of a flood, up to this many times fewer, each of which counts for that many.
+const WEIGHT_MAX: u8 = 32;
 
 /// More than a scheduler can sample in a second.
 const ACTORS_MAX: usize = 8192;
@@ -118,18 +125,60 @@ impl Sampler {
     }
 }
 
+/// Picks the messages to time: about one in a millisecond, at most. Its users take turns.
+pub(super) struct Picker {
+    left: AtomicU16,
+    weight: AtomicU8,
+    /// The last digits of the time of the last pick.
+    millis: AtomicU8,
+}
+
+pub(super) struct Timing {
+    pub(super) sent: Instant,
+    pub(super) weight: u8,
+}
+
+impl Picker {
+    /// Each starts its count elsewhere, so that actors with few messages are sampled too.
+    pub(super) fn new(actor: u64) -> Self {
+        let left = (actor as u16).wrapping_neg() % TIMED_ONE_IN + 1;
+        Self { left: left.into(), weight: 1.into(), millis: 0.into() }
+    }
+
+    /// After `true`, [`Self::pick`] must follow.
+    #[inline]
+    pub(super) fn is_due(&self) -> bool {
+        let left = self.left.load(Relaxed) - 1;
+        self.left.store(left, Relaxed);
+        left == 0
+    }
+
+    pub(super) fn pick(&self, counts: &LatencyCounts) -> Box<Timing> {
+        let (sent, weight) = (Instant::now(), self.weight.load(Relaxed));
+        let millis = (sent - counts.1).as_millis() as u8;
+        let next = match millis.wrapping_sub(self.millis.swap(millis, Relaxed)) {
+            0 => WEIGHT_MAX.min(weight * 2),
+            1 => weight,
+            _ => 1,
+        };
+        self.weight.store(next, Relaxed);
+        self.left.store(TIMED_ONE_IN * u16::from(next), Relaxed);
+        Box::new(Timing { sent, weight })
+    }
+}
+
 /// Counts of sampled messages, by the time from their sending until their actor was free again.
-pub(super) struct LatencyCounts([AtomicU64; BUCKETS]);
+pub(super) struct LatencyCounts([AtomicU64; BUCKETS], Instant);
 
 impl LatencyCounts {
     pub(super) fn new() -> Self {
-        Self([const { AtomicU64::new(0) }; BUCKETS])
+        Self([const { AtomicU64::new(0) }; BUCKETS], Instant::now())
     }
 
     #[cold]
-    pub(super) fn record(&self, latency: Duration) {
+    pub(super) fn record(&self, latency: Duration, weight: u8) {
         let bucket = ((latency.as_secs_f64() / LATENCY_MIN).log2() * 4.0).ceil() as usize;
-        self.0[bucket.min(BUCKETS - 1)].fetch_add(1, Relaxed);
+        self.0[bucket.min(BUCKETS - 1)].fetch_add(weight.into(), Relaxed);
     }
 }
 
@@ -189,13 +238,30 @@ mod tests {
         }
     }
 
+    #[tokio::test(start_paused = true)]
+    async fn a_flood_is_timed_less_often_than_a_trickle_and_counts_in_full() {
+        let (picker, counts) = (Picker::new(0), LatencyCounts::new());
+        let weights = |messages| -> Vec<u64> {
+            let picked = (0..messages).filter(|_| picker.is_due());
+            picked.map(|_| picker.pick(&counts).weight.into()).collect()
+        };
+        let flood = weights(640_000);
+        assert!(flood.len() < 400 && flood.iter().sum::<u64>().abs_diff(10_000) <= 32);
+        let mut trickle = Vec::new();
+        for _ in 0..100 {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            trickle.extend(weights(64));
+        }
+        assert!(trickle.len() > 60 && trickle[1..].iter().all(|weight| *weight == 1));
+    }
+
     #[test]
     fn the_95th_percentile_is_of_the_messages_between_two_readings() {
         let counts = LatencyCounts::new();
         let read = || Latencies(counts.0.each_ref().map(|count| count.load(Relaxed)));
-        (0..1000).for_each(|_| counts.record(Duration::from_secs(1000)));
+        (0..1000).for_each(|_| counts.record(Duration::from_secs(1000), 1));
         let earlier = read();
-        (0..100).for_each(|millis| counts.record(Duration::from_millis(millis * 3)));
+        (0..100).for_each(|millis| counts.record(Duration::from_millis(millis * 3), 1));
         let p95 = read().p95_since(&earlier).as_millis();
         assert!((255..=310).contains(&p95), "{p95}");
     }

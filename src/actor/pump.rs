@@ -10,7 +10,7 @@ use std::{
     pin::Pin,
     rc::Rc,
     sync::{Arc, atomic::Ordering},
-    task::{self, Poll},
+    task::{self, Poll, Waker},
 };
 
 use actix::{
@@ -18,11 +18,16 @@ use actix::{
     dev::{EnvelopeProxy, channel::AddressReceiver},
 };
 use futures_util::StreamExt;
-use tokio::time::Instant;
 
 use super::{
-    Actors, Crew, Fence, JobEnd, cell::Cell, control::Control, family::Child, letter::Letter,
-    replies::Replies, scheduler::turn_is_over, signals, sizes::Size,
+    Actors, Crew, Fence, JobEnd,
+    cell::Cell,
+    control::Control,
+    family::Child,
+    letter::{Hand, Letter},
+    scheduler::turn_is_over,
+    signals,
+    sizes::Size,
 };
 
 /// actix's own bound on a plain `Addr`'s queue.
@@ -58,6 +63,7 @@ pub(super) struct Desk<A: Actor> {
     /// The cell's own, except for a worker.
     pub(super) control: Arc<Control>,
     pub(super) role: Role,
+    pub(super) waker: Waker,
     pub(super) work: RefCell<Work<A>>,
     /// Whether this instance has reported a size.
     pub(super) has_reported: std::cell::Cell<bool>,
@@ -67,7 +73,7 @@ pub(super) struct Work<A: Actor> {
     pub(super) batch: VecDeque<Letter<A>>,
     /// The queue behind actix's `Addr` and `Recipient`. Keeping it here lets them survive restarts.
     pub(super) plain: AddressReceiver<A>,
-    pub(super) replies: Replies,
+    pub(super) hand: Hand,
     pub(super) stage: Stage,
     /// Messages taken in this turn.
     pub(super) taken: u32,
@@ -89,8 +95,6 @@ pub(super) struct Work<A: Actor> {
     pub(super) is_on_call: bool,
     /// It is to restart on another scheduler, once it has no work in hand.
     pub(super) must_move: bool,
-    /// When the message in hand was sent, if that one is timed.
-    pub(super) sent: Option<Instant>,
 }
 
 /// The messages that an actor takes along to another scheduler.
@@ -124,7 +128,7 @@ impl<A: Actor> Desk<A> {
         let work = Work {
             batch: mail.batch,
             plain: mail.plain.unwrap_or_else(plain_queue),
-            replies: Replies::default(),
+            hand: Hand::default(),
             stage: Stage::Serving,
             taken: 0,
             has_mail: false,
@@ -137,9 +141,9 @@ impl<A: Actor> Desk<A> {
             is_busy: false,
             is_on_call: false,
             must_move: false,
-            sent: None,
         };
-        Self { cell, control, role, work: RefCell::new(work), has_reported: false.into() }
+        let waker = Waker::from(Arc::clone(&control));
+        Self { cell, control, role, waker, work: RefCell::new(work), has_reported: false.into() }
     }
 
     #[inline]
@@ -151,11 +155,11 @@ impl<A: Actor> Desk<A> {
     #[inline]
     pub(super) fn finish_job(&self, work: &mut Work<A>, panicked: bool) {
         if work.is_busy
-            && work.replies.len() == 0
+            && work.hand.replies.len() == 0
             && let Some(crew) = &self.cell.crew
         {
             work.is_busy = false;
-            let failed = work.replies.take_loss() || panicked;
+            let failed = work.hand.replies.take_loss() || panicked;
             crew.finished(self.control.id, if failed { JobEnd::Failed } else { JobEnd::Completed });
         }
     }
@@ -164,7 +168,7 @@ impl<A: Actor> Desk<A> {
 impl<A: Actor<Context = Context<A>>> Desk<A> {
     fn pump(&self, actor: &mut A, ctx: &mut Context<A>, cx: &mut task::Context<'_>) {
         let work = &mut *self.work.borrow_mut();
-        work.replies.check_newest();
+        work.hand.replies.check_newest();
         if ctx.waiting() {
             return;
         }
@@ -174,7 +178,7 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
         }
         self.finish_job(work, false);
         match work.stage {
-            Stage::Serving if work.must_move && work.replies.len() == 0 => {
+            Stage::Serving if work.must_move && work.hand.replies.len() == 0 => {
                 work.stage = Stage::Stopping;
                 self.control.order(super::Order::Restart);
                 self.cell.packer.iter().for_each(|pack| pack(actor));
@@ -182,12 +186,12 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
             }
             Stage::Serving => {
                 self.serve(work, actor, ctx, cx);
-                let is_idle = work.taken == 0 && !work.cut_short && work.replies.len() == 0;
+                let is_idle = work.taken == 0 && !work.cut_short && work.hand.replies.len() == 0;
                 if std::mem::take(&mut work.may_passivate) && is_idle {
                     self.control.order(super::Order::Restart);
                 }
             }
-            Stage::Finishing if work.replies.len() > 0 => {}
+            Stage::Finishing if work.hand.replies.len() > 0 => {}
             Stage::Finishing | Stage::Hurrying => {
                 work.stage = Stage::Stopping;
                 let parting = self.control.take_parting();
@@ -214,8 +218,8 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
         // Checking `waiting` before every message is what makes an `AtomicResponse` atomic.
         while !ctx.waiting() {
             self.finish_job(work, false);
-            if let Some(sent) = work.sent.take_if(|_| !work.is_busy) {
-                self.cell.actors.core.latencies.record(sent.elapsed());
+            if let Some(timing) = work.hand.timing.take_if(|_| !work.is_busy) {
+                self.cell.actors.core.latencies.record(timing.sent.elapsed(), timing.weight);
             }
             let may_take = match crew {
                 Some(_) => !work.is_busy && !work.is_on_call,
@@ -252,8 +256,7 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
                 }
                 if let Some(mut letter) = self.cell.mailbox.next(&mut work.batch) {
                     self.count(work);
-                    work.sent = letter.sent();
-                    letter.open(actor, ctx, &mut work.replies);
+                    letter.open(actor, ctx, &mut work.hand);
                 }
             }
         }
@@ -268,8 +271,7 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
         self.count(work);
         self.cell.control.handled.fetch_add(1, Ordering::Relaxed);
         let letter = self.cell.mailbox.pop();
-        work.sent = letter.as_ref().and_then(|letter| letter.sent());
-        if !letter.is_some_and(|mut letter| letter.open(actor, ctx, &mut work.replies)) {
+        if !letter.is_some_and(|mut letter| letter.open(actor, ctx, &mut work.hand)) {
             work.is_busy = false;
             crew.finished(self.control.id, JobEnd::Withdrawn);
         }
@@ -335,6 +337,8 @@ pub(super) trait AnyDesk: Any {
 
     fn role(&self) -> &Role;
 
+    fn waker(&self) -> &Waker;
+
     fn report_size(&self, buffer: Option<&'static str>, bytes: usize);
 }
 
@@ -345,6 +349,10 @@ impl<A: Actor> AnyDesk for Desk<A> {
 
     fn role(&self) -> &Role {
         &self.role
+    }
+
+    fn waker(&self) -> &Waker {
+        &self.waker
     }
 
     fn report_size(&self, buffer: Option<&'static str>, bytes: usize) {
@@ -390,6 +398,12 @@ pub(super) fn current_addr<A: Actor>() -> Option<Addr<A>> {
         let desk: &dyn Any = desk.as_deref()?;
         desk.downcast_ref::<Desk<A>>().map(|desk| Addr::new(desk.work.borrow().plain.sender()))
     })
+}
+
+/// Polls on behalf of the actor whose turn it is, if there is one.
+#[inline]
+pub(super) fn poll_in_turn<T>(poll: impl FnOnce(&mut task::Context<'_>) -> T) -> Option<T> {
+    CURRENT.with_borrow(|desk| Some(poll(&mut task::Context::from_waker(desk.as_ref()?.waker()))))
 }
 
 /// The fence of the activation whose turn it is.

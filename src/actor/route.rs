@@ -1,26 +1,29 @@
 //! What the layers above implement to reach, serve and fence actors across nodes.
 
-use std::{any::Any, time::Duration};
+use std::{any::Any, future::Ready, time::Duration};
 
 use actix::Message;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, Either};
 
 use super::{Exit, Failure, Reason};
 use crate::ids::{ShardId, Term};
+
+/// A tell that is queued or refused at once needs no allocation.
+pub(crate) type Telling<'a> = Either<Ready<Result<(), Reason>>, BoxFuture<'a, Result<(), Reason>>>;
 
 /// A target that is not in a local mailbox. It encodes the message by reference, so the caller
 /// keeps it for `NotDelivered`. It counts its own dead letters.
 pub(crate) trait Route: Any + Send + Sync {
     fn try_tell(&self, message: &dyn Any) -> Result<(), Reason>;
 
-    fn tell(&self, message: &dyn Any) -> BoxFuture<'static, Result<(), Reason>>;
+    fn tell(&self, message: &dyn Any) -> Telling<'_>;
 
     /// The route enforces the timeout; `None` means the default.
     fn ask(
         &self,
         message: &dyn Any,
         timeout: Option<Duration>,
-    ) -> BoxFuture<'static, Result<Box<dyn Any + Send>, Failure>>;
+    ) -> BoxFuture<'_, Result<Box<dyn Any + Send>, Failure>>;
 
     fn watch(&self) -> BoxFuture<'static, Exit>;
 

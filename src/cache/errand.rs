@@ -59,7 +59,7 @@ impl Courier<Call> for Errand {
         let Some(ticket) = self.ticket else { return };
         match outcome {
             Ok(Outcome::Moved) => ticket.redirect(),
-            Ok(outcome) => match cbor::encode(&outcome) {
+            Ok(outcome) => match cbor::encode_passing(&outcome) {
                 Ok(reply) => ticket.reply(reply),
                 Err(error) => ticket.fail(Failure::OutcomeUnknown(error.into())),
             },

@@ -6,7 +6,7 @@ use serde::{
     de::{DeserializeOwned, IgnoredAny},
 };
 
-use super::Error;
+use super::{Error, scratch};
 
 /// Deeper nesting is refused, so that no input can exhaust a thread's stack.
 const DEPTH_MAX: usize = 128;
@@ -15,15 +15,23 @@ const DEPTH_MAX: usize = 128;
 const WRITTEN_DEPTH_MAX: usize = 120;
 
 pub(crate) fn encode(value: &(impl Serialize + ?Sized)) -> Result<Bytes, Error> {
-    let mut bytes = Vec::with_capacity(64);
-    ciborium::into_writer(value, &mut bytes).map_err(|error| match error {
+    scratch::written(|bytes| write(value, bytes), Bytes::copy_from_slice)
+}
+
+/// For a message or a reply, which nobody keeps for long.
+pub(crate) fn encode_passing(value: &(impl Serialize + ?Sized)) -> Result<Bytes, Error> {
+    scratch::written(|bytes| write(value, bytes), scratch::passing)
+}
+
+fn write(value: &(impl Serialize + ?Sized), bytes: &mut Vec<u8>) -> Result<(), Error> {
+    ciborium::into_writer(value, &mut *bytes).map_err(|error| match error {
         ciborium::ser::Error::Value(cause) => Error(cause),
         ciborium::ser::Error::Io(cause) => Error::new(cause),
     })?;
-    if is_too_deep(&bytes) {
-        return Err(Error(format!("nested deeper than {WRITTEN_DEPTH_MAX} levels")));
+    match bytes.len() > WRITTEN_DEPTH_MAX && is_too_deep(bytes) {
+        true => Err(Error(format!("nested deeper than {WRITTEN_DEPTH_MAX} levels"))),
+        false => Ok(()),
     }
-    Ok(bytes.into())
 }
 
 fn is_too_deep(bytes: &[u8]) -> bool {
@@ -38,15 +46,17 @@ fn is_too_deep(bytes: &[u8]) -> bool {
 
 pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, Error> {
     use ciborium::de::Error::{Io, RecursionLimitExceeded, Semantic, Syntax};
-    let value =
-        ciborium::de::from_reader_with_recursion_limit(&mut bytes, DEPTH_MAX).map_err(|error| {
-            match error {
-                Io(_) => Error::new("the value is cut short"),
-                Syntax(offset) => Error(format!("not CBOR at byte {offset}")),
-                Semantic(_, cause) => Error(cause),
-                RecursionLimitExceeded => Error(format!("nested deeper than {DEPTH_MAX} levels")),
-            }
-        })?;
+    // Input this short cannot be too deep, and needs no 4 KiB buffer to be cleared for it.
+    let value = match bytes.len() < DEPTH_MAX {
+        true => ciborium::de::from_reader_with_buffer(&mut bytes, &mut [0; DEPTH_MAX]),
+        false => ciborium::de::from_reader_with_recursion_limit(&mut bytes, DEPTH_MAX),
+    };
+    let value = value.map_err(|error| match error {
+        Io(_) => Error::new("the value is cut short"),
+        Syntax(offset) => Error(format!("not CBOR at byte {offset}")),
+        Semantic(_, cause) => Error(cause),
+        RecursionLimitExceeded => Error(format!("nested deeper than {DEPTH_MAX} levels")),
+    })?;
     match bytes.len() {
         0 => Ok(value),
         extra => Err(Error(format!("{extra} bytes follow the value"))),
@@ -59,9 +69,11 @@ pub(crate) trait Record: Serialize + DeserializeOwned {
     const VERSION: u8 = 1;
 
     fn to_record(&self) -> Bytes {
-        let mut bytes = vec![Self::VERSION];
-        ciborium::into_writer(self, &mut bytes).expect("our records hold only plain data");
-        bytes.into()
+        let write = |bytes: &mut Vec<u8>| {
+            bytes.push(Self::VERSION);
+            ciborium::into_writer(self, bytes)
+        };
+        scratch::written(write, Bytes::copy_from_slice).expect("our records hold only plain data")
     }
 
     fn from_record(bytes: &[u8]) -> Result<Self, Error> {

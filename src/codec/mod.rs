@@ -3,11 +3,13 @@
 
 pub(crate) mod cbor;
 pub(crate) mod frame;
+mod scratch;
 mod secret;
 #[cfg(test)]
 mod tests;
 pub(crate) mod units;
 
+pub(crate) use self::scratch::passing;
 pub use self::secret::Secret;
 
 /// A value could not be encoded, or bytes were not what they should be.

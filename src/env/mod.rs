@@ -3,6 +3,7 @@
 //! Node code reaches these only through [`Env`], and reads other time only from `tokio::time`.
 //! That is what lets the same code run on virtual time.
 
+mod latch;
 mod memory;
 mod real;
 #[cfg(test)]
@@ -21,6 +22,7 @@ use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub(crate) use self::{
+    latch::Latch,
     real::Real,
     thread::{Meter, Thread, ThreadMain},
 };

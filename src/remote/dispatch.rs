@@ -76,8 +76,7 @@ impl Dispatch {
         sink: Sink,
     ) -> Result<CallId, Reason> {
         let place = Place::Named { node: node.clone(), name: name.clone() };
-        let target = Arc::new(Target { kind: self.kind.clone(), place });
-        let key = Key { target, may_relay: true, from_within: None };
+        let key = Key::new(&self.remotes, Target { kind: self.kind.clone(), place });
         let call = Outgoing::new(self.letter.clone(), deadline, sink, None);
         let pushed = self.remotes.0.outbox.push(&self.remotes, &key, call);
         pushed.map_err(

@@ -4,7 +4,11 @@
 //! a node begins a new epoch whenever it gives one up, and a receiver that has seen a stream's
 //! newer epoch refuses the older.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -27,27 +31,43 @@ pub(super) struct Stamp {
 
 #[derive(Default)]
 pub(super) struct Epochs {
-    /// This node's, and when it began.
-    own: Mutex<Option<(u64, Instant)>>,
+    /// This node's, doubled, plus one while it is young. Changed under the lock of `began`.
+    own: AtomicU64,
+    began: Mutex<Option<Instant>>,
+    /// Whether `seen` has a value.
+    has_seen: AtomicBool,
     /// By stream, and when the last was noted.
     seen: Mutex<Option<(BTreeMap<u64, u64>, Instant)>>,
 }
 
 impl Epochs {
     pub(super) fn advance(&self) {
-        let mut own = self.own.lock();
-        *own = Some((own.map_or(1, |(epoch, _)| epoch + 1), Instant::now()));
+        let mut began = self.began.lock();
+        *began = Some(Instant::now());
+        self.own.store((self.own.load(SeqCst) + 2) | 1, SeqCst);
+    }
+
+    /// Forgets what is too old to matter, after which calls take no lock here.
+    pub(super) fn expire(&self, now: Instant) {
+        let mut began = self.began.lock();
+        if began.take_if(|began| now >= *began + MEMORY).is_some() {
+            self.own.fetch_and(!1, SeqCst);
+        }
+        let mut seen = self.seen.lock();
+        seen.take_if(|(_, noted)| now >= *noted + MEMORY);
+        self.has_seen.store(seen.is_some(), SeqCst);
     }
 
     pub(super) fn stamp(&self, stream: u64) -> Stamp {
-        let own = *self.own.lock();
-        let is_young = own.is_some_and(|(_, began)| began.elapsed() < MEMORY);
-        Stamp { stream, epoch: own.map_or(0, |(epoch, _)| epoch), is_young }
+        let own = self.own.load(SeqCst);
+        Stamp { stream, epoch: own / 2, is_young: own % 2 == 1 }
     }
 
     pub(super) fn admits(&self, Stamp { stream, epoch, is_young }: Stamp) -> bool {
+        if !is_young && !self.has_seen.load(SeqCst) {
+            return true;
+        }
         let mut seen = self.seen.lock();
-        seen.take_if(|(_, noted)| noted.elapsed() >= MEMORY);
         if seen.as_ref().and_then(|(all, _)| all.get(&stream)).is_some_and(|newest| *newest > epoch)
         {
             return false;
@@ -59,6 +79,7 @@ impl Epochs {
             }
             all.insert(stream, epoch);
             *seen = Some((all, Instant::now()));
+            self.has_seen.store(true, SeqCst);
         }
         true
     }
@@ -78,6 +99,7 @@ mod tests {
         assert!(!receiver.admits(straggler) && receiver.admits(of_another_stream));
 
         tokio::time::sleep(MEMORY).await;
+        [&sender, &receiver].iter().for_each(|epochs| epochs.expire(Instant::now()));
         assert!(receiver.admits(sender.stamp(1)) && receiver.seen.lock().is_none());
     }
 }

@@ -5,7 +5,6 @@
 
 use std::{
     any::type_name,
-    cell::RefCell,
     collections::HashMap,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
@@ -18,9 +17,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use super::{Bound, Endpoint, Place, Protocol, Remotes, Target};
 use crate::{actor::Address, codec};
 
-thread_local! {
-    static CODING_FOR: RefCell<Option<Remotes>> = const { RefCell::new(None) };
-}
+scoped_tls::scoped_thread_local!(static CODING_FOR: Remotes);
 
 /// Local actors whose addresses have been sent out.
 #[derive(Default)]
@@ -58,9 +55,7 @@ impl Remotes {
         &self,
         code: impl FnOnce() -> Result<T, codec::Error>,
     ) -> Result<T, codec::Error> {
-        let outer = CODING_FOR.replace(Some(self.clone()));
-        let result = catch_unwind(AssertUnwindSafe(code));
-        CODING_FOR.set(outer);
+        let result = CODING_FOR.set(self, || catch_unwind(AssertUnwindSafe(code)));
         result.unwrap_or_else(|_| Err(codec::Error::new("its serde implementation panicked")))
     }
 
@@ -91,7 +86,8 @@ impl Remotes {
 
 fn coding_for() -> Result<Remotes, &'static str> {
     CODING_FOR
-        .with_borrow(Clone::clone)
+        .is_set()
+        .then(|| CODING_FOR.with(Clone::clone))
         .ok_or("an address can be encoded only inside a message or a hand-over")
 }
 

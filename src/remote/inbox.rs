@@ -9,12 +9,13 @@ use tokio::time::Instant;
 use super::{
     Endpoint, Letter, Remotes, Ticket,
     outbox::{Key, Outgoing, Sink},
-    wire::{Call, Frame, Home, Place, Target, Via},
+    wire::{Aim, Attempt, Frame, Spot, Via, Written},
 };
 use crate::{
     actor::{Exit, Failure, Reason},
     codec::{self, frame},
     ids::{ShardId, Term},
+    placement, trace,
     transport::{Link, Receiver},
 };
 
@@ -46,8 +47,14 @@ pub(super) enum Resolved<'a> {
 impl Receiver for Remotes {
     fn message(&self, link: &Link, payload: Bytes) -> Result<(), codec::Error> {
         match frame::decode(&payload)? {
-            Frame::Call(call) => self.accept(call, Some(link.clone())),
-            Frame::Answer(id, answer) => self.0.outbox.answered(self, id, answer),
+            Frame::Call(attempt, aim, Written { name, body, request, trace }) => {
+                let letter =
+                    Letter { name: name.into(), body: payload.slice_ref(body.0), request, trace };
+                self.accept(attempt, aim, letter, Some(link.clone()));
+            }
+            Frame::Answer(id, answer) => {
+                self.0.outbox.answered(self, id, answer.map(|body| payload.slice_ref(body.0)));
+            }
             Frame::Watch(id, target) => self.watch_for(link, id, &target),
             Frame::Unwatch(id) => self.0.watches.unwatch(link, id),
             Frame::Ended(id, exit) => self.0.watches.ended(id, exit),
@@ -66,8 +73,14 @@ impl Receiver for Remotes {
 }
 
 impl Remotes {
-    pub(super) fn accept(&self, call: Call, link: Option<Link>) {
-        let Call { id, target, via, letter, budget, stamp, first_stamp } = call;
+    pub(super) fn accept(
+        &self,
+        attempt: Attempt,
+        aim: Aim<'_>,
+        letter: Letter,
+        link: Option<Link>,
+    ) {
+        let Attempt { id, via, budget, stamp, first_stamp } = attempt;
         let after = |budget| Instant::now().checked_add(budget).unwrap_or_else(Instant::now);
         let ticket = Ticket::new(self.clone(), link, id, budget.map(after));
         if via == Via::Relay {
@@ -75,8 +88,8 @@ impl Remotes {
             let deadline = budget.map(|budget| after(budget - budget / 16));
             let mut call = Outgoing::new(letter, deadline, Sink::Relay(ticket), None);
             call.first_stamp = Some(stamp);
-            if let Err(full) =
-                self.0.outbox.push(self, &Key { target, may_relay: false, from_within: None }, call)
+            let key = Key::new(self, aim.to_target(self.node())).relayed();
+            if let Err(full) = self.0.outbox.push(self, &key, call)
                 && let Sink::Relay(ticket) = full.call.sink
             {
                 ticket.refuse(Reason::MailboxFull);
@@ -88,14 +101,18 @@ impl Remotes {
         if letter.request.is_none() && !stamps.all(|stamp| self.0.epochs.admits(stamp)) {
             return ticket.fail(Failure::NotDelivered(Reason::Timeout));
         }
-        match (self.resolve(&target), via) {
+        trace::as_sender(letter.trace.as_ref(), || self.deliver(aim, via, &letter, ticket));
+    }
+
+    fn deliver(&self, aim: Aim<'_>, via: Via, letter: &Letter, ticket: Ticket) {
+        match (self.resolve(aim), via) {
             (Ok(Resolved::Sharded(host, shard, key)), Via::Leader(term) | Via::Within(term)) => {
                 let from_within = via == Via::Within(term);
-                host.deliver(Addressee { shard, term, key, from_within }, &letter, ticket);
+                host.deliver(Addressee { shard, term, key, from_within }, letter, ticket);
             }
             (Ok(Resolved::Sharded(..)), _) => ticket.refuse(Reason::NoLeader),
             (Ok(Resolved::Actor(endpoint)), _) => {
-                if let Err((ticket, reason)) = endpoint.deliver(&letter, ticket) {
+                if let Err((ticket, reason)) = endpoint.deliver(letter, ticket) {
                     ticket.refuse(reason);
                 }
             }
@@ -103,26 +120,26 @@ impl Remotes {
         }
     }
 
-    pub(super) fn resolve<'a>(&self, target: &'a Target) -> Result<Resolved<'a>, Reason> {
+    pub(super) fn resolve<'a>(&self, aim: Aim<'a>) -> Result<Resolved<'a>, Reason> {
         let me = self.0.transport.identity();
-        let unknown = || Reason::Unknown(format!("node {} has no {target}", me.name));
-        let key = match &target.place {
-            Place::Exported { generation, id, .. } => {
-                let exported = self.0.exports.get(*id).filter(|_| *generation == me.generation);
+        let unknown =
+            || Reason::Unknown(format!("node {} has no {}", me.name, aim.to_target(&me.name)));
+        let (key, shard) = match aim.spot {
+            Spot::Exported(generation, id) => {
+                let exported = self.0.exports.get(id).filter(|_| generation == me.generation);
                 return exported.map(Resolved::Actor).ok_or(Reason::Stopped);
             }
-            Place::Named { name, .. } => {
-                let kind = self.0.kinds.iter().find(|kind| kind.name == target.kind);
+            Spot::Named(name) => {
+                let kind = self.0.kinds.iter().find(|kind| *kind.name == *aim.kind);
                 let found = kind.and_then(|kind| (kind.find)(&self.0.actors, name));
                 return found.map(Resolved::Actor).ok_or_else(unknown);
             }
-            Place::Keyed(key) => &**key,
-            Place::Shard(_) => "",
+            Spot::Keyed(key) => {
+                (key, self.shard_count().map(|count| placement::shard_of(key.as_bytes(), count)))
+            }
+            Spot::Shard(shard) => ("", Some(shard)),
         };
-        let host = self.0.hosts.get(&target.kind).map(|host| host.clone()).ok_or_else(unknown)?;
-        match target.place.home(self.0.locator.shard_count()) {
-            Home::Shard(Some(shard)) => Ok(Resolved::Sharded(host, shard, key)),
-            _ => Err(Reason::NoLeader),
-        }
+        let host = self.0.hosts.read().get(aim.kind).cloned().ok_or_else(unknown)?;
+        Ok(Resolved::Sharded(host, shard.ok_or(Reason::NoLeader)?, key))
     }
 }

@@ -17,6 +17,7 @@ mod wire;
 
 use std::{
     any::{Any, TypeId, type_name},
+    collections::BTreeMap,
     convert::Infallible,
     sync::{
         Arc,
@@ -26,7 +27,7 @@ use std::{
 };
 
 use actix::{Actor, Context};
-use dashmap::DashMap;
+use parking_lot::RwLock;
 
 pub use self::protocol::Protocol;
 pub(crate) use self::{
@@ -92,7 +93,7 @@ struct Shared {
     membership: Membership,
     locator: Arc<dyn Locator>,
     kinds: Vec<Arc<Kind>>,
-    hosts: DashMap<Arc<str>, Arc<dyn Host>>,
+    hosts: RwLock<BTreeMap<Arc<str>, Arc<dyn Host>>>,
     outbox: Outbox,
     epochs: epochs::Epochs,
     exports: Exports,
@@ -120,7 +121,7 @@ impl Remotes {
             membership,
             locator,
             kinds: kinds.into_iter().map(Arc::new).collect(),
-            hosts: DashMap::with_shard_amount(4),
+            hosts: RwLock::default(),
             outbox: Outbox::default(),
             epochs: Default::default(),
             exports: Exports::default(),
@@ -138,7 +139,7 @@ impl Remotes {
     }
 
     pub(crate) fn host(&self, kind: Arc<str>, host: Arc<dyn Host>) {
-        self.0.hosts.insert(kind, host);
+        self.0.hosts.write().insert(kind, host);
     }
 
     /// The actor or pool registered here as `name`, if its type has a protocol.
@@ -206,7 +207,7 @@ impl Remotes {
     pub(crate) fn close(&self) {
         self.0.closed.store(true, Relaxed);
         self.0.outbox.close(self);
-        self.0.hosts.clear();
+        let _hosts = std::mem::take(&mut *self.0.hosts.write());
         self.0.exports.clear();
     }
 

@@ -102,7 +102,9 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         self.codecs.push(Codec {
             name: name.into(),
             message: TypeId::of::<M>(),
-            encode: |message| cbor::encode(message.downcast_ref::<M>().expect("found by its type")),
+            encode: |message| {
+                cbor::encode_passing(message.downcast_ref::<M>().expect("found by its type"))
+            },
             decode_reply: |reply| Ok(Box::new(cbor::decode::<M::Result>(reply)?)),
         });
         self.handlers.push(Handlers { deliver: deliver::<A, M>, call_json: call_json::<A, M> });
@@ -156,7 +158,7 @@ where
     A: Actor<Context = Context<A>> + Handler<M>,
     M: Message<Result: Serialize> + DeserializeOwned + Send + 'static,
 {
-    to.deliver::<M, _>(Parcel { ticket, body }).map_err(|(parcel, reason)| (parcel.ticket, reason))
+    to.deliver::<M, _>(Parcel::new(ticket, body)).map_err(|(parcel, reason)| (parcel.0, reason))
 }
 
 fn call_json<A, M>(remotes: &Remotes, to: &Address<A>, json: &[u8]) -> JsonCall
@@ -217,7 +219,7 @@ impl Kind {
         let codec = self.codec(message)?;
         let body = remotes.scope(|| (codec.encode)(message))?;
         (body.len() <= BODY_BYTES_MAX)
-            .then(|| Letter { name: codec.name.clone(), body, request: None })
+            .then(|| Letter::new(codec.name.clone(), body))
             .ok_or(Reason::TooLarge)
     }
 

@@ -2,13 +2,18 @@
 
 use std::{
     any::{Any, type_name},
+    borrow::Cow,
+    future::ready,
     sync::Arc,
     time::Duration,
 };
 
 use actix::Actor;
 use bytes::Bytes;
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Either},
+};
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep_until, timeout_at},
@@ -20,7 +25,7 @@ use super::{
     wire::{CallId, Home},
 };
 use crate::{
-    actor::{self, Address, Exit, Failure, Fence, Reason, Route},
+    actor::{self, Address, Exit, Failure, Fence, Reason, Route, Telling},
     codec::cbor,
 };
 
@@ -46,7 +51,7 @@ pub(crate) struct RemoteRoute {
     remotes: Remotes,
     /// If the actor's type has no protocol on this node, its Rust name; every call then fails.
     kind: Result<Arc<Kind>, &'static str>,
-    target: Arc<Target>,
+    key: Key,
     /// The caller's idempotency key.
     pub(crate) request: Option<Arc<str>>,
     pub(crate) shortcut: Option<Arc<dyn Shortcut>>,
@@ -79,9 +84,7 @@ impl Remotes {
     ) -> Result<Bytes, Failure> {
         let route = RemoteRoute::new::<A>(self.clone(), place);
         let body = cbor::encode(&()).map_err(|error| Failure::NotDelivered(error.into()))?;
-        let letter = route
-            .seal(Letter { name: name.into(), body, request: None })
-            .map_err(Failure::NotDelivered)?;
+        let letter = route.seal(Letter::new(name.into(), body)).map_err(Failure::NotDelivered)?;
         route.ask_letter(letter, actor::current_fence(), route.deadline(None)).await
     }
 }
@@ -90,17 +93,12 @@ impl RemoteRoute {
     pub(super) fn new<A: 'static>(remotes: Remotes, place: Place) -> Self {
         let kind = remotes.kind::<A>().cloned().ok_or(type_name::<A>());
         let name = kind.as_ref().map_or_else(|name| (*name).into(), |kind| kind.name.clone());
-        Self {
-            remotes,
-            kind,
-            target: Arc::new(Target { kind: name, place }),
-            request: None,
-            shortcut: None,
-        }
+        let key = Key::new(&remotes, Target { kind: name, place });
+        Self { remotes, kind, key, request: None, shortcut: None }
     }
 
     pub(super) fn target(&self) -> &Target {
-        &self.target
+        &self.key.target
     }
 
     fn kind(&self) -> Result<&Kind, Reason> {
@@ -113,7 +111,7 @@ impl RemoteRoute {
 
     /// Checks the limits, and gives a durable target's letter its key.
     fn seal(&self, letter: Letter) -> Result<Letter, Reason> {
-        let name = match &self.target.place {
+        let name = match &self.key.target.place {
             Place::Keyed(name) | Place::Named { name, .. } => Some(name),
             Place::Exported { .. } | Place::Shard(_) => None,
         };
@@ -124,12 +122,9 @@ impl RemoteRoute {
             return Err(Reason::Stopped);
         }
         // The outbox numbers it.
-        let (caller, key) = (self.remotes.0.caller, self.request.clone());
-        let request = self.kind()?.is_durable.then_some(RequestKey {
-            caller,
-            number: 0,
-            is_repeat: false,
-            key,
+        let request = self.kind()?.is_durable.then(|| {
+            let (caller, key) = (self.remotes.0.caller, self.request.clone());
+            RequestKey { caller, number: 0, is_repeat: false, key }
         });
         Ok(Letter { request, ..letter })
     }
@@ -138,15 +133,15 @@ impl RemoteRoute {
         self.remotes.deadline(timeout)
     }
 
-    fn key(&self, origin: Option<&Arc<dyn Fence>>) -> Key {
-        let is_within = |origin: &actor::Tenancy| matches!(self.target.place.home(self.remotes.shard_count()), Home::Shard(Some(shard)) if shard == origin.shard);
+    fn key(&self, origin: Option<&Arc<dyn Fence>>) -> Cow<'_, Key> {
+        let is_within = |origin: &actor::Tenancy| matches!(self.key.target.place.home(self.remotes.shard_count()), Home::Shard(Some(shard)) if shard == origin.shard);
         let from_within = origin.and_then(|it| it.tenancy()).filter(is_within).map(|it| it.term);
-        Key { target: self.target.clone(), may_relay: true, from_within }
+        from_within.map_or(Cow::Borrowed(&self.key), |term| Cow::Owned(self.key.within(term)))
     }
 
     async fn push(
         &self,
-        key: Key,
+        key: Cow<'_, Key>,
         mut call: Outgoing,
         deadline: Instant,
     ) -> Result<CallId, Reason> {
@@ -159,8 +154,9 @@ impl RemoteRoute {
             };
             let again = deadline.min(Instant::now() + ROOM_RECHECK);
             match full.room {
-                Some(room) => drop(timeout_at(again, room.notified()).await),
-                None => sleep_until(again).await,
+                // Boxed, so that they do not weigh on the calls that find room.
+                Some(room) => drop(Box::pin(timeout_at(again, room.notified())).await),
+                None => Box::pin(sleep_until(again)).await,
             }
             call = full.call;
         }
@@ -173,8 +169,9 @@ impl RemoteRoute {
         deadline: Instant,
     ) -> Result<Bytes, Failure> {
         let shortcut = self.shortcut.as_ref().filter(|_| self.request.is_none());
-        if let Some(asked) = shortcut.and_then(|it| it.ask(&self.remotes, &self.target, &letter))
-            && let Ok(Some(reply)) = timeout_at(deadline, asked).await
+        if let Some(asked) =
+            shortcut.and_then(|it| it.ask(&self.remotes, &self.key.target, &letter))
+            && let Ok(Some(reply)) = Box::pin(timeout_at(deadline, asked)).await
         {
             return Ok(reply);
         }
@@ -189,7 +186,7 @@ impl RemoteRoute {
         answer.unwrap_or(Err(Failure::OutcomeUnknown(Reason::Stopped)))
     }
 
-    fn told(&self, message: &dyn Any) -> Result<(Key, Outgoing), Reason> {
+    fn told(&self, message: &dyn Any) -> Result<(Cow<'_, Key>, Outgoing), Reason> {
         let origin = actor::current_fence();
         Ok((
             self.key(origin.as_ref()),
@@ -209,38 +206,43 @@ impl Route for RemoteRoute {
             .map_err(|_| Reason::MailboxFull)
     }
 
-    fn tell(&self, message: &dyn Any) -> BoxFuture<'static, Result<(), Reason>> {
-        let (this, told) = (self.clone(), self.told(message));
-        Box::pin(async move {
-            let (key, call) = told?;
-            this.push(key, call, this.deadline(None)).await.map(drop)
-        })
+    fn tell(&self, message: &dyn Any) -> Telling<'_> {
+        let (key, call) = match self.told(message) {
+            Ok(told) => told,
+            Err(reason) => return Either::Left(ready(Err(reason))),
+        };
+        match self.remotes.0.outbox.push(&self.remotes, &key, call) {
+            Ok(_) => Either::Left(ready(Ok(()))),
+            Err(full) => Either::Right(Box::pin(async move {
+                self.push(key, full.call, self.deadline(None)).await.map(drop)
+            })),
+        }
     }
 
     fn ask(
         &self,
         message: &dyn Any,
         timeout: Option<Duration>,
-    ) -> BoxFuture<'static, Result<Box<dyn Any + Send>, Failure>> {
+    ) -> BoxFuture<'_, Result<Box<dyn Any + Send>, Failure>> {
         let written = self
             .write(message)
             .and_then(|letter| Ok((letter, self.kind()?.codec(message)?.decode_reply)));
-        let (this, origin) = (self.clone(), actor::current_fence());
+        let origin = actor::current_fence();
         Box::pin(async move {
             let (letter, decode) = written.map_err(Failure::NotDelivered)?;
-            let reply = this.ask_letter(letter, origin, this.deadline(timeout)).await?;
-            this.remotes
+            let reply = self.ask_letter(letter, origin, self.deadline(timeout)).await?;
+            self.remotes
                 .scope(|| decode(&reply))
                 .map_err(|error| Failure::OutcomeUnknown(error.into()))
         })
     }
 
     fn watch(&self) -> BoxFuture<'static, Exit> {
-        self.remotes.clone().watch(self.target.clone()).boxed()
+        self.remotes.clone().watch(self.key.target.clone()).boxed()
     }
 
     fn describe(&self) -> String {
-        self.target.to_string()
+        self.key.target.to_string()
     }
 }
 

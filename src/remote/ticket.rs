@@ -34,6 +34,8 @@ struct Duty {
     deadline: Option<Instant>,
     gate: Option<Arc<dyn Gate>>,
     answered: bool,
+    /// The message of a [`Parcel`], which then needs no allocation of its own.
+    body: Bytes,
 }
 
 impl Ticket {
@@ -43,7 +45,15 @@ impl Ticket {
         id: CallId,
         deadline: Option<Instant>,
     ) -> Self {
-        Self(Box::new(Duty { remotes, link, id, deadline, gate: None, answered: false }))
+        Self(Box::new(Duty {
+            remotes,
+            link,
+            id,
+            deadline,
+            gate: None,
+            answered: false,
+            body: Bytes::new(),
+        }))
     }
 
     /// Whether the caller's node has given up on the call, and can no longer be answered.
@@ -103,7 +113,8 @@ impl Ticket {
         match &duty.link {
             None => duty.remotes.0.outbox.answered(&duty.remotes, duty.id, answer),
             Some(link) => {
-                let frame = frame::encode(&Frame::Answer(duty.id, answer));
+                let frame =
+                    frame::encode(&Frame::Answer(duty.id, answer.map(|body| frame::Raw(body))));
                 link.answer(Service::Calls, duty.id.stream, frame);
             }
         }
@@ -118,19 +129,24 @@ impl Drop for Ticket {
 
 /// A message in a mailbox, still encoded: users' decoding runs on the actor's scheduler, where it
 /// cannot hold up Raft.
-pub(super) struct Parcel {
-    pub(super) ticket: Ticket,
-    pub(super) body: Bytes,
+pub(super) struct Parcel(pub(super) Ticket);
+
+impl Parcel {
+    pub(super) fn new(mut ticket: Ticket, body: Bytes) -> Self {
+        ticket.0.body = body;
+        Self(ticket)
+    }
 }
 
 impl<M: Message<Result: Serialize> + DeserializeOwned> Courier<M> for Parcel {
     fn wants_reply(&self) -> bool {
-        self.ticket.0.deadline.is_some()
+        self.0.0.deadline.is_some()
     }
 
     fn take(&mut self) -> Option<M> {
-        let Self { ticket, body } = self;
-        let message = ticket.0.remotes.scope(|| cbor::decode(&std::mem::take(body)));
+        let Self(ticket) = self;
+        let body = std::mem::take(&mut ticket.0.body);
+        let message = ticket.0.remotes.scope(|| cbor::decode(&body));
         let message = ticket.begin().then_some(message)?;
         match &message {
             Err(error) => {
@@ -143,8 +159,8 @@ impl<M: Message<Result: Serialize> + DeserializeOwned> Courier<M> for Parcel {
     }
 
     fn finish(self, outcome: Result<M::Result, Failure>) {
-        let ticket = self.ticket;
-        match outcome.map(|reply| ticket.0.remotes.scope(|| cbor::encode(&reply))) {
+        let ticket = self.0;
+        match outcome.map(|reply| ticket.0.remotes.scope(|| cbor::encode_passing(&reply))) {
             Ok(Ok(reply)) => ticket.reply(reply),
             Ok(Err(error)) => ticket.fail(Failure::OutcomeUnknown(error.into())),
             Err(Failure::NotDelivered(reason)) => ticket.refuse(reason),

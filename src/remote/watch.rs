@@ -66,14 +66,14 @@ impl Watches {
     }
 }
 
-fn send(link: &Link, frame: &Frame) {
+fn send(link: &Link, frame: &Frame<'_>) {
     link.answer(Service::Calls, 0, frame::encode(frame));
 }
 
 impl Remotes {
     /// An actor that is not there counts as having ended normally.
     fn watch_here(&self, target: &Target) -> BoxFuture<'static, Exit> {
-        let end = match self.resolve(target) {
+        let end = match self.resolve(target.aim()) {
             Ok(Resolved::Actor(endpoint)) => Some(endpoint.watch()),
             Ok(Resolved::Sharded(host, shard, key)) => host.watch(shard, key),
             Err(_) => None,

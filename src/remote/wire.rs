@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::epochs::Stamp;
 use crate::{
     actor::{Exit, Failure},
+    codec::frame::Raw,
     ids::{Generation, NodeName, ShardId, Term},
     placement,
+    trace::TraceContext,
 };
 
 /// An actor, as any node can name it. This is also how an address looks inside a message.
@@ -30,6 +32,49 @@ pub(crate) enum Place {
     Keyed(Arc<str>),
     /// One of the library's actors, of which each shard has one.
     Shard(ShardId),
+}
+
+/// A [`Target`] inside a frame, or borrowed.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Aim<'a> {
+    pub(super) kind: &'a str,
+    #[serde(borrow)]
+    pub(super) spot: Spot<'a>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Spot<'a> {
+    Exported(Generation, u64),
+    Named(&'a str),
+    Keyed(&'a str),
+    Shard(ShardId),
+}
+
+impl Target {
+    /// What its node needs to find it.
+    pub(super) fn aim(&self) -> Aim<'_> {
+        let spot = match &self.place {
+            Place::Exported { generation, id, .. } => Spot::Exported(*generation, *id),
+            Place::Named { name, .. } => Spot::Named(name),
+            Place::Keyed(key) => Spot::Keyed(key),
+            Place::Shard(shard) => Spot::Shard(*shard),
+        };
+        Aim { kind: &self.kind, spot }
+    }
+}
+
+impl Aim<'_> {
+    /// `node` is the one that it was sent to.
+    pub(super) fn to_target(self, node: &NodeName) -> Target {
+        let node = node.clone();
+        let place = match self.spot {
+            Spot::Exported(generation, id) => Place::Exported { node, generation, id },
+            Spot::Named(name) => Place::Named { node, name: name.into() },
+            Spot::Keyed(key) => Place::Keyed(key.into()),
+            Spot::Shard(shard) => Place::Shard(shard),
+        };
+        Target { kind: self.kind.into(), place }
+    }
 }
 
 /// Where a target lives.
@@ -77,9 +122,32 @@ pub(crate) struct Letter {
     pub(crate) body: Bytes,
     /// Only for a durable target, which applies a letter once however often it comes.
     pub(crate) request: Option<RequestKey>,
+    #[serde(skip)]
+    pub(crate) trace: Option<Arc<TraceContext>>,
+}
+
+/// A [`Letter`] inside a frame.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Written<'a> {
+    pub(super) name: &'a str,
+    #[serde(borrow)]
+    pub(super) body: Raw<'a>,
+    pub(super) request: Option<RequestKey>,
+    pub(super) trace: Option<Arc<TraceContext>>,
 }
 
 impl Letter {
+    /// In the trace that is current, if there is one.
+    pub(super) fn new(name: Arc<str>, body: Bytes) -> Self {
+        let trace = crate::trace::current().map(|step| step.context);
+        Self { name, body, request: None, trace }
+    }
+
+    pub(super) fn written(&self) -> Written<'_> {
+        let Self { name, body, request, trace } = self;
+        Written { name, body: Raw(body), request: request.clone(), trace: trace.clone() }
+    }
+
     /// Whether an earlier attempt may have been handled.
     pub(crate) fn is_repeat(&self) -> bool {
         self.request.as_ref().is_some_and(|request| request.is_repeat)
@@ -99,12 +167,11 @@ pub(crate) struct RequestKey {
     pub(crate) key: Option<Arc<str>>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(super) struct Call {
+/// One attempt at a call.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Attempt {
     pub(super) id: CallId,
-    pub(super) target: Arc<Target>,
     pub(super) via: Via,
-    pub(super) letter: Letter,
     /// For an ask, the time left. A span, because nodes' clocks differ.
     pub(super) budget: Option<Duration>,
     pub(super) stamp: Stamp,
@@ -134,10 +201,10 @@ impl Via {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Answer {
+pub(super) enum Answer<B = Bytes> {
     /// A tell has left the mailbox for its handler.
     Taken,
-    Reply(Bytes),
+    Reply(B),
     Failed(Failure),
     /// Not taken, because that term is over; nor will any later call of that term be.
     Redirect,
@@ -145,10 +212,22 @@ pub(super) enum Answer {
     AskAgain,
 }
 
+impl<B> Answer<B> {
+    pub(super) fn map<'a, C>(&'a self, reply: impl FnOnce(&'a B) -> C) -> Answer<C> {
+        match self {
+            Self::Taken => Answer::Taken,
+            Self::Reply(body) => Answer::Reply(reply(body)),
+            Self::Failed(failure) => Answer::Failed(failure.clone()),
+            Self::Redirect => Answer::Redirect,
+            Self::AskAgain => Answer::AskAgain,
+        }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
-pub(super) enum Frame {
-    Call(Call),
-    Answer(CallId, Answer),
+pub(super) enum Frame<'a> {
+    Call(Attempt, #[serde(borrow)] Aim<'a>, Written<'a>),
+    Answer(CallId, Answer<Raw<'a>>),
     Watch(u64, Arc<Target>),
     Unwatch(u64),
     Ended(u64, Exit),

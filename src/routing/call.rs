@@ -16,7 +16,7 @@ use super::{
     router::{Obstacle, Routes},
 };
 use crate::{
-    actor::{Backoff, Exit, Failure, Reason, Route},
+    actor::{Backoff, Exit, Failure, Reason, Route, Telling},
     remote::{Dispatch, Remotes},
 };
 
@@ -73,12 +73,12 @@ impl Route for Entrance {
         told.inspect_err(|_| _ = self.routes.counters.failed.fetch_add(1, Relaxed))
     }
 
-    fn tell(&self, message: &dyn Any) -> BoxFuture<'static, Result<(), Reason>> {
+    fn tell(&self, message: &dyn Any) -> Telling<'_> {
         let (routes, call) = (self.routes.clone(), self.call(message));
-        Box::pin(async move {
+        Telling::Right(Box::pin(async move {
             let told = async { call?.tell(routes.core.remotes.deadline(None)).await };
             told.await.inspect_err(|_| _ = routes.counters.failed.fetch_add(1, Relaxed))
-        })
+        }))
     }
 
     fn ask(

@@ -58,7 +58,7 @@ impl Inbox {
                 Frame::Cluster(cluster) => Some(Arrival::Cluster(cluster)),
                 // A copy, because a slice that a receiver kept would pin the whole buffer.
                 Frame::Whole(service, bytes) => {
-                    Some(Arrival::Message(service, Bytes::copy_from_slice(bytes)))
+                    Some(Arrival::Message(service, crate::codec::passing(bytes)))
                 }
                 Frame::Begin { slot, service, length } => {
                     begin(&mut self.slots, slot, service, length as usize)?;

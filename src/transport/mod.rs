@@ -64,7 +64,7 @@ pub enum Error {
 /// Takes the messages of one [`Service`]. It is called on the transport's thread with no lock of
 /// the transport held, never from inside a send, and must not block.
 pub(crate) trait Receiver: Send + Sync + 'static {
-    /// `payload` owns its memory, so keeping it pins no buffer. An error closes this link only.
+    /// Keeping `payload` pins at most 2 KiB beside it. An error closes this link only.
     fn message(&self, link: &Link, payload: Bytes) -> Result<(), codec::Error>;
 
     /// Called for every link, in both directions, before its first message; also for links that

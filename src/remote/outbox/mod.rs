@@ -3,28 +3,37 @@
 //! Each target has a stream of its own, with a window of its own, so a full mailbox holds up only
 //! those who write to it.
 
+mod key;
 mod outgoing;
 mod path;
 mod stream;
+mod window;
 
 use std::{
-    collections::{BTreeMap, HashMap},
-    hash::{BuildHasher, BuildHasherDefault},
-    sync::Arc,
+    collections::HashMap,
+    hash::BuildHasherDefault,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
+use crossbeam::utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
+use slab::Slab;
 use tokio::{sync::Notify, time::Instant};
-use xxhash_rust::xxh3::Xxh3Default;
 
-pub(super) use self::outgoing::{Outgoing, Sink};
-use self::stream::Stream;
+use self::{key::Hashed, stream::Stream};
+pub(super) use self::{
+    key::Key,
+    outgoing::{Outgoing, Sink},
+};
 use super::{
     Remotes,
-    wire::{Answer, CallId, Target},
+    wire::{Answer, CallId},
 };
-use crate::{actor::Failure, ids::Term, membership::Liveness, transport::Lane};
+use crate::{actor::Failure, membership::Liveness, transport::Lane};
 
 /// Streams are spread over this many locks.
 const PARTITIONS: u64 = 16;
@@ -35,15 +44,15 @@ const PARTITION_BYTES_MAX: usize = 32 * 1024 * 1024;
 /// How often held calls are looked at when nothing else happens.
 const TICK: Duration = Duration::from_millis(50);
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Key {
-    pub(super) target: Arc<Target>,
-    /// False for calls that are being relayed, so that none is relayed twice.
-    pub(super) may_relay: bool,
-    /// For calls from the actors of the target's own shard, their term. A hand-over treats them
-    /// differently, so they have a stream of their own.
-    pub(super) from_within: Option<Term>,
-}
+/// The same while there are none, and only links need looking after.
+const IDLE_TICK: Duration = Duration::from_millis(500);
+
+/// A stream's id is made of a serial number, its slot and its partition. A partition's bytes run
+/// out long before its slots.
+const SLOTS: u64 = 1 << 20;
+
+/// The slots that an empty partition keeps.
+const IDLE_SLOTS: usize = 256;
 
 /// A call that found no room, and what is notified when there may be some.
 pub(super) struct Full {
@@ -53,8 +62,8 @@ pub(super) struct Full {
 
 #[derive(Default)]
 struct Partition {
-    ids: HashMap<Key, u64>,
-    streams: BTreeMap<u64, Stream>,
+    ids: HashMap<Key, u64, BuildHasherDefault<Hashed>>,
+    streams: Slab<Stream>,
     opened: u64,
     bytes: usize,
 }
@@ -62,22 +71,43 @@ struct Partition {
 impl Partition {
     /// Runs `change` on a stream, and removes the stream if nothing is left in it.
     fn with<T>(&mut self, id: u64, change: impl FnOnce(&mut Stream) -> T) -> Option<T> {
-        let stream = self.streams.get_mut(&id)?;
+        let slot = (id / PARTITIONS % SLOTS) as usize;
+        let stream = self.streams.get_mut(slot).filter(|stream| stream.id() == id)?;
         let before = stream.bytes();
         let output = change(stream);
         self.bytes = self.bytes + stream.bytes() - before;
         if stream.is_idle() {
             self.ids.remove(stream.key());
-            self.streams.remove(&id);
+            self.streams.remove(slot);
         }
         Some(output)
+    }
+
+    fn open(&mut self, key: &Key) -> u64 {
+        self.opened += 1;
+        let slot = self.streams.vacant_entry();
+        let id = (self.opened.wrapping_mul(SLOTS) + slot.key() as u64).wrapping_mul(PARTITIONS)
+            + key.hash % PARTITIONS;
+        slot.insert(Stream::new(id, key.clone()));
+        self.ids.insert(key.clone(), id);
+        id
+    }
+
+    /// Also gives back the memory of a burst.
+    fn ids(&mut self) -> Vec<u64> {
+        if self.streams.is_empty() && self.streams.capacity() > IDLE_SLOTS {
+            (self.streams, self.ids) = Default::default();
+        }
+        self.streams.iter().map(|(_, stream)| stream.id()).collect()
     }
 }
 
 #[derive(Default)]
 pub(super) struct Outbox {
-    partitions: [Mutex<Partition>; PARTITIONS as usize],
+    partitions: [CachePadded<Mutex<Partition>>; PARTITIONS as usize],
     changed: Notify,
+    /// [`Self::run`] has found no stream, and must be woken for the next.
+    is_dozing: AtomicBool,
 }
 
 impl Outbox {
@@ -91,18 +121,15 @@ impl Outbox {
         key: &Key,
         call: Outgoing,
     ) -> Result<CallId, Box<Full>> {
-        let hash = BuildHasherDefault::<Xxh3Default>::default().hash_one(key);
-        let number = hash % PARTITIONS;
-        let mut partition = self.partition(number);
+        let mut partition = self.partition(key.hash);
         if partition.bytes >= PARTITION_BYTES_MAX {
             return Err(Box::new(Full { call, room: None }));
         }
         let stream = partition.ids.get(key).copied().unwrap_or_else(|| {
-            partition.opened += 1;
-            let id = partition.opened * PARTITIONS + number;
-            partition.ids.insert(key.clone(), id);
-            partition.streams.insert(id, Stream::new(id, hash ^ remotes.0.caller, key.clone()));
-            id
+            if self.is_dozing.load(SeqCst) && self.is_dozing.swap(false, SeqCst) {
+                self.wake();
+            }
+            partition.open(key)
         });
         let call = partition
             .with(stream, |stream| stream.push(remotes, call))
@@ -114,9 +141,13 @@ impl Outbox {
     /// Sends what the stream can send. Calls to this node are delivered with the lock released,
     /// since their answer may come at once; the stream lets one thread at a time do that.
     fn send<'a>(&'a self, remotes: &Remotes, id: u64, mut partition: MutexGuard<'a, Partition>) {
-        while let Some(local) = partition.with(id, |stream| stream.send(remotes)).flatten() {
+        while let Some((target, local)) =
+            partition.with(id, |stream| stream.send(remotes)).flatten()
+        {
             MutexGuard::unlocked(&mut partition, || {
-                local.into_iter().for_each(|call| remotes.accept(call, None));
+                for (attempt, letter) in local {
+                    remotes.accept(attempt, target.aim(), letter, None);
+                }
             });
             partition.with(id, Stream::delivered);
         }
@@ -158,24 +189,31 @@ impl Outbox {
             let mut partition = partition.lock();
             let streams = std::mem::take(&mut partition.streams);
             // No room is left for later calls.
-            (partition.ids, partition.bytes) = (HashMap::new(), PARTITION_BYTES_MAX);
-            streams.into_values().for_each(|stream| stream.close(remotes));
+            (partition.ids, partition.bytes) = (HashMap::default(), PARTITION_BYTES_MAX);
+            streams.into_iter().for_each(|(_, stream)| stream.close(remotes));
         }
     }
 
     /// Moves streams on when leaders or links change, and ends waits that have run out.
     pub(super) async fn run(&self, remotes: &Remotes) -> std::convert::Infallible {
         let mut leaders = remotes.0.locator.changes();
+        let (mut tick, mut tended, mut is_linked) = (TICK, Instant::now(), false);
+        let mut last_opened: u64 = 0;
         loop {
             tokio::select! {
                 biased;
                 () = self.changed.notified() => {}
                 Ok(()) = leaders.changed() => {}
-                () = tokio::time::sleep(TICK) => dial_members(remotes),
+                () = tokio::time::sleep(tick) => {}
             }
             let now = Instant::now();
+            if now >= tended + TICK {
+                tended = now;
+                is_linked = dial_members(remotes);
+                remotes.0.epochs.expire(now);
+            }
             for number in 0..PARTITIONS {
-                let ids: Vec<_> = self.partition(number).streams.keys().copied().collect();
+                let ids = self.partition(number).ids();
                 for id in ids {
                     {
                         let mut partition = self.partition(number);
@@ -186,17 +224,21 @@ impl Outbox {
                     tokio::task::coop::consume_budget().await;
                 }
             }
+            // Only after a whole tick without news, so that a trickle of calls wakes nobody.
+            let opened = self.partitions.iter().map(|partition| partition.lock().opened).sum();
+            let is_quiet = std::mem::replace(&mut last_opened, opened) == opened && tended == now;
+            self.is_dozing.store(is_quiet && is_linked, SeqCst);
+            tick = if is_quiet && is_linked && self.is_empty() { IDLE_TICK } else { TICK };
             tokio::task::yield_now().await;
         }
     }
 }
 
 /// Has links up before they are needed, so that a failover does not wait for a handshake.
-fn dial_members(remotes: &Remotes) {
-    let transport = &remotes.0.transport;
-    for member in remotes.0.membership.view().members.values() {
-        if member.liveness == Liveness::Live && member.name != transport.identity().name {
-            transport.link(&member.name, Lane::Calls);
-        }
-    }
+/// Says whether all are up.
+fn dial_members(remotes: &Remotes) -> bool {
+    let view = remotes.0.membership.view();
+    let live = view.members.values().filter(|it| it.liveness == Liveness::Live);
+    let others = live.filter(|it| it.name != *remotes.node());
+    others.filter(|it| remotes.0.transport.link(&it.name, Lane::Calls).is_none()).count() == 0
 }

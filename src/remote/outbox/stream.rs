@@ -4,18 +4,18 @@
 //! each has been answered or given up, those refused can go to the next leader in their order.
 //! A call with a request key is never given up while there is time: it is sent again.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::Notify, time::Instant};
 
-use super::{Full, Key, Outgoing, Sink, path::Path};
+use super::{Full, Key, Outgoing, Sink, path::Path, window::Window};
 use crate::{
     actor::{Failure, Reason},
     codec::frame,
     ids::Term,
     remote::{
-        Remotes,
-        wire::{Answer, Call, CallId, Frame},
+        Letter, Remotes, Target,
+        wire::{Answer, Attempt, CallId, Frame},
     },
     transport::Service,
 };
@@ -23,6 +23,9 @@ use crate::{
 /// The window: what one node may have on its way to, or in the mailbox of, one actor.
 const CALLS_MAX: usize = 1024;
 const BYTES_MAX: usize = 4 * 1024 * 1024;
+
+/// A sender that waits is woken when it can send a batch.
+const CALLS_TO_RESUME: usize = CALLS_MAX * 3 / 4;
 
 /// How long a tell waits for a leader or a connection. Longer than the slowest planned move.
 const TELL_PATIENCE: Duration = Duration::from_secs(30);
@@ -36,10 +39,8 @@ const DEADLOCK_GRACE: Duration = Duration::from_millis(500);
 
 pub(super) struct Stream {
     id: u64,
-    /// Unlike `id`, the same for every stream of this key, and for no other node's.
-    name: u64,
     key: Key,
-    calls: BTreeMap<u64, Outgoing>,
+    calls: Window,
     next_call: u64,
     /// Calls before this one have been sent on the present path.
     unsent_from: u64,
@@ -58,15 +59,19 @@ pub(super) struct Stream {
     /// A thread is delivering calls to this node.
     delivering: bool,
     room: Option<Arc<Notify>>,
+    /// Senders that were refused, and not yet told of room.
+    refused: usize,
 }
 
+/// Calls for this node.
+pub(super) type Local = (Arc<Target>, Vec<(Attempt, Letter)>);
+
 impl Stream {
-    pub(super) fn new(id: u64, name: u64, key: Key) -> Self {
+    pub(super) fn new(id: u64, key: Key) -> Self {
         Self {
             id,
-            name,
             key,
-            calls: BTreeMap::new(),
+            calls: Window::default(),
             next_call: 0,
             unsent_from: 0,
             in_flight: 0,
@@ -79,7 +84,12 @@ impl Stream {
             blocked: None,
             delivering: false,
             room: None,
+            refused: 0,
         }
+    }
+
+    pub(super) fn id(&self) -> u64 {
+        self.id
     }
 
     pub(super) fn key(&self) -> &Key {
@@ -96,6 +106,7 @@ impl Stream {
 
     pub(super) fn push(&mut self, remotes: &Remotes, mut call: Outgoing) -> Result<u64, Box<Full>> {
         if self.calls.len() >= CALLS_MAX || self.bytes >= BYTES_MAX {
+            self.refused = CALLS_MAX.min(self.refused + 1);
             return Err(Box::new(Full {
                 call,
                 room: Some(self.room.get_or_insert_default().clone()),
@@ -103,14 +114,14 @@ impl Stream {
         }
         call.enter(remotes);
         self.bytes += call.weight();
-        self.calls.insert(self.next_call, call);
+        self.calls.push(self.next_call, call);
         self.next_call += 1;
         Ok(self.next_call - 1)
     }
 
     /// Sends what can be sent. Calls for this node are returned: the caller delivers them and
     /// then calls [`Stream::delivered`].
-    pub(super) fn send(&mut self, remotes: &Remotes) -> Option<Vec<Call>> {
+    pub(super) fn send(&mut self, remotes: &Remotes) -> Option<Local> {
         if self.delivering || self.calls.len() == self.in_flight {
             return None;
         }
@@ -118,26 +129,25 @@ impl Stream {
             self.choose_path(remotes);
         }
         let path = self.path.as_ref().filter(|_| !self.held)?;
-        let (mut local, stamp) = (Vec::new(), remotes.0.epochs.stamp(self.name));
-        for (&number, outgoing) in self.calls.range_mut(self.unsent_from..) {
+        let (mut local, stamp) = (Vec::new(), remotes.0.epochs.stamp(self.key.hash));
+        for (number, outgoing) in self.calls.from(self.unsent_from) {
             if outgoing.is_too_late(remotes) {
                 // The next review fails it.
                 break;
             }
-            let call = Call {
+            let attempt = Attempt {
                 id: CallId { stream: self.id, call: number, path: self.paths },
-                target: self.key.target.clone(),
                 via: path.via,
-                letter: outgoing.letter.clone(),
                 budget: outgoing.deadline.map(|at| at.saturating_duration_since(Instant::now())),
                 stamp,
                 first_stamp: outgoing.first_stamp,
             };
             outgoing.start_window(remotes);
             match &path.link {
-                None => local.push(call),
+                None => local.push((attempt, outgoing.letter.clone())),
                 Some(link) => {
-                    let frame = frame::encode(&Frame::Call(call));
+                    let (aim, letter) = (self.key.target.aim(), outgoing.letter.written());
+                    let frame = frame::encode(&Frame::Call(attempt, aim, letter));
                     if link.try_send(Service::Calls, self.id, frame).is_err() {
                         break;
                     }
@@ -147,13 +157,13 @@ impl Stream {
             (self.in_flight, self.unsent_from) = (self.in_flight + 1, number + 1);
         }
         self.delivering = !local.is_empty();
-        self.delivering.then_some(local)
+        self.delivering.then(|| (self.key.target.clone(), local))
     }
 
     fn choose_path(&mut self, remotes: &Remotes) {
         (self.unsent_from, self.held, self.superseded_at) = (0, false, None);
         self.paths = self.paths.wrapping_add(1);
-        let origin = self.calls.values().next().and_then(|call| call.origin.as_ref()?.tenancy());
+        let origin = self.calls.first().and_then(|call| call.origin.as_ref()?.tenancy());
         let chosen = Path::choose(remotes, &self.key, origin, self.over);
         let since = self.blocked.take().map(|(since, _)| since);
         self.blocked =
@@ -168,7 +178,7 @@ impl Stream {
     /// Returns whether calls are now waiting with none in flight.
     pub(super) fn answered(&mut self, remotes: &Remotes, id: CallId, answer: Answer) -> bool {
         let Some(outgoing) =
-            self.calls.get_mut(&id.call).filter(|it| it.in_flight && id.path == self.paths)
+            self.calls.get(id.call).filter(|it| it.in_flight && id.path == self.paths)
         else {
             return false;
         };
@@ -191,11 +201,11 @@ impl Stream {
         if outgoing.in_flight {
             remotes.0.epochs.advance();
         }
-        Some(outgoing.judge(self.failure(&outgoing, Reason::Timeout)))
+        Some(outgoing.judge(self.failure(outgoing.in_flight, Reason::Timeout)))
     }
 
     pub(super) fn withdraw(&mut self, remotes: &Remotes, call: u64) -> Option<Failure> {
-        if self.calls.get(&call)?.in_flight { None } else { self.abandon(remotes, call) }
+        if self.calls.get(call)?.in_flight { None } else { self.abandon(remotes, call) }
     }
 
     /// Gives up on a path that is gone, and on calls that have waited too long.
@@ -231,7 +241,7 @@ impl Stream {
 
     fn leave_path(&mut self, remotes: &Remotes, reason: Reason) {
         self.fail(remotes, reason, |call| call.in_flight && !call.doubt());
-        self.calls.values_mut().for_each(|call| call.in_flight = false);
+        self.calls.from(0).for_each(|(_, call)| call.in_flight = false);
         self.in_flight = 0;
     }
 
@@ -242,19 +252,16 @@ impl Stream {
 
     fn fail(&mut self, remotes: &Remotes, reason: Reason, is_lost: impl Fn(&mut Outgoing) -> bool) {
         let lost: Vec<_> =
-            self.calls.iter_mut().filter_map(|(&id, call)| is_lost(call).then_some(id)).collect();
+            self.calls.from(0).filter_map(|(id, call)| is_lost(call).then_some(id)).collect();
         for id in lost {
-            self.finish(
-                remotes,
-                id,
-                Answer::Failed(self.failure(&self.calls[&id], reason.clone())),
-            );
+            let in_flight = self.calls.get(id).is_some_and(|call| call.in_flight);
+            self.finish(remotes, id, Answer::Failed(self.failure(in_flight, reason.clone())));
         }
     }
 
-    fn failure(&self, call: &Outgoing, reason: Reason) -> Failure {
+    fn failure(&self, in_flight: bool, reason: Reason) -> Failure {
         match &self.blocked {
-            _ if call.in_flight => Failure::OutcomeUnknown(reason),
+            _ if in_flight => Failure::OutcomeUnknown(reason),
             Some((_, obstacle)) => Failure::NotDelivered(obstacle.clone()),
             None => Failure::NotDelivered(reason),
         }
@@ -270,13 +277,16 @@ impl Stream {
     }
 
     fn remove(&mut self, call: u64) -> Option<Outgoing> {
-        let outgoing = self.calls.remove(&call)?;
+        let outgoing = self.calls.remove(call)?;
         self.in_flight -= usize::from(outgoing.in_flight);
         self.bytes -= outgoing.weight();
         match &self.room {
             Some(room) if self.calls.is_empty() => room.notify_waiters(),
-            Some(room) => room.notify_one(),
-            None => {}
+            Some(room) if self.refused > 0 && self.calls.len() <= CALLS_TO_RESUME => {
+                self.refused -= 1;
+                room.notify_one();
+            }
+            _ => {}
         }
         Some(outgoing)
     }
