@@ -4,7 +4,7 @@ use std::{error::Error, net::Ipv4Addr, time::Duration};
 
 use bytes::{BufMut, Bytes};
 use futures_util::{StreamExt, stream};
-use h2::client::SendRequest;
+use h2::client::{Builder, SendRequest};
 use http::{Request, Uri};
 use prost::Message;
 use tokio::{net::TcpStream, sync::mpsc, time::sleep};
@@ -21,6 +21,10 @@ const PROBE_EVERY: Duration = Duration::from_millis(10);
 
 /// More probes than are sent in the seconds that one hangs.
 const PROBES_MAX: usize = 1024;
+
+/// h2 hangs up when its unread replies, at 256 bytes each, come to half of this. The default has
+/// room for fewer replies than there are callers.
+const WINDOW: u32 = 16 << 20;
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
@@ -72,7 +76,8 @@ impl Member {
     async fn connect(port: u16) -> Outcome<Self> {
         let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
         socket.set_nodelay(true)?;
-        let (connection, running) = h2::client::handshake(socket).await?;
+        let (connection, running) =
+            Builder::new().initial_connection_window_size(WINDOW).handshake(socket).await?;
         tokio::spawn(running);
         let uri =
             |method| format!("http://127.0.0.1:{port}/etcdserverpb.{method}").parse().unwrap();
