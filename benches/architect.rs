@@ -4,8 +4,9 @@
 //! `cargo bench --bench architect -- [prediction] [compute] [downstream]`
 
 #[path = "../tests/processes/harness/mod.rs"]
-#[expect(dead_code, reason = "one node is enough here")]
+#[allow(dead_code, unused_imports, reason = "the process tests use the rest")]
 mod harness;
+mod shared;
 
 use std::{
     process::ExitCode,
@@ -16,7 +17,10 @@ use std::{
 
 use greenroom::architect::{Action, Decision, Outcome};
 
-use self::harness::{Cluster, Node};
+use self::{
+    harness::{Cluster, Node},
+    shared::{Figure, Options, median},
+};
 
 /// Callers, and their job. Some meet a limit that the model cannot know of.
 const LOADS: [(usize, &str); 8] = [
@@ -36,40 +40,15 @@ const EACH_LOAD: Duration = Duration::from_secs(7);
 const SETTLING: Duration = Duration::from_secs(30);
 const WATCHED: Duration = Duration::from_secs(10);
 
-/// What, its value, its unit, and whether it meets its goal if it has one.
-type Figure = (&'static str, f64, &'static str, Option<(bool, String)>);
-
-type Scene = fn() -> Vec<Figure>;
-
-fn at_most(what: &'static str, value: f64, unit: &'static str, goal: f64) -> Figure {
-    (what, value, unit, Some((value <= goal, format!("at most {goal}"))))
-}
+/// What each of those times is in a brief run.
+const BRIEF: Duration = Duration::from_secs(1);
 
 fn main() -> ExitCode {
-    let scenes: [(_, Scene); 3] = [
+    shared::play(&[
         ("prediction", prediction),
-        ("compute", || limited(r#"{"spin_ms": 5}"#)),
-        ("downstream", || limited(r#"{"query_ms": 20}"#)),
-    ];
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    // `cargo test --all-targets` runs this too, without the flag.
-    if !arguments.iter().any(|argument| argument == "--bench") {
-        return ExitCode::SUCCESS;
-    }
-    let filters: Vec<_> = arguments.iter().filter(|it| !it.starts_with('-')).collect();
-    let is_wanted = |name: &str| filters.is_empty() || filters.iter().any(|it| name.contains(*it));
-    let mut has_missed = false;
-    for (name, scene) in scenes.into_iter().filter(|(name, _)| is_wanted(name)) {
-        for (what, value, unit, goal) in scene() {
-            has_missed |= goal.as_ref().is_some_and(|(meets, _)| !meets);
-            let verdict = goal
-                .map(|(meets, goal)| format!("{} {goal}", if meets { "meets" } else { "MISSES" }));
-            let line =
-                format!("{name:12}{what:44}{value:9.2} {unit:10}{}", verdict.unwrap_or_default());
-            println!("{}", line.trim_end());
-        }
-    }
-    ExitCode::from(u8::from(has_missed))
+        ("compute", |options| limited(options, r#"{"spin_ms": 5}"#)),
+        ("downstream", |options| limited(options, r#"{"query_ms": 20}"#)),
+    ])
 }
 
 /// Runs `watch` on a fresh node under `callers`, with their count of replies. Returns its result,
@@ -107,18 +86,13 @@ fn rate(replies: &AtomicU64, span: impl FnOnce()) -> f64 {
     (replies.load(Relaxed) - before) as f64 / start.elapsed().as_secs_f64()
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied().unwrap_or(f64::INFINITY)
-}
-
 /// Every growth that was taken counts, the reverted ones too.
-fn prediction() -> Vec<Figure> {
+fn prediction(options: &Options) -> Vec<Figure> {
     let (mut errors, mut final_errors) = (Vec::new(), Vec::new());
-    for (callers, job) in LOADS {
+    for (callers, job) in LOADS.into_iter().take(options.pick(LOADS.len(), 1)) {
         eprintln!("{callers} callers of {job}");
         let (counted, decisions) = under(callers, job, |_, replies| {
-            sleep(EACH_LOAD - Duration::from_secs(1));
+            sleep(options.pick(EACH_LOAD - Duration::from_secs(1), BRIEF));
             rate(replies, || sleep(Duration::from_secs(1)))
         });
         let figure =
@@ -135,25 +109,21 @@ fn prediction() -> Vec<Figure> {
     }
     let (count, worst) = (errors.len(), errors.iter().copied().fold(0.0, f64::max));
     vec![
-        (
-            "predictions of throughput",
-            count as f64,
-            "",
-            Some((count >= LOADS.len(), format!("at least {}", LOADS.len()))),
-        ),
-        at_most("their median error", median(errors), "%", 25.0),
-        ("their worst error", worst, "%", None),
-        at_most("the last of each load, by the callers' count", median(final_errors), "%", 25.0),
+        Figure::new("predictions of throughput", count as f64, "").at_least(LOADS.len() as f64),
+        Figure::new("their median error", median(errors), "%").at_most(25.0),
+        Figure::new("their worst error", worst, "%"),
+        Figure::new("the last of each load, by the callers' count", median(final_errors), "%")
+            .at_most(25.0),
     ]
 }
 
 /// 96 callers of jobs that more workers cannot speed up.
-fn limited(job: &str) -> Vec<Figure> {
-    let ((most, rate), decisions) = under(96, job, |node, replies| {
-        sleep(SETTLING);
+fn limited(options: &Options, job: &str) -> Vec<Figure> {
+    let ((most, rate), decisions) = under(options.pick(96, 8), job, |node, replies| {
+        sleep(options.pick(SETTLING, BRIEF));
         let (mut most, start) = (0.0, Instant::now());
         let rate = rate(replies, || {
-            while start.elapsed() < WATCHED {
+            while start.elapsed() < options.pick(WATCHED, BRIEF) {
                 most = node.jobs()["workers"].as_f64().unwrap().max(most);
                 sleep(Duration::from_millis(100));
             }
@@ -166,14 +136,9 @@ fn limited(job: &str) -> Vec<Figure> {
         .filter(|it| matches!(it.outcome, Outcome::Rejected | Outcome::Reverted))
         .count();
     vec![
-        ("most workers from second 30 to 40", most, "workers", None),
-        at_most("the same for each core", most / cores, "workers", 4.0),
-        (
-            "growth that was rejected or reverted",
-            stopped as f64,
-            "times",
-            Some((stopped > 0, "at least 1".into())),
-        ),
-        ("jobs", rate, "a second", None),
+        Figure::new("most workers from second 30 to 40", most, "workers"),
+        Figure::new("the same for each core", most / cores, "workers").at_most(4.0),
+        Figure::new("growth that was rejected or reverted", stopped as f64, "times").at_least(1.0),
+        Figure::new("jobs", rate, "a second"),
     ]
 }

@@ -6,8 +6,9 @@
 //! The nodes are this program. Each makes its own share of the calls, so that HTTP costs nothing.
 
 #[path = "../tests/processes/harness/mod.rs"]
-#[expect(dead_code, unused_imports, reason = "the process tests use the rest")]
+#[allow(dead_code, unused_imports, reason = "the process tests use the rest")]
 mod harness;
+mod shared;
 
 use std::{
     convert::Infallible,
@@ -31,7 +32,10 @@ use greenroom::{
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
-use self::harness::{Cluster, process::PROGRAM, until};
+use self::{
+    harness::{Cluster, process::PROGRAM, until},
+    shared::{Figure, Options, Report, number, refuse},
+};
 
 /// Calls in flight on each node.
 const CALLERS: usize = 256;
@@ -143,7 +147,7 @@ fn disk_bytes(folder: &Path) -> u64 {
 fn watching(cluster: &Cluster, work: impl FnOnce() + Send) -> Vec<[f64; 3]> {
     thread::scope(|scope| {
         let (working, mut samples) = (scope.spawn(work), Vec::new());
-        while !working.is_finished() {
+        while samples.is_empty() || !working.is_finished() {
             sleep(Duration::from_secs(1));
             let nodes = cluster.nodes[0].status().nodes;
             let memory = nodes.iter().map(|node| node.memory_bytes).max().unwrap();
@@ -160,27 +164,31 @@ fn peak(samples: &[[f64; 3]], which: usize) -> f64 {
     samples.iter().map(|sample| sample[which]).fold(0.0, f64::max)
 }
 
-/// Returns whether the goals were met.
-fn measure(entities: u64) -> bool {
-    let show =
-        |what: &str, value: f64, unit: &str| println!("{entities:>9} {what:44}{value:10.1} {unit}");
+fn measure(options: &Options, entities: u64) -> Vec<Figure> {
     let (mut cluster, start) = (Cluster::start(3, &[]), Instant::now());
     let mut rounds = 0;
     let samples = watching(&cluster, || {
-        while rounds < 2 || start.elapsed() < UPDATING {
+        while rounds < 2 || start.elapsed() < options.pick(UPDATING, Duration::ZERO) {
             visit(&cluster, 0..entities, rounds + 1, rounds);
             rounds += 1;
         }
     });
-    show("writes", (entities * rounds) as f64 / start.elapsed().as_secs_f64(), "a second");
-    show("writes to each entity", rounds as f64, "");
-    show("most active entities on a node", peak(&samples, 1), "");
-    show("most memory of a node", peak(&samples, 0), "MB");
+    let mut figures = vec![
+        Figure::new(
+            "writes",
+            (entities * rounds) as f64 / start.elapsed().as_secs_f64(),
+            "a second",
+        ),
+        Figure::new("writes to each entity", rounds as f64, ""),
+        Figure::new("most active entities on a node", peak(&samples, 1), ""),
+        Figure::new("most memory of a node", peak(&samples, 0), "MB"),
+    ];
     let quarters: Vec<_> =
         samples.chunks(samples.len().div_ceil(4)).map(|it| peak(it, 2)).collect();
-    for (quarter, disk) in quarters.iter().enumerate() {
-        show(&format!("most disk of a node, quarter {}", quarter + 1), *disk, "MB");
-    }
+    figures.extend((1..).zip(&quarters).map(|(quarter, &disk): (usize, _)| {
+        let figure = Figure::new(format!("most disk of a node, quarter {quarter}"), disk, "MB");
+        if quarter == 4 { figure.at_most(quarters[2] * 1.25) } else { figure }
+    }));
 
     cluster.nodes[0].process().end_with(Signal::KILL);
     let killed = Instant::now();
@@ -191,26 +199,31 @@ fn measure(entities: u64) -> bool {
             .ok_or("unready".into())
     });
     let restart = killed.elapsed().as_secs_f64();
-    show("from kill -9 until ready again", restart, "s");
+    figures.push(Figure::new("from kill -9 until ready again", restart, "s").at_most(10.0));
     cluster.settle();
-    show("its memory then", cluster.nodes[0].status().nodes[0].memory_bytes as f64 / 1e6, "MB");
+    let memory = cluster.nodes[0].status().nodes[0].memory_bytes as f64 / 1e6;
+    figures.push(Figure::new("its memory then", memory, "MB"));
     visit(&cluster, 0..entities.min(100_000), 0, rounds);
-    restart < 10.0 && quarters[3] < quarters[2] * 1.25
+    figures
 }
 
 fn main() -> ExitCode {
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    if arguments.first().is_some_and(|it| it == "node") {
+    if shared::is_node() {
         return run_node();
     }
-    // `cargo test --all-targets` runs this too, without the flag.
-    if !arguments.iter().any(|argument| argument == "--bench") {
-        return ExitCode::SUCCESS;
-    }
+    let options: Options = shared::arguments();
     PROGRAM.set(std::env::current_exe().unwrap()).unwrap();
-    let chosen: Vec<u64> = arguments.iter().filter_map(|it| it.parse().ok()).collect();
-    let has_names = arguments.iter().any(|it| !it.starts_with('-'));
-    let sizes = if has_names { chosen } else { vec![100_000, 1_000_000] };
-    let misses = sizes.into_iter().filter(|&entities| !measure(entities)).count();
-    ExitCode::from(u8::from(misses > 0))
+    let size = |name: &String| {
+        let size = name.parse().ok().filter(|&size| size > 0);
+        size.unwrap_or_else(|| refuse(&format!("{name:?} is no number of entities")))
+    };
+    let mut sizes: Vec<u64> = options.names.iter().map(size).collect();
+    if sizes.is_empty() {
+        sizes = options.pick(vec![100_000, 1_000_000], vec![200]);
+    }
+    let mut report = Report::new(&options);
+    for entities in sizes {
+        report.add(&number(entities as f64), measure(&options, entities));
+    }
+    report.end()
 }

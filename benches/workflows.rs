@@ -6,8 +6,9 @@
 //! The nodes are this program. Each makes its own share of the calls, so that HTTP costs nothing.
 
 #[path = "../tests/processes/harness/mod.rs"]
-#[expect(dead_code, unused_imports, reason = "the process tests use the rest")]
+#[allow(dead_code, unused_imports, reason = "the process tests use the rest")]
 mod harness;
+mod shared;
 
 use std::{
     convert::Infallible,
@@ -29,7 +30,10 @@ use greenroom::{
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use self::harness::{Cluster, process::PROGRAM};
+use self::{
+    harness::{Cluster, process::PROGRAM},
+    shared::{Figure, Options},
+};
 
 const SAGA: Workflow<u64, u64> = Workflow::new("saga");
 const SLEEPER: Workflow<u64, u64> = Workflow::new("sleeper");
@@ -44,8 +48,6 @@ const STEPS: [[Activity<u64, u64>; 2]; 3] = [
 
 /// A worker waits for a commit between two activities, so each saga in flight needs one.
 const WORKERS: usize = 512;
-
-const SLEEPERS: u64 = 100_000;
 
 /// Sleepers that one request to a node starts.
 const SLICE: u64 = 2000;
@@ -80,7 +82,9 @@ enum Drive {
         to: u64,
     },
     /// Wakes every hundredth.
-    Wake,
+    Wake {
+        sleepers: u64,
+    },
 }
 
 struct Driver(Node);
@@ -109,12 +113,12 @@ impl AsyncHandler<Drive> for Driver {
                 let start = async |number| sleeper(number).start(&number).await.is_ok();
                 stream::iter(from..to).map(start).buffer_unordered(128).collect().await
             }
-            Drive::Wake => {
+            Drive::Wake { sleepers } => {
                 let wake = async |number| {
                     let _ = sleeper(number).signal(WAKE, &1).await;
                     sleeper(number).result().await.is_ok_and(|it| it == number + 1)
                 };
-                let some = stream::iter((0..SLEEPERS).step_by(100));
+                let some = stream::iter((0..sleepers).step_by(100));
                 some.map(wake).buffer_unordered(128).collect().await
             }
         };
@@ -166,16 +170,11 @@ fn drive(cluster: &Cluster, share: impl Fn(u64) -> Vec<Drive> + Sync) -> u64 {
     })
 }
 
-fn show(what: &str, value: f64, unit: &str) {
-    println!("{what:56}{value:10.1} {unit}");
-}
-
 fn most_memory(cluster: &Cluster) -> f64 {
     cluster.nodes[0].status().nodes.iter().map(|it| it.memory_bytes).max().unwrap() as f64 / 1e6
 }
 
-/// Returns whether the goal was met.
-fn sagas() -> bool {
+fn sagas(options: &Options) -> Vec<Figure> {
     let cluster = cluster();
     let rate = |name: &str, at_once: u64, millis| {
         let start = Instant::now();
@@ -184,46 +183,40 @@ fn sagas() -> bool {
         });
         sagas as f64 / start.elapsed().as_secs_f64()
     };
-    show("one saga at a time, from start to result", 1000.0 / rate("alone", 1, 2000), "ms");
-    show("three-step sagas, 64 at once", rate("few", 64, 5000), "a second");
-    let most = rate("many", 1500, 20_000);
-    show("three-step sagas, 1,500 at once (goal: 2,000)", most, "a second");
-    show("most memory of a node after that", most_memory(&cluster), "MB");
-    most >= 2000.0
+    let alone = rate("alone", 1, options.pick(2000, 200));
+    let (at_once, millis) = options.pick((1500, 20_000), (12, 200));
+    let (many, what) = (rate("many", at_once, millis), shared::number(at_once as f64));
+    vec![
+        Figure::new("one saga at a time, from start to result", 1000.0 / alone, "ms"),
+        Figure::new(format!("three-step sagas, {what} at once"), many, "a second").at_least(2000.0),
+        Figure::new("most memory of a node after that", most_memory(&cluster), "MB"),
+    ]
 }
 
-fn sleepers() -> bool {
+fn sleepers(options: &Options) -> Vec<Figure> {
+    let sleepers: u64 = options.pick(100_000, 200);
     let (cluster, start) = (cluster(), Instant::now());
     let started = drive(&cluster, |at| {
-        let slices = (0..SLEEPERS).step_by(SLICE as usize).skip(at as usize).step_by(3);
-        slices.map(|from| Drive::Sleepers { from, to: from + SLICE }).collect()
+        let slices = (0..sleepers).step_by(SLICE as usize).skip(at as usize).step_by(3);
+        slices.map(|from| Drive::Sleepers { from, to: sleepers.min(from + SLICE) }).collect()
     });
-    assert_eq!(started, SLEEPERS);
-    show(
-        "starts of workflows that sleep",
-        SLEEPERS as f64 / start.elapsed().as_secs_f64(),
-        "a second",
-    );
-    sleep(Duration::from_secs(10));
-    let memory = most_memory(&cluster);
-    show("most memory of a node, 100,000 asleep (goal: 100)", memory, "MB");
-    let woken = drive(&cluster, |at| if at == 0 { vec![Drive::Wake] } else { Vec::new() });
-    assert_eq!(woken, SLEEPERS / 100);
-    memory < 100.0
+    assert_eq!(started, sleepers);
+    let rate = sleepers as f64 / start.elapsed().as_secs_f64();
+    sleep(Duration::from_secs(options.pick(10, 0)));
+    let (memory, asleep) = (most_memory(&cluster), shared::number(sleepers as f64));
+    let woken =
+        drive(&cluster, |at| if at == 0 { vec![Drive::Wake { sleepers }] } else { Vec::new() });
+    assert_eq!(woken, sleepers / 100);
+    vec![
+        Figure::new("starts of workflows that sleep", rate, "a second"),
+        Figure::new(format!("most memory of a node, {asleep} asleep"), memory, "MB").at_most(100.0),
+    ]
 }
 
 fn main() -> ExitCode {
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    if arguments.first().is_some_and(|it| it == "node") {
+    if shared::is_node() {
         return run_node();
     }
-    // `cargo test --all-targets` runs this too, without the flag.
-    if !arguments.iter().any(|argument| argument == "--bench") {
-        return ExitCode::SUCCESS;
-    }
     PROGRAM.set(std::env::current_exe().unwrap()).unwrap();
-    let names: Vec<_> = arguments.iter().filter(|it| !it.starts_with('-')).collect();
-    let scenes = [("sagas", sagas as fn() -> bool), ("sleepers", sleepers)].into_iter();
-    let chosen = scenes.filter(|(name, _)| names.is_empty() || names.iter().any(|it| it == name));
-    ExitCode::from(u8::from(chosen.filter(|(_, scene)| !scene()).count() > 0))
+    shared::play(&[("sagas", sagas), ("sleepers", sleepers)])
 }
