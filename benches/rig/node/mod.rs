@@ -45,6 +45,7 @@ impl Actor for Driver {
 #[tokio::main]
 pub async fn run(application: Application) -> ExitCode {
     let orders = Mutex::new(Some(orders()));
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let config = Config::load(None).unwrap();
     let (actors, node) = if std::env::args().any(|it| it == "bare") {
         (Actors::start(config.actors).unwrap(), None)
