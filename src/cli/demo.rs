@@ -39,6 +39,9 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
         let steps = tour.play().await.map_err(Failure::failed)?;
         summarise(&arguments, &steps, &tour)?;
         if arguments.stay {
+            if let Some((_, address)) = tour.addresses().next() {
+                output::note(&format!("\nOpen http://{address}/ for the dashboard."));
+            }
             output::note("The cluster stays up until Ctrl-C.");
             interrupted.cancelled().await;
         }

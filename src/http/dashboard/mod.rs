@@ -1,15 +1,50 @@
 //! The operator's page.
 
-use axum::Router;
+mod files;
 
-use crate::node::Node;
+use axum::{Json, Router, extract::State, http::StatusCode, routing::get};
+use serde::Deserialize;
 
-/// The page's static files, which need no token.
-pub(super) fn files() -> Router<Node> {
-    Router::new()
-}
+pub(super) use self::files::files;
+use super::{
+    Problem,
+    request::{NoQuery, Path, Query},
+};
+use crate::{
+    ids::NodeName,
+    node::{Live, Node, Supervision, Unseen},
+};
 
-/// What the page reads beyond the other routes.
+/// What the page reads beyond the other routes. They change with the page, and are no API.
 pub(super) fn routes() -> Router<Node> {
     Router::new()
+        .route("/v1/dashboard/live", get(live))
+        .route("/v1/dashboard/supervision/{node}", get(supervision))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Span {
+    /// How far back the samples go. Without it, as far as the nodes remember.
+    span_ms: Option<u64>,
+}
+
+async fn live(State(node): State<Node>, Query(Span { span_ms }): Query<Span>) -> Json<Live> {
+    Json(node.live(span_ms.unwrap_or(u64::MAX)).await)
+}
+
+async fn supervision(
+    State(node): State<Node>,
+    Path(name): Path<NodeName>,
+    _: NoQuery,
+) -> Result<Json<Supervision>, Problem> {
+    node.supervision(&name).await.map(Json).map_err(|unseen| match unseen {
+        Unseen::Unknown => {
+            let detail = format!("the cluster has no node {name}");
+            Problem::new(StatusCode::NOT_FOUND, "unknown_name", detail)
+        }
+        Unseen::Silent => {
+            Problem::unavailable("unreachable", format!("node {name} does not answer"))
+        }
+    })
 }

@@ -4,9 +4,9 @@
 
 use super::Report;
 
-/// Knows nothing of reports, so that any page can draw with it.
-const CHARTS_SCRIPT: &str = include_str!("charts.js");
-const CHARTS_STYLE: &str = include_str!("charts.css");
+/// The dashboard draws with the same ones.
+const CHARTS_SCRIPT: &str = include_str!("../../http/dashboard/assets/charts.js");
+const CHARTS_STYLE: &str = include_str!("../../http/dashboard/assets/charts.css");
 
 const SCRIPT: &str = include_str!("report.js");
 const STYLE: &str = include_str!("report.css");
@@ -29,7 +29,7 @@ impl Report {
              <main><noscript>This page is drawn by a script. The same report is available as \
              text and as JSON.</noscript></main>\n\
              <script id=\"report\" type=\"application/json\">{json}</script>\n\
-             <script>\n{CHARTS_SCRIPT}{SCRIPT}</script>\n</html>\n"
+             <script type=\"module\">\n{CHARTS_SCRIPT}{SCRIPT}</script>\n</html>\n"
         )
     }
 }

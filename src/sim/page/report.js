@@ -1,7 +1,5 @@
-// Lays out the report that the page holds as JSON.
+// Lays out the report that the page holds as JSON. It follows charts.js in one module.
 (() => {
-  "use strict";
-  const { element, number, seconds } = Charts;
   // A seed may have more digits than a number here can hold.
   const json = document.getElementById("report").textContent;
   const [report, seed] = [JSON.parse(json), /"seed":(\d+)/.exec(json)[1]];
@@ -70,7 +68,7 @@
     parent.replaceChildren();
     const bands = faults.map((it) => ({ from: it.from_ms, until: it.until_ms, label: it.summary }));
     const until = Math.max(report.ended_ms, samples.at(-1)?.at_ms ?? 0);
-    const timeline = Charts.timeline(parent, { from: 0, until, bands });
+    const charts = timeline(parent, { from: 0, until, bands });
     const series = (name, tone, read) => ({
       name,
       tone,
@@ -82,8 +80,8 @@
     const byNode = (key) =>
       names.map((name) => series(name, null, (it) => it.nodes.find((n) => n.name === name)?.[key]));
 
-    if (bands.length) timeline.spans("Faults", bands.map((it) => ({ ...it, tone: "bad" })));
-    timeline.lines("Calls a second", [
+    if (bands.length) charts.spans("Faults", bands.map((it) => ({ ...it, tone: "bad" })));
+    charts.lines("Calls a second", [
       series("answered", "good", rate("answered")),
       series("refused", "warn", rate("refused")),
       series("unknown", "bad", rate("unknown")),
@@ -92,10 +90,10 @@
       series("median", "colour-0", (it) => it.calls.p50_ms),
       series("99th percentile", "colour-3", (it) => it.calls.p99_ms),
     ];
-    timeline.lines("Latency", latency, { unit: " ms", log: true });
-    timeline.lines("Shards led", byNode("leads"));
-    timeline.lines("Workers", byNode("workers"));
-    timeline.lines("Mailbox depth", byNode("mailbox_depth"));
+    charts.lines("Latency", latency, { unit: " ms", log: true });
+    charts.lines("Shards led", byNode("leads"));
+    charts.lines("Workers", byNode("workers"));
+    charts.lines("Mailbox depth", byNode("mailbox_depth"));
     // Many labels would make a tower of lanes; the table below has them all.
     const marks = decisions.map((it) => ({
       from: it.time_ms,
@@ -103,7 +101,7 @@
       hint: `${it.node}: ${it.summary} (${it.outcome})`,
       tone: TONES[it.outcome] ?? "faint",
     }));
-    if (marks.length) timeline.spans("Decisions", marks);
+    if (marks.length) charts.spans("Decisions", marks);
   }
 
   const charts = element("div");
