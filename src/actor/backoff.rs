@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Duration};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::wait::deadline;
+use super::{tree::Restarts, wait::deadline};
 
 /// Delays that double from a first to a longest one, with jitter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +69,7 @@ impl Budget {
 #[derive(Default)]
 pub(super) struct Failures {
     pub(super) budget: Budget,
+    pub(super) restarts: Restarts,
     in_a_row: u32,
     restarted: Option<Instant>,
 }

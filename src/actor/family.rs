@@ -20,6 +20,7 @@ use super::{
     control::{Control, Phase},
     partitions::Partitions,
     spec::Terms,
+    tree::Notes,
 };
 
 /// Names go into logs, metrics and frames.
@@ -30,6 +31,7 @@ pub(super) struct Family {
     pub(super) control: Arc<Control>,
     members: Mutex<Members>,
     reported: Notify,
+    pub(super) notes: Mutex<Notes>,
 }
 
 #[derive(Default)]
@@ -59,7 +61,8 @@ pub(super) struct Child {
 
 impl Family {
     pub(super) fn new(control: Arc<Control>) -> Arc<Self> {
-        Arc::new(Self { control, members: Mutex::default(), reported: Notify::new() })
+        let (members, notes) = Default::default();
+        Arc::new(Self { control, members, reported: Notify::new(), notes })
     }
 
     /// Adds a child, and registers `target` under its name.
@@ -137,6 +140,12 @@ impl Family {
     /// The children from `id` on, in the order they were added.
     pub(super) fn children_from(&self, id: u64) -> Vec<Arc<Child>> {
         self.members.lock().children.range(id..).map(|(_, child)| Arc::clone(child)).collect()
+    }
+
+    /// The number of children, and the ids of the first `most`.
+    pub(super) fn oldest(&self, most: usize) -> (usize, Vec<u64>) {
+        let children = &self.members.lock().children;
+        (children.len(), children.keys().take(most).copied().collect())
     }
 
     /// Drops the reports of children that are about to be restarted anyway.

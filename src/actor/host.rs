@@ -374,6 +374,7 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
         };
         if exit != Exit::Normal {
             tracing::warn!(actor = self.desk.cell.label(), "the actor {exit}");
+            self.desk.note_failure(&exit);
         } else if !was_up {
             // It stopped itself in `started`, which is no failure to start.
             self.desk.control.set_up();

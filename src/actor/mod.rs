@@ -65,6 +65,7 @@ mod supervisor;
 mod team;
 #[cfg(test)]
 pub(crate) mod tests;
+mod tree;
 mod wait;
 
 /// The primitives of `mailbox` and `signals`. Their model check puts loom's in this place.
@@ -99,4 +100,5 @@ pub(crate) use self::{
     pump::current_fence,
     route::{Courier, Fence, Route, Telling, Tenancy},
     team::{Crew, JobEnd, Team, Worker},
+    tree::Tree,
 };

@@ -154,6 +154,9 @@ impl Supervision {
                 "gave up on a child that keeps failing: it {exit}"
             );
         }
+        if matches!(verdict, Verdict::Restart | Verdict::Escalate) {
+            self.family.note_restart(child, &exit);
+        }
         match verdict {
             Verdict::Remove | Verdict::Abandon => child.control.order(Order::Stop),
             Verdict::Escalate => return self.halt_partition(child, now),

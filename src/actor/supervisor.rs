@@ -58,6 +58,7 @@ impl Supervisor {
         let family = Family::new(Arc::clone(&control));
         family.set_partitions(partitions);
         let child = self.family.add(&actors, terms, control, Arc::<Family>::clone(&family))?;
+        self.family.note_branch(&family, strategy);
         let membership = Some(Membership { child, actors: actors.clone() });
         let supervision =
             Supervision::new(&actors, Arc::clone(&family), membership, strategy, intensity);

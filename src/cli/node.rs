@@ -75,6 +75,7 @@ async fn serve(
     }
     let (name, cluster, peers) = (node.name(), &node.config().cluster.name, node.address());
     tracing::info!(node = %name, ?cluster, %peers, %http, "listening");
+    tracing::info!("the dashboard is at http://{http}/");
     let announce = async {
         if node.ready(Duration::MAX).await.is_ok() {
             tracing::info!("the node is ready");

@@ -8,6 +8,8 @@ mod draft;
 mod drain;
 mod error;
 mod identity;
+mod insight;
+mod pulses;
 #[cfg(feature = "http")]
 mod readings;
 mod recovery;
@@ -29,6 +31,8 @@ use tokio::sync::watch;
 pub(crate) use self::config::Document;
 #[cfg(feature = "cli")]
 pub(crate) use self::draft::Draft;
+#[cfg(feature = "http")]
+pub(crate) use self::insight::{Live, Supervision, Unseen};
 use self::runtime::{Parts, Stop};
 pub use self::{
     archive::Archive,

@@ -78,6 +78,7 @@ pub(super) struct Parts {
     pub(super) cache: Cache,
     pub(super) services: Services,
     pub(super) scaling: Scaling,
+    pub(super) pulses: super::pulses::Pulses,
     pub(super) started: Instant,
     stopped: AtomicBool,
 }
@@ -192,6 +193,7 @@ async fn assemble(
         durables,
         cache,
         scaling: Scaling::new(scaling, config, &env, &store)?,
+        pulses: Default::default(),
         started: Instant::now(),
         stopped: AtomicBool::new(false),
         env,
@@ -203,6 +205,7 @@ async fn assemble(
         copies,
     });
     report::serve(&parts);
+    super::insight::serve(&parts);
     scaling::start(&parts, config).await?;
     let reader = parts.actors.spawn(Reader::spec(parts.durables.clone())).await;
     reader
@@ -267,6 +270,7 @@ async fn serve(
         never = parts.cache.run(&parts.membership) => match never {},
         never = parts.topics.run() => match never {},
         never = parts.services.run() => match never {},
+        never = parts.pulses.run(parts) => match never {},
         error = parts.membership.failed() => Err(error.into()),
         child = parts.actors.failed() => Err(Error::Broken(format!("the critical actor {child:?} kept failing"))),
         () = left => Ok(()),

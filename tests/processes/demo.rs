@@ -20,6 +20,7 @@ fn the_tour_passes_and_the_cluster_that_stays_bears_it_out() {
     let folder = TempDir::new().unwrap();
     let mut demo = demo(&["--stay"], folder.path());
     (1..=5).for_each(|step| demo.says(&format!("[{step}/5]")));
+    demo.says("/ for the dashboard");
     demo.says("stays up");
     let summary = demo.stdout();
     for observed in ["workers 2 → ", "moves kept", "300 of 300 keys", "d has 64 replicas"] {
