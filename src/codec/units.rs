@@ -1,5 +1,7 @@
 //! Durations and sizes as people write them, for `#[serde(with = "...")]`.
 
+mod terms;
+
 use serde::{Deserializer, de::Visitor};
 
 /// A `Duration` as text such as "30s", "1.5s" or "1m 30s".
@@ -7,6 +9,8 @@ pub(crate) mod duration {
     use std::{fmt, time::Duration};
 
     use serde::{Deserializer, Serializer, de};
+
+    use super::terms::{self, Term};
 
     const FORM: &str = r#"a duration such as "500ms", "30s" or "1m 30s""#;
 
@@ -18,13 +22,38 @@ pub(crate) mod duration {
         if text.parse::<f64>().is_ok_and(|number| number.is_finite() && number >= 0.0) {
             return Err(format!(r#"{text} has no unit: write "{text}s" or "{text}ms""#));
         }
-        match humantime::parse_duration(text) {
+        let spelt = iso_8601(text);
+        let terms = terms::split(spelt.as_deref().unwrap_or(text), FORM)?;
+        let mut plain = String::new();
+        for Term { number, unit } in &terms {
+            plain += number;
+            plain += &match (*unit, &*unit.to_lowercase()) {
+                ("", _) => return Err(format!("in {text:?}, {number} has no unit")),
+                ("M", _) => {
+                    return Err(format!(
+                        r#"{text:?} can be minutes or months: write "{number}m" or "{number} months""#
+                    ));
+                }
+                (_, "millisecond" | "milliseconds" | "msecs") => "ms".to_owned(),
+                (_, "microsecond" | "microseconds" | "usecs" | "μs") => "us".to_owned(),
+                (_, "nanosecond" | "nanoseconds" | "nsecs") => "ns".to_owned(),
+                (_, unit) => unit.to_owned(),
+            };
+        }
+        match humantime::parse_duration(&plain) {
             Ok(duration) if duration <= DURATION_MAX => Ok(duration),
             Ok(_) | Err(humantime::DurationError::NumberOverflow) => {
                 Err(format!("{text:?} is out of range: use whole nanoseconds, up to 100 years"))
             }
             Err(_) => Err(format!("{text:?} is not {FORM}")),
         }
+    }
+
+    /// "P1DT30M" as "1d30m". Before the T, an M stands for months.
+    fn iso_8601(text: &str) -> Option<String> {
+        let text = text.strip_prefix('P')?.to_lowercase();
+        let (days, time) = text.split_once('t').unwrap_or((text.as_str(), ""));
+        Some(days.replace('m', "months") + time)
     }
 
     pub(crate) fn serialize<S: Serializer>(value: &Duration, to: S) -> Result<S::Ok, S::Error> {
@@ -69,6 +98,8 @@ pub(crate) mod size {
     use bytesize::{ByteSize, GB, GIB, KB, KIB, MB, MIB, TB, TIB};
     use serde::{Deserializer, Serializer, de};
 
+    use super::terms::{self, Term};
+
     const FORM: &str = r#"a size such as "256MiB" or "1 GB", or a whole number of bytes"#;
 
     const UNITS: [(u64, &str); 8] = [
@@ -84,14 +115,23 @@ pub(crate) mod size {
 
     pub(crate) fn parse(text: &str) -> Result<u64, String> {
         let text = text.trim();
-        // bytesize goes through `f64`, which rounds large counts and saturates.
-        if let Ok(bytes) = text.strip_suffix('B').unwrap_or(text).parse() {
-            return Ok(bytes);
+        let is_none = || format!("{text:?} is not {FORM}");
+        let terms = terms::split(text, FORM)?;
+        let [Term { number, unit }] = &terms[..] else { return Err(is_none()) };
+        let unit = unit.to_lowercase();
+        let unit = match unit.strip_suffix("bytes").or(unit.strip_suffix("byte")) {
+            Some(prefix @ ("kilo" | "mega" | "giga" | "tera")) => prefix[..1].to_owned(),
+            Some(prefix @ ("kibi" | "mebi" | "gibi" | "tebi")) => format!("{}i", &prefix[..1]),
+            Some(prefix) => prefix.to_owned(),
+            None => unit,
+        };
+        if matches!(&*unit, "" | "b") {
+            return number.parse().map_err(|_| is_none());
         }
-        match text.parse::<ByteSize>() {
+        match format!("{number}{unit}").parse::<ByteSize>() {
             Ok(ByteSize(u64::MAX)) => Err(format!("{text:?} is too large for a size")),
             Ok(ByteSize(bytes)) => Ok(bytes),
-            Err(_) => Err(format!("{text:?} is not {FORM}")),
+            Err(_) => Err(is_none()),
         }
     }
 
@@ -170,6 +210,54 @@ mod tests {
         for (text, bytes) in [("'256MiB'", 256 << 20), ("'1 GB'", 1_000_000_000), ("77", 77)] {
             assert_eq!(read(&format!("memory = {text}")).unwrap().memory, bytes);
         }
+    }
+
+    #[test]
+    fn the_usual_spellings_mean_the_same() {
+        for text in [
+            "90s",
+            "90 S",
+            "90 Seconds",
+            "1.5m",
+            "1,5 min",
+            "1m30s",
+            "1 minute, 30 seconds",
+            "1 min and 30 sec",
+            ".025h",
+            "90000 milliseconds",
+            "90_000ms",
+            "90 000 ms",
+            "90\u{a0}s",
+            "90000000μs",
+            "90000000µs",
+            "PT1M30S",
+            "P0DT90S",
+        ] {
+            assert_eq!(super::duration::parse(text), Ok(Duration::from_secs(90)), "{text}");
+        }
+        for text in
+            ["1.5GiB", "1,5 gib", "1536Mi", "1 536 MiB", "1536 mebibytes", "1,610,612,736 bytes"]
+        {
+            assert_eq!(super::size::parse(text), Ok(1536 << 20), "{text}");
+        }
+        for text in ["2M", "2mb", "2 Megabytes", "2 MByte", "2_000_000", "2000000 B", "2.000.000"] {
+            assert_eq!(super::size::parse(text), Ok(2_000_000), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_can_be_read_in_two_ways_is_refused_with_the_cause() {
+        for (text, cause) in [
+            ("5M", "minutes or months"),
+            ("1m30", "30 has no unit"),
+            ("1 30s", "1 has no unit"),
+            ("1:30", "is not a duration such as"),
+            ("1,500s", "write 1500 or 1.500"),
+        ] {
+            let error = super::duration::parse(text).unwrap_err();
+            assert!(error.contains(cause), "{error}");
+        }
+        assert!(super::size::parse("1,024 MB").unwrap_err().contains("write 1024 or 1.024"));
     }
 
     #[test]

@@ -116,9 +116,19 @@ impl History {
     /// # Errors
     /// If a value cannot be read, or can be read in two ways.
     pub fn from_csv(bytes: &[u8], options: &CsvOptions) -> Result<Self, CsvError> {
-        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+        let (text, _, is_garbled) = encoding_rs::UTF_8.decode(bytes);
+        // Another encoding does no harm as long as only titles and unused headings show it.
+        Self::from_text(&text, options).map_err(|mut error| {
+            if is_garbled {
+                error.problem += "; the file is not UTF-8 text, so first save it as \"CSV UTF-8\"";
+            }
+            error
+        })
+    }
+
+    fn from_text(text: &str, options: &CsvOptions) -> Result<Self, CsvError> {
         let mut notes = Vec::new();
-        let sheet = Sheet::read(&text, options.time.as_deref(), &mut notes)?;
+        let sheet = Sheet::read(text, options.time.as_deref(), &mut notes)?;
         let time_cells = sheet.times();
         let times = times::read(&time_cells, options.dates)?;
         let step = step(&time_cells, &times)?;

@@ -21,7 +21,7 @@ impl Document {
     }
 
     pub(crate) fn new(name: &str, text: &str) -> Self {
-        Self(File { path: name.into(), text: text.trim_start_matches('\u{feff}').into() })
+        Self(File { path: name.into(), text: super::text::plain(text) })
     }
 
     pub(crate) fn parse<T: DeserializeOwned>(&self) -> Result<T, ConfigError> {

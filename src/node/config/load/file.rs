@@ -95,6 +95,8 @@ impl File {
         let error = if let Some(quote) = code.chars().find(|c| "“”„‘’«»".contains(*c)) {
             let problem = format!("{quote} is a typographic quote, which TOML does not take");
             ConfigError::new(problem, r#"write plain quotes: "...""#)
+        } else if code.trim_start().starts_with("```") {
+            ConfigError::new("this line is Markdown, from around a pasted example", "delete it")
         } else if let Some(c) = code.chars().find(|&c| is_invisible(c)) {
             let problem = format!("the line has the invisible character U+{:04X}", u32::from(c));
             ConfigError::new(problem, "delete it, or type a plain space in its place")

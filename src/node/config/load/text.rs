@@ -42,7 +42,11 @@ pub(super) fn read(path: &Path) -> Result<String, ConfigError> {
             ConfigError::new(problem, SAVE_AS_UTF8).at(origin)
         }),
     }?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(plain(&text))
+}
+
+pub(super) fn plain(text: &str) -> String {
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
 }
 
 fn bytes(path: &Path) -> io::Result<Vec<u8>> {

@@ -63,6 +63,8 @@ fn read<T: Settings>(
 
     let text = text.to_str();
     let text = text.ok_or_else(|| ConfigError::new("the value is not UTF-8", "set it in UTF-8"))?;
+    // A file of variables with CRLF, or a value that was read from a file, leaves a line end.
+    let text = text.trim_end_matches(['\r', '\n']);
     let value = choose(text, |value| {
         let keys = Table::from_iter([(key.into(), value.clone())]);
         let tried = Table::from_iter([(section.into(), keys.into())]).try_into::<T>();
