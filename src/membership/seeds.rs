@@ -4,14 +4,14 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
-use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use tokio::{
     sync::watch,
     task::JoinSet,
     time::{Instant, sleep, timeout, timeout_at},
 };
 
-use super::{Error, Liveness, Seed, Shared};
+use super::{Error, Listing, Liveness, Seed, Shared};
 use crate::{
     env::SharedEnv,
     transport::{DialError, Identity, Refusal},
@@ -24,8 +24,16 @@ const START_WAIT: Duration = Duration::from_secs(1);
 const NAME_WAIT: Duration = Duration::from_secs(5);
 const NAME_WAIT_INTERVALS: u32 = 20;
 
-/// A resolver tries its next server after 5 s; a new attempt is the better bet.
-const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
+/// After a lost packet a new lookup is the quickest way on. But a resolver whose first server is
+/// down tries the next only after 5 s, so the wait doubles each time that it was too short.
+const RESOLVE_TIMEOUT_MIN: Duration = Duration::from_secs(2);
+const RESOLVE_TIMEOUT_MAX: Duration = Duration::from_secs(32);
+
+/// A name may list thousands of addresses, and each probe takes a file descriptor.
+const PROBES_MAX: usize = 64;
+
+/// Platforms add nodes that start together to a name over a few seconds.
+const STEADY_AFTER: Duration = Duration::from_secs(3);
 
 /// Nodes that start together find each other at once, and a seed that is gone costs little.
 const SILENT_PAUSE_MIN: Duration = Duration::from_millis(50);
@@ -33,6 +41,9 @@ const SILENT_PAUSE_MAX: Duration = Duration::from_secs(1);
 
 /// A seed that answers is asked again only to notice new addresses behind its name.
 const ANSWERED_PAUSE: Duration = Duration::from_secs(10);
+
+/// Founding rests on what the names list, so a node without a cluster keeps that fresh.
+const FOUNDING_PAUSE: Duration = Duration::from_secs(1);
 
 /// Probes for as long as it lives.
 pub(super) struct Seeds {
@@ -54,6 +65,9 @@ struct Target {
     /// `None` until the first attempt has ended.
     resolved: Option<Result<(), String>>,
     addresses: BTreeMap<SocketAddr, Outcome>,
+    /// Since when every lookup has given these addresses.
+    listed_since: Option<Instant>,
+    listing: Listing,
 }
 
 #[derive(Clone, Default)]
@@ -168,22 +182,25 @@ impl Prober {
         let seed = self.targets.borrow()[index].seed.clone();
         let (mut hurry, mut remembered) =
             (self.hurry.subscribe(), self.shared.remembered.subscribe());
-        let mut silent_since = None;
+        let (mut silent_since, mut patience) = (None, RESOLVE_TIMEOUT_MIN);
         loop {
             let found = match &seed {
-                Some(seed) => self.resolve(seed).await,
+                Some(seed) => self.resolve(seed, &mut patience).await,
                 None => Ok(self.missing(&remembered.borrow_and_update())),
             };
             self.update(index, |target| target.set_addresses(found));
             let addresses: Vec<_> =
                 self.targets.borrow()[index].addresses.keys().copied().collect();
-            join_all(addresses.into_iter().map(|address| self.probe(index, address))).await;
+            let probe = |address| self.probe(index, address);
+            stream::iter(addresses).for_each_concurrent(PROBES_MAX, probe).await;
             let pause = if self.targets.borrow()[index].silence().is_some() {
                 let silent_for = silent_since.get_or_insert_with(Instant::now).elapsed();
                 (silent_for / 8).clamp(SILENT_PAUSE_MIN, SILENT_PAUSE_MAX)
             } else {
                 silent_since = None;
-                ANSWERED_PAUSE
+                let is_fresh = self.shared.transport.cluster().is_none();
+                let may_change = self.targets.borrow()[index].listing != Listing::Fixed;
+                if is_fresh && may_change { FOUNDING_PAUSE } else { ANSWERED_PAUSE }
             };
             sleep(SILENT_PAUSE_MIN).await;
             tokio::select! {
@@ -195,15 +212,22 @@ impl Prober {
         }
     }
 
-    async fn resolve(&self, seed: &str) -> Result<Vec<SocketAddr>, String> {
+    async fn resolve(
+        &self,
+        seed: &str,
+        patience: &mut Duration,
+    ) -> Result<Vec<SocketAddr>, String> {
         if let Ok(address) = seed.parse() {
             return Ok(vec![address]);
         }
-        let mut found = match timeout(RESOLVE_TIMEOUT, self.env.resolve(seed)).await {
+        let mut found = match timeout(*patience, self.env.resolve(seed)).await {
             Ok(Ok(found)) if found.is_empty() => return Err("its name has no address".into()),
             Ok(Ok(found)) => found,
             Ok(Err(cause)) => return Err(format!("cannot resolve it: {cause}")),
-            Err(_) => return Err("cannot resolve it: no answer in time".into()),
+            Err(_) => {
+                *patience = RESOLVE_TIMEOUT_MAX.min(*patience * 2);
+                return Err("cannot resolve it: no answer in time".into());
+            }
         };
         // `localhost` has an address in each family, and the unused one would be silent for ever.
         let ours = self.shared.transport.identity().address;
@@ -240,10 +264,23 @@ impl Prober {
 impl Target {
     /// When resolving fails, the addresses found before are still worth a try.
     fn set_addresses(&mut self, found: Result<Vec<SocketAddr>, String>) {
+        let listed_since = self.listed_since.take();
         self.resolved = Some(found.map(|found| {
             let known = |address| self.addresses.get(&address).cloned().unwrap_or_default();
-            self.addresses = found.into_iter().map(|address| (address, known(address))).collect();
+            let found: BTreeMap<_, _> = found.into_iter().map(|it| (it, known(it))).collect();
+            let unchanged = listed_since.filter(|_| found.keys().eq(self.addresses.keys()));
+            self.listed_since = Some(unchanged.unwrap_or_else(Instant::now));
+            self.addresses = found;
         }));
+        let is_name = self.seed.as_ref().is_some_and(|seed| seed.parse::<SocketAddr>().is_err());
+        self.listing = match self.listed_since {
+            None => Listing::Changing,
+            _ if !is_name || self.addresses.keys().all(|it| it.ip().is_loopback()) => {
+                Listing::Fixed
+            }
+            Some(since) if since.elapsed() >= STEADY_AFTER => Listing::Steady,
+            Some(_) => Listing::Changing,
+        };
     }
 
     fn silence(&self) -> Option<String> {
@@ -264,7 +301,12 @@ impl Target {
         let mut nodes: Vec<_> = accepted.map(|identity| identity.name.clone()).collect();
         nodes.sort();
         nodes.dedup();
-        Some(Seed { seed: self.seed.clone()?, nodes, silent: self.silence() })
+        Some(Seed {
+            seed: self.seed.clone()?,
+            nodes,
+            silent: self.silence(),
+            listing: self.listing,
+        })
     }
 }
 

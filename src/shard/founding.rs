@@ -3,6 +3,9 @@
 //! The lowest-named fresh node proposes one, naming every founder's store. Each founder stores it
 //! as a promise, and takes no other until the proposer has given its own up. When all have
 //! promised, the proposer decides; everyone else, founder or not, learns the charter by asking.
+//!
+//! A name may list other nodes to each one that asks, so the proposer first has every founder
+//! confirm that its own seeds lead to founders only.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -24,7 +27,7 @@ use super::{
 use crate::{
     codec::cbor::Record,
     ids::{ClusterId, NodeName},
-    membership::{self, Liveness, View},
+    membership::{self, Listing, Liveness, Seed, View},
     storage::{Batch, Space, Store},
     transport::{Lane, Request},
 };
@@ -63,6 +66,16 @@ impl Request for Founding {
     type Reply = Standing;
 }
 
+/// Asks what the receiver's seeds have against these founders.
+#[derive(Serialize, Deserialize)]
+struct Objection(Vec<NodeName>);
+
+impl Request for Objection {
+    const NAME: &'static str = "shard.founding.objection";
+    const LANE: Lane = Lane::Bulk;
+    type Reply = Option<String>;
+}
+
 pub(super) fn stored_charter(store: &dyn Store) -> Result<Option<Roster>, Error> {
     layout::read(&*store.view(), CHARTER)
 }
@@ -81,6 +94,10 @@ pub(super) async fn charter(shards: &Shards) -> Result<Arc<Roster>, Error> {
         Arc::new(Founder { started: Instant::now(), me, store, standing: Mutex::new(standing) });
     let answering = founder.clone();
     shards.0.transport.handle::<Founding, _>(move |_, request| answering.clone().answer(request));
+    let membership = shards.0.membership.clone();
+    shards.0.transport.handle::<Objection, _>(move |_, Objection(founders)| {
+        std::future::ready(check_seeds(&membership.view(), &founders).err())
+    });
 
     let mut complained = Instant::now();
     loop {
@@ -180,6 +197,17 @@ impl Founder {
         shards: &Shards,
         founders: BTreeMap<NodeName, Member>,
     ) -> Result<Option<String>, Error> {
+        let question = Objection(founders.keys().cloned().collect());
+        let others = founders.keys().filter(|node| **node != self.me.node);
+        let objections = join_all(others.map(async |node| {
+            match shards.0.transport.call(node, &question, CALL_TIMEOUT).await {
+                Ok(objection) => objection.map(|cause| format!("on {node}, {cause}")),
+                Err(error) => Some(format!("{node} did not answer: {error}")),
+            }
+        }));
+        if let Some(objection) = objections.await.into_iter().flatten().next() {
+            return Ok(Some(objection));
+        }
         let id = ClusterId(shards.0.context.env.random());
         match &mut *self.standing.lock().await {
             standing @ Standing::Fresh => *standing = Standing::Proposing(id),
@@ -247,18 +275,7 @@ fn founders(
     let is_live = |member: &&membership::Member| member.liveness == Liveness::Live;
     let live: BTreeMap<_, _> =
         view.members.values().filter(is_live).map(|it| (it.name.clone(), it.into())).collect();
-    for seed in &view.seeds {
-        // A silent seed may hold a cluster already; founding another would split the users.
-        if let Some(cause) = &seed.silent {
-            return Err(format!(
-                "seed {} has not answered ({cause}); every seed must, to found one",
-                seed.seed
-            ));
-        }
-        if let Some(node) = seed.nodes.iter().find(|node| !live.contains_key(node)) {
-            return Err(format!("seed {} ({node}) has not been heard by gossip", seed.seed));
-        }
-    }
+    check_seeds(view, &live.keys().cloned().collect::<Vec<_>>())?;
     match live.keys().next() {
         _ if live.len() < expect => {
             Err(format!("{} of the {expect} nodes of cluster.bootstrap_expect are up", live.len()))
@@ -266,4 +283,34 @@ fn founders(
         Some(lowest) if lowest != me => Err(format!("waiting for {lowest} to found it")),
         _ => Ok(live),
     }
+}
+
+/// Whether this node's seeds, as far as it can tell, stand for none but `founders`.
+fn check_seeds(view: &View, founders: &[NodeName]) -> Result<(), String> {
+    for Seed { seed, nodes, silent, listing } in &view.seeds {
+        // A silent seed may hold a cluster already; founding another would split the users.
+        if let Some(cause) = silent {
+            return Err(format!(
+                "seed {seed} has not answered ({cause}); every seed must, to found one"
+            ));
+        }
+        if let Some(node) = nodes.iter().find(|node| !founders.contains(node)) {
+            return Err(format!("seed {seed} ({node}) has not been heard by gossip"));
+        }
+        match (listing, founders) {
+            (Listing::Fixed, _) => {}
+            // Every node that is listed only to itself would found a cluster of its own.
+            (_, [_]) => {
+                return Err(format!(
+                    "seed {seed} lists only this node so far; for a cluster of one, leave \
+                     cluster.seeds empty"
+                ));
+            }
+            (Listing::Changing, _) => {
+                return Err(format!("seed {seed} may be about to list more nodes"));
+            }
+            (Listing::Steady, _) => {}
+        }
+    }
+    Ok(())
 }

@@ -17,7 +17,8 @@ fn silent_seeds_delay_the_start_by_a_second_and_are_listed_until_they_answer() {
     world.crash(3);
     assert!(world.until_started(1) < ms(1_100));
     let seeds = world.view(1).seeds.clone();
-    assert_eq!(seeds[0], Seed { seed: at(1).to_string(), nodes: vec![name("a")], silent: None });
+    let (seed, nodes) = (at(1).to_string(), vec![name("a")]);
+    assert_eq!(seeds[0], Seed { seed, nodes, silent: None, listing: Listing::Fixed });
     assert!(seeds[1..].iter().all(|seed| seed.silent.is_some() && seed.nodes.is_empty()));
 
     world.sim.release(at(1).ip(), at(2).ip());
@@ -80,12 +81,26 @@ fn a_name_is_resolved_again_until_all_its_addresses_of_our_family_have_answered(
     assert_eq!(world.view(1).seeds[0].nodes, [name("b"), name("c")]);
 }
 
-/// Its resolver hangs at first, then knows host 2, and later host 3 too.
+#[test]
+fn a_resolver_that_always_takes_five_seconds_is_waited_for() {
+    let mut world = World::with_tick(5, ms(10));
+    world.start(plan("b", 2, &[]));
+    let env = |seed| Arc::new(SlowDns(Simulated::new(seed))) as SharedEnv;
+    world.start(Plan { seeds: vec!["far.test:7100".into()], env, ..plan("a", 1, &[]) });
+    world.until_all_live(&[1, 2]);
+}
+
+/// Its resolver takes five seconds for `far.test`. For other names it hangs at first, then knows
+/// host 2, and later host 3 too.
 struct SlowDns(Simulated);
 
 #[async_trait]
 impl Env for SlowDns {
-    async fn resolve(&self, _: &str) -> io::Result<Vec<SocketAddr>> {
+    async fn resolve(&self, seed: &str) -> io::Result<Vec<SocketAddr>> {
+        if seed.starts_with("far.test") {
+            tokio::time::sleep(secs(5)).await;
+            return Ok(vec![at(2)]);
+        }
         match self.now().since(Moment::default()).as_secs() {
             0..3 => pending().await,
             3..8 => Ok(vec![at(2), "[::1]:7100".parse().unwrap()]),
