@@ -3,7 +3,7 @@
 use std::{
     hash::{BuildHasher, RandomState},
     io,
-    net::SocketAddr,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::{Duration, SystemTime},
 };
 
@@ -64,12 +64,35 @@ impl Env for Real {
     }
 
     async fn bind_datagrams(&self, address: SocketAddr) -> io::Result<Box<dyn Datagrams>> {
-        Ok(Box::new(UdpSocket::bind(address).await?))
+        Ok(Box::new(Udp { socket: UdpSocket::bind(address).await?, is_ipv6: address.is_ipv6() }))
     }
 
     async fn resolve(&self, host_and_port: &str) -> io::Result<Vec<SocketAddr>> {
-        Ok(tokio::net::lookup_host(host_and_port).await?.collect())
+        Ok(tokio::net::lookup_host(host_and_port).await?.map(canonical).collect())
     }
+
+    fn own_addresses(&self) -> io::Result<Vec<IpAddr>> {
+        let interfaces = if_addrs::get_if_addrs()?.into_iter();
+        Ok(interfaces.filter(|it| it.is_oper_up()).map(|it| it.ip()).collect())
+    }
+
+    fn source_towards(&self, peer: SocketAddr) -> Option<IpAddr> {
+        let any: IpAddr = if peer.is_ipv4() {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
+        // Connecting a UDP socket only looks up the route.
+        let socket = std::net::UdpSocket::bind((any, 0)).ok()?;
+        socket.connect(peer).ok()?;
+        Some(socket.local_addr().ok()?.ip())
+    }
+}
+
+/// A socket on `[::]` shows an IPv4 peer as `::ffff:a.b.c.d`, which is not what that advertises.
+fn canonical(mut address: SocketAddr) -> SocketAddr {
+    address.set_ip(address.ip().to_canonical());
+    address
 }
 
 #[async_trait]
@@ -77,7 +100,7 @@ impl Listener for TcpListener {
     async fn accept(&self) -> io::Result<(Box<dyn Stream>, SocketAddr)> {
         let (stream, from) = TcpListener::accept(self).await?;
         stream.set_nodelay(true)?;
-        Ok((Box::new(stream), from))
+        Ok((Box::new(stream), canonical(from)))
     }
 
     fn local_address(&self) -> io::Result<SocketAddr> {
@@ -85,14 +108,24 @@ impl Listener for TcpListener {
     }
 }
 
+struct Udp {
+    socket: UdpSocket,
+    is_ipv6: bool,
+}
+
 #[async_trait]
-impl Datagrams for UdpSocket {
+impl Datagrams for Udp {
     async fn send_to(&self, datagram: &[u8], to: SocketAddr) -> io::Result<()> {
-        UdpSocket::send_to(self, datagram, to).await.map(drop)
+        // Only Linux takes a plain IPv4 address on an IPv6 socket.
+        let to = match to {
+            SocketAddr::V4(to) if self.is_ipv6 => (to.ip().to_ipv6_mapped(), to.port()).into(),
+            _ => to,
+        };
+        self.socket.send_to(datagram, to).await.map(drop)
     }
 
     async fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        UdpSocket::recv_from(self, buffer).await
+        self.socket.recv_from(buffer).await.map(|(size, from)| (size, canonical(from)))
     }
 }
 
@@ -123,5 +156,32 @@ impl Origin {
 
     fn elapsed(&self) -> Duration {
         self.0.elapsed()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_ipv6_socket_knows_an_ipv4_peer_by_its_own_address() {
+        let mapped = SocketAddr::from((Ipv4Addr::LOCALHOST.to_ipv6_mapped(), 0));
+        let Ok(socket) = UdpSocket::bind(mapped).await else {
+            return eprintln!("skipped: this machine has no IPv6");
+        };
+        let peer = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        let (udp, address) = (Udp { socket, is_ipv6: true }, peer.local_addr().unwrap());
+        udp.send_to(b"ping", address).await.unwrap();
+        let (_, from) = peer.recv_from(&mut [0; 8]).await.unwrap();
+        peer.send_to(b"pong", from).await.unwrap();
+        assert_eq!(udp.recv_from(&mut [0; 8]).await.unwrap(), (4, address));
+    }
+
+    #[test]
+    fn loopback_is_among_the_own_addresses_and_is_reached_from_itself() {
+        let (real, loopback) = (Real::new(), IpAddr::from(Ipv4Addr::LOCALHOST));
+        let peer = std::net::UdpSocket::bind((loopback, 0)).unwrap();
+        assert!(real.own_addresses().unwrap().contains(&loopback));
+        assert_eq!(real.source_towards(peer.local_addr().unwrap()), Some(loopback));
     }
 }

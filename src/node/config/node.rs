@@ -1,7 +1,7 @@
 //! What is one node's own.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     path::PathBuf,
 };
 
@@ -33,8 +33,10 @@ pub struct NodeConfig {
     pub data_dir: PathBuf,
     /// For gossip (UDP) and peers (TCP). Port 0 picks a free one.
     pub listen: SocketAddr,
-    /// The address that other nodes see, if it is not `listen`.
-    pub advertise: Option<SocketAddr>,
+    /// Where other nodes reach this one: an IP address or a host name, with a port if that is not
+    /// the one of `listen`. Without it they use `listen`, or if that is `0.0.0.0` or `[::]`, the
+    /// address from which this machine reaches the seeds.
+    pub advertise: Option<String>,
     /// Joins as a client, which calls the cluster and hosts no shards.
     pub client: bool,
 }
@@ -63,13 +65,51 @@ impl NodeConfig {
         if self.data_dir.as_os_str().is_empty() {
             return invalid("node.data_dir", "it is empty", "name a folder, such as \"data/a\"");
         }
-        if let Some(address) = self.advertise.filter(|it| it.ip().is_unspecified()) {
+        if self.data_dir.starts_with("~") {
             return invalid(
-                "node.advertise",
-                format!("no node can connect to {address}"),
-                "give the address that others see",
+                "node.data_dir",
+                "it begins with ~, which only a shell reads as the home folder",
+                "write the whole path",
             );
         }
-        Ok(())
+        self.advertised().map(drop)
     }
+
+    /// What `advertise` says. Port 0 stands for the port that is bound.
+    pub(in crate::node) fn advertised(&self) -> Result<Option<(Host<'_>, u16)>, Invalid> {
+        let Some(text) = self.advertise.as_deref().map(str::trim) else { return Ok(None) };
+        let problem = match host_and_port(text) {
+            None => format!("{text:?} is no address or host name"),
+            Some((Host::Address(ip), _)) if ip.is_unspecified() || ip.is_multicast() => {
+                format!("no node can connect to {text}")
+            }
+            Some((host, port)) => return Ok(Some((host, port.unwrap_or(self.listen.port())))),
+        };
+        let suggestion = r#"give what others see, as in "10.0.0.5", "[fd00::5]:7101" or "a.internal", or leave it out"#;
+        Err(Invalid { key: "node.advertise", problem, suggestion: suggestion.into() })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(in crate::node) enum Host<'a> {
+    Address(IpAddr),
+    Name(&'a str),
+}
+
+fn host_and_port(text: &str) -> Option<(Host<'_>, Option<u16>)> {
+    if let Ok(address) = text.parse::<SocketAddr>() {
+        return Some((Host::Address(address.ip()), Some(address.port())));
+    }
+    let bare = text.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(text);
+    if let Ok(ip) = bare.parse() {
+        return Some((Host::Address(ip), None));
+    }
+    let (name, port) = match text.split_once(':') {
+        Some((name, port)) => (name, Some(port.parse().ok()?)),
+        None => (text, None),
+    };
+    // A resolver would make some address of a slip such as "10.0.5" or "7101".
+    let is_name = name.contains(char::is_alphabetic)
+        && name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
+    is_name.then_some((Host::Name(name), port))
 }
