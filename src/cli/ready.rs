@@ -1,0 +1,18 @@
+//! `ready`: one node's `/readyz`, for an image that has no other program to ask it with.
+
+use axum::http::Method;
+use bytes::Bytes;
+
+use super::{
+    Failure,
+    client::{Client, Options},
+    output,
+};
+
+pub(super) async fn run(options: Options) -> Result<(), Failure> {
+    Client::new(&options)?.send(Method::GET, "/readyz", None, Bytes::new()).await?;
+    match options.json {
+        true => output::json(&serde_json::json!({ "ready": true })),
+        false => output::text("ready"),
+    }
+}
