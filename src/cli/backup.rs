@@ -104,9 +104,7 @@ pub(super) fn describe(archive: &Archive) -> String {
 pub(super) fn next_steps(Config { node, .. }: &Config) {
     output::note(&format!(
         "{:?} now holds a new cluster. Start node {} on it, and the other nodes on empty folders, \
-         with {} among their seeds.",
-        node.data_dir,
-        node.name,
-        node.advertise.unwrap_or(node.listen)
+         with that node among their seeds.",
+        node.data_dir, node.name
     ));
 }

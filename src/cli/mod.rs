@@ -18,6 +18,7 @@ mod logs;
 mod node;
 mod output;
 mod plan;
+mod ready;
 mod recover;
 mod scaling;
 mod signals;
@@ -140,6 +141,7 @@ impl App {
             match command {
                 Command::Node(arguments) => node::run(arguments, self).await,
                 Command::Status(arguments) => status::run(arguments).await,
+                Command::Ready(options) => ready::run(options).await,
                 Command::Cache(arguments) => cache::run(arguments).await,
                 Command::Call(arguments) => call::run(arguments).await,
                 Command::Scaling(arguments) => scaling::run(arguments).await,
@@ -180,6 +182,8 @@ enum Command {
     Node(node::Arguments),
     /// Show the cluster's nodes, shards and pools
     Status(status::Arguments),
+    /// Exit 0 if the node is ready for traffic, and otherwise say why not
+    Ready(client::Options),
     /// Read and write the cluster's cache
     Cache(cache::Arguments),
     /// Send a message to a pool or a sharded actor, and print the reply

@@ -12,7 +12,7 @@ mod thread;
 
 use std::{
     io,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     ops::Add,
     sync::Arc,
     time::{Duration, SystemTime},
@@ -66,6 +66,16 @@ pub(crate) trait Env: Send + Sync + 'static {
 
     /// All addresses of `host:port`.
     async fn resolve(&self, host_and_port: &str) -> io::Result<Vec<SocketAddr>>;
+
+    /// The addresses of this machine's interfaces that are up, in the system's order.
+    fn own_addresses(&self) -> io::Result<Vec<IpAddr>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// The address that a packet for `peer` would come from, if there is a route. Sends nothing.
+    fn source_towards(&self, _peer: SocketAddr) -> Option<IpAddr> {
+        None
+    }
 }
 
 /// A connection, with Nagle's algorithm off.

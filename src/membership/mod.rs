@@ -18,7 +18,7 @@ use std::{future::pending, net::SocketAddr, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-pub(crate) use self::view::{Liveness, Member, Seed, View};
+pub(crate) use self::view::{Listing, Liveness, Member, Seed, View};
 use self::{
     gossip::Gossip,
     record::{Own, Phase},

@@ -54,4 +54,17 @@ pub(crate) struct Seed {
     pub(crate) nodes: Vec<NodeName>,
     /// Why some address has not. `Some` until it is first probed.
     pub(crate) silent: Option<String>,
+    pub(crate) listing: Listing,
+}
+
+/// How far a seed's addresses can be taken for all that it stands for.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Listing {
+    /// It is an address, or a name for loopback.
+    Fixed,
+    /// It is a name whose addresses are unknown, or have changed in the last few seconds.
+    #[default]
+    Changing,
+    /// It is a name that has given the same addresses for that long.
+    Steady,
 }

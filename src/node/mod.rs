@@ -1,5 +1,6 @@
 //! A node: its configuration, the builder that starts it, and the handle that an application holds.
 
+mod advertise;
 mod archive;
 mod backup;
 mod builder;

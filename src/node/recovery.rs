@@ -133,7 +133,7 @@ pub(crate) async fn fill(
     let node = &config.node;
     let member = Member {
         store: store.id(),
-        address: node.advertise.unwrap_or(node.listen),
+        address: super::advertise::guess(env, config).await,
         zone: node.zone.clone(),
         region: node.region.clone(),
     };
@@ -167,8 +167,7 @@ fn check_empty(folder: &Path) -> Result<(), ArchiveError> {
 /// Fresh nodes found no cluster while a seed is silent or has one. So as long as this node is a
 /// seed, they wait for it, in whatever order they are started.
 async fn check_seeds(env: &dyn Env, config: &Config) -> Result<(), ArchiveError> {
-    let (seeds, address) =
-        (&config.cluster.seeds, config.node.advertise.unwrap_or(config.node.listen));
+    let (seeds, address) = (&config.cluster.seeds, super::advertise::guess(env, config).await);
     for seed in seeds {
         match tokio::time::timeout(RESOLVE_TIMEOUT, env.resolve(seed)).await {
             Ok(Ok(found)) if !found.contains(&address) && !found.contains(&config.node.listen) => {}

@@ -19,7 +19,7 @@ use tokio::{
 };
 
 use super::{
-    ClusterConfig, Config, Error, identity, report,
+    ClusterConfig, Config, Error, advertise, identity, report,
     scaling::{self, Scaling},
     services::{Declared, Footing, Services, Types},
 };
@@ -100,7 +100,8 @@ pub(super) async fn run(
         let (parts, runner) =
             assemble(env, &config, actors.clone(), store.clone(), types, services, scaling).await?;
         let _ = started.send(parts.clone());
-        let served = AssertUnwindSafe(serve(&parts, runner, stopping)).catch_unwind().await;
+        let served =
+            AssertUnwindSafe(serve(&parts, &config, runner, stopping)).catch_unwind().await;
         parts.stopped.store(true, Relaxed);
         parts.remotes.close();
         parts.topics.close();
@@ -138,7 +139,7 @@ async fn assemble(
         name: node.name.clone(),
         store: store.id(),
         generation: store.generation(),
-        address: node.advertise.unwrap_or(node.listen),
+        address: advertise::find(&*env, config).await?,
     };
     let silence = cluster.lease * 2;
     let transport = Transport::bind(env.clone(), node.listen, identity, silence).await?;
@@ -236,6 +237,7 @@ pub(super) fn sharding(cluster: &ClusterConfig) -> shard::Config {
 
 async fn serve(
     parts: &Parts,
+    config: &Config,
     runner: Runner,
     stopping: watch::Receiver<Option<Stop>>,
 ) -> Result<(), Error> {
@@ -272,6 +274,7 @@ async fn serve(
         never = parts.services.run() => match never {},
         never = parts.pulses.run(parts) => match never {},
         error = parts.membership.failed() => Err(error.into()),
+        error = advertise::moved(&*parts.env, config, parts.transport.identity().address) => Err(error),
         child = parts.actors.failed() => Err(Error::Broken(format!("the critical actor {child:?} kept failing"))),
         () = left => Ok(()),
     }

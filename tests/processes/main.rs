@@ -16,6 +16,7 @@ mod life_cycle;
 mod observability;
 mod peers;
 mod plan;
+mod platforms;
 mod profiles;
 mod saved_files;
 mod scaling;

@@ -83,7 +83,7 @@ impl Nodes {
             config.cluster.bootstrap_expect = founders.len();
             (config.node.name, config.node.zone) = (site.name, site.zone);
             (config.node.region, config.node.data_dir) = (site.region, node.folder.join("data"));
-            (config.node.listen, config.node.advertise) = (node.peers, Some(front));
+            (config.node.listen, config.node.advertise) = (node.peers, Some(front.to_string()));
             config.http.listen = node.http;
             let text = toml::to_string(&config).map_err(io::Error::other)?;
             fs::write(node.folder.join("node.toml"), text)

@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 
 #[cfg(any(test, feature = "sim"))]
 pub(crate) use self::load::Document;
-pub(super) use self::load::Settings;
 pub use self::{
     cluster::ClusterConfig,
     http::HttpConfig,
@@ -21,6 +20,7 @@ pub use self::{
     log::{LogConfig, LogFormat},
     node::NodeConfig,
 };
+pub(super) use self::{load::Settings, node::Host};
 use crate::{actor, architect, cache, entity};
 
 /// Everything that a node can be told. The default is a cluster of one, on loopback.

@@ -4,6 +4,7 @@ mod architect;
 mod cache;
 mod capacity;
 mod clients;
+mod discovery;
 mod durable;
 mod entities;
 mod events;

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::{
         Arc,
         atomic::{AtomicI64, Ordering::Relaxed},
@@ -16,6 +16,7 @@ use tokio::time::Instant;
 
 use super::{
     Network,
+    network::{address, address_of},
     sockets::{SimDatagrams, SimListener, SimStream},
 };
 use crate::env::{Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain};
@@ -87,8 +88,22 @@ impl Env for SimEnv {
     }
 
     async fn resolve(&self, host_and_port: &str) -> io::Result<Vec<SocketAddr>> {
-        let address =
-            host_and_port.parse().map_err(|_| io::Error::other("the simulation has no DNS"));
-        Ok(vec![address?])
+        if let Ok(address) = host_and_port.parse() {
+            return Ok(vec![address]);
+        }
+        let listed = host_and_port.rsplit_once(':').and_then(|(name, port)| {
+            let (network, port) = (self.network.lock(), port.parse().ok()?);
+            let machines = network.names.get(&(self.machine, name.to_owned()))?;
+            Some(machines.iter().map(|&machine| address_of((machine, port))).collect())
+        });
+        listed.ok_or_else(|| io::Error::other("no such name"))
+    }
+
+    fn own_addresses(&self) -> io::Result<Vec<IpAddr>> {
+        Ok(vec![address(self.machine).ip()])
+    }
+
+    fn source_towards(&self, peer: SocketAddr) -> Option<IpAddr> {
+        self.network.lock().port_of(peer).map(|_| address(self.machine).ip())
     }
 }

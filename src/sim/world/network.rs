@@ -57,6 +57,8 @@ pub(in crate::sim) struct State {
     pub(in crate::sim) trace: Xxh3Default,
     pub(in crate::sim) datagram_bytes: u64,
     pub(in crate::sim) stream_bytes: u64,
+    /// The machines that a name lists, by the machine that asks and the name.
+    pub(in crate::sim) names: BTreeMap<(usize, String), Vec<usize>>,
     pub(super) now: Duration,
     pub(super) machines: Vec<Machine>,
     pub(super) pipes: BTreeMap<PipeId, Pipe>,
@@ -111,6 +113,7 @@ impl Network {
             trace: Xxh3Default::new(),
             datagram_bytes: 0,
             stream_bytes: 0,
+            names: BTreeMap::new(),
             now: Duration::ZERO,
             machines: Vec::new(),
             pipes: BTreeMap::new(),
