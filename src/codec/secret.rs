@@ -1,6 +1,11 @@
 //! Text that must stay out of logs, status and printed settings.
 
-use std::{fmt, fs::File, io::Read, path::Path};
+use std::{
+    fmt,
+    fs::{self, File},
+    io::{self, Read},
+    path::Path,
+};
 
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -9,9 +14,11 @@ use super::Error;
 const HIDDEN: &str = "<hidden>";
 
 /// Far above any secret, and far below a file that was named by mistake.
-const FILE_BYTES_MAX: u64 = 4096;
+const BYTES_MAX: usize = 4096;
 
 /// A cluster secret or a token. It is printed and serialised as `<hidden>`.
+///
+/// It is one line of text. Spaces and line ends around it, and a byte order mark, do not count.
 #[derive(Clone, PartialEq, Eq, Deserialize)]
 #[serde(transparent)]
 pub struct Secret(String);
@@ -21,22 +28,49 @@ impl Secret {
         &self.0
     }
 
-    /// The one that is given, in place or in a file.
+    /// The one that is given, in place or in a file. No error quotes any of it.
     pub(crate) fn choose(given: Option<&Self>, file: Option<&Path>) -> Result<Option<Self>, Error> {
-        match (given, file) {
-            (Some(_), Some(_)) => Err(Error::new("it is given both in place and as a file")),
-            (None, Some(file)) => Self::read(file).map(Some),
-            (given, None) => Ok(given.cloned()),
-        }
+        let chosen = match (given, file) {
+            (None, None) => return Ok(None),
+            (Some(_), Some(_)) => Err("it is given both in place and as a file".into()),
+            (Some(given), None) => Self::parse(given.0.as_bytes()).map_err(|it| format!("it {it}")),
+            (None, Some(file)) => match read(file) {
+                Ok(bytes) => Self::parse(&bytes).map_err(|it| format!("the file {file:?} {it}")),
+                Err(cause) => Err(format!("cannot read {file:?}: {cause}")),
+            },
+        };
+        chosen.map(Some).map_err(Error)
     }
 
-    fn read(file: &Path) -> Result<Self, Error> {
-        let mut text = String::new();
-        File::open(file)
-            .and_then(|it| it.take(FILE_BYTES_MAX).read_to_string(&mut text))
-            .map_err(|cause| Error::new(format!("cannot read {file:?}: {cause}")))?;
-        Ok(text.trim_start_matches('\u{feff}').trim().into())
+    /// The error ends a sentence about where the bytes came from.
+    fn parse(bytes: &[u8]) -> Result<Self, String> {
+        if bytes.len() > BYTES_MAX {
+            return Err(format!("has more than {BYTES_MAX} bytes"));
+        }
+        if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [1..0x80, 0, 1..0x80, 0, ..] = bytes {
+            return Err("is in UTF-16, and must be in UTF-8".into());
+        }
+        let text = str::from_utf8(bytes).map_err(|_| "is not text in UTF-8")?;
+        let problem = match text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}') {
+            "" => "is empty",
+            HIDDEN => "is only the placeholder that `config check` prints",
+            text if text.contains(['\n', '\r']) => "has more than one line",
+            text if text.contains(char::is_control) => "has control characters",
+            text => return Ok(text.into()),
+        };
+        Err(problem.into())
     }
+}
+
+/// Up to one byte over the limit.
+fn read(file: &Path) -> io::Result<Vec<u8>> {
+    // A pipe could block for ever, and would be empty when it is read again.
+    if !fs::metadata(file)?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut bytes = Vec::new();
+    File::open(file)?.take(BYTES_MAX as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
 
 impl From<String> for Secret {
@@ -60,5 +94,51 @@ impl fmt::Debug for Secret {
 impl Serialize for Secret {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         to.serialize_str(HIDDEN)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn from_file(bytes: &[u8]) -> Result<Option<Secret>, Error> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, bytes).unwrap();
+        Secret::choose(None, Some(file.path()))
+    }
+
+    #[test]
+    fn a_secret_reads_the_same_however_it_was_saved() {
+        let clean = Ok(Some("sésame ouvre".into()));
+        for (before, after) in [("", ""), ("", "\n"), ("\u{feff}", "\r\n"), ("\n ", " \n\n")] {
+            let text = format!("{before}sésame ouvre{after}");
+            assert_eq!(from_file(text.as_bytes()), clean);
+            assert_eq!(Secret::choose(Some(&text.into()), None), clean);
+        }
+    }
+
+    #[test]
+    fn what_is_no_secret_is_refused_with_the_cause_and_not_quoted() {
+        let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+        let cases: [(&[u8], _); 9] = [
+            (b"", "is empty"),
+            (b"\xef\xbb\xbf\r\n", "is empty"),
+            (&b"sesame".repeat(1000), "more than 4096 bytes"),
+            (&utf16("\u{feff}sesame"), "UTF-16"),
+            (&utf16("sesame"), "UTF-16"),
+            (b"sesame\xe9", "not text"),
+            (b"sesame\nsesame\n", "more than one line"),
+            (b"sesame\x1b", "control characters"),
+            (b"<hidden>\n", "placeholder"),
+        ];
+        for (bytes, cause) in cases {
+            let error = from_file(bytes).unwrap_err().to_string();
+            assert!(error.contains(cause) && !error.contains("sesame"), "{error}");
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let error = |given| Secret::choose(given, Some(folder.path())).unwrap_err().to_string();
+        assert!(error(None).contains("not a regular file"));
+        let given = "sesame".into();
+        assert!(error(Some(&given)).contains("both"));
     }
 }

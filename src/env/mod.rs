@@ -41,6 +41,17 @@ pub(crate) trait Env: Send + Sync + 'static {
     /// Unique enough for ids and jitter; not for secrets.
     fn random(&self) -> u64;
 
+    /// Randomness for keys: the system's, except in a simulation, which must replay from its seed.
+    fn fill_key(&self, key: &mut [u8]) -> io::Result<()> {
+        if !self.is_simulated() {
+            return getrandom::fill(key).map_err(|cause| io::Error::other(cause.to_string()));
+        }
+        for part in key.chunks_mut(8) {
+            part.copy_from_slice(&self.random().to_le_bytes()[..part.len()]);
+        }
+        Ok(())
+    }
+
     /// The resident memory of the process, or 0 where that cannot be told.
     fn memory_bytes(&self) -> u64;
 

@@ -57,6 +57,14 @@ pub(super) enum Dropped {
     ClusterId { theirs: ClusterId, ours: ClusterId },
     #[error("too many nodes started in the last minutes; is one restarting in a loop?")]
     Crowded,
+    #[error("it is sealed with a wrong cluster secret, or was changed on its way")]
+    WrongSecret,
+    #[error("this node requires a cluster secret, and the sender uses none")]
+    Unsecured,
+    #[error("the sender uses a cluster secret, and this node has none")]
+    Secured,
+    #[error("it has arrived before")]
+    Repeated,
 }
 
 impl Dropped {
@@ -67,6 +75,10 @@ impl Dropped {
             Self::ClusterName => "cluster name",
             Self::ClusterId { .. } => "cluster id",
             Self::Crowded => "crowded",
+            Self::WrongSecret => "wrong secret",
+            Self::Unsecured => "unsecured",
+            Self::Secured => "secured",
+            Self::Repeated => "repeated",
         }
     }
 }
@@ -88,7 +100,7 @@ impl Sender {
             datagram.put_u64_le(self.generation.0);
             datagram.put_u32_le(number);
             datagram.put_slice(part);
-            seal(datagram)
+            with_checksum(datagram)
         })
     }
 
@@ -99,8 +111,8 @@ impl Sender {
             Some(&[other, ..]) => return Err(Dropped::Version(other)),
             _ => return Err(Dropped::Garbage),
         }
-        let (mut header, bytes) = unseal(datagram)
-            .and_then(|sealed| sealed.split_at_checked(HEADER_BYTES))
+        let (mut header, bytes) = checked(datagram)
+            .and_then(|whole| whole.split_at_checked(HEADER_BYTES))
             .ok_or(Dropped::Garbage)?;
         header.advance(MAGIC.len() + 1);
         let (index, count, has_cluster) = (header.get_u8(), header.get_u8(), header.get_u8());
@@ -120,15 +132,20 @@ impl Sender {
     }
 }
 
-/// With [`unseal`], the one place that protects a datagram. A checksum stops accidents only.
-fn seal(mut datagram: Vec<u8>) -> Vec<u8> {
+/// Whether it claims to be one of these datagrams.
+pub(super) fn is_gossip(datagram: &[u8]) -> bool {
+    datagram.starts_with(&MAGIC)
+}
+
+/// A checksum stops accidents, which is all that a cluster without a secret can do.
+fn with_checksum(mut datagram: Vec<u8>) -> Vec<u8> {
     datagram.put_u64_le(xxh3_64(&datagram));
     datagram
 }
 
-fn unseal(datagram: &[u8]) -> Option<&[u8]> {
-    let (sealed, checksum) = datagram.split_last_chunk::<CHECKSUM_BYTES>()?;
-    (xxh3_64(sealed) == u64::from_le_bytes(*checksum)).then_some(sealed)
+fn checked(datagram: &[u8]) -> Option<&[u8]> {
+    let (whole, checksum) = datagram.split_last_chunk::<CHECKSUM_BYTES>()?;
+    (xxh3_64(whole) == u64::from_le_bytes(*checksum)).then_some(whole)
 }
 
 /// Joins parts, which may come in any order. A message that lost one is pushed out in time.

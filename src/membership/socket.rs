@@ -1,6 +1,12 @@
 //! chitchat's socket, over [`Datagrams`] and our envelope.
 
-use std::{collections::BTreeSet, io::ErrorKind, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    io::ErrorKind,
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Context;
 use async_trait::async_trait;
@@ -8,8 +14,9 @@ use chitchat::{ChitchatMessage, Deserializable, Serializable};
 use parking_lot::Mutex;
 
 use super::{
-    Shared,
+    Error, Shared,
     datagram::{Assembler, DATAGRAM_BYTES_MAX, Dropped, Sender},
+    seal::{OVERHEAD_BYTES, Opened, Seal, Session},
 };
 use crate::{env::Datagrams, ids::Generation, transport::Throttle};
 
@@ -34,6 +41,9 @@ pub(super) struct Socket {
     notes: Arc<Mutex<Notes>>,
     datagrams: Box<dyn Datagrams>,
     buffer: Vec<u8>,
+    seal: Seal,
+    /// What the latest datagram calls for. It is sent before the next one is read.
+    replies: VecDeque<(SocketAddr, Vec<u8>)>,
     assembler: Assembler,
     sent: u32,
     errors: u32,
@@ -45,11 +55,17 @@ impl Socket {
         shared: Arc<Shared>,
         notes: Arc<Mutex<Notes>>,
         datagrams: Box<dyn Datagrams>,
-    ) -> Self {
-        // Longer datagrams are cut short, and then fail their checksum.
-        let buffer = vec![0; DATAGRAM_BYTES_MAX];
-        let (assembler, log) = Default::default();
-        Self { shared, notes, datagrams, buffer, assembler, sent: 0, errors: 0, log }
+    ) -> Result<Self, Error> {
+        let (keyring, mut session) = (shared.transport.keyring().clone(), Session::default());
+        if !keyring.accepted().is_empty() {
+            let drawn = shared.transport.env().fill_key(&mut session);
+            drawn.map_err(|cause| Error::Stopped(format!("no randomness for keys: {cause}")))?;
+        }
+        let seal = Seal::new(keyring, session);
+        // Longer datagrams are cut short, and then fail their checksum or their tag.
+        let buffer = vec![0; DATAGRAM_BYTES_MAX + OVERHEAD_BYTES];
+        let (replies, assembler, log, sent, errors) = Default::default();
+        Ok(Self { shared, notes, datagrams, buffer, seal, replies, assembler, sent, errors, log })
     }
 
     fn us(&self) -> Sender {
@@ -57,8 +73,24 @@ impl Socket {
         Sender::new(&identity.cluster_name, self.shared.transport.cluster(), identity.generation)
     }
 
+    async fn send_to(&self, datagram: &[u8], to: SocketAddr) {
+        // Not passed on, because chitchat would log it in every round.
+        if let Err(cause) = self.datagrams.send_to(datagram, to).await
+            && self.log.allows("send", to.ip())
+        {
+            tracing::warn!(%to, %cause, "cannot send gossip");
+        }
+    }
+
     fn open(&mut self, size: usize, from: SocketAddr) -> Result<Option<ChitchatMessage>, Dropped> {
-        let part = self.us().open(&self.buffer[..size])?;
+        let (us, now) = (self.us(), self.shared.transport.env().now());
+        let part = match self.seal.open(from, &mut self.buffer[..size], now)? {
+            Opened::Gossip(datagram) => us.open(datagram)?,
+            Opened::Reply(to, datagrams) => {
+                self.replies.extend(datagrams.into_iter().map(|datagram| (to, datagram)));
+                return Ok(None);
+            }
+        };
         if let Some(admitted) = &self.notes.lock().admitted
             && !admitted.contains(&part.sender.generation)
         {
@@ -79,13 +111,9 @@ impl chitchat::transport::Socket for Socket {
             self.notes.lock().uninformed.remove(&to);
         }
         self.sent = self.sent.wrapping_add(1);
-        for datagram in self.us().wrap(self.sent, &message.serialize_to_vec()) {
-            // Not passed on, because chitchat would log it in every round.
-            if let Err(cause) = self.datagrams.send_to(&datagram, to).await
-                && self.log.allows("send", to.ip())
-            {
-                tracing::warn!(%to, %cause, "cannot send gossip");
-            }
+        let parts = self.us().wrap(self.sent, &message.serialize_to_vec()).collect();
+        for datagram in self.seal.seal(to, parts, self.shared.transport.env().now()) {
+            self.send_to(&datagram, to).await;
         }
         Ok(())
     }
@@ -93,6 +121,10 @@ impl chitchat::transport::Socket for Socket {
     /// Safe to cancel, as chitchat requires: all progress is kept in `self`.
     async fn recv(&mut self) -> anyhow::Result<(SocketAddr, ChitchatMessage)> {
         loop {
+            while let Some((to, datagram)) = self.replies.front() {
+                self.send_to(datagram, *to).await;
+                self.replies.pop_front();
+            }
             let (size, from) = match self.datagrams.recv_from(&mut self.buffer).await {
                 Ok(received) => received,
                 Err(error) => {
@@ -114,6 +146,10 @@ impl chitchat::transport::Socket for Socket {
                     return Ok((from, message));
                 }
                 Err(cause) if !self.log.allows(cause.kind(), from.ip()) => {}
+                // Networks do this by themselves.
+                Err(cause @ Dropped::Repeated) => {
+                    tracing::debug!(%from, %cause, "dropped a datagram")
+                }
                 Err(cause @ Dropped::Garbage) => {
                     tracing::warn!(%from, %cause, "dropped a datagram")
                 }

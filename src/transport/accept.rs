@@ -1,6 +1,12 @@
 //! The listening side: takes connections and answers their handshakes.
 
-use std::{collections::VecDeque, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::{
     io::AsyncWriteExt,
@@ -11,12 +17,13 @@ use tokio::{
 use super::{
     Refusal,
     connection::Connection,
-    handshake::{self, Answer, Hello, VERSIONS},
+    handshake::{self, Answer, Envelope, Hello, VERSIONS},
     hub::{Admitted, Hub},
+    secure,
 };
 use crate::env::{Listener, Stream};
 
-/// Past this the oldest is dropped, so that idle connections cannot lock real peers out.
+/// Past this one is dropped, so that idle connections cannot lock real peers out.
 pub(super) const HANDSHAKES_MAX: usize = 256;
 
 /// When the process is out of file descriptors, accepting again at once would spin.
@@ -35,15 +42,16 @@ pub(super) fn run(hub: Arc<Hub>, listener: Box<dyn Listener>) -> impl Future<Out
     let guard = CloseOnDrop(hub);
     async move {
         let hub = &guard.0;
-        let mut handshakes = VecDeque::<JoinHandle<()>>::new();
+        let mut handshakes = Vec::<(IpAddr, JoinHandle<()>)>::new();
         while let Some(accepted) = hub.closed.run_until_cancelled(listener.accept()).await {
             match accepted {
                 Ok((stream, from)) => {
-                    handshakes.retain(|handshake| !handshake.is_finished());
+                    handshakes.retain(|(_, handshake)| !handshake.is_finished());
                     if handshakes.len() == HANDSHAKES_MAX {
-                        handshakes.pop_front().inspect(|oldest| oldest.abort());
+                        let at = to_drop(handshakes.iter().map(|(machine, _)| *machine));
+                        handshakes.remove(at).1.abort();
                     }
-                    handshakes.push_back(spawn_local(greet(hub.clone(), stream, from)));
+                    handshakes.push((from.ip(), spawn_local(greet(hub.clone(), stream, from))));
                 }
                 Err(cause) => {
                     if hub.log.allows("accept", hub.local_address.ip()) {
@@ -53,8 +61,17 @@ pub(super) fn run(hub: Arc<Hub>, listener: Box<dyn Listener>) -> impl Future<Out
                 }
             }
         }
-        handshakes.iter().for_each(JoinHandle::abort);
+        handshakes.iter().for_each(|(_, handshake)| handshake.abort());
     }
+}
+
+/// The oldest handshake of the machine that has the most, so that a flood pushes out only its own.
+pub(super) fn to_drop(oldest_first: impl Iterator<Item = IpAddr>) -> usize {
+    let mut machines = BTreeMap::new();
+    for (at, machine) in oldest_first.enumerate() {
+        machines.entry(machine).or_insert((0, at)).0 -= 1;
+    }
+    machines.into_values().min().map_or(0, |(_, oldest)| oldest)
 }
 
 async fn greet(hub: Arc<Hub>, stream: Box<dyn Stream>, from: SocketAddr) {
@@ -67,11 +84,26 @@ async fn greet(hub: Arc<Hub>, stream: Box<dyn Stream>, from: SocketAddr) {
     }
 }
 
-/// Everything between `accept` and the link; a secure channel would wrap `stream` first.
+/// Everything between `accept` and the link.
 async fn answer(hub: &Arc<Hub>, mut stream: Box<dyn Stream>, from: SocketAddr) -> io::Result<()> {
-    let verdict = match handshake::read::<Hello>(&mut stream).await? {
-        Ok(hello) => hub.admit(hello),
-        Err(dialer) => Err(Refusal::Version { dialer, listener: VERSIONS }),
+    let mut envelope = Envelope::read(&mut stream).await?;
+    let is_sealed = envelope.is_sealed();
+    if is_sealed {
+        let (reply, keys) = secure::answer(&hub.env, &hub.keyring, &envelope)?;
+        let keys = keys.inspect_err(|cause| log_refusal(hub, from, cause));
+        stream.write_all(&reply).await?;
+        stream.flush().await?;
+        let Ok(keys) = keys else { return Ok(()) };
+        stream = Box::new(secure::seal(stream, keys));
+        envelope = Envelope::read(&mut stream).await?;
+    }
+    let verdict = if is_sealed || hub.keyring.accepts_unsecured() {
+        match envelope.decode::<Hello>()? {
+            Ok(hello) => hub.admit(hello),
+            Err(dialer) => Err(Refusal::Version { dialer, listener: VERSIONS }),
+        }
+    } else {
+        Err(Refusal::DialerUnsecured)
     };
     let answer: Answer = verdict.as_ref().map(|_| hub.party()).map_err(Refusal::clone);
     let greeting = handshake::encode(VERSIONS, &answer);
@@ -87,12 +119,14 @@ async fn answer(hub: &Arc<Hub>, mut stream: Box<dyn Stream>, from: SocketAddr) -
             return Ok(());
         }
         Ok(None) | Err(Refusal::Superseded) => {}
-        Err(cause) => {
-            if hub.log.allows(cause.kind(), from.ip()) {
-                tracing::error!(%from, %cause, "refused a node that dialed this one");
-            }
-        }
+        Err(cause) => log_refusal(hub, from, &cause),
     }
     stream.write_all(&greeting).await?;
     stream.flush().await
+}
+
+fn log_refusal(hub: &Hub, from: SocketAddr, cause: &Refusal) {
+    if hub.log.allows(cause.kind(), from.ip()) {
+        tracing::error!(%from, %cause, "refused a node that dialed this one");
+    }
 }

@@ -110,6 +110,12 @@ impl Connection {
                 let cause = cause.to_string();
                 tracing::warn!(peer = %peer.name, cause, "closing a link: {protocol_error}");
             }
+            End::Io(cause)
+                if cause.kind() == io::ErrorKind::InvalidData
+                    && self.hub.log.allows("forged record", peer.address.ip()) =>
+            {
+                tracing::warn!(peer = %peer.name, %cause, "closing a link");
+            }
             _ => tracing::debug!(?link, cause = end.to_string(), "link closed"),
         }
     }

@@ -1,6 +1,6 @@
 //! The dialing side: keeps one link up for each peer and lane that was asked for.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::{
@@ -15,6 +15,7 @@ use super::{
     connection::Connection,
     handshake::{self, Answer, Hello, Party, VERSIONS, Wanted},
     hub::Hub,
+    secure,
 };
 use crate::{env::Stream, ids::NodeName};
 
@@ -147,16 +148,25 @@ pub(super) async fn connect(
     {
         tracing::error!(%address, %cause, "a node that this one dialed refused it");
     }
+    if let Ok(Err(DialError::Io(cause))) = &outcome
+        && cause.kind() == io::ErrorKind::InvalidData
+        && hub.log.allows("malformed answer", address.ip())
+    {
+        tracing::warn!(%address, %cause, "giving up a dial");
+    }
     outcome.unwrap_or(Err(DialError::TimedOut))
 }
 
-/// Everything between `connect` and the link; a secure channel would wrap `stream` first.
+/// Everything between `connect` and the link.
 async fn shake_hands(
     hub: &Hub,
     address: SocketAddr,
     wants: Option<Wanted>,
 ) -> Result<(Box<dyn Stream>, Party), DialError> {
     let mut stream = hub.env.connect(address).await?;
+    if let Some(key) = hub.keyring.current() {
+        stream = secure::dial(&hub.env, key, stream).await?;
+    }
     let hello = Hello { from: hub.party(), wants };
     stream.write_all(&handshake::encode(VERSIONS, &hello)).await?;
     stream.flush().await?;

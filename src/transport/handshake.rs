@@ -17,6 +17,11 @@ use crate::{
 
 const MAGIC: [u8; 8] = *b"greenrm\0";
 
+/// Begins the messages of the Noise handshake, which comes first if the dialer has a secret.
+pub(super) const SEALED_MAGIC: [u8; 8] = *b"greenrm\x01";
+
+const PREAMBLE_BYTES: usize = MAGIC.len() + 6;
+
 /// The protocol versions that this release speaks.
 pub(super) const VERSIONS: Versions = Versions { oldest: 1, newest: 1 };
 
@@ -83,6 +88,12 @@ pub(crate) enum Refusal {
     Superseded,
     #[error("the listener has too many links")]
     Crowded,
+    #[error("wrong cluster secret: the dialer's is none of those that the listener accepts")]
+    WrongSecret,
+    #[error("the listener requires a cluster secret, and the dialer uses none")]
+    DialerUnsecured,
+    #[error("the dialer uses a cluster secret, and the listener has none")]
+    ListenerUnsecured,
 }
 
 impl Refusal {
@@ -95,6 +106,9 @@ impl Refusal {
             Self::WrongNode { .. } => "wrong node",
             Self::Superseded => "superseded",
             Self::Crowded => "crowded",
+            Self::WrongSecret => "wrong secret",
+            Self::DialerUnsecured => "dialer unsecured",
+            Self::ListenerUnsecured => "listener unsecured",
         }
     }
 }
@@ -137,32 +151,69 @@ pub(super) fn check(
 
 pub(super) fn encode(versions: Versions, body: &impl Serialize) -> Vec<u8> {
     let body = cbor::encode(body).expect("a handshake holds only plain data");
-    let numbers = [versions.oldest, versions.newest, body.len() as u16].map(u16::to_le_bytes);
-    [&MAGIC, numbers.as_flattened(), &body].concat()
+    [&preamble(MAGIC, versions, body.len())[..], &body].concat()
+}
+
+pub(super) fn preamble(magic: [u8; 8], versions: Versions, length: usize) -> [u8; PREAMBLE_BYTES] {
+    let numbers = [versions.oldest, versions.newest, length as u16].map(u16::to_le_bytes);
+    let mut preamble = [0; PREAMBLE_BYTES];
+    preamble[..magic.len()].copy_from_slice(&magic);
+    preamble[magic.len()..].copy_from_slice(numbers.as_flattened());
+    preamble
 }
 
 /// Reads exactly one handshake. The inner error is the sender's versions, if we share none.
 pub(super) async fn read<T: DeserializeOwned>(
     stream: &mut Box<dyn Stream>,
 ) -> io::Result<Result<T, Versions>> {
-    let invalid = |cause: String| io::Error::new(io::ErrorKind::InvalidData, cause);
-    let mut preamble = [0; MAGIC.len() + 6];
-    stream.read_exact(&mut preamble).await?;
-    let [magic @ .., a, b, c, d, e, f] = preamble;
-    if magic != MAGIC {
-        return Err(invalid("the other end does not speak Greenroom's peer protocol".into()));
+    Envelope::read(stream).await?.decode()
+}
+
+/// A handshake whose body has not been looked at.
+pub(super) struct Envelope {
+    pub(super) preamble: [u8; PREAMBLE_BYTES],
+    pub(super) body: Vec<u8>,
+}
+
+impl Envelope {
+    pub(super) async fn read(stream: &mut Box<dyn Stream>) -> io::Result<Self> {
+        let mut preamble = [0; PREAMBLE_BYTES];
+        stream.read_exact(&mut preamble).await?;
+        let [magic @ .., _, _, _, _, low, high] = preamble;
+        if magic != MAGIC && magic != SEALED_MAGIC {
+            return Err(invalid("the other end does not speak Greenroom's peer protocol"));
+        }
+        let length = u16::from_le_bytes([low, high]);
+        if usize::from(length) > BODY_BYTES_MAX {
+            return Err(invalid(format!("a handshake of {length} bytes, over {BODY_BYTES_MAX}")));
+        }
+        // Read even if it is of no use: closing with unread bytes could discard our refusal.
+        let mut body = vec![0; length.into()];
+        stream.read_exact(&mut body).await?;
+        Ok(Self { preamble, body })
     }
-    let [oldest, newest, length] = [[a, b], [c, d], [e, f]].map(u16::from_le_bytes);
-    if usize::from(length) > BODY_BYTES_MAX {
-        return Err(invalid(format!("a handshake of {length} bytes, over {BODY_BYTES_MAX}")));
+
+    pub(super) fn is_sealed(&self) -> bool {
+        self.preamble.starts_with(&SEALED_MAGIC)
     }
-    // Read even if it is of no use: closing with unread bytes could discard our refusal.
-    let mut body = vec![0; length.into()];
-    stream.read_exact(&mut body).await?;
-    let versions = Versions { oldest, newest };
-    if VERSIONS.agree(versions).is_none() {
-        return Ok(Err(versions));
+
+    pub(super) fn versions(&self) -> Versions {
+        let [.., a, b, c, d, _, _] = self.preamble;
+        Versions { oldest: u16::from_le_bytes([a, b]), newest: u16::from_le_bytes([c, d]) }
     }
-    let malformed = |cause| invalid(format!("a malformed handshake: {:?}", format!("{cause}")));
-    cbor::decode(&body).map(Ok).map_err(malformed)
+
+    pub(super) fn decode<T: DeserializeOwned>(&self) -> io::Result<Result<T, Versions>> {
+        if self.is_sealed() {
+            return Err(invalid("a key exchange out of turn"));
+        }
+        if VERSIONS.agree(self.versions()).is_none() {
+            return Ok(Err(self.versions()));
+        }
+        let malformed = |cause| invalid(format!("a malformed handshake: {:?}", format!("{cause}")));
+        cbor::decode(&self.body).map(Ok).map_err(malformed)
+    }
+}
+
+pub(super) fn invalid(cause: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, cause.into())
 }

@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Identity, Lane, Link, Peer, Receiver, Refusal, Service, Throttle,
+    Identity, Keyring, Lane, Link, Peer, Receiver, Refusal, Service, Throttle,
     dial::Route,
     handshake::{self, Hello, Party},
     request::Requests,
@@ -34,6 +34,7 @@ pub(super) type Receivers = [Option<Arc<dyn Receiver>>; Service::ALL.len()];
 pub(super) struct Hub {
     pub(super) env: SharedEnv,
     pub(super) identity: Identity,
+    pub(super) keyring: Keyring,
     pub(super) local_address: SocketAddr,
     pub(super) silence: Duration,
     pub(super) requests: Arc<Requests>,
@@ -69,6 +70,7 @@ impl Hub {
     pub(super) fn new(
         env: SharedEnv,
         identity: Identity,
+        keyring: Keyring,
         local_address: SocketAddr,
         silence: Duration,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<Arc<Route>>) {
@@ -76,6 +78,7 @@ impl Hub {
         let hub = Self {
             env,
             identity,
+            keyring,
             local_address,
             silence,
             requests: Arc::default(),

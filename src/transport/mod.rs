@@ -2,7 +2,8 @@
 //!
 //! A [`Link`] is one TCP connection, for one lane, dialer and peer. Both ends send on it. Messages
 //! of one flow on one link arrive in order, as a prefix of what was sent; nothing is sent again on
-//! the next link. The formats are in `docs/wire.md`.
+//! the next link. With a cluster secret, a link is authenticated and encrypted before anything on
+//! it is decoded. The formats are in `docs/wire.md`.
 //!
 //! All tasks run on the thread that called [`Transport::bind`], and end with it. Handles may be
 //! used from any thread.
@@ -15,9 +16,12 @@ mod handshake;
 mod hub;
 mod identity;
 mod inbox;
+mod keyring;
 mod link;
 mod outbox;
+mod record;
 mod request;
+mod secure;
 #[cfg(test)]
 pub(crate) mod tests;
 mod throttle;
@@ -31,6 +35,7 @@ pub(crate) use self::{
     frame::MESSAGE_BYTES_MAX,
     handshake::{DialError, Refusal},
     identity::{Identity, Lane, Peer, Service},
+    keyring::Keyring,
     link::{Link, SendError},
     request::{CallError, Request},
     throttle::Throttle,
@@ -91,6 +96,7 @@ impl Transport {
         listen: SocketAddr,
         mut identity: Identity,
         silence: Duration,
+        keyring: Keyring,
     ) -> Result<Self, Error> {
         if identity.cluster_name.len() > CLUSTER_NAME_BYTES_MAX {
             return Err(Error::ClusterNameTooLong(identity.cluster_name.len()));
@@ -101,7 +107,7 @@ impl Transport {
         if identity.address.port() == 0 {
             identity.address.set_port(local_address.port());
         }
-        let (hub, routes) = Hub::new(env, identity, local_address, silence);
+        let (hub, routes) = Hub::new(env, identity, keyring, local_address, silence);
         hub.serve(Service::Requests, hub.requests.clone());
         tokio::task::spawn_local(accept::run(hub.clone(), listener));
         tokio::task::spawn_local(dial::run(hub.clone(), routes));
@@ -110,6 +116,14 @@ impl Transport {
 
     pub(crate) fn identity(&self) -> &Identity {
         &self.hub.identity
+    }
+
+    pub(crate) fn keyring(&self) -> &Keyring {
+        &self.hub.keyring
+    }
+
+    pub(crate) fn env(&self) -> &SharedEnv {
+        &self.hub.env
     }
 
     /// The address that was bound.

@@ -1,6 +1,10 @@
 //! What all nodes of a cluster share.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -8,10 +12,16 @@ use super::{
     check::{MIB, invalid, label, within},
     load::Invalid,
 };
-use crate::codec::Secret;
+use crate::{codec::Secret, transport::Keyring};
 
 /// Each shard is a key in its leader's gossip, and a Raft group to keep alive.
 const SHARDS_MAX: u16 = 512;
+
+/// Whoever records a handshake can try guesses at leisure.
+const SECRET_CHARS_MIN: usize = 16;
+
+/// Each is tried on every datagram and dial of a stranger. A rotation needs one.
+const ACCEPTED_MAX: usize = 4;
 
 /// The `[cluster]` section.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,10 +52,17 @@ pub struct ClusterConfig {
     /// The bytes of snapshots that a node sends in a second: 64 MiB.
     #[serde(with = "crate::codec::units::size")]
     pub snapshot_rate: u64,
-    /// Authenticates and encrypts all that nodes send each other.
+    /// Authenticates and encrypts all that nodes send each other. At least 16 characters.
     pub secret: Option<Secret>,
     /// A file that holds the secret.
     pub secret_file: Option<PathBuf>,
+    /// Secrets that other nodes may use while the secret is being changed.
+    pub accepted_secrets: Vec<Secret>,
+    /// Files that each hold one more of those.
+    pub accepted_secret_files: Vec<PathBuf>,
+    /// Lets in nodes without a secret although this one has one, while a running cluster is being
+    /// given its first. Anyone can join meanwhile.
+    pub accept_unsecured: bool,
     /// Lets `node.listen` be beyond loopback without a secret.
     pub allow_insecure: bool,
 }
@@ -64,6 +81,9 @@ impl Default for ClusterConfig {
             snapshot_rate: 64 * 1024 * 1024,
             secret: None,
             secret_file: None,
+            accepted_secrets: Vec::new(),
+            accepted_secret_files: Vec::new(),
+            accept_unsecured: false,
             allow_insecure: false,
         }
     }
@@ -87,14 +107,59 @@ impl ClusterConfig {
         within("cluster.gossip_interval", self.gossip_interval, millis(50)..=secs(10))?;
         within("cluster.hand_over_timeout", self.hand_over_timeout, millis(100)..=secs(600))?;
         within("cluster.snapshot_rate", self.snapshot_rate, MIB / 16..=MIB * MIB)?;
-        let has_secret = self.secret.is_some() || self.secret_file.is_some();
-        if !listen.ip().is_loopback() && !has_secret && !self.allow_insecure {
-            let problem = format!("{listen} is beyond loopback, and there is no cluster secret");
-            let suggestion = "set cluster.secret or cluster.secret_file; on a network that you trust, set cluster.allow_insecure = true";
-            return invalid("node.listen", problem, suggestion);
+        let keyring = self.keyring()?;
+        if listen.ip().to_canonical().is_loopback()
+            || !keyring.accepts_unsecured()
+            || self.allow_insecure
+        {
+            return Ok(());
         }
-        Ok(())
+        if keyring.current().is_some() {
+            let problem = format!("it lets anyone join at {listen}, which is beyond loopback");
+            let suggestion = "remove it; while the cluster is given its first secret, keep cluster.allow_insecure = true";
+            return invalid("cluster.accept_unsecured", problem, suggestion);
+        }
+        let problem = format!("{listen} is beyond loopback, and there is no cluster secret");
+        let suggestion = "set cluster.secret or cluster.secret_file; on a network that you trust, set cluster.allow_insecure = true";
+        invalid("node.listen", problem, suggestion)
     }
+
+    /// Reads the files of secrets.
+    pub(in crate::node) fn keyring(&self) -> Result<Keyring, Invalid> {
+        let key = if self.secret.is_some() { "cluster.secret" } else { "cluster.secret_file" };
+        let current = usable(key, self.secret.as_ref(), self.secret_file.as_deref())?;
+        let (in_place, in_files) = ("cluster.accepted_secrets", "cluster.accepted_secret_files");
+        let (given, files) = (&self.accepted_secrets, &self.accepted_secret_files);
+        if given.len() + files.len() > ACCEPTED_MAX {
+            let key = if given.is_empty() { in_files } else { in_place };
+            let problem = format!("at most {ACCEPTED_MAX} can be accepted beside the current one");
+            invalid(key, problem, "remove those that no node uses any more")?;
+        }
+        let given = given.iter().map(|secret| usable(in_place, Some(secret), None));
+        let files = files.iter().map(|file| usable(in_files, None, Some(file.as_path())));
+        let accepted: Result<Vec<_>, _> =
+            given.chain(files).filter_map(Result::transpose).collect();
+        Ok(Keyring::new(current.as_ref(), &accepted?, self.accept_unsecured))
+    }
+}
+
+fn usable(
+    key: &'static str,
+    given: Option<&Secret>,
+    file: Option<&Path>,
+) -> Result<Option<Secret>, Invalid> {
+    let problem = match Secret::choose(given, file) {
+        Ok(Some(secret)) if secret.expose().chars().count() < SECRET_CHARS_MIN => {
+            format!("the secret is too short: it needs {SECRET_CHARS_MIN} characters or more")
+        }
+        Ok(secret) => return Ok(secret),
+        Err(cause) => cause.to_string(),
+    };
+    let suggestion = match given.and(file) {
+        Some(_) => "set only one of cluster.secret and cluster.secret_file",
+        None => "give one line of random text, such as `openssl rand -base64 32` prints",
+    };
+    Err(Invalid { key, problem, suggestion: suggestion.into() })
 }
 
 fn is_host_and_port(seed: &str) -> bool {

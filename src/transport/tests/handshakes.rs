@@ -14,7 +14,10 @@ async fn refusal(from: &Transport, to: &Transport) -> Refusal {
 fn a_port_in_use_is_named_with_its_cause() {
     on_one_host(async {
         let _first = bind(identity("a", at(1))).await;
-        let error = Transport::bind(env(), at(1), identity("b", at(1)), SILENCE).await.err();
+        let error =
+            Transport::bind(env(), at(1), identity("b", at(1)), SILENCE, Keyring::default())
+                .await
+                .err();
         assert!(matches!(error, Some(Error::Listen { address, cause })
             if address == at(1) && cause.kind() == io::ErrorKind::AddrInUse));
     });

@@ -2,8 +2,11 @@
 
 mod calls;
 mod framing;
+mod fuzz;
 mod handshakes;
 mod links;
+mod records;
+mod secrets;
 mod threads;
 
 use std::{future::Future, net::SocketAddr, sync::Arc, time::Duration};
@@ -78,7 +81,12 @@ fn env() -> SharedEnv {
 }
 
 async fn bind(identity: Identity) -> Transport {
-    Transport::bind(env(), identity.address, identity, SILENCE).await.unwrap()
+    bind_with(identity, Keyring::default()).await
+}
+
+async fn bind_with(identity: Identity, keyring: Keyring) -> Transport {
+    let env = Arc::new(Simulated::new(identity.store.0));
+    Transport::bind(env, identity.address, identity, SILENCE, keyring).await.unwrap()
 }
 
 fn book(peers: &[&Identity]) -> BTreeMap<NodeName, Peer> {

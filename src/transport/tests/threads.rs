@@ -12,7 +12,15 @@ use crate::env::Real;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 async fn bind_real(node: &str) -> Transport {
-    Transport::bind(Arc::new(Real::new()), at(0), identity(node, at(0)), PATIENCE).await.unwrap()
+    Transport::bind(
+        Arc::new(Real::new()),
+        at(0),
+        identity(node, at(0)),
+        PATIENCE,
+        Keyring::of("a secret", &[]),
+    )
+    .await
+    .unwrap()
 }
 
 #[tokio::test]

@@ -1,0 +1,271 @@
+//! Seals gossip under the cluster's secret, and lets no datagram count twice or late.
+//!
+//! Each start of a node draws a *session*. The secret and the session give a key that nobody else
+//! seals with, and a counter gives the nonces, so nothing has to be stored.
+//!
+//! A recording of a dead node would look alive to anyone who has not heard it before, and clocks
+//! cannot be trusted to tell. So a datagram counts only with a recent *ticket* of its receiver, for
+//! the address that it came from. Without one it is answered with a ticket and no more, and its
+//! sender repeats it. While a ticket lasts, the receiver remembers the counters that it has seen.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use bytes::{Buf, BufMut};
+use ring::aead::{Aad, LessSafeKey, Nonce};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::datagram::Dropped;
+use crate::{env::Moment, transport::Keyring};
+
+const MAGIC: [u8; 4] = *b"grgx";
+const VERSION: u8 = 1;
+
+/// Magic, version, session and counter.
+const HEADER_BYTES: usize = 4 + 1 + 16 + 8;
+/// Kind, destination and ticket.
+const LEAD_BYTES: usize = 1 + 8 + 32;
+const TAG_BYTES: usize = 16;
+pub(super) const OVERHEAD_BYTES: usize = HEADER_BYTES + LEAD_BYTES + TAG_BYTES;
+
+const GOSSIP: u8 = 0;
+/// Its rest is the session and the counter of the datagram that it answers.
+const TICKET: u8 = 1;
+const ANSWERED_BYTES: usize = 16 + 8;
+
+/// The longest that a datagram can be held back. Renewing costs one round trip in this time.
+const TICKET_LIFE: Duration = Duration::from_secs(10);
+
+/// A datagram that was overtaken by more than these of its sender is taken for a replay.
+const REORDERED_MAX: usize = 64;
+
+/// Of sessions heard, and of addresses written to, in a ticket's life. Far above any cluster that
+/// we expect, and only holders of a secret can add to them.
+const PEERS_MAX: usize = 4096;
+
+pub(super) type Session = [u8; 16];
+
+pub(super) struct Seal {
+    keyring: Keyring,
+    session: Session,
+    /// This session's key under each accepted secret.
+    keys: Vec<LessSafeKey>,
+    /// The next nonce.
+    counter: u64,
+    /// By [`digest`] of the address.
+    destinations: BTreeMap<u64, Destination>,
+    heard: BTreeMap<Session, Heard>,
+    swept: Moment,
+}
+
+/// What to do with a datagram that arrived.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Opened<'a> {
+    Gossip(&'a [u8]),
+    /// Send these, if there are any.
+    Reply(SocketAddr, Vec<Vec<u8>>),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Ticket {
+    issuer: Session,
+    issued: Moment,
+    /// The [`digest`] of the address that it was sent to.
+    holder: u64,
+}
+
+struct Destination {
+    address: SocketAddr,
+    ticket: Ticket,
+    /// The first counter that went with this ticket. Answers to earlier ones are out of date.
+    since: u64,
+    /// The latest message, to be repeated if its ticket is refused.
+    parts: Vec<Vec<u8>>,
+    written: Moment,
+}
+
+#[derive(Default)]
+struct Heard {
+    /// No lower counter is taken.
+    floor: u64,
+    counters: BTreeSet<u64>,
+    latest: Moment,
+}
+
+impl Seal {
+    /// `session` must be fresh from [`crate::env::Env::fill_key`].
+    pub(super) fn new(keyring: Keyring, session: Session) -> Self {
+        let keys = keyring.accepted().iter().map(|key| key.for_gossip(&session)).collect();
+        let (destinations, heard, swept) = Default::default();
+        Self { keyring, session, keys, counter: 0, destinations, heard, swept }
+    }
+
+    /// The datagrams for the parts of one message. Without a current secret they are the parts.
+    pub(super) fn seal(
+        &mut self,
+        to: SocketAddr,
+        parts: Vec<Vec<u8>>,
+        now: Moment,
+    ) -> Vec<Vec<u8>> {
+        if self.keyring.current().is_none() {
+            return parts;
+        }
+        self.sweep(now);
+        let name = digest(to);
+        let known = self.destinations.remove(&name).map(|known| (known.ticket, known.since));
+        let (ticket, since) = known.unwrap_or((Ticket::default(), self.counter));
+        let sealed = parts.iter().map(|part| self.wrap(0, GOSSIP, name, ticket, part)).collect();
+        if self.destinations.len() < PEERS_MAX {
+            let destination = Destination { address: to, ticket, since, parts, written: now };
+            self.destinations.insert(name, destination);
+        }
+        sealed
+    }
+
+    /// Opens `datagram` in place.
+    pub(super) fn open<'a>(
+        &mut self,
+        from: SocketAddr,
+        datagram: &'a mut [u8],
+        now: Moment,
+    ) -> Result<Opened<'a>, Dropped> {
+        match datagram.strip_prefix(&MAGIC) {
+            None if self.keyring.accepts_unsecured() => return Ok(Opened::Gossip(datagram)),
+            None if super::datagram::is_gossip(datagram) => return Err(Dropped::Unsecured),
+            Some(&[version, ..]) if version != VERSION => return Err(Dropped::Version(version)),
+            Some(_) if datagram.len() >= OVERHEAD_BYTES + ANSWERED_BYTES => {}
+            _ => return Err(Dropped::Garbage),
+        }
+        let (header, sealed) = datagram.split_at_mut(HEADER_BYTES);
+        let mut fields = &header[MAGIC.len() + 1..];
+        let (session, counter) = (get_session(&mut fields), fields.get_u64_le());
+        let key = self.authenticate(header, &session, counter, sealed)?;
+
+        self.sweep(now);
+        let sealed: &'a [u8] = sealed;
+        let mut rest = &sealed[..sealed.len() - TAG_BYTES];
+        let (kind, name) = (rest.get_u8(), rest.get_u64_le());
+        let ticket = Ticket {
+            issuer: get_session(&mut rest),
+            issued: Moment(rest.get_u64_le()),
+            holder: rest.get_u64_le(),
+        };
+        let is_valid = (ticket.issuer, ticket.holder) == (self.session, digest(from))
+            && now.since(ticket.issued) < TICKET_LIFE;
+        match kind {
+            GOSSIP if is_valid => self.note(session, counter, now).map(|()| Opened::Gossip(rest)),
+            // No longer than what it answers, so forging the source gains nothing.
+            GOSSIP => {
+                let ticket = Ticket { issuer: self.session, issued: now, holder: digest(from) };
+                let answered = [&session[..], &counter.to_le_bytes()].concat();
+                Ok(Opened::Reply(from, vec![self.wrap(key, TICKET, name, ticket, &answered)]))
+            }
+            TICKET => {
+                let (session, counter) = (get_session(&mut rest), rest.get_u64_le());
+                let awaits = |it: &&mut Destination| session == self.session && counter >= it.since;
+                let Some(known) = self.destinations.get_mut(&name).filter(awaits) else {
+                    return Ok(Opened::Reply(from, Vec::new()));
+                };
+                (known.ticket, known.since) = (ticket, self.counter);
+                let (to, parts) = (known.address, std::mem::take(&mut known.parts));
+                Ok(Opened::Reply(to, self.seal(to, parts, now)))
+            }
+            _ => Err(Dropped::Garbage),
+        }
+    }
+
+    /// Decrypts `sealed`, and says which key did it.
+    fn authenticate(
+        &self,
+        header: &[u8],
+        session: &Session,
+        counter: u64,
+        sealed: &mut [u8],
+    ) -> Result<usize, Dropped> {
+        let keys = self.keyring.accepted();
+        // A failed attempt wipes the bytes.
+        let original = (keys.len() > 1).then(|| sealed.to_vec());
+        for (index, key) in keys.iter().enumerate() {
+            let key = key.for_gossip(session);
+            if key.open_in_place(nonce(counter), Aad::from(header), sealed).is_ok() {
+                return Ok(index);
+            }
+            if let Some(original) = &original {
+                sealed.copy_from_slice(original);
+            }
+        }
+        Err(if keys.is_empty() { Dropped::Secured } else { Dropped::WrongSecret })
+    }
+
+    fn wrap(&mut self, key: usize, kind: u8, name: u64, ticket: Ticket, rest: &[u8]) -> Vec<u8> {
+        let mut datagram = Vec::with_capacity(OVERHEAD_BYTES + rest.len());
+        datagram.put_slice(&MAGIC);
+        datagram.put_u8(VERSION);
+        datagram.put_slice(&self.session);
+        datagram.put_u64_le(self.counter);
+        datagram.put_u8(kind);
+        datagram.put_u64_le(name);
+        datagram.put_slice(&ticket.issuer);
+        datagram.put_u64_le(ticket.issued.0);
+        datagram.put_u64_le(ticket.holder);
+        datagram.put_slice(rest);
+        let (header, content) = datagram.split_at_mut(HEADER_BYTES);
+        let tag = self.keys[key]
+            .seal_in_place_separate_tag(nonce(self.counter), Aad::from(header), content)
+            .expect("a datagram is far below AES-GCM's limit");
+        self.counter += 1;
+        datagram.put_slice(tag.as_ref());
+        datagram
+    }
+
+    fn note(&mut self, session: Session, counter: u64, now: Moment) -> Result<(), Dropped> {
+        if self.heard.len() >= PEERS_MAX && !self.heard.contains_key(&session) {
+            return Err(Dropped::Crowded);
+        }
+        let heard = self.heard.entry(session).or_default();
+        if counter < heard.floor || !heard.counters.insert(counter) {
+            return Err(Dropped::Repeated);
+        }
+        heard.latest = now;
+        if heard.counters.len() > REORDERED_MAX
+            && let Some(lowest) = heard.counters.pop_first()
+        {
+            heard.floor = lowest + 1;
+        }
+        Ok(())
+    }
+
+    /// A session can be forgotten once every ticket that it was heard with has run out.
+    fn sweep(&mut self, now: Moment) {
+        if now.since(self.swept) >= TICKET_LIFE / 10 {
+            self.swept = now;
+            self.heard.retain(|_, heard| now.since(heard.latest) < TICKET_LIFE);
+            self.destinations.retain(|_, known| now.since(known.written) < TICKET_LIFE);
+        }
+    }
+}
+
+fn get_session(bytes: &mut &[u8]) -> Session {
+    bytes.get_u128().to_be_bytes()
+}
+
+fn nonce(counter: u64) -> Nonce {
+    let mut nonce = [0; 12];
+    nonce[4..].copy_from_slice(&counter.to_le_bytes());
+    Nonce::assume_unique_for_key(nonce)
+}
+
+/// Stands for an address in fewer bytes. Only the node that made it compares it.
+fn digest(address: SocketAddr) -> u64 {
+    let ip = match address.ip() {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    };
+    xxh3_64_with_seed(&ip.octets(), address.port().into())
+}
+
+#[cfg(test)]
+mod tests;

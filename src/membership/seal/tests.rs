@@ -1,0 +1,179 @@
+//! What opens, and what a recording is worth.
+
+use super::*;
+use crate::{
+    codec::fuzz::Target,
+    ids::Generation,
+    membership::datagram::{Assembler, Sender},
+};
+
+const START: Moment = Moment(0);
+
+fn at(port: u16) -> SocketAddr {
+    ([127, 0, 0, 1], port).into()
+}
+
+fn node(session: u8, current: &str, accepted: &[&str]) -> Seal {
+    Seal::new(Keyring::of(current, accepted), [session; 16])
+}
+
+fn part() -> Vec<u8> {
+    Sender::new("shop", None, Generation(1)).wrap(1, b"a rumour").next().unwrap()
+}
+
+/// A datagram from port 1 to port 2.
+fn write(from: &mut Seal, now: Moment) -> Vec<u8> {
+    from.seal(at(2), vec![part()], now).remove(0)
+}
+
+fn reply(to: &mut Seal, from: u16, datagram: &[u8], now: Moment) -> Vec<Vec<u8>> {
+    match to.open(at(from), &mut datagram.to_vec(), now) {
+        Ok(Opened::Reply(_, datagrams)) => datagrams,
+        other => panic!("{other:?}"),
+    }
+}
+
+/// Sends one message, with all that it takes. Returns the datagram that got through.
+fn deliver(from: &mut Seal, to: &mut Seal, now: Moment) -> Result<Vec<u8>, Dropped> {
+    let mut datagram = write(from, now);
+    for _ in 0..2 {
+        match to.open(at(1), &mut datagram.clone(), now)? {
+            Opened::Gossip(bytes) => {
+                assert_eq!(bytes, part());
+                return Ok(datagram);
+            }
+            Opened::Reply(_, ticket) => datagram = reply(from, 2, &ticket[0], now).remove(0),
+        }
+    }
+    panic!("a new ticket was refused")
+}
+
+#[test]
+fn gossip_is_heard_if_its_secret_is_accepted_and_else_the_cause_is_named() {
+    let cases: [(_, _, &[&str], _); 8] = [
+        ("old", "old", &[], None),
+        ("new", "old", &["other", "new"], None),
+        ("new", "", &["new"], None),
+        ("", "new", &[""], None),
+        ("", "", &[], None),
+        ("old", "new", &["other"], Some(Dropped::WrongSecret)),
+        ("", "new", &[], Some(Dropped::Unsecured)),
+        ("new", "", &[], Some(Dropped::Secured)),
+    ];
+    for (theirs, ours, accepted, expected) in cases {
+        let outcome = deliver(&mut node(1, theirs, &[]), &mut node(2, ours, accepted), START);
+        assert_eq!(outcome.err(), expected, "{theirs:?} to {ours:?}");
+    }
+}
+
+#[test]
+fn no_changed_or_shortened_datagram_is_opened_or_answered() {
+    let (mut a, mut b) = (node(1, "key", &[]), node(2, "key", &["other"]));
+    deliver(&mut a, &mut b, START).unwrap();
+    let mut whole = write(&mut a, START);
+    for position in 0..whole.len() {
+        let mut changed = whole.clone();
+        changed[position] ^= 1;
+        assert!(b.open(at(1), &mut changed, START).is_err(), "changed at {position}");
+        assert!(b.open(at(1), &mut whole[..position].to_vec(), START).is_err());
+    }
+    assert_eq!(b.open(at(1), &mut whole, START), Ok(Opened::Gossip(&part())));
+}
+
+#[test]
+fn a_datagram_counts_once_even_out_of_order() {
+    let (mut a, mut b) = (node(1, "key", &[]), node(2, "key", &[]));
+    let mut heard = vec![deliver(&mut a, &mut b, START).unwrap()];
+    for _ in 0..5 {
+        let burst: Vec<_> = (0..REORDERED_MAX).map(|_| write(&mut a, START)).collect();
+        for datagram in burst.into_iter().rev() {
+            assert_eq!(b.open(at(1), &mut datagram.clone(), START), Ok(Opened::Gossip(&part())));
+            heard.push(datagram);
+        }
+    }
+    let almost_out = START + (TICKET_LIFE - Duration::from_millis(1));
+    for mut datagram in heard {
+        assert_eq!(b.open(at(1), &mut datagram, almost_out), Err(Dropped::Repeated));
+    }
+}
+
+#[test]
+fn a_replay_that_is_late_or_elsewhere_or_from_a_forged_source_gets_only_a_shorter_answer() {
+    let (mut a, mut b) = (node(1, "key", &[]), node(2, "key", &[]));
+    deliver(&mut a, &mut b, START).unwrap();
+    let (held_back, later) = (write(&mut a, START), START + TICKET_LIFE);
+    let answers = [
+        reply(&mut b, 9, &held_back, START),
+        reply(&mut node(3, "key", &[]), 1, &held_back, START),
+        reply(&mut b, 1, &held_back, later),
+    ];
+    assert!(b.heard.is_empty());
+    for answer in answers {
+        assert!(answer.len() == 1 && answer[0].len() < held_back.len());
+        assert!(reply(&mut node(4, "key", &[]), 2, &answer[0], START).is_empty());
+    }
+    deliver(&mut a, &mut b, later).unwrap();
+}
+
+#[test]
+fn a_ticket_is_taken_once_and_only_by_the_session_that_asked() {
+    let (mut a, mut b) = (node(1, "key", &[]), node(2, "key", &[]));
+    let ticket = reply(&mut b, 1, &write(&mut a, START), START).remove(0);
+    let mut restarted = node(3, "key", &[]);
+    write(&mut restarted, START);
+    assert!(reply(&mut restarted, 2, &ticket, START).is_empty());
+    assert_eq!(reply(&mut a, 2, &ticket, START).len(), 1);
+    assert!(reply(&mut a, 2, &ticket, START).is_empty());
+}
+
+#[test]
+fn equal_messages_never_look_alike_within_a_session_or_across_two() {
+    let (mut first, mut second) = (node(1, "key", &[]), node(2, "key", &[]));
+    let datagrams = [write(&mut first, START), write(&mut first, START), write(&mut second, START)];
+    let contents = datagrams.iter().map(|it| &it[HEADER_BYTES..it.len() - TAG_BYTES]);
+    assert_eq!(BTreeSet::from_iter(contents).len(), 3);
+}
+
+#[test]
+fn fuzzed_datagrams_are_never_opened() {
+    let (mut a, mut b) = (node(1, "key", &[]), node(2, "key", &["other"]));
+    let ticket = reply(&mut node(3, "key", &[]), 1, &write(&mut a, START), START).remove(0);
+    let samples = [write(&mut a, START), ticket];
+    let authentic = samples.clone();
+    let open = move |bytes: &[u8]| {
+        let is_opened = b.open(at(1), &mut bytes.to_vec(), START).is_ok();
+        assert_eq!(is_opened, authentic.iter().any(|it| it == bytes));
+        is_opened
+    };
+    Target::new("sealed datagrams", samples, open).fuzz(3000);
+}
+
+/// What a holder of the secret could send: the kind, the ticket and the part are all fuzzed, and
+/// then given a checksum and a tag that fit.
+#[test]
+fn fuzzed_contents_and_parts_are_survived() {
+    let (mut a, mut b) = (node(1, "key", &[]), node(2, "key", &[]));
+    let us = Sender::new("shop", None, Generation(1));
+    b.seal(at(1), vec![part()], START);
+    let lead = |kind: u8| {
+        let numbers = [digest(at(1)), START.0].map(u64::to_le_bytes);
+        [&[kind][..], &numbers[0], &b.session, &numbers[1], &numbers[0]].concat()
+    };
+    let parts = us.wrap(1, &[7; 9000]).map(|part| [&lead(GOSSIP)[..], &part[..60]].concat());
+    let mut samples: Vec<_> = parts.collect();
+    samples.push([&lead(TICKET)[..], &b.session, &[0; 8]].concat());
+    let mut assembler = Assembler::default();
+    let open = move |content: &[u8]| {
+        let checksum = xxhash_rust::xxh3::xxh3_64(content.get(LEAD_BYTES..).unwrap_or_default());
+        let (counter, mut content) = (a.counter, [content, &checksum.to_le_bytes()].concat());
+        let header = write(&mut a, START)[..HEADER_BYTES].to_vec();
+        a.keys[0]
+            .seal_in_place_append_tag(nonce(counter), Aad::from(&header), &mut content)
+            .unwrap();
+        match b.open(at(1), &mut [header, content].concat(), START) {
+            Ok(Opened::Gossip(bytes)) => us.open(bytes).map(|it| assembler.add(at(1), &it)).is_ok(),
+            other => other.is_ok(),
+        }
+    };
+    Target::new("datagrams' contents", samples, open).fuzz(3000);
+}
