@@ -46,6 +46,8 @@ fn is_too_deep(bytes: &[u8]) -> bool {
 
 pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, Error> {
     use ciborium::de::Error::{Io, RecursionLimitExceeded, Semantic, Syntax};
+    #[cfg(test)]
+    super::fuzz::observe::<T>("CBOR", bytes, |bytes| decode::<T>(bytes).is_ok());
     // Input this short cannot be too deep, and needs no 4 KiB buffer to be cleared for it.
     let value = match bytes.len() < DEPTH_MAX {
         true => ciborium::de::from_reader_with_buffer(&mut bytes, &mut [0; DEPTH_MAX]),

@@ -44,7 +44,7 @@ fn for_each_encoding(property: impl Fn(&mut Rng, &Tree, Vec<u8>, Decode, u64)) {
         let mut rng = Rng::with_seed(seed);
         let value = tree(&mut rng, 4);
         property(&mut rng, &value, cbor::encode(&value).unwrap().into(), cbor::decode, seed);
-        property(&mut rng, &value, frame::encode(&value).into(), |it| frame::decode(it), seed);
+        property(&mut rng, &value, frame::encode(&value).into(), frame::decode, seed);
     }
 }
 

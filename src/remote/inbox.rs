@@ -46,7 +46,11 @@ pub(super) enum Resolved<'a> {
 
 impl Receiver for Remotes {
     fn message(&self, link: &Link, payload: Bytes) -> Result<(), codec::Error> {
-        match frame::decode(&payload)? {
+        #[cfg(test)]
+        codec::fuzz::observe::<Frame<'static>>("bincode", &payload, |bytes| {
+            frame::decode_borrowed::<Frame<'_>>(bytes).is_ok()
+        });
+        match frame::decode_borrowed(&payload)? {
             Frame::Call(attempt, aim, Written { name, body, request, trace }) => {
                 let letter =
                     Letter { name: name.into(), body: payload.slice_ref(body.0), request, trace };
