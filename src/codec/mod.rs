@@ -4,6 +4,8 @@
 pub(crate) mod cbor;
 pub(crate) mod frame;
 mod scratch;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod secret;
 #[cfg(test)]
 mod tests;

@@ -85,7 +85,8 @@ impl Gossip {
         // The store's id and not the name, so that every entry of a digest has the same small size.
         let id = ChitchatId::new(record.store.to_string(), identity.generation.0, identity.address);
         let notes = Arc::<Mutex<Notes>>::default();
-        let socket = Bound(Mutex::new(Some(Socket::new(shared.clone(), notes.clone(), datagrams))));
+        let socket = Socket::new(shared.clone(), notes.clone(), datagrams)?;
+        let socket = Bound(Mutex::new(Some(socket)));
         let settings = settings(id.clone(), config.listen, interval);
         let chitchat = chitchat::spawn_chitchat(settings, Vec::new(), &socket)
             .await

@@ -6,6 +6,7 @@
 mod datagram;
 mod gossip;
 mod record;
+mod seal;
 mod seeds;
 mod socket;
 #[cfg(test)]

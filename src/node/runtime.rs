@@ -142,7 +142,11 @@ async fn assemble(
         address: advertise::find(&*env, config).await?,
     };
     let silence = cluster.lease * 2;
-    let transport = Transport::bind(env.clone(), node.listen, identity, silence).await?;
+    let keyring = cluster.keyring().map_err(super::ConfigError::from)?;
+    if cluster.accept_unsecured {
+        tracing::warn!("cluster.accept_unsecured is set: nodes without the secret can join");
+    }
+    let transport = Transport::bind(env.clone(), node.listen, identity, silence, keyring).await?;
     stored_cluster.into_iter().for_each(|id| transport.set_cluster(id));
     let gossip = membership::Config {
         seeds: cluster.seeds.clone(),

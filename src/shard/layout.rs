@@ -152,6 +152,10 @@ pub(super) fn read_log(view: &dyn View, shard: ShardId, first: u64) -> Result<Ve
 }
 
 fn read_entry(index: u64, mut value: Bytes) -> Option<Entry> {
+    #[cfg(test)]
+    codec::fuzz::observe::<Entry>("log entry", &value, |it| {
+        read_entry(1, it.to_vec().into()).is_some()
+    });
     let entry_type = match (value.try_get_u8().ok()?, value.try_get_u8().ok()?) {
         (LOG_VERSION, 0) => EntryType::EntryNormal,
         (LOG_VERSION, 1) => EntryType::EntryConfChangeV2,

@@ -74,6 +74,10 @@ impl Writes {
 
 /// Turns a committed entry into writes to the store.
 pub(super) fn apply(entry: &[u8], slot: Slot, batch: &mut Batch) -> Result<(), codec::Error> {
+    #[cfg(test)]
+    codec::fuzz::observe::<Writes>("writes", entry, |it| {
+        apply(it, Slot(1), &mut Batch::default()).is_ok()
+    });
     let mut rest = match entry.split_first() {
         // Raft appends an empty entry at the start of each term.
         None => return Ok(()),

@@ -242,6 +242,10 @@ impl Event {
     }
 
     pub(super) fn read_page(mut page: &[u8], events: &mut Vec<Self>) -> Result<(), String> {
+        #[cfg(test)]
+        crate::codec::fuzz::observe::<Self>("page", page, |it| {
+            Self::read_page(it, &mut Vec::new()).is_ok()
+        });
         while !page.is_empty() {
             events.push(ciborium::from_reader(&mut page).map_err(|error| error.to_string())?);
         }

@@ -81,6 +81,9 @@ impl Nodes {
             let (mut config, site) = (spec.settings.clone(), spec.cluster.site(node.number));
             config.cluster.seeds = founders.iter().map(SocketAddr::to_string).collect();
             config.cluster.bootstrap_expect = founders.len();
+            // The proxies tell dialers apart by the name in their handshake.
+            (config.cluster.secret, config.cluster.secret_file) = (None, None);
+            config.cluster.accepted_secrets.clear();
             (config.node.name, config.node.zone) = (site.name, site.zone);
             (config.node.region, config.node.data_dir) = (site.region, node.folder.join("data"));
             (config.node.listen, config.node.advertise) = (node.peers, Some(front.to_string()));

@@ -2,6 +2,8 @@
 
 mod check;
 mod cluster;
+#[cfg(test)]
+mod fuzz;
 mod http;
 mod load;
 mod log;

@@ -4,6 +4,8 @@ mod backup;
 mod cut;
 mod dump;
 mod format;
+#[cfg(test)]
+mod fuzz;
 mod restore;
 
 use bytes::Bytes;

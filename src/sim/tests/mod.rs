@@ -9,6 +9,7 @@ mod durable;
 mod entities;
 mod events;
 mod founding;
+mod fuzz;
 mod guards;
 mod jobs;
 mod life_cycle;

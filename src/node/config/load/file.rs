@@ -126,9 +126,27 @@ impl File {
 /// The line of a byte offset, as it may be shown: cut off where a secret's value would begin.
 pub(super) fn line_at(file: &Path, text: &str, offset: usize) -> Origin {
     let (number, line) = line_around(text, offset);
+    let line = if continues_secret(text, number) { "…" } else { line };
     let mut words = line.match_indices(['=', ':', ' ', '\t']).map(|(at, _)| &line[..at]);
     let text = words.find(|start| is_secret(start)).map_or(line.into(), |key| format!("{key} …"));
     Origin::Line { file: file.into(), number, text }
+}
+
+/// Whether this line goes on with a secret's value, as an item of a list does.
+fn continues_secret(text: &str, number: usize) -> bool {
+    let heads = text.lines().take(number).enumerate().filter_map(|(index, line)| {
+        let line = line.trim();
+        let (head, _) = match line.strip_prefix('[') {
+            Some(section) => section.split_once(']')?,
+            // Base64 may end in `=`.
+            None => line.split_once('=').filter(|(key, value)| {
+                is_secret(key) || !value.trim_matches(|c| "=\"',] ".contains(c)).is_empty()
+            })?,
+        };
+        let is_name = head.trim().chars().all(|c| c.is_alphanumeric() || "_-.".contains(c));
+        is_name.then_some((index + 1, head))
+    });
+    heads.last().is_some_and(|(at, head)| at < number && is_secret(head))
 }
 
 /// An offset past the last text counts as on its line.
