@@ -11,6 +11,7 @@ mod hand_over;
 mod population;
 mod remembered;
 mod sharded;
+mod vestibule;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -22,6 +23,7 @@ pub(crate) use self::durable::{
     Annex, DurableDefinition, DurablePlan, Durables, Lodger, Mail, Reader, Receipt, Replied,
     ReplyTo, Unaccompanied, millis,
 };
+use self::vestibule::Vestibule;
 pub use self::{
     durable::{
         Catalog, Change, ChangeKind, Command, Config, Cursor, Decide, Durable, Effects, Entity,
@@ -33,14 +35,17 @@ use crate::{
     actor::{Failure, Reason},
     ids::{NodeName, ShardId},
     remote::{Endpoint, Host, Kind, Remotes},
-    shard::{Lease, Tenant},
+    shard::{Format, Lease, Release, Releases, Tenant},
 };
 
 /// A [`Sharded`] with the actor's type erased, before its node runs.
 pub(crate) trait Definition: Send + 'static {
     fn kind(&self) -> Kind;
 
-    fn into_species(self: Box<Self>, remotes: &Remotes) -> Arc<dyn Species>;
+    /// Adds its type and its messages, unless it is the library's own.
+    fn describe(&self, _: &mut Release) {}
+
+    fn into_species(self: Box<Self>, remotes: &Remotes, releases: &Releases) -> Arc<dyn Species>;
 }
 
 /// The activations of one type of actor on one node.
@@ -104,9 +109,18 @@ impl Entities {
         durables: &Durables,
         remotes: &Remotes,
     ) -> Self {
-        let sharded: Vec<_> = definitions.into_iter().map(|it| it.into_species(remotes)).collect();
+        let releases = durables.releases();
+        let sharded: Vec<_> =
+            definitions.into_iter().map(|it| it.into_species(remotes, releases)).collect();
         for species in &sharded {
-            remotes.host(species.name().clone(), species.clone());
+            let host: Arc<dyn Host> = match species.is_built_in() {
+                true => species.clone(),
+                false => {
+                    let need = Format::actor(species.name()).at(1);
+                    Vestibule::before(species.clone(), releases.clone(), need)
+                }
+            };
+            remotes.host(species.name().clone(), host);
         }
         Self(sharded.into_iter().chain(durables.populations()).collect())
     }

@@ -22,7 +22,7 @@ use crate::{
     ids::ShardId,
     placement,
     remote::{Addressee, Bound, Endpoint, Gate, Host, Letter, Place, Refused, Remotes, Ticket},
-    shard::Lease,
+    shard::{Format, Lease, Releases, Verdict},
 };
 
 /// Residents looked at in one sweep of one shard, which holds the shard's lock meanwhile.
@@ -43,6 +43,7 @@ type Locker = Arc<Mutex<Option<Bytes>>>;
 pub(super) struct Population<A: Actor<Context = Context<A>>> {
     sharded: Arc<Sharded<A>>,
     remotes: Remotes,
+    releases: Releases,
     houses: DashMap<ShardId, Arc<House<A>>>,
 }
 
@@ -71,6 +72,8 @@ struct Inside<A: Actor<Context = Context<A>>> {
     messages: u64,
     /// Where the next sweep starts.
     swept_to: Option<Arc<str>>,
+    /// Keys that are always on, while their type is not in use.
+    unstarted: Vec<Arc<str>>,
 }
 
 struct Resident<A: Actor<Context = Context<A>>> {
@@ -85,8 +88,17 @@ struct Resident<A: Actor<Context = Context<A>>> {
 }
 
 impl<A: Actor<Context = Context<A>>> Population<A> {
-    pub(super) fn new(sharded: Sharded<A>, remotes: Remotes) -> Self {
-        Self { sharded: Arc::new(sharded), remotes, houses: DashMap::with_shard_amount(16) }
+    pub(super) fn new(sharded: Sharded<A>, remotes: Remotes, releases: Releases) -> Self {
+        Self {
+            sharded: Arc::new(sharded),
+            remotes,
+            releases,
+            houses: DashMap::with_shard_amount(16),
+        }
+    }
+
+    fn is_in_use(&self) -> bool {
+        matches!(self.releases.check(&Format::actor(self.name()).at(1)), Verdict::Open)
     }
 
     fn house(&self, shard: ShardId) -> Option<Arc<House<A>>> {
@@ -258,13 +270,9 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
         let shards = self.remotes.shard_count().expect("a node with a lease has a cluster");
         let is_here =
             |key: &&Arc<str>| placement::shard_of(key.as_bytes(), shards) == lease.shard();
-        let stateless = self
-            .sharded
-            .always_on
-            .iter()
-            .filter(is_here)
-            .chain(&remembered)
-            .map(|key| (key.clone(), None));
+        let always_on = self.sharded.always_on.iter().filter(is_here).cloned();
+        let (always_on, unstarted): (Vec<_>, Vec<_>) = always_on.partition(|_| self.is_in_use());
+        let stateless = always_on.iter().chain(&remembered).map(|key| (key.clone(), None));
         let starting: BTreeMap<_, _> = stateless
             .chain(handed_over.into_iter().map(|(key, state)| (key, Some(state))))
             .collect();
@@ -279,7 +287,7 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
             (key, resident)
         };
         let residents = starting.into_iter().map(start).collect();
-        let inside = Mutex::new(Inside { residents, messages: 0, swept_to: None });
+        let inside = Mutex::new(Inside { residents, messages: 0, swept_to: None, unstarted });
         self.houses.insert(lease.shard(), Arc::new(House { lease, back_door, inside }));
     }
 
@@ -328,6 +336,12 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
         let mut inside = house.inside.lock();
         if !house.lease.is_serving() {
             return;
+        }
+        if !inside.unstarted.is_empty() && self.is_in_use() {
+            for key in std::mem::take(&mut inside.unstarted) {
+                let start = || self.activate(&house.lease, &key, None);
+                inside.residents.entry(key.clone()).or_insert_with(start);
+            }
         }
         let from = inside.swept_to.take().unwrap_or_default();
         let mut residents = inside.residents.range_mut(from..);

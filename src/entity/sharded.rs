@@ -12,12 +12,13 @@ use crate::{
     codec::{self, cbor},
     ids::{NodeName, ShardId, Term},
     remote::{Kind, Place, Protocol, Remotes},
+    shard::{Format, Release, Releases},
 };
 
 /// Long enough to span the pauses of one user's visit.
 const DEFAULT_IDLE: Duration = Duration::from_secs(120);
 
-/// A type of sharded actor, to be given to a node's builder. Every node must have the same ones.
+/// A type of sharded actor, to be given to a node's builder.
 pub struct Sharded<A: Actor<Context = Context<A>>> {
     pub(super) protocol: Arc<Protocol<A>>,
     pub(super) factory: Box<Factory<A>>,
@@ -111,8 +112,16 @@ impl<A: Actor<Context = Context<A>>> Definition for Sharded<A> {
         Kind::of(&self.protocol)
     }
 
-    fn into_species(self: Box<Self>, remotes: &Remotes) -> Arc<dyn Species> {
-        Arc::new(Population::new(*self, remotes.clone()))
+    fn describe(&self, release: &mut Release) {
+        let kind = &self.protocol.name;
+        release.has(Format::actor(kind));
+        for message in self.protocol.message_names() {
+            release.add(Format::message(kind, message), 1, None);
+        }
+    }
+
+    fn into_species(self: Box<Self>, remotes: &Remotes, releases: &Releases) -> Arc<dyn Species> {
+        Arc::new(Population::new(*self, remotes.clone(), releases.clone()))
     }
 }
 

@@ -21,7 +21,7 @@ struct Presence {
 
 impl Crew {
     pub(super) fn of(view: &View) -> Self {
-        let all = view.members.values().map(|member| {
+        let all = view.members.values().filter(|it| !it.is_client()).map(|member| {
             let presence = Presence {
                 generation: member.generation,
                 is_live: member.liveness == Liveness::Live,

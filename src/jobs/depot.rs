@@ -27,7 +27,7 @@ use crate::{
     entity::{Annex, Lodger, Receipt},
     ids::ShardId,
     remote::{Addressee, Host, Letter, Remotes, Ticket},
-    shard::{Lease, Table},
+    shard::{Format, Lease, Table},
 };
 
 /// How long a partition whose data cannot be read is left alone, but for calls.
@@ -293,7 +293,9 @@ impl Depot {
     ) -> Result<Bytes, Reason> {
         let remotes = &self.common.remotes;
         let shelf = self.shelves.get_mut(queue).ok_or_else(|| {
-            Reason::Unknown(format!("node {} has no queue {queue:?}", remotes.node()))
+            let unknown =
+                Reason::Unknown(format!("node {} has no queue {queue:?}", remotes.node()));
+            self.annex.releases().withheld([Format::queue(queue)]).unwrap_or(unknown)
         })?;
         let step = |partition: &mut Partition, annex: &mut Annex| {
             if let Some(first) = receipt.as_ref().map(|it| annex.recall(it)).transpose()?.flatten()

@@ -34,7 +34,7 @@ use crate::{
     ids::ShardId,
     pool::{PoolSpec, Pools},
     remote::{KEY_BYTES_MAX, Remotes},
-    shard::Directory,
+    shard::{Directory, Format},
 };
 
 /// Shards that a job without a key is offered to. They fill evenly, so if these are full, all
@@ -60,6 +60,8 @@ pub(super) struct Line {
     pub(super) feeder: mpsc::UnboundedSender<Event>,
     /// Whether this node has what the queue requires.
     pub(super) is_capable: bool,
+    /// A client's release is not checked, so it might not be able to read the jobs.
+    pub(super) is_on_client: bool,
     pub(super) started: Instant,
     /// Jobs without a key go to the shards in turn.
     pub(super) next_shard: AtomicU64,
@@ -89,7 +91,7 @@ impl<J: Serialize + DeserializeOwned + 'static> Queue<J> {
     /// An attempt that times out or is superseded is dropped at its next `await`.
     ///
     /// # Errors
-    /// If this node lacks the queue's capability, or runs its jobs already.
+    /// If this node is a client, lacks the queue's capability, or runs its jobs already.
     pub async fn work(
         &self,
         handler: impl AsyncFn(J, Attempt) -> Result<(), JobError> + Send + Sync + 'static,
@@ -193,6 +195,9 @@ impl Enqueue {
         }
         let shards = line.shards().await?;
         line.check_capability().await?;
+        let releases = line.directory.releases();
+        let need = releases.written(Format::queue(queue));
+        releases.require(&need).await.map_err(|why| Error::call(Failure::NotDelivered(why)))?;
 
         let delay_ms = delay.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX);
         let first = line.next_shard.fetch_add(key.is_none().into(), Relaxed);
@@ -259,6 +264,11 @@ impl Line {
 
     pub(super) async fn work(&self, run: Run) -> Result<(), Error> {
         let Terms { name, capability, workers: (min, max), .. } = &*self.terms;
+        if self.is_on_client {
+            return Err(Error::Invalid(format!(
+                "a client runs no jobs; work on queue {name:?} on a node without node.client"
+            )));
+        }
         if let Some(capability) = capability.clone().filter(|_| !self.is_capable) {
             return Err(Error::LacksCapability { queue: name.to_string(), capability });
         }

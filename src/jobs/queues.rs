@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     entity::Durables,
-    membership::Membership,
+    membership::{self, Membership},
     pool::Pools,
     remote::{Kind, Remotes},
     shard::Shards,
@@ -88,6 +88,7 @@ impl Queues {
                 pools: pools.clone(),
                 crew: crew.subscribe(),
                 is_capable: terms.capability.iter().all(|it| capabilities.contains(it)),
+                is_on_client: membership::is_client(identity.generation),
                 started: Instant::now(),
                 feeder: sender,
                 terms,
@@ -132,7 +133,8 @@ impl Queues {
     /// Starts the pool of every hosted queue that this node is able to run.
     pub(crate) async fn work_hosted(&self, run: HostedRun) -> Result<(), Error> {
         let run: Run = Arc::new(move |body, _, pulse| run(body, pulse.expect("it is hosted")));
-        for line in self.lines.values().filter(|it| it.terms.hosted_as.is_some() && it.is_capable) {
+        let hosted = self.lines.values().filter(|it| it.terms.hosted_as.is_some());
+        for line in hosted.filter(|it| it.is_capable && !it.is_on_client) {
             line.work(run.clone()).await?;
         }
         Ok(())

@@ -10,7 +10,11 @@ use std::{
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{actor::Backoff, pool::PoolSpec};
+use crate::{
+    actor::Backoff,
+    pool::PoolSpec,
+    shard::{Format, Release},
+};
 
 /// A name is part of every stored key, and of routes of the HTTP API.
 const NAME_BYTES_MAX: usize = 64;
@@ -48,6 +52,8 @@ pub(crate) struct Terms {
     pub(super) lease: Duration,
     pub(super) stop_timeout: Duration,
     pub(super) workers: (usize, usize),
+    /// Of its jobs: the one that is enqueued, and the highest that workers read.
+    versions: (u32, u32),
 }
 
 impl<J: Serialize + DeserializeOwned + 'static> QueueSpec<J> {
@@ -67,6 +73,7 @@ impl<J: Serialize + DeserializeOwned + 'static> QueueSpec<J> {
             lease: Duration::from_secs(15),
             stop_timeout: Duration::from_secs(10),
             workers: (1, 64),
+            versions: (1, 1),
         };
         Self { terms, job: PhantomData }
     }
@@ -76,6 +83,20 @@ impl<J: Serialize + DeserializeOwned + 'static> QueueSpec<J> {
         let mut spec = Self::new(&format!("workflows.{name}"));
         spec.terms.hosted_as = Some(name.into());
         spec
+    }
+
+    /// The version of the jobs that this release enqueues: 1 by default. Raise it when an earlier
+    /// release's workers could not run them; they are then refused until every node reads it.
+    pub fn version(mut self, version: u32) -> Self {
+        self.terms.versions.0 = version;
+        self
+    }
+
+    /// Says that this release's workers can run jobs up to a later `version` than it enqueues. The
+    /// next release can then enqueue those from its first node on.
+    pub fn reads_version(mut self, version: u32) -> Self {
+        self.terms.versions.1 = version;
+        self
     }
 
     /// Runs its jobs only on nodes that have `capability` in `node.capabilities`.
@@ -152,6 +173,11 @@ impl Terms {
             }
         }
         Ok(())
+    }
+
+    pub(crate) fn describe(&self, release: &mut Release) {
+        let (writes, reads) = self.versions;
+        release.add(Format::queue(&self.name), reads.max(writes), Some(writes));
     }
 
     fn fault(&self) -> Option<String> {

@@ -32,6 +32,9 @@ const GRACE: Duration = Duration::from_secs(10 * 60);
 /// chitchat panics once that list leaves under 16 KiB of a message, which takes over 700 entries.
 pub(super) const INCARNATIONS_MAX: usize = 600;
 
+/// From this many on, no new client is heard, so that clients never crowd out a host that restarts.
+const CLIENT_INCARNATIONS_MAX: usize = 450;
+
 /// Bounds the work that a stream of datagrams or of published values can cause.
 const REFRESH_PAUSE: Duration = Duration::from_millis(10);
 
@@ -41,6 +44,24 @@ const FAREWELL_PAUSE: Duration = Duration::from_millis(50);
 
 /// A node that answers probes for this many intervals, but no gossip, is worth a warning.
 const UNHEARD_INTERVALS: u32 = 40;
+
+/// Who is heard while there are many incarnations.
+pub(super) struct Admitted {
+    known: BTreeSet<Generation>,
+    has_room_for_hosts: bool,
+}
+
+impl Admitted {
+    fn among(listed: usize, known: impl FnOnce() -> BTreeSet<Generation>) -> Option<Self> {
+        (listed >= CLIENT_INCARNATIONS_MAX)
+            .then(|| Self { known: known(), has_room_for_hosts: listed < INCARNATIONS_MAX })
+    }
+
+    pub(super) fn contains(&self, generation: &Generation) -> bool {
+        self.known.contains(generation)
+            || (self.has_room_for_hosts && !super::is_client(*generation))
+    }
+}
 
 pub(super) struct Gossip {
     shared: Arc<Shared>,
@@ -199,7 +220,7 @@ impl Gossip {
         let states = chitchat.node_states();
         let listed = states.len().saturating_sub(chitchat.scheduled_for_deletion_nodes().count());
         let known = || states.keys().map(|id| Generation(id.generation_id)).collect();
-        self.notes.lock().admitted = (listed >= INCARNATIONS_MAX).then(known);
+        self.notes.lock().admitted = Admitted::among(listed, known);
     }
 
     fn note_changes(&self, before: &View, view: &View) {
@@ -300,4 +321,22 @@ fn address_book(members: &BTreeMap<NodeName, Member>) -> BTreeMap<NodeName, Peer
         live: liveness == Liveness::Live,
     };
     members.iter().map(|(name, member)| (name.clone(), peer(member))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::membership::client_generation;
+
+    #[test]
+    fn new_clients_are_shut_out_before_new_hosts_are() {
+        let (host, [known, new]) = (Generation(1), [2, 3].map(Generation).map(client_generation));
+        let heard = |listed| {
+            let admitted = Admitted::among(listed, || [known].into());
+            [host, known, new].map(|it| admitted.as_ref().is_none_or(|all| all.contains(&it)))
+        };
+        assert_eq!(heard(CLIENT_INCARNATIONS_MAX - 1), [true, true, true]);
+        assert_eq!(heard(CLIENT_INCARNATIONS_MAX), [true, true, false]);
+        assert_eq!(heard(INCARNATIONS_MAX), [false, true, false]);
+    }
 }

@@ -19,7 +19,7 @@ use std::{future::pending, net::SocketAddr, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-pub(crate) use self::view::{Listing, Liveness, Member, Seed, View};
+pub(crate) use self::view::{Listing, Liveness, Member, Seed, View, client_generation, is_client};
 use self::{
     gossip::Gossip,
     record::{Own, Phase},
@@ -40,6 +40,8 @@ pub(crate) struct Config {
     pub(crate) zone: Option<String>,
     pub(crate) region: Option<String>,
     pub(crate) capabilities: std::collections::BTreeSet<String>,
+    /// The first [`Member::values`], which nobody sees this node without.
+    pub(crate) values: std::collections::BTreeMap<String, String>,
     /// A node is suspected after about five of these without news. 250 ms suits a data centre.
     pub(crate) gossip_interval: Duration,
 }
@@ -119,6 +121,9 @@ impl Membership {
             view: watch::Sender::default(),
             ended: watch::Sender::default(),
         });
+        for (key, value) in std::mem::take(&mut config.values) {
+            shared.own.lock().publish(&key, value);
+        }
         let seeds = Seeds::start(&env, &shared, &config.seeds);
         seeds.admission(config.gossip_interval).await?;
         let gossip = Gossip::start(shared.clone(), datagrams, seeds, config).await?;

@@ -14,7 +14,7 @@ use chitchat::{ChitchatId, NodeState};
 use tokio::time::Instant;
 
 use super::{
-    Liveness, Member,
+    Liveness, Member, is_client,
     record::{self, AGE_KEY, Phase, Record},
 };
 use crate::ids::{Generation, NodeName};
@@ -28,6 +28,9 @@ const OUTRANKED_INTERVALS: u32 = 8;
 
 /// After this long, a contest that age has not settled is between nodes that started together.
 const DEADLOCK_INTERVALS: u32 = 16;
+
+/// How long a client stays in the view after it was last live: until all have seen it go.
+const CLIENT_MEMORY: Duration = Duration::from_secs(30);
 
 pub(super) struct Tracker {
     us: ChitchatId,
@@ -223,7 +226,9 @@ impl Tracker {
                 Phase::Left => true,
                 Phase::Yielded => *id == self.us,
             };
-            (shown && !foreign).then_some((id, known, record))
+            let is_bygone = is_client(Generation(id.generation_id))
+                && self.observed - known.last_live.unwrap_or(known.first_seen) > CLIENT_MEMORY;
+            (shown && !foreign && !is_bygone).then_some((id, known, record))
         })
     }
 }

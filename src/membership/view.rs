@@ -12,7 +12,7 @@ use crate::ids::{ClusterId, Generation, NodeName, StoreId};
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct View {
     /// One incarnation for each name; none of another cluster id. A node is forgotten ten minutes
-    /// after its last news.
+    /// after its last news, and a client after half a minute.
     pub(crate) members: BTreeMap<NodeName, Member>,
     /// In the configured order.
     pub(crate) seeds: Vec<Seed>,
@@ -35,6 +35,35 @@ pub(crate) struct Member {
     /// When its liveness or its incarnation last changed, as seen here.
     pub(crate) since: Instant,
     pub(crate) values: BTreeMap<String, String>,
+}
+
+/// Set in a client's generation, and far above any clock's. Every datagram names its sender's
+/// generation, so a client can be told from a host before anything else is known of it.
+const CLIENT_BIT: u64 = 1 << 52;
+
+pub(crate) fn is_client(generation: Generation) -> bool {
+    generation.0 & CLIENT_BIT != 0
+}
+
+pub(crate) fn client_generation(generation: Generation) -> Generation {
+    Generation(generation.0 | CLIENT_BIT)
+}
+
+impl Member {
+    /// It calls the cluster, and hosts nothing.
+    pub(crate) fn is_client(&self) -> bool {
+        is_client(self.generation)
+    }
+}
+
+impl View {
+    pub(crate) fn without_clients(&self) -> Self {
+        let is_host = |name: &NodeName| !self.members.get(name).is_some_and(Member::is_client);
+        let mut hosts = self.clone();
+        hosts.members.retain(|name, _| is_host(name));
+        hosts.seeds.iter_mut().for_each(|seed| seed.nodes.retain(is_host));
+        hosts
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

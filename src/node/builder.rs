@@ -9,6 +9,7 @@ use tokio::sync::{oneshot, watch};
 use super::{
     Config, ConfigError, Error, Handle, Node,
     config::Settings,
+    identity,
     runtime::{self, OpenStore, Plan},
     services::{Declared, Types},
 };
@@ -20,7 +21,7 @@ use crate::{
     storage,
 };
 
-/// What a node will host. Every node of a cluster must be given the same sharded actors and entities.
+/// What a node will host. A type is used only once every hosting node of the cluster has it.
 #[must_use]
 pub struct Builder {
     pub(crate) config: Config,
@@ -59,6 +60,14 @@ impl Builder {
         self
     }
 
+    /// Says that this release lacks on purpose what the cluster has used, so that it is not refused
+    /// as too old. `name` is as in the refusal, such as `entity:coupon`. What is stored stays as
+    /// it is. Once every member has run a release that drops it, later ones need not say so.
+    pub fn dropped(mut self, name: &str) -> Self {
+        self.types.dropped.push(name.into());
+        self
+    }
+
     /// Opens the data folder, listens, and begins to look for the cluster. Local actors and pools
     /// work at once; [`Node::ready`] waits for the rest. It works in any tokio runtime, since the
     /// node has threads of its own. It shuts down when that runtime ends.
@@ -78,6 +87,10 @@ impl Builder {
     ) -> Result<Node, Error> {
         let Self { config, mut types, mut services, scaling } = self;
         services.add_types(&mut types);
+        let open_store: OpenStore = match config.node.client {
+            true => Box::new(|env| Ok(identity::client_store(env))),
+            false => open_store,
+        };
         let no_thread = |error| Error::Broken(format!("cannot start the node's threads: {error}"));
         let actors = Actors::start_in(env.clone(), config.actors.clone()).map_err(no_thread)?;
         let plan = Plan {

@@ -21,8 +21,8 @@ pub enum Error {
     /// A port cannot be listened on.
     #[error("{0}")]
     Listen(String),
-    /// The cluster will not have this node: it is another cluster, the name is in use, or the node
-    /// was drained.
+    /// The cluster will not have this node: it is another cluster, the name is in use, the node
+    /// was drained, or its release cannot read what is stored.
     #[error("{0}")]
     Refused(String),
     /// A part of the node has failed beyond repair.
@@ -61,9 +61,11 @@ impl From<membership::Error> for Error {
 
 impl From<shard::Error> for Error {
     fn from(error: shard::Error) -> Self {
-        use shard::Error::{Barred, Broken, Storage, Unreadable};
+        use shard::Error::{Barred, Broken, NamedLikeMember, Storage, TooOld, Unreadable};
         match error {
-            Barred(shard::Bar::Removed) => Self::Refused(error.to_string()),
+            Barred(shard::Bar::Removed) | TooOld(_) | NamedLikeMember(_) => {
+                Self::Refused(error.to_string())
+            }
             Storage(_) | Unreadable(_) | Barred(_) => Self::Storage(error.to_string()),
             Broken(_) => Self::Broken(error.to_string()),
         }

@@ -1,13 +1,16 @@
 //! Binds a data folder to its node's and its cluster's names.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Config, Error};
 use crate::{
     codec::cbor::Record,
-    ids::NodeName,
-    shard,
-    storage::{Batch, Space, Store},
+    env::Env,
+    ids::{Generation, NodeName, StoreId},
+    membership, shard,
+    storage::{self, Batch, Space, Store},
 };
 
 const KEY: &[u8] = b"names";
@@ -19,6 +22,12 @@ struct Names {
 }
 
 impl Record for Names {}
+
+/// A client is bound to nothing: at each start it is a new one.
+pub(super) fn client_store(env: &dyn Env) -> Arc<dyn Store> {
+    let generation = membership::client_generation(storage::next_generation(Generation(0), env));
+    storage::in_memory(StoreId(env.random()), generation)
+}
 
 /// The names of the cluster and the node, if the store has been bound to any.
 pub(super) fn stored(store: &dyn Store) -> Result<Option<(String, NodeName)>, shard::Error> {

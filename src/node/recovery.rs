@@ -103,6 +103,10 @@ impl Recovery {
     /// Whether a new cluster can be founded under `config`.
     pub(crate) async fn check(config: &Config) -> Result<(), ArchiveError> {
         config.check().map_err(|it| ArchiveError::Refused(ConfigError::from(it).to_string()))?;
+        if config.node.client {
+            let why = "a client hosts no data; restore on a node without node.client";
+            return Err(ArchiveError::Refused(why.into()));
+        }
         check_empty(&config.node.data_dir)?;
         check_seeds(&Real::new(), config).await
     }
@@ -136,6 +140,7 @@ pub(crate) async fn fill(
         address: super::advertise::guess(env, config).await,
         zone: node.zone.clone(),
         region: node.region.clone(),
+        enrolment: None,
     };
     restoring.finish(node.name.clone(), member, &runtime::sharding(&config.cluster)).await
 }

@@ -125,14 +125,17 @@ async fn assemble(
     config: &Config,
     actors: Actors,
     store: Arc<dyn Store>,
-    Types { mut kinds, mut sharded, durable }: Types,
+    types: Types,
     services: Declared,
     scaling: scaling::Declared,
 ) -> Result<(Arc<Parts>, Runner), Error> {
+    let release = types.release().map_err(Error::Protocol)?;
+    let Types { mut kinds, mut sharded, durable, .. } = types;
     let durable = DurablePlan::new(durable, &mut kinds, &mut sharded);
     let Config { cluster, node, .. } = config;
     let stored_cluster = Shards::stored_cluster(&*store)?;
     identity::bind(&*store, config, stored_cluster.is_some()).await?;
+    let is_cleared = release.pledge(&*store).await?;
 
     let identity = Identity {
         cluster_name: cluster.name.clone(),
@@ -154,12 +157,14 @@ async fn assemble(
         zone: node.zone.clone(),
         region: node.region.clone(),
         capabilities: node.capabilities.iter().cloned().collect(),
+        values: if node.client { Default::default() } else { release.to_gossip() },
         gossip_interval: cluster.gossip_interval,
     };
     let membership = Membership::start(env.clone(), transport.clone(), gossip).await?;
 
     let (shards, runner) = Shards::new(
-        sharding(cluster),
+        shard::Config { release, ..sharding(cluster) },
+        is_cleared,
         env.clone(),
         store.clone(),
         transport.clone(),
@@ -236,6 +241,7 @@ pub(super) fn sharding(cluster: &ClusterConfig) -> shard::Config {
         lease: cluster.lease,
         hand_over_timeout: cluster.hand_over_timeout,
         snapshot_rate: cluster.snapshot_rate,
+        release: shard::Release::default(),
     }
 }
 

@@ -13,6 +13,7 @@ use crate::{
     ids::{NodeName, ShardId},
     membership::{Liveness, Member},
     pool,
+    shard::FormatStatus,
 };
 
 /// A node that gossip has missed for this long is called down instead of suspect.
@@ -34,6 +35,12 @@ pub struct ClusterStatus {
     pub nodes: Vec<NodeStatus>,
     /// By id. Empty until the node has a cluster.
     pub shards: Vec<ShardStatus>,
+    /// The live clients, by name. They count in none of the figures above.
+    #[serde(default)]
+    pub clients: Vec<NodeStatus>,
+    /// What the members' releases read, and what is in use; by name.
+    #[serde(default)]
+    pub formats: Vec<FormatStatus>,
 }
 
 /// One node. Its figures are zero if it did not answer.
@@ -137,11 +144,14 @@ impl Node {
             view.members.get(node).is_some_and(|it| it.liveness == Liveness::Live)
         };
         let members = roster.iter().flat_map(|roster| roster.members.keys());
-        let names: BTreeSet<_> =
-            members.chain(view.members.keys().filter(|it| is_live(it))).collect();
+        let live = |is_client: bool| {
+            let seen = view.members.values().filter(move |it| it.is_client() == is_client);
+            seen.filter(|it| it.liveness == Liveness::Live).map(|it| &it.name)
+        };
+        let names: BTreeSet<_> = members.chain(live(false)).collect();
 
         let silent = Vitals::default();
-        let nodes = names.iter().map(|&name| {
+        let describe = |name: &NodeName| {
             let (seen, vitals) = (view.members.get(name), reports.get(name).unwrap_or(&silent));
             let listed = roster.as_ref().and_then(|roster| roster.members.get(name));
             let site =
@@ -157,8 +167,8 @@ impl Node {
                 uptime_seconds: vitals.uptime_seconds,
                 cache: vitals.cache,
             }
-        });
-        let nodes: Vec<_> = nodes.collect();
+        };
+        let nodes: Vec<_> = names.iter().copied().map(describe).collect();
         let shards = roster.iter().flat_map(|roster| roster.shards()).map(|id| {
             let claim = parts.shards.directory().claim(id);
             let replicas: BTreeSet<_> =
@@ -179,6 +189,8 @@ impl Node {
             total_memory_bytes: nodes.iter().map(|node| node.memory_bytes).sum(),
             nodes,
             shards: shards.collect(),
+            clients: live(true).map(describe).collect(),
+            formats: roster.as_ref().map(|roster| roster.formats()).unwrap_or_default(),
         }
     }
 

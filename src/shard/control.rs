@@ -49,12 +49,13 @@ pub(super) async fn run(shards: &Shards) -> Result<Infallible, Error> {
     }
 }
 
-fn admit(roster: &mut Roster, view: &View) {
-    let ours = view.members.values().filter(|seen| seen.cluster == Some(roster.cluster));
+pub(super) fn admit(roster: &mut Roster, view: &View) {
+    let cluster = Some(roster.cluster);
+    let ours = view.members.values().filter(|seen| seen.cluster == cluster && !seen.is_client());
     for seen in ours.filter(|seen| seen.liveness == Liveness::Live && !seen.leaving) {
         // A wiped node waits until the drain under its name is over.
         let is_successor = roster.draining.get(&seen.name).is_some_and(|it| *it != seen.store);
-        if is_successor || roster.shuts_out(seen.store) {
+        if is_successor || roster.shuts_out(seen.store) || !roster.accepts_release_of(seen) {
             continue;
         }
         match roster.members.insert(seen.name.clone(), Member::from(seen)) {
@@ -65,6 +66,7 @@ fn admit(roster: &mut Roster, view: &View) {
             Some(_) => {}
         }
     }
+    roster.tidy_releases();
 }
 
 fn assign(shards: &Shards, roster: &mut Roster, ideal: &Ideal, view: &View) {

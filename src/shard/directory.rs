@@ -12,7 +12,9 @@ use dashmap::DashMap;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use super::{Format, Releases};
 use crate::{
+    actor::Reason,
     ids::{NodeName, ReplicaId, ShardId, Term},
     remote::{Location, Locator},
 };
@@ -67,16 +69,22 @@ pub(crate) struct Directory {
     changed: watch::Sender<()>,
     /// For each shard, this node's reads of the nearest replica: on other nodes, and here.
     reads: OnceLock<Box<[[AtomicU64; 2]]>>,
+    releases: Releases,
 }
 
 impl Directory {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(releases: Releases) -> Self {
         Self {
+            releases,
             count: OnceLock::new(),
             reads: OnceLock::new(),
             entries: DashMap::with_shard_amount(16),
             changed: watch::Sender::new(()),
         }
+    }
+
+    pub(crate) fn releases(&self) -> &Releases {
+        &self.releases
     }
 
     pub(super) fn set_shard_count(&self, count: u16) {
@@ -105,7 +113,7 @@ impl Directory {
         (0..).map(ShardId).zip(taken).filter(|(_, counts)| *counts != [0, 0])
     }
 
-    /// Keeps `claim` if it is the newest. Only the driver calls this.
+    /// Keeps `claim` if it is the newest. Only one task calls this: the driver, or a client's.
     pub(super) fn learn(&self, shard: ShardId, claim: Claim) {
         let age = |claim: &Claim| (claim.term, claim.revision);
         if self.claim(shard).is_some_and(|known| age(&known) >= age(&claim)) {
@@ -136,6 +144,12 @@ impl Locator for Directory {
         if let Some(counts) = self.reads.get().and_then(|reads| reads.get(shard.index())) {
             counts[usize::from(is_local)].fetch_add(1, Relaxed);
         }
+    }
+
+    fn withheld(&self, kind: &str, message: &str) -> Option<Reason> {
+        let types = [Format::actor(kind), Format::entity(kind)];
+        let messages = [Format::message(kind, message), Format::command(kind, message)];
+        self.releases.withheld(types.into_iter().chain(messages))
     }
 
     fn changes(&self) -> watch::Receiver<()> {

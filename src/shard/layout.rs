@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | Meta | `charter`, `promise` | the founding, decided or proposed |
 //! | Meta | `bar` | why no node may start on this store |
+//! | Meta | `pledge` | the most that the roster may believe this node to read |
 //! | Meta | `load/`, day | no shard's: the node's load history, see `capacity/journal.rs` |
 //! | Meta | `decision/`, number | one of the architect's decisions, which is no shard's |
 //! | Meta | `r`, shard | [`Descriptor`] |
@@ -26,6 +27,7 @@ use crate::{
 
 pub(super) const BAR: &[u8] = b"bar";
 pub(super) const CHARTER: &[u8] = b"charter";
+pub(super) const PLEDGE: &[u8] = b"pledge";
 pub(super) const PROMISE: &[u8] = b"promise";
 
 const LOG_VERSION: u8 = 1;

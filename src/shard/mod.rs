@@ -5,6 +5,7 @@
 
 pub(crate) mod archive;
 mod bar;
+mod client;
 mod control;
 mod directory;
 mod drain;
@@ -17,6 +18,7 @@ mod majority;
 mod members;
 mod moves;
 mod pacing;
+mod releases;
 mod replica;
 mod roster;
 mod snapshot;
@@ -41,12 +43,14 @@ use tokio_util::sync::CancellationToken;
 pub use self::{
     archive::ArchiveError,
     drain::{DrainError, DrainState, DrainStatus},
+    releases::FormatStatus,
 };
 pub(crate) use self::{
     bar::Bar,
     directory::Directory,
     drain::DrainOrder,
     lease::Lease,
+    releases::{Format, Need, Release, Releases, Verdict},
     roster::{Member, Roster},
     state::{State, Table, Writes, after, prefix_end},
     tenure::Tenant,
@@ -58,7 +62,7 @@ use self::{
 use crate::{
     codec,
     env::{Moment, SharedEnv},
-    ids::{ClusterId, ShardId},
+    ids::{ClusterId, NodeName, ShardId},
     membership::Membership,
     storage::{self, Store},
     transport::Transport,
@@ -73,6 +77,7 @@ pub(crate) struct Config {
     pub(crate) hand_over_timeout: Duration,
     /// Bytes a second, for all the snapshots that a node sends.
     pub(crate) snapshot_rate: u64,
+    pub(crate) release: Release,
 }
 
 /// Why the shards cannot go on. Each stops the node: restarting them could break a promise.
@@ -86,6 +91,13 @@ pub(crate) enum Error {
     Broken(String),
     #[error(transparent)]
     Barred(#[from] Bar),
+    #[error(
+        "this release is too old for the cluster, which has put to use {0}; start a release that \
+         reads that or, if it was removed on purpose, name it in `Builder::dropped`"
+    )]
+    TooOld(String),
+    #[error("the name {0:?} belongs to a member of the cluster; give the client another node.name")]
+    NamedLikeMember(NodeName),
 }
 
 impl Error {
@@ -127,6 +139,8 @@ struct Shared {
     /// Why this node has no cluster, until it has one.
     obstacle: watch::Sender<String>,
     leaving: AtomicBool,
+    /// Whether its release is known to read all that is in use, so that it may lead data shards.
+    is_cleared: AtomicBool,
     amending: Mutex<()>,
     /// What to do, while shards of this node have no majority.
     stranded: parking_lot::Mutex<Option<String>>,
@@ -147,8 +161,10 @@ impl Shards {
         Ok(founding::stored_charter(store)?.map(|charter| charter.cluster))
     }
 
+    /// `is_cleared` is what [`Release::pledge`] gave.
     pub(crate) fn new(
         config: Config,
+        is_cleared: bool,
         env: SharedEnv,
         store: Arc<dyn Store>,
         transport: Transport,
@@ -156,18 +172,20 @@ impl Shards {
     ) -> (Self, Runner) {
         // Bounded by what is put in: leases bound their proposals, and tasks wait for theirs.
         let (driver, commands) = mpsc::unbounded_channel();
+        let directory = Arc::new(Directory::new(Releases::new(config.release.clone())));
         let shards = Self(Arc::new(Shared {
             config,
             context: LeaseContext { env, store, driver },
             transport,
             membership,
-            directory: Arc::new(Directory::new()),
+            directory,
             leases: DashMap::with_shard_amount(16),
             fresh: DashMap::with_shard_amount(16),
             roster: watch::Sender::default(),
             health: watch::Sender::default(),
             obstacle: watch::Sender::new("it is starting".into()),
             leaving: AtomicBool::new(false),
+            is_cleared: AtomicBool::new(is_cleared),
             amending: Mutex::new(()),
             stranded: parking_lot::Mutex::default(),
             dismissed: CancellationToken::new(),
@@ -178,6 +196,18 @@ impl Shards {
 
     pub(crate) fn directory(&self) -> &Arc<Directory> {
         &self.0.directory
+    }
+
+    pub(crate) fn releases(&self) -> &Releases {
+        self.0.directory.releases()
+    }
+
+    fn is_client(&self) -> bool {
+        crate::membership::is_client(self.0.transport.identity().generation)
+    }
+
+    fn is_cleared(&self) -> bool {
+        self.0.is_cleared.load(Relaxed)
     }
 
     pub(crate) fn roster(&self) -> Option<Arc<Roster>> {
@@ -205,6 +235,9 @@ impl Shards {
         if self.0.leaving.load(Relaxed) {
             return Some("it is stopping".into());
         }
+        if self.is_client() {
+            return self.client_hindrance();
+        }
         let Some(health) = *self.0.health.borrow() else {
             return Some(format!("it has no cluster yet: {}", *self.0.obstacle.borrow()));
         };
@@ -214,6 +247,12 @@ impl Shards {
         let Some(roster) = self.roster().filter(is_member) else {
             return Some("it has not been admitted; that takes a majority of the cluster".into());
         };
+        if !self.is_cleared() {
+            return Some(
+                "its release reads less than its last one, and a majority has yet to accept it"
+                    .into(),
+            );
+        }
         if roster.draining.contains_key(&me.name) {
             return Some("it is being drained".into());
         }
@@ -253,6 +292,10 @@ impl Runner {
     pub(crate) async fn run(self, tenants: Vec<Arc<dyn Tenant>>) -> Error {
         let Self { shards, commands } = self;
         let running = async {
+            if shards.is_client() {
+                return client::run(&shards).await;
+            }
+            releases::serve(&shards);
             let charter = founding::charter(&shards).await?;
             let (config, count) = (&shards.0.config, charter.shard_count());
             if (config.shards, config.lease) != (count, charter.lease) {
@@ -270,12 +313,17 @@ impl Runner {
                 biased;
                 ended = Driver::run(shards.clone(), &charter, tenants.into(), commands) => ended,
                 ended = control::run(&shards) => ended,
+                ended = releases::watch_enrolment(&shards) => ended,
                 ended = drain::run(&shards) => ended,
                 never = archive::run(&shards) => match never {},
                 never = majority::watch(&shards, &charter) => match never {},
             }
         };
-        let Err(error) = running.await;
+        let Err(error) = tokio::select! {
+            biased;
+            ended = running => ended,
+            never = releases::run(&shards) => match never {},
+        };
         // A later leader would not know what this node has acknowledged, so it must remember.
         if let Error::Barred(bar) = error
             && let Err(error) = bar.raise(&*shards.0.context.store).await

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Error,
     members::{Peer, Target},
+    releases::{self, Enrolment},
     state::{State, Table, Writes},
 };
 use crate::{
@@ -57,6 +58,9 @@ pub(crate) struct Roster {
     pub(crate) draining: BTreeMap<NodeName, StoreId>,
     /// The latest to have been retired or drained, oldest first.
     former: Vec<Former>,
+    /// What the members' releases read, and what is in use.
+    #[serde(default)]
+    pub(super) releases: releases::Record,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -80,12 +84,21 @@ pub(crate) struct Member {
     pub(crate) address: SocketAddr,
     pub(crate) zone: Option<String>,
     pub(crate) region: Option<String>,
+    /// `None` until its release is known.
+    #[serde(default)]
+    pub(crate) enrolment: Option<Enrolment>,
 }
 
 impl From<&membership::Member> for Member {
     fn from(seen: &membership::Member) -> Self {
         let (zone, region) = (seen.zone.clone(), seen.region.clone());
-        Self { store: seen.store, address: seen.address, zone, region }
+        Self {
+            store: seen.store,
+            address: seen.address,
+            zone,
+            region,
+            enrolment: Enrolment::of(seen),
+        }
     }
 }
 
@@ -112,7 +125,9 @@ impl Roster {
             control: Vec::new(),
             draining: BTreeMap::new(),
             former: Vec::new(),
+            releases: releases::Record::default(),
         };
+        roster.found_on(&config.release);
         (roster.assignment, roster.control) = (roster.ideal(), roster.ideal_control());
         roster
     }

@@ -63,6 +63,10 @@ impl Tenure {
 
     async fn serve(self, shards: &Shards, tenants: &[Arc<dyn Tenant>]) -> Result<(), Failure> {
         let lease = &self.lease;
+        // It does not campaign then, but it may have been handed the lead.
+        if !tenants.is_empty() && !shards.is_cleared() {
+            return Err(Failure::NotDelivered(Reason::NoLeader));
+        }
         lease.settled().await?;
         for tenant in tenants {
             tenant.open(lease).await?;

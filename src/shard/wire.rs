@@ -9,7 +9,7 @@ use crate::ids::{ReplicaId, ShardId};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Packet {
-    /// The sender is stopping, or its disk has stalled: hand it no lead.
+    /// The sender is stopping, its disk has stalled, or its release is in doubt: hand it no lead.
     pub(super) leaving: bool,
     /// The version of the sender's roster.
     pub(super) roster: u64,

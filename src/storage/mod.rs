@@ -9,6 +9,7 @@ mod error;
 mod folder;
 mod inspect;
 mod mark;
+mod memory;
 mod open;
 #[cfg(test)]
 mod tests;
@@ -22,7 +23,7 @@ use futures_util::future::BoxFuture;
 #[cfg(any(test, feature = "sim"))]
 pub(crate) use self::error::Cause;
 pub use self::error::Error;
-pub(crate) use self::{batch::Batch, copy::open_copy, open::open};
+pub(crate) use self::{batch::Batch, copy::open_copy, memory::in_memory, open::open};
 use crate::{
     env::Env,
     ids::{Generation, StoreId},

@@ -44,6 +44,8 @@ pub enum BlockCause {
     Unreadable,
     /// The node lacks the workflow's type, or a task queue that it uses.
     MissingCode,
+    /// Its next step needs an activity, a command or a type that not every node has yet.
+    AwaitsUpgrade,
 }
 
 impl Blockage {
@@ -67,6 +69,7 @@ impl Blockage {
                  on a new field"
             }
             BlockCause::MissingCode => "give it to every node's builder",
+            BlockCause::AwaitsUpgrade => "finish the upgrade; the workflow then goes on by itself",
         };
         let detail = cut(detail.to_string(), DETAIL_BYTES_MAX);
         Self { cause, step, detail, recorded: None, asked: None, fix: fix.into() }

@@ -18,6 +18,7 @@ use crate::{
     ids::ShardId,
     jobs, placement,
     remote::Place,
+    shard::Format,
 };
 
 /// All workflows of the cluster. Clones are cheap.
@@ -138,9 +139,20 @@ impl Workflows {
     }
 
     pub(crate) fn target(&self, kind: &str, id: &str) -> Result<Target, Error> {
-        self.0.registry.workflow(kind)?;
+        self.0.registry.workflow(kind).map_err(|unknown| {
+            let withheld = self.0.directory.releases().withheld([Format::workflow(kind)]);
+            withheld.map_or(unknown, |why| Error::call(Failure::NotDelivered(why)))
+        })?;
         let key = key_of(kind, id).map_err(Error::unsent)?.into();
         Ok(Target { all: self.clone(), key, request: None })
+    }
+
+    /// Waits until the version of `kind` that this release starts is in use.
+    pub(super) async fn put_to_use(&self, kind: &str) -> Result<(), Error> {
+        self.shards().await?;
+        let releases = self.0.directory.releases();
+        let need = releases.written(Format::workflow(kind));
+        releases.require(&need).await.map_err(|why| Error::call(Failure::NotDelivered(why)))
     }
 
     /// 0 on a node without workflows, which has nothing to ask.

@@ -97,6 +97,9 @@ impl Context {
 
     /// Marks a change of the code. It is false in runs that passed this point before the change
     /// was deployed, and true in all others. Remove it when no run of the first sort is left.
+    ///
+    /// Declare it with [`WorkflowSpec::patch`](super::WorkflowSpec::patch), and it is also false
+    /// for as long as some node lacks it.
     pub fn patched(&self, change: &'static str) -> bool {
         self.state.borrow_mut().is_patched(change)
     }

@@ -11,6 +11,7 @@ use super::{
 use crate::{
     actor::Reason,
     entity::{Effects, Entity},
+    shard::Format,
 };
 
 impl<A: Entity> Effects<A> {
@@ -22,6 +23,7 @@ impl<A: Entity> Effects<A> {
         input: &I,
     ) {
         let note = Payload::of("the input", input).map(|input| Note::Start { input, parent: None });
+        self.formats.push(Format::workflow(workflow.name));
         self.note(workflow.name, id, note);
     }
 

@@ -8,7 +8,10 @@ use super::{
     Activity, ActivityContext, ActivityError, Error, TaskQueue, WorkflowSpec, activity::Performer,
     limits::check_name, names::DEFAULT_QUEUE,
 };
-use crate::jobs::Terms;
+use crate::{
+    jobs::Terms,
+    shard::{Format, Release},
+};
 
 #[derive(Default)]
 pub(crate) struct Registry {
@@ -56,6 +59,14 @@ impl Registry {
 
     pub(crate) fn is_empty(&self) -> bool {
         self.workflows.is_empty() && self.queue_names.is_empty()
+    }
+
+    pub(crate) fn describe(&self, release: &mut Release) {
+        self.workflows.values().for_each(|spec| spec.describe(release));
+        self.activities.keys().for_each(|name| release.has(Format::activity(name)));
+        // Every node with a workflow has the default one.
+        let queues = self.queue_names.iter().filter(|name| **name != DEFAULT_QUEUE);
+        queues.for_each(|name| release.has(Format::tasks(name)));
     }
 
     /// The job queues that the activities run on.

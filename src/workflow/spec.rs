@@ -20,7 +20,10 @@ use super::{
     names::START_TO_CLOSE,
     payload::Payload,
 };
-use crate::jobs::{QueueSpec, Terms};
+use crate::{
+    jobs::{QueueSpec, Terms},
+    shard::{Format, Release},
+};
 
 pub(super) const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -38,8 +41,7 @@ pub(super) fn check<T: DeserializeOwned>(payload: &Payload) -> Result<(), String
     read.unwrap_or_else(|_| Err("its serde implementation panicked".into()))
 }
 
-/// A type of workflow with its code, to be given to a node's builder. Every node must have the
-/// same ones. [`Workflow::runs`] makes one.
+/// A type of workflow with its code, to be given to a node's builder. [`Workflow::runs`] makes one.
 #[derive(Clone)]
 #[must_use]
 pub struct WorkflowSpec {
@@ -50,6 +52,10 @@ pub struct WorkflowSpec {
     pub(super) signals: BTreeMap<&'static str, Check>,
     pub(super) retention: Duration,
     pub(super) history_limit: u64,
+    /// The one that is started, and the highest that the code can run.
+    versions: (u32, u32),
+    /// Each with whether this release takes it.
+    patches: BTreeMap<&'static str, bool>,
 }
 
 impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned + 'static> Workflow<I, O> {
@@ -76,6 +82,8 @@ impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned + 'static> W
             signals: BTreeMap::new(),
             retention: RETENTION,
             history_limit: HISTORY_EVENTS_MAX,
+            versions: (1, 1),
+            patches: BTreeMap::new(),
         }
     }
 }
@@ -100,6 +108,42 @@ impl WorkflowSpec {
     pub fn history_limit(mut self, events: u64) -> Self {
         self.history_limit = events;
         self
+    }
+
+    /// Declares a change that the code has behind [`Context::patched`]. Runs take its new side only
+    /// once every node has it, and from then on a release without it is refused.
+    pub fn patch(mut self, change: &'static str) -> Self {
+        self.patches.insert(change, true);
+        self
+    }
+
+    /// Like [`patch`](Self::patch), but this release only replays the new side, and never chooses
+    /// it. So it can be rolled back, and so can the next one, which does choose it.
+    pub fn reads_patch(mut self, change: &'static str) -> Self {
+        self.patches.insert(change, false);
+        self
+    }
+
+    /// The version of the workflows that this release starts: 1 by default. Raise it when an
+    /// earlier release could not read their input; they then start only once every node reads it.
+    pub fn version(mut self, version: u32) -> Self {
+        self.versions.0 = version;
+        self
+    }
+
+    /// Says that this release can run workflows up to a later `version` than it starts. The next
+    /// release can then start those from its first node on.
+    pub fn reads_version(mut self, version: u32) -> Self {
+        self.versions.1 = version;
+        self
+    }
+
+    pub(super) fn describe(&self, release: &mut Release) {
+        let (writes, reads) = self.versions;
+        release.add(Format::workflow(self.name), reads.max(writes), Some(writes));
+        for (change, is_taken) in &self.patches {
+            release.add(Format::patch(self.name, change), 1, is_taken.then_some(1));
+        }
     }
 
     /// Runs the code on an exported history, to show that deploying it would not block that

@@ -42,6 +42,9 @@ impl Target {
     }
 
     async fn ask(&self, order: Order) -> Result<Reply, Error> {
+        if matches!(order, Order::Start { .. } | Order::Signal { input: Some(_), .. }) {
+            self.all.put_to_use(split_key(&self.key).0).await?;
+        }
         self.all.ask(Place::Keyed(self.key.clone()), self.request.clone(), order).await
     }
 

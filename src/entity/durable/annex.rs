@@ -26,7 +26,7 @@ use crate::{
     ids::ShardId,
     placement,
     remote::{Letter, Ticket},
-    shard::{Lease, Table, Writes, prefix_end},
+    shard::{Lease, Releases, Table, Writes, prefix_end},
 };
 
 /// The pause while the shard has no room for a write: about one round of the log.
@@ -98,6 +98,10 @@ impl Annex {
 
     pub(crate) fn lease(&self) -> &Lease {
         &self.ledger.lease
+    }
+
+    pub(crate) fn releases(&self) -> &Releases {
+        &self.ledger.formats
     }
 
     /// Any table, of which the lodger may use the keys of its own kind.

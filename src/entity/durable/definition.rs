@@ -18,7 +18,7 @@ const DEFAULT_IDLE: Duration = Duration::from_secs(30);
 /// Replaying this many takes well under a millisecond.
 const DEFAULT_SNAPSHOT_EVERY: u64 = 100;
 
-/// A type of durable entity, to be given to a node's builder. Every node must have the same ones.
+/// A type of durable entity, to be given to a node's builder.
 /// [`Durable::named`] or [`Sourced::named`] makes one.
 #[must_use]
 pub struct EntityType<A: Entity> {

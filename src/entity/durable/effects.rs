@@ -15,6 +15,7 @@ use super::{
 use crate::{
     actor::Reason,
     remote::{KEY_BYTES_MAX, Remotes},
+    shard::Format,
 };
 
 /// Messages and reminders are stored and copied in batches, which must stay small.
@@ -30,6 +31,8 @@ pub struct Effects<A: Entity> {
     pub(super) mail: Vec<Mail>,
     /// By name; `None` cancels.
     pub(super) reminders: Vec<(String, Option<Reminder>)>,
+    /// What its messages and reminders need other nodes to know.
+    pub(crate) formats: Vec<Format>,
     pub(super) deletes: bool,
     pub(super) fault: Option<Reason>,
 }
@@ -43,6 +46,7 @@ impl<A: Entity> Effects<A> {
             events: Vec::new(),
             mail: Vec::new(),
             reminders: Vec::new(),
+            formats: Vec::new(),
             deletes: false,
             fault: None,
         }
@@ -140,7 +144,9 @@ impl<A: Entity> Effects<A> {
             })
             .ok_or(Reason::TooLarge)
         });
-        mail.map_err(|reason| self.fault = Some(reason)).ok()
+        let mail = mail.map_err(|reason| self.fault = Some(reason)).ok()?;
+        self.formats.push(Format::command(&mail.kind, &mail.name));
+        Some(mail)
     }
 }
 

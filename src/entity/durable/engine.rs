@@ -24,7 +24,7 @@ use crate::{
     env::Moment,
     placement,
     remote::{Letter, REPEAT_WINDOW, Ticket},
-    shard::{Table, after, prefix_end},
+    shard::{Format, Need, Table, Verdict, after, prefix_end},
 };
 
 /// Messages from the inbox that are handled before callers get a turn.
@@ -56,6 +56,29 @@ impl Drop for Call {
 #[rtype("()")]
 pub(super) struct Wake(pub(super) oneshot::Sender<()>);
 
+/// Why a command has left nothing to submit.
+enum Halt {
+    Refused(Reason),
+    /// It can be run again once this has been put to use.
+    Awaits(Need),
+}
+
+impl From<Reason> for Halt {
+    fn from(reason: Reason) -> Self {
+        Self::Refused(reason)
+    }
+}
+
+impl Halt {
+    /// For a message or a reminder, which is tried again anyway.
+    fn into_reason(self) -> Reason {
+        match self {
+            Self::Refused(reason) => reason,
+            Self::Awaits(_) => Reason::MailboxFull,
+        }
+    }
+}
+
 pub(super) struct Engine<A: Entity> {
     id: EntityId,
     rules: Arc<Rules<A>>,
@@ -69,6 +92,8 @@ pub(super) struct Engine<A: Entity> {
     has_unrecorded: bool,
     /// The inbox has been handled up to this key.
     inbox_from: Option<Vec<u8>>,
+    /// The versions of its state and events that it has seen to be in use.
+    cleared: [Option<u32>; 2],
 }
 
 impl<A: Entity> AsyncActor for Engine<A> {}
@@ -84,17 +109,23 @@ impl<A: Entity> AsyncHandler<Call> for Engine<A> {
             if let Some(mut ticket) = ticket
                 && ticket.begin()
             {
-                self.call(&ledger, &call, ticket);
+                self.call(&ledger, &mut call, ticket);
             }
             // No other command may run on it, even if this one was not carried out.
             self.instance = None;
         }
-        let Some(mut ticket) = call.ticket.take() else { return };
-        match loaded {
-            // This checks the lease, after the state was read: so a read is linearizable.
-            Ok(()) if ticket.begin() => self.call(&ledger, &call, ticket),
-            Ok(()) => {}
-            Err(reason) => ticket.refuse(reason),
+        while let Some(mut ticket) = call.ticket.take() {
+            let awaited = match loaded {
+                // This checks the lease, after the state was read: so a read is linearizable.
+                Ok(()) if ticket.begin() => self.call(&ledger, &mut call, ticket),
+                Ok(()) => return,
+                Err(reason) => return ticket.refuse(reason),
+            };
+            let Some(need) = awaited else { return };
+            loaded = match ledger.formats.require(&need).await {
+                Ok(()) => self.load(&ledger).await,
+                refused => refused,
+            };
         }
     }
 }
@@ -126,6 +157,7 @@ impl<A: Entity> Engine<A> {
             recent: Recent::default(),
             has_unrecorded: false,
             inbox_from: None,
+            cleared: [None; 2],
         }
     }
 
@@ -138,7 +170,22 @@ impl<A: Entity> Engine<A> {
         Ok(())
     }
 
-    fn call(&mut self, ledger: &Ledger, call: &Call, ticket: Ticket) {
+    /// If the command must wait for a first use, this gives that, and `call` has its ticket back.
+    fn call(&mut self, ledger: &Ledger, call: &mut Call, ticket: Ticket) -> Option<Need> {
+        let mut awaited = None;
+        self.answer(ledger, call, ticket, &mut awaited);
+        let (need, ticket) = awaited?;
+        call.ticket = Some(ticket);
+        Some(need)
+    }
+
+    fn answer(
+        &mut self,
+        ledger: &Ledger,
+        call: &Call,
+        ticket: Ticket,
+        awaited: &mut Option<(Need, Ticket)>,
+    ) {
         let Call { letter, arrived, .. } = call;
         let Some(key) = &letter.request else {
             return ticket
@@ -165,8 +212,14 @@ impl<A: Entity> Engine<A> {
         let order = Order { name: &letter.name, body: &letter.body, reminder: None };
         let mut outcome = match self.run(ledger, &order, BACKLOG_MAX) {
             Ok(outcome) => outcome,
-            Err(Reason::Panicked) => return ticket.fail(Failure::OutcomeUnknown(Reason::Panicked)),
-            Err(reason) => return reply(ticket, Err(reason)),
+            Err(Halt::Refused(Reason::Panicked)) => {
+                return ticket.fail(Failure::OutcomeUnknown(Reason::Panicked));
+            }
+            Err(Halt::Refused(reason)) => return reply(ticket, Err(reason)),
+            Err(Halt::Awaits(need)) => {
+                *awaited = Some((need, ticket));
+                return;
+            }
         };
         // A command that changed nothing left no record. Run again behind its sender's later
         // commands, it could undo them.
@@ -200,14 +253,37 @@ impl<A: Entity> Engine<A> {
         ledger: &Ledger,
         order: &Order<'_>,
         backlog_max: i64,
-    ) -> Result<Outcome, Reason> {
+    ) -> Result<Outcome, Halt> {
         let mut instance = self.instance.take().expect("it is loaded before every command");
-        let outcome = instance.run(&self.id, &self.rules, &ledger.remotes, order)?;
+        let mut outcome = instance.run(&self.id, &self.rules, &ledger.remotes, order)?;
         if !outcome.mail.is_empty() && ledger.in_outbox.load(Relaxed) >= backlog_max {
-            return Err(Reason::MailboxFull);
+            return Err(Reason::MailboxFull.into());
         }
+        self.check_formats(ledger, &mut outcome)?;
         self.instance = Some(instance);
         Ok(outcome)
+    }
+
+    /// Whether all that `outcome` would store is in use.
+    fn check_formats(&mut self, ledger: &Ledger, outcome: &mut Outcome) -> Result<(), Halt> {
+        let written = [outcome.state_version, outcome.event_version];
+        let new = |at: usize| written[at].filter(|_| written[at] > self.cleared[at]);
+        let state = new(0).map(|version| Format::entity(&self.id.kind).at(version));
+        let events = new(1).map(|version| Format::events(&self.id.kind).at(version));
+        let mail = outcome.formats.drain(..).map(|format| ledger.formats.written(format));
+        let mut awaited = None;
+        for need in state.into_iter().chain(events).chain(mail) {
+            match ledger.formats.check(&need) {
+                Verdict::Open => {}
+                Verdict::Pending => awaited = Some(need),
+                Verdict::Shut(reason) => return Err(reason.into()),
+            }
+        }
+        if let Some(need) = awaited {
+            return Err(Halt::Awaits(need));
+        }
+        self.cleared = [0, 1].map(|at| self.cleared[at].max(written[at]));
+        Ok(())
     }
 
     fn submit(&mut self, ledger: &Ledger, outcome: Outcome, waiter: Waiter) -> Result<(), Reason> {
@@ -260,7 +336,8 @@ impl<A: Entity> Engine<A> {
                 body: &reminder.body,
                 reminder: Some((&name, now)),
             };
-            let outcome = self.run(ledger, &order, BACKGROUND_BACKLOG_MAX);
+            let outcome =
+                self.run(ledger, &order, BACKGROUND_BACKLOG_MAX).map_err(Halt::into_reason);
             all = all.and(outcome.and_then(|outcome| self.submit(ledger, outcome, Waiter::Nobody)));
         }
         // One that failed stays the earliest, and so hides the alarms of the others; the agenda's
@@ -289,7 +366,8 @@ impl<A: Entity> Engine<A> {
         for (key, record) in &page {
             let mail = Mail::from_record(record).map_err(|error| failed(&error))?;
             let order = Order { name: &mail.name, body: &mail.body, reminder: None };
-            let mut outcome = self.run(ledger, &order, BACKGROUND_BACKLOG_MAX)?;
+            let mut outcome =
+                self.run(ledger, &order, BACKGROUND_BACKLOG_MAX).map_err(Halt::into_reason)?;
             outcome.mail.extend(mail.reply_to.map(|to| to.answer(&outcome.reply)));
             outcome.writes.delete(Table::Inbox, key);
             self.submit(ledger, outcome, Waiter::Nobody)?;

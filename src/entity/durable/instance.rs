@@ -10,6 +10,7 @@ use bytes::Bytes;
 use super::{
     Effects, Entity, State, Stored, UpgradeError,
     definition::Rules,
+    model::encode_old,
     records::{EntityId, Events, Head, Mail, Reminder},
 };
 use crate::{
@@ -19,7 +20,7 @@ use crate::{
         cbor::{self, Record},
     },
     remote::Remotes,
-    shard::{self, Table, Writes, prefix_end},
+    shard::{self, Format, Table, Writes, prefix_end},
 };
 
 /// Half of what one log entry holds, which leaves room for the command's reply and messages.
@@ -61,6 +62,11 @@ pub(super) struct Outcome {
     pub(super) published: Option<(u64, Events, bool)>,
     /// The entity's earliest reminder, if that has changed.
     pub(super) due: Option<u64>,
+    /// The versions in which it writes the state and events, if it does.
+    pub(super) state_version: Option<u32>,
+    pub(super) event_version: Option<u32>,
+    /// Those of its messages and reminders.
+    pub(super) formats: Vec<Format>,
 }
 
 impl Outcome {
@@ -184,7 +190,7 @@ impl<A: Entity> Instance<A> {
                 )));
             }
         };
-        let Effects { events, mail, reminders, deletes, fault, .. } = effects;
+        let Effects { events, mail, reminders, deletes, fault, formats, .. } = effects;
         fault.map_or(Ok(()), Err)?;
 
         let mut needs_head = order.reminder.is_some();
@@ -195,22 +201,20 @@ impl<A: Entity> Instance<A> {
         if reply.len() > RECORD_BYTES_MAX || self.reminders.len() > REMINDERS_MAX {
             return Err(Reason::TooLarge);
         }
-        let encoded = events.iter().map(cbor::encode).collect::<Result<Vec<_>, _>>()?;
+        let encoded = Self::encode_events(&events)?;
         events.iter().for_each(|event| A::apply(&mut self.state, event));
-        let (first, events) = (
-            self.sequence + 1,
-            Events { version: A::EVENT_VERSION.unwrap_or_default(), events: encoded },
-        );
+        let (first, events) = (self.sequence + 1, encoded);
         self.sequence += events.events.len() as u64;
 
-        let mut outcome = Outcome { reply, mail, ..Outcome::default() };
+        let mut outcome = Outcome { reply, mail, formats, ..Outcome::default() };
+        outcome.event_version = (!events.events.is_empty()).then_some(events.version);
         let is_news = !events.events.is_empty() || (deletes && self.exists);
         outcome.published =
             (rules.feed.is_some() && is_news).then(|| (first, events.clone(), deletes));
         if deletes {
             self.erase(id, &mut outcome.writes)?;
         } else {
-            self.save(id, rules, (first, &events), needs_head, &mut outcome.writes)?;
+            self.save(id, rules, (first, &events), needs_head, &mut outcome)?;
         }
         if self.next_due() != was_due {
             outcome.due = self.next_due();
@@ -220,6 +224,22 @@ impl<A: Entity> Instance<A> {
                 .inspect(|due| outcome.writes.put(Table::Due, &id.due_key(*due), Bytes::new()));
         }
         Ok(outcome)
+    }
+
+    /// One record has one version: an earlier one if all of `events` have a form in it.
+    fn encode_events(events: &[A::Event]) -> Result<Events, codec::Error> {
+        let current = A::EVENT_VERSION.unwrap_or_default();
+        let old = events.iter().map(|event| encode_old(A::old_event(event), current));
+        let old = old.collect::<Result<Option<Vec<_>>, _>>()?.unwrap_or_default();
+        Ok(match old.first().map(|(version, _)| *version) {
+            Some(version) if old.iter().all(|(other, _)| *other == version) => {
+                Events { version, events: old.into_iter().map(|(_, event)| event).collect() }
+            }
+            _ => {
+                let events = events.iter().map(cbor::encode).collect::<Result<_, _>>()?;
+                Events { version: current, events }
+            }
+        })
     }
 
     /// Uses up a reminder that is due, and returns how many of its ticks were missed. A recurring
@@ -240,7 +260,7 @@ impl<A: Entity> Instance<A> {
         rules: &Rules<A>,
         (first, events): (u64, &Events),
         needs_head: bool,
-        writes: &mut Writes,
+        Outcome { writes, state_version, .. }: &mut Outcome,
     ) -> Result<(), Reason> {
         let has_events = !events.events.is_empty();
         let needs_head = needs_head || (has_events && !self.exists);
@@ -252,9 +272,12 @@ impl<A: Entity> Instance<A> {
             if !needs_head && self.baseline.as_ref() == Some(&state) {
                 return Ok(());
             }
-            let (version, reminders) = (A::State::VERSION, self.reminders.clone());
-            let head = Head { version, sequence: self.sequence, state: state.clone(), reminders }
-                .to_record();
+            let old = encode_old(self.state.downgrade(), A::State::VERSION)?;
+            let (version, stored) = old.unwrap_or_else(|| (A::State::VERSION, state.clone()));
+            *state_version = Some(version);
+            let reminders = self.reminders.clone();
+            let head =
+                Head { version, sequence: self.sequence, state: stored, reminders }.to_record();
             // Refusing the command keeps the entity usable: it can still be made smaller.
             if head.len() > RECORD_BYTES_MAX {
                 return Err(Reason::TooLarge);

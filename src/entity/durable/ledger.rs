@@ -28,7 +28,7 @@ use crate::{
     env::{Env, Moment},
     ids::ShardId,
     remote::{Remotes, Ticket},
-    shard::{Lease, State, Table, Writes},
+    shard::{Lease, Releases, State, Table, Writes},
 };
 
 /// How long an entity remembers a request that has become readable in the store.
@@ -62,6 +62,7 @@ struct Release {
 pub(super) struct Ledger {
     pub(super) lease: Lease,
     pub(super) remotes: Remotes,
+    pub(super) formats: Releases,
     /// Submissions so far. Held while one is proposed, so that stamps follow the log's order.
     submitted: Mutex<u64>,
     /// Bounded by the lease's bound on proposals, and by callers' windows.
@@ -95,7 +96,7 @@ pub(super) fn read<R: Record>(
 }
 
 impl Ledger {
-    pub(super) fn open(lease: Lease, remotes: Remotes) -> Result<Self, Failure> {
+    pub(super) fn open(lease: Lease, remotes: Remotes, formats: Releases) -> Result<Self, Failure> {
         let clock: Clock = read(&lease.state(), Table::Clock, &[])?.unwrap_or_default();
         let ((releases, queue), released) = (mpsc::unbounded_channel(), Arc::default());
         tokio::spawn(release_in_order(queue, Arc::clone(&released)));
@@ -103,6 +104,7 @@ impl Ledger {
             origin: Mutex::new((remotes.actors().env().now(), clock.elapsed)),
             lease,
             remotes,
+            formats,
             submitted: Mutex::new(0),
             releases,
             released,

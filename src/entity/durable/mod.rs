@@ -48,12 +48,12 @@ use self::{
     records::EntityId,
     species::{Build, DurableSpecies},
 };
-use super::{Activation, Definition, Species};
+use super::{Activation, Definition, Species, Vestibule};
 use crate::{
     actor::Failure,
     ids::{NodeName, ShardId},
     remote::{Endpoint, Kind, REPEAT_WINDOW, Remotes},
-    shard::{Lease, Shards, Tenant},
+    shard::{Format, Lease, Releases, Shards, Tenant},
 };
 
 /// Entities of one shard that are woken at once, for their reminders and messages.
@@ -111,10 +111,15 @@ impl DurablePlan {
     }
 
     pub(crate) fn start(self, config: Config, remotes: &Remotes, shards: Shards) -> Durables {
-        let all = self.types.into_iter().map(|build| build(remotes, self.ledgers.clone()));
+        let all = self
+            .types
+            .into_iter()
+            .map(|build| build(remotes, shards.releases(), self.ledgers.clone()));
         let species: BTreeMap<_, _> = all.map(|it| (it.population().name().clone(), it)).collect();
         for (name, species) in &species {
-            remotes.host(name.clone(), species.clone());
+            // Its versions are put to use when they are first written.
+            let (releases, need) = (shards.releases().clone(), Format::entity(name).at(0));
+            remotes.host(name.clone(), Vestibule::before(species.clone(), releases, need));
         }
         Durables(Arc::new(Shared {
             config,
@@ -144,6 +149,10 @@ impl Durables {
     /// Call it before the shards run.
     pub(crate) fn lodge(&self, lodger: Arc<dyn Lodger>) {
         self.0.lodgers.lock().push(lodger);
+    }
+
+    pub(super) fn releases(&self) -> &Releases {
+        self.0.shards.releases()
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
@@ -210,7 +219,8 @@ impl Durables {
 #[async_trait]
 impl Tenant for Durables {
     async fn open(&self, lease: &Lease) -> Result<(), Failure> {
-        let ledger = Arc::new(Ledger::open(lease.clone(), self.0.remotes.clone())?);
+        let ledger =
+            Arc::new(Ledger::open(lease.clone(), self.0.remotes.clone(), self.releases().clone())?);
         self.0.ledgers.0.insert(lease.shard(), ledger.clone());
         for lodger in &*self.0.lodgers.lock() {
             let work = lodger.open(Annex::new(ledger.clone(), lodger.table()));

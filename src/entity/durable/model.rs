@@ -3,23 +3,32 @@
 use std::{convert::Infallible, marker::PhantomData};
 
 use actix::{Actor, Context, Handler, Message, MessageResult};
+use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::Effects;
-use crate::codec::cbor;
+use crate::codec::{self, cbor};
 
 /// Why stored data could not be upgraded. Any error converts into it with `?`.
 pub type UpgradeError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The state of a durable entity. One that has never been written has its `Default`.
 pub trait State: Default + Serialize + DeserializeOwned + 'static {
-    /// Stored with the state. Raise it at every change of the type, even for a new field: older
-    /// code then refuses the entity, where it would otherwise save it without that field.
+    /// Stored with the state. Raise it at every change of the type, even for a new field, which
+    /// older code would lose. It is written only once every node reads it.
     const VERSION: u32 = 1;
 
     /// Reads a state of an earlier version; by default as it is. What is stored changes only with the next snapshot.
     fn upgrade(old: Stored<'_>) -> Result<Self, UpgradeError> {
         old.decode()
+    }
+
+    /// An earlier version, and this state in that version's form, to be stored in its place. The
+    /// entity then stays writable during an upgrade, and the earlier release can come back.
+    ///
+    /// Give `None` for a state that [`State::upgrade`] would not get back from the old form.
+    fn downgrade(&self) -> Option<(u32, impl Serialize)> {
+        None::<(u32, ())>
     }
 }
 
@@ -44,6 +53,12 @@ pub trait EventSourced: State {
     /// Reads an event of an earlier version.
     fn upgrade_event(old: Stored<'_>) -> Result<Self::Event, UpgradeError> {
         old.decode()
+    }
+
+    /// As [`State::downgrade`]. One command's events are stored in an earlier version only if all
+    /// give the same.
+    fn downgrade_event(_event: &Self::Event) -> Option<(u32, impl Serialize)> {
+        None::<(u32, ())>
     }
 }
 
@@ -92,6 +107,19 @@ impl Stored<'_> {
     }
 }
 
+/// What a `downgrade` hook gave, encoded.
+pub(super) fn encode_old(
+    old: Option<(u32, impl Serialize)>,
+    current: u32,
+) -> Result<Option<(u32, Bytes)>, codec::Error> {
+    let Some((version, value)) = old else { return Ok(None) };
+    if version >= current {
+        let why = format!("a downgrade gave version {version}, which is not below {current}");
+        return Err(codec::Error::new(why));
+    }
+    Ok(Some((version, cbor::encode(&value)?)))
+}
+
 /// Names, in addresses, the entities whose state `S` is saved whole: `Address<Durable<S>>`.
 #[derive(Debug)]
 pub struct Durable<S>(Infallible, PhantomData<fn() -> S>);
@@ -117,6 +145,10 @@ pub(super) mod sealed {
         fn apply(state: &mut Self::State, event: &Self::Event);
 
         fn read_event(stored: Stored<'_>) -> Result<Self::Event, UpgradeError>;
+
+        fn old_event(_: &Self::Event) -> Option<(u32, impl Serialize)> {
+            None::<(u32, ())>
+        }
     }
 }
 
@@ -149,6 +181,10 @@ impl<S: EventSourced> sealed::Form for Sourced<S> {
 
     fn read_event(stored: Stored<'_>) -> Result<S::Event, UpgradeError> {
         stored.read(S::EVENT_VERSION, S::upgrade_event)
+    }
+
+    fn old_event(event: &S::Event) -> Option<(u32, impl Serialize)> {
+        S::downgrade_event(event)
     }
 }
 

@@ -18,16 +18,27 @@ use crate::{
     entity::{Sharded, Species, population::Population},
     ids::ShardId,
     remote::{Addressee, Bound, Endpoint, Host, Kind, Letter, Place, Protocol, Remotes, Ticket},
-    shard::State,
+    shard::{Format, Release, Releases, State},
 };
 
 /// An [`EntityType`] with the entity's type erased, before its node runs.
 pub(crate) struct DurableDefinition {
     pub(crate) kind: Kind,
     pub(crate) build: Build,
+    /// With the highest version of each.
+    formats: Vec<(Format, u32)>,
 }
 
-pub(crate) type Build = Box<dyn FnOnce(&Remotes, Ledgers) -> Arc<dyn DurableSpecies> + Send>;
+impl DurableDefinition {
+    pub(crate) fn describe(&self, release: &mut Release) {
+        for (format, version) in &self.formats {
+            release.add(format.clone(), *version, Some(*version));
+        }
+    }
+}
+
+pub(crate) type Build =
+    Box<dyn FnOnce(&Remotes, &Releases, Ledgers) -> Arc<dyn DurableSpecies> + Send>;
 
 pub(crate) trait DurableSpecies: Host {
     fn population(&self) -> Arc<dyn Species>;
@@ -55,7 +66,11 @@ impl<A: Entity> From<EntityType<A>> for DurableDefinition {
     fn from(EntityType { protocol, rules, idle }: EntityType<A>) -> Self {
         let (protocol, rules) = (Arc::new(protocol), Arc::new(rules));
         let kind = Kind::of(&protocol);
-        let build: Build = Box::new(move |remotes, ledgers| {
+        let state = (Format::entity(&rules.kind), <A::State as super::State>::VERSION);
+        let events = A::EVENT_VERSION.map(|version| (Format::events(&rules.kind), version));
+        let commands = rules.commands.iter().map(|it| (Format::command(&rules.kind, &it.0), 1));
+        let formats = commands.chain([state]).chain(events).collect();
+        let build: Build = Box::new(move |remotes, releases, ledgers| {
             let shared = rules.clone();
             let engines = Sharded::new(Protocol::new(&rules.kind), move |activation| {
                 Async::new(Engine::new(
@@ -67,10 +82,11 @@ impl<A: Entity> From<EntityType<A>> for DurableDefinition {
             let population = Arc::new(Population::new(
                 engines.passivate_after(idle).built_in(),
                 remotes.clone(),
+                releases.clone(),
             ));
             Arc::new(Hosted { protocol, rules, remotes: remotes.clone(), population })
         });
-        Self { kind, build }
+        Self { kind, build, formats }
     }
 }
 

@@ -17,7 +17,7 @@ pub(in crate::node) struct Declared(Vec<Terms>);
 pub(in crate::node) struct Running(pub(super) Queues);
 
 impl Builder {
-    /// Hosts a job queue. Every node must have the same ones.
+    /// Hosts a job queue. It takes jobs once every hosting node has it.
     pub fn queue<J>(mut self, queue: QueueSpec<J>) -> Self {
         self.services.jobs.0.push(queue.terms);
         self
@@ -43,6 +43,7 @@ impl Node {
 
 impl Declared {
     pub(super) fn add_types(&mut self, types: &mut Types) {
+        self.0.iter().for_each(|terms| terms.describe(&mut types.of_services));
         if !self.0.is_empty() {
             types.kinds.extend(Queues::kinds());
         }

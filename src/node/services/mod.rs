@@ -15,7 +15,7 @@ use crate::{
     membership::Membership,
     pool::Pools,
     remote::{Kind, Remotes},
-    shard::Shards,
+    shard::{Release, Shards},
     storage::Store,
     transport::Transport,
 };
@@ -26,6 +26,18 @@ pub(super) struct Types {
     pub(super) kinds: Vec<Kind>,
     pub(super) sharded: Vec<Box<dyn Definition>>,
     pub(super) durable: Vec<DurableDefinition>,
+    pub(super) dropped: Vec<String>,
+    /// What the services read and write.
+    of_services: Release,
+}
+
+impl Types {
+    pub(super) fn release(&self) -> Result<Release, String> {
+        let mut release = self.of_services.clone();
+        self.sharded.iter().for_each(|sharded| sharded.describe(&mut release));
+        self.durable.iter().for_each(|durable| durable.describe(&mut release));
+        release.finish(&self.dropped)
+    }
 }
 
 /// The layers below the services. None serves before the services have started.

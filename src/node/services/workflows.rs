@@ -19,14 +19,14 @@ pub(in crate::node) struct Declared(Registry);
 pub(in crate::node) struct Running(Workflows);
 
 impl Builder {
-    /// Hosts a type of workflow. Every node must have the same ones.
+    /// Hosts a type of workflow. It can be started once every hosting node has it.
     pub fn workflow(mut self, workflow: WorkflowSpec) -> Self {
         self.services.workflows.0.add_workflow(workflow);
         self
     }
 
-    /// Runs `activity` with `code`, if this node has what its task queue requires. Every node must
-    /// have the same ones. An attempt that times out or is superseded is dropped at its next `await`.
+    /// Runs `activity` with `code`, if this node has what its task queue requires. It is scheduled
+    /// once every hosting node has it. An attempt that times out or is superseded is dropped at its next `await`.
     pub fn activity<I, O>(
         mut self,
         activity: Activity<I, O>,
@@ -62,6 +62,7 @@ impl Node {
 
 impl Declared {
     pub(super) fn add_types(&mut self, types: &mut Types) {
+        self.0.describe(&mut types.of_services);
         if !self.0.is_empty() {
             types.kinds.extend(Service::kinds());
         }

@@ -75,6 +75,8 @@ impl Shards {
                 }
             }
         };
+        // Asked for after the cut, so that it has every format that the cut may hold.
+        let roster = self.newest_roster().await.unwrap_or(roster);
         let name = self.0.transport.identity().cluster_name.clone();
         let next = Next::Header(Header::new(&roster, name, None, &*self.0.context.env));
         let now = Instant::now();

@@ -10,6 +10,7 @@ use super::{
     is_archived,
 };
 use crate::{
+    codec::cbor::Record,
     env::Env,
     ids::{NodeName, ShardId},
     shard::{
@@ -32,9 +33,15 @@ pub(crate) fn dump(
         let written = out.write_all(&encoder.encode(&frame));
         written.map_err(|error| ArchiveError::Io(format!("cannot write the dump: {error}")))
     };
-    let control = Descriptor::read(&*view, ShardId::CONTROL)?;
-    let latest = control.map(|it| Roster::read(&State::new(view.clone(), it.slot))).transpose()?;
-    let roster = latest.flatten().or(founding::stored_charter(store)?);
+    let latest = match replica(&*view, ShardId::CONTROL)? {
+        // The roster is that shard's only record, and the data may rest on an unapplied change.
+        Some((_, slot, tail)) => match tail.into_last_changes().pop().and_then(|it| it.value) {
+            Some(record) => Some(Roster::from_record(&record).map_err(Error::from)?),
+            None => Roster::read(&State::new(view.clone(), slot))?,
+        },
+        None => None,
+    };
+    let roster = latest.or(founding::stored_charter(store)?);
     let roster = roster.ok_or(ArchiveError::Refused("the folder belongs to no cluster".into()))?;
     write(Frame::Header(Header::new(&roster, cluster_name, Some(node), env)))?;
 

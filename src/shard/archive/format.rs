@@ -24,7 +24,7 @@ use crate::{
     codec::cbor,
     env::Env,
     ids::{ClusterId, NodeName, ShardId},
-    shard::{Roster, layout::Position},
+    shard::{Roster, layout::Position, releases::Versions},
 };
 
 const MAGIC: [u8; 12] = *b"greenroom-ar";
@@ -44,6 +44,9 @@ pub(crate) struct Header {
     pub(crate) time_ms: u64,
     /// For a dump, the node whose replicas it holds. A backup holds every shard, as one cut.
     pub(crate) dump_of: Option<NodeName>,
+    /// What a release must read to run on this data.
+    #[serde(default)]
+    pub(super) in_use: Versions,
 }
 
 impl Header {
@@ -55,7 +58,8 @@ impl Header {
     ) -> Self {
         let (cluster, shards) = (roster.cluster, roster.shard_count());
         let members = roster.members.keys().cloned().collect();
-        Self { cluster_name, cluster, shards, members, time_ms: time_ms(env), dump_of }
+        let in_use = roster.releases.in_use.clone();
+        Self { cluster_name, cluster, shards, members, time_ms: time_ms(env), dump_of, in_use }
     }
 }
 
@@ -246,6 +250,7 @@ mod tests {
             members: Vec::new(),
             time_ms: 0,
             dump_of: None,
+            in_use: Versions::new(),
         };
         let shards = shards.iter().flat_map(|&shard| {
             let head = ShardHead { shard: ShardId(shard), position: Position::default(), term: 3 };

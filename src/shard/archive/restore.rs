@@ -107,7 +107,10 @@ impl<'a> Restoring<'a> {
     ) -> Result<(), ArchiveError> {
         let config = Config { shards: self.slots.len() as u16, ..config.clone() };
         let (cluster, founders) = (ClusterId(self.env.random()), BTreeMap::from([(node, member)]));
-        let charter = Roster::founding(cluster, founders, &config);
+        let mut charter = Roster::founding(cluster, founders, &config);
+        for (format, version) in self.archives.iter().flat_map(|it| &it.header.in_use) {
+            format.clone().at(*version).raise(&mut charter.releases.in_use);
+        }
         let (control, mut batch, mut entry) = (Slot::fresh(self.env), Batch::default(), Vec::new());
         charter.to_writes().append_to(&mut entry);
         state::apply(&entry, control, &mut batch).map_err(Error::from)?;

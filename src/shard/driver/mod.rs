@@ -16,6 +16,7 @@ use tokio::{
     time::{MissedTickBehavior, interval},
 };
 
+pub(super) use self::peers::serve as packets;
 use self::{claims::Claims, peers::Peers};
 use super::{
     Bar, Error, Shards,
@@ -321,7 +322,9 @@ impl Driver {
                 .0
                 .membership
                 .remember(roster.members.values().map(|it| it.address).collect());
-            self.shards.0.roster.send_replace(Some(Arc::new(roster)));
+            let roster = Arc::new(roster);
+            self.shards.releases().learn(roster.clone());
+            self.shards.0.roster.send_replace(Some(roster));
         }
         Ok(())
     }

@@ -47,7 +47,7 @@ impl Receiver for Inbox {
     }
 }
 
-pub(super) fn serve(transport: &Transport) -> mpsc::Receiver<(NodeName, Packet)> {
+pub(in crate::shard) fn serve(transport: &Transport) -> mpsc::Receiver<(NodeName, Packet)> {
     let (inbox, packets) = mpsc::channel(INBOX_MAX);
     transport.serve(Service::Raft, Arc::new(Inbox(inbox)));
     packets
@@ -55,7 +55,8 @@ pub(super) fn serve(transport: &Transport) -> mpsc::Receiver<(NodeName, Packet)>
 
 impl Driver {
     pub(super) fn send_packets(&mut self, now: Moment) {
-        let (leaving, roster) = (self.is_leaving() || self.is_stalled(now), self.roster_version());
+        let leaving = self.is_leaving() || self.is_stalled(now) || !self.shards.is_cleared();
+        let roster = self.roster_version();
         for (node, mut rest) in std::mem::take(&mut self.effects.outgoing) {
             let Some(link) = self.shards.0.transport.link(&node, Lane::Raft) else { continue };
             loop {

@@ -44,7 +44,12 @@ impl Driver {
             }
             let voters = self.targets.get(shard).map_or(&[][..], |target| &target.voters);
             let rank = voters.iter().position(|peer| peer.node == *me).unwrap_or(voters.len());
-            replica.tick(now, (!leaving && !stalled).then_some(rank as u32), &mut self.effects);
+            let may_lead = *shard == ShardId::CONTROL || self.shards.is_cleared();
+            replica.tick(
+                now,
+                (may_lead && !leaving && !stalled).then_some(rank as u32),
+                &mut self.effects,
+            );
         }
         self.ticks = self.ticks.wrapping_add(1);
         if self.ticks.is_multiple_of(TICKS_A_PROBE) {

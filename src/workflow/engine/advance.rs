@@ -60,6 +60,9 @@ impl Director {
                 break;
             }
             self.turn(run, event)?;
+            if run.head.resume_at.is_some() {
+                break;
+            }
         }
         Ok(())
     }
@@ -79,6 +82,9 @@ impl Director {
                 return Ok(());
             }
         };
+        if self.put_off(run, &commands) {
+            return Ok(());
+        }
         for warning in warnings.iter().filter(|it| !run.head.warnings.contains(it)) {
             tracing::warn!(workflow = ?run.key, %warning, "a workflow needs attention");
         }

@@ -207,6 +207,7 @@ impl Director {
         }
         Event::read_page(&run.head.tail, &mut events).map_err(unreadable)?;
         let mut machine = Machine::new(code, self.sandbox.clone(), Some(self.remotes.clone()));
+        machine.heed(self.annex.releases().clone());
         machine.replay(events)?;
         run.machine = Some(machine);
         Ok(())

@@ -27,7 +27,7 @@ pub(super) use self::{
 use super::{
     BlockCause, Blockage, Context, ErrorKind, Event, EventKind, Warning, payload::Payload,
 };
-use crate::{actor::Exit, remote::Remotes};
+use crate::{actor::Exit, remote::Remotes, shard::Releases};
 
 /// Polls in one turn, beyond which the code must be waking itself for ever.
 const POLLS_MAX: usize = 100_000;
@@ -64,6 +64,11 @@ impl Machine {
         let state = Rc::new(RefCell::new(State::new(remotes)));
         let (root, background, ending, woken) = Default::default();
         Self { code, sandbox, state, root, background, ending, woken }
+    }
+
+    /// Has it take a declared patch only if the cluster's releases allow that.
+    pub(super) fn heed(&mut self, releases: Releases) {
+        self.state.borrow_mut().releases = Some(releases);
     }
 
     /// Runs the code through whole turns of a history, and checks its commands against them.

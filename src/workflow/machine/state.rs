@@ -14,6 +14,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::Answer;
 use crate::{
     remote::Remotes,
+    shard::{Format, Releases},
     workflow::{
         BlockCause, Blockage, ErrorKind, Event, EventKind, Warning, WorkflowError,
         history::Opening, limits::*, names::Policy, payload::Payload,
@@ -77,6 +78,7 @@ struct Slot {
 #[derive(Default)]
 pub(in crate::workflow) struct State {
     pub(in crate::workflow) remotes: Option<Remotes>,
+    pub(super) releases: Option<Releases>,
     pub(in crate::workflow) kind: String,
     pub(in crate::workflow) id: String,
     pub(in crate::workflow) opening: Option<Opening>,
@@ -401,8 +403,10 @@ impl State {
         if let Some(known) = self.versions.get(change) {
             return *known;
         }
+        let is_allowed = |it: &Releases| it.allows_patch(Format::patch(&self.kind, change));
         let is_patched = match &self.turn.recorded {
             Some(_) => self.skip_markers(Some(change)),
+            None if !self.releases.as_ref().is_none_or(is_allowed) => false,
             None => {
                 self.give(Command::plain(Event::new(EventKind::VersionMarked, 0, change)));
                 true

@@ -1,0 +1,107 @@
+//! Keeps the calls to a type out until the type is in use.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc, Weak,
+        atomic::{
+            AtomicBool,
+            Ordering::{Acquire, Release},
+        },
+    },
+};
+
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+
+use crate::{
+    actor::{Exit, Reason},
+    ids::{ShardId, Term},
+    remote::{Addressee, Host, Letter, Ticket},
+    shard::{Need, Releases, Verdict},
+};
+
+/// As many as a mailbox takes from other nodes. They wait for one commit, or for 3 s at most.
+const WAITING_MAX: usize = 65_536;
+
+pub(super) struct Vestibule {
+    host: Arc<dyn Host>,
+    releases: Releases,
+    need: Need,
+    /// Set only while nothing waits, so that no call overtakes another.
+    is_open: AtomicBool,
+    /// `Some` from the first call that waits until the last has been passed on.
+    waiting: Mutex<Option<VecDeque<Waiting>>>,
+    this: Weak<Self>,
+}
+
+struct Waiting {
+    shard: ShardId,
+    term: Term,
+    key: Box<str>,
+    from_within: bool,
+    letter: Letter,
+    ticket: Ticket,
+}
+
+impl Vestibule {
+    pub(super) fn before(host: Arc<dyn Host>, releases: Releases, need: Need) -> Arc<Self> {
+        let (is_open, waiting) = Default::default();
+        Arc::new_cyclic(|this| Self { host, releases, need, is_open, waiting, this: this.clone() })
+    }
+
+    fn release(&self, outcome: &Result<(), Reason>) {
+        while let Some(Waiting { shard, term, key, from_within, letter, ticket }) = self.next() {
+            let to = Addressee { shard, term, key: &key, from_within };
+            match outcome {
+                Ok(()) => self.host.deliver(to, &letter, ticket),
+                Err(reason) => ticket.refuse(reason.clone()),
+            }
+        }
+    }
+
+    fn next(&self) -> Option<Waiting> {
+        let mut waiting = self.waiting.lock();
+        waiting.take_if(|line| line.is_empty());
+        waiting.as_mut()?.pop_front()
+    }
+}
+
+impl Host for Vestibule {
+    fn deliver(&self, to: Addressee<'_>, letter: &Letter, ticket: Ticket) {
+        if self.is_open.load(Acquire) {
+            return self.host.deliver(to, letter, ticket);
+        }
+        let mut waiting = self.waiting.lock();
+        let verdict = match &*waiting {
+            None => self.releases.check(&self.need),
+            Some(line) if line.len() >= WAITING_MAX => Verdict::Shut(Reason::MailboxFull),
+            Some(_) => Verdict::Pending,
+        };
+        match verdict {
+            Verdict::Open => {
+                self.is_open.store(true, Release);
+                drop(waiting);
+                self.host.deliver(to, letter, ticket);
+            }
+            Verdict::Shut(reason) => {
+                drop(waiting);
+                ticket.refuse(reason);
+            }
+            Verdict::Pending => {
+                let Addressee { shard, term, key, from_within } = to;
+                let (key, letter, is_first) = (key.into(), letter.clone(), waiting.is_none());
+                let call = Waiting { shard, term, key, from_within, letter, ticket };
+                waiting.get_or_insert_default().push_back(call);
+                drop(waiting);
+                if let Some(this) = self.this.upgrade().filter(|_| is_first) {
+                    self.releases.when_settled(&self.need, move |outcome| this.release(&outcome));
+                }
+            }
+        }
+    }
+
+    fn watch(&self, shard: ShardId, key: &str) -> Option<BoxFuture<'static, Exit>> {
+        self.host.watch(shard, key)
+    }
+}

@@ -1,0 +1,236 @@
+//! Tells the layers above whether a format may be used, and has it put to use if it can be.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, oneshot, watch},
+    time::Instant,
+};
+
+use super::{Format, Need, Release};
+use crate::{
+    actor::Reason,
+    ids::NodeName,
+    shard::{Directory, Roster},
+};
+
+/// How long a first use waits for the control shard: two failovers, and less than an ask's default.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+pub(crate) enum Verdict {
+    Open,
+    /// No member is known to lack it, and the control shard is being asked to put it to use.
+    Pending,
+    Shut(Reason),
+}
+
+type Waiter = Box<dyn FnOnce(Result<(), Reason>) + Send>;
+
+/// Until when, and who waits. Each waiter stands for a call or an actor, and goes within `PATIENCE`.
+type Wanted = BTreeMap<Need, (Instant, Vec<Waiter>)>;
+
+/// A node's view of what may be used. Its own release is in use, or not, like any other.
+#[derive(Clone)]
+pub(crate) struct Releases(Arc<Shared>);
+
+struct Shared {
+    own: Release,
+    /// The newest that this node has seen: in its own replica, or from another node.
+    roster: watch::Sender<Option<Arc<Roster>>>,
+    /// `None` once the node has stopped.
+    wanted: Mutex<Option<Wanted>>,
+    is_wanted: Notify,
+    /// Whether the last wait ran out.
+    is_stuck: AtomicBool,
+}
+
+fn list<'a>(nodes: impl IntoIterator<Item = &'a NodeName>) -> String {
+    nodes.into_iter().map(NodeName::as_str).collect::<Vec<_>>().join(", ")
+}
+
+fn lacked(need: &Need, nodes: &[NodeName]) -> Reason {
+    Reason::AwaitsUpgrade(format!("{need} is not in use, as these nodes lack it: {}", list(nodes)))
+}
+
+impl Releases {
+    pub(in crate::shard) fn new(own: Release) -> Self {
+        Self(Arc::new(Shared {
+            own,
+            roster: watch::Sender::default(),
+            wanted: Mutex::new(Some(Wanted::new())),
+            is_wanted: Notify::new(),
+            is_stuck: AtomicBool::new(false),
+        }))
+    }
+
+    pub(super) fn own(&self) -> &Release {
+        &self.0.own
+    }
+
+    pub(in crate::shard) fn roster(&self) -> Option<Arc<Roster>> {
+        self.0.roster.borrow().clone()
+    }
+
+    pub(super) fn rosters(&self) -> watch::Receiver<Option<Arc<Roster>>> {
+        self.0.roster.subscribe()
+    }
+
+    pub(in crate::shard) fn learn(&self, roster: Arc<Roster>) {
+        self.0.roster.send_if_modified(|known| {
+            let is_newer = known.as_ref().is_none_or(|known| known.version < roster.version);
+            if is_newer {
+                *known = Some(roster);
+                self.0.is_stuck.store(false, Relaxed);
+            }
+            is_newer
+        });
+    }
+
+    /// The version of `format` that this release writes, if it writes any.
+    pub(crate) fn written(&self, format: Format) -> Need {
+        let version = self.0.own.writes.get(&format).copied();
+        format.at(version.unwrap_or(0))
+    }
+
+    fn look(&self, need: &Need) -> Verdict {
+        let roster = self.0.roster.borrow();
+        match &*roster {
+            Some(roster) if need.is_met_by(&roster.releases.in_use) => Verdict::Open,
+            // A name that this very release lacks is a mistake, which has an error of its own.
+            _ if !self.0.own.repertoire.reads.contains_key(&need.format) => Verdict::Open,
+            None => Verdict::Pending,
+            Some(roster) => match &*roster.lacking(need) {
+                [] => Verdict::Pending,
+                nodes => Verdict::Shut(lacked(need, nodes)),
+            },
+        }
+    }
+
+    /// Once it is open it stays so, for as long as this node is a member.
+    pub(crate) fn check(&self, need: &Need) -> Verdict {
+        let verdict = self.look(need);
+        if matches!(verdict, Verdict::Pending) {
+            self.want(need, None);
+        }
+        verdict
+    }
+
+    /// Whether a change of a workflow's code may be taken. Unlike other first uses it has the old
+    /// code to fall back on, so it does not wait for a control shard that has failed to answer.
+    pub(crate) fn allows_patch(&self, patch: Format) -> bool {
+        let Release { repertoire, writes } = &self.0.own;
+        if repertoire.reads.contains_key(&patch) && !writes.contains_key(&patch) {
+            return false;
+        }
+        match self.check(&patch.at(1)) {
+            Verdict::Open => true,
+            Verdict::Pending => !self.0.is_stuck.load(Relaxed),
+            Verdict::Shut(_) => false,
+        }
+    }
+
+    /// Waits while it is pending.
+    pub(crate) async fn require(&self, need: &Need) -> Result<(), Reason> {
+        match self.look(need) {
+            Verdict::Open => Ok(()),
+            Verdict::Shut(reason) => Err(reason),
+            Verdict::Pending => {
+                let (tell, told) = oneshot::channel();
+                self.when_settled(need, move |outcome| drop(tell.send(outcome)));
+                told.await.unwrap_or(Err(Reason::Stopped))
+            }
+        }
+    }
+
+    /// Runs `then` on the node's thread, or at once if the node has stopped.
+    pub(crate) fn when_settled(
+        &self,
+        need: &Need,
+        then: impl FnOnce(Result<(), Reason>) + Send + 'static,
+    ) {
+        self.want(need, Some(Box::new(then)));
+    }
+
+    /// Why a name was unknown to some node, if it is one that this node or another member has.
+    pub(crate) fn withheld(&self, formats: impl IntoIterator<Item = Format>) -> Option<Reason> {
+        let roster = self.roster()?;
+        formats.into_iter().find_map(|format| {
+            let is_own = self.0.own.repertoire.reads.contains_key(&format);
+            let is_new = (is_own || roster.is_read_by_any(&format))
+                && !roster.releases.in_use.contains_key(&format);
+            let need = format.at(0);
+            let nodes = roster.lacking(&need);
+            (is_new && !nodes.is_empty()).then(|| lacked(&need, &nodes))
+        })
+    }
+
+    fn want(&self, need: &Need, waiter: Option<Waiter>) {
+        let mut guard = self.0.wanted.lock();
+        let Some(wanted) = &mut *guard else {
+            drop(guard);
+            return waiter.into_iter().for_each(|waiter| waiter(Err(Reason::Stopped)));
+        };
+        let fresh = || (Instant::now() + PATIENCE, Vec::new());
+        wanted.entry(need.clone()).or_insert_with(fresh).1.extend(waiter);
+        self.0.is_wanted.notify_one();
+    }
+
+    /// Waits until something is wanted.
+    pub(super) async fn wanted(&self) -> Vec<Need> {
+        loop {
+            let needs: Vec<_> =
+                self.0.wanted.lock().iter().flat_map(BTreeMap::keys).cloned().collect();
+            if !needs.is_empty() {
+                return needs;
+            }
+            self.0.is_wanted.notified().await;
+        }
+    }
+
+    /// Tells the waiters whose need has been decided, or whose time is up.
+    pub(super) fn settle(&self, directory: &Directory) {
+        let mut settled = Vec::new();
+        if let Some(wanted) = &mut *self.0.wanted.lock() {
+            wanted.retain(|need, (deadline, waiters)| {
+                let outcome = match self.look(need) {
+                    Verdict::Open => Ok(()),
+                    Verdict::Shut(reason) => Err(reason),
+                    Verdict::Pending if Instant::now() < *deadline => return true,
+                    Verdict::Pending => Err(self.give_up(need, directory)),
+                };
+                settled.push((outcome, std::mem::take(waiters)));
+                false
+            });
+        }
+        for (outcome, waiters) in settled {
+            waiters.into_iter().for_each(|waiter| waiter(outcome.clone()));
+        }
+    }
+
+    fn give_up(&self, need: &Need, directory: &Directory) -> Reason {
+        self.0.is_stuck.store(true, Relaxed);
+        let Some(roster) = self.roster() else { return Reason::NoLeader };
+        let strangers = roster.strangers(directory);
+        Reason::AwaitsUpgrade(match strangers.is_empty() {
+            true => format!(
+                "the first use of {need} must be recorded, and the list of members has no leader"
+            ),
+            false => {
+                format!("{need} is not in use, as these nodes may lack it: {}", list(&strangers))
+            }
+        })
+    }
+
+    pub(super) fn close(&self) {
+        let wanted = self.0.wanted.lock().take().unwrap_or_default();
+        wanted.into_values().flat_map(|it| it.1).for_each(|waiter| waiter(Err(Reason::Stopped)));
+    }
+}

@@ -1,0 +1,152 @@
+//! The roster's part: what each member reads, and what is in use. These are pure functions.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Format, Need, Release, Versions, repertoire::Repertoire};
+use crate::{
+    ids::{Generation, NodeName},
+    membership,
+    shard::{Directory, Roster},
+};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(in crate::shard) struct Record {
+    /// Of the releases that members run, by digest.
+    repertoires: BTreeMap<u64, Repertoire>,
+    pub(in crate::shard) in_use: Versions,
+}
+
+/// The release that one run of a member's process has.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Enrolment {
+    pub(super) generation: Generation,
+    digest: u64,
+}
+
+/// A type, message, activity or patch of the application, across the releases that are running.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FormatStatus {
+    /// Such as `entity:account`.
+    pub name: String,
+    /// The highest version that has been put to use; 0 if only the name has. A release that does
+    /// not read it is refused.
+    pub in_use: Option<u32>,
+    /// The highest version that any member reads. What has no versions has 1.
+    pub newest: Option<u32>,
+    /// The members that do not read `newest`, which is not used until there are none.
+    pub lacking: Vec<NodeName>,
+}
+
+impl Enrolment {
+    pub(in crate::shard) fn of(seen: &membership::Member) -> Option<Self> {
+        let digest = Repertoire::gossiped_digest(&seen.values)?;
+        Some(Self { generation: seen.generation, digest })
+    }
+}
+
+impl Roster {
+    /// If all founders run `release`, what that writes is in use from the start. So a cluster that
+    /// is never upgraded never needs the control shard for a first use.
+    pub(in crate::shard) fn found_on(&mut self, release: &Release) {
+        let digest = release.repertoire.digest();
+        self.releases.repertoires.insert(digest, release.repertoire.clone());
+        for member in self.members.values_mut() {
+            member.enrolment.take_if(|it| it.digest != digest);
+        }
+        if self.members.values().all(|member| member.enrolment.is_some()) {
+            self.releases.in_use = release.writes.clone();
+        }
+    }
+
+    /// Notes the release of `seen`, and says whether it may be a member on that.
+    pub(in crate::shard) fn accepts_release_of(&mut self, seen: &membership::Member) -> bool {
+        let Some(enrolment) = Enrolment::of(seen) else { return false };
+        let known = self.members.get(&seen.name).filter(|known| known.store == seen.store);
+        match known.and_then(|known| known.enrolment) {
+            Some(known) if known == enrolment => return true,
+            // Old news of an earlier run must not undo what a later one relies on.
+            Some(known) if known.generation > enrolment.generation => return false,
+            _ => {}
+        }
+        let Record { repertoires, in_use } = &mut self.releases;
+        let repertoire = repertoires.get(&enrolment.digest).cloned();
+        let repertoire = repertoire.or_else(|| Repertoire::from_gossip(&seen.values));
+        let Some(repertoire) = repertoire.filter(|it| it.shortfall(in_use).is_none()) else {
+            return false;
+        };
+        repertoires.insert(enrolment.digest, repertoire);
+        true
+    }
+
+    /// Forgets the releases that no member runs, and the formats that all have dropped.
+    pub(in crate::shard) fn tidy_releases(&mut self) {
+        let run: BTreeSet<_> =
+            self.members.values().map(|it| it.enrolment.map(|it| it.digest)).collect();
+        let Record { repertoires, in_use } = &mut self.releases;
+        repertoires.retain(|digest, _| run.contains(&Some(*digest)));
+        if !run.is_empty() && !run.contains(&None) {
+            in_use.retain(|format, _| !repertoires.values().all(|it| it.drops(format)));
+        }
+    }
+
+    /// `None` for a member whose release is not known yet.
+    fn repertoires(&self) -> impl Iterator<Item = (&NodeName, Option<&Repertoire>)> {
+        self.members.iter().map(|(name, member)| {
+            (name, member.enrolment.and_then(|it| self.releases.repertoires.get(&it.digest)))
+        })
+    }
+
+    /// The members that are known not to read what is needed.
+    pub(super) fn lacking(&self, need: &Need) -> Vec<NodeName> {
+        let lacking =
+            self.repertoires().filter(|(_, it)| it.is_some_and(|it| !need.is_met_by(&it.reads)));
+        lacking.map(|(name, _)| name.clone()).collect()
+    }
+
+    /// The nodes that could come to lead a shard, and of which the roster knows no release: members
+    /// that have not been enrolled, and retired nodes whose votes have not moved yet.
+    pub(super) fn strangers(&self, directory: &Directory) -> BTreeSet<NodeName> {
+        let unknown = self.repertoires().filter(|(_, it)| it.is_none()).map(|(name, _)| name);
+        let claims: Vec<_> = self.shards().filter_map(|shard| directory.claim(shard)).collect();
+        let voters = claims.iter().flat_map(|claim| claim.voters());
+        unknown.chain(voters.filter(|it| !self.members.contains_key(*it))).cloned().collect()
+    }
+
+    pub(super) fn is_read_by_any(&self, format: &Format) -> bool {
+        self.releases.repertoires.values().any(|it| it.reads.contains_key(format))
+    }
+
+    pub(super) fn put_to_use(&mut self, need: &Need, directory: &Directory) {
+        if !need.is_met_by(&self.releases.in_use)
+            && self.lacking(need).is_empty()
+            && self.strangers(directory).is_empty()
+        {
+            tracing::info!("putting {need} to use; releases that cannot read it will be refused");
+            need.clone().raise(&mut self.releases.in_use);
+        }
+    }
+
+    /// By name. Messages of sharded actors are left out once all members have them.
+    pub(crate) fn formats(&self) -> Vec<FormatStatus> {
+        let Record { repertoires, in_use } = &self.releases;
+        let mut newest = Versions::new();
+        for (format, version) in repertoires.values().flat_map(|it| &it.reads) {
+            format.clone().at(*version).raise(&mut newest);
+        }
+        let all: BTreeSet<_> = newest.keys().chain(in_use.keys()).collect();
+        let status = |format: &Format| {
+            let newest = newest.get(format).copied();
+            let lacking = self.lacking(&format.clone().at(newest.unwrap_or(0)));
+            (!format.is_message() || !lacking.is_empty()).then(|| FormatStatus {
+                name: format.as_str().into(),
+                in_use: in_use.get(format).copied(),
+                newest,
+                lacking,
+            })
+        };
+        all.into_iter().filter_map(status).collect()
+    }
+}

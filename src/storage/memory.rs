@@ -1,0 +1,76 @@
+//! The store of a client, which has no data folder. It holds a few small records.
+
+use std::{collections::BTreeMap, future::ready, sync::Arc};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+
+use super::{Batch, Error, Space, Store, View, page};
+use crate::ids::{Generation, StoreId};
+
+/// A write copies the map only while a view of it lives.
+#[derive(Clone, Default)]
+struct Pairs(BTreeMap<(Space, Bytes), Bytes>);
+
+struct Memory {
+    id: StoreId,
+    generation: Generation,
+    pairs: Mutex<Arc<Pairs>>,
+}
+
+pub(crate) fn in_memory(id: StoreId, generation: Generation) -> Arc<dyn Store> {
+    Arc::new(Memory { id, generation, pairs: Mutex::default() })
+}
+
+impl Store for Memory {
+    fn write(&self, batch: Batch) -> BoxFuture<'static, Result<(), Error>> {
+        let mut pairs = self.pairs.lock();
+        let Pairs(pairs) = Arc::make_mut(&mut pairs);
+        for change in batch.into_last_changes() {
+            match change.value {
+                Some(value) => pairs.insert((change.space, change.key), value),
+                None => pairs.remove(&(change.space, change.key)),
+            };
+        }
+        ready(Ok(())).boxed()
+    }
+
+    fn view(&self) -> Arc<dyn View> {
+        self.pairs.lock().clone()
+    }
+
+    fn id(&self) -> StoreId {
+        self.id
+    }
+
+    fn generation(&self) -> Generation {
+        self.generation
+    }
+
+    fn replaces_lost_data(&self) -> bool {
+        false
+    }
+
+    fn close(&self) -> BoxFuture<'static, ()> {
+        ready(()).boxed()
+    }
+}
+
+impl View for Pairs {
+    fn get(&self, space: Space, key: &[u8]) -> Result<Option<Bytes>, Error> {
+        Ok(self.0.get(&(space, Bytes::copy_from_slice(key))).cloned())
+    }
+
+    fn scan(
+        &self,
+        space: Space,
+        from: &[u8],
+        to: &[u8],
+        bytes_max: usize,
+    ) -> Result<Vec<(Bytes, Bytes)>, Error> {
+        let pairs = self.0.range((space, Bytes::copy_from_slice(from))..);
+        let pairs = pairs.take_while(|((within, key), _)| *within == space && key[..] < *to);
+        page(pairs.map(|((_, key), value)| Ok((key.clone(), value.clone()))), bytes_max)
+    }
+}

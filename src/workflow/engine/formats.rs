@@ -1,0 +1,63 @@
+//! Keeps a workflow from storing what some node could not read.
+
+use super::{director::Director, runs::Run};
+use crate::{
+    shard::{Format, Need, Verdict},
+    workflow::{
+        BlockCause, Blockage, EventKind,
+        limits::split_key,
+        machine::{Command, Detail},
+    },
+};
+
+/// About what it takes to record a first use.
+const PENDING_REST_MS: u64 = 100;
+
+/// Each look replays the workflow and writes its head.
+const UPGRADE_REST_MS: u64 = 5_000;
+
+impl Director {
+    /// Puts off the turn that gave `commands`, if one of them needs what is not in use. The event
+    /// stays in its line, and the code is given it again.
+    pub(super) fn put_off(&mut self, run: &mut Run, commands: &[Command]) -> bool {
+        let mut rest = None;
+        for command in commands {
+            for need in self.needs(split_key(&run.key).0, command).into_iter().flatten() {
+                match self.annex.releases().check(&need) {
+                    Verdict::Open => {}
+                    Verdict::Pending => rest = rest.max(Some(PENDING_REST_MS)),
+                    Verdict::Shut(reason) => {
+                        let (cause, step) = (BlockCause::AwaitsUpgrade, command.event.step);
+                        // Under another director's number, so that this one tries it again.
+                        run.head.blocked =
+                            Some((Box::new(Blockage::new(cause, step, reason)), !self.number));
+                        rest = Some(UPGRADE_REST_MS);
+                    }
+                }
+            }
+        }
+        if let Some(rest) = rest {
+            (run.machine, run.is_changed) = (None, true);
+            run.head.resume_at = Some(self.now() + rest);
+        }
+        rest.is_some()
+    }
+
+    fn needs(&self, kind: &str, Command { event, detail }: &Command) -> [Option<Need>; 2] {
+        if let Detail::Activity { queue, .. } = detail {
+            return [Format::activity(&event.name), Format::tasks(queue)].map(|it| Some(it.at(1)));
+        }
+        let start = |kind: &str| self.annex.releases().written(Format::workflow(kind));
+        let need = match event.kind {
+            EventKind::ChildStarted | EventKind::DetachedStarted => start(&event.name),
+            EventKind::ContinuedAsNew => start(kind),
+            EventKind::VersionMarked => Format::patch(kind, &event.name).at(1),
+            EventKind::EntityCalled => {
+                let (kind, command) = split_key(&event.name);
+                Format::command(kind, command).at(1)
+            }
+            _ => return [None, None],
+        };
+        [Some(need), None]
+    }
+}
