@@ -42,7 +42,7 @@ pub use node::{
     HttpConfig, LogConfig, LogFormat, Node, NodeConfig, NodeState, NodeStatus, NotReady,
     PoolStatus, Recovery, ShardStatus,
 };
-pub use shard::{ArchiveError, DrainError, DrainState, DrainStatus};
+pub use shard::{ArchiveError, DrainError, DrainState, DrainStatus, FormatStatus};
 
 /// Compiles and runs the examples of the manual.
 #[cfg(doctest)]
@@ -51,6 +51,7 @@ pub use shard::{ArchiveError, DrainError, DrainState, DrainStatus};
 #[doc = include_str!("../docs/embedding.md")]
 #[doc = include_str!("../docs/entities.md")]
 #[doc = include_str!("../docs/sharding.md")]
+#[doc = include_str!("../docs/releases.md")]
 #[doc = include_str!("../docs/architect.md")]
 #[doc = include_str!("../docs/capacity.md")]
 #[doc = include_str!("../docs/jobs.md")]

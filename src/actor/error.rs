@@ -134,6 +134,9 @@ pub enum Reason {
     /// No node can take a routed call at present, for this reason.
     #[error("no node can take the call: {0}")]
     Unavailable(String),
+    /// The call needs a type, a message or a stored version that not every node's release has yet.
+    #[error("waiting for an upgrade: {0}")]
+    AwaitsUpgrade(String),
 }
 
 impl From<crate::codec::Error> for Reason {
@@ -159,6 +162,7 @@ impl Reason {
             Self::KeyReused => "key_reused",
             Self::Unreadable(_) => "unreadable",
             Self::Unavailable(_) => "unavailable",
+            Self::AwaitsUpgrade(_) => "awaits_upgrade",
         }
     }
 }

@@ -209,7 +209,7 @@ impl Definition for Arc<Parts> {
         Kind::of(&self.protocol)
     }
 
-    fn into_species(self: Box<Self>, _: &Remotes) -> Arc<dyn Species> {
+    fn into_species(self: Box<Self>, _: &Remotes, _: &crate::shard::Releases) -> Arc<dyn Species> {
         *self
     }
 }

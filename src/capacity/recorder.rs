@@ -187,7 +187,7 @@ impl Recorder {
     /// The readings of this node and of the others that answer, and whether all live ones did.
     async fn gather(&self) -> (Round, bool) {
         let view = self.membership.view();
-        let others = view.members.values().filter(|it| it.name != *self.name());
+        let others = view.members.values().filter(|it| it.name != *self.name() && !it.is_client());
         let readings = others.filter(|it| it.liveness == Liveness::Live).map(|member| async {
             let bytes = self.transport.call(&member.name, &Read, CALL_TIMEOUT).await.ok()?;
             Some((member.name.clone(), cbor::decode::<Reading>(&bytes).ok()?))

@@ -3,9 +3,9 @@
 
 pub(crate) mod cbor;
 pub(crate) mod frame;
-mod scratch;
 #[cfg(test)]
 pub(crate) mod fuzz;
+mod scratch;
 mod secret;
 #[cfg(test)]
 mod tests;

@@ -18,7 +18,7 @@ use super::{
     datagram::{Assembler, DATAGRAM_BYTES_MAX, Dropped, Sender},
     seal::{OVERHEAD_BYTES, Opened, Seal, Session},
 };
-use crate::{env::Datagrams, ids::Generation, transport::Throttle};
+use crate::{env::Datagrams, transport::Throttle};
 
 /// An error ends gossip, so a socket counts as broken only after five seconds of them.
 const ERRORS_MAX: u32 = 100;
@@ -31,7 +31,7 @@ const EMPTY_DELTA_BYTES: usize = 1;
 #[derive(Default)]
 pub(super) struct Notes {
     /// While set, only these incarnations are heard.
-    pub(super) admitted: Option<BTreeSet<Generation>>,
+    pub(super) admitted: Option<super::gossip::Admitted>,
     /// Peers that have yet to show that they know all that we know.
     pub(super) uninformed: BTreeSet<SocketAddr>,
 }

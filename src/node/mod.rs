@@ -163,7 +163,7 @@ impl Node {
     }
 
     /// Waits until this node is a member, is in touch with a majority, and has caught up. With a
-    /// zero `timeout` it only looks.
+    /// zero `timeout` it only looks. A client waits until it knows a live leader of every shard.
     ///
     /// # Errors
     /// Says what the node was still waiting for.
@@ -263,12 +263,14 @@ impl Node {
                 entities.species().map(|it| &**it.name()).chain(durables.names()).collect();
             format!("there is no entity type {kind:?}; the types are: {}", names.join(", "))
         };
-        self.call(
-            durables.endpoint(kind, key, request).or_else(sharded).ok_or_else(missing),
-            message,
-            json,
-        )
-        .await
+        let to = durables.endpoint(kind, key, request).or_else(sharded).ok_or_else(missing);
+        self.call(to, message, json).await.map_err(|error| match error {
+            JsonError::NotFound(_) => {
+                let withheld = self.0.parts.shards.directory().withheld(kind, message);
+                withheld.map_or(error, |why| crate::actor::Failure::NotDelivered(why).into())
+            }
+            other => other,
+        })
     }
 
     async fn call(

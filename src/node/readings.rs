@@ -22,7 +22,11 @@ impl Node {
         Readings {
             uptime: parts.started.elapsed(),
             memory_bytes: parts.env.memory_bytes(),
-            live_nodes: view.members.values().filter(|it| it.liveness == Liveness::Live).count(),
+            live_nodes: view
+                .members
+                .values()
+                .filter(|it| it.liveness == Liveness::Live && !it.is_client())
+                .count(),
             shards_led: shards.filter_map(|shard| parts.shards.serving(shard)).count(),
             cache: parts.copies.status(),
         }

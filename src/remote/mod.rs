@@ -80,6 +80,9 @@ pub(crate) trait Locator: Send + Sync + 'static {
     /// A read goes to the shard's nearest replica, which may be on this node.
     fn count_read(&self, shard: ShardId, is_local: bool);
 
+    /// Why a sharded type or its message was unknown, if that is because releases differ.
+    fn withheld(&self, kind: &str, message: &str) -> Option<Reason>;
+
     fn changes(&self) -> tokio::sync::watch::Receiver<()>;
 }
 

@@ -111,6 +111,10 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         self
     }
 
+    pub(crate) fn message_names(&self) -> impl Iterator<Item = &str> {
+        self.codecs.iter().map(|codec| &*codec.name)
+    }
+
     fn handlers(&self, message: &str) -> Option<&Handlers<A>> {
         self.codecs.iter().position(|codec| *codec.name == *message).map(|at| &self.handlers[at])
     }

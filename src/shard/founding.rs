@@ -96,7 +96,7 @@ pub(super) async fn charter(shards: &Shards) -> Result<Arc<Roster>, Error> {
     shards.0.transport.handle::<Founding, _>(move |_, request| answering.clone().answer(request));
     let membership = shards.0.membership.clone();
     shards.0.transport.handle::<Objection, _>(move |_, Objection(founders)| {
-        std::future::ready(check_seeds(&membership.view(), &founders).err())
+        std::future::ready(check_seeds(&membership.view().without_clients(), &founders).err())
     });
 
     let mut complained = Instant::now();
@@ -146,7 +146,7 @@ impl Founder {
 
     /// Takes one step. Returns what stands in the way, if anything does.
     async fn attempt(&self, shards: &Shards, standing: Standing) -> Result<Option<String>, Error> {
-        let view = shards.0.membership.view();
+        let view = shards.0.membership.view().without_clients();
         let live = || view.members.values().filter(|it| it.liveness == Liveness::Live);
         let ask = async |node: &NodeName| {
             shards.0.transport.call(node, &Founding::Ask, CALL_TIMEOUT).await

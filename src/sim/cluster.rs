@@ -255,9 +255,9 @@ impl Cluster {
             ideal.sort();
             (&shard.leader, &shard.replicas) == (&leader, &ideal)
         };
-        status.node_count == nodes
+        status.node_count + status.clients.len() == nodes
             && status.all_connected
-            && status.nodes.iter().all(|node| node.state == NodeState::Up)
+            && status.nodes.iter().chain(&status.clients).all(|node| node.state == NodeState::Up)
             && ideal.is_some_and(|ideal| status.shards.iter().zip(ideal).all(is_placed))
     }
 

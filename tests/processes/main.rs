@@ -18,6 +18,7 @@ mod peers;
 mod plan;
 mod platforms;
 mod profiles;
+mod releases;
 mod saved_files;
 mod scaling;
 mod secrets;

@@ -227,6 +227,7 @@ async fn run(node: Rc<RefCell<Node>>) -> turmoil::Result {
         zone,
         region: None,
         capabilities: [].into(),
+        values: [].into(),
         gossip_interval: ms(250),
     };
     let error = match Membership::start(env, transport.clone(), config).await {

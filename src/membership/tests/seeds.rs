@@ -56,9 +56,16 @@ fn a_udp_port_in_use_is_named() {
     world.start(plan("a", 1, &[]));
     world.until_started(1);
     let error = world.on(1, async |first| {
-        let (seeds, zone, region, capabilities) = Default::default();
-        let config =
-            Config { seeds, listen: at(1), zone, region, capabilities, gossip_interval: ms(250) };
+        let (seeds, zone, region, capabilities, values) = Default::default();
+        let config = Config {
+            seeds,
+            listen: at(1),
+            zone,
+            region,
+            capabilities,
+            values,
+            gossip_interval: ms(250),
+        };
         let (env, transport) = (Arc::new(Simulated::new(0)), first.shared.transport.clone());
         Membership::start(env, transport, config).await.err().unwrap()
     });

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use tokio::{sync::oneshot, time::Instant};
 
 use crate::{
-    actor::{Failure, Fence},
+    actor::{Failure, Fence, Reason},
     env::Moment,
     remote::{Letter, REPEAT_WINDOW, Remotes, Target, Ticket, epochs::Stamp, wire::Answer},
 };
@@ -113,6 +113,10 @@ impl Outgoing {
 
     pub(super) fn finish(self, remotes: &Remotes, target: &Target, answer: Answer) {
         let answer = match answer {
+            Answer::Failed(Failure::NotDelivered(unknown @ Reason::Unknown(_))) => {
+                let withheld = remotes.0.locator.withheld(&target.kind, &self.letter.name);
+                Answer::Failed(self.judge(Failure::NotDelivered(withheld.unwrap_or(unknown))))
+            }
             Answer::Failed(failure) => Answer::Failed(self.judge(failure)),
             other => other,
         };

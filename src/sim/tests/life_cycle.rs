@@ -92,7 +92,11 @@ fn assert_holds(cluster: &mut Cluster, wanted: &Keys) {
 }
 
 /// Works on the disk of a node that is not running.
-fn offline<T>(disk: &SimDisk, seed: u64, work: impl AsyncFnOnce(&dyn Store, &Simulated) -> T) -> T {
+pub(super) fn offline<T>(
+    disk: &SimDisk,
+    seed: u64,
+    work: impl AsyncFnOnce(&dyn Store, &Simulated) -> T,
+) -> T {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
         let env = Simulated::new(seed);

@@ -14,7 +14,11 @@ fn with_old_queue(
     let deployed = has_old.clone();
     let (cluster, log) = site(move |node, _| {
         let node = node.workflow(FLOW.runs(code.clone()).retention(secs(60)));
-        if deployed.load(Relaxed) { node.task_queue(TaskQueue::new("old")) } else { node }
+        if deployed.load(Relaxed) {
+            node.task_queue(TaskQueue::new("old"))
+        } else {
+            node.dropped("tasks:old")
+        }
     });
     let deploy = move |cluster: &mut Cluster, with_old: bool| {
         has_old.store(with_old, Relaxed);
