@@ -91,7 +91,7 @@ mod asking {
     use crate::{
         ids::{NodeName, ShardId},
         membership::Liveness,
-        node::{ClusterStatus, Node, pulses::Handover},
+        node::{ClusterStatus, Node, ShardStatus, pulses::Handover},
     };
 
     /// A node that takes longer is left out, as it is of the cluster's status.
@@ -137,11 +137,13 @@ mod asking {
             }));
             let (status, recent) = join(self.cluster_status(), recent).await;
             let recent: BTreeMap<_, _> = recent.into_iter().flatten().collect();
+            let roster = parts.shards.roster();
+            let assignment = roster.as_ref().map_or(&[][..], |roster| &roster.assignment);
             Live {
                 node: self.name().clone(),
                 uptime_ms: parts.started.elapsed().as_millis() as u64,
                 cluster: self.config().cluster.name.to_string(),
-                moves: moves(parts, &status, |node| recent.contains_key(node)),
+                moves: moves(&status.shards, assignment, |node| recent.contains_key(node)),
                 status,
                 handovers: parts.pulses.handovers(),
                 recent,
@@ -167,15 +169,14 @@ mod asking {
     }
 
     fn moves(
-        parts: &Parts,
-        status: &ClusterStatus,
+        shards: &[ShardStatus],
+        assignment: &[Vec<NodeName>],
         is_live: impl Fn(&NodeName) -> bool,
     ) -> Vec<Move> {
-        let Some(roster) = parts.shards.roster() else { return Vec::new() };
         let beyond = |these: &[NodeName], those: &[NodeName]| -> Vec<NodeName> {
             these.iter().filter(|it| !those.contains(it)).cloned().collect()
         };
-        let moves = status.shards.iter().zip(&roster.assignment).filter_map(|(shard, wanted)| {
+        let moves = shards.iter().zip(assignment).filter_map(|(shard, wanted)| {
             let leader = shard.leader.as_ref()?;
             let lead = wanted.first().filter(|&it| it != leader && is_live(it)).cloned();
             let adding = beyond(wanted, &shard.replicas);
@@ -184,5 +185,32 @@ mod asking {
             is_moving.then_some(Move { shard: shard.id, lead, adding, removing })
         });
         moves.collect()
+    }
+
+    #[cfg(test)]
+    mod tests {
+        use serde_json::json;
+
+        use super::*;
+
+        #[test]
+        fn a_shard_moves_while_it_differs_from_the_roster_but_not_towards_a_dead_leader() {
+            let names = |all: &str| -> Vec<NodeName> {
+                all.chars().map(|it| it.to_string().parse().unwrap()).collect()
+            };
+            let shards = [0, 1, 2, 3].map(|id| ShardStatus {
+                id: ShardId(id),
+                leader: names("a").pop(),
+                replicas: names("abc"),
+            });
+            let wanted = ["acb", "bac", "cab", "adb"].map(names);
+            assert_eq!(
+                json!(moves(&shards, &wanted, |node| node.as_str() != "c")),
+                json!([
+                    { "shard": 1, "lead": "b", "adding": [], "removing": [] },
+                    { "shard": 3, "lead": null, "adding": ["d"], "removing": ["c"] },
+                ])
+            );
+        }
     }
 }

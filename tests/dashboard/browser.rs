@@ -71,6 +71,10 @@ impl Browser {
         self.post("url", json!({ "url": url })).unwrap();
     }
 
+    pub fn reload(&self) {
+        self.post("refresh", json!({})).unwrap();
+    }
+
     pub fn resize(&self, width: u64, height: u64) {
         let size =
             json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": false });

@@ -100,7 +100,7 @@ fn sees_the_ring_and_the_load(browser: &Browser, node: &Node) {
     reading(6, |workers| workers > 2.0);
 
     // A page that has just been opened has the time before it too, and still has the token.
-    browser.run("location.reload()", ());
+    browser.reload();
     let script = "return document.querySelector('#load figure:nth-child(2) .line.colour-1')
         .getAttribute('d').split('L').length";
     browser.shows("#load", &["Run queues", "Mailbox depth"]);

@@ -57,7 +57,10 @@ export async function request(path, options = {}) {
   }
   if (response.ok) return parse(text);
   const isProblem = response.headers.get("content-type") === "application/problem+json";
-  throw new Refusal(response.status, isProblem ? JSON.parse(text).detail : `HTTP ${response.status}`);
+  throw new Refusal(
+    response.status,
+    isProblem ? JSON.parse(text).detail : `HTTP ${response.status}`,
+  );
 }
 
 // Repeats `load` for as long as each drawing of the page asks for it, and the page can be seen.

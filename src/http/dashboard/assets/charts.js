@@ -51,7 +51,10 @@ function scale(values, log, whole) {
 function evenTimes(from, until, apart) {
   const step = round(apart);
   const first = Math.ceil(from / step);
-  return Array.from({ length: Math.floor(until / step) - first + 1 }, (_, at) => (first + at) * step);
+  return Array.from(
+    { length: Math.floor(until / step) - first + 1 },
+    (_, at) => (first + at) * step,
+  );
 }
 
 // `pointer` keeps the cursor's place from one drawing to the next. A style sheet may set the charts
@@ -174,7 +177,12 @@ export function timeline(parent, options) {
         const value = isPeak ? peak : valueAt(time ?? until);
         reading.textContent = value == null ? "none" : (isPeak ? "peak " : "") + format(value);
       });
-      return element("span", { class: `key ${tone}`, title: name }, element("span", {}, name), reading);
+      return element(
+        "span",
+        { class: `key ${tone}`, title: name },
+        element("span", {}, name),
+        reading,
+      );
     });
     if (all.length > COLOURS) legend.push(element("span", {}, `and ${all.length - COLOURS} more`));
     frame(title, TOP + plot, legend, [...grid, ...intervals, ...paths]);

@@ -35,9 +35,10 @@ export class Cluster {
   #take(live, time, span) {
     const { status } = live;
     const recent = new Map(Object.entries(live.recent));
-    const names = new Set(status.nodes.map((it) => it.name));
+    const all = [...status.nodes, ...status.clients.map((it) => ({ ...it, isClient: true }))];
+    const names = new Set(all.map((it) => it.name));
     for (const name of this.#pasts.keys()) if (!names.has(name)) this.#pasts.delete(name);
-    this.nodes = status.nodes.map((node) => {
+    this.nodes = all.map((node) => {
       const report = recent.get(node.name);
       const past = this.#extend(node.name, report, time, span);
       const last = past.samples.at(-1);
@@ -77,14 +78,21 @@ export class Cluster {
     return past;
   }
 
+  // The nodes that can host shards.
+  get members() {
+    return this.nodes.filter((it) => !it.isClient);
+  }
+
   // The worst that can be said of it, with its tone.
   get health() {
     const { shards, all_connected } = this.status;
     const leaderless = shards.filter((it) => it.leader == null).length;
-    const inState = (state) => this.nodes.filter((it) => it.state === state);
+    const inState = (state) => this.members.filter((it) => it.state === state);
     const say = (state) => {
       const nodes = inState(state);
-      return nodes.length === 1 ? `Node ${nodes[0].name} is ${state}` : `${nodes.length} nodes are ${state}`;
+      return nodes.length === 1
+        ? `Node ${nodes[0].name} is ${state}`
+        : `${nodes.length} nodes are ${state}`;
     };
     if (shards.length === 0) return ["warn", "Waiting for the cluster to form"];
     if (leaderless > 0) return ["bad", `${leaderless} of ${shards.length} shards have no leader`];

@@ -20,7 +20,8 @@ const STYLES = ["charts.css", "shell.css", "views.css"];
 let [cluster, isLocked, wasAway] = [new Cluster(), false, false];
 
 const feeds = new Feeds(({ key, error }) => {
-  if (error?.status === 401) return lock(token.get() == null ? "" : "The node no longer takes your token.");
+  if (error?.status === 401)
+    return lock(token.get() == null ? "" : "The node no longer takes your token.");
   if (key === "live") {
     if (wasAway && !error) feeds.refresh((feed) => feed.error);
     wasAway = error != null;
@@ -50,7 +51,9 @@ function draw() {
   const { view, chosen } = address();
   // This address, with some choices changed; an empty one is left out.
   function href(changes) {
-    const query = new URLSearchParams(Object.entries({ ...chosen, ...changes }).filter(([, it]) => it));
+    const query = new URLSearchParams(
+      Object.entries({ ...chosen, ...changes }).filter(([, it]) => it),
+    );
     return `#${view}${query.size > 0 ? "?" : ""}${query}`;
   }
   const { error } = feeds.watch("live", PACE, () => cluster.load());
@@ -75,6 +78,7 @@ await Promise.all(STYLES.map(style));
 addEventListener("resize", draw);
 addEventListener("hashchange", ({ oldURL }) => {
   draw();
-  if (!new URL(oldURL).hash.startsWith(`#${address().view}`) && oldURL.includes("#")) scrollTo(0, 0);
+  if (!new URL(oldURL).hash.startsWith(`#${address().view}`) && oldURL.includes("#"))
+    scrollTo(0, 0);
 });
 draw();

@@ -14,7 +14,12 @@ export function applyTheme() {
 
 function tools({ redraw, signOut }) {
   const button = (name, label, onclick) =>
-    h("button", { type: "button", id: name, title: label, onclick }, icon(name), h("span", {}, label));
+    h(
+      "button",
+      { type: "button", id: name, title: label, onclick },
+      icon(name),
+      h("span", {}, label),
+    );
   function nextTheme() {
     theme.set(THEMES[(THEMES.indexOf(theme.get()) + 1) % THEMES.length]);
     applyTheme();
@@ -36,19 +41,33 @@ function outage(cluster, error) {
 
 export function shell(page, views, content) {
   const { cluster, view, error } = page;
-  const [tone, health] = error ? ["bad", "No contact"] : cluster.time ? cluster.health : ["faint", "Connecting"];
+  const [tone, health] = error
+    ? ["bad", "No contact"]
+    : cluster.time
+      ? cluster.health
+      : ["faint", "Connecting"];
   document.title = [tone !== "good" && health, views[view].title, cluster.name, "Greenroom"]
     .filter(Boolean)
     .join(" · ");
   const link = ([name, { title }]) =>
-    h("a", { href: `#${name}`, title, "aria-current": name === view && "page" }, icon(name), h("span", {}, title));
+    h(
+      "a",
+      { href: `#${name}`, title, "aria-current": name === view && "page" },
+      icon(name),
+      h("span", {}, title),
+    );
   const skip = () => document.querySelector("main").focus();
   return [
     h("button", { class: "skip", onclick: skip }, "Skip to the content"),
     h(
       "div",
       { class: "side" },
-      h("div", { class: "brand" }, h("img", { src: LOGO, alt: "", width: 26, height: 26 }), h("span", {}, "Greenroom")),
+      h(
+        "div",
+        { class: "brand" },
+        h("img", { src: LOGO, alt: "", width: 26, height: 26 }),
+        h("span", {}, "Greenroom"),
+      ),
       h("nav", { "aria-label": "Views" }, Object.entries(views).map(link)),
       h("div", { class: "tools" }, tools(page)),
     ),
@@ -60,7 +79,15 @@ export function shell(page, views, content) {
         {},
         h("h1", {}, views[view].title),
         h("span", { id: "health", role: "status" }, badge(health, `${tone} dotted`)),
-        cluster.time && h("p", {}, "Cluster ", h("b", {}, cluster.name), ", seen from ", h("b", {}, cluster.node)),
+        cluster.time &&
+          h(
+            "p",
+            {},
+            "Cluster ",
+            h("b", {}, cluster.name),
+            ", seen from ",
+            h("b", {}, cluster.node),
+          ),
       ),
       h("div", { id: "outage", role: "alert" }, error && outage(cluster, error)),
       h("div", { class: error ? "view stale" : "view", "data-key": view }, content),

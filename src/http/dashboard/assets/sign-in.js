@@ -17,8 +17,16 @@ async function attempt(bearer) {
 }
 
 export function signIn(complaint, done) {
-  const field = h("input", { id: "token", type: "password", autocomplete: "current-password", required: true });
-  const [verdict, button] = [h("p", { role: "alert" }, complaint), h("button", { class: "primary" }, "Sign in")];
+  const field = h("input", {
+    id: "token",
+    type: "password",
+    autocomplete: "current-password",
+    required: true,
+  });
+  const [verdict, button] = [
+    h("p", { role: "alert" }, complaint),
+    h("button", { class: "primary" }, "Sign in"),
+  ];
   async function onsubmit(event) {
     event.preventDefault();
     [verdict.textContent, button.disabled] = ["", true];
@@ -27,7 +35,11 @@ export function signIn(complaint, done) {
     [verdict.textContent, button.disabled] = [fault, false];
     field.select();
   }
-  const hint = ["This node asks for its ", h("code", {}, "http.token"), ". It is kept until you close this tab."];
+  const hint = [
+    "This node asks for its ",
+    h("code", {}, "http.token"),
+    ". It is kept until you close this tab.",
+  ];
   const form = h(
     "form",
     { id: "sign-in", class: "card", onsubmit },

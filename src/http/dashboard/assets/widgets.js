@@ -17,8 +17,7 @@ export const badge = (text, tone = toneOf(text)) => h("span", { class: `badge ${
 
 export const faint = (...content) => h("span", { class: "quiet" }, content);
 
-export const nodeName = (cluster, name) =>
-  h("span", { class: `node ${cluster.tone(name)}` }, name);
+export const nodeName = (cluster, name) => h("span", { class: `node ${cluster.tone(name)}` }, name);
 
 export const when = (time) => h("time", { title: moment(time) }, ago(time));
 
@@ -35,7 +34,13 @@ export const notice = (tone, ...content) => h("p", { class: `notice ${tone}` }, 
 // Each tile is `[name, value, note, tone]`.
 export function tiles(all) {
   const tile = ([name, value, note, tone]) =>
-    h("div", { class: tone }, h("dt", {}, name), h("dd", {}, value), h("dd", { class: "note" }, note));
+    h(
+      "div",
+      { class: tone },
+      h("dt", {}, name),
+      h("dd", {}, value),
+      h("dd", { class: "note" }, note),
+    );
   return h("dl", { class: "tiles" }, all.map(tile));
 }
 
@@ -43,7 +48,11 @@ export function tiles(all) {
 export function table(label, columns, items, keyOf) {
   const head = columns.map(([name, , kind]) => h("th", { scope: "col", class: kind }, name));
   const row = (item) =>
-    h("tr", { "data-key": keyOf?.(item) }, columns.map(([, cell, kind]) => h("td", { class: kind }, cell(item))));
+    h(
+      "tr",
+      { "data-key": keyOf?.(item) },
+      columns.map(([, cell, kind]) => h("td", { class: kind }, cell(item))),
+    );
   const body = [h("thead", {}, h("tr", {}, head)), h("tbody", {}, items.map(row))];
   return h("div", { class: "scroll" }, h("table", { "aria-label": label }, body));
 }
@@ -73,9 +82,11 @@ export function loaded({ data, error }, draw) {
 }
 
 const ICONS = {
-  overview: "M10 3a7 7 0 1 0 7 7M13 3.7A7 7 0 0 1 16.3 7M10 8.5a1.5 1.5 0 1 0 0 3a1.5 1.5 0 0 0 0-3",
+  overview:
+    "M10 3a7 7 0 1 0 7 7M13 3.7A7 7 0 0 1 16.3 7M10 8.5a1.5 1.5 0 1 0 0 3a1.5 1.5 0 0 0 0-3",
   supervision: "M8 3h4v4H8zM2.5 13h4v4h-4zM13.5 13h4v4h-4zM10 7v3M4.5 13v-3h11v3",
-  architect: "M3 6h7M14 6h3M3 14h3M10 14h7M12 4a2 2 0 1 0 0 4a2 2 0 0 0 0-4M8 12a2 2 0 1 0 0 4a2 2 0 0 0 0-4",
+  architect:
+    "M3 6h7M14 6h3M3 14h3M10 14h7M12 4a2 2 0 1 0 0 4a2 2 0 0 0 0-4M8 12a2 2 0 1 0 0 4a2 2 0 0 0 0-4",
   capacity: "M3 3v14h14M6.5 12.5l3-3.5l2.5 2l4.5-5.5",
   workflows: "M3 4h7v3H3zM6.5 8.5h8v3h-8zM11 13h6v3h-6z",
   theme: "M10 3a7 7 0 1 0 0 14a7 7 0 0 0 0-14v14M10 7h6M10 10h7M10 13h6",
@@ -86,6 +97,10 @@ const ICONS = {
 };
 
 export const icon = (name) =>
-  svg("svg", { class: "icon", viewBox: "0 0 20 20", "aria-hidden": "true" }, svg("path", { d: ICONS[name] }));
+  svg(
+    "svg",
+    { class: "icon", viewBox: "0 0 20 20", "aria-hidden": "true" },
+    svg("path", { d: ICONS[name] }),
+  );
 
 export const LOGO = new URL("icon.svg", import.meta.url);

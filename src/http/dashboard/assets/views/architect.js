@@ -3,7 +3,20 @@
 import { request } from "../api.js";
 import { h } from "../dom.js";
 import { count, figure, sentence, words } from "../format.js";
-import { badge, bar, card, choices, empty, faint, loaded, nodeName, notice, tiles, toneOf, when } from "../widgets.js";
+import {
+  badge,
+  bar,
+  card,
+  choices,
+  empty,
+  faint,
+  loaded,
+  nodeName,
+  notice,
+  tiles,
+  toneOf,
+  when,
+} from "../widgets.js";
 
 const PATH = "v1/scaling/decisions";
 const PACE = 4000;
@@ -30,15 +43,26 @@ function comparison({ evidence, predicted, observed, outcome }) {
         ? h("dd", { class: "unseen" }, outcome === "pending" ? "being measured" : "not measured")
         : h("dd", {}, bar(Math.abs(value) / most, tone), h("span", {}, figure(value))),
     ];
-    return h("figure", {}, h("figcaption", {}, sentence(words(name)).replace(/ ms$/, ", ms").replace(/ mib$/, ", MiB")), h("dl", {}, rows.map(row)));
+    return h(
+      "figure",
+      {},
+      h("figcaption", {}, sentence(words(name)).replace(/ ms$/, ", ms").replace(/ mib$/, ", MiB")),
+      h("dl", {}, rows.map(row)),
+    );
   });
 }
 
 function measurements({ evidence, predicted, observed }) {
   const after = Object.entries(observed).filter(([name]) => !Object.hasOwn(predicted, name));
-  const all = [...Object.entries(evidence), ...after.map(([name, value]) => [`${name} afterwards`, value])];
-  const pair = ([name, value]) => h("li", {}, faint(words(name)), ` ${value == null ? "–" : figure(value)}`);
-  return all.length > 0 && h("details", {}, h("summary", {}, "Evidence"), h("ul", {}, all.map(pair)));
+  const all = [
+    ...Object.entries(evidence),
+    ...after.map(([name, value]) => [`${name} afterwards`, value]),
+  ];
+  const pair = ([name, value]) =>
+    h("li", {}, faint(words(name)), ` ${value == null ? "–" : figure(value)}`);
+  return (
+    all.length > 0 && h("details", {}, h("summary", {}, "Evidence"), h("ul", {}, all.map(pair)))
+  );
 }
 
 function approval(decision, { feeds, redraw }) {
@@ -46,7 +70,9 @@ function approval(decision, { feeds, redraw }) {
     const tell = (...news) => (approvals.set(keyOf(decision), news), redraw());
     tell("info", "Approving…");
     try {
-      await request(`${PATH}/${encodeURIComponent(decision.node)}/${decision.id}/approve`, { method: "POST" });
+      await request(`${PATH}/${encodeURIComponent(decision.node)}/${decision.id}/approve`, {
+        method: "POST",
+      });
       tell("good", "Approved. The architect checks it once more with fresh figures.");
     } catch (error) {
       tell("bad", `${sentence(error.message)}.`);
@@ -55,7 +81,8 @@ function approval(decision, { feeds, redraw }) {
   }
   const news = approvals.get(keyOf(decision));
   return [
-    decision.awaits_approval && h("button", { type: "button", class: "primary", onclick }, "Approve"),
+    decision.awaits_approval &&
+      h("button", { type: "button", class: "primary", onclick }, "Approve"),
     news && decision.outcome === "recommended" && notice(...news),
   ];
 }
@@ -63,8 +90,17 @@ function approval(decision, { feeds, redraw }) {
 function entry(decision, page) {
   const { action, target, node, id, time_ms, summary, reason, outcome, is_current } = decision;
   const hasLapsed = !is_current && ["recommended", "rejected"].includes(outcome);
-  const head = [h("h3", {}, sentence(words(action))), target && h("code", {}, target), badge(outcome)];
-  const origin = [nodeName(page.cluster, node), faint(`#${id}`), when(time_ms), hasLapsed && faint("its cause has passed")];
+  const head = [
+    h("h3", {}, sentence(words(action))),
+    target && h("code", {}, target),
+    badge(outcome),
+  ];
+  const origin = [
+    nodeName(page.cluster, node),
+    faint(`#${id}`),
+    when(time_ms),
+    hasLapsed && faint("its cause has passed"),
+  ];
   const story = h(
     "div",
     {},
@@ -74,7 +110,12 @@ function entry(decision, page) {
     measurements(decision),
     approval(decision, page),
   );
-  return h("li", { "data-key": keyOf(decision) }, story, h("div", { class: "effects" }, comparison(decision)));
+  return h(
+    "li",
+    { "data-key": keyOf(decision) },
+    story,
+    h("div", { class: "effects" }, comparison(decision)),
+  );
 }
 
 function list(all, outcome, page) {
@@ -84,9 +125,17 @@ function list(all, outcome, page) {
     return empty(outcome ? `No decision is ${outcome}` : "No decisions yet", hint);
   }
   const shown = Math.max(SHOWN, Number(page.chosen.shown) || 0);
-  const more = h("a", { href: page.href({ shown: shown + SHOWN }) }, `Show more of ${count(matching.length)}`);
+  const more = h(
+    "a",
+    { href: page.href({ shown: shown + SHOWN }) },
+    `Show more of ${count(matching.length)}`,
+  );
   return [
-    h("ol", {}, matching.slice(0, shown).map((it) => entry(it, page))),
+    h(
+      "ol",
+      {},
+      matching.slice(0, shown).map((it) => entry(it, page)),
+    ),
     matching.length > shown && h("footer", {}, more),
   ];
 }
@@ -104,10 +153,19 @@ export const architect = {
     return [
       tiles([
         ["Mode", scaling ? sentence(scaling.mode) : "–", `on node ${page.cluster.node}`],
-        ["Nodes wanted", scaling?.desired_nodes ?? "–", scaling && `${count(scaling.live_nodes)} alive`],
+        [
+          "Nodes wanted",
+          scaling?.desired_nodes ?? "–",
+          scaling && `${count(scaling.live_nodes)} alive`,
+        ],
         ["Verified", count(tally("verified")), "helped as predicted"],
         ["Reverted", count(tally("reverted")), "did not help, and were undone"],
-        ["Awaiting approval", count(waiting), `${count(tally("pending"))} being measured`, waiting > 0 && "warn"],
+        [
+          "Awaiting approval",
+          count(waiting),
+          `${count(tally("pending"))} being measured`,
+          waiting > 0 && "warn",
+        ],
       ]),
       card(
         "decisions",

@@ -3,7 +3,18 @@
 import { request } from "../api.js";
 import { timeline } from "../charts.js";
 import { canvas, h } from "../dom.js";
-import { bytes, clockTimes, count, date, day, figure, percent, plural, sentence, short } from "../format.js";
+import {
+  bytes,
+  clockTimes,
+  count,
+  date,
+  day,
+  figure,
+  percent,
+  plural,
+  sentence,
+  short,
+} from "../format.js";
 import { bar, card, choices, empty, faint, loaded, table, tiles } from "../widgets.js";
 
 // A plan computes for up to seconds, and its history grows by the hour.
@@ -11,9 +22,25 @@ const PACE = 5 * 60_000;
 
 const HOUR = 3_600_000;
 const PAST_SHOWN = 14 * 24 * HOUR;
-const GROWTHS = [["", "As it trends"], ["1.5", "× 1.5"], ["2", "× 2"], ["5", "× 5"]];
-const HORIZONS = { week: "1 week", month: "1 month", quarter: "3 months", half_year: "6 months", year: "1 year" };
-const MEASURES = { load: "Messages a second", cpu: "Busy schedulers", memory: "Memory", actors: "Actors" };
+const GROWTHS = [
+  ["", "As it trends"],
+  ["1.5", "× 1.5"],
+  ["2", "× 2"],
+  ["5", "× 5"],
+];
+const HORIZONS = {
+  week: "1 week",
+  month: "1 month",
+  quarter: "3 months",
+  half_year: "6 months",
+  year: "1 year",
+};
+const MEASURES = {
+  load: "Messages a second",
+  cpu: "Busy schedulers",
+  memory: "Memory",
+  actors: "Actors",
+};
 
 const pointer = {};
 
@@ -23,7 +50,9 @@ const isReady = (outlook) => Object.keys(outlook.peaks).length > 0;
 
 function range(measure, estimate) {
   if (!estimate) return faint("–");
-  const [expected, low, high] = ["expected", "low", "high"].map((end) => amount(measure, estimate[end]));
+  const [expected, low, high] = ["expected", "low", "high"].map((end) =>
+    amount(measure, estimate[end]),
+  );
   return [expected, low !== high && h("small", {}, `${low} to ${high}`)];
 }
 
@@ -39,16 +68,31 @@ function forecast(plan, history = []) {
   const [week] = plan.horizons;
   const step = plan.step_hours * HOUR;
   const first = week.until_ms - week.load_by_step.length * step;
-  const ahead = week.load_by_step.map((it, at) => [first + at * step, it.expected, it.low, it.high]);
+  const ahead = week.load_by_step.map((it, at) => [
+    first + at * step,
+    it.expected,
+    it.low,
+    it.high,
+  ]);
   const past = history.filter(([time]) => time >= plan.history_until_ms - PAST_SHOWN);
   const series = [{ name: "recorded", tone: "faint", points: past }];
   if (ahead.length > 0) {
-    series.push({ name: `forecast, with its ${week.interval_percent} % interval`, tone: "colour-0", points: ahead });
+    series.push({
+      name: `forecast, with its ${week.interval_percent} % interval`,
+      tone: "colour-0",
+      points: ahead,
+    });
   }
   const all = [...past, ...ahead];
   const draw = (parent) =>
-    timeline(parent, { from: all[0][0], until: all.at(-1)[0], clock: day, times, pointer, plot: 190 })
-      .lines(MEASURES.load, series, { format: figure, tick: short, whole: false });
+    timeline(parent, {
+      from: all[0][0],
+      until: all.at(-1)[0],
+      clock: day,
+      times,
+      pointer,
+      plot: 190,
+    }).lines(MEASURES.load, series, { format: figure, tick: short, whole: false });
   const times = (from, until, apart) => clockTimes(from, until, Math.max(apart, 24 * HOUR));
   const learning =
     !isReady(week) &&
@@ -74,7 +118,11 @@ function verdict(plan) {
       ? ["Runs out first", measureName(first.measure), `on ${date(first.expected_ms)}`, "warn"]
       : ["Runs out first", "Nothing", within],
     ["Next week's peak", load ? figure(load.expected) : "–", "messages a second"],
-    [`Nodes in ${HORIZONS[furthest.horizon]}`, furthest.nodes?.expected ?? "–", `${count(plan.nodes)} today`],
+    [
+      `Nodes in ${HORIZONS[furthest.horizon]}`,
+      furthest.nodes?.expected ?? "–",
+      `${count(plan.nodes)} today`,
+    ],
     ["History", plural(plan.history_days, "day"), `until ${date(plan.history_until_ms)}`],
   ]);
 }
@@ -83,7 +131,12 @@ function horizons(plan) {
   const known = (cell) => (it) => (isReady(it) ? cell(it) : faint("–"));
   const history = ({ days_needed }) => {
     const days = Math.min(plan.history_days, days_needed);
-    return h("span", { class: "gauge" }, bar(days / days_needed, "good"), faint(`${days} of ${days_needed} days`));
+    return h(
+      "span",
+      { class: "gauge" },
+      bar(days / days_needed, "good"),
+      faint(`${days} of ${days_needed} days`),
+    );
   };
   const columns = [
     ["Horizon", (it) => h("b", {}, HORIZONS[it.horizon] ?? it.horizon)],
@@ -94,7 +147,12 @@ function horizons(plan) {
     ["Memory", (it) => range("memory", it.peaks.memory), "number"],
     ["Nodes", (it) => range("nodes", it.nodes), "number"],
   ];
-  return card("horizons", "Horizons", "The busiest hour of the week that ends at each", table("Horizons", columns, plan.horizons));
+  return card(
+    "horizons",
+    "Horizons",
+    "The busiest hour of the week that ends at each",
+    table("Horizons", columns, plan.horizons),
+  );
 }
 
 function limits({ capacity, horizons: [week], shortages, nodes }) {
@@ -106,7 +164,9 @@ function limits({ capacity, horizons: [week], shortages, nodes }) {
   const use = ([measure, limit]) => {
     const share = week.peaks[measure]?.expected / limit;
     const tone = share > 1 ? "bad" : share > 0.8 ? "warn" : "good";
-    return Number.isNaN(share) ? faint("–") : h("span", { class: "gauge" }, bar(share, tone), percent(share));
+    return Number.isNaN(share)
+      ? faint("–")
+      : h("span", { class: "gauge" }, bar(share, tone), percent(share));
   };
   const columns = [
     ["Measure", ([measure]) => h("b", {}, measureName(measure)), "label"],
@@ -115,7 +175,12 @@ function limits({ capacity, horizons: [week], shortages, nodes }) {
     ["Runs out", ([measure]) => shortage(measure, "expected_ms"), "number"],
     ["At the earliest", ([measure]) => shortage(measure, "earliest_ms"), "number"],
   ];
-  return card("limits", "Limits", `Of ${plural(nodes, "node")}, less a reserve`, table("Limits", columns, Object.entries(capacity)));
+  return card(
+    "limits",
+    "Limits",
+    `Of ${plural(nodes, "node")}, less a reserve`,
+    table("Limits", columns, Object.entries(capacity)),
+  );
 }
 
 export const capacity = {
@@ -123,13 +188,24 @@ export const capacity = {
   draw({ feeds, chosen, href }) {
     const [growth] = GROWTHS.find(([value]) => value === chosen.growth) ?? GROWTHS[0];
     const feed = feeds.watch(`v1/plan?growth=${growth || 1}`, PACE);
-    const history = feeds.watch("history", PACE, () => request("v1/plan/history", { parse: loadOf }));
+    const history = feeds.watch("history", PACE, () =>
+      request("v1/plan/history", { parse: loadOf }),
+    );
     const plan = feed.data;
     const growths = choices("Growth", GROWTHS, growth, (growth) => href({ growth }));
     return [
       plan && verdict(plan),
-      card("forecast", "Forecast", growths, loaded(feed, (plan) => forecast(plan, history.data))),
-      plan && [horizons(plan), limits(plan), plan.notes.map((note) => h("p", { class: "quiet" }, `${sentence(note)}.`))],
+      card(
+        "forecast",
+        "Forecast",
+        growths,
+        loaded(feed, (plan) => forecast(plan, history.data)),
+      ),
+      plan && [
+        horizons(plan),
+        limits(plan),
+        plan.notes.map((note) => h("p", { class: "quiet" }, `${sentence(note)}.`)),
+      ],
     ];
   },
 };

@@ -32,21 +32,40 @@ function payload(value) {
   if (line.length <= CHARS_INLINE) return h("code", {}, line);
   const text = JSON.stringify(value, null, 2);
   const whole = text.length > CHARS_SHOWN ? `${text.slice(0, CHARS_SHOWN)}…` : text;
-  return h("details", {}, h("summary", {}, h("code", {}, `${line.slice(0, CHARS_INLINE)}…`)), h("pre", {}, whole));
+  return h(
+    "details",
+    {},
+    h("summary", {}, h("code", {}, `${line.slice(0, CHARS_INLINE)}…`)),
+    h("pre", {}, whole),
+  );
 }
 
 function standing(it, { href }) {
   const back = h("a", { href: href({ of: "", id: "" }) }, "← All workflows");
-  const head = h("div", { class: "how subject" }, h("h2", {}, it.id), badge(it.status), it.cancel_requested && badge("asked to cancel", "warn"));
+  const head = h(
+    "div",
+    { class: "how subject" },
+    h("h2", {}, it.id),
+    badge(it.status),
+    it.cancel_requested && badge("asked to cancel", "warn"),
+  );
   const { blockage } = it;
   const warning = (name) => notice("warn", WARNINGS[name] ?? words(name));
   return [
     h("div", {}, back, head),
     tiles([
       ["Type", it.type, `run ${count(it.run)}`],
-      [it.ended_ms ? "Took" : "Running for", duration((it.ended_ms ?? Date.now()) - it.started_ms), `from ${moment(it.started_ms)}`],
+      [
+        it.ended_ms ? "Took" : "Running for",
+        duration((it.ended_ms ?? Date.now()) - it.started_ms),
+        `from ${moment(it.started_ms)}`,
+      ],
       ["Events", count(it.events), `${plural(it.signals_waiting, "signal")} waiting`],
-      ["Open activities", count(it.activities.length), it.wakes_ms ? `next timer ${moment(it.wakes_ms)}` : "no timer is set"],
+      [
+        "Open activities",
+        count(it.activities.length),
+        it.wakes_ms ? `next timer ${moment(it.wakes_ms)}` : "no timer is set",
+      ],
     ]),
     h(
       "div",
@@ -66,7 +85,10 @@ function activities(open) {
     ["Attempt", (it) => count(it.attempt), "number"],
     ["Last error", (it) => it.error, "prose"],
   ];
-  return open.length > 0 && card("activities", "Open activities", null, table("Open activities", columns, open));
+  return (
+    open.length > 0 &&
+    card("activities", "Open activities", null, table("Open activities", columns, open))
+  );
 }
 
 // Each step from its command to its end, on the axis of the whole run.
@@ -82,14 +104,21 @@ function steps(events, endedAt) {
   const until = Math.max(endedAt ?? Date.now(), events.at(-1).time_ms, from + 1);
   const share = (time) => (time - from) / (until - from);
   const endOf = ({ end }) => end?.time_ms ?? until;
-  const tone = ({ begin, end }) => (!end ? "info" : begin.compensation && !end.error ? "colour-1" : eventTone(end));
+  const tone = ({ begin, end }) =>
+    !end ? "info" : begin.compensation && !end.error ? "colour-1" : eventTone(end);
   const span = (it) => {
     const left = Math.min(0.994, share(it.begin.time_ms));
     return bar(Math.max(share(endOf(it)), left + 0.006), tone(it), left);
   };
   const outcome = ({ end }) => (end ? end.event.split("_").at(-1) : "open");
   const columns = [
-    ["Step", ({ begin }) => [begin.name || begin.event.split("_")[0], begin.compensation && faint(" compensation")]],
+    [
+      "Step",
+      ({ begin }) => [
+        begin.name || begin.event.split("_")[0],
+        begin.compensation && faint(" compensation"),
+      ],
+    ],
     ["Time", span, "span"],
     ["Outcome", outcome],
     ["Took", (it) => duration(endOf(it) - it.begin.time_ms), "number"],
@@ -110,19 +139,40 @@ function log(events, { chosen, href }) {
   ];
   const columns = [
     ["#", (it) => faint(it.number), "number"],
-    ["After", (it) => h("time", { title: moment(it.time_ms) }, duration(it.time_ms - events[0].time_ms)), "number"],
+    [
+      "After",
+      (it) => h("time", { title: moment(it.time_ms) }, duration(it.time_ms - events[0].time_ms)),
+      "number",
+    ],
     ["Event", (it) => h("span", { class: `node ${eventTone(it)}` }, sentence(words(it.event)))],
     ["Name", (it) => it.name],
     ["Detail", detail, "prose"],
   ];
-  const earlier = events.length > shown && h("a", { href: href({ events: shown + EVENTS_SHOWN }) }, "Show earlier events");
-  return card("history", "History", earlier, table("History", columns, numbered, (it) => it.number));
+  const earlier =
+    events.length > shown &&
+    h("a", { href: href({ events: shown + EVENTS_SHOWN }) }, "Show earlier events");
+  return card(
+    "history",
+    "History",
+    earlier,
+    table("History", columns, numbered, (it) => it.number),
+  );
 }
 
 export function history(page, type, id) {
   // A browser takes these for steps in a path, however they are encoded.
   if (id === "." || id === "..") {
-    return card("history", id, null, empty("A browser cannot ask for this id", "Use ", h("code", {}, "greenroom workflow history"), "."));
+    return card(
+      "history",
+      id,
+      null,
+      empty(
+        "A browser cannot ask for this id",
+        "Use ",
+        h("code", {}, "greenroom workflow history"),
+        ".",
+      ),
+    );
   }
   const path = `v1/workflows/${encodeURIComponent(type)}/${encodeURIComponent(id)}`;
   let last = null;
@@ -130,10 +180,17 @@ export function history(page, type, id) {
   const feed = page.feeds.watch(path, PACE, async () => {
     const state = await request(path);
     const mark = [state.started_ms, state.run, state.events].join();
-    const events = last?.mark === mark ? last.events : await request(`${path}/history`, { parse: exactly });
+    const events =
+      last?.mark === mark ? last.events : await request(`${path}/history`, { parse: exactly });
     return (last = { state, events, mark });
   });
-  if (!feed.data) return card("history", id, h("a", { href: page.href({ of: "", id: "" }) }, "All workflows"), loaded(feed));
+  if (!feed.data)
+    return card(
+      "history",
+      id,
+      h("a", { href: page.href({ of: "", id: "" }) }, "All workflows"),
+      loaded(feed),
+    );
   const { state, events } = feed.data;
   return [
     feed.error?.status > 0 && notice("warn", `This is out of date: ${feed.error.message}.`),

@@ -6,7 +6,11 @@ import { clockTimes, count, figure, minute, second, short } from "../format.js";
 import { PACE } from "../live.js";
 import { card, choices, nodeName } from "../widgets.js";
 
-const SPANS = [["1", "1 min"], ["", "5 min"], ["15", "15 min"]];
+const SPANS = [
+  ["1", "1 min"],
+  ["", "5 min"],
+  ["15", "15 min"],
+];
 
 const CHARTS = [
   ["Utilisation", (it) => it.utilisation * 100, { format: (it) => `${count(it)} %`, reach: 10 }],
@@ -26,7 +30,9 @@ const pointer = {};
 function points(samples, read) {
   return samples.flatMap((sample, at) => {
     const point = [sample.time, read(sample)];
-    return sample.time - samples[at - 1]?.time > 3 * PACE ? [[sample.time - PACE, null], point] : [point];
+    return sample.time - samples[at - 1]?.time > 3 * PACE
+      ? [[sample.time - PACE, null], point]
+      : [point];
   });
 }
 
@@ -34,20 +40,25 @@ export function load({ cluster, chosen, href }) {
   const [span] = SPANS.find(([value]) => value === chosen.minutes) ?? SPANS[1];
   const [from, until] = [cluster.time - (span || 5) * 60_000, cluster.time];
   const clock = span === "1" ? second : minute;
-  const times = (from, until, apart) => clockTimes(from, until, Math.max(apart * 0.7, span === "1" ? 0 : 60_000));
+  const times = (from, until, apart) =>
+    clockTimes(from, until, Math.max(apart * 0.7, span === "1" ? 0 : 60_000));
   function draw(parent) {
     const charts = timeline(parent, { from, until, clock, times, pointer, plot: 96 });
     for (const [title, read, options] of CHARTS) {
       const series = cluster.nodes.map(({ name, tone, samples }) => ({
         name,
         tone,
-        points: points(samples.filter((it) => it.time >= from), read),
+        points: points(
+          samples.filter((it) => it.time >= from),
+          read,
+        ),
       }));
       charts.lines(title, series, { latest: true, format: count, tick: short, ...options });
     }
   }
   const spans = choices("Time shown", SPANS, span, (minutes) => href({ minutes }));
-  const legend = cluster.nodes.length <= NAMED_ONCE && cluster.nodes.map((it) => nodeName(cluster, it.name));
+  const legend =
+    cluster.nodes.length <= NAMED_ONCE && cluster.nodes.map((it) => nodeName(cluster, it.name));
   const aside = h("div", { class: legend ? "how legend" : "how" }, legend, spans);
   return card("load", "Load", aside, canvas({}, draw));
 }

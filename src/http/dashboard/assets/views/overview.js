@@ -11,21 +11,34 @@ const BURST = 15_000;
 const MOVES_SHOWN = 4;
 const SHARDS_NAMED = 5;
 
-function figures({ nodes, status: { shards, total_actors, total_memory_bytes }, moves }) {
+function figures({ members: nodes, status, moves }) {
+  const { shards, total_actors, total_memory_bytes } = status;
   const up = nodes.filter((it) => it.state === "up").length;
   const led = shards.filter((it) => it.leader != null).length;
   const now = nodes.filter((it) => it.now);
   const total = (key) => sum(now.map((it) => it.now[key]));
-  const worst = (key) => now.filter((it) => it.now[key] != null).sort((a, b) => b.now[key] - a.now[key])[0];
+  const worst = (key) =>
+    now.filter((it) => it.now[key] != null).sort((a, b) => b.now[key] - a.now[key])[0];
   const [busiest, slowest] = [worst("utilisation"), worst("latency_p95_ms")];
   const of = (part, whole) => [count(part), faint(` / ${count(whole)}`)];
   const others = [...new Set(nodes.map((it) => it.state))].filter((state) => state !== "up");
-  const notUp = others.map((state) => `${nodes.filter((it) => it.state === state).length} ${state}`);
+  const notUp = others.map(
+    (state) => `${nodes.filter((it) => it.state === state).length} ${state}`,
+  );
   const moving = moves.length > 0 ? `${count(moves.length)} moving` : "none moving";
   return tiles([
-    ["Nodes up", of(up, nodes.length), notUp.join(", ") || "all ready", up < nodes.length && "warn"],
+    [
+      "Nodes up",
+      of(up, nodes.length),
+      notUp.join(", ") || "all ready",
+      up < nodes.length && "warn",
+    ],
     ["Shards served", of(led, shards.length), moving, led < shards.length && "bad"],
-    ["Messages a second", count(total("messages_per_second")), `${count(total("mailbox_depth"))} waiting`],
+    [
+      "Messages a second",
+      count(total("messages_per_second")),
+      `${count(total("mailbox_depth"))} waiting`,
+    ],
     [
       "Utilisation",
       busiest ? percent(total("utilisation") / now.length) : "–",
@@ -42,9 +55,12 @@ function figures({ nodes, status: { shards, total_actors, total_memory_bytes }, 
 
 function nodes(cluster) {
   const known = (cell) => (node) => (node.answers ? cell(node) : faint("–"));
-  const site = (node) => [node.region, node.zone].filter(Boolean).join(" · ");
+  const site = (node) =>
+    [node.isClient && "client", node.region, node.zone].filter(Boolean).join(" · ");
   const busy = ({ now, tone }) =>
-    now ? h("span", { class: "gauge" }, bar(now.utilisation, tone), percent(now.utilisation)) : faint("–");
+    now
+      ? h("span", { class: "gauge" }, bar(now.utilisation, tone), percent(now.utilisation))
+      : faint("–");
   const failures = ({ name, failures }) =>
     h("a", { href: `#supervision?node=${encodeURIComponent(name)}` }, count(failures));
   const columns = [
@@ -58,7 +74,12 @@ function nodes(cluster) {
     ["Memory", known((it) => bytes(it.memory_bytes)), "number"],
     ["Up for", known((it) => duration(it.uptime_seconds * 1000)), "number"],
   ];
-  return card("nodes", "Nodes", null, table("Nodes", columns, cluster.nodes, (it) => it.name));
+  return card(
+    "nodes",
+    "Nodes",
+    null,
+    table("Nodes", columns, cluster.nodes, (it) => it.name),
+  );
 }
 
 // The latest first.
@@ -74,7 +95,8 @@ function bursts(handovers) {
 
 function moves(cluster) {
   const name = (node) => nodeName(cluster, node);
-  const row = (what, how, state) => h("li", {}, h("b", {}, what), h("span", { class: "how" }, how), state);
+  const row = (what, how, state) =>
+    h("li", {}, h("b", {}, what), h("span", { class: "how" }, how), state);
   const underWay = cluster.moves.map(({ shard, lead, adding, removing }) => {
     const steps = [
       adding.map((node) => [faint("copy to"), name(node)]),
@@ -84,12 +106,22 @@ function moves(cluster) {
     return row(`Shard ${shard}`, steps, badge("moving", "info"));
   });
   const done = bursts(cluster.handovers).map(({ from, to, time, shards }) => {
-    const named = shards.toSorted((a, b) => a - b).slice(0, SHARDS_NAMED).join(", ");
+    const named = shards
+      .toSorted((a, b) => a - b)
+      .slice(0, SHARDS_NAMED)
+      .join(", ");
     const which = `${shards.length > 1 ? "shards" : "shard"} ${named}${shards.length > SHARDS_NAMED ? ", …" : ""}`;
-    return row(plural(shards.length, "lead"), [name(from), faint("→"), name(to), faint(which)], when(time));
+    return row(
+      plural(shards.length, "lead"),
+      [name(from), faint("→"), name(to), faint(which)],
+      when(time),
+    );
   });
   const rows = [...underWay, ...done].slice(0, MOVES_SHOWN);
-  const none = empty("No shard has moved", "Leads move when a node joins, leaves or is overloaded.");
+  const none = empty(
+    "No shard has moved",
+    "Leads move when a node joins, leaves or is overloaded.",
+  );
   const aside = underWay.length > 0 && `${count(underWay.length)} under way`;
   return card("moves", "Moves", aside, rows.length > 0 ? h("ul", {}, rows) : none);
 }
@@ -98,7 +130,12 @@ export const overview = {
   title: "Overview",
   draw: (page) => [
     figures(page.cluster),
-    h("div", { class: "placement" }, ring(page), h("div", { class: "stack" }, nodes(page.cluster), moves(page.cluster))),
+    h(
+      "div",
+      { class: "placement" },
+      ring(page),
+      h("div", { class: "stack" }, nodes(page.cluster), moves(page.cluster)),
+    ),
     load(page),
   ],
 };

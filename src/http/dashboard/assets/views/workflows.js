@@ -19,7 +19,14 @@ function filters({ chosen, href }, status) {
     location.hash = href({ ...Object.fromEntries(new FormData(event.target)), after: "" });
   }
   const field = (name, label, more) =>
-    h("input", { type: "search", name, placeholder: label, "aria-label": label, value: chosen[name], ...more });
+    h("input", {
+      type: "search",
+      name,
+      placeholder: label,
+      "aria-label": label,
+      value: chosen[name],
+      ...more,
+    });
   const all = [["", "All"], ...STATUSES.map((it) => [it, sentence(it)])];
   return h(
     "div",
@@ -29,7 +36,11 @@ function filters({ chosen, href }, status) {
       "form",
       { role: "search", onsubmit },
       field("type", "Type", { list: "types" }),
-      h("datalist", { id: "types" }, [...types].map((value) => h("option", { value }))),
+      h(
+        "datalist",
+        { id: "types" },
+        [...types].map((value) => h("option", { value })),
+      ),
       field("prefix", "Id begins with"),
       h("button", {}, "Find"),
     ),
@@ -37,7 +48,8 @@ function filters({ chosen, href }, status) {
 }
 
 function list({ workflows, next }, { chosen, href }) {
-  const pages = (next || chosen.after) &&
+  const pages =
+    (next || chosen.after) &&
     h(
       "footer",
       {},
@@ -46,7 +58,11 @@ function list({ workflows, next }, { chosen, href }) {
     );
   if (workflows.length === 0) {
     const isNarrowed = chosen.status || chosen.type || chosen.prefix || chosen.after;
-    const hint = ["Start one from your code, or with ", h("code", {}, "greenroom workflow start"), "."];
+    const hint = [
+      "Start one from your code, or with ",
+      h("code", {}, "greenroom workflow start"),
+      ".",
+    ];
     return [isNarrowed ? empty("No workflow matches") : empty("No workflows yet", hint), pages];
   }
   const state = ({ status, failed_compensations: failed }) => [
@@ -58,7 +74,11 @@ function list({ workflows, next }, { chosen, href }) {
     ["Type", (it) => it.type],
     ["Status", state],
     ["Started", (it) => when(it.started_ms), "number"],
-    ["Took", (it) => (it.ended_ms == null ? faint("–") : duration(it.ended_ms - it.started_ms)), "number"],
+    [
+      "Took",
+      (it) => (it.ended_ms == null ? faint("–") : duration(it.ended_ms - it.started_ms)),
+      "number",
+    ],
   ];
   const latestFirst = workflows.toSorted((a, b) => b.started_ms - a.started_ms);
   return [table("Workflows", columns, latestFirst, (it) => `${it.type}/${it.id}`), pages];
@@ -70,11 +90,23 @@ export const workflows = {
     const { of, id, type, prefix, after } = page.chosen;
     if (of && id) return history(page, of, id);
     const status = STATUSES.find((it) => it === page.chosen.status) ?? "";
-    const asked = Object.entries({ status, type, prefix, after, limit: PAGE }).filter(([, it]) => it);
+    const asked = Object.entries({ status, type, prefix, after, limit: PAGE }).filter(
+      ([, it]) => it,
+    );
     const feed = page.feeds.watch(`v1/workflows?${new URLSearchParams(asked)}`, PACE);
     feed.data?.workflows.forEach((it) => types.add(it.type));
     const isPaged = feed.data?.next || after;
-    const aside = isPaged ? "Pages follow the shards, not the time" : feed.data && plural(feed.data.workflows.length, "workflow");
-    return [filters(page, status), card("workflows", "Workflows", aside, loaded(feed, (data) => list(data, page)))];
+    const aside = isPaged
+      ? "Pages follow the shards, not the time"
+      : feed.data && plural(feed.data.workflows.length, "workflow");
+    return [
+      filters(page, status),
+      card(
+        "workflows",
+        "Workflows",
+        aside,
+        loaded(feed, (data) => list(data, page)),
+      ),
+    ];
   },
 };
