@@ -1,12 +1,14 @@
 //! `node`: runs one node until it is told to stop.
 
-use std::{net::SocketAddr, path::PathBuf, pin::pin, time::Duration};
+use std::{path::PathBuf, pin::pin, time::Duration};
 
-use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use super::{App, Failure, Start, config, logs, signals::Signals};
-use crate::{http, node::Node};
+use crate::{
+    http::{self, BindError, Server},
+    node::{HttpConfig, Node},
+};
 
 /// Membership reports in our own words all that chitchat has to say.
 const LOG_FILTER: &str = "info,chitchat=off";
@@ -23,13 +25,13 @@ pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
     logs::install(LOG_FILTER);
     let mut signals = Signals::catch()?;
     // First, so that a node that could never answer is not admitted to a cluster.
-    let (listener, address) = listen(config.http.listen).await?;
+    let server = listen(&config.http).await?;
     let builder = app.descriptions.into_iter().fold(Node::builder(config), |it, add| add(it));
     let node = builder.start().await?;
 
     let stopping = CancellationToken::new();
     let mut life = pin!(async {
-        let served = serve(&node, app.starts, (listener, address), &stopping).await;
+        let served = serve(&node, app.starts, server, &stopping).await;
         node.shutdown().await?;
         served.inspect(|()| tracing::info!("the node has stopped"))
     });
@@ -46,21 +48,32 @@ pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
     }
 }
 
-async fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr), Failure> {
-    let bound = TcpListener::bind(address).await.and_then(|it| Ok((it.local_addr()?, it)));
-    bound.map(|(address, listener)| (listener, address)).map_err(|error| {
-        Failure::failed(format!(
-            "cannot listen for HTTP on {address}: {error}; stop what uses it, or set http.listen \
-             to another port"
-        ))
+async fn listen(config: &HttpConfig) -> Result<Server, Failure> {
+    #[cfg(unix)]
+    allow_files(config.connections_max as u64 * 2);
+    Server::bind(config).await.map_err(|error| match error {
+        BindError::Tls(cause) => Failure::Usage(cause),
+        BindError::Listen(..) => Failure::failed(error),
     })
+}
+
+/// Many systems start a process with 1,024, and let it ask for more.
+#[cfg(unix)]
+fn allow_files(wanted: u64) {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.map_or(wanted, |maximum| maximum.min(wanted));
+    if current.is_some_and(|current| current < wanted) {
+        // If it is refused, the server takes fewer connections and says so.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
+    }
 }
 
 /// Ends before the hand-over begins, so that no request that was accepted finds its actor gone.
 async fn serve(
     node: &Node,
     starts: Vec<Start>,
-    (listener, http): (TcpListener, SocketAddr),
+    server: Server,
     stopping: &CancellationToken,
 ) -> Result<(), Failure> {
     let stop = async || drop(stopping.run_until_cancelled(node.stopped()).await);
@@ -74,6 +87,7 @@ async fn serve(
         }
     }
     let (name, cluster, peers) = (node.name(), &node.config().cluster.name, node.address());
+    let http = server.address();
     tracing::info!(node = %name, ?cluster, %peers, %http, "listening");
     tracing::info!("the dashboard is at http://{http}/");
     let announce = async {
@@ -84,7 +98,7 @@ async fn serve(
     };
     tokio::select! {
         biased;
-        () = http::serve(listener, http::router(node.clone()), stop()) => Ok(()),
+        () = server.serve(http::router(node.clone()), stop()) => Ok(()),
         never = announce => never,
     }
 }

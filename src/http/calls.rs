@@ -1,5 +1,7 @@
 //! Calls to pools and sharded actors: JSON in, the reply as JSON.
 
+use std::sync::Arc;
+
 use axum::{
     extract::State,
     http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
@@ -10,7 +12,8 @@ use serde::de::IgnoredAny;
 
 use super::{
     Problem,
-    request::{NoQuery, Path},
+    backlog::{Backlogs, Place},
+    request::{NoQuery, Path, json_text},
 };
 use crate::{
     node::Node,
@@ -18,16 +21,17 @@ use crate::{
 };
 
 pub(super) async fn pool(
-    State(node): State<Node>,
+    State((node, backlogs)): State<(Node, Arc<Backlogs>)>,
     Path((pool, message)): Path<(String, String)>,
     _: NoQuery,
     body: Bytes,
 ) -> Result<Response, Problem> {
-    call(&body, |json| node.call_pool(&pool, &message, json)).await
+    let place = backlogs.enter(&pool, "")?;
+    call(&body, place, |json| node.call_pool(&pool, &message, json)).await
 }
 
 pub(super) async fn entity(
-    State(node): State<Node>,
+    State((node, backlogs)): State<(Node, Arc<Backlogs>)>,
     Path((kind, id, message)): Path<(String, String, String)>,
     _: NoQuery,
     headers: HeaderMap,
@@ -38,7 +42,8 @@ pub(super) async fn entity(
         return Err(Problem::bad_request("bad_key", detail));
     }
     let request = idempotency_key(&headers)?;
-    call(&body, |json| node.call_sharded((&kind, &id), request, &message, json)).await
+    let place = backlogs.enter(&kind, &id)?;
+    call(&body, place, |json| node.call_sharded((&kind, &id), request, &message, json)).await
 }
 
 /// With or without the quotes that the header's specification asks for.
@@ -54,14 +59,15 @@ pub(super) fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>, Probl
     })
 }
 
-async fn call<'a, F>(body: &'a [u8], ask: impl Fn(&'a [u8]) -> F) -> Result<Response, Problem>
+async fn call<'a, F>(
+    body: &'a [u8],
+    place: Place,
+    ask: impl Fn(&'a [u8]) -> F,
+) -> Result<Response, Problem>
 where
     F: Future<Output = Result<Vec<u8>, JsonError>>,
 {
-    let json = match body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body) {
-        blank if blank.trim_ascii().is_empty() => b"{}",
-        json => json,
-    };
+    let json = json_text(body, b"{}")?;
     let mut reply = ask(json).await;
     // serde reads a unit struct only from `null`. A message that was not read was not sent.
     if matches!(reply, Err(JsonError::BadMessage(_))) && json.trim_ascii() == b"{}" {
@@ -69,6 +75,11 @@ where
             Err(JsonError::BadMessage(_)) => reply,
             other => other,
         };
+    }
+    match &reply {
+        Ok(_) => place.leave(Ok(())),
+        Err(JsonError::Failed(failure)) => place.leave(Err(failure)),
+        Err(_) => drop(place),
     }
     Err(match reply {
         Ok(reply) => return Ok(([(CONTENT_TYPE, "application/json")], reply).into_response()),

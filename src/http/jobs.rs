@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{
     Problem,
-    request::{NoQuery, Path, Query},
+    request::{NoQuery, Path, Query, json_text, object},
 };
 use crate::{
     actor::Failure,
@@ -91,10 +91,10 @@ async fn adjust(
     _: NoQuery,
     body: Bytes,
 ) -> Result<StatusCode, Problem> {
-    let queue = find(&node, &name)?;
-    let Settings { paused, capacity } = serde_json::from_slice(&body).map_err(|error| {
+    let Settings { paused, capacity } = object(json_text(&body, b"")?).map_err(|error| {
         Problem::bad_request("bad_json", format!("give `paused` or `capacity` in JSON: {error}"))
     })?;
+    let queue = find(&node, &name)?;
     if let Some(capacity) = capacity {
         queue.set_capacity(capacity).await?;
     }

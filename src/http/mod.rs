@@ -13,15 +13,19 @@
 //! # let stop = async {};
 //! use greenroom::{Node, http};
 //!
-//! let listener = tokio::net::TcpListener::bind(config.http.listen).await?;
+//! let server = http::Server::bind(&config.http).await?;
 //! let node = Node::builder(config).start().await?;
-//! http::serve(listener, http::router(node.clone()), stop).await;
+//! server.serve(http::router(node.clone()), stop).await;
 //! node.shutdown().await?;
 //! # Ok(())
 //! # }
 //! ```
 
+mod access;
+mod admission;
+mod backlog;
 mod backup;
+mod body;
 mod cache;
 mod calls;
 mod cluster;
@@ -30,12 +34,16 @@ mod dashboard;
 mod drain;
 mod jobs;
 mod metrics;
+mod openapi;
 mod plan;
 mod problem;
 mod request;
 mod scaling;
 mod server;
+pub(crate) mod tls;
 mod workflows;
+
+use std::sync::Arc;
 
 use axum::{
     Router,
@@ -45,20 +53,47 @@ use axum::{
     routing::{any, get, post},
 };
 
-pub use self::server::serve;
-use self::{metrics::Requests, problem::Problem};
+pub use self::server::{BindError, Server, serve};
+use self::{
+    access::Access, admission::Admission, backlog::Backlogs, metrics::Requests, problem::Problem,
+};
 use crate::node::Node;
 
-/// All routes of `node`'s API. An application can merge its own into it, or nest it in theirs.
+/// All routes of `node`'s API, to serve with a [`Server`] or to nest in an application's router.
 ///
-/// It authenticates nobody, so serve it on loopback only.
+/// It asks for the token and keeps the limits on requests that `node`'s `[http]` section sets,
+/// wherever it is mounted. Routes that an application adds to it get neither. Without a token it
+/// authenticates nobody, so serve it on loopback only.
 pub fn router(node: Node) -> Router {
-    let requests = Requests::new();
-    let body_limit = usize::try_from(node.config().http.body_limit).unwrap_or(usize::MAX);
+    let (config, requests) = (&node.config().http, Requests::new());
+    let guarded = guarded_routes(&node, &requests)
+        .method_not_allowed_fallback(wrong_method)
+        .fallback(no_route)
+        .layer(DefaultBodyLimit::disable())
+        .layer(from_fn_with_state(Arc::new(Admission::new(config)), admission::admit))
+        .layer(from_fn_with_state(Arc::new(Access::new(config)), access::guard));
+    open_routes()
+        .method_not_allowed_fallback(wrong_method)
+        .merge(guarded)
+        .layer(from_fn_with_state(requests, metrics::count))
+        .with_state(node)
+}
+
+/// They need no token, read no body, and count against no limit.
+fn open_routes() -> Router<Node> {
     Router::new()
         .route("/healthz", get(cluster::health))
         .route("/readyz", get(cluster::readiness))
+        .merge(dashboard::files())
+}
+
+/// Tests read the routes from the router itself, so a new one must be guarded, and must be in
+/// `openapi.json`.
+fn guarded_routes(node: &Node, requests: &Requests) -> Router<Node> {
+    let calls = (node.clone(), Arc::new(Backlogs::new(node.config().actors.ask_timeout)));
+    Router::new()
         .route("/metrics", get(metrics::scrape).with_state((node.clone(), requests.clone())))
+        .route("/v1/openapi.json", get(openapi::document))
         .route("/v1/cluster", get(cluster::status))
         .route("/v1/scaling/decisions", get(cluster::decisions))
         .route(
@@ -69,31 +104,17 @@ pub fn router(node: Node) -> Router {
         .route("/v1/cache/", any(cache::no_key))
         .route("/v1/cache/{*key}", get(cache::get).put(cache::put).delete(cache::delete))
         .route("/v1/pools", get(cluster::pools))
-        .route("/v1/pools/{pool}/{message}", post(calls::pool))
-        .route("/v1/entities/{type}/{id}/{message}", post(calls::entity))
-        .merge(dashboard::files())
+        .route("/v1/pools/{pool}/{message}", post(calls::pool).with_state(calls.clone()))
+        .route("/v1/entities/{type}/{id}/{message}", post(calls::entity).with_state(calls))
         .merge(dashboard::routes())
         .merge(jobs::routes())
         .merge(plan::routes())
         .merge(scaling::routes())
         .merge(workflows::routes())
-        .method_not_allowed_fallback(wrong_method)
-        .fallback(no_route)
-        .layer(DefaultBodyLimit::disable())
-        .layer(from_fn_with_state(body_limit, request::read_whole))
-        .layer(from_fn_with_state(requests, metrics::count))
-        .with_state(node)
 }
 
 async fn no_route(uri: Uri) -> Problem {
-    let detail = format!(
-        "there is no route {:?}; the routes are /healthz, /readyz, /metrics, /v1/cluster, \
-         /v1/cache/{{key}}, /v1/queues, /v1/pools, /v1/pools/{{pool}}/{{message}}, \
-         /v1/entities/{{type}}/{{id}}/{{message}}, /v1/workflows/{{type}}/{{id}}, \
-         /v1/nodes/{{name}}/drain, /v1/backup, \
-         /v1/plan, /v1/plan/history and /v1/scaling/decisions",
-        uri.path()
-    );
+    let detail = format!("there is no route {:?}; /v1/openapi.json lists them", uri.path());
     Problem::new(StatusCode::NOT_FOUND, "no_route", detail)
 }
 

@@ -1,66 +1,47 @@
-//! Reads the parts of a request within bounds, and refuses bad ones with a [`Problem`].
-
-use std::time::Duration;
+//! Reads the parts of a request, and refuses bad ones with a [`Problem`].
 
 use axum::{
-    body::{Body, HttpBody},
-    extract::{self, FromRequestParts, Request, State},
-    http::{StatusCode, header::EXPECT, request::Parts},
-    middleware::Next,
-    response::Response,
+    extract::{self, FromRequestParts},
+    http::request::Parts,
 };
-use http_body_util::BodyExt;
 use serde::de::DeserializeOwned;
 
 use super::Problem;
 
-/// The default body limit takes this long at 35 kB/s.
-const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+/// Below the 120 levels to which a message can be sent on, with room for what wraps it.
+const DEPTH_MAX: usize = 100;
 
-/// This much of a body that is too large is read and dropped. Most clients read no answer before
-/// they have sent everything, and would see only a reset connection.
-const DISCARDED_BYTES_MAX: usize = 64 * 1024 * 1024;
-
-/// Reads the body before any route sees it, so that all routes share its limits.
-pub(super) async fn read_whole(
-    State(limit): State<usize>,
-    request: Request,
-    next: Next,
-) -> Result<Response, Problem> {
-    let (parts, body) = request.into_parts();
-    let body = read(body, limit, parts.headers.contains_key(EXPECT)).await?;
-    Ok(next.run(Request::from_parts(parts, body.into())).await)
+/// A body that is meant as JSON, without a BOM. `blank` stands for one that is.
+pub(super) fn json_text<'a>(body: &'a [u8], blank: &'a [u8]) -> Result<&'a [u8], Problem> {
+    let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    if is_too_deep(json) {
+        let detail = format!("the body is nested deeper than {DEPTH_MAX} levels");
+        return Err(Problem::bad_request("too_deep", detail));
+    }
+    Ok(if json.trim_ascii().is_empty() { blank } else { json })
 }
 
-/// A client that `asks_first` sends nothing until the body is polled.
-async fn read(mut body: Body, limit: usize, asks_first: bool) -> Result<Vec<u8>, Problem> {
-    let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
-    let tolerated = if asks_first { limit } else { DISCARDED_BYTES_MAX };
-    let (mut whole, mut length) = (Vec::new(), 0);
-    let reading = async {
-        while announced <= tolerated
-            && length <= DISCARDED_BYTES_MAX
-            && let Some(frame) = body.frame().await
-        {
-            let data = frame?.into_data().unwrap_or_default();
-            length += data.len();
-            if length <= limit {
-                whole.extend_from_slice(&data);
-            }
+/// serde_json counts no levels in what it skips, such as an unknown field.
+fn is_too_deep(json: &[u8]) -> bool {
+    let (mut depth, mut is_text, mut bytes) = (0_usize, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match (byte, is_text) {
+            (b'"', _) => is_text = !is_text,
+            (b'\\', true) => _ = bytes.next(),
+            (b'[' | b'{', false) if depth == DEPTH_MAX => return true,
+            (b'[' | b'{', false) => depth += 1,
+            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+            _ => {}
         }
-        Ok::<_, axum::Error>(())
-    };
-    match tokio::time::timeout(BODY_TIMEOUT, reading).await {
-        _ if announced.max(length) > limit => {
-            let detail = format!("the body is over the limit of {limit} bytes (http.body_limit)");
-            Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", detail))
-        }
-        Ok(Ok(())) => Ok(whole),
-        Ok(Err(error)) => Err(Problem::bad_request("bad_body", error)),
-        Err(_) => {
-            let detail = format!("the body did not arrive within {BODY_TIMEOUT:?}");
-            Err(Problem::new(StatusCode::REQUEST_TIMEOUT, "slow_body", detail))
-        }
+    }
+    false
+}
+
+/// Reads a struct of ours. serde alone would also take a list, for the fields in their order.
+pub(super) fn object<T: DeserializeOwned>(json: &[u8]) -> Result<T, String> {
+    match json.trim_ascii_start().first() {
+        Some(b'{') => serde_json::from_slice(json).map_err(|error| error.to_string()),
+        _ => Err("the body must be a JSON object".into()),
     }
 }
 
@@ -104,28 +85,20 @@ impl<S: Send + Sync> FromRequestParts<S> for NoQuery {
 
 #[cfg(test)]
 mod tests {
-    use std::io;
-
-    use axum::response::IntoResponse;
-    use futures_util::stream;
-
     use super::*;
 
-    async fn status(body: Body) -> StatusCode {
-        read(body, 1024, false).await.map(drop).into_response().status()
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn a_body_that_never_arrives_is_given_up() {
-        let never = stream::pending::<io::Result<Vec<u8>>>();
-        assert_eq!(status(Body::from_stream(never)).await, StatusCode::REQUEST_TIMEOUT);
-    }
-
-    #[tokio::test]
-    async fn a_body_may_fill_the_limit_and_an_endless_one_is_cut_off() {
-        assert_eq!(status(vec![0; 1024].into()).await, StatusCode::OK);
-        assert_eq!(status(vec![0; 1025].into()).await, StatusCode::PAYLOAD_TOO_LARGE);
-        let endless = stream::repeat_with(|| io::Result::Ok(vec![0; 65_536]));
-        assert_eq!(status(Body::from_stream(endless)).await, StatusCode::PAYLOAD_TOO_LARGE);
+    #[test]
+    fn only_brackets_outside_text_count_as_levels() {
+        let nested = |levels| "[".repeat(levels) + &"]".repeat(levels);
+        let deep = nested(DEPTH_MAX + 1);
+        for (json, expected) in [
+            (nested(DEPTH_MAX), false),
+            (deep.clone(), true),
+            (format!("[{}0]", "[{}],".repeat(1000)), false),
+            (format!(r#""\"{deep}""#), false),
+            (format!(r#"["\\", {deep}]"#), true),
+        ] {
+            assert_eq!(is_too_deep(json.as_bytes()), expected, "{json}");
+        }
     }
 }

@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use super::{
     Problem,
     calls::idempotency_key,
-    request::{NoQuery, Path, Query},
+    request::{NoQuery, Path, Query, json_text, object},
 };
 use crate::{
     actor::Failure,
@@ -81,8 +81,7 @@ impl FromRequestParts<Node> for Addressed {
 
 /// `blank` stands for a body that is.
 fn json<'a>(body: &'a [u8], blank: &'a [u8]) -> Answer<&'a [u8]> {
-    let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii();
-    let json = if json.is_empty() { blank } else { json };
+    let json = json_text(body, blank)?.trim_ascii();
     match serde_json::from_slice::<IgnoredAny>(json) {
         Ok(_) => Ok(json),
         Err(error) => {
@@ -96,7 +95,7 @@ fn payload(body: &[u8]) -> Answer<Payload> {
 }
 
 fn fields<T: DeserializeOwned>(body: &[u8]) -> Answer<T> {
-    serde_json::from_slice(json(body, b"{}")?)
+    object(json(body, b"{}")?)
         .map_err(|error| Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "bad_message", error))
 }
 

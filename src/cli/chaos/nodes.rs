@@ -87,6 +87,9 @@ impl Nodes {
             (config.node.name, config.node.zone) = (site.name, site.zone);
             (config.node.region, config.node.data_dir) = (site.region, node.folder.join("data"));
             (config.node.listen, config.node.advertise) = (node.peers, Some(front.to_string()));
+            // The run's own clients speak plain HTTP, on loopback.
+            (config.http.token, config.http.token_file) = (None, None);
+            (config.http.tls_certificate_file, config.http.tls_key_file) = (None, None);
             config.http.listen = node.http;
             let text = toml::to_string(&config).map_err(io::Error::other)?;
             fs::write(node.folder.join("node.toml"), text)

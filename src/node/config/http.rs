@@ -1,7 +1,7 @@
 //! The settings of the HTTP API.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     path::PathBuf,
 };
 
@@ -29,6 +29,21 @@ pub struct HttpConfig {
     pub token_file: Option<PathBuf>,
     /// Lets `listen` be beyond loopback without a token.
     pub allow_insecure: bool,
+    /// The names, beyond loopback's, under which a node without a token answers. `"*"` is any.
+    pub allowed_hosts: Vec<String>,
+    /// A PEM file with the node's certificate and then its chain. It turns on TLS.
+    pub tls_certificate_file: Option<PathBuf>,
+    /// A PEM file with that certificate's private key.
+    pub tls_key_file: Option<PathBuf>,
+    /// The open connections: 4,096.
+    pub connections_max: usize,
+    /// The requests that are worked on at once: 1,024.
+    pub requests_max: usize,
+    /// The memory of all large bodies, of requests and of answers: 64 MiB.
+    #[serde(with = "crate::codec::units::size")]
+    pub body_memory_limit: u64,
+    /// The requests a second, from all clients together. 0, the default, is no limit.
+    pub rate_limit: u32,
 }
 
 impl Default for HttpConfig {
@@ -39,20 +54,71 @@ impl Default for HttpConfig {
             token: None,
             token_file: None,
             allow_insecure: false,
+            allowed_hosts: Vec::new(),
+            tls_certificate_file: None,
+            tls_key_file: None,
+            connections_max: 4096,
+            requests_max: 1024,
+            body_memory_limit: 64 * MIB,
+            rate_limit: 0,
         }
     }
 }
 
 impl HttpConfig {
+    /// The token in force, without the white space that files and variables tend to end in.
+    pub(crate) fn read_token(&self) -> Result<Option<Secret>, String> {
+        let chosen = Secret::choose(self.token.as_ref(), self.token_file.as_deref());
+        let Some(token) = chosen.map_err(|error| error.to_string())? else { return Ok(None) };
+        match token.expose().trim() {
+            "" => Err("the token is empty".into()),
+            text if text == format!("{token:?}") => {
+                Err("this is what printed settings show in place of a token".into())
+            }
+            text if text.bytes().all(|byte| matches!(byte, b' '..=b'~')) => Ok(Some(text.into())),
+            _ => Err("a header can carry only one line of printable ASCII as a token".into()),
+        }
+    }
+
     pub(super) fn check(&self) -> Result<(), Invalid> {
         within("http.body_limit", self.body_limit, 1024..=8 * MIB)?;
+        within("http.body_memory_limit", self.body_memory_limit, self.body_limit..=MIB * MIB)?;
+        within("http.connections_max", self.connections_max, 1..=1_000_000)?;
+        within("http.requests_max", self.requests_max, 1..=1_000_000)?;
+        within("http.rate_limit", self.rate_limit, 0..=10_000_000)?;
 
-        let has_token = self.token.is_some() || self.token_file.is_some();
-        if !self.listen.ip().is_loopback() && !has_token && !self.allow_insecure {
-            let problem = format!("{} is beyond loopback, and there is no token", self.listen);
-            let suggestion = "set http.token or http.token_file; on a network that you trust, set http.allow_insecure = true";
-            return invalid("http.listen", problem, suggestion);
+        if let Some(host) = self.allowed_hosts.iter().find(|host| !is_host(host)) {
+            let suggestion = r#"write it without scheme or port, such as "shop.example.com""#;
+            return invalid("http.allowed_hosts", format!("{host:?} is no host"), suggestion);
         }
-        Ok(())
+        if self.tls_certificate_file.is_some() != self.tls_key_file.is_some() {
+            let key = match self.tls_key_file {
+                Some(_) => "http.tls_key_file",
+                None => "http.tls_certificate_file",
+            };
+            let suggestion = "set both http.tls_certificate_file and http.tls_key_file";
+            return invalid(key, "TLS needs a certificate and its key", suggestion);
+        }
+        match self.read_token() {
+            Err(problem) => {
+                let key = if self.token_file.is_some() { "http.token_file" } else { "http.token" };
+                let suggestion =
+                    "give one token, in place or in a file; `openssl rand -hex 32` makes one";
+                invalid(key, problem, suggestion)
+            }
+            Ok(None) if !self.listen.ip().is_loopback() && !self.allow_insecure => {
+                let problem = format!("{} is beyond loopback, and there is no token", self.listen);
+                let suggestion = "set http.token or http.token_file; on a network that you trust, \
+                                  set http.allow_insecure = true";
+                invalid("http.listen", problem, suggestion)
+            }
+            Ok(_) => Ok(()),
+        }
     }
+}
+
+fn is_host(text: &str) -> bool {
+    let is_name = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+    let is_address = text.trim_matches(['[', ']']).parse::<Ipv6Addr>().is_ok();
+    text == "*" || is_address || (is_name && !text.is_empty())
 }

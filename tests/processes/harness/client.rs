@@ -10,7 +10,10 @@ use serde_json::Value;
 
 use super::PATIENCE;
 
-pub struct Client(BufReader<TcpStream>);
+pub struct Client {
+    stream: BufReader<TcpStream>,
+    token: Option<String>,
+}
 
 #[derive(Debug)]
 pub struct Answer {
@@ -25,18 +28,29 @@ impl Client {
         let stream = TcpStream::connect(address).expect("the node listens");
         stream.set_nodelay(true).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        Self(BufReader::new(stream))
+        Self { stream: BufReader::new(stream), token: None }
+    }
+
+    /// It sends `token` with each request that it composes.
+    pub fn with_token(self, token: Option<&str>) -> Self {
+        Self { token: token.map(str::to_owned), ..self }
     }
 
     /// `head` is the method and the path, and then any headers, each on a line of its own.
     pub fn ask(&mut self, head: &str, body: impl AsRef<[u8]>) -> Answer {
-        let (mut lines, body) = (head.lines(), body.as_ref());
-        let first = lines.next().unwrap();
-        let headers: String = lines.map(|header| format!("{header}\r\n")).collect();
-        let length = body.len();
-        let head =
-            format!("{first} HTTP/1.1\r\nHost: test\r\n{headers}Content-Length: {length}\r\n\r\n");
+        let body = body.as_ref();
+        let head = self.compose(&format!("{}\nContent-Length: {}", head.trim_end(), body.len()));
         self.exchange(&[head.as_bytes(), body].concat())
+    }
+
+    /// Such a head as it is sent, with the token and, unless it has one, a `Host`.
+    pub fn compose(&self, head: &str) -> String {
+        let mut lines = head.lines();
+        let first = format!("{} HTTP/1.1", lines.next().unwrap());
+        let host = (!head.contains("\nHost:")).then(|| "Host: localhost".to_owned());
+        let token = self.token.iter().map(|token| format!("Authorization: Bearer {token}"));
+        let lines = [first].into_iter().chain(host).chain(token).chain(lines.map(str::to_owned));
+        lines.map(|line| line + "\r\n").collect::<String>() + "\r\n"
     }
 
     /// The JSON of a request that must succeed.
@@ -48,17 +62,30 @@ impl Client {
     }
 
     pub fn exchange(&mut self, request: &[u8]) -> Answer {
-        self.0.get_mut().write_all(request).expect("the node takes the request");
-        let lines = self.0.by_ref().lines().map(|line| line.expect("the node answers"));
+        self.send(request);
+        self.receive()
+    }
+
+    pub fn send(&mut self, bytes: &[u8]) {
+        self.stream.get_mut().write_all(bytes).expect("the node takes the request");
+    }
+
+    pub fn receive(&mut self) -> Answer {
+        let mut answer = self.receive_head();
+        let length = answer.headers.get("content-length").map_or(0, |it| it.parse().unwrap());
+        answer.body = vec![0; length];
+        self.stream.read_exact(&mut answer.body).expect("the answer is whole");
+        answer
+    }
+
+    pub fn receive_head(&mut self) -> Answer {
+        let lines = self.stream.by_ref().lines().map(|line| line.expect("the node answers"));
         let mut lines = lines.take_while(|line| !line.is_empty());
         let status = lines.next().expect("the node answers")[9..12].parse().unwrap();
         let header = |line: String| {
             line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.to_owned()))
         };
-        let headers: BTreeMap<_, _> = lines.filter_map(header).collect();
-        let mut body = vec![0; headers.get("content-length").map_or(0, |it| it.parse().unwrap())];
-        self.0.read_exact(&mut body).expect("the answer is whole");
-        Answer { status, headers, body }
+        Answer { status, headers: lines.filter_map(header).collect(), body: Vec::new() }
     }
 }
 

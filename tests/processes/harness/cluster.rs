@@ -20,6 +20,8 @@ pub struct Node {
     pub peers: SocketAddr,
     pub http: SocketAddr,
     pub folder: TempDir,
+    /// What its clients send. [`Node::start`] takes it from `GREENROOM_HTTP_TOKEN`.
+    pub token: Option<String>,
     process: Option<Process>,
     _reserved: [Option<TcpSocket>; 2],
 }
@@ -43,7 +45,15 @@ impl Node {
     pub fn new(name: &str) -> Self {
         let ((peers, first), (http, second)) = (reserve(), reserve());
         let (name, folder) = (name.to_owned(), TempDir::new().unwrap());
-        let node = Self { name, peers, http, folder, process: None, _reserved: [first, second] };
+        let node = Self {
+            name,
+            peers,
+            http,
+            folder,
+            token: None,
+            process: None,
+            _reserved: [first, second],
+        };
         node.configure(&[], 1);
         node
     }
@@ -68,6 +78,9 @@ impl Node {
 
     /// Returns once it listens.
     pub fn start(&mut self, variables: &[(&str, &str)]) {
+        if let Some((_, token)) = variables.iter().find(|it| it.0 == "GREENROOM_HTTP_TOKEN") {
+            self.token = Some((*token).to_owned());
+        }
         let process = Process::start(self.command(&["node"]).envs(variables.iter().copied()));
         self.process.insert(process).says("listening");
     }
@@ -77,7 +90,7 @@ impl Node {
     }
 
     pub fn client(&self) -> Client {
-        Client::connect(self.http)
+        Client::connect(self.http).with_token(self.token.as_deref())
     }
 
     pub fn status(&self) -> ClusterStatus {

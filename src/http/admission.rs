@@ -1,0 +1,133 @@
+//! How much the node takes on. What is past a limit is refused at once: nothing queues here.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    extract::{Request, State},
+    http::{Method, StatusCode},
+    middleware::Next,
+    response::Response,
+};
+use parking_lot::Mutex;
+use tokio::{sync::Semaphore, time::Instant};
+
+use super::{
+    Problem,
+    body::{self, Bodies},
+};
+use crate::node::HttpConfig;
+
+/// Enough for some scrapers and open dashboards.
+const WATCHERS_MAX: usize = 64;
+
+/// The requests of this long may come at once.
+const BURST: Duration = Duration::from_secs(1);
+
+pub(super) struct Admission {
+    rate: Option<Rate>,
+    bodies: Bodies,
+    working: Semaphore,
+    waiting: Semaphore,
+    watching: Semaphore,
+}
+
+/// Each has places of its own, so that none can crowd out another.
+#[derive(Clone, Copy, PartialEq)]
+enum Class {
+    Work,
+    /// Waits for a workflow's end, perhaps for minutes, and costs next to nothing.
+    Wait,
+    /// An operator's view of the node, which is needed most under overload.
+    Watch,
+}
+
+/// A token bucket, kept as the time at which it will be full again.
+struct Rate {
+    per_second: u32,
+    full_at: Mutex<Instant>,
+}
+
+pub(super) async fn admit(
+    State(admission): State<Arc<Admission>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let (class, is_read) = (Class::of(&request), request.method().is_safe());
+    if class != Class::Watch
+        && let Some(rate) = &admission.rate
+        && !rate.allows(Instant::now())
+    {
+        body::ignore(request);
+        let detail =
+            format!("the node takes {} requests a second (http.rate_limit)", rate.per_second);
+        return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", detail));
+    }
+    // First, so that a client that sends slowly holds no place.
+    let request = admission.bodies.read(request).await?;
+    let (places, what) = match class {
+        Class::Work => (&admission.working, "requests as it takes (http.requests_max)"),
+        Class::Wait => (&admission.waiting, "waiting requests as it takes (http.requests_max)"),
+        Class::Watch => (&admission.watching, "requests for its status as it takes"),
+    };
+    let _place = places.try_acquire().map_err(|_| {
+        Problem::unavailable("too_many_requests", format!("the node has as many {what}"))
+    })?;
+    admission.bodies.hold(next.run(request).await, is_read).await
+}
+
+impl Admission {
+    pub(super) fn new(config: &HttpConfig) -> Self {
+        Self {
+            rate: (config.rate_limit > 0).then(|| Rate::new(config.rate_limit, Instant::now())),
+            bodies: Bodies::new(config),
+            working: Semaphore::new(config.requests_max),
+            waiting: Semaphore::new(config.requests_max),
+            watching: Semaphore::new(WATCHERS_MAX),
+        }
+    }
+}
+
+impl Class {
+    /// axum has taken off any prefix under which the routes are nested.
+    fn of(request: &Request) -> Self {
+        let waits = request.uri().query().is_some_and(|query| query.starts_with("wait="));
+        match request.uri().path() {
+            _ if request.method() != Method::GET => Self::Work,
+            "/metrics" | "/v1/cluster" | "/v1/pools" | "/v1/scaling/decisions" => Self::Watch,
+            path if path.starts_with("/v1/dashboard/") => Self::Watch,
+            _ if waits => Self::Wait,
+            _ => Self::Work,
+        }
+    }
+}
+
+impl Rate {
+    fn new(per_second: u32, now: Instant) -> Self {
+        Self { per_second, full_at: Mutex::new(now) }
+    }
+
+    fn allows(&self, now: Instant) -> bool {
+        let mut full_at = self.full_at.lock();
+        let then = now.max(*full_at) + Duration::from_secs(1) / self.per_second;
+        let has_room = then <= now + BURST;
+        if has_room {
+            *full_at = then;
+        }
+        has_room
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seconds_worth_may_come_at_once_and_no_more_is_saved_up() {
+        let start = Instant::now();
+        let rate = Rate::new(50, start);
+        let taken = |millis| {
+            (0..1000).filter(|_| rate.allows(start + Duration::from_millis(millis))).count()
+        };
+        assert_eq!([0, 10, 20, 520, 60_000].map(taken), [50, 0, 1, 25, 50]);
+    }
+}
