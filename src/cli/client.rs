@@ -1,22 +1,31 @@
 //! Reaches a node's HTTP API, for the commands that operate a cluster.
 
 mod download;
+mod target;
+mod trust;
 
-use std::{path::PathBuf, time::Duration};
+use std::{error::Error, path::PathBuf, time::Duration};
 
 use axum::http::{
-    Method, Request, Response, StatusCode, Uri,
-    header::{HOST, HeaderName},
+    Method, Request, Response, StatusCode,
+    header::{AUTHORIZATION, HOST, HeaderName},
+    request,
 };
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::{net::TcpStream, time::timeout};
+use tokio_rustls::client::TlsStream;
+use tokio_util::either::Either;
 
+use self::target::Target;
 use super::Failure;
-use crate::{codec::units::duration, node::Config};
+use crate::codec::units::duration;
+
+type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
 /// A node that is up accepts at once.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,6 +43,12 @@ pub(super) struct Options {
     /// Use the node that this file configures
     #[arg(short, long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// A file with the node's token [default: $GREENROOM_HTTP_TOKEN, or else the configuration's]
+    #[arg(long, global = true, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// The PEM certificates to trust for https [default: $GREENROOM_CA_FILE, or else the system's]
+    #[arg(long, global = true, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
     /// How long to wait for the answer
     #[arg(long, global = true, default_value = "30s", value_parser = duration::parse)]
     timeout: Duration,
@@ -43,10 +58,7 @@ pub(super) struct Options {
 }
 
 pub(super) struct Client {
-    /// Host and port.
-    address: String,
-    /// What a proxy or an application puts before the routes, without a final slash.
-    prefix: String,
+    target: Target,
     timeout: Duration,
 }
 
@@ -63,16 +75,7 @@ pub(super) fn escaped(text: &str) -> String {
 
 impl Client {
     pub(super) fn new(options: &Options) -> Result<Self, Failure> {
-        let variable = std::env::var("GREENROOM_URL").ok().filter(|it| !it.is_empty());
-        let url = match options.url.clone().or(variable.filter(|_| options.config.is_none())) {
-            Some(url) => url,
-            None => Config::load(options.config.as_deref())?.http.listen.to_string(),
-        };
-        let (address, prefix) = split(&url).map_err(|why| {
-            let hint = "give --url one like http://127.0.0.1:8101";
-            Failure::Usage(format!("{url:?} is no node's address: {why}; {hint}"))
-        })?;
-        Ok(Self { address, prefix, timeout: options.timeout })
+        Ok(Self { target: Target::new(options)?, timeout: options.timeout })
     }
 
     pub(super) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
@@ -92,14 +95,13 @@ impl Client {
         body: Bytes,
     ) -> Result<Response<Bytes>, Failure> {
         let caveat = if method.is_safe() { "" } else { "; the request may have been applied" };
-        let request = Request::builder().method(method).uri(format!("{}{path}", self.prefix));
-        let headers = header.into_iter().chain([(HOST, self.address.clone())]);
-        let request = headers.fold(request, |request, (name, value)| request.header(name, value));
+        let request = self.request(method, path);
+        let request = header.into_iter().fold(request, |it, (name, value)| it.header(name, value));
         let request = request
             .body(Full::new(body))
             .map_err(|error| Failure::Usage(format!("the arguments make no request: {error}")))?;
 
-        let (address, stream) = (&self.address, self.connect().await?);
+        let (address, stream) = (&self.target.address, self.connect().await?);
         let response = match timeout(self.timeout, exchange(stream, request)).await {
             Ok(Ok(response)) => Ok(response),
             Ok(Err(error)) => Err(format!(
@@ -115,16 +117,33 @@ impl Client {
         }
     }
 
-    async fn connect(&self) -> Result<TcpStream, Failure> {
-        let connecting = TcpStream::connect(&self.address);
-        let connected = timeout(CONNECT_TIMEOUT.min(self.timeout), connecting).await;
-        connected.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| {
+    fn request(&self, method: Method, path: &str) -> request::Builder {
+        let Target { address, prefix, authorization, .. } = &self.target;
+        let request = Request::builder().method(method).uri(format!("{prefix}{path}"));
+        let request = request.header(HOST, address);
+        authorization.iter().fold(request, |it, value| it.header(AUTHORIZATION, value))
+    }
+
+    async fn connect(&self) -> Result<Stream, Failure> {
+        let (Target { address, tls, .. }, limit) =
+            (&self.target, CONNECT_TIMEOUT.min(self.timeout));
+        let connected = timeout(limit, TcpStream::connect(address)).await;
+        let stream = connected.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| {
+            let scheme = if tls.is_some() { "https" } else { "http" };
             Failure::failed(format!(
-                "cannot reach a node at http://{}: {error}\n  help: start one with the `node` \
-                 command, or name another with --url or --config",
-                self.address
+                "cannot reach a node at {scheme}://{address}: {error}\n  help: start one with the \
+                 `node` command, or name another with --url or --config"
             ))
-        })
+        })?;
+        let Some((connector, name)) = tls else { return Ok(Either::Left(stream)) };
+        let shaken = timeout(limit, connector.connect(name.clone(), stream)).await;
+        match shaken.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+            Ok(stream) => Ok(Either::Right(Box::new(stream))),
+            Err(error) => Err(Failure::failed(format!(
+                "cannot speak TLS with {address}: {error}\n  help: {}",
+                trust::advice(&error)
+            ))),
+        }
     }
 
     fn refusal(&self, status: StatusCode, body: &[u8]) -> Failure {
@@ -132,6 +151,17 @@ impl Client {
             return self.no_node(&status.to_string());
         };
         match status {
+            StatusCode::UNAUTHORIZED => {
+                let problem = match self.target.authorization {
+                    Some(_) => "does not accept this token",
+                    None => "asks for a token, and none was given",
+                };
+                Failure::failed(format!(
+                    "{} {problem} ({code})\n  help: give the node's http.token in \
+                     GREENROOM_HTTP_TOKEN, or with --token-file or --config",
+                    self.target.address
+                ))
+            }
             StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY => {
                 Failure::Usage(format!("{detail} ({code})"))
             }
@@ -140,58 +170,26 @@ impl Client {
     }
 
     pub(super) fn no_node(&self, evidence: &str) -> Failure {
-        Failure::failed(format!("{} does not answer as a node would: {evidence}", self.address))
+        Failure::failed(format!(
+            "{} does not answer as a node would: {evidence}",
+            self.target.address
+        ))
     }
 }
 
-/// The host and port, and the path.
-fn split(url: &str) -> Result<(String, String), String> {
-    let url =
-        if url.contains("://") { url.trim().into() } else { format!("http://{}", url.trim()) };
-    let uri = url.parse::<Uri>().map_err(|error| error.to_string())?;
-    let authority = uri.authority().ok_or("it has no host")?;
-    let port = match authority.port_u16() {
-        _ if uri.scheme_str() != Some("http") => return Err("nodes speak only http".into()),
-        _ if authority.as_str().contains('@') || uri.query().is_some() => {
-            return Err("it can have neither a user nor a query".into());
-        }
-        Some(0) => return Err("port 0 is picked anew at each start, and the node logs it".into()),
-        Some(port) => port,
-        None if authority.as_str() == authority.host() => 80,
-        None => return Err("its port is no number up to 65535".into()),
-    };
-    Ok((format!("{}:{port}", authority.host()), uri.path().trim_end_matches('/').into()))
-}
-
-async fn exchange(
-    stream: TcpStream,
-    request: Request<Full<Bytes>>,
-) -> Result<Response<Bytes>, Box<dyn std::error::Error + Send + Sync>> {
+/// Returns once the head of the answer has come.
+async fn begin(stream: Stream, request: Request<Full<Bytes>>) -> hyper::Result<Response<Incoming>> {
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
-    let (head, body) = sender.send_request(request).await?.into_parts();
-    let body = Limited::new(body, ANSWER_BYTES_MAX).collect().await?;
-    Ok(Response::from_parts(head, body.to_bytes()))
+    sender.send_request(request).await
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_address_is_read_as_people_write_it() {
-        for (url, address, prefix) in [
-            ("127.0.0.1:8101", "127.0.0.1:8101", ""),
-            (" localhost:8101 ", "localhost:8101", ""),
-            ("HTTP://[::1]:8101/", "[::1]:8101", ""),
-            ("http://localhost/shop/", "localhost:80", "/shop"),
-        ] {
-            assert_eq!(split(url), Ok((address.into(), prefix.into())));
-        }
-        for bad in ["", "https://localhost", "localhost:0", "localhost:81010", "a b", "u@localhost"]
-        {
-            assert!(split(bad).is_err(), "{bad}");
-        }
-    }
+async fn exchange(
+    stream: Stream,
+    request: Request<Full<Bytes>>,
+) -> Result<Response<Bytes>, Box<dyn Error + Send + Sync>> {
+    let (head, body) = begin(stream, request).await?.into_parts();
+    let body = Limited::new(body, ANSWER_BYTES_MAX).collect().await?;
+    Ok(Response::from_parts(head, body.to_bytes()))
 }

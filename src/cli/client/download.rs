@@ -1,13 +1,12 @@
 //! Answers that are read as they come. The timeout is for each silence, not for the whole.
 
-use axum::http::{Request, header::HOST};
+use axum::http::Method;
 use bytes::Bytes;
-use http_body_util::{BodyExt, Empty, Limited};
+use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
-use hyper_util::rt::TokioIo;
 use tokio::time::timeout;
 
-use super::{ANSWER_BYTES_MAX, Client, Failure};
+use super::{ANSWER_BYTES_MAX, Client, Failure, begin};
 
 pub(in crate::cli) struct Download<'a> {
     client: &'a Client,
@@ -17,16 +16,11 @@ pub(in crate::cli) struct Download<'a> {
 impl Client {
     /// Posts to `path`. Any answer but a success is a failure.
     pub(in crate::cli) async fn download(&self, path: &str) -> Result<Download<'_>, Failure> {
-        let request = Request::post(format!("{}{path}", self.prefix)).header(HOST, &self.address);
-        let request = request
-            .body(Empty::<Bytes>::new())
+        let request = self
+            .request(Method::POST, path)
+            .body(Full::default())
             .map_err(|error| Failure::Usage(format!("the arguments make no request: {error}")))?;
-        let stream = TokioIo::new(self.connect().await?);
-        let answer = self.in_time(async {
-            let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-            tokio::spawn(connection);
-            sender.send_request(request).await
-        });
+        let answer = self.in_time(begin(self.connect().await?, request));
         let (head, body) = answer.await?.into_parts();
         if head.status.is_success() {
             return Ok(Download { client: self, body });
@@ -39,7 +33,7 @@ impl Client {
         &self,
         work: impl Future<Output = Result<T, impl std::fmt::Display>>,
     ) -> Result<T, Failure> {
-        let (address, limit) = (&self.address, self.timeout);
+        let (address, limit) = (&self.target.address, self.timeout);
         match timeout(limit, work).await {
             Ok(outcome) => outcome.map_err(|error| {
                 Failure::failed(format!("{address} broke off its answer ({error}); see its log"))
