@@ -12,6 +12,7 @@ mod app;
 mod harness;
 #[path = "overload/load.rs"]
 mod load;
+mod shared;
 
 use std::{
     process::ExitCode,
@@ -24,6 +25,7 @@ use greenroom::NodeState;
 use self::{
     harness::{Cluster, Node, until},
     load::{Load, Tally},
+    shared::{Figure, Options},
 };
 
 const TOKEN: &str = "only-for-this-benchmark";
@@ -41,17 +43,6 @@ const WARM_SHARE: f64 = 1.0 / 3.0;
 /// The sample pool's database takes four queries at once, however many workers there are.
 const QUERY: &str = r#"{"query_ms": 40}"#;
 
-struct Figure {
-    what: String,
-    value: f64,
-    unit: &'static str,
-    at_most: Option<f64>,
-}
-
-fn figure(what: &str, value: f64, unit: &'static str, at_most: Option<f64>) -> Figure {
-    Figure { what: what.to_owned(), value, unit, at_most }
-}
-
 struct Plan {
     /// Finds the sustainable rate: this many callers, each of which waits for its answer.
     callers: usize,
@@ -64,42 +55,22 @@ const FULL: Plan =
 const BRIEF: Plan =
     Plan { callers: 3, search: Duration::from_secs(1), flood: Duration::from_secs(3) };
 
-type Scene = fn(Cluster, &Plan) -> Vec<Figure>;
-
 fn main() -> ExitCode {
-    let scenes: [(_, Scene); 3] = [("refusals", refusals), ("pool", pool), ("durable", durable)];
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    if arguments.first().is_some_and(|it| it == "node") {
+    if shared::is_node() {
         return app::run();
     }
-    let has = |flag: &str| arguments.iter().any(|argument| argument == flag);
-    // `cargo test --all-targets` runs this too, without a flag.
-    if !has("--bench") && !has("--brief") {
-        return ExitCode::SUCCESS;
-    }
-    let filters: Vec<_> = arguments.iter().filter(|it| !it.starts_with('-')).collect();
-    let is_wanted = |name: &str| filters.is_empty() || filters.iter().any(|it| name.contains(*it));
     harness::process::PROGRAM.set(std::env::current_exe().unwrap()).unwrap();
     load::allow_files();
-    let mut has_missed = false;
-    for (name, scene) in scenes.into_iter().filter(|(name, _)| is_wanted(name)) {
-        let cluster = Cluster::start(3, &[("GREENROOM_HTTP_TOKEN", TOKEN)]);
-        let figures = scene(cluster, if has("--brief") { &BRIEF } else { &FULL });
-        for Figure { what, value, unit, at_most } in figures {
-            let at_most = at_most.filter(|_| !has("--brief"));
-            let misses = at_most.is_some_and(|goal| value > goal);
-            let verdict = if misses { "MISSES" } else { "meets" };
-            let verdict = at_most.map(|goal| format!("{verdict} {goal}")).unwrap_or_default();
-            let line = format!("{name:9}{what:48}{value:9.2} {unit:12}{verdict}");
-            println!("{}", line.trim_end());
-            has_missed |= misses;
-        }
-    }
-    ExitCode::from(u8::from(has_missed))
+    shared::play(&[("refusals", refusals), ("pool", pool), ("durable", durable)])
+}
+
+fn start() -> Cluster {
+    Cluster::start(3, &[("GREENROOM_HTTP_TOKEN", TOKEN)])
 }
 
 /// From the first byte to the answer, for a client that sends everything before it reads.
-fn refusals(cluster: Cluster, _: &Plan) -> Vec<Figure> {
+fn refusals(options: &Options) -> Vec<Figure> {
+    let cluster = start();
     let (node, add) = (&cluster.nodes[0], "POST /v1/entities/counter/1/add");
     let request = |framing: &str, body: &[u8]| {
         [node.client().compose(&format!("{add}\n{framing}")).as_bytes(), body].concat()
@@ -116,25 +87,26 @@ fn refusals(cluster: Cluster, _: &Plan) -> Vec<Figure> {
         ("a wrong type", sized(br#"{"n": "1"}"#), 422),
     ]
     .map(|(what, request, status)| {
-        let times = (0..REFUSALS).map(|_| {
+        let times = (0..options.pick(REFUSALS, 1)).map(|_| {
             let (mut client, start) = (node.client(), Instant::now());
             assert_eq!(client.exchange(&request).status, status, "{what}");
             start.elapsed().as_secs_f64() * 1e3
         });
-        figure(&format!("{what}, worst"), times.fold(0.0, f64::max), "ms", Some(1000.0))
+        Figure::new(format!("{what}, worst"), times.fold(0.0, f64::max), "ms").at_most(1000.0)
     });
     assert_eq!(node.client().json("POST /v1/entities/counter/1/get", "")["value"], 0);
     figures.into()
 }
 
-fn pool(mut cluster: Cluster, plan: &Plan) -> Vec<Figure> {
-    overload(&mut cluster, plan, |_| ("POST /v1/pools/jobs/run".into(), QUERY)).0
+fn pool(options: &Options) -> Vec<Figure> {
+    overload(&mut start(), options, |_| ("POST /v1/pools/jobs/run".into(), QUERY)).0
 }
 
-fn durable(mut cluster: Cluster, plan: &Plan) -> Vec<Figure> {
+fn durable(options: &Options) -> Vec<Figure> {
+    let mut cluster = start();
     let edit =
         |number: usize| (format!("POST /v1/entities/document/{}/edit", number % DOCUMENTS), "{}");
-    let (figures, tallies) = overload(&mut cluster, plan, edit);
+    let (figures, tallies) = overload(&mut cluster, options, edit);
     cluster.settle();
     let stored: usize = (0..DOCUMENTS).map(|id| count(&cluster.nodes[id % 3], id)).sum();
     let done: usize = tallies.iter().map(|tally| tally.count(200)).sum();
@@ -157,9 +129,10 @@ fn count(node: &Node, id: usize) -> usize {
 /// `work` makes a request's head and body from its number.
 fn overload(
     cluster: &mut Cluster,
-    plan: &Plan,
+    options: &Options,
     work: fn(usize) -> (String, &'static str),
 ) -> (Vec<Figure>, [Tally; 2]) {
+    let plan = options.pick(FULL, BRIEF);
     let load = Load::new(&cluster.nodes, work);
     let calm = load.closed_loop(plan.callers, plan.search);
     let sustainable = calm.count(200) as f64 / plan.search.as_secs_f64();
@@ -181,16 +154,17 @@ fn overload(
     let share = |count: usize| count as f64 * 100.0 / sent as f64;
     let shortfall = (100.0 - rate(sent) * 10.0 / sustainable).max(0.0);
     let mut figures = vec![
-        figure("sustainable", sustainable, "a second", None),
-        figure("offered", rate(sent), "a second", None),
-        figure("short of tenfold, for want of a faster sender", shortfall, "%", Some(5.0)),
-        figure("answered with 200", rate(flood.count(200)), "a second", None),
-        figure("shed with 429", share(flood.count(429)), "%", None),
-        figure("shed with 503", share(flood.count(503)), "%", None),
-        figure("504, outcome unknown", share(flood.count(504)), "%", Some(2.0)),
-        figure("no answer", share(flood.unanswered), "%", Some(0.0)),
-        figure("slowest /healthz", watch.slowest_health.as_secs_f64() * 1e3, "ms", Some(1000.0)),
-        figure("suspicions", suspected as f64, "", Some(0.0)),
+        Figure::new("sustainable", sustainable, "a second"),
+        Figure::new("offered", rate(sent), "a second"),
+        Figure::new("short of tenfold, for want of a faster sender", shortfall, "%").at_most(5.0),
+        Figure::new("answered with 200", rate(flood.count(200)), "a second"),
+        Figure::new("shed with 429", share(flood.count(429)), "%"),
+        Figure::new("shed with 503", share(flood.count(503)), "%"),
+        Figure::new("504, outcome unknown", share(flood.count(504)), "%").at_most(2.0),
+        Figure::new("no answer", share(flood.unanswered), "%").at_most(0.0),
+        Figure::new("slowest /healthz", watch.slowest_health.as_secs_f64() * 1e3, "ms")
+            .at_most(1000.0),
+        Figure::new("suspicions", suspected as f64, "").at_most(0.0),
     ];
     figures.extend(watch.memory_figures(plan.flood));
     (figures, [calm, flood])
@@ -240,10 +214,10 @@ impl Watch {
         };
         let mut figures = Vec::from_iter((0..=6).map(|sixths| {
             let what = format!("peak memory of a node, by {:.1?}", span * sixths / 6);
-            figure(&what, peak(f64::from(sixths) / 6.0), "MB", None)
+            Figure::new(what, peak(f64::from(sixths) / 6.0), "MB")
         }));
         let growth = (peak(1.0) / peak(WARM_SHARE) - 1.0) * 100.0;
-        figures.push(figure("its growth after the first third", growth, "%", Some(25.0)));
+        figures.push(Figure::new("its growth after the first third", growth, "%").at_most(25.0));
         figures
     }
 }
