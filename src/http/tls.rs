@@ -6,7 +6,7 @@ use tokio_rustls::{
     TlsAcceptor,
     rustls::{
         Error, ServerConfig,
-        crypto::ring,
+        crypto::{CryptoProvider, ring},
         pki_types::{
             CertificateDer, PrivateKeyDer,
             pem::{self, PemObject},
@@ -19,6 +19,12 @@ use crate::node::HttpConfig;
 /// Some twenty times a system's whole list of authorities.
 const FILE_BYTES_MAX: u64 = 4 * 1024 * 1024;
 
+/// Passed to each configuration, since the process-wide one is the host application's to choose.
+#[allow(deprecated, reason = "for its lack of post-quantum key exchange; peers need ring anyway")]
+pub(crate) fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
+
 /// `None` if the settings ask for no TLS.
 pub(super) fn acceptor(config: &HttpConfig) -> Result<Option<TlsAcceptor>, String> {
     let (chain_file, key_file) = match (&config.tls_certificate_file, &config.tls_key_file) {
@@ -29,8 +35,7 @@ pub(super) fn acceptor(config: &HttpConfig) -> Result<Option<TlsAcceptor>, Strin
     let chain =
         certificates(chain_file).map_err(|why| format!("`http.tls_certificate_file`: {why}"))?;
     let key = key(key_file).map_err(|why| format!("`http.tls_key_file`: {why}"))?;
-    // Named here, since the process-wide provider is the host application's to choose.
-    let built = ServerConfig::builder_with_provider(Arc::new(ring::default_provider()))
+    let built = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .and_then(|it| it.with_no_client_auth().with_single_cert(chain, key));
     let mut server = built.map_err(|error| match error {

@@ -17,7 +17,7 @@ use tokio_rustls::{
     },
 };
 
-use crate::http::tls::certificates;
+use crate::http::tls::{certificates, provider};
 
 /// Where Debian, Red Hat, SUSE, and macOS and the BSDs keep their authorities.
 const SYSTEM_FILES: [&str; 4] = [
@@ -37,7 +37,7 @@ pub(super) enum Trust {
 
 impl Trust {
     pub(super) fn connector(self) -> Result<TlsConnector, String> {
-        let provider = Arc::new(crypto::ring::default_provider());
+        let provider = provider();
         let algorithms = provider.signature_verification_algorithms;
         let builder = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
