@@ -66,17 +66,13 @@ impl Default for HttpConfig {
 }
 
 impl HttpConfig {
-    /// The token in force, without the white space that files and variables tend to end in.
+    /// The token in force.
     pub(crate) fn read_token(&self) -> Result<Option<Secret>, String> {
-        let chosen = Secret::choose(self.token.as_ref(), self.token_file.as_deref());
-        let Some(token) = chosen.map_err(|error| error.to_string())? else { return Ok(None) };
-        match token.expose().trim() {
-            "" => Err("the token is empty".into()),
-            text if text == format!("{token:?}") => {
-                Err("this is what printed settings show in place of a token".into())
+        match Secret::choose(self.token.as_ref(), self.token_file.as_deref()) {
+            Ok(Some(token)) if !token.expose().is_ascii() => {
+                Err("it is not all ASCII, which a header has to be".into())
             }
-            text if text.bytes().all(|byte| matches!(byte, b' '..=b'~')) => Ok(Some(text.into())),
-            _ => Err("a header can carry only one line of printable ASCII as a token".into()),
+            chosen => chosen.map_err(|error| error.to_string()),
         }
     }
 
