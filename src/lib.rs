@@ -54,6 +54,7 @@ pub use shard::{ArchiveError, DrainError, DrainState, DrainStatus, FormatStatus}
 #[doc = include_str!("../docs/releases.md")]
 #[doc = include_str!("../docs/architect.md")]
 #[doc = include_str!("../docs/capacity.md")]
+#[doc = include_str!("../docs/http.md")]
 #[doc = include_str!("../docs/jobs.md")]
 #[doc = include_str!("../docs/pipelines.md")]
 #[doc = include_str!("../docs/resources.md")]

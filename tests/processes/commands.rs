@@ -108,7 +108,7 @@ fn a_node_that_cannot_be_reached_is_explained() {
     node.start(&[]);
     let peer_port = node.peers.to_string();
     assert_fails(&mut greenroom(&["status", "--url", &peer_port]), 1, "not its http.listen");
-    assert_fails(&mut greenroom(&["status", "--url", &format!("https://{peer_port}")]), 2, "http");
+    assert_fails(&mut greenroom(&["status", "--url", &format!("ftp://{peer_port}")]), 2, "http");
 }
 
 #[test]

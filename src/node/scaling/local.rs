@@ -85,6 +85,12 @@ impl Provisioner for Local {
                 command.env_remove(name);
             }
         }
+        // The file has only placeholders for these.
+        let Config { cluster, http, .. } = &self.config;
+        let accepted = Vec::from_iter(cluster.accepted_secrets.iter().map(|it| it.expose()));
+        command.env("GREENROOM_CLUSTER_ACCEPTED_SECRETS", toml::Value::from(accepted).to_string());
+        command.envs(cluster.secret.iter().map(|it| ("GREENROOM_CLUSTER_SECRET", it.expose())));
+        command.envs(http.token.iter().map(|it| ("GREENROOM_HTTP_TOKEN", it.expose())));
         let child = command
             .stdin(Stdio::null())
             .stdout(Stdio::null())
