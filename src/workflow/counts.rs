@@ -1,0 +1,68 @@
+//! What has become of the workflows on the shards that this node has led.
+//!
+//! They are counted before the commit, so one that a failover repeats is counted on both nodes.
+
+use std::collections::BTreeMap;
+
+use super::{Blockage, Registry, Status, Workflows, limits::split_key};
+use crate::actor::Bulletin;
+
+/// Stands for every type that this node has no code for, whose names nothing bounds.
+const UNKNOWN: &str = "(unknown)";
+
+const TURNS: [&str; 5] = ["started", "blocked", "completed", "failed", "cancelled"];
+
+/// Counts by type and one of [`TURNS`].
+pub(crate) type Counts = Bulletin<(&'static str, &'static str), Blocked>;
+
+#[derive(Clone)]
+pub(crate) struct Blocked {
+    pub(crate) kind: String,
+    pub(crate) id: String,
+    pub(crate) blockage: Blockage,
+}
+
+impl Registry {
+    /// `Running` stands for the start.
+    pub(super) fn count(&self, key: &str, status: Status) {
+        self.counts.count(self.counted_as(key, status));
+    }
+
+    pub(super) fn post_blocked(&self, key: &str, blockage: &Blockage) {
+        let (kind, id) = split_key(key);
+        let news = || Blocked { kind: kind.into(), id: id.into(), blockage: blockage.clone() };
+        self.counts.post(self.counted_as(key, Status::Blocked), news);
+    }
+
+    fn counted_as(&self, key: &str, status: Status) -> (&'static str, &'static str) {
+        let [started, blocked, completed, failed, cancelled] = TURNS;
+        let turn = match status {
+            Status::Running => started,
+            Status::Blocked => blocked,
+            Status::Completed => completed,
+            Status::Failed => failed,
+            Status::Cancelled => cancelled,
+        };
+        (self.find(split_key(key).0).map_or(UNKNOWN, |spec| spec.name), turn)
+    }
+}
+
+#[cfg_attr(not(feature = "http"), allow(dead_code))]
+impl Workflows {
+    pub(crate) fn bulletin(&self) -> &Counts {
+        &self.0.registry.counts
+    }
+
+    /// Zeros included, since a rate misses the rise with which a series first appears.
+    pub(crate) fn counts(&self) -> BTreeMap<(&'static str, &'static str), u64> {
+        let kinds = self.0.registry.workflows.keys().copied();
+        let zeros = kinds.flat_map(|kind| TURNS.map(|turn| ((kind, turn), 0)));
+        let mut counts: BTreeMap<_, _> = zeros.chain([((UNKNOWN, "blocked"), 0)]).collect();
+        counts.extend(self.bulletin().counts());
+        counts
+    }
+
+    pub(crate) fn task_queue_names(&self) -> Vec<&'static str> {
+        self.0.registry.queue_names.iter().copied().collect()
+    }
+}
