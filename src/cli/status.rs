@@ -1,45 +1,135 @@
-//! `status`: the cluster, as one node sees it.
+//! `status`: the cluster's health, as one node sees it.
+
+mod check;
 
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use serde_json::Value;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+use tokio::time::{Instant, sleep};
 
+use self::check::Check;
 use super::{
     Failure,
     client::{Client, Options},
     output::{self, table},
 };
-use crate::node::{ClusterStatus, NodeState, NodeStatus, PoolStatus};
+use crate::{
+    codec::units::duration,
+    node::{ClusterStatus, Health, NodeState, NodeStatus, PoolStatus, Traffic},
+};
+
+/// The pause between two looks of `--wait`. Each look asks every node.
+const PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     /// List every shard's leader and replicas too
     #[arg(long)]
     shards: bool,
+    /// How far back latency and errors are counted, up to 10m
+    #[arg(long, default_value = "1m", value_name = "TIME", value_parser = duration::parse)]
+    window: Duration,
+    #[command(flatten)]
+    check: Check,
     #[command(flatten)]
     options: Options,
 }
 
-pub(super) async fn run(Arguments { shards, options }: Arguments) -> Result<(), Failure> {
-    let client = Client::new(&options)?;
-    if options.json {
-        // Untyped, so that fields of a newer node pass through.
-        return output::json(&client.get::<Value>("/v1/cluster").await?);
+struct Look {
+    health: Health,
+    text: String,
+    /// Untyped, so that fields of a newer node pass through.
+    json: Map<String, Value>,
+}
+
+pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
+    let Arguments { check, options, .. } = &arguments;
+    let client = Client::new(options)?;
+    if !check.is_wanted {
+        let Look { text, json, .. } = look(&client, &arguments).await?;
+        return if options.json { output::json(&json) } else { output::text(&text) };
     }
-    let (cluster, pools): (ClusterStatus, Vec<PoolStatus>) =
-        tokio::try_join!(client.get("/v1/cluster"), client.get("/v1/pools"))?;
-    let mut parts = vec![headline(&cluster), node_table(&cluster)];
+    let (start, patience) = (Instant::now(), check.wait.unwrap_or_default());
+    let (seen, objections) = loop {
+        let (seen, objections) = match look(&client, &arguments).await {
+            Ok(seen) => {
+                let objections = check.objections(&seen.health);
+                (Some(seen), objections)
+            }
+            // The node may be one that the deployment is about to start.
+            Err(Failure::Failed(cause)) => (None, vec![cause]),
+            Err(failure) => return Err(failure),
+        };
+        if objections.is_empty() || start.elapsed() >= patience {
+            break (seen, objections);
+        }
+        sleep(PAUSE.min(patience.saturating_sub(start.elapsed()))).await;
+    };
+    let printed = if options.json {
+        let mut json = seen.map(|it| it.json).unwrap_or_default();
+        let outcome = json!({ "passed": objections.is_empty(), "reasons": objections });
+        json.insert("check".into(), outcome);
+        output::json(&json)
+    } else {
+        seen.map_or(Ok(()), |it| output::text(&it.text))
+    };
+    // A closed pipe must not turn a failed check into a success.
+    if objections.is_empty() {
+        return printed;
+    }
+    let when = check.wait.map(|it| format!(" for {}", humantime::format_duration(it)));
+    let reasons = objections.join("\n  ");
+    Err(Failure::Failed(format!("the check failed{}:\n  {reasons}", when.unwrap_or_default())))
+}
+
+async fn look(client: &Client, arguments: &Arguments) -> Result<Look, Failure> {
+    let (window, probe) = (arguments.window.as_millis(), arguments.check.has_limits());
+    let path = format!("/v1/health?window={window}ms&probe={probe}");
+    let (mut json, verdict, pools): (Map<String, Value>, Value, Vec<PoolStatus>) =
+        tokio::try_join!(client.get("/v1/cluster"), client.get(&path), client.get("/v1/pools"))?;
+    let cluster: ClusterStatus = typed(client, json.clone().into())?;
+    let health: Health = typed(client, verdict.clone())?;
+    json.insert("health".into(), verdict);
+
+    let mut parts = vec![summary(&cluster, &health), node_table(&cluster)];
     parts.extend((!pools.is_empty()).then(|| pool_table(&pools)));
-    parts.extend(shards.then(|| shard_table(&cluster)));
-    output::text(&parts.join("\n\n"))
+    parts.extend(arguments.shards.then(|| shard_table(&cluster)));
+    Ok(Look { health, text: parts.join("\n\n"), json })
+}
+
+fn typed<T: DeserializeOwned>(client: &Client, json: Value) -> Result<T, Failure> {
+    serde_json::from_value(json).map_err(|error| client.no_node(&error.to_string()))
+}
+
+fn summary(cluster: &ClusterStatus, health: &Health) -> String {
+    let mut lines = vec![format!("{}: {}", health.verdict, headline(cluster))];
+    lines.extend(health.reasons.iter().map(|it| format!("  - {}", it.replace('\n', r"\n"))));
+    let moving = health.shards.moving;
+    lines.extend((moving > 0).then(|| format!("shards on the move: {moving}")));
+    lines.push(traffic(&health.traffic));
+    lines.join("\n")
+}
+
+fn traffic(traffic: &Traffic) -> String {
+    let &Traffic { window_seconds, probed, requests, errors, p50_ms, p99_ms } = traffic;
+    let (Some(p50), Some(p99)) = (p50_ms, p99_ms) else {
+        return format!("last {window_seconds}s: no requests");
+    };
+    let what = match probed {
+        true => format!("no requests, so {requests} shards were probed"),
+        false => format!("{requests} requests"),
+    };
+    let failed = format!("{errors} failed ({:.2}%)", traffic.error_percent());
+    format!("last {window_seconds}s: {what}, {failed}, p50 {p50:.1}ms, p99 {p99:.1}ms")
 }
 
 fn headline(ClusterStatus { nodes, shards, all_connected, .. }: &ClusterStatus) -> String {
     let up = nodes.iter().filter(|node| node.state == NodeState::Up).count();
     let links = if *all_connected { "all connected" } else { "not all connected" };
     let shards = match (shards.iter().filter(|it| it.leader.is_some()).count(), shards.len()) {
-        (_, 0) => "no cluster yet: /readyz and the log say why".into(),
+        (_, 0) => "no cluster yet".into(),
         (led, all) => format!("{led} of {all} shards have a leader"),
     };
     format!("{up} of {} nodes up, {links}; {shards}", nodes.len())

@@ -1,17 +1,49 @@
 //! What a node can say of itself without asking another.
 
-use std::time::Duration;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
-use super::Node;
-use crate::{cache, membership::Liveness};
+use serde::{Deserialize, Serialize};
+
+use super::{Node, traffic::Recent};
+use crate::{
+    architect::DecisionLog,
+    cache,
+    ids::{NodeName, ShardId},
+    membership::{Liveness, View},
+    shard::Activity,
+};
 
 pub(crate) struct Readings {
     pub(crate) uptime: Duration,
     pub(crate) memory_bytes: u64,
     /// Those that gossip shows alive, this one included.
     pub(crate) live_nodes: usize,
+    pub(crate) suspected_nodes: usize,
+    /// Those on the roster, alive or not.
+    pub(crate) members: usize,
+    pub(crate) missing_members: usize,
+    pub(crate) draining_members: usize,
     pub(crate) shards_led: usize,
     pub(crate) cache: cache::Status,
+}
+
+/// The cluster's shards, by what their leaders last claimed. All is zero until there is a cluster.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ShardCounts {
+    pub(crate) total: usize,
+    pub(crate) leaderless: usize,
+    /// Served, but with fewer voting replicas in touch with the leader than are assigned.
+    pub(crate) under_replicated: usize,
+    /// Served, but not yet on the nodes that they are assigned to.
+    pub(crate) moving: usize,
+    pub(crate) roster_has_leader: bool,
+}
+
+fn is_live(view: &View, node: &NodeName) -> bool {
+    view.members.get(node).is_some_and(|it| it.liveness == Liveness::Live)
 }
 
 impl Node {
@@ -19,17 +51,76 @@ impl Node {
         let parts = &self.0.parts;
         let (view, roster) = (parts.membership.view(), parts.shards.roster());
         let shards = roster.iter().flat_map(|roster| roster.shards());
+        let members = || roster.iter().flat_map(|roster| roster.members.keys());
+        let hosts = || view.members.values().filter(|it| !it.is_client());
+        let seen = |liveness| hosts().filter(|it| it.liveness == liveness).count();
         Readings {
             uptime: parts.started.elapsed(),
             memory_bytes: parts.env.memory_bytes(),
-            live_nodes: view
-                .members
-                .values()
-                .filter(|it| it.liveness == Liveness::Live && !it.is_client())
-                .count(),
+            live_nodes: seen(Liveness::Live),
+            suspected_nodes: seen(Liveness::Suspect),
+            members: members().count(),
+            missing_members: members().filter(|it| !is_live(&view, it)).count(),
+            draining_members: roster.as_ref().map_or(0, |roster| roster.draining.len()),
             shards_led: shards.filter_map(|shard| parts.shards.serving(shard)).count(),
             cache: parts.copies.status(),
         }
+    }
+
+    pub(crate) fn shard_counts(&self) -> ShardCounts {
+        let parts = &self.0.parts;
+        let (view, Some(roster)) = (parts.membership.view(), parts.shards.roster()) else {
+            return ShardCounts::default();
+        };
+        let served = |shard| {
+            let claim = parts.shards.directory().claim(shard);
+            claim.filter(|it| it.serving && is_live(&view, &it.leader))
+        };
+        let mut counts = ShardCounts {
+            total: roster.assignment.len(),
+            roster_has_leader: served(ShardId::CONTROL).is_some(),
+            ..ShardCounts::default()
+        };
+        for (shard, assigned) in roster.shards().zip(&roster.assignment) {
+            let Some(claim) = served(shard) else {
+                counts.leaderless += 1;
+                continue;
+            };
+            let working = claim
+                .replicas
+                .iter()
+                .filter(|it| it.votes && it.answers && is_live(&view, &it.node));
+            counts.under_replicated += usize::from(working.count() < assigned.len());
+            let voters: BTreeSet<_> = claim.voters().collect();
+            counts.moving += usize::from(voters != BTreeSet::from_iter(assigned));
+        }
+        counts
+    }
+
+    pub(crate) fn raft_activity(&self) -> &Activity {
+        self.0.parts.shards.activity()
+    }
+
+    pub(crate) fn elections(&self) -> u64 {
+        self.0.parts.shards.directory().elections()
+    }
+
+    /// The sharded actors and entities that are in memory, by type.
+    pub(crate) fn activations(&self) -> Vec<(&str, usize)> {
+        let each = self.0.parts.entities.all_species().map(|species| {
+            let mut loads = BTreeMap::new();
+            species.add_load(&mut loads);
+            (&**species.name(), loads.values().map(|load| load.actors).sum())
+        });
+        each.collect()
+    }
+
+    pub(crate) fn decision_log(&self) -> &DecisionLog {
+        &self.0.parts.scaling.decisions
+    }
+
+    pub(crate) fn traffic(&self) -> &Recent {
+        &self.0.parts.traffic
     }
 
     pub(crate) fn has_stopped(&self) -> bool {

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::runtime::Parts;
+use super::{runtime::Parts, traffic::Tally};
 use crate::{
     cache,
     codec::cbor,
@@ -26,6 +26,8 @@ pub(super) enum Topic {
     Pools,
     /// A list of [`crate::architect::Decision`].
     Decisions,
+    /// [`Condition`], with the requests of this window.
+    Condition(Duration),
 }
 
 impl Request for Topic {
@@ -47,6 +49,16 @@ pub(super) struct Vitals {
     pub(super) cache: cache::Status,
 }
 
+/// What the verdict on the cluster needs besides.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Condition {
+    pub(super) unready: Option<String>,
+    /// For how long every scheduler has been blocked.
+    pub(super) wedged_for: Duration,
+    pub(super) traffic: Tally,
+}
+
 pub(super) fn serve(parts: &Arc<Parts>) {
     let reporter = parts.clone();
     parts
@@ -58,6 +70,11 @@ fn report(parts: &Parts, topic: Topic) -> Bytes {
     let report = match topic {
         Topic::Pools => cbor::encode(&parts.pools.status()),
         Topic::Decisions => cbor::encode(&parts.scaling.decisions.all()),
+        Topic::Condition(window) => cbor::encode(&Condition {
+            unready: parts.shards.unready(),
+            wedged_for: parts.actors.wedged_for(),
+            traffic: parts.traffic.within(window),
+        }),
         Topic::Vitals => {
             let view = parts.membership.view();
             let others = view.members.keys().filter(|node| *node != parts.remotes.node());

@@ -1,0 +1,113 @@
+//! The latency and the errors of the requests of the last minutes.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use crate::actor::Latencies;
+
+/// What is remembered, in under a megabyte. Longer views are the business of the metrics.
+pub(crate) const WINDOW_MAX: Duration = Duration::from_secs(600);
+
+/// Requests are remembered in steps of this.
+const STEP: Duration = Duration::from_secs(1);
+
+/// Some requests. Those of several nodes add up without loss.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Tally {
+    pub(super) errors: u64,
+    /// By [`Latencies::bucket_of`].
+    buckets: BTreeMap<usize, u64>,
+}
+
+impl Tally {
+    pub(super) fn record(&mut self, latency: Duration, has_failed: bool) {
+        *self.buckets.entry(Latencies::bucket_of(latency)).or_default() += 1;
+        self.errors += u64::from(has_failed);
+    }
+
+    pub(super) fn plus(mut self, other: &Self) -> Self {
+        for (&bucket, count) in &other.buckets {
+            *self.buckets.entry(bucket).or_default() += count;
+        }
+        self.errors += other.errors;
+        self
+    }
+
+    pub(super) fn requests(&self) -> u64 {
+        self.buckets.values().sum()
+    }
+
+    /// Rounded up, by at most a fifth, so that no limit is passed by rounding.
+    pub(super) fn percentile(&self, percent: u64) -> Option<Duration> {
+        let mut left = (self.requests() * percent).div_ceil(100);
+        let found = self.buckets.iter().find(|&(_, &count)| {
+            left = left.saturating_sub(count);
+            left == 0
+        });
+        found.map(|(&bucket, _)| Duration::from_secs_f64(Latencies::upper_edge(bucket)))
+    }
+}
+
+/// One node's requests, by the step in which they ended, oldest first.
+#[derive(Default)]
+pub(crate) struct Recent(Mutex<VecDeque<(Instant, Tally)>>);
+
+impl Recent {
+    pub(crate) fn record(&self, latency: Duration, has_failed: bool) {
+        let (mut steps, now) = (self.0.lock(), Instant::now());
+        if steps.back().is_none_or(|(began, _)| now - *began >= STEP) {
+            while steps.pop_front_if(|(began, _)| now - *began >= WINDOW_MAX + STEP).is_some() {}
+            steps.push_back((now, Tally::default()));
+        }
+        steps.back_mut().expect("there is a present step").1.record(latency, has_failed);
+    }
+
+    /// All of the last `window`, and up to a step more.
+    pub(super) fn within(&self, window: Duration) -> Tally {
+        let (steps, now) = (self.0.lock(), Instant::now());
+        let reach = window.saturating_add(STEP);
+        let recent = steps.iter().rev().take_while(|(began, _)| now - *began < reach);
+        recent.fold(Tally::default(), |sum, (_, step)| sum.plus(step))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_percentile_is_never_too_low_and_at_most_a_fifth_too_high() {
+        let mut tally = Tally::default();
+        assert_eq!(tally.percentile(99), None);
+        (1..=1000).for_each(|millis| tally.record(Duration::from_millis(millis), false));
+        for percent in [1, 50, 99, 100] {
+            let (found, exact) = (tally.percentile(percent).unwrap(), STEP * percent as u32 / 100);
+            assert!((exact..exact * 6 / 5).contains(&found), "{percent}: {found:?}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn requests_leave_the_window_and_then_the_memory() {
+        let recent = Recent::default();
+        recent.record(STEP * 9, true);
+        for _ in 0..30 {
+            tokio::time::advance(STEP).await;
+            recent.record(STEP / 100, false);
+        }
+        let (short, long) = (recent.within(STEP * 10), recent.within(STEP * 60));
+        assert_eq!([short.requests(), short.errors, long.requests(), long.errors], [11, 0, 31, 1]);
+        assert!(short.percentile(99) < Some(STEP) && long.percentile(99) >= Some(STEP * 9));
+        for _ in 0..2000 {
+            tokio::time::advance(STEP).await;
+            recent.record(STEP, false);
+        }
+        assert_eq!(recent.0.lock().len(), 601);
+    }
+}
