@@ -57,7 +57,7 @@ impl Drop for Underway {
             node.traffic().record(latency, matches!(status, None | Some(429 | 500..)));
         }
         let key = std::mem::take(&mut self.key);
-        times.lock().entry(key).or_insert_with(LatencyCounts::new).record(latency);
+        times.lock().entry(key).or_insert_with(LatencyCounts::new).record(latency, 1);
     }
 }
 

@@ -238,7 +238,7 @@ greenroom_n{pool="b"} 7"#;
     fn a_histogram_puts_each_time_under_the_first_bound_that_holds_it() {
         let counts = LatencyCounts::new();
         for micros in [0, 399, 401, 999_999_200] {
-            counts.record(Duration::from_micros(micros));
+            counts.record(Duration::from_micros(micros), 1);
         }
         let all = vec![(Labels::new(), counts.read())];
         let text = text(Format::Prometheus, |it| it.histogram("t", "T", all));
