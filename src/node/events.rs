@@ -32,7 +32,7 @@ const WAITING_MAX: usize = 1024;
 #[serde(tag = "event", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {
-    /// Another node is alive: for the first time, or after a restart.
+    /// Another node is alive: for the first time, or after a restart. Clients are not told of.
     #[non_exhaustive]
     NodeJoined {
         /// Its name.

@@ -95,7 +95,8 @@ impl Watcher {
     fn look(&mut self) {
         let parts = self.parts.clone();
         let view = parts.membership.view();
-        let others = view.members.values().filter(|it| it.name != *parts.remotes.node());
+        let hosts = view.members.values().filter(|it| !it.is_client());
+        let others = hosts.filter(|it| it.name != *parts.remotes.node());
         others.for_each(|member| self.see(member));
         self.peers.retain(|name, _| view.members.contains_key(name));
 
