@@ -39,8 +39,8 @@ pub use codec::Secret;
 pub use ids::{InvalidName, NodeName, ShardId};
 pub use node::{
     Archive, Backup, Builder, ClusterConfig, ClusterStatus, Config, ConfigError, Drain, Error,
-    HttpConfig, LogConfig, LogFormat, Node, NodeConfig, NodeState, NodeStatus, NotReady,
-    PoolStatus, Recovery, ShardStatus,
+    Event, Events, HttpConfig, LogConfig, LogFormat, Node, NodeConfig, NodeState, NodeStatus,
+    NotReady, PoolStatus, Recovery, ShardStatus,
 };
 pub use shard::{ArchiveError, DrainError, DrainState, DrainStatus, FormatStatus};
 
@@ -61,6 +61,7 @@ pub use shard::{ArchiveError, DrainError, DrainState, DrainStatus, FormatStatus}
 #[doc = include_str!("../docs/routing.md")]
 #[doc = include_str!("../docs/partitioned-supervisors.md")]
 #[doc = include_str!("../docs/simulation.md")]
+#[doc = include_str!("../docs/observability.md")]
 #[doc = include_str!("../docs/topics.md")]
 #[doc = include_str!("../docs/tracing.md")]
 #[doc = include_str!("../docs/pools.md")]

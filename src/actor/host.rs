@@ -18,7 +18,7 @@ use actix::{
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use super::{
-    Backoff, Exit, Mover, Order, Reason, Usage,
+    Backoff, Exit, Fate, Mover, Order, Reason, Usage,
     backoff::{Failures, Intensity},
     cell::Cell,
     control::{Control, Phase},
@@ -409,7 +409,16 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
                 self.end(exit, &Reason::Stopped);
             }
             (None, _) if is_futile => self.back_off(exit),
-            (Some(Order::Restart) | None, _) => control.signal(signals::ORDER),
+            (Some(Order::Restart) | None, _) => {
+                self.post_restart(&exit);
+                control.signal(signals::ORDER);
+            }
+        }
+    }
+
+    fn post_restart(&self, exit: &Exit) {
+        if *exit != Exit::Normal {
+            self.desk.cell.actors.post_fate(Fate::Restarted, self.desk.cell.label(), exit);
         }
     }
 
@@ -423,10 +432,12 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
                 actor = self.desk.cell.label(),
                 "gave up on an actor that keeps failing"
             );
+            self.desk.cell.actors.post_fate(Fate::GivenUp, self.desk.cell.label(), &exit);
             let reason = if exit == Exit::Normal { Reason::Stopped } else { Reason::Panicked };
             return self.end(exit, &reason);
         }
         let due = failures.restart_at(BACKOFF, now, self.desk.cell.actors.core.env.random());
+        self.post_restart(&exit);
         self.set_alarm(Alarm::BackoffOver, sleep_until(due));
     }
 

@@ -37,6 +37,7 @@ mod adopt;
 mod ask;
 mod async_actor;
 mod backoff;
+mod bulletin;
 mod cell;
 mod config;
 mod control;
@@ -94,9 +95,10 @@ pub use self::{
     supervisor::Supervisor,
 };
 pub(crate) use self::{
+    bulletin::{Bulletin, Fate},
     control::Order,
     error::Failure,
-    profile::{Label, Latencies, Mover, Usage},
+    profile::{Label, Latencies, LatencyCounts, Mover, Usage},
     pump::current_fence,
     route::{Courier, Fence, Route, Telling, Tenancy},
     team::{Crew, JobEnd, Team, Worker},

@@ -155,7 +155,7 @@ impl Picker {
 
     pub(super) fn pick(&self, counts: &LatencyCounts) -> Box<Timing> {
         let (sent, weight) = (Instant::now(), self.weight.load(Relaxed));
-        let millis = (sent - counts.1).as_millis() as u8;
+        let millis = (sent - counts.began).as_millis() as u8;
         let next = match millis.wrapping_sub(self.millis.swap(millis, Relaxed)) {
             0 => WEIGHT_MAX.min(weight * 2),
             1 => weight,
@@ -167,26 +167,60 @@ impl Picker {
     }
 }
 
-/// Counts of sampled messages, by the time from their sending until their actor was free again.
-pub(super) struct LatencyCounts([AtomicU64; BUCKETS], Instant);
+/// Counts by duration. The actors' own are of sampled messages, from their sending until their actor
+/// was free again.
+pub(crate) struct LatencyCounts {
+    buckets: [AtomicU64; BUCKETS],
+    sum_micros: AtomicU64,
+    began: Instant,
+}
 
 impl LatencyCounts {
-    pub(super) fn new() -> Self {
-        Self([const { AtomicU64::new(0) }; BUCKETS], Instant::now())
+    pub(crate) fn new() -> Self {
+        let buckets = [const { AtomicU64::new(0) }; BUCKETS];
+        Self { buckets, sum_micros: AtomicU64::new(0), began: Instant::now() }
     }
 
+    /// A sample stands for `weight` of its kind.
     #[cold]
-    pub(super) fn record(&self, latency: Duration, weight: u8) {
-        let bucket = ((latency.as_secs_f64() / LATENCY_MIN).log2() * 4.0).ceil() as usize;
-        self.0[bucket.min(BUCKETS - 1)].fetch_add(weight.into(), Relaxed);
+    pub(crate) fn record(&self, latency: Duration, weight: u8) {
+        let (bucket, weight) = (Latencies::bucket_of(latency).min(BUCKETS - 1), u64::from(weight));
+        self.buckets[bucket].fetch_add(weight, Relaxed);
+        self.sum_micros.fetch_add(latency.as_micros() as u64 * weight, Relaxed);
+    }
+
+    pub(crate) fn read(&self) -> Latencies {
+        let counts = self.buckets.each_ref().map(|count| count.load(Relaxed));
+        Latencies(counts, self.sum_micros.load(Relaxed))
     }
 }
 
 /// A reading of those counts.
 #[derive(Clone)]
-pub(crate) struct Latencies([u64; BUCKETS]);
+pub(crate) struct Latencies([u64; BUCKETS], u64);
 
+#[cfg_attr(not(feature = "http"), allow(dead_code))]
 impl Latencies {
+    pub(crate) fn bucket_of(latency: Duration) -> usize {
+        ((latency.as_secs_f64() / LATENCY_MIN).log2() * 4.0).ceil() as usize
+    }
+
+    /// In seconds.
+    pub(crate) fn upper_edge(bucket: usize) -> f64 {
+        LATENCY_MIN * (bucket.min(BUCKETS * 2) as f64 / 4.0).exp2()
+    }
+
+    /// The upper edge and the count of each doubling. The last edge is `f64::MAX`.
+    pub(crate) fn by_doubling(&self) -> Vec<(f64, u64)> {
+        let groups = [&self.0[..1]].into_iter().chain(self.0[1..].chunks(4));
+        let edges = (0..BUCKETS).step_by(4).map(Self::upper_edge).chain([f64::MAX]);
+        edges.zip(groups.map(|group| group.iter().sum())).collect()
+    }
+
+    pub(crate) fn sum(&self) -> Duration {
+        Duration::from_micros(self.1)
+    }
+
     pub(crate) fn count(&self) -> u64 {
         self.0.iter().sum()
     }
@@ -212,7 +246,7 @@ impl Actors {
     }
 
     pub(crate) fn latencies(&self) -> Latencies {
-        Latencies(self.core.latencies.0.each_ref().map(|count| count.load(Relaxed)))
+        self.core.latencies.read()
     }
 }
 
@@ -258,7 +292,7 @@ mod tests {
     #[test]
     fn the_95th_percentile_is_of_the_messages_between_two_readings() {
         let counts = LatencyCounts::new();
-        let read = || Latencies(counts.0.each_ref().map(|count| count.load(Relaxed)));
+        let read = || counts.read();
         (0..1000).for_each(|_| counts.record(Duration::from_secs(1000), 1));
         let earlier = read();
         (0..100).for_each(|millis| counts.record(Duration::from_millis(millis * 3), 1));

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, future::pending, sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{
-    Actors, Exit, Order, Restart, Strategy,
+    Actors, Exit, Fate, Order, Restart, Strategy,
     backoff::{Budget, Intensity},
     control::{Control, Phase},
     family::{Child, Family, Membership},
@@ -156,6 +156,11 @@ impl Supervision {
         }
         if matches!(verdict, Verdict::Restart | Verdict::Escalate) {
             self.family.note_restart(child, &exit);
+        }
+        match (&verdict, &exit) {
+            (Verdict::Remove, Exit::Normal) => {}
+            (Verdict::Restart, _) => self.actors.post_fate(Fate::Restarted, &child.label(), &exit),
+            _ => self.actors.post_fate(Fate::GivenUp, &child.label(), &exit),
         }
         match verdict {
             Verdict::Remove | Verdict::Abandon => child.control.order(Order::Stop),

@@ -6,8 +6,9 @@ use std::{collections::VecDeque, sync::Arc, time::SystemTime};
 
 use parking_lot::Mutex;
 
-use super::{ApprovalError, Decision, Figures, Outcome, gate::Proposal};
+use super::{Action, ApprovalError, Decision, Figures, Outcome, gate::Proposal};
 use crate::{
+    actor::Bulletin,
     codec::cbor::Record,
     env::SharedEnv,
     ids::NodeName,
@@ -38,6 +39,7 @@ pub(crate) struct DecisionLog {
     env: SharedEnv,
     store: Arc<dyn Store>,
     kept: Arc<Mutex<Kept>>,
+    bulletin: Arc<Bulletin<(Action, String), Decision>>,
 }
 
 struct Kept {
@@ -74,14 +76,19 @@ impl DecisionLog {
         if !batch.is_empty() {
             drop(store.write(batch));
         }
-        let log =
-            Self { node, env, store, kept: Arc::new(Mutex::new(Kept { decisions, last_id })) };
+        let kept = Arc::new(Mutex::new(Kept { decisions, last_id }));
+        let log = Self { node, env, store, kept, bulletin: Arc::default() };
         log.close_all(true);
         Ok(log)
     }
 
     pub(super) fn node(&self) -> &NodeName {
         &self.node
+    }
+
+    /// Each decision when it is made and when it is concluded, counted by action and outcome.
+    pub(crate) fn bulletin(&self) -> &Bulletin<(Action, String), Decision> {
+        &self.bulletin
     }
 
     /// Oldest first.
@@ -196,5 +203,6 @@ impl DecisionLog {
         dropped.into_iter().for_each(|id| batch.delete(Space::Meta, key(id)));
         batch.require_sync();
         drop(self.store.write(batch));
+        self.bulletin.post((decision.action, decision.outcome.to_string()), || decision.clone());
     }
 }

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use super::output;
+use super::logs;
 use crate::node::{ConfigError, Error};
 
 #[derive(Debug)]
@@ -26,7 +26,7 @@ impl Failure {
             Self::Usage(cause) => (2, cause),
             Self::OutputClosed => return ExitCode::SUCCESS,
         };
-        output::note(&format!("error: {cause}"));
+        logs::note(tracing::Level::ERROR, "error: ", &cause);
         ExitCode::from(code)
     }
 }

@@ -180,7 +180,7 @@ struct Arguments {
 enum Command {
     /// Run one node, until SIGTERM or Ctrl-C
     Node(node::Arguments),
-    /// Show the cluster's nodes, shards and pools
+    /// Show the cluster's health, nodes and pools, or check it against limits
     Status(status::Arguments),
     /// Exit 0 if the node is ready for traffic, and otherwise say why not
     Ready(client::Options),

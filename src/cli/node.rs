@@ -10,9 +10,6 @@ use crate::{
     node::{HttpConfig, Node},
 };
 
-/// Membership reports in our own words all that chitchat has to say.
-const LOG_FILTER: &str = "info,chitchat=off";
-
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     /// The node's settings. With none it is a cluster of one, on loopback
@@ -22,7 +19,7 @@ pub(super) struct Arguments {
 
 pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
     let config = config::load(arguments.config.as_deref())?;
-    logs::install(LOG_FILTER);
+    logs::configure(&config.log);
     let mut signals = Signals::catch()?;
     // First, so that a node that could never answer is not admitted to a cluster.
     let server = listen(&config.http).await?;

@@ -130,6 +130,11 @@ impl Entities {
         self.0.iter().filter(|species| !species.is_built_in())
     }
 
+    #[cfg(feature = "http")]
+    pub(crate) fn all_species(&self) -> impl Iterator<Item = &Arc<dyn Species>> {
+        self.0.iter()
+    }
+
     /// See [`Species::shed`].
     pub(crate) fn shed(&self, for_real: bool) -> usize {
         self.0.iter().map(|species| species.shed(for_real)).sum()

@@ -32,6 +32,7 @@ mod cluster;
 mod conditions;
 mod dashboard;
 mod drain;
+mod health;
 mod jobs;
 mod metrics;
 mod openapi;
@@ -65,7 +66,7 @@ use crate::node::Node;
 /// wherever it is mounted. Routes that an application adds to it get neither. Without a token it
 /// authenticates nobody, so serve it on loopback only.
 pub fn router(node: Node) -> Router {
-    let (config, requests) = (&node.config().http, Requests::new());
+    let (config, requests) = (&node.config().http, Requests::new(&node));
     let guarded = guarded_routes(&node, &requests)
         .method_not_allowed_fallback(wrong_method)
         .fallback(no_route)
@@ -95,6 +96,7 @@ fn guarded_routes(node: &Node, requests: &Requests) -> Router<Node> {
         .route("/metrics", get(metrics::scrape).with_state((node.clone(), requests.clone())))
         .route("/v1/openapi.json", get(openapi::document))
         .route("/v1/cluster", get(cluster::status))
+        .route("/v1/health", get(health::judge))
         .route("/v1/scaling/decisions", get(cluster::decisions))
         .route(
             "/v1/nodes/{name}/drain",

@@ -8,6 +8,9 @@ mod config;
 mod draft;
 mod drain;
 mod error;
+mod events;
+#[cfg(feature = "http")]
+mod health;
 mod identity;
 mod insight;
 mod pulses;
@@ -21,6 +24,8 @@ mod services;
 mod status;
 #[cfg(test)]
 mod tests;
+#[cfg_attr(not(feature = "http"), allow(dead_code))]
+mod traffic;
 
 use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -32,6 +37,8 @@ use tokio::sync::watch;
 pub(crate) use self::config::Document;
 #[cfg(feature = "cli")]
 pub(crate) use self::draft::Draft;
+#[cfg(feature = "cli")]
+pub(crate) use self::health::Traffic;
 #[cfg(feature = "http")]
 pub(crate) use self::insight::{Live, Supervision, Unseen};
 use self::runtime::{Parts, Stop};
@@ -42,11 +49,14 @@ pub use self::{
     config::{ClusterConfig, Config, ConfigError, HttpConfig, LogConfig, LogFormat, NodeConfig},
     drain::Drain,
     error::{Error, NotReady},
+    events::{Event, Events},
     recovery::Recovery,
     status::{ClusterStatus, NodeState, NodeStatus, PoolStatus, ShardStatus},
 };
 #[cfg(test)]
 pub(crate) use self::{archive::dump, recovery::fill};
+#[cfg(feature = "http")]
+pub(crate) use self::{health::Health, traffic::WINDOW_MAX};
 use crate::{
     actor::{Actors, Address},
     cache::Cache,

@@ -79,6 +79,7 @@ pub(super) struct Parts {
     pub(super) services: Services,
     pub(super) scaling: Scaling,
     pub(super) pulses: super::pulses::Pulses,
+    pub(super) traffic: super::traffic::Recent,
     pub(super) started: Instant,
     stopped: AtomicBool,
 }
@@ -204,6 +205,7 @@ async fn assemble(
         cache,
         scaling: Scaling::new(scaling, config, &env, &store)?,
         pulses: Default::default(),
+        traffic: Default::default(),
         started: Instant::now(),
         stopped: AtomicBool::new(false),
         env,

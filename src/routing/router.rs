@@ -76,7 +76,12 @@ impl<A: Actor<Context = Context<A>>> Router<A> {
             policy: Mutex::new(spec.policy),
             turn: AtomicUsize::new(0),
         };
-        Self { routes: Arc::new(routes), workers: PhantomData }
+        let routes = Arc::new(routes);
+        let mut all = routes.core.routers.lock();
+        all.retain(|it| it.strong_count() > 0);
+        all.push(Arc::downgrade(&routes));
+        drop(all);
+        Self { routes, workers: PhantomData }
     }
 
     pub(super) fn has_targets(&self) -> bool {
@@ -96,8 +101,14 @@ impl<A: Actor<Context = Context<A>>> Router<A> {
 
     /// The state at this moment.
     pub fn status(&self) -> Status {
-        let Routes { counters, policy, .. } = &*self.routes;
-        let targets = self.routes.candidates().into_iter().map(|it| TargetStatus {
+        self.routes.status()
+    }
+}
+
+impl Routes {
+    pub(super) fn status(&self) -> Status {
+        let Self { counters, policy, .. } = self;
+        let targets = self.candidates().into_iter().map(|it| TargetStatus {
             node: it.seat.node,
             pool: it.seat.pool.to_string(),
             distance: it.distance,
@@ -114,9 +125,7 @@ impl<A: Actor<Context = Context<A>>> Router<A> {
             targets: targets.collect(),
         }
     }
-}
 
-impl Routes {
     pub(super) fn candidates(&self) -> Vec<Candidate> {
         let Core { table, membership, remotes, .. } = &*self.core;
         table.candidates(&membership.view(), remotes.node(), &self.terms)

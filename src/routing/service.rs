@@ -48,6 +48,7 @@ pub(super) struct Core {
     warm_at: Instant,
     /// Every router holds a clone.
     pub(super) in_use: Arc<()>,
+    pub(super) routers: parking_lot::Mutex<Vec<std::sync::Weak<super::router::Routes>>>,
     wanted: Notify,
 }
 
@@ -77,6 +78,7 @@ impl Routing {
             monitor,
             warm_at: Instant::now() + gossip_interval * WARM_UP_INTERVALS,
             in_use: Arc::default(),
+            routers: Default::default(),
             wanted: Notify::new(),
         }))
     }
@@ -112,6 +114,13 @@ impl Routing {
     /// If the specification cannot work, or there is no such pool with a protocol.
     pub async fn set_health(&self, pool: &str, spec: HealthSpec) -> Result<(), Error> {
         self.0.monitor.set_health(pool, spec).await
+    }
+
+    /// The routers that are in use, each with its preferred pool.
+    #[cfg(feature = "http")]
+    pub(crate) fn routers(&self) -> Vec<(Arc<str>, super::Status)> {
+        let all: Vec<_> = self.0.routers.lock().iter().filter_map(|it| it.upgrade()).collect();
+        all.iter().map(|it| (it.terms.pools[0].clone(), it.status())).collect()
     }
 
     pub(crate) async fn run(&self) -> Infallible {

@@ -67,6 +67,7 @@ pub(crate) struct Directory {
     count: OnceLock<u16>,
     entries: DashMap<ShardId, (Arc<Claim>, Arc<Location>)>,
     changed: watch::Sender<()>,
+    elections: AtomicU64,
     /// For each shard, this node's reads of the nearest replica: on other nodes, and here.
     reads: OnceLock<Box<[[AtomicU64; 2]]>>,
     releases: Releases,
@@ -80,6 +81,7 @@ impl Directory {
             reads: OnceLock::new(),
             entries: DashMap::with_shard_amount(16),
             changed: watch::Sender::new(()),
+            elections: AtomicU64::new(0),
         }
     }
 
@@ -113,12 +115,20 @@ impl Directory {
         (0..).map(ShardId).zip(taken).filter(|(_, counts)| *counts != [0, 0])
     }
 
+    /// The terms by which all shards have advanced since this node first heard of each.
+    #[cfg_attr(not(feature = "http"), allow(dead_code))]
+    pub(crate) fn elections(&self) -> u64 {
+        self.elections.load(Relaxed)
+    }
+
     /// Keeps `claim` if it is the newest. Only one task calls this: the driver, or a client's.
     pub(super) fn learn(&self, shard: ShardId, claim: Claim) {
         let age = |claim: &Claim| (claim.term, claim.revision);
         if self.claim(shard).is_some_and(|known| age(&known) >= age(&claim)) {
             return;
         }
+        let terms = self.claim(shard).map_or(0, |known| claim.term.0 - known.term.0);
+        self.elections.fetch_add(terms, Relaxed);
         let relays = claim.replicas.iter().filter(|it| it.answers && it.node != claim.leader);
         let location = Location {
             node: claim.leader.clone(),

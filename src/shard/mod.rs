@@ -3,6 +3,7 @@
 //! Gossip says who is alive, the ring says where a shard should be, and Raft says where it is.
 //! The layers above are [`Tenant`]s: they are handed a [`Lease`] while this node leads a shard.
 
+mod activity;
 pub(crate) mod archive;
 mod bar;
 mod client;
@@ -40,12 +41,8 @@ use dashmap::DashMap;
 use tokio::sync::{Mutex, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
-pub use self::{
-    archive::ArchiveError,
-    drain::{DrainError, DrainState, DrainStatus},
-    releases::FormatStatus,
-};
 pub(crate) use self::{
+    activity::Activity,
     bar::Bar,
     directory::Directory,
     drain::DrainOrder,
@@ -54,6 +51,11 @@ pub(crate) use self::{
     roster::{Member, Roster},
     state::{State, Table, Writes, after, prefix_end},
     tenure::Tenant,
+};
+pub use self::{
+    archive::ArchiveError,
+    drain::{DrainError, DrainState, DrainStatus},
+    releases::FormatStatus,
 };
 use self::{
     driver::{Command, Driver},
@@ -146,6 +148,7 @@ struct Shared {
     stranded: parking_lot::Mutex<Option<String>>,
     dismissed: CancellationToken,
     cuts: archive::Cuts,
+    activity: Activity,
 }
 
 /// The shards before they run; tenants are built on the handle in between.
@@ -190,6 +193,7 @@ impl Shards {
             stranded: parking_lot::Mutex::default(),
             dismissed: CancellationToken::new(),
             cuts: archive::Cuts::default(),
+            activity: Activity::new(),
         }));
         (shards.clone(), Runner { shards, commands })
     }

@@ -11,6 +11,7 @@ mod activity;
 mod blockage;
 mod client;
 mod context;
+mod counts;
 mod effects;
 mod engine;
 mod error;
@@ -32,6 +33,7 @@ mod target;
 mod tests;
 mod wire;
 
+pub(crate) use self::counts::Blocked;
 pub use self::{
     activity::{ActivityContext, ActivityError, Token},
     blockage::{BlockCause, Blockage},

@@ -15,11 +15,12 @@ use crate::{
 
 #[derive(Default)]
 pub(crate) struct Registry {
-    workflows: BTreeMap<&'static str, WorkflowSpec>,
+    pub(super) workflows: BTreeMap<&'static str, WorkflowSpec>,
     pub(super) activities: BTreeMap<&'static str, Performer>,
     /// Until the job queues take them.
     queues: BTreeMap<&'static str, TaskQueue>,
     pub(super) queue_names: BTreeSet<&'static str>,
+    pub(super) counts: super::counts::Counts,
     /// The first thing that keeps the node from starting.
     fault: Option<String>,
 }

@@ -35,7 +35,7 @@ fn status_has_a_table_for_people_and_json_for_programs() {
     let cluster = Cluster::start(2, &[("GREENROOM_NODE_ZONE", "west")]);
     let (node, url) = (&cluster.nodes[1], format!("http://{}/", cluster.nodes[1].http));
     let text = stdout(&mut node.command(&["status", "--shards"]));
-    assert!(text.starts_with("2 of 2 nodes up, all connected; 64 of 64 shards"), "{text}");
+    assert!(text.contains(": 2 of 2 nodes up, all connected; 64 of 64 shards"), "{text}");
     let rows: Vec<Vec<_>> = text.lines().map(|line| line.split_whitespace().collect()).collect();
     for start in [&["b", "up", "west"][..], &["jobs", "a", "2", "0", "0"], &["63"]] {
         assert!(rows.iter().any(|row| row.starts_with(start)), "{start:?} is not in {text}");

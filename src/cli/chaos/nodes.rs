@@ -112,8 +112,14 @@ impl Nodes {
         for node in &self.all {
             let mut lines = node.log_lines()?;
             while let Some(line) = lines.find(|line| line.contains(" panicked at ")) {
-                let message = lines.next().filter(|it| it != INJECTED_PANIC);
-                panics.extend(message.map(|it| format!("{}: {line} {it}", node_name(node.number))));
+                // Where RUST_LOG hides our line, the standard hook writes two.
+                let report = match line.contains(" ERROR ") {
+                    true => line,
+                    false => format!("{line} {}", lines.next().unwrap_or_default()),
+                };
+                if !report.contains(INJECTED_PANIC) {
+                    panics.push(format!("{}: {report}", node_name(node.number)));
+                }
             }
         }
         Ok(panics)

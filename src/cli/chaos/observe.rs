@@ -94,7 +94,7 @@ impl Observer {
     }
 
     async fn sample(&self, node: usize) -> Option<NodeSample> {
-        let metrics = self.api.get(node, "/metrics").await?;
+        let metrics = self.api.get(node, "/metrics?queues=false").await?;
         let metrics = String::from_utf8_lossy(&metrics);
         let sum = |name: &str| {
             let series = metrics.lines().filter(|line| line.split([' ', '{']).next() == Some(name));

@@ -49,11 +49,12 @@ pub(super) fn label(key: &'static str, text: &str) -> Result<(), Invalid> {
 
 impl Settings for Config {
     fn check(&self) -> Result<(), Invalid> {
-        let Self { cluster, node, http, log: _, actors, entities, cache, architect } = self;
+        let Self { cluster, node, http, log, actors, entities, cache, architect } = self;
         let secs = Duration::from_secs;
         cluster.check(node.listen)?;
         node.check()?;
         http.check()?;
+        log.check()?;
         if http.listen == node.listen && node.listen.port() != 0 {
             return invalid(
                 "http.listen",

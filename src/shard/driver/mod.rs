@@ -195,6 +195,7 @@ impl Driver {
             (Command::Install(received), _) => self.install(*received)?,
             (_, None) => {}
             (Command::Propose { lease, writes, outcome }, Some(replica)) => {
+                self.shards.activity().proposed();
                 replica.propose(&lease, &writes, outcome);
             }
             (Command::Settle { lease, outcome }, Some(replica)) => replica.settle(&lease, outcome),
@@ -235,7 +236,9 @@ impl Driver {
             taken = replica.install(head, slot, &sender, now, &mut self.effects);
             replica.collect(now, &self.context, &mut self.effects)?;
         }
-        if !taken {
+        if taken {
+            self.shards.activity().installed();
+        } else {
             self.effects.round.freed.push(slot);
         }
         let _ = done.send(());
@@ -295,7 +298,8 @@ impl Driver {
 
     fn written(&mut self, result: Result<(), storage::Error>) -> Result<(), Error> {
         result?;
-        let round = self.writing.take().expect("a write has just ended").round;
+        let Writing { round, since, .. } = self.writing.take().expect("a write has just ended");
+        self.shards.activity().writes.record(self.context.env.now().since(since), 1);
         let mut roster_changed = false;
         for receipt in round.receipts {
             let (shard, id) = (receipt.shard, receipt.replica);

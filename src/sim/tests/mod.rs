@@ -13,6 +13,8 @@ mod fuzz;
 mod guards;
 mod jobs;
 mod life_cycle;
+#[cfg(feature = "http")]
+mod metrics;
 mod pipelines;
 mod races;
 mod releases;

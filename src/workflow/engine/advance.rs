@@ -127,6 +127,7 @@ impl Director {
         if run.head.end.is_none() {
             let cause = blockage.to_string();
             tracing::error!(workflow = ?run.key, ?cause, "a workflow is blocked; nothing is lost");
+            self.registry.post_blocked(&run.key, &blockage);
             (run.head.blocked, run.is_changed) = (Some((Box::new(blockage), self.number)), true);
         }
     }
@@ -228,6 +229,7 @@ impl Director {
         }
         let (spec, time) = (self.registry.find(split_key(&run.key).0), self.now());
         let kept_until = time + span(spec.map_or(RETENTION, |it| it.retention));
+        self.registry.count(&run.key, status);
         run.head.end = Some(End { status, outcome, time, kept_until });
         (run.head.blocked, run.head.resume_at) = (None, None);
         (run.machine, run.is_changed) = (None, true);

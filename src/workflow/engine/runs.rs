@@ -112,6 +112,7 @@ impl Director {
     pub(super) fn create(&mut self, key: &Arc<str>, input: Payload) -> Box<Run> {
         let birth = [self.random(), self.random()];
         let mut run = Run::new(key.clone(), Head { birth, started: self.now(), ..Head::default() });
+        self.registry.count(key, crate::workflow::Status::Running);
         self.open_run(&mut run, input, 1);
         run
     }
