@@ -42,6 +42,7 @@ mod request;
 mod scaling;
 mod server;
 pub(crate) mod tls;
+mod trace;
 mod workflows;
 
 use std::sync::Arc;
@@ -71,6 +72,7 @@ pub fn router(node: Node) -> Router {
         .method_not_allowed_fallback(wrong_method)
         .fallback(no_route)
         .layer(DefaultBodyLimit::disable())
+        .layer(from_fn_with_state(node.actors().env().clone(), trace::follow))
         .layer(from_fn_with_state(Arc::new(Admission::new(config)), admission::admit))
         .layer(from_fn_with_state(Arc::new(Access::new(config)), access::guard));
     open_routes()

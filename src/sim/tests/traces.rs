@@ -127,3 +127,27 @@ fn messages_that_share_actors_and_links_keep_their_own_trace_or_none() {
         assert_eq!(traces, [(number % 2 == 1).then_some(number); 4]);
     }
 }
+
+#[cfg(feature = "http")]
+#[test]
+fn a_request_continues_the_trace_of_its_headers_unless_they_are_malformed() {
+    use axum::{body::Body, http::Request};
+    use http_body_util::BodyExt;
+    use hyper::service::Service;
+
+    let mut cluster = hops();
+    let mut seen = |parent: String| {
+        let request = Request::post("/v1/entities/hop/k/pass").header("traceparent", parent);
+        let request = request.header("tracestate", "a=1").header("tracestate", "b=2");
+        cluster.on(0, async move |node| {
+            let api = hyper_util::service::TowerToHyperService::new(crate::http::router(node));
+            let answer = api.call(request.body(Body::from("[]")).unwrap()).await.unwrap();
+            let body = answer.into_body().collect().await.unwrap().to_bytes();
+            serde_json::from_slice::<[Option<TraceContext>; 1]>(&body).unwrap()
+        })
+    };
+    let [traced] = seen(context(7).to_string());
+    let traced = traced.unwrap();
+    assert_eq!((traced.trace_id(), traced.state()), (7, Some("a=1,b=2")));
+    assert_eq!(seen("00-7-cd-01".into()), [None]);
+}
