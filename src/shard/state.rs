@@ -84,9 +84,10 @@ pub(super) fn apply(entry: &[u8], slot: Slot, batch: &mut Batch) -> Result<(), c
         Some((&ENTRY_VERSION, rest)) => rest,
         Some((version, _)) => return Err(codec::Error::new(format!("entry version {version}"))),
     };
+    let scratch = &mut [0; 256];
     while !rest.is_empty() {
         let (key, value): (Bytes, Option<Bytes>) =
-            ciborium::from_reader(&mut rest).map_err(codec::Error::new)?;
+            ciborium::from_reader_with_buffer(&mut rest, scratch).map_err(codec::Error::new)?;
         match value {
             Some(value) => batch.put(Space::State, slot.key(&key), value),
             None => batch.delete(Space::State, slot.key(&key)),

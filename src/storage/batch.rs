@@ -51,7 +51,7 @@ impl Batch {
         self.bytes
     }
 
-    pub(super) fn append(&mut self, mut later: Self) {
+    pub(crate) fn append(&mut self, mut later: Self) {
         self.changes.append(&mut later.changes);
         self.bytes += later.bytes;
         self.sync |= later.sync;

@@ -109,6 +109,10 @@ impl Leading {
         }
     }
 
+    pub(super) fn has_readers(&self) -> bool {
+        !self.settling.is_empty()
+    }
+
     fn silence(&self, id: ReplicaId, now: Moment) -> std::time::Duration {
         let heard = self.followers.get(&id).and_then(|follower| follower.heard);
         heard.map_or(std::time::Duration::MAX, |heard| now.since(heard))
@@ -194,6 +198,7 @@ impl Replica {
     }
 
     pub(in crate::shard) fn probe(&mut self, now: Moment, effects: &mut Effects) {
+        self.must_store = true;
         if self.holds_lease() {
             self.freshness.heard(self.raft.raft.raft_log.committed, self.visible, now);
         }

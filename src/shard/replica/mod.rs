@@ -27,7 +27,7 @@ use crate::{
     codec,
     env::Moment,
     ids::{NodeName, ReplicaId, ShardId},
-    storage::View,
+    storage::{Batch, View},
 };
 
 /// Keeps one catch-up message from delaying heartbeats on the same connection.
@@ -48,8 +48,13 @@ pub(super) struct Replica {
     raft: RawNode<Log>,
     timing: Timing,
     timers: Timers,
-    /// As last handed to the store.
     progress: Progress,
+    /// As last handed to the store.
+    stored: Progress,
+    /// The effects of the entries applied since. The log has them, so they can wait for a probe or
+    /// a reader, and by then many have overwritten each other.
+    unstored: Batch,
+    must_store: bool,
     /// The last entry whose effect shows in the store's views.
     visible: u64,
     /// Receipts whose batch is not yet written, and whose messages so wait.
@@ -118,6 +123,9 @@ impl Replica {
             timing,
             timers: if is_alone { Timers::alone(timing, now) } else { Timers::new(timing, now) },
             progress,
+            stored: progress,
+            unstored: Batch::default(),
+            must_store: false,
             visible: progress.applied.index,
             unsynced: 0,
             leading: None,
@@ -182,6 +190,7 @@ impl Replica {
             MsgAppend | MsgHeartbeat | MsgSnapshot if is_current => {
                 self.timers.acknowledged_leader(now);
                 if message.msg_type == MsgHeartbeat {
+                    self.must_store = true;
                     self.goal.get_or_insert(message.index);
                     if message.commit_term == message.term {
                         self.freshness.heard(message.index, self.visible, now);

@@ -3,7 +3,7 @@
 use protobuf::Message as _;
 use raft::eraftpb::{ConfChangeV2, Entry, EntryType, Message, MessageType, Snapshot};
 
-use super::Replica;
+use super::{Leading, Replica};
 use crate::{
     codec::{self, cbor::Record},
     env::Moment,
@@ -17,6 +17,7 @@ use crate::{
         snapshot::Head,
         state,
     },
+    storage::Batch,
 };
 
 /// A log is halved when it passes this. A replica that is further behind gets a snapshot.
@@ -25,6 +26,9 @@ const LOG_BYTES: usize = 512 * 1024;
 /// Up to here a leader keeps what a replica that answers still needs, so that one which has just
 /// received a snapshot does not need another.
 const HELD_LOG_BYTES: usize = 16 * 1024 * 1024;
+
+/// Bounds the memory of applied entries that wait for the store, and the size of their write.
+const UNSTORED_BYTES_MAX: usize = 128 * 1024;
 
 /// What a replica does once a batch is written.
 pub(in crate::shard) struct Receipt {
@@ -44,9 +48,9 @@ impl Replica {
     ) -> Result<(), Error> {
         self.flush_proposals();
         if !self.raft.has_ready() {
+            self.store(None, effects);
             return Ok(());
         }
-        let before = self.progress;
         let mut ready = self.raft.ready();
         // A leader replicates while it syncs.
         self.send(ready.take_messages(), effects);
@@ -91,22 +95,32 @@ impl Replica {
         }
         self.report_applied();
         self.compact(now, effects);
-        if self.progress != before {
-            self.progress.write(self.shard, &mut effects.round.batch);
-        }
-        if must_wait || self.progress.applied != before.applied {
-            effects.round.receipts.push(Receipt {
-                shard: self.shard,
-                replica: self.id(),
-                applied: self.progress.applied.index,
-                persisted: must_wait.then_some((number, held)),
-            });
-        }
+        self.store(must_wait.then_some((number, held)), effects);
         self.lead_on(&confirmed, now, leases, effects);
         if self.raft.has_ready() {
             effects.touched.insert(self.shard);
         }
         Ok(())
+    }
+
+    /// Hands the store the progress and the data that goes with it, if they can wait no longer.
+    fn store(&mut self, persisted: Option<(u64, Vec<Message>)>, effects: &mut Effects) {
+        let (round, before) = (&mut effects.round, self.stored);
+        let urgent = |it: Progress| (it.term, it.vote, it.compacted);
+        let is_due = std::mem::take(&mut self.must_store)
+            || urgent(self.progress) != urgent(before)
+            || self.shard == ShardId::CONTROL
+            || self.unstored.bytes() > UNSTORED_BYTES_MAX
+            || self.leading.as_ref().is_some_and(Leading::has_readers);
+        if is_due && self.progress != before {
+            round.batch.append(std::mem::take(&mut self.unstored));
+            self.progress.write(self.shard, &mut round.batch);
+            self.stored = self.progress;
+        }
+        if persisted.is_some() || self.stored.applied != before.applied {
+            let (shard, replica, applied) = (self.shard, self.id(), self.stored.applied.index);
+            round.receipts.push(Receipt { shard, replica, applied, persisted });
+        }
     }
 
     /// Returns whether more of the shard's data has become visible.
@@ -173,6 +187,7 @@ impl Replica {
         let position = Position { index: metadata.index, term: metadata.term };
         self.raft.mut_store().reset(position, &mut effects.round.batch);
         (self.progress.applied, self.progress.compacted) = (position, position);
+        (self.unstored, self.must_store) = (Batch::default(), true);
         effects.round.freed.push(std::mem::replace(&mut self.descriptor.slot, slot));
         self.descriptor.members = members;
         self.descriptor.write(self.shard, &mut effects.round.batch);
@@ -180,12 +195,13 @@ impl Replica {
 
     fn apply(&mut self, entry: &Entry, effects: &mut Effects) -> Result<(), Error> {
         if entry.entry_type == EntryType::EntryNormal {
-            state::apply(&entry.data, self.descriptor.slot, &mut effects.round.batch)?;
+            state::apply(&entry.data, self.descriptor.slot, &mut self.unstored)?;
         } else {
             let change = ConfChangeV2::parse_from_bytes(&entry.data).map_err(codec::Error::new)?;
             let added = (!entry.context.is_empty()).then(|| Peer::from_record(&entry.context));
             let state = self.raft.apply_conf_change(&change)?;
             self.descriptor.members.update(&state, added.transpose()?);
+            self.must_store = true;
             self.descriptor.write(self.shard, &mut effects.round.batch);
         }
         self.progress.applied = Position { index: entry.index, term: entry.term };
