@@ -172,6 +172,12 @@ fn a_shop_is_upgraded_rolled_back_and_upgraded_for_good_and_loses_nothing() {
             (is_named && is_retryable).then_some(()).ok_or(text)
         });
     }
+    let status = shop.nodes[0].command(&["status"]).output().unwrap();
+    let status = String::from_utf8_lossy(&status.stdout);
+    for row in [&["front", "client"][..], &["entity:coupon", "-", "1", "b", "c"]] {
+        let is_row = |line: &str| line.split_whitespace().take(row.len()).eq(row.iter().copied());
+        assert!(status.lines().any(is_row), "{status}");
+    }
     (1..3).for_each(|at| shop.replace(at, &v2));
     shop.roll(&v1);
     shop.roll(&v2);

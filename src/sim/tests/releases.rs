@@ -75,7 +75,6 @@ fn with_coupons(node: Builder) -> Builder {
     first(node).entity(adding::<Coupon>("coupon"))
 }
 
-/// One for each of the six shards, and more.
 const KEYS: [&str; 16] =
     ["a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l", "m", "n", "o", "p"];
 
@@ -128,6 +127,15 @@ impl Fleet {
             self.settle();
             self.run_for(millis(500));
         }
+    }
+
+    /// Moves the lead of the key's shard to `node`.
+    fn led_by(&mut self, node: usize, key: &'static str) -> &'static str {
+        self.pin(key, node);
+        self.run_for(millis(200));
+        self.settle();
+        assert_eq!(self.leader_of(key), node);
+        key
     }
 
     /// Calls by name, as HTTP does, so that it works on any release.

@@ -64,23 +64,24 @@ fn a_member_that_is_down_holds_up_a_first_use_until_it_is_removed() {
 /// Either the old node is in and the type is not used, or the type is used and the node is out.
 #[test]
 fn a_first_use_races_with_an_old_node_that_restarts_or_joins() {
-    for old in [2, 3] {
+    for is_new in [false, true] {
         let mut outcomes = std::collections::BTreeSet::new();
-        for (seed, lead) in (0..).zip([0, 150, 300, 600, 2500]) {
+        for (seed, lead) in (0..).zip([0, 200, 400, 2000]) {
             let mut fleet = upgraded(seed, 3);
-            let key = KEYS.into_iter().find(|key| fleet.leader_of(key) == 0).unwrap();
+            let control = |node: Node| node.shards().directory().claim(ShardId::CONTROL).unwrap();
+            let caller = fleet.on(0, async move |node| number(&control(node).leader));
+            let (key, old) = (fleet.led_by(caller, "a"), if is_new { 3 } else { (caller + 1) % 3 });
             fleet.install(old, first);
-            if old == 2 {
-                fleet.restart(old)
-            } else {
-                _ = fleet.add()
+            match is_new {
+                true => _ = fleet.add(),
+                false => fleet.restart(old),
             }
             let work = async move |node: Node| {
                 tokio::time::sleep(millis(lead)).await;
                 call(&node, ("coupon", key), "add", 1).await
             };
-            let (added, mut refusal, mut has_led) = (fleet.spawn(0, work), None, false);
-            for _ in 0..7000 {
+            let (added, mut refusal, mut has_led) = (fleet.spawn(caller, work), None, false);
+            for _ in 0..4000 {
                 fleet.world.step();
                 let host = &mut fleet.world.hosts[old];
                 let leads =

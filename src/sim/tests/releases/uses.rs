@@ -53,7 +53,7 @@ fn without_the_old_form_writes_wait_for_the_upgrade_and_reads_go_on() {
     let mut fleet = Fleet::new(3, 3, first);
     KEYS.iter().for_each(|key| assert_eq!(fleet.add_to(0, "number", key, 5), Ok(5)));
     fleet.roll([0], second);
-    let key = KEYS.into_iter().find(|key| fleet.leader_of(key) == 0).unwrap();
+    let key = fleet.led_by(0, "a");
     let refusal = lacked("version 2 of entity:number", "b, c");
     assert_eq!(fleet.add_to(1, "number", key, 1), Err(refusal));
     assert_eq!(fleet.add_to(1, "number", key, 0), Ok(5));
@@ -109,7 +109,7 @@ fn events_are_stored_in_the_old_form_where_they_have_one() {
     let new: Release = |it| it.entity(Sourced::<Sum<2>>::named("sum").command::<Add>("add"));
     let mut fleet = Fleet::new(4, 3, old);
     fleet.roll([0], new);
-    let key = KEYS.into_iter().find(|key| fleet.leader_of(key) == 0).unwrap();
+    let key = fleet.led_by(0, "a");
     assert_eq!((fleet.add_to(0, "sum", key, 1), fleet.add_to(0, "sum", key, 2)), (Ok(1), Ok(3)));
     assert_eq!(fleet.add_to(0, "sum", key, 1000), Err(lacked("version 2 of events:sum", "b, c")));
     fleet.roll([0], old);
@@ -135,8 +135,9 @@ fn a_new_command_binds_the_cluster_only_once_it_is_stored() {
     let second: Release = |it| it.entity(adding::<Number>("number").command::<Later>("later"));
     let mut fleet = Fleet::new(5, 3, first);
     fleet.roll([0], second);
-    let [new, old] =
-        [0, 1].map(|node| KEYS.into_iter().find(|key| fleet.leader_of(key) == node).unwrap());
+    let shard = fleet.shard_of("a");
+    let elsewhere = KEYS.into_iter().find(|key| fleet.shard_of(key) != shard).unwrap();
+    let (new, old) = (fleet.led_by(0, "a"), fleet.led_by(1, elsewhere));
     let refusal = Err(lacked("command:number/later", "b, c"));
     assert_eq!(fleet.call(0, ("number", new), "later", 0), Ok(100));
     assert_eq!(fleet.call(0, ("number", old), "later", 0), refusal);
