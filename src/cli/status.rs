@@ -94,6 +94,7 @@ async fn look(client: &Client, arguments: &Arguments) -> Result<Look, Failure> {
     json.insert("health".into(), verdict);
 
     let mut parts = vec![summary(&cluster, &health), node_table(&cluster)];
+    parts.extend(upgrade_table(&cluster));
     parts.extend((!pools.is_empty()).then(|| pool_table(&pools)));
     parts.extend(arguments.shards.then(|| shard_table(&cluster)));
     Ok(Look { health, text: parts.join("\n\n"), json })
@@ -143,7 +144,10 @@ fn node_table(cluster: &ClusterStatus) -> String {
         let uptime = humantime::format_duration(Duration::from_secs(node.uptime_seconds));
         [
             node.name.to_string(),
-            node.state.to_string(),
+            match cluster.nodes.iter().any(|it| it.name == node.name) {
+                true => node.state.to_string(),
+                false => "client".into(),
+            },
             node.zone.clone().unwrap_or("-".into()),
             shards().filter(|it| it.leader.as_ref() == Some(&node.name)).count().to_string(),
             shards().filter(|it| it.replicas.contains(&node.name)).count().to_string(),
@@ -155,7 +159,19 @@ fn node_table(cluster: &ClusterStatus) -> String {
     };
     let head =
         ["NODE", "STATE", "ZONE", "LEADS", "REPLICAS", "ACTORS", "CACHED", "MEMORY", "UPTIME"];
-    table(head, cluster.nodes.iter().map(row))
+    table(head, cluster.nodes.iter().chain(&cluster.clients).map(row))
+}
+
+/// What some members have and others lack, if there is any such thing.
+fn upgrade_table(cluster: &ClusterStatus) -> Option<String> {
+    let uneven: Vec<_> = cluster.formats.iter().filter(|it| !it.lacking.is_empty()).collect();
+    let rows = uneven.iter().map(|format| {
+        let version = |it: Option<u32>| it.map_or("-".into(), |it| it.to_string());
+        let lacking: Vec<_> = format.lacking.iter().map(|it| it.as_str()).collect();
+        let name = format.name.escape_debug().to_string();
+        [name, version(format.in_use), version(format.newest), lacking.join(" ")]
+    });
+    (!uneven.is_empty()).then(|| table(["FORMAT", "IN USE", "NEWEST", "LACKING"], rows))
 }
 
 fn pool_table(pools: &[PoolStatus]) -> String {

@@ -49,21 +49,25 @@ impl Decide<AddCents> for InCents {
 
 #[test]
 fn old_data_is_upgraded_and_what_cannot_be_read_fails_alone_and_stays_as_it_is() {
-    let is_later = Rc::new(Cell::new(false));
-    let release = is_later.clone();
+    let stage = Rc::new(Cell::new(0));
+    let release = stage.clone();
     let mut cluster = Cluster::new(1, 1, move |mut config| {
         config.cluster.shards = 1;
+        let node = Node::builder(config);
         match release.get() {
-            false => Node::builder(config).entity(accounts()),
-            true => Node::builder(config)
-                .entity(Sourced::<InCents>::named("account").command::<AddCents>("add")),
+            0 => node.entity(accounts()),
+            1 => node
+                .entity(Sourced::<InCents>::named("account").command::<AddCents>("add"))
+                .dropped("command:account/order")
+                .dropped("command:account/history"),
+            _ => node.dropped("entity:account"),
         }
     });
     for (key, amount) in [("lucky", 1), ("lucky", 2), ("unlucky", 13)] {
         cluster.order(0, key, Order::Add(amount));
     }
 
-    is_later.set(true);
+    stage.set(1);
     cluster.crash_and_restart_all(Duration::ZERO);
     let [unlucky, lucky] = ["unlucky", "lucky"].map(|key| {
         cluster
@@ -75,8 +79,14 @@ fn old_data_is_upgraded_and_what_cannot_be_read_fails_alone_and_stays_as_it_is()
         "not delivered: cannot read account \"unlucky\": its state: an unlucky balance"
     );
 
-    is_later.set(false);
+    // Only a release that drops the type lets earlier code meet later data.
+    stage.set(2);
     cluster.crash_and_restart_all(Duration::ZERO);
+    cluster.run_for(Duration::from_secs(1));
+    cluster.stop(0);
+    stage.set(0);
+    cluster.restart(0);
+    cluster.settle();
     assert_eq!(cluster.history("unlucky"), [13]);
     let newer = cluster
         .on(0, async |node| account(&node, "lucky").ask(Order::Add(1)).await)
