@@ -70,6 +70,10 @@ fn a_compose_cluster_loses_nothing_to_kills_cuts_new_addresses_and_restarts() {
     }
     assert_eq!(project.inspect("a", "{{.Config.User}}"), "65532:65532");
     assert!(project.exec("a", &["status"]).unwrap().contains("3 of 3 nodes up"));
+    let stranger = Ports::new("wrong".into());
+    stranger.open("a", project.port("a").unwrap());
+    let refusal = stranger.ask("a", "GET /v1/cluster", "", "").unwrap_err();
+    assert!(refusal.contains("HTTP/1.1 401"), "{refusal}");
 
     let load = Load::start(&ports);
     let passed = |step: &str| {

@@ -112,7 +112,7 @@ fn a_node_keeps_its_data_under_a_name_and_a_path_in_any_script() {
 #[test]
 fn a_scenario_plays_the_same_however_it_was_saved() {
     let text = "description = 'Ausfall in Zürich'\nduration = '1 Second'\n[cluster]\nnodes = 1\n\
-                [settings.cluster]\nshards = 2\n[[workload]]\nkind = 'counter'\nrate = 5\n";
+                [settings.cluster]\nshards = 2\n[[workload]]\nkind = 'counter'\nrate = 30\n";
     let simulator = || {
         let mut command = Command::new(env!("CARGO_BIN_EXE_greenroom-sim"));
         command.env_clear().arg("--json");
@@ -125,10 +125,7 @@ fn a_scenario_plays_the_same_however_it_was_saved() {
         report["trace_hash"].as_str().unwrap().to_owned()
     };
     let clean = play(text.as_bytes());
-    assert_ne!(
-        play(text.replace("rate = 5", "rate = 9").replace("1 Second", "2s").as_bytes()),
-        clean
-    );
+    assert_ne!(play(text.replace("1 Second", "2s").as_bytes()), clean);
     for (form, bytes) in &forms(text)[1..] {
         assert_eq!(play(bytes), clean, "{form}");
     }
