@@ -105,12 +105,15 @@ impl Target {
             }
         }
         let (samples, mut accepted) = (corpus.len(), 0);
+        // Or the corpus would drift towards long inputs, which cost more and try nothing new.
+        let kept_bytes_max = 64 + 2 * corpus.iter().map(Vec::len).max().unwrap_or_default();
         for round in 1..=rounds {
             let input = mutate::mutant(&corpus, samples, &mut random);
             *current.lock() = (round, input.clone());
             if self.attempt(&input)? {
                 accepted += 1;
                 match corpus.len() - samples {
+                    _ if input.len() > kept_bytes_max => {}
                     CORPUS_MAX => corpus[samples + random.usize(..CORPUS_MAX)] = input,
                     _ => corpus.push(input),
                 }

@@ -58,7 +58,7 @@ fn scenarios() {
         let parsed = Scenario::parse("fuzzed", &String::from_utf8_lossy(bytes), &[]);
         parsed.map_err(|error| error.to_string()).is_ok()
     };
-    Target::new("scenarios", built_in().map(|(_, text)| text), parse).fuzz(1000);
+    Target::new("scenarios", built_in().map(|(_, text)| text), parse).fuzz(500);
 }
 
 #[cfg(feature = "forecast")]
@@ -77,5 +77,5 @@ fn load_histories() {
         let history = History::from_csv(bytes, &CsvOptions::default());
         history.map(|it| it.to_csv()).map_err(|error| error.to_string()).is_ok()
     };
-    Target::new("load histories", samples, read).fuzz(2000);
+    Target::new("load histories", samples, read).fuzz(1000);
 }

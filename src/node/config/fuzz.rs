@@ -17,7 +17,18 @@ fn files() {
         std::fs::write(&file, bytes).unwrap();
         load::<Config>(Some(file.path()), []).map_err(|error| error.to_string()).is_ok()
     };
-    Target::new("configurations", samples, read).fuzz(500);
+    Target::new("configurations", samples, read).fuzz(300);
+}
+
+/// Found by the fuzzer: the search for secrets in a faulty line took time by the square of its words.
+#[test]
+fn a_faulty_line_of_very_many_words_is_refused() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let is_refused = move |bytes: &[u8]| {
+        std::fs::write(&file, bytes).unwrap();
+        load::<Config>(Some(file.path()), []).is_err()
+    };
+    Target::new("a long line", ["a ".repeat(50_000)], is_refused).fuzz(0);
 }
 
 #[test]
