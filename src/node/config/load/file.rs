@@ -127,8 +127,13 @@ impl File {
 pub(super) fn line_at(file: &Path, text: &str, offset: usize) -> Origin {
     let (number, line) = line_around(text, offset);
     let line = if continues_secret(text, number) { "…" } else { line };
-    let mut words = line.match_indices(['=', ':', ' ', '\t']).map(|(at, _)| &line[..at]);
-    let text = words.find(|start| is_secret(start)).map_or(line.into(), |key| format!("{key} …"));
+    let mut start = 0;
+    let key_end = line.match_indices(['=', ':', ' ', '\t']).map(|(at, _)| at).find(|&at| {
+        let word = &line[start..at];
+        start = at;
+        is_secret(word)
+    });
+    let text = key_end.map_or(line.into(), |end| format!("{} …", &line[..end]));
     Origin::Line { file: file.into(), number, text }
 }
 
