@@ -69,6 +69,6 @@ fn own_program() -> Command {
             command.env_remove(name);
         }
     }
-    command.arg("node");
+    command.arg("node").env("NO_COLOR", "1");
     command
 }
