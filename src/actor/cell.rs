@@ -75,10 +75,10 @@ impl<A: Actor> Cell<A> {
         wrap: impl Fn(V) -> Letter<A>,
     ) -> Result<(), (V, Reason)> {
         let mut in_line = InLine { cell: self, place: Place::default() };
-        let (mut unsent, step) = (Some(value), self.step());
+        let (mut unsent, mut step) = (Some(value), self.step());
         let posting = poll_fn(|cx| {
             let Some(value) = unsent.take() else { return Poll::Ready(()) };
-            let wrap = |value| self.noted(wrap(value), self.picker.is_due(), step.clone());
+            let wrap = |value| self.noted(wrap(value), self.picker.is_due(), step.take());
             match self.mailbox.push_in_line(value, &mut in_line.place, cx.waker(), wrap) {
                 Ok(pushed) => drop(self.announce(pushed)),
                 Err((value, refused)) => {
@@ -104,8 +104,8 @@ impl<A: Actor> Cell<A> {
         wrap: impl FnOnce(V) -> Letter<A>,
     ) -> Result<Pushed, (V, Refused)> {
         // Made before the lock is taken, since a span runs the subscriber's code.
-        let step = self.step();
-        let wrap = |value| self.noted(wrap(value), self.picker.is_due(), step.clone());
+        let mut step = self.step();
+        let wrap = |value| self.noted(wrap(value), self.picker.is_due(), step.take());
         self.mailbox.try_push(value, slack, wrap)
     }
 
