@@ -143,6 +143,10 @@ fn queues_routers_workflows_and_restarts_are_counted() {
         let router = node.routing().router(RouteSpec::<Async<Tally>>::new("pool-0")).await.unwrap();
         router.address().ask(Add(1)).await.unwrap();
         router.address().ask(Misbehave::Panic).await.unwrap_err();
+        // Enough for one to be sampled.
+        for n in 0..100 {
+            tally(&node, "key").ask(Add(n)).await.unwrap();
+        }
         for n in 0..3 {
             node.workflow(FLOW, &n.to_string()).start(&n).await.unwrap();
         }
