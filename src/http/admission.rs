@@ -93,7 +93,9 @@ impl Class {
         let waits = request.uri().query().is_some_and(|query| query.starts_with("wait="));
         match request.uri().path() {
             _ if request.method() != Method::GET => Self::Work,
-            "/metrics" | "/v1/cluster" | "/v1/pools" | "/v1/scaling/decisions" => Self::Watch,
+            "/metrics" | "/v1/cluster" | "/v1/health" | "/v1/pools" | "/v1/scaling/decisions" => {
+                Self::Watch
+            }
             path if path.starts_with("/v1/dashboard/") => Self::Watch,
             _ if waits => Self::Wait,
             _ => Self::Work,
