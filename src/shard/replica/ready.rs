@@ -11,7 +11,7 @@ use crate::{
     shard::{
         Error,
         effects::Effects,
-        layout::{Position, ShardRecord, Slot},
+        layout::{Position, Progress, ShardRecord, Slot},
         lease::LeaseContext,
         members::Peer,
         snapshot::Head,
