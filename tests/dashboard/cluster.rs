@@ -83,9 +83,10 @@ fn sees_the_ring_and_the_load(browser: &Browser, node: &Node) {
     browser.wait("#ring .name", |names| {
         names.iter().cloned().eq(node.leads().iter().map(|(name, led)| format!("{name} · {led}")))
     });
-    assert_eq!([".lead", ".copy"].map(|it| browser.texts(&format!("#ring {it}")).len()), [24, 48]);
+    browser.wait("#ring .lead", |leads| leads.len() == 24);
+    browser.wait("#ring .copy", |copies| copies.len() == 48);
     browser.press("#ring > svg", RIGHT);
-    browser.shows("#ring > p", &["leader a replicas a b c"]);
+    browser.shows("#ring > p", &["Shard", "replicas a b c"]);
     browser.run("document.activeElement.blur()", ());
 
     // Only node b has load.

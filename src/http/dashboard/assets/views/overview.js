@@ -72,7 +72,7 @@ function nodes(cluster) {
     ["Actors", known((it) => count(it.actors)), "number"],
     ["Failures", known(failures), "number"],
     ["Memory", known((it) => bytes(it.memory_bytes)), "number"],
-    ["Up for", known((it) => duration(it.uptime_seconds * 1000)), "number"],
+    ["Up for", known((it) => duration(Math.max(1, it.uptime_seconds) * 1000)), "number"],
   ];
   return card(
     "nodes",
