@@ -86,7 +86,8 @@ async fn serve(
     let (name, cluster, peers) = (node.name(), &node.config().cluster.name, node.address());
     let http = server.address();
     tracing::info!(node = %name, ?cluster, %peers, %http, "listening");
-    tracing::info!("the dashboard is at http://{http}/");
+    let scheme = if node.config().http.tls_certificate_file.is_some() { "https" } else { "http" };
+    tracing::info!("the dashboard is at {scheme}://{http}/");
     let announce = async {
         if node.ready(Duration::MAX).await.is_ok() {
             tracing::info!("the node is ready");
