@@ -213,7 +213,8 @@ impl Watch {
             so_far.map(|(_, memory)| *memory).fold(self.memory[0].1, f64::max)
         };
         let mut figures = Vec::from_iter((0..=6).map(|sixths| {
-            let what = format!("peak memory of a node, by {:.1?}", span * sixths / 6);
+            let what =
+                format!("peak memory of a node, by {:.1} s", (span * sixths / 6).as_secs_f64());
             Figure::new(what, peak(f64::from(sixths) / 6.0), "MB")
         }));
         let growth = (peak(1.0) / peak(WARM_SHARE) - 1.0) * 100.0;

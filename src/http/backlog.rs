@@ -1,10 +1,11 @@
-//! Keeps the calls to one pool or entity to as many as it can answer in time.
+//! Keeps the calls to a pool, an entity or a type of entities to as many as it can answer in time.
 //!
-//! A mailbox may hold more work than fits in a call's deadline. Under lasting overload each call
-//! then starts just before its deadline, so that all the work is done and none of it is answered.
-//! A call that times out in the mailbox is the sign of that. From then on the target gets half as
-//! many calls at once as it handled during that wait, which makes them wait half as long. Quick
-//! answers raise the limit again, and it is forgotten when no call is left.
+//! A mailbox or a log may hold more work than fits in a call's deadline. Under lasting overload each
+//! call is then done just too late, so that all the work is done and none of it is answered. A call
+//! that runs out of time is the sign of that. From then on its target gets half as many calls at once
+//! as it answered during that wait, which makes them wait half as long. A target that is well but for
+//! a few stuck calls answers so many that this is no hindrance. Quick answers raise the limit again,
+//! and it is forgotten when no call is left.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -13,28 +14,43 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Problem;
-use crate::actor::{Failure, Reason};
 
-/// A target that has handled nothing must still get the calls that show when it does again.
-const LIMIT_MIN: f64 = 8.0;
+/// A call that fails after this share of its deadline ran out of time, whatever reason it is given.
+const LATE: f64 = 0.9;
 
 /// For each quick answer, and so a quarter for each time that the backlog turns over. The wait
 /// then overshoots half the deadline by too little to reach it.
 const GROWTH: f64 = 0.25;
 
-/// A pool, or an entity's type and id.
-type Target = (String, String);
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Target {
+    Pool(String),
+    /// All entities of a type. They share disks and schedulers, which none of them need fill alone.
+    Type(String),
+    Entity(String, String),
+}
+
+impl Target {
+    /// One that answers nothing must still get the calls that show when it does again.
+    fn limit_min(&self) -> f64 {
+        match self {
+            Self::Pool(_) | Self::Entity(..) => 8.0,
+            // One stuck entity leaves room for the others.
+            Self::Type(_) => 16.0,
+        }
+    }
+}
 
 pub(super) struct Backlogs {
     deadline: Duration,
-    /// Only those with a call under way, so no more than there are requests.
+    /// Only those with a call under way, so at most two for each request.
     by_target: Mutex<BTreeMap<Target, Backlog>>,
 }
 
 #[derive(Default)]
 struct Backlog {
     calls: u32,
-    handled: u64,
+    answered: u64,
     limit: Option<f64>,
 }
 
@@ -43,7 +59,7 @@ pub(super) struct Place {
     backlogs: Arc<Backlogs>,
     target: Target,
     entered: Instant,
-    handled_before: u64,
+    answered_before: u64,
 }
 
 impl Backlogs {
@@ -51,35 +67,33 @@ impl Backlogs {
         Self { deadline, by_target: Mutex::default() }
     }
 
-    /// A pool's `id` is empty, which no entity's is.
-    pub(super) fn enter(self: &Arc<Self>, name: &str, id: &str) -> Result<Place, Problem> {
-        let (target, mut all) = ((name.to_owned(), id.to_owned()), self.by_target.lock());
+    pub(super) fn enter(self: &Arc<Self>, target: Target) -> Result<Place, Problem> {
+        let mut all = self.by_target.lock();
         let backlog = all.entry(target.clone()).or_default();
         if backlog.limit.is_some_and(|limit| f64::from(backlog.calls) >= limit) {
+            let (Target::Pool(name) | Target::Type(name) | Target::Entity(name, _)) = &target;
             let detail = format!("{name:?} has as many calls as it can answer in time");
             return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", detail));
         }
         backlog.calls += 1;
-        let (entered, handled_before) = (Instant::now(), backlog.handled);
-        Ok(Place { backlogs: self.clone(), target, entered, handled_before })
+        let (entered, answered_before) = (Instant::now(), backlog.answered);
+        Ok(Place { backlogs: self.clone(), target, entered, answered_before })
     }
 }
 
 impl Place {
-    pub(super) fn leave(self, outcome: Result<(), &Failure>) {
+    pub(super) fn leave(self, is_answered: bool) {
+        let (took, deadline) = (self.entered.elapsed(), self.backlogs.deadline);
         let mut all = self.backlogs.by_target.lock();
         let Some(backlog) = all.get_mut(&self.target) else { return };
-        match outcome {
-            Err(Failure::NotDelivered(Reason::Timeout)) => {
-                let handled = (backlog.handled - self.handled_before) as f64;
-                backlog.limit = Some((handled / 2.0).max(LIMIT_MIN));
-            }
-            Err(Failure::NotDelivered(_)) => {}
-            Ok(()) if self.entered.elapsed() < self.backlogs.deadline / 2 => {
-                backlog.handled += 1;
+        if is_answered {
+            backlog.answered += 1;
+            if took < deadline / 2 {
                 backlog.limit = backlog.limit.map(|limit| limit + GROWTH);
             }
-            _ => backlog.handled += 1,
+        } else if took >= deadline.mul_f64(LATE) {
+            let answered = (backlog.answered - self.answered_before) as f64;
+            backlog.limit = Some((answered / 2.0).max(self.target.limit_min()));
         }
     }
 }
@@ -108,12 +122,12 @@ mod tests {
     const DEADLINE: Duration = Duration::from_secs(5);
     const JOB: Duration = Duration::from_millis(200);
 
-    async fn call(workers: &Semaphore) -> Result<(), Failure> {
+    /// Whether it is answered in time.
+    async fn call(workers: &Semaphore) -> bool {
         let deadline = Instant::now() + DEADLINE;
-        let worker = timeout_at(deadline, workers.acquire()).await;
-        let _worker = worker.map_err(|_| Failure::NotDelivered(Reason::Timeout))?;
+        let Ok(_worker) = timeout_at(deadline, workers.acquire()).await else { return false };
         sleep(JOB).await;
-        (Instant::now() <= deadline).then_some(()).ok_or(Failure::OutcomeUnknown(Reason::Timeout))
+        Instant::now() <= deadline
     }
 
     /// Offers a minute of calls, `gap` apart, to workers that can do 20 a second. Returns how many
@@ -123,16 +137,16 @@ mod tests {
         let (mut calls, mut refused) = (JoinSet::new(), 0);
         for _ in 0..60_000 / gap.as_millis() {
             sleep(gap).await;
-            let Ok(place) = backlogs.enter("jobs", "") else {
+            let Ok(place) = backlogs.enter(Target::Pool("jobs".into())) else {
                 refused += 1;
-                assert!(backlogs.enter("other", "").is_ok());
+                assert!(backlogs.enter(Target::Pool("other".into())).is_ok());
                 continue;
             };
             let workers = workers.clone();
             calls.spawn(async move {
-                let outcome = call(&workers).await;
-                place.leave(outcome.as_ref().copied());
-                outcome.is_ok()
+                let is_answered = call(&workers).await;
+                place.leave(is_answered);
+                is_answered
             });
         }
         let answered = calls.join_all().await.into_iter().filter(|&it| it).count();
@@ -149,5 +163,19 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_load_that_can_be_met_is_never_refused() {
         assert_eq!(offer(Duration::from_millis(50)).await, (1200, 0));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stuck_call_limits_its_type_to_what_the_others_show_that_it_can_do() {
+        for (others, room) in [(0, 15), (1000, 499)] {
+            let backlogs = Arc::new(Backlogs::new(DEADLINE));
+            let enter = || backlogs.enter(Target::Type("counter".into()));
+            let (stuck, _under_way) = (enter().unwrap(), enter().unwrap());
+            (0..others).for_each(|_| enter().unwrap().leave(true));
+            sleep(DEADLINE).await;
+            stuck.leave(false);
+            let admitted: Vec<_> = (0..2000).map_while(|_| enter().ok()).collect();
+            assert_eq!(admitted.len(), room);
+        }
     }
 }

@@ -12,7 +12,7 @@ use serde::de::IgnoredAny;
 
 use super::{
     Problem,
-    backlog::{Backlogs, Place},
+    backlog::{Backlogs, Place, Target},
     request::{NoQuery, Path, json_text},
 };
 use crate::{
@@ -26,8 +26,8 @@ pub(super) async fn pool(
     _: NoQuery,
     body: Bytes,
 ) -> Result<Response, Problem> {
-    let place = backlogs.enter(&pool, "")?;
-    call(&body, place, |json| node.call_pool(&pool, &message, json)).await
+    let places = vec![backlogs.enter(Target::Pool(pool.clone()))?];
+    call(&body, places, |json| node.call_pool(&pool, &message, json)).await
 }
 
 pub(super) async fn entity(
@@ -42,8 +42,11 @@ pub(super) async fn entity(
         return Err(Problem::bad_request("bad_key", detail));
     }
     let request = idempotency_key(&headers)?;
-    let place = backlogs.enter(&kind, &id)?;
-    call(&body, place, |json| node.call_sharded((&kind, &id), request, &message, json)).await
+    let places = vec![
+        backlogs.enter(Target::Entity(kind.clone(), id.clone()))?,
+        backlogs.enter(Target::Type(kind.clone()))?,
+    ];
+    call(&body, places, |json| node.call_sharded((&kind, &id), request, &message, json)).await
 }
 
 /// With or without the quotes that the header's specification asks for.
@@ -61,7 +64,7 @@ pub(super) fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>, Probl
 
 async fn call<'a, F>(
     body: &'a [u8],
-    place: Place,
+    places: Vec<Place>,
     ask: impl Fn(&'a [u8]) -> F,
 ) -> Result<Response, Problem>
 where
@@ -76,11 +79,7 @@ where
             other => other,
         };
     }
-    match &reply {
-        Ok(_) => place.leave(Ok(())),
-        Err(JsonError::Failed(failure)) => place.leave(Err(failure)),
-        Err(_) => drop(place),
-    }
+    places.into_iter().for_each(|place| place.leave(reply.is_ok()));
     Err(match reply {
         Ok(reply) => return Ok(([(CONTENT_TYPE, "application/json")], reply).into_response()),
         Err(JsonError::Failed(failure)) => failure.into(),

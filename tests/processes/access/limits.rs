@@ -207,21 +207,33 @@ fn what_is_past_the_rate_limit_is_not_applied() {
     assert_eq!(read, json!({"value": added}).to_string());
 }
 
-#[test]
-fn a_pool_whose_calls_time_out_in_its_mailbox_is_given_fewer() {
-    let node =
-        start(&[("GREENROOM_ACTORS_ASK_TIMEOUT", "300ms"), ("GREENROOM_ARCHITECT_MODE", "off")]);
-    let job = r#"{"sleep_ms": 600000}"#;
-    let run = format!("POST /v1/pools/jobs/run\nContent-Length: {}", job.len());
+/// Begins calls, without waiting for them, until one is refused as too many for its target.
+fn assert_is_given_fewer(node: &Node, head: fn(usize) -> String, body: &str) {
     let mut callers = Vec::new();
     until(|| {
-        for _ in 0..2 {
+        for _ in 0..8 {
+            let head = format!("{}\nContent-Length: {}", head(callers.len()), body.len());
             let mut caller = node.client();
-            caller.send((caller.compose(&run) + job).as_bytes());
+            caller.send((caller.compose(&head) + body).as_bytes());
             callers.push(caller);
         }
         let metrics = node.client().ask("GET /metrics", "").text();
         metrics.contains(r#"status="429""#).then_some(()).ok_or("none was refused".into())
     });
     assert!(callers.iter_mut().any(|it| it.receive().text().contains(r#""code":"overloaded""#)));
+}
+
+#[test]
+fn a_pool_whose_calls_run_out_of_time_is_given_fewer() {
+    let node =
+        start(&[("GREENROOM_ACTORS_ASK_TIMEOUT", "500ms"), ("GREENROOM_ARCHITECT_MODE", "off")]);
+    assert_is_given_fewer(&node, |_| "POST /v1/pools/jobs/run".into(), r#"{"sleep_ms": 600000}"#);
+}
+
+#[test]
+fn a_type_whose_calls_run_out_of_time_is_given_fewer_though_each_entity_has_only_one() {
+    let mut node = Node::new("a");
+    node.configure(&[], 3);
+    node.start(&[("GREENROOM_ACTORS_ASK_TIMEOUT", "500ms")]);
+    assert_is_given_fewer(&node, |id| format!("POST /v1/entities/counter/{id}/get"), "{}");
 }
