@@ -36,7 +36,9 @@ impl Secret {
             (Some(given), None) => Self::parse(given.0.as_bytes()).map_err(|it| format!("it {it}")),
             (None, Some(file)) => match read(file) {
                 Ok(bytes) => Self::parse(&bytes).map_err(|it| format!("the file {file:?} {it}")),
-                Err(cause) => Err(format!("cannot read {file:?}: {cause}")),
+                Err(cause) if file.exists() => Err(format!("cannot read {file:?}: {cause}")),
+                // What names no file may be the secret itself, given in the wrong setting.
+                Err(cause) => Err(format!("cannot read the file: {cause}")),
             },
         };
         chosen.map(Some).map_err(Error)
@@ -138,6 +140,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let error = |given| Secret::choose(given, Some(folder.path())).unwrap_err().to_string();
         assert!(error(None).contains("not a regular file"));
+        let absent = Secret::choose(None, Some("sesame".as_ref())).unwrap_err().to_string();
+        assert!(absent.contains("cannot read") && !absent.contains("sesame"), "{absent}");
         let given = "sesame".into();
         assert!(error(Some(&given)).contains("both"));
     }

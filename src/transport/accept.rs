@@ -65,10 +65,16 @@ pub(super) fn run(hub: Arc<Hub>, listener: Box<dyn Listener>) -> impl Future<Out
     }
 }
 
-/// The oldest handshake of the machine that has the most, so that a flood pushes out only its own.
+/// The oldest handshake of the machine that has the most, so that a flood from a few machines
+/// pushes out only its own.
 pub(super) fn to_drop(oldest_first: impl Iterator<Item = IpAddr>) -> usize {
     let mut machines = BTreeMap::new();
     for (at, machine) in oldest_first.enumerate() {
+        let machine = match machine.to_canonical() {
+            // One machine often has a whole /64.
+            IpAddr::V6(address) => IpAddr::V6((address.to_bits() >> 64 << 64).into()),
+            v4 @ IpAddr::V4(_) => v4,
+        };
         machines.entry(machine).or_insert((0, at)).0 -= 1;
     }
     machines.into_values().min().map_or(0, |(_, oldest)| oldest)

@@ -65,7 +65,7 @@ fn config_check_names_what_is_wrong_with_a_secret_and_never_prints_one() {
         ("secret = '<hidden>'".into(), "placeholder"),
         (format!("secret = '{RIGHT}'\nsecret_file = 'right'"), "both in place and as a file"),
         ("secret_file = 'empty'".into(), "is empty"),
-        ("secret_file = 'absent'".into(), "cannot read \"absent\""),
+        (format!("secret_file = '{RIGHT}'"), "cannot read the file"),
         ("accepted_secret_files = ['right', 'lines']".into(), "more than one line"),
         (format!("accepted_secrets = ['{RIGHT}', 'sesame']"), "too short"),
         (format!("accepted_secrets = {:?}", [RIGHT; 5]), "at most 4"),

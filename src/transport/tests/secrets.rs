@@ -142,4 +142,7 @@ fn a_flood_of_connections_pushes_out_only_those_of_its_own_machine() {
     let machines = |hosts: [u8; 5]| hosts.into_iter().map(|host| IpAddr::from([127, 0, 0, host]));
     assert_eq!(to_drop(machines([1, 2, 9, 9, 3])), 2);
     assert_eq!(to_drop(machines([5, 4, 3, 2, 1])), 0);
+    let of_two_networks = [(1, 1), (1, 1), (2, 1), (2, 2), (2, 3)]
+        .map(|(network, host)| IpAddr::from([0x2001, 0xdb8, 0, network, 0, 0, 0, host]));
+    assert_eq!(to_drop(of_two_networks.into_iter()), 2);
 }
