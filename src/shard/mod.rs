@@ -175,7 +175,8 @@ impl Shards {
     ) -> (Self, Runner) {
         // Bounded by what is put in: leases bound their proposals, and tasks wait for theirs.
         let (driver, commands) = mpsc::unbounded_channel();
-        let directory = Arc::new(Directory::new(Releases::new(config.release.clone())));
+        let releases = Releases::new(transport.identity().name.clone(), config.release.clone());
+        let directory = Arc::new(Directory::new(releases));
         let shards = Self(Arc::new(Shared {
             config,
             context: LeaseContext { env, store, driver },

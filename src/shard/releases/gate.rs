@@ -42,6 +42,7 @@ type Wanted = BTreeMap<Need, (Instant, Vec<Waiter>)>;
 pub(crate) struct Releases(Arc<Shared>);
 
 struct Shared {
+    node: NodeName,
     own: Release,
     /// The newest that this node has seen: in its own replica, or from another node.
     roster: watch::Sender<Option<Arc<Roster>>>,
@@ -61,8 +62,9 @@ fn lacked(need: &Need, nodes: &[NodeName]) -> Reason {
 }
 
 impl Releases {
-    pub(in crate::shard) fn new(own: Release) -> Self {
+    pub(in crate::shard) fn new(node: NodeName, own: Release) -> Self {
         Self(Arc::new(Shared {
+            node,
             own,
             roster: watch::Sender::default(),
             wanted: Mutex::new(Some(Wanted::new())),
@@ -109,6 +111,8 @@ impl Releases {
             None => Verdict::Pending,
             Some(roster) => match &*roster.lacking(need) {
                 [] => Verdict::Pending,
+                // It has just been upgraded, and the roster is about to say so.
+                [only] if *only == self.0.node => Verdict::Pending,
                 nodes => Verdict::Shut(lacked(need, nodes)),
             },
         }
