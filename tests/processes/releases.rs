@@ -54,7 +54,7 @@ fn programs() -> [PathBuf; 2] {
 fn launch(program: &Path, node: &Node, variables: &[(&str, &str)]) -> Process {
     let mut command = Command::new(program);
     command.args(["node", "--config", "node.toml"]).current_dir(node.folder.path());
-    command.env_clear().env("GREENROOM_CLUSTER_SHARDS", "6").envs(variables.iter().copied());
+    command.env_clear().env("GREENROOM_CLUSTER_SHARDS", "12").envs(variables.iter().copied());
     Process::start(command.stdin(Stdio::null()))
 }
 

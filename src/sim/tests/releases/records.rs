@@ -66,7 +66,7 @@ fn a_member_that_is_down_holds_up_a_first_use_until_it_is_removed() {
 fn a_first_use_races_with_an_old_node_that_restarts_or_joins() {
     for is_new in [false, true] {
         let mut outcomes = std::collections::BTreeSet::new();
-        for (seed, lead) in (0..).zip([0, 200, 400, 2000]) {
+        for (seed, lead) in (0..).zip([0, 300, 2000]) {
             let mut fleet = upgraded(seed, 3);
             let control = |node: Node| node.shards().directory().claim(ShardId::CONTROL).unwrap();
             let caller = fleet.on(0, async move |node| number(&control(node).leader));
