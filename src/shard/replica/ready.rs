@@ -61,6 +61,9 @@ impl Replica {
             (self.progress.term, self.progress.vote) = (hard.term, hard.vote);
             self.progress.commit = hard.commit;
         }
+        // A replica that restarts with a change of members in its log must know that the one before
+        // has committed. Otherwise it could win an election among voters that are two changes old.
+        self.must_store |= ready.entries().iter().any(|it| it.entry_type != EntryType::EntryNormal);
         self.raft.mut_store().append(ready.take_entries(), &mut effects.round.batch);
         let must_sync = ready.must_sync();
         #[cfg(test)]

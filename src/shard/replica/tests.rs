@@ -108,3 +108,30 @@ async fn two_survivors_of_one_rank_and_in_step_elect_a_leader() {
     }
     assert!(bench.replicas[0].raft.raft.term > 4, "the first vote was split");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_change_of_members_is_synced_with_the_commit_index_that_came_with_it() {
+    let mut bench = Bench::new(&voters(3), 1, &Entry { index: 10, term: 3, ..Entry::default() });
+    let (follower, now) = (&mut bench.replicas[0], bench.now);
+    let mut append = |after: u64, entry_type, commit| {
+        let entry = |index| Entry { entry_type, index, term: 3, ..Entry::default() };
+        let message = Message {
+            msg_type: MessageType::MsgAppend,
+            from: 2,
+            to: 1,
+            term: 3,
+            log_term: 3,
+            index: after,
+            commit,
+            entries: vec![entry(after + 1), entry(after + 2)].into(),
+            ..Message::default()
+        };
+        let mut effects = Effects::default();
+        follower.receive(message, &node(2), now, &mut effects);
+        follower.collect(now, &bench.leases, &mut effects).unwrap();
+        assert!(effects.round.batch.needs_sync());
+        follower.stored.commit
+    };
+    assert_eq!(append(10, EntryType::EntryNormal, 11), 9, "after other entries it can wait");
+    assert_eq!(append(12, EntryType::EntryConfChangeV2, 13), 13);
+}
