@@ -1,11 +1,20 @@
 //! Takes connections, bounds what each may hold, and stops without cutting off an answer.
 
-use std::{io, net::SocketAddr, pin::pin, time::Duration};
+use std::{
+    io,
+    net::SocketAddr,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use axum::{
-    Router,
-    extract::Request,
-    middleware::{Next, from_fn},
+    Extension, Router,
+    extract::{Request, State},
+    middleware::{Next, from_fn_with_state},
 };
 use hyper::server::conn::http1;
 use hyper_util::{
@@ -148,9 +157,14 @@ async fn accept(
     let (mut stop, stopping) = (pin!(stop), CancellationToken::new());
     let (mut connections, mut surplus) = (JoinSet::new(), JoinSet::new());
     let surplus_max = SURPLUS_MAX.min(affordable(usize::MAX) / 4);
+    let refusals = Refusals::default();
+    let router = router.layer(Extension(refusals.clone()));
     let regular = Terms { router: router.clone(), keeps_alive: true, stopping: stopping.clone() };
-    let brief =
-        Terms { router: router.layer(from_fn(only_health)), keeps_alive: false, ..regular.clone() };
+    let brief = Terms {
+        router: router.layer(from_fn_with_state(refusals, only_health)),
+        keeps_alive: false,
+        ..regular.clone()
+    };
     loop {
         let is_full = connections.len() >= connections_max;
         tokio::select! {
@@ -185,6 +199,17 @@ async fn accept(
     surplus.shutdown().await;
 }
 
+/// Requests that were refused before they reached the router. Each that does reach it has this.
+#[derive(Clone, Default)]
+pub(super) struct Refusals(Arc<AtomicU64>);
+
+impl Refusals {
+    /// Those since the last call.
+    pub(super) fn take(&self) -> u64 {
+        if self.0.load(Relaxed) > 0 { self.0.swap(0, Relaxed) } else { 0 }
+    }
+}
+
 /// How a connection is served.
 #[derive(Clone)]
 struct Terms {
@@ -194,12 +219,18 @@ struct Terms {
 }
 
 /// A node that is only busy must not fail its probes, and be restarted for it.
-async fn only_health(request: Request, next: Next) -> Result<axum::response::Response, Problem> {
+async fn only_health(
+    State(refusals): State<Refusals>,
+    request: Request,
+    next: Next,
+) -> Result<axum::response::Response, Problem> {
     // The routes may be under a prefix, which a cache key such as "healthz" must not pass for.
     let path = request.uri().path();
-    if ["/healthz", "/readyz"].iter().any(|end| path.ends_with(end)) && !path.contains("/cache/") {
+    let is_probe = ["/healthz", "/readyz"].iter().any(|end| path.ends_with(end));
+    if is_probe && request.method().is_safe() && !path.contains("/v1/") {
         return Ok(next.run(request).await);
     }
+    refusals.0.fetch_add(1, Relaxed);
     body::ignore(request);
     let detail = "the node has all the connections that it takes (http.connections_max)";
     Err(Problem::unavailable("too_many_connections", detail))

@@ -72,6 +72,14 @@ impl Node {
     /// Asks every live node, for up to a second. If none has had a request within `window`, and it
     /// `may_probe`, it then reads one key of every shard.
     pub(crate) async fn health(&self, window: Duration, may_probe: bool) -> Health {
+        self.health_and_status(window, may_probe).await.0
+    }
+
+    pub(super) async fn health_and_status(
+        &self,
+        window: Duration,
+        may_probe: bool,
+    ) -> (Health, ClusterStatus) {
         let conditions = gather::<Condition>(&self.0.parts, Topic::Condition(window));
         let (status, conditions) = join(self.cluster_status(), conditions).await;
         let shards = self.shard_counts();
@@ -85,7 +93,7 @@ impl Node {
         }
         let millis = |percent| Some(tally.percentile(percent)?.as_micros() as f64 / 1000.0);
         findings.sort_by_key(|(verdict, _)| *verdict);
-        Health {
+        let health = Health {
             verdict: findings.first().map_or(Verdict::Healthy, |(verdict, _)| *verdict),
             reasons: findings.into_iter().map(|(_, reason)| reason).collect(),
             shards,
@@ -97,7 +105,8 @@ impl Node {
                 p50_ms: millis(50),
                 p99_ms: millis(99),
             },
-        }
+        };
+        (health, status)
     }
 
     /// A read of the cache crosses the network, a lease and a scheduler, and changes nothing.

@@ -105,6 +105,7 @@ mod asking {
         uptime_ms: u64,
         cluster: String,
         status: ClusterStatus,
+        health: crate::node::health::Health,
         moves: Vec<Move>,
         handovers: Vec<Handover>,
         /// Of the nodes that answered.
@@ -135,7 +136,8 @@ mod asking {
             let recent = join_all(live.map(|member| async {
                 Some((member.name.clone(), ask(parts, &member.name, Look::Recent(span_ms)).await?))
             }));
-            let (status, recent) = join(self.cluster_status(), recent).await;
+            let judged = self.health_and_status(Duration::ZERO, false);
+            let ((health, status), recent) = join(judged, recent).await;
             let recent: BTreeMap<_, _> = recent.into_iter().flatten().collect();
             let roster = parts.shards.roster();
             let assignment = roster.as_ref().map_or(&[][..], |roster| &roster.assignment);
@@ -145,6 +147,7 @@ mod asking {
                 cluster: self.config().cluster.name.to_string(),
                 moves: moves(&status.shards, assignment, |node| recent.contains_key(node)),
                 status,
+                health,
                 handovers: parts.pulses.handovers(),
                 recent,
             }

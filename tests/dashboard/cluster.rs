@@ -43,7 +43,7 @@ fn an_operator_signs_in_sees_every_view_and_watches_nodes_die() {
     go_to(&browser, "overview");
     cluster.nodes[2].process().end_with(Signal::KILL);
     browser.shows("#nodes tbody tr", &["c down"]);
-    browser.shows("#health", &["Node c is down"]);
+    browser.shows("#health", &["c is down"]);
     browser.shows(".tiles div", &["Shards served 24 / 24"]);
     browser.shows("#moves li", &["lead", "c →"]);
     browser.wait("#ring .arrow", |arrows| arrows.iter().any(|it| it.contains("from c")));

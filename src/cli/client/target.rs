@@ -45,7 +45,9 @@ impl Target {
         }
         let refuse = |why: String| {
             let hint = "give --url one like http://127.0.0.1:8101";
-            Failure::Usage(format!("{url:?} is no node's address: {why}; {hint}"))
+            // Those parts may hold a token.
+            let shown = if url.contains(['@', '?']) { "that".into() } else { format!("{url:?}") };
+            Failure::Usage(format!("{shown} is no node's address: {why}; {hint}"))
         };
         let Url { is_https, host, port, prefix } = split(&url).map_err(refuse)?;
 
@@ -59,9 +61,11 @@ impl Target {
                 (None, None) => Trust::System,
             };
             Some((trust.connector().map_err(Failure::Usage)?, name))
-        } else if options.ca_file.is_some() {
+        } else if ca_file.is_some() {
             // Whoever gives it expects that the token travels encrypted.
-            return Err(Failure::Usage(format!("--ca-file needs https, and {url:?} is not")));
+            return Err(Failure::Usage(format!(
+                "--ca-file needs https, as does GREENROOM_CA_FILE, and {url:?} is not"
+            )));
         } else {
             None
         };

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Sheet;
-use crate::{actor::LatencyCounts, node::Node};
+use crate::{actor::LatencyCounts, http::server::Refusals, node::Node};
 
 /// The routes that do an application's work. Probes, scrapes and operators' requests would only
 /// blur its figures. A host may have put a prefix before them.
@@ -66,6 +66,10 @@ pub(in crate::http) async fn count(
     request: Request,
     next: Next,
 ) -> Response {
+    for _ in 0..request.extensions().get::<Refusals>().map_or(0, Refusals::take) {
+        let key = ("none".to_owned(), Some(StatusCode::SERVICE_UNAVAILABLE));
+        drop(Underway { requests: requests.clone(), key, is_work: true, start: Instant::now() });
+    }
     let route = request.extensions().get::<MatchedPath>().map_or("none", MatchedPath::as_str);
     // One that asks to wait for a workflow is slow by its own wish.
     let waits = request.uri().query().is_some_and(|it| it.starts_with("wait="));

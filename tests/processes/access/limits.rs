@@ -107,13 +107,15 @@ fn past_the_limit_on_connections_only_the_health_routes_answer() {
     let mut held: Vec<_> = (0..3).map(|_| node.client()).collect();
     held.iter_mut().for_each(|client| assert_eq!(outcome(client, "GET /v1/scaling", ""), "200"));
 
-    for head in ["PUT /v1/cache/k", "GET /v1/cache/healthz"] {
+    for head in ["PUT /v1/cache/k", "GET /v1/cache/healthz", "POST /v1/workflows/order/healthz"] {
         assert_eq!(outcome(&mut node.client(), head, "v"), "503 too_many_connections");
     }
     for head in ["GET /healthz", "GET /readyz"] {
         let answer = node.client().ask(head, "");
         assert_eq!((answer.status, &*answer.headers["connection"]), (200, "close"));
     }
+    let (metrics, refused) = (held[0].ask("GET /metrics", "").text(), r#"status="503"} 3"#);
+    assert!(metrics.lines().any(|it| it.contains("seconds_count") && it.ends_with(refused)));
     held.pop();
     until(|| {
         let got = outcome(&mut node.client(), "GET /v1/cache/k", "");

@@ -34,6 +34,7 @@ export class Cluster {
 
   #take(live, time, span) {
     const { status } = live;
+    this.verdict = live.health;
     const recent = new Map(Object.entries(live.recent));
     const all = [...status.nodes, ...status.clients.map((it) => ({ ...it, isClient: true }))];
     const names = new Set(all.map((it) => it.name));
@@ -83,22 +84,11 @@ export class Cluster {
     return this.nodes.filter((it) => !it.isClient);
   }
 
-  // The worst that can be said of it, with its tone.
+  // The node's verdict, as `greenroom status` gives it: its tone, and its first reasons.
   get health() {
-    const { shards, all_connected } = this.status;
-    const leaderless = shards.filter((it) => it.leader == null).length;
-    const inState = (state) => this.members.filter((it) => it.state === state);
-    const say = (state) => {
-      const nodes = inState(state);
-      return nodes.length === 1
-        ? `Node ${nodes[0].name} is ${state}`
-        : `${nodes.length} nodes are ${state}`;
-    };
-    if (shards.length === 0) return ["warn", "Waiting for the cluster to form"];
-    if (leaderless > 0) return ["bad", `${leaderless} of ${shards.length} shards have no leader`];
-    if (inState("down").length > 0) return ["bad", say("down")];
-    const odd = ["suspect", "draining", "joining"].find((state) => inState(state).length > 0);
-    if (odd) return ["warn", say(odd)];
-    return all_connected ? ["good", "Healthy"] : ["warn", "Some nodes are not connected"];
+    const { verdict, reasons } = this.verdict;
+    if (verdict === "healthy") return ["good", "Healthy"];
+    const text = reasons.slice(0, 2).join("; ");
+    return [verdict === "degraded" ? "warn" : "bad", text[0].toUpperCase() + text.slice(1)];
   }
 }
