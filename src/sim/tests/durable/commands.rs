@@ -48,6 +48,9 @@ fn commands_are_pipelined_and_replies_wait_for_the_commit_in_order() {
 #[test]
 fn reads_write_nothing() {
     let mut cluster = bank(4, 3);
+    // The first call to a type records its use.
+    cluster.order(0, "another", Order::Balance);
+    cluster.run_for(secs(1));
     (0..3).for_each(|node| cluster.disk(node).fail_writes());
     assert_eq!([0, 1, 2].map(|node| cluster.order(node, "k", Order::Balance)), [0; 3]);
     cluster.run_for(secs(15));
