@@ -146,7 +146,7 @@ fn a_setting_that_cannot_be_used_is_refused_with_the_cause() {
         ("TOKEN", " ", "empty"),
         ("TOKEN", "<hidden>", "http.token"),
         ("TOKEN", &non_ascii, "ASCII"),
-        ("TOKEN_FILE", "gone", "cannot read \"gone\""),
+        ("TOKEN_FILE", "gone", "cannot read the file"),
         ("ALLOWED_HOSTS", "https://shop.example", "without scheme or port"),
         ("TLS_KEY_FILE", "key.pem", "http.tls_certificate_file"),
         ("BODY_MEMORY_LIMIT", "1KiB", "out of range"),
