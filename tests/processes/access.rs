@@ -134,7 +134,7 @@ fn commands_take_the_token_from_the_configuration_a_variable_or_a_file() {
 
     assert_ends(&mut get(), 1, "asks for a token");
     assert_ends(get().env("GREENROOM_HTTP_TOKEN", "x"), 1, "does not accept this token");
-    assert_ends(get().arg("--token-file").arg(file.with_extension("gone")), 2, "clé.gone");
+    assert_ends(get().arg("--token-file").arg(file.with_extension("gone")), 2, "cannot read");
     assert_ends(get().args(["--token", "x"]), 2, "--token-file");
 }
 
