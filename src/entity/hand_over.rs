@@ -3,7 +3,7 @@
 //! So the state is on a majority's disks before the lead moves, and whichever node leads next
 //! finds it. That node deletes it before it starts the actors, so no state is resumed twice.
 //!
-//! Key: the protocol's name, a zero byte, the actor's key. Value: a version byte, then CBOR.
+//! Key: the protocol's name, a zero byte, the actor's key. Value: a version byte, then the packed state.
 
 use std::sync::Arc;
 

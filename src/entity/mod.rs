@@ -8,6 +8,7 @@
 
 mod durable;
 mod hand_over;
+mod luggage;
 mod population;
 mod remembered;
 mod sharded;

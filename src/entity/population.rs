@@ -1,7 +1,7 @@
 //! The activations of one type of sharded actor, shard by shard.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -14,9 +14,9 @@ use bytes::Bytes;
 use dashmap::DashMap;
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout_at};
 
-use super::{Activation, Load, Sharded, Species, hand_over::STATE_BYTES_MAX, remembered};
+use super::{Activation, Load, Sharded, Species, hand_over::STATE_BYTES_MAX, luggage, remembered};
 use crate::{
     actor::{Address, Exit, Reason},
     ids::ShardId,
@@ -233,6 +233,31 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
     }
 }
 
+/// Has the versions of `states` put to use before they are written. If one cannot be, its states
+/// are passed on even so: a move cannot wait for an upgrade, the successor may well read them, and
+/// one that does not can tell.
+async fn record_versions(
+    releases: &Releases,
+    kind: &str,
+    states: &[(Arc<str>, Bytes)],
+    deadline: Instant,
+) {
+    let versions: BTreeSet<u32> =
+        states.iter().map(|(_, state)| luggage::contents(state).version).collect();
+    for version in versions {
+        let need = Format::actor(kind).at(version);
+        let outcome = timeout_at(deadline, releases.require(&need)).await;
+        if let Err(reason) = outcome.unwrap_or(Err(Reason::Timeout)) {
+            tracing::warn!(
+                kind,
+                version,
+                %reason,
+                "handing over state that has no older form; an older successor will start afresh"
+            );
+        }
+    }
+}
+
 fn report_loss(kind: &str, key: &str, error: &dyn std::fmt::Display) {
     tracing::error!(kind, ?key, %error, "cannot hand over an actor's state; it is lost");
 }
@@ -299,29 +324,32 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
         }
         let is_wedged = !residents.is_empty() && self.remotes.actors().wedged_for() >= WEDGED_AFTER;
         let limit = if is_wedged { Duration::ZERO } else { limit };
-        let kind = self.name().clone();
+        let (kind, releases) = (self.name().clone(), self.releases.clone());
         Box::pin(async move {
+            let deadline = Instant::now() + limit;
             let all_stopped = async {
                 for (_, address, _) in &residents {
                     address.watch().await;
                 }
             };
-            if timeout(limit, all_stopped).await.is_err() {
+            if timeout_at(deadline, all_stopped).await.is_err() {
                 let late = residents.iter().filter(|(_, address, _)| !address.is_closed());
                 let late = late.inspect(|(_, address, _)| address.kill()).count();
                 tracing::warn!(%kind, %shard, late, "actors did not stop in time and were killed");
             }
             let states = residents.into_iter().filter_map(|(key, _, locker)| {
                 let state = locker?.lock().take()?;
-                if state.len() > STATE_BYTES_MAX {
-                    let bytes = state.len();
+                let bytes = luggage::contents(&state).bytes.len();
+                if bytes > STATE_BYTES_MAX {
                     let error = format!("it has {bytes} bytes; the limit is {STATE_BYTES_MAX}");
                     report_loss(&kind, &key, &error);
                     return None;
                 }
                 Some((key, state))
             });
-            states.collect()
+            let states: Vec<_> = states.collect();
+            record_versions(&releases, &kind, &states, deadline).await;
+            states
         })
     }
 

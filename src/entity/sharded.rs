@@ -3,13 +3,11 @@
 use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
 
 use actix::{Actor, Context};
-use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Definition, Species, population::Population};
+use super::{Definition, Species, Stored, UpgradeError, luggage::Luggage, population::Population};
 use crate::{
     actor::{Address, Async, AsyncActor},
-    codec::{self, cbor},
     ids::{NodeName, ShardId, Term},
     remote::{Kind, Place, Protocol, Remotes},
     shard::{Format, Release, Releases},
@@ -30,12 +28,6 @@ pub struct Sharded<A: Actor<Context = Context<A>>> {
 }
 
 type Factory<A> = dyn Fn(&Activation) -> A + Send + Sync;
-
-/// [`HandOver`], with the state's type erased.
-pub(super) struct Luggage<A> {
-    pub(super) pack: fn(&mut A) -> Result<Option<Bytes>, codec::Error>,
-    pub(super) unpack: fn(&mut A, &[u8]) -> Result<(), codec::Error>,
-}
 
 impl<A: Actor<Context = Context<A>>> Sharded<A> {
     /// `factory` makes the actor of one key. It runs at every activation and after a panic.
@@ -93,10 +85,7 @@ impl<A: Actor<Context = Context<A>>> Sharded<A> {
     where
         A: HandOver,
     {
-        self.luggage = Some(Luggage {
-            pack: |actor| actor.hand_over().map(|state| cbor::encode(&state)).transpose(),
-            unpack: |actor, state| cbor::decode(state).map(|state| actor.take_over(state)),
-        });
+        self.luggage = Some(Luggage::new());
         self
     }
 }
@@ -114,7 +103,8 @@ impl<A: Actor<Context = Context<A>>> Definition for Sharded<A> {
 
     fn describe(&self, release: &mut Release) {
         let kind = &self.protocol.name;
-        release.has(Format::actor(kind));
+        let version = self.luggage.as_ref().map_or(1, |luggage| luggage.version);
+        release.add(Format::actor(kind), version, Some(version));
         for message in self.protocol.message_names() {
             release.add(Format::message(kind, message), 1, None);
         }
@@ -131,16 +121,39 @@ pub trait HandOver {
     /// What is passed on: up to 4 MiB as CBOR. It may hold addresses.
     type State: Serialize + DeserializeOwned;
 
+    /// Passed on with the state. Raise it at every change of that type, even for a new field,
+    /// which older code would lose. A successor that knows only a lower one starts afresh, so
+    /// write [`HandOver::downgrade`] too.
+    const VERSION: u32 = 1;
+
     /// Called after the last message and before the stop hooks. With `None` no successor is
     /// started until a message comes.
     fn hand_over(&mut self) -> Option<Self::State>;
 
     /// Called on the successor, fresh from the factory, before its start hook.
     fn take_over(&mut self, state: Self::State);
+
+    /// Reads a state of an earlier version; by default as it is.
+    ///
+    /// # Errors
+    /// If it cannot be read. That is logged, and the successor starts afresh.
+    fn upgrade(old: Stored<'_>) -> Result<Self::State, UpgradeError> {
+        old.decode()
+    }
+
+    /// An earlier version, and the state in that version's form, to be passed on in its place.
+    /// Nodes of the earlier release can then take it over, and that release can come back.
+    ///
+    /// Give `None` for a state that [`HandOver::upgrade`] would not get back from the old form.
+    fn downgrade(_state: &Self::State) -> Option<(u32, impl Serialize)> {
+        None::<(u32, ())>
+    }
 }
 
 impl<T: AsyncActor + HandOver> HandOver for Async<T> {
     type State = T::State;
+
+    const VERSION: u32 = T::VERSION;
 
     fn hand_over(&mut self) -> Option<T::State> {
         self.state_mut()?.hand_over()
@@ -150,6 +163,14 @@ impl<T: AsyncActor + HandOver> HandOver for Async<T> {
         if let Some(actor) = self.state_mut() {
             actor.take_over(state);
         }
+    }
+
+    fn upgrade(old: Stored<'_>) -> Result<Self::State, UpgradeError> {
+        T::upgrade(old)
+    }
+
+    fn downgrade(state: &Self::State) -> Option<(u32, impl Serialize)> {
+        T::downgrade(state)
     }
 }
 

@@ -19,6 +19,7 @@ use crate::{
     ids::{ShardId, Term},
     remote::{Addressee, Host, Letter, Ticket},
     shard::{Need, Releases, Verdict},
+    trace,
 };
 
 /// As many as a mailbox takes from other nodes. They wait for one commit, or for 3 s at most.
@@ -54,7 +55,10 @@ impl Vestibule {
         while let Some(Waiting { shard, term, key, from_within, letter, ticket }) = self.next() {
             let to = Addressee { shard, term, key: &key, from_within };
             match outcome {
-                Ok(()) => self.host.deliver(to, &letter, ticket),
+                Ok(()) => {
+                    let deliver = || self.host.deliver(to, &letter, ticket);
+                    trace::as_sender(letter.trace.as_ref(), deliver);
+                }
                 Err(reason) => ticket.refuse(reason.clone()),
             }
         }

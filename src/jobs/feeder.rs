@@ -29,6 +29,7 @@ use crate::{
     actor::{Address, Async},
     ids::ShardId,
     remote::Remotes,
+    shard::Releases,
 };
 
 /// Turns in a pool's mailbox. More would tell the architect nothing new.
@@ -80,6 +81,8 @@ pub(super) struct Feeder {
     turns: usize,
     free: VecDeque<oneshot::Sender<Assignment>>,
     phase: Phase,
+    /// Until then it takes no job, since this node may be too old to read it.
+    is_fit: bool,
 }
 
 enum Phase {
@@ -120,15 +123,21 @@ impl Feeder {
             turns: 0,
             free: VecDeque::new(),
             phase: Phase::Working,
+            is_fit: false,
         }
     }
 
-    pub(super) async fn run(mut self, mut events: mpsc::UnboundedReceiver<Event>) -> Infallible {
+    pub(super) async fn run(
+        mut self,
+        mut events: mpsc::UnboundedReceiver<Event>,
+        releases: Releases,
+    ) -> Infallible {
         let (mut visits, mut heard) = (Visits::new(), Vec::new());
         loop {
             let wake_at = self.act(&mut visits, Instant::now());
             tokio::select! {
                 biased;
+                () = releases.until_fit(), if !self.is_fit => self.is_fit = true,
                 Some((shard, number, reply)) = visits.next() => self.returned(shard, number, reply),
                 _ = events.recv_many(&mut heard, EVENTS_AT_ONCE) => {
                     heard.drain(..).for_each(|event| self.hear(event));
@@ -259,7 +268,9 @@ impl Feeder {
         let lease_ends = self.keep_to_leases(now);
         let phase_ends = self.wind_down(now);
         let on_offer = match self.phase {
-            Phase::Working => self.sources.values().map(|source| source.on_offer(now)).sum(),
+            Phase::Working if self.is_fit => {
+                self.sources.values().map(|source| source.on_offer(now)).sum()
+            }
             _ => 0,
         };
         self.free.truncate(usize::try_from(on_offer).unwrap_or(usize::MAX));

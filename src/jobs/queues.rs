@@ -30,7 +30,7 @@ use crate::{
     membership::{self, Membership},
     pool::Pools,
     remote::{Kind, Remotes},
-    shard::Shards,
+    shard::{Releases, Shards},
     transport::Transport,
 };
 
@@ -48,6 +48,7 @@ pub(crate) struct Queues {
     lines: BTreeMap<Arc<str>, Arc<Line>>,
     hosting: Option<Hosting>,
     membership: Membership,
+    releases: Releases,
     crew: watch::Sender<Arc<Crew>>,
     /// Until they run.
     feeders: Mutex<Vec<(Feeder, mpsc::UnboundedReceiver<Event>)>>,
@@ -120,6 +121,7 @@ impl Queues {
             lines,
             hosting,
             membership: membership.clone(),
+            releases: shards.releases().clone(),
             crew,
             feeders: Mutex::new(feeders),
         })
@@ -170,7 +172,8 @@ impl Queues {
             return std::future::pending().await;
         }
         let feeders = std::mem::take(&mut *self.feeders.lock()).into_iter();
-        let mut feeders: JoinSet<_> = feeders.map(|(feeder, events)| feeder.run(events)).collect();
+        let mut feeders: JoinSet<_> =
+            feeders.map(|(feeder, events)| feeder.run(events, self.releases.clone())).collect();
         let mut views = self.membership.changes();
         loop {
             let now = Crew::of(&views.borrow_and_update());

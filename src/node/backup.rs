@@ -25,7 +25,7 @@ impl Node {
     /// ```
     ///
     /// # Errors
-    /// If for 20 s there is no moment at which every shard has a leader that this node can reach.
+    /// If for 20 s there is no moment at which every shard has a leader that answers this node.
     pub async fn backup(&self) -> Result<Backup, ArchiveError> {
         self.0.parts.shards.backup().await.map(Backup)
     }

@@ -5,7 +5,7 @@
 //! promised, the proposer decides; everyone else, founder or not, learns the charter by asking.
 //!
 //! A name may list other nodes to each one that asks, so the proposer first has every founder
-//! confirm that its own seeds lead to founders only.
+//! confirm that it knows of no cluster, and that its own seeds lead to founders only.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -66,7 +66,7 @@ impl Request for Founding {
     type Reply = Standing;
 }
 
-/// Asks what the receiver's seeds have against these founders.
+/// Asks what the receiver's seeds and gossip have against these founders.
 #[derive(Serialize, Deserialize)]
 struct Objection(Vec<NodeName>);
 
@@ -269,9 +269,6 @@ fn founders(
     me: &NodeName,
     expect: usize,
 ) -> Result<BTreeMap<NodeName, Member>, String> {
-    if let Some(member) = view.members.values().find(|member| member.cluster.is_some()) {
-        return Err(format!("{} belongs to one, but has not answered", member.name));
-    }
     let is_live = |member: &&membership::Member| member.liveness == Liveness::Live;
     let live: BTreeMap<_, _> =
         view.members.values().filter(is_live).map(|it| (it.name.clone(), it.into())).collect();
@@ -285,8 +282,12 @@ fn founders(
     }
 }
 
-/// Whether this node's seeds, as far as it can tell, stand for none but `founders`.
+/// Whether this node knows of no cluster, and its seeds, as far as it can tell, stand for none but
+/// `founders`.
 fn check_seeds(view: &View, founders: &[NodeName]) -> Result<(), String> {
+    if let Some(member) = view.members.values().find(|member| member.cluster.is_some()) {
+        return Err(format!("{} belongs to one, but has not answered", member.name));
+    }
     for Seed { seed, nodes, silent, listing } in &view.seeds {
         // A silent seed may hold a cluster already; founding another would split the users.
         if let Some(cause) = silent {
@@ -313,4 +314,41 @@ fn check_seeds(view: &View, founders: &[NodeName]) -> Result<(), String> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ids::{Generation, StoreId};
+
+    fn member(name: &str, cluster: Option<ClusterId>, liveness: Liveness) -> membership::Member {
+        membership::Member {
+            name: name.parse().unwrap(),
+            store: StoreId(1),
+            generation: Generation(1),
+            address: ([127, 0, 0, 1], 7101).into(),
+            zone: None,
+            region: None,
+            capabilities: Default::default(),
+            cluster,
+            liveness,
+            leaving: false,
+            since: Instant::now(),
+            values: BTreeMap::new(),
+        }
+    }
+
+    #[test]
+    fn a_founder_that_has_heard_of_a_cluster_objects() {
+        let fresh = ["a", "b"].map(|name| member(name, None, Liveness::Live));
+        let members = fresh.into_iter().map(|it| (it.name.clone(), it)).collect();
+        let mut view = View { members, seeds: Vec::new() };
+        let names: Vec<_> = view.members.keys().cloned().collect();
+        assert_eq!(check_seeds(&view, &names), Ok(()));
+
+        let silent = member("x", Some(ClusterId(7)), Liveness::Suspect);
+        view.members.insert(silent.name.clone(), silent);
+        let objection = check_seeds(&view, &names).unwrap_err();
+        assert_eq!(objection, "x belongs to one, but has not answered");
+    }
 }

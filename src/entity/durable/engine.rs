@@ -24,7 +24,7 @@ use crate::{
     env::Moment,
     placement,
     remote::{Letter, REPEAT_WINDOW, Ticket},
-    shard::{Format, Need, Table, Verdict, after, prefix_end},
+    shard::{Format, Need, Table, after, prefix_end},
 };
 
 /// Messages from the inbox that are handled before callers get a turn.
@@ -271,16 +271,9 @@ impl<A: Entity> Engine<A> {
         let state = new(0).map(|version| Format::entity(&self.id.kind).at(version));
         let events = new(1).map(|version| Format::events(&self.id.kind).at(version));
         let mail = outcome.formats.drain(..).map(|format| ledger.formats.written(format));
-        let mut awaited = None;
-        for need in state.into_iter().chain(events).chain(mail) {
-            match ledger.formats.check(&need) {
-                Verdict::Open => {}
-                Verdict::Pending => awaited = Some(need),
-                Verdict::Shut(reason) => return Err(reason.into()),
-            }
-        }
-        if let Some(need) = awaited {
-            return Err(Halt::Awaits(need));
+        let mut needs: Vec<_> = state.into_iter().chain(events).chain(mail).collect();
+        if let Some(at) = ledger.formats.check_all(&needs).map_err(|(_, reason)| reason)? {
+            return Err(Halt::Awaits(needs.swap_remove(at)));
         }
         self.cleared = [0, 1].map(|at| self.cleared[at].max(written[at]));
         Ok(())

@@ -29,6 +29,7 @@ use dashmap::DashMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub(super) use self::model::encode_old;
 pub(crate) use self::{
     annex::{Annex, Lodger, Receipt},
     nearby::Reader,

@@ -69,11 +69,11 @@ pub trait Decide<M: Message>: EventSourced {
     fn decide(&self, command: M, effects: &mut Effects<Sourced<Self>>) -> M::Result;
 }
 
-/// A state or an event as it was stored.
+/// A state or an event as it was stored, or handed over.
 #[derive(Debug, Clone, Copy)]
 pub struct Stored<'a> {
-    pub(super) version: u32,
-    pub(super) bytes: &'a [u8],
+    pub(in crate::entity) version: u32,
+    pub(in crate::entity) bytes: &'a [u8],
 }
 
 impl Stored<'_> {
@@ -90,7 +90,7 @@ impl Stored<'_> {
         Ok(cbor::decode(self.bytes)?)
     }
 
-    pub(super) fn read<T: DeserializeOwned>(
+    pub(in crate::entity) fn read<T: DeserializeOwned>(
         self,
         current: u32,
         upgrade: fn(Self) -> Result<T, UpgradeError>,
@@ -108,7 +108,7 @@ impl Stored<'_> {
 }
 
 /// What a `downgrade` hook gave, encoded.
-pub(super) fn encode_old(
+pub(in crate::entity) fn encode_old(
     old: Option<(u32, impl Serialize)>,
     current: u32,
 ) -> Result<Option<(u32, Bytes)>, codec::Error> {

@@ -3,7 +3,7 @@
 //! Every shard is pinned at a time when all are on hold. So a message that its receiver's view
 //! shows is in its sender's view too, and one that the sender's view has dropped was received.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
@@ -60,11 +60,7 @@ impl Shards {
     pub(crate) async fn backup(&self) -> Result<Backup, ArchiveError> {
         let deadline = Instant::now() + PATIENCE;
         let (cut, roster) = loop {
-            let attempt = match self.roster() {
-                Some(roster) => Cut::take(self, &roster).await.map(|cut| (cut, roster)),
-                None => Err("this node is no member yet".into()),
-            };
-            match attempt {
+            match self.cut_with_roster().await {
                 Ok(taken) => break taken,
                 Err(_) if Instant::now() < deadline => sleep(RETRY).await,
                 Err(cause) => {
@@ -75,12 +71,18 @@ impl Shards {
                 }
             }
         };
-        // Asked for after the cut, so that it has every format that the cut may hold.
-        let roster = self.newest_roster().await.unwrap_or(roster);
         let name = self.0.transport.identity().cluster_name.clone();
         let next = Next::Header(Header::new(&roster, name, None, &*self.0.context.env));
         let now = Instant::now();
         Ok(Backup { cut, encoder: Encoder::default(), next, renewed: now, due: now })
+    }
+
+    async fn cut_with_roster(&self) -> Result<(Cut, Arc<Roster>), String> {
+        let roster = self.roster().ok_or("this node is no member yet")?;
+        let cut = Cut::take(self, &roster).await?;
+        // Asked for after the cut, so that it has every format that the cut may hold.
+        let roster = self.newest_roster(&cut.leaders).await?;
+        Ok((cut, roster))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Asks other nodes for the roster, and the control shard's leader to put formats to use.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, convert::Infallible, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -65,6 +65,12 @@ impl Shards {
         true
     }
 
+    /// Leaves every such request unanswered, until the node is restarted.
+    #[cfg(test)]
+    pub(crate) fn ignore_consults(&self) {
+        self.0.transport.handle::<Consult, _>(|_, _| std::future::pending::<Option<Arc<Roster>>>());
+    }
+
     fn other_hosts(&self) -> Vec<NodeName> {
         let (view, me) = (self.0.membership.view(), &self.0.transport.identity().name);
         let hosts = view
@@ -74,24 +80,36 @@ impl Shards {
         hosts.map(|it| it.name.clone()).filter(|name| name != me).collect()
     }
 
-    /// From the control shard's leader, or else from another host, which `turn` chooses.
-    pub(in crate::shard) async fn fetch_roster(&self, turn: usize) {
+    /// From the control shard's leader, or else from another host, which `turn` chooses. Returns
+    /// whether one answered.
+    pub(in crate::shard) async fn fetch_roster(&self, turn: usize) -> bool {
         let hosts = self.other_hosts();
         let leader = self.directory().claim(ShardId::CONTROL).map(|claim| claim.leader.clone());
         if let Some(leader) = leader.filter(|leader| hosts.contains(leader))
             && self.consult(&leader, Vec::new()).await
         {
-            return;
+            return true;
         }
-        if let Some(host) = hosts.get(turn % hosts.len().max(1)) {
-            self.consult(host, Vec::new()).await;
+        match hosts.get(turn % hosts.len().max(1)) {
+            Some(host) => self.consult(host, Vec::new()).await,
+            None => false,
         }
     }
 
-    /// The newest that any live host has.
-    pub(in crate::shard) async fn newest_roster(&self) -> Option<Arc<Roster>> {
-        join_all(self.other_hosts().iter().map(|host| self.consult(host, Vec::new()))).await;
-        self.releases().roster()
+    /// The newest that any live host has. Fails unless all of `required` answer.
+    pub(in crate::shard) async fn newest_roster(
+        &self,
+        required: &[NodeName],
+    ) -> Result<Arc<Roster>, String> {
+        let mut hosts = BTreeSet::from_iter(self.other_hosts());
+        hosts.extend(required.iter().cloned());
+        let answers = join_all(hosts.iter().map(|host| self.consult(host, Vec::new()))).await;
+        for (host, has_answered) in hosts.iter().zip(answers) {
+            if !has_answered && required.contains(host) {
+                return Err(format!("node {host} did not say which formats are in use"));
+            }
+        }
+        self.releases().roster().ok_or_else(|| "this node is no member yet".into())
     }
 }
 

@@ -77,27 +77,41 @@ impl Release {
 }
 
 /// Clears the node to serve once it is enrolled, and ends it if it turns out to be too old.
+///
+/// It also declares the node fit for jobs. The pledge is not enough for that, since it binds the
+/// cluster only to a member: not to a new node, nor to one that was removed while it was down.
 pub(in crate::shard) async fn watch_enrolment(shards: &Shards) -> Result<Infallible, Error> {
     let (releases, me) = (shards.releases(), shards.0.transport.identity());
-    let (mut checked, mut is_enrolled, mut turn) = (None, false, 0);
+    let (mut rosters, mut checked, mut turn) = (releases.rosters(), None, 0);
+    let (mut is_member, mut is_enrolled, mut has_fetched) = (false, false, false);
     loop {
-        if let Some(roster) = releases.roster().filter(|it| Some(it.version) != checked) {
+        let newest = rosters.borrow_and_update().clone();
+        if let Some(roster) = newest.filter(|it| Some(it.version) != checked) {
             releases.own().check(&roster)?;
             checked = Some(roster.version);
             let member = roster.members.get(&me.name).filter(|it| it.store == me.store);
             let enrolled = member.and_then(|it| it.enrolment).map(|it| it.generation);
-            is_enrolled = enrolled == Some(me.generation);
+            (is_member, is_enrolled) = (member.is_some(), enrolled == Some(me.generation));
             if is_enrolled {
                 shards.0.is_cleared.store(true, Relaxed);
                 Pledge(releases.own().stored_reads()).write(&*shards.0.context.store).await?;
             }
         }
-        sleep(INTERVAL).await;
+        // The roster on its own disk may be from before its removal. A removed node gets no lease.
+        let is_current = is_enrolled || has_fetched || !shards.0.leases.is_empty();
+        if is_member && is_current && shards.is_cleared() {
+            releases.declare_fit();
+        }
         // A node without a replica of the control shard hears of no change.
         let claim = shards.directory().claim(ShardId::CONTROL);
         if !is_enrolled || claim.is_some_and(|it| it.replicas.iter().all(|it| it.node != me.name)) {
             turn += 1;
-            shards.fetch_roster(turn).await;
+            has_fetched |= shards.fetch_roster(turn).await;
+        }
+        tokio::select! {
+            biased;
+            Ok(()) = rosters.changed() => {}
+            () = sleep(INTERVAL) => {}
         }
     }
 }

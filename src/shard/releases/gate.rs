@@ -51,6 +51,8 @@ struct Shared {
     is_wanted: Notify,
     /// Whether the last wait ran out.
     is_stuck: AtomicBool,
+    /// Whether this node is known to be a member that reads all that is in use.
+    is_fit: watch::Sender<bool>,
 }
 
 fn list<'a>(nodes: impl IntoIterator<Item = &'a NodeName>) -> String {
@@ -70,6 +72,7 @@ impl Releases {
             wanted: Mutex::new(Some(Wanted::new())),
             is_wanted: Notify::new(),
             is_stuck: AtomicBool::new(false),
+            is_fit: watch::Sender::new(false),
         }))
     }
 
@@ -94,6 +97,16 @@ impl Releases {
             }
             is_newer
         });
+    }
+
+    pub(super) fn declare_fit(&self) {
+        self.0.is_fit.send_if_modified(|is_fit| !std::mem::replace(is_fit, true));
+    }
+
+    /// Waits until this node may be given what other nodes have stored. A client never may.
+    pub(crate) async fn until_fit(&self) {
+        let mut fitness = self.0.is_fit.subscribe();
+        let _ = fitness.wait_for(|is_fit| *is_fit).await;
     }
 
     /// The version of `format` that this release writes, if it writes any.
@@ -127,6 +140,21 @@ impl Releases {
         verdict
     }
 
+    /// For needs that are stored together or not at all: none is asked for if one is shut. Gives
+    /// the place of one that is pending, or fails with that of the first that is shut.
+    pub(crate) fn check_all(&self, needs: &[Need]) -> Result<Option<usize>, (usize, Reason)> {
+        let mut pending = Vec::new();
+        for (at, need) in needs.iter().enumerate() {
+            match self.look(need) {
+                Verdict::Open => {}
+                Verdict::Pending => pending.push(at),
+                Verdict::Shut(reason) => return Err((at, reason)),
+            }
+        }
+        pending.iter().for_each(|at| self.want(&needs[*at], None));
+        Ok(pending.pop())
+    }
+
     /// Whether a change of a workflow's code may be taken. Unlike other first uses it has the old
     /// code to fall back on, so it does not wait for a control shard that has failed to answer.
     pub(crate) fn allows_patch(&self, patch: Format) -> bool {
@@ -134,9 +162,15 @@ impl Releases {
         if repertoire.reads.contains_key(&patch) && !writes.contains_key(&patch) {
             return false;
         }
-        match self.check(&patch.at(1)) {
-            Verdict::Open => true,
-            Verdict::Pending => !self.0.is_stuck.load(Relaxed),
+        let need = patch.at(1);
+        match self.look(&need) {
+            Verdict::Pending if self.0.is_stuck.load(Relaxed) => {
+                // Only by asking again does it learn that the control shard is back.
+                self.want(&need, None);
+                false
+            }
+            // One that is pending is asked for with the rest of its turn.
+            Verdict::Open | Verdict::Pending => true,
             Verdict::Shut(_) => false,
         }
     }

@@ -1,5 +1,6 @@
 //! Clusters whose nodes run different releases, and the application that they run.
 
+mod actors;
 mod records;
 mod uses;
 

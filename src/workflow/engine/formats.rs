@@ -2,7 +2,7 @@
 
 use super::{director::Director, runs::Run};
 use crate::{
-    shard::{Format, Need, Verdict},
+    shard::{Format, Need},
     workflow::{
         BlockCause, Blockage, EventKind,
         limits::split_key,
@@ -20,27 +20,26 @@ impl Director {
     /// Puts off the turn that gave `commands`, if one of them needs what is not in use. The event
     /// stays in its line, and the code is given it again.
     pub(super) fn put_off(&mut self, run: &mut Run, commands: &[Command]) -> bool {
-        let mut rest = None;
+        let (mut needs, mut steps) = (Vec::new(), Vec::new());
         for command in commands {
             for need in self.needs(split_key(&run.key).0, command).into_iter().flatten() {
-                match self.annex.releases().check(&need) {
-                    Verdict::Open => {}
-                    Verdict::Pending => rest = rest.max(Some(PENDING_REST_MS)),
-                    Verdict::Shut(reason) => {
-                        let (cause, step) = (BlockCause::AwaitsUpgrade, command.event.step);
-                        // Under another director's number, so that this one tries it again.
-                        run.head.blocked =
-                            Some((Box::new(Blockage::new(cause, step, reason)), !self.number));
-                        rest = Some(UPGRADE_REST_MS);
-                    }
-                }
+                needs.push(need);
+                steps.push(command.event.step);
             }
         }
-        if let Some(rest) = rest {
-            (run.machine, run.is_changed) = (None, true);
-            run.head.resume_at = Some(self.now() + rest);
-        }
-        rest.is_some()
+        let rest = match self.annex.releases().check_all(&needs) {
+            Ok(None) => return false,
+            Ok(Some(_)) => PENDING_REST_MS,
+            Err((at, reason)) => {
+                let blockage = Blockage::new(BlockCause::AwaitsUpgrade, steps[at], reason);
+                // Under another director's number, so that this one tries it again.
+                run.head.blocked = Some((Box::new(blockage), !self.number));
+                UPGRADE_REST_MS
+            }
+        };
+        (run.machine, run.is_changed) = (None, true);
+        run.head.resume_at = Some(self.now() + rest);
+        true
     }
 
     fn needs(&self, kind: &str, Command { event, detail }: &Command) -> [Option<Need>; 2] {

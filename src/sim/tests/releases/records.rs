@@ -1,9 +1,13 @@
 //! The record of what is in use, and the nodes that it keeps out.
 
-use std::path::Path;
+use std::{
+    path::Path,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use super::*;
 use crate::{
+    jobs::{Attempt, JobError, QueueSpec},
     node::{dump, fill},
     shard::archive::verify,
     sim::tests::life_cycle::offline,
@@ -47,6 +51,62 @@ fn an_old_release_is_refused_by_its_disk_or_else_by_the_cluster() {
     fleet.assert_refused(newcomer, "entity:coupon");
     let members = fleet.on(0, async |node| node.shards().roster().unwrap().members.len());
     assert_eq!(members, 3);
+}
+
+async fn count_mail(node: Node, runs: Arc<AtomicUsize>) {
+    let handler = move |_: u64, _: Attempt| {
+        runs.fetch_add(1, Relaxed);
+        std::future::ready(Ok::<(), JobError>(()))
+    };
+    node.queue::<u64>("mail").unwrap().work(handler).await.unwrap();
+}
+
+#[test]
+fn an_old_node_that_is_new_or_was_removed_runs_no_job_before_it_is_refused() {
+    let old: Release = |node| node.queue(QueueSpec::<u64>::new("mail"));
+    let new: Release = |node| node.queue(QueueSpec::<u64>::new("mail").version(2));
+    for was_member in [false, true] {
+        let mut fleet = Fleet::new(7, 3 + usize::from(was_member), old);
+        fleet.roll(0..3, new);
+        if was_member {
+            fleet.crash(3);
+            fleet.run_for(secs(10));
+            fleet.on(0, async |node| {
+                node.drain(&name(3)).await.unwrap().finished().await.unwrap();
+            });
+            fleet.run_for(secs(1));
+        }
+        fleet.on(0, async |node| {
+            for job in 0..12u64 {
+                node.queue::<u64>("mail").unwrap().enqueue(&job).await.unwrap();
+            }
+        });
+
+        // So the old node does not learn what is in use, while the leaders see it live.
+        (0..3).for_each(|node| fleet.on(node, async |node| node.shards().ignore_consults()));
+        match was_member {
+            true => fleet.restart(3),
+            false => _ = fleet.add(),
+        }
+        let runs = Arc::new(AtomicUsize::new(0));
+        let counted = runs.clone();
+        fleet.spawn(3, async move |node| count_mail(node, counted).await);
+        let end = fleet.now() + secs(5);
+        while fleet.now() < end {
+            fleet.world.step();
+        }
+        assert_eq!(runs.load(Relaxed), 0);
+
+        fleet.restart(0);
+        match was_member {
+            true => _ = fleet.failure(3),
+            false => fleet.assert_refused(3, "version 2 of queue:mail (it reads up to 1)"),
+        }
+        assert_eq!(runs.load(Relaxed), 0);
+        let counted = runs.clone();
+        fleet.on(0, async move |node| count_mail(node, counted).await);
+        fleet.wait("a new node runs them all", |_| runs.load(Relaxed) == 12);
+    }
 }
 
 #[test]
@@ -183,4 +243,16 @@ fn backups_and_dumps_keep_the_record() {
         restored.settle();
         assert_eq!(restored.add_to(0, "coupon", "a", 1), Ok(8));
     }
+}
+
+#[test]
+fn no_backup_is_taken_while_a_leader_does_not_say_what_is_in_use() {
+    let mut fleet = Fleet::new(8, 3, first);
+    fleet.led_by(1, "a");
+    fleet.on(1, async |node| node.shards().ignore_consults());
+    let refusal = fleet.on(0, async |node| node.backup().await.map(drop).unwrap_err().to_string());
+    assert!(refusal.contains("node b did not say which formats are in use"), "{refusal}");
+
+    fleet.roll([1], first);
+    assert!(fleet.on(0, async |node| node.backup().await.is_ok()));
 }

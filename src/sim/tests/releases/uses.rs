@@ -152,6 +152,29 @@ fn a_new_command_binds_the_cluster_only_once_it_is_stored() {
     assert_eq!(fleet.in_use("command:number/later"), Some(1));
 }
 
+impl Command<Later> for Text<false> {
+    fn handle(&mut self, _: Later, effects: &mut Effects<Durable<Self>>) -> u64 {
+        self.0 = "1".into();
+        effects.send::<Durable<Self>, _>("b", Later(0));
+        1
+    }
+}
+
+#[test]
+fn a_refused_command_puts_nothing_to_use() {
+    let mut fleet = Fleet::new(9, 3, first);
+    fleet.roll(1..3, |it| it.entity(adding::<Text<false>>("number")));
+    fleet.roll([0], |it| it.entity(adding::<Text<false>>("number").command::<Later>("later")));
+    let key = fleet.led_by(0, "a");
+    let refusal = Err(lacked("command:number/later", "b, c"));
+    assert_eq!(fleet.call(0, ("number", key), "later", 1), refusal);
+    fleet.run_for(secs(1));
+    assert_eq!(fleet.in_use("entity:number"), Some(1));
+
+    assert_eq!(fleet.add_to(0, "number", key, 1), Ok(1));
+    assert_eq!(fleet.in_use("entity:number"), Some(2));
+}
+
 #[test]
 fn a_new_singleton_starts_when_the_last_node_has_it() {
     thread_local!(static WITNESS: Witness = Witness::default());
@@ -168,6 +191,10 @@ fn a_new_singleton_starts_when_the_last_node_has_it() {
     assert_eq!(starts(), 0);
     fleet.roll([last], second);
     fleet.wait("it starts without a message", |_| starts() == 1);
+    fleet.wait("that is its first use", |cluster| {
+        let formats = cluster.status(last).formats;
+        formats.iter().any(|it| it.name == "actor:tally" && it.in_use == Some(1))
+    });
 }
 
 #[test]
@@ -253,4 +280,26 @@ fn workflows_take_no_new_step_until_the_last_node_can() {
     });
     assert_eq!(results, ["plain", "stamped", "stamped"]);
     assert_eq!(fleet.in_use("patch:flow/stamp"), Some(1));
+}
+
+#[test]
+fn a_turn_that_is_put_off_puts_nothing_to_use() {
+    let old: Release = |node| node.workflow(FLOW.runs(old_flow));
+    let patched: Release = |node| node.workflow(FLOW.runs(new_flow).patch("stamp"));
+    let whole: Release = |node| {
+        node.workflow(FLOW.runs(new_flow).patch("stamp"))
+            .activity(STAMP, async |_, ()| Ok("stamped".to_owned()))
+    };
+    let mut fleet = Fleet::new(10, 3, old);
+    fleet.roll(1..3, patched);
+    fleet.roll([0], whole);
+    fleet.led_by(0, "flow/1");
+    fleet.on(0, async |node| {
+        node.workflow(FLOW, "1").start(&false).await.unwrap();
+    });
+    fleet.run_for(secs(1));
+    let blockage =
+        fleet.on(0, async |node| node.workflow(FLOW, "1").describe().await.unwrap().blockage);
+    assert_eq!(blockage.unwrap().cause, BlockCause::AwaitsUpgrade);
+    assert_eq!(fleet.in_use("patch:flow/stamp"), None);
 }

@@ -1,0 +1,125 @@
+//! Sharded actors across releases: the state that they hand over, and their first calls.
+
+use futures_util::future::join_all;
+
+use super::*;
+use crate::trace::TraceContext;
+
+/// Version 1 hands over its sum, and version 2 ten times that, so that either would misread the
+/// other's. Sums below 1,000 also have the first form.
+#[derive(Default)]
+struct Score<const VERSION: u32>(u64);
+
+#[derive(Message, Serialize, Deserialize)]
+#[rtype("Option<TraceContext>")]
+struct WhichTrace;
+
+impl<const VERSION: u32> AsyncActor for Score<VERSION> {}
+
+impl<const VERSION: u32> AsyncHandler<Add> for Score<VERSION> {
+    async fn handle(&mut self, Add(number): Add, _: &mut Ctx<Self>) -> u64 {
+        self.0 += number;
+        self.0
+    }
+}
+
+impl<const VERSION: u32> AsyncHandler<WhichTrace> for Score<VERSION> {
+    async fn handle(&mut self, _: WhichTrace, _: &mut Ctx<Self>) -> Option<TraceContext> {
+        TraceContext::current()
+    }
+}
+
+impl HandOver for Score<1> {
+    type State = u64;
+
+    fn hand_over(&mut self) -> Option<u64> {
+        Some(self.0)
+    }
+
+    fn take_over(&mut self, sum: u64) {
+        self.0 = sum;
+    }
+}
+
+impl HandOver for Score<2> {
+    type State = u64;
+
+    const VERSION: u32 = 2;
+
+    fn hand_over(&mut self) -> Option<u64> {
+        Some(self.0 * 10)
+    }
+
+    fn take_over(&mut self, tenths: u64) {
+        self.0 = tenths / 10;
+    }
+
+    fn upgrade(old: Stored<'_>) -> Result<u64, UpgradeError> {
+        Ok(old.decode::<u64>()? * 10)
+    }
+
+    fn downgrade(tenths: &u64) -> Option<(u32, impl Serialize)> {
+        (*tenths < 10_000).then_some((1, *tenths / 10))
+    }
+}
+
+fn scores<const VERSION: u32>(node: Builder) -> Builder
+where
+    Score<VERSION>: HandOver,
+{
+    let protocol = Protocol::<Async<Score<VERSION>>>::new("score")
+        .message::<Add>("add")
+        .message::<WhichTrace>("trace");
+    node.sharded(Sharded::new(protocol, |_| Async::new(Score::<VERSION>::default())).hand_over())
+}
+
+#[test]
+fn handed_over_state_outlives_an_upgrade_and_a_rollback_until_its_new_form_is_used() {
+    let old: Release = scores::<1>;
+    let new: Release = scores::<2>;
+    let mut fleet = Fleet::new(1, 3, old);
+    KEYS.iter().for_each(|key| assert_eq!(fleet.add_to(0, "score", key, 1), Ok(1)));
+    for (sum, release) in (2..).zip([new, old, new]) {
+        fleet.roll(0..3, release);
+        KEYS.iter().for_each(|key| assert_eq!(fleet.add_to(0, "score", key, 1), Ok(sum)));
+    }
+    assert_eq!(fleet.in_use("actor:score"), Some(1));
+
+    assert_eq!(fleet.add_to(0, "score", "a", 1000), Ok(1004));
+    let leader = fleet.leader_of("a");
+    fleet.stop(leader);
+    assert_eq!(fleet.add_to((leader + 1) % 3, "score", "a", 1), Ok(1005));
+    fleet.launch(leader, old);
+    fleet.assert_refused(leader, "version 2 of actor:score (it reads up to 1)");
+}
+
+#[test]
+fn state_without_an_old_form_reaches_a_new_successor_and_is_not_misread_by_an_old_one() {
+    let mut fleet = Fleet::new(2, 3, scores::<1>);
+    fleet.roll(0..2, scores::<2>);
+    let key = fleet.led_by(0, "a");
+    assert_eq!(fleet.add_to(0, "score", key, 1000), Ok(1000));
+    fleet.led_by(1, key);
+    assert_eq!(fleet.add_to(0, "score", key, 1), Ok(1001));
+    fleet.led_by(2, key);
+    assert_eq!(fleet.add_to(0, "score", key, 1), Ok(1));
+    assert_eq!(fleet.in_use("actor:score"), Some(1));
+}
+
+#[test]
+fn calls_that_wait_for_a_first_use_keep_their_traces() {
+    let mut fleet = Fleet::new(3, 3, first);
+    fleet.roll(0..3, |node| scores::<1>(first(node)));
+    assert_eq!(fleet.in_use("actor:score"), None);
+    let seen = fleet.on(0, async |node| {
+        let asks = (1..=16u128).zip(KEYS).map(async |(trace, key)| {
+            let context: TraceContext =
+                format!("00-{trace:032x}-00000000000000cd-01").parse().unwrap();
+            let score = node.sharded::<Async<Score<1>>>(key);
+            context.scope(async { score.ask(WhichTrace).await.unwrap() }).await
+        });
+        join_all(asks).await
+    });
+    let traces: Vec<_> = seen.iter().map(|it| it.as_ref().map(TraceContext::trace_id)).collect();
+    assert_eq!(traces, (1..=16u128).map(Some).collect::<Vec<_>>());
+}
