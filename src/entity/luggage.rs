@@ -4,7 +4,7 @@
 
 use bytes::Bytes;
 
-use super::{HandOver, Stored, UpgradeError, durable::encode_old};
+use super::{HandOver, Stored, durable::encode_old};
 use crate::codec::{self, cbor};
 
 /// No value of CBOR starts with it.
@@ -14,7 +14,7 @@ const MARK: u8 = 0xFF;
 pub(super) struct Luggage<A> {
     pub(super) version: u32,
     pub(super) pack: fn(&mut A) -> Result<Option<Bytes>, codec::Error>,
-    pub(super) unpack: fn(&mut A, &[u8]) -> Result<(), UpgradeError>,
+    pub(super) unpack: fn(&mut A, &[u8]) -> Result<(), codec::Error>,
 }
 
 impl<A: HandOver> Luggage<A> {
@@ -40,8 +40,8 @@ fn pack<A: HandOver>(actor: &mut A) -> Result<Option<Bytes>, codec::Error> {
     Ok(Some(packed.into()))
 }
 
-fn unpack<A: HandOver>(actor: &mut A, packed: &[u8]) -> Result<(), UpgradeError> {
-    let state = contents(packed).read(A::VERSION, A::upgrade)?;
+fn unpack<A: HandOver>(actor: &mut A, packed: &[u8]) -> Result<(), codec::Error> {
+    let state = contents(packed).read(A::VERSION, A::upgrade).map_err(codec::Error::new)?;
     actor.take_over(state);
     Ok(())
 }
