@@ -31,9 +31,9 @@ const NEW: &str = "the secret of this year";
 type Secrets = (&'static str, Option<&'static str>);
 
 fn set(config: &mut ClusterConfig, (current, accepted): Secrets) {
-    let secret = |text: &str| (!text.is_empty()).then(|| text.into());
-    config.secret = secret(current);
-    config.accepted_secrets = accepted.and_then(secret).into_iter().collect();
+    config.secret = Some(current).filter(|it| !it.is_empty()).map(Into::into);
+    config.accepted_secrets =
+        accepted.iter().filter(|it| !it.is_empty()).map(|it| (*it).into()).collect();
     config.accept_unsecured = accepted == Some("");
 }
 
