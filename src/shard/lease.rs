@@ -24,8 +24,12 @@ use crate::{
     storage::Store,
 };
 
-/// What one shard may have proposed and not yet committed. It bounds the driver's inbox too.
+/// What a node may have proposed and not yet committed, so that an overload is refused, not queued
+/// for the disks. It bounds the driver's inbox too.
 const UNCOMMITTED_BYTES_MAX: usize = 8 * 1024 * 1024;
+
+/// Past that, a shard that has less than this still writes: others' load must not stop it.
+const RESERVE_BYTES: usize = 64 * 1024;
 
 /// A proposal must fit in one message to a replica, with room to spare.
 const PROPOSAL_BYTES_MAX: usize = 8 * 1024 * 1024;
@@ -59,6 +63,8 @@ pub(super) struct LeaseContext {
     pub(super) env: SharedEnv,
     pub(super) store: Arc<dyn Store>,
     pub(super) driver: mpsc::UnboundedSender<Command>,
+    /// The sum of the leases' own.
+    pub(super) uncommitted: Arc<AtomicUsize>,
 }
 
 /// Tells a proposer what became of its writes.
@@ -147,11 +153,16 @@ impl Lease {
         if weight > PROPOSAL_BYTES_MAX {
             return Err(Reason::TooLarge);
         }
-        let reserve = |used| (used < UNCOMMITTED_BYTES_MAX).then_some(used + weight);
-        self.0
-            .uncommitted
-            .fetch_update(SeqCst, SeqCst, reserve)
-            .map_err(|_| Reason::MailboxFull)?;
+        let Inner { uncommitted, context, .. } = &*self.0;
+        let room = match context.uncommitted.fetch_add(weight, SeqCst) {
+            ..UNCOMMITTED_BYTES_MAX => UNCOMMITTED_BYTES_MAX,
+            _ => RESERVE_BYTES,
+        };
+        let reserve = |used| (used < room).then_some(used + weight);
+        if uncommitted.fetch_update(SeqCst, SeqCst, reserve).is_err() {
+            context.uncommitted.fetch_sub(weight, SeqCst);
+            return Err(Reason::MailboxFull);
+        }
         Ok(outcome_of(self.request(|lease, outcome| Command::Propose { lease, writes, outcome })))
     }
 
@@ -186,7 +197,7 @@ impl Lease {
     }
 
     pub(super) fn committed(&self, weight: usize) {
-        self.0.uncommitted.fetch_sub(weight, SeqCst);
+        self.0.release(weight);
     }
 
     /// False if the lease is already over.
@@ -210,7 +221,23 @@ impl Lease {
 
     pub(super) fn end(&self) {
         self.0.until.store(0, SeqCst);
+        self.0.release(usize::MAX);
         self.0.ended.cancel();
+    }
+}
+
+impl Inner {
+    /// Gives back at most what it has.
+    fn release(&self, weight: usize) {
+        let less = |used: usize| Some(used.saturating_sub(weight));
+        let (Ok(used) | Err(used)) = self.uncommitted.fetch_update(SeqCst, SeqCst, less);
+        self.context.uncommitted.fetch_sub(used.min(weight), SeqCst);
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.release(usize::MAX);
     }
 }
 

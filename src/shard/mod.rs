@@ -179,7 +179,7 @@ impl Shards {
         let directory = Arc::new(Directory::new(releases));
         let shards = Self(Arc::new(Shared {
             config,
-            context: LeaseContext { env, store, driver },
+            context: LeaseContext { env, store, driver, uncommitted: Arc::default() },
             transport,
             membership,
             directory,

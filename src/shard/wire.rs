@@ -92,6 +92,14 @@ impl From<&Message> for RaftMessage {
 }
 
 impl RaftMessage {
+    pub(super) fn is_append(&self) -> bool {
+        self.kind == MessageType::MsgAppend as i32
+    }
+
+    pub(super) fn has_entries(&self) -> bool {
+        !self.entries.is_empty()
+    }
+
     /// `None` for a kind that no peer may send this way.
     pub(super) fn into_raft(self) -> Option<Message> {
         let msg_type = <MessageType as protobuf::ProtobufEnum>::from_i32(self.kind)

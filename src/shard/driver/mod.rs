@@ -42,7 +42,8 @@ use crate::{
 /// Inputs of one kind taken in a turn, so that no kind starves the others or the timers.
 const TURN_MAX: usize = 1024;
 
-/// With this much waiting for the disk, packets are left in their queue, and then dropped.
+/// With this much waiting for the disk, entries from peers are dropped, and sent again later.
+/// Probes are still answered.
 const UNWRITTEN_BYTES_MAX: usize = 64 * 1024 * 1024;
 
 /// Ticks in a probe interval. A tick is the precision of campaigns.
@@ -98,7 +99,6 @@ impl Driver {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut arrived, mut asked) = (Vec::new(), Vec::new());
         loop {
-            let has_room = driver.effects.round.batch.bytes() < UNWRITTEN_BYTES_MAX;
             let has_more = !driver.effects.touched.is_empty();
             let writing = OptionFuture::from(driver.writing.as_mut().map(|it| &mut it.done));
             tokio::select! {
@@ -106,7 +106,7 @@ impl Driver {
                 _ = ticks.tick() => driver.tick(),
                 Some(written) = writing => driver.written(written)?,
                 Some(task) = driver.tasks.join_next() => task.map_err(Error::panicked)??,
-                _ = packets.recv_many(&mut arrived, TURN_MAX), if has_room => {}
+                _ = packets.recv_many(&mut arrived, TURN_MAX) => {}
                 _ = commands.recv_many(&mut asked, TURN_MAX) => {}
                 () = tokio::task::yield_now(), if has_more => {}
             }
@@ -157,7 +157,10 @@ impl Driver {
         // Read for each packet: a promise must start no earlier than the message that it answers.
         let now = self.context.env.now();
         self.peers.heard(sender, &packet);
-        for (shard, message) in packet.messages {
+        let has_room = self.effects.round.batch.bytes() < UNWRITTEN_BYTES_MAX;
+        for (shard, message) in
+            packet.messages.into_iter().filter(|(_, it)| has_room || !it.has_entries())
+        {
             let to = message.to;
             if let Some(replica) = self.replicas.get_mut(&shard).filter(|it| it.id() == to) {
                 if let Some(message) = message.into_raft() {

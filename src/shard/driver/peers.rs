@@ -20,6 +20,10 @@ const INBOX_MAX: usize = 1024;
 /// A round's packet is cut into pieces of about this size.
 const PACKET_BYTES: usize = 256 * 1024;
 
+/// The flows of a link. Probes, votes and answers never wait behind entries, so load costs no lease.
+const APPENDS: u64 = 0;
+const PROMPT: u64 = 1;
+
 /// What other drivers have said of themselves.
 #[derive(Default)]
 pub(super) struct Peers {
@@ -59,12 +63,17 @@ impl Driver {
         let roster = self.roster_version();
         for (node, mut rest) in std::mem::take(&mut self.effects.outgoing) {
             let Some(link) = self.shards.0.transport.link(&node, Lane::Raft) else { continue };
-            loop {
-                let packet = Packet { leaving, roster, ..rest.split_off_front(PACKET_BYTES) };
-                let sent = link.try_send(Service::Raft, 0, frame::encode(&packet));
-                if sent.is_err() || rest.messages.is_empty() {
-                    break;
-                }
+            let appends = rest.messages.extract_if(.., |(_, it)| it.is_append()).collect();
+            let mut appends = Packet { messages: appends, ..Packet::default() };
+            let send = |flow, packet| {
+                let packet = Packet { leaving, roster, ..packet };
+                link.try_send(Service::Raft, flow, frame::encode(&packet)).is_ok()
+            };
+            while !appends.messages.is_empty()
+                && send(APPENDS, appends.split_off_front(PACKET_BYTES))
+            {}
+            if !(rest.messages.is_empty() && rest.missing.is_empty() && rest.claims.is_empty()) {
+                send(PROMPT, rest);
             }
         }
     }

@@ -48,7 +48,11 @@ impl Bench {
         });
         let (store, driver) =
             (SimDisk::default().open(&*env), tokio::sync::mpsc::unbounded_channel().0);
-        Self { replicas: replicas.collect(), leases: LeaseContext { env, store, driver }, now }
+        Self {
+            replicas: replicas.collect(),
+            leases: LeaseContext { env, store, driver, uncommitted: Arc::default() },
+            now,
+        }
     }
 
     /// Lets `span` pass, ticks the replicas `ids` with one rank, and carries all that they cause.

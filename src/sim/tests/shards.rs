@@ -225,3 +225,29 @@ fn a_failed_write_stops_the_node() {
     cluster.run_for(millis(50));
     cluster.fill_cache((leader + 1) % 3, 24);
 }
+
+#[test]
+fn a_flood_of_writes_is_refused_by_the_node_and_costs_no_lease() {
+    use crate::shard::{Table, Writes};
+
+    const PIECE: usize = 256 * 1024;
+    let (mut cluster, _) = cluster(9, 3);
+    (0..3).for_each(|node| cluster.disk(node).set_sync_latency(millis(400)));
+    cluster.on(0, async |node| {
+        let leases: Vec<_> = (0..12).filter_map(|id| node.shards().serving(ShardId(id))).collect();
+        assert!(leases.len() >= 3);
+        for _ in 0..2 {
+            let flood = |lease: &crate::shard::Lease| {
+                let mut writes = Writes::default();
+                writes.put(Table::Remembered, b"flood", vec![0; PIECE].into());
+                Vec::from_iter(std::iter::from_fn(|| lease.propose(writes.clone()).ok()))
+            };
+            let taken: Vec<_> = leases.iter().map(flood).collect();
+            assert_eq!(taken[0].len() * PIECE, 8 * 1024 * 1024, "the room has come back");
+            assert!(taken[1..].iter().all(|it| it.len() == 1), "the others have their reserve");
+            let outcomes = futures_util::future::join_all(taken.into_iter().flatten()).await;
+            assert!(outcomes.iter().all(Result::is_ok));
+        }
+        assert!(leases.iter().all(|lease| lease.is_serving()));
+    });
+}
