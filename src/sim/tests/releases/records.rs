@@ -99,7 +99,7 @@ fn an_old_node_that_is_new_or_was_removed_runs_no_job_before_it_is_refused() {
 
         fleet.restart(0);
         match was_member {
-            true => _ = fleet.failure(3),
+            true => fleet.wait("the removed node stops", |it| !it.running().contains(&3)),
             false => fleet.assert_refused(3, "version 2 of queue:mail (it reads up to 1)"),
         }
         assert_eq!(runs.load(Relaxed), 0);
