@@ -228,8 +228,6 @@ fn a_failed_write_stops_the_node() {
 
 #[test]
 fn a_flood_of_writes_is_refused_by_the_node_and_costs_no_lease() {
-    use crate::shard::{Table, Writes};
-
     const PIECE: usize = 256 * 1024;
     let (mut cluster, _) = cluster(9, 3);
     (0..3).for_each(|node| cluster.disk(node).set_sync_latency(millis(400)));
@@ -245,7 +243,7 @@ fn a_flood_of_writes_is_refused_by_the_node_and_costs_no_lease() {
             let taken: Vec<_> = leases.iter().map(flood).collect();
             assert_eq!(taken[0].len() * PIECE, 8 * 1024 * 1024, "the room has come back");
             assert!(taken[1..].iter().all(|it| it.len() == 1), "the others have their reserve");
-            let outcomes = futures_util::future::join_all(taken.into_iter().flatten()).await;
+            let outcomes = join_all(taken.into_iter().flatten()).await;
             assert!(outcomes.iter().all(Result::is_ok));
         }
         assert!(leases.iter().all(|lease| lease.is_serving()));
