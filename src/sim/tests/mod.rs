@@ -215,7 +215,13 @@ impl Cluster {
 
     fn leader_of(&mut self, key: &'static str) -> usize {
         let shard = self.shard_of(key);
-        number(self.status(self.running()[0]).shards[shard.index()].leader.as_ref().unwrap())
+        let mut leader = None;
+        // It has none for a moment of every move.
+        self.wait("the shard has a leader", |cluster| {
+            leader = cluster.status(cluster.running()[0]).shards[shard.index()].leader.take();
+            leader.is_some()
+        });
+        number(&leader.unwrap())
     }
 
     fn leads(&mut self, node: usize) -> usize {
