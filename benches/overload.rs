@@ -165,6 +165,7 @@ fn overload(
         Figure::new("slowest /healthz", watch.slowest_health.as_secs_f64() * 1e3, "ms")
             .at_most(1000.0),
         Figure::new("suspicions", suspected as f64, "").at_most(0.0),
+        Figure::new("sightings of a node that is not ready", watch.unready as f64, "").at_most(0.0),
     ];
     figures.extend(watch.memory_figures(plan.flood));
     (figures, [calm, flood])
@@ -181,6 +182,7 @@ struct Watch {
     /// The largest node's, in megabytes, by the time since the start.
     memory: Vec<(Duration, f64)>,
     suspected: usize,
+    unready: usize,
     slowest_health: Duration,
 }
 
@@ -197,8 +199,13 @@ impl Watch {
                 watch.slowest_health = watch.slowest_health.max(asked.elapsed());
                 let status: greenroom::ClusterStatus =
                     serde_json::from_value(client.json("GET /v1/cluster", "")).unwrap();
-                watch.suspected +=
-                    status.nodes.iter().filter(|it| it.state != NodeState::Up).count();
+                for node in &status.nodes {
+                    match node.state {
+                        NodeState::Up => {}
+                        NodeState::Joining => watch.unready += 1,
+                        _ => watch.suspected += 1,
+                    }
+                }
                 largest = status.nodes.iter().map(|it| it.memory_bytes).fold(largest, u64::max);
             }
             watch.memory.push((start.elapsed(), largest as f64 / 1e6));

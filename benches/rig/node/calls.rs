@@ -197,16 +197,25 @@ async fn far_entries(node: &Node, count: u64) -> (Vec<ShardStatus>, Vec<(String,
     (shards, entries.take(count as usize).collect())
 }
 
+/// A run in which a shard has moved does not count, since some of its reads may have been local.
 async fn cache_get(node: &Node, keys: u64, callers: u64, millis: u64) -> Vec<f64> {
-    let (shards, entries) = far_entries(node, keys).await;
-    let get = async |call| {
-        let (key, value) = &entries[key_of(call, keys) as usize];
-        assert_eq!(node.cache().get(key).await.unwrap().unwrap().value, value);
-    };
-    let figures = closed(callers, millis, get).await;
-    assert!(
-        node.cluster_status().await.shards == shards,
-        "a shard moved, so some reads were local"
-    );
-    figures
+    const RUNS_MAX: usize = 20;
+    for _ in 0..RUNS_MAX {
+        let (shards, entries) = far_entries(node, keys).await;
+        // A move since the cache was filled makes other keys the far ones.
+        for (key, value) in &entries {
+            if node.cache().get(key).await.unwrap().is_none() {
+                node.cache().set(key, value.clone(), None).await.unwrap();
+            }
+        }
+        let get = async |call| {
+            let (key, value) = &entries[key_of(call, keys) as usize];
+            assert_eq!(node.cache().get(key).await.unwrap().unwrap().value, value);
+        };
+        let figures = closed(callers, millis, get).await;
+        if node.cluster_status().await.shards == shards {
+            return figures;
+        }
+    }
+    panic!("shards moved during each of {RUNS_MAX} runs");
 }

@@ -20,7 +20,7 @@ const INBOX_MAX: usize = 1024;
 /// A round's packet is cut into pieces of about this size.
 const PACKET_BYTES: usize = 256 * 1024;
 
-/// The flows of a link. Probes, votes and answers never wait behind entries, so load costs no lease.
+/// The flows of a link. Probes, votes and answers pass the entries that wait in its queue.
 const APPENDS: u64 = 0;
 const PROMPT: u64 = 1;
 

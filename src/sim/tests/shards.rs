@@ -230,8 +230,10 @@ fn a_failed_write_stops_the_node() {
 fn a_flood_of_writes_is_refused_by_the_node_and_costs_no_lease() {
     const PIECE: usize = 256 * 1024;
     let (mut cluster, _) = cluster(9, 3);
-    (0..3).for_each(|node| cluster.disk(node).set_sync_latency(millis(400)));
-    cluster.on(0, async |node| {
+    cluster.run_for(secs(10));
+    let busiest = (0..3).max_by_key(|&node| cluster.leads(node)).unwrap();
+    (0..3).for_each(|node| cluster.disk(node).set_sync_latency(millis(100)));
+    cluster.on(busiest, async |node| {
         let leases: Vec<_> = (0..12).filter_map(|id| node.shards().serving(ShardId(id))).collect();
         assert!(leases.len() >= 3);
         for _ in 0..2 {
