@@ -286,7 +286,7 @@ impl Actors {
     ) -> Address<A> {
         let control = self.new_control(Some(self.place(seating)));
         let mut cell = Cell::new(self.clone(), control, label, self.config().mailbox_capacity);
-        cell.packer = packer;
+        cell.packer = packer.map(Box::new);
         let cell = Arc::new(cell);
         host::launch(Arc::clone(&cell), &cell.control, Role::Activation(fence), factory);
         Address::local(cell)

@@ -32,7 +32,8 @@ pub(super) struct Cell<A: Actor> {
     pub(super) name: Option<Arc<str>>,
     /// The workers that share the mailbox, if it is a pool's.
     pub(super) crew: Option<Arc<dyn Crew>>,
-    pub(super) packer: Option<Packer<A>>,
+    /// Boxed again, to take one word in the many cells that have none.
+    pub(super) packer: Option<Box<Packer<A>>>,
     /// Used only under the mailbox's lock.
     picker: Picker,
 }

@@ -42,13 +42,14 @@ impl Order {
     }
 }
 
+/// Exits are boxed, since every idle actor has a phase and few have an exit.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Phase {
     Starting,
     Up,
     /// No instance runs until the supervisor says so.
-    Down(Exit),
-    Ended(Exit),
+    Down(Box<Exit>),
+    Ended(Box<Exit>),
 }
 
 pub(super) struct Control {
@@ -67,7 +68,7 @@ struct Life {
     /// Stays until the instance has gone, so that a stronger one can replace it.
     order: Option<Order>,
     /// What [`Order::HandOver`] calls on the state.
-    parting: Option<Box<dyn Any + Send>>,
+    parting: Option<Box<Box<dyn Any + Send>>>,
     has_been_up: bool,
     /// The scheduler on which the next instance is to start.
     destination: Option<u16>,
@@ -119,7 +120,7 @@ impl Control {
     }
 
     pub(super) fn hand_over(&self, parting: Box<dyn Any + Send>) {
-        let mut unused = Some(parting);
+        let mut unused = Some(Box::new(parting));
         self.change(|life| {
             if life.order < Some(Order::HandOver) && !matches!(life.phase, Phase::Ended(_)) {
                 life.order = Some(Order::HandOver);
@@ -178,7 +179,7 @@ impl Control {
     }
 
     pub(super) fn take_parting(&self) -> Option<Box<dyn Any + Send>> {
-        self.life.lock().parting.take()
+        self.life.lock().parting.take().map(|parting| *parting)
     }
 
     pub(super) fn set_up(&self) {
@@ -194,7 +195,9 @@ impl Control {
         self.change(|life| {
             match life.order {
                 Some(order) if order.is_final() => return Some(order),
-                Some(Order::Halt) | None if supervised => life.phase = Phase::Down(exit.clone()),
+                Some(Order::Halt) | None if supervised => {
+                    life.phase = Phase::Down(exit.clone().into())
+                }
                 _ => life.phase = Phase::Starting,
             }
             life.order.take()
@@ -205,7 +208,7 @@ impl Control {
     pub(super) fn end(&self, exit: Exit) {
         let unused = self.change(|life| {
             if !matches!(life.phase, Phase::Ended(_)) {
-                life.phase = Phase::Ended(exit);
+                life.phase = Phase::Ended(exit.into());
             }
             life.parting.take()
         });
@@ -220,7 +223,9 @@ impl Control {
     pub(super) async fn started(&self, timeout: Duration) -> Result<(), SpawnError> {
         let outcome = self.until_life(|life| match &life.phase {
             _ if life.has_been_up => Some(Ok(())),
-            Phase::Ended(Exit::Panicked(text)) => Some(Err(SpawnError::Panicked(text.clone()))),
+            Phase::Ended(exit) if let Exit::Panicked(text) = &**exit => {
+                Some(Err(SpawnError::Panicked(text.clone())))
+            }
             Phase::Ended(_) if life.order.is_some() => Some(Err(SpawnError::Stopped)),
             Phase::Ended(_) => Some(Err(SpawnError::Timeout)),
             _ => None,
@@ -233,7 +238,7 @@ impl Control {
 
     pub(super) async fn ended(&self) -> Exit {
         self.until(
-            |phase, _| if let Phase::Ended(exit) = phase { Some(exit.clone()) } else { None },
+            |phase, _| if let Phase::Ended(exit) = phase { Some(Exit::clone(exit)) } else { None },
         )
         .await
     }

@@ -11,16 +11,14 @@ use std::{
     time::Duration,
 };
 
-use actix::{
-    Actor, ActorContext, AsyncContext, Context,
-    dev::{AsyncContextParts, ContextFut, ContextParts},
-};
+use actix::{Actor, ActorContext, AsyncContext, Context, dev::ContextFut};
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use super::{
     Backoff, Exit, Fate, Mover, Order, Reason, Usage,
     backoff::{Failures, Intensity},
     cell::Cell,
+    context,
     control::{Control, Phase},
     profile::Profile,
     pump::{Current, Desk, Forever, Mail, Pump, Role, Stage},
@@ -199,7 +197,7 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
                     Some(index) => return self.move_to(index),
                     None => self.create(),
                 },
-                Phase::Down(exit) if order.is_some() => self.conclude(exit, false),
+                Phase::Down(exit) if order.is_some() => self.conclude(*exit, false),
                 _ if order.is_some() => self.conclude(Exit::Normal, false),
                 _ => {}
             }
@@ -251,8 +249,7 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
             Ok(actor) => actor,
             Err(exit) => return self.instance_gone(exit),
         };
-        let mut ctx = Context::new();
-        *ctx.parts() = ContextParts::new(self.desk.work.borrow().plain.sender_producer());
+        let mut ctx = context::feeding(&self.desk.work.borrow().plain);
         // First, so that messages come before what `started` spawns, as they do in actix.
         ctx.spawn(Pump::new(&self.desk));
         ctx.spawn(Forever);

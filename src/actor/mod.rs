@@ -40,6 +40,7 @@ mod backoff;
 mod bulletin;
 mod cell;
 mod config;
+mod context;
 mod control;
 mod dead_letters;
 mod error;

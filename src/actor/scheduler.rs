@@ -25,7 +25,7 @@ use super::{
     host::shielded,
     profile::{Profile, Sampler},
 };
-use crate::env::{Env, Meter, Thread};
+use crate::env::{Cork, Env, Meter, Thread};
 
 /// Half of tokio's timer resolution, and a thousand times the cost of a break between rounds.
 const ROUND: Duration = Duration::from_micros(500);
@@ -124,7 +124,14 @@ pub(super) fn turn_is_over(taken: u32) -> bool {
     let is_due =
         taken.is_power_of_two() || (taken > 0 && taken.is_multiple_of(MESSAGES_PER_READING));
     let is_spent = || taken >= SIMULATED_TURN || SPENT.get() >= SIMULATED_ROUND;
-    is_due && ROUND_ENDS.get().map_or_else(is_spent, |ends| Instant::now() >= ends)
+    is_due && ROUND_ENDS.get().map_or_else(is_spent, has_come)
+}
+
+/// Reads the clock within a real round, which is also the time to send what has lingered.
+fn has_come(ends: Instant) -> bool {
+    let now = Instant::now();
+    Cork::flush_if_due(now);
+    now >= ends
 }
 
 /// Charges the simulated scheduler whose round this is, if there is one.
@@ -314,7 +321,15 @@ impl Runner {
         while !shared.closed.load(Ordering::Relaxed) {
             self.work = 0;
             let is_idle = self.round(Some(ends));
+            if is_idle {
+                Cork::flush();
+            }
             let mut now = Instant::now();
+            if is_idle {
+                Cork::begin(now)
+            } else {
+                Cork::flush_if_due(now)
+            }
             self.overran = now > ends + ROUND;
             if !is_idle || now >= ends {
                 tokio::task::yield_now().await;
@@ -337,6 +352,7 @@ impl Runner {
             }
             shared.park().await;
             now = Instant::now();
+            Cork::begin(now);
             // Twice as long, because this wait may include the waking of both ends.
             spinning_pays = now - idle_since < 2 * SPIN;
             if now >= ends {
@@ -344,6 +360,7 @@ impl Runner {
                 ends = Instant::now() + ROUND;
             }
         }
+        Cork::flush();
     }
 
     async fn run_simulated(mut self) {
@@ -356,6 +373,7 @@ impl Runner {
             owed = owed.saturating_sub(instant - before);
             self.work = 0;
             let is_idle = self.round(None);
+            Cork::flush();
             let cost = SIMULATED_COST * self.work + SPENT.take();
             owed += cost;
             if let Some(meter) = shared.meter.get() {
@@ -380,6 +398,7 @@ impl Runner {
     fn round(&mut self, ends: Option<Instant>) -> bool {
         CURRENT.set(Arc::as_ptr(&self.shared.0).addr());
         ROUND_ENDS.set(ends);
+        Cork::set_in(true);
         QUEUE.with_borrow_mut(|queue| std::mem::swap(queue, &mut self.queue));
         let mut read_at = self.work;
         let is_idle = loop {
@@ -398,7 +417,7 @@ impl Runner {
                 // A turn and its message count as two.
                 Some(ends) if self.overran || self.work - read_at >= 2 * TURNS_PER_READING => {
                     read_at = self.work;
-                    Instant::now() >= ends
+                    has_come(ends)
                 }
                 Some(_) => false,
                 None => self.simulated_round_is_over(),
@@ -413,6 +432,7 @@ impl Runner {
         counters.queued.store(self.queue.len(), Ordering::Relaxed);
         counters.rounds.store(counters.rounds.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
         CURRENT.set(0);
+        Cork::set_in(false);
         is_idle
     }
 

@@ -138,6 +138,7 @@ impl Supervision {
     /// Says whether the supervisor goes on.
     async fn judge(&mut self, child: &Child) -> bool {
         let (Phase::Down(exit), None) = child.control.read() else { return true };
+        let exit = *exit;
         self.starting.take_if(|(_, starting)| starting.id == child.control.id);
         let now = Instant::now();
         let is_root = self.membership.is_none();

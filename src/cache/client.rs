@@ -174,11 +174,19 @@ impl Cache {
     pub(super) async fn call(&self, key: &str, operation: Operation) -> Result<Outcome, Error> {
         check_key(key)?;
         let not_delivered = |reason| Error::Call(CallError::NotDelivered((), reason));
-        let deadline = Instant::now() + self.ask_timeout();
-        let counted = timeout_at(deadline, self.0.copies.shards.directory().counted());
-        let actor = self.actor(key, counted.await.map_err(|_| not_delivered(Reason::NoLeader))?);
+        let (mut left, directory) = (self.ask_timeout(), self.0.copies.shards.directory());
+        let deadline = Instant::now() + left;
+        let shards = match directory.shard_count() {
+            Some(shards) => shards,
+            // Boxed, as is the pause below, so that no timer weighs on the calls that need none.
+            None => {
+                let counted = Box::pin(timeout_at(deadline, directory.counted())).await;
+                left = deadline.saturating_duration_since(Instant::now());
+                counted.map_err(|_| not_delivered(Reason::NoLeader))?
+            }
+        };
+        let actor = self.actor(key, shards);
         loop {
-            let left = deadline.saturating_duration_since(Instant::now());
             let reason = match actor.ask_within(Call::new(key, operation.clone()), left).await {
                 Ok(outcome) => return Ok(outcome),
                 Err(CallError::NotDelivered(_, reason)) => return Err(not_delivered(reason)),
@@ -190,7 +198,8 @@ impl Cache {
             if Instant::now() + RETRY >= deadline {
                 return Err(not_delivered(reason));
             }
-            sleep(RETRY).await;
+            Box::pin(sleep(RETRY)).await;
+            left = deadline.saturating_duration_since(Instant::now());
         }
     }
 

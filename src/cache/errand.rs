@@ -8,7 +8,6 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use crossbeam::utils::CachePadded;
 use tokio::time::Instant;
 
@@ -19,22 +18,21 @@ use super::{
 };
 use crate::{
     actor::{Courier, Failure},
-    codec::cbor,
+    codec::frame,
     remote::Ticket,
 };
 
 pub(super) struct Errand {
     /// `None` once the call has been refused.
     ticket: Option<Ticket>,
-    body: Bytes,
     cast: Arc<Cast>,
     stripe: usize,
     began: Option<Instant>,
 }
 
 impl Errand {
-    pub(super) fn new(ticket: Ticket, body: Bytes, cast: Arc<Cast>, stripe: usize) -> Self {
-        Self { ticket: Some(ticket), body, cast, stripe, began: None }
+    pub(super) fn new(ticket: Ticket, cast: Arc<Cast>, stripe: usize) -> Self {
+        Self { ticket: Some(ticket), cast, stripe, began: None }
     }
 }
 
@@ -46,7 +44,7 @@ impl Courier<Call> for Errand {
 
     fn take(&mut self) -> Option<Call> {
         self.began = Some(Instant::now());
-        match cbor::decode(&std::mem::take(&mut self.body)) {
+        match frame::decode(self.ticket.as_ref()?.body()) {
             Ok(call) => self.ticket.as_mut()?.begin().then_some(call),
             Err(error) => {
                 self.ticket.take()?.refuse(error.into());
@@ -59,10 +57,7 @@ impl Courier<Call> for Errand {
         let Some(ticket) = self.ticket else { return };
         match outcome {
             Ok(Outcome::Moved) => ticket.redirect(),
-            Ok(outcome) => match cbor::encode_passing(&outcome) {
-                Ok(reply) => ticket.reply(reply),
-                Err(error) => ticket.fail(Failure::OutcomeUnknown(error.into())),
-            },
+            Ok(outcome) => ticket.reply(frame::encode(&outcome)),
             Err(Failure::NotDelivered(reason)) => ticket.refuse(reason),
             Err(unknown) => ticket.fail(unknown),
         }

@@ -70,10 +70,8 @@ impl Call {
         Self(stripe_of(key) as u8, key.into(), operation)
     }
 
-    /// In CBOR, the array's head and a number below 24 have one byte each.
     pub(super) fn stripe_in(encoded: &[u8]) -> usize {
-        const { assert!(STRIPES <= 24) };
-        encoded.get(1).map_or(0, |&stripe| usize::from(stripe) % STRIPES)
+        encoded.first().map_or(0, |&stripe| usize::from(stripe) % STRIPES)
     }
 }
 
@@ -206,14 +204,14 @@ impl Led {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::codec::cbor;
+    use crate::codec::frame;
 
     #[test]
     fn a_calls_stripe_can_be_read_without_decoding_it() {
         for key in (0..200).map(|key| key.to_string()) {
-            let encoded = cbor::encode(&Call::new(&key, Operation::Delete)).unwrap();
+            let encoded = frame::encode(&Call::new(&key, Operation::Delete));
             assert_eq!(Call::stripe_in(&encoded), stripe_of(&key));
         }
-        assert_eq!([&[][..], &[0, 255]].map(Call::stripe_in), [0, 15]);
+        assert_eq!([&[][..], &[255]].map(Call::stripe_in), [0, 15]);
     }
 }

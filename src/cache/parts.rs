@@ -36,7 +36,7 @@ use crate::{
 const MESSAGE: &str = "op";
 
 pub(super) fn protocol() -> Arc<Protocol<Part>> {
-    Arc::new(Protocol::new("greenroom.cache").message::<Call>(MESSAGE))
+    Arc::new(Protocol::new("greenroom.cache").frame::<Call>(MESSAGE))
 }
 
 pub(super) struct Parts {
@@ -193,7 +193,7 @@ impl Host for Parts {
             return ticket.refuse(Reason::Unknown(unknown));
         }
         let (cast, stripe) = (house.cast(), Call::stripe_in(&letter.body));
-        let errand = Errand::new(ticket, letter.body.clone(), cast.clone(), stripe);
+        let errand = Errand::new(ticket, cast.clone(), stripe);
         if let Err((errand, reason)) = self.part(&house, &cast, stripe).deliver::<Call, _>(errand) {
             errand.finish(Err(Failure::NotDelivered(reason)));
         }

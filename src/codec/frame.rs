@@ -6,8 +6,10 @@ use bincode::{
     config::{self, Config},
     de::{
         Decoder, DecoderImpl,
-        read::{Reader, SliceReader},
+        read::{BorrowReader, Reader},
     },
+    enc::write::Writer,
+    error::{DecodeError, EncodeError},
     serde::BorrowCompat,
 };
 use bytes::Bytes;
@@ -36,9 +38,24 @@ fn config() -> impl Config {
 }
 
 pub(crate) fn encode(frame: &impl Serialize) -> Bytes {
-    let write = |bytes: &mut Vec<u8>| bincode::serde::encode_into_std_write(frame, bytes, config());
-    scratch::written(|bytes| write(bytes).map(drop), scratch::passing)
-        .expect("our frames hold only types that bincode can write")
+    build(|bytes| append(bytes, frame))
+}
+
+/// A frame of several values, which `write` adds by [`append`].
+#[inline]
+pub(crate) fn build(write: impl FnOnce(&mut Vec<u8>)) -> Bytes {
+    let write = |bytes: &mut Vec<u8>| {
+        write(bytes);
+        Ok::<_, std::convert::Infallible>(())
+    };
+    let Ok(bytes) = scratch::written(write, scratch::passing);
+    bytes
+}
+
+#[inline]
+pub(crate) fn append(bytes: &mut Vec<u8>, value: &impl Serialize) {
+    bincode::serde::encode_into_writer(value, Appended(bytes), config())
+        .expect("our frames hold only types that bincode can write");
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
@@ -47,16 +64,64 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
     decode_borrowed(bytes)
 }
 
-pub(crate) fn decode_borrowed<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Error> {
-    let mut decoder = DecoderImpl::new(SliceReader::new(bytes), config(), ());
+pub(crate) fn decode_borrowed<'a, T: Deserialize<'a>>(mut bytes: &'a [u8]) -> Result<T, Error> {
+    let frame = decode_next(&mut bytes)?;
+    expect_end(bytes).map(|()| frame)
+}
+
+pub(crate) fn expect_end(rest: &[u8]) -> Result<(), Error> {
+    if rest.is_empty() { Ok(()) } else { Err(Error::new("bytes follow the frame")) }
+}
+
+/// Takes one value from the front of `bytes`.
+#[inline]
+pub(crate) fn decode_next<'a, T: Deserialize<'a>>(bytes: &mut &'a [u8]) -> Result<T, Error> {
     // bincode allocates what a length claims before it looks for the bytes, and its limit is a
     // constant. So the part of the limit that this input cannot need is used up first.
     let unneeded = DECODED_BYTES_MAX.saturating_sub(bytes.len().saturating_mul(EXPANSION_MAX));
+    let mut decoder = DecoderImpl::new(Rest(*bytes), config(), ());
     decoder.claim_bytes_read(unneeded).map_err(Error::new)?;
-    let BorrowCompat(frame) = BorrowCompat::<T>::borrow_decode(&mut decoder).map_err(Error::new)?;
-    match decoder.reader().peek_read(1) {
-        None => Ok(frame),
-        Some(_) => Err(Error::new("bytes follow the frame")),
+    let BorrowCompat(value) = BorrowCompat::<T>::borrow_decode(&mut decoder).map_err(Error::new)?;
+    *bytes = decoder.reader().0;
+    Ok(value)
+}
+
+struct Appended<'a>(&'a mut Vec<u8>);
+
+impl Writer for Appended<'_> {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> Result<(), EncodeError> {
+        self.0.extend_from_slice(bytes);
+        Ok(())
+    }
+}
+
+/// bincode's own reader of slices does not show what it has left.
+struct Rest<'a>(&'a [u8]);
+
+impl Reader for Rest<'_> {
+    #[inline]
+    fn read(&mut self, bytes: &mut [u8]) -> Result<(), DecodeError> {
+        bytes.copy_from_slice(self.take_bytes(bytes.len())?);
+        Ok(())
+    }
+
+    #[inline]
+    fn peek_read(&mut self, length: usize) -> Option<&[u8]> {
+        self.0.get(..length)
+    }
+
+    #[inline]
+    fn consume(&mut self, length: usize) {
+        self.0 = self.0.get(length..).unwrap_or_default();
+    }
+}
+
+impl<'a> BorrowReader<'a> for Rest<'a> {
+    #[inline]
+    fn take_bytes(&mut self, length: usize) -> Result<&'a [u8], DecodeError> {
+        let additional = length.saturating_sub(self.0.len());
+        self.0.split_off(..length).ok_or(DecodeError::UnexpectedEnd { additional })
     }
 }
 

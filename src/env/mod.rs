@@ -3,6 +3,7 @@
 //! Node code reaches these only through [`Env`], and reads other time only from `tokio::time`.
 //! That is what lets the same code run on virtual time.
 
+mod cork;
 mod latch;
 mod memory;
 mod real;
@@ -22,6 +23,7 @@ use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub(crate) use self::{
+    cork::{Cork, Corked},
     latch::Latch,
     real::Real,
     thread::{Meter, Thread, ThreadMain},

@@ -8,8 +8,10 @@ use tokio::time::Instant;
 
 use super::{
     Endpoint, Letter, Remotes, Ticket,
+    bundle::{Arrived, Bundle, read_calls},
+    epochs::Stamp,
     outbox::{Key, Outgoing, Sink},
-    wire::{Aim, Attempt, Frame, Spot, Via, Written},
+    wire::{Aim, Answered, Frame, Head, Spot, Via},
 };
 use crate::{
     actor::{Exit, Failure, Reason},
@@ -48,16 +50,34 @@ impl Receiver for Remotes {
     fn message(&self, link: &Link, payload: Bytes) -> Result<(), codec::Error> {
         #[cfg(test)]
         codec::fuzz::observe::<Frame<'static>>("bincode", &payload, |bytes| {
-            frame::decode_borrowed::<Frame<'_>>(bytes).is_ok()
+            let payload = Bytes::copy_from_slice(bytes);
+            let mut rest = &payload[..];
+            frame::decode_next(&mut rest).is_ok_and(|frame| match frame {
+                Frame::Calls(..) => read_calls(&payload, rest).is_ok(),
+                Frame::Answers(_) => {
+                    std::iter::from_fn(|| next_answer(&mut rest)).all(|it| it.is_ok())
+                }
+                _ => rest.is_empty(),
+            })
         });
-        match frame::decode_borrowed(&payload)? {
-            Frame::Call(attempt, aim, Written { name, body, request, trace }) => {
-                let letter =
-                    Letter { name: name.into(), body: payload.slice_ref(body.0), request, trace };
-                self.accept(attempt, aim, letter, Some(link.clone()));
+        let mut rest = &payload[..];
+        let frame = frame::decode_next(&mut rest)?;
+        if !matches!(frame, Frame::Calls(..) | Frame::Answers(_)) {
+            frame::expect_end(rest)?;
+        }
+        match frame {
+            Frame::Calls(head, aim) => {
+                self.accept(head, aim, read_calls(&payload, rest)?, Some(link.clone()));
             }
-            Frame::Answer(id, answer) => {
-                self.0.outbox.answered(self, id, answer.map(|body| payload.slice_ref(body.0)));
+            Frame::Answers(origin) => {
+                let mut malformed = None;
+                let answers = std::iter::from_fn(|| {
+                    let next = next_answer(&mut rest)?;
+                    let (call, answer) = next.map_err(|error| malformed = Some(error)).ok()?;
+                    Some((call, answer.map(|body| payload.slice_ref(body.0))))
+                });
+                self.0.outbox.answered(self, origin, answers);
+                malformed.map_or(Ok(()), Err)?;
             }
             Frame::Watch(id, target) => self.watch_for(link, id, &target),
             Frame::Unwatch(id) => self.0.watches.unwatch(link, id),
@@ -76,51 +96,43 @@ impl Receiver for Remotes {
     }
 }
 
+fn next_answer<'a>(rest: &mut &'a [u8]) -> Option<Result<Answered<'a>, codec::Error>> {
+    (!rest.is_empty()).then(|| frame::decode_next(rest))
+}
+
 impl Remotes {
-    pub(super) fn accept(
-        &self,
-        attempt: Attempt,
-        aim: Aim<'_>,
-        letter: Letter,
-        link: Option<Link>,
-    ) {
-        let Attempt { id, via, budget, stamp, first_stamp } = attempt;
-        let after = |budget| Instant::now().checked_add(budget).unwrap_or_else(Instant::now);
-        let ticket = Ticket::new(self.clone(), link, id, budget.map(after));
+    pub(super) fn accept(&self, head: Head, aim: Aim<'_>, calls: Vec<Arrived>, link: Option<Link>) {
+        let Head { origin, via, stamp } = head;
+        let bundle = Arc::new(Bundle { remotes: self.clone(), link, origin, calls });
         if via == Via::Relay {
+            return self.relay(&bundle, aim, stamp);
+        }
+        let target = self.resolve(aim);
+        for (index, Arrived { letter, first_stamp, .. }) in bundle.calls.iter().enumerate() {
+            let ticket = Ticket::new(&bundle, index);
+            // A call with a request key is not given up, but sent again in its order.
+            let admits = |stamp| self.0.epochs.admits(stamp);
+            if letter.request.is_none() && !(first_stamp.is_none_or(admits) && admits(stamp)) {
+                ticket.fail(Failure::NotDelivered(Reason::Timeout));
+            } else {
+                trace::as_sender(letter.trace.as_ref(), || deliver(&target, via, letter, ticket));
+            }
+        }
+    }
+
+    fn relay(&self, bundle: &Arc<Bundle>, aim: Aim<'_>, stamp: Stamp) {
+        let (key, now) = (Key::new(self, aim.to_target(self.node())).relayed(), Instant::now());
+        for (index, Arrived { letter, deadline, .. }) in bundle.calls.iter().enumerate() {
             // Giving up first lets the caller hear "not delivered" instead of nothing.
-            let deadline = budget.map(|budget| after(budget - budget / 16));
-            let mut call = Outgoing::new(letter, deadline, Sink::Relay(ticket), None);
+            let deadline = deadline.map(|at| at - at.saturating_duration_since(now) / 16);
+            let sink = Sink::Relay(Ticket::new(bundle, index));
+            let mut call = Outgoing::new(letter.clone(), deadline, sink, None);
             call.first_stamp = Some(stamp);
-            let key = Key::new(self, aim.to_target(self.node())).relayed();
             if let Err(full) = self.0.outbox.push(self, &key, call)
                 && let Sink::Relay(ticket) = full.call.sink
             {
                 ticket.refuse(Reason::MailboxFull);
             }
-            return;
-        }
-        // A call with a request key is not given up, but sent again in its order.
-        let mut stamps = first_stamp.into_iter().chain([stamp]);
-        if letter.request.is_none() && !stamps.all(|stamp| self.0.epochs.admits(stamp)) {
-            return ticket.fail(Failure::NotDelivered(Reason::Timeout));
-        }
-        trace::as_sender(letter.trace.as_ref(), || self.deliver(aim, via, &letter, ticket));
-    }
-
-    fn deliver(&self, aim: Aim<'_>, via: Via, letter: &Letter, ticket: Ticket) {
-        match (self.resolve(aim), via) {
-            (Ok(Resolved::Sharded(host, shard, key)), Via::Leader(term) | Via::Within(term)) => {
-                let from_within = via == Via::Within(term);
-                host.deliver(Addressee { shard, term, key, from_within }, letter, ticket);
-            }
-            (Ok(Resolved::Sharded(..)), _) => ticket.refuse(Reason::NoLeader),
-            (Ok(Resolved::Actor(endpoint)), _) => {
-                if let Err((ticket, reason)) = endpoint.deliver(letter, ticket) {
-                    ticket.refuse(reason);
-                }
-            }
-            (Err(reason), _) => ticket.refuse(reason),
         }
     }
 
@@ -145,5 +157,21 @@ impl Remotes {
         };
         let host = self.0.hosts.read().get(aim.kind).cloned().ok_or_else(unknown)?;
         Ok(Resolved::Sharded(host, shard.ok_or(Reason::NoLeader)?, key))
+    }
+}
+
+fn deliver(target: &Result<Resolved<'_>, Reason>, via: Via, letter: &Letter, ticket: Ticket) {
+    match (target, via) {
+        (&Ok(Resolved::Sharded(ref host, shard, key)), Via::Leader(term) | Via::Within(term)) => {
+            let from_within = via == Via::Within(term);
+            host.deliver(Addressee { shard, term, key, from_within }, letter, ticket);
+        }
+        (Ok(Resolved::Sharded(..)), _) => ticket.refuse(Reason::NoLeader),
+        (Ok(Resolved::Actor(endpoint)), _) => {
+            if let Err((ticket, reason)) = endpoint.deliver(letter, ticket) {
+                ticket.refuse(reason);
+            }
+        }
+        (Err(reason), _) => ticket.refuse(reason.clone()),
     }
 }

@@ -3,6 +3,7 @@
 //! An actor that other nodes call has a [`Protocol`]. Its [`Address`] then works from any node,
 //! and can travel inside a message.
 
+mod bundle;
 mod dispatch;
 mod endpoint;
 mod epochs;

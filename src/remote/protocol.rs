@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     actor::{Actors, Address, Failure, Reason},
-    codec::{self, cbor},
+    codec::{self, cbor, frame},
 };
 
 /// Names travel with every call, and appear in routes of the HTTP API.
@@ -78,7 +78,7 @@ struct Handlers<A: Actor<Context = Context<A>>> {
     call_json: fn(&Remotes, &Address<A>, &[u8]) -> JsonCall,
 }
 
-type Deliver<A> = fn(&Address<A>, Bytes, Ticket) -> Result<(), Refused>;
+type Deliver<A> = fn(&Address<A>, Ticket) -> Result<(), Refused>;
 
 impl<A: Actor<Context = Context<A>>> Protocol<A> {
     /// A protocol without messages. Names have 1 to 128 letters, digits, `-`, `_` or `.`; a node
@@ -93,20 +93,41 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
     }
 
     /// Adds the message `M` under `name`.
-    pub fn message<M>(mut self, name: &str) -> Self
+    pub fn message<M>(self, name: &str) -> Self
     where
         A: Handler<M>,
         M: Message + Serialize + DeserializeOwned + Send + 'static,
         M::Result: Serialize + DeserializeOwned + Send,
     {
-        self.codecs.push(Codec {
+        self.coded::<M>(Codec {
             name: name.into(),
             message: TypeId::of::<M>(),
-            encode: |message| {
-                cbor::encode_passing(message.downcast_ref::<M>().expect("found by its type"))
-            },
+            encode: |message| cbor::encode_passing(typed::<M>(message)),
             decode_reply: |reply| Ok(Box::new(cbor::decode::<M::Result>(reply)?)),
-        });
+        })
+    }
+
+    /// For one of our own messages that its [`Host`](super::Host) reads and answers in bincode.
+    pub(crate) fn frame<M>(self, name: &str) -> Self
+    where
+        A: Handler<M>,
+        M: Message + Serialize + DeserializeOwned + Send + 'static,
+        M::Result: Serialize + DeserializeOwned + Send,
+    {
+        self.coded::<M>(Codec {
+            name: name.into(),
+            message: TypeId::of::<M>(),
+            encode: |message| Ok(frame::encode(typed::<M>(message))),
+            decode_reply: |reply| Ok(Box::new(frame::decode::<M::Result>(reply)?)),
+        })
+    }
+
+    fn coded<M>(mut self, codec: Codec) -> Self
+    where
+        A: Handler<M>,
+        M: Message<Result: Serialize + Send> + DeserializeOwned + Send + 'static,
+    {
+        self.codecs.push(codec);
         self.handlers.push(Handlers { deliver: deliver::<A, M>, call_json: call_json::<A, M> });
         self
     }
@@ -131,7 +152,7 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         ticket: Ticket,
     ) -> Result<(), Refused> {
         match self.handlers(&letter.name) {
-            Some(handlers) => (handlers.deliver)(to, letter.body.clone(), ticket),
+            Some(handlers) => (handlers.deliver)(to, ticket),
             None => Err((ticket, Reason::Unknown(self.lacks(&letter.name)))),
         }
     }
@@ -157,12 +178,16 @@ impl<A: Actor<Context = Context<A>>> fmt::Debug for Protocol<A> {
     }
 }
 
-fn deliver<A, M>(to: &Address<A>, body: Bytes, ticket: Ticket) -> Result<(), Refused>
+fn typed<M: 'static>(message: &dyn Any) -> &M {
+    message.downcast_ref().expect("its codec was found by its type")
+}
+
+fn deliver<A, M>(to: &Address<A>, ticket: Ticket) -> Result<(), Refused>
 where
     A: Actor<Context = Context<A>> + Handler<M>,
     M: Message<Result: Serialize> + DeserializeOwned + Send + 'static,
 {
-    to.deliver::<M, _>(Parcel::new(ticket, body)).map_err(|(parcel, reason)| (parcel.0, reason))
+    to.deliver::<M, _>(Parcel(ticket)).map_err(|(parcel, reason)| (parcel.0, reason))
 }
 
 fn call_json<A, M>(remotes: &Remotes, to: &Address<A>, json: &[u8]) -> JsonCall

@@ -8,13 +8,13 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
 
 use super::{
-    BODY_BYTES_MAX, Remotes,
-    wire::{Answer, CallId, Frame},
+    BODY_BYTES_MAX,
+    bundle::{Arrived, Bundle},
+    wire::Answer,
 };
 use crate::{
     actor::{Courier, Failure, Reason},
-    codec::{cbor, frame},
-    transport::{Link, Service},
+    codec::cbor,
 };
 
 /// Says whether a sharded actor may take a message at this instant. Once shut, it stays shut.
@@ -22,62 +22,51 @@ pub(crate) trait Gate: Send + Sync + 'static {
     fn admits(&self) -> bool;
 }
 
-/// Boxed, so that it takes one word in a mailbox.
-pub(crate) struct Ticket(Box<Duty>);
-
-struct Duty {
-    remotes: Remotes,
-    /// `None` for a call from this node.
-    link: Option<Link>,
-    id: CallId,
-    /// `None` for a tell.
-    deadline: Option<Instant>,
+/// It has four words, so it takes no memory of its own in a mailbox.
+pub(crate) struct Ticket {
+    bundle: Arc<Bundle>,
     gate: Option<Arc<dyn Gate>>,
+    index: u32,
     answered: bool,
-    /// The message of a [`Parcel`], which then needs no allocation of its own.
-    body: Bytes,
 }
 
 impl Ticket {
-    pub(super) fn new(
-        remotes: Remotes,
-        link: Option<Link>,
-        id: CallId,
-        deadline: Option<Instant>,
-    ) -> Self {
-        Self(Box::new(Duty {
-            remotes,
-            link,
-            id,
-            deadline,
-            gate: None,
-            answered: false,
-            body: Bytes::new(),
-        }))
+    pub(super) fn new(bundle: &Arc<Bundle>, index: usize) -> Self {
+        Self { bundle: bundle.clone(), gate: None, index: index as u32, answered: false }
+    }
+
+    /// The call's message, still encoded.
+    pub(crate) fn body(&self) -> &Bytes {
+        &self.call().letter.body
+    }
+
+    fn call(&self) -> &Arrived {
+        &self.bundle.calls[self.index as usize]
     }
 
     /// Whether the caller's node has given up on the call, and can no longer be answered.
     pub(super) fn is_orphaned(&self) -> bool {
-        self.0.link.as_ref().is_some_and(|link| !link.is_open())
+        self.bundle.link.as_ref().is_some_and(|link| !link.is_open())
     }
 
     /// From now on the message is sent back to its caller, to follow the shard, once `gate` shuts.
     pub(crate) fn guard(&mut self, gate: Arc<dyn Gate>) {
-        self.0.gate = Some(gate);
+        self.gate = Some(gate);
     }
 
     /// Whether the handler may run now. If not, the call has been answered.
     pub(crate) fn begin(&mut self) -> bool {
         if self.is_shut() {
             self.answer(Answer::Redirect);
-        } else if self.is_orphaned() || self.0.deadline.is_some_and(|at| Instant::now() >= at) {
+        } else if self.is_orphaned() || self.call().deadline.is_some_and(|at| Instant::now() >= at)
+        {
             self.answer(Answer::Failed(Failure::NotDelivered(Reason::Timeout)));
         }
-        !self.0.answered
+        !self.answered
     }
 
     pub(crate) fn reply(mut self, reply: Bytes) {
-        self.answer(match self.0.deadline {
+        self.answer(match self.call().deadline {
             None => Answer::Taken,
             Some(_) if reply.len() <= BODY_BYTES_MAX => Answer::Reply(reply),
             Some(_) => Answer::Failed(Failure::OutcomeUnknown(Reason::TooLarge)),
@@ -102,28 +91,21 @@ impl Ticket {
     }
 
     fn is_shut(&self) -> bool {
-        self.0.gate.as_ref().is_some_and(|gate| !gate.admits())
+        self.gate.as_ref().is_some_and(|gate| !gate.admits())
     }
 
     pub(super) fn answer(&mut self, answer: Answer) {
-        let duty = &mut *self.0;
-        if std::mem::replace(&mut duty.answered, true) {
-            return;
-        }
-        match &duty.link {
-            None => duty.remotes.0.outbox.answered(&duty.remotes, duty.id, answer),
-            Some(link) => {
-                let frame =
-                    frame::encode(&Frame::Answer(duty.id, answer.map(|body| frame::Raw(body))));
-                link.answer(Service::Calls, duty.id.stream, frame);
-            }
+        if !std::mem::replace(&mut self.answered, true) {
+            self.bundle.answer(self.call().number, answer);
         }
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.answer(Answer::Failed(Failure::OutcomeUnknown(Reason::Stopped)));
+        if !self.answered {
+            self.answer(Answer::Failed(Failure::OutcomeUnknown(Reason::Stopped)));
+        }
     }
 }
 
@@ -131,28 +113,20 @@ impl Drop for Ticket {
 /// cannot hold up Raft.
 pub(super) struct Parcel(pub(super) Ticket);
 
-impl Parcel {
-    pub(super) fn new(mut ticket: Ticket, body: Bytes) -> Self {
-        ticket.0.body = body;
-        Self(ticket)
-    }
-}
-
 impl<M: Message<Result: Serialize> + DeserializeOwned> Courier<M> for Parcel {
     fn wants_reply(&self) -> bool {
-        self.0.0.deadline.is_some()
+        self.0.call().deadline.is_some()
     }
 
     fn take(&mut self) -> Option<M> {
         let Self(ticket) = self;
-        let body = std::mem::take(&mut ticket.0.body);
-        let message = ticket.0.remotes.scope(|| cbor::decode(&body));
+        let message = ticket.bundle.remotes.scope(|| cbor::decode(ticket.body()));
         let message = ticket.begin().then_some(message)?;
         match &message {
             Err(error) => {
                 ticket.answer(Answer::Failed(Failure::NotDelivered(error.clone().into())))
             }
-            Ok(_) if ticket.0.deadline.is_none() => ticket.answer(Answer::Taken),
+            Ok(_) if ticket.call().deadline.is_none() => ticket.answer(Answer::Taken),
             Ok(_) => {}
         }
         message.ok()
@@ -160,7 +134,7 @@ impl<M: Message<Result: Serialize> + DeserializeOwned> Courier<M> for Parcel {
 
     fn finish(self, outcome: Result<M::Result, Failure>) {
         let ticket = self.0;
-        match outcome.map(|reply| ticket.0.remotes.scope(|| cbor::encode_passing(&reply))) {
+        match outcome.map(|reply| ticket.bundle.remotes.scope(|| cbor::encode_passing(&reply))) {
             Ok(Ok(reply)) => ticket.reply(reply),
             Ok(Err(error)) => ticket.fail(Failure::OutcomeUnknown(error.into())),
             Err(Failure::NotDelivered(reason)) => ticket.refuse(reason),

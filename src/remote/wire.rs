@@ -107,12 +107,10 @@ impl fmt::Display for Target {
 }
 
 /// Chosen by the caller's node; both numbers are never used again while it runs.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy)]
 pub(super) struct CallId {
     pub(super) stream: u64,
     pub(super) call: u64,
-    /// Tells apart the attempts of one call.
-    pub(super) path: u32,
 }
 
 /// A message, by its stable name, in CBOR.
@@ -126,26 +124,11 @@ pub(crate) struct Letter {
     pub(crate) trace: Option<Arc<TraceContext>>,
 }
 
-/// A [`Letter`] inside a frame.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Written<'a> {
-    pub(super) name: &'a str,
-    #[serde(borrow)]
-    pub(super) body: Raw<'a>,
-    pub(super) request: Option<RequestKey>,
-    pub(super) trace: Option<Arc<TraceContext>>,
-}
-
 impl Letter {
     /// In the trace that is current, if there is one.
     pub(super) fn new(name: Arc<str>, body: Bytes) -> Self {
         let trace = crate::trace::current().map(|step| step.context);
         Self { name, body, request: None, trace }
-    }
-
-    pub(super) fn written(&self) -> Written<'_> {
-        let Self { name, body, request, trace } = self;
-        Written { name, body: Raw(body), request: request.clone(), trace: trace.clone() }
     }
 
     /// Whether an earlier attempt may have been handled.
@@ -167,14 +150,34 @@ pub(crate) struct RequestKey {
     pub(crate) key: Option<Arc<str>>,
 }
 
-/// One attempt at a call.
+/// Where calls come from, and so where their answers go.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Attempt {
-    pub(super) id: CallId,
+pub(super) struct Origin {
+    pub(super) stream: u64,
+    /// Tells apart the attempts of one call.
+    pub(super) path: u32,
+}
+
+/// What the calls that travel together have in common, beside their target.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Head {
+    pub(super) origin: Origin,
     pub(super) via: Via,
+    pub(super) stamp: Stamp,
+}
+
+/// One attempt at a call, inside a frame.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Written<'a> {
+    pub(super) call: u64,
+    /// `None` if the call before it has the same.
+    pub(super) name: Option<&'a str>,
+    #[serde(borrow)]
+    pub(super) body: Raw<'a>,
     /// For an ask, the time left. A span, because nodes' clocks differ.
     pub(super) budget: Option<Duration>,
-    pub(super) stamp: Stamp,
+    pub(super) request: Option<RequestKey>,
+    pub(super) trace: Option<Arc<TraceContext>>,
     /// For a call that has been relayed, its caller's.
     pub(super) first_stamp: Option<Stamp>,
 }
@@ -224,10 +227,18 @@ impl<B> Answer<B> {
     }
 }
 
+/// The number of a call, and its answer.
+pub(super) type Answered<'a> = (u64, Answer<Raw<'a>>);
+
+/// The most calls in one message. Each keeps all of them in memory until it is answered.
+pub(super) const BUNDLE_CALLS_MAX: usize = 64;
+
 #[derive(Serialize, Deserialize)]
 pub(super) enum Frame<'a> {
-    Call(Attempt, #[serde(borrow)] Aim<'a>, Written<'a>),
-    Answer(CallId, Answer<Raw<'a>>),
+    /// One [`Written`] after another follows, to the end of the message.
+    Calls(Head, #[serde(borrow)] Aim<'a>),
+    /// One [`Answered`] after another follows, to the end of the message.
+    Answers(Origin),
     Watch(u64, Arc<Target>),
     Unwatch(u64),
     Ended(u64, Exit),

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use ciborium_ll::{Decoder, Encoder, Header, simple::NULL};
 
 use super::layout::Slot;
 use crate::{
@@ -13,6 +14,9 @@ use crate::{
 
 /// The first byte of an entry. A CBOR sequence of `[key, value or null]` follows.
 const ENTRY_VERSION: u8 = 1;
+
+/// What a put adds to its key and value.
+const HEADERS_BYTES_MAX: usize = 16;
 
 /// The first byte of a key says whose it is. Stored: never reuse or change a number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -56,8 +60,18 @@ impl Writes {
     fn push(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
         // Found here, it fails one caller; found in the log, it would stop every replica.
         assert!(key.len() < storage::KEY_BYTES_MAX / 2, "callers bound the keys that they write");
-        ciborium::into_writer(&(Bytes::from(table.key(key)), value), &mut self.0)
-            .expect("writing bytes to memory cannot fail");
+        let entry = &mut self.0;
+        entry.reserve(HEADERS_BYTES_MAX + key.len() + value.as_ref().map_or(0, Bytes::len));
+        let mut add = |header, parts: [&[u8]; 2]| {
+            Encoder::from(&mut *entry).push(header).expect("writing to memory cannot fail");
+            parts.into_iter().for_each(|part| entry.extend_from_slice(part));
+        };
+        add(Header::Array(Some(2)), [&[], &[]]);
+        add(Header::Bytes(Some(1 + key.len())), [&[table as u8], key]);
+        match value {
+            Some(value) => add(Header::Bytes(Some(value.len())), [&value, &[]]),
+            None => add(Header::Simple(NULL), [&[], &[]]),
+        }
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -73,10 +87,10 @@ impl Writes {
 }
 
 /// Turns a committed entry into writes to the store.
-pub(super) fn apply(entry: &[u8], slot: Slot, batch: &mut Batch) -> Result<(), codec::Error> {
+pub(super) fn apply(entry: &Bytes, slot: Slot, batch: &mut Batch) -> Result<(), codec::Error> {
     #[cfg(test)]
     codec::fuzz::observe::<Writes>("writes", entry, |it| {
-        apply(it, Slot(1), &mut Batch::default()).is_ok()
+        apply(&it.to_vec().into(), Slot(1), &mut Batch::default()).is_ok()
     });
     let mut rest = match entry.split_first() {
         // Raft appends an empty entry at the start of each term.
@@ -84,16 +98,30 @@ pub(super) fn apply(entry: &[u8], slot: Slot, batch: &mut Batch) -> Result<(), c
         Some((&ENTRY_VERSION, rest)) => rest,
         Some((version, _)) => return Err(codec::Error::new(format!("entry version {version}"))),
     };
-    let scratch = &mut [0; 256];
+    let malformed = || codec::Error::new("an entry is no sequence of keys and values");
     while !rest.is_empty() {
-        let (key, value): (Bytes, Option<Bytes>) =
-            ciborium::from_reader_with_buffer(&mut rest, scratch).map_err(codec::Error::new)?;
+        let (key, value) = next_write(&mut rest).ok_or_else(malformed)?;
         match value {
-            Some(value) => batch.put(Space::State, slot.key(&key), value),
-            None => batch.delete(Space::State, slot.key(&key)),
+            Some(value) => batch.put(Space::State, slot.key(key), entry.slice_ref(value)),
+            None => batch.delete(Space::State, slot.key(key)),
         };
     }
     Ok(())
+}
+
+/// Every replica reads every write, and through serde it would copy each twice.
+fn next_write<'a>(rest: &mut &'a [u8]) -> Option<(&'a [u8], Option<&'a [u8]>)> {
+    let header = |rest: &mut &[u8]| Decoder::from(rest).pull().ok();
+    let (Header::Array(Some(2)), Header::Bytes(Some(length))) = (header(rest)?, header(rest)?)
+    else {
+        return None;
+    };
+    let key = rest.split_off(..length)?;
+    match header(rest)? {
+        Header::Bytes(Some(length)) => Some((key, Some(rest.split_off(..length)?))),
+        Header::Simple(NULL) => Some((key, None)),
+        _ => None,
+    }
 }
 
 /// One replica's data at a point in time.

@@ -11,15 +11,15 @@ use std::{
 };
 
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::ReadBuf,
     time::{Instant, Sleep},
 };
 
 use super::{
     Link, Service,
-    frame::{CHUNK_BYTES_MAX, Frame},
     hub::{Hub, Receivers},
     inbox::{Arrival, Inbox},
+    socket::{Socket, TURN_BYTES, Wrote},
 };
 use crate::{
     codec,
@@ -29,8 +29,9 @@ use crate::{
 /// An idle link writes this often, so that its peer can tell idle from gone.
 pub(super) const PING_INTERVAL: Duration = Duration::from_millis(250);
 
-/// After this much in one direction the other direction, other links and timers get a turn.
-const TURN_BYTES: usize = 64 * 1024;
+/// The longest that a blocked scheduler delays what it has held back. A shorter timer would often
+/// be the machine's next, which makes each wait for the socket dearer.
+const UNCORK_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Why a connection ended.
 #[derive(Debug, thiserror::Error)]
@@ -54,17 +55,14 @@ enum End {
 pub(super) struct Connection {
     hub: Arc<Hub>,
     link: Link,
-    stream: Box<dyn Stream>,
     inbox: Inbox,
-    /// `batch[written..]` is still to be written.
-    batch: Vec<u8>,
-    written: usize,
-    wrote_at: Moment,
     /// Those that were told of this link, as of the hub's `receivers_version`.
     receivers: Receivers,
     receivers_version: u64,
     timer: Pin<Box<Sleep>>,
     timer_due: Moment,
+    /// Runs while schedulers hold messages of this link back.
+    uncork_timer: Option<Pin<Box<Sleep>>>,
     /// How much of the present silence this process slept through, and cannot blame on the peer.
     paused: Duration,
 }
@@ -78,14 +76,12 @@ impl Connection {
         greeting: Vec<u8>,
     ) -> Self {
         let now = hub.env.now();
+        link.attach(Some(Socket::new(stream, greeting, now)));
         Self {
             hub,
             link,
-            stream,
             inbox: Inbox::new(),
-            batch: greeting,
-            written: 0,
-            wrote_at: now,
+            uncork_timer: None,
             receivers: Receivers::default(),
             receivers_version: 0,
             timer: Box::pin(tokio::time::sleep(Duration::ZERO)),
@@ -132,9 +128,12 @@ impl Connection {
         while self.timer.as_mut().poll(cx).is_ready() {
             self.keep_alive()?;
         }
-        let can_write = self.write(cx, now)?;
-        let unwritten = can_write && !self.batch.is_empty();
-        let idle = !more_to_read && !unwritten && self.link.park(cx.waker(), can_write);
+        self.time_corks(cx);
+        let wrote = self.link.write(cx, now)?;
+        let (can_write, is_timed) = (wrote != Wrote::Blocked, self.uncork_timer.is_some());
+        let idle = !more_to_read
+            && wrote != Wrote::Part
+            && self.link.park(cx.waker(), can_write, is_timed);
         // Checked after parking, or a receiver served in between would not wake this task.
         if idle && self.receivers_version == self.hub.receivers_version() {
             Poll::Pending
@@ -161,7 +160,7 @@ impl Connection {
         let mut total = 0;
         while total < TURN_BYTES {
             let mut space = ReadBuf::new(self.inbox.space());
-            if Pin::new(&mut self.stream).poll_read(cx, &mut space)?.is_pending() {
+            if self.link.socket().poll_read(cx, &mut space)?.is_pending() {
                 return Ok(false);
             }
             let read = space.filled().len();
@@ -198,28 +197,19 @@ impl Connection {
         }
     }
 
-    /// Returns whether the socket may take more.
-    fn write(&mut self, cx: &mut Context<'_>, now: Moment) -> Result<bool, End> {
-        if self.batch.is_empty() {
-            self.link.take(&mut self.batch);
-        }
-        let mut total = 0;
-        while self.written < self.batch.len() && total < TURN_BYTES {
-            match Pin::new(&mut self.stream).poll_write(cx, &self.batch[self.written..])? {
-                Poll::Pending => return Ok(false),
-                Poll::Ready(0) => return Err(End::Hangup),
-                Poll::Ready(bytes) => {
-                    self.written += bytes;
-                    self.wrote_at = now;
-                    total += bytes;
-                }
+    /// Makes this task take a turn every [`UNCORK_INTERVAL`], for as long as the link is corked.
+    fn time_corks(&mut self, cx: &mut Context<'_>) {
+        loop {
+            let has_rung = self.uncork_timer.as_mut().map(|it| it.as_mut().poll(cx).is_ready());
+            if has_rung == Some(false) {
+                return;
+            }
+            let is_wanted = self.link.wants_timer();
+            self.uncork_timer = is_wanted.then(|| Box::pin(tokio::time::sleep(UNCORK_INTERVAL)));
+            if !is_wanted {
+                return;
             }
         }
-        if self.written == self.batch.len() {
-            self.batch.clear();
-            self.written = 0;
-        }
-        Ok(Pin::new(&mut self.stream).poll_flush(cx)?.is_ready())
     }
 
     /// Judges the peer's silence, breaks ours, and sets the timer again.
@@ -232,13 +222,11 @@ impl Connection {
             return Err(End::Silent);
         }
         let interval = PING_INTERVAL.min(self.hub.silence / 4);
-        let mut until_ping = interval.saturating_sub(now.since(self.wrote_at));
+        let mut until_ping = interval.saturating_sub(now.since(self.link.socket().wrote_at));
         if until_ping.is_zero() {
             until_ping = interval;
-            if self.batch.is_empty() {
-                self.batch.shrink_to(CHUNK_BYTES_MAX);
+            if self.link.socket().ping() {
                 self.link.shrink();
-                Frame::Ping.write(&mut self.batch);
             }
         }
         // Timers count in milliseconds; a shorter wait could fire at once, again and again.
@@ -253,6 +241,7 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         self.link.close();
+        self.link.attach(None);
         self.hub.forget(&self.link);
         for receiver in self.receivers.iter().flatten() {
             receiver.closed(&self.link);

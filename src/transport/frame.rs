@@ -62,6 +62,13 @@ impl<'a> Frame<'a> {
         }
     }
 
+    /// For a frame that has grown after it was written.
+    #[inline]
+    pub(super) fn set_length(header: &mut [u8], length: usize) {
+        assert!(length <= CHUNK_BYTES_MAX);
+        header[2..].copy_from_slice(&(length as u16).to_le_bytes());
+    }
+
     /// The first frame of `bytes` and its size, or `None` if it has not all arrived.
     #[inline]
     pub(super) fn read(bytes: &'a [u8]) -> Result<Option<(Self, usize)>, Error> {

@@ -1,17 +1,20 @@
 //! The handle of one connection: everything about it that other threads may touch.
 
 use std::{
-    fmt, mem,
+    fmt,
+    future::poll_fn,
+    io, mem,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
-    task::Waker,
+    task::{Context, Poll, Waker},
     time::Duration,
 };
 
 use bytes::Bytes;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
@@ -20,9 +23,10 @@ use super::{
     frame::{Frame, MESSAGE_BYTES_MAX},
     handshake::Party,
     outbox::{Outbox, QUEUED_BYTES_HARD},
+    socket::{Socket, Wrote},
 };
 use crate::{
-    env::{Moment, SharedEnv},
+    env::{Cork, Corked, Moment, SharedEnv},
     ids::ClusterId,
 };
 
@@ -53,6 +57,8 @@ struct Shared {
     /// The [`Moment`] of the last byte read.
     heard: AtomicU64,
     queue: Mutex<Queue>,
+    /// Present while the connection's task runs. It is locked before `queue`, never after.
+    socket: Mutex<Option<Socket>>,
     room: Notify,
     /// Cancelled once receivers have been told of the close.
     ended: CancellationToken,
@@ -65,6 +71,20 @@ struct Queue {
     task: Option<Waker>,
     /// A message was refused, and nothing has been written since.
     refused: bool,
+    /// The latest scheduler to owe this link a write.
+    corked_by: Option<Cork>,
+    backstop: Backstop,
+}
+
+/// The state of the timer that writes what a blocked scheduler has held back.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Backstop {
+    #[default]
+    Off,
+    /// A scheduler has sent since the timer was last set.
+    Wanted,
+    /// It is running, and is not set again unless a scheduler sends meanwhile.
+    LastRound,
 }
 
 impl Link {
@@ -79,6 +99,7 @@ impl Link {
             outgoing,
             open: AtomicBool::new(true),
             queue: Mutex::default(),
+            socket: Mutex::default(),
             room: Notify::new(),
             ended: CancellationToken::new(),
         }))
@@ -144,7 +165,7 @@ impl Link {
             return Err(SendError::Full);
         }
         queue.outbox.push(service, flow, &payload);
-        wake(queue);
+        self.dispatch(queue);
         Ok(())
     }
 
@@ -171,11 +192,42 @@ impl Link {
         let (bytes, queued) = (payload.len(), queue.outbox.queued_bytes());
         if bytes <= MESSAGE_BYTES_MAX && queued + bytes <= QUEUED_BYTES_HARD {
             queue.outbox.push(service, flow, &payload);
-            return wake(queue);
+            return self.dispatch(queue);
         }
         drop(queue);
         tracing::warn!(peer = %self.peer().name, bytes, queued, "closing a link: a reply does not fit");
         self.close();
+    }
+
+    /// Queues a reply of at most [`super::JOINED_BYTES_MAX`] as part of a message. `write` is told
+    /// whether it begins that message; if not, it goes on with one of the same `flow` and `mark`.
+    /// Returns false, and does nothing, if the reply must go by [`Self::answer`] instead.
+    #[inline]
+    pub(crate) fn answer_jointly(
+        &self,
+        service: Service,
+        flow: u64,
+        mark: u32,
+        write: impl FnOnce(&mut Vec<u8>, bool),
+    ) -> bool {
+        let mut queue = self.0.queue.lock();
+        let is_queued = self.is_open() && queue.outbox.join(service, flow, mark, write);
+        if is_queued {
+            self.dispatch(queue);
+        }
+        is_queued
+    }
+
+    /// Sees to it that what is queued gets written: by this thread if it is a scheduler, and
+    /// otherwise by the connection's task.
+    #[inline]
+    fn dispatch(&self, mut queue: MutexGuard<'_, Queue>) {
+        let Some(cork) = Cork::current() else { return wake(queue) };
+        if mem::replace(&mut queue.backstop, Backstop::Wanted) == Backstop::Off {
+            wake(queue);
+        } else if queue.corked_by.replace(cork) != Some(cork) {
+            cork.hold(self.0.clone(), 0);
+        }
     }
 
     /// Tells the peer our cluster, or closes the link if it is in another.
@@ -196,8 +248,30 @@ impl Link {
         self.0.heard.store(at.0, Ordering::Relaxed);
     }
 
+    pub(super) fn attach(&self, socket: Option<Socket>) {
+        *self.0.socket.lock() = socket;
+    }
+
+    /// For the connection's task.
+    pub(super) fn socket(&self) -> MappedMutexGuard<'_, Socket> {
+        MutexGuard::map(self.0.socket.lock(), |it| it.as_mut().expect("the task has attached it"))
+    }
+
+    /// For the connection's task.
+    pub(super) fn write(&self, cx: &mut Context<'_>, now: Moment) -> io::Result<Wrote> {
+        self.socket().write(cx, now, |batch| self.take(batch))
+    }
+
+    /// Whether the backstop's timer is to be set now.
+    pub(super) fn wants_timer(&self) -> bool {
+        let backstop = &mut self.0.queue.lock().backstop;
+        let is_wanted = *backstop == Backstop::Wanted;
+        *backstop = if is_wanted { Backstop::LastRound } else { Backstop::Off };
+        is_wanted
+    }
+
     /// Fills the empty `batch` with the next write, if there is any.
-    pub(super) fn take(&self, batch: &mut Vec<u8>) {
+    fn take(&self, batch: &mut Vec<u8>) {
         let mut queue = self.0.queue.lock();
         queue.outbox.take(batch);
         if mem::take(&mut queue.refused) {
@@ -207,9 +281,11 @@ impl Link {
     }
 
     /// Has `task` woken by the next send or close. False if it should rather go on at once.
-    pub(super) fn park(&self, task: &Waker, can_write: bool) -> bool {
+    pub(super) fn park(&self, task: &Waker, can_write: bool, has_timer: bool) -> bool {
         let mut queue = self.0.queue.lock();
-        let idle = self.is_open() && !(can_write && queue.outbox.queued_bytes() > 0);
+        let idle = self.is_open()
+            && !(can_write && queue.outbox.queued_bytes() > 0)
+            && (has_timer || queue.backstop == Backstop::Off);
         if idle {
             queue.task = Some(task.clone());
         }
@@ -233,7 +309,39 @@ impl Link {
     }
 }
 
+impl Corked for Shared {
+    /// Writes in the place of the sleeping task, and wakes that for whatever is left.
+    fn uncork(self: Arc<Self>, _: u64) {
+        let link = Link(self);
+        let task = {
+            let mut queue = link.0.queue.lock();
+            queue.corked_by = None;
+            queue.task.clone().filter(|_| queue.outbox.queued_bytes() > 0)
+        };
+        // A task that is awake writes before it sleeps.
+        let Some(task) = task else { return };
+        let write = |cx: &mut Context<'_>| {
+            let mut socket = link.0.socket.try_lock()?;
+            Some(socket.as_mut()?.write(cx, link.0.env.now(), |batch| link.take(batch)))
+        };
+        // The scheduler's budget with tokio may be spent.
+        let write = pin!(tokio::task::unconstrained(poll_fn(|cx| Poll::Ready(write(cx)))));
+        match write.poll(&mut Context::from_waker(&task)) {
+            Poll::Ready(Some(Ok(Wrote::All))) => {
+                let queue = link.0.queue.lock();
+                if queue.outbox.queued_bytes() > 0 {
+                    wake(queue);
+                }
+            }
+            Poll::Ready(Some(Err(_))) => link.close(),
+            // Also if it is awake, since it may have seen the socket before this write.
+            _ => task.wake(),
+        }
+    }
+}
+
 /// Wakes outside the lock, because a wake-up of another thread is a system call.
+#[inline]
 fn wake(mut queue: MutexGuard<'_, Queue>) {
     let task = queue.task.take();
     drop(queue);

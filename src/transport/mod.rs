@@ -22,6 +22,7 @@ mod outbox;
 mod record;
 mod request;
 mod secure;
+mod socket;
 #[cfg(test)]
 pub(crate) mod tests;
 mod throttle;
@@ -37,6 +38,7 @@ pub(crate) use self::{
     identity::{Identity, Lane, Peer, Service},
     keyring::Keyring,
     link::{Link, SendError},
+    outbox::JOINED_BYTES_MAX,
     request::{CallError, Request},
     throttle::Throttle,
 };

@@ -14,7 +14,7 @@ use bytes::Bytes;
 
 use super::{
     Service,
-    frame::{CHUNK_BYTES_MAX, Frame, MESSAGE_BYTES_MAX, REASSEMBLY_BYTES_MAX, SLOTS},
+    frame::{CHUNK_BYTES_MAX, Frame, HEADER_BYTES, MESSAGE_BYTES_MAX, REASSEMBLY_BYTES_MAX, SLOTS},
 };
 
 /// About 10 ms of a 1 Gbit/s line: keeps it busy, and pushes back before latency grows.
@@ -35,9 +35,15 @@ const TURN_BYTES: usize = 4 * CHUNK_BYTES_MAX;
 /// What a message costs in a backlog beside its bytes, so that empty ones are bounded too.
 const ENTRY_BYTES: usize = 64;
 
+/// The most that one reply adds to a joint message, and the size from which that takes no more.
+pub(crate) const JOINED_BYTES_MAX: usize = 1024;
+
 #[derive(Default)]
 pub(super) struct Outbox {
     framed: Vec<u8>,
+    /// The last frame of `framed`, if it is a joint message: its service, flow and mark, and where
+    /// it begins.
+    joint: Option<((Service, u64, u32), usize)>,
     /// The first message of each is large. Its flow is either in `waiting` or in `sending`.
     backlogs: BTreeMap<u64, Backlog>,
     backlog_bytes: usize,
@@ -91,12 +97,39 @@ impl Outbox {
     }
 
     pub(super) fn push_frame(&mut self, frame: Frame<'_>) {
+        self.joint = None;
         frame.write(&mut self.framed);
+    }
+
+    /// See [`super::Link::answer_jointly`].
+    #[inline]
+    pub(super) fn join(
+        &mut self,
+        service: Service,
+        flow: u64,
+        mark: u32,
+        write: impl FnOnce(&mut Vec<u8>, bool),
+    ) -> bool {
+        if self.backlogs.contains_key(&flow) || !self.has_room_for_small() {
+            return false;
+        }
+        let (key, end) = ((service, flow, mark), self.framed.len());
+        let open = self.joint.filter(|(last, at)| *last == key && end - at < JOINED_BYTES_MAX);
+        let at = open.map_or(end, |(_, at)| at);
+        if open.is_none() {
+            self.push_frame(Frame::Whole(service, &[]));
+            self.joint = Some((key, at));
+        }
+        write(&mut self.framed, open.is_none());
+        let (header, body) = self.framed[at..].split_at_mut(HEADER_BYTES);
+        Frame::set_length(header, body.len());
+        true
     }
 
     /// Fills the empty `batch` with the next write.
     pub(super) fn take(&mut self, batch: &mut Vec<u8>) {
         mem::swap(&mut self.framed, batch);
+        self.joint = None;
         // Under a flood of small messages, large ones still get half of the line.
         let limit = batch.len() + batch.len().max(TURN_BYTES);
         while batch.len() < limit {

@@ -24,16 +24,24 @@ use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
 use tokio::{sync::Notify, time::Instant};
 
-use self::{key::Hashed, stream::Stream};
+use self::{
+    key::Hashed,
+    stream::{Local, Stream},
+};
 pub(super) use self::{
     key::Key,
     outgoing::{Outgoing, Sink},
 };
 use super::{
-    Remotes,
-    wire::{Answer, CallId},
+    Remotes, Shared,
+    wire::{Answer, CallId, Origin},
 };
-use crate::{actor::Failure, membership::Liveness, transport::Lane};
+use crate::{
+    actor::Failure,
+    env::{Cork, Corked},
+    membership::Liveness,
+    transport::Lane,
+};
 
 /// Streams are spread over this many locks.
 const PARTITIONS: u64 = 16;
@@ -41,7 +49,8 @@ const PARTITIONS: u64 = 16;
 /// What all streams of a partition may hold: 512 MiB for a node.
 const PARTITION_BYTES_MAX: usize = 32 * 1024 * 1024;
 
-/// How often held calls are looked at when nothing else happens.
+/// How often held calls are looked at when nothing else happens, and so the longest that a blocked
+/// scheduler delays the calls that it has made.
 const TICK: Duration = Duration::from_millis(50);
 
 /// The same while there are none, and only links need looking after.
@@ -131,32 +140,57 @@ impl Outbox {
             }
             partition.open(key)
         });
-        let call = partition
-            .with(stream, |stream| stream.push(remotes, call))
-            .expect("it was just opened")?;
-        self.send(remotes, stream, partition);
-        Ok(CallId { stream, call, path: 0 })
+        let cork = Cork::current();
+        let push = |stream: &mut Stream| {
+            let call = stream.push(remotes, call)?;
+            Ok::<_, Box<Full>>((call, cork.filter(|cork| stream.cork(remotes, *cork))))
+        };
+        let (call, cork) = partition.with(stream, push).expect("it was just opened")?;
+        match cork {
+            Some(cork) => {
+                drop(partition);
+                cork.count_call();
+            }
+            None => self.send(remotes, stream, partition, Stream::send_on_path),
+        }
+        Ok(CallId { stream, call })
     }
 
     /// Sends what the stream can send. Calls to this node are delivered with the lock released,
     /// since their answer may come at once; the stream lets one thread at a time do that.
-    fn send<'a>(&'a self, remotes: &Remotes, id: u64, mut partition: MutexGuard<'a, Partition>) {
-        while let Some((target, local)) =
-            partition.with(id, |stream| stream.send(remotes)).flatten()
-        {
+    fn send<'a>(
+        &'a self,
+        remotes: &Remotes,
+        id: u64,
+        mut partition: MutexGuard<'a, Partition>,
+        first: fn(&mut Stream, &Remotes) -> Option<Local>,
+    ) {
+        let mut local = partition.with(id, |stream| first(stream, remotes));
+        while let Some(Some((target, head, calls))) = local {
             MutexGuard::unlocked(&mut partition, || {
-                for (attempt, letter) in local {
-                    remotes.accept(attempt, target.aim(), letter, None);
-                }
+                remotes.accept(head, target.aim(), calls, None);
             });
-            partition.with(id, Stream::delivered);
+            local = partition.with(id, |stream| {
+                stream.delivered();
+                stream.send(remotes)
+            });
         }
     }
 
     /// Never delivers anything itself, so it may be called from inside a mailbox or a host.
-    pub(super) fn answered(&self, remotes: &Remotes, id: CallId, answer: Answer) {
-        let answered = |stream: &mut Stream| stream.answered(remotes, id, answer);
-        if self.partition(id.stream).with(id.stream, answered) == Some(true) {
+    pub(super) fn answered(
+        &self,
+        remotes: &Remotes,
+        Origin { stream: id, path }: Origin,
+        answers: impl IntoIterator<Item = (u64, Answer)>,
+    ) {
+        let answered = |stream: &mut Stream| {
+            for (call, answer) in answers {
+                stream.answered(remotes, path, call, answer);
+            }
+            stream.is_stalled()
+        };
+        if self.partition(id).with(id, answered) == Some(true) {
             self.wake();
         }
     }
@@ -218,7 +252,7 @@ impl Outbox {
                     {
                         let mut partition = self.partition(number);
                         partition.with(id, |stream| stream.review(remotes, now));
-                        self.send(remotes, id, partition);
+                        self.send(remotes, id, partition, Stream::send);
                     }
                     // Raft shares this thread, and needs it most when many calls are held.
                     tokio::task::coop::consume_budget().await;
@@ -230,6 +264,16 @@ impl Outbox {
             self.is_dozing.store(is_quiet && is_linked, SeqCst);
             tick = if is_quiet && is_linked && self.is_empty() { IDLE_TICK } else { TICK };
             tokio::task::yield_now().await;
+        }
+    }
+}
+
+impl Corked for Shared {
+    fn uncork(self: Arc<Self>, id: u64) {
+        let remotes = Remotes(self);
+        let outbox = &remotes.0.outbox;
+        if outbox.partition(id).with(id, |stream| stream.uncork(&remotes)) == Some(true) {
+            outbox.wake();
         }
     }
 }

@@ -10,8 +10,14 @@ use tokio::{sync::oneshot, time::Instant};
 
 use crate::{
     actor::{Failure, Fence, Reason},
+    codec::frame::Raw,
     env::Moment,
-    remote::{Letter, REPEAT_WINDOW, Remotes, Target, Ticket, epochs::Stamp, wire::Answer},
+    remote::{
+        Letter, REPEAT_WINDOW, Remotes, Target, Ticket,
+        bundle::Arrived,
+        epochs::Stamp,
+        wire::{Answer, Written},
+    },
 };
 
 /// Counted for each call beside its body: about what it and its stream take in memory.
@@ -63,6 +69,33 @@ impl Outgoing {
 
     pub(super) fn weight(&self) -> usize {
         self.letter.body.len() + CALL_OVERHEAD
+    }
+
+    /// For a frame in which it follows `last`. The clock is read once, into `now`, if at all.
+    pub(super) fn written(
+        &self,
+        call: u64,
+        last: Option<&Self>,
+        now: &mut Option<Instant>,
+    ) -> Written<'_> {
+        let Letter { name, body, request, trace } = &self.letter;
+        let left =
+            |at: Instant| at.saturating_duration_since(*now.get_or_insert_with(Instant::now));
+        Written {
+            call,
+            name: last.is_none_or(|last| !Arc::ptr_eq(&last.letter.name, name)).then_some(name),
+            body: Raw(body),
+            budget: self.deadline.map(left),
+            request: request.clone(),
+            trace: trace.clone(),
+            first_stamp: self.first_stamp,
+        }
+    }
+
+    /// For a target on this node.
+    pub(super) fn arrived(&self, number: u64) -> Arrived {
+        let Self { deadline, first_stamp, .. } = *self;
+        Arrived { number, letter: self.letter.clone(), deadline, first_stamp }
     }
 
     /// It has its place in a stream.

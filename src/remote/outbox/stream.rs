@@ -12,10 +12,12 @@ use super::{Full, Key, Outgoing, Sink, path::Path, window::Window};
 use crate::{
     actor::{Failure, Reason},
     codec::frame,
+    env::Cork,
     ids::Term,
     remote::{
-        Letter, Remotes, Target,
-        wire::{Answer, Attempt, CallId, Frame},
+        Remotes, Target,
+        bundle::Arrived,
+        wire::{Answer, BUNDLE_CALLS_MAX, Frame, Head, Origin},
     },
     transport::Service,
 };
@@ -23,6 +25,9 @@ use crate::{
 /// The window: what one node may have on its way to, or in the mailbox of, one actor.
 const CALLS_MAX: usize = 1024;
 const BYTES_MAX: usize = 4 * 1024 * 1024;
+
+/// Calls share a message up to this size, which is what one of them can keep in memory.
+const BUNDLE_BYTES_MAX: usize = 2048;
 
 /// A sender that waits is woken when it can send a batch.
 const CALLS_TO_RESUME: usize = CALLS_MAX * 3 / 4;
@@ -58,13 +63,15 @@ pub(super) struct Stream {
     blocked: Option<(Instant, Reason)>,
     /// A thread is delivering calls to this node.
     delivering: bool,
+    /// The latest scheduler to owe this stream an [`Stream::uncork`].
+    corked_by: Option<Cork>,
     room: Option<Arc<Notify>>,
     /// Senders that were refused, and not yet told of room.
     refused: usize,
 }
 
 /// Calls for this node.
-pub(super) type Local = (Arc<Target>, Vec<(Attempt, Letter)>);
+pub(super) type Local = (Arc<Target>, Head, Vec<Arrived>);
 
 impl Stream {
     pub(super) fn new(id: u64, key: Key) -> Self {
@@ -83,6 +90,7 @@ impl Stream {
             over: None,
             blocked: None,
             delivering: false,
+            corked_by: None,
             room: None,
             refused: 0,
         }
@@ -116,7 +124,35 @@ impl Stream {
         self.bytes += call.weight();
         self.calls.push(self.next_call, call);
         self.next_call += 1;
+        if self.in_flight == 0 && !self.delivering && self.corked_by.is_none() {
+            self.choose_path(remotes);
+        }
         Ok(self.next_call - 1)
+    }
+
+    /// Leaves what is unsent to `cork`'s next flush, if it is for another node. Says whether it did.
+    pub(super) fn cork(&mut self, remotes: &Remotes, cork: Cork) -> bool {
+        if self.corked_by == Some(cork) {
+            return true;
+        }
+        let is_corked = !self.held && self.path.as_ref().is_some_and(|path| path.link.is_some());
+        if is_corked {
+            self.corked_by = Some(cork);
+            cork.hold(remotes.0.clone(), self.id);
+        }
+        is_corked
+    }
+
+    /// Sends on the path that was chosen. Returns whether the stream [is stalled](Self::is_stalled).
+    pub(super) fn uncork(&mut self, remotes: &Remotes) -> bool {
+        self.corked_by = None;
+        self.transmit(remotes);
+        self.is_stalled()
+    }
+
+    /// Whether calls are waiting that neither an answer nor a scheduler will send.
+    pub(super) fn is_stalled(&self) -> bool {
+        self.in_flight == 0 && !self.calls.is_empty() && (self.held || self.corked_by.is_none())
     }
 
     /// Sends what can be sent. Calls for this node are returned: the caller delivers them and
@@ -128,36 +164,66 @@ impl Stream {
         if self.in_flight == 0 {
             self.choose_path(remotes);
         }
-        let path = self.path.as_ref().filter(|_| !self.held)?;
-        let (mut local, stamp) = (Vec::new(), remotes.0.epochs.stamp(self.key.hash));
-        for (number, outgoing) in self.calls.from(self.unsent_from) {
-            if outgoing.is_too_late(remotes) {
-                // The next review fails it.
-                break;
-            }
-            let attempt = Attempt {
-                id: CallId { stream: self.id, call: number, path: self.paths },
-                via: path.via,
-                budget: outgoing.deadline.map(|at| at.saturating_duration_since(Instant::now())),
-                stamp,
-                first_stamp: outgoing.first_stamp,
-            };
-            outgoing.start_window(remotes);
-            match &path.link {
-                None => local.push((attempt, outgoing.letter.clone())),
-                Some(link) => {
-                    let (aim, letter) = (self.key.target.aim(), outgoing.letter.written());
-                    let frame = frame::encode(&Frame::Call(attempt, aim, letter));
-                    if link.try_send(Service::Calls, self.id, frame).is_err() {
+        self.send_on_path(remotes)
+    }
+
+    /// As [`Self::send`], right after a push, which has chosen the path.
+    pub(super) fn send_on_path(&mut self, remotes: &Remotes) -> Option<Local> {
+        self.corked_by = None;
+        let path = self.path.as_ref().filter(|_| !self.held && !self.delivering)?;
+        if path.link.is_some() {
+            self.transmit(remotes);
+            return None;
+        }
+        let head = self.head(remotes, path);
+        let unsent = self.calls.from(self.unsent_from).take(BUNDLE_CALLS_MAX);
+        // The next review fails one that is too late.
+        let unsent = unsent.take_while(|(_, call)| !call.is_too_late(remotes));
+        let mut calls = Vec::with_capacity(1);
+        calls.extend(unsent.map(|(number, call)| call.arrived(number)));
+        self.mark_sent(remotes, calls.len());
+        self.delivering = !calls.is_empty();
+        self.delivering.then(|| (self.key.target.clone(), head, calls))
+    }
+
+    /// Queues all that is unsent on the path's link, if it has one, while that has room.
+    fn transmit(&mut self, remotes: &Remotes) {
+        let mut now = None;
+        while self.calls.len() > self.in_flight && !self.held {
+            let Some(path @ Path { link: Some(link), .. }) = &self.path else { return };
+            let (head, mut count) = (self.head(remotes, path), 0);
+            let message = frame::build(|bytes| {
+                frame::append(bytes, &Frame::Calls(head, self.key.target.aim()));
+                let mut last = None;
+                for (number, call) in self.calls.from(self.unsent_from).take(BUNDLE_CALLS_MAX) {
+                    let fits =
+                        count == 0 || bytes.len() + call.letter.body.len() <= BUNDLE_BYTES_MAX;
+                    // The next review fails one that is too late.
+                    if !fits || call.is_too_late(remotes) {
                         break;
                     }
+                    frame::append(bytes, &call.written(number, last, &mut now));
+                    (last, count) = (Some(&*call), count + 1);
                 }
+            });
+            if count == 0 || link.try_send(Service::Calls, self.id, message).is_err() {
+                return;
             }
-            outgoing.in_flight = true;
+            self.mark_sent(remotes, count);
+        }
+    }
+
+    fn head(&self, remotes: &Remotes, path: &Path) -> Head {
+        let origin = Origin { stream: self.id, path: self.paths };
+        Head { origin, via: path.via, stamp: remotes.0.epochs.stamp(self.key.hash) }
+    }
+
+    fn mark_sent(&mut self, remotes: &Remotes, count: usize) {
+        for (number, call) in self.calls.from(self.unsent_from).take(count) {
+            call.start_window(remotes);
+            call.in_flight = true;
             (self.in_flight, self.unsent_from) = (self.in_flight + 1, number + 1);
         }
-        self.delivering = !local.is_empty();
-        self.delivering.then(|| (self.key.target.clone(), local))
     }
 
     fn choose_path(&mut self, remotes: &Remotes) {
@@ -175,12 +241,10 @@ impl Stream {
         self.delivering = false;
     }
 
-    /// Returns whether calls are now waiting with none in flight.
-    pub(super) fn answered(&mut self, remotes: &Remotes, id: CallId, answer: Answer) -> bool {
-        let Some(outgoing) =
-            self.calls.get(id.call).filter(|it| it.in_flight && id.path == self.paths)
+    pub(super) fn answered(&mut self, remotes: &Remotes, path: u32, call: u64, answer: Answer) {
+        let Some(outgoing) = self.calls.get(call).filter(|it| it.in_flight && path == self.paths)
         else {
-            return false;
+            return;
         };
         match (&answer, self.path.as_ref().and_then(|path| path.via.term())) {
             (Answer::Redirect | Answer::AskAgain, Some(term)) => {
@@ -191,9 +255,8 @@ impl Stream {
                 self.in_flight -= 1;
                 (self.over, self.held) = (Some(term), true);
             }
-            _ => self.finish(remotes, id.call, answer),
+            _ => self.finish(remotes, call, answer),
         }
-        self.in_flight == 0 && !self.calls.is_empty()
     }
 
     pub(super) fn abandon(&mut self, remotes: &Remotes, call: u64) -> Option<Failure> {
@@ -242,7 +305,7 @@ impl Stream {
     fn leave_path(&mut self, remotes: &Remotes, reason: Reason) {
         self.fail(remotes, reason, |call| call.in_flight && !call.doubt());
         self.calls.from(0).for_each(|(_, call)| call.in_flight = false);
-        self.in_flight = 0;
+        (self.in_flight, self.held) = (0, true);
     }
 
     pub(super) fn close(mut self, remotes: &Remotes) {

@@ -1,0 +1,90 @@
+//! Calls to one target that arrive together, and share what would otherwise be made for each.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::{
+    Letter, Remotes,
+    epochs::Stamp,
+    wire::{Answer, BUNDLE_CALLS_MAX, Frame, Origin, Written},
+};
+use crate::{
+    codec::{
+        self,
+        frame::{self, Raw},
+    },
+    transport::{JOINED_BYTES_MAX, Link, Service},
+};
+
+/// The longest reply that shares a message with others. The rest is for the numbers around it.
+const JOINED_REPLY_BYTES_MAX: usize = JOINED_BYTES_MAX - 64;
+
+pub(super) struct Bundle {
+    pub(super) remotes: Remotes,
+    /// `None` for calls from this node.
+    pub(super) link: Option<Link>,
+    pub(super) origin: Origin,
+    pub(super) calls: Vec<Arrived>,
+}
+
+pub(super) struct Arrived {
+    pub(super) number: u64,
+    pub(super) letter: Letter,
+    /// `None` for a tell.
+    pub(super) deadline: Option<Instant>,
+    /// For a call that has been relayed, its caller's.
+    pub(super) first_stamp: Option<Stamp>,
+}
+
+/// The calls in `rest`, which is the end of `payload`.
+pub(super) fn read_calls(payload: &Bytes, mut rest: &[u8]) -> Result<Vec<Arrived>, codec::Error> {
+    let (mut calls, mut now) = (Vec::<Arrived>::new(), None);
+    while !rest.is_empty() {
+        let before = rest.len();
+        let Written { call, name, body, budget, request, trace, first_stamp } =
+            frame::decode_next(&mut rest)?;
+        if calls.len() == BUNDLE_CALLS_MAX {
+            return Err(codec::Error::new(format!("over {BUNDLE_CALLS_MAX} calls in a message")));
+        }
+        if calls.is_empty() {
+            // The others are no longer, as a rule, and all but the first lack a name.
+            let each = before - rest.len() - name.map_or(0, str::len);
+            calls.reserve_exact(BUNDLE_CALLS_MAX.min(1 + rest.len().div_ceil(each - 1)));
+        }
+        let name = name.map(Arc::from).or_else(|| calls.last().map(|it| it.letter.name.clone()));
+        let name = name.ok_or_else(|| codec::Error::new("the first call has no name"))?;
+        let deadline = budget.map(|budget| {
+            let now = *now.get_or_insert_with(Instant::now);
+            now.checked_add(budget).unwrap_or(now)
+        });
+        let letter = Letter { name, body: payload.slice_ref(body.0), request, trace };
+        calls.push(Arrived { number: call, letter, deadline, first_stamp });
+    }
+    Ok(calls)
+}
+
+impl Bundle {
+    pub(super) fn answer(&self, call: u64, answer: Answer) {
+        let Origin { stream, path } = self.origin;
+        let Some(link) = &self.link else {
+            return self.remotes.0.outbox.answered(&self.remotes, self.origin, [(call, answer)]);
+        };
+        let is_small = match &answer {
+            Answer::Reply(body) => body.len() <= JOINED_REPLY_BYTES_MAX,
+            Answer::Failed(_) => false,
+            Answer::Taken | Answer::Redirect | Answer::AskAgain => true,
+        };
+        let answered = (call, answer.map(|body| Raw(body)));
+        let write = |bytes: &mut Vec<u8>, is_first: bool| {
+            if is_first {
+                frame::append(bytes, &Frame::Answers(self.origin));
+            }
+            frame::append(bytes, &answered);
+        };
+        if !(is_small && link.answer_jointly(Service::Calls, stream, path, write)) {
+            link.answer(Service::Calls, stream, frame::build(|bytes| write(bytes, true)));
+        }
+    }
+}
