@@ -20,7 +20,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use greenroom::NodeState;
+use greenroom::cluster::NodeState;
 
 use self::{
     harness::{Cluster, Node, until},
@@ -197,7 +197,7 @@ impl Watch {
                 let asked = Instant::now();
                 assert_eq!(node.client().ask("GET /healthz", "").status, 200);
                 watch.slowest_health = watch.slowest_health.max(asked.elapsed());
-                let status: greenroom::ClusterStatus =
+                let status: greenroom::cluster::ClusterStatus =
                     serde_json::from_value(client.json("GET /v1/cluster", "")).unwrap();
                 for node in &status.nodes {
                     match node.state {

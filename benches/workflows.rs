@@ -25,7 +25,7 @@ use greenroom::{
     cli::App,
     pool::PoolSpec,
     remote::Protocol,
-    workflow::{Activity, Context, Signal, TaskQueue, Workflow, WorkflowError},
+    workflow::{Activity, Context, Signal, TaskQueueSpec, Workflow, WorkflowError},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -130,7 +130,7 @@ fn describe(node: Builder) -> Builder {
     let node = node
         .workflow(SAGA.runs(saga))
         .workflow(SLEEPER.runs(sleeper))
-        .task_queue(TaskQueue::new("default").workers(WORKERS, WORKERS))
+        .task_queue(TaskQueueSpec::new("default").workers(WORKERS, WORKERS))
         .protocol(Protocol::<Async<Driver>>::new("driver").message::<Drive>("drive"));
     let activities = STEPS.into_iter().flatten();
     activities.fold(node, |node, it| node.activity(it, async |_, number: u64| Ok(number + 1)))

@@ -16,7 +16,7 @@ use axum::{
 use greenroom::{
     Builder, Node,
     actor::{Address, Async, AsyncActor, AsyncHandler, Ctx},
-    entity::{HandOver, Sharded},
+    entity::{HandOver, ShardedSpec},
     remote::Protocol,
 };
 use parking_lot::Mutex;
@@ -101,7 +101,7 @@ impl AsyncHandler<Play> for Room {
 fn describe(node: Builder) -> Builder {
     let protocol = Protocol::new("room").message::<Play>("play");
     node.sharded(
-        Sharded::new(protocol, |_| Async::new(Room::new())).hand_over().passivate_after(None),
+        ShardedSpec::new(protocol, |_| Async::new(Room::new())).hand_over().passivate_after(None),
     )
 }
 

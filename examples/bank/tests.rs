@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use greenroom::sim::{Cluster, Probe, Scenario};
+use greenroom::sim::{Cluster, Probe};
 
 use super::{
     account::{Credit, PayLater},
@@ -63,9 +63,8 @@ fn an_order_outlives_a_crash_of_every_node_and_is_paid_on_time() {
 
 #[test]
 fn the_total_survives_a_storm() {
-    let storm = Scenario::parse("storm", STORM, &["payments"]).unwrap();
     for seed in 0..2 {
-        let report = simulation().run(&storm, seed);
+        let report = simulation().play("storm", seed).unwrap();
         assert!(report.passed, "{report}");
     }
 }
@@ -74,7 +73,7 @@ fn the_total_survives_a_storm() {
 fn the_simulator_catches_a_bank_that_credits_without_a_debit() {
     let careless = simulation()
         .workload("payments", async |node, _| account(&node, 0).ask(Credit { amount: 1 }).await);
-    let report = careless.run(&Scenario::parse("storm", STORM, &["payments"]).unwrap(), 0);
+    let report = careless.play("storm", 0).unwrap();
     let failed = report.checks.iter().filter(|check| !check.passed).map(|check| &*check.name);
     assert_eq!(failed.collect::<Vec<_>>(), ["total"]);
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use greenroom::{
     actix::Message,
-    entity::{Decide, Effects, EntityType, EventSourced, Sourced, State},
+    entity::{Decide, Effects, EntitySpec, EventSourced, Sourced, State},
 };
 use serde::{Deserialize, Serialize};
 
@@ -37,7 +37,7 @@ pub struct Say {
 #[rtype("Vec<Line>")]
 pub struct After(pub u64);
 
-pub fn entity() -> EntityType<Sourced<Room>> {
+pub fn entity() -> EntitySpec<Sourced<Room>> {
     Sourced::<Room>::named("room").command::<Say>("say").command::<After>("after")
 }
 

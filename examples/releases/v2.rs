@@ -9,9 +9,10 @@
 use std::process::ExitCode;
 
 use greenroom::{
+    BoxError,
     actix::Message,
     cli::App,
-    entity::{Command, Durable, Effects, State, Stored, UpgradeError},
+    entity::{Command, Durable, Effects, State, Stored},
     workflow::{Activity, Context, Signal, Workflow, WorkflowError},
 };
 use serde::{Deserialize, Serialize};
@@ -30,7 +31,7 @@ struct AccountV1 {
 impl State for Account {
     const VERSION: u32 = 2;
 
-    fn upgrade(old: Stored<'_>) -> Result<Self, UpgradeError> {
+    fn upgrade(old: Stored<'_>) -> Result<Self, BoxError> {
         Ok(Self { funds: old.decode::<AccountV1>()?.balance, credit: 0 })
     }
 

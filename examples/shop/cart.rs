@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use greenroom::{
     actix::Message,
-    entity::{Command, Durable, Effects, EntityType, State},
+    entity::{Command, Durable, Effects, EntitySpec, State},
 };
 use serde::{Deserialize, Serialize};
 
@@ -25,7 +25,7 @@ pub struct Add {
 #[rtype(Items)]
 pub struct List;
 
-pub fn entity() -> EntityType<Durable<Cart>> {
+pub fn entity() -> EntitySpec<Durable<Cart>> {
     Durable::<Cart>::named("cart").command::<Add>("add").command::<List>("list")
 }
 

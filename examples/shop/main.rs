@@ -49,7 +49,8 @@ async fn start(config: Config, database_url: &str) -> Result<(Node, Router), Box
     let node = Node::builder(config).entity(cart::entity()).start().await?;
 
     // From here on the architect sizes the pool, so both sides take their connections through it.
-    let database = node.resources().add(ResourceSpec::new("shop", Deadpool::new(pool), 1..=16))?;
+    let database =
+        node.resources().add(ResourceSpec::new("shop", Deadpool::new(pool)).size(1, 16))?;
     let shared = database.clone();
     let cashiers = PoolSpec::new("cashiers", move || Async::new(Cashier(shared.clone())));
     let cashiers = node.pools().spawn(cashiers.workers(2, 32)).await?;

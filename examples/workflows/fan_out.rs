@@ -50,7 +50,7 @@ mod tests {
         time::Duration,
     };
 
-    use greenroom::workflow::TaskQueue;
+    use greenroom::workflow::TaskQueueSpec;
 
     use super::*;
 
@@ -59,7 +59,7 @@ mod tests {
         static RUNNING: AtomicUsize = AtomicUsize::new(0);
         static MOST: AtomicUsize = AtomicUsize::new(0);
         let mut cluster = crate::cluster(|node| {
-            let node = workflows(node).task_queue(TaskQueue::new("default").workers(100, 100));
+            let node = workflows(node).task_queue(TaskQueueSpec::new("default").workers(100, 100));
             node.activity(SQUARE, async |_, number: u64| {
                 MOST.fetch_max(RUNNING.fetch_add(1, Relaxed) + 1, Relaxed);
                 tokio::time::sleep(Duration::from_millis(20)).await;

@@ -27,6 +27,10 @@ use super::{Address, pump, wait::deadline};
 use crate::trace;
 
 /// An actor with asynchronous hooks. It runs inside an [`Async`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not an async actor",
+    note = "write `impl AsyncActor for {Self} {{}}`; an actix actor needs no `Async<..>` around it"
+)]
 pub trait AsyncActor: Sized + 'static {
     /// Runs before the first message, and after each restart.
     fn started(&mut self, ctx: &mut Ctx<Self>) -> impl Future<Output = ()> {
@@ -42,6 +46,10 @@ pub trait AsyncActor: Sized + 'static {
 }
 
 /// Handles messages of type `M`. The actor takes no other message and no timer until it returns.
+#[diagnostic::on_unimplemented(
+    message = "the async actor `{Self}` does not handle the message `{M}`",
+    note = "write `impl AsyncHandler<{M}> for {Self}`"
+)]
 pub trait AsyncHandler<M: Message>: AsyncActor {
     /// Its result is the reply.
     fn handle(&mut self, message: M, ctx: &mut Ctx<Self>) -> impl Future<Output = M::Result>;

@@ -26,7 +26,7 @@ impl Backoff {
     /// The delay before retry number `attempt`, counted from 0. `random`, any evenly spread
     /// number, picks it from the upper half of the full delay, so that those who failed together
     /// do not come back together.
-    pub fn delay(&self, attempt: u32, random: u64) -> Duration {
+    pub(crate) fn delay(&self, attempt: u32, random: u64) -> Duration {
         let doubled = self.first.as_nanos().saturating_mul(1 << attempt.min(127));
         let full = u64::try_from(doubled.min(self.max.as_nanos())).unwrap_or(u64::MAX);
         Duration::from_nanos(full - random % (full / 2 + 1))

@@ -43,7 +43,7 @@ impl<K: Ord + Clone, T> Bulletin<K, T> {
         self.sender.subscribe()
     }
 
-    #[cfg_attr(not(feature = "http"), allow(dead_code))]
+    #[cfg(feature = "http")]
     pub(crate) fn counts(&self) -> BTreeMap<K, u64> {
         self.counts.lock().clone()
     }

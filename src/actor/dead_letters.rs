@@ -28,6 +28,7 @@ pub struct DeadLetter {
 
 /// A subscription to a node's dead letters. It never slows a sender down.
 #[derive(Debug)]
+#[must_use]
 pub struct DeadLetters {
     receiver: broadcast::Receiver<DeadLetter>,
     missed: u64,
@@ -35,7 +36,7 @@ pub struct DeadLetters {
 
 impl DeadLetters {
     /// The next dead letter, or `None` once the node is shut down and all its handles are gone.
-    pub async fn next(&mut self) -> Option<DeadLetter> {
+    pub async fn recv(&mut self) -> Option<DeadLetter> {
         loop {
             match self.receiver.recv().await {
                 Ok(letter) => return Some(letter),

@@ -65,6 +65,7 @@ pub enum PartitionError {
         "supervisor {name:?} cannot have {min} to {max} partitions: it needs 1 <= min <= max <= \
          {PARTITIONS_MAX}"
     )]
+    #[non_exhaustive]
     Bounds {
         /// The supervisor.
         name: String,
@@ -75,6 +76,7 @@ pub enum PartitionError {
     },
     /// The number is outside the supervisor's bounds.
     #[error("supervisor {name:?} has {min} to {max} partitions, so it cannot have {wanted}")]
+    #[non_exhaustive]
     Size {
         /// The supervisor.
         name: String,
@@ -237,7 +239,7 @@ impl Actors {
     }
 
     /// The state of each partitioned supervisor on the node, by name.
-    pub fn partitioned(&self) -> Vec<PartitionedStatus> {
+    pub(crate) fn partitioned(&self) -> Vec<PartitionedStatus> {
         let families = self.core.root.partitioned();
         families.iter().filter_map(|(_, family)| family.partitions(|it| it.status())).collect()
     }
@@ -246,7 +248,11 @@ impl Actors {
     ///
     /// # Errors
     /// If there is no such supervisor, or `partitions` is outside its bounds.
-    pub fn resize_partitioned(&self, name: &str, partitions: usize) -> Result<(), PartitionError> {
+    pub(crate) fn resize_partitioned(
+        &self,
+        name: &str,
+        partitions: usize,
+    ) -> Result<(), PartitionError> {
         let families = self.core.root.partitioned();
         let found = families.iter().find(|(listed, _)| **listed == *name);
         resize(name, found.map(|(_, family)| family), partitions)

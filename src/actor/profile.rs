@@ -199,24 +199,26 @@ impl LatencyCounts {
 #[derive(Clone)]
 pub(crate) struct Latencies([u64; BUCKETS], u64);
 
-#[cfg_attr(not(feature = "http"), allow(dead_code))]
 impl Latencies {
     pub(crate) fn bucket_of(latency: Duration) -> usize {
         ((latency.as_secs_f64() / LATENCY_MIN).log2() * 4.0).ceil() as usize
     }
 
     /// In seconds.
+    #[cfg(feature = "http")]
     pub(crate) fn upper_edge(bucket: usize) -> f64 {
         LATENCY_MIN * (bucket.min(BUCKETS * 2) as f64 / 4.0).exp2()
     }
 
     /// The upper edge and the count of each doubling. The last edge is `f64::MAX`.
+    #[cfg(feature = "http")]
     pub(crate) fn by_doubling(&self) -> Vec<(f64, u64)> {
         let groups = [&self.0[..1]].into_iter().chain(self.0[1..].chunks(4));
         let edges = (0..BUCKETS).step_by(4).map(Self::upper_edge).chain([f64::MAX]);
         edges.zip(groups.map(|group| group.iter().sum())).collect()
     }
 
+    #[cfg(feature = "http")]
     pub(crate) fn sum(&self) -> Duration {
         Duration::from_micros(self.1)
     }

@@ -9,6 +9,7 @@ use super::{Backoff, backoff::Intensity, seating::Seating};
 /// When a supervisor restarts a child.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Restart {
     /// After a failure, and also when it stops itself.
     Permanent,
@@ -22,6 +23,7 @@ pub enum Restart {
 /// Which children a supervisor restarts along with the one that failed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Strategy {
     /// No others.
     #[default]

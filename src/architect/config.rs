@@ -166,7 +166,7 @@ impl Default for Config {
 
 impl Config {
     /// The mode in force for `action`.
-    pub fn mode_of(&self, action: Action) -> Mode {
+    pub(crate) fn mode_of(&self, action: Action) -> Mode {
         let lists = [
             (&self.off, Mode::Off),
             (&self.recommend, Mode::Recommend),

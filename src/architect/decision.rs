@@ -8,7 +8,7 @@ use super::Action;
 use crate::ids::NodeName;
 
 /// Measurements by name.
-pub type Figures = BTreeMap<String, f64>;
+pub(crate) type Figures = BTreeMap<String, f64>;
 
 pub(super) fn figures<const N: usize>(pairs: [(&str, f64); N]) -> Figures {
     pairs.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
@@ -55,11 +55,11 @@ pub struct Decision {
     /// The decision, its cause and what it expects, in a sentence.
     pub summary: String,
     /// The measurements that it rests on.
-    pub evidence: Figures,
+    pub evidence: BTreeMap<String, f64>,
     /// The effect that it should have.
-    pub predicted: Figures,
+    pub predicted: BTreeMap<String, f64>,
     /// The same figures, as seen afterwards.
-    pub observed: Figures,
+    pub observed: BTreeMap<String, f64>,
     /// What became of it.
     pub outcome: Outcome,
     /// Why it has that outcome.
@@ -84,6 +84,7 @@ impl fmt::Display for Decision {
 pub enum ApprovalError {
     /// The cluster has no such node, or that node's log has no such decision.
     #[error("there is no decision {id} of node {node}")]
+    #[non_exhaustive]
     Unknown {
         /// The node that was named.
         node: NodeName,

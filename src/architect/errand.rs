@@ -7,8 +7,9 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::{Means, Provision, ProvisionError, cluster::nodes::Change};
+use super::{Means, Provision, cluster::nodes::Change};
 use crate::{
+    codec::BoxError,
     ids::{NodeName, ShardId},
     shard::{DrainOrder, DrainState, Roster, Shards},
 };
@@ -49,7 +50,7 @@ fn record(roster: &mut Roster, node: &NodeName, change: &Change) -> Result<(), S
 }
 
 /// Ends when `node` is no longer a member.
-async fn drain(shards: &Shards, node: &NodeName) -> Result<(), ProvisionError> {
+async fn drain(shards: &Shards, node: &NodeName) -> Result<(), BoxError> {
     let begin = DrainOrder::Begin { allow_fewer_replicas: false };
     let (store, mut status) = shards.drain(node, begin).await?;
     while status.state == DrainState::Draining {

@@ -24,11 +24,12 @@ mod streak;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::decision::Figures;
 pub use self::{
     action::Action,
     config::{Config, Mode, ProvisionerKind},
-    decision::{ApprovalError, Decision, Figures, Outcome},
-    provision::{Provision, ProvisionError, Provisioner},
+    decision::{ApprovalError, Decision, Outcome},
+    provision::{Provision, Provisioner},
 };
 pub(crate) use self::{
     actor::{Architect, Means},

@@ -4,10 +4,7 @@ use std::net::SocketAddr;
 
 use futures_util::future::BoxFuture;
 
-use crate::ids::NodeName;
-
-/// Whatever a [`Provisioner`] fails with. Its text goes into the decision.
-pub type ProvisionError = Box<dyn std::error::Error + Send + Sync>;
+use crate::{codec::BoxError, ids::NodeName};
 
 /// Starts and releases the machines, containers or processes that nodes run in.
 ///
@@ -17,11 +14,11 @@ pub type ProvisionError = Box<dyn std::error::Error + Send + Sync>;
 pub trait Provisioner: Send + Sync + 'static {
     /// Starts a node, under the suggested name or another. It need not wait until that has joined.
     /// A node under another name is not given back when it does not help.
-    fn add(&self, order: &Provision) -> impl Future<Output = Result<(), ProvisionError>> + Send;
+    fn add(&self, order: &Provision) -> impl Future<Output = Result<(), BoxError>> + Send;
 
     /// Releases a node that has been drained, and stops by itself; or one that never joined.
     /// After a change of the control shard's leader it may be asked again for the same node.
-    fn remove(&self, order: &Provision) -> impl Future<Output = Result<(), ProvisionError>> + Send;
+    fn remove(&self, order: &Provision) -> impl Future<Output = Result<(), BoxError>> + Send;
 
     /// Whether the architect may choose `node` for removal. It must not block.
     fn may_remove(&self, node: &NodeName) -> bool;
@@ -45,19 +42,19 @@ impl Provision {
 
 /// A [`Provisioner`] with its type erased.
 pub(crate) trait AnyProvisioner: Send + Sync {
-    fn add<'a>(&'a self, order: &'a Provision) -> BoxFuture<'a, Result<(), ProvisionError>>;
+    fn add<'a>(&'a self, order: &'a Provision) -> BoxFuture<'a, Result<(), BoxError>>;
 
-    fn remove<'a>(&'a self, order: &'a Provision) -> BoxFuture<'a, Result<(), ProvisionError>>;
+    fn remove<'a>(&'a self, order: &'a Provision) -> BoxFuture<'a, Result<(), BoxError>>;
 
     fn may_remove(&self, node: &NodeName) -> bool;
 }
 
 impl<P: Provisioner> AnyProvisioner for P {
-    fn add<'a>(&'a self, order: &'a Provision) -> BoxFuture<'a, Result<(), ProvisionError>> {
+    fn add<'a>(&'a self, order: &'a Provision) -> BoxFuture<'a, Result<(), BoxError>> {
         Box::pin(Provisioner::add(self, order))
     }
 
-    fn remove<'a>(&'a self, order: &'a Provision) -> BoxFuture<'a, Result<(), ProvisionError>> {
+    fn remove<'a>(&'a self, order: &'a Provision) -> BoxFuture<'a, Result<(), BoxError>> {
         Box::pin(Provisioner::remove(self, order))
     }
 

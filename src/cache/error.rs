@@ -15,12 +15,14 @@ pub enum Error {
     Call(CallError<()>),
     /// The key did not have the expected version, and nothing was written.
     #[error("the key does not have the expected version")]
+    #[non_exhaustive]
     Conflict {
         /// What the key has instead.
         current: Option<Entry>,
     },
     /// The key is over the limit.
     #[error("the key has {bytes} bytes, and the limit is {limit}")]
+    #[non_exhaustive]
     KeyTooLong {
         /// The key's length.
         bytes: usize,
@@ -31,6 +33,7 @@ pub enum Error {
     #[error(
         "the value has {bytes} bytes, and the limit is {limit}: 8 MiB, or one shard's part of cache.memory_limit"
     )]
+    #[non_exhaustive]
     ValueTooLarge {
         /// The value's length.
         bytes: usize,
@@ -73,6 +76,7 @@ pub enum LoadError {
 pub enum SettingError {
     /// The value cannot work.
     #[error("{setting} {rule}")]
+    #[non_exhaustive]
     OutOfRange {
         /// What was to be changed.
         setting: &'static str,

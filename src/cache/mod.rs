@@ -30,7 +30,8 @@ mod wire;
 
 use std::fmt;
 
-use bytes::Bytes;
+#[doc(no_inline)]
+pub use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
@@ -46,7 +47,7 @@ use crate::ids::Term;
 const VALUE_BYTES_MAX: usize = 8 * 1024 * 1024;
 
 /// The most actors that one shard can be split over.
-pub const PARTS_MAX: usize = table::STRIPES;
+pub(crate) const PARTS_MAX: usize = table::STRIPES;
 
 /// A value and its version.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

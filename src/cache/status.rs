@@ -30,7 +30,7 @@ pub struct ShardLoad {
     pub operations: u64,
     /// The same for each of the shard's 16 stripes. Stripe `s` belongs to part `s % parts`, so this
     /// says how evenly a split would divide the load.
-    pub operations_by_stripe: Vec<u64>,
+    pub(crate) operations_by_stripe: Vec<u64>,
     /// The operations that wait in their mailboxes.
     pub mailbox_depth: usize,
     /// The time that they have worked, added up. One part can work a second in a second.

@@ -30,8 +30,8 @@ impl Cache {
     /// A shard's next leader starts with one part.
     ///
     /// # Errors
-    /// If `parts` is not from 1 to [`PARTS_MAX`], this node does not lead the shard, or the last
-    /// change is not through yet.
+    /// If `parts` is not from 1 to 16, this node does not lead the shard, or the last change is not
+    /// through yet.
     pub fn set_parts(&self, shard: ShardId, parts: usize) -> Result<(), SettingError> {
         if !(1..=PARTS_MAX).contains(&parts) {
             let rule = format!("must be from 1 to {PARTS_MAX}");

@@ -12,33 +12,33 @@ use super::{
 /// How the forecasts of one measure at one horizon fared in the week that ends at that horizon.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Score {
+pub(crate) struct Score {
     /// What was forecast.
-    pub measure: String,
+    pub(crate) measure: String,
     /// How far ahead.
-    pub horizon: Horizon,
+    pub(crate) horizon: Horizon,
     /// The share of outcomes that the intervals were to hold.
-    pub interval_percent: u8,
+    pub(crate) interval_percent: u8,
     /// The days on which a forecast was made. Their weeks overlap.
-    pub forecasts: usize,
+    pub(crate) forecasts: usize,
     /// For each step of the week.
-    pub steps: Accuracy,
+    pub(crate) steps: Accuracy,
     /// For the week's highest step.
-    pub peaks: Accuracy,
+    pub(crate) peaks: Accuracy,
 }
 
 /// Errors and widths are sums of sizes, over the sum of the outcomes.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Accuracy {
+pub(crate) struct Accuracy {
     /// The forecast's error.
-    pub error: f64,
+    pub(crate) error: f64,
     /// The error of repeating the last week that the forecast had seen.
-    pub last_week_error: f64,
+    pub(crate) last_week_error: f64,
     /// The share of outcomes that the intervals held.
-    pub coverage: f64,
+    pub(crate) coverage: f64,
     /// The intervals' width.
-    pub width: f64,
+    pub(crate) width: f64,
 }
 
 #[derive(Default)]
@@ -55,7 +55,7 @@ impl History {
     /// Makes a forecast on each day, from the history before that day alone, and scores it. With
     /// `from`, earlier days are only learnt from. A horizon with nothing to score is left out. This
     /// computes for up to seconds, so keep it off the schedulers.
-    pub fn backtest(&self, from: Option<SystemTime>) -> Vec<Score> {
+    pub(crate) fn backtest(&self, from: Option<SystemTime>) -> Vec<Score> {
         let from = from.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
         let first = from.map_or(0, |since| self.steps_until(since.as_secs() as i64));
         let mut scores = Vec::new();

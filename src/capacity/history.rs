@@ -14,7 +14,7 @@ pub(super) const DAYS_MAX: usize = 800;
 
 /// Means over steps of an hour or more, for up to 800 days.
 #[derive(Debug, Clone)]
-pub struct History {
+pub(crate) struct History {
     /// The start of the first step, in seconds since 1970.
     first: i64,
     /// In seconds. A day has a whole number of steps.
@@ -61,12 +61,14 @@ impl History {
     }
 
     /// What was left out or merged on reading it.
-    pub fn notes(&self) -> &[String] {
+    #[cfg(feature = "cli")]
+    pub(crate) fn notes(&self) -> &[String] {
         &self.notes
     }
 
     /// One row a step and one column a measure, as [`from_csv`](Self::from_csv) reads it.
-    pub fn to_csv(&self) -> String {
+    #[cfg(any(test, feature = "http"))]
+    pub(crate) fn to_csv(&self) -> String {
         let head = ["time".to_owned()].into_iter().chain(self.series.keys().cloned()).collect();
         let rows = (0..self.len()).map(|at| {
             let time = DateTime::from_timestamp(self.time(at), 0).unwrap_or_default();

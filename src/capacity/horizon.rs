@@ -57,7 +57,7 @@ impl Horizon {
     }
 
     /// Its length.
-    pub fn days(self) -> usize {
+    pub(crate) fn days(self) -> usize {
         self.terms().1
     }
 

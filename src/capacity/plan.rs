@@ -16,7 +16,7 @@ const GROWTH: std::ops::RangeInclusive<f64> = 0.01..=1000.0;
 /// What a plan takes as given. The default is one node without limits, and no growth but the trend.
 #[derive(Debug, Clone)]
 #[must_use]
-pub struct Assumptions {
+pub(crate) struct Assumptions {
     growth: f64,
     nodes: usize,
     pub(super) nodes_min: usize,
@@ -101,20 +101,20 @@ pub struct Shortage {
 
 impl Assumptions {
     /// What if every measure were `factor` times its forecast: 1.5 is half as much again.
-    pub fn growth(mut self, factor: f64) -> Self {
+    pub(crate) fn growth(mut self, factor: f64) -> Self {
         self.growth = factor;
         self
     }
 
     /// The nodes that the cluster has.
-    pub fn nodes(mut self, nodes: usize) -> Self {
+    pub(crate) fn nodes(mut self, nodes: usize) -> Self {
         self.nodes = nodes;
         self
     }
 
     /// How much of a [measure](super) one node has. A plan counts on 85 % of `cpu`, 80 % of
     /// `memory`, 90 % of a pool, and all of the others.
-    pub fn limit(mut self, measure: &str, per_node: f64) -> Self {
+    pub(crate) fn limit(mut self, measure: &str, per_node: f64) -> Self {
         self.limits.insert(measure.to_owned(), per_node);
         self
     }
@@ -167,7 +167,7 @@ impl History {
     ///
     /// # Errors
     /// If an assumption cannot work.
-    pub fn plan(&self, given: &Assumptions) -> Result<Plan, Error> {
+    pub(crate) fn plan(&self, given: &Assumptions) -> Result<Plan, Error> {
         given.check()?;
         let (mut forecasters, end, mut notes) =
             (self.forecasters(), self.len(), self.notes.clone());

@@ -42,7 +42,7 @@ type Start = Box<dyn FnOnce(Node) -> LocalBoxFuture<'static, Result<(), Box<dyn 
 /// use greenroom::{
 ///     actor::{Async, AsyncActor, AsyncHandler, Ctx},
 ///     cli::App,
-///     entity::Sharded,
+///     entity::ShardedSpec,
 ///     remote::Protocol,
 /// };
 ///
@@ -66,7 +66,7 @@ type Start = Box<dyn FnOnce(Node) -> LocalBoxFuture<'static, Result<(), Box<dyn 
 /// // `shop node` runs a node; `shop call cart/7 add '{"item": "tea"}'` calls it.
 /// fn main() -> std::process::ExitCode {
 ///     let protocol = Protocol::new("cart").message::<Add>("add");
-///     let carts = Sharded::new(protocol, |_| Async::new(Cart(Vec::new())));
+///     let carts = ShardedSpec::new(protocol, |_| Async::new(Cart(Vec::new())));
 ///     App::new("shop", "1.0.0").hosts(|node| node.sharded(carts)).run()
 /// }
 /// ```

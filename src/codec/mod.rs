@@ -14,6 +14,9 @@ pub(crate) mod units;
 pub(crate) use self::scratch::passing;
 pub use self::secret::Secret;
 
+/// Any error of an application's. `?` converts every error into it, and `.into()` a text.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
 /// A value could not be encoded, or bytes were not what they should be.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]

@@ -3,7 +3,7 @@
 use actix::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::entity::{Decide, Effects, EntityType, EventSourced, Sourced, State};
+use crate::entity::{Decide, Effects, EntitySpec, EventSourced, Sourced, State};
 
 /// The state, and every reply.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -82,7 +82,7 @@ impl Decide<Get> for Account {
     }
 }
 
-pub(super) fn entity() -> EntityType<Sourced<Account>> {
+pub(super) fn entity() -> EntitySpec<Sourced<Account>> {
     Sourced::<Account>::named("account")
         .command::<Deposit>("deposit")
         .command::<Pay>("pay")

@@ -3,7 +3,7 @@
 use actix::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::entity::{Command, Durable, Effects, EntityType, State};
+use crate::entity::{Command, Durable, Effects, EntitySpec, State};
 
 /// The state, and every reply.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -39,6 +39,6 @@ impl Command<Get> for Counter {
     }
 }
 
-pub(super) fn entity() -> EntityType<Durable<Counter>> {
+pub(super) fn entity() -> EntitySpec<Durable<Counter>> {
     Durable::named("counter").command::<Add>("add").command::<Get>("get")
 }

@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 use super::effort::{self, Millis};
 use crate::{
     NodeName,
-    entity::{HandOver, Sharded},
+    entity::{HandOver, ShardedSpec},
     remote::Protocol,
 };
 
-pub(super) fn sharded() -> Sharded<Room> {
+pub(super) fn sharded() -> ShardedSpec<Room> {
     let protocol = Protocol::new("room").message::<Play>("play").message::<Get>("get");
-    Sharded::new(protocol, |it| Room { moves: 0, node: it.node().clone() }).hand_over()
+    ShardedSpec::new(protocol, |it| Room { moves: 0, node: it.node().clone() }).hand_over()
 }
 
 pub(super) struct Room {

@@ -3,8 +3,8 @@
 //! A sharded actor starts on its first message, on the node that holds its shard's lease, and is
 //! stopped when idle. At most one activation of a key takes messages at any time.
 //!
-//! [`Sharded`] describes an ordinary actor, whose state is in memory. [`Durable`] and [`Sourced`]
-//! entities keep theirs in the shard's log.
+//! [`ShardedSpec`] describes an ordinary actor, whose state is in memory. [`Durable`] and
+//! [`Sourced`] entities keep theirs in the shard's log.
 
 mod durable;
 mod hand_over;
@@ -28,9 +28,9 @@ use self::vestibule::Vestibule;
 pub use self::{
     durable::{
         Catalog, Change, ChangeKind, Command, Config, Cursor, Decide, Durable, Effects, Entity,
-        EntityType, EventSourced, FeedError, Sourced, State, Stored, UpgradeError,
+        EntitySpec, EventSourced, FeedError, Sourced, State, Stored,
     },
-    sharded::{Activation, HandOver, Sharded},
+    sharded::{Activation, HandOver, ShardedSpec},
 };
 use crate::{
     actor::{Failure, Reason},
@@ -39,7 +39,7 @@ use crate::{
     shard::{Format, Lease, Release, Releases, Tenant},
 };
 
-/// A [`Sharded`] with the actor's type erased, before its node runs.
+/// A [`ShardedSpec`] with the actor's type erased, before its node runs.
 pub(crate) trait Definition: Send + 'static {
     fn kind(&self) -> Kind;
 

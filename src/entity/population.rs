@@ -16,7 +16,9 @@ use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Activation, Load, Sharded, Species, hand_over::STATE_BYTES_MAX, luggage, remembered};
+use super::{
+    Activation, Load, ShardedSpec, Species, hand_over::STATE_BYTES_MAX, luggage, remembered,
+};
 use crate::{
     actor::{Address, Exit, Reason},
     ids::ShardId,
@@ -41,7 +43,7 @@ const WEDGED_AFTER: Duration = Duration::from_secs(3);
 type Locker = Arc<Mutex<Option<Bytes>>>;
 
 pub(super) struct Population<A: Actor<Context = Context<A>>> {
-    sharded: Arc<Sharded<A>>,
+    sharded: Arc<ShardedSpec<A>>,
     remotes: Remotes,
     releases: Releases,
     houses: DashMap<ShardId, Arc<House<A>>>,
@@ -88,7 +90,7 @@ struct Resident<A: Actor<Context = Context<A>>> {
 }
 
 impl<A: Actor<Context = Context<A>>> Population<A> {
-    pub(super) fn new(sharded: Sharded<A>, remotes: Remotes, releases: Releases) -> Self {
+    pub(super) fn new(sharded: ShardedSpec<A>, remotes: Remotes, releases: Releases) -> Self {
         Self {
             sharded: Arc::new(sharded),
             remotes,

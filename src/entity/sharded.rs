@@ -5,9 +5,10 @@ use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
 use actix::{Actor, Context};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Definition, Species, Stored, UpgradeError, luggage::Luggage, population::Population};
+use super::{Definition, Species, Stored, luggage::Luggage, population::Population};
 use crate::{
     actor::{Address, Async, AsyncActor},
+    codec::BoxError,
     ids::{NodeName, ShardId, Term},
     remote::{Kind, Place, Protocol, Remotes},
     shard::{Format, Release, Releases},
@@ -17,7 +18,8 @@ use crate::{
 const DEFAULT_IDLE: Duration = Duration::from_secs(120);
 
 /// A type of sharded actor, to be given to a node's builder.
-pub struct Sharded<A: Actor<Context = Context<A>>> {
+#[must_use]
+pub struct ShardedSpec<A: Actor<Context = Context<A>>> {
     pub(super) protocol: Arc<Protocol<A>>,
     pub(super) factory: Box<Factory<A>>,
     pub(super) idle: Option<Duration>,
@@ -29,7 +31,7 @@ pub struct Sharded<A: Actor<Context = Context<A>>> {
 
 type Factory<A> = dyn Fn(&Activation) -> A + Send + Sync;
 
-impl<A: Actor<Context = Context<A>>> Sharded<A> {
+impl<A: Actor<Context = Context<A>>> ShardedSpec<A> {
     /// `factory` makes the actor of one key. It runs at every activation and after a panic.
     pub fn new(
         protocol: Protocol<A>,
@@ -90,13 +92,13 @@ impl<A: Actor<Context = Context<A>>> Sharded<A> {
     }
 }
 
-impl<A: Actor<Context = Context<A>>> fmt::Debug for Sharded<A> {
+impl<A: Actor<Context = Context<A>>> fmt::Debug for ShardedSpec<A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sharded").field("protocol", &self.protocol).finish_non_exhaustive()
+        f.debug_struct("ShardedSpec").field("protocol", &self.protocol).finish_non_exhaustive()
     }
 }
 
-impl<A: Actor<Context = Context<A>>> Definition for Sharded<A> {
+impl<A: Actor<Context = Context<A>>> Definition for ShardedSpec<A> {
     fn kind(&self) -> Kind {
         Kind::of(&self.protocol)
     }
@@ -116,7 +118,11 @@ impl<A: Actor<Context = Context<A>>> Definition for Sharded<A> {
 }
 
 /// State that outlives a planned move, such as a live game or session. It does not outlive a
-/// crash or passivation. Turn it on with [`Sharded::hand_over`].
+/// crash or passivation. Turn it on with [`ShardedSpec::hand_over`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot hand over its state",
+    note = "implement `HandOver` for the actor, or leave out `.hand_over()`"
+)]
 pub trait HandOver {
     /// What is passed on: up to 4 MiB as CBOR. It may hold addresses.
     type State: Serialize + DeserializeOwned;
@@ -137,7 +143,7 @@ pub trait HandOver {
     ///
     /// # Errors
     /// If it cannot be read. That is logged, and the successor starts afresh.
-    fn upgrade(old: Stored<'_>) -> Result<Self::State, UpgradeError> {
+    fn upgrade(old: Stored<'_>) -> Result<Self::State, BoxError> {
         old.decode()
     }
 
@@ -165,7 +171,7 @@ impl<T: AsyncActor + HandOver> HandOver for Async<T> {
         }
     }
 
-    fn upgrade(old: Stored<'_>) -> Result<Self::State, UpgradeError> {
+    fn upgrade(old: Stored<'_>) -> Result<Self::State, BoxError> {
         T::upgrade(old)
     }
 

@@ -6,10 +6,7 @@
 //! # #[tokio::main]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! # let folder = tempfile::tempdir()?;
-//! # let mut config = greenroom::Config::default();
-//! # config.node.data_dir = folder.path().into();
-//! # config.node.listen.set_port(0);
-//! # config.http.listen.set_port(0);
+//! # let config = greenroom::Config::standalone(&folder);
 //! # let stop = async {};
 //! use greenroom::{Node, http};
 //!
@@ -55,7 +52,7 @@ use axum::{
     routing::{any, get, post},
 };
 
-pub use self::server::{BindError, Server, serve};
+pub use self::server::{BindError, Server};
 use self::{
     access::Access, admission::Admission, backlog::Backlogs, metrics::Requests, problem::Problem,
 };

@@ -106,6 +106,15 @@ impl Server {
         Ok(Self { listener, address, tls, connections_max })
     }
 
+    /// On a listener of the caller's: without TLS, and with the default limit on connections.
+    ///
+    /// # Errors
+    /// If the listener cannot tell its address.
+    pub fn from_listener(listener: TcpListener) -> io::Result<Self> {
+        let connections_max = affordable(HttpConfig::default().connections_max);
+        Ok(Self { address: listener.local_addr()?, listener, tls: None, connections_max })
+    }
+
     /// Where it listens, with the port that was picked for port 0.
     pub fn address(&self) -> SocketAddr {
         self.address
@@ -122,12 +131,6 @@ impl std::fmt::Debug for Server {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Server").field("address", &self.address).finish_non_exhaustive()
     }
-}
-
-/// As [`Server::serve`], on a listener of the caller's: without TLS, and with the default limit on
-/// connections.
-pub async fn serve(listener: TcpListener, router: Router, stop: impl Future<Output = ()>) {
-    accept(listener, None, affordable(HttpConfig::default().connections_max), router, stop).await;
 }
 
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {

@@ -15,6 +15,7 @@ pub enum Error {
     Call(CallError<()>),
     /// The node's builder was given no queue of this name.
     #[error("there is no queue {name:?}; the queues are: {}", known.join(", "))]
+    #[non_exhaustive]
     Unknown {
         /// The name that was asked for.
         name: String,
@@ -23,6 +24,7 @@ pub enum Error {
     },
     /// The queue's jobs have another type.
     #[error("the jobs of queue {queue:?} are {declared}, not {wanted}")]
+    #[non_exhaustive]
     WrongType {
         /// The queue.
         queue: String,
@@ -35,12 +37,14 @@ pub enum Error {
     #[error(
         "queue {queue:?} is full: wait for its jobs to finish, discard dead letters, or raise its capacity"
     )]
+    #[non_exhaustive]
     Full {
         /// The queue.
         queue: String,
     },
     /// The job is over the queue's limit.
     #[error("the job has {bytes} bytes, and queue {queue:?} takes at most {limit}")]
+    #[non_exhaustive]
     TooLarge {
         /// The queue.
         queue: String,
@@ -51,6 +55,7 @@ pub enum Error {
     },
     /// No node could run the job.
     #[error("queue {queue:?} requires {capability:?}, and no node has that in `node.capabilities`")]
+    #[non_exhaustive]
     UnknownCapability {
         /// The queue.
         queue: String,
@@ -59,6 +64,7 @@ pub enum Error {
     },
     /// This node cannot run the queue's jobs.
     #[error("queue {queue:?} requires {capability:?}, which this node's `node.capabilities` lacks")]
+    #[non_exhaustive]
     LacksCapability {
         /// The queue.
         queue: String,

@@ -59,9 +59,9 @@ pub(crate) struct Terms {
 impl<J: Serialize + DeserializeOwned + 'static> QueueSpec<J> {
     /// The name has 1 to 64 letters, digits, `-`, `_` or `.`. It is stored with every job, so it
     /// must never change. A node refuses to start with a name or a setting that cannot work.
-    pub fn new(name: &str) -> Self {
+    pub fn new(name: impl AsRef<str>) -> Self {
         let terms = Terms {
-            name: name.into(),
+            name: name.as_ref().into(),
             hosted_as: None,
             job: (TypeId::of::<J>(), type_name::<J>()),
             capability: None,
@@ -111,10 +111,15 @@ impl<J: Serialize + DeserializeOwned + 'static> QueueSpec<J> {
         self
     }
 
-    /// Gives a job up to `attempts`, with a delay from `backoff` after each that fails. The default
-    /// is 10 attempts, with delays from 1 s to 100 s.
-    pub fn retry(mut self, attempts: u32, backoff: Backoff) -> Self {
-        (self.terms.attempts, self.terms.backoff) = (attempts, backoff);
+    /// The most attempts of one job: 10 by default.
+    pub fn attempts(mut self, attempts: u32) -> Self {
+        self.terms.attempts = attempts;
+        self
+    }
+
+    /// The delay after an attempt that failed: by default 1 s, doubling to 100 s.
+    pub fn backoff(mut self, backoff: Backoff) -> Self {
+        self.terms.backoff = backoff;
         self
     }
 
@@ -192,7 +197,7 @@ impl Terms {
         } else if !(1..=JOB_BYTES_MAX).contains(&self.job_bytes) {
             format!("`job_bytes` must be from 1 to {JOB_BYTES_MAX}")
         } else if self.attempts == 0 {
-            "`retry` must allow at least 1 attempt".into()
+            "`attempts` must be at least 1".into()
         } else if self.timeout.is_zero() || self.timeout > SPAN_MAX {
             "`timeout` must be more than zero, and at most a year".into()
         } else if !(LEASE_MIN..=SPAN_MAX).contains(&self.lease) {
@@ -221,7 +226,7 @@ mod tests {
             (spec().capacity(0), "`capacity`"),
             (spec().job_bytes(0), "`job_bytes`"),
             (spec().job_bytes(JOB_BYTES_MAX + 1), "`job_bytes`"),
-            (spec().retry(0, Backoff::default()), "`retry`"),
+            (spec().attempts(0), "`attempts`"),
             (spec().timeout(Duration::ZERO), "`timeout`"),
             (spec().timeout(Duration::MAX), "`timeout`"),
             (spec().lease(Duration::from_millis(999)), "`lease`"),

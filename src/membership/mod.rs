@@ -49,7 +49,7 @@ pub(crate) struct Config {
 /// Why a node cannot be, or stay, a member.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-pub enum Error {
+pub(crate) enum Error {
     /// The UDP port is taken, or the address is not this machine's.
     #[error("cannot listen for gossip on {address} (UDP): {cause}")]
     Listen {

@@ -18,7 +18,7 @@ impl Node {
     /// and messages between shards wait for a few round trips.
     ///
     /// ```no_run
-    /// # async fn nightly(node: greenroom::Node) -> Result<(), greenroom::ArchiveError> {
+    /// # async fn nightly(node: greenroom::Node) -> Result<(), greenroom::backup::ArchiveError> {
     /// node.backup().await?.save("shop.backup").await?;
     /// # Ok(())
     /// # }

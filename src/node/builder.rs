@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     actor::Actors,
-    entity::{Definition, Entity, EntityType, Sharded},
+    entity::{Definition, Entity, EntitySpec, ShardedSpec},
     env::{Real, SharedEnv},
     remote::{Kind, Protocol},
     storage,
@@ -48,14 +48,14 @@ impl Builder {
     }
 
     /// Hosts a type of sharded actor.
-    pub fn sharded<A: Actor<Context = Context<A>>>(mut self, sharded: Sharded<A>) -> Self {
+    pub fn sharded<A: Actor<Context = Context<A>>>(mut self, sharded: ShardedSpec<A>) -> Self {
         self.types.kinds.push(sharded.kind());
         self.types.sharded.push(Box::new(sharded));
         self
     }
 
     /// Hosts a type of durable entity.
-    pub fn entity<A: Entity>(mut self, entity: EntityType<A>) -> Self {
+    pub fn entity<A: Entity>(mut self, entity: EntitySpec<A>) -> Self {
         self.types.durable.push(entity.into());
         self
     }

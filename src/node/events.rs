@@ -142,7 +142,7 @@ pub struct Events(BoxStream<'static, Event>);
 
 impl Events {
     /// The next event, or `None` once the node has stopped. Safe to cancel.
-    pub async fn next(&mut self) -> Option<Event> {
+    pub async fn recv(&mut self) -> Option<Event> {
         self.0.next().await
     }
 }

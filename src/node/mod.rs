@@ -24,7 +24,6 @@ mod services;
 mod status;
 #[cfg(test)]
 mod tests;
-#[cfg_attr(not(feature = "http"), allow(dead_code))]
 mod traffic;
 
 use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
@@ -51,12 +50,12 @@ pub use self::{
     error::{Error, NotReady},
     events::{Event, Events},
     recovery::Recovery,
-    status::{ClusterStatus, NodeState, NodeStatus, PoolStatus, ShardStatus},
+    status::{ClusterStatus, NodeState, NodeStatus, ShardStatus},
 };
 #[cfg(test)]
 pub(crate) use self::{archive::dump, recovery::fill};
 #[cfg(feature = "http")]
-pub(crate) use self::{health::Health, traffic::WINDOW_MAX};
+pub(crate) use self::{health::Health, status::PoolStatus, traffic::WINDOW_MAX};
 use crate::{
     actor::{Actors, Address},
     cache::Cache,
@@ -80,10 +79,7 @@ const READY_POLL: Duration = Duration::from_millis(20);
 /// # let folder = tempfile::tempdir()?;
 /// use greenroom::{Config, Node};
 ///
-/// let mut config = Config::default();
-/// config.node.data_dir = folder.path().into();
-/// config.node.listen.set_port(0);
-/// let node = Node::builder(config).start().await?;
+/// let node = Node::builder(Config::standalone(&folder)).start().await?;
 /// node.ready(std::time::Duration::from_secs(30)).await?;
 ///
 /// node.cache().set("greeting", "hello", None).await?;

@@ -31,8 +31,8 @@ const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
 /// up-to-date surviving replica. The old cluster's nodes cannot join it on their old data.
 ///
 /// ```no_run
-/// # async fn recover(config: greenroom::Config) -> Result<(), greenroom::ArchiveError> {
-/// use greenroom::{Archive, Recovery};
+/// # async fn recover(config: greenroom::Config) -> Result<(), greenroom::backup::ArchiveError> {
+/// use greenroom::backup::{Archive, Recovery};
 ///
 /// let survivor = Archive::dump("data/c", "c.dump").await?;
 /// let recovery = Recovery::plan(vec![survivor])?;

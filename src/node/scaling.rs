@@ -144,7 +144,8 @@ impl Node {
 
     /// The number of nodes that the cluster should have, as this node's architect sees it. `None`
     /// until it has seen the cluster.
-    pub fn desired_nodes(&self) -> Option<usize> {
+    #[cfg(any(test, feature = "http"))]
+    pub(crate) fn desired_nodes(&self) -> Option<usize> {
         Some(self.0.parts.scaling.desired_nodes.load(Relaxed)).filter(|&nodes| nodes > 0)
     }
 }

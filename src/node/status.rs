@@ -108,18 +108,18 @@ pub struct ShardStatus {
 
 /// One pool on one node.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct PoolStatus {
+#[cfg(feature = "http")]
+pub(crate) struct PoolStatus {
     /// The pool's name.
-    pub name: String,
+    pub(crate) name: String,
     /// The node that it is on.
-    pub node: NodeName,
+    pub(crate) node: NodeName,
     /// Its workers.
-    pub workers: usize,
+    pub(crate) workers: usize,
     /// Those that have a job.
-    pub busy: usize,
+    pub(crate) busy: usize,
     /// Jobs that wait.
-    pub queued: usize,
+    pub(crate) queued: usize,
 }
 
 fn state(seen: Option<&Member>, vitals: Option<&Vitals>, is_drained: bool) -> NodeState {
@@ -195,7 +195,8 @@ impl Node {
     }
 
     /// The pools of every node that answers within a second.
-    pub async fn cluster_pools(&self) -> Vec<PoolStatus> {
+    #[cfg(feature = "http")]
+    pub(crate) async fn cluster_pools(&self) -> Vec<PoolStatus> {
         let reports = gather::<Vec<pool::Status>>(&self.0.parts, Topic::Pools).await;
         let pools = reports.into_iter().flat_map(|(node, pools)| {
             pools.into_iter().map(move |pool::Status { name, workers, busy, queued, .. }| {

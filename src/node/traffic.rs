@@ -9,9 +9,11 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+#[cfg(feature = "http")]
 use crate::actor::Latencies;
 
 /// What is remembered, in under a megabyte. Longer views are the business of the metrics.
+#[cfg(feature = "http")]
 pub(crate) const WINDOW_MAX: Duration = Duration::from_secs(600);
 
 /// Requests are remembered in steps of this.
@@ -27,6 +29,7 @@ pub(super) struct Tally {
 }
 
 impl Tally {
+    #[cfg(feature = "http")]
     pub(super) fn record(&mut self, latency: Duration, has_failed: bool) {
         *self.buckets.entry(Latencies::bucket_of(latency)).or_default() += 1;
         self.errors += u64::from(has_failed);
@@ -40,11 +43,13 @@ impl Tally {
         self
     }
 
+    #[cfg(feature = "http")]
     pub(super) fn requests(&self) -> u64 {
         self.buckets.values().sum()
     }
 
     /// Rounded up, by at most a fifth, so that no limit is passed by rounding.
+    #[cfg(feature = "http")]
     pub(super) fn percentile(&self, percent: u64) -> Option<Duration> {
         let mut left = (self.requests() * percent).div_ceil(100);
         let found = self.buckets.iter().find(|&(_, &count)| {
@@ -60,6 +65,7 @@ impl Tally {
 pub(crate) struct Recent(Mutex<VecDeque<(Instant, Tally)>>);
 
 impl Recent {
+    #[cfg(feature = "http")]
     pub(crate) fn record(&self, latency: Duration, has_failed: bool) {
         let (mut steps, now) = (self.0.lock(), Instant::now());
         if steps.back().is_none_or(|(began, _)| now - *began >= STEP) {
@@ -78,7 +84,7 @@ impl Recent {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "http"))]
 mod tests {
     use super::*;
 

@@ -13,6 +13,7 @@ pub enum Error {
     Invalid(String),
     /// The concurrency is outside the stage's bounds.
     #[error("stage {stage:?} has a concurrency of {min} to {max}, so it cannot have {wanted}")]
+    #[non_exhaustive]
     Concurrency {
         /// The stage.
         stage: String,
@@ -28,6 +29,7 @@ pub enum Error {
     Unknown(String),
     /// The pipeline has no stage of this name.
     #[error("there is no stage {stage:?}; the stages are {stages:?}")]
+    #[non_exhaustive]
     UnknownStage {
         /// The name that was asked for.
         stage: String,
@@ -42,6 +44,7 @@ pub enum Error {
     Producer(String),
     /// For longer than the pipeline's patience, an item could not be delivered to a stage's address.
     #[error("stage {stage:?} cannot be reached: {reason}")]
+    #[non_exhaustive]
     Unreachable {
         /// The stage.
         stage: String,
@@ -50,6 +53,7 @@ pub enum Error {
     },
     /// Every item is settled, but a sink failed to close, and may not have kept what it took.
     #[error("the sink of stage {stage:?} failed to close: {cause}")]
+    #[non_exhaustive]
     Close {
         /// The stage.
         stage: String,

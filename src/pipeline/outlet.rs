@@ -22,6 +22,7 @@ const TRAY_CAPACITY: usize = 16;
 ///
 /// If the pipeline does not finish, the last item is the error. Dropping the outlet stops it, and
 /// each result that was not read is a dead letter.
+#[must_use = "dropping the outlet stops the pipeline"]
 pub struct Outlet<T> {
     tray: Arc<Tray>,
     shared: Arc<Shared>,

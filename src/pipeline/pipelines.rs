@@ -62,7 +62,7 @@ impl Pipelines {
     }
 
     /// The running pipeline of this name.
-    pub fn get(&self, name: &str) -> Option<Pipeline> {
+    pub fn lookup(&self, name: &str) -> Option<Pipeline> {
         let pipeline = Pipeline(self.running.lock().get(name)?.upgrade()?);
         Some(pipeline).filter(|pipeline| !pipeline.has_ended())
     }
@@ -76,7 +76,7 @@ impl Pipelines {
     ///
     /// # Errors
     /// If there is no such pipeline or stage, or `concurrency` is outside the stage's bounds.
-    pub fn set_concurrency(
+    pub(crate) fn set_concurrency(
         &self,
         pipeline: &str,
         stage: &str,

@@ -22,10 +22,11 @@ pub(super) struct Blueprint {
 
 impl<T> PipelineSpec<T> {
     /// A pipeline without stages. The name must be unique among the node's actors.
-    pub fn new(name: impl Into<String>, producer: Producer<T>) -> Self {
+    pub fn new(name: impl AsRef<str>, producer: Producer<T>) -> Self {
         let Producer { source, position, .. } = producer;
         let (stages, patience) = (Vec::new(), Duration::from_secs(60));
-        let blueprint = Blueprint { name: name.into(), source, position, stages, patience };
+        let blueprint =
+            Blueprint { name: name.as_ref().into(), source, position, stages, patience };
         Self { blueprint, output: PhantomData }
     }
 

@@ -64,16 +64,13 @@ pub(super) type Call =
 
 impl<I: Clone + Send + 'static, O: Send + 'static> Stage<I, O> {
     /// A stage that runs `code` on workers of its own, on this node's schedulers.
-    pub fn new(
-        name: impl Into<String>,
-        code: impl AsyncFn(I) -> O + Send + Sync + 'static,
-    ) -> Self {
+    pub fn new(name: impl AsRef<str>, code: impl AsyncFn(I) -> O + Send + Sync + 'static) -> Self {
         Self::fallible(name, async move |item| Ok::<O, Infallible>(code(item).await))
     }
 
     /// As [`Stage::new`]. An error is a failed attempt.
     pub fn fallible<E: Display + 'static>(
-        name: impl Into<String>,
+        name: impl AsRef<str>,
         code: impl AsyncFn(I) -> Result<O, E> + Send + Sync + 'static,
     ) -> Self {
         Self::with_state(name, || (), async move |_: &mut (), item| code(item).await)
@@ -83,7 +80,7 @@ impl<I: Clone + Send + 'static, O: Send + 'static> Stage<I, O> {
     /// it for each new worker, and after a panic or a timeout. A panic in `state` fails the start
     /// of the pipeline, or later the attempt that needed the state.
     pub fn with_state<S: 'static, E: Display + 'static>(
-        name: impl Into<String>,
+        name: impl AsRef<str>,
         state: impl Fn() -> S + Send + Sync + 'static,
         code: impl AsyncFn(&mut S, I) -> Result<O, E> + Send + Sync + 'static,
     ) -> Self {
@@ -91,12 +88,12 @@ impl<I: Clone + Send + 'static, O: Send + 'static> Stage<I, O> {
         let make = move || -> Box<dyn Work> {
             Box::new(Function { state: state(), code: code.clone(), input: PhantomData::<fn(I)> })
         };
-        Self::of(name.into(), Site::Workers(Arc::new(make)))
+        Self::of(name.as_ref().into(), Site::Workers(Arc::new(make)))
     }
 
     /// A stage that asks `address` with each item, and passes on the reply. With a remote, sharded
     /// or [routed](crate::routing) address, it runs on other nodes.
-    pub fn at<A>(name: impl Into<String>, address: Address<A>) -> Self
+    pub fn at<A>(name: impl AsRef<str>, address: Address<A>) -> Self
     where
         A: Actor + Handler<I>,
         I: Message<Result = O>,
@@ -112,7 +109,7 @@ impl<I: Clone + Send + 'static, O: Send + 'static> Stage<I, O> {
             };
             asked.boxed_local()
         });
-        Self::of(name.into(), Site::Address(call))
+        Self::of(name.as_ref().into(), Site::Address(call))
     }
 
     /// It works on `min` items at once, which can be raised up to `max` while it runs. The default
@@ -187,7 +184,7 @@ impl<I: Clone + Send + 'static> Stage<I, ()> {
     /// `make`, gets another after an error, and closes it at the end. If that fails, so does the
     /// pipeline.
     pub fn sink<K: Sink<I, Error: Display> + 'static>(
-        name: impl Into<String>,
+        name: impl AsRef<str>,
         make: impl Fn() -> K + Send + Sync + 'static,
     ) -> Self {
         let make = Arc::new(make);
@@ -195,7 +192,7 @@ impl<I: Clone + Send + 'static> Stage<I, ()> {
             let sink = Some(Box::pin(make()));
             Box::new(Drain { sink, make: make.clone(), input: PhantomData::<fn(I)> })
         };
-        Self::of(name.into(), Site::Workers(Arc::new(work)))
+        Self::of(name.as_ref().into(), Site::Workers(Arc::new(work)))
     }
 }
 

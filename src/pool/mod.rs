@@ -58,6 +58,7 @@ pub enum Error {
         "pool {name:?} cannot have {min} to {max} workers: it needs 1 <= min <= max <= {}",
         spec::WORKERS_MAX
     )]
+    #[non_exhaustive]
     Bounds {
         /// The pool.
         name: String,
@@ -68,6 +69,7 @@ pub enum Error {
     },
     /// The size is outside the pool's bounds.
     #[error("pool {name:?} has {min} to {max} workers, so it cannot have {wanted}")]
+    #[non_exhaustive]
     Size {
         /// The pool.
         name: String,

@@ -61,7 +61,7 @@ impl Pools {
     }
 
     /// The pool of this name, if its workers are of type `A`.
-    pub fn address<A: Actor>(&self, name: &str) -> Option<Address<A>> {
+    pub fn lookup<A: Actor>(&self, name: &str) -> Option<Address<A>> {
         self.find(name).and_then(|_| self.actors.lookup(name))
     }
 

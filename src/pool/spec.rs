@@ -20,8 +20,14 @@ pub struct PoolSpec<A> {
 impl<A> PoolSpec<A> {
     /// A pool of one worker. The name must be unique among the node's actors and pools. The
     /// factory runs on a scheduler, for each new worker and after each panic.
-    pub fn new(name: impl Into<String>, factory: impl Fn() -> A + Send + Sync + 'static) -> Self {
-        Self { name: name.into(), factory: Arc::new(factory), min: 1, max: 1, mailbox: None }
+    pub fn new(name: impl AsRef<str>, factory: impl Fn() -> A + Send + Sync + 'static) -> Self {
+        Self {
+            name: name.as_ref().into(),
+            factory: Arc::new(factory),
+            min: 1,
+            max: 1,
+            mailbox: None,
+        }
     }
 
     /// It starts with `min` workers, and can be resized up to `max`.
@@ -37,7 +43,7 @@ impl<A> PoolSpec<A> {
     }
 
     /// The pool's name.
-    pub fn name(&self) -> &str {
+    pub(crate) fn name(&self) -> &str {
         &self.name
     }
 

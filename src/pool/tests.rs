@@ -221,8 +221,8 @@ async fn bad_bounds_sizes_and_names_are_refused_with_their_cause() {
         assert_eq!(pools.resize("job", 2), Err(Error::Unknown("job".to_owned())));
 
         actors.spawn(log.spec("single")).await.unwrap();
-        assert!(pools.address::<Probe>("single").is_none());
-        assert_eq!(pools.address::<Probe>("jobs").unwrap().ask(Add(1)).await, Ok(1));
+        assert!(pools.lookup::<Probe>("single").is_none());
+        assert_eq!(pools.lookup::<Probe>("jobs").unwrap().ask(Add(1)).await, Ok(1));
     })
     .await;
 }

@@ -50,6 +50,7 @@ const NAME_BYTES_MAX: usize = 128;
 ///
 /// let protocol = Protocol::<Room>::new("room").message::<Join>("join");
 /// ```
+#[must_use]
 pub struct Protocol<A: Actor<Context = Context<A>>> {
     pub(crate) name: Arc<str>,
     codecs: Vec<Codec>,
@@ -83,8 +84,9 @@ type Deliver<A> = fn(&Address<A>, Bytes, Ticket) -> Result<(), Refused>;
 impl<A: Actor<Context = Context<A>>> Protocol<A> {
     /// A protocol without messages. Names have 1 to 128 letters, digits, `-`, `_` or `.`; a node
     /// refuses to start with any other.
-    pub fn new(name: &str) -> Self {
-        Self { name: name.into(), codecs: Vec::new(), handlers: Vec::new(), is_durable: false }
+    pub fn new(name: impl AsRef<str>) -> Self {
+        let name = name.as_ref().into();
+        Self { name, codecs: Vec::new(), handlers: Vec::new(), is_durable: false }
     }
 
     /// Its calls carry request keys, and are sent again when their outcome is unknown.

@@ -61,7 +61,7 @@ impl<A> RouteSpec<A> {
     }
 
     /// Uses only nodes that list this in `node.capabilities`. A node needs all that are required.
-    pub fn require(mut self, capability: impl Into<String>) -> Self {
+    pub fn requires(mut self, capability: &str) -> Self {
         self.terms.capabilities.insert(capability.into());
         self
     }

@@ -45,6 +45,7 @@ pub struct TargetStatus {
 /// How far apart two nodes are. Nodes that name no zone, or no region, count as sharing one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Distance {
     /// In the same zone.
     Zone,

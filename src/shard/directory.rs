@@ -116,7 +116,7 @@ impl Directory {
     }
 
     /// The terms by which all shards have advanced since this node first heard of each.
-    #[cfg_attr(not(feature = "http"), allow(dead_code))]
+    #[cfg(feature = "http")]
     pub(crate) fn elections(&self) -> u64 {
         self.elections.load(Relaxed)
     }

@@ -61,6 +61,7 @@ pub enum DrainState {
 pub enum DrainError {
     /// The cluster has no node of this name.
     #[error("there is no node {node:?}; the members are {members:?}")]
+    #[non_exhaustive]
     UnknownNode {
         /// The name that was asked for.
         node: NodeName,
@@ -75,6 +76,7 @@ pub enum DrainError {
         "the live nodes that would be left can keep only {left} of the {replicas} copies of \
          cluster.replicas; add a node first, or allow fewer replicas"
     )]
+    #[non_exhaustive]
     TooFewNodes {
         /// The live nodes that would be left.
         left: usize,

@@ -1,7 +1,7 @@
 //! Chaos that can be replayed: the production node code on virtual time, under faults.
 //!
 //! - A [`Cluster`] is for ordinary `#[test]`s: start nodes, call them, break them, let time pass.
-//! - A [`Simulation`] plays a [`Scenario`] file against an application, judges the run, and
+//! - A [`Simulation`] plays a scenario file against an application, judges the run, and
 //!   gives a [`Report`]. With [`replayable!`](crate::replayable) it makes a simulator binary.
 //!
 //! ```
@@ -35,7 +35,7 @@ mod panics;
 mod parts;
 pub(crate) mod plan;
 mod probe;
-pub mod report;
+pub(crate) mod report;
 mod run;
 pub(crate) mod scenario;
 mod simulation;
@@ -45,12 +45,12 @@ mod world;
 
 #[doc(hidden)]
 pub use self::entropy::fill_entropy;
+pub(crate) use self::scenario::Scenario;
 pub use self::{
     cluster::{Cluster, Task},
     panics::inject_panic,
     probe::Probe,
-    report::Report,
-    scenario::Scenario,
+    report::{Check, Report},
     simulation::{Operation, Simulation},
 };
 #[cfg(test)]

@@ -20,16 +20,17 @@ const VERSION: u32 = 1;
 /// A longer list of faults or decisions is cut short in the summary.
 const LINES_MAX: usize = 40;
 
-/// The verdict on one run, with its evidence. `Display` gives the summary.
+/// The verdict on one run, with its evidence. `Display` gives the summary, and `Serialize` all of
+/// it, with the faults, the calls and the decisions.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
     /// Of this format.
-    pub version: u32,
+    pub(crate) version: u32,
     /// The scenario's name.
     pub scenario: String,
     /// What the scenario says of itself.
-    pub description: String,
+    pub(crate) description: String,
     /// The seed that faults and load were drawn from.
     pub seed: u64,
     /// Whether every check passed.
@@ -37,20 +38,20 @@ pub struct Report {
     /// Covers every packet and every client's result. Real processes have none.
     pub trace_hash: Option<String>,
     /// When the last fault had ended.
-    pub healed_ms: u64,
+    pub(crate) healed_ms: u64,
     /// When the run ended.
-    pub ended_ms: u64,
+    pub(crate) ended_ms: u64,
     /// Each checker's verdict.
     pub checks: Vec<Check>,
     /// The faults that the runner could not inject, and the checks that it could not make.
     #[serde(default)]
     pub limits: Vec<String>,
     /// All attempts of all clients.
-    pub calls: Calls,
+    pub(crate) calls: Calls,
     /// What the nodes sent and moved. Real processes do not tell.
-    pub traffic: Option<Traffic>,
+    pub(crate) traffic: Option<Traffic>,
     /// The run, as it went.
-    pub timeline: Timeline,
+    pub(crate) timeline: Timeline,
 }
 
 /// One checker's verdict.
@@ -67,84 +68,78 @@ pub struct Check {
 
 /// The attempts that ended in some period.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Calls {
+pub(crate) struct Calls {
     /// Those that succeeded.
-    pub answered: usize,
+    pub(crate) answered: usize,
     /// Those that were not delivered.
-    pub refused: usize,
+    pub(crate) refused: usize,
     /// Those of unknown outcome.
-    pub unknown: usize,
+    pub(crate) unknown: usize,
     /// The median latency of those that succeeded.
-    pub p50_ms: Option<f64>,
+    pub(crate) p50_ms: Option<f64>,
     /// Their 99th percentile.
-    pub p99_ms: Option<f64>,
+    pub(crate) p99_ms: Option<f64>,
 }
 
 /// The cost of keeping the cluster together, since it had formed.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Traffic {
+pub(crate) struct Traffic {
     /// The gossip that one node sent in a second, on average.
-    pub gossip_bytes_per_node_second: u64,
+    pub(crate) gossip_bytes_per_node_second: u64,
     /// The same for connections: Raft, calls and snapshots.
-    pub peer_bytes_per_node_second: u64,
+    pub(crate) peer_bytes_per_node_second: u64,
     /// The replicas that ended on a node where they did not begin.
-    pub replicas_moved: usize,
+    pub(crate) replicas_moved: usize,
     /// The shards that ended under another leader.
-    pub leads_moved: usize,
+    pub(crate) leads_moved: usize,
 }
 
 /// What happened when.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Timeline {
+pub(crate) struct Timeline {
     /// By their beginning.
-    pub faults: Vec<FaultSpan>,
+    pub(crate) faults: Vec<FaultSpan>,
     /// At even intervals.
-    pub samples: Vec<Sample>,
+    pub(crate) samples: Vec<Sample>,
     /// The architects' decisions. Here `time_ms` is the run's time too.
-    pub decisions: Vec<Decision>,
+    pub(crate) decisions: Vec<Decision>,
 }
 
 /// One fault.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct FaultSpan {
+pub(crate) struct FaultSpan {
     /// As in the scenario file.
-    pub kind: String,
+    pub(crate) kind: String,
     /// The kind, whom it struck, and how hard.
-    pub summary: String,
+    pub(crate) summary: String,
     /// When it began.
-    pub from_ms: u64,
+    pub(crate) from_ms: u64,
     /// When it ended.
-    pub until_ms: u64,
+    pub(crate) until_ms: u64,
 }
 
 /// The cluster at one moment.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Sample {
+pub(crate) struct Sample {
     /// When.
-    pub at_ms: u64,
+    pub(crate) at_ms: u64,
     /// The nodes that answered.
-    pub nodes: Vec<NodeSample>,
+    pub(crate) nodes: Vec<NodeSample>,
     /// The attempts that ended since the sample before.
-    pub calls: Calls,
+    pub(crate) calls: Calls,
 }
 
 /// One node at one moment.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct NodeSample {
+pub(crate) struct NodeSample {
     /// Its name.
-    pub name: NodeName,
+    pub(crate) name: NodeName,
     /// The shards that it serves.
-    pub leads: usize,
+    pub(crate) leads: usize,
     /// The workers of its pools.
-    pub workers: usize,
+    pub(crate) workers: usize,
     /// The messages that wait in its mailboxes.
-    pub mailbox_depth: usize,
+    pub(crate) mailbox_depth: usize,
 }
 
 impl Check {

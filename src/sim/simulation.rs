@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     fmt::{self, Display},
+    path::Path,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -14,7 +15,7 @@ use std::{
 use futures_util::{FutureExt, future::LocalBoxFuture};
 
 use super::{Report, Scenario, entropy, history::History, plan::Plan, run};
-use crate::node::{Builder, Node};
+use crate::node::{Builder, ConfigError, Document, Node};
 
 /// Real time without one step, after which some task must be spinning or blocked.
 const STALL_LIMIT: Duration = Duration::from_secs(60);
@@ -29,7 +30,7 @@ pub(super) type Hook<A> =
 /// on top, so the default simulates Greenroom alone.
 ///
 /// ```
-/// use greenroom::sim::{Scenario, Simulation};
+/// use greenroom::sim::Simulation;
 ///
 /// let simulation = Simulation::default()
 ///     .workload("seats", async |node, operation| {
@@ -40,9 +41,9 @@ pub(super) type Hook<A> =
 ///         other => Err(format!("it is {other:?}")),
 ///     });
 /// let text = "duration = '1s'\n[[workload]]\nkind = 'seats'\nrate = 20\nkeys = 1";
-/// let report = simulation.run(&Scenario::parse("seats", text, &["seats"])?, 7);
+/// let report = simulation.scenario("seats", text).play("seats", 7)?;
 /// assert!(report.passed, "{report}");
-/// # Ok::<(), greenroom::ConfigError>(())
+/// # Ok::<(), greenroom::config::ConfigError>(())
 /// ```
 #[derive(Clone)]
 #[must_use]
@@ -118,18 +119,48 @@ impl Simulation {
         self
     }
 
-    /// Lets the command find a scenario by `name`. Give `text` with `include_str!`.
+    /// Lets [`play`](Self::play) and the command find a scenario by `name`. Give `text` with
+    /// `include_str!`.
     pub fn scenario(mut self, name: &str, text: &'static str) -> Self {
         self.scenarios.insert(name.into(), text);
         self
     }
 
-    /// Plays `scenario` on a thread of its own.
+    /// Plays a scenario on a thread of its own. As for the command, `scenario` is a file's path, or
+    /// a name that is built in or was given to [`scenario`](Self::scenario).
     ///
     /// The seed decides all faults and all load. The whole run replays exactly if it is the first
     /// in a [`replayable!`](crate::replayable) process, as it is under the command.
-    pub fn run(&self, scenario: &Scenario, seed: u64) -> Report {
+    ///
+    /// # Errors
+    /// If there is no such scenario, or it has a mistake. A failed check is in the report.
+    pub fn play(&self, scenario: &str, seed: u64) -> Result<Report, ConfigError> {
+        Ok(self.run(&self.find(scenario)?, seed))
+    }
+
+    pub(crate) fn run(&self, scenario: &Scenario, seed: u64) -> Report {
         self.run_after(scenario, seed, |_| {})
+    }
+
+    /// A file wins over a built-in scenario of the same name.
+    pub(super) fn find(&self, given: &str) -> Result<Scenario, ConfigError> {
+        let file = Path::new(given);
+        if self.scenarios.contains_key(given) && !file.is_file() {
+            return self.built_in(given);
+        }
+        if file.exists() || given.contains(['/', '\\', '.']) {
+            return Scenario::load(file, &self.kinds());
+        }
+        let names: Vec<_> = self.scenarios.keys().map(String::as_str).collect();
+        Err(Document::unknown("file or built-in scenario", given, &names))
+    }
+
+    pub(super) fn built_in(&self, name: &str) -> Result<Scenario, ConfigError> {
+        Scenario::parse(name, self.scenarios[name], &self.kinds())
+    }
+
+    fn kinds(&self) -> Vec<&str> {
+        self.workloads.keys().map(String::as_str).collect()
     }
 
     /// `prepare` runs first on the run's thread, and is told whether the binary is replayable.

@@ -10,7 +10,7 @@ use std::{
 /// cause and what to do.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("the data folder {folder:?} {cause}")]
-pub struct Error {
+pub(crate) struct Error {
     folder: Arc<Path>,
     pub(super) cause: Cause,
 }
@@ -21,7 +21,7 @@ impl Error {
     }
 
     /// The data folder.
-    pub fn folder(&self) -> &Path {
+    pub(crate) fn folder(&self) -> &Path {
         &self.folder
     }
 }

@@ -22,7 +22,7 @@ use futures_util::future::BoxFuture;
 
 #[cfg(any(test, feature = "sim"))]
 pub(crate) use self::error::Cause;
-pub use self::error::Error;
+pub(crate) use self::error::Error;
 pub(crate) use self::{batch::Batch, copy::open_copy, memory::in_memory, open::open};
 use crate::{
     env::Env,

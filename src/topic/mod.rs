@@ -7,9 +7,7 @@
 //! # #[tokio::main]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! # let folder = tempfile::tempdir()?;
-//! # let mut config = greenroom::Config::default();
-//! # config.node.data_dir = folder.path().into();
-//! # config.node.listen.set_port(0);
+//! # let config = greenroom::Config::standalone(&folder);
 //! # let node = greenroom::Node::builder(config).start().await?;
 //! let prices = node.topic::<u32>("prices/tea");
 //! let mut subscription = prices.subscribe().await?;

@@ -68,7 +68,7 @@ impl Workflows {
     ///
     /// # Errors
     /// If there is no such queue, or a shard gives no answer in time.
-    pub async fn task_queue(&self, name: &str) -> Result<jobs::Status, Error> {
+    pub async fn task_queue_status(&self, name: &str) -> Result<jobs::Status, Error> {
         if !self.0.registry.queue_names.contains(name) {
             return Err(Error::Unknown(format!("there is no task queue {name:?}")));
         }

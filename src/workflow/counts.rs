@@ -2,6 +2,7 @@
 //!
 //! They are counted before the commit, so one that a failover repeats is counted on both nodes.
 
+#[cfg(feature = "http")]
 use std::collections::BTreeMap;
 
 use super::{Blockage, Registry, Status, Workflows, limits::split_key};
@@ -47,13 +48,13 @@ impl Registry {
     }
 }
 
-#[cfg_attr(not(feature = "http"), allow(dead_code))]
 impl Workflows {
     pub(crate) fn bulletin(&self) -> &Counts {
         &self.0.registry.counts
     }
 
     /// Zeros included, since a rate misses the rise with which a series first appears.
+    #[cfg(feature = "http")]
     pub(crate) fn counts(&self) -> BTreeMap<(&'static str, &'static str), u64> {
         let kinds = self.0.registry.workflows.keys().copied();
         let zeros = kinds.flat_map(|kind| TURNS.map(|turn| ((kind, turn), 0)));
@@ -62,6 +63,7 @@ impl Workflows {
         counts
     }
 
+    #[cfg(feature = "http")]
     pub(crate) fn task_queue_names(&self) -> Vec<&'static str> {
         self.0.registry.queue_names.iter().copied().collect()
     }

@@ -13,6 +13,7 @@ use super::{
 const START_WAIT: Duration = Duration::from_secs(2);
 
 /// One workflow, which need not exist yet. Clones are cheap.
+#[must_use]
 pub struct Handle<I, O> {
     /// Or why there can be no such workflow.
     target: Result<Target, Arc<dyn Fn() -> Error + Send + Sync>>,
@@ -21,7 +22,7 @@ pub struct Handle<I, O> {
 
 impl Workflows {
     /// The workflow of this type and id. An id has 1 to 512 bytes.
-    pub fn handle<I, O>(&self, workflow: Workflow<I, O>, id: &str) -> Handle<I, O> {
+    pub fn workflow<I, O>(&self, workflow: Workflow<I, O>, id: &str) -> Handle<I, O> {
         let target = self.target(workflow.name, id).map_err(|error| {
             let (is_unknown, cause) = (matches!(error, Error::Unknown(_)), error.to_string());
             let kind = if is_unknown { Error::Unknown } else { Error::Invalid };

@@ -47,7 +47,7 @@ pub use self::{
     rehearsal::Rehearsal,
     saga::Saga,
     select::{Either, select, select_all},
-    spec::{TaskQueue, WorkflowSpec},
+    spec::{TaskQueueSpec, WorkflowSpec},
     status::{ActivityState, Description, Filter, OpenActivity, Page, Status, Summary},
 };
 #[cfg(feature = "http")]

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Activity, ActivityContext, ActivityError, Error, TaskQueue, WorkflowSpec, activity::Performer,
-    limits::check_name, names::DEFAULT_QUEUE,
+    Activity, ActivityContext, ActivityError, Error, TaskQueueSpec, WorkflowSpec,
+    activity::Performer, limits::check_name, names::DEFAULT_QUEUE,
 };
 use crate::{
     jobs::Terms,
@@ -18,7 +18,7 @@ pub(crate) struct Registry {
     pub(super) workflows: BTreeMap<&'static str, WorkflowSpec>,
     pub(super) activities: BTreeMap<&'static str, Performer>,
     /// Until the job queues take them.
-    queues: BTreeMap<&'static str, TaskQueue>,
+    queues: BTreeMap<&'static str, TaskQueueSpec>,
     pub(super) queue_names: BTreeSet<&'static str>,
     pub(super) counts: super::counts::Counts,
     /// The first thing that keeps the node from starting.
@@ -46,7 +46,7 @@ impl Registry {
         self.note(checked.map_err(|error| error.to_string()), is_new, "activities", name);
     }
 
-    pub(crate) fn add_queue(&mut self, queue: TaskQueue) {
+    pub(crate) fn add_queue(&mut self, queue: TaskQueueSpec) {
         let (name, checked) = (queue.name, check_name("a task queue", queue.name));
         let is_new = self.queues.insert(name, queue).is_none();
         self.queue_names.insert(name);
@@ -76,8 +76,9 @@ impl Registry {
         if !self.is_empty() {
             self.queue_names.insert(DEFAULT_QUEUE);
         }
-        let queue = |name: &&'static str| self.queues.remove(name).unwrap_or(TaskQueue::new(name));
-        Ok(self.queue_names.iter().map(queue).map(TaskQueue::into_terms).collect())
+        let queue =
+            |name: &&'static str| self.queues.remove(name).unwrap_or(TaskQueueSpec::new(name));
+        Ok(self.queue_names.iter().map(queue).map(TaskQueueSpec::into_terms).collect())
     }
 
     pub(super) fn find(&self, name: &str) -> Option<&WorkflowSpec> {

@@ -44,6 +44,7 @@ enum Role {
 /// Its methods panic, and so fail the test, if the workflow is blocked or uses something that has
 /// no stand-in. At its end each run is replayed on its history, which shows up code that is not
 /// deterministic.
+#[must_use]
 pub struct Rehearsal<I, O> {
     spec: WorkflowSpec,
     sandbox: Rc<Sandbox>,

@@ -180,12 +180,12 @@ impl fmt::Debug for WorkflowSpec {
 /// The settings of a task queue. A queue that an activity names needs this only to change them.
 #[derive(Debug)]
 #[must_use]
-pub struct TaskQueue {
+pub struct TaskQueueSpec {
     pub(super) name: &'static str,
     spec: QueueSpec<()>,
 }
 
-impl TaskQueue {
+impl TaskQueueSpec {
     /// Activities that name no queue run on the one called `default`.
     pub fn new(name: &'static str) -> Self {
         Self { name, spec: QueueSpec::hosted(name).workers(8, 512).timeout(START_TO_CLOSE) }

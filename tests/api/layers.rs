@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, fs, path::Path};
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 /// A module imports only from the rows above it, and from its left.
-const LAYERS: [&[&str]; 13] = [
+const LAYERS: [&[&str]; 14] = [
     &["ids", "codec", "env", "trace"],
     &["actor"],
     &["storage", "transport", "placement"],
@@ -19,6 +19,7 @@ const LAYERS: [&[&str]; 13] = [
     &["workflow"],
     &["capacity", "architect"],
     &["node"],
+    &["config", "cluster", "backup", "prelude"],
     &["http"],
     &["sim"],
     &["demo", "cli"],
@@ -199,7 +200,8 @@ fn imported_names(tree: &[TokenTree]) -> Vec<String> {
 fn is_test_attribute(tokens: &[TokenTree]) -> bool {
     let Some(TokenTree::Group(attribute)) = tokens.first() else { return false };
     let text = attribute.stream().to_string().replace(' ', "");
-    text == "test" || text == "cfg(test)" || text.starts_with("cfg(all(test,")
+    let is_conjunction = text.starts_with("cfg(all(test,") || text.starts_with("cfg(all(doctest,");
+    text == "test" || text == "cfg(test)" || is_conjunction
 }
 
 /// An item ends with `;` or a block. A field or a variant also ends with a comma.

@@ -4,4 +4,5 @@ mod actors;
 mod embedding;
 mod layers;
 mod mailbox_model;
+mod manual;
 mod stored;

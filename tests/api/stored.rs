@@ -10,8 +10,9 @@ use std::{
 };
 
 use greenroom::{
-    Archive, Config, Node,
+    Config, Node,
     actix::Message,
+    backup::Archive,
     entity::{ChangeKind, Cursor, Decide, Effects, EventSourced, Sourced, State},
 };
 use serde::{Deserialize, Serialize};

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use greenroom::{ClusterStatus, NodeState};
+use greenroom::cluster::{ClusterStatus, NodeState};
 
 use self::{
     load::{Load, Ports},

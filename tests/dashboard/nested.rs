@@ -7,7 +7,7 @@ use greenroom::{
     Config, Node,
     actor::{Spec, Strategy, SupervisorSpec},
     architect::Mode,
-    capacity::{Assumptions, CsvOptions, History},
+    capacity::Plan,
     demo, http,
 };
 use serde_json::json;
@@ -64,7 +64,8 @@ fn it_works_under_a_prefix_and_shows_an_applications_names_as_text() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let router = axum::Router::new().nest(PREFIX, http::router(node.clone()));
-        tokio::spawn(http::serve(listener, router, std::future::pending()));
+        let server = http::Server::from_listener(listener).unwrap();
+        tokio::spawn(server.serve(router, std::future::pending()));
         (node, address)
     });
     let (browser, base) = (Browser::start(), format!("http://{address}{PREFIX}"));
@@ -110,12 +111,16 @@ fn sees_a_forecast(browser: &Browser) {
         format!("{},{:.0}\n", time.format("%FT%TZ"), (1000 + hour) as f64 * wave)
     });
     let csv = format!("time,load\n{}", rows.collect::<String>());
-    let history = History::from_csv(csv.as_bytes(), &CsvOptions::default()).unwrap();
-    let plan = history.plan(&Assumptions::default().nodes(3).limit("load", 2500.0)).unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, &csv).unwrap();
+    let mut planner = std::process::Command::new(env!("CARGO_BIN_EXE_greenroom"));
+    planner.args(["plan", "--json", "--nodes", "3", "--node-load", "2500", "--csv"]);
+    let output = planner.arg(file.path()).output().unwrap();
+    let plan: Plan = serde_json::from_slice(&output.stdout).expect("the planner prints a plan");
     let script = "const [[plan, history], real] = [arguments[0], fetch];
         window.fetch = async (url, options) => url.pathname.endsWith('/plan') ? Response.json(plan)
             : url.pathname.endsWith('/plan/history') ? new Response(history) : real(url, options)";
-    browser.run(script, json!([plan, history.to_csv()]));
+    browser.run(script, json!([plan, csv]));
     go_to(browser, "capacity");
     browser.shows(".tiles div", &["Runs out first Messages a second"]);
     let peak = plan.horizons[0].peaks["load"].expected.round() as u64;

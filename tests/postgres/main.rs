@@ -53,7 +53,10 @@ fn add(
     let pool = Pool::builder(Manager::new(config, NoTls)).build().unwrap();
     let source = Deadpool::new(pool)
         .probe(|client| Box::pin(async move { Ok(client.batch_execute("select 1").await?) }));
-    let spec = ResourceSpec::new(name, source, sizes).timeout(PATIENCE).check_timeout(PATIENCE);
+    let spec = ResourceSpec::new(name, source)
+        .size(*sizes.start(), *sizes.end())
+        .timeout(PATIENCE)
+        .check_timeout(PATIENCE);
     resources.add(spec).unwrap()
 }
 
@@ -101,7 +104,7 @@ async fn the_server_sees_just_as_many_connections_as_the_size_while_it_changes_u
     let (pool, observer) = (add(&resources, "db", &server, 2..=16), server.client().await);
     let load = Load::start(&pool, "select pg_advisory_xact_lock_shared(1), pg_sleep(0.005)");
     for size in [2, 12, 3, 16, 2] {
-        resources.resize("db", size).unwrap();
+        pool.resize(size).unwrap();
         load.does(100).await;
         // With the lock taken, every statement that the pool lets through stands still.
         observer.batch_execute("select pg_advisory_lock(1)").await.unwrap();

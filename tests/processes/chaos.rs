@@ -53,7 +53,9 @@ fn counters_survive_real_faults_and_the_run_admits_what_it_left_out() {
         checks,
         ["no_panic", "linearizable", "writes_once", "progress", "recovery", "convergence"]
     );
-    let faults: Vec<_> = report.timeline.faults.iter().map(|fault| &*fault.kind).collect();
+    let json = serde_json::to_value(&report).unwrap();
+    let faults = json["timeline"]["faults"].as_array().unwrap().iter();
+    let faults: Vec<_> = faults.map(|fault| fault["kind"].as_str().unwrap()).collect();
     assert_eq!(faults, ["panic", "crash", "partition"]);
     let (said, limits) = (run.stderr(), report.limits.join("\n"));
     let (up_front, _) = said.split_once("starting 3 nodes").unwrap();

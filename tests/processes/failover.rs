@@ -2,7 +2,7 @@
 
 use std::{net::TcpStream, ops::Range, thread};
 
-use greenroom::NodeState;
+use greenroom::cluster::NodeState;
 use rustix::process::Signal;
 use serde_json::json;
 

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use actix::{Context, Handler, Message};
 use bytes::Bytes;
 use greenroom::{
-    Builder, Node, ShardStatus,
+    Builder, Node,
     actor::{Address, Spec},
+    cluster::ShardStatus,
     entity::{Command, Durable, Effects, State},
     remote::Protocol,
     workflow::{self, Activity, Workflow, WorkflowError},

@@ -8,8 +8,9 @@ use std::{future::pending, process::ExitCode, sync::Mutex, time::Duration};
 use actix::{Actor, AsyncContext, Context, fut::wrap_future};
 use futures_util::future::LocalBoxFuture;
 use greenroom::{
-    Builder, ClusterStatus, Config, Node, NodeState,
+    Builder, Config, Node,
     actor::{Actors, Spec},
+    cluster::{ClusterStatus, NodeState},
 };
 use tokio::time::{Instant, sleep};
 

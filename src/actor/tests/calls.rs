@@ -86,7 +86,7 @@ async fn stop_gets_past_a_full_mailbox_and_the_rest_become_dead_letters() {
         assert_eq!(a.watch().await, Exit::Normal);
         assert_eq!(log.take(), ["a started", "a 0", "a stopped"]);
 
-        let letter = dead.next().await.unwrap();
+        let letter = dead.recv().await.unwrap();
         assert_eq!((&*letter.target, letter.reason), ("a", Reason::Stopped));
         assert!(letter.message_type.ends_with("Add"));
         assert_eq!(actors.status().dead_letters["stopped"], 2);
@@ -120,7 +120,7 @@ async fn a_slow_subscriber_misses_the_oldest_dead_letters_and_knows_it() {
                 crate::actor::Failure::NotDelivered(Reason::Moved),
             )
         });
-        assert_eq!(dead.next().await.unwrap().target, "6");
+        assert_eq!(dead.recv().await.unwrap().target, "6");
         assert_eq!(dead.missed(), 6);
         assert_eq!(actors.status().dead_letters["moved"], 1030);
     })

@@ -30,7 +30,7 @@ const NO_VALUES: &str = "the file has times, but no values beside them";
 /// What a file does not say of itself. The default serves most files.
 #[derive(Debug, Clone, Default)]
 #[must_use]
-pub struct CsvOptions {
+pub(crate) struct CsvOptions {
     time: Option<String>,
     /// Measures, each with a column.
     columns: Vec<(String, String)>,
@@ -41,7 +41,7 @@ pub struct CsvOptions {
 /// How to read `01/02/2024`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum DateOrder {
+pub(crate) enum DateOrder {
     /// The first of February.
     DayFirst,
     /// The second of January.
@@ -51,7 +51,7 @@ pub enum DateOrder {
 /// What comes before a number's fraction. The other mark groups thousands.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum DecimalMark {
+pub(crate) enum DecimalMark {
     /// As in `1,234.5`.
     Point,
     /// As in `1.234,5`.
@@ -61,33 +61,33 @@ pub enum DecimalMark {
 /// Why a file was not read. It names the line, the value and the fix, as the command's option.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{}{problem}", .line.map_or(String::new(), |line| format!("line {line}: ")))]
-pub struct CsvError {
+pub(crate) struct CsvError {
     line: Option<u64>,
     problem: String,
 }
 
 impl CsvOptions {
     /// The column with the times, by its heading or its number from 1.
-    pub fn time(mut self, column: &str) -> Self {
+    pub(crate) fn time(mut self, column: &str) -> Self {
         self.time = Some(column.to_owned());
         self
     }
 
     /// Reads a column, by its heading or its number from 1, as a [measure](super). Columns of one
     /// measure are added up. Once any is given, the others are left out.
-    pub fn column(mut self, measure: &str, column: &str) -> Self {
+    pub(crate) fn column(mut self, measure: &str, column: &str) -> Self {
         self.columns.push((measure.to_owned(), column.to_owned()));
         self
     }
 
     /// For dates that can be read both ways.
-    pub fn dates(mut self, order: DateOrder) -> Self {
+    pub(crate) fn dates(mut self, order: DateOrder) -> Self {
         self.dates = Some(order);
         self
     }
 
     /// For numbers that can be read both ways.
-    pub fn decimal(mut self, mark: DecimalMark) -> Self {
+    pub(crate) fn decimal(mut self, mark: DecimalMark) -> Self {
         self.decimal = Some(mark);
         self
     }
@@ -104,7 +104,7 @@ impl CsvError {
     }
 
     /// The line of the file, from 1, if one is to blame.
-    pub fn line(&self) -> Option<u64> {
+    pub(crate) fn line(&self) -> Option<u64> {
         self.line
     }
 }
@@ -115,7 +115,7 @@ impl History {
     ///
     /// # Errors
     /// If a value cannot be read, or can be read in two ways.
-    pub fn from_csv(bytes: &[u8], options: &CsvOptions) -> Result<Self, CsvError> {
+    pub(crate) fn from_csv(bytes: &[u8], options: &CsvOptions) -> Result<Self, CsvError> {
         let (text, _, is_garbled) = encoding_rs::UTF_8.decode(bytes);
         // Another encoding does no harm as long as only titles and unused headings show it.
         Self::from_text(&text, options).map_err(|mut error| {

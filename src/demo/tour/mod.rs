@@ -13,7 +13,11 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use self::stage::Stage;
-use crate::{ClusterStatus, Node, NodeName, NodeState, architect::Outcome};
+use crate::{
+    Node, NodeName,
+    architect::Outcome,
+    cluster::{ClusterStatus, NodeState},
+};
 
 /// Several times what the slowest wait takes on an idle machine.
 const PATIENCE: Duration = Duration::from_secs(60);

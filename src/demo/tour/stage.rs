@@ -40,7 +40,8 @@ impl Stage {
         let address = listener.local_addr()?;
         let node = demo::describe(Node::builder(self.next_config(address)?)).start().await?;
         let mut server = JoinSet::new();
-        server.spawn(http::serve(listener, http::router(node.clone()), std::future::pending()));
+        let api = http::Server::from_listener(listener)?;
+        server.spawn(api.serve(http::router(node.clone()), std::future::pending()));
         self.running.push(Running { node: node.clone(), http: address, _server: server });
         self.started += 1;
         demo::start(node.clone()).await?;

@@ -28,7 +28,7 @@ fn state(pool: &pool::Status) -> String {
 impl<A: Audience> Tour<A> {
     pub(super) async fn surge(&mut self) -> Result<String, Error> {
         let node = self.stage.oldest();
-        let pool = node.pools().address::<Async<Worker>>(jobs::NAME).ok_or("there is no pool")?;
+        let pool = node.pools().lookup::<Async<Worker>>(jobs::NAME).ok_or("there is no pool")?;
         let (at_rest, mut callers) = (status(&node).workers, Callers::default());
         for _ in 0..CALLERS {
             let pool = pool.clone();

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     actor::{Failure, Reason},
     codec::cbor::Record,
-    entity::Sharded,
+    entity::ShardedSpec,
     ids::ShardId,
     remote::Protocol,
     shard::{State, Table, after, prefix_end},
@@ -58,12 +58,12 @@ pub(super) struct Clerk(Option<Arc<Ledger>>);
 const MOVED: Failure = Failure::NotDelivered(Reason::Moved);
 
 impl Clerk {
-    pub(super) fn sharded(ledgers: Ledgers) -> Sharded<Self> {
+    pub(super) fn sharded(ledgers: Ledgers) -> ShardedSpec<Self> {
         let protocol = Protocol::new("greenroom.clerk")
             .message::<Post>("post")
             .message::<List>("list")
             .message::<ReadFeed>("feed");
-        Sharded::new(protocol, move |activation| Self(ledgers.of(activation))).built_in()
+        ShardedSpec::new(protocol, move |activation| Self(ledgers.of(activation))).built_in()
     }
 
     /// Reads the shard once it shows every acknowledged write.

@@ -21,7 +21,7 @@ const DEFAULT_SNAPSHOT_EVERY: u64 = 100;
 /// A type of durable entity, to be given to a node's builder.
 /// [`Durable::named`] or [`Sourced::named`] makes one.
 #[must_use]
-pub struct EntityType<A: Entity> {
+pub struct EntitySpec<A: Entity> {
     pub(super) protocol: Protocol<A>,
     pub(super) rules: Rules<A>,
     pub(super) idle: Duration,
@@ -44,19 +44,19 @@ pub(super) type Run<A> = fn(
 
 impl<S: State> Durable<S> {
     /// Describes the type. Its name is stored with every entity, so it must never change.
-    pub fn named(name: &str) -> EntityType<Self> {
-        EntityType::new(name)
+    pub fn named(name: impl AsRef<str>) -> EntitySpec<Self> {
+        EntitySpec::new(name.as_ref())
     }
 }
 
 impl<S: EventSourced> Sourced<S> {
     /// Describes the type. Its name is stored with every entity, so it must never change.
-    pub fn named(name: &str) -> EntityType<Self> {
-        EntityType::new(name)
+    pub fn named(name: impl AsRef<str>) -> EntitySpec<Self> {
+        EntitySpec::new(name.as_ref())
     }
 }
 
-impl<A: Entity> EntityType<A> {
+impl<A: Entity> EntitySpec<A> {
     fn new(name: &str) -> Self {
         let rules = Rules {
             kind: name.into(),
@@ -88,7 +88,7 @@ impl<A: Entity> EntityType<A> {
     }
 }
 
-impl<S: State> EntityType<Durable<S>> {
+impl<S: State> EntitySpec<Durable<S>> {
     /// Adds the command `M` under `name`. Reminders and messages between entities store that name.
     pub fn command<M>(self, name: &str) -> Self
     where
@@ -105,7 +105,7 @@ impl<S: State> EntityType<Durable<S>> {
     }
 }
 
-impl<S: EventSourced> EntityType<Sourced<S>> {
+impl<S: EventSourced> EntitySpec<Sourced<S>> {
     /// Adds the command `M` under `name`. Reminders and messages between entities store that name.
     pub fn command<M>(self, name: &str) -> Self
     where
@@ -134,8 +134,8 @@ impl<S: EventSourced> EntityType<Sourced<S>> {
     }
 }
 
-impl<A: Entity> fmt::Debug for EntityType<A> {
+impl<A: Entity> fmt::Debug for EntitySpec<A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("EntityType").field("protocol", &self.protocol).finish_non_exhaustive()
+        f.debug_struct("EntitySpec").field("protocol", &self.protocol).finish_non_exhaustive()
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    Effects, Entity, State, Stored, UpgradeError,
+    Effects, Entity, State, Stored,
     definition::Rules,
     model::encode_old,
     records::{EntityId, Events, Head, Mail, Reminder},
@@ -16,7 +16,7 @@ use super::{
 use crate::{
     actor::Reason,
     codec::{
-        self,
+        self, BoxError,
         cbor::{self, Record},
     },
     remote::Remotes,
@@ -119,7 +119,7 @@ impl<A: Entity> Instance<A> {
         Ok(Self { state, sequence, exists, records: Vec::new(), baseline, reminders })
     }
 
-    fn read(id: &EntityId, stored: &shard::State) -> Result<Self, UpgradeError> {
+    fn read(id: &EntityId, stored: &shard::State) -> Result<Self, BoxError> {
         let Some(head) = stored.get(Table::Heads, &id.head_key())? else {
             return Ok(Self::blank()?);
         };

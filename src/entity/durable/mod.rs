@@ -38,9 +38,9 @@ pub(crate) use self::{
 };
 pub use self::{
     catalog::{Catalog, Change, ChangeKind, Cursor, FeedError},
-    definition::EntityType,
+    definition::EntitySpec,
     effects::Effects,
-    model::{Command, Decide, Durable, Entity, EventSourced, Sourced, State, Stored, UpgradeError},
+    model::{Command, Decide, Durable, Entity, EventSourced, Sourced, State, Stored},
 };
 use self::{
     clerk::Clerk,

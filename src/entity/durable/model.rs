@@ -7,19 +7,20 @@ use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::Effects;
-use crate::codec::{self, cbor};
-
-/// Why stored data could not be upgraded. Any error converts into it with `?`.
-pub type UpgradeError = Box<dyn std::error::Error + Send + Sync>;
+use crate::codec::{self, BoxError, cbor};
 
 /// The state of a durable entity. One that has never been written has its `Default`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not the state of a durable entity",
+    note = "derive `Default`, `Serialize` and `Deserialize`, and write `impl State for {Self} {{}}`"
+)]
 pub trait State: Default + Serialize + DeserializeOwned + 'static {
     /// Stored with the state. Raise it at every change of the type, even for a new field, which
     /// older code would lose. It is written only once every node reads it.
     const VERSION: u32 = 1;
 
     /// Reads a state of an earlier version; by default as it is. What is stored changes only with the next snapshot.
-    fn upgrade(old: Stored<'_>) -> Result<Self, UpgradeError> {
+    fn upgrade(old: Stored<'_>) -> Result<Self, BoxError> {
         old.decode()
     }
 
@@ -33,6 +34,10 @@ pub trait State: Default + Serialize + DeserializeOwned + 'static {
 }
 
 /// A command to a [`Durable`] entity, whose state is saved when a command has changed it.
+#[diagnostic::on_unimplemented(
+    message = "the durable entity `{Self}` does not handle the command `{M}`",
+    note = "write `impl Command<{M}> for {Self}`, and list it with `.command::<{M}>(name)`"
+)]
 pub trait Command<M: Message>: State {
     /// The reply leaves once the change and the `effects` are durable. After a panic nothing of
     /// the command remains.
@@ -40,6 +45,10 @@ pub trait Command<M: Message>: State {
 }
 
 /// The state of a [`Sourced`] entity, which only events change.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not event-sourced",
+    note = "implement `EventSourced` for it, or use `Durable<{Self}>` in place of `Sourced<{Self}>`"
+)]
 pub trait EventSourced: State {
     /// What has happened to an entity.
     type Event: Serialize + DeserializeOwned + 'static;
@@ -51,7 +60,7 @@ pub trait EventSourced: State {
     fn apply(&mut self, event: &Self::Event);
 
     /// Reads an event of an earlier version.
-    fn upgrade_event(old: Stored<'_>) -> Result<Self::Event, UpgradeError> {
+    fn upgrade_event(old: Stored<'_>) -> Result<Self::Event, BoxError> {
         old.decode()
     }
 
@@ -63,6 +72,10 @@ pub trait EventSourced: State {
 }
 
 /// A command to a [`Sourced`] entity.
+#[diagnostic::on_unimplemented(
+    message = "the event-sourced entity `{Self}` does not handle the command `{M}`",
+    note = "write `impl Decide<{M}> for {Self}`, and list it with `.command::<{M}>(name)`"
+)]
 pub trait Decide<M: Message>: EventSourced {
     /// Turns the command into events, with [`Effects::emit`], and a reply, which leaves once they
     /// are durable. The events are applied after this returns.
@@ -86,15 +99,15 @@ impl Stored<'_> {
     ///
     /// # Errors
     /// If it does not have that shape.
-    pub fn decode<T: DeserializeOwned>(&self) -> Result<T, UpgradeError> {
+    pub fn decode<T: DeserializeOwned>(&self) -> Result<T, BoxError> {
         Ok(cbor::decode(self.bytes)?)
     }
 
     pub(in crate::entity) fn read<T: DeserializeOwned>(
         self,
         current: u32,
-        upgrade: fn(Self) -> Result<T, UpgradeError>,
-    ) -> Result<T, UpgradeError> {
+        upgrade: fn(Self) -> Result<T, BoxError>,
+    ) -> Result<T, BoxError> {
         match self.version.cmp(&current) {
             std::cmp::Ordering::Equal => self.decode(),
             std::cmp::Ordering::Less => upgrade(self),
@@ -129,12 +142,17 @@ pub struct Durable<S>(Infallible, PhantomData<fn() -> S>);
 pub struct Sourced<S>(Infallible, PhantomData<fn() -> S>);
 
 /// [`Durable`] or [`Sourced`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a type of durable entity",
+    note = "name the entity by its form: `Durable<{Self}>` or `Sourced<{Self}>`"
+)]
 pub trait Entity: Actor<Context = Context<Self>> + sealed::Form {}
 
 pub(super) mod sealed {
     use super::*;
 
     /// What differs between the two forms.
+    #[expect(unnameable_types, reason = "it seals `Entity`")]
     pub trait Form {
         type State: State;
         type Event: Serialize + 'static;
@@ -144,7 +162,7 @@ pub(super) mod sealed {
 
         fn apply(state: &mut Self::State, event: &Self::Event);
 
-        fn read_event(stored: Stored<'_>) -> Result<Self::Event, UpgradeError>;
+        fn read_event(stored: Stored<'_>) -> Result<Self::Event, BoxError>;
 
         fn old_event(_: &Self::Event) -> Option<(u32, impl Serialize)> {
             None::<(u32, ())>
@@ -162,7 +180,7 @@ impl<S: State> sealed::Form for Durable<S> {
 
     fn apply(_: &mut S, (): &()) {}
 
-    fn read_event(_: Stored<'_>) -> Result<(), UpgradeError> {
+    fn read_event(_: Stored<'_>) -> Result<(), BoxError> {
         Err("it has events, and this type is no longer event-sourced".into())
     }
 }
@@ -179,7 +197,7 @@ impl<S: EventSourced> sealed::Form for Sourced<S> {
         state.apply(event);
     }
 
-    fn read_event(stored: Stored<'_>) -> Result<S::Event, UpgradeError> {
+    fn read_event(stored: Stored<'_>) -> Result<S::Event, BoxError> {
         stored.read(S::EVENT_VERSION, S::upgrade_event)
     }
 

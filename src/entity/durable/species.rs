@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 
 use super::{
-    Entity, EntityType, Ledgers,
+    Entity, EntitySpec, Ledgers,
     definition::Rules,
     engine::{Call, Engine, Wake},
     instance::{Instance, Order},
@@ -15,13 +15,13 @@ use super::{
 };
 use crate::{
     actor::{Address, Async, Courier, Exit, Failure},
-    entity::{Sharded, Species, population::Population},
+    entity::{ShardedSpec, Species, population::Population},
     ids::ShardId,
     remote::{Addressee, Bound, Endpoint, Host, Kind, Letter, Place, Protocol, Remotes, Ticket},
     shard::{Format, Release, Releases, State},
 };
 
-/// An [`EntityType`] with the entity's type erased, before its node runs.
+/// An [`EntitySpec`] with the entity's type erased, before its node runs.
 pub(crate) struct DurableDefinition {
     pub(crate) kind: Kind,
     pub(crate) build: Build,
@@ -62,8 +62,8 @@ struct Hosted<A: Entity> {
     population: Arc<Population<Async<Engine<A>>>>,
 }
 
-impl<A: Entity> From<EntityType<A>> for DurableDefinition {
-    fn from(EntityType { protocol, rules, idle }: EntityType<A>) -> Self {
+impl<A: Entity> From<EntitySpec<A>> for DurableDefinition {
+    fn from(EntitySpec { protocol, rules, idle }: EntitySpec<A>) -> Self {
         let (protocol, rules) = (Arc::new(protocol), Arc::new(rules));
         let kind = Kind::of(&protocol);
         let state = (Format::entity(&rules.kind), <A::State as super::State>::VERSION);
@@ -72,7 +72,7 @@ impl<A: Entity> From<EntityType<A>> for DurableDefinition {
         let formats = commands.chain([state]).chain(events).collect();
         let build: Build = Box::new(move |remotes, releases, ledgers| {
             let shared = rules.clone();
-            let engines = Sharded::new(Protocol::new(&rules.kind), move |activation| {
+            let engines = ShardedSpec::new(Protocol::new(&rules.kind), move |activation| {
                 Async::new(Engine::new(
                     activation.key.clone(),
                     shared.clone(),

@@ -35,7 +35,7 @@ async fn queues(node: &Node) -> Vec<(Labels, Option<jobs::Status>)> {
         asked.push(("jobs", name, status.boxed()));
     }
     for name in node.workflows().task_queue_names() {
-        let status = async move { node.workflows().task_queue(name).await.ok() };
+        let status = async move { node.workflows().task_queue_status(name).await.ok() };
         asked.push(("activities", name, status.boxed()));
     }
     let shards = node.shard_counts();

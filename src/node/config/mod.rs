@@ -49,6 +49,16 @@ pub struct Config {
 }
 
 impl Config {
+    /// A cluster of one that keeps its data in `data_dir`, on free loopback ports: for tests and
+    /// first steps. It reads no variables.
+    pub fn standalone(data_dir: impl AsRef<Path>) -> Self {
+        let mut config = Self::default();
+        config.node.data_dir = data_dir.as_ref().into();
+        config.node.listen.set_port(0);
+        config.http.listen.set_port(0);
+        config
+    }
+
     /// The defaults, then the TOML `file`, then `GREENROOM_<SECTION>_<KEY>` variables.
     ///
     /// # Errors

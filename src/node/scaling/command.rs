@@ -7,7 +7,8 @@ use std::{
 };
 
 use crate::{
-    architect::{Provision, ProvisionError, Provisioner},
+    architect::{Provision, Provisioner},
+    codec::BoxError,
     ids::NodeName,
     node::Config,
 };
@@ -52,7 +53,7 @@ impl Command {
     }
 
     /// The order goes into variables, so that no name is ever read as an option or as code.
-    async fn run(&self, action: &str, order: &Provision) -> Result<(), ProvisionError> {
+    async fn run(&self, action: &str, order: &Provision) -> Result<(), BoxError> {
         let (program, arguments) = self.words.split_first().ok_or("no command is configured")?;
         let seeds: Vec<_> = order.seeds.iter().map(ToString::to_string).collect();
         // A file, since a pipe would be held open by whatever the command leaves running.
@@ -82,11 +83,11 @@ impl Command {
 }
 
 impl Provisioner for Command {
-    async fn add(&self, order: &Provision) -> Result<(), ProvisionError> {
+    async fn add(&self, order: &Provision) -> Result<(), BoxError> {
         self.run("add", order).await
     }
 
-    async fn remove(&self, order: &Provision) -> Result<(), ProvisionError> {
+    async fn remove(&self, order: &Provision) -> Result<(), BoxError> {
         self.run("remove", order).await
     }
 

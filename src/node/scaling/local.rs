@@ -17,7 +17,8 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    architect::{Provision, ProvisionError, Provisioner},
+    architect::{Provision, Provisioner},
+    codec::BoxError,
     ids::NodeName,
     node::Config,
 };
@@ -66,7 +67,7 @@ impl Local {
 }
 
 impl Provisioner for Local {
-    async fn add(&self, order: &Provision) -> Result<(), ProvisionError> {
+    async fn add(&self, order: &Provision) -> Result<(), BoxError> {
         let folder = self.root()?.join(order.node.as_str());
         let (settings, log) = (folder.join("node.toml"), folder.join("log"));
         fs::create_dir_all(&folder).map_err(|error| format!("cannot make {folder:?}: {error}"))?;
@@ -108,7 +109,7 @@ impl Provisioner for Local {
         Ok(())
     }
 
-    async fn remove(&self, order: &Provision) -> Result<(), ProvisionError> {
+    async fn remove(&self, order: &Provision) -> Result<(), BoxError> {
         if !self.may_remove(&order.node) {
             return Err(format!("{} was not started by this provisioner", order.node).into());
         }

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use super::Footing;
 #[cfg(feature = "forecast")]
-use crate::capacity::{self, Gauges, History, Plan, Recorder};
+use crate::capacity::{self, Gauges, Plan, Recorder};
 use crate::{node::Node, pool::resource::Resources};
 
 pub(in crate::node) struct Running {
@@ -64,7 +64,8 @@ impl Node {
     ///
     /// # Errors
     /// If the node has stopped, or plans keep it busy.
-    pub async fn load_history(&self) -> Result<History, capacity::Error> {
+    #[cfg(any(test, feature = "http"))]
+    pub(crate) async fn load_history(&self) -> Result<capacity::History, capacity::Error> {
         self.recorder().history().await
     }
 

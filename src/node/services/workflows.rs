@@ -7,8 +7,8 @@ use crate::{
     jobs::{Queues, Terms},
     node::{Builder, Error, Node},
     workflow::{
-        Activity, ActivityContext, ActivityError, Handle, Registry, Service, TaskQueue, Workflow,
-        WorkflowSpec, Workflows,
+        Activity, ActivityContext, ActivityError, Handle, Registry, Service, TaskQueueSpec,
+        Workflow, WorkflowSpec, Workflows,
     },
 };
 
@@ -42,7 +42,7 @@ impl Builder {
 
     /// Changes the settings of a task queue. Every node must have the same ones, except for
     /// `workers` and `stop_timeout`.
-    pub fn task_queue(mut self, queue: TaskQueue) -> Self {
+    pub fn task_queue(mut self, queue: TaskQueueSpec) -> Self {
         self.services.workflows.0.add_queue(queue);
         self
     }
@@ -51,7 +51,7 @@ impl Builder {
 impl Node {
     /// The workflow of this type and id, which need not exist yet. An id has 1 to 512 bytes.
     pub fn workflow<I, O>(&self, workflow: Workflow<I, O>, id: &str) -> Handle<I, O> {
-        self.workflows().handle(workflow, id)
+        self.workflows().workflow(workflow, id)
     }
 
     /// All workflows, as a handle that an actor can keep.

@@ -15,12 +15,12 @@ use tokio::{
 };
 
 use super::{
-    CheckoutError, Error, ResourceSpec, Source, SourceError, Status,
+    CheckoutError, Error, ResourceSpec, Source, Status,
     gate::{Gate, Place},
     health::Monitor,
     spec::Terms,
 };
-use crate::actor::Actors;
+use crate::{actor::Actors, codec::BoxError};
 
 /// Lends the resources of a [`Source`], no more at once than its size. Clones share the pool.
 pub struct ResourcePool<S>(pub(super) Arc<Shared<S>>);
@@ -117,7 +117,7 @@ impl<S: Source> ResourcePool<S> {
 
     /// A driver spawns a task for each connection. On the caller's scheduler, that task would
     /// stall behind a slow handler, and die when the scheduler is removed.
-    async fn borrow(&self) -> Result<S::Item, SourceError> {
+    async fn borrow(&self) -> Result<S::Item, BoxError> {
         let mut borrowing = pin!(self.0.source.get());
         poll_fn(|cx| {
             let _context = self.0.host_runtime.enter();

@@ -10,10 +10,10 @@ use deadpool::managed::{Manager, Metrics, Object, Pool};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::{Source, SourceError};
+use super::Source;
+use crate::codec::BoxError;
 
-type Probe<T> =
-    Box<dyn for<'a> Fn(&'a mut T) -> BoxFuture<'a, Result<(), SourceError>> + Send + Sync>;
+type Probe<T> = Box<dyn for<'a> Fn(&'a mut T) -> BoxFuture<'a, Result<(), BoxError>> + Send + Sync>;
 
 /// A managed pool of deadpool 0.13, such as that of deadpool-postgres.
 ///
@@ -43,14 +43,14 @@ impl<M: Manager, W: From<Object<M>>> Deadpool<M, W> {
     #[must_use]
     pub fn probe<F>(mut self, probe: F) -> Self
     where
-        F: for<'a> Fn(&'a mut M::Type) -> BoxFuture<'a, Result<(), SourceError>>,
+        F: for<'a> Fn(&'a mut M::Type) -> BoxFuture<'a, Result<(), BoxError>>,
         F: Send + Sync + 'static,
     {
         self.probe = Some(Box::new(probe));
         self
     }
 
-    async fn examine(&self, object: M::Type) -> Result<(), SourceError>
+    async fn examine(&self, object: M::Type) -> Result<(), BoxError>
     where
         M::Error: Error + Sync + 'static,
     {
@@ -73,11 +73,11 @@ where
 {
     type Item = W;
 
-    async fn get(&self) -> Result<W, SourceError> {
+    async fn get(&self) -> Result<W, BoxError> {
         Ok(self.pool.get().await?)
     }
 
-    async fn check(&self) -> Result<(), SourceError> {
+    async fn check(&self) -> Result<(), BoxError> {
         if self.pool.is_closed() {
             return Err("the pool has been closed".into());
         }
@@ -206,7 +206,7 @@ mod tests {
 
             let (server, resources) = (Server::default(), Resources::new(&actors));
             let inner = server.pool(10);
-            let spec = ResourceSpec::new("db", server.source(&inner), 2..=10);
+            let spec = ResourceSpec::new("db", server.source(&inner)).size(2, 10);
             let pool = resources.add(spec).unwrap();
             let (mut rng, mut held) = (fastrand::Rng::with_seed(7), Vec::new());
             for _ in 0..500 {
@@ -225,7 +225,7 @@ mod tests {
     async fn a_shrink_detaches_idle_objects_at_once_and_lent_ones_on_their_return() {
         simulate(async |actors| {
             let (server, resources) = (Server::default(), Resources::new(&actors));
-            let spec = ResourceSpec::new("db", server.source(&server.pool(1)), 1..=8);
+            let spec = ResourceSpec::new("db", server.source(&server.pool(1))).size(1, 8);
             let (pool, sentinel) = (resources.add(spec).unwrap(), 1);
             pool.resize(8).unwrap();
             settle().await;
@@ -246,7 +246,7 @@ mod tests {
             let (server, resources) = (Server::default(), Resources::new(&actors));
             let inner = server.pool(1);
             let pool =
-                resources.add(ResourceSpec::new("db", server.source(&inner), 1..=1)).unwrap();
+                resources.add(ResourceSpec::new("db", server.source(&inner)).size(1, 1)).unwrap();
             assert_eq!(**pool.get().await.unwrap(), 0);
             settle().await;
             server.0.lock().run = 1;

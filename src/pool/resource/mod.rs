@@ -27,24 +27,26 @@ pub use self::{
     replicated::Replicated,
     spec::ResourceSpec,
 };
-
-/// Whatever a [`Source`] fails with.
-pub type SourceError = Box<dyn std::error::Error + Send + Sync>;
+use crate::codec::BoxError;
 
 /// An existing pool.
 ///
 /// Its futures run in the context of the [host's runtime](crate::actor::Actors::host_runtime), so
 /// the sockets and tasks that they make outlive any scheduler.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a source of resources",
+    note = "wrap a pool of deadpool in `Deadpool::new(pool)`, or implement `Source`"
+)]
 pub trait Source: Send + Sync + 'static {
     /// A resource on loan, which goes back to the pool when it is dropped.
     type Item: Send;
 
     /// Lends a resource. No more are asked for at once than the size allows.
-    fn get(&self) -> impl Future<Output = Result<Self::Item, SourceError>> + Send;
+    fn get(&self) -> impl Future<Output = Result<Self::Item, BoxError>> + Send;
 
     /// Whether what is behind the pool works. It should not wait for a pooled resource, or a pool
     /// that is merely busy would count as sick.
-    fn check(&self) -> impl Future<Output = Result<(), SourceError>> + Send;
+    fn check(&self) -> impl Future<Output = Result<(), BoxError>> + Send;
 
     /// Makes room for `size` resources, and lets go of idle ones beyond that. It must not block. A
     /// pool that cannot be resized can do nothing here, if it was built for the largest size.
@@ -57,6 +59,7 @@ pub trait Source: Send + Sync + 'static {
 pub enum Error {
     /// The specification cannot work.
     #[error("resource pool {name:?} cannot work: {rule}")]
+    #[non_exhaustive]
     Invalid {
         /// The pool.
         name: String,
@@ -68,6 +71,7 @@ pub enum Error {
     NameTaken(String),
     /// The size is outside the pool's bounds.
     #[error("resource pool {name:?} has a size of {min} to {max}, so it cannot have {wanted}")]
+    #[non_exhaustive]
     Size {
         /// The pool.
         name: String,
@@ -95,14 +99,16 @@ pub enum CheckoutError {
     Busy(String),
     /// The source failed, or did not answer in time.
     #[error("resource pool {name:?} failed: {}", health::explain(&**cause))]
+    #[non_exhaustive]
     Failed {
         /// The pool.
         name: String,
         /// The source's own error.
-        cause: SourceError,
+        cause: BoxError,
     },
     /// A read found this replica sick, and had no other pool to go to.
     #[error("resource pool {name:?} is sick: {cause}")]
+    #[non_exhaustive]
     Sick {
         /// The pool.
         name: String,

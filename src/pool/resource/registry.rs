@@ -70,7 +70,7 @@ impl Resources {
     }
 
     /// The pool of this name, if its source is of type `S`.
-    pub fn pool<S: Source>(&self, name: &str) -> Option<ResourcePool<S>> {
+    pub fn lookup<S: Source>(&self, name: &str) -> Option<ResourcePool<S>> {
         let pool: Arc<dyn Any + Send + Sync> = self.find(name)?;
         pool.downcast_ref().cloned()
     }
@@ -84,7 +84,7 @@ impl Resources {
     ///
     /// # Errors
     /// If there is no such pool, or `size` is outside its bounds.
-    pub fn resize(&self, name: &str, size: usize) -> Result<(), Error> {
+    pub(crate) fn resize(&self, name: &str, size: usize) -> Result<(), Error> {
         self.find(name).ok_or_else(|| Error::Unknown(name.to_owned()))?.resize(size)
     }
 

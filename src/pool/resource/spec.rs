@@ -31,17 +31,23 @@ pub(super) struct Terms {
 }
 
 impl<S> ResourceSpec<S> {
-    /// The pool starts at the least of `sizes`, whatever size `source` had.
-    pub fn new(name: impl Into<String>, source: S, sizes: RangeInclusive<usize>) -> Self {
+    /// The name must be unique among the node's resource pools.
+    pub fn new(name: impl AsRef<str>, source: S) -> Self {
         let terms = Terms {
-            name: name.into(),
-            sizes,
+            name: name.as_ref().into(),
+            sizes: 1..=16,
             queue: 1024,
             timeout: Duration::from_secs(5),
             check_every: Duration::from_secs(1),
             check_timeout: Duration::from_secs(2),
         };
         Self { source, terms }
+    }
+
+    /// The bounds of its size: 1 to 16. It starts at `min`, whatever size the source had.
+    pub fn size(mut self, min: usize, max: usize) -> Self {
+        self.terms.sizes = min..=max;
+        self
     }
 
     /// How many callers may wait for a resource: 1,024. More are refused at once.

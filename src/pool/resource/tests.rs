@@ -38,10 +38,10 @@ impl Server {
     }
 
     fn spec(&self, sizes: RangeInclusive<usize>) -> ResourceSpec<Self> {
-        ResourceSpec::new(self.0, self.clone(), sizes)
+        ResourceSpec::new(self.0, self.clone()).size(*sizes.start(), *sizes.end())
     }
 
-    async fn answer(&self, is_check: bool) -> Result<(), SourceError> {
+    async fn answer(&self, is_check: bool) -> Result<(), BoxError> {
         let mood = self.1.lock().0;
         match mood {
             Mood::Well => Ok(()),
@@ -57,11 +57,11 @@ impl Server {
 impl Source for Server {
     type Item = &'static str;
 
-    async fn get(&self) -> Result<&'static str, SourceError> {
+    async fn get(&self) -> Result<&'static str, BoxError> {
         self.answer(false).await.map(|()| self.0)
     }
 
-    async fn check(&self) -> Result<(), SourceError> {
+    async fn check(&self) -> Result<(), BoxError> {
         self.1.lock().1 += 1;
         self.answer(true).await
     }
@@ -212,7 +212,9 @@ async fn checks_end_with_a_pools_removal_and_with_the_node() {
         sleep(secs(60)).await;
         assert_eq!(servers.each_ref().map(Server::checks), [2, 3]);
         assert_eq!(*pools[0].get().await.unwrap(), "a");
-        assert!(resources.pool::<Server>("a").is_none() && resources.pool::<Server>("b").is_some());
+        assert!(
+            resources.lookup::<Server>("a").is_none() && resources.lookup::<Server>("b").is_some()
+        );
     })
     .await;
 }
@@ -301,11 +303,11 @@ async fn a_task_that_a_source_spawns_outlives_the_callers_runtime() {
     impl Source for Spawner {
         type Item = Option<tokio::task::JoinHandle<()>>;
 
-        async fn get(&self) -> Result<Self::Item, SourceError> {
+        async fn get(&self) -> Result<Self::Item, BoxError> {
             Ok(Some(tokio::spawn(sleep(millis(1)))))
         }
 
-        async fn check(&self) -> Result<(), SourceError> {
+        async fn check(&self) -> Result<(), BoxError> {
             Ok(())
         }
 
@@ -313,7 +315,7 @@ async fn a_task_that_a_source_spawns_outlives_the_callers_runtime() {
     }
 
     let actors = Actors::start(Config::default()).unwrap();
-    let pool = Resources::new(&actors).add(ResourceSpec::new("db", Spawner, 1..=1)).unwrap();
+    let pool = Resources::new(&actors).add(ResourceSpec::new("db", Spawner).size(1, 1)).unwrap();
     let caller = std::thread::spawn(move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         runtime.block_on(pool.get()).unwrap().take().unwrap()

@@ -120,7 +120,7 @@ fn a_cluster_that_has_not_converged_is_caught() {
         |it| it.at = Duration::from_secs(61),
         |it| it.views.truncate(1),
         |it| it.members.truncate(1),
-        |it| it.views[1].1.nodes[0].state = crate::NodeState::Suspect,
+        |it| it.views[1].1.nodes[0].state = crate::cluster::NodeState::Suspect,
         |it| it.views[1].1.shards[0].leader = Some(node_name(1)),
         |it| it.views.iter_mut().for_each(|(_, view)| view.shards[0].replicas.truncate(1)),
         |it| it.ideal = Some(vec![vec![node_name(1), node_name(0)]]),

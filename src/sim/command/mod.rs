@@ -11,8 +11,7 @@ use std::{
 
 use clap::Parser;
 
-use super::{Scenario, Simulation, report::printable};
-use crate::node::Document;
+use super::{Simulation, report::printable};
 
 /// Plays a scenario against the production node code, on virtual time.
 ///
@@ -71,11 +70,12 @@ impl Simulation {
     fn obey(&self, arguments: Arguments) -> Result<(String, bool), String> {
         let Some(given) = arguments.scenario else {
             let lines = self.scenarios.keys().map(|name| {
-                Ok(format!("{name:20}  {}", printable(self.built_in(name)?.description())))
+                let scenario = self.built_in(name).map_err(|it| it.to_string())?;
+                Ok(format!("{name:20}  {}", printable(scenario.description())))
             });
             return Ok((lines.collect::<Result<Vec<_>, String>>()?.join("\n"), true));
         };
-        let scenario = self.find(&given)?;
+        let scenario = self.find(&given).map_err(|it| it.to_string())?;
         if let Some(seeds) = arguments.seeds {
             if Path::new(&given).exists()
                 && !Path::new(&given).is_file()
@@ -101,28 +101,6 @@ impl Simulation {
             went_well = false;
         }
         Ok((show(&report, arguments.json), went_well))
-    }
-
-    /// A file wins over a built-in scenario of the same name.
-    fn find(&self, given: &str) -> Result<Scenario, String> {
-        let file = Path::new(given);
-        if self.scenarios.contains_key(given) && !file.is_file() {
-            return self.built_in(given);
-        }
-        if file.exists() || given.contains(['/', '\\', '.']) {
-            return Scenario::load(file, &self.kinds()).map_err(|error| error.to_string());
-        }
-        let names: Vec<_> = self.scenarios.keys().map(String::as_str).collect();
-        let help = Document::suggest(given, &names);
-        Err(format!("there is no file or built-in scenario {given:?}\n  help: {help}"))
-    }
-
-    fn built_in(&self, name: &str) -> Result<Scenario, String> {
-        Scenario::parse(name, self.scenarios[name], &self.kinds()).map_err(|it| it.to_string())
-    }
-
-    fn kinds(&self) -> Vec<&str> {
-        self.workloads.keys().map(String::as_str).collect()
     }
 }
 

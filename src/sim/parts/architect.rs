@@ -10,9 +10,10 @@ use tokio::time::sleep;
 use super::{Part, Simulation, Spec};
 use crate::{
     actor::{self, PartitionedSpec},
+    codec::BoxError,
     node::Node,
     pipeline::{PipelineSpec, Producer, Stage},
-    pool::resource::{ResourceSpec, Source, SourceError},
+    pool::resource::{ResourceSpec, Source},
     sim::inject_panic,
 };
 
@@ -30,11 +31,11 @@ struct Connections;
 impl Source for Connections {
     type Item = ();
 
-    async fn get(&self) -> Result<(), SourceError> {
+    async fn get(&self) -> Result<(), BoxError> {
         Ok(())
     }
 
-    async fn check(&self) -> Result<(), SourceError> {
+    async fn check(&self) -> Result<(), BoxError> {
         Ok(())
     }
 
@@ -93,14 +94,14 @@ fn near_reads(simulation: Simulation) -> Simulation {
 fn queries(simulation: Simulation, wait: Duration) -> Simulation {
     simulation
         .on_start(async |node| {
-            node.resources().add(ResourceSpec::new("database", Connections, 2..=64)).map(drop)
+            node.resources().add(ResourceSpec::new("database", Connections).size(2, 64)).map(drop)
         })
         .workload("queries", async move |node, _| {
             let pool =
-                node.resources().pool::<Connections>("database").ok_or("the node is stopping")?;
+                node.resources().lookup::<Connections>("database").ok_or("the node is stopping")?;
             let _connection = pool.get().await?;
             sleep(wait).await;
-            Ok::<_, SourceError>(())
+            Ok::<_, BoxError>(())
         })
 }
 
@@ -116,7 +117,7 @@ fn slow_stage(simulation: Simulation, wait: Duration, duration: Duration) -> Sim
         Stage::new(name, work).concurrency(1, 8)
     };
     let import = async move |node: Node, _| {
-        if node.pipelines().get("import").is_some() {
+        if node.pipelines().lookup("import").is_some() {
             return Ok(());
         }
         let spec =

@@ -90,7 +90,8 @@ fn equip(simulation: Simulation, _: &Spec) -> Simulation {
     let [at_work, at_call, at_end] = [(); 3].map(|()| witness.clone());
     let backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
     let spec = move || {
-        let spec = QueueSpec::<Chore>::new(QUEUE).workers(2, 32).retry(ATTEMPTS, backoff);
+        let spec =
+            QueueSpec::<Chore>::new(QUEUE).workers(2, 32).attempts(ATTEMPTS).backoff(backoff);
         let [timeout, lease, to_stop] = [1000, 3000, 200].map(Duration::from_millis);
         spec.timeout(timeout).lease(lease).stop_timeout(to_stop)
     };

@@ -14,9 +14,10 @@ use tokio::time::sleep;
 
 use super::{Part, Simulation, Spec};
 use crate::{
+    codec::BoxError,
     env::SharedEnv,
     node::Node,
-    pool::resource::{CheckoutError, Health, Replicated, ResourceSpec, Source, SourceError},
+    pool::resource::{CheckoutError, Health, Replicated, ResourceSpec, Source},
 };
 
 pub(super) const PART: Part = Part {
@@ -50,7 +51,7 @@ struct Connections {
 }
 
 impl Connections {
-    async fn reach(&self) -> Result<(), SourceError> {
+    async fn reach(&self) -> Result<(), BoxError> {
         let Database { began, duration, .. } = &*self.database;
         let passed = began.get().and_then(|&it| self.env.wall_clock().duration_since(it).ok());
         let percent = passed.map_or(0, |it| (100.0 * it.div_duration_f64(*duration)) as u64);
@@ -65,14 +66,14 @@ impl Connections {
 impl Source for Connections {
     type Item = (usize, Arc<()>);
 
-    async fn get(&self) -> Result<Self::Item, SourceError> {
+    async fn get(&self) -> Result<Self::Item, BoxError> {
         let loan = self.loans.clone();
         let (lent, size) = (Arc::strong_count(&loan) - 1, self.size.load(Relaxed));
         assert!(lent <= size, "a pool of {size} lends {lent} connections");
         self.reach().await.map(|()| (self.server, loan))
     }
 
-    async fn check(&self) -> Result<(), SourceError> {
+    async fn check(&self) -> Result<(), BoxError> {
         self.reach().await
     }
 
@@ -87,14 +88,14 @@ impl Database {
             let (database, env) = (self.clone(), node.actors().env().clone());
             let (size, loans) = Default::default();
             let connections = Connections { server, database, env, size, loans };
-            node.resources().add(ResourceSpec::new(name, connections, 2..=SIZE_MAX)).map(drop)
+            node.resources().add(ResourceSpec::new(name, connections).size(2, SIZE_MAX)).map(drop)
         })
     }
 
     fn pools(&self, node: &Node) -> Replicated<Connections> {
         self.began.get_or_init(|| node.actors().env().wall_clock());
         let [primary, east, west] =
-            SERVERS.map(|name| node.resources().pool(name).expect("it was added at the start"));
+            SERVERS.map(|name| node.resources().lookup(name).expect("it was added at the start"));
         Replicated::new(primary, [east, west])
     }
 

@@ -21,7 +21,7 @@ use crate::{
     sim::{Operation, inject_panic},
     workflow::{
         Activity, ActivityContext, ActivityError, Context, Error, EventKind, Filter, Signal,
-        Status, Summary, TaskQueue, Workflow, WorkflowError,
+        Status, Summary, TaskQueueSpec, Workflow, WorkflowError,
     },
 };
 
@@ -105,7 +105,7 @@ fn equip(simulation: Simulation, _: &Spec) -> Simulation {
 fn describe(builder: Builder, witness: &Shared) -> Builder {
     let [lease, to_stop] = [3000, 200].map(Duration::from_millis);
     let builder = builder
-        .task_queue(TaskQueue::new("sim").workers(8, 32).lease(lease).stop_timeout(to_stop))
+        .task_queue(TaskQueueSpec::new("sim").workers(8, 32).lease(lease).stop_timeout(to_stop))
         .entity(Durable::<Tally>::named("sim.saga_tally").command::<Count>("count"))
         .workflow(SAGA.runs(saga))
         .workflow(PARENT.runs(async |ctx, order| ctx.child(SAGA, &ctx.id(), &order).await));

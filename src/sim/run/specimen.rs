@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     actor::{Async, AsyncActor, AsyncHandler, CallError, Ctx},
-    entity::{Command, Durable, Effects, Sharded, State},
+    entity::{Command, Durable, Effects, ShardedSpec, State},
     node::{Builder, Node},
     pool::PoolSpec,
     remote::Protocol,
@@ -50,7 +50,7 @@ impl Witness {
 
 pub(super) fn describe(node: Builder, witness: &Witness) -> Builder {
     let (protocol, witness) = (Protocol::new("sim.room").message::<Play>("play"), witness.clone());
-    let rooms = Sharded::new(protocol, move |it| Room {
+    let rooms = ShardedSpec::new(protocol, move |it| Room {
         key: it.key().parse().expect("rooms are numbered"),
         activation: witness.activations.fetch_add(1, Relaxed),
         witness: witness.clone(),
@@ -96,7 +96,7 @@ pub(super) async fn panic(node: &Node) {
 
 async fn work(node: &Node, job: Job) -> Answer {
     // A node that is stopping has no pool.
-    let Some(jobs) = node.pools().address::<Async<Worker>>(JOBS) else { return Answer::Refused };
+    let Some(jobs) = node.pools().lookup::<Async<Worker>>(JOBS) else { return Answer::Refused };
     answer(jobs.ask(job).await, |()| Answer::Done)
 }
 

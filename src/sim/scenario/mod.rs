@@ -44,7 +44,7 @@ const CORE: &[(&str, &str)] = files![
 
 /// A checked scenario file. With a seed, it decides every fault and every call of a run.
 #[derive(Debug, Clone)]
-pub struct Scenario {
+pub(crate) struct Scenario {
     name: String,
     pub(crate) spec: Spec,
 }
@@ -54,7 +54,7 @@ impl Scenario {
     ///
     /// # Errors
     /// Names the file and line, and suggests a fix.
-    pub fn load(file: &Path, workloads: &[&str]) -> Result<Self, ConfigError> {
+    pub(crate) fn load(file: &Path, workloads: &[&str]) -> Result<Self, ConfigError> {
         let name = file.file_stem().unwrap_or_default().to_string_lossy();
         Self::of(&name, &Document::read(file)?, workloads)
     }
@@ -63,17 +63,17 @@ impl Scenario {
     ///
     /// # Errors
     /// Names the line, and suggests a fix.
-    pub fn parse(name: &str, text: &str, workloads: &[&str]) -> Result<Self, ConfigError> {
+    pub(crate) fn parse(name: &str, text: &str, workloads: &[&str]) -> Result<Self, ConfigError> {
         Self::of(name, &Document::new(name, text), workloads)
     }
 
     /// Its file's name, without folder and extension.
-    pub fn name(&self) -> &str {
+    pub(crate) fn name(&self) -> &str {
         &self.name
     }
 
     /// What it says of itself.
-    pub fn description(&self) -> &str {
+    pub(crate) fn description(&self) -> &str {
         &self.spec.description
     }
 

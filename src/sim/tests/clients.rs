@@ -2,8 +2,9 @@
 
 use super::*;
 use crate::{
-    Error, NodeState,
+    Error,
     actor::{CallError, Reason},
+    cluster::NodeState,
     entity::{Command, Durable, Effects, State},
     jobs::QueueSpec,
     pool::PoolSpec,

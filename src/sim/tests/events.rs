@@ -7,9 +7,9 @@ use tokio::time::sleep;
 
 use super::*;
 use crate::{
-    Event, Events,
     actor::{Backoff, Exit, Restart, Spec},
     architect::{Action, Outcome},
+    cluster::{Event, Events},
     pool::PoolSpec,
     sim::inject_panic,
     workflow::{BlockCause, Workflow},
@@ -46,11 +46,11 @@ impl Cluster {
 }
 
 fn waiting(events: &mut Events) -> Vec<Event> {
-    std::iter::from_fn(|| events.next().now_or_never().flatten()).collect()
+    std::iter::from_fn(|| events.recv().now_or_never().flatten()).collect()
 }
 
 fn has_ended(events: &mut Events) -> bool {
-    events.next().now_or_never() == Some(None)
+    events.recv().now_or_never() == Some(None)
 }
 
 /// The events about nodes, as in `joined b, left b`.
@@ -171,7 +171,7 @@ fn failures_of_children_workers_and_sharded_actors_say_what_follows_them() {
         let child = node.actors().spawn(spec("child")).await.unwrap();
         let once = node.actors().spawn(spec("once").restart(Restart::Temporary)).await.unwrap();
         node.pools().spawn(PoolSpec::new("pool", || Async::new(Fragile))).await.unwrap();
-        for actor in [&child, &child, &once, &node.pools().address("pool").unwrap()] {
+        for actor in [&child, &child, &once, &node.pools().lookup("pool").unwrap()] {
             assert!(actor.ask(Misbehave::Panic).await.is_err());
             sleep(millis(100)).await;
         }
@@ -230,7 +230,7 @@ fn a_decision_is_told_when_it_is_made_and_when_its_outcome_is_known() {
     cluster.spawn(0, async |node| {
         let spec = PoolSpec::new("jobs", || Async::new(Fragile)).workers(2, 64);
         node.pools().spawn(spec).await.unwrap();
-        let jobs = &node.pools().address::<Async<Fragile>>("jobs").unwrap();
+        let jobs = &node.pools().lookup::<Async<Fragile>>("jobs").unwrap();
         let call = async |_| while jobs.ask(Misbehave::Sleep(millis(100))).await.is_ok() {};
         futures_util::future::join_all((0..20).map(call)).await;
     });

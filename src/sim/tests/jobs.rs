@@ -130,7 +130,8 @@ fn hosting(shards: u16, tune: Tune) -> impl Fn(Config) -> Builder {
         (config.cluster.shards, config.entities.key_retention) = (shards, secs(10));
         config.node.capabilities.extend((config.node.name == name(1)).then(|| "gpu".to_owned()));
         let quick = Backoff::new(millis(200), secs(1));
-        Node::builder(config).queue(tune(QueueSpec::new("chores").workers(2, 2).retry(3, quick)))
+        Node::builder(config)
+            .queue(tune(QueueSpec::new("chores").workers(2, 2).attempts(3).backoff(quick)))
     }
 }
 

@@ -40,7 +40,7 @@ use crate::{
         Address, Async, AsyncActor, AsyncHandler, Ctx,
         tests::{millis, secs},
     },
-    entity::{HandOver, Sharded},
+    entity::{HandOver, ShardedSpec},
     remote::Protocol,
 };
 
@@ -171,14 +171,14 @@ impl HandOver for Tally {
     }
 }
 
-fn tallies(witness: &Witness) -> Sharded<Async<Tally>> {
+fn tallies(witness: &Witness) -> ShardedSpec<Async<Tally>> {
     let protocol = Protocol::new("tally")
         .message::<Add>("add")
         .message::<Read>("read")
         .message::<Misbehave>("misbehave")
         .message::<Forward>("forward");
     let witness = witness.clone();
-    Sharded::new(protocol, move |it| Tally::new(it.key(), it.node(), &witness)).hand_over()
+    ShardedSpec::new(protocol, move |it| Tally::new(it.key(), it.node(), &witness)).hand_over()
 }
 
 /// With 12 shards, which keeps tests quick, and whatever `adjust` changes.

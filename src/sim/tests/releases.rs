@@ -8,9 +8,11 @@ use std::{cell::RefCell, rc::Rc};
 
 use super::*;
 use crate::{
-    Error, FormatStatus,
+    Error,
     actor::{CallError, Reason},
-    entity::{Command, Durable, Effects, EntityType, State, Stored, UpgradeError},
+    cluster::FormatStatus,
+    codec::BoxError,
+    entity::{Command, Durable, Effects, EntitySpec, State, Stored},
 };
 
 type Release = fn(Builder) -> Builder;
@@ -32,7 +34,7 @@ impl State for Coupon {}
 impl<const KEEPS_OLD: bool> State for Text<KEEPS_OLD> {
     const VERSION: u32 = 2;
 
-    fn upgrade(old: Stored<'_>) -> Result<Self, UpgradeError> {
+    fn upgrade(old: Stored<'_>) -> Result<Self, BoxError> {
         Ok(Self(old.decode::<Number>()?.0.to_string()))
     }
 
@@ -64,7 +66,7 @@ impl<const KEEPS_OLD: bool> Command<Add> for Text<KEEPS_OLD> {
     }
 }
 
-fn adding<S: Command<Add>>(name: &str) -> EntityType<Durable<S>> {
+fn adding<S: Command<Add>>(name: &str) -> EntitySpec<Durable<S>> {
     Durable::<S>::named(name).command::<Add>("add")
 }
 

@@ -96,7 +96,7 @@ fn a_call_to_a_node_that_dies_ends_with_its_outcome_unknown_and_later_ones_are_n
     let (asked, letter) = cluster.on(0, async |node| {
         let (doomed, mut dead_letters) = (remote(&node, 1, "doomed"), node.actors().dead_letters());
         doomed.tell(Add(1)).await.unwrap();
-        (doomed.ask(Add(2)).await, dead_letters.next().await.unwrap())
+        (doomed.ask(Add(2)).await, dead_letters.recv().await.unwrap())
     });
     assert!(matches!(asked, Err(CallError::NotDelivered(Add(2), Reason::Unreachable))));
     assert_eq!(letter.reason, Reason::Unreachable);

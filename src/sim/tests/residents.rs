@@ -49,16 +49,20 @@ impl Handler<Poke> for Drummer {
     }
 }
 
-fn band(seed: u64, adjust: fn(Sharded<Drummer>) -> Sharded<Drummer>) -> (Cluster, Arc<Board>) {
+fn band(
+    seed: u64,
+    adjust: fn(ShardedSpec<Drummer>) -> ShardedSpec<Drummer>,
+) -> (Cluster, Arc<Board>) {
     let board = Arc::new(Board::default());
     let shared = board.clone();
     let cluster = Cluster::new(seed, 3, move |mut config| {
         (config.cluster.shards, config.cluster.lease) = (1, millis(500));
         let board = shared.clone();
-        let drummers = Sharded::new(Protocol::new("drummer").message::<Poke>("poke"), move |_| {
-            board.running.fetch_add(1, SeqCst);
-            Drummer(board.clone(), board.started.fetch_add(1, SeqCst) + 1)
-        });
+        let drummers =
+            ShardedSpec::new(Protocol::new("drummer").message::<Poke>("poke"), move |_| {
+                board.running.fetch_add(1, SeqCst);
+                Drummer(board.clone(), board.started.fetch_add(1, SeqCst) + 1)
+            });
         Node::builder(config).sharded(adjust(drummers.passivate_after(secs(1))))
     });
     (cluster, board)
@@ -110,7 +114,7 @@ fn after_each_of_fifty_splits_there_is_exactly_one_singleton() {
 
 #[test]
 fn a_remembered_actor_is_started_after_a_failover_until_it_stops_itself() {
-    let (mut cluster, board) = band(3, Sharded::remembered);
+    let (mut cluster, board) = band(3, ShardedSpec::remembered);
     let counts = || (board.started.load(SeqCst), board.running.load(SeqCst));
     poke(&mut cluster, false);
     cluster.run_for(secs(5));
@@ -146,7 +150,7 @@ fn an_actor_can_use_its_own_shards_cache_while_that_is_handed_over() {
         config.cluster.shards = 1;
         let cache = shared[number(&config.node.name)].clone();
         let savers =
-            Sharded::new(Protocol::new("saver"), move |_| Async::new(Saver(cache.clone())));
+            ShardedSpec::new(Protocol::new("saver"), move |_| Async::new(Saver(cache.clone())));
         Node::builder(config).sharded(savers.always_on("k"))
     });
     for (node, cache) in caches.iter().enumerate() {

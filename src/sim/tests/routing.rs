@@ -161,7 +161,7 @@ fn least_load_counts_the_jobs_that_other_nodes_have_sent() {
     (0..3).for_each(|node| ward.set(node, Some(Ailment::Slow(millis(100)))));
     let desks = router(&mut cluster, 0, Route::new("desk").policy(Policy::LeastLoad));
     cluster.on(1, async |node| {
-        let own = node.pools().address::<Async<Clerk>>("desk").unwrap();
+        let own = node.pools().lookup::<Async<Clerk>>("desk").unwrap();
         (0..60).for_each(|id| own.try_tell(Serve(id)).unwrap());
     });
     cluster.run_for(millis(300));
@@ -293,7 +293,7 @@ fn a_node_that_shuts_down_or_stops_its_pool_loses_no_call() {
     let desks = router(&mut cluster, 0, Route::new("desk"));
     let calls = cluster.spawn(0, stream_of(&desks, 200, millis(20)));
     cluster.run_for(millis(510));
-    cluster.on(1, async |node| node.pools().address::<Async<Clerk>>("desk").unwrap().stop());
+    cluster.on(1, async |node| node.pools().lookup::<Async<Clerk>>("desk").unwrap().stop());
     cluster.run_for(millis(500));
     cluster.stop(2);
     let answers = cluster.join(calls);
@@ -436,9 +436,9 @@ fn a_capability_narrows_the_nodes_and_misuse_is_refused_with_its_cause() {
     const SITES: &[(&str, &str, &[&str])] =
         &[("eu", "1", &[]), ("eu", "2", &["gpu"]), ("eu", "2", &["gpu", "ssd"])];
     let (mut cluster, _) = cluster_at(11, 3, SITES);
-    let gpus = router(&mut cluster, 0, Route::new("desk").require("gpu"));
+    let gpus = router(&mut cluster, 0, Route::new("desk").requires("gpu"));
     assert_eq!(shares(&servers(&mut cluster, 0, &gpus, 8)), [0, 4, 4]);
-    let both = router(&mut cluster, 0, Route::new("desk").require("gpu").require("ssd"));
+    let both = router(&mut cluster, 0, Route::new("desk").requires("gpu").requires("ssd"));
     assert_eq!(shares(&servers(&mut cluster, 0, &both, 8)), [0, 0, 8]);
 
     cluster.run_for(secs(2));
@@ -446,7 +446,7 @@ fn a_capability_narrows_the_nodes_and_misuse_is_refused_with_its_cause() {
         let routing = node.routing();
         for (spec, cause) in [
             (
-                Route::new("desk").require("gup"),
+                Route::new("desk").requires("gup"),
                 "capability \"gup\"; those known are: \"gpu\", \"ssd\"",
             ),
             (Route::new("dusk"), "no node runs a pool \"dusk\""),
@@ -458,7 +458,7 @@ fn a_capability_narrows_the_nodes_and_misuse_is_refused_with_its_cause() {
         }
         for (spec, cause) in [
             (Route::new(""), "\"\" is no pool"),
-            (Route::new("desk").require("a\nb"), "\"a\\nb\" is no capability"),
+            (Route::new("desk").requires("a\nb"), "\"a\\nb\" is no capability"),
             (Route::new("desk").fallback("desk"), "names pool \"desk\" twice"),
         ] {
             let error = routing.router(spec).await.unwrap_err().to_string();

@@ -18,7 +18,8 @@ use tokio::{
 
 use super::*;
 use crate::{
-    ClusterConfig, Error,
+    Error,
+    config::ClusterConfig,
     env::{Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain},
     membership::Liveness,
     sim::{SimDisk, Simulated, world::address},

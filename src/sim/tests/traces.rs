@@ -74,7 +74,7 @@ fn hops() -> Cluster {
     let mut cluster = Cluster::new(1, 3, |mut config: Config| {
         config.cluster.shards = 4;
         let protocol = Protocol::new("hop").message::<Pass>("pass");
-        Node::builder(config).sharded(Sharded::new(protocol, |_| Async::new(Hop)))
+        Node::builder(config).sharded(ShardedSpec::new(protocol, |_| Async::new(Hop)))
     });
     for node in 0..3 {
         cluster.on(node, async |node| {

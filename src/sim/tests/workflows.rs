@@ -25,7 +25,7 @@ use crate::{
     },
     workflow::{
         Activity, ActivityContext, ActivityError, ActivityState, Context, Description, Error,
-        ErrorKind, EventKind, Handle, Query, Signal, Status, TaskQueue, Token, Workflow,
+        ErrorKind, EventKind, Handle, Query, Signal, Status, TaskQueueSpec, Token, Workflow,
         WorkflowError,
     },
 };

@@ -5,13 +5,13 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use actix::prelude::*;
 use greenroom::{
-    Builder, Config, Node,
+    BoxError, Builder, Config, Node,
     actor::Spec,
-    entity::{Command, Durable, Effects, Sharded, State},
+    entity::{Command, Durable, Effects, ShardedSpec, State},
     jobs::{Attempt, QueueSpec},
     pool::{
         PoolSpec,
-        resource::{ResourceSpec, Source, SourceError},
+        resource::{ResourceSpec, Source},
     },
     remote::Protocol,
     workflow::{self, Activity, Workflow, WorkflowError},
@@ -75,11 +75,11 @@ impl<T: Unpin + 'static> Handler<Run> for Holder<T> {
 impl Source for Holder<Lent> {
     type Item = ();
 
-    async fn get(&self) -> Result<(), SourceError> {
+    async fn get(&self) -> Result<(), BoxError> {
         Ok(())
     }
 
-    async fn check(&self) -> Result<(), SourceError> {
+    async fn check(&self) -> Result<(), BoxError> {
         Ok(())
     }
 
@@ -110,7 +110,7 @@ pub fn describe(config: Config, lent: &Lent) -> Builder {
     let protocol = Protocol::new("holder").message::<Add>("add");
     Node::builder(config)
         .entity(Durable::<Counter>::named("counter").command::<Add>("add"))
-        .sharded(Sharded::new(protocol, move |_| holder()))
+        .sharded(ShardedSpec::new(protocol, move |_| holder()))
         .queue(QueueSpec::<u64>::new("chores"))
         .workflow(ERRAND.runs(errand))
         .activity(DOUBLE, async move |_, n| {
@@ -129,7 +129,7 @@ pub async fn exercise(node: &Node, lent: &Lent) -> u64 {
     for address in [sharded, local, pool] {
         assert_eq!(address.ask(Add(3)).await.unwrap(), 3);
     }
-    let database = ResourceSpec::new("database", holders(lent)(), 1..=1);
+    let database = ResourceSpec::new("database", holders(lent)()).size(1, 1);
     drop(node.resources().add(database).unwrap().get().await.unwrap());
     node.cache().set("key", "value", None).await.unwrap();
 

@@ -8,7 +8,7 @@ use std::{
     thread,
 };
 
-use greenroom::{ClusterStatus, NodeState};
+use greenroom::cluster::{ClusterStatus, NodeState};
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 

@@ -52,6 +52,11 @@ impl Document {
         })
     }
 
+    /// The error for `given`, which should have been one of `names`.
+    pub(crate) fn unknown(what: &str, given: &str, names: &[&str]) -> ConfigError {
+        ConfigError::new(format!("there is no {what} {given:?}"), Self::suggest(given, names))
+    }
+
     /// What to say to someone who wrote `given` in place of one of `names`.
     pub(crate) fn suggest(given: &str, names: &[&str]) -> String {
         match nearest(given, names.iter().copied()) {

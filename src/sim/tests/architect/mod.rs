@@ -69,7 +69,7 @@ fn theatre(
     let application = move |mut config: Config| {
         config.cluster.shards = 12;
         let work = shared.clone();
-        let rooms = Sharded::new(Protocol::new("room").message::<Play>("play"), move |it| {
+        let rooms = ShardedSpec::new(Protocol::new("room").message::<Play>("play"), move |it| {
             Async::new(Room { node: it.node().clone(), moves: 0, work: work.clone() })
         });
         build(Node::builder(config).sharded(rooms.hand_over()))

@@ -2,7 +2,8 @@
 
 use super::*;
 use crate::{
-    architect::{Provision, ProvisionError, Provisioner},
+    architect::{Provision, Provisioner},
+    codec::BoxError,
     sim::Probe,
 };
 
@@ -10,12 +11,12 @@ use crate::{
 struct Clerk(Probe<(bool, Provision)>);
 
 impl Provisioner for Clerk {
-    async fn add(&self, order: &Provision) -> Result<(), ProvisionError> {
+    async fn add(&self, order: &Provision) -> Result<(), BoxError> {
         self.0.record((true, order.clone()));
         Ok(())
     }
 
-    async fn remove(&self, order: &Provision) -> Result<(), ProvisionError> {
+    async fn remove(&self, order: &Provision) -> Result<(), BoxError> {
         self.0.record((false, order.clone()));
         Ok(())
     }

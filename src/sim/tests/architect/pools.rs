@@ -62,7 +62,7 @@ impl Cluster {
 }
 
 fn jobs(node: &Node) -> Address<Async<Worker>> {
-    node.pools().address("jobs").unwrap()
+    node.pools().lookup("jobs").unwrap()
 }
 
 #[test]

@@ -188,7 +188,13 @@ fn wall_clocks_that_jump_by_three_minutes_change_no_member_lease_deadline_or_key
         cluster.world.hosts[caller].set_skew(-shift);
         for _ in 0..14 {
             cluster.run_for(millis(500));
-            assert!(cluster.status(caller).nodes.iter().all(|it| it.state == crate::NodeState::Up));
+            assert!(
+                cluster
+                    .status(caller)
+                    .nodes
+                    .iter()
+                    .all(|it| it.state == crate::cluster::NodeState::Up)
+            );
             assert_eq!(keyed(&mut cluster, caller, "once", Order::Add(1)), Ok(Ok(1)));
         }
     }

@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use super::*;
 use crate::{
     actor::{CallError, Reason},
-    entity::{Decide, Effects, EntityType, EventSourced, Sourced, State},
+    entity::{Decide, Effects, EntitySpec, EventSourced, Sourced, State},
     shard::Table,
 };
 
@@ -97,11 +97,11 @@ impl Decide<History> for Account {
     }
 }
 
-fn accounts() -> EntityType<Bank> {
+fn accounts() -> EntitySpec<Bank> {
     Bank::named("account").command::<Order>("order").command::<History>("history")
 }
 
-fn bank_with(seed: u64, nodes: usize, adjust: fn(EntityType<Bank>) -> EntityType<Bank>) -> Cluster {
+fn bank_with(seed: u64, nodes: usize, adjust: fn(EntitySpec<Bank>) -> EntitySpec<Bank>) -> Cluster {
     Cluster::new(seed, nodes, move |mut config| {
         (config.cluster.shards, config.entities.key_retention) = (6, secs(20));
         Node::builder(config).entity(adjust(accounts().snapshot_every(10).passivate_after(secs(2))))

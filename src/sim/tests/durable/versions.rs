@@ -3,7 +3,7 @@
 use std::{cell::Cell, rc::Rc};
 
 use super::*;
-use crate::entity::{Stored, UpgradeError};
+use crate::{codec::BoxError, entity::Stored};
 
 /// The account of a later release, which counts in cents. It cannot read a balance of 13.
 #[derive(Default, Serialize, Deserialize)]
@@ -14,7 +14,7 @@ struct InCents {
 impl State for InCents {
     const VERSION: u32 = 2;
 
-    fn upgrade(old: Stored<'_>) -> Result<Self, UpgradeError> {
+    fn upgrade(old: Stored<'_>) -> Result<Self, BoxError> {
         match old.decode::<Account>()?.balance {
             13 => Err("an unlucky balance".into()),
             balance => Ok(Self { cents: balance * 100 }),
@@ -31,7 +31,7 @@ impl EventSourced for InCents {
         self.cents += cents;
     }
 
-    fn upgrade_event(old: Stored<'_>) -> Result<Self::Event, UpgradeError> {
+    fn upgrade_event(old: Stored<'_>) -> Result<Self::Event, BoxError> {
         Ok((format!("of version {}", old.version()), old.decode::<i64>()? * 100))
     }
 }

@@ -70,7 +70,8 @@ fn many_dead_letters_are_paged_sent_again_once_and_discarded() {
 
 #[test]
 fn retries_wait_for_the_backoff() {
-    let (mut cluster, log) = working(3, |spec| spec.retry(3, Backoff::new(secs(2), secs(60))));
+    let (mut cluster, log) =
+        working(3, |spec| spec.attempts(3).backoff(Backoff::new(secs(2), secs(60))));
     cluster.enqueue(Chore::Fail);
     let [first, second, third] = [1, 2, 3].map(|runs| {
         cluster.await_run(&log, runs);

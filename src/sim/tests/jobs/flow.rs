@@ -8,7 +8,8 @@ fn pool_of(cluster: &mut Cluster, node: usize) -> crate::pool::Status {
 
 #[test]
 fn ten_thousand_jobs_all_finish_while_nodes_die() {
-    let (mut cluster, log) = working(1, |spec| spec.workers(64, 64).retry(10, Backoff::default()));
+    let (mut cluster, log) =
+        working(1, |spec| spec.workers(64, 64).attempts(10).backoff(Backoff::default()));
     let accepted = cluster.enqueue_many(10_000, Chore::Sleep(300));
     for node in [0, 1, 2, 0] {
         cluster.wait("it has jobs", |_| log.running_on(node) > 0);

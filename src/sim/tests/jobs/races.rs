@@ -78,7 +78,8 @@ fn a_late_visit_neither_frees_nor_takes_a_job() {
 
 #[test]
 fn a_repeated_report_does_not_end_the_next_attempt_on_the_same_node() {
-    let (mut cluster, _) = idle(3, 1, |spec| spec.retry(3, Backoff::new(secs(0), secs(0))));
+    let (mut cluster, _) =
+        idle(3, 1, |spec| spec.attempts(3).backoff(Backoff::new(secs(0), secs(0))));
     let id = cluster.enqueue(JOB);
     cluster.granted(take("ghost", 1));
     let again = Visit { want: 1, ..report("ghost", 2, Token(id, 1), failed(false)) };

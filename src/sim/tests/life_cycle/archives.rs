@@ -4,7 +4,8 @@ use std::{cell::Cell, path::Path};
 
 use super::*;
 use crate::{
-    ArchiveError, Backup, Error,
+    Error,
+    backup::{ArchiveError, Backup},
     node::{dump, fill},
     shard::{
         Lease,

@@ -3,7 +3,10 @@
 use std::cell::Cell;
 
 use super::*;
-use crate::{DrainError, DrainState, Error, NodeState};
+use crate::{
+    Error,
+    cluster::{DrainError, DrainState, NodeState},
+};
 
 fn drain(cluster: &mut Cluster, via: usize, target: usize) {
     cluster.on(via, async move |node| {

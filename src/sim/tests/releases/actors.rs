@@ -54,7 +54,7 @@ impl HandOver for Score<2> {
         self.0 = tenths / 10;
     }
 
-    fn upgrade(old: Stored<'_>) -> Result<u64, UpgradeError> {
+    fn upgrade(old: Stored<'_>) -> Result<u64, BoxError> {
         Ok(old.decode::<u64>()? * 10)
     }
 
@@ -70,7 +70,9 @@ where
     let protocol = Protocol::<Async<Score<VERSION>>>::new("score")
         .message::<Add>("add")
         .message::<WhichTrace>("trace");
-    node.sharded(Sharded::new(protocol, |_| Async::new(Score::<VERSION>::default())).hand_over())
+    node.sharded(
+        ShardedSpec::new(protocol, |_| Async::new(Score::<VERSION>::default())).hand_over(),
+    )
 }
 
 #[test]

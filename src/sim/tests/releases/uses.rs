@@ -84,7 +84,7 @@ impl EventSourced for Sum<2> {
         self.0 += text.parse::<u64>().unwrap();
     }
 
-    fn upgrade_event(old: Stored<'_>) -> Result<String, UpgradeError> {
+    fn upgrade_event(old: Stored<'_>) -> Result<String, BoxError> {
         Ok(old.decode::<u64>()?.to_string())
     }
 

@@ -16,7 +16,8 @@ fn attempts_share_a_key_and_only_a_final_error_or_the_last_one_reaches_the_code(
     assert_eq!(Vec::from_iter(runs.iter().map(|it| it.attempt)), [1, 2, 3, 1, 2, 1, 2, 1]);
     let keys = runs.chunk_by(|one, next| one.key == next.key).map(<[_]>::len);
     assert_eq!(Vec::from_iter(keys), [3, 2, 2, 1]);
-    let queue = cluster.on(0, async |node| node.workflows().task_queue("default").await.unwrap());
+    let queue =
+        cluster.on(0, async |node| node.workflows().task_queue_status("default").await.unwrap());
     assert_eq!(
         (queue.enqueued, queue.finished, queue.failed_attempts, queue.running),
         (4, 4, 6, 0)
@@ -138,8 +139,8 @@ fn a_stopping_node_lets_its_attempt_finish() {
 #[test]
 fn an_activity_runs_only_where_its_capability_is_and_times_out_waiting_or_in_all() {
     let (mut cluster, log) = site(|node, _| {
-        node.task_queue(TaskQueue::new("gpu").requires("gpu"))
-            .task_queue(TaskQueue::new("tpu").requires("tpu"))
+        node.task_queue(TaskQueueSpec::new("gpu").requires("gpu"))
+            .task_queue(TaskQueueSpec::new("tpu").requires("tpu"))
             .workflow(FLOW.runs(async |ctx, _| {
                 for _ in 0..5 {
                     ctx.activity(ACT.queue("gpu"), &chore("g", Chore::Sleep(0))).await?;
@@ -157,7 +158,7 @@ fn an_activity_runs_only_where_its_capability_is_and_times_out_waiting_or_in_all
     assert_eq!(cluster.ended().unwrap(), "ScheduleToStart ScheduleToClose");
     assert!(log.runs()[..5].iter().all(|run| run.node == 1));
     assert!(log.story().ends_with("-g +h -h"), "a timed-out attempt is cancelled: {}", log.story());
-    let left = cluster.on(0, async |node| node.workflows().task_queue("tpu").await.unwrap());
+    let left = cluster.on(0, async |node| node.workflows().task_queue_status("tpu").await.unwrap());
     assert_eq!(left.ready, 0);
     let pools = cluster.on(1, async |node| node.pools().status());
     assert_eq!(
@@ -207,14 +208,14 @@ fn an_outside_system_ends_an_activity_once_and_only_with_its_own_token() {
 #[test]
 fn a_chain_of_activities_takes_one_commit_a_step_and_starves_no_other_shard() {
     let (mut cluster, _) = site(|node, _| {
-        node.task_queue(TaskQueue::new("gpu").requires("gpu").workers(1, 1)).workflow(FLOW.runs(
-            async |ctx, steps| {
+        node.task_queue(TaskQueueSpec::new("gpu").requires("gpu").workers(1, 1)).workflow(
+            FLOW.runs(async |ctx, steps| {
                 for _ in 0..steps {
                     ctx.activity(ACT.queue("gpu"), &chore("a", Chore::Fail(0))).await?;
                 }
                 Ok(String::new())
-            },
-        ))
+            }),
+        )
     });
     cluster.pin("flow/1", 1);
     cluster.settle();

@@ -49,7 +49,7 @@ fn a_start_whose_leader_dies_is_not_refused_for_its_own_sake() {
         node.workflow(FLOW.runs(async |ctx, _| {
             ctx.activity(ACT.queue("gpu"), &chore("a", Chore::Sleep(500))).await
         }))
-        .task_queue(TaskQueue::new("gpu").requires("gpu"))
+        .task_queue(TaskQueueSpec::new("gpu").requires("gpu"))
     });
     cluster.pin("flow/1", 0);
     cluster.settle();
@@ -233,13 +233,13 @@ fn endless_history_is_warned_of_long_before_its_limit_which_the_code_can_catch()
 #[test]
 fn a_list_is_filtered_and_paged_and_a_full_queue_refuses_starts() {
     let (mut cluster, _) = site(|node, _| {
-        node.task_queue(TaskQueue::new("none").requires("none").capacity(1)).workflow(FLOW.runs(
-            async |ctx, n| match n {
+        node.task_queue(TaskQueueSpec::new("none").requires("none").capacity(1)).workflow(
+            FLOW.runs(async |ctx, n| match n {
                 1000 => ctx.activity(ACT.queue("none"), &chore("a", Chore::Sleep(0))).await,
                 _ if n % 2 == 0 => Ok(String::new()),
                 _ => ctx.signal(GO).await.map(|()| String::new()),
-            },
-        ))
+            }),
+        )
     });
     cluster.on(0, async |node| {
         let start = async |n: u64| node.workflow(FLOW, &format!("{}/{n}", n % 3)).start(&n).await.unwrap();

@@ -15,7 +15,7 @@ fn with_old_queue(
     let (cluster, log) = site(move |node, _| {
         let node = node.workflow(FLOW.runs(code.clone()).retention(secs(60)));
         if deployed.load(Relaxed) {
-            node.task_queue(TaskQueue::new("old"))
+            node.task_queue(TaskQueueSpec::new("old"))
         } else {
             node.dropped("tasks:old")
         }
@@ -82,7 +82,7 @@ fn a_task_that_a_termination_left_behind_reaches_no_later_workflow_of_that_id() 
             let refused = node.workflows().complete_activity(first, &"wrong").await;
             assert!(matches!(refused, Err(Error::NoActivity)));
             node.workflows().complete_activity(second, &"right").await.unwrap();
-            node.workflows().task_queue("old").await.unwrap()
+            node.workflows().task_queue_status("old").await.unwrap()
         });
         assert_eq!((&*cluster.ended().unwrap(), log.runs().len()), ("right", 2));
         assert_eq!((left.enqueued, left.finished), (1, 1));

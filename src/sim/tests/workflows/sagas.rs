@@ -129,7 +129,7 @@ fn termination_runs_no_code_and_drops_the_attempt() {
 fn a_worker_that_is_cut_off_drops_its_attempt_when_its_lease_ends() {
     let (mut cluster, log) = site(|node, _| {
         let charge = ACT.queue("gpu").attempts(1);
-        node.task_queue(TaskQueue::new("gpu").requires("gpu").lease(secs(3))).workflow(
+        node.task_queue(TaskQueueSpec::new("gpu").requires("gpu").lease(secs(3))).workflow(
             FLOW.runs(move |ctx, _| order(ctx, charge, [Chore::Hang(9), Chore::Sleep(10)])),
         )
     });
