@@ -46,7 +46,7 @@ impl DeadLetters {
         }
     }
 
-    /// How many [`next`](Self::next) has skipped because the subscriber was over 1,024 behind.
+    /// How many [`recv`](Self::recv) has skipped because the subscriber was over 1,024 behind.
     pub fn missed(&self) -> u64 {
         self.missed
     }
