@@ -9,6 +9,7 @@
 //! | durable entity `account` | `deposit {amount}` and `get {}` reply `{balance}`; `pay {to, amount}` replies `{paid}` |
 //! | sharded actor `room` | `play {spin_ms?}` and `get {}` reply `{moves, node}` |
 //! | workflow `order` | Input `{fail_at?, step_ms?}`: a saga of `reserve`, `charge` and `fulfil` |
+//! | workflow `short_order` | The same, but forgotten a minute after its end |
 //! | workflow `approval` | Input `{timeout_ms}`: gives the signal `decision`, or `"escalated"` |
 
 mod account;
@@ -20,6 +21,8 @@ mod tour;
 mod workflows;
 
 pub(crate) use self::tour::{Audience, Step, Tour};
+#[cfg(all(unix, feature = "sim"))]
+pub(crate) use self::workflows::SHORT_RETENTION;
 use crate::{Builder, Node, pool};
 
 /// Adds the sample application's protocols, sharded actors, entities and workflows.

@@ -1,4 +1,4 @@
-//! The workflows `order` and `approval`.
+//! The workflows `order`, `short_order` and `approval`.
 
 use std::time::Duration;
 
@@ -13,8 +13,12 @@ use crate::{
 };
 
 const ORDER: Workflow<Order, String> = Workflow::new("order");
+const SHORT_ORDER: Workflow<Order, String> = Workflow::new("short_order");
 const APPROVAL: Workflow<Approval, Value> = Workflow::new("approval");
 const DECISION: Signal<Value> = Signal::new("decision");
+
+/// The least that a workflow can have, so that the data of a long run levels off.
+pub(crate) const SHORT_RETENTION: Duration = Duration::from_secs(60);
 
 type Step = Activity<Order, ()>;
 
@@ -50,7 +54,10 @@ struct Approval {
 }
 
 pub(super) fn describe(node: Builder) -> Builder {
-    let node = node.workflow(ORDER.runs(order)).workflow(APPROVAL.runs(approval).accepts(DECISION));
+    let node = node
+        .workflow(ORDER.runs(order))
+        .workflow(SHORT_ORDER.runs(order).retention(SHORT_RETENTION))
+        .workflow(APPROVAL.runs(approval).accepts(DECISION));
     STEPS.into_iter().fold(node, |node, (stage, action, compensation)| {
         let act = async move |ctx: ActivityContext, order: Order| {
             let is_doomed = order.fail_at == Some(stage);

@@ -3,5 +3,6 @@
 mod actors;
 mod embedding;
 mod layers;
+mod links;
 mod mailbox_model;
 mod stored;

@@ -17,6 +17,8 @@ workload = [
     { kind = "counter", rate = 20, keys = 4 },
     { kind = "room", rate = 5 },
     { kind = "jobs", rate = 5 },
+    { kind = "cache_tiers", rate = 20, keys = 2 },
+    { kind = "sagas", rate = 3 },
 ]
 fault = [
     { at = "500ms", kind = "panic", nodes = ["c"] },
@@ -50,8 +52,8 @@ fn counters_survive_real_faults_and_the_run_admits_what_it_left_out() {
     let report: Report = serde_json::from_str(&run.stdout()).unwrap();
     let checks: Vec<_> = report.checks.iter().map(|check| &*check.name).collect();
     assert_eq!(
-        checks,
-        ["no_panic", "linearizable", "writes_once", "progress", "recovery", "convergence"]
+        checks.join(" "),
+        "no_panic linearizable writes_once progress recovery convergence cache_values saga_ends"
     );
     let faults: Vec<_> = report.timeline.faults.iter().map(|fault| &*fault.kind).collect();
     assert_eq!(faults, ["panic", "crash", "partition"]);
@@ -63,6 +65,24 @@ fn counters_survive_real_faults_and_the_run_admits_what_it_left_out() {
     let page = fs::read_to_string(temporary.path().join("report.html")).unwrap();
     assert!(page.contains(run.stdout().trim()));
     assert_eq!(folders(&temporary).len(), 0);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn usage_is_read_from_the_processes_and_proves_nothing_if_all_were_killed() {
+    let scenario = "duration = '4s'\nsettings.cluster.shards = 4\ncluster.nodes = 2\n\
+                    expect = { level_after = '0s', recovery = '120s', convergence = '120s' }\n\
+                    fault = [{ at = '1s', kind = 'crash', nodes = ['a', 'b'], for = '100ms' }]";
+    let temporary = TempDir::new().unwrap();
+    let mut run = chaos(scenario, &temporary);
+    assert_eq!(run.exit_code(), Some(1), "{}", run.stdout());
+    let report: Report = serde_json::from_str(&run.stdout()).unwrap();
+    let check = report.checks.iter().find(|check| check.name == "levels_off").unwrap();
+    assert!(!check.passed && check.detail.starts_with("memory: UNKNOWN"), "{check:?}");
+    let json: serde_json::Value = serde_json::from_str(&run.stdout()).unwrap();
+    for resource in ["memory_bytes", "disk_bytes", "open_files"] {
+        assert!(json["usage"][0][resource]["median"].as_u64() > Some(0), "{}", json["usage"]);
+    }
 }
 
 #[test]

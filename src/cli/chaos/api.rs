@@ -1,7 +1,7 @@
 //! HTTP to the nodes, over connections that are kept. It tells a request that was never sent from
 //! one whose answer is missing.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::VecDeque, net::SocketAddr, time::Duration};
 
 use axum::http::{Method, Request, StatusCode, header::HOST};
 use bytes::Bytes;
@@ -10,10 +10,17 @@ use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::{net::TcpStream, sync::Semaphore, time::timeout};
+use tokio::{
+    net::TcpStream,
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
 
 /// To each node, so that one that hangs holds up no call to another. Further calls wait their turn.
 const CONNECTIONS_MAX: usize = 256;
+
+/// Then a spare connection is closed, so that those of a burst do not count as a node's open files.
+const IDLE_MAX: Duration = Duration::from_secs(1);
 
 /// Far above the status of the largest cluster.
 const ANSWER_BYTES_MAX: usize = 16 * 1024 * 1024;
@@ -28,7 +35,8 @@ pub(super) struct Api(Vec<Port>);
 struct Port {
     address: SocketAddr,
     turns: Semaphore,
-    idle: Mutex<Vec<Connection>>,
+    /// Each with the time of its last use, oldest first.
+    idle: Mutex<VecDeque<(Instant, Connection)>>,
 }
 
 pub(super) enum Reply {
@@ -68,7 +76,17 @@ impl Api {
         idempotency_key: Option<u64>,
         limit: Duration,
     ) -> Reply {
-        let request = Request::builder().method(Method::POST).uri(path);
+        self.request(node, (Method::POST, path, body), idempotency_key, limit).await
+    }
+
+    pub(super) async fn request(
+        &self,
+        node: usize,
+        (method, path, body): (Method, &str, String),
+        idempotency_key: Option<u64>,
+        limit: Duration,
+    ) -> Reply {
+        let request = Request::builder().method(method).uri(path);
         let keyed =
             |request: axum::http::request::Builder, key| request.header("idempotency-key", key);
         self.0[node].send(idempotency_key.into_iter().fold(request, keyed), body, limit).await
@@ -91,7 +109,9 @@ impl Port {
             let (head, body) = connection.send_request(request).await.ok()?.into_parts();
             let body = Limited::new(body, ANSWER_BYTES_MAX).collect().await.ok()?;
             reply = Reply::Got(head.status, body.to_bytes());
-            self.idle.lock().push(connection);
+            let mut idle = self.idle.lock();
+            while idle.pop_front_if(|(since, _)| since.elapsed() > IDLE_MAX).is_some() {}
+            idle.push_back((Instant::now(), connection));
             Some(())
         };
         let _ = timeout(limit, exchange).await;
@@ -100,7 +120,7 @@ impl Port {
 
     async fn connection(&self) -> Option<Connection> {
         loop {
-            let Some(mut idle) = self.idle.lock().pop() else { break };
+            let Some((_, mut idle)) = self.idle.lock().pop_back() else { break };
             if idle.ready().await.is_ok() {
                 return Some(idle);
             }

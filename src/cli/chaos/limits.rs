@@ -1,5 +1,6 @@
 //! What a run on real processes cannot do, in words.
 
+use super::parts;
 use crate::sim::{
     Scenario,
     plan::{Effect, Plan, Request},
@@ -38,11 +39,18 @@ pub(super) fn apply(scenario: &Scenario, plan: &mut Plan) -> Vec<String> {
         limits.push(format!("{verb} injected: {fault}, at {:?}: {why}", fault.from));
         is_kept
     });
-    plan.operations.retain(|operation| !matches!(operation.request, Request::Custom { .. }));
+    plan.operations.retain(|operation| match &operation.request {
+        Request::Custom { workload, .. } => is_played(workload),
+        _ => true,
+    });
     for kind in scenario.spec.workloads.iter().map(|workload| &*workload.kind) {
-        if !WORKLOADS.contains(&kind) {
-            limits.push(format!("not played: the workload {kind}: only the simulator has it"));
-        }
+        let (verb, why) = match kind {
+            parts::CACHE => ("partly", "no loader runs, and staleness is not checked"),
+            parts::SAGAS => ("partly", "the orders get no signal, and only their ends are checked"),
+            _ if is_played(kind) => continue,
+            _ => ("not", "only the simulator has it"),
+        };
+        limits.push(format!("{verb} played: the workload {kind}: {why}"));
     }
     if scenario.spec.workloads.iter().any(|workload| workload.kind == "room") {
         let names = UNSEEN.join(", ");
@@ -54,4 +62,8 @@ pub(super) fn apply(scenario: &Scenario, plan: &mut Plan) -> Vec<String> {
             .into(),
     );
     limits
+}
+
+fn is_played(kind: &str) -> bool {
+    WORKLOADS.contains(&kind) || [parts::CACHE, parts::SAGAS].contains(&kind)
 }

@@ -2,7 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use axum::http::StatusCode;
+use axum::http::{Method, StatusCode};
+use fastrand::Rng;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::{
@@ -10,7 +11,10 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use super::api::{Api, Reply};
+use super::{
+    api::{Api, Reply},
+    parts::{self, Tally},
+};
 use crate::sim::{
     history::{Answer, Call},
     plan::{Operation, Request, node_name},
@@ -21,7 +25,7 @@ const ATTEMPT_LEASES: u32 = 2;
 
 /// The pause before a retry doubles between these, so that an outage does not multiply the load.
 const PAUSE_MIN: Duration = Duration::from_millis(10);
-const PAUSE_MAX: Duration = Duration::from_millis(500);
+pub(super) const PAUSE_MAX: Duration = Duration::from_millis(500);
 
 pub(super) struct Clients {
     pub(super) api: Api,
@@ -32,6 +36,8 @@ pub(super) struct Clients {
     /// The nodes that have a process.
     pub(super) running: Mutex<Vec<usize>>,
     pub(super) calls: Mutex<Vec<Call>>,
+    pub(super) cache_reads: Mutex<Tally>,
+    pub(super) orders: Mutex<Tally>,
 }
 
 impl Clients {
@@ -53,7 +59,14 @@ impl Clients {
         let (mut answers_due, is_retried) = match operation.request {
             Request::Add { repeat, .. } => (1 + usize::from(repeat), true),
             Request::Get => (1, true),
-            _ => (1, false),
+            Request::Play { .. } | Request::Run { .. } => (1, false),
+            Request::Custom { ref workload, seed } => {
+                return match &**workload {
+                    parts::CACHE => self.use_cache(operation, Rng::with_seed(seed)).await,
+                    parts::SAGAS => self.order(operation, Rng::with_seed(seed)).await,
+                    _ => unreachable!("the others were taken out of the plan"),
+                };
+            }
         };
         let (mut via, mut pause) = (operation.via, PAUSE_MIN);
         while answers_due > 0 {
@@ -109,6 +122,20 @@ impl Clients {
         }
     }
 
+    /// One attempt, for an operation that makes its own requests.
+    pub(super) async fn call(
+        &self,
+        operation: &Operation,
+        via: usize,
+        call: (Method, &str, String),
+    ) -> Reply {
+        let (via, began) = (self.pick(via), self.start.elapsed());
+        let key = (call.0 == Method::POST).then_some(operation.id);
+        let reply = self.api.request(via, call, key, self.ask_timeout + self.lease).await;
+        self.record(operation, via, began, &reply);
+        reply
+    }
+
     /// While no node runs, a call goes to the first one's closed port.
     fn pick(&self, via: usize) -> usize {
         let running = self.running.lock();
@@ -130,11 +157,17 @@ impl Clients {
                 let job = json!({ "sleep_ms": sleep_ms, "spin_ms": spin_ms });
                 ("/v1/pools/jobs/run".into(), job, once)
             }
-            Request::Custom { .. } => unreachable!("they were taken out of the plan"),
+            Request::Custom { .. } => unreachable!("they make their own requests"),
         };
         let idempotency_key = matches!(request, Request::Add { .. }).then_some(id);
         let began = self.start.elapsed();
         let reply = self.api.post(via, (&path, body.to_string()), idempotency_key, limit).await;
+        self.record(operation, via, began, &reply)
+    }
+
+    /// Returns whether the attempt succeeded.
+    fn record(&self, operation: &Operation, via: usize, began: Duration, reply: &Reply) -> bool {
+        let &Operation { id, key, ref request, .. } = operation;
         let (ended, answer) = (self.start.elapsed(), answer(request, reply));
         let request = request.clone();
         self.calls.lock().push(Call { operation: id, via, key, request, began, ended, answer });
@@ -142,13 +175,15 @@ impl Clients {
     }
 }
 
-fn answer(request: &Request, reply: Reply) -> Answer {
+fn answer(request: &Request, reply: &Reply) -> Answer {
     match (reply, request) {
         (Reply::Got(StatusCode::OK, body), Request::Add { .. } | Request::Get) => {
-            let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
+            let reply: Value = serde_json::from_slice(body).unwrap_or_default();
             reply["value"].as_u64().map_or(Answer::Unknown, Answer::Value)
         }
-        (Reply::Got(StatusCode::OK, _), _) => Answer::Done,
+        (Reply::Got(status, _), _) if status.is_success() => Answer::Done,
+        // A miss of the cache.
+        (Reply::Got(StatusCode::NOT_FOUND, _), Request::Custom { .. }) => Answer::Done,
         (Reply::Got(StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE, _), _)
         | (Reply::NotSent, _) => Answer::Refused,
         (Reply::Got(..) | Reply::Missing, _) => Answer::Unknown,

@@ -9,22 +9,28 @@ mod links;
 mod load;
 mod nodes;
 mod observe;
+mod parts;
 mod proxy;
 mod run;
+mod usage;
 
 use std::{
     hash::{BuildHasher, RandomState},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
+use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Failure, output, signals::Signals};
-use crate::sim::{Report, Scenario, plan::Plan};
+use crate::{
+    node::Document,
+    sim::{Report, Scenario, plan::Plan, scenario::built_in},
+};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// The scenario file
+    /// A scenario file, or the name of a built-in scenario
     scenario: PathBuf,
     /// Decides the faults and the load, but not the processes' timing [default: a random one]
     #[arg(long)]
@@ -40,8 +46,21 @@ pub(super) struct Arguments {
     logs: Option<PathBuf>,
 }
 
+#[derive(Serialize)]
+struct Outcome<'a> {
+    #[serde(flatten)]
+    report: &'a Report,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    usage: &'a [usage::Period],
+}
+
 pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
-    let scenario = Scenario::load(&arguments.scenario, &[])?;
+    let scenario = find(&arguments.scenario)?;
+    let (duration, level_after) = (scenario.spec.duration.0, scenario.spec.expect.level_after);
+    if level_after.is_some() && !cfg!(target_os = "linux") {
+        let why = "`expect.level_after` needs Linux, to read the nodes' memory and open files";
+        return Err(Failure::Usage(why.into()));
+    }
     let seed = arguments.seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000);
     let mut plan = Plan::new(&scenario, seed);
     let limits = limits::apply(&scenario, &mut plan);
@@ -54,7 +73,7 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
         tokio::select! { () = signals.next() => {} _ = hang_up.recv() => {} }
     };
     // Dropping the run, here or by a panic, kills the children and removes their folders.
-    let (history, samples) = tokio::select! {
+    let run::Seen { history, samples, readings, verdicts } = tokio::select! {
         biased;
         () = interrupted => Err(Failure::failed("interrupted; the nodes and their data are gone")),
         seen = run::run(&scenario, &plan, seed, arguments.logs.as_deref()) => seen,
@@ -63,10 +82,16 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
     report.checks.retain(|check| !limits::UNSEEN.contains(&&*check.name));
     report.passed = report.checks.iter().all(|check| check.passed);
     report.limits = limits;
+    verdicts.into_iter().for_each(|(name, verdict)| report.add_check(name, verdict));
+    if let Some(from) = level_after {
+        report.add_check("levels_off", usage::levels_off(&readings, from.0, duration));
+    }
+    let usage = usage::periods(&readings, duration);
 
     let printed = match arguments.json {
-        true => output::json(&report),
-        false => output::text(&format!("\n{report}")),
+        true => output::json(&Outcome { report: &report, usage: &usage }),
+        false if usage.is_empty() => output::text(&format!("\n{report}")),
+        false => output::text(&format!("\n{}\n\n{report}", usage::table(&usage))),
     };
     if let Some(file) = &arguments.html {
         std::fs::write(file, report.to_html()).map_err(|error| {
@@ -80,5 +105,20 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
             "failed: {names}\n  help: --seed {seed} repeats the faults and the load, and --logs \
              keeps the nodes' logs"
         ))),
+    }
+}
+
+/// A file wins over a built-in scenario of the same name.
+fn find(given: &Path) -> Result<Scenario, Failure> {
+    let name = given.to_string_lossy();
+    match built_in().find(|(known, _)| *known == name) {
+        Some((name, text)) if !given.is_file() => Ok(Scenario::parse(name, text, &[])?),
+        None if !given.exists() && !name.contains(['/', '.']) => {
+            let names: Vec<_> = built_in().map(|(name, _)| name).collect();
+            let help = Document::suggest(&name, &names);
+            let problem = format!("there is no file or built-in scenario {name:?}\n  help: {help}");
+            Err(Failure::Usage(problem))
+        }
+        _ => Ok(Scenario::load(given, &[])?),
     }
 }

@@ -6,13 +6,17 @@ use std::{
     net::{Ipv4Addr, SocketAddr, UdpSocket},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
+    time::Duration,
 };
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 
-use super::proxy::BIND_TRIES;
+use super::{
+    proxy::BIND_TRIES,
+    usage::{self, Reading, Resource},
+};
 use crate::sim::{
     plan::{Edge, Effect, node_name},
     scenario::Spec,
@@ -39,6 +43,8 @@ pub(super) struct Node {
     /// The faults that keep it down, and those that keep it paused.
     downs: usize,
     pauses: usize,
+    starts: usize,
+    wipes: usize,
     is_stopping: bool,
     is_draining: bool,
     _reserved: [Option<TcpSocket>; 2],
@@ -66,6 +72,8 @@ impl Nodes {
                 is_wanted: number < founders,
                 downs: 0,
                 pauses: 0,
+                starts: 0,
+                wipes: 0,
                 is_stopping: false,
                 is_draining: false,
                 _reserved: [first, second],
@@ -106,6 +114,23 @@ impl Nodes {
         self.all.iter().filter(|node| node.child.is_some()).map(|node| node.number).collect()
     }
 
+    /// What those that have a process take of the machine. `at` is the run's time.
+    pub(super) fn usage(&self, at: Duration) -> Vec<Reading> {
+        let mut readings = Vec::new();
+        for node in &self.all {
+            let Some(process) = node.child.as_ref().map(Child::id) else { continue };
+            for (resource, life, amount) in [
+                (Resource::Memory, node.starts, usage::resident_bytes(process)),
+                (Resource::Files, node.starts, usage::open_files(process)),
+                (Resource::Disk, node.wipes, Some(usage::disk_bytes(&node.folder.join("data")))),
+            ] {
+                let node = node.number;
+                readings.extend(amount.map(|amount| Reading { at, node, resource, life, amount }));
+            }
+        }
+        readings
+    }
+
     /// The panics in the logs that the scenario did not ask for.
     pub(super) fn panics(&self) -> io::Result<Vec<String>> {
         let mut panics = Vec::new();
@@ -136,6 +161,7 @@ impl Node {
                 let data = self.folder.join("data");
                 if effect == Effect::Wipe && data.exists() {
                     fs::remove_dir_all(data)?;
+                    self.wipes += 1;
                 }
             }
             (Effect::Stop, Edge::Begin) => {
@@ -201,6 +227,7 @@ impl Node {
         let log = File::options().append(true).open(&self.log)?;
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         (self.child, self.is_stopping) = (Some(command.spawn()?), false);
+        self.starts += 1;
         Ok(())
     }
 

@@ -16,13 +16,15 @@ use super::{
     load::Clients,
     nodes::Nodes,
     observe::{Observer, Samples},
+    parts,
     proxy::Proxy,
+    usage::Reading,
 };
 use crate::{
     cli::{Failure, output},
     sim::{
         Scenario,
-        check::liveness::settled,
+        check::{Verdict, liveness::settled},
         history::{History, Survey},
         plan::{Edge, Effect, Plan},
         scenario::Spec,
@@ -44,6 +46,19 @@ const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// The closing reads that one node is given at a time.
 const READS_AT_ONCE: usize = 32;
 
+/// Of each node's memory, disk and open files, however long the run is.
+const READINGS: u32 = 600;
+
+/// All that a run saw.
+pub(super) struct Seen {
+    pub(super) history: History,
+    pub(super) samples: Samples,
+    /// Empty unless the scenario expects them to level off.
+    pub(super) readings: Vec<Reading>,
+    /// The checks that the clients made themselves, by name.
+    pub(super) verdicts: Vec<(&'static str, Verdict)>,
+}
+
 struct Stage<'a> {
     spec: &'a Spec,
     plan: &'a Plan,
@@ -58,7 +73,7 @@ pub(super) async fn run(
     plan: &Plan,
     seed: u64,
     logs: Option<&Path>,
-) -> Result<(History, Samples), Failure> {
+) -> Result<Seen, Failure> {
     let spec = &scenario.spec;
     let joins = plan.faults.iter().filter(|fault| fault.effect == Effect::Join);
     let count = plan.founders + joins.map(|join| join.nodes.len()).sum::<usize>();
@@ -80,12 +95,15 @@ pub(super) async fn run(
         ask_timeout: spec.settings.actors.ask_timeout,
         running: stage.nodes.lock().running().into(),
         calls: Mutex::default(),
+        cache_reads: Mutex::default(),
+        orders: Mutex::default(),
     });
     let mut watching = JoinSet::new();
     watching.spawn(stage.observer.clone().watch(count, clients.start, spec.duration.0));
+    let mut readings = Vec::new();
     let mut history = tokio::select! {
         biased;
-        error = stage.tend(&clients) => Err(error),
+        error = stage.tend(&clients, &mut readings) => Err(error),
         history = stage.play(&clients) => history,
     }
     .map_err(broken)?;
@@ -94,7 +112,16 @@ pub(super) async fn run(
     history.failures = stage.nodes.lock().panics().map_err(broken)?;
     history.failures.append(&mut stage.failures.lock());
     let samples = std::mem::take(&mut *stage.observer.samples.lock());
-    Ok((history, samples))
+    let verdicts = [
+        (parts::CACHE, "cache_values", &clients.cache_reads, "reads gave a value of their key"),
+        (parts::SAGAS, "saga_ends", &clients.orders, "orders ended as their input asked"),
+    ];
+    let verdicts = verdicts
+        .into_iter()
+        .filter(|(kind, ..)| spec.workloads.iter().any(|workload| workload.kind == *kind))
+        .map(|(_, name, tally, what)| (name, tally.lock().verdict(what)))
+        .collect();
+    Ok(Seen { history, samples, readings, verdicts })
 }
 
 fn broken(error: io::Error) -> Failure {
@@ -126,7 +153,9 @@ impl Stage<'_> {
         for kind in kinds.chain(panics.then_some("jobs")).collect::<BTreeSet<_>>() {
             let path = match kind {
                 "jobs" => "/v1/pools/jobs/run".into(),
-                _ => format!("/v1/entities/{kind}/probe/get"),
+                "counter" | "room" => format!("/v1/entities/{kind}/probe/get"),
+                parts::SAGAS => format!("{}/probe", parts::ORDERS),
+                _ => continue,
             };
             let reply = self.observer.api.post(0, (&path, String::new()), None, GRACE).await;
             if let Reply::Got(StatusCode::NOT_FOUND, _) = reply {
@@ -140,10 +169,16 @@ impl Stage<'_> {
     }
 
     /// Returns only with an error.
-    async fn tend(&self, clients: &Clients) -> io::Error {
+    async fn tend(&self, clients: &Clients, readings: &mut Vec<Reading>) -> io::Error {
+        let mut reading_due = self.spec.expect.level_after.map(|_| Duration::ZERO);
         loop {
             if let Err(error) = self.tend_once(clients) {
                 return error;
+            }
+            let (now, end) = (clients.start.elapsed(), self.spec.duration.0);
+            if reading_due.is_some_and(|due| (due..end).contains(&now)) {
+                readings.extend(self.nodes.lock().usage(now));
+                reading_due = Some(now + end / READINGS);
             }
             sleep(TEND_EVERY).await;
         }

@@ -102,6 +102,9 @@ pub(super) fn play(
     history.deliveries = witness.deliveries_since(formed.unwrap_or_default());
     let mut report = Report::new(scenario, seed, &plan, &history, samples);
     verdicts.into_iter().for_each(|(name, verdict)| report.add_check(name, verdict));
+    if spec.expect.level_after.is_some() {
+        report.limits.push("not checked: levels_off: it needs real processes".into());
+    }
     (report.trace_hash, report.traffic) = (Some(format!("{trace:016x}")), Some(traffic));
     report
 }

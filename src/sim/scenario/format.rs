@@ -206,6 +206,8 @@ pub(crate) struct Expect {
     pub(crate) answer_within: Option<Span>,
     /// From this far into each cut, a majority takes every write, and a minority none.
     pub(crate) majority_within: Option<Span>,
+    /// From this far into a run on real processes, memory, disk and open files grow no more.
+    pub(crate) level_after: Option<Span>,
     /// What the architect must have done, and verified.
     pub(crate) decisions: Vec<Action>,
 }
@@ -217,6 +219,7 @@ impl Default for Expect {
             convergence: Span(Duration::from_secs(60)),
             answer_within: None,
             majority_within: None,
+            level_after: None,
             decisions: Vec::new(),
         }
     }

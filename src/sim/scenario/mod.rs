@@ -36,6 +36,7 @@ const CORE: &[(&str, &str)] = files![
     "region-loss",
     "restart-then-crash",
     "rolling-restart",
+    "soak",
     "split-brain",
     "surge",
     "upgrade",

@@ -10,6 +10,7 @@ fn a_mistake_is_reported_with_its_line_and_a_fix() {
         ("[cluster]\nnodes = 0".into(), 3, "use 1 to 100"),
         ("[expect]\nrecovery = 5s".into(), 3, "in quotes"),
         ("[expect]\nrecovery = 5".into(), 3, "has no unit"),
+        ("[expect]\nlevel_after = '9s'".into(), 3, "out of range"),
         ("[settings.cluster]\n\nshards = 0".into(), 4, "use 1 to 512"),
         ("[settings.node]\nname = 'x'".into(), 2, "by the run"),
         (format!("{fault}kind = 'crush'"), 4, "did you mean `crash`?"),

@@ -96,6 +96,9 @@ pub(super) fn spec(spec: &Spec, workloads: &[&str]) -> Checked {
     }
     within("expect.recovery", expect.recovery.0, MILLI..=DURATION_MAX)?;
     within("expect.convergence", expect.convergence.0, MILLI..=DURATION_MAX)?;
+    if let Some(from) = expect.level_after {
+        within("expect.level_after", from.0, Duration::ZERO..=duration.0 - MILLI)?;
+    }
     if expect.majority_within.is_some() {
         let has_counters = spec.workloads.iter().any(|it| it.kind == "counter");
         let is_fixed =
