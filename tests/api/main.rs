@@ -3,6 +3,7 @@
 mod actors;
 mod embedding;
 mod layers;
+mod links;
 mod mailbox_model;
 mod manual;
 mod stored;
