@@ -95,8 +95,9 @@ fn prediction(options: &Options) -> Vec<Figure> {
             sleep(options.pick(EACH_LOAD - Duration::from_secs(1), BRIEF));
             rate(replies, || sleep(Duration::from_secs(1)))
         });
-        let figure =
-            |figures: &greenroom::architect::Figures| figures.get("jobs_per_second").copied();
+        let figure = |figures: &std::collections::BTreeMap<String, f64>| {
+            figures.get("jobs_per_second").copied()
+        };
         let pairs =
             decisions.iter().filter_map(|it| figure(&it.predicted).zip(figure(&it.observed)));
         errors

@@ -82,7 +82,7 @@ impl Pipelines {
         stage: &str,
         concurrency: usize,
     ) -> Result<(), Error> {
-        let found = self.get(pipeline).ok_or_else(|| Error::Unknown(pipeline.to_owned()))?;
+        let found = self.lookup(pipeline).ok_or_else(|| Error::Unknown(pipeline.to_owned()))?;
         found.set_concurrency(stage, concurrency)
     }
 
@@ -104,7 +104,7 @@ impl Pipelines {
         tray: Option<Arc<Tray>>,
     ) -> Result<Pipeline, Error> {
         blueprint.check()?;
-        if self.get(&blueprint.name).is_some() {
+        if self.lookup(&blueprint.name).is_some() {
             return Err(SpawnError::NameTaken(blueprint.name).into());
         }
         let gauges = blueprint.stages.iter().map(|plan| (plan.name.clone(), self.gauge(plan)));

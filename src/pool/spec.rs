@@ -42,11 +42,6 @@ impl<A> PoolSpec<A> {
         self
     }
 
-    /// The pool's name.
-    pub(crate) fn name(&self) -> &str {
-        &self.name
-    }
-
     pub(crate) fn check(&self) -> Result<(), Error> {
         let &Self { min, max, .. } = self;
         if 1 <= min && min <= max && max <= WORKERS_MAX {

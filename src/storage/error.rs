@@ -19,11 +19,6 @@ impl Error {
     pub(crate) fn new(folder: &Path, cause: impl Into<Cause>) -> Self {
         Self { folder: folder.into(), cause: cause.into() }
     }
-
-    /// The data folder.
-    pub(crate) fn folder(&self) -> &Path {
-        &self.folder
-    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -140,7 +140,9 @@ fn a_marker_lets_old_and_new_runs_share_code_and_can_be_dropped_later() {
 #[test]
 #[should_panic(expected = "not deterministic")]
 fn a_rehearsal_shows_up_a_real_random_value() {
-    rehearse(async |ctx, _| Ok(ctx.activity(DOUBLE, &fastrand::u64(..1 << 60)).await?.to_string()));
+    let _ = rehearse(async |ctx, _| {
+        Ok(ctx.activity(DOUBLE, &fastrand::u64(..1 << 60)).await?.to_string())
+    });
 }
 
 #[test]

@@ -102,11 +102,6 @@ impl CsvError {
     fn at(cell: &Cell<'_>, problem: impl fmt::Display) -> Self {
         Self { line: Some(cell.line), problem: format!("{} {problem}", quoted(cell.text)) }
     }
-
-    /// The line of the file, from 1, if one is to blame.
-    pub(crate) fn line(&self) -> Option<u64> {
-        self.line
-    }
 }
 
 impl History {
