@@ -79,7 +79,10 @@ impl<A: Actor> Cell<A> {
         let (mut unsent, mut step) = (Some(value), self.step());
         let posting = poll_fn(|cx| {
             let Some(value) = unsent.take() else { return Poll::Ready(()) };
-            let wrap = |value| self.noted(wrap(value), self.picker.is_due(), step.take());
+            let wrap = |value| match step.take() {
+                None => self.sampled(wrap(value)),
+                step => self.noted(wrap(value), self.picker.is_due(), step),
+            };
             match self.mailbox.push_in_line(value, &mut in_line.place, cx.waker(), wrap) {
                 Ok(pushed) => drop(self.announce(pushed)),
                 Err((value, refused)) => {

@@ -27,6 +27,7 @@ use super::{
     signals,
     status::count_types,
 };
+use crate::env::Cork;
 
 /// An activation that cannot start gives up after about two seconds, so that its callers hear why
 /// before their own deadlines pass.
@@ -444,6 +445,8 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
             return;
         }
         self.drop_instance(&exit);
+        // Its last calls must leave before a successor on another node makes its first.
+        Cork::flush();
         let Desk { cell, control, role, work, .. } = &*self.desk;
         let (batch, replies) = {
             let work = &mut *work.borrow_mut();

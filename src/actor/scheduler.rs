@@ -59,6 +59,13 @@ const SIMULATED_COST: Duration = Duration::from_micros(1);
 /// Charges are slept off in tokio's smallest step, so that time passes even under a flood.
 const SIMULATED_ROUND: Duration = Duration::from_millis(1);
 
+/// glibc grows a thread's heap by one system call for each page, which is a fifth of the cost of a
+/// spawn. Asking for a block and freeing it untouched grows the heap for this many actors at once…
+const ACTORS_PER_GROWTH: usize = 64;
+
+/// …if the block is below the 128 KiB from which it would be mapped apart.
+const GROWTH_BYTES: usize = 120 * 1024;
+
 /// A slot that no actor has.
 const NOBODY: u32 = u32::MAX;
 
@@ -249,7 +256,7 @@ impl Scheduler {
         if let Some(meter) = self.meter.get()
             && self.injected.len() <= 1
         {
-            let until = Instant::now() + GATHER;
+            let until = Instant::now() + Duration::from_micros(knob!("K_GATHER", 3).into());
             meter.exempt(|| {
                 while Instant::now() < until {
                     std::hint::spin_loop();
@@ -343,7 +350,7 @@ impl Runner {
                 continue;
             }
             let idle_since = now;
-            while spinning_pays && now - idle_since < SPIN {
+            while spinning_pays && now - idle_since < Duration::from_micros(knob!("K_SPIN", 50).into()) {
                 tokio::task::yield_now().await;
                 if shared.is_wanted() || shared.spin(true) {
                     break;
@@ -441,6 +448,9 @@ impl Runner {
             Job::Run(slot) => slot,
             Job::Adopt(seed) => {
                 let slot = self.free_slots.pop().unwrap_or_else(|| {
+                    if self.tasks.len() % ACTORS_PER_GROWTH == ACTORS_PER_GROWTH - 1 && knob!("K_GROW", 1) == 1 {
+                        drop(std::hint::black_box(Vec::<u8>::with_capacity(GROWTH_BYTES)));
+                    }
                     self.tasks.push(None);
                     u32::try_from(self.tasks.len() - 1).expect("memory runs out before slots do")
                 });

@@ -22,12 +22,17 @@ use crate::{
     remote::Ticket,
 };
 
+/// Timing every operation would add a tenth to a read. Odd, so as not to fall in step with a caller
+/// that reads and writes in turn.
+const TIMED_ONE_IN: u64 = 7;
+
 pub(super) struct Errand {
     /// `None` once the call has been refused.
     ticket: Option<Ticket>,
     cast: Arc<Cast>,
     stripe: usize,
-    began: Option<Instant>,
+    /// Once it has been taken: when, if it is one of those that are timed.
+    began: Option<Option<Instant>>,
 }
 
 impl Errand {
@@ -43,7 +48,7 @@ impl Courier<Call> for Errand {
     }
 
     fn take(&mut self) -> Option<Call> {
-        self.began = Some(Instant::now());
+        self.began = Some(self.cast.meter.stopwatch(self.stripe));
         match frame::decode(self.ticket.as_ref()?.body()) {
             Ok(call) => self.ticket.as_mut()?.begin().then_some(call),
             Err(error) => {
@@ -62,7 +67,7 @@ impl Courier<Call> for Errand {
             Err(unknown) => ticket.fail(unknown),
         }
         if let Some(began) = self.began {
-            self.cast.meter.count(self.stripe, began.elapsed());
+            self.cast.meter.count(self.stripe, began);
         }
     }
 }
@@ -88,12 +93,17 @@ impl Meter {
         Duration::from_nanos(self.stripes.iter().map(|stripe| stripe.1.load(Relaxed)).sum())
     }
 
-    fn count(&self, stripe: usize, took: Duration) {
+    fn stopwatch(&self, stripe: usize) -> Option<Instant> {
+        self.stripes[stripe].0.load(Relaxed).is_multiple_of(TIMED_ONE_IN).then(Instant::now)
+    }
+
+    fn count(&self, stripe: usize, began: Option<Instant>) {
+        let took = began.map_or(0, |began| began.elapsed().as_nanos() as u64 * TIMED_ONE_IN);
         let simulated = self.simulated_nanos.load(Relaxed);
         #[cfg(any(test, feature = "sim"))]
         crate::actor::spend(Duration::from_nanos(simulated));
         let (operations, nanos) = &*self.stripes[stripe];
         operations.fetch_add(1, Relaxed);
-        nanos.fetch_add(took.as_nanos() as u64 + simulated, Relaxed);
+        nanos.fetch_add(took + simulated, Relaxed);
     }
 }

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use actix::Message;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 use tokio::time::Instant;
 
 use super::{
@@ -21,7 +22,7 @@ use crate::{ids::Term, shard::Lease};
 /// An operation on a key. The key's stripe comes first, so that the node's thread can pick the part
 /// without decoding the rest.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Call(u8, pub(super) Arc<str>, pub(super) Operation);
+pub(super) struct Call(u8, pub(super) SmolStr, pub(super) Operation);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Operation {
@@ -99,15 +100,15 @@ impl Led {
     }
 
     /// `None` if the lead has left.
-    pub(super) fn apply(&self, key: Arc<str>, operation: Operation) -> Option<Outcome> {
+    pub(super) fn apply(&self, key: SmolStr, operation: Operation) -> Option<Outcome> {
         let now = Instant::now();
         match operation {
             Operation::Get(readers) => self.found(self.table.get(&key, readers, now), now),
             Operation::Delete => self.change(|copy| {
                 let existed = self.table.get(&key, Readers::NONE, now).is_some();
-                copy.write(key, None, self.copies.budget(), now).map(|_| Outcome::Deleted(existed))
+                copy.write(key.into(), None, self.copies.budget(), now).map(|_| Outcome::Deleted(existed))
             }),
-            Operation::Set(value, ttl, condition) => self.set(key, value, ttl, condition, now),
+            Operation::Set(value, ttl, condition) => self.set(key.into(), value, ttl, condition, now),
             Operation::Claim(claimant, awaited) => {
                 let look = || self.table.get(&key, claimant.into(), now);
                 if let Some(item) = look() {
@@ -118,14 +119,14 @@ impl Led {
                         return self.found(Some(item), now);
                     }
                     let claims = &mut copy.lead.as_mut()?.claims;
-                    Some(Outcome::Claimed(claims.claim(&key, claimant, awaited, now)))
+                    Some(Outcome::Claimed(claims.claim(&key.clone().into(), claimant, awaited, now)))
                 })
             }
             Operation::Renew(grant) => self.change(|copy| {
                 Some(Outcome::Held(copy.lead.as_mut()?.claims.renew(&key, grant, now)))
             }),
             Operation::Release(grant, ending) => self.change(|copy| {
-                Some(Outcome::Held(copy.lead.as_mut()?.release(&key, grant, ending, now)))
+                Some(Outcome::Held(copy.lead.as_mut()?.release(&key.into(), grant, ending, now)))
             }),
         }
     }

@@ -17,7 +17,7 @@ const LEVEL: i32 = 1;
 const SAMPLE_BYTES: usize = 32 * 1024;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Value(Bytes, Form);
+pub(super) struct Value(#[serde(deserialize_with = "crate::codec::frame::copied")] Bytes, Form);
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Form {

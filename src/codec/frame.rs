@@ -13,7 +13,7 @@ use bincode::{
     serde::BorrowCompat,
 };
 use bytes::Bytes;
-use serde::{Deserialize, Serialize, Serializer, de::DeserializeOwned};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned};
 
 use super::{Error, scratch};
 
@@ -28,6 +28,12 @@ impl Serialize for Raw<'_> {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         to.serialize_bytes(self.0)
     }
+}
+
+/// For `deserialize_with`. Left to itself, bincode first fills the memory with zeros, by a call that
+/// the allocator serves slowly.
+pub(crate) fn copied<'de, D: Deserializer<'de>>(from: D) -> Result<Bytes, D::Error> {
+    Raw::deserialize(from).map(|Raw(bytes)| Bytes::copy_from_slice(bytes))
 }
 
 /// bincode counts a number at its size in memory, and one byte can stand for a `u128`.

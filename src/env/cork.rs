@@ -20,8 +20,9 @@ use tokio::time::Instant;
 /// About five writes to a socket, so a busy scheduler spends a small part of its time on them.
 const LINGER: Duration = Duration::from_micros(50);
 
-/// One turn may make many calls. The peer gets this many to work on while the rest are made.
-const CALLS_MAX: u32 = 128;
+/// One turn may make many calls. The peer gets some to work on while the rest are made: this many
+/// tells, which is half of a stream's window…
+const CALLS_MAX: u32 = 512;
 
 /// Something that has been held back.
 pub(crate) trait Corked: Send + Sync + 'static {
@@ -59,10 +60,13 @@ impl Cork {
 
     /// It may flush, so the caller must hold no lock that a [`Corked`] takes.
     #[inline]
-    pub(crate) fn count_call(self) {
-        CALLS.set(CALLS.get() + 1);
+    pub(crate) fn count_call(self, is_ask: bool) {
+        CALLS.set(CALLS.get() + if is_ask { knob!("K_ASK", 4) } else { knob!("K_TELL", 1) });
         if CALLS.get() >= CALLS_MAX {
-            Self::flush();
+            let held = HELD.with_borrow(VecDeque::len) as u32;
+            if CALLS.get() >= (CALLS_MAX + knob!("K_STREAM", 32) * held.saturating_sub(1)).min(4 * CALLS_MAX) {
+                Self::flush();
+            }
         }
     }
 }
@@ -81,7 +85,7 @@ impl Cork {
 
     #[inline]
     pub(crate) fn flush_if_due(now: Instant) {
-        if IS_HOLDING.get() && SINCE.get().is_none_or(|since| now >= since + LINGER) {
+        if IS_HOLDING.get() && SINCE.get().is_none_or(|since| now >= since + Duration::from_micros(knob!("K_LINGER", 100).into())) {
             Self::flush();
             Self::begin(Instant::now());
         }

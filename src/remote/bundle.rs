@@ -1,7 +1,5 @@
 //! Calls to one target that arrive together, and share what would otherwise be made for each.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use tokio::time::Instant;
 
@@ -53,7 +51,7 @@ pub(super) fn read_calls(payload: &Bytes, mut rest: &[u8]) -> Result<Vec<Arrived
             let each = before - rest.len() - name.map_or(0, str::len);
             calls.reserve_exact(BUNDLE_CALLS_MAX.min(1 + rest.len().div_ceil(each - 1)));
         }
-        let name = name.map(Arc::from).or_else(|| calls.last().map(|it| it.letter.name.clone()));
+        let name = name.map(Into::into).or_else(|| calls.last().map(|it| it.letter.name.clone()));
         let name = name.ok_or_else(|| codec::Error::new("the first call has no name"))?;
         let deadline = budget.map(|budget| {
             let now = *now.get_or_insert_with(Instant::now);

@@ -10,6 +10,7 @@ use actix::{Actor, Context, Handler, Message};
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use serde::{Serialize, de::DeserializeOwned};
+use smol_str::SmolStr;
 
 use super::{
     BODY_BYTES_MAX, Remotes, Ticket,
@@ -61,7 +62,7 @@ pub struct Protocol<A: Actor<Context = Context<A>>> {
 /// The caller's side of one message.
 #[derive(Clone)]
 pub(super) struct Codec {
-    pub(super) name: Arc<str>,
+    pub(super) name: SmolStr,
     pub(super) message: TypeId,
     pub(super) encode: fn(&dyn Any) -> Result<Bytes, codec::Error>,
     pub(super) decode_reply: DecodeReply,
@@ -261,7 +262,7 @@ impl Kind {
             is_plain && (1..=NAME_BYTES_MAX).contains(&name.len())
         };
         for (at, kind) in kinds.iter().enumerate() {
-            let mut names = kind.codecs.iter().map(|codec| &codec.name).chain([&kind.name]);
+            let mut names = kind.codecs.iter().map(|codec| &*codec.name).chain([&*kind.name]);
             if let Some(name) = names.find(|name| !is_valid(name)) {
                 return Err(format!(
                     "{name:?} is no name: use 1 to {NAME_BYTES_MAX} letters, digits, '-', '_' or '.'"

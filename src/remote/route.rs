@@ -21,12 +21,13 @@ use tokio::{
 
 use super::{
     KEY_BYTES_MAX, Kind, Letter, Place, Remotes, RequestKey, Target,
-    outbox::{Key, Outgoing, Sink},
+    outbox::{Full, Key, Outgoing, Sink},
     wire::{CallId, Home},
 };
 use crate::{
     actor::{self, Address, Exit, Failure, Fence, Reason, Route, Telling},
     codec::cbor,
+    env::Cork,
 };
 
 /// A sender that waits for room looks again this often, besides being notified.
@@ -139,26 +140,29 @@ impl RemoteRoute {
         from_within.map_or(Cow::Borrowed(&self.key), |term| Cow::Owned(self.key.within(term)))
     }
 
-    async fn push(
+    /// Callers box it, so that it does not weigh on the calls that find room.
+    async fn push_when_free(
         &self,
         key: Cow<'_, Key>,
-        mut call: Outgoing,
+        mut full: Box<Full>,
         deadline: Instant,
     ) -> Result<CallId, Reason> {
         loop {
-            let full = match self.remotes.0.outbox.push(&self.remotes, &key, call) {
-                Ok(id) => return Ok(id),
-                Err(_) if self.remotes.is_closed() => return Err(Reason::Stopped),
-                Err(_) if Instant::now() >= deadline => return Err(Reason::MailboxFull),
-                Err(full) => *full,
-            };
-            let again = deadline.min(Instant::now() + ROOM_RECHECK);
-            match full.room {
-                // Boxed, so that they do not weigh on the calls that find room.
-                Some(room) => drop(Box::pin(timeout_at(again, room.notified())).await),
-                None => Box::pin(sleep_until(again)).await,
+            let now = Instant::now();
+            if self.remotes.is_closed() {
+                return Err(Reason::Stopped);
+            } else if now >= deadline {
+                return Err(Reason::MailboxFull);
             }
-            call = full.call;
+            let again = deadline.min(now + ROOM_RECHECK);
+            match &full.room {
+                Some(room) => drop(timeout_at(again, room.notified()).await),
+                None => sleep_until(again).await,
+            }
+            match self.remotes.0.outbox.push(&self.remotes, &key, full.call) {
+                Ok(id) => return Ok(id),
+                Err(still) => full = still,
+            }
         }
     }
 
@@ -176,8 +180,16 @@ impl RemoteRoute {
             return Ok(reply);
         }
         let (key, (sink, mut answer)) = (self.key(origin.as_ref()), oneshot::channel());
-        let call = Outgoing::new(letter, Some(deadline), Sink::Ask(sink), origin);
-        let id = self.push(key, call, deadline).await.map_err(Failure::NotDelivered)?;
+        let pushed = {
+            let call = Outgoing::new(letter, Some(deadline), Sink::Ask(sink), origin);
+            self.remotes.0.outbox.push(&self.remotes, &key, call)
+        };
+        let id = match pushed {
+            Ok(id) => id,
+            Err(full) => Box::pin(self.push_when_free(key, full, deadline))
+                .await
+                .map_err(Failure::NotDelivered)?,
+        };
         let mut waiting = Waiting { remotes: &self.remotes, id: Some(id) };
         let answer = match timeout_at(deadline, &mut answer).await {
             Ok(answer) => waiting.id.take().and(answer.ok()),
@@ -214,7 +226,7 @@ impl Route for RemoteRoute {
         match self.remotes.0.outbox.push(&self.remotes, &key, call) {
             Ok(_) => Either::Left(ready(Ok(()))),
             Err(full) => Either::Right(Box::pin(async move {
-                self.push(key, full.call, self.deadline(None)).await.map(drop)
+                self.push_when_free(key, full, self.deadline(None)).await.map(drop)
             })),
         }
     }
@@ -238,6 +250,8 @@ impl Route for RemoteRoute {
     }
 
     fn watch(&self) -> BoxFuture<'static, Exit> {
+        // The watch must not overtake a call that starts its actor.
+        Cork::flush();
         self.remotes.clone().watch(self.key.target.clone()).boxed()
     }
 

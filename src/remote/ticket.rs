@@ -40,6 +40,11 @@ impl Ticket {
         &self.call().letter.body
     }
 
+    /// Whether the call came by way of another node, which chose the term to send it to.
+    pub(crate) fn is_relayed(&self) -> bool {
+        self.call().first_stamp.is_some()
+    }
+
     fn call(&self) -> &Arrived {
         &self.bundle.calls[self.index as usize]
     }

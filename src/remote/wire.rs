@@ -4,6 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 
 use super::epochs::Stamp;
 use crate::{
@@ -116,7 +117,8 @@ pub(super) struct CallId {
 /// A message, by its stable name, in CBOR.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Letter {
-    pub(crate) name: Arc<str>,
+    /// A short one is copied, where threads would contend for a count of references.
+    pub(crate) name: SmolStr,
     pub(crate) body: Bytes,
     /// Only for a durable target, which applies a letter once however often it comes.
     pub(crate) request: Option<RequestKey>,
@@ -126,7 +128,7 @@ pub(crate) struct Letter {
 
 impl Letter {
     /// In the trace that is current, if there is one.
-    pub(super) fn new(name: Arc<str>, body: Bytes) -> Self {
+    pub(super) fn new(name: SmolStr, body: Bytes) -> Self {
         let trace = crate::trace::current().map(|step| step.context);
         Self { name, body, request: None, trace }
     }

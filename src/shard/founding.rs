@@ -251,7 +251,7 @@ impl Founder {
             if shard == crate::ids::ShardId::CONTROL {
                 let mut entry = Vec::new();
                 charter.to_writes().append_to(&mut entry);
-                state::apply(&entry.into(), slot, &mut batch)?;
+                state::apply(&entry, slot, &mut batch)?;
             }
         }
         batch.require_sync();

@@ -13,7 +13,7 @@
 //! | Log | shard, index | version, kind, term, length of context, context, data |
 //! | State | [`Slot`], table, key | the shard's data |
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, Bytes};
 use raft::eraftpb::{Entry, EntryType};
 use serde::{Deserialize, Serialize};
 
@@ -127,19 +127,22 @@ pub(super) fn read<R: Record>(view: &dyn View, key: &[u8]) -> Result<Option<R>, 
     Ok(view.get(Space::Meta, key)?.map(|bytes| R::from_record(&bytes)).transpose()?)
 }
 
-pub(super) fn log_key(shard: ShardId, index: u64) -> Vec<u8> {
-    [&shard.0.to_be_bytes()[..], &index.to_be_bytes()].concat()
+pub(super) fn log_key(shard: ShardId, index: u64) -> [u8; 10] {
+    let mut key = [0; 10];
+    key[..2].copy_from_slice(&shard.0.to_be_bytes());
+    key[2..].copy_from_slice(&index.to_be_bytes());
+    key
 }
 
 pub(super) fn write_entry(shard: ShardId, entry: &Entry, batch: &mut Batch) {
-    let mut value = Vec::with_capacity(14 + entry.context.len() + entry.data.len());
-    value.put_u8(LOG_VERSION);
-    value.put_u8((entry.entry_type == EntryType::EntryConfChangeV2).into());
-    value.put_u64(entry.term);
-    value.put_u32(entry.context.len() as u32);
-    value.put_slice(&entry.context);
-    value.put_slice(&entry.data);
-    batch.put(Space::Log, log_key(shard, entry.index), value.into());
+    let value: [&[u8]; _] = [
+        &[LOG_VERSION, (entry.entry_type == EntryType::EntryConfChangeV2).into()],
+        &entry.term.to_be_bytes(),
+        &(entry.context.len() as u32).to_be_bytes(),
+        &entry.context,
+        &entry.data,
+    ];
+    batch.change(Space::Log, &[&log_key(shard, entry.index)], Some(&value));
 }
 
 /// The whole log, which compaction keeps small.
@@ -147,7 +150,7 @@ pub(super) fn read_log(view: &dyn View, shard: ShardId, first: u64) -> Result<Ve
     let pairs =
         view.scan(Space::Log, &log_key(shard, first), &log_key(shard, u64::MAX), usize::MAX)?;
     let entries = pairs.into_iter().zip(first..).map(|((key, value), index)| {
-        let entry = (key == log_key(shard, index)).then(|| read_entry(index, value)).flatten();
+        let entry = (*key == log_key(shard, index)).then(|| read_entry(index, value)).flatten();
         entry.ok_or_else(|| codec::Error::new(format!("entry {index} of shard {shard}")))
     });
     Ok(entries.collect::<Result<_, _>>()?)

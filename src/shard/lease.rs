@@ -2,6 +2,8 @@
 
 use std::{
     future::Future,
+    pin::Pin,
+    task::{Context, Poll},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
@@ -145,10 +147,7 @@ impl Lease {
 
     /// Appends `writes` to the shard's log, in the order of these calls. The future resolves when
     /// they are on a majority's disks. Once one such future fails, all later ones do.
-    pub(crate) fn propose(
-        &self,
-        writes: Writes,
-    ) -> Result<impl Future<Output = Result<(), Failure>> + Send + use<>, Reason> {
+    pub(crate) fn propose(&self, writes: Writes) -> Result<Proposal, Reason> {
         let weight = writes.bytes() + PROPOSAL_OVERHEAD;
         if weight > PROPOSAL_BYTES_MAX {
             return Err(Reason::TooLarge);
@@ -163,7 +162,7 @@ impl Lease {
             context.uncommitted.fetch_sub(weight, SeqCst);
             return Err(Reason::MailboxFull);
         }
-        Ok(outcome_of(self.request(|lease, outcome| Command::Propose { lease, writes, outcome })))
+        Ok(self.request(|lease, outcome| Command::Propose { lease, writes, outcome }))
     }
 
     /// Proposes `writes` and waits for them.
@@ -173,13 +172,13 @@ impl Lease {
 
     /// Resolves when all that was proposed before this call shows in [`Lease::state`].
     pub(crate) fn settled(&self) -> impl Future<Output = Result<(), Failure>> + Send + use<> {
-        outcome_of(self.request(|lease, outcome| Command::Settle { lease, outcome }))
+        self.request(|lease, outcome| Command::Settle { lease, outcome })
     }
 
-    fn request(&self, command: impl FnOnce(Self, Outcome) -> Command) -> Answer {
+    fn request(&self, command: impl FnOnce(Self, Outcome) -> Command) -> Proposal {
         let (outcome, answer) = oneshot::channel();
         self.tell_driver(command(self.clone(), outcome));
-        answer
+        Proposal(answer)
     }
 
     pub(super) fn tell_driver(&self, command: Command) {
@@ -241,10 +240,16 @@ impl Drop for Inner {
     }
 }
 
-type Answer = oneshot::Receiver<Result<(), Failure>>;
+/// Resolves with what became of a request to the driver, which goes on if this is dropped.
+pub(crate) struct Proposal(oneshot::Receiver<Result<(), Failure>>);
 
-async fn outcome_of(answer: Answer) -> Result<(), Failure> {
-    answer.await.unwrap_or(Err(Failure::OutcomeUnknown(Reason::NoLeader)))
+impl Future for Proposal {
+    type Output = Result<(), Failure>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let answer = Pin::new(&mut self.0).poll(cx);
+        answer.map(|it| it.unwrap_or(Err(Failure::OutcomeUnknown(Reason::NoLeader))))
+    }
 }
 
 impl Fence for Lease {

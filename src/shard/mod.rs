@@ -46,7 +46,7 @@ pub(crate) use self::{
     bar::Bar,
     directory::Directory,
     drain::DrainOrder,
-    lease::Lease,
+    lease::{Lease, Proposal},
     releases::{Format, Need, Release, Releases, Verdict},
     roster::{Member, Roster},
     state::{State, Table, Writes, after, prefix_end},

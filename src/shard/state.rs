@@ -18,6 +18,9 @@ const ENTRY_VERSION: u8 = 1;
 /// What a put adds to its key and value.
 const HEADERS_BYTES_MAX: usize = 16;
 
+/// Most first writes are followed by the record of their request.
+const ROOM_BYTES: usize = 96;
+
 /// The first byte of a key says whose it is. Stored: never reuse or change a number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
@@ -61,7 +64,8 @@ impl Writes {
         // Found here, it fails one caller; found in the log, it would stop every replica.
         assert!(key.len() < storage::KEY_BYTES_MAX / 2, "callers bound the keys that they write");
         let entry = &mut self.0;
-        entry.reserve(HEADERS_BYTES_MAX + key.len() + value.as_ref().map_or(0, Bytes::len));
+        let bytes = HEADERS_BYTES_MAX + key.len() + value.as_ref().map_or(0, Bytes::len);
+        entry.reserve(if entry.is_empty() { bytes + ROOM_BYTES } else { bytes });
         let mut add = |header, parts: [&[u8]; 2]| {
             Encoder::from(&mut *entry).push(header).expect("writing to memory cannot fail");
             parts.into_iter().for_each(|part| entry.extend_from_slice(part));
@@ -87,10 +91,10 @@ impl Writes {
 }
 
 /// Turns a committed entry into writes to the store.
-pub(super) fn apply(entry: &Bytes, slot: Slot, batch: &mut Batch) -> Result<(), codec::Error> {
+pub(super) fn apply(entry: &[u8], slot: Slot, batch: &mut Batch) -> Result<(), codec::Error> {
     #[cfg(test)]
     codec::fuzz::observe::<Writes>("writes", entry, |it| {
-        apply(&it.to_vec().into(), Slot(1), &mut Batch::default()).is_ok()
+        apply(it, Slot(1), &mut Batch::default()).is_ok()
     });
     let mut rest = match entry.split_first() {
         // Raft appends an empty entry at the start of each term.
@@ -101,10 +105,8 @@ pub(super) fn apply(entry: &Bytes, slot: Slot, batch: &mut Batch) -> Result<(), 
     let malformed = || codec::Error::new("an entry is no sequence of keys and values");
     while !rest.is_empty() {
         let (key, value) = next_write(&mut rest).ok_or_else(malformed)?;
-        match value {
-            Some(value) => batch.put(Space::State, slot.key(key), entry.slice_ref(value)),
-            None => batch.delete(Space::State, slot.key(key)),
-        };
+        let value = value.as_ref().map(std::slice::from_ref);
+        batch.change(Space::State, &[&slot.0.to_be_bytes(), key], value);
     }
     Ok(())
 }

@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 use raft::eraftpb::{Entry, EntryType, Message, MessageType};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::directory::Claim;
-use crate::ids::{ReplicaId, ShardId};
+use crate::{codec::frame::{self, Raw}, ids::{ReplicaId, ShardId}};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Packet {
@@ -20,7 +20,7 @@ pub(super) struct Packet {
 }
 
 impl Packet {
-    pub(super) fn push_message(&mut self, shard: ShardId, message: &Message) {
+    pub(super) fn push_message(&mut self, shard: ShardId, message: Message) {
         self.messages.push((shard, message.into()));
     }
 
@@ -29,7 +29,7 @@ impl Packet {
         let mut total = 0;
         let has_room = |(_, message): &&(ShardId, RaftMessage)| {
             let has_room = total < bytes;
-            total += 64 + message.entries.iter().map(|entry| 32 + entry.data.len()).sum::<usize>();
+            total += 64 + message.entries.iter().map(|entry| 32 + entry.0.data.len()).sum::<usize>();
             has_room
         };
         let count = self.messages.iter().take_while(has_room).count();
@@ -52,28 +52,48 @@ pub(super) struct RaftMessage {
     commit_term: u64,
     reject: bool,
     reject_hint: u64,
+    #[serde(deserialize_with = "frame::copied")]
     context: Bytes,
     entries: Vec<RaftEntry>,
 }
 
+/// It has an entry's size, so one list becomes the other in place.
+struct RaftEntry(Entry);
+
 #[derive(Serialize, Deserialize)]
-struct RaftEntry {
+struct EntryFields<'a> {
     changes_members: bool,
     term: u64,
     index: u64,
-    context: Bytes,
-    data: Bytes,
+    #[serde(borrow)]
+    context: Raw<'a>,
+    #[serde(borrow)]
+    data: Raw<'a>,
 }
 
-impl From<&Message> for RaftMessage {
-    fn from(message: &Message) -> Self {
-        let entries = message.entries.iter().map(|entry| RaftEntry {
-            changes_members: entry.entry_type == EntryType::EntryConfChangeV2,
-            term: entry.term,
-            index: entry.index,
-            context: entry.context.clone(),
-            data: entry.data.clone(),
-        });
+impl Serialize for RaftEntry {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let Self(Entry { entry_type, term, index, context, data, .. }) = self;
+        let changes_members = *entry_type == EntryType::EntryConfChangeV2;
+        let (term, index, context, data) = (*term, *index, Raw(context), Raw(data));
+        EntryFields { changes_members, term, index, context, data }.serialize(to)
+    }
+}
+
+/// Copies, since an entry in the log must not keep its whole packet in memory.
+impl<'de> Deserialize<'de> for RaftEntry {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let EntryFields { changes_members, term, index, context, data } =
+            EntryFields::deserialize(from)?;
+        let entry_type =
+            if changes_members { EntryType::EntryConfChangeV2 } else { EntryType::EntryNormal };
+        let [context, data] = [context, data].map(|it| Bytes::copy_from_slice(it.0));
+        Ok(Self(Entry { entry_type, term, index, context, data, ..Entry::default() }))
+    }
+}
+
+impl From<Message> for RaftMessage {
+    fn from(message: Message) -> Self {
         Self {
             kind: message.msg_type as i32,
             to: ReplicaId(message.to),
@@ -85,8 +105,8 @@ impl From<&Message> for RaftMessage {
             commit_term: message.commit_term,
             reject: message.reject,
             reject_hint: message.reject_hint,
-            context: message.context.clone(),
-            entries: entries.collect(),
+            context: message.context,
+            entries: message.entries.into_vec().into_iter().map(RaftEntry).collect(),
         }
     }
 }
@@ -104,17 +124,7 @@ impl RaftMessage {
     pub(super) fn into_raft(self) -> Option<Message> {
         let msg_type = <MessageType as protobuf::ProtobufEnum>::from_i32(self.kind)
             .filter(|kind| *kind != MessageType::MsgSnapshot)?;
-        let entries = self.entries.into_iter().map(|entry| Entry {
-            entry_type: match entry.changes_members {
-                true => EntryType::EntryConfChangeV2,
-                false => EntryType::EntryNormal,
-            },
-            term: entry.term,
-            index: entry.index,
-            context: entry.context,
-            data: entry.data,
-            ..Entry::default()
-        });
+        let entries: Vec<_> = self.entries.into_iter().map(|entry| entry.0).collect();
         Some(Message {
             msg_type,
             to: self.to.0,
@@ -127,7 +137,7 @@ impl RaftMessage {
             reject: self.reject,
             reject_hint: self.reject_hint,
             context: self.context,
-            entries: entries.collect(),
+            entries: entries.into(),
             ..Message::new()
         })
     }

@@ -7,7 +7,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use bytes::{Buf, Bytes};
 use fjall::{
-    AbstractTree, Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable, Slice,
+    AbstractTree, Database, Keyspace, KeyspaceCreateOptions, OwnedWriteBatch, PersistMode, Readable, Slice,
     Snapshot, compaction::Leveled,
 };
 use parking_lot::RwLock;
@@ -96,7 +96,7 @@ impl Engine {
         let keyspace = database.keyspace("greenroom", || {
             let compaction = Leveled::default().with_table_target_size(TABLE_BYTES);
             KeyspaceCreateOptions::default()
-                .max_memtable_size(MEMTABLE_BYTES)
+                .max_memtable_size(u64::from(knob!("K_MEM", 8)) << 20)
                 .compaction_strategy(Arc::new(compaction))
                 .data_block_compression_policy(fjall::config::CompressionPolicy::disabled())
         })?;
@@ -118,7 +118,7 @@ impl Engine {
     }
 
     /// Blocks until the system has the batch, or, if it needs a sync, until the disk has.
-    pub(super) fn commit(&mut self, batch: Batch) -> Result<(), Cause> {
+    pub(super) fn commit(&mut self, mut batch: Batch) -> Result<(), Cause> {
         self.wait_for_room()?;
         let stamp = Stamp {
             id: self.stamp.id,
@@ -127,12 +127,13 @@ impl Engine {
             previous_sequence_min: self.stamp.sequence_min,
         };
         let mode = if batch.needs_sync() { PersistMode::SyncData } else { PersistMode::Buffer };
-        let mut commit = self.database.batch().durability(Some(mode));
+        let changes = batch.last_prefixed();
+        let mut commit = OwnedWriteBatch::with_capacity(self.database.clone(), 1 + changes.len())
+            .durability(Some(mode));
         commit.insert(&self.keyspace, Stamp::KEY, stamp.bytes());
-        for change in batch.into_last_changes() {
-            let key = prefixed(change.space, &change.key);
-            match change.value {
-                Some(value) => commit.insert(&self.keyspace, key, &value[..]),
+        for (key, value) in changes {
+            match value {
+                Some(value) => commit.insert(&self.keyspace, key, value),
                 None => commit.remove(&self.keyspace, key),
             }
         }

@@ -73,7 +73,15 @@ struct Queue {
     refused: bool,
     /// The latest scheduler to owe this link a write.
     corked_by: Option<Cork>,
+    /// What is queued waits for no scheduler, until it has all been taken.
+    is_due: bool,
     backstop: Backstop,
+}
+
+impl Queue {
+    fn has_write(&self) -> bool {
+        self.outbox.queued_bytes() > 0 && (self.is_due || self.corked_by.is_none() || knob!("K_HELD", 1) == 0)
+    }
 }
 
 /// The state of the timer that writes what a blocked scheduler has held back.
@@ -262,9 +270,10 @@ impl Link {
         self.socket().write(cx, now, |batch| self.take(batch))
     }
 
-    /// Whether the backstop's timer is to be set now.
+    /// For when no backstop's timer runs: makes all due, and says whether to set one.
     pub(super) fn wants_timer(&self) -> bool {
-        let backstop = &mut self.0.queue.lock().backstop;
+        let Queue { backstop, is_due, .. } = &mut *self.0.queue.lock();
+        *is_due = true;
         let is_wanted = *backstop == Backstop::Wanted;
         *backstop = if is_wanted { Backstop::LastRound } else { Backstop::Off };
         is_wanted
@@ -273,7 +282,10 @@ impl Link {
     /// Fills the empty `batch` with the next write, if there is any.
     fn take(&self, batch: &mut Vec<u8>) {
         let mut queue = self.0.queue.lock();
-        queue.outbox.take(batch);
+        if queue.has_write() {
+            queue.outbox.take(batch);
+        }
+        queue.is_due &= queue.outbox.queued_bytes() > 0;
         if mem::take(&mut queue.refused) {
             drop(queue);
             self.0.room.notify_waiters();
@@ -284,7 +296,7 @@ impl Link {
     pub(super) fn park(&self, task: &Waker, can_write: bool, has_timer: bool) -> bool {
         let mut queue = self.0.queue.lock();
         let idle = self.is_open()
-            && !(can_write && queue.outbox.queued_bytes() > 0)
+            && !(can_write && queue.has_write())
             && (has_timer || queue.backstop == Backstop::Off);
         if idle {
             queue.task = Some(task.clone());
@@ -315,7 +327,7 @@ impl Corked for Shared {
         let link = Link(self);
         let task = {
             let mut queue = link.0.queue.lock();
-            queue.corked_by = None;
+            (queue.corked_by, queue.is_due) = (None, true);
             queue.task.clone().filter(|_| queue.outbox.queued_bytes() > 0)
         };
         // A task that is awake writes before it sleeps.
@@ -333,8 +345,8 @@ impl Corked for Shared {
                     wake(queue);
                 }
             }
-            Poll::Ready(Some(Err(_))) => link.close(),
-            // Also if it is awake, since it may have seen the socket before this write.
+            // Also if it is awake, since it may have seen the socket before this write. After an
+            // error it reads what has arrived, and then meets that error itself.
             _ => task.wake(),
         }
     }
@@ -343,6 +355,7 @@ impl Corked for Shared {
 /// Wakes outside the lock, because a wake-up of another thread is a system call.
 #[inline]
 fn wake(mut queue: MutexGuard<'_, Queue>) {
+    queue.is_due = true;
     let task = queue.task.take();
     drop(queue);
     if let Some(task) = task {

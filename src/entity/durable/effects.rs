@@ -138,7 +138,7 @@ impl<A: Entity> Effects<A> {
             fits.then(|| Mail {
                 kind,
                 key: key.into(),
-                name: letter.name,
+                name: letter.name.into(),
                 body: letter.body,
                 reply_to: None,
             })

@@ -193,7 +193,7 @@ impl<A: Entity> Engine<A> {
         };
         let had_unrecorded = std::mem::replace(&mut self.has_unrecorded, true);
         let (internal, keyed) =
-            (Request::internal(key, &self.id), Request::keyed(letter, &self.id));
+            (Request::internal(key, &self.id).brought_by(&ticket), Request::keyed(letter, &self.id));
         let request = keyed.as_ref().unwrap_or(&internal);
         let last_write = self.last_write;
         let reply = |ticket, reply| ledger.release_after(last_write, Waiter::Caller(ticket, reply));

@@ -12,7 +12,6 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 
@@ -28,7 +27,7 @@ use crate::{
     env::{Env, Moment},
     ids::ShardId,
     remote::{Remotes, Ticket},
-    shard::{Lease, Releases, State, Table, Writes},
+    shard::{Lease, Proposal, Releases, State, Table, Writes},
 };
 
 /// How long an entity remembers a request that has become readable in the store.
@@ -55,7 +54,7 @@ impl Waiter {
 
 struct Release {
     /// A submission's number and outcome; `None` to wait only for earlier ones.
-    commit: Option<(u64, BoxFuture<'static, Result<(), Failure>>)>,
+    commit: Option<(u64, Proposal)>,
     waiter: Waiter,
 }
 
@@ -70,6 +69,8 @@ pub(super) struct Ledger {
     released: Arc<AtomicU64>,
     visible: AtomicU64,
     has_submitted: Notify,
+    /// The repeats that were recorded under this lease are all in earlier generations than this.
+    pub(super) repeats_before: AtomicU64,
     /// As last committed.
     pub(super) clock: Mutex<Clock>,
     /// A moment, and [`Clock::elapsed`] then.
@@ -110,6 +111,7 @@ impl Ledger {
             released,
             visible: AtomicU64::new(0),
             has_submitted: Notify::new(),
+            repeats_before: AtomicU64::new(0),
             clock: Mutex::new(clock),
             to_post: Agenda::new(),
             to_wake: Agenda::new(),
@@ -150,7 +152,7 @@ impl Ledger {
                 *submitted = number;
                 let _ = self
                     .releases
-                    .send(Release { commit: Some((number, Box::pin(commit))), waiter });
+                    .send(Release { commit: Some((number, commit)), waiter });
                 self.has_submitted.notify_one();
                 Ok(number)
             }
@@ -180,7 +182,7 @@ impl Ledger {
     pub(super) async fn follow_visibility(&self) -> Infallible {
         loop {
             self.has_submitted.notified().await;
-            tokio::time::sleep(VISIBILITY_LAG).await;
+            tokio::time::sleep(Duration::from_millis(knob!("K_LAG", 50).into())).await;
             let submitted = *self.submitted.lock();
             if self.lease.settled().await.is_ok() {
                 self.visible.store(submitted, SeqCst);

@@ -1,6 +1,6 @@
 //! Finds the first answer to a request that comes again.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{collections::{BTreeMap, VecDeque}, sync::atomic::Ordering::SeqCst};
 
 use bytes::Bytes;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -12,7 +12,7 @@ use super::{
 use crate::{
     actor::Failure,
     codec::cbor::Record,
-    remote::{Letter, RequestKey},
+    remote::{Letter, RequestKey, Ticket},
     shard::{Table, Writes, after},
 };
 
@@ -20,6 +20,17 @@ pub(super) struct Request {
     pub(super) class: Class,
     key: Bytes,
     pub(super) fingerprint: u64,
+    attempt: Attempt,
+}
+
+/// What is known of other attempts under a request's key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Attempt {
+    /// It came straight to the term that it was sent to. So only a repeat can have been handled
+    /// before it, and only in that term.
+    First,
+    Repeat,
+    Unknown,
 }
 
 /// An internal key is the calling node, a hash of the entity, and from here on the number.
@@ -27,17 +38,24 @@ const NUMBER_AT: usize = 16;
 
 impl Request {
     /// Under the key that the calling node made up.
-    pub(super) fn internal(RequestKey { caller, number, .. }: &RequestKey, id: &EntityId) -> Self {
+    pub(super) fn internal(RequestKey { caller, number, is_repeat, .. }: &RequestKey, id: &EntityId) -> Self {
         let entity = xxh3_64_with_seed(id.key.as_bytes(), xxh3_64(id.kind.as_bytes()));
         let key = [*caller, entity, *number].map(u64::to_be_bytes).concat().into();
-        Self { class: Class::Internal, key, fingerprint: 0 }
+        let attempt = if *is_repeat { Attempt::Repeat } else { Attempt::Unknown };
+        Self { class: Class::Internal, key, fingerprint: 0, attempt }
+    }
+
+    /// For an internal key, whose call has come by `ticket`.
+    pub(super) fn brought_by(self, ticket: &Ticket) -> Self {
+        let is_first = self.attempt == Attempt::Unknown && !ticket.is_relayed();
+        if is_first { Self { attempt: Attempt::First, ..self } } else { self }
     }
 
     /// Under the caller's idempotency key, which holds for one entity.
     pub(super) fn keyed(letter: &Letter, id: &EntityId) -> Option<Self> {
         let key = id.key(letter.request.as_ref()?.key.as_ref()?.as_bytes()).into();
         let fingerprint = xxh3_64_with_seed(&letter.body, xxh3_64(letter.name.as_bytes()));
-        Some(Self { class: Class::Caller, key, fingerprint })
+        Some(Self { class: Class::Caller, key, fingerprint, attempt: Attempt::Unknown })
     }
 
     /// The generations that may have it, the present one first.
@@ -48,6 +66,9 @@ impl Request {
 
     pub(super) fn write(&self, reply: &Bytes, ledger: &Ledger, writes: &mut Writes) {
         let generation = ledger.clock.lock().generations[self.class as usize].number;
+        if self.attempt == Attempt::Repeat {
+            ledger.repeats_before.fetch_max(generation + 1, SeqCst);
+        }
         let answered = Answered { fingerprint: self.fingerprint, reply: reply.clone() };
         writes.put(Table::Requests, &self.class.key(generation, &self.key), answered.to_record());
     }
@@ -78,9 +99,12 @@ impl Recent {
         if let Some(answered) = self.answers.get(&request.key) {
             return Ok(Some(answered.clone()));
         }
-        let (mut generations, stored) = (request.generations(ledger), ledger.lease.state());
-        generations
+        let repeats_before = ledger.repeats_before.load(SeqCst);
+        request
+            .generations(ledger)
+            .filter(|it| request.attempt != Attempt::First || *it < repeats_before)
             .find_map(|it| {
+                let stored = ledger.lease.state();
                 read(&stored, Table::Requests, &request.class.key(it, &request.key)).transpose()
             })
             .transpose()

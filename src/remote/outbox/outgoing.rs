@@ -83,7 +83,7 @@ impl Outgoing {
             |at: Instant| at.saturating_duration_since(*now.get_or_insert_with(Instant::now));
         Written {
             call,
-            name: last.is_none_or(|last| !Arc::ptr_eq(&last.letter.name, name)).then_some(name),
+            name: last.is_none_or(|last| last.letter.name != *name).then_some(name),
             body: Raw(body),
             budget: self.deadline.map(left),
             request: request.clone(),

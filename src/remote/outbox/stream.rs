@@ -143,11 +143,13 @@ impl Stream {
         is_corked
     }
 
-    /// Sends on the path that was chosen. Returns whether the stream [is stalled](Self::is_stalled).
+    /// Sends on the path that was chosen. Returns whether what is left needs another. A link that
+    /// is only full is tried again at the next tick.
     pub(super) fn uncork(&mut self, remotes: &Remotes) -> bool {
         self.corked_by = None;
         self.transmit(remotes);
-        self.is_stalled()
+        let is_open = |path: &Path| path.link.is_some() && !path.is_closed();
+        self.is_stalled() && (self.held || !self.path.as_ref().is_some_and(is_open))
     }
 
     /// Whether calls are waiting that neither an answer nor a scheduler will send.
@@ -177,8 +179,13 @@ impl Stream {
         }
         let head = self.head(remotes, path);
         let unsent = self.calls.from(self.unsent_from).take(BUNDLE_CALLS_MAX);
-        // The next review fails one that is too late.
-        let unsent = unsent.take_while(|(_, call)| !call.is_too_late(remotes));
+        let mut bytes = None;
+        let unsent = unsent.take_while(|(_, call)| {
+            let with_it = bytes.unwrap_or(0) + call.letter.body.len();
+            let fits = bytes.replace(with_it).is_none() || with_it <= BUNDLE_BYTES_MAX;
+            // The next review fails one that is too late.
+            fits && !call.is_too_late(remotes)
+        });
         let mut calls = Vec::with_capacity(1);
         calls.extend(unsent.map(|(number, call)| call.arrived(number)));
         self.mark_sent(remotes, calls.len());

@@ -113,7 +113,7 @@ impl<'a> Restoring<'a> {
         }
         let (control, mut batch, mut entry) = (Slot::fresh(self.env), Batch::default(), Vec::new());
         charter.to_writes().append_to(&mut entry);
-        state::apply(&entry.into(), control, &mut batch).map_err(Error::from)?;
+        state::apply(&entry, control, &mut batch).map_err(Error::from)?;
 
         // Logs start after this position, so every later replica begins with a snapshot.
         let first = Position { index: 1, term: self.term };

@@ -46,7 +46,13 @@ impl Replica {
         leases: &LeaseContext,
         effects: &mut Effects,
     ) -> Result<(), Error> {
-        self.flush_proposals();
+        let log = &self.raft.raft.raft_log;
+        let waits = match knob!("K_NAGLE", 0) { 0 => false, 1 => log.committed < log.last_index(), 2 => effects.is_writing, _ => effects.is_writing || log.committed < log.last_index() };
+        if !waits {
+            self.flush_proposals();
+        } else if effects.is_writing && knob!("K_NAGLE", 0) >= 2 && self.has_proposals() {
+            effects.waiting.insert(self.shard);
+        }
         if !self.raft.has_ready() {
             self.store(None, effects);
             return Ok(());
@@ -76,10 +82,10 @@ impl Replica {
         let (number, must_wait) = (ready.number(), ready.must_sync() || self.unsynced > 0);
         // A probe's answer promises only to withhold votes, which start-up does too. So it need
         // not wait, and a slow sync costs no lease.
-        let (prompt, held) = ready.take_persisted_messages().into_iter().partition(|message| {
-            !must_wait || message.msg_type == MessageType::MsgHeartbeatResponse
-        });
-        self.send(prompt, effects);
+        let is_prompt =
+            |it: &mut Message| !must_wait || it.msg_type == MessageType::MsgHeartbeatResponse;
+        let mut held = ready.take_persisted_messages();
+        self.send(held.extract_if(.., is_prompt), effects);
         let (committed, confirmed) = (ready.take_committed_entries(), ready.take_read_states());
         self.raft.advance_append_async(ready);
         if must_wait {
@@ -230,7 +236,7 @@ impl Replica {
         }
     }
 
-    fn send(&self, messages: Vec<Message>, effects: &mut Effects) {
+    fn send(&self, messages: impl IntoIterator<Item = Message>, effects: &mut Effects) {
         for mut message in messages {
             if message.msg_type == MessageType::MsgHeartbeat {
                 // raft-rs leaves these fields unused, and sends only what the receiver has matched.
@@ -241,8 +247,8 @@ impl Replica {
             }
             let to = ReplicaId(message.to);
             let member = self.descriptor.members.peers.get(&to).map(|peer| &peer.node);
-            if let Some(node) = member.or(effects.senders.get(&(self.shard, to))).cloned() {
-                effects.outgoing.entry(node).or_default().push_message(self.shard, &message);
+            if let Some(node) = member.or_else(|| effects.senders.get(&(self.shard, to))).cloned() {
+                effects.outgoing.entry(node).or_default().push_message(self.shard, message);
             }
         }
     }
