@@ -85,7 +85,7 @@ impl Cork {
 
     #[inline]
     pub(crate) fn flush_if_due(now: Instant) {
-        if IS_HOLDING.get() && SINCE.get().is_none_or(|since| now >= since + Duration::from_micros(knob!("K_LINGER", 100).into())) {
+        if IS_HOLDING.get() && SINCE.get().is_none_or(|since| now >= since + Duration::from_micros(knob!("K_LINGER", 200).into())) {
             Self::flush();
             Self::begin(Instant::now());
         }

@@ -21,6 +21,9 @@ use crate::{
     transport::{Link, Receiver},
 };
 
+/// Answers that are handed to their stream under one hold of its lock.
+const ANSWERS_AT_ONCE: usize = 16;
+
 /// A sharded actor, and the term in which its caller expects this node to serve it.
 #[derive(Clone, Copy)]
 pub(crate) struct Addressee<'a> {
@@ -70,14 +73,15 @@ impl Receiver for Remotes {
                 self.accept(head, aim, read_calls(&payload, rest)?, Some(link.clone()));
             }
             Frame::Answers(origin) => {
-                let mut malformed = None;
-                let answers = std::iter::from_fn(|| {
-                    let next = next_answer(&mut rest)?;
-                    let (call, answer) = next.map_err(|error| malformed = Some(error)).ok()?;
-                    Some((call, answer.map(|body| payload.slice_ref(body.0))))
-                });
-                self.0.outbox.answered(self, origin, answers);
-                malformed.map_or(Ok(()), Err)?;
+                // Read before the stream is locked, since its senders wait meanwhile.
+                let mut answers = Vec::with_capacity(ANSWERS_AT_ONCE.min(rest.len() / 2));
+                while let Some(next) = next_answer(&mut rest) {
+                    let (call, answer) = next?;
+                    answers.push((call, answer.map(|body| payload.slice_ref(body.0))));
+                    if answers.len() == ANSWERS_AT_ONCE || rest.is_empty() {
+                        self.0.outbox.answered(self, origin, answers.drain(..));
+                    }
+                }
             }
             Frame::Watch(id, target) => self.watch_for(link, id, &target),
             Frame::Unwatch(id) => self.0.watches.unwatch(link, id),

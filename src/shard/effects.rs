@@ -12,8 +12,6 @@ use crate::{
 pub(super) struct Effects {
     /// Replicas that may have something ready.
     pub(super) touched: BTreeSet<ShardId>,
-    pub(super) waiting: BTreeSet<ShardId>,
-    pub(super) is_writing: bool,
     /// Fills while the round before it is written.
     pub(super) round: Round,
     pub(super) outgoing: BTreeMap<NodeName, Packet>,

@@ -9,6 +9,10 @@ use super::{KEY_BYTES_MAX, Space, error::Cause};
 /// Far above any message or snapshot chunk, and below the 4 GiB at which fjall panics.
 const VALUE_BYTES_MAX: usize = 512 * 1024 * 1024;
 
+/// Room for a round under load, which would otherwise grow the buffers ten times.
+const FIRST_BYTES: usize = 8 * 1024;
+const FIRST_CHANGES: usize = 64;
+
 /// Puts and deletes that are written atomically. The last operation on a key wins.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Batch {
@@ -63,6 +67,10 @@ impl Batch {
     /// A put, or with `None` a delete, whose key and value are given in parts.
     #[inline]
     pub(crate) fn change(&mut self, space: Space, key: &[&[u8]], value: Option<&[&[u8]]>) {
+        if self.is_empty() {
+            self.data.reserve(FIRST_BYTES);
+            self.spans.reserve(FIRST_CHANGES);
+        }
         let (start, data) = (self.data.len(), &mut self.data);
         data.push(space as u8);
         key.iter().for_each(|part| data.extend_from_slice(part));

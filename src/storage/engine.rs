@@ -96,7 +96,7 @@ impl Engine {
         let keyspace = database.keyspace("greenroom", || {
             let compaction = Leveled::default().with_table_target_size(TABLE_BYTES);
             KeyspaceCreateOptions::default()
-                .max_memtable_size(u64::from(knob!("K_MEM", 8)) << 20)
+                .max_memtable_size(MEMTABLE_BYTES)
                 .compaction_strategy(Arc::new(compaction))
                 .data_block_compression_policy(fjall::config::CompressionPolicy::disabled())
         })?;

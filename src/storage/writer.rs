@@ -194,7 +194,6 @@ impl Writer {
                 healthy = false;
                 self.shared.fail(cause);
             }
-            if knob!("K_GAP", 0) > 0 { std::thread::sleep(std::time::Duration::from_micros(knob!("K_GAP", 0).into())); }
             for reply in replies {
                 let _ = reply.send(result.clone());
             }

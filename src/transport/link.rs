@@ -80,7 +80,7 @@ struct Queue {
 
 impl Queue {
     fn has_write(&self) -> bool {
-        self.outbox.queued_bytes() > 0 && (self.is_due || self.corked_by.is_none() || knob!("K_HELD", 1) == 0)
+        self.outbox.queued_bytes() > 0 && (self.is_due || self.corked_by.is_none())
     }
 }
 

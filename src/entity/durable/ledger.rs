@@ -182,7 +182,7 @@ impl Ledger {
     pub(super) async fn follow_visibility(&self) -> Infallible {
         loop {
             self.has_submitted.notified().await;
-            tokio::time::sleep(Duration::from_millis(knob!("K_LAG", 50).into())).await;
+            tokio::time::sleep(VISIBILITY_LAG).await;
             let submitted = *self.submitted.lock();
             if self.lease.settled().await.is_ok() {
                 self.visible.store(submitted, SeqCst);

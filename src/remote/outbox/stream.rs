@@ -24,7 +24,7 @@ use crate::{
 
 /// The window: what one node may have on its way to, or in the mailbox of, one actor.
 const CALLS_MAX: usize = 1024;
-const BYTES_MAX: usize = 4 * 1024 * 1024;
+const BYTES_MAX: usize = 8 * 1024 * 1024;
 
 /// Calls share a message up to this size, which is what one of them can keep in memory.
 const BUNDLE_BYTES_MAX: usize = 2048;
@@ -113,7 +113,7 @@ impl Stream {
     }
 
     pub(super) fn push(&mut self, remotes: &Remotes, mut call: Outgoing) -> Result<u64, Box<Full>> {
-        if self.calls.len() >= CALLS_MAX || self.bytes >= BYTES_MAX {
+        if self.calls.len() >= knob!("K_WIN", 1024) as usize || self.bytes >= BYTES_MAX {
             self.refused = CALLS_MAX.min(self.refused + 1);
             return Err(Box::new(Full {
                 call,
@@ -253,6 +253,13 @@ impl Stream {
         else {
             return;
         };
+        if matches!((&answer, &outgoing.sink), (Answer::Taken, Sink::Tell)) {
+            // There is nobody to tell, so it need not be moved out.
+            self.bytes -= outgoing.weight();
+            self.in_flight -= 1;
+            self.calls.discard(call);
+            return self.offer_room();
+        }
         match (&answer, self.path.as_ref().and_then(|path| path.via.term())) {
             (Answer::Redirect | Answer::AskAgain, Some(term)) => {
                 if matches!(answer, Answer::AskAgain) {
@@ -350,14 +357,19 @@ impl Stream {
         let outgoing = self.calls.remove(call)?;
         self.in_flight -= usize::from(outgoing.in_flight);
         self.bytes -= outgoing.weight();
+        self.offer_room();
+        Some(outgoing)
+    }
+
+    #[inline]
+    fn offer_room(&mut self) {
         match &self.room {
             Some(room) if self.calls.is_empty() => room.notify_waiters(),
-            Some(room) if self.refused > 0 && self.calls.len() <= CALLS_TO_RESUME => {
+            Some(room) if self.refused > 0 && self.calls.len() <= knob!("K_WIN", 1024) as usize * knob!("K_RES", 3) as usize / 4 => {
                 self.refused -= 1;
                 room.notify_one();
             }
             _ => {}
         }
-        Some(outgoing)
     }
 }

@@ -45,6 +45,14 @@ impl Window {
         removed.map(|(_, call)| call)
     }
 
+    #[inline]
+    pub(super) fn discard(&mut self, number: u64) {
+        match self.0.front() {
+            Some((first, _)) if *first == number => drop(self.0.drain(..1)),
+            _ => drop(self.remove(number)),
+        }
+    }
+
     pub(super) fn from(&mut self, number: u64) -> impl Iterator<Item = (u64, &mut Outgoing)> {
         let at = self.position(number);
         self.0.range_mut(at..).map(|(number, call)| (*number, call))

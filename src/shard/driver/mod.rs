@@ -110,10 +110,6 @@ impl Driver {
                 _ = commands.recv_many(&mut asked, TURN_MAX) => {}
                 () = tokio::task::yield_now(), if has_more => {}
             }
-            for _ in 0..knob!("K_YIELD", 0) {
-                if knob!("K_OS", 0) == 1 { std::thread::yield_now(); }
-                tokio::task::yield_now().await;
-            }
             arrived.extend(std::iter::from_fn(|| packets.try_recv().ok()).take(TURN_MAX));
             asked.extend(std::iter::from_fn(|| commands.try_recv().ok()).take(TURN_MAX));
             for (sender, packet) in arrived.drain(..) {
@@ -264,10 +260,6 @@ impl Driver {
     /// Carries out what the replicas want.
     fn flush(&mut self) -> Result<(), Error> {
         let now = self.context.env.now();
-        self.effects.is_writing = self.writing.is_some();
-        if self.writing.is_none() {
-            self.effects.touched.append(&mut self.effects.waiting);
-        }
         for shard in std::mem::take(&mut self.effects.touched) {
             if let Some(replica) = self.replicas.get_mut(&shard) {
                 replica.collect(now, &self.context, &mut self.effects)?;
@@ -276,8 +268,6 @@ impl Driver {
         self.send_packets(now);
         self.start_tasks();
         let Round { batch, receipts, freed } = &self.effects.round;
-        let rests = knob!("K_GAP", 0);
-        let _ = rests;
         if self.writing.is_none() && !(batch.is_empty() && receipts.is_empty() && freed.is_empty())
         {
             let mut round = std::mem::take(&mut self.effects.round);

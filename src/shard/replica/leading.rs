@@ -153,10 +153,6 @@ impl Replica {
         }
     }
 
-    pub(super) fn has_proposals(&self) -> bool {
-        self.leading.as_ref().is_some_and(|leading| !leading.entry.is_empty())
-    }
-
     /// Must run before anything else is appended, since proposals have been told their index.
     pub(super) fn flush_proposals(&mut self) {
         if let Some(leading) = self.leading.as_mut().filter(|leading| !leading.entry.is_empty()) {

@@ -46,13 +46,7 @@ impl Replica {
         leases: &LeaseContext,
         effects: &mut Effects,
     ) -> Result<(), Error> {
-        let log = &self.raft.raft.raft_log;
-        let waits = match knob!("K_NAGLE", 0) { 0 => false, 1 => log.committed < log.last_index(), 2 => effects.is_writing, _ => effects.is_writing || log.committed < log.last_index() };
-        if !waits {
-            self.flush_proposals();
-        } else if effects.is_writing && knob!("K_NAGLE", 0) >= 2 && self.has_proposals() {
-            effects.waiting.insert(self.shard);
-        }
+        self.flush_proposals();
         if !self.raft.has_ready() {
             self.store(None, effects);
             return Ok(());
