@@ -90,7 +90,6 @@
 
 #![warn(missing_debug_implementations, missing_docs, unnameable_types, unreachable_pub)]
 
-macro_rules! knob { ($n:literal, $d:expr) => {{ static K: std::sync::LazyLock<u32> = std::sync::LazyLock::new(|| std::env::var($n).map_or($d, |it| it.parse().unwrap())); *K }} }
 pub mod actor;
 pub mod architect;
 pub mod backup;

@@ -21,8 +21,8 @@ use super::{
     pump::{self, Parting},
 };
 
-/// Remote senders have a window each. This bounds their sum, however many there are.
-const DELIVERY_SLACK: usize = 65_536;
+/// Remote senders have a window each. This bounds their sum, however many there are, at 64 full ones.
+const DELIVERY_SLACK: usize = 262_144;
 
 /// Where to send messages for an actor. It stays valid while the actor is restarted.
 ///

@@ -44,7 +44,7 @@ const SPIN: Duration = Duration::from_micros(50);
 const SPINS_PER_BREAK: u32 = 64;
 
 /// A receiver that keeps up with a stream from another thread takes a few messages at a time, and
-/// both spend their time passing cache lines. With nothing else to do, it lets more gather…
+/// both spend their time passing cache lines. With nothing else to do or send, it lets more gather…
 const GATHER: Duration = Duration::from_micros(3);
 
 /// …after a batch of this size. One message is no stream, and many are worth the trip.
@@ -255,8 +255,9 @@ impl Scheduler {
     fn gather(&self) {
         if let Some(meter) = self.meter.get()
             && self.injected.len() <= 1
+            && !Cork::is_holding()
         {
-            let until = Instant::now() + Duration::from_micros(knob!("K_GATHER", 3).into());
+            let until = Instant::now() + GATHER;
             meter.exempt(|| {
                 while Instant::now() < until {
                     std::hint::spin_loop();
@@ -350,7 +351,7 @@ impl Runner {
                 continue;
             }
             let idle_since = now;
-            while spinning_pays && now - idle_since < Duration::from_micros(knob!("K_SPIN", 50).into()) {
+            while spinning_pays && now - idle_since < SPIN {
                 tokio::task::yield_now().await;
                 if shared.is_wanted() || shared.spin(true) {
                     break;
@@ -448,7 +449,7 @@ impl Runner {
             Job::Run(slot) => slot,
             Job::Adopt(seed) => {
                 let slot = self.free_slots.pop().unwrap_or_else(|| {
-                    if self.tasks.len() % ACTORS_PER_GROWTH == ACTORS_PER_GROWTH - 1 && knob!("K_GROW", 1) == 1 {
+                    if self.tasks.len() % ACTORS_PER_GROWTH == ACTORS_PER_GROWTH - 1 {
                         drop(std::hint::black_box(Vec::<u8>::with_capacity(GROWTH_BYTES)));
                     }
                     self.tasks.push(None);

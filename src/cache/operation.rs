@@ -106,9 +106,12 @@ impl Led {
             Operation::Get(readers) => self.found(self.table.get(&key, readers, now), now),
             Operation::Delete => self.change(|copy| {
                 let existed = self.table.get(&key, Readers::NONE, now).is_some();
-                copy.write(key.into(), None, self.copies.budget(), now).map(|_| Outcome::Deleted(existed))
+                copy.write(key.into(), None, self.copies.budget(), now)
+                    .map(|_| Outcome::Deleted(existed))
             }),
-            Operation::Set(value, ttl, condition) => self.set(key.into(), value, ttl, condition, now),
+            Operation::Set(value, ttl, condition) => {
+                self.set(key.into(), value, ttl, condition, now)
+            }
             Operation::Claim(claimant, awaited) => {
                 let look = || self.table.get(&key, claimant.into(), now);
                 if let Some(item) = look() {
@@ -119,7 +122,12 @@ impl Led {
                         return self.found(Some(item), now);
                     }
                     let claims = &mut copy.lead.as_mut()?.claims;
-                    Some(Outcome::Claimed(claims.claim(&key.clone().into(), claimant, awaited, now)))
+                    Some(Outcome::Claimed(claims.claim(
+                        &key.clone().into(),
+                        claimant,
+                        awaited,
+                        now,
+                    )))
                 })
             }
             Operation::Renew(grant) => self.change(|copy| {

@@ -22,7 +22,7 @@ use crate::{
     trace,
 };
 
-/// As many as a mailbox takes from other nodes. They wait for one commit, or for 3 s at most.
+/// They wait for one commit, or for 3 s at most.
 const WAITING_MAX: usize = 65_536;
 
 pub(super) struct Vestibule {

@@ -17,12 +17,18 @@ use std::{
 
 use tokio::time::Instant;
 
-/// About five writes to a socket, so a busy scheduler spends a small part of its time on them.
-const LINGER: Duration = Duration::from_micros(50);
+/// About twenty writes to a socket, so a busy scheduler spends a small part of its time on them.
+const LINGER: Duration = Duration::from_micros(200);
 
-/// One turn may make many calls. The peer gets some to work on while the rest are made: this many
-/// tells, which is half of a stream's window…
-const CALLS_MAX: u32 = 512;
+/// One turn may make many calls. The peer gets this weight of them to work on while the rest are
+/// made…
+const WEIGHT_TO_FLUSH: u32 = 512;
+
+/// …and this much more for each further target, since only calls to one target share their costs…
+const WEIGHT_PER_TARGET: u32 = 32;
+
+/// …up to this.
+const WEIGHT_MAX: u32 = 2048;
 
 /// Something that has been held back.
 pub(crate) trait Corked: Send + Sync + 'static {
@@ -39,7 +45,7 @@ thread_local! {
     /// Whether `HELD` has anything. Having no destructor, it is read in one instruction.
     static IS_HOLDING: Cell<bool> = const { Cell::new(false) };
     static HELD: RefCell<VecDeque<(Arc<dyn Corked>, u64)>> = const { RefCell::new(VecDeque::new()) };
-    static CALLS: Cell<u32> = const { Cell::new(0) };
+    static WEIGHT: Cell<u32> = const { Cell::new(0) };
     static SINCE: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
@@ -60,13 +66,14 @@ impl Cork {
 
     /// It may flush, so the caller must hold no lock that a [`Corked`] takes.
     #[inline]
-    pub(crate) fn count_call(self, is_ask: bool) {
-        CALLS.set(CALLS.get() + if is_ask { knob!("K_ASK", 4) } else { knob!("K_TELL", 1) });
-        if CALLS.get() >= CALLS_MAX {
-            let held = HELD.with_borrow(VecDeque::len) as u32;
-            if CALLS.get() >= (CALLS_MAX + knob!("K_STREAM", 32) * held.saturating_sub(1)).min(4 * CALLS_MAX) {
-                Self::flush();
-            }
+    pub(crate) fn count_call(self, weight: u32) {
+        let weight = WEIGHT.get() + weight;
+        WEIGHT.set(weight);
+        let further = || HELD.with_borrow(VecDeque::len).saturating_sub(1) as u32;
+        if weight >= WEIGHT_TO_FLUSH
+            && weight >= WEIGHT_MAX.min(WEIGHT_TO_FLUSH + WEIGHT_PER_TARGET * further())
+        {
+            Self::flush();
         }
     }
 }
@@ -78,6 +85,10 @@ impl Cork {
         IS_IN.set(is_in);
     }
 
+    pub(crate) fn is_holding() -> bool {
+        IS_HOLDING.get()
+    }
+
     /// What is held from now on lingers from `now`.
     pub(crate) fn begin(now: Instant) {
         SINCE.set(Some(now));
@@ -85,14 +96,14 @@ impl Cork {
 
     #[inline]
     pub(crate) fn flush_if_due(now: Instant) {
-        if IS_HOLDING.get() && SINCE.get().is_none_or(|since| now >= since + Duration::from_micros(knob!("K_LINGER", 200).into())) {
+        if IS_HOLDING.get() && SINCE.get().is_none_or(|since| now >= since + LINGER) {
             Self::flush();
             Self::begin(Instant::now());
         }
     }
 
     pub(crate) fn flush() {
-        CALLS.set(0);
+        WEIGHT.set(0);
         if !IS_HOLDING.get() {
             return;
         }

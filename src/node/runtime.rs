@@ -188,7 +188,6 @@ async fn assemble(
         config,
         actors: &actors,
         pools: &pools,
-
         store: &store,
         transport: &transport,
         membership: &membership,

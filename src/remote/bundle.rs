@@ -86,3 +86,37 @@ impl Bundle {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(
+        names: impl IntoIterator<Item = Option<&'static str>>,
+    ) -> Result<Vec<Arrived>, codec::Error> {
+        let payload = frame::build(|bytes| {
+            for (name, call) in names.into_iter().zip(0..) {
+                let (body, (budget, request, trace, first_stamp)) = (Raw(&[]), Default::default());
+                frame::append(
+                    bytes,
+                    &Written { call, name, body, budget, request, trace, first_stamp },
+                );
+            }
+        });
+        read_calls(&payload, &payload)
+    }
+
+    #[test]
+    fn a_call_without_a_name_has_that_of_the_one_before() {
+        let calls = read([Some("a"), None, Some("b"), None]).unwrap();
+        assert!(calls.iter().map(|call| &*call.letter.name).eq(["a", "a", "b", "b"]));
+        assert!(read([None]).err().unwrap().to_string().contains("has no name"));
+    }
+
+    #[test]
+    fn a_message_with_too_many_calls_is_refused() {
+        assert_eq!(read([Some("a"); BUNDLE_CALLS_MAX]).unwrap().len(), BUNDLE_CALLS_MAX);
+        let error = read([Some("a"); BUNDLE_CALLS_MAX + 1]).err().unwrap();
+        assert!(error.to_string().contains("over 64 calls"), "{error}");
+    }
+}

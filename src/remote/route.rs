@@ -277,3 +277,35 @@ impl Drop for Waiting<'_> {
         self.abandon();
     }
 }
+
+#[cfg(test)]
+impl<A: Actor> Address<A> {
+    /// Hands this node, which leads the target's shard, one attempt at the durable call `number`.
+    pub(crate) fn attempt(
+        &self,
+        message: &dyn Any,
+        number: u64,
+        is_repeat: bool,
+        is_relayed: bool,
+    ) {
+        use super::{
+            bundle::Arrived,
+            wire::{Head, Origin, Via},
+        };
+
+        let route = self.remote_route().unwrap();
+        let Remotes(shared) = &route.remotes;
+        let Home::Shard(Some(shard)) = route.target().place.home(route.remotes.shard_count())
+        else {
+            panic!("it is not sharded");
+        };
+        let request = Some(RequestKey { caller: 0, number, is_repeat, key: None });
+        let (letter, stamp) =
+            (Letter { request, ..route.write(message).unwrap() }, shared.epochs.stamp(0));
+        let call =
+            Arrived { number, letter, deadline: None, first_stamp: is_relayed.then_some(stamp) };
+        let via = Via::Leader(shared.locator.locate(shard).unwrap().term);
+        let head = Head { origin: Origin { stream: 0, path: 0 }, via, stamp };
+        route.remotes.accept(head, route.target().aim(), vec![call], None);
+    }
+}

@@ -3,11 +3,11 @@
 use std::{
     future::Future,
     pin::Pin,
-    task::{Context, Poll},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
     },
+    task::{Context, Poll},
 };
 
 use tokio::sync::{mpsc, oneshot};

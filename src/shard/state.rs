@@ -83,6 +83,7 @@ impl Writes {
     }
 
     pub(super) fn append_to(&self, entry: &mut Vec<u8>) {
+        entry.reserve(1 + self.0.len());
         if entry.is_empty() {
             entry.push(ENTRY_VERSION);
         }

@@ -5,7 +5,10 @@ use raft::eraftpb::{Entry, EntryType, Message, MessageType};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::directory::Claim;
-use crate::{codec::frame::{self, Raw}, ids::{ReplicaId, ShardId}};
+use crate::{
+    codec::frame::{self, Raw},
+    ids::{ReplicaId, ShardId},
+};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Packet {
@@ -29,7 +32,8 @@ impl Packet {
         let mut total = 0;
         let has_room = |(_, message): &&(ShardId, RaftMessage)| {
             let has_room = total < bytes;
-            total += 64 + message.entries.iter().map(|entry| 32 + entry.0.data.len()).sum::<usize>();
+            total +=
+                64 + message.entries.iter().map(|entry| 32 + entry.0.data.len()).sum::<usize>();
             has_room
         };
         let count = self.messages.iter().take_while(has_room).count();

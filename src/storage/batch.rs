@@ -76,7 +76,13 @@ impl Batch {
         key.iter().for_each(|part| data.extend_from_slice(part));
         let value_start = data.len();
         value.unwrap_or_default().iter().for_each(|part| data.extend_from_slice(part));
-        self.spans.push(Span { space, deletes: value.is_none(), start, value_start, end: data.len() });
+        self.spans.push(Span {
+            space,
+            deletes: value.is_none(),
+            start,
+            value_start,
+            end: data.len(),
+        });
     }
 
     /// The write resolves only once this batch, and all before it, would survive a loss of power.
@@ -115,14 +121,16 @@ impl Batch {
     }
 
     pub(crate) fn check(&self) -> Result<(), Cause> {
-        self.spans.iter().try_for_each(|span| match (span.key().len(), span.end - span.value_start) {
-            (bytes, _) if bytes > KEY_BYTES_MAX => {
-                Err(Cause::TooLarge { what: "key", bytes, max: KEY_BYTES_MAX })
+        self.spans.iter().try_for_each(|span| {
+            match (span.key().len(), span.end - span.value_start) {
+                (bytes, _) if bytes > KEY_BYTES_MAX => {
+                    Err(Cause::TooLarge { what: "key", bytes, max: KEY_BYTES_MAX })
+                }
+                (_, bytes) if bytes > VALUE_BYTES_MAX => {
+                    Err(Cause::TooLarge { what: "value", bytes, max: VALUE_BYTES_MAX })
+                }
+                _ => Ok(()),
             }
-            (_, bytes) if bytes > VALUE_BYTES_MAX => {
-                Err(Cause::TooLarge { what: "value", bytes, max: VALUE_BYTES_MAX })
-            }
-            _ => Ok(()),
         })
     }
 
@@ -130,14 +138,20 @@ impl Batch {
     pub(crate) fn into_last_changes(mut self) -> Vec<Change> {
         self.keep_last();
         let copy = |range| Bytes::copy_from_slice(&self.data[range]);
-        let change = |it: &Span| Change { space: it.space, key: copy(it.key()), value: it.value().map(copy) };
+        let change = |it: &Span| Change {
+            space: it.space,
+            key: copy(it.key()),
+            value: it.value().map(copy),
+        };
         self.spans.iter().map(change).collect()
     }
 
     /// The same without a copy, and with the space's number in front of each key. fjall gives a
     /// whole batch one sequence number, and promises nothing about which of two changes to a key
     /// then counts.
-    pub(super) fn last_prefixed(&mut self) -> impl ExactSizeIterator<Item = (&[u8], Option<&[u8]>)> {
+    pub(super) fn last_prefixed(
+        &mut self,
+    ) -> impl ExactSizeIterator<Item = (&[u8], Option<&[u8]>)> {
         self.keep_last();
         let data = &self.data;
         self.spans.iter().map(|it| (&data[it.prefixed_key()], it.value().map(|at| &data[at])))

@@ -7,8 +7,8 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use bytes::{Buf, Bytes};
 use fjall::{
-    AbstractTree, Database, Keyspace, KeyspaceCreateOptions, OwnedWriteBatch, PersistMode, Readable, Slice,
-    Snapshot, compaction::Leveled,
+    AbstractTree, Database, Keyspace, KeyspaceCreateOptions, OwnedWriteBatch, PersistMode,
+    Readable, Slice, Snapshot, compaction::Leveled,
 };
 use parking_lot::RwLock;
 

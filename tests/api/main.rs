@@ -6,4 +6,5 @@ mod layers;
 mod links;
 mod mailbox_model;
 mod manual;
+mod sockets;
 mod stored;

@@ -192,8 +192,10 @@ impl<A: Entity> Engine<A> {
                 .refuse(Reason::Unknown(format!("{} is durable on this node only", self.id.kind)));
         };
         let had_unrecorded = std::mem::replace(&mut self.has_unrecorded, true);
-        let (internal, keyed) =
-            (Request::internal(key, &self.id).brought_by(&ticket), Request::keyed(letter, &self.id));
+        let (internal, keyed) = (
+            Request::internal(key, &self.id).brought_by(&ticket),
+            Request::keyed(letter, &self.id),
+        );
         let request = keyed.as_ref().unwrap_or(&internal);
         let last_write = self.last_write;
         let reply = |ticket, reply| ledger.release_after(last_write, Waiter::Caller(ticket, reply));

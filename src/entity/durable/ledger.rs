@@ -150,9 +150,7 @@ impl Ledger {
         match self.lease.propose(writes(Stamp(self.lease.term().0, number, 0))) {
             Ok(commit) => {
                 *submitted = number;
-                let _ = self
-                    .releases
-                    .send(Release { commit: Some((number, commit)), waiter });
+                let _ = self.releases.send(Release { commit: Some((number, commit)), waiter });
                 self.has_submitted.notify_one();
                 Ok(number)
             }

@@ -1,6 +1,9 @@
 //! Finds the first answer to a request that comes again.
 
-use std::{collections::{BTreeMap, VecDeque}, sync::atomic::Ordering::SeqCst};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::atomic::Ordering::SeqCst,
+};
 
 use bytes::Bytes;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -38,7 +41,10 @@ const NUMBER_AT: usize = 16;
 
 impl Request {
     /// Under the key that the calling node made up.
-    pub(super) fn internal(RequestKey { caller, number, is_repeat, .. }: &RequestKey, id: &EntityId) -> Self {
+    pub(super) fn internal(
+        RequestKey { caller, number, is_repeat, .. }: &RequestKey,
+        id: &EntityId,
+    ) -> Self {
         let entity = xxh3_64_with_seed(id.key.as_bytes(), xxh3_64(id.kind.as_bytes()));
         let key = [*caller, entity, *number].map(u64::to_be_bytes).concat().into();
         let attempt = if *is_repeat { Attempt::Repeat } else { Attempt::Unknown };

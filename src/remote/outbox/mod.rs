@@ -140,7 +140,7 @@ impl Outbox {
             }
             partition.open(key)
         });
-        let (cork, is_ask) = (Cork::current(), call.deadline.is_some());
+        let (cork, places) = (Cork::current(), call.places());
         let push = |stream: &mut Stream| {
             let call = stream.push(remotes, call)?;
             Ok::<_, Box<Full>>((call, cork.filter(|cork| stream.cork(remotes, *cork))))
@@ -149,7 +149,7 @@ impl Outbox {
         match cork {
             Some(cork) => {
                 drop(partition);
-                cork.count_call(is_ask);
+                cork.count_call(places as u32);
             }
             None => self.send(remotes, stream, partition, Stream::send_on_path),
         }

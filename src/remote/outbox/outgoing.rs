@@ -71,6 +71,12 @@ impl Outgoing {
         self.letter.body.len() + CALL_OVERHEAD
     }
 
+    /// What it takes of its stream's window. A teller needs more on their way to keep the target
+    /// busy, and behind more asks a reply would only come later.
+    pub(super) fn places(&self) -> usize {
+        if self.deadline.is_some() { 4 } else { 1 }
+    }
+
     /// For a frame in which it follows `last`. The clock is read once, into `now`, if at all.
     pub(super) fn written(
         &self,

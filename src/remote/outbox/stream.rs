@@ -23,14 +23,14 @@ use crate::{
 };
 
 /// The window: what one node may have on its way to, or in the mailbox of, one actor.
-const CALLS_MAX: usize = 1024;
-const BYTES_MAX: usize = 8 * 1024 * 1024;
+const PLACES: usize = 4096;
+const BYTES_MAX: usize = 4 * 1024 * 1024;
 
 /// Calls share a message up to this size, which is what one of them can keep in memory.
 const BUNDLE_BYTES_MAX: usize = 2048;
 
 /// A sender that waits is woken when it can send a batch.
-const CALLS_TO_RESUME: usize = CALLS_MAX * 3 / 4;
+const PLACES_TO_RESUME: usize = PLACES * 3 / 4;
 
 /// How long a tell waits for a leader or a connection. Longer than the slowest planned move.
 const TELL_PATIENCE: Duration = Duration::from_secs(30);
@@ -51,6 +51,7 @@ pub(super) struct Stream {
     unsent_from: u64,
     in_flight: usize,
     bytes: usize,
+    places: usize,
     path: Option<Path>,
     /// Counts the paths, so that a late answer from an earlier one is not mistaken.
     paths: u32,
@@ -83,6 +84,7 @@ impl Stream {
             unsent_from: 0,
             in_flight: 0,
             bytes: 0,
+            places: 0,
             path: None,
             paths: 0,
             held: false,
@@ -113,8 +115,8 @@ impl Stream {
     }
 
     pub(super) fn push(&mut self, remotes: &Remotes, mut call: Outgoing) -> Result<u64, Box<Full>> {
-        if self.calls.len() >= knob!("K_WIN", 1024) as usize || self.bytes >= BYTES_MAX {
-            self.refused = CALLS_MAX.min(self.refused + 1);
+        if self.places >= PLACES || self.bytes >= BYTES_MAX {
+            self.refused = PLACES.min(self.refused + 1);
             return Err(Box::new(Full {
                 call,
                 room: Some(self.room.get_or_insert_default().clone()),
@@ -122,6 +124,7 @@ impl Stream {
         }
         call.enter(remotes);
         self.bytes += call.weight();
+        self.places += call.places();
         self.calls.push(self.next_call, call);
         self.next_call += 1;
         if self.in_flight == 0 && !self.delivering && self.corked_by.is_none() {
@@ -256,6 +259,7 @@ impl Stream {
         if matches!((&answer, &outgoing.sink), (Answer::Taken, Sink::Tell)) {
             // There is nobody to tell, so it need not be moved out.
             self.bytes -= outgoing.weight();
+            self.places -= outgoing.places();
             self.in_flight -= 1;
             self.calls.discard(call);
             return self.offer_room();
@@ -357,6 +361,7 @@ impl Stream {
         let outgoing = self.calls.remove(call)?;
         self.in_flight -= usize::from(outgoing.in_flight);
         self.bytes -= outgoing.weight();
+        self.places -= outgoing.places();
         self.offer_room();
         Some(outgoing)
     }
@@ -365,7 +370,7 @@ impl Stream {
     fn offer_room(&mut self) {
         match &self.room {
             Some(room) if self.calls.is_empty() => room.notify_waiters(),
-            Some(room) if self.refused > 0 && self.calls.len() <= knob!("K_WIN", 1024) as usize * knob!("K_RES", 3) as usize / 4 => {
+            Some(room) if self.refused > 0 && self.places <= PLACES_TO_RESUME => {
                 self.refused -= 1;
                 room.notify_one();
             }

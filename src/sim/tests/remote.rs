@@ -57,9 +57,10 @@ fn a_full_mailbox_holds_up_only_those_who_write_to_it() {
         slow.ask(Read).await.unwrap();
         (accepted, waited)
     });
-    assert_eq!(accepted, 1024);
+    // 4 MiB, of which each takes 1 KiB and its body.
+    assert!((4080..=4096).contains(&accepted), "{accepted}");
     assert!(waited >= secs(3));
-    assert!(witness.of("slow").added.into_iter().eq(0..=1024));
+    assert!(witness.of("slow").added.into_iter().eq(0..=accepted));
 }
 
 /// "Slow ask".
@@ -164,4 +165,33 @@ fn conflicting_protocols_are_refused_at_start() {
         let error = cluster.failure(0);
         assert!(matches!(&error, Error::Protocol(text) if text.contains(cause)), "{error}");
     }
+}
+
+/// Starts a tally by a tell and watches it, in one turn. Replies whether it ends within a second.
+#[derive(Message)]
+#[rtype(bool)]
+struct StartAndWatch(TallyAddress);
+
+impl AsyncHandler<StartAndWatch> for Tally {
+    async fn handle(&mut self, StartAndWatch(other): StartAndWatch, _: &mut Ctx<Self>) -> bool {
+        assert!(other.try_tell(Add(1)).is_ok());
+        tokio::time::timeout(secs(1), other.watch()).await.is_ok()
+    }
+}
+
+#[test]
+fn a_watch_does_not_overtake_the_tell_that_starts_its_actor() {
+    let (mut cluster, witness) = cluster(1, 2);
+    spawn_on(&mut cluster, 0, "watcher", &witness);
+    let ended = cluster.on(0, async |node| {
+        let (watcher, mut ended) =
+            (node.actors().lookup::<Async<Tally>>("watcher").unwrap(), Vec::new());
+        for key in (0..12).map(|key| key.to_string()) {
+            let has_ended = watcher.ask(StartAndWatch(tally(&node, &key))).await.ok();
+            ended.push((tally(&node, &key).ask(Read).await.ok().map(|it| it.0), has_ended));
+        }
+        ended
+    });
+    assert!(ended.iter().any(|(home, _)| *home == Some(name(1))), "{ended:?}");
+    assert!(ended.iter().all(|(_, has_ended)| *has_ended == Some(false)), "{ended:?}");
 }

@@ -295,3 +295,27 @@ fn a_simple_state_is_saved_when_it_changes_and_a_failed_command_is_undone() {
     cluster.crash_and_restart_all(Duration::ZERO);
     assert_eq!(append(&mut cluster, "", 0), Ok(3));
 }
+
+#[test]
+fn a_first_attempt_that_arrives_after_its_repeat_is_not_applied_again() {
+    let mut cluster = bank(1, 1);
+    let attempt = |cluster: &mut Cluster, amount: i64, is_repeat, is_relayed| {
+        cluster.on(0, async move |node| {
+            account(&node, "k").attempt(&Order::Add(amount), amount as u64, is_repeat, is_relayed);
+        });
+        // Long enough for the entity to be passivated, and so to forget.
+        cluster.run_for(secs(5));
+    };
+    cluster.order(0, "k", Order::Balance);
+    attempt(&mut cluster, 1, true, false);
+    attempt(&mut cluster, 1, false, false);
+    assert_eq!(cluster.history("k"), [1]);
+
+    // Only a relay can bring a first attempt to a later term.
+    attempt(&mut cluster, 2, true, false);
+    cluster.crash_and_restart_all(secs(1));
+    cluster.order(0, "k", Order::Balance);
+    attempt(&mut cluster, 2, false, true);
+    attempt(&mut cluster, 3, false, false);
+    assert_eq!(cluster.history("k"), [1, 2, 3]);
+}
