@@ -51,9 +51,11 @@ impl Handler<Note> for Scribe {
     }
 }
 
+type Script = Box<dyn FnOnce(&mut Context<Scribe>) + Send>;
+
 #[derive(Message)]
 #[rtype("()")]
-struct Run(Box<dyn FnOnce(&mut Context<Scribe>) + Send>);
+struct Run(Script);
 
 impl Handler<Run> for Scribe {
     type Result = ();

@@ -129,14 +129,7 @@ pub(super) async fn obey(node: &Node, order: &Order) -> Option<Vec<f64>> {
                 async |_| assert_eq!(counter.ask(Weigh(bytes.clone())).await.unwrap(), size);
             closed(callers, millis, weigh).await
         }
-        ("fill cache", &[keys]) => {
-            let (_, entries) = far_entries(node, keys).await;
-            let set = async |key| {
-                let (key, value) = &entries[key as usize];
-                node.cache().set(key, value.clone(), None).await.map(|_| 1).unwrap()
-            };
-            vec![visit(keys, set).await]
-        }
+        ("fill cache", &[keys]) => vec![fill_cache(node, &far_entries(node, keys).await.1).await],
         ("closed cache", &[keys, callers, millis]) => cache_get(node, keys, callers, millis).await,
         ("fill items", &[keys]) => {
             vec![visit(keys, async |key| put(key, key).await.map(|()| 1).unwrap()).await]
@@ -198,17 +191,21 @@ async fn far_entries(node: &Node, count: u64) -> (Vec<ShardStatus>, Vec<(String,
     (shards, entries.take(count as usize).collect())
 }
 
+async fn fill_cache(node: &Node, entries: &[(String, Bytes)]) -> f64 {
+    let set = async |at| {
+        let (key, value) = &entries[at as usize];
+        node.cache().set(key, value.clone(), None).await.map(|_| 1).unwrap()
+    };
+    visit(entries.len() as u64, set).await
+}
+
 /// A run in which a shard has moved does not count, since some of its reads may have been local.
 async fn cache_get(node: &Node, keys: u64, callers: u64, millis: u64) -> Vec<f64> {
     const RUNS_MAX: usize = 20;
     for _ in 0..RUNS_MAX {
         let (shards, entries) = far_entries(node, keys).await;
         // A move since the cache was filled makes other keys the far ones.
-        for (key, value) in &entries {
-            if node.cache().get(key).await.unwrap().is_none() {
-                node.cache().set(key, value.clone(), None).await.unwrap();
-            }
-        }
+        fill_cache(node, &entries).await;
         let get = async |call| {
             let (key, value) = &entries[key_of(call, keys) as usize];
             assert_eq!(node.cache().get(key).await.unwrap().unwrap().value, value);

@@ -11,7 +11,7 @@ use super::{Batch, Space, Store};
 
 fn put(key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Batch {
     let mut batch = Batch::default();
-    batch.put(Space::State, key.as_ref().to_vec(), value.as_ref().to_vec().into());
+    batch.put(Space::State, key, value.as_ref().to_vec().into());
     batch
 }
 
