@@ -192,6 +192,8 @@ impl<'a> Turn<'a> {
         // Few enough to be written at once, and enough to be on nearly every shard.
         let some = self.keys().min(256);
         self.writes("closed", 1, self.warm_up());
+        let count = format!("count items {}", self.keys());
+        let before = self.rig.ask(&count);
         let victim = if self.rig.servers.is_empty() {
             self.rig.callers.remove(self.round % self.rig.callers.len())
         } else {
@@ -202,9 +204,11 @@ impl<'a> Turn<'a> {
         victim.kill();
         self.rig.ask(&format!("recover items {some}"));
         let seconds = killed.elapsed().as_secs_f64();
-        // A write whose outcome was unknown may have been applied too.
-        let total = self.rig.ask(&format!("total items {}", self.keys()))[0];
-        assert!(total >= self.rig.written + some as f64, "acknowledged writes were lost");
+        for (key, (before, after)) in (0..).zip(before.into_iter().zip(self.rig.ask(&count))) {
+            // A write whose outcome was unknown may have been applied too.
+            let is_right = if key < some { after > before } else { after == before };
+            assert!(is_right, "key {key} had {before} writes, and has {after}");
+        }
         seconds
     }
 
@@ -214,6 +218,6 @@ impl<'a> Turn<'a> {
         let callers = self.options.pick(64, 6);
         let first = if self.rig.servers.is_empty() { callers } else { 4 };
         self.rig.load(usize::MAX, "closed sagas 0", first, self.span * 4 / 3);
-        self.rig.load(usize::MAX, "closed sagas 0", callers, self.span * 2).per_second
+        self.rig.load(usize::MAX, "closed sagas 0", callers, self.span * 4).per_second
     }
 }

@@ -108,7 +108,7 @@ impl Rig {
 
     /// Checks that every acknowledged write was applied, and only once.
     pub fn check_writes(&mut self, keys: u64) {
-        let total = self.ask(&format!("total items {keys}"))[0];
+        let total: f64 = self.ask(&format!("count items {keys}")).iter().sum();
         assert_eq!(total, self.written, "the keys have not taken the acknowledged writes");
     }
 

@@ -34,6 +34,9 @@ pub const APPLICATION: Application =
 
 const PERIOD: Duration = Duration::from_secs(1);
 
+/// Longer than any loaded machine stalls.
+const STOPPED_AFTER: Duration = Duration::from_secs(60);
+
 /// How late this process's ticks were, since the last order `ticks`.
 static LATENESS: LazyLock<Mutex<Times>> = LazyLock::new(Mutex::default);
 
@@ -98,8 +101,19 @@ impl AsyncHandler<Play> for Room {
     }
 }
 
+/// The reply is the time of the room's next tick.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(SystemTime)]
+struct Due;
+
+impl AsyncHandler<Due> for Room {
+    async fn handle(&mut self, _: Due, _: &mut Ctx<Self>) -> SystemTime {
+        self.due
+    }
+}
+
 fn describe(node: Builder) -> Builder {
-    let protocol = Protocol::new("room").message::<Play>("play");
+    let protocol = Protocol::new("room").message::<Play>("play").message::<Due>("due");
     node.sharded(
         ShardedSpec::new(protocol, |_| Async::new(Room::new())).hand_over().passivate_after(None),
     )
@@ -133,6 +147,20 @@ async fn obey(node: &Node, order: &Order) -> Vec<f64> {
         // Makes so many moves in each room, and adds up all their moves.
         ("play rooms", &[rooms, moves]) => {
             vec![visit(rooms, async |it| room(node, it).ask(Play(moves)).await.unwrap()).await]
+        }
+        // Counts those whose timers do not get past this moment.
+        ("stopped rooms", &[rooms]) => {
+            let now = SystemTime::now();
+            let has_stopped = async |it| {
+                while room(node, it).ask(Due).await.unwrap() < now {
+                    if now.elapsed().unwrap_or_default() > STOPPED_AFTER {
+                        return 1;
+                    }
+                    tokio::time::sleep(PERIOD / 100).await;
+                }
+                0
+            };
+            vec![visit(rooms, has_stopped).await]
         }
         ("ticks", []) => std::mem::take(&mut *LATENESS.lock()).figures(),
         _ => order.refuse(),

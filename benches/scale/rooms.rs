@@ -22,6 +22,10 @@ use crate::{
 /// To each node. Together they stay below the usual limit of 1,024 open files.
 const CONNECTIONS: usize = 256;
 
+/// A node that stalls for longer may lose its leases, and its rooms with them. That is a matter of
+/// speed, and no wrong result.
+const STALL: Duration = Duration::from_millis(500);
+
 /// One node's axum server.
 struct Server {
     port: u16,
@@ -64,6 +68,8 @@ struct Players {
     moves: f64,
     /// These may have been made too.
     failed: f64,
+    /// Of any call or tick.
+    longest_micros: f64,
 }
 
 impl Players {
@@ -82,7 +88,7 @@ impl Players {
     }
 
     fn during(&mut self, rig: &mut Rig, when: &str, event: impl FnOnce(&mut Rig)) -> Vec<Figure> {
-        rig.ask_all("ticks");
+        let earlier = Calls::of(&rig.ask_all("ticks"));
         let (calls, failed) = thread::scope(|scope| {
             let (lasting, players) = (Arc::new(()), &*self);
             let watched = Arc::downgrade(&lasting);
@@ -95,6 +101,9 @@ impl Players {
         self.failed += failed;
         let ticks = Calls::of(&rig.ask_all("ticks"));
         assert!(ticks.count > 0.0 && calls.count > 0.0, "the game stood still");
+        for Calls { longest_micros, .. } in [earlier, ticks, calls] {
+            self.longest_micros = self.longest_micros.max(longest_micros);
+        }
         let millis = |what, micros: f64| Figure::new(format!("{when}: {what}"), micros / 1e3, "ms");
         vec![
             Figure::new(format!("{when}: ticks"), ticks.per_second, "a second"),
@@ -121,7 +130,7 @@ pub fn play(options: &Options) -> Vec<Figure> {
     let mut figures = vec![Figure::new(what, began.elapsed().as_secs_f64(), "s")];
 
     let ports = rig.ask_all("listen").iter().map(|it| it[0] as u16).collect();
-    let mut players = Players { ports, rooms, rate, moves, failed: 0.0 };
+    let mut players = Players { ports, rooms, rate, moves, failed: 0.0, longest_micros: 0.0 };
     figures.extend(players.during(&mut rig, "at rest", |_| sleep(Duration::from_secs(rest))));
     let memory = rig.callers.iter().map(Process::resident_bytes).fold(0.0, f64::max);
     figures.push(Figure::new("at rest: memory of the largest node", memory / 1e6, "MB"));
@@ -135,10 +144,15 @@ pub fn play(options: &Options) -> Vec<Figure> {
     ));
     let kept = rig.ask(&format!("play rooms {rooms} 0"))[0];
     assert!(kept <= players.moves + players.failed, "some moves were made twice");
-    // Not a wrong result, but a matter of speed: a node that stalls loses its leases, and its rooms.
     if kept < players.moves {
         rig.callers.iter().for_each(Process::show_log);
     }
-    figures.push(Figure::new("lost", (players.moves - kept).max(0.0), "moves").at_most(0.0));
+    let lost = (players.moves - kept).max(0.0);
+    figures.push(match players.longest_micros < STALL.as_micros() as f64 {
+        true => Figure::faults("lost", lost, "moves"),
+        false => Figure::new("lost", lost, "moves").at_most(0.0),
+    });
+    let stopped = rig.ask(&format!("stopped rooms {rooms}"))[0];
+    figures.push(Figure::faults("whose timer has stopped", stopped, "rooms"));
     figures
 }

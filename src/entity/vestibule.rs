@@ -22,8 +22,8 @@ use crate::{
     trace,
 };
 
-/// They wait for one commit, or for 3 s at most.
-const WAITING_MAX: usize = 65_536;
+/// As many as a mailbox takes from other nodes. They wait for one commit, or for 3 s at most.
+const WAITING_MAX: usize = 262_144;
 
 pub(super) struct Vestibule {
     host: Arc<dyn Host>,

@@ -27,8 +27,8 @@ const FOLD_BYTES_MAX: usize = 4 * 1024 * 1024;
 /// Writers pace themselves by their futures. If they do not, failing beats exhausting memory.
 const QUEUED_BYTES_MAX: usize = 1024 * 1024 * 1024;
 
-/// About what a queued batch takes besides its keys and values.
-const BATCH_OVERHEAD_BYTES: usize = 256;
+/// About what a queued batch takes besides its keys and values, if it leaves its first room unused.
+const BATCH_OVERHEAD_BYTES: usize = 10 * 1024;
 
 type Reply = oneshot::Sender<Result<(), Cause>>;
 

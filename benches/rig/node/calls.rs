@@ -1,6 +1,9 @@
 //! The work between processes: remote actors, the cache, durable entities and sagas.
 
-use std::time::{Duration, Instant};
+use std::{
+    cell::RefCell,
+    time::{Duration, Instant},
+};
 
 use actix::{Context, Handler, Message};
 use bytes::Bytes;
@@ -140,13 +143,16 @@ pub(super) async fn obey(node: &Node, order: &Order) -> Option<Vec<f64>> {
         ("open items", &[keys, rate, millis]) => {
             open(rate, after(millis), async |call| write(keys, call).await).await
         }
-        ("total items", &[keys]) => {
-            let writes = async |key| {
+        ("count items", &[keys]) => {
+            let counts = RefCell::new(vec![0.0; keys as usize]);
+            let count = async |key| {
                 let (writes, value) = item(key).ask(Get).await.unwrap();
                 assert_eq!(value.len(), VALUE_BYTES);
-                writes
+                counts.borrow_mut()[key as usize] = writes as f64;
+                1
             };
-            vec![visit(keys, writes).await]
+            visit(keys, count).await;
+            counts.into_inner()
         }
         ("recover items", &[keys]) => {
             let insist = async |key| {

@@ -49,6 +49,12 @@ const PARTITIONS: u64 = 16;
 /// What all streams of a partition may hold: 512 MiB for a node.
 const PARTITION_BYTES_MAX: usize = 32 * 1024 * 1024;
 
+/// In a partition that holds this much…
+const CROWDED_BYTES: usize = PARTITION_BYTES_MAX / 4;
+
+/// …a stream may hold only this, so that a few stalled targets do not take the room of all others.
+const CROWDED_STREAM_BYTES_MAX: usize = 1024 * 1024;
+
 /// How often held calls are looked at when nothing else happens, and so the longest that a blocked
 /// scheduler delays the calls that it has made.
 const TICK: Duration = Duration::from_millis(50);
@@ -77,10 +83,14 @@ struct Partition {
     bytes: usize,
 }
 
+fn slot_of(id: u64) -> usize {
+    (id / PARTITIONS % SLOTS) as usize
+}
+
 impl Partition {
     /// Runs `change` on a stream, and removes the stream if nothing is left in it.
     fn with<T>(&mut self, id: u64, change: impl FnOnce(&mut Stream) -> T) -> Option<T> {
-        let slot = (id / PARTITIONS % SLOTS) as usize;
+        let slot = slot_of(id);
         let stream = self.streams.get_mut(slot).filter(|stream| stream.id() == id)?;
         let before = stream.bytes();
         let output = change(stream);
@@ -90,6 +100,12 @@ impl Partition {
             self.streams.remove(slot);
         }
         Some(output)
+    }
+
+    fn is_full_for(&self, key: &Key) -> bool {
+        let is_large = |id: &u64| self.streams[slot_of(*id)].bytes() >= CROWDED_STREAM_BYTES_MAX;
+        self.bytes >= PARTITION_BYTES_MAX
+            || (self.bytes >= CROWDED_BYTES && self.ids.get(key).is_some_and(is_large))
     }
 
     fn open(&mut self, key: &Key) -> u64 {
@@ -131,7 +147,7 @@ impl Outbox {
         call: Outgoing,
     ) -> Result<CallId, Box<Full>> {
         let mut partition = self.partition(key.hash);
-        if partition.bytes >= PARTITION_BYTES_MAX {
+        if partition.is_full_for(key) {
             return Err(Box::new(Full { call, room: None }));
         }
         let stream = partition.ids.get(key).copied().unwrap_or_else(|| {

@@ -72,9 +72,10 @@ impl Outgoing {
     }
 
     /// What it takes of its stream's window. A teller needs more on their way to keep the target
-    /// busy, and behind more asks a reply would only come later.
+    /// busy. Behind more asks a reply would only come later, and more durable tells would outrun
+    /// their shard's room for uncommitted writes.
     pub(super) fn places(&self) -> usize {
-        if self.deadline.is_some() { 4 } else { 1 }
+        if self.deadline.is_some() || self.letter.request.is_some() { 4 } else { 1 }
     }
 
     /// For a frame in which it follows `last`. The clock is read once, into `now`, if at all.

@@ -45,6 +45,8 @@ struct RangeResponse {
 
 #[derive(Message)]
 struct KeyValue {
+    #[prost(string, tag = "1")]
+    key: String,
     #[prost(int64, tag = "4")]
     version: i64,
     #[prost(bytes = "vec", tag = "5")]
@@ -111,12 +113,13 @@ impl Member {
         self.call(&self.put, Pair { key: format!("item-{key}").into(), second: value(call) }).await
     }
 
-    /// The writes that all keys have taken.
-    async fn total(&self, keys: u64) -> f64 {
+    /// The writes that each key has taken.
+    async fn count(&self, keys: u64) -> Vec<f64> {
         let items = Pair { key: "item-".into(), second: "item.".into() };
-        let RangeResponse { kvs } = self.call(&self.range, items).await.unwrap();
+        let RangeResponse { mut kvs } = self.call(&self.range, items).await.unwrap();
         assert!(kvs.len() as u64 == keys && kvs.iter().all(|it| it.value.len() == VALUE_BYTES));
-        kvs.iter().map(|it| it.version as f64).sum()
+        kvs.sort_by_key(|it| it.key["item-".len()..].parse::<u64>().unwrap());
+        kvs.iter().map(|it| it.version as f64).collect()
     }
 
     async fn recover(&self, keys: u64) -> f64 {
@@ -154,7 +157,8 @@ async fn await_leader(ports: &[u16]) -> usize {
     }
 }
 
-pub async fn drive(ports: &[u16], mut orders: mpsc::Receiver<Order>) {
+pub async fn drive(ports: Vec<u16>, mut orders: mpsc::Receiver<Order>) {
+    let ports = &ports[..];
     let mut member = Member::connect(ports[await_leader(ports).await]).await.unwrap();
     while let Some(order) = orders.recv().await {
         let write = async |keys, call| member.put(key_of(call, keys), call).await.unwrap();
@@ -169,7 +173,7 @@ pub async fn drive(ports: &[u16], mut orders: mpsc::Receiver<Order>) {
             ("open items", &[keys, rate, millis]) => {
                 open(rate, after(millis), async |call| write(keys, call).await).await
             }
-            ("total items", &[keys]) => vec![member.total(keys).await],
+            ("count items", &[keys]) => member.count(keys).await,
             ("recover items", &[keys]) => vec![member.recover(keys).await],
             // Turns to a member that will survive, and names the one to kill.
             ("leave leader", []) => {

@@ -15,7 +15,7 @@ mod work;
 
 use std::time::Duration;
 
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::{Builder, LocalOptions, Runtime};
 
 /// How often a driver looks whether its server is up.
 const POLL: Duration = Duration::from_millis(20);
@@ -28,14 +28,20 @@ fn main() {
         (Some("actix"), []) => local::serve::<actix_peer::Actix>(orders),
         (Some("kameo"), []) => local::serve::<kameo_peer::Kameo>(orders),
         (Some("ractor"), []) => local::serve::<ractor_peer::Ractor>(orders),
-        (Some("ractor_host"), &[port]) => one_thread().block_on(ractor_cluster_peer::host(port)),
+        (Some("ractor_host"), &[port]) => in_task(ractor_cluster_peer::host(port)),
         (Some("ractor_caller"), &[port]) => {
-            one_thread().block_on(ractor_cluster_peer::call(port, orders));
+            in_task(ractor_cluster_peer::call(port, orders));
         }
-        (Some("etcd"), [_, ..]) => one_thread().block_on(etcd::drive(&ports, orders)),
-        (Some("redis"), &[port]) => one_thread().block_on(redis::drive(port, orders)),
+        (Some("etcd"), [_, ..]) => in_task(etcd::drive(ports, orders)),
+        (Some("redis"), &[port]) => in_task(redis::drive(port, orders)),
         _ => panic!("there is no role {arguments:?}; run `cargo bench --bench peers`"),
     }
+}
+
+/// A task wakes faster than a future that is blocked on.
+fn in_task(work: impl Future<Output = ()> + 'static) {
+    let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default());
+    runtime.unwrap().block_on(async { tokio::task::spawn_local(work).await.unwrap() });
 }
 
 fn one_thread() -> Runtime {
