@@ -90,8 +90,8 @@ async fn deliveries_pass_the_capacity_by_a_bounded_amount() {
     simulate(async |actors| {
         let log = Log::default();
         let a = actors.spawn(log.spec("a").mailbox(1)).await.unwrap();
-        let deliveries = (0..70_000).map(|n| a.deliver((Some(Add(n)), runner(&log, n, false))));
-        assert_eq!(deliveries.filter(Result::is_ok).count(), 65_537);
+        let deliveries = (0..270_000).map(|n| a.deliver((Some(Add(n)), runner(&log, n, false))));
+        assert_eq!(deliveries.filter(Result::is_ok).count(), 262_145);
     })
     .await;
 }
