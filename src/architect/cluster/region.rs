@@ -1,7 +1,5 @@
 //! The rule that keeps the leads in the preferred region.
 
-use std::time::Duration;
-
 use tokio::time::Instant;
 
 use super::{Amendment, FIRST_HOLD, PATIENCE, Snapshot};
@@ -67,8 +65,11 @@ impl Rule for Region {
         _: &Config,
     ) -> Option<Finding<Amendment>> {
         let Amendment::Region(Some(region)) = &trial.change else {
-            return (now.lead_region.is_none() || trial.age >= Duration::from_secs(10))
-                .then(|| trial.helped(0.0));
+            return match now.lead_region {
+                None => Some(trial.helped(0.0)),
+                Some(_) => (trial.age >= PATIENCE)
+                    .then(|| trial.failed(1.0, "a region is still preferred", None, FIRST_HOLD)),
+            };
         };
         let outside = leads_outside(region, now);
         match trial.benefit.share_reached(outside) {

@@ -23,8 +23,10 @@ const GAIN_MIN: f64 = 0.01;
 const CACHE_DIVISOR_MAX: u64 = 8;
 const CACHE_MIN: u64 = 1024 * 1024;
 
-/// Actors are swept, and values compressed, a part at a time.
+/// Actors are swept, values compressed and a larger cache filled a part at a time.
 const PATIENCE: Duration = Duration::from_secs(20);
+
+const FIRST_HOLD: Duration = Duration::from_secs(60);
 
 /// Capacity is asked for, and the cache restored, after this many times `move_after`.
 const SLOW_FACTOR: u32 = 6;
@@ -60,7 +62,7 @@ pub(in crate::architect) struct Memory {
     /// An allocator keeps what is freed, and uses it first. So until the process grows beyond its
     /// size at the last step, what the steps have freed counts as free: that size, and those bytes.
     credit: (u64, u64),
-    /// The cache's limit before it was lowered.
+    /// The cache's limit before this rule lowered it, until that is restored.
     usual_limit: Option<u64>,
 }
 
@@ -145,6 +147,7 @@ impl Memory {
             percent(self.share(now))
         );
         let proposal = Proposal::new(Action::RestoreCache, "memory", signal, text)
+            .seeing([("cache_limit", now.cache_limit as f64)])
             .guarded([Guard::AtMost {
                 what: "the share of memory in use",
                 value: after,
@@ -153,6 +156,25 @@ impl Memory {
             .expecting(Benefit::more("limit_mib", mib(now.cache_limit), mib(limit)));
         (limit == usual || limit > now.cache_limit + now.cache_limit / 4)
             .then(|| vec![(proposal, Some(Change::LimitCache(limit)))])
+    }
+
+    fn review_restoration(
+        &mut self,
+        trial: &Trial<Change>,
+        now: &Snapshot,
+    ) -> Option<Finding<Change>> {
+        let is_short = !self.short.is_broken();
+        if !is_short && trial.age < PATIENCE {
+            return None;
+        }
+        self.ample.reset();
+        let limit = mib(now.cache_limit);
+        if is_short {
+            let undo = Change::LimitCache(trial.proposal.evidence["cache_limit"] as u64);
+            return Some(trial.failed(limit, "memory is short again", Some(undo), FIRST_HOLD));
+        }
+        self.usual_limit.take_if(|usual| *usual <= now.cache_limit);
+        Some(trial.helped(limit))
     }
 }
 
@@ -180,9 +202,7 @@ impl Rule for Memory {
         config: &Config,
     ) -> Option<Finding<Change>> {
         if trial.proposal.action == Action::RestoreCache {
-            self.ample.reset();
-            self.usual_limit.take_if(|usual| *usual <= now.cache_limit);
-            return Some(trial.helped(mib(now.cache_limit)));
+            return self.review_restoration(trial, now);
         }
         let before = |figure: &str| trial.proposal.evidence[figure];
         let freed = match trial.change {
@@ -193,10 +213,7 @@ impl Rule for Memory {
                 fewer.min(before("idle_actors")) * mib(now.bytes_an_actor)
             }
             Change::Compress(_) => mib(now.compressed) - before("compressed_mib"),
-            Change::LimitCache(_) => {
-                self.usual_limit.get_or_insert(before("cache_limit") as u64);
-                before("cache_mib") - mib(now.cache_bytes)
-            }
+            Change::LimitCache(_) => before("cache_mib") - mib(now.cache_bytes),
         };
         let after = trial.benefit.before - freed;
         let reached = trial.benefit.share_reached(after);
@@ -205,6 +222,9 @@ impl Rule for Memory {
         }
         let resident = figures([("resident_mib", mib(now.used))]);
         if reached >= 0.25 {
+            if let Change::LimitCache(_) = trial.change {
+                self.usual_limit.get_or_insert(before("cache_limit") as u64);
+            }
             let left = (after.max(0.0) * 1024.0 * 1024.0) as u64;
             self.credit = (
                 now.used,
@@ -219,7 +239,7 @@ impl Rule for Memory {
         };
         Some(
             trial
-                .failed(after, "it freed too little", undo, PATIENCE * 3)
+                .failed(after, "it freed too little", undo, FIRST_HOLD)
                 .estimated()
                 .seeing(resident),
         )

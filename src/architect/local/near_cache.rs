@@ -42,7 +42,7 @@ pub(in crate::architect) struct NearCache {
     cramped: Streak,
     roomy: Streak,
     squeezed: Streak,
-    /// Its capacity before it grew. It is never made smaller than that.
+    /// Its capacity before this rule grew it, until it is back there. It is never made smaller.
     usual: Option<u64>,
 }
 
@@ -138,7 +138,10 @@ impl Rule for NearCache {
                     Some(trial.change * 2),
                     config.sustain,
                 ),
-                false => trial.helped(mib(now.capacity)),
+                false => {
+                    self.usual.take_if(|usual| *usual >= now.capacity);
+                    trial.helped(mib(now.capacity))
+                }
             }
         } else if trial.benefit.share_reached(missed) >= 0.5 {
             self.usual.get_or_insert(trial.change / 2);

@@ -26,6 +26,9 @@ const REACHED_MIN: f64 = 0.25;
 
 const FIRST_HOLD: Duration = Duration::from_secs(30);
 
+/// A return costs nothing that the node was not given, so the next need hardly wait.
+const RETURN_HOLD: Duration = Duration::from_secs(1);
+
 #[derive(Debug, Clone, Default)]
 pub(in crate::architect) struct Snapshot {
     /// Of each scheduler that takes actors.
@@ -192,15 +195,21 @@ impl Schedulers {
         // Threads beyond the cores are busy too, but get no more done.
         let rate = trial.proposal.evidence["messages_per_second"];
         let rates = Benefit::more("", rate, rate * trial.change.count as f64 / from as f64);
-        let has_helped = mean(old) < config.saturation
-            || rates.share_reached(now.messages_per_second) >= REACHED_MIN;
-        // Those that the node began with cost nothing that it had not been given.
-        let finding = match has_helped || trial.change.count <= now.at_start {
-            true => trial.helped(load),
-            false => {
-                let undo = trial.change.undone(from.max(now.at_start));
-                trial.failed(load, "no more messages were handled", Some(undo), FIRST_HOLD)
-            }
+        let does_more = rates.share_reached(now.messages_per_second) >= REACHED_MIN;
+        // Those that the node began with return well before the others are saturated.
+        let is_return = trial.change.count <= now.at_start;
+        let is_relieved = match is_return {
+            true => trial.benefit.share_reached(mean(old)) >= REACHED_MIN,
+            false => mean(old) < config.saturation,
+        };
+        let finding = if does_more || is_relieved {
+            trial.helped(load)
+        } else if is_return {
+            let reason = "they take no load off the others, but stay: the node began with them";
+            trial.failed(load, reason, None, RETURN_HOLD)
+        } else {
+            let undo = trial.change.undone(from.max(now.at_start));
+            trial.failed(load, "no more messages were handled", Some(undo), FIRST_HOLD)
         };
         finding.seeing(figures([("messages_per_second", now.messages_per_second)]))
     }

@@ -20,6 +20,8 @@ const CHILDREN_MAX: usize = 1000;
 
 const STEP: usize = 4;
 
+const FIRST_HOLD: Duration = Duration::from_secs(300);
+
 #[derive(Debug, Clone, Default)]
 pub(in crate::architect) struct Snapshot {
     pub(in crate::architect) name: String,
@@ -132,11 +134,23 @@ impl Rule for Supervisor {
         now: &Snapshot,
         config: &Config,
     ) -> Option<Finding<usize>> {
+        let (is_over, undo) = (
+            trial.age >= WINDOW.min(config.sustain),
+            Some(trial.proposal.evidence["partitions"] as usize),
+        );
+        // Children that kept within their own budgets may spend one that they share.
+        if trial.proposal.action == Action::MergeSupervisor {
+            let (partitions, reason) =
+                (now.partitions as f64, "healthy children are stopped again");
+            return match self.harm() {
+                Some((_, 1.0..)) => Some(trial.failed(partitions, reason, undo, FIRST_HOLD)),
+                _ => is_over.then(|| trial.helped(partitions)),
+            };
+        }
         let observed = match (trial.benefit.figure, self.harm()) {
-            ("partitions", _) => return Some(trial.helped(now.partitions as f64)),
             ("children_of_the_fullest", _) => now.fullest as f64,
             (_, Some((_, each))) => each,
-            (_, None) if trial.age >= WINDOW.min(config.sustain) => 0.0,
+            (_, None) if is_over => 0.0,
             (_, None) => return None,
         };
         // Children that have come since are bystanders too.
@@ -145,13 +159,8 @@ impl Rule for Supervisor {
         Some(match trial.benefit.share_reached(observed) >= 0.25 {
             true => trial.helped(observed),
             false => {
-                let undo = Some(trial.proposal.evidence["partitions"] as usize);
-                trial.failed(
-                    observed,
-                    "the children stay together, as those of one key do",
-                    undo,
-                    WINDOW * 5,
-                )
+                let reason = "the children stay together, as those of one key do";
+                trial.failed(observed, reason, undo, FIRST_HOLD)
             }
         })
     }

@@ -274,6 +274,20 @@ async fn a_preferred_region_without_nodes_is_refused() {
 }
 
 #[tokio::test]
+async fn the_end_of_a_preference_is_verified_only_when_the_roster_shows_it() {
+    let with = |region: Option<&str>| Snapshot {
+        lead_region: region.map(String::from),
+        ..cluster(&[&[0], &[0], &[0]])
+    };
+    for (after, outcome) in [(None, Outcome::Verified), (Some("near"), Outcome::Reverted)] {
+        let mut bench = Bench::<Region>::new();
+        assert_eq!(bench.acts_after(5, &with(Some("near"))), Amendment::Region(None));
+        assert_eq!(bench.hold(121, &with(after)), None);
+        assert_eq!(bench.outcomes(), [(Action::PreferRegion, outcome)]);
+    }
+}
+
+#[tokio::test]
 async fn a_read_replica_that_takes_no_reads_is_removed_again() {
     let (mut bench, mut now) = (Bench::<Readers>::new(), cluster(&[&[0], &[], &[], &[]]));
     node(&mut now, "d").reads = vec![(ShardId(0), 99, 99)];

@@ -100,6 +100,16 @@ async fn balanced_and_idle_schedulers_are_removed_and_come_back_at_once_when_nee
 }
 
 #[tokio::test]
+async fn schedulers_that_return_and_take_no_load_are_not_verified_but_stay() {
+    for (after, outcome) in [([0.35, 0.35], Outcome::Verified), ([0.7, 0.0], Outcome::Reverted)] {
+        let mut bench = Bench::<Schedulers>::new();
+        assert_eq!(bench.acts_after(1, &loaded(&[0.7], 2)).count, 2);
+        assert_eq!(bench.hold(5, &loaded(&after, 2)), None);
+        assert_eq!(bench.outcomes(), [(Action::AddSchedulers, outcome)]);
+    }
+}
+
+#[tokio::test]
 async fn short_memory_passivates_compresses_evicts_and_then_asks_for_capacity() {
     let mut now = memory::Snapshot {
         used: 790 * MIB,
@@ -134,22 +144,50 @@ async fn short_memory_passivates_compresses_evicts_and_then_asks_for_capacity() 
     assert!(observed.keys().all(|it| it == "resident_mib" || it.starts_with("estimated_")));
 }
 
-#[tokio::test]
-async fn memory_that_the_allocator_keeps_does_not_empty_the_cache() {
-    let (available, cache_bytes, cache_limit) = (Some(1000 * MIB), 500 * MIB, 512 * MIB);
-    let mut now = memory::Snapshot {
+/// Memory was short, and the cache's limit has just been lowered from 512 to 400 MiB.
+fn evicting() -> (Bench<Memory>, memory::Snapshot) {
+    let now = memory::Snapshot {
         used: 850 * MIB,
-        available,
-        cache_bytes,
-        cache_limit,
+        available: Some(1000 * MIB),
+        cache_bytes: 500 * MIB,
+        cache_limit: 512 * MIB,
         ..Default::default()
     };
     let mut bench = Bench::<Memory>::new();
     assert_eq!(bench.acts_after(5, &now), memory::Change::LimitCache(400 * MIB));
-    (now.cache_bytes, now.cache_limit) = (400 * MIB, 400 * MIB);
+    (bench, memory::Snapshot { cache_bytes: 400 * MIB, cache_limit: 400 * MIB, ..now })
+}
+
+#[tokio::test]
+async fn memory_that_the_allocator_keeps_does_not_empty_the_cache() {
+    let (mut bench, mut now) = evicting();
     assert_eq!(bench.hold(100, &now), None);
     now.used = 900 * MIB;
     assert!(bench.hold(10, &now).is_some());
+}
+
+#[tokio::test]
+async fn a_restored_cache_is_limited_again_if_memory_gets_short() {
+    for (used, outcome) in [(700, Outcome::Verified), (810, Outcome::Reverted)] {
+        let (mut bench, mut now) = evicting();
+        assert_eq!(bench.hold(1, &now), None);
+        now.used = 500 * MIB;
+        assert_eq!(bench.acts_after(30, &now), memory::Change::LimitCache(512 * MIB));
+        now.cache_limit = 512 * MIB;
+        assert_eq!((bench.hold(10, &now), bench.last().outcome), (None, Outcome::Pending));
+        now.used = used * MIB;
+        let undo = (outcome == Outcome::Reverted).then_some(memory::Change::LimitCache(400 * MIB));
+        assert_eq!((bench.hold(10, &now), bench.last().outcome), (undo, outcome));
+    }
+}
+
+#[tokio::test]
+async fn after_an_eviction_was_undone_the_applications_own_limit_stands() {
+    let (mut bench, mut now) = evicting();
+    now.cache_bytes = 500 * MIB;
+    assert_eq!(bench.hold(20, &now), Some(memory::Change::LimitCache(512 * MIB)));
+    (now.used, now.cache_bytes, now.cache_limit) = (100 * MIB, 0, 64 * MIB);
+    assert_eq!(bench.hold(100, &now), None);
 }
 
 #[tokio::test]
@@ -257,6 +295,10 @@ async fn a_near_cache_keeps_more_room_only_if_that_spares_misses() {
         }
         assert_eq!(bench.outcomes(), [(Action::GrowNearCache, outcome)]);
         assert_eq!(bench.hold(320, &now), (outcome == Outcome::Verified).then_some(MIB));
+        now.capacity = MIB;
+        assert_eq!(bench.hold(10, &now), None);
+        now.capacity = 8 * MIB;
+        assert_eq!(bench.hold(400, &now), None, "the application's own capacity stands");
     }
 }
 
@@ -282,5 +324,23 @@ async fn a_supervisor_keeps_more_partitions_only_if_fewer_bystanders_are_stopped
             ((Action::SplitSupervisor, outcome), if is_one_key { 4 } else { 16 })
         );
         assert_eq!(bench.hold(400, &now).filter(|_| !is_one_key), (!is_one_key).then_some(8));
+    }
+}
+
+#[tokio::test]
+async fn a_merge_after_which_healthy_children_are_stopped_is_undone() {
+    for (failures, outcome) in [(0, Outcome::Verified), (1, Outcome::Reverted)] {
+        let mut now =
+            supervisors::Snapshot { min: 4, max: 16, partitions: 16, ..Default::default() };
+        let mut bench = Bench::<Supervisor>::new();
+        now.partitions = bench.acts_after(300, &now);
+        assert_eq!(now.partitions, 8);
+        let undo = (0..60).find_map(|_| {
+            now.escalations += failures;
+            now.bystanders += failures * 7;
+            bench.hold(1, &now)
+        });
+        assert_eq!(bench.outcomes(), [(Action::MergeSupervisor, outcome)]);
+        assert_eq!(undo, (outcome == Outcome::Reverted).then_some(16));
     }
 }
