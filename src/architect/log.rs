@@ -129,9 +129,10 @@ impl DecisionLog {
     ) -> u64 {
         let time = self.env.wall_clock().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let mut kept = self.kept.lock();
-        let mut decision = Decision {
+        let id = over.filter(|&id| kept.find(id).is_some()).unwrap_or(kept.last_id + 1);
+        let decision = Decision {
             node: self.node.clone(),
-            id: kept.last_id + 1,
+            id,
             time_ms: time.as_millis() as u64,
             action: proposal.action,
             target: proposal.target.clone(),
@@ -145,21 +146,20 @@ impl DecisionLog {
             awaits_approval: outcome == Outcome::Recommended && !proposal.is_advice,
         };
         match proposal.is_advice {
-            false => tracing::info!(id = decision.id, %outcome, "{decision}"),
-            true => tracing::warn!(id = decision.id, "{decision}"),
+            false => tracing::info!(id, %outcome, "{decision}"),
+            true => tracing::warn!(id, "{decision}"),
         }
-        if let Some((earlier, _)) = over.and_then(|id| kept.find(id)) {
-            decision.id = earlier.id;
+        if let Some((earlier, _)) = kept.find(id) {
             *earlier = decision;
             self.save(earlier, None);
-            return earlier.id;
+            return id;
         }
         let is_full = kept.decisions.len() >= KEPT_MAX;
         let oldest = kept.decisions.pop_front_if(|_| is_full);
         self.save(&decision, oldest.map(|(oldest, _)| oldest.id));
-        kept.last_id = decision.id;
+        kept.last_id = id;
         kept.decisions.push_back((decision, false));
-        kept.last_id
+        id
     }
 
     pub(super) fn conclude(&self, id: u64, observed: &Figures, outcome: Outcome, reason: String) {
