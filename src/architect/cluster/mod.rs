@@ -7,6 +7,7 @@ pub(super) mod nodes;
 pub(super) mod readers;
 pub(super) mod region;
 mod steady;
+mod strain;
 pub(super) mod summary;
 pub(super) mod wedged;
 
