@@ -16,7 +16,10 @@ use super::{
     feeder::Event,
     wire::{Grant, Outcome, Token},
 };
-use crate::actor::{AsyncActor, AsyncHandler, Ctx, Exit};
+use crate::{
+    actor::{AsyncActor, AsyncHandler, Ctx, Exit},
+    pool::explain,
+};
 
 /// An error's text travels with its report, and is stored with a dead letter.
 const ERROR_BYTES_MAX: usize = 1024;
@@ -73,10 +76,7 @@ impl JobError {
 
 impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> From<E> for JobError {
     fn from(error: E) -> Self {
-        let error = error.into();
-        let first: &dyn std::error::Error = &*error;
-        let causes = std::iter::successors(Some(first), |error| (*error).source());
-        Self::retryable(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+        Self::retryable(explain(&*error.into()))
     }
 }
 
@@ -143,9 +143,10 @@ impl AsyncHandler<Turn> for Worker {
         let _ = self.feeder.send(Event::Free(free));
         let Ok(mut assignment) = assigned.await else { return };
         let Grant { id, attempt, .. } = assignment.grant;
-        let body = std::mem::take(&mut assignment.grant.body);
+        let (body, pulse) = (std::mem::take(&mut assignment.grant.body), assignment.pulse.take());
+        // Decoding runs the application's code too, so a panic in it must cost an attempt.
         let running =
-            AssertUnwindSafe((self.run)(body, Attempt::new(id, attempt), assignment.pulse.take()));
+            AssertUnwindSafe(async { (self.run)(body, Attempt::new(id, attempt), pulse).await });
         let ended = tokio::select! {
             biased;
             _ = &mut assignment.cancelled => return,
@@ -173,6 +174,51 @@ impl AsyncHandler<Turn> for Worker {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{
+        actor::{Async, tests::simulate},
+        pool::{PoolSpec, Pools},
+    };
+
+    #[tokio::test(start_paused = true)]
+    async fn a_panic_while_the_job_is_decoded_costs_an_attempt() {
+        simulate(async |actors| {
+            let (feeder, mut events) = mpsc::unbounded_channel();
+            let run: Run = Arc::new(|_, _, _| panic!("no such variant"));
+            let worker = Worker { queue: "mail".into(), run, feeder: feeder.clone() };
+            let spec = PoolSpec::new("mail", move || Async::new(worker.clone()));
+            assert!(Pools::new(&actors).spawn(spec).await.unwrap().try_tell(Turn).is_ok());
+
+            let Some(Event::Free(free)) = events.recv().await else { panic!("it asks first") };
+            let (id, (_leash, cancelled)) = (JobId::FIRST, oneshot::channel());
+            let grant = Grant { id, attempt: 1, body: Bytes::new() };
+            assert!(
+                free.send(Assignment::new(Token(id, 1), grant, None, cancelled, feeder)).is_ok()
+            );
+            let Some(Event::Ended(_, outcome)) = events.recv().await else { panic!("it reports") };
+            assert!(matches!(outcome, Outcome::Failed { is_final: false, .. }), "{outcome:?}");
+        })
+        .await;
+    }
+
+    #[test]
+    fn an_error_that_is_its_own_source_is_told_once() {
+        #[derive(Debug)]
+        struct Circular;
+
+        impl fmt::Display for Circular {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("no route")
+            }
+        }
+
+        impl std::error::Error for Circular {
+            fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+                Some(self)
+            }
+        }
+
+        assert_eq!(JobError::from(Circular).text, "no route");
+    }
 
     #[test]
     fn an_error_keeps_its_causes_and_is_cut_between_characters() {

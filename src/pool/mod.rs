@@ -35,6 +35,7 @@
 //! # }
 //! ```
 
+mod causes;
 mod pools;
 pub mod resource;
 mod roster;
@@ -46,6 +47,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::causes::explain;
 pub use self::{pools::Pools, spec::PoolSpec};
 use crate::actor::SpawnError;
 

@@ -1,6 +1,6 @@
 //! Checks a pool's source at its interval, and sooner after a checkout has failed.
 
-use std::{convert::Infallible, error::Error, panic::AssertUnwindSafe, time::Duration};
+use std::{convert::Infallible, panic::AssertUnwindSafe, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::{
@@ -12,13 +12,11 @@ use super::{Health, ResourcePool, Source};
 use crate::{
     actor::{Backoff, Exit},
     env::SharedEnv,
+    pool::explain,
 };
 
 /// However many checkouts fail, checks are this far apart, so that they add little to the trouble.
 const CHECK_GAP: Duration = Duration::from_millis(100);
-
-/// An error can name itself as its source.
-const CAUSES_MAX: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Monitor {
@@ -83,12 +81,4 @@ pub(super) async fn watch<S: Source>(pool: ResourcePool<S>, env: SharedEnv) -> I
             failed = failed.saturating_add(1);
         }
     }
-}
-
-/// An error with its causes. Drivers differ in whether an error's text repeats its source's.
-pub(super) fn explain(error: &(dyn Error + 'static)) -> String {
-    let causes = std::iter::successors(error.source(), |&cause| cause.source()).take(CAUSES_MAX);
-    causes.map(ToString::to_string).fold(error.to_string(), |text, cause| {
-        if text.contains(&cause) { text } else { format!("{text}: {cause}") }
-    })
 }

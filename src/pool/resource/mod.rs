@@ -98,7 +98,7 @@ pub enum CheckoutError {
     #[error("resource pool {0:?} was all in use until the deadline")]
     Busy(String),
     /// The source failed, or did not answer in time.
-    #[error("resource pool {name:?} failed: {}", health::explain(&**cause))]
+    #[error("resource pool {name:?} failed: {}", super::explain(&**cause))]
     #[non_exhaustive]
     Failed {
         /// The pool.
