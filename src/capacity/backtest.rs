@@ -11,7 +11,6 @@ use super::{
 
 /// How the forecasts of one measure at one horizon fared in the week that ends at that horizon.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub(crate) struct Score {
     /// What was forecast.
     pub(crate) measure: String,
@@ -29,7 +28,6 @@ pub(crate) struct Score {
 
 /// Errors and widths are sums of sizes, over the sum of the outcomes.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub(crate) struct Accuracy {
     /// The forecast's error.
     pub(crate) error: f64,

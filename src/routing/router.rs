@@ -43,7 +43,6 @@ pub(super) struct Routes {
     pub(super) counters: Counters,
     policy: Mutex<Policy>,
     turn: AtomicUsize,
-    _in_use: Arc<()>,
 }
 
 #[derive(Default)]
@@ -69,7 +68,6 @@ pub(super) enum Obstacle {
 impl<A: Actor<Context = Context<A>>> Router<A> {
     pub(super) fn new(core: Arc<Core>, spec: RouteSpec<A>) -> Self {
         let routes = Routes {
-            _in_use: core.in_use.clone(),
             core,
             terms: spec.terms,
             counters: Counters::default(),
@@ -77,10 +75,7 @@ impl<A: Actor<Context = Context<A>>> Router<A> {
             turn: AtomicUsize::new(0),
         };
         let routes = Arc::new(routes);
-        let mut all = routes.core.routers.lock();
-        all.retain(|it| it.strong_count() > 0);
-        all.push(Arc::downgrade(&routes));
-        drop(all);
+        routes.core.enlist(&routes);
         Self { routes, workers: PhantomData }
     }
 

@@ -1,11 +1,17 @@
 //! A node's part in routing: it makes routers, and follows its peers' reports while it has any.
 
 use std::{
-    any::type_name, collections::BTreeSet, convert::Infallible, fmt, sync::Arc, time::Duration,
+    any::type_name,
+    collections::BTreeSet,
+    convert::Infallible,
+    fmt,
+    sync::{Arc, Weak},
+    time::Duration,
 };
 
 use actix::{Actor, Context};
 use futures_util::{StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
     time::{Instant, MissedTickBehavior, interval, sleep},
@@ -15,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     ANSWER_TIMEOUT, Error, HealthSpec, NEWS_DELAY, RouteSpec, Router, TICK,
     monitor::Monitor,
+    router::Routes,
     sticky::Keys,
     table::{Contact, Table},
     wire::{Claim, HOLD, Watch},
@@ -46,9 +53,8 @@ pub(super) struct Core {
     transport: Transport,
     monitor: Arc<Monitor>,
     warm_at: Instant,
-    /// Every router holds a clone.
-    pub(super) in_use: Arc<()>,
-    pub(super) routers: parking_lot::Mutex<Vec<std::sync::Weak<super::router::Routes>>>,
+    /// Each lives for as long as a handle or an address of it does.
+    routers: Mutex<Vec<Weak<Routes>>>,
     wanted: Notify,
 }
 
@@ -77,8 +83,7 @@ impl Routing {
             transport,
             monitor,
             warm_at: Instant::now() + gossip_interval * WARM_UP_INTERVALS,
-            in_use: Arc::default(),
-            routers: Default::default(),
+            routers: Mutex::default(),
             wanted: Notify::new(),
         }))
     }
@@ -96,7 +101,6 @@ impl Routing {
         let core = &self.0;
         core.remotes.name_of::<A>().map_err(|_| Error::NoProtocol(type_name::<A>()))?;
         let (router, began) = (Router::new(core.clone(), spec), Instant::now());
-        core.wanted.notify_one();
         let is_surveyed = || {
             core.table.covers(&core.membership.view())
                 && (router.has_targets() || began.elapsed() >= NEWS_DELAY)
@@ -144,8 +148,16 @@ impl Core {
         Instant::now() >= self.warm_at && self.table.covers(&self.membership.view())
     }
 
+    /// The node follows its peers from now on, until its last router has gone.
+    pub(super) fn enlist(&self, routes: &Arc<Routes>) {
+        let mut routers = self.routers.lock();
+        routers.retain(|it| it.strong_count() > 0);
+        routers.push(Arc::downgrade(routes));
+        self.wanted.notify_one();
+    }
+
     fn is_in_use(&self) -> bool {
-        Arc::strong_count(&self.in_use) > 1
+        self.routers.lock().iter().any(|it| it.strong_count() > 0)
     }
 
     async fn follow_all(&self) -> Infallible {

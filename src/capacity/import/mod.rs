@@ -40,7 +40,6 @@ pub(crate) struct CsvOptions {
 
 /// How to read `01/02/2024`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub(crate) enum DateOrder {
     /// The first of February.
     DayFirst,
@@ -50,7 +49,6 @@ pub(crate) enum DateOrder {
 
 /// What comes before a number's fraction. The other mark groups thousands.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub(crate) enum DecimalMark {
     /// As in `1,234.5`.
     Point,
