@@ -58,14 +58,8 @@ pub trait Source: Send + Sync + 'static {
 #[non_exhaustive]
 pub enum Error {
     /// The specification cannot work.
-    #[error("resource pool {name:?} cannot work: {rule}")]
-    #[non_exhaustive]
-    Invalid {
-        /// The pool.
-        name: String,
-        /// What must hold.
-        rule: String,
-    },
+    #[error("{0}")]
+    Invalid(String),
     /// Another resource pool on this node has the name.
     #[error("a resource pool named {0:?} is already on this node")]
     NameTaken(String),

@@ -93,7 +93,8 @@ impl Terms {
         } else {
             return Ok(());
         };
-        Err(Error::Invalid { name: self.name.chars().take(NAME_BYTES_MAX).collect(), rule })
+        let name: String = self.name.chars().take(NAME_BYTES_MAX).collect();
+        Err(Error::Invalid(format!("resource pool {name:?} cannot work: {rule}")))
     }
 }
 
