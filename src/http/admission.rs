@@ -14,6 +14,7 @@ use tokio::{sync::Semaphore, time::Instant};
 use super::{
     Problem,
     body::{self, Bodies},
+    request::waits,
 };
 use crate::node::HttpConfig;
 
@@ -90,14 +91,12 @@ impl Admission {
 impl Class {
     /// axum has taken off any prefix under which the routes are nested.
     fn of(request: &Request) -> Self {
-        let waits = request.uri().query().is_some_and(|query| query.starts_with("wait="));
         match request.uri().path() {
             _ if request.method() != Method::GET => Self::Work,
-            "/metrics" | "/v1/cluster" | "/v1/health" | "/v1/pools" | "/v1/scaling/decisions" => {
-                Self::Watch
-            }
+            "/metrics" | "/v1/cluster" | "/v1/health" | "/v1/pools" => Self::Watch,
+            "/v1/scaling" | "/v1/scaling/decisions" => Self::Watch,
             path if path.starts_with("/v1/dashboard/") => Self::Watch,
-            _ if waits => Self::Wait,
+            _ if waits(request.uri()) => Self::Wait,
             _ => Self::Work,
         }
     }

@@ -16,11 +16,10 @@ use serde::Deserialize;
 use super::{
     Problem,
     conditions::Conditions,
-    request::{Path, Query},
+    request::{Path, Query, bad_parameter, duration},
 };
 use crate::{
     cache::{Cache, Entry, Error, Version},
-    codec::units::duration,
     node::Node,
 };
 
@@ -38,11 +37,11 @@ pub(super) struct Options {
 
 impl Options {
     fn ttl(&self) -> Result<Option<Duration>, Problem> {
-        let refuse = |why: &str| Err(Problem::bad_request("bad_query", format!("ttl: {why}")));
-        match self.ttl.as_deref().map(duration::parse).transpose() {
-            Ok(Some(Duration::ZERO)) => refuse("it must be above zero; leave it out for no expiry"),
-            Ok(ttl) => Ok(ttl),
-            Err(why) => refuse(&why),
+        match duration("ttl", self.ttl.as_deref())? {
+            Some(Duration::ZERO) => {
+                Err(bad_parameter("ttl", "it must be above zero; leave it out for no expiry"))
+            }
+            ttl => Ok(ttl),
         }
     }
 }

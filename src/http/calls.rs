@@ -8,12 +8,12 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-use serde::de::IgnoredAny;
 
 use super::{
     Problem,
     backlog::{Backlogs, Place, Target},
-    request::{NoQuery, Path, json_text},
+    json,
+    request::{NoQuery, Path, idempotency_key},
 };
 use crate::{
     node::Node,
@@ -49,19 +49,6 @@ pub(super) async fn entity(
     call(&body, places, |json| node.call_sharded((&kind, &id), request, &message, json)).await
 }
 
-/// With or without the quotes that the header's specification asks for.
-pub(super) fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>, Problem> {
-    let mut values = headers.get_all("idempotency-key").iter();
-    let Some(value) = values.next() else { return Ok(None) };
-    let key = str::from_utf8(value.as_bytes()).ok().filter(|_| values.next().is_none());
-    let key =
-        key.map(|key| key.strip_prefix('"').and_then(|it| it.strip_suffix('"')).unwrap_or(key));
-    key.filter(|key| (1..=KEY_BYTES_MAX).contains(&key.len())).map(Some).ok_or_else(|| {
-        let detail = format!("give one Idempotency-Key, of 1 to {KEY_BYTES_MAX} bytes of UTF-8");
-        Problem::bad_request("bad_idempotency_key", detail)
-    })
-}
-
 async fn call<'a, F>(
     body: &'a [u8],
     places: Vec<Place>,
@@ -70,7 +57,7 @@ async fn call<'a, F>(
 where
     F: Future<Output = Result<Vec<u8>, JsonError>>,
 {
-    let json = json_text(body, b"{}")?;
+    let json = json::text(body, b"{}")?;
     let mut reply = ask(json).await;
     // serde reads a unit struct only from `null`. A message that was not read was not sent.
     if matches!(reply, Err(JsonError::BadMessage(_))) && json.trim_ascii() == b"{}" {
@@ -84,9 +71,8 @@ where
         Ok(reply) => return Ok(([(CONTENT_TYPE, "application/json")], reply).into_response()),
         Err(JsonError::Failed(failure)) => failure.into(),
         Err(JsonError::NotFound(why)) => Problem::new(StatusCode::NOT_FOUND, "unknown_name", why),
-        Err(JsonError::BadMessage(why)) => match serde_json::from_slice::<IgnoredAny>(json) {
-            Ok(_) => Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "bad_message", why),
-            Err(error) => Problem::bad_request("bad_json", format!("the body is no JSON: {error}")),
-        },
+        Err(JsonError::BadMessage(why)) => {
+            json::checked(json, b"{}").err().unwrap_or_else(|| json::unfit(why))
+        }
     })
 }

@@ -1,15 +1,15 @@
-//! The route that judges the whole cluster.
+//! The routes that judge this node, and the whole cluster.
 
 use std::time::Duration;
 
 use axum::{Json, extract::State};
 use serde::Deserialize;
 
-use super::{Problem, request::Query};
-use crate::{
-    codec::units::duration,
-    node::{Health, Node, WINDOW_MAX},
+use super::{
+    Problem,
+    request::{Query, bad_parameter, duration},
 };
+use crate::node::{Health, Node, WINDOW_MAX};
 
 const WINDOW: Duration = Duration::from_secs(60);
 const WINDOW_MIN: Duration = Duration::from_secs(1);
@@ -21,15 +21,26 @@ pub(super) struct Options {
     probe: bool,
 }
 
+pub(super) async fn liveness(State(node): State<Node>) -> Result<&'static str, Problem> {
+    match node.has_stopped() {
+        true => Err(Problem::unavailable("stopped", "the node has stopped")),
+        false => Ok("ok\n"),
+    }
+}
+
+pub(super) async fn readiness(State(node): State<Node>) -> Result<&'static str, Problem> {
+    let ready = node.ready(Duration::ZERO).await;
+    ready.map(|()| "ready\n").map_err(|why| Problem::unavailable("not_ready", why))
+}
+
 /// 200 whatever the verdict: one node's loss must not make a balancer drop all the others.
 pub(super) async fn judge(
     State(node): State<Node>,
     Query(Options { window, probe }): Query<Options>,
 ) -> Result<Json<Health>, Problem> {
-    let bad = |why: String| Problem::bad_request("bad_query", format!("`window`: {why}"));
-    let window = window.map_or(Ok(WINDOW), |it| duration::parse(&it)).map_err(bad)?;
+    let window = duration("window", window.as_deref())?.unwrap_or(WINDOW);
     if !(WINDOW_MIN..=WINDOW_MAX).contains(&window) {
-        return Err(bad(format!("use {WINDOW_MIN:?} to {WINDOW_MAX:?}")));
+        return Err(bad_parameter("window", format!("use {WINDOW_MIN:?} to {WINDOW_MAX:?}")));
     }
     Ok(Json(node.health(window, probe).await))
 }

@@ -12,19 +12,14 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
 use super::{
-    Problem,
-    request::{NoQuery, Path, Query, json_text, object},
+    Problem, json,
+    request::{NoQuery, Path, Query, page_size},
 };
 use crate::{
     actor::Failure,
     jobs::{DeadJob, Error, JobId, Queue},
     node::Node,
 };
-
-const PAGE_DEFAULT: usize = 100;
-
-/// Keeps an answer to a size that a terminal or a browser can take.
-const PAGE_MAX: usize = 1000;
 
 /// Any job can be read as this.
 type AnyQueue = Queue<ciborium::Value>;
@@ -91,9 +86,7 @@ async fn adjust(
     _: NoQuery,
     body: Bytes,
 ) -> Result<StatusCode, Problem> {
-    let Settings { paused, capacity } = object(json_text(&body, b"")?).map_err(|error| {
-        Problem::bad_request("bad_json", format!("give `paused` or `capacity` in JSON: {error}"))
-    })?;
+    let Settings { paused, capacity } = json::fields(&body)?;
     let queue = find(&node, &name)?;
     if let Some(capacity) = capacity {
         queue.set_capacity(capacity).await?;
@@ -118,10 +111,7 @@ async fn dead_letters(
     Path(name): Path<String>,
     Query(Page { after, limit }): Query<Page>,
 ) -> Answer {
-    let limit = limit.unwrap_or(PAGE_DEFAULT);
-    if !(1..=PAGE_MAX).contains(&limit) {
-        return Err(Problem::bad_request("bad_query", format!("`limit` must be 1 to {PAGE_MAX}")));
-    }
+    let limit = page_size(limit)?;
     let page = find(&node, &name)?.dead_letters(after, limit).await?;
     let shown = page.into_iter().map(|DeadJob { id, job, attempts, error, node, time }| {
         // JSON cannot show every job: its maps have only text and numbers as keys.

@@ -19,6 +19,7 @@
 //! ```
 
 mod access;
+mod activities;
 mod admission;
 mod backlog;
 mod backup;
@@ -31,11 +32,13 @@ mod dashboard;
 mod drain;
 mod health;
 mod jobs;
+mod json;
 mod metrics;
 mod openapi;
+#[cfg(feature = "forecast")]
 mod plan;
 mod problem;
-mod request;
+pub(crate) mod request;
 mod scaling;
 mod server;
 pub(crate) mod tls;
@@ -82,8 +85,8 @@ pub fn router(node: Node) -> Router {
 /// They need no token, read no body, and count against no limit.
 fn open_routes() -> Router<Node> {
     Router::new()
-        .route("/healthz", get(cluster::health))
-        .route("/readyz", get(cluster::readiness))
+        .route("/healthz", get(health::liveness))
+        .route("/readyz", get(health::readiness))
         .merge(dashboard::files())
 }
 
@@ -91,12 +94,14 @@ fn open_routes() -> Router<Node> {
 /// `openapi.json`.
 fn guarded_routes(node: &Node, requests: &Requests) -> Router<Node> {
     let calls = (node.clone(), Arc::new(Backlogs::new(node.config().actors.ask_timeout)));
-    Router::new()
+    let routes = Router::new();
+    #[cfg(feature = "forecast")]
+    let routes = routes.merge(plan::routes());
+    routes
         .route("/metrics", get(metrics::scrape).with_state((node.clone(), requests.clone())))
         .route("/v1/openapi.json", get(openapi::document))
         .route("/v1/cluster", get(cluster::status))
         .route("/v1/health", get(health::judge))
-        .route("/v1/scaling/decisions", get(cluster::decisions))
         .route(
             "/v1/nodes/{name}/drain",
             get(drain::status).post(drain::begin).delete(drain::cancel),
@@ -107,9 +112,9 @@ fn guarded_routes(node: &Node, requests: &Requests) -> Router<Node> {
         .route("/v1/pools", get(cluster::pools))
         .route("/v1/pools/{pool}/{message}", post(calls::pool).with_state(calls.clone()))
         .route("/v1/entities/{type}/{id}/{message}", post(calls::entity).with_state(calls))
+        .merge(activities::routes())
         .merge(dashboard::routes())
         .merge(jobs::routes())
-        .merge(plan::routes())
         .merge(scaling::routes())
         .merge(workflows::routes())
 }

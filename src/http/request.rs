@@ -1,49 +1,20 @@
 //! Reads the parts of a request, and refuses bad ones with a [`Problem`].
 
+use std::{fmt::Display, time::Duration};
+
 use axum::{
     extract::{self, FromRequestParts},
-    http::request::Parts,
+    http::{HeaderMap, Uri, request::Parts},
 };
 use serde::de::DeserializeOwned;
 
 use super::Problem;
+use crate::{codec::units, remote::KEY_BYTES_MAX};
 
-/// Below the 120 levels to which a message can be sent on, with room for what wraps it.
-const DEPTH_MAX: usize = 100;
+const PAGE_DEFAULT: usize = 100;
 
-/// A body that is meant as JSON, without a BOM. `blank` stands for one that is.
-pub(super) fn json_text<'a>(body: &'a [u8], blank: &'a [u8]) -> Result<&'a [u8], Problem> {
-    let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-    if is_too_deep(json) {
-        let detail = format!("the body is nested deeper than {DEPTH_MAX} levels");
-        return Err(Problem::bad_request("too_deep", detail));
-    }
-    Ok(if json.trim_ascii().is_empty() { blank } else { json })
-}
-
-/// serde_json counts no levels in what it skips, such as an unknown field.
-fn is_too_deep(json: &[u8]) -> bool {
-    let (mut depth, mut is_text, mut bytes) = (0_usize, false, json.iter());
-    while let Some(byte) = bytes.next() {
-        match (byte, is_text) {
-            (b'"', _) => is_text = !is_text,
-            (b'\\', true) => _ = bytes.next(),
-            (b'[' | b'{', false) if depth == DEPTH_MAX => return true,
-            (b'[' | b'{', false) => depth += 1,
-            (b']' | b'}', false) => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-    }
-    false
-}
-
-/// Reads a struct of ours. serde alone would also take a list, for the fields in their order.
-pub(super) fn object<T: DeserializeOwned>(json: &[u8]) -> Result<T, String> {
-    match json.trim_ascii_start().first() {
-        Some(b'{') => serde_json::from_slice(json).map_err(|error| error.to_string()),
-        _ => Err("the body must be a JSON object".into()),
-    }
-}
+/// Keeps an answer to a size that a terminal or a browser can take.
+pub(crate) const PAGE_MAX: usize = 1000;
 
 /// The route's parameters, percent-decoded.
 pub(super) struct Path<T>(pub(super) T);
@@ -83,22 +54,37 @@ impl<S: Send + Sync> FromRequestParts<S> for NoQuery {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// The query's parameter `name`, such as `30s`.
+pub(super) fn duration(name: &str, text: Option<&str>) -> Result<Option<Duration>, Problem> {
+    text.map(units::duration::parse).transpose().map_err(|why| bad_parameter(name, why))
+}
 
-    #[test]
-    fn only_brackets_outside_text_count_as_levels() {
-        let nested = |levels| "[".repeat(levels) + &"]".repeat(levels);
-        let deep = nested(DEPTH_MAX + 1);
-        for (json, expected) in [
-            (nested(DEPTH_MAX), false),
-            (deep.clone(), true),
-            (format!("[{}0]", "[{}],".repeat(1000)), false),
-            (format!(r#""\"{deep}""#), false),
-            (format!(r#"["\\", {deep}]"#), true),
-        ] {
-            assert_eq!(is_too_deep(json.as_bytes()), expected, "{json}");
-        }
+/// The query's `limit`.
+pub(super) fn page_size(limit: Option<usize>) -> Result<usize, Problem> {
+    match limit.unwrap_or(PAGE_DEFAULT) {
+        size @ 1..=PAGE_MAX => Ok(size),
+        _ => Err(bad_parameter("limit", format!("use 1 to {PAGE_MAX}"))),
     }
+}
+
+pub(super) fn bad_parameter(name: &str, why: impl Display) -> Problem {
+    Problem::bad_request("bad_query", format!("`{name}`: {why}"))
+}
+
+/// Whether it asks to wait for a workflow's end, and so is slow by its own wish.
+pub(super) fn waits(uri: &Uri) -> bool {
+    uri.query().is_some_and(|query| query.starts_with("wait="))
+}
+
+/// With or without the quotes that the header's specification asks for.
+pub(super) fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>, Problem> {
+    let mut values = headers.get_all("idempotency-key").iter();
+    let Some(value) = values.next() else { return Ok(None) };
+    let key = str::from_utf8(value.as_bytes()).ok().filter(|_| values.next().is_none());
+    let key =
+        key.map(|key| key.strip_prefix('"').and_then(|it| it.strip_suffix('"')).unwrap_or(key));
+    key.filter(|key| (1..=KEY_BYTES_MAX).contains(&key.len())).map(Some).ok_or_else(|| {
+        let detail = format!("give one Idempotency-Key, of 1 to {KEY_BYTES_MAX} bytes of UTF-8");
+        Problem::bad_request("bad_idempotency_key", detail)
+    })
 }

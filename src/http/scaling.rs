@@ -21,6 +21,7 @@ use crate::{
 pub(super) fn routes() -> Router<Node> {
     Router::new()
         .route("/v1/scaling", get(overview))
+        .route("/v1/scaling/decisions", get(decisions))
         .route("/v1/scaling/decisions/{node}/{id}/approve", post(approve))
 }
 
@@ -34,6 +35,10 @@ async fn overview(State(node): State<Node>, _: NoQuery) -> Json<Value> {
         "recommend": config.recommend,
         "apply": config.apply,
     }))
+}
+
+async fn decisions(State(node): State<Node>, _: NoQuery) -> Json<Vec<Decision>> {
+    Json(node.decisions().await)
 }
 
 async fn approve(
@@ -52,7 +57,7 @@ impl From<ApprovalError> for Problem {
                 (StatusCode::CONFLICT, "not_approvable")
             }
             ApprovalError::Lapsed => (StatusCode::CONFLICT, "out_of_date"),
-            ApprovalError::Unreachable(_) => (StatusCode::GATEWAY_TIMEOUT, "unreachable"),
+            ApprovalError::Unreachable(_) => (StatusCode::GATEWAY_TIMEOUT, "outcome_unknown"),
         };
         Self::new(status, code, error)
     }

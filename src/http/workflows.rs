@@ -1,40 +1,30 @@
-//! Routes of workflows, and of activities that an outside system ends.
+//! The routes of workflows.
 
 use std::time::{Duration, SystemTime};
 
 use axum::{
     Json, Router,
     extract::{FromRequestParts, State},
-    http::{HeaderMap, StatusCode, header::CONTENT_TYPE, request::Parts},
+    http::{StatusCode, header::CONTENT_TYPE, request::Parts},
     response::{IntoResponse, Response},
     routing::{delete, get, post},
 };
 use bytes::Bytes;
-use serde::{
-    Deserialize,
-    de::{DeserializeOwned, IgnoredAny},
-};
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::{Value, json, value::RawValue};
 
 use super::{
-    Problem,
-    calls::idempotency_key,
-    request::{NoQuery, Path, Query, json_text, object},
+    Problem, json,
+    request::{NoQuery, Path, Query, bad_parameter, duration, idempotency_key, page_size},
 };
 use crate::{
     actor::Failure,
-    codec::units::duration,
     node::Node,
-    workflow::{Description, Error, Filter, Page, Payload, Status, Target, Token, Verdict},
+    workflow::{Description, Error, Filter, Page, Payload, Status, Target},
 };
 
 /// A request that waits holds its connection.
 const WAIT_MAX: Duration = Duration::from_secs(300);
-
-const PAGE_DEFAULT: usize = 100;
-
-/// Keeps an answer to a size that a terminal or a browser can take.
-const PAGE_MAX: usize = 1000;
 
 type Answer<T = Json<Value>> = Result<T, Problem>;
 
@@ -50,9 +40,6 @@ pub(super) fn routes() -> Router<Node> {
         .route("/v1/workflows/{type}/{id}/terminate", post(terminate))
         .route("/v1/workflows/{type}/{id}/retry", post(retry))
         .route("/v1/workflows/{type}/{id}/compensations", delete(dismiss))
-        .route("/v1/activities/{token}/complete", post(complete))
-        .route("/v1/activities/{token}/fail", post(fail))
-        .route("/v1/activities/{token}/heartbeat", post(heartbeat))
 }
 
 /// The route's workflow under the request's idempotency key, and its signal's or query's name.
@@ -79,29 +66,13 @@ impl FromRequestParts<Node> for Addressed {
     }
 }
 
-/// `blank` stands for a body that is.
-fn json<'a>(body: &'a [u8], blank: &'a [u8]) -> Answer<&'a [u8]> {
-    let json = json_text(body, blank)?.trim_ascii();
-    match serde_json::from_slice::<IgnoredAny>(json) {
-        Ok(_) => Ok(json),
-        Err(error) => {
-            Err(Problem::bad_request("bad_json", format!("the body is no JSON: {error}")))
-        }
-    }
-}
-
-fn payload(body: &[u8]) -> Answer<Payload> {
-    Ok(Payload::of_json(json(body, b"null")?)?)
-}
-
-fn fields<T: DeserializeOwned>(body: &[u8]) -> Answer<T> {
-    object(json(body, b"{}")?)
-        .map_err(|error| Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "bad_message", error))
+pub(super) fn payload(body: &[u8]) -> Answer<Payload> {
+    Ok(Payload::of_json(json::checked(body, b"null")?)?)
 }
 
 /// serde reads a struct of optional fields only from `{}`, and a unit only from `null`.
 fn input(target: &Target, body: &[u8]) -> Answer<Payload> {
-    let json = json(body, b"{}")?;
+    let json = json::checked(body, b"{}")?;
     let (given, unit) = (Payload::of_json(json)?, Payload::of_json(b"null")?);
     match target.check_input(&given) {
         Ok(()) => Ok(given),
@@ -125,11 +96,9 @@ async fn describe(
     Addressed(target, _): Addressed,
     Query(Waiting { wait }): Query<Waiting>,
 ) -> Answer {
-    let bad = |why: String| Problem::bad_request("bad_query", format!("`wait`: {why}"));
-    let wait = wait.map(|it| duration::parse(&it).map_err(|why| bad(why.to_string())));
-    let wait = wait.transpose()?.unwrap_or_default();
+    let wait = duration("wait", wait.as_deref())?.unwrap_or_default();
     if wait > WAIT_MAX {
-        return Err(bad(format!("it can be at most {WAIT_MAX:?}")));
+        return Err(bad_parameter("wait", format!("it can be at most {WAIT_MAX:?}")));
     }
     let description = target.describe(wait).await?;
     let result = target.result_in_json(&description);
@@ -165,12 +134,18 @@ async fn signal(Addressed(target, name): Addressed, _: NoQuery, body: Bytes) -> 
     Ok(StatusCode::ACCEPTED)
 }
 
+/// Both stay as they were written: parsing would round large numbers.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct SignalAndInput {
     #[serde(default)]
-    signal: Value,
-    input: Option<Value>,
+    signal: Box<RawValue>,
+    #[serde(default = "no_fields")]
+    input: Box<RawValue>,
+}
+
+fn no_fields() -> Box<RawValue> {
+    RawValue::from_string("{}".into()).expect("it is JSON")
 }
 
 async fn signal_with_start(
@@ -178,9 +153,9 @@ async fn signal_with_start(
     _: NoQuery,
     body: Bytes,
 ) -> Answer<StatusCode> {
-    let both: SignalAndInput = fields(&body)?;
-    let input = input(&target, both.input.map(|it| it.to_string()).unwrap_or_default().as_bytes())?;
-    let signal = payload(both.signal.to_string().as_bytes())?;
+    let both: SignalAndInput = json::fields(&body)?;
+    let input = input(&target, both.input.get().as_bytes())?;
+    let signal = payload(both.signal.get().as_bytes())?;
     let has_started = target.signal(&name, signal, Some(input)).await?;
     Ok(if has_started { StatusCode::CREATED } else { StatusCode::ACCEPTED })
 }
@@ -202,7 +177,7 @@ struct Termination {
 }
 
 async fn terminate(Addressed(target, _): Addressed, _: NoQuery, body: Bytes) -> Answer<StatusCode> {
-    target.terminate(&fields::<Termination>(&body)?.reason).await?;
+    target.terminate(&json::fields::<Termination>(&body)?.reason).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -229,10 +204,7 @@ struct Listing {
 }
 
 async fn list(State(node): State<Node>, Query(asked): Query<Listing>) -> Answer<Json<Page>> {
-    let limit = asked.limit.unwrap_or(PAGE_DEFAULT);
-    if !(1..=PAGE_MAX).contains(&limit) {
-        return Err(Problem::bad_request("bad_query", format!("`limit` must be 1 to {PAGE_MAX}")));
-    }
+    let limit = page_size(asked.limit)?;
     // The bound keeps it within every system's clock.
     let time = |millis: u64| SystemTime::UNIX_EPOCH + Duration::from_millis(millis.min(1 << 47));
     let mut filter = Filter::default().id_prefix(&asked.prefix.unwrap_or_default());
@@ -244,54 +216,6 @@ async fn list(State(node): State<Node>, Query(asked): Query<Listing>) -> Answer<
         filter = filter.with_failed_compensations();
     }
     Ok(Json(node.workflows().list(&filter, asked.after.as_deref(), limit).await?))
-}
-
-/// Returns whether the activity has been cancelled.
-async fn report(node: Node, token: &str, headers: HeaderMap, verdict: Verdict) -> Answer<bool> {
-    let token: Token = token.parse().map_err(|why| Problem::bad_request("bad_path", why))?;
-    Ok(node.workflows().report(token, idempotency_key(&headers)?, verdict).await?)
-}
-
-async fn complete(
-    State(node): State<Node>,
-    Path(token): Path<String>,
-    _: NoQuery,
-    headers: HeaderMap,
-    body: Bytes,
-) -> Answer<StatusCode> {
-    report(node, &token, headers, Verdict::Completed(payload(&body)?)).await?;
-    Ok(StatusCode::ACCEPTED)
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Failed {
-    error: String,
-    #[serde(default)]
-    retry: bool,
-}
-
-async fn fail(
-    State(node): State<Node>,
-    Path(token): Path<String>,
-    _: NoQuery,
-    headers: HeaderMap,
-    body: Bytes,
-) -> Answer<StatusCode> {
-    let Failed { error, retry } = fields(&body)?;
-    report(node, &token, headers, Verdict::Failed { error, is_final: !retry }).await?;
-    Ok(StatusCode::ACCEPTED)
-}
-
-async fn heartbeat(
-    State(node): State<Node>,
-    Path(token): Path<String>,
-    _: NoQuery,
-    headers: HeaderMap,
-    body: Bytes,
-) -> Answer {
-    let is_cancelled = report(node, &token, headers, Verdict::Alive(payload(&body)?)).await?;
-    Ok(Json(json!({ "cancelled": is_cancelled })))
 }
 
 impl From<Error> for Problem {

@@ -41,7 +41,7 @@ async fn supervision(
     node.supervision(&name).await.map(Json).map_err(|unseen| match unseen {
         Unseen::Unknown => {
             let detail = format!("the cluster has no node {name}");
-            Problem::new(StatusCode::NOT_FOUND, "unknown_name", detail)
+            Problem::new(StatusCode::NOT_FOUND, "unknown_node", detail)
         }
         Unseen::Silent => {
             Problem::unavailable("unreachable", format!("node {name} does not answer"))

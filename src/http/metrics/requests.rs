@@ -12,7 +12,11 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Sheet;
-use crate::{actor::LatencyCounts, http::server::Refusals, node::Node};
+use crate::{
+    actor::LatencyCounts,
+    http::{request::waits, server::Refusals},
+    node::Node,
+};
 
 /// The routes that do an application's work. Probes, scrapes and operators' requests would only
 /// blur its figures. A host may have put a prefix before them.
@@ -71,8 +75,7 @@ pub(in crate::http) async fn count(
         drop(Underway { requests: requests.clone(), key, is_work: true, start: Instant::now() });
     }
     let route = request.extensions().get::<MatchedPath>().map_or("none", MatchedPath::as_str);
-    // One that asks to wait for a workflow is slow by its own wish.
-    let waits = request.uri().query().is_some_and(|it| it.starts_with("wait="));
+    let waits = waits(request.uri());
     let is_work = !waits && WORK.iter().any(|work| route.contains(work));
     let key = (if waits { format!("{route}?wait") } else { route.to_owned() }, None);
     let mut underway = Underway { requests, key, is_work, start: Instant::now() };

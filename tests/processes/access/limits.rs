@@ -80,8 +80,7 @@ fn a_huge_body_deep_nesting_and_a_wrong_type_are_refused_with_no_effect() {
             assert_eq!(outcome(&mut client, head, deep), "400 too_deep", "{head}");
         }
         if let Some(wrong) = wrong {
-            let expected = if head.contains("queues") { "400 bad_json" } else { "422 bad_message" };
-            assert_eq!(outcome(&mut client, head, wrong), expected, "{head}");
+            assert_eq!(outcome(&mut client, head, wrong), "422 bad_message", "{head}");
         }
     }
 
@@ -149,6 +148,10 @@ fn past_the_limit_on_requests_work_is_refused_and_the_node_can_still_be_watched(
     assert_eq!(outcome(&mut client, "PUT /v1/cache/k", "v"), "503 too_many_requests");
     for head in ["GET /healthz", "GET /readyz", "GET /metrics", "GET /v1/cluster"] {
         assert_eq!(outcome(&mut client, head, ""), "200");
+    }
+    for command in ["status", "scaling"] {
+        let output = node.command(&[command]).output().unwrap();
+        assert!(output.status.success(), "{command}: {output:?}");
     }
     drop(working);
     until_it_gets(&mut client, ("GET /v1/cache/k", b""), "404 no_value");

@@ -29,7 +29,7 @@ export function kept(storage, key) {
 export const token = kept("sessionStorage", TOKEN_KEY);
 
 // `status` is 0 if there was no answer.
-export class Refusal extends Error {
+class Refusal extends Error {
   constructor(status, detail) {
     super(detail);
     this.status = status;

@@ -5,7 +5,7 @@ import { request } from "./api.js";
 
 // The pace of the nodes' samples, and how far back they go.
 export const PACE = 2000;
-export const REMEMBERED = 15 * 60_000;
+const REMEMBERED = 15 * 60_000;
 
 // A node waits a second for the others. One that takes this long is as good as away.
 const TIMEOUT = 6000;

@@ -52,7 +52,8 @@ fn an_operator_reads_the_load_and_the_dead_letters_and_acts_on_them() {
         ("POST /chores/dead/7/retry", "", 400, "bad_path"),
         (&format!("POST /chores/dead/{}/retry", ids[0]), "", 404, "no_dead_letter"),
         (&format!("DELETE /chores/dead/{}", "f".repeat(32)), "", 404, "no_dead_letter"),
-        ("PATCH /chores", r#"{"pause": true}"#, 400, "bad_json"),
+        ("PATCH /chores", "{", 400, "bad_json"),
+        ("PATCH /chores", r#"{"pause": true}"#, 422, "bad_message"),
         ("PATCH /chores", r#"{"capacity": 0}"#, 422, "bad_setting"),
     ] {
         let (answer, problem) = ask(cluster, line, body);

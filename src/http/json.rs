@@ -1,0 +1,79 @@
+//! Reads bodies that are meant as JSON. In each function `blank` stands for an empty one.
+
+use axum::http::StatusCode;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use super::Problem;
+
+/// Below the 120 levels to which a message can be sent on, with room for what wraps it.
+const DEPTH_MAX: usize = 100;
+
+/// Without a BOM, and not yet parsed.
+pub(super) fn text<'a>(body: &'a [u8], blank: &'a [u8]) -> Result<&'a [u8], Problem> {
+    let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    if is_too_deep(json) {
+        let detail = format!("the body is nested deeper than {DEPTH_MAX} levels");
+        return Err(Problem::bad_request("too_deep", detail));
+    }
+    Ok(if json.trim_ascii().is_empty() { blank } else { json })
+}
+
+/// The same, if it is JSON.
+pub(super) fn checked<'a>(body: &'a [u8], blank: &'a [u8]) -> Result<&'a [u8], Problem> {
+    let json = text(body, blank)?;
+    match serde_json::from_slice::<IgnoredAny>(json) {
+        Ok(_) => Ok(json.trim_ascii()),
+        Err(error) => {
+            Err(Problem::bad_request("bad_json", format!("the body is no JSON: {error}")))
+        }
+    }
+}
+
+/// Reads a struct of ours. serde alone would also take a list, for the fields in their order.
+pub(super) fn fields<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
+    match checked(body, b"{}")? {
+        json @ [b'{', ..] => serde_json::from_slice(json).map_err(unfit),
+        _ => Err(unfit("the body must be a JSON object")),
+    }
+}
+
+/// For JSON that is not what the route takes.
+pub(super) fn unfit(why: impl ToString) -> Problem {
+    Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "bad_message", why)
+}
+
+/// serde_json counts no levels in what it skips, such as an unknown field.
+fn is_too_deep(json: &[u8]) -> bool {
+    let (mut depth, mut is_text, mut bytes) = (0_usize, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match (byte, is_text) {
+            (b'"', _) => is_text = !is_text,
+            (b'\\', true) => _ = bytes.next(),
+            (b'[' | b'{', false) if depth == DEPTH_MAX => return true,
+            (b'[' | b'{', false) => depth += 1,
+            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_brackets_outside_text_count_as_levels() {
+        let nested = |levels| "[".repeat(levels) + &"]".repeat(levels);
+        let deep = nested(DEPTH_MAX + 1);
+        for (json, expected) in [
+            (nested(DEPTH_MAX), false),
+            (deep.clone(), true),
+            (format!("[{}0]", "[{}],".repeat(1000)), false),
+            (format!(r#""\"{deep}""#), false),
+            (format!(r#"["\\", {deep}]"#), true),
+        ] {
+            assert_eq!(is_too_deep(json.as_bytes()), expected, "{json}");
+        }
+    }
+}

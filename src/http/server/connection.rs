@@ -1,0 +1,162 @@
+//! Serves one connection, and bounds the time and the memory that its client can take.
+
+use std::{pin::pin, time::Duration};
+
+use axum::{Router, extract::Request};
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    time::timeout,
+};
+use tokio_io_timeout::TimeoutWriter;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use super::SURPLUS_TIMEOUT;
+use crate::http::{Problem, body};
+
+/// Several round trips on the worst of links.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The first byte that a TLS client sends.
+const TLS_HANDSHAKE: u8 = 0x16;
+
+/// The wait for a request's head, and so also the life of an idle connection. It outlasts the
+/// 60 s for which load balancers commonly reuse one.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(65);
+
+/// Room for the longest key, fully escaped, among large headers. It is also the most that a
+/// connection buffers.
+const HEAD_BYTES_MAX: usize = 64 * 1024;
+
+/// How long a client may take nothing of its answer.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How a connection is served.
+#[derive(Clone)]
+pub(super) struct Terms {
+    pub(super) router: Router,
+    pub(super) keeps_alive: bool,
+    pub(super) stopping: CancellationToken,
+}
+
+async fn without_tls(request: Request) -> Problem {
+    body::ignore(request);
+    Problem::bad_request("tls_required", "this port speaks TLS: use https://")
+}
+
+pub(super) async fn welcome(stream: TcpStream, tls: Option<TlsAcceptor>, terms: Terms) {
+    // It fails only on a connection that is gone already.
+    let _ = stream.set_nodelay(true);
+    let Some(tls) = tls else { return converse(stream, terms).await };
+    let mut first = [0];
+    let spoke = timeout(HANDSHAKE_TIMEOUT, stream.peek(&mut first));
+    let Some(Ok(Ok(1))) = terms.stopping.run_until_cancelled(spoke).await else { return };
+    if first != [TLS_HANDSHAKE] {
+        let terms =
+            Terms { router: Router::new().fallback(without_tls), keeps_alive: false, ..terms };
+        let _ = timeout(SURPLUS_TIMEOUT, converse(stream, terms)).await;
+        return;
+    }
+    // Boxed, so that a plain connection's task is not as large as one with TLS.
+    Box::pin(converse_in_tls(stream, tls, terms)).await;
+}
+
+async fn converse_in_tls(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    tls: TlsAcceptor,
+    terms: Terms,
+) {
+    let handshake = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream));
+    let shaken = terms.stopping.run_until_cancelled(handshake).await;
+    match shaken.map(|it| it.unwrap_or_else(|elapsed| Err(elapsed.into()))) {
+        Some(Ok(stream)) => converse(stream, terms).await,
+        Some(Err(cause)) => tracing::debug!(%cause, "a TLS handshake failed"),
+        None => {}
+    }
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Send + 'static,
+    Terms { router, keeps_alive, stopping }: Terms,
+) {
+    let mut stream = TimeoutWriter::new(stream);
+    stream.set_timeout(Some(WRITE_TIMEOUT));
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .keep_alive(keeps_alive)
+        .header_read_timeout(HEAD_TIMEOUT)
+        .max_header_size(HEAD_BYTES_MAX)
+        .max_buf_size(HEAD_BYTES_MAX)
+        // Otherwise hyper may copy an answer, and the copy would count against no limit.
+        .writev(true)
+        .serve_connection(TokioIo::new(Box::pin(stream)), TowerToHyperService::new(router));
+    let mut connection = pin!(connection);
+    let ended = tokio::select! {
+        biased;
+        ended = &mut connection => ended,
+        () = stopping.cancelled() => {
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        }
+    };
+    if let Err(cause) = ended {
+        tracing::debug!(%cause, "an HTTP connection failed");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::routing::get;
+    use tokio::{
+        io::{AsyncWriteExt, duplex},
+        time::Instant,
+    };
+
+    use super::*;
+    use crate::{http::tls, node::HttpConfig};
+
+    fn terms() -> Terms {
+        let router = Router::new().route("/", get(async || vec![0_u8; 1 << 20]));
+        Terms { router, keeps_alive: true, stopping: CancellationToken::new() }
+    }
+
+    /// The time until the server lets go of a client that sends `request` and then does nothing.
+    async fn patience(request: &str) -> Duration {
+        let ((mut client, server), start) = (duplex(4096), Instant::now());
+        client.write_all(request.as_bytes()).await.unwrap();
+        let served = converse(server, terms());
+        timeout(Duration::from_secs(3600), served).await.expect("the wait has a bound");
+        start.elapsed()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_client_that_stalls_cannot_keep_its_connection() {
+        assert_eq!(patience("").await.as_secs(), HEAD_TIMEOUT.as_secs());
+        assert_eq!(patience("GET / HTTP/1.1\r\nHo").await.as_secs(), HEAD_TIMEOUT.as_secs());
+        assert_eq!(patience("GET / HTTP/1.1\r\n\r\n").await.as_secs(), WRITE_TIMEOUT.as_secs());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_handshake_that_stalls_is_given_up() {
+        let (folder, made) =
+            (tempfile::tempdir().unwrap(), rcgen::generate_simple_self_signed(["a".to_owned()]));
+        let (file, made) = (folder.path().join("both.pem"), made.unwrap());
+        std::fs::write(&file, made.cert.pem() + &made.signing_key.serialize_pem()).unwrap();
+        let config = HttpConfig {
+            tls_certificate_file: Some(file.clone()),
+            tls_key_file: Some(file),
+            ..HttpConfig::default()
+        };
+        let ((mut client, server), start) = (duplex(4096), Instant::now());
+        client.write_all(&[TLS_HANDSHAKE]).await.unwrap();
+        let served = converse_in_tls(server, tls::acceptor(&config).unwrap().unwrap(), terms());
+        timeout(Duration::from_secs(3600), served).await.expect("the wait has a bound");
+        assert_eq!(start.elapsed().as_secs(), HANDSHAKE_TIMEOUT.as_secs());
+    }
+}
