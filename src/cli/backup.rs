@@ -1,6 +1,6 @@
 //! `backup` and `restore`.
 
-use std::{io::Write, path::PathBuf, time::Duration};
+use std::{io::Write, path::PathBuf};
 
 use bytesize::ByteSize;
 use indicatif::ProgressBar;
@@ -92,11 +92,9 @@ pub(super) fn report(verb: &str, archive: &Archive, json: bool) -> Result<(), Fa
 pub(super) fn describe(archive: &Archive) -> String {
     let Archive { file, cluster, dump_of, time_ms, shards, records, bytes, .. } = archive;
     let kind = dump_of.as_ref().map_or("a backup".into(), |node| format!("a dump of node {node}"));
-    // Dates are written only up to the year 9999.
-    let time = std::time::UNIX_EPOCH + Duration::from_secs((time_ms / 1000).min(253_402_300_799));
     format!(
         "{file:?}, {kind} of cluster {cluster:?} from {}: {shards} shards, {records} records, {}",
-        humantime::format_rfc3339(time),
+        output::time(*time_ms),
         ByteSize(*bytes)
     )
 }

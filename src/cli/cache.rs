@@ -89,7 +89,7 @@ pub(super) async fn run(Arguments { command, options }: Arguments) -> Result<(),
             json!({ "key": key, "version": version(&client, &answer)? })
         }
         Command::Delete { key } => {
-            client.send(Method::DELETE, &path(&key), None, Bytes::new()).await?;
+            client.ask(Method::DELETE, &path(&key)).await?;
             json!({ "key": key })
         }
     };

@@ -1,6 +1,5 @@
 //! `call`: asks a pool or a sharded actor, in JSON.
 
-use axum::http::Method;
 use serde::de::IgnoredAny;
 
 use super::{
@@ -42,9 +41,7 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
     let path = format!("/v1/{route}/{}", names.join("/"));
 
     let client = Client::new(&options)?;
-    let body = if body == "-" { input::read()? } else { body.into() };
-    let key = key.map(|key| (hyper::header::HeaderName::from_static("idempotency-key"), key));
-    let reply = client.send(Method::POST, &path, key, body).await?.into_body();
+    let reply = client.post(&path, key, input::or_read(body)?).await?;
     // Passed on as it came: parsing would reorder fields and round large numbers.
     client.decode::<IgnoredAny>(&reply)?;
     output::bytes(&[&reply[..], b"\n"].concat())

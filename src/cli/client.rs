@@ -9,7 +9,6 @@ use std::{error::Error, path::PathBuf, time::Duration};
 use axum::http::{
     Method, Request, Response, StatusCode,
     header::{AUTHORIZATION, HOST, HeaderName},
-    request,
 };
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
@@ -51,7 +50,7 @@ pub(super) struct Options {
     ca_file: Option<PathBuf>,
     /// How long to wait for the answer
     #[arg(long, global = true, default_value = "30s", value_parser = duration::parse)]
-    timeout: Duration,
+    pub(super) timeout: Duration,
     /// Print JSON, for programs
     #[arg(long, global = true)]
     pub(super) json: bool,
@@ -79,7 +78,23 @@ impl Client {
     }
 
     pub(super) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
-        self.decode(self.send(Method::GET, path, None, Bytes::new()).await?.body())
+        self.decode(&self.ask(Method::GET, path).await?)
+    }
+
+    /// For a request without a body.
+    pub(super) async fn ask(&self, method: Method, path: &str) -> Result<Bytes, Failure> {
+        Ok(self.send(method, path, None, Bytes::new()).await?.into_body())
+    }
+
+    /// Under an idempotency key, if there is one.
+    pub(super) async fn post(
+        &self,
+        path: &str,
+        key: Option<String>,
+        body: Bytes,
+    ) -> Result<Bytes, Failure> {
+        let key = key.map(|key| (HeaderName::from_static("idempotency-key"), key));
+        Ok(self.send(Method::POST, path, key, body).await?.into_body())
     }
 
     pub(super) fn decode<T: DeserializeOwned>(&self, json: &[u8]) -> Result<T, Failure> {
@@ -95,11 +110,7 @@ impl Client {
         body: Bytes,
     ) -> Result<Response<Bytes>, Failure> {
         let caveat = if method.is_safe() { "" } else { "; the request may have been applied" };
-        let request = self.request(method, path);
-        let request = header.into_iter().fold(request, |it, (name, value)| it.header(name, value));
-        let request = request
-            .body(Full::new(body))
-            .map_err(|error| Failure::Usage(format!("the arguments make no request: {error}")))?;
+        let request = self.request(method, path, header, body)?;
 
         let (address, stream) = (&self.target.address, self.connect().await?);
         let response = match timeout(self.timeout, exchange(stream, request)).await {
@@ -117,11 +128,22 @@ impl Client {
         }
     }
 
-    fn request(&self, method: Method, path: &str) -> request::Builder {
+    fn request(
+        &self,
+        method: Method,
+        path: &str,
+        header: Option<(HeaderName, String)>,
+        body: Bytes,
+    ) -> Result<Request<Full<Bytes>>, Failure> {
         let Target { address, prefix, authorization, .. } = &self.target;
         let request = Request::builder().method(method).uri(format!("{prefix}{path}"));
         let request = request.header(HOST, address);
-        authorization.iter().fold(request, |it, value| it.header(AUTHORIZATION, value))
+        let request =
+            authorization.iter().fold(request, |it, value| it.header(AUTHORIZATION, value));
+        let request = header.into_iter().fold(request, |it, (name, value)| it.header(name, value));
+        request
+            .body(Full::new(body))
+            .map_err(|error| Failure::Usage(format!("the arguments make no request: {error}")))
     }
 
     async fn connect(&self) -> Result<Stream, Failure> {

@@ -1,7 +1,7 @@
 //! `drain`: moves everything off a node and removes it, with progress.
 
 use axum::http::Method;
-use bytes::Bytes;
+
 use serde_json::Value;
 
 use super::{
@@ -37,8 +37,7 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
     let client = Client::new(&options)?;
     let path = format!("/v1/nodes/{}/drain", escaped(node.as_str()));
     let (status, outcome) = if cancel {
-        let answer = client.send(Method::DELETE, &path, None, Bytes::new()).await?;
-        (client.decode(answer.body())?, "stays in the cluster")
+        (client.decode(&client.ask(Method::DELETE, &path).await?)?, "stays in the cluster")
     } else {
         let path = format!("{path}?follow=true&allow_fewer_replicas={allow_fewer_replicas}");
         let mut signals = Signals::catch()?;

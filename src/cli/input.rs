@@ -9,6 +9,11 @@ use super::{Failure, output};
 /// The highest `http.body_limit`: no node takes more.
 const INPUT_BYTES_MAX: u64 = 8 * 1024 * 1024;
 
+/// An argument's own text, or standard input for `-`.
+pub(super) fn or_read(argument: String) -> Result<Bytes, Failure> {
+    if argument == "-" { read() } else { Ok(argument.into()) }
+}
+
 pub(super) fn read() -> Result<Bytes, Failure> {
     if io::stdin().is_terminal() {
         output::note("reading standard input until its end (Ctrl-D)");

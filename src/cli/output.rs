@@ -1,11 +1,17 @@
 //! Standard output and standard error. Unlike `println!`, nothing here panics on a closed pipe.
 
-use std::io::{self, ErrorKind, Write};
+use std::{
+    io::{self, ErrorKind, Write},
+    time::{Duration, SystemTime},
+};
 
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
 use super::Failure;
+
+/// The beginning of the year 10000, from which on humantime refuses to write a date.
+const DATES_END_MS: u64 = 253_402_300_800_000;
 
 pub(super) fn bytes(data: &[u8]) -> Result<(), Failure> {
     let mut out = io::stdout().lock();
@@ -41,6 +47,15 @@ fn printable(text: &str) -> String {
     text.chars().map(shown).collect()
 }
 
+/// Milliseconds since 1970, as a date and a time in UTC.
+pub(super) fn time(millis: u64) -> String {
+    if millis >= DATES_END_MS {
+        return "-".into();
+    }
+    let time = SystemTime::UNIX_EPOCH + Duration::from_millis(millis);
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
 /// Aligned columns, without a final line break.
 pub(super) fn table<const N: usize>(
     head: [&str; N],
@@ -62,6 +77,12 @@ pub(super) fn table<const N: usize>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_time_that_has_no_date_is_no_panic() {
+        let times = [1999, DATES_END_MS - 1, DATES_END_MS, u64::MAX].map(time);
+        assert_eq!(times, ["1970-01-01T00:00:01Z", "9999-12-31T23:59:59Z", "-", "-"]);
+    }
 
     #[test]
     fn a_table_keeps_its_columns_whatever_its_cells_hold() {

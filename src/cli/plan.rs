@@ -10,7 +10,7 @@ use std::{
 };
 
 use axum::http::Method;
-use bytes::Bytes;
+
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::Value;
 
@@ -88,11 +88,11 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
         Some(file) => csv.read(file)?,
         None if backtest || export => {
             let client = Client::new(&options)?;
-            let answer = client.send(Method::GET, "/v1/plan/history", None, Bytes::new()).await?;
+            let answer = client.ask(Method::GET, "/v1/plan/history").await?;
             if export {
-                return output::bytes(answer.body());
+                return output::bytes(&answer);
             }
-            let history = History::from_csv(answer.body(), &CsvOptions::default());
+            let history = History::from_csv(&answer, &CsvOptions::default());
             history.map_err(|_| Failure::failed(show::NOTHING_TO_SCORE))?
         }
         None => {

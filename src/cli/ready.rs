@@ -1,7 +1,6 @@
 //! `ready`: one node's `/readyz`, for an image that has no other program to ask it with.
 
 use axum::http::Method;
-use bytes::Bytes;
 
 use super::{
     Failure,
@@ -10,7 +9,7 @@ use super::{
 };
 
 pub(super) async fn run(options: Options) -> Result<(), Failure> {
-    Client::new(&options)?.send(Method::GET, "/readyz", None, Bytes::new()).await?;
+    Client::new(&options)?.ask(Method::GET, "/readyz").await?;
     match options.json {
         true => output::json(&serde_json::json!({ "ready": true })),
         false => output::text("ready"),

@@ -1,9 +1,7 @@
 //! `scaling`: what the architects have decided and why, and the approval of a recommendation.
 
-use std::time::{Duration, SystemTime};
-
 use axum::http::Method;
-use bytes::Bytes;
+
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -60,13 +58,12 @@ pub(super) async fn run(Arguments { command, last, options }: Arguments) -> Resu
     let client = Client::new(&options)?;
     if let Some(Command::Approve { decision: (node, id) }) = &command {
         let path = format!("/v1/scaling/decisions/{}/{id}/approve", escaped(node.as_str()));
-        let answer = client.send(Method::POST, &path, None, Bytes::new()).await?;
+        let answer = client.ask(Method::POST, &path).await?;
         return match options.json {
-            true => output::json(&client.decode::<Value>(answer.body())?),
-            false => output::text(&format!(
-                "approved: {}",
-                client.decode::<Decision>(answer.body())?.summary
-            )),
+            true => output::json(&client.decode::<Value>(&answer)?),
+            false => {
+                output::text(&format!("approved: {}", client.decode::<Decision>(&answer)?.summary))
+            }
         };
     }
     // Untyped, so that fields of a newer node pass through.
@@ -93,7 +90,7 @@ pub(super) async fn run(Arguments { command, last, options }: Arguments) -> Resu
 
 fn explain(decision: &Decision) -> String {
     let Decision { node, id, outcome, summary, reason, .. } = decision;
-    let time = SystemTime::UNIX_EPOCH + Duration::from_millis(decision.time_ms);
+
     let end = match (outcome, reason) {
         _ if decision.awaits_approval => format!(". To do so: scaling approve {node}/{id}"),
         (Outcome::Rejected, Some(reason)) => format!(", but {reason}."),
@@ -101,5 +98,5 @@ fn explain(decision: &Decision) -> String {
         (Outcome::Recommended, None) if !decision.is_current => ". This has passed.".into(),
         _ => ".".into(),
     };
-    format!("{} {node}/{id} {outcome}: {summary}{end}", humantime::format_rfc3339_seconds(time))
+    format!("{} {node}/{id} {outcome}: {summary}{end}", output::time(decision.time_ms))
 }

@@ -1,24 +1,23 @@
 //! `workflow`: starts, signals, inspects and stops workflows.
 
+mod show;
+
 use std::time::{Duration, Instant, SystemTime};
 
-use axum::http::{HeaderName, Method};
+use axum::http::Method;
 use bytes::Bytes;
-use serde_json::{Value, json};
+use serde_json::{Value, json, value::RawValue};
 
+use self::show::{items, text};
 use super::{
     Failure,
     client::{Client, Options, escaped},
-    input,
-    output::{self, table},
+    input, output,
 };
-use crate::codec::units::duration;
+use crate::{codec::units::duration, http::request::PAGE_MAX};
 
-/// The longest that one request waits for a workflow's end, which is well within `--timeout`.
-const POLL: Duration = Duration::from_secs(5);
-
-/// The largest page of a list.
-const PAGE_MAX: usize = 1000;
+/// The longest that one request waits for a workflow's end.
+const POLL_MAX: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -85,7 +84,6 @@ enum Action {
         argument: String,
     },
     /// Wait for a workflow's end and print its result; exit 1 unless it completes
-    #[command(alias = "await")]
     Wait {
         #[command(flatten)]
         which: Which,
@@ -94,7 +92,6 @@ enum Action {
         within: Option<Duration>,
     },
     /// Show where a workflow stands
-    #[command(alias = "status", alias = "describe")]
     Show(Which),
     /// Show its events; with --json, as an export that a test can replay
     History(Which),
@@ -141,6 +138,7 @@ struct Listing {
 struct Operator {
     client: Client,
     wants_json: bool,
+    poll: Duration,
 }
 
 impl Which {
@@ -153,39 +151,41 @@ impl Which {
 }
 
 pub(super) async fn run(Arguments { action, options }: Arguments) -> Result<(), Failure> {
-    let it = Operator { client: Client::new(&options)?, wants_json: options.json };
+    let it = Operator {
+        client: Client::new(&options)?,
+        wants_json: options.json,
+        poll: poll(options.timeout),
+    };
     match action {
         Action::Start { which, input, wait, keyed } => {
-            it.post(&which.path("")?, keyed.key, body(input)?).await?;
+            it.client.post(&which.path("")?, keyed.key, input::or_read(input)?).await?;
             if wait { it.wait(&which, None).await } else { Ok(()) }
         }
         Action::Signal { which, name, value, or_start, keyed } => {
-            let (value, name) = (body(value)?, escaped(&name));
+            let (value, name) = (input::or_read(value)?, escaped(&name));
             let (route, body) = match or_start {
                 None => ("signals", value),
-                Some(input) => {
-                    let both =
-                        json!({"signal": parsed(&value)?, "input": parsed(input.as_bytes())?});
-                    ("signal-with-start", both.to_string().into())
-                }
+                Some(input) => ("signal-with-start", signal_and_input(&value, &input)?),
             };
-            it.post(&which.path(&format!("/{route}/{name}"))?, keyed.key, body).await.map(drop)
+            let path = which.path(&format!("/{route}/{name}"))?;
+            it.client.post(&path, keyed.key, body).await.map(drop)
         }
         Action::Query { which, name, argument } => {
             let path = which.path(&format!("/queries/{}", escaped(&name)))?;
-            output::json(&it.client.decode::<Value>(&it.post(&path, None, body(argument)?).await?)?)
+            let answer = it.client.post(&path, None, input::or_read(argument)?).await?;
+            output::json(&it.client.decode::<Value>(&answer)?)
         }
         Action::Wait { which, within } => it.wait(&which, within).await,
-        Action::Show(which) => it.print(&it.client.get(&which.path("")?).await?, description),
+        Action::Show(which) => it.print(&it.client.get(&which.path("")?).await?, show::description),
         Action::History(which) => {
-            it.print(&it.client.get(&which.path("/history")?).await?, history)
+            it.print(&it.client.get(&which.path("/history")?).await?, show::history)
         }
         Action::Cancel(which) => {
-            it.post(&which.path("/cancel")?, None, Bytes::new()).await.map(drop)
+            it.client.post(&which.path("/cancel")?, None, Bytes::new()).await.map(drop)
         }
         Action::Terminate { which, reason } => {
             let body = json!({ "reason": reason }).to_string().into();
-            it.post(&which.path("/terminate")?, None, body).await.map(drop)
+            it.client.post(&which.path("/terminate")?, None, body).await.map(drop)
         }
         Action::Retry(which) => it.count(Method::POST, which.path("/retry")?, "retried").await,
         Action::Dismiss(which) => {
@@ -196,18 +196,12 @@ pub(super) async fn run(Arguments { action, options }: Arguments) -> Result<(), 
 }
 
 impl Operator {
-    async fn post(&self, path: &str, key: Option<String>, body: Bytes) -> Result<Bytes, Failure> {
-        let key = key.map(|key| (HeaderName::from_static("idempotency-key"), key));
-        Ok(self.client.send(Method::POST, path, key, body).await?.into_body())
-    }
-
     fn print(&self, answer: &Value, for_people: impl Fn(&Value) -> String) -> Result<(), Failure> {
         if self.wants_json { output::json(answer) } else { output::text(&for_people(answer)) }
     }
 
     async fn count(&self, method: Method, path: String, fate: &str) -> Result<(), Failure> {
-        let answer = self.client.send(method, &path, None, Bytes::new()).await?;
-        let answer = self.client.decode(answer.body())?;
+        let answer = self.client.decode(&self.client.ask(method, &path).await?)?;
         self.print(&answer, |it| format!("failed compensations {fate}: {}", it["compensations"]))
     }
 
@@ -215,10 +209,10 @@ impl Operator {
         let start = Instant::now();
         loop {
             let left = within.map_or(Duration::MAX, |limit| limit.saturating_sub(start.elapsed()));
-            let path = which.path(&format!("?wait={}ms", left.min(POLL).as_millis()))?;
+            let path = which.path(&format!("?wait={}ms", left.min(self.poll).as_millis()))?;
             let state: Value = self.client.get(&path).await?;
             let failure = match (text(&state["status"]).as_str(), text(&state["error"])) {
-                ("running", _) if left > POLL => continue,
+                ("running", _) if left > self.poll => continue,
                 ("completed", _) => {
                     return output::json(if self.wants_json { &state } else { &state["result"] });
                 }
@@ -226,7 +220,10 @@ impl Operator {
                 ("failed", error) => format!("the workflow has failed: {error}"),
                 (status, error) => format!("the workflow is {status}: {error}"),
             };
-            self.wants_json.then(|| output::json(&state)).transpose()?;
+            if self.wants_json {
+                // A closed pipe must not turn the failure into a success.
+                let _ = output::json(&state);
+            }
             return Err(Failure::Failed(failure));
         }
     }
@@ -255,91 +252,32 @@ impl Operator {
             after = filter(("after", page["next"].as_str().map(String::from)));
         }
         after.inspect(|_| output::note("there may be more; raise --limit to see them"));
-        self.print(&all.into(), |all| {
-            let row = |it: &Value| {
-                let [kind, id, status] = ["type", "id", "status"].map(|field| text(&it[field]));
-                let failed = text(&it["failed_compensations"]);
-                [kind, id, status, time(&it["started_ms"]), time(&it["ended_ms"]), failed]
-            };
-            table(
-                ["TYPE", "ID", "STATUS", "STARTED", "ENDED", "FAILED COMPENSATIONS"],
-                items(all).map(row),
-            )
-        })
+        self.print(&all.into(), show::list)
     }
 }
 
-fn body(argument: String) -> Result<Bytes, Failure> {
-    if argument == "-" { input::read() } else { Ok(argument.into()) }
+/// How long one request may wait, so that its answer comes well within `--timeout`.
+fn poll(timeout: Duration) -> Duration {
+    POLL_MAX.min(timeout / 2)
 }
 
-fn parsed(json: &[u8]) -> Result<Value, Failure> {
-    serde_json::from_slice(json)
-        .map_err(|error| Failure::Usage(format!("that is no JSON: {error}")))
-}
-
-fn items(array: &Value) -> impl Iterator<Item = &Value> {
-    array.as_array().into_iter().flatten()
-}
-
-fn text(value: &Value) -> String {
-    match value {
-        Value::Null => "-".into(),
-        Value::String(text) => text.clone(),
-        other => other.to_string(),
-    }
-}
-
-fn time(millis: &Value) -> String {
-    // The last time that has four digits for its year.
-    let Some(millis) = millis.as_u64().filter(|it| *it < 253_402_300_800_000) else {
-        return "-".into();
+/// Both as they were written: parsing would round large numbers.
+fn signal_and_input(signal: &[u8], input: &str) -> Result<Bytes, Failure> {
+    let checked = |json: &[u8]| {
+        serde_json::from_slice::<Box<RawValue>>(json)
+            .map_err(|error| Failure::Usage(format!("that is no JSON: {error}")))
     };
-    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_millis(millis))
-        .to_string()
+    let (signal, input) = (checked(signal)?, checked(input.as_bytes())?);
+    Ok(format!(r#"{{"signal":{signal},"input":{input}}}"#).into())
 }
 
-fn description(it: &Value) -> String {
-    let [kind, id, status] = ["type", "id", "status"].map(|field| text(&it[field]));
-    let mut lines = vec![format!("{kind} {id:?}: {status}")];
-    let given =
-        |field: &str| Some(&it[field]).filter(|it| !it.is_null() && **it != 0 && **it != false);
-    lines.extend(given("result").map(|result| format!("result: {result}")));
-    for field in ["error", "run", "events", "cancel_requested", "signals_waiting"] {
-        lines.extend(
-            given(field).map(|value| format!("{}: {}", field.replace('_', " "), text(value))),
-        );
-    }
-    for field in ["started", "ended", "wakes"] {
-        lines.extend(
-            given(&format!("{field}_ms")).map(|millis| format!("{field}: {}", time(millis))),
-        );
-    }
-    for warning in items(&it["warnings"]) {
-        let known = serde_json::from_value::<crate::workflow::Warning>(warning.clone());
-        lines.push(format!(
-            "warning: {}",
-            known.map_or_else(|_| text(warning), |it| it.to_string())
-        ));
-    }
-    if items(&it["activities"]).next().is_some() {
-        let row = |it: &Value| {
-            ["step", "name", "queue", "state", "attempt", "error"].map(|field| text(&it[field]))
-        };
-        let head = ["STEP", "ACTIVITY", "QUEUE", "STATE", "ATTEMPT", "LAST ERROR"];
-        lines.extend([String::new(), table(head, items(&it["activities"]).map(row))]);
-    }
-    lines.join("\n")
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn history(events: &Value) -> String {
-    let row = |it: &Value| {
-        let span = it["duration_ms"].as_u64().map(Duration::from_millis);
-        let span = span.map(|span| humantime::format_duration(span).to_string());
-        let detail = it["error"]["message"].as_str().map(String::from).or(span);
-        let detail = detail.or(it.get("value").map(Value::to_string)).unwrap_or_default();
-        let [step, event, name] = ["step", "event", "name"].map(|field| text(&it[field]));
-        [time(&it["time_ms"]), step, event, name, detail.chars().take(80).collect()]
-    };
-    table(["TIME", "STEP", "EVENT", "NAME", "DETAIL"], items(events).map(row))
+    #[test]
+    fn a_request_that_waits_ends_before_a_short_timeout() {
+        let polls = [2, 30].map(Duration::from_secs).map(poll);
+        assert_eq!(polls, [Duration::from_secs(1), POLL_MAX]);
+    }
 }

@@ -121,3 +121,30 @@ fn the_command_starts_signals_awaits_lists_and_stops_workflows() {
     assert_eq!(cancelled.as_array().unwrap().len(), 2);
     assert!(workflow(node, "list --limit 2", 0).1.contains("there may be more"));
 }
+
+#[test]
+fn a_closed_pipe_does_not_make_a_failed_workflow_look_completed() {
+    let cluster = Cluster::start(1, &FEW_SHARDS);
+    let node = &cluster.nodes[0];
+    workflow(node, r#"start order 1 {"fail_at":"reserve"}"#, 0);
+    let mut wait = node.command(&["workflow", "wait", "order", "1", "--json"]);
+    let output = wait.stdout(std::io::pipe().unwrap().1).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("reserve failed"), "{output:?}");
+}
+
+#[test]
+fn a_signal_that_starts_its_workflow_is_recorded_as_it_was_written() {
+    let cluster = Cluster::start(1, &FEW_SHARDS);
+    let (node, large) = (&cluster.nodes[0], u128::MAX.to_string());
+    let signal = |id, input| format!("signal approval {id} decision {large} --or-start {input}");
+    workflow(node, &signal(1, r#"{"timeout_ms":600000}"#), 0);
+    workflow(node, "wait approval 1", 0);
+    let (history, _) = workflow(node, "history approval 1 --json", 0);
+    // `raw` is in hex, where the digit 7 is 37.
+    let raw: String = large.chars().flat_map(|digit| ['3', digit]).collect();
+    assert!(history.contains(&raw), "{history}");
+
+    let (_, refusal) = workflow(node, &signal(2, r#"{"timeout_ms":1,"timeout_ms":2}"#), 2);
+    assert!(refusal.contains("duplicate field"), "{refusal}");
+}

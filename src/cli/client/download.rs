@@ -2,7 +2,7 @@
 
 use axum::http::Method;
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use tokio::time::timeout;
 
@@ -16,10 +16,7 @@ pub(in crate::cli) struct Download<'a> {
 impl Client {
     /// Posts to `path`. Any answer but a success is a failure.
     pub(in crate::cli) async fn download(&self, path: &str) -> Result<Download<'_>, Failure> {
-        let request = self
-            .request(Method::POST, path)
-            .body(Full::default())
-            .map_err(|error| Failure::Usage(format!("the arguments make no request: {error}")))?;
+        let request = self.request(Method::POST, path, None, Bytes::new())?;
         let answer = self.in_time(begin(self.connect().await?, request));
         let (head, body) = answer.await?.into_parts();
         if head.status.is_success() {

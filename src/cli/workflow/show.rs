@@ -1,0 +1,80 @@
+//! Workflows, for people. The answers stay untyped, so that those of a newer node can be shown.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::{
+    cli::output::{self, table},
+    workflow::Warning,
+};
+
+pub(super) fn list(all: &Value) -> String {
+    let row = |it: &Value| {
+        let [kind, id, status] = ["type", "id", "status"].map(|field| text(&it[field]));
+        let failed = text(&it["failed_compensations"]);
+        [kind, id, status, time(&it["started_ms"]), time(&it["ended_ms"]), failed]
+    };
+    table(["TYPE", "ID", "STATUS", "STARTED", "ENDED", "FAILED COMPENSATIONS"], items(all).map(row))
+}
+
+pub(super) fn description(it: &Value) -> String {
+    let [kind, id, status] = ["type", "id", "status"].map(|field| text(&it[field]));
+    let mut lines = vec![format!("{kind} {id:?}: {status}")];
+    let given =
+        |field: &str| Some(&it[field]).filter(|it| !it.is_null() && **it != 0 && **it != false);
+    lines.extend(given("result").map(|result| format!("result: {result}")));
+    for field in ["error", "run", "events", "cancel_requested", "signals_waiting"] {
+        lines.extend(
+            given(field).map(|value| format!("{}: {}", field.replace('_', " "), text(value))),
+        );
+    }
+    for field in ["started", "ended", "wakes"] {
+        lines.extend(
+            given(&format!("{field}_ms")).map(|millis| format!("{field}: {}", time(millis))),
+        );
+    }
+    for warning in items(&it["warnings"]) {
+        let known = serde_json::from_value::<Warning>(warning.clone());
+        lines.push(format!(
+            "warning: {}",
+            known.map_or_else(|_| text(warning), |it| it.to_string())
+        ));
+    }
+    if items(&it["activities"]).next().is_some() {
+        let row = |it: &Value| {
+            ["step", "name", "queue", "state", "attempt", "error"].map(|field| text(&it[field]))
+        };
+        let head = ["STEP", "ACTIVITY", "QUEUE", "STATE", "ATTEMPT", "LAST ERROR"];
+        lines.extend([String::new(), table(head, items(&it["activities"]).map(row))]);
+    }
+    lines.join("\n")
+}
+
+pub(super) fn history(events: &Value) -> String {
+    let row = |it: &Value| {
+        let span = it["duration_ms"].as_u64().map(Duration::from_millis);
+        let span = span.map(|span| humantime::format_duration(span).to_string());
+        let detail = it["error"]["message"].as_str().map(String::from).or(span);
+        let detail = detail.or(it.get("value").map(Value::to_string)).unwrap_or_default();
+        let [step, event, name] = ["step", "event", "name"].map(|field| text(&it[field]));
+        [time(&it["time_ms"]), step, event, name, detail.chars().take(80).collect()]
+    };
+    table(["TIME", "STEP", "EVENT", "NAME", "DETAIL"], items(events).map(row))
+}
+
+pub(super) fn items(array: &Value) -> impl Iterator<Item = &Value> {
+    array.as_array().into_iter().flatten()
+}
+
+pub(super) fn text(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}
+
+fn time(millis: &Value) -> String {
+    millis.as_u64().map_or("-".into(), output::time)
+}
