@@ -14,7 +14,13 @@ mod tests;
 mod tracker;
 mod view;
 
-use std::{future::pending, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    future::pending,
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -39,16 +45,15 @@ pub(crate) struct Config {
     pub(crate) listen: SocketAddr,
     pub(crate) zone: Option<String>,
     pub(crate) region: Option<String>,
-    pub(crate) capabilities: std::collections::BTreeSet<String>,
+    pub(crate) capabilities: BTreeSet<String>,
     /// The first [`Member::values`], which nobody sees this node without.
-    pub(crate) values: std::collections::BTreeMap<String, String>,
+    pub(crate) values: BTreeMap<String, String>,
     /// A node is suspected after about five of these without news. 250 ms suits a data centre.
     pub(crate) gossip_interval: Duration,
 }
 
 /// Why a node cannot be, or stay, a member.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub(crate) enum Error {
     /// The UDP port is taken, or the address is not this machine's.
     #[error("cannot listen for gossip on {address} (UDP): {cause}")]

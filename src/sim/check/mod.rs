@@ -16,14 +16,14 @@ pub(crate) type Verdict = Result<String, String>;
 /// Runs every checker that has something to judge in this scenario.
 pub(crate) fn all(scenario: &Scenario, history: &History) -> Vec<Check> {
     let (spec, expect) = (&scenario.spec, &scenario.spec.expect);
-    let has = |kind| spec.workloads.iter().any(|workload| workload.kind == kind);
+
     let mut checks = vec![Check::new("no_panic", no_panic(&history.failures))];
-    if has("counter") {
+    if spec.has_workload("counter") {
         let counters = counters::of(&history.calls);
         checks.push(Check::new("linearizable", linearizable::check(&counters)));
         checks.push(Check::new("writes_once", counters::writes_once(&counters)));
     }
-    if has("room") {
+    if spec.has_workload("room") {
         checks.push(Check::new("one_activation", deliveries::one_activation(&history.deliveries)));
         checks.push(Check::new("sender_order", deliveries::sender_order(&history.deliveries)));
         let verdict = deliveries::honest_answers(&history.calls, &history.deliveries);

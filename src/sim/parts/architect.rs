@@ -62,7 +62,9 @@ impl Handler<Crash> for Child {
 
 fn equip(simulation: Simulation, spec: &Spec) -> Simulation {
     let millis = Duration::from_millis;
-    spec.workloads.iter().fold(simulation, |simulation, workload| match &*workload.kind {
+    // Each kind once, however often the scenario names it.
+    let named = PART.workloads.iter().filter(|kind| spec.has_workload(kind));
+    named.fold(simulation, |simulation, &kind| match kind {
         "hot_table" => hot_table(simulation, millis(4)),
         "near_reads" => near_reads(simulation),
         "queries" => queries(simulation, millis(40)),

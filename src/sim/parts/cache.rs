@@ -95,8 +95,8 @@ impl Witness {
 
 fn equip(mut simulation: Simulation, spec: &Spec) -> Simulation {
     let witness = Shared::default();
-    let uses = |kind: &str| spec.workloads.iter().any(|workload| *workload.kind == *kind);
-    let (seen, splits) = (witness.clone(), uses(SPLITS));
+
+    let (seen, splits) = (witness.clone(), spec.has_workload(SPLITS));
     simulation = simulation.on_start(async move |node: Node| {
         seen.lock().directories.push(node.shards().directory().clone());
         if splits {
@@ -104,7 +104,7 @@ fn equip(mut simulation: Simulation, spec: &Spec) -> Simulation {
         }
         Ok::<_, String>(())
     });
-    if uses(TIERS) {
+    if spec.has_workload(TIERS) {
         let [seen, fresh, spared] = [(); 3].map(|()| witness.clone());
         simulation = simulation
             .workload(TIERS, async move |node, it| read_or_change(&node, it, &seen).await)

@@ -87,11 +87,10 @@ impl AsyncHandler<Double> for Doubler {
 }
 
 fn equip(mut simulation: Simulation, spec: &Spec) -> Simulation {
-    let named = |kind| spec.workloads.iter().find(|workload| workload.kind == kind);
-    if named("pipeline").is_some() {
+    if spec.has_workload("pipeline") {
         simulation = pipeline(simulation);
     }
-    if let Some(workload) = named("crash_loop") {
+    if let Some(workload) = spec.workloads.iter().find(|it| it.kind == "crash_loop") {
         simulation = crash_loop::equip(simulation, workload);
     }
     simulation

@@ -32,6 +32,12 @@ pub(crate) struct Spec {
     pub(crate) expect: Expect,
 }
 
+impl Spec {
+    pub(crate) fn has_workload(&self, kind: &str) -> bool {
+        self.workloads.iter().any(|workload| workload.kind == kind)
+    }
+}
+
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Topology {

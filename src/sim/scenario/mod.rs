@@ -81,8 +81,8 @@ impl Scenario {
     fn of(name: &str, document: &Document, workloads: &[&str]) -> Result<Self, ConfigError> {
         let spec: Spec = document.parse()?;
         document.check("settings", &spec.settings)?;
-        let of_parts = parts::ALL.map(|part| part.workloads).concat();
-        validate::spec(&spec, &[&WORKLOADS, &*of_parts, workloads].concat())
+
+        validate::spec(&spec, workloads)
             .map_err(|it| document.mistake(&it.path, &it.problem, &it.suggestion))?;
         Ok(Self { name: name.into(), spec })
     }

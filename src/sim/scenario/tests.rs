@@ -34,6 +34,13 @@ fn a_mistake_is_reported_with_its_line_and_a_fix() {
 }
 
 #[test]
+fn an_applications_workload_that_a_built_in_one_would_hide_is_refused() {
+    let text = "duration = '9s'\n[[workload]]\nkind = 'jobs'\nrate = 1";
+    let error = Scenario::parse("x", text, &["jobs"]).unwrap_err().to_string();
+    assert!(error.starts_with("x:3: ") && error.contains("another name"), "{error}");
+}
+
+#[test]
 fn a_file_from_a_windows_editor_is_read() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("mine.toml");

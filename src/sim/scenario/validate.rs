@@ -2,10 +2,10 @@
 
 use std::{fmt::Debug, ops::RangeInclusive, time::Duration};
 
-use super::{FaultKind, FaultSpec, Shape, Spec, Workload};
+use super::{FaultKind, FaultSpec, Shape, Spec, WORKLOADS, Workload};
 use crate::{
     node::{Config, Document},
-    sim::plan::node_name,
+    sim::{parts, plan::node_name},
 };
 
 /// Every node has a simulated address of its own in one /24.
@@ -41,7 +41,8 @@ fn one_of(path: &str, what: &str, given: &str, names: &[&str]) -> Checked {
     require(names.contains(&given), path, &problem, &Document::suggest(given, names))
 }
 
-pub(super) fn spec(spec: &Spec, workloads: &[&str]) -> Checked {
+/// `own` are the names of the application's workloads.
+pub(super) fn spec(spec: &Spec, own: &[&str]) -> Checked {
     let Spec { duration, cluster, settings, expect, .. } = spec;
     within("duration", duration.0, MILLI..=DURATION_MAX)?;
     within("cluster.nodes", cluster.nodes, 1..=100)?;
@@ -76,7 +77,7 @@ pub(super) fn spec(spec: &Spec, workloads: &[&str]) -> Checked {
     let mut operations = 0.0;
     for (at, it) in spec.workloads.iter().enumerate() {
         let path = |key: &str| format!("workload.{at}.{key}");
-        workload(it, spec, workloads, path)?;
+        workload(it, spec, own, path)?;
         operations += it.peak.unwrap_or(it.rate) * duration.0.as_secs_f64();
         let problem = format!("the run could have more than {OPERATIONS_MAX} operations");
         require(operations <= OPERATIONS_MAX, &path("rate"), &problem, "lower rates or duration")?;
@@ -100,11 +101,10 @@ pub(super) fn spec(spec: &Spec, workloads: &[&str]) -> Checked {
         within("expect.level_after", from.0, Duration::ZERO..=duration.0 - MILLI)?;
     }
     if expect.majority_within.is_some() {
-        let has_counters = spec.workloads.iter().any(|it| it.kind == "counter");
         let is_fixed =
             !spec.faults.iter().any(|it| [FaultKind::Join, FaultKind::Drain].contains(&it.kind));
         require(
-            has_counters
+            spec.has_workload("counter")
                 && is_fixed
                 && spec.random.is_none()
                 && cluster.nodes <= settings.cluster.replicas,
@@ -114,15 +114,20 @@ pub(super) fn spec(spec: &Spec, workloads: &[&str]) -> Checked {
         )?;
     }
     require(
-        expect.answer_within.is_none() || spec.workloads.iter().any(|it| it.kind == "counter"),
+        expect.answer_within.is_none() || spec.has_workload("counter"),
         "expect.answer_within",
         "it is about counters, and no workload has any",
         "add a [[workload]] with kind = \"counter\"",
     )
 }
 
-fn workload(it: &Workload, spec: &Spec, kinds: &[&str], path: impl Fn(&str) -> String) -> Checked {
-    one_of(&path("kind"), "workload", &it.kind, kinds)?;
+fn workload(it: &Workload, spec: &Spec, own: &[&str], path: impl Fn(&str) -> String) -> Checked {
+    let (kind, of_parts) = (&*it.kind, parts::ALL.map(|part| part.workloads).concat());
+    one_of(&path("kind"), "workload", kind, &[&WORKLOADS, &*of_parts, own].concat())?;
+    // Plans and checkers know these by name, so the application's would never run.
+    let is_hidden = WORKLOADS.contains(&kind) && own.contains(&kind);
+    let problem = format!("`{kind}` is built in, and the application has a workload of that name");
+    require(!is_hidden, &path("kind"), &problem, "give the application's another name")?;
     within(&path("rate"), it.rate, 0.0..=1e6)?;
     within(&path("keys"), it.keys, 1..=100_000)?;
     within(&path("skew"), it.skew, 0.0..=10.0)?;
