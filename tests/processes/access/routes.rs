@@ -127,8 +127,8 @@ fn a_nested_router_keeps_out_foreign_pages_and_keeps_its_limits() {
     let host = Host::start(|http| http.rate_limit = 1);
     let mut client = Client::connect(host.address);
     let mut ask = |path| outcome(&mut client, &format!("GET {PREFIX}{path}"), "");
-    assert!((0..1000).any(|_| ask("/v1/scaling") == "429 rate_limited"));
-    assert_eq!(["/healthz", "/metrics"].map(ask), ["200"; 2]);
+    assert!((0..1000).any(|_| ask("/v1/queues") == "429 rate_limited"));
+    assert_eq!(["/healthz", "/metrics", "/v1/scaling"].map(ask), ["200"; 3]);
 }
 
 #[test]
