@@ -26,12 +26,13 @@ use super::{
     SupervisorSpec,
     cell::{Cell, Packer},
     control::Control,
+    current,
     dead_letters::Office,
     family::Family,
     host,
     keeper::Keeper,
     profile::LatencyCounts,
-    pump::{self, Role},
+    pump::Role,
     seating::{Schedulers, Seat, Seating},
     sizes::Sizes,
     status::{Backlog, Samples},
@@ -129,7 +130,7 @@ impl Actors {
 
     /// The node of the actor whose factory, hook or handler is running.
     pub fn current() -> Option<Self> {
-        pump::current_actors()
+        current::actors()
     }
 
     /// Adds an actor to the root supervisor, and waits until it has started.

@@ -17,8 +17,9 @@ use tokio::task::coop;
 use super::{
     CallError, Courier, Exit, Order, Reason, Route, ask,
     cell::Cell,
+    current,
     letter::{Carried, Told, seal},
-    pump::{self, Parting},
+    pump::Parting,
 };
 
 /// Remote senders have a window each. This bounds their sum, however many there are, at 64 full ones.
@@ -38,7 +39,7 @@ impl<A: Actor<Context = Context<A>>> Address<A> {
     /// The address of the actor whose handler or hook is running; for a worker, its pool's.
     /// `None` if the actor was started by actix itself.
     pub fn of(_ctx: &Context<A>) -> Option<Self> {
-        pump::current_cell().map(Self::local)
+        current::cell().map(Self::local)
     }
 }
 

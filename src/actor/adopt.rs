@@ -5,7 +5,7 @@ use std::sync::Arc;
 use actix::{Actor, Addr, Context};
 use tokio::sync::oneshot;
 
-use super::{Actors, SpawnError, Spec, Supervisor, pump};
+use super::{Actors, SpawnError, Spec, Supervisor, current};
 
 impl Actors {
     /// Like [`spawn`](Self::spawn), in place of [`Actor::start`]: it gives actix's own address, so
@@ -35,7 +35,7 @@ impl Supervisor {
         let (mut send, mut factory) = (Some(send), spec.factory);
         spec.factory = Box::new(move || {
             if let Some(send) = send.take() {
-                let _ = send.send(pump::current_addr::<A>());
+                let _ = send.send(current::addr::<A>());
             }
             factory()
         });

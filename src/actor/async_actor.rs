@@ -23,7 +23,7 @@ use futures_util::{
 };
 use tokio::time::{Instant, sleep_until};
 
-use super::{Address, pump, wait::deadline};
+use super::{Address, current, wait::deadline};
 use crate::trace;
 
 /// An actor with asynchronous hooks. It runs inside an [`Async`].
@@ -147,7 +147,7 @@ impl<T: AsyncHandler<M>, M: Message + 'static> Handler<M> for Async<T> {
             let reply = lent.state.handle(message, &mut lent.ctx).await;
             (lent, reply)
         });
-        let mut is_polled = match pump::poll_in_turn(|cx| handling.as_mut().poll(cx)) {
+        let mut is_polled = match current::poll_in_turn(|cx| handling.as_mut().poll(cx)) {
             Some(Poll::Ready(done)) => return AsyncResponse(Ok(self.take_back(done, ctx))),
             first => first.is_some(),
         };
@@ -210,7 +210,7 @@ impl<T: AsyncActor> Ctx<T> {
     /// # Panics
     /// If the actor was started by actix itself, which gives it no such address.
     pub fn address(&self) -> Address<Async<T>> {
-        Address::local(pump::current_cell().expect("only `Actors` gives an actor an `Address`"))
+        Address::local(current::cell().expect("only `Actors` gives an actor an `Address`"))
     }
 
     /// Stops the actor when this handler returns.

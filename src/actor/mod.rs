@@ -42,6 +42,7 @@ mod cell;
 mod config;
 mod context;
 mod control;
+mod current;
 mod dead_letters;
 mod error;
 mod family;
@@ -98,9 +99,9 @@ pub use self::{
 pub(crate) use self::{
     bulletin::{Bulletin, Fate},
     control::Order,
+    current::current_fence,
     error::Failure,
     profile::{Label, Latencies, LatencyCounts, Mover, Usage},
-    pump::current_fence,
     route::{Courier, Fence, Route, Telling, Tenancy},
     team::{Crew, JobEnd, Team, Worker},
     tree::Tree,

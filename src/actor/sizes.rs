@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use parking_lot::Mutex;
 
-use super::{Actors, Label, pump};
+use super::{Actors, Label, current};
 
 /// Only the largest are of interest. At twice this many, the smaller half is forgotten.
 const KEPT: usize = 1024;
@@ -13,13 +13,13 @@ const KEPT: usize = 1024;
 /// largest. Call it from a hook or a handler, whenever the size has changed by much; it takes a
 /// lock. Outside an actor it does nothing.
 pub fn report_state(bytes: usize) {
-    pump::report_size(None, bytes);
+    current::report_size(None, bytes);
 }
 
 /// Like [`report_state`], for one buffer of the running actor, so that the architect can say if it
 /// keeps growing.
 pub fn report_buffer(name: &'static str, bytes: usize) {
-    pump::report_size(Some(name), bytes);
+    current::report_size(Some(name), bytes);
 }
 
 #[derive(Debug, Clone)]
