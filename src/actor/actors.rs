@@ -31,7 +31,7 @@ use super::{
     family::Family,
     host,
     keeper::Keeper,
-    profile::LatencyCounts,
+    latency::LatencyCounts,
     pump::Role,
     seating::{Schedulers, Seat, Seating},
     sizes::Sizes,

@@ -14,9 +14,9 @@ use actix::Actor;
 use super::{
     Actors, Crew, Label, Reason,
     control::Control,
+    latency::Picker,
     letter::{Letter, Noted, seal},
     mailbox::{Mailbox, Place, Pushed, Refused},
-    profile::Picker,
     signals,
     status::{Backlogged, Queue, count_types},
 };

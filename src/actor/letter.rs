@@ -7,7 +7,7 @@ use smallbox::{SmallBox, smallbox, space::S4};
 
 use super::{
     Courier, Failure, Reason,
-    profile::Timing,
+    latency::Timing,
     replies::Replies,
     respond::{handle_ask, handle_tell},
 };

@@ -48,6 +48,7 @@ mod error;
 mod family;
 mod host;
 mod keeper;
+mod latency;
 mod letter;
 mod mailbox;
 mod partitioned;
@@ -101,7 +102,8 @@ pub(crate) use self::{
     control::Order,
     current::current_fence,
     error::Failure,
-    profile::{Label, Latencies, LatencyCounts, Mover, Usage},
+    latency::{Latencies, LatencyCounts},
+    profile::{Label, Mover, Usage},
     route::{Courier, Fence, Route, Telling, Tenancy},
     team::{Crew, JobEnd, Team, Worker},
     tree::Tree,
