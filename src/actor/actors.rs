@@ -152,7 +152,7 @@ impl Actors {
     /// # Errors
     /// If its name is taken or not valid, or the node is shutting down.
     pub fn supervise(&self, spec: SupervisorSpec) -> Result<Supervisor, SpawnError> {
-        Supervisor { actors: self.clone(), family: Arc::clone(&self.core.root) }.supervise(spec)
+        self.root().supervise(spec)
     }
 
     /// The actor or pool of this name and type. A name lasts from before the first start until
@@ -296,6 +296,10 @@ impl Actors {
     /// Runs a supervisor's or a pool's task. After shutdown it is dropped.
     pub(crate) fn keep(&self, task: impl Future<Output = ()> + Send + 'static) {
         let _ = self.core.keeper_tasks.send(task.boxed());
+    }
+
+    pub(super) fn root(&self) -> Supervisor {
+        Supervisor { actors: self.clone(), family: Arc::clone(&self.core.root) }
     }
 
     pub(super) fn place(&self, seating: Seating) -> Seat {

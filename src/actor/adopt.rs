@@ -1,7 +1,5 @@
 //! Supervision for actors whose callers know only actix's `Addr`.
 
-use std::sync::Arc;
-
 use actix::{Actor, Addr, Context};
 use tokio::sync::oneshot;
 
@@ -18,7 +16,7 @@ impl Actors {
     where
         A: Actor<Context = Context<A>>,
     {
-        Supervisor { actors: self.clone(), family: Arc::clone(&self.core.root) }.adopt(spec).await
+        self.root().adopt(spec).await
     }
 }
 

@@ -234,8 +234,7 @@ impl Actors {
         &self,
         spec: PartitionedSpec,
     ) -> Result<PartitionedSupervisor, PartitionError> {
-        let root = Supervisor { actors: self.clone(), family: Arc::clone(&self.core.root) };
-        root.supervise_partitioned(spec)
+        self.root().supervise_partitioned(spec)
     }
 
     /// The state of each partitioned supervisor on the node, by name.
