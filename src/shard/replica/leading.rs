@@ -1,26 +1,26 @@
-//! What a replica does only while it leads: probes, the lease, proposals and moves.
+//! What a replica does only while it leads: probes, the lease, proposals and snapshots.
 
-use std::collections::{BTreeMap, VecDeque};
+mod steering;
 
-use raft::{
-    ReadState,
-    eraftpb::{ConfChangeTransition, ConfChangeType, ConfChangeV2},
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
 };
+
+use raft::ReadState;
 use tokio::sync::oneshot;
 
+pub(in crate::shard) use self::steering::Surroundings;
 use super::Replica;
 use crate::{
     actor::{Failure, Reason},
-    codec::cbor::Record,
     env::Moment,
-    ids::{NodeName, ReplicaId, ShardId, Term},
+    ids::{NodeName, ReplicaId, Term},
     shard::{
         directory::{Claim, ClaimedReplica},
         effects::Effects,
         layout::Descriptor,
         lease::{Lease, LeaseContext, Outcome, PROPOSAL_OVERHEAD},
-        members::Target,
-        moves::{self, Change, Fitness, Step},
         snapshot::Order,
         state::Writes,
         tenure::Tenure,
@@ -31,7 +31,7 @@ use crate::{
 const ENTRY_BYTES: usize = 128 * 1024;
 
 /// A leader that commits nothing for this long steps down: its followers' disks have stalled.
-const COMMIT_STALL: std::time::Duration = std::time::Duration::from_secs(15);
+const COMMIT_STALL: Duration = Duration::from_secs(15);
 
 pub(super) struct Leading {
     pub(super) term: Term,
@@ -71,17 +71,6 @@ struct Follower {
     next_snapshot: Moment,
 }
 
-/// What a leader must know of its node to take a step.
-pub(in crate::shard) struct Surroundings<'a> {
-    /// `None` while the roster is known to be stale.
-    pub(in crate::shard) target: Option<&'a Target>,
-    pub(in crate::shard) leaving: bool,
-    /// Whether the node has room for one more hand-over.
-    pub(in crate::shard) may_hand_over: bool,
-    /// How fit a node is, apart from its log.
-    pub(in crate::shard) fitness: &'a dyn Fn(ShardId, &NodeName) -> Fitness,
-}
-
 impl Leading {
     pub(super) fn new(term: u64, now: Moment) -> Self {
         Self {
@@ -113,9 +102,9 @@ impl Leading {
         !self.settling.is_empty()
     }
 
-    fn silence(&self, id: ReplicaId, now: Moment) -> std::time::Duration {
+    fn silence(&self, id: ReplicaId, now: Moment) -> Duration {
         let heard = self.followers.get(&id).and_then(|follower| follower.heard);
-        heard.map_or(std::time::Duration::MAX, |heard| now.since(heard))
+        heard.map_or(Duration::MAX, |heard| now.since(heard))
     }
 }
 
@@ -297,94 +286,6 @@ impl Replica {
     pub(in crate::shard) fn is_handing_over(&self) -> bool {
         let stage = self.leading.as_ref().map(|leading| &leading.stage);
         matches!(stage, Some(Stage::HandingOver(_) | Stage::Released))
-    }
-
-    /// Takes the next step towards the target. Runs once a probe.
-    pub(in crate::shard) fn steer(
-        &mut self,
-        around: &Surroundings<'_>,
-        now: Moment,
-        effects: &mut Effects,
-    ) {
-        self.flush_proposals();
-        for id in self.raft.store().snapshots_wanted.take() {
-            self.send_snapshot(id, now, effects);
-        }
-        let (me, members) = (self.id(), &self.descriptor.members);
-        let Some(leading) = &mut self.leading else { return };
-        leading.followers.retain(|id, _| members.peers.contains_key(id));
-        let pace = std::mem::replace(&mut leading.pace, self.raft.raft.raft_log.committed);
-        leading.leaving_since = around.leaving.then(|| leading.leaving_since.unwrap_or(now));
-        if !matches!(leading.stage, Stage::Serving(_)) || self.raft.raft.has_pending_conf() {
-            return;
-        }
-        let fitness = |id: ReplicaId| {
-            let keeps_up = self.raft.raft.prs().get(id.0).is_some_and(|it| it.matched >= pace);
-            if leading.silence(id, now) > self.timing.transfer() {
-                return Fitness::Silent;
-            }
-            let by_log = if keeps_up { Fitness::Fit } else { Fitness::Behind };
-            by_log.min((around.fitness)(self.shard, &members.peers[&id].node))
-        };
-        if around.leaving {
-            let successor = moves::successor(members, me, around.target, fitness);
-            // One that is behind catches up once the shard is closed, but callers wait meanwhile.
-            let behind = members
-                .voters
-                .iter()
-                .copied()
-                .find(|&id| id != me && fitness(id) == Fitness::Behind);
-            let has_waited =
-                leading.leaving_since.is_some_and(|since| now.since(since) >= self.timing.0);
-            if successor.is_some() || behind.is_none() || has_waited {
-                self.begin_hand_over(successor.or(behind));
-            }
-            return;
-        }
-        // Waiting a period after an election keeps a failing hand-over from being tried in a loop.
-        let is_settled = now.since(leading.elected) >= self.timing.0;
-        match moves::next_step(members, me, around.target, fitness) {
-            Some(Step::Change(change)) => {
-                self.change_members(change);
-                effects.touched.insert(self.shard);
-            }
-            Some(Step::HandLead(to)) if around.may_hand_over && is_settled => {
-                self.begin_hand_over(Some(to));
-            }
-            Some(Step::HandLead(_)) | None => {}
-        }
-    }
-
-    fn begin_hand_over(&mut self, to: Option<ReplicaId>) {
-        if let Some(leading) = &mut self.leading
-            && let Stage::Serving(hand_over) =
-                std::mem::replace(&mut leading.stage, Stage::HandingOver(to))
-        {
-            let _ = hand_over.send(to.map(|id| self.descriptor.members.peers[&id].node.clone()));
-        }
-    }
-
-    fn change_members(&mut self, change: Change) {
-        use ConfChangeType::{AddLearnerNode, AddNode, RemoveNode};
-        let members = &self.descriptor.members;
-        let single = |kind, id: u64| raft_proto::new_conf_change_single(id, kind);
-        let (mut proposal, mut context) = (ConfChangeV2::default(), Vec::new());
-        match change {
-            Change::AddLearner(peer) => {
-                proposal.changes.push(single(AddLearnerNode, members.last_id + 1));
-                context = peer.to_record().into();
-            }
-            Change::RemoveLearner(id) => proposal.changes.push(single(RemoveNode, id.0)),
-            Change::EnterJoint { voters } => {
-                proposal.transition = ConfChangeTransition::Explicit;
-                for id in voters.symmetric_difference(&members.voters) {
-                    let kind = if voters.contains(id) { AddNode } else { AddLearnerNode };
-                    proposal.changes.push(single(kind, id.0));
-                }
-            }
-            Change::LeaveJoint => {}
-        }
-        self.raft.propose_conf_change(context, proposal).expect("a serving leader takes changes");
     }
 
     /// Starts a snapshot to a replica that lacks the start of our log, or does not exist yet.
