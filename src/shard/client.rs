@@ -8,7 +8,6 @@ use std::{convert::Infallible, time::Duration};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{Error, Shards, directory::Claim, driver};
-use crate::membership::Liveness;
 
 /// How often gossip is read for claims. Leaders also send theirs directly.
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -67,27 +66,5 @@ async fn follow_roster(shards: &Shards) -> Result<Infallible, Error> {
         shards.0.membership.remember(roster.members.values().map(|it| it.address).collect());
         shards.0.roster.send_replace(Some(roster));
         sleep(REFRESH).await;
-    }
-}
-
-impl Shards {
-    /// Why this client cannot call every shard, if it cannot.
-    pub(super) fn client_hindrance(&self) -> Option<String> {
-        let Some(roster) = self.roster() else {
-            return Some("it is a client, and no host of a cluster has answered it".into());
-        };
-        let view = self.0.membership.view();
-        let is_led = |shard| {
-            let leader = self.directory().claim(shard).and_then(|it| view.members.get(&it.leader));
-            leader.is_some_and(|it| it.liveness == Liveness::Live)
-        };
-        let (all, missing) = (roster.members.len(), roster.missing(&view).len());
-        match roster.shards().filter(|&shard| !is_led(shard)).count() {
-            _ if all - missing <= all / 2 => {
-                Some(format!("it is in touch with {} of {all} nodes", all - missing))
-            }
-            0 => None,
-            unled => Some(format!("it knows no live leader of {unled} shards")),
-        }
     }
 }

@@ -92,12 +92,4 @@ impl Shards {
         let leader = view.members.get(&claim.leader).filter(|it| it.liveness == Liveness::Live)?;
         leader.values.contains_key(&Claim::gossip_key(shard)).then(|| claim.leader.clone())
     }
-
-    /// Why this node should get no traffic, if it should not, and what to do if that will not pass.
-    pub(crate) fn unready(&self) -> Option<String> {
-        match (self.hindrance(), self.0.stranded.lock().clone()) {
-            (Some(hindrance), Some(advice)) => Some(format!("{hindrance}; {advice}")),
-            (hindrance, advice) => hindrance.or(advice),
-        }
-    }
 }

@@ -19,6 +19,7 @@ mod majority;
 mod members;
 mod moves;
 mod pacing;
+mod readiness;
 mod releases;
 mod replica;
 mod roster;
@@ -233,43 +234,6 @@ impl Shards {
         // A slot is taken off this list before it is swept.
         let is_whole = self.0.fresh.get(&shard).is_some_and(|fresh| fresh.0 == slot);
         (is_whole && env.now().since(as_of) <= staleness).then_some(state)
-    }
-
-    fn hindrance(&self) -> Option<String> {
-        let me = self.0.transport.identity();
-        if self.0.leaving.load(Relaxed) {
-            return Some("it is stopping".into());
-        }
-        if self.is_client() {
-            return self.client_hindrance();
-        }
-        let Some(health) = *self.0.health.borrow() else {
-            return Some(format!("it has no cluster yet: {}", *self.0.obstacle.borrow()));
-        };
-        let is_member = |roster: &Arc<Roster>| {
-            roster.members.get(&me.name).is_some_and(|it| it.store == me.store)
-        };
-        let Some(roster) = self.roster().filter(is_member) else {
-            return Some("it has not been admitted; that takes a majority of the cluster".into());
-        };
-        if !self.is_cleared() {
-            return Some(
-                "its release reads less than its last one, and a majority has yet to accept it"
-                    .into(),
-            );
-        }
-        if roster.draining.contains_key(&me.name) {
-            return Some("it is being drained".into());
-        }
-        let all = roster.members.len();
-        let live = all - roster.missing(&self.0.membership.view()).len();
-        let unheard = roster.shards().filter(|&shard| self.0.directory.claim(shard).is_none());
-        match (health.behind, unheard.count()) {
-            _ if live <= all / 2 => Some(format!("it is in touch with {live} of {all} nodes")),
-            (0, 0) => None,
-            (0, unheard) => Some(format!("it knows no leader of {unheard} shards")),
-            (behind, _) => Some(format!("{behind} of its replicas are catching up")),
-        }
     }
 
     /// Hands over every lead, and seeks no more. Returns when that is done or out of time.
