@@ -9,7 +9,7 @@ use super::{
 use crate::{
     codec::cbor::Record,
     ids::ShardId,
-    storage::{self, Batch, Space, Store},
+    storage::{self, Store},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -39,9 +39,6 @@ impl Bar {
     }
 
     pub(super) async fn raise(self, store: &dyn Store) -> Result<(), storage::Error> {
-        let mut batch = Batch::default();
-        batch.put(Space::Meta, BAR, self.to_record());
-        batch.require_sync();
-        store.write(batch).await
+        layout::write_synced(store, BAR, &self).await
     }
 }

@@ -18,7 +18,7 @@ use tokio::{
 
 use super::{
     Error, Shards,
-    layout::{self, CHARTER, Descriptor, PROMISE, Position, Progress, ShardRecord, Slot},
+    layout::{self, CHARTER, Descriptor, PROMISE, Progress, ShardRecord, Slot},
     majority::WAY_BACK,
     members::{Members, Peer},
     roster::{Member, Roster},
@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     codec::cbor::Record,
-    ids::{ClusterId, NodeName},
+    ids::{ClusterId, NodeName, ShardId},
     membership::{self, Listing, Liveness, Seed, View},
     storage::{Batch, Space, Store},
     transport::{Lane, Request},
@@ -130,10 +130,7 @@ impl Founder {
         if let (Founding::Promise(charter), Standing::Fresh) = (request, &*standing)
             && self.is_named_in(&charter)
         {
-            let mut batch = Batch::default();
-            batch.put(Space::Meta, PROMISE, charter.to_record());
-            batch.require_sync();
-            if self.store.write(batch).await.is_ok() {
+            if layout::write_synced(&*self.store, PROMISE, &*charter).await.is_ok() {
                 *standing = Standing::Promised(charter);
             }
         }
@@ -239,16 +236,13 @@ impl Founder {
         let mut batch = Batch::default();
         batch.put(Space::Meta, CHARTER, charter.to_record());
         batch.delete(Space::Meta, PROMISE);
-        // Logs start after this position, so any later replica begins with a snapshot.
-        let first = Position { index: 1, term: 1 };
         for shard in charter.shards_and_control() {
             let members = Members::founding(charter.target(shard).unwrap_or_default());
             let Some(id) = members.id_of(&self.me) else { continue };
             let slot = Slot::fresh(&*shards.0.context.env);
             Descriptor { id, slot, members }.write(shard, &mut batch);
-            Progress { term: 1, vote: 0, commit: 1, applied: first, compacted: first }
-                .write(shard, &mut batch);
-            if shard == crate::ids::ShardId::CONTROL {
+            Progress::founding(1).write(shard, &mut batch);
+            if shard == ShardId::CONTROL {
                 let mut entry = Vec::new();
                 charter.to_writes().append_to(&mut entry);
                 state::apply(&entry, slot, &mut batch)?;

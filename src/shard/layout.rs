@@ -14,6 +14,7 @@
 //! | State | [`Slot`], table, key | the shard's data |
 
 use bytes::{Buf, Bytes};
+use futures_util::future::BoxFuture;
 use raft::eraftpb::{Entry, EntryType};
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +23,7 @@ use crate::{
     codec::{self, cbor::Record},
     env::Env,
     ids::{ReplicaId, ShardId},
-    storage::{Batch, Space, View},
+    storage::{self, Batch, Space, Store, View},
 };
 
 pub(super) const BAR: &[u8] = b"bar";
@@ -81,6 +82,15 @@ pub(super) struct Progress {
     pub(super) compacted: Position,
 }
 
+impl Progress {
+    /// Of a founder's replica. Its log starts after the first position, so any later replica
+    /// begins with a snapshot.
+    pub(super) fn founding(term: u64) -> Self {
+        let first = Position { index: 1, term };
+        Self { term, vote: 0, commit: 1, applied: first, compacted: first }
+    }
+}
+
 /// The highest id of a replica that was removed from this node. None up to it may be made again:
 /// blank, it would vote against what it once acknowledged.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -125,6 +135,18 @@ fn shard_key(tag: u8, shard: ShardId) -> Vec<u8> {
 
 pub(super) fn read<R: Record>(view: &dyn View, key: &[u8]) -> Result<Option<R>, Error> {
     Ok(view.get(Space::Meta, key)?.map(|bytes| R::from_record(&bytes)).transpose()?)
+}
+
+/// Resolves once the record would survive a loss of power.
+pub(super) fn write_synced(
+    store: &dyn Store,
+    key: &[u8],
+    record: &impl Record,
+) -> BoxFuture<'static, Result<(), storage::Error>> {
+    let mut batch = Batch::default();
+    batch.put(Space::Meta, key, record.to_record());
+    batch.require_sync();
+    store.write(batch)
 }
 
 pub(super) fn log_key(shard: ShardId, index: u64) -> [u8; 10] {

@@ -14,7 +14,7 @@ use crate::{
     ids::{ClusterId, NodeName, ShardId},
     shard::{
         Bar, Config, Error, Member, Roster,
-        layout::{BAR, CHARTER, Descriptor, Position, Progress, ShardRecord, Slot},
+        layout::{BAR, CHARTER, Descriptor, Progress, ShardRecord, Slot},
         members::Members,
         state,
     },
@@ -115,16 +115,13 @@ impl<'a> Restoring<'a> {
         charter.to_writes().append_to(&mut entry);
         state::apply(&entry, control, &mut batch).map_err(Error::from)?;
 
-        // Logs start after this position, so every later replica begins with a snapshot.
-        let first = Position { index: 1, term: self.term };
         for (shard, slot) in
             charter.shards_and_control().zip(self.slots.into_iter().chain([control]))
         {
             let members = Members::founding(charter.target(shard).unwrap_or_default());
             let id = *members.voters.first().expect("the only founder has every shard");
             Descriptor { id, slot, members }.write(shard, &mut batch);
-            Progress { term: self.term, vote: 0, commit: 1, applied: first, compacted: first }
-                .write(shard, &mut batch);
+            Progress::founding(self.term).write(shard, &mut batch);
         }
         batch.put(Space::Meta, CHARTER, charter.to_record());
         batch.delete(Space::Meta, BAR);

@@ -19,7 +19,7 @@ use crate::{
         layout::{self, Descriptor, PLEDGE, ShardRecord},
         state::State,
     },
-    storage::{Batch, Space, Store},
+    storage::Store,
 };
 
 /// About as often as the control shard's leader admits nodes.
@@ -37,10 +37,7 @@ impl Pledge {
 
     async fn write(self, store: &dyn Store) -> Result<(), Error> {
         if self != Self::read(store)? {
-            let mut batch = Batch::default();
-            batch.put(Space::Meta, PLEDGE, self.to_record());
-            batch.require_sync();
-            store.write(batch).await?;
+            layout::write_synced(store, PLEDGE, &self).await?;
         }
         Ok(())
     }
