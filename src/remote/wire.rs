@@ -114,7 +114,7 @@ pub(super) struct CallId {
     pub(super) call: u64,
 }
 
-/// A message, by its stable name, in CBOR.
+/// A message, by its stable name. It is in CBOR, unless its protocol lists it as a frame.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Letter {
     /// A short one is copied, where threads would contend for a count of references.

@@ -1,6 +1,7 @@
 //! A node's durable keys and values: atomic batches in, point-in-time views out.
 //!
-//! [`open()`] gives the store of a data folder, on fjall. The simulation has one in memory.
+//! [`open()`] gives the store of a data folder, on fjall. A client's is [`in_memory`], and the
+//! simulation has its own.
 
 mod batch;
 mod copy;

@@ -53,7 +53,6 @@ const CLUSTER_NAME_BYTES_MAX: usize = 256;
 
 /// Why a node cannot take connections from its peers.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub(crate) enum Error {
     /// The TCP port is taken, or the address is not this machine's.
     #[error("cannot listen for peers on {address} (TCP): {cause}")]
