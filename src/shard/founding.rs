@@ -129,10 +129,9 @@ impl Founder {
         let mut standing = self.standing.lock().await;
         if let (Founding::Promise(charter), Standing::Fresh) = (request, &*standing)
             && self.is_named_in(&charter)
+            && layout::write_synced(&*self.store, PROMISE, &*charter).await.is_ok()
         {
-            if layout::write_synced(&*self.store, PROMISE, &*charter).await.is_ok() {
-                *standing = Standing::Promised(charter);
-            }
+            *standing = Standing::Promised(charter);
         }
         standing.clone()
     }
