@@ -26,12 +26,13 @@ use super::{
     SupervisorSpec,
     cell::{Cell, Packer},
     control::Control,
+    current,
     dead_letters::Office,
     family::Family,
     host,
     keeper::Keeper,
-    profile::LatencyCounts,
-    pump::{self, Role},
+    latency::LatencyCounts,
+    pump::Role,
     seating::{Schedulers, Seat, Seating},
     sizes::Sizes,
     status::{Backlog, Samples},
@@ -129,7 +130,7 @@ impl Actors {
 
     /// The node of the actor whose factory, hook or handler is running.
     pub fn current() -> Option<Self> {
-        pump::current_actors()
+        current::actors()
     }
 
     /// Adds an actor to the root supervisor, and waits until it has started.
@@ -151,7 +152,7 @@ impl Actors {
     /// # Errors
     /// If its name is taken or not valid, or the node is shutting down.
     pub fn supervise(&self, spec: SupervisorSpec) -> Result<Supervisor, SpawnError> {
-        Supervisor { actors: self.clone(), family: Arc::clone(&self.core.root) }.supervise(spec)
+        self.root().supervise(spec)
     }
 
     /// The actor or pool of this name and type. A name lasts from before the first start until
@@ -295,6 +296,10 @@ impl Actors {
     /// Runs a supervisor's or a pool's task. After shutdown it is dropped.
     pub(crate) fn keep(&self, task: impl Future<Output = ()> + Send + 'static) {
         let _ = self.core.keeper_tasks.send(task.boxed());
+    }
+
+    pub(super) fn root(&self) -> Supervisor {
+        Supervisor { actors: self.clone(), family: Arc::clone(&self.core.root) }
     }
 
     pub(super) fn place(&self, seating: Seating) -> Seat {

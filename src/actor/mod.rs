@@ -42,11 +42,13 @@ mod cell;
 mod config;
 mod context;
 mod control;
+mod current;
 mod dead_letters;
 mod error;
 mod family;
 mod host;
 mod keeper;
+mod latency;
 mod letter;
 mod mailbox;
 mod partitioned;
@@ -98,9 +100,10 @@ pub use self::{
 pub(crate) use self::{
     bulletin::{Bulletin, Fate},
     control::Order,
+    current::current_fence,
     error::Failure,
-    profile::{Label, Latencies, LatencyCounts, Mover, Usage},
-    pump::current_fence,
+    latency::{Latencies, LatencyCounts},
+    profile::{Label, Mover, Usage},
     route::{Courier, Fence, Route, Telling, Tenancy},
     team::{Crew, JobEnd, Team, Worker},
     tree::Tree,
