@@ -11,7 +11,7 @@ use bytes::Bytes;
 
 use super::{kind_prefix, unreadable};
 use crate::{
-    actor::Failure,
+    actor::{Failure, Reason},
     shard::{Lease, Table, Writes, after, prefix_end},
 };
 
@@ -34,7 +34,7 @@ pub(super) async fn leave(
         let (key, value) = ([&prefix, key.as_bytes()].concat(), [&[VERSION], &*state].concat());
         writes.put(Table::HandedOver, &key, value.into());
         if writes.bytes() >= BATCH_BYTES || states.peek().is_none() {
-            lease.commit(std::mem::take(&mut writes)).await?;
+            commit(lease, std::mem::take(&mut writes)).await?;
         }
     }
     Ok(())
@@ -54,6 +54,17 @@ pub(super) async fn take(lease: &Lease, kind: &str) -> Result<Vec<(Arc<str>, Byt
             writes.delete(Table::HandedOver, key);
             states.push((String::from_utf8_lossy(&key[prefix.len()..]).into(), value.slice(1..)));
         }
-        lease.commit(writes).await?;
+        commit(lease, writes).await?;
+    }
+}
+
+/// Waits for room if the node is overloaded, since the states have no other copy. The shard takes
+/// no calls meanwhile, so it has room once its earlier writes are through.
+async fn commit(lease: &Lease, writes: Writes) -> Result<(), Failure> {
+    loop {
+        match lease.commit(writes.clone()).await {
+            Err(Failure::NotDelivered(Reason::MailboxFull)) => lease.settled().await?,
+            outcome => return outcome,
+        }
     }
 }

@@ -218,3 +218,25 @@ fn watching_a_sharded_actor_tells_when_its_activation_ends() {
     cluster.pin("k", other);
     assert_eq!(cluster.join(watch), Exit::Normal);
 }
+
+#[test]
+fn state_is_handed_over_while_its_shard_has_no_room_for_writes() {
+    let (mut cluster, _) = cluster(4, 3);
+    let add = async |node: Node| tally(&node, "k").ask(Add(1)).await.unwrap();
+    assert_eq!(cluster.on(0, add), 1);
+    cluster.run_for(secs(10));
+    let leader = cluster.leader_of("k");
+    (0..3).for_each(|node| cluster.disk(node).set_sync_latency(millis(100)));
+    let _flood = cluster.spawn(leader, async |node| {
+        let lease = node.shards().serving(node.shard_of("k").unwrap()).unwrap();
+        let mut writes = crate::shard::Writes::default();
+        writes.put(crate::shard::Table::Remembered, b"flood", vec![0; 256 * 1024].into());
+        while lease.is_serving() {
+            while lease.propose(writes.clone()).is_ok() {}
+            tokio::time::sleep(millis(1)).await;
+        }
+    });
+    cluster.run_for(millis(10));
+    cluster.stop(leader);
+    assert_eq!(cluster.on((leader + 1) % 3, add), 2);
+}
