@@ -11,7 +11,6 @@ mod harness;
 mod shared;
 
 use std::{
-    convert::Infallible,
     os::unix::fs::MetadataExt,
     path::Path,
     process::ExitCode,
@@ -106,11 +105,12 @@ fn run_node() -> ExitCode {
     let visitors = || Protocol::<Async<Visitor>>::new("visitor").message::<Visit>("visit");
     App::new("entities", "0")
         .hosts(move |node| node.entity(items()).protocol(visitors()))
-        .on_start(async |node| {
-            let own = node.clone();
-            let spec = PoolSpec::new("visitors", move || Async::new(Visitor(own.clone())));
-            node.pools().spawn(spec.workers(1, 1)).await.expect("the pool starts");
-            Ok::<_, Infallible>(())
+        .hosts(|node| {
+            node.on_start(async |node| {
+                let own = node.clone();
+                let spec = PoolSpec::new("visitors", move || Async::new(Visitor(own.clone())));
+                node.pools().spawn(spec.workers(1, 1)).await
+            })
         })
         .run()
 }

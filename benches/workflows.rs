@@ -11,7 +11,6 @@ mod harness;
 mod shared;
 
 use std::{
-    convert::Infallible,
     process::ExitCode,
     thread::{self, sleep},
     time::{Duration, Instant},
@@ -139,11 +138,12 @@ fn describe(node: Builder) -> Builder {
 fn run_node() -> ExitCode {
     App::new("workflows", "0")
         .hosts(describe)
-        .on_start(async |node| {
-            let own = node.clone();
-            let spec = PoolSpec::new("drivers", move || Async::new(Driver(own.clone())));
-            node.pools().spawn(spec.workers(1, 1)).await.expect("the pool starts");
-            Ok::<_, Infallible>(())
+        .hosts(|node| {
+            node.on_start(async |node| {
+                let own = node.clone();
+                let spec = PoolSpec::new("drivers", move || Async::new(Driver(own.clone())));
+                node.pools().spawn(spec.workers(1, 1)).await
+            })
         })
         .run()
 }

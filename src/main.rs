@@ -5,8 +5,5 @@ use std::process::ExitCode;
 use greenroom::{cli::App, demo};
 
 fn main() -> ExitCode {
-    App::new("greenroom", env!("CARGO_PKG_VERSION"))
-        .hosts(demo::describe)
-        .on_start(demo::start)
-        .run()
+    App::new("greenroom", env!("CARGO_PKG_VERSION")).hosts(demo::describe).run()
 }

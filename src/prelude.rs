@@ -10,5 +10,5 @@ pub use crate::{
     actor::{Address, Async, AsyncActor, AsyncHandler, Ctx, Spec},
     codec::BoxError,
     entity::{Command, Durable, Effects, State},
-    node::{Config, Node},
+    node::{Builder, Config, Node},
 };

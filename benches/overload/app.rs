@@ -54,5 +54,5 @@ pub fn run() -> ExitCode {
     let documents =
         || Durable::<Document>::named("document").command::<Edit>("edit").command::<Count>("count");
     let app = App::new("overload", "0").hosts(move |node| demo::describe(node).entity(documents()));
-    app.on_start(demo::start).run()
+    app.run()
 }

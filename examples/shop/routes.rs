@@ -6,11 +6,12 @@ use axum::{
     Json, Router,
     extract::{Path, State},
     http::{HeaderMap, StatusCode},
+    response::Result,
     routing::{get, post},
 };
 use greenroom::{
     Node,
-    actor::{Address, Async, CallError, Reason},
+    actor::{Address, Async},
     entity::Durable,
 };
 use serde_json::{Value, json};
@@ -27,8 +28,6 @@ pub struct Shop {
     pub cashiers: Address<Async<Cashier>>,
 }
 
-type Refusal = (StatusCode, String);
-
 pub fn router(shop: Shop) -> Router {
     Router::new()
         .route("/products/{sku}", get(product))
@@ -37,42 +36,32 @@ pub fn router(shop: Shop) -> Router {
         .with_state(shop)
 }
 
-async fn product(State(shop): State<Shop>, Path(sku): Path<String>) -> Result<Json<i64>, Refusal> {
+async fn product(State(shop): State<Shop>, Path(sku): Path<String>) -> Result<Json<i64>> {
     let cents = catalog::price(&shop.database, &sku).await.map_err(unavailable)?;
-    cents.map(Json).ok_or_else(|| (StatusCode::NOT_FOUND, format!("there is no product {sku:?}")))
+    let unknown = || (StatusCode::NOT_FOUND, format!("there is no product {sku:?}"));
+    Ok(Json(cents.ok_or_else(unknown)?))
 }
 
 async fn add(
     State(shop): State<Shop>,
     Path((id, sku)): Path<(String, String)>,
     headers: HeaderMap,
-) -> Result<Json<u32>, Refusal> {
+) -> Result<Json<u32>> {
     let _price = product(State(shop.clone()), Path(sku.clone())).await?;
     let mut cart = shop.node.sharded::<Durable<Cart>>(&id);
     if let Some(key) = headers.get("idempotency-key") {
         let not_ascii = |_| (StatusCode::BAD_REQUEST, "Idempotency-Key must be ASCII".to_owned());
         cart = cart.keyed(key.to_str().map_err(not_ascii)?);
     }
-    cart.ask(Add { sku }).await.map(Json).map_err(failed)
+    Ok(Json(cart.ask(Add { sku }).await?))
 }
 
-async fn show(State(shop): State<Shop>, Path(id): Path<String>) -> Result<Json<Value>, Refusal> {
-    let items = shop.node.sharded::<Durable<Cart>>(&id).ask(List).await.map_err(failed)?;
-    let total = shop.cashiers.ask(Total(items.clone())).await.map_err(failed)?;
+async fn show(State(shop): State<Shop>, Path(id): Path<String>) -> Result<Json<Value>> {
+    let items = shop.node.sharded::<Durable<Cart>>(&id).ask(List).await?;
+    let total = shop.cashiers.ask(Total(items.clone())).await?;
     Ok(Json(json!({ "cents": total.map_err(unavailable)?, "items": items })))
 }
 
-fn failed<M>(error: CallError<M>) -> Refusal {
-    let status = match &error {
-        _ if matches!(error.reason(), Reason::KeyReused | Reason::TooLarge) => {
-            StatusCode::UNPROCESSABLE_ENTITY
-        }
-        CallError::NotDelivered(..) => StatusCode::SERVICE_UNAVAILABLE,
-        CallError::OutcomeUnknown(_) => StatusCode::GATEWAY_TIMEOUT,
-    };
-    (status, error.to_string())
-}
-
-fn unavailable(error: impl Display) -> Refusal {
+fn unavailable(error: impl Display) -> (StatusCode, String) {
     (StatusCode::SERVICE_UNAVAILABLE, error.to_string())
 }

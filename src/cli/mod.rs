@@ -25,16 +25,16 @@ mod signals;
 mod status;
 mod workflow;
 
-use std::{error::Error, fmt, process::ExitCode};
+use std::{fmt, process::ExitCode};
 
+use axum::Router;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use futures_util::{FutureExt, future::LocalBoxFuture};
 
 use self::failure::Failure;
 use crate::node::{Builder, Node};
 
 type Describe = Box<dyn FnOnce(Builder) -> Builder>;
-type Start = Box<dyn FnOnce(Node) -> LocalBoxFuture<'static, Result<(), Box<dyn Error>>>>;
+type Routes = Box<dyn FnOnce(Node) -> Router>;
 
 /// An application's command line.
 ///
@@ -75,44 +75,38 @@ pub struct App {
     name: &'static str,
     version: &'static str,
     descriptions: Vec<Describe>,
-    starts: Vec<Start>,
+    routes: Vec<Routes>,
 }
 
 impl App {
     /// An application whose nodes host only the cache. Help and messages use its `name`.
     pub fn new(name: &'static str, version: &'static str) -> Self {
-        Self { name, version, descriptions: Vec::new(), starts: Vec::new() }
+        Self { name, version, descriptions: Vec::new(), routes: Vec::new() }
     }
 
-    /// Adds protocols and sharded actors to the node that the `node` command starts.
+    /// Describes the node that the `node` command starts. Its [`on_start`](Builder::on_start) steps
+    /// end before it answers HTTP.
     pub fn hosts(mut self, describe: impl FnOnce(Builder) -> Builder + 'static) -> Self {
         self.descriptions.push(Box::new(describe));
         self
     }
 
-    /// Adds a step that runs once the node has started, before it answers HTTP: the place to spawn
-    /// pools and local actors. The node may not have found its cluster yet. An error stops it.
+    /// Serves the application's own routes at `http.listen`, beside the API and the dashboard.
+    ///
+    /// They get the server's TLS, its limits on connections and its graceful stop. They get neither
+    /// the token nor the limits on requests. A route that the API has too, such as `GET /`, or a
+    /// fallback keeps the node from starting.
     ///
     /// ```no_run
-    /// use greenroom::{actix::prelude::*, cli::App, pool::PoolSpec};
+    /// use axum::{Router, routing::get};
+    /// use greenroom::cli::App;
     ///
-    /// struct Mailer;
-    ///
-    /// impl Actor for Mailer {
-    ///     type Context = Context<Self>;
-    /// }
-    ///
-    /// let mailers = PoolSpec::new("mailers", || Mailer).workers(1, 32);
     /// App::new("shop", "1.0.0")
-    ///     .on_start(async |node| node.pools().spawn(mailers).await.map(drop))
+    ///     .routes(|node| Router::new().route("/name", get(node.name().to_string())))
     ///     .run();
     /// ```
-    pub fn on_start<F, E>(mut self, start: impl FnOnce(Node) -> F + 'static) -> Self
-    where
-        F: Future<Output = Result<(), E>> + 'static,
-        E: Into<Box<dyn Error>> + 'static,
-    {
-        self.starts.push(Box::new(|node| start(node).map(|it| it.map_err(E::into)).boxed_local()));
+    pub fn routes(mut self, routes: impl FnOnce(Node) -> Router + 'static) -> Self {
+        self.routes.push(Box::new(routes));
         self
     }
 

@@ -1,13 +1,20 @@
 //! `node`: runs one node until it is told to stop.
 
-use std::{path::PathBuf, pin::pin, time::Duration};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::PathBuf,
+    pin::pin,
+    time::Duration,
+};
 
+use axum::Router;
 use tokio_util::sync::CancellationToken;
 
-use super::{App, Failure, Start, config, logs, signals::Signals};
+use super::{App, Failure, Routes, config, logs, signals::Signals};
 use crate::{
+    actor::Exit,
     http::{self, BindError, Server},
-    node::{HttpConfig, Node},
+    node::{HttpConfig, Node, Starts},
 };
 
 #[derive(clap::Args)]
@@ -23,12 +30,14 @@ pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
     let mut signals = Signals::catch()?;
     // First, so that a node that could never answer is not admitted to a cluster.
     let server = listen(&config.http).await?;
-    let builder = app.descriptions.into_iter().fold(Node::builder(config), |it, add| add(it));
+    let mut builder = app.descriptions.into_iter().fold(Node::builder(config), |it, add| add(it));
+    // They run below, where a signal can cut them short.
+    let starts = std::mem::take(&mut builder.starts);
     let node = builder.start().await?;
 
     let stopping = CancellationToken::new();
     let mut life = pin!(async {
-        let served = serve(&node, app.starts, server, &stopping).await;
+        let served = serve(&node, starts, app.routes, server, &stopping).await;
         node.shutdown().await?;
         served.inspect(|()| tracing::info!("the node has stopped"))
     });
@@ -69,20 +78,19 @@ fn allow_files(wanted: u64) {
 /// Ends before the hand-over begins, so that no request that was accepted finds its actor gone.
 async fn serve(
     node: &Node,
-    starts: Vec<Start>,
+    starts: Starts,
+    routes: Vec<Routes>,
     server: Server,
     stopping: &CancellationToken,
 ) -> Result<(), Failure> {
     let stop = async || drop(stopping.run_until_cancelled(node.stopped()).await);
-    for start in starts {
-        tokio::select! {
-            biased;
-            () = stop() => return Ok(()),
-            started = start(node.clone()) => started.map_err(|error| {
-                Failure::failed(format!("the application did not start: {error}"))
-            })?,
-        }
+    tokio::select! {
+        biased;
+        () = stop() => return Ok(()),
+        started = starts.run(node) => started?,
     }
+    let own = routes.into_iter().map(|routes| routes(node.clone()));
+    let router = merge(http::router(node.clone()), own.collect())?;
     let (name, cluster, peers) = (node.name(), &node.config().cluster.name, node.address());
     let http = server.address();
     tracing::info!(node = %name, ?cluster, %peers, %http, "listening");
@@ -96,7 +104,32 @@ async fn serve(
     };
     tokio::select! {
         biased;
-        () = server.serve(http::router(node.clone()), stop()) => Ok(()),
+        () = server.serve(router, stop()) => Ok(()),
         never = announce => never,
+    }
+}
+
+/// axum tells of a clash only by a panic.
+fn merge(api: Router, own: Vec<Router>) -> Result<Router, Failure> {
+    catch_unwind(AssertUnwindSafe(|| own.into_iter().fold(api, Router::merge))).map_err(|panic| {
+        Failure::failed(format!(
+            "the application's routes clash: axum {}\n  help: the API has `/` and the fallback; \
+             nest yours under a prefix, or embed the node in a server of your own",
+            Exit::from_panic(&*panic)
+        ))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::routing::get;
+
+    use super::*;
+
+    #[test]
+    fn a_route_that_the_api_has_too_is_refused() {
+        let route = |path| Router::new().route(path, get("text"));
+        assert!(merge(route("/"), vec![route("/seats"), route("/{id}")]).is_ok());
+        assert!(merge(route("/"), vec![route("/seats"), route("/")]).is_err());
     }
 }

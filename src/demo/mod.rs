@@ -23,21 +23,14 @@ mod workflows;
 pub(crate) use self::tour::{Audience, Step, Tour};
 #[cfg(all(unix, feature = "sim"))]
 pub(crate) use self::workflows::SHORT_RETENTION;
-use crate::{Builder, Node, pool};
+use crate::Builder;
 
-/// Adds the sample application's protocols, sharded actors, entities and workflows.
+/// Adds the sample application's pool, sharded actors, entities and workflows.
 pub fn describe(node: Builder) -> Builder {
     workflows::describe(node)
         .protocol(jobs::protocol())
         .sharded(room::sharded())
         .entity(counter::entity())
         .entity(account::entity())
-}
-
-/// Starts the sample application's pool.
-///
-/// # Errors
-/// If the node is stopping, or has the pool already.
-pub async fn start(node: Node) -> Result<(), pool::Error> {
-    node.pools().spawn(jobs::pool(node.name().clone())).await.map(drop)
+        .on_start(async |node| node.pools().spawn(jobs::pool(node.name().clone())).await)
 }

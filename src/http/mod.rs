@@ -1,6 +1,8 @@
 //! A node's HTTP API: health, metrics, the cluster's state, the cache, and calls in JSON.
 //!
-//! Any node answers any request. Errors are RFC 9457 problem documents.
+//! Any node answers any request. Errors are RFC 9457 problem documents. In your own axum
+//! handlers, a [`CallError`](crate::actor::CallError) and the errors of the cache and of workflows
+//! give the same answers: return [`axum::response::Result`], and use `?`.
 //!
 //! ```
 //! # #[tokio::main]
@@ -36,6 +38,7 @@ mod openapi;
 mod plan;
 mod problem;
 mod request;
+mod responses;
 mod scaling;
 mod server;
 pub(crate) mod tls;

@@ -12,6 +12,7 @@ use super::{
     identity,
     runtime::{self, OpenStore, Plan},
     services::{Declared, Types},
+    starts::Starts,
 };
 use crate::{
     actor::Actors,
@@ -22,12 +23,16 @@ use crate::{
 };
 
 /// What a node will host. A type is used only once every hosting node of the cluster has it.
+///
+/// Describe an application as one `fn(Builder) -> Builder`. The same function then serves your own
+/// `main`, `cli::App` and the simulator.
 #[must_use]
 pub struct Builder {
     pub(crate) config: Config,
     types: Types,
     pub(super) services: Declared,
     pub(super) scaling: super::scaling::Declared,
+    pub(crate) starts: Starts,
 }
 
 impl Builder {
@@ -37,6 +42,7 @@ impl Builder {
             types: Types::default(),
             services: Declared::default(),
             scaling: Default::default(),
+            starts: Starts::default(),
         }
     }
 
@@ -73,7 +79,8 @@ impl Builder {
     /// node has threads of its own. It shuts down when that runtime ends.
     ///
     /// # Errors
-    /// Names the cause: a bad setting, a port or folder in use, a name in use, another cluster.
+    /// Names the cause: a bad setting, a port or folder in use, a name in use, another cluster, or
+    /// the error of an [`on_start`](Self::on_start) step.
     pub async fn start(self) -> Result<Node, Error> {
         self.config.check().map_err(ConfigError::from)?;
         let folder = self.config.node.data_dir.clone();
@@ -81,11 +88,22 @@ impl Builder {
     }
 
     pub(crate) async fn start_in(
-        self,
+        mut self,
         env: SharedEnv,
         open_store: OpenStore,
     ) -> Result<Node, Error> {
-        let Self { config, mut types, mut services, scaling } = self;
+        let starts = std::mem::take(&mut self.starts);
+        let node = self.launch(env, open_store).await?;
+        if let Err(error) = starts.run(&node).await {
+            // If the node has stopped by itself, that is why the step failed.
+            node.shutdown().await?;
+            return Err(error);
+        }
+        Ok(node)
+    }
+
+    async fn launch(self, env: SharedEnv, open_store: OpenStore) -> Result<Node, Error> {
+        let Self { config, mut types, mut services, scaling, .. } = self;
         services.add_types(&mut types);
         let open_store: OpenStore = match config.node.client {
             true => Box::new(|env| Ok(identity::client_store(env))),

@@ -25,6 +25,9 @@ pub enum Error {
     /// was drained, or its release cannot read what is stored.
     #[error("{0}")]
     Refused(String),
+    /// A step of [`Builder::on_start`](super::Builder::on_start) failed with this error.
+    #[error("the application did not start: {0}")]
+    Application(String),
     /// A part of the node has failed beyond repair.
     #[error("{0}")]
     Broken(String),

@@ -4,6 +4,7 @@ mod advertise;
 mod archive;
 mod backup;
 mod builder;
+mod calls;
 mod config;
 mod draft;
 mod drain;
@@ -21,6 +22,7 @@ mod report;
 mod runtime;
 mod scaling;
 mod services;
+mod starts;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -36,8 +38,6 @@ use tokio::sync::watch;
 pub(crate) use self::config::Document;
 #[cfg(feature = "cli")]
 pub(crate) use self::draft::Draft;
-#[cfg(feature = "cli")]
-pub(crate) use self::health::Traffic;
 #[cfg(feature = "http")]
 pub(crate) use self::insight::{Live, Supervision, Unseen};
 use self::runtime::{Parts, Stop};
@@ -56,6 +56,8 @@ pub use self::{
 pub(crate) use self::{archive::dump, recovery::fill};
 #[cfg(feature = "http")]
 pub(crate) use self::{health::Health, status::PoolStatus, traffic::WINDOW_MAX};
+#[cfg(feature = "cli")]
+pub(crate) use self::{health::Traffic, starts::Starts};
 use crate::{
     actor::{Actors, Address},
     cache::Cache,
@@ -63,7 +65,7 @@ use crate::{
     ids::{NodeName, ShardId},
     placement,
     pool::Pools,
-    remote::{Endpoint, JsonError, Locator, Place},
+    remote::{Locator, Place},
     topic::{Topic, Topics},
 };
 
@@ -231,61 +233,6 @@ impl Node {
     #[cfg(test)]
     pub(crate) fn view(&self) -> Arc<crate::membership::View> {
         self.0.parts.membership.view()
-    }
-
-    /// Asks one of this node's pools, in JSON.
-    pub(crate) async fn call_pool(
-        &self,
-        pool: &str,
-        message: &str,
-        json: &[u8],
-    ) -> Result<Vec<u8>, JsonError> {
-        let Parts { pools, remotes, .. } = &*self.0.parts;
-        let names = pools.status().into_iter().map(|pool| pool.name);
-        let names: Vec<_> = names.filter(|name| remotes.find(name).is_some()).collect();
-        let found = names.iter().any(|name| name == pool).then(|| remotes.find(pool)).flatten();
-        let missing = || {
-            format!(
-                "there is no pool {pool:?} with a protocol; the pools are: {}",
-                names.join(", ")
-            )
-        };
-        self.call(found.ok_or_else(missing), message, json).await
-    }
-
-    /// Asks a sharded actor or a durable entity, in JSON. Only the latter heeds `request`.
-    pub(crate) async fn call_sharded(
-        &self,
-        (kind, key): (&str, &str),
-        request: Option<&str>,
-        message: &str,
-        json: &[u8],
-    ) -> Result<Vec<u8>, JsonError> {
-        let Parts { entities, durables, .. } = &*self.0.parts;
-        let sharded =
-            || entities.species().find(|it| **it.name() == *kind).map(|it| it.endpoint(key));
-        let missing = || {
-            let names: Vec<_> =
-                entities.species().map(|it| &**it.name()).chain(durables.names()).collect();
-            format!("there is no entity type {kind:?}; the types are: {}", names.join(", "))
-        };
-        let to = durables.endpoint(kind, key, request).or_else(sharded).ok_or_else(missing);
-        self.call(to, message, json).await.map_err(|error| match error {
-            JsonError::NotFound(_) => {
-                let withheld = self.0.parts.shards.directory().withheld(kind, message);
-                withheld.map_or(error, |why| crate::actor::Failure::NotDelivered(why).into())
-            }
-            other => other,
-        })
-    }
-
-    async fn call(
-        &self,
-        to: Result<Arc<dyn Endpoint>, String>,
-        message: &str,
-        json: &[u8],
-    ) -> Result<Vec<u8>, JsonError> {
-        to.map_err(JsonError::NotFound)?.call_json(&self.0.parts.remotes, message, json).await
     }
 }
 

@@ -188,7 +188,8 @@ async fn assemble(
         config,
         actors: &actors,
         pools: &pools,
-
+        cache: &cache,
+        topics: &topics,
         store: &store,
         transport: &transport,
         membership: &membership,

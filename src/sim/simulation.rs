@@ -69,7 +69,7 @@ pub struct Operation {
 }
 
 impl Simulation {
-    /// `describe` adds the application's protocols, sharded actors and entities to every node.
+    /// `describe` is given the builder of every node, at each of its starts.
     pub fn new(describe: impl Fn(Builder) -> Builder + Send + Sync + 'static) -> Self {
         let (on_start, workloads, invariants) = Default::default();
         let scenarios = super::scenario::built_in().map(|(name, text)| (name.into(), text));
@@ -87,8 +87,8 @@ impl Simulation {
         self
     }
 
-    /// Runs `start` at every start of a node, to spawn its actors and pools. An error fails the run.
-    pub fn on_start<E: Display>(
+    /// As [`Builder::on_start`], for the built-in workloads, whose futures need not be `Send`.
+    pub(super) fn on_start<E: Display>(
         mut self,
         start: impl AsyncFn(Node) -> Result<(), E> + Send + Sync + 'static,
     ) -> Self {

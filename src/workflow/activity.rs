@@ -19,10 +19,13 @@ use super::{
 };
 use crate::{
     actor::Address,
+    cache::Cache,
     codec::cbor::Record,
     ids::NodeName,
     jobs::{HostedRun, JobError, JobId, Pulse, wire::Outcome},
+    pool::{Pools, resource::Resources},
     remote::{Place, Remotes},
+    topic::Topics,
 };
 
 /// Details travel with a node's visits to a shard, those of all its attempts at once.
@@ -105,11 +108,20 @@ impl<'de> Deserialize<'de> for Token {
     }
 }
 
-/// Tells an activity which attempt of which step this is.
+/// What activities can use of their node.
+pub(crate) struct Facilities {
+    pub(crate) remotes: Remotes,
+    pub(crate) cache: Cache,
+    pub(crate) pools: Pools,
+    pub(crate) resources: Resources,
+    pub(crate) topics: Topics,
+}
+
+/// Tells an activity which attempt of which step this is, and leads to its node's services.
 pub struct ActivityContext {
     task: Task,
     pulse: Arc<Pulse>,
-    remotes: Remotes,
+    facilities: Arc<Facilities>,
     deferred: Rc<Notify>,
 }
 
@@ -132,12 +144,33 @@ impl ActivityContext {
 
     /// The node that it runs on.
     pub fn node(&self) -> &NodeName {
-        self.remotes.node()
+        self.facilities.remotes.node()
     }
 
     /// The address of any sharded actor or durable entity.
     pub fn sharded<A: Actor<Context = actix::Context<A>>>(&self, key: &str) -> Address<A> {
-        self.remotes.address(Place::Keyed(key.into()))
+        self.facilities.remotes.address(Place::Keyed(key.into()))
+    }
+
+    /// The cluster's cache.
+    pub fn cache(&self) -> &Cache {
+        &self.facilities.cache
+    }
+
+    /// Its node's worker pools. One that is spawned as the node starts may not be there yet, so
+    /// answer a failed `lookup` with an error that is retried.
+    pub fn pools(&self) -> &Pools {
+        &self.facilities.pools
+    }
+
+    /// Its node's resource pools, with the same caution as for [`pools`](Self::pools).
+    pub fn resources(&self) -> &Resources {
+        &self.facilities.resources
+    }
+
+    /// The cluster's topics.
+    pub fn topics(&self) -> &Topics {
+        &self.facilities.topics
     }
 
     /// Says that the attempt is alive, and how far it has come. It is cheap: only the latest
@@ -239,12 +272,15 @@ fn retry(cause: String) -> Outcome {
 }
 
 /// What the workers of every task queue do with a job.
-pub(super) fn runner(registry: Arc<Registry>, remotes: Remotes) -> HostedRun {
+pub(super) fn runner(registry: Arc<Registry>, facilities: Facilities) -> HostedRun {
+    let facilities = Arc::new(facilities);
     Arc::new(move |body: Bytes, pulse: Arc<Pulse>| {
         let found = Task::from_record(&body).map_err(|why| format!("cannot read the task: {why}"));
         let found = found.and_then(|task| match registry.activities.get(&*task.name) {
             Some(performer) => Ok((performer, task)),
-            None => Err(format!("node {} has no activity {:?}", remotes.node(), task.name)),
+            None => {
+                Err(format!("node {} has no activity {:?}", facilities.remotes.node(), task.name))
+            }
         });
         let (performer, task) = match found {
             Ok(found) => found,
@@ -255,7 +291,7 @@ pub(super) fn runner(registry: Arc<Registry>, remotes: Remotes) -> HostedRun {
             let timeout = Duration::from_millis(task.policy.attempt_limit());
             pulse.limit(timeout, heartbeat.map(Duration::from_millis));
         }
-        let (remotes, deferred) = (remotes.clone(), Rc::default());
-        (performer.perform)(ActivityContext { task, pulse, remotes, deferred })
+        let (facilities, deferred) = (facilities.clone(), Rc::default());
+        (performer.perform)(ActivityContext { task, pulse, facilities, deferred })
     })
 }

@@ -33,7 +33,9 @@ mod target;
 mod tests;
 mod wire;
 
-pub(crate) use self::counts::Blocked;
+pub(crate) use self::{
+    activity::Facilities, counts::Blocked, registry::Registry, service::Service,
+};
 pub use self::{
     activity::{ActivityContext, ActivityError, Token},
     blockage::{BlockCause, Blockage},
@@ -52,4 +54,3 @@ pub use self::{
 };
 #[cfg(feature = "http")]
 pub(crate) use self::{payload::Payload, target::Target, wire::Verdict};
-pub(crate) use self::{registry::Registry, service::Service};

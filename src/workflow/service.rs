@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Registry, Workflows, activity, engine::Directors, wire};
+use super::{Facilities, Registry, Workflows, activity, engine::Directors, wire};
 use crate::{
     entity::Durables,
     jobs::{self, Queues},
@@ -26,9 +26,10 @@ impl Service {
     pub(crate) async fn start(
         registry: Registry,
         queues: &Queues,
-        (remotes, shards, durables): (&Remotes, &Shards, &Durables),
+        (shards, durables): (&Shards, &Durables),
+        facilities: Facilities,
     ) -> Result<Workflows, jobs::Error> {
-        let registry = Arc::new(registry);
+        let (registry, remotes) = (Arc::new(registry), facilities.remotes.clone());
         if let Some(hosting) = queues.hosting() {
             let directors = Arc::new(Directors::new(registry.clone(), remotes.clone(), hosting));
             remotes.host(wire::PROTOCOL.into(), directors.clone());
@@ -36,9 +37,9 @@ impl Service {
             durables.lodge(directors);
         }
         if !registry.activities.is_empty() {
-            queues.work_hosted(activity::runner(registry.clone(), remotes.clone())).await?;
+            queues.work_hosted(activity::runner(registry.clone(), facilities)).await?;
         }
-        let (remotes, directory) = (remotes.clone(), shards.directory().clone());
+        let directory = shards.directory().clone();
         Ok(Workflows(Arc::new(Self { registry, remotes, directory })))
     }
 }

@@ -53,7 +53,6 @@ fn it_works_under_a_prefix_and_shows_an_applications_names_as_text() {
         config.architect.mode = Mode::Recommend;
         let node = demo::describe(Node::builder(config)).start().await.unwrap();
         node.ready(PATIENCE).await.unwrap();
-        demo::start(node.clone()).await.unwrap();
         let branch = SupervisorSpec::new("checkout").strategy(Strategy::RestForOne);
         let branch = node.actors().supervise(branch).unwrap();
         let fragile = branch.spawn(Spec::new(MARKUP, || Fragile)).await.unwrap();

@@ -21,6 +21,7 @@ mod profiles;
 mod releases;
 mod saved_files;
 mod scaling;
+mod seats;
 mod secrets;
 mod simulator;
 mod workflows;

@@ -23,16 +23,15 @@ const IN_FLIGHT: u64 = 24;
 
 /// Cargo builds examples for a whole `cargo test`, but not for a single test target, and does not
 /// say where they are. So it is asked, which mostly finds nothing to do.
-fn programs() -> [PathBuf; 2] {
-    const NAMES: [&str; 2] = ["shop-v1", "shop-v2"];
+pub fn programs<const N: usize>(names: [&str; N]) -> [PathBuf; N] {
     let Some(cargo) = std::env::var_os("CARGO") else {
         // The test was started by hand, and takes them as they were last built.
         let examples = Path::new(env!("CARGO_BIN_EXE_greenroom")).with_file_name("examples");
-        return NAMES.map(|name| examples.join(name));
+        return names.map(|name| examples.join(name));
     };
     let mut cargo = Command::new(cargo);
     cargo.args(["build", "--offline", "--message-format=json"]);
-    cargo.args(NAMES.iter().flat_map(|&name| ["--example", name]));
+    cargo.args(names.iter().flat_map(|&name| ["--example", name]));
     cargo.args((!cfg!(debug_assertions)).then_some("--release"));
     // Build scripts watch the variables that describe a package, and would run again.
     for (name, _) in std::env::vars_os() {
@@ -45,20 +44,20 @@ fn programs() -> [PathBuf; 2] {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
     let messages: Vec<_> = messages.map(Result::unwrap).collect();
-    NAMES.map(|name| {
+    names.map(|name| {
         let built = messages.iter().filter(|it| it["target"]["name"] == name);
         built.filter_map(|it| it["executable"].as_str()).next_back().unwrap().into()
     })
 }
 
-fn launch(program: &Path, node: &Node, variables: &[(&str, &str)]) -> Process {
+pub fn launch(program: &Path, node: &Node, variables: &[(&str, &str)]) -> Process {
     let mut command = Command::new(program);
     command.args(["node", "--config", "node.toml"]).current_dir(node.folder.path());
     command.env_clear().env("GREENROOM_CLUSTER_SHARDS", "12").envs(variables.iter().copied());
     Process::start(command.stdin(Stdio::null()))
 }
 
-fn await_ready(node: &Node, process: &mut Process) {
+pub fn await_ready(node: &Node, process: &mut Process) {
     process.says("listening");
     until(|| {
         process.assert_running();
@@ -150,7 +149,7 @@ impl Shop {
 #[test]
 fn a_shop_is_upgraded_rolled_back_and_upgraded_for_good_and_loses_nothing() {
     const REDEEM: &str = "POST /v1/entities/coupon/spring/redeem\nIdempotency-Key: first";
-    let [v1, v2] = programs();
+    let [v1, v2] = programs(["shop-v1", "shop-v2"]);
     let (nodes, front) = (["a", "b", "c"].map(Node::new), Node::new("front"));
     let seeds = nodes.each_ref().map(|node| node.peers);
     nodes.iter().chain([&front]).for_each(|node| node.configure(&seeds, 3));

@@ -161,7 +161,7 @@ impl Stage<'_> {
             if let Reply::Got(StatusCode::NOT_FOUND, _) = reply {
                 return Err(Failure::Usage(format!(
                     "the scenario calls `{kind}`, which this application does not host\n  help: \
-                     add greenroom::demo::describe and greenroom::demo::start to it"
+                     add greenroom::demo::describe to it"
                 )));
             }
         }

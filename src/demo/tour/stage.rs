@@ -44,7 +44,6 @@ impl Stage {
         server.spawn(api.serve(http::router(node.clone()), std::future::pending()));
         self.running.push(Running { node: node.clone(), http: address, _server: server });
         self.started += 1;
-        demo::start(node.clone()).await?;
         Ok((node, address))
     }
 

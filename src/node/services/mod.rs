@@ -11,12 +11,14 @@ use std::{convert::Infallible, sync::Arc};
 use super::{Config, Error};
 use crate::{
     actor::Actors,
+    cache::Cache,
     entity::{Definition, DurableDefinition, Durables},
     membership::Membership,
     pool::Pools,
     remote::{Kind, Remotes},
     shard::{Release, Shards},
     storage::Store,
+    topic::Topics,
     transport::Transport,
 };
 
@@ -45,7 +47,8 @@ pub(super) struct Footing<'a> {
     pub(super) config: &'a Config,
     pub(super) actors: &'a Actors,
     pub(super) pools: &'a Pools,
-
+    pub(super) cache: &'a Cache,
+    pub(super) topics: &'a Topics,
     pub(super) store: &'a Arc<dyn Store>,
     pub(super) transport: &'a Transport,
     pub(super) membership: &'a Membership,
@@ -76,11 +79,12 @@ impl Declared {
 
     pub(super) async fn start(mut self, footing: &Footing<'_>) -> Result<Services, Error> {
         let jobs = self.jobs.start(footing, self.workflows.take_queues()?).await?;
+        let capacity = capacity::Running::start(footing);
         Ok(Services {
-            capacity: capacity::Running::start(footing),
             pipelines: pipelines::Running::start(footing),
             routing: routing::Running::start(footing),
-            workflows: self.workflows.start(footing, &jobs.0).await?,
+            workflows: self.workflows.start(footing, &jobs.0, &capacity.resources).await?,
+            capacity,
             jobs,
         })
     }

@@ -6,9 +6,10 @@ use super::{Footing, Types};
 use crate::{
     jobs::{Queues, Terms},
     node::{Builder, Error, Node},
+    pool::resource::Resources,
     workflow::{
-        Activity, ActivityContext, ActivityError, Handle, Registry, Service, TaskQueueSpec,
-        Workflow, WorkflowSpec, Workflows,
+        Activity, ActivityContext, ActivityError, Facilities, Handle, Registry, Service,
+        TaskQueueSpec, Workflow, WorkflowSpec, Workflows,
     },
 };
 
@@ -26,7 +27,8 @@ impl Builder {
     }
 
     /// Runs `activity` with `code`, if this node has what its task queue requires. It is scheduled
-    /// once every hosting node has it. An attempt that times out or is superseded is dropped at its next `await`.
+    /// once every hosting node has it. An attempt that times out or is superseded is dropped at its
+    /// next `await`.
     pub fn activity<I, O>(
         mut self,
         activity: Activity<I, O>,
@@ -76,9 +78,17 @@ impl Declared {
         self,
         footing: &Footing<'_>,
         queues: &Queues,
+        resources: &Resources,
     ) -> Result<Running, Error> {
-        let below = (footing.remotes, footing.shards, footing.durables);
-        let started = Service::start(self.0, queues, below).await;
+        let facilities = Facilities {
+            remotes: footing.remotes.clone(),
+            cache: footing.cache.clone(),
+            pools: footing.pools.clone(),
+            resources: resources.clone(),
+            topics: footing.topics.clone(),
+        };
+        let below = (footing.shards, footing.durables);
+        let started = Service::start(self.0, queues, below, facilities).await;
         started.map(Running).map_err(|why| Error::Broken(format!("cannot run activities: {why}")))
     }
 }

@@ -173,6 +173,8 @@ fn after_a_start_that_fails_at_any_stage() {
             });
             let twice = host.node().queue(QueueSpec::<u64>::new("chores"));
             fails(twice, |it| it.to_string().contains("chores"));
+            let refusing = host.node().on_start(async |_| Err::<(), _>("no licence"));
+            fails(refusing, |it| matches!(it, Error::Application(why) if why == "no licence"));
 
             host.leaves_nothing(async {
                 let tcp = TcpListener::bind("127.0.0.1:0").unwrap();

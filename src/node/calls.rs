@@ -1,0 +1,66 @@
+//! Calls by name and in JSON, as the HTTP API makes them.
+
+use std::sync::Arc;
+
+use super::{Node, runtime::Parts};
+use crate::{
+    actor::Failure,
+    remote::{Endpoint, JsonError, Locator},
+};
+
+impl Node {
+    /// Asks one of this node's pools, in JSON.
+    pub(crate) async fn call_pool(
+        &self,
+        pool: &str,
+        message: &str,
+        json: &[u8],
+    ) -> Result<Vec<u8>, JsonError> {
+        let Parts { pools, remotes, .. } = &*self.0.parts;
+        let names = pools.status().into_iter().map(|pool| pool.name);
+        let names: Vec<_> = names.filter(|name| remotes.find(name).is_some()).collect();
+        let found = names.iter().any(|name| name == pool).then(|| remotes.find(pool)).flatten();
+        let missing = || {
+            format!(
+                "there is no pool {pool:?} with a protocol; the pools are: {}",
+                names.join(", ")
+            )
+        };
+        self.call(found.ok_or_else(missing), message, json).await
+    }
+
+    /// Asks a sharded actor or a durable entity, in JSON. Only the latter heeds `request`.
+    pub(crate) async fn call_sharded(
+        &self,
+        (kind, key): (&str, &str),
+        request: Option<&str>,
+        message: &str,
+        json: &[u8],
+    ) -> Result<Vec<u8>, JsonError> {
+        let Parts { entities, durables, .. } = &*self.0.parts;
+        let sharded =
+            || entities.species().find(|it| **it.name() == *kind).map(|it| it.endpoint(key));
+        let missing = || {
+            let names: Vec<_> =
+                entities.species().map(|it| &**it.name()).chain(durables.names()).collect();
+            format!("there is no entity type {kind:?}; the types are: {}", names.join(", "))
+        };
+        let to = durables.endpoint(kind, key, request).or_else(sharded).ok_or_else(missing);
+        self.call(to, message, json).await.map_err(|error| match error {
+            JsonError::NotFound(_) => {
+                let withheld = self.0.parts.shards.directory().withheld(kind, message);
+                withheld.map_or(error, |why| Failure::NotDelivered(why).into())
+            }
+            other => other,
+        })
+    }
+
+    async fn call(
+        &self,
+        to: Result<Arc<dyn Endpoint>, String>,
+        message: &str,
+        json: &[u8],
+    ) -> Result<Vec<u8>, JsonError> {
+        to.map_err(JsonError::NotFound)?.call_json(&self.0.parts.remotes, message, json).await
+    }
+}
