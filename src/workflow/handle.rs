@@ -50,7 +50,8 @@ impl<I, O> Handle<I, O> {
         self.target()?.start(encoded("the input", input)?, Duration::ZERO).await.map(drop)
     }
 
-    /// Starts the workflow, and waits for its result.
+    /// Starts the workflow, and waits for its result. Under [`keyed`](Self::keyed), a repeat with the
+    /// same input waits for that result too.
     ///
     /// # Errors
     /// As for [`start`](Self::start) and [`result`](Self::result).
@@ -68,7 +69,8 @@ impl<I, O> Handle<I, O> {
         }
     }
 
-    /// Waits for the workflow's end, through failovers and for however long that takes.
+    /// Waits for the workflow's end, through failovers and for however long that takes. A blocked
+    /// workflow has not ended; [`describe`](Self::describe) says why it does not go on.
     ///
     /// # Errors
     /// [`Error::Failed`] if it failed, or was cancelled or terminated.

@@ -10,6 +10,7 @@ use bytes::Bytes;
 
 use super::{
     director::{Answer, Director, encoded},
+    ending::{Ending, Retry},
     records::{Job, Open},
     runs::{Run, lacks},
 };
@@ -18,7 +19,7 @@ use crate::{
     codec::cbor::{self, Record},
     jobs::{
         JobId,
-        wire::{HostedVisit, Outcome as Report, Taker, Token as Claim},
+        wire::{HostedVisit, Taker, Token as Claim},
     },
     remote::Letter,
     shard::Table,
@@ -42,61 +43,6 @@ const UNREADABLE_REST_MS: u64 = 10_000;
 
 /// Claims that are given up in one step, when their node has gone.
 const LOST_AT_ONCE: usize = 256;
-
-/// How an attempt ended.
-enum Ending {
-    Result(Payload),
-    Failed(WorkflowError, Retry),
-    /// An outside system will say.
-    Deferred,
-    /// Cut off or never begun, through no fault of its own.
-    Released,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Retry {
-    Never,
-    AfterDelay,
-    AtOnce,
-}
-
-impl Ending {
-    fn failed(error: String, is_final: bool) -> Self {
-        Self::Failed(
-            WorkflowError::new(error),
-            if is_final { Retry::Never } else { Retry::AfterDelay },
-        )
-    }
-
-    fn timed_out(task: &Task, is_silent: bool) -> Self {
-        let (name, policy) = (&task.name, &task.policy);
-        let error = match policy.heartbeat.filter(|_| is_silent) {
-            Some(limit) => {
-                let cause = format!("activity {name:?} sent no heartbeat for {limit} ms");
-                WorkflowError::of(ErrorKind::Heartbeat, cause)
-            }
-            None => {
-                let limit = policy.attempt_limit();
-                let cause = format!("an attempt of activity {name:?} took longer than {limit} ms");
-                WorkflowError::of(ErrorKind::StartToClose, cause)
-            }
-        };
-        Self::Failed(error, Retry::AfterDelay)
-    }
-
-    fn reported(report: Report, task: &Task) -> Self {
-        match report {
-            Report::Returned(result) => Self::Result(Payload(result)),
-            Report::Failed { error, is_final } => Self::failed(error, is_final),
-            Report::Oversized(cause) => {
-                Self::Failed(WorkflowError::of(ErrorKind::Limit, cause), Retry::Never)
-            }
-            Report::TimedOut { is_silent } => Self::timed_out(task, is_silent),
-            Report::Deferred => Self::Deferred,
-            Report::Released | Report::Done => Self::Released,
-        }
-    }
-}
 
 impl Director {
     pub(super) fn schedule(&mut self, run: &mut Run, event: Event, queue: &str, policy: Policy) {

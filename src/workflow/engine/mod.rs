@@ -8,6 +8,7 @@
 mod activities;
 mod advance;
 mod director;
+mod ending;
 mod formats;
 mod mail;
 mod orders;
