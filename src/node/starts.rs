@@ -32,7 +32,7 @@ impl Builder {
     pub fn on_start<F, T, E>(mut self, step: impl FnOnce(Node) -> F + Send + 'static) -> Self
     where
         F: Future<Output = Result<T, E>> + Send + 'static,
-        E: Into<BoxError>,
+        E: Into<BoxError> + 'static,
     {
         let step = |node| async move { step(node).await.map(drop).map_err(E::into) }.boxed();
         self.starts.0.push(Box::new(step));
