@@ -42,16 +42,24 @@ pub(super) type Run<A> = fn(
     &mut Effects<A>,
 ) -> Result<Bytes, codec::Error>;
 
-impl<S: State> Durable<S> {
+// The bounds are on the functions, where the compiler shows the traits' own advice.
+
+impl<S> Durable<S> {
     /// Describes the type. Its name is stored with every entity, so it must never change.
-    pub fn named(name: impl AsRef<str>) -> EntitySpec<Self> {
+    pub fn named(name: impl AsRef<str>) -> EntitySpec<Self>
+    where
+        S: State,
+    {
         EntitySpec::new(name.as_ref())
     }
 }
 
-impl<S: EventSourced> Sourced<S> {
+impl<S> Sourced<S> {
     /// Describes the type. Its name is stored with every entity, so it must never change.
-    pub fn named(name: impl AsRef<str>) -> EntitySpec<Self> {
+    pub fn named(name: impl AsRef<str>) -> EntitySpec<Self>
+    where
+        S: EventSourced,
+    {
         EntitySpec::new(name.as_ref())
     }
 }
