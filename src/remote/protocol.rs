@@ -239,9 +239,9 @@ impl Kind {
 
     pub(super) fn codec(&self, message: &dyn Any) -> Result<&Codec, Reason> {
         let unlisted = || {
+            let (name, method) = (&self.name, if self.is_durable { "command" } else { "message" });
             Reason::Unknown(format!(
-                "the protocol {:?} does not list this message's type",
-                self.name
+                "the protocol {name:?} does not list this message's type; add it with `.{method}`"
             ))
         };
         self.codecs.iter().find(|codec| codec.message == message.type_id()).ok_or_else(unlisted)

@@ -1,13 +1,10 @@
 //! An activity on its worker.
 
-use std::{
-    collections::BTreeSet, fmt, future::pending, rc::Rc, str::FromStr, sync::Arc, time::Duration,
-};
+use std::{fmt, future::pending, rc::Rc, str::FromStr, sync::Arc, time::Duration};
 
 use actix::Actor;
 use bytes::Bytes;
 use futures_util::{FutureExt, future::LocalBoxFuture};
-use parking_lot::Mutex;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, de::DeserializeOwned};
 use tokio::sync::Notify;
 
@@ -276,19 +273,13 @@ fn retry(cause: String) -> Outcome {
 
 /// What the workers of every task queue do with a job.
 pub(super) fn runner(registry: Arc<Registry>, facilities: Facilities) -> HostedRun {
-    // The names are constants of some release, so there are few.
-    let (facilities, missed) = (Arc::new(facilities), Mutex::new(BTreeSet::new()));
+    let facilities = Arc::new(facilities);
     Arc::new(move |body: Bytes, pulse: Arc<Pulse>| {
         let found = Task::from_record(&body).map_err(|why| format!("cannot read the task: {why}"));
         let found = found.and_then(|task| match registry.activities.get(&*task.name) {
             Some(performer) => Ok((performer, task)),
             None => {
-                let node = facilities.remotes.node();
-                let cause = format!("node {node} has no activity {:?}", task.name);
-                if missed.lock().insert(task.name) {
-                    tracing::warn!("{cause}, so its attempts fail; give it to `Builder::activity`");
-                }
-                Err(cause)
+                Err(format!("node {} has no activity {:?}", facilities.remotes.node(), task.name))
             }
         });
         let (performer, task) = match found {

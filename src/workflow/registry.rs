@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
@@ -21,6 +22,8 @@ pub(crate) struct Registry {
     queues: BTreeMap<&'static str, TaskQueueSpec>,
     pub(super) queue_names: BTreeSet<&'static str>,
     pub(super) counts: super::counts::Counts,
+    /// Activities that were asked for in vain. Their names are constants, so there are few.
+    missed: Mutex<BTreeSet<String>>,
     /// The first thing that keeps the node from starting.
     fault: Option<String>,
 }
@@ -79,6 +82,16 @@ impl Registry {
         let queue =
             |name: &&'static str| self.queues.remove(name).unwrap_or(TaskQueueSpec::new(name));
         Ok(self.queue_names.iter().map(queue).map(TaskQueueSpec::into_terms).collect())
+    }
+
+    /// Says once that a workflow has asked for an activity which this node was not given.
+    pub(super) fn warn_if_missing(&self, activity: &str) {
+        if !self.activities.contains_key(activity) && self.missed.lock().insert(activity.into()) {
+            tracing::warn!(
+                activity,
+                "a workflow waits for an activity that this node lacks; give it to every node's builder"
+            );
+        }
     }
 
     pub(super) fn find(&self, name: &str) -> Option<&WorkflowSpec> {

@@ -47,6 +47,7 @@ const LOST_AT_ONCE: usize = 256;
 impl Director {
     pub(super) fn schedule(&mut self, run: &mut Run, event: Event, queue: &str, policy: Policy) {
         let Event { step, name, payload, is_compensation, .. } = event;
+        self.registry.warn_if_missing(&name);
         let job =
             Job { name: name.clone(), queue: queue.into(), is_compensation, ..Job::default() };
         run.head.steps.insert(step, Open::Activity(job));
