@@ -22,6 +22,8 @@ macro_rules! files {
     };
 }
 
+#[cfg(test)]
+mod altered;
 pub(crate) mod check;
 mod cluster;
 #[cfg(feature = "sim")]
@@ -46,6 +48,8 @@ mod world;
 #[doc(hidden)]
 pub use self::entropy::fill_entropy;
 pub(crate) use self::scenario::Scenario;
+#[cfg(test)]
+pub(crate) use self::{altered::Alteration, on_turmoil::Simulated, world::SimDisk};
 pub use self::{
     cluster::{Cluster, Task},
     panics::inject_panic,
@@ -53,8 +57,6 @@ pub use self::{
     report::{Check, Report},
     simulation::{Operation, Simulation},
 };
-#[cfg(test)]
-pub(crate) use self::{on_turmoil::Simulated, world::SimDisk};
 
 /// In a handler, keeps its simulated scheduler busy for `cost`, as a computation would. No time
 /// passes within a simulated handler, so this is how a simulation learns that one is slow.

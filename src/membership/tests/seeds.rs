@@ -1,11 +1,14 @@
 //! Starting, and what seeds have to say about it.
 
-use std::{io, time::SystemTime};
+use std::io;
 
 use async_trait::async_trait;
 
 use super::*;
-use crate::env::{Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain};
+use crate::{
+    env::{Env, Moment},
+    sim::Alteration,
+};
 
 #[test]
 fn silent_seeds_delay_the_start_by_a_second_and_are_listed_until_they_answer() {
@@ -77,7 +80,7 @@ fn a_name_is_resolved_again_until_all_its_addresses_of_our_family_have_answered(
     let mut world = World::new(4);
     world.start(plan("b", 2, &[]));
     world.start(plan("c", 3, &[]));
-    let env = |seed| Arc::new(SlowDns(Simulated::new(seed))) as SharedEnv;
+    let env = |seed| SlowDns.over(Simulated::new(seed));
     world.start(Plan { seeds: vec!["shop.test:7100".into()], env, ..plan("a", 1, &[]) });
     assert!(world.until_started(1) < ms(1_100));
     let silent = |world: &World| world.view(1).seeds[0].silent.clone().unwrap_or_default();
@@ -92,62 +95,26 @@ fn a_name_is_resolved_again_until_all_its_addresses_of_our_family_have_answered(
 fn a_resolver_that_always_takes_five_seconds_is_waited_for() {
     let mut world = World::with_tick(5, ms(10));
     world.start(plan("b", 2, &[]));
-    let env = |seed| Arc::new(SlowDns(Simulated::new(seed))) as SharedEnv;
+    let env = |seed| SlowDns.over(Simulated::new(seed));
     world.start(Plan { seeds: vec!["far.test:7100".into()], env, ..plan("a", 1, &[]) });
     world.until_all_live(&[1, 2]);
 }
 
 /// Its resolver takes five seconds for `far.test`. For other names it hangs at first, then knows
 /// host 2, and later host 3 too.
-struct SlowDns(Simulated);
+struct SlowDns;
 
 #[async_trait]
-impl Env for SlowDns {
-    async fn resolve(&self, seed: &str) -> io::Result<Vec<SocketAddr>> {
+impl Alteration for SlowDns {
+    async fn resolve(&self, base: &dyn Env, seed: &str) -> io::Result<Vec<SocketAddr>> {
         if seed.starts_with("far.test") {
             tokio::time::sleep(secs(5)).await;
             return Ok(vec![at(2)]);
         }
-        match self.now().since(Moment::default()).as_secs() {
+        match base.now().since(Moment::default()).as_secs() {
             0..3 => pending().await,
             3..8 => Ok(vec![at(2), "[::1]:7100".parse().unwrap()]),
             _ => Ok(vec![at(2), at(3)]),
         }
-    }
-
-    fn wall_clock(&self) -> SystemTime {
-        self.0.wall_clock()
-    }
-
-    fn now(&self) -> Moment {
-        self.0.now()
-    }
-
-    fn random(&self) -> u64 {
-        self.0.random()
-    }
-
-    fn memory_bytes(&self) -> u64 {
-        0
-    }
-
-    fn is_simulated(&self) -> bool {
-        true
-    }
-
-    fn spawn_thread(&self, name: String, main: ThreadMain) -> io::Result<Thread> {
-        self.0.spawn_thread(name, main)
-    }
-
-    async fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>> {
-        self.0.listen(address).await
-    }
-
-    async fn connect(&self, address: SocketAddr) -> io::Result<Box<dyn Stream>> {
-        self.0.connect(address).await
-    }
-
-    async fn bind_datagrams(&self, address: SocketAddr) -> io::Result<Box<dyn Datagrams>> {
-        self.0.bind_datagrams(address).await
     }
 }

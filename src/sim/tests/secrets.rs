@@ -7,7 +7,6 @@ use std::{
     pin::Pin,
     rc::Rc,
     task::{Context, Poll},
-    time::SystemTime,
 };
 
 use async_trait::async_trait;
@@ -20,9 +19,9 @@ use super::*;
 use crate::{
     Error,
     config::ClusterConfig,
-    env::{Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain},
+    env::{Datagrams, Env, Stream},
     membership::Liveness,
-    sim::{SimDisk, Simulated, world::address},
+    sim::{Alteration, SimDisk, Simulated, world::address},
 };
 
 const OLD: &str = "the secret of last year";
@@ -129,49 +128,16 @@ struct Tape {
     datagrams: Vec<(Instant, SocketAddr, Vec<u8>)>,
 }
 
-/// A node's world, or one of its sockets.
+/// One of a node's sockets.
 struct Tapped<T>(T, Arc<Mutex<Tape>>);
 
-#[async_trait]
-impl Env for Tapped<Simulated> {
-    fn wall_clock(&self) -> SystemTime {
-        self.0.wall_clock()
+impl Alteration for Arc<Mutex<Tape>> {
+    fn stream(&self, stream: Box<dyn Stream>) -> Box<dyn Stream> {
+        Box::new(Tapped(stream, self.clone()))
     }
 
-    fn now(&self) -> Moment {
-        self.0.now()
-    }
-
-    fn random(&self) -> u64 {
-        self.0.random()
-    }
-
-    fn memory_bytes(&self) -> u64 {
-        0
-    }
-
-    fn is_simulated(&self) -> bool {
-        true
-    }
-
-    fn spawn_thread(&self, name: String, main: ThreadMain) -> io::Result<Thread> {
-        self.0.spawn_thread(name, main)
-    }
-
-    async fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>> {
-        self.0.listen(address).await
-    }
-
-    async fn connect(&self, address: SocketAddr) -> io::Result<Box<dyn Stream>> {
-        Ok(Box::new(Tapped(self.0.connect(address).await?, self.1.clone())))
-    }
-
-    async fn bind_datagrams(&self, address: SocketAddr) -> io::Result<Box<dyn Datagrams>> {
-        Ok(Box::new(Tapped(self.0.bind_datagrams(address).await?, self.1.clone())))
-    }
-
-    async fn resolve(&self, host_and_port: &str) -> io::Result<Vec<SocketAddr>> {
-        self.0.resolve(host_and_port).await
+    fn datagrams(&self, socket: Box<dyn Datagrams>) -> Box<dyn Datagrams> {
+        Box::new(Tapped(socket, self.clone()))
     }
 }
 
@@ -235,7 +201,7 @@ async fn start(node: usize, secret: &'static str, seed: u64) -> (Node, Arc<Mutex
     config.cluster.name = "open-sesame".into();
     set(&mut config.cluster, (secret, None));
     let open = Box::new(|env: &dyn Env| Ok(SimDisk::default().open(env)));
-    let env = Arc::new(Tapped(Simulated::new(seed), tape.clone()));
+    let env = tape.clone().over(Simulated::new(seed));
     (Node::builder(config).start_in(env, open).await.unwrap(), tape)
 }
 
