@@ -28,6 +28,9 @@ mod embedding {}
 #[doc = include_str!("../docs/entities.md")]
 mod entities {}
 
+#[doc = include_str!("../docs/from-actix.md")]
+mod from_actix {}
+
 #[doc = include_str!("../docs/http.md")]
 mod http {}
 
