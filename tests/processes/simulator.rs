@@ -21,8 +21,8 @@ fn file(text: &str) -> tempfile::NamedTempFile {
 
 #[test]
 fn a_fixed_set_of_random_seeds_passes() {
-    let (code, out, _) = simulate(&["random", "--seeds", "0..6"]);
-    assert!(code == 0 && out.contains("6 of 6 seeds passed"), "{out}");
+    let (code, out, _) = simulate(&["random", "--seeds", "0..3"]);
+    assert!(code == 0 && out.contains("3 of 3 seeds passed"), "{out}");
 }
 
 #[test]

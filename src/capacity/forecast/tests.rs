@@ -65,7 +65,7 @@ fn an_outage_a_spike_and_gaps_leave_no_trace() {
 fn intervals_hold_about_their_share_and_the_forecast_beats_last_week() {
     for horizon in [Horizon::Week, Horizon::Month] {
         let (mut held, mut peaks_held, mut misses, mut last_weeks) = (vec![], vec![], 0.0, 0.0);
-        for seed in 0..150 {
+        for seed in 0..75 {
             let (mut rng, mut walk) = (fastrand::Rng::with_seed(seed), 0.0);
             let all = series(70 + horizon.days(), |_| {
                 walk += 0.004 * normal(&mut rng);

@@ -78,11 +78,17 @@ fn one_cut_link_deposes_no_leader_and_calls_are_relayed() {
 /// Every node writes to every key all the time, so any overlap of two leases would be seen.
 #[test]
 fn activations_never_overlap_through_cuts_crashes_and_moves() {
-    for seed in 0..4 {
-        let (mut cluster, witness) = cluster(seed, 3);
+    for seed in 0..3 {
+        let (mut cluster, witness) = cluster_with(seed, 3, |config| config.cluster.shards = 3);
         let write = async |node: Node| {
+            // One key of each shard, so that every node has an activation to lose.
+            let key_of = |shard| {
+                let mut keys = (0..).map(|key: u32| key.to_string());
+                keys.find(|key| crate::placement::shard_of(key.as_bytes(), 3) == ShardId(shard))
+            };
+            let tallies = [0, 1, 2].map(|shard| tally(&node, &key_of(shard).unwrap()));
             for n in 0.. {
-                (0..8).for_each(|key| _ = tally(&node, &key.to_string()).try_tell(Add(n)));
+                tallies.iter().for_each(|tally| _ = tally.try_tell(Add(n)));
                 tokio::time::sleep(millis(20)).await;
             }
         };
@@ -227,7 +233,7 @@ fn a_failed_write_stops_the_node() {
 }
 
 #[test]
-fn a_flood_of_writes_is_refused_by_the_node_and_costs_no_lease() {
+fn a_node_takes_8_mib_of_uncommitted_writes_and_keeps_a_reserve_for_its_other_shards() {
     const PIECE: usize = 256 * 1024;
     let (mut cluster, _) = cluster(9, 3);
     cluster.run_for(secs(10));

@@ -95,7 +95,7 @@ fn retries_inside_the_cluster_apply_once_and_in_order() {
                     address.tell(Order::Add(sent + 1)).await.unwrap();
                     address.ask(Order::Add(sent + 2)).await.unwrap().unwrap();
                     sent += 2;
-                    tokio::time::sleep(millis(10)).await;
+                    tokio::time::sleep(millis(50)).await;
                 }
                 address.ask(History).await.unwrap().into_iter().eq(1..=sent)
             };

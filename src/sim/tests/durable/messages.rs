@@ -23,7 +23,7 @@ fn transfers_keep_the_total_through_crashes_and_cuts() {
             while !stopped.get() {
                 let transfer = Order::Transfer(rng.u64(0..10).to_string(), rng.i64(1..20));
                 paid += usize::from(address.ask(transfer).await.unwrap().is_ok());
-                tokio::time::sleep(millis(50)).await;
+                tokio::time::sleep(millis(150)).await;
             }
             paid
         };

@@ -66,7 +66,8 @@ fn the_architect_grows_the_pools_for_a_backlog() {
     cluster.enqueue_many(600, Chore::Sleep(2000));
     cluster.run_for(secs(5));
     assert_eq!([0, 1, 2].map(|node| pool_of(&mut cluster, node).workers), [32; 3]);
-    assert!(cluster.queue_status().running > 80);
+    // Jobs that began together end together, so at some moments many workers are between two.
+    cluster.wait("the workers have jobs", |cluster| cluster.queue_status().running > 80);
 }
 
 #[test]
