@@ -118,4 +118,9 @@ mod tests {
         assert_eq!(after(("new", 1, 30, 90.0)), sums(13.0));
         assert_eq!(after(("unseen", 1, 9000, 90.0)), None);
     }
+
+    #[test]
+    fn a_reading_matches_its_fixtures() {
+        crate::codec::fixtures::Samples::default().cbor::<Reading>("reading").check("wire", "load");
+    }
 }

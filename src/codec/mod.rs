@@ -2,6 +2,8 @@
 //! messages and stored data use CBOR, which names its fields and so survives a change of type.
 
 pub(crate) mod cbor;
+#[cfg(test)]
+pub(crate) mod fixtures;
 pub(crate) mod frame;
 #[cfg(test)]
 pub(crate) mod fuzz;

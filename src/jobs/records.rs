@@ -129,3 +129,21 @@ impl Record for Ready {}
 impl Record for Delayed {}
 impl Record for Claim {}
 impl Record for Death {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::codec::fixtures::Samples;
+
+    #[test]
+    fn records_match_their_fixtures() {
+        Samples::default()
+            .record::<Tally>("tally")
+            .record::<Body>("body")
+            .record::<Ready>("ready")
+            .record::<Delayed>("delayed")
+            .record::<Claim>("claim")
+            .record::<Death>("death")
+            .check("records", "jobs");
+    }
+}

@@ -217,3 +217,17 @@ mod asking {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::codec::fixtures::Samples;
+
+    #[test]
+    fn answers_match_their_fixtures() {
+        Samples::default()
+            .cbor::<Recent>("recent")
+            .cbor::<Supervision>("supervision")
+            .check("wire", "looks");
+    }
+}

@@ -110,3 +110,23 @@ pub(super) async fn gather<T: DeserializeOwned>(
     }));
     reports.await.into_iter().flatten().collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        architect::{ApprovalError, Decision},
+        codec::fixtures::Samples,
+    };
+
+    #[test]
+    fn reports_match_their_fixtures() {
+        Samples::default()
+            .cbor::<Vitals>("vitals")
+            .cbor::<Condition>("condition")
+            .cbor::<Vec<crate::pool::Status>>("pools")
+            .cbor::<Vec<Decision>>("decisions")
+            .cbor::<Result<Decision, ApprovalError>>("approval")
+            .check("wire", "reports");
+    }
+}

@@ -1,5 +1,8 @@
 //! Data folders and archives on a real disk.
 
+#[cfg(feature = "forecast")]
+mod fixtures;
+
 use std::{
     collections::BTreeMap,
     fs,

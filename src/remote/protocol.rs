@@ -101,6 +101,11 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         M: Message + Serialize + DeserializeOwned + Send + 'static,
         M::Result: Serialize + DeserializeOwned + Send,
     {
+        #[cfg(test)]
+        codec::fixtures::offer(|samples| {
+            let name = format!("{}/{name}", self.name);
+            samples.cbor::<M>(&name).cbor::<M::Result>(&format!("{name}/reply"))
+        });
         self.coded::<M>(Codec {
             name: name.into(),
             message: TypeId::of::<M>(),
@@ -116,6 +121,11 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         M: Message + Serialize + DeserializeOwned + Send + 'static,
         M::Result: Serialize + DeserializeOwned + Send,
     {
+        #[cfg(test)]
+        codec::fixtures::offer(|samples| {
+            let name = format!("{}/{name}", self.name);
+            samples.bincode::<M>(&name).bincode::<M::Result>(&format!("{name}/reply"))
+        });
         self.coded::<M>(Codec {
             name: name.into(),
             message: TypeId::of::<M>(),

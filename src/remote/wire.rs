@@ -243,3 +243,19 @@ pub(super) enum Frame<'a> {
     Unwatch(u64),
     Ended(u64, Exit),
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::codec::fixtures::Samples;
+
+    #[test]
+    fn frames_and_addresses_match_their_fixtures() {
+        Samples::default()
+            .bincode::<Frame<'_>>("frame")
+            .bincode::<Written<'_>>("call")
+            .bincode::<Answered<'_>>("answer")
+            .cbor::<Target>("address")
+            .check("wire", "calls");
+    }
+}

@@ -168,3 +168,24 @@ fn read_entry(index: u64, mut value: Bytes) -> Option<Entry> {
     let context = (context_bytes <= value.len()).then(|| value.split_to(context_bytes))?;
     Some(Entry { entry_type, term, index, context, data: value, ..Entry::default() })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        codec::fixtures::Samples,
+        shard::{bar::Bar, members::Peer, roster::Roster},
+    };
+
+    #[test]
+    fn records_match_their_fixtures() {
+        Samples::default()
+            .record::<Descriptor>("descriptor")
+            .record::<Progress>("progress")
+            .record::<Tombstone>("tombstone")
+            .record::<Bar>("bar")
+            .record::<Roster>("roster")
+            .record::<Peer>("peer")
+            .check("records", "shards");
+    }
+}

@@ -132,3 +132,17 @@ impl RaftMessage {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::codec::fixtures::Samples;
+
+    #[test]
+    fn packets_and_claims_match_their_fixtures() {
+        Samples::default()
+            .bincode::<Packet>("packet")
+            .json::<Claim>("gossip", Claim::to_gossip)
+            .check("wire", "raft");
+    }
+}

@@ -79,3 +79,14 @@ impl Receiver for Shared {
         self.news.notify_one();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::codec::fixtures::Samples;
+
+    #[test]
+    fn frames_match_their_fixtures() {
+        Samples::default().bincode::<Frame>("frame").check("wire", "topics");
+    }
+}

@@ -97,6 +97,11 @@ impl Transport {
         R: Request,
         Fut: Future<Output = R::Reply> + Send + 'static,
     {
+        #[cfg(test)]
+        codec::fixtures::offer(|samples| {
+            let name = format!("{:?}/{}", R::LANE, R::NAME);
+            samples.bincode::<R>(&name).bincode::<R::Reply>(&format!("{name}/reply"))
+        });
         let handler = Arc::new(handler);
         let start = move |peer: &Identity, body: &[u8]| {
             let (handler, peer, request) = (handler.clone(), peer.clone(), frame::decode(body)?);

@@ -1,5 +1,7 @@
 //! Replay, determinism and limits, without a node. `sim::tests::workflows` has whole clusters.
 
+mod fixtures;
+
 use std::{cell::Cell, collections::HashMap, rc::Rc, time::Duration};
 
 use futures_util::{
@@ -303,41 +305,6 @@ fn a_handler_is_given_signals_for_as_long_as_a_shielded_wait_lasts() {
         commands = machine.deliver(&signal).unwrap();
     }
     assert_eq!(commands.pop().and_then(|it| it.event.value::<String>()).unwrap(), "59 119");
-}
-
-/// The code of the fixture's history.
-async fn exported(ctx: Context, _: u64) -> Ended {
-    let (id, is_patched) = (ctx.uuid(), ctx.patched("change"));
-    let number = ctx.timeout(MINUTE, ctx.signal(GO)).await?.unwrap_or_default();
-    ctx.sleep(MINUTE).await?;
-    let child = ctx.child(FLOW, &id, &number).await?;
-    ctx.start(FLOW, &child, &ctx.random())?;
-    ctx.send_signal(FLOW, &child, GO, &u64::from(is_patched))?;
-    ctx.saga(async |saga| {
-        saga.step(DOUBLE, UNDO, &number).await?;
-        ctx.wait_until(|| false).await.map(|()| child)
-    })
-    .await
-}
-
-#[test]
-fn a_history_of_the_first_format_replays_in_every_release() {
-    const FIXTURE: &str =
-        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/workflow-history-1.json");
-    let rehearsal =
-        Rehearsal::new(FLOW, exported).child(FLOW, |number| Ok(format!("child {number}")));
-    let mut rehearsal = rehearsal.activity(DOUBLE, |_| Ok(0)).activity(UNDO, |_| Ok(())).start(&0);
-    rehearsal.signal(GO, &7);
-    rehearsal.advance(MINUTE);
-    rehearsal.cancel();
-
-    let text = std::fs::read_to_string(FIXTURE).unwrap();
-    let history = History::from_json(&text).unwrap();
-    assert_eq!(FLOW.runs(exported).replay(&history), Ok(()));
-    assert_eq!(history, rehearsal.history());
-    let later = History::from_json(&text.replace(r#""format":1"#, r#""format":2"#));
-    assert!(later.unwrap_err().to_string().contains("has format 2"));
-    assert!(History::from_json("[]").is_err() && History::from_json("{").is_err());
 }
 
 #[test]

@@ -6,4 +6,3 @@ mod layers;
 mod links;
 mod mailbox_model;
 mod manual;
-mod stored;

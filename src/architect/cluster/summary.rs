@@ -78,3 +78,16 @@ impl Summary {
         serde_json::from_str(member.values.get(GOSSIP_KEY)?).ok()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::codec::fixtures::Samples;
+
+    #[test]
+    fn a_summary_matches_its_fixtures() {
+        Samples::default()
+            .json::<Summary>("summary", Summary::to_gossip)
+            .check("wire", "summaries");
+    }
+}

@@ -219,3 +219,23 @@ impl Record for Replied {}
 impl Record for Published {}
 impl Record for Stamp {}
 impl Record for Clock {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::codec::fixtures::Samples;
+
+    #[test]
+    fn records_match_their_fixtures() {
+        Samples::default()
+            .record::<Head>("head")
+            .record::<Events>("events")
+            .record::<Answered>("answered")
+            .record::<Mail>("mail")
+            .record::<Replied>("replied")
+            .record::<Published>("published")
+            .record::<Stamp>("stamp")
+            .record::<Clock>("clock")
+            .check("records", "entities");
+    }
+}

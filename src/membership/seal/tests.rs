@@ -2,9 +2,12 @@
 
 use super::*;
 use crate::{
-    codec::fuzz::Target,
-    ids::Generation,
-    membership::datagram::{Assembler, Sender},
+    codec::{fixtures::Samples, fuzz::Target},
+    ids::{ClusterId, Generation},
+    membership::{
+        datagram::{Assembler, Sender},
+        record::Record,
+    },
 };
 
 const START: Moment = Moment(0);
@@ -176,4 +179,21 @@ fn fuzzed_contents_and_parts_are_survived() {
         }
     };
     Target::new("datagrams' contents", samples, open).fuzz(3000);
+}
+
+#[test]
+fn gossip_matches_its_fixtures() {
+    let (mut from, mut to) = (node(1, "secret", &[]), node(2, "secret", &[]));
+    let first = write(&mut from, START);
+    let ticket = reply(&mut to, 1, &first, Moment(0x0102_0304)).remove(0);
+    let again = reply(&mut from, 2, &ticket, START).remove(0);
+    let member = Sender::new("shop", Some(ClusterId(0x0102)), Generation(0x0304));
+    Samples::default()
+        .bytes("fresh", part())
+        .bytes("last-part", member.wrap(0x0506, &[7; 2 * 8192 + 3]).last().unwrap())
+        .bytes("sealed", first)
+        .bytes("ticket", ticket)
+        .bytes("ticketed", again)
+        .json::<Record>("node", Record::to_json)
+        .check("wire", "gossip");
 }

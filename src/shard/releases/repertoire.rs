@@ -153,4 +153,11 @@ mod tests {
         assert_eq!(release.repertoire.shortfall(&stored).unwrap(), "entity:a");
         assert_eq!(finish("entity:a").unwrap().repertoire.shortfall(&stored), None);
     }
+
+    #[test]
+    fn a_repertoire_matches_its_fixtures() {
+        crate::codec::fixtures::Samples::default()
+            .json::<Repertoire>("repertoire", Repertoire::text)
+            .check("wire", "releases");
+    }
 }

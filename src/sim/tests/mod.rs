@@ -25,6 +25,8 @@ mod secrets;
 mod shards;
 mod topics;
 mod traces;
+#[cfg(feature = "forecast")]
+mod wire;
 mod workflows;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};

@@ -1,6 +1,7 @@
 //! The transport's promises, on a simulated network.
 
 mod calls;
+mod fixtures;
 mod framing;
 mod fuzz;
 mod handshakes;

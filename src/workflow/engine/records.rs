@@ -279,4 +279,17 @@ mod tests {
         assert_eq!(to_hex(&head.page_key(3)), format!("24770068{:016x}{:016x}00000003", 1, 2));
         assert_eq!(head.job_id(ShardId(5), 1, 0).to_string(), "000515d268b75d41e572cca09557f1aa");
     }
+
+    #[test]
+    fn records_match_their_fixtures() {
+        crate::codec::fixtures::Samples::default()
+            .record::<Head>("head")
+            .record::<Page>("page")
+            .record::<Waiting>("waiting")
+            .record::<Flag>("flag")
+            .record::<Caller>("caller")
+            .record::<crate::workflow::wire::Note>("note")
+            .record::<crate::workflow::activity::Task>("task")
+            .check("records", "workflows");
+    }
 }
