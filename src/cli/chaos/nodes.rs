@@ -224,6 +224,8 @@ impl Node {
                 command.env_remove(name);
             }
         }
+        // The symbols for a process's first backtrace stay in memory, and would look like a leak.
+        command.env("RUST_BACKTRACE", "0");
         let log = File::options().append(true).open(&self.log)?;
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         (self.child, self.is_stopping) = (Some(command.spawn()?), false);
