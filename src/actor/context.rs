@@ -51,10 +51,7 @@ fn another<A: Actor>(first: &AddressReceiver<A>) -> AddressReceiver<A> {
     // actix's queue allows one consumer at a time: every receiver of this one stays on this thread,
     // inside `UNUSED` or a context, which is not `Send`. Nothing is ever pushed, so a pop only
     // reads.
-    #[expect(clippy::missing_transmute_annotations, reason = "actix does not export the type")]
-    unsafe {
-        std::mem::transmute(producer)
-    }
+    unsafe { std::mem::transmute(producer) }
 }
 
 #[cfg(test)]

@@ -79,7 +79,7 @@ pub(crate) fn decode_next<'a, T: Deserialize<'a>>(bytes: &mut &'a [u8]) -> Resul
     // bincode allocates what a length claims before it looks for the bytes, and its limit is a
     // constant. So the part of the limit that this input cannot need is used up first.
     let unneeded = DECODED_BYTES_MAX.saturating_sub(bytes.len().saturating_mul(EXPANSION_MAX));
-    let mut decoder = DecoderImpl::new(Rest(*bytes), config(), ());
+    let mut decoder = DecoderImpl::new(Rest(bytes), config(), ());
     decoder.claim_bytes_read(unneeded).map_err(Error::new)?;
     let BorrowCompat(value) = BorrowCompat::<T>::borrow_decode(&mut decoder).map_err(Error::new)?;
     *bytes = decoder.reader().0;

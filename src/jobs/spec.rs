@@ -80,7 +80,7 @@ impl<J: Serialize + DeserializeOwned + 'static> QueueSpec<J> {
 
     /// A task queue of workflows.
     pub(crate) fn hosted(name: &str) -> Self {
-        let mut spec = Self::new(&format!("workflows.{name}"));
+        let mut spec = Self::new(format!("workflows.{name}"));
         spec.terms.hosted_as = Some(name.into());
         spec
     }
