@@ -180,9 +180,11 @@ fn etcd(rig: &mut Rig, members: usize) {
 
 /// Eager starts and activities spare it trips through its task queues.
 fn temporal(rig: &mut Rig) {
-    let port = free_port();
+    // Left to itself, it can draw one port twice.
+    let [port, http, metrics] = [(); 3].map(|()| free_port());
     let arguments = format!(
-        "server start-dev --ip 127.0.0.1 --port {port} --headless --log-level error \
+        "server start-dev --ip 127.0.0.1 --port {port} --http-port {http} --metrics-port {metrics} \
+         --headless --log-level error \
          --disable-config-file --disable-config-env \
          --db-filename temporal.db --sqlite-pragma journal_mode=WAL \
          --dynamic-config-value frontend.enableServerVersionCheck=false \

@@ -81,3 +81,17 @@ fn show(parts: &Parts, look: Look) -> Bytes {
     };
     shown.expect("it holds only plain data")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::codec::fixtures::Samples;
+
+    #[test]
+    fn answers_match_their_fixtures() {
+        Samples::default()
+            .cbor::<Recent>("recent")
+            .cbor::<Supervision>("supervision")
+            .check("wire", "looks");
+    }
+}

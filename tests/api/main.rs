@@ -7,4 +7,3 @@ mod links;
 mod mailbox_model;
 mod manual;
 mod sockets;
-mod stored;
