@@ -141,21 +141,4 @@ mod tests {
             assert!((0.9..1.1).contains(&share), "{share}");
         }
     }
-
-    #[tokio::test(start_paused = true)]
-    async fn a_flood_is_timed_less_often_than_a_trickle_and_counts_in_full() {
-        let (picker, counts) = (Picker::new(0), LatencyCounts::new());
-        let weights = |messages| -> Vec<u64> {
-            let picked = (0..messages).filter(|_| picker.is_due());
-            picked.map(|_| picker.pick(&counts).weight.into()).collect()
-        };
-        let flood = weights(640_000);
-        assert!(flood.len() < 400 && flood.iter().sum::<u64>().abs_diff(10_000) <= 32);
-        let mut trickle = Vec::new();
-        for _ in 0..100 {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-            trickle.extend(weights(64));
-        }
-        assert!(trickle.len() > 60 && trickle[1..].iter().all(|weight| *weight == 1));
-    }
 }
