@@ -132,6 +132,7 @@ impl Overseer {
                 roster.members.keys().filter(|node| it.may_remove(node)).cloned().collect()
             }),
             has_errand: roster.ordered().is_some(),
+            removing: roster.ordered().filter(|(_, to)| to.is_none()).map(|(node, _)| node.clone()),
             ordered: self.errand.node().cloned(),
             provision_error: self.errand.error(),
         }

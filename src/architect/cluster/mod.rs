@@ -53,6 +53,8 @@ pub(super) struct Snapshot {
     pub(super) removable: Option<BTreeSet<NodeName>>,
     /// The roster names a node that is being added or removed.
     pub(super) has_errand: bool,
+    /// That node, if it is being removed.
+    pub(super) removing: Option<NodeName>,
     /// The node that this architect has last ordered, or taken over.
     pub(super) ordered: Option<NodeName>,
     /// Why the last addition or removal of a node has failed.

@@ -226,6 +226,11 @@ impl Nodes {
             ordered.or(now.members.iter().find(|node| !before.contains(*node)))
         };
         match trial.change.clone() {
+            // While this trial lasts, its architect would not take that removal over.
+            Change::Add { .. } | Change::Await(_) if let Some(node) = &now.removing => {
+                let reason = format!("another architect has since decided to remove {node}");
+                Some(trial.failed(f64::NAN, reason, None, hold))
+            }
             Change::Add { members, .. } | Change::Await(members)
                 if newcomer(&members).is_none() =>
             {

@@ -101,3 +101,15 @@ async fn a_removal_that_overloads_the_rest_buys_nothing_and_holds_back_any_other
     bench.said(Outcome::Reverted, "overloaded");
     assert_eq!(bench.hold(2000, &provisioned(&[&[5], &[5], &[5], &[5], &[5]])), None);
 }
+
+#[tokio::test]
+async fn an_addition_is_no_longer_awaited_once_another_architect_removes_a_node() {
+    let (mut bench, mut now) = (adding(), provisioned(&[&[10], &[10], &[10]]));
+    now.has_errand = true;
+    assert_eq!(bench.hold(5, &now), None);
+    assert!(bench.governed.has_trials());
+    now.removing = Some(name("d"));
+    assert_eq!(bench.hold(1, &now), None);
+    bench.said(Outcome::Reverted, "another architect has since decided to remove d");
+    assert!(!bench.governed.has_trials());
+}
