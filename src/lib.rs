@@ -89,6 +89,7 @@
 //! actix, axum, bytes, deadpool, futures, serde and tokio.
 
 #![warn(missing_debug_implementations, missing_docs, unnameable_types, unreachable_pub)]
+#![cfg_attr(not(feature = "cli"), allow(dead_code, reason = "some code serves only its parts"))]
 
 pub mod actor;
 pub mod architect;
