@@ -4,10 +4,7 @@ mod command;
 mod local;
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::AtomicUsize},
     time::Duration,
 };
 
@@ -146,6 +143,7 @@ impl Node {
     /// until it has seen the cluster.
     #[cfg(any(test, feature = "http"))]
     pub(crate) fn desired_nodes(&self) -> Option<usize> {
-        Some(self.0.parts.scaling.desired_nodes.load(Relaxed)).filter(|&nodes| nodes > 0)
+        let desired = self.0.parts.scaling.desired_nodes.load(std::sync::atomic::Ordering::Relaxed);
+        Some(desired).filter(|&nodes| nodes > 0)
     }
 }

@@ -12,7 +12,6 @@ use crate::{
     cache,
     ids::{NodeName, ShardId},
     membership::{Liveness, Member},
-    pool,
     shard::FormatStatus,
 };
 
@@ -197,6 +196,8 @@ impl Node {
     /// The pools of every node that answers within a second.
     #[cfg(feature = "http")]
     pub(crate) async fn cluster_pools(&self) -> Vec<PoolStatus> {
+        use crate::pool;
+
         let reports = gather::<Vec<pool::Status>>(&self.0.parts, Topic::Pools).await;
         let pools = reports.into_iter().flat_map(|(node, pools)| {
             pools.into_iter().map(move |pool::Status { name, workers, busy, queued, .. }| {
