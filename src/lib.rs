@@ -87,6 +87,9 @@
 //! `Default`, and match with `..` and `_`. Only [`CallError`](actor::CallError) and
 //! [`Either`](workflow::Either) are complete. Beside the standard library, signatures name only
 //! actix, axum, bytes, deadpool, futures, serde and tokio.
+//!
+//! The serde forms of [`workflow::Event`] and [`workflow::Filter`] are for the nodes' own use. To
+//! keep a history, use [`History::to_json`](workflow::History::to_json).
 
 #![warn(missing_debug_implementations, missing_docs, unnameable_types, unreachable_pub)]
 #![cfg_attr(not(feature = "cli"), allow(dead_code, reason = "some code serves only its parts"))]

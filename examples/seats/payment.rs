@@ -22,6 +22,7 @@ pub struct Charge {
     pub cents: u32,
 }
 
+/// A booking's id pays once, for ever. So the front must never give one id to two bookings.
 impl Command<Charge> for Payment {
     fn handle(&mut self, charge: Charge, _: &mut Effects<Durable<Self>>) -> bool {
         if matches!(self, Self::Open) && charge.card != "expired" {

@@ -71,7 +71,7 @@ pub struct NearStatus {
 #[non_exhaustive]
 pub struct CompressionStatus {
     /// Whether this node compresses them.
-    pub enabled: bool,
+    pub is_enabled: bool,
     /// The bytes of those on which compression has not been tried.
     pub uncompressed_bytes: usize,
     /// By what factor a sample of those shrinks: 1 or more. `None` if there are none.

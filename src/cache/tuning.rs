@@ -76,7 +76,7 @@ impl Cache {
         let before: usize = sample.iter().map(|(_, item)| item.value.held().len()).sum();
         let after: f64 = sample.iter().map(|(_, item)| item.value.estimate()).sum();
         CompressionStatus {
-            enabled: self.0.copies.compresses(),
+            is_enabled: self.0.copies.compresses(),
             uncompressed_bytes: led.iter().map(|it| it.table.untried_bytes()).sum(),
             sampled_ratio: (before > 0).then(|| before as f64 / after),
             saved_bytes: led.iter().map(|it| it.table.saved_bytes()).sum(),

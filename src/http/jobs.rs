@@ -31,9 +31,9 @@ pub(super) fn routes() -> Router<Node> {
         .route("/v1/queues", get(all))
         .route("/v1/queues/{queue}", get(one).patch(adjust))
         .route("/v1/queues/{queue}/dead", get(dead_letters).delete(discard_all))
-        .route("/v1/queues/{queue}/dead/retry", post(send_all_again))
+        .route("/v1/queues/{queue}/dead/retry", post(retry_all))
         .route("/v1/queues/{queue}/dead/{id}", delete(discard))
-        .route("/v1/queues/{queue}/dead/{id}/retry", post(send_again))
+        .route("/v1/queues/{queue}/dead/{id}/retry", post(retry))
 }
 
 fn find(node: &Node, name: &str) -> Result<AnyQueue, Error> {
@@ -122,12 +122,12 @@ async fn dead_letters(
     Ok(Json(shown.collect()))
 }
 
-async fn send_again(
+async fn retry(
     State(node): State<Node>,
     Path((name, id)): Path<(String, JobId)>,
     _: NoQuery,
 ) -> Result<StatusCode, Problem> {
-    found(find(&node, &name)?.send_again(id).await?, id)
+    found(find(&node, &name)?.retry(id).await?, id)
 }
 
 async fn discard(
@@ -138,8 +138,8 @@ async fn discard(
     found(find(&node, &name)?.discard(id).await?, id)
 }
 
-async fn send_all_again(State(node): State<Node>, Path(name): Path<String>, _: NoQuery) -> Answer {
-    Ok(Json(json!({ "jobs": find(&node, &name)?.send_all_again().await? })))
+async fn retry_all(State(node): State<Node>, Path(name): Path<String>, _: NoQuery) -> Answer {
+    Ok(Json(json!({ "jobs": find(&node, &name)?.retry_all().await? })))
 }
 
 async fn discard_all(State(node): State<Node>, Path(name): Path<String>, _: NoQuery) -> Answer {

@@ -74,7 +74,7 @@ impl<J> Queue<J> {
     ///
     /// # Errors
     /// If its shard gives no answer in time.
-    pub async fn send_again(&self, id: JobId) -> Result<bool, Error> {
+    pub async fn retry(&self, id: JobId) -> Result<bool, Error> {
         self.line.dispose_of_one(id, Fate::SendAgain).await
     }
 
@@ -82,7 +82,7 @@ impl<J> Queue<J> {
     ///
     /// # Errors
     /// If a shard gives no answer in time. Those of the others have been sent.
-    pub async fn send_all_again(&self) -> Result<u64, Error> {
+    pub async fn retry_all(&self) -> Result<u64, Error> {
         self.line.dispose_of_all(Fate::SendAgain).await
     }
 

@@ -43,7 +43,9 @@ impl Builder {
 impl Starts {
     pub(crate) async fn run(self, node: &Node) -> Result<(), Error> {
         for step in self.0 {
-            step(node.clone()).await.map_err(|error| Error::Application(error.to_string()))?;
+            step(node.clone())
+                .await
+                .map_err(|error| Error::Application(crate::pool::explain(&*error)))?;
         }
         Ok(())
     }

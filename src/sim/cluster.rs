@@ -96,7 +96,7 @@ impl Cluster {
     }
 
     /// A graceful stop, to its end.
-    pub fn stop(&mut self, node: usize) {
+    pub fn shutdown(&mut self, node: usize) {
         self.spawn(node, async |node| node.shutdown().await);
         self.step_until("the node stops", |cluster| !cluster.world.hosts[node].is_alive());
     }

@@ -7,21 +7,37 @@ use crate::ids::NodeName;
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The topic's name has this many bytes.
-    #[error("a topic's name has {0} bytes; use 1 to {NAME_BYTES_MAX}")]
-    Name(usize),
-    /// The encoded message has this many bytes.
-    #[error("the message has {0} bytes; a topic carries at most {MESSAGE_BYTES_MAX}")]
-    TooLarge(usize),
+    /// The topic's name is empty or too long.
+    #[error("a topic's name has {bytes} bytes; use 1 to {NAME_BYTES_MAX}")]
+    #[non_exhaustive]
+    Name {
+        /// The name's size.
+        bytes: usize,
+    },
+    /// The message is too large.
+    #[error("the message has {bytes} bytes; a topic carries at most {MESSAGE_BYTES_MAX}")]
+    #[non_exhaustive]
+    TooLarge {
+        /// Its size as CBOR.
+        bytes: usize,
+    },
     /// The message's `Serialize` failed or panicked.
     #[error("the message cannot be encoded: {0}")]
     Encoding(String),
-    /// A subscription was asked to hold this many messages.
-    #[error("a subscription cannot hold {0} messages; use 1 to {CAPACITY_MAX}")]
-    Capacity(usize),
-    /// The node has this many subscriptions, and takes no more.
-    #[error("this node has {0} subscriptions, which is the limit; drop some first")]
-    TooManySubscriptions(usize),
+    /// A subscription cannot hold that many messages.
+    #[error("a subscription cannot hold {capacity} messages; use 1 to {CAPACITY_MAX}")]
+    #[non_exhaustive]
+    Capacity {
+        /// What was asked for.
+        capacity: usize,
+    },
+    /// The node takes no more subscriptions.
+    #[error("this node has {limit} subscriptions, which is the limit; drop some first")]
+    #[non_exhaustive]
+    TooManySubscriptions {
+        /// How many it has.
+        limit: usize,
+    },
     /// These nodes are connected, but did not confirm in time.
     #[error("the subscription was not confirmed in time by the nodes {0:?}; try again")]
     Unconfirmed(Vec<NodeName>),

@@ -40,7 +40,7 @@ impl<M> Topic<M> {
         match self.name.len() {
             _ if self.topics.0.closed.load(Relaxed) => Err(Error::Stopped),
             1..=NAME_BYTES_MAX => Ok(()),
-            bytes => Err(Error::Name(bytes)),
+            bytes => Err(Error::Name { bytes }),
         }
     }
 
@@ -84,7 +84,7 @@ impl<M: Serialize> Topic<M> {
     fn encode(&self, message: &M) -> Result<Bytes, Error> {
         match self.topics.0.remotes.scope(|| cbor::encode(message)) {
             Ok(body) if body.len() <= MESSAGE_BYTES_MAX => Ok(body),
-            Ok(body) => Err(Error::TooLarge(body.len())),
+            Ok(body) => Err(Error::TooLarge { bytes: body.len() }),
             Err(cause) => Err(Error::Encoding(cause.to_string())),
         }
     }
@@ -116,7 +116,7 @@ impl<M: DeserializeOwned> Topic<M> {
         async move {
             topic.check()?;
             if !(1..=CAPACITY_MAX).contains(&capacity) {
-                return Err(Error::Capacity(capacity));
+                return Err(Error::Capacity { capacity });
             }
             let shared = &topic.topics.0;
             let queue = Arc::new(Queue::new(topic.name, capacity));

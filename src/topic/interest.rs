@@ -82,7 +82,7 @@ impl Interest {
             return Err(Error::Stopped);
         }
         if self.queues.len() >= self.limit {
-            return Err(Error::TooManySubscriptions(self.limit));
+            return Err(Error::TooManySubscriptions { limit: self.limit });
         }
         self.last_number += 1;
         let topic = *self.topics.entry(queue.topic.clone()).or_insert(self.last_number);
@@ -186,7 +186,7 @@ mod tests {
     fn a_subscription_over_the_limit_is_refused_until_one_is_dropped() {
         let mut interest = Interest::new(2);
         let [first, _] = ["x", "y"].map(|topic| add(&mut interest, topic).unwrap());
-        assert_eq!(add(&mut interest, "z"), Err(Error::TooManySubscriptions(2)));
+        assert_eq!(add(&mut interest, "z"), Err(Error::TooManySubscriptions { limit: 2 }));
         interest.remove(first);
         add(&mut interest, "z").unwrap();
         assert_eq!(interest.size(), (2, 2));

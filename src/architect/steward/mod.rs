@@ -216,7 +216,7 @@ impl Steward {
             true => cache.compression_status(),
             false => Default::default(),
         };
-        let ratio = compression.sampled_ratio.filter(|_| !compression.enabled).unwrap_or(1.0);
+        let ratio = compression.sampled_ratio.filter(|_| !compression.is_enabled).unwrap_or(1.0);
         let compressible = (compression.uncompressed_bytes as f64 * (1.0 - 1.0 / ratio)) as u64;
         self.memory.1 = memory::Snapshot {
             used,

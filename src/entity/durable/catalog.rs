@@ -40,9 +40,20 @@ pub struct Catalog<A> {
 /// A place in a type's feed. The default is the oldest event that is still kept. It can be stored
 /// with serde, together with what was made of the events, to go on from there later.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cursor {
-    /// Pairs, since some formats take only text as the key of a map.
-    shards: Vec<(ShardId, Stamp)>,
+#[serde(transparent)]
+pub struct Cursor(CursorFormat);
+
+/// Applications store it, so a change is a new variant.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum CursorFormat {
+    #[default]
+    Oldest,
+    V1 {
+        kind: Arc<str>,
+        /// Pairs, since some formats take only text as the key of a map.
+        shards: Vec<(ShardId, Stamp)>,
+    },
 }
 
 /// One item of a feed.
@@ -84,6 +95,9 @@ pub enum FeedError {
     /// The type was described without `feed`.
     #[error("this type of entity has no feed; describe it with `.feed(retention)`")]
     NoFeed,
+    /// The cursor is from the feed of the type with this name.
+    #[error("the cursor belongs to the feed of {0:?}; keep one for each type of entity")]
+    OtherType(String),
 }
 
 fn not_delivered(reason: Reason) -> CallError<()> {
@@ -181,7 +195,13 @@ impl<S: EventSourced> Catalog<Sourced<S>> {
             .get(&kind)
             .and_then(|it| it.feed_retention())
             .ok_or(FeedError::NoFeed)?;
-        let mut places: BTreeMap<_, _> = cursor.shards.iter().copied().collect();
+        let mut places: BTreeMap<_, _> = match &cursor.0 {
+            CursorFormat::Oldest => BTreeMap::new(),
+            CursorFormat::V1 { kind: own, shards } if *own == kind => {
+                shards.iter().copied().collect()
+            }
+            CursorFormat::V1 { kind, .. } => return Err(FeedError::OtherType(kind.to_string())),
+        };
         let pages = (0..shards).map(ShardId).map(|shard| {
             self.ask(shard, ReadFeed { kind: kind.clone(), after: places.get(&shard).copied() })
         });
@@ -197,7 +217,7 @@ impl<S: EventSourced> Catalog<Sourced<S>> {
                 self.unpack(record, &mut changes);
             }
         }
-        cursor.shards = places.into_iter().collect();
+        cursor.0 = CursorFormat::V1 { kind, shards: places.into_iter().collect() };
         Ok(changes)
     }
 

@@ -150,7 +150,7 @@ fn a_rolling_restart_under_load_loses_no_write() {
         join_all((0..24).map(count_up)).await.len()
     });
     for node in 0..3 {
-        cluster.stop(node);
+        cluster.shutdown(node);
         cluster.restart(node);
         cluster.wait("all run", |cluster| cluster.running().len() == 4);
         cluster.settle();

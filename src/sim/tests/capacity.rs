@@ -83,7 +83,7 @@ fn the_history_outlives_restarts_and_the_loss_of_the_node_that_recorded_it() {
         cluster.on(node, async |node| node.plan(1.0).await.unwrap().history_days)
     };
     cluster.wipe(0);
-    (1..3).for_each(|node| cluster.stop(node));
+    (1..3).for_each(|node| cluster.shutdown(node));
     (0..3).for_each(|node| cluster.restart(node));
     assert_eq!([0, 1, 2].map(|node| days(&mut cluster, node)), [0, 30, 30]);
     cluster.run_for(secs(65));

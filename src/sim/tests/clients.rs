@@ -153,7 +153,7 @@ fn clients_come_and_go_and_leave_no_trace() {
         }
         cluster.on(client, async |node| node.ready(secs(30)).await.unwrap());
         assert_eq!(add(&mut cluster, client, "sum"), visit as u64 + 1);
-        if visit % 3 == 0 { cluster.stop(client) } else { cluster.crash(client) }
+        if visit % 3 == 0 { cluster.shutdown(client) } else { cluster.crash(client) }
     }
     cluster.run_for(secs(40));
     let status = cluster.status(0);

@@ -117,7 +117,7 @@ fn a_successor_waits_for_a_slow_actor_and_starts_with_its_final_state() {
     let slow = cluster
         .spawn(caller, async |node| tally(&node, "k").ask(Misbehave::Sleep(secs(2))).await.is_ok());
     cluster.run_for(millis(50));
-    cluster.stop(leader);
+    cluster.shutdown(leader);
     assert!(cluster.join(slow));
     cluster.run_for(millis(200));
     assert_eq!(
@@ -237,6 +237,6 @@ fn state_is_handed_over_while_its_shard_has_no_room_for_writes() {
         }
     });
     cluster.run_for(millis(10));
-    cluster.stop(leader);
+    cluster.shutdown(leader);
     assert_eq!(cluster.on((leader + 1) % 3, add), 2);
 }

@@ -103,7 +103,7 @@ fn a_stream_begins_with_the_present_state_and_tells_each_turn_of_another_nodes_l
     cluster.heal();
     cluster.settle();
     assert!(after(&mut cluster, "recovered c") < more);
-    cluster.stop(1);
+    cluster.shutdown(1);
     after(&mut cluster, "leaving b, left b");
     cluster.restart(1);
     cluster.settle();

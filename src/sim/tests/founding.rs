@@ -91,7 +91,7 @@ fn a_folder_refuses_another_name() {
         }
         Node::builder(config)
     });
-    cluster.stop(0);
+    cluster.shutdown(0);
     renamed.set(true);
     cluster.restart(0);
     let error = cluster.failure(0);

@@ -132,7 +132,7 @@ fn a_node_that_shuts_down_drains_its_pipelines_first() {
         node.pipelines().spawn(spec).await.unwrap()
     });
     cluster.run_for(millis(250));
-    cluster.stop(0);
+    cluster.shutdown(0);
     let status = cluster.on(1, async move |_| pipeline.finished().await).unwrap();
     assert_eq!(consumed.take_all(), Vec::from_iter(0..status.produced));
     assert_eq!((begun.take_all().len() as u64, status.settled), (status.produced, status.produced));

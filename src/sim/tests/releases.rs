@@ -124,7 +124,7 @@ impl Fleet {
 
     fn roll(&mut self, nodes: impl IntoIterator<Item = usize>, release: Release) {
         for node in nodes {
-            self.stop(node);
+            self.shutdown(node);
             self.launch(node, release);
             self.wait("it runs", |cluster| cluster.running().contains(&node));
             self.settle();

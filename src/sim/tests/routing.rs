@@ -295,7 +295,7 @@ fn a_node_that_shuts_down_or_stops_its_pool_loses_no_call() {
     cluster.run_for(millis(510));
     cluster.on(1, async |node| node.pools().lookup::<Async<Clerk>>("desk").unwrap().stop());
     cluster.run_for(millis(500));
-    cluster.stop(2);
+    cluster.shutdown(2);
     let answers = cluster.join(calls);
     assert!(answers.iter().all(Result::is_ok), "{answers:?}");
     assert_eq!((ward.begun.take_all().len(), answers.last()), (200, Some(&Ok(0))));
@@ -484,7 +484,7 @@ fn a_pool_that_has_just_started_is_found_and_serves_its_own_node_to_the_last() {
     ward.set(0, Some(Ailment::Slow(millis(300))));
     let calls = cluster.spawn(0, stream_of(&late, 4, millis(200)));
     cluster.run_for(millis(50));
-    cluster.stop(0);
+    cluster.shutdown(0);
     assert_eq!(cluster.join(calls), vec![Ok(0); 4]);
 }
 

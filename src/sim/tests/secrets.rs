@@ -79,7 +79,7 @@ fn rotate(from: &'static str, to: &'static str) -> String {
                 };
                 futures_util::future::join_all(versions.into_iter().enumerate().map(count_up)).await
             });
-            cluster.stop(node);
+            cluster.shutdown(node);
             cluster.restart(node);
             cluster.wait("all run", |cluster| cluster.running().len() == 3);
             cluster.settle();

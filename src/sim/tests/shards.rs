@@ -108,7 +108,7 @@ fn activations_never_overlap_through_cuts_crashes_and_moves() {
                     cluster.spawn((node + 2) % 3, write);
                 }
                 _ => {
-                    cluster.stop(node);
+                    cluster.shutdown(node);
                     cluster.restart(node);
                     cluster.spawn(node, write);
                 }

@@ -300,18 +300,18 @@ fn limits_are_errors_and_what_is_just_within_them_works() {
     cluster.on(0, async move |node| {
         for bytes in [0, 257] {
             let topic = node.topic::<u8>(&"n".repeat(bytes));
-            assert_eq!(topic.publish(&1).await, Err(Error::Name(bytes)));
-            assert_eq!(topic.subscribe().await.err(), Some(Error::Name(bytes)));
+            assert_eq!(topic.publish(&1).await, Err(Error::Name { bytes }));
+            assert_eq!(topic.subscribe().await.err(), Some(Error::Name { bytes }));
         }
         for capacity in [0, MIB + 1] {
             let refused = topic(&node).subscribe_with_capacity(capacity).await.err();
-            assert_eq!(refused, Some(Error::Capacity(capacity)));
+            assert_eq!(refused, Some(Error::Capacity { capacity }));
         }
         let before_1970 = std::time::UNIX_EPOCH - secs(1);
         assert!(matches!(node.topic("t").publish_now(&before_1970), Err(Error::Encoding(_))));
         // CBOR takes five bytes to say how many follow.
         let [largest, over] = [MIB - 5, MIB - 4].map(|bytes| Bytes::from(vec![0; bytes]));
-        assert_eq!(topic(&node).publish(&over).await, Err(Error::TooLarge(MIB + 1)));
+        assert_eq!(topic(&node).publish(&over).await, Err(Error::TooLarge { bytes: MIB + 1 }));
         topic(&node).publish(&largest).await.unwrap();
     });
     let first = cluster.on(1, async move |_| subscription.recv().await);
@@ -328,7 +328,7 @@ fn giving_up_on_subscribe_ends_the_interest_and_a_stopping_node_ends_everything(
         node.topic::<u64>("t")
     });
     cluster.publish(0, "t", 1);
-    cluster.stop(1);
+    cluster.shutdown(1);
     assert_eq!(subscription.recv().now_or_never(), Some(Some(Ok(1))));
     assert_eq!(subscription.recv().now_or_never(), Some(None));
     assert_eq!(topic.publish_now(&2), Err(Error::Stopped));

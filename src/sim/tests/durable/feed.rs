@@ -94,3 +94,12 @@ fn steady_traffic_on_a_feed_does_not_stop_keys_from_expiring() {
         records < most
     });
 }
+
+#[test]
+fn the_cursor_of_another_type_is_refused() {
+    let (mut cluster, mut own) = (bank_with(2, 1, |it| it.feed(secs(30))), Cursor::default());
+    read(&mut cluster, &mut own).unwrap();
+    let stored = serde_json::to_string(&own).unwrap().replace("account", "invoice");
+    let refusal = read(&mut cluster, &mut serde_json::from_str(&stored).unwrap());
+    assert!(matches!(refusal, Err(FeedError::OtherType(name)) if name == "invoice"));
+}

@@ -159,7 +159,7 @@ impl Cluster {
             match round % 4 {
                 0 | 3 => self.crash(node),
                 1 => self.isolate(node),
-                _ => self.stop(node),
+                _ => self.shutdown(node),
             }
             self.run_for(millis(1500 + pause));
             self.heal();

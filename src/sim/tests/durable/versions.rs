@@ -83,7 +83,7 @@ fn old_data_is_upgraded_and_what_cannot_be_read_fails_alone_and_stays_as_it_is()
     stage.set(2);
     cluster.crash_and_restart_all(Duration::ZERO);
     cluster.run_for(Duration::from_secs(1));
-    cluster.stop(0);
+    cluster.shutdown(0);
     stage.set(0);
     cluster.restart(0);
     cluster.settle();

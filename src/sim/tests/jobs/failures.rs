@@ -24,8 +24,8 @@ fn a_poison_job_ends_in_the_list_and_can_be_sent_again() {
 
     log.is_cured.store(true, Relaxed);
     let sent = cluster.with_chores(async move |queue| {
-        let first = queue.send_again(poison[0]).await.unwrap();
-        (first, queue.send_again(poison[0]).await.unwrap(), queue.send_all_again().await.unwrap())
+        let first = queue.retry(poison[0]).await.unwrap();
+        (first, queue.retry(poison[0]).await.unwrap(), queue.retry_all().await.unwrap())
     });
     assert_eq!(sent, (true, false, 2));
     assert_eq!((cluster.work_off().finished, cluster.dead_jobs()), (23, vec![]));
@@ -50,7 +50,7 @@ fn many_dead_letters_are_paged_sent_again_once_and_discarded() {
         ids
     });
     assert!(listed.iter().eq(&jobs));
-    assert_eq!(cluster.with_chores(async |queue| queue.send_all_again().await.unwrap()), 600);
+    assert_eq!(cluster.with_chores(async |queue| queue.retry_all().await.unwrap()), 600);
     assert_eq!((cluster.work_off().dead, log.runs().len()), (600, 1200));
     let discarded = cluster.with_chores(async move |queue| {
         (queue.discard(listed[7]).await.unwrap(), queue.discard_all().await.unwrap())
@@ -144,7 +144,7 @@ fn a_stopping_node_finishes_what_it_can_and_hands_back_the_rest_uncounted() {
     cluster.await_run(&log, 2);
     cluster.enqueue(Chore::Sleep(1));
     let began = cluster.now();
-    cluster.stop(2);
+    cluster.shutdown(2);
     assert!(cluster.now() - began < secs(4), "{:?}", cluster.now() - began);
     assert_eq!((log.succeeded(), log.runs().len()), ([short].into(), 2));
     let status = cluster.queue_status();

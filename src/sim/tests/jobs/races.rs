@@ -149,7 +149,7 @@ fn calls_whose_replies_die_with_the_leader_take_effect_once() {
     cluster.cut_one_way(leader, caller);
     let calls = cluster.spawn(caller, async move |node| {
         let queue = chores(&node);
-        let (put, sent) = tokio::join!(queue.enqueue(&JOB).into_future(), queue.send_again(dead));
+        let (put, sent) = tokio::join!(queue.enqueue(&JOB).into_future(), queue.retry(dead));
         (put.is_ok(), sent.unwrap())
     });
     cluster.run_for(millis(300));

@@ -61,7 +61,7 @@ fn contents(store: &dyn Store) -> Vec<(Space, Bytes, Bytes)> {
 
 /// Copies the node's folder, lets it live through `meanwhile`, and starts it on the copy.
 fn put_back(cluster: &mut Cluster, node: usize, meanwhile: impl FnOnce(&mut Cluster)) {
-    cluster.stop(node);
+    cluster.shutdown(node);
     let copy = offline(&cluster.disk(node), 0, async |store, _| contents(store));
     cluster.restart(node);
     cluster.on(node, async |_| ());

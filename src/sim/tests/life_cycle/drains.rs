@@ -150,7 +150,7 @@ fn a_rolling_restart_raises_the_replicas() {
     assert_eq!(copies(&mut cluster), [1].into());
     replicas.set(3);
     for node in 0..3 {
-        cluster.stop(node);
+        cluster.shutdown(node);
         cluster.restart(node);
         ledger.write_on(&mut cluster, node);
         cluster.settle();

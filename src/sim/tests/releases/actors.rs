@@ -89,7 +89,7 @@ fn handed_over_state_outlives_an_upgrade_and_a_rollback_until_its_new_form_is_us
 
     assert_eq!(fleet.add_to(0, "score", "a", 1000), Ok(1004));
     let leader = fleet.leader_of("a");
-    fleet.stop(leader);
+    fleet.shutdown(leader);
     assert_eq!(fleet.add_to((leader + 1) % 3, "score", "a", 1), Ok(1005));
     fleet.launch(leader, old);
     fleet.assert_refused(leader, "version 2 of actor:score (it reads up to 1)");

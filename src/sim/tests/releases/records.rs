@@ -36,7 +36,7 @@ fn an_old_release_is_refused_by_its_disk_or_else_by_the_cluster() {
         fleet.add_to(0, "coupon", "a", 0).or_else(|_| fleet.add_to(0, "coupon", "a", 0)),
         Ok(0)
     );
-    fleet.stop(1);
+    fleet.shutdown(1);
     fleet.isolate(1);
     fleet.launch(1, first);
     fleet.assert_refused(1, "entity:coupon");
@@ -198,7 +198,7 @@ fn without_a_control_leader_known_types_are_served_but_not_by_a_node_that_has_go
 fn a_type_can_be_dropped_and_then_forgotten_and_its_data_stays() {
     let mut fleet = Fleet::new(4, 3, with_coupons);
     assert_eq!(fleet.add_to(0, "coupon", "a", 7), Ok(7));
-    fleet.stop(0);
+    fleet.shutdown(0);
     fleet.launch(0, first);
     fleet.assert_refused(0, "entity:coupon");
 
@@ -224,7 +224,7 @@ fn backups_and_dumps_keep_the_record() {
         }
         bytes
     });
-    fleet.stop(2);
+    fleet.shutdown(2);
     let dumped = offline(&fleet.disk(2), 0, async |store, env| {
         let mut bytes = Vec::new();
         dump(store, env, Path::new("folder"), &mut bytes).map(|()| bytes).unwrap()

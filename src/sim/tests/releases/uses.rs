@@ -42,7 +42,7 @@ fn a_release_that_keeps_the_old_form_is_always_available_and_can_be_rolled_back(
 
     assert_eq!(fleet.add_to(0, "number", "a", 1000), Ok(1009));
     assert_eq!(fleet.in_use("entity:number"), Some(2));
-    fleet.stop(1);
+    fleet.shutdown(1);
     fleet.launch(1, first);
     fleet.assert_refused(1, "version 2 of entity:number (it reads up to 1)");
 }

@@ -132,7 +132,7 @@ fn a_stopping_node_lets_its_attempt_finish() {
     let (mut cluster, log) =
         running(async |ctx, _| ctx.activity(ACT, &chore("a", Chore::Sleep(3000))).await);
     cluster.await_story(&log, "+a");
-    cluster.stop(log.runs()[0].node);
+    cluster.shutdown(log.runs()[0].node);
     assert_eq!((&*cluster.ended().unwrap(), &*log.story()), ("a 1", "+a -a"));
 }
 

@@ -107,7 +107,7 @@ fn changed_code_blocks_one_workflow_which_loses_nothing_and_resumes_on_corrected
     let deploy = |cluster: &mut Cluster, number| {
         *release.lock() = number;
         for node in 0..3 {
-            cluster.stop(node);
+            cluster.shutdown(node);
             cluster.restart(node);
             cluster.settle();
         }
