@@ -3,7 +3,7 @@
 mod browser;
 mod cluster;
 #[path = "../processes/harness/mod.rs"]
-#[allow(dead_code, unused_imports)]
+#[allow(dead_code, unused_imports, reason = "the process tests use the rest")]
 mod harness;
 mod load;
 mod nested;
