@@ -46,7 +46,7 @@ pub struct Decision {
     pub node: NodeName,
     /// Its number on that node, counted from 1.
     pub id: u64,
-    /// When, by that node's wall clock, in milliseconds since 1970.
+    /// When, by the cluster's time, in milliseconds since 1970.
     pub time_ms: u64,
     /// What it decided.
     pub action: Action,

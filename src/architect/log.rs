@@ -127,7 +127,8 @@ impl DecisionLog {
         outcome: Outcome,
         reason: Option<String>,
     ) -> u64 {
-        let time = self.env.wall_clock().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let time =
+            self.env.cluster_time().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let mut kept = self.kept.lock();
         let id = over.filter(|&id| kept.find(id).is_some()).unwrap_or(kept.last_id + 1);
         let decision = Decision {

@@ -169,7 +169,7 @@ impl Recorder {
 
     /// In seconds since 1970.
     fn now(&self) -> i64 {
-        let since = self.gauges.actors.env().wall_clock().duration_since(SystemTime::UNIX_EPOCH);
+        let since = self.gauges.actors.env().cluster_time().duration_since(SystemTime::UNIX_EPOCH);
         since.unwrap_or_default().as_secs() as i64
     }
 

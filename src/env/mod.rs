@@ -3,6 +3,7 @@
 //! Node code reaches these only through [`Env`], and reads other time only from `tokio::time`.
 //! That is what lets the same code run on virtual time.
 
+mod agreed_time;
 mod cork;
 mod latch;
 mod memory;
@@ -23,6 +24,7 @@ use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub(crate) use self::{
+    agreed_time::{AgreedTime, Offset, offset_of, time_at},
     cork::{Cork, Corked},
     latch::Latch,
     real::Real,
@@ -33,8 +35,19 @@ pub(crate) type SharedEnv = Arc<dyn Env>;
 
 #[async_trait]
 pub(crate) trait Env: Send + Sync + 'static {
-    /// For display and for reminders' dates. It may jump, so nothing safe may rest on it.
+    /// This machine's own. It may jump by decades, so it is for display only.
     fn wall_clock(&self) -> SystemTime;
+
+    /// For timers and for the dates of what is stored: the median of the members' wall clocks, or
+    /// this node's if there are fewer than three. Retention must go by [`Env::now`].
+    fn cluster_time(&self) -> SystemTime {
+        match self.agreed_time().offset() {
+            Some(offset) => time_at(self.now(), offset),
+            None => self.wall_clock(),
+        }
+    }
+
+    fn agreed_time(&self) -> &AgreedTime;
 
     /// The clock of leases. It never goes back, and it runs while the process or the machine is
     /// paused.

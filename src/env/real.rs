@@ -10,15 +10,16 @@ use std::{
 use async_trait::async_trait;
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
-use super::{Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain};
+use super::{AgreedTime, Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain};
 
 pub(crate) struct Real {
     origin: Origin,
+    agreed_time: AgreedTime,
 }
 
 impl Real {
     pub(crate) fn new() -> Self {
-        Self { origin: Origin::now() }
+        Self { origin: Origin::now(), agreed_time: AgreedTime::default() }
     }
 }
 
@@ -26,6 +27,10 @@ impl Real {
 impl Env for Real {
     fn wall_clock(&self) -> SystemTime {
         SystemTime::now()
+    }
+
+    fn agreed_time(&self) -> &AgreedTime {
+        &self.agreed_time
     }
 
     fn now(&self) -> Moment {

@@ -44,10 +44,10 @@ const STEP_MAX: usize = 256;
 /// A reply gets no further job once it has this many bytes of them.
 const REPLY_BYTES: usize = 1024 * 1024;
 
-/// While a job is delayed, the wall clock is read this often, in case it has jumped.
+/// While a job is delayed, the cluster's time is read this often, in case it has jumped.
 const NAP_MAX_MS: u64 = 10_000;
 
-/// A wall clock that is further behind the partition's time has been set back.
+/// If the cluster's time is further behind the partition's, it has been set back.
 const SKEW_MS: u64 = 1000;
 
 pub(crate) struct Partition {
@@ -221,7 +221,7 @@ impl Partition {
     pub(super) fn status(&self, annex: &Annex) -> Result<Status, Failure> {
         let Tally { delayed, running, dead, enqueued, finished, is_paused, .. } = self.tally;
         let next: Option<Ready> = annex.get(&self.keys.ready(self.tally.front))?;
-        let waited = next.map_or(0, |next| self.wall_clock().saturating_sub(next.since));
+        let waited = next.map_or(0, |next| self.cluster_time().saturating_sub(next.since));
         Ok(Status {
             ready: self.tally.ready(),
             delayed,
@@ -354,7 +354,7 @@ impl Partition {
         let queue = &*self.terms.name;
         tracing::warn!(queue, job = %id, attempts, ?error, "a job has become a dead letter");
         let death =
-            Death { id, attempts, error, node: taker.node.clone(), time: self.wall_clock() };
+            Death { id, attempts, error, node: taker.node.clone(), time: self.cluster_time() };
         annex.put(self.keys.dead(id), &death);
         self.tally.dead += 1;
         None
@@ -380,7 +380,7 @@ impl Partition {
             }
             End::Back => std::mem::replace(back, *back + 1),
         };
-        annex.insert(self.keys.ready(place), &Ready { job, since: self.wall_clock() });
+        annex.insert(self.keys.ready(place), &Ready { job, since: self.cluster_time() });
         self.bell.announce(1);
     }
 
@@ -402,28 +402,28 @@ impl Partition {
             let next = annex.range::<Delayed>(&rest, &end, self.tally.delayed.min(1) as usize)?;
             self.tally.next_due = next.first().map(|(_, it)| it.due);
         }
-        // The next leader cannot tell from its wall clock how far the time has come.
-        if time > self.wall_clock() + SKEW_MS && time >= self.saved.time + NAP_MAX_MS {
+        // The next leader cannot tell from the cluster's time how far the partition's has come.
+        if time > self.cluster_time() + SKEW_MS && time >= self.saved.time + NAP_MAX_MS {
             self.tally.time = time;
         }
         let nap = |due: u64| Duration::from_millis(due.saturating_sub(time).min(NAP_MAX_MS));
         Ok(self.tally.next_due.map(nap))
     }
 
-    /// The wall clock, except that it runs on steadily if that goes back while a job is delayed. So
-    /// a leader whose clock was ahead does not keep the retries that it scheduled from the next.
+    /// The cluster's time, except that it runs on steadily if that goes back while a job is delayed.
+    /// So retries that were scheduled while it was ahead are not held up.
     fn time(&mut self) -> u64 {
-        let (now, wall_clock) = (Instant::now(), self.wall_clock());
+        let (now, cluster_time) = (Instant::now(), self.cluster_time());
         let steady = self.anchor.1 + (now - self.anchor.0).as_millis() as u64;
-        if steady > wall_clock && self.tally.next_due.is_some() {
+        if steady > cluster_time && self.tally.next_due.is_some() {
             return steady;
         }
-        self.anchor = (now, wall_clock);
-        wall_clock
+        self.anchor = (now, cluster_time);
+        cluster_time
     }
 
-    fn wall_clock(&self) -> u64 {
-        millis(self.env.wall_clock())
+    fn cluster_time(&self) -> u64 {
+        millis(self.env.cluster_time())
     }
 
     fn capacity(&self) -> u64 {

@@ -104,7 +104,7 @@ pub(super) struct Job {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Ready {
     pub(super) job: Job,
-    /// The wall clock, in milliseconds.
+    /// The cluster's time, in milliseconds.
     pub(super) since: u64,
 }
 

@@ -4,7 +4,7 @@
 //! a key remembers it, under a stamp, and a router asks all candidates before its first call: the
 //! highest stamp has the key, and only a key that nobody has is placed by rendezvous hashing. Each
 //! look-up raises the winner's stamp, so routers that came to differ agree again at their next.
-//! Only a router that reaches most nodes raises it to the wall clock, past the stamps of the others.
+//! Only a router that reaches most nodes raises it to the time, past the stamps of the others.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -141,8 +141,8 @@ impl Keys {
         let ranked = stamps.into_iter().zip(nodes);
         let (stamp, (node, spell)) =
             ranked.max_by_key(|(stamp, (node, _))| (*stamp, affinity(key, node)))?;
-        // The wall clock only orders this claim after those of nodes that are out of reach now.
-        let now = self.actors.env().wall_clock().duration_since(UNIX_EPOCH).unwrap_or_default();
+        // The time only orders this claim after those of nodes that are out of reach now.
+        let now = self.actors.env().cluster_time().duration_since(UNIX_EPOCH).unwrap_or_default();
         let floor = if may_overrule { now.as_millis() as u64 } else { 0 };
         let stamp = stamp.unwrap_or_default().saturating_add(1).max(floor);
         self.ask(&node, Claim { key, stamp: Some(stamp) }).await.ok()?;

@@ -39,6 +39,7 @@ pub(crate) enum Table {
     Feed = 12,
     FeedStart = 13,
     Jobs = 14,
+    Expiring = 15,
 }
 
 impl Table {

@@ -9,7 +9,9 @@ use std::{
 
 use async_trait::async_trait;
 
-use crate::env::{Datagrams, Env, Listener, Moment, SharedEnv, Stream, Thread, ThreadMain};
+use crate::env::{
+    AgreedTime, Datagrams, Env, Listener, Moment, SharedEnv, Stream, Thread, ThreadMain,
+};
 
 /// Each method is given the world that it alters, and by default leaves the answer to it.
 #[async_trait]
@@ -49,6 +51,10 @@ struct Altered<A> {
 impl<A: Alteration> Env for Altered<A> {
     fn wall_clock(&self) -> SystemTime {
         self.alteration.wall_clock(&*self.base)
+    }
+
+    fn agreed_time(&self) -> &AgreedTime {
+        self.base.agreed_time()
     }
 
     fn now(&self) -> Moment {

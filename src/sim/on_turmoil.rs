@@ -13,17 +13,22 @@ use tokio::time::Instant;
 use turmoil::net::{TcpListener, TcpStream, UdpSocket};
 
 use super::world::EPOCH;
-use crate::env::{Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain};
+use crate::env::{AgreedTime, Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain};
 
 /// Sockets need a turmoil host. All else works in any `LocalSet` on paused tokio time.
 pub(crate) struct Simulated {
     origin: Instant,
+    agreed_time: AgreedTime,
     random: Mutex<fastrand::Rng>,
 }
 
 impl Simulated {
     pub(crate) fn new(seed: u64) -> Self {
-        Self { origin: Instant::now(), random: Mutex::new(fastrand::Rng::with_seed(seed)) }
+        Self {
+            origin: Instant::now(),
+            agreed_time: AgreedTime::default(),
+            random: Mutex::new(fastrand::Rng::with_seed(seed)),
+        }
     }
 }
 
@@ -37,6 +42,10 @@ impl Env for Simulated {
     fn wall_clock(&self) -> SystemTime {
         let elapsed = turmoil::sim_elapsed().unwrap_or_else(|| self.origin.elapsed());
         SystemTime::UNIX_EPOCH + EPOCH + elapsed
+    }
+
+    fn agreed_time(&self) -> &AgreedTime {
+        &self.agreed_time
     }
 
     fn now(&self) -> Moment {

@@ -1,6 +1,10 @@
-//! Wakes entities whose reminders are due. Reminders wait on disk, not in memory.
+//! Wakes entities whose reminders are due, and workflows whose timers or retentions are over.
+//! Alarms wait on disk, not in memory.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -19,7 +23,7 @@ use crate::{
 
 const PAGE_BYTES: usize = 4 * 1024;
 
-/// The wall clock is read at least this often, in case it has jumped.
+/// The time is read at least this often, in case it has jumped.
 const NAP_MAX: Duration = Duration::from_secs(1);
 
 /// The pause between two looks at the table, and so the precision of reminders.
@@ -28,8 +32,19 @@ const NAP_MIN: Duration = Duration::from_millis(10);
 /// With this many entities waiting to be woken, further reminders stay on disk.
 const WAITING_MAX: usize = 100_000;
 
+/// Which time an alarm goes by.
+#[derive(Clone, Copy)]
+pub(super) enum Timeline {
+    /// The cluster's, since 1970.
+    Date,
+    /// What the shard's leaders have seen pass, which no wall clock changes.
+    Elapsed,
+}
+
 #[derive(Default)]
 pub(super) struct Alarms {
+    /// Whether the last look at the table found one that had not rung.
+    is_any_set: AtomicBool,
     /// The earliest time that has been submitted since the table was last read.
     announced: Mutex<Option<u64>>,
     changed: Notify,
@@ -38,13 +53,17 @@ pub(super) struct Alarms {
 }
 
 impl Alarms {
+    pub(super) fn is_any_set(&self) -> bool {
+        self.is_any_set.load(Relaxed)
+    }
+
     /// A reminder for `due` has been submitted, or was found not to be due after all.
     pub(super) fn announce(&self, due: u64) {
         self.note(due);
         self.is_urgent.notify_one();
     }
 
-    /// The same, given the wall clock. Many reminders that are far off then cost one look a second.
+    /// The same, given the time. Many reminders that are far off then cost one look a second.
     pub(super) fn announce_at(&self, due: u64, now: u64) {
         let is_far = Duration::from_millis(due.saturating_sub(now)) > NAP_MAX * 2;
         if is_far { self.note(due) } else { self.announce(due) }
@@ -57,18 +76,26 @@ impl Alarms {
     }
 }
 
-pub(super) async fn ring(ledger: &Ledger) -> Result<(), Failure> {
+pub(super) async fn ring(ledger: &Ledger, timeline: Timeline) -> Result<(), Failure> {
+    let (alarms, table) = match timeline {
+        Timeline::Date => (&ledger.alarms, Table::Due),
+        Timeline::Elapsed => (&ledger.expiries, Table::Expiring),
+    };
     // Entities before the cursor have been marked, and the agenda will see to them.
     let mut cursor = Vec::new();
     loop {
-        let announced = ledger.alarms.announced.lock().take();
+        let announced = alarms.announced.lock().take();
         if let Some(due) = announced {
             ledger.lease.settled().await?;
             cursor = cursor.min(due.to_be_bytes().to_vec());
         }
-        let page =
-            ledger.lease.state().scan(Table::Due, &cursor, PAGE_BYTES).map_err(unreadable)?;
-        let (now, mut next) = (millis(ledger.env().wall_clock()), None);
+        let page = ledger.lease.state().scan(table, &cursor, PAGE_BYTES).map_err(unreadable)?;
+        alarms.is_any_set.store(!page.is_empty(), Relaxed);
+        let now = match timeline {
+            Timeline::Date => millis(ledger.env().cluster_time()),
+            Timeline::Elapsed => ledger.elapsed(),
+        };
+        let mut next = None;
         for (key, _) in &page {
             let (due, id) =
                 key.split_first_chunk().ok_or_else(|| unreadable("a reminder's key"))?;
@@ -83,8 +110,8 @@ pub(super) async fn ring(ledger: &Ledger) -> Result<(), Failure> {
         sleep(NAP_MIN).await;
         match next.map(|due| Duration::from_millis(due.saturating_sub(now)).saturating_sub(NAP_MIN))
         {
-            Some(nap) => _ = timeout(nap.min(NAP_MAX), ledger.alarms.is_urgent.notified()).await,
-            None => ledger.alarms.changed.notified().await,
+            Some(nap) => _ = timeout(nap.min(NAP_MAX), alarms.is_urgent.notified()).await,
+            None => alarms.changed.notified().await,
         }
     }
 }

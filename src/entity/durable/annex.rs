@@ -70,6 +70,7 @@ struct Extras {
     /// Messages that leave the inbox.
     handled: i64,
     first_alarm: Option<u64>,
+    first_expiry: Option<u64>,
 }
 
 /// Tells the attempts of one call from other calls.
@@ -182,7 +183,7 @@ impl Annex {
         self.extras.handled += 1;
     }
 
-    /// Has `key` woken at the wall clock's `to`, instead of `from`.
+    /// Has `key` woken at the cluster's time `to`, instead of `from`.
     pub(crate) fn move_alarm(&mut self, kind: &str, key: &str, from: Option<u64>, to: Option<u64>) {
         let (id, due) = (id(kind, key), self.table(Table::Due));
         from.into_iter().for_each(|time| due.delete(id.due_key(time)));
@@ -193,6 +194,26 @@ impl Annex {
     /// An alarm that may have rung is to ring again.
     pub(crate) fn keep_alarm(&mut self, due: u64) {
         self.extras.first_alarm = Some(self.extras.first_alarm.map_or(due, |it| it.min(due)));
+    }
+
+    /// The milliseconds that the shard's leaders have seen pass. No wall clock changes that.
+    pub(crate) fn elapsed(&self) -> u64 {
+        self.ledger.elapsed()
+    }
+
+    /// Has `key` woken once [`Annex::elapsed`] has reached `at`.
+    pub(crate) fn set_expiry(&mut self, kind: &str, key: &str, at: u64) {
+        self.table(Table::Expiring).set(id(kind, key).due_key(at), Some(Bytes::new()));
+        self.keep_expiry(at);
+    }
+
+    /// An expiry that may have rung is to ring again.
+    pub(crate) fn keep_expiry(&mut self, at: u64) {
+        self.extras.first_expiry = Some(self.extras.first_expiry.map_or(at, |it| it.min(at)));
+    }
+
+    pub(crate) fn clear_expiry(&mut self, kind: &str, key: &str, at: u64) {
+        self.table(Table::Expiring).delete(id(kind, key).due_key(at));
     }
 
     /// Has `key` woken soon.
@@ -214,11 +235,15 @@ impl Annex {
     /// commit: if that fails, the lease is over. After an error the draft is gone.
     pub(crate) async fn submit(&mut self) -> Result<(), Reason> {
         let first_alarm = self.extras.first_alarm.take();
+        let first_expiry = self.extras.first_expiry.take();
         if self.draft_bytes() > 0 {
             self.propose().await?;
         }
         if let Some(due) = first_alarm {
-            self.ledger.alarms.announce_at(due, millis(self.ledger.env().wall_clock()));
+            self.ledger.alarms.announce_at(due, millis(self.ledger.env().cluster_time()));
+        }
+        if let Some(at) = first_expiry {
+            self.ledger.expiries.announce_at(at, self.elapsed());
         }
         Ok(())
     }

@@ -57,9 +57,9 @@ impl<A: Entity> Effects<A> {
         &self.key
     }
 
-    /// The wall clock of the node that runs the command.
+    /// The cluster's time: the median of the members' wall clocks.
     pub fn now(&self) -> SystemTime {
-        self.remotes.actors().env().wall_clock()
+        self.remotes.actors().env().cluster_time()
     }
 
     /// Sends `message` to the entity of type `B` and `key`. It is handled exactly once, after

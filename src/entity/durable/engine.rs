@@ -289,7 +289,7 @@ impl<A: Entity> Engine<A> {
             .map(|it| (placement::shard_of(it.key.as_bytes(), shards), it.to_record()))
             .collect();
         let published = published.map(|(sequence, events, deleted)| {
-            let (key, time) = (self.id.key.clone(), millis(ledger.env().wall_clock()));
+            let (key, time) = (self.id.key.clone(), millis(ledger.env().cluster_time()));
             Published { key, sequence, events, deleted, time, elapsed: ledger.elapsed() }
                 .to_record()
         });
@@ -312,7 +312,7 @@ impl<A: Entity> Engine<A> {
     /// Handles the reminders that are due, earliest first. One that fails holds up no other.
     async fn ring(&mut self, ledger: &Ledger) -> Result<(), Reason> {
         self.load(ledger).await?;
-        let now = millis(ledger.env().wall_clock());
+        let now = millis(ledger.env().cluster_time());
         let reminders = self.instance.iter().flat_map(|instance| &instance.reminders);
         let mut due: Vec<_> = reminders
             .filter(|(_, it)| it.due <= now)
@@ -338,7 +338,7 @@ impl<A: Entity> Engine<A> {
         // One that failed stays the earliest, and so hides the alarms of the others; the agenda's
         // retries ring those.
         all?;
-        // The alarm that has rung may be for this time too: set again, or the wall clock went back.
+        // The alarm that has rung may be for this time too: set again, or the time went back.
         self.instance
             .as_ref()
             .and_then(Instance::next_due)

@@ -21,6 +21,10 @@ use crate::{
 /// the time that a new generation takes to commit.
 const TICK: Duration = Duration::from_secs(5);
 
+/// The same, if only ended workflows wait, which they do for days. A failover loses this much of
+/// the time that has elapsed, so they are kept that much longer.
+const SLOW_TICK_MS: u64 = 30_000;
+
 /// Deletions go through the log in steps of this size, with a pause that leaves room for traffic.
 const STEP_BYTES: usize = 32 * 1024;
 const STEP_PAUSE: Duration = Duration::from_millis(20);
@@ -64,9 +68,11 @@ pub(super) async fn run(ledger: &Ledger, retentions: &Retentions) -> Result<(), 
         for ((kind, retention), from) in retentions.feeds.iter().zip(&mut feeds_from) {
             has_any |= trim_feed(ledger, kind, *retention, from).await?;
         }
-        if has_any {
+        let has_workflows = ledger.expiries.is_any_set();
+        let unwritten = ledger.elapsed().saturating_sub(ledger.clock.lock().elapsed);
+        if has_any || (has_workflows && unwritten >= SLOW_TICK_MS) {
             write_clock(ledger, clock).await;
-        } else {
+        } else if !has_workflows {
             ledger.forget_idle_time();
         }
     }

@@ -80,6 +80,8 @@ pub(super) struct Ledger {
     /// Entities with messages in the inbox, or with reminders that are due.
     pub(super) to_wake: Agenda<EntityId>,
     pub(super) alarms: Alarms,
+    /// The alarms that go by [`Ledger::elapsed`].
+    pub(super) expiries: Alarms,
     /// Counts of messages. They start low, until those of earlier terms have been counted.
     pub(super) in_outbox: AtomicI64,
     pub(super) in_inbox: AtomicI64,
@@ -116,6 +118,7 @@ impl Ledger {
             to_post: Agenda::new(),
             to_wake: Agenda::new(),
             alarms: Alarms::default(),
+            expiries: Alarms::default(),
             in_outbox: AtomicI64::new(0),
             in_inbox: AtomicI64::new(0),
             marks: Mutex::default(),

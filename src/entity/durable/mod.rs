@@ -30,6 +30,14 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::model::encode_old;
+use self::{
+    alarms::Timeline,
+    clerk::Clerk,
+    expiry::Retentions,
+    ledger::Ledger,
+    records::EntityId,
+    species::{Build, DurableSpecies},
+};
 pub(crate) use self::{
     annex::{Annex, Lodger, Receipt},
     nearby::Reader,
@@ -41,13 +49,6 @@ pub use self::{
     definition::EntitySpec,
     effects::Effects,
     model::{Command, Decide, Durable, Entity, EventSourced, Sourced, State, Stored},
-};
-use self::{
-    clerk::Clerk,
-    expiry::Retentions,
-    ledger::Ledger,
-    records::EntityId,
-    species::{Build, DurableSpecies},
 };
 use super::{Activation, Definition, Species, Vestibule};
 use crate::{
@@ -210,7 +211,8 @@ impl Durables {
             post::resume(ledger, found),
             post::send(ledger),
             ledger.to_wake.run(ledger.env(), WAKES_MAX, wake),
-            alarms::ring(ledger),
+            alarms::ring(ledger, Timeline::Date),
+            alarms::ring(ledger, Timeline::Elapsed),
             expiry::run(ledger, &retentions),
             ledger.follow_visibility(),
         );
@@ -220,6 +222,7 @@ impl Durables {
 #[async_trait]
 impl Tenant for Durables {
     async fn open(&self, lease: &Lease) -> Result<(), Failure> {
+        self.0.remotes.actors().env().agreed_time().known().await;
         let ledger =
             Arc::new(Ledger::open(lease.clone(), self.0.remotes.clone(), self.releases().clone())?);
         self.0.ledgers.0.insert(lease.shard(), ledger.clone());

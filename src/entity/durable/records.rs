@@ -7,6 +7,7 @@
 //! | `Events` | id, sequence of the first | [`Events`] of one command |
 //! | `Requests` | [`Class`], generation, the request's key: see `requests.rs` | [`Answered`] |
 //! | `Due` | time, id | empty: the entity's earliest reminder |
+//! | `Expiring` | [`Clock::elapsed`], id | empty: when an ended workflow is forgotten |
 //! | `Outbox` | target shard, [`Stamp`] | [`Mail`] |
 //! | `Inbox` | id, [`Stamp`] | [`Mail`] |
 //! | `Marks` | source shard | the [`Stamp`] of its last message that was taken in |

@@ -1,6 +1,7 @@
 //! The services that stand on the shards and on remote calls. Each file joins one to the node.
 
 mod capacity;
+mod clocks;
 mod jobs;
 mod pipelines;
 mod routing;
@@ -65,6 +66,7 @@ pub(super) struct Declared {
 
 pub(super) struct Services {
     pub(super) capacity: capacity::Running,
+    pub(super) clocks: clocks::Running,
     pub(super) jobs: jobs::Running,
     pub(super) pipelines: pipelines::Running,
     pub(super) routing: routing::Running,
@@ -81,6 +83,7 @@ impl Declared {
         let jobs = self.jobs.start(footing, self.workflows.take_queues()?).await?;
         let capacity = capacity::Running::start(footing);
         Ok(Services {
+            clocks: clocks::Running::start(footing),
             pipelines: pipelines::Running::start(footing),
             routing: routing::Running::start(footing),
             workflows: self.workflows.start(footing, &jobs.0, &capacity.resources).await?,
@@ -96,6 +99,7 @@ impl Services {
         tokio::select! {
             biased;
             never = self.capacity.run() => never,
+            never = self.clocks.run() => never,
             never = self.jobs.run() => never,
             never = self.routing.run() => never,
         }

@@ -7,17 +7,19 @@ mod jobs;
 mod pipelines;
 mod resources;
 mod routing;
+pub(super) mod timers;
 mod workflows;
 
 use super::{Simulation, scenario::Spec};
 
-pub(super) const ALL: [Part; 7] = [
+pub(super) const ALL: [Part; 8] = [
     resources::PART,
     architect::PART,
     cache::PART,
     jobs::PART,
     pipelines::PART,
     routing::PART,
+    timers::PART,
     workflows::PART,
 ];
 

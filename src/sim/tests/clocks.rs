@@ -1,1 +1,194 @@
-//! To be written.
+//! Wall clocks that are wrong.
+
+use super::*;
+use crate::{
+    sim::{
+        parts::timers::{self, DELAY, Fired},
+        scenario::{Span, Topology},
+        world::{EPOCH, World},
+    },
+    workflow::{Error, Workflow},
+};
+
+const DAY: i64 = 86_400_000;
+
+/// The skew of a machine that has booted without a battery.
+const BOOTED_IN_1970: i64 = 1000 - EPOCH.as_millis() as i64;
+
+/// Of each kind of timer. Every node leads some.
+const TIMERS: u64 = 12;
+
+/// Gives `ctx.now`, in seconds since 1970, and is kept for a minute.
+const BRIEF: Workflow<(), u64> = Workflow::new("brief");
+
+/// Long enough for every kind of timer to look at the time.
+const A_LOOK: Duration = Duration::from_secs(13);
+
+fn cluster_of(nodes: usize) -> Cluster {
+    let application = |mut config: Config| {
+        config.cluster.shards = 6;
+        let brief = BRIEF.runs(async |ctx, ()| {
+            Ok(ctx.now().duration_since(std::time::UNIX_EPOCH).unwrap().as_secs())
+        });
+        timers::describe(Node::builder(config)).workflow(brief.retention(secs(60)))
+    };
+    let topology = Topology { nodes, round_trip: Span(millis(10)), ..Topology::default() };
+    let mut cluster = Cluster { world: World::new(1, topology, Config::default(), application) };
+    (0..nodes).for_each(|_| _ = cluster.add());
+    cluster.settle();
+    cluster
+}
+
+impl Cluster {
+    fn set_clock(&mut self, node: usize, skew: i64) {
+        self.world.hosts[node].set_skew(skew);
+    }
+
+    fn set_timers(&mut self) {
+        self.on(self.running()[0], async |node| {
+            for id in 0..TIMERS {
+                timers::set(&node, id).await.unwrap();
+            }
+        });
+    }
+
+    fn fired(&mut self) -> Fired {
+        let ids = Vec::from_iter(0..TIMERS);
+        self.on(self.running()[0], async move |node| timers::fired(&node, &ids).await.unwrap())
+    }
+
+    /// No timer has fired, and all do when every clock has come to their time.
+    fn assert_timers_are_on_time(&mut self) {
+        let nodes = 0..self.world.hosts.len();
+        let due = DELAY.as_millis() as i64;
+        nodes.clone().for_each(|node| self.set_clock(node, due - 600_000));
+        self.run_for(A_LOOK);
+        assert_eq!(self.fired(), Fired::default());
+        nodes.for_each(|node| self.set_clock(node, due));
+        self.run_for(A_LOOK);
+        let all = Fired { reminders: TIMERS, jobs: TIMERS, sleeps: TIMERS, forgotten_workflows: 0 };
+        assert_eq!(self.fired(), all);
+    }
+
+    fn is_brief_kept(&mut self) -> bool {
+        self.on(self.running()[0], async |node| match node.workflow(BRIEF, "1").describe().await {
+            Err(Error::NotFound) => false,
+            found => found.map(|_| true).unwrap(),
+        })
+    }
+}
+
+#[test]
+fn a_clock_that_is_a_month_ahead_fires_no_timer_and_forgets_no_workflow() {
+    let mut cluster = cluster_of(3);
+    cluster.set_timers();
+    cluster.set_clock(1, 30 * DAY);
+    cluster.run_for(A_LOOK);
+    assert_eq!(cluster.fired(), Fired::default());
+    cluster.assert_timers_are_on_time();
+}
+
+#[test]
+fn timers_that_are_set_just_after_a_clock_has_jumped_are_neither_early_nor_late() {
+    for skew in [30 * DAY, -30 * DAY] {
+        let mut cluster = cluster_of(3);
+        cluster.set_clock(1, skew);
+        cluster.set_timers();
+        cluster.assert_timers_are_on_time();
+    }
+}
+
+#[test]
+fn a_node_that_starts_with_a_wrong_clock_takes_its_peers_time_although_one_is_down() {
+    for skew in [30 * DAY, BOOTED_IN_1970] {
+        let mut cluster = cluster_of(3);
+        cluster.crash(2);
+        cluster.set_clock(1, skew);
+        cluster.restart(1);
+        cluster.on(1, async |node| node.ready(secs(30)).await.unwrap());
+        cluster.run_for(secs(5));
+        cluster.set_timers();
+        cluster.assert_timers_are_on_time();
+    }
+}
+
+#[test]
+fn two_of_three_that_start_with_different_clocks_go_on_from_the_time_that_they_stored() {
+    for skew in [30 * DAY, -30 * DAY] {
+        let mut cluster = cluster_of(3);
+        cluster.run_for(secs(2));
+        (0..3).for_each(|node| cluster.shutdown(node));
+        cluster.set_clock(1, skew);
+        cluster.restart(1);
+        cluster.run_for(secs(10));
+        cluster.restart(0);
+        cluster.run_for(secs(10));
+        cluster.set_timers();
+        cluster.assert_timers_are_on_time();
+    }
+}
+
+#[test]
+fn the_wrong_clock_of_a_member_that_has_died_does_not_side_with_the_next_that_jumps() {
+    let mut cluster = cluster_of(3);
+    cluster.set_timers();
+    cluster.set_clock(2, 30 * DAY);
+    cluster.run_for(secs(3));
+    cluster.crash(2);
+    cluster.run_for(secs(5));
+    cluster.set_clock(1, 30 * DAY);
+    cluster.run_for(A_LOOK);
+    assert_eq!(cluster.fired(), Fired::default());
+}
+
+#[test]
+fn a_workflow_reads_the_clusters_time() {
+    let mut cluster = cluster_of(3);
+    let leader = cluster.leader_of("brief/1");
+    cluster.set_clock(leader, 30 * DAY);
+    let read = cluster.on(0, async |node| node.workflow(BRIEF, "1").run(&()).await.unwrap());
+    assert!((EPOCH + cluster.now()).as_secs().abs_diff(read) <= 1, "{read}");
+}
+
+#[test]
+fn one_or_two_nodes_keep_a_workflow_for_its_retention_whatever_their_clocks_say() {
+    for (nodes, at_the_end, later) in [(1, 0, 30 * DAY), (2, 30 * DAY, BOOTED_IN_1970)] {
+        let mut cluster = cluster_of(nodes);
+        (0..nodes).for_each(|node| cluster.set_clock(node, at_the_end));
+        cluster.on(0, async |node| node.workflow(BRIEF, "1").run(&()).await.unwrap());
+        let ended = cluster.now();
+        (0..nodes).for_each(|node| cluster.set_clock(node, later));
+        cluster.run_for(secs(20));
+        (0..nodes).for_each(|node| cluster.restart(node));
+        cluster.settle();
+        cluster.run_for(ended + secs(59) - cluster.now());
+        assert!(cluster.is_brief_kept());
+        cluster.wait("it is forgotten", |cluster| !cluster.is_brief_kept());
+    }
+}
+
+#[test]
+fn a_wiped_node_that_boots_in_1970_joins_although_its_generation_is_lower() {
+    let mut cluster = cluster_of(3);
+    cluster.wipe(1);
+    cluster.set_clock(1, BOOTED_IN_1970);
+    cluster.restart(1);
+    cluster.wait("all run", |cluster| cluster.running().len() == 3);
+    cluster.settle();
+    cluster.set_timers();
+    cluster.assert_timers_are_on_time();
+}
+
+#[test]
+fn every_node_names_a_stray_clock_for_as_long_as_it_strays() {
+    let mut cluster = cluster_of(3);
+    for (skew, expected) in [(-DAY, vec![(name(1), -86_400)]), (2000, vec![])] {
+        cluster.set_clock(1, skew);
+        cluster.run_for(secs(2));
+        for node in 0..3 {
+            let strays = cluster.on(node, async |node| node.stray_clocks());
+            let seconds = strays.into_iter().map(|(node, ms)| (node, (ms + 500).div_euclid(1000)));
+            assert_eq!(Vec::from_iter(seconds), expected);
+        }
+    }
+}

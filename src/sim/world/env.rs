@@ -19,7 +19,7 @@ use super::{
     network::{address, address_of},
     sockets::{SimDatagrams, SimListener, SimStream},
 };
-use crate::env::{Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain};
+use crate::env::{AgreedTime, Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain};
 
 /// The wall clock's reading when a simulation starts: 1 January 2030.
 pub(in crate::sim) const EPOCH: Duration = Duration::from_secs(1_893_456_000);
@@ -32,6 +32,7 @@ pub(super) struct SimEnv {
     /// The world's time at `origin`.
     started: Duration,
     skew_millis: Arc<AtomicI64>,
+    agreed_time: AgreedTime,
 }
 
 impl SimEnv {
@@ -43,7 +44,15 @@ impl SimEnv {
         skew_millis: Arc<AtomicI64>,
     ) -> Self {
         let random = Mutex::new(fastrand::Rng::with_seed(seed));
-        Self { machine, network, random, origin: Instant::now(), started, skew_millis }
+        Self {
+            machine,
+            network,
+            random,
+            origin: Instant::now(),
+            started,
+            skew_millis,
+            agreed_time: AgreedTime::default(),
+        }
     }
 }
 
@@ -53,6 +62,10 @@ impl Env for SimEnv {
         let millis = (EPOCH + self.started + self.origin.elapsed()).as_millis() as u64;
         let skewed = millis.saturating_add_signed(self.skew_millis.load(Relaxed));
         SystemTime::UNIX_EPOCH + Duration::from_millis(skewed)
+    }
+
+    fn agreed_time(&self) -> &AgreedTime {
+        &self.agreed_time
     }
 
     fn now(&self) -> Moment {

@@ -250,10 +250,13 @@ impl Director {
     /// Acts on the deadlines that have passed, earliest first.
     pub(super) fn meet_deadlines(&mut self, run: &mut Run) -> Result<(), Failure> {
         let now = self.now();
-        if run.head.kept_until().is_some_and(|until| until <= now) {
+        if run.head.expires.is_some_and(|at| at <= self.annex.elapsed()) {
             self.delete(run);
             return Ok(());
         }
+        // Format 1 has only an alarm by date for the retention, which proves nothing. So the
+        // retention begins when that rings.
+        run.is_changed |= run.head.retention_to_begin().is_some();
         self.block_if_stranded(run);
         let has_ended = run.head.end.is_some();
         let dues = run.head.steps.iter().filter_map(|(step, open)| Some((open.due()?, *step)));

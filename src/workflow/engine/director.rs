@@ -156,9 +156,9 @@ impl Director {
         }
     }
 
-    /// The wall clock, in milliseconds.
+    /// The cluster's time, in milliseconds.
     pub(super) fn now(&self) -> u64 {
-        millis(self.remotes.actors().env().wall_clock())
+        millis(self.remotes.actors().env().cluster_time())
     }
 
     pub(super) fn random(&self) -> u64 {

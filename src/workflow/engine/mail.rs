@@ -53,9 +53,10 @@ impl Director {
         let due = self.with_run(key, |this, run| {
             this.meet_deadlines(run)?;
             this.advance(run)?;
+            run.head.expires.inspect(|at| this.annex.keep_expiry(*at));
             Ok(run.head.due.filter(|due| run.head.next_due(&this.registry) == Some(*due)))
         });
-        // The alarm that has rung may be for this time too: set again, or the wall clock went back.
+        // The alarm that has rung may be for this time too: set again, or the time went back.
         due?.flatten().inspect(|due| self.annex.keep_alarm(*due));
         Ok(())
     }

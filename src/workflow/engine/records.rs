@@ -10,6 +10,7 @@
 //! | `Events` | `b`, type, `/`, id | [`Flag`]: it is blocked |
 //!
 //! Its activities are jobs in `Jobs`, and its next deadline is in `Due`, as an entity's would be.
+//! The end of its retention is in `Expiring`.
 
 use std::collections::BTreeMap;
 
@@ -75,6 +76,9 @@ pub(super) struct Head {
     /// What the `Due` table has for it.
     #[serde(rename = "d", skip_serializing_if = "is_default")]
     pub(super) due: Option<u64>,
+    /// What the `Expiring` table has for it: when it is deleted, by the shard's elapsed time.
+    #[serde(rename = "y", skip_serializing_if = "is_default")]
+    pub(super) expires: Option<u64>,
     #[serde(rename = "w", skip_serializing_if = "is_default")]
     pub(super) warnings: Vec<Warning>,
     #[serde(rename = "z", skip_serializing_if = "Option::is_none")]
@@ -89,11 +93,12 @@ pub(super) struct End {
     pub(super) outcome: Outcome,
     #[serde(rename = "t")]
     pub(super) time: u64,
+    /// Only its distance from `time` counts, which is the retention.
     #[serde(rename = "k")]
     pub(super) kept_until: u64,
 }
 
-/// A step that has not ended. Times are the wall clock's, in milliseconds.
+/// A step that has not ended. Times are the cluster's, in milliseconds.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Open {
     Timer(u64),
@@ -210,9 +215,11 @@ impl Head {
         signals.map(|(_, (front, back))| back.abs_diff(*front)).sum()
     }
 
-    /// When it may be deleted. A compensation that waits for an operator puts that off.
-    pub(super) fn kept_until(&self) -> Option<u64> {
-        self.end.as_ref().filter(|_| self.steps.is_empty()).map(|end| end.kept_until)
+    /// For how many milliseconds it is to be kept, if nothing counts them yet. A compensation that
+    /// waits for an operator puts that off.
+    pub(super) fn retention_to_begin(&self) -> Option<u64> {
+        let end = self.end.as_ref().filter(|_| self.steps.is_empty() && self.expires.is_none())?;
+        Some(end.kept_until.saturating_sub(end.time))
     }
 
     /// The deadlines of a blocked workflow's stranded activities wait for the next leader, which
@@ -223,7 +230,7 @@ impl Head {
             _ => true,
         };
         let steps = self.steps.values().filter(counts).filter_map(Open::due);
-        steps.chain(self.resume_at).chain(self.kept_until()).min()
+        steps.chain(self.resume_at).min()
     }
 
     pub(super) fn summary(&self, key: &str) -> Summary {

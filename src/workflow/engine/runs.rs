@@ -97,6 +97,14 @@ impl Director {
         if due != head.due {
             self.annex.move_alarm(KIND, key, std::mem::replace(&mut head.due, due), due);
         }
+        if let Some(retention) = head.retention_to_begin() {
+            // The present millisecond has partly passed.
+            let expires = (self.annex.elapsed() + 1).saturating_add(retention);
+            self.annex.set_expiry(KIND, key, *head.expires.insert(expires));
+        }
+        if let Some(expires) = head.expires.take_if(|_| *is_deleted) {
+            self.annex.clear_expiry(KIND, key, expires);
+        }
         match (std::mem::replace(was_blocked, head.blocked.is_some()), head.blocked.is_some()) {
             (false, true) => self.annex.table(Table::Events).put(blocked_key(key), &Flag),
             (true, false) => self.annex.table(Table::Events).delete(blocked_key(key)),

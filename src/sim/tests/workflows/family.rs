@@ -129,17 +129,16 @@ fn a_cancelled_parent_waits_for_its_child_to_clean_up_and_a_terminated_one_cance
 #[test]
 fn no_number_of_signals_by_mail_keeps_out_a_child_s_end_and_all_are_deleted() {
     let (mut cluster, _) = site(|node, _| {
-        node.workflow(FLOW.runs(async |ctx, _| ctx.child(CHILD, "talker", &0).await)).workflow(
-            CHILD.runs(async |ctx, _| {
-                for number in 0..20_100 {
-                    ctx.send_signal(FLOW, "1", NUMBER, &number)?;
-                    if number % 1000 == 0 {
-                        ctx.sleep(millis(1)).await?;
-                    }
+        let parent = FLOW.runs(async |ctx, _| ctx.child(CHILD, "talker", &0).await);
+        node.workflow(parent.retention(secs(60))).workflow(CHILD.runs(async |ctx, _| {
+            for number in 0..20_100 {
+                ctx.send_signal(FLOW, "1", NUMBER, &number)?;
+                if number % 1000 == 0 {
+                    ctx.sleep(millis(1)).await?;
                 }
-                Ok("all sent".into())
-            }),
-        )
+            }
+            Ok("all sent".into())
+        }))
     });
     cluster.start_flow();
     cluster.wait("it has ended", |it| it.described().summary.status.has_ended());
@@ -147,7 +146,6 @@ fn no_number_of_signals_by_mail_keeps_out_a_child_s_end_and_all_are_deleted() {
         (&*cluster.ended().unwrap(), cluster.described().signals_waiting),
         ("all sent", 20_100)
     );
-    cluster.skip(secs(8 * 86_400));
     cluster.await_deletion();
     cluster.wait("nothing is left", |it| it.stored_in(crate::shard::Table::Events) == 0);
 }

@@ -15,7 +15,7 @@ fn an_id_starts_once_until_its_retention_is_over_and_leaves_nothing_behind() {
                 }
                 Ok(ctx.uuid())
             })
-            .retention(secs(3600)),
+            .retention(secs(60)),
         )
     });
     let starts = [0, 1, 2]
@@ -24,22 +24,21 @@ fn an_id_starts_once_until_its_retention_is_over_and_leaves_nothing_behind() {
     assert_eq!(starts.iter().filter(|it| matches!(it, Err(Error::AlreadyStarted))).count(), 2);
     cluster.flow(async |flow| flow.signal(GO, &()).await.unwrap());
     let first = cluster.ended().unwrap();
-    cluster.skip(secs(3500));
-    cluster.run_for(secs(2));
+    cluster.run_for(secs(58));
     assert!(matches!(cluster.flow(async |flow| flow.start(&0).await), Err(Error::AlreadyStarted)));
 
     let (leader, shard) = (cluster.flow_leader(), cluster.shard_of("flow/1"));
     let stored = move |cluster: &mut Cluster| {
-        use crate::shard::Table::{Due, Events, Heads, Jobs};
+        use crate::shard::Table::{Due, Events, Expiring, Heads, Jobs};
         let state =
             cluster.on(leader, async move |node| node.shards().replica_state(shard, secs(9)));
         let state = state.unwrap();
-        [Heads, Events, Due, Jobs].map(|table| state.scan(table, &[], usize::MAX).unwrap().len())
+        [Heads, Events, Due, Expiring, Jobs]
+            .map(|table| state.scan(table, &[], usize::MAX).unwrap().len())
     };
     assert!(stored(&mut cluster)[1] > 1, "it has pages, and a signal");
-    cluster.skip(secs(3700));
     // The partition's tally stays.
-    cluster.wait("it is deleted", |cluster| stored(cluster) == [0, 0, 0, 1]);
+    cluster.wait("it is deleted", |cluster| stored(cluster) == [0, 0, 0, 0, 1]);
     assert_ne!(cluster.flow(async |flow| flow.run(&0).await.unwrap()), first);
 }
 

@@ -69,7 +69,6 @@ fn a_task_that_a_termination_left_behind_reaches_no_later_workflow_of_that_id() 
         deploy(&mut cluster, false);
         assert_eq!(cluster.described().summary.status, Status::Blocked);
         cluster.flow(async |flow| flow.terminate("").await.unwrap());
-        cluster.skip(secs(100));
         cluster.await_deletion();
         cluster.flow(async |flow| flow.start(&1).await.unwrap());
         cluster.await_story(&log, "-second");

@@ -80,7 +80,7 @@ fn a_failed_compensation_skips_none_hides_nothing_and_waits_for_an_operator() {
         (cluster.ended().unwrap_err().message(), &*log.story()),
         ("charge has no hope", UNDONE)
     );
-    cluster.skip(secs(3600));
+    cluster.run_for(secs(62));
     cluster.lose_flow_leader();
     let listed = cluster.on(0, async |node| {
         let filter = crate::workflow::Filter::default().with_failed_compensations();

@@ -1,0 +1,100 @@
+//! From readings of the members' wall clocks to the cluster's time.
+
+use crate::env::Offset;
+
+/// Clocks that are further apart disagree. Those that a time service keeps are far closer.
+const TOLERANCE: Offset = 5_000_000;
+
+/// One member's wall clock. It was read at some moment between a question and its answer, so its
+/// offset lies in a range.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Reading {
+    pub(super) lowest: Offset,
+    pub(super) highest: Offset,
+    /// What that member takes for the cluster's time.
+    pub(super) agreed: Option<Offset>,
+}
+
+impl Reading {
+    /// Of all that it may be, the nearest to `offset`. So a slow answer moves nothing.
+    fn nearest(&self, offset: Offset) -> Offset {
+        offset.clamp(self.lowest, self.highest)
+    }
+
+    /// How far it is ahead of `offset`, if it disagrees with that.
+    pub(super) fn stray_from(&self, offset: Offset) -> Option<Offset> {
+        let ahead = self.nearest(offset).saturating_sub(offset);
+        (ahead.saturating_abs() > TOLERANCE).then_some(ahead)
+    }
+}
+
+/// A member without a reading counts as agreeing with the time `so_far`, which also settles a tie.
+/// So only a majority of all members can move the time.
+pub(super) fn median(readings: &[Reading], members: usize, so_far: Offset) -> Offset {
+    let mut offsets: Vec<_> = readings.iter().map(|it| it.nearest(so_far)).collect();
+    offsets.resize(members, so_far);
+    offsets.sort_unstable();
+    so_far.clamp(offsets[(members - 1) / 2], offsets[members / 2])
+}
+
+/// For a node that has just started: a peer's idea of the time, or a clock that most agree with.
+pub(super) fn first_estimate(readings: &[Reading], members: usize) -> Option<Offset> {
+    let has_majority = |offset: &Offset| {
+        readings.iter().filter(|it| it.stray_from(*offset).is_none()).count() > members / 2
+    };
+    let of_a_peer = readings.iter().find_map(|it| it.agreed);
+    of_a_peer.or_else(|| readings.iter().map(|it| it.lowest).find(has_majority))
+}
+
+/// For nodes that have all just started, and disagree. A clock that is before the time that was
+/// last `stored` is wrong. Of the others the earliest is taken, since it fires no timer early.
+pub(super) fn guess(readings: &[Reading], stored: Offset) -> Option<Offset> {
+    let offsets = || readings.iter().map(|it| it.lowest);
+    let is_possible = |offset: &Offset| offset.saturating_add(TOLERANCE) >= stored;
+    offsets().filter(is_possible).min().or_else(|| offsets().max())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR: Offset = 3_600_000_000;
+
+    fn at(hours: &[Offset]) -> Vec<Reading> {
+        let exact =
+            |hour: &Offset| Reading { lowest: hour * HOUR, highest: hour * HOUR, agreed: None };
+        hours.iter().map(exact).collect()
+    }
+
+    #[test]
+    fn only_a_majority_of_all_members_moves_the_time() {
+        for (hours, members, expected) in [
+            (&[9, 0, 0][..], 3, 0),
+            (&[9, 0], 3, 0),
+            (&[9, -9], 3, 0),
+            (&[9, 8], 3, 8),
+            (&[-9, -8, 0], 3, -8),
+            (&[9, 9, 0, 0], 4, 0),
+            (&[9, 9, 7, 0], 4, 7),
+            (&[9, 9], 5, 0),
+        ] {
+            assert_eq!(median(&at(hours), members, 0), expected * HOUR, "{hours:?} of {members}");
+        }
+    }
+
+    #[test]
+    fn slow_answers_neither_move_the_time_nor_count_as_stray() {
+        let slow = Reading { lowest: -HOUR, highest: 3 * HOUR, agreed: None };
+        assert_eq!(median(&[slow; 3], 3, 0), 0);
+        assert_eq!(slow.stray_from(0), None);
+    }
+
+    #[test]
+    fn a_node_that_starts_trusts_no_lone_clock() {
+        assert_eq!(first_estimate(&at(&[9]), 3), None);
+        assert_eq!(first_estimate(&at(&[9, 1]), 3), None);
+        assert_eq!(first_estimate(&at(&[9, 1, 1]), 3), Some(HOUR));
+        assert_eq!(guess(&at(&[9, 1, -9]), 0), Some(HOUR));
+        assert_eq!(guess(&at(&[-9, -1]), 0), Some(-HOUR));
+    }
+}

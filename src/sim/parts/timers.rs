@@ -1,0 +1,134 @@
+//! The workload `timers`: reminders, delayed jobs and workflows' timers that are days away, and
+//! workflows that have just ended. No run lasts that long, so all must still be there at its end.
+
+use std::{sync::Arc, time::Duration};
+
+use actix::Message;
+use futures_util::future::try_join_all;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::{Part, Simulation, Spec};
+use crate::{
+    entity::{Command, Durable, Effects, State},
+    jobs::QueueSpec,
+    node::{Builder, Node},
+    sim::Operation,
+    workflow::{self, Workflow},
+};
+
+pub(super) const PART: Part = Part { workloads: &["timers"], scenarios: &[], equip };
+
+/// Of every timer, and of the retention.
+pub(in crate::sim) const DELAY: Duration = Duration::from_secs(3 * 86_400);
+
+const QUEUE: &str = "sim.timers";
+const SLEEPER: Workflow<(), ()> = Workflow::new("sim.sleeper");
+const ENDED: Workflow<(), ()> = Workflow::new("sim.ended");
+
+type Error = Box<dyn std::error::Error>;
+
+#[derive(Default, Serialize, Deserialize)]
+struct Alarm {
+    has_rung: bool,
+}
+
+impl State for Alarm {}
+
+/// Each replies with whether the alarm has rung.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(bool)]
+enum AlarmCommand {
+    Set,
+    Ring,
+    Read,
+}
+
+impl Command<AlarmCommand> for Alarm {
+    fn handle(&mut self, command: AlarmCommand, effects: &mut Effects<Durable<Self>>) -> bool {
+        match command {
+            AlarmCommand::Set => effects.remind("ring", DELAY, AlarmCommand::Ring),
+            AlarmCommand::Ring => self.has_rung = true,
+            AlarmCommand::Read => {}
+        }
+        self.has_rung
+    }
+}
+
+/// How many of each kind have come to their end.
+#[derive(Debug, Default, PartialEq)]
+pub(in crate::sim) struct Fired {
+    pub(in crate::sim) reminders: u64,
+    pub(in crate::sim) jobs: u64,
+    pub(in crate::sim) sleeps: u64,
+    pub(in crate::sim) forgotten_workflows: u64,
+}
+
+fn equip(simulation: Simulation, _: &Spec) -> Simulation {
+    let acknowledged = Arc::<Mutex<Vec<u64>>>::default();
+    let at_end = acknowledged.clone();
+    simulation
+        .hosting(describe)
+        .workload("timers", move |node, operation: Operation| {
+            let acknowledged = acknowledged.clone();
+            async move {
+                set(&node, operation.id).await.map(|()| acknowledged.lock().push(operation.id))
+            }
+        })
+        .invariant("nothing_fired_or_was_forgotten_early", move |node| {
+            let ids = at_end.lock().to_vec();
+            async move {
+                match fired(&node, &ids).await.map_err(|error| error.to_string())? {
+                    none if none == Fired::default() => Ok(()),
+                    some => Err(format!("of {} each: {some:?}", ids.len())),
+                }
+            }
+        })
+}
+
+pub(in crate::sim) fn describe(builder: Builder) -> Builder {
+    builder
+        .entity(Durable::<Alarm>::named("sim.alarm").command::<AlarmCommand>("command"))
+        .queue(QueueSpec::<u64>::new(QUEUE))
+        .workflow(SLEEPER.runs(async |ctx, ()| ctx.sleep(DELAY).await))
+        .workflow(ENDED.runs(async |_, ()| Ok(())).retention(DELAY))
+}
+
+/// Sets one timer of each kind, and runs one workflow to its end.
+pub(in crate::sim) async fn set(node: &Node, id: u64) -> Result<(), Error> {
+    let key = id.to_string();
+    node.sharded::<Durable<Alarm>>(&key)
+        .ask(AlarmCommand::Set)
+        .await
+        .map_err(|it| it.to_string())?;
+    node.queue::<u64>(QUEUE)?.enqueue(&id).after(DELAY).await?;
+    node.workflow(SLEEPER, &key).start(&()).await?;
+    Ok(node.workflow(ENDED, &key).run(&()).await?)
+}
+
+/// Among what was [`set`] under `ids`.
+pub(in crate::sim) async fn fired(node: &Node, ids: &[u64]) -> Result<Fired, Error> {
+    let read = async |id: &u64| {
+        let key = id.to_string();
+        let alarm = node.sharded::<Durable<Alarm>>(&key);
+        let has_rung = alarm.ask(AlarmCommand::Read).await.map_err(|it| it.to_string())?;
+        let has_woken = match node.workflow(SLEEPER, &key).describe().await {
+            Err(workflow::Error::NotFound) => true,
+            found => found?.summary.status.has_ended(),
+        };
+        let is_forgotten = match node.workflow(ENDED, &key).describe().await {
+            Err(workflow::Error::NotFound) => true,
+            found => found.map(|_| false)?,
+        };
+        Ok::<_, Error>((has_rung, has_woken, is_forgotten))
+    };
+    // Nobody works on the queue, so a job that has come due stays ready.
+    let jobs = node.queue::<u64>(QUEUE)?.status().await?.ready;
+    let mut fired = Fired { jobs, ..Fired::default() };
+    for (has_rung, has_woken, is_forgotten) in try_join_all(ids.iter().map(read)).await? {
+        fired.reminders += u64::from(has_rung);
+        fired.sleeps += u64::from(has_woken);
+        fired.forgotten_workflows += u64::from(is_forgotten);
+    }
+    Ok(fired)
+}
