@@ -80,7 +80,7 @@ mod sync {
 }
 
 #[cfg(any(test, feature = "sim"))]
-pub(crate) use self::scheduler::spend;
+pub(crate) use self::scheduler::{is_in_simulated_round, spend};
 pub use self::{
     actors::Actors,
     address::Address,

@@ -144,9 +144,14 @@ fn has_come(ends: Instant) -> bool {
 /// Charges the simulated scheduler whose round this is, if there is one.
 #[cfg(any(test, feature = "sim"))]
 pub(crate) fn spend(cost: Duration) {
-    if CURRENT.get() != 0 && ROUND_ENDS.get().is_none() {
+    if is_in_simulated_round() {
         SPENT.set(SPENT.get().saturating_add(cost));
     }
+}
+
+#[cfg(any(test, feature = "sim"))]
+pub(crate) fn is_in_simulated_round() -> bool {
+    CURRENT.get() != 0 && ROUND_ENDS.get().is_none()
 }
 
 impl Scheduler {

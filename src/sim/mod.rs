@@ -28,6 +28,7 @@ pub(crate) mod check;
 mod cluster;
 #[cfg(feature = "sim")]
 mod command;
+mod disks;
 mod entropy;
 pub(crate) mod history;
 #[cfg(test)]
@@ -56,6 +57,7 @@ pub use self::{
     probe::Probe,
     report::{Check, Report},
     simulation::{Operation, Simulation},
+    world::FolderCopy,
 };
 
 /// In a handler, keeps its simulated scheduler busy for `cost`, as a computation would. No time

@@ -1,6 +1,6 @@
 //! A [`Store`] in memory, on virtual time, with the ways in which a disk lets a node down.
 
-use std::{ops::Bound, path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, ops::Bound, path::Path, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
@@ -9,6 +9,7 @@ use rpds::RedBlackTreeMapSync;
 use tokio::sync::{Notify, oneshot};
 
 use crate::{
+    actor,
     env::Env,
     ids::{Generation, StoreId},
     storage::{self, Batch, Cause, Error, Space, Store, View},
@@ -16,6 +17,9 @@ use crate::{
 
 /// About what a sync takes on a solid-state disk.
 pub(in crate::sim) const SYNC_LATENCY: Duration = Duration::from_millis(1);
+
+/// How long after an open, and then how often, the background check has read everything.
+const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Persistent, so a copy shares everything with its original.
 type Pairs = RedBlackTreeMapSync<(Space, Bytes), Bytes>;
@@ -27,15 +31,35 @@ type Reply = oneshot::Sender<Result<(), Cause>>;
 #[derive(Clone)]
 pub(crate) struct SimDisk(Arc<Mutex<Disk>>);
 
-struct Disk {
+/// What a simulated node's data folder held at some moment.
+#[derive(Clone, Default)]
+pub struct FolderCopy {
     id: Option<StoreId>,
-    generation: Generation,
+    generation: u64,
     replaces_lost_data: bool,
-    sync_latency: Duration,
-    /// Ends the sync that is under way.
-    hurry: Arc<Notify>,
     durable: Pairs,
-    /// What follows `durable`, in order, from the moment of each `write` call.
+    /// The keys that cannot be read, if there is damage.
+    damaged: Option<BTreeSet<(Space, Bytes)>>,
+    /// The damage has been found, so the next open sets everything aside.
+    is_damage_known: bool,
+}
+
+impl std::fmt::Debug for FolderCopy {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("FolderCopy").field("records", &self.durable.size()).finish_non_exhaustive()
+    }
+}
+
+struct Disk {
+    folder: FolderCopy,
+    sync_latency: Duration,
+    /// Ends the sync that is under way, or a hang.
+    hurry: Arc<Notify>,
+    is_hung: bool,
+    read_latency: Duration,
+    /// The time that reads off the schedulers have cost, and that the process has yet to lose.
+    read_debt: Duration,
+    /// What follows the folder's durable pairs, in order, from the moment of each `write` call.
     unsynced: Vec<Batch>,
     /// Seeded at each open.
     random: fastrand::Rng,
@@ -56,12 +80,12 @@ struct Session {
 impl Default for SimDisk {
     fn default() -> Self {
         Self(Arc::new(Mutex::new(Disk {
-            id: None,
-            generation: Generation(0),
-            replaces_lost_data: false,
+            folder: FolderCopy::default(),
             sync_latency: SYNC_LATENCY,
             hurry: Arc::default(),
-            durable: Pairs::default(),
+            is_hung: false,
+            read_latency: Duration::ZERO,
+            read_debt: Duration::ZERO,
             unsynced: Vec::new(),
             random: fastrand::Rng::with_seed(0),
             opens: 0,
@@ -76,12 +100,16 @@ impl SimDisk {
     pub(crate) fn open(&self, env: &dyn Env) -> Arc<dyn Store> {
         let mut disk = self.0.lock();
         disk.end_session(usize::MAX);
+        if disk.folder.is_damage_known {
+            disk.set_aside();
+        }
         disk.opens += 1;
-        disk.generation = storage::next_generation(disk.generation, env);
+        let generation = storage::next_generation(Generation(disk.folder.generation), env);
+        disk.folder.generation = generation.0;
         disk.random = fastrand::Rng::with_seed(env.random());
         let wake = Arc::new(Notify::new());
         disk.session = Some(Session {
-            visible: disk.durable.clone(),
+            visible: disk.folder.durable.clone(),
             waiting: Vec::new(),
             refusal: None,
             closing: false,
@@ -89,11 +117,12 @@ impl SimDisk {
         });
         let link = Link { disk: self.clone(), open: disk.opens };
         tokio::spawn(write_in_order(link.clone(), wake));
+        tokio::spawn(check_in_background(link.clone()));
         Arc::new(SimStore {
             link,
-            id: *disk.id.get_or_insert_with(|| StoreId(env.random())),
-            generation: disk.generation,
-            replaces_lost_data: disk.replaces_lost_data,
+            id: *disk.folder.id.get_or_insert_with(|| StoreId(env.random())),
+            generation,
+            replaces_lost_data: disk.folder.replaces_lost_data,
         })
     }
 
@@ -103,6 +132,28 @@ impl SimDisk {
         if latency < std::mem::replace(&mut disk.sync_latency, latency) {
             disk.hurry.notify_waiters();
         }
+    }
+
+    /// While it hangs, no write and no sync ends. Reads go on.
+    pub(crate) fn set_hung(&self, is_hung: bool) {
+        let mut disk = self.0.lock();
+        if std::mem::replace(&mut disk.is_hung, is_hung) && !is_hung {
+            disk.hurry.notify_waiters();
+        }
+    }
+
+    /// What each read costs the thread that makes it. It starts at zero.
+    pub(crate) fn set_read_latency(&self, latency: Duration) {
+        self.0.lock().read_latency = latency;
+    }
+
+    /// Whether the process spends the next `step` waiting for reads. Its threads are tasks of one
+    /// runtime, of which only schedulers can stand still alone, so any other's read stops all.
+    pub(super) fn spends_on_reads(&self, step: Duration) -> bool {
+        let mut disk = self.0.lock();
+        let rest = disk.read_debt.checked_sub(step);
+        disk.read_debt = rest.unwrap_or(disk.read_debt);
+        rest.is_some()
     }
 
     /// The process is being killed: it writes no more.
@@ -128,50 +179,87 @@ impl SimDisk {
     /// The folder is emptied. Like a real one, the next store cannot tell that it ever held data.
     pub(crate) fn wipe(&self) {
         let mut disk = self.0.lock();
-        disk.lose_everything();
-        disk.generation = Generation(0);
-        disk.replaces_lost_data = false;
+        disk.end_session(0);
+        disk.folder = FolderCopy::default();
+    }
+
+    /// What the folder would hold after a loss of power now.
+    pub(crate) fn copy(&self) -> FolderCopy {
+        self.0.lock().folder.clone()
+    }
+
+    /// The folder is replaced by `copy`, and open handles fail.
+    pub(crate) fn roll_back(&self, copy: &FolderCopy) {
+        let mut disk = self.0.lock();
+        disk.end_session(0);
+        disk.folder = copy.clone();
+    }
+
+    /// A seeded `share` of the shards' stored records can no longer be read. That is noticed only
+    /// by a read of one, or by the background check, which finds even a share of zero.
+    pub(crate) fn damage(&self, share: f64) {
+        let Disk { folder, random, session, .. } = &mut *self.0.lock();
+        let pairs = session.as_ref().map_or(&folder.durable, |session| &session.visible);
+        let keys = pairs.keys().filter(|(space, _)| *space == Space::State && random.f64() < share);
+        let keys: Vec<_> = keys.cloned().collect();
+        folder.damaged.get_or_insert_default().extend(keys);
+    }
+
+    /// Whether the folder has damage that no open has set aside yet.
+    pub(crate) fn is_damaged(&self) -> bool {
+        self.0.lock().folder.damaged.is_some()
     }
 
     /// The folder is damaged, so the next store is a new one that replaces lost data.
     #[cfg(test)]
     pub(crate) fn corrupt(&self) {
-        let mut disk = self.0.lock();
-        disk.lose_everything();
-        disk.replaces_lost_data = true;
+        self.0.lock().set_aside();
     }
 
     /// The disk is full: writes that have not resolved fail, as do all others until the next open.
     pub(crate) fn fail_writes(&self) {
         if let Some(session) = &mut self.0.lock().session {
-            let cause = Cause::DiskFull("simulated".into());
-            for (_, reply) in session.waiting.drain(..) {
-                let _ = reply.send(Err(cause.clone()));
-            }
-            session.refusal = Some(cause);
+            session.fail(Cause::DiskFull("simulated".into()));
         }
+    }
+}
+
+impl Session {
+    fn fail(&mut self, cause: Cause) {
+        for (_, reply) in self.waiting.drain(..) {
+            let _ = reply.send(Err(cause.clone()));
+        }
+        self.refusal = Some(cause);
     }
 }
 
 impl Disk {
     fn make_durable(&mut self, batches: usize) {
         for batch in self.unsynced.drain(..batches.min(self.unsynced.len())) {
-            apply(&mut self.durable, batch);
+            apply(&mut self.folder.durable, batch);
         }
     }
 
     fn end_session(&mut self, unsynced_kept: usize) {
         self.make_durable(unsynced_kept);
         self.unsynced.clear();
+        self.read_debt = Duration::ZERO;
         if let Some(session) = self.session.take() {
             session.wake.notify_one();
         }
     }
 
-    fn lose_everything(&mut self) {
+    fn set_aside(&mut self) {
         self.end_session(0);
-        self.durable = Pairs::default();
-        self.id = None;
+        let generation = self.folder.generation;
+        self.folder = FolderCopy { generation, replaces_lost_data: true, ..FolderCopy::default() };
+    }
+
+    fn find_damage(&mut self, session: &mut Session) -> Cause {
+        let cause = Cause::Damaged("a simulated table fails its checksum".into());
+        self.folder.is_damage_known = true;
+        session.fail(cause.clone());
+        cause
     }
 }
 
@@ -219,6 +307,9 @@ async fn write_in_order(link: Link, wake: Arc<Notify>) -> Result<(), Cause> {
             let hurry = link.disk.0.lock().hurry.clone();
             let _ = tokio::time::timeout(latency, hurry.notified()).await;
         }
+        while let Some(hurry) = link.with(|disk, _| disk.is_hung.then(|| disk.hurry.clone()))? {
+            hurry.notified().await;
+        }
         link.with(|disk, session| {
             // Fewer wait if the disk has failed meanwhile, and then the sync has failed too.
             if session.waiting.len() >= batches {
@@ -232,6 +323,16 @@ async fn write_in_order(link: Link, wake: Arc<Notify>) -> Result<(), Cause> {
         if closing {
             link.disk.0.lock().end_session(usize::MAX);
         }
+    }
+}
+
+async fn check_in_background(link: Link) -> Result<(), Cause> {
+    loop {
+        tokio::time::sleep(CHECK_INTERVAL).await;
+        link.with(|disk, session| match disk.folder.damaged {
+            Some(_) => Err(disk.find_damage(session)),
+            None => Ok(()),
+        })??;
     }
 }
 
@@ -300,10 +401,34 @@ struct SimView {
     pairs: Pairs,
 }
 
+impl SimView {
+    /// Pays for one read, of these keys.
+    fn read<'a>(
+        &self,
+        space: Space,
+        mut keys: impl Iterator<Item = &'a Bytes>,
+    ) -> Result<(), Error> {
+        let read = self.link.with(|disk, session| {
+            if actor::is_in_simulated_round() {
+                actor::spend(disk.read_latency);
+            } else {
+                disk.read_debt += disk.read_latency;
+            }
+            let damaged = disk.folder.damaged.as_ref();
+            match damaged.is_some_and(|all| keys.any(|key| all.contains(&(space, key.clone())))) {
+                true => Err(disk.find_damage(session)),
+                false => Ok(()),
+            }
+        });
+        read.flatten().map_err(error)
+    }
+}
+
 impl View for SimView {
     fn get(&self, space: Space, key: &[u8]) -> Result<Option<Bytes>, Error> {
-        self.link.with(|_, _| ()).map_err(error)?;
-        Ok(self.pairs.get(&(space, Bytes::copy_from_slice(key))).cloned())
+        let key = Bytes::copy_from_slice(key);
+        self.read(space, [&key].into_iter())?;
+        Ok(self.pairs.get(&(space, key)).cloned())
     }
 
     fn scan(
@@ -313,13 +438,14 @@ impl View for SimView {
         to: &[u8],
         bytes_max: usize,
     ) -> Result<Vec<(Bytes, Bytes)>, Error> {
-        self.link.with(|_, _| ()).map_err(error)?;
         let onwards = (Bound::Included((space, Bytes::copy_from_slice(from))), Bound::Unbounded);
         let pairs = self
             .pairs
             .range(onwards)
             .take_while(|((found, key), _)| *found == space && &key[..] < to)
             .map(|((_, key), value)| Ok((key.clone(), value.clone())));
-        storage::page(pairs, bytes_max)
+        let page = storage::page(pairs, bytes_max)?;
+        self.read(space, page.iter().map(|(key, _)| key))?;
+        Ok(page)
     }
 }

@@ -18,6 +18,7 @@ use std::{rc::Rc, time::Duration};
 
 use futures_util::future::LocalBoxFuture;
 
+pub use self::disk::FolderCopy;
 pub(crate) use self::disk::SimDisk;
 pub(super) use self::{
     disk::SYNC_LATENCY,
@@ -96,7 +97,12 @@ impl World {
 
     pub(super) fn step(&mut self) {
         self.network.lock().deliver_until(self.now);
-        self.hosts.iter_mut().for_each(|host| host.run_for(self.step));
+        for host in &mut self.hosts {
+            let is_paused = host.paused;
+            host.paused = is_paused || host.disk.spends_on_reads(self.step);
+            host.run_for(self.step);
+            host.paused = is_paused;
+        }
         self.now += self.step;
     }
 
