@@ -20,6 +20,7 @@ pub(super) struct Candidate {
     pub(super) distance: Distance,
     pub(super) is_own: bool,
     pub(super) health: Health,
+    pub(super) may_be_slow: bool,
     pub(super) spell: Spell,
     pub(super) workers: usize,
     pub(super) jobs: usize,
@@ -33,8 +34,9 @@ pub(super) struct Spell(pub(super) u64, pub(super) u64);
 /// can.
 pub(super) fn eligible(all: &[Candidate]) -> Vec<&Candidate> {
     let fitness = |it: &Candidate| match it.health {
-        Health::Healthy => Some(2),
-        Health::Failing => Some(1),
+        Health::Healthy => Some(3),
+        Health::Failing => Some(2),
+        Health::Wedged if it.may_be_slow => Some(1),
         Health::Leaving if it.is_own => Some(0),
         _ => None,
     };

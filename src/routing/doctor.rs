@@ -16,10 +16,15 @@ const EVIDENCE: u64 = 5;
 /// A pool that gets no traffic cannot show that it has recovered, so after this it gets some.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
 
+/// A pool is given so many of its mean jobs' time to end one, if that is longer than its limit.
+const MEAN_JOBS: u32 = 3;
+
 pub(super) struct Doctor {
     /// The pool's counts at the last look.
     completed: u64,
     panicked: u64,
+    /// As of the last job's end, so that jobs which hang do not raise it.
+    mean_job: Duration,
     /// The jobs that had arrived when one was last seen to end.
     arrived_before: u64,
     /// Since when jobs have piled up and none has ended.
@@ -34,6 +39,7 @@ impl Doctor {
         Self {
             completed: pool.completed,
             panicked: pool.panicked,
+            mean_job: Duration::ZERO,
             arrived_before: pool.completed + pool.panicked + pool.withdrawn,
             stuck_since: None,
             tally: (0, 0),
@@ -53,6 +59,10 @@ impl Doctor {
             return Health::Healthy;
         };
         (self.completed, self.panicked) = (pool.completed, pool.panicked);
+        if completed > 0 {
+            self.mean_job = pool.busy_time.div_f64((pool.completed + pool.panicked) as f64);
+        }
+        let limit = limit.max(self.mean_job * MEAN_JOBS);
         let is_failing = self.is_failing(completed, panicked, now);
         match self.is_wedged(pool, completed + panicked > 0, limit, now) {
             true => Health::Wedged,

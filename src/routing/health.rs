@@ -17,7 +17,8 @@ pub enum Health {
     /// Most of its jobs panic. It takes traffic only if no pool of the route is healthy, since the
     /// fault may then be the calls' own.
     Failing,
-    /// It takes jobs, and none ends.
+    /// It takes jobs, and none ends. It takes traffic only if no other pool of the route does, since
+    /// its jobs may only be long.
     Wedged,
     /// Its health check failed, for this reason.
     CheckFailed(String),
@@ -56,7 +57,8 @@ impl HealthSpec {
         Self { wedged_after: Duration::from_secs(1), check: None }
     }
 
-    /// How long jobs may pile up while none ends. Make it longer than the longest job.
+    /// How long jobs may pile up while none ends. A pool gets three times its mean job if that is
+    /// longer.
     pub fn wedged_after(mut self, limit: Duration) -> Self {
         self.wedged_after = limit;
         self

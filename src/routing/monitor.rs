@@ -121,6 +121,7 @@ impl Monitor {
             let failure = rules.and_then(|(_, checking)| checking.as_ref()?.failure(now));
             let doctor =
                 state.doctors.entry(pool.name.clone()).or_insert_with(|| Doctor::new(&pool));
+            let may_be_slow = failure.is_none() && !state.is_leaving;
             let health = match (doctor.examine(&pool, limit, now), failure) {
                 (Health::Wedged, _) => Health::Wedged,
                 (_, Some(cause)) => Health::CheckFailed(cause),
@@ -134,8 +135,10 @@ impl Monitor {
                 tracing::warn!(pool = pool.name, "routers are told that the pool {health}");
             }
             let (workers, jobs, arrived) = (pool.workers, pool.busy + pool.queued, pool.arrived);
-            pools
-                .insert(Arc::from(pool.name), PoolReport { health, since, workers, jobs, arrived });
+            pools.insert(
+                Arc::from(pool.name),
+                PoolReport { health, may_be_slow, since, workers, jobs, arrived },
+            );
         }
         state.doctors.retain(|name, _| pools.contains_key(&**name));
         if pools != before.pools {

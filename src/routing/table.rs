@@ -156,6 +156,7 @@ impl Table {
                     },
                     is_own: member.name == me.name,
                     health: if is_there { pool.health.clone() } else { Health::Unreachable },
+                    may_be_slow: pool.may_be_slow,
                     spell: Spell(peer.spell, pool.since),
                     workers: pool.workers,
                     jobs: usage.map_or(0, |usage| usage.others.saturating_add(usage.asks)),

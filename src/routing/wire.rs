@@ -33,6 +33,8 @@ pub(super) struct Report {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct PoolReport {
     pub(super) health: Health,
+    /// If it looks wedged, nothing else speaks against it: its jobs may only be long.
+    pub(super) may_be_slow: bool,
     /// The version of the report in which it came to have this health.
     pub(super) since: u64,
     pub(super) workers: usize,

@@ -139,6 +139,30 @@ fn arrived(cluster: &mut Cluster, node: usize) -> u64 {
 }
 
 #[test]
+fn a_pool_of_slow_jobs_keeps_its_traffic_on_default_settings() {
+    let (mut cluster, ward) = cluster_at(20, 2, &[]);
+    (0..2).for_each(|node| ward.set(node, Some(Ailment::Slow(secs(8)))));
+    let desks = router(&mut cluster, 0, Route::new("desk").repeatable::<Serve>());
+    let address = desks.address();
+    let told = cluster.on(0, async move |_| {
+        let mut told = Vec::new();
+        for id in 0..10 {
+            told.push(address.tell(Serve(id)).await.is_ok());
+            sleep(millis(300)).await;
+        }
+        told
+    });
+    assert_eq!(told, [true; 10]);
+
+    // Once it has seen how long they take, a queue of them is no illness.
+    cluster.run_for(secs(8));
+    for _ in 0..20 {
+        assert!(desks.status().targets.iter().all(|it| it.health == Health::Healthy));
+        cluster.run_for(millis(500));
+    }
+}
+
+#[test]
 fn round_robin_shares_evenly_and_least_load_spares_a_slow_node() {
     let (mut cluster, ward) = cluster_at(1, 3, &[]);
     for (node, span) in [10, 10, 80].into_iter().enumerate() {
