@@ -275,6 +275,7 @@ async fn serve(
         parts.shards.leave().await;
         parts.actors.shutdown().await;
         parts.remotes.flush(FLUSH_LIMIT).await;
+        parts.topics.leave().await;
         parts.membership.leave().await;
     };
     tokio::select! {

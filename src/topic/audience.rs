@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    NAME_BYTES_MAX, SUBSCRIPTIONS_MAX,
-    wire::{Change, Frame},
+    Error, NAME_BYTES_MAX, SUBSCRIPTIONS_MAX,
+    wire::{Change, Frame, INTEREST_FLOW},
 };
 use crate::{
     codec::{self, frame},
@@ -26,10 +26,44 @@ use crate::{
 /// Longer than a silent link takes to become suspect, so a dead peer holds a publisher up once.
 const ROOM_WAIT: Duration = Duration::from_secs(1);
 
+/// 8 KiB for any number of topics. Two that share a bit cost at most a needless gap.
+const PUBLISHED_BITS: usize = 1 << 16;
+
+/// The topics on which this node may have published since its start, as a bit for each hash.
+struct Published([u8; PUBLISHED_BITS / 8]);
+
+impl Published {
+    /// The index of the topic's byte, and its bit.
+    fn place(topic: &str) -> (usize, u8) {
+        let bit = xxh3_64(topic.as_bytes()) as usize % PUBLISHED_BITS;
+        (bit / 8, 1 << (bit % 8))
+    }
+
+    fn insert(&mut self, topic: &str) {
+        let (byte, bit) = Self::place(topic);
+        self.0[byte] |= bit;
+    }
+
+    fn may_contain(&self, topic: &str) -> bool {
+        let (byte, bit) = Self::place(topic);
+        self.0[byte] & bit != 0
+    }
+}
+
+impl Default for Published {
+    fn default() -> Self {
+        Self([0; _])
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Audience {
     /// By link id.
     peers: BTreeMap<u64, Peer>,
+    published: Published,
+    /// Publications that have been taken, and are not yet sent or skipped on every link.
+    unsent: usize,
+    is_leaving: bool,
     pub(super) sent: u64,
     pub(super) skipped: u64,
 }
@@ -39,6 +73,11 @@ struct Peer {
     topics: HashSet<Arc<str>>,
     /// Skipped publications that the peer has not heard of. Each key is among `topics`.
     missed: BTreeMap<Arc<str>, u64>,
+    /// Publications and reports of skipped ones that the link has taken.
+    frames: u64,
+    /// Whether it has been told their total, and whether it has confirmed that.
+    knows_total: bool,
+    is_complete: bool,
 }
 
 impl Audience {
@@ -51,6 +90,9 @@ impl Audience {
             link: link.clone(),
             topics: HashSet::new(),
             missed: BTreeMap::new(),
+            frames: 0,
+            knows_total: false,
+            is_complete: false,
         });
         for topic in &change.ended {
             peer.topics.remove(topic);
@@ -62,6 +104,10 @@ impl Audience {
         if peer.topics.len() + change.begun.len() > SUBSCRIPTIONS_MAX {
             return Err(codec::Error::new(format!("interest in over {SUBSCRIPTIONS_MAX} topics")));
         }
+        let published = change.begun.iter().filter(|topic| self.published.may_contain(topic));
+        // Under the lock, so that it arrives before the topics' next publications.
+        let confirmed = frame::encode(&Frame::Confirmed(published.cloned().collect()));
+        link.answer(Service::Topics, INTEREST_FLOW, confirmed);
         peer.topics.extend(change.begun);
         Ok(())
     }
@@ -78,6 +124,25 @@ impl Audience {
                 && peer.report_gap(&topic).is_ok()
             {}
         }
+    }
+
+    /// Takes no more publications, and tells each peer how many it was sent. Returns whether all
+    /// have confirmed that they have them.
+    pub(super) fn finish(&mut self) -> bool {
+        self.is_leaving = true;
+        self.report_gaps();
+        for peer in self.peers.values_mut() {
+            if self.unsent == 0 && peer.missed.is_empty() && !peer.knows_total {
+                let total = frame::encode(&Frame::Total(peer.frames));
+                peer.link.answer(Service::Topics, INTEREST_FLOW, total);
+                peer.knows_total = true;
+            }
+        }
+        self.peers.values().all(|peer| peer.is_complete || peer.link.is_suspect())
+    }
+
+    pub(super) fn complete(&mut self, link: &Link) {
+        self.peers.entry(link.id()).and_modify(|peer| peer.is_complete = true);
     }
 
     /// False if the link is full. Otherwise there is nothing more to do for it.
@@ -110,8 +175,10 @@ impl Peer {
     }
 
     /// A flow for each topic keeps its order, and keeps its large messages out of others' way.
-    fn send(&self, topic: &str, frame: Bytes) -> Result<(), SendError> {
-        self.link.try_send(Service::Topics, xxh3_64(topic.as_bytes()), frame)
+    fn send(&mut self, topic: &str, frame: Bytes) -> Result<(), SendError> {
+        self.link.try_send(Service::Topics, xxh3_64(topic.as_bytes()), frame)?;
+        self.frames += 1;
+        Ok(())
     }
 }
 
@@ -129,16 +196,23 @@ impl<'a> Unsent<'a> {
         audience: &'a Mutex<Audience>,
         topic: &'a Arc<str>,
         body: Bytes,
-    ) -> Option<Self> {
-        let wants = |peer: &Peer| peer.topics.contains(topic).then(|| peer.link.clone());
-        let links: Vec<_> = audience.lock().peers.values().filter_map(wants).collect();
-        if links.is_empty() {
-            return None;
+    ) -> Result<Option<Self>, Error> {
+        let mut locked = audience.lock();
+        if locked.is_leaving {
+            return Err(Error::Stopped);
         }
+        locked.published.insert(topic);
+        let wants = |peer: &Peer| peer.topics.contains(topic).then(|| peer.link.clone());
+        let links: Vec<_> = locked.peers.values().filter_map(wants).collect();
+        if links.is_empty() {
+            return Ok(None);
+        }
+        locked.unsent += 1;
+        drop(locked);
         let publication = frame::encode(&Frame::Publication(topic.clone(), body));
         let mut unsent = Self { audience, topic, publication, full: links };
         unsent.offer();
-        (!unsent.full.is_empty()).then_some(unsent)
+        Ok((!unsent.full.is_empty()).then_some(unsent))
     }
 
     pub(super) async fn send_when_there_is_room(mut self) {
@@ -159,6 +233,8 @@ impl<'a> Unsent<'a> {
 
 impl Drop for Unsent<'_> {
     fn drop(&mut self) {
-        self.full.iter().for_each(|link| self.audience.lock().skip(link, self.topic));
+        let mut audience = self.audience.lock();
+        self.full.iter().for_each(|link| audience.skip(link, self.topic));
+        audience.unsent -= 1;
     }
 }

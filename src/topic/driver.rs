@@ -1,16 +1,13 @@
 //! The task on the node's thread that dials peers, tells them this node's interest, and lets
 //! `subscribe` return.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    convert::Infallible,
-    time::Duration,
-};
+use std::{collections::BTreeMap, convert::Infallible, task::Waker, time::Duration};
 
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     Shared, Topics,
+    outages::{Reach, Sighting},
     wire::{self, Frame, INTEREST_FLOW},
 };
 use crate::{
@@ -24,12 +21,27 @@ use crate::{
 /// dial that takes too long, or room to report a gap.
 const TURN_INTERVAL: Duration = Duration::from_millis(250);
 
+/// How long a node that stops waits for its last publications to arrive, and how often it looks.
+const LEAVE_LIMIT: Duration = Duration::from_secs(1);
+const LEAVE_INTERVAL: Duration = Duration::from_millis(5);
+
 impl Topics {
+    /// Takes no more publications, and waits until the subscribers have those that it took.
+    pub(crate) async fn leave(&self) {
+        let delivered = async {
+            while !self.0.audience.lock().finish() {
+                sleep(LEAVE_INTERVAL).await;
+            }
+        };
+        // A subscriber that lacks some is told of a gap when its link closes.
+        let _ = timeout(LEAVE_LIMIT, delivered).await;
+    }
+
     pub(crate) async fn run(&self) -> Infallible {
-        let (shared, mut unlinked) = (&*self.0, BTreeMap::new());
+        let shared = &*self.0;
         loop {
             let links: Vec<_> = shared.links.lock().values().cloned().collect();
-            shared.settle(&links, &mut unlinked);
+            shared.settle(&links);
             shared.audience.lock().report_gaps();
             if !shared.tell_peers(&links) {
                 let _ = timeout(TURN_INTERVAL, shared.news.notified()).await;
@@ -41,37 +53,46 @@ impl Topics {
 }
 
 impl Shared {
-    /// Dials, and confirms subscriptions. `unlinked` has when each missing link was first missed.
-    fn settle(&self, links: &[Link], unlinked: &mut BTreeMap<NodeName, Instant>) {
+    /// Dials, confirms subscriptions, and tells them of peers that they may have missed.
+    fn settle(&self, links: &[Link]) {
         // One lock throughout, or a first subscription could be confirmed before any dial.
         let mut interest = self.interest.lock();
         // A node without subscriptions needs no links.
-        let missing = if interest.size().0 == 0 { BTreeSet::new() } else { self.missing(links) };
-        unlinked.retain(|name, _| missing.contains(name));
-        let mut expected = Vec::new();
-        for name in missing {
-            self.transport.link(&name, Lane::Topics);
-            if unlinked.entry(name.clone()).or_insert_with(Instant::now).elapsed() < self.patience {
-                expected.push(name);
-            }
+        let peers = if interest.size().0 == 0 { BTreeMap::new() } else { self.sightings(links) };
+        let findings = self.outages.lock().update(&peers, self.patience, Instant::now());
+        for name in &findings.to_dial {
+            self.transport.link(name, Lane::Topics);
         }
-        let confirmed = interest.settle(expected);
+        let readers = findings.unheard.map(|peer| interest.interrupt_all(&peer));
+        let confirmed = interest.settle(findings.expected, findings.overdue.as_ref());
         drop(interest);
+        readers.into_iter().flatten().for_each(Waker::wake);
         confirmed.into_iter().for_each(|call| _ = call.send(()));
     }
 
-    /// The peers that seem to be up, to which this node has no link for its subscriptions. Other
-    /// links count as a sign of life, because a node can be ready before gossip calls it live.
-    fn missing(&self, links: &[Link]) -> BTreeSet<NodeName> {
+    /// The newest run of each peer. Any link counts as a sign of life, because a node can be ready
+    /// before gossip calls it live.
+    fn sightings(&self, links: &[Link]) -> BTreeMap<NodeName, Sighting> {
         let view = self.membership.view();
-        let live = view.members.values().filter(|member| member.liveness == Liveness::Live);
-        let connected = links.iter().map(|link| &link.peer().name);
-        let mut peers: BTreeSet<_> = live.map(|member| &member.name).chain(connected).collect();
-        peers.remove(self.remotes.node());
-        for link in links.iter().filter(|link| wire::is_ours(link)) {
-            peers.remove(&link.peer().name);
+        let gossiped = view.members.values().filter_map(|member| {
+            let reach = match member.liveness {
+                Liveness::Live => Reach::Up,
+                Liveness::Suspect => Reach::Silent,
+                Liveness::Left => return None,
+            };
+            Some((&member.name, Sighting { generation: member.generation, reach }))
+        });
+        let connected = links.iter().map(|link| {
+            let reach = if wire::is_ours(link) { Reach::Linked } else { Reach::Up };
+            (&link.peer().name, Sighting { generation: link.peer().generation, reach })
+        });
+        let mut peers = BTreeMap::new();
+        for (name, sighting) in gossiped.chain(connected) {
+            let best = peers.entry(name.clone()).or_insert(sighting);
+            *best = sighting.max(*best);
         }
-        peers.into_iter().cloned().collect()
+        peers.remove(self.remotes.node());
+        peers
     }
 
     /// Sends each peer one change. Returns whether there was any.

@@ -56,4 +56,8 @@ pub enum Gap {
     /// One message is not of the subscriber's type.
     #[error("a message cannot be decoded: {0}")]
     Undecodable(String),
+    /// This node was out of reach, or did not know of the subscription yet, so any number of its
+    /// messages may be missing here. If that holds for several nodes, it is one of them.
+    #[error("messages may be missing, because node {0} was out of reach")]
+    Interrupted(NodeName),
 }

@@ -46,8 +46,9 @@ impl<M> Topic<M> {
 
     fn send(&self, body: Bytes) -> Result<Option<Unsent<'_>>, Error> {
         self.check()?;
+        let unsent = Unsent::after_sending(&self.topics.0.audience, &self.name, body.clone())?;
         self.topics.0.deliver(&self.name, |queue| queue.push(body.clone()));
-        Ok(Unsent::after_sending(&self.topics.0.audience, &self.name, body))
+        Ok(unsent)
     }
 }
 

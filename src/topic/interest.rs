@@ -35,6 +35,7 @@ pub(super) struct Interest {
     /// Peers without a link that are worth waiting for.
     expected: Vec<NodeName>,
     closed: bool,
+    pub(super) interruptions: u64,
 }
 
 /// Of one link.
@@ -47,6 +48,10 @@ struct Progress {
     /// Told, and no longer wanted. These go before any new topic, so neither this list nor the
     /// peer's can outgrow the limit.
     ended: Vec<Arc<str>>,
+    /// Publications and reports of skipped ones.
+    arrived: u64,
+    /// Their number in all, once the peer has stopped publishing.
+    total: Option<u64>,
 }
 
 impl Interest {
@@ -60,6 +65,7 @@ impl Interest {
             peers: BTreeMap::new(),
             expected: Vec::new(),
             closed: false,
+            interruptions: 0,
         }
     }
 
@@ -111,6 +117,48 @@ impl Interest {
         self.peers.remove(peer);
     }
 
+    /// Counts a publication or a report of skipped ones. Returns whether it was the peer's last.
+    pub(super) fn count_arrival(&mut self, peer: &NodeName) -> bool {
+        self.peers.get_mut(peer).is_some_and(|peer| {
+            peer.arrived += 1;
+            peer.total == Some(peer.arrived)
+        })
+    }
+
+    /// The peer has sent `total` of those, and sends no more. Returns whether all have arrived.
+    pub(super) fn set_total(&mut self, peer: &NodeName, total: u64) -> bool {
+        self.peers.get_mut(peer).is_some_and(|peer| {
+            peer.total = Some(total);
+            peer.arrived == total
+        })
+    }
+
+    /// Gives every subscription a gap, except those that have yet to begin. Returns their readers.
+    pub(super) fn interrupt_all(&mut self, peer: &NodeName) -> Vec<Waker> {
+        let mut readers = Vec::new();
+        for (key, queue) in &self.queues {
+            if !self.waiting.contains_key(key) || !queue.is_empty() {
+                self.interruptions += 1;
+                readers.extend(queue.interrupt(peer));
+            }
+        }
+        readers
+    }
+
+    /// `peer` has published on `topics` before it knew of this node's interest. That is a gap for
+    /// the subscriptions that began without waiting for it. Returns their readers.
+    pub(super) fn interrupt(&mut self, topics: &[Arc<str>], peer: &NodeName) -> Vec<Waker> {
+        let mut readers = Vec::new();
+        for &topic in topics.iter().filter_map(|topic| self.topics.get(topic)) {
+            let all = self.queues.range((topic, 0)..(topic + 1, 0));
+            for (_, queue) in all.filter(|(key, _)| !self.waiting.contains_key(key)) {
+                self.interruptions += 1;
+                readers.extend(queue.interrupt(peer));
+            }
+        }
+        readers
+    }
+
     /// What to tell `peer` next, if anything. The caller must send it or close the link.
     pub(super) fn next_change(&mut self, peer: &NodeName) -> Option<Change> {
         let peer = self.peers.get_mut(peer).filter(|peer| peer.unconfirmed.len() < WINDOW)?;
@@ -142,12 +190,23 @@ impl Interest {
         confirmed.ok_or_else(|| codec::Error::new("a confirmation of no change of interest"))
     }
 
-    /// Takes the calls whose topics every peer knows, given those that still lack a link.
-    pub(super) fn settle(&mut self, expected: Vec<NodeName>) -> Vec<oneshot::Sender<()>> {
+    /// Takes the calls whose topics every peer knows, given those that still lack a link. If one
+    /// is `overdue`, their subscriptions begin with a gap.
+    pub(super) fn settle(
+        &mut self,
+        expected: Vec<NodeName>,
+        overdue: Option<&NodeName>,
+    ) -> Vec<oneshot::Sender<()>> {
         self.expected = expected;
         let known = self.confirmations().map(|(_, number)| number).min().unwrap_or(u64::MAX);
         let later = self.waiting.split_off(&(known, u64::MAX));
-        mem::replace(&mut self.waiting, later).into_values().collect()
+        let settled = mem::replace(&mut self.waiting, later);
+        if let Some(peer) = overdue {
+            self.interruptions += settled.len() as u64;
+            // They have no reader yet.
+            settled.keys().for_each(|key| _ = self.queues[key].interrupt(peer));
+        }
+        settled.into_values().collect()
     }
 
     /// The peers that a call still waits for.
@@ -196,15 +255,15 @@ mod tests {
     fn a_second_subscriber_waits_until_a_new_link_has_confirmed_its_topic() {
         let (mut interest, peer) = (Interest::new(9), "b".parse::<NodeName>().unwrap());
         add(&mut interest, "x").unwrap();
-        assert_eq!(interest.settle(Vec::new()).len(), 1);
+        assert_eq!(interest.settle(Vec::new(), None).len(), 1);
         let second = add(&mut interest, "x").unwrap();
-        assert!(interest.settle(vec![peer.clone()]).is_empty());
+        assert!(interest.settle(vec![peer.clone()], None).is_empty());
         interest.linked(&peer);
         interest.next_change(&peer).unwrap();
-        assert!(interest.settle(Vec::new()).is_empty());
+        assert!(interest.settle(Vec::new(), None).is_empty());
         assert_eq!(interest.unconfirmed(second), std::slice::from_ref(&peer));
         interest.confirm(&peer).unwrap();
-        assert_eq!(interest.settle(Vec::new()).len(), 1);
+        assert_eq!(interest.settle(Vec::new(), None).len(), 1);
         assert!(interest.confirm(&peer).is_err());
     }
 

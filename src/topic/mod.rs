@@ -23,6 +23,7 @@ mod driver;
 mod error;
 mod handle;
 mod interest;
+mod outages;
 mod queue;
 mod subscription;
 mod wire;
@@ -43,7 +44,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-use self::{audience::Audience, interest::Interest, queue::Queue};
+use self::{audience::Audience, interest::Interest, outages::Outages, queue::Queue};
 pub use self::{
     error::{Error, Gap},
     handle::Topic,
@@ -75,6 +76,7 @@ struct Shared {
     /// How long a peer that seems to be up may take to accept a link.
     patience: Duration,
     interest: Mutex<Interest>,
+    outages: Mutex<Outages>,
     audience: Mutex<Audience>,
     /// Every open link of every lane, by id: any of them shows that its peer is connected.
     links: Mutex<BTreeMap<u64, Link>>,
@@ -100,6 +102,9 @@ pub struct Status {
     pub skipped: u64,
     /// Publications that arrived from other nodes.
     pub received: u64,
+    /// The times that a subscription of this node was given [`Gap::Interrupted`].
+    #[serde(default)]
+    pub interruptions: u64,
 }
 
 impl Topics {
@@ -112,6 +117,7 @@ impl Topics {
     /// This node's numbers.
     pub fn status(&self) -> Status {
         let (subscriptions, topics) = self.0.interest.lock().size();
+        let interruptions = self.0.interest.lock().interruptions;
         let audience = self.0.audience.lock();
         Status {
             subscriptions,
@@ -120,6 +126,7 @@ impl Topics {
             sent: audience.sent,
             skipped: audience.skipped,
             received: self.0.received.load(Relaxed),
+            interruptions,
         }
     }
 
@@ -136,6 +143,7 @@ impl Topics {
             membership,
             patience,
             interest: Mutex::new(Interest::new(SUBSCRIPTIONS_MAX)),
+            outages: Mutex::default(),
             audience: Mutex::default(),
             links: Mutex::default(),
             news: Notify::new(),

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::Gap;
+use crate::ids::NodeName;
 
 /// As much as a mailbox of the default size.
 pub(super) const CAPACITY_DEFAULT: usize = 1024;
@@ -33,13 +34,20 @@ pub(super) struct Queue {
 
 #[derive(Default)]
 struct State {
-    /// Each with the number missed just before it.
-    messages: VecDeque<(u64, Bytes)>,
-    /// Missed after the last of `messages`.
-    missed: u64,
+    /// Each with what is missing just before it.
+    messages: VecDeque<(Missing, Bytes)>,
+    /// After the last of `messages`.
+    missing: Missing,
     bytes: usize,
     ended: bool,
     reader: Option<Waker>,
+}
+
+#[derive(Default)]
+struct Missing {
+    count: u64,
+    /// A node of which any number may be missing besides.
+    unheard: Option<NodeName>,
 }
 
 impl Queue {
@@ -54,18 +62,30 @@ impl Queue {
         {
             state.bytes -= oldest.len();
             let gap = state.first_gap();
-            *gap = gap.saturating_add(earlier).saturating_add(1);
+            gap.count = gap.count.saturating_add(earlier.count).saturating_add(1);
+            gap.unheard = gap.unheard.take().or(earlier.unheard);
         }
         state.bytes += body.len();
-        state.messages.push_back((mem::take(&mut state.missed), body));
+        state.messages.push_back((mem::take(&mut state.missing), body));
         state.reader.take()
     }
 
     /// Notes messages that never got here.
     pub(super) fn miss(&self, count: u64) -> Option<Waker> {
         let mut state = self.state.lock();
-        state.missed = state.missed.saturating_add(count);
+        state.missing.count = state.missing.count.saturating_add(count);
         state.reader.take()
+    }
+
+    /// Notes that messages of `peer` may not have got here.
+    pub(super) fn interrupt(&self, peer: &NodeName) -> Option<Waker> {
+        let mut state = self.state.lock();
+        state.missing.unheard = Some(peer.clone());
+        state.reader.take()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.state.lock().messages.is_empty()
     }
 
     pub(super) fn end(&self) -> Option<Waker> {
@@ -76,7 +96,10 @@ impl Queue {
 
     pub(super) fn poll(&self, reader: &Waker) -> Poll<Option<Result<Bytes, Gap>>> {
         let mut state = self.state.lock();
-        if let missed @ 1.. = mem::take(state.first_gap()) {
+        if let Some(peer) = state.first_gap().unheard.take() {
+            return Poll::Ready(Some(Err(Gap::Interrupted(peer))));
+        }
+        if let missed @ 1.. = mem::take(&mut state.first_gap().count) {
             return Poll::Ready(Some(Err(Gap::Missed(missed))));
         }
         match state.messages.pop_front() {
@@ -95,8 +118,8 @@ impl Queue {
 }
 
 impl State {
-    fn first_gap(&mut self) -> &mut u64 {
-        self.messages.front_mut().map_or(&mut self.missed, |(missed, _)| missed)
+    fn first_gap(&mut self) -> &mut Missing {
+        self.messages.front_mut().map_or(&mut self.missing, |(missing, _)| missing)
     }
 }
 
@@ -123,6 +146,18 @@ mod tests {
         queue.miss(40);
         let gap = |count| Err(Gap::Missed(count));
         assert_eq!(read(&queue), [gap(31), Ok("b".into()), gap(30), Ok("c".into()), gap(40)]);
+    }
+
+    #[test]
+    fn an_interruption_outlives_the_message_after_it() {
+        let queue = Queue::new("t".into(), 1);
+        let peer: NodeName = "b".parse().unwrap();
+        queue.interrupt(&peer);
+        ["a", "b"].into_iter().for_each(|body| _ = queue.push(body.into()));
+        assert_eq!(
+            read(&queue),
+            [Err(Gap::Interrupted(peer)), Err(Gap::Missed(1)), Ok("b".into())]
+        );
     }
 
     #[test]

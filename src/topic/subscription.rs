@@ -17,7 +17,8 @@ use crate::codec::cbor;
 /// A stream of a topic's messages, which an actor can give to `ctx.add_stream`. Dropping it
 /// unsubscribes. It ends when the node has stopped and what it holds has been read.
 ///
-/// When it is full it drops its oldest messages, and yields [`Gap::Missed`] in their place.
+/// When it is full it drops its oldest messages, and yields [`Gap::Missed`] in their place. It
+/// yields [`Gap::Interrupted`] when a publisher's node goes out of reach, and again when that ends.
 #[must_use = "dropping a subscription unsubscribes"]
 pub struct Subscription<M> {
     shared: Arc<Shared>,

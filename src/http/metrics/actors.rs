@@ -38,4 +38,6 @@ pub(super) fn add(sheet: &mut Sheet, node: &Node) {
     sheet.counter("topic_sent", "Publications sent to other nodes", topics.sent);
     sheet.counter("topic_skipped", "Those that could not be sent", topics.skipped);
     sheet.counter("topic_received", "Publications from other nodes", topics.received);
+    let help = "Gaps that subscribers were told of because a node was out of reach";
+    sheet.counter("topic_interruptions", help, topics.interruptions);
 }

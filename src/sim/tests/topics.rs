@@ -156,7 +156,7 @@ fn a_crashed_subscriber_is_forgotten_and_a_restarted_publisher_is_told_again() {
     cluster.wait_until_wanted(2, 1);
     cluster.publish(2, "t", 1);
     cluster.publish(0, "t", 2);
-    assert_eq!(unread(&mut stays), [Ok(1), Ok(2)]);
+    assert_eq!(unread(&mut stays), [Err(Gap::Interrupted(name(2))), Ok(1), Ok(2)]);
     assert_eq!(cluster.topics(2).received, 0);
 }
 
@@ -188,8 +188,8 @@ fn both_halves_of_a_partition_work_without_a_majority_and_interest_returns_on_he
     [1, 2].into_iter().for_each(|node| cluster.wait_until_wanted(node, 2));
     cluster.publish(1, "t", 3);
     cluster.publish(2, "t", 4);
-    assert_eq!(unread(&mut before), [Ok(1), Ok(3), Ok(4)]);
-    assert_eq!(unread(&mut during), [Ok(2), Ok(3), Ok(4)]);
+    assert_eq!(heard(&mut before), [None, Some(1), None, Some(3), Some(4)]);
+    assert!(heard(&mut during).ends_with(&[Some(2), None, Some(3), Some(4)]));
 }
 
 #[test]
@@ -202,11 +202,11 @@ fn a_live_node_that_cannot_be_reached_delays_only_the_first_subscription() {
     let _second = cluster.subscribe(0, "y");
     assert!(between - start < secs(3) && cluster.now() - between < millis(50));
     cluster.publish(1, "x", 1);
-    assert_eq!(unread(&mut first), [Ok(1)]);
+    assert_eq!(unread(&mut first), [Err(Gap::Interrupted(name(2))), Ok(1)]);
 }
 
 #[test]
-fn links_that_come_and_go_neither_repeat_nor_reorder() {
+fn links_that_come_and_go_neither_repeat_nor_reorder_and_skip_only_at_a_gap() {
     let (mut cluster, _) = cluster(9, 2);
     let mut subscription = cluster.subscribe(1, "t");
     cluster.spawn(0, async |node| {
@@ -215,7 +215,8 @@ fn links_that_come_and_go_neither_repeat_nor_reorder() {
             tokio::time::sleep(millis(5)).await;
         }
     });
-    let mut last = None;
+    let mut next = 0;
+    let mut may_skip = false;
     for _ in 0..3 {
         cluster.cut(0, 1);
         cluster.wait_until_wanted(0, 0);
@@ -224,10 +225,88 @@ fn links_that_come_and_go_neither_repeat_nor_reorder() {
         cluster.run_for(millis(200));
         let numbers = unread(&mut subscription);
         assert!(numbers.len() > 30);
-        for number in numbers.into_iter().map(Result::unwrap) {
-            assert!(last.replace(number) < Some(number));
+        for item in numbers {
+            if let Ok(number) = item {
+                assert!(number == next || (may_skip && number > next));
+                next = number + 1;
+            }
+            may_skip = item.is_err();
         }
     }
+}
+
+/// With `None` for each gap.
+fn heard(subscription: &mut Subscription<u64>) -> Vec<Option<u64>> {
+    unread(subscription).into_iter().map(Result::ok).collect()
+}
+
+#[test]
+fn a_broken_link_is_a_gap_at_once_and_again_when_it_is_back() {
+    let (mut cluster, _) = cluster(15, 2);
+    let (mut subscription, mut quiet) = (cluster.subscribe(1, "t"), cluster.subscribe(1, "quiet"));
+    cluster.publish(0, "t", 1);
+    cluster.cut(0, 1);
+    cluster.publish(0, "t", 2);
+    cluster.run_for(secs(6));
+    assert_eq!([heard(&mut subscription), heard(&mut quiet)], [vec![Some(1), None], vec![None]]);
+    cluster.publish(0, "t", 3);
+    cluster.heal();
+    cluster.wait_until_wanted(0, 2);
+    cluster.publish(0, "t", 4);
+    assert_eq!([heard(&mut subscription), heard(&mut quiet)], [vec![None, Some(4)], vec![]]);
+}
+
+#[test]
+fn what_a_node_publishes_while_cut_off_is_a_gap_even_if_it_then_crashes() {
+    let (mut cluster, _) = cluster(16, 3);
+    cluster.isolate(0);
+    cluster.run_for(secs(6));
+    let mut subscription = cluster.subscribe(1, "t");
+    cluster.publish(0, "t", 1);
+    cluster.crash(0);
+    cluster.heal();
+    cluster.restart(0);
+    cluster.wait_until_wanted(0, 1);
+    cluster.publish(0, "t", 2);
+    assert_eq!(heard(&mut subscription), [None, Some(2)]);
+}
+
+#[test]
+fn what_a_new_node_publishes_before_it_knows_of_a_subscriber_is_a_gap() {
+    let (mut cluster, _) = cluster(17, 2);
+    let (mut subscription, mut quiet) = (cluster.subscribe(0, "t"), cluster.subscribe(0, "quiet"));
+    let joined = cluster.add();
+    cluster.on(joined, async |node| node.topic("t").publish_now(&1_u64).unwrap());
+    cluster.wait_until_wanted(joined, 2);
+    cluster.publish(joined, "t", 2);
+    assert_eq!([heard(&mut subscription), heard(&mut quiet)], [vec![None, Some(2)], vec![]]);
+}
+
+#[test]
+fn a_node_that_shuts_down_delivers_its_last_publications_and_leaves_no_gap() {
+    let (mut cluster, _) = cluster(18, 3);
+    let topic = |node: &Node| node.topic::<Bytes>("t");
+    let mut subscription = cluster.on(1, async move |node| topic(&node).subscribe().await.unwrap());
+    cluster.spawn(0, async move |node| {
+        let publish = async || topic(&node).publish(&vec![0; 20_000].into()).await;
+        // It has always just published.
+        while publish().await.is_ok() {
+            tokio::time::sleep(millis(1)).await;
+        }
+    });
+    let publisher = cluster.on(0, async |node| node.topics().clone());
+    let reading = cluster.spawn(1, async move |_| {
+        let mut received = 0;
+        while let Ok(item) = tokio::time::timeout(secs(20), subscription.recv()).await {
+            item.unwrap().unwrap();
+            received += 1;
+        }
+        received
+    });
+    cluster.run_for(millis(50));
+    cluster.shutdown(0);
+    cluster.restart(0);
+    assert_eq!(cluster.join(reading), publisher.status().sent);
 }
 
 /// Adds 1 to each tally whose address is published.
@@ -364,7 +443,12 @@ fn two_hundred_thousand_topics_stay_out_of_gossip_and_survive_a_restart() {
         }
     });
     cluster.wait("all arrive", |cluster| cluster.topics(1).received == TOPICS as u64);
-    assert!(subscriptions.iter_mut().enumerate().all(|(n, it)| unread(it) == [Ok(n)]));
+    assert!(
+        subscriptions
+            .iter_mut()
+            .enumerate()
+            .all(|(n, it)| unread(it) == [Err(Gap::Interrupted(name(0))), Ok(n)])
+    );
     drop(subscriptions);
     cluster.wait_until_wanted(0, 0);
 }

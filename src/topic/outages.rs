@@ -1,0 +1,100 @@
+//! The peers that this node's subscribers cannot hear at present. No I/O.
+//!
+//! When such a peer is linked again, it says which topics it has published on. If it never is,
+//! nobody can say, so the end of its outage is a gap for all.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use tokio::time::Instant;
+
+use crate::ids::{Generation, NodeName};
+
+/// What is known of a peer that has not left.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Sighting {
+    pub(super) generation: Generation,
+    pub(super) reach: Reach,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Reach {
+    Silent,
+    /// It seems to be up, and has no link for this node's subscriptions.
+    Up,
+    Linked,
+}
+
+#[derive(Default)]
+pub(super) struct Outages {
+    open: BTreeMap<NodeName, Outage>,
+    /// Runs of peers that have stopped publishing, and whose every publication has arrived.
+    finished: BTreeMap<NodeName, Generation>,
+}
+
+struct Outage {
+    generation: Generation,
+    up_since: Option<Instant>,
+    is_overdue: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Findings {
+    /// Peers that are up and lack a link.
+    pub(super) to_dial: Vec<NodeName>,
+    /// Those of them that are still worth waiting for.
+    pub(super) expected: Vec<NodeName>,
+    /// One of the others. New subscriptions begin without it.
+    pub(super) overdue: Option<NodeName>,
+    /// A peer of which all subscribers must now be told.
+    pub(super) unheard: Option<NodeName>,
+}
+
+impl Outages {
+    pub(super) fn finish(&mut self, peer: &NodeName, generation: Generation) {
+        self.finished.insert(peer.clone(), generation);
+    }
+
+    pub(super) fn has_finished(&self, peer: &NodeName, generation: Generation) -> bool {
+        self.finished.get(peer) == Some(&generation)
+    }
+
+    pub(super) fn update(
+        &mut self,
+        peers: &BTreeMap<NodeName, Sighting>,
+        patience: Duration,
+        now: Instant,
+    ) -> Findings {
+        let mut findings = Findings::default();
+        let is_present =
+            |name: &NodeName, run| peers.get(name).is_some_and(|it| it.generation == run);
+        self.open.retain(|name, outage| {
+            if !is_present(name, outage.generation) {
+                if self.finished.get(name) != Some(&outage.generation) {
+                    findings.unheard = Some(name.clone());
+                }
+                return false;
+            }
+            peers[name].reach != Reach::Linked
+        });
+        self.finished.retain(|name, generation| is_present(name, *generation));
+        for (name, &Sighting { generation, reach }) in peers {
+            if reach == Reach::Linked || self.finished.contains_key(name) {
+                continue;
+            }
+            let fresh = Outage { generation, up_since: None, is_overdue: false };
+            let outage = self.open.entry(name.clone()).or_insert(fresh);
+            outage.up_since = (reach == Reach::Up).then(|| outage.up_since.unwrap_or(now));
+            let Some(since) = outage.up_since else { continue };
+            findings.to_dial.push(name.clone());
+            if now - since < patience {
+                findings.expected.push(name.clone());
+                continue;
+            }
+            findings.overdue = Some(name.clone());
+            if !std::mem::replace(&mut outage.is_overdue, true) {
+                findings.unheard = Some(name.clone());
+            }
+        }
+        findings
+    }
+}
