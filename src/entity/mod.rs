@@ -28,7 +28,7 @@ use self::vestibule::Vestibule;
 pub use self::{
     durable::{
         Catalog, Change, ChangeKind, Command, Config, Cursor, Decide, Durable, Effects, Entity,
-        EntitySpec, EventSourced, FeedError, Sourced, State, Stored,
+        EntitySpec, EventSourced, FeedError, Sourced, State, Stored, Update,
     },
     sharded::{Activation, HandOver, ShardedSpec},
 };

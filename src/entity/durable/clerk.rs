@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Ledgers,
-    ledger::{Ledger, read, unreadable},
+    feed_pages::{FeedPage, ReadFeed},
+    ledger::{Ledger, unreadable},
     post,
-    records::{Mail, Published, Stamp, kind_prefix},
+    records::{Mail, Stamp, kind_prefix},
 };
 use crate::{
     actor::{Failure, Reason},
-    codec::cbor::Record,
     entity::ShardedSpec,
     ids::ShardId,
     remote::Protocol,
@@ -36,20 +36,6 @@ pub(super) struct Post {
 pub(super) struct List {
     pub(super) kind: Arc<str>,
     pub(super) after: Option<String>,
-}
-
-#[derive(Clone, Message, Serialize, Deserialize)]
-#[rtype("Result<FeedPage, Failure>")]
-pub(super) struct ReadFeed {
-    pub(super) kind: Arc<str>,
-    pub(super) after: Option<Stamp>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct FeedPage {
-    /// The last record that is gone.
-    pub(super) trimmed: Stamp,
-    pub(super) records: Vec<(Stamp, Published)>,
 }
 
 /// `None` if the lease ended before it started; it then gets no message.
@@ -119,20 +105,6 @@ impl Handler<ReadFeed> for Clerk {
     type Result = ResponseFuture<Result<FeedPage, Failure>>;
 
     fn handle(&mut self, feed: ReadFeed, _: &mut Context<Self>) -> Self::Result {
-        self.reading(move |state| {
-            let prefix = kind_prefix(&feed.kind);
-            let trimmed: Stamp =
-                read(&state, Table::FeedStart, feed.kind.as_bytes())?.unwrap_or_default();
-            let from = after(&feed.after.unwrap_or(trimmed).after(&prefix));
-            let page = state
-                .range(Table::Feed, &from, &prefix_end(&prefix), PAGE_BYTES)
-                .map_err(unreadable)?;
-            let records = page.iter().map(|(key, record)| {
-                let stamp =
-                    Stamp::at_end_of(key).ok_or_else(|| unreadable("a feed record's key"))?;
-                Ok((stamp, Published::from_record(record).map_err(unreadable)?))
-            });
-            Ok(FeedPage { trimmed, records: records.collect::<Result<_, Failure>>()? })
-        })
+        self.reading(move |state| feed.answer(&state))
     }
 }

@@ -12,6 +12,8 @@ mod definition;
 mod effects;
 mod engine;
 mod expiry;
+mod feed;
+mod feed_pages;
 mod instance;
 mod ledger;
 mod model;
@@ -45,9 +47,10 @@ pub(crate) use self::{
     species::{DurableDefinition, Unaccompanied},
 };
 pub use self::{
-    catalog::{Catalog, Change, ChangeKind, Cursor, FeedError},
+    catalog::Catalog,
     definition::EntitySpec,
     effects::Effects,
+    feed::{Change, ChangeKind, Cursor, FeedError, Update},
     model::{Command, Decide, Durable, Entity, EventSourced, Sourced, State, Stored},
 };
 use super::{Activation, Definition, Species, Vestibule};
@@ -223,6 +226,9 @@ impl Durables {
 impl Tenant for Durables {
     async fn open(&self, lease: &Lease) -> Result<(), Failure> {
         self.0.remotes.actors().env().agreed_time().known().await;
+        for (kind, species) in &self.0.species {
+            feed_pages::note_change(lease, kind, species.feed_retention().is_some()).await?;
+        }
         let ledger =
             Arc::new(Ledger::open(lease.clone(), self.0.remotes.clone(), self.releases().clone())?);
         self.0.ledgers.0.insert(lease.shard(), ledger.clone());

@@ -13,6 +13,7 @@
 //! | `Marks` | source shard | the [`Stamp`] of its last message that was taken in |
 //! | `Feed` | type, 0, [`Stamp`] | [`Published`] |
 //! | `FeedStart` | type | the [`Stamp`] of the last record that was trimmed |
+//! | `FeedStart` | type, 0 | the [`Stamp`] that ends the last time without a feed |
 //! | `Clock` | empty | [`Clock`] |
 
 use std::{collections::BTreeMap, sync::Arc, time::SystemTime};

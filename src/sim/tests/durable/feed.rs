@@ -1,7 +1,7 @@
 //! The feed of a type's events.
 
 use super::*;
-use crate::entity::{Change, ChangeKind, Cursor, FeedError};
+use crate::entity::{Change, ChangeKind, Cursor, FeedError, Update};
 
 /// Reads to the end, from a cursor that has been through JSON.
 fn read(cluster: &mut Cluster, cursor: &mut Cursor) -> Result<Vec<Change<i64>>, FeedError> {
@@ -24,7 +24,7 @@ fn event(change: &Change<i64>) -> Option<i64> {
     match change.kind {
         ChangeKind::Event(amount) => Some(amount),
         ChangeKind::Deleted => None,
-        ChangeKind::Unreadable(_) => panic!("{change:?}"),
+        ChangeKind::Unreadable(_) | ChangeKind::Expired => panic!("{change:?}"),
     }
 }
 
@@ -102,4 +102,112 @@ fn the_cursor_of_another_type_is_refused() {
     let stored = serde_json::to_string(&own).unwrap().replace("account", "invoice");
     let refusal = read(&mut cluster, &mut serde_json::from_str(&stored).unwrap());
     assert!(matches!(refusal, Err(FeedError::OtherType(name)) if name == "invoice"));
+}
+
+#[test]
+fn a_new_reader_is_told_that_events_have_expired_and_gets_the_rest() {
+    let mut cluster = bank_with(5, 1, |accounts| accounts.feed(secs(30)));
+    (1..=3).for_each(|n| _ = cluster.order(0, "k", Order::Add(n)));
+    cluster.run_for(secs(45));
+    cluster.order(0, "k", Order::Add(4));
+    let mut cursor = Cursor::default();
+    let kinds: Vec<_> =
+        read(&mut cluster, &mut cursor).unwrap().into_iter().map(|it| it.kind).collect();
+    assert_eq!(format!("{kinds:?}"), "[Expired, Event(4)]");
+    assert_eq!(read(&mut cluster, &mut cursor).unwrap(), []);
+}
+
+#[test]
+fn a_reader_is_told_of_the_events_of_a_time_without_a_feed() {
+    let has_feed = std::rc::Rc::new(std::cell::Cell::new(false));
+    let setting = has_feed.clone();
+    let mut cluster = Cluster::new(6, 1, move |mut config| {
+        config.cluster.shards = 2;
+        let accounts = if setting.get() { accounts().feed(secs(3600)) } else { accounts() };
+        Node::builder(config).entity(accounts)
+    });
+    let add_and_restart = |cluster: &mut Cluster, amount, with_feed| {
+        cluster.order(0, "k", Order::Add(amount));
+        has_feed.set(with_feed);
+        cluster.crash_and_restart_all(secs(1));
+    };
+    add_and_restart(&mut cluster, 1, true);
+    add_and_restart(&mut cluster, 2, true);
+    let mut cursor = Cursor::default();
+    let kinds: Vec<_> =
+        read(&mut cluster, &mut cursor).unwrap().into_iter().map(|it| it.kind).collect();
+    assert_eq!(format!("{kinds:?}"), "[Expired, Event(2)]");
+    add_and_restart(&mut cluster, 3, false);
+    add_and_restart(&mut cluster, 4, true);
+    assert!(matches!(read(&mut cluster, &mut cursor), Err(FeedError::Expired)));
+}
+
+#[test]
+fn a_projection_that_begins_with_the_states_is_exact_whatever_happens_meanwhile() {
+    const KEYS: usize = 60;
+    // Long keys make many pages.
+    let key = |n: usize| format!("{n:01000}");
+    let mut cluster = Cluster::new(7, 3, |mut config| {
+        config.cluster.shards = 2;
+        Node::builder(config).entity(accounts().snapshot_every(3).feed(secs(30)))
+    });
+    let all = KEYS * 10;
+    let add_to_all = async move |node: Node| {
+        let adds = (0..all).map(|n| account(&node, &key(n)).ask(Order::Add(n as i64 + 1)));
+        assert!(join_all(adds).await.iter().all(Result::is_ok));
+    };
+    cluster.on(0, add_to_all);
+    cluster.run_for(secs(45));
+    cluster.on(0, add_to_all);
+
+    let mut stored = serde_json::to_string(&Cursor::default()).unwrap();
+    let mut projection = BTreeMap::<String, Vec<i64>>::new();
+    let mut pages_of_states = 0;
+    for round in 0.. {
+        let mut cursor: Cursor = serde_json::from_str(&stored).unwrap();
+        let (updates, cursor) = cluster.on(1, async move |node| {
+            let accounts = node.entities::<Bank>();
+            let updates = accounts.follow(&mut cursor).await.unwrap();
+            if round == 0 {
+                assert!(matches!(accounts.feed(&mut cursor).await, Err(FeedError::StatesRemain)));
+            }
+            (updates, cursor)
+        });
+        stored = serde_json::to_string(&cursor).unwrap();
+        if updates.is_empty() {
+            break;
+        }
+        pages_of_states += usize::from(updates.iter().any(|it| matches!(it, Update::State { .. })));
+        for update in updates {
+            match update {
+                Update::State { key, sequence, state } => {
+                    let history = state.unwrap().history;
+                    assert_eq!(history.len() as u64, sequence);
+                    assert_eq!(projection.insert(key, history), None);
+                }
+                Update::Change(change) => match event(&change) {
+                    Some(amount) => projection.entry(change.key).or_default().push(amount),
+                    None => assert!(projection.remove(&change.key).is_some()),
+                },
+            }
+        }
+        if round < 4 {
+            let picks = [(); KEYS].map(|()| cluster.rng().usize(..all + KEYS));
+            cluster.on(0, async move |node| {
+                for (at, n) in picks.into_iter().enumerate() {
+                    let address = account(&node, &key(n));
+                    address.ask(Order::Add(7)).await.unwrap().unwrap();
+                    if at % 4 == 0 {
+                        address.ask(Order::Close).await.unwrap().unwrap();
+                    }
+                }
+            });
+        }
+    }
+    assert!(pages_of_states > 2);
+    let truth = cluster.on(0, async move |node| {
+        let read = async |n| (key(n), account(&node, &key(n)).ask(History).await.unwrap());
+        join_all((0..all + KEYS).map(read)).await
+    });
+    assert!(projection.into_iter().eq(truth.into_iter().filter(|(_, it)| !it.is_empty())));
 }

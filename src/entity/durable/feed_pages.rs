@@ -1,0 +1,155 @@
+//! A shard's side of a feed: its pages, and the record of what it lacks.
+//!
+//! A reader that begins with the entities' states scans them in the order of their keys. It is
+//! given more states only at the feed's end and from the same view, and events only of the entities
+//! that it has passed. So each entity's events begin exactly where its state ends.
+
+use std::sync::Arc;
+
+use actix::Message;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    ledger::{read, unreadable},
+    records::{EntityId, Events, Head, Published, Stamp, kind_prefix},
+};
+use crate::{
+    actor::Failure,
+    codec::cbor::Record,
+    shard::{Lease, State, Table, Writes, after, prefix_end},
+};
+
+/// What is read for one answer, of events and of states each.
+const PAGE_BYTES: usize = 128 * 1024;
+
+/// With the page's events, of which one command's can take 8 MiB, this fits in a reply.
+const ENTITY_BYTES_MAX: usize = 7 * 1024 * 1024;
+
+#[derive(Clone, Message, Serialize, Deserialize)]
+#[rtype("Result<FeedPage, Failure>")]
+pub(super) struct ReadFeed {
+    pub(super) kind: Arc<str>,
+    pub(super) after: Option<Stamp>,
+    pub(super) scan: Option<Scan>,
+}
+
+/// How far a reader is with one shard's states. Applications store it, in a cursor.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Scan {
+    /// The last key whose state it has.
+    pub(super) after: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct FeedPage {
+    /// The feed is whole only after this.
+    pub(super) trimmed: Stamp,
+    pub(super) records: Vec<Published>,
+    /// Where the next page begins.
+    pub(super) end: Stamp,
+    /// For a scan that has reached the feed's end. Empty once it has passed the last entity.
+    pub(super) entities: Option<Vec<EntityRecords>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct EntityRecords {
+    pub(super) key: String,
+    /// Of its last event.
+    pub(super) sequence: u64,
+    /// Its snapshot and its later events, unless they are too large.
+    pub(super) records: Option<(Head, Vec<Events>)>,
+}
+
+impl FeedPage {
+    pub(super) fn is_empty(&self) -> bool {
+        self.records.is_empty() && self.entities.as_ref().is_none_or(Vec::is_empty)
+    }
+}
+
+impl ReadFeed {
+    pub(super) fn answer(&self, state: &State) -> Result<FeedPage, Failure> {
+        let prefix = kind_prefix(&self.kind);
+        let next = |place: Stamp, bytes| {
+            let from = after(&place.after(&prefix));
+            state.range(Table::Feed, &from, &prefix_end(&prefix), bytes).map_err(unreadable)
+        };
+        let trimmed = whole_after(state, &self.kind)?.unwrap_or_default();
+        let mut end = self.after.unwrap_or_default().max(trimmed);
+        let mut records = Vec::new();
+        for (key, record) in next(end, PAGE_BYTES)? {
+            end = Stamp::at_end_of(&key).ok_or_else(|| unreadable("a feed record's key"))?;
+            records.push(Published::from_record(&record).map_err(unreadable)?);
+        }
+        let mut entities = None;
+        if let Some(Scan { after }) = &self.scan {
+            records.retain(|record| Some(&*record.key) <= after.as_deref());
+            if next(end, 0)?.is_empty() {
+                entities = Some(self.entities(state, after.as_deref())?);
+            }
+        }
+        Ok(FeedPage { trimmed, records, end, entities })
+    }
+
+    fn entities(&self, state: &State, last: Option<&str>) -> Result<Vec<EntityRecords>, Failure> {
+        let prefix = kind_prefix(&self.kind);
+        let from = last.map_or(prefix.clone(), |key| after(&[&prefix, key.as_bytes()].concat()));
+        let heads = state.range(Table::Heads, &from, &prefix_end(&prefix), PAGE_BYTES);
+        let mut entities = Vec::new();
+        let mut page_bytes = 0;
+        for (key, record) in heads.map_err(unreadable)? {
+            let key = String::from_utf8_lossy(&key[prefix.len()..]).into_owned();
+            let id = EntityId { kind: self.kind.clone(), key: key.as_str().into() };
+            let head = Head::from_record(&record).map_err(unreadable)?;
+            let first = id.key(&(head.sequence + 1).to_be_bytes());
+            let later = state.range(Table::Events, &first, &prefix_end(&id.key(&[])), usize::MAX);
+            let later = later.map_err(unreadable)?;
+            let bytes = record.len() + later.iter().map(|(_, it)| it.len()).sum::<usize>();
+            let later = later.iter().map(|(_, events)| Events::from_record(events));
+            let later = later.collect::<Result<Vec<_>, _>>().map_err(unreadable)?;
+            let sequence =
+                head.sequence + later.iter().map(|it| it.events.len() as u64).sum::<u64>();
+            let records = (bytes <= ENTITY_BYTES_MAX).then_some((head, later));
+            entities.push(EntityRecords { key, sequence, records });
+            page_bytes += bytes;
+            if page_bytes >= PAGE_BYTES {
+                break;
+            }
+        }
+        Ok(entities)
+    }
+}
+
+/// The last record that was trimmed, or the end of the last time without a feed if that is later.
+fn whole_after(state: &State, kind: &str) -> Result<Option<Stamp>, Failure> {
+    let trimmed: Option<Stamp> = read(state, Table::FeedStart, kind.as_bytes())?;
+    Ok(trimmed.max(read(state, Table::FeedStart, &kind_prefix(kind))?))
+}
+
+/// Records that a feed lacks events, because a release has added it to a type or taken it away.
+/// Call it before the shard serves.
+pub(super) async fn note_change(lease: &Lease, kind: &str, has_feed: bool) -> Result<(), Failure> {
+    let state = lease.state();
+    let prefix = kind_prefix(kind);
+    let first = |table| {
+        let first = state.range(table, &prefix, &prefix_end(&prefix), 0);
+        first.map(|mut page| page.pop()).map_err(unreadable)
+    };
+    let had_feed = whole_after(&state, kind)?.is_some() || first(Table::Feed)?.is_some();
+    let last_term_without = match (had_feed, has_feed) {
+        (true, false) => lease.term().0,
+        (false, true) => {
+            let head = first(Table::Heads)?.map(|(_, head)| Head::from_record(&head));
+            let head = head.transpose().map_err(unreadable)?;
+            if first(Table::Events)?.is_none() && head.is_none_or(|head| head.sequence == 0) {
+                return Ok(());
+            }
+            lease.term().0 - 1
+        }
+        _ => return Ok(()),
+    };
+    // No term has so many submissions. It goes into cursors, and any format holds it exactly.
+    let end_of_term = Stamp(last_term_without, 1 << 52, 0);
+    let mut writes = Writes::default();
+    writes.put(Table::FeedStart, &prefix, end_of_term.to_record());
+    lease.commit(writes).await
+}
