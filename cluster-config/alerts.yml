@@ -147,6 +147,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} reaches no healthy pool {{ $labels.pool }}."
 
+      - alert: GreenroomStatesLost
+        expr: sum by (job, type) (increase(greenroom_lost_states_total[1h])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Sharded actors of type {{ $labels.type }} have lost their states. The nodes' logs say why."
+
       - alert: GreenroomResourceUnhealthy
         expr: greenroom_resource_healthy == 0
         for: 2m

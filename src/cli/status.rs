@@ -109,6 +109,10 @@ fn summary(cluster: &ClusterStatus, health: &Health) -> String {
     lines.extend(health.reasons.iter().map(|it| format!("  - {}", it.replace('\n', r"\n"))));
     let moving = health.shards.moving;
     lines.extend((moving > 0).then(|| format!("shards on the move: {moving}")));
+    for NodeStatus { name, lost_states, .. } in cluster.nodes.iter().filter(|it| it.lost_states > 0)
+    {
+        lines.push(format!("actors' states lost since node {name} started: {lost_states}"));
+    }
     lines.push(traffic(&health.traffic));
     lines.join("\n")
 }

@@ -3,68 +3,190 @@
 //! So the state is on a majority's disks before the lead moves, and whichever node leads next
 //! finds it. That node deletes it before it starts the actors, so no state is resumed twice.
 //!
-//! Key: the protocol's name, a zero byte, the actor's key. Value: a version byte, then the packed state.
+//! An *id* is the protocol's name, a zero byte and the actor's key. No text has the byte 0xFF.
+//!
+//! | Key | Value |
+//! |---|---|
+//! | id | `WHOLE`, then the packed state |
+//! | id, 0xFF, an index in four bytes | `PART` or `LAST_PART`, then the next bytes of a large one |
+//! | 0xFF | [`Manifest`] |
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, mem, sync::Arc};
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::{kind_prefix, unreadable};
 use crate::{
     actor::{Failure, Reason},
+    codec::cbor::Record,
+    ids::Term,
     shard::{Lease, Table, Writes, after, prefix_end},
 };
 
-const VERSION: u8 = 1;
+const WHOLE: u8 = 1;
+const PART: u8 = 2;
+const LAST_PART: u8 = 3;
 
-/// The largest state that one actor can hand over.
-pub(super) const STATE_BYTES_MAX: usize = 4 * 1024 * 1024;
+const SEPARATOR: u8 = 0xFF;
+const MANIFEST_KEY: &[u8] = &[SEPARATOR];
 
-/// States are read and written in batches of about this size.
+/// States are read and written in batches of about this size, and larger ones are cut into parts.
 const BATCH_BYTES: usize = 1024 * 1024;
 
-pub(super) async fn leave(
+/// Packed states with their actors' keys, by type. An empty one stands for a state that was lost.
+pub(super) type States = BTreeMap<Arc<str>, Vec<(Arc<str>, Bytes)>>;
+
+/// Written before the states, so that the next leader can count those that are missing. The node
+/// that lost them may be gone by then.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Manifest {
+    /// Of the lease that was handed over.
+    pub(super) term: Term,
+    /// The number of states, by type.
+    pub(super) expected: BTreeMap<Arc<str>, usize>,
+}
+
+impl Record for Manifest {}
+
+pub(super) async fn announce(lease: &Lease, states: &States) -> Result<(), Failure> {
+    let expected = states.iter().map(|(kind, states)| (kind.clone(), states.len())).collect();
+    let manifest = Manifest { term: lease.term(), expected };
+    let mut writes = Writes::default();
+    writes.put(Table::HandedOver, MANIFEST_KEY, manifest.to_record());
+    commit(lease, &mut writes).await
+}
+
+pub(super) async fn leave(lease: &Lease, states: &States) -> Result<(), Failure> {
+    let mut all = Vec::new();
+    for (kind, states) in states {
+        let packed = states.iter().filter(|(_, state)| !state.is_empty());
+        all.extend(packed.map(|(key, state)| (kind, key, state)));
+    }
+    // If time runs out on a node that is stopping, one huge state must not cost the others.
+    all.sort_by_key(|(_, _, state)| state.len());
+    let mut writes = Writes::default();
+    for (kind, key, state) in all {
+        let id = [&kind_prefix(kind), key.as_bytes()].concat();
+        let parts = state.len().div_ceil(BATCH_BYTES);
+        for (index, bytes) in state.chunks(BATCH_BYTES).enumerate() {
+            let part_key = || [&id[..], &[SEPARATOR], &(index as u32).to_be_bytes()].concat();
+            let (key, tag) = match parts {
+                1 => (id.clone(), WHOLE),
+                _ if index + 1 == parts => (part_key(), LAST_PART),
+                _ => (part_key(), PART),
+            };
+            writes.put(Table::HandedOver, &key, [&[tag], bytes].concat().into());
+            if writes.bytes() >= BATCH_BYTES {
+                commit(lease, &mut writes).await?;
+            }
+        }
+    }
+    commit(lease, &mut writes).await
+}
+
+/// The whole states of `kinds`, and the manifest if no other leader has taken it.
+pub(super) async fn take(
     lease: &Lease,
-    kind: &str,
-    states: Vec<(Arc<str>, Bytes)>,
-) -> Result<(), Failure> {
-    let (prefix, mut writes) = (kind_prefix(kind), Writes::default());
-    let mut states = states.into_iter().peekable();
-    while let Some((key, state)) = states.next() {
-        let (key, value) = ([&prefix, key.as_bytes()].concat(), [&[VERSION], &*state].concat());
-        writes.put(Table::HandedOver, &key, value.into());
-        if writes.bytes() >= BATCH_BYTES || states.peek().is_none() {
-            commit(lease, std::mem::take(&mut writes)).await?;
+    kinds: Vec<Arc<str>>,
+) -> Result<(States, Option<Manifest>), Failure> {
+    let stored = lease.state();
+    let mut states = States::new();
+    let mut deletions = Writes::default();
+    for kind in kinds {
+        let prefix = kind_prefix(&kind);
+        let mut from = prefix.clone();
+        let mut assembly = Assembly::default();
+        loop {
+            let page = stored.range(Table::HandedOver, &from, &prefix_end(&prefix), BATCH_BYTES);
+            let page = page.map_err(unreadable)?;
+            let Some((last, _)) = page.last() else { break };
+            from = after(last);
+            for (key, value) in page {
+                deletions.delete(Table::HandedOver, &key);
+                assembly.add(&key[prefix.len()..], &value);
+            }
+            if deletions.bytes() >= BATCH_BYTES {
+                commit(lease, &mut deletions).await?;
+            }
+            // This is Raft's thread.
+            tokio::task::yield_now().await;
+        }
+        states.insert(kind, assembly.whole);
+    }
+    let manifest = stored.get(Table::HandedOver, MANIFEST_KEY).map_err(unreadable)?;
+    if manifest.is_some() {
+        deletions.delete(Table::HandedOver, MANIFEST_KEY);
+    }
+    commit(lease, &mut deletions).await?;
+    let manifest = manifest.map(|bytes| Manifest::from_record(&bytes));
+    Ok((states, manifest.transpose().map_err(unreadable)?))
+}
+
+/// Puts one type's states together. One that lacks a part is left out: its writing, or an earlier
+/// leader's deleting, was cut short.
+#[derive(Default)]
+struct Assembly {
+    whole: Vec<(Arc<str>, Bytes)>,
+    /// The key of the state whose parts are in `bytes`, and its next part's index.
+    next: Option<(Arc<str>, u32)>,
+    bytes: Vec<u8>,
+}
+
+impl Assembly {
+    fn add(&mut self, key: &[u8], value: &Bytes) {
+        let text = |key| Arc::<str>::from(String::from_utf8_lossy(key));
+        match (value.first(), key) {
+            (Some(&WHOLE), _) => self.whole.push((text(key), value.slice(1..))),
+            (Some(&tag @ (PART | LAST_PART)), [key @ .., SEPARATOR, a, b, c, d]) => {
+                let key = text(key);
+                let index = u32::from_be_bytes([*a, *b, *c, *d]);
+                if index == 0 {
+                    self.bytes.clear();
+                } else if self.next != Some((key.clone(), index)) {
+                    return;
+                }
+                self.bytes.extend_from_slice(&value[1..]);
+                self.next = Some((key.clone(), index + 1));
+                if tag == LAST_PART {
+                    self.whole.push((key, mem::take(&mut self.bytes).into()));
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Empties `writes`. Waits for room if the node is overloaded, since the states have no other
+/// copy. The shard takes no calls meanwhile, so it has room once its earlier writes are through.
+async fn commit(lease: &Lease, writes: &mut Writes) -> Result<(), Failure> {
+    let writes = mem::take(writes);
+    while writes.bytes() > 0 {
+        match lease.commit(writes.clone()).await {
+            Err(Failure::NotDelivered(Reason::MailboxFull)) => lease.settled().await?,
+            outcome => return outcome,
         }
     }
     Ok(())
 }
 
-pub(super) async fn take(lease: &Lease, kind: &str) -> Result<Vec<(Arc<str>, Bytes)>, Failure> {
-    let (prefix, stored) = (kind_prefix(kind), lease.state());
-    let (mut from, mut states) = (prefix.clone(), Vec::new());
-    loop {
-        let pairs = stored
-            .range(Table::HandedOver, &from, &prefix_end(&prefix), BATCH_BYTES)
-            .map_err(unreadable)?;
-        let Some((last, _)) = pairs.last() else { return Ok(states) };
-        from = after(last);
-        let mut writes = Writes::default();
-        for (key, value) in pairs.iter().filter(|(_, value)| value.first() == Some(&VERSION)) {
-            writes.delete(Table::HandedOver, key);
-            states.push((String::from_utf8_lossy(&key[prefix.len()..]).into(), value.slice(1..)));
-        }
-        commit(lease, writes).await?;
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// Waits for room if the node is overloaded, since the states have no other copy. The shard takes
-/// no calls meanwhile, so it has room once its earlier writes are through.
-async fn commit(lease: &Lease, writes: Writes) -> Result<(), Failure> {
-    loop {
-        match lease.commit(writes.clone()).await {
-            Err(Failure::NotDelivered(Reason::MailboxFull)) => lease.settled().await?,
-            outcome => return outcome,
+    #[test]
+    fn a_state_that_lacks_its_first_or_its_last_part_is_left_out() {
+        let mut assembly = Assembly::default();
+        for (key, index, tag) in [
+            (b'a', 0, PART),
+            (b'b', 1, LAST_PART),
+            (b'c', 0, PART),
+            (b'c', 1, PART),
+            (b'c', 2, LAST_PART),
+            (b'd', 0, PART),
+        ] {
+            assembly.add(&[key, SEPARATOR, 0, 0, 0, index], &vec![tag, index].into());
         }
+        assert_eq!(assembly.whole, [("c".into(), Bytes::from_static(&[0, 1, 2]))]);
     }
 }

@@ -12,6 +12,7 @@ mod luggage;
 mod population;
 mod remembered;
 mod sharded;
+mod unfinished_moves;
 mod vestibule;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -24,7 +25,6 @@ pub(crate) use self::durable::{
     Annex, DurableDefinition, DurablePlan, Durables, Lodger, Mail, Reader, Receipt, Replied,
     ReplyTo, Unaccompanied, millis,
 };
-use self::vestibule::Vestibule;
 pub use self::{
     durable::{
         Catalog, Change, ChangeKind, Command, Config, Cursor, Decide, Durable, Effects, Entity,
@@ -32,6 +32,7 @@ pub use self::{
     },
     sharded::{Activation, HandOver, ShardedSpec},
 };
+use self::{hand_over::States, unfinished_moves::UnfinishedMoves, vestibule::Vestibule};
 use crate::{
     actor::{Failure, Reason},
     ids::{NodeName, ShardId},
@@ -65,8 +66,24 @@ pub(crate) trait Species: Host {
     fn open(&self, lease: &Lease, handed_over: Vec<(Arc<str>, Bytes)>, remembered: Vec<Arc<str>>);
 
     /// Stops the shard's actors, and kills those that take longer than `limit`. Gives the state of
-    /// those that hand theirs over.
+    /// those that hand theirs over, which is empty where it was lost.
     fn stop(&self, shard: ShardId, limit: Duration) -> BoxFuture<'static, Vec<(Arc<str>, Bytes)>>;
+
+    /// The caller of `stop` now answers for the states. Until then, `kill` counts them as lost.
+    fn mark_handed_over(&self, _shard: ShardId) {}
+
+    /// See [`Tenant::suits`].
+    fn suits(&self, _shard: ShardId, _node: &NodeName, _is_leaving: bool) -> bool {
+        true
+    }
+
+    /// Notes states that should have been handed over, and are gone.
+    fn count_lost(&self, _states: usize) {}
+
+    /// Their number since the node's start.
+    fn lost_states(&self) -> u64 {
+        0
+    }
 
     fn kill(&self, shard: ShardId);
 
@@ -102,7 +119,10 @@ pub(crate) struct Load {
 
 /// All sharded actors of a node.
 #[derive(Clone)]
-pub(crate) struct Entities(Arc<[Arc<dyn Species>]>);
+pub(crate) struct Entities {
+    all: Arc<[Arc<dyn Species>]>,
+    moves: UnfinishedMoves,
+}
 
 impl Entities {
     pub(crate) fn new(
@@ -123,28 +143,34 @@ impl Entities {
             };
             remotes.host(species.name().clone(), host);
         }
-        Self(sharded.into_iter().chain(durables.populations()).collect())
+        let all = sharded.into_iter().chain(durables.populations()).collect();
+        Self { all, moves: UnfinishedMoves::default() }
     }
 
     /// The application's sharded actors.
     pub(crate) fn species(&self) -> impl Iterator<Item = &Arc<dyn Species>> {
-        self.0.iter().filter(|species| !species.is_built_in())
+        self.all.iter().filter(|species| !species.is_built_in())
     }
 
     #[cfg(feature = "http")]
     pub(crate) fn all_species(&self) -> impl Iterator<Item = &Arc<dyn Species>> {
-        self.0.iter()
+        self.all.iter()
+    }
+
+    /// See [`Species::lost_states`].
+    pub(crate) fn lost_states(&self) -> u64 {
+        self.species().map(|species| species.lost_states()).sum()
     }
 
     /// See [`Species::shed`].
     pub(crate) fn shed(&self, for_real: bool) -> usize {
-        self.0.iter().map(|species| species.shed(for_real)).sum()
+        self.all.iter().map(|species| species.shed(for_real)).sum()
     }
 
     /// Of the shards that this node leads.
     pub(crate) fn loads(&self) -> BTreeMap<ShardId, Load> {
         let mut loads = BTreeMap::new();
-        self.0.iter().for_each(|species| species.add_load(&mut loads));
+        self.all.iter().for_each(|species| species.add_load(&mut loads));
         loads
     }
 }
@@ -155,18 +181,32 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 #[async_trait]
 impl Tenant for Entities {
     async fn open(&self, lease: &Lease) -> Result<(), Failure> {
-        for species in &*self.0 {
+        let kinds = self.species().map(|species| species.name().clone()).collect();
+        let (found, manifest) = hand_over::take(lease, kinds).await?;
+        // While the log has the manifest, no node has served the shard since it was written.
+        let kept = manifest.as_ref().and_then(|it| self.moves.resume(lease.shard(), it.term));
+        let mut states = kept.unwrap_or(found);
+        let expected = manifest.map(|it| it.expected).unwrap_or_default();
+        for species in &*self.all {
+            let mut states = states.remove(species.name()).unwrap_or_default();
+            states.retain(|(_, state)| !state.is_empty());
+            let expected = expected.get(species.name()).copied().unwrap_or(0);
+            species.count_lost(expected.saturating_sub(states.len()));
             let remembered = species.remembers().then(|| remembered::read(lease, species.name()));
-            let remembered = remembered.transpose()?.unwrap_or_default();
-            species.open(lease, hand_over::take(lease, species.name()).await?, remembered);
+            species.open(lease, states, remembered.transpose()?.unwrap_or_default());
         }
-        let (all, lease) = (self.clone(), lease.clone());
+        let (all, lease) = (self.all.clone(), lease.clone());
         tokio::spawn(async move {
             while lease.during(tokio::time::sleep(SWEEP_INTERVAL)).await.is_some() {
-                all.0.iter().for_each(|species| species.sweep(lease.shard()));
+                all.iter().for_each(|species| species.sweep(lease.shard()));
             }
         });
         Ok(())
+    }
+
+    fn suits(&self, shard: ShardId, node: &NodeName, is_leaving: bool) -> bool {
+        (is_leaving || !self.moves.is_put_off(shard))
+            && self.species().all(|species| species.suits(shard, node, is_leaving))
     }
 
     async fn hand_over(
@@ -175,18 +215,29 @@ impl Tenant for Entities {
         _: Option<&NodeName>,
         limit: Duration,
     ) -> Result<(), Failure> {
-        for is_built_in in [false, true] {
-            let stopping = || self.0.iter().filter(|species| species.is_built_in() == is_built_in);
-            let states =
-                join_all(stopping().map(|species| species.stop(lease.shard(), limit))).await;
-            for (species, states) in stopping().zip(states) {
-                hand_over::leave(lease, species.name(), states).await?;
-            }
+        let stop = |species: &Arc<dyn Species>| species.stop(lease.shard(), limit);
+        let stopped = join_all(self.species().map(stop)).await;
+        self.species().for_each(|species| species.mark_handed_over(lease.shard()));
+        let kinds = self.species().map(|species| species.name().clone());
+        let states: States = kinds.zip(stopped).filter(|(_, it)| !it.is_empty()).collect();
+        if !states.is_empty() {
+            let states = Arc::new(states);
+            self.moves.begin(lease, states.clone());
+            hand_over::announce(lease, &states).await?;
+            self.moves.announced(lease);
+            hand_over::leave(lease, &states).await?;
         }
+        self.moves.finish(lease);
+        // The library's own actors serve the others to the end, and have no state to pass on.
+        join_all(self.all.iter().filter(|species| species.is_built_in()).map(stop)).await;
         Ok(())
     }
 
     fn close(&self, lease: &Lease) {
-        self.0.iter().for_each(|species| species.kill(lease.shard()));
+        let lost = self.moves.close(lease).unwrap_or_default();
+        for species in &*self.all {
+            species.count_lost(lost.get(species.name()).map_or(0, Vec::len));
+            species.kill(lease.shard());
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
     },
     time::Duration,
 };
@@ -16,12 +16,10 @@ use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
-use super::{
-    Activation, Load, ShardedSpec, Species, hand_over::STATE_BYTES_MAX, luggage, remembered,
-};
+use super::{Activation, Load, ShardedSpec, Species, luggage, remembered};
 use crate::{
     actor::{Address, Exit, Reason},
-    ids::ShardId,
+    ids::{NodeName, ShardId},
     placement,
     remote::{Addressee, Bound, Endpoint, Gate, Host, Letter, Place, Refused, Remotes, Ticket},
     shard::{Format, Lease, Releases, Verdict},
@@ -39,7 +37,7 @@ const SHED_BUILT_IN_AFTER: Duration = Duration::from_secs(3);
 /// Schedulers that have all been stalled for this long will stop no actor in time.
 const WEDGED_AFTER: Duration = Duration::from_secs(3);
 
-/// Packed state that waits for the actor's next instance.
+/// Packed state that waits for the actor's next instance. It is empty if packing failed.
 type Locker = Arc<Mutex<Option<Bytes>>>;
 
 pub(super) struct Population<A: Actor<Context = Context<A>>> {
@@ -47,6 +45,8 @@ pub(super) struct Population<A: Actor<Context = Context<A>>> {
     remotes: Remotes,
     releases: Releases,
     houses: DashMap<ShardId, Arc<House<A>>>,
+    /// States that should have been handed over, and are gone.
+    lost: Arc<AtomicU64>,
 }
 
 /// One shard under one lease.
@@ -76,6 +76,10 @@ struct Inside<A: Actor<Context = Context<A>>> {
     swept_to: Option<Arc<str>>,
     /// Keys that are always on, while their type is not in use.
     unstarted: Vec<Arc<str>>,
+    /// The highest version among the states that were last packed, here or by the last leader.
+    packed_version: u32,
+    /// Whether a hand-over has taken the states, and so answers for them.
+    is_handed_over: bool,
 }
 
 struct Resident<A: Actor<Context = Context<A>>> {
@@ -96,6 +100,7 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
             remotes,
             releases,
             houses: DashMap::with_shard_amount(16),
+            lost: Arc::default(),
         }
     }
 
@@ -111,18 +116,27 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
         let (shard, term, remotes) = (lease.shard(), lease.term(), self.remotes.clone());
         let (activation, sharded) =
             (Activation { key: key.clone(), shard, term, remotes }, self.sharded.clone());
+        if sharded.luggage.is_none() && state.is_some() {
+            report_loss(self.name(), key, &"this release does not call `hand_over()` for its type");
+            self.lost.fetch_add(1, SeqCst);
+        }
         let locker = sharded.luggage.as_ref().map(|_| Locker::new(Mutex::new(state)));
         let waiting = locker.clone();
+        let lost = self.lost.clone();
         let factory = move || {
             let mut actor = (sharded.factory)(&activation);
             // Only one instance resumes: after a panic the state would be out of date.
             let state = waiting.as_ref().and_then(|locker| locker.lock().take());
-            if let (Some(state), Some(luggage)) = (state, &sharded.luggage)
-                && let Err(error) =
+            if let (Some(state), Some(luggage)) = (state, &sharded.luggage) {
+                if state.is_empty() {
+                    // It could not be packed for a move to another scheduler.
+                    lost.fetch_add(1, SeqCst);
+                } else if let Err(error) =
                     activation.remotes.scope(|| (luggage.unpack)(&mut actor, &state))
-            {
-                let (kind, key) = (&*sharded.protocol.name, &*activation.key);
-                tracing::error!(kind, ?key, %error, "cannot take over an actor's state; starting afresh");
+                {
+                    report_loss(&sharded.protocol.name, &activation.key, &error);
+                    lost.fetch_add(1, SeqCst);
+                }
             }
             actor
         };
@@ -146,7 +160,10 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
             let Some(luggage) = sharded.luggage.as_ref().filter(|_| is_empty) else { return };
             match remotes.scope(|| (luggage.pack)(actor)) {
                 Ok(state) => *locker.lock() = state,
-                Err(error) => report_loss(&sharded.protocol.name, &key, &error),
+                Err(error) => {
+                    report_loss(&sharded.protocol.name, &key, &error);
+                    *locker.lock() = Some(Bytes::new());
+                }
             }
         }
     }
@@ -235,18 +252,19 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
     }
 }
 
-/// Has the versions of `states` put to use before they are written. If one cannot be, its states
-/// are passed on even so: a move cannot wait for an upgrade, the successor may well read them, and
-/// one that does not can tell.
+fn versions(states: &[(Arc<str>, Bytes)]) -> BTreeSet<u32> {
+    states.iter().map(|(_, state)| luggage::contents(state).version).collect()
+}
+
+/// Has `versions` put to use before they are written. If one cannot be, its states are written even
+/// so, and go to a node that reads them.
 async fn record_versions(
     releases: &Releases,
     kind: &str,
-    states: &[(Arc<str>, Bytes)],
+    versions: &BTreeSet<u32>,
     deadline: Instant,
 ) {
-    let versions: BTreeSet<u32> =
-        states.iter().map(|(_, state)| luggage::contents(state).version).collect();
-    for version in versions {
+    for &version in versions {
         let need = Format::actor(kind).at(version);
         let outcome = timeout_at(deadline, releases.require(&need)).await;
         if let Err(reason) = outcome.unwrap_or(Err(Reason::Timeout)) {
@@ -254,7 +272,7 @@ async fn record_versions(
                 kind,
                 version,
                 %reason,
-                "handing over state that has no older form; an older successor will start afresh"
+                "a state has no older form, so its shard moves only to a node that reads this one"
             );
         }
     }
@@ -295,6 +313,7 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
 
     fn open(&self, lease: &Lease, handed_over: Vec<(Arc<str>, Bytes)>, remembered: Vec<Arc<str>>) {
         let shards = self.remotes.shard_count().expect("a node with a lease has a cluster");
+        let packed_version = versions(&handed_over).pop_last().unwrap_or(1);
         let is_here =
             |key: &&Arc<str>| placement::shard_of(key.as_bytes(), shards) == lease.shard();
         let always_on = self.sharded.always_on.iter().filter(is_here).cloned();
@@ -314,12 +333,21 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
             (key, resident)
         };
         let residents = starting.into_iter().map(start).collect();
-        let inside = Mutex::new(Inside { residents, messages: 0, swept_to: None, unstarted });
+        let inside = Mutex::new(Inside {
+            residents,
+            messages: 0,
+            swept_to: None,
+            unstarted,
+            packed_version,
+            is_handed_over: false,
+        });
         self.houses.insert(lease.shard(), Arc::new(House { lease, back_door, inside }));
     }
 
     fn stop(&self, shard: ShardId, limit: Duration) -> BoxFuture<'static, Vec<(Arc<str>, Bytes)>> {
-        let residents = self.close(shard);
+        let house = self.house(shard);
+        let mut residents = self.close(shard);
+        residents.retain(|(_, address, _)| !address.is_closed());
         for (key, address, locker) in &residents {
             let packer = locker.as_ref().map(|locker| self.packer(key, locker));
             address.stop_with(move |actor| packer.into_iter().for_each(|pack| pack(actor)));
@@ -339,24 +367,62 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
                 let late = late.inspect(|(_, address, _)| address.kill()).count();
                 tracing::warn!(%kind, %shard, late, "actors did not stop in time and were killed");
             }
-            let states = residents.into_iter().filter_map(|(key, _, locker)| {
-                let state = locker?.lock().take()?;
-                let bytes = luggage::contents(&state).bytes.len();
-                if bytes > STATE_BYTES_MAX {
-                    let error = format!("it has {bytes} bytes; the limit is {STATE_BYTES_MAX}");
-                    report_loss(&kind, &key, &error);
-                    return None;
+            let states = residents.into_iter().filter_map(|(key, address, locker)| {
+                let state = locker?.lock().clone();
+                if state.is_none() && address.watch().now_or_never() != Some(Exit::Normal) {
+                    report_loss(&kind, &key, &"it panicked, or did not stop in time");
+                    return Some((key, Bytes::new()));
                 }
-                Some((key, state))
+                Some((key, state?))
             });
             let states: Vec<_> = states.collect();
-            record_versions(&releases, &kind, &states, deadline).await;
+            let versions = versions(&states);
+            if let Some(house) = house {
+                house.inside.lock().packed_version = versions.last().copied().unwrap_or(1);
+            }
+            record_versions(&releases, &kind, &versions, deadline).await;
             states
         })
     }
 
+    fn mark_handed_over(&self, shard: ShardId) {
+        self.house(shard).inspect(|house| house.inside.lock().is_handed_over = true);
+    }
+
+    /// Only packing shows whether a state has an older form. A planned move finds that out by
+    /// trying; a node that is stopping has one try, and so expects the newest.
+    fn suits(&self, shard: ShardId, node: &NodeName, is_leaving: bool) -> bool {
+        let newest = self.sharded.luggage.as_ref().map_or(1, |luggage| luggage.version);
+        let Some(house) = self.house(shard).filter(|_| newest > 1) else { return true };
+        let inside = house.inside.lock();
+        let version = if is_leaving { newest } else { inside.packed_version.min(newest) };
+        inside.residents.is_empty()
+            || !self.releases.is_lacked_by(&Format::actor(self.name()).at(version), node)
+            || self.remotes.actors().wedged_for() >= WEDGED_AFTER
+    }
+
+    fn count_lost(&self, states: usize) {
+        if states > 0 {
+            tracing::error!(kind = &**self.name(), states, "actors have lost their states");
+            self.lost.fetch_add(states as u64, SeqCst);
+        }
+    }
+
+    fn lost_states(&self) -> u64 {
+        self.lost.load(SeqCst)
+    }
+
     fn kill(&self, shard: ShardId) {
-        self.close(shard).iter().for_each(|(_, address, _)| address.kill());
+        let residents = self.close(shard);
+        if self.house(shard).is_some_and(|house| !house.inside.lock().is_handed_over) {
+            let with_state = residents.iter().filter(|(_, address, locker)| {
+                // One that has noticed the end of the lease was killed by that.
+                let has_stopped = address.watch().now_or_never() == Some(Exit::Normal);
+                locker.as_ref().is_some_and(|it| it.lock().is_some() || !has_stopped)
+            });
+            self.count_lost(with_state.count());
+        }
+        residents.iter().for_each(|(_, address, _)| address.kill());
         self.houses.remove(&shard);
     }
 

@@ -124,12 +124,12 @@ impl<A: Actor<Context = Context<A>>> Definition for ShardedSpec<A> {
     note = "implement `HandOver` for the actor, or leave out `.hand_over()`"
 )]
 pub trait HandOver {
-    /// What is passed on: up to 4 MiB as CBOR. It may hold addresses.
+    /// What is passed on: it may be of any size, and hold addresses.
     type State: Serialize + DeserializeOwned;
 
     /// Passed on with the state. Raise it at every change of that type, even for a new field,
-    /// which older code would lose. A successor that knows only a lower one starts afresh, so
-    /// write [`HandOver::downgrade`] too.
+    /// which older code would lose. Moves to a node that knows only a lower one wait for its
+    /// upgrade, unless [`HandOver::downgrade`] gives an older form.
     const VERSION: u32 = 1;
 
     /// Called after the last message and before the stop hooks. With `None` no successor is
@@ -142,7 +142,7 @@ pub trait HandOver {
     /// Reads a state of an earlier version; by default as it is.
     ///
     /// # Errors
-    /// If it cannot be read. That is logged, and the successor starts afresh.
+    /// If it cannot be read. That is counted as a lost state, and the successor starts afresh.
     fn upgrade(old: Stored<'_>) -> Result<Self::State, BoxError> {
         old.decode()
     }

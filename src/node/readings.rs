@@ -115,6 +115,11 @@ impl Node {
         each.collect()
     }
 
+    /// The states of sharded actors that were not handed over, by type.
+    pub(crate) fn lost_states(&self) -> Vec<(&str, u64)> {
+        self.0.parts.entities.species().map(|it| (&**it.name(), it.lost_states())).collect()
+    }
+
     pub(crate) fn decision_log(&self) -> &DecisionLog {
         &self.0.parts.scaling.decisions
     }

@@ -47,6 +47,7 @@ pub(super) struct Vitals {
     /// The nodes that it has a connection to.
     pub(super) connected: Vec<NodeName>,
     pub(super) cache: cache::Status,
+    pub(super) lost_states: u64,
 }
 
 /// What the verdict on the cluster needs besides.
@@ -88,6 +89,7 @@ fn report(parts: &Parts, topic: Topic) -> Bytes {
                     .cloned()
                     .collect(),
                 cache: parts.copies.status(),
+                lost_states: parts.entities.lost_states(),
             })
         }
     };

@@ -62,6 +62,9 @@ pub struct NodeStatus {
     pub uptime_seconds: u64,
     /// What it holds of the cache.
     pub cache: cache::Status,
+    /// The states of [sharded actors](crate::entity::HandOver) that it has found lost since its start.
+    #[serde(default)]
+    pub lost_states: u64,
 }
 
 /// How a node is doing.
@@ -165,6 +168,7 @@ impl Node {
                 memory_bytes: vitals.memory_bytes,
                 uptime_seconds: vitals.uptime_seconds,
                 cache: vitals.cache,
+                lost_states: vitals.lost_states,
             }
         };
         let nodes: Vec<_> = names.iter().copied().map(describe).collect();

@@ -21,6 +21,8 @@ pub(super) enum Fitness {
     Leaving,
     /// It answers, and lacks part of the log or of what the layers above copy to it.
     Behind,
+    /// It can vote, but the layers above would lose something if it led.
+    Unsuited,
     Fit,
 }
 
@@ -62,15 +64,16 @@ pub(super) fn next_step(
     }
     let order: Vec<_> = target.voters.iter().filter_map(|peer| members.id_of(peer)).collect();
     let voters: BTreeSet<_> = order.iter().copied().chain([leader]).collect();
-    let is_fit = |id: ReplicaId| id == leader || fitness(id) == Fitness::Fit;
     if voters != members.voters {
+        let is_fit = |id: ReplicaId| id == leader || fitness(id) >= Fitness::Unsuited;
         let keeps_quorum = voters.iter().filter(|&&id| is_fit(id)).count() > voters.len() / 2;
         if keeps_quorum && voters.difference(&members.voters).all(|&id| is_fit(id)) {
             return change(Change::EnterJoint { voters });
         }
         return None;
     }
-    order.into_iter().find(|&id| is_fit(id)).filter(|&id| id != leader).map(Step::HandLead)
+    let may_lead = |id: &ReplicaId| *id == leader || fitness(*id) == Fitness::Fit;
+    order.into_iter().find(may_lead).filter(|&id| id != leader).map(Step::HandLead)
 }
 
 /// The best voter to lead in place of `leader`.

@@ -1,6 +1,9 @@
 //! The life of one lease, as the layers above see it: open, serve, hand over, close.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use tokio::{sync::oneshot, time::timeout};
@@ -20,6 +23,12 @@ pub(crate) trait Tenant: Send + Sync + 'static {
 
     /// Whether the replica on `node` has nearly all that it would need to take over.
     fn is_ready(&self, _shard: ShardId, _node: &NodeName) -> bool {
+        true
+    }
+
+    /// Whether `node` could take over without a loss. A planned move waits for one that could, and
+    /// a node that `is_leaving` prefers one.
+    fn suits(&self, _shard: ShardId, _node: &NodeName, _is_leaving: bool) -> bool {
         true
     }
 
@@ -83,7 +92,13 @@ impl Tenure {
             for tenant in tenants.iter().rev() {
                 tenant.hand_over(lease, to.as_ref(), shards.0.config.hand_over_timeout).await?;
             }
-            lease.settled().await
+            // What the successor must read is known only now.
+            let suits = |to| tenants.iter().all(|it| it.suits(lease.shard(), to, false));
+            lease.settled().await?;
+            match shards.0.leaving.load(Relaxed) || to.as_ref().is_none_or(suits) {
+                true => Ok(()),
+                false => Err(Failure::NotDelivered(Reason::NoLeader)),
+            }
         };
         let outcome = timeout(hand_over_limit(&shards.0.config), handing_over).await;
         outcome.unwrap_or(Err(Failure::OutcomeUnknown(Reason::Timeout)))

@@ -16,6 +16,8 @@ pub(super) fn add(sheet: &mut Sheet, node: &Node) {
 
     let help = "Sharded actors and entities in memory";
     sheet.by("type", node.activations()).gauge("activations", help, |count| *count);
+    let help = "States of sharded actors that were not handed over";
+    sheet.by("type", node.lost_states()).counter("lost_states", help, |count| *count);
     let workflows = node.workflows().counts().into_iter().map(|((kind, event), count)| {
         (vec![("type", kind.to_owned()), ("event", event.to_owned())], count)
     });

@@ -72,7 +72,8 @@ impl Driver {
             } else if shard == ShardId::CONTROL
                 || self.tenants.iter().all(|it| it.is_ready(shard, node))
             {
-                Fitness::Fit
+                let suits = self.tenants.iter().all(|it| it.suits(shard, node, leaving));
+                if suits { Fitness::Fit } else { Fitness::Unsuited }
             } else {
                 Fitness::Behind
             }

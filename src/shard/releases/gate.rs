@@ -131,6 +131,11 @@ impl Releases {
         }
     }
 
+    /// Whether `node` is known to run a release that does not read what is needed.
+    pub(crate) fn is_lacked_by(&self, need: &Need, node: &NodeName) -> bool {
+        self.roster().is_some_and(|roster| roster.lacking(need).contains(node))
+    }
+
     /// Once it is open it stays so, for as long as this node is a member.
     pub(crate) fn check(&self, need: &Need) -> Verdict {
         let verdict = self.look(need);

@@ -64,7 +64,9 @@ impl Replica {
             let has_waited =
                 leading.leaving_since.is_some_and(|since| now.since(since) >= self.timing.0);
             if successor.is_some() || behind.is_none() || has_waited {
-                self.begin_hand_over(successor.or(behind));
+                let is_unsuited = |&id: &ReplicaId| id != me && fitness(id) == Fitness::Unsuited;
+                let unsuited = members.voters.iter().copied().find(is_unsuited);
+                self.begin_hand_over(successor.or(unsuited).or(behind));
             }
             return;
         }

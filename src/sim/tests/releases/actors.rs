@@ -96,16 +96,46 @@ fn handed_over_state_outlives_an_upgrade_and_a_rollback_until_its_new_form_is_us
 }
 
 #[test]
-fn state_without_an_old_form_reaches_a_new_successor_and_is_not_misread_by_an_old_one() {
+fn a_move_waits_until_the_successor_reads_a_state_without_an_old_form() {
     let mut fleet = Fleet::new(2, 3, scores::<1>);
     fleet.roll(0..2, scores::<2>);
-    let key = fleet.led_by(0, "a");
-    assert_eq!(fleet.add_to(0, "score", key, 1000), Ok(1000));
-    fleet.led_by(1, key);
-    assert_eq!(fleet.add_to(0, "score", key, 1), Ok(1001));
-    fleet.led_by(2, key);
-    assert_eq!(fleet.add_to(0, "score", key, 1), Ok(1));
+    fleet.led_by(0, "a");
+    assert_eq!(fleet.add_to(0, "score", "a", 1000), Ok(1000));
+    fleet.led_by(1, "a");
+    assert_eq!(fleet.add_to(0, "score", "a", 1), Ok(1001));
+    fleet.pin("a", 2);
+    fleet.run_for(secs(10));
+    assert_eq!(fleet.add_to(0, "score", "a", 1), Ok(1002));
+    assert_ne!(fleet.leader_of("a"), 2);
     assert_eq!(fleet.in_use("actor:score"), Some(1));
+    fleet.roll([2], scores::<2>);
+    assert_eq!((fleet.leader_of("a"), fleet.add_to(0, "score", "a", 1)), (2, Ok(1003)));
+}
+
+#[test]
+fn a_node_that_stops_gives_its_states_to_one_that_reads_them() {
+    let mut fleet = Fleet::new(4, 3, scores::<1>);
+    fleet.roll(0..2, scores::<2>);
+    // On some shard, the old node is next in line.
+    let keys: BTreeMap<_, _> = KEYS.into_iter().map(|key| (fleet.shard_of(key), key)).collect();
+    let keys: Vec<_> = keys.into_values().map(|key| fleet.led_by(0, key)).collect();
+    keys.iter().for_each(|key| assert_eq!(fleet.add_to(0, "score", key, 1000), Ok(1000)));
+    fleet.shutdown(0);
+    fleet.run_for(secs(10));
+    keys.iter().for_each(|key| assert_eq!(fleet.add_to(1, "score", key, 1), Ok(1001)));
+}
+
+#[test]
+fn a_state_that_no_node_left_can_read_is_counted_and_not_misread() {
+    let mut fleet = Fleet::new(5, 3, scores::<1>);
+    fleet.roll([0], scores::<2>);
+    fleet.led_by(0, "a");
+    assert_eq!(fleet.add_to(0, "score", "a", 1000), Ok(1000));
+    fleet.shutdown(0);
+    assert_eq!(fleet.add_to(1, "score", "a", 1), Ok(1));
+    let nodes = serde_json::to_value(fleet.status(1).nodes).unwrap();
+    let lost = nodes.as_array().unwrap().iter().filter_map(|it| it["lost_states"].as_u64());
+    assert_eq!(lost.sum::<u64>(), 1);
 }
 
 #[test]
