@@ -21,8 +21,8 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
 use self::target::Target;
-use super::Failure;
-use crate::codec::units::duration;
+use super::{Failure, logs};
+use crate::{codec::units::duration, http::repeats::KEY_IGNORED};
 
 type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
@@ -94,7 +94,13 @@ impl Client {
         body: Bytes,
     ) -> Result<Bytes, Failure> {
         let key = key.map(|key| (HeaderName::from_static("idempotency-key"), key));
-        Ok(self.send(Method::POST, path, key, body).await?.into_body())
+        let answer = self.send(Method::POST, path, key, body).await?;
+        if answer.headers().contains_key(KEY_IGNORED) {
+            let cause =
+                "--key had no effect: pools and sharded actors run every call that they get";
+            logs::note(tracing::Level::WARN, "warning: ", cause);
+        }
+        Ok(answer.into_body())
     }
 
     pub(super) fn decode<T: DeserializeOwned>(&self, json: &[u8]) -> Result<T, Failure> {

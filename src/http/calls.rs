@@ -13,6 +13,7 @@ use super::{
     Problem,
     backlog::{Backlogs, Place, Target},
     json,
+    repeats::heeds_key,
     request::{NoQuery, Path, idempotency_key},
 };
 use crate::{
@@ -46,7 +47,9 @@ pub(super) async fn entity(
         backlogs.enter(Target::Entity(kind.clone(), id.clone()))?,
         backlogs.enter(Target::Type(kind.clone()))?,
     ];
-    call(&body, places, |json| node.call_sharded((&kind, &id), request, &message, json)).await
+    let ask = |json| node.call_sharded((&kind, &id), request, &message, json);
+    let answer = call(&body, places, ask).await.into_response();
+    Ok(if node.is_durable(&kind) { heeds_key(answer).await } else { answer })
 }
 
 async fn call<'a, F>(

@@ -41,6 +41,7 @@ mod openapi;
 #[cfg(feature = "forecast")]
 mod plan;
 mod problem;
+pub(crate) mod repeats;
 pub(crate) mod request;
 mod scaling;
 mod server;
@@ -54,7 +55,7 @@ use axum::{
     Router,
     extract::DefaultBodyLimit,
     http::{Method, StatusCode, Uri},
-    middleware::from_fn_with_state,
+    middleware::{from_fn, from_fn_with_state, map_response},
     routing::{any, get, post},
 };
 
@@ -75,6 +76,7 @@ pub fn router(node: Node) -> Router {
         .method_not_allowed_fallback(wrong_method)
         .fallback(no_route)
         .layer(DefaultBodyLimit::disable())
+        .layer(from_fn(repeats::advise))
         .layer(from_fn_with_state(node.actors().env().clone(), trace::follow))
         .layer(from_fn_with_state(Arc::new(Admission::new(config)), admission::admit))
         .layer(from_fn_with_state(Arc::new(Access::new(config)), access::guard));
@@ -107,7 +109,10 @@ fn guarded_routes(node: &Node, requests: &Requests) -> Router<Node> {
         .route("/v1/health", get(health::judge))
         .route(
             "/v1/nodes/{name}/drain",
-            get(drain::status).post(drain::begin).delete(drain::cancel),
+            get(drain::status)
+                .post(drain::begin)
+                .delete(drain::cancel)
+                .route_layer(map_response(repeats::is_idempotent)),
         )
         .route("/v1/backup", post(backup::take))
         .route("/v1/cache/", any(cache::no_key))
@@ -115,11 +120,11 @@ fn guarded_routes(node: &Node, requests: &Requests) -> Router<Node> {
         .route("/v1/pools", get(cluster::pools))
         .route("/v1/pools/{pool}/{message}", post(calls::pool).with_state(calls.clone()))
         .route("/v1/entities/{type}/{id}/{message}", post(calls::entity).with_state(calls))
-        .merge(activities::routes())
+        .merge(activities::routes().route_layer(map_response(repeats::heeds_key)))
         .merge(dashboard::routes())
         .merge(jobs::routes())
         .merge(scaling::routes())
-        .merge(workflows::routes())
+        .merge(workflows::routes().route_layer(map_response(repeats::heeds_key)))
 }
 
 async fn no_route(uri: Uri) -> Problem {

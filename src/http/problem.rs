@@ -10,6 +10,7 @@ use axum::{
 };
 use serde_json::json;
 
+use super::repeats::{IF_HARMLESS, Repeat};
 use crate::{
     actor::{Failure, Reason},
     cache,
@@ -21,12 +22,14 @@ const DETAIL_CHARS_MAX: usize = 1000;
 /// About the time that a failover takes.
 const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("1");
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Problem {
     status: StatusCode,
     /// Stable, for programs.
     code: &'static str,
     detail: String,
+    /// For a request whose outcome is unknown: for programs, and in words.
+    advice: Option<(Repeat, &'static str)>,
 }
 
 impl Problem {
@@ -35,7 +38,12 @@ impl Problem {
         if let Some((end, _)) = detail.char_indices().nth(DETAIL_CHARS_MAX) {
             detail.replace_range(end.., "…");
         }
-        Self { status, code, detail }
+        let advice = (status == StatusCode::GATEWAY_TIMEOUT).then_some(IF_HARMLESS);
+        Self { status, code, detail, advice }
+    }
+
+    pub(super) fn advising(self, advice: (Repeat, &'static str)) -> Self {
+        Self { advice: Some(advice), ..self }
     }
 
     pub(super) fn bad_request(code: &'static str, detail: impl ToString) -> Self {
@@ -50,18 +58,26 @@ impl Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let Self { status, code, detail } = self;
-        let document = json!({
+        let Self { status, code, ref detail, advice } = self;
+        let mut document = json!({
             "type": "about:blank",
             "title": status.canonical_reason(),
             "status": status.as_u16(),
             "code": code,
             "detail": detail,
         });
+        if let Some((repeat, words)) = advice {
+            document["retry"] = json!(repeat);
+            document["detail"] = format!("{detail}; {words}").into();
+        }
         let content_type = [(CONTENT_TYPE, "application/problem+json")];
         let mut response = (status, content_type, Json(document)).into_response();
         if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             response.headers_mut().insert(RETRY_AFTER, RETRY_AFTER_SECONDS);
+        }
+        if advice.is_some() {
+            // So that the advice can be fitted to the route.
+            response.extensions_mut().insert(self);
         }
         response
     }

@@ -29,6 +29,11 @@ impl Node {
         self.call(found.ok_or_else(missing), message, json).await
     }
 
+    #[cfg(feature = "http")]
+    pub(crate) fn is_durable(&self, kind: &str) -> bool {
+        self.0.parts.durables.names().any(|name| name == kind)
+    }
+
     /// Asks a sharded actor or a durable entity, in JSON. Only the latter heeds `request`.
     pub(crate) async fn call_sharded(
         &self,
