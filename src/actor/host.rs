@@ -12,6 +12,7 @@ use std::{
 };
 
 use actix::{Actor, ActorContext, AsyncContext, Context, dev::ContextFut};
+use futures_util::StreamExt;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use super::{
@@ -37,6 +38,9 @@ const ACTIVATION_INTENSITY: Intensity =
 
 /// For activations and workers, which have no supervisor to pace them.
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
+
+/// actix's queue cannot be closed first, so a sender that never rests could keep it from emptying.
+const PLAIN_LEFTOVERS_MAX: usize = 1_000_000;
 
 /// Runs code that may panic. The state that it touched is dropped afterwards, never used.
 #[inline]
@@ -440,6 +444,18 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
         self.set_alarm(Alarm::BackoffOver, sleep_until(due));
     }
 
+    /// Counts what is left in the queue behind a plain `Addr` as dead letters.
+    fn refuse_plain(&self, reason: &Reason) {
+        let cx = &mut task::Context::from_waker(task::Waker::noop());
+        for _ in 0..PLAIN_LEFTOVERS_MAX {
+            let next = self.desk.work.borrow_mut().plain.poll_next_unpin(cx);
+            let Poll::Ready(Some(envelope)) = next else { return };
+            self.desk.cell.dead_letter("a message to a plain Addr", reason);
+            // A message's destructor is the user's code.
+            let _ = shielded(move || drop(envelope));
+        }
+    }
+
     /// Watchers hear last, when the leftovers are refused and the name is free.
     fn end(&mut self, exit: Exit, reason: &Reason) {
         if mem::replace(&mut self.ended, true) {
@@ -454,6 +470,7 @@ impl<A: Actor<Context = Context<A>>> Host<A> {
             (mem::take(&mut work.batch), mem::take(&mut work.hand.replies))
         };
         drop(replies);
+        self.refuse_plain(reason);
         match &cell.crew {
             Some(crew) => crew.left(control.id),
             None => cell.close(batch, reason),
