@@ -107,6 +107,9 @@ fn typed<T: DeserializeOwned>(client: &Client, json: Value) -> Result<T, Failure
 fn summary(cluster: &ClusterStatus, health: &Health) -> String {
     let mut lines = vec![format!("{}: {}", health.verdict, headline(cluster))];
     lines.extend(health.reasons.iter().map(|it| format!("  - {}", it.replace('\n', r"\n"))));
+    lines.extend(
+        health.attention.iter().map(|it| format!("attention: {}", it.replace('\n', r"\n"))),
+    );
     let moving = health.shards.moving;
     lines.extend((moving > 0).then(|| format!("shards on the move: {moving}")));
     for NodeStatus { name, lost_states, .. } in cluster.nodes.iter().filter(|it| it.lost_states > 0)

@@ -14,6 +14,9 @@ use crate::node::{Health, Node, WINDOW_MAX};
 const WINDOW: Duration = Duration::from_secs(60);
 const WINDOW_MIN: Duration = Duration::from_secs(1);
 
+/// The node has long lost its leases by then, and a restart costs nothing more.
+const STALLED_AFTER: Duration = Duration::from_secs(5);
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Options {
@@ -22,10 +25,15 @@ pub(super) struct Options {
 }
 
 pub(super) async fn liveness(State(node): State<Node>) -> Result<&'static str, Problem> {
-    match node.has_stopped() {
-        true => Err(Problem::unavailable("stopped", "the node has stopped")),
-        false => Ok("ok\n"),
+    if node.has_stopped() {
+        return Err(Problem::unavailable("stopped", "the node has stopped"));
     }
+    let stalled = node.stalled_for();
+    if stalled > STALLED_AFTER {
+        let why = format!("the node's main thread has been blocked for {}s", stalled.as_secs());
+        return Err(Problem::unavailable("stalled", why));
+    }
+    Ok("ok\n")
 }
 
 pub(super) async fn readiness(State(node): State<Node>) -> Result<&'static str, Problem> {

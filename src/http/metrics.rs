@@ -29,7 +29,7 @@ use crate::node::Node;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Options {
-    /// The queues are the only figures for which other nodes are asked.
+    /// The queues and the verdict are the only figures for which other nodes are asked.
     queues: Option<bool>,
 }
 
@@ -44,6 +44,7 @@ pub(super) async fn scrape(
     pools::add(&mut sheet, &node);
     data::add(&mut sheet, &node);
     if options.queues != Some(false) {
+        cluster::add_verdict(&mut sheet, &node).await;
         queues::add(&mut sheet, &node).await;
     }
     requests.add_to(&mut sheet);

@@ -8,11 +8,10 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     ClusterStatus, Node, NodeState,
-    readings::ShardCounts,
     report::{Condition, Topic, gather},
     traffic::Tally,
 };
-use crate::ids::NodeName;
+use crate::{ids::NodeName, shard::ShardCounts};
 
 /// A node whose schedulers have all been blocked for less may only be busy with long messages.
 const WEDGED_AFTER: Duration = Duration::from_secs(3);
@@ -28,6 +27,9 @@ pub(crate) struct Health {
     pub(crate) verdict: Verdict,
     /// The gravest first. Empty exactly if the cluster is healthy.
     pub(crate) reasons: Vec<String>,
+    /// What a person should look at, although it does not change the verdict.
+    #[serde(default)]
+    pub(crate) attention: Vec<String>,
     pub(crate) shards: ShardCounts,
     pub(crate) traffic: Traffic,
 }
@@ -39,6 +41,8 @@ pub(crate) enum Verdict {
     Unavailable,
     /// Every shard is served, with less in reserve than it should have.
     Degraded,
+    /// Any one node can stop now, with no loss and no more than a failover, as far as the number of
+    /// replicas allows.
     Healthy,
 }
 
@@ -82,7 +86,7 @@ impl Node {
     ) -> (Health, ClusterStatus) {
         let conditions = gather::<Condition>(&self.0.parts, Topic::Condition(window));
         let (status, conditions) = join(self.cluster_status(), conditions).await;
-        let shards = self.shard_counts();
+        let shards = self.0.parts.shards.counts();
         let mut findings = of_shards(&shards);
         findings.extend(of_nodes(&status, &conditions));
 
@@ -96,6 +100,7 @@ impl Node {
         let health = Health {
             verdict: findings.first().map_or(Verdict::Healthy, |(verdict, _)| *verdict),
             reasons: findings.into_iter().map(|(_, reason)| reason).collect(),
+            attention: self.0.parts.services.clocks.strays().iter().map(of_stray_clock).collect(),
             shards,
             traffic: Traffic {
                 window_seconds: window.as_secs_f64(),
@@ -126,6 +131,11 @@ impl Node {
     }
 }
 
+fn of_stray_clock((node, ahead_ms): &(NodeName, i64)) -> String {
+    let way = if *ahead_ms < 0 { "behind" } else { "ahead of" };
+    format!("the clock of node {node} is {}s {way} the cluster's", ahead_ms.abs() / 1000)
+}
+
 fn of_shards(shards: &ShardCounts) -> Vec<(Verdict, String)> {
     let &ShardCounts { total, leaderless, under_replicated, roster_has_leader, .. } = shards;
     if total == 0 {
@@ -138,6 +148,9 @@ fn of_shards(shards: &ShardCounts) -> Vec<(Verdict, String)> {
         (leaderless > 0).then_some((Verdict::Unavailable, unled)),
         (under_replicated > 0).then_some((Verdict::Degraded, thin)),
         (!roster_has_leader).then(|| (Verdict::Degraded, frozen.into())),
+        // Whatever leaves shards short mostly does the same here, and need not be said twice.
+        (shards.roster_is_under_replicated && under_replicated == 0)
+            .then(|| (Verdict::Degraded, "the list of members is short of replicas".into())),
     ];
     findings.into_iter().flatten().collect()
 }

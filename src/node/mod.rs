@@ -10,7 +10,7 @@ mod draft;
 mod drain;
 mod error;
 mod events;
-#[cfg(feature = "http")]
+#[cfg(any(feature = "http", feature = "sim"))]
 mod health;
 mod identity;
 mod insight;
@@ -38,6 +38,8 @@ use tokio::sync::watch;
 pub(crate) use self::config::Document;
 #[cfg(feature = "cli")]
 pub(crate) use self::draft::Draft;
+#[cfg(any(feature = "http", feature = "sim"))]
+pub(crate) use self::health::Verdict;
 #[cfg(feature = "http")]
 pub(crate) use self::insight::{Live, Supervision, Unseen};
 use self::runtime::{Parts, Stop};
@@ -170,8 +172,9 @@ impl Node {
         Some(placement::shard_of(key.as_bytes(), self.0.parts.shards.directory().shard_count()?))
     }
 
-    /// Waits until this node is a member, is in touch with a majority, and has caught up. With a
-    /// zero `timeout` it only looks. A client waits until it knows a live leader of every shard.
+    /// Waits until this node is a member, is in touch with a majority, and votes in its shards with
+    /// replicas that keep up. With a zero `timeout` it only looks. A client waits until it knows a
+    /// live leader of every shard.
     ///
     /// # Errors
     /// Says what the node was still waiting for.

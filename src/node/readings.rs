@@ -1,19 +1,14 @@
 //! What a node can say of itself without asking another.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
-
-use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, time::Duration};
 
 use super::{Node, traffic::Recent};
 use crate::{
     architect::DecisionLog,
     cache,
-    ids::{NodeName, ShardId},
+    ids::NodeName,
     membership::{Liveness, View},
-    shard::Activity,
+    shard::{Activity, ShardCounts},
 };
 
 pub(crate) struct Readings {
@@ -28,18 +23,6 @@ pub(crate) struct Readings {
     pub(crate) draining_members: usize,
     pub(crate) shards_led: usize,
     pub(crate) cache: cache::Status,
-}
-
-/// The cluster's shards, by what their leaders last claimed. All is zero until there is a cluster.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct ShardCounts {
-    pub(crate) total: usize,
-    pub(crate) leaderless: usize,
-    /// Served, but with fewer voting replicas in touch with the leader than are assigned.
-    pub(crate) under_replicated: usize,
-    /// Served, but not yet on the nodes that they are assigned to.
-    pub(crate) moving: usize,
-    pub(crate) roster_has_leader: bool,
 }
 
 fn is_live(view: &View, node: &NodeName) -> bool {
@@ -68,33 +51,12 @@ impl Node {
     }
 
     pub(crate) fn shard_counts(&self) -> ShardCounts {
-        let parts = &self.0.parts;
-        let (view, Some(roster)) = (parts.membership.view(), parts.shards.roster()) else {
-            return ShardCounts::default();
-        };
-        let served = |shard| {
-            let claim = parts.shards.directory().claim(shard);
-            claim.filter(|it| it.serving && is_live(&view, &it.leader))
-        };
-        let mut counts = ShardCounts {
-            total: roster.assignment.len(),
-            roster_has_leader: served(ShardId::CONTROL).is_some(),
-            ..ShardCounts::default()
-        };
-        for (shard, assigned) in roster.shards().zip(&roster.assignment) {
-            let Some(claim) = served(shard) else {
-                counts.leaderless += 1;
-                continue;
-            };
-            let working = claim
-                .replicas
-                .iter()
-                .filter(|it| it.votes && it.answers && is_live(&view, &it.node));
-            counts.under_replicated += usize::from(working.count() < assigned.len());
-            let voters: BTreeSet<_> = claim.voters().collect();
-            counts.moving += usize::from(voters != BTreeSet::from_iter(assigned));
-        }
-        counts
+        self.0.parts.shards.counts()
+    }
+
+    /// For how long the thread that runs Raft, gossip and the transport has had no turn.
+    pub(crate) fn stalled_for(&self) -> Duration {
+        self.0.parts.shards.stalled_for()
     }
 
     pub(crate) fn raft_activity(&self) -> &Activity {

@@ -72,7 +72,7 @@ pub struct NodeStatus {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum NodeState {
-    /// Alive, but not yet ready.
+    /// Alive, but not ready: it has just started, or its disk or its replicas lag.
     Joining,
     /// Alive and ready.
     Up,
@@ -104,7 +104,8 @@ pub struct ShardStatus {
     pub id: ShardId,
     /// The node that serves it, if any does.
     pub leader: Option<NodeName>,
-    /// The nodes with a voting replica, by name.
+    /// The nodes that have a voting replica, by name. One that is down is listed, and one that has
+    /// lost its data is not.
     pub replicas: Vec<NodeName>,
 }
 
@@ -175,7 +176,7 @@ impl Node {
         let shards = roster.iter().flat_map(|roster| roster.shards()).map(|id| {
             let claim = parts.shards.directory().claim(id);
             let replicas: BTreeSet<_> =
-                claim.iter().flat_map(|claim| claim.voters()).cloned().collect();
+                claim.iter().flat_map(|claim| claim.existing_voters(&view)).cloned().collect();
             let leader =
                 claim.filter(|it| it.serving && is_live(&it.leader)).map(|it| it.leader.clone());
             ShardStatus { id, leader, replicas: replicas.into_iter().collect() }

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "forecast")]
 mod fixtures;
+#[cfg(feature = "http")]
+mod stalls;
 
 use std::{
     collections::BTreeMap,

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-#[cfg(feature = "http")]
+#[cfg(any(feature = "http", feature = "sim"))]
 use crate::actor::Latencies;
 
 /// What is remembered, in under a megabyte. Longer views are the business of the metrics.
@@ -29,7 +29,7 @@ pub(super) struct Tally {
 }
 
 impl Tally {
-    #[cfg(feature = "http")]
+    #[cfg(any(feature = "http", feature = "sim"))]
     pub(super) fn record(&mut self, latency: Duration, has_failed: bool) {
         *self.buckets.entry(Latencies::bucket_of(latency)).or_default() += 1;
         self.errors += u64::from(has_failed);
@@ -43,13 +43,13 @@ impl Tally {
         self
     }
 
-    #[cfg(feature = "http")]
+    #[cfg(any(feature = "http", feature = "sim"))]
     pub(super) fn requests(&self) -> u64 {
         self.buckets.values().sum()
     }
 
     /// Rounded up, by at most a fifth, so that no limit is passed by rounding.
-    #[cfg(feature = "http")]
+    #[cfg(any(feature = "http", feature = "sim"))]
     pub(super) fn percentile(&self, percent: u64) -> Option<Duration> {
         let mut left = (self.requests() * percent).div_ceil(100);
         let found = self.buckets.iter().find(|&(_, &count)| {

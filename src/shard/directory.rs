@@ -15,7 +15,8 @@ use tokio::sync::watch;
 use super::{Format, Releases};
 use crate::{
     actor::Reason,
-    ids::{NodeName, ReplicaId, ShardId, Term},
+    ids::{NodeName, ReplicaId, ShardId, StoreId, Term},
+    membership::View,
     remote::{Location, Locator},
 };
 
@@ -34,14 +35,25 @@ pub(crate) struct Claim {
 pub(crate) struct ClaimedReplica {
     pub(super) id: ReplicaId,
     pub(crate) node: NodeName,
+    pub(super) store: StoreId,
     pub(crate) votes: bool,
     /// Whether the leader has heard from it lately.
     pub(crate) answers: bool,
+    /// Whether it also has what is committed, on a disk that answers.
+    pub(super) keeps_up: bool,
 }
 
 impl Claim {
     pub(crate) fn voters(&self) -> impl Iterator<Item = &NodeName> {
         self.replicas.iter().filter(|replica| replica.votes).map(|replica| &replica.node)
+    }
+
+    /// The voters, without those whose node is known to run on other data now.
+    pub(crate) fn existing_voters(&self, view: &View) -> impl Iterator<Item = &NodeName> {
+        let exists = |replica: &&ClaimedReplica| {
+            view.members.get(&replica.node).is_none_or(|seen| seen.store == replica.store)
+        };
+        self.replicas.iter().filter(|it| it.votes).filter(exists).map(|replica| &replica.node)
     }
 
     /// Ids are never used twice, so one that was given out and is gone is gone for good.

@@ -13,6 +13,8 @@
 //! | Log | shard, index | version, kind, term, length of context, context, data |
 //! | State | [`Slot`], table, key | the shard's data |
 
+use std::ops::Range;
+
 use bytes::{Buf, Bytes};
 use futures_util::future::BoxFuture;
 use raft::eraftpb::{Entry, EntryType};
@@ -28,6 +30,8 @@ use crate::{
 
 pub(super) const BAR: &[u8] = b"bar";
 pub(super) const CHARTER: &[u8] = b"charter";
+/// Never stored: deleting it gives an idle disk something to sync.
+pub(super) const DISK_TRIAL: &[u8] = b"trial";
 pub(super) const PLEDGE: &[u8] = b"pledge";
 pub(super) const PROMISE: &[u8] = b"promise";
 
@@ -167,11 +171,16 @@ pub(super) fn write_entry(shard: ShardId, entry: &Entry, batch: &mut Batch) {
     batch.change(Space::Log, &[&log_key(shard, entry.index)], Some(&value));
 }
 
-/// The whole log, which compaction keeps small.
-pub(super) fn read_log(view: &dyn View, shard: ShardId, first: u64) -> Result<Vec<Entry>, Error> {
-    let pairs =
-        view.scan(Space::Log, &log_key(shard, first), &log_key(shard, u64::MAX), usize::MAX)?;
-    let entries = pairs.into_iter().zip(first..).map(|((key, value), index)| {
+/// The first entries among `indexes`, up to the one that passes `bytes_max`.
+pub(super) fn read_log(
+    view: &dyn View,
+    shard: ShardId,
+    indexes: Range<u64>,
+    bytes_max: usize,
+) -> Result<Vec<Entry>, Error> {
+    let [from, to] = [indexes.start, indexes.end].map(|index| log_key(shard, index));
+    let pairs = view.scan(Space::Log, &from, &to, bytes_max)?;
+    let entries = pairs.into_iter().zip(indexes).map(|((key, value), index)| {
         let entry = (*key == log_key(shard, index)).then(|| read_entry(index, value)).flatten();
         entry.ok_or_else(|| codec::Error::new(format!("entry {index} of shard {shard}")))
     });

@@ -64,9 +64,12 @@ impl Members {
         !self.outgoing.is_empty()
     }
 
+    pub(super) fn votes(&self, id: ReplicaId) -> bool {
+        self.voters.contains(&id) || self.outgoing.contains(&id)
+    }
+
     pub(super) fn learners(&self) -> impl Iterator<Item = ReplicaId> {
-        let votes = |id: &ReplicaId| self.voters.contains(id) || self.outgoing.contains(id);
-        self.peers.keys().copied().filter(move |id| !votes(id))
+        self.peers.keys().copied().filter(|&id| !self.votes(id))
     }
 
     /// A voter that leaves always becomes a learner first, which is what `learners_next` says.

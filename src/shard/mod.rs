@@ -13,6 +13,8 @@ mod drain;
 mod driver;
 mod effects;
 mod founding;
+#[cfg(any(test, feature = "sim"))]
+mod holding;
 mod layout;
 mod lease;
 mod majority;
@@ -22,6 +24,8 @@ mod pacing;
 mod readiness;
 mod releases;
 mod replica;
+#[cfg(any(feature = "http", feature = "sim"))]
+mod reserve;
 mod roster;
 mod snapshot;
 mod state;
@@ -42,6 +46,10 @@ use dashmap::DashMap;
 use tokio::sync::{Mutex, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
+#[cfg(any(test, feature = "sim"))]
+pub(crate) use self::holding::Holding;
+#[cfg(any(feature = "http", feature = "sim"))]
+pub(crate) use self::reserve::ShardCounts;
 pub(crate) use self::{
     activity::Activity,
     bar::Bar,
@@ -115,14 +123,6 @@ impl From<raft::Error> for Error {
     }
 }
 
-/// Counts of this node's replicas.
-#[derive(Debug, Clone, Copy)]
-struct Health {
-    leads: usize,
-    /// Those that have not caught up since the node started.
-    behind: usize,
-}
-
 /// A node's handle to its shards.
 #[derive(Clone)]
 pub(crate) struct Shards(Arc<Shared>);
@@ -138,7 +138,11 @@ struct Shared {
     /// Where each replica's data is, and as of when it shows every commit.
     fresh: DashMap<ShardId, (layout::Slot, Moment)>,
     roster: watch::Sender<Option<Arc<Roster>>>,
-    health: watch::Sender<Option<Health>>,
+    report: watch::Sender<Option<readiness::Report>>,
+    /// When the thread that runs Raft last had a turn.
+    last_turn: parking_lot::Mutex<Moment>,
+    #[cfg(any(test, feature = "sim"))]
+    holdings: parking_lot::Mutex<Arc<[Holding]>>,
     /// Why this node has no cluster, until it has one.
     obstacle: watch::Sender<String>,
     leaving: AtomicBool,
@@ -150,6 +154,8 @@ struct Shared {
     dismissed: CancellationToken,
     cuts: archive::Cuts,
     activity: Activity,
+    #[cfg(test)]
+    thread: tokio::runtime::Handle,
 }
 
 /// The shards before they run; tenants are built on the handle in between.
@@ -180,6 +186,7 @@ impl Shards {
         let directory = Arc::new(Directory::new(releases));
         let shards = Self(Arc::new(Shared {
             config,
+            last_turn: parking_lot::Mutex::new(env.now()),
             context: LeaseContext { env, store, driver, uncommitted: Arc::default() },
             transport,
             membership,
@@ -187,7 +194,9 @@ impl Shards {
             leases: DashMap::with_shard_amount(16),
             fresh: DashMap::with_shard_amount(16),
             roster: watch::Sender::default(),
-            health: watch::Sender::default(),
+            report: watch::Sender::default(),
+            #[cfg(any(test, feature = "sim"))]
+            holdings: parking_lot::Mutex::default(),
             obstacle: watch::Sender::new("it is starting".into()),
             leaving: AtomicBool::new(false),
             is_cleared: AtomicBool::new(is_cleared),
@@ -196,6 +205,8 @@ impl Shards {
             dismissed: CancellationToken::new(),
             cuts: archive::Cuts::default(),
             activity: Activity::new(),
+            #[cfg(test)]
+            thread: tokio::runtime::Handle::current(),
         }));
         (shards.clone(), Runner { shards, commands })
     }
@@ -206,6 +217,12 @@ impl Shards {
 
     pub(crate) fn releases(&self) -> &Releases {
         self.0.directory.releases()
+    }
+
+    /// The thread that runs Raft.
+    #[cfg(test)]
+    pub(crate) fn thread(&self) -> &tokio::runtime::Handle {
+        &self.0.thread
     }
 
     fn is_client(&self) -> bool {
@@ -239,11 +256,11 @@ impl Shards {
     /// Hands over every lead, and seeks no more. Returns when that is done or out of time.
     pub(crate) async fn leave(&self) {
         self.0.leaving.store(true, Relaxed);
-        let mut health = self.0.health.subscribe();
+        let mut report = self.0.report.subscribe();
         // Only a report made from now on counts, unless there has never been one.
         let handed_over = async {
-            while health.borrow().is_some() && health.changed().await.is_ok() {
-                if health.borrow().is_some_and(|health| health.leads == 0) {
+            while report.borrow().is_some() && report.changed().await.is_ok() {
+                if report.borrow().is_some_and(|report| report.leads == 0) {
                     break;
                 }
             }
@@ -292,6 +309,7 @@ impl Runner {
             biased;
             ended = running => ended,
             never = releases::run(&shards) => match never {},
+            never = shards.note_turns() => match never {},
         };
         // A later leader would not know what this node has acknowledged, so it must remember.
         if let Error::Barred(bar) = error

@@ -1,9 +1,42 @@
 //! Whether a node should get traffic, and in words why not.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    convert::Infallible,
+    fmt,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
-use super::{Roster, Shards};
+use super::{Roster, Shards, timers::Timing};
 use crate::membership::Liveness;
+
+/// Far below the time after which the thread counts as stalled.
+const TURN_INTERVAL: Duration = Duration::from_millis(500);
+
+/// What the driver says of this node's replicas, at every probe.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Report {
+    pub(super) leads: usize,
+    pub(super) shortfall: Option<Shortfall>,
+}
+
+/// Why the other nodes cannot count on this one's replicas.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Shortfall {
+    Disk(Duration),
+    CatchingUp(usize),
+    Behind(Duration),
+}
+
+impl fmt::Display for Shortfall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Disk(wait) => write!(f, "its disk has not answered for {}s", wait.as_secs()),
+            Self::CatchingUp(count) => write!(f, "{count} of its replicas are catching up"),
+            Self::Behind(lag) => write!(f, "its replicas are up to {}s behind", lag.as_secs()),
+        }
+    }
+}
 
 impl Shards {
     /// Why this node should get no traffic, if it should not, and what to do if that will not pass.
@@ -14,15 +47,31 @@ impl Shards {
         }
     }
 
+    /// For how long the thread that runs Raft has had no turn.
+    pub(crate) fn stalled_for(&self) -> Duration {
+        self.0.context.env.now().since(*self.0.last_turn.lock()).saturating_sub(TURN_INTERVAL)
+    }
+
+    pub(super) async fn note_turns(&self) -> Infallible {
+        loop {
+            *self.0.last_turn.lock() = self.0.context.env.now();
+            tokio::time::sleep(TURN_INTERVAL).await;
+        }
+    }
+
     fn hindrance(&self) -> Option<String> {
         let me = self.0.transport.identity();
         if self.0.leaving.load(Relaxed) {
             return Some("it is stopping".into());
         }
+        let stalled = self.stalled_for();
+        if stalled > Timing(self.0.config.lease).lag_max() {
+            return Some(format!("its main thread has been blocked for {}s", stalled.as_secs()));
+        }
         if self.is_client() {
             return self.client_hindrance();
         }
-        let Some(health) = *self.0.health.borrow() else {
+        let Some(report) = *self.0.report.borrow() else {
             return Some(format!("it has no cluster yet: {}", *self.0.obstacle.borrow()));
         };
         let is_member = |roster: &Arc<Roster>| {
@@ -41,13 +90,12 @@ impl Shards {
             return Some("it is being drained".into());
         }
         let all = roster.members.len();
-        let live = all - roster.missing(&self.0.membership.view()).len();
+        let live = all - self.absent(&roster).len();
         let unheard = roster.shards().filter(|&shard| self.0.directory.claim(shard).is_none());
-        match (health.behind, unheard.count()) {
+        match (report.shortfall, unheard.count()) {
             _ if live <= all / 2 => Some(format!("it is in touch with {live} of {all} nodes")),
-            (0, 0) => None,
-            (0, unheard) => Some(format!("it knows no leader of {unheard} shards")),
-            (behind, _) => Some(format!("{behind} of its replicas are catching up")),
+            (_, 0) => report.shortfall.map(|shortfall| shortfall.to_string()),
+            (_, unheard) => Some(format!("it knows no leader of {unheard} shards")),
         }
     }
 

@@ -155,6 +155,23 @@ impl Roster {
         self.shards().chain([ShardId::CONTROL])
     }
 
+    /// The nodes that are to vote in `shard`.
+    pub(super) fn assigned(&self, shard: ShardId) -> &[NodeName] {
+        if shard == ShardId::CONTROL { &self.control } else { &self.assignment[shard.index()] }
+    }
+
+    /// How many members are not being drained.
+    pub(super) fn staying(&self) -> usize {
+        self.members.keys().filter(|node| !self.draining.contains_key(*node)).count()
+    }
+
+    /// As many voters as `shard` should have, and the members allow.
+    #[cfg(any(feature = "http", feature = "sim"))]
+    pub(crate) fn voters_wanted(&self, shard: ShardId) -> usize {
+        let wanted = if shard == ShardId::CONTROL { self.control_voters() } else { self.replicas };
+        wanted.min(self.staying())
+    }
+
     /// Where the ring and the pins put each shard.
     pub(crate) fn ideal(&self) -> Vec<Vec<NodeName>> {
         let standing = |site: &Site| self.standing(&site.name);
@@ -178,8 +195,12 @@ impl Roster {
     }
 
     /// Three voters even where shards have fewer replicas, so that one loss never freezes the roster.
+    fn control_voters(&self) -> usize {
+        self.replicas.max(3)
+    }
+
     pub(super) fn ideal_control(&self) -> Vec<NodeName> {
-        placement::place_control(&self.sites(), self.replicas.max(3))
+        placement::place_control(&self.sites(), self.control_voters())
     }
 
     pub(crate) fn sites(&self) -> Vec<Site> {

@@ -36,6 +36,12 @@ impl Timing {
         self.0 / 20 * rank
     }
 
+    /// A replica that is further behind would add noticeably to a failover. At least thrice the
+    /// longest sync seen on a healthy disk, 0.6 s.
+    pub(super) fn lag_max(self) -> Duration {
+        self.0.max(Duration::from_secs(1)) * 2
+    }
+
     /// Three probes: how long a transfer may take, and how lately its target must have answered.
     pub(super) fn transfer(self) -> Duration {
         self.probe() * 3

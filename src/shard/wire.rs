@@ -1,5 +1,7 @@
 //! What drivers say to each other: one packet to each peer a round.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use raft::eraftpb::{Entry, EntryType, Message, MessageType};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -16,10 +18,36 @@ pub(super) struct Packet {
     pub(super) leaving: bool,
     /// The version of the sender's roster.
     pub(super) roster: u64,
+    pub(super) delays: Delays,
     pub(super) messages: Vec<(ShardId, RaftMessage)>,
     /// Replicas that were written to and that the sender does not have.
     pub(super) missing: Vec<(ShardId, ReplicaId)>,
     pub(super) claims: Vec<(ShardId, Claim)>,
+}
+
+/// How long a node has been waiting for its disk, and how far its slowest voter is behind.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Delays {
+    disk_ms: u64,
+    log_ms: u64,
+}
+
+impl Delays {
+    pub(super) fn new(disk: Duration, log: Duration) -> Self {
+        Self { disk_ms: disk.as_millis() as u64, log_ms: log.as_millis() as u64 }
+    }
+
+    pub(super) fn disk(self) -> Duration {
+        Duration::from_millis(self.disk_ms)
+    }
+
+    pub(super) fn log(self) -> Duration {
+        Duration::from_millis(self.log_ms)
+    }
+
+    pub(super) fn longest(self) -> Duration {
+        self.disk().max(self.log())
+    }
 }
 
 impl Packet {

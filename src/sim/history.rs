@@ -21,6 +21,32 @@ pub(crate) struct History {
     pub(crate) decisions: Vec<Decision>,
     /// Panics, and nodes that stopped by themselves, unless the scenario asked for it.
     pub(crate) failures: Vec<String>,
+    /// `None` if nothing went wrong on purpose, or the runner cannot see into the nodes.
+    pub(crate) safety: Option<Safety>,
+}
+
+/// What the cluster said of its health, beside what was true.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Safety {
+    pub(crate) looks: Vec<Look>,
+    /// From question to answer, each time that a node said `healthy`.
+    pub(crate) healthy: Vec<(Duration, Duration)>,
+    /// Nodes that were first ready before they had caught up.
+    pub(crate) ready_too_soon: Vec<(Duration, String)>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Look {
+    pub(crate) at: Duration,
+    pub(crate) all_ready: bool,
+    /// Why one more loss would stop a shard, counting every replica that runs.
+    pub(crate) missing: Option<String>,
+    /// The same, counting only those that keep up, reach each other and have a working disk.
+    pub(crate) unsound: Option<String>,
+}
+
+impl Look {
+    pub(crate) const EVERY: Duration = Duration::from_millis(100);
 }
 
 /// One attempt at an operation.

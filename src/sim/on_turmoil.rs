@@ -159,7 +159,9 @@ fn three_nodes_fail_over_on_turmoil_too() {
             let shards = node.cluster_status().await.shards;
             shards.iter().filter(|shard| shard.leader == Some(node_name(number))).count()
         };
-        assert!(leads(1).await > 0);
+        while leads(1).await == 0 {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
         [0, 2].into_iter().for_each(|it| turmoil::partition(address(1).ip(), address(it).ip()));
         tokio::time::sleep(Duration::from_secs(2)).await;
         assert_eq!(leads(0).await + leads(2).await, 12);

@@ -3,7 +3,7 @@
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::Sheet;
-use crate::node::Node;
+use crate::node::{Node, Verdict};
 
 pub(super) async fn add(sheet: &mut Sheet, node: &Node) {
     let (is_ready, now) = (node.ready(Duration::ZERO).await.is_ok(), node.readings());
@@ -20,6 +20,12 @@ pub(super) async fn add(sheet: &mut Sheet, node: &Node) {
     sheet.gauge("desired_nodes", "Nodes that the architect wants", desired);
     add_raft(sheet, node);
     add_architect(sheet, node);
+}
+
+/// Asks the other nodes, as `/v1/health` does.
+pub(super) async fn add_verdict(sheet: &mut Sheet, node: &Node) {
+    let is_healthy = node.health(Duration::ZERO, false).await.verdict == Verdict::Healthy;
+    sheet.gauge("healthy", "1 if any one node can stop now", is_healthy);
 }
 
 fn add_raft(sheet: &mut Sheet, node: &Node) {

@@ -80,7 +80,7 @@ fn replica(view: &dyn View, shard: ShardId) -> Result<Option<(ShardHead, Slot, B
     let replica = Descriptor::read(view, shard)?.zip(Progress::read(view, shard)?);
     let Some((Descriptor { slot, .. }, progress)) = replica else { return Ok(None) };
     let (mut position, mut tail) = (progress.applied, Batch::default());
-    for entry in layout::read_log(view, shard, position.index + 1)? {
+    for entry in layout::read_log(view, shard, position.index + 1..u64::MAX, usize::MAX)? {
         if entry.entry_type == EntryType::EntryNormal {
             state::apply(&entry.data, slot, &mut tail)?;
         }

@@ -20,7 +20,12 @@ pub(super) struct Claims {
 impl Driver {
     pub(super) fn publish_claim(&mut self, shard: ShardId, now: Moment) {
         let (shared, last) = (&self.shards.0, self.claims.published.get(&shard));
-        let current = self.replicas.get(&shard).and_then(|replica| replica.claim(now));
+        let disk_answers = |node: &NodeName| {
+            let is_me = *node == shared.transport.identity().name;
+            let delays = if is_me { self.delays } else { self.peers.delays(node) };
+            delays.disk() <= self.timing.lag_max()
+        };
+        let current = self.replicas.get(&shard).and_then(|it| it.claim(now, disk_answers));
         let claim = match (current, last) {
             (Some(claim), _) => claim,
             (None, None) => return,

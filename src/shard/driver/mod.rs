@@ -5,6 +5,7 @@
 
 mod claims;
 mod peers;
+mod readiness;
 mod upkeep;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -17,7 +18,7 @@ use tokio::{
 };
 
 pub(super) use self::peers::serve as packets;
-use self::{claims::Claims, peers::Peers};
+use self::{claims::Claims, peers::Peers, readiness::Joining};
 use super::{
     Bar, Error, Shards,
     effects::{Effects, Round},
@@ -31,7 +32,7 @@ use super::{
     sweep,
     tenure::Tenants,
     timers::Timing,
-    wire::Packet,
+    wire::{Delays, Packet},
 };
 use crate::{
     env::Moment,
@@ -55,7 +56,7 @@ pub(super) enum Command {
     Opened(Lease),
     Release { lease: Lease, transfer: bool },
     Install(Box<Received>),
-    SnapshotEnded(Order),
+    SnapshotEnded { order: Order, is_whole: bool },
 }
 
 /// A round on its way to the disk.
@@ -63,6 +64,7 @@ struct Writing {
     done: BoxFuture<'static, Result<(), storage::Error>>,
     round: Round,
     since: Moment,
+    syncs: bool,
 }
 
 pub(super) struct Driver {
@@ -75,6 +77,11 @@ pub(super) struct Driver {
     targets: BTreeMap<ShardId, Target>,
     effects: Effects,
     writing: Option<Writing>,
+    /// When the last synced write ended.
+    last_sync: Moment,
+    /// As of the last probe.
+    delays: Delays,
+    joining: Joining,
     peers: Peers,
     claims: Claims,
     snapshots: Arc<Snapshots>,
@@ -127,7 +134,7 @@ impl Driver {
         let (view, timing) = (context.store.view(), Timing(founding.lease));
         let (mut replicas, mut tombstones) = (BTreeMap::new(), BTreeMap::new());
         for shard in founding.shards_and_control() {
-            let replica = Replica::load(&*view, shard, timing, context.env.now())?;
+            let replica = Replica::load(&context.store, shard, timing, context.env.now())?;
             replicas.extend(replica.map(|replica| (shard, replica)));
             tombstones.extend(Tombstone::read(&*view, shard)?.map(|last| (shard, last.0)));
         }
@@ -135,6 +142,7 @@ impl Driver {
         let (transport, rate) = (shards.0.transport.clone(), shards.0.config.snapshot_rate);
         let mut driver = Self {
             snapshots: Snapshots::serve(context.clone(), transport, rate),
+            last_sync: context.env.now(),
             shards,
             context,
             timing,
@@ -144,6 +152,8 @@ impl Driver {
             targets: BTreeMap::new(),
             effects: Effects::default(),
             writing: None,
+            delays: Delays::default(),
+            joining: Joining::default(),
             peers: Peers::default(),
             claims: Claims::default(),
             tasks: JoinSet::new(),
@@ -157,7 +167,7 @@ impl Driver {
     fn receive(&mut self, sender: &NodeName, packet: Packet) -> Result<(), Error> {
         // Read for each packet: a promise must start no earlier than the message that it answers.
         let now = self.context.env.now();
-        self.peers.heard(sender, &packet);
+        self.peers.heard(sender, &packet, now);
         let has_room = self.effects.round.batch.bytes() < UNWRITTEN_BYTES_MAX;
         for (shard, message) in
             packet.messages.into_iter().filter(|(_, it)| has_room || !it.has_entries())
@@ -191,7 +201,7 @@ impl Driver {
             | Command::Settle { lease, .. }
             | Command::Opened(lease)
             | Command::Release { lease, .. } => lease.shard(),
-            Command::SnapshotEnded(order) => order.shard,
+            Command::SnapshotEnded { order, .. } => order.shard,
             Command::Install(received) => received.shard,
         };
         self.effects.touched.insert(shard);
@@ -210,8 +220,8 @@ impl Driver {
             (Command::Release { lease, transfer }, Some(replica)) => {
                 replica.release(&lease, transfer, self.context.env.now(), &mut self.effects);
             }
-            (Command::SnapshotEnded(order), Some(replica)) => {
-                replica.snapshot_ended(&order, self.context.env.now());
+            (Command::SnapshotEnded { order, is_whole }, Some(replica)) => {
+                replica.snapshot_ended(&order, is_whole, self.context.env.now());
             }
         }
         Ok(())
@@ -233,7 +243,9 @@ impl Driver {
             // A node has one replica of a shard, so a newer id means that the older was removed.
             self.destroy(shard);
             let unused = Slot::fresh(&*self.context.env);
-            self.replicas.insert(shard, Replica::blank(shard, to, unused, self.timing, now)?);
+            let store = self.context.store.clone();
+            self.replicas
+                .insert(shard, Replica::blank(store, shard, to, unused, self.timing, now)?);
         }
         let mut taken = false;
         if let Some(replica) = self.replicas.get_mut(&shard).filter(|replica| replica.id() == to) {
@@ -271,8 +283,9 @@ impl Driver {
         if self.writing.is_none() && !(batch.is_empty() && receipts.is_empty() && freed.is_empty())
         {
             let mut round = std::mem::take(&mut self.effects.round);
+            let syncs = round.batch.needs_sync();
             let done = self.context.store.write(std::mem::take(&mut round.batch));
-            self.writing = Some(Writing { done, round, since: now });
+            self.writing = Some(Writing { done, round, since: now, syncs });
         }
         Ok(())
     }
@@ -293,8 +306,11 @@ impl Driver {
         for order in self.effects.snapshots.drain(..) {
             let (snapshots, driver) = (self.snapshots.clone(), self.context.driver.clone());
             self.tasks.spawn(async move {
-                snapshots.send(&order).await?;
-                let _ = driver.send(Command::SnapshotEnded(order));
+                if let Some(sent) =
+                    order.cancelled.run_until_cancelled(snapshots.send(&order)).await
+                {
+                    let _ = driver.send(Command::SnapshotEnded { order, is_whole: sent? });
+                }
                 Ok(())
             });
         }
@@ -302,8 +318,13 @@ impl Driver {
 
     fn written(&mut self, result: Result<(), storage::Error>) -> Result<(), Error> {
         result?;
-        let Writing { round, since, .. } = self.writing.take().expect("a write has just ended");
-        self.shards.activity().writes.record(self.context.env.now().since(since), 1);
+        let Writing { round, since, syncs, .. } =
+            self.writing.take().expect("a write has just ended");
+        let now = self.context.env.now();
+        self.shards.activity().writes.record(now.since(since), 1);
+        if syncs {
+            self.last_sync = now;
+        }
         let mut roster_changed = false;
         for receipt in round.receipts {
             let (shard, id) = (receipt.shard, receipt.replica);

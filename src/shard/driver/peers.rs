@@ -1,6 +1,6 @@
 //! The driver's side of the transport.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use tokio::sync::mpsc;
@@ -10,7 +10,7 @@ use crate::{
     codec::{self, frame},
     env::Moment,
     ids::NodeName,
-    shard::wire::Packet,
+    shard::wire::{Delays, Packet},
     transport::{Lane, Link, Receiver, Service, Transport},
 };
 
@@ -27,18 +27,37 @@ const PROMPT: u64 = 1;
 /// What other drivers have said of themselves.
 #[derive(Default)]
 pub(super) struct Peers {
-    pub(super) leaving: BTreeSet<NodeName>,
+    latest: BTreeMap<NodeName, Heard>,
     pub(super) newest_roster: u64,
 }
 
+struct Heard {
+    at: Moment,
+    leaving: bool,
+    delays: Delays,
+}
+
 impl Peers {
-    pub(super) fn heard(&mut self, sender: &NodeName, packet: &Packet) {
+    pub(super) fn heard(&mut self, sender: &NodeName, packet: &Packet, now: Moment) {
         self.newest_roster = self.newest_roster.max(packet.roster);
-        if packet.leaving {
-            self.leaving.insert(sender.clone());
-        } else {
-            self.leaving.remove(sender);
-        }
+        let heard = Heard { at: now, leaving: packet.leaving, delays: packet.delays };
+        self.latest.insert(sender.clone(), heard);
+    }
+
+    pub(super) fn is_leaving(&self, node: &NodeName) -> bool {
+        self.latest.get(node).is_some_and(|heard| heard.leaving)
+    }
+
+    pub(super) fn delays(&self, node: &NodeName) -> Delays {
+        self.latest.get(node).map(|heard| heard.delays).unwrap_or_default()
+    }
+
+    pub(super) fn all_delays(&self) -> impl Iterator<Item = Delays> {
+        self.latest.values().map(|heard| heard.delays)
+    }
+
+    pub(super) fn forget_silent(&mut self, silence: Duration, now: Moment) {
+        self.latest.retain(|_, heard| now.since(heard.at) <= silence);
     }
 }
 
@@ -66,7 +85,7 @@ impl Driver {
             let appends = rest.messages.extract_if(.., |(_, it)| it.is_append()).collect();
             let mut appends = Packet { messages: appends, ..Packet::default() };
             let send = |flow, packet| {
-                let packet = Packet { leaving, roster, ..packet };
+                let packet = Packet { leaving, roster, delays: self.delays, ..packet };
                 link.try_send(Service::Raft, flow, frame::encode(&packet)).is_ok()
             };
             while !appends.messages.is_empty()

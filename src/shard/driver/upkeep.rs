@@ -7,8 +7,8 @@ use crate::{
     env::Moment,
     ids::{NodeName, ShardId},
     shard::{
-        Health,
         moves::Fitness,
+        readiness::Report,
         replica::{Replica, Surroundings},
     },
 };
@@ -18,7 +18,7 @@ const HAND_OVERS_MAX: usize = 4;
 
 /// A leader whose disk hangs keeps its lease but commits nothing, so after this it steps down.
 /// Far above the longest sync seen on a healthy disk, 0.6 s.
-const DISK_STALL: Duration = Duration::from_secs(5);
+pub(super) const DISK_STALL: Duration = Duration::from_secs(5);
 
 impl Driver {
     pub(super) fn is_leaving(&self) -> bool {
@@ -26,7 +26,7 @@ impl Driver {
     }
 
     pub(super) fn is_stalled(&self, now: Moment) -> bool {
-        self.writing.as_ref().is_some_and(|writing| now.since(writing.since) > DISK_STALL)
+        self.disk_wait(now) > DISK_STALL
     }
 
     pub(super) fn roster_version(&self) -> u64 {
@@ -53,10 +53,12 @@ impl Driver {
         }
         self.ticks = self.ticks.wrapping_add(1);
         if self.ticks.is_multiple_of(TICKS_A_PROBE) {
+            self.measure_delays(now);
+            self.try_idle_disk(now);
             self.probe_and_steer(now);
             self.claimed_shards().into_iter().for_each(|shard| self.publish_claim(shard, now));
             self.read_claims();
-            self.tidy();
+            self.tidy(now);
             self.report();
         }
     }
@@ -67,7 +69,7 @@ impl Driver {
         let is_informed = self.roster_version() >= self.peers.newest_roster;
         let leaving = self.is_leaving();
         let fitness = |shard: ShardId, node: &NodeName| {
-            if self.peers.leaving.contains(node) {
+            if self.peers.is_leaving(node) {
                 Fitness::Leaving
             } else if shard == ShardId::CONTROL
                 || self.tenants.iter().all(|it| it.is_ready(shard, node))
@@ -93,7 +95,8 @@ impl Driver {
         }
     }
 
-    fn tidy(&mut self) {
+    fn tidy(&mut self, now: Moment) {
+        self.peers.forget_silent(self.timing.lag_max(), now);
         let directory = &self.shards.0.directory;
         let is_removed = |(shard, replica): &(&ShardId, &Replica)| {
             directory.claim(**shard).is_some_and(|claim| claim.has_removed(replica.id()))
@@ -106,16 +109,20 @@ impl Driver {
         self.snapshots.drop_abandoned();
     }
 
-    fn report(&self) {
+    fn report(&mut self) {
         for (shard, replica) in &self.replicas {
             replica
                 .fresh_as_of()
                 .map(|as_of| self.shards.0.fresh.insert(*shard, (replica.slot(), as_of)));
         }
-        let health = Health {
+        let report = Report {
             leads: self.replicas.values().filter(|replica| replica.is_leader()).count(),
-            behind: self.replicas.values().filter(|replica| !replica.is_caught_up()).count(),
+            shortfall: self.shortfall(),
         };
-        self.shards.0.health.send_replace(Some(health));
+        self.shards.0.report.send_replace(Some(report));
+        #[cfg(any(test, feature = "sim"))]
+        if self.context.env.is_simulated() {
+            *self.shards.0.holdings.lock() = self.replicas.values().map(Replica::holding).collect();
+        }
     }
 }

@@ -11,7 +11,7 @@ use raft::ReadState;
 use tokio::sync::oneshot;
 
 pub(in crate::shard) use self::steering::Surroundings;
-use super::Replica;
+use super::{CatchUp, Replica, lag::Lag};
 use crate::{
     actor::{Failure, Reason},
     env::Moment,
@@ -21,7 +21,6 @@ use crate::{
         effects::Effects,
         layout::Descriptor,
         lease::{Lease, LeaseContext, Outcome, PROPOSAL_OVERHEAD},
-        snapshot::Order,
         state::Writes,
         tenure::Tenure,
     },
@@ -30,7 +29,8 @@ use crate::{
 /// Proposals of one round share an entry until it is this large.
 const ENTRY_BYTES: usize = 128 * 1024;
 
-/// A leader that commits nothing for this long steps down: its followers' disks have stalled.
+/// A leader that commits nothing for this long steps down, unless a follower is catching up: its
+/// followers' disks have stalled.
 const COMMIT_STALL: Duration = Duration::from_secs(15);
 
 pub(super) struct Leading {
@@ -66,8 +66,8 @@ enum Stage {
 #[derive(Default)]
 struct Follower {
     heard: Option<Moment>,
-    /// While a snapshot is on its way: the log from here on must be kept.
-    streaming_from: Option<u64>,
+    /// Of what it has on disk.
+    lag: Lag,
     next_snapshot: Moment,
 }
 
@@ -100,6 +100,14 @@ impl Leading {
 
     pub(super) fn has_readers(&self) -> bool {
         !self.settling.is_empty()
+    }
+
+    pub(super) fn may_send_snapshot(&self, to: ReplicaId, now: Moment) -> bool {
+        self.followers.get(&to).is_none_or(|follower| now >= follower.next_snapshot)
+    }
+
+    pub(super) fn delay_snapshot(&mut self, to: ReplicaId, until: Moment) {
+        self.followers.entry(to).or_default().next_snapshot = until;
     }
 
     fn silence(&self, id: ReplicaId, now: Moment) -> Duration {
@@ -168,7 +176,11 @@ impl Replica {
     pub(super) fn watch_commits(&mut self, now: Moment, effects: &mut Effects) {
         let (Some(leading), raft) = (&mut self.leading, &self.raft.raft) else { return };
         let committed = raft.raft_log.committed;
-        if committed != leading.stuck.0 || committed == raft.raft_log.last_index() {
+        let is_catching_up = self.catch_ups.iter().any(|(&id, catch_up)| {
+            matches!(catch_up, CatchUp::Snapshot { .. }) && self.descriptor.members.votes(id)
+        });
+        if committed != leading.stuck.0 || committed == raft.raft_log.last_index() || is_catching_up
+        {
             leading.stuck = (committed, now);
         }
         if now.since(leading.stuck.1) > COMMIT_STALL {
@@ -189,8 +201,9 @@ impl Replica {
     pub(in crate::shard) fn probe(&mut self, now: Moment, effects: &mut Effects) {
         self.must_store = true;
         if self.holds_lease() {
-            self.freshness.heard(self.raft.raft.raft_log.committed, self.visible, now);
+            self.heard_commit(self.raft.raft.raft_log.committed, now);
         }
+        self.measure_followers(now);
         match self.leading.as_ref().map(|leading| &leading.stage) {
             None => return,
             Some(Stage::Elected) => self.raft.ping(),
@@ -204,6 +217,15 @@ impl Replica {
             self.raft.ping();
         }
         effects.touched.insert(self.shard);
+    }
+
+    fn measure_followers(&mut self, now: Moment) {
+        let (Some(leading), raft) = (&mut self.leading, &self.raft.raft) else { return };
+        for (id, follower) in &mut leading.followers {
+            if let Some(progress) = raft.prs().get(id.0) {
+                follower.lag.heard(raft.raft_log.committed, progress.matched, now);
+            }
+        }
     }
 
     /// Follows up on a ready: answers proposers, and takes or renews the lease.
@@ -288,60 +310,44 @@ impl Replica {
         matches!(stage, Some(Stage::HandingOver(_) | Stage::Released))
     }
 
-    /// Starts a snapshot to a replica that lacks the start of our log, or does not exist yet.
-    pub(in crate::shard) fn send_snapshot(
-        &mut self,
-        to: ReplicaId,
-        now: Moment,
-        effects: &mut Effects,
-    ) {
-        let leader = self.id();
-        let Some(leading) = &mut self.leading else { return };
-        let Some(peer) = self.descriptor.members.peers.get(&to).cloned() else { return };
-        let follower = leading.followers.entry(to).or_default();
-        if follower.streaming_from.is_none() && now >= follower.next_snapshot {
-            follower.streaming_from = Some(self.visible);
-            effects.snapshots.push(Order {
-                shard: self.shard,
-                term: leading.term,
-                leader,
-                to,
-                peer,
-                has_answered: self.raft.raft.prs().get(to.0).is_some_and(|it| it.matched > 0),
-            });
-        }
-    }
-
-    pub(in crate::shard) fn snapshot_ended(&mut self, order: &Order, now: Moment) {
-        if let Some(leading) = self.leading.as_mut().filter(|leading| leading.term == order.term)
-            && let Some(follower) = leading.followers.get_mut(&order.to)
-        {
-            follower.streaming_from = None;
-            // Requests that crossed the snapshot must not start another.
-            follower.next_snapshot = now + self.timing.transfer();
-        }
-    }
-
     /// The last entry that may be compacted without leaving a live follower behind.
     pub(super) fn oldest_needed(&self, now: Moment) -> Option<u64> {
         let leading = self.leading.as_ref()?;
-        let needs = leading.followers.iter().filter_map(|(&id, follower)| {
-            let is_live = leading.silence(id, now) < self.timing.0 || now < follower.next_snapshot;
-            let matched = self.raft.raft.prs().get(id.0).filter(|_| is_live).map(|it| it.matched);
-            follower.streaming_from.or(matched)
-        });
-        needs.min()
+        let is_live = |id: &ReplicaId| leading.silence(*id, now) < self.timing.0;
+        let by_log = |id: &ReplicaId| is_live(id) && !self.is_sending_snapshot(*id);
+        leading.followers.keys().copied().filter(by_log).map(|id| self.matched(id)).min()
+    }
+
+    /// Whether a replica has on its disk all that was committed a short while ago.
+    fn keeps_up(&self, leading: &Leading, id: ReplicaId, now: Moment) -> bool {
+        let lag_max = self.timing.lag_max();
+        if id == self.id() {
+            return self.lag(now) <= lag_max;
+        }
+        let is_near = |lag: &Lag| lag.as_of().is_some() && lag.at(now) <= lag_max;
+        self.matched(id) >= self.raft.raft.raft_log.committed
+            || !self.is_sending_snapshot(id)
+                && leading.followers.get(&id).is_some_and(|follower| is_near(&follower.lag))
     }
 
     /// What this replica can say of the shard, if it serves it.
-    pub(in crate::shard) fn claim(&self, now: Moment) -> Option<Claim> {
+    pub(in crate::shard) fn claim(
+        &self,
+        now: Moment,
+        disk_answers: impl Fn(&NodeName) -> bool,
+    ) -> Option<Claim> {
         let leading = self.leading.as_ref().filter(|it| matches!(it.stage, Stage::Serving(_)))?;
         let members = &self.descriptor.members;
-        let replicas = members.peers.iter().map(|(&id, peer)| ClaimedReplica {
-            id,
-            node: peer.node.clone(),
-            votes: members.voters.contains(&id) || members.outgoing.contains(&id),
-            answers: id == self.id() || leading.silence(id, now) < self.timing.0,
+        let replicas = members.peers.iter().map(|(&id, peer)| {
+            let answers = id == self.id() || leading.silence(id, now) < self.timing.0;
+            ClaimedReplica {
+                id,
+                node: peer.node.clone(),
+                store: peer.store,
+                votes: members.votes(id),
+                answers,
+                keeps_up: answers && disk_answers(&peer.node) && self.keeps_up(leading, id, now),
+            }
         });
         Some(Claim {
             term: leading.term,

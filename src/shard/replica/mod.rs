@@ -1,25 +1,33 @@
 //! One replica of one shard: a raft-rs node under the lease's rules. It does no I/O; what it wants
 //! written, sent or started goes into [`Effects`].
 
-mod freshness;
+mod catch_up;
+mod lag;
 mod leading;
 mod log;
 mod ready;
 #[cfg(test)]
 mod tests;
 
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
 use raft::{
     RawNode, StateRole,
-    eraftpb::{Entry, Message, MessageType},
+    eraftpb::{Message, MessageType},
 };
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use self::{freshness::Freshness, leading::Leading, log::Log};
+use self::{
+    catch_up::CatchUp,
+    lag::{Freshness, Lag},
+    leading::Leading,
+    log::Log,
+};
 pub(super) use self::{leading::Surroundings, ready::Receipt};
 use super::{
     Error,
     effects::Effects,
-    layout::{self, Descriptor, Progress, ShardRecord, Slot, Tombstone},
+    layout::{Descriptor, Progress, ShardRecord, Slot, Tombstone},
     members::Members,
     timers::{Due, Timers, Timing},
 };
@@ -27,7 +35,7 @@ use crate::{
     codec,
     env::Moment,
     ids::{NodeName, ReplicaId, ShardId},
-    storage::{Batch, View},
+    storage::{Batch, Store},
 };
 
 /// Keeps one catch-up message from delaying heartbeats on the same connection.
@@ -62,27 +70,30 @@ pub(super) struct Replica {
     leading: Option<Leading>,
     /// A snapshot that raft-rs has accepted and is about to hand back.
     staged: Option<(Slot, Members)>,
-    /// The leader's commit index when it was first heard; caught up means having reached it.
-    goal: Option<u64>,
+    catch_ups: BTreeMap<ReplicaId, CatchUp>,
+    /// Of what is visible here, behind leaders that held their lease.
+    lag: Lag,
     freshness: Freshness,
 }
 
 impl Replica {
     pub(super) fn load(
-        view: &dyn View,
+        store: &Arc<dyn Store>,
         shard: ShardId,
         timing: Timing,
         now: Moment,
     ) -> Result<Option<Self>, Error> {
+        let view = &*store.view();
         let Some(descriptor) = Descriptor::read(view, shard)? else { return Ok(None) };
         let progress = Progress::read(view, shard)?
             .ok_or_else(|| codec::Error::new(format!("shard {shard} lacks its progress")))?;
-        let entries = layout::read_log(view, shard, progress.compacted.index + 1)?;
-        Self::new(shard, descriptor, progress, entries, timing, now).map(Some)
+        let log = Log::load(store.clone(), shard, &descriptor.members, &progress)?;
+        Self::new(shard, descriptor, progress, log, timing, now).map(Some)
     }
 
     /// A replica that exists only to take a snapshot. Nothing of it is stored until it has.
     pub(super) fn blank(
+        store: Arc<dyn Store>,
         shard: ShardId,
         id: ReplicaId,
         slot: Slot,
@@ -90,15 +101,15 @@ impl Replica {
         now: Moment,
     ) -> Result<Self, Error> {
         let descriptor = Descriptor { id, slot, members: Members::default() };
-        let replica = Self::new(shard, descriptor, Progress::default(), Vec::new(), timing, now)?;
-        Ok(Self { goal: Some(0), ..replica })
+        let log = Log::empty(store, shard, &descriptor.members, &Progress::default());
+        Self::new(shard, descriptor, Progress::default(), log, timing, now)
     }
 
     fn new(
         shard: ShardId,
         descriptor: Descriptor,
         progress: Progress,
-        entries: Vec<Entry>,
+        log: Log,
         timing: Timing,
         now: Moment,
     ) -> Result<Self, Error> {
@@ -113,7 +124,6 @@ impl Replica {
             skip_bcast_commit: shard != ShardId::CONTROL,
             ..raft::Config::default()
         };
-        let log = Log::new(shard, &descriptor.members, &progress, entries);
         let raft = RawNode::new(&config, log, &slog::Logger::root(slog::Discard, slog::o!()))?;
         let is_alone = raft.raft.prs().is_singleton() && raft.raft.promotable();
         Ok(Self {
@@ -130,7 +140,8 @@ impl Replica {
             unsynced: 0,
             leading: None,
             staged: None,
-            goal: None,
+            catch_ups: BTreeMap::new(),
+            lag: Lag::default(),
             freshness: Freshness::default(),
         })
     }
@@ -149,11 +160,44 @@ impl Replica {
 
     /// `None` while a snapshot is replacing its data.
     pub(super) fn fresh_as_of(&self) -> Option<Moment> {
-        self.freshness.as_of().filter(|_| self.visible >= self.progress.compacted.index)
+        self.freshness.lag.as_of().filter(|_| self.visible >= self.progress.compacted.index)
     }
 
-    pub(super) fn is_caught_up(&self) -> bool {
-        self.goal.is_some_and(|goal| self.visible >= goal)
+    /// Whether it has reached a commit index that a leader with a lease has named since the start.
+    pub(super) fn has_caught_up(&self) -> bool {
+        self.lag.as_of().is_some()
+    }
+
+    pub(super) fn lag(&self, now: Moment) -> Duration {
+        self.lag.at(now)
+    }
+
+    pub(super) fn votes(&self) -> bool {
+        self.descriptor.members.votes(self.id())
+    }
+
+    /// Whether it votes, and no change of voters is under way.
+    pub(super) fn is_settled_voter(&self) -> bool {
+        self.votes() && !self.descriptor.members.is_joint()
+    }
+
+    #[cfg(any(test, feature = "sim"))]
+    pub(super) fn holding(&self) -> super::Holding {
+        let members = &self.descriptor.members;
+        super::Holding {
+            shard: self.shard,
+            id: self.id(),
+            voters: members.voters.clone(),
+            outgoing: members.outgoing.clone(),
+            applied: self.progress.applied.index,
+            persisted: self.raft.raft.raft_log.persisted,
+        }
+    }
+
+    /// A leader that holds its lease has committed up to `index`.
+    fn heard_commit(&mut self, index: u64, now: Moment) {
+        self.lag.heard(index, self.visible, now);
+        self.freshness.heard(index, self.visible, now);
     }
 
     /// Whether `message` shows that this replica once had entries which it now lacks. A heartbeat
@@ -191,9 +235,8 @@ impl Replica {
                 self.timers.acknowledged_leader(now);
                 if message.msg_type == MsgHeartbeat {
                     self.must_store = true;
-                    self.goal.get_or_insert(message.index);
                     if message.commit_term == message.term {
-                        self.freshness.heard(message.index, self.visible, now);
+                        self.heard_commit(message.index, now);
                     }
                 }
             }
@@ -220,6 +263,7 @@ impl Replica {
     /// Acts on the time. `rank` is `None` while this node should not seek the lead.
     pub(super) fn tick(&mut self, now: Moment, rank: Option<u32>, effects: &mut Effects) {
         self.freshness.tick(now, self.timing.transfer());
+        self.tidy_catch_ups();
         self.watch_commits(now, effects);
         match self.timers.poll(now, self.turn(rank.unwrap_or_default())) {
             // raft-rs insists that a new leader's log is on disk.
@@ -278,7 +322,6 @@ impl Replica {
         if leads && self.leading.is_none() {
             self.timers.elected(now);
             self.leading = Some(Leading::new(term, now));
-            self.goal.get_or_insert(self.raft.raft.raft_log.last_index());
         }
         effects.touched.insert(self.shard);
     }

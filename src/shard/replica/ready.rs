@@ -23,10 +23,6 @@ use crate::{
 /// A log is halved when it passes this. A replica that is further behind gets a snapshot.
 const LOG_BYTES: usize = 512 * 1024;
 
-/// Up to here a leader keeps what a replica that answers still needs, so that one which has just
-/// received a snapshot does not need another.
-const HELD_LOG_BYTES: usize = 16 * 1024 * 1024;
-
 /// Bounds the memory of applied entries that wait for the store, and the size of their write.
 const UNSTORED_BYTES_MAX: usize = 128 * 1024;
 
@@ -152,7 +148,8 @@ impl Replica {
         }
         let advanced = receipt.applied > self.visible;
         self.visible = receipt.applied;
-        self.freshness.visible(self.visible);
+        self.lag.reached(self.visible, now);
+        self.freshness.lag.reached(self.visible, now);
         if let Some(leading) = &mut self.leading {
             leading.visible(self.visible);
         }
@@ -173,7 +170,8 @@ impl Replica {
             msg_type: MessageType::MsgSnapshot,
             to: self.id().0,
             from: head.leader.0,
-            term: head.term.0,
+            // What is committed stays so, and a long snapshot may arrive many terms later.
+            term: head.term.0.max(self.raft.raft.term),
             ..Message::default()
         };
         let metadata = message.mut_snapshot().mut_metadata();
@@ -220,12 +218,14 @@ impl Replica {
     }
 
     fn compact(&mut self, now: Moment, effects: &mut Effects) {
-        let bytes = self.raft.store().bytes();
-        if bytes > LOG_BYTES {
-            let needed = if bytes < HELD_LOG_BYTES { self.oldest_needed(now) } else { None };
-            let index = needed.unwrap_or(u64::MAX).min(self.visible);
+        if self.raft.store().bytes() > LOG_BYTES {
+            let followers = self.raft.store().is_in_memory().then(|| self.oldest_needed(now));
+            let needed =
+                followers.flatten().into_iter().chain(self.oldest_needed_after_snapshots());
+            let index = needed.fold(self.visible, u64::min);
             let log = self.raft.mut_store();
             log.compact(index, LOG_BYTES / 2, &mut effects.round.batch);
+            log.evict(self.visible);
             self.progress.compacted = log.compacted();
         }
     }

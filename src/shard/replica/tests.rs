@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use protobuf::Message as _;
-use raft::eraftpb::{ConfChangeV2, EntryType};
+use raft::eraftpb::{ConfChangeV2, Entry, EntryType};
 
 use super::*;
 use crate::{
@@ -41,13 +41,15 @@ impl Bench {
         let start = Position { index: entry.index - 1, term: entry.term };
         let (term, commit) = (start.term, start.index);
         let progress = Progress { term, vote: 0, commit, applied: start, compacted: start };
+        let store = SimDisk::default().open(&*env);
         let replicas = (1..=alive).map(|id| {
-            let (id, slot, members) = (ReplicaId(id), Slot(id), members.clone());
-            let (descriptor, log) = (Descriptor { id, slot, members }, vec![entry.clone()]);
+            let mut log = Log::empty(store.clone(), ShardId(0), members, &progress);
+            log.append(vec![entry.clone()], &mut Batch::default());
+            let descriptor =
+                Descriptor { id: ReplicaId(id), slot: Slot(id), members: members.clone() };
             Replica::new(ShardId(0), descriptor, progress, log, TIMING, now).unwrap()
         });
-        let (store, driver) =
-            (SimDisk::default().open(&*env), tokio::sync::mpsc::unbounded_channel().0);
+        let driver = tokio::sync::mpsc::unbounded_channel().0;
         Self {
             replicas: replicas.collect(),
             leases: LeaseContext { env, store, driver, uncommitted: Arc::default() },
@@ -138,4 +140,37 @@ async fn a_change_of_members_is_synced_with_the_commit_index_that_came_with_it()
     };
     assert_eq!(append(10, EntryType::EntryNormal, 11), 9, "after other entries it can wait");
     assert_eq!(append(12, EntryType::EntryConfChangeV2, 13), 13);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_log_that_has_outgrown_memory_reads_the_same_also_after_a_restart() {
+    use raft::{GetEntriesContext, Storage};
+
+    let store = SimDisk::default().open(&Simulated::new(1));
+    let data = bytes::Bytes::from(vec![7; 100_000]);
+    let entry = |index| Entry { index, term: index / 7, data: data.clone(), ..Entry::default() };
+    let mut progress = Progress::default();
+    let mut log = Log::empty(store.clone(), ShardId(0), &voters(3), &progress);
+    let mut batch = Batch::default();
+    log.append((1..=250).map(entry).collect(), &mut batch);
+    log.evict(250);
+    log.compact(20, 0, &mut batch);
+    store.write(batch).await.unwrap();
+    progress.applied = Position { index: 250, term: 250 / 7 };
+    progress.compacted = log.compacted();
+    assert!((18..=20).contains(&progress.compacted.index));
+
+    let restarted = Log::load(store.clone(), ShardId(0), &voters(3), &progress).unwrap();
+    for log in [&log, &restarted] {
+        assert!(!log.is_in_memory());
+        for index in progress.compacted.index + 1..=250 {
+            let read = log.entries(index, 251, 1, GetEntriesContext::empty(true)).unwrap();
+            assert!(read[0] == entry(index) && log.term(index) == Ok(index / 7), "{index}");
+        }
+    }
+
+    let mut batch = Batch::default();
+    log.reset(Position::default(), &mut batch);
+    store.write(batch).await.unwrap();
+    assert!(store.view().scan(crate::storage::Space::Log, &[], &[255], 0).unwrap().is_empty());
 }

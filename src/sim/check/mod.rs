@@ -2,6 +2,7 @@
 
 mod counters;
 mod deliveries;
+pub(super) mod health;
 mod linearizable;
 pub(crate) mod liveness;
 pub(super) mod majority;
@@ -28,6 +29,10 @@ pub(crate) fn all(scenario: &Scenario, history: &History) -> Vec<Check> {
         checks.push(Check::new("sender_order", deliveries::sender_order(&history.deliveries)));
         let verdict = deliveries::honest_answers(&history.calls, &history.deliveries);
         checks.push(Check::new("honest_answers", verdict));
+    }
+    if let Some(safety) = &history.safety {
+        checks.push(Check::new("healthy_is_safe", health::healthy_is_safe(safety)));
+        checks.push(Check::new("ready_is_safe", health::ready_is_safe(safety)));
     }
     checks.push(Check::new("progress", liveness::progress(history)));
     checks.push(Check::new("recovery", liveness::recovery(history, expect.recovery.0)));

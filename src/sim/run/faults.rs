@@ -26,7 +26,7 @@ pub(super) struct Faults<'a> {
     disk_failed: BTreeMap<usize, u64>,
     draining: BTreeSet<usize>,
     /// Drained, and gone for good.
-    removed: BTreeSet<usize>,
+    pub(super) removed: BTreeSet<usize>,
     next_drain: Duration,
     /// The nodes that get a panic as soon as they run.
     panics: Vec<usize>,

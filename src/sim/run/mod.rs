@@ -2,6 +2,7 @@
 
 mod clients;
 mod faults;
+mod safety;
 mod samples;
 mod specimen;
 
@@ -17,7 +18,9 @@ use std::{
 
 use futures_util::FutureExt;
 
-use self::{clients::Clients, faults::Faults, samples::Samples, specimen::Witness};
+use self::{
+    clients::Clients, faults::Faults, safety::Observer, samples::Samples, specimen::Witness,
+};
 use super::{
     Report, Scenario, Simulation,
     check::{Verdict, liveness},
@@ -51,6 +54,7 @@ struct Run<'a> {
     faults: Faults<'a>,
     clients: Clients<'a>,
     samples: Samples,
+    observer: Option<Observer>,
     failures: Vec<String>,
     node_time: Duration,
 }
@@ -71,6 +75,7 @@ pub(super) fn play(
         faults: Faults::new(&plan, spec.settings.cluster.replicas),
         clients: Clients::new(&plan, simulation),
         samples: Samples::new(spec.duration.0),
+        observer: (!plan.faults.is_empty()).then(|| Observer::new(spec.settings.cluster.lease)),
         failures: Vec::new(),
         node_time: Duration::ZERO,
     };
@@ -94,11 +99,12 @@ pub(super) fn play(
     run.samples.take(&run.world, run.now());
     let traffic = run.traffic(&first, &history.survey);
     let trace = run.world.network.lock().trace.digest();
-    let Run { world, formed, clients, samples, mut failures, .. } = run;
+    let Run { world, formed, clients, samples, observer, mut failures, .. } = run;
     drop(world);
     failures.extend(panics::take());
     let (samples, decisions) = samples.finish();
     (history.calls, history.decisions, history.failures) = (clients.finish(), decisions, failures);
+    history.safety = observer.map(Observer::finish);
     history.deliveries = witness.deliveries_since(formed.unwrap_or_default());
     let mut report = Report::new(scenario, seed, &plan, &history, samples);
     verdicts.into_iter().for_each(|(name, verdict)| report.add_check(name, verdict));
@@ -146,6 +152,9 @@ impl Run<'_> {
             self.faults.advance(&mut self.world, before);
             self.clients.send(&self.world, before);
             self.samples.take_if_due(&self.world, before);
+            if let Some(observer) = &mut self.observer {
+                observer.step(&self.world, &self.faults.removed, before);
+            }
         }
         self.world.step();
         self.clock.store(self.world.now.as_millis() as u64, Relaxed);

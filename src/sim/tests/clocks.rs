@@ -40,7 +40,7 @@ fn cluster_of(nodes: usize) -> Cluster {
 }
 
 impl Cluster {
-    fn set_clock(&mut self, node: usize, skew: i64) {
+    pub(super) fn set_clock(&mut self, node: usize, skew: i64) {
         self.world.hosts[node].set_skew(skew);
     }
 

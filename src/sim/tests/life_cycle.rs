@@ -3,7 +3,10 @@
 mod archives;
 mod disks;
 mod drains;
+#[cfg(feature = "http")]
+mod health;
 mod moves;
+mod snapshots;
 
 use std::{cell::RefCell, collections::BTreeSet, rc::Rc};
 

@@ -178,13 +178,15 @@ fn queues_routers_workflows_and_restarts_are_counted() {
 fn the_loss_of_one_node_and_then_of_the_majority_shows_in_metrics_and_verdict() {
     let mut site = Site::new(3);
     site.0.run_for(secs(1));
-    let whole = [("members", 3.0), ("shards", 12.0), ("shards_under_replicated", 0.0)];
+    let whole =
+        [("healthy", 1.0), ("members", 3.0), ("shards", 12.0), ("shards_under_replicated", 0.0)];
     let (before, leads) = (site.shows(&whole), site.0.leads(2));
     assert_eq!(site.health("").verdict.to_string(), "healthy");
 
     site.0.crash(2);
     site.0.run_for(secs(3));
     let after = site.shows(&[
+        ("healthy", 0.0),
         ("suspected_nodes", 1.0),
         ("missing_members", 1.0),
         ("shards_leaderless", 0.0),

@@ -96,6 +96,9 @@ fn context(trace: u128) -> TraceContext {
 #[test]
 fn spans_follow_a_message_through_local_remote_and_sharded_actors() {
     let spans = Spans::default();
+    // With only one subscriber in the process, tracing lets whichever thread first reaches a span
+    // decide for good whether anyone listens to it.
+    let _second = tracing::Dispatch::new(Spans::default());
     let _listening = tracing::subscriber::set_default(spans.clone());
     let traced = async |node: Node| context(7).with_state("a=1").scope(tour(&node)).await;
     let seen: Vec<_> = hops().on(0, traced).into_iter().flatten().collect();

@@ -142,6 +142,10 @@ impl SimDisk {
         }
     }
 
+    pub(crate) fn is_hung(&self) -> bool {
+        self.0.lock().is_hung
+    }
+
     /// What each read costs the thread that makes it. It starts at zero.
     pub(crate) fn set_read_latency(&self, latency: Duration) {
         self.0.lock().read_latency = latency;

@@ -1,5 +1,7 @@
 //! Commands, replies and idempotency keys.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::*;
 use crate::entity::{Command, Durable};
 
@@ -51,9 +53,14 @@ fn reads_write_nothing() {
     // The first call to a type records its use.
     cluster.order(0, "another", Order::Balance);
     cluster.run_for(secs(1));
-    (0..3).for_each(|node| cluster.disk(node).fail_writes());
+    let proposals = |cluster: &mut Cluster| {
+        let count = async |node: Node| node.shards().activity().proposals.load(Relaxed);
+        [0, 1, 2].map(|node| cluster.on(node, count))
+    };
+    let before = proposals(&mut cluster);
     assert_eq!([0, 1, 2].map(|node| cluster.order(node, "k", Order::Balance)), [0; 3]);
     cluster.run_for(secs(15));
+    assert_eq!(proposals(&mut cluster), before);
     assert_eq!(
         cluster.on(0, async |node| node.entities::<Bank>().list(None, 9).await.unwrap()),
         [""; 0]

@@ -1,0 +1,115 @@
+//! Whether this node does its part: its disk answers, and its replicas exist, vote and keep up.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use super::{Driver, upkeep::DISK_STALL};
+use crate::{
+    env::Moment,
+    ids::ShardId,
+    shard::{Roster, layout, readiness::Shortfall, wire::Delays},
+    storage::Space,
+};
+
+/// A node that has synced nothing for this long tries its disk, or a frozen one would go unnoticed
+/// until it was needed.
+const DISK_TRIAL_AFTER: Duration = Duration::from_secs(1);
+
+/// What a node waits for after its start. Later moves add nothing to it.
+#[derive(Default)]
+pub(super) enum Joining {
+    /// Its copy of the roster may be stale.
+    #[default]
+    Roster,
+    /// The shards in which it was to vote when its roster had caught up.
+    Shards(BTreeSet<ShardId>),
+    Done,
+}
+
+impl Driver {
+    pub(super) fn try_idle_disk(&mut self, now: Moment) {
+        if self.writing.is_none() && now.since(self.last_sync) >= DISK_TRIAL_AFTER {
+            self.effects.round.batch.delete(Space::Meta, layout::DISK_TRIAL);
+            self.effects.round.batch.require_sync();
+        }
+    }
+
+    pub(super) fn disk_wait(&self, now: Moment) -> Duration {
+        self.writing.as_ref().map_or(Duration::ZERO, |writing| now.since(writing.since))
+    }
+
+    pub(super) fn measure_delays(&mut self, now: Moment) {
+        let voters = self.replicas.values().filter(|replica| replica.votes());
+        let log = voters.map(|replica| replica.lag(now)).max().unwrap_or_default();
+        self.delays = Delays::new(self.disk_wait(now), log);
+    }
+
+    pub(super) fn shortfall(&mut self) -> Option<Shortfall> {
+        #[cfg(test)]
+        if crate::env::sabotage::is_off(crate::env::sabotage::Guard::Health) {
+            return None;
+        }
+        let (disk, log) = (self.delays.disk(), self.delays.log());
+        let lags_alone = self.delays.longest() > self.timing.lag_max() && self.peers_keep_up();
+        if disk > DISK_STALL || lags_alone && disk > self.timing.lag_max() {
+            return Some(Shortfall::Disk(disk));
+        }
+        let awaited = self.awaited_replicas();
+        if awaited > 0 {
+            return Some(Shortfall::CatchingUp(awaited));
+        }
+        if lags_alone {
+            return Some(Shortfall::Behind(log));
+        }
+        self.joining = Joining::Done;
+        None
+    }
+
+    /// Lag that all share is no node's own. Peers count as lagging from half the limit, so that the
+    /// first to pass it is not taken for the only one.
+    fn peers_keep_up(&self) -> bool {
+        let heard = || self.peers.all_delays();
+        let prompt = heard().filter(|it| it.longest() < self.timing.lag_max() / 2).count();
+        prompt > 0 && prompt * 2 >= heard().count()
+    }
+
+    /// How many replicas must still be made, get their vote or catch up, before it is first ready.
+    fn awaited_replicas(&mut self) -> usize {
+        if matches!(self.joining, Joining::Done) {
+            return 0;
+        }
+        let me = self.shards.0.transport.identity();
+        let is_current = |roster: &Roster| {
+            roster.members.get(&me.name).is_some_and(|member| member.store == me.store)
+                && self.replicas.get(&ShardId::CONTROL).is_some_and(|it| it.has_caught_up())
+        };
+        let Some(roster) = self.shards.roster().filter(|roster| is_current(roster)) else {
+            return self.replicas.values().filter(|it| !it.has_caught_up()).count().max(1);
+        };
+        let is_assigned = |shard: &ShardId| roster.assigned(*shard).contains(&me.name);
+        if matches!(self.joining, Joining::Roster) {
+            self.joining =
+                Joining::Shards(roster.shards_and_control().filter(is_assigned).collect());
+        }
+        let Joining::Shards(first) = &self.joining else { return 0 };
+        // Shards are assigned a few at a time, but with so few nodes each is needed for every copy.
+        let is_needed_everywhere = roster.staying() <= roster.replicas
+            && !roster.draining.contains_key(&me.name)
+            && self.shards.absent(&roster).is_empty();
+        let is_awaited = |shard: &ShardId| {
+            let Some(claim) = self.shards.directory().claim(*shard) else { return true };
+            let mut mine = claim.replicas.iter().filter(|it| it.node == me.name);
+            // The shard may still count on the vote of the data that this node has lost.
+            if mine.clone().any(|it| it.store != me.store) {
+                return true;
+            }
+            let must_vote = is_needed_everywhere || first.contains(shard) && is_assigned(shard);
+            let is_counted_on = must_vote || mine.any(|it| it.votes);
+            match self.replicas.get(shard) {
+                None => is_counted_on,
+                Some(replica) if must_vote && !replica.is_settled_voter() => true,
+                Some(replica) => (is_counted_on || replica.votes()) && !replica.has_caught_up(),
+            }
+        };
+        roster.shards_and_control().filter(is_awaited).count()
+    }
+}
