@@ -39,7 +39,8 @@ pub(super) enum Command {
 pub(super) async fn run(command: Command) -> Result<(), Failure> {
     let (files, config, yes, json) = match command {
         Command::Dump { folder, file, json } => {
-            return backup::report("wrote", &Archive::dump(folder, file).await?, json);
+            let dump = Archive::dump(folder, file).await?;
+            return if json { output::json(&dump) } else { output::text(&dumped(&dump)) };
         }
         Command::Rebuild { files, config, yes, json } => (files, config, yes, json),
     };
@@ -64,11 +65,25 @@ pub(super) async fn run(command: Command) -> Result<(), Failure> {
     Ok(())
 }
 
+fn dumped(dump: &Archive) -> String {
+    let mut lines = vec![format!("wrote {}", backup::describe(dump))];
+    lines.extend(dump.damage.iter().map(|finding| format!("damage: {finding}")));
+    if !dump.damaged_shards.is_empty() {
+        let shards = list(&dump.damaged_shards);
+        lines.push(format!("shards whose records may be missing or outdated: {shards}"));
+    } else if !dump.damage.is_empty() {
+        lines.push("each shard in the dump is whole".into());
+    }
+    lines.join("\n")
+}
+
 fn as_json(recovery: &Recovery) -> serde_json::Value {
     let source = |(archive, shards)| json!({ "archive": archive, "taken": shards });
     json!({
         "sources": recovery.sources().map(source).collect::<Vec<_>>(),
         "lost_shards": recovery.lost_shards(),
+        "damaged_shards": recovery.damaged_shards(),
+        "outdated_shards": recovery.outdated_shards(),
         "lost_nodes": recovery.lost_nodes(),
     })
 }
@@ -82,12 +97,28 @@ fn plan(recovery: &Recovery) -> String {
         [] => "every shard has a surviving copy".into(),
         lost => format!("shards with no surviving replica, which will be EMPTY: {}", list(lost)),
     });
+    if let damaged @ [_, ..] = &recovery.damaged_shards()[..] {
+        let shards = list(damaged);
+        lines.push(format!("shards with only a DAMAGED copy, which may lack records: {shards}"));
+    }
+    if let outdated @ [_, ..] = &recovery.outdated_shards()[..] {
+        lines.push(format!(
+            "shards taken from an OLDER copy, because the newest is damaged: {}; to take that one, \
+             leave the older files out",
+            list(outdated)
+        ));
+    }
     if let lost @ [_, ..] = &recovery.lost_nodes()[..] {
         lines.push(format!(
             "nodes without a dump: {}; writes that only they had are lost",
             list(lost)
         ));
     }
+    lines.push(
+        "shards may be from different moments, so recent messages between entities may be lost or \
+         take effect twice"
+            .into(),
+    );
     lines.push("the new cluster has a new id, and admits no node on its old data folder".into());
     lines.join("\n")
 }

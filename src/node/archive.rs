@@ -15,12 +15,12 @@ use super::{
 };
 use crate::{
     env::{Env, Real},
-    ids::NodeName,
+    ids::{NodeName, ShardId},
     shard::{
         ArchiveError,
         archive::{self, Contents},
     },
-    storage::{self, Store},
+    storage::{self, Damage, StoppedFolder, Store},
 };
 
 /// A file that has been read to its end and found whole.
@@ -42,6 +42,10 @@ pub struct Archive {
     pub records: u64,
     /// The size of the file.
     pub bytes: u64,
+    /// For a dump, what could not be read of the folder. Empty if it was sound.
+    pub damage: Vec<String>,
+    /// The shards among those that it holds in which records may be missing or outdated.
+    pub damaged_shards: Vec<ShardId>,
     #[serde(skip)]
     pub(super) contents: Contents,
 }
@@ -63,6 +67,9 @@ impl Archive {
     /// Writes all that a stopped node has in its data `folder` to the new `file`, for a
     /// [`Recovery`]. The folder is not changed: the work is done on a copy beside `file`.
     ///
+    /// Of a damaged folder it takes all that can be read, and [`damage`](Self::damage) says what
+    /// could not. If the node has set its data aside and has no other yet, it takes that.
+    ///
     /// # Errors
     /// If the node is running, if the folder holds no cluster's data, or if `file` exists.
     pub async fn dump(
@@ -77,15 +84,11 @@ impl Archive {
                 let why = format!("{file:?} is inside the data folder; name a file elsewhere");
                 return Err(ArchiveError::Refused(why));
             }
-            let (env, mut draft) = (Real::new(), Draft::new(&file, false)?);
-            let scratch =
-                tempfile::Builder::new().prefix(".greenroom-").tempdir_in(folder_of(&file));
-            let scratch = scratch.map_err(|error| draft.unwritable(error))?;
-            let store = storage::open_copy(&env, &folder, scratch.path())?
+            let mut draft = Draft::new(&file, false)?;
+            let stopped = StoppedFolder::open(&folder)?
                 .ok_or_else(|| ArchiveError::Refused(format!("{folder:?} is no data folder")))?;
-            let dumped = dump(&*store, &env, &folder, &mut draft);
-            runtime.block_on(store.close());
-            dumped.and_then(|()| draft.finish())
+            runtime.block_on(dump_latest(&stopped.stores, folder_of(&file), &mut draft))?;
+            draft.finish()
         })
         .await
     }
@@ -109,6 +112,7 @@ impl Archive {
 
     pub(super) fn read(path: &Path, file: File) -> Result<Self, ArchiveError> {
         let contents = archive::verify(&path.to_string_lossy(), BufReader::new(file))?;
+        let damaged = contents.shards.iter().filter(|(_, head)| head.is_damaged);
         Ok(Self {
             file: path.into(),
             cluster: contents.header.cluster_name.clone(),
@@ -117,24 +121,79 @@ impl Archive {
             shards: contents.shards.len(),
             records: contents.records,
             bytes: contents.bytes,
+            damage: contents.header.damage.clone(),
+            damaged_shards: damaged.map(|(shard, _)| *shard).collect(),
             contents,
         })
     }
 }
 
+/// Dumps the first of `folders` that has any replica, by way of a copy in `scratch`.
+async fn dump_latest(
+    folders: &[PathBuf],
+    scratch: &Path,
+    draft: &mut Draft,
+) -> Result<(), ArchiveError> {
+    let env = Real::new();
+    let mut findings = Vec::new();
+    for (index, folder) in folders.iter().enumerate() {
+        let copy = tempfile::Builder::new().prefix(".greenroom-").tempdir_in(scratch);
+        let copy = copy.map_err(|error| draft.unwritable(error))?;
+        let store = storage::open(&env, copy.path())?;
+        let is_dumped = async {
+            let mut damage = storage::salvage(folder, &*store).await?;
+            findings.append(&mut damage.findings);
+            let is_sound = folders.len() == 1 && findings.is_empty();
+            if !is_sound && !archive::has_replicas(&*store)? {
+                return Ok(false);
+            }
+            if index > 0 {
+                findings.push(format!("the node had set this data aside, in {folder:?}"));
+            }
+            let earlier = folders[index + 1..].iter();
+            findings.extend(earlier.map(|it| format!("{it:?} is left out; it can be dumped too")));
+            damage.findings = std::mem::take(&mut findings);
+            dump_salvaged(&*store, &damage, &env, folder, &mut *draft).map(|()| true)
+        };
+        let is_dumped = is_dumped.await;
+        store.close().await;
+        if is_dumped? {
+            return Ok(());
+        }
+    }
+    let findings: String = findings.iter().map(|finding| format!("; {finding}")).collect();
+    Err(ArchiveError::Refused(format!(
+        "{:?} holds no replica that can be read{findings}",
+        folders[0]
+    )))
+}
+
+#[cfg(test)]
 pub(crate) fn dump(
     store: &dyn Store,
     env: &dyn Env,
     folder: &Path,
     out: impl Write,
 ) -> Result<(), ArchiveError> {
-    let names = identity::stored(store)?.filter(|_| archive::has_charter(store));
-    let why = match store.replaces_lost_data() {
-        true => "is damaged, and holds no data that can be read",
-        false => "holds no cluster's data",
+    dump_salvaged(store, &Damage::default(), env, folder, out)
+}
+
+fn dump_salvaged(
+    store: &dyn Store,
+    damage: &Damage,
+    env: &dyn Env,
+    folder: &Path,
+    out: impl Write,
+) -> Result<(), ArchiveError> {
+    let names = match identity::stored(store)? {
+        Some(names) => names,
+        // They only label the dump.
+        None if archive::has_replicas(store)? => {
+            ("unknown".into(), "unknown".parse().expect("it is a valid name"))
+        }
+        None => return Err(ArchiveError::Refused(format!("{folder:?} holds no cluster's data"))),
     };
-    let names = names.ok_or_else(|| ArchiveError::Refused(format!("{folder:?} {why}")))?;
-    archive::dump(store, env, names, out)
+    archive::dump(store, damage, env, names, out)
 }
 
 pub(super) fn open(file: &Path) -> Result<File, ArchiveError> {

@@ -69,6 +69,27 @@ impl Recovery {
         self.shards_of(None)
     }
 
+    /// The shards of which every copy is damaged. They may lack records, or have outdated ones.
+    pub fn damaged_shards(&self) -> Vec<ShardId> {
+        let taken = self.sources().flat_map(|(archive, shards)| {
+            shards.into_iter().filter(|shard| archive.damaged_shards.contains(shard))
+        });
+        taken.collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// The shards that come from a whole copy although a damaged one is more recent. They will
+    /// lack the writes in between. To take the damaged copy, leave the whole ones out.
+    pub fn outdated_shards(&self) -> Vec<ShardId> {
+        let is_outdated = |shard: ShardId, source: usize| {
+            let recency = |it: &Archive| it.contents.shards.get(&shard).map(|head| head.recency());
+            self.archives.iter().any(|other| recency(other) > recency(&self.archives[source]))
+        };
+        let sources = (0..).map(ShardId).zip(&self.sources);
+        let outdated =
+            sources.filter(|(shard, source)| source.is_some_and(|it| is_outdated(*shard, it)));
+        outdated.map(|(shard, _)| shard).collect()
+    }
+
     /// The old members of which there is no dump. Writes that only they had will be lost.
     pub fn lost_nodes(&self) -> Vec<NodeName> {
         let members = self.archives.iter().flat_map(|it| &it.contents.header.members);

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "forecast")]
 mod fixtures;
+mod salvage;
 #[cfg(feature = "http")]
 mod stalls;
 
@@ -89,8 +90,9 @@ async fn a_backup_and_a_dump_each_found_a_cluster_and_leave_the_folder_as_it_was
     // Opening this folder would set its data aside.
     fs::write(at("old/greenroom.mark"), "damaged").unwrap();
     let before = fingerprint(&at("old"));
-    let error = Archive::dump(at("old"), at("second dump")).await.unwrap_err();
-    assert!(error.to_string().contains("is damaged"), "{error}");
+    let salvaged = Archive::dump(at("old"), at("second dump")).await.unwrap();
+    assert_eq!(salvaged.damage, ["greenroom.mark fails its checksum"]);
+    assert_eq!((salvaged.shards, salvaged.damaged_shards), (SHARDS.len(), Vec::new()));
     assert!(fingerprint(&at("old")) == before);
-    assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 5, "something was left behind");
+    assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 6, "something was left behind");
 }

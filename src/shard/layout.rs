@@ -5,6 +5,7 @@
 //! | Meta | `charter`, `promise` | the founding, decided or proposed |
 //! | Meta | `bar` | why no node may start on this store |
 //! | Meta | `pledge` | the most that the roster may believe this node to read |
+//! | Meta | `starts` | this folder's starts, and the latest of each peer's |
 //! | Meta | `load/`, day | no shard's: the node's load history, see `capacity/journal.rs` |
 //! | Meta | `decision/`, number | one of the architect's decisions, which is no shard's |
 //! | Meta | `r`, shard | [`Descriptor`] |
@@ -34,6 +35,7 @@ pub(super) const CHARTER: &[u8] = b"charter";
 pub(super) const DISK_TRIAL: &[u8] = b"trial";
 pub(super) const PLEDGE: &[u8] = b"pledge";
 pub(super) const PROMISE: &[u8] = b"promise";
+pub(super) const STARTS: &[u8] = b"starts";
 
 const LOG_VERSION: u8 = 1;
 
@@ -105,15 +107,19 @@ pub(super) trait ShardRecord: Record {
     const TAG: u8;
 
     fn read(view: &dyn View, shard: ShardId) -> Result<Option<Self>, Error> {
-        read(view, &shard_key(Self::TAG, shard))
+        read(view, &Self::key(shard))
+    }
+
+    fn key(shard: ShardId) -> Vec<u8> {
+        [&[Self::TAG][..], &shard.0.to_be_bytes()].concat()
     }
 
     fn write(&self, shard: ShardId, batch: &mut Batch) {
-        batch.put(Space::Meta, shard_key(Self::TAG, shard), self.to_record());
+        batch.put(Space::Meta, Self::key(shard), self.to_record());
     }
 
     fn erase(shard: ShardId, batch: &mut Batch) {
-        batch.delete(Space::Meta, shard_key(Self::TAG, shard));
+        batch.delete(Space::Meta, Self::key(shard));
     }
 }
 
@@ -131,10 +137,6 @@ impl ShardRecord for Progress {
 
 impl ShardRecord for Tombstone {
     const TAG: u8 = b't';
-}
-
-fn shard_key(tag: u8, shard: ShardId) -> Vec<u8> {
-    [&[tag][..], &shard.0.to_be_bytes()].concat()
 }
 
 pub(super) fn read<R: Record>(view: &dyn View, key: &[u8]) -> Result<Option<R>, Error> {

@@ -109,10 +109,11 @@ impl Lease {
         &self.0.first_replicas
     }
 
-    /// Whether, at this instant, no other node can hold the shard's lease.
+    /// Whether, at this instant, no other node can hold the shard's lease, and the store is sound.
+    /// So a call whose read has failed is sent on to the next leader, whichever layer it is in.
     pub(crate) fn is_held(&self) -> bool {
         let now = self.0.context.env.now().0;
-        let lapse = |until| (now >= until).then_some(0);
+        let lapse = |until| (now >= until || self.has_store_failed()).then_some(0);
         self.0.until.fetch_update(SeqCst, SeqCst, lapse).is_err()
     }
 
@@ -177,8 +178,15 @@ impl Lease {
 
     fn request(&self, command: impl FnOnce(Self, Outcome) -> Command) -> Proposal {
         let (outcome, answer) = oneshot::channel();
-        self.tell_driver(command(self.clone(), outcome));
+        // What was concluded from a failed read must not reach the other replicas.
+        if !self.has_store_failed() {
+            self.tell_driver(command(self.clone(), outcome));
+        }
         Proposal(answer)
+    }
+
+    fn has_store_failed(&self) -> bool {
+        self.0.context.store.failure().is_set()
     }
 
     pub(super) fn tell_driver(&self, command: Command) {

@@ -3,7 +3,7 @@
 //! The spaces share a keyspace under one-byte prefixes. With several keyspaces, a quiet one keeps
 //! old journals alive, and each holds memtables of its own.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{ops::Deref, path::Path, sync::Arc, time::Duration};
 
 use bytes::{Buf, Bytes};
 use fjall::{
@@ -12,7 +12,9 @@ use fjall::{
 };
 use parking_lot::RwLock;
 
-use super::{Batch, Error, KEY_BYTES_MAX, Space, View, error::Cause, page};
+use super::{
+    Batch, Error, FirstFailure, KEY_BYTES_MAX, Space, View, error::Cause, page, table::Table,
+};
 use crate::ids::StoreId;
 
 /// The system's page cache stands behind this one, and does not count against the node.
@@ -36,6 +38,10 @@ const WORKERS: usize = 3;
 /// Just below where fjall makes a commit wait, which it does for ever if a flush fails meanwhile.
 const SEALED_MEMTABLES_MAX: usize = 2;
 const LEVEL_0_RUNS_MAX: usize = 19;
+
+/// A worker that has yet to meet the same failure keeps its tables from our repeat for a moment.
+const REPEATS: u32 = 10;
+const REPEAT_PAUSE: Duration = Duration::from_millis(20);
 
 /// The first pair of every commit. It lets a start tell that no commit is missing.
 #[derive(Debug, Clone, Copy)]
@@ -63,6 +69,11 @@ impl Stamp {
         })
     }
 
+    /// Whether tables with sequence numbers up to `flushed` hold every commit before this one.
+    pub(super) fn follows(self, flushed: Option<u64>) -> bool {
+        self.commits == 1 || flushed.is_some_and(|flushed| flushed >= self.previous_sequence_min)
+    }
+
     fn bytes(self) -> Vec<u8> {
         let numbers = [self.id.0, self.commits, self.sequence_min, self.previous_sequence_min];
         numbers.map(u64::to_be_bytes).concat()
@@ -71,20 +82,44 @@ impl Stamp {
 
 pub(super) struct Engine {
     shared: Arc<Shared>,
+    tree: Tree,
+    stamp: Stamp,
+}
+
+/// What the writer and the background check both need of fjall. It keeps fjall's files open.
+#[derive(Clone)]
+pub(super) struct Tree {
     keyspace: Keyspace,
     database: Database,
-    stamp: Stamp,
+}
+
+/// The tables at one moment, whose files fjall does not delete while this lives.
+pub(super) struct Tables {
+    list: Vec<Table>,
+    _version: Box<dyn Send>,
+}
+
+impl Deref for Tables {
+    type Target = [Table];
+
+    fn deref(&self) -> &[Table] {
+        &self.list
+    }
 }
 
 /// What views reach the keyspace through, so that they do not keep its files open past a close.
 struct Shared {
-    folder: Arc<Path>,
+    failure: Arc<FirstFailure>,
     keyspace: RwLock<Option<Keyspace>>,
 }
 
 impl Engine {
     /// Opens or makes the database at `path`. `id` is for one that has no commit yet.
-    pub(super) fn open(path: &Path, id: StoreId, folder: Arc<Path>) -> Result<Self, Cause> {
+    pub(super) fn open(
+        path: &Path,
+        id: StoreId,
+        failure: Arc<FirstFailure>,
+    ) -> Result<Self, Cause> {
         let database = Database::builder(path)
             .cache_size(CACHE_BYTES)
             .max_journaling_size(JOURNAL_BYTES)
@@ -94,16 +129,15 @@ impl Engine {
             .journal_compression(fjall::CompressionType::None)
             .open()?;
         let keyspace = database.keyspace("greenroom", || {
-            let compaction = Leveled::default().with_table_target_size(TABLE_BYTES);
             KeyspaceCreateOptions::default()
                 .max_memtable_size(MEMTABLE_BYTES)
-                .compaction_strategy(Arc::new(compaction))
+                .compaction_strategy(compaction())
                 .data_block_compression_policy(fjall::config::CompressionPolicy::disabled())
         })?;
         let blank = Stamp { id, commits: 0, sequence_min: 0, previous_sequence_min: 0 };
-        let stamp = keyspace.get(Stamp::KEY)?.and_then(|bytes| Stamp::from_bytes(&bytes));
-        let shared = Arc::new(Shared { folder, keyspace: RwLock::new(Some(keyspace.clone())) });
-        Ok(Self { shared, keyspace, database, stamp: stamp.unwrap_or(blank) })
+        let shared = Arc::new(Shared { failure, keyspace: RwLock::new(Some(keyspace.clone())) });
+        let tree = Tree { keyspace, database };
+        Ok(Self { shared, stamp: tree.stamp()?.unwrap_or(blank), tree })
     }
 
     /// The stamp of the last commit.
@@ -111,58 +145,112 @@ impl Engine {
         self.stamp
     }
 
-    /// Whether the tables hold every commit before the one with this stamp.
-    pub(super) fn tables_reach(&self, stamp: Stamp) -> bool {
-        let flushed = self.keyspace.tree.get_highest_persisted_seqno();
-        stamp.commits == 1 || flushed.is_some_and(|flushed| flushed >= stamp.previous_sequence_min)
+    pub(super) fn tree(&self) -> &Tree {
+        &self.tree
     }
 
     /// Blocks until the system has the batch, or, if it needs a sync, until the disk has.
     pub(super) fn commit(&mut self, mut batch: Batch) -> Result<(), Cause> {
         self.wait_for_room()?;
+        let Tree { keyspace, database } = &self.tree;
         let stamp = Stamp {
             id: self.stamp.id,
             commits: self.stamp.commits + 1,
-            sequence_min: self.database.seqno(),
+            sequence_min: database.seqno(),
             previous_sequence_min: self.stamp.sequence_min,
         };
         let mode = if batch.needs_sync() { PersistMode::SyncData } else { PersistMode::Buffer };
         let changes = batch.last_prefixed();
-        let mut commit = OwnedWriteBatch::with_capacity(self.database.clone(), 1 + changes.len())
+        let mut commit = OwnedWriteBatch::with_capacity(database.clone(), 1 + changes.len())
             .durability(Some(mode));
-        commit.insert(&self.keyspace, Stamp::KEY, stamp.bytes());
+        commit.insert(keyspace, Stamp::KEY, stamp.bytes());
         for (key, value) in changes {
             match value {
-                Some(value) => commit.insert(&self.keyspace, key, value),
-                None => commit.remove(&self.keyspace, key),
+                Some(value) => commit.insert(keyspace, key, value),
+                None => commit.remove(keyspace, key),
             }
         }
-        commit.commit()?;
+        commit.commit().map_err(|error| self.tree.explain(error))?;
         self.stamp = stamp;
         Ok(())
     }
 
     pub(super) fn sync(&self) -> Result<(), Cause> {
-        Ok(self.database.persist(PersistMode::SyncData)?)
+        self.tree.database.persist(PersistMode::SyncData).map_err(|error| self.tree.explain(error))
     }
 
     /// Only the writer takes snapshots, between commits: a flush that ends during a commit raises
     /// fjall's visible sequence number, and a snapshot taken then sees a part of the batch.
     pub(super) fn view(&self) -> Arc<dyn View> {
-        Arc::new(PointInTime { shared: self.shared.clone(), snapshot: self.database.snapshot() })
+        Arc::new(PointInTime {
+            shared: self.shared.clone(),
+            snapshot: self.tree.database.snapshot(),
+        })
     }
 
     fn wait_for_room(&self) -> Result<(), Cause> {
-        let tree = &self.keyspace.tree;
+        let tree = &self.tree.keyspace.tree;
         while tree.sealed_memtable_count() > SEALED_MEMTABLES_MAX
             || tree.l0_run_count() > LEVEL_0_RUNS_MAX
         {
-            // This fails once a worker has.
-            self.database.persist(PersistMode::Buffer)?;
+            self.tree.check_workers()?;
             std::thread::sleep(Duration::from_millis(1));
         }
         Ok(())
     }
+}
+
+impl Tree {
+    /// The stamp of the last commit, if there is one.
+    pub(super) fn stamp(&self) -> Result<Option<Stamp>, Cause> {
+        let bytes = self.keyspace.get(Stamp::KEY).map_err(Cause::of_table)?;
+        Ok(bytes.and_then(|bytes| Stamp::from_bytes(&bytes)))
+    }
+
+    /// Whether the tables hold every commit before the one with this stamp.
+    pub(super) fn has_flushed_all_before(&self, stamp: Stamp) -> bool {
+        stamp.follows(self.keyspace.tree.get_highest_persisted_seqno())
+    }
+
+    pub(super) fn has_flushed(&self, sequence: u64) -> bool {
+        self.keyspace.tree.get_highest_persisted_seqno() >= Some(sequence)
+    }
+
+    pub(super) fn tables(&self) -> Tables {
+        let version = self.keyspace.tree.current_version();
+        let list = version.iter_tables().map(|table| Table {
+            path: table.path.to_path_buf(),
+            checksum: table.checksum().into_u128(),
+        });
+        Tables { list: list.collect(), _version: Box::new(version) }
+    }
+
+    /// Fails once a flush or a compaction has.
+    pub(super) fn check_workers(&self) -> Result<(), Cause> {
+        self.database.persist(PersistMode::Buffer).map_err(|error| self.explain(error))
+    }
+
+    /// fjall says only that one of its workers has failed, so this does their work again to see why.
+    fn explain(&self, error: fjall::Error) -> Cause {
+        let tree = &self.keyspace.tree;
+        let repeat = |_| {
+            // With a threshold of zero no old version is dropped, which a view may need.
+            tree.flush(&tree.get_flush_lock(), 0)?;
+            tree.compact(compaction(), 0)?;
+            std::thread::sleep(REPEAT_PAUSE);
+            Ok(())
+        };
+        match error {
+            fjall::Error::Poisoned => {
+                Cause::of_table((0..REPEATS).try_for_each(repeat).err().unwrap_or(error))
+            }
+            other => other.into(),
+        }
+    }
+}
+
+fn compaction() -> Arc<Leveled> {
+    Arc::new(Leveled::default().with_table_target_size(TABLE_BYTES))
 }
 
 impl Drop for Engine {
@@ -182,18 +270,23 @@ struct PointInTime {
 }
 
 impl PointInTime {
-    fn error(&self, cause: impl Into<Cause>) -> Error {
-        Error::new(&self.shared.folder, cause)
+    /// A read that fails, fails the store.
+    fn read<T>(&self, read: impl FnOnce(&Keyspace) -> fjall::Result<T>) -> Result<T, Error> {
+        let Shared { failure, keyspace } = &*self.shared;
+        let outcome = failure.check().and_then(|()| {
+            let keyspace = keyspace.read();
+            let keyspace = keyspace.as_ref().ok_or(Cause::Closed)?;
+            read(keyspace).map_err(|error| failure.set(Cause::of_table(error)))
+        });
+        outcome.map_err(|cause| failure.error(cause))
     }
 }
 
 // What is returned is copied: a slice of fjall's would keep its whole block in memory.
 impl View for PointInTime {
     fn get(&self, space: Space, key: &[u8]) -> Result<Option<Bytes>, Error> {
-        let keyspace = self.shared.keyspace.read();
-        let keyspace = keyspace.as_ref().ok_or_else(|| self.error(Cause::Closed))?;
-        let value = self.snapshot.get(keyspace, prefixed(space, key));
-        Ok(value.map_err(|error| self.error(error))?.map(|value| Bytes::copy_from_slice(&value)))
+        let value = self.read(|keyspace| self.snapshot.get(keyspace, prefixed(space, key)))?;
+        Ok(value.map(|value| Bytes::copy_from_slice(&value)))
     }
 
     fn scan(
@@ -203,16 +296,16 @@ impl View for PointInTime {
         to: &[u8],
         bytes_max: usize,
     ) -> Result<Vec<(Bytes, Bytes)>, Error> {
-        let keyspace = self.shared.keyspace.read();
-        let keyspace = keyspace.as_ref().ok_or_else(|| self.error(Cause::Closed))?;
-        let range = prefixed(space, from)..prefixed(space, to);
-        if range.is_empty() {
-            return Ok(Vec::new());
-        }
-        let pairs = self.snapshot.range(keyspace, range).map(|pair| {
-            let (key, value) = pair.into_inner().map_err(|error| self.error(error))?;
-            Ok((Bytes::copy_from_slice(&key[1..]), Bytes::copy_from_slice(&value)))
-        });
-        page(pairs, bytes_max)
+        self.read(|keyspace| {
+            let range = prefixed(space, from)..prefixed(space, to);
+            if range.is_empty() {
+                return Ok(Vec::new());
+            }
+            let pairs = self.snapshot.range(keyspace, range).map(|pair| {
+                let (key, value) = pair.into_inner()?;
+                Ok((Bytes::copy_from_slice(&key[1..]), Bytes::copy_from_slice(&value)))
+            });
+            page(pairs, bytes_max)
+        })
     }
 }

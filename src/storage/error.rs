@@ -43,8 +43,13 @@ pub(crate) enum Cause {
     DiskFull(String),
     /// The only cause for which data is set aside. It needs evidence from what was read: an
     /// operation that merely failed proves nothing.
-    #[error("is damaged ({0}): start the node again, and it will check the data and set it aside")]
+    #[error(
+        "is damaged ({0}): start the node again, and it will set the data aside and be rebuilt \
+         from its peers; if it has none, run `greenroom recover`"
+    )]
     Damaged(String),
+    #[error("cannot be used, because the process is at a limit ({0}): raise that limit")]
+    Exhausted(String),
     #[error("could not be read or written: {0}")]
     Io(String),
     #[error("takes no {what} of {bytes} bytes: the limit is {max}")]
@@ -55,10 +60,31 @@ pub(crate) enum Cause {
     Closed,
 }
 
+impl Cause {
+    /// For an error from tables that fjall has opened, which it knows to have been whole.
+    pub(super) fn of_table(error: fjall::Error) -> Self {
+        match error {
+            fjall::Error::Storage(fjall::LsmError::Io(error))
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) =>
+            {
+                Self::Damaged(format!("a table is missing or cut short: {error}"))
+            }
+            other => other.into(),
+        }
+    }
+}
+
+/// `ENFILE` and `EMFILE`, for which the standard library has no kind.
+fn lacks_descriptors(error: &io::Error) -> bool {
+    cfg!(unix) && matches!(error.raw_os_error(), Some(23 | 24))
+}
+
 impl From<io::Error> for Cause {
     fn from(error: io::Error) -> Self {
         let text = error.to_string();
         match error.kind() {
+            _ if lacks_descriptors(&error) => Self::Exhausted(text),
+            ErrorKind::OutOfMemory | ErrorKind::FileTooLarge => Self::Exhausted(text),
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Self::DiskFull(text),
             ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => Self::NotWritable(text),
             _ => Self::Io(text),
@@ -72,12 +98,13 @@ impl From<fjall::Error> for Cause {
         match error {
             Io(error) | Storage(LsmError::Io(error)) => error.into(),
             Locked => Self::InUse,
-            // fjall keeps the reason to itself.
-            Poisoned => {
-                Self::Io("a background write failed; check whether the disk is full".into())
-            }
+            Poisoned => Self::Io("fjall has given up after a failure that did not recur".into()),
             Storage(LsmError::ChecksumMismatch { .. }) => {
                 Self::Damaged("a table fails its checksum".into())
+            }
+            // These are read before their checksum is.
+            Storage(LsmError::InvalidHeader(_) | LsmError::InvalidTag(_)) => {
+                Self::Damaged("a table has a block with a bad header".into())
             }
             other => Self::Io(other.to_string()),
         }

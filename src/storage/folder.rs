@@ -4,6 +4,7 @@
 //! greenroom.format   the marker: format version and store id, as text
 //! greenroom.lock     locked while a node runs
 //! greenroom.mark     how much the store is known to hold
+//! greenroom.damaged  what a running node found, so that the next start sets the data aside
 //! store/             fjall's files
 //! damaged-1/         an earlier marker, mark and store, set aside
 //! ```
@@ -17,14 +18,15 @@ use std::{
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::error::Cause;
+use super::{Error, error::Cause};
 use crate::ids::StoreId;
 
 /// Raised when an older release would misread anything in the folder.
-const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 2;
 
 pub(super) const MARKER: &str = "greenroom.format";
 pub(super) const MARK: &str = "greenroom.mark";
+pub(super) const FINDING: &str = "greenroom.damaged";
 pub(super) const STORE: &str = "store";
 const MARKER_DRAFT: &str = "greenroom.format.new";
 const LOCK: &str = "greenroom.lock";
@@ -42,6 +44,7 @@ pub(super) struct Folder {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Marker {
+    pub(super) format: u32,
     pub(super) id: StoreId,
     pub(super) replaces_lost_data: bool,
     /// False while the store is being made. Such a store was never used, so it can be made again.
@@ -61,14 +64,12 @@ impl Folder {
         refuse_foreign(&path)?;
 
         let lock = File::options().create(true).append(true).read(true).open(path.join(LOCK))?;
-        for _ in 0..LOCK_TRIES {
-            match lock.try_lock() {
-                Ok(()) => return Ok(Self { path, lock }),
-                Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_PAUSE),
-                Err(TryLockError::Error(error)) => return Err(error.into()),
-            }
-        }
-        Err(Cause::InUse)
+        take_lock(|| lock.try_lock())?;
+        Ok(Self { path, lock })
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
     }
 
     pub(super) fn join(&self, name: &str) -> PathBuf {
@@ -77,11 +78,29 @@ impl Folder {
 
     /// `None` if the folder has never held a store.
     pub(super) fn marker(&self) -> Result<Option<Marker>, Cause> {
-        if self.join(MARKER).try_exists()? || holds_data(&self.path)? {
-            Marker::parse(&String::from_utf8_lossy(&read_expected(&self.join(MARKER))?)).map(Some)
-        } else {
-            Ok(None)
+        let has_held_one = self.join(MARKER).try_exists()? || holds_data(&self.path)?;
+        let marker = has_held_one.then(|| Marker::read(&self.path)).transpose();
+        match unless_missing(fs::read(self.join(FINDING)).map(Some))? {
+            Some(finding) if !matches!(marker, Err(Cause::NewerFormat { .. })) => {
+                Err(Cause::Damaged(String::from_utf8_lossy(&finding).into()))
+            }
+            _ => marker,
         }
+    }
+
+    /// Makes the next start set aside the store `id`. If the folder is gone it is made again, or a
+    /// cluster of one would start empty. Another store that was put in its place is left alone.
+    pub(super) fn record_damage(&self, id: StoreId, finding: &str) -> io::Result<()> {
+        if Marker::read(&self.path).is_ok_and(|marker| marker.id != id) {
+            return Ok(());
+        }
+        if !self.path.try_exists()? {
+            fs::create_dir(&self.path)?;
+        }
+        let mut file = File::create(self.join(FINDING))?;
+        file.write_all(finding.as_bytes())?;
+        file.sync_all()?;
+        self.path.ancestors().take(2).try_for_each(sync_folder)
     }
 
     /// Atomic and durable.
@@ -108,7 +127,7 @@ impl Folder {
         let aside = self.join(&format!("{SET_ASIDE}{number}"));
         fs::create_dir(&aside)?;
         fs::copy(self.join(MARKER), aside.join(MARKER))?;
-        for name in [STORE, MARK] {
+        for name in [STORE, MARK, FINDING] {
             unless_missing(fs::rename(self.join(name), aside.join(name)))?;
         }
         sync_folder(&aside)?;
@@ -124,11 +143,60 @@ impl Drop for Folder {
     }
 }
 
+/// A data folder that is only read, and on which no node can start until this is dropped.
+pub(crate) struct StoppedFolder {
+    /// The folder, and then those with data that it has set aside, the latest first.
+    pub(crate) stores: Vec<PathBuf>,
+    _lock: Option<Folder>,
+}
+
+impl StoppedFolder {
+    /// `None` if `path` is no data folder. It may be on a read-only disk.
+    pub(crate) fn open(path: &Path) -> Result<Option<Self>, Error> {
+        Self::try_open(path).map_err(|cause| Error::new(path, cause))
+    }
+
+    fn try_open(path: &Path) -> Result<Option<Self>, Cause> {
+        if !path.join(MARKER).is_file() && !path.join(STORE).join("keyspaces").is_dir() {
+            return Ok(None);
+        }
+        let lock = unless_missing(File::open(path.join(LOCK)).map(Some))?;
+        lock.iter().try_for_each(|lock| take_lock(|| lock.try_lock_shared()))?;
+        let mut set_aside = Vec::new();
+        for entry in fs::read_dir(path)? {
+            let name = entry?.file_name();
+            let number = || name.to_str()?.strip_prefix(SET_ASIDE)?.parse::<u64>().ok();
+            set_aside.extend(number().map(|number| (number, path.join(&name))));
+        }
+        set_aside.sort();
+        let set_aside = set_aside.into_iter().rev().map(|(_, path)| path);
+        Ok(Some(Self {
+            stores: [path.to_owned()].into_iter().chain(set_aside).collect(),
+            _lock: lock.map(|lock| Folder { path: path.into(), lock }),
+        }))
+    }
+}
+
+fn take_lock(try_lock: impl Fn() -> Result<(), TryLockError>) -> Result<(), Cause> {
+    for _ in 0..LOCK_TRIES {
+        match try_lock() {
+            Ok(()) => return Ok(()),
+            Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_PAUSE),
+            Err(TryLockError::Error(error)) => return Err(error.into()),
+        }
+    }
+    Err(Cause::InUse)
+}
+
 impl Marker {
+    pub(super) fn read(folder: &Path) -> Result<Self, Cause> {
+        Self::parse(&String::from_utf8_lossy(&read_expected(&folder.join(MARKER))?))
+    }
+
     fn text(self) -> String {
-        let Self { id, replaces_lost_data, ready } = self;
+        let Self { format, id, replaces_lost_data, ready } = self;
         let fields = format!(
-            "format = {FORMAT}\nstore = {id}\nreplaces_lost_data = {replaces_lost_data}\n\
+            "format = {format}\nstore = {id}\nreplaces_lost_data = {replaces_lost_data}\n\
              ready = {ready}\n"
         );
         format!("{fields}checksum = {:016x}\n", xxh3_64(fields.as_bytes()))
@@ -136,28 +204,31 @@ impl Marker {
 
     fn parse(text: &str) -> Result<Self, Cause> {
         let field = |name| text.lines().find_map(|line| line.strip_prefix(name));
-        // A later format may change anything but this one line.
-        if let Some(found) = field("format = ").and_then(|number| number.parse().ok())
-            && found > FORMAT
-        {
-            return Err(Cause::NewerFormat { found, known: FORMAT });
-        }
-        let read = || {
+        let read = |format| {
             Some(Self {
+                format,
                 id: StoreId(u64::from_str_radix(field("store = ")?, 16).ok()?),
                 replaces_lost_data: field("replaces_lost_data = ")?.parse().ok()?,
                 ready: field("ready = ")?.parse().ok()?,
             })
         };
-        read()
-            .filter(|marker| marker.text().lines().eq(text.lines()))
-            .ok_or_else(|| Cause::Damaged(format!("{MARKER} fails its checksum")))
+        // The checksum covers the first line, so it tells a damaged number from a newer one.
+        let has_rest = |marker: &Self| marker.text().lines().skip(1).eq(text.lines().skip(1));
+        let known = (1..=FORMAT).filter_map(read).find(has_rest);
+        // A later format may change anything but this one line.
+        match (known, field("format = ").and_then(|number| number.parse().ok())) {
+            (Some(marker), Some(found)) if found == marker.format => Ok(marker),
+            (None, Some(found)) if found > FORMAT => {
+                Err(Cause::NewerFormat { found, known: FORMAT })
+            }
+            _ => Err(Cause::Damaged(format!("{MARKER} fails its checksum"))),
+        }
     }
 }
 
 fn holds_data(path: &Path) -> io::Result<bool> {
     let has = |name| path.join(name).try_exists();
-    Ok(has(MARK)? || has(LOCK)? && has(STORE)?)
+    Ok(has(MARK)? || has(FINDING)? || has(LOCK)? && has(STORE)?)
 }
 
 fn refuse_foreign(path: &Path) -> Result<(), Cause> {
@@ -184,15 +255,22 @@ pub(super) fn read_expected(path: &Path) -> Result<Vec<u8>, Cause> {
     fs::read(path).map_err(|error| missing_is_damage(path, error))
 }
 
+pub(super) fn damaged(path: &Path, how: &str) -> Cause {
+    Cause::Damaged(format!("{path:?} {how}"))
+}
+
 pub(super) fn missing_is_damage(path: &Path, error: io::Error) -> Cause {
     match error.kind() {
-        ErrorKind::NotFound => Cause::Damaged(format!("{path:?} is missing")),
+        ErrorKind::NotFound => damaged(path, "is missing"),
         _ => error.into(),
     }
 }
 
-pub(super) fn unless_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+pub(super) fn unless_missing<T: Default>(result: io::Result<T>) -> io::Result<T> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(T::default()),
+        result => result,
+    }
 }
 
 /// Makes the names in a folder durable. Windows has no such call, and needs none.

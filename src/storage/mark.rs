@@ -6,9 +6,9 @@
 //! write-back delay, and damage to those last commits would go unseen.
 
 use std::{
-    fs::File,
-    io::{self, Seek, Write},
-    path::Path,
+    fs::{File, Metadata},
+    io::{self, ErrorKind, Seek, Write},
+    path::{Path, PathBuf},
 };
 
 use bytes::{Buf, BufMut};
@@ -58,16 +58,17 @@ impl Mark {
 }
 
 pub(super) struct MarkFile {
+    path: PathBuf,
     file: File,
     mark: Mark,
 }
 
 impl MarkFile {
     /// Makes `mark` durable.
-    pub(super) fn open(path: &Path, mark: Mark) -> io::Result<Self> {
+    pub(super) fn open(path: &Path, mark: Mark) -> Result<Self, Cause> {
         let file = File::options().write(true).create(true).truncate(false).open(path)?;
-        let mut this = Self { file, mark };
-        this.raise(mark.commits)?;
+        let mut this = Self { path: path.into(), file, mark };
+        this.rewrite()?;
         this.sync()?;
         Ok(this)
     }
@@ -77,13 +78,47 @@ impl MarkFile {
     }
 
     /// Call only once that many commits are durable.
-    pub(super) fn raise(&mut self, commits: u64) -> io::Result<()> {
+    pub(super) fn raise(&mut self, commits: u64) -> Result<(), Cause> {
         self.mark.commits = commits;
+        self.rewrite()
+    }
+
+    /// Mends whatever has happened to the file's bytes. Fails if it is no longer the file that a
+    /// start would read: the system goes on taking writes to one that was deleted or moved.
+    pub(super) fn rewrite(&mut self) -> Result<(), Cause> {
+        let ours = self.file.metadata()?;
+        let is_in_place = match self.path.metadata() {
+            Ok(found) => is_same_file(&found, &ours),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                false
+            }
+            Err(error) => return Err(error.into()),
+        };
+        if !is_in_place {
+            let how = format!("it, or its {MARK}, was deleted, moved or replaced while in use");
+            return Err(Cause::Damaged(how));
+        }
+        if ours.len() > BYTES as u64 {
+            self.file.set_len(BYTES as u64)?;
+        }
         self.file.rewind()?;
-        self.file.write_all(&self.mark.bytes())
+        Ok(self.file.write_all(&self.mark.bytes())?)
     }
 
     pub(super) fn sync(&self) -> io::Result<()> {
         self.file.sync_all()
     }
+}
+
+#[cfg(unix)]
+fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    (one.dev(), one.ino()) == (other.dev(), other.ino())
+}
+
+#[cfg(not(unix))]
+fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
+    one.created().ok() == other.created().ok()
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 
-use super::{Batch, Error, Space, Store, View, page};
+use super::{Batch, Error, FirstFailure, Space, Store, View, page};
 use crate::ids::{Generation, StoreId};
 
 /// A write copies the map only while a view of it lives.
@@ -17,10 +17,13 @@ struct Memory {
     id: StoreId,
     generation: Generation,
     pairs: Mutex<Arc<Pairs>>,
+    /// Never set.
+    failure: Arc<FirstFailure>,
 }
 
 pub(crate) fn in_memory(id: StoreId, generation: Generation) -> Arc<dyn Store> {
-    Arc::new(Memory { id, generation, pairs: Mutex::default() })
+    let failure = FirstFailure::new("memory".as_ref());
+    Arc::new(Memory { id, generation, pairs: Mutex::default(), failure })
 }
 
 impl Store for Memory {
@@ -38,6 +41,10 @@ impl Store for Memory {
 
     fn view(&self) -> Arc<dyn View> {
         self.pairs.lock().clone()
+    }
+
+    fn failure(&self) -> &FirstFailure {
+        &self.failure
     }
 
     fn id(&self) -> StoreId {

@@ -4,14 +4,18 @@
 //! simulation has its own.
 
 mod batch;
-mod copy;
+mod checker;
 mod engine;
 mod error;
+mod failure;
 mod folder;
 mod inspect;
+mod journal;
 mod mark;
 mod memory;
 mod open;
+mod salvage;
+mod table;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -24,7 +28,14 @@ use futures_util::future::BoxFuture;
 #[cfg(any(test, feature = "sim"))]
 pub(crate) use self::error::Cause;
 pub(crate) use self::error::Error;
-pub(crate) use self::{batch::Batch, copy::open_copy, memory::in_memory, open::open};
+pub(crate) use self::{
+    batch::Batch,
+    failure::FirstFailure,
+    folder::StoppedFolder,
+    memory::in_memory,
+    open::open,
+    salvage::{Damage, salvage},
+};
 use crate::{
     env::Env,
     ids::{Generation, StoreId},
@@ -52,6 +63,9 @@ pub(crate) trait Store: Send + Sync + 'static {
 
     /// The store as it is now. Cheap to take, but while it lives, old values cannot be dropped.
     fn view(&self) -> Arc<dyn View>;
+
+    /// Set once a read or a write has failed, or the background check has found damage.
+    fn failure(&self) -> &FirstFailure;
 
     /// Drawn when the store was made.
     fn id(&self) -> StoreId;
@@ -89,10 +103,10 @@ pub(crate) fn next_generation(previous: Generation, env: &dyn Env) -> Generation
 }
 
 /// Takes from `pairs` what [`View::scan`] promises.
-pub(crate) fn page(
-    pairs: impl Iterator<Item = Result<(Bytes, Bytes), Error>>,
+pub(crate) fn page<E>(
+    pairs: impl Iterator<Item = Result<(Bytes, Bytes), E>>,
     bytes_max: usize,
-) -> Result<Vec<(Bytes, Bytes)>, Error> {
+) -> Result<Vec<(Bytes, Bytes)>, E> {
     let mut page = Vec::new();
     let mut bytes = 0;
     for pair in pairs {

@@ -8,11 +8,11 @@ use std::{
 };
 
 use super::{
-    Batch, Error, Store,
+    Batch, Error, FirstFailure, Store,
     engine::Engine,
     error::Cause,
-    folder::{Folder, MARK, Marker, STORE, unless_missing},
-    inspect::inspect,
+    folder::{FORMAT, Folder, MARK, Marker, STORE, unless_missing},
+    inspect::{HASHED_BYTES, inspect},
     mark::{Mark, MarkFile},
     next_generation, writer,
 };
@@ -24,17 +24,19 @@ use crate::{
 /// Within the store, what was cut from the journal, until the store is known to be whole without it.
 const TORN_TAIL: &str = "torn-tail";
 
-/// Opens the store in `folder`, and makes either if need be. Blocks while it checks all stored data.
+/// Opens the store in `folder`, and makes either if need be. Blocks while it checks the journals
+/// and the ends of the tables; the rest is checked as it is read, and in the background.
 pub(crate) fn open(env: &dyn Env, folder: &Path) -> Result<Arc<dyn Store>, Error> {
-    try_open(env, folder.into()).map_err(|cause| Error::new(folder, cause))
+    try_open(env, folder).map_err(|cause| Error::new(folder, cause))
 }
 
-fn try_open(env: &dyn Env, name: Arc<Path>) -> Result<Arc<dyn Store>, Cause> {
-    let folder = Folder::claim(&name)?;
+fn try_open(env: &dyn Env, name: &Path) -> Result<Arc<dyn Store>, Cause> {
+    let folder = Folder::claim(name)?;
     let mark = Mark::read(&folder.join(MARK));
     let previous = mark.as_ref().map_or(Generation(0), |mark| mark.generation);
     let generation = next_generation(previous, env);
-    let opening = Opening { env, folder: &folder, name: &name, generation };
+    let failure = FirstFailure::new(name);
+    let opening = Opening { env, folder: &folder, failure: &failure, generation };
 
     let opened = folder.marker().and_then(|marker| match marker {
         Some(marker) if marker.ready => opening.recover(marker, mark?),
@@ -53,26 +55,30 @@ fn try_open(env: &dyn Env, name: Arc<Path>) -> Result<Arc<dyn Store>, Cause> {
         }
         opened => opened?,
     };
-    Ok(writer::start(name, marker, generation, writer::Files { engine, mark, _folder: folder })?)
+    Ok(writer::start(folder, marker, generation, engine, mark, failure)?)
 }
 
 struct Opening<'a> {
     env: &'a dyn Env,
     folder: &'a Folder,
-    name: &'a Arc<Path>,
+    failure: &'a Arc<FirstFailure>,
     generation: Generation,
 }
 
 impl Opening<'_> {
     fn create(&self, replaces_lost_data: bool) -> Result<(Marker, Engine, MarkFile), Cause> {
-        let mut marker =
-            Marker { id: StoreId(self.env.random()), replaces_lost_data, ready: false };
+        let mut marker = Marker {
+            format: FORMAT,
+            id: StoreId(self.env.random()),
+            replaces_lost_data,
+            ready: false,
+        };
         self.folder.write_marker(marker)?;
         let store = self.folder.join(STORE);
         unless_missing(fs::remove_dir_all(&store))?;
         unless_missing(fs::remove_file(self.folder.join(MARK)))?;
 
-        let mut engine = Engine::open(&store, marker.id, self.name.clone())?;
+        let mut engine = Engine::open(&store, marker.id, self.failure.clone())?;
         // The first stamp ties fjall's files to this store's id.
         engine.commit(Batch::default())?;
         let mark = self.mark(&engine)?;
@@ -94,25 +100,31 @@ impl Opening<'_> {
             }
         };
 
-        let journals = inspect(&store)?;
+        let journals = inspect(&store, HASHED_BYTES)?;
         if let Some(last) = journals.last {
             check(last.id, last.commits)?;
         }
-        if let Some((journal, end)) = &journals.torn_tail {
+        if let Some((journal, end)) = journals.torn_tail()? {
             // With no whole commit before it, only the tables can show that the tail is unsynced.
             let keep = journals.last.is_none().then(|| store.join(TORN_TAIL));
-            cut(journal, *end, keep.as_deref())?;
+            cut(journal, end, keep.as_deref())?;
         }
         // fjall insists on this empty file, which some backup programs leave out.
         File::options().create(true).append(true).open(store.join("lock"))?;
-        let engine = Engine::open(&store, marker.id, self.name.clone())?;
+        let engine = Engine::open(&store, marker.id, self.failure.clone())?;
         check(engine.stamp().id, engine.stamp().commits)?;
-        if journals.first.is_some_and(|first| !engine.tables_reach(first)) {
+        if journals.first.is_some_and(|first| !engine.tree().has_flushed_all_before(first)) {
             return Err(Cause::Damaged("commits are missing between tables and journal".into()));
         }
         unless_missing(fs::remove_file(store.join(TORN_TAIL)))?;
         let mark = self.mark(&engine)?;
-        Ok((marker, engine, mark))
+        // Records carry their own versions, so this one atomic step is the whole upgrade. It comes
+        // before any write that an earlier release would misread.
+        let upgraded = Marker { format: FORMAT, ..marker };
+        if upgraded != marker {
+            self.folder.write_marker(upgraded)?;
+        }
+        Ok((upgraded, engine, mark))
     }
 
     /// What a killed process left unsynced is about to be read as fact, so it is synced first.
@@ -120,7 +132,7 @@ impl Opening<'_> {
         engine.sync()?;
         let stamp = engine.stamp();
         let mark = Mark { id: stamp.id, generation: self.generation, commits: stamp.commits };
-        Ok(MarkFile::open(&self.folder.join(MARK), mark)?)
+        MarkFile::open(&self.folder.join(MARK), mark)
     }
 }
 

@@ -4,7 +4,6 @@ use std::{
     collections::VecDeque,
     io,
     panic::{AssertUnwindSafe, catch_unwind},
-    path::Path,
     sync::Arc,
 };
 
@@ -13,7 +12,8 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::{oneshot, watch};
 
 use super::{
-    Batch, Error, Store, View,
+    Batch, Error, FirstFailure, Store, View,
+    checker::{self, Checking, Subject},
     engine::Engine,
     error::Cause,
     folder::{Folder, Marker},
@@ -32,13 +32,6 @@ const BATCH_OVERHEAD_BYTES: usize = 10 * 1024;
 
 type Reply = oneshot::Sender<Result<(), Cause>>;
 
-/// The fields drop in this order, so the folder is released last.
-pub(super) struct Files {
-    pub(super) engine: Engine,
-    pub(super) mark: MarkFile,
-    pub(super) _folder: Folder,
-}
-
 struct Handle {
     shared: Arc<Shared>,
     marker: Marker,
@@ -48,7 +41,7 @@ struct Handle {
 }
 
 struct Shared {
-    folder: Arc<Path>,
+    failure: Arc<FirstFailure>,
     queue: Mutex<Queue>,
     queue_changed: Condvar,
     view: Mutex<Arc<dyn View>>,
@@ -64,23 +57,30 @@ struct Queue {
 }
 
 pub(super) fn start(
-    folder: Arc<Path>,
+    folder: Folder,
     marker: Marker,
     generation: Generation,
-    files: Files,
+    engine: Engine,
+    mark: MarkFile,
+    failure: Arc<FirstFailure>,
 ) -> io::Result<Arc<dyn Store>> {
-    let view = Mutex::new(files.engine.view());
+    let mark = Arc::new(Mutex::new(mark));
+    let tree = engine.tree().clone();
+    let subject = Subject { folder: folder.path().into(), marker, mark: mark.clone(), tree };
+    let checking = Some(checker::start(subject, failure.clone())?);
+    let view = Mutex::new(engine.view());
     let shared =
-        Arc::new(Shared { folder, queue: Mutex::default(), queue_changed: Condvar::new(), view });
+        Arc::new(Shared { failure, queue: Mutex::default(), queue_changed: Condvar::new(), view });
     let (end, ended) = watch::channel(());
-    let mut writer = Writer { shared: shared.clone(), files };
+    let mut writer = Writer { shared: shared.clone(), checking, engine, mark, folder };
     std::thread::Builder::new().name("greenroom-store".into()).spawn(move || {
         let _end = end;
         // Caught before fjall is dropped, whose destructor panics too on a poisoned lock. During
         // the unwinding, that would abort the host's process.
         if catch_unwind(AssertUnwindSafe(|| writer.run())).is_err() {
-            writer.shared.fail(&panicked());
+            writer.shared.fail(panicked());
         }
+        writer.record_damage(marker.id);
         drop(writer);
     })?;
     Ok(Arc::new(Handle { shared, marker, generation, ended }))
@@ -89,13 +89,17 @@ pub(super) fn start(
 impl Store for Handle {
     fn write(&self, batch: Batch) -> BoxFuture<'static, Result<(), Error>> {
         let queued = self.shared.enqueue(batch);
-        let folder = self.shared.folder.clone();
+        let failure = self.shared.failure.clone();
         let written = async { queued?.await.unwrap_or_else(|_| Err(panicked())) };
-        written.map(move |result| result.map_err(|cause| Error::new(&folder, cause))).boxed()
+        written.map(move |result| result.map_err(|cause| failure.error(cause))).boxed()
     }
 
     fn view(&self) -> Arc<dyn View> {
         self.shared.view.lock().clone()
+    }
+
+    fn failure(&self) -> &FirstFailure {
+        &self.shared.failure
     }
 
     fn id(&self) -> StoreId {
@@ -165,7 +169,8 @@ impl Shared {
     }
 
     /// Fails all that wait, and all to come.
-    fn fail(&self, cause: &Cause) {
+    fn fail(&self, cause: Cause) {
+        let cause = self.failure.set(cause);
         let mut queue = self.queue.lock();
         queue.refusal = Some(cause.clone());
         let waiting = std::mem::take(&mut queue.waiting);
@@ -180,42 +185,48 @@ fn panicked() -> Cause {
     Cause::Io("the thread that writes it has panicked".into())
 }
 
+/// The fields drop in this order, so the folder is released last.
 struct Writer {
     shared: Arc<Shared>,
-    files: Files,
+    checking: Option<Checking>,
+    engine: Engine,
+    mark: Arc<Mutex<MarkFile>>,
+    folder: Folder,
 }
 
 impl Writer {
     fn run(&mut self) {
-        let mut healthy = true;
+        let failure = self.shared.failure.clone();
         while let Some((batch, replies)) = self.shared.next_commit() {
-            let result = self.write(batch);
-            if let Err(cause) = &result {
-                healthy = false;
+            if let Err(cause) = failure.check().and_then(|()| self.write(batch)) {
                 self.shared.fail(cause);
             }
+            // A reader or the background check may have failed meanwhile.
+            let result = failure.check();
             for reply in replies {
                 let _ = reply.send(result.clone());
             }
         }
+        self.checking = None;
         // After a failed sync a later one can succeed without the data, and the mark would lie.
-        if healthy && let Err(cause) = self.finish() {
-            tracing::error!("{}", Error::new(&self.shared.folder, cause));
+        if !failure.is_set()
+            && let Err(cause) = self.finish()
+        {
+            tracing::error!("{}", failure.error(cause));
         }
     }
 
     fn write(&mut self, batch: Batch) -> Result<(), Cause> {
-        let Files { engine, mark, .. } = &mut self.files;
         let sync = batch.needs_sync();
         if !batch.is_empty() {
-            engine.commit(batch)?;
-            let view = engine.view();
+            self.engine.commit(batch)?;
+            let view = self.engine.view();
             let _old = std::mem::replace(&mut *self.shared.view.lock(), view);
-        } else if sync && mark.commits() < engine.stamp().commits {
-            engine.sync()?;
+        } else if sync && self.mark.lock().commits() < self.engine.stamp().commits {
+            self.engine.sync()?;
         }
         if sync {
-            mark.raise(engine.stamp().commits)?;
+            self.mark.lock().raise(self.engine.stamp().commits)?;
         }
         Ok(())
     }
@@ -224,6 +235,15 @@ impl Writer {
         let mut last = Batch::default();
         last.require_sync();
         self.write(last)?;
-        Ok(self.files.mark.sync()?)
+        Ok(self.mark.lock().sync()?)
+    }
+
+    /// A start reads too little to be sure of finding the same damage.
+    fn record_damage(&self, id: StoreId) {
+        if let Err(Cause::Damaged(finding)) = self.shared.failure.check()
+            && let Err(error) = self.folder.record_damage(id, &finding)
+        {
+            tracing::error!(%error, "cannot record that the data folder is damaged");
+        }
     }
 }

@@ -81,7 +81,7 @@ fn a_backup_is_restored_into_a_new_cluster_and_a_bad_one_is_refused() {
     z.configure(&seeds[..2], 2);
     run(&mut z.command(&["restore", &file]), 1, "cluster.seeds leaves out this node");
     new.nodes.iter().for_each(|node| node.configure(&seeds, 2));
-    let changed = |at: usize| [&whole[..at], &[whole[at] ^ 2], &whole[at + 1..]].concat();
+    let changed = |at: usize| [&whole[..at], &[whole[at] ^ 4], &whole[at + 1..]].concat();
     for (bytes, cause) in [
         (whole[..whole.len() - 1].to_vec(), "is truncated"),
         (changed(whole.len() / 2), "is corrupt"),

@@ -148,7 +148,8 @@ fn read(
     let replica = Descriptor::read(view, shard)?.zip(Progress::read(view, shard)?);
     let Some((descriptor, progress)) = replica else { return Ok(None) };
     let (pairs, next) = super::part(view, descriptor.slot, from)?;
-    let head = ShardHead { shard, position: progress.applied, term: progress.term };
+    let head =
+        ShardHead { shard, position: progress.applied, term: progress.term, is_damaged: false };
     Ok(Some(Answer::Part(head, pairs, next)))
 }
 

@@ -18,12 +18,19 @@ use crate::{
         layout::{self, Descriptor, Position, Progress, ShardRecord, Slot},
         state::{self, State},
     },
-    storage::{Batch, Store, View},
+    storage::{Batch, Damage, Space, Store, View},
 };
 
-/// Only reads `store`, which must belong to a cluster.
+/// Whether `store` has a replica of any data shard.
+pub(crate) fn has_replicas(store: &dyn Store) -> Result<bool, ArchiveError> {
+    let [from, to] = [ShardId(0), ShardId::CONTROL].map(Descriptor::key);
+    Ok(!store.view().scan(Space::Meta, &from, &to, 0)?.is_empty())
+}
+
+/// Only reads `store`. `damage` is what could not be read of the folder that it was filled from.
 pub(crate) fn dump(
     store: &dyn Store,
+    damage: &Damage,
     env: &dyn Env,
     (cluster_name, node): (String, NodeName),
     mut out: impl Write,
@@ -33,7 +40,7 @@ pub(crate) fn dump(
         let written = out.write_all(&encoder.encode(&frame));
         written.map_err(|error| ArchiveError::Io(format!("cannot write the dump: {error}")))
     };
-    let latest = match replica(&*view, ShardId::CONTROL)? {
+    let latest = match replica(&*view, ShardId::CONTROL, damage)? {
         // The roster is that shard's only record, and the data may rest on an unapplied change.
         Some((_, slot, tail)) => match tail.into_last_changes().pop().and_then(|it| it.value) {
             Some(record) => Some(Roster::from_record(&record).map_err(Error::from)?),
@@ -43,10 +50,12 @@ pub(crate) fn dump(
     };
     let roster = latest.or(founding::stored_charter(store)?);
     let roster = roster.ok_or(ArchiveError::Refused("the folder belongs to no cluster".into()))?;
-    write(Frame::Header(Header::new(&roster, cluster_name, Some(node), env)))?;
+    let mut header = Header::new(&roster, cluster_name, Some(node), env);
+    header.damage = damage.findings.clone();
+    write(Frame::Header(header))?;
 
     for shard in roster.shards() {
-        let Some((head, slot, tail)) = replica(&*view, shard)? else { continue };
+        let Some((head, slot, tail)) = replica(&*view, shard, damage)? else { continue };
         write(Frame::Shard(head))?;
         // Sorted, and each key once.
         let changes = tail.into_last_changes();
@@ -76,15 +85,32 @@ pub(crate) fn dump(
 
 /// The end of a replica's log, its slot, and the changes of the entries that it has not applied.
 /// Those may have been acknowledged: a follower learns of a commit only after the caller.
-fn replica(view: &dyn View, shard: ShardId) -> Result<Option<(ShardHead, Slot, Batch)>, Error> {
-    let replica = Descriptor::read(view, shard)?.zip(Progress::read(view, shard)?);
-    let Some((Descriptor { slot, .. }, progress)) = replica else { return Ok(None) };
-    let (mut position, mut tail) = (progress.applied, Batch::default());
-    for entry in layout::read_log(view, shard, position.index + 1..u64::MAX, usize::MAX)? {
+fn replica(
+    view: &dyn View,
+    shard: ShardId,
+    damage: &Damage,
+) -> Result<Option<(ShardHead, Slot, Batch)>, Error> {
+    let Some(Descriptor { slot, .. }) = Descriptor::read(view, shard)? else { return Ok(None) };
+    let progress = Progress::read(view, shard)?;
+    let Progress { applied, term, .. } = progress.unwrap_or_default();
+    let unapplied = [applied.index + 1, u64::MAX].map(|index| layout::log_key(shard, index));
+    let is_record_in_doubt = |key: Vec<u8>| damage.touches(Space::Meta, &key, &key);
+    let is_damaged = progress.is_none()
+        || is_record_in_doubt(Descriptor::key(shard))
+        || is_record_in_doubt(Progress::key(shard))
+        || damage.touches(Space::Log, &unapplied[0], &unapplied[1])
+        || damage.touches(Space::State, &slot.key(&[]), &slot.end());
+    let entries = match layout::read_log(view, shard, applied.index + 1..u64::MAX, usize::MAX) {
+        // The log has a hole. What was applied is still worth having.
+        Err(Error::Unreadable(_)) if is_damaged => Vec::new(),
+        entries => entries?,
+    };
+    let (mut position, mut tail) = (applied, Batch::default());
+    for entry in entries {
         if entry.entry_type == EntryType::EntryNormal {
             state::apply(&entry.data, slot, &mut tail)?;
         }
         position = Position { index: entry.index, term: entry.term };
     }
-    Ok(Some((ShardHead { shard, position, term: progress.term }, slot, tail)))
+    Ok(Some((ShardHead { shard, position, term, is_damaged }, slot, tail)))
 }

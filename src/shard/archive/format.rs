@@ -30,7 +30,7 @@ use crate::{
 const MAGIC: [u8; 12] = *b"greenroom-ar";
 
 /// Raised when an older release would misread an archive.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// A part, the largest value that a proposal can hold, and room to spare.
 const FRAME_BYTES_MAX: u32 = 16 * 1024 * 1024;
@@ -47,6 +47,9 @@ pub(crate) struct Header {
     /// What a release must read to run on this data.
     #[serde(default)]
     pub(super) in_use: Versions,
+    /// For a dump, what could not be read.
+    #[serde(default)]
+    pub(crate) damage: Vec<String>,
 }
 
 impl Header {
@@ -59,7 +62,17 @@ impl Header {
         let (cluster, shards) = (roster.cluster, roster.shard_count());
         let members = roster.members.keys().cloned().collect();
         let in_use = roster.releases.in_use.clone();
-        Self { cluster_name, cluster, shards, members, time_ms: time_ms(env), dump_of, in_use }
+        let time_ms = time_ms(env);
+        Self {
+            cluster_name,
+            cluster,
+            shards,
+            members,
+            time_ms,
+            dump_of,
+            in_use,
+            damage: Vec::new(),
+        }
     }
 }
 
@@ -74,6 +87,9 @@ pub(crate) struct ShardHead {
     pub(super) position: Position,
     /// The highest term that the replica knew of.
     pub(super) term: u64,
+    /// The replica was damaged, so some of its records may be missing or outdated.
+    #[serde(default)]
+    pub(crate) is_damaged: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -137,7 +153,7 @@ impl<'a, R: Read> Reader<'a, R> {
             }
         }
         match u32::from_be_bytes(frames.array()?) {
-            VERSION => {}
+            1..=VERSION => {}
             0 => return Err(frames.corrupt("it has no version")),
             newer => {
                 return Err(frames.unreadable(&format!(
@@ -238,6 +254,13 @@ impl<R: Read> Frames<'_, R> {
     }
 }
 
+impl ShardHead {
+    /// Of two copies, the greater has every acknowledged write that the other had, by Raft's rule.
+    pub(crate) fn recency(&self) -> (u64, u64) {
+        (self.position.term, self.position.index)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -251,9 +274,15 @@ mod tests {
             time_ms: 0,
             dump_of: None,
             in_use: Versions::new(),
+            damage: Vec::new(),
         };
         let shards = shards.iter().flat_map(|&shard| {
-            let head = ShardHead { shard: ShardId(shard), position: Position::default(), term: 3 };
+            let head = ShardHead {
+                shard: ShardId(shard),
+                position: Position::default(),
+                term: 3,
+                is_damaged: false,
+            };
             [Frame::Shard(head), Frame::Pairs(vec![("key".into(), "value".into())])]
         });
         let mut encoder = Encoder::default();
@@ -278,7 +307,7 @@ mod tests {
             bytes[at] ^= 1 << bit;
             let cause = match (at, bit) {
                 (..12, _) => "no Greenroom archive",
-                (15, 0) | (16.., _) => "is corrupt",
+                (15, 1) | (16.., _) => "is corrupt",
                 _ => "run a newer release",
             };
             assert!(refusal(&bytes).contains(cause), "{at}: {}", refusal(&bytes));

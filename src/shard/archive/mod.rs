@@ -13,12 +13,12 @@ use bytes::Bytes;
 pub(super) use self::cut::{Cuts, run};
 pub(crate) use self::{
     backup::Backup,
-    dump::dump,
+    dump::{dump, has_replicas},
     format::{Contents, verify},
     restore::{Restoring, newest},
 };
 use super::{Table, after, layout::Slot};
-use crate::storage::{self, Space, Store, View};
+use crate::storage::{self, Space, View};
 
 /// Small enough that reading or writing one part does not delay a probe.
 const PART_BYTES: usize = 256 * 1024;
@@ -54,10 +54,6 @@ impl From<super::Error> for ArchiveError {
     fn from(error: super::Error) -> Self {
         Self::Io(error.to_string())
     }
-}
-
-pub(crate) fn has_charter(store: &dyn Store) -> bool {
-    !matches!(super::founding::stored_charter(store), Ok(None))
 }
 
 /// State that an actor handed over is for its very next activation, and stale for any other.

@@ -25,8 +25,8 @@ use crate::{
 /// written may be used again. At ten elections a second, it needs 13 years to get this far.
 const TERM_JUMP: u64 = 1 << 32;
 
-/// For each shard, the archive with its most up-to-date copy, by Raft's rule. That copy has every
-/// acknowledged write that any of the others has.
+/// For each shard, the archive with its most up-to-date copy. A damaged copy is the last resort,
+/// however recent: a whole one is a state that the shard once had, and that one is not.
 pub(crate) fn newest(archives: &[&Contents]) -> Result<Vec<Option<usize>>, ArchiveError> {
     let refused = |why: String| Err(ArchiveError::Refused(why));
     let Some(first) = archives.first().map(|it| &it.header) else {
@@ -41,10 +41,11 @@ pub(crate) fn newest(archives: &[&Contents]) -> Result<Vec<Option<usize>>, Archi
         ));
     }
     let newest = |shard| {
-        let copies = archives.iter().enumerate().rev().filter_map(|(at, archive)| {
-            archive.shards.get(&ShardId(shard)).map(|head| (at, head.position))
-        });
-        copies.max_by_key(|(_, position)| (position.term, position.index)).map(|(at, _)| at)
+        let copies =
+            archives.iter().enumerate().rev().filter_map(|(at, archive)| {
+                archive.shards.get(&ShardId(shard)).map(|head| (at, head))
+            });
+        copies.max_by_key(|(_, head)| (!head.is_damaged, head.recency())).map(|(at, _)| at)
     };
     Ok((0..first.shards).map(newest).collect())
 }

@@ -12,11 +12,13 @@ use crate::{
     actor,
     env::Env,
     ids::{Generation, StoreId},
-    storage::{self, Batch, Cause, Error, Space, Store, View},
+    storage::{self, Batch, Cause, Error, FirstFailure, Space, Store, View},
 };
 
 /// About what a sync takes on a solid-state disk.
 pub(in crate::sim) const SYNC_LATENCY: Duration = Duration::from_millis(1);
+
+const FOLDER: &str = "simulated";
 
 /// How long after an open, and then how often, the background check has read everything.
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
@@ -73,6 +75,7 @@ struct Session {
     visible: Pairs,
     waiting: Vec<(Batch, Reply)>,
     refusal: Option<Cause>,
+    failure: Arc<FirstFailure>,
     closing: bool,
     wake: Arc<Notify>,
 }
@@ -108,10 +111,12 @@ impl SimDisk {
         disk.folder.generation = generation.0;
         disk.random = fastrand::Rng::with_seed(env.random());
         let wake = Arc::new(Notify::new());
+        let failure = FirstFailure::new(Path::new(FOLDER));
         disk.session = Some(Session {
             visible: disk.folder.durable.clone(),
             waiting: Vec::new(),
             refusal: None,
+            failure: failure.clone(),
             closing: false,
             wake: wake.clone(),
         });
@@ -120,6 +125,7 @@ impl SimDisk {
         tokio::spawn(check_in_background(link.clone()));
         Arc::new(SimStore {
             link,
+            failure,
             id: *disk.folder.id.get_or_insert_with(|| StoreId(env.random())),
             generation,
             replaces_lost_data: disk.folder.replaces_lost_data,
@@ -223,13 +229,18 @@ impl SimDisk {
     /// The disk is full: writes that have not resolved fail, as do all others until the next open.
     pub(crate) fn fail_writes(&self) {
         if let Some(session) = &mut self.0.lock().session {
-            session.fail(Cause::DiskFull("simulated".into()));
+            let cause = Cause::DiskFull("simulated".into());
+            match session.waiting.is_empty() {
+                true => session.refusal = Some(cause),
+                false => session.fail(cause),
+            }
         }
     }
 }
 
 impl Session {
     fn fail(&mut self, cause: Cause) {
+        let cause = self.failure.set(cause);
         for (_, reply) in self.waiting.drain(..) {
             let _ = reply.send(Err(cause.clone()));
         }
@@ -277,7 +288,7 @@ fn apply(pairs: &mut Pairs, batch: Batch) {
 }
 
 fn error(cause: Cause) -> Error {
-    Error::new(Path::new("simulated"), cause)
+    Error::new(Path::new(FOLDER), cause)
 }
 
 /// The way from one open's handles to the disk.
@@ -342,6 +353,7 @@ async fn check_in_background(link: Link) -> Result<(), Cause> {
 
 struct SimStore {
     link: Link,
+    failure: Arc<FirstFailure>,
     id: StoreId,
     generation: Generation,
     replaces_lost_data: bool,
@@ -350,6 +362,9 @@ struct SimStore {
 impl SimStore {
     fn enqueue(&self, batch: Batch) -> Result<oneshot::Receiver<Result<(), Cause>>, Cause> {
         self.link.with(|disk, session| {
+            if let Some(cause @ Cause::DiskFull(_)) = session.refusal.clone() {
+                session.fail(cause);
+            }
             if let Some(cause) = session.refusal.clone().or(batch.check().err()) {
                 return Err(session.refusal.insert(cause).clone());
             }
@@ -372,6 +387,10 @@ impl Store for SimStore {
     fn view(&self) -> Arc<dyn View> {
         let pairs = self.link.with(|_, session| session.visible.clone()).unwrap_or_default();
         Arc::new(SimView { link: self.link.clone(), pairs })
+    }
+
+    fn failure(&self) -> &FirstFailure {
+        &self.failure
     }
 
     fn id(&self) -> StoreId {
@@ -413,6 +432,7 @@ impl SimView {
         mut keys: impl Iterator<Item = &'a Bytes>,
     ) -> Result<(), Error> {
         let read = self.link.with(|disk, session| {
+            session.failure.check()?;
             if actor::is_in_simulated_round() {
                 actor::spend(disk.read_latency);
             } else {
@@ -448,7 +468,7 @@ impl View for SimView {
             .range(onwards)
             .take_while(|((found, key), _)| *found == space && &key[..] < to)
             .map(|((_, key), value)| Ok((key.clone(), value.clone())));
-        let page = storage::page(pairs, bytes_max)?;
+        let page = storage::page::<Error>(pairs, bytes_max)?;
         self.read(space, page.iter().map(|(key, _)| key))?;
         Ok(page)
     }

@@ -15,8 +15,10 @@ use crate::{
     env::Real,
     ids::StoreId,
     storage::{
-        self, Batch, Space, Store,
+        self, Batch, Cause, FirstFailure, Space, Store,
+        engine::Engine,
         folder::{MARK, MARKER},
+        inspect::inspect,
     },
 };
 
@@ -169,12 +171,52 @@ async fn a_flipped_bit_never_makes_the_store_open_with_less() {
     let mut random = fastrand::Rng::with_seed(1);
     for (file, bytes) in image.files.iter().filter(|(_, bytes)| !bytes.is_empty()) {
         for _ in 0..if file == Path::new(JOURNAL) { 60 } else { 4 } {
-            // The first line of the marker is left alone: a higher version there is refused.
-            let at = random.usize(if file == Path::new(MARKER) { 11 } else { 0 }..bytes.len());
+            let at = random.usize(..bytes.len());
             let mut harmed = image.clone();
             harmed.file(file)[at] ^= 1 << random.u8(..8);
             let found = harmed.recover().await;
             assert!(found.is_none_or(|found| found == contents(6)), "{file:?}, byte {at}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_flipped_bit_in_the_format_is_not_taken_for_a_newer_release() {
+    let mut image = Image::of(2, 0).await;
+    image.file(MARKER)["format = ".len()] ^= 1;
+    assert_eq!(image.recover().await, None);
+}
+
+/// As for all but the latest tables of a large store.
+#[tokio::test]
+async fn damage_in_a_table_that_no_start_has_hashed_is_never_served() {
+    let mut image = Image::of(6, 6).await;
+    let is_table = |file: &&PathBuf| file.starts_with("store/keyspaces/1/tables");
+    let table = image.files.keys().find(is_table).unwrap().clone();
+    let whole = image.file(&table).clone();
+    let folder = image.lay_out();
+    let store = folder.path().join("store");
+    let read_all = || -> Result<_, Cause> {
+        inspect(&store, 0)?;
+        let engine = Engine::open(&store, image.id, FirstFailure::new(&store))?;
+        let view = engine.view();
+        for (key, value) in contents(6) {
+            assert_eq!(view.get(Space::State, &key).map_err(|it| it.cause)?, Some(value));
+        }
+        view.scan(Space::State, &[], &[0xff], usize::MAX).map_err(|it| it.cause)
+    };
+    assert_eq!(read_all(), Ok(contents(6)));
+    let flipped = (0..whole.len()).map(|at| {
+        let mut bytes = whole.clone();
+        bytes[at] ^= 0x80 >> (at % 3 * 3);
+        bytes
+    });
+    let cut = (0..whole.len()).step_by(50).map(|end| whole[..end].to_vec());
+    for (case, bytes) in flipped.chain(cut).enumerate() {
+        fs::write(folder.path().join(&table), bytes).unwrap();
+        match read_all() {
+            Ok(found) => assert_eq!(found, contents(6), "case {case}"),
+            Err(cause) => assert!(matches!(cause, Cause::Damaged(_)), "case {case}: {cause}"),
         }
     }
 }

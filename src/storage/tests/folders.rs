@@ -16,7 +16,7 @@ use crate::{
     ids::Generation,
     storage::{
         self, Cause, Space, Store,
-        folder::{Folder, MARK, MARKER, Marker, STORE},
+        folder::{FORMAT, Folder, MARK, MARKER, Marker, STORE},
         mark::{Mark, MarkFile},
     },
 };
@@ -73,10 +73,31 @@ async fn a_fresh_volume_counts_as_empty() {
 async fn a_newer_format_is_refused_and_not_set_aside() {
     let folder = tempfile::tempdir().unwrap();
     open(folder.path()).close().await;
-    fs::write(folder.path().join(MARKER), "format = 2\nanything = else\n").unwrap();
+    fs::write(folder.path().join(MARKER), "format = 3\nanything = else\n").unwrap();
     fs::write(folder.path().join(MARK), "another layout").unwrap();
-    assert!(refusal(folder.path()).contains("format version 2"));
+    assert!(refusal(folder.path()).contains("format version 3"));
     assert!(!folder.path().join("damaged-1").exists());
+}
+
+#[tokio::test]
+async fn a_folder_of_format_1_becomes_one_of_format_2_whenever_a_crash_cuts_that_short() {
+    // No draft of the new marker, and one that was begun.
+    for draft in [None, Some(""), Some("format = 2\nsto")] {
+        let folder = tempfile::tempdir().unwrap();
+        let store = open(folder.path());
+        store.write(put("a", "1")).await.unwrap();
+        store.close().await;
+        let marker = Marker::read(folder.path()).unwrap();
+        Folder::claim(folder.path()).unwrap().write_marker(Marker { format: 1, ..marker }).unwrap();
+        if let Some(draft) = draft {
+            fs::write(folder.path().join("greenroom.format.new"), draft).unwrap();
+        }
+        let upgraded = open(folder.path());
+        assert_eq!((upgraded.id(), get(&*upgraded, "a").unwrap()), (store.id(), "1".into()));
+        assert!(
+            fs::read_to_string(folder.path().join(MARKER)).unwrap().starts_with("format = 2\n")
+        );
+    }
 }
 
 /// A link to itself fails to open for any user, where a lack of permission would not stop root.
@@ -107,7 +128,8 @@ async fn a_file_that_cannot_be_opened_is_not_taken_for_damage() {
 async fn a_crash_while_a_store_is_made_loses_nothing_and_forgets_no_loss() {
     for replaces_lost_data in [false, true] {
         let folder = tempfile::tempdir().unwrap();
-        let marker = Marker { id: crate::ids::StoreId(7), replaces_lost_data, ready: false };
+        let marker =
+            Marker { format: FORMAT, id: crate::ids::StoreId(7), replaces_lost_data, ready: false };
         Folder::claim(folder.path()).unwrap().write_marker(marker).unwrap();
         fs::create_dir(folder.path().join(STORE)).unwrap();
         fs::write(folder.path().join(STORE).join("0.jnl"), "").unwrap();

@@ -3,6 +3,8 @@
 mod conformance;
 mod damage;
 mod folders;
+mod running;
+mod salvage;
 mod simulated;
 
 use bytes::Bytes;

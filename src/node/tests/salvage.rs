@@ -1,0 +1,46 @@
+//! Recoveries from folders that have lost records.
+
+use super::*;
+
+#[tokio::test]
+async fn a_damaged_dump_says_so_and_is_taken_only_where_no_copy_is_whole() {
+    const LOST: &[u8] = b"a value that a flipped bit will cost";
+    let scratch = TempDir::new().unwrap();
+    let at = |name| scratch.path().join(name);
+    let node = start(config(at("old"))).await;
+    let backup = node.backup().await.unwrap().save(at("backup")).await.unwrap();
+    for shard in SHARDS {
+        let mut writes = Writes::default();
+        writes.put(TABLE, b"lost", LOST.into());
+        let lease = node.shards().serving(shard).unwrap();
+        lease.commit(writes).await.unwrap();
+        lease.settled().await.unwrap();
+    }
+    write_sample(&node).await;
+    for shard in SHARDS {
+        node.shards().serving(shard).unwrap().settled().await.unwrap();
+    }
+    node.shutdown().await.unwrap();
+
+    let mut journal = fs::read(at("old/store/0.jnl")).unwrap();
+    // The rest of its 64 MiB is zeros.
+    journal.truncate(1024 * 1024);
+    while let Some(place) = journal.windows(LOST.len()).position(|bytes| bytes == LOST) {
+        journal[place] ^= 1;
+    }
+    fs::write(at("old/store/0.jnl"), journal).unwrap();
+
+    let dump = Archive::dump(at("old"), at("dump")).await.unwrap();
+    assert!(dump.damage.iter().any(|it| it.contains("cannot be read")), "{:?}", dump.damage);
+    assert_eq!(dump.damaged_shards, SHARDS);
+
+    let with_backup = Recovery::plan(vec![dump.clone(), backup]).unwrap();
+    assert_eq!(
+        (with_backup.damaged_shards(), with_backup.outdated_shards()),
+        (vec![], SHARDS.into())
+    );
+    let alone = Recovery::plan(vec![dump]).unwrap();
+    assert_eq!((alone.damaged_shards(), alone.outdated_shards()), (SHARDS.into(), vec![]));
+    alone.run(&config(at("recovered"))).await.unwrap();
+    assert_has_sample(config(at("recovered"))).await;
+}

@@ -1,0 +1,220 @@
+//! The background check: a thread that finds damage in what nobody reads.
+//!
+//! Every second it looks at the small files, and at the names, sizes and times of the others, which
+//! shows what a program has done to the folder. In between it slowly reads everything, which shows
+//! what the disk has done.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    path::PathBuf,
+    sync::{
+        Arc,
+        mpsc::{self, RecvTimeoutError},
+    },
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use super::{
+    FirstFailure,
+    engine::Tree,
+    error::Cause,
+    folder::{MARKER, Marker, STORE, damaged, missing_is_damage},
+    inspect::{check_catalogue, last_change},
+    journal::{self, Journals},
+    mark::MarkFile,
+    table::{self, KEYSPACE},
+};
+
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Under 2 % of a slow cloud disk. A store of 35 GB is read in five hours.
+const BYTES_A_SECOND: f64 = 2.0 * 1024.0 * 1024.0;
+
+/// Keeps a small store from being read without end.
+const PAUSE_BETWEEN_PASSES: Duration = Duration::from_secs(5);
+
+/// The check runs until this is dropped.
+pub(super) struct Checking {
+    stop: Option<mpsc::Sender<()>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// What is checked.
+pub(super) struct Subject {
+    pub(super) folder: PathBuf,
+    pub(super) marker: Marker,
+    pub(super) mark: Arc<Mutex<MarkFile>>,
+    pub(super) tree: Tree,
+}
+
+struct Checker {
+    subject: Subject,
+    failure: Arc<FirstFailure>,
+    stop: mpsc::Receiver<()>,
+    next_look: Instant,
+    /// When each table's file was last known to have changed. fjall never changes one.
+    changes: BTreeMap<PathBuf, i128>,
+    /// The newest journal's number and size. fjall never lowers that pair.
+    journal: (u64, u64),
+}
+
+/// The store has closed or failed.
+struct Ended;
+
+pub(super) fn start(subject: Subject, failure: Arc<FirstFailure>) -> io::Result<Checking> {
+    let (sender, stop) = mpsc::channel();
+    let mut checker = Checker {
+        subject,
+        failure,
+        stop,
+        next_look: Instant::now() + LOOK_INTERVAL,
+        changes: BTreeMap::new(),
+        journal: (0, 0),
+    };
+    // What later looks compare with. A failure shows again at the first of them.
+    let _ = checker.look_at_tables().and_then(|()| checker.look_at_journal());
+    let thread = std::thread::Builder::new().name("greenroom-check".into());
+    let thread = thread.spawn(move || while checker.pass().is_ok() {})?;
+    Ok(Checking { stop: Some(sender), thread: Some(thread) })
+}
+
+impl Drop for Checking {
+    fn drop(&mut self) {
+        self.stop = None;
+        // It holds fjall's files open.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Checker {
+    /// Reads everything once.
+    fn pass(&mut self) -> Result<(), Ended> {
+        self.rest(PAUSE_BETWEEN_PASSES)?;
+        self.read_slowly(|this| check_catalogue(&this.store()).map(|()| 0))?;
+        for path in self.changes.keys().cloned().collect::<Vec<_>>() {
+            self.read_slowly(|this| {
+                // A compaction may have replaced it meanwhile.
+                let tables = this.subject.tree.tables();
+                tables.iter().find(|table| table.path == path).map_or(Ok(0), |it| it.check())
+            })?;
+        }
+        self.read_slowly(|this| this.check_journals())
+    }
+
+    /// Rests after `check` for as long as the bytes that it has read may take.
+    fn read_slowly(
+        &mut self,
+        check: impl Fn(&mut Self) -> Result<u64, Cause>,
+    ) -> Result<(), Ended> {
+        let bytes = self.judge(check)?;
+        self.rest(Duration::from_secs_f64(bytes as f64 / BYTES_A_SECOND))
+    }
+
+    fn rest(&mut self, span: Duration) -> Result<(), Ended> {
+        let end = Instant::now() + span;
+        loop {
+            let wait = end.min(self.next_look).saturating_duration_since(Instant::now());
+            if self.stop.recv_timeout(wait) != Err(RecvTimeoutError::Timeout) {
+                return Err(Ended);
+            }
+            if Instant::now() >= self.next_look {
+                self.judge(Self::look)?;
+                self.next_look = Instant::now() + LOOK_INTERVAL;
+            }
+            if Instant::now() >= end {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Fails the store if `check` fails twice. Damage stays, while the sight of a folder that is
+    /// being deleted, or of files that fjall is exchanging, does not.
+    fn judge<T: Default>(
+        &mut self,
+        check: impl Fn(&mut Self) -> Result<T, Cause>,
+    ) -> Result<T, Ended> {
+        match check(self).or_else(|_| check(self)) {
+            _ if self.failure.is_set() => Err(Ended),
+            Ok(found) => Ok(found),
+            // That says nothing of the disk, and the store may well have the descriptors it needs.
+            Err(Cause::Exhausted(_)) => Ok(T::default()),
+            Err(cause) => {
+                self.failure.set(cause);
+                Err(Ended)
+            }
+        }
+    }
+
+    fn look(&mut self) -> Result<(), Cause> {
+        let Subject { folder, marker, mark, tree } = &self.subject;
+        mark.lock().rewrite()?;
+        if Marker::read(folder)? != *marker {
+            return Err(damaged(&folder.join(MARKER), "was replaced"));
+        }
+        tree.check_workers()?;
+        self.look_at_manifest()?;
+        self.look_at_tables()?;
+        self.look_at_journal()
+    }
+
+    fn look_at_manifest(&self) -> Result<(), Cause> {
+        let keyspace = self.store().join(KEYSPACE);
+        let pointer = || std::fs::read(keyspace.join("current")).ok();
+        let before = pointer();
+        match table::listed_in(&keyspace) {
+            // fjall has written the next manifest, and deleted this one.
+            Err(_) if pointer() != before => Ok(()),
+            listed => listed.map(drop),
+        }
+    }
+
+    /// Hashes one table that has changed, so that touching them all costs no more than that a second.
+    fn look_at_tables(&mut self) -> Result<(), Cause> {
+        let mut changes = BTreeMap::new();
+        let mut has_hashed = false;
+        for table in self.subject.tree.tables().iter() {
+            let file = table.path.metadata().map_err(|it| missing_is_damage(&table.path, it))?;
+            let mut known = self.changes.get(&table.path).copied().unwrap_or(last_change(&file));
+            if known != last_change(&file) && !has_hashed {
+                table.check()?;
+                has_hashed = true;
+                known = last_change(&file);
+            }
+            changes.insert(table.path.clone(), known);
+        }
+        self.changes = changes;
+        Ok(())
+    }
+
+    fn look_at_journal(&mut self) -> Result<(), Cause> {
+        let (number, path) = journal::list(&self.store())?.pop().expect("there is at least one");
+        let newest = (number, path.metadata().map_err(|it| missing_is_damage(&path, it))?.len());
+        if newest < self.journal {
+            self.check_journals()?;
+        }
+        self.journal = newest;
+        Ok(())
+    }
+
+    /// Whether a start would find every commit. Returns the bytes that were read.
+    fn check_journals(&self) -> Result<u64, Cause> {
+        let tree = &self.subject.tree;
+        // Read first, so that the system has all commits up to it.
+        let Some(latest) = tree.stamp()? else { return Ok(0) };
+        let journals = Journals::read(&self.store())?;
+        let is_whole = journals.first.is_some_and(|first| tree.has_flushed_all_before(first))
+            && journals.last.is_some_and(|last| last.commits >= latest.commits);
+        match is_whole || tree.has_flushed(latest.sequence_min) {
+            true => Ok(journals.bytes()),
+            false => Err(damaged(&self.store(), "has a journal that lacks commits")),
+        }
+    }
+
+    fn store(&self) -> PathBuf {
+        self.subject.folder.join(STORE)
+    }
+}

@@ -1,0 +1,195 @@
+//! The real store, when its folder is harmed while it is open.
+
+use std::{
+    fs::{self, File},
+    io::{Read, Seek, SeekFrom, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use tempfile::TempDir;
+
+use super::{damage::files, put, synced};
+use crate::{
+    env::Real,
+    storage::{
+        self, Space, Store,
+        folder::{MARK, MARKER},
+    },
+};
+
+const TABLES: &str = "store/keyspaces/1/tables";
+pub(super) const JOURNAL: &str = "store/0.jnl";
+
+/// Enough for a debug build on a busy machine.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub(super) fn open(folder: &Path) -> Arc<dyn Store> {
+    storage::open(&Real::new(), folder).unwrap()
+}
+
+/// Writes `records` values of `bytes` each under the prefix `table`, as one table.
+pub(super) async fn add_table(folder: &Path, table: u8, records: u8, bytes: usize) {
+    let store = open(folder);
+    for n in 0..records {
+        store.write(put([table, n], vec![n; bytes])).await.unwrap();
+    }
+    store.close().await;
+    let database = fjall::Database::builder(folder.join("store")).worker_threads(1).open().unwrap();
+    let keyspace = database.keyspace("greenroom", Default::default).unwrap();
+    keyspace.rotate_memtable_and_wait().unwrap();
+}
+
+pub(super) fn tables(folder: &Path) -> Vec<PathBuf> {
+    let mut numbers: Vec<u64> = files(&folder.join(TABLES))
+        .iter()
+        .map(|it| it.to_str().unwrap().parse().unwrap())
+        .collect();
+    numbers.sort();
+    numbers.iter().map(|number| folder.join(TABLES).join(number.to_string())).collect()
+}
+
+pub(super) fn flip(path: &Path, at: u64) {
+    let mut file = File::options().read(true).write(true).open(path).unwrap();
+    let mut byte = [0];
+    file.seek(SeekFrom::Start(at)).and_then(|_| file.read_exact(&mut byte)).unwrap();
+    file.seek(SeekFrom::Start(at)).and_then(|_| file.write_all(&[byte[0] ^ 4])).unwrap();
+}
+
+pub(super) fn truncate(path: &Path, bytes: u64) {
+    File::options().write(true).open(path).unwrap().set_len(bytes).unwrap();
+}
+
+fn copy(from: &Path, to: &Path) {
+    for file in files(from) {
+        fs::create_dir_all(to.join(&file).parent().unwrap()).unwrap();
+        fs::copy(from.join(&file), to.join(&file)).unwrap();
+    }
+}
+
+/// An open store with one table, and the folder `data` that it is in.
+async fn running() -> (TempDir, PathBuf, Arc<dyn Store>) {
+    let root = TempDir::new().unwrap();
+    let folder = root.path().join("data");
+    add_table(&folder, 1, 100, 1000).await;
+    let store = open(&folder);
+    store.write(synced(put("last", "1"))).await.unwrap();
+    (root, folder, store)
+}
+
+/// Why the store gives up, although nothing is read from it.
+async fn failure(store: &dyn Store) -> Option<String> {
+    let failed = store.failure().interrupt(std::future::pending::<()>());
+    Some(tokio::time::timeout(PATIENCE, failed).await.ok()?.unwrap_err().to_string())
+}
+
+async fn assert_is_set_aside(folder: &Path, store: Arc<dyn Store>) {
+    store.close().await;
+    let next = open(folder);
+    assert!(next.replaces_lost_data() && next.id() != store.id());
+    next.close().await;
+    let later = open(folder);
+    assert_eq!(later.id(), next.id());
+    later.close().await;
+}
+
+#[tokio::test]
+async fn whatever_happens_to_the_folder_of_an_idle_store_is_noticed_and_remembered() {
+    let harms: [(&str, fn(&Path)); 14] = [
+        ("fails its checksum", |it| flip(&tables(it)[0], 50_000)),
+        ("fails its checksum", |it| truncate(&tables(it)[0], 50_000)),
+        ("is missing", |it| fs::remove_file(&tables(it)[0]).unwrap()),
+        ("lacks commits", |it| {
+            flip(&it.join(JOURNAL), it.join(JOURNAL).metadata().unwrap().len() - 30)
+        }),
+        ("lacks commits", |it| truncate(&it.join(JOURNAL), 10)),
+        ("journal", |it| fs::remove_file(it.join(JOURNAL)).unwrap()),
+        (MARKER, |it| flip(&it.join(MARKER), 22)),
+        (MARKER, |it| fs::remove_file(it.join(MARKER)).unwrap()),
+        (MARK, |it| fs::remove_file(it.join(MARK)).unwrap()),
+        ("keyspaces/1", |it| flip(&it.join("store/keyspaces/1/current"), 12)),
+        ("version", |it| flip(&it.join("store/version"), 1)),
+        ("deleted", |it| fs::remove_dir_all(it).unwrap()),
+        ("moved", |it| fs::rename(it, it.with_extension("old")).unwrap()),
+        ("replaced", |it| {
+            copy(it, &it.with_extension("new"));
+            fs::rename(it, it.with_extension("old")).unwrap();
+            fs::rename(it.with_extension("new"), it).unwrap();
+        }),
+    ];
+    let mut harmed = Vec::new();
+    for (cause, harm) in harms {
+        let (root, folder, store) = running().await;
+        harm(&folder);
+        harmed.push(async move {
+            let found = failure(&*store).await;
+            if !found.as_ref().is_some_and(|it| it.contains("is damaged") && it.contains(cause)) {
+                return Some(format!("{cause}: {found:?}"));
+            }
+            assert_is_set_aside(&folder, store).await;
+            drop(root);
+            None
+        });
+    }
+    let missed: Vec<_> =
+        futures_util::future::join_all(harmed).await.into_iter().flatten().collect();
+    assert!(missed.is_empty(), "{missed:#?}");
+}
+
+#[tokio::test]
+async fn no_sync_is_acknowledged_in_a_folder_that_is_gone() {
+    let (_root, folder, store) = running().await;
+    fs::remove_dir_all(&folder).unwrap();
+    assert!(store.write(synced(put("lost", "1"))).await.is_err());
+    store.close().await;
+}
+
+#[tokio::test]
+async fn after_one_failed_read_nothing_is_read_or_written() {
+    let (_root, folder, store) = running().await;
+    flip(&tables(&folder)[0], 50_000);
+    let view = store.view();
+    let error = view.scan(Space::State, &[], &[0xff], usize::MAX).unwrap_err();
+    assert_eq!(store.write(put("later", "1")).await, Err(error.clone()));
+    assert_eq!(view.get(Space::State, b"last"), Err(error));
+    assert_is_set_aside(&folder, store).await;
+}
+
+/// fjall tells of a failed flush or compaction only that there was one.
+#[cfg(unix)]
+#[tokio::test]
+async fn a_failure_in_the_background_is_named_by_its_cause() {
+    let (_root, folder, store) = running().await;
+    // The names of the next tables are taken.
+    for number in 1..100 {
+        let _ = fs::create_dir(folder.join(TABLES).join(number.to_string()));
+    }
+    for n in 0..12 {
+        let _ = store.write(put([2, n], vec![n; 1 << 20])).await;
+    }
+    let cause = failure(&*store).await.unwrap();
+    assert!(cause.contains("os error") && !cause.contains("full"), "{cause}");
+    store.close().await;
+}
+
+#[tokio::test]
+async fn a_start_leaves_older_tables_to_the_background_check() {
+    let folder = TempDir::new().unwrap();
+    for table in 0..10 {
+        add_table(folder.path(), table, 7, 1 << 20).await;
+    }
+    let mut tables = tables(folder.path());
+    // The check goes by name, so it need not read far.
+    tables.sort();
+    flip(&tables[0], 3 << 20);
+    // A start hashes the files that were changed last, by a clock that moves in ticks.
+    tokio::time::sleep(Duration::from_millis(20)).await;
+    for table in &tables[1..] {
+        fs::set_permissions(table, table.metadata().unwrap().permissions()).unwrap();
+    }
+    let store = open(folder.path());
+    assert!(!store.replaces_lost_data(), "the start has read the oldest table");
+    assert!(failure(&*store).await.unwrap().contains("fails its checksum"));
+    assert_is_set_aside(folder.path(), store).await;
+}
