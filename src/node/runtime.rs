@@ -31,7 +31,7 @@ use crate::{
     membership::{self, Membership},
     pool::Pools,
     remote::{Kind, Remotes},
-    shard::{self, Runner, Shards, Tenant},
+    shard::{self, RollbackCheck, Runner, Shards, Tenant},
     storage::{self, Store},
     topic::Topics,
     transport::{Identity, Transport},
@@ -81,6 +81,7 @@ pub(super) struct Parts {
     pub(super) pulses: super::pulses::Pulses,
     pub(super) traffic: super::traffic::Recent,
     pub(super) started: Instant,
+    rollback: Arc<RollbackCheck>,
     stopped: AtomicBool,
 }
 
@@ -137,6 +138,7 @@ async fn assemble(
     let stored_cluster = Shards::stored_cluster(&*store)?;
     identity::bind(&*store, config, stored_cluster.is_some()).await?;
     let is_cleared = release.pledge(&*store).await?;
+    let rollback = RollbackCheck::begin(store.clone(), &*env).await?;
 
     let identity = Identity {
         cluster_name: cluster.name.clone(),
@@ -151,6 +153,7 @@ async fn assemble(
         tracing::warn!("cluster.accept_unsecured is set: nodes without the secret can join");
     }
     let transport = Transport::bind(env.clone(), node.listen, identity, silence, keyring).await?;
+    rollback.serve(&transport);
     stored_cluster.into_iter().for_each(|id| transport.set_cluster(id));
     let gossip = membership::Config {
         seeds: cluster.seeds.clone(),
@@ -208,6 +211,7 @@ async fn assemble(
         pulses: Default::default(),
         traffic: Default::default(),
         started: Instant::now(),
+        rollback,
         stopped: AtomicBool::new(false),
         env,
         actors,
@@ -281,6 +285,7 @@ async fn serve(
     tokio::select! {
         biased;
         true = aborted => Ok(()),
+        error = parts.rollback.refused() => Err(error.into()),
         error = runner.run(tenants) => Err(error.into()),
         never = parts.remotes.run() => match never {},
         never = parts.cache.run(&parts.membership) => match never {},

@@ -1,5 +1,10 @@
 //! A record that keeps a node from starting on its data folder.
 
+use futures_util::future::BoxFuture;
+use raft::{
+    RaftLog, Storage,
+    eraftpb::{Message, MessageType},
+};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -29,6 +34,17 @@ pub(crate) enum Bar {
          node on an empty one, which the other nodes will fill"
     )]
     Forgot(ShardId),
+    #[error(
+        "the data folder is an old copy: a peer has seen a start of this node that it lacks; move \
+         the folder away and start the node on an empty one, which the other nodes will fill"
+    )]
+    OldCopy,
+    #[error(
+        "the leader of shard {0} lacks writes that this node knows were committed, so other nodes \
+         have lost data; this folder still has them: to keep them, stop all nodes and run \
+         `greenroom recover` on its dump alone; to give them up, start this node on an empty folder"
+    )]
+    Contradicted(ShardId),
 }
 
 impl Record for Bar {}
@@ -38,7 +54,32 @@ impl Bar {
         layout::read::<Self>(&*store.view(), BAR)?.map_or(Ok(()), |bar| Err(bar.into()))
     }
 
-    pub(super) async fn raise(self, store: &dyn Store) -> Result<(), storage::Error> {
-        layout::write_synced(store, BAR, &self).await
+    /// The write goes on if the future is dropped.
+    pub(super) fn raise(self, store: &dyn Store) -> BoxFuture<'static, Result<(), storage::Error>> {
+        layout::write_synced(store, BAR, &self)
     }
+}
+
+/// Whether `message`, from a leader of the present or a later term, shows a log that lacks what is
+/// committed in `log`. raft-rs takes that for impossible, and would go on with two histories.
+pub(super) fn contradicts(message: &Message, log: &RaftLog<impl Storage>) -> bool {
+    // It would stop the cluster before the checkers had seen the loss.
+    #[cfg(test)]
+    if crate::env::sabotage::is_off(crate::env::sabotage::Guard::Sync) {
+        return false;
+    }
+    let (compacted, committed) = (log.first_index() - 1, log.committed);
+    let own_term = |index| log.term(index).unwrap_or(0);
+    // Terms never fall along a log, which judges the entries that this one does not hold.
+    let differs = |(index, term): (u64, u64)| match own_term(index.min(committed).max(compacted)) {
+        0 => false,
+        own if index < compacted => term > own,
+        own if index > committed => term < own,
+        own => term != own,
+    };
+    // After the first entry beyond the commit index, no other can tell more.
+    let entries = message.entries.iter().take_while(|entry| entry.index <= committed + 1);
+    let entries = entries.map(|entry| (entry.index, entry.term));
+    let mut places = [(message.index, message.log_term)].into_iter().chain(entries);
+    message.msg_type == MessageType::MsgAppend && places.any(|place| place.1 != 0 && differs(place))
 }

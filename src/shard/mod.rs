@@ -26,6 +26,7 @@ mod releases;
 mod replica;
 #[cfg(any(feature = "http", feature = "sim"))]
 mod reserve;
+mod rollback;
 mod roster;
 mod snapshot;
 mod state;
@@ -57,6 +58,7 @@ pub(crate) use self::{
     drain::DrainOrder,
     lease::{Lease, Proposal},
     releases::{Format, Need, Release, Releases, Verdict},
+    rollback::RollbackCheck,
     roster::{Member, Roster},
     state::{State, Table, Writes, after, prefix_end},
     tenure::Tenant,
@@ -282,7 +284,8 @@ impl Runner {
                 return client::run(&shards).await;
             }
             releases::serve(&shards);
-            let charter = founding::charter(&shards).await?;
+            let failure = shards.0.context.store.failure();
+            let charter = failure.interrupt(founding::charter(&shards)).await??;
             let (config, count) = (&shards.0.config, charter.shard_count());
             if (config.shards, config.lease) != (count, charter.lease) {
                 tracing::warn!(

@@ -114,9 +114,14 @@ async fn keep_up(hub: &Arc<Hub>, route: &Route) {
             Ok((stream, party)) => {
                 let (link, opened) = (hub.dialed(party, route.lane), Instant::now());
                 let connection = Connection::new(hub.clone(), link.clone(), stream, Vec::new());
-                route.latest.send_replace(Some(Ok(link)));
+                let latest = route.latest.clone();
                 // A task of its own, so that a receiver's panic costs the link and not the route.
-                let _ = spawn_local(connection.run()).await;
+                let running = spawn_local(async move {
+                    // In the turn in which receivers greet, so that no task here sends before them.
+                    latest.send_replace(Some(Ok(link)));
+                    connection.run().await;
+                });
+                let _ = running.await;
                 if opened.elapsed() > BACKOFF_MAX {
                     backoff = BACKOFF_MIN;
                 }

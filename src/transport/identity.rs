@@ -47,11 +47,14 @@ pub(crate) enum Service {
     Raft = 1,
     Calls = 2,
     Topics = 3,
+    /// What the two ends know of each other's starts.
+    Starts = 4,
 }
 
 impl Service {
     /// In the order of their numbers.
-    pub(super) const ALL: [Self; 4] = [Self::Requests, Self::Raft, Self::Calls, Self::Topics];
+    pub(super) const ALL: [Self; 5] =
+        [Self::Requests, Self::Raft, Self::Calls, Self::Topics, Self::Starts];
 
     pub(super) fn from_byte(byte: u8) -> Option<Self> {
         Self::ALL.get(usize::from(byte)).copied()

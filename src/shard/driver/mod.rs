@@ -6,6 +6,7 @@
 mod claims;
 mod peers;
 mod readiness;
+mod resign;
 mod upkeep;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -98,9 +99,21 @@ impl Driver {
         shards: Shards,
         founding: &Roster,
         tenants: Tenants,
-        mut commands: mpsc::UnboundedReceiver<Command>,
+        commands: mpsc::UnboundedReceiver<Command>,
     ) -> Result<std::convert::Infallible, Error> {
         let mut driver = Self::load(shards, founding, tenants)?;
+        let store = driver.context.store.clone();
+        let ended = store.failure().interrupt(Self::drive(&mut driver, commands)).await;
+        if store.failure().is_set() {
+            driver.resign().await;
+        }
+        ended?
+    }
+
+    async fn drive(
+        driver: &mut Self,
+        mut commands: mpsc::UnboundedReceiver<Command>,
+    ) -> Result<std::convert::Infallible, Error> {
         let mut packets = peers::serve(&driver.shards.0.transport);
         let mut ticks = interval(driver.timing.probe() / TICKS_A_PROBE);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -177,6 +190,9 @@ impl Driver {
                 if let Some(message) = message.into_raft() {
                     if replica.has_forgotten(&message) {
                         return Err(Bar::Forgot(shard).into());
+                    }
+                    if replica.is_contradicted_by(&message) {
+                        return Err(Bar::Contradicted(shard).into());
                     }
                     replica.receive(message, sender, now, &mut self.effects);
                 }

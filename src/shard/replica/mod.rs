@@ -213,6 +213,29 @@ impl Replica {
             && (message.term > term || commit > log.last_index() || differs())
     }
 
+    /// Whether `message` shows a leader that lacks what this replica knows to be committed.
+    pub(super) fn is_contradicted_by(&self, message: &Message) -> bool {
+        let raft = &self.raft.raft;
+        message.term >= raft.term && super::bar::contradicts(message, &raft.raft_log)
+    }
+
+    /// Ends the lease for good, and has the voter with the longest log campaign at once. Unlike a
+    /// hand-over, it needs nothing of the store.
+    pub(super) fn resign(&mut self, now: Moment, effects: &mut Effects) {
+        let raft = &self.raft.raft;
+        let others = self.descriptor.members.voters.iter().filter(|id| **id != self.id());
+        let successor = others.max_by_key(|id| raft.prs().get(id.0).map(|it| it.matched));
+        let message = successor.map(|to| Message {
+            msg_type: MessageType::MsgTimeoutNow,
+            to: to.0,
+            from: raft.id,
+            term: raft.term,
+            ..Message::default()
+        });
+        self.step_down(now, effects);
+        self.send(message, effects);
+    }
+
     /// Takes a message from another replica, on the node `sender`.
     pub(super) fn receive(
         &mut self,

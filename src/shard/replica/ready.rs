@@ -230,7 +230,7 @@ impl Replica {
         }
     }
 
-    fn send(&self, messages: impl IntoIterator<Item = Message>, effects: &mut Effects) {
+    pub(super) fn send(&self, messages: impl IntoIterator<Item = Message>, effects: &mut Effects) {
         for mut message in messages {
             if message.msg_type == MessageType::MsgHeartbeat {
                 // raft-rs leaves these fields unused, and sends only what the receiver has matched.
