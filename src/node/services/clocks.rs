@@ -22,7 +22,7 @@ use self::median::{Reading, first_estimate, guess, median};
 use super::Footing;
 use crate::{
     codec::cbor::Record,
-    env::{Offset, SharedEnv, offset_of, time_at},
+    env::{SharedEnv, offset_of, time_at},
     ids::NodeName,
     shard::{Roster, Shards},
     storage::{Batch, Space, Store},
@@ -77,6 +77,11 @@ impl Times {
     }
 }
 
+/// As long as a link may be silent.
+fn timeout(roster: &Roster) -> Duration {
+    roster.lease * 2
+}
+
 pub(in crate::node) struct Running {
     env: SharedEnv,
     store: Arc<dyn Store>,
@@ -119,7 +124,7 @@ impl Running {
     }
 
     async fn follow_clocks(&self) -> Infallible {
-        let mut readings = BTreeMap::new();
+        let mut readings = BTreeMap::<NodeName, Reading>::new();
         // One question to a member at a time, so that a silent one delays no other's reading.
         let mut asked = BTreeSet::new();
         let mut answers = FuturesUnordered::new();
@@ -142,14 +147,18 @@ impl Running {
                     let Some(roster) = self.shards.roster() else { continue };
                     for member in self.members(&roster) {
                         if asked.insert(member.clone()) {
-                            answers.push(self.read(member.clone(), roster.lease * 2));
+                            answers.push(self.read(member.clone(), timeout(&roster)));
                         }
                     }
                 }
             }
             let Some(roster) = self.shards.roster() else { continue };
             let members = self.members(&roster);
-            readings.retain(|member, _| members.contains(member));
+            // After a pause of this process, clocks that strayed at different times would add up.
+            let age_max = READ_EVERY + timeout(&roster);
+            let now = self.env.now();
+            readings
+                .retain(|member, it| members.contains(member) && now.since(it.asked) <= age_max);
             let all: Vec<_> = readings.values().copied().collect();
             is_decided = self.decide(&all, members.len(), roster.replicas, &mut undecided_since);
             if is_decided {
@@ -171,6 +180,7 @@ impl Running {
         };
         let answered = self.env.now();
         let reading = times.map(|times| Reading {
+            asked,
             lowest: offset_of(times.wall_clock, answered),
             highest: offset_of(times.wall_clock, asked),
             agreed: times.agreed.map(|agreed| offset_of(agreed, answered)),
@@ -195,8 +205,13 @@ impl Running {
             // Until enough nodes are up for a shard to serve, nothing is lost by waiting.
             let could_serve = readings.len() > replicas.min(members) / 2;
             *undecided_since = could_serve.then(|| undecided_since.unwrap_or_else(Instant::now));
-            undecided_since.take_if(|since| since.elapsed() >= GUESS_AFTER)?;
-            guess(readings, self.stored_offset())
+            let waited =
+                undecided_since.map(|since| since.elapsed()).filter(|it| *it >= GUESS_AFTER)?;
+            // A node that has stored no time lets one that has go first.
+            let stored = self
+                .stored_time()
+                .or((waited >= GUESS_AFTER * 2).then_some(SystemTime::UNIX_EPOCH))?;
+            guess(readings, offset_of(stored, self.env.now()))
         });
         so_far.inspect(|&so_far| agreed.set(Some(median(readings, members, so_far)))).is_some()
     }
@@ -219,11 +234,9 @@ impl Running {
         *self.strays.lock() = strays;
     }
 
-    /// Of a clock that shows now what was last stored.
-    fn stored_offset(&self) -> Offset {
-        let record = self.store.view().get(Space::Meta, STORED_KEY).ok().flatten();
-        let stored = record.and_then(|record| StoredTime::from_record(&record).ok());
-        offset_of(stored.map_or(SystemTime::UNIX_EPOCH, |it| it.0), self.env.now())
+    fn stored_time(&self) -> Option<SystemTime> {
+        let record = self.store.view().get(Space::Meta, STORED_KEY).ok()??;
+        StoredTime::from_record(&record).ok().map(|it| it.0)
     }
 
     async fn store_time(&self) -> Infallible {

@@ -1,14 +1,18 @@
 //! From readings of the members' wall clocks to the cluster's time.
 
-use crate::env::Offset;
+use crate::env::{Moment, Offset};
 
 /// Clocks that are further apart disagree. Those that a time service keeps are far closer.
 const TOLERANCE: Offset = 5_000_000;
+
+/// A clock that is less behind the stored time is more likely right than one that is days ahead.
+const STORED_TOLERANCE: Offset = 3600 * 1_000_000;
 
 /// One member's wall clock. It was read at some moment between a question and its answer, so its
 /// offset lies in a range.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Reading {
+    pub(super) asked: Moment,
     pub(super) lowest: Offset,
     pub(super) highest: Offset,
     /// What that member takes for the cluster's time.
@@ -46,11 +50,11 @@ pub(super) fn first_estimate(readings: &[Reading], members: usize) -> Option<Off
     of_a_peer.or_else(|| readings.iter().map(|it| it.lowest).find(has_majority))
 }
 
-/// For nodes that have all just started, and disagree. A clock that is before the time that was
-/// last `stored` is wrong. Of the others the earliest is taken, since it fires no timer early.
+/// For nodes that have all just started, and disagree. A clock that is far before the time that
+/// was last `stored` is wrong. Of the others the earliest is taken, since it fires no timer early.
 pub(super) fn guess(readings: &[Reading], stored: Offset) -> Option<Offset> {
     let offsets = || readings.iter().map(|it| it.lowest);
-    let is_possible = |offset: &Offset| offset.saturating_add(TOLERANCE) >= stored;
+    let is_possible = |offset: &Offset| offset.saturating_add(STORED_TOLERANCE) >= stored;
     offsets().filter(is_possible).min().or_else(|| offsets().max())
 }
 
@@ -61,8 +65,12 @@ mod tests {
     const HOUR: Offset = 3_600_000_000;
 
     fn at(hours: &[Offset]) -> Vec<Reading> {
-        let exact =
-            |hour: &Offset| Reading { lowest: hour * HOUR, highest: hour * HOUR, agreed: None };
+        let exact = |hour: &Offset| Reading {
+            asked: Moment(0),
+            lowest: hour * HOUR,
+            highest: hour * HOUR,
+            agreed: None,
+        };
         hours.iter().map(exact).collect()
     }
 
@@ -84,7 +92,7 @@ mod tests {
 
     #[test]
     fn slow_answers_neither_move_the_time_nor_count_as_stray() {
-        let slow = Reading { lowest: -HOUR, highest: 3 * HOUR, agreed: None };
+        let slow = Reading { asked: Moment(0), lowest: -HOUR, highest: 3 * HOUR, agreed: None };
         assert_eq!(median(&[slow; 3], 3, 0), 0);
         assert_eq!(slow.stray_from(0), None);
     }
@@ -95,6 +103,6 @@ mod tests {
         assert_eq!(first_estimate(&at(&[9, 1]), 3), None);
         assert_eq!(first_estimate(&at(&[9, 1, 1]), 3), Some(HOUR));
         assert_eq!(guess(&at(&[9, 1, -9]), 0), Some(HOUR));
-        assert_eq!(guess(&at(&[-9, -1]), 0), Some(-HOUR));
+        assert_eq!(guess(&at(&[-9, -2]), 0), Some(-2 * HOUR));
     }
 }
