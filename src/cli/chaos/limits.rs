@@ -18,8 +18,16 @@ pub(super) fn apply(scenario: &Scenario, plan: &mut Plan) -> Vec<String> {
             Effect::ClockSkew(_) | Effect::ClockDrift(_) => {
                 (false, "not", "the processes share this machine's clock")
             }
-            Effect::SlowDisk(_) | Effect::FailedSync => {
-                (false, "not", "the processes use this machine's disk as it is")
+            Effect::SlowDisk(_)
+            | Effect::HungDisk
+            | Effect::SlowReads(_)
+            | Effect::FailedSync
+            | Effect::Damage(_) => (false, "not", "the processes use this machine's disk as it is"),
+            Effect::RollBack | Effect::SlowSnapshots(_) => {
+                (false, "not", "only the simulator has it")
+            }
+            Effect::Wipe if fault.once_ready => {
+                (false, "not", "only the simulator waits until all nodes are ready")
             }
             Effect::PowerLoss => {
                 (true, "partly", "the nodes die in silence, but their unsynced writes survive")

@@ -5,13 +5,30 @@ use std::{fmt, time::Duration};
 use fastrand::Rng;
 
 use super::{node_name, node_number};
-use crate::sim::scenario::{FaultKind, FaultSpec, Random, Span, Spec};
+use crate::{
+    node::Config,
+    sim::{
+        scenario::{FaultKind, FaultSpec, Random, Span, Spec},
+        world::EPOCH,
+    },
+};
 
 /// Random joins stop here, so that a long run stays quick.
 const RANDOM_JOINS_MAX: usize = 2;
 
 /// Two clocks then differ by at most 4 %, and the lease allows for 5 %.
 const RANDOM_DRIFT_PERCENT: f64 = 2.0;
+
+/// Each rebuild makes a run longer.
+const RANDOM_LOSSES_MAX: usize = 3;
+
+/// Longer than any timeout of a leader or of a stream.
+const SLOW_SNAPSHOT: Duration = Duration::from_secs(22);
+
+/// Every node holds a slow snapshot's data in memory, several times.
+const SLOW_SNAPSHOT_BYTES_MAX: usize = 4 * 1024 * 1024;
+
+const DAY: Duration = Duration::from_secs(86_400);
 
 /// From one node to another, in that direction only.
 pub(crate) type Link = (usize, usize);
@@ -27,6 +44,9 @@ pub(crate) struct Fault {
     /// Empty unless it is a fault of links.
     pub(crate) links: Vec<Link>,
     pub(crate) effect: Effect,
+    /// It is put off until all nodes say that they are ready, and left out if they do not before
+    /// the healing.
+    pub(crate) once_ready: bool,
 }
 
 /// A node that an effect takes down is started again when the fault ends.
@@ -40,6 +60,10 @@ pub(crate) enum Effect {
     Stop,
     /// A crash, and the data folder is emptied.
     Wipe,
+    /// A restart, then a crash, and the data folder is put back to what it was before the restart.
+    RollBack,
+    /// This share of the stored records can no longer be read.
+    Damage(f64),
     Pause,
     Join,
     Drain,
@@ -55,6 +79,12 @@ pub(crate) enum Effect {
     ClockDrift(f64),
     /// Each sync takes this long.
     SlowDisk(Duration),
+    /// No write ends.
+    HungDisk,
+    /// Each read takes this long.
+    SlowReads(Duration),
+    /// The first shard holds so much that its snapshot takes this long.
+    SlowSnapshots(Duration),
     /// Writes fail, which must stop the node.
     FailedSync,
     /// A pool's worker panics.
@@ -66,17 +96,26 @@ impl fmt::Display for Fault {
         let names = |nodes: &[usize]| {
             nodes.iter().map(|&node| node_name(node).to_string()).collect::<Vec<_>>().join(" ")
         };
-        write!(f, "{} {}", self.kind.name(), names(&self.nodes))?;
+        f.write_str(&self.kind.name())?;
+        if !self.nodes.is_empty() {
+            write!(f, " {}", names(&self.nodes))?;
+        }
         let first = self.links.iter().filter(|(from, _)| Some(from) == self.nodes.first());
         match first.map(|&(_, to)| to).collect::<Vec<_>>()[..] {
             [] => {}
             ref far => write!(f, " to {}", names(far))?,
         }
         match self.effect {
-            Effect::Delay(by) | Effect::Reorder(by) | Effect::SlowDisk(by) => {
+            Effect::Delay(by)
+            | Effect::Reorder(by)
+            | Effect::SlowDisk(by)
+            | Effect::SlowReads(by)
+            | Effect::SlowSnapshots(by) => {
                 write!(f, " by {by:?}")
             }
-            Effect::Loss(share) | Effect::ClockDrift(share) => write!(f, " {:.1} %", share * 100.0),
+            Effect::Loss(share) | Effect::ClockDrift(share) | Effect::Damage(share) => {
+                write!(f, " {:.1} %", share * 100.0)
+            }
             Effect::ClockSkew(millis) => write!(f, " by {millis}ms"),
             _ => Ok(()),
         }
@@ -98,11 +137,22 @@ pub(super) fn draw(spec: &Spec, rng: &mut Rng) -> Vec<Fault> {
 
 impl Spec {
     /// Whether the seed may add a fault of `kind` to `so_far` others. Only what a correct cluster
-    /// survives: one wipe, where a majority of copies is left, and no drain below the replica count.
+    /// survives: the loss of a folder where a majority of copies is left, a wrong clock where it is
+    /// outvoted, and no drain below the replica count.
     pub(crate) fn may_draw(&self, kind: FaultKind, so_far: usize) -> bool {
         let (cluster, replicas) = (&self.cluster, self.settings.cluster.replicas);
         match kind {
-            FaultKind::Wipe => replicas.min(cluster.nodes) >= 3 && so_far == 0,
+            // A scripted loss need not wait until the cluster has got over a drawn one.
+            _ if kind.loses_folder() => {
+                replicas.min(cluster.nodes) >= 3
+                    && so_far < RANDOM_LOSSES_MAX
+                    && !self.faults.iter().any(|it| it.kind.loses_folder())
+            }
+            FaultKind::ClockJump => {
+                let is_in_the_way = |it: &FaultSpec| [kind, FaultKind::Drain].contains(&it.kind);
+                replicas.min(cluster.nodes) >= 3 && !self.faults.iter().any(is_in_the_way)
+            }
+            FaultKind::SlowSnapshots => so_far == 0 && self.can_slow_snapshots(None),
             FaultKind::Join => so_far < RANDOM_JOINS_MAX,
             FaultKind::Drain => cluster.nodes > replicas.max(3) + so_far,
             FaultKind::ZoneLoss => cluster.zones > 0,
@@ -110,6 +160,16 @@ impl Spec {
             _ => cluster.nodes > 1 || !kind.keys().contains(&"to"),
         }
     }
+
+    pub(crate) fn can_slow_snapshots(&self, by: Option<Span>) -> bool {
+        snapshot_bytes(&self.settings, by.map_or(SLOW_SNAPSHOT, |by| by.0))
+            <= SLOW_SNAPSHOT_BYTES_MAX
+    }
+}
+
+/// Of a snapshot that `takes` this long. Each of a node's two streams gets half the rate.
+pub(crate) fn snapshot_bytes(config: &Config, takes: Duration) -> usize {
+    (config.cluster.snapshot_rate as f64 / 2.0 * takes.as_secs_f64()) as usize
 }
 
 fn random_faults(spec: &Spec, random: &Random, rng: &mut Rng) -> Vec<FaultSpec> {
@@ -124,16 +184,28 @@ fn random_faults(spec: &Spec, random: &Random, rng: &mut Rng) -> Vec<FaultSpec> 
         if at >= spec.duration.0 {
             return faults;
         }
-        let count = |kind| {
-            let of_kind = faults.iter().chain(&spec.faults).filter(|it| it.kind == kind);
+        let count = |kind: FaultKind| {
+            let is_alike =
+                |other: FaultKind| other == kind || other.loses_folder() && kind.loses_folder();
+            let of_kind = faults.iter().chain(&spec.faults).filter(|it| is_alike(it.kind));
             of_kind.map(|it| it.nodes.as_ref().map_or(1, Vec::len)).sum::<usize>()
         };
-        let is_possible = |kind: &FaultKind| spec.may_draw(*kind, count(*kind));
+        // Two wrong clocks of three would be a majority, and a node's reading of one lives on.
+        let reading_lasts = spec.settings.cluster.lease * 2 + Duration::from_secs(2);
+        let has_wrong_clock = faults.iter().any(|it| {
+            it.kind == FaultKind::ClockJump
+                && at < it.at.0 + it.lasts.unwrap_or_default().0 + reading_lasts
+        });
+        let is_possible = |&kind: &FaultKind| {
+            spec.may_draw(kind, count(kind)) && !(kind == FaultKind::ClockJump && has_wrong_clock)
+        };
+        let has_loss = count(FaultKind::Wipe) > 0;
         let possible: Vec<_> = kinds.iter().copied().filter(is_possible).collect();
         faults.extend(rng.choice(possible).map(|kind| FaultSpec {
             at: Span(at),
             kind,
-            lasts: Some(Span(up_to(random.longest.0, rng))),
+            // It takes effect only when another fault calls for a snapshot.
+            lasts: (kind != FaultKind::SlowSnapshots).then(|| Span(up_to(random.longest.0, rng))),
             nodes: None,
             to: None,
             zone: None,
@@ -142,6 +214,7 @@ fn random_faults(spec: &Spec, random: &Random, rng: &mut Rng) -> Vec<FaultSpec> 
             behind: Some(rng.bool()),
             percent: None,
             count: None,
+            once_ready: Some(kind.loses_folder() && has_loss),
         }));
     }
 }
@@ -164,11 +237,14 @@ impl Stage<'_> {
         use FaultKind as Kind;
         let mut by =
             |limit| fault.by.map_or_else(|| up_to(Duration::from_millis(limit), rng), |by| by.0);
+        let sign = if fault.behind == Some(true) { -1 } else { 1 };
         let effect = match fault.kind {
             Kind::Crash => Effect::Crash,
             Kind::PowerLoss | Kind::ZoneLoss | Kind::RegionLoss => Effect::PowerLoss,
             Kind::Restart => Effect::Stop,
             Kind::Wipe => Effect::Wipe,
+            Kind::RollBack => Effect::RollBack,
+            Kind::Damage => Effect::Damage(fault.percent.unwrap_or(rng.f64() * 100.0) / 100.0),
             Kind::Pause => Effect::Pause,
             Kind::Join => Effect::Join,
             Kind::Drain => Effect::Drain,
@@ -176,9 +252,17 @@ impl Stage<'_> {
             Kind::Delay => Effect::Delay(by(400)),
             Kind::Reorder => Effect::Reorder(by(200)),
             Kind::SlowDisk => Effect::SlowDisk(by(1500)),
-            Kind::ClockSkew => {
-                let sign = if fault.behind == Some(true) { -1 } else { 1 };
-                Effect::ClockSkew(sign * by(600_000).as_millis() as i64)
+            Kind::HungDisk => Effect::HungDisk,
+            Kind::SlowReads => Effect::SlowReads(by(10)),
+            Kind::SlowSnapshots => Effect::SlowSnapshots(fault.by.map_or(SLOW_SNAPSHOT, |by| by.0)),
+            Kind::ClockSkew => Effect::ClockSkew(sign * by(600_000).as_millis() as i64),
+            Kind::ClockJump => {
+                let drawn = match rng.u8(..3) {
+                    // Forward to about 2090, or back to 1970.
+                    0 => EPOCH,
+                    _ => DAY * rng.u32(4..=60),
+                };
+                Effect::ClockSkew(sign * fault.by.map_or(drawn, |by| by.0).as_millis() as i64)
             }
             Kind::Loss => Effect::Loss(fault.percent.unwrap_or(rng.f64() * 30.0) / 100.0),
             Kind::ClockDrift => {
@@ -195,7 +279,8 @@ impl Stage<'_> {
             true => fault.lasts.map_or(end, |lasts| end.min(from + lasts.0)),
             false => from,
         };
-        Fault { kind: fault.kind, from, until, nodes, links, effect }
+        let once_ready = fault.once_ready == Some(true) || effect == Effect::RollBack;
+        Fault { kind: fault.kind, from, until, nodes, links, effect, once_ready }
     }
 
     fn victims(&mut self, fault: &FaultSpec, rng: &mut Rng) -> Vec<usize> {
@@ -211,6 +296,7 @@ impl Stage<'_> {
                 self.present.extend(first..self.next);
                 (first..self.next).collect()
             }
+            FaultKind::SlowSnapshots => Vec::new(),
             FaultKind::ZoneLoss => {
                 let zone = fault.zone.clone().or_else(|| site(drawn.first()?).zone);
                 drawn.into_iter().filter(|node| site(node).zone == zone).collect()

@@ -10,7 +10,7 @@ mod tests;
 use std::{collections::BTreeSet, time::Duration};
 
 pub(crate) use self::{
-    faults::{Effect, Fault, Link},
+    faults::{Effect, Fault, Link, snapshot_bytes},
     load::{Operation, Request},
 };
 use super::scenario::{Scenario, Topology};
@@ -50,6 +50,15 @@ impl Plan {
         let mut edges: Vec<_> = self.faults.iter().enumerate().flat_map(both).collect();
         edges.sort_by_key(|&(time, ..)| time);
         edges
+    }
+
+    /// How long a snapshot may take because of a fault.
+    pub(crate) fn longest_snapshot(&self) -> Duration {
+        let takes = |fault: &Fault| match fault.effect {
+            Effect::SlowSnapshots(by) => by,
+            _ => Duration::ZERO,
+        };
+        self.faults.iter().map(takes).max().unwrap_or_default()
     }
 
     /// The nodes that the cluster must have in the end.

@@ -13,13 +13,17 @@ fn names_and_numbers_of_nodes_match() {
 
 #[test]
 fn seeds_draw_every_kind_of_fault_and_only_what_a_cluster_survives() {
-    let text = "[cluster]\nnodes = 5\nzones = 2\nregions = 2\n[random]";
+    let text = "[cluster]\nnodes = 5\nzones = 2\nregions = 2\n\
+                [settings.cluster]\nsnapshot_rate = '64KiB'\n[random]";
     let plans: Vec<_> = (0..200).map(|seed| plan(text, seed)).collect();
     assert!(plans[7] == plan(text, 7) && plans[7] != plans[8]);
     let count = |plan: &Plan, kind| plan.faults.iter().filter(|it| it.kind == kind).count();
     assert!(FaultKind::ALL.iter().all(|&kind| plans.iter().any(|plan| count(plan, kind) > 0)));
     for plan in &plans {
-        assert!(count(plan, FaultKind::Wipe) <= 1 && plan.members().len() >= 3);
+        let losses = plan.faults.iter().filter(|it| it.kind.loses_folder());
+        assert!(losses.skip(1).all(|it| it.once_ready) && plan.members().len() >= 3);
+        let jumps = Vec::from_iter(plan.faults.iter().filter(|it| it.kind == FaultKind::ClockJump));
+        assert!(jumps.windows(2).all(|pair| pair[0].until < pair[1].from));
         assert!(plan.edges().iter().all(|(at, ..)| at.as_millis() <= 30_000));
     }
 }

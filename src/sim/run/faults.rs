@@ -5,20 +5,35 @@ use std::{
     time::Duration,
 };
 
-use super::specimen;
+use super::{
+    ballast::Ballast,
+    folders::{Folders, says_ready},
+    specimen,
+};
 use crate::{
     node::Error,
     sim::{
         plan::{Edge, Effect, Fault, Plan, node_name},
-        world::{SYNC_LATENCY, World},
+        world::{Host, SYNC_LATENCY, World},
     },
 };
 
-/// A drain is refused while too few nodes are up, so it is asked for again and again.
-const DRAIN_EVERY: Duration = Duration::from_secs(1);
+/// A drain or a write is refused while too few nodes are up, so it is asked for again and again.
+const ASK_EVERY: Duration = Duration::from_secs(1);
 
-pub(super) struct Faults<'a> {
-    all: &'a [Fault],
+/// By then every peer has stored that it saw a node's start.
+const START_SEEN_AFTER: Duration = Duration::from_millis(1500);
+
+pub(super) struct Faults {
+    /// One that waited has the times at which it came.
+    all: Vec<Fault>,
+    healing: Duration,
+    /// Those that wait until all nodes are ready, in the order of their coming.
+    waiting: VecDeque<usize>,
+    /// Since when nothing has kept the peers from seeing the start of the node to be rolled back.
+    seen_since: Option<Duration>,
+    folders: Folders,
+    ballast: Ballast,
     edges: VecDeque<(Duration, Edge, usize)>,
     active: BTreeSet<usize>,
     /// By node, the process that was told to stop, or whose disk was broken.
@@ -27,7 +42,7 @@ pub(super) struct Faults<'a> {
     draining: BTreeSet<usize>,
     /// Drained, and gone for good.
     pub(super) removed: BTreeSet<usize>,
-    next_drain: Duration,
+    next_ask: Duration,
     /// The nodes that get a panic as soon as they run.
     panics: Vec<usize>,
     /// The scenario ends with fewer nodes than replicas. Otherwise a drain must wait for nodes that
@@ -35,27 +50,34 @@ pub(super) struct Faults<'a> {
     allows_fewer_replicas: bool,
 }
 
-impl<'a> Faults<'a> {
-    pub(super) fn new(plan: &'a Plan, replicas: usize) -> Self {
-        let (active, stopping, disk_failed, draining, removed, next_drain) = Default::default();
-        let (all, edges) = (&plan.faults[..], plan.edges().into());
+impl Faults {
+    pub(super) fn new(plan: &Plan, replicas: usize, healing: Duration) -> Self {
+        let (active, stopping, disk_failed, draining, removed, next_ask) = Default::default();
+        let mut edges = VecDeque::from(plan.edges());
+        edges.retain(|&(_, _, index)| !plan.faults[index].once_ready);
         Self {
-            all,
+            all: plan.faults.clone(),
+            healing,
+            waiting: (0..plan.faults.len()).filter(|&it| plan.faults[it].once_ready).collect(),
+            seen_since: None,
+            folders: Folders::default(),
+            ballast: Ballast::default(),
             edges,
             active,
             stopping,
             disk_failed,
             draining,
             removed,
-            next_drain,
+            next_ask,
             panics: Vec::new(),
             allows_fewer_replicas: plan.members().len() < replicas,
         }
     }
 
     pub(super) fn advance(&mut self, world: &mut World, now: Duration) {
+        self.release_waiting(world, now);
         while let Some((_, edge, index)) = self.edges.pop_front_if(|(at, ..)| *at <= now) {
-            let fault = &self.all[index];
+            let fault = self.all[index].clone();
             match edge {
                 Edge::Begin => self.active.insert(index),
                 Edge::End => self.active.remove(&index),
@@ -66,7 +88,7 @@ impl<'a> Faults<'a> {
         for node in 0..world.hosts.len() {
             let is_held_down = |fault: &Fault| {
                 use Effect::*;
-                matches!(fault.effect, Crash | PowerLoss | Stop | Wipe | FailedSync)
+                matches!(fault.effect, Crash | PowerLoss | Stop | Wipe | RollBack | FailedSync)
                     && fault.nodes.contains(&node)
             };
             if !world.hosts[node].is_alive()
@@ -79,10 +101,25 @@ impl<'a> Faults<'a> {
         for node in self.panics.extract_if(.., |node| world.hosts[*node].is_running()) {
             world.hosts[node].spawn(async |node| specimen::panic(&node).await);
         }
-        if now >= self.next_drain {
-            self.next_drain = now + DRAIN_EVERY;
+        if now >= self.next_ask {
+            self.next_ask = now + ASK_EVERY;
             self.ask_for_drains(world, now);
+            self.adjust_ballast(world, now);
         }
+    }
+
+    /// Whether a node has yet to find out that its folder is damaged or an old copy.
+    pub(super) fn has_bad_folder(&self, world: &World) -> bool {
+        self.members(world).any(|(node, host)| self.folders.is_bad(node, host))
+    }
+
+    /// The faults that came, by the time at which they did.
+    pub(super) fn into_played(self) -> Vec<Fault> {
+        let all = self.all.into_iter().enumerate();
+        let came = all.filter(|(index, _)| !self.waiting.contains(index));
+        let mut played: Vec<_> = came.map(|(_, fault)| fault).collect();
+        played.sort_by_key(|fault| fault.from);
+        played
     }
 
     /// The nodes that have ended although nothing asked them to.
@@ -90,6 +127,9 @@ impl<'a> Faults<'a> {
         let mut casualties = Vec::new();
         for (node, host) in world.hosts.iter_mut().enumerate() {
             let Some(outcome) = host.outcome.take() else { continue };
+            if outcome.as_ref().is_err_and(|error| self.folders.see_to(node, host, error)) {
+                continue;
+            }
             let is_in = |processes: &BTreeMap<_, _>| processes.get(&node) == Some(&host.starts);
             match outcome {
                 Ok(()) if is_in(&self.stopping) => {}
@@ -101,11 +141,60 @@ impl<'a> Faults<'a> {
                 Err(error) => casualties.push(format!("{} failed: {error}", node_name(node))),
             }
         }
+        let deceived = self.folders.deceived(world).map(node_name);
+        casualties
+            .extend(deceived.map(|name| format!("{name} is ready on an old copy of its folder")));
         casualties
     }
 
-    fn active(&self) -> impl Iterator<Item = &'a Fault> {
+    fn active(&self) -> impl Iterator<Item = &Fault> {
         self.active.iter().map(|&index| &self.all[index])
+    }
+
+    fn members<'a>(&self, world: &'a World) -> impl Iterator<Item = (usize, &'a Host)> {
+        world.hosts.iter().enumerate().filter(|(node, _)| !self.removed.contains(node))
+    }
+
+    /// Lets the first fault that waits begin, if all nodes say that they are ready.
+    fn release_waiting(&mut self, world: &mut World, now: Duration) {
+        let seen_since = self.seen_since.take();
+        let Some(&index) = self.waiting.front() else { return };
+        let fault = &self.all[index];
+        // One that does not wait goes first, if both are due in this step.
+        let is_due = (fault.from..self.healing).contains(&now)
+            && self.edges.front().is_none_or(|(at, ..)| *at > now);
+        if !is_due
+            || self.has_bad_folder(world)
+            || !self.members(world).all(|(_, host)| says_ready(host))
+        {
+            return;
+        }
+        if fault.effect == Effect::RollBack {
+            // Only a peer that has seen the start since the copy can refuse it, and a new one has not.
+            if self.edges.iter().any(|&(_, _, it)| self.all[it].effect == Effect::Join) {
+                return;
+            }
+            if let Some(&node) = fault.nodes.iter().find(|&&node| !self.folders.has_copy(node)) {
+                return self.folders.copy(node, &mut world.hosts[node]);
+            }
+            let hides_a_start = |it: &Fault| {
+                matches!(it.effect, Effect::Cut | Effect::HungDisk | Effect::SlowDisk(_))
+            };
+            if self.active().any(hides_a_start) {
+                return;
+            }
+            if now < *self.seen_since.insert(seen_since.unwrap_or(now)) + START_SEEN_AFTER {
+                return;
+            }
+            self.seen_since = None;
+        }
+        self.waiting.pop_front();
+        let fault = &mut self.all[index];
+        fault.until = self.healing.min(now + (fault.until - fault.from));
+        fault.from = now;
+        self.edges.push_front((now, Edge::Begin, index));
+        let place = self.edges.partition_point(|(at, ..)| *at <= fault.until);
+        self.edges.insert(place, (fault.until, Edge::End, index));
     }
 
     fn strike(&mut self, world: &mut World, node: usize, effect: Effect, edge: Edge) {
@@ -116,10 +205,9 @@ impl<'a> Faults<'a> {
         match (edge, effect) {
             (Edge::Begin, Effect::Crash) => host.crash(),
             (Edge::Begin, Effect::PowerLoss) => host.lose_power(),
-            (Edge::Begin, Effect::Wipe) => {
-                host.crash();
-                host.disk.wipe();
-            }
+            (Edge::Begin, Effect::Wipe) => self.folders.wipe(node, host),
+            (Edge::Begin, Effect::RollBack) => self.folders.roll_back(node, host),
+            (Edge::Begin, Effect::Damage(share)) => host.disk.damage(share),
             (Edge::Begin, Effect::Stop) if host.is_running() => {
                 self.stopping.insert(node, host.starts);
                 host.spawn(async |node| drop(node.shutdown().await));
@@ -127,7 +215,7 @@ impl<'a> Faults<'a> {
             (Edge::Begin, Effect::Stop) => host.crash(),
             (Edge::Begin, Effect::Drain) => {
                 self.draining.insert(node);
-                self.next_drain = Duration::ZERO;
+                self.next_ask = Duration::ZERO;
             }
             (Edge::Begin, Effect::FailedSync) => {
                 self.disk_failed.insert(node, host.starts);
@@ -160,6 +248,8 @@ impl<'a> Faults<'a> {
         }
         for (node, host) in world.hosts.iter_mut().enumerate() {
             let (mut skew, mut sync) = (0, SYNC_LATENCY);
+            let mut read = Duration::ZERO;
+            let mut is_hung = false;
             (host.paused, host.drift) = (false, 0.0);
             for fault in self.active().filter(|fault| fault.nodes.contains(&node)) {
                 match fault.effect {
@@ -167,18 +257,38 @@ impl<'a> Faults<'a> {
                     Effect::ClockDrift(share) => host.drift = share,
                     Effect::ClockSkew(millis) => skew += millis,
                     Effect::SlowDisk(latency) => sync = sync.max(latency),
+                    Effect::SlowReads(latency) => read = read.max(latency),
+                    Effect::HungDisk => is_hung = true,
                     _ => {}
                 }
             }
             host.set_skew(skew);
             host.disk.set_sync_latency(sync);
+            host.disk.set_read_latency(read);
+            host.disk.set_hung(is_hung);
         }
     }
 
-    fn ask_for_drains(&self, world: &World, now: Duration) {
+    fn adjust_ballast(&mut self, world: &World, now: Duration) {
+        let wanted = self.active().filter_map(|fault| match fault.effect {
+            Effect::SlowSnapshots(by) => Some(by),
+            _ => None,
+        });
+        let wanted = wanted.max().unwrap_or_default();
+        if let Some(via) = self.staying_node(world, now) {
+            self.ballast.adjust(&world.hosts[via], wanted);
+        }
+    }
+
+    /// A running node that is not being drained; another one each second.
+    fn staying_node(&self, world: &World, now: Duration) -> Option<usize> {
         let mut staying = world.running();
         staying.retain(|node| !self.draining.contains(node));
-        let Some(&via) = staying.get(now.as_secs() as usize % staying.len().max(1)) else { return };
+        staying.get(now.as_secs() as usize % staying.len().max(1)).copied()
+    }
+
+    fn ask_for_drains(&self, world: &World, now: Duration) {
+        let Some(via) = self.staying_node(world, now) else { return };
         for name in self.draining.difference(&self.removed).copied().map(node_name) {
             let allows_fewer = self.allows_fewer_replicas;
             world.hosts[via].spawn(async move |node| match allows_fewer {

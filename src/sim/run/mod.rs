@@ -1,7 +1,9 @@
 //! Plays a scenario on virtual time: the cluster forms, suffers, heals, and is judged.
 
+mod ballast;
 mod clients;
 mod faults;
+mod folders;
 mod safety;
 mod samples;
 mod specimen;
@@ -51,7 +53,7 @@ struct Run<'a> {
     clock: Arc<AtomicU64>,
     /// The world's time when the cluster had formed.
     formed: Option<Duration>,
-    faults: Faults<'a>,
+    faults: Faults,
     clients: Clients<'a>,
     samples: Samples,
     observer: Option<Observer>,
@@ -65,14 +67,16 @@ pub(super) fn play(
     seed: u64,
     clock: Arc<AtomicU64>,
 ) -> Report {
-    let (spec, plan) = (&scenario.spec, Plan::new(scenario, seed));
+    let plan = Plan::new(scenario, seed);
+    let scenario = &allowing_for_snapshots(scenario, &plan);
+    let spec = &scenario.spec;
     let witness = Witness::new(clock.clone());
     let mut run = Run {
         scenario,
         world: world(simulation, scenario, seed, witness.clone()),
         clock,
         formed: None,
-        faults: Faults::new(&plan, spec.settings.cluster.replicas),
+        faults: Faults::new(&plan, spec.settings.cluster.replicas, spec.duration.0),
         clients: Clients::new(&plan, simulation),
         samples: Samples::new(spec.duration.0),
         observer: (!plan.faults.is_empty()).then(|| Observer::new(spec.settings.cluster.lease)),
@@ -89,8 +93,12 @@ pub(super) fn play(
         run.begin();
         run.step_until(history.healed + OVERTIME, |run| run.now() > history.healed);
         history.recovered = run.recover(&plan);
-        history.survey =
-            run.settle(&plan.members(), history.healed + spec.expect.convergence.0 + OVERTIME);
+        let deadline = history.healed + spec.expect.convergence.0 + OVERTIME;
+        let is_found = run.step_until(deadline, |run| !run.faults.has_bad_folder(&run.world));
+        if !is_found && run.failures.is_empty() {
+            run.failures.push("a node goes on with a folder that is damaged or an old copy".into());
+        }
+        history.survey = run.settle(&plan.members(), deadline);
         for (name, invariant) in &simulation.invariants {
             verdicts.push((name, run.invariant(invariant)));
         }
@@ -99,20 +107,31 @@ pub(super) fn play(
     run.samples.take(&run.world, run.now());
     let traffic = run.traffic(&first, &history.survey);
     let trace = run.world.network.lock().trace.digest();
-    let Run { world, formed, clients, samples, observer, mut failures, .. } = run;
+    let Run { world, formed, faults, clients, samples, observer, mut failures, .. } = run;
     drop(world);
     failures.extend(panics::take());
     let (samples, decisions) = samples.finish();
     (history.calls, history.decisions, history.failures) = (clients.finish(), decisions, failures);
     history.safety = observer.map(Observer::finish);
     history.deliveries = witness.deliveries_since(formed.unwrap_or_default());
-    let mut report = Report::new(scenario, seed, &plan, &history, samples);
+    let played = Plan { faults: faults.into_played(), ..plan };
+    let mut report = Report::new(scenario, seed, &played, &history, samples);
     verdicts.into_iter().for_each(|(name, verdict)| report.add_check(name, verdict));
     if spec.expect.level_after.is_some() {
         report.limits.push("not checked: levels_off: it needs real processes".into());
     }
     (report.trace_hash, report.traffic) = (Some(format!("{trace:016x}")), Some(traffic));
     report
+}
+
+/// A slow snapshot may be under way at the healing, and another may begin before its shard can
+/// commit that it is emptied.
+fn allowing_for_snapshots(scenario: &Scenario, plan: &Plan) -> Scenario {
+    let allowance = plan.longest_snapshot() * 2;
+    let mut scenario = scenario.clone();
+    scenario.spec.expect.recovery.0 += allowance;
+    scenario.spec.expect.convergence.0 += allowance;
+    scenario
 }
 
 fn world(simulation: &Simulation, scenario: &Scenario, seed: u64, witness: Witness) -> World {

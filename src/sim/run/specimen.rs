@@ -55,7 +55,9 @@ pub(super) fn describe(node: Builder, witness: &Witness) -> Builder {
         activation: witness.activations.fetch_add(1, Relaxed),
         witness: witness.clone(),
     });
-    node.sharded(rooms).entity(Durable::<Counter>::named("sim.counter").command::<Add>("add"))
+    node.sharded(rooms)
+        .entity(super::ballast::entity())
+        .entity(Durable::<Counter>::named("sim.counter").command::<Add>("add"))
 }
 
 pub(super) async fn start(node: &Node) -> Result<(), String> {

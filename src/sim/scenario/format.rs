@@ -124,6 +124,8 @@ pub(crate) struct FaultSpec {
     pub(crate) behind: Option<bool>,
     pub(crate) percent: Option<f64>,
     pub(crate) count: Option<usize>,
+    /// Whether it waits, from `at`, until all nodes say that they are ready.
+    pub(crate) once_ready: Option<bool>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,6 +135,8 @@ pub(crate) enum FaultKind {
     PowerLoss,
     Restart,
     Wipe,
+    RollBack,
+    Damage,
     Pause,
     Join,
     Drain,
@@ -145,20 +149,30 @@ pub(crate) enum FaultKind {
     Loss,
     Reorder,
     ClockSkew,
+    ClockJump,
     ClockDrift,
     SlowDisk,
+    HungDisk,
+    SlowReads,
+    SlowSnapshots,
     FailedSync,
     Panic,
 }
 
 impl FaultKind {
     #[rustfmt::skip]
-    pub(crate) const ALL: [Self; 20] = [
+    pub(crate) const ALL: [Self; 26] = [
         Self::Crash, Self::PowerLoss, Self::Restart, Self::Wipe, Self::Pause, Self::Join,
         Self::Drain, Self::ZoneLoss, Self::RegionLoss, Self::Partition, Self::OneWay,
         Self::CutLink, Self::Delay, Self::Loss, Self::Reorder, Self::ClockSkew, Self::ClockDrift,
-        Self::SlowDisk, Self::FailedSync, Self::Panic,
+        Self::SlowDisk, Self::FailedSync, Self::Panic, Self::RollBack, Self::Damage,
+        Self::ClockJump, Self::HungDisk, Self::SlowReads, Self::SlowSnapshots,
     ];
+
+    /// Whether its node has to be rebuilt from its peers.
+    pub(crate) fn loses_folder(self) -> bool {
+        matches!(self, Self::Wipe | Self::RollBack | Self::Damage)
+    }
 
     /// As in a file.
     pub(crate) fn name(self) -> String {
@@ -169,7 +183,10 @@ impl FaultKind {
     pub(crate) fn keys(self) -> &'static [&'static str] {
         use FaultKind::*;
         match self {
-            Crash | PowerLoss | Restart | Wipe | Pause | FailedSync => &["for", "nodes"],
+            Crash | PowerLoss | Restart | Pause | HungDisk | FailedSync => &["for", "nodes"],
+            RollBack => &["for", "nodes"],
+            Wipe => &["for", "nodes", "once_ready"],
+            Damage => &["nodes", "percent", "once_ready"],
             Join => &["count"],
             Drain | Panic => &["nodes"],
             ZoneLoss => &["for", "zone"],
@@ -177,9 +194,10 @@ impl FaultKind {
             Partition | OneWay | CutLink => &["for", "nodes", "to"],
             Delay | Reorder => &["for", "nodes", "to", "by"],
             Loss => &["for", "nodes", "to", "percent"],
-            ClockSkew => &["for", "nodes", "by", "behind"],
+            ClockSkew | ClockJump => &["for", "nodes", "by", "behind"],
             ClockDrift => &["for", "nodes", "percent"],
-            SlowDisk => &["for", "nodes", "by"],
+            SlowDisk | SlowReads => &["for", "nodes", "by"],
+            SlowSnapshots => &["for", "by"],
         }
     }
 }

@@ -25,6 +25,7 @@ const CORE: &[(&str, &str)] = files![
     "blackout",
     "cuts",
     "daily-wave",
+    "disks",
     "everything",
     "failover",
     "hot-shard",

@@ -23,6 +23,7 @@ fn a_mistake_is_reported_with_its_line_and_a_fix() {
         (format!("{fault}kind = 'crash'\nfor = '0s'"), 5, "out of range"),
         ("[cluster]\nregion_round_trip = '150ms'".into(), 3, "set `regions`"),
         ("[random]\nkinds = ['zone_loss', 'drain']".into(), 3, "none of these can be drawn"),
+        (format!("{fault}kind = 'slow_snapshots'"), 4, "set snapshot_rate"),
         (fault.into(), 2, "`kind` is missing"),
         (format!("{load}kind = 'countr'"), 4, "did you mean `counter`?"),
         (format!("{load}kind = 'jobs'\nshape = 'surge'"), 5, "needs a `peak`"),

@@ -167,6 +167,7 @@ fn fault(it: &FaultSpec, spec: &Spec, path: impl Fn(&str) -> String) -> Checked 
         ("behind", it.behind.is_some()),
         ("percent", it.percent.is_some()),
         ("count", it.count.is_some()),
+        ("once_ready", it.once_ready.is_some()),
     ] {
         let problem = format!("a `{}` has no `{key}`", it.kind.name());
         let suggestion = format!("its keys are at, {}", it.kind.keys().join(", "));
@@ -209,7 +210,14 @@ fn fault(it: &FaultSpec, spec: &Spec, path: impl Fn(&str) -> String) -> Checked 
         require(it.kind != kind || !all.is_empty(), &path("kind"), &problem, &fix)?;
         given.iter().try_for_each(|given| one_of(&path(key), key, given, &all))?;
     }
-    it.by.map_or(Ok(()), |by| within(&path("by"), by.0, MILLI..=DURATION_MAX * 365))?;
-    let range = if it.kind == FaultKind::Loss { 0.0..=100.0 } else { -50.0..=50.0 };
+    let years = if it.kind == FaultKind::ClockJump { 100 } else { 1 };
+    it.by.map_or(Ok(()), |by| within(&path("by"), by.0, MILLI..=DURATION_MAX * 365 * years))?;
+    require(
+        it.kind != FaultKind::SlowSnapshots || spec.can_slow_snapshots(it.by),
+        &path("kind"),
+        "a snapshot that takes so long would hold more than 4 MiB",
+        "set snapshot_rate = \"64KiB\" in [settings.cluster], or a shorter `by`",
+    )?;
+    let range = if it.kind == FaultKind::ClockDrift { -50.0..=50.0 } else { 0.0..=100.0 };
     it.percent.map_or(Ok(()), |percent| within(&path("percent"), percent, range))
 }

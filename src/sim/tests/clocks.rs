@@ -3,6 +3,7 @@
 use super::*;
 use crate::{
     sim::{
+        Scenario, Simulation,
         parts::timers::{self, DELAY, Fired},
         scenario::{Span, Topology},
         world::{EPOCH, World},
@@ -189,6 +190,42 @@ fn every_node_names_a_stray_clock_for_as_long_as_it_strays() {
             let strays = cluster.on(node, async |node| node.stray_clocks());
             let seconds = strays.into_iter().map(|(node, ms)| (node, (ms + 500).div_euclid(1000)));
             assert_eq!(Vec::from_iter(seconds), expected);
+        }
+    }
+}
+
+#[test]
+fn the_simulators_check_of_timers_passes_one_wrong_clock_and_fails_when_most_are_wrong() {
+    let failed_checks = |nodes: &str| {
+        let text = format!(
+            "duration = '4s'
+            cluster.round_trip = '10ms'
+            settings.cluster.shards = 3
+            workload = [{{ kind = 'timers', rate = 5 }}]
+            fault = [{{ at = '1s', kind = 'clock_jump', by = '30d', nodes = {nodes} }}]
+            expect.recovery = '2s'"
+        );
+        let report = Simulation::default().run(&Scenario::parse("test", &text, &[]).unwrap(), 1);
+        Vec::from_iter(report.checks.into_iter().filter(|it| !it.passed).map(|it| it.name))
+    };
+    assert_eq!(failed_checks("['a']"), [""; 0]);
+    assert_eq!(failed_checks("['a', 'b']"), ["nothing_fired_or_was_forgotten_early"]);
+}
+
+#[test]
+fn a_node_that_wakes_from_a_pause_does_not_add_up_clocks_that_strayed_at_different_times() {
+    for (first, second) in [(1, 2), (2, 1)] {
+        let mut cluster = cluster_of(3);
+        cluster.set_clock(first, 30 * DAY);
+        cluster.run_for(millis(2500));
+        cluster.pause(0);
+        cluster.set_clock(first, 0);
+        cluster.run_for(secs(5));
+        cluster.set_clock(second, 30 * DAY);
+        cluster.resume(0);
+        for _ in 0..400 {
+            let time = cluster.on(0, async |node| node.actors().env().cluster_time());
+            assert!(time < std::time::UNIX_EPOCH + EPOCH + secs(60), "{time:?}");
         }
     }
 }

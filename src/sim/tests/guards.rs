@@ -61,6 +61,16 @@ fn without_a_look_at_the_replicas_a_wiped_node_is_called_ready() {
     assert_caught(Simulation::default(), text, Guard::Health, "ready_is_safe");
 }
 
+#[test]
+fn without_a_look_at_the_replicas_a_cluster_with_a_hung_disk_is_called_healthy() {
+    let text = "duration = '9s'
+        cluster.round_trip = '10ms'
+        settings.cluster.shards = 3
+        workload = [{ kind = 'counter', rate = 10 }]
+        fault = [{ at = '0s', kind = 'hung_disk', nodes = ['c'] }]";
+    assert_caught(Simulation::default(), text, Guard::Health, "healthy_is_safe");
+}
+
 /// A write stalls, the lead leaves and comes back, and the write wakes. The restart at the end
 /// shows what is stored.
 #[test]

@@ -82,8 +82,12 @@ impl Host {
             let life = async {
                 let open = Box::new(move |env: &dyn crate::env::Env| Ok(disk.open(env)));
                 let node = builder.start_in(Arc::new(env), open).await?;
-                if let Some(on_start) = on_start {
-                    on_start(node.clone()).await.map_err(Error::Broken)?;
+                if let Some(on_start) = on_start
+                    && let Err(cause) = on_start(node.clone()).await
+                {
+                    // If the node has stopped by itself, that is why the step failed.
+                    node.abort().await?;
+                    return Err(Error::Broken(cause));
                 }
                 shared.borrow_mut().node = Some(node.clone());
                 node.stopped().await
