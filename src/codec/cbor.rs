@@ -1,4 +1,4 @@
-//! CBOR, for users' messages and for everything stored.
+//! CBOR, for the library's own records and calls. Users' values go through [`value`](super::value).
 
 use bytes::Bytes;
 use serde::{
@@ -18,7 +18,7 @@ pub(crate) fn encode(value: &(impl Serialize + ?Sized)) -> Result<Bytes, Error> 
     scratch::written(|bytes| write(value, bytes), Bytes::copy_from_slice)
 }
 
-/// For a message or a reply, which nobody keeps for long.
+/// For a call, which nobody keeps for long.
 pub(crate) fn encode_passing(value: &(impl Serialize + ?Sized)) -> Result<Bytes, Error> {
     scratch::written(|bytes| write(value, bytes), scratch::passing)
 }

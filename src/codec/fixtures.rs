@@ -34,7 +34,8 @@ pub(crate) fn all(kind: &str) -> Vec<PathBuf> {
 /// The folder that this run is to write, if it is of `kind`.
 pub(crate) fn wanted(kind: &str) -> Option<PathBuf> {
     let name = std::env::var("NEW_FIXTURE").ok()?;
-    let is_known = ["format", "records", "histories", "wire"].map(|kind| number(kind, &name));
+    let is_known =
+        ["format", "records", "histories", "values", "wire"].map(|kind| number(kind, &name));
     assert!(is_known.iter().any(Option::is_some), "NEW_FIXTURE={name} is no name like wire-2");
     number(kind, &name).map(|_| root().join(name))
 }

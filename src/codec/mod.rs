@@ -1,5 +1,6 @@
-//! Encodings. Our own frames use bincode, under the protocol version of the handshake. Users'
-//! messages and stored data use CBOR, which names its fields and so survives a change of type.
+//! Encodings. Our own frames use bincode, under the protocol version of the handshake. Our stored
+//! records use CBOR, which names its fields and so survives a change of type. Whatever has a user's
+//! type goes through [`value`], and through nothing else.
 
 pub(crate) mod cbor;
 #[cfg(test)]
@@ -10,8 +11,11 @@ pub(crate) mod fuzz;
 mod scratch;
 mod secret;
 #[cfg(test)]
+pub(crate) mod shapes;
+#[cfg(test)]
 mod tests;
 pub(crate) mod units;
+pub(crate) mod value;
 
 pub(crate) use self::scratch::passing;
 pub use self::secret::Secret;

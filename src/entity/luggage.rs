@@ -1,13 +1,13 @@
 //! Packs the state that an actor hands over, with its version.
 //!
-//! Version 1 is bare CBOR. Any other is `MARK`, the version in four bytes, big-endian, then CBOR.
+//! Version 1 is the bare value. Any other has `MARK` and the version, in four big-endian bytes, first.
 
 use bytes::Bytes;
 
 use super::{HandOver, Stored, durable::encode_old};
-use crate::codec::{self, cbor};
+use crate::codec::{self, value};
 
-/// No value of CBOR starts with it.
+/// No encoded value starts with it.
 const MARK: u8 = 0xFF;
 
 /// [`HandOver`], with the state's type erased.
@@ -26,10 +26,10 @@ impl<A: HandOver> Luggage<A> {
 
 fn pack<A: HandOver>(actor: &mut A) -> Result<Option<Bytes>, codec::Error> {
     let Some(state) = actor.hand_over() else { return Ok(None) };
-    let old = encode_old(A::downgrade(&state), A::VERSION)?;
+    let old = encode_old(A::downgrade(&state), A::VERSION, A::upgrade)?;
     let (version, bytes) = match old {
         Some(old) => old,
-        None => (A::VERSION, cbor::encode(&state)?),
+        None => (A::VERSION, value::encode(&state)?),
     };
     if version == 1 {
         return Ok(Some(bytes));

@@ -8,8 +8,8 @@ use axum::{
 };
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use serde::{Deserialize, Deserializer};
-use serde_json::{Value, json};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Value, json, value::RawValue};
 
 use super::{
     Problem, json,
@@ -17,12 +17,14 @@ use super::{
 };
 use crate::{
     actor::Failure,
+    codec::value,
+    ids::NodeName,
     jobs::{DeadJob, Error, JobId, Queue},
     node::Node,
 };
 
-/// Any job can be read as this.
-type AnyQueue = Queue<ciborium::Value>;
+/// No route needs the type of a queue's jobs.
+type AnyQueue = Queue<()>;
 
 type Answer = Result<Json<Value>, Problem>;
 
@@ -106,18 +108,27 @@ struct Page {
     limit: Option<usize>,
 }
 
+#[derive(Serialize)]
+struct DeadLetter {
+    id: JobId,
+    job: Box<RawValue>,
+    attempts: u32,
+    error: String,
+    node: NodeName,
+    time_ms: u64,
+}
+
 async fn dead_letters(
     State(node): State<Node>,
     Path(name): Path<String>,
     Query(Page { after, limit }): Query<Page>,
-) -> Answer {
+) -> Result<Json<Vec<DeadLetter>>, Problem> {
     let limit = page_size(limit)?;
-    let page = find(&node, &name)?.dead_letters(after, limit).await?;
+    let page =
+        find(&node, &name)?.dead_letters_as(after, limit, |job| Ok(value::to_json(job))).await?;
     let shown = page.into_iter().map(|DeadJob { id, job, attempts, error, node, time }| {
-        // JSON cannot show every job: its maps have only text and numbers as keys.
-        let job = job.ok().and_then(|job| serde_json::to_value(job).ok());
         let time_ms = crate::entity::millis(time);
-        json!({"id": id, "job": job, "attempts": attempts, "error": error, "node": node, "time_ms": time_ms})
+        DeadLetter { id, job: job.unwrap_or_default(), attempts, error, node, time_ms }
     });
     Ok(Json(shown.collect()))
 }

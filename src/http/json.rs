@@ -5,7 +5,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::Problem;
 
-/// Below the 120 levels to which a message can be sent on, with room for what wraps it.
+/// Below the 127 levels to which a message can be sent on, with room for what wraps it.
 const DEPTH_MAX: usize = 100;
 
 /// Without a BOM, and not yet parsed.

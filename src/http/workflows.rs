@@ -10,7 +10,7 @@ use axum::{
     routing::{delete, get, post},
 };
 use bytes::Bytes;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
 use super::{
@@ -92,10 +92,18 @@ struct Waiting {
     wait: Option<String>,
 }
 
+/// The result is apart, since a `Value` holds no number of over 64 bits.
+#[derive(Serialize)]
+struct Described {
+    result: Option<Box<RawValue>>,
+    #[serde(flatten)]
+    rest: Value,
+}
+
 async fn describe(
     Addressed(target, _): Addressed,
     Query(Waiting { wait }): Query<Waiting>,
-) -> Answer {
+) -> Answer<Json<Described>> {
     let wait = duration("wait", wait.as_deref())?.unwrap_or_default();
     if wait > WAIT_MAX {
         return Err(bad_parameter("wait", format!("it can be at most {WAIT_MAX:?}")));
@@ -104,11 +112,10 @@ async fn describe(
     let result = target.result_in_json(&description);
     let Description { summary, error, blockage, warnings, .. } = &description;
     let cause = error.as_ref().map(ToString::to_string);
-    Ok(Json(json!({
+    let rest = json!({
         "type": summary.kind,
         "id": summary.id,
         "status": summary.status,
-        "result": result,
         "error": cause.or(blockage.as_ref().map(ToString::to_string)),
         "error_kind": error.as_ref().map(|error| error.kind()),
         "blockage": blockage,
@@ -122,7 +129,8 @@ async fn describe(
         "wakes_ms": description.wakes_ms,
         "signals_waiting": description.signals_waiting,
         "warnings": warnings,
-    })))
+    });
+    Ok(Json(Described { result, rest }))
 }
 
 async fn history(Addressed(target, _): Addressed, _: NoQuery) -> Answer<Response> {
@@ -160,7 +168,11 @@ async fn signal_with_start(
     Ok(if has_started { StatusCode::CREATED } else { StatusCode::ACCEPTED })
 }
 
-async fn query(Addressed(target, name): Addressed, _: NoQuery, body: Bytes) -> Answer {
+async fn query(
+    Addressed(target, name): Addressed,
+    _: NoQuery,
+    body: Bytes,
+) -> Answer<Json<Box<RawValue>>> {
     Ok(Json(target.query(&name, payload(&body)?).await?.to_json()))
 }
 

@@ -11,7 +11,7 @@ use super::{
     wire::{Death, Dispose, Fate, ListDead},
 };
 use crate::{
-    codec::cbor,
+    codec::value::{self, Decode},
     ids::{NodeName, ShardId},
 };
 
@@ -50,6 +50,15 @@ impl<J> Queue<J> {
     where
         J: DeserializeOwned,
     {
+        self.dead_letters_as(after, limit, value::decode).await
+    }
+
+    pub(crate) async fn dead_letters_as<T>(
+        &self,
+        after: Option<JobId>,
+        limit: usize,
+        decode: Decode<T>,
+    ) -> Result<Vec<DeadJob<T>>, Error> {
         let (line, mut from) = (&self.line, after.map_or(JobId::FIRST, JobId::next));
         let (shards, mut found, mut bytes) = (line.shards().await?, Vec::new(), 0);
         while found.len() < limit && bytes < PAGE_BYTES && from.shard().0 < shards {
@@ -62,7 +71,7 @@ impl<J> Queue<J> {
         }
         let unpacked =
             found.into_iter().map(|(Death { id, attempts, error, node, time }, body)| {
-                let job = line.remotes.scope(|| cbor::decode(&body)).map_err(|why| why.to_string());
+                let job = line.remotes.scope(|| decode(&body)).map_err(|why| why.to_string());
                 let time = SystemTime::UNIX_EPOCH + Duration::from_millis(time);
                 DeadJob { id, job, attempts, error, node, time }
             });

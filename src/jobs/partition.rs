@@ -128,7 +128,7 @@ impl Partition {
     pub(super) fn put(&mut self, annex: &mut Annex, put: Put) -> Result<bool, Failure> {
         let Put { id, body, delay_ms } = put;
         match annex.get(&self.keys.body(id))? {
-            Some(Body(first)) if first == body => return Ok(true),
+            Some(Body(first)) if crate::codec::value::is_same(&body, &first) => return Ok(true),
             Some(_) => return Err(Failure::NotDelivered(Reason::KeyReused)),
             None if self.tally.held() >= self.capacity() => return Ok(false),
             None => {}

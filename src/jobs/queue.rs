@@ -30,7 +30,7 @@ use super::{
 };
 use crate::{
     actor::{Async, Failure, Reason},
-    codec::cbor,
+    codec::value,
     ids::ShardId,
     pool::{PoolSpec, Pools},
     remote::{KEY_BYTES_MAX, Remotes},
@@ -73,6 +73,7 @@ pub(super) struct Line {
 pub struct Enqueue {
     line: Arc<Line>,
     body: Result<Bytes, Reason>,
+    to_compact: fn(&[u8]) -> Option<Bytes>,
     key: Option<Arc<str>>,
     delay: Duration,
 }
@@ -81,8 +82,15 @@ impl<J: Serialize + DeserializeOwned + 'static> Queue<J> {
     /// Adds a job. If that fails with an unknown outcome, only one that is [`keyed`](Enqueue::keyed)
     /// can be enqueued again without the risk of having it twice.
     pub fn enqueue(&self, job: &J) -> Enqueue {
-        let body = self.line.remotes.scope(|| cbor::encode(job)).map_err(Reason::from);
-        Enqueue { line: self.line.clone(), body, key: None, delay: Duration::ZERO }
+        let limit = self.line.terms.job_bytes;
+        let encode = || Ok(value::shrink_to(limit, value::encode(job)?, value::decode::<J>));
+        Enqueue {
+            line: self.line.clone(),
+            body: self.line.remotes.scope(encode).map_err(Reason::from),
+            to_compact: |body| value::to_compact(body, value::decode::<J>),
+            key: None,
+            delay: Duration::ZERO,
+        }
     }
 
     /// Has this node run the queue's jobs with `handler`, in the pool `jobs.<name>`, until it
@@ -98,7 +106,7 @@ impl<J: Serialize + DeserializeOwned + 'static> Queue<J> {
     ) -> Result<(), Error> {
         let (handler, remotes) = (Arc::new(handler), self.line.remotes.clone());
         let run: Run = Arc::new(move |body: Bytes, attempt: Attempt, _| {
-            let (handler, job) = (handler.clone(), remotes.scope(|| cbor::decode::<J>(&body)));
+            let (handler, job) = (handler.clone(), remotes.scope(|| value::decode::<J>(&body)));
             // It is retried, since a node with newer code may be able to read it.
             let job = job.map_err(|why| JobError::retryable(format!("cannot read the job: {why}")));
             let ended = async move { handler(job?, attempt).await };
@@ -181,8 +189,20 @@ impl Enqueue {
     }
 
     async fn send(self) -> Result<JobId, Error> {
-        let Self { line, body, key, delay } = self;
-        let body = body.map_err(|reason| Error::call(Failure::NotDelivered(reason)))?;
+        let body = self.body.clone().map_err(|why| Error::call(Failure::NotDelivered(why)))?;
+        let sent = self.offer(&body).await;
+        // Format 1 may have recorded the key for this very job, in its own encoding.
+        if matches!(&sent, Err(Error::Call(it)) if *it.reason() == Reason::KeyReused)
+            && let Ok(Some(compact)) = self.line.remotes.scope(|| Ok((self.to_compact)(&body)))
+            && compact.len() <= self.line.terms.job_bytes
+        {
+            return self.offer(&compact).await;
+        }
+        sent
+    }
+
+    async fn offer(&self, body: &Bytes) -> Result<JobId, Error> {
+        let Self { line, key, delay, .. } = self;
         let (queue, limit) = (&line.terms.name, line.terms.job_bytes);
         if body.len() > limit {
             return Err(Error::TooLarge { queue: queue.to_string(), bytes: body.len(), limit });

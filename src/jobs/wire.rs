@@ -43,12 +43,12 @@ impl<const IS_BACK: bool, M: Order> Handler<For<M>> for Door<IS_BACK> {
 
 pub(super) fn kinds() -> [Kind; 2] {
     let front = Protocol::<Door<false>>::new(FRONT)
-        .message::<For<Put>>(Put::NAME)
-        .message::<For<Count>>(Count::NAME)
-        .message::<For<Adjust>>(Adjust::NAME)
-        .message::<For<ListDead>>(ListDead::NAME)
-        .message::<For<Dispose>>(Dispose::NAME);
-    let back = Protocol::<Door<true>>::new(BACK).message::<For<Visit>>(Visit::NAME);
+        .cbor::<For<Put>>(Put::NAME)
+        .cbor::<For<Count>>(Count::NAME)
+        .cbor::<For<Adjust>>(Adjust::NAME)
+        .cbor::<For<ListDead>>(ListDead::NAME)
+        .cbor::<For<Dispose>>(Dispose::NAME);
+    let back = Protocol::<Door<true>>::new(BACK).cbor::<For<Visit>>(Visit::NAME);
     [Kind::of(&Arc::new(front.durable())), Kind::of(&Arc::new(back.durable()))]
 }
 
@@ -68,7 +68,7 @@ impl Handler<HostedVisit> for Gate {
 }
 
 pub(crate) fn hosted_kind() -> Kind {
-    let protocol = Protocol::<Gate>::new(HOSTED).message::<HostedVisit>(HostedVisit::NAME);
+    let protocol = Protocol::<Gate>::new(HOSTED).cbor::<HostedVisit>(HostedVisit::NAME);
     Kind::of(&Arc::new(protocol.durable()))
 }
 

@@ -5,6 +5,7 @@ mod fixtures;
 mod salvage;
 #[cfg(feature = "http")]
 mod stalls;
+mod values;
 
 use std::{
     collections::BTreeMap,

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     actor::{Actors, Address, Failure, Reason},
-    codec::{self, cbor, frame},
+    codec::{self, cbor, frame, value},
 };
 
 /// Names travel with every call, and appear in routes of the HTTP API.
@@ -29,7 +29,8 @@ const NAME_BYTES_MAX: usize = 128;
 /// Lists the messages that an actor takes from other nodes and over HTTP.
 ///
 /// The names are what nodes agree on, so Rust types can be renamed and moved freely. Messages and
-/// replies travel as CBOR, which matches fields by name: add a field with `#[serde(default)]`.
+/// replies may be anything that survives JSON. Fields are matched by name: add one with
+/// `#[serde(default)]`.
 ///
 /// ```
 /// use greenroom::{actix::prelude::*, remote::Protocol};
@@ -64,10 +65,11 @@ pub struct Protocol<A: Actor<Context = Context<A>>> {
 pub(super) struct Codec {
     pub(super) name: SmolStr,
     pub(super) message: TypeId,
-    pub(super) encode: fn(&dyn Any) -> Result<Bytes, codec::Error>,
+    pub(super) encode: Encode,
     pub(super) decode_reply: DecodeReply,
 }
 
+type Encode = fn(&dyn Any) -> Result<Bytes, codec::Error>;
 pub(super) type DecodeReply = fn(&[u8]) -> Result<Box<dyn Any + Send>, codec::Error>;
 type JsonCall = BoxFuture<'static, Result<Vec<u8>, JsonError>>;
 
@@ -102,6 +104,25 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         M: Message + Serialize + DeserializeOwned + Send + 'static,
         M::Result: Serialize + DeserializeOwned + Send,
     {
+        self.encoded_by::<M>(name, |message| value::encode_passing(typed::<M>(message)))
+    }
+
+    /// For one of our own messages that its [`Host`](super::Host) reads and answers in plain CBOR.
+    pub(crate) fn cbor<M>(self, name: &str) -> Self
+    where
+        A: Handler<M>,
+        M: Message + Serialize + DeserializeOwned + Send + 'static,
+        M::Result: Serialize + DeserializeOwned + Send,
+    {
+        self.encoded_by::<M>(name, |message| cbor::encode_passing(typed::<M>(message)))
+    }
+
+    fn encoded_by<M>(self, name: &str, encode: Encode) -> Self
+    where
+        A: Handler<M>,
+        M: Message + Serialize + DeserializeOwned + Send + 'static,
+        M::Result: Serialize + DeserializeOwned + Send,
+    {
         #[cfg(test)]
         codec::fixtures::offer(|samples| {
             let name = format!("{}/{name}", self.name);
@@ -110,8 +131,8 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         self.coded::<M>(Codec {
             name: name.into(),
             message: TypeId::of::<M>(),
-            encode: |message| cbor::encode_passing(typed::<M>(message)),
-            decode_reply: |reply| Ok(Box::new(cbor::decode::<M::Result>(reply)?)),
+            encode,
+            decode_reply: |reply| Ok(Box::new(value::decode::<M::Result>(reply)?)),
         })
     }
 
@@ -138,7 +159,7 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
     fn coded<M>(mut self, codec: Codec) -> Self
     where
         A: Handler<M>,
-        M: Message<Result: Serialize + Send> + DeserializeOwned + Send + 'static,
+        M: Message<Result: Serialize + DeserializeOwned + Send> + DeserializeOwned + Send + 'static,
     {
         self.codecs.push(codec);
         self.handlers.push(Handlers { deliver: deliver::<A, M>, call_json: call_json::<A, M> });
@@ -198,7 +219,7 @@ fn typed<M: 'static>(message: &dyn Any) -> &M {
 fn deliver<A, M>(to: &Address<A>, ticket: Ticket) -> Result<(), Refused>
 where
     A: Actor<Context = Context<A>> + Handler<M>,
-    M: Message<Result: Serialize> + DeserializeOwned + Send + 'static,
+    M: Message<Result: Serialize + DeserializeOwned> + DeserializeOwned + Send + 'static,
 {
     to.deliver::<M, _>(Parcel(ticket)).map_err(|(parcel, reason)| (parcel.0, reason))
 }
@@ -214,7 +235,9 @@ where
     Box::pin(async move {
         let message = message.map_err(|error| JsonError::BadMessage(error.to_string()))?;
         let reply = to.ask(message).await.map_err(Failure::from)?;
-        let json = remotes.scope(|| serde_json::to_vec(&reply).map_err(codec::Error::new));
+        // serde_json refuses a map whose keys are tuples or structs.
+        let shown = |_| Ok(value::to_json(&value::encode_unchecked(&reply)?).get().into());
+        let json = remotes.scope(|| serde_json::to_vec(&reply).or_else(shown));
         Ok(json.map_err(|error| Failure::OutcomeUnknown(error.into()))?)
     })
 }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     actor::{Courier, Failure, Reason},
-    codec::cbor,
+    codec::value,
 };
 
 /// Says whether a sharded actor may take a message at this instant. Once shut, it stays shut.
@@ -118,14 +118,14 @@ impl Drop for Ticket {
 /// cannot hold up Raft.
 pub(super) struct Parcel(pub(super) Ticket);
 
-impl<M: Message<Result: Serialize> + DeserializeOwned> Courier<M> for Parcel {
+impl<M: Message<Result: Serialize + DeserializeOwned> + DeserializeOwned> Courier<M> for Parcel {
     fn wants_reply(&self) -> bool {
         self.0.call().deadline.is_some()
     }
 
     fn take(&mut self) -> Option<M> {
         let Self(ticket) = self;
-        let message = ticket.bundle.remotes.scope(|| cbor::decode(ticket.body()));
+        let message = ticket.bundle.remotes.scope(|| value::decode(ticket.body()));
         let message = ticket.begin().then_some(message)?;
         match &message {
             Err(error) => {
@@ -139,7 +139,7 @@ impl<M: Message<Result: Serialize> + DeserializeOwned> Courier<M> for Parcel {
 
     fn finish(self, outcome: Result<M::Result, Failure>) {
         let ticket = self.0;
-        match outcome.map(|reply| ticket.bundle.remotes.scope(|| cbor::encode_passing(&reply))) {
+        match outcome.map(|reply| ticket.bundle.remotes.scope(|| value::encode_passing(&reply))) {
             Ok(Ok(reply)) => ticket.reply(reply),
             Ok(Err(error)) => ticket.fail(Failure::OutcomeUnknown(error.into())),
             Err(Failure::NotDelivered(reason)) => ticket.refuse(reason),

@@ -14,7 +14,7 @@ use super::{
     audience::Unsent,
     queue::{CAPACITY_DEFAULT, CAPACITY_MAX, Queue},
 };
-use crate::codec::cbor;
+use crate::codec::value;
 
 /// `subscribe` waits this many times as long as a link may be silent: enough for a link to die,
 /// for a dial to fail, and for all interest to be told again.
@@ -83,7 +83,7 @@ impl<M: Serialize> Topic<M> {
     }
 
     fn encode(&self, message: &M) -> Result<Bytes, Error> {
-        match self.topics.0.remotes.scope(|| cbor::encode(message)) {
+        match self.topics.0.remotes.scope(|| value::encode_unchecked(message)) {
             Ok(body) if body.len() <= MESSAGE_BYTES_MAX => Ok(body),
             Ok(body) => Err(Error::TooLarge { bytes: body.len() }),
             Err(cause) => Err(Error::Encoding(cause.to_string())),

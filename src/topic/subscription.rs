@@ -12,7 +12,7 @@ use futures_util::{Stream, StreamExt};
 use serde::de::DeserializeOwned;
 
 use super::{Gap, Shared, interest::Key, queue::Queue};
-use crate::codec::cbor;
+use crate::codec::value;
 
 /// A stream of a topic's messages, which an actor can give to `ctx.add_stream`. Dropping it
 /// unsubscribes. It ends when the node has stopped and what it holds has been read.
@@ -44,7 +44,7 @@ impl<M: DeserializeOwned> Stream for Subscription<M> {
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         Poll::Ready(ready!(self.queue.poll(cx.waker())).map(|body| {
             let body = body?;
-            let message = self.shared.remotes.scope(|| cbor::decode(&body));
+            let message = self.shared.remotes.scope(|| value::decode(&body));
             message.map_err(|cause| Gap::Undecodable(cause.to_string()))
         }))
     }

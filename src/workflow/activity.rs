@@ -20,7 +20,7 @@ use super::{
 use crate::{
     actor::Address,
     cache::Cache,
-    codec::cbor::Record,
+    codec::{cbor::Record, value},
     ids::NodeName,
     jobs::{HostedRun, JobError, JobId, Pulse, wire::Outcome},
     pool::{Pools, resource::Resources},
@@ -180,7 +180,7 @@ impl ActivityContext {
     /// If the step has been cancelled, so that `?` ends the attempt; or if the details cannot be
     /// encoded in 4 KiB.
     pub fn heartbeat(&self, details: &impl Serialize) -> Result<(), ActivityError> {
-        let details = Payload::of("the heartbeat's details", details).and_then(within_limit);
+        let details = Payload::unchecked("the heartbeat's details", details).and_then(within_limit);
         self.pulse.beat(details.map_err(JobError::fatal)?.0);
         match self.pulse.is_stopping() {
             true => Err(JobError::retryable(WorkflowError::cancelled())),
@@ -249,7 +249,7 @@ impl Performer {
                 let deferred = ctx.deferred.clone();
                 match select(code(ctx, input), deferred.notified()).await {
                     Either::First(Ok(result)) => {
-                        match Payload::of("the activity's result", &result) {
+                        match Payload::of("the activity's result", &result, value::decode) {
                             Ok(result) => Outcome::Returned(result.0),
                             Err(error) if error.kind() == ErrorKind::Limit => {
                                 Outcome::Oversized(error.to_string())

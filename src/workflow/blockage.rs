@@ -40,7 +40,8 @@ pub enum BlockCause {
     ForeignFuture,
     /// The code loops without waiting for anything.
     Spinning,
-    /// An input, a result or the history cannot be decoded.
+    /// An input, a result or the history cannot be decoded, or a value that the code gives could
+    /// not be read back.
     Unreadable,
     /// The node lacks the workflow's type, or a task queue that it uses.
     MissingCode,
@@ -80,6 +81,15 @@ impl Blockage {
         let detail = format!("the history has {recorded}, and the code asked for {asked}");
         let blockage = Self::new(BlockCause::Mismatch, step, detail);
         Self { recorded: Some(recorded), asked: Some(asked), ..blockage }
+    }
+
+    /// For a mismatch of two values that have the same items.
+    pub(super) fn blame_order(&mut self) {
+        self.detail += "; the values differ only in the order of a sequence";
+        self.fix =
+            "give it a fixed order: sort what is collected from a `HashMap` or a set, or use \
+                    a `BTreeMap` or a `BTreeSet`"
+                .into();
     }
 }
 

@@ -91,7 +91,7 @@ impl Workflows {
         token: Token,
         result: &impl Serialize,
     ) -> Result<(), Error> {
-        let result = Payload::of("the result", result).map_err(Error::unsent)?;
+        let result = Payload::unchecked("the result", result).map_err(Error::unsent)?;
         self.report(token, None, Verdict::Completed(result)).await.map(drop)
     }
 
@@ -114,7 +114,7 @@ impl Workflows {
         token: Token,
         details: &impl Serialize,
     ) -> Result<bool, Error> {
-        let details = Payload::of("the details", details).map_err(Error::unsent)?;
+        let details = Payload::unchecked("the details", details).map_err(Error::unsent)?;
         self.report(token, None, Verdict::Alive(details)).await
     }
 

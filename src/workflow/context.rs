@@ -11,6 +11,7 @@ use std::{
 };
 
 use actix::{Handler, Message};
+use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
@@ -19,10 +20,18 @@ use super::{
     limits::{check_name, key_of},
     machine::{Command, Detail, Guard, Outcome, State},
     names::span,
-    payload::Payload,
+    payload::{Draft, Payload},
     select,
 };
-use crate::{codec, entity::Entity, remote::KEY_BYTES_MAX};
+use crate::{
+    actor::Reason,
+    codec::{
+        self,
+        value::{self, Decode},
+    },
+    entity::Entity,
+    remote::KEY_BYTES_MAX,
+};
 
 /// A workflow's only way to the world. Clones are cheap.
 ///
@@ -117,7 +126,7 @@ impl Context {
         activity: Activity<I, O>,
         input: &I,
     ) -> impl Future<Output = Result<O, WorkflowError>> + use<I, O> {
-        self.clone().decoded(activity.command(input))
+        self.clone().decoded(activity.command(self, input))
     }
 
     /// Waits for `duration`, by the wall clock of whichever node leads the shard.
@@ -181,11 +190,7 @@ impl Context {
         let handler = Rc::new(move |argument: &Payload| {
             let read = argument.decode().map_err(|why| format!("cannot read the argument: {why}"));
             let answer = handler(read?);
-            if !argument.is_json() {
-                return Payload::of("the answer", &answer).map_err(|error| error.to_string());
-            }
-            let json = serde_json::to_vec(&answer).map_err(|error| error.to_string())?;
-            Payload::of_json(&json).map_err(|error| error.to_string())
+            Payload::unchecked("the answer", &answer).map_err(|error| error.to_string())
         });
         let replaced = self.state.borrow_mut().queries.insert(query.name, handler);
         drop(replaced);
@@ -211,7 +216,7 @@ impl Context {
         id: &str,
         input: &I,
     ) -> impl Future<Output = Result<O, WorkflowError>> + use<I, O> {
-        let command = workflow.command(EventKind::ChildStarted, id, input);
+        let command = workflow.command(self, EventKind::ChildStarted, id, input);
         self.clone().decoded(command.map(Command::plain))
     }
 
@@ -225,7 +230,7 @@ impl Context {
         id: &str,
         input: &I,
     ) -> Result<(), WorkflowError> {
-        let command = workflow.command(EventKind::DetachedStarted, id, input)?;
+        let command = workflow.command(self, EventKind::DetachedStarted, id, input)?;
         self.state.borrow_mut().send(command, self.guard)
     }
 
@@ -244,7 +249,7 @@ impl Context {
         check_name("a signal", signal.name)?;
         let event = Event::new(EventKind::SignalSent, 0, signal.name);
         let event = Event { target: key_of(workflow.name, id)?, ..event };
-        let event = event.with(Payload::of("the signal", value)?);
+        let event = event.with_draft(self.draft("the signal", value, signal.decode)?);
         self.state.borrow_mut().send(event, self.guard)
     }
 
@@ -261,7 +266,7 @@ impl Context {
     {
         let invalid = |cause: String| WorkflowError::of(ErrorKind::Invalid, cause);
         let remotes = self.state.borrow().remotes.clone();
-        let written = match remotes.map(|remotes| remotes.encode::<A>(&message)) {
+        let written = match remotes.as_ref().map(|remotes| remotes.encode::<A>(&message)) {
             _ if key.len() > KEY_BYTES_MAX => {
                 Err(invalid(format!("an entity's key has at most {KEY_BYTES_MAX} bytes")))
             }
@@ -272,14 +277,20 @@ impl Context {
             Some(Err(reason)) => {
                 // It depends on the node, so the code must not see it.
                 let cause = format!("it cannot call {}: {reason}", type_name::<A>());
-                self.state.borrow_mut().block(BlockCause::MissingCode, &cause);
+                let kind = match reason {
+                    Reason::Encoding(_) => BlockCause::Unreadable,
+                    _ => BlockCause::MissingCode,
+                };
+                self.state.borrow_mut().block(kind, &cause);
                 Err(invalid(cause))
             }
-            None => Payload::of("the command", &message).map(|body| (String::new(), body)),
+            None => Payload::unchecked("the command", &message).map(|body| (String::new(), body)),
         };
-        let command = written.map(|(name, body)| Command {
+        let describe = || Ok(self.describe_compact(&message));
+        let compact = remotes.map_or_else(describe, |it| it.scope(describe)).unwrap_or_default();
+        let command = written.map(|(name, payload)| Command {
             event: Event { target: key.into(), ..Event::new(EventKind::EntityCalled, 0, &name) }
-                .with(body),
+                .with_draft(Draft { payload, compact }),
             detail: Detail::Entity { message: TypeId::of::<M>() },
         });
         self.clone().decoded(command)
@@ -297,7 +308,7 @@ impl Context {
         workflow: Workflow<I, O>,
         input: &I,
     ) -> Result<O, WorkflowError> {
-        let input = match Payload::of("the input", input) {
+        let input = match self.draft("the input", input, workflow.decode) {
             _ if self.guard == Guard::Plain && self.is_cancelled() => {
                 Err(WorkflowError::cancelled())
             }
@@ -313,6 +324,30 @@ impl Context {
             Err(error) => return Err(self.refuse(error).await),
         }
         pending().await
+    }
+
+    /// Blocks the workflow if the value cannot be read back. An error would send the code down
+    /// another path, which it could not replay once the type has been corrected.
+    pub(super) fn draft<T: Serialize>(
+        &self,
+        what: &str,
+        value: &T,
+        decode: Decode<T>,
+    ) -> Result<Draft, WorkflowError> {
+        let payload = Payload::of(what, value, decode).or_else(|unreadable| {
+            let payload = Payload::unchecked(what, value)?;
+            let mut state = self.state.borrow_mut();
+            if !state.is_replaying() {
+                state.block(BlockCause::Unreadable, unreadable);
+            }
+            Ok::<_, WorkflowError>(payload)
+        })?;
+        Ok(Draft { payload, compact: self.describe_compact(value) })
+    }
+
+    fn describe_compact(&self, value: &impl Serialize) -> Option<Bytes> {
+        let is_needed = self.state.borrow().may_replay_format_1();
+        is_needed.then(|| value::describe_compact(value).ok())?
     }
 
     /// Gives the step's number too.
@@ -381,21 +416,27 @@ impl Context {
 }
 
 impl<I: Serialize, O> Activity<I, O> {
-    pub(super) fn command(self, input: &I) -> Result<Command, WorkflowError> {
+    pub(super) fn command(self, ctx: &Context, input: &I) -> Result<Command, WorkflowError> {
         check_name("an activity", self.name)?;
         let event = Event::new(EventKind::ActivityScheduled, 0, self.name);
         Ok(Command {
-            event: event.with(Payload::of("the activity's input", input)?),
+            event: event.with_draft(ctx.draft("the activity's input", input, self.decode)?),
             detail: Detail::Activity { queue: self.queue, policy: self.policy },
         })
     }
 }
 
 impl<I: Serialize, O> Workflow<I, O> {
-    fn command(self, kind: EventKind, id: &str, input: &I) -> Result<Event, WorkflowError> {
+    fn command(
+        self,
+        ctx: &Context,
+        kind: EventKind,
+        id: &str,
+        input: &I,
+    ) -> Result<Event, WorkflowError> {
         key_of(self.name, id)?;
         let event = Event { target: id.into(), ..Event::new(kind, 0, self.name) };
-        Ok(event.with(Payload::of("the workflow's input", input)?))
+        Ok(event.with_draft(ctx.draft("the workflow's input", input, self.decode)?))
     }
 }
 

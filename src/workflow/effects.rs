@@ -22,7 +22,8 @@ impl<A: Entity> Effects<A> {
         id: &str,
         input: &I,
     ) {
-        let note = Payload::of("the input", input).map(|input| Note::Start { input, parent: None });
+        let note = Payload::of("the input", input, workflow.decode)
+            .map(|input| Note::Start { input, parent: None });
         self.formats.push(Format::workflow(workflow.name));
         self.note(workflow.name, id, note);
     }
@@ -36,8 +37,8 @@ impl<A: Entity> Effects<A> {
         signal: Signal<T>,
         value: &T,
     ) {
-        let value =
-            check_name("a signal", signal.name).and_then(|()| Payload::of("the signal", value));
+        let value = check_name("a signal", signal.name)
+            .and_then(|()| Payload::of("the signal", value, signal.decode));
         self.note(
             workflow.name,
             id,

@@ -5,9 +5,10 @@ use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Description, Error, History, Query, Signal, Workflow, Workflows, payload::Payload,
-    target::Target,
+    Description, Error, History, Query, Signal, Workflow, Workflows, machine::Outcome,
+    payload::Payload, target::Target,
 };
+use crate::{actor::Reason, codec::value::Decode};
 
 /// How long a start waits for the end. It must still have time to be answered if it is sent again.
 const START_WAIT: Duration = Duration::from_secs(2);
@@ -17,6 +18,7 @@ const START_WAIT: Duration = Duration::from_secs(2);
 pub struct Handle<I, O> {
     /// Or why there can be no such workflow.
     target: Result<Target, Arc<dyn Fn() -> Error + Send + Sync>>,
+    decode: Decode<I>,
     types: PhantomData<fn(I) -> O>,
 }
 
@@ -28,7 +30,7 @@ impl Workflows {
             let kind = if is_unknown { Error::Unknown } else { Error::Invalid };
             Arc::new(move || kind(cause.clone())) as Arc<dyn Fn() -> Error + Send + Sync>
         });
-        Handle { target, types: PhantomData }
+        Handle { target, decode: workflow.decode, types: PhantomData }
     }
 }
 
@@ -36,7 +38,7 @@ impl<I, O> Handle<I, O> {
     /// The same workflow, for one call under an idempotency key of up to 1,024 bytes. Sent again
     /// under that key, the call gets its first answer and is not applied again.
     pub fn keyed(&self, key: &str) -> Self {
-        Self { target: self.target.clone().map(|it| it.keyed(Some(key))), types: PhantomData }
+        Self { target: self.target.clone().map(|it| it.keyed(Some(key))), ..*self }
     }
 
     /// Starts the workflow. When this returns, that is on the disks of a majority.
@@ -47,7 +49,7 @@ impl<I, O> Handle<I, O> {
     where
         I: Serialize,
     {
-        self.target()?.start(encoded("the input", input)?, Duration::ZERO).await.map(drop)
+        self.start_and_wait(input, Duration::ZERO).await.map(drop)
     }
 
     /// Starts the workflow, and waits for its result. Under [`keyed`](Self::keyed), a repeat with the
@@ -63,7 +65,7 @@ impl<I, O> Handle<I, O> {
         let target = self.target()?;
         // The first answer under a key is stored, so it cannot wait for the end.
         let wait = if target.request.is_some() { Duration::ZERO } else { START_WAIT };
-        match target.start(encoded("the input", input)?, wait).await? {
+        match self.start_and_wait(input, wait).await? {
             Some(outcome) => decoded(&outcome.map_err(Error::Failed)?),
             None => self.result().await,
         }
@@ -86,7 +88,12 @@ impl<I, O> Handle<I, O> {
     /// # Errors
     /// If the workflow does not exist, has ended, or has too many signals waiting.
     pub async fn signal<T: Serialize>(&self, signal: Signal<T>, value: &T) -> Result<(), Error> {
-        self.target()?.signal(signal.name, encoded("the signal", value)?, None).await.map(drop)
+        let (target, value) = (self.target()?, encoded("the signal", value, signal.decode)?);
+        let sent = target.signal(signal.name, value.clone(), None).await;
+        match if_key_reused(&sent, || value.to_compact(signal.decode)) {
+            Some(value) => target.signal(signal.name, value, None).await.map(drop),
+            None => sent.map(drop),
+        }
     }
 
     /// Sends a signal, and in the same entry starts the workflow if there is none. The result says
@@ -103,8 +110,15 @@ impl<I, O> Handle<I, O> {
     where
         I: Serialize,
     {
-        let (value, input) = (encoded("the signal", value)?, encoded("the input", input)?);
-        self.target()?.signal(signal.name, value, Some(input)).await
+        let value = encoded("the signal", value, signal.decode)?;
+        let input = encoded("the input", input, self.decode)?;
+        let target = self.target()?;
+        let sent = target.signal(signal.name, value.clone(), Some(input.clone())).await;
+        let compact = || value.to_compact(signal.decode).zip(input.to_compact(self.decode));
+        match if_key_reused(&sent, compact) {
+            Some((value, input)) => target.signal(signal.name, value, Some(input)).await,
+            None => sent,
+        }
     }
 
     /// Asks the workflow's code. The answer shows every signal that the code could take before
@@ -117,7 +131,8 @@ impl<I, O> Handle<I, O> {
         query: Query<A, R>,
         argument: &A,
     ) -> Result<R, Error> {
-        decoded(&self.target()?.query(query.name, encoded("the argument", argument)?).await?)
+        let argument = Payload::unchecked("the argument", argument).map_err(Error::unsent)?;
+        decoded(&self.target()?.query(query.name, argument).await?)
     }
 
     /// Where it stands.
@@ -171,13 +186,30 @@ impl<I, O> Handle<I, O> {
         self.target()?.dismiss().await
     }
 
+    async fn start_and_wait(&self, input: &I, wait: Duration) -> Result<Option<Outcome>, Error>
+    where
+        I: Serialize,
+    {
+        let (target, input) = (self.target()?, encoded("the input", input, self.decode)?);
+        let started = target.start(input.clone(), wait).await;
+        match if_key_reused(&started, || input.to_compact(self.decode)) {
+            Some(input) => target.start(input, wait).await,
+            None => started,
+        }
+    }
+
     fn target(&self) -> Result<&Target, Error> {
         self.target.as_ref().map_err(|error| error())
     }
 }
 
-fn encoded<T: Serialize>(what: &str, value: &T) -> Result<Payload, Error> {
-    Payload::of(what, value).map_err(Error::unsent)
+fn encoded<T: Serialize>(what: &str, value: &T, decode: Decode<T>) -> Result<Payload, Error> {
+    Payload::of(what, value, decode).map_err(Error::unsent)
+}
+
+/// Format 1 may have recorded the key for this very call, which is then sent again in its encoding.
+fn if_key_reused<T, C>(sent: &Result<T, Error>, compact: impl FnOnce() -> Option<C>) -> Option<C> {
+    matches!(sent, Err(Error::Call(it)) if *it.reason() == Reason::KeyReused).then(compact)?
 }
 
 fn decoded<T: DeserializeOwned>(payload: &Payload) -> Result<T, Error> {
@@ -186,7 +218,7 @@ fn decoded<T: DeserializeOwned>(payload: &Payload) -> Result<T, Error> {
 
 impl<I, O> Clone for Handle<I, O> {
     fn clone(&self) -> Self {
-        Self { target: self.target.clone(), types: PhantomData }
+        Self { target: self.target.clone(), ..*self }
     }
 }
 

@@ -5,17 +5,19 @@
 
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::{
     Error, WorkflowError,
     error::cut,
-    payload::{Payload, from_hex, to_hex},
+    payload::{Draft, Payload, from_hex, to_hex},
 };
+use crate::codec::value;
 
 /// Of an exported history. Raise it when earlier code would replay one differently.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 
 /// What a message quotes of a payload.
 const QUOTED_BYTES: usize = 300;
@@ -52,6 +54,9 @@ pub struct Event {
     pub(super) is_retry: bool,
     #[serde(rename = "o", default, skip_serializing_if = "is_default")]
     pub(super) opening: Option<Opening>,
+    /// That of a command's [`Draft`], until the command is given.
+    #[serde(skip)]
+    pub(super) compact: Option<Bytes>,
 }
 
 /// What a run is given at its start, beside its input.
@@ -147,11 +152,16 @@ impl Event {
             is_compensation: false,
             is_retry: false,
             opening: None,
+            compact: None,
         }
     }
 
     pub(super) fn with(self, payload: Payload) -> Self {
         Self { payload: Some(payload), ..self }
+    }
+
+    pub(super) fn with_draft(self, Draft { payload, compact }: Draft) -> Self {
+        Self { payload: Some(payload), compact, ..self }
     }
 
     /// The end of a step, of the first of `kinds` if it succeeded.
@@ -211,15 +221,17 @@ impl Event {
     /// Whether the code, in giving `asked`, does what this recorded command did. Without a node an
     /// entity's command has no name.
     pub(super) fn is_repeated_by(&self, asked: &Self) -> bool {
-        let is_same_payload = match (&self.payload, &asked.payload) {
-            (Some(recorded), Some(asked)) => recorded.is_like(asked),
-            (recorded, asked) => recorded == asked,
-        };
         let is_nameless = asked.kind == EventKind::EntityCalled && asked.name.is_empty();
         (self.kind, self.step, self.millis) == (asked.kind, asked.step, asked.millis)
             && (self.name == asked.name || is_nameless)
             && self.target == asked.target
-            && is_same_payload
+            && self.payload == asked.payload
+    }
+
+    /// Whether `asked` has this command's value, but for the order of a sequence.
+    pub(super) fn is_reordered_by(&self, asked: &Self) -> bool {
+        let both = self.payload.as_ref().zip(asked.payload.as_ref());
+        both.is_some_and(|(old, new)| old != new && value::differs_only_in_order(&new.0, &old.0))
     }
 
     /// For a message to people.
@@ -268,8 +280,8 @@ struct Exported {
     target: String,
     time_ms: u64,
     /// For people.
-    #[serde(default, skip_serializing_if = "is_default")]
-    value: Option<Value>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    value: Option<Box<RawValue>>,
     /// For replay: the payload as it is stored, in hexadecimal.
     #[serde(default, skip_serializing_if = "is_default")]
     raw: Option<String>,
@@ -323,18 +335,23 @@ impl History {
     /// If the text is none, or is of a later format.
     pub fn from_json(json: &str) -> Result<Self, Error> {
         let invalid = |cause: String| Error::Invalid(format!("that is no history: {cause}"));
-        let all: Vec<Value> = serde_json::from_str(json).map_err(|it| invalid(it.to_string()))?;
-        match all.first().and_then(|first| first["format"].as_u64()) {
-            Some(format) if format == u64::from(FORMAT) => {}
-            Some(format) => {
+        let all: Vec<&RawValue> =
+            serde_json::from_str(json).map_err(|it| invalid(it.to_string()))?;
+        #[derive(Deserialize)]
+        struct First {
+            format: u32,
+        }
+        match all.first().and_then(|first| serde_json::from_str(first.get()).ok()) {
+            Some(First { format: 1..=FORMAT }) => {}
+            Some(First { format }) => {
                 return Err(Error::Invalid(format!(
-                    "the history has format {format}, and this release reads format {FORMAT}"
+                    "the history has format {format}, and this release reads up to format {FORMAT}"
                 )));
             }
             None => return Err(invalid("it does not begin with a `started` event".into())),
         }
-        let read = |(at, event): (usize, Value)| {
-            let it: Exported = serde_json::from_value(event)
+        let read = |(at, event): (usize, &RawValue)| {
+            let it: Exported = serde_json::from_str(event.get())
                 .map_err(|error| invalid(format!("event {at}: {error}")))?;
             let raw = it.raw.map(|raw| {
                 from_hex(&raw)
@@ -353,6 +370,7 @@ impl History {
                 is_compensation: it.compensation,
                 is_retry: it.retried,
                 opening: it.opening,
+                compact: None,
             })
         };
         all.into_iter().enumerate().map(read).collect::<Result<_, Error>>().map(Self)

@@ -2,9 +2,12 @@
 
 use std::{fmt, marker::PhantomData, time::Duration};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::actor::Backoff;
+use crate::{
+    actor::Backoff,
+    codec::value::{self, Decode},
+};
 
 pub(super) const DEFAULT_QUEUE: &str = "default";
 
@@ -14,12 +17,15 @@ pub(super) const START_TO_CLOSE: Duration = Duration::from_secs(600);
 /// Names a type of workflow with the input `I` and the result `O`.
 pub struct Workflow<I, O> {
     pub(super) name: &'static str,
+    /// Reads an input back before it is sent.
+    pub(super) decode: Decode<I>,
     types: PhantomData<fn(I) -> O>,
 }
 
 /// Names a message of type `T` to a running workflow.
 pub struct Signal<T> {
     pub(super) name: &'static str,
+    pub(super) decode: Decode<T>,
     types: PhantomData<fn(T) -> T>,
 }
 
@@ -38,6 +44,7 @@ pub struct Activity<I, O> {
     pub(super) name: &'static str,
     pub(super) queue: &'static str,
     pub(super) policy: Policy,
+    pub(super) decode: Decode<I>,
     types: PhantomData<fn(I) -> O>,
 }
 
@@ -134,12 +141,14 @@ const NO_POLICY: Policy = Policy {
 
 /// Derives would ask the same of the types.
 macro_rules! name {
-    ($name:ident<$($type:ident),*> $(, $field:ident: $value:expr)*) => {
+    ($name:ident<$($type:ident),*> $(reads $read:ident)? $(, $field:ident: $value:expr)*) => {
         impl<$($type),*> $name<$($type),*> {
             /// The name has 1 to 48 letters, digits, `-`, `_` or `.`. It is stored in histories, so
             /// it must never change.
-            pub const fn new(name: &'static str) -> Self {
-                Self { name, $($field: $value,)* types: PhantomData }
+            pub const fn new(name: &'static str) -> Self
+            $(where $read: DeserializeOwned)?
+            {
+                Self { name, $(decode: value::decode::<$read>,)? $($field: $value,)* types: PhantomData }
             }
 
             /// Its name.
@@ -164,7 +173,7 @@ macro_rules! name {
     };
 }
 
-name!(Workflow<I, O>);
-name!(Signal<T>);
+name!(Workflow<I, O> reads I);
+name!(Signal<T> reads T);
 name!(Query<A, R>);
-name!(Activity<I, O>, queue: DEFAULT_QUEUE, policy: NO_POLICY);
+name!(Activity<I, O> reads I, queue: DEFAULT_QUEUE, policy: NO_POLICY);

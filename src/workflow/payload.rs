@@ -1,35 +1,52 @@
 //! An application's value, as it is stored.
 
 use bytes::Bytes;
-use ciborium::Value as Cbor;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::Value as Json;
+use serde_json::value::RawValue;
 
 use super::{ErrorKind, WorkflowError, limits::PAYLOAD_BYTES_MAX};
-use crate::codec::cbor;
+use crate::codec::{
+    self,
+    value::{self, Decode},
+};
 
-/// CBOR's tag for embedded JSON. What came over HTTP stays JSON, since serde reads some types
-/// differently from the two.
-const JSON_MARK: [u8; 3] = [0xD9, 0x01, 0x06];
-
-/// CBOR, or [`JSON_MARK`] and JSON.
+/// In any of the encodings of [`value`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub(crate) struct Payload(pub(super) Bytes);
 
+/// A value that a workflow's code has given, before it is recorded or compared with the history.
+pub(super) struct Draft {
+    pub(super) payload: Payload,
+    /// Its [compact description](value::describe_compact), if format 1 may have recorded it.
+    pub(super) compact: Option<Bytes>,
+}
+
 impl Payload {
-    /// `what` names the value in an error.
-    pub(super) fn of<T: Serialize + ?Sized>(what: &str, value: &T) -> Result<Self, WorkflowError> {
-        let bytes = cbor::encode(value).map_err(|error| {
+    /// Refuses a value that `decode` cannot read back. `what` names it in an error.
+    pub(super) fn of<T: Serialize>(
+        what: &str,
+        value: &T,
+        decode: Decode<T>,
+    ) -> Result<Self, WorkflowError> {
+        let bytes = value::encode_for(value, decode);
+        Self::encoded(what, bytes.map(|it| value::shrink_to(PAYLOAD_BYTES_MAX, it, decode)))
+    }
+
+    /// For a value that is not recorded, or that its receiver checks.
+    pub(super) fn unchecked(what: &str, value: &impl Serialize) -> Result<Self, WorkflowError> {
+        Self::encoded(what, value::encode_unchecked(value))
+    }
+
+    fn encoded(what: &str, bytes: Result<Bytes, codec::Error>) -> Result<Self, WorkflowError> {
+        let bytes = bytes.map_err(|error| {
             WorkflowError::of(ErrorKind::Invalid, format!("cannot encode {what}: {error}"))
         })?;
         Self(bytes).within_limit(what)
     }
 
     pub(crate) fn of_json(json: &[u8]) -> Result<Self, super::Error> {
-        Self([&JSON_MARK, json].concat().into())
-            .within_limit("the body")
-            .map_err(super::Error::unsent)
+        Self(value::from_json(json)).within_limit("the body").map_err(super::Error::unsent)
     }
 
     pub(super) fn within_limit(self, what: &str) -> Result<Self, WorkflowError> {
@@ -48,57 +65,24 @@ impl Payload {
         self.0.len()
     }
 
-    pub(super) fn is_json(&self) -> bool {
-        self.0.starts_with(&JSON_MARK)
-    }
-
     pub(super) fn decode<T: DeserializeOwned>(&self) -> Result<T, String> {
-        match self.0.strip_prefix(&JSON_MARK) {
-            Some(json) => serde_json::from_slice(json).map_err(|error| error.to_string()),
-            None => cbor::decode(&self.0).map_err(|error| error.to_string()),
-        }
+        value::decode(&self.0).map_err(|error| error.to_string())
     }
 
     /// For people, without knowing its type.
-    pub(crate) fn to_json(&self) -> Json {
-        match self.is_json() {
-            true => self.decode().unwrap_or_default(),
-            false => self.decode().map(shown).unwrap_or_default(),
-        }
+    pub(crate) fn to_json(&self) -> Box<RawValue> {
+        value::to_json(&self.0)
     }
 
-    /// Equal but for the order of maps, which a `HashMap` changes from run to run.
-    pub(super) fn is_like(&self, other: &Self) -> bool {
-        let read = |it: &Self| cbor::decode(&it.0).map(sorted).ok();
-        self == other
-            || (self.len() == other.len() && read(self).is_some_and(|it| Some(it) == read(other)))
+    /// As format 1 encoded it.
+    pub(super) fn to_compact<T: Serialize>(&self, decode: Decode<T>) -> Option<Self> {
+        value::to_compact(&self.0, decode).filter(|it| it.len() <= PAYLOAD_BYTES_MAX).map(Self)
     }
-}
 
-fn shown(value: Cbor) -> Json {
-    match value {
-        Cbor::Map(pairs) => {
-            let pairs = pairs.into_iter().map(|(key, value)| match shown(key) {
-                Json::String(key) => (key, shown(value)),
-                key => (key.to_string(), shown(value)),
-            });
-            Json::Object(pairs.collect())
+    pub(super) fn reduce_to_fingerprint(&mut self) {
+        if let Some(fingerprint) = value::fingerprint(&self.0) {
+            self.0 = Bytes::copy_from_slice(&fingerprint.to_be_bytes());
         }
-        Cbor::Array(items) => items.into_iter().map(shown).collect(),
-        Cbor::Tag(_, inner) => shown(*inner),
-        plain => serde_json::to_value(plain).unwrap_or_default(),
-    }
-}
-
-fn sorted(value: Cbor) -> Cbor {
-    match value {
-        Cbor::Map(pairs) => {
-            let mut pairs: Vec<_> = pairs.into_iter().map(|(key, it)| (key, sorted(it))).collect();
-            pairs.sort_by_cached_key(|(key, _)| cbor::encode(key).ok());
-            Cbor::Map(pairs)
-        }
-        Cbor::Array(items) => Cbor::Array(items.into_iter().map(sorted).collect()),
-        plain => plain,
     }
 }
 

@@ -20,6 +20,7 @@ use super::{
     names::{Policy, span},
     payload::Payload,
 };
+use crate::codec::value::{self, Decode};
 
 /// 1 January 2030, in milliseconds.
 const EPOCH: u64 = 1_893_456_000_000;
@@ -126,7 +127,7 @@ where
 
     /// Runs the workflow until it waits for time to pass, or for a signal.
     pub fn start(mut self, input: &I) -> Self {
-        self.open_run(payload(input), 1);
+        self.open_run(payload(input, value::decode), 1);
         self.advance(Duration::ZERO);
         self
     }
@@ -141,7 +142,7 @@ where
     /// Sends a signal.
     pub fn signal<T: Serialize>(&mut self, signal: Signal<T>, value: &T) {
         let event = Event::new(EventKind::SignalReceived, 0, signal.name);
-        self.signals.push_back(event.with(payload(value)));
+        self.signals.push_back(event.with(payload(value, signal.decode)));
         self.advance(Duration::ZERO);
     }
 
@@ -155,7 +156,8 @@ where
     /// Asks the workflow's code.
     pub fn query<A: Serialize, R: DeserializeOwned>(&self, query: Query<A, R>, argument: &A) -> R {
         let machine = self.machine.as_ref().expect("the workflow has not been started");
-        let answer = machine.query(query.name, &payload(argument));
+        let argument = Payload::unchecked("the argument", argument);
+        let answer = machine.query(query.name, &argument.unwrap_or_else(|error| panic!("{error}")));
         let answer = answer.unwrap_or_else(|| Err("it has no handler".into())).flatten();
         let answer = answer.and_then(|answer| answer.decode());
         answer.unwrap_or_else(|why| panic!("query {:?} failed: {why}", query.name))
@@ -197,7 +199,7 @@ where
     ) -> Self {
         let stand_in = move |target: &str, input: &Payload| {
             let result = code(target, input.decode().expect("a stand-in takes its step's input"))?;
-            Payload::of("the result", &result).map_err(|error| (error, true))
+            Payload::unchecked("the result", &result).map_err(|error| (error, true))
         };
         self.stand_ins.insert(role, Box::new(stand_in));
         self
@@ -334,8 +336,8 @@ where
     }
 }
 
-fn payload(value: &impl Serialize) -> Payload {
-    Payload::of("the value", value).unwrap_or_else(|error| panic!("{error}"))
+fn payload<T: Serialize>(value: &T, decode: Decode<T>) -> Payload {
+    Payload::of("the value", value, decode).unwrap_or_else(|error| panic!("{error}"))
 }
 
 impl<I, O> fmt::Debug for Rehearsal<I, O> {

@@ -84,7 +84,7 @@ impl Saga {
         compensation: Activity<I, U>,
         input: &I,
     ) -> Result<(), WorkflowError> {
-        let mut command = compensation.command(input)?;
+        let mut command = compensation.command(&self.ctx, input)?;
         command.event.is_compensation = true;
         self.ctx.state.borrow().check(self.ctx.guard)?;
         let mut all = self.compensations.borrow_mut();

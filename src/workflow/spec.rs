@@ -11,7 +11,6 @@ use std::{
 
 use futures_util::FutureExt;
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::Value;
 
 use super::{
     Blockage, Context, History, Signal, Workflow, WorkflowError,
@@ -21,6 +20,7 @@ use super::{
     payload::Payload,
 };
 use crate::{
+    codec::value,
     jobs::{QueueSpec, Terms},
     shard::{Format, Release},
 };
@@ -48,7 +48,8 @@ pub struct WorkflowSpec {
     pub(super) name: &'static str,
     pub(super) code: Code,
     pub(super) check_input: Check,
-    pub(super) show_result: fn(&Payload) -> Option<Value>,
+    /// Encodes a result anew, so that one of format 1 is shown as JSON would show it.
+    pub(super) show_result: fn(&Payload) -> Option<Payload>,
     pub(super) signals: BTreeMap<&'static str, Check>,
     pub(super) retention: Duration,
     pub(super) history_limit: u64,
@@ -70,7 +71,8 @@ impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned + 'static> W
             let run = async move {
                 let first_step = ctx.state.borrow().next_step;
                 let input = ctx.read(first_step, "the input", &input).await;
-                Payload::of("the workflow's result", &code(ctx, input).await?)
+                let result = code(ctx.clone(), input).await?;
+                ctx.draft("the workflow's result", &result, value::decode)
             };
             run.boxed_local()
         });
@@ -78,7 +80,7 @@ impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned + 'static> W
             name: self.name,
             code,
             check_input: check::<I>,
-            show_result: |result| serde_json::to_value(result.decode::<O>().ok()?).ok(),
+            show_result: |result| Payload::unchecked("", &result.decode::<O>().ok()?).ok(),
             signals: BTreeMap::new(),
             retention: RETENTION,
             history_limit: HISTORY_EVENTS_MAX,

@@ -141,9 +141,14 @@ impl Target {
 
     /// Its result as the type shows itself in JSON.
     #[cfg(feature = "http")]
-    pub(crate) fn result_in_json(&self, description: &Description) -> Option<serde_json::Value> {
+    pub(crate) fn result_in_json(
+        &self,
+        description: &Description,
+    ) -> Option<Box<serde_json::value::RawValue>> {
         let result = description.result.as_ref()?;
-        Some((self.spec().show_result)(result).unwrap_or_else(|| result.to_json()))
+        let is_readable = crate::codec::value::is_readable(&result.0);
+        let anew = (!is_readable).then(|| (self.spec().show_result)(result)).flatten();
+        Some(anew.as_ref().unwrap_or(result).to_json())
     }
 
     pub(crate) async fn history(&self) -> Result<History, Error> {

@@ -36,7 +36,7 @@ fn rehearse(
 
 fn begin(spec: &WorkflowSpec) -> (Machine, Event, Result<Vec<Command>, Blockage>) {
     let opening = Some(Opening { run: 1, seed: [7; 4], history_limit: spec.history_limit });
-    let start = Event::new(EventKind::Started, 1, "flow").with(Payload::of("", &0).unwrap());
+    let start = Event::new(EventKind::Started, 1, "flow").with(Payload::unchecked("", &0).unwrap());
     let start = Event { opening, ..start };
     let mut machine = Machine::new(spec.code.clone(), Rc::default(), None);
     let commands = machine.deliver(&start);
@@ -299,7 +299,8 @@ fn a_handler_is_given_signals_for_as_long_as_a_shielded_wait_lasts() {
         Ok(format!("{at_limit} {}", seen.get()))
     });
     let (mut machine, ..) = begin(&spec.history_limit(60));
-    let signal = Event::new(EventKind::SignalReceived, 0, "go").with(Payload::of("", &1).unwrap());
+    let signal =
+        Event::new(EventKind::SignalReceived, 0, "go").with(Payload::unchecked("", &1).unwrap());
     let mut commands = Vec::new();
     while machine.listens_to("go") {
         commands = machine.deliver(&signal).unwrap();

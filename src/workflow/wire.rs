@@ -39,7 +39,7 @@ impl Handler<Order> for Door {
 }
 
 pub(super) fn kind() -> Kind {
-    Kind::of(&Arc::new(Protocol::<Door>::new(PROTOCOL).message::<Order>("order").durable()))
+    Kind::of(&Arc::new(Protocol::<Door>::new(PROTOCOL).cbor::<Order>("order").durable()))
 }
 
 /// The first group goes to a workflow's key, and the second to a shard.
@@ -97,6 +97,20 @@ impl Message for Order {
 }
 
 impl Order {
+    /// With each value's fingerprint in its place, so that equal orders have the same bytes.
+    pub(super) fn fingerprinted(mut self) -> Self {
+        let values = match &mut self {
+            Self::Start { input, .. } => [Some(input), None],
+            Self::Signal { value, input, .. } => [Some(value), input.as_mut()],
+            Self::Report { verdict: Verdict::Completed(it) | Verdict::Alive(it), .. } => {
+                [Some(it), None]
+            }
+            _ => [None, None],
+        };
+        values.into_iter().flatten().for_each(Payload::reduce_to_fingerprint);
+        self
+    }
+
     pub(super) fn is_read(&self) -> bool {
         use Order::*;
         matches!(

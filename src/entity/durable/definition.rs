@@ -8,7 +8,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Command, Decide, Durable, Effects, Entity, EventSourced, Sourced, State};
 use crate::{
-    codec::{self, cbor},
+    codec::{self, value},
     remote::Protocol,
 };
 
@@ -30,7 +30,7 @@ pub struct EntitySpec<A: Entity> {
 /// What it takes to run one type's commands.
 pub(super) struct Rules<A: Entity> {
     pub(super) kind: Arc<str>,
-    pub(super) commands: Vec<(Arc<str>, Run<A>)>,
+    pub(super) commands: Vec<(Arc<str>, Run<A>, ToCompact)>,
     pub(super) snapshot_every: u64,
     pub(super) feed: Option<Duration>,
 }
@@ -41,6 +41,9 @@ pub(super) type Run<A> = fn(
     &[u8],
     &mut Effects<A>,
 ) -> Result<Bytes, codec::Error>;
+
+/// Gives a command as format 1 encoded it.
+type ToCompact = fn(&[u8]) -> Option<Bytes>;
 
 // The bounds are on the functions, where the compiler shows the traits' own advice.
 
@@ -91,7 +94,9 @@ impl<A: Entity> EntitySpec<A> {
             + 'static,
     {
         self.protocol = self.protocol.message::<M>(name);
-        self.rules.commands.push((name.into(), run));
+        self.rules
+            .commands
+            .push((name.into(), run, |body| value::to_compact(body, value::decode::<M>)));
         self
     }
 }
@@ -108,7 +113,7 @@ impl<S: State> EntitySpec<Durable<S>> {
             + 'static,
     {
         self.add::<M>(name, |state, body, effects| {
-            cbor::encode(&state.handle(cbor::decode::<M>(body)?, effects))
+            value::encode(&state.handle(value::decode::<M>(body)?, effects))
         })
     }
 }
@@ -125,7 +130,7 @@ impl<S: EventSourced> EntitySpec<Sourced<S>> {
             + 'static,
     {
         self.add::<M>(name, |state, body, effects| {
-            cbor::encode(&state.decide(cbor::decode::<M>(body)?, effects))
+            value::encode(&state.decide(value::decode::<M>(body)?, effects))
         })
     }
 

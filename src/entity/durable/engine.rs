@@ -200,7 +200,10 @@ impl<A: Entity> Engine<A> {
         let last_write = self.last_write;
         let reply = |ticket, reply| ledger.release_after(last_write, Waiter::Caller(ticket, reply));
         match self.recent.find(request, ledger) {
-            Ok(Some(first)) if first.fingerprint == request.fingerprint => {
+            Ok(Some(first))
+                if first.fingerprint == request.fingerprint
+                    || first.is_for_compact(letter, &self.rules, ledger) =>
+            {
                 return reply(ticket, Ok(first.reply));
             }
             Ok(Some(_)) => return reply(ticket, Err(Reason::KeyReused)),

@@ -18,6 +18,7 @@ use crate::{
     codec::{
         self, BoxError,
         cbor::{self, Record},
+        value,
     },
     remote::Remotes,
     shard::{self, Format, Table, Writes, prefix_end},
@@ -115,7 +116,8 @@ impl<A: Entity> Instance<A> {
         exists: bool,
         reminders: BTreeMap<String, Reminder>,
     ) -> Result<Self, codec::Error> {
-        let baseline = A::EVENT_VERSION.is_none().then(|| cbor::encode(&state)).transpose()?;
+        let baseline =
+            A::EVENT_VERSION.is_none().then(|| value::encode_unchecked(&state)).transpose()?;
         Ok(Self { state, sequence, exists, records: Vec::new(), baseline, reminders })
     }
 
@@ -177,8 +179,8 @@ impl<A: Entity> Instance<A> {
         let was_due = self.next_due();
         let missed = order.reminder.map_or(0, |(name, now)| self.reschedule(name, now));
         let mut effects = Effects::<A>::new(id.key.clone(), remotes.clone(), missed);
-        let reply = match rules.commands.iter().find(|(name, _)| **name == *order.name) {
-            Some((_, run)) => run(&mut self.state, order.body, &mut effects)?,
+        let reply = match rules.commands.iter().find(|(name, ..)| **name == *order.name) {
+            Some((_, run, _)) => run(&mut self.state, order.body, &mut effects)?,
             None if order.name == DELETE => {
                 effects.delete();
                 cbor::encode(&self.exists)?
@@ -229,14 +231,15 @@ impl<A: Entity> Instance<A> {
     /// One record has one version: an earlier one if all of `events` have a form in it.
     fn encode_events(events: &[A::Event]) -> Result<Events, codec::Error> {
         let current = A::EVENT_VERSION.unwrap_or_default();
-        let old = events.iter().map(|event| encode_old(A::old_event(event), current));
+        let old =
+            events.iter().map(|event| encode_old(A::old_event(event), current, A::read_event));
         let old = old.collect::<Result<Option<Vec<_>>, _>>()?.unwrap_or_default();
         Ok(match old.first().map(|(version, _)| *version) {
             Some(version) if old.iter().all(|(other, _)| *other == version) => {
                 Events { version, events: old.into_iter().map(|(_, event)| event).collect() }
             }
             _ => {
-                let events = events.iter().map(cbor::encode).collect::<Result<_, _>>()?;
+                let events = events.iter().map(value::encode).collect::<Result<_, _>>()?;
                 Events { version: current, events }
             }
         })
@@ -268,12 +271,15 @@ impl<A: Entity> Instance<A> {
         let wants_head =
             self.baseline.is_some() || (has_events && since_snapshot >= rules.snapshot_every);
         if needs_head || wants_head {
-            let state = cbor::encode(&self.state)?;
+            let state = value::encode_unchecked(&self.state)?;
             if !needs_head && self.baseline.as_ref() == Some(&state) {
                 return Ok(());
             }
-            let old = encode_old(self.state.downgrade(), A::State::VERSION)?;
-            let (version, stored) = old.unwrap_or_else(|| (A::State::VERSION, state.clone()));
+            let old = encode_old(self.state.downgrade(), A::State::VERSION, A::State::upgrade)?;
+            let (version, stored) = match old {
+                Some(old) => old,
+                None => (A::State::VERSION, self.encode_state()?),
+            };
             *state_version = Some(version);
             let reminders = self.reminders.clone();
             let head =
@@ -290,6 +296,12 @@ impl<A: Entity> Instance<A> {
             self.records.push(first);
         }
         Ok(())
+    }
+
+    /// Reading it back costs as much again, so a state that has not changed never comes here.
+    fn encode_state(&self) -> Result<Bytes, codec::Error> {
+        let state = value::encode(&self.state)?;
+        Ok(value::shrink_to(RECORD_BYTES_MAX, state, value::decode::<A::State>))
     }
 
     fn erase(&mut self, id: &EntityId, writes: &mut Writes) -> Result<(), Reason> {

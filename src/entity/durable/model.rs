@@ -7,7 +7,7 @@ use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::Effects;
-use crate::codec::{self, BoxError, cbor};
+use crate::codec::{self, BoxError, value};
 
 /// The state of a durable entity. One that has never been written has its `Default`.
 #[diagnostic::on_unimplemented(
@@ -100,7 +100,7 @@ impl Stored<'_> {
     /// # Errors
     /// If it does not have that shape.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, BoxError> {
-        Ok(cbor::decode(self.bytes)?)
+        Ok(value::decode(self.bytes)?)
     }
 
     pub(in crate::entity) fn read<T: DeserializeOwned>(
@@ -120,17 +120,19 @@ impl Stored<'_> {
     }
 }
 
-/// What a `downgrade` hook gave, encoded.
-pub(in crate::entity) fn encode_old(
+/// What a `downgrade` hook gave, encoded. It is refused unless `upgrade` reads it.
+pub(in crate::entity) fn encode_old<T: Serialize>(
     old: Option<(u32, impl Serialize)>,
     current: u32,
+    upgrade: fn(Stored<'_>) -> Result<T, BoxError>,
 ) -> Result<Option<(u32, Bytes)>, codec::Error> {
-    let Some((version, value)) = old else { return Ok(None) };
+    let Some((version, old)) = old else { return Ok(None) };
     if version >= current {
         let why = format!("a downgrade gave version {version}, which is not below {current}");
         return Err(codec::Error::new(why));
     }
-    Ok(Some((version, cbor::encode(&value)?)))
+    let read = |bytes: &[u8]| upgrade(Stored { version, bytes }).map_err(codec::Error::new);
+    Ok(Some((version, value::encode_for(&old, read)?)))
 }
 
 /// Names, in addresses, the entities whose state `S` is saved whole: `Address<Durable<S>>`.
@@ -155,7 +157,7 @@ pub(super) mod sealed {
     #[expect(unnameable_types, reason = "it seals `Entity`")]
     pub trait Form {
         type State: State;
-        type Event: Serialize + 'static;
+        type Event: Serialize + DeserializeOwned + 'static;
 
         /// `None` if the state is saved whole.
         const EVENT_VERSION: Option<u32>;

@@ -9,12 +9,14 @@ use bytes::Bytes;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{
+    Entity,
+    definition::Rules,
     ledger::{Ledger, read, unreadable},
     records::{Answered, Class, EntityId},
 };
 use crate::{
     actor::Failure,
-    codec::cbor::Record,
+    codec::{cbor::Record, value},
     remote::{Letter, RequestKey, Ticket},
     shard::{Table, Writes, after},
 };
@@ -60,7 +62,7 @@ impl Request {
     /// Under the caller's idempotency key, which holds for one entity.
     pub(super) fn keyed(letter: &Letter, id: &EntityId) -> Option<Self> {
         let key = id.key(letter.request.as_ref()?.key.as_ref()?.as_bytes()).into();
-        let fingerprint = xxh3_64_with_seed(&letter.body, xxh3_64(letter.name.as_bytes()));
+        let fingerprint = fingerprint(&letter.name, &letter.body);
         Some(Self { class: Class::Caller, key, fingerprint, attempt: Attempt::Unknown })
     }
 
@@ -77,6 +79,27 @@ impl Request {
         }
         let answered = Answered { fingerprint: self.fingerprint, reply: reply.clone() };
         writes.put(Table::Requests, &self.class.key(generation, &self.key), answered.to_record());
+    }
+}
+
+/// The same for equal commands.
+fn fingerprint(name: &str, body: &[u8]) -> u64 {
+    let content = value::fingerprint(body).map(u64::to_be_bytes);
+    xxh3_64_with_seed(content.as_ref().map_or(body, |it| it), xxh3_64(name.as_bytes()))
+}
+
+impl Answered {
+    /// Whether format 1 recorded it for this command, which it encoded differently.
+    pub(super) fn is_for_compact<A: Entity>(
+        &self,
+        letter: &Letter,
+        rules: &Rules<A>,
+        ledger: &Ledger,
+    ) -> bool {
+        let command = rules.commands.iter().find(|(name, ..)| **name == *letter.name);
+        let compact = || Ok(command.and_then(|(.., to_compact)| to_compact(&letter.body)));
+        let compact = ledger.remotes.scope(compact).ok().flatten();
+        compact.is_some_and(|body| fingerprint(&letter.name, &body) == self.fingerprint)
     }
 }
 

@@ -365,7 +365,7 @@ fn a_message_of_another_type_or_a_decoder_that_panics_costs_one_message() {
     let items = unread(&mut subscription);
     assert!(
         matches!(&items[..], [Err(Gap::Undecodable(one)), Err(Gap::Undecodable(other)), Ok(Touchy)]
-            if one.contains("expected integer") && other.contains("panicked")),
+            if one.contains("expected u64") && other.contains("panicked")),
         "{items:?}"
     );
 }
@@ -388,13 +388,13 @@ fn limits_are_errors_and_what_is_just_within_them_works() {
         }
         let before_1970 = std::time::UNIX_EPOCH - secs(1);
         assert!(matches!(node.topic("t").publish_now(&before_1970), Err(Error::Encoding(_))));
-        // CBOR takes five bytes to say how many follow.
-        let [largest, over] = [MIB - 5, MIB - 4].map(|bytes| Bytes::from(vec![0; bytes]));
+        // One byte names the encoding, and five say how many follow.
+        let [largest, over] = [MIB - 6, MIB - 5].map(|bytes| Bytes::from(vec![0; bytes]));
         assert_eq!(topic(&node).publish(&over).await, Err(Error::TooLarge { bytes: MIB + 1 }));
         topic(&node).publish(&largest).await.unwrap();
     });
     let first = cluster.on(1, async move |_| subscription.recv().await);
-    assert_eq!(first.unwrap().unwrap().len(), MIB - 5);
+    assert_eq!(first.unwrap().unwrap().len(), MIB - 6);
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
+
 use super::{
     director::{Answer, Director, encoded},
     mail::Origin,
@@ -32,7 +34,8 @@ type Response = Result<Reply, Refusal>;
 
 impl Director {
     pub(super) fn order(&mut self, key: &Arc<str>, letter: &Letter) -> Result<Answer, Failure> {
-        let order = cbor::decode(&letter.body).map_err(|it| Failure::NotDelivered(it.into()))?;
+        let order: Order =
+            cbor::decode(&letter.body).map_err(|it| Failure::NotDelivered(it.into()))?;
         let is_keyed = letter.request.as_ref().is_some_and(|it| it.key.is_some());
         // A workflow's head knows the call that started it, which saves a record for each.
         let (wait_ms, needs_receipt) = match &order {
@@ -47,9 +50,18 @@ impl Director {
             Order::Report { token, .. } => &token.to_string().into(),
             _ => key,
         };
-        let receipt = needs_receipt.then(|| Receipt::of(letter, KIND, scope)).flatten();
-        if let Some(first) = receipt.as_ref().map(|it| self.annex.recall(it)).transpose()?.flatten()
-        {
+        let compared = is_keyed
+            .then(|| Letter { body: encoded(&order.clone().fingerprinted()), ..letter.clone() });
+        let compared = compared.as_ref().unwrap_or(letter);
+        let receipt = needs_receipt.then(|| Receipt::of(compared, KIND, scope)).flatten();
+        let first = match self.recall(receipt.as_ref()) {
+            // Format 1 recorded a hash of the call as it came.
+            Err(Failure::NotDelivered(Reason::KeyReused)) => {
+                self.recall(Receipt::of(letter, KIND, scope).as_ref())
+            }
+            first => first,
+        };
+        if let Some(first) = first? {
             return Ok(Answer::Now(first));
         }
         let starter = letter.request.as_ref().map(|it| (it.caller, it.number));
@@ -71,6 +83,10 @@ impl Director {
             self.annex.record(receipt, reply.clone());
         }
         Ok(Answer::Now(reply))
+    }
+
+    fn recall(&mut self, receipt: Option<&Receipt>) -> Result<Option<Bytes>, Failure> {
+        receipt.map_or(Ok(None), |receipt| self.annex.recall(receipt))
     }
 
     fn respond(

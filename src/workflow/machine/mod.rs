@@ -25,23 +25,26 @@ pub(super) use self::{
     state::{Command, Detail, Guard, Outcome, State},
 };
 use super::{
-    BlockCause, Blockage, Context, ErrorKind, Event, EventKind, Warning, payload::Payload,
+    BlockCause, Blockage, Context, ErrorKind, Event, EventKind, Warning, WorkflowError,
+    payload::{Draft, Payload},
 };
 use crate::{actor::Exit, remote::Remotes, shard::Releases};
 
 /// Polls in one turn, beyond which the code must be waking itself for ever.
 const POLLS_MAX: usize = 100_000;
 
+type Ending = Result<Draft, WorkflowError>;
+
 /// A workflow's function, with its types erased.
 pub(super) type Code =
-    Arc<dyn Fn(Context, Payload) -> LocalBoxFuture<'static, Outcome> + Send + Sync>;
+    Arc<dyn Fn(Context, Payload) -> LocalBoxFuture<'static, Ending> + Send + Sync>;
 
 /// One run in memory. After a turn has failed it must be dropped.
 pub(super) struct Machine {
     code: Code,
     sandbox: Rc<Sandbox>,
     state: Rc<RefCell<State>>,
-    root: Option<LocalBoxFuture<'static, Outcome>>,
+    root: Option<LocalBoxFuture<'static, Ending>>,
     /// Sagas that are being undone. The run ends only after them.
     background: Vec<LocalBoxFuture<'static, ()>>,
     /// The run's last command, until it can be given.
@@ -220,7 +223,7 @@ impl Machine {
             }
             let next_input = self.state.borrow_mut().continuation.take();
             if let Some(input) = next_input.filter(|_| self.root.is_some()) {
-                self.end(Event::new(EventKind::ContinuedAsNew, 0, "").with(input));
+                self.end(Event::new(EventKind::ContinuedAsNew, 0, "").with_draft(input));
             }
             self.background.append(&mut self.state.borrow_mut().spawned);
             let before = self.background.len();
@@ -234,15 +237,16 @@ impl Machine {
         (self.root, self.ending) = (None, Some(last));
     }
 
-    fn last_command(&self, outcome: Outcome) -> Event {
-        let gave_way = |it: &super::WorkflowError| {
+    fn last_command(&self, outcome: Ending) -> Event {
+        let gave_way = |it: &WorkflowError| {
             it.kind() == ErrorKind::Cancelled && self.state.borrow().is_cancelled
         };
-        let failure = match &outcome {
-            Err(error) if gave_way(error) => EventKind::Cancelled,
-            _ => EventKind::Failed,
+        let (kind, error) = match outcome {
+            Ok(result) => return Event::new(EventKind::Completed, 0, "").with_draft(result),
+            Err(error) if gave_way(&error) => (EventKind::Cancelled, error),
+            Err(error) => (EventKind::Failed, error),
         };
-        Event::ended([EventKind::Completed, failure], 0, "", outcome)
+        Event { error: Some(error), ..Event::new(kind, 0, "") }
     }
 
     fn foreign(&self, what: &str) -> Blockage {

@@ -13,11 +13,15 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Answer;
 use crate::{
+    codec::value,
     remote::Remotes,
     shard::{Format, Releases},
     workflow::{
         BlockCause, Blockage, ErrorKind, Event, EventKind, Warning, WorkflowError,
-        history::Opening, limits::*, names::Policy, payload::Payload,
+        history::Opening,
+        limits::*,
+        names::Policy,
+        payload::{Draft, Payload},
     },
 };
 
@@ -82,6 +86,8 @@ pub(in crate::workflow) struct State {
     pub(in crate::workflow) kind: String,
     pub(in crate::workflow) id: String,
     pub(in crate::workflow) opening: Option<Opening>,
+    /// Its input is in an encoding that format 1 did not have.
+    began_after_format_1: bool,
     /// The latest time of any event.
     pub(in crate::workflow) now: u64,
     draws: u64,
@@ -99,7 +105,7 @@ pub(in crate::workflow) struct State {
     pub(in crate::workflow) queries: BTreeMap<&'static str, QueryHandler>,
     versions: BTreeMap<String, bool>,
     pub(in crate::workflow) is_cancelled: bool,
-    pub(in crate::workflow) continuation: Option<Payload>,
+    pub(in crate::workflow) continuation: Option<Draft>,
     pub(super) spawned: Vec<LocalBoxFuture<'static, ()>>,
     sagas: u64,
     /// The sagas that are being undone, each with whether its future has been dropped. The code no
@@ -132,6 +138,8 @@ impl State {
         if event.kind == EventKind::Started {
             (self.kind, self.id) = (event.name.clone(), event.target.clone());
             (self.opening, self.next_step) = (event.opening, event.step);
+            self.began_after_format_1 =
+                event.payload.as_ref().is_some_and(|it| value::is_readable(&it.0));
         }
         self.now = self.now.max(event.time);
         self.turn = Turn { recorded, ..Turn::default() };
@@ -151,12 +159,31 @@ impl State {
         self.turn.recorded.is_some()
     }
 
+    pub(in crate::workflow) fn may_replay_format_1(&self) -> bool {
+        self.is_replaying() && !self.began_after_format_1
+    }
+
+    /// In replay, puts the recorded payload in place of an equal one. It may be in another order
+    /// or encoding, and the limits must count what they counted at first.
+    fn adopt_recorded(&self, asked: &mut Event) {
+        let compact = asked.compact.take();
+        let mut recorded = self.turn.recorded.iter().flatten();
+        let recorded = recorded.find(|it| it.kind != EventKind::VersionMarked);
+        if let Some((recorded, asked)) =
+            recorded.and_then(|it| it.payload.as_ref()).zip(asked.payload.as_mut())
+            && compact.iter().chain([&asked.0]).any(|it| value::is_same(it, &recorded.0))
+        {
+            *asked = recorded.clone();
+        }
+    }
+
     /// Live, passes the command on. In replay, checks it against the history.
     pub(in crate::workflow) fn give(&mut self, mut command: Command) {
         if self.is_muted || self.fault.is_some() {
             return;
         }
         command.event.time = self.now;
+        self.adopt_recorded(&mut command.event);
         self.skip_markers(None);
         let asked = &command.event;
         self.count(asked);
@@ -169,8 +196,12 @@ impl State {
             Some(Some(recorded)) if recorded.is_repeated_by(asked) => {}
             Some(recorded) => {
                 let step = if asked.step == 0 { self.next_step } else { asked.step };
-                let recorded = recorded.as_ref().map(Event::quote);
-                self.fault = Some(Blockage::mismatch(step, recorded, Some(asked.quote())));
+                let quoted = recorded.as_ref().map(Event::quote);
+                let mut blockage = Blockage::mismatch(step, quoted, Some(asked.quote()));
+                if recorded.is_some_and(|it| it.is_reordered_by(asked)) {
+                    blockage.blame_order();
+                }
+                self.fault = Some(blockage);
             }
         }
     }
@@ -178,10 +209,10 @@ impl State {
     /// Gives a command that has no end to wait for.
     pub(in crate::workflow) fn send(
         &mut self,
-        event: Event,
+        mut event: Event,
         guard: Guard,
     ) -> Result<(), WorkflowError> {
-        self.admit(&event, guard)?;
+        self.admit(&mut event, guard)?;
         self.give(Command::plain(event));
         Ok(())
     }
@@ -192,7 +223,7 @@ impl State {
         mut command: Command,
         guard: Guard,
     ) -> Result<u64, WorkflowError> {
-        self.admit(&command.event, guard)?;
+        self.admit(&mut command.event, guard)?;
         if self.pending >= PENDING_MAX && guard != Guard::Compensating {
             let cause = format!("{PENDING_MAX} steps are pending; bound the concurrency");
             return Err(WorkflowError::of(ErrorKind::Limit, cause));
@@ -302,8 +333,9 @@ impl State {
         Err(WorkflowError::of(ErrorKind::Limit, cause))
     }
 
-    fn admit(&self, command: &Event, guard: Guard) -> Result<(), WorkflowError> {
+    fn admit(&self, command: &mut Event, guard: Guard) -> Result<(), WorkflowError> {
         self.check(guard)?;
+        self.adopt_recorded(command);
         if self.turn.bytes + command.weight() <= TURN_BYTES_MAX || guard == Guard::Compensating {
             return Ok(());
         }

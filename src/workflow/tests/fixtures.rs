@@ -112,7 +112,7 @@ fn every_fixture_replays_and_the_newest_has_every_kind_of_event_as_this_release_
 #[test]
 fn a_history_of_a_later_format_is_refused_and_so_is_other_text() {
     let text = rehearse(terminated).history().to_json();
-    let later = History::from_json(&text.replace(r#""format":1"#, r#""format":2"#));
-    assert!(later.unwrap_err().to_string().contains("has format 2"));
+    let later = History::from_json(&text.replace(r#""format":2"#, r#""format":3"#));
+    assert!(later.unwrap_err().to_string().contains("has format 3"));
     assert!(History::from_json("[]").is_err() && History::from_json("{").is_err());
 }

@@ -106,7 +106,7 @@ fn misuse_gets_an_error_that_names_its_cause() {
     let causes = [
         r#"there is no queue "chorse"; the queues are: chores"#,
         "not u8",
-        r#"the job has 109 bytes, and queue "chores" takes at most 100"#,
+        r#"the job has 110 bytes, and queue "chores" takes at most 100"#,
         "the key has 0 bytes",
         "the key has 1025 bytes",
         "at least 1",

@@ -61,7 +61,7 @@ fn early_signals_are_kept_in_order_and_a_query_sees_them_even_after_the_end() {
         let send = async |number| flow.signal_with_start(NUMBER, &number, &0).await.unwrap();
         let started: Vec<_> = stream::iter(0..600).map(send).buffered(100).collect().await;
         assert!(started[0] && !started[1..].contains(&true));
-        flow.signal(Signal::new("number"), &"no number").await.unwrap();
+        flow.signal(Signal::new("number"), &"no number".to_owned()).await.unwrap();
         assert!(flow.query(SEEN, &()).await.unwrap().is_empty());
         assert_eq!(flow.describe().await.unwrap().signals_waiting, 601);
         flow.signal(GO, &()).await.unwrap();

@@ -1,0 +1,401 @@
+//! Reads a user's value from CBOR. It answers a type as serde_json would: `null` is a unit, and
+//! text of any length is lent.
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{
+        self, DeserializeSeed, IgnoredAny, Visitor,
+        value::{BorrowedStrDeserializer, SeqDeserializer},
+    },
+    forward_to_deserialize_any,
+};
+
+use super::{DEPTH_MAX, Error, codes::*, too_deep};
+
+pub(super) struct Reader<'a> {
+    rest: &'a [u8],
+    pub(super) is_readable: bool,
+    /// Whether a type that takes anything is given bytes that could pass for text as a list, as in
+    /// JSON. An untagged enum would otherwise choose a variant with a `String` for them.
+    pub(super) lists_bytes: bool,
+    depth: usize,
+}
+
+/// The items or pairs that are left of an array or a map. `None` goes on until a break.
+pub(super) type Length = Option<u64>;
+
+pub(super) enum Item<'a> {
+    Null,
+    Bool(bool),
+    Positive(u64),
+    Negative(i64),
+    BigPositive(u128),
+    BigNegative(i128),
+    Single(f32),
+    Double(f64),
+    Text(&'a str),
+    Bytes(&'a [u8]),
+    Array(Length),
+    Set(Length),
+    Map(Length),
+}
+
+impl<'a> Reader<'a> {
+    #[inline]
+    pub(super) fn new(cbor: &'a [u8], is_readable: bool) -> Self {
+        Self { rest: cbor, is_readable, lists_bytes: is_readable, depth: 0 }
+    }
+
+    /// Fails if `read` leaves anything.
+    #[inline]
+    pub(super) fn whole<T>(
+        mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let value = read(&mut self)?;
+        match self.rest.len() {
+            0 => Ok(value),
+            extra => Err(Error(format!("{extra} bytes follow the value"))),
+        }
+    }
+
+    /// A scalar, or the head of a collection.
+    #[inline]
+    pub(super) fn item(&mut self) -> Result<Item<'a>, Error> {
+        let [first] = self.array()?;
+        Ok(match first & 0xE0 {
+            POSITIVE => Item::Positive(self.number(first)?),
+            NEGATIVE => {
+                let number = self.number(first)?;
+                let big = Item::BigNegative(!i128::from(number));
+                i64::try_from(number).map_or(big, |small| Item::Negative(!small))
+            }
+            BYTES => Item::Bytes(self.string(first)?),
+            TEXT => Item::Text(str::from_utf8(self.string(first)?).map_err(Error::new)?),
+            ARRAY => Item::Array(self.length(first)?),
+            MAP => Item::Map(self.length(first)?),
+            TAG => self.tagged(first)?,
+            _ => match first {
+                FALSE | TRUE => Item::Bool(first == TRUE),
+                NULL => Item::Null,
+                HALF => Item::Double(half(u16::from_be_bytes(self.array()?))),
+                SINGLE => Item::Single(f32::from_be_bytes(self.array()?)),
+                DOUBLE => Item::Double(f64::from_be_bytes(self.array()?)),
+                _ => return Err(malformed(first)),
+            },
+        })
+    }
+
+    /// Whether a collection has another item or pair, which this counts off.
+    #[inline]
+    pub(super) fn has_next(&mut self, left: &mut Length) -> bool {
+        match left {
+            Some(0) => return false,
+            Some(left) => *left -= 1,
+            None if self.skip(BREAK) => {
+                *left = Some(0);
+                return false;
+            }
+            None => {}
+        }
+        true
+    }
+
+    /// Runs `read` on the content of a collection.
+    #[inline]
+    pub(super) fn nested<T>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        if self.depth == DEPTH_MAX {
+            return Err(too_deep());
+        }
+        self.depth += 1;
+        let value = read(self);
+        self.depth -= 1;
+        value
+    }
+
+    #[inline]
+    fn collection<T>(
+        &mut self,
+        left: Length,
+        visit: impl FnOnce(&mut Items<'_, 'a>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.nested(|reader| {
+            let mut items = Items { reader, left };
+            let value = visit(&mut items)?;
+            match items.reader.has_next(&mut items.left) {
+                true => Err(Error::new("it has more items than its type takes")),
+                false => Ok(value),
+            }
+        })
+    }
+
+    fn tagged(&mut self, first: u8) -> Result<Item<'a>, Error> {
+        let tag = self.number(first)?;
+        let [first] = self.array()?;
+        match (tag, first & 0xE0) {
+            (TAG_SET, ARRAY) => Ok(Item::Set(self.length(first)?)),
+            (TAG_BIG_POSITIVE, BYTES) => Ok(Item::BigPositive(self.big(first)?)),
+            (TAG_BIG_NEGATIVE, BYTES) => {
+                Ok(Item::BigNegative(!i128::try_from(self.big(first)?).map_err(Error::new)?))
+            }
+            _ => Err(Error(format!("it has the unknown tag {tag}"))),
+        }
+    }
+
+    fn big(&mut self, first: u8) -> Result<u128, Error> {
+        match self.string(first)? {
+            digits if digits.len() > 16 => Err(Error::new("a number has over 128 bits")),
+            digits => Ok(digits.iter().fold(0, |sum, digit| (sum << 8) | u128::from(*digit))),
+        }
+    }
+
+    #[inline]
+    fn number(&mut self, first: u8) -> Result<u64, Error> {
+        Ok(match first & 31 {
+            small @ 0..24 => small.into(),
+            24 => u8::from_be_bytes(self.array()?).into(),
+            25 => u16::from_be_bytes(self.array()?).into(),
+            26 => u32::from_be_bytes(self.array()?).into(),
+            27 => u64::from_be_bytes(self.array()?),
+            _ => return Err(malformed(first)),
+        })
+    }
+
+    #[inline]
+    fn length(&mut self, first: u8) -> Result<Length, Error> {
+        (first & 31 != INDEFINITE).then(|| self.number(first)).transpose()
+    }
+
+    #[inline]
+    fn string(&mut self, first: u8) -> Result<&'a [u8], Error> {
+        let length = usize::try_from(self.number(first)?).unwrap_or(usize::MAX);
+        self.rest.split_off(..length).ok_or_else(cut_short)
+    }
+
+    #[inline]
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], Error> {
+        let (array, rest) = self.rest.split_first_chunk().ok_or_else(cut_short)?;
+        self.rest = rest;
+        Ok(*array)
+    }
+
+    #[inline]
+    fn skip(&mut self, byte: u8) -> bool {
+        self.rest.strip_prefix(&[byte]).map(|rest| self.rest = rest).is_some()
+    }
+
+    #[inline]
+    fn visit<V: Visitor<'a>>(&mut self, item: Item<'a>, visitor: V) -> Result<V::Value, Error> {
+        match item {
+            Item::Null => visitor.visit_unit(),
+            Item::Bool(flag) => visitor.visit_bool(flag),
+            Item::Positive(number) => visitor.visit_u64(number),
+            Item::Negative(number) => visitor.visit_i64(number),
+            Item::BigPositive(number) => visitor.visit_u128(number),
+            Item::BigNegative(number) => visitor.visit_i128(number),
+            Item::Single(number) => visitor.visit_f32(number),
+            Item::Double(number) => visitor.visit_f64(number),
+            Item::Text(text) => visitor.visit_borrowed_str(text),
+            Item::Bytes(bytes) => visitor.visit_borrowed_bytes(bytes),
+            Item::Array(left) | Item::Set(left) => {
+                self.collection(left, |it| visitor.visit_seq(it))
+            }
+            Item::Map(left) => self.collection(left, |it| visitor.visit_map(it)),
+        }
+    }
+}
+
+fn list<'a, V: Visitor<'a>>(bytes: &[u8], visitor: V) -> Result<V::Value, Error> {
+    SeqDeserializer::new(bytes.iter().copied()).deserialize_any(visitor)
+}
+
+/// ciborium writes a number in 16 bits if that loses nothing.
+fn half(bits: u16) -> f64 {
+    let fraction = f64::from(bits & 0x3FF);
+    let magnitude = match (bits >> 10) & 31 {
+        0 => fraction * 2.0,
+        31 if fraction == 0.0 => f64::INFINITY,
+        31 => f64::NAN,
+        exponent => (1024.0 + fraction) * f64::from(1_u32 << exponent),
+    };
+    let magnitude = magnitude / f64::from(1_u32 << 25);
+    if bits >> 15 == 1 { -magnitude } else { magnitude }
+}
+
+#[cold]
+fn cut_short() -> Error {
+    Error::new("the value is cut short")
+}
+
+#[cold]
+fn malformed(first: u8) -> Error {
+    Error(format!("no item of a value begins with {first:#04x}"))
+}
+
+impl<'a> Deserializer<'a> for &mut Reader<'a> {
+    type Error = Error;
+
+    #[inline]
+    fn is_human_readable(&self) -> bool {
+        self.is_readable
+    }
+
+    fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
+        match self.item()? {
+            Item::Bytes(bytes) if self.lists_bytes && str::from_utf8(bytes).is_ok() => {
+                list(bytes, visitor)
+            }
+            item => self.visit(item, visitor),
+        }
+    }
+
+    fn deserialize_bytes<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
+        let item = self.item()?;
+        self.visit(item, visitor)
+    }
+
+    fn deserialize_byte_buf<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
+        self.deserialize_bytes(visitor)
+    }
+
+    fn deserialize_option<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
+        if self.skip(NULL) { visitor.visit_none() } else { visitor.visit_some(self) }
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'a>>(
+        self,
+        _: &'static str,
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        visitor.visit_newtype_struct(self)
+    }
+
+    /// A field may change from `Bytes` to `Vec<u8>`.
+    fn deserialize_seq<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
+        match self.item()? {
+            Item::Bytes(bytes) => list(bytes, visitor),
+            item => self.visit(item, visitor),
+        }
+    }
+
+    fn deserialize_enum<V: Visitor<'a>>(
+        self,
+        _: &'static str,
+        _: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        match self.item()? {
+            Item::Text(name) => visitor.visit_enum(BorrowedStrDeserializer::new(name)),
+            Item::Map(left) => self.collection(left, |it| visitor.visit_enum(it)),
+            item => self.visit(item, visitor),
+        }
+    }
+
+    forward_to_deserialize_any! {
+        <W: Visitor<'a>>
+        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string
+        unit unit_struct tuple tuple_struct map struct identifier ignored_any
+    }
+}
+
+/// The content of an array, of a map, or of the map that names an enum's variant.
+struct Items<'r, 'a> {
+    reader: &'r mut Reader<'a>,
+    left: Length,
+}
+
+impl<'a> Items<'_, 'a> {
+    #[inline]
+    fn next<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<Option<S::Value>, Error> {
+        let has_next = self.reader.has_next(&mut self.left);
+        has_next.then(|| seed.deserialize(&mut *self.reader)).transpose()
+    }
+
+    /// No more than the input can hold, whatever it claims.
+    #[inline]
+    fn expected(&self) -> Option<usize> {
+        self.left.map(|left| left.min(self.reader.rest.len() as u64) as usize)
+    }
+}
+
+impl<'a> de::SeqAccess<'a> for Items<'_, 'a> {
+    type Error = Error;
+
+    fn next_element_seed<S: DeserializeSeed<'a>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Error> {
+        self.next(seed)
+    }
+
+    fn size_hint(&self) -> Option<usize> {
+        self.expected()
+    }
+}
+
+impl<'a> de::MapAccess<'a> for Items<'_, 'a> {
+    type Error = Error;
+
+    fn next_key_seed<S: DeserializeSeed<'a>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Error> {
+        self.next(seed)
+    }
+
+    fn next_value_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<S::Value, Error> {
+        seed.deserialize(&mut *self.reader)
+    }
+
+    fn size_hint(&self) -> Option<usize> {
+        self.expected()
+    }
+}
+
+impl<'r, 'a> de::EnumAccess<'a> for &'r mut Items<'_, 'a> {
+    type Error = Error;
+    type Variant = &'r mut Reader<'a>;
+
+    fn variant_seed<S: DeserializeSeed<'a>>(
+        self,
+        seed: S,
+    ) -> Result<(S::Value, Self::Variant), Error> {
+        let variant =
+            self.next(seed)?.ok_or_else(|| Error::new("an empty map names no variant"))?;
+        Ok((variant, &mut *self.reader))
+    }
+}
+
+impl<'a> de::VariantAccess<'a> for &mut Reader<'a> {
+    type Error = Error;
+
+    /// `#[serde(other)]` stands for a variant with any content.
+    fn unit_variant(self) -> Result<(), Error> {
+        IgnoredAny::deserialize(self).map(drop)
+    }
+
+    fn newtype_variant_seed<S: DeserializeSeed<'a>>(self, seed: S) -> Result<S::Value, Error> {
+        seed.deserialize(self)
+    }
+
+    fn tuple_variant<V: Visitor<'a>>(self, _: usize, visitor: V) -> Result<V::Value, Error> {
+        self.deserialize_any(visitor)
+    }
+
+    fn struct_variant<V: Visitor<'a>>(
+        self,
+        _: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        self.deserialize_any(visitor)
+    }
+}
+
+impl de::Error for Error {
+    fn custom<T: std::fmt::Display>(cause: T) -> Self {
+        Self::new(cause)
+    }
+}

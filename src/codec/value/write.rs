@@ -1,0 +1,399 @@
+//! Writes a user's value as CBOR. ciborium cannot ask a type for its human-readable form, and
+//! does not tell sets from sequences.
+
+use std::any::type_name;
+
+use bytes::Bytes;
+use serde::{Serialize, Serializer, ser};
+
+use super::{DEPTH_MAX, Error, READABLE_MARK, codes::*, too_deep};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Style {
+    Readable,
+    /// Readable, with every 128-bit number as a big number, however small it is.
+    TaggedWide,
+    /// Types' binary forms, and no mark.
+    Compact,
+}
+
+#[derive(Default)]
+pub(super) struct Written {
+    pub(super) bytes: Bytes,
+    pub(super) has_bytes: bool,
+    /// It has a NaN or an infinity.
+    pub(super) has_non_finite: bool,
+    /// It holds serde_json's `RawValue`, or announced a wrong length, which only JSON ignores.
+    pub(super) needs_json: bool,
+}
+
+pub(super) struct Writer<'a> {
+    out: &'a mut Vec<u8>,
+    style: Style,
+    found: &'a mut Written,
+    depth: usize,
+}
+
+/// An array or a map that is being written.
+pub(super) struct Open<'w, 'a> {
+    writer: &'w mut Writer<'a>,
+    announced: Option<usize>,
+    items: usize,
+    /// The writer's depth after it: a variant's content also ends the map that names the variant.
+    outer_depth: usize,
+}
+
+type Done = Result<(), Error>;
+
+impl<'a> Writer<'a> {
+    #[inline]
+    pub(super) fn new(out: &'a mut Vec<u8>, style: Style, found: &'a mut Written) -> Self {
+        if style != Style::Compact {
+            out.push(READABLE_MARK);
+        }
+        Self { out, style, found, depth: 0 }
+    }
+
+    #[inline]
+    fn head(&mut self, major: u8, number: u64) {
+        let (code, width) = match number {
+            0..24 => return self.out.push(major | number as u8),
+            24..=0xFF => (24, 1),
+            0x100..=0xFFFF => (25, 2),
+            0x1_0000..=0xFFFF_FFFF => (26, 4),
+            _ => (27, 8),
+        };
+        self.out.push(major | code);
+        self.out.extend_from_slice(&number.to_be_bytes()[8 - width..]);
+    }
+
+    #[inline]
+    fn string(&mut self, major: u8, bytes: &[u8]) -> Done {
+        self.head(major, bytes.len() as u64);
+        self.out.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn wide(&mut self, major: u8, tag: u64, number: u128) -> Done {
+        if let Some(small) = u64::try_from(number).ok().filter(|_| self.style != Style::TaggedWide)
+        {
+            self.head(major, small);
+            return Ok(());
+        }
+        self.head(TAG, tag);
+        self.string(BYTES, &number.to_be_bytes())
+    }
+
+    #[inline]
+    fn float(&mut self, code: u8, bits: &[u8], is_finite: bool) -> Done {
+        self.found.has_non_finite |= !is_finite;
+        self.out.push(code);
+        self.out.extend_from_slice(bits);
+        Ok(())
+    }
+
+    #[inline]
+    fn descend(&mut self, major: u8, length: Option<usize>) -> Done {
+        self.depth += 1;
+        match length {
+            _ if self.depth > DEPTH_MAX => return Err(too_deep()),
+            Some(length) => self.head(major, length as u64),
+            None => self.out.push(major | INDEFINITE),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn open(
+        &mut self,
+        variant: Option<&str>,
+        major: u8,
+        announced: Option<usize>,
+    ) -> Result<Open<'_, 'a>, Error> {
+        let outer_depth = self.depth;
+        if let Some(variant) = variant {
+            self.descend(MAP, Some(1))?;
+            self.string(TEXT, variant.as_bytes())?;
+        }
+        self.descend(major, announced)?;
+        Ok(Open { writer: self, announced, items: 0, outer_depth })
+    }
+}
+
+/// Whether `I` is a `HashSet` or a reference to one. serde gives a set to a serializer as it gives a
+/// `Vec`, so only the type's name can tell. A set that is missed is compared in its order.
+#[inline]
+fn is_hash_set<I>() -> bool {
+    let name = type_name::<I>();
+    let name = name.strip_prefix('&').unwrap_or(name);
+    name.starts_with("std::collections::hash::set::") || name.starts_with("hashbrown::set::")
+}
+
+macro_rules! widened {
+    ($($method:ident($type:ty) => $to:ident;)*) => {$(
+        #[inline]
+        fn $method(self, number: $type) -> Done {
+            self.$to(number.into())
+        }
+    )*};
+}
+
+impl<'w, 'a> Serializer for &'w mut Writer<'a> {
+    type Ok = ();
+    type Error = Error;
+    type SerializeSeq = Open<'w, 'a>;
+    type SerializeTuple = Open<'w, 'a>;
+    type SerializeTupleStruct = Open<'w, 'a>;
+    type SerializeTupleVariant = Open<'w, 'a>;
+    type SerializeMap = Open<'w, 'a>;
+    type SerializeStruct = Open<'w, 'a>;
+    type SerializeStructVariant = Open<'w, 'a>;
+
+    #[inline]
+    fn is_human_readable(&self) -> bool {
+        self.style != Style::Compact
+    }
+
+    widened! {
+        serialize_u8(u8) => serialize_u64;
+        serialize_u16(u16) => serialize_u64;
+        serialize_u32(u32) => serialize_u64;
+        serialize_i8(i8) => serialize_i64;
+        serialize_i16(i16) => serialize_i64;
+        serialize_i32(i32) => serialize_i64;
+    }
+
+    #[inline]
+    fn serialize_u64(self, number: u64) -> Done {
+        self.head(POSITIVE, number);
+        Ok(())
+    }
+
+    #[inline]
+    fn serialize_i64(self, number: i64) -> Done {
+        match number < 0 {
+            true => self.head(NEGATIVE, !number as u64),
+            false => self.head(POSITIVE, number as u64),
+        }
+        Ok(())
+    }
+
+    fn serialize_u128(self, number: u128) -> Done {
+        self.wide(POSITIVE, TAG_BIG_POSITIVE, number)
+    }
+
+    fn serialize_i128(self, number: i128) -> Done {
+        match number < 0 {
+            true => self.wide(NEGATIVE, TAG_BIG_NEGATIVE, !number as u128),
+            false => self.serialize_u128(number as u128),
+        }
+    }
+
+    #[inline]
+    fn serialize_f32(self, number: f32) -> Done {
+        self.float(SINGLE, &number.to_be_bytes(), number.is_finite())
+    }
+
+    /// Never shortened, or it would be shown with the digits of an `f32`.
+    #[inline]
+    fn serialize_f64(self, number: f64) -> Done {
+        self.float(DOUBLE, &number.to_be_bytes(), number.is_finite())
+    }
+
+    #[inline]
+    fn serialize_bool(self, flag: bool) -> Done {
+        self.out.push(if flag { TRUE } else { FALSE });
+        Ok(())
+    }
+
+    fn serialize_char(self, char: char) -> Done {
+        self.serialize_str(char.encode_utf8(&mut [0; 4]))
+    }
+
+    #[inline]
+    fn serialize_str(self, text: &str) -> Done {
+        self.string(TEXT, text.as_bytes())
+    }
+
+    #[inline]
+    fn serialize_bytes(self, bytes: &[u8]) -> Done {
+        self.found.has_bytes = true;
+        self.string(BYTES, bytes)
+    }
+
+    #[inline]
+    fn serialize_unit(self) -> Done {
+        self.out.push(NULL);
+        Ok(())
+    }
+
+    #[inline]
+    fn serialize_none(self) -> Done {
+        self.serialize_unit()
+    }
+
+    #[inline]
+    fn serialize_unit_struct(self, _: &'static str) -> Done {
+        self.serialize_unit()
+    }
+
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Done {
+        value.serialize(self)
+    }
+
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &'static str, value: &T) -> Done {
+        value.serialize(self)
+    }
+
+    #[inline]
+    fn serialize_unit_variant(self, _: &'static str, _: u32, variant: &'static str) -> Done {
+        self.serialize_str(variant)
+    }
+
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(
+        self,
+        _: &'static str,
+        _: u32,
+        variant: &'static str,
+        value: &T,
+    ) -> Done {
+        let mut map = self.open(None, MAP, Some(1))?;
+        map.field(variant, value)?;
+        map.close()
+    }
+
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Done {
+        if is_hash_set::<I>() {
+            self.head(TAG, TAG_SET);
+        }
+        let mut items = items.into_iter();
+        let (least, most) = items.size_hint();
+        let mut array = self.open(None, ARRAY, most.filter(|most| *most == least))?;
+        items.try_for_each(|item| array.item(&item))?;
+        array.close()
+    }
+
+    #[inline]
+    fn serialize_seq(self, length: Option<usize>) -> Result<Open<'w, 'a>, Error> {
+        self.open(None, ARRAY, length)
+    }
+
+    #[inline]
+    fn serialize_tuple(self, length: usize) -> Result<Open<'w, 'a>, Error> {
+        self.open(None, ARRAY, Some(length))
+    }
+
+    #[inline]
+    fn serialize_tuple_struct(self, _: &'static str, length: usize) -> Result<Open<'w, 'a>, Error> {
+        self.open(None, ARRAY, Some(length))
+    }
+
+    #[inline]
+    fn serialize_tuple_variant(
+        self,
+        _: &'static str,
+        _: u32,
+        variant: &'static str,
+        length: usize,
+    ) -> Result<Open<'w, 'a>, Error> {
+        self.open(Some(variant), ARRAY, Some(length))
+    }
+
+    #[inline]
+    fn serialize_map(self, length: Option<usize>) -> Result<Open<'w, 'a>, Error> {
+        self.open(None, MAP, length)
+    }
+
+    #[inline]
+    fn serialize_struct(self, name: &'static str, length: usize) -> Result<Open<'w, 'a>, Error> {
+        self.found.needs_json |= name.starts_with("$serde_json::");
+        self.open(None, MAP, Some(length))
+    }
+
+    #[inline]
+    fn serialize_struct_variant(
+        self,
+        _: &'static str,
+        _: u32,
+        variant: &'static str,
+        length: usize,
+    ) -> Result<Open<'w, 'a>, Error> {
+        self.open(Some(variant), MAP, Some(length))
+    }
+}
+
+impl Open<'_, '_> {
+    #[inline]
+    fn item(&mut self, value: &(impl Serialize + ?Sized)) -> Done {
+        self.items += 1;
+        value.serialize(&mut *self.writer)
+    }
+
+    #[inline]
+    fn field(&mut self, name: &str, value: &(impl Serialize + ?Sized)) -> Done {
+        self.writer.string(TEXT, name.as_bytes())?;
+        self.item(value)
+    }
+
+    #[inline]
+    fn close(self) -> Done {
+        match self.announced {
+            Some(length) => self.writer.found.needs_json |= length != self.items,
+            None => self.writer.out.push(BREAK),
+        }
+        self.writer.depth = self.outer_depth;
+        Ok(())
+    }
+}
+
+macro_rules! compounds {
+    ($($trait:ident::$method:ident($($name:ident)?) => $write:ident;)*) => {$(
+        impl ser::$trait for Open<'_, '_> {
+            type Ok = ();
+            type Error = Error;
+
+            #[inline]
+            fn $method<T: Serialize + ?Sized>(&mut self, $($name: &'static str,)? value: &T) -> Done {
+                self.$write($($name,)? value)
+            }
+
+            #[inline]
+            fn end(self) -> Done {
+                self.close()
+            }
+        }
+    )*};
+}
+
+compounds! {
+    SerializeSeq::serialize_element() => item;
+    SerializeTuple::serialize_element() => item;
+    SerializeTupleStruct::serialize_field() => item;
+    SerializeTupleVariant::serialize_field() => item;
+    SerializeStruct::serialize_field(name) => field;
+    SerializeStructVariant::serialize_field(name) => field;
+}
+
+impl ser::SerializeMap for Open<'_, '_> {
+    type Ok = ();
+    type Error = Error;
+
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Done {
+        key.serialize(&mut *self.writer)
+    }
+
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+        self.item(value)
+    }
+
+    #[inline]
+    fn end(self) -> Done {
+        self.close()
+    }
+}
+
+impl ser::Error for Error {
+    fn custom<T: std::fmt::Display>(cause: T) -> Self {
+        Self::new(cause)
+    }
+}
