@@ -5,6 +5,7 @@
 
 mod agreed_time;
 mod cork;
+pub(crate) mod files;
 mod latch;
 mod memory;
 mod real;

@@ -4,10 +4,12 @@ use std::{
     hash::{BuildHasher, RandomState},
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    panic::AssertUnwindSafe,
     time::{Duration, SystemTime},
 };
 
 use async_trait::async_trait;
+use futures_util::FutureExt;
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
 use super::{AgreedTime, Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain};
@@ -64,6 +66,7 @@ impl Env for Real {
 
     async fn connect(&self, address: SocketAddr) -> io::Result<Box<dyn Stream>> {
         let stream = TcpStream::connect(address).await?;
+        super::files::check_room_for_store(&stream)?;
         stream.set_nodelay(true)?;
         Ok(Box::new(stream))
     }
@@ -73,7 +76,10 @@ impl Env for Real {
     }
 
     async fn resolve(&self, host_and_port: &str) -> io::Result<Vec<SocketAddr>> {
-        Ok(tokio::net::lookup_host(host_and_port).await?.map(canonical).collect())
+        // tokio panics if a limit on threads leaves it none for the lookup.
+        let lookup = AssertUnwindSafe(tokio::net::lookup_host(host_and_port)).catch_unwind();
+        let found = lookup.await.map_err(|_| io::Error::other("cannot start a thread"))?;
+        Ok(found?.map(canonical).collect())
     }
 
     fn own_addresses(&self) -> io::Result<Vec<IpAddr>> {
@@ -104,6 +110,7 @@ fn canonical(mut address: SocketAddr) -> SocketAddr {
 impl Listener for TcpListener {
     async fn accept(&self) -> io::Result<(Box<dyn Stream>, SocketAddr)> {
         let (stream, from) = TcpListener::accept(self).await?;
+        super::files::check_room_for_store(&stream)?;
         stream.set_nodelay(true)?;
         Ok((Box::new(stream), canonical(from)))
     }
@@ -180,6 +187,14 @@ mod tests {
         let (_, from) = peer.recv_from(&mut [0; 8]).await.unwrap();
         peer.send_to(b"pong", from).await.unwrap();
         assert_eq!(udp.recv_from(&mut [0; 8]).await.unwrap(), (4, address));
+    }
+
+    #[test]
+    fn a_lookup_for_which_no_thread_can_start_is_an_error() {
+        let mut starved = tokio::runtime::Builder::new_current_thread();
+        let runtime = starved.thread_stack_size(1 << (usize::BITS - 2)).build().unwrap();
+        let error = runtime.block_on(Real::new().resolve("localhost:1")).unwrap_err();
+        assert_eq!(error.to_string(), "cannot start a thread");
     }
 
     #[test]

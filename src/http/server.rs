@@ -1,6 +1,9 @@
 //! Takes connections up to a limit, and stops without cutting off an answer.
 
 mod connection;
+mod revocable;
+#[cfg(test)]
+mod tests;
 
 use std::{
     io,
@@ -19,7 +22,7 @@ use axum::{
     middleware::{Next, from_fn_with_state},
 };
 use tokio::{
-    net::{TcpListener, TcpSocket},
+    net::{TcpListener, TcpSocket, TcpStream},
     task::JoinSet,
     time::{sleep, timeout},
 };
@@ -28,7 +31,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::connection::{Terms, welcome};
 use super::{Problem, body, tls};
-use crate::node::HttpConfig;
+use crate::{env::files, node::HttpConfig, transport::Throttle};
 
 /// Connections past the limit that are taken for one answer: a health route's, or a refusal.
 /// Further ones wait in the kernel's queue.
@@ -36,6 +39,10 @@ const SURPLUS_MAX: usize = 256;
 
 /// The whole life of such a connection: a handshake and a request from far away.
 const SURPLUS_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How soon such a connection must speak once half of them are taken, so that a probe does not
+/// queue behind idle ones. A client's first bytes travel right behind its TCP handshake.
+const SILENCE_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// A burst of connections that overflows the kernel's queue is held up for a second or more.
 const QUEUE_LENGTH: u32 = 4096;
@@ -99,8 +106,9 @@ impl Server {
         self.address
     }
 
-    /// Serves `router` over HTTP/1.1 until `stop` resolves. It then closes the port and idle
-    /// connections, and gives requests that are under way ten seconds to be answered.
+    /// Serves `router` over HTTP/1.1 until `stop` resolves. It then closes the port, idle
+    /// connections and WebSockets. Requests that are under way get ten seconds to be answered, and
+    /// answers of unknown length get two to end.
     pub async fn serve(self, router: Router, stop: impl Future<Output = ()>) {
         accept(self.listener, self.tls, self.connections_max, router, stop).await;
     }
@@ -116,17 +124,22 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     // On Windows it would let another program take the port.
     socket.set_reuseaddr(cfg!(unix))?;
+    // Connections inherit it. Nothing else ends a silent WebSocket whose client has vanished.
+    socket.set_keepalive(true)?;
     socket.bind(address)?;
     socket.listen(QUEUE_LENGTH)
 }
 
 /// Clients get at most half of the process's files, since the store and the peers need some too.
 fn affordable(connections: usize) -> usize {
-    #[cfg(unix)]
-    if let Some(files) = rustix::process::getrlimit(rustix::process::Resource::Nofile).current {
-        return connections.min(usize::try_from(files / 2).unwrap_or(usize::MAX));
+    connections.min(files::limit() / 2)
+}
+
+/// Serves a connection past the limit.
+async fn answer_once(stream: TcpStream, tls: Option<TlsAcceptor>, terms: Terms, is_crowded: bool) {
+    if !is_crowded || timeout(SILENCE_TIMEOUT, stream.peek(&mut [0])).await.is_ok() {
+        let _ = timeout(SURPLUS_TIMEOUT, welcome(stream, tls, terms)).await;
     }
-    connections
 }
 
 async fn accept(
@@ -138,7 +151,10 @@ async fn accept(
 ) {
     let (mut stop, stopping) = (pin!(stop), CancellationToken::new());
     let (mut connections, mut surplus) = (JoinSet::new(), JoinSet::new());
-    let surplus_max = SURPLUS_MAX.min(affordable(usize::MAX) / 4);
+    let surplus_max = SURPLUS_MAX.min(files::unadmitted_max());
+    // However many files the rest of the process has open, a few clients are served.
+    let connections_min = files::unadmitted_max();
+    let log = Throttle::default();
     let refusals = Refusals::default();
     let router = router.layer(Extension(refusals.clone()));
     let regular = Terms { router: router.clone(), keeps_alive: true, stopping: stopping.clone() };
@@ -148,27 +164,32 @@ async fn accept(
         ..regular.clone()
     };
     loop {
-        let is_full = connections.len() >= connections_max;
-        tokio::select! {
+        let accepted = tokio::select! {
             biased;
             () = &mut stop => break,
-            Some(_) = connections.join_next() => {}
-            Some(_) = surplus.join_next() => {}
-            accepted = listener.accept(), if !is_full || surplus.len() < surplus_max => {
-                match accepted {
-                    Ok((stream, _)) if is_full => {
-                        let served = welcome(stream, tls.clone(), brief.clone());
-                        surplus.spawn(timeout(SURPLUS_TIMEOUT, served));
-                    }
-                    Ok((stream, _)) => {
-                        connections.spawn(welcome(stream, tls.clone(), regular.clone()));
-                    }
-                    Err(cause) => {
-                        tracing::warn!(%cause, "cannot accept an HTTP connection");
-                        sleep(ACCEPT_PAUSE).await;
-                    }
-                }
+            Some(_) = connections.join_next() => continue,
+            Some(_) = surplus.join_next() => continue,
+            accepted = listener.accept(), if surplus.len() < surplus_max => accepted,
+        };
+        let (stream, from) = match accepted {
+            Ok(accepted) => accepted,
+            Err(cause) => {
+                tracing::warn!(%cause, "cannot accept an HTTP connection");
+                sleep(ACCEPT_PAUSE).await;
+                continue;
             }
+        };
+        let has_room = connections.len() < connections_max
+            && (connections.len() < connections_min || files::leaves_room_for_peers(&stream));
+        if let Err(cause) = files::check_room_for_store(&stream) {
+            if log.allows("files", from.ip()) {
+                tracing::warn!(%cause, "closing an HTTP connection");
+            }
+        } else if has_room {
+            connections.spawn(welcome(stream, tls.clone(), regular.clone()));
+        } else {
+            let is_crowded = surplus.len() >= surplus_max / 2;
+            surplus.spawn(answer_once(stream, tls.clone(), brief.clone(), is_crowded));
         }
     }
     drop(listener);
@@ -206,6 +227,7 @@ async fn only_health(
     }
     refusals.0.fetch_add(1, Relaxed);
     body::ignore(request);
-    let detail = "the node has all the connections that it takes (http.connections_max)";
+    let detail =
+        "the node has all the connections that it takes (http.connections_max, or ulimit -n)";
     Err(Problem::unavailable("too_many_connections", detail))
 }

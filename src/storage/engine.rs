@@ -29,9 +29,6 @@ const TABLE_BYTES: u64 = 16 * 1024 * 1024;
 /// The least that fjall allows. A start reads the journals twice.
 const JOURNAL_BYTES: u64 = 64 * 1024 * 1024;
 
-/// Leaves room for sockets, and for other nodes in the process, under the usual limit of 1,024.
-const OPEN_TABLES_MAX: usize = 128;
-
 /// A lone worker cannot flush while it compacts. Of two, the first spins while the second compacts.
 const WORKERS: usize = 3;
 
@@ -123,7 +120,7 @@ impl Engine {
         let database = Database::builder(path)
             .cache_size(CACHE_BYTES)
             .max_journaling_size(JOURNAL_BYTES)
-            .max_cached_files(Some(OPEN_TABLES_MAX))
+            .max_cached_files(Some(crate::env::files::tables_max()))
             .worker_threads(WORKERS)
             // The default changes if the host turns on a feature of fjall's.
             .journal_compression(fjall::CompressionType::None)

@@ -2,8 +2,14 @@
 
 use std::{pin::pin, time::Duration};
 
-use axum::{Router, extract::Request};
-use hyper::server::conn::http1;
+use axum::{
+    Router, body::HttpBody, extract::Request, http::header::CONTENT_LENGTH, response::Response,
+};
+use futures_util::TryFutureExt;
+use hyper::{
+    server::conn::http1,
+    service::{Service, service_fn},
+};
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
@@ -11,13 +17,14 @@ use hyper_util::{
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
-    time::timeout,
+    sync::watch,
+    time::{sleep, timeout},
 };
 use tokio_io_timeout::TimeoutWriter;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::SURPLUS_TIMEOUT;
+use super::{SURPLUS_TIMEOUT, revocable::Revocable};
 use crate::http::{Problem, body};
 
 /// Several round trips on the worst of links.
@@ -36,6 +43,10 @@ const HEAD_BYTES_MAX: usize = 64 * 1024;
 
 /// How long a client may take nothing of its answer.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How long an answer of unknown length may go on once the server stops. It may have no end, and
+/// the node hands nothing over until it has.
+const STREAM_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How a connection is served.
 #[derive(Clone)]
@@ -81,33 +92,61 @@ async fn converse_in_tls(
     }
 }
 
-async fn converse(
-    stream: impl AsyncRead + AsyncWrite + Send + 'static,
-    Terms { router, keeps_alive, stopping }: Terms,
-) {
+/// Lasts as long as the stream does, so that a WebSocket still counts as a connection.
+pub(super) async fn converse(stream: impl AsyncRead + AsyncWrite + Send + 'static, terms: Terms) {
     let mut stream = TimeoutWriter::new(stream);
     stream.set_timeout(Some(WRITE_TIMEOUT));
+    let (stream, mut grant) = Revocable::new(stream);
+    if let Err(cause) = answer_requests(stream, &terms).await {
+        tracing::debug!(%cause, "an HTTP connection failed");
+    }
+    terms.stopping.run_until_cancelled(grant.released()).await;
+}
+
+/// Ends with the connection, or when an upgrade gives that to a handler.
+async fn answer_requests(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    Terms { router, keeps_alive, stopping }: &Terms,
+) -> hyper::Result<()> {
+    let router = TowerToHyperService::new(router.clone());
+    let is_streaming = watch::Sender::new(false);
+    let service = service_fn(|request| {
+        is_streaming.send_if_modified(std::mem::take);
+        router.call(request).inspect_ok(|answer| {
+            if !has_known_length(answer) {
+                is_streaming.send_replace(true);
+            }
+        })
+    });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
-        .keep_alive(keeps_alive)
+        .keep_alive(*keeps_alive)
         .header_read_timeout(HEAD_TIMEOUT)
         .max_header_size(HEAD_BYTES_MAX)
         .max_buf_size(HEAD_BYTES_MAX)
         // Otherwise hyper may copy an answer, and the copy would count against no limit.
         .writev(true)
-        .serve_connection(TokioIo::new(Box::pin(stream)), TowerToHyperService::new(router));
+        .serve_connection(TokioIo::new(stream), service)
+        .with_upgrades();
     let mut connection = pin!(connection);
-    let ended = tokio::select! {
+    tokio::select! {
         biased;
-        ended = &mut connection => ended,
-        () = stopping.cancelled() => {
-            connection.as_mut().graceful_shutdown();
-            connection.await
-        }
-    };
-    if let Err(cause) = ended {
-        tracing::debug!(%cause, "an HTTP connection failed");
+        ended = &mut connection => return ended,
+        () = stopping.cancelled() => connection.as_mut().graceful_shutdown(),
     }
+    let overdue = async {
+        let _ = is_streaming.subscribe().wait_for(|is_streaming| *is_streaming).await;
+        sleep(STREAM_TIMEOUT).await;
+    };
+    tokio::select! {
+        biased;
+        ended = connection => ended,
+        () = overdue => Ok(()),
+    }
+}
+
+fn has_known_length(answer: &Response) -> bool {
+    answer.body().size_hint().exact().is_some() || answer.headers().contains_key(CONTENT_LENGTH)
 }
 
 #[cfg(test)]

@@ -1,0 +1,127 @@
+//! WebSockets and streams on an application's routes.
+
+use std::convert::Infallible;
+
+use axum::{
+    body::Body,
+    extract::ws::{WebSocket, WebSocketUpgrade},
+    routing::get,
+};
+use futures_util::{SinkExt, StreamExt, stream};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::TcpStream,
+    task::JoinHandle,
+    time::Instant,
+};
+use tokio_tungstenite::{
+    WebSocketStream, client_async,
+    tungstenite::{Error, Message},
+};
+
+use super::*;
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+fn routes() -> Router {
+    let echo = async |mut socket: WebSocket| {
+        while let Some(Ok(message)) = socket.recv().await {
+            let _ = socket.send(message).await;
+        }
+    };
+    let hourly = || {
+        let lines = stream::unfold(Duration::ZERO, async |pause| {
+            sleep(pause).await;
+            Some((Ok::<_, Infallible>("tick\n"), HOUR))
+        });
+        Body::from_stream(lines)
+    };
+    Router::new()
+        .route("/echo", get(async move |upgrade: WebSocketUpgrade| upgrade.on_upgrade(echo)))
+        .route("/hourly", get(async move || hourly()))
+}
+
+async fn serve(connections_max: usize) -> (SocketAddr, CancellationToken, JoinHandle<()>) {
+    let listen = ([127, 0, 0, 1], 0).into();
+    let config = HttpConfig { listen, connections_max, ..HttpConfig::default() };
+    let server = Server::bind(&config).await.unwrap();
+    let (address, stop) = (server.address(), CancellationToken::new());
+    let served = tokio::spawn(server.serve(routes(), stop.clone().cancelled_owned()));
+    (address, stop, served)
+}
+
+async fn upgrade<S: AsyncRead + AsyncWrite + Unpin>(
+    stream: S,
+) -> Result<WebSocketStream<S>, Error> {
+    client_async("ws://localhost/echo", stream).await.map(|(socket, _)| socket)
+}
+
+async fn assert_echoes(socket: &mut WebSocketStream<impl AsyncRead + AsyncWrite + Unpin>) {
+    socket.send(Message::text("hello")).await.unwrap();
+    assert_eq!(socket.next().await.unwrap().unwrap(), Message::text("hello"));
+}
+
+async fn read_tick(client: &mut (impl AsyncRead + Unpin)) {
+    let mut read = Vec::new();
+    while !read.ends_with(b"tick\n") {
+        read.push(client.read_u8().await.unwrap());
+    }
+}
+
+/// The client's end of a connection that is served on virtual time.
+fn connect_in_memory(stopping: &CancellationToken) -> (tokio::io::DuplexStream, JoinHandle<()>) {
+    let (client, server) = tokio::io::duplex(4096);
+    let terms = Terms { router: routes(), keeps_alive: true, stopping: stopping.clone() };
+    (client, tokio::spawn(connection::converse(server, terms)))
+}
+
+#[tokio::test]
+async fn a_websocket_works_and_holds_its_place_until_it_closes() {
+    let (address, _stop, _served) = serve(1).await;
+    let open = async || upgrade(TcpStream::connect(address).await.unwrap()).await;
+    let mut first = open().await.unwrap();
+    assert_echoes(&mut first).await;
+    let refused = open().await.unwrap_err();
+    assert!(matches!(&refused, Error::Http(it) if it.status() == 503), "{refused}");
+    drop(first);
+    let reopened = async { while open().await.is_err() {} };
+    timeout(Duration::from_secs(60), reopened).await.expect("its place is free again");
+}
+
+#[tokio::test]
+async fn a_websocket_ends_with_its_server() {
+    let (address, stop, served) = serve(1).await;
+    let mut socket = upgrade(TcpStream::connect(address).await.unwrap()).await.unwrap();
+    assert_echoes(&mut socket).await;
+    stop.cancel();
+    served.await.unwrap();
+    let end = timeout(Duration::from_secs(60), socket.next()).await.expect("it is closed");
+    assert!(!matches!(end, Some(Ok(_))), "{end:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_websocket_stays_open_and_does_not_hold_up_a_stop() {
+    let stopping = CancellationToken::new();
+    let (client, served) = connect_in_memory(&stopping);
+    let mut socket = upgrade(client).await.unwrap();
+    sleep(HOUR).await;
+    assert_echoes(&mut socket).await;
+    stopping.cancel();
+    timeout(Duration::from_millis(10), served).await.expect("it ends at once").unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_stream_stays_open_and_does_not_hold_up_a_stop() {
+    let stopping = CancellationToken::new();
+    let (mut client, served) = connect_in_memory(&stopping);
+    client.write_all(b"GET /hourly HTTP/1.1\r\n\r\n").await.unwrap();
+    let start = Instant::now();
+    read_tick(&mut client).await;
+    read_tick(&mut client).await;
+    assert!(start.elapsed() >= HOUR);
+    stopping.cancel();
+    timeout(DRAIN_TIMEOUT / 4, served).await.expect("it ends well before the cut-off").unwrap();
+    let mut rest = String::new();
+    client.read_to_string(&mut rest).await.unwrap();
+    assert!(!rest.ends_with("0\r\n\r\n"), "a stream that was cut looks whole");
+}
