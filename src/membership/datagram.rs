@@ -1,37 +1,44 @@
 //! The envelope around chitchat's messages. chitchat trusts what it decodes, so nothing reaches it
 //! that is damaged or meant for another cluster.
 //!
-//! chitchat fills a message up to UDP's limit, which leaves no room for a header, so a message
-//! travels in parts.
+//! chitchat fills a message up to UDP's limit, and many networks drop IP fragments, so a message
+//! travels in parts that need none.
 
 use std::{collections::VecDeque, net::SocketAddr};
 
 use bytes::{Buf, BufMut};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::ids::{ClusterId, Generation};
+use super::seal::OVERHEAD_BYTES;
+use crate::{
+    ids::{ClusterId, Generation},
+    transport::WAY_TO_UPGRADE,
+};
 
 const MAGIC: [u8; 4] = *b"grgs";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const HEADER_BYTES: usize = 36;
 const CHECKSUM_BYTES: usize = 8;
 
-/// macOS refuses datagrams over 9,216 bytes by default.
-const PART_BYTES_MAX: usize = 8 * 1024;
+/// Sealed or not. It fits the least MTU of IPv6, and is what QUIC expects of every path.
+pub(super) const DATAGRAM_BYTES_MAX: usize = 1200;
+
+pub(super) const PART_BYTES_MAX: usize =
+    DATAGRAM_BYTES_MAX - OVERHEAD_BYTES - HEADER_BYTES - CHECKSUM_BYTES;
 
 /// Enough for chitchat's largest message.
-const PARTS_MAX: usize = 9;
+pub(super) const PARTS_MAX: usize = 65_507_usize.div_ceil(PART_BYTES_MAX);
 
-pub(super) const DATAGRAM_BYTES_MAX: usize = HEADER_BYTES + PART_BYTES_MAX + CHECKSUM_BYTES;
-
-/// A message's parts are sent back to back, so few messages are ever unfinished at once.
-const UNFINISHED_MAX: usize = 16;
+/// A message's parts are sent back to back, so few are unfinished at once even when every node of a
+/// large cluster writes to one that has just started. They take 4 MiB at most.
+const UNFINISHED_MAX: usize = 64;
 
 /// What every datagram says about the node that sent it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Sender {
     name_hash: u64,
-    cluster: Option<ClusterId>,
+    /// The one that it belongs to, or is about to join.
+    pub(super) cluster: Option<ClusterId>,
     pub(super) generation: Generation,
 }
 
@@ -49,12 +56,14 @@ pub(super) struct Part<'a> {
 pub(super) enum Dropped {
     #[error("it is damaged, or not Greenroom's gossip")]
     Garbage,
-    #[error("it has gossip version {0}, and this release speaks {VERSION}")]
+    #[error("it has gossip version {0}, and this release speaks {VERSION}; {WAY_TO_UPGRADE}")]
     Version(u8),
     #[error("it comes from a cluster of another name")]
     ClusterName,
     #[error("it comes from another cluster of the same name: its id is {theirs}, ours {ours}")]
     ClusterId { theirs: ClusterId, ours: ClusterId },
+    #[error("it comes from cluster {0}, which no seed of this fresh node has vouched for")]
+    Unvouched(ClusterId),
     #[error("too many nodes started in the last minutes; is one restarting in a loop?")]
     Crowded,
     #[error("it is sealed with a wrong cluster secret, or was changed on its way")]
@@ -74,6 +83,7 @@ impl Dropped {
             Self::Version(_) => "version",
             Self::ClusterName => "cluster name",
             Self::ClusterId { .. } => "cluster id",
+            Self::Unvouched(_) => "unvouched",
             Self::Crowded => "crowded",
             Self::WrongSecret => "wrong secret",
             Self::Unsecured => "unsecured",
@@ -123,6 +133,7 @@ impl Sender {
         };
         match (sender.cluster, self.cluster) {
             _ if index >= count || usize::from(count) > PARTS_MAX => Err(Dropped::Garbage),
+            _ if bytes.len() > PART_BYTES_MAX => Err(Dropped::Garbage),
             _ if sender.name_hash != self.name_hash => Err(Dropped::ClusterName),
             (Some(theirs), Some(ours)) if theirs != ours => {
                 Err(Dropped::ClusterId { theirs, ours })
@@ -215,7 +226,7 @@ mod tests {
         assert_eq!(verdict(None, sender("bank", None)), Some(Dropped::ClusterName));
         let other = Dropped::ClusterId { theirs: ClusterId(0), ours: ClusterId(1) };
         assert_eq!(verdict(Some(1), sender("shop", Some(0))), Some(other));
-        assert_eq!(sender("shop", None).open(b"grgs\x02"), Err(Dropped::Version(2)));
+        assert_eq!(sender("shop", None).open(b"grgs\x01"), Err(Dropped::Version(1)));
     }
 
     #[test]

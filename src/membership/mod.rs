@@ -25,12 +25,13 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-pub(crate) use self::view::{Listing, Liveness, Member, Seed, View, client_generation, is_client};
+pub(crate) use self::view::{Listing, Liveness, Member, Seed, View};
 use self::{
     gossip::Gossip,
     record::{Own, Phase},
     seeds::Seeds,
 };
+pub(crate) use crate::transport::{client_generation, is_client};
 use crate::{
     env::SharedEnv,
     ids::{ClusterId, NodeName},

@@ -18,7 +18,7 @@ use bytes::{Buf, BufMut};
 use ring::aead::{Aad, LessSafeKey, Nonce};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::datagram::Dropped;
+use super::datagram::{Dropped, PARTS_MAX};
 use crate::{env::Moment, transport::Keyring};
 
 const MAGIC: [u8; 4] = *b"grgx";
@@ -39,8 +39,9 @@ const ANSWERED_BYTES: usize = 16 + 8;
 /// The longest that a datagram can be held back. Renewing costs one round trip in this time.
 const TICKET_LIFE: Duration = Duration::from_secs(10);
 
-/// A datagram that was overtaken by more than these of its sender is taken for a replay.
-const REORDERED_MAX: usize = 64;
+/// A datagram that was overtaken by more than these of its sender is taken for a replay. The
+/// largest messages of one exchange may mix.
+const REORDERED_MAX: usize = 3 * PARTS_MAX;
 
 /// Of sessions heard, and of addresses written to, in a ticket's life. Far above any cluster that
 /// we expect, and only holders of a secret can add to them.

@@ -1,8 +1,14 @@
 //! Finds out who listens at the seeds and at remembered addresses, and whether they would have us.
 //!
-//! A probe is a TCP handshake, because unlike gossip it gets an answer that names a cause.
+//! A probe is a TCP handshake, because unlike gossip it gets an answer that names a cause. The
+//! answer also names the seed's cluster, which is the only one that a fresh node talks to.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::{StreamExt, stream};
 use tokio::{
@@ -11,10 +17,11 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 
-use super::{Error, Listing, Liveness, Seed, Shared};
+use super::{Error, Listing, Liveness, Seed, Shared, is_client};
 use crate::{
     env::SharedEnv,
-    transport::{DialError, Identity, Refusal},
+    ids::ClusterId,
+    transport::{DialError, Identity, Party, Refusal},
 };
 
 /// How long silent seeds may delay the start.
@@ -42,7 +49,7 @@ const SILENT_PAUSE_MAX: Duration = Duration::from_secs(1);
 /// A seed that answers is asked again only to notice new addresses behind its name.
 const ANSWERED_PAUSE: Duration = Duration::from_secs(10);
 
-/// Founding rests on what the names list, so a node without a cluster keeps that fresh.
+/// Founding and joining rest on what the seeds say, so a node without a cluster asks often.
 const FOUNDING_PAUSE: Duration = Duration::from_secs(1);
 
 /// Probes for as long as it lives.
@@ -74,7 +81,7 @@ struct Target {
 enum Outcome {
     #[default]
     Pending,
-    Accepted(Identity),
+    Accepted(Party),
     Refused(Refusal),
     Silent(String),
 }
@@ -122,24 +129,34 @@ impl Seeds {
 
     /// What speaks against starting, and whether some seed has yet to be heard.
     fn objection(&self, targets: &[Target]) -> (Option<Error>, bool) {
-        let us = self.prober.shared.transport.identity();
-        let (mut foreign, mut accepted, mut pending) = (None, false, false);
-        for target in targets {
-            let Some(seed) = &target.seed else { continue };
-            pending |= target.resolved.is_none();
+        let transport = &self.prober.shared.transport;
+        let seeds = || targets.iter().filter_map(|it| Some((it.seed.as_ref()?, it)));
+        let pending = seeds().any(|(_, target)| target.is_pending());
+        // Another cluster may have a dead seed's address. A member waits for its other seeds then,
+        // or members that start one after another would each give up. But one with the same name
+        // and secret may have been restored in place of the member's, which must not revive.
+        let awaits_others =
+            transport.cluster().is_some() && seeds().any(|(_, target)| target.is_unreached());
+        let (mut foreign, mut accepted) = (None, false);
+        for (seed, target) in seeds() {
             for outcome in target.addresses.values() {
                 match outcome {
-                    Outcome::Pending => pending = true,
-                    Outcome::Accepted(by) => accepted |= by != us,
+                    Outcome::Accepted(by) => accepted |= by.identity != *transport.identity(),
                     Outcome::Refused(Refusal::NameInUse { name, holder }) => {
                         let error = Error::NameInUse { name: name.clone(), holder: *holder };
                         return (Some(error), pending);
                     }
-                    Outcome::Refused(cause) => {
+                    Outcome::Refused(cause)
+                        if !awaits_others
+                            || matches!(
+                                cause,
+                                Refusal::Version { .. } | Refusal::ClusterId { .. }
+                            ) =>
+                    {
                         let (seed, cause) = (seed.clone(), cause.to_string());
                         foreign.get_or_insert(Error::Refused { seed, cause });
                     }
-                    Outcome::Silent(_) => {}
+                    Outcome::Refused(_) | Outcome::Pending | Outcome::Silent(_) => {}
                 }
             }
         }
@@ -155,11 +172,14 @@ impl Seeds {
         self.prober.targets.borrow().iter().filter_map(Target::report).collect()
     }
 
-    /// Who accepted us at the latest probe, by the address that was probed.
+    /// Who accepted us at the latest probe and may be talked to, by the address that was probed.
     pub(super) fn accepting(&self) -> BTreeMap<SocketAddr, Identity> {
         let targets = self.prober.targets.borrow();
         let outcomes = targets.iter().flat_map(|target| &target.addresses);
-        outcomes.filter_map(|(at, outcome)| Some((*at, outcome.accepted()?.clone()))).collect()
+        let accepted = outcomes.filter_map(|(at, outcome)| Some((*at, outcome.accepted()?)));
+        let transport = &self.prober.shared.transport;
+        let trusted = accepted.filter(|(_, by)| by.cluster.is_none_or(|it| transport.trusts(it)));
+        trusted.map(|(at, by)| (at, by.identity.clone())).collect()
     }
 
     /// Probes again soon, because a node came or went.
@@ -182,6 +202,7 @@ impl Prober {
         let seed = self.targets.borrow()[index].seed.clone();
         let (mut hurry, mut remembered) =
             (self.hurry.subscribe(), self.shared.remembered.subscribe());
+        let mut stranger = self.shared.transport.trust().stranger();
         let (mut silent_since, mut patience) = (None, RESOLVE_TIMEOUT_MIN);
         loop {
             let found = match &seed {
@@ -199,13 +220,14 @@ impl Prober {
             } else {
                 silent_since = None;
                 let is_fresh = self.shared.transport.cluster().is_none();
-                let may_change = self.targets.borrow()[index].listing != Listing::Fixed;
-                if is_fresh && may_change { FOUNDING_PAUSE } else { ANSWERED_PAUSE }
+                if is_fresh { FOUNDING_PAUSE } else { ANSWERED_PAUSE }
             };
             sleep(SILENT_PAUSE_MIN).await;
             tokio::select! {
                 biased;
                 _ = hurry.changed() => {}
+                // The seeds may have just founded or joined its cluster.
+                _ = stranger.changed() => {}
                 _ = remembered.changed(), if seed.is_none() => {}
                 () = sleep(pause - SILENT_PAUSE_MIN) => {}
             }
@@ -248,7 +270,11 @@ impl Prober {
 
     async fn probe(&self, index: usize, address: SocketAddr) {
         let outcome = match self.shared.transport.probe(address).await {
-            Ok(identity) => Outcome::Accepted(identity),
+            Ok(party) => Outcome::Accepted(party),
+            // It has yet to ask its own seeds.
+            Err(DialError::Refused(cause @ Refusal::Unvouched(_))) => {
+                Outcome::Silent(cause.to_string())
+            }
             Err(DialError::Refused(cause)) => Outcome::Refused(cause),
             Err(cause) => Outcome::Silent(cause.to_string()),
         };
@@ -257,7 +283,31 @@ impl Prober {
 
     fn update(&self, index: usize, change: impl FnOnce(&mut Target)) {
         self.targets.send_modify(|targets| change(&mut targets[index]));
+        if self.shared.transport.cluster().is_none() {
+            self.revise_trust();
+        }
         self.shared.news.notify_one();
+    }
+
+    /// Trusts the cluster that the seeds belong to, once all have been tried, if there is just one.
+    fn revise_trust(&self) {
+        let targets = self.targets.borrow();
+        let seeds = || targets.iter().filter(|target| target.seed.is_some());
+        if seeds().any(Target::is_pending) {
+            return;
+        }
+        let mut clusters: BTreeSet<_> = seeds().flat_map(Target::clusters_of_hosts).collect();
+        // A client may have outlived its cluster, so it counts only where no host has one.
+        if clusters.is_empty() {
+            clusters.extend(seeds().flat_map(Target::accepted).filter_map(|by| by.cluster));
+        }
+        let trust = self.shared.transport.trust();
+        match clusters.len() {
+            // The seed that vouched may be one that does not accept us just now.
+            0 if seeds().any(|target| target.silence().is_some()) => {}
+            1 => trust.set_vouched(clusters.pop_first()),
+            _ => trust.set_vouched(None),
+        }
     }
 }
 
@@ -283,6 +333,25 @@ impl Target {
         };
     }
 
+    /// Whether some first attempt has yet to end.
+    fn is_pending(&self) -> bool {
+        self.resolved.is_none() || self.addresses.values().any(|it| matches!(it, Outcome::Pending))
+    }
+
+    /// Whether some node of it has said neither yes nor no.
+    fn is_unreached(&self) -> bool {
+        matches!(self.resolved, Some(Err(_)))
+            || self.addresses.values().any(|it| matches!(it, Outcome::Silent(_)))
+    }
+
+    fn accepted(&self) -> impl Iterator<Item = &Party> {
+        self.addresses.values().filter_map(Outcome::accepted)
+    }
+
+    fn clusters_of_hosts(&self) -> impl Iterator<Item = ClusterId> {
+        self.accepted().filter(|by| !is_client(by.identity.generation)).filter_map(|by| by.cluster)
+    }
+
     fn silence(&self) -> Option<String> {
         match &self.resolved {
             None => Some("not resolved yet".into()),
@@ -297,13 +366,13 @@ impl Target {
     }
 
     fn report(&self) -> Option<Seed> {
-        let accepted = self.addresses.values().filter_map(Outcome::accepted);
-        let mut nodes: Vec<_> = accepted.map(|identity| identity.name.clone()).collect();
+        let mut nodes: Vec<_> = self.accepted().map(|by| by.identity.name.clone()).collect();
         nodes.sort();
         nodes.dedup();
         Some(Seed {
             seed: self.seed.clone()?,
             nodes,
+            clusters: self.clusters_of_hosts().collect(),
             silent: self.silence(),
             listing: self.listing,
         })
@@ -311,7 +380,7 @@ impl Target {
 }
 
 impl Outcome {
-    fn accepted(&self) -> Option<&Identity> {
-        if let Self::Accepted(identity) = self { Some(identity) } else { None }
+    fn accepted(&self) -> Option<&Party> {
+        if let Self::Accepted(party) = self { Some(party) } else { None }
     }
 }

@@ -16,9 +16,13 @@ use parking_lot::Mutex;
 use super::{
     Error, Shared,
     datagram::{Assembler, DATAGRAM_BYTES_MAX, Dropped, Sender},
-    seal::{OVERHEAD_BYTES, Opened, Seal, Session},
+    seal::{Opened, Seal, Session},
 };
-use crate::{env::Datagrams, transport::Throttle};
+use crate::{
+    env::Datagrams,
+    ids::ClusterId,
+    transport::{Stranger, Throttle},
+};
 
 /// An error ends gossip, so a socket counts as broken only after five seconds of them.
 const ERRORS_MAX: u32 = 100;
@@ -63,14 +67,14 @@ impl Socket {
         }
         let seal = Seal::new(keyring, session);
         // Longer datagrams are cut short, and then fail their checksum or their tag.
-        let buffer = vec![0; DATAGRAM_BYTES_MAX + OVERHEAD_BYTES];
+        let buffer = vec![0; DATAGRAM_BYTES_MAX];
         let (replies, assembler, log, sent, errors) = Default::default();
         Ok(Self { shared, notes, datagrams, buffer, seal, replies, assembler, sent, errors, log })
     }
 
-    fn us(&self) -> Sender {
+    fn us(&self, cluster: Option<ClusterId>) -> Sender {
         let identity = self.shared.transport.identity();
-        Sender::new(&identity.cluster_name, self.shared.transport.cluster(), identity.generation)
+        Sender::new(&identity.cluster_name, cluster, identity.generation)
     }
 
     async fn send_to(&self, datagram: &[u8], to: SocketAddr) {
@@ -83,7 +87,9 @@ impl Socket {
     }
 
     fn open(&mut self, size: usize, from: SocketAddr) -> Result<Option<ChitchatMessage>, Dropped> {
-        let (us, now) = (self.us(), self.shared.transport.env().now());
+        let transport = &self.shared.transport;
+        let us = self.us(transport.cluster());
+        let now = transport.env().now();
         let part = match self.seal.open(from, &mut self.buffer[..size], now)? {
             Opened::Gossip(datagram) => us.open(datagram)?,
             Opened::Reply(to, datagrams) => {
@@ -91,6 +97,11 @@ impl Socket {
                 return Ok(None);
             }
         };
+        if let Some(cluster) = part.sender.cluster
+            && !transport.hears(Stranger { cluster, address: from }, part.sender.generation)
+        {
+            return Err(Dropped::Unvouched(cluster));
+        }
         if let Some(admitted) = &self.notes.lock().admitted
             && !admitted.contains(&part.sender.generation)
         {
@@ -111,7 +122,10 @@ impl chitchat::transport::Socket for Socket {
             self.notes.lock().uninformed.remove(&to);
         }
         self.sent = self.sent.wrapping_add(1);
-        let parts = self.us().wrap(self.sent, &message.serialize_to_vec()).collect();
+        // A node that is joining must not carry its cluster's members to other fresh nodes.
+        let transport = &self.shared.transport;
+        let us = self.us(transport.cluster().or(transport.trust().vouched()));
+        let parts = us.wrap(self.sent, &message.serialize_to_vec()).collect();
         for datagram in self.seal.seal(to, parts, self.shared.transport.env().now()) {
             self.send_to(&datagram, to).await;
         }
@@ -149,6 +163,10 @@ impl chitchat::transport::Socket for Socket {
                 // Networks do this by themselves.
                 Err(cause @ Dropped::Repeated) => {
                     tracing::debug!(%from, %cause, "dropped a datagram")
+                }
+                // Also a step of an ordinary join.
+                Err(cause @ Dropped::Unvouched(_)) => {
+                    tracing::info!(%from, %cause, "dropped gossip")
                 }
                 Err(cause @ Dropped::Garbage) => {
                     tracing::warn!(%from, %cause, "dropped a datagram")

@@ -214,8 +214,8 @@ impl Tracker {
         }
     }
 
-    /// The incarnations that may appear in the view. A fresh node gossips with any cluster of its
-    /// name, and so may carry in the nodes of another.
+    /// The incarnations that may appear in the view. Fresh nodes that have gossiped may go on to
+    /// join different clusters.
     fn candidates(&self) -> impl Iterator<Item = Entry<'_>> {
         let ours = self.incarnations.get(&self.us).and_then(|us| us.record.as_ref()?.cluster);
         self.incarnations.iter().filter_map(move |(id, known)| {

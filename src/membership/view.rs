@@ -7,6 +7,7 @@ use std::{
 
 use tokio::time::Instant;
 
+use super::is_client;
 use crate::ids::{ClusterId, Generation, NodeName, StoreId};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -35,18 +36,6 @@ pub(crate) struct Member {
     /// When its liveness or its incarnation last changed, as seen here.
     pub(crate) since: Instant,
     pub(crate) values: BTreeMap<String, String>,
-}
-
-/// Set in a client's generation, and far above any clock's. Every datagram names its sender's
-/// generation, so a client can be told from a host before anything else is known of it.
-const CLIENT_BIT: u64 = 1 << 52;
-
-pub(crate) fn is_client(generation: Generation) -> bool {
-    generation.0 & CLIENT_BIT != 0
-}
-
-pub(crate) fn client_generation(generation: Generation) -> Generation {
-    Generation(generation.0 | CLIENT_BIT)
 }
 
 impl Member {
@@ -81,7 +70,9 @@ pub(crate) struct Seed {
     pub(crate) seed: String,
     /// Who accepted us at its addresses, ourselves included.
     pub(crate) nodes: Vec<NodeName>,
-    /// Why some address has not. `Some` until it is first probed.
+    /// The clusters of those that are hosts.
+    pub(crate) clusters: BTreeSet<ClusterId>,
+    /// Why some address has not accepted us. `Some` until it is first probed.
     pub(crate) silent: Option<String>,
     pub(crate) listing: Listing,
 }

@@ -6,8 +6,16 @@
 //!
 //! A name may list other nodes to each one that asks, so the proposer first has every founder
 //! confirm that it knows of no cluster, and that its own seeds lead to founders only.
+//!
+//! A fresh node hears only the cluster of its seeds. Another that calls at its address may have
+//! lost a member there, or may be this node's own, from before it was wiped. If that happens to
+//! every seed, nothing tells the two apart, and the node neither joins nor founds.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -29,7 +37,7 @@ use crate::{
     ids::{ClusterId, NodeName, ShardId},
     membership::{self, Listing, Liveness, Seed, View},
     storage::{Batch, Space, Store},
-    transport::{Lane, Request},
+    transport::{Lane, Request, Stranger, Transport},
 };
 
 const RETRY: Duration = Duration::from_millis(100);
@@ -37,9 +45,9 @@ const RETRY: Duration = Duration::from_millis(100);
 /// Allows for a slow sync of the promise.
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A wiped node that is its own only seed cannot ask its old cluster; but that still gossips to
-/// its address, and is heard within this time.
-const LONE_PATIENCE: Duration = Duration::from_millis(1500);
+/// Wiped nodes that are their own only seeds cannot ask their old cluster; but that still calls at
+/// their addresses, and is heard within this time.
+const CALLER_PATIENCE: Duration = Duration::from_millis(1500);
 
 /// How often the log says why there is no cluster yet.
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(3);
@@ -73,7 +81,13 @@ struct Objection(Vec<NodeName>);
 impl Request for Objection {
     const NAME: &'static str = "shard.founding.objection";
     const LANE: Lane = Lane::Bulk;
-    type Reply = Option<String>;
+    type Reply = Findings;
+}
+
+#[derive(Serialize, Deserialize)]
+struct Findings {
+    objection: Option<String>,
+    stranger: Option<Stranger>,
 }
 
 pub(super) fn stored_charter(store: &dyn Store) -> Result<Option<Roster>, Error> {
@@ -90,13 +104,19 @@ pub(super) async fn charter(shards: &Shards) -> Result<Arc<Roster>, Error> {
         (None, None) => Standing::Fresh,
     };
     let me = Peer { node: shards.0.transport.identity().name.clone(), store: store.id() };
-    let founder =
-        Arc::new(Founder { started: Instant::now(), me, store, standing: Mutex::new(standing) });
+    let transport = shards.0.transport.clone();
+    if let Standing::Promised(promise) = &standing {
+        transport.trust().set_promised(Some(promise.cluster));
+    }
+    let standing = Mutex::new(standing);
+    let founder = Arc::new(Founder { started: Instant::now(), me, store, transport, standing });
     let answering = founder.clone();
     shards.0.transport.handle::<Founding, _>(move |_, request| answering.clone().answer(request));
     let membership = shards.0.membership.clone();
+    let stranger = shards.0.transport.trust().stranger();
     shards.0.transport.handle::<Objection, _>(move |_, Objection(founders)| {
-        std::future::ready(check_seeds(&membership.view().without_clients(), &founders).err())
+        let objection = check_seeds(&membership.view().without_clients(), &founders).err();
+        std::future::ready(Findings { objection, stranger: *stranger.borrow() })
     });
 
     let mut complained = Instant::now();
@@ -120,6 +140,7 @@ struct Founder {
     started: Instant,
     me: Peer,
     store: Arc<dyn Store>,
+    transport: Transport,
     /// Held across the write that changes it.
     standing: Mutex<Standing>,
 }
@@ -131,6 +152,7 @@ impl Founder {
             && self.is_named_in(&charter)
             && layout::write_synced(&*self.store, PROMISE, &*charter).await.is_ok()
         {
+            self.transport.trust().set_promised(Some(charter.cluster));
             *standing = Standing::Promised(charter);
         }
         standing.clone()
@@ -148,7 +170,9 @@ impl Founder {
             shards.0.transport.call(node, &Founding::Ask, CALL_TIMEOUT).await
         };
         for member in live().filter(|member| member.cluster.is_some()) {
-            if let Ok(Standing::Founded(charter)) = ask(&member.name).await {
+            if let Ok(Standing::Founded(charter)) = ask(&member.name).await
+                && self.transport.trusts(charter.cluster)
+            {
                 return self.adopt(shards, charter).await.map(|()| None);
             }
         }
@@ -161,7 +185,9 @@ impl Founder {
         if let Standing::Promised(promise) = standing {
             let proposer = promise.members.keys().next().unwrap_or(&self.me.node);
             match ask(proposer).await {
-                Ok(Standing::Founded(charter)) => self.adopt(shards, charter).await?,
+                Ok(Standing::Founded(charter)) if charter.cluster == promise.cluster => {
+                    self.adopt(shards, charter).await?;
+                }
                 Ok(Standing::Proposing(id)) if id == promise.cluster => sleep(RETRY / 4).await,
                 Ok(_) => self.withdraw().await?,
                 Err(error) => {
@@ -171,10 +197,10 @@ impl Founder {
             return Ok(None);
         }
         match founders(&view, &self.me.node, shards.0.config.bootstrap_expect) {
-            Ok(founders) if founders.len() == 1 && self.started.elapsed() < LONE_PATIENCE => {
-                Ok(Some("it is listening for a cluster that it may have belonged to".into()))
-            }
-            Ok(founders) => self.propose(shards, founders).await,
+            Ok(founders) => match self.consult(&view, &founders).await {
+                Ok(()) => self.propose(shards, founders).await,
+                Err(obstacle) => Ok(Some(obstacle)),
+            },
             Err(obstacle) => Ok(Some(obstacle)),
         }
     }
@@ -184,7 +210,45 @@ impl Founder {
         let mut batch = Batch::default();
         batch.delete(Space::Meta, PROMISE);
         self.store.write(batch).await?;
+        self.transport.trust().set_promised(None);
         *standing = Standing::Fresh;
+        Ok(())
+    }
+
+    /// Asks each founder whether anything speaks against founding.
+    async fn consult(
+        &self,
+        view: &View,
+        founders: &BTreeMap<NodeName, Member>,
+    ) -> Result<(), String> {
+        let question = Objection(founders.keys().cloned().collect());
+        let others = founders.keys().filter(|node| **node != self.me.node);
+        let answers = join_all(others.map(async |node| {
+            match self.transport.call(node, &question, CALL_TIMEOUT).await {
+                Ok(Findings { objection: None, stranger }) => Ok((node, stranger)),
+                Ok(Findings { objection: Some(cause), .. }) => Err(format!("on {node}, {cause}")),
+                Err(error) => Err(format!("{node} did not answer: {error}")),
+            }
+        }));
+        let mut callers = answers.await.into_iter().collect::<Result<BTreeMap<_, _>, _>>()?;
+        callers.insert(&self.me.node, *self.transport.trust().stranger().borrow());
+
+        let mut seeds: Vec<_> = view.seeds.iter().flat_map(|seed| &seed.nodes).collect();
+        if seeds.is_empty() {
+            seeds.push(&self.me.node);
+        }
+        let at_seeds: Option<Vec<_>> = seeds.iter().map(|seed| *callers.get(seed)?).collect();
+        if let Some([Stranger { cluster, address }, ..]) = at_seeds.as_deref() {
+            return Err(format!(
+                "cluster {cluster} calls from {address}, and this node may have belonged to it; \
+                 to join it, add that address to cluster.seeds; to found another, give that \
+                 another cluster.name"
+            ));
+        }
+        let may_be_called = founders.len() == 1 || callers.values().any(Option::is_some);
+        if may_be_called && self.started.elapsed() < CALLER_PATIENCE {
+            return Err("it is listening for a cluster that it may have belonged to".into());
+        }
         Ok(())
     }
 
@@ -193,17 +257,6 @@ impl Founder {
         shards: &Shards,
         founders: BTreeMap<NodeName, Member>,
     ) -> Result<Option<String>, Error> {
-        let question = Objection(founders.keys().cloned().collect());
-        let others = founders.keys().filter(|node| **node != self.me.node);
-        let objections = join_all(others.map(async |node| {
-            match shards.0.transport.call(node, &question, CALL_TIMEOUT).await {
-                Ok(objection) => objection.map(|cause| format!("on {node}, {cause}")),
-                Err(error) => Some(format!("{node} did not answer: {error}")),
-            }
-        }));
-        if let Some(objection) = objections.await.into_iter().flatten().next() {
-            return Ok(Some(objection));
-        }
         let id = ClusterId(shards.0.context.env.random());
         match &mut *self.standing.lock().await {
             standing @ Standing::Fresh => *standing = Standing::Proposing(id),
@@ -278,10 +331,23 @@ fn founders(
 /// Whether this node knows of no cluster, and its seeds, as far as it can tell, stand for none but
 /// `founders`.
 fn check_seeds(view: &View, founders: &[NodeName]) -> Result<(), String> {
+    let clusters: BTreeSet<_> = view.seeds.iter().flat_map(|seed| &seed.clusters).collect();
+    if clusters.len() > 1 {
+        let each = view.seeds.iter().flat_map(|Seed { seed, clusters, .. }| {
+            clusters.iter().map(move |cluster| format!("{seed} in {cluster}"))
+        });
+        return Err(format!(
+            "its seeds are in different clusters ({}); list only those of the one to join",
+            Vec::from_iter(each).join(", ")
+        ));
+    }
     if let Some(member) = view.members.values().find(|member| member.cluster.is_some()) {
         return Err(format!("{} belongs to one, but has not answered", member.name));
     }
-    for Seed { seed, nodes, silent, listing } in &view.seeds {
+    for Seed { seed, nodes, clusters, silent, listing } in &view.seeds {
+        if !clusters.is_empty() {
+            return Err(format!("seed {seed} belongs to one, but has not been heard by gossip"));
+        }
         // A silent seed may hold a cluster already; founding another would split the users.
         if let Some(cause) = silent {
             return Err(format!(

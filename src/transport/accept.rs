@@ -21,7 +21,7 @@ use super::{
     hub::{Admitted, Hub},
     secure,
 };
-use crate::env::{Listener, Stream};
+use crate::env::{Listener, Stream, files};
 
 /// Past this one is dropped, so that idle connections cannot lock real peers out.
 pub(super) const HANDSHAKES_MAX: usize = 256;
@@ -42,14 +42,21 @@ pub(super) fn run(hub: Arc<Hub>, listener: Box<dyn Listener>) -> impl Future<Out
     let guard = CloseOnDrop(hub);
     async move {
         let hub = &guard.0;
+        let handshakes_max = match hub.env.is_simulated() {
+            true => HANDSHAKES_MAX,
+            false => HANDSHAKES_MAX.min(files::unadmitted_max()),
+        };
         let mut handshakes = Vec::<(IpAddr, JoinHandle<()>)>::new();
         while let Some(accepted) = hub.closed.run_until_cancelled(listener.accept()).await {
             match accepted {
                 Ok((stream, from)) => {
                     handshakes.retain(|(_, handshake)| !handshake.is_finished());
-                    if handshakes.len() == HANDSHAKES_MAX {
+                    if handshakes.len() == handshakes_max {
                         let at = to_drop(handshakes.iter().map(|(machine, _)| *machine));
-                        handshakes.remove(at).1.abort();
+                        let (_, dropped) = handshakes.remove(at);
+                        dropped.abort();
+                        // Its descriptor is free only once its task has ended.
+                        let _ = dropped.await;
                     }
                     handshakes.push((from.ip(), spawn_local(greet(hub.clone(), stream, from))));
                 }
@@ -133,6 +140,10 @@ async fn answer(hub: &Arc<Hub>, mut stream: Box<dyn Stream>, from: SocketAddr) -
 
 fn log_refusal(hub: &Hub, from: SocketAddr, cause: &Refusal) {
     if hub.log.allows(cause.kind(), from.ip()) {
-        tracing::error!(%from, %cause, "refused a node that dialed this one");
+        match cause {
+            // Also a step of an ordinary join.
+            Refusal::Unvouched(_) => tracing::info!(%from, %cause, "turned a dial away"),
+            _ => tracing::error!(%from, %cause, "refused a node that dialed this one"),
+        }
     }
 }

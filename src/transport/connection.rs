@@ -189,10 +189,7 @@ impl Connection {
             },
             Arrival::Cluster(theirs) => {
                 self.link.set_peer_cluster(theirs);
-                match self.hub.cluster() {
-                    Some(ours) if ours != theirs => Err(End::OtherCluster),
-                    _ => Ok(()),
-                }
+                if self.hub.trusts(theirs) { Ok(()) } else { Err(End::OtherCluster) }
             }
         }
     }

@@ -151,7 +151,11 @@ pub(super) async fn connect(
     if let Ok(Err(DialError::Refused(cause))) = &outcome
         && hub.log.allows(cause.kind(), address.ip())
     {
-        tracing::error!(%address, %cause, "a node that this one dialed refused it");
+        match cause {
+            // Also a step of an ordinary join.
+            Refusal::Unvouched(_) => tracing::info!(%address, %cause, "a dial was turned away"),
+            _ => tracing::error!(%address, %cause, "a node that this one dialed refused it"),
+        }
     }
     if let Ok(Err(DialError::Io(cause))) = &outcome
         && cause.kind() == io::ErrorKind::InvalidData
@@ -180,5 +184,9 @@ async fn shake_hands(
         Err(listener) => return Err(Refusal::Version { dialer: VERSIONS, listener }.into()),
     };
     handshake::check(&hello.from, &peer, hello.wants.as_ref())?;
+    // A probe is how a fresh node learns whom to trust.
+    if let Some(cluster) = peer.cluster.filter(|it| hello.wants.is_some() && !hub.trusts(*it)) {
+        return Err(Refusal::Unvouched(cluster).into());
+    }
     Ok((stream, peer))
 }

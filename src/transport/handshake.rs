@@ -23,7 +23,11 @@ pub(super) const SEALED_MAGIC: [u8; 8] = *b"greenrm\x01";
 const PREAMBLE_BYTES: usize = MAGIC.len() + 6;
 
 /// The protocol versions that this release speaks.
-pub(super) const VERSIONS: Versions = Versions { oldest: 1, newest: 1 };
+pub(super) const VERSIONS: Versions = Versions { oldest: 2, newest: 2 };
+
+/// What to do about a peer that speaks none of them.
+pub(crate) const WAY_TO_UPGRADE: &str =
+    "to upgrade: back up, stop all nodes, start the new release";
 
 /// Several times the largest body, and all that a stranger can make us hold.
 const BODY_BYTES_MAX: usize = 4096;
@@ -44,9 +48,9 @@ impl Versions {
 
 /// One end of a connection.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Party {
-    pub(super) identity: Identity,
-    pub(super) cluster: Option<ClusterId>,
+pub(crate) struct Party {
+    pub(crate) identity: Identity,
+    pub(crate) cluster: Option<ClusterId>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -70,7 +74,8 @@ pub(super) type Answer = Result<Party, Refusal>;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub(crate) enum Refusal {
     #[error(
-        "no common protocol version: the dialer speaks {} to {}, the listener {} to {}",
+        "no common protocol version: the dialer speaks {} to {}, the listener {} to {}; \
+         {WAY_TO_UPGRADE}",
         dialer.oldest, dialer.newest, listener.oldest, listener.newest
     )]
     Version { dialer: Versions, listener: Versions },
@@ -80,6 +85,8 @@ pub(crate) enum Refusal {
         "another cluster of the same name: the dialer's has id {dialer}, the listener's {listener}"
     )]
     ClusterId { dialer: ClusterId, listener: ClusterId },
+    #[error("a fresh node talks only to the cluster of its seeds, and none has vouched for {0}")]
+    Unvouched(ClusterId),
     #[error("the name {name:?} is in use by the live node at {holder}")]
     NameInUse { name: NodeName, holder: SocketAddr },
     #[error("the node at this address is {found:?}, not {expected:?}")]
@@ -102,6 +109,7 @@ impl Refusal {
             Self::Version { .. } => "version",
             Self::ClusterName { .. } => "cluster name",
             Self::ClusterId { .. } => "cluster id",
+            Self::Unvouched(_) => "unvouched",
             Self::NameInUse { .. } => "name in use",
             Self::WrongNode { .. } => "wrong node",
             Self::Superseded => "superseded",
@@ -124,7 +132,7 @@ pub(crate) enum DialError {
     TimedOut,
 }
 
-/// What both ends can judge alike. A node without a cluster id talks to any id.
+/// What both ends can judge alike. Only a fresh node knows which ids it trusts.
 pub(super) fn check(
     dialer: &Party,
     listener: &Party,

@@ -16,14 +16,15 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Identity, Keyring, Lane, Link, Peer, Receiver, Refusal, Service, Throttle,
+    Identity, Keyring, Lane, Link, Peer, Receiver, Refusal, Service, Stranger, Throttle, Trust,
     dial::Route,
     handshake::{self, Hello, Party},
+    is_client,
     request::Requests,
 };
 use crate::{
     env::SharedEnv,
-    ids::{ClusterId, NodeName},
+    ids::{ClusterId, Generation, NodeName},
 };
 
 /// Bounds what strangers and stale addresses can make us keep; far above any cluster we expect.
@@ -39,6 +40,7 @@ pub(super) struct Hub {
     pub(super) silence: Duration,
     pub(super) requests: Arc<Requests>,
     pub(super) log: Throttle,
+    pub(super) trust: Trust,
     /// Cancelled only under the lock of `state`.
     pub(super) closed: CancellationToken,
     numbers: AtomicU64,
@@ -83,6 +85,7 @@ impl Hub {
             silence,
             requests: Arc::default(),
             log: Throttle::default(),
+            trust: Trust::default(),
             closed: CancellationToken::new(),
             numbers: AtomicU64::new(1),
             receivers_version: AtomicU64::new(0),
@@ -103,6 +106,19 @@ impl Hub {
 
     pub(super) fn cluster(&self) -> Option<ClusterId> {
         self.state.read().cluster
+    }
+
+    pub(super) fn trusts(&self, cluster: ClusterId) -> bool {
+        self.cluster().map_or_else(|| self.trust.includes(cluster), |ours| ours == cluster)
+    }
+
+    pub(super) fn hears(&self, caller: Stranger, generation: Generation) -> bool {
+        let is_trusted = self.trusts(caller.cluster);
+        // A client may have outlived its cluster.
+        if !is_trusted && !is_client(generation) {
+            self.trust.note(caller);
+        }
+        is_trusted
     }
 
     pub(super) fn set_cluster(&self, cluster: ClusterId) {
@@ -172,6 +188,11 @@ impl Hub {
     pub(super) fn admit(&self, hello: Hello) -> Result<Option<Admitted>, Refusal> {
         handshake::check(&hello.from, &self.party(), hello.wants.as_ref())?;
         let from = &hello.from.identity;
+        if let Some(cluster) = hello.from.cluster
+            && !self.hears(Stranger { cluster, address: from.address }, from.generation)
+        {
+            return Err(Refusal::Unvouched(cluster));
+        }
         let mut state = self.state.write();
         if let Some(holder) = state.book.get(&from.name)
             && holder.live

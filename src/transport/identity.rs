@@ -17,6 +17,18 @@ pub(crate) struct Identity {
     pub(crate) address: SocketAddr,
 }
 
+/// Set in a client's generation, and far above any clock's. Every datagram names its sender's
+/// generation, so a client can be told from a host before anything else is known of it.
+const CLIENT_BIT: u64 = 1 << 52;
+
+pub(crate) fn is_client(generation: Generation) -> bool {
+    generation.0 & CLIENT_BIT != 0
+}
+
+pub(crate) fn client_generation(generation: Generation) -> Generation {
+    Generation(generation.0 | CLIENT_BIT)
+}
+
 /// An entry of the address book.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Peer {

@@ -26,6 +26,7 @@ mod socket;
 #[cfg(test)]
 pub(crate) mod tests;
 mod throttle;
+mod trust;
 
 use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -34,18 +35,19 @@ use bytes::Bytes;
 use self::hub::Hub;
 pub(crate) use self::{
     frame::MESSAGE_BYTES_MAX,
-    handshake::{DialError, Refusal},
-    identity::{Identity, Lane, Peer, Service},
+    handshake::{DialError, Party, Refusal, WAY_TO_UPGRADE},
+    identity::{Identity, Lane, Peer, Service, client_generation, is_client},
     keyring::Keyring,
     link::{Link, SendError},
     outbox::JOINED_BYTES_MAX,
     request::{CallError, Request},
     throttle::Throttle,
+    trust::{Stranger, Trust},
 };
 use crate::{
     codec,
     env::SharedEnv,
-    ids::{ClusterId, NodeName},
+    ids::{ClusterId, Generation, NodeName},
 };
 
 /// A refusal quotes two cluster names, and must fit in a handshake.
@@ -142,6 +144,21 @@ impl Transport {
         self.hub.set_cluster(cluster);
     }
 
+    /// Stands in for the cluster's id, until there is one.
+    pub(crate) fn trust(&self) -> &Trust {
+        &self.hub.trust
+    }
+
+    /// Whether this node may talk to the nodes of `cluster`.
+    pub(crate) fn trusts(&self, cluster: ClusterId) -> bool {
+        self.hub.trusts(cluster)
+    }
+
+    /// The same, for a node that has called. A host that is turned away is noted as a [`Stranger`].
+    pub(crate) fn hears(&self, caller: Stranger, generation: Generation) -> bool {
+        self.hub.hears(caller, generation)
+    }
+
     /// Replaces the address book, and closes links to incarnations that it supersedes.
     pub(crate) fn set_peers(&self, peers: BTreeMap<NodeName, Peer>) {
         self.hub.set_peers(peers);
@@ -159,8 +176,8 @@ impl Transport {
     }
 
     /// Asks who listens at `address`, and whether it would have us, without opening a link.
-    pub(crate) async fn probe(&self, address: SocketAddr) -> Result<Identity, DialError> {
-        dial::connect(&self.hub, address, None).await.map(|(_, peer)| peer.identity)
+    pub(crate) async fn probe(&self, address: SocketAddr) -> Result<Party, DialError> {
+        dial::connect(&self.hub, address, None).await.map(|(_, peer)| peer)
     }
 
     /// Stops listening, closes every link, and drops receivers and handlers, which may hold this

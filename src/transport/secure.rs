@@ -24,7 +24,7 @@ use crate::env::{SharedEnv, Stream};
 const PATTERN: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 
 /// Of this handshake and of the records. What travels in them has versions of its own.
-const VERSIONS: Versions = Versions { oldest: 1, newest: 1 };
+pub(super) const VERSIONS: Versions = Versions { oldest: 1, newest: 1 };
 
 /// An ephemeral key and a tag.
 const MESSAGE_BYTES: usize = 32 + 16;

@@ -9,7 +9,7 @@ use ciborium::{Value, cbor};
 
 use crate::harness::{Cluster, Node, PATIENCE};
 
-const MAGIC_AND_VERSIONS: &[u8] = b"greenrm\0\x01\0\x01\0";
+const MAGIC_AND_VERSIONS: &[u8] = b"greenrm\0\x02\0\x02\0";
 
 fn connect(node: &Node) -> TcpStream {
     let stream = TcpStream::connect(node.peers).unwrap();

@@ -5,7 +5,7 @@ use crate::{
     codec::{fixtures::Samples, fuzz::Target},
     ids::{ClusterId, Generation},
     membership::{
-        datagram::{Assembler, Sender},
+        datagram::{Assembler, PART_BYTES_MAX, Sender},
         record::Record,
     },
 };
@@ -190,7 +190,7 @@ fn gossip_matches_its_fixtures() {
     let member = Sender::new("shop", Some(ClusterId(0x0102)), Generation(0x0304));
     Samples::default()
         .bytes("fresh", part())
-        .bytes("last-part", member.wrap(0x0506, &[7; 2 * 8192 + 3]).last().unwrap())
+        .bytes("last-part", member.wrap(0x0506, &[7; 2 * PART_BYTES_MAX + 3]).last().unwrap())
         .bytes("sealed", first)
         .bytes("ticket", ticket)
         .bytes("ticketed", again)

@@ -82,16 +82,16 @@ fn the_view_is_sent_every_interval_and_fills_the_address_book() {
 }
 
 #[test]
-fn nodes_that_join_different_clusters_part_though_a_fresh_node_talks_to_both() {
+fn nodes_that_join_different_clusters_part_and_a_fresh_node_talks_to_neither() {
     let mut world = World::of_three(4);
     world.membership(1).set_cluster(ClusterId(1));
     world.membership(2).set_cluster(ClusterId(2));
-    world.during(secs(2), |_| {});
+    world.during(secs(4), |_| {});
     world.during(secs(3), |world| {
-        assert_eq!((world.member(1, "b"), world.member(2, "a")), (None, None));
-        assert!(world.all_live(&[1, 3]) && world.all_live(&[2, 3]));
+        for (observer, node) in [(1, "b"), (2, "a"), (3, "a"), (3, "b")] {
+            assert_ne!(world.liveness(observer, node), Some(Liveness::Live));
+        }
     });
-    assert_eq!(world.member(3, "b").unwrap().cluster, Some(ClusterId(2)));
 }
 
 #[test]
@@ -100,7 +100,7 @@ fn garbage_does_not_disturb_gossip() {
     let mut random = fastrand::Rng::with_seed(5);
     let mut noise = |size| (0..size).map(|_| random.u8(..)).collect::<Vec<_>>();
     let mut datagrams = [0, 1, 40, 9_000, 65_000].map(&mut noise).to_vec();
-    datagrams.push([b"grgs\x01".to_vec(), noise(100)].concat());
+    datagrams.push([b"grgs\x02".to_vec(), noise(100)].concat());
     datagrams.push(syn(1));
     datagrams.extend(Sender::new("shop", None, Generation(1)).wrap(1, &noise(100)));
     inject(&mut world, datagrams);

@@ -85,10 +85,10 @@ fn of_twins_that_started_together_exactly_one_stays() {
 #[test]
 fn a_member_keeps_its_name_against_an_older_node_that_never_joined() {
     let mut world = World::new(4);
-    world.start(plan("a", 1, &[]));
+    world.start(plan("a", 1, &[3]));
+    world.start(plan("b", 3, &[2]).cluster(7));
     world.during(secs(10), |_| {});
-    world.start(plan("a", 2, &[]).cluster(7));
-    world.start(plan("b", 3, &[1, 2]));
+    world.start(plan("a", 2, &[]).cluster(7).generation(101));
     assert_eq!(world.until_error(1).0, in_use("a", 2));
     world.during(secs(8), |world| assert!(world.all_live(&[2, 3]) && world.error(2).is_none()));
 }

@@ -21,7 +21,10 @@ fn silent_seeds_delay_the_start_by_a_second_and_are_listed_until_they_answer() {
     assert!(world.until_started(1) < ms(1_100));
     let seeds = world.view(1).seeds.clone();
     let (seed, nodes) = (at(1).to_string(), vec![name("a")]);
-    assert_eq!(seeds[0], Seed { seed, nodes, silent: None, listing: Listing::Fixed });
+    assert_eq!(
+        seeds[0],
+        Seed { seed, nodes, clusters: [].into(), silent: None, listing: Listing::Fixed }
+    );
     assert!(seeds[1..].iter().all(|seed| seed.silent.is_some() && seed.nodes.is_empty()));
 
     world.sim.release(at(1).ip(), at(2).ip());

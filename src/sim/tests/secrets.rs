@@ -193,10 +193,15 @@ fn port(node: usize) -> SocketAddr {
     ([127, 0, 0, 1], address(0).port() + node as u16).into()
 }
 
-async fn start(node: usize, secret: &'static str, seed: u64) -> (Node, Arc<Mutex<Tape>>) {
+async fn start(
+    node: usize,
+    secret: &'static str,
+    seed: u64,
+    founders: usize,
+) -> (Node, Arc<Mutex<Tape>>) {
     let (mut config, tape) = (Config::default(), Arc::<Mutex<Tape>>::default());
     config.cluster.seeds = (0..2).map(|seed| port(seed).to_string()).collect();
-    (config.cluster.bootstrap_expect, config.cluster.shards) = (2, 4);
+    (config.cluster.bootstrap_expect, config.cluster.shards) = (founders, 4);
     (config.node.name, config.node.listen) = (name(node), port(node));
     config.cluster.name = "open-sesame".into();
     set(&mut config.cluster, (secret, None));
@@ -223,7 +228,8 @@ fn on_one_host(story: impl Future<Output = ()> + 'static) {
 fn a_recording_shows_names_and_values_only_without_a_secret() {
     for secret in ["", OLD] {
         on_one_host(async move {
-            let ((a, of_a), (_b, of_b)) = (start(0, secret, 1).await, start(1, secret, 2).await);
+            let ((a, of_a), (_b, of_b)) =
+                (start(0, secret, 1, 2).await, start(1, secret, 2, 2).await);
             a.ready(secs(10)).await.unwrap();
             a.cache().set("the-vault", "forty-thieves", None).await.unwrap();
             sleep(secs(1)).await;
@@ -245,14 +251,15 @@ fn a_recording_shows_names_and_values_only_without_a_secret() {
 fn a_dead_node_is_brought_to_life_by_its_old_gossip_only_without_a_secret() {
     for secret in ["", OLD] {
         on_one_host(async move {
-            let ((a, _), (b, tape)) = (start(0, secret, 1).await, start(1, secret, 2).await);
+            // Too few to found a cluster, whose gossip a wiped node would not hear anyway.
+            let ((a, _), (b, tape)) = (start(0, secret, 1, 3).await, start(1, secret, 2, 3).await);
             sleep(secs(3)).await;
             let recording = std::mem::take(&mut tape.lock().datagrams);
             let _ = tokio::join!(a.abort(), b.abort());
             sleep(millis(100)).await;
 
             // Wiped, so that it has heard none of this before.
-            let (a, _) = start(0, secret, 3).await;
+            let (a, _) = start(0, secret, 3, 3).await;
             let socket = Simulated::new(0).bind_datagrams(port(1)).await.unwrap();
             let (delay, mut has_lived) = (recording[0].0.elapsed(), false);
             for (sent, to, datagram) in recording {

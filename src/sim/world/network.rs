@@ -26,6 +26,10 @@ const JITTER_MICROS: u64 = 2000;
 /// What a socket holds for a process that does not read: datagrams, or connections to accept.
 const BACKLOG_MAX: usize = 1024;
 
+/// IPv6's least MTU, less its headers. A longer datagram may be cut into fragments, which many
+/// networks drop, and so this one does.
+const DATAGRAM_BYTES_MAX: usize = 1280 - 48;
+
 /// A machine and a port.
 pub(super) type Port = (usize, u16);
 
@@ -170,7 +174,7 @@ impl State {
     }
 
     pub(super) fn send_datagram(&mut self, from: Port, to: Port, bytes: &[u8]) {
-        if !self.machines[from.0].muted {
+        if !self.machines[from.0].muted && bytes.len() <= DATAGRAM_BYTES_MAX {
             self.record(from.0, to.0, bytes);
             self.datagram_bytes += bytes.len() as u64;
             let (due, bytes) = (self.arrival(from.0, to.0), Bytes::copy_from_slice(bytes));

@@ -9,7 +9,9 @@ use crate::{
 };
 
 fn hub(keyring: Keyring) -> Arc<Hub> {
-    Hub::new(env(), identity("b", at(2)), keyring, at(2), SILENCE).0
+    let hub = Hub::new(env(), identity("b", at(2)), keyring, at(2), SILENCE).0;
+    hub.trust.set_vouched(party().cluster);
+    hub
 }
 
 fn party() -> Party {
@@ -39,7 +41,7 @@ fn hellos_and_answers() {
 #[test]
 fn key_exchanges() {
     let (env, keyring) = (env(), Keyring::of("secret", &["another"]));
-    let preamble = handshake::preamble(handshake::SEALED_MAGIC, VERSIONS, 48);
+    let preamble = handshake::preamble(handshake::SEALED_MAGIC, secure::VERSIONS, 48);
     let (key, mut message) = (keyring.current().unwrap(), [0; 48]);
     let mut dialer = secure::begin(&env, key, &preamble, |it| it.build_initiator());
     dialer.write_message(&[], &mut message).unwrap();

@@ -24,14 +24,17 @@ fn a_port_in_use_is_named_with_its_cause() {
 }
 
 #[test]
-fn another_cluster_is_refused_by_name_or_id_and_a_fresh_node_is_not() {
+fn another_cluster_is_refused_by_name_or_id_and_a_fresh_node_takes_only_one_that_it_trusts() {
     on_one_host(async {
         let (a, b) = pair().await;
         let bank = bind(Identity { cluster_name: "bank".into(), ..identity("x", at(3)) }).await;
         let names = Refusal::ClusterName { dialer: "bank".into(), listener: "shop".into() };
         assert_eq!(refusal(&bank, &a).await, names);
         a.set_cluster(ClusterId(1));
-        assert_eq!(&b.probe(at(1)).await.unwrap(), a.identity());
+        assert_eq!(&b.probe(at(1)).await.unwrap().identity, a.identity());
+        assert_eq!(refusal(&a, &b).await, Refusal::Unvouched(ClusterId(1)));
+        b.trust().set_vouched(Some(ClusterId(1)));
+        assert_eq!(&a.probe(at(2)).await.unwrap().identity, b.identity());
         b.set_cluster(ClusterId(2));
         let ids = Refusal::ClusterId { dialer: ClusterId(2), listener: ClusterId(1) };
         assert_eq!(refusal(&b, &a).await, ids);
@@ -44,6 +47,7 @@ fn a_link_between_fresh_nodes_lasts_only_if_they_join_one_cluster() {
         on_one_host(async move {
             let (a, b) = pair().await;
             let link = linked(&a, "b").await;
+            b.trust().set_promised(Some(ClusterId(1)));
             a.set_cluster(ClusterId(1));
             if gap > 0 {
                 sleep(ms(gap)).await;
@@ -57,6 +61,19 @@ fn a_link_between_fresh_nodes_lasts_only_if_they_join_one_cluster() {
 }
 
 #[test]
+fn a_fresh_node_keeps_no_link_to_a_peer_that_joins_a_cluster_which_it_does_not_trust() {
+    on_one_host(async {
+        let (a, b) = pair().await;
+        let links = [linked(&a, "b").await, linked(&b, "a").await];
+        a.set_cluster(ClusterId(1));
+        sleep(ms(1_000)).await;
+        assert!(links.iter().all(|link| !link.is_open()));
+        assert!(b.link(&name("a"), Lane::Calls).is_none());
+        assert!(a.link(&name("b"), Lane::Calls).is_none());
+    });
+}
+
+#[test]
 fn a_name_is_held_by_its_live_node_and_free_once_that_is_not_live() {
     on_one_host(async {
         let (a, b) = pair().await;
@@ -64,7 +81,7 @@ fn a_name_is_held_by_its_live_node_and_free_once_that_is_not_live() {
         let in_use = Refusal::NameInUse { name: name("a"), holder: at(1) };
         assert_eq!(refusal(&twin, &a).await, in_use);
         assert_eq!(refusal(&twin, &b).await, in_use);
-        assert_eq!(&a.probe(at(1)).await.unwrap(), a.identity());
+        assert_eq!(&a.probe(at(1)).await.unwrap().identity, a.identity());
         let dead = Peer { address: at(1), generation: Generation(1), live: false };
         b.set_peers([(name("a"), dead)].into());
         twin.set_peers(book(&[b.identity()]));
@@ -93,7 +110,20 @@ fn versions_are_agreed_or_both_ranges_are_named() {
             puppet
         });
         let error = probed.unwrap_err().to_string();
-        assert!(error.contains("dialer speaks 1 to 1, the listener 7 to 9"), "{error}");
+        assert!(error.contains("dialer speaks 2 to 2, the listener 7 to 9"), "{error}");
+    });
+}
+
+#[test]
+fn a_node_of_the_first_release_is_refused_with_the_way_to_upgrade() {
+    on_one_host(async {
+        let (a, first) = (bind(identity("a", at(1))).await, Versions { oldest: 1, newest: 1 });
+        let from = Party { identity: identity("old", at(2)), cluster: None };
+        let mut puppet = Puppet::connect(&a).await;
+        puppet.write(&handshake::encode(first, &Hello { from, wants: None })).await;
+        let answer = handshake::read::<Answer>(&mut puppet.0).await.unwrap().unwrap();
+        let refusal = answer.expect_err("it is refused").to_string();
+        assert!(refusal.contains("back up, stop all nodes, start the new release"), "{refusal}");
     });
 }
 

@@ -59,7 +59,7 @@ fn a_dialer_gets_in_if_its_secret_is_accepted_and_else_is_told_why() {
             let a = bind_with(identity("a", at(1)), Keyring::of(dialer, &[listener])).await;
             let b = bind_with(identity("b", at(2)), Keyring::of(listener, accepted)).await;
             match (a.probe(at(2)).await, expected) {
-                (Ok(found), None) => assert_eq!(&found, b.identity()),
+                (Ok(found), None) => assert_eq!(&found.identity, b.identity()),
                 (Err(DialError::Refused(cause)), Some(expected)) => assert_eq!(cause, expected),
                 other => panic!("{dialer:?} to {listener:?}: {other:?}"),
             }
