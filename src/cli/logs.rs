@@ -3,7 +3,6 @@
 use std::{
     backtrace::{Backtrace, BacktraceStatus},
     fmt::{self, Write},
-    io,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::SystemTime,
 };
@@ -21,7 +20,7 @@ use tracing_subscriber::{
     registry::LookupSpan,
 };
 
-use super::output;
+use super::{output, stderr};
 use crate::node::{LogConfig, LogFormat};
 
 /// Whether whoever reads standard error expects JSON.
@@ -38,7 +37,7 @@ pub(super) fn configure(config: &LogConfig) {
     let wanted = wanted.as_deref().map(targets).transpose();
     let own = || targets(&config.filter).expect("the configuration has been checked");
     let filter = wanted.clone().ok().flatten().unwrap_or_else(own);
-    let subscriber = Registry::default().with(lines(config.format, io::stderr)).with(filter);
+    let subscriber = Registry::default().with(lines(config.format, || stderr::Writer)).with(filter);
     if tracing::subscriber::set_global_default(subscriber).is_ok() {
         IS_JSON.store(config.format == LogFormat::Json, Relaxed);
         log_panics();
@@ -51,11 +50,20 @@ pub(super) fn configure(config: &LogConfig) {
 
 /// Writes past the filter: as `prefix` and `text`, or as an object if the log is in JSON.
 pub(super) fn note(level: Level, prefix: &str, text: &str) {
+    output::note(&note_line(level, prefix, text));
+}
+
+/// The line that stands for `count` dropped ones.
+pub(super) fn gap_line(count: u64) -> String {
+    let text = format!("{count} lines of the log were dropped: standard error did not take them");
+    note_line(Level::WARN, "warning: ", &text) + "\n"
+}
+
+fn note_line(level: Level, prefix: &str, text: &str) -> String {
     if IS_JSON.load(Relaxed) {
-        let fields = Map::from_iter([("message".to_owned(), text.into())]);
-        output::note(&json_line(level, module_path!(), fields));
+        json_line(level, module_path!(), Map::from_iter([("message".to_owned(), text.into())]))
     } else {
-        output::note(&format!("{prefix}{text}"));
+        format!("{prefix}{text}")
     }
 }
 
@@ -78,22 +86,28 @@ where
     }
 }
 
-/// The standard hook writes several lines, with the message as it is.
+/// The standard hook writes several lines, with the message as it is, and waits for their reader.
 fn log_panics() {
-    let earlier = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        if !tracing::enabled!(Level::ERROR) {
-            return earlier(panic);
-        }
+    std::panic::set_hook(Box::new(|panic| {
         let (thread, trace) = (std::thread::current(), Backtrace::capture());
         let trace = (trace.status() == BacktraceStatus::Captured).then(|| trace.to_string());
         let place = panic.location().map_or("an unknown place".into(), ToString::to_string);
-        tracing::error!(
-            thread = thread.name(),
-            cause = panic.payload_as_str(),
-            backtrace = trace,
-            "a thread panicked at {place}"
-        );
+        let cause = panic.payload_as_str();
+        if tracing::enabled!(Level::ERROR) {
+            tracing::error!(
+                thread = thread.name(),
+                cause,
+                backtrace = trace,
+                "a thread panicked at {place}"
+            );
+        } else {
+            let (cause, trace) = (cause.unwrap_or_default(), trace.unwrap_or_default());
+            let text = format!("a thread panicked at {place}: {cause:?}\n{trace}");
+            note(Level::ERROR, "error: ", text.trim_end());
+        }
+        if cfg!(panic = "abort") {
+            stderr::flush();
+        }
     }));
 }
 
@@ -173,7 +187,10 @@ fn json_line(level: Level, target: &str, mut fields: Map<String, Value>) -> Stri
 
 #[cfg(test)]
 mod tests {
-    use std::{io::Seek, sync::Arc};
+    use std::{
+        io::{self, Seek},
+        sync::Arc,
+    };
 
     use serde_json::json;
 

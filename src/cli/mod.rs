@@ -23,6 +23,7 @@ mod recover;
 mod scaling;
 mod signals;
 mod status;
+mod stderr;
 mod workflow;
 
 use std::{fmt, process::ExitCode};
@@ -93,9 +94,9 @@ impl App {
 
     /// Serves the application's own routes at `http.listen`, beside the API and the dashboard.
     ///
-    /// They get the server's TLS, its limits on connections and its graceful stop. They get neither
-    /// the token nor the limits on requests. A route that the API has too, such as `GET /`, or a
-    /// fallback keeps the node from starting.
+    /// They get the server's TLS, its limits on connections and its graceful stop, and may stream
+    /// or upgrade to WebSockets. They get neither the token nor the limits on requests. A route
+    /// that the API has too, such as `GET /`, or a fallback keeps the node from starting.
     ///
     /// ```no_run
     /// use axum::{Router, routing::get};
@@ -114,6 +115,7 @@ impl App {
     /// call it from a plain `main`. `node` and `demo` log through `tracing` to standard error,
     /// unless the application has installed a subscriber.
     pub fn run(self) -> ExitCode {
+        let _last_words = stderr::LastWords;
         let parser = Arguments::command().name(self.name).version(self.version);
         let parsed = parser.try_get_matches().and_then(|it| Arguments::from_arg_matches(&it));
         match parsed {

@@ -7,13 +7,17 @@ use std::{
     time::Duration,
 };
 
-use axum::Router;
+use axum::{Extension, Router};
 use tokio_util::sync::CancellationToken;
 
-use super::{App, Failure, Routes, config, logs, signals::Signals};
+use super::{
+    App, Failure, Routes, config, logs,
+    signals::{self, Signals},
+    stderr,
+};
 use crate::{
     actor::Exit,
-    http::{self, BindError, Server},
+    http::{self, BindError, DroppedLogLines, Server},
     node::{HttpConfig, Node, Starts},
 };
 
@@ -25,19 +29,34 @@ pub(super) struct Arguments {
 }
 
 pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
+    signals::outlive_others()?;
+    let dropped = stderr::write_in_background(logs::gap_line)
+        .map_err(|error| Failure::failed(format!("cannot start threads: {error}")))?;
     let config = config::load(arguments.config.as_deref())?;
     logs::configure(&config.log);
+    // fjall panics without a working directory, and a deployment may have deleted that.
+    if std::env::current_dir().is_err() && config.node.data_dir.is_absolute() {
+        let _ = std::env::set_current_dir("/");
+    }
     let mut signals = Signals::catch()?;
     // First, so that a node that could never answer is not admitted to a cluster.
     let server = listen(&config.http).await?;
     let mut builder = app.descriptions.into_iter().fold(Node::builder(config), |it, add| add(it));
     // They run below, where a signal can cut them short.
     let starts = std::mem::take(&mut builder.starts);
-    let node = builder.start().await?;
+    let node = tokio::select! {
+        biased;
+        node = builder.start() => node?,
+        // It leads nothing yet, and its folder survives an end at any point.
+        () = signals.next() => {
+            tracing::info!("stopping before the node has started");
+            return Ok(());
+        }
+    };
 
     let stopping = CancellationToken::new();
     let mut life = pin!(async {
-        let served = serve(&node, starts, app.routes, server, &stopping).await;
+        let served = serve(&node, starts, app.routes, server, dropped, &stopping).await;
         node.shutdown().await?;
         served.inspect(|()| tracing::info!("the node has stopped"))
     });
@@ -45,7 +64,7 @@ pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
         signals.next().await;
         tracing::info!("stopping: answering open requests, then handing over");
         stopping.cancel();
-        signals.next().await;
+        signals.repeated().await;
     };
     tokio::select! {
         biased;
@@ -56,7 +75,7 @@ pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
 
 async fn listen(config: &HttpConfig) -> Result<Server, Failure> {
     #[cfg(unix)]
-    allow_files(config.connections_max as u64 * 2);
+    allow_files(config.connections_max.max(HttpConfig::default().connections_max) as u64 * 2);
     Server::bind(config).await.map_err(|error| match error {
         BindError::Tls(cause) => Failure::Usage(cause),
         BindError::Listen(..) => Failure::failed(error),
@@ -81,6 +100,7 @@ async fn serve(
     starts: Starts,
     routes: Vec<Routes>,
     server: Server,
+    dropped: DroppedLogLines,
     stopping: &CancellationToken,
 ) -> Result<(), Failure> {
     let stop = async || drop(stopping.run_until_cancelled(node.stopped()).await);
@@ -90,7 +110,7 @@ async fn serve(
         started = starts.run(node) => started?,
     }
     let own = routes.into_iter().map(|routes| routes(node.clone()));
-    let router = merge(http::router(node.clone()), own.collect())?;
+    let router = merge(http::router(node.clone()).layer(Extension(dropped)), own.collect())?;
     let (name, cluster, peers) = (node.name(), &node.config().cluster.name, node.address());
     let http = server.address();
     tracing::info!(node = %name, ?cluster, %peers, %http, "listening");

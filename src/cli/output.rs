@@ -8,7 +8,7 @@ use std::{
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
-use super::Failure;
+use super::{Failure, stderr};
 
 /// The beginning of the year 10000, from which on humantime refuses to write a date.
 const DATES_END_MS: u64 = 253_402_300_800_000;
@@ -35,7 +35,7 @@ pub(super) fn json(value: &impl Serialize) -> Result<(), Failure> {
 
 /// Goes to standard error, if anybody still reads that.
 pub(super) fn note(text: &str) {
-    let _ = writeln!(io::stderr(), "{}", printable(text));
+    stderr::write(format!("{}\n", printable(text)).as_bytes());
 }
 
 /// Keeps users' text from commanding the terminal.

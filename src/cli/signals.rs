@@ -1,35 +1,82 @@
-//! Requests to stop: Ctrl-C, and SIGTERM or its like.
+//! Requests to stop, and the signals that a server must outlive.
 
-use std::io;
+use std::{io, time::Duration};
 
 #[cfg(unix)]
 use tokio::signal::unix::{Signal, SignalKind, signal};
 #[cfg(windows)]
 use tokio::signal::windows::{CtrlC, CtrlShutdown, ctrl_c, ctrl_shutdown};
+use tokio::time::timeout;
 
 use super::Failure;
 
+/// A wrapper such as `sudo` or `timeout` passes on a signal that the whole process group has got
+/// already. Both arrive well within this time.
+const ECHO_WINDOW: Duration = Duration::from_secs(1);
+
 /// From its making on, a signal is kept for [`Signals::next`] and does not end the process.
 #[cfg(unix)]
-pub(super) struct Signals(Signal, Signal);
+pub(super) struct Signals([Signal; 3]);
 #[cfg(windows)]
 pub(super) struct Signals(CtrlC, CtrlShutdown);
 
 impl Signals {
+    /// Ctrl-C, and SIGTERM or its like. SIGXCPU is the warning before a limit kills the process.
     pub(super) fn catch() -> Result<Self, Failure> {
         #[cfg(unix)]
         let caught =
-            || Ok(Self(signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?));
+            || Ok(Self([catch(libc::SIGINT)?, catch(libc::SIGTERM)?, catch(libc::SIGXCPU)?]));
         #[cfg(windows)]
         let caught = || Ok(Self(ctrl_c()?, ctrl_shutdown()?));
-        caught().map_err(|why: io::Error| Failure::failed(format!("cannot catch signals: {why}")))
+        caught().map_err(cannot_catch)
     }
 
     pub(super) async fn next(&mut self) {
+        #[cfg(unix)]
+        futures_util::future::select_all(self.0.each_mut().map(|it| Box::pin(it.recv()))).await;
+        #[cfg(windows)]
         tokio::select! {
             biased;
             _ = self.0.recv() => {}
             _ = self.1.recv() => {}
         }
     }
+
+    /// The next signal that is no echo of the one that has just come.
+    pub(super) async fn repeated(&mut self) {
+        let echoes = async {
+            loop {
+                self.next().await;
+            }
+        };
+        let _ = timeout(ECHO_WINDOW, echoes).await;
+        self.next().await;
+    }
+}
+
+/// Keeps the process running when its terminal closes, when a log rotator signals it, and when a
+/// file passes the limit on size, which then fails that write. Rust ignores SIGPIPE already.
+pub(super) fn outlive_others() -> Result<(), Failure> {
+    #[cfg(unix)]
+    {
+        // A handler stays for good. Unlike ignoring, it leaves child processes and the
+        // application's own handlers alone.
+        for number in [libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2, libc::SIGXFSZ] {
+            drop(catch(number).map_err(cannot_catch)?);
+        }
+        // It stops a background job that writes to its terminal. With a handler, that write would
+        // be tried again for ever.
+        // SAFETY: ignoring a signal installs no code, and `SIGTTOU` is a valid number.
+        unsafe { libc::signal(libc::SIGTTOU, libc::SIG_IGN) };
+    }
+    Ok(())
+}
+
+#[cfg(unix)]
+fn catch(number: libc::c_int) -> io::Result<Signal> {
+    signal(SignalKind::from_raw(number))
+}
+
+fn cannot_catch(why: io::Error) -> Failure {
+    Failure::failed(format!("cannot catch signals: {why}"))
 }

@@ -6,12 +6,14 @@
 mod actors;
 mod cluster;
 mod data;
+mod logs;
 mod pools;
 mod queues;
 mod requests;
 mod sheet;
 
 use axum::{
+    Extension,
     extract::State,
     http::{
         HeaderMap,
@@ -21,6 +23,7 @@ use axum::{
 };
 use serde::Deserialize;
 
+pub(crate) use self::logs::DroppedLogLines;
 pub(super) use self::requests::{Requests, count};
 use self::sheet::{Format, Sheet};
 use super::request::Query;
@@ -36,6 +39,7 @@ pub(super) struct Options {
 pub(super) async fn scrape(
     State((node, requests)): State<(Node, Requests)>,
     Query(options): Query<Options>,
+    dropped: Option<Extension<DroppedLogLines>>,
     headers: HeaderMap,
 ) -> Response {
     let mut sheet = Sheet::new();
@@ -48,6 +52,8 @@ pub(super) async fn scrape(
         queues::add(&mut sheet, &node).await;
     }
     requests.add_to(&mut sheet);
+    let dropped = dropped.unwrap_or_default().count();
+    sheet.counter("dropped_log_lines", "Lines that standard error did not take", dropped);
 
     let accepted = headers.get(ACCEPT).and_then(|it| it.to_str().ok()).unwrap_or_default();
     let (format, content_type) = match accepted.contains("application/openmetrics-text") {

@@ -59,6 +59,8 @@ use axum::{
     routing::{any, get, post},
 };
 
+#[cfg(feature = "cli")]
+pub(crate) use self::metrics::DroppedLogLines;
 pub use self::server::{BindError, Server};
 use self::{
     access::Access, admission::Admission, backlog::Backlogs, metrics::Requests, problem::Problem,
