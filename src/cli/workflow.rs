@@ -6,9 +6,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use axum::http::Method;
 use bytes::Bytes;
+use serde::Serialize;
 use serde_json::{Value, json, value::RawValue};
 
-use self::show::{items, text};
+use self::show::{Fields, items, text};
 use super::{
     Failure,
     client::{Client, Options, escaped},
@@ -173,12 +174,13 @@ pub(super) async fn run(Arguments { action, options }: Arguments) -> Result<(), 
         Action::Query { which, name, argument } => {
             let path = which.path(&format!("/queries/{}", escaped(&name)))?;
             let answer = it.client.post(&path, None, input::or_read(argument)?).await?;
-            output::json(&it.client.decode::<Value>(&answer)?)
+            output::json(&it.client.decode::<Box<RawValue>>(&answer)?)
         }
         Action::Wait { which, within } => it.wait(&which, within).await,
         Action::Show(which) => it.print(&it.client.get(&which.path("")?).await?, show::description),
         Action::History(which) => {
-            it.print(&it.client.get(&which.path("/history")?).await?, show::history)
+            let events: Vec<Fields> = it.client.get(&which.path("/history")?).await?;
+            it.print(&events[..], show::history)
         }
         Action::Cancel(which) => {
             it.client.post(&which.path("/cancel")?, None, Bytes::new()).await.map(drop)
@@ -196,12 +198,16 @@ pub(super) async fn run(Arguments { action, options }: Arguments) -> Result<(), 
 }
 
 impl Operator {
-    fn print(&self, answer: &Value, for_people: impl Fn(&Value) -> String) -> Result<(), Failure> {
-        if self.wants_json { output::json(answer) } else { output::text(&for_people(answer)) }
+    fn print<T: Serialize + ?Sized>(
+        &self,
+        answer: &T,
+        for_people: impl Fn(&T) -> String,
+    ) -> Result<(), Failure> {
+        if self.wants_json { output::json(&answer) } else { output::text(&for_people(answer)) }
     }
 
     async fn count(&self, method: Method, path: String, fate: &str) -> Result<(), Failure> {
-        let answer = self.client.decode(&self.client.ask(method, &path).await?)?;
+        let answer: Value = self.client.decode(&self.client.ask(method, &path).await?)?;
         self.print(&answer, |it| format!("failed compensations {fate}: {}", it["compensations"]))
     }
 
@@ -210,19 +216,19 @@ impl Operator {
         loop {
             let left = within.map_or(Duration::MAX, |limit| limit.saturating_sub(start.elapsed()));
             let path = which.path(&format!("?wait={}ms", left.min(self.poll).as_millis()))?;
-            let state: Value = self.client.get(&path).await?;
+            let fields: Fields = self.client.get(&path).await?;
+            let state = show::parsed(&fields);
             let failure = match (text(&state["status"]).as_str(), text(&state["error"])) {
                 ("running", _) if left > self.poll => continue,
-                ("completed", _) => {
-                    return output::json(if self.wants_json { &state } else { &state["result"] });
-                }
+                ("completed", _) if self.wants_json => return output::json(&fields),
+                ("completed", _) => return output::json(&fields.get("result")),
                 ("running", _) => "the workflow is still running".into(),
                 ("failed", error) => format!("the workflow has failed: {error}"),
                 (status, error) => format!("the workflow is {status}: {error}"),
             };
             if self.wants_json {
                 // A closed pipe must not turn the failure into a success.
-                let _ = output::json(&state);
+                let _ = output::json(&fields);
             }
             return Err(Failure::Failed(failure));
         }
@@ -252,7 +258,7 @@ impl Operator {
             after = filter(("after", page["next"].as_str().map(String::from)));
         }
         after.inspect(|_| output::note("there may be more; raise --limit to see them"));
-        self.print(&all.into(), show::list)
+        self.print(&Value::from(all), show::list)
     }
 }
 

@@ -1,13 +1,25 @@
 //! Workflows, for people. The answers stay untyped, so that those of a newer node can be shown.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 
 use crate::{
     cli::output::{self, table},
     workflow::Warning,
 };
+
+/// An object that holds a user's value, as it came: parsing would round large numbers.
+pub(super) type Fields = BTreeMap<String, Box<RawValue>>;
+
+/// The user's value becomes a string, of its JSON.
+pub(super) fn parsed(fields: &Fields) -> Value {
+    let parse = |(name, json): (&String, &RawValue)| match (name.as_str(), json.get()) {
+        ("result" | "value", json) if json != "null" => (name.clone(), Value::from(json)),
+        (_, json) => (name.clone(), serde_json::from_str(json).unwrap_or_default()),
+    };
+    fields.iter().map(|(name, json)| parse((name, json))).collect()
+}
 
 pub(super) fn list(all: &Value) -> String {
     let row = |it: &Value| {
@@ -18,13 +30,13 @@ pub(super) fn list(all: &Value) -> String {
     table(["TYPE", "ID", "STATUS", "STARTED", "ENDED", "FAILED COMPENSATIONS"], items(all).map(row))
 }
 
-pub(super) fn description(it: &Value) -> String {
+pub(super) fn description(fields: &Fields) -> String {
+    let it = &parsed(fields);
     let [kind, id, status] = ["type", "id", "status"].map(|field| text(&it[field]));
     let mut lines = vec![format!("{kind} {id:?}: {status}")];
     let given =
         |field: &str| Some(&it[field]).filter(|it| !it.is_null() && **it != 0 && **it != false);
-    lines.extend(given("result").map(|result| format!("result: {result}")));
-    for field in ["error", "run", "events", "cancel_requested", "signals_waiting"] {
+    for field in ["result", "error", "run", "events", "cancel_requested", "signals_waiting"] {
         lines.extend(
             given(field).map(|value| format!("{}: {}", field.replace('_', " "), text(value))),
         );
@@ -51,16 +63,16 @@ pub(super) fn description(it: &Value) -> String {
     lines.join("\n")
 }
 
-pub(super) fn history(events: &Value) -> String {
-    let row = |it: &Value| {
+pub(super) fn history(events: &[Fields]) -> String {
+    let row = |it: Value| {
         let span = it["duration_ms"].as_u64().map(Duration::from_millis);
         let span = span.map(|span| humantime::format_duration(span).to_string());
         let detail = it["error"]["message"].as_str().map(String::from).or(span);
-        let detail = detail.or(it.get("value").map(Value::to_string)).unwrap_or_default();
+        let detail = detail.or(it["value"].as_str().map(String::from)).unwrap_or_default();
         let [step, event, name] = ["step", "event", "name"].map(|field| text(&it[field]));
         [time(&it["time_ms"]), step, event, name, detail.chars().take(80).collect()]
     };
-    table(["TIME", "STEP", "EVENT", "NAME", "DETAIL"], items(events).map(row))
+    table(["TIME", "STEP", "EVENT", "NAME", "DETAIL"], events.iter().map(parsed).map(row))
 }
 
 pub(super) fn items(array: &Value) -> impl Iterator<Item = &Value> {
