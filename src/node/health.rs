@@ -89,6 +89,10 @@ impl Node {
         let shards = self.0.parts.shards.counts();
         let mut findings = of_shards(&shards);
         findings.extend(of_nodes(&status, &conditions));
+        // An unready node has given it already, with its reason.
+        let is_new = |advice: &String| findings.iter().all(|(_, it)| !it.contains(advice));
+        let advice = self.0.parts.shards.stranded().filter(is_new);
+        findings.extend(advice.map(|advice| (Verdict::Degraded, advice)));
 
         let mut tally = conditions.values().fold(Tally::default(), |sum, it| sum.plus(&it.traffic));
         let probed = may_probe && tally.requests() == 0;
@@ -177,7 +181,7 @@ fn of_nodes(
     });
     let mut findings: Vec<_> = findings.collect();
     // A node that is missing explains the connections that are.
-    if findings.is_empty() && !status.all_connected {
+    if status.nodes.iter().all(|it| conditions.contains_key(&it.name)) && !status.all_connected {
         findings.push((Verdict::Degraded, "some nodes have no connection to each other".into()));
     }
     findings

@@ -72,20 +72,8 @@ pub(super) async fn watch(shards: &Shards, charter: &Roster) -> Infallible {
             complained = Some(now);
         }
         has_advised = advice.is_some();
-        // A node whose own shards all work should keep its traffic.
-        let is_affected = stranded.iter().any(|&shard| has_part_in(shards, shard));
-        *shards.0.stranded.lock() = advice.filter(|_| is_affected);
+        *shards.0.stranded.lock() = advice;
     }
-}
-
-fn has_part_in(shards: &Shards, shard: ShardId) -> bool {
-    let me = &shards.0.transport.identity().name;
-    let Some(roster) = shards.roster() else { return true };
-    shard != ShardId::CONTROL
-        && match shards.directory().claim(shard) {
-            Some(claim) => claim.voters().any(|voter| voter == me),
-            None => roster.assignment[shard.index()].contains(me),
-        }
 }
 
 fn advice(stranded: &[ShardId], gone: &[NodeName]) -> String {
@@ -139,7 +127,7 @@ impl Shards {
     }
 
     /// A claim outlives the process that made it, so it counts only while that one gossips it.
-    fn live_leader(&self, shard: ShardId, view: &View) -> Option<NodeName> {
+    pub(super) fn live_leader(&self, shard: ShardId, view: &View) -> Option<NodeName> {
         let claim = self.directory().claim(shard).filter(|claim| claim.serving)?;
         let leader = view.members.get(&claim.leader).filter(|it| it.liveness == Liveness::Live)?;
         leader.values.contains_key(&Claim::gossip_key(shard)).then(|| claim.leader.clone())

@@ -151,7 +151,7 @@ struct Shared {
     /// Whether its release is known to read all that is in use, so that it may lead data shards.
     is_cleared: AtomicBool,
     amending: Mutex<()>,
-    /// What to do, while shards of this node have no majority.
+    /// What to do, while some shards have no majority.
     stranded: parking_lot::Mutex<Option<String>>,
     dismissed: CancellationToken,
     cuts: archive::Cuts,

@@ -31,7 +31,7 @@ pub(super) enum Shortfall {
 impl fmt::Display for Shortfall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Disk(wait) => write!(f, "its disk has not answered for {}s", wait.as_secs()),
+            Self::Disk(wait) => write!(f, "it has waited {}s for its disk", wait.as_secs()),
             Self::CatchingUp(count) => write!(f, "{count} of its replicas are catching up"),
             Self::Behind(lag) => write!(f, "its replicas are up to {}s behind", lag.as_secs()),
         }
@@ -41,10 +41,17 @@ impl fmt::Display for Shortfall {
 impl Shards {
     /// Why this node should get no traffic, if it should not, and what to do if that will not pass.
     pub(crate) fn unready(&self) -> Option<String> {
-        match (self.hindrance(), self.0.stranded.lock().clone()) {
-            (Some(hindrance), Some(advice)) => Some(format!("{hindrance}; {advice}")),
-            (hindrance, advice) => hindrance.or(advice),
-        }
+        let hindrance = self.hindrance()?;
+        Some(match self.stranded() {
+            Some(advice) => format!("{hindrance}; {advice}"),
+            None => hindrance,
+        })
+    }
+
+    /// What to do, while some shards have lost their majority. That alone makes no node unready:
+    /// nearly every node has a part in one of them, and the other shards go on.
+    pub(crate) fn stranded(&self) -> Option<String> {
+        self.0.stranded.lock().clone()
     }
 
     /// For how long the thread that runs Raft has had no turn.

@@ -9,7 +9,7 @@ mod readiness;
 mod resign;
 mod upkeep;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::future::{BoxFuture, OptionFuture};
 use tokio::{
@@ -19,7 +19,11 @@ use tokio::{
 };
 
 pub(super) use self::peers::serve as packets;
-use self::{claims::Claims, peers::Peers, readiness::Joining};
+use self::{
+    claims::Claims,
+    peers::Peers,
+    readiness::{Joining, LastSync},
+};
 use super::{
     Bar, Error, Shards,
     effects::{Effects, Round},
@@ -78,8 +82,7 @@ pub(super) struct Driver {
     targets: BTreeMap<ShardId, Target>,
     effects: Effects,
     writing: Option<Writing>,
-    /// When the last synced write ended.
-    last_sync: Moment,
+    last_sync: LastSync,
     /// As of the last probe.
     delays: Delays,
     joining: Joining,
@@ -155,7 +158,7 @@ impl Driver {
         let (transport, rate) = (shards.0.transport.clone(), shards.0.config.snapshot_rate);
         let mut driver = Self {
             snapshots: Snapshots::serve(context.clone(), transport, rate),
-            last_sync: context.env.now(),
+            last_sync: LastSync { ended: context.env.now(), took: Duration::ZERO },
             shards,
             context,
             timing,
@@ -339,7 +342,7 @@ impl Driver {
         let now = self.context.env.now();
         self.shards.activity().writes.record(now.since(since), 1);
         if syncs {
-            self.last_sync = now;
+            self.last_sync = LastSync { ended: now, took: now.since(since) };
         }
         let mut roster_changed = false;
         for receipt in round.receipts {

@@ -2,17 +2,22 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::{Driver, upkeep::DISK_STALL};
+use super::Driver;
 use crate::{
     env::Moment,
     ids::ShardId,
-    shard::{Roster, layout, readiness::Shortfall, wire::Delays},
+    shard::{Roster, layout, readiness::Shortfall, replica::Replica, wire::Delays},
     storage::Space,
 };
 
 /// A node that has synced nothing for this long tries its disk, or a frozen one would go unnoticed
 /// until it was needed.
 const DISK_TRIAL_AFTER: Duration = Duration::from_secs(1);
+
+pub(super) struct LastSync {
+    pub(super) ended: Moment,
+    pub(super) took: Duration,
+}
 
 /// What a node waits for after its start. Later moves add nothing to it.
 #[derive(Default)]
@@ -27,7 +32,7 @@ pub(super) enum Joining {
 
 impl Driver {
     pub(super) fn try_idle_disk(&mut self, now: Moment) {
-        if self.writing.is_none() && now.since(self.last_sync) >= DISK_TRIAL_AFTER {
+        if self.writing.is_none() && now.since(self.last_sync.ended) >= DISK_TRIAL_AFTER {
             self.effects.round.batch.delete(Space::Meta, layout::DISK_TRIAL);
             self.effects.round.batch.require_sync();
         }
@@ -38,19 +43,35 @@ impl Driver {
     }
 
     pub(super) fn measure_delays(&mut self, now: Moment) {
-        let voters = self.replicas.values().filter(|replica| replica.votes());
-        let log = voters.map(|replica| replica.lag(now)).max().unwrap_or_default();
-        self.delays = Delays::new(self.disk_wait(now), log);
+        let voters = self.replicas.iter().filter(|(_, replica)| replica.votes());
+        let lags = voters.map(|(shard, it)| it.lag(now).max(self.time_left_out(*shard, it, now)));
+        // A disk that takes seconds for every sync is no better between two of them.
+        let disk = self.disk_wait(now).max(self.last_sync.took);
+        self.delays = Delays::new(disk, lags.max().unwrap_or_default());
     }
 
-    pub(super) fn shortfall(&mut self) -> Option<Shortfall> {
+    /// A replica that hears nothing from its leader cannot measure its lag. Gossip tells it whether
+    /// the shard goes on without it.
+    fn time_left_out(&self, shard: ShardId, replica: &Replica, now: Moment) -> Duration {
+        let silence = replica.caught_up_at().map(|at| now.since(at));
+        let Some(silence) = silence.filter(|it| *it > self.timing.0) else { return Duration::ZERO };
+        let goes_on = self.shards.directory().claim(shard).is_some_and(|claim| {
+            let silent = || claim.replicas.iter().filter(|it| it.votes && !it.answers);
+            silent().any(|it| it.id == replica.id())
+                && silent().count() * 2 < claim.voters().count()
+                && self.shards.live_leader(shard, &self.shards.0.membership.view()).is_some()
+        });
+        if goes_on { silence } else { Duration::ZERO }
+    }
+
+    pub(super) fn shortfall(&mut self, now: Moment) -> Option<Shortfall> {
         #[cfg(test)]
         if crate::env::sabotage::is_off(crate::env::sabotage::Guard::Health) {
             return None;
         }
         let (disk, log) = (self.delays.disk(), self.delays.log());
         let lags_alone = self.delays.longest() > self.timing.lag_max() && self.peers_keep_up();
-        if disk > DISK_STALL || lags_alone && disk > self.timing.lag_max() {
+        if self.is_stalled(now) || lags_alone && disk > self.timing.lag_max() {
             return Some(Shortfall::Disk(disk));
         }
         let awaited = self.awaited_replicas();
@@ -64,11 +85,11 @@ impl Driver {
         None
     }
 
-    /// Lag that all share is no node's own. Peers count as lagging from half the limit, so that the
-    /// first to pass it is not taken for the only one.
+    /// Lag that all share is no node's own. A peer keeps up only if it is far better off, so that
+    /// the first to pass the limit is not taken for the only one.
     fn peers_keep_up(&self) -> bool {
         let heard = || self.peers.all_delays();
-        let prompt = heard().filter(|it| it.longest() < self.timing.lag_max() / 2).count();
+        let prompt = heard().filter(|it| it.longest() < self.delays.longest() / 4).count();
         prompt > 0 && prompt * 2 >= heard().count()
     }
 
@@ -80,7 +101,7 @@ impl Driver {
         let me = self.shards.0.transport.identity();
         let is_current = |roster: &Roster| {
             roster.members.get(&me.name).is_some_and(|member| member.store == me.store)
-                && self.replicas.get(&ShardId::CONTROL).is_some_and(|it| it.has_caught_up())
+                && self.replicas.get(&ShardId::CONTROL).is_some_and(Replica::has_caught_up)
         };
         let Some(roster) = self.shards.roster().filter(|roster| is_current(roster)) else {
             return self.replicas.values().filter(|it| !it.has_caught_up()).count().max(1);

@@ -18,7 +18,7 @@ const HAND_OVERS_MAX: usize = 4;
 
 /// A leader whose disk hangs keeps its lease but commits nothing, so after this it steps down.
 /// Far above the longest sync seen on a healthy disk, 0.6 s.
-pub(super) const DISK_STALL: Duration = Duration::from_secs(5);
+const DISK_STALL: Duration = Duration::from_secs(5);
 
 impl Driver {
     pub(super) fn is_leaving(&self) -> bool {
@@ -59,7 +59,7 @@ impl Driver {
             self.claimed_shards().into_iter().for_each(|shard| self.publish_claim(shard, now));
             self.read_claims();
             self.tidy(now);
-            self.report();
+            self.report(now);
         }
     }
 
@@ -109,7 +109,7 @@ impl Driver {
         self.snapshots.drop_abandoned();
     }
 
-    fn report(&mut self) {
+    fn report(&mut self, now: Moment) {
         for (shard, replica) in &self.replicas {
             replica
                 .fresh_as_of()
@@ -117,7 +117,7 @@ impl Driver {
         }
         let report = Report {
             leads: self.replicas.values().filter(|replica| replica.is_leader()).count(),
-            shortfall: self.shortfall(),
+            shortfall: self.shortfall(now),
         };
         self.shards.0.report.send_replace(Some(report));
         #[cfg(any(test, feature = "sim"))]

@@ -15,6 +15,10 @@ use crate::{
     },
 };
 
+/// The most log that is kept on disk for a snapshot, which is then given up. With a majority
+/// missing nothing is written, so this never stands in the way of a shard's recovery.
+const KEPT_BYTES_MAX: usize = 2 * 1024 * 1024 * 1024;
+
 /// A follower that is too far behind for the log in memory.
 pub(super) enum CatchUp {
     Snapshot {
@@ -67,7 +71,7 @@ impl Replica {
             leading.delay_snapshot(order.to, now + self.timing.transfer());
         }
         let Some(&after) = order.start.get().filter(|_| is_whole) else { return };
-        let bytes_max = self.raft.store().bytes() * 2 + super::log::MEMORY_BYTES_MAX;
+        let bytes_max = self.raft.store().bytes().saturating_mul(2) + super::log::MEMORY_BYTES_MAX;
         self.catch_ups.insert(order.to, CatchUp::Log { after, bytes_max });
         // The follower's answer may be slow or lost, and raft-rs would ask for another snapshot.
         if self.is_leader()
@@ -104,6 +108,15 @@ impl Replica {
             self.catch_ups.clear();
         }
         let log = self.raft.store();
+        if log.bytes() > KEPT_BYTES_MAX {
+            for (replica, _) in std::mem::take(&mut self.catch_ups) {
+                tracing::warn!(
+                    shard = %self.shard,
+                    %replica,
+                    "writes outrun a snapshot, which starts again; raise cluster.snapshot_rate"
+                );
+            }
+        }
         self.catch_ups.retain(|id, catch_up| {
             let Some(progress) = raft.prs().get(id.0) else { return false };
             match *catch_up {

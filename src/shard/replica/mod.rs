@@ -168,6 +168,11 @@ impl Replica {
         self.lag.as_of().is_some()
     }
 
+    /// It has all that was committed at this moment.
+    pub(super) fn caught_up_at(&self) -> Option<Moment> {
+        self.lag.as_of()
+    }
+
     pub(super) fn lag(&self, now: Moment) -> Duration {
         self.lag.at(now)
     }

@@ -72,7 +72,7 @@ fn a_frozen_disk_makes_its_node_unready_and_the_cluster_degraded_with_or_without
         cluster.hang_disk(2);
         cluster.assert_stay_ready(&[0, 1], secs(20));
         let why = cluster.hindrance(2);
-        assert!(why.contains("its disk has not answered"), "{why:?}");
+        assert!(why.contains("for its disk"), "{why:?}");
         let health = cluster.judge(0);
         assert_eq!(health.verdict.to_string(), "degraded");
         assert_eq!(health.shards.under_replicated, usize::from(SHARDS));
@@ -117,6 +117,41 @@ fn moves_and_the_loss_of_a_peer_leave_a_node_ready() {
 }
 
 #[test]
+fn disks_that_are_always_slow_are_never_healthy_and_unready_only_where_they_are_the_exception() {
+    for (slow, ready) in [(&[2][..], &[0, 1][..]), (&[0, 1, 2], &[0, 1, 2])] {
+        let mut cluster = small(10, 3);
+        slow.iter().for_each(|&node| cluster.disk(node).set_sync_latency(secs(4)));
+        cluster.assert_stay_ready(ready, secs(4));
+        for _ in 0..50 {
+            cluster.assert_stay_ready(ready, millis(200));
+            assert_eq!(cluster.verdict(0), "degraded");
+            assert_eq!(cluster.hindrance(2).is_empty(), ready.contains(&2));
+        }
+    }
+}
+
+#[test]
+fn a_node_that_cannot_hear_a_live_leader_is_unready() {
+    let mut cluster = small(11, 3);
+    cluster.cut(0, 2);
+    cluster.assert_stay_ready(&[1], secs(5));
+    for node in [0, 2] {
+        let why = cluster.hindrance(node);
+        assert!(why.contains("behind"), "{why:?}");
+    }
+}
+
+#[test]
+fn the_survivors_of_five_stay_ready_for_the_shards_that_serve_and_health_gives_the_advice() {
+    let mut cluster = Cluster::new(12, 5, plain(|config| config.cluster.shards = 24));
+    [3, 4].into_iter().for_each(|node| cluster.crash(node));
+    cluster.assert_stay_ready(&[0, 1, 2], secs(12));
+    let reasons = cluster.judge(0).reasons;
+    let advice = "(missing or without their data: d, e); start the missing nodes";
+    assert!(reasons.iter().any(|it| it.contains(advice)), "{reasons:?}");
+}
+
+#[test]
 fn a_cluster_that_grows_from_one_node_is_healthy_only_with_every_copy() {
     let mut cluster = Cluster::new(7, 1, |mut config| {
         // More than move at once.
@@ -158,5 +193,7 @@ fn nodes_that_are_all_there_give_no_advice_that_can_lose_data() {
             assert!(!why.contains("recover") && !why.contains("restore"), "{why}");
         }
     }
-    assert_eq!(cluster.verdict(0), "unavailable");
+    let health = cluster.judge(0);
+    assert_eq!(health.verdict.to_string(), "unavailable");
+    assert!(health.reasons.iter().all(|it| !it.contains("recover")), "{health:?}");
 }
