@@ -32,25 +32,62 @@ fn micros(moment: Moment) -> i64 {
     (moment.0 / 1000) as i64
 }
 
+/// How a node has come by the cluster's time.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Agreement {
+    /// There are too few members to outvote a clock.
+    OwnClock,
+    Majority(Offset),
+    /// All nodes that are up have just started, and no majority of clocks agrees.
+    InDoubt {
+        earliest: Offset,
+        latest: Offset,
+    },
+}
+
+/// Atomics, since every scheduler reads it. No reader needs more than one of them.
 pub(crate) struct AgreedTime {
-    offset: AtomicI64,
+    earliest: AtomicI64,
+    latest: AtomicI64,
+    of_majority: AtomicI64,
     is_known: CancellationToken,
 }
 
 impl Default for AgreedTime {
     fn default() -> Self {
-        Self { offset: AtomicI64::new(NONE), is_known: CancellationToken::new() }
+        Self {
+            earliest: AtomicI64::new(NONE),
+            latest: AtomicI64::new(NONE),
+            of_majority: AtomicI64::new(NONE),
+            is_known: CancellationToken::new(),
+        }
     }
 }
 
 impl AgreedTime {
     /// `None` while the node goes by its own wall clock.
-    pub(crate) fn offset(&self) -> Option<Offset> {
-        Some(self.offset.load(Relaxed)).filter(|&offset| offset != NONE)
+    pub(super) fn earliest(&self) -> Option<Offset> {
+        load(&self.earliest)
     }
 
-    pub(crate) fn set(&self, offset: Option<Offset>) {
-        self.offset.store(offset.unwrap_or(NONE), Relaxed);
+    pub(super) fn latest(&self) -> Option<Offset> {
+        load(&self.latest)
+    }
+
+    /// Only this may be passed on, or stored.
+    pub(crate) fn of_majority(&self) -> Option<Offset> {
+        load(&self.of_majority)
+    }
+
+    pub(crate) fn set(&self, agreement: Agreement) {
+        let (earliest, latest, of_majority) = match agreement {
+            Agreement::OwnClock => (NONE, NONE, NONE),
+            Agreement::Majority(offset) => (offset, offset, offset),
+            Agreement::InDoubt { earliest, latest } => (earliest, latest, NONE),
+        };
+        self.earliest.store(earliest, Relaxed);
+        self.latest.store(latest, Relaxed);
+        self.of_majority.store(of_majority, Relaxed);
         self.is_known.cancel();
     }
 
@@ -58,4 +95,8 @@ impl AgreedTime {
     pub(crate) async fn known(&self) {
         self.is_known.cancelled().await;
     }
+}
+
+fn load(offset: &AtomicI64) -> Option<Offset> {
+    Some(offset.load(Relaxed)).filter(|&offset| offset != NONE)
 }

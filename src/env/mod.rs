@@ -25,7 +25,7 @@ use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub(crate) use self::{
-    agreed_time::{AgreedTime, Offset, offset_of, time_at},
+    agreed_time::{AgreedTime, Agreement, Offset, offset_of, time_at},
     cork::{Cork, Corked},
     latch::Latch,
     real::Real,
@@ -39,13 +39,18 @@ pub(crate) trait Env: Send + Sync + 'static {
     /// This machine's own. It may jump by decades, so it is for display only.
     fn wall_clock(&self) -> SystemTime;
 
-    /// For timers and for the dates of what is stored: the median of the members' wall clocks, or
-    /// this node's if there are fewer than three. Retention must go by [`Env::now`].
+    /// For firing timers and for the dates of what is stored: the median of the members' wall clocks,
+    /// or this node's if there are fewer than three. Retention must go by [`Env::now`].
     fn cluster_time(&self) -> SystemTime {
-        match self.agreed_time().offset() {
-            Some(offset) => time_at(self.now(), offset),
-            None => self.wall_clock(),
-        }
+        self.agreed_time()
+            .earliest()
+            .map_or_else(|| self.wall_clock(), |it| time_at(self.now(), it))
+    }
+
+    /// For setting timers. It differs from [`Env::cluster_time`] only while that is in doubt, and is
+    /// then the latest that it may be, so that no timer turns out to be early.
+    fn latest_cluster_time(&self) -> SystemTime {
+        self.agreed_time().latest().map_or_else(|| self.wall_clock(), |it| time_at(self.now(), it))
     }
 
     fn agreed_time(&self) -> &AgreedTime;

@@ -135,6 +135,9 @@ impl Partition {
         }
         annex.put(self.keys.body(id), &Body(body));
         self.tally.enqueued += 1;
+        // A retry may come early, but not a job that its sender has delayed.
+        let doubt = || millis(self.env.latest_cluster_time()).saturating_sub(self.cluster_time());
+        let delay_ms = if delay_ms == 0 { 0 } else { delay_ms.saturating_add(doubt()) };
         self.schedule(annex, Job { id, failures: 0 }, delay_ms);
         Ok(true)
     }

@@ -254,7 +254,7 @@ impl fmt::Display for Report {
         writeln!(f, "\n")?;
         for Check { name, passed, detail } in &self.checks {
             let mark = if *passed { "ok" } else { "FAILED" };
-            writeln!(f, "  {mark:6}  {:14}  {}", printable(name), printable(detail))?;
+            writeln!(f, "  {mark:6}  {:15}  {}", printable(name), printable(detail))?;
         }
         self.limits.iter().try_for_each(|it| writeln!(f, "  {:6}  {}", "note", printable(it)))?;
         let verdict = if self.passed { "passed" } else { "FAILED" };

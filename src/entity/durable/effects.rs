@@ -124,8 +124,8 @@ impl<A: Entity> Effects<A> {
         message: &dyn std::any::Any,
     ) {
         if let Some(Mail { name: command, body, .. }) = self.write::<A>(name, message) {
-            let due =
-                millis(self.now()).saturating_add(delay.as_millis().try_into().unwrap_or(u64::MAX));
+            let due = millis(self.remotes.actors().env().latest_cluster_time())
+                .saturating_add(delay.as_millis().try_into().unwrap_or(u64::MAX));
             let period =
                 period.map(|period| period.as_millis().try_into().unwrap_or(u64::MAX).max(1));
             self.reminders.push((name.into(), Some(Reminder { due, period, command, body })));

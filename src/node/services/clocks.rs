@@ -18,11 +18,11 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use self::median::{Reading, first_estimate, guess, median};
+use self::median::{Reading, doubt, first_estimate, median};
 use super::Footing;
 use crate::{
     codec::cbor::Record,
-    env::{SharedEnv, offset_of, time_at},
+    env::{Agreement, Offset, SharedEnv, offset_of, time_at},
     ids::NodeName,
     shard::{Roster, Shards},
     storage::{Batch, Space, Store},
@@ -39,7 +39,10 @@ const READ_EVERY: Duration = Duration::from_secs(1);
 const READ_AT_START_EVERY: Duration = Duration::from_millis(50);
 
 /// How long nodes that start with different clocks wait for another to settle it.
-const GUESS_AFTER: Duration = Duration::from_secs(2);
+const DOUBT_AFTER: Duration = Duration::from_secs(2);
+
+/// 1 January 2020. A clock that is before it has never been set.
+const PLAUSIBLE_FROM: Duration = Duration::from_secs(1_577_836_800);
 
 /// The stored time only has to expose a clock that is hours behind.
 const STORE_EVERY: Duration = Duration::from_secs(60);
@@ -72,7 +75,7 @@ impl Times {
         Self {
             // An earlier time could not be encoded.
             wall_clock: env.wall_clock().max(SystemTime::UNIX_EPOCH),
-            agreed: env.agreed_time().offset().map(|offset| time_at(env.now(), offset)),
+            agreed: env.agreed_time().of_majority().map(|offset| time_at(env.now(), offset)),
         }
     }
 }
@@ -80,6 +83,35 @@ impl Times {
 /// As long as a link may be silent.
 fn timeout(roster: &Roster) -> Duration {
     roster.lease * 2
+}
+
+/// Decides what time it is.
+struct Judge {
+    floor: Offset,
+    /// When enough nodes were first up for a shard to serve. Until then, waiting loses nothing.
+    could_serve_since: Option<Instant>,
+}
+
+impl Judge {
+    fn decide(
+        &mut self,
+        readings: &[Reading],
+        so_far: Option<Offset>,
+        members: usize,
+        replicas: usize,
+    ) -> Option<Agreement> {
+        if members < MEMBERS_MIN {
+            return Some(Agreement::OwnClock);
+        }
+        if let Some(so_far) = so_far.or_else(|| first_estimate(readings, members)) {
+            return Some(Agreement::Majority(median(readings, members, so_far)));
+        }
+        if readings.len() > replicas.min(members) / 2 {
+            self.could_serve_since.get_or_insert_with(Instant::now);
+        }
+        self.could_serve_since.filter(|since| since.elapsed() >= DOUBT_AFTER)?;
+        doubt(readings, self.floor)
+    }
 }
 
 pub(in crate::node) struct Running {
@@ -129,7 +161,7 @@ impl Running {
         let mut asked = BTreeSet::new();
         let mut answers = FuturesUnordered::new();
         let mut next_round = Instant::now();
-        let mut undecided_since = None;
+        let mut judge = Judge { floor: self.floor(), could_serve_since: None };
         let mut is_decided = false;
         loop {
             tokio::select! {
@@ -160,8 +192,10 @@ impl Running {
             readings
                 .retain(|member, it| members.contains(member) && now.since(it.asked) <= age_max);
             let all: Vec<_> = readings.values().copied().collect();
-            is_decided = self.decide(&all, members.len(), roster.replicas, &mut undecided_since);
-            if is_decided {
+            let so_far = self.env.agreed_time().of_majority();
+            if let Some(agreement) = judge.decide(&all, so_far, members.len(), roster.replicas) {
+                self.env.agreed_time().set(agreement);
+                is_decided = true;
                 self.report_strays(&readings);
             }
         }
@@ -188,39 +222,11 @@ impl Running {
         (member, reading)
     }
 
-    /// Sets the cluster's time, and says whether it could.
-    fn decide(
-        &self,
-        readings: &[Reading],
-        members: usize,
-        replicas: usize,
-        undecided_since: &mut Option<Instant>,
-    ) -> bool {
-        let agreed = self.env.agreed_time();
-        if members < MEMBERS_MIN {
-            agreed.set(None);
-            return true;
-        }
-        let so_far = agreed.offset().or_else(|| first_estimate(readings, members)).or_else(|| {
-            // Until enough nodes are up for a shard to serve, nothing is lost by waiting.
-            let could_serve = readings.len() > replicas.min(members) / 2;
-            *undecided_since = could_serve.then(|| undecided_since.unwrap_or_else(Instant::now));
-            let waited =
-                undecided_since.map(|since| since.elapsed()).filter(|it| *it >= GUESS_AFTER)?;
-            // A node that has stored no time lets one that has go first.
-            let stored = self
-                .stored_time()
-                .or((waited >= GUESS_AFTER * 2).then_some(SystemTime::UNIX_EPOCH))?;
-            guess(readings, offset_of(stored, self.env.now()))
-        });
-        so_far.inspect(|&so_far| agreed.set(Some(median(readings, members, so_far)))).is_some()
-    }
-
     fn report_strays(&self, readings: &BTreeMap<NodeName, Reading>) {
-        let offset = offset_of(self.env.cluster_time(), self.env.now());
-        let me = &self.transport.identity().name;
-        // A node that goes by its own clock cannot find that stray; its reading is merely old.
-        let is_judged = |member| member != me || self.env.agreed_time().offset().is_some();
+        // Without a majority, a node can only say which clocks differ from its own.
+        let agreed = self.env.agreed_time().of_majority();
+        let offset = agreed.unwrap_or_else(|| offset_of(self.env.wall_clock(), self.env.now()));
+        let is_judged = |member| agreed.is_some() || member != &self.transport.identity().name;
         let judged = readings.iter().filter(|(member, _)| is_judged(*member));
         let strays: Vec<_> = judged
             .filter_map(|(member, it)| Some((member.clone(), it.stray_from(offset)? / 1000)))
@@ -234,9 +240,11 @@ impl Running {
         *self.strays.lock() = strays;
     }
 
-    fn stored_time(&self) -> Option<SystemTime> {
-        let record = self.store.view().get(Space::Meta, STORED_KEY).ok()??;
-        StoredTime::from_record(&record).ok().map(|it| it.0)
+    /// Of a clock that goes on from the time that was last stored.
+    fn floor(&self) -> Offset {
+        let record = self.store.view().get(Space::Meta, STORED_KEY).ok().flatten();
+        let stored = record.and_then(|record| StoredTime::from_record(&record).ok());
+        offset_of(stored.map_or(SystemTime::UNIX_EPOCH + PLAUSIBLE_FROM, |it| it.0), self.env.now())
     }
 
     async fn store_time(&self) -> Infallible {

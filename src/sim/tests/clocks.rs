@@ -26,7 +26,12 @@ const BRIEF: Workflow<(), u64> = Workflow::new("brief");
 const A_LOOK: Duration = Duration::from_secs(13);
 
 fn cluster_of(nodes: usize) -> Cluster {
-    let application = |mut config: Config| {
+    with_replicas(nodes, 3)
+}
+
+fn with_replicas(nodes: usize, replicas: usize) -> Cluster {
+    let application = move |mut config: Config| {
+        config.cluster.replicas = replicas;
         config.cluster.shards = 6;
         let brief = BRIEF.runs(async |ctx, ()| {
             Ok(ctx.now().duration_since(std::time::UNIX_EPOCH).unwrap().as_secs())
@@ -58,10 +63,13 @@ impl Cluster {
         self.on(self.running()[0], async move |node| timers::fired(&node, &ids).await.unwrap())
     }
 
-    /// No timer has fired, and all do when every clock has come to their time.
     fn assert_timers_are_on_time(&mut self) {
+        self.assert_timers_are_due_at(DELAY.as_millis() as i64);
+    }
+
+    /// No timer has fired, and all do when every clock has the skew `due`.
+    fn assert_timers_are_due_at(&mut self, due: i64) {
         let nodes = 0..self.world.hosts.len();
-        let due = DELAY.as_millis() as i64;
         nodes.clone().for_each(|node| self.set_clock(node, due - 600_000));
         self.run_for(A_LOOK);
         assert_eq!(self.fired(), Fired::default());
@@ -114,19 +122,55 @@ fn a_node_that_starts_with_a_wrong_clock_takes_its_peers_time_although_one_is_do
 }
 
 #[test]
-fn two_of_three_that_start_with_different_clocks_go_on_from_the_time_that_they_stored() {
-    for skew in [30 * DAY, -30 * DAY] {
-        let mut cluster = cluster_of(3);
-        cluster.run_for(secs(2));
-        (0..3).for_each(|node| cluster.shutdown(node));
-        cluster.set_clock(1, skew);
-        cluster.restart(1);
-        cluster.run_for(secs(10));
-        cluster.restart(0);
-        cluster.run_for(secs(10));
-        cluster.set_timers();
-        cluster.assert_timers_are_on_time();
+fn two_of_three_that_start_with_different_clocks_rule_out_one_before_the_time_that_they_stored() {
+    let mut cluster = cluster_of(3);
+    cluster.run_for(secs(2));
+    (0..3).for_each(|node| cluster.shutdown(node));
+    cluster.set_clock(1, -30 * DAY);
+    cluster.restart(1);
+    cluster.run_for(secs(10));
+    cluster.restart(0);
+    cluster.run_for(secs(10));
+    cluster.set_timers();
+    cluster.assert_timers_are_on_time();
+}
+
+#[test]
+fn two_of_three_that_start_with_different_clocks_fire_timers_by_the_earlier() {
+    let mut cluster = cluster_of(3);
+    cluster.set_timers();
+    (0..3).for_each(|node| cluster.shutdown(node));
+    cluster.set_clock(1, 30 * DAY);
+    (0..2).for_each(|node| cluster.restart(node));
+    cluster.run_for(A_LOOK);
+    cluster.assert_timers_are_on_time();
+}
+
+#[test]
+fn two_of_three_that_start_with_different_clocks_set_timers_by_the_later() {
+    let mut cluster = cluster_of(3);
+    cluster.run_for(secs(2));
+    (0..3).for_each(|node| cluster.shutdown(node));
+    // Ten days pass, but the clock of node 1 goes on from where it stopped.
+    [0, 2].into_iter().for_each(|node| cluster.set_clock(node, 10 * DAY));
+    (0..2).for_each(|node| cluster.restart(node));
+    cluster.run_for(secs(10));
+    cluster.set_timers();
+    cluster.restart(2);
+    cluster.assert_timers_are_due_at(10 * DAY + DELAY.as_millis() as i64);
+}
+
+#[test]
+fn a_lone_member_with_a_clock_that_is_ahead_fires_nothing_and_misleads_no_other() {
+    let mut cluster = with_replicas(3, 1);
+    cluster.set_timers();
+    (0..3).for_each(|node| cluster.shutdown(node));
+    cluster.set_clock(0, 30 * DAY);
+    for node in 0..3 {
+        cluster.restart(node);
+        cluster.run_for(A_LOOK);
     }
+    cluster.assert_timers_are_on_time();
 }
 
 #[test]

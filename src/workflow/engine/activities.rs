@@ -183,7 +183,7 @@ impl Director {
         {
             return Ok(Err(Refusal::Invalid(format!("cannot read the result: {why}"))));
         }
-        let (id, now) = (token.job, self.now());
+        let (id, now) = (token.job, self.latest_now());
         let Some(mut run) = self.check_out_owner(&task, id)? else {
             self.yard.partition(queue).expect("it has the task").withdraw(&mut self.annex, id);
             return Ok(Err(Refusal::NoActivity));
@@ -288,7 +288,7 @@ impl Director {
         mut task: Task,
         ending: Ending,
     ) -> Result<(), Failure> {
-        let (now, random) = (self.now(), self.random());
+        let (now, random) = (self.latest_now(), self.random());
         let (queue, id) = self.place(run, task.step)?;
         let job = run.head.job(task.step).expect("it has a place");
         if let (Ending::Failed(..), Some(partition)) = (&ending, self.yard.partition(&queue)) {
@@ -326,7 +326,7 @@ impl Director {
     }
 
     fn queue_attempt(&mut self, run: &mut Run, task: &Task, delay: u64, is_urgent: bool) {
-        let (now, shard) = (self.now(), self.annex.lease().shard());
+        let (now, shard) = (self.latest_now(), self.annex.lease().shard());
         let round = run.head.job(task.step).expect("it is open").round;
         let id = run.head.job_id(shard, task.step, round);
         let job = run.head.job(task.step).expect("it is open");

@@ -142,7 +142,7 @@ impl Director {
         match kind {
             EventKind::TimerStarted => {
                 // The present millisecond has partly passed.
-                run.head.steps.insert(step, Open::Timer(self.now() + millis + 1));
+                run.head.steps.insert(step, Open::Timer(self.latest_now() + millis + 1));
             }
             EventKind::ChildStarted => {
                 let (key, parent) = (format!("{name}/{target}"), Some(run.caller(step)));

@@ -161,6 +161,11 @@ impl Director {
         millis(self.remotes.actors().env().cluster_time())
     }
 
+    /// The same, for setting a timer or a deadline.
+    pub(super) fn latest_now(&self) -> u64 {
+        millis(self.remotes.actors().env().latest_cluster_time())
+    }
+
     pub(super) fn random(&self) -> u64 {
         self.remotes.actors().env().random()
     }

@@ -1,12 +1,12 @@
 //! From readings of the members' wall clocks to the cluster's time.
 
-use crate::env::{Moment, Offset};
+use crate::env::{Agreement, Moment, Offset};
 
 /// Clocks that are further apart disagree. Those that a time service keeps are far closer.
 const TOLERANCE: Offset = 5_000_000;
 
-/// A clock that is less behind the stored time is more likely right than one that is days ahead.
-const STORED_TOLERANCE: Offset = 3600 * 1_000_000;
+/// The time that was stored may itself have been a little ahead.
+const FLOOR_TOLERANCE: Offset = 3600 * 1_000_000;
 
 /// One member's wall clock. It was read at some moment between a question and its answer, so its
 /// offset lies in a range.
@@ -50,12 +50,18 @@ pub(super) fn first_estimate(readings: &[Reading], members: usize) -> Option<Off
     of_a_peer.or_else(|| readings.iter().map(|it| it.lowest).find(has_majority))
 }
 
-/// For nodes that have all just started, and disagree. A clock that is far before the time that
-/// was last `stored` is wrong. Of the others the earliest is taken, since it fires no timer early.
-pub(super) fn guess(readings: &[Reading], stored: Offset) -> Option<Offset> {
-    let offsets = || readings.iter().map(|it| it.lowest);
-    let is_possible = |offset: &Offset| offset.saturating_add(STORED_TOLERANCE) >= stored;
-    offsets().filter(is_possible).min().or_else(|| offsets().max())
+/// For nodes that have all just started, and have no majority. The time lies between the clocks that
+/// are not far before `floor`, which it is known to have reached. `None` without a reading.
+pub(super) fn doubt(readings: &[Reading], floor: Offset) -> Option<Agreement> {
+    let mut offsets: Vec<_> = readings.iter().map(|it| it.lowest).collect();
+    let is_plausible = |offset: &Offset| offset.saturating_add(FLOOR_TOLERANCE) >= floor;
+    match offsets.len() {
+        // No other clock would show that it is wrong.
+        1 => offsets.push(floor),
+        _ if offsets.iter().any(is_plausible) => offsets.retain(is_plausible),
+        _ => {}
+    }
+    Some(Agreement::InDoubt { earliest: *offsets.iter().min()?, latest: *offsets.iter().max()? })
 }
 
 #[cfg(test)]
@@ -102,7 +108,19 @@ mod tests {
         assert_eq!(first_estimate(&at(&[9]), 3), None);
         assert_eq!(first_estimate(&at(&[9, 1]), 3), None);
         assert_eq!(first_estimate(&at(&[9, 1, 1]), 3), Some(HOUR));
-        assert_eq!(guess(&at(&[9, 1, -9]), 0), Some(HOUR));
-        assert_eq!(guess(&at(&[-9, -2]), 0), Some(-2 * HOUR));
+    }
+
+    #[test]
+    fn without_a_majority_the_time_lies_between_the_plausible_clocks() {
+        for (hours, earliest, latest) in [
+            (&[9, 1, -9][..], 1, 9),
+            (&[1, -9], 1, 1),
+            (&[-9, -2], -9, -2),
+            (&[9], 0, 9),
+            (&[-9], -9, 0),
+        ] {
+            let expected = Agreement::InDoubt { earliest: earliest * HOUR, latest: latest * HOUR };
+            assert_eq!(doubt(&at(hours), 0), Some(expected), "{hours:?}");
+        }
     }
 }
