@@ -73,6 +73,15 @@ pub enum ChangeKind<E> {
     /// The feed no longer has its first events, so those that follow do not add up to the entities'
     /// states. This item is of no entity: its key is empty.
     Expired,
+    /// Some events that the cursor has given are no longer true: the cluster was restored or
+    /// recovered from before them. This item is of no entity either.
+    Undone,
+}
+
+impl<E> Change<E> {
+    fn notice(kind: ChangeKind<E>) -> Self {
+        Self { key: String::new(), sequence: 0, time: SystemTime::UNIX_EPOCH, kind }
+    }
 }
 
 /// Why a feed cannot be read. The cursor has not moved.
@@ -189,14 +198,15 @@ impl<S: EventSourced> Catalog<Sourced<S>> {
             return Err(FeedError::StatesRemain);
         }
         let pages = self.next_pages(&kind, shards, &mut position).await?;
-        let notice = position.has_missed.then(|| Change {
-            key: String::new(),
-            sequence: 0,
-            time: SystemTime::UNIX_EPOCH,
-            kind: ChangeKind::Expired,
-        });
+        let mut changes = Vec::new();
+        if position.has_missed {
+            changes.push(Change::notice(ChangeKind::Expired));
+        }
+        if pages.iter().any(|page| page.is_undone) {
+            changes.push(Change::notice(ChangeKind::Undone));
+        }
         let records = pages.into_iter().flat_map(|page| page.records);
-        let changes = notice.into_iter().chain(records.flat_map(|it| self.changes(it))).collect();
+        changes.extend(records.flat_map(|record| self.changes(record)));
         *cursor = position.into_cursor(kind);
         Ok(changes)
     }
@@ -221,6 +231,9 @@ impl<S: EventSourced> Catalog<Sourced<S>> {
             }
         };
         let mut updates = Vec::new();
+        if pages.iter().any(|page| page.is_undone) {
+            updates.push(Update::Change(Change::notice(ChangeKind::Undone)));
+        }
         for FeedPage { records, entities, .. } in pages {
             let changes = records.into_iter().flat_map(|record| self.changes(record));
             updates.extend(changes.map(Update::Change));

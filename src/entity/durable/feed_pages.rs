@@ -25,6 +25,9 @@ const PAGE_BYTES: usize = 128 * 1024;
 /// With the page's events, of which one command's can take 8 MiB, this fits in a reply.
 const ENTITY_BYTES_MAX: usize = 7 * 1024 * 1024;
 
+/// No term has so many submissions. It goes into cursors, and any format holds it exactly.
+const END_OF_TERM: u64 = 1 << 52;
+
 #[derive(Clone, Message, Serialize, Deserialize)]
 #[rtype("Result<FeedPage, Failure>")]
 pub(super) struct ReadFeed {
@@ -44,6 +47,8 @@ pub(super) struct Scan {
 pub(super) struct FeedPage {
     /// The feed is whole only after this.
     pub(super) trimmed: Stamp,
+    /// The reader has had a record that this cluster never had: it was restored from before it.
+    pub(super) is_undone: bool,
     pub(super) records: Vec<Published>,
     /// Where the next page begins.
     pub(super) end: Stamp,
@@ -62,7 +67,9 @@ pub(super) struct EntityRecords {
 
 impl FeedPage {
     pub(super) fn is_empty(&self) -> bool {
-        self.records.is_empty() && self.entities.as_ref().is_none_or(Vec::is_empty)
+        !self.is_undone
+            && self.records.is_empty()
+            && self.entities.as_ref().is_none_or(Vec::is_empty)
     }
 }
 
@@ -75,6 +82,13 @@ impl ReadFeed {
         };
         let trimmed = whole_after(state, &self.kind)?.unwrap_or_default();
         let mut end = self.after.unwrap_or_default().max(trimmed);
+        let is_record = end > trimmed && end.1 != END_OF_TERM;
+        let is_undone =
+            is_record && state.get(Table::Feed, &end.after(&prefix)).map_err(unreadable)?.is_none();
+        if is_undone {
+            // So that it is told once. A restored cluster's terms are above all of the old one's.
+            end = Stamp(end.0, END_OF_TERM, 0);
+        }
         let mut records = Vec::new();
         for (key, record) in next(end, PAGE_BYTES)? {
             end = Stamp::at_end_of(&key).ok_or_else(|| unreadable("a feed record's key"))?;
@@ -87,7 +101,7 @@ impl ReadFeed {
                 entities = Some(self.entities(state, after.as_deref())?);
             }
         }
-        Ok(FeedPage { trimmed, records, end, entities })
+        Ok(FeedPage { trimmed, is_undone, records, end, entities })
     }
 
     fn entities(&self, state: &State, last: Option<&str>) -> Result<Vec<EntityRecords>, Failure> {
@@ -147,9 +161,7 @@ pub(super) async fn note_change(lease: &Lease, kind: &str, has_feed: bool) -> Re
         }
         _ => return Ok(()),
     };
-    // No term has so many submissions. It goes into cursors, and any format holds it exactly.
-    let end_of_term = Stamp(last_term_without, 1 << 52, 0);
     let mut writes = Writes::default();
-    writes.put(Table::FeedStart, &prefix, end_of_term.to_record());
+    writes.put(Table::FeedStart, &prefix, Stamp(last_term_without, END_OF_TERM, 0).to_record());
     lease.commit(writes).await
 }

@@ -24,7 +24,7 @@ fn event(change: &Change<i64>) -> Option<i64> {
     match change.kind {
         ChangeKind::Event(amount) => Some(amount),
         ChangeKind::Deleted => None,
-        ChangeKind::Unreadable(_) | ChangeKind::Expired => panic!("{change:?}"),
+        _ => panic!("{change:?}"),
     }
 }
 
@@ -210,4 +210,24 @@ fn a_projection_that_begins_with_the_states_is_exact_whatever_happens_meanwhile(
         join_all((0..all + KEYS).map(read)).await
     });
     assert!(projection.into_iter().eq(truth.into_iter().filter(|(_, it)| !it.is_empty())));
+}
+
+#[test]
+fn a_reader_that_is_ahead_of_a_restored_cluster_is_told_once() {
+    let start = || bank_with(8, 1, |accounts| accounts.feed(secs(3600)));
+    let mut lost = start();
+    let mut cursor = Cursor::default();
+    (1..=3).for_each(|n| _ = lost.order(0, "k", Order::Add(n)));
+    assert_eq!(read(&mut lost, &mut cursor).unwrap().len(), 3);
+    drop(lost);
+
+    // As after a restore, it has the same beginning, and goes on in later terms.
+    let mut restored = start();
+    restored.order(0, "k", Order::Add(1));
+    restored.crash_and_restart_all(secs(1));
+    let told = read(&mut restored, &mut cursor).unwrap();
+    assert!(told.into_iter().map(|it| it.kind).eq([ChangeKind::Undone]));
+    restored.order(0, "k", Order::Add(9));
+    let next = read(&mut restored, &mut cursor).unwrap();
+    assert_eq!((of(&next, "k"), next.len()), (vec![(2, Some(9))], 1));
 }
