@@ -49,9 +49,12 @@ pub(super) struct Manifest {
 
 impl Record for Manifest {}
 
+pub(super) fn counts(states: &States) -> BTreeMap<Arc<str>, usize> {
+    states.iter().map(|(kind, states)| (kind.clone(), states.len())).collect()
+}
+
 pub(super) async fn announce(lease: &Lease, states: &States) -> Result<(), Failure> {
-    let expected = states.iter().map(|(kind, states)| (kind.clone(), states.len())).collect();
-    let manifest = Manifest { term: lease.term(), expected };
+    let manifest = Manifest { term: lease.term(), expected: counts(states) };
     let mut writes = Writes::default();
     writes.put(Table::HandedOver, MANIFEST_KEY, manifest.to_record());
     commit(lease, &mut writes).await
@@ -85,7 +88,7 @@ pub(super) async fn leave(lease: &Lease, states: &States) -> Result<(), Failure>
     commit(lease, &mut writes).await
 }
 
-/// The whole states of `kinds`, and the manifest if no other leader has taken it.
+/// Takes the whole states of `kinds` out of the log, and reads the manifest.
 pub(super) async fn take(
     lease: &Lease,
     kinds: Vec<Arc<str>>,
@@ -115,12 +118,16 @@ pub(super) async fn take(
         states.insert(kind, assembly.whole);
     }
     let manifest = stored.get(Table::HandedOver, MANIFEST_KEY).map_err(unreadable)?;
-    if manifest.is_some() {
-        deletions.delete(Table::HandedOver, MANIFEST_KEY);
-    }
     commit(lease, &mut deletions).await?;
     let manifest = manifest.map(|bytes| Manifest::from_record(&bytes));
     Ok((states, manifest.transpose().map_err(unreadable)?))
+}
+
+/// In an entry after that of [`take`], so that a leader which fails between them leaves a trace.
+pub(super) async fn delete_manifest(lease: &Lease) -> Result<(), Failure> {
+    let mut writes = Writes::default();
+    writes.delete(Table::HandedOver, MANIFEST_KEY);
+    commit(lease, &mut writes).await
 }
 
 /// Puts one type's states together. One that lacks a part is left out: its writing, or an earlier

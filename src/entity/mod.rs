@@ -183,17 +183,26 @@ impl Tenant for Entities {
     async fn open(&self, lease: &Lease) -> Result<(), Failure> {
         let kinds = self.species().map(|species| species.name().clone()).collect();
         let (found, manifest) = hand_over::take(lease, kinds).await?;
-        // While the log has the manifest, no node has served the shard since it was written.
-        let kept = manifest.as_ref().and_then(|it| self.moves.resume(lease.shard(), it.term));
-        let mut states = kept.unwrap_or(found);
+        let term = manifest.as_ref().map(|it| it.term);
         let expected = manifest.map(|it| it.expected).unwrap_or_default();
+        let mut missing = Missing { all: self.all.clone(), states: expected };
+        if term.is_some() {
+            hand_over::delete_manifest(lease).await?;
+        }
+        let mut states = found;
+        if let Some(kept) = self.moves.resume(lease, term) {
+            missing.states = hand_over::counts(&kept);
+            states = kept;
+        }
         for species in &*self.all {
+            let remembered = species.remembers().then(|| remembered::read(lease, species.name()));
+            let remembered = remembered.transpose()?.unwrap_or_default();
             let mut states = states.remove(species.name()).unwrap_or_default();
             states.retain(|(_, state)| !state.is_empty());
-            let expected = expected.get(species.name()).copied().unwrap_or(0);
-            species.count_lost(expected.saturating_sub(states.len()));
-            let remembered = species.remembers().then(|| remembered::read(lease, species.name()));
-            species.open(lease, states, remembered.transpose()?.unwrap_or_default());
+            if let Some(count) = missing.states.get_mut(species.name()) {
+                *count = count.saturating_sub(states.len());
+            }
+            species.open(lease, states, remembered);
         }
         let (all, lease) = (self.all.clone(), lease.clone());
         tokio::spawn(async move {
@@ -234,10 +243,23 @@ impl Tenant for Entities {
     }
 
     fn close(&self, lease: &Lease) {
-        let lost = self.moves.close(lease).unwrap_or_default();
+        let all = self.all.clone();
+        self.moves.close(lease, |states| drop(Missing { all, states: hand_over::counts(states) }));
+        self.all.iter().for_each(|species| species.kill(lease.shard()));
+    }
+}
+
+/// States that no actor has resumed, by type. They count as lost when this is dropped, since a
+/// lease can end at any `await`.
+struct Missing {
+    all: Arc<[Arc<dyn Species>]>,
+    states: BTreeMap<Arc<str>, usize>,
+}
+
+impl Drop for Missing {
+    fn drop(&mut self) {
         for species in &*self.all {
-            species.count_lost(lost.get(species.name()).map_or(0, Vec::len));
-            species.kill(lease.shard());
+            species.count_lost(self.states.get(species.name()).copied().unwrap_or(0));
         }
     }
 }

@@ -26,51 +26,60 @@ pub(super) struct UnfinishedMoves(Arc<Mutex<BTreeMap<ShardId, Move>>>);
 
 struct Move {
     term: Term,
-    states: Option<Arc<States>>,
-    /// Whether the log has their manifest.
-    is_announced: bool,
+    /// Shared with the task that lets go of them.
+    kept: Arc<Mutex<Kept>>,
     pause: Duration,
     next_try: Option<Instant>,
+}
+
+struct Kept {
+    states: Option<Arc<States>>,
+    /// Whether the log is known to have their manifest.
+    is_announced: bool,
 }
 
 impl UnfinishedMoves {
     pub(super) fn begin(&self, lease: &Lease, states: Arc<States>) {
         let mut moves = self.0.lock();
         let pause = moves.get(&lease.shard()).map_or(Duration::ZERO, |earlier| earlier.pause);
-        let states = Some(states);
-        let it = Move { term: lease.term(), states, is_announced: false, pause, next_try: None };
-        moves.insert(lease.shard(), it);
+        let kept = Arc::new(Mutex::new(Kept { states: Some(states), is_announced: false }));
+        moves.insert(lease.shard(), Move { term: lease.term(), kept, pause, next_try: None });
     }
 
     pub(super) fn announced(&self, lease: &Lease) {
-        self.0.lock().entry(lease.shard()).and_modify(|it| it.is_announced = true);
+        self.0.lock().entry(lease.shard()).and_modify(|it| it.kept.lock().is_announced = true);
     }
 
     pub(super) fn finish(&self, lease: &Lease) {
         self.0.lock().remove(&lease.shard());
     }
 
-    /// The lease is over. Gives the states of which no other leader will know that they are lost.
-    pub(super) fn close(&self, lease: &Lease) -> Option<Arc<States>> {
+    /// The lease is over. If its states are not resumed in time, and no other leader knows of them,
+    /// they are given to `count_lost`.
+    pub(super) fn close(&self, lease: &Lease, count_lost: impl FnOnce(&States) + Send + 'static) {
         let (shard, term) = (lease.shard(), lease.term());
-        let mut moves = self.0.lock();
-        let it = moves.get_mut(&shard).filter(|it| it.term == term)?;
-        if !it.is_announced {
-            return it.states.take();
-        }
-        let this = self.clone();
+        let Some(kept) =
+            self.0.lock().get(&shard).filter(|it| it.term == term).map(|it| it.kept.clone())
+        else {
+            return;
+        };
         tokio::spawn(async move {
             sleep(KEPT_FOR).await;
-            this.0.lock().get_mut(&shard).filter(|it| it.term == term)?.states.take()
+            let Kept { states, is_announced } = &mut *kept.lock();
+            states.take().filter(|_| !*is_announced).inspect(|states| count_lost(states));
         });
-        None
     }
 
-    /// The states of the hand-over in `term`, if this node began it and did not finish.
-    pub(super) fn resume(&self, shard: ShardId, term: Term) -> Option<States> {
+    /// The states of a hand-over that this node did not finish, unless another node may have served
+    /// the shard since. `manifest` is the term of the one in the log, which that node would have taken.
+    pub(super) fn resume(&self, lease: &Lease, manifest: Option<Term>) -> Option<States> {
+        let shard = lease.shard();
         let mut moves = self.0.lock();
-        let it = moves.get_mut(&shard).filter(|it| it.term == term)?;
-        let states = it.states.take()?;
+        let it = moves.get_mut(&shard)?;
+        if manifest != Some(it.term) && lease.term().0 != it.term.0 + 1 {
+            return None;
+        }
+        let states = it.kept.lock().states.take()?;
         it.pause = (it.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         it.next_try = Some(Instant::now() + it.pause);
         tracing::warn!(

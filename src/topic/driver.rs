@@ -58,8 +58,8 @@ impl Shared {
         // One lock throughout, or a first subscription could be confirmed before any dial.
         let mut interest = self.interest.lock();
         // A node without subscriptions needs no links.
-        let peers = if interest.size().0 == 0 { BTreeMap::new() } else { self.sightings(links) };
-        let findings = self.outages.lock().update(&peers, self.patience, Instant::now());
+        let peers = (interest.size().0 > 0).then(|| self.sightings(links));
+        let findings = self.outages.lock().update(peers, self.patience, Instant::now());
         for name in &findings.to_dial {
             self.transport.link(name, Lane::Topics);
         }
@@ -74,13 +74,13 @@ impl Shared {
     /// before gossip calls it live.
     fn sightings(&self, links: &[Link]) -> BTreeMap<NodeName, Sighting> {
         let view = self.membership.view();
-        let gossiped = view.members.values().filter_map(|member| {
+        let gossiped = view.members.values().map(|member| {
             let reach = match member.liveness {
                 Liveness::Live => Reach::Up,
                 Liveness::Suspect => Reach::Silent,
-                Liveness::Left => return None,
+                Liveness::Left => Reach::Left,
             };
-            Some((&member.name, Sighting { generation: member.generation, reach }))
+            (&member.name, Sighting { generation: member.generation, reach })
         });
         let connected = links.iter().map(|link| {
             let reach = if wire::is_ours(link) { Reach::Linked } else { Reach::Up };

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use crate::ids::{Generation, NodeName};
 
-/// What is known of a peer that has not left.
+/// What is known of one run of a peer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Sighting {
     pub(super) generation: Generation,
@@ -18,6 +18,7 @@ pub(super) struct Sighting {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Reach {
+    Left,
     Silent,
     /// It seems to be up, and has no link for this node's subscriptions.
     Up,
@@ -29,6 +30,8 @@ pub(super) struct Outages {
     open: BTreeMap<NodeName, Outage>,
     /// Runs of peers that have stopped publishing, and whose every publication has arrived.
     finished: BTreeMap<NodeName, Generation>,
+    /// As of the last update, unless there were no subscriptions then.
+    known: Option<BTreeMap<NodeName, Sighting>>,
 }
 
 struct Outage {
@@ -58,13 +61,25 @@ impl Outages {
         self.finished.get(peer) == Some(&generation)
     }
 
+    /// `sightings` is `None` while this node has no subscriptions.
     pub(super) fn update(
         &mut self,
-        peers: &BTreeMap<NodeName, Sighting>,
+        sightings: Option<BTreeMap<NodeName, Sighting>>,
         patience: Duration,
         now: Instant,
     ) -> Findings {
         let mut findings = Findings::default();
+        let mut peers = sightings.clone().unwrap_or_default();
+        let known = std::mem::replace(&mut self.known, sightings);
+        for (name, left) in peers.extract_if(.., |_, it| it.reach == Reach::Left) {
+            let is_new = |known: &BTreeMap<NodeName, Sighting>| {
+                known.get(&name).is_none_or(|it| it.generation != left.generation)
+            };
+            // It has come and gone unseen.
+            if known.as_ref().is_some_and(is_new) {
+                findings.unheard = Some(name);
+            }
+        }
         let is_present =
             |name: &NodeName, run| peers.get(name).is_some_and(|it| it.generation == run);
         self.open.retain(|name, outage| {
@@ -77,7 +92,7 @@ impl Outages {
             peers[name].reach != Reach::Linked
         });
         self.finished.retain(|name, generation| is_present(name, *generation));
-        for (name, &Sighting { generation, reach }) in peers {
+        for (name, &Sighting { generation, reach }) in &peers {
             if reach == Reach::Linked || self.finished.contains_key(name) {
                 continue;
             }

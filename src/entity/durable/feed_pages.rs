@@ -89,6 +89,10 @@ impl ReadFeed {
             // So that it is told once. A restored cluster's terms are above all of the old one's.
             end = Stamp(end.0, END_OF_TERM, 0);
         }
+        if self.scan == Some(Scan { after: None }) {
+            // The states include all events so far.
+            end = end.max(last_stamp(state, &prefix)?);
+        }
         let mut records = Vec::new();
         for (key, record) in next(end, PAGE_BYTES)? {
             end = Stamp::at_end_of(&key).ok_or_else(|| unreadable("a feed record's key"))?;
@@ -133,6 +137,24 @@ impl ReadFeed {
     }
 }
 
+/// Of the feed's last record, or the default. The store reads only forwards, so it is found bit by bit.
+fn last_stamp(state: &State, prefix: &[u8]) -> Result<Stamp, Failure> {
+    let mut key = Stamp::default().after(prefix);
+    for byte in prefix.len()..key.len() {
+        for bit in (0..u8::BITS).rev() {
+            key[byte] |= 1 << bit;
+            if state
+                .range(Table::Feed, &key, &prefix_end(prefix), 0)
+                .map_err(unreadable)?
+                .is_empty()
+            {
+                key[byte] ^= 1 << bit;
+            }
+        }
+    }
+    Ok(Stamp::at_end_of(&key).expect("it was made of one"))
+}
+
 /// The last record that was trimmed, or the end of the last time without a feed if that is later.
 fn whole_after(state: &State, kind: &str) -> Result<Option<Stamp>, Failure> {
     let trimmed: Option<Stamp> = read(state, Table::FeedStart, kind.as_bytes())?;
@@ -144,24 +166,42 @@ fn whole_after(state: &State, kind: &str) -> Result<Option<Stamp>, Failure> {
 pub(super) async fn note_change(lease: &Lease, kind: &str, has_feed: bool) -> Result<(), Failure> {
     let state = lease.state();
     let prefix = kind_prefix(kind);
-    let first = |table| {
+    let has_any = |table| {
         let first = state.range(table, &prefix, &prefix_end(&prefix), 0);
-        first.map(|mut page| page.pop()).map_err(unreadable)
+        first.map(|page| !page.is_empty()).map_err(unreadable)
     };
-    let had_feed = whole_after(&state, kind)?.is_some() || first(Table::Feed)?.is_some();
-    let last_term_without = match (had_feed, has_feed) {
-        (true, false) => lease.term().0,
-        (false, true) => {
-            let head = first(Table::Heads)?.map(|(_, head)| Head::from_record(&head));
-            let head = head.transpose().map_err(unreadable)?;
-            if first(Table::Events)?.is_none() && head.is_none_or(|head| head.sequence == 0) {
-                return Ok(());
+    let had_feed = whole_after(&state, kind)?.is_some() || has_any(Table::Feed)?;
+    let term = lease.term().0;
+    let whole_after = match (had_feed, has_feed) {
+        (true, false) => Stamp(term, END_OF_TERM, 0),
+        (false, true) if has_any(Table::Heads)? => {
+            match has_any(Table::Events)? || has_snapshot_of_events(&state, &prefix).await? {
+                true => Stamp(term - 1, END_OF_TERM, 0),
+                // Nothing is missing, and the next leader need not search again.
+                false => Stamp::default(),
             }
-            lease.term().0 - 1
         }
         _ => return Ok(()),
     };
     let mut writes = Writes::default();
-    writes.put(Table::FeedStart, &prefix, Stamp(last_term_without, END_OF_TERM, 0).to_record());
+    writes.put(Table::FeedStart, &prefix, whole_after.to_record());
     lease.commit(writes).await
+}
+
+/// An entity may have reminders and no event yet.
+async fn has_snapshot_of_events(state: &State, prefix: &[u8]) -> Result<bool, Failure> {
+    let mut from = prefix.to_vec();
+    loop {
+        let page = state.range(Table::Heads, &from, &prefix_end(prefix), PAGE_BYTES);
+        let page = page.map_err(unreadable)?;
+        let Some((last, _)) = page.last() else { return Ok(false) };
+        from = after(last);
+        for (_, head) in &page {
+            if Head::from_record(head).map_err(unreadable)?.sequence > 0 {
+                return Ok(true);
+            }
+        }
+        // This is Raft's thread.
+        tokio::task::yield_now().await;
+    }
 }

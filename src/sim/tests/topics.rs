@@ -283,6 +283,27 @@ fn what_a_new_node_publishes_before_it_knows_of_a_subscriber_is_a_gap() {
 }
 
 #[test]
+fn a_client_that_comes_and_goes_while_a_subscriber_is_cut_off_is_a_gap() {
+    let mut cluster = Cluster::new(19, 3, |mut config| {
+        config.cluster.shards = 2;
+        config.node.client = number(&config.node.name) == 3;
+        Node::builder(config)
+    });
+    let mut subscription = cluster.subscribe(0, "t");
+    cluster.isolate(0);
+    cluster.run_for(secs(6));
+    assert_eq!(heard(&mut subscription), [None]);
+    let client = cluster.add();
+    cluster.cut(0, client);
+    cluster.on(client, async |node| node.ready(secs(30)).await.unwrap());
+    cluster.publish(client, "t", 1);
+    cluster.shutdown(client);
+    cluster.heal();
+    cluster.run_for(secs(5));
+    assert_eq!(unread(&mut subscription), [Err(Gap::Interrupted(name(client)))]);
+}
+
+#[test]
 fn a_node_that_shuts_down_delivers_its_last_publications_and_leaves_no_gap() {
     let (mut cluster, _) = cluster(18, 3);
     let topic = |node: &Node| node.topic::<Bytes>("t");

@@ -231,3 +231,45 @@ fn a_reader_that_is_ahead_of_a_restored_cluster_is_told_once() {
     let next = read(&mut restored, &mut cursor).unwrap();
     assert_eq!((of(&next, "k"), next.len()), (vec![(2, Some(9))], 1));
 }
+
+#[test]
+fn beginning_with_the_states_does_not_read_through_the_feed() {
+    let mut cluster = Cluster::new(9, 1, |mut config| {
+        config.cluster.shards = 1;
+        Node::builder(config).entity(accounts().feed(secs(3600)))
+    });
+    let (updates, questions) = cluster.on(0, async |node| {
+        // Twenty pages of events.
+        let address = account(&node, &"k".repeat(1000));
+        for _ in 0..2500 {
+            address.tell(Order::Add(1)).await.unwrap();
+        }
+        address.ask(Order::Balance).await.unwrap().unwrap();
+        let before = node.actors().status().handled;
+        let updates = node.entities::<Bank>().follow(&mut Cursor::default()).await.unwrap();
+        (updates, node.actors().status().handled - before)
+    });
+    assert!(matches!(updates[..], [Update::State { sequence: 2500, .. }]));
+    assert!(questions <= 2, "{questions}");
+}
+
+#[test]
+fn a_feed_that_is_added_late_says_so_although_the_first_entity_has_no_events() {
+    let has_feed = std::rc::Rc::new(std::cell::Cell::new(false));
+    let setting = has_feed.clone();
+    let mut cluster = Cluster::new(10, 1, move |mut config| {
+        config.cluster.shards = 1;
+        let accounts = accounts().snapshot_every(1);
+        Node::builder(config).entity(if setting.get() {
+            accounts.feed(secs(3600))
+        } else {
+            accounts
+        })
+    });
+    cluster.order(0, "a", Order::Remind("later".into(), secs(9999), Box::new(Order::Balance)));
+    cluster.order(0, "b", Order::Add(1));
+    has_feed.set(true);
+    cluster.crash_and_restart_all(secs(1));
+    let told = read(&mut cluster, &mut Cursor::default()).unwrap();
+    assert!(told.into_iter().map(|it| it.kind).eq([ChangeKind::Expired]));
+}

@@ -127,3 +127,46 @@ fn the_states_that_end_with_a_lease_are_counted() {
     cluster.settle();
     assert_eq!(lost_states(&mut cluster, leader), 2);
 }
+
+fn lost_in_all(cluster: &mut Cluster) -> u64 {
+    (0..3).map(|node| lost_states(cluster, node).as_u64().unwrap()).sum()
+}
+
+#[test]
+fn states_outlive_a_move_during_which_nothing_commits() {
+    let mut cluster = start(5);
+    let painted = paint(&mut cluster, "a", 10);
+    let leader = cluster.leader_of("a");
+    let followers = [1, 2].map(|step| (leader + step) % 3);
+    // It keeps the hand-over from writing until the disks have stalled.
+    cluster
+        .on(leader, async |node| tally(&node, "k").tell(Misbehave::Sleep(secs(2))).await.unwrap());
+    cluster.pin("a", followers[0]);
+    cluster.run_for(secs(1));
+    followers.iter().for_each(|&node| cluster.disk(node).set_hung(true));
+    cluster.run_for(secs(14));
+    followers.iter().for_each(|&node| cluster.disk(node).set_hung(false));
+    assert_eq!(paint(&mut cluster, "a", 0), painted);
+    cluster.run_for(secs(70));
+    assert_eq!((paint(&mut cluster, "a", 0), lost_in_all(&mut cluster)), (painted, 0));
+}
+
+#[test]
+fn whenever_the_successor_is_cut_off_a_state_is_kept_or_counted() {
+    let mut cluster = start(6);
+    (0..3).for_each(|node| cluster.disk(node).set_sync_latency(millis(40)));
+    for round in 0..50 {
+        let painted = paint(&mut cluster, "a", 10 + round as usize);
+        let lost = lost_in_all(&mut cluster);
+        let next = (cluster.leader_of("a") + 1) % 3;
+        cluster.pin("a", next);
+        cluster.run_for(millis(25 * round));
+        cluster.isolate(next);
+        cluster.run_for(secs(3));
+        cluster.heal();
+        cluster.settle();
+        let is_kept = paint(&mut cluster, "a", 0) == painted;
+        assert!(is_kept || lost_in_all(&mut cluster) > lost, "round {round}");
+        cluster.run_for(secs(1));
+    }
+}
