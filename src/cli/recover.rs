@@ -71,8 +71,6 @@ fn dumped(dump: &Archive) -> String {
     if !dump.damaged_shards.is_empty() {
         let shards = list(&dump.damaged_shards);
         lines.push(format!("shards whose records may be missing or outdated: {shards}"));
-    } else if !dump.damage.is_empty() {
-        lines.push("each shard in the dump is whole".into());
     }
     lines.join("\n")
 }
@@ -92,6 +90,7 @@ fn plan(recovery: &Recovery) -> String {
     let mut lines = Vec::new();
     for (archive, shards) in recovery.sources() {
         lines.push(format!("take {} shards from {}", shards.len(), backup::describe(archive)));
+        lines.extend(archive.damage.iter().map(|finding| format!("  damage: {finding}")));
     }
     lines.push(match &recovery.lost_shards()[..] {
         [] => "every shard has a surviving copy".into(),

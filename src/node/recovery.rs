@@ -77,12 +77,13 @@ impl Recovery {
         taken.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
-    /// The shards that come from a whole copy although a damaged one is more recent. They will
+    /// The shards that come from a whole copy although a damaged one may be more recent. They will
     /// lack the writes in between. To take the damaged copy, leave the whole ones out.
     pub fn outdated_shards(&self) -> Vec<ShardId> {
         let is_outdated = |shard: ShardId, source: usize| {
-            let recency = |it: &Archive| it.contents.shards.get(&shard).map(|head| head.recency());
-            self.archives.iter().any(|other| recency(other) > recency(&self.archives[source]))
+            let taken = &self.archives[source].contents.shards[&shard];
+            let mut copies = self.archives.iter().filter_map(|it| it.contents.shards.get(&shard));
+            copies.any(|copy| copy.may_be_newer_than(taken))
         };
         let sources = (0..).map(ShardId).zip(&self.sources);
         let outdated =

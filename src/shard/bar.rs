@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Error,
-    layout::{self, BAR},
+    layout::{self, BAR, Position},
 };
 use crate::{
     codec::cbor::Record,
@@ -61,25 +61,34 @@ impl Bar {
 }
 
 /// Whether `message`, from a leader of the present or a later term, shows a log that lacks what is
-/// committed in `log`. raft-rs takes that for impossible, and would go on with two histories.
-pub(super) fn contradicts(message: &Message, log: &RaftLog<impl Storage>) -> bool {
+/// committed in `log`.
+pub(super) fn append_contradicts(message: &Message, log: &RaftLog<impl Storage>) -> bool {
+    let previous = Position { index: message.index, term: message.log_term };
+    // After the first entry beyond the commit index, no other can tell more.
+    let entries = message.entries.iter().take_while(|entry| entry.index <= log.committed + 1);
+    let entries = entries.map(|entry| Position { index: entry.index, term: entry.term });
+    message.msg_type == MessageType::MsgAppend
+        && contradicts([previous].into_iter().chain(entries), log)
+}
+
+/// Whether a log with entries at these `places` lacks what is committed in `log`. raft-rs takes
+/// that for impossible, and would drop the writes or go on with two histories.
+pub(super) fn contradicts(
+    mut places: impl Iterator<Item = Position>,
+    log: &RaftLog<impl Storage>,
+) -> bool {
     // It would stop the cluster before the checkers had seen the loss.
     #[cfg(test)]
     if crate::env::sabotage::is_off(crate::env::sabotage::Guard::Sync) {
         return false;
     }
-    let (compacted, committed) = (log.first_index() - 1, log.committed);
-    let own_term = |index| log.term(index).unwrap_or(0);
+    let compacted = log.first_index() - 1;
     // Terms never fall along a log, which judges the entries that this one does not hold.
-    let differs = |(index, term): (u64, u64)| match own_term(index.min(committed).max(compacted)) {
-        0 => false,
-        own if index < compacted => term > own,
-        own if index > committed => term < own,
-        own => term != own,
-    };
-    // After the first entry beyond the commit index, no other can tell more.
-    let entries = message.entries.iter().take_while(|entry| entry.index <= committed + 1);
-    let entries = entries.map(|entry| (entry.index, entry.term));
-    let mut places = [(message.index, message.log_term)].into_iter().chain(entries);
-    message.msg_type == MessageType::MsgAppend && places.any(|place| place.1 != 0 && differs(place))
+    places.any(|Position { index, term }| match log.term(index.min(log.committed).max(compacted)) {
+        Ok(0) | Err(_) => false,
+        Ok(_) if term == 0 => false,
+        Ok(own) if index < compacted => term > own,
+        Ok(own) if index > log.committed => term < own,
+        Ok(own) => term != own,
+    })
 }

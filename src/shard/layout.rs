@@ -10,11 +10,13 @@
 //! | Meta | `decision/`, number | one of the architect's decisions, which is no shard's |
 //! | Meta | `r`, shard | [`Descriptor`] |
 //! | Meta | `p`, shard | [`Progress`] |
+//! | Meta | `e`, shard | [`TermStarts`] |
 //! | Meta | `t`, shard | [`Tombstone`] |
 //! | Log | shard, index | version, kind, term, length of context, context, data |
 //! | State | [`Slot`], table, key | the shard's data |
+//! | State | eight bytes 0xFF, `r`, shard | a spare copy of the [`Descriptor`] |
 
-use std::ops::Range;
+use std::{collections::VecDeque, ops::Range};
 
 use bytes::{Buf, Bytes};
 use futures_util::future::BoxFuture;
@@ -97,6 +99,23 @@ impl Progress {
     }
 }
 
+/// The first committed entry of each of a shard's latest terms. They outlast the log, so that even
+/// a snapshot shows whether it has the history that its receiver knows.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(super) struct TermStarts(pub(super) VecDeque<Position>);
+
+impl TermStarts {
+    /// Far more elections than a shard has while one node is away and not yet replaced.
+    const MAX: usize = 32;
+
+    pub(super) fn push(&mut self, start: Position) {
+        self.0.push_back(start);
+        if self.0.len() > Self::MAX {
+            self.0.pop_front();
+        }
+    }
+}
+
 /// The highest id of a replica that was removed from this node. None up to it may be made again:
 /// blank, it would vote against what it once acknowledged.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -125,10 +144,51 @@ pub(super) trait ShardRecord: Record {
 
 impl Record for Descriptor {}
 impl Record for Progress {}
+impl Record for TermStarts {}
 impl Record for Tombstone {}
 
 impl ShardRecord for Descriptor {
     const TAG: u8 = b'r';
+
+    fn write(&self, shard: ShardId, batch: &mut Batch) {
+        batch.put(Space::Meta, Self::key(shard), self.to_record());
+        batch.put(Space::State, Self::spare_key(shard), self.to_record());
+    }
+
+    fn erase(shard: ShardId, batch: &mut Batch) {
+        batch.delete(Space::Meta, Self::key(shard));
+        batch.delete(Space::State, Self::spare_key(shard));
+    }
+}
+
+impl Descriptor {
+    /// Nothing else says whose data a slot holds, and one bad block can cost all descriptors. So
+    /// each has a copy at the other end of the store, after every slot.
+    pub(super) fn spare_key(shard: ShardId) -> Vec<u8> {
+        Slot(u64::MAX).key(&Self::key(shard))
+    }
+
+    pub(super) fn read_spare(view: &dyn View, shard: ShardId) -> Result<Option<Self>, Error> {
+        let spare = view.get(Space::State, &Self::spare_key(shard))?;
+        Ok(spare.map(|bytes| Self::from_record(&bytes)).transpose()?)
+    }
+
+    /// Adds the copy that a folder of format 1 lacks.
+    pub(super) fn add_spare(
+        view: &dyn View,
+        shard: ShardId,
+        batch: &mut Batch,
+    ) -> Result<(), Error> {
+        if let (Some(descriptor), None) = (Self::read(view, shard)?, Self::read_spare(view, shard)?)
+        {
+            descriptor.write(shard, batch);
+        }
+        Ok(())
+    }
+}
+
+impl ShardRecord for TermStarts {
+    const TAG: u8 = b'e';
 }
 
 impl ShardRecord for Progress {
@@ -218,6 +278,7 @@ mod tests {
         Samples::default()
             .record::<Descriptor>("descriptor")
             .record::<Progress>("progress")
+            .record::<TermStarts>("term-starts")
             .record::<Tombstone>("tombstone")
             .record::<Bar>("bar")
             .record::<Roster>("roster")

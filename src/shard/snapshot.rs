@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Error,
     driver::Command,
-    layout::{Descriptor, Position, Progress, ShardRecord, Slot},
+    layout::{Descriptor, Position, Progress, ShardRecord, Slot, TermStarts},
     lease::LeaseContext,
     members::{Members, Peer},
     state::after,
@@ -71,6 +71,7 @@ pub(super) struct Head {
     /// The sender's when it took the snapshot, so none before that in which `position` committed.
     pub(super) term: Term,
     pub(super) position: Position,
+    pub(super) term_starts: TermStarts,
     pub(super) members: Members,
     /// Whether the receiving replica has acknowledged entries, and so must exist.
     pub(super) has_answered: bool,
@@ -165,6 +166,7 @@ impl Snapshots {
             leader: id,
             term: Term(progress.term),
             position: progress.applied,
+            term_starts: TermStarts::read(&*view, order.shard)?.unwrap_or_default(),
             members,
             has_answered: order.has_answered,
         });

@@ -6,6 +6,7 @@
 
 use std::{
     collections::BTreeMap,
+    fs::File,
     io,
     path::PathBuf,
     sync::{
@@ -25,7 +26,7 @@ use super::{
     folder::{MARKER, Marker, STORE, damaged, missing_is_damage},
     inspect::{check_catalogue, last_change},
     journal::{self, Journals},
-    mark::MarkFile,
+    mark::{MarkFile, is_same_file},
     table::{self, KEYSPACE},
 };
 
@@ -34,7 +35,7 @@ const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// Under 2 % of a slow cloud disk. A store of 35 GB is read in five hours.
 const BYTES_A_SECOND: f64 = 2.0 * 1024.0 * 1024.0;
 
-/// Keeps a small store from being read without end.
+/// Keeps small tables and journals from being read without end.
 const PAUSE_BETWEEN_PASSES: Duration = Duration::from_secs(5);
 
 /// The check runs until this is dropped.
@@ -58,14 +59,28 @@ struct Checker {
     next_look: Instant,
     /// When each table's file was last known to have changed. fjall never changes one.
     changes: BTreeMap<PathBuf, i128>,
-    /// The newest journal's number and size. fjall never lowers that pair.
-    journal: (u64, u64),
+    journal: Option<NewestJournal>,
+    /// The journals have their own time, since a pass over the tables can take hours.
+    journals_due: Instant,
+    /// Differs from start to start, so that a node which often restarts still reads every table.
+    first_table: u64,
+}
+
+struct NewestJournal {
+    number: u64,
+    /// fjall never shrinks it.
+    bytes: u64,
+    file: File,
 }
 
 /// The store has closed or failed.
 struct Ended;
 
-pub(super) fn start(subject: Subject, failure: Arc<FirstFailure>) -> io::Result<Checking> {
+pub(super) fn start(
+    subject: Subject,
+    first_table: u64,
+    failure: Arc<FirstFailure>,
+) -> io::Result<Checking> {
     let (sender, stop) = mpsc::channel();
     let mut checker = Checker {
         subject,
@@ -73,7 +88,9 @@ pub(super) fn start(subject: Subject, failure: Arc<FirstFailure>) -> io::Result<
         stop,
         next_look: Instant::now() + LOOK_INTERVAL,
         changes: BTreeMap::new(),
-        journal: (0, 0),
+        journal: None,
+        journals_due: Instant::now() + PAUSE_BETWEEN_PASSES,
+        first_table,
     };
     // What later looks compare with. A failure shows again at the first of them.
     let _ = checker.look_at_tables().and_then(|()| checker.look_at_journal());
@@ -90,19 +107,26 @@ impl Drop for Checking {
     }
 }
 
+fn time_for(bytes: u64) -> Duration {
+    Duration::from_secs_f64(bytes as f64 / BYTES_A_SECOND)
+}
+
 impl Checker {
-    /// Reads everything once.
+    /// Reads every table once.
     fn pass(&mut self) -> Result<(), Ended> {
         self.rest(PAUSE_BETWEEN_PASSES)?;
         self.read_slowly(|this| check_catalogue(&this.store()).map(|()| 0))?;
-        for path in self.changes.keys().cloned().collect::<Vec<_>>() {
+        let mut paths: Vec<_> = self.changes.keys().cloned().collect();
+        let first = self.first_table.checked_rem(paths.len() as u64).unwrap_or(0);
+        paths.rotate_left(first as usize);
+        for path in paths {
             self.read_slowly(|this| {
                 // A compaction may have replaced it meanwhile.
                 let tables = this.subject.tree.tables();
                 tables.iter().find(|table| table.path == path).map_or(Ok(0), |it| it.check())
             })?;
         }
-        self.read_slowly(|this| this.check_journals())
+        Ok(())
     }
 
     /// Rests after `check` for as long as the bytes that it has read may take.
@@ -111,7 +135,7 @@ impl Checker {
         check: impl Fn(&mut Self) -> Result<u64, Cause>,
     ) -> Result<(), Ended> {
         let bytes = self.judge(check)?;
-        self.rest(Duration::from_secs_f64(bytes as f64 / BYTES_A_SECOND))
+        self.rest(time_for(bytes))
     }
 
     fn rest(&mut self, span: Duration) -> Result<(), Ended> {
@@ -192,11 +216,21 @@ impl Checker {
 
     fn look_at_journal(&mut self) -> Result<(), Cause> {
         let (number, path) = journal::list(&self.store())?.pop().expect("there is at least one");
-        let newest = (number, path.metadata().map_err(|it| missing_is_damage(&path, it))?.len());
-        if newest < self.journal {
-            self.check_journals()?;
+        let file = File::open(&path).map_err(|error| missing_is_damage(&path, error))?;
+        let found = file.metadata()?;
+        let mut has_shrunk = false;
+        if let Some(known) = &self.journal {
+            // fjall would go on writing to the file that it has open.
+            if known.number == number && !is_same_file(&known.file.metadata()?, &found) {
+                return Err(damaged(&path, "was replaced"));
+            }
+            has_shrunk = (number, found.len()) < (known.number, known.bytes);
         }
-        self.journal = newest;
+        if has_shrunk || Instant::now() >= self.journals_due {
+            let pause = time_for(self.check_journals()?).max(PAUSE_BETWEEN_PASSES);
+            self.journals_due = Instant::now() + pause;
+        }
+        self.journal = Some(NewestJournal { number, bytes: found.len(), file });
         Ok(())
     }
 

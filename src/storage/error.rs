@@ -50,7 +50,10 @@ pub(crate) enum Cause {
     Damaged(String),
     #[error("cannot be used, because the process is at a limit ({0}): raise that limit")]
     Exhausted(String),
-    #[error("could not be read or written: {0}")]
+    #[error(
+        "could not be read or written ({0}): if that recurs, start the node on an empty folder on \
+         a sound disk, and its peers will rebuild it"
+    )]
     Io(String),
     #[error("takes no {what} of {bytes} bytes: the limit is {max}")]
     TooLarge { what: &'static str, bytes: usize, max: usize },

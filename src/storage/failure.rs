@@ -15,19 +15,40 @@ pub(crate) struct FirstFailure {
     folder: Arc<Path>,
     cause: OnceLock<Cause>,
     has_failed: CancellationToken,
+    record: OnceLock<Record>,
 }
+
+type Record = Box<dyn Fn(&Cause) + Send + Sync>;
 
 impl FirstFailure {
     pub(crate) fn new(folder: &Path) -> Arc<Self> {
         let folder = folder.into();
-        Arc::new(Self { folder, cause: OnceLock::new(), has_failed: CancellationToken::new() })
+        Arc::new(Self {
+            folder,
+            cause: OnceLock::new(),
+            has_failed: CancellationToken::new(),
+            record: OnceLock::new(),
+        })
+    }
+
+    /// Has `record` called with the first cause, at once and on the thread that met it.
+    pub(super) fn record_with(&self, record: impl Fn(&Cause) + Send + Sync + 'static) {
+        let _ = self.record.set(Box::new(record));
+    }
+
+    pub(super) fn record(&self) {
+        if let Some((record, cause)) = self.record.get().zip(self.cause.get()) {
+            record(cause);
+        }
     }
 
     /// Returns the first cause, which may be an earlier one than this.
     pub(crate) fn set(&self, cause: Cause) -> Cause {
-        let first = self.cause.get_or_init(|| cause).clone();
-        self.has_failed.cancel();
-        first
+        if self.cause.set(cause).is_ok() {
+            self.record();
+            self.has_failed.cancel();
+        }
+        self.check().expect_err("it has just been set")
     }
 
     #[inline]

@@ -88,21 +88,6 @@ impl Folder {
         }
     }
 
-    /// Makes the next start set aside the store `id`. If the folder is gone it is made again, or a
-    /// cluster of one would start empty. Another store that was put in its place is left alone.
-    pub(super) fn record_damage(&self, id: StoreId, finding: &str) -> io::Result<()> {
-        if Marker::read(&self.path).is_ok_and(|marker| marker.id != id) {
-            return Ok(());
-        }
-        if !self.path.try_exists()? {
-            fs::create_dir(&self.path)?;
-        }
-        let mut file = File::create(self.join(FINDING))?;
-        file.write_all(finding.as_bytes())?;
-        file.sync_all()?;
-        self.path.ancestors().take(2).try_for_each(sync_folder)
-    }
-
     /// Atomic and durable.
     pub(super) fn write_marker(&self, marker: Marker) -> io::Result<()> {
         let mut draft = File::create(self.join(MARKER_DRAFT))?;
@@ -226,6 +211,21 @@ impl Marker {
     }
 }
 
+/// Makes the next start set aside the store `id`. If the folder is gone it is made again, or a
+/// cluster of one would start empty. Another store that was put in its place is left alone.
+pub(super) fn record_damage(path: &Path, id: StoreId, finding: &str) -> io::Result<()> {
+    if Marker::read(path).is_ok_and(|marker| marker.id != id) {
+        return Ok(());
+    }
+    if !path.try_exists()? {
+        fs::create_dir(path)?;
+    }
+    let mut file = File::create(path.join(FINDING))?;
+    file.write_all(finding.as_bytes())?;
+    file.sync_all()?;
+    path.ancestors().take(2).try_for_each(sync_folder)
+}
+
 fn holds_data(path: &Path) -> io::Result<bool> {
     let has = |name| path.join(name).try_exists();
     Ok(has(MARK)? || has(FINDING)? || has(LOCK)? && has(STORE)?)
@@ -262,7 +262,10 @@ pub(super) fn damaged(path: &Path, how: &str) -> Cause {
 pub(super) fn missing_is_damage(path: &Path, error: io::Error) -> Cause {
     match error.kind() {
         ErrorKind::NotFound => damaged(path, "is missing"),
-        _ => error.into(),
+        _ => match error.into() {
+            Cause::Io(text) => Cause::Io(format!("{path:?}: {text}")),
+            other => other,
+        },
     }
 }
 

@@ -53,9 +53,21 @@ impl Damage {
 
     fn note(&mut self, cause: Cause) {
         self.findings.push(match cause {
-            Cause::Damaged(how) => how,
+            Cause::Damaged(how) | Cause::Io(how) => how,
             other => format!("the folder {other}"),
         });
+    }
+
+    /// A file that the disk does not give is a finding. What the operator can mend, such as a lack
+    /// of permission, stays an error.
+    fn unless_lost(&mut self, file: Result<Vec<u8>, Cause>) -> Result<Option<Vec<u8>>, Cause> {
+        match file {
+            Err(cause @ (Cause::Damaged(_) | Cause::Io(_))) => {
+                self.doubt_everything(cause);
+                Ok(None)
+            }
+            file => file.map(Some),
+        }
     }
 
     fn doubt_everything(&mut self, cause: Cause) {
@@ -100,10 +112,8 @@ fn sources(folder: &Path, damage: &mut Damage) -> Result<Vec<Records>, Cause> {
     let store = folder.join(STORE);
     let mut tables = Tables::default();
     for (path, checksum) in list_tables(&store.join(KEYSPACE), damage) {
-        match read_around_errors(&path) {
-            Ok(bytes) => tables.add(path, &bytes, checksum, damage),
-            Err(cause @ Cause::Damaged(_)) => damage.doubt_everything(cause),
-            Err(cause) => return Err(cause),
+        if let Some(bytes) = damage.unless_lost(read_around_errors(&path))? {
+            tables.add(path, &bytes, checksum, damage);
         }
     }
     let journals = read_journals(&store, &tables, mark, damage)?;
@@ -223,12 +233,14 @@ fn read_journals(
     damage: &mut Damage,
 ) -> Result<Records, Cause> {
     let files = journal::list(store).map_err(|cause| damage.note(cause)).unwrap_or_default();
-    let files: Result<Vec<_>, _> = files.iter().map(|(_, path)| read_around_errors(path)).collect();
+    let files: Result<Vec<_>, _> =
+        files.iter().map(|(_, path)| damage.unless_lost(read_around_errors(path))).collect();
+    let commits = files?.into_iter().flatten().flat_map(|it| journal::intact_commits(it.into()));
     let synced = mark.map(|mark| mark.commits);
-    let mut records = BTreeMap::new();
+    let mut records = BTreeMap::<Bytes, Record>::new();
     let mut last = 0;
     let mut is_unbroken = true;
-    for (stamp, changes) in files?.into_iter().flat_map(|it| journal::intact_commits(it.into())) {
+    for (stamp, changes) in commits {
         let held = last.max(tables.commits);
         if stamp.commits > held + 1 && !stamp.follows(tables.flushed) {
             // A loss of power leaves holes in what was not synced, and so never acknowledged.
@@ -242,6 +254,11 @@ fn read_journals(
         last = stamp.commits;
         records.extend(changes.into_iter().map(|record| (record.key.clone(), record)));
     }
+    // Where the tables are whole they know better: a later commit that is lost here may have
+    // deleted the record, and a compaction may have dropped that deletion.
+    records.retain(|key, record| {
+        Some(record.sequence) > tables.flushed || damage.in_doubt.iter().any(|it| it.contains(key))
+    });
     let held = last.max(tables.commits);
     match synced {
         // What is left is the store as it once was.

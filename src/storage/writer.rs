@@ -16,7 +16,7 @@ use super::{
     checker::{self, Checking, Subject},
     engine::Engine,
     error::Cause,
-    folder::{Folder, Marker},
+    folder::{Folder, Marker, record_damage},
     mark::MarkFile,
 };
 use crate::ids::{Generation, StoreId};
@@ -64,15 +64,24 @@ pub(super) fn start(
     mark: MarkFile,
     failure: Arc<FirstFailure>,
 ) -> io::Result<Arc<dyn Store>> {
+    let path = folder.path().to_owned();
+    // A start reads too little to be sure of finding the same damage.
+    failure.record_with(move |cause| {
+        if let Cause::Damaged(finding) = cause
+            && let Err(error) = record_damage(&path, marker.id, finding)
+        {
+            tracing::error!(%error, "cannot record that the data folder is damaged");
+        }
+    });
     let mark = Arc::new(Mutex::new(mark));
     let tree = engine.tree().clone();
     let subject = Subject { folder: folder.path().into(), marker, mark: mark.clone(), tree };
-    let checking = Some(checker::start(subject, failure.clone())?);
+    let checking = Some(checker::start(subject, generation.0, failure.clone())?);
     let view = Mutex::new(engine.view());
     let shared =
         Arc::new(Shared { failure, queue: Mutex::default(), queue_changed: Condvar::new(), view });
     let (end, ended) = watch::channel(());
-    let mut writer = Writer { shared: shared.clone(), checking, engine, mark, folder };
+    let mut writer = Writer { shared: shared.clone(), checking, engine, mark, _folder: folder };
     std::thread::Builder::new().name("greenroom-store".into()).spawn(move || {
         let _end = end;
         // Caught before fjall is dropped, whose destructor panics too on a poisoned lock. During
@@ -80,7 +89,8 @@ pub(super) fn start(
         if catch_unwind(AssertUnwindSafe(|| writer.run())).is_err() {
             writer.shared.fail(panicked());
         }
-        writer.record_damage(marker.id);
+        // Whoever was deleting the folder may have deleted the first record too.
+        writer.shared.failure.record();
         drop(writer);
     })?;
     Ok(Arc::new(Handle { shared, marker, generation, ended }))
@@ -191,7 +201,7 @@ struct Writer {
     checking: Option<Checking>,
     engine: Engine,
     mark: Arc<Mutex<MarkFile>>,
-    folder: Folder,
+    _folder: Folder,
 }
 
 impl Writer {
@@ -236,14 +246,5 @@ impl Writer {
         last.require_sync();
         self.write(last)?;
         Ok(self.mark.lock().sync()?)
-    }
-
-    /// A start reads too little to be sure of finding the same damage.
-    fn record_damage(&self, id: StoreId) {
-        if let Err(Cause::Damaged(finding)) = self.shared.failure.check()
-            && let Err(error) = self.folder.record_damage(id, &finding)
-        {
-            tracing::error!(%error, "cannot record that the data folder is damaged");
-        }
     }
 }

@@ -35,6 +35,7 @@ fn recover(node: &mut Node) -> String {
     fs::rename(path(node, "data"), path(node, "old")).unwrap();
     let mut rebuild = Process::start(&mut node.command(&["recover", "rebuild", "dump", "--yes"]));
     assert_eq!(rebuild.exit_code(), Some(0));
+    assert!(rebuild.stdout().contains("damage: "), "{}", rebuild.stdout());
     node.start(&[]);
     dump.stdout()
 }

@@ -1,6 +1,10 @@
 //! Recoveries from folders that have lost records.
 
 use super::*;
+use crate::{
+    env::Real,
+    storage::{self, Batch, Space},
+};
 
 #[tokio::test]
 async fn a_damaged_dump_says_so_and_is_taken_only_where_no_copy_is_whole() {
@@ -42,5 +46,33 @@ async fn a_damaged_dump_says_so_and_is_taken_only_where_no_copy_is_whole() {
     let alone = Recovery::plan(vec![dump]).unwrap();
     assert_eq!((alone.damaged_shards(), alone.outdated_shards()), (SHARDS.into(), vec![]));
     alone.run(&config(at("recovered"))).await.unwrap();
+    assert_has_sample(config(at("recovered"))).await;
+}
+
+#[tokio::test]
+async fn a_shard_is_salvaged_without_the_records_that_describe_its_replica() {
+    let scratch = TempDir::new().unwrap();
+    let at = |name| scratch.path().join(name);
+    let node = start(config(at("old"))).await;
+    let backup = node.backup().await.unwrap().save(at("backup")).await.unwrap();
+    write_sample(&node).await;
+    for shard in SHARDS {
+        node.shards().serving(shard).unwrap().settled().await.unwrap();
+    }
+    node.shutdown().await.unwrap();
+
+    // They are few, and so share a block.
+    let store = storage::open(&Real::new(), &at("old")).unwrap();
+    let mut batch = Batch::default();
+    for (key, _) in store.view().scan(Space::Meta, &[], &[u8::MAX], usize::MAX).unwrap() {
+        batch.delete(Space::Meta, key);
+    }
+    store.write(batch).await.unwrap();
+    store.close().await;
+
+    let dump = Archive::dump(at("old"), at("dump")).await.unwrap();
+    assert_eq!(dump.damaged_shards, SHARDS);
+    assert_eq!(Recovery::plan(vec![dump.clone(), backup]).unwrap().outdated_shards(), SHARDS);
+    Recovery::plan(vec![dump]).unwrap().run(&config(at("recovered"))).await.unwrap();
     assert_has_sample(config(at("recovered"))).await;
 }

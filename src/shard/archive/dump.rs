@@ -24,7 +24,10 @@ use crate::{
 /// Whether `store` has a replica of any data shard.
 pub(crate) fn has_replicas(store: &dyn Store) -> Result<bool, ArchiveError> {
     let [from, to] = [ShardId(0), ShardId::CONTROL].map(Descriptor::key);
-    Ok(!store.view().scan(Space::Meta, &from, &to, 0)?.is_empty())
+    let [spare_from, spare_to] = [ShardId(0), ShardId::CONTROL].map(Descriptor::spare_key);
+    let view = store.view();
+    Ok(!view.scan(Space::Meta, &from, &to, 0)?.is_empty()
+        || !view.scan(Space::State, &spare_from, &spare_to, 0)?.is_empty())
 }
 
 /// Only reads `store`. `damage` is what could not be read of the folder that it was filled from.
@@ -52,6 +55,12 @@ pub(crate) fn dump(
     let roster = roster.ok_or(ArchiveError::Refused("the folder belongs to no cluster".into()))?;
     let mut header = Header::new(&roster, cluster_name, Some(node), env);
     header.damage = damage.findings.clone();
+    for shard in roster.shards() {
+        let key = Descriptor::key(shard);
+        if damage.touches(Space::Meta, &key, &key) && descriptor(&*view, shard)?.is_none() {
+            header.damage.push(format!("if the node had a replica of shard {shard}, it is lost"));
+        }
+    }
     write(Frame::Header(header))?;
 
     for shard in roster.shards() {
@@ -83,6 +92,10 @@ pub(crate) fn dump(
     write(Frame::End)
 }
 
+fn descriptor(view: &dyn View, shard: ShardId) -> Result<Option<Descriptor>, Error> {
+    Ok(Descriptor::read(view, shard)?.or(Descriptor::read_spare(view, shard)?))
+}
+
 /// The end of a replica's log, its slot, and the changes of the entries that it has not applied.
 /// Those may have been acknowledged: a follower learns of a commit only after the caller.
 fn replica(
@@ -90,7 +103,7 @@ fn replica(
     shard: ShardId,
     damage: &Damage,
 ) -> Result<Option<(ShardHead, Slot, Batch)>, Error> {
-    let Some(Descriptor { slot, .. }) = Descriptor::read(view, shard)? else { return Ok(None) };
+    let Some(Descriptor { slot, .. }) = descriptor(view, shard)? else { return Ok(None) };
     let progress = Progress::read(view, shard)?;
     let Progress { applied, term, .. } = progress.unwrap_or_default();
     let unapplied = [applied.index + 1, u64::MAX].map(|index| layout::log_key(shard, index));

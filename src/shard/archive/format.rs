@@ -256,8 +256,14 @@ impl<R: Read> Frames<'_, R> {
 
 impl ShardHead {
     /// Of two copies, the greater has every acknowledged write that the other had, by Raft's rule.
-    pub(crate) fn recency(&self) -> (u64, u64) {
+    pub(super) fn recency(&self) -> (u64, u64) {
         (self.position.term, self.position.index)
+    }
+
+    /// A damaged replica may have lost the record of its position.
+    pub(crate) fn may_be_newer_than(&self, other: &Self) -> bool {
+        self.recency() > other.recency()
+            || self.position == Position::default() && !other.is_damaged
     }
 }
 

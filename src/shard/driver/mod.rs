@@ -27,7 +27,7 @@ use self::{
 use super::{
     Bar, Error, Shards,
     effects::{Effects, Round},
-    layout::{ShardRecord, Slot, Tombstone},
+    layout::{Descriptor, ShardRecord, Slot, Tombstone},
     lease::{Lease, LeaseContext, Outcome},
     members::Target,
     replica::Replica,
@@ -149,7 +149,9 @@ impl Driver {
         let context = shards.0.context.clone();
         let (view, timing) = (context.store.view(), Timing(founding.lease));
         let (mut replicas, mut tombstones) = (BTreeMap::new(), BTreeMap::new());
+        let mut effects = Effects::default();
         for shard in founding.shards_and_control() {
+            Descriptor::add_spare(&*view, shard, &mut effects.round.batch)?;
             let replica = Replica::load(&context.store, shard, timing, context.env.now())?;
             replicas.extend(replica.map(|replica| (shard, replica)));
             tombstones.extend(Tombstone::read(&*view, shard)?.map(|last| (shard, last.0)));
@@ -166,7 +168,7 @@ impl Driver {
             replicas,
             tombstones,
             targets: BTreeMap::new(),
-            effects: Effects::default(),
+            effects,
             writing: None,
             delays: Delays::default(),
             joining: Joining::default(),
@@ -255,6 +257,9 @@ impl Driver {
     fn install(&mut self, received: Received) -> Result<(), Error> {
         let Received { shard, to, sender, head, slot, done } = received;
         let now = self.context.env.now();
+        if self.replicas.get(&shard).is_some_and(|it| it.is_contradicted_by_snapshot(&head)) {
+            return Err(Bar::Contradicted(shard).into());
+        }
         if self.may_create(shard, to) && head.members.peers.contains_key(&to) {
             if head.has_answered {
                 return Err(Bar::Forgot(shard).into());

@@ -27,7 +27,7 @@ pub(super) use self::{leading::Surroundings, ready::Receipt};
 use super::{
     Error,
     effects::Effects,
-    layout::{Descriptor, Progress, ShardRecord, Slot, Tombstone},
+    layout::{Descriptor, Progress, ShardRecord, Slot, TermStarts, Tombstone},
     members::Members,
     timers::{Due, Timers, Timing},
 };
@@ -57,6 +57,7 @@ pub(super) struct Replica {
     timing: Timing,
     timers: Timers,
     progress: Progress,
+    term_starts: TermStarts,
     /// As last handed to the store.
     stored: Progress,
     /// The effects of the entries applied since. The log has them, so they can wait for a probe or
@@ -88,7 +89,8 @@ impl Replica {
         let progress = Progress::read(view, shard)?
             .ok_or_else(|| codec::Error::new(format!("shard {shard} lacks its progress")))?;
         let log = Log::load(store.clone(), shard, &descriptor.members, &progress)?;
-        Self::new(shard, descriptor, progress, log, timing, now).map(Some)
+        let term_starts = TermStarts::read(view, shard)?.unwrap_or_default();
+        Ok(Some(Self { term_starts, ..Self::new(shard, descriptor, progress, log, timing, now)? }))
     }
 
     /// A replica that exists only to take a snapshot. Nothing of it is stored until it has.
@@ -133,6 +135,7 @@ impl Replica {
             timing,
             timers: if is_alone { Timers::alone(timing, now) } else { Timers::new(timing, now) },
             progress,
+            term_starts: TermStarts::default(),
             stored: progress,
             unstored: Batch::default(),
             must_store: false,
@@ -221,7 +224,13 @@ impl Replica {
     /// Whether `message` shows a leader that lacks what this replica knows to be committed.
     pub(super) fn is_contradicted_by(&self, message: &Message) -> bool {
         let raft = &self.raft.raft;
-        message.term >= raft.term && super::bar::contradicts(message, &raft.raft_log)
+        message.term >= raft.term && super::bar::append_contradicts(message, &raft.raft_log)
+    }
+
+    /// The same for a snapshot, as far as its head tells.
+    pub(super) fn is_contradicted_by_snapshot(&self, head: &super::snapshot::Head) -> bool {
+        let places = head.term_starts.0.iter().copied().chain([head.position]);
+        super::bar::contradicts(places, &self.raft.raft.raft_log)
     }
 
     /// Ends the lease for good, and has the voter with the longest log campaign at once. Unlike a

@@ -179,6 +179,10 @@ impl Replica {
         metadata.set_conf_state(head.members.to_conf_state());
         self.receive(message, sender, now, effects);
         self.staged = self.raft.snap().map(|_| (slot, head.members));
+        if self.staged.is_some() {
+            self.term_starts = head.term_starts;
+            self.term_starts.write(self.shard, &mut effects.round.batch);
+        }
         self.staged.is_some()
     }
 
@@ -195,6 +199,10 @@ impl Replica {
     }
 
     fn apply(&mut self, entry: &Entry, effects: &mut Effects) -> Result<(), Error> {
+        if entry.term != self.progress.applied.term {
+            self.term_starts.push(Position { index: entry.index, term: entry.term });
+            self.term_starts.write(self.shard, &mut self.unstored);
+        }
         if entry.entry_type == EntryType::EntryNormal {
             state::apply(&entry.data, self.descriptor.slot, &mut self.unstored)?;
         } else {

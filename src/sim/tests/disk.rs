@@ -32,10 +32,14 @@ impl Command<Add> for Counter {
     }
 }
 
-/// Counters leave memory after a second, so that a later call reads the disk.
 fn counters(seed: u64, nodes: usize) -> Cluster {
-    Cluster::new(seed, nodes, |mut config| {
-        config.cluster.shards = 12;
+    counters_in(12, seed, nodes)
+}
+
+/// Counters leave memory after a second, so that a later call reads the disk.
+fn counters_in(shards: u16, seed: u64, nodes: usize) -> Cluster {
+    Cluster::new(seed, nodes, move |mut config| {
+        config.cluster.shards = shards;
         let counter = Durable::<Counter>::named("counter").command::<Add>("add");
         Node::builder(config)
             .entity(counter.passivate_after(secs(1)))

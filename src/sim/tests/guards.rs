@@ -50,12 +50,12 @@ fn without_deduplication_a_repeated_write_counts_twice() {
 
 #[test]
 fn without_a_look_at_the_replicas_a_wiped_node_is_called_ready() {
-    let text = "duration = '3s'
+    let text = "duration = '6s'
         cluster.round_trip = '10ms'
-        settings.cluster.shards = 24
+        settings.cluster.shards = 12
         workload = [{ kind = 'counter', rate = 20 }]
         fault = [
-            { at = '0s', kind = 'slow_disk', nodes = ['c'], by = '100ms' },
+            { at = '0s', kind = 'slow_disk', nodes = ['c'], by = '300ms' },
             { at = '0s', kind = 'wipe', nodes = ['c'], for = '100ms' },
         ]";
     assert_caught(Simulation::default(), text, Guard::Health, "ready_is_safe");

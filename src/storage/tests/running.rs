@@ -15,7 +15,8 @@ use crate::{
     env::Real,
     storage::{
         self, Space, Store,
-        folder::{MARK, MARKER},
+        folder::{FINDING, MARK, MARKER},
+        inspect::HASHED_BYTES,
     },
 };
 
@@ -23,7 +24,7 @@ const TABLES: &str = "store/keyspaces/1/tables";
 pub(super) const JOURNAL: &str = "store/0.jnl";
 
 /// Enough for a debug build on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(super) fn open(folder: &Path) -> Arc<dyn Store> {
     storage::open(&Real::new(), folder).unwrap()
@@ -153,6 +154,16 @@ async fn after_one_failed_read_nothing_is_read_or_written() {
     let error = view.scan(Space::State, &[], &[0xff], usize::MAX).unwrap_err();
     assert_eq!(store.write(put("later", "1")).await, Err(error.clone()));
     assert_eq!(view.get(Space::State, b"last"), Err(error));
+    assert!(folder.join(FINDING).exists(), "a kill now would forget it");
+    assert_is_set_aside(&folder, store).await;
+}
+
+#[tokio::test]
+async fn a_journal_that_is_replaced_by_a_whole_copy_is_noticed() {
+    let (_root, folder, store) = running().await;
+    fs::copy(folder.join(JOURNAL), folder.join("copy")).unwrap();
+    fs::rename(folder.join("copy"), folder.join(JOURNAL)).unwrap();
+    assert!(failure(&*store).await.is_some_and(|cause| cause.contains("was replaced")));
     assert_is_set_aside(&folder, store).await;
 }
 
@@ -179,17 +190,21 @@ async fn a_start_leaves_older_tables_to_the_background_check() {
     for table in 0..10 {
         add_table(folder.path(), table, 7, 1 << 20).await;
     }
-    let mut tables = tables(folder.path());
-    // The check goes by name, so it need not read far.
-    tables.sort();
-    flip(&tables[0], 3 << 20);
+    let mut older = tables(folder.path());
+    let mut latest = Vec::new();
+    let size = |table: &PathBuf| table.metadata().unwrap().len();
+    while latest.iter().map(size).sum::<u64>() < HASHED_BYTES {
+        latest.push(older.pop().unwrap());
+    }
+    assert!(!older.is_empty());
+    older.iter().for_each(|table| flip(table, size(table) / 2));
     // A start hashes the files that were changed last, by a clock that moves in ticks.
     tokio::time::sleep(Duration::from_millis(20)).await;
-    for table in &tables[1..] {
+    for table in &latest {
         fs::set_permissions(table, table.metadata().unwrap().permissions()).unwrap();
     }
     let store = open(folder.path());
-    assert!(!store.replaces_lost_data(), "the start has read the oldest table");
+    assert!(!store.replaces_lost_data(), "the start has read an older table");
     assert!(failure(&*store).await.unwrap().contains("fails its checksum"));
     assert_is_set_aside(folder.path(), store).await;
 }

@@ -113,3 +113,39 @@ async fn what_a_table_has_lost_is_taken_from_the_journal() {
     assert_eq!(found.len(), 200);
     assert!(!damage.findings.is_empty() && !damage.touches(Space::State, &[], &[0xff]));
 }
+
+#[tokio::test]
+async fn a_lost_commit_that_the_tables_hold_brings_no_deleted_record_back() {
+    let folder = TempDir::new().unwrap();
+    let store = open(folder.path());
+    store.write(put("deleted", "1")).await.unwrap();
+    let mut batch = put("other", "the deleting commit");
+    batch.delete(Space::State, "deleted");
+    store.write(batch).await.unwrap();
+    store.write(put("last", "1")).await.unwrap();
+    store.close().await;
+    {
+        let database = fjall::Database::builder(folder.path().join("store")).open().unwrap();
+        let keyspace = database.keyspace("greenroom", Default::default).unwrap();
+        keyspace.rotate_memtable_and_wait().unwrap();
+        fjall::AbstractTree::major_compact(&keyspace.tree, u64::MAX, u64::MAX).unwrap();
+    }
+    let journal = fs::read(folder.path().join(JOURNAL)).unwrap();
+    let at = journal.windows(8).position(|bytes| bytes == b"deleting").unwrap();
+    flip(&folder.path().join(JOURNAL), at as u64);
+    let (found, _) = salvage(folder.path()).await;
+    assert_eq!(found.into_keys().collect::<Vec<_>>(), ["last", "other"]);
+}
+
+/// A link to itself fails to open for any user.
+#[cfg(unix)]
+#[tokio::test]
+async fn a_table_that_cannot_be_opened_does_not_end_the_salvage() {
+    let (folder, whole) = sample().await;
+    let table = &tables(folder.path())[0];
+    fs::remove_file(table).unwrap();
+    std::os::unix::fs::symlink(table, table).unwrap();
+    let (found, damage) = salvage(folder.path()).await;
+    assert_eq!(wrong_keys(&whole, &found, &damage), 198);
+    assert!(damage.findings[0].contains("tables"), "{damage:?}");
+}

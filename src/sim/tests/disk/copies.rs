@@ -1,7 +1,11 @@
 //! Folders that are put back from a copy.
 
 use super::*;
-use crate::sim::FolderCopy;
+use crate::{
+    shard::{Table, Writes},
+    sim::FolderCopy,
+    storage::Space,
+};
 
 /// Only nodes 0 and 2 get a write. Then all stop, and node 2 gets `copy` back.
 fn write_and_roll_back(cluster: &mut Cluster, copy: &FolderCopy) {
@@ -71,14 +75,41 @@ fn a_node_that_is_told_to_drop_what_was_committed_stops_and_keeps_it() {
     cluster.restart(1);
     cluster.restart(2);
     assert_eq!(cluster.add_to_all(1, 0), 0, "the two know nothing of the write");
+    assert_stops_and_keeps_the_write(&mut cluster);
+}
+
+#[test]
+fn no_snapshot_replaces_committed_writes_that_it_lacks() {
+    let mut cluster = counters_in(1, 5, 3);
+    let copy = cluster.copy_folder(2);
+    write_and_roll_back(&mut cluster, &copy);
+    cluster.restart(1);
+    cluster.restart(2);
+    assert_eq!(cluster.add_to_all(1, 0), 0, "the two know nothing of the write");
+    // The log grows past that of node 0, and loses its start.
+    let leader = cluster.leader_of("0");
+    cluster.on(leader, async |node| {
+        let lease = node.shards().serving(ShardId(0)).unwrap();
+        for _ in 0..200 {
+            let mut writes = Writes::default();
+            // No layer above reads this table on a data shard.
+            writes.put(Table::Roster, b"filler", vec![0; 10_000].into());
+            lease.commit(writes).await.unwrap();
+        }
+    });
+    cluster.run_for(secs(2));
+    assert_stops_and_keeps_the_write(&mut cluster);
+}
+
+fn assert_stops_and_keeps_the_write(cluster: &mut Cluster) {
     for _ in 0..2 {
         cluster.restart(0);
         cluster.assert_stops(0, "committed");
     }
     let kept = life_cycle::offline(&cluster.disk(0), 0, async |store, _| {
-        store.view().scan(crate::storage::Space::State, &[], &[u8::MAX], usize::MAX).unwrap()
+        store.view().scan(Space::State, &[], &[u8::MAX], usize::MAX).unwrap()
     });
     // A slot's 8 bytes come first.
-    let counters = kept.iter().filter(|(key, _)| key[8] == crate::shard::Table::Heads as u8);
+    let counters = kept.iter().filter(|(key, _)| key[8] == Table::Heads as u8);
     assert_eq!(counters.count(), COUNTERS);
 }
