@@ -17,7 +17,8 @@ fn read(file: impl AsRef<Path>) -> String {
 fn pages() -> Vec<String> {
     let names = fs::read_dir(root().join("docs")).unwrap().map(|it| it.unwrap().file_name());
     let docs = names.map(|name| format!("docs/{}", name.display()));
-    ["README.md".into()].into_iter().chain(docs.filter(|page| page.ends_with(".md"))).collect()
+    let top = ["README.md", "CHANGELOG.md"].map(String::from);
+    top.into_iter().chain(docs.filter(|page| page.ends_with(".md"))).collect()
 }
 
 #[derive(Default)]
