@@ -202,7 +202,8 @@ fn random_faults(spec: &Spec, random: &Random, rng: &mut Rng) -> Vec<FaultSpec> 
         let has_loss = count(FaultKind::Wipe) > 0;
         let possible: Vec<_> = kinds.iter().copied().filter(is_possible).collect();
         faults.extend(rng.choice(possible).map(|kind| FaultSpec {
-            at: Span(at),
+            // It needs a few quiet seconds, which are rare once faults have piled up.
+            at: Span(if kind == FaultKind::RollBack && !has_loss { Duration::ZERO } else { at }),
             kind,
             // It takes effect only when another fault calls for a snapshot.
             lasts: (kind != FaultKind::SlowSnapshots).then(|| Span(up_to(random.longest.0, rng))),
