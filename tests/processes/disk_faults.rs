@@ -6,7 +6,7 @@ use rustix::process::Signal;
 
 use crate::harness::{Cluster, Node, Process, greenroom, until};
 
-const FEW_SHARDS: [(&str, &str); 1] = [("GREENROOM_CLUSTER_SHARDS", "6")];
+const FEW_SHARDS: [(&str, &str); 1] = [("GREENROOM_CLUSTER_SHARDS", "12")];
 const COUNTERS: u64 = 24;
 
 fn path(node: &Node, name: &str) -> PathBuf {
