@@ -126,7 +126,9 @@ pub enum Reason {
     #[error("unknown name: {0}")]
     Unknown(String),
     /// The idempotency key was first used for another command.
-    #[error("the idempotency key was used for another command")]
+    #[error(
+        "the idempotency key was used for another command, or for one with a list or a set in another order"
+    )]
     KeyReused,
     /// What is stored cannot be decoded by this code. It is left as it is.
     #[error("cannot read {0}")]

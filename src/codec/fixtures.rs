@@ -22,13 +22,18 @@ fn number(kind: &str, name: &str) -> Option<u32> {
     name.strip_prefix(kind)?.strip_prefix('-')?.parse().ok()
 }
 
-/// The folders of `kind`, oldest first.
-pub(crate) fn all(kind: &str) -> Vec<PathBuf> {
+/// Those of the folders of `kind`, in order. There may be gaps.
+fn numbers(kind: &str) -> Vec<u32> {
     let names = fs::read_dir(root()).unwrap().map(|entry| entry.unwrap().file_name());
     let mut numbers: Vec<_> = names.filter_map(|name| number(kind, name.to_str()?)).collect();
     numbers.sort_unstable();
     assert!(!numbers.is_empty(), "there is no fixture {kind}-1");
-    numbers.into_iter().map(|number| root().join(format!("{kind}-{number}"))).collect()
+    numbers
+}
+
+/// The folders of `kind`, oldest first.
+pub(crate) fn all(kind: &str) -> Vec<PathBuf> {
+    numbers(kind).into_iter().map(|number| root().join(format!("{kind}-{number}"))).collect()
 }
 
 /// The folder that this run is to write, if it is of `kind`.

@@ -2,6 +2,7 @@
 //! so they occur within one another in every order.
 
 use std::{
+    cell::Cell,
     collections::{BTreeMap, HashMap, HashSet},
     net::IpAddr,
 };
@@ -38,6 +39,8 @@ pub(crate) enum Shape {
     Untagged(Box<Untagged>),
     Flattened(Box<Flattened>),
     Sparse(Sparse),
+    Visit(Box<Visit>),
+    Overlapping(Box<Overlapping>),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -84,6 +87,28 @@ pub(crate) struct Flattened {
 pub(crate) struct Known {
     pub(crate) id: Id,
     pub(crate) inner: Shape,
+}
+
+/// serde gives `None` for a peer that it cannot read.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Visit {
+    pub(crate) ids: Vec<Id>,
+    #[serde(flatten)]
+    pub(crate) peer: Option<Peer>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Peer {
+    pub(crate) ip: IpAddr,
+    pub(crate) detail: Shape,
+}
+
+/// serde takes the key 0 for a struct's first field, so a map may not get as far as its variant.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum Overlapping {
+    Point { x: Shape },
+    Numbered(BTreeMap<u32, Shape>),
 }
 
 /// Cannot be read back while it has no tags.
@@ -138,14 +163,21 @@ impl<'de> Deserialize<'de> for Id {
     }
 }
 
-fn parsed_keys<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<u32, Shape>, D::Error> {
+pub(crate) fn parsed_keys<'de, D: Deserializer<'de>>(
+    from: D,
+) -> Result<BTreeMap<u32, Shape>, D::Error> {
     let pairs = BTreeMap::<String, Shape>::deserialize(from)?.into_iter();
     pairs.map(|(key, value)| Ok((key.parse().map_err(D::Error::custom)?, value))).collect()
 }
 
 impl Shape {
     pub(crate) fn of_seed(seed: u64) -> Self {
-        Self::generate(&mut Rng::with_seed(seed), 3)
+        Self::generate(&mut Rng::with_seed(seed), 3, &Cell::new(-1))
+    }
+
+    /// As [`of_seed`](Self::of_seed), with other content in one of its first leaves.
+    pub(crate) fn mutated(seed: u64) -> Self {
+        Self::generate(&mut Rng::with_seed(seed), 3, &Cell::new((seed % 2) as i32))
     }
 
     pub(crate) fn survives_json(&self) -> bool {
@@ -153,14 +185,16 @@ impl Shape {
         read.is_ok_and(|read| read == *self)
     }
 
-    fn generate(rng: &mut Rng, depth: u8) -> Self {
+    fn generate(rng: &mut Rng, depth: u8, leaves_to_mutation: &Cell<i32>) -> Self {
         if depth == 0 || rng.u8(..8) == 0 {
-            return Self::leaf(rng);
+            let is_mutated = leaves_to_mutation.replace(leaves_to_mutation.get() - 1) == 0;
+            let mut content = Rng::with_seed(rng.u64(..) ^ u64::from(is_mutated));
+            return Self::leaf(rng.u8(..26), &mut content);
         }
-        let inner = |rng: &mut Rng| Self::generate(rng, depth - 1);
+        let inner = |rng: &mut Rng| Self::generate(rng, depth - 1, leaves_to_mutation);
         let some = 0..rng.u8(..4);
         let text_key = |rng: &mut Rng| format!("key {}", rng.u16(..));
-        match rng.u8(..15) {
+        match rng.u8(..18) {
             0 => Self::Optional(rng.bool().then(|| inner(rng).into())),
             1 => Self::List(some.map(|_| inner(rng)).collect()),
             2 => Self::ByText(some.map(|_| (text_key(rng), inner(rng))).collect()),
@@ -172,6 +206,14 @@ impl Shape {
             9 => Self::Adjacent(Adjacent::Pair(Id(rng.u128(..)), inner(rng)).into()),
             10 => Self::Adjacent(Adjacent::Holds { inner: inner(rng) }.into()),
             11 | 12 => Self::Untagged(Untagged::Holds { inner: inner(rng) }.into()),
+            13 | 14 => Self::Visit(Box::new(Visit {
+                ids: some.map(|_| Id(rng.u128(..))).collect(),
+                peer: (rng.u8(..4) > 0).then(|| Peer { ip: ip(rng), detail: inner(rng) }),
+            })),
+            15 => Self::Overlapping(Box::new(match rng.u8(..3) {
+                0 => Overlapping::Point { x: inner(rng) },
+                _ => Overlapping::Numbered([(rng.u32(..2), inner(rng))].into()),
+            })),
             _ => Self::Flattened(Box::new(Flattened {
                 known: Known { id: Id(rng.u128(..)), inner: inner(rng) },
                 others: some.map(|_| (text_key(rng), inner(rng))).collect(),
@@ -179,11 +221,11 @@ impl Shape {
         }
     }
 
-    fn leaf(rng: &mut Rng) -> Self {
+    fn leaf(kind: u8, rng: &mut Rng) -> Self {
         // Shifted, so that every width of a number occurs.
         let shift = rng.u32(..64);
         let length = [0, 5, 30, 300, 5000][rng.usize(..5)];
-        match rng.u8(..26) {
+        match kind {
             0 => Self::Empty,
             1 => Self::Unit((), Marker),
             2 => Self::Numbers(rng.u64(..) >> shift, rng.i64(..) >> shift, rng.f32()),

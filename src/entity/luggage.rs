@@ -26,7 +26,7 @@ impl<A: HandOver> Luggage<A> {
 
 fn pack<A: HandOver>(actor: &mut A) -> Result<Option<Bytes>, codec::Error> {
     let Some(state) = actor.hand_over() else { return Ok(None) };
-    let old = encode_old(A::downgrade(&state), A::VERSION, A::upgrade)?;
+    let old = encode_old(A::downgrade(&state), A::VERSION, A::upgrade, usize::MAX)?;
     let (version, bytes) = match old {
         Some(old) => old,
         None => (A::VERSION, value::encode(&state)?),

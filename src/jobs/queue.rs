@@ -83,7 +83,7 @@ impl<J: Serialize + DeserializeOwned + 'static> Queue<J> {
     /// can be enqueued again without the risk of having it twice.
     pub fn enqueue(&self, job: &J) -> Enqueue {
         let limit = self.line.terms.job_bytes;
-        let encode = || Ok(value::shrink_to(limit, value::encode(job)?, value::decode::<J>));
+        let encode = || value::encode_within(job, limit);
         Enqueue {
             line: self.line.clone(),
             body: self.line.remotes.scope(encode).map_err(Reason::from),

@@ -40,7 +40,7 @@ impl Dispatch {
         Ok(Self {
             remotes: remotes.clone(),
             kind: kind.name.clone(),
-            letter: kind.encode(remotes, message)?,
+            letter: kind.encode(remotes, message, super::BODY_BYTES_MAX)?,
             decode: kind.codec(message)?.decode_reply,
         })
     }

@@ -159,13 +159,14 @@ impl Remotes {
         self.kind::<A>().map(|kind| kind.name.clone()).ok_or_else(|| no_protocol(type_name::<A>()))
     }
 
-    /// The name of `A`'s protocol, and `message` as a letter to it.
+    /// The name of `A`'s protocol, and `message` as a letter to it, within `limit` if it can be.
     pub(crate) fn encode<A: 'static>(
         &self,
         message: &dyn Any,
+        limit: usize,
     ) -> Result<(Arc<str>, Letter), Reason> {
         let kind = self.kind::<A>().ok_or_else(|| no_protocol(type_name::<A>()))?;
-        Ok((kind.name.clone(), kind.encode(self, message)?))
+        Ok((kind.name.clone(), kind.encode(self, message, limit)?))
     }
 
     pub(crate) fn address<A: Actor<Context = Context<A>>>(&self, place: Place) -> Address<A> {

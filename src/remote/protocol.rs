@@ -69,7 +69,8 @@ pub(super) struct Codec {
     pub(super) decode_reply: DecodeReply,
 }
 
-type Encode = fn(&dyn Any) -> Result<Bytes, codec::Error>;
+/// It is given the length that the message should fit into.
+type Encode = fn(&dyn Any, usize) -> Result<Bytes, codec::Error>;
 pub(super) type DecodeReply = fn(&[u8]) -> Result<Box<dyn Any + Send>, codec::Error>;
 type JsonCall = BoxFuture<'static, Result<Vec<u8>, JsonError>>;
 
@@ -104,7 +105,9 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         M: Message + Serialize + DeserializeOwned + Send + 'static,
         M::Result: Serialize + DeserializeOwned + Send,
     {
-        self.encoded_by::<M>(name, |message| value::encode_passing(typed::<M>(message)))
+        self.encoded_by::<M>(name, |message, limit| {
+            value::encode_passing(typed::<M>(message), limit)
+        })
     }
 
     /// For one of our own messages that its [`Host`](super::Host) reads and answers in plain CBOR.
@@ -114,7 +117,7 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         M: Message + Serialize + DeserializeOwned + Send + 'static,
         M::Result: Serialize + DeserializeOwned + Send,
     {
-        self.encoded_by::<M>(name, |message| cbor::encode_passing(typed::<M>(message)))
+        self.encoded_by::<M>(name, |message, _| cbor::encode_passing(typed::<M>(message)))
     }
 
     fn encoded_by<M>(self, name: &str, encode: Encode) -> Self
@@ -151,7 +154,7 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         self.coded::<M>(Codec {
             name: name.into(),
             message: TypeId::of::<M>(),
-            encode: |message| Ok(frame::encode(typed::<M>(message))),
+            encode: |message, _| Ok(frame::encode(typed::<M>(message))),
             decode_reply: |reply| Ok(Box::new(frame::decode::<M::Result>(reply)?)),
         })
     }
@@ -280,9 +283,14 @@ impl Kind {
         self.codecs.iter().find(|codec| codec.message == message.type_id()).ok_or_else(unlisted)
     }
 
-    pub(super) fn encode(&self, remotes: &Remotes, message: &dyn Any) -> Result<Letter, Reason> {
+    pub(super) fn encode(
+        &self,
+        remotes: &Remotes,
+        message: &dyn Any,
+        limit: usize,
+    ) -> Result<Letter, Reason> {
         let codec = self.codec(message)?;
-        let body = remotes.scope(|| (codec.encode)(message))?;
+        let body = remotes.scope(|| (codec.encode)(message, limit))?;
         (body.len() <= BODY_BYTES_MAX)
             .then(|| Letter::new(codec.name.clone(), body))
             .ok_or(Reason::TooLarge)

@@ -107,7 +107,7 @@ impl RemoteRoute {
     }
 
     fn write(&self, message: &dyn Any) -> Result<Letter, Reason> {
-        self.seal(self.kind()?.encode(&self.remotes, message)?)
+        self.seal(self.kind()?.encode(&self.remotes, message, super::BODY_BYTES_MAX)?)
     }
 
     /// Checks the limits, and gives a durable target's letter its key.

@@ -139,7 +139,8 @@ impl<M: Message<Result: Serialize + DeserializeOwned> + DeserializeOwned> Courie
 
     fn finish(self, outcome: Result<M::Result, Failure>) {
         let ticket = self.0;
-        match outcome.map(|reply| ticket.bundle.remotes.scope(|| value::encode_passing(&reply))) {
+        let encode = |reply| value::encode_passing(&reply, BODY_BYTES_MAX);
+        match outcome.map(|reply| ticket.bundle.remotes.scope(|| encode(reply))) {
             Ok(Ok(reply)) => ticket.reply(reply),
             Ok(Err(error)) => ticket.fail(Failure::OutcomeUnknown(error.into())),
             Err(Failure::NotDelivered(reason)) => ticket.refuse(reason),

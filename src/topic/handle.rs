@@ -83,7 +83,12 @@ impl<M: Serialize> Topic<M> {
     }
 
     fn encode(&self, message: &M) -> Result<Bytes, Error> {
-        match self.topics.0.remotes.scope(|| value::encode_unchecked(message)) {
+        match self
+            .topics
+            .0
+            .remotes
+            .scope(|| value::encode_unchecked_within(message, MESSAGE_BYTES_MAX))
+        {
             Ok(body) if body.len() <= MESSAGE_BYTES_MAX => Ok(body),
             Ok(body) => Err(Error::TooLarge { bytes: body.len() }),
             Err(cause) => Err(Error::Encoding(cause.to_string())),

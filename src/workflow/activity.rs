@@ -180,7 +180,7 @@ impl ActivityContext {
     /// If the step has been cancelled, so that `?` ends the attempt; or if the details cannot be
     /// encoded in 4 KiB.
     pub fn heartbeat(&self, details: &impl Serialize) -> Result<(), ActivityError> {
-        let details = Payload::unchecked("the heartbeat's details", details).and_then(within_limit);
+        let details = encode_details(details).and_then(within_limit);
         self.pulse.beat(details.map_err(JobError::fatal)?.0);
         match self.pulse.is_stopping() {
             true => Err(JobError::retryable(WorkflowError::cancelled())),
@@ -222,6 +222,11 @@ pub(super) fn within_limit(details: Payload) -> Result<Payload, WorkflowError> {
         let cause = format!("the heartbeat's details have {bytes} bytes, of {DETAILS_BYTES_MAX}");
         WorkflowError::of(ErrorKind::Limit, cause)
     })
+}
+
+pub(super) fn encode_details(details: &impl Serialize) -> Result<Payload, WorkflowError> {
+    let bytes = value::encode_unchecked_within(details, DETAILS_BYTES_MAX);
+    Payload::encoded("the heartbeat's details", bytes)
 }
 
 type Perform = dyn Fn(ActivityContext) -> LocalBoxFuture<'static, Outcome> + Send + Sync;

@@ -114,7 +114,7 @@ impl Workflows {
         token: Token,
         details: &impl Serialize,
     ) -> Result<bool, Error> {
-        let details = Payload::unchecked("the details", details).map_err(Error::unsent)?;
+        let details = activity::encode_details(details).map_err(Error::unsent)?;
         self.report(token, None, Verdict::Alive(details)).await
     }
 

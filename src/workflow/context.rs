@@ -11,13 +11,12 @@ use std::{
 };
 
 use actix::{Handler, Message};
-use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     Activity, BlockCause, Either, ErrorKind, Event, EventKind, Query, Signal, Warning, Workflow,
     WorkflowError,
-    limits::{check_name, key_of},
+    limits::{PAYLOAD_BYTES_MAX, check_name, key_of},
     machine::{Command, Detail, Guard, Outcome, State},
     names::span,
     payload::{Draft, Payload},
@@ -266,34 +265,48 @@ impl Context {
     {
         let invalid = |cause: String| WorkflowError::of(ErrorKind::Invalid, cause);
         let remotes = self.state.borrow().remotes.clone();
-        let written = match remotes.as_ref().map(|remotes| remotes.encode::<A>(&message)) {
+        let letter = remotes.map(|remotes| remotes.encode::<A>(&message, PAYLOAD_BYTES_MAX));
+        let cannot_call = |reason| format!("it cannot call {}: {reason}", type_name::<A>());
+        let nameless = || {
+            let encode = || value::encode_unchecked_within(&message, PAYLOAD_BYTES_MAX);
+            Payload::encoded("the command", self.with_addresses(encode))
+                .map(|it| (String::new(), it))
+        };
+        let mut unreadable = None;
+        let written: Result<_, WorkflowError> = match letter {
             _ if key.len() > KEY_BYTES_MAX => {
                 Err(invalid(format!("an entity's key has at most {KEY_BYTES_MAX} bytes")))
             }
             Some(Ok((kind, letter))) => {
-                let body = Payload(letter.body).within_limit("the command");
-                body.map(|body| (format!("{kind}/{}", letter.name), body))
+                Ok((format!("{kind}/{}", letter.name), Payload(letter.body)))
+            }
+            // Format 1 sent it, and recorded the entity's refusal.
+            Some(Err(reason @ Reason::Encoding(_))) => {
+                unreadable = Some(cannot_call(reason));
+                nameless()
             }
             Some(Err(reason)) => {
                 // It depends on the node, so the code must not see it.
-                let cause = format!("it cannot call {}: {reason}", type_name::<A>());
-                let kind = match reason {
-                    Reason::Encoding(_) => BlockCause::Unreadable,
-                    _ => BlockCause::MissingCode,
-                };
-                self.state.borrow_mut().block(kind, &cause);
+                let cause = cannot_call(reason);
+                self.state.borrow_mut().block(BlockCause::MissingCode, &cause);
                 Err(invalid(cause))
             }
-            None => Payload::unchecked("the command", &message).map(|body| (String::new(), body)),
+            None => nameless(),
         };
-        let describe = || Ok(self.describe_compact(&message));
-        let compact = remotes.map_or_else(describe, |it| it.scope(describe)).unwrap_or_default();
-        let command = written.map(|(name, payload)| Command {
-            event: Event { target: key.into(), ..Event::new(EventKind::EntityCalled, 0, &name) }
-                .with_draft(Draft { payload, compact }),
-            detail: Detail::Entity { message: TypeId::of::<M>() },
+        let command = written.and_then(|(name, payload)| {
+            let event =
+                Event { target: key.into(), ..Event::new(EventKind::EntityCalled, 0, &name) };
+            Ok(Command {
+                event: event.with_draft(self.within_limit("the command", payload, &message)?),
+                detail: Detail::Entity { message: TypeId::of::<M>() },
+            })
         });
-        self.clone().decoded(command)
+        let this = self.clone();
+        async move {
+            // Only now, since a step that was made in replay may begin live.
+            unreadable.into_iter().for_each(|cause| this.block_unless_replaying(cause));
+            this.decoded(command).await
+        }
     }
 
     /// Ends this run, and begins the next under the same id with `input` and an empty history.
@@ -334,20 +347,48 @@ impl Context {
         value: &T,
         decode: Decode<T>,
     ) -> Result<Draft, WorkflowError> {
-        let payload = Payload::of(what, value, decode).or_else(|unreadable| {
-            let payload = Payload::unchecked(what, value)?;
-            let mut state = self.state.borrow_mut();
-            if !state.is_replaying() {
-                state.block(BlockCause::Unreadable, unreadable);
-            }
-            Ok::<_, WorkflowError>(payload)
+        let checked = Payload::encoded(what, value::encode_for(value, decode, PAYLOAD_BYTES_MAX));
+        let payload = checked.or_else(|unreadable| {
+            let unchecked = value::encode_unchecked_within(value, PAYLOAD_BYTES_MAX);
+            Payload::encoded(what, unchecked).inspect(|_| self.block_unless_replaying(unreadable))
         })?;
-        Ok(Draft { payload, compact: self.describe_compact(value) })
+        self.within_limit(what, payload, value)
     }
 
-    fn describe_compact(&self, value: &impl Serialize) -> Option<Bytes> {
-        let is_needed = self.state.borrow().may_replay_format_1();
-        is_needed.then(|| value::describe_compact(value).ok())?
+    fn block_unless_replaying(&self, unreadable: impl ToString) {
+        let mut state = self.state.borrow_mut();
+        if !state.is_replaying() {
+            state.block(BlockCause::Unreadable, unreadable);
+        }
+    }
+
+    /// `payload` is `value` encoded. What the history has was within the limit, whatever it takes now.
+    fn within_limit(
+        &self,
+        what: &str,
+        payload: Payload,
+        value: &impl Serialize,
+    ) -> Result<Draft, WorkflowError> {
+        let may_be_compact = self.state.borrow().may_replay_compact(&payload);
+        let describe = || self.with_addresses(|| value::describe_compact(value)).ok();
+        let mut draft = Draft { payload, compact: may_be_compact.then(describe).flatten() };
+        if draft.payload.len() > PAYLOAD_BYTES_MAX {
+            let recorded = self.state.borrow().find_recorded(&draft);
+            draft.payload = recorded.unwrap_or(draft.payload).within_limit(what)?;
+        }
+        Ok(draft)
+    }
+
+    /// Runs users' serde code, which may meet addresses.
+    fn with_addresses<T>(
+        &self,
+        code: impl FnOnce() -> Result<T, codec::Error>,
+    ) -> Result<T, codec::Error> {
+        let remotes = self.state.borrow().remotes.clone();
+        match remotes {
+            Some(remotes) => remotes.scope(code),
+            None => code(),
+        }
     }
 
     /// Gives the step's number too.
@@ -371,9 +412,7 @@ impl Context {
 
     /// Blocks the workflow if the payload cannot be decoded, since other code may be able to.
     pub(super) async fn read<T: DeserializeOwned>(&self, step: u64, what: &str, it: &Payload) -> T {
-        let remotes = self.state.borrow().remotes.clone();
-        let decode = || it.decode().map_err(codec::Error::new);
-        match remotes.map_or_else(decode, |remotes| remotes.scope(decode)) {
+        match self.with_addresses(|| it.decode().map_err(codec::Error::new)) {
             Ok(value) => value,
             Err(error) => {
                 let cause = format!("{what} is no {}: {error}", type_name::<T>());

@@ -29,7 +29,7 @@ pub(super) const TURN_BYTES_MAX: usize = 2 * 1024 * 1024;
 pub(super) const ID_BYTES_MAX: usize = 512;
 pub(super) const NAME_BYTES_MAX: usize = 48;
 
-/// Says that a workflow nears a limit, or has met something odd. Each is logged once in a run.
+/// Says that a workflow nears a limit, or has met something odd. Each is logged when it appears.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -40,8 +40,16 @@ pub enum Warning {
     LargePayload,
     /// Half as many steps as the limit allows have been pending at once.
     ManyPending,
-    /// A signal could not be decoded, and was skipped. It is in the history.
+    /// A signal could not be decoded, and was skipped. It is in the history of the run that skipped
+    /// it, and this warning stays through all later runs.
     BadSignal,
+}
+
+impl Warning {
+    /// A skipped signal was acknowledged, and goes with its run's history. Nothing else tells of it.
+    pub(super) fn outlasts_run(self) -> bool {
+        self == Self::BadSignal
+    }
 }
 
 impl fmt::Display for Warning {

@@ -18,7 +18,7 @@ pub(crate) struct Payload(pub(super) Bytes);
 /// A value that a workflow's code has given, before it is recorded or compared with the history.
 pub(super) struct Draft {
     pub(super) payload: Payload,
-    /// Its [compact description](value::describe_compact), if format 1 may have recorded it.
+    /// Its [compact description](value::describe_compact), if it may have been recorded so.
     pub(super) compact: Option<Bytes>,
 }
 
@@ -29,20 +29,23 @@ impl Payload {
         value: &T,
         decode: Decode<T>,
     ) -> Result<Self, WorkflowError> {
-        let bytes = value::encode_for(value, decode);
-        Self::encoded(what, bytes.map(|it| value::shrink_to(PAYLOAD_BYTES_MAX, it, decode)))
+        Self::encoded(what, value::encode_for(value, decode, PAYLOAD_BYTES_MAX))?.within_limit(what)
     }
 
     /// For a value that is not recorded, or that its receiver checks.
     pub(super) fn unchecked(what: &str, value: &impl Serialize) -> Result<Self, WorkflowError> {
-        Self::encoded(what, value::encode_unchecked(value))
+        let bytes = value::encode_unchecked_within(value, PAYLOAD_BYTES_MAX);
+        Self::encoded(what, bytes)?.within_limit(what)
     }
 
-    fn encoded(what: &str, bytes: Result<Bytes, codec::Error>) -> Result<Self, WorkflowError> {
-        let bytes = bytes.map_err(|error| {
+    /// It may be over the limit.
+    pub(super) fn encoded(
+        what: &str,
+        bytes: Result<Bytes, codec::Error>,
+    ) -> Result<Self, WorkflowError> {
+        bytes.map(Self).map_err(|error| {
             WorkflowError::of(ErrorKind::Invalid, format!("cannot encode {what}: {error}"))
-        })?;
-        Self(bytes).within_limit(what)
+        })
     }
 
     pub(crate) fn of_json(json: &[u8]) -> Result<Self, super::Error> {

@@ -158,6 +158,17 @@ impl WorkflowSpec {
         machine.replay(history.0.clone()).map_err(Box::new)
     }
 
+    /// As a node replays it, which knows the types of its entities' commands.
+    #[cfg(test)]
+    pub(crate) fn replay_on(
+        &self,
+        node: &super::Workflows,
+        history: &History,
+    ) -> Result<(), Blockage> {
+        Machine::new(self.code.clone(), Rc::default(), Some(node.0.remotes.clone()))
+            .replay(history.0.clone())
+    }
+
     pub(super) fn check(&self) -> Result<(), String> {
         check_name("a workflow", self.name).map_err(|error| error.to_string())?;
         let signals = self.signals.keys().try_for_each(|name| check_name("a signal", name));

@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{
     DEPTH_MAX, Encoded, Error,
     read::{Item, Length, Reader},
-    to_json,
+    split_fingerprint, to_json,
 };
 
 // The seeds of hashes, which keep apart items of different kinds.
@@ -28,19 +28,24 @@ const SET: u64 = 9;
 const MAP: u64 = 10;
 const JSON_SCALAR: u64 = 11;
 
-/// The same for equal values of one encoding. `None` for the compact one, which is the library's own
-/// too, and is compared as it is.
+/// The same for equal values of one encoding. `None` for a compact one that carries none: that is
+/// the library's own encoding too, and is compared as it is.
 pub(crate) fn fingerprint(bytes: &[u8]) -> Option<u64> {
-    match Encoded::of(bytes) {
-        Encoded::Readable(cbor) => Hasher::default().whole(cbor),
+    split_fingerprint(bytes).map(|(carried, _)| carried).or_else(|| match Encoded::of(bytes) {
+        Encoded::Readable(cbor) => hash_cbor(cbor),
         Encoded::Json(json) => hash_json(serde_json::from_slice(json).ok()?, false, 0),
         Encoded::Compact(_) => None,
-    }
+    })
+}
+
+pub(super) fn hash_cbor(cbor: &[u8]) -> Option<u64> {
+    Hasher::default().whole(cbor)
 }
 
 /// Where `new` has a set, the sequence in `old` counts as one.
 pub(crate) fn is_same(new: &[u8], old: &[u8]) -> bool {
-    if new == old {
+    let is_carried = split_fingerprint(new).or(split_fingerprint(old)).is_some();
+    if new == old || (is_carried && fingerprint(new) == fingerprint(old)) {
         return true;
     }
     match (Encoded::of(new), Encoded::of(old)) {

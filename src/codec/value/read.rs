@@ -10,7 +10,7 @@ use serde::{
     forward_to_deserialize_any,
 };
 
-use super::{DEPTH_MAX, Error, codes::*, too_deep};
+use super::{DEPTH_MAX, Error, changes, codes::*, too_deep};
 
 pub(super) struct Reader<'a> {
     rest: &'a [u8],
@@ -84,6 +84,24 @@ impl<'a> Reader<'a> {
                 _ => return Err(malformed(first)),
             },
         })
+    }
+
+    /// The head of the item that `cbor` is, and the items within it.
+    pub(super) fn split(cbor: &'a [u8]) -> Result<(Item<'a>, Vec<&'a [u8]>), Error> {
+        let mut reader = Self::new(cbor, false);
+        let head = reader.item()?;
+        let mut left = match head {
+            Item::Array(left) | Item::Set(left) => left,
+            Item::Map(left) => left.map(|pairs| pairs.saturating_mul(2)),
+            _ => Some(0),
+        };
+        let mut parts = Vec::new();
+        while reader.has_next(&mut left) {
+            let from = reader.rest;
+            IgnoredAny::deserialize(&mut reader)?;
+            parts.push(&from[..from.len() - reader.rest.len()]);
+        }
+        Ok((head, parts))
     }
 
     /// Whether a collection has another item or pair, which this counts off.
@@ -284,12 +302,14 @@ impl<'a> Deserializer<'a> for &mut Reader<'a> {
     fn deserialize_enum<V: Visitor<'a>>(
         self,
         _: &'static str,
-        _: &'static [&'static str],
+        known: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
         match self.item()? {
             Item::Text(name) => visitor.visit_enum(BorrowedStrDeserializer::new(name)),
-            Item::Map(left) => self.collection(left, |it| visitor.visit_enum(it)),
+            Item::Map(left) => self.collection(left, |items| {
+                visitor.visit_enum(Variant { name: items.reader.rest, known, items })
+            }),
             item => self.visit(item, visitor),
         }
     }
@@ -355,34 +375,43 @@ impl<'a> de::MapAccess<'a> for Items<'_, 'a> {
     }
 }
 
-impl<'r, 'a> de::EnumAccess<'a> for &'r mut Items<'_, 'a> {
-    type Error = Error;
-    type Variant = &'r mut Reader<'a>;
+/// A variant that has content.
+struct Variant<'v, 'r, 'a> {
+    items: &'v mut Items<'r, 'a>,
+    /// The input from its name on.
+    name: &'a [u8],
+    known: &'static [&'static str],
+}
 
-    fn variant_seed<S: DeserializeSeed<'a>>(
-        self,
-        seed: S,
-    ) -> Result<(S::Value, Self::Variant), Error> {
-        let variant =
-            self.next(seed)?.ok_or_else(|| Error::new("an empty map names no variant"))?;
-        Ok((variant, &mut *self.reader))
+impl<'a> de::EnumAccess<'a> for Variant<'_, '_, 'a> {
+    type Error = Error;
+    type Variant = Self;
+
+    fn variant_seed<S: DeserializeSeed<'a>>(self, seed: S) -> Result<(S::Value, Self), Error> {
+        let variant = self.items.next(seed)?;
+        Ok((variant.ok_or_else(|| Error::new("an empty map names no variant"))?, self))
     }
 }
 
-impl<'a> de::VariantAccess<'a> for &mut Reader<'a> {
+impl<'a> de::VariantAccess<'a> for Variant<'_, '_, 'a> {
     type Error = Error;
 
-    /// `#[serde(other)]` stands for a variant with any content.
+    /// `#[serde(other)]` stands for an unknown variant with any content.
     fn unit_variant(self) -> Result<(), Error> {
-        IgnoredAny::deserialize(self).map(drop)
+        match Reader::new(self.name, false).item()? {
+            Item::Text(name) if !self.known.contains(&name) => {
+                IgnoredAny::deserialize(&mut *self.items.reader).map(drop)
+            }
+            _ => <()>::deserialize(&mut *self.items.reader),
+        }
     }
 
     fn newtype_variant_seed<S: DeserializeSeed<'a>>(self, seed: S) -> Result<S::Value, Error> {
-        seed.deserialize(self)
+        seed.deserialize(&mut *self.items.reader)
     }
 
     fn tuple_variant<V: Visitor<'a>>(self, _: usize, visitor: V) -> Result<V::Value, Error> {
-        self.deserialize_any(visitor)
+        self.items.reader.deserialize_any(visitor)
     }
 
     fn struct_variant<V: Visitor<'a>>(
@@ -390,12 +419,14 @@ impl<'a> de::VariantAccess<'a> for &mut Reader<'a> {
         _: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
-        self.deserialize_any(visitor)
+        self.items.reader.deserialize_any(visitor)
     }
 }
 
 impl de::Error for Error {
     fn custom<T: std::fmt::Display>(cause: T) -> Self {
-        Self::new(cause)
+        let error = Self::new(cause);
+        changes::trace_error(&error);
+        error
     }
 }

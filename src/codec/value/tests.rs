@@ -1,3 +1,5 @@
+mod changes;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use fastrand::Rng;
@@ -22,7 +24,9 @@ fn what_survives_json_or_format_1_is_accepted_and_nothing_comes_back_changed() {
         match round_trip(&shape) {
             Ok(back) if shape.survives_json() => {
                 assert_eq!(back, shape, "seed {seed}");
-                assert_eq!(decode(&encode_unchecked(&shape).unwrap()), Ok(shape), "seed {seed}");
+                if is_readable(&encode(&shape).unwrap()) {
+                    assert_eq!(encode_unchecked(&shape), encode(&shape), "seed {seed}");
+                }
                 in_json += 1;
             }
             Ok(back) => {
@@ -57,8 +61,11 @@ fn a_value_is_shown_as_serde_json_writes_it() {
 
 #[test]
 fn values_are_the_same_exactly_if_they_are_equal_in_either_encoding() {
+    let mut unequal = 0;
     for seed in 0..SEEDS {
-        let [first, again, other] = [seed, seed, seed + 1].map(Shape::of_seed);
+        let [first, again] = [seed, seed].map(Shape::of_seed);
+        let other = Shape::mutated(seed);
+        unequal += u64::from(first != other);
         let new = |shape| encode_unchecked(shape).unwrap();
         assert_eq!(fingerprint(&new(&first)), fingerprint(&new(&again)), "seed {seed}");
         assert!(is_same(&new(&first), &new(&again)), "seed {seed}");
@@ -71,6 +78,7 @@ fn values_are_the_same_exactly_if_they_are_equal_in_either_encoding() {
             "seed {seed}"
         );
     }
+    assert!(unequal > SEEDS / 4, "{unequal}");
 }
 
 #[test]
@@ -164,8 +172,25 @@ fn bytes_and_a_list_in_one_untagged_enum_stay_apart_as_in_format_1() {
 fn a_value_that_fits_its_limit_only_as_format_1_wrote_it_is_written_so() {
     let ids = vec![Id(7); 100];
     let (readable, compact) = (encode(&ids).unwrap(), cbor::encode(&ids).unwrap());
-    let shrunk = |limit| shrink_to(limit, readable.clone(), decode::<Vec<Id>>);
-    assert_eq!([readable.len(), compact.len(), 9].map(shrunk), [&readable, &compact, &readable]);
+    let shrunk = |limit| encode_within(&ids, limit).unwrap();
+    assert_eq!([readable.len(), compact.len()].map(shrunk), [readable, compact]);
+}
+
+#[test]
+fn a_value_just_over_its_limit_is_shrunk_unchanged_or_not_at_all() {
+    let mut shrunk = 0;
+    for seed in 0..SEEDS {
+        let value = || (vec![Id(7); 9], Shape::of_seed(seed));
+        let Ok(whole) = encode(&value()) else { continue };
+        let bytes = encode_within(&value(), whole.len() - 1).unwrap();
+        assert_eq!(decode(&bytes), Ok(value()), "seed {seed}");
+        // One that was compact already makes room by dropping its fingerprint.
+        assert!(!is_readable(&whole) || fingerprint(&bytes) == fingerprint(&whole), "seed {seed}");
+        let resent = to_compact(&whole, decode::<(Vec<Id>, Shape)>);
+        assert!(resent.is_none_or(|it| decode(&it) == Ok(value())), "seed {seed}");
+        shrunk += u64::from(bytes.len() < whole.len());
+    }
+    assert!(shrunk > SEEDS / 4, "{shrunk}");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Writes a user's value as CBOR. ciborium cannot ask a type for its human-readable form, and
 //! does not tell sets from sequences.
 
-use std::any::type_name;
+use std::{any::type_name, cell::Cell};
 
 use bytes::Bytes;
 use serde::{Serialize, Serializer, ser};
@@ -20,11 +20,25 @@ pub(super) enum Style {
 #[derive(Default)]
 pub(super) struct Written {
     pub(super) bytes: Bytes,
-    pub(super) has_bytes: bool,
+    /// It has a map of unknown length, as a struct with flattened fields is.
+    pub(super) is_flattened: bool,
+    /// It has bytes, a 128-bit number or a key that is no text, which an untagged enum may misread.
+    pub(super) may_be_misread: bool,
+    /// A type in it asked whether the encoding is for people, as `Uuid` does.
+    pub(super) has_two_forms: Cell<bool>,
+    /// It has a float, a set or a 128-bit number, which ciborium may write in fewer bytes.
+    pub(super) has_longer_item: bool,
     /// It has a NaN or an infinity.
     pub(super) has_non_finite: bool,
     /// It holds serde_json's `RawValue`, or announced a wrong length, which only JSON ignores.
     pub(super) needs_json: bool,
+}
+
+impl Written {
+    /// Whether the compact encoding can be any shorter.
+    pub(super) fn may_shrink(&self) -> bool {
+        self.has_longer_item || self.has_two_forms.get()
+    }
 }
 
 pub(super) struct Writer<'a> {
@@ -75,6 +89,8 @@ impl<'a> Writer<'a> {
     }
 
     fn wide(&mut self, major: u8, tag: u64, number: u128) -> Done {
+        self.found.may_be_misread = true;
+        self.found.has_longer_item = true;
         if let Some(small) = u64::try_from(number).ok().filter(|_| self.style != Style::TaggedWide)
         {
             self.head(major, small);
@@ -87,6 +103,7 @@ impl<'a> Writer<'a> {
     #[inline]
     fn float(&mut self, code: u8, bits: &[u8], is_finite: bool) -> Done {
         self.found.has_non_finite |= !is_finite;
+        self.found.has_longer_item = true;
         self.out.push(code);
         self.out.extend_from_slice(bits);
         Ok(())
@@ -151,6 +168,7 @@ impl<'w, 'a> Serializer for &'w mut Writer<'a> {
 
     #[inline]
     fn is_human_readable(&self) -> bool {
+        self.found.has_two_forms.set(true);
         self.style != Style::Compact
     }
 
@@ -217,7 +235,7 @@ impl<'w, 'a> Serializer for &'w mut Writer<'a> {
 
     #[inline]
     fn serialize_bytes(self, bytes: &[u8]) -> Done {
-        self.found.has_bytes = true;
+        self.found.may_be_misread = true;
         self.string(BYTES, bytes)
     }
 
@@ -264,6 +282,7 @@ impl<'w, 'a> Serializer for &'w mut Writer<'a> {
 
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Done {
         if is_hash_set::<I>() {
+            self.found.has_longer_item = true;
             self.head(TAG, TAG_SET);
         }
         let mut items = items.into_iter();
@@ -301,6 +320,7 @@ impl<'w, 'a> Serializer for &'w mut Writer<'a> {
 
     #[inline]
     fn serialize_map(self, length: Option<usize>) -> Result<Open<'w, 'a>, Error> {
+        self.found.is_flattened |= length.is_none();
         self.open(None, MAP, length)
     }
 
@@ -379,7 +399,11 @@ impl ser::SerializeMap for Open<'_, '_> {
     type Error = Error;
 
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Done {
-        key.serialize(&mut *self.writer)
+        let start = self.writer.out.len();
+        key.serialize(&mut *self.writer)?;
+        let is_text = self.writer.out.get(start).is_some_and(|first| first & 0xE0 == TEXT);
+        self.writer.found.may_be_misread |= !is_text;
+        Ok(())
     }
 
     fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {

@@ -15,6 +15,9 @@ use crate::{
 /// Starting again costs only a read from disk, so memory is given back soon.
 const DEFAULT_IDLE: Duration = Duration::from_secs(30);
 
+/// The least of a reply's limits: that of a workflow which has called.
+const REPLY_BYTES_PREFERRED: usize = 256 * 1024;
+
 /// Replaying this many takes well under a millisecond.
 const DEFAULT_SNAPSHOT_EVERY: u64 = 100;
 
@@ -113,7 +116,8 @@ impl<S: State> EntitySpec<Durable<S>> {
             + 'static,
     {
         self.add::<M>(name, |state, body, effects| {
-            value::encode(&state.handle(value::decode::<M>(body)?, effects))
+            let reply = state.handle(value::decode::<M>(body)?, effects);
+            value::encode_within(&reply, REPLY_BYTES_PREFERRED)
         })
     }
 }
@@ -130,7 +134,8 @@ impl<S: EventSourced> EntitySpec<Sourced<S>> {
             + 'static,
     {
         self.add::<M>(name, |state, body, effects| {
-            value::encode(&state.decide(value::decode::<M>(body)?, effects))
+            let reply = state.decide(value::decode::<M>(body)?, effects);
+            value::encode_within(&reply, REPLY_BYTES_PREFERRED)
         })
     }
 

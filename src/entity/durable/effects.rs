@@ -133,7 +133,7 @@ impl<A: Entity> Effects<A> {
     }
 
     fn write<B: Entity>(&mut self, key: &str, message: &dyn std::any::Any) -> Option<Mail> {
-        let mail = self.remotes.encode::<B>(message).and_then(|(kind, letter)| {
+        let mail = self.remotes.encode::<B>(message, MAIL_BYTES_MAX).and_then(|(kind, letter)| {
             let fits = key.len() <= KEY_BYTES_MAX && letter.body.len() <= MAIL_BYTES_MAX;
             fits.then(|| Mail {
                 kind,

@@ -231,16 +231,18 @@ impl<A: Entity> Instance<A> {
     /// One record has one version: an earlier one if all of `events` have a form in it.
     fn encode_events(events: &[A::Event]) -> Result<Events, codec::Error> {
         let current = A::EVENT_VERSION.unwrap_or_default();
-        let old =
-            events.iter().map(|event| encode_old(A::old_event(event), current, A::read_event));
+        let limit = RECORD_BYTES_MAX / events.len().max(1);
+        let old = events
+            .iter()
+            .map(|event| encode_old(A::old_event(event), current, A::read_event, limit));
         let old = old.collect::<Result<Option<Vec<_>>, _>>()?.unwrap_or_default();
         Ok(match old.first().map(|(version, _)| *version) {
             Some(version) if old.iter().all(|(other, _)| *other == version) => {
                 Events { version, events: old.into_iter().map(|(_, event)| event).collect() }
             }
             _ => {
-                let events = events.iter().map(value::encode).collect::<Result<_, _>>()?;
-                Events { version: current, events }
+                let events = events.iter().map(|event| value::encode_within(event, limit));
+                Events { version: current, events: events.collect::<Result<_, _>>()? }
             }
         })
     }
@@ -275,20 +277,18 @@ impl<A: Entity> Instance<A> {
             if !needs_head && self.baseline.as_ref() == Some(&state) {
                 return Ok(());
             }
-            let old = encode_old(self.state.downgrade(), A::State::VERSION, A::State::upgrade)?;
-            let (version, stored) = match old {
-                Some(old) => old,
-                None => (A::State::VERSION, self.encode_state()?),
-            };
-            *state_version = Some(version);
-            let reminders = self.reminders.clone();
-            let head =
-                Head { version, sequence: self.sequence, state: stored, reminders }.to_record();
+            let mut head = self.head(usize::MAX)?;
+            let mut record = head.to_record();
+            if let excess @ 1.. = record.len().saturating_sub(RECORD_BYTES_MAX) {
+                head = self.head(head.state.len().saturating_sub(excess))?;
+                record = head.to_record();
+            }
+            *state_version = Some(head.version);
             // Refusing the command keeps the entity usable: it can still be made smaller.
-            if head.len() > RECORD_BYTES_MAX {
+            if record.len() > RECORD_BYTES_MAX {
                 return Err(Reason::TooLarge);
             }
-            writes.put(Table::Heads, &id.head_key(), head);
+            writes.put(Table::Heads, &id.head_key(), record);
             self.drop_records(id, writes);
             (self.exists, self.baseline) = (true, self.baseline.take().and(Some(state)));
         } else if has_events {
@@ -298,10 +298,15 @@ impl<A: Entity> Instance<A> {
         Ok(())
     }
 
-    /// Reading it back costs as much again, so a state that has not changed never comes here.
-    fn encode_state(&self) -> Result<Bytes, codec::Error> {
-        let state = value::encode(&self.state)?;
-        Ok(value::shrink_to(RECORD_BYTES_MAX, state, value::decode::<A::State>))
+    /// Reading the state back costs as much again, so one that has not changed never comes here.
+    fn head(&self, state_limit: usize) -> Result<Head, codec::Error> {
+        let current = A::State::VERSION;
+        let old = encode_old(self.state.downgrade(), current, A::State::upgrade, state_limit)?;
+        let (version, state) = match old {
+            Some(old) => old,
+            None => (current, value::encode_within(&self.state, state_limit)?),
+        };
+        Ok(Head { version, sequence: self.sequence, state, reminders: self.reminders.clone() })
     }
 
     fn erase(&mut self, id: &EntityId, writes: &mut Writes) -> Result<(), Reason> {

@@ -125,6 +125,7 @@ pub(in crate::entity) fn encode_old<T: Serialize>(
     old: Option<(u32, impl Serialize)>,
     current: u32,
     upgrade: fn(Stored<'_>) -> Result<T, BoxError>,
+    limit: usize,
 ) -> Result<Option<(u32, Bytes)>, codec::Error> {
     let Some((version, old)) = old else { return Ok(None) };
     if version >= current {
@@ -132,7 +133,7 @@ pub(in crate::entity) fn encode_old<T: Serialize>(
         return Err(codec::Error::new(why));
     }
     let read = |bytes: &[u8]| upgrade(Stored { version, bytes }).map_err(codec::Error::new);
-    Ok(Some((version, value::encode_for(&old, read)?)))
+    Ok(Some((version, value::encode_for(&old, read, limit)?)))
 }
 
 /// Names, in addresses, the entities whose state `S` is saved whole: `Address<Durable<S>>`.

@@ -3,6 +3,7 @@
 mod application;
 #[cfg(feature = "http")]
 mod http;
+mod limits;
 
 use std::collections::{HashMap, HashSet};
 
@@ -12,7 +13,7 @@ use self::application::*;
 use super::*;
 use crate::{
     actor::{CallError, Reason},
-    codec::shapes::*,
+    codec::{shapes::*, value},
     entity::{ChangeKind, Cursor, Durable, Sourced},
     jobs,
     workflow::{self, Activity, Rehearsal, Workflow},
@@ -96,7 +97,10 @@ fn an_address_or_a_unit_in_a_tagged_or_flattened_value_comes_back() {
 
 #[test]
 fn every_generated_shape_that_survives_json_comes_back_from_every_part() {
-    come_back_unchanged((0..).map(Shape::of_seed).filter(Shape::survives_json).take(100).collect());
+    // Publications and queries are not read back, so they have only the readable encoding.
+    let is_readable = |it: &Shape| value::encode(it).is_ok_and(|it| value::is_readable(&it));
+    let shapes = (0..).map(Shape::of_seed).filter(Shape::survives_json).filter(is_readable);
+    come_back_unchanged(shapes.take(100).collect());
 }
 
 #[test]

@@ -88,7 +88,8 @@ impl Director {
         for warning in warnings.iter().filter(|it| !run.head.warnings.contains(it)) {
             tracing::warn!(workflow = ?run.key, %warning, "a workflow needs attention");
         }
-        run.head.warnings = warnings;
+        run.head.warnings.retain(|it| it.outlasts_run() && !warnings.contains(it));
+        run.head.warnings.extend(warnings);
         self.take_event(run, &event);
         self.record(run, [&event].into_iter().chain(commands.iter().map(|it| &it.event)));
         commands.into_iter().try_for_each(|command| self.obey(run, command))

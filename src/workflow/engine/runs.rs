@@ -164,7 +164,8 @@ impl Director {
         for page in 0..std::mem::take(&mut run.head.pages) {
             self.annex.table(Table::Events).delete(run.head.page_key(page));
         }
-        (run.head.tail, run.head.events, run.head.warnings) = Default::default();
+        (run.head.tail, run.head.events) = Default::default();
+        run.head.warnings.retain(|it| it.outlasts_run());
         (run.machine, run.is_changed) = (None, true);
     }
 

@@ -159,8 +159,16 @@ impl State {
         self.turn.recorded.is_some()
     }
 
-    pub(in crate::workflow) fn may_replay_format_1(&self) -> bool {
-        self.is_replaying() && !self.began_after_format_1
+    /// Whether the history may have this value in the compact encoding.
+    pub(in crate::workflow) fn may_replay_compact(&self, asked: &Payload) -> bool {
+        self.is_replaying() && !(self.began_after_format_1 && value::is_readable(&asked.0))
+    }
+
+    /// In replay, an equal value among the commands that this turn has yet to repeat.
+    pub(in crate::workflow) fn find_recorded(&self, asked: &Draft) -> Option<Payload> {
+        let mut recorded = self.turn.recorded.iter().flatten().filter_map(|it| it.payload.as_ref());
+        let forms = || asked.compact.iter().chain([&asked.payload.0]);
+        recorded.find(|recorded| forms().any(|it| value::is_same(it, &recorded.0))).cloned()
     }
 
     /// In replay, puts the recorded payload in place of an equal one. It may be in another order

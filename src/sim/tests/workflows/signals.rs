@@ -126,3 +126,17 @@ fn a_workflow_that_never_waits_holds_up_no_other_and_can_be_terminated() {
     cluster.flow(async |flow| flow.terminate("").await.unwrap());
     assert_eq!(cluster.ended().unwrap_err().kind(), ErrorKind::Terminated);
 }
+
+#[test]
+fn a_skipped_signal_is_in_the_history_and_its_warning_outlasts_the_run() {
+    let (mut cluster, _) = running(async |ctx, _| {
+        let number = ctx.signal(NUMBER).await?;
+        ctx.continue_as_new(FLOW, &number).await
+    });
+    cluster.flow(async |flow| flow.signal(Signal::new("number"), &"one".to_owned()).await.unwrap());
+    assert_eq!(cluster.recorded::<String>(EventKind::SignalReceived), ["one"]);
+    assert_eq!(cluster.described().warnings, [Warning::BadSignal]);
+    cluster.flow(async |flow| flow.signal(NUMBER, &1).await.unwrap());
+    let next = cluster.described();
+    assert_eq!((next.run, &*next.warnings), (2, &[Warning::BadSignal][..]));
+}
