@@ -48,9 +48,9 @@ pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
         biased;
         node = builder.start() => node?,
         // It leads nothing yet, and its folder survives an end at any point.
-        () = signals.next() => {
+        signalled = signals.next_outcome() => {
             tracing::info!("stopping before the node has started");
-            return Ok(());
+            return signalled;
         }
     };
 
@@ -60,17 +60,19 @@ pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
         node.shutdown().await?;
         served.inspect(|()| tracing::info!("the node has stopped"))
     });
+    let mut signalled = Ok(());
     let insisted = async {
-        signals.next().await;
+        signalled = signals.next_outcome().await;
         tracing::info!("stopping: answering open requests, then handing over");
         stopping.cancel();
         signals.repeated().await;
     };
     tokio::select! {
         biased;
-        outcome = &mut life => outcome,
-        () = insisted => Err(Failure::failed("a second signal cut the hand-over short")),
+        outcome = &mut life => outcome?,
+        () = insisted => return Err(Failure::failed("a second signal cut the hand-over short")),
     }
+    signalled
 }
 
 async fn listen(config: &HttpConfig) -> Result<Server, Failure> {

@@ -3,6 +3,8 @@
 use std::{io, time::Duration};
 
 #[cfg(unix)]
+use futures_util::future::select_all;
+#[cfg(unix)]
 use tokio::signal::unix::{Signal, SignalKind, signal};
 #[cfg(windows)]
 use tokio::signal::windows::{CtrlC, CtrlShutdown, ctrl_c, ctrl_shutdown};
@@ -16,33 +18,50 @@ const ECHO_WINDOW: Duration = Duration::from_secs(1);
 
 /// From its making on, a signal is kept for [`Signals::next`] and does not end the process.
 #[cfg(unix)]
-pub(super) struct Signals([Signal; 3]);
+pub(super) struct Signals {
+    requests: [Signal; 2],
+    /// The warning before a limit kills the process. Linux repeats it for each second of CPU time.
+    cpu_limit: Signal,
+}
 #[cfg(windows)]
 pub(super) struct Signals(CtrlC, CtrlShutdown);
 
 impl Signals {
-    /// Ctrl-C, and SIGTERM or its like. SIGXCPU is the warning before a limit kills the process.
+    /// Ctrl-C, SIGTERM or its like, and SIGXCPU.
     pub(super) fn catch() -> Result<Self, Failure> {
         #[cfg(unix)]
-        let caught =
-            || Ok(Self([catch(libc::SIGINT)?, catch(libc::SIGTERM)?, catch(libc::SIGXCPU)?]));
+        let caught = || {
+            let requests = [catch(libc::SIGINT)?, catch(libc::SIGTERM)?];
+            Ok(Self { requests, cpu_limit: catch(libc::SIGXCPU)? })
+        };
         #[cfg(windows)]
         let caught = || Ok(Self(ctrl_c()?, ctrl_shutdown()?));
         caught().map_err(cannot_catch)
     }
 
     pub(super) async fn next(&mut self) {
+        let _ = self.next_outcome().await;
+    }
+
+    /// The next signal, as a failure if it is nobody's request: a supervisor should then restart.
+    pub(super) async fn next_outcome(&mut self) -> Result<(), Failure> {
         #[cfg(unix)]
-        futures_util::future::select_all(self.0.each_mut().map(|it| Box::pin(it.recv()))).await;
+        tokio::select! {
+            biased;
+            _ = select_all(self.requests.each_mut().map(|it| Box::pin(it.recv()))) => Ok(()),
+            _ = self.cpu_limit.recv() => {
+                Err(Failure::failed("the process has reached its limit on CPU time (SIGXCPU)"))
+            }
+        }
         #[cfg(windows)]
         tokio::select! {
             biased;
-            _ = self.0.recv() => {}
-            _ = self.1.recv() => {}
+            _ = self.0.recv() => Ok(()),
+            _ = self.1.recv() => Ok(()),
         }
     }
 
-    /// The next signal that is no echo of the one that has just come.
+    /// The next request that is no echo of the signal that has just come.
     pub(super) async fn repeated(&mut self) {
         let echoes = async {
             loop {
@@ -50,7 +69,7 @@ impl Signals {
             }
         };
         let _ = timeout(ECHO_WINDOW, echoes).await;
-        self.next().await;
+        while self.next_outcome().await.is_err() {}
     }
 }
 
