@@ -21,8 +21,10 @@ use axum::{
     extract::{Request, State},
     middleware::{Next, from_fn_with_state},
 };
+use futures_util::FutureExt;
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
+    sync::Notify,
     task::JoinSet,
     time::{sleep, timeout},
 };
@@ -40,9 +42,9 @@ const SURPLUS_MAX: usize = 256;
 /// The whole life of such a connection: a handshake and a request from far away.
 const SURPLUS_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How soon such a connection must speak once half of them are taken, so that a probe does not
-/// queue behind idle ones. A client's first bytes travel right behind its TCP handshake.
-const SILENCE_TIMEOUT: Duration = Duration::from_millis(20);
+/// How long such a connection may be silent before a newer one can take its place. A client's first
+/// bytes travel right behind its TCP handshake.
+const SILENCE_GRACE: Duration = Duration::from_millis(20);
 
 /// A burst of connections that overflows the kernel's queue is held up for a second or more.
 const QUEUE_LENGTH: u32 = 4096;
@@ -135,11 +137,28 @@ fn affordable(connections: usize) -> usize {
     connections.min(files::limit() / 2)
 }
 
-/// Serves a connection past the limit.
-async fn answer_once(stream: TcpStream, tls: Option<TlsAcceptor>, terms: Terms, is_crowded: bool) {
-    if !is_crowded || timeout(SILENCE_TIMEOUT, stream.peek(&mut [0])).await.is_ok() {
-        let _ = timeout(SURPLUS_TIMEOUT, welcome(stream, tls, terms)).await;
-    }
+/// Serves a connection past the limit. While it is silent, it queues to give up its place.
+async fn answer_once(
+    stream: TcpStream,
+    tls: Option<TlsAcceptor>,
+    terms: Terms,
+    evict: Arc<Notify>,
+) {
+    let evicted = async {
+        sleep(SILENCE_GRACE).await;
+        evict.notified().await;
+    };
+    let answered = async {
+        // Not `readable`, which tokio assumes of a connection that it has just accepted.
+        let mut first = [0];
+        tokio::select! {
+            biased;
+            _ = stream.peek(&mut first) => {}
+            () = evicted => return,
+        }
+        welcome(stream, tls, terms).await;
+    };
+    let _ = timeout(SURPLUS_TIMEOUT, answered).await;
 }
 
 async fn accept(
@@ -152,6 +171,7 @@ async fn accept(
     let (mut stop, stopping) = (pin!(stop), CancellationToken::new());
     let (mut connections, mut surplus) = (JoinSet::new(), JoinSet::new());
     let surplus_max = SURPLUS_MAX.min(files::unadmitted_max());
+    let evict = Arc::new(Notify::new());
     // However many files the rest of the process has open, a few clients are served.
     let connections_min = files::unadmitted_max();
     let log = Throttle::default();
@@ -168,7 +188,11 @@ async fn accept(
             biased;
             () = &mut stop => break,
             Some(_) = connections.join_next() => continue,
-            Some(_) = surplus.join_next() => continue,
+            Some(_) = surplus.join_next() => {
+                // A place is free, so an eviction that has found nobody yet is called off.
+                evict.notified().now_or_never();
+                continue;
+            }
             accepted = listener.accept(), if surplus.len() < surplus_max => accepted,
         };
         let (stream, from) = match accepted {
@@ -188,8 +212,11 @@ async fn accept(
         } else if has_room {
             connections.spawn(welcome(stream, tls.clone(), regular.clone()));
         } else {
-            let is_crowded = surplus.len() >= surplus_max / 2;
-            surplus.spawn(answer_once(stream, tls.clone(), brief.clone(), is_crowded));
+            surplus.spawn(answer_once(stream, tls.clone(), brief.clone(), evict.clone()));
+            // The oldest silent one makes room, so that a probe does not queue behind idle ones.
+            if surplus.len() == surplus_max {
+                evict.notify_one();
+            }
         }
     }
     drop(listener);

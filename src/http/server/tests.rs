@@ -89,6 +89,20 @@ async fn a_websocket_works_and_holds_its_place_until_it_closes() {
 }
 
 #[tokio::test]
+async fn a_slow_probe_past_the_limit_outlasts_the_connections_that_were_silent_before_it() {
+    let (address, _stop, _served) = serve(1).await;
+    let connect = async || TcpStream::connect(address).await.unwrap();
+    let _admitted = upgrade(connect().await).await.unwrap();
+    let places = SURPLUS_MAX.min(files::unadmitted_max());
+    let mut older = stream::iter(0..places).then(|_| connect()).collect::<Vec<_>>().await;
+    let mut probe = connect().await;
+    let _newer = stream::iter(0..places / 4).then(|_| connect()).collect::<Vec<_>>().await;
+    assert_eq!(older[0].read(&mut [0]).await.unwrap(), 0);
+    probe.write_all(b"GET /healthz HTTP/1.1\r\n\r\n").await.unwrap();
+    assert_eq!(probe.read_u8().await.expect("the probe is answered"), b'H');
+}
+
+#[tokio::test]
 async fn a_websocket_ends_with_its_server() {
     let (address, stop, served) = serve(1).await;
     let mut socket = upgrade(TcpStream::connect(address).await.unwrap()).await.unwrap();
