@@ -9,8 +9,10 @@
 //! ```
 
 use std::io;
-
-use tokio::net::TcpStream;
+#[cfg(unix)]
+use std::os::fd::AsRawFd as Socket;
+#[cfg(windows)]
+use std::os::windows::io::AsRawSocket as Socket;
 
 /// Well above its cached tables and its work together.
 const STORE_MAX: usize = 256;
@@ -45,7 +47,7 @@ pub(crate) fn unadmitted_max() -> usize {
 }
 
 /// Fails if `socket` must be closed, because it has a descriptor of the store's.
-pub(crate) fn check_room_for_store(socket: &TcpStream) -> io::Result<()> {
+pub(crate) fn check_room_for_store(socket: &impl Socket) -> io::Result<()> {
     let limit = limit();
     if number(socket) < limit - for_store(limit) {
         return Ok(());
@@ -56,7 +58,7 @@ pub(crate) fn check_room_for_store(socket: &TcpStream) -> io::Result<()> {
 }
 
 #[cfg(feature = "http")]
-pub(crate) fn leaves_room_for_peers(socket: &TcpStream) -> bool {
+pub(crate) fn leaves_room_for_peers(socket: &impl Socket) -> bool {
     let limit = limit();
     number(socket) < limit - for_store(limit) - PEERS_MAX.min(limit / 5)
 }
@@ -66,12 +68,41 @@ fn for_store(limit: usize) -> usize {
 }
 
 #[cfg(unix)]
-fn number(socket: &TcpStream) -> usize {
-    std::os::fd::AsRawFd::as_raw_fd(socket) as usize
+fn number(socket: &impl Socket) -> usize {
+    socket.as_raw_fd() as usize
 }
 
 /// Only Unix has such a limit.
 #[cfg(not(unix))]
-fn number(_: &TcpStream) -> usize {
+fn number(_: &impl Socket) -> usize {
     0
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use std::{fs::File, net::TcpListener, process::Command};
+
+    use super::*;
+    use crate::env::{Env, Real};
+
+    #[tokio::test]
+    async fn a_dial_with_a_descriptor_of_the_store_is_not_begun() {
+        // The limit holds for a whole process, so the test runs again in one of its own.
+        if limit() > 64 {
+            let mut shell = Command::new("/bin/sh");
+            shell.args(["-c", r#"ulimit -n 64 && exec "$0" "$1""#]);
+            shell.arg(std::env::current_exe().unwrap()).arg("a_dial_with_a_descriptor_of_the");
+            let report = String::from_utf8(shell.output().unwrap().stdout).unwrap();
+            return assert!(report.contains("ok. 1 passed"), "{report}");
+        }
+        let peer = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = peer.local_addr().unwrap();
+        let taken: Vec<_> =
+            (0..limit() - for_store(limit())).map(|_| File::open("/dev/null").unwrap()).collect();
+        let error = Real::new().connect(address).await.err().unwrap();
+        assert!(error.to_string().contains("kept for the store"), "{error}");
+        drop(taken);
+        let later = std::net::TcpStream::connect(address).unwrap();
+        assert_eq!(peer.accept().unwrap().1, later.local_addr().unwrap(), "the dial came first");
+    }
 }

@@ -10,7 +10,7 @@ use std::{
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::net::{TcpListener, TcpSocket, UdpSocket};
 
 use super::{AgreedTime, Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain};
 
@@ -65,8 +65,10 @@ impl Env for Real {
     }
 
     async fn connect(&self, address: SocketAddr) -> io::Result<Box<dyn Stream>> {
-        let stream = TcpStream::connect(address).await?;
-        super::files::check_room_for_store(&stream)?;
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        // First, since a dial that gets no answer holds its descriptor for seconds.
+        super::files::check_room_for_store(&socket)?;
+        let stream = socket.connect(address).await?;
         stream.set_nodelay(true)?;
         Ok(Box::new(stream))
     }
