@@ -31,6 +31,10 @@ pub(crate) fn open(env: &dyn Env, folder: &Path) -> Result<Arc<dyn Store>, Error
 }
 
 fn try_open(env: &dyn Env, name: &Path) -> Result<Arc<dyn Store>, Cause> {
+    // fjall panics without one, even if the folder's path is absolute.
+    std::env::current_dir().map_err(|error| {
+        Cause::Io(format!("the process has no working directory ({error}); change to another"))
+    })?;
     let folder = Folder::claim(name)?;
     let mark = Mark::read(&folder.join(MARK));
     let previous = mark.as_ref().map_or(Generation(0), |mark| mark.generation);

@@ -5,7 +5,7 @@ use std::{
     io::{self, Read, Write},
     net::{SocketAddr, TcpStream},
     process::{Child, Command, Stdio},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -145,6 +145,25 @@ fn a_node_runs_without_standard_streams_a_working_directory_or_a_readable_enviro
     assert_eq!(running.terminate(), Some(0));
 }
 
+#[tokio::test]
+async fn an_embedded_node_without_a_working_directory_says_so() {
+    // A whole process shares that directory, so the test runs again in one of its own.
+    let folder = tempfile::tempdir().unwrap();
+    if std::env::current_dir().is_ok() {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", r#"mkdir gone && cd gone && rmdir ../gone && exec "$0" "$1""#]);
+        shell.arg(std::env::current_exe().unwrap()).arg("an_embedded_node_without_a_working");
+        let report =
+            String::from_utf8(shell.current_dir(&folder).output().unwrap().stdout).unwrap();
+        return assert!(report.contains("ok. 1 passed"), "{report}");
+    }
+    let mut config = greenroom::Config::default();
+    config.node.data_dir = folder.path().into();
+    config.node.listen = ([127, 0, 0, 1], 0).into();
+    let error = greenroom::Node::builder(config).start().await.err().unwrap();
+    assert!(error.to_string().contains("working directory"), "{error}");
+}
+
 #[test]
 fn idle_connections_cannot_take_the_descriptors_of_the_store() {
     let node = Node::new("a");
@@ -193,8 +212,28 @@ fn signals_that_ask_for_no_stop_leave_a_node_serving() {
 }
 
 #[test]
-fn a_node_that_has_used_up_its_processor_time_hands_over() {
-    assert_eq!(ready_node().process().end_with(Signal::XCPU), Some(0));
+fn a_node_that_has_used_up_its_processor_time_hands_over_and_fails() {
+    let mut node = ready_node();
+    assert_eq!(node.process().end_with(Signal::XCPU), Some(1));
+    node.process().says("the node has stopped");
+    node.process().says("SIGXCPU");
+}
+
+#[test]
+fn repeated_warnings_of_the_processor_limit_do_not_cut_a_stop_short() {
+    let mut node = ready_node();
+    let mut client = begin_request(&node);
+    kill_process(node.process().id(), Signal::XCPU).unwrap();
+    node.process().says("stopping");
+    let stopping = Instant::now();
+    until(|| {
+        node.process().assert_running();
+        kill_process(node.process().id(), Signal::XCPU).unwrap();
+        let is_past_echoes = stopping.elapsed() > Duration::from_secs(2);
+        is_past_echoes.then_some(()).ok_or("it may pass for an echo".into())
+    });
+    assert_eq!(client.exchange(b"v").status, 204);
+    node.process().says("the node has stopped");
 }
 
 /// A request whose body never comes, which holds up a stop.
