@@ -26,8 +26,8 @@ const PREAMBLE_BYTES: usize = MAGIC.len() + 6;
 pub(super) const VERSIONS: Versions = Versions { oldest: 2, newest: 2 };
 
 /// What to do about a peer that speaks none of them.
-pub(crate) const WAY_TO_UPGRADE: &str =
-    "to upgrade: back up, stop all nodes, start the new release";
+pub(crate) const WAY_TO_UPGRADE: &str = "to upgrade: back up, stop all nodes, start the new release on all; a data folder that the new \
+     one has opened is already upgraded, and the old one refuses it, but nothing is lost";
 
 /// Several times the largest body, and all that a stranger can make us hold.
 const BODY_BYTES_MAX: usize = 4096;

@@ -124,6 +124,7 @@ fn a_node_of_the_first_release_is_refused_with_the_way_to_upgrade() {
         let answer = handshake::read::<Answer>(&mut puppet.0).await.unwrap().unwrap();
         let refusal = answer.expect_err("it is refused").to_string();
         assert!(refusal.contains("back up, stop all nodes, start the new release"), "{refusal}");
+        assert!(refusal.contains("already upgraded") && refusal.contains("nothing is lost"));
     });
 }
 
