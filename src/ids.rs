@@ -87,6 +87,19 @@ number! {
     /// Drawn at random when a cluster is founded; tells apart clusters of the same name.
     pub(crate) ClusterId(u64), "{:016x}"
 }
+
+/// A restored cluster's id begins with the half that its parent's ends with. So every node can tell
+/// which cluster has replaced its own, and errs once in four billion pairs.
+impl ClusterId {
+    pub(crate) fn restored(self, random: u64) -> Self {
+        Self(self.0 << 32 | random >> 32)
+    }
+
+    pub(crate) fn is_restored_from(self, parent: Self) -> bool {
+        self.0 >> 32 == parent.0 & u64::from(u32::MAX)
+    }
+}
+
 number! {
     /// Drawn at random when a data folder is made; a wiped node comes back with another.
     pub(crate) StoreId(u64), "{:016x}"

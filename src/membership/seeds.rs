@@ -133,8 +133,7 @@ impl Seeds {
         let seeds = || targets.iter().filter_map(|it| Some((it.seed.as_ref()?, it)));
         let pending = seeds().any(|(_, target)| target.is_pending());
         // Another cluster may have a dead seed's address. A member waits for its other seeds then,
-        // or members that start one after another would each give up. But one with the same name
-        // and secret may have been restored in place of the member's, which must not revive.
+        // or members that start one after another would each give up.
         let awaits_others =
             transport.cluster().is_some() && seeds().any(|(_, target)| target.is_unreached());
         let (mut foreign, mut accepted) = (None, false);
@@ -146,13 +145,7 @@ impl Seeds {
                         let error = Error::NameInUse { name: name.clone(), holder: *holder };
                         return (Some(error), pending);
                     }
-                    Outcome::Refused(cause)
-                        if !awaits_others
-                            || matches!(
-                                cause,
-                                Refusal::Version { .. } | Refusal::ClusterId { .. }
-                            ) =>
-                    {
+                    Outcome::Refused(cause) if !awaits_others || is_final(cause) => {
                         let (seed, cause) = (seed.clone(), cause.to_string());
                         foreign.get_or_insert(Error::Refused { seed, cause });
                     }
@@ -188,6 +181,16 @@ impl Seeds {
     }
 }
 
+/// Whether a member gives up at this refusal without waiting for its other seeds.
+fn is_final(refusal: &Refusal) -> bool {
+    match refusal {
+        Refusal::Version { .. } => true,
+        // A cluster must not revive beside the one that has replaced it.
+        Refusal::ClusterId { dialer, listener } => listener.is_restored_from(*dialer),
+        _ => false,
+    }
+}
+
 pub(super) struct SeedChanges(watch::Receiver<Vec<Target>>);
 
 impl SeedChanges {
@@ -202,7 +205,7 @@ impl Prober {
         let seed = self.targets.borrow()[index].seed.clone();
         let (mut hurry, mut remembered) =
             (self.hurry.subscribe(), self.shared.remembered.subscribe());
-        let mut stranger = self.shared.transport.trust().stranger();
+        let mut stranger = self.shared.transport.trust().new_strangers();
         let (mut silent_since, mut patience) = (None, RESOLVE_TIMEOUT_MIN);
         loop {
             let found = match &seed {

@@ -37,17 +37,13 @@ use crate::{
     ids::{ClusterId, NodeName, ShardId},
     membership::{self, Listing, Liveness, Seed, View},
     storage::{Batch, Space, Store},
-    transport::{Lane, Request, Stranger, Transport},
+    transport::{Caller, Lane, Request, Stranger, Transport},
 };
 
 const RETRY: Duration = Duration::from_millis(100);
 
 /// Allows for a slow sync of the promise.
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
-
-/// Wiped nodes that are their own only seeds cannot ask their old cluster; but that still calls at
-/// their addresses, and is heard within this time.
-const CALLER_PATIENCE: Duration = Duration::from_millis(1500);
 
 /// How often the log says why there is no cluster yet.
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(3);
@@ -87,7 +83,7 @@ impl Request for Objection {
 #[derive(Serialize, Deserialize)]
 struct Findings {
     objection: Option<String>,
-    stranger: Option<Stranger>,
+    caller: Caller,
 }
 
 pub(super) fn stored_charter(store: &dyn Store) -> Result<Option<Roster>, Error> {
@@ -105,24 +101,27 @@ pub(super) async fn charter(shards: &Shards) -> Result<Arc<Roster>, Error> {
     };
     let me = Peer { node: shards.0.transport.identity().name.clone(), store: store.id() };
     let transport = shards.0.transport.clone();
-    if let Standing::Promised(promise) = &standing {
-        transport.trust().set_promised(Some(promise.cluster));
+    match &standing {
+        Standing::Promised(promise) => transport.trust().set_promised(Some(promise.cluster)),
+        Standing::Bereft => transport.trust().set_promised(store.remembered_cluster()),
+        _ => {}
     }
     let standing = Mutex::new(standing);
-    let founder = Arc::new(Founder { started: Instant::now(), me, store, transport, standing });
+    let founder = Arc::new(Founder { me, store, transport, standing });
     let answering = founder.clone();
     shards.0.transport.handle::<Founding, _>(move |_, request| answering.clone().answer(request));
     let membership = shards.0.membership.clone();
-    let stranger = shards.0.transport.trust().stranger();
+    let transport = shards.0.transport.clone();
     shards.0.transport.handle::<Objection, _>(move |_, Objection(founders)| {
         let objection = check_seeds(&membership.view().without_clients(), &founders).err();
-        std::future::ready(Findings { objection, stranger: *stranger.borrow() })
+        std::future::ready(Findings { objection, caller: transport.trust().caller() })
     });
 
     let mut complained = Instant::now();
     loop {
         let standing = founder.standing.lock().await.clone();
         if let Standing::Founded(charter) = standing {
+            founder.store.remember_cluster(charter.cluster);
             return Ok(charter);
         }
         if let Some(obstacle) = founder.attempt(shards, standing).await? {
@@ -137,7 +136,6 @@ pub(super) async fn charter(shards: &Shards) -> Result<Arc<Roster>, Error> {
 }
 
 struct Founder {
-    started: Instant,
     me: Peer,
     store: Arc<dyn Store>,
     transport: Transport,
@@ -176,11 +174,9 @@ impl Founder {
                 return self.adopt(shards, charter).await.map(|()| None);
             }
         }
+        let caller = self.transport.trust().caller();
         if let Standing::Bereft = standing {
-            return Ok(Some(format!(
-                "its data was damaged and is set aside, and no node of its cluster answers; \
-                 {WAY_BACK}; or, to start from nothing, give it an empty folder"
-            )));
+            return Ok(Some(advice_after_damage(caller)));
         }
         if let Standing::Promised(promise) = standing {
             let proposer = promise.members.keys().next().unwrap_or(&self.me.node);
@@ -196,13 +192,17 @@ impl Founder {
             }
             return Ok(None);
         }
-        match founders(&view, &self.me.node, shards.0.config.bootstrap_expect) {
+        let obstacle = match founders(&view, &self.me.node, shards.0.config.bootstrap_expect) {
             Ok(founders) => match self.consult(&view, &founders).await {
-                Ok(()) => self.propose(shards, founders).await,
-                Err(obstacle) => Ok(Some(obstacle)),
+                Ok(()) => return self.propose(shards, founders).await,
+                Err(obstacle) => obstacle,
             },
-            Err(obstacle) => Ok(Some(obstacle)),
-        }
+            Err(obstacle) => match caller {
+                Caller::Stranger(stranger) => format!("{obstacle}; {}", advice_on(stranger)),
+                _ => obstacle,
+            },
+        };
+        Ok(Some(obstacle))
     }
 
     async fn withdraw(&self) -> Result<(), Error> {
@@ -225,31 +225,28 @@ impl Founder {
         let others = founders.keys().filter(|node| **node != self.me.node);
         let answers = join_all(others.map(async |node| {
             match self.transport.call(node, &question, CALL_TIMEOUT).await {
-                Ok(Findings { objection: None, stranger }) => Ok((node, stranger)),
+                Ok(Findings { objection: None, caller }) => Ok((node, caller)),
                 Ok(Findings { objection: Some(cause), .. }) => Err(format!("on {node}, {cause}")),
                 Err(error) => Err(format!("{node} did not answer: {error}")),
             }
         }));
         let mut callers = answers.await.into_iter().collect::<Result<BTreeMap<_, _>, _>>()?;
-        callers.insert(&self.me.node, *self.transport.trust().stranger().borrow());
+        callers.insert(&self.me.node, self.transport.trust().caller());
 
         let mut seeds: Vec<_> = view.seeds.iter().flat_map(|seed| &seed.nodes).collect();
         if seeds.is_empty() {
             seeds.push(&self.me.node);
         }
-        let at_seeds: Option<Vec<_>> = seeds.iter().map(|seed| *callers.get(seed)?).collect();
-        if let Some([Stranger { cluster, address }, ..]) = at_seeds.as_deref() {
-            return Err(format!(
-                "cluster {cluster} calls from {address}, and this node may have belonged to it; \
-                 to join it, add that address to cluster.seeds; to found another, give that \
-                 another cluster.name"
-            ));
+        // An old cluster would call at every seed, so one that has listened in vain is enough.
+        let mut obstacle = "it is listening for a cluster that it may have belonged to".into();
+        for caller in seeds.into_iter().filter_map(|seed| callers.get(seed)) {
+            match caller {
+                Caller::Nobody => return Ok(()),
+                Caller::Stranger(stranger) => obstacle = advice_on(*stranger),
+                Caller::TooEarlyToTell => {}
+            }
         }
-        let may_be_called = founders.len() == 1 || callers.values().any(Option::is_some);
-        if may_be_called && self.started.elapsed() < CALLER_PATIENCE {
-            return Err("it is listening for a cluster that it may have belonged to".into());
-        }
-        Ok(())
+        Err(obstacle)
     }
 
     async fn propose(
@@ -307,6 +304,29 @@ impl Founder {
         *standing = Standing::Founded(charter);
         Ok(())
     }
+}
+
+fn advice_on(Stranger { cluster, address }: Stranger) -> String {
+    format!(
+        "cluster {cluster} calls from {address}, and this node may have belonged to it; to join \
+         it, add that address to cluster.seeds; to found another, give that another cluster.name"
+    )
+}
+
+/// A recovery beside a cluster that still runs would split its users.
+fn advice_after_damage(caller: Caller) -> String {
+    let advice = match caller {
+        Caller::TooEarlyToTell => "it is listening for its cluster".into(),
+        Caller::Stranger(Stranger { cluster, address }) => format!(
+            "cluster {cluster} calls from {address}; if that is its own, add that address to \
+             cluster.seeds"
+        ),
+        Caller::Nobody => format!(
+            "no node of its cluster answers; {WAY_BACK}; or, to start from nothing, give it an \
+             empty folder"
+        ),
+    };
+    format!("its data was damaged and is set aside, and {advice}")
 }
 
 /// The founders that `me` should propose, or why it should not.

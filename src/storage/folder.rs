@@ -5,6 +5,7 @@
 //! greenroom.lock     locked while a node runs
 //! greenroom.mark     how much the store is known to hold
 //! greenroom.damaged  what a running node found, so that the next start sets the data aside
+//! greenroom.cluster  the cluster's id, which stays when the data is set aside
 //! store/             fjall's files
 //! damaged-1/         an earlier marker, mark and store, set aside
 //! ```
@@ -242,7 +243,7 @@ fn refuse_foreign(path: &Path) -> Result<(), Cause> {
     }
     // File systems and desktops put `lost+found` and hidden files into empty folders.
     let harmless = |name: &str| {
-        [LOCK, MARKER_DRAFT, "lost+found"].contains(&name)
+        [LOCK, MARKER_DRAFT, super::cluster_file::NAME, "lost+found"].contains(&name)
             || name.starts_with(SET_ASIDE)
             || name.starts_with('.')
     };

@@ -5,6 +5,7 @@
 
 mod batch;
 mod checker;
+mod cluster_file;
 mod engine;
 mod error;
 mod failure;
@@ -38,7 +39,7 @@ pub(crate) use self::{
 };
 use crate::{
     env::Env,
-    ids::{Generation, StoreId},
+    ids::{ClusterId, Generation, StoreId},
 };
 
 /// Well below fjall's 65,535, which must also hold our prefix. A longer key fails its write.
@@ -75,6 +76,14 @@ pub(crate) trait Store: Send + Sync + 'static {
 
     /// Whether this store was made because an earlier one in its place was damaged. It stays so.
     fn replaces_lost_data(&self) -> bool;
+
+    /// Records the node's cluster where that outlasts damage to the store, if there is such a place.
+    fn remember_cluster(&self, _cluster: ClusterId) {}
+
+    /// What this store, or one that it replaces, was last told to remember.
+    fn remembered_cluster(&self) -> Option<ClusterId> {
+        None
+    }
 
     /// Syncs what was written, ends the store's threads and releases its folder. Handles and views
     /// that remain give errors from then on.

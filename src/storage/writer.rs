@@ -4,6 +4,7 @@ use std::{
     collections::VecDeque,
     io,
     panic::{AssertUnwindSafe, catch_unwind},
+    path::PathBuf,
     sync::Arc,
 };
 
@@ -14,12 +15,13 @@ use tokio::sync::{oneshot, watch};
 use super::{
     Batch, Error, FirstFailure, Store, View,
     checker::{self, Checking, Subject},
+    cluster_file,
     engine::Engine,
     error::Cause,
     folder::{Folder, Marker, record_damage},
     mark::MarkFile,
 };
-use crate::ids::{Generation, StoreId};
+use crate::ids::{ClusterId, Generation, StoreId};
 
 /// Beyond this, a larger commit saves no time on syncs, and only delays its first batch.
 const FOLD_BYTES_MAX: usize = 4 * 1024 * 1024;
@@ -36,6 +38,7 @@ struct Handle {
     shared: Arc<Shared>,
     marker: Marker,
     generation: Generation,
+    cluster_file: PathBuf,
     /// Nothing is ever sent: the thread drops the sender last.
     ended: watch::Receiver<()>,
 }
@@ -80,6 +83,7 @@ pub(super) fn start(
     let view = Mutex::new(engine.view());
     let shared =
         Arc::new(Shared { failure, queue: Mutex::default(), queue_changed: Condvar::new(), view });
+    let cluster_file = folder.join(cluster_file::NAME);
     let (end, ended) = watch::channel(());
     let mut writer = Writer { shared: shared.clone(), checking, engine, mark, _folder: folder };
     std::thread::Builder::new().name("greenroom-store".into()).spawn(move || {
@@ -93,7 +97,7 @@ pub(super) fn start(
         writer.shared.failure.record();
         drop(writer);
     })?;
-    Ok(Arc::new(Handle { shared, marker, generation, ended }))
+    Ok(Arc::new(Handle { shared, marker, generation, cluster_file, ended }))
 }
 
 impl Store for Handle {
@@ -122,6 +126,14 @@ impl Store for Handle {
 
     fn replaces_lost_data(&self) -> bool {
         self.marker.replaces_lost_data
+    }
+
+    fn remember_cluster(&self, cluster: ClusterId) {
+        cluster_file::write(&self.cluster_file, cluster);
+    }
+
+    fn remembered_cluster(&self) -> Option<ClusterId> {
+        cluster_file::read(&self.cluster_file)
     }
 
     fn close(&self) -> BoxFuture<'static, ()> {

@@ -85,7 +85,7 @@ impl Hub {
             silence,
             requests: Arc::default(),
             log: Throttle::default(),
-            trust: Trust::default(),
+            trust: Trust::new(),
             closed: CancellationToken::new(),
             numbers: AtomicU64::new(1),
             receivers_version: AtomicU64::new(0),

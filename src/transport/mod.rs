@@ -42,7 +42,7 @@ pub(crate) use self::{
     outbox::JOINED_BYTES_MAX,
     request::{CallError, Request},
     throttle::Throttle,
-    trust::{Stranger, Trust},
+    trust::{Caller, Stranger, Trust},
 };
 use crate::{
     codec,

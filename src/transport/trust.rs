@@ -2,21 +2,38 @@
 //!
 //! Addresses are used again, and a cluster calls at those of its dead members for as long as it
 //! misses them. So being called is no reason to join: a fresh node talks only to the cluster that
-//! its seeds belong to, or that it has promised to found.
+//! its seeds belong to, or that it is promised to: as a founder, or as a member whose data was
+//! damaged.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 
 use crate::ids::ClusterId;
 
-#[derive(Default)]
+/// A cluster calls at the address of a missing member every second, so it is heard within this time.
+const LISTEN_FOR: Duration = Duration::from_millis(1500);
+
+/// A cluster that has not called for this long has stopped, and is not just restarting.
+const FORGET_AFTER: Duration = Duration::from_secs(30);
+
 pub(crate) struct Trust {
     vouched: Mutex<Option<ClusterId>>,
     promised: Mutex<Option<ClusterId>>,
-    stranger: watch::Sender<Option<Stranger>>,
+    listening_since: Instant,
+    /// The latest, and when it called.
+    stranger: Mutex<Option<(Stranger, Instant)>>,
+    new_strangers: watch::Sender<()>,
+}
+
+/// Whether a cluster that is not trusted calls at this node's address.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Caller {
+    TooEarlyToTell,
+    Nobody,
+    Stranger(Stranger),
 }
 
 /// A host that called, and was turned away because its cluster is not trusted.
@@ -27,6 +44,16 @@ pub(crate) struct Stranger {
 }
 
 impl Trust {
+    pub(super) fn new() -> Self {
+        Self {
+            vouched: Mutex::default(),
+            promised: Mutex::default(),
+            listening_since: Instant::now(),
+            stranger: Mutex::default(),
+            new_strangers: watch::Sender::default(),
+        }
+    }
+
     /// The cluster that the seeds belong to.
     pub(crate) fn vouched(&self) -> Option<ClusterId> {
         *self.vouched.lock()
@@ -40,9 +67,17 @@ impl Trust {
         *self.promised.lock() = cluster;
     }
 
-    /// The first caller of the cluster that was turned away last.
-    pub(crate) fn stranger(&self) -> watch::Receiver<Option<Stranger>> {
-        self.stranger.subscribe()
+    pub(crate) fn caller(&self) -> Caller {
+        match *self.stranger.lock() {
+            Some((stranger, at)) if at.elapsed() < FORGET_AFTER => Caller::Stranger(stranger),
+            _ if self.listening_since.elapsed() < LISTEN_FOR => Caller::TooEarlyToTell,
+            _ => Caller::Nobody,
+        }
+    }
+
+    /// Fires when a cluster begins to call.
+    pub(crate) fn new_strangers(&self) -> watch::Receiver<()> {
+        self.new_strangers.subscribe()
     }
 
     pub(super) fn includes(&self, cluster: ClusterId) -> bool {
@@ -50,12 +85,9 @@ impl Trust {
     }
 
     pub(super) fn note(&self, stranger: Stranger) {
-        self.stranger.send_if_modified(|known| {
-            let is_news = known.is_none_or(|known| known.cluster != stranger.cluster);
-            if is_news {
-                *known = Some(stranger);
-            }
-            is_news
-        });
+        if !matches!(self.caller(), Caller::Stranger(known) if known.cluster == stranger.cluster) {
+            self.new_strangers.send_replace(());
+        }
+        *self.stranger.lock() = Some((stranger, Instant::now()));
     }
 }

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     codec::cbor::Record,
     env::Env,
-    ids::{ClusterId, NodeName, ShardId},
+    ids::{NodeName, ShardId},
     shard::{
         Bar, Config, Error, Member, Roster,
         layout::{BAR, CHARTER, Descriptor, Progress, ShardRecord, Slot},
@@ -107,7 +107,8 @@ impl<'a> Restoring<'a> {
         config: &Config,
     ) -> Result<(), ArchiveError> {
         let config = Config { shards: self.slots.len() as u16, ..config.clone() };
-        let (cluster, founders) = (ClusterId(self.env.random()), BTreeMap::from([(node, member)]));
+        let cluster = self.archives[0].header.cluster.restored(self.env.random());
+        let founders = BTreeMap::from([(node, member)]);
         let mut charter = Roster::founding(cluster, founders, &config);
         for (format, version) in self.archives.iter().flat_map(|it| &it.header.in_use) {
             format.clone().at(*version).raise(&mut charter.releases.in_use);

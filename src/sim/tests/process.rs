@@ -49,6 +49,19 @@ impl Machines {
         }
     }
 
+    fn restart_damaged(&mut self, machine: usize) {
+        self.cluster.crash(machine);
+        self.cluster.disk(machine).corrupt();
+        self.cluster.restart(machine);
+    }
+
+    /// Stops the cluster, and founds another on machine 2.
+    fn give_away_the_last_seed(&mut self) {
+        (0..3).for_each(|machine| self.cluster.crash(machine));
+        self.start_fresh(&[2], &[]);
+        self.cluster_of(2);
+    }
+
     /// Waits until the node is ready.
     fn cluster_of(&mut self, machine: usize) -> ClusterId {
         self.cluster.on(machine, async |node| {
@@ -127,8 +140,81 @@ fn a_wiped_node_without_another_seed_neither_joins_nor_founds_while_a_cluster_ca
 fn wiped_nodes_that_are_each_others_only_seeds_found_no_second_cluster() {
     let mut machines = Machines::new(6);
     machines.start_fresh(&[1, 2], &[1, 2]);
-    let obstacle = machines.obstacle_of(1);
+    for machine in [1, 2] {
+        let obstacle = machines.obstacle_of(machine);
+        assert!(obstacle.contains("to join it, add that address to cluster.seeds"), "{obstacle}");
+    }
+}
+
+/// Wipes both seeds of five members, `gap` apart. The old cluster is slow to reach the later.
+fn assert_wiped_seeds_found_nothing(gap: Duration) {
+    let mut machines = Machines::new(9);
+    machines.start_fresh(&[3, 4], &[0, 1]);
+    assert_eq!(machines.cluster_of(3), machines.cluster_of(4));
+    machines.cluster.settle();
+    machines.cluster.crash(1);
+    machines.start_fresh(&[0], &[0, 1]);
+    machines.cluster.run_for(gap);
+    for member in 2..5 {
+        (0..2).for_each(|seed| machines.cluster.cut(seed, member));
+    }
+    machines.start_fresh(&[1], &[0, 1]);
+    machines.cluster.run_for(millis(800));
+    machines.cluster.heal();
+    let obstacle = machines.obstacle_of(0);
     assert!(obstacle.contains("to join it, add that address to cluster.seeds"), "{obstacle}");
+}
+
+#[test]
+fn seeds_that_are_wiped_in_turn_found_no_second_cluster() {
+    assert_wiped_seeds_found_nothing(secs(3));
+}
+
+#[test]
+fn seeds_that_are_wiped_together_found_no_second_cluster() {
+    assert_wiped_seeds_found_nothing(Duration::ZERO);
+}
+
+#[test]
+fn a_cluster_that_has_stopped_calling_is_forgotten() {
+    let mut machines = Machines::new(10);
+    let old = machines.cluster_of(0);
+    machines.start_fresh(&[2], &[]);
+    machines.obstacle_of(2);
+    (0..2).for_each(|machine| machines.cluster.crash(machine));
+    assert_ne!(machines.cluster_of(2), old);
+}
+
+#[test]
+fn a_damaged_node_without_another_seed_is_rebuilt_by_its_own_cluster() {
+    let mut machines = Machines::new(11);
+    let old = machines.cluster_of(2);
+    machines.seeds.borrow_mut().insert(2, vec![2]);
+    machines.restart_damaged(2);
+    assert_eq!(machines.cluster_of(2), old);
+}
+
+#[test]
+fn a_damaged_node_joins_no_other_cluster_and_advises_no_recovery_while_one_calls() {
+    let mut machines = Machines::new(12);
+    machines.give_away_the_last_seed();
+    (0..2).for_each(|machine| machines.cluster.restart(machine));
+    machines.restart_damaged(2);
+    let obstacle = machines.obstacle_of(2);
+    assert!(obstacle.contains("calls from") && !obstacle.contains("recover"), "{obstacle}");
+}
+
+#[test]
+fn members_start_again_though_a_cluster_of_the_same_name_has_taken_a_seeds_address() {
+    let mut machines = Machines::new(13);
+    let old = machines.cluster_of(0);
+    machines.give_away_the_last_seed();
+    for machine in [0, 1] {
+        machines.cluster.restart(machine);
+        machines.cluster.run_for(secs(10));
+    }
+    assert_eq!(machines.cluster.running(), [0, 1, 2]);
+    assert_eq!([0, 1].map(|machine| machines.cluster_of(machine)), [old; 2]);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use tokio::sync::{Notify, oneshot};
 use crate::{
     actor,
     env::Env,
-    ids::{Generation, StoreId},
+    ids::{ClusterId, Generation, StoreId},
     storage::{self, Batch, Cause, Error, FirstFailure, Space, Store, View},
 };
 
@@ -39,6 +39,7 @@ pub struct FolderCopy {
     id: Option<StoreId>,
     generation: u64,
     replaces_lost_data: bool,
+    cluster: Option<ClusterId>,
     durable: Pairs,
     /// The keys that cannot be read, if there is damage.
     damaged: Option<BTreeSet<(Space, Bytes)>>,
@@ -266,8 +267,9 @@ impl Disk {
 
     fn set_aside(&mut self) {
         self.end_session(0);
-        let generation = self.folder.generation;
-        self.folder = FolderCopy { generation, replaces_lost_data: true, ..FolderCopy::default() };
+        let FolderCopy { generation, cluster, .. } = self.folder;
+        self.folder =
+            FolderCopy { generation, cluster, replaces_lost_data: true, ..FolderCopy::default() };
     }
 
     fn find_damage(&mut self, session: &mut Session) -> Cause {
@@ -403,6 +405,14 @@ impl Store for SimStore {
 
     fn replaces_lost_data(&self) -> bool {
         self.replaces_lost_data
+    }
+
+    fn remember_cluster(&self, cluster: ClusterId) {
+        let _ = self.link.with(|disk, _| disk.folder.cluster = Some(cluster));
+    }
+
+    fn remembered_cluster(&self) -> Option<ClusterId> {
+        self.link.with(|disk, _| disk.folder.cluster).ok()?
     }
 
     fn close(&self) -> BoxFuture<'static, ()> {
