@@ -26,7 +26,7 @@ pub(super) fn inspect(store: &Path, hashed_bytes: u64) -> Result<Journals, Cause
         table.check_contents()?;
         tables.push((last_change(&table.path.metadata()?), table));
     }
-    tables.sort_by(|(earlier, _), (later, _)| earlier.cmp(later));
+    tables.sort_by_key(|(changed, _)| *changed);
     let mut hashed = 0;
     while let Some((_, latest)) = tables.pop().filter(|_| hashed < hashed_bytes) {
         hashed += latest.check()?;

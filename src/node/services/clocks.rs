@@ -252,7 +252,7 @@ impl Running {
         loop {
             if let Some(agreed) = Times::of(&self.env).agreed {
                 let mut batch = Batch::default();
-                batch.put(Space::Meta, STORED_KEY.to_vec(), StoredTime(agreed).to_record());
+                batch.put(Space::Meta, STORED_KEY, StoredTime(agreed).to_record());
                 // A store that fails stops the node by itself.
                 let _ = self.store.write(batch).await;
             }
@@ -265,5 +265,16 @@ impl Running {
 impl crate::Node {
     pub(crate) fn stray_clocks(&self) -> Vec<(NodeName, i64)> {
         self.0.parts.services.clocks.strays()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::codec::fixtures::Samples;
+
+    #[test]
+    fn the_stored_time_matches_its_fixtures() {
+        Samples::default().record::<StoredTime>("time").check("records", "clocks");
     }
 }

@@ -11,6 +11,9 @@ use bytes::Bytes;
 
 use super::{Batch, Space, Store};
 
+/// Does something to a data folder.
+type Harm = fn(&std::path::Path);
+
 fn put(key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Batch {
     let mut batch = Batch::default();
     batch.put(Space::State, key, value.as_ref().to_vec().into());

@@ -10,7 +10,7 @@ use std::{
 
 use tempfile::TempDir;
 
-use super::{damage::files, put, synced};
+use super::{Harm, damage::files, put, synced};
 use crate::{
     env::Real,
     storage::{
@@ -97,7 +97,7 @@ async fn assert_is_set_aside(folder: &Path, store: Arc<dyn Store>) {
 
 #[tokio::test]
 async fn whatever_happens_to_the_folder_of_an_idle_store_is_noticed_and_remembered() {
-    let harms: [(&str, fn(&Path)); 14] = [
+    let harms: [(&str, Harm); 14] = [
         ("fails its checksum", |it| flip(&tables(it)[0], 50_000)),
         ("fails its checksum", |it| truncate(&tables(it)[0], 50_000)),
         ("is missing", |it| fs::remove_file(&tables(it)[0]).unwrap()),

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tempfile::TempDir;
 
 use super::{
-    everything, put,
+    Harm, everything, put,
     running::{JOURNAL, add_table, flip, open, tables, truncate},
 };
 use crate::storage::{self, Batch, Damage, Space, folder::MARK};
@@ -90,7 +90,7 @@ async fn a_flipped_bit_in_a_table_costs_one_block_and_is_reported() {
 
 #[tokio::test]
 async fn all_else_is_salvaged_around_a_lost_commit_manifest_or_table() {
-    let harms: [(fn(&Path), usize); 4] = [
+    let harms: [(Harm, usize); 4] = [
         (|it| flip(&it.join(JOURNAL), 600), 2),
         (|it| fs::remove_file(it.join("store/keyspaces/1/current")).unwrap(), 0),
         (|it| fs::remove_file(&tables(it)[0]).unwrap(), 198),
