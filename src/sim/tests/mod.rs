@@ -19,7 +19,6 @@ mod losses;
 #[cfg(feature = "http")]
 mod metrics;
 mod pipelines;
-mod process;
 mod races;
 mod releases;
 mod remote;
@@ -27,6 +26,7 @@ mod residents;
 mod routing;
 mod secrets;
 mod shards;
+mod surroundings;
 mod topics;
 mod traces;
 mod values;
