@@ -132,7 +132,9 @@ pub(crate) fn encode_unchecked_within(
     limit: usize,
 ) -> Result<Bytes, Error> {
     match write_readable(value, Bytes::copy_from_slice) {
-        Ok(written) if written.bytes.len() > limit && !written.is_flattened => {
+        Ok(written)
+            if written.bytes.len() > limit && written.may_shrink() && !written.is_flattened =>
+        {
             let compact = cbor::encode(value).ok().filter(|it| it.len() <= limit);
             Ok(compact
                 .map(|it| with_fingerprint(it, &written.bytes, limit))
