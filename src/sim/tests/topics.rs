@@ -446,6 +446,8 @@ fn two_hundred_thousand_topics_stay_out_of_gossip_and_survive_a_restart() {
         let view = cluster.on(0, async |node| node.view());
         view.members[&name(1)].values.iter().map(|(key, value)| key.len() + value.len()).sum()
     };
+    // The shards' claims reach gossip a moment after the cluster has settled.
+    cluster.run_for(secs(2));
     let before = gossiped(&mut cluster);
     let mut subscriptions: Vec<_> = cluster.on(1, async move |node| {
         let all = stream::iter(0..TOPICS).map(|n| topic(&node, n).subscribe());
