@@ -110,6 +110,7 @@ pub enum FeedError {
 
 /// One item of [`Catalog::follow`].
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Update<S, E> {
     /// An entity as it is after its first `sequence` events. Its later ones follow.
     #[non_exhaustive]

@@ -103,7 +103,7 @@ fn replays_from_format_1(shape: fn() -> Shape) {
     let history = History::from_json(&history.to_string()).unwrap();
     let spec = FLOW.runs(code(shape));
     assert_eq!(spec.replay(&history), Ok(()));
-    site().on(0, async move |node| assert_eq!(spec.replay_on(&node.workflows(), &history), Ok(())));
+    site().on(0, async move |node| assert_eq!(spec.replay_on(node.workflows(), &history), Ok(())));
 }
 
 #[test]
