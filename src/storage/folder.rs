@@ -30,7 +30,7 @@ pub(super) const MARK: &str = "greenroom.mark";
 pub(super) const FINDING: &str = "greenroom.damaged";
 pub(super) const STORE: &str = "store";
 const MARKER_DRAFT: &str = "greenroom.format.new";
-const LOCK: &str = "greenroom.lock";
+pub(super) const LOCK: &str = "greenroom.lock";
 const SET_ASIDE: &str = "damaged-";
 
 /// A node that was just killed or dropped needs a moment to let go: half a second in all.

@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     error::Cause,
-    folder::{MARK, read_expected},
+    folder::{LOCK, MARK, read_expected},
 };
 use crate::ids::{Generation, StoreId};
 
@@ -61,13 +61,17 @@ pub(super) struct MarkFile {
     path: PathBuf,
     file: File,
     mark: Mark,
+    /// The folder's lock file, which is open for as long as this is, and never written.
+    lock: (PathBuf, Metadata),
 }
 
 impl MarkFile {
     /// Makes `mark` durable.
     pub(super) fn open(path: &Path, mark: Mark) -> Result<Self, Cause> {
         let file = File::options().write(true).create(true).truncate(false).open(path)?;
-        let mut this = Self { path: path.into(), file, mark };
+        let lock_path = path.with_file_name(LOCK);
+        let lock_file = lock_path.metadata()?;
+        let mut this = Self { path: path.into(), file, mark, lock: (lock_path, lock_file) };
         this.rewrite()?;
         this.sync()?;
         Ok(this)
@@ -80,7 +84,13 @@ impl MarkFile {
     /// Call only once that many commits are durable.
     pub(super) fn raise(&mut self, commits: u64) -> Result<(), Cause> {
         self.mark.commits = commits;
-        self.rewrite()
+        // Once a file's times have been read, Linux records those of its next write exactly, which
+        // adds 40 µs to a sync. So the lock file tells whether the folder is still in its place.
+        let (path, ours) = &self.lock;
+        match path.metadata().is_ok_and(|found| is_same_file(&found, ours)) {
+            true => self.write(),
+            false => self.rewrite(),
+        }
     }
 
     /// Mends whatever has happened to the file's bytes. Fails if it is no longer the file that a
@@ -103,6 +113,10 @@ impl MarkFile {
         if ours.len() > BYTES as u64 {
             self.file.set_len(BYTES as u64)?;
         }
+        self.write()
+    }
+
+    fn write(&mut self) -> Result<(), Cause> {
         self.file.rewind()?;
         Ok(self.file.write_all(&self.mark.bytes())?)
     }
