@@ -114,24 +114,35 @@ mod ids;
 pub mod jobs;
 #[cfg(all(doctest, feature = "cli", feature = "sim", feature = "deadpool"))]
 mod manual;
-mod membership;
 mod node;
 pub mod pipeline;
-mod placement;
 pub mod pool;
 pub mod prelude;
 pub mod remote;
 pub mod routing;
-mod shard;
 #[cfg(any(test, feature = "sim"))]
 pub mod sim;
-mod storage;
+#[cfg(test)]
+mod tests;
 pub mod topic;
 pub mod trace;
-mod transport;
 pub mod workflow;
+
+// The private machinery of a cluster shares a folder but no parent module, because a module's path
+// is its log target, and operators filter on `greenroom::shard`.
+#[path = "internal/membership/mod.rs"]
+mod membership;
+#[path = "internal/placement/mod.rs"]
+mod placement;
+#[path = "internal/shard/mod.rs"]
+mod shard;
+#[path = "internal/storage/mod.rs"]
+mod storage;
+#[path = "internal/transport/mod.rs"]
+mod transport;
 
 pub use actix;
 pub use codec::BoxError;
+pub use config::root::Config;
 pub use ids::{InvalidName, NodeName, ShardId};
-pub use node::{Builder, Config, Error, Node, NotReady};
+pub use node::{Builder, Error, Node, NotReady};

@@ -12,7 +12,8 @@ use super::{
     signals::Signals,
 };
 use crate::{
-    node::{Archive, Config, Draft},
+    config::Config,
+    node::{Archive, Draft},
     shard::ArchiveError,
 };
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Failure, output};
-use crate::node::Config;
+use crate::config::Config;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use super::logs;
-use crate::node::{ConfigError, Error};
+use crate::{config::ConfigError, node::Error};
 
 #[derive(Debug)]
 pub(super) enum Failure {

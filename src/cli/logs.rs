@@ -21,7 +21,7 @@ use tracing_subscriber::{
 };
 
 use super::{output, stderr};
-use crate::node::{LogConfig, LogFormat};
+use crate::config::{LogConfig, LogFormat};
 
 /// Whether whoever reads standard error expects JSON.
 static IS_JSON: AtomicBool = AtomicBool::new(false);

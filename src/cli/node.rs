@@ -17,8 +17,9 @@ use super::{
 };
 use crate::{
     actor::Exit,
+    config::HttpConfig,
     http::{self, BindError, DroppedLogLines, Server},
-    node::{HttpConfig, Node, Starts},
+    node::{Node, Starts},
 };
 
 #[derive(clap::Args)]

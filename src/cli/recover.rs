@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::{Failure, backup, output};
-use crate::node::{Archive, Config, Recovery};
+use crate::{
+    config::Config,
+    node::{Archive, Recovery},
+};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

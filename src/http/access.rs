@@ -20,7 +20,7 @@ use ring::digest::{Digest, SHA256, digest};
 use subtle::ConstantTimeEq;
 
 use super::{Problem, body};
-use crate::node::HttpConfig;
+use crate::config::HttpConfig;
 
 const CHALLENGE: &str = r#"Bearer realm="greenroom""#;
 const REJECTION: &str = r#"Bearer realm="greenroom", error="invalid_token""#;

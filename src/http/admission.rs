@@ -16,7 +16,7 @@ use super::{
     body::{self, Bodies},
     request::waits,
 };
-use crate::node::HttpConfig;
+use crate::config::HttpConfig;
 
 /// Enough for some scrapers and open dashboards.
 const WATCHERS_MAX: usize = 64;

@@ -19,7 +19,7 @@ use http_body_util::BodyExt;
 use tokio::time::timeout;
 
 use super::Problem;
-use crate::node::HttpConfig;
+use crate::config::HttpConfig;
 
 /// The default body limit takes this long at 35 kB/s.
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);

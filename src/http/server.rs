@@ -33,7 +33,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::connection::{Terms, welcome};
 use super::{Problem, body, tls};
-use crate::{env::files, node::HttpConfig, transport::Throttle};
+use crate::{config::HttpConfig, env::files, transport::Throttle};
 
 /// Connections past the limit that are taken for one answer: a health route's, or a refusal.
 /// Further ones wait in the kernel's queue.

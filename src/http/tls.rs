@@ -14,7 +14,7 @@ use tokio_rustls::{
     },
 };
 
-use crate::node::HttpConfig;
+use crate::config::HttpConfig;
 
 /// Some twenty times a system's whole list of authorities.
 const FILE_BYTES_MAX: u64 = 4 * 1024 * 1024;

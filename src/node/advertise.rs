@@ -15,8 +15,11 @@ use std::{
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Config, ConfigError, Error, config::Host};
-use crate::env::Env;
+use super::Error;
+use crate::{
+    config::{Config, ConfigError, Host},
+    env::Env,
+};
 
 /// Long enough for a resolver to turn to its second server.
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(6);

@@ -9,11 +9,12 @@ use std::{
 use serde::Serialize;
 
 use super::{
-    Config, Recovery,
+    Recovery,
     draft::{Draft, folder_of},
     identity,
 };
 use crate::{
+    config::Config,
     env::{Env, Real},
     ids::{NodeName, ShardId},
     shard::{

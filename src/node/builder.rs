@@ -7,15 +7,14 @@ use futures_util::FutureExt;
 use tokio::sync::{oneshot, watch};
 
 use super::{
-    Config, ConfigError, Error, Handle, Node,
-    config::Settings,
-    identity,
+    Error, Handle, Node, identity,
     runtime::{self, OpenStore, Plan},
     services::{Declared, Types},
     starts::Starts,
 };
 use crate::{
     actor::Actors,
+    config::{Config, ConfigError, Settings},
     entity::{Definition, Entity, EntitySpec, ShardedSpec},
     env::{Real, SharedEnv},
     remote::{Kind, Protocol},

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use super::ConfigError;
-use crate::{membership, shard, storage, transport};
+use crate::{config::ConfigError, membership, shard, storage, transport};
 
 /// Why a node did not start, or stopped by itself.
 #[derive(Debug, Clone, thiserror::Error)]

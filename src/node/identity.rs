@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Config, Error};
+use super::Error;
 use crate::{
     codec::cbor::Record,
+    config::Config,
     env::Env,
     ids::{Generation, NodeName, StoreId},
     membership, shard,

@@ -5,7 +5,6 @@ mod archive;
 mod backup;
 mod builder;
 mod calls;
-mod config;
 mod draft;
 mod drain;
 mod error;
@@ -34,8 +33,6 @@ use actix::{Actor, Context};
 use futures_util::future::{BoxFuture, Shared};
 use tokio::sync::watch;
 
-#[cfg(any(test, feature = "sim"))]
-pub(crate) use self::config::Document;
 #[cfg(feature = "cli")]
 pub(crate) use self::draft::Draft;
 #[cfg(any(feature = "http", feature = "sim"))]
@@ -47,7 +44,6 @@ pub use self::{
     archive::Archive,
     backup::Backup,
     builder::Builder,
-    config::{ClusterConfig, Config, ConfigError, HttpConfig, LogConfig, LogFormat, NodeConfig},
     drain::Drain,
     error::{Error, NotReady},
     events::{Event, Events},
@@ -63,6 +59,7 @@ pub(crate) use self::{health::Traffic, starts::Starts};
 use crate::{
     actor::{Actors, Address},
     cache::Cache,
+    config::Config,
     entity::{Catalog, Entity},
     ids::{NodeName, ShardId},
     placement,

@@ -9,12 +9,12 @@ use std::{
 };
 
 use super::{
-    Archive, Config, ConfigError,
+    Archive,
     archive::{blocking, open},
-    config::Settings,
     identity, runtime,
 };
 use crate::{
+    config::{Config, ConfigError, Settings},
     env::{Env, Real},
     ids::{NodeName, ShardId},
     shard::{

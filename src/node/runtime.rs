@@ -19,13 +19,14 @@ use tokio::{
 };
 
 use super::{
-    ClusterConfig, Config, Error, advertise, identity, report,
+    Error, advertise, identity, report,
     scaling::{self, Scaling},
     services::{Declared, Footing, Services, Types},
 };
 use crate::{
     actor::Actors,
     cache::{self, Cache, Copies},
+    config::{ClusterConfig, Config},
     entity::{DurablePlan, Durables, Entities, Reader},
     env::{Env, SharedEnv},
     membership::{self, Membership},

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Builder, Config, Error, Node,
+    Builder, Error, Node,
     report::{Topic, gather},
     runtime::Parts,
 };
@@ -22,6 +22,7 @@ use crate::{
         ProvisionerKind,
     },
     codec::cbor,
+    config::Config,
     env::SharedEnv,
     ids::NodeName,
     storage::Store,

@@ -17,8 +17,9 @@ use std::{
 use bytes::Bytes;
 use tempfile::TempDir;
 
-use super::{Archive, Config, Node, Recovery};
+use super::{Archive, Node, Recovery};
 use crate::{
+    config::Config,
     ids::ShardId,
     shard::{ArchiveError, Table, Writes},
 };

@@ -11,8 +11,9 @@ use super::{
     world::{Trouble, World},
 };
 use crate::{
+    config::Config,
     ids::NodeName,
-    node::{Builder, ClusterStatus, Config, Error, Node, NodeState, ShardStatus},
+    node::{Builder, ClusterStatus, Error, Node, NodeState, ShardStatus},
 };
 
 /// Virtual time after which a wait counts as a hang.

@@ -42,8 +42,6 @@ pub(crate) mod report;
 mod run;
 pub(crate) mod scenario;
 mod simulation;
-#[cfg(test)]
-mod tests;
 mod world;
 
 #[doc(hidden)]

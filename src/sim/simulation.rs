@@ -15,7 +15,10 @@ use std::{
 use futures_util::{FutureExt, future::LocalBoxFuture};
 
 use super::{Report, Scenario, entropy, history::History, plan::Plan, run};
-use crate::node::{Builder, ConfigError, Document, Node};
+use crate::{
+    config::{ConfigError, Document},
+    node::{Builder, Node},
+};
 
 /// Real time without one step, after which some task must be spinning or blocked.
 const STALL_LIMIT: Duration = Duration::from_secs(60);

@@ -1,4 +1,4 @@
-//! Replay, determinism and limits, without a node. `sim::tests::workflows` has whole clusters.
+//! Replay, determinism and limits, without a node. `tests::workflows` has whole clusters.
 
 mod fixtures;
 

@@ -18,8 +18,9 @@ const LAYERS: [&[&str]; 14] = [
     &["cache", "jobs", "routing"],
     &["workflow"],
     &["capacity", "architect"],
+    &["config"],
     &["node"],
-    &["config", "cluster", "backup", "prelude"],
+    &["cluster", "backup", "prelude"],
     &["http"],
     &["sim"],
     &["demo", "cli"],
@@ -117,8 +118,11 @@ impl Source {
         if let TokenTree::Group(body) = body {
             self.scan(body.stream(), Place { module, ..place }, true);
         } else {
-            let [flat, nested] = [".rs", "/mod.rs"].map(|end| module.join("/") + end);
-            let file = if place.root.join(&flat).exists() { &flat } else { &nested };
+            let path = module.join("/");
+            let files = ["", "internal/"]
+                .map(|folder| [".rs", "/mod.rs"].map(|end| format!("{folder}{path}{end}")));
+            let file = files.iter().flatten().find(|file| place.root.join(file).exists());
+            let file = file.expect(&path);
             self.read(Place { file, module, ..place });
         }
     }

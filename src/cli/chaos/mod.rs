@@ -24,7 +24,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Failure, output, signals::Signals};
 use crate::{
-    node::Document,
+    config::Document,
     sim::{Report, Scenario, plan::Plan, scenario::built_in},
 };
 

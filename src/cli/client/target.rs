@@ -10,7 +10,7 @@ use axum::http::{HeaderValue, Uri};
 use tokio_rustls::{TlsConnector, rustls::pki_types::ServerName};
 
 use super::{Failure, Options, trust::Trust};
-use crate::node::{Config, HttpConfig};
+use crate::config::{Config, HttpConfig};
 
 pub(super) struct Target {
     /// Host and port.

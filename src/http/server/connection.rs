@@ -158,7 +158,7 @@ mod tests {
     };
 
     use super::*;
-    use crate::{http::tls, node::HttpConfig};
+    use crate::{config::HttpConfig, http::tls};
 
     fn terms() -> Terms {
         let router = Router::new().route("/", get(async || vec![0_u8; 1 << 20]));

@@ -9,8 +9,8 @@ use std::{
 use crate::{
     architect::{Provision, Provisioner},
     codec::BoxError,
+    config::Config,
     ids::NodeName,
-    node::Config,
 };
 
 const POLL: Duration = Duration::from_millis(50);

@@ -19,8 +19,8 @@ use tokio::time::{sleep, timeout};
 use crate::{
     architect::{Provision, Provisioner},
     codec::BoxError,
+    config::Config,
     ids::NodeName,
-    node::Config,
 };
 
 const POLL: Duration = Duration::from_millis(200);

@@ -9,10 +9,11 @@ mod workflows;
 
 use std::{convert::Infallible, sync::Arc};
 
-use super::{Config, Error};
+use super::Error;
 use crate::{
     actor::Actors,
     cache::Cache,
+    config::Config,
     entity::{Definition, DurableDefinition, Durables},
     membership::Membership,
     pool::Pools,

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::{node_name, node_number};
 use crate::{
-    node::Config,
+    config::Config,
     sim::{
         scenario::{FaultKind, FaultSpec, Random, Span, Spec},
         world::EPOCH,

@@ -11,7 +11,7 @@ pub(crate) use self::format::{
     FaultKind, FaultSpec, Random, Shape, Span, Spec, Topology, Workload,
 };
 use super::parts;
-use crate::node::{ConfigError, Document};
+use crate::config::{ConfigError, Document};
 
 /// The workloads that every runner has.
 pub(crate) const WORKLOADS: [&str; 3] = ["counter", "room", "jobs"];

@@ -4,7 +4,7 @@ use std::{fmt::Debug, ops::RangeInclusive, time::Duration};
 
 use super::{FaultKind, FaultSpec, Shape, Spec, WORKLOADS, Workload};
 use crate::{
-    node::{Config, Document},
+    config::{Config, Document},
     sim::{parts, plan::node_name},
 };
 

@@ -27,7 +27,10 @@ pub(super) use self::{
     network::{Network, Trouble, address},
 };
 use super::scenario::Topology;
-use crate::node::{Builder, Config, Node};
+use crate::{
+    config::Config,
+    node::{Builder, Node},
+};
 
 const STEP_MIN: Duration = Duration::from_millis(1);
 

@@ -132,7 +132,7 @@ fn a_deep_mailbox_a_large_state_and_a_growing_buffer_are_named() {
     });
     let named = cluster.decides(10, Action::NameMailbox, Outcome::Recommended);
     assert!(
-        named.target == "hoarder" && named.summary.contains("100 % greenroom::sim::tests::Add"),
+        named.target == "hoarder" && named.summary.contains("100 % greenroom::tests::Add"),
         "{named}"
     );
     assert!((19.0..23.0).contains(&named.evidence["handler_ms"]), "{named}");

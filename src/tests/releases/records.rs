@@ -10,7 +10,7 @@ use crate::{
     jobs::{Attempt, JobError, QueueSpec},
     node::{dump, fill},
     shard::archive::verify,
-    sim::tests::life_cycle::offline,
+    tests::life_cycle::offline,
 };
 
 fn upgraded(seed: u64, nodes: usize) -> Fleet {

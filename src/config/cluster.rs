@@ -125,7 +125,7 @@ impl ClusterConfig {
     }
 
     /// Reads the files of secrets.
-    pub(in crate::node) fn keyring(&self) -> Result<Keyring, Invalid> {
+    pub(crate) fn keyring(&self) -> Result<Keyring, Invalid> {
         let key = if self.secret.is_some() { "cluster.secret" } else { "cluster.secret_file" };
         let current = usable(key, self.secret.as_ref(), self.secret_file.as_deref())?;
         let (in_place, in_files) = ("cluster.accepted_secrets", "cluster.accepted_secret_files");

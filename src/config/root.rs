@@ -1,28 +1,10 @@
-//! A node's configuration.
-
-mod check;
-mod cluster;
-#[cfg(test)]
-mod fuzz;
-mod http;
-mod load;
-mod log;
-mod node;
+//! The whole configuration, with a field for each section.
 
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-#[cfg(any(test, feature = "sim"))]
-pub(crate) use self::load::Document;
-pub use self::{
-    cluster::ClusterConfig,
-    http::HttpConfig,
-    load::ConfigError,
-    log::{LogConfig, LogFormat},
-    node::NodeConfig,
-};
-pub(super) use self::{load::Settings, node::Host};
+use super::{ClusterConfig, ConfigError, HttpConfig, LogConfig, NodeConfig, load};
 use crate::{actor, architect, cache, entity};
 
 /// Everything that a node can be told. The default is a cluster of one, on loopback.

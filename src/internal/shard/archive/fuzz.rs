@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::verify;
 use crate::codec::fuzz::Target;
 
-const ARCHIVE: &[u8] = include_bytes!("../../../tests/fixtures/format-1/backup");
+const ARCHIVE: &[u8] = include_bytes!("../../../../tests/fixtures/format-1/backup");
 
 /// Magic and version.
 const LEAD_BYTES: usize = 16;

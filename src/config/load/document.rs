@@ -11,7 +11,7 @@ use super::{
     file::File,
     schema::{form_in_words, found_in_words, nearest},
 };
-use crate::node::Config;
+use crate::config::Config;
 
 pub(crate) struct Document(File);
 

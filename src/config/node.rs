@@ -76,7 +76,7 @@ impl NodeConfig {
     }
 
     /// What `advertise` says. Port 0 stands for the port that is bound.
-    pub(in crate::node) fn advertised(&self) -> Result<Option<(Host<'_>, u16)>, Invalid> {
+    pub(crate) fn advertised(&self) -> Result<Option<(Host<'_>, u16)>, Invalid> {
         let Some(text) = self.advertise.as_deref().map(str::trim) else { return Ok(None) };
         let problem = match host_and_port(text) {
             None => format!("{text:?} is no address or host name"),
@@ -91,7 +91,7 @@ impl NodeConfig {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(in crate::node) enum Host<'a> {
+pub(crate) enum Host<'a> {
     Address(IpAddr),
     Name(&'a str),
 }

@@ -40,7 +40,6 @@ use actix::Message;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::cluster::{Cluster, name, number};
 use crate::{
     Builder, Config, Node, NodeName, ShardId,
     actor::{
@@ -49,6 +48,7 @@ use crate::{
     },
     entity::{HandOver, ShardedSpec},
     remote::Protocol,
+    sim::cluster::{Cluster, name, number},
 };
 
 /// Sees every activation on every node.

@@ -1,0 +1,27 @@
+//! The sections of a node's [`Config`](crate::Config).
+//!
+//! A field has the name of its key in the file. The other sections are
+//! [`actor::Config`](crate::actor::Config), [`entity::Config`](crate::entity::Config),
+//! [`cache::Config`](crate::cache::Config) and [`architect::Config`](crate::architect::Config).
+
+mod check;
+mod cluster;
+#[cfg(test)]
+mod fuzz;
+mod http;
+mod load;
+mod log;
+mod node;
+pub(crate) mod root;
+
+#[cfg(any(test, feature = "sim"))]
+pub(crate) use self::load::Document;
+pub use self::{
+    cluster::ClusterConfig,
+    http::HttpConfig,
+    load::ConfigError,
+    log::{LogConfig, LogFormat},
+    node::NodeConfig,
+};
+pub(crate) use self::{load::Settings, node::Host, root::Config};
+pub use crate::codec::Secret;
