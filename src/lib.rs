@@ -134,6 +134,8 @@ pub mod workflow;
 mod membership;
 #[path = "internal/placement/mod.rs"]
 mod placement;
+#[path = "internal/runtime/mod.rs"]
+mod runtime;
 #[path = "internal/shard/mod.rs"]
 mod shard;
 #[path = "internal/storage/mod.rs"]

@@ -9,7 +9,7 @@ pub use actix::Message;
 pub use crate::{
     actor::{Address, Async, AsyncActor, AsyncHandler, Ctx, Spec},
     codec::BoxError,
-    config::Config,
+    config::root::Config,
     entity::{Command, Durable, Effects, State},
     node::{Builder, Node},
 };

@@ -80,7 +80,8 @@ impl Actors {
     /// If a setting cannot work, there is no runtime, or a thread cannot be started.
     pub fn start(config: Config) -> io::Result<Self> {
         let actors = Self::start_in(Arc::new(Real::new()), config)?;
-        let (host_ended, guard) = (actors.host_ended(), actors.shutdown_on_drop());
+        let host_ended = actors.host_ended();
+        let guard = actors.shutdown_on_drop();
         actors.keep(host_ended.map(|()| drop(guard)));
         Ok(actors)
     }

@@ -15,7 +15,7 @@ use actix::{
 use tokio::task::coop;
 
 use super::{
-    CallError, Courier, Exit, Order, Reason, Route, ask,
+    CallError, Exit, Order, Reason, RemoteDelivery, Route, ask,
     cell::Cell,
     current,
     letter::{Carried, Told, seal},
@@ -230,7 +230,7 @@ impl<A: Actor> Address<A> {
     where
         A: Handler<M>,
         M: Message + Send + 'static,
-        C: Courier<M>,
+        C: RemoteDelivery<M>,
     {
         let Some(cell) = self.cell() else { return Err((courier, Reason::Unreachable)) };
         let wrap = |courier| seal(Carried(Some(courier), std::marker::PhantomData));

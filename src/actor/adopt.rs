@@ -30,7 +30,8 @@ impl Supervisor {
         A: Actor<Context = Context<A>>,
     {
         let (send, mut addr) = oneshot::channel();
-        let (mut send, mut factory) = (Some(send), spec.factory);
+        let mut send = Some(send);
+        let mut factory = spec.factory;
         spec.factory = Box::new(move || {
             if let Some(send) = send.take() {
                 let _ = send.send(current::addr::<A>());

@@ -244,7 +244,8 @@ impl<T: AsyncActor> Ctx<T> {
         let period = period.max(Duration::from_millis(1));
         let ticks = stream::unfold(deadline(Instant::now(), period), move |due| async move {
             sleep_until(due).await;
-            let (next, now) = (deadline(due, period), Instant::now());
+            let next = deadline(due, period);
+            let now = Instant::now();
             Some(((), if next > now { next } else { deadline(now, period) }))
         });
         self.feed(ticks.map(move |()| make()))

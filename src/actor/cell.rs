@@ -45,7 +45,8 @@ impl<A: Actor> Cell<A> {
         name: Option<Arc<str>>,
         capacity: usize,
     ) -> Self {
-        let (mailbox, picker) = (Mailbox::new(capacity), Picker::new(control.id));
+        let mailbox = Mailbox::new(capacity);
+        let picker = Picker::new(control.id);
         Self { mailbox, control, actors, name, crew: None, packer: None, picker }
     }
 
@@ -76,7 +77,8 @@ impl<A: Actor> Cell<A> {
         wrap: impl Fn(V) -> Letter<A>,
     ) -> Result<(), (V, Reason)> {
         let mut in_line = InLine { cell: self, place: Place::default() };
-        let (mut unsent, mut step) = (Some(value), self.step());
+        let mut unsent = Some(value);
+        let mut step = self.step();
         let posting = poll_fn(|cx| {
             let Some(value) = unsent.take() else { return Poll::Ready(()) };
             let wrap = |value| match step.take() {
@@ -115,7 +117,8 @@ impl<A: Actor> Cell<A> {
 
     /// The span of a message, from now until its handler is done.
     fn step(&self) -> Option<Step> {
-        let (sender, random) = (trace::current()?, || self.actors.core.env.random());
+        let sender = trace::current()?;
+        let random = || self.actors.core.env.random();
         let step = trace::step!(
             &sender.context,
             random(),

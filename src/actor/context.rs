@@ -70,7 +70,8 @@ mod tests {
 
     #[test]
     fn the_unused_queue_is_shared_closed_and_outlives_its_receivers() {
-        let (mut one, other) = (unused::<Idle>(), unused::<Idle>());
+        let mut one = unused::<Idle>();
+        let other = unused::<Idle>();
         one.set_capacity(7);
         assert_eq!(other.capacity(), 7);
         drop(other);

@@ -68,7 +68,8 @@ impl Office {
         *self.counts.lock().entry(reason.code()).or_default() += 1;
         tracing::debug!(actor = target, message_type, ?reason, "dead letter");
         if self.sender.receiver_count() > 0 {
-            let (target, message_type) = (target.to_owned(), message_type.to_owned());
+            let target = target.to_owned();
+            let message_type = message_type.to_owned();
             let _ = self.sender.send(DeadLetter { target, message_type, reason, may_have_run });
         }
     }

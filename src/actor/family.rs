@@ -89,7 +89,8 @@ impl Family {
                 Entry::Vacant(entry) => drop(entry.insert(target)),
             }
         }
-        let (failures, family) = (Mutex::default(), Arc::clone(self));
+        let failures = Mutex::default();
+        let family = Arc::clone(self);
         let timing = Some((backoff, stop_timeout)).filter(|it| *it != Default::default());
         let timing = timing.map(Box::new);
         let child = Child { control, name, restart, timing, critical, key, failures, family };

@@ -82,7 +82,9 @@ impl<A: Actor<Context = Context<A>>> Traveller<A> {
         seat_of(&control).scheduler_at(index).adopt(Box::new(move |slot| {
             seat_of(&own).take(index, slot);
             let desk = Rc::new(Desk::new(cell, own, role, mail));
-            let (instance, alarm, order) = (None, None, None);
+            let instance = None;
+            let alarm = None;
+            let order = None;
             Box::new(Host { desk, factory, instance, alarm, failures, order, ended: false })
         }));
     }
@@ -129,7 +131,8 @@ impl<A: Actor<Context = Context<A>>> Task for Host<A> {
 
     fn account(&self, time: Duration, profile: &Profile) {
         let Desk { cell, control, role, .. } = &*self.desk;
-        let (id, seat) = (cell.control.id, seat_of(control));
+        let id = cell.control.id;
+        let seat = seat_of(control);
         profile.add(id, time, || Usage {
             id,
             label: cell.owned_label(),

@@ -48,7 +48,8 @@ impl Picker {
     }
 
     pub(super) fn pick(&self, counts: &LatencyCounts) -> Box<Timing> {
-        let (sent, weight) = (Instant::now(), self.weight.load(Relaxed));
+        let sent = Instant::now();
+        let weight = self.weight.load(Relaxed);
         let millis = (sent - counts.began).as_millis() as u8;
         let next = match millis.wrapping_sub(self.millis.swap(millis, Relaxed)) {
             0 => WEIGHT_MAX.min(weight * 2),
@@ -78,7 +79,8 @@ impl LatencyCounts {
     /// A sample stands for `weight` of its kind.
     #[cold]
     pub(crate) fn record(&self, latency: Duration, weight: u8) {
-        let (bucket, weight) = (Latencies::bucket_of(latency).min(BUCKETS - 1), u64::from(weight));
+        let bucket = Latencies::bucket_of(latency).min(BUCKETS - 1);
+        let weight = u64::from(weight);
         self.buckets[bucket].fetch_add(weight, Relaxed);
         self.sum_micros.fetch_add(latency.as_micros() as u64 * weight, Relaxed);
     }
@@ -155,7 +157,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_flood_is_timed_less_often_than_a_trickle_and_counts_in_full() {
-        let (picker, counts) = (Picker::new(0), LatencyCounts::new());
+        let picker = Picker::new(0);
+        let counts = LatencyCounts::new();
         let weights = |messages| -> Vec<u64> {
             let picked = (0..messages).filter(|_| picker.is_due());
             picked.map(|_| picker.pick(&counts).weight.into()).collect()

@@ -6,7 +6,7 @@ use actix::{Actor, Handler, Message};
 use smallbox::{SmallBox, smallbox, space::S4};
 
 use super::{
-    Courier, Failure, Reason,
+    Failure, Reason, RemoteDelivery,
     latency::Timing,
     replies::Replies,
     respond::{handle_ask, handle_tell},
@@ -93,7 +93,7 @@ impl<A, M, C> Contents<A> for Carried<M, C>
 where
     A: Handler<M>,
     M: Message + Send + 'static,
-    C: Courier<M>,
+    C: RemoteDelivery<M>,
 {
     fn open(&mut self, actor: &mut A, ctx: &mut A::Context, hand: &mut Hand) -> bool {
         let Some(mut courier) = self.0.take() else { return false };

@@ -98,13 +98,14 @@ pub use self::{
     supervisor::Supervisor,
 };
 pub(crate) use self::{
+    backoff::Retries,
     bulletin::{Bulletin, Fate},
     control::Order,
     current::current_fence,
     error::Failure,
     latency::{Latencies, LatencyCounts},
     profile::{Label, Mover, Usage},
-    route::{Courier, Fence, Route, Telling, Tenancy},
+    route::{Fence, RemoteDelivery, Route, Telling, Tenancy},
     team::{Crew, JobEnd, Team, Worker},
     tree::Tree,
 };

@@ -127,7 +127,9 @@ mod tests {
     #[test]
     fn few_turns_are_timed_and_they_give_each_actor_of_a_ring_its_share() {
         let costs = [100, 100, 200, 1600].map(Duration::from_nanos);
-        let (mut sampler, mut times, mut timed) = (Sampler::new(), [Duration::ZERO; 4], 0);
+        let mut sampler = Sampler::new();
+        let mut times = [Duration::ZERO; 4];
+        let mut timed = 0;
         for turn in 0..2_000_000 {
             if let Some(weight) = sampler.next() {
                 sampler.learn(costs[turn % 4]);

@@ -31,7 +31,7 @@ pub(crate) trait Route: Any + Send + Sync {
 }
 
 /// Brings a message from a sender on another node.
-pub(crate) trait Courier<M: Message>: Send + 'static {
+pub(crate) trait RemoteDelivery<M: Message>: Send + 'static {
     fn wants_reply(&self) -> bool;
 
     /// Called just before the handler. With `None` the courier has answered for itself.

@@ -156,7 +156,8 @@ pub(crate) fn is_in_simulated_round() -> bool {
 
 impl Scheduler {
     pub(super) fn start(self: &Arc<Self>, env: &dyn Env, name: String) -> io::Result<Thread> {
-        let (shared, simulated) = (Closer(Arc::clone(self)), env.is_simulated());
+        let shared = Closer(Arc::clone(self));
+        let simulated = env.is_simulated();
         let main = Box::new(move || Runner::new(shared).run(simulated).boxed_local());
         // A thread that did not start has closed it, but a later one may.
         let thread = env.spawn_thread(name, main);
@@ -378,7 +379,8 @@ impl Runner {
 
     async fn run_simulated(mut self) {
         let shared = Arc::clone(&self.shared.0);
-        let (mut instant, mut owed) = (Instant::now(), Duration::ZERO);
+        let mut instant = Instant::now();
+        let mut owed = Duration::ZERO;
         self.overran = true;
         while !shared.closed.load(Ordering::Relaxed) {
             // Time that has passed meanwhile was time to work in.

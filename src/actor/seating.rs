@@ -179,7 +179,8 @@ mod tests {
             let log = Log::default();
             actors.take_usage();
             let probe = actors.spawn(log.spec("p").movable()).await.unwrap();
-            let (mover, deferred) = (mover(&actors), probe.ask(Defer(millis(5), 1000)));
+            let mover = mover(&actors);
+            let deferred = probe.ask(Defer(millis(5), 1000));
             let sending = async {
                 for number in 0..500 {
                     probe.tell(Add(number)).await.unwrap();
@@ -208,7 +209,8 @@ mod tests {
         let probe = actors.spawn(log.spec("p").movable().mailbox(8)).await.unwrap();
         let mover = Mover(std::sync::Arc::downgrade(&actors.core.root.children_from(0)[0].control));
         let senders = (0..3).map(|sender| {
-            let (probe, mover) = (probe.clone(), mover.clone());
+            let probe = probe.clone();
+            let mover = mover.clone();
             tokio::spawn(async move {
                 for number in 0..3000 {
                     probe.tell(Add(number * 3 + sender)).await.unwrap();
@@ -236,7 +238,8 @@ mod tests {
         impl AsyncActor for Idle {}
 
         simulate(async |actors| {
-            let (log, pools) = (Log::default(), Pools::new(&actors));
+            let log = Log::default();
+            let pools = Pools::new(&actors);
             let spec = PoolSpec::new("pool", log.probe("worker")).workers(2, 2);
             let pool = pools.spawn(spec).await.unwrap();
             actors.spawn(log.spec("first")).await.unwrap();

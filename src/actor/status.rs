@@ -80,7 +80,8 @@ type Types = BTreeMap<&'static str, usize>;
 
 pub(super) fn count_types<A: Actor>(letters: &VecDeque<Letter<A>>) -> Types {
     // Odd, so that two types that take turns are both seen.
-    let (mut types, step) = (Types::new(), (letters.len() / SURVEYED_MAX) | 1);
+    let mut types = Types::new();
+    let step = (letters.len() / SURVEYED_MAX) | 1;
     for letter in letters.iter().step_by(step) {
         *types.entry(letter.message_type()).or_default() += step;
     }
@@ -95,7 +96,8 @@ impl Actors {
             let samples = core.samples.0.lock();
             (samples.front().cloned(), samples.back().cloned())
         };
-        let (now, online) = (core.env.now(), core.schedulers.online());
+        let now = core.env.now();
+        let online = core.schedulers.online();
         let schedulers = core.schedulers.started().enumerate().map(|(index, scheduler)| {
             let busy = scheduler.busy();
             let utilisation = match &oldest {
@@ -160,7 +162,8 @@ impl Actors {
         core.backlog.measure();
         let mut samples = core.samples.0.lock();
         let pulses = core.schedulers.started().enumerate().map(|(index, scheduler)| {
-            let (busy, progress) = (scheduler.busy(), scheduler.progress());
+            let busy = scheduler.busy();
+            let progress = scheduler.progress();
             let last = samples.back().and_then(|(_, pulses)| pulses.get(index));
             let stall =
                 last.filter(|it| it.progress == progress && busy > it.busy + SAMPLE_EVERY / 2);
@@ -221,7 +224,8 @@ impl Backlog {
     fn measure(&self) -> (usize, usize) {
         let mut listed = self.listed.lock();
         listed.extend((0..self.added.len()).map_while(|_| self.added.pop()));
-        let (mut total, mut deepest) = (0, 0);
+        let mut total = 0;
+        let mut deepest = 0;
         listed.retain(|mailbox| {
             let depth = mailbox.upgrade().map_or(0, |mailbox| mailbox.listed_depth());
             total += depth;

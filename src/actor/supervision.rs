@@ -188,7 +188,8 @@ impl Supervision {
     /// Takes down the partition of `culprit`, and says whether it has one. It waits for nobody to
     /// stop, since that would hold up the other partitions.
     fn halt_partition(&mut self, culprit: &Child, now: Instant) -> bool {
-        let (family, key) = (&self.family, culprit.key);
+        let family = &self.family;
+        let key = culprit.key;
         let escalated = family.partitions(|it| it.escalate(key, now, self.actors.env().random()));
         let Some((due, children)) = escalated else { return false };
         self.due.insert((due, culprit.control.id));

@@ -170,7 +170,8 @@ impl Family {
         let shown =
             wanted.filter(|&&id| seen.insert(id)).filter_map(|&id| Some((id, self.child(id)?)));
         let shown: BTreeMap<_, _> = shown.take(room).collect();
-        let (strategy, child_restarts) = (notes.strategy, notes.restarts);
+        let strategy = notes.strategy;
+        let child_restarts = notes.restarts;
         (Branch { strategy, partitions, children, child_restarts }, shown.into_values().collect())
     }
 }
@@ -185,7 +186,8 @@ impl<A: Actor> Desk<A> {
         {
             core.root.note_restart(&pool, exit);
         }
-        let (actor, exit) = (cut(self.cell.label()), describe(exit));
+        let actor = cut(self.cell.label());
+        let exit = describe(exit);
         let mut notes = core.root.notes.lock();
         notes.failure_count += 1;
         let known = notes.failures.iter().position(|(_, it)| it.actor == actor);
@@ -302,7 +304,8 @@ mod tests {
             let tree = actors.tree();
             let root = tree.rows[0].supervisor.as_ref().unwrap();
             assert_eq!((root.children, root.child_restarts), (1002, 2));
-            let (flaky, branch) = (row(&tree, "flaky"), row(&tree, "branch"));
+            let flaky = row(&tree, "flaky");
+            let branch = row(&tree, "branch");
             let exit = format!("panicked: {}…", "é".repeat(TEXT_CHARS_MAX));
             assert_eq!((flaky.restarts, flaky.state), (2, State::Up));
             assert_eq!(flaky.last_exit.as_ref(), Some(&exit));

@@ -83,7 +83,8 @@ impl AsyncActor for Architect {
 
 impl AsyncHandler<Tick> for Architect {
     async fn handle(&mut self, tick: Tick, _: &mut Ctx<Self>) {
-        let (Self { means, governor, steward, overseer }, now) = (self, Instant::now());
+        let Self { means, governor, steward, overseer } = self;
+        let now = Instant::now();
         match tick {
             Tick::Fast => steward.size(means, (governor, now)).await,
             Tick::Slow => {

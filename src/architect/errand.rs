@@ -133,7 +133,9 @@ impl Errand {
             nodes: others + usize::from(matches!(change, Change::Add { .. })),
             seeds: roster.members.values().map(|it| it.address).collect(),
         };
-        let (change, shards, error) = (change.clone(), means.shards.clone(), self.error.clone());
+        let change = change.clone();
+        let shards = means.shards.clone();
+        let error = self.error.clone();
         let me = means.log.node().clone();
         let work = async move {
             match change {

@@ -152,7 +152,9 @@ impl Proposal {
         let Some(Benefit { figure, before, after, .. }) = self.benefit else {
             return self.text.clone();
         };
-        let (figure, before, after) = (figure.replace('_', " "), number(before), number(after));
+        let figure = figure.replace('_', " ");
+        let before = number(before);
+        let after = number(after);
         format!("{}; expect {figure} to go from {before} to {after}", self.text)
     }
 }

@@ -138,7 +138,8 @@ struct Hold {
 
 impl Hold {
     fn covers(&self, proposal: &Proposal) -> bool {
-        let (one, other) = (self.regime, proposal.regime);
+        let one = self.regime;
+        let other = proposal.regime;
         one.max(other) <= one.min(other) * REGIME_FACTOR
     }
 }
@@ -201,7 +202,8 @@ impl Governor {
         let earlier = self.holds.get(&key).filter(|hold| hold.covers(proposal));
         let failures = earlier.map_or(0, |hold| hold.failures);
         let span = Backoff::new(first, HOLD_MAX.max(first)).delay(failures.saturating_mul(2), 0);
-        let (failures, regime) = (failures.saturating_add(1), proposal.regime);
+        let failures = failures.saturating_add(1);
+        let regime = proposal.regime;
         self.holds.insert(key, Hold { failures, until: now + span, regime });
         span
     }
@@ -232,7 +234,8 @@ impl<R: Rule> Governed<R> {
     ) {
         let Some(benefit) = proposal.benefit else { return };
         let id = governor.log.record(None, &proposal, Outcome::Pending, None);
-        let (age, shown_at) = (Duration::ZERO, None);
+        let age = Duration::ZERO;
+        let shown_at = None;
         self.trials.push(Trial { id, began: now, proposal, benefit, change, age, shown_at });
     }
 
@@ -293,7 +296,8 @@ impl<R: Rule> Governed<R> {
                 governor.log.conclude(id, &Figures::new(), Outcome::Reverted, reason);
                 continue;
             }
-            let (age, shown_at) = (Duration::ZERO, None);
+            let age = Duration::ZERO;
+            let shown_at = None;
             self.trials.push(Trial { id, began: now, proposal, benefit, change, age, shown_at });
         }
     }

@@ -66,8 +66,12 @@ impl Sizing {
 }
 
 fn blank(kind: Kind, name: String, [min, max, size]: [usize; 3]) -> Reading {
-    let (queued, arrived, ended, schedulers) = (0, 0, 0, 0);
-    let (busy_time, cpu_time) = (Duration::ZERO, Duration::ZERO);
+    let queued = 0;
+    let arrived = 0;
+    let ended = 0;
+    let schedulers = 0;
+    let busy_time = Duration::ZERO;
+    let cpu_time = Duration::ZERO;
     Reading {
         kind,
         name,
@@ -107,8 +111,8 @@ impl Lever for Pipelines {
     fn read(&self) -> Vec<Reading> {
         let stages = self.status().into_iter().flat_map(|pipeline| {
             pipeline.stages.into_iter().map(move |stage| {
-                let (name, ended) =
-                    (format!("{}/{}", pipeline.name, stage.name), stage.done + stage.rejected);
+                let name = format!("{}/{}", pipeline.name, stage.name);
+                let ended = stage.done + stage.rejected;
                 Reading {
                     queued: (stage.arrived.saturating_sub(ended) as usize)
                         .saturating_sub(stage.concurrency),

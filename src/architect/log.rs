@@ -62,7 +62,9 @@ impl DecisionLog {
         store: Arc<dyn Store>,
     ) -> Result<Self, storage::Error> {
         let records = store.view().scan(Space::Meta, &key(0), &key(u64::MAX), usize::MAX)?;
-        let (mut decisions, mut last_id, mut batch) = (VecDeque::new(), 0, Batch::default());
+        let mut decisions = VecDeque::new();
+        let mut last_id = 0;
+        let mut batch = Batch::default();
         for (key, record) in records {
             last_id = key.last_chunk().copied().map_or(last_id, u64::from_be_bytes);
             match Decision::from_record(&record) {

@@ -84,7 +84,8 @@ impl Senses {
             let before = before.schedulers.get(index).map_or(Duration::ZERO, |it| it.busy);
             scheduler.busy.saturating_sub(before).as_secs_f64()
         });
-        let (span, handled) = ((now - then).as_secs_f64(), status.handled - before.handled);
+        let span = (now - then).as_secs_f64();
+        let handled = status.handled - before.handled;
         self.seconds.drain(..self.seconds.len().saturating_sub(SMOOTHED_OVER - 1));
         self.seconds.push_back(Second {
             span,
@@ -139,8 +140,8 @@ impl Senses {
 
     /// For each shard, the reads of its nearest replica in a second: those that left the node, and all.
     pub(super) fn reads(&self) -> BTreeMap<ShardId, (f64, f64)> {
-        let (mut reads, per_second) =
-            (BTreeMap::new(), self.rate(|_| 1.0) / self.seconds.len().max(1) as f64);
+        let mut reads = BTreeMap::new();
+        let per_second = self.rate(|_| 1.0) / self.seconds.len().max(1) as f64;
         for &(shard, [remote, local]) in self.seconds.iter().flat_map(|second| &second.reads) {
             let sums: &mut (f64, f64) = reads.entry(shard).or_default();
             *sums = (

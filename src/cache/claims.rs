@@ -152,7 +152,8 @@ mod tests {
 
     #[test]
     fn a_claim_that_arrives_twice_does_not_revive_one_that_a_delete_has_ended() {
-        let (claims, now) = (&mut Claims::new(Term(1)), Instant::now());
+        let claims = &mut Claims::new(Term(1));
+        let now = Instant::now();
         let first = granted(claim(claims, "a", None, now));
         claims.void("k");
         granted(claim(claims, "a", None, now));
@@ -161,7 +162,8 @@ mod tests {
 
     #[test]
     fn an_ending_reaches_those_who_waited_even_if_a_newcomer_loads_again() {
-        let (claims, now) = (&mut Claims::new(Term(1)), Instant::now());
+        let claims = &mut Claims::new(Term(1));
+        let now = Instant::now();
         let first = granted(claim(claims, "a", None, now));
         assert_eq!(claim(claims, "b", None, now), Verdict::Wait(Some(first)));
         claims.release("k", first, Some(Ending::Absent), now).unwrap();
@@ -172,7 +174,8 @@ mod tests {
 
     #[test]
     fn claims_are_bounded_and_lapse() {
-        let (claims, now) = (&mut Claims::new(Term(1)), Instant::now());
+        let claims = &mut Claims::new(Term(1));
+        let now = Instant::now();
         for key in 0..CLAIMS_MAX {
             let node = Reader::of(&"a".parse().unwrap());
             granted(claims.claim(&key.to_string().into(), node, None, now));

@@ -59,7 +59,8 @@ impl Cache {
     }
 
     pub(crate) fn new(config: &Config, copies: Arc<Copies>, remotes: Remotes) -> Self {
-        let (env, directory) = (remotes.actors().env().clone(), copies.shards.directory().clone());
+        let env = remotes.actors().env().clone();
+        let directory = copies.shards.directory().clone();
         let near = Arc::new(Near::new(config, env, directory));
         let invalidated = near.clone();
         copies.transport.handle::<Invalidate, _>(move |_, message| {
@@ -174,7 +175,8 @@ impl Cache {
     pub(super) async fn call(&self, key: &str, operation: Operation) -> Result<Outcome, Error> {
         check_key(key)?;
         let not_delivered = |reason| Error::Call(CallError::NotDelivered((), reason));
-        let (mut left, directory) = (self.ask_timeout(), self.0.copies.shards.directory());
+        let mut left = self.ask_timeout();
+        let directory = self.0.copies.shards.directory();
         let deadline = Instant::now() + left;
         let shards = match directory.shard_count() {
             Some(shards) => shards,

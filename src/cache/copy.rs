@@ -172,7 +172,8 @@ impl ShardCopy {
 
     /// The leader's change of a value's form. The entry keeps its version, so no reader need hear.
     pub(super) fn reform(&mut self, key: Arc<str>, of: Version, value: Value) -> Option<()> {
-        let (lead, version) = (self.lead.as_mut()?, self.version.as_mut()?);
+        let lead = self.lead.as_mut()?;
+        let version = self.version.as_mut()?;
         let is_news = value.saved_bytes() > 0;
         if let Some(item) = self.table.reform(&key, of, value).filter(|_| is_news) {
             version.sequence += 1;
@@ -206,7 +207,8 @@ impl ShardCopy {
         key: Arc<str>,
         item: impl FnOnce(Version) -> Option<Item>,
     ) -> Option<Version> {
-        let (lead, version) = (self.lead.as_mut()?, self.version.as_mut()?);
+        let lead = self.lead.as_mut()?;
+        let version = self.version.as_mut()?;
         version.sequence += 1;
         let item = item(*version);
         let readers = self.table.set(key.clone(), item.clone());
@@ -229,7 +231,8 @@ impl ShardCopy {
         node: &NodeName,
         now: Instant,
     ) -> Option<Append> {
-        let (lead, ours) = (self.lead.as_ref()?, self.version?);
+        let lead = self.lead.as_ref()?;
+        let ours = self.version?;
         // An append without changes asks what the replica has.
         let lag =
             if lead.replicas.get(node) == Some(&Known::Nothing) { 0 } else { self.lag(node)? };
@@ -347,7 +350,8 @@ mod tests {
 
     #[test]
     fn a_replica_that_has_the_adopted_copy_needs_no_refill() {
-        let (mut first, mut second) = (leading(ShardCopy::default(), 1), ShardCopy::default());
+        let mut first = leading(ShardCopy::default(), 1);
+        let mut second = ShardCopy::default();
         let old = set(&mut first, "a", 1);
         assert!(replicate(&mut first, &mut second));
         let mut second = leading(second, 2);
@@ -365,8 +369,10 @@ mod tests {
 
     #[test]
     fn the_expired_go_before_the_least_recently_used_and_an_overwrite_evicts_nothing() {
-        let (mut leader, now) = (leading(ShardCopy::default(), 1), Instant::now());
-        let (three, second) = (3 * weight("a", b"v"), Duration::from_secs(1));
+        let mut leader = leading(ShardCopy::default(), 1);
+        let now = Instant::now();
+        let three = 3 * weight("a", b"v");
+        let second = Duration::from_secs(1);
         let mut write = |key: &str, ttl, at| {
             leader.write(key.into(), Some((Value::plain("v".into()), ttl)), three, at);
             leader.table.items().into_iter().map(|(key, _)| key.to_string()).collect::<String>()
@@ -389,7 +395,8 @@ mod tests {
 
     #[test]
     fn a_deposed_leader_cannot_change_a_copy_that_its_successor_has_asked_about() {
-        let (mut old, mut replica) = (leading(ShardCopy::default(), 1), ShardCopy::default());
+        let mut old = leading(ShardCopy::default(), 1);
+        let mut replica = ShardCopy::default();
         assert!(replicate(&mut old, &mut replica));
         replica.promise(Term(2), Instant::now());
         set(&mut old, "late", 1);

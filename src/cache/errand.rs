@@ -17,9 +17,9 @@ use super::{
     table::STRIPES,
 };
 use crate::{
-    actor::{Courier, Failure},
+    actor::{Failure, RemoteDelivery},
     codec::frame,
-    remote::Ticket,
+    remote::Responder,
 };
 
 /// Timing every operation would add a tenth to a read. Odd, so as not to fall in step with a caller
@@ -28,7 +28,7 @@ const TIMED_ONE_IN: u64 = 7;
 
 pub(super) struct Errand {
     /// `None` once the call has been refused.
-    ticket: Option<Ticket>,
+    responder: Option<Responder>,
     cast: Arc<Cast>,
     stripe: usize,
     /// Once it has been taken: when, if it is one of those that are timed.
@@ -36,12 +36,12 @@ pub(super) struct Errand {
 }
 
 impl Errand {
-    pub(super) fn new(ticket: Ticket, cast: Arc<Cast>, stripe: usize) -> Self {
-        Self { ticket: Some(ticket), cast, stripe, began: None }
+    pub(super) fn new(responder: Responder, cast: Arc<Cast>, stripe: usize) -> Self {
+        Self { responder: Some(responder), cast, stripe, began: None }
     }
 }
 
-impl Courier<Call> for Errand {
+impl RemoteDelivery<Call> for Errand {
     /// Even a tell is seen to its end, which is what the next cast waits for.
     fn wants_reply(&self) -> bool {
         true
@@ -49,22 +49,22 @@ impl Courier<Call> for Errand {
 
     fn take(&mut self) -> Option<Call> {
         self.began = Some(self.cast.meter.stopwatch(self.stripe));
-        match frame::decode(self.ticket.as_ref()?.body()) {
-            Ok(call) => self.ticket.as_mut()?.begin().then_some(call),
+        match frame::decode(self.responder.as_ref()?.body()) {
+            Ok(call) => self.responder.as_mut()?.begin().then_some(call),
             Err(error) => {
-                self.ticket.take()?.refuse(error.into());
+                self.responder.take()?.refuse(error.into());
                 None
             }
         }
     }
 
     fn finish(self, outcome: Result<Outcome, Failure>) {
-        let Some(ticket) = self.ticket else { return };
+        let Some(responder) = self.responder else { return };
         match outcome {
-            Ok(Outcome::Moved) => ticket.redirect(),
-            Ok(outcome) => ticket.reply(frame::encode(&outcome)),
-            Err(Failure::NotDelivered(reason)) => ticket.refuse(reason),
-            Err(unknown) => ticket.fail(unknown),
+            Ok(Outcome::Moved) => responder.redirect(),
+            Ok(outcome) => responder.reply(frame::encode(&outcome)),
+            Err(Failure::NotDelivered(reason)) => responder.refuse(reason),
+            Err(unknown) => responder.fail(unknown),
         }
         if let Some(began) = self.began {
             self.cast.meter.count(self.stripe, began);

@@ -35,7 +35,8 @@ impl<T: Clone> Flights<T> {
             let mut answer = match self.0.entry(key.into()) {
                 Entry::Occupied(flight) => flight.get().answer.clone(),
                 Entry::Vacant(place) => {
-                    let ((sender, answer), news) = (watch::channel(None), Arc::<Notify>::default());
+                    let (sender, answer) = watch::channel(None);
+                    let news = Arc::<Notify>::default();
                     place.insert(Flight { answer, news: news.clone() });
                     return Err(Pilot { flights: self, key, answer: sender, news });
                 }

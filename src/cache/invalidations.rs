@@ -112,7 +112,8 @@ impl Invalidations {
         membership: &Membership,
     ) -> Infallible {
         let mut unsent = BTreeMap::<NodeName, Invalidate>::new();
-        let (mut calls, mut called) = (FuturesUnordered::new(), BTreeSet::<NodeName>::new());
+        let mut calls = FuturesUnordered::new();
+        let mut called = BTreeSet::<NodeName>::new();
         loop {
             tokio::select! {
                 biased;
@@ -124,7 +125,8 @@ impl Invalidations {
                 }
                 () = self.queued.notified() => {}
             }
-            let (queue, view) = (std::mem::take(&mut *self.queue.lock()), membership.view());
+            let queue = std::mem::take(&mut *self.queue.lock());
+            let view = membership.view();
             let me = &transport.identity().name;
             near.invalidate(&queue.for_node(me));
             let is_peer = |node: &NodeName| {
@@ -194,7 +196,8 @@ mod tests {
         invalidations.post(vec![notice(&a); QUEUED_MAX]);
         assert_eq!(invalidations.queue.lock().for_node(&b), Invalidate::default());
         invalidations.post(vec![notice(&b)]);
-        let (queue, mut to_a) = (invalidations.queue.lock(), Invalidate::default());
+        let queue = invalidations.queue.lock();
+        let mut to_a = Invalidate::default();
         to_a.add(queue.for_node(&a));
         assert_eq!((to_a, queue.for_node(&b)), (Invalidate::Everything, Invalidate::Everything));
         assert_eq!(queue.notices.len(), QUEUED_MAX);

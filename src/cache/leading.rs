@@ -20,7 +20,7 @@ use crate::{
     actor::{Failure, Reason},
     ids::{NodeName, ShardId, Term},
     remote::Locator,
-    shard::{Lease, Tenant},
+    shard::{Lease, LeaseHooks},
     transport::{Lane, Request},
 };
 
@@ -42,15 +42,17 @@ const GATHER: Duration = Duration::from_millis(5);
 pub(crate) struct Leading(pub(crate) Arc<Copies>);
 
 #[async_trait]
-impl Tenant for Leading {
+impl LeaseHooks for Leading {
     async fn open(&self, lease: &Lease) -> Result<(), Failure> {
-        let (copies, cell) = (&self.0, self.0.cell(lease.shard()));
+        let copies = &self.0;
+        let cell = self.0.cell(lease.shard());
         copies.share_memory();
         copies.adopt(lease).await;
         if !cell.copy.lock().start_lead(lease.term(), Instant::now()) {
             return Err(Failure::NotDelivered(Reason::Moved));
         }
-        let (copies, lease) = (copies.clone(), lease.clone());
+        let copies = copies.clone();
+        let lease = lease.clone();
         tokio::spawn(async move { lease.during(copies.feed_all(&lease)).await });
         Ok(())
     }
@@ -139,9 +141,12 @@ impl Copies {
 
     /// Keeps one task for each replica, as the shard's members change.
     async fn feed_all(self: &Arc<Self>, lease: &Lease) {
-        let (cell, directory) = (self.cell(lease.shard()), self.shards.directory());
-        let (mut changes, mut tasks) = (directory.changes(), JoinSet::new());
-        let (mut feeds, mut replicas) = (BTreeMap::new(), lease.first_replicas().to_vec());
+        let cell = self.cell(lease.shard());
+        let directory = self.shards.directory();
+        let mut changes = directory.changes();
+        let mut tasks = JoinSet::new();
+        let mut feeds = BTreeMap::new();
+        let mut replicas = lease.first_replicas().to_vec();
         loop {
             if let Some(claim) = directory.claim(lease.shard()).filter(|it| it.term == lease.term())
             {
@@ -211,7 +216,9 @@ impl Copies {
         };
         let mut rest = items.into_iter().peekable();
         for number in 0.. {
-            let (mut items, mut bytes, now) = (Vec::new(), 0, Instant::now());
+            let mut items = Vec::new();
+            let mut bytes = 0;
+            let now = Instant::now();
             while let Some((key, item)) = rest.next_if(|_| bytes < BATCH_BYTES) {
                 bytes += weight(&key, item.value.held());
                 items.push((key, item.to_wire(now)));

@@ -102,7 +102,8 @@ impl Near {
 
     /// The key's copy; or else the stamp that an answer to this caller must cover.
     pub(super) fn get(&self, key: &str) -> Result<Entry, Stamp> {
-        let (hash, now) = (hash(key), self.env.now());
+        let hash = hash(key);
+        let now = self.env.now();
         let segment = &mut *self.segment(hash);
         if let Some((entry, _)) = segment.copies.get(key).filter(|it| self.is_valid(it.1, now)) {
             segment.figures.hits += 1;
@@ -128,7 +129,9 @@ impl Near {
     /// Keeps a copy, unless its invalidation may have overtaken it.
     pub(super) fn keep(&self, key: &str, asked: Stamp, Fetched { entry, ttl, lead }: Fetched) {
         let validity = Validity { since: asked.at, expires: ttl.map(|ttl| asked.at + ttl), lead };
-        let (hash, now, weight) = (hash(key), self.env.now(), weight(key, &entry.value));
+        let hash = hash(key);
+        let now = self.env.now();
+        let weight = weight(key, &entry.value);
         let segment = &mut *self.segment(hash);
         if segment.changes[counter(hash)] != asked.changes
             || weight > self.segment_capacity()
@@ -178,7 +181,8 @@ impl Near {
     /// Evicts until each segment holds no more than `target` makes of its present bytes.
     pub(super) fn shrink(&self, target: impl Fn(usize) -> usize) {
         for segment in self.segments() {
-            let (target, now) = (target(segment.lock().figures.bytes), self.env.now());
+            let target = target(segment.lock().figures.bytes);
+            let now = self.env.now();
             while self.drop_some(&mut segment.lock(), target, now) {}
         }
     }
@@ -227,7 +231,8 @@ impl Near {
             return segment.remove_evicted(hash).is_some();
         }
         let Some((key, (entry, validity))) = segment.copies.peek_lru() else { return false };
-        let (is_valid, is_over) = (self.is_valid(*validity, now), segment.figures.bytes > capacity);
+        let is_valid = self.is_valid(*validity, now);
+        let is_over = segment.figures.bytes > capacity;
         if is_valid && !is_over {
             return false;
         }

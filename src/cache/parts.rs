@@ -24,11 +24,12 @@ use super::{
     operation::{Call, Led},
 };
 use crate::{
-    actor::{Address, Courier, Exit, Failure, Reason},
+    actor::{Address, Exit, Failure, Reason, RemoteDelivery},
     entity::{Definition, Load, Species},
     ids::ShardId,
     remote::{
-        Addressee, Bound, Endpoint, Gate, Host, Kind, Letter, Place, Protocol, Remotes, Ticket,
+        Bound, CallTarget, Endpoint, Envelope, Gate, Kind, Place, Protocol, Remotes, Responder,
+        ShardHost,
     },
     shard::Lease,
 };
@@ -169,7 +170,8 @@ impl Parts {
     fn part<'a>(&self, house: &House, cast: &'a Cast, stripe: usize) -> &'a Address<Part> {
         let index = stripe % cast.parts.len();
         cast.parts[index].get_or_init(|| {
-            let (led, predecessors) = (house.led.clone(), cast.predecessors.clone());
+            let led = house.led.clone();
+            let predecessors = cast.predecessors.clone();
             let scheduler = (cast.parts.len() > 1).then(|| house.lease.shard().index() + index);
             let factory = move || Part::new(led.clone(), predecessors.clone());
             self.remotes.actors().activate_on(scheduler, factory, house.lease.clone())
@@ -177,23 +179,24 @@ impl Parts {
     }
 }
 
-impl Host for Parts {
-    fn deliver(&self, to: Addressee<'_>, letter: &Letter, mut ticket: Ticket) {
+impl ShardHost for Parts {
+    fn deliver(&self, to: CallTarget<'_>, envelope: &Envelope, mut responder: Responder) {
         let Some(house) = self.house(to.shard).filter(|it| it.lease.term() == to.term) else {
-            return ticket.redirect();
+            return responder.redirect();
         };
         let gate: Arc<dyn Gate> =
             if to.from_within { house.back_door.clone() } else { house.lease.clone() };
         if !gate.admits() {
-            return ticket.redirect();
+            return responder.redirect();
         }
-        ticket.guard(gate);
-        if *letter.name != *MESSAGE {
-            let unknown = format!("the cache has no message {:?}", letter.name);
-            return ticket.refuse(Reason::Unknown(unknown));
+        responder.guard(gate);
+        if *envelope.name != *MESSAGE {
+            let unknown = format!("the cache has no message {:?}", envelope.name);
+            return responder.refuse(Reason::Unknown(unknown));
         }
-        let (cast, stripe) = (house.cast(), Call::stripe_in(&letter.body));
-        let errand = Errand::new(ticket, cast.clone(), stripe);
+        let cast = house.cast();
+        let stripe = Call::stripe_in(&envelope.body);
+        let errand = Errand::new(responder, cast.clone(), stripe);
         if let Err((errand, reason)) = self.part(&house, &cast, stripe).deliver::<Call, _>(errand) {
             errand.finish(Err(Failure::NotDelivered(reason)));
         }

@@ -250,7 +250,8 @@ mod tests {
 
     #[test]
     fn the_order_of_use_holds_across_stripes() {
-        let (table, now) = (Table::default(), Instant::now());
+        let table = Table::default();
+        let now = Instant::now();
         let mut keys: Vec<Arc<str>> = (0..100).map(|key| key.to_string().into()).collect();
         keys.iter().for_each(|key| put(&table, key, 1, None, now));
         fastrand::Rng::with_seed(1).shuffle(&mut keys);
@@ -265,7 +266,8 @@ mod tests {
 
     #[test]
     fn overwriting_forgets_the_old_expiry() {
-        let (table, now) = (Table::default(), Instant::now());
+        let table = Table::default();
+        let now = Instant::now();
         put(&table, "a", 1, Some(1), now);
         put(&table, "a", 1, Some(u64::MAX), now);
         table.drop_expired(now + Duration::from_secs(2));
@@ -274,11 +276,13 @@ mod tests {
 
     #[test]
     fn compressing_in_place_keeps_order_and_expiry_and_undoes_no_write() {
-        let (table, now) = (Table::default(), Instant::now());
+        let table = Table::default();
+        let now = Instant::now();
         put(&table, "a", 2000, Some(1), now);
         put(&table, "b", 1, None, now);
         let (key, item) = table.untried(1).pop().unwrap();
-        let (small, earlier) = (item.value.compressed(), Version { sequence: 0, ..item.version });
+        let small = item.value.compressed();
+        let earlier = Version { sequence: 0, ..item.version };
         assert!(table.reform(&key, earlier, small.clone()).is_none());
         assert_eq!((table.untried_bytes(), table.saved_bytes()), (2000, 0));
         assert!(table.reform(&key, item.version, small.clone()).is_some());

@@ -16,7 +16,8 @@ use super::SettingError;
 use crate::{Config, Node, ShardId};
 
 async fn one_shard() -> (Node, TempDir) {
-    let (folder, mut config) = (tempfile::tempdir().unwrap(), Config::default());
+    let folder = tempfile::tempdir().unwrap();
+    let mut config = Config::default();
     (config.cluster.shards, config.node.data_dir) = (1, folder.path().join("data"));
     // Neither a busy machine nor a slow disk may cost the lease.
     (config.cluster.lease, config.actors.ask_timeout) = (secs(3), secs(60));
@@ -36,7 +37,9 @@ async fn on_real_threads_splits_keep_the_order_and_misses_load_once() {
     let (node, _folder) = one_shard().await;
     let changes = Arc::new(AtomicUsize::new(0));
     let writers = (0..16).map(|key| {
-        let (cache, changes, key) = (node.cache().clone(), changes.clone(), key.to_string());
+        let cache = node.cache().clone();
+        let changes = changes.clone();
+        let key = key.to_string();
         tokio::spawn(async move {
             while changes.load(Relaxed) < 100 {
                 let set = |n: u8| cache.set(&key, vec![n], None);
@@ -58,7 +61,8 @@ async fn on_real_threads_splits_keep_the_order_and_misses_load_once() {
 
     let loads = Arc::new(AtomicUsize::new(0));
     let readers = (0..200).map(|_| {
-        let (cache, loads) = (node.cache().clone(), loads.clone());
+        let cache = node.cache().clone();
+        let loads = loads.clone();
         let load = move || async move {
             loads.fetch_add(1, Relaxed);
             Ok::<_, Infallible>(Some("loaded"))

@@ -158,7 +158,8 @@ impl Cache {
         key: &'a str,
         pilot: &Pilot<'_, Answer>,
     ) -> Result<Claim<'a>, Answer> {
-        let (mut awaited, mut attempt) = (None, 0);
+        let mut awaited = None;
+        let mut attempt = 0;
         loop {
             let asked = self.0.near.stamp(key);
             let outcome = self.call(key, Operation::Claim(self.0.me, awaited)).await;
@@ -188,7 +189,8 @@ impl Cache {
         term: Term,
     ) -> Result<Option<Entry>, Error> {
         let Some(item) = item else { return Ok(None) };
-        let (ttl, entry) = (item.ttl, expand(item)?);
+        let ttl = item.ttl;
+        let entry = expand(item)?;
         self.keep_near(key, asked, entry.clone(), ttl, term);
         Ok(Some(entry))
     }

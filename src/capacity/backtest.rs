@@ -71,12 +71,16 @@ impl History {
         horizon: Horizon,
         first: usize,
     ) -> Option<Score> {
-        let (values, per_day) = (&self.series[measure], self.per_day());
-        let (period, reach) = (7 * per_day, horizon.days() * per_day);
-        let (mut steps, mut peaks) = (Tally::default(), Tally::default());
+        let values = &self.series[measure];
+        let per_day = self.per_day();
+        let period = 7 * per_day;
+        let reach = horizon.days() * per_day;
+        let mut steps = Tally::default();
+        let mut peaks = Tally::default();
         for origin in (first..=values.len().checked_sub(reach)?).step_by(per_day) {
             let Some(forecast) = forecaster.forecast(origin, horizon) else { continue };
-            let (last_week, ahead) = (&values[origin - period..origin], &values[origin..]);
+            let last_week = &values[origin - period..origin];
+            let ahead = &values[origin..];
             let week = reach - period..reach;
             for step in week.clone() {
                 steps.add(ahead[step], last_week[step % period], forecast.at(step));

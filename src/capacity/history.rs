@@ -37,13 +37,15 @@ impl History {
     ) -> Self {
         let steps =
             || sources.iter().flat_map(|(_, all)| all).map(|(time, _)| time.div_euclid(step));
-        let (oldest, end) = (steps().min().unwrap_or(0), steps().max().map_or(0, |last| last + 1));
+        let oldest = steps().min().unwrap_or(0);
+        let end = steps().max().map_or(0, |last| last + 1);
         let kept = |at: &i64| end - at <= DAYS_MAX as i64 * DAY / step;
         let first = steps().filter(kept).min().unwrap_or(0);
         if first > oldest {
             notes.push(format!("only the last {DAYS_MAX} days are used"));
         }
-        let (mut series, length) = (BTreeMap::new(), (end - first) as usize);
+        let mut series = BTreeMap::new();
+        let length = (end - first) as usize;
         for (measure, samples) in sources.iter().filter(|(_, samples)| !samples.is_empty()) {
             let mut tallies = vec![(0.0, 0.0); length];
             for (time, value) in samples {

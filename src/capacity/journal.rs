@@ -99,7 +99,8 @@ impl Journal {
 
     /// Up to the hour of `now`. It decodes every record, so it is not for the node's thread.
     pub(super) fn history(&self, now: i64) -> Result<History, Error> {
-        let (mut sources, mut unread) = (BTreeMap::<String, Vec<Sample>>::new(), Vec::new());
+        let mut sources = BTreeMap::<String, Vec<Sample>>::new();
+        let mut unread = Vec::new();
         for (day, record) in self.scan(0, usize::MAX)?.into_iter().rev() {
             let Day(record) = Day::from_record(&record).unwrap_or_else(|cause| {
                 unread.push(cause);
@@ -125,7 +126,8 @@ impl Journal {
             return Ok(());
         };
         change(&mut record);
-        let (after, mut batch) = (record.to_record(), Batch::default());
+        let after = record.to_record();
+        let mut batch = Batch::default();
         if before.as_ref() == Some(&after) {
             return Ok(());
         }
@@ -165,7 +167,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn an_hour_is_the_mean_of_its_samples_or_of_a_peers_if_those_are_more() {
-        let (ours, theirs) = (journal(), journal());
+        let ours = journal();
+        let theirs = journal();
         for (minute, value) in [(0, 1.0), (59, 2.0), (120, 7.0)] {
             add(&ours, NOON + minute * 60, value).await;
         }
@@ -198,8 +201,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_record_of_a_later_release_is_named_and_left_as_it_is() {
-        let (journal, later, mut batch) =
-            (journal(), Bytes::from_static(&[2, 0]), Batch::default());
+        let journal = journal();
+        let later = Bytes::from_static(&[2, 0]);
+        let mut batch = Batch::default();
         batch.put(Space::Meta, key(20_000), later.clone());
         journal.0.write(batch).await.unwrap();
         add(&journal, NOON, 1.0).await;

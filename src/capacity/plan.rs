@@ -122,7 +122,9 @@ impl Assumptions {
     pub(super) fn check(&self) -> Result<(), Error> {
         let is_bad = |(_, limit): &(&String, &f64)| !(1e-9..=1e18).contains(*limit);
         let cause = if !GROWTH.contains(&self.growth) {
-            let (least, most, growth) = (GROWTH.start(), GROWTH.end(), self.growth);
+            let least = GROWTH.start();
+            let most = GROWTH.end();
+            let growth = self.growth;
             format!("growth is a factor from {least} to {most}, such as 1.5, and not {growth}")
         } else if self.nodes == 0 {
             "a cluster has at least one node".into()
@@ -145,7 +147,8 @@ impl Assumptions {
                 peaks.iter().filter_map(|(name, peak)| Some(end(peak) / self.usable(name)?));
             Some(needs.reduce(f64::max)?.ceil().max(self.nodes_min as f64))
         };
-        let (low, high) = (most(|peak| peak.low)?, most(|peak| peak.high)?);
+        let low = most(|peak| peak.low)?;
+        let high = most(|peak| peak.high)?;
         Some(Estimate { expected: most(|peak| peak.expected)?, low, high })
     }
 }
@@ -169,11 +172,13 @@ impl History {
     /// If an assumption cannot work.
     pub(crate) fn plan(&self, given: &Assumptions) -> Result<Plan, Error> {
         given.check()?;
-        let (mut forecasters, end, mut notes) =
-            (self.forecasters(), self.len(), self.notes.clone());
+        let mut forecasters = self.forecasters();
+        let end = self.len();
+        let mut notes = self.notes.clone();
         let history_days = most_days(&forecasters, end);
         let horizons = Horizon::ALL.map(|horizon| self.outlook(horizon, &mut forecasters, given));
-        let (mut capacity, mut shortages) = (BTreeMap::new(), Vec::new());
+        let mut capacity = BTreeMap::new();
+        let mut shortages = Vec::new();
         for (name, forecaster) in &mut forecasters {
             let lacks = |it: &&Outlook| !it.peaks.is_empty() && !it.peaks.contains_key(*name);
             if let Some(Outlook { horizon, .. }) = horizons.iter().find(lacks) {
@@ -208,7 +213,9 @@ impl History {
         forecasters: &mut [(&str, Forecaster<'_>)],
         given: &Assumptions,
     ) -> Outlook {
-        let (end, per_day, days_needed) = (self.len(), self.per_day(), horizon.days_needed());
+        let end = self.len();
+        let per_day = self.per_day();
+        let days_needed = horizon.days_needed();
         let is_scheduled = given.is_scheduled && end > 0;
         let calendar = horizon.refresh().around(self.time(end)).filter(|_| is_scheduled);
         // A horizon that has just got enough history does not wait for its next refresh.
@@ -217,7 +224,8 @@ impl History {
             .find(|&origin| most_days(forecasters, origin) >= days_needed)
             .unwrap_or(end);
         let week = (horizon.days() - 7) * per_day..horizon.days() * per_day;
-        let (mut peaks, mut load_by_step) = (BTreeMap::new(), Vec::new());
+        let mut peaks = BTreeMap::new();
+        let mut load_by_step = Vec::new();
         for (name, forecaster) in forecasters {
             let Some(forecast) = forecaster.forecast(origin, horizon) else { continue };
             peaks.insert((*name).to_owned(), forecast.peak(week.clone()).times(given.growth));
@@ -246,7 +254,8 @@ impl History {
         forecaster: &mut Forecaster<'_>,
         limit: f64,
     ) -> Option<Shortage> {
-        let (end, per_day) = (self.len(), self.per_day());
+        let end = self.len();
+        let per_day = self.per_day();
         let forecasts = Horizon::ALL.into_iter().map_while(|horizon| {
             Some((horizon.days() * per_day, forecaster.forecast(end, horizon)?))
         });

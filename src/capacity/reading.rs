@@ -41,7 +41,8 @@ pub(super) type Round = BTreeMap<NodeName, Reading>;
 
 impl Gauges {
     pub(super) fn read(&self) -> Reading {
-        let (status, env) = (self.actors.status(), self.actors.env());
+        let status = self.actors.status();
+        let env = self.actors.env();
         let mut reading = Reading::default();
         let Reading { levels, totals, limits, .. } = &mut reading;
         totals.insert(LOAD.into(), status.handled as f64);
@@ -77,7 +78,8 @@ pub(super) fn sample(
     after: &Round,
     since: Duration,
 ) -> Option<BTreeMap<String, f64>> {
-    let (mut sums, fresh) = (BTreeMap::new(), Reading::default());
+    let mut sums = BTreeMap::new();
+    let fresh = Reading::default();
     for (node, now) in after {
         let then = before.get(node).filter(|then| then.generation == now.generation);
         let then = then.or((now.uptime <= since).then_some(&fresh))?;
@@ -100,8 +102,10 @@ mod tests {
 
     fn round(nodes: &[(&str, u64, u64, f64)]) -> Round {
         let reading = |&(name, generation, seconds, handled): &(&str, u64, u64, f64)| {
-            let (totals, levels) = ([(LOAD.into(), handled)].into(), [(MEMORY.into(), 5.0)].into());
-            let (uptime, rest) = (Duration::from_secs(seconds), Reading::default());
+            let totals = [(LOAD.into(), handled)].into();
+            let levels = [(MEMORY.into(), 5.0)].into();
+            let uptime = Duration::from_secs(seconds);
+            let rest = Reading::default();
             (name.parse().unwrap(), Reading { generation, uptime, totals, levels, ..rest })
         };
         nodes.iter().map(reading).collect()

@@ -80,9 +80,12 @@ impl Recorder {
         membership: Membership,
         shards: Shards,
     ) -> Self {
-        let (journal, started, turn) = (Journal(store), Instant::now(), Semaphore::new(1).into());
+        let journal = Journal(store);
+        let started = Instant::now();
+        let turn = Semaphore::new(1).into();
         let recorder = Self { journal, gauges, transport, membership, shards, started, turn };
-        let (reader, journal) = (recorder.clone(), recorder.journal.clone());
+        let reader = recorder.clone();
+        let journal = recorder.journal.clone();
         recorder.transport.handle::<Read, _>(move |_, Read| {
             std::future::ready(cbor::encode(&reader.read()).expect("it holds only plain data"))
         });
@@ -92,7 +95,9 @@ impl Recorder {
     }
 
     pub(crate) async fn run(&self) -> Infallible {
-        let (mut last, mut has_gap, mut trimmed) = (None::<(Instant, Round)>, true, None);
+        let mut last = None::<(Instant, Round)>;
+        let mut has_gap = true;
+        let mut trimmed = None;
         loop {
             sleep(SAMPLE_EVERY).await;
             let (round, is_whole) = self.gather().await;
@@ -105,7 +110,8 @@ impl Recorder {
                 let since = Some(then.elapsed()).filter(|&since| since <= SAMPLE_SPAN_MAX)?;
                 reading::sample(&before, &round, since)
             });
-            let (read_at, now) = (Instant::now(), self.now());
+            let read_at = Instant::now();
+            let now = self.now();
             has_gap |= sample.is_none();
             let writing = async {
                 if let Some(sample) = &sample {
@@ -155,13 +161,15 @@ impl Recorder {
         let unavailable = |cause: &dyn std::fmt::Display| Error::Unavailable(cause.to_string());
         let turn = timeout(TURN_TIMEOUT, self.turn.clone().acquire_owned()).await;
         let turn = turn.map_err(|_| unavailable(&"the node is busy with other plans"))?;
-        let (journal, now, (done, outcome)) =
-            (self.journal.clone(), self.now(), oneshot::channel());
+        let journal = self.journal.clone();
+        let now = self.now();
+        let (done, outcome) = oneshot::channel();
         let main = async move {
             let _turn = turn;
             let _ = done.send(journal.history(now).map_err(|it| unavailable(&it)).and_then(work));
         };
-        let (name, main) = ("greenroom-plan".into(), Box::new(move || main.boxed_local()));
+        let name = "greenroom-plan".into();
+        let main = Box::new(move || main.boxed_local());
         let thread = self.gauges.actors.env().spawn_thread(name, main);
         thread.map_err(|it| unavailable(&format!("cannot start a thread: {it}")))?.join().await;
         outcome.await.map_err(|_| unavailable(&"the forecast panicked"))?

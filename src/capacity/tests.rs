@@ -86,7 +86,8 @@ fn a_running_clusters_horizons_change_only_at_their_refreshes() {
     let mut given = Assumptions::default();
     given.is_scheduled = true;
     let plan = |days| history(days, &[("load", |day| 100.0 + day * day)]).plan(&given).unwrap();
-    let (wednesday, thursday) = (plan(408), plan(409));
+    let wednesday = plan(408);
+    let thursday = plan(409);
     let dates =
         |it: &Outlook| (date(it.as_of_ms), it.next_refresh_ms.map(date).unwrap_or_default());
     let dates = wednesday.horizons.iter().map(dates).map(|(last, next)| format!("{last} {next}"));

@@ -47,7 +47,8 @@ impl From<ArchiveError> for Failure {
 }
 
 pub(super) async fn backup(Backup { file, overwrite, options }: Backup) -> Result<(), Failure> {
-    let (client, mut signals) = (Client::new(&options)?, Signals::catch()?);
+    let client = Client::new(&options)?;
+    let mut signals = Signals::catch()?;
     let mut draft =
         Draft::new(&file, overwrite).map_err(|error| match file.is_file() && !overwrite {
             true => Failure::failed(format!("{error}, or pass --overwrite")),
@@ -55,7 +56,8 @@ pub(super) async fn backup(Backup { file, overwrite, options }: Backup) -> Resul
         })?;
     let spinner = ProgressBar::new_spinner();
     let written = async {
-        let (mut download, mut bytes) = (client.download("/v1/backup").await?, 0);
+        let mut download = client.download("/v1/backup").await?;
+        let mut bytes = 0;
         while let Some(chunk) = download.next().await? {
             draft.write_all(&chunk).map_err(|error| draft.unwritable(error))?;
             bytes += chunk.len() as u64;

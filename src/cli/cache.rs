@@ -71,7 +71,8 @@ pub(super) async fn run(Arguments { command, options }: Arguments) -> Result<(),
         Command::Get { key, near } => {
             let path = path(&key) + if near { "?near=true" } else { "" };
             let answer = client.send(Method::GET, &path, None, Bytes::new()).await?;
-            let (version, value) = (version(&client, &answer)?, answer.body());
+            let version = version(&client, &answer)?;
+            let value = answer.body();
             match str::from_utf8(value) {
                 _ if !options.json => return print(value),
                 Ok(text) => json!({ "key": key, "version": version, "value": text }),

@@ -118,7 +118,8 @@ impl Client {
         let caveat = if method.is_safe() { "" } else { "; the request may have been applied" };
         let request = self.request(method, path, header, body)?;
 
-        let (address, stream) = (&self.target.address, self.connect().await?);
+        let address = &self.target.address;
+        let stream = self.connect().await?;
         let response = match timeout(self.timeout, exchange(stream, request)).await {
             Ok(Ok(response)) => Ok(response),
             Ok(Err(error)) => Err(format!(
@@ -153,8 +154,8 @@ impl Client {
     }
 
     async fn connect(&self) -> Result<Stream, Failure> {
-        let (Target { address, tls, .. }, limit) =
-            (&self.target, CONNECT_TIMEOUT.min(self.timeout));
+        let Target { address, tls, .. } = &self.target;
+        let limit = CONNECT_TIMEOUT.min(self.timeout);
         let connected = timeout(limit, TcpStream::connect(address)).await;
         let stream = connected.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| {
             let scheme = if tls.is_some() { "https" } else { "http" };

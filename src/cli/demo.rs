@@ -28,7 +28,8 @@ pub(super) struct Arguments {
 
 pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
     logs::install(LOG_FILTER);
-    let (mut signals, interrupted) = (Signals::catch()?, CancellationToken::new());
+    let mut signals = Signals::catch()?;
+    let interrupted = CancellationToken::new();
     let interrupt = interrupted.clone();
     tokio::spawn(async move {
         signals.next().await;

@@ -67,7 +67,8 @@ async fn follow(client: &Client, path: &str) -> Result<DrainStatus, Failure> {
         }
         _ => failure,
     })?;
-    let (mut unread, mut shown) = (Vec::new(), None);
+    let mut unread = Vec::new();
+    let mut shown = None;
     while unread.len() < LINE_BYTES_MAX
         && let Some(bytes) = download.next().await.map_err(|it| hinted(it, GOES_ON))?
     {

@@ -89,7 +89,8 @@ where
 /// The standard hook writes several lines, with the message as it is, and waits for their reader.
 fn log_panics() {
     std::panic::set_hook(Box::new(|panic| {
-        let (thread, trace) = (std::thread::current(), Backtrace::capture());
+        let thread = std::thread::current();
+        let trace = Backtrace::capture();
         let trace = (trace.status() == BacktraceStatus::Captured).then(|| trace.to_string());
         let place = panic.location().map_or("an unknown place".into(), ToString::to_string);
         let cause = panic.payload_as_str();
@@ -101,7 +102,8 @@ fn log_panics() {
                 "a thread panicked at {place}"
             );
         } else {
-            let (cause, trace) = (cause.unwrap_or_default(), trace.unwrap_or_default());
+            let cause = cause.unwrap_or_default();
+            let trace = trace.unwrap_or_default();
             let text = format!("a thread panicked at {place}: {cause:?}\n{trace}");
             note(Level::ERROR, "error: ", text.trim_end());
         }
@@ -145,7 +147,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Json
         event: &Event<'_>,
     ) -> fmt::Result {
         let parse = |json: &str| serde_json::from_str::<Map<_, _>>(json).unwrap_or_default();
-        let (mut fields, mut spans, mut own) = (Map::new(), Vec::new(), String::new());
+        let mut fields = Map::new();
+        let mut spans = Vec::new();
+        let mut own = String::new();
         for span in context.event_scope().into_iter().flat_map(|scope| scope.from_root()) {
             spans.push(span.name());
             if let Some(stored) = span.extensions().get::<FormattedFields<JsonFields>>() {
@@ -171,7 +175,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Json
 
 fn json_line(level: Level, target: &str, mut fields: Map<String, Value>) -> String {
     let time = humantime::format_rfc3339_micros(SystemTime::now().max(SystemTime::UNIX_EPOCH));
-    let (target, message) = (Value::from(target), fields.remove("message").unwrap_or("".into()));
+    let target = Value::from(target);
+    let message = fields.remove("message").unwrap_or("".into());
     let mut json =
         format!(r#"{{"time":"{time}","level":"{level}","target":{target},"message":{message}"#);
     for (name, value) in fields {

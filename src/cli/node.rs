@@ -114,7 +114,9 @@ async fn serve(
     }
     let own = routes.into_iter().map(|routes| routes(node.clone()));
     let router = merge(http::router(node.clone()).layer(Extension(dropped)), own.collect())?;
-    let (name, cluster, peers) = (node.name(), &node.config().cluster.name, node.address());
+    let name = node.name();
+    let cluster = &node.config().cluster.name;
+    let peers = node.address();
     let http = server.address();
     tracing::info!(node = %name, ?cluster, %peers, %http, "listening");
     let scheme = if node.config().http.tls_certificate_file.is_some() { "https" } else { "http" };

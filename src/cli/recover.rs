@@ -47,7 +47,8 @@ pub(super) async fn run(command: Command) -> Result<(), Failure> {
         }
         Command::Rebuild { files, config, yes, json } => (files, config, yes, json),
     };
-    let (config, mut archives) = (Config::load(config.as_deref())?, Vec::new());
+    let config = Config::load(config.as_deref())?;
+    let mut archives = Vec::new();
     for file in files {
         archives.push(Archive::open(file).await?);
     }

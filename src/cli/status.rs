@@ -51,7 +51,8 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
         let Look { text, json, .. } = look(&client, &arguments).await?;
         return if options.json { output::json(&json) } else { output::text(&text) };
     }
-    let (start, patience) = (Instant::now(), check.wait.unwrap_or_default());
+    let start = Instant::now();
+    let patience = check.wait.unwrap_or_default();
     let (seen, objections) = loop {
         let (seen, objections) = match look(&client, &arguments).await {
             Ok(seen) => {
@@ -85,7 +86,8 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
 }
 
 async fn look(client: &Client, arguments: &Arguments) -> Result<Look, Failure> {
-    let (window, probe) = (arguments.window.as_millis(), arguments.check.has_limits());
+    let window = arguments.window.as_millis();
+    let probe = arguments.check.has_limits();
     let path = format!("/v1/health?window={window}ms&probe={probe}");
     let (mut json, verdict, pools): (Map<String, Value>, Value, Vec<PoolStatus>) =
         tokio::try_join!(client.get("/v1/cluster"), client.get(&path), client.get("/v1/pools"))?;

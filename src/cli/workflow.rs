@@ -163,7 +163,8 @@ pub(super) async fn run(Arguments { action, options }: Arguments) -> Result<(), 
             if wait { it.wait(&which, None).await } else { Ok(()) }
         }
         Action::Signal { which, name, value, or_start, keyed } => {
-            let (value, name) = (input::or_read(value)?, escaped(&name));
+            let value = input::or_read(value)?;
+            let name = escaped(&name);
             let (route, body) = match or_start {
                 None => ("signals", value),
                 Some(input) => ("signal-with-start", signal_and_input(&value, &input)?),
@@ -249,7 +250,8 @@ impl Operator {
         let filter =
             |(name, value): (&str, Option<String>)| Some(format!("&{name}={}", escaped(&value?)));
         let filters: String = filters.into_iter().filter_map(filter).collect();
-        let (mut all, mut after) = (Vec::new(), Some(String::new()));
+        let mut all = Vec::new();
+        let mut after = Some(String::new());
         while let Some(place) = after.take_if(|_| all.len() < limit as usize) {
             let size = (limit as usize - all.len()).min(PAGE_MAX);
             let page: Value =
@@ -273,7 +275,8 @@ fn signal_and_input(signal: &[u8], input: &str) -> Result<Bytes, Failure> {
         serde_json::from_slice::<Box<RawValue>>(json)
             .map_err(|error| Failure::Usage(format!("that is no JSON: {error}")))
     };
-    let (signal, input) = (checked(signal)?, checked(input.as_bytes())?);
+    let signal = checked(signal)?;
+    let input = checked(input.as_bytes())?;
     Ok(format!(r#"{{"signal":{signal},"input":{input}}}"#).into())
 }
 

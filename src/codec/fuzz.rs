@@ -70,8 +70,10 @@ impl Target {
         let setting = |name| std::env::var(name).ok().map(|it| it.parse::<u64>().expect(name));
         let rounds = rounds * setting("FUZZ_SCALE").unwrap_or(1);
         let seed = setting("FUZZ_SEED").unwrap_or(1);
-        let (name, current) = (self.name.clone(), Arc::<Mutex<(u64, Vec<u8>)>>::default());
-        let ((sender, outcome), shown) = (mpsc::channel(), current.clone());
+        let name = self.name.clone();
+        let current = Arc::<Mutex<(u64, Vec<u8>)>>::default();
+        let (sender, outcome) = mpsc::channel();
+        let shown = current.clone();
         std::thread::spawn(move || sender.send(self.search(seed, rounds, &shown)));
         let mut seen = None;
         let problem = loop {
@@ -97,14 +99,16 @@ impl Target {
         rounds: u64,
         current: &Mutex<(u64, Vec<u8>)>,
     ) -> Result<(), String> {
-        let (mut corpus, mut random) = (self.samples.clone(), fastrand::Rng::with_seed(seed));
+        let mut corpus = self.samples.clone();
+        let mut random = fastrand::Rng::with_seed(seed);
         for sample in &corpus {
             *current.lock() = (0, sample.clone());
             if !self.attempt(sample)? {
                 return Err("refuses a sample".into());
             }
         }
-        let (samples, mut accepted) = (corpus.len(), 0);
+        let samples = corpus.len();
+        let mut accepted = 0;
         // Or the corpus would drift towards long inputs, which cost more and try nothing new.
         let kept_bytes_max = 64 + 2 * corpus.iter().map(Vec::len).max().unwrap_or_default();
         for round in 1..=rounds {

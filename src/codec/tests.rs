@@ -22,7 +22,8 @@ enum Tree {
 
 fn tree(rng: &mut Rng, depth: u8) -> Tree {
     // Shifted, so that every width of a variable-length integer occurs.
-    let (shift, length) = (rng.u32(..64), rng.usize(..40));
+    let shift = rng.u32(..64);
+    let length = rng.usize(..40);
     match rng.u8(..if depth == 0 { 4 } else { 7 }) {
         0 => Tree::Unit,
         1 => Tree::Numbers(rng.u64(..) >> shift, rng.i64(..) >> shift, rng.f64()),

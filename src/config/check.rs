@@ -72,7 +72,8 @@ impl Settings for Config {
 }
 
 fn check_architect(config: &architect::Config) -> Result<(), Invalid> {
-    let (millis, secs) = (Duration::from_millis, Duration::from_secs);
+    let millis = Duration::from_millis;
+    let secs = Duration::from_secs;
     let lists = [&config.off, &config.recommend, &config.apply];
     for (at, key) in [(1, "architect.recommend"), (2, "architect.apply")] {
         let is_named = |action: &&_| lists[..at].iter().any(|list| list.contains(action));

@@ -91,7 +91,8 @@ impl Default for ClusterConfig {
 
 impl ClusterConfig {
     pub(super) fn check(&self, listen: SocketAddr) -> Result<(), Invalid> {
-        let (millis, secs) = (Duration::from_millis, Duration::from_secs);
+        let millis = Duration::from_millis;
+        let secs = Duration::from_secs;
         label("cluster.name", &self.name)?;
         if let Some(seed) = self.seeds.iter().find(|seed| !is_host_and_port(seed)) {
             return invalid(
@@ -128,8 +129,10 @@ impl ClusterConfig {
     pub(crate) fn keyring(&self) -> Result<Keyring, Invalid> {
         let key = if self.secret.is_some() { "cluster.secret" } else { "cluster.secret_file" };
         let current = usable(key, self.secret.as_ref(), self.secret_file.as_deref())?;
-        let (in_place, in_files) = ("cluster.accepted_secrets", "cluster.accepted_secret_files");
-        let (given, files) = (&self.accepted_secrets, &self.accepted_secret_files);
+        let in_place = "cluster.accepted_secrets";
+        let in_files = "cluster.accepted_secret_files";
+        let given = &self.accepted_secrets;
+        let files = &self.accepted_secret_files;
         if given.len() + files.len() > ACCEPTED_MAX {
             let key = if given.is_empty() { in_files } else { in_place };
             let problem = format!("at most {ACCEPTED_MAX} can be accepted beside the current one");

@@ -58,7 +58,8 @@ struct Get {}
 
 impl Decide<Deposit> for Account {
     fn decide(&self, Deposit { amount }: Deposit, effects: &mut Effects<Sourced<Self>>) -> Self {
-        let (mut after, event) = (*self, Event::Deposited(amount));
+        let mut after = *self;
+        let event = Event::Deposited(amount);
         after.apply(&event);
         effects.emit(event);
         after

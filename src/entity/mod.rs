@@ -36,8 +36,8 @@ use self::{hand_over::States, unfinished_moves::UnfinishedMoves, vestibule::Vest
 use crate::{
     actor::{Failure, Reason},
     ids::{NodeName, ShardId},
-    remote::{Endpoint, Host, Kind, Remotes},
-    shard::{Format, Lease, Release, Releases, Tenant},
+    remote::{Endpoint, Kind, Remotes, ShardHost},
+    shard::{Format, Lease, LeaseHooks, Release, Releases},
 };
 
 /// A [`ShardedSpec`] with the actor's type erased, before its node runs.
@@ -51,7 +51,7 @@ pub(crate) trait Definition: Send + 'static {
 }
 
 /// The activations of one type of actor on one node.
-pub(crate) trait Species: Host {
+pub(crate) trait Species: ShardHost {
     fn name(&self) -> &Arc<str>;
 
     fn is_built_in(&self) -> bool;
@@ -72,7 +72,7 @@ pub(crate) trait Species: Host {
     /// The caller of `stop` now answers for the states. Until then, `kill` counts them as lost.
     fn mark_handed_over(&self, _shard: ShardId) {}
 
-    /// See [`Tenant::suits`].
+    /// See [`LeaseHooks::suits`].
     fn suits(&self, _shard: ShardId, _node: &NodeName, _is_leaving: bool) -> bool {
         true
     }
@@ -134,7 +134,7 @@ impl Entities {
         let sharded: Vec<_> =
             definitions.into_iter().map(|it| it.into_species(remotes, releases)).collect();
         for species in &sharded {
-            let host: Arc<dyn Host> = match species.is_built_in() {
+            let host: Arc<dyn ShardHost> = match species.is_built_in() {
                 true => species.clone(),
                 false => {
                     let need = Format::actor(species.name()).at(1);
@@ -179,7 +179,7 @@ impl Entities {
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 #[async_trait]
-impl Tenant for Entities {
+impl LeaseHooks for Entities {
     async fn open(&self, lease: &Lease) -> Result<(), Failure> {
         let kinds = self.species().map(|species| species.name().clone()).collect();
         let (found, manifest) = hand_over::take(lease, kinds).await?;
@@ -204,7 +204,8 @@ impl Tenant for Entities {
             }
             species.open(lease, states, remembered);
         }
-        let (all, lease) = (self.all.clone(), lease.clone());
+        let all = self.all.clone();
+        let lease = lease.clone();
         tokio::spawn(async move {
             while lease.during(tokio::time::sleep(SWEEP_INTERVAL)).await.is_some() {
                 all.iter().for_each(|species| species.sweep(lease.shard()));

@@ -21,7 +21,9 @@ use crate::{
     actor::{Address, Exit, Reason},
     ids::{NodeName, ShardId},
     placement,
-    remote::{Addressee, Bound, Endpoint, Gate, Host, Letter, Place, Refused, Remotes, Ticket},
+    remote::{
+        Bound, CallTarget, Endpoint, Envelope, Gate, Place, Refused, Remotes, Responder, ShardHost,
+    },
     shard::{Format, Lease, Releases, Verdict},
 };
 
@@ -113,9 +115,11 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
     }
 
     fn activate(&self, lease: &Arc<Lease>, key: &Arc<str>, state: Option<Bytes>) -> Resident<A> {
-        let (shard, term, remotes) = (lease.shard(), lease.term(), self.remotes.clone());
-        let (activation, sharded) =
-            (Activation { key: key.clone(), shard, term, remotes }, self.sharded.clone());
+        let shard = lease.shard();
+        let term = lease.term();
+        let remotes = self.remotes.clone();
+        let activation = Activation { key: key.clone(), shard, term, remotes };
+        let sharded = self.sharded.clone();
         if sharded.luggage.is_none() && state.is_some() {
             report_loss(self.name(), key, &"this release does not call `hand_over()` for its type");
             self.lost.fetch_add(1, SeqCst);
@@ -153,8 +157,10 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
 
     /// Puts an actor's state into its locker, unless a move to another scheduler has just done so.
     fn packer(&self, key: &Arc<str>, locker: &Locker) -> impl Fn(&mut A) + Send + Sync + use<A> {
-        let (key, locker) = (key.clone(), locker.clone());
-        let (sharded, remotes) = (self.sharded.clone(), self.remotes.clone());
+        let key = key.clone();
+        let locker = locker.clone();
+        let sharded = self.sharded.clone();
+        let remotes = self.remotes.clone();
         move |actor| {
             let is_empty = locker.lock().is_none();
             let Some(luggage) = sharded.luggage.as_ref().filter(|_| is_empty) else { return };
@@ -196,32 +202,32 @@ impl<A: Actor<Context = Context<A>>> Population<A> {
     /// Has `deliver` put a call into the mailbox of its activation, or answers the call.
     pub(super) fn admit(
         &self,
-        to: Addressee<'_>,
-        mut ticket: Ticket,
-        deliver: impl Fn(&Address<A>, Ticket) -> Result<(), Refused>,
+        to: CallTarget<'_>,
+        mut responder: Responder,
+        deliver: impl Fn(&Address<A>, Responder) -> Result<(), Refused>,
     ) {
         let Some(house) = self.house(to.shard).filter(|house| house.lease.term() == to.term) else {
-            return ticket.redirect();
+            return responder.redirect();
         };
         let gate: Arc<dyn Gate> =
             if to.from_within { house.back_door.clone() } else { house.lease.clone() };
         if !gate.admits() {
-            return ticket.redirect();
+            return responder.redirect();
         }
-        ticket.guard(gate.clone());
+        responder.guard(gate.clone());
         // An activation can be passivated between being found and being written to; its
         // successor is new, so a second try is enough unless the node is stopping.
         for _ in 0..2 {
             let Some(address) = self.resident(&house, &*gate, to.key) else {
-                return ticket.redirect();
+                return responder.redirect();
             };
-            match deliver(&address, ticket) {
+            match deliver(&address, responder) {
                 Ok(()) => return,
-                Err((returned, _)) if address.is_closed() => ticket = returned,
+                Err((returned, _)) if address.is_closed() => responder = returned,
                 Err((returned, reason)) => return returned.refuse(reason),
             }
         }
-        ticket.refuse(Reason::Stopped);
+        responder.refuse(Reason::Stopped);
     }
 
     /// Shuts the back door, so that no activation is started after this.
@@ -282,10 +288,10 @@ fn report_loss(kind: &str, key: &str, error: &dyn std::fmt::Display) {
     tracing::error!(kind, ?key, %error, "cannot hand over an actor's state; it is lost");
 }
 
-impl<A: Actor<Context = Context<A>>> Host for Population<A> {
-    fn deliver(&self, to: Addressee<'_>, letter: &Letter, ticket: Ticket) {
-        self.admit(to, ticket, |address, ticket| {
-            self.sharded.protocol.deliver(address, letter, ticket)
+impl<A: Actor<Context = Context<A>>> ShardHost for Population<A> {
+    fn deliver(&self, to: CallTarget<'_>, envelope: &Envelope, responder: Responder) {
+        self.admit(to, responder, |address, responder| {
+            self.sharded.protocol.deliver(address, envelope, responder)
         });
     }
 
@@ -354,7 +360,8 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
         }
         let is_wedged = !residents.is_empty() && self.remotes.actors().wedged_for() >= WEDGED_AFTER;
         let limit = if is_wedged { Duration::ZERO } else { limit };
-        let (kind, releases) = (self.name().clone(), self.releases.clone());
+        let kind = self.name().clone();
+        let releases = self.releases.clone();
         Box::pin(async move {
             let deadline = Instant::now() + limit;
             let all_stopped = async {
@@ -428,7 +435,9 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
 
     fn sweep(&self, shard: ShardId) {
         let Some(house) = self.house(shard) else { return };
-        let (now, mut idle, mut ended) = (Instant::now(), Vec::new(), Vec::new());
+        let now = Instant::now();
+        let mut idle = Vec::new();
+        let mut ended = Vec::new();
         let mut inside = house.inside.lock();
         if !house.lease.is_serving() {
             return;
@@ -473,7 +482,8 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
         let limit = if self.is_built_in() { SHED_BUILT_IN_AFTER } else { limit / SHED_DIVISOR };
         let mut houses: Vec<_> = self.houses.iter().map(|house| house.clone()).collect();
         houses.sort_by_key(|house| house.lease.shard());
-        let (now, mut count) = (Instant::now(), 0);
+        let now = Instant::now();
+        let mut count = 0;
         for house in houses {
             let inside = house.inside.lock();
             let idle = inside.residents.iter().filter(|(key, it)| {
@@ -490,8 +500,8 @@ impl<A: Actor<Context = Context<A>>> Species for Population<A> {
     fn add_load(&self, loads: &mut BTreeMap<ShardId, Load>) {
         let houses: Vec<_> = self.houses.iter().map(|house| house.clone()).collect();
         for house in houses {
-            let (inside, load) =
-                (house.inside.lock(), loads.entry(house.lease.shard()).or_default());
+            let inside = house.inside.lock();
+            let load = loads.entry(house.lease.shard()).or_default();
             load.actors += inside.residents.len();
             load.messages += inside.messages;
         }

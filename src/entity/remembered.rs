@@ -16,7 +16,8 @@ const VERSION: &[u8] = &[1];
 
 /// Does not wait for the commit. Returns false if the log has no room for it now.
 pub(super) fn set(lease: &Lease, kind: &str, key: &str, is_remembered: bool) -> bool {
-    let (key, mut writes) = ([&kind_prefix(kind), key.as_bytes()].concat(), Writes::default());
+    let key = [&kind_prefix(kind), key.as_bytes()].concat();
+    let mut writes = Writes::default();
     match is_remembered {
         true => writes.put(Table::Remembered, &key, Bytes::from_static(VERSION)),
         false => writes.delete(Table::Remembered, &key),

@@ -57,7 +57,8 @@ impl UnfinishedMoves {
     /// The lease is over. If its states are not resumed in time, and no other leader knows of them,
     /// they are given to `count_lost`.
     pub(super) fn close(&self, lease: &Lease, count_lost: impl FnOnce(&States) + Send + 'static) {
-        let (shard, term) = (lease.shard(), lease.term());
+        let shard = lease.shard();
+        let term = lease.term();
         let Some(kept) =
             self.0.lock().get(&shard).filter(|it| it.term == term).map(|it| it.kept.clone())
         else {

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use crate::{
     actor::{Exit, Reason},
     ids::{ShardId, Term},
-    remote::{Addressee, Host, Letter, Ticket},
+    remote::{CallTarget, Envelope, Responder, ShardHost},
     shard::{Need, Releases, Verdict},
     trace,
 };
@@ -26,7 +26,7 @@ use crate::{
 const WAITING_MAX: usize = 262_144;
 
 pub(super) struct Vestibule {
-    host: Arc<dyn Host>,
+    host: Arc<dyn ShardHost>,
     releases: Releases,
     need: Need,
     /// Set only while nothing waits, so that no call overtakes another.
@@ -41,25 +41,26 @@ struct Waiting {
     term: Term,
     key: Box<str>,
     from_within: bool,
-    letter: Letter,
-    ticket: Ticket,
+    envelope: Envelope,
+    responder: Responder,
 }
 
 impl Vestibule {
-    pub(super) fn before(host: Arc<dyn Host>, releases: Releases, need: Need) -> Arc<Self> {
+    pub(super) fn before(host: Arc<dyn ShardHost>, releases: Releases, need: Need) -> Arc<Self> {
         let (is_open, waiting) = Default::default();
         Arc::new_cyclic(|this| Self { host, releases, need, is_open, waiting, this: this.clone() })
     }
 
     fn release(&self, outcome: &Result<(), Reason>) {
-        while let Some(Waiting { shard, term, key, from_within, letter, ticket }) = self.next() {
-            let to = Addressee { shard, term, key: &key, from_within };
+        while let Some(Waiting { shard, term, key, from_within, envelope, responder }) = self.next()
+        {
+            let to = CallTarget { shard, term, key: &key, from_within };
             match outcome {
                 Ok(()) => {
-                    let deliver = || self.host.deliver(to, &letter, ticket);
-                    trace::as_sender(letter.trace.as_ref(), deliver);
+                    let deliver = || self.host.deliver(to, &envelope, responder);
+                    trace::as_sender(envelope.trace.as_ref(), deliver);
                 }
-                Err(reason) => ticket.refuse(reason.clone()),
+                Err(reason) => responder.refuse(reason.clone()),
             }
         }
     }
@@ -71,10 +72,10 @@ impl Vestibule {
     }
 }
 
-impl Host for Vestibule {
-    fn deliver(&self, to: Addressee<'_>, letter: &Letter, ticket: Ticket) {
+impl ShardHost for Vestibule {
+    fn deliver(&self, to: CallTarget<'_>, envelope: &Envelope, responder: Responder) {
         if self.is_open.load(Acquire) {
-            return self.host.deliver(to, letter, ticket);
+            return self.host.deliver(to, envelope, responder);
         }
         let mut waiting = self.waiting.lock();
         let verdict = match &*waiting {
@@ -86,16 +87,18 @@ impl Host for Vestibule {
             Verdict::Open => {
                 self.is_open.store(true, Release);
                 drop(waiting);
-                self.host.deliver(to, letter, ticket);
+                self.host.deliver(to, envelope, responder);
             }
             Verdict::Shut(reason) => {
                 drop(waiting);
-                ticket.refuse(reason);
+                responder.refuse(reason);
             }
             Verdict::Pending => {
-                let Addressee { shard, term, key, from_within } = to;
-                let (key, letter, is_first) = (key.into(), letter.clone(), waiting.is_none());
-                let call = Waiting { shard, term, key, from_within, letter, ticket };
+                let CallTarget { shard, term, key, from_within } = to;
+                let key = key.into();
+                let envelope = envelope.clone();
+                let is_first = waiting.is_none();
+                let call = Waiting { shard, term, key, from_within, envelope, responder };
                 waiting.get_or_insert_default().push_back(call);
                 drop(waiting);
                 if let Some(this) = self.this.upgrade().filter(|_| is_first) {

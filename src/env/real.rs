@@ -184,7 +184,8 @@ mod tests {
             return eprintln!("skipped: this machine has no IPv6");
         };
         let peer = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-        let (udp, address) = (Udp { socket, is_ipv6: true }, peer.local_addr().unwrap());
+        let udp = Udp { socket, is_ipv6: true };
+        let address = peer.local_addr().unwrap();
         udp.send_to(b"ping", address).await.unwrap();
         let (_, from) = peer.recv_from(&mut [0; 8]).await.unwrap();
         peer.send_to(b"pong", from).await.unwrap();
@@ -201,7 +202,8 @@ mod tests {
 
     #[test]
     fn loopback_is_among_the_own_addresses_and_is_reached_from_itself() {
-        let (real, loopback) = (Real::new(), IpAddr::from(Ipv4Addr::LOCALHOST));
+        let real = Real::new();
+        let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
         let peer = std::net::UdpSocket::bind((loopback, 0)).unwrap();
         assert!(real.own_addresses().unwrap().contains(&loopback));
         assert_eq!(real.source_towards(peer.local_addr().unwrap()), Some(loopback));

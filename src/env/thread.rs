@@ -76,7 +76,8 @@ impl Thread {
 fn run(runtime: Runtime, main: ThreadMain) {
     let system = System::with_tokio_rt(|| runtime);
     let relay = Arc::<Relay>::default();
-    let (hub, waker) = (Arc::clone(&relay), Waker::from(Arc::clone(&relay)));
+    let hub = Arc::clone(&relay);
+    let waker = Waker::from(Arc::clone(&relay));
     // The panic hook reports a panic, and whoever waits for `main` notices it.
     let mut main = AssertUnwindSafe(main()).catch_unwind();
     let _ = system.block_on(poll_fn(move |cx| {
@@ -109,7 +110,8 @@ impl Wake for Relay {
 }
 
 fn metered_runtime(meter: &Arc<Meter>) -> io::Result<Runtime> {
-    let (parked, unparked) = (Arc::clone(meter), Arc::clone(meter));
+    let parked = Arc::clone(meter);
+    let unparked = Arc::clone(meter);
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .on_thread_park(move || parked.rest())

@@ -173,7 +173,8 @@ mod tests {
     fn a_node_that_was_opened_on_purpose_takes_any_name_but_no_foreign_page() {
         let listen = ([0, 0, 0, 0], 8101).into();
         let mut config = HttpConfig { listen, allow_insecure: true, ..HttpConfig::default() };
-        let (host, origin) = (("host", "b.example:8101"), ("origin", "http://other.example"));
+        let host = ("host", "b.example:8101");
+        let origin = ("origin", "http://other.example");
         assert_eq!([status(&config, &[host]), status(&config, &[host, origin])], [200, 403]);
         config.allowed_hosts = vec!["a.example".into()];
         assert_eq!(status(&config, &[host]), 403);

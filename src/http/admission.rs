@@ -53,7 +53,8 @@ pub(super) async fn admit(
     request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    let (class, is_read) = (Class::of(&request), request.method().is_safe());
+    let class = Class::of(&request);
+    let is_read = request.method().is_safe();
     if class != Class::Watch
         && let Some(rate) = &admission.rate
         && !rate.allows(Instant::now())

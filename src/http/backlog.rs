@@ -76,14 +76,16 @@ impl Backlogs {
             return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", detail));
         }
         backlog.calls += 1;
-        let (entered, answered_before) = (Instant::now(), backlog.answered);
+        let entered = Instant::now();
+        let answered_before = backlog.answered;
         Ok(Place { backlogs: self.clone(), target, entered, answered_before })
     }
 }
 
 impl Place {
     pub(super) fn leave(self, is_answered: bool) {
-        let (took, deadline) = (self.entered.elapsed(), self.backlogs.deadline);
+        let took = self.entered.elapsed();
+        let deadline = self.backlogs.deadline;
         let mut all = self.backlogs.by_target.lock();
         let Some(backlog) = all.get_mut(&self.target) else { return };
         if is_answered {
@@ -133,8 +135,10 @@ mod tests {
     /// Offers a minute of calls, `gap` apart, to workers that can do 20 a second. Returns how many
     /// were answered in time, and how many were refused.
     async fn offer(gap: Duration) -> (usize, usize) {
-        let (backlogs, workers) = (Arc::new(Backlogs::new(DEADLINE)), Arc::new(Semaphore::new(4)));
-        let (mut calls, mut refused) = (JoinSet::new(), 0);
+        let backlogs = Arc::new(Backlogs::new(DEADLINE));
+        let workers = Arc::new(Semaphore::new(4));
+        let mut calls = JoinSet::new();
+        let mut refused = 0;
         for _ in 0..60_000 / gap.as_millis() {
             sleep(gap).await;
             let Ok(place) = backlogs.enter(Target::Pool("jobs".into())) else {
@@ -170,7 +174,8 @@ mod tests {
         for (others, room) in [(0, 15), (1000, 499)] {
             let backlogs = Arc::new(Backlogs::new(DEADLINE));
             let enter = || backlogs.enter(Target::Type("counter".into()));
-            let (stuck, _under_way) = (enter().unwrap(), enter().unwrap());
+            let stuck = enter().unwrap();
+            let _under_way = enter().unwrap();
             (0..others).for_each(|_| enter().unwrap().leave(true));
             sleep(DEADLINE).await;
             stuck.leave(false);

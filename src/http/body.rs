@@ -53,7 +53,8 @@ struct Counted<T> {
 impl Bodies {
     pub(super) fn new(config: &HttpConfig) -> Self {
         let size = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
-        let (each_max, total_max) = (size(config.body_limit), size(config.body_memory_limit));
+        let each_max = size(config.body_limit);
+        let total_max = size(config.body_memory_limit);
         Self { each_max, total_max, total: Arc::default() }
     }
 
@@ -81,7 +82,8 @@ impl Bodies {
     /// Memory is taken as bytes arrive, so a client cannot hold any by only announcing them.
     async fn collect(&self, body: &mut Body) -> Result<Bytes, Problem> {
         let announced = body.size_hint().exact().and_then(|it| usize::try_from(it).ok());
-        let (mut whole, mut share) = (Vec::<u8>::new(), self.share());
+        let mut whole = Vec::<u8>::new();
+        let mut share = self.share();
         while let Some(frame) = body.frame().await {
             let frame = frame.map_err(|error| Problem::bad_request("bad_body", error))?;
             let data = frame.into_data().unwrap_or_default();
@@ -107,7 +109,8 @@ impl Bodies {
         let size = answer.body().size_hint().exact().and_then(|it| usize::try_from(it).ok());
         let Some(size) = size.filter(|&size| size > SMALL_BYTES) else { return Ok(answer) };
         // One that is larger than the whole limit can still be had alone.
-        let (mut share, total_max) = (self.share(), self.total_max.max(size));
+        let mut share = self.share();
+        let total_max = self.total_max.max(size);
         if !share.grow_to(size, if is_read { total_max } else { usize::MAX }) {
             return Err(out_of_memory());
         }
@@ -223,7 +226,8 @@ mod tests {
 
     #[tokio::test]
     async fn requests_and_answers_share_the_memory_until_they_are_dropped() {
-        let (bodies, large) = (bodies(), || Body::from(vec![0_u8; LIMIT]));
+        let bodies = bodies();
+        let large = || Body::from(vec![0_u8; LIMIT]);
         let request = bodies.read(Request::new(large())).await.unwrap();
         let answer = bodies.hold(Response::new(large()), true).await.unwrap();
         assert_eq!(status(&bodies, large()).await, 503);

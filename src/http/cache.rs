@@ -93,7 +93,8 @@ pub(super) async fn put(
     value: Bytes,
 ) -> Result<Response, Problem> {
     // The cache counts a value's length, so it must not keep a larger buffer alive.
-    let (value, ttl) = (Bytes::copy_from_slice(&value), options.ttl()?);
+    let value = Bytes::copy_from_slice(&value);
+    let ttl = options.ttl()?;
     let version = match conditions.are_absent() {
         true => node.cache().set(&key, value, ttl).await?,
         false => set_if(node.cache(), &key, value, ttl, &conditions).await?,

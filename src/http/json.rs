@@ -44,7 +44,9 @@ pub(super) fn unfit(why: impl ToString) -> Problem {
 
 /// serde_json counts no levels in what it skips, such as an unknown field.
 fn is_too_deep(json: &[u8]) -> bool {
-    let (mut depth, mut is_text, mut bytes) = (0_usize, false, json.iter());
+    let mut depth = 0_usize;
+    let mut is_text = false;
+    let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {
         match (byte, is_text) {
             (b'"', _) => is_text = !is_text,

@@ -73,7 +73,8 @@ use crate::node::Node;
 /// wherever it is mounted. Routes that an application adds to it get neither. Without a token it
 /// authenticates nobody, so serve it on loopback only.
 pub fn router(node: Node) -> Router {
-    let (config, requests) = (&node.config().http, Requests::new(&node));
+    let config = &node.config().http;
+    let requests = Requests::new(&node);
     let guarded = guarded_routes(&node, &requests)
         .method_not_allowed_fallback(wrong_method)
         .fallback(no_route)

@@ -168,8 +168,10 @@ async fn accept(
     router: Router,
     stop: impl Future<Output = ()>,
 ) {
-    let (mut stop, stopping) = (pin!(stop), CancellationToken::new());
-    let (mut connections, mut surplus) = (JoinSet::new(), JoinSet::new());
+    let mut stop = pin!(stop);
+    let stopping = CancellationToken::new();
+    let mut connections = JoinSet::new();
+    let mut surplus = JoinSet::new();
     let surplus_max = SURPLUS_MAX.min(files::unadmitted_max());
     let evict = Arc::new(Notify::new());
     // However many files the rest of the process has open, a few clients are served.

@@ -73,7 +73,8 @@ pub(super) fn payload(body: &[u8]) -> Answer<Payload> {
 /// serde reads a struct of optional fields only from `{}`, and a unit only from `null`.
 fn input(target: &Target, body: &[u8]) -> Answer<Payload> {
     let json = json::checked(body, b"{}")?;
-    let (given, unit) = (Payload::of_json(json)?, Payload::of_json(b"null")?);
+    let given = Payload::of_json(json)?;
+    let unit = Payload::of_json(b"null")?;
     match target.check_input(&given) {
         Ok(()) => Ok(given),
         Err(_) if json == b"{}" && target.check_input(&unit).is_ok() => Ok(unit),

@@ -59,8 +59,11 @@ impl<J> Queue<J> {
         limit: usize,
         decode: Decode<T>,
     ) -> Result<Vec<DeadJob<T>>, Error> {
-        let (line, mut from) = (&self.line, after.map_or(JobId::FIRST, JobId::next));
-        let (shards, mut found, mut bytes) = (line.shards().await?, Vec::new(), 0);
+        let line = &self.line;
+        let mut from = after.map_or(JobId::FIRST, JobId::next);
+        let shards = line.shards().await?;
+        let mut found = Vec::new();
+        let mut bytes = 0;
         while found.len() < limit && bytes < PAGE_BYTES && from.shard().0 < shards {
             let page =
                 line.ask(from.shard(), ListDead { from, limit: limit - found.len() }).await?;
@@ -128,7 +131,8 @@ impl Line {
 
     /// Goes by id, so a job that dies again meanwhile is not met twice.
     async fn sweep(&self, shard: ShardId, fate: Fate) -> Result<u64, Error> {
-        let (mut total, mut next) = (0, Some(JobId::FIRST));
+        let mut total = 0;
+        let mut next = Some(JobId::FIRST);
         while let Some(from) = next {
             let (jobs, rest) = self.ask(shard, Dispose { from, to: JobId::LAST, fate }).await?;
             (total, next) = (total + jobs, rest);

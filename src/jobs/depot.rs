@@ -26,7 +26,7 @@ use crate::{
     codec::cbor,
     entity::{Annex, Lodger, Receipt},
     ids::ShardId,
-    remote::{Addressee, Host, Letter, Remotes, Ticket},
+    remote::{CallTarget, Envelope, Remotes, Responder, ShardHost},
     shard::{Format, Lease, Table},
 };
 
@@ -51,13 +51,13 @@ pub(super) struct Common {
 }
 
 struct Call {
-    letter: Letter,
-    ticket: Option<Ticket>,
+    envelope: Envelope,
+    responder: Option<Responder>,
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if let Some(untaken) = self.ticket.take() {
+        if let Some(untaken) = self.responder.take() {
             untaken.refuse(Reason::Stopped);
         }
     }
@@ -69,14 +69,14 @@ impl Depots {
     }
 }
 
-impl Host for Depots {
-    fn deliver(&self, to: Addressee<'_>, letter: &Letter, mut ticket: Ticket) {
+impl ShardHost for Depots {
+    fn deliver(&self, to: CallTarget<'_>, envelope: &Envelope, mut responder: Responder) {
         let depot = self.open.get(&to.shard).map(|depot| depot.clone());
         let Some((lease, calls)) = depot.filter(|(lease, _)| lease.term() == to.term) else {
-            return ticket.redirect();
+            return responder.redirect();
         };
-        ticket.guard(lease);
-        let _ = calls.send(Call { letter: letter.clone(), ticket: Some(ticket) });
+        responder.guard(lease);
+        let _ = calls.send(Call { envelope: envelope.clone(), responder: Some(responder) });
     }
 
     fn watch(&self, _: ShardId, _: &str) -> Option<BoxFuture<'static, Exit>> {
@@ -90,7 +90,8 @@ impl Lodger for Depots {
     }
 
     fn open(&self, annex: Annex) -> BoxFuture<'static, ()> {
-        let (lease, (sender, calls)) = (annex.lease().clone(), mpsc::unbounded_channel());
+        let lease = annex.lease().clone();
+        let (sender, calls) = mpsc::unbounded_channel();
         self.open.insert(lease.shard(), (Arc::new(lease), sender));
         let mut news = self.common.crew.clone();
         let crew = news.borrow_and_update().clone();
@@ -147,7 +148,8 @@ impl Shelf {
             && *reason != Reason::KeyReused
         {
             if annex.lease().is_held() {
-                let (queue, shard) = (&*self.terms.name, annex.lease().shard());
+                let queue = &*self.terms.name;
+                let shard = annex.lease().shard();
                 tracing::error!(queue, %shard, %reason, "a queue cannot go on; its jobs are kept");
             }
             annex.discard();
@@ -216,7 +218,8 @@ impl Depot {
             };
             let now = Instant::now();
             for taker in partition.due_rings(crew, now) {
-                let (shard, backlog) = (annex.lease().shard(), partition.backlog());
+                let shard = annex.lease().shard();
+                let backlog = partition.backlog();
                 let ring = Ring { to: taker.node.clone(), queue: queue.clone(), shard, backlog };
                 rings.push(common.ring(ring, taker, crew));
             }
@@ -228,54 +231,55 @@ impl Depot {
     }
 
     async fn serve(&mut self, mut call: Call) {
-        if !call.ticket.as_mut().is_some_and(Ticket::begin) {
+        if !call.responder.as_mut().is_some_and(Responder::begin) {
             return;
         }
         // If the lease ends meanwhile, nothing was submitted, and the call follows the shard.
-        let reply = self.answer(&call.letter).await;
-        if let Some(ticket) = call.ticket.take() {
-            self.annex.reply(ticket, reply);
+        let reply = self.answer(&call.envelope).await;
+        if let Some(responder) = call.responder.take() {
+            self.annex.reply(responder, reply);
         }
     }
 
-    async fn answer(&mut self, letter: &Letter) -> Result<Bytes, Reason> {
+    async fn answer(&mut self, envelope: &Envelope) -> Result<Bytes, Reason> {
         let crew = self.crew.clone();
-        match &*letter.name {
+        match &*envelope.name {
             Put::NAME => {
-                let For::<Put> { queue, order } = decode(letter)?;
+                let For::<Put> { queue, order } = decode(envelope)?;
                 // The same job may come again under its key with another delay.
-                let job = Letter { body: order.body.clone(), ..letter.clone() };
+                let job = Envelope { body: order.body.clone(), ..envelope.clone() };
                 let receipt = Receipt::of(&job, FRONT, &queue);
                 // Its sender will try another shard, so an attempt still on its way must be refused
                 // too. Under the caller's key, the job may be accepted later.
                 let is_final =
-                    letter.request.as_ref().is_some_and(|it| it.is_repeat && it.key.is_none());
+                    envelope.request.as_ref().is_some_and(|it| it.is_repeat && it.key.is_none());
                 let put = |it: &mut Partition, annex: &mut Annex| it.put(annex, order);
                 self.once(&queue, receipt, put, |is_accepted| *is_accepted || is_final).await
             }
             Visit::NAME => {
-                let For::<Visit> { queue, order } = decode(letter)?;
+                let For::<Visit> { queue, order } = decode(envelope)?;
                 self.once(&queue, None, |it, annex| it.visit(annex, &crew, order), |_| false).await
             }
             Count::NAME => {
-                let For::<Count> { queue, .. } = decode(letter)?;
+                let For::<Count> { queue, .. } = decode(envelope)?;
                 self.once(&queue, None, |it, annex| it.status(annex), |_| false).await
             }
             ListDead::NAME => {
-                let For::<ListDead> { queue, order } = decode(letter)?;
+                let For::<ListDead> { queue, order } = decode(envelope)?;
                 self.once(&queue, None, |it, annex| it.list_dead(annex, order), |_| false).await
             }
             Adjust::NAME => {
-                let For::<Adjust> { queue, order } = decode(letter)?;
+                let For::<Adjust> { queue, order } = decode(envelope)?;
                 let adjust = |it: &mut Partition, _: &mut Annex| {
                     it.adjust(order);
                     Ok(())
                 };
-                self.once(&queue, Receipt::of(letter, FRONT, &queue), adjust, |()| true).await
+                self.once(&queue, Receipt::of(envelope, FRONT, &queue), adjust, |()| true).await
             }
             Dispose::NAME => {
-                let For::<Dispose> { queue, order } = decode(letter)?;
-                let (receipt, is_repeat) = (Receipt::of(letter, FRONT, &queue), letter.is_repeat());
+                let For::<Dispose> { queue, order } = decode(envelope)?;
+                let receipt = Receipt::of(envelope, FRONT, &queue);
+                let is_repeat = envelope.is_repeat();
                 let dispose = |it: &mut Partition, annex: &mut Annex| it.dispose(annex, order);
                 self.once(&queue, receipt, dispose, |(jobs, _)| *jobs > 0 || is_repeat).await
             }
@@ -324,13 +328,14 @@ impl Common {
         let mut others: Vec<_> = crew.able(None).map(|it| it.node).collect();
         others.retain(|node| *node != ring.to && node != self.remotes.node());
         let relay = others.get((env.random() % others.len().max(1) as u64) as usize).cloned();
-        let (ringer, queue) = (self.ringer.clone(), ring.queue.clone());
+        let ringer = self.ringer.clone();
+        let queue = ring.queue.clone();
         async move { (!ringer.ring(ring, relay).await).then_some((queue, taker)) }.boxed()
     }
 }
 
-fn decode<M: DeserializeOwned>(letter: &Letter) -> Result<For<M>, Reason> {
-    Ok(cbor::decode(&letter.body)?)
+fn decode<M: DeserializeOwned>(envelope: &Envelope) -> Result<For<M>, Reason> {
+    Ok(cbor::decode(&envelope.body)?)
 }
 
 /// Never resolves without a time.

@@ -132,7 +132,8 @@ impl Feeder {
         mut events: mpsc::UnboundedReceiver<Event>,
         releases: Releases,
     ) -> Infallible {
-        let (mut visits, mut heard) = (Visits::new(), Vec::new());
+        let mut visits = Visits::new();
+        let mut heard = Vec::new();
         loop {
             let wake_at = self.act(&mut visits, Instant::now());
             tokio::select! {
@@ -184,7 +185,8 @@ impl Feeder {
         };
         source.answered(backlog);
         for grant in granted {
-            let (token, deadline) = (Token(grant.id, number), now + self.terms.timeout);
+            let token = Token(grant.id, number);
+            let deadline = now + self.terms.timeout;
             let Some(worker) = self.free.pop_front() else {
                 source.reports.push_back((token, Outcome::Released));
                 continue;
@@ -225,7 +227,8 @@ impl Feeder {
         let quiet_until =
             running.pulse.as_ref().zip(running.silence).map(|(it, span)| it.last_beat() + span);
         let next = quiet_until.map_or(running.ends_at, |time| time.min(running.ends_at));
-        let (is_silent, is_hosted) = (next < running.ends_at, running.pulse.is_some());
+        let is_silent = next < running.ends_at;
+        let is_hosted = running.pulse.is_some();
         let before = std::mem::replace(&mut running.deadline, next);
         self.deadlines.remove(&(before, token));
         if next > now {
@@ -313,7 +316,8 @@ impl Feeder {
                 (free, self.next_source) = (free - want, ShardId(shard.0 + 1));
             }
             self.visits += 1;
-            let (number, queue) = (self.visits, self.terms.name.clone());
+            let number = self.visits;
+            let queue = self.terms.name.clone();
             let visit = Visit { taker: self.me.clone(), number, reports, held, want: want + spare };
             let asked = match self.terms.hosted_as.clone() {
                 Some(queue) => {

@@ -100,16 +100,19 @@ impl Partition {
         shards: u16,
         env: SharedEnv,
     ) -> Result<Self, Failure> {
-        let (keys, now) = (Keys::of(&terms.name), Instant::now());
+        let keys = Keys::of(&terms.name);
+        let now = Instant::now();
         let tally: Tally = annex.get(&keys.tally())?.unwrap_or_default();
-        let (from, to) = (keys.claim(JobId::FIRST), keys.claim(JobId::LAST));
+        let from = keys.claim(JobId::FIRST);
+        let to = keys.claim(JobId::LAST);
         let mut hands = BTreeMap::new();
         for (_, Claim { job, taker, visit }) in annex.range(&from, &to, tally.running as usize)? {
             let hand = hands.entry(taker).or_insert_with(|| Hand::new(now + terms.lease));
             hand.claims.insert(job.id, (job, visit));
             hand.last_visit = hand.last_visit.max(visit);
         }
-        let (anchor, mut bell) = ((now, tally.time), Bell::default());
+        let anchor = (now, tally.time);
+        let mut bell = Bell::default();
         bell.announce(tally.ready());
         let summoned = BTreeSet::new();
         Ok(Self { terms, keys, shards, env, tally, saved: tally, hands, anchor, bell, summoned })
@@ -180,7 +183,8 @@ impl Partition {
         annex: &mut Annex,
         crew: &Crew,
     ) -> Result<Option<Instant>, Failure> {
-        let (first_end, now) = (self.first_end(crew), Instant::now());
+        let first_end = self.first_end(crew);
+        let now = Instant::now();
         let is_own = self.terms.hosted_as.is_none();
         if let Some((_, taker, how)) = first_end.as_ref().filter(|(at, ..)| is_own && *at <= now) {
             for token in self.tokens(taker).take(STEP_MAX).collect::<Vec<_>>() {
@@ -254,7 +258,8 @@ impl Partition {
         annex: &Annex,
         ListDead { from, limit }: ListDead,
     ) -> Result<Vec<(Death, Bytes)>, Failure> {
-        let (mut page, mut bytes) = (Vec::new(), 0);
+        let mut page = Vec::new();
+        let mut bytes = 0;
         for death in self.deaths(annex, from, JobId::LAST, limit)? {
             let body = self.body(annex, death.id)?;
             bytes += body.len();
@@ -290,7 +295,8 @@ impl Partition {
         visit: u64,
         want: usize,
     ) -> Result<Vec<Grant>, Failure> {
-        let (mut granted, mut bytes) = (Vec::new(), 0);
+        let mut granted = Vec::new();
+        let mut bytes = 0;
         for _ in 0..STEP_MAX {
             if granted.len() >= want || bytes >= REPLY_BYTES || self.backlog() == 0 {
                 break;
@@ -392,8 +398,8 @@ impl Partition {
         let Some(first) = self.tally.next_due else { return Ok(None) };
         let time = self.time();
         if first <= time {
-            let (from, to) =
-                (self.keys.delayed(first, JobId::FIRST), self.keys.delayed(time + 1, JobId::FIRST));
+            let from = self.keys.delayed(first, JobId::FIRST);
+            let to = self.keys.delayed(time + 1, JobId::FIRST);
             let due = annex.range::<Delayed>(&from, &to, STEP_MAX)?;
             let rest = due.last().map_or(to, |(last, _)| after(last));
             for (key, Delayed { job, .. }) in due {
@@ -416,7 +422,8 @@ impl Partition {
     /// The cluster's time, except that it runs on steadily if that goes back while a job is delayed.
     /// So retries that were scheduled while it was ahead are not held up.
     fn time(&mut self) -> u64 {
-        let (now, cluster_time) = (Instant::now(), self.cluster_time());
+        let now = Instant::now();
+        let cluster_time = self.cluster_time();
         let steady = self.anchor.1 + (now - self.anchor.0).as_millis() as u64;
         if steady > cluster_time && self.tally.next_due.is_some() {
             return steady;
@@ -444,7 +451,8 @@ impl Partition {
         to: JobId,
         limit: usize,
     ) -> Result<Vec<Death>, Failure> {
-        let (from, to) = (self.keys.dead(from), after(&self.keys.dead(to)));
+        let from = self.keys.dead(from);
+        let to = after(&self.keys.dead(to));
         let limit = limit.min(STEP_MAX).min(self.tally.dead as usize);
         Ok(annex.range(&from, &to, limit)?.into_iter().map(|(_, death)| death).collect())
     }

@@ -104,9 +104,11 @@ impl<J: Serialize + DeserializeOwned + 'static> Queue<J> {
         &self,
         handler: impl AsyncFn(J, Attempt) -> Result<(), JobError> + Send + Sync + 'static,
     ) -> Result<(), Error> {
-        let (handler, remotes) = (Arc::new(handler), self.line.remotes.clone());
+        let handler = Arc::new(handler);
+        let remotes = self.line.remotes.clone();
         let run: Run = Arc::new(move |body: Bytes, attempt: Attempt, _| {
-            let (handler, job) = (handler.clone(), remotes.scope(|| value::decode::<J>(&body)));
+            let handler = handler.clone();
+            let job = remotes.scope(|| value::decode::<J>(&body));
             // It is retried, since a node with newer code may be able to read it.
             let job = job.map_err(|why| JobError::retryable(format!("cannot read the job: {why}")));
             let ended = async move { handler(job?, attempt).await };
@@ -203,7 +205,8 @@ impl Enqueue {
 
     async fn offer(&self, body: &Bytes) -> Result<JobId, Error> {
         let Self { line, key, delay, .. } = self;
-        let (queue, limit) = (&line.terms.name, line.terms.job_bytes);
+        let queue = &line.terms.name;
+        let limit = line.terms.job_bytes;
         if body.len() > limit {
             return Err(Error::TooLarge { queue: queue.to_string(), bytes: body.len(), limit });
         }

@@ -71,10 +71,12 @@ impl Queues {
         let crew = watch::Sender::new(Arc::new(Crew::of(&membership.view())));
         let identity = transport.identity();
         let me = Taker { node: identity.name.clone(), generation: identity.generation };
-        let (mut lines, mut feeders) = (BTreeMap::new(), Vec::new());
+        let mut lines = BTreeMap::new();
+        let mut feeders = Vec::new();
         for terms in &all {
             let (sender, events) = mpsc::unbounded_channel();
-            let (terms, remotes) = (terms.clone(), remotes.clone());
+            let terms = terms.clone();
+            let remotes = remotes.clone();
             let feeder = Feeder::new(
                 terms.clone(),
                 remotes.clone(),

@@ -143,7 +143,8 @@ impl AsyncHandler<Turn> for Worker {
         let _ = self.feeder.send(Event::Free(free));
         let Ok(mut assignment) = assigned.await else { return };
         let Grant { id, attempt, .. } = assignment.grant;
-        let (body, pulse) = (std::mem::take(&mut assignment.grant.body), assignment.pulse.take());
+        let body = std::mem::take(&mut assignment.grant.body);
+        let pulse = assignment.pulse.take();
         // Decoding runs the application's code too, so a panic in it must cost an attempt.
         let running =
             AssertUnwindSafe(async { (self.run)(body, Attempt::new(id, attempt), pulse).await });
@@ -189,7 +190,8 @@ mod tests {
             assert!(Pools::new(&actors).spawn(spec).await.unwrap().try_tell(Turn).is_ok());
 
             let Some(Event::Free(free)) = events.recv().await else { panic!("it asks first") };
-            let (id, (_leash, cancelled)) = (JobId::FIRST, oneshot::channel());
+            let id = JobId::FIRST;
+            let (_leash, cancelled) = oneshot::channel();
             let grant = Grant { id, attempt: 1, body: Bytes::new() };
             assert!(
                 free.send(Assignment::new(Token(id, 1), grant, None, cancelled, feeder)).is_ok()

@@ -56,9 +56,12 @@ impl News {
 impl Hosting {
     /// Call it on the node's thread.
     pub(crate) fn yard(&self) -> (Yard, News) {
-        let (mut news, missed) = (self.0.crew.clone(), Arc::<Missed>::default());
+        let mut news = self.0.crew.clone();
+        let missed = Arc::<Missed>::default();
         let crew = news.borrow_and_update().clone();
-        let (common, runtime, partitions) = (self.0.clone(), Handle::current(), BTreeMap::new());
+        let common = self.0.clone();
+        let runtime = Handle::current();
+        let partitions = BTreeMap::new();
         (Yard { common, runtime, missed: missed.clone(), crew, partitions }, News(news, missed))
     }
 }
@@ -66,8 +69,10 @@ impl Hosting {
 impl Yard {
     /// Another for the same lease, which has yet to be loaded.
     pub(crate) fn blank(&self) -> Self {
-        let (common, runtime) = (self.common.clone(), self.runtime.clone());
-        let (missed, crew) = (self.missed.clone(), self.crew.clone());
+        let common = self.common.clone();
+        let runtime = self.runtime.clone();
+        let missed = self.missed.clone();
+        let crew = self.crew.clone();
         Self { common, runtime, missed, crew, partitions: BTreeMap::new() }
     }
 
@@ -157,14 +162,16 @@ impl Yard {
                 .for_each(|it| it.bell.set_awake(&taker, false));
         }
         for (name, partition) in &mut self.partitions {
-            let (terms, backlog) = (partition.terms.clone(), partition.backlog());
+            let terms = partition.terms.clone();
+            let backlog = partition.backlog();
             let summoned = std::mem::take(&mut partition.summoned).into_iter().map(|it| (it, 0));
             let due = partition.due_rings(&self.crew, now).into_iter().map(|it| (it, backlog));
             for (taker, backlog) in summoned.chain(due) {
                 let ring =
                     Ring { to: taker.node.clone(), queue: terms.name.clone(), shard, backlog };
                 let rung = self.common.ring(ring, taker, &self.crew);
-                let (missed, name) = (self.missed.clone(), name.clone());
+                let missed = self.missed.clone();
+                let name = name.clone();
                 self.runtime.spawn(async move {
                     if let Some((_, taker)) = rung.await {
                         missed.0.lock().push((name, taker));

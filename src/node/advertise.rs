@@ -59,7 +59,8 @@ pub(super) async fn find(env: &dyn Env, config: &Config) -> Result<SocketAddr, E
     if let Source::Given(address) = source {
         return Ok(address);
     }
-    let (began, mut has_complained) = (Instant::now(), false);
+    let began = Instant::now();
+    let mut has_complained = false;
     loop {
         match source.look(env, config).await {
             Ok((Choice::Sure(_) | Choice::Only(_), address)) => return Ok(address),
@@ -129,7 +130,8 @@ impl<'a> Source<'a> {
 
     async fn look(self, env: &dyn Env, config: &Config) -> Result<(Choice, SocketAddr), String> {
         // Where interfaces cannot be listed, routes and names still tell.
-        let (listen, own) = (config.node.listen.ip(), env.own_addresses().unwrap_or_default());
+        let listen = config.node.listen.ip();
+        let own = env.own_addresses().unwrap_or_default();
         let (choice, port) = match self {
             Self::Given(address) => (Choice::Sure(address.ip()), address.port()),
             Self::Name(name, port) => {

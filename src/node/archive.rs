@@ -77,7 +77,8 @@ impl Archive {
         folder: impl AsRef<Path>,
         file: impl AsRef<Path>,
     ) -> Result<Self, ArchiveError> {
-        let (folder, file) = (folder.as_ref().to_owned(), file.as_ref().to_owned());
+        let folder = folder.as_ref().to_owned();
+        let file = file.as_ref().to_owned();
         let runtime = tokio::runtime::Handle::current();
         blocking(move || {
             let real = |path: &Path| path.canonicalize().ok();

@@ -120,7 +120,8 @@ impl Builder {
             scaling,
         };
         let (stop, stopping) = watch::channel(None);
-        let ((started, parts), (end, outcome)) = (oneshot::channel(), oneshot::channel());
+        let (started, parts) = oneshot::channel();
+        let (end, outcome) = oneshot::channel();
         // However the thread ends: if this future was dropped, nobody else would stop the actors.
         let guard = actors.shutdown_on_drop();
         let main = move || {

@@ -82,7 +82,8 @@ impl Pulses {
 
     pub(super) async fn run(&self, parts: &Parts) -> Infallible {
         let mut totals = Totals { at: Duration::ZERO, handled: 0, busy: Duration::ZERO };
-        let (mut latencies, mut leaders) = (VecDeque::new(), Vec::new());
+        let mut latencies = VecDeque::new();
+        let mut leaders = Vec::new();
         loop {
             push(&mut latencies, LATENCY_SAMPLES, parts.actors.latencies());
             sleep(SAMPLE_EVERY).await;
@@ -110,8 +111,10 @@ impl Pulses {
 }
 
 fn sample(parts: &Parts, totals: &mut Totals, earlier: &Latencies) -> Pulse {
-    let (status, latencies) = (parts.actors.status(), parts.actors.latencies());
-    let (at, schedulers) = (parts.started.elapsed(), &status.schedulers);
+    let status = parts.actors.status();
+    let latencies = parts.actors.latencies();
+    let at = parts.started.elapsed();
+    let schedulers = &status.schedulers;
     let busy = schedulers.iter().map(|it| it.busy).sum();
     let before = std::mem::replace(totals, Totals { at, handled: status.handled, busy });
     let seconds = at.saturating_sub(before.at).max(SAMPLE_EVERY).as_secs_f32();

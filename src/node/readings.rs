@@ -32,7 +32,8 @@ fn is_live(view: &View, node: &NodeName) -> bool {
 impl Node {
     pub(crate) fn readings(&self) -> Readings {
         let parts = &self.0.parts;
-        let (view, roster) = (parts.membership.view(), parts.shards.roster());
+        let view = parts.membership.view();
+        let roster = parts.shards.roster();
         let shards = roster.iter().flat_map(|roster| roster.shards());
         let members = || roster.iter().flat_map(|roster| roster.members.keys());
         let hosts = || view.members.values().filter(|it| !it.is_client());

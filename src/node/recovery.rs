@@ -106,7 +106,8 @@ impl Recovery {
     /// no node starts on the folder.
     pub async fn run(&self, config: &Config) -> Result<(), ArchiveError> {
         Self::check(config).await?;
-        let (archives, config) = (self.archives.clone(), config.clone());
+        let archives = self.archives.clone();
+        let config = config.clone();
         let runtime = tokio::runtime::Handle::current();
         blocking(move || {
             let sources = archives.iter().map(|it| {
@@ -194,7 +195,8 @@ fn check_empty(folder: &Path) -> Result<(), ArchiveError> {
 /// Fresh nodes found no cluster while a seed is silent or has one. So as long as this node is a
 /// seed, they wait for it, in whatever order they are started.
 async fn check_seeds(env: &dyn Env, config: &Config) -> Result<(), ArchiveError> {
-    let (seeds, address) = (&config.cluster.seeds, super::advertise::guess(env, config).await);
+    let seeds = &config.cluster.seeds;
+    let address = super::advertise::guess(env, config).await;
     for seed in seeds {
         match tokio::time::timeout(RESOLVE_TIMEOUT, env.resolve(seed)).await {
             Ok(Ok(found)) if !found.contains(&address) && !found.contains(&config.node.listen) => {}

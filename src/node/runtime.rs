@@ -32,7 +32,7 @@ use crate::{
     membership::{self, Membership},
     pool::Pools,
     remote::{Kind, Remotes},
-    shard::{self, RollbackCheck, Runner, Shards, Tenant},
+    shard::{self, LeaseHooks, RollbackCheck, Runner, Shards},
     storage::{self, Store},
     topic::Topics,
     transport::{Identity, Transport},
@@ -149,7 +149,7 @@ async fn assemble(
         address: advertise::find(&*env, config).await?,
     };
     let silence = cluster.lease * 2;
-    let keyring = cluster.keyring().map_err(super::ConfigError::from)?;
+    let keyring = cluster.keyring().map_err(crate::config::ConfigError::from)?;
     if cluster.accept_unsecured {
         tracing::warn!("cluster.accept_unsecured is set: nodes without the secret can join");
     }
@@ -260,12 +260,13 @@ async fn serve(
     stopping: watch::Receiver<Option<Stop>>,
 ) -> Result<(), Error> {
     // What the actors rely on opens before them, and hands over after them.
-    let tenants: Vec<Arc<dyn Tenant>> = vec![
+    let tenants: Vec<Arc<dyn LeaseHooks>> = vec![
         Arc::new(cache::Leading(parts.copies.clone())),
         Arc::new(parts.durables.clone()),
         Arc::new(parts.entities.clone()),
     ];
-    let (mut to_abort, mut to_leave) = (stopping.clone(), stopping);
+    let mut to_abort = stopping.clone();
+    let mut to_leave = stopping;
     let aborted = to_abort.wait_for(|stop| *stop == Some(Stop::Abruptly)).map(|stop| stop.is_ok());
     let left = async {
         tokio::select! {

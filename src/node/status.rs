@@ -142,7 +142,8 @@ impl Node {
     pub async fn cluster_status(&self) -> ClusterStatus {
         let parts = &self.0.parts;
         let reports = gather::<Vitals>(parts, Topic::Vitals).await;
-        let (view, roster) = (parts.membership.view(), parts.shards.roster());
+        let view = parts.membership.view();
+        let roster = parts.shards.roster();
         let is_live = |node: &NodeName| {
             view.members.get(node).is_some_and(|it| it.liveness == Liveness::Live)
         };
@@ -155,7 +156,8 @@ impl Node {
 
         let silent = Vitals::default();
         let describe = |name: &NodeName| {
-            let (seen, vitals) = (view.members.get(name), reports.get(name).unwrap_or(&silent));
+            let seen = view.members.get(name);
+            let vitals = reports.get(name).unwrap_or(&silent);
             let listed = roster.as_ref().and_then(|roster| roster.members.get(name));
             let site =
                 seen.map(|it| (&it.zone, &it.region)).or(listed.map(|it| (&it.zone, &it.region)));

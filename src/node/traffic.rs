@@ -67,7 +67,8 @@ pub(crate) struct Recent(Mutex<VecDeque<(Instant, Tally)>>);
 impl Recent {
     #[cfg(feature = "http")]
     pub(crate) fn record(&self, latency: Duration, has_failed: bool) {
-        let (mut steps, now) = (self.0.lock(), Instant::now());
+        let mut steps = self.0.lock();
+        let now = Instant::now();
         if steps.back().is_none_or(|(began, _)| now - *began >= STEP) {
             while steps.pop_front_if(|(began, _)| now - *began >= WINDOW_MAX + STEP).is_some() {}
             steps.push_back((now, Tally::default()));
@@ -77,7 +78,8 @@ impl Recent {
 
     /// All of the last `window`, and up to a step more.
     pub(super) fn within(&self, window: Duration) -> Tally {
-        let (steps, now) = (self.0.lock(), Instant::now());
+        let steps = self.0.lock();
+        let now = Instant::now();
         let reach = window.saturating_add(STEP);
         let recent = steps.iter().rev().take_while(|(began, _)| now - *began < reach);
         recent.fold(Tally::default(), |sum, (_, step)| sum.plus(step))
@@ -94,7 +96,8 @@ mod tests {
         assert_eq!(tally.percentile(99), None);
         (1..=1000).for_each(|millis| tally.record(Duration::from_millis(millis), false));
         for percent in [1, 50, 99, 100] {
-            let (found, exact) = (tally.percentile(percent).unwrap(), STEP * percent as u32 / 100);
+            let found = tally.percentile(percent).unwrap();
+            let exact = STEP * percent as u32 / 100;
             assert!((exact..exact * 6 / 5).contains(&found), "{percent}: {found:?}");
         }
     }
@@ -107,7 +110,8 @@ mod tests {
             tokio::time::advance(STEP).await;
             recent.record(STEP / 100, false);
         }
-        let (short, long) = (recent.within(STEP * 10), recent.within(STEP * 60));
+        let short = recent.within(STEP * 10);
+        let long = recent.within(STEP * 60);
         assert_eq!([short.requests(), short.errors, long.requests(), long.errors], [11, 0, 31, 1]);
         assert!(short.percentile(99) < Some(STEP) && long.percentile(99) >= Some(STEP * 9));
         for _ in 0..2000 {

@@ -36,7 +36,8 @@ pub(super) struct Hopper<T> {
 
 impl<T: Send> Inlet<T> {
     pub(super) fn new() -> (Self, Hopper<T>) {
-        let ((sender, receiver), is_closed) = (mpsc::channel(CAPACITY), Arc::default());
+        let (sender, receiver) = mpsc::channel(CAPACITY);
+        let is_closed = Arc::default();
         let inlet = Self { sender: PollSender::new(sender), is_closed: Arc::clone(&is_closed) };
         (inlet, Hopper { receiver, is_closed })
     }

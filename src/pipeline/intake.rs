@@ -42,7 +42,11 @@ impl Intake {
         position: u64,
         patience: Duration,
     ) -> Self {
-        let (feed, pause, failing, failures, end) = (None, None, None, 0, None);
+        let feed = None;
+        let pause = None;
+        let failing = None;
+        let failures = 0;
+        let end = None;
         let opened = Instant::now();
         Self { env, source, feed, opened, pause, patience, failing, position, failures, end }
     }

@@ -50,7 +50,8 @@ struct Contents {
 
 impl Tray {
     pub(super) fn new(actors: &Actors, pipeline: &str, item_type: &'static str) -> Self {
-        let (actors, pipeline) = (actors.clone(), pipeline.to_owned());
+        let actors = actors.clone();
+        let pipeline = pipeline.to_owned();
         Self { contents: Mutex::default(), actors, pipeline, item_type }
     }
 

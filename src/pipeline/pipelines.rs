@@ -108,7 +108,8 @@ impl Pipelines {
             return Err(SpawnError::NameTaken(blueprint.name).into());
         }
         let gauges = blueprint.stages.iter().map(|plan| (plan.name.clone(), self.gauge(plan)));
-        let (name, pools) = (blueprint.name.clone(), Pools::new(&self.actors));
+        let name = blueprint.name.clone();
+        let pools = Pools::new(&self.actors);
         let shared = Arc::new(Shared::new(name, pools, gauges.collect(), blueprint.position));
         let mut remains =
             Remains { shared: shared.clone(), workers: Vec::new(), workshops: Vec::new() };
@@ -136,7 +137,8 @@ impl Pipelines {
         tray: Option<Arc<Tray>>,
         remains: &mut Remains,
     ) -> Result<Address<Host>, Error> {
-        let (shared, mut staffed) = (remains.shared.clone(), Vec::new());
+        let shared = remains.shared.clone();
+        let mut staffed = Vec::new();
         for plan in stages {
             let mut workers = None;
             if let Site::Workers(make) = &plan.site {
@@ -164,7 +166,8 @@ impl Pipelines {
             });
             let stations = stations.collect();
             let intake = Intake::new(actors.env().clone(), source, position, patience);
-            let (ledger, outcome) = (Ledger::default(), Err(Error::Stopped));
+            let ledger = Ledger::default();
+            let outcome = Err(Error::Stopped);
             Driver { shared, intake, stations, tray, ledger, outcome }
         };
         let assemble = Mutex::new(Some(assemble));

@@ -92,7 +92,8 @@ impl<T: Send + 'static> Producer<T> {
         M: Message<Result = Vec<T>> + Send + 'static,
     {
         Self::fallible(move |position| {
-            let (address, request) = (address.clone(), request.clone());
+            let address = address.clone();
+            let request = request.clone();
             let batches = stream::try_unfold(position, move |position| {
                 let asked = address.ask(request(position));
                 async move {

@@ -24,7 +24,8 @@ impl<T> PipelineSpec<T> {
     /// A pipeline without stages. The name must be unique among the node's actors.
     pub fn new(name: impl AsRef<str>, producer: Producer<T>) -> Self {
         let Producer { source, position, .. } = producer;
-        let (stages, patience) = (Vec::new(), Duration::from_secs(60));
+        let stages = Vec::new();
+        let patience = Duration::from_secs(60);
         let blueprint =
             Blueprint { name: name.as_ref().into(), source, position, stages, patience };
         Self { blueprint, output: PhantomData }

@@ -99,7 +99,8 @@ impl<I: Clone + Send + 'static, O: Send + 'static> Stage<I, O> {
         I: Message<Result = O>,
     {
         let call: Call = Box::new(move |item, timeout| {
-            let (address, item) = (address.clone(), unwrap_item::<I>(item));
+            let address = address.clone();
+            let item = unwrap_item::<I>(item);
             let asked = async move {
                 let reply = match timeout {
                     Some(timeout) => address.ask_within(item, timeout).await,
@@ -203,7 +204,8 @@ impl Plan {
 
     /// What keeps it from working, if anything does.
     pub(super) fn fault(&self) -> Option<String> {
-        let (&Self { min, max, .. }, demand) = (self, self.demand());
+        let &Self { min, max, .. } = self;
+        let demand = self.demand();
         Some(if self.name.is_empty() || self.name.contains(char::is_control) {
             "needs a name, without control characters".into()
         } else if !(1 <= min && min <= max && max <= CONCURRENCY_MAX) {

@@ -76,7 +76,10 @@ impl Station {
         patience: Duration,
     ) -> Self {
         let (open, running, ready, published) = Default::default();
-        let (actors, arrived, begun, done) = (actors.clone(), 0, 0, 0);
+        let actors = actors.clone();
+        let arrived = 0;
+        let begun = 0;
+        let done = 0;
         Self {
             actors,
             label,
@@ -243,7 +246,8 @@ impl Station {
             Failure::NotDelivered(Reason::Encoding(_) | Reason::TooLarge) => open.spent = u32::MAX,
             Failure::NotDelivered(reason) => {
                 if open.refused_since.get_or_insert_with(Instant::now).elapsed() >= self.patience {
-                    let (stage, reason) = (self.plan.name.clone(), reason.clone());
+                    let stage = self.plan.name.clone();
+                    let reason = reason.clone();
                     return Err(Error::Unreachable { stage, reason });
                 }
             }

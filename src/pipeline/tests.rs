@@ -61,8 +61,10 @@ async fn run(actors: &Actors, spec: PipelineSpec<()>) -> Result<Status, Error> {
 async fn with_the_consumer_stalled_items_never_pass_the_demand_and_memory_is_flat() {
     simulate(async |actors| {
         // Every copy of an item holds the token, so its count is all the memory that items take.
-        let (token, gate) = (Arc::new(()), Arc::new(Semaphore::new(0)));
-        let (made, open) = (Arc::downgrade(&token), gate.clone());
+        let token = Arc::new(());
+        let gate = Arc::new(Semaphore::new(0));
+        let made = Arc::downgrade(&token);
+        let open = gate.clone();
         let endless = move |_| stream::repeat(made.clone()).map(|it| it.upgrade().unwrap());
         let consume = async move |_: Arc<()>| open.acquire().await.unwrap().forget();
         let spec = PipelineSpec::new("p", Producer::new(endless))
@@ -94,7 +96,8 @@ async fn results_keep_their_order_unless_the_stage_is_unordered() {
             Stage::new("uneven", late).concurrency(4, 4)
         };
         for (stage, expected) in [(uneven(), [0, 1, 2, 3]), (uneven().unordered(), [3, 2, 1, 0])] {
-            let (basket, began) = (Basket::new(), Instant::now());
+            let basket = Basket::new();
+            let began = Instant::now();
             run(&actors, numbers(4).then(stage).then(basket.consumer())).await.unwrap();
             assert_eq!(basket.take(), expected);
             assert!(began.elapsed() < millis(50));
@@ -106,8 +109,10 @@ async fn results_keep_their_order_unless_the_stage_is_unordered() {
 #[tokio::test(start_paused = true)]
 async fn a_stage_that_panics_fails_or_hangs_resumes_and_loses_nothing() {
     simulate(async |actors| {
-        let (seen, states) = (Arc::new(Mutex::new(BTreeSet::new())), Arc::new(AtomicU64::new(0)));
-        let (basket, made) = (Basket::new(), states.clone());
+        let seen = Arc::new(Mutex::new(BTreeSet::new()));
+        let states = Arc::new(AtomicU64::new(0));
+        let basket = Basket::new();
+        let made = states.clone();
         let put = basket.put();
         let flaky = async move |_: &mut u64, n: u64| {
             let is_first = seen.lock().insert(n);
@@ -134,7 +139,9 @@ async fn a_stage_that_panics_fails_or_hangs_resumes_and_loses_nothing() {
 #[tokio::test(start_paused = true)]
 async fn a_poison_item_is_rejected_after_its_attempts_and_the_rest_go_on() {
     simulate(async |actors| {
-        let (basket, rejects, tries) = (Basket::new(), Basket::new(), Basket::new());
+        let basket = Basket::new();
+        let rejects = Basket::new();
+        let tries = Basket::new();
         let picky = |attempts| {
             let tried = tries.put();
             let code = async move |n: u64| {
@@ -179,7 +186,8 @@ async fn a_producer_resumes_where_it_failed_and_one_that_cannot_fails_the_pipeli
         assert_eq!(failed, Err(Error::Producer("it panicked: \"torn\"".into())));
         assert_eq!(basket.take(), [0, 1]);
 
-        let (never, began) = (Producer::fallible(|_| stream::iter([Err("no")])), Instant::now());
+        let never = Producer::fallible(|_| stream::iter([Err("no")]));
+        let began = Instant::now();
         let spec = PipelineSpec::new("p", never).patience(secs(10)).then(basket.consumer());
         assert_eq!(run(&actors, spec).await, Err(Error::Producer("no".into())));
         assert!((secs(10)..secs(13)).contains(&began.elapsed()));
@@ -215,7 +223,8 @@ async fn the_times_show_the_bottleneck_and_its_concurrency_can_change_while_it_r
             sleep(millis(100)).await;
             n
         };
-        let (basket, pipelines) = (Basket::new(), Pipelines::new(&actors));
+        let basket = Basket::new();
+        let pipelines = Pipelines::new(&actors);
         let spec = numbers(u64::MAX)
             .then(pass("before"))
             .then(Stage::new("slow", slow).concurrency(1, 8))
@@ -255,10 +264,13 @@ async fn the_times_show_the_bottleneck_and_its_concurrency_can_change_while_it_r
 #[tokio::test(start_paused = true)]
 async fn it_is_fed_as_a_sink_and_feeds_one() {
     simulate(async |actors| {
-        let (basket, sinks) = (Basket::new(), Arc::new(AtomicUsize::new(0)));
-        let (put, made) = (basket.put(), sinks.clone());
+        let basket = Basket::new();
+        let sinks = Arc::new(AtomicUsize::new(0));
+        let put = basket.put();
+        let made = sinks.clone();
         let make = move || {
-            let (put, is_first) = (put.clone(), made.fetch_add(1, Relaxed) == 0);
+            let put = put.clone();
+            let is_first = made.fetch_add(1, Relaxed) == 0;
             sink::unfold((), move |(), n: u64| {
                 let item = if is_first && n == 40 { Err("broken") } else { Ok(n) };
                 std::future::ready(item.map(&put))
@@ -278,8 +290,11 @@ async fn it_is_fed_as_a_sink_and_feeds_one() {
 async fn whatever_an_inlet_accepted_is_consumed_or_handed_back() {
     for end in ["drain", "stop", "shutdown"] {
         simulate(async |actors| {
-            let (basket, (mut inlet, producer)) = (Basket::new(), Producer::inlet());
-            let (put, first, second) = (basket.put(), basket.put(), basket.put());
+            let basket = Basket::new();
+            let (mut inlet, producer) = Producer::inlet();
+            let put = basket.put();
+            let first = basket.put();
+            let second = basket.put();
             let slow = async move |n: u64| {
                 sleep(secs(10)).await;
                 put(n);
@@ -354,7 +369,8 @@ async fn results_that_a_dropped_outlet_had_not_read_are_dead_letters() {
 async fn a_state_that_can_no_longer_be_made_spends_attempts() {
     simulate(async |actors| {
         for concurrency in [1, 4] {
-            let (made, rejects) = (AtomicU64::new(0), Basket::new());
+            let made = AtomicU64::new(0);
+            let rejects = Basket::new();
             let reject = rejects.put();
             let state = move || assert!(made.fetch_add(1, Relaxed) == 0, "no state");
             let code = async |_: &mut (), _: u64| -> Result<(), String> { panic!("boom") };
@@ -429,7 +445,9 @@ async fn an_address_that_takes_nothing_costs_no_attempt_and_fails_the_pipeline_i
         let reject = rejects.put();
         let stage = Stage::at("gone", gone).attempts(1).on_reject(move |_: Ping, why| reject(why));
         let spec = PipelineSpec::new("p", Producer::once(stream::iter([Ping, Ping]))).then(stage);
-        let (stage, reason, began) = ("gone".into(), Reason::Stopped, Instant::now());
+        let stage = "gone".into();
+        let reason = Reason::Stopped;
+        let began = Instant::now();
         assert_eq!(run(&actors, spec).await, Err(Error::Unreachable { stage, reason }));
         assert!(began.elapsed() >= secs(60));
         assert_eq!(rejects.take(), [Rejection::Unfinished, Rejection::Unfinished]);
@@ -486,7 +504,8 @@ async fn misuse_is_refused_with_its_cause_and_leaves_nothing() {
 async fn on_real_threads_no_item_and_no_wake_up_is_lost() {
     const ITEMS: u64 = 10_000;
     let config = crate::actor::Config { schedulers: 3, ..Default::default() };
-    let (actors, (mut inlet, producer)) = (Actors::start(config).unwrap(), Producer::inlet());
+    let actors = Actors::start(config).unwrap();
+    let (mut inlet, producer) = Producer::inlet();
     let spec = PipelineSpec::new("p", producer)
         .then(pass("wide").concurrency(1, 8))
         .then(pass("narrow").demand(1));

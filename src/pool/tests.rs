@@ -181,9 +181,11 @@ async fn a_pool_stops_with_its_node_after_the_jobs_in_hand() {
 #[tokio::test(start_paused = true)]
 async fn a_broken_factory_fails_the_first_start_and_is_retried_later_on() {
     simulate(async |actors| {
-        let (pools, is_broken) = (Pools::new(&actors), Arc::new(AtomicBool::new(true)));
+        let pools = Pools::new(&actors);
+        let is_broken = Arc::new(AtomicBool::new(true));
         let spec = || {
-            let (probe, is_broken) = (Log::default().probe("w"), Arc::clone(&is_broken));
+            let probe = Log::default().probe("w");
+            let is_broken = Arc::clone(&is_broken);
             let factory = move || {
                 assert!(!is_broken.load(Ordering::Relaxed), "no database");
                 probe()

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{
-    Letter, Remotes,
+    Envelope, Remotes,
     epochs::Stamp,
     wire::{Answer, BUNDLE_CALLS_MAX, Frame, Origin, Written},
 };
@@ -29,7 +29,7 @@ pub(super) struct Bundle {
 
 pub(super) struct Arrived {
     pub(super) number: u64,
-    pub(super) letter: Letter,
+    pub(super) envelope: Envelope,
     /// `None` for a tell.
     pub(super) deadline: Option<Instant>,
     /// For a call that has been relayed, its caller's.
@@ -38,7 +38,8 @@ pub(super) struct Arrived {
 
 /// The calls in `rest`, which is the end of `payload`.
 pub(super) fn read_calls(payload: &Bytes, mut rest: &[u8]) -> Result<Vec<Arrived>, codec::Error> {
-    let (mut calls, mut now) = (Vec::<Arrived>::new(), None);
+    let mut calls = Vec::<Arrived>::new();
+    let mut now = None;
     while !rest.is_empty() {
         let before = rest.len();
         let Written { call, name, body, budget, request, trace, first_stamp } =
@@ -51,14 +52,14 @@ pub(super) fn read_calls(payload: &Bytes, mut rest: &[u8]) -> Result<Vec<Arrived
             let each = before - rest.len() - name.map_or(0, str::len);
             calls.reserve_exact(BUNDLE_CALLS_MAX.min(1 + rest.len().div_ceil(each - 1)));
         }
-        let name = name.map(Into::into).or_else(|| calls.last().map(|it| it.letter.name.clone()));
+        let name = name.map(Into::into).or_else(|| calls.last().map(|it| it.envelope.name.clone()));
         let name = name.ok_or_else(|| codec::Error::new("the first call has no name"))?;
         let deadline = budget.map(|budget| {
             let now = *now.get_or_insert_with(Instant::now);
             now.checked_add(budget).unwrap_or(now)
         });
-        let letter = Letter { name, body: payload.slice_ref(body.0), request, trace };
-        calls.push(Arrived { number: call, letter, deadline, first_stamp });
+        let envelope = Envelope { name, body: payload.slice_ref(body.0), request, trace };
+        calls.push(Arrived { number: call, envelope, deadline, first_stamp });
     }
     Ok(calls)
 }
@@ -96,7 +97,8 @@ mod tests {
     ) -> Result<Vec<Arrived>, codec::Error> {
         let payload = frame::build(|bytes| {
             for (name, call) in names.into_iter().zip(0..) {
-                let (body, (budget, request, trace, first_stamp)) = (Raw(&[]), Default::default());
+                let body = Raw(&[]);
+                let (budget, request, trace, first_stamp) = Default::default();
                 frame::append(
                     bytes,
                     &Written { call, name, body, budget, request, trace, first_stamp },
@@ -109,7 +111,7 @@ mod tests {
     #[test]
     fn a_call_without_a_name_has_that_of_the_one_before() {
         let calls = read([Some("a"), None, Some("b"), None]).unwrap();
-        assert!(calls.iter().map(|call| &*call.letter.name).eq(["a", "a", "b", "b"]));
+        assert!(calls.iter().map(|call| &*call.envelope.name).eq(["a", "a", "b", "b"]));
         assert!(read([None]).err().unwrap().to_string().contains("has no name"));
     }
 

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{
-    Letter, Place, Remotes, Target,
+    Envelope, Place, Remotes, Target,
     outbox::{Key, Outgoing, Sink},
     protocol::DecodeReply,
     wire::CallId,
@@ -22,7 +22,7 @@ use crate::{
 pub(crate) struct Dispatch {
     remotes: Remotes,
     kind: Arc<str>,
-    letter: Letter,
+    envelope: Envelope,
     decode: DecodeReply,
 }
 
@@ -40,7 +40,7 @@ impl Dispatch {
         Ok(Self {
             remotes: remotes.clone(),
             kind: kind.name.clone(),
-            letter: kind.encode(remotes, message, super::BODY_BYTES_MAX)?,
+            envelope: kind.encode(remotes, message, super::BODY_BYTES_MAX)?,
             decode: kind.codec(message)?.decode_reply,
         })
     }
@@ -77,7 +77,7 @@ impl Dispatch {
     ) -> Result<CallId, Reason> {
         let place = Place::Named { node: node.clone(), name: name.clone() };
         let key = Key::new(&self.remotes, Target { kind: self.kind.clone(), place });
-        let call = Outgoing::new(self.letter.clone(), deadline, sink, None);
+        let call = Outgoing::new(self.envelope.clone(), deadline, sink, None);
         let pushed = self.remotes.0.outbox.push(&self.remotes, &key, call);
         pushed.map_err(
             |_| if self.remotes.is_closed() { Reason::Stopped } else { Reason::MailboxFull },

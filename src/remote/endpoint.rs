@@ -5,7 +5,7 @@ use std::{any::Any, sync::Arc};
 use actix::{Actor, Context};
 use futures_util::future::BoxFuture;
 
-use super::{Protocol, Refused, Remotes, Ticket, wire::Letter};
+use super::{Protocol, Refused, Remotes, Responder, wire::Envelope};
 use crate::actor::{Address, Exit, Failure};
 
 /// Why a call made in JSON has no reply.
@@ -23,7 +23,7 @@ impl From<Failure> for JsonError {
 }
 
 pub(crate) trait Endpoint: Send + Sync {
-    fn deliver(&self, letter: &Letter, ticket: Ticket) -> Result<(), Refused>;
+    fn deliver(&self, envelope: &Envelope, responder: Responder) -> Result<(), Refused>;
 
     /// Asks with a message in JSON, and gives the reply in JSON.
     fn call_json(
@@ -53,8 +53,8 @@ impl<A: Actor<Context = Context<A>>> Bound<A> {
 }
 
 impl<A: Actor<Context = Context<A>>> Endpoint for Bound<A> {
-    fn deliver(&self, letter: &Letter, ticket: Ticket) -> Result<(), Refused> {
-        self.protocol.deliver(&self.address, letter, ticket)
+    fn deliver(&self, envelope: &Envelope, responder: Responder) -> Result<(), Refused> {
+        self.protocol.deliver(&self.address, envelope, responder)
     }
 
     fn call_json(

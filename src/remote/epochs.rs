@@ -91,8 +91,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_call_that_was_given_up_is_refused_once_a_later_one_of_its_stream_has_come() {
-        let (sender, receiver) = (Epochs::default(), Epochs::default());
-        let (straggler, of_another_stream) = (sender.stamp(1), sender.stamp(2));
+        let sender = Epochs::default();
+        let receiver = Epochs::default();
+        let straggler = sender.stamp(1);
+        let of_another_stream = sender.stamp(2);
         sender.advance();
         assert!(receiver.admits(straggler), "it is still in order");
         assert!(receiver.admits(sender.stamp(1)) && receiver.admits(sender.stamp(1)));

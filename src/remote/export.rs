@@ -63,7 +63,8 @@ impl Remotes {
         if let Some(route) = address.remote_route() {
             return Some(route.target().clone());
         }
-        let (kind, id) = (self.kind::<A>()?, address.local_id()?);
+        let kind = self.kind::<A>()?;
+        let id = address.local_id()?;
         let protocol = kind.protocol.clone().downcast::<Protocol<A>>().ok()?;
         self.0.exports.add(id, || Bound::endpoint(&protocol, address.clone()));
         let me = self.0.transport.identity();

@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::{
-    Endpoint, Letter, Remotes, Ticket,
+    Endpoint, Envelope, Remotes, Responder,
     bundle::{Arrived, Bundle, read_calls},
     epochs::Stamp,
     outbox::{Key, Outgoing, Sink},
@@ -26,7 +26,7 @@ const ANSWERS_AT_ONCE: usize = 16;
 
 /// A sharded actor, and the term in which its caller expects this node to serve it.
 #[derive(Clone, Copy)]
-pub(crate) struct Addressee<'a> {
+pub(crate) struct CallTarget<'a> {
     pub(crate) shard: ShardId,
     pub(crate) term: Term,
     pub(crate) key: &'a str,
@@ -35,18 +35,20 @@ pub(crate) struct Addressee<'a> {
 }
 
 /// Keeps the sharded actors of one kind.
-pub(crate) trait Host: Send + Sync + 'static {
-    /// Redirects the ticket unless this node serves the shard in that term.
-    fn deliver(&self, to: Addressee<'_>, letter: &Letter, ticket: Ticket);
+pub(crate) trait ShardHost: Send + Sync + 'static {
+    /// Redirects the responder unless this node serves the shard in that term.
+    fn deliver(&self, to: CallTarget<'_>, envelope: &Envelope, responder: Responder);
 
     /// The end of the present activation, if there is one.
-    fn watch(&self, shard: ShardId, key: &str) -> Option<BoxFuture<'static, Exit>>;
+    fn watch(&self, _shard: ShardId, _key: &str) -> Option<BoxFuture<'static, Exit>> {
+        None
+    }
 }
 
 /// What a target is on this node.
 pub(super) enum Resolved<'a> {
     Actor(Arc<dyn Endpoint>),
-    Sharded(Arc<dyn Host>, ShardId, &'a str),
+    Sharded(Arc<dyn ShardHost>, ShardId, &'a str),
 }
 
 impl Receiver for Remotes {
@@ -112,30 +114,33 @@ impl Remotes {
             return self.relay(&bundle, aim, stamp);
         }
         let target = self.resolve(aim);
-        for (index, Arrived { letter, first_stamp, .. }) in bundle.calls.iter().enumerate() {
-            let ticket = Ticket::new(&bundle, index);
+        for (index, Arrived { envelope, first_stamp, .. }) in bundle.calls.iter().enumerate() {
+            let responder = Responder::new(&bundle, index);
             // A call with a request key is not given up, but sent again in its order.
             let admits = |stamp| self.0.epochs.admits(stamp);
-            if letter.request.is_none() && !(first_stamp.is_none_or(admits) && admits(stamp)) {
-                ticket.fail(Failure::NotDelivered(Reason::Timeout));
+            if envelope.request.is_none() && !(first_stamp.is_none_or(admits) && admits(stamp)) {
+                responder.fail(Failure::NotDelivered(Reason::Timeout));
             } else {
-                trace::as_sender(letter.trace.as_ref(), || deliver(&target, via, letter, ticket));
+                trace::as_sender(envelope.trace.as_ref(), || {
+                    deliver(&target, via, envelope, responder)
+                });
             }
         }
     }
 
     fn relay(&self, bundle: &Arc<Bundle>, aim: Aim<'_>, stamp: Stamp) {
-        let (key, now) = (Key::new(self, aim.to_target(self.node())).relayed(), Instant::now());
-        for (index, Arrived { letter, deadline, .. }) in bundle.calls.iter().enumerate() {
+        let key = Key::new(self, aim.to_target(self.node())).relayed();
+        let now = Instant::now();
+        for (index, Arrived { envelope, deadline, .. }) in bundle.calls.iter().enumerate() {
             // Giving up first lets the caller hear "not delivered" instead of nothing.
             let deadline = deadline.map(|at| at - at.saturating_duration_since(now) / 16);
-            let sink = Sink::Relay(Ticket::new(bundle, index));
-            let mut call = Outgoing::new(letter.clone(), deadline, sink, None);
+            let sink = Sink::Relay(Responder::new(bundle, index));
+            let mut call = Outgoing::new(envelope.clone(), deadline, sink, None);
             call.first_stamp = Some(stamp);
             if let Err(full) = self.0.outbox.push(self, &key, call)
-                && let Sink::Relay(ticket) = full.call.sink
+                && let Sink::Relay(responder) = full.call.sink
             {
-                ticket.refuse(Reason::MailboxFull);
+                responder.refuse(Reason::MailboxFull);
             }
         }
     }
@@ -164,18 +169,23 @@ impl Remotes {
     }
 }
 
-fn deliver(target: &Result<Resolved<'_>, Reason>, via: Via, letter: &Letter, ticket: Ticket) {
+fn deliver(
+    target: &Result<Resolved<'_>, Reason>,
+    via: Via,
+    envelope: &Envelope,
+    responder: Responder,
+) {
     match (target, via) {
         (&Ok(Resolved::Sharded(ref host, shard, key)), Via::Leader(term) | Via::Within(term)) => {
             let from_within = via == Via::Within(term);
-            host.deliver(Addressee { shard, term, key, from_within }, letter, ticket);
+            host.deliver(CallTarget { shard, term, key, from_within }, envelope, responder);
         }
-        (Ok(Resolved::Sharded(..)), _) => ticket.refuse(Reason::NoLeader),
+        (Ok(Resolved::Sharded(..)), _) => responder.refuse(Reason::NoLeader),
         (Ok(Resolved::Actor(endpoint)), _) => {
-            if let Err((ticket, reason)) = endpoint.deliver(letter, ticket) {
-                ticket.refuse(reason);
+            if let Err((responder, reason)) = endpoint.deliver(envelope, responder) {
+                responder.refuse(reason);
             }
         }
-        (Err(reason), _) => ticket.refuse(reason.clone()),
+        (Err(reason), _) => responder.refuse(reason.clone()),
     }
 }

@@ -11,8 +11,8 @@ mod export;
 mod inbox;
 mod outbox;
 mod protocol;
+mod responder;
 mod route;
-mod ticket;
 mod watch;
 mod wire;
 
@@ -34,11 +34,11 @@ pub use self::protocol::Protocol;
 pub(crate) use self::{
     dispatch::Dispatch,
     endpoint::{Bound, Endpoint, JsonError},
-    inbox::{Addressee, Host},
+    inbox::{CallTarget, ShardHost},
     protocol::{Kind, Refused},
+    responder::{Gate, Responder},
     route::Shortcut,
-    ticket::{Gate, Ticket},
-    wire::{Letter, Place, RequestKey, Target},
+    wire::{Envelope, Place, RequestKey, Target},
 };
 use self::{export::Exports, outbox::Outbox, route::RemoteRoute, watch::Watches};
 use crate::{
@@ -97,7 +97,7 @@ struct Shared {
     membership: Membership,
     locator: Arc<dyn Locator>,
     kinds: Vec<Arc<Kind>>,
-    hosts: RwLock<BTreeMap<Arc<str>, Arc<dyn Host>>>,
+    hosts: RwLock<BTreeMap<Arc<str>, Arc<dyn ShardHost>>>,
     outbox: Outbox,
     epochs: epochs::Epochs,
     exports: Exports,
@@ -142,7 +142,7 @@ impl Remotes {
         &self.0.actors
     }
 
-    pub(crate) fn host(&self, kind: Arc<str>, host: Arc<dyn Host>) {
+    pub(crate) fn host(&self, kind: Arc<str>, host: Arc<dyn ShardHost>) {
         self.0.hosts.write().insert(kind, host);
     }
 
@@ -159,12 +159,12 @@ impl Remotes {
         self.kind::<A>().map(|kind| kind.name.clone()).ok_or_else(|| no_protocol(type_name::<A>()))
     }
 
-    /// The name of `A`'s protocol, and `message` as a letter to it, within `limit` if it can be.
+    /// The name of `A`'s protocol, and `message` as an envelope to it, within `limit` if it can be.
     pub(crate) fn encode<A: 'static>(
         &self,
         message: &dyn Any,
         limit: usize,
-    ) -> Result<(Arc<str>, Letter), Reason> {
+    ) -> Result<(Arc<str>, Envelope), Reason> {
         let kind = self.kind::<A>().ok_or_else(|| no_protocol(type_name::<A>()))?;
         Ok((kind.name.clone(), kind.encode(self, message, limit)?))
     }
@@ -179,7 +179,8 @@ impl Remotes {
 
     /// The live replica of `shard` that is this node, or else in its zone, or else in its region.
     pub(crate) fn nearest_replica(&self, shard: ShardId) -> Option<NodeName> {
-        let (location, view) = (self.0.locator.locate(shard)?, self.0.membership.view());
+        let location = self.0.locator.locate(shard)?;
+        let view = self.0.membership.view();
         let me = view.members.get(self.node())?;
         let replicas = [&location.node]
             .into_iter()

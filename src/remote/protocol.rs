@@ -13,10 +13,10 @@ use serde::{Serialize, de::DeserializeOwned};
 use smol_str::SmolStr;
 
 use super::{
-    BODY_BYTES_MAX, Remotes, Ticket,
+    BODY_BYTES_MAX, Remotes, Responder,
     endpoint::{Bound, Endpoint, JsonError},
-    ticket::Parcel,
-    wire::Letter,
+    responder::Parcel,
+    wire::Envelope,
 };
 use crate::{
     actor::{Actors, Address, Failure, Reason},
@@ -74,8 +74,8 @@ type Encode = fn(&dyn Any, usize) -> Result<Bytes, codec::Error>;
 pub(super) type DecodeReply = fn(&[u8]) -> Result<Box<dyn Any + Send>, codec::Error>;
 type JsonCall = BoxFuture<'static, Result<Vec<u8>, JsonError>>;
 
-/// A letter that did not enter the mailbox, with its ticket.
-pub(crate) type Refused = (Ticket, Reason);
+/// An envelope that did not enter the mailbox, with its responder.
+pub(crate) type Refused = (Responder, Reason);
 
 /// The receiver's side of one message.
 struct Handlers<A: Actor<Context = Context<A>>> {
@@ -83,7 +83,7 @@ struct Handlers<A: Actor<Context = Context<A>>> {
     call_json: fn(&Remotes, &Address<A>, &[u8]) -> JsonCall,
 }
 
-type Deliver<A> = fn(&Address<A>, Ticket) -> Result<(), Refused>;
+type Deliver<A> = fn(&Address<A>, Responder) -> Result<(), Refused>;
 
 impl<A: Actor<Context = Context<A>>> Protocol<A> {
     /// A protocol without messages. Names have 1 to 128 letters, digits, `-`, `_` or `.`; a node
@@ -110,7 +110,7 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         })
     }
 
-    /// For one of our own messages that its [`Host`](super::Host) reads and answers in plain CBOR.
+    /// For one of our own messages that its [`ShardHost`](super::ShardHost) reads and answers in plain CBOR.
     pub(crate) fn cbor<M>(self, name: &str) -> Self
     where
         A: Handler<M>,
@@ -139,7 +139,7 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         })
     }
 
-    /// For one of our own messages that its [`Host`](super::Host) reads and answers in bincode.
+    /// For one of our own messages that its [`ShardHost`](super::ShardHost) reads and answers in bincode.
     pub(crate) fn frame<M>(self, name: &str) -> Self
     where
         A: Handler<M>,
@@ -185,12 +185,12 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
     pub(crate) fn deliver(
         &self,
         to: &Address<A>,
-        letter: &Letter,
-        ticket: Ticket,
+        envelope: &Envelope,
+        responder: Responder,
     ) -> Result<(), Refused> {
-        match self.handlers(&letter.name) {
-            Some(handlers) => (handlers.deliver)(to, ticket),
-            None => Err((ticket, Reason::Unknown(self.lacks(&letter.name)))),
+        match self.handlers(&envelope.name) {
+            Some(handlers) => (handlers.deliver)(to, responder),
+            None => Err((responder, Reason::Unknown(self.lacks(&envelope.name)))),
         }
     }
 
@@ -219,12 +219,12 @@ fn typed<M: 'static>(message: &dyn Any) -> &M {
     message.downcast_ref().expect("its codec was found by its type")
 }
 
-fn deliver<A, M>(to: &Address<A>, ticket: Ticket) -> Result<(), Refused>
+fn deliver<A, M>(to: &Address<A>, responder: Responder) -> Result<(), Refused>
 where
     A: Actor<Context = Context<A>> + Handler<M>,
     M: Message<Result: Serialize + DeserializeOwned> + DeserializeOwned + Send + 'static,
 {
-    to.deliver::<M, _>(Parcel(ticket)).map_err(|(parcel, reason)| (parcel.0, reason))
+    to.deliver::<M, _>(Parcel(responder)).map_err(|(parcel, reason)| (parcel.0, reason))
 }
 
 fn call_json<A, M>(remotes: &Remotes, to: &Address<A>, json: &[u8]) -> JsonCall
@@ -234,7 +234,8 @@ where
     M::Result: Serialize + Send,
 {
     let message = remotes.scope(|| serde_json::from_slice::<M>(json).map_err(codec::Error::new));
-    let (remotes, to) = (remotes.clone(), to.clone());
+    let remotes = remotes.clone();
+    let to = to.clone();
     Box::pin(async move {
         let message = message.map_err(|error| JsonError::BadMessage(error.to_string()))?;
         let reply = to.ask(message).await.map_err(Failure::from)?;
@@ -275,7 +276,8 @@ impl Kind {
 
     pub(super) fn codec(&self, message: &dyn Any) -> Result<&Codec, Reason> {
         let unlisted = || {
-            let (name, method) = (&self.name, if self.is_durable { "command" } else { "message" });
+            let name = &self.name;
+            let method = if self.is_durable { "command" } else { "message" };
             Reason::Unknown(format!(
                 "the protocol {name:?} does not list this message's type; add it with `.{method}`"
             ))
@@ -288,11 +290,11 @@ impl Kind {
         remotes: &Remotes,
         message: &dyn Any,
         limit: usize,
-    ) -> Result<Letter, Reason> {
+    ) -> Result<Envelope, Reason> {
         let codec = self.codec(message)?;
         let body = remotes.scope(|| (codec.encode)(message, limit))?;
         (body.len() <= BODY_BYTES_MAX)
-            .then(|| Letter::new(codec.name.clone(), body))
+            .then(|| Envelope::new(codec.name.clone(), body))
             .ok_or(Reason::TooLarge)
     }
 

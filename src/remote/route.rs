@@ -20,13 +20,12 @@ use tokio::{
 };
 
 use super::{
-    KEY_BYTES_MAX, Kind, Letter, Place, Remotes, RequestKey, Target,
+    Envelope, KEY_BYTES_MAX, Kind, Place, Remotes, RequestKey, Target,
     outbox::{Full, Key, Outgoing, Sink},
     wire::{CallId, Home},
 };
 use crate::{
     actor::{self, Address, Exit, Failure, Fence, Reason, Route, Telling},
-    codec::cbor,
     env::Cork,
 };
 
@@ -43,7 +42,7 @@ pub(crate) trait Shortcut: Send + Sync {
         &self,
         remotes: &Remotes,
         target: &Target,
-        letter: &Letter,
+        envelope: &Envelope,
     ) -> Option<BoxFuture<'static, Option<Bytes>>>;
 }
 
@@ -77,16 +76,24 @@ impl Remotes {
         Instant::now() + timeout.unwrap_or(self.0.actors.config().ask_timeout).min(TIMEOUT_MAX)
     }
 
-    /// Asks with a built-in message that has no content, and gives the reply undecoded.
-    pub(crate) async fn ask_by_name<A: 'static>(
+    /// Asks a durable [`ShardHost`](super::ShardHost) by its name, and gives the reply undecoded.
+    /// While the outcome is unknown the call is sent again, under `idempotency_key` if there is one.
+    pub(crate) async fn ask_host(
         &self,
-        place: Place,
-        name: &str,
+        target: Target,
+        envelope: Envelope,
+        idempotency_key: Option<Arc<str>>,
+        timeout: Option<Duration>,
     ) -> Result<Bytes, Failure> {
-        let route = RemoteRoute::new::<A>(self.clone(), place);
-        let body = cbor::encode(&()).map_err(|error| Failure::NotDelivered(error.into()))?;
-        let letter = route.seal(Letter::new(name.into(), body)).map_err(Failure::NotDelivered)?;
-        route.ask_letter(letter, actor::current_fence(), route.deadline(None)).await
+        let route = RemoteRoute {
+            remotes: self.clone(),
+            kind: Err("a host"),
+            key: Key::new(self, target),
+            request: idempotency_key,
+            shortcut: None,
+        };
+        let envelope = route.seal(envelope, true).map_err(Failure::NotDelivered)?;
+        route.ask_envelope(envelope, actor::current_fence(), self.deadline(timeout)).await
     }
 }
 
@@ -106,28 +113,31 @@ impl RemoteRoute {
         self.kind.as_deref().map_err(|name| super::no_protocol(name))
     }
 
-    fn write(&self, message: &dyn Any) -> Result<Letter, Reason> {
-        self.seal(self.kind()?.encode(&self.remotes, message, super::BODY_BYTES_MAX)?)
+    fn write(&self, message: &dyn Any) -> Result<Envelope, Reason> {
+        let kind = self.kind()?;
+        self.seal(kind.encode(&self.remotes, message, super::BODY_BYTES_MAX)?, kind.is_durable)
     }
 
-    /// Checks the limits, and gives a durable target's letter its key.
-    fn seal(&self, letter: Letter) -> Result<Letter, Reason> {
+    /// Checks the limits, and gives a durable target's envelope its key.
+    fn seal(&self, envelope: Envelope, is_durable: bool) -> Result<Envelope, Reason> {
         let name = match &self.key.target.place {
             Place::Keyed(name) | Place::Named { name, .. } => Some(name),
             Place::Exported { .. } | Place::Shard(_) => None,
         };
-        if name.into_iter().chain(&self.request).any(|text| text.len() > KEY_BYTES_MAX) {
+        let has_long_key = name.into_iter().chain(&self.request).any(|it| it.len() > KEY_BYTES_MAX);
+        if has_long_key || envelope.body.len() > super::BODY_BYTES_MAX {
             return Err(Reason::TooLarge);
         }
         if self.remotes.is_closed() {
             return Err(Reason::Stopped);
         }
         // The outbox numbers it.
-        let request = self.kind()?.is_durable.then(|| {
-            let (caller, key) = (self.remotes.0.caller, self.request.clone());
+        let request = is_durable.then(|| {
+            let caller = self.remotes.0.caller;
+            let key = self.request.clone();
             RequestKey { caller, number: 0, is_repeat: false, key }
         });
-        Ok(Letter { request, ..letter })
+        Ok(Envelope { request, ..envelope })
     }
 
     fn deadline(&self, timeout: Option<Duration>) -> Instant {
@@ -166,22 +176,23 @@ impl RemoteRoute {
         }
     }
 
-    async fn ask_letter(
+    async fn ask_envelope(
         &self,
-        letter: Letter,
+        envelope: Envelope,
         origin: Option<Arc<dyn Fence>>,
         deadline: Instant,
     ) -> Result<Bytes, Failure> {
         let shortcut = self.shortcut.as_ref().filter(|_| self.request.is_none());
         if let Some(asked) =
-            shortcut.and_then(|it| it.ask(&self.remotes, &self.key.target, &letter))
+            shortcut.and_then(|it| it.ask(&self.remotes, &self.key.target, &envelope))
             && let Ok(Some(reply)) = Box::pin(timeout_at(deadline, asked)).await
         {
             return Ok(reply);
         }
-        let (key, (sink, mut answer)) = (self.key(origin.as_ref()), oneshot::channel());
+        let key = self.key(origin.as_ref());
+        let (sink, mut answer) = oneshot::channel();
         let pushed = {
-            let call = Outgoing::new(letter, Some(deadline), Sink::Ask(sink), origin);
+            let call = Outgoing::new(envelope, Some(deadline), Sink::Ask(sink), origin);
             self.remotes.0.outbox.push(&self.remotes, &key, call)
         };
         let id = match pushed {
@@ -238,11 +249,11 @@ impl Route for RemoteRoute {
     ) -> BoxFuture<'_, Result<Box<dyn Any + Send>, Failure>> {
         let written = self
             .write(message)
-            .and_then(|letter| Ok((letter, self.kind()?.codec(message)?.decode_reply)));
+            .and_then(|envelope| Ok((envelope, self.kind()?.codec(message)?.decode_reply)));
         let origin = actor::current_fence();
         Box::pin(async move {
-            let (letter, decode) = written.map_err(Failure::NotDelivered)?;
-            let reply = self.ask_letter(letter, origin, self.deadline(timeout)).await?;
+            let (envelope, decode) = written.map_err(Failure::NotDelivered)?;
+            let reply = self.ask_envelope(envelope, origin, self.deadline(timeout)).await?;
             self.remotes
                 .scope(|| decode(&reply))
                 .map_err(|error| Failure::OutcomeUnknown(error.into()))
@@ -300,10 +311,10 @@ impl<A: Actor> Address<A> {
             panic!("it is not sharded");
         };
         let request = Some(RequestKey { caller: 0, number, is_repeat, key: None });
-        let (letter, stamp) =
-            (Letter { request, ..route.write(message).unwrap() }, shared.epochs.stamp(0));
+        let envelope = Envelope { request, ..route.write(message).unwrap() };
+        let stamp = shared.epochs.stamp(0);
         let call =
-            Arrived { number, letter, deadline: None, first_stamp: is_relayed.then_some(stamp) };
+            Arrived { number, envelope, deadline: None, first_stamp: is_relayed.then_some(stamp) };
         let via = Via::Leader(shared.locator.locate(shard).unwrap().term);
         let head = Head { origin: Origin { stream: 0, path: 0 }, via, stamp };
         route.remotes.accept(head, route.target().aim(), vec![call], None);

@@ -82,7 +82,9 @@ impl Remotes {
     }
 
     pub(super) fn watch_for(&self, link: &Link, id: u64, target: &Target) {
-        let (this, link, end) = (self.clone(), link.clone(), self.watch_here(target));
+        let this = self.clone();
+        let link = link.clone();
+        let end = self.watch_here(target);
         let mut kept = self.0.watches.kept.lock();
         if kept.len() >= WATCHES_MAX {
             return send(&link, &Frame::Ended(id, Exit::Unreachable));
@@ -117,7 +119,8 @@ impl Remotes {
             super::Place::Exported { generation, .. } => Some(generation),
             _ => None,
         };
-        let (mut incarnation, mut lost_at) = (incarnation, Instant::now());
+        let mut incarnation = incarnation;
+        let mut lost_at = Instant::now();
         loop {
             if let Some(link) = self.0.transport.link(node, Lane::Calls) {
                 if *incarnation.get_or_insert(link.peer().generation) != link.peer().generation {
@@ -140,7 +143,8 @@ impl Remotes {
     /// `None` if the link closes first.
     async fn watch_over(&self, link: &Link, target: Arc<Target>) -> Option<Exit> {
         let watches = &self.0.watches;
-        let (id, (watcher, ended)) = (watches.next.fetch_add(1, Relaxed), oneshot::channel());
+        let id = watches.next.fetch_add(1, Relaxed);
+        let (watcher, ended) = oneshot::channel();
         watches.waiting.lock().insert(id, (link.id(), watcher));
         let _registration = Registration { watches, link, id };
         send(link, &Frame::Watch(id, target));

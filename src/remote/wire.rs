@@ -116,19 +116,19 @@ pub(super) struct CallId {
 
 /// A message, by its stable name. It is in CBOR, unless its protocol lists it as a frame.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Letter {
+pub(crate) struct Envelope {
     /// A short one is copied, where threads would contend for a count of references.
     pub(crate) name: SmolStr,
     pub(crate) body: Bytes,
-    /// Only for a durable target, which applies a letter once however often it comes.
+    /// Only for a durable target, which applies an envelope once however often it comes.
     pub(crate) request: Option<RequestKey>,
     #[serde(skip)]
     pub(crate) trace: Option<Arc<TraceContext>>,
 }
 
-impl Letter {
+impl Envelope {
     /// In the trace that is current, if there is one.
-    pub(super) fn new(name: SmolStr, body: Bytes) -> Self {
+    pub(crate) fn new(name: SmolStr, body: Bytes) -> Self {
         let trace = crate::trace::current().map(|step| step.context);
         Self { name, body, request: None, trace }
     }

@@ -74,7 +74,8 @@ impl Route for Entrance {
     }
 
     fn tell(&self, message: &dyn Any) -> Telling<'_> {
-        let (routes, call) = (self.routes.clone(), self.call(message));
+        let routes = self.routes.clone();
+        let call = self.call(message);
         Telling::Right(Box::pin(async move {
             let told = async { call?.tell(routes.core.remotes.deadline(None)).await };
             told.await.inspect_err(|_| _ = routes.counters.failed.fetch_add(1, Relaxed))
@@ -86,7 +87,8 @@ impl Route for Entrance {
         message: &dyn Any,
         timeout: Option<Duration>,
     ) -> BoxFuture<'static, Result<Box<dyn Any + Send>, Failure>> {
-        let (routes, call) = (self.routes.clone(), self.call(message));
+        let routes = self.routes.clone();
+        let call = self.call(message);
         Box::pin(async move {
             let deadline = routes.core.remotes.deadline(timeout);
             let asked = async { call.map_err(Failure::NotDelivered)?.ask(deadline).await };

@@ -95,7 +95,8 @@ impl Doctor {
     }
 
     fn is_failing(&mut self, completed: u64, panicked: u64, now: Instant) -> bool {
-        let (completed, panicked) = (self.tally.0 + completed, self.tally.1 + panicked);
+        let completed = self.tally.0 + completed;
+        let panicked = self.tally.1 + panicked;
         self.tally = (completed, panicked);
         if completed.max(panicked) >= EVIDENCE {
             self.tally = (0, 0);
@@ -111,10 +112,12 @@ mod tests {
 
     /// Each step is a second, and the jobs that arrived, completed and panicked in all.
     fn verdicts(workers: usize, steps: &[(u64, [u64; 3])]) -> Vec<Health> {
-        let (start, mut doctor) = (Instant::now(), Doctor::new(&pool::Status::default()));
+        let start = Instant::now();
+        let mut doctor = Doctor::new(&pool::Status::default());
         let examine = |&(second, [arrived, completed, panicked]): &(u64, [u64; 3])| {
             let in_hand = (arrived - completed - panicked) as usize;
-            let (busy, queued) = (in_hand.min(workers), in_hand.saturating_sub(workers));
+            let busy = in_hand.min(workers);
+            let queued = in_hand.saturating_sub(workers);
             let pool = pool::Status {
                 workers,
                 busy,

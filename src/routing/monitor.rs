@@ -109,7 +109,8 @@ impl Monitor {
     }
 
     fn examine(&self, state: &mut State) {
-        let (now, before) = (Instant::now(), self.report.borrow().clone());
+        let now = Instant::now();
+        let before = self.report.borrow().clone();
         let version = before.version.wrapping_add(1);
         let mut pools = BTreeMap::new();
         for pool in self.pools.status() {
@@ -134,7 +135,9 @@ impl Monitor {
             if since == version && !matches!(health, Health::Healthy | Health::Leaving) {
                 tracing::warn!(pool = pool.name, "routers are told that the pool {health}");
             }
-            let (workers, jobs, arrived) = (pool.workers, pool.busy + pool.queued, pool.arrived);
+            let workers = pool.workers;
+            let jobs = pool.busy + pool.queued;
+            let arrived = pool.arrived;
             pools.insert(
                 Arc::from(pool.name),
                 PoolReport { health, may_be_slow, since, workers, jobs, arrived },

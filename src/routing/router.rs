@@ -139,7 +139,8 @@ impl Routes {
         let Some(key) = key else {
             eligible.retain(|it| !tried.contains(&it.seat));
             let best = choice::best(eligible, self.terms.prefers_near);
-            let (policy, turn) = (*self.policy.lock(), self.turn.fetch_add(1, Relaxed));
+            let policy = *self.policy.lock();
+            let turn = self.turn.fetch_add(1, Relaxed);
             let picked = choice::pick(&best, policy, turn);
             return picked.map(|it| it.seat.clone()).ok_or(Obstacle::Exhausted);
         };
@@ -169,7 +170,8 @@ impl Routes {
                 .map(|it| format!("{:?} on {} {}", it.seat.pool, it.seat.node, it.health));
             return Obstacle::Passing(Reason::Unavailable(list(states)), None);
         }
-        let (view, Terms { pools, capabilities, .. }) = (self.core.membership.view(), &self.terms);
+        let view = self.core.membership.view();
+        let Terms { pools, capabilities, .. } = &self.terms;
         let known: BTreeSet<_> = view.members.values().flat_map(|it| &it.capabilities).collect();
         let pools = list(pools.iter().map(|pool| format!("{pool:?}")));
         let cause = match capabilities.iter().find(|it| !known.contains(it)) {

@@ -68,7 +68,8 @@ impl Routing {
     ) -> Self {
         let monitor = Arc::new(Monitor::new(pools, remotes.clone()));
         let keys = Arc::new(Keys::new(remotes.actors().clone(), transport.clone()));
-        let (watched, claimed) = (monitor.clone(), keys.clone());
+        let watched = monitor.clone();
+        let claimed = keys.clone();
         transport.handle(move |_, watch: Watch| {
             let monitor = watched.clone();
             async move { monitor.watch(watch).await }
@@ -100,7 +101,8 @@ impl Routing {
         spec.terms.check()?;
         let core = &self.0;
         core.remotes.name_of::<A>().map_err(|_| Error::NoProtocol(type_name::<A>()))?;
-        let (router, began) = (Router::new(core.clone(), spec), Instant::now());
+        let router = Router::new(core.clone(), spec);
+        let began = Instant::now();
         let is_surveyed = || {
             core.table.covers(&core.membership.view())
                 && (router.has_targets() || began.elapsed() >= NEWS_DELAY)
@@ -161,7 +163,8 @@ impl Core {
     }
 
     async fn follow_all(&self) -> Infallible {
-        let (mut followers, mut followed) = (FuturesUnordered::new(), BTreeSet::new());
+        let mut followers = FuturesUnordered::new();
+        let mut followed = BTreeSet::new();
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {

@@ -136,7 +136,8 @@ impl Table {
 
     pub(super) fn candidates(&self, view: &View, me: &NodeName, terms: &Terms) -> Vec<Candidate> {
         let Some(me) = view.members.get(me) else { return Vec::new() };
-        let (peers, mut candidates) = (self.0.lock(), Vec::new());
+        let peers = self.0.lock();
+        let mut candidates = Vec::new();
         for (preference, name) in terms.pools.iter().enumerate() {
             for member in view.members.values() {
                 let Some(peer) = peers.by_name.get(&member.name) else { continue };

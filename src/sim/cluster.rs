@@ -27,7 +27,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// if work on a node has panicked, or if a node has failed. So does dropping the cluster, after a
 /// panic that a supervisor or tokio caught and that [`Cluster::panics`] has not taken.
 pub struct Cluster {
-    pub(super) world: World,
+    pub(crate) world: World,
 }
 
 /// The result of work on a node, once there is one.

@@ -25,7 +25,7 @@ macro_rules! files {
 #[cfg(test)]
 mod altered;
 pub(crate) mod check;
-mod cluster;
+pub(crate) mod cluster;
 #[cfg(feature = "sim")]
 mod command;
 mod disks;
@@ -35,14 +35,14 @@ pub(crate) mod history;
 mod on_turmoil;
 mod page;
 mod panics;
-mod parts;
+pub(crate) mod parts;
 pub(crate) mod plan;
 mod probe;
 pub(crate) mod report;
 mod run;
 pub(crate) mod scenario;
 mod simulation;
-mod world;
+pub(crate) mod world;
 
 #[doc(hidden)]
 pub use self::entropy::fill_entropy;

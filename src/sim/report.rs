@@ -247,7 +247,8 @@ impl fmt::Display for Report {
             write!(f, "; median {p50} ms, 99th percentile {p99} ms")?;
         }
         if let Some(it) = &self.traffic {
-            let (gossip, peers) = (it.gossip_bytes_per_node_second, it.peer_bytes_per_node_second);
+            let gossip = it.gossip_bytes_per_node_second;
+            let peers = it.peer_bytes_per_node_second;
             write!(f, "\neach node sent: {gossip} B/s of gossip, {peers} B/s to peers")?;
             write!(f, "\nmoved: {} replicas, {} leads", it.replicas_moved, it.leads_moved)?;
         }

@@ -26,7 +26,7 @@ const STALL_LIMIT: Duration = Duration::from_secs(60);
 /// As much as a main thread has: all of a node's threads nest on this one.
 const STACK_BYTES: usize = 8 * 1024 * 1024;
 
-pub(super) type Hook<A> =
+pub(crate) type Hook<A> =
     Arc<dyn Fn(Node, A) -> LocalBoxFuture<'static, Result<(), String>> + Send + Sync>;
 
 /// An application with its own workloads and invariants. The built-in workloads and checkers come
@@ -51,12 +51,12 @@ pub(super) type Hook<A> =
 #[derive(Clone)]
 #[must_use]
 pub struct Simulation {
-    pub(super) describe: Arc<dyn Fn(Builder) -> Builder + Send + Sync>,
-    pub(super) on_start: Vec<Hook<()>>,
-    pub(super) workloads: BTreeMap<String, Hook<Operation>>,
-    pub(super) invariants: Vec<(String, Hook<()>)>,
+    pub(crate) describe: Arc<dyn Fn(Builder) -> Builder + Send + Sync>,
+    pub(crate) on_start: Vec<Hook<()>>,
+    pub(crate) workloads: BTreeMap<String, Hook<Operation>>,
+    pub(crate) invariants: Vec<(String, Hook<()>)>,
     /// The texts of files, by name.
-    pub(super) scenarios: BTreeMap<String, &'static str>,
+    pub(crate) scenarios: BTreeMap<String, &'static str>,
 }
 
 /// One turn of an application's workload.
@@ -81,7 +81,7 @@ impl Simulation {
     }
 
     /// Adds to what every node hosts.
-    pub(super) fn hosting(
+    pub(crate) fn hosting(
         mut self,
         more: impl Fn(Builder) -> Builder + Send + Sync + 'static,
     ) -> Self {
@@ -91,7 +91,7 @@ impl Simulation {
     }
 
     /// As [`Builder::on_start`], for the built-in workloads, whose futures need not be `Send`.
-    pub(super) fn on_start<E: Display>(
+    pub(crate) fn on_start<E: Display>(
         mut self,
         start: impl AsyncFn(Node) -> Result<(), E> + Send + Sync + 'static,
     ) -> Self {
@@ -146,7 +146,7 @@ impl Simulation {
     }
 
     /// A file wins over a built-in scenario of the same name.
-    pub(super) fn find(&self, given: &str) -> Result<Scenario, ConfigError> {
+    pub(crate) fn find(&self, given: &str) -> Result<Scenario, ConfigError> {
         let file = Path::new(given);
         if self.scenarios.contains_key(given) && !file.is_file() {
             return self.built_in(given);
@@ -158,7 +158,7 @@ impl Simulation {
         Err(Document::unknown("file or built-in scenario", given, &names))
     }
 
-    pub(super) fn built_in(&self, name: &str) -> Result<Scenario, ConfigError> {
+    pub(crate) fn built_in(&self, name: &str) -> Result<Scenario, ConfigError> {
         Scenario::parse(name, self.scenarios[name], &self.kinds())
     }
 
@@ -167,13 +167,14 @@ impl Simulation {
     }
 
     /// `prepare` runs first on the run's thread, and is told whether the binary is replayable.
-    pub(super) fn run_after(
+    pub(crate) fn run_after(
         &self,
         scenario: &Scenario,
         seed: u64,
         prepare: impl FnOnce(bool) + Send + 'static,
     ) -> Report {
-        let (clock, (done, report)) = (Arc::<AtomicU64>::default(), mpsc::sync_channel(1));
+        let clock = Arc::<AtomicU64>::default();
+        let (done, report) = mpsc::sync_channel(1);
         let owned = (self.clone(), scenario.clone(), clock.clone());
         let thread = std::thread::Builder::new().name("simulation".into()).stack_size(STACK_BYTES);
         let spawned = thread.spawn(move || {
@@ -187,7 +188,8 @@ impl Simulation {
             if let Err(error) = &spawned {
                 break format!("cannot start the simulation's thread: {error}");
             }
-            let (outcome, now) = (report.recv_timeout(STALL_LIMIT), clock.load(Relaxed));
+            let outcome = report.recv_timeout(STALL_LIMIT);
+            let now = clock.load(Relaxed);
             match outcome {
                 Ok(report) => return report,
                 Err(RecvTimeoutError::Disconnected) => break "the simulation panicked".into(),

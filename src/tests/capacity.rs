@@ -66,7 +66,8 @@ fn the_history_outlives_restarts_and_the_loss_of_the_node_that_recorded_it() {
     cluster.on(0, async |node| {
         let now = node.actors().env().wall_clock().duration_since(SystemTime::UNIX_EPOCH).unwrap();
         for hour in 0..30 * 24 {
-            let (time, busy) = (now.as_secs() as i64 - hour * 3600, 5.0 - hour as f64 / 240.0);
+            let time = now.as_secs() as i64 - hour * 3600;
+            let busy = 5.0 - hour as f64 / 240.0;
             let sample = [("load".into(), 100.0), ("pool:jobs".into(), busy)].into();
             node.recorder().journal.add(time, &sample).await.unwrap();
         }

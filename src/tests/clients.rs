@@ -34,7 +34,8 @@ fn shop(is_client: fn(usize) -> bool) -> impl Fn(Config) -> Builder {
     move |mut config| {
         let me = config.node.name.clone();
         (config.cluster.shards, config.node.client) = (6, is_client(number(&me)));
-        let (is_client, queue) = (config.node.client, QueueSpec::<u64>::new("mail"));
+        let is_client = config.node.client;
+        let queue = QueueSpec::<u64>::new("mail");
         let node = Node::builder(config)
             .sharded(tallies(&witness))
             .entity(Durable::<Total<false>>::named("total").command::<Add>("add"))
@@ -64,7 +65,8 @@ fn add(cluster: &mut Cluster, via: usize, key: &'static str) -> u64 {
 fn a_client_that_is_ready_calls_everything_and_hosts_nothing() {
     let (mut cluster, client) = with_client(1);
     assert_eq!((add(&mut cluster, client, "sum"), add(&mut cluster, 0, "sum")), (1, 2));
-    let (jobs, witness) = (Probe::<u64>::default(), Witness::default());
+    let jobs = Probe::<u64>::default();
+    let witness = Witness::default();
     let done = jobs.clone();
     cluster.on(1, async move |node| {
         let work = async move |job, _| {

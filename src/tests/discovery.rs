@@ -17,7 +17,8 @@ impl Platform {
     /// Nothing runs yet. Every node will listen on `0.0.0.0`, with `shop` as its only seed.
     fn new(seed: u64, machines: usize, adjust: fn(&mut Config)) -> Self {
         let tenants = Rc::new(RefCell::new(Vec::from_iter(0..machines)));
-        let (placed, application) = (tenants.clone(), application(&Witness::default(), adjust));
+        let placed = tenants.clone();
+        let application = application(&Witness::default(), adjust);
         let mut cluster = Cluster::empty(seed, 3, move |mut config: Config| {
             config.node.name = name(placed.borrow()[number(&config.node.name)]);
             config.node.listen.set_ip([0, 0, 0, 0].into());

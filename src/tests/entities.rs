@@ -83,7 +83,8 @@ fn numbered_tells_are_all_handled_in_order_while_the_shard_moves_ten_times() {
     let stop = std::rc::Rc::new(std::cell::Cell::new(false));
     let stopped = stop.clone();
     let sender = cluster.spawn(0, async move |node| {
-        let (address, mut sent) = (tally(&node, "k"), 0);
+        let address = tally(&node, "k");
+        let mut sent = 0;
         while !stopped.get() {
             address.tell(Add(sent)).await.unwrap();
             // Keeps a few in the mailbox at any time.

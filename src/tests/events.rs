@@ -83,7 +83,8 @@ fn readiness(events: &[Event]) -> Vec<bool> {
 fn a_stream_begins_with_the_present_state_and_tells_each_turn_of_another_nodes_life() {
     let (mut cluster, _) = cluster(1, 3);
     let mut events = cluster.events(0);
-    let (first, mut leads) = (waiting(&mut events), BTreeSet::new());
+    let first = waiting(&mut events);
+    let mut leads = BTreeSet::new();
     follow(&mut leads, &first);
     assert_eq!((&*of_nodes(&first), readiness(&first)), ("joined b, joined c", vec![true]));
     assert_eq!(leads.len(), cluster.leads(0));
@@ -121,7 +122,8 @@ fn a_stream_begins_with_the_present_state_and_tells_each_turn_of_another_nodes_l
 #[test]
 fn a_node_that_is_cut_off_says_that_it_has_lost_its_leads_and_is_not_ready() {
     let (mut cluster, _) = cluster(2, 3);
-    let (mut events, mut leads) = (cluster.events(0), BTreeSet::new());
+    let mut events = cluster.events(0);
+    let mut leads = BTreeSet::new();
     follow(&mut leads, &waiting(&mut events));
     let before = leads.clone();
     cluster.isolate(0);
@@ -150,7 +152,8 @@ fn a_stream_ends_with_its_node_and_leaves_no_lead_held() {
         };
         cluster.spawn(0, stop);
         cluster.run_for(secs(5));
-        let (told, mut leads) = (waiting(&mut events), BTreeSet::new());
+        let told = waiting(&mut events);
+        let mut leads = BTreeSet::new();
         follow(&mut leads, &told);
         assert_eq!((told.len(), leads.len(), readiness(&told)), (26, 0, vec![true, false]));
         assert!(has_ended(&mut events) && has_ended(&mut events));
@@ -196,7 +199,8 @@ fn a_slow_reader_is_told_what_it_missed_and_a_dropped_one_leaves_nothing_behind(
     let (mut cluster, _) = cluster_with(5, 1, |config| config.actors.max_restarts = 10_000);
     let is_watched = |it: &mut Cluster| it.on(0, async |it| it.actors().fates().has_listeners());
     assert!(!is_watched(&mut cluster));
-    let (mut slow, mut quick) = (cluster.events(0), cluster.events(0));
+    let mut slow = cluster.events(0);
+    let mut quick = cluster.events(0);
     let mut all = waiting(&mut quick);
     let at_once = Backoff::new(millis(1), millis(1));
     let spec = Spec::new("child", || Async::new(Fragile)).backoff(at_once);
@@ -213,7 +217,8 @@ fn a_slow_reader_is_told_what_it_missed_and_a_dropped_one_leaves_nothing_behind(
     }
     let restarts = all.iter().filter(|it| matches!(it, Event::ActorRestarting { .. }));
     assert_eq!(restarts.count(), 1100);
-    let (kept, missed) = (waiting(&mut slow), all.len() - 1024);
+    let kept = waiting(&mut slow);
+    let missed = all.len() - 1024;
     assert_eq!(kept[0], Event::Missed { count: missed as u64 });
     assert_eq!(kept[1..], all[missed..]);
 

@@ -48,7 +48,8 @@ fn founding_survives_a_crash_or_a_wipe_at_any_step() {
             cluster.disk(node).set_sync_latency(millis(150));
         }
         // The steps begin once the seeds have listened for an older cluster.
-        let (victim, delay) = (seed as usize % 3, cluster.rng().u64(1500..2400));
+        let victim = seed as usize % 3;
+        let delay = cluster.rng().u64(1500..2400);
         cluster.run_for(millis(delay));
         cluster.crash(victim);
         if seed % 2 == 0 {

@@ -50,7 +50,8 @@ impl Site {
     }
 
     fn ask(&mut self, line: &str, body: &'static str) -> (u16, String) {
-        let (api, line) = (self.1.clone(), line.to_owned());
+        let api = self.1.clone();
+        let line = line.to_owned();
         self.0.on(0, async move |_| send(api, line, body).await)
     }
 
@@ -76,7 +77,8 @@ impl Site {
     fn hire(&mut self, numbers: Range<usize>) {
         self.0.on(0, async |node| {
             for n in numbers {
-                let (me, witness) = (node.name().clone(), Witness::default());
+                let me = node.name().clone();
+                let witness = Witness::default();
                 let spec =
                     PoolSpec::new(format!("pool-{n}"), move || Tally::new("", &me, &witness));
                 node.pools().spawn(spec.workers(1, 1)).await.unwrap();
@@ -111,7 +113,8 @@ fn no_key_name_path_or_method_adds_a_series() {
         site.scrape();
         site.scrape()
     };
-    let (few, many) = (series_after(0..1), series_after(1..200));
+    let few = series_after(0..1);
+    let many = series_after(1..200);
     assert_eq!(BTreeSet::from_iter(few.keys()), BTreeSet::from_iter(many.keys()));
     assert!(many.keys().all(|series| !series.to_lowercase().contains("mine")));
     assert_eq!(many[r#"http_request_seconds_count{route="none",status="404"}"#], 200.0);
@@ -180,7 +183,8 @@ fn the_loss_of_one_node_and_then_of_the_majority_shows_in_metrics_and_verdict() 
     site.0.run_for(secs(1));
     let whole =
         [("healthy", 1.0), ("members", 3.0), ("shards", 12.0), ("shards_under_replicated", 0.0)];
-    let (before, leads) = (site.shows(&whole), site.0.leads(2));
+    let before = site.shows(&whole);
+    let leads = site.0.leads(2);
     assert_eq!(site.health("").verdict.to_string(), "healthy");
 
     site.0.crash(2);
@@ -249,7 +253,8 @@ impl AsyncHandler<Add> for Hog {
 fn traffic_is_the_whole_clusters_recent_work_with_what_clients_gave_up() {
     let mut site = Site::new(2);
     site.0.on(1, async |node| {
-        let (api, line) = (crate::http::router(node), "POST /v1/entities/tally/1/misbehave");
+        let api = crate::http::router(node);
+        let line = "POST /v1/entities/tally/1/misbehave";
         let slow = r#"{"Sleep": {"secs": 2, "nanos": 0}}"#;
         let given_up = tokio::time::timeout(secs(1), send(api, line.into(), slow)).await;
         assert!(given_up.is_err());
@@ -258,7 +263,8 @@ fn traffic_is_the_whole_clusters_recent_work_with_what_clients_gave_up() {
     for line in ["GET /v1/cache/absent", "GET /readyz", "GET /v1/workflows/flow/1?wait=1s"] {
         site.ask(line, "");
     }
-    let (long, short) = (site.health("?probe=true").traffic, site.health("?window=5s").traffic);
+    let long = site.health("?probe=true").traffic;
+    let short = site.health("?window=5s").traffic;
     assert_eq!((long.probed, long.requests, long.errors), (false, 2, 1));
     assert_eq!((short.requests, short.errors), (1, 0));
     assert!((1000.0..1200.0).contains(&long.p99_ms.unwrap()) && short.p99_ms < Some(100.0));

@@ -73,7 +73,8 @@ fn into(consumed: &Probe<u64>) -> Stage<u64, ()> {
 
 #[test]
 fn a_producer_and_a_stage_on_a_node_that_crashes_resume_and_lose_nothing() {
-    let ((mut cluster, begun), consumed) = (three_nodes(1), Probe::new());
+    let (mut cluster, begun) = three_nodes(1);
+    let consumed = Probe::new();
     let consumer = into(&consumed);
     let run = cluster.spawn(0, async move |node| {
         let producer = Producer::at(node.remote::<Async<Hand>>(&name(1), "source"), Fetch);
@@ -90,15 +91,19 @@ fn a_producer_and_a_stage_on_a_node_that_crashes_resume_and_lose_nothing() {
     let status = cluster.join(run);
 
     assert_eq!(consumed.take_all(), Vec::from_iter(0..200));
-    let (begun, retries) = (begun.take_all(), status.stages[0].retries);
+    let begun = begun.take_all();
+    let retries = status.stages[0].retries;
     assert!(status.producer_failures > 0 && (1..=8).contains(&retries), "{status:?}");
     assert!((201..=208).contains(&begun.len()), "only what was in flight is repeated");
 }
 
 #[test]
 fn with_one_attempt_a_crash_repeats_nothing_and_hands_back_what_was_in_flight() {
-    let ((mut cluster, begun), consumed, rejected) = (three_nodes(2), Probe::new(), Probe::new());
-    let (consumer, rejects) = (into(&consumed), rejected.clone());
+    let (mut cluster, begun) = three_nodes(2);
+    let consumed = Probe::new();
+    let rejected = Probe::new();
+    let consumer = into(&consumed);
+    let rejects = rejected.clone();
     let run = cluster.spawn(0, async move |node| {
         let stage = on_hands(&node).await.attempts(1).on_reject(move |Work(number), why| {
             assert!(
@@ -114,8 +119,8 @@ fn with_one_attempt_a_crash_repeats_nothing_and_hands_back_what_was_in_flight() 
     cluster.crash(2);
     cluster.join(run);
 
-    let (mut begun, rejected) =
-        (Vec::from_iter(begun.take_all().iter().map(|it| it.1)), rejected.take_all());
+    let mut begun = Vec::from_iter(begun.take_all().iter().map(|it| it.1));
+    let rejected = rejected.take_all();
     begun.sort_unstable();
     assert!(begun.is_sorted_by(|one, next| one < next));
     assert!((1..=8).contains(&rejected.len()));
@@ -124,7 +129,8 @@ fn with_one_attempt_a_crash_repeats_nothing_and_hands_back_what_was_in_flight() 
 
 #[test]
 fn a_node_that_shuts_down_drains_its_pipelines_first() {
-    let ((mut cluster, begun), consumed) = (three_nodes(3), Probe::new());
+    let (mut cluster, begun) = three_nodes(3);
+    let consumed = Probe::new();
     let consumer = into(&consumed);
     let pipeline = cluster.on(0, async move |node| {
         let producer = Producer::new(|from| stream::iter((from..).map(Work)));

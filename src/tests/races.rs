@@ -45,7 +45,8 @@ fn a_shard_fails_over_although_every_sync_is_slow() {
     let mut stuck = Vec::new();
     for latency in [600, 2000] {
         let (mut cluster, _) = cluster(2, 3);
-        let (leader, shard) = (cluster.leader_of("k"), cluster.shard_of("k"));
+        let leader = cluster.leader_of("k");
+        let shard = cluster.shard_of("k");
         (0..3).for_each(|node| cluster.disk(node).set_sync_latency(millis(latency)));
         cluster.crash(leader);
         let is_served = (0..30).any(|_| {
@@ -84,7 +85,8 @@ fn an_actor_that_waits_for_a_neighbour_in_its_shard_keeps_its_state_in_a_move() 
     cluster.on(next, async |node| {
         let mut keys = (0..).map(|n| n.to_string());
         let neighbour = keys.find(|key| node.shard_of(key) == node.shard_of("k")).unwrap();
-        let (actor, neighbour) = (tally(&node, "k"), tally(&node, &neighbour));
+        let actor = tally(&node, "k");
+        let neighbour = tally(&node, &neighbour);
         actor.ask(Add(1)).await.unwrap();
         neighbour.tell(Misbehave::Sleep(secs(1))).await.unwrap();
         actor.tell(Forward(neighbour, 1)).await.unwrap();

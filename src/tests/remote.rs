@@ -47,7 +47,8 @@ fn a_full_mailbox_holds_up_only_those_who_write_to_it() {
     spawn_on(&mut cluster, 1, "slow", &witness);
     spawn_on(&mut cluster, 1, "quick", &witness);
     let (accepted, waited) = cluster.on(0, async |node| {
-        let (slow, start) = (remote(&node, 1, "slow"), tokio::time::Instant::now());
+        let slow = remote(&node, 1, "slow");
+        let start = tokio::time::Instant::now();
         assert!(slow.tell(Misbehave::Sleep(secs(3))).await.is_ok());
         tokio::time::sleep(millis(100)).await;
         let accepted = (0..).take_while(|&n| slow.try_tell(Add(n)).is_ok()).count() as u64;
@@ -70,7 +71,8 @@ fn an_ask_after_a_tell_takes_one_round_trip() {
     spawn_on(&mut cluster, 1, "echo", &witness);
     let [alone, alternating] = [false, true].map(|with_tells| {
         cluster.on(0, async move |node| {
-            let (echo, start) = (remote(&node, 1, "echo"), tokio::time::Instant::now());
+            let echo = remote(&node, 1, "echo");
+            let start = tokio::time::Instant::now();
             for n in 0..300 {
                 if with_tells {
                     echo.tell(Add(n)).await.unwrap();
@@ -95,7 +97,8 @@ fn a_call_to_a_node_that_dies_ends_with_its_outcome_unknown_and_later_ones_are_n
     cluster.crash(1);
     assert!(matches!(cluster.join(call), Some(CallError::OutcomeUnknown(Reason::Unreachable))));
     let (asked, letter) = cluster.on(0, async |node| {
-        let (doomed, mut dead_letters) = (remote(&node, 1, "doomed"), node.actors().dead_letters());
+        let doomed = remote(&node, 1, "doomed");
+        let mut dead_letters = node.actors().dead_letters();
         doomed.tell(Add(1)).await.unwrap();
         (doomed.ask(Add(2)).await, dead_letters.recv().await.unwrap())
     });
@@ -184,8 +187,8 @@ fn a_watch_does_not_overtake_the_tell_that_starts_its_actor() {
     let (mut cluster, witness) = cluster(1, 2);
     spawn_on(&mut cluster, 0, "watcher", &witness);
     let ended = cluster.on(0, async |node| {
-        let (watcher, mut ended) =
-            (node.actors().lookup::<Async<Tally>>("watcher").unwrap(), Vec::new());
+        let watcher = node.actors().lookup::<Async<Tally>>("watcher").unwrap();
+        let mut ended = Vec::new();
         for key in (0..12).map(|key| key.to_string()) {
             let has_ended = watcher.ask(StartAndWatch(tally(&node, &key))).await.ok();
             ended.push((tally(&node, &key).ask(Read).await.ok().map(|it| it.0), has_ended));

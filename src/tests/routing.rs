@@ -41,7 +41,8 @@ impl Ward {
     }
 
     fn staff(&self, cluster: &mut Cluster, number: usize, pool: &'static str) {
-        let (ward, checked) = (self.clone(), self.clone());
+        let ward = self.clone();
+        let checked = self.clone();
         let check = async move || match checked.of(number) {
             Some(Ailment::CheckFails) => Err("no database"),
             Some(Ailment::CheckHangs) => std::future::pending().await,
@@ -239,7 +240,8 @@ fn a_sick_node_gets_no_traffic_within_two_seconds_and_gets_it_back_when_well() {
         let calls = cluster.spawn(0, stream_of(&desks, 240, millis(20)));
         let before = arrived(&mut cluster, 1);
         cluster.run_for(millis(730));
-        let (mut seen, fell_ill) = (arrived(&mut cluster, 1), cluster.now());
+        let mut seen = arrived(&mut cluster, 1);
+        let fell_ill = cluster.now();
         assert!(seen > before, "it had traffic before it was {ailment:?}");
         ward.set(1, Some(ailment));
         let mut last_arrival = fell_ill;
@@ -475,7 +477,8 @@ fn a_capability_narrows_the_nodes_and_misuse_is_refused_with_its_cause() {
             ),
             (Route::new("dusk"), "no node runs a pool \"dusk\""),
         ] {
-            let (address, began) = (routing.router(spec).await.unwrap().address(), Instant::now());
+            let address = routing.router(spec).await.unwrap().address();
+            let began = Instant::now();
             let error = address.ask(Serve(0)).await.unwrap_err();
             assert!(matches!(error, CallError::NotDelivered(Serve(0), Reason::Unknown(_))));
             assert!(error.to_string().contains(cause) && began.elapsed() < secs(1), "{error}");

@@ -199,7 +199,8 @@ async fn start(
     seed: u64,
     founders: usize,
 ) -> (Node, Arc<Mutex<Tape>>) {
-    let (mut config, tape) = (Config::default(), Arc::<Mutex<Tape>>::default());
+    let mut config = Config::default();
+    let tape = Arc::<Mutex<Tape>>::default();
     config.cluster.seeds = (0..2).map(|seed| port(seed).to_string()).collect();
     (config.cluster.bootstrap_expect, config.cluster.shards) = (founders, 4);
     (config.node.name, config.node.listen) = (name(node), port(node));
@@ -228,12 +229,13 @@ fn on_one_host(story: impl Future<Output = ()> + 'static) {
 fn a_recording_shows_names_and_values_only_without_a_secret() {
     for secret in ["", OLD] {
         on_one_host(async move {
-            let ((a, of_a), (_b, of_b)) =
-                (start(0, secret, 1, 2).await, start(1, secret, 2, 2).await);
+            let (a, of_a) = start(0, secret, 1, 2).await;
+            let (_b, of_b) = start(1, secret, 2, 2).await;
             a.ready(secs(10)).await.unwrap();
             a.cache().set("the-vault", "forty-thieves", None).await.unwrap();
             sleep(secs(1)).await;
-            let (of_a, of_b) = (of_a.lock(), of_b.lock());
+            let of_a = of_a.lock();
+            let of_b = of_b.lock();
             let streams = [&of_a.streams[..], &of_b.streams].concat();
             let datagrams: Vec<_> = of_a.datagrams.iter().flat_map(|it| it.2.clone()).collect();
             let shows = |wire: &[u8], text: &str| String::from_utf8_lossy(wire).contains(text);
@@ -252,7 +254,8 @@ fn a_dead_node_is_brought_to_life_by_its_old_gossip_only_without_a_secret() {
     for secret in ["", OLD] {
         on_one_host(async move {
             // Too few to found a cluster, whose gossip a wiped node would not hear anyway.
-            let ((a, _), (b, tape)) = (start(0, secret, 1, 3).await, start(1, secret, 2, 3).await);
+            let (a, _) = start(0, secret, 1, 3).await;
+            let (b, tape) = start(1, secret, 2, 3).await;
             sleep(secs(3)).await;
             let recording = std::mem::take(&mut tape.lock().datagrams);
             let _ = tokio::join!(a.abort(), b.abort());
@@ -261,7 +264,8 @@ fn a_dead_node_is_brought_to_life_by_its_old_gossip_only_without_a_secret() {
             // Wiped, so that it has heard none of this before.
             let (a, _) = start(0, secret, 3, 3).await;
             let socket = Simulated::new(0).bind_datagrams(port(1)).await.unwrap();
-            let (delay, mut has_lived) = (recording[0].0.elapsed(), false);
+            let delay = recording[0].0.elapsed();
+            let mut has_lived = false;
             for (sent, to, datagram) in recording {
                 sleep_until(sent + delay).await;
                 socket.send_to(&datagram, to).await.unwrap();

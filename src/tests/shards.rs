@@ -30,7 +30,8 @@ fn three_nodes_on_default_settings_form_a_cluster_and_fail_over() {
 fn a_fourth_node_gets_its_share_and_no_value_is_lost() {
     let mut cluster = Cluster::new(2, 3, Node::builder);
     cluster.fill_cache(0, 500);
-    let (joined, _) = (cluster.now(), cluster.add());
+    let joined = cluster.now();
+    let _ = cluster.add();
     cluster.wait("it runs", |cluster| cluster.running().len() == 4);
     cluster.settle();
     assert!(cluster.now() - joined < secs(60));
@@ -94,7 +95,8 @@ fn activations_never_overlap_through_cuts_crashes_and_moves() {
         };
         (0..3).for_each(|node| _ = cluster.spawn(node, write));
         for round in 0..12 {
-            let (node, span) = (cluster.rng().usize(0..3), cluster.rng().u64(200..3000));
+            let node = cluster.rng().usize(0..3);
+            let span = cluster.rng().u64(200..3000);
             match round % 4 {
                 0 => cluster.isolate(node),
                 1 => cluster.cut(node, (node + 1) % 3),
@@ -131,7 +133,8 @@ fn put(key: &[u8], bytes: usize) -> Writes {
 
 /// Commits 2 MB to the shard of `k`, which is more than its log keeps.
 fn commit_much(cluster: &mut Cluster) {
-    let (leader, shard) = (cluster.leader_of("k"), cluster.shard_of("k"));
+    let leader = cluster.leader_of("k");
+    let shard = cluster.shard_of("k");
     cluster.on(leader, async move |node| {
         let lease = node.shards().serving(shard).unwrap();
         for n in 0..20 {
@@ -183,7 +186,8 @@ fn committed_data_survives_a_crash_of_all_nodes() {
 #[test]
 fn a_proposal_under_an_old_lease_is_refused_although_its_node_leads_again() {
     let (mut cluster, _) = cluster(7, 3);
-    let (leader, shard) = (cluster.leader_of("k"), cluster.shard_of("k"));
+    let leader = cluster.leader_of("k");
+    let shard = cluster.shard_of("k");
     let old = cluster.on(leader, async move |node| node.shards().serving(shard).unwrap());
     stored_on(&mut cluster, (leader + 1) % 3);
     stored_on(&mut cluster, leader);
@@ -208,7 +212,8 @@ fn a_cluster_grows_from_one_node() {
 #[test]
 fn a_slow_sync_costs_no_lease() {
     let (mut cluster, witness) = cluster(9, 3);
-    let (leader, shard) = (cluster.leader_of("k"), cluster.shard_of("k"));
+    let leader = cluster.leader_of("k");
+    let shard = cluster.shard_of("k");
     cluster.on(leader, async |node| tally(&node, "k").ask(Add(1)).await.unwrap());
     (0..3).for_each(|node| cluster.disk(node).set_sync_latency(secs(2)));
     cluster.on(leader, async move |node| {
@@ -221,7 +226,8 @@ fn a_slow_sync_costs_no_lease() {
 #[test]
 fn a_failed_write_stops_the_node() {
     let (mut cluster, _) = cluster(10, 3);
-    let (leader, shard) = (cluster.leader_of("k"), cluster.shard_of("k"));
+    let leader = cluster.leader_of("k");
+    let shard = cluster.shard_of("k");
     cluster.disk(leader).fail_writes();
     cluster.spawn(leader, async move |node| {
         node.shards().serving(shard).unwrap().commit(put(b"~", 1)).await

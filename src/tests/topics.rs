@@ -103,7 +103,8 @@ fn what_is_published_the_moment_after_subscribe_returns_arrives() {
 #[test]
 fn a_slow_subscriber_loses_the_oldest_is_told_how_many_and_holds_up_nobody() {
     let (mut cluster, _) = cluster(3, 2);
-    let (mut slow, quick) = (cluster.subscribe(1, "t"), cluster.subscribe(1, "t"));
+    let mut slow = cluster.subscribe(1, "t");
+    let quick = cluster.subscribe(1, "t");
     let reading = cluster.spawn(1, async |_| quick.take(3000).collect::<Vec<_>>().await);
     cluster.on(0, async |node| {
         for batch in 0..6 {
@@ -148,7 +149,8 @@ fn on_a_full_link_publish_waits_and_publish_now_skips_and_says_so() {
 #[test]
 fn a_crashed_subscriber_is_forgotten_and_a_restarted_publisher_is_told_again() {
     let (mut cluster, _) = cluster(5, 3);
-    let (mut stays, _dies) = (cluster.subscribe(1, "t"), cluster.subscribe(2, "t"));
+    let mut stays = cluster.subscribe(1, "t");
+    let _dies = cluster.subscribe(2, "t");
     assert_eq!(cluster.topics(0).wanted, 2);
     cluster.crash(2);
     cluster.wait_until_wanted(0, 1);
@@ -175,7 +177,8 @@ fn a_node_that_joins_can_publish_and_subscribe() {
 #[test]
 fn both_halves_of_a_partition_work_without_a_majority_and_interest_returns_on_heal() {
     let (mut cluster, _) = cluster(7, 4);
-    let (mut before, dropped) = (cluster.subscribe(0, "t"), cluster.subscribe(0, "dropped"));
+    let mut before = cluster.subscribe(0, "t");
+    let dropped = cluster.subscribe(0, "dropped");
     [(0, 2), (0, 3), (1, 2), (1, 3)].into_iter().for_each(|(one, other)| cluster.cut(one, other));
     drop(dropped);
     let mut during = cluster.subscribe(3, "t");
@@ -243,7 +246,8 @@ fn heard(subscription: &mut Subscription<u64>) -> Vec<Option<u64>> {
 #[test]
 fn a_broken_link_is_a_gap_at_once_and_again_when_it_is_back() {
     let (mut cluster, _) = cluster(15, 2);
-    let (mut subscription, mut quiet) = (cluster.subscribe(1, "t"), cluster.subscribe(1, "quiet"));
+    let mut subscription = cluster.subscribe(1, "t");
+    let mut quiet = cluster.subscribe(1, "quiet");
     cluster.publish(0, "t", 1);
     cluster.cut(0, 1);
     cluster.publish(0, "t", 2);
@@ -274,7 +278,8 @@ fn what_a_node_publishes_while_cut_off_is_a_gap_even_if_it_then_crashes() {
 #[test]
 fn what_a_new_node_publishes_before_it_knows_of_a_subscriber_is_a_gap() {
     let (mut cluster, _) = cluster(17, 2);
-    let (mut subscription, mut quiet) = (cluster.subscribe(0, "t"), cluster.subscribe(0, "quiet"));
+    let mut subscription = cluster.subscribe(0, "t");
+    let mut quiet = cluster.subscribe(0, "quiet");
     let joined = cluster.add();
     cluster.on(joined, async |node| node.topic("t").publish_now(&1_u64).unwrap());
     cluster.wait_until_wanted(joined, 2);

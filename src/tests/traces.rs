@@ -103,7 +103,8 @@ fn spans_follow_a_message_through_local_remote_and_sharded_actors() {
     let traced = async |node: Node| context(7).with_state("a=1").scope(tour(&node)).await;
     let seen: Vec<_> = hops().on(0, traced).into_iter().flatten().collect();
 
-    let (spans, mut parent) = (spans.0.lock(), 0xcd);
+    let spans = spans.0.lock();
+    let mut parent = 0xcd;
     assert_eq!((seen.len(), spans.len()), (4, 4));
     for (context, span) in seen.iter().zip(&*spans) {
         assert_eq!((context.trace_id(), context.state()), (7, Some("a=1")));

@@ -38,7 +38,8 @@ fn come_back_unchanged(shapes: Vec<Shape>) {
     let all: Vec<_> = shapes.into_iter().zip(0..).map(|(it, at)| (at.to_string(), it)).collect();
     let written = all.clone();
     cluster.on(0, async move |node| {
-        let (topic, queue) = (node.topic::<Shape>("news"), node.queue("shapes").unwrap());
+        let topic = node.topic::<Shape>("news");
+        let queue = node.queue("shapes").unwrap();
         let mut news = topic.subscribe().await.unwrap();
         for (key, shape) in &written {
             let entity = node.sharded::<Durable<Kept>>(key);
@@ -134,7 +135,8 @@ fn a_command_that_leaves_something_unreadable_is_refused_with_its_path_and_not_a
 #[test]
 fn a_job_a_start_or_a_signal_that_cannot_be_read_back_is_refused_with_its_path() {
     site().on(0, async |node| {
-        let (queue, flow) = (node.queue("shapes").unwrap(), node.workflow(RELAY, "1"));
+        let queue = node.queue("shapes").unwrap();
+        let flow = node.workflow(RELAY, "1");
         names_the_field("job", queue.enqueue(&unreadable()).await.unwrap_err());
         assert_eq!(queue.status().await.unwrap().enqueued, 0);
         names_the_field("start", flow.start(&unreadable()).await.unwrap_err());
@@ -172,7 +174,8 @@ fn unordered() -> Shape {
 fn equal_maps_and_sets_are_the_same_request_and_a_reordered_list_is_another() {
     site().on(0, async |node| {
         let entity = node.sharded::<Durable<Kept>>("key").keyed("once");
-        let (queue, flow) = (node.queue("shapes").unwrap(), node.workflow(RELAY, "1"));
+        let queue = node.queue("shapes").unwrap();
+        let flow = node.workflow(RELAY, "1");
         for _ in 0..3 {
             assert_eq!(entity.ask(Order::Keep(unordered())).await.unwrap(), []);
             queue.enqueue(&unordered()).keyed("once").await.unwrap();

@@ -100,8 +100,11 @@ impl Log {
         ctx: ActivityContext,
         input: (String, Chore),
     ) -> Result<String, ActivityError> {
-        let ((label, chore), attempt) = (input, ctx.attempt());
-        let (node, key, token) = (number(ctx.node()), ctx.idempotency_key(), ctx.token());
+        let (label, chore) = input;
+        let attempt = ctx.attempt();
+        let node = number(ctx.node());
+        let key = ctx.idempotency_key();
+        let token = ctx.token();
         self.runs.lock().push(Run { node, attempt, key, token });
         self.story.lock().push(format!("+{label}"));
         let _end = Finally(|| self.story.lock().push(format!("-{label}")));
@@ -220,7 +223,8 @@ impl Cluster {
 
     /// How many records the leader of the workflow's shard has in `table`.
     fn stored_in(&mut self, table: crate::shard::Table) -> usize {
-        let (leader, shard) = (self.flow_leader(), self.shard_of("flow/1"));
+        let leader = self.flow_leader();
+        let shard = self.shard_of("flow/1");
         let state = self.on(leader, async move |node| node.shards().replica_state(shard, secs(9)));
         state.unwrap().scan(table, &[], usize::MAX).unwrap().len()
     }

@@ -62,7 +62,8 @@ impl<M: Serialize> Topic<M> {
     /// # Errors
     /// If the name or the message is unfit, or the node has stopped. Nobody gets the message.
     pub fn publish(&self, message: &M) -> impl Future<Output = Result<(), Error>> + Send + use<M> {
-        let (topic, body) = (self.clone(), self.encode(message));
+        let topic = self.clone();
+        let body = self.encode(message);
         async move {
             // Or a loop of publications would starve the subscribers on its own thread.
             tokio::task::coop::consume_budget().await;

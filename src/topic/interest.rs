@@ -92,7 +92,8 @@ impl Interest {
         }
         self.last_number += 1;
         let topic = *self.topics.entry(queue.topic.clone()).or_insert(self.last_number);
-        let (key, (confirm, confirmed)) = ((topic, self.last_number), oneshot::channel());
+        let key = (topic, self.last_number);
+        let (confirm, confirmed) = oneshot::channel();
         self.queues.insert(key, queue);
         self.waiting.insert(key, confirm);
         Ok((key, confirmed))
@@ -162,7 +163,8 @@ impl Interest {
     /// What to tell `peer` next, if anything. The caller must send it or close the link.
     pub(super) fn next_change(&mut self, peer: &NodeName) -> Option<Change> {
         let peer = self.peers.get_mut(peer).filter(|peer| peer.unconfirmed.len() < WINDOW)?;
-        let (mut change, mut bytes) = (Change::default(), 0);
+        let mut change = Change::default();
+        let mut bytes = 0;
         while bytes < CHANGE_BYTES {
             let (list, topic) = if let Some(topic) = peer.ended.pop() {
                 (&mut change.ended, topic)
@@ -253,7 +255,8 @@ mod tests {
 
     #[test]
     fn a_second_subscriber_waits_until_a_new_link_has_confirmed_its_topic() {
-        let (mut interest, peer) = (Interest::new(9), "b".parse::<NodeName>().unwrap());
+        let mut interest = Interest::new(9);
+        let peer = "b".parse::<NodeName>().unwrap();
         add(&mut interest, "x").unwrap();
         assert_eq!(interest.settle(Vec::new(), None).len(), 1);
         let second = add(&mut interest, "x").unwrap();
@@ -270,8 +273,11 @@ mod tests {
     #[test]
     fn a_peer_that_lags_behind_churn_stays_within_the_limit_and_ends_up_right() {
         const LIMIT: usize = 300;
-        let (mut interest, peer) = (Interest::new(LIMIT), "b".parse::<NodeName>().unwrap());
-        let (mut rng, mut keys, mut known) = (fastrand::Rng::with_seed(1), vec![], BTreeSet::new());
+        let mut interest = Interest::new(LIMIT);
+        let peer = "b".parse::<NodeName>().unwrap();
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut keys = vec![];
+        let mut known = BTreeSet::new();
         interest.linked(&peer);
         let mut tell = |interest: &mut Interest| {
             let Some(Change { ended, begun }) = interest.next_change(&peer) else { return false };

@@ -162,7 +162,8 @@ mod tests {
 
     #[test]
     fn large_messages_fill_a_queue_by_their_bytes() {
-        let (queue, body) = (Queue::new("t".into(), 1024), Bytes::from(vec![0; BYTES_MAX / 4]));
+        let queue = Queue::new("t".into(), 1024);
+        let body = Bytes::from(vec![0; BYTES_MAX / 4]);
         (0..7).for_each(|_| _ = queue.push(body.clone()));
         let sizes: Vec<_> = read(&queue).into_iter().map(|it| it.map(|body| body.len())).collect();
         assert_eq!(sizes[0], Err(Gap::Missed(3)));

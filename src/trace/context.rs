@@ -27,7 +27,8 @@ pub struct InvalidTraceContext(&'static str);
 impl TraceContext {
     /// Begins a new trace, which is sampled.
     pub fn root() -> Self {
-        let (trace, span) = (fastrand::u128(1..).to_be_bytes(), fastrand::u64(1..).to_be_bytes());
+        let trace = fastrand::u128(1..).to_be_bytes();
+        let span = fastrand::u64(1..).to_be_bytes();
         Self { trace, span, flags: SAMPLED, state: None }
     }
 

@@ -296,7 +296,8 @@ pub(super) fn runner(registry: Arc<Registry>, facilities: Facilities) -> HostedR
             let timeout = Duration::from_millis(task.policy.attempt_limit());
             pulse.limit(timeout, heartbeat.map(Duration::from_millis));
         }
-        let (facilities, deferred) = (facilities.clone(), Rc::default());
+        let facilities = facilities.clone();
+        let deferred = Rc::default();
         (performer.perform)(ActivityContext { task, pulse, facilities, deferred })
     })
 }

@@ -47,7 +47,8 @@ impl Workflows {
         }
         let shards = self.shards().await?;
         let mut shard = after.map_or(0, |key| placement::shard_of(key.as_bytes(), shards).0);
-        let (mut workflows, mut after) = (Vec::new(), after.map(str::to_owned));
+        let mut workflows = Vec::new();
+        let mut after = after.map(str::to_owned);
         while workflows.len() < limit.max(1) && shard < shards {
             let limit = limit.max(1) - workflows.len();
             let order = Order::List { filter: filter.clone(), after, limit };
@@ -180,7 +181,8 @@ impl Workflows {
             | Order::Describe { wait_ms } => Duration::from_millis(wait_ms),
             _ => Duration::ZERO,
         };
-        let (mut door, is_read) = (self.0.remotes.address::<Door>(place), order.is_read());
+        let mut door = self.0.remotes.address::<Door>(place);
+        let is_read = order.is_read();
         if request.is_some() && !is_read {
             door = door.rerouted(|route| route.request = request);
         }

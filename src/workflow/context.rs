@@ -81,9 +81,13 @@ impl Context {
 
     /// A random UUID, which is the same in every replay.
     pub fn uuid(&self) -> String {
-        let (high, low) = (self.random(), self.random());
-        let (version, variant) = ((high & 0xFFF) | 0x4000, (low >> 50) | 0x8000);
-        let (first, second, last) = (high >> 32, (high >> 16) & 0xFFFF, low & ((1 << 48) - 1));
+        let high = self.random();
+        let low = self.random();
+        let version = (high & 0xFFF) | 0x4000;
+        let variant = (low >> 50) | 0x8000;
+        let first = high >> 32;
+        let second = (high >> 16) & 0xFFFF;
+        let last = low & ((1 << 48) - 1);
         format!("{first:08x}-{second:04x}-{version:04x}-{variant:04x}-{last:012x}")
     }
 
@@ -265,7 +269,7 @@ impl Context {
     {
         let invalid = |cause: String| WorkflowError::of(ErrorKind::Invalid, cause);
         let remotes = self.state.borrow().remotes.clone();
-        let letter = remotes.map(|remotes| remotes.encode::<A>(&message, PAYLOAD_BYTES_MAX));
+        let envelope = remotes.map(|remotes| remotes.encode::<A>(&message, PAYLOAD_BYTES_MAX));
         let cannot_call = |reason| format!("it cannot call {}: {reason}", type_name::<A>());
         let nameless = || {
             let encode = || value::encode_unchecked_within(&message, PAYLOAD_BYTES_MAX);
@@ -273,12 +277,12 @@ impl Context {
                 .map(|it| (String::new(), it))
         };
         let mut unreadable = None;
-        let written: Result<_, WorkflowError> = match letter {
+        let written: Result<_, WorkflowError> = match envelope {
             _ if key.len() > KEY_BYTES_MAX => {
                 Err(invalid(format!("an entity's key has at most {KEY_BYTES_MAX} bytes")))
             }
-            Some(Ok((kind, letter))) => {
-                Ok((format!("{kind}/{}", letter.name), Payload(letter.body)))
+            Some(Ok((kind, envelope))) => {
+                Ok((format!("{kind}/{}", envelope.name), Payload(envelope.body)))
             }
             // Format 1 sent it, and recorded the entity's refusal.
             Some(Err(reason @ Reason::Encoding(_))) => {

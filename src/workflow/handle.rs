@@ -26,7 +26,8 @@ impl Workflows {
     /// The workflow of this type and id. An id has 1 to 512 bytes.
     pub fn workflow<I, O>(&self, workflow: Workflow<I, O>, id: &str) -> Handle<I, O> {
         let target = self.target(workflow.name, id).map_err(|error| {
-            let (is_unknown, cause) = (matches!(error, Error::Unknown(_)), error.to_string());
+            let is_unknown = matches!(error, Error::Unknown(_));
+            let cause = error.to_string();
             let kind = if is_unknown { Error::Unknown } else { Error::Invalid };
             Arc::new(move || kind(cause.clone())) as Arc<dyn Fn() -> Error + Send + Sync>
         });
@@ -88,7 +89,8 @@ impl<I, O> Handle<I, O> {
     /// # Errors
     /// If the workflow does not exist, has ended, or has too many signals waiting.
     pub async fn signal<T: Serialize>(&self, signal: Signal<T>, value: &T) -> Result<(), Error> {
-        let (target, value) = (self.target()?, encoded("the signal", value, signal.decode)?);
+        let target = self.target()?;
+        let value = encoded("the signal", value, signal.decode)?;
         let sent = target.signal(signal.name, value.clone(), None).await;
         match if_key_reused(&sent, || value.to_compact(signal.decode)) {
             Some(value) => target.signal(signal.name, value, None).await.map(drop),
@@ -190,7 +192,8 @@ impl<I, O> Handle<I, O> {
     where
         I: Serialize,
     {
-        let (target, input) = (self.target()?, encoded("the input", input, self.decode)?);
+        let target = self.target()?;
+        let input = encoded("the input", input, self.decode)?;
         let started = target.start(input.clone(), wait).await;
         match if_key_reused(&started, || input.to_compact(self.decode)) {
             Some(input) => target.start(input, wait).await,

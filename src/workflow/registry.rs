@@ -30,7 +30,8 @@ pub(crate) struct Registry {
 
 impl Registry {
     pub(crate) fn add_workflow(&mut self, spec: WorkflowSpec) {
-        let (name, checked) = (spec.name, spec.check());
+        let name = spec.name;
+        let checked = spec.check();
         let is_new = self.workflows.insert(name, spec).is_none();
         self.note(checked, is_new, "workflows", name);
     }
@@ -50,7 +51,8 @@ impl Registry {
     }
 
     pub(crate) fn add_queue(&mut self, queue: TaskQueueSpec) {
-        let (name, checked) = (queue.name, check_name("a task queue", queue.name));
+        let name = queue.name;
+        let checked = check_name("a task queue", queue.name);
         let is_new = self.queues.insert(name, queue).is_none();
         self.queue_names.insert(name);
         self.note(checked.map_err(|error| error.to_string()), is_new, "task queues", name);

@@ -207,7 +207,8 @@ where
 
     fn open_run(&mut self, input: Payload, first_step: u64) {
         self.runs += 1;
-        let (run, history_limit) = (self.runs, self.spec.history_limit);
+        let run = self.runs;
+        let history_limit = self.spec.history_limit;
         let opening = Some(Opening { run, seed: [run as u32; 4], history_limit });
         let start = Event::new(EventKind::Started, first_step, self.spec.name).with(input);
         self.events = [Event { target: "rehearsal".into(), opening, ..start }].into();
@@ -253,7 +254,8 @@ where
 
     fn obey(&mut self, Command { event, detail }: Command) {
         use EventKind::*;
-        let (now, step) = (self.now, event.step);
+        let now = self.now;
+        let step = event.step;
         match (event.kind, detail) {
             (_, Detail::Activity { policy, .. }) => {
                 self.agenda.insert((now, step), Appointment::Attempt(event.into(), policy, 1, now));

@@ -107,7 +107,9 @@ impl Saga {
         if compensations.is_empty() || state.is_muted() {
             return;
         }
-        let (ctx, number, first_step) = (self.compensating(), self.number, self.first_step);
+        let ctx = self.compensating();
+        let number = self.number;
+        let first_step = self.first_step;
         let undoing = async move {
             let is_next = || {
                 let state = ctx.state.borrow();

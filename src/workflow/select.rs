@@ -14,7 +14,8 @@ pub enum Either<A, B> {
 /// Waits for the first of two futures, and drops the other, which cancels its steps. If both are
 /// ready, `first` wins. To keep the loser, pin it and pass `&mut` to it.
 pub async fn select<A: Future, B: Future>(first: A, second: B) -> Either<A::Output, B::Output> {
-    let (mut first, mut second) = (pin!(first), pin!(second));
+    let mut first = pin!(first);
+    let mut second = pin!(second);
     let race = poll_fn(|cx| match first.as_mut().poll(cx) {
         Poll::Ready(output) => Poll::Ready(Either::First(output)),
         Poll::Pending => second.as_mut().poll(cx).map(Either::Second),

@@ -29,7 +29,8 @@ impl Service {
         (shards, durables): (&Shards, &Durables),
         facilities: Facilities,
     ) -> Result<Workflows, jobs::Error> {
-        let (registry, remotes) = (Arc::new(registry), facilities.remotes.clone());
+        let registry = Arc::new(registry);
+        let remotes = facilities.remotes.clone();
         if let Some(hosting) = queues.hosting() {
             let directors = Arc::new(Directors::new(registry.clone(), remotes.clone(), hosting));
             remotes.host(wire::PROTOCOL.into(), directors.clone());

@@ -152,7 +152,9 @@ impl Target {
     }
 
     pub(crate) async fn history(&self) -> Result<History, Error> {
-        let (mut events, mut from_page, mut first) = (Vec::new(), 0, None);
+        let mut events = Vec::new();
+        let mut from_page = 0;
+        let mut first = None;
         loop {
             let Reply::Events { run, bytes, next_page } =
                 self.ask(Order::History { from_page }).await?

@@ -61,7 +61,9 @@ fn combinators_replay_alike_in_any_order_of_completions() {
     let mut results = std::collections::BTreeSet::new();
     for seed in 0..100 {
         let (mut machine, start, commands) = begin(&spec);
-        let (mut history, mut commands, mut open) = (vec![start], commands.unwrap(), Vec::new());
+        let mut history = vec![start];
+        let mut commands = commands.unwrap();
+        let mut open = Vec::new();
         let mut rng = fastrand::Rng::with_seed(seed);
         while commands.last().is_none_or(|it| it.event.kind != EventKind::Completed) {
             let events = commands.into_iter().map(|it| it.event);
@@ -132,7 +134,8 @@ fn a_marker_lets_old_and_new_runs_share_code_and_can_be_dropped_later() {
             Ok(ctx.activity(DOUBLE, &if is_new { 10 } else { 1 }).await?.to_string())
         }
     };
-    let (old, new) = (rehearse(release(1)), rehearse(release(2)));
+    let old = rehearse(release(1));
+    let new = rehearse(release(2));
     assert_eq!((old.outcome(), new.outcome()), (Some(Ok("2".into())), Some(Ok("20".into()))));
     let replays =
         |number| [&old, &new].map(|it| FLOW.runs(release(number)).replay(&it.history()).is_ok());
@@ -198,7 +201,8 @@ fn endless_history_of_a_month_s_polling_is_warned_of_early_and_continue_as_new_a
             Ok(format!("run {}", ctx.run()))
         }
     };
-    let (mut careless, day) = (rehearse(poller(false)), MINUTE * 24 * 60);
+    let mut careless = rehearse(poller(false));
+    let day = MINUTE * 24 * 60;
     careless.advance(day * 4);
     assert_eq!(careless.warnings(), []);
     careless.advance(day);

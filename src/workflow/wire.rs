@@ -212,7 +212,9 @@ impl Record for Caller {}
 
 impl Note {
     pub(super) fn to(&self, key: &str) -> Mail {
-        let (kind, name, body) = (KIND.into(), "note".into(), self.to_record());
+        let kind = KIND.into();
+        let name = "note".into();
+        let body = self.to_record();
         Mail { kind, key: key.into(), name, body, reply_to: None }
     }
 }

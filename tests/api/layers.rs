@@ -13,7 +13,7 @@ const LAYERS: [&[&str]; 14] = [
     &["actor"],
     &["storage", "transport", "placement"],
     &["membership", "remote"],
-    &["shard"],
+    &["shard", "runtime"],
     &["entity", "pool", "pipeline", "topic"],
     &["cache", "jobs", "routing"],
     &["workflow"],

@@ -5,7 +5,7 @@ use tokio::time::Instant;
 
 use super::*;
 use crate::actor::{
-    Async, AsyncActor, AsyncHandler, CallError, Courier, Ctx, Exit, Failure, Fence, Reason,
+    Async, AsyncActor, AsyncHandler, CallError, Ctx, Exit, Failure, Fence, Reason, RemoteDelivery,
 };
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ struct Runner {
     takes: bool,
 }
 
-impl<M: actix::Message<Result = u64> + Send + 'static> Courier<M> for (Option<M>, Runner) {
+impl<M: actix::Message<Result = u64> + Send + 'static> RemoteDelivery<M> for (Option<M>, Runner) {
     fn wants_reply(&self) -> bool {
         self.1.wants_reply
     }
@@ -99,7 +99,8 @@ async fn deliveries_pass_the_capacity_by_a_bounded_amount() {
 #[tokio::test(start_paused = true)]
 async fn nothing_runs_behind_a_shut_fence() {
     simulate(async |actors| {
-        let (log, gate) = (Log::default(), open());
+        let log = Log::default();
+        let gate = open();
         let a = actors.activate(log.probe("a"), gate.clone());
         let timed = actors.activate(log.probe("timed"), gate.clone());
         timed.ask(run(|_, ctx| _ = ctx.notify_later(Add(1), secs(1)))).await.unwrap();
@@ -138,7 +139,8 @@ async fn an_activation_that_cannot_start_backs_off_and_ends() {
         let starts = Arc::new(AtomicU32::new(0));
         let counted = Arc::clone(&starts);
         let factory = move || -> Probe { panic!("{}", counted.fetch_add(1, Ordering::Relaxed)) };
-        let (a, began) = (actors.activate(factory, open()), Instant::now());
+        let a = actors.activate(factory, open());
+        let began = Instant::now();
         assert_eq!(a.ask(Add(1)).await, Err(CallError::NotDelivered(Add(1), Reason::Panicked)));
         assert_eq!(starts.load(Ordering::Relaxed), 9);
         assert!(began.elapsed() > secs(1));
@@ -220,7 +222,8 @@ async fn stop_with_waits_for_an_async_handler_and_watch_for_the_hook() {
 
 #[tokio::test(start_paused = true)]
 async fn a_simulated_crash_runs_no_hook_and_ends_every_wait() {
-    let (log, mut left) = (Log::default(), Vec::new());
+    let log = Log::default();
+    let mut left = Vec::new();
     simulate(async |actors| {
         left.push(actors.spawn(log.spec("a")).await.unwrap());
         left.push(actors.activate(log.probe("unborn"), open()));

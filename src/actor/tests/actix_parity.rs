@@ -122,8 +122,10 @@ impl StreamHandler<u8> for Recorder {
 }
 
 async fn events_of(script: &[Step], start: impl AsyncFnOnce(Recorder)) -> Vec<String> {
-    let (events, ended) = (Arc::<Mutex<_>>::default(), Arc::<Notify>::default());
-    let (script, vetoes) = (script.to_vec(), false);
+    let events = Arc::<Mutex<_>>::default();
+    let ended = Arc::<Notify>::default();
+    let script = script.to_vec();
+    let vetoes = false;
     start(Recorder { script, events: Arc::clone(&events), ended: Arc::clone(&ended), vetoes })
         .await;
     ended.notified().await;

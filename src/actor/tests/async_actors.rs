@@ -82,7 +82,8 @@ async fn async_handlers_and_timers_never_interleave() {
 #[tokio::test(start_paused = true)]
 async fn spawn_and_watch_wait_for_the_async_hooks() {
     simulate(async |actors| {
-        let (log, began) = (Log::default(), Instant::now());
+        let log = Log::default();
+        let began = Instant::now();
         let account = account(&actors, &log).await;
         assert_eq!((log.take(), began.elapsed()), (vec!["started".to_owned()], millis(100)));
         account.try_tell(Add(1)).unwrap();

@@ -75,7 +75,8 @@ async fn a_lost_reply_names_its_cause() {
 #[tokio::test(start_paused = true)]
 async fn stop_gets_past_a_full_mailbox_and_the_rest_become_dead_letters() {
     simulate(async |actors| {
-        let (log, mut dead) = (Log::default(), actors.dead_letters());
+        let log = Log::default();
+        let mut dead = actors.dead_letters();
         let a = actors.spawn(log.spec("a").mailbox(2)).await.unwrap();
         hold(&a, secs(1)).await;
         a.try_tell(Add(1)).unwrap();

@@ -14,7 +14,8 @@ async fn spread(
     spec: PartitionedSpec,
 ) -> (PartitionedSupervisor, Vec<Address<Probe>>) {
     let supervisor = actors.supervise_partitioned(spec.intensity(2, secs(60))).unwrap();
-    let (log, mut children) = (Log::default(), Vec::new());
+    let log = Log::default();
+    let mut children = Vec::new();
     for n in 0..CHILDREN {
         let child = supervisor.spawn(n.to_string(), Spec::unnamed(log.probe("p"))).await.unwrap();
         child.ask(Add(1)).await.unwrap();
@@ -57,7 +58,8 @@ async fn a_crash_loop_takes_down_its_own_partition_only() {
         assert_eq!(restarted(&children).await, neighbours);
 
         let status = supervisor.status();
-        let (children, bystanders) = (neighbours.len(), 15 * (neighbours.len() as u64 - 1));
+        let children = neighbours.len();
+        let bystanders = 15 * (neighbours.len() as u64 - 1);
         let hit = PartitionStatus { children, restarts: 45, escalations: 15, bystanders };
         assert_eq!(status.partitions[supervisor.partition_of("0")], hit);
         assert_eq!(status.total, PartitionStatus { children: CHILDREN, ..hit });
@@ -114,7 +116,8 @@ async fn a_resize_restarts_nobody_and_narrows_the_next_escalation() {
 #[tokio::test(start_paused = true)]
 async fn an_escalation_ends_temporary_children_and_restarts_subtrees() {
     simulate(async |actors| {
-        let (log, spec) = (Log::default(), PartitionedSpec::new("s").intensity(0, secs(1)));
+        let log = Log::default();
+        let spec = PartitionedSpec::new("s").intensity(0, secs(1));
         let parent = actors.supervise(SupervisorSpec::new("parent")).unwrap();
         let supervisor = parent.supervise_partitioned(spec).unwrap();
         let culprit = supervisor.spawn("k", log.spec("culprit")).await.unwrap();

@@ -46,8 +46,10 @@ fn a_mailbox_is_a_bounded_queue_that_wakes_senders_in_turn_and_wastes_no_room() 
     for seed in 0..500 {
         let mut rng = Rng::with_seed(seed);
         let capacity = rng.usize(1..8);
-        let (mailbox, mut batch) = (Mailbox::new(capacity), VecDeque::new());
-        let (mut model, mut line) = (VecDeque::new(), Vec::<Sender>::new());
+        let mailbox = Mailbox::new(capacity);
+        let mut batch = VecDeque::new();
+        let mut model = VecDeque::new();
+        let mut line = Vec::<Sender>::new();
         for item in 0..300 {
             let is_open = model.len() + line.len() < capacity;
             let any = rng.usize(..line.len().max(1));
@@ -94,9 +96,11 @@ async fn any_supervisor_stops_and_starts_just_whom_its_strategy_and_their_polici
     for seed in 0..200 {
         let mut rng = Rng::with_seed(seed);
         simulate(async |actors| {
-            let (log, strategy) = (Log::default(), strategies[rng.usize(..3)]);
+            let log = Log::default();
+            let strategy = strategies[rng.usize(..3)];
             let spec = SupervisorSpec::new("s").strategy(strategy);
-            let (supervisor, mut alive) = (actors.supervise(spec).unwrap(), Vec::new());
+            let supervisor = actors.supervise(spec).unwrap();
+            let mut alive = Vec::new();
             for &name in &NAMES[..rng.usize(1..=6)] {
                 let policy = policies[rng.usize(..4)];
                 let child = supervisor.spawn(log.spec(name).restart(policy)).await.unwrap();
@@ -105,7 +109,8 @@ async fn any_supervisor_stops_and_starts_just_whom_its_strategy_and_their_polici
             log.take();
             for _ in 0..8 {
                 let Some(at) = rng.choice(0..alive.len()) else { break };
-                let ((name, policy, child), panics) = (alive[at].clone(), rng.bool());
+                let (name, policy, child) = alive[at].clone();
+                let panics = rng.bool();
                 child.tell(if panics { crash() } else { quit() }).await.unwrap();
                 // Beyond the window of restarts, so that the supervisor never gives up.
                 sleep(actors.config().restart_window + secs(3)).await;

@@ -69,10 +69,12 @@ async fn starved_timers_a_flood_stops_neither_timers_nor_neighbours_nor_sampling
 #[tokio::test(start_paused = true)]
 async fn restart_storm_a_child_that_crashes_at_every_start_backs_off_alone() {
     simulate(async |actors| {
-        let (log, starts) = (Log::default(), Arc::new(Mutex::new(Vec::new())));
+        let log = Log::default();
+        let starts = Arc::new(Mutex::new(Vec::new()));
         let sibling = actors.spawn(log.spec("sibling")).await.unwrap();
         sibling.ask(Add(1)).await.unwrap();
-        let (probe, times) = (log.probe("storm"), Arc::clone(&starts));
+        let probe = log.probe("storm");
+        let times = Arc::clone(&starts);
         let factory = move || {
             let mut times = times.lock();
             times.push(Instant::now());

@@ -15,7 +15,8 @@ async fn tree(
     log: &Log,
     spec: SupervisorSpec,
 ) -> (Supervisor, Vec<Address<Probe>>) {
-    let (supervisor, mut children) = (actors.supervise(spec).unwrap(), Vec::new());
+    let supervisor = actors.supervise(spec).unwrap();
+    let mut children = Vec::new();
     for name in ["a", "b", "c"] {
         children.push(supervisor.spawn(log.spec(name)).await.unwrap());
     }
@@ -158,10 +159,12 @@ impl AsyncActor for Sluggish {
 #[tokio::test(start_paused = true)]
 async fn a_child_starts_only_when_the_one_before_it_is_up() {
     simulate(async |actors| {
-        let (log, is_broken) = (Log::default(), Arc::new(AtomicBool::new(false)));
+        let log = Log::default();
+        let is_broken = Arc::new(AtomicBool::new(false));
         let spec = SupervisorSpec::new("s").strategy(Strategy::RestForOne);
         let supervisor = actors.supervise(spec).unwrap();
-        let (own, flag) = (log.clone(), Arc::clone(&is_broken));
+        let own = log.clone();
+        let flag = Arc::clone(&is_broken);
         let first = move || Async::new(Sluggish("a", own.clone(), Arc::clone(&flag)));
         supervisor.spawn(Spec::new("a", first)).await.unwrap();
         supervisor.spawn(log.spec("b")).await.unwrap();
@@ -269,7 +272,8 @@ fn backoff_doubles_up_to_its_limit_with_jitter_in_the_upper_half() {
     for (attempt, full) in [(0, 10), (1, 20), (6, 640), (7, 1000), (u32::MAX, 1000)] {
         let mut random = fastrand::Rng::with_seed(1);
         let delays = Vec::from_iter((0..200).map(|_| backoff.delay(attempt, random.u64(..))));
-        let (least, most) = (*delays.iter().min().unwrap(), *delays.iter().max().unwrap());
+        let least = *delays.iter().min().unwrap();
+        let most = *delays.iter().max().unwrap();
         assert!(millis(full) / 2 <= least && most <= millis(full));
         assert!(most - least > millis(full) / 3);
     }

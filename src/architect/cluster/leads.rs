@@ -119,8 +119,8 @@ fn relieve(
         }])
         .expecting(benefit);
     let relief = Some((measure, from.clone(), to.clone(), before + measure.of_node(target)));
-    let (amendment, pin_before) =
-        (Amendment::Pin(shard, Some(to.clone())), now.pins.get(&shard).cloned());
+    let amendment = Amendment::Pin(shard, Some(to.clone()));
+    let pin_before = now.pins.get(&shard).cloned();
     Some((proposal, Some(Move { amendment, shard, pin_before, relief })))
 }
 
@@ -137,7 +137,8 @@ impl Leads {
             .seeing([("quiet_seconds", signal.held.as_secs_f64())])
             .guarded(now.guards(now.shard(shard)?, config))
             .expecting(Benefit::less("moved_leads", pins, pins - 1.0));
-        let (amendment, pin_before) = (Amendment::Pin(shard, None), now.pins.get(&shard).cloned());
+        let amendment = Amendment::Pin(shard, None);
+        let pin_before = now.pins.get(&shard).cloned();
         Some((proposal, Some(Move { amendment, shard, pin_before, relief: None })))
     }
 }

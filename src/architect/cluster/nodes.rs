@@ -147,7 +147,8 @@ impl Nodes {
         let needs = self.needs(now, config);
         let (strain, signal, (cause, benefit, _)) =
             needs.min_by_key(|(.., (_, it, _))| !it.is_enough())?;
-        let (count, desired) = (now.nodes.len(), self.desired(now, config));
+        let count = now.nodes.len();
+        let desired = self.desired(now, config);
         let proposal = Proposal::new(
             Action::AddNode,
             TARGET,
@@ -163,7 +164,8 @@ impl Nodes {
     }
 
     fn remove(&self, now: &Snapshot, config: &Config) -> Option<Plan<Change>> {
-        let (signal, count) = (self.idle.sustained(config.sustain)?, now.nodes.len());
+        let signal = self.idle.sustained(config.sustain)?;
+        let count = now.nodes.len();
         let may_lead = |node: &NodeName| now.leaders().any(|(it, _)| it == node);
         let candidates = now
             .nodes
@@ -215,7 +217,8 @@ impl Nodes {
         now: &Snapshot,
         config: &Config,
     ) -> Option<Finding<Change>> {
-        let (settle, hold) = (config.sustain.clamp(SETTLE * 2, EFFECT_AFTER), config.sustain);
+        let settle = config.sustain.clamp(SETTLE * 2, EFFECT_AFTER);
+        let hold = config.sustain;
         let is_late =
             || format!("it took over {}", humantime::format_duration(config.provision_timeout));
         let failure =

@@ -56,7 +56,8 @@ impl Rule for Readers {
     fn propose(&self, now: &Snapshot, config: &Config) -> Vec<Plan<Amendment>> {
         let additions = self.hot.sustained(config.move_after).filter_map(|((id, node), signal)| {
             let shard = now.shard(*id).filter(|shard| !shard.voters.contains(node))?;
-            let (remote, memory) = (reads(*id, node, now)?.0, now.nodes.get(node)?.memory_share());
+            let remote = reads(*id, node, now)?.0;
+            let memory = now.nodes.get(node)?.memory_share();
             let readers = now.readers.iter().filter(|(read, _)| read == id).count();
             let text = format!("place a read replica of shard {id} on {node}: it reads that shard {remote} times a second");
             let proposal = Proposal::new(Action::AddReadReplica, format!("{id} on {node}"), signal, text)

@@ -73,8 +73,10 @@ impl Strain {
 
     /// Its name, what one more node should make of it, and the nodes that would end it.
     pub(super) fn forecast(self, now: &Snapshot, config: &Config) -> (String, Benefit, usize) {
-        let (bearers, before) = (self.bearers(now).len(), self.figure(now));
-        let (count, others) = (bearers as f64, now.nodes.len() - bearers);
+        let bearers = self.bearers(now).len();
+        let before = self.figure(now);
+        let count = bearers as f64;
+        let others = now.nodes.len() - bearers;
         let thinned = count / (count + 1.0);
         let enough = |limit: f64| (count * before / (limit * AIM)).ceil() as usize + others;
         match self {

@@ -39,8 +39,8 @@ impl Rule for Wedged {
             .iter()
             .filter(|(node, it)| it.wedged_seconds > 0 && !now.shunned.contains(*node));
         let evacuations = wedged.map(|(node, it)| {
-            let (seconds, held) =
-                (it.wedged_seconds, Duration::from_secs(it.wedged_seconds.into()));
+            let seconds = it.wedged_seconds;
+            let held = Duration::from_secs(it.wedged_seconds.into());
             let signal =
                 Signal { held, held_min: config.stall_after, samples: seconds * 2, samples_min: 2 };
             let text = format!(
@@ -79,8 +79,8 @@ impl Rule for Wedged {
         _: &Config,
     ) -> Option<Finding<Amendment>> {
         let Amendment::Shun(node, is_shunned) = trial.change.clone() else { return None };
-        let (leads, undo) =
-            (now.leads_of(&node) as f64, Some(Amendment::Shun(node.clone(), !is_shunned)));
+        let leads = now.leads_of(&node) as f64;
+        let undo = Some(Amendment::Shun(node.clone(), !is_shunned));
         if is_shunned {
             // Those that have moved are better off, so it is not undone.
             let stuck = || trial.failed(leads, "some leads did not move", None, FIRST_HOLD);

@@ -71,7 +71,8 @@ fn advise_on_growth(
     signal: Signal,
     newest: Option<&String>,
 ) -> Proposal {
-    let (&Growth { first, peak, .. }, seconds) = (growth, signal.held.as_secs());
+    let &Growth { first, peak, .. } = growth;
+    let seconds = signal.held.as_secs();
     let grown = format!("from {first} to {peak} in {seconds} s");
     let (target, text) = match gauge {
         Gauge::Buffer(actor, buffer) => (

@@ -87,8 +87,9 @@ impl Memory {
     }
 
     fn free(&self, now: &Snapshot, config: &Config) -> Option<Vec<Plan<Change>>> {
-        let (signal, used, available) =
-            (self.short.sustained(config.move_after)?, self.used(now), now.available?);
+        let signal = self.short.sustained(config.move_after)?;
+        let used = self.used(now);
+        let available = now.available?;
         let plan = |action, what: String, freed: u64, change| {
             let text =
                 format!("{what}: {} of {} are in use", percent(self.share(now)), bytes(available));
@@ -106,7 +107,8 @@ impl Memory {
         let floor =
             (self.usual_limit.unwrap_or(now.cache_limit) / CACHE_DIVISOR_MAX).max(CACHE_MIN);
         let limit = now.cache_bytes.saturating_sub(excess).max(floor);
-        let (idle, evicted) = (now.idle_actors, now.cache_bytes.saturating_sub(limit));
+        let idle = now.idle_actors;
+        let evicted = now.cache_bytes.saturating_sub(limit);
         let plans = [
             plan(
                 Action::PassivateActors,

@@ -58,8 +58,8 @@ impl NearCache {
     }
 
     fn grow(&self, now: &Snapshot, config: &Config) -> Option<Plan<u64>> {
-        let (signal, (missed, avoidable)) =
-            (self.cramped.sustained(config.move_after)?, self.shares()?);
+        let signal = self.cramped.sustained(config.move_after)?;
+        let (missed, avoidable) = self.shares()?;
         let capacity = now.capacity * 2;
         let text = format!(
             "grow the near cache from {} to {}: {} of its reads miss a value that it had to evict",

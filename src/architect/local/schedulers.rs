@@ -117,7 +117,8 @@ impl Schedulers {
     }
 
     fn add(&self, now: &Snapshot, config: &Config) -> Option<Plan<Change>> {
-        let (from, load) = (now.utilisations.len(), mean(&now.utilisations).max(now.latest));
+        let from = now.utilisations.len();
+        let load = mean(&now.utilisations).max(now.latest);
         let queueing = self.is_queueing(config);
         let missed = self.missed.sustained(Duration::ZERO);
         let signal = queueing.or(missed).or(self.saturated.sustained(config.sustain))?;
@@ -155,7 +156,8 @@ impl Schedulers {
             percent(busiest(&now.utilisations)),
             percent(mean(&now.utilisations)),
         );
-        let (before, after) = (variation(&now.utilisations, config), variation(&loads, config));
+        let before = variation(&now.utilisations, config);
+        let after = variation(&loads, config);
         let proposal = Proposal::new(Action::RebalanceActors, "schedulers", signal, text)
             .seeing([
                 ("busiest_utilisation", busiest(&now.utilisations)),
@@ -168,7 +170,8 @@ impl Schedulers {
 
     fn remove(&self, now: &Snapshot, config: &Config) -> Option<Plan<Change>> {
         let signal = self.idle.sustained(config.sustain)?;
-        let (from, load) = (now.utilisations.len(), mean(&now.utilisations));
+        let from = now.utilisations.len();
+        let load = mean(&now.utilisations);
         let min = match config.schedulers_min {
             0 => now.at_start.div_ceil(2),
             min => min,
@@ -190,8 +193,8 @@ impl Schedulers {
 
     fn review_addition(trial: &Trial<Change>, now: &Snapshot, config: &Config) -> Finding<Change> {
         let from = trial.proposal.evidence["schedulers"] as usize;
-        let (old, load) =
-            (&now.utilisations[..from.min(now.utilisations.len())], mean(&now.utilisations));
+        let old = &now.utilisations[..from.min(now.utilisations.len())];
+        let load = mean(&now.utilisations);
         // Threads beyond the cores are busy too, but get no more done.
         let rate = trial.proposal.evidence["messages_per_second"];
         let rates = Benefit::more("", rate, rate * trial.change.count as f64 / from as f64);
@@ -252,7 +255,8 @@ impl Rule for Schedulers {
         now: &Snapshot,
         config: &Config,
     ) -> Option<Finding<Change>> {
-        let (action, load) = (trial.proposal.action, mean(&now.utilisations));
+        let action = trial.proposal.action;
+        let load = mean(&now.utilisations);
         let is_missed = action == Action::RemoveSchedulers && !self.missed.is_broken();
         if trial.age.as_secs() <= SMOOTHED_OVER as u64 && !is_missed {
             return None;

@@ -51,7 +51,8 @@ impl Supervisor {
         let (then, now) = self.recent.front().zip(self.recent.back())?;
         let escalations =
             Some(now.1.saturating_sub(then.1)).filter(|&count| count >= ESCALATIONS_MIN)?;
-        let (held, samples) = (now.0 - then.0, escalations as u32);
+        let held = now.0 - then.0;
+        let samples = escalations as u32;
         let signal =
             Signal { held, held_min: Duration::ZERO, samples, samples_min: ESCALATIONS_MIN as u32 };
         Some((signal, now.2.saturating_sub(then.2) as f64 / escalations as f64))
@@ -77,8 +78,8 @@ impl Supervisor {
                 )
             }
         };
-        let (from, partitions) =
-            (now.partitions, (now.partitions * STEP).min(now.max).max(now.partitions + 1));
+        let from = now.partitions;
+        let partitions = (now.partitions * STEP).min(now.max).max(now.partitions + 1);
         let text = format!(
             "split supervisor {:?} from {from} into {partitions} partitions: {cause}",
             now.name
@@ -94,7 +95,8 @@ impl Supervisor {
     }
 
     fn merge(&self, now: &Snapshot, config: &Config) -> Option<Plan<usize>> {
-        let (signal, from) = (self.calm.sustained(config.sustain)?, now.partitions);
+        let signal = self.calm.sustained(config.sustain)?;
+        let from = now.partitions;
         let partitions = (from / 2).max(now.min);
         let text = format!(
             "merge supervisor {:?} from {from} partitions into {partitions}: none has failed for {} s",
@@ -134,14 +136,12 @@ impl Rule for Supervisor {
         now: &Snapshot,
         config: &Config,
     ) -> Option<Finding<usize>> {
-        let (is_over, undo) = (
-            trial.age >= WINDOW.min(config.sustain),
-            Some(trial.proposal.evidence["partitions"] as usize),
-        );
+        let is_over = trial.age >= WINDOW.min(config.sustain);
+        let undo = Some(trial.proposal.evidence["partitions"] as usize);
         // Children that kept within their own budgets may spend one that they share.
         if trial.proposal.action == Action::MergeSupervisor {
-            let (partitions, reason) =
-                (now.partitions as f64, "healthy children are stopped again");
+            let partitions = now.partitions as f64;
+            let reason = "healthy children are stopped again";
             return match self.harm() {
                 Some((_, 1.0..)) => Some(trial.failed(partitions, reason, undo, FIRST_HOLD)),
                 _ => is_over.then(|| trial.helped(partitions)),

@@ -58,7 +58,8 @@ impl Table {
     }
 
     fn split(&self, now: &Snapshot, config: &Config) -> Option<Plan<usize>> {
-        let (signal, from) = (self.hot.sustained(config.move_after / 2)?, now.parts);
+        let signal = self.hot.sustained(config.move_after / 2)?;
+        let from = now.parts;
         let limit = now.schedulers.min(self.rates.len());
         // Two hot stripes may need more than the next number of parts to be apart.
         let helps = |&parts: &usize| self.busiest(parts) <= 0.75 * self.busiest(from);
@@ -80,7 +81,8 @@ impl Table {
     }
 
     fn merge(&self, now: &Snapshot, config: &Config) -> Option<Plan<usize>> {
-        let (signal, from) = (self.cool.sustained(config.shrink_after)?, now.parts);
+        let signal = self.cool.sustained(config.shrink_after)?;
+        let from = now.parts;
         let parts = (1..from).find(|&parts| self.busiest(parts) <= COOL)?;
         let text = format!(
             "merge shard {} of the cache from {from} parts into {parts}: it has cooled",
@@ -122,7 +124,8 @@ impl Rule for Table {
             return None;
         }
         (self.hot, self.cool) = Default::default();
-        let (before, busiest) = (&trial.proposal.evidence, self.busiest(now.parts));
+        let before = &trial.proposal.evidence;
+        let busiest = self.busiest(now.parts);
         // At the load of before, so that more callers are not taken for a failure.
         let scaled = busiest * before["operations_per_second"] / self.rate().max(1e-9);
         let from = Some(before["parts"] as usize);

@@ -87,12 +87,14 @@ impl Sizer {
     }
 
     fn load_need(&self, reading: &Reading, config: &Config) -> Option<Need> {
-        let (service, span) = (self.service?, self.span());
+        let service = self.service?;
+        let span = self.span();
         let window = self.history.last(|it| it.span >= span)?;
         // From the middle of the window until a next step could be checked.
         let rise = self.history.rise(span * 5.0).map_or(0.0, |rise| rise * span * 2.0);
         let load = window.load() * (1.0 + (rise / window.arrivals.max(1.0)).min(0.5));
-        let (size, wait_max) = (reading.size as f64, self.wait_max(config));
+        let size = reading.size as f64;
+        let wait_max = self.wait_max(config);
         let occupancy = reading.kind.occupancy_max(config);
         let is_short = match reading.kind {
             _ if window.mean_wait() > wait_max / 2.0 => true,
@@ -115,8 +117,8 @@ impl Sizer {
             "they are {busy} busy, with {} arrivals a second{trend}",
             number(window.arrivals)
         );
-        let (held, held_min) =
-            (Duration::from_secs_f64(window.span), Duration::from_secs_f64(span));
+        let held = Duration::from_secs_f64(window.span);
+        let held_min = Duration::from_secs_f64(span);
         Some(Need {
             signal: Signal { held, held_min, samples: window.samples, samples_min: 2 },
             window,
@@ -126,14 +128,16 @@ impl Sizer {
     }
 
     fn is_wary(&self) -> bool {
-        let (now, service) = (self.last.map(|(at, ..)| at), self.service_or_more());
+        let now = self.last.map(|(at, ..)| at);
+        let service = self.service_or_more();
         self.failure.zip(now).is_some_and(|((at, then), now)| {
             now - at < WARY_FOR && then.max(service) < 2.0 * then.min(service)
         })
     }
 
     fn plan(&self, need: &Need, reading: &Reading, config: &Config) -> Option<Plan<Resize>> {
-        let (&Reading { kind, size: from, .. }, &Need { window, load, .. }) = (reading, need);
+        let &Reading { kind, size: from, .. } = reading;
+        let &Need { window, load, .. } = need;
         let service = self.service_or_more();
         let aim = self.aim(load.max(window.busy), reading, config);
         // A queue that comes and goes is chance, unless it misses the goal: then jobs come in bursts.

@@ -54,8 +54,8 @@ pub(super) struct Window {
 impl Window {
     fn between(from: &Point, to: &Point) -> Self {
         let span = (to.at - from.at).as_secs_f64().max(1e-3);
-        let (samples, jobs) =
-            (to.samples.wrapping_sub(from.samples), to.ended.saturating_sub(from.ended) as f64);
+        let samples = to.samples.wrapping_sub(from.samples);
+        let jobs = to.ended.saturating_sub(from.ended) as f64;
         Self {
             span,
             samples,
@@ -128,7 +128,8 @@ impl History {
 
     /// The shortest window at this size that ends now and is `enough`.
     pub(super) fn last(&self, enough: impl Fn(&Window) -> bool) -> Option<Window> {
-        let (now, settled) = (self.points.back()?, self.settled?.at);
+        let now = self.points.back()?;
+        let settled = self.settled?.at;
         let earlier = self.points.iter().rev().skip(1).take_while(|point| point.at >= settled);
         earlier.map(|from| Window::between(from, now)).chain(self.whole()).find(enough)
     }
@@ -151,8 +152,8 @@ impl History {
         let now = self.points.back()?;
         let first = self.points.partition_point(|it| (now.at - it.at).as_secs_f64() > span);
         let middle = &self.points[(first + self.points.len()) / 2];
-        let (early, late) =
-            (Window::between(&self.points[first], middle), Window::between(middle, now));
+        let early = Window::between(&self.points[first], middle);
+        let late = Window::between(middle, now);
         let chance = (early.arrivals / early.span + late.arrivals / late.span).sqrt();
         let rise = late.arrivals - early.arrivals;
         let was_throttled = early.queued > 0.1 * early.busy || late.queued > late.busy;

@@ -209,7 +209,8 @@ impl Sizer {
     }
 
     fn shrink(&self, reading: &Reading, config: &Config) -> Option<Plan<Resize>> {
-        let (&Reading { kind, size: from, .. }, load) = (reading, self.spare.peak);
+        let &Reading { kind, size: from, .. } = reading;
+        let load = self.spare.peak;
         let signal = self.spare.streak.sustained(config.shrink_after)?;
         let size = Some(self.enough(reading, config)).filter(|&size| size < from)?;
         let before = self.history.last(|it| it.span >= self.span()).or(self.history.whole())?;
@@ -226,7 +227,8 @@ impl Sizer {
             .seeing([("peak_load", load), ("jobs_per_second", before.throughput)])
             .predicting([("jobs_per_second", before.throughput), ("wait_ms", wait * 1e3)])
             .expecting(Benefit::less(servers, from as f64, size as f64));
-        let (service, capacity) = (self.service, (0.0, 0.0));
+        let service = self.service;
+        let capacity = (0.0, 0.0);
         Some((proposal, Some(Resize { size, from, before, service, load, capacity })))
     }
 
@@ -236,7 +238,8 @@ impl Sizer {
         reading: &Reading,
         config: &Config,
     ) -> Option<Finding<Resize>> {
-        let (change, after) = (trial.change, self.history.whole()?);
+        let change = trial.change;
+        let after = self.history.whole()?;
         let is_backed_up = self.backlog.sustained(Duration::ZERO).is_some();
         let span = self.span().min(config.shrink_after.as_secs_f64()).max(SPAN_MIN);
         if !is_backed_up && after.span < span {
@@ -297,7 +300,8 @@ impl Rule for Sizer {
         let span = self.span().min(config.shrink_after.as_secs_f64()).max(SPAN_MIN);
         let recent = self.history.last(|it| it.span >= span).or(self.history.whole());
         let Some(recent) = recent.filter(|it| it.span >= span / 2.0) else { return };
-        let (load, spare) = (recent.load(), &mut self.spare);
+        let load = recent.load();
+        let spare = &mut self.spare;
         spare.samples = spare.samples.saturating_add(1);
         spare.mean += (load - spare.mean) / f64::from(spare.samples);
         spare.peak = spare.peak.max(load);

@@ -18,7 +18,8 @@ impl Demand {
     /// The wait after `span` seconds, from an empty queue. Near or over their capacity it is what
     /// the excess and chance have piled up by then.
     pub(super) fn wait_after(self, span: f64, servers: usize) -> f64 {
-        let (arrivals, capacity) = (self.load / self.service, servers as f64 / self.service);
+        let arrivals = self.load / self.service;
+        let capacity = servers as f64 / self.service;
         let by_chance = (4.0 * arrivals * span / std::f64::consts::PI).sqrt();
         let queued = (arrivals - capacity).max(0.0) * span + by_chance;
         self.mean_wait(servers).min(queued / capacity)

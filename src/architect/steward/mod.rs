@@ -75,7 +75,8 @@ impl Steward {
 
     /// The fast loop.
     pub(super) async fn size(&mut self, means: &Means, (governor, now): (&mut Governor, Instant)) {
-        let (usages, schedulers) = (means.actors.take_usage(), means.actors.schedulers());
+        let usages = means.actors.take_usage();
+        let schedulers = means.actors.schedulers();
         for sizing in &mut self.sizings {
             sizing.step(&usages, schedulers, (governor, now)).await;
         }
@@ -91,8 +92,8 @@ impl Steward {
         means: &Means,
         (governor, now): (&mut Governor, Instant),
     ) -> Summary {
-        let (status, reads) =
-            (means.actors.status(), means.shards.directory().take_reads().collect());
+        let status = means.actors.status();
+        let reads = means.shards.directory().take_reads().collect();
         self.senses.read(&status, means.actors.latencies(), reads, now);
         let actors = self.senses.actors();
         self.govern_schedulers(means, &status, &actors, (governor, now)).await;
@@ -136,7 +137,8 @@ impl Steward {
         actors: &[(Usage, f64)],
         turn: (&mut Governor, Instant),
     ) {
-        let (online, (movable, movers)) = (means.actors.schedulers(), senses::movable(actors));
+        let online = means.actors.schedulers();
+        let (movable, movers) = senses::movable(actors);
         let snapshot = schedulers::Snapshot {
             utilisations: (0..online).map(|index| self.senses.utilisation(index)).collect(),
             latest: self.senses.latest_utilisation(online),
@@ -166,7 +168,8 @@ impl Steward {
         status: &actor::Status,
         turn: (&mut Governor, Instant),
     ) -> Vec<alarms::Mailbox> {
-        let (config, floor) = (&turn.0.config, Gauge::Mailbox(String::new()).floor());
+        let config = &turn.0.config;
+        let floor = Gauge::Mailbox(String::new()).floor();
         let queues = means.actors.queues(|depth, capacity| {
             depth as u64 >= floor || alarms::is_deep(depth, capacity, config)
         });
@@ -196,8 +199,10 @@ impl Steward {
         mailboxes: &[alarms::Mailbox],
         (governor, now): (&mut Governor, Instant),
     ) {
-        let (Means { actors, cache, entities, .. }, config) = (means, &governor.config);
-        let (sizes, cache_bytes) = (actors.reported_sizes(), cache.status().bytes as u64);
+        let Means { actors, cache, entities, .. } = means;
+        let config = &governor.config;
+        let sizes = actors.reported_sizes();
+        let cache_bytes = cache.status().bytes as u64;
         let of_actors = status.actors as u64 * ACTOR_BYTES
             + sizes.iter().map(|it| it.bytes as u64).sum::<u64>();
         // Where the system does not tell, what is known must do.
@@ -266,7 +271,8 @@ impl Steward {
         Means { cache, actors, .. }: &Means,
         (governor, now): (&mut Governor, Instant),
     ) {
-        let (near, (rule, memory)) = (cache.near_status(), &self.memory);
+        let near = cache.near_status();
+        let (rule, memory) = &self.memory;
         let room = |available: u64| {
             (available as f64 * (governor.config.memory - rule.rule.share(memory))) as u64
         };

@@ -73,7 +73,8 @@ async fn the_lead_that_evens_things_most_moves_soon_under_pressure_and_later_wit
 #[tokio::test]
 async fn a_move_is_judged_by_the_two_nodes_shares_whatever_the_height_of_the_load() {
     for (source, target, outcome) in [(90, 90, Outcome::Verified), (45, 2, Outcome::Reverted)] {
-        let (mut bench, mut now) = (Bench::<Leads>::new(), cluster(&[&[45, 45], &[], &[90]]));
+        let mut bench = Bench::<Leads>::new();
+        let mut now = cluster(&[&[45, 45], &[], &[90]]);
         assert_eq!(bench.acts_after(5, &now).amendment, pin(0, "b"));
         now.shards[0].leader = Some(name("b"));
         (node(&mut now, "a").work, node(&mut now, "b").work) = (source, target);
@@ -110,7 +111,8 @@ async fn a_move_keeps_quorum_memory_and_the_budget() {
 
 #[tokio::test]
 async fn a_key_too_hot_to_split_is_named_once_and_not_chased() {
-    let (mut bench, mut now) = (Bench::<Leads>::new(), cluster(&[&[97, 1], &[], &[]]));
+    let mut bench = Bench::<Leads>::new();
+    let mut now = cluster(&[&[97, 1], &[], &[]]);
     node(&mut now, "a").hot_key = Some(("room/7".into(), 97));
     assert!(bench.hold(1000, &now).is_none());
     assert_eq!(
@@ -186,7 +188,8 @@ async fn a_saturated_cluster_gets_a_node_and_gives_it_back_if_that_takes_no_load
 
 #[tokio::test]
 async fn a_provisioner_that_fails_is_quoted_and_not_asked_again_at_once() {
-    let (mut bench, mut now) = (Bench::<Nodes>::new(), provisioned(&[&[90], &[90], &[90]]));
+    let mut bench = Bench::<Nodes>::new();
+    let mut now = provisioned(&[&[90], &[90], &[90]]);
     bench.acts_after(300, &now);
     now.provision_error = Some("no quota".into());
     assert_eq!((bench.hold(1, &now), bench.hold(290, &now)), (Some(Change::Abandon), None));
@@ -231,7 +234,8 @@ async fn an_idle_cluster_gives_back_a_node_but_keeps_its_replicas_zones_and_room
         (|now| _ = now.members.insert(name("e")), "down or leaving"),
     ];
     for (endanger, words) in dangers {
-        let (mut bench, mut now) = (Bench::<Nodes>::new(), idle());
+        let mut bench = Bench::<Nodes>::new();
+        let mut now = idle();
         endanger(&mut now);
         assert!(bench.hold(400, &now).is_none());
         bench.said(Outcome::Rejected, words);
@@ -241,8 +245,10 @@ async fn an_idle_cluster_gives_back_a_node_but_keeps_its_replicas_zones_and_room
 
 #[tokio::test]
 async fn a_node_is_replaced_when_it_has_stayed_gone_and_another_can_take_its_replicas() {
-    let (whole, mut bench) = (cluster(&[&[0], &[0], &[0]]), Bench::<Losses>::new());
-    let (mut small, mut large) = (whole.clone(), cluster(&[&[0], &[0], &[0], &[]]));
+    let whole = cluster(&[&[0], &[0], &[0]]);
+    let mut bench = Bench::<Losses>::new();
+    let mut small = whole.clone();
+    let mut large = cluster(&[&[0], &[0], &[0], &[]]);
     [&mut small, &mut large].into_iter().for_each(|now| lose(now, "c"));
     assert!(bench.hold(50, &large).or(bench.hold(1, &whole)).or(bench.hold(59, &large)).is_none());
     assert!(bench.hold(100, &small).is_none());
@@ -255,7 +261,8 @@ async fn a_node_is_replaced_when_it_has_stayed_gone_and_another_can_take_its_rep
 
 #[tokio::test]
 async fn a_message_that_wedges_every_node_is_not_passed_round() {
-    let (mut bench, mut now) = (Bench::<Wedged>::new(), cluster(&[&[0], &[0], &[0]]));
+    let mut bench = Bench::<Wedged>::new();
+    let mut now = cluster(&[&[0], &[0], &[0]]);
     node(&mut now, "a").wedged_seconds = 9;
     assert_eq!(bench.hold(1, &now), None);
     node(&mut now, "a").wedged_seconds = 10;
@@ -289,7 +296,8 @@ async fn the_end_of_a_preference_is_verified_only_when_the_roster_shows_it() {
 
 #[tokio::test]
 async fn a_read_replica_that_takes_no_reads_is_removed_again() {
-    let (mut bench, mut now) = (Bench::<Readers>::new(), cluster(&[&[0], &[], &[], &[]]));
+    let mut bench = Bench::<Readers>::new();
+    let mut now = cluster(&[&[0], &[], &[], &[]]);
     node(&mut now, "d").reads = vec![(ShardId(0), 99, 99)];
     assert_eq!(bench.hold(60, &now), None);
     node(&mut now, "d").reads = vec![(ShardId(0), 100, 100)];

@@ -17,7 +17,8 @@ const MODES: [Mode; 3] = [Mode::Off, Mode::Recommend, Mode::Apply];
 /// A proposal, and whether its evidence, its safety and its benefit were each made good.
 fn draw(random: &mut Rng) -> (Proposal, [bool; 3]) {
     let good = [(); 3].map(|()| random.u8(..4) > 0);
-    let (held_min, samples_min) = (millis(random.u64(1..10_000)), random.u32(1..20));
+    let held_min = millis(random.u64(1..10_000));
+    let samples_min = random.u32(1..20);
     let mut signal = Signal {
         held: held_min + millis(random.u64(..3)),
         held_min,
@@ -31,7 +32,8 @@ fn draw(random: &mut Rng) -> (Proposal, [bool; 3]) {
     }
 
     let mut guard = |holds: bool| {
-        let (limit, margin) = (random.usize(1..9), random.usize(..2));
+        let limit = random.usize(1..9);
+        let margin = random.usize(..2);
         match (random.u8(..6), holds) {
             (0, _) => Guard::at_most("it", if holds { limit - margin } else { limit + 1 }, limit),
             (1, _) => Guard::at_least("it", if holds { limit + margin } else { limit - 1 }, limit),
@@ -48,7 +50,8 @@ fn draw(random: &mut Rng) -> (Proposal, [bool; 3]) {
     let mut guards = vec![guard(true), guard(true), guard(good[1])];
     random.shuffle(&mut guards);
 
-    let (before, gain_min) = (1.0 + random.f64() * 1000.0, random.f64() * 0.5);
+    let before = 1.0 + random.f64() * 1000.0;
+    let gain_min = random.f64() * 0.5;
     let bad = [0.0, gain_min * 0.99, -random.f64(), f64::NAN, f64::INFINITY];
     let gain =
         if good[2] { gain_min + 0.01 + random.f64() * 0.4 } else { bad[random.usize(..bad.len())] };
@@ -62,11 +65,13 @@ fn draw(random: &mut Rng) -> (Proposal, [bool; 3]) {
 
 #[test]
 fn an_action_is_taken_exactly_when_all_three_checks_pass_and_it_is_allowed() {
-    let (mut random, mut seen) = (Rng::with_seed(1), [0; 4]);
+    let mut random = Rng::with_seed(1);
+    let mut seen = [0; 4];
     for _ in 0..20_000 {
         let (mut proposal, [has_evidence, is_safe, helps]) = draw(&mut random);
-        let (mode, is_held_back, is_approved) =
-            (MODES[random.usize(..3)], random.u8(..5) == 0, random.bool());
+        let mode = MODES[random.usize(..3)];
+        let is_held_back = random.u8(..5) == 0;
+        let is_approved = random.bool();
         proposal.is_advice = random.u8(..5) == 0;
         let verdict = judge(&proposal, mode, is_held_back, is_approved);
         let (got, expected) = match verdict {
@@ -122,11 +127,15 @@ fn sound() -> Proposal {
 #[tokio::test]
 async fn every_action_is_recorded_and_judged_and_each_failure_is_undone_and_waited_out() {
     for seed in 0..50 {
-        let (mut random, mut bench) = (Rng::with_seed(seed), Bench::<Puppet>::new());
-        let (mut done, mut undone, mut failures, mut not_before) = (0, 0, 0, 0);
+        let mut random = Rng::with_seed(seed);
+        let mut bench = Bench::<Puppet>::new();
+        let mut done = 0;
+        let mut undone = 0;
+        let mut failures = 0;
+        let mut not_before = 0;
         for second in 0..400 {
-            let ((proposal, good), helps) =
-                (draw(&mut random), [None, Some(true), Some(false)][random.usize(..3)]);
+            let (proposal, good) = draw(&mut random);
+            let helps = [None, Some(true), Some(false)][random.usize(..3)];
             let was_pending = bench.outcomes().iter().any(|it| it.1 == Outcome::Pending);
             let changes = bench.step(secs(1), &(Some(proposal), helps));
             match helps.filter(|_| was_pending) {
@@ -205,7 +214,8 @@ async fn the_log_is_bounded_on_disk_too_and_outlives_a_crash_and_a_record_it_can
     }
     tokio::time::sleep(secs(1)).await;
     disk.crash();
-    let (before, after) = (log.all(), open_log(&disk).all());
+    let before = log.all();
+    let after = open_log(&disk).all();
     assert_eq!((after.len(), &after[..511]), (512, &before[..511]));
     assert_eq!((after[511].id, after[511].outcome), (600, Outcome::Reverted));
 

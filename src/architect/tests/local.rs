@@ -195,7 +195,8 @@ async fn a_deep_mailbox_is_named_with_its_types_and_its_handler_time() {
     let named = |depth, capacity| {
         let mut bench = Bench::<Alarms>::new();
         for second in 0..10 {
-            let (actor, types) = ("mailer".into(), [("Send", 30), ("Ping", 10)].into());
+            let actor = "mailer".into();
+            let types = [("Send", 30), ("Ping", 10)].into();
             let mailbox = Mailbox {
                 id: 1,
                 actor,
@@ -271,7 +272,8 @@ async fn a_hot_table_is_split_unless_one_stripe_has_all_its_load_and_merged_when
     assert_eq!(run(&mut bench, &mut now, &[5], 900, 20), 1);
     assert_eq!(run(&mut bench, &mut now, &[0, 2], 900, 20), 3);
     assert_eq!(run(&mut bench, &mut now, &[0, 2], 100, 30), 1);
-    let (split, merge) = (Action::SplitTable, Action::MergeTable);
+    let split = Action::SplitTable;
+    let merge = Action::MergeTable;
     assert_eq!(
         bench.outcomes(),
         [(split, Outcome::Rejected), (split, Outcome::Verified), (merge, Outcome::Verified)]
@@ -281,10 +283,8 @@ async fn a_hot_table_is_split_unless_one_stripe_has_all_its_load_and_merged_when
 #[tokio::test]
 async fn a_near_cache_keeps_more_room_only_if_that_spares_misses() {
     for (misses_after, outcome) in [(100, Outcome::Verified), (290, Outcome::Reverted)] {
-        let (mut bench, mut now) = (
-            Bench::<NearCache>::new(),
-            near_cache::Snapshot { capacity: MIB, ..Default::default() },
-        );
+        let mut bench = Bench::<NearCache>::new();
+        let mut now = near_cache::Snapshot { capacity: MIB, ..Default::default() };
         for _ in 0..45 {
             let (misses, avoidable) =
                 if now.capacity == MIB { (300, 200) } else { (misses_after, 0) };

@@ -42,7 +42,8 @@ impl<R: Rule<Change: Clone>> Bench<R> {
     }
 
     fn with(adjust: impl FnOnce(&mut Config)) -> Self {
-        let (mut config, log) = (Config::default(), open_log(&SimDisk::default()));
+        let mut config = Config::default();
+        let log = open_log(&SimDisk::default());
         adjust(&mut config);
         let governor = Governor::new(config, log.clone());
         Self { governed: Governed::default(), governor, log, now: Instant::now() }

@@ -29,7 +29,8 @@ async fn only_the_ordered_node_is_given_back_and_only_if_that_is_safe() {
         (|now| lose(now, "d"), "has joined, but is down"),
     ];
     for (endanger, words) in dangers {
-        let (mut bench, mut now) = (adding(), provisioned(&[&[90], &[90], &[90], &[0]]));
+        let mut bench = adding();
+        let mut now = provisioned(&[&[90], &[90], &[90], &[0]]);
         now.has_errand = true;
         endanger(&mut now);
         assert_eq!(bench.hold(Config::default().provision_timeout.as_secs() + 70, &now), None);
@@ -39,7 +40,8 @@ async fn only_the_ordered_node_is_given_back_and_only_if_that_is_safe() {
 
 #[tokio::test]
 async fn the_desired_count_outlasts_a_crash_and_pauses_after_each_change() {
-    let (mut bench, mut now) = (Bench::<Nodes>::new(), cluster(&[&[5], &[5], &[5], &[5], &[5]]));
+    let mut bench = Bench::<Nodes>::new();
+    let mut now = cluster(&[&[5], &[5], &[5], &[5], &[5]]);
     bench.hold(302, &now);
     assert_eq!(desired(&bench, &now), 4);
     now.shards[0].voters.pop();
@@ -104,7 +106,8 @@ async fn a_removal_that_overloads_the_rest_buys_nothing_and_holds_back_any_other
 
 #[tokio::test]
 async fn an_addition_is_no_longer_awaited_once_another_architect_removes_a_node() {
-    let (mut bench, mut now) = (adding(), provisioned(&[&[10], &[10], &[10]]));
+    let mut bench = adding();
+    let mut now = provisioned(&[&[10], &[10], &[10]]);
     now.has_errand = true;
     assert_eq!(bench.hold(5, &now), None);
     assert!(bench.governed.has_trials());

@@ -23,7 +23,9 @@ enum Policy {
 fn run_threshold(queue: &mut Queue, seconds: u64) {
     let mut aims = VecDeque::new();
     for _ in 0..seconds / 15 {
-        let (busy, paid, size) = (queue.busy, queue.paid, queue.size);
+        let busy = queue.busy;
+        let paid = queue.paid;
+        let size = queue.size;
         (0..60).for_each(|_| _ = queue.tick());
         let ratio = (queue.busy - busy) as f64 / (queue.paid - paid) as f64 / 0.8;
         let aim =
@@ -73,7 +75,8 @@ async fn a_tenfold_surge_is_back_under_its_latency_goal_within_five_seconds() {
             (last_miss.map_or(0, |second| second + 1 - BEGINS) as f64, cost(&queue))
         });
         let (recoveries, costs): (Vec<_>, Vec<_>) = runs.unzip();
-        let (recovery, cost) = (range(&recoveries), range(&costs));
+        let recovery = range(&recoveries);
+        let cost = range(&costs);
         println!("{policy:?}: over the goal for {recovery:?} of 238 s; worker-seconds {cost:.2?}");
         match policy {
             Policy::Architect => assert!(recovery.1 <= 5.0, "{recovery:?}"),
@@ -97,7 +100,8 @@ async fn over_a_daily_wave_the_worker_seconds_are_within_1_3_times_the_ideal() {
             (cost(&queue), queue.p95(0..DAY as usize))
         });
         let (costs, p95s): (Vec<_>, Vec<_>) = runs.unzip();
-        let (cost, p95) = (range(&costs), range(&p95s));
+        let cost = range(&costs);
+        let p95 = range(&p95s);
         println!("{policy:?}: worker-seconds {cost:.2?}; p95 {p95:.0?} ms");
         match policy {
             Policy::Architect => assert!(cost.1 <= 1.3 && p95.1 <= 1500.0, "{cost:?} {p95:?}"),

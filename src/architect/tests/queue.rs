@@ -57,8 +57,12 @@ impl Queue {
     pub(super) fn new(seed: u64, load: Load, service: Duration) -> Self {
         let (downstream, waiting, running, latencies) = Default::default();
         let [now, next_arrival, arrived, ended, busy, paid] = [0; 6];
-        let (service, random) = (service.as_micros() as u64, [seed, !seed].map(Rng::with_seed));
-        let (kind, size, max, schedulers) = (Kind::Pool, 2, 256, None);
+        let service = service.as_micros() as u64;
+        let random = [seed, !seed].map(Rng::with_seed);
+        let kind = Kind::Pool;
+        let size = 2;
+        let max = 256;
+        let schedulers = None;
         Self {
             kind,
             size,
@@ -107,7 +111,8 @@ impl Queue {
 
     /// Runs until the next sample.
     pub(super) fn tick(&mut self) -> Reading {
-        let (until, busy_before) = (self.now + FAST.as_micros() as u64, self.busy);
+        let until = self.now + FAST.as_micros() as u64;
+        let busy_before = self.busy;
         while self.now < until {
             self.begin_jobs();
             let arrival = if matches!(self.load, Load::Open(..)) {
@@ -121,8 +126,8 @@ impl Queue {
             self.paid += span * self.size.max(self.running.len()) as u64;
             self.now += span;
             if self.now == end {
-                let (second, Reverse((_, arrival))) =
-                    ((end / SECOND) as usize, self.running.pop().unwrap());
+                let second = (end / SECOND) as usize;
+                let Reverse((_, arrival)) = self.running.pop().unwrap();
                 self.latencies.resize(second + 1, Vec::new());
                 self.latencies[second].push((end - arrival).min(u32::MAX.into()) as u32);
                 self.ended += 1;

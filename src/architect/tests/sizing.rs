@@ -16,7 +16,8 @@ fn changes(sizes: &[usize]) -> usize {
 
 #[tokio::test]
 async fn callers_that_wait_are_met_within_seconds_as_predicted_and_the_workers_go_after() {
-    let (mut queue, mut bench) = (Queue::new(1, Load::Closed(128), millis(20)), Bench::new());
+    let mut queue = Queue::new(1, Load::Closed(128), millis(20));
+    let mut bench = Bench::new();
     queue.run(&mut bench, 30);
     assert!(queue.p95(2..3) < 200.0 && queue.p95(20..30) < 35.0, "{}", story(&bench));
     for decision in bench.log.all() {
@@ -33,7 +34,8 @@ async fn callers_that_wait_are_met_within_seconds_as_predicted_and_the_workers_g
 
 #[tokio::test]
 async fn one_sample_is_no_evidence() {
-    let (mut queue, mut bench) = (Queue::new(1, Load::Closed(1), millis(1)), Bench::new());
+    let mut queue = Queue::new(1, Load::Closed(1), millis(1));
+    let mut bench = Bench::new();
     queue.run(&mut bench, 5);
     let burst = Reading { queued: 500, ..queue.tick() };
     assert!(bench.step(millis(250), &burst).is_empty());
@@ -43,7 +45,8 @@ async fn one_sample_is_no_evidence() {
 #[tokio::test]
 async fn a_rising_load_gets_workers_before_anything_waits_long() {
     let load = Load::Open(|time| (100.0 + 15.0 * (time - 20.0).max(0.0)).min(1000.0), 1000.0);
-    let (mut queue, mut bench) = (Queue::new(1, load, millis(50)), Bench::new());
+    let mut queue = Queue::new(1, load, millis(50));
+    let mut bench = Bench::new();
     queue.run(&mut bench, 90);
     let worst = (15..90).map(|second| queue.p95(second..second + 1)).fold(0.0, f64::max);
     assert!(worst < 200.0 && story(&bench).contains("and rising"), "{worst} {}", story(&bench));
@@ -70,7 +73,8 @@ async fn under_a_steady_load_the_size_settles() {
 #[tokio::test]
 async fn jobs_that_compute_get_no_more_workers_than_help_and_the_log_says_so_once() {
     for schedulers in [2, 8] {
-        let (mut queue, mut bench) = (Queue::new(1, Load::Closed(96), millis(5)), Bench::new());
+        let mut queue = Queue::new(1, Load::Closed(96), millis(5));
+        let mut bench = Bench::new();
         queue.schedulers = Some(schedulers);
         let sizes = queue.run(&mut bench, 60);
         assert!(
@@ -87,7 +91,8 @@ async fn jobs_that_compute_get_no_more_workers_than_help_and_the_log_says_so_onc
 #[tokio::test]
 async fn growth_against_a_downstream_limit_is_reverted_and_tried_ever_more_seldom() {
     for seed in 0..10 {
-        let (mut queue, mut bench) = (Queue::new(seed, Load::Closed(96), millis(20)), Bench::new());
+        let mut queue = Queue::new(seed, Load::Closed(96), millis(20));
+        let mut bench = Bench::new();
         queue.limit_downstream(4);
         queue.run(&mut bench, 30);
         let sizes = queue.run(&mut bench, 300);
@@ -106,7 +111,8 @@ async fn growth_against_a_downstream_limit_is_reverted_and_tried_ever_more_seldo
 #[tokio::test]
 async fn a_load_that_falls_during_the_check_is_no_failure() {
     let load = Load::Open(|time| if (5.0..5.8).contains(&time) { 2000.0 } else { 50.0 }, 2000.0);
-    let (mut queue, mut bench) = (Queue::new(1, load, millis(20)), Bench::new());
+    let mut queue = Queue::new(1, load, millis(20));
+    let mut bench = Bench::new();
     queue.run(&mut bench, 60);
     let outcomes = bench.outcomes();
     assert!(
@@ -118,8 +124,8 @@ async fn a_load_that_falls_during_the_check_is_no_failure() {
 
 #[tokio::test]
 async fn a_shrink_that_hurts_is_reverted() {
-    let (mut queue, mut bench) =
-        (Queue::new(1, Load::Open(|_| 100.0, 100.0), millis(50)), Bench::<Sizer>::new());
+    let mut queue = Queue::new(1, Load::Open(|_| 100.0, 100.0), millis(50));
+    let mut bench = Bench::<Sizer>::new();
     queue.size = 40;
     while queue.size == 40 {
         let reading = queue.tick();
@@ -140,21 +146,24 @@ async fn a_shrink_that_hurts_is_reverted() {
 #[tokio::test]
 async fn jobs_that_come_in_bursts_get_more_workers_than_their_mean_load_needs() {
     let load = Load::Open(|time| if time % 2.0 < 0.1 { 2000.0 } else { 0.0 }, 2000.0);
-    let (mut queue, mut bench) = (Queue::new(1, load, millis(50)), Bench::new());
+    let mut queue = Queue::new(1, load, millis(50));
+    let mut bench = Bench::new();
     queue.run(&mut bench, 900);
     assert!(queue.p95(300..900) < 400.0, "{} {}", queue.p95(300..900), story(&bench));
 }
 
 #[tokio::test]
 async fn long_jobs_get_workers_before_the_first_has_ended() {
-    let (mut queue, mut bench) = (Queue::new(1, Load::Closed(100), secs(60)), Bench::new());
+    let mut queue = Queue::new(1, Load::Closed(100), secs(60));
+    let mut bench = Bench::new();
     queue.run(&mut bench, 10);
     assert!(queue.size >= 100 && queue.ended == 0, "{}", story(&bench));
 }
 
 #[tokio::test]
 async fn a_resource_pool_over_90_percent_grows_and_at_its_maximum_a_replica_is_advised() {
-    let (mut queue, mut bench) = (Queue::new(1, Load::Closed(37), millis(20)), Bench::new());
+    let mut queue = Queue::new(1, Load::Closed(37), millis(20));
+    let mut bench = Bench::new();
     (queue.kind, queue.size, queue.max) = (Kind::Resources, 42, 50);
     assert_eq!(changes(&queue.run(&mut bench, 10)), 0, "{}", story(&bench));
     queue.load = Load::Closed(39);
@@ -178,8 +187,8 @@ async fn a_resource_pool_over_90_percent_grows_and_at_its_maximum_a_replica_is_a
 
 #[tokio::test]
 async fn growth_that_makes_a_resource_pool_sick_is_undone_and_held_back() {
-    let (mut queue, mut bench) =
-        (Queue::new(1, Load::Closed(128), millis(20)), Bench::<Sizer>::new());
+    let mut queue = Queue::new(1, Load::Closed(128), millis(20));
+    let mut bench = Bench::<Sizer>::new();
     queue.kind = Kind::Resources;
     let grown = (0..40).find_map(|_| bench.step(millis(250), &queue.tick()).pop());
     queue.size = grown.unwrap().size;

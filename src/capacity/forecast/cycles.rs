@@ -34,7 +34,8 @@ pub(super) fn learn(logs: &[f64], per_day: usize) -> Option<Vec<f64>> {
     let clean = cleaned(&weeks, period);
     let periods = [per_day, period].into_iter().filter(|&period| period > 1).collect();
     let model = MSTLModel::naive(periods).mstl_params(mstl).fit(&clean).ok()?;
-    let (cycles, last_week) = (model.fit().seasonal(), (weeks.len() - 1) * period);
+    let cycles = model.fit().seasonal();
+    let last_week = (weeks.len() - 1) * period;
     let factor = |at| cycles.iter().map(|cycle| f64::from(cycle[last_week + at])).sum();
     Some((0..period).map(factor).collect())
 }
@@ -42,7 +43,8 @@ pub(super) fn learn(logs: &[f64], per_day: usize) -> Option<Vec<f64>> {
 /// The weeks, each with its age, end to end: without gaps, outliers and jumps in level, any of which
 /// the decomposition would take for part of a cycle.
 fn cleaned(weeks: &[(usize, &[f64])], period: usize) -> Vec<f64> {
-    let (mut levels, mut usual) = (vec![0.0; weeks.len()], vec![0.0; period]);
+    let mut levels = vec![0.0; weeks.len()];
+    let mut usual = vec![0.0; period];
     for _ in 0..3 {
         for (level, (_, week)) in levels.iter_mut().zip(weeks) {
             *level = median(week.iter().zip(&usual).map(|(value, usual)| value - usual));

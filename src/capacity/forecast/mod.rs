@@ -73,8 +73,12 @@ impl<'a> Forecaster<'a> {
         if self.days_before(origin) < horizon.days_needed() {
             return None;
         }
-        let (fit, period, values) = (self.fit(origin)?, 7 * self.per_day, self.values);
-        let (mut errors, mut busy_errors, mut peak_errors) = (Vec::new(), Vec::new(), Vec::new());
+        let fit = self.fit(origin)?;
+        let period = 7 * self.per_day;
+        let values = self.values;
+        let mut errors = Vec::new();
+        let mut busy_errors = Vec::new();
+        let mut peak_errors = Vec::new();
         for start in (1..=origin / period).map(|weeks| origin - weeks * period) {
             let week = &values[start..start + period];
             let is_known = |at: &usize| !week[*at].is_nan();
@@ -97,15 +101,16 @@ impl<'a> Forecaster<'a> {
         }
 
         // The errors of one day go together, so a day counts as one sample.
-        let (share, weeks) =
-            (f64::from(horizon.interval_percent()) / 100.0, peak_errors.len() as f64);
+        let share = f64::from(horizon.interval_percent()) / 100.0;
+        let weeks = peak_errors.len() as f64;
         let step_margin =
             quantile(errors.iter().map(|it| it.abs()), share * (1.0 + 1.0 / (7.0 * weeks)));
         // A week has one peak. The errors of busy steps stand in for two more.
         let own = spread(peak_errors).powi(2);
         let variance = (own * weeks + 2.0 * or(spread(busy_errors), 0.0).powi(2)) / (weeks + 2.0);
         let peak_margin = deviations(share, weeks + 2.0) * variance.sqrt();
-        let (trend, per_day) = (Trend::fit(&fit.days, horizon.days()), self.per_day);
+        let trend = Trend::fit(&fit.days, horizon.days());
+        let per_day = self.per_day;
         Some(Forecast { fit, trend, per_day, share, step_margin, peak_margin })
     }
 

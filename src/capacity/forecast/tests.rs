@@ -51,7 +51,8 @@ fn one_jump_in_level_is_followed_and_not_taken_for_growth() {
 
 #[test]
 fn an_outage_a_spike_and_gaps_leave_no_trace() {
-    let (truth, mut rng) = (series(77, |_| 100.0), fastrand::Rng::with_seed(7));
+    let truth = series(77, |_| 100.0);
+    let mut rng = fastrand::Rng::with_seed(7);
     let mut seen = truth[..70 * PER_DAY].to_vec();
     seen.iter_mut().filter(|_| rng.u8(..10) == 0).for_each(|value| *value = f64::NAN);
     seen[4 * WEEK..6 * WEEK + 5].fill(f64::NAN);
@@ -64,9 +65,13 @@ fn an_outage_a_spike_and_gaps_leave_no_trace() {
 #[test]
 fn intervals_hold_about_their_share_and_the_forecast_beats_last_week() {
     for horizon in [Horizon::Week, Horizon::Month] {
-        let (mut held, mut peaks_held, mut misses, mut last_weeks) = (vec![], vec![], 0.0, 0.0);
+        let mut held = vec![];
+        let mut peaks_held = vec![];
+        let mut misses = 0.0;
+        let mut last_weeks = 0.0;
         for seed in 0..75 {
-            let (mut rng, mut walk) = (fastrand::Rng::with_seed(seed), 0.0);
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut walk = 0.0;
             let all = series(70 + horizon.days(), |_| {
                 walk += 0.004 * normal(&mut rng);
                 1000.0 * (walk + 0.08 * normal(&mut rng)).exp()
@@ -97,8 +102,10 @@ fn intervals_hold_about_their_share_and_the_forecast_beats_last_week() {
 fn no_history_however_odd_gives_a_figure_that_is_not_finite_or_out_of_order() {
     for seed in 0..80 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let (per_day, days) = ([1, 2, 6][rng.usize(..3)], rng.usize(21..150));
-        let (mut value, stickiness) = (0.0, rng.u8(1..60));
+        let per_day = [1, 2, 6][rng.usize(..3)];
+        let days = rng.usize(21..150);
+        let mut value = 0.0;
+        let stickiness = rng.u8(1..60);
         let mut next = || {
             if rng.u8(..stickiness) == 0 {
                 value = [0.0, f64::NAN, 1e-12, 1.0, 3.0, 1e18][rng.usize(..6)];

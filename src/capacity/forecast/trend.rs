@@ -41,7 +41,8 @@ impl Trend {
         let known = days.iter().enumerate().rev().filter(|(_, level)| !level.is_nan());
         let first = known.take(GROWTH_DAYS_MIN.max(2 * horizon_days)).last();
         let days = &days[first.map_or(0, |(at, _)| at)..];
-        let (weeks, growth) = (days.len() as f64 / 7.0, Growth::fit(days));
+        let weeks = days.len() as f64 / 7.0;
+        let growth = Growth::fit(days);
 
         let weekly = days.rchunks_exact(7).rev().map(|week| median(week.iter().copied()));
         let weekly: Vec<_> = weekly.collect();
@@ -54,7 +55,8 @@ impl Trend {
             spread(surprises).powi(2) * weeks / (weeks - apart as f64)
         };
         // What is as large over one week as over many is noise, and mostly does not add up.
-        let (apart, short) = ((weekly.len() / 3).max(2), or(variance(1), 0.0));
+        let apart = (weekly.len() / 3).max(2);
+        let short = or(variance(1), 0.0);
         let wander = ((variance(apart) - short) / (apart - 1) as f64).max(short / 4.0);
 
         // A few weeks say little of their own wandering, so they must show more.
@@ -130,7 +132,8 @@ fn blended_level(days: &[f64]) -> f64 {
     let recent = |end: usize, span: usize| {
         median(days[..end].iter().rev().copied().filter(|it| !it.is_nan()).take(span))
     };
-    let (mut sum, mut weights) = (0.0, 0.0);
+    let mut sum = 0.0;
+    let mut weights = 0.0;
     for span in LEVEL_DAYS {
         let ends = (7..days.len()).rev().take(56);
         let misses = ends.map(|end| {

@@ -218,7 +218,9 @@ fn samples<'a>(
     rows: impl Iterator<Item = (&'a Cell<'a>, i64, f64)>,
     notes: &mut Vec<String>,
 ) -> Result<Vec<Sample>, CsvError> {
-    let (mut seen, mut samples, mut clashes) = (BTreeMap::new(), Vec::new(), Vec::new());
+    let mut seen = BTreeMap::new();
+    let mut samples = Vec::new();
+    let mut clashes = Vec::new();
     for (cell, time, value) in rows {
         match seen.insert(time, (cell.line, value)) {
             Some((_, earlier)) if earlier == value => continue,

@@ -40,7 +40,8 @@ pub(super) fn read(
     }
     let readings: Vec<_> = cells.iter().map(|cell| readings(split(cell.text).0)).collect();
     let way = way(cells, &readings, mark, delimiter)?;
-    let (mut values, mut first_unit) = (Vec::new(), None);
+    let mut values = Vec::new();
+    let mut first_unit = None;
     let bare_scale = byte_scale(column).unwrap_or(1.0);
     for (cell, reading) in cells.iter().zip(readings) {
         let (scale, unit) = match split(cell.text).1 {

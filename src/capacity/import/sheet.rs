@@ -212,7 +212,9 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
     reader.has_headers(false).flexible(true).delimiter(delimiter);
     let records = reader.from_reader(text.as_bytes()).into_records().flatten();
     // The reader's own count of lines is behind after CRLF and after empty lines.
-    let (bytes, mut line, mut counted) = (text.as_bytes(), 1, 0);
+    let bytes = text.as_bytes();
+    let mut line = 1;
+    let mut counted = 0;
     let rows = records.map(move |fields| {
         let mut start = fields.position().map_or(counted, |position| position.byte() as usize);
         start += bytes[start..].iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count();

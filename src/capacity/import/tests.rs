@@ -121,7 +121,8 @@ fn what_cannot_be_read_or_can_be_read_two_ways_names_its_line_its_value_and_a_fi
 
 #[test]
 fn options_and_other_rows_settle_what_a_value_leaves_open() {
-    let (text, options) = ("t;x\n01/02/2024;1,234", CsvOptions::default);
+    let text = "t;x\n01/02/2024;1,234";
+    let options = CsvOptions::default;
     let european = options().dates(DateOrder::DayFirst).decimal(DecimalMark::Comma);
     assert!(read_with(text, european).ends_with("2024-02-01T00:00:00Z,1.234\n"));
     let american = options().dates(DateOrder::MonthFirst).decimal(DecimalMark::Point);
@@ -179,9 +180,11 @@ fn no_damage_to_a_file_makes_the_reader_panic() {
     let whole = "sep=;\r\nDate;Time;Größe (MiB)\r\n13.01.2024;22:00:00+01:00;1.500,5\r\n14.01.2024;23:00;\"2 KiB\"\r\n";
     let mut outcomes = [0, 0];
     for seed in 0..3000 {
-        let (mut rng, mut bytes) = (fastrand::Rng::with_seed(seed), whole.as_bytes().to_vec());
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut bytes = whole.as_bytes().to_vec();
         for _ in 0..rng.usize(1..5) {
-            let (at, from) = (rng.usize(..bytes.len()), rng.usize(..bytes.len()));
+            let at = rng.usize(..bytes.len());
+            let from = rng.usize(..bytes.len());
             match rng.u8(..3) {
                 0 => bytes[at] = bytes[from],
                 1 => bytes[at] = rng.u8(..),

@@ -101,7 +101,8 @@ impl Port {
         limit: Duration,
     ) -> Reply {
         let request = request.header(HOST, self.address.to_string()).body(Full::from(body));
-        let (request, mut reply) = (request.expect("our paths are valid"), Reply::NotSent);
+        let request = request.expect("our paths are valid");
+        let mut reply = Reply::NotSent;
         let exchange = async {
             let _turn = self.turns.acquire().await.ok()?;
             let mut connection = self.connection().await?;

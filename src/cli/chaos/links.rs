@@ -109,7 +109,8 @@ mod tests {
             ("kind = 'one_way'", [false, true, false, true]),
             ("kind = 'cut_link', to = ['b']", [false, false, true, true]),
         ] {
-            let ((links, fault), pairs) = (under(fault), [(0, 1), (1, 0), (0, 2), (1, 2)]);
+            let (links, fault) = under(fault);
+            let pairs = [(0, 1), (1, 0), (0, 2), (1, 2)];
             assert_eq!(pairs.map(|link| links.datagram(link).is_some()), open, "{fault}");
             assert_eq!(pairs.map(|link| links.open(link).now_or_never().is_some()), open);
             links.end(&fault);

@@ -68,7 +68,8 @@ impl Clients {
                 };
             }
         };
-        let (mut via, mut pause) = (operation.via, PAUSE_MIN);
+        let mut via = operation.via;
+        let mut pause = PAUSE_MIN;
         while answers_due > 0 {
             if self.attempt(operation, self.pick(via)).await || !is_retried {
                 answers_due -= 1;
@@ -129,7 +130,8 @@ impl Clients {
         via: usize,
         call: (Method, &str, String),
     ) -> Reply {
-        let (via, began) = (self.pick(via), self.start.elapsed());
+        let via = self.pick(via);
+        let began = self.start.elapsed();
         let key = (call.0 == Method::POST).then_some(operation.id);
         let reply = self.api.request(via, call, key, self.ask_timeout + self.lease).await;
         self.record(operation, via, began, &reply);
@@ -144,7 +146,8 @@ impl Clients {
 
     async fn attempt(&self, operation: &Operation, via: usize) -> bool {
         let &Operation { id, key, ref request, .. } = operation;
-        let (retried, once) = (self.lease * ATTEMPT_LEASES, self.ask_timeout + self.lease);
+        let retried = self.lease * ATTEMPT_LEASES;
+        let once = self.ask_timeout + self.lease;
         let (path, body, limit) = match *request {
             Request::Add { n, .. } => {
                 (format!("/v1/entities/counter/{key}/add"), json!({ "n": n }), retried)
@@ -168,7 +171,8 @@ impl Clients {
     /// Returns whether the attempt succeeded.
     fn record(&self, operation: &Operation, via: usize, began: Duration, reply: &Reply) -> bool {
         let &Operation { id, key, ref request, .. } = operation;
-        let (ended, answer) = (self.start.elapsed(), answer(request, reply));
+        let ended = self.start.elapsed();
+        let answer = answer(request, reply);
         let request = request.clone();
         self.calls.lock().push(Call { operation: id, via, key, request, began, ended, answer });
         answer.is_success()

@@ -56,7 +56,8 @@ struct Outcome<'a> {
 
 pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
     let scenario = find(&arguments.scenario)?;
-    let (duration, level_after) = (scenario.spec.duration.0, scenario.spec.expect.level_after);
+    let duration = scenario.spec.duration.0;
+    let level_after = scenario.spec.expect.level_after;
     if level_after.is_some() && !cfg!(target_os = "linux") {
         let why = "`expect.level_after` needs Linux, to read the nodes' memory and open files";
         return Err(Failure::Usage(why.into()));

@@ -56,10 +56,11 @@ impl Nodes {
         let logs = logs.unwrap_or(folder.path());
         fs::create_dir_all(logs)?;
         let all = (0..count).map(|number| {
-            let ((peers, first), (http, second), name) =
-                (reserve()?, reserve()?, node_name(number));
-            let (folder, log) =
-                (folder.path().join(name.as_str()), logs.join(format!("{name}.log")));
+            let (peers, first) = reserve()?;
+            let (http, second) = reserve()?;
+            let name = node_name(number);
+            let folder = folder.path().join(name.as_str());
+            let log = logs.join(format!("{name}.log"));
             fs::create_dir(&folder)?;
             File::create(&log)?;
             Ok(Node {
@@ -86,7 +87,8 @@ impl Nodes {
     pub(super) fn configure(&self, spec: &Spec, fronts: &[SocketAddr]) -> io::Result<()> {
         let founders = &fronts[..spec.cluster.nodes];
         self.all.iter().zip(fronts).try_for_each(|(node, &front)| {
-            let (mut config, site) = (spec.settings.clone(), spec.cluster.site(node.number));
+            let mut config = spec.settings.clone();
+            let site = spec.cluster.site(node.number);
             config.cluster.seeds = founders.iter().map(SocketAddr::to_string).collect();
             config.cluster.bootstrap_expect = founders.len();
             // The proxies tell dialers apart by the name in their handshake.
@@ -209,7 +211,8 @@ impl Node {
         }
         self.is_wanted = self.is_stopping;
         let said = self.log_lines()?.filter(|line| line.starts_with("error: ")).last();
-        let (name, said) = (node_name(self.number), said.unwrap_or("it gave no reason".into()));
+        let name = node_name(self.number);
+        let said = said.unwrap_or("it gave no reason".into());
         // A drained node stops by itself, and refuses to start again.
         let is_drained = self.is_draining && (status.success() || said.contains("was drained"));
         Ok((!is_drained).then(|| format!("{name} stopped ({status}); {said}")))

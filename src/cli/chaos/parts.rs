@@ -66,8 +66,10 @@ impl Clients {
     pub(super) async fn order(&self, operation: &Operation, mut rng: Rng) {
         let fail_at = rng.choice(["reserve", "charge", "fulfil"]).filter(|_| rng.u8(..4) == 0);
         let input = json!({ "fail_at": fail_at, "step_ms": rng.u32(..20) }).to_string();
-        let (path, began) = (format!("{ORDERS}/{}", operation.id), Instant::now());
-        let (wait, mut is_started) = (format!("{path}?wait=2s"), false);
+        let path = format!("{ORDERS}/{}", operation.id);
+        let began = Instant::now();
+        let wait = format!("{path}?wait=2s");
+        let mut is_started = false;
         for via in operation.via.. {
             let call = match is_started {
                 false => (Method::POST, &*path, input.clone()),

@@ -62,14 +62,17 @@ struct Shared {
 
 impl Proxy {
     pub(super) async fn start(links: Arc<Links>, backs: Vec<SocketAddr>) -> io::Result<Self> {
-        let (mut fronts, mut listeners, mut gossip) = (Vec::new(), Vec::new(), Vec::new());
+        let mut fronts = Vec::new();
+        let mut listeners = Vec::new();
+        let mut gossip = Vec::new();
         for _ in &backs {
             let (listener, socket) = bind().await?;
             fronts.push(listener.local_addr()?);
             listeners.push(listener);
             gossip.push(socket);
         }
-        let (shared, mut tasks) = (Arc::new(Shared { links, backs, gossip }), JoinSet::new());
+        let shared = Arc::new(Shared { links, backs, gossip });
+        let mut tasks = JoinSet::new();
         for (to, listener) in listeners.into_iter().enumerate() {
             tasks.spawn(connections(shared.clone(), listener, to));
             tasks.spawn(datagrams(shared.clone(), to));
@@ -89,7 +92,8 @@ async fn bind() -> io::Result<(TcpListener, UdpSocket)> {
 }
 
 async fn datagrams(shared: Arc<Shared>, to: usize) {
-    let (mut buffer, mut travelling) = (vec![0; CHUNK_BYTES], JoinSet::new());
+    let mut buffer = vec![0; CHUNK_BYTES];
+    let mut travelling = JoinSet::new();
     loop {
         let Ok((size, source)) = shared.gossip[to].recv_from(&mut buffer).await else {
             sleep(ERROR_PAUSE).await;
@@ -100,7 +104,8 @@ async fn datagrams(shared: Arc<Shared>, to: usize) {
             && let Some(delay) = shared.links.datagram((from, to))
             && travelling.len() < DATAGRAMS_MAX
         {
-            let (shared, datagram) = (shared.clone(), buffer[..size].to_vec());
+            let shared = shared.clone();
+            let datagram = buffer[..size].to_vec();
             travelling.spawn(async move {
                 wait_until(Instant::now() + delay).await;
                 // From the sender's own front, so that the answer passes here too.
@@ -124,7 +129,8 @@ async fn connections(shared: Arc<Shared>, listener: TcpListener, to: usize) {
 async fn carry(shared: Arc<Shared>, mut dialer: TcpStream, to: usize) -> io::Result<()> {
     let (name, hello) = timeout(HELLO_TIMEOUT, read_hello(&mut dialer)).await??;
     let from = (0..shared.backs.len()).find(|&node| node_name(node).as_str() == name);
-    let (from, links) = (from.ok_or(io::ErrorKind::InvalidData)?, &*shared.links);
+    let from = from.ok_or(io::ErrorKind::InvalidData)?;
+    let links = &*shared.links;
     // SYN, its answer, and then the handshake.
     let opening = async {
         for link in [(from, to), (to, from), (from, to)] {
@@ -142,7 +148,8 @@ async fn carry(shared: Arc<Shared>, mut dialer: TcpStream, to: usize) -> io::Res
     dialer.set_nodelay(true)?;
     listener.set_nodelay(true)?;
     listener.write_all(&hello).await?;
-    let ((near_in, near_out), (far_in, far_out)) = (dialer.split(), listener.split());
+    let (near_in, near_out) = dialer.split();
+    let (far_in, far_out) = listener.split();
     tokio::join!(
         pump(links, (from, to), near_in, far_out),
         pump(links, (to, from), far_in, near_out)

@@ -130,7 +130,8 @@ fn broken(error: io::Error) -> Failure {
 
 impl Stage<'_> {
     async fn form(&self) -> Result<(), Failure> {
-        let (founders, start) = (Vec::from_iter(0..self.plan.founders), Instant::now());
+        let founders = Vec::from_iter(0..self.plan.founders);
+        let start = Instant::now();
         loop {
             if let Some(failure) = self.nodes.lock().tend().map_err(broken)?.pop() {
                 return Err(Failure::failed(format!("the cluster did not form: {failure}")));
@@ -175,7 +176,8 @@ impl Stage<'_> {
             if let Err(error) = self.tend_once(clients) {
                 return error;
             }
-            let (now, end) = (clients.start.elapsed(), self.spec.duration.0);
+            let now = clients.start.elapsed();
+            let end = self.spec.duration.0;
             if reading_due.is_some_and(|due| (due..end).contains(&now)) {
                 readings.extend(self.nodes.lock().usage(now));
                 reading_due = Some(now + end / READINGS);
@@ -198,7 +200,8 @@ impl Stage<'_> {
         let healed = clients.start.elapsed();
         say(healed, "all faults have ended; waiting for the cluster to recover");
 
-        let (members, patience) = (self.plan.members(), self.spec.expect.recovery.0 + GRACE);
+        let members = self.plan.members();
+        let patience = self.spec.expect.recovery.0 + GRACE;
         let deadline = Instant::now() + patience;
         let recovery = async {
             timeout_at(deadline, self.serve(clients, &members, 0)).await.ok()?;
@@ -254,8 +257,8 @@ impl Stage<'_> {
 
     /// Returns when every member is ready, and has had all closing calls answered.
     async fn serve(&self, clients: &Clients, members: &[usize], round: usize) {
-        let (operations, calls) =
-            (&self.plan.operations, &self.plan.closing_calls(self.spec.settings.cluster.shards));
+        let operations = &self.plan.operations;
+        let calls = &self.plan.closing_calls(self.spec.settings.cluster.shards);
         let serve = async |(place, &node): (usize, &usize)| {
             while self.observer.api.get(node, "/readyz").await.is_none() {
                 sleep(LOOK_EVERY).await;

@@ -91,7 +91,8 @@ impl Resource {
 /// Judges each node's resources that did not start anew between `from` and `until`. Each resource
 /// must have such a node.
 pub(super) fn levels_off(readings: &[Reading], from: Duration, until: Duration) -> Verdict {
-    let (middle, mut findings) = ((from + until) / 2, Vec::new());
+    let middle = (from + until) / 2;
+    let mut findings = Vec::new();
     let mut is_level = true;
     for resource in Resource::ALL {
         let compare = |node| {
@@ -121,7 +122,8 @@ pub(super) fn levels_off(readings: &[Reading], from: Duration, until: Duration) 
 
 pub(super) fn periods(readings: &[Reading], duration: Duration) -> Vec<Period> {
     let period = |node, number| {
-        let (from, until) = (duration * number / PERIODS, duration * (number + 1) / PERIODS);
+        let from = duration * number / PERIODS;
+        let until = duration * (number + 1) / PERIODS;
         let [memory, disk, files] = Resource::ALL.map(|it| select(readings, node, it, from, until));
         Period {
             node: node_name(node),
@@ -224,7 +226,8 @@ mod tests {
             (Resource::Disk, 60 * MIB, 4 * MIB),
             (Resource::Files, 30, 1),
         ] {
-            let (flat, leak) = (|_| (0, level), |at| (0, level + a_minute * at / 60));
+            let flat = |_| (0, level);
+            let leak = |at| (0, level + a_minute * at / 60);
             assert!(judge(resource, &[&flat, &flat]).is_ok());
             let finding = judge(resource, &[&flat, &leak]).unwrap_err();
             let part = finding.split("; ").find(|part| part.contains("GREW")).unwrap();

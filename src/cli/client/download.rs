@@ -30,7 +30,8 @@ impl Client {
         &self,
         work: impl Future<Output = Result<T, impl std::fmt::Display>>,
     ) -> Result<T, Failure> {
-        let (address, limit) = (&self.target.address, self.timeout);
+        let address = &self.target.address;
+        let limit = self.timeout;
         match timeout(limit, work).await {
             Ok(outcome) => outcome.map_err(|error| {
                 Failure::failed(format!("{address} broke off its answer ({error}); see its log"))

@@ -142,7 +142,8 @@ mod tests {
             ("http://localhost/shop/", false, "localhost", 80, "/shop"),
             ("https://localhost", true, "localhost", 443, ""),
         ] {
-            let (host, prefix) = (host.into(), prefix.into());
+            let host = host.into();
+            let prefix = prefix.into();
             assert_eq!(split(url), Ok(Url { is_https, host, port, prefix }));
         }
         for bad in ["", "ftp://localhost", "localhost:0", "localhost:81010", "a b", "u@localhost"] {

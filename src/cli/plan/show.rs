@@ -35,8 +35,10 @@ pub(super) fn scores(scores: &[Score]) -> Result<(), Failure> {
         let Accuracy { error, last_week_error, coverage, width, .. } = accuracy;
         let [error, last_week, coverage, width] =
             [error, last_week_error, coverage, width].map(|it| format!("{:.1} %", 100.0 * it));
-        let (measure, horizon) = (score.measure.clone(), score.horizon.to_string());
-        let (forecasts, interval) = (score.forecasts, format!("{} %", score.interval_percent));
+        let measure = score.measure.clone();
+        let horizon = score.horizon.to_string();
+        let forecasts = score.forecasts;
+        let interval = format!("{} %", score.interval_percent);
         [
             measure,
             horizon,
@@ -70,7 +72,8 @@ pub(super) fn notes(notes: &[String]) {
 }
 
 fn headline(plan: &Plan) -> String {
-    let (days, until) = (plan.history_days, date(plan.history_until_ms));
+    let days = plan.history_days;
+    let until = date(plan.history_until_ms);
     let step =
         if plan.step_hours == 1 { "hour".into() } else { format!("{} hours", plan.step_hours) };
     let growth =

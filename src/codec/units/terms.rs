@@ -9,7 +9,8 @@ pub(super) struct Term<'a> {
 
 /// `form` describes what the text should have been.
 pub(super) fn split<'a>(text: &'a str, form: &str) -> Result<Vec<Term<'a>>, String> {
-    let (mut rest, mut terms) = (text.trim(), Vec::new());
+    let mut rest = text.trim();
+    let mut terms = Vec::new();
     loop {
         let (written, after) = rest.split_at(number_length(rest));
         let number = match readings(written) {
@@ -50,7 +51,8 @@ fn readings(written: &str) -> [Option<String>; 2] {
     let are_thousands = (1..=3).contains(&groups[0].len())
         && !groups[0].starts_with('0')
         && groups[1..].iter().all(|group| group.len() == 3);
-    let (has_point, has_comma) = (digits.contains('.'), digits.contains(','));
+    let has_point = digits.contains('.');
+    let has_comma = digits.contains(',');
     match groups[..] {
         [""] | [_, ""] => [None, None],
         [whole] => [Some(whole.to_owned()), None],

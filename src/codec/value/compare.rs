@@ -106,7 +106,8 @@ impl Hasher {
     }
 
     fn sequence(&mut self, from: &mut Reader<'_>, mut left: Length, at: u64) -> Result<u64, Error> {
-        let (mut hash, mut index) = (SEQUENCE, 0);
+        let mut hash = SEQUENCE;
+        let mut index = 0;
         while from.has_next(&mut left) {
             hash = join(hash, self.item(from, join(at, index))?);
             index += 1;

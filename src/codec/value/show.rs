@@ -108,7 +108,8 @@ impl Json {
 }
 
 fn without_spaces(json: &[u8]) -> Vec<u8> {
-    let (mut is_text, mut is_escaped) = (false, false);
+    let mut is_text = false;
+    let mut is_escaped = false;
     let is_kept = |byte: &u8| {
         is_text ^= *byte == b'"' && !is_escaped;
         is_escaped = *byte == b'\\' && !is_escaped;

@@ -17,7 +17,9 @@ fn round_trip<T: Serialize + DeserializeOwned>(value: &T) -> Result<T, Error> {
 
 #[test]
 fn what_survives_json_or_format_1_is_accepted_and_nothing_comes_back_changed() {
-    let (mut in_json, mut beyond_json, mut refused) = (0, 0, 0);
+    let mut in_json = 0;
+    let mut beyond_json = 0;
+    let mut refused = 0;
     for seed in 0..SEEDS {
         let shape = Shape::of_seed(seed);
         let old = cbor::encode(&shape).and_then(|it| cbor::decode::<Shape>(&it));
@@ -88,7 +90,8 @@ fn a_set_has_no_order_and_a_list_beside_or_within_it_has() {
         (set, Vec::from(beside))
     };
     let first = value([1, 2], [3, 4]);
-    let (new, old) = (encode(&first).unwrap(), cbor::encode(&first).unwrap());
+    let new = encode(&first).unwrap();
+    let old = cbor::encode(&first).unwrap();
     for (inner, beside, is_equal) in
         [([1, 2], [3, 4], true), ([2, 1], [3, 4], false), ([1, 2], [4, 3], false)]
     {
@@ -171,7 +174,8 @@ fn bytes_and_a_list_in_one_untagged_enum_stay_apart_as_in_format_1() {
 #[test]
 fn a_value_that_fits_its_limit_only_as_format_1_wrote_it_is_written_so() {
     let ids = vec![Id(7); 100];
-    let (readable, compact) = (encode(&ids).unwrap(), cbor::encode(&ids).unwrap());
+    let readable = encode(&ids).unwrap();
+    let compact = cbor::encode(&ids).unwrap();
     let shrunk = |limit| encode_within(&ids, limit).unwrap();
     assert_eq!([readable.len(), compact.len()].map(shrunk), [readable, compact]);
 }

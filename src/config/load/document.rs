@@ -35,7 +35,8 @@ impl Document {
     pub(crate) fn mistake(&self, path: &str, problem: &str, suggestion: &str) -> ConfigError {
         let (root, _) = DeTable::parse_recoverable(&self.0.text);
         let root = DeValue::Table(root.into_inner());
-        let (mut value, mut origin) = (&root, Origin::File(self.0.path.clone()));
+        let mut value = &root;
+        let mut origin = Origin::File(self.0.path.clone());
         for step in path.split('.') {
             let found = step.parse::<usize>().map_or_else(|_| value.get(step), |at| value.get(at));
             let Some(found) = found else { break };

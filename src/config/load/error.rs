@@ -51,7 +51,8 @@ impl fmt::Display for ConfigError {
             Origin::Unknown => write!(f, "{problem}"),
             Origin::File(file) => write!(f, "{}: {problem}", Shown(&file.to_string_lossy())),
             Origin::Line { file, number, text } => {
-                let (file, text) = (file.to_string_lossy(), Shown(text));
+                let file = file.to_string_lossy();
+                let text = Shown(text);
                 write!(f, "{}:{number}: {problem}\n  {number} | {text}", Shown(&file))
             }
             Origin::Variable(name) => write!(f, "environment variable {}: {problem}", Shown(name)),

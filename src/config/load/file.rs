@@ -57,7 +57,8 @@ impl File {
 
     fn check_names(&self, document: &DeTable<'_>, schema: &Schema) -> Result<(), ConfigError> {
         for (name, value) in in_file_order(document) {
-            let (at, name) = (name.span().start, &**name.get_ref());
+            let at = name.span().start;
+            let name = &**name.get_ref();
             let section = schema.sections().find(|section| section.name == name);
             let (section, table) = match (section, value.get_ref().as_table()) {
                 (Some(section), Some(table)) => (section, table),

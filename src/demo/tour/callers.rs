@@ -35,7 +35,8 @@ impl Callers {
     where
         F: Future<Output = Result<R, CallError<M>>> + Send,
     {
-        let (stop, tally) = (self.stop.clone(), self.tally.clone());
+        let stop = self.stop.clone();
+        let tally = self.tally.clone();
         self.tasks.spawn(async move {
             while !stop.is_cancelled() {
                 let start = Instant::now();

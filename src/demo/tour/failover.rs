@@ -56,7 +56,8 @@ impl<A: Audience> Tour<A> {
         })
         .await?;
         self.copied().await?;
-        let (cluster, answered) = (self.settled().await?, read_all(&new).await?);
+        let cluster = self.settled().await?;
+        let answered = read_all(&new).await?;
         let held = cluster.shards.iter().filter(|shard| shard.replicas.contains(name)).count();
         Ok(format!(
             "{name} has {held} replicas and {answered} keys; leads: {}",

@@ -118,7 +118,8 @@ impl<A: Audience> Tour<A> {
 
     async fn add_node(&mut self) -> Result<Node, Error> {
         let (node, http) = self.stage.add().await?;
-        let (name, peers) = (node.name(), node.address());
+        let name = node.name();
+        let peers = node.address();
         self.audience.event(&format!("node {name} listens on {peers} and http://{http}"));
         Ok(node)
     }
@@ -148,7 +149,8 @@ impl<A: Audience> Tour<A> {
         goal: &str,
         mut look: impl AsyncFnMut(&Node) -> Look<T>,
     ) -> Result<T, Error> {
-        let (node, deadline) = (self.stage.oldest(), Instant::now() + PATIENCE);
+        let node = self.stage.oldest();
+        let deadline = Instant::now() + PATIENCE;
         loop {
             self.stage.check()?;
             let looked = self.interrupted.run_until_cancelled(look(&node)).await;

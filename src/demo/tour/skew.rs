@@ -28,7 +28,8 @@ async fn scores(node: &Node, rooms: &[(String, ShardId)]) -> Result<Vec<Score>, 
 
 impl<A: Audience> Tour<A> {
     pub(super) async fn skew(&mut self) -> Result<String, Error> {
-        let (node, cluster) = (self.stage.oldest(), self.settled().await?);
+        let node = self.stage.oldest();
+        let cluster = self.settled().await?;
         let hot = *leads(&cluster).keys().next_back().ok_or("no node leads a shard")?;
         let room_in = |shard| {
             let mut names = (1..=CANDIDATES).map(|number| format!("room-{number}"));

@@ -48,7 +48,8 @@ impl Stage {
     }
 
     fn next_config(&self, http: SocketAddr) -> Result<Config, Error> {
-        let (mut config, name) = (Config::default(), char::from(b'a' + self.started).to_string());
+        let mut config = Config::default();
+        let name = char::from(b'a' + self.started).to_string();
         config.cluster.name = format!("demo-{}", std::process::id());
         config.cluster.seeds =
             self.running.iter().map(|it| it.node.address().to_string()).collect();

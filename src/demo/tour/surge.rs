@@ -29,7 +29,8 @@ impl<A: Audience> Tour<A> {
     pub(super) async fn surge(&mut self) -> Result<String, Error> {
         let node = self.stage.oldest();
         let pool = node.pools().lookup::<Async<Worker>>(jobs::NAME).ok_or("there is no pool")?;
-        let (at_rest, mut callers) = (status(&node).workers, Callers::default());
+        let at_rest = status(&node).workers;
+        let mut callers = Callers::default();
         for _ in 0..CALLERS {
             let pool = pool.clone();
             callers.add(move || pool.ask(Run { sleep_ms: Some(JOB), ..Run::default() }));

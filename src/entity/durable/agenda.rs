@@ -59,7 +59,8 @@ impl<K: Ord + Clone> Agenda<K> {
         limit: usize,
         work: impl Fn(K) -> F,
     ) -> Infallible {
-        let (turns, work) = (&Semaphore::new(limit), &work);
+        let turns = &Semaphore::new(limit);
+        let work = &work;
         let attend = |key: K| async move {
             let mut failures = 0;
             loop {

@@ -25,7 +25,7 @@ use crate::{
     codec::cbor::Record,
     ids::ShardId,
     placement,
-    remote::{Letter, Ticket},
+    remote::{Envelope, Responder},
     shard::{Lease, Releases, Table, Writes, prefix_end},
 };
 
@@ -79,10 +79,10 @@ pub(crate) struct Receipt(Request);
 impl Receipt {
     /// For a call of a durable protocol to what `kind` and `key` name. The caller's idempotency
     /// key counts if there is one, and otherwise the key that its node made up.
-    pub(crate) fn of(letter: &Letter, kind: &str, key: &Arc<str>) -> Option<Self> {
+    pub(crate) fn of(envelope: &Envelope, kind: &str, key: &Arc<str>) -> Option<Self> {
         let id = EntityId { kind: kind.into(), key: key.clone() };
-        let internal = || Some(Request::internal(letter.request.as_ref()?, &id));
-        Request::keyed(letter, &id).or_else(internal).map(Self)
+        let internal = || Some(Request::internal(envelope.request.as_ref()?, &id));
+        Request::keyed(envelope, &id).or_else(internal).map(Self)
     }
 }
 
@@ -185,7 +185,8 @@ impl Annex {
 
     /// Has `key` woken at the cluster's time `to`, instead of `from`.
     pub(crate) fn move_alarm(&mut self, kind: &str, key: &str, from: Option<u64>, to: Option<u64>) {
-        let (id, due) = (id(kind, key), self.table(Table::Due));
+        let id = id(kind, key);
+        let due = self.table(Table::Due);
         from.into_iter().for_each(|time| due.delete(id.due_key(time)));
         to.into_iter().for_each(|time| due.set(id.due_key(time), Some(Bytes::new())));
         self.extras.first_alarm = self.extras.first_alarm.into_iter().chain(to).min();
@@ -281,12 +282,12 @@ impl Annex {
     }
 
     /// Answers once all that was submitted has committed.
-    pub(crate) fn reply(&self, ticket: Ticket, reply: Result<Bytes, Reason>) {
+    pub(crate) fn reply(&self, responder: Responder, reply: Result<Bytes, Reason>) {
         // Under a lease that has ended, what was read may have been replaced or deleted.
         if self.lease().is_held() {
-            self.ledger.release_after(self.last_write, Waiter::Caller(ticket, reply));
+            self.ledger.release_after(self.last_write, Waiter::Caller(responder, reply));
         } else {
-            ticket.ask_again();
+            responder.ask_again();
         }
     }
 

@@ -15,7 +15,7 @@ use crate::{
     codec::cbor,
     ids::ShardId,
     placement,
-    remote::{Place, Remotes},
+    remote::{Envelope, Place, Remotes, Target},
 };
 
 /// The pause before a shard is asked again.
@@ -48,7 +48,8 @@ impl<A: Entity> Catalog<A> {
     ) -> Result<Vec<String>, CallError<()>> {
         let (kind, shards) = self.kind_and_shards().await?;
         let mut shard = after.map_or(0, |key| placement::shard_of(key.as_bytes(), shards).0);
-        let (mut keys, mut after) = (Vec::new(), after.map(str::to_owned));
+        let mut keys = Vec::new();
+        let mut after = after.map(str::to_owned);
         while keys.len() < limit && shard < shards {
             let page = self.ask(ShardId(shard), List { kind: kind.clone(), after }).await?;
             after = page.last().cloned();
@@ -65,7 +66,11 @@ impl<A: Entity> Catalog<A> {
     /// # Errors
     /// As for any command.
     pub async fn delete(&self, key: &str) -> Result<bool, CallError<()>> {
-        let reply = self.remotes().ask_by_name::<A>(Place::Keyed(key.into()), DELETE).await;
+        let kind = self.remotes().name_of::<A>().map_err(not_delivered)?;
+        let target = Target { kind, place: Place::Keyed(key.into()) };
+        let body = cbor::encode(&()).map_err(|error| not_delivered(error.into()))?;
+        let reply =
+            self.remotes().ask_host(target, Envelope::new(DELETE.into(), body), None, None).await;
         let reply = reply.map_err(|failure| failure.with_message(()))?;
         cbor::decode(&reply).map_err(|error| CallError::OutcomeUnknown(error.into()))
     }

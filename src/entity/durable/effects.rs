@@ -133,17 +133,18 @@ impl<A: Entity> Effects<A> {
     }
 
     fn write<B: Entity>(&mut self, key: &str, message: &dyn std::any::Any) -> Option<Mail> {
-        let mail = self.remotes.encode::<B>(message, MAIL_BYTES_MAX).and_then(|(kind, letter)| {
-            let fits = key.len() <= KEY_BYTES_MAX && letter.body.len() <= MAIL_BYTES_MAX;
-            fits.then(|| Mail {
-                kind,
-                key: key.into(),
-                name: letter.name.into(),
-                body: letter.body,
-                reply_to: None,
-            })
-            .ok_or(Reason::TooLarge)
-        });
+        let mail =
+            self.remotes.encode::<B>(message, MAIL_BYTES_MAX).and_then(|(kind, envelope)| {
+                let fits = key.len() <= KEY_BYTES_MAX && envelope.body.len() <= MAIL_BYTES_MAX;
+                fits.then(|| Mail {
+                    kind,
+                    key: key.into(),
+                    name: envelope.name.into(),
+                    body: envelope.body,
+                    reply_to: None,
+                })
+                .ok_or(Reason::TooLarge)
+            });
         let mail = mail.map_err(|reason| self.fault = Some(reason)).ok()?;
         self.formats.push(Format::command(&mail.kind, &mail.name));
         Some(mail)

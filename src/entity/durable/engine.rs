@@ -23,7 +23,7 @@ use crate::{
     codec::cbor::Record,
     env::Moment,
     placement,
-    remote::{Letter, REPEAT_WINDOW, Ticket},
+    remote::{Envelope, REPEAT_WINDOW, Responder},
     shard::{Format, Need, Table, after, prefix_end},
 };
 
@@ -38,14 +38,14 @@ pub(super) const BACKGROUND_BACKLOG_MAX: i64 = 10 * BACKLOG_MAX;
 #[derive(Message)]
 #[rtype("()")]
 pub(super) struct Call {
-    pub(super) letter: Letter,
-    pub(super) ticket: Option<Ticket>,
+    pub(super) envelope: Envelope,
+    pub(super) responder: Option<Responder>,
     pub(super) arrived: Moment,
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if let Some(untaken) = self.ticket.take() {
+        if let Some(untaken) = self.responder.take() {
             untaken.refuse(Reason::Stopped);
         }
     }
@@ -102,24 +102,24 @@ impl<A: Entity> AsyncHandler<Call> for Engine<A> {
     async fn handle(&mut self, mut call: Call, _: &mut Ctx<Self>) {
         let Some(ledger) = self.ledger.clone() else { return };
         let mut loaded = self.load(&ledger).await;
-        if matches!(loaded, Err(Reason::Unreadable(_))) && *call.letter.name == *DELETE {
+        if matches!(loaded, Err(Reason::Unreadable(_))) && *call.envelope.name == *DELETE {
             loaded =
                 Instance::wreck(&self.id, &ledger.lease.state()).map(|it| self.instance = Some(it));
-            let ticket = call.ticket.take_if(|_| loaded.is_ok());
-            if let Some(mut ticket) = ticket
-                && ticket.begin()
+            let responder = call.responder.take_if(|_| loaded.is_ok());
+            if let Some(mut responder) = responder
+                && responder.begin()
             {
-                self.call(&ledger, &mut call, ticket);
+                self.call(&ledger, &mut call, responder);
             }
             // No other command may run on it, even if this one was not carried out.
             self.instance = None;
         }
-        while let Some(mut ticket) = call.ticket.take() {
+        while let Some(mut responder) = call.responder.take() {
             let awaited = match loaded {
                 // This checks the lease, after the state was read: so a read is linearizable.
-                Ok(()) if ticket.begin() => self.call(&ledger, &mut call, ticket),
+                Ok(()) if responder.begin() => self.call(&ledger, &mut call, responder),
                 Ok(()) => return,
-                Err(reason) => return ticket.refuse(reason),
+                Err(reason) => return responder.refuse(reason),
             };
             let Some(need) = awaited else { return };
             loaded = match ledger.formats.require(&need).await {
@@ -138,7 +138,8 @@ impl<A: Entity> AsyncHandler<Wake> for Engine<A> {
             None => ledger.release_after(self.last_write, Waiter::Task(done)),
             Some(Reason::Moved | Reason::MailboxFull) => {}
             Some(reason) => {
-                let (kind, key) = (&*self.id.kind, &*self.id.key);
+                let kind = &*self.id.kind;
+                let key = &*self.id.key;
                 tracing::warn!(kind, ?key, %reason, "a reminder or a message failed; it is kept, and tried again");
             }
         }
@@ -170,12 +171,12 @@ impl<A: Entity> Engine<A> {
         Ok(())
     }
 
-    /// If the command must wait for a first use, this gives that, and `call` has its ticket back.
-    fn call(&mut self, ledger: &Ledger, call: &mut Call, ticket: Ticket) -> Option<Need> {
+    /// If the command must wait for a first use, this gives that, and `call` has its responder back.
+    fn call(&mut self, ledger: &Ledger, call: &mut Call, responder: Responder) -> Option<Need> {
         let mut awaited = None;
-        self.answer(ledger, call, ticket, &mut awaited);
-        let (need, ticket) = awaited?;
-        call.ticket = Some(ticket);
+        self.answer(ledger, call, responder, &mut awaited);
+        let (need, responder) = awaited?;
+        call.responder = Some(responder);
         Some(need)
     }
 
@@ -183,46 +184,45 @@ impl<A: Entity> Engine<A> {
         &mut self,
         ledger: &Ledger,
         call: &Call,
-        ticket: Ticket,
-        awaited: &mut Option<(Need, Ticket)>,
+        responder: Responder,
+        awaited: &mut Option<(Need, Responder)>,
     ) {
-        let Call { letter, arrived, .. } = call;
-        let Some(key) = &letter.request else {
-            return ticket
+        let Call { envelope, arrived, .. } = call;
+        let Some(key) = &envelope.request else {
+            return responder
                 .refuse(Reason::Unknown(format!("{} is durable on this node only", self.id.kind)));
         };
         let had_unrecorded = std::mem::replace(&mut self.has_unrecorded, true);
-        let (internal, keyed) = (
-            Request::internal(key, &self.id).brought_by(&ticket),
-            Request::keyed(letter, &self.id),
-        );
+        let internal = Request::internal(key, &self.id).brought_by(&responder);
+        let keyed = Request::keyed(envelope, &self.id);
         let request = keyed.as_ref().unwrap_or(&internal);
         let last_write = self.last_write;
-        let reply = |ticket, reply| ledger.release_after(last_write, Waiter::Caller(ticket, reply));
+        let reply =
+            |responder, reply| ledger.release_after(last_write, Waiter::Caller(responder, reply));
         match self.recent.find(request, ledger) {
             Ok(Some(first))
                 if first.fingerprint == request.fingerprint
-                    || first.is_for_compact(letter, &self.rules, ledger) =>
+                    || first.is_for_compact(envelope, &self.rules, ledger) =>
             {
-                return reply(ticket, Ok(first.reply));
+                return reply(responder, Ok(first.reply));
             }
-            Ok(Some(_)) => return reply(ticket, Err(Reason::KeyReused)),
-            Err(failure) => return ticket.refuse(failure.into_reason()),
+            Ok(Some(_)) => return reply(responder, Err(Reason::KeyReused)),
+            Err(failure) => return responder.refuse(failure.into_reason()),
             // The record of its first attempt may have expired while it waited.
             Ok(None) if key.is_repeat && ledger.env().now().since(*arrived) > REPEAT_WINDOW => {
-                return ticket.fail(Failure::OutcomeUnknown(Reason::Timeout));
+                return responder.fail(Failure::OutcomeUnknown(Reason::Timeout));
             }
             Ok(None) => {}
         }
-        let order = Order { name: &letter.name, body: &letter.body, reminder: None };
+        let order = Order { name: &envelope.name, body: &envelope.body, reminder: None };
         let mut outcome = match self.run(ledger, &order, BACKLOG_MAX) {
             Ok(outcome) => outcome,
             Err(Halt::Refused(Reason::Panicked)) => {
-                return ticket.fail(Failure::OutcomeUnknown(Reason::Panicked));
+                return responder.fail(Failure::OutcomeUnknown(Reason::Panicked));
             }
-            Err(Halt::Refused(reason)) => return reply(ticket, Err(reason)),
+            Err(Halt::Refused(reason)) => return reply(responder, Err(reason)),
             Err(Halt::Awaits(need)) => {
-                *awaited = Some((need, ticket));
+                *awaited = Some((need, responder));
                 return;
             }
         };
@@ -233,19 +233,20 @@ impl<A: Entity> Engine<A> {
             && self.recent.is_overtaken(&internal, ledger) != Ok(false)
         {
             self.instance = None;
-            return ticket.fail(Failure::OutcomeUnknown(Reason::Moved));
+            return responder.fail(Failure::OutcomeUnknown(Reason::Moved));
         }
         // A repeat is always recorded, since its first attempt may still be on its way by a relay.
         if outcome.is_read() && keyed.is_none() && !key.is_repeat {
-            return reply(ticket, Ok(outcome.reply));
+            return reply(responder, Ok(outcome.reply));
         }
         // Beside a caller's key, the internal one is needed only to show who has been overtaken.
         let internal = (keyed.is_none() || had_unrecorded).then_some(internal);
-        let (requests, answer) = ([keyed, internal], outcome.reply.clone());
+        let requests = [keyed, internal];
+        let answer = outcome.reply.clone();
         for request in requests.iter().flatten() {
             request.write(&answer, ledger, &mut outcome.writes);
         }
-        if self.submit(ledger, outcome, Waiter::Caller(ticket, Ok(answer.clone()))).is_ok() {
+        if self.submit(ledger, outcome, Waiter::Caller(responder, Ok(answer.clone()))).is_ok() {
             self.has_unrecorded = had_unrecorded;
             for request in requests.into_iter().flatten() {
                 self.recent.remember(self.last_write, request, answer.clone());
@@ -292,7 +293,8 @@ impl<A: Entity> Engine<A> {
             .map(|it| (placement::shard_of(it.key.as_bytes(), shards), it.to_record()))
             .collect();
         let published = published.map(|(sequence, events, deleted)| {
-            let (key, time) = (self.id.key.clone(), millis(ledger.env().cluster_time()));
+            let key = self.id.key.clone();
+            let time = millis(ledger.env().cluster_time());
             Published { key, sequence, events, deleted, time, elapsed: ledger.elapsed() }
                 .to_record()
         });
@@ -353,8 +355,8 @@ impl<A: Entity> Engine<A> {
     async fn drain(&mut self, ledger: &Ledger) -> Result<(), Reason> {
         ledger.lease.settled().await.map_err(|_| Reason::Moved)?;
         self.load(ledger).await?;
-        let (prefix, failed) =
-            (self.id.key(&[]), |error: &dyn std::fmt::Display| unreadable(error).into_reason());
+        let prefix = self.id.key(&[]);
+        let failed = |error: &dyn std::fmt::Display| unreadable(error).into_reason();
         let from = self.inbox_from.as_ref().unwrap_or(&prefix);
         let page = ledger
             .lease

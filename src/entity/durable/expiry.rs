@@ -48,8 +48,8 @@ pub(super) async fn run(ledger: &Ledger, retentions: &Retentions) -> Result<(), 
         let mut clock = Clock { elapsed: ledger.elapsed(), ..*ledger.clock.lock() };
         let mut has_any = false;
         for class in classes {
-            let (from, generation) =
-                (&mut requests_from[class as usize], &mut clock.generations[class as usize]);
+            let from = &mut requests_from[class as usize];
+            let generation = &mut clock.generations[class as usize];
             let kept = class.key(generation.number.saturating_sub(1), &[]);
             if *from < kept {
                 delete(ledger, (Table::Requests, from, &kept), |_| true, |_, _| {}).await?;
@@ -102,7 +102,8 @@ async fn delete(
     is_old: impl Fn(&[u8]) -> bool,
     note: impl Fn(&[u8], &mut Writes),
 ) -> Result<bool, Failure> {
-    let (mut writes, mut last) = (Writes::default(), None);
+    let mut writes = Writes::default();
+    let mut last = None;
     loop {
         let page = ledger.lease.state().range(table, from, to, STEP_BYTES).map_err(unreadable)?;
         let old = page.iter().take_while(|(_, record)| is_old(record)).count();

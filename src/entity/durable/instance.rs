@@ -136,7 +136,8 @@ impl<A: Entity> Instance<A> {
         if sequence == 0 && A::EVENT_VERSION.is_none() {
             return Ok(this);
         }
-        let (from, to) = (id.key(&(sequence + 1).to_be_bytes()), prefix_end(&id.key(&[])));
+        let from = id.key(&(sequence + 1).to_be_bytes());
+        let to = prefix_end(&id.key(&[]));
         for (_, record) in stored.range(Table::Events, &from, &to, usize::MAX)? {
             let Events { version, events } = Events::from_record(&record)?;
             this.records.push(this.sequence + 1);
@@ -205,7 +206,8 @@ impl<A: Entity> Instance<A> {
         }
         let encoded = Self::encode_events(&events)?;
         events.iter().for_each(|event| A::apply(&mut self.state, event));
-        let (first, events) = (self.sequence + 1, encoded);
+        let first = self.sequence + 1;
+        let events = encoded;
         self.sequence += events.events.len() as u64;
 
         let mut outcome = Outcome { reply, mail, formats, ..Outcome::default() };

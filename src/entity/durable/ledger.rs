@@ -26,7 +26,7 @@ use crate::{
     codec::cbor::Record,
     env::{Env, Moment},
     ids::ShardId,
-    remote::{Remotes, Ticket},
+    remote::{Remotes, Responder},
     shard::{Lease, Proposal, Releases, State, Table, Writes},
 };
 
@@ -36,16 +36,18 @@ const VISIBILITY_LAG: Duration = Duration::from_millis(50);
 /// Waits for a submission, and for all before it, to commit.
 pub(super) enum Waiter {
     Nobody,
-    Caller(Ticket, Result<Bytes, Reason>),
+    Caller(Responder, Result<Bytes, Reason>),
     Task(oneshot::Sender<()>),
 }
 
 impl Waiter {
     fn release(self, is_committed: bool) {
         match (self, is_committed) {
-            (Self::Caller(ticket, Ok(reply)), true) => ticket.reply(reply),
-            (Self::Caller(ticket, Err(reason)), true) => ticket.fail(Failure::NotDelivered(reason)),
-            (Self::Caller(ticket, _), false) => ticket.ask_again(),
+            (Self::Caller(responder, Ok(reply)), true) => responder.reply(reply),
+            (Self::Caller(responder, Err(reason)), true) => {
+                responder.fail(Failure::NotDelivered(reason))
+            }
+            (Self::Caller(responder, _), false) => responder.ask_again(),
             (Self::Task(task), true) => _ = task.send(()),
             (Self::Task(_), false) | (Self::Nobody, _) => {}
         }
@@ -101,7 +103,8 @@ pub(super) fn read<R: Record>(
 impl Ledger {
     pub(super) fn open(lease: Lease, remotes: Remotes, formats: Releases) -> Result<Self, Failure> {
         let clock: Clock = read(&lease.state(), Table::Clock, &[])?.unwrap_or_default();
-        let ((releases, queue), released) = (mpsc::unbounded_channel(), Arc::default());
+        let (releases, queue) = mpsc::unbounded_channel();
+        let released = Arc::default();
         tokio::spawn(release_in_order(queue, Arc::clone(&released)));
         Ok(Self {
             origin: Mutex::new((remotes.actors().env().now(), clock.elapsed)),
@@ -158,8 +161,8 @@ impl Ledger {
                 Ok(number)
             }
             Err(reason) => {
-                if let Waiter::Caller(ticket, _) = waiter {
-                    ticket.refuse(reason.clone());
+                if let Waiter::Caller(responder, _) = waiter {
+                    responder.refuse(reason.clone());
                 }
                 Err(reason)
             }

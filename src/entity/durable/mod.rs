@@ -58,7 +58,7 @@ use crate::{
     actor::Failure,
     ids::{NodeName, ShardId},
     remote::{Endpoint, Kind, REPEAT_WINDOW, Remotes},
-    shard::{Format, Lease, Releases, Shards, Tenant},
+    shard::{Format, Lease, LeaseHooks, Releases, Shards},
 };
 
 /// Entities of one shard that are woken at once, for their reminders and messages.
@@ -123,7 +123,8 @@ impl DurablePlan {
         let species: BTreeMap<_, _> = all.map(|it| (it.population().name().clone(), it)).collect();
         for (name, species) in &species {
             // Its versions are put to use when they are first written.
-            let (releases, need) = (shards.releases().clone(), Format::entity(name).at(0));
+            let releases = shards.releases().clone();
+            let need = Format::entity(name).at(0);
             remotes.host(name.clone(), Vestibule::before(species.clone(), releases, need));
         }
         Durables(Arc::new(Shared {
@@ -223,7 +224,7 @@ impl Durables {
 }
 
 #[async_trait]
-impl Tenant for Durables {
+impl LeaseHooks for Durables {
     async fn open(&self, lease: &Lease) -> Result<(), Failure> {
         self.0.remotes.actors().env().agreed_time().known().await;
         for (kind, species) in &self.0.species {
@@ -237,7 +238,8 @@ impl Tenant for Durables {
             let lease = lease.clone();
             tokio::spawn(async move { lease.during(work).await });
         }
-        let (this, found) = (self.clone(), lease.state());
+        let this = self.clone();
+        let found = lease.state();
         tokio::spawn(async move { ledger.lease.during(this.work(&ledger, found)).await });
         Ok(())
     }

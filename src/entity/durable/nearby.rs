@@ -11,7 +11,7 @@ use super::{Durables, Entity};
 use crate::{
     actor::{Address, Spec},
     placement,
-    remote::{Letter, Place, Protocol, Remotes, Shortcut, Target},
+    remote::{Envelope, Place, Protocol, Remotes, Shortcut, Target},
 };
 
 /// The name of each node's [`Reader`], and of its protocol.
@@ -49,7 +49,7 @@ impl Shortcut for Nearby {
         &self,
         remotes: &Remotes,
         target: &Target,
-        letter: &Letter,
+        envelope: &Envelope,
     ) -> Option<BoxFuture<'static, Option<Bytes>>> {
         let Place::Keyed(key) = &target.place else { return None };
         let node =
@@ -57,7 +57,7 @@ impl Shortcut for Nearby {
         let read = Read {
             kind: target.kind.clone(),
             key: key.clone(),
-            letter: letter.clone(),
+            envelope: envelope.clone(),
             staleness: self.0,
         };
         let asked = remotes
@@ -72,7 +72,7 @@ impl Shortcut for Nearby {
 pub(crate) struct Read {
     kind: Arc<str>,
     key: Arc<str>,
-    letter: Letter,
+    envelope: Envelope,
     staleness: Duration,
 }
 
@@ -100,6 +100,6 @@ impl Handler<Read> for Reader {
         let shared = &self.0.0;
         let shard = placement::shard_of(read.key.as_bytes(), shared.remotes.shard_count()?);
         let stored = shared.shards.replica_state(shard, read.staleness)?;
-        shared.species.get(&read.kind)?.read(&stored, &read.key, &read.letter)
+        shared.species.get(&read.kind)?.read(&stored, &read.key, &read.envelope)
     }
 }

@@ -76,7 +76,8 @@ pub(super) async fn send(ledger: &Ledger) -> Infallible {
                 .map_err(unreadable)
                 .ok()?;
             let Some((last, _)) = page.last() else { return Some(()) };
-            let (mut mail, mut trim) = (Vec::new(), Writes::default());
+            let mut mail = Vec::new();
+            let mut trim = Writes::default();
             for (key, record) in &page {
                 mail.push((
                     Stamp::at_end_of(key)?,

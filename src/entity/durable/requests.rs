@@ -17,7 +17,7 @@ use super::{
 use crate::{
     actor::Failure,
     codec::{cbor::Record, value},
-    remote::{Letter, RequestKey, Ticket},
+    remote::{Envelope, RequestKey, Responder},
     shard::{Table, Writes, after},
 };
 
@@ -53,16 +53,16 @@ impl Request {
         Self { class: Class::Internal, key, fingerprint: 0, attempt }
     }
 
-    /// For an internal key, whose call has come by `ticket`.
-    pub(super) fn brought_by(self, ticket: &Ticket) -> Self {
-        let is_first = self.attempt == Attempt::Unknown && !ticket.is_relayed();
+    /// For an internal key, whose call has come by `responder`.
+    pub(super) fn brought_by(self, responder: &Responder) -> Self {
+        let is_first = self.attempt == Attempt::Unknown && !responder.is_relayed();
         if is_first { Self { attempt: Attempt::First, ..self } } else { self }
     }
 
     /// Under the caller's idempotency key, which holds for one entity.
-    pub(super) fn keyed(letter: &Letter, id: &EntityId) -> Option<Self> {
-        let key = id.key(letter.request.as_ref()?.key.as_ref()?.as_bytes()).into();
-        let fingerprint = fingerprint(&letter.name, &letter.body);
+    pub(super) fn keyed(envelope: &Envelope, id: &EntityId) -> Option<Self> {
+        let key = id.key(envelope.request.as_ref()?.key.as_ref()?.as_bytes()).into();
+        let fingerprint = fingerprint(&envelope.name, &envelope.body);
         Some(Self { class: Class::Caller, key, fingerprint, attempt: Attempt::Unknown })
     }
 
@@ -92,14 +92,14 @@ impl Answered {
     /// Whether format 1 recorded it for this command, which it encoded differently.
     pub(super) fn is_for_compact<A: Entity>(
         &self,
-        letter: &Letter,
+        envelope: &Envelope,
         rules: &Rules<A>,
         ledger: &Ledger,
     ) -> bool {
-        let command = rules.commands.iter().find(|(name, ..)| **name == *letter.name);
-        let compact = || Ok(command.and_then(|(.., to_compact)| to_compact(&letter.body)));
+        let command = rules.commands.iter().find(|(name, ..)| **name == *envelope.name);
+        let compact = || Ok(command.and_then(|(.., to_compact)| to_compact(&envelope.body)));
         let compact = ledger.remotes.scope(compact).ok().flatten();
-        compact.is_some_and(|body| fingerprint(&letter.name, &body) == self.fingerprint)
+        compact.is_some_and(|body| fingerprint(&envelope.name, &body) == self.fingerprint)
     }
 }
 
@@ -147,7 +147,8 @@ impl Recent {
     ) -> Result<bool, Failure> {
         let from = Bytes::from(after(&internal.key));
         let to = Bytes::from([&internal.key[..NUMBER_AT], &[u8::MAX; 9]].concat());
-        let (generations, stored) = (internal.generations(ledger), ledger.lease.state());
+        let generations = internal.generations(ledger);
+        let stored = ledger.lease.state();
         for generation in generations {
             let [from, to] = [&from, &to].map(|key| Class::Internal.key(generation, key));
             if !stored.range(Table::Requests, &from, &to, 0).map_err(unreadable)?.is_empty() {

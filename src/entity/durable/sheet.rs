@@ -54,7 +54,9 @@ impl Sheet {
         to: &[u8],
         limit: usize,
     ) -> Result<Vec<(Vec<u8>, R)>, Failure> {
-        let (stored, mut from, mut found) = (self.lease.state(), from.to_vec(), Vec::new());
+        let stored = self.lease.state();
+        let mut from = from.to_vec();
+        let mut found = Vec::new();
         while found.len() < limit && *from < *to {
             let page = stored.range(self.table, &from, to, PAGE_BYTES).map_err(unreadable)?;
             let end = page.last().map_or_else(|| to.to_vec(), |(last, _)| after(last));

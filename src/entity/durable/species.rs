@@ -14,10 +14,12 @@ use super::{
     records::EntityId,
 };
 use crate::{
-    actor::{Address, Async, Courier, Exit, Failure},
+    actor::{Address, Async, Exit, Failure, RemoteDelivery},
     entity::{ShardedSpec, Species, population::Population},
     ids::ShardId,
-    remote::{Addressee, Bound, Endpoint, Host, Kind, Letter, Place, Protocol, Remotes, Ticket},
+    remote::{
+        Bound, CallTarget, Endpoint, Envelope, Kind, Place, Protocol, Remotes, Responder, ShardHost,
+    },
     shard::{Format, Release, Releases, State},
 };
 
@@ -40,7 +42,7 @@ impl DurableDefinition {
 pub(crate) type Build =
     Box<dyn FnOnce(&Remotes, &Releases, Ledgers) -> Arc<dyn DurableSpecies> + Send>;
 
-pub(crate) trait DurableSpecies: Host {
+pub(crate) trait DurableSpecies: ShardHost {
     fn population(&self) -> Arc<dyn Species>;
 
     fn feed_retention(&self) -> Option<std::time::Duration>;
@@ -52,7 +54,7 @@ pub(crate) trait DurableSpecies: Host {
     fn wake(&self, shard: ShardId, key: &str) -> oneshot::Receiver<()>;
 
     /// The reply that a replica's data gives, unless the command would write or fails.
-    fn read(&self, stored: &State, key: &str, letter: &Letter) -> Option<Bytes>;
+    fn read(&self, stored: &State, key: &str, envelope: &Envelope) -> Option<Bytes>;
 }
 
 struct Hosted<A: Entity> {
@@ -64,7 +66,8 @@ struct Hosted<A: Entity> {
 
 impl<A: Entity> From<EntitySpec<A>> for DurableDefinition {
     fn from(EntitySpec { protocol, rules, idle }: EntitySpec<A>) -> Self {
-        let (protocol, rules) = (Arc::new(protocol), Arc::new(rules));
+        let protocol = Arc::new(protocol);
+        let rules = Arc::new(rules);
         let kind = Kind::of(&protocol);
         let state = (Format::entity(&rules.kind), <A::State as super::State>::VERSION);
         let events = A::EVENT_VERSION.map(|version| (Format::events(&rules.kind), version));
@@ -93,7 +96,7 @@ impl<A: Entity> From<EntitySpec<A>> for DurableDefinition {
 /// An engine's message. It answers for itself, also when it is dropped.
 pub(crate) struct Unaccompanied<M>(pub(crate) Option<M>);
 
-impl<M: actix::Message + Send + 'static> Courier<M> for Unaccompanied<M> {
+impl<M: actix::Message + Send + 'static> RemoteDelivery<M> for Unaccompanied<M> {
     fn wants_reply(&self) -> bool {
         false
     }
@@ -105,13 +108,13 @@ impl<M: actix::Message + Send + 'static> Courier<M> for Unaccompanied<M> {
     fn finish(self, _: Result<M::Result, Failure>) {}
 }
 
-impl<A: Entity> Host for Hosted<A> {
-    fn deliver(&self, to: Addressee<'_>, letter: &Letter, ticket: Ticket) {
+impl<A: Entity> ShardHost for Hosted<A> {
+    fn deliver(&self, to: CallTarget<'_>, envelope: &Envelope, responder: Responder) {
         let arrived = self.remotes.actors().env().now();
-        self.population.admit(to, ticket, |address, ticket| {
-            let call = Call { letter: letter.clone(), ticket: Some(ticket), arrived };
+        self.population.admit(to, responder, |address, responder| {
+            let call = Call { envelope: envelope.clone(), responder: Some(responder), arrived };
             address.deliver(Unaccompanied(Some(call))).map_err(|(Unaccompanied(call), reason)| {
-                (call.and_then(|mut call| call.ticket.take()).expect("it was not taken"), reason)
+                (call.and_then(|mut call| call.responder.take()).expect("it was not taken"), reason)
             })
         });
     }
@@ -146,9 +149,9 @@ impl<A: Entity> DurableSpecies for Hosted<A> {
         woken
     }
 
-    fn read(&self, stored: &State, key: &str, letter: &Letter) -> Option<Bytes> {
+    fn read(&self, stored: &State, key: &str, envelope: &Envelope) -> Option<Bytes> {
         let id = EntityId { kind: self.rules.kind.clone(), key: key.into() };
-        let order = Order { name: &letter.name, body: &letter.body, reminder: None };
+        let order = Order { name: &envelope.name, body: &envelope.body, reminder: None };
         let outcome = Instance::load(&id, stored, &self.remotes)
             .ok()?
             .run(&id, &self.rules, &self.remotes, &order)

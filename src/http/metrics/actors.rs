@@ -4,7 +4,8 @@ use super::Sheet;
 use crate::{actor::Fate, node::Node};
 
 pub(super) fn add(sheet: &mut Sheet, node: &Node) {
-    let (actors, now) = (node.actors(), node.actors().status());
+    let actors = node.actors();
+    let now = node.actors().status();
     sheet.gauge("actors", "Live actors", now.actors);
     sheet.gauge("mailbox_depth", "Messages that wait in all mailboxes", now.mailbox_depth);
     sheet.gauge("deepest_mailbox", "The most that wait in one mailbox", now.deepest_mailbox);

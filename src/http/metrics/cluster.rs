@@ -6,7 +6,8 @@ use super::Sheet;
 use crate::node::{Node, Verdict};
 
 pub(super) async fn add(sheet: &mut Sheet, node: &Node) {
-    let (is_ready, now) = (node.ready(Duration::ZERO).await.is_ok(), node.readings());
+    let is_ready = node.ready(Duration::ZERO).await.is_ok();
+    let now = node.readings();
     sheet.gauge("ready", "1 if the node should get traffic", is_ready);
     sheet.gauge("uptime_seconds", "The time since the start", now.uptime.as_secs());
     sheet.gauge("memory_bytes", "The process's resident memory", now.memory_bytes);
@@ -29,7 +30,8 @@ pub(super) async fn add_verdict(sheet: &mut Sheet, node: &Node) {
 }
 
 fn add_raft(sheet: &mut Sheet, node: &Node) {
-    let (shards, raft) = (node.shard_counts(), node.raft_activity());
+    let shards = node.shard_counts();
+    let raft = node.raft_activity();
     sheet.gauge("shards", "The cluster's shards", shards.total);
     sheet.gauge("shards_leaderless", "Shards that no live node serves", shards.leaderless);
     sheet.gauge("shards_under_replicated", "Shards short of replicas", shards.under_replicated);

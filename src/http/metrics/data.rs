@@ -4,7 +4,8 @@ use super::Sheet;
 use crate::node::Node;
 
 pub(super) fn add(sheet: &mut Sheet, node: &Node) {
-    let (cache, near) = (node.readings().cache, node.cache().near_status());
+    let cache = node.readings().cache;
+    let near = node.cache().near_status();
     sheet.gauge("cache_entries", "Cache entries, replicas included", cache.entries);
     sheet.gauge("cache_bytes", "The memory of those entries", cache.bytes);
     sheet.counter("cache_evictions", "Entries evicted to make room", cache.evictions);

@@ -30,7 +30,8 @@ fn add_routers(sheet: &mut Sheet, node: &Node) {
     let mut fewest = BTreeMap::new();
     for (pool, router) in &routers {
         let healthy = router.targets.iter().filter(|it| it.health == routing::Health::Healthy);
-        let (healthy, least) = (healthy.count(), fewest.entry(pool).or_insert(usize::MAX));
+        let healthy = healthy.count();
+        let least = fewest.entry(pool).or_insert(usize::MAX);
         *least = healthy.min(*least);
     }
     sheet.by("pool", fewest).gauge("router_healthy_targets", "Pools fit for traffic", |it| *it);

@@ -54,7 +54,8 @@ struct Underway {
 
 impl Drop for Underway {
     fn drop(&mut self) {
-        let ((node, times), latency) = (&*self.requests.0, self.start.elapsed());
+        let (node, times) = &*self.requests.0;
+        let latency = self.start.elapsed();
         let status = self.key.1.map(|it| it.as_u16());
         // Strangers, who are refused at once, must not improve the figures.
         if self.is_work && !matches!(status, Some(401 | 403)) {

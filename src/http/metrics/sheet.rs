@@ -97,7 +97,8 @@ impl Sheet {
 
     pub(super) fn histogram(&mut self, name: &str, help: &str, all: Vec<(Labels, Latencies)>) {
         let all = all.into_iter().map(|(labels, it)| {
-            let (sum, count) = (it.sum().as_secs_f64(), it.count());
+            let sum = it.sum().as_secs_f64();
+            let count = it.count();
             (escaped(labels), Value::Histogram { sum, count, buckets: it.by_doubling() })
         });
         self.registry.register(name, help, Series(MetricType::Histogram, all.collect()));

@@ -167,7 +167,8 @@ mod tests {
 
     /// The time until the server lets go of a client that sends `request` and then does nothing.
     async fn patience(request: &str) -> Duration {
-        let ((mut client, server), start) = (duplex(4096), Instant::now());
+        let (mut client, server) = duplex(4096);
+        let start = Instant::now();
         client.write_all(request.as_bytes()).await.unwrap();
         let served = converse(server, terms());
         timeout(Duration::from_secs(3600), served).await.expect("the wait has a bound");
@@ -183,16 +184,18 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_handshake_that_stalls_is_given_up() {
-        let (folder, made) =
-            (tempfile::tempdir().unwrap(), rcgen::generate_simple_self_signed(["a".to_owned()]));
-        let (file, made) = (folder.path().join("both.pem"), made.unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let made = rcgen::generate_simple_self_signed(["a".to_owned()]);
+        let file = folder.path().join("both.pem");
+        let made = made.unwrap();
         std::fs::write(&file, made.cert.pem() + &made.signing_key.serialize_pem()).unwrap();
         let config = HttpConfig {
             tls_certificate_file: Some(file.clone()),
             tls_key_file: Some(file),
             ..HttpConfig::default()
         };
-        let ((mut client, server), start) = (duplex(4096), Instant::now());
+        let (mut client, server) = duplex(4096);
+        let start = Instant::now();
         client.write_all(&[TLS_HANDSHAKE]).await.unwrap();
         let served = converse_in_tls(server, tls::acceptor(&config).unwrap().unwrap(), terms());
         timeout(Duration::from_secs(3600), served).await.expect("the wait has a bound");

@@ -45,7 +45,8 @@ async fn serve(connections_max: usize) -> (SocketAddr, CancellationToken, JoinHa
     let listen = ([127, 0, 0, 1], 0).into();
     let config = HttpConfig { listen, connections_max, ..HttpConfig::default() };
     let server = Server::bind(&config).await.unwrap();
-    let (address, stop) = (server.address(), CancellationToken::new());
+    let address = server.address();
+    let stop = CancellationToken::new();
     let served = tokio::spawn(server.serve(routes(), stop.clone().cancelled_owned()));
     (address, stop, served)
 }

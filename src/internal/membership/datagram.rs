@@ -125,7 +125,9 @@ impl Sender {
             .and_then(|whole| whole.split_at_checked(HEADER_BYTES))
             .ok_or(Dropped::Garbage)?;
         header.advance(MAGIC.len() + 1);
-        let (index, count, has_cluster) = (header.get_u8(), header.get_u8(), header.get_u8());
+        let index = header.get_u8();
+        let count = header.get_u8();
+        let has_cluster = header.get_u8();
         let sender = Self {
             name_hash: header.get_u64_le(),
             cluster: Some(ClusterId(header.get_u64_le())).filter(|_| has_cluster != 0),
@@ -231,7 +233,8 @@ mod tests {
 
     #[test]
     fn the_largest_message_is_joined_in_any_order_among_messages_that_lost_a_part() {
-        let (us, from) = (sender("shop", None), "127.0.0.1:1".parse().unwrap());
+        let us = sender("shop", None);
+        let from = "127.0.0.1:1".parse().unwrap();
         let message = b"0123456789".repeat(6_551);
         let mut assembler = Assembler::default();
         let mut add = |datagram: Vec<u8>| assembler.add(from, &us.open(&datagram).unwrap());

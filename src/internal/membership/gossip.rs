@@ -85,7 +85,8 @@ impl Gossip {
         seeds: Seeds,
         config: Config,
     ) -> Result<Self, Error> {
-        let (identity, interval) = (shared.transport.identity(), config.gossip_interval);
+        let identity = shared.transport.identity();
+        let interval = config.gossip_interval;
         let record = Record {
             name: identity.name.clone(),
             store: identity.store,
@@ -330,7 +331,8 @@ mod tests {
 
     #[test]
     fn new_clients_are_shut_out_before_new_hosts_are() {
-        let (host, [known, new]) = (Generation(1), [2, 3].map(Generation).map(client_generation));
+        let host = Generation(1);
+        let [known, new] = [2, 3].map(Generation).map(client_generation);
         let heard = |listed| {
             let admitted = Admitted::among(listed, || [known].into());
             [host, known, new].map(|it| admitted.as_ref().is_none_or(|all| all.contains(&it)))

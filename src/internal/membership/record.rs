@@ -90,7 +90,8 @@ impl Own {
         if old == Some(&value) {
             return false;
         }
-        let (bytes, keys) = (key.len() + value.len(), self.values.len());
+        let bytes = key.len() + value.len();
+        let keys = self.values.len();
         if bytes > ENTRY_BYTES_MAX || (old.is_none() && keys == KEYS_MAX) {
             if !mem::replace(&mut self.complained, true) {
                 tracing::error!(

@@ -142,13 +142,15 @@ impl Seal {
         }
         let (header, sealed) = datagram.split_at_mut(HEADER_BYTES);
         let mut fields = &header[MAGIC.len() + 1..];
-        let (session, counter) = (get_session(&mut fields), fields.get_u64_le());
+        let session = get_session(&mut fields);
+        let counter = fields.get_u64_le();
         let key = self.authenticate(header, &session, counter, sealed)?;
 
         self.sweep(now);
         let sealed: &'a [u8] = sealed;
         let mut rest = &sealed[..sealed.len() - TAG_BYTES];
-        let (kind, name) = (rest.get_u8(), rest.get_u64_le());
+        let kind = rest.get_u8();
+        let name = rest.get_u64_le();
         let ticket = Ticket {
             issuer: get_session(&mut rest),
             issued: Moment(rest.get_u64_le()),
@@ -165,13 +167,15 @@ impl Seal {
                 Ok(Opened::Reply(from, vec![self.wrap(key, TICKET, name, ticket, &answered)]))
             }
             TICKET => {
-                let (session, counter) = (get_session(&mut rest), rest.get_u64_le());
+                let session = get_session(&mut rest);
+                let counter = rest.get_u64_le();
                 let awaits = |it: &&mut Destination| session == self.session && counter >= it.since;
                 let Some(known) = self.destinations.get_mut(&name).filter(awaits) else {
                     return Ok(Opened::Reply(from, Vec::new()));
                 };
                 (known.ticket, known.since) = (ticket, self.counter);
-                let (to, parts) = (known.address, std::mem::take(&mut known.parts));
+                let to = known.address;
+                let parts = std::mem::take(&mut known.parts);
                 Ok(Opened::Reply(to, self.seal(to, parts, now)))
             }
             _ => Err(Dropped::Garbage),

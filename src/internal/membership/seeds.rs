@@ -106,7 +106,8 @@ impl Seeds {
     /// Waits for the seeds' verdict on this node. Silence counts in its favour.
     pub(super) async fn admission(&self, gossip_interval: Duration) -> Result<(), Error> {
         let name_wait = NAME_WAIT.max(gossip_interval * NAME_WAIT_INTERVALS);
-        let (began, mut name_refused) = (Instant::now(), None);
+        let began = Instant::now();
+        let mut name_refused = None;
         let mut targets = self.prober.targets.subscribe();
         loop {
             let (objection, pending) = self.objection(&targets.borrow_and_update());
@@ -136,7 +137,8 @@ impl Seeds {
         // or members that start one after another would each give up.
         let awaits_others =
             transport.cluster().is_some() && seeds().any(|(_, target)| target.is_unreached());
-        let (mut foreign, mut accepted) = (None, false);
+        let mut foreign = None;
+        let mut accepted = false;
         for (seed, target) in seeds() {
             for outcome in target.addresses.values() {
                 match outcome {
@@ -146,7 +148,8 @@ impl Seeds {
                         return (Some(error), pending);
                     }
                     Outcome::Refused(cause) if !awaits_others || is_final(cause) => {
-                        let (seed, cause) = (seed.clone(), cause.to_string());
+                        let seed = seed.clone();
+                        let cause = cause.to_string();
                         foreign.get_or_insert(Error::Refused { seed, cause });
                     }
                     Outcome::Refused(_) | Outcome::Pending | Outcome::Silent(_) => {}
@@ -203,10 +206,11 @@ impl SeedChanges {
 impl Prober {
     async fn keep_probing(self: Arc<Self>, index: usize) {
         let seed = self.targets.borrow()[index].seed.clone();
-        let (mut hurry, mut remembered) =
-            (self.hurry.subscribe(), self.shared.remembered.subscribe());
+        let mut hurry = self.hurry.subscribe();
+        let mut remembered = self.shared.remembered.subscribe();
         let mut stranger = self.shared.transport.trust().new_strangers();
-        let (mut silent_since, mut patience) = (None, RESOLVE_TIMEOUT_MIN);
+        let mut silent_since = None;
+        let mut patience = RESOLVE_TIMEOUT_MIN;
         loop {
             let found = match &seed {
                 Some(seed) => self.resolve(seed, &mut patience).await,

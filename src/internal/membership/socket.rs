@@ -60,7 +60,8 @@ impl Socket {
         notes: Arc<Mutex<Notes>>,
         datagrams: Box<dyn Datagrams>,
     ) -> Result<Self, Error> {
-        let (keyring, mut session) = (shared.transport.keyring().clone(), Session::default());
+        let keyring = shared.transport.keyring().clone();
+        let mut session = Session::default();
         if !keyring.accepted().is_empty() {
             let drawn = shared.transport.env().fill_key(&mut session);
             drawn.map_err(|cause| Error::Stopped(format!("no randomness for keys: {cause}")))?;

@@ -157,7 +157,8 @@ impl Tracker {
             by_name.entry(&entry.2.name).or_default().push(entry);
         }
         let member = |(id, known, record): Entry<'_>| {
-            let (generation, liveness) = (Generation(id.generation_id), known.liveness());
+            let generation = Generation(id.generation_id);
+            let liveness = known.liveness();
             let unchanged = before.get(&record.name).filter(|old| {
                 (old.store, old.generation, old.liveness) == (record.store, generation, liveness)
             });
@@ -189,7 +190,8 @@ impl Tracker {
         let lasted = |since: Instant, intervals| now - since >= self.interval * intervals;
         let deadlocked = self.contested_since.is_some_and(|at| lasted(at, DEADLOCK_INTERVALS));
         let gossip_delay = (self.interval * SILENT_INTERVALS).as_millis() as i128;
-        let (mut contested, mut senior) = (false, None);
+        let mut contested = false;
+        let mut senior = None;
         for (id, rival, record) in self.candidates() {
             let them = (id.generation_id, id.gossip_advertise_addr);
             if record.name != ours.name || them.1 == us.1 || rival.liveness() != Liveness::Live {

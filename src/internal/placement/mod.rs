@@ -59,7 +59,8 @@ pub(crate) fn place_by(
     if sites.is_empty() || replicas == 0 {
         return vec![Vec::new(); shards.into()];
     }
-    let (ring, topology) = (Ring::new(&sites), Topology::new(&sites));
+    let ring = Ring::new(&sites);
+    let topology = Topology::new(&sites);
     let walks: Vec<_> = (0..shards).map(|shard| ring.walk(ShardId(shard))).collect();
     let mut placed: Vec<_> = walks.iter().map(|walk| topology.choose(walk, replicas)).collect();
 

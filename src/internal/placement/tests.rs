@@ -9,7 +9,8 @@ const SHARDS: u16 = 64;
 type Placed = Vec<Vec<NodeName>>;
 
 fn site(name: &str, zone: usize, region: usize) -> Site {
-    let (zone, region) = (Some(format!("z{zone}")), Some(format!("r{region}")));
+    let zone = Some(format!("z{zone}"));
+    let region = Some(format!("r{region}"));
     Site { name: name.parse().unwrap(), zone, region }
 }
 
@@ -22,7 +23,8 @@ fn zones(sizes: &[usize], seed: u64) -> Vec<Site> {
 
 /// Up to 12 nodes, scattered over up to 3 regions of up to 3 zones.
 fn scattered(random: &mut Rng) -> Vec<Site> {
-    let (zones, regions) = (random.usize(1..=3), random.usize(1..=3));
+    let zones = random.usize(1..=3);
+    let regions = random.usize(1..=3);
     (0..random.usize(1..=12))
         .map(|_| {
             site(&format!("n{}", random.u64(..)), random.usize(..zones), random.usize(..regions))
@@ -109,7 +111,8 @@ fn the_order_of_sites_does_not_matter() {
 fn every_shard_is_on_distinct_nodes_and_no_choice_is_better_spread() {
     for seed in 0..100 {
         let random = &mut Rng::with_seed(seed);
-        let (sites, replicas) = (scattered(random), random.usize(1..=5));
+        let sites = scattered(random);
+        let replicas = random.usize(1..=5);
         let size = replicas.min(sites.len());
         let choices = (0..1u32 << sites.len()).filter(|set| set.count_ones() as usize == size);
         let best = choices.map(|set| {
@@ -158,7 +161,8 @@ fn nodes_of_a_zone_hold_about_as_many_replicas() {
         let held = counts(placed.iter().flatten());
         for (a, b) in sites.iter().flat_map(|a| sites.iter().map(move |b| (a, b))) {
             if (&a.zone, &a.region) == (&b.zone, &b.region) {
-                let (a, b) = (held[&a.name], held[&b.name]);
+                let a = held[&a.name];
+                let b = held[&b.name];
                 assert!(a <= (b * 11 / 10).max(b + 1), "seed {seed}: {held:?}");
             }
         }
@@ -198,11 +202,15 @@ fn a_join_or_a_loss_moves_few_replicas() {
         (&[16, 17, 17], 12.0, 5.0),
     ];
     for (sizes, replicas_max, leads_max) in cases {
-        let (mut replicas, mut leads, mut needed, mut worst) = (0, 0, 0, 0);
+        let mut replicas = 0;
+        let mut leads = 0;
+        let mut needed = 0;
+        let mut worst = 0;
         for seed in 0..SEEDS {
             let sites = zones(sizes, seed);
             let (joiner, others) = sites.split_last().unwrap();
-            let (before, after) = (unpinned(others, 3), unpinned(&sites, 3));
+            let before = unpinned(others, 3);
+            let after = unpinned(&sites, 3);
             let shards = || before.iter().zip(&after);
             let moved =
                 shards().flat_map(|(old, new)| new.iter().filter(|node| !old.contains(node)));
@@ -225,7 +233,8 @@ fn a_join_or_a_loss_moves_few_replicas() {
 fn a_join_replaces_at_most_one_control_voter() {
     for seed in 0..100 {
         let sites = zones(&[2, 2, 3], seed);
-        let (before, after) = (place_control(&sites[..6], 3), place_control(&sites, 3));
+        let before = place_control(&sites[..6], 3);
+        let after = place_control(&sites, 3);
         assert!(after.iter().all(|node| before.contains(node) || *node == sites[6].name), "{seed}");
     }
 }
@@ -235,11 +244,13 @@ fn a_pin_changes_one_shard_and_keeps_it_spread() {
     for seed in 0..60 {
         let random = &mut Rng::with_seed(seed);
         let sites = zones(&[3, 2, 2], seed);
-        let (shard, node) = (ShardId(random.u16(..SHARDS)), &sites[random.usize(..7)].name);
+        let shard = ShardId(random.u16(..SHARDS));
+        let node = &sites[random.usize(..7)].name;
         let mut free = unpinned(&sites, 3);
         let mut pinned = place(&sites, SHARDS, 3, &[(shard, node.clone())].into());
 
-        let (old, new) = (free.remove(shard.index()), pinned.remove(shard.index()));
+        let old = free.remove(shard.index());
+        let new = pinned.remove(shard.index());
         assert_eq!(pinned, free);
         assert_eq!((&new[0], new.iter().collect::<BTreeSet<_>>().len()), (node, 3));
         assert!(new[1..].iter().all(|node| old.contains(node)));

@@ -24,7 +24,8 @@ pub(super) async fn run(shards: &Shards) -> Result<Infallible, Error> {
 }
 
 async fn follow_claims(shards: &Shards) -> Infallible {
-    let (mut packets, mut read) = (driver::packets(&shards.0.transport), None);
+    let mut packets = driver::packets(&shards.0.transport);
+    let mut read = None;
     loop {
         let view = shards.0.membership.view();
         // Until it has a cluster, gossip may show the nodes of several.
@@ -47,7 +48,8 @@ async fn follow_claims(shards: &Shards) -> Infallible {
 }
 
 async fn follow_roster(shards: &Shards) -> Result<Infallible, Error> {
-    let (me, mut turn) = (&shards.0.transport.identity().name, 0);
+    let me = &shards.0.transport.identity().name;
+    let mut turn = 0;
     loop {
         turn += 1;
         shards.fetch_roster(turn).await;

@@ -27,7 +27,8 @@ struct Ideal {
 impl Ideal {
     fn refresh(&mut self, roster: &Roster) {
         if !self.of.as_ref().is_some_and(|of| of.places_like(roster)) {
-            let (shards, control) = (roster.ideal(), roster.ideal_control());
+            let shards = roster.ideal();
+            let control = roster.ideal_control();
             *self = Self { of: Some(roster.clone()), shards, control };
         }
     }
@@ -77,8 +78,8 @@ fn assign(shards: &Shards, roster: &mut Roster, ideal: &Ideal, view: &View) {
         Some(claim.voters().cloned().collect())
     };
     pacing::advance(&mut roster.assignment, &ideal.shards, |n| voters(ShardId(n as u16)), is_live);
-    let (assigned, ideal) =
-        (std::slice::from_mut(&mut roster.control), std::slice::from_ref(&ideal.control));
+    let assigned = std::slice::from_mut(&mut roster.control);
+    let ideal = std::slice::from_ref(&ideal.control);
     pacing::advance(assigned, ideal, |_| voters(ShardId::CONTROL), is_live);
 }
 

@@ -172,7 +172,8 @@ fn obey(
 impl Shards {
     /// Takes `order` to the control shard's leader.
     pub(crate) async fn drain(&self, node: &NodeName, order: DrainOrder) -> Verdict {
-        let (me, petition) = (self.0.transport.identity(), Petition(node.clone(), order));
+        let me = self.0.transport.identity();
+        let petition = Petition(node.clone(), order);
         let lease = self.roster().map_or(self.0.config.lease, |roster| roster.lease);
         let deadline = Instant::now() + lease * LEASES_OF_PATIENCE;
         while Instant::now() < deadline {
@@ -220,7 +221,9 @@ impl Shards {
     }
 
     fn drain_status(&self, node: &NodeName, state: DrainState) -> DrainStatus {
-        let (leads, replicas, waiting_for) = (0, 0, Vec::new());
+        let leads = 0;
+        let replicas = 0;
+        let waiting_for = Vec::new();
         let mut status = DrainStatus { node: node.clone(), state, leads, replicas, waiting_for };
         let Some(roster) = self.roster().filter(|_| state != DrainState::Removed) else {
             return status;
@@ -267,7 +270,8 @@ impl Shards {
 
 /// Answers orders and, on the control shard's leader, ends the drains that are done.
 pub(super) async fn run(shards: &Shards) -> Result<Infallible, Error> {
-    let (judge, member) = (shards.clone(), shards.clone());
+    let judge = shards.clone();
+    let member = shards.clone();
     shards.0.transport.handle::<Petition, _>(move |_, petition| {
         let judge = judge.clone();
         async move { judge.judge(&petition).await }

@@ -194,7 +194,8 @@ impl Lease {
         if matches!(command, Command::Propose { .. } | Command::Settle { .. })
             && let Some(stall) = crate::env::sabotage::stall(self.shard(), self.term())
         {
-            let (driver, over) = (self.0.context.driver.clone(), tokio::time::sleep(stall));
+            let driver = self.0.context.driver.clone();
+            let over = tokio::time::sleep(stall);
             return drop(tokio::spawn(futures_util::FutureExt::map(over, move |()| {
                 let _ = driver.send(command);
             })));

@@ -32,7 +32,8 @@ pub(super) async fn watch(shards: &Shards, charter: &Roster) -> Infallible {
     let mut has_advised = false;
     loop {
         sleep(INTERVAL).await;
-        let (view, now) = (shards.0.membership.view(), Instant::now());
+        let view = shards.0.membership.view();
+        let now = Instant::now();
         let is_unled = |&shard: &ShardId| {
             let last_led = last_led.entry(shard).or_insert(now);
             if shards.live_leader(shard, &view).is_some() {

@@ -1,7 +1,7 @@
 //! Shards: one Raft group each, a lease for its leader, and moves as nodes come and go.
 //!
 //! Gossip says who is alive, the ring says where a shard should be, and Raft says where it is.
-//! The layers above are [`Tenant`]s: they are handed a [`Lease`] while this node leads a shard.
+//! The layers above are [`LeaseHooks`]s: they are handed a [`Lease`] while this node leads a shard.
 
 mod activity;
 pub(crate) mod archive;
@@ -61,7 +61,7 @@ pub(crate) use self::{
     rollback::RollbackCheck,
     roster::{Member, Roster},
     state::{State, Table, Writes, after, prefix_end},
-    tenure::Tenant,
+    tenure::LeaseHooks,
 };
 pub use self::{
     archive::ArchiveError,
@@ -277,7 +277,7 @@ impl Shards {
 
 impl Runner {
     /// Founds or joins a cluster, and runs this node's replicas until something breaks.
-    pub(crate) async fn run(self, tenants: Vec<Arc<dyn Tenant>>) -> Error {
+    pub(crate) async fn run(self, tenants: Vec<Arc<dyn LeaseHooks>>) -> Error {
         let Self { shards, commands } = self;
         let running = async {
             if shards.is_client() {
@@ -286,7 +286,8 @@ impl Runner {
             releases::serve(&shards);
             let failure = shards.0.context.store.failure();
             let charter = failure.interrupt(founding::charter(&shards)).await??;
-            let (config, count) = (&shards.0.config, charter.shard_count());
+            let config = &shards.0.config;
+            let count = charter.shard_count();
             if (config.shards, config.lease) != (count, charter.lease) {
                 tracing::warn!(
                     shards = count,

@@ -106,7 +106,8 @@ mod tests {
 
     /// Takes steps until there is none. Returns the leader, the voters and the number of hand-overs.
     fn settle(members: &mut Members, to: &str, silent: &str) -> (Peer, Vec<Peer>, usize) {
-        let (mut leader, mut hand_overs) = (ReplicaId(1), 0);
+        let mut leader = ReplicaId(1);
+        let mut hand_overs = 0;
         for _ in 0..20 {
             let fitness = |id| match silent.chars().any(|name| peer(name) == members.peers[&id]) {
                 true => Fitness::Silent,

@@ -116,7 +116,8 @@ impl Shards {
             let leader = self.directory().claim(shard).and_then(|it| view.members.get(&it.leader));
             leader.is_some_and(|it| it.liveness == Liveness::Live)
         };
-        let (all, missing) = (roster.members.len(), roster.missing(&view).len());
+        let all = roster.members.len();
+        let missing = roster.missing(&view).len();
         match roster.shards().filter(|&shard| !is_led(shard)).count() {
             _ if all - missing <= all / 2 => {
                 Some(format!("it is in touch with {} of {all} nodes", all - missing))

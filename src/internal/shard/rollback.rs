@@ -169,7 +169,8 @@ mod tests {
     fn a_history_is_bounded_and_lacks_no_start_that_it_has_only_forgotten() {
         let mut history = History::default();
         history.push(1000);
-        let (copy, first) = (history.clone(), history.latest().unwrap());
+        let copy = history.clone();
+        let first = history.latest().unwrap();
         (1..1000).for_each(|token| history.push(token));
         let latest = history.latest().unwrap();
         assert_eq!((history.tokens.len(), latest.number), (OWN_STARTS_MAX, 999));

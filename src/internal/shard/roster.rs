@@ -91,7 +91,8 @@ pub(crate) struct Member {
 
 impl From<&membership::Member> for Member {
     fn from(seen: &membership::Member) -> Self {
-        let (zone, region) = (seen.zone.clone(), seen.region.clone());
+        let zone = seen.zone.clone();
+        let region = seen.region.clone();
         Self {
             store: seen.store,
             address: seen.address,

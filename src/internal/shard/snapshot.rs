@@ -170,7 +170,8 @@ impl Snapshots {
             members,
             has_answered: order.has_answered,
         });
-        let (stream, mut from) = (self.context.env.random(), slot.key(&[]));
+        let stream = self.context.env.random();
+        let mut from = slot.key(&[]);
         let read = |from: &[u8]| view.scan(Space::State, from, &slot.end(), PART_BYTES);
         let mut following = read(&from)?;
         let mut number = 0;

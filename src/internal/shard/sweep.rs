@@ -20,7 +20,8 @@ pub(super) fn spawn(store: &Arc<dyn Store>, slot: Slot) {
 }
 
 async fn sweep(store: &dyn Store, slot: Slot) -> Result<(), storage::Error> {
-    let (mut from, mut batch) = (slot.key(&[]), Batch::default());
+    let mut from = slot.key(&[]);
+    let mut batch = Batch::default();
     loop {
         // The first batch is empty, and only waits for earlier writes to show.
         store.write(std::mem::take(&mut batch)).await?;
@@ -35,7 +36,8 @@ async fn sweep(store: &dyn Store, slot: Slot) -> Result<(), storage::Error> {
 
 /// Sweeps what a crash left behind. Runs at start, before any snapshot is received.
 pub(super) fn all_but(store: &Arc<dyn Store>, used: &BTreeSet<Slot>) -> Result<(), storage::Error> {
-    let (view, mut from) = (store.view(), Vec::new());
+    let view = store.view();
+    let mut from = Vec::new();
     while let Some((key, _)) = view.scan(Space::State, &from, &[u8::MAX], 0)?.first()
         && let Some(&prefix) = key.first_chunk()
     {

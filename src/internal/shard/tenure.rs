@@ -17,7 +17,7 @@ use crate::{
 /// A layer that keeps something on every shard. Tenants open in order, and hand over and close
 /// in reverse order. A shard's `close` always comes before its next `open`.
 #[async_trait]
-pub(crate) trait Tenant: Send + Sync + 'static {
+pub(crate) trait LeaseHooks: Send + Sync + 'static {
     /// Prepares to serve. All earlier entries are in [`Lease::state`]. An error gives up the lead.
     async fn open(&self, lease: &Lease) -> Result<(), Failure>;
 
@@ -45,7 +45,7 @@ pub(crate) trait Tenant: Send + Sync + 'static {
     fn close(&self, lease: &Lease);
 }
 
-pub(super) type Tenants = Arc<[Arc<dyn Tenant>]>;
+pub(super) type Tenants = Arc<[Arc<dyn LeaseHooks>]>;
 
 pub(super) struct Tenure {
     pub(super) lease: Lease,
@@ -70,7 +70,7 @@ impl Tenure {
         lease.tell_driver(Command::Release { lease: lease.clone(), transfer });
     }
 
-    async fn serve(self, shards: &Shards, tenants: &[Arc<dyn Tenant>]) -> Result<(), Failure> {
+    async fn serve(self, shards: &Shards, tenants: &[Arc<dyn LeaseHooks>]) -> Result<(), Failure> {
         let lease = &self.lease;
         // It does not campaign then, but it may have been handed the lead.
         if !tenants.is_empty() && !shards.is_cleared() {

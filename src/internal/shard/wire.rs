@@ -107,7 +107,10 @@ impl Serialize for RaftEntry {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         let Self(Entry { entry_type, term, index, context, data, .. }) = self;
         let changes_members = *entry_type == EntryType::EntryConfChangeV2;
-        let (term, index, context, data) = (*term, *index, Raw(context), Raw(data));
+        let term = *term;
+        let index = *index;
+        let context = Raw(context);
+        let data = Raw(data);
         EntryFields { changes_members, term, index, context, data }.serialize(to)
     }
 }

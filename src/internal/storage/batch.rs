@@ -71,7 +71,8 @@ impl Batch {
             self.data.reserve(FIRST_BYTES);
             self.spans.reserve(FIRST_CHANGES);
         }
-        let (start, data) = (self.data.len(), &mut self.data);
+        let start = self.data.len();
+        let data = &mut self.data;
         data.push(space as u8);
         key.iter().for_each(|part| data.extend_from_slice(part));
         let value_start = data.len();

@@ -172,7 +172,8 @@ impl Shared {
         let mut queue = self.queue.lock();
         self.queue_changed
             .wait_while(&mut queue, |queue| queue.waiting.is_empty() && !queue.closing);
-        let (mut folded, mut replies) = (Batch::default(), Vec::new());
+        let mut folded = Batch::default();
+        let mut replies = Vec::new();
         while folded.bytes() < FOLD_BYTES_MAX
             && let Some((batch, reply)) = queue.waiting.pop_front()
         {

@@ -17,7 +17,7 @@ use tokio::{
 use super::{
     Refusal,
     connection::Connection,
-    handshake::{self, Answer, Envelope, Hello, VERSIONS},
+    handshake::{self, Answer, Hello, RawHandshake, VERSIONS},
     hub::{Admitted, Hub},
     secure,
 };
@@ -99,7 +99,7 @@ async fn greet(hub: Arc<Hub>, stream: Box<dyn Stream>, from: SocketAddr) {
 
 /// Everything between `accept` and the link.
 async fn answer(hub: &Arc<Hub>, mut stream: Box<dyn Stream>, from: SocketAddr) -> io::Result<()> {
-    let mut envelope = Envelope::read(&mut stream).await?;
+    let mut envelope = RawHandshake::read(&mut stream).await?;
     let is_sealed = envelope.is_sealed();
     if is_sealed {
         let (reply, keys) = secure::answer(&hub.env, &hub.keyring, &envelope)?;
@@ -108,7 +108,7 @@ async fn answer(hub: &Arc<Hub>, mut stream: Box<dyn Stream>, from: SocketAddr) -
         stream.flush().await?;
         let Ok(keys) = keys else { return Ok(()) };
         stream = Box::new(secure::seal(stream, keys));
-        envelope = Envelope::read(&mut stream).await?;
+        envelope = RawHandshake::read(&mut stream).await?;
     }
     let verdict = if is_sealed || hub.keyring.accepts_unsecured() {
         match envelope.decode::<Hello>()? {

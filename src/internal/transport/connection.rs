@@ -91,7 +91,8 @@ impl Connection {
     }
 
     pub(super) async fn run(mut self) {
-        let (link, protocol_error) = (self.link.clone(), "malformed frame");
+        let link = self.link.clone();
+        let protocol_error = "malformed frame";
         tracing::debug!(?link, "link opened");
         let end = loop {
             match poll_fn(|cx| self.poll_turn(cx)).await {
@@ -130,7 +131,8 @@ impl Connection {
         }
         self.time_corks(cx);
         let wrote = self.link.write(cx, now)?;
-        let (can_write, is_timed) = (wrote != Wrote::Blocked, self.uncork_timer.is_some());
+        let can_write = wrote != Wrote::Blocked;
+        let is_timed = self.uncork_timer.is_some();
         let idle = !more_to_read
             && wrote != Wrote::Part
             && self.link.park(cx.waker(), can_write, is_timed);

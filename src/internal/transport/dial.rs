@@ -40,7 +40,8 @@ pub(super) struct Route {
 
 impl Route {
     pub(super) fn new(name: NodeName, lane: Lane, peer: Option<Peer>) -> Self {
-        let (peer, latest) = (watch::Sender::new(peer), watch::Sender::new(None));
+        let peer = watch::Sender::new(peer);
+        let latest = watch::Sender::new(None);
         Self { name, lane, peer, latest, hurry: Notify::new() }
     }
 
@@ -112,7 +113,8 @@ async fn keep_up(hub: &Arc<Hub>, route: &Route) {
         };
         match dialed {
             Ok((stream, party)) => {
-                let (link, opened) = (hub.dialed(party, route.lane), Instant::now());
+                let link = hub.dialed(party, route.lane);
+                let opened = Instant::now();
                 let connection = Connection::new(hub.clone(), link.clone(), stream, Vec::new());
                 let latest = route.latest.clone();
                 // A task of its own, so that a receiver's panic costs the link and not the route.

@@ -138,9 +138,11 @@ pub(super) fn check(
     listener: &Party,
     wants: Option<&Wanted>,
 ) -> Result<(), Refusal> {
-    let (from, to) = (&dialer.identity, &listener.identity);
+    let from = &dialer.identity;
+    let to = &listener.identity;
     if from.cluster_name != to.cluster_name {
-        let (dialer, listener) = (from.cluster_name.clone(), to.cluster_name.clone());
+        let dialer = from.cluster_name.clone();
+        let listener = to.cluster_name.clone();
         return Err(Refusal::ClusterName { dialer, listener });
     }
     if let (Some(dialer), Some(listener)) = (dialer.cluster, listener.cluster)
@@ -174,16 +176,16 @@ pub(super) fn preamble(magic: [u8; 8], versions: Versions, length: usize) -> [u8
 pub(super) async fn read<T: DeserializeOwned>(
     stream: &mut Box<dyn Stream>,
 ) -> io::Result<Result<T, Versions>> {
-    Envelope::read(stream).await?.decode()
+    RawHandshake::read(stream).await?.decode()
 }
 
 /// A handshake whose body has not been looked at.
-pub(super) struct Envelope {
+pub(super) struct RawHandshake {
     pub(super) preamble: [u8; PREAMBLE_BYTES],
     pub(super) body: Vec<u8>,
 }
 
-impl Envelope {
+impl RawHandshake {
     pub(super) async fn read(stream: &mut Box<dyn Stream>) -> io::Result<Self> {
         let mut preamble = [0; PREAMBLE_BYTES];
         stream.read_exact(&mut preamble).await?;

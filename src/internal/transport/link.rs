@@ -197,7 +197,8 @@ impl Link {
         if !self.is_open() {
             return;
         }
-        let (bytes, queued) = (payload.len(), queue.outbox.queued_bytes());
+        let bytes = payload.len();
+        let queued = queue.outbox.queued_bytes();
         if bytes <= MESSAGE_BYTES_MAX && queued + bytes <= QUEUED_BYTES_HARD {
             queue.outbox.push(service, flow, &payload);
             return self.dispatch(queue);

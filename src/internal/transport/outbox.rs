@@ -113,7 +113,8 @@ impl Outbox {
         if self.backlogs.contains_key(&flow) || !self.has_room_for_small() {
             return false;
         }
-        let (key, end) = ((service, flow, mark), self.framed.len());
+        let key = (service, flow, mark);
+        let end = self.framed.len();
         let open = self.joint.filter(|(last, at)| *last == key && end - at < JOINED_BYTES_MAX);
         let at = open.map_or(end, |(_, at)| at);
         if open.is_none() {

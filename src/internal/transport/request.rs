@@ -57,7 +57,8 @@ impl Transport {
         timeout: Duration,
     ) -> impl Future<Output = Result<R::Reply, CallError>> + Send + use<R> {
         const { assert!(R::NAME.len() <= u8::MAX as usize) };
-        let (hub, peer) = (self.hub.clone(), peer.clone());
+        let hub = self.hub.clone();
+        let peer = peer.clone();
         let id = hub.next_number();
         let name = [&[R::NAME.len() as u8], R::NAME.as_bytes()].concat();
         let message = envelope(REQUEST, id, &name, &frame::encode(request));
@@ -104,7 +105,9 @@ impl Transport {
         });
         let handler = Arc::new(handler);
         let start = move |peer: &Identity, body: &[u8]| {
-            let (handler, peer, request) = (handler.clone(), peer.clone(), frame::decode(body)?);
+            let handler = handler.clone();
+            let peer = peer.clone();
+            let request = frame::decode(body)?;
             Ok(async move { frame::encode(&handler(peer, request).await) }.boxed())
         };
         let handler =
@@ -211,7 +214,8 @@ impl Requests {
             answer(link, BUSY, &[]);
             return Ok(());
         };
-        let (running, link) = ((handler.start)(link.peer(), body)?, link.clone());
+        let running = (handler.start)(link.peer(), body)?;
+        let link = link.clone();
         tokio::task::spawn_local(async move {
             match AssertUnwindSafe(running).catch_unwind().await {
                 Ok(reply) => answer(&link, REPLY, &reply),

@@ -15,7 +15,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::{
     DialError, Keyring, Refusal,
-    handshake::{self, Envelope, SEALED_MAGIC, Versions, invalid},
+    handshake::{self, RawHandshake, SEALED_MAGIC, Versions, invalid},
     keyring::Key,
     record::Sealed,
 };
@@ -45,7 +45,7 @@ pub(super) async fn dial(
     let mut noise = begin(env, key, &preamble, |it| it.build_initiator());
     stream.write_all(&first_or_second(&mut noise)?).await?;
     stream.flush().await?;
-    let reply = Envelope::read(&mut stream).await?;
+    let reply = RawHandshake::read(&mut stream).await?;
     let refusal = match reply.body[..] {
         [WRONG_SECRET] => Refusal::WrongSecret,
         [NO_SECRET] => Refusal::ListenerUnsecured,
@@ -62,7 +62,7 @@ pub(super) async fn dial(
 pub(super) fn answer(
     env: &SharedEnv,
     keyring: &Keyring,
-    first: &Envelope,
+    first: &RawHandshake,
 ) -> io::Result<(Vec<u8>, Result<HandshakeState, Refusal>)> {
     let refuse = |code, refusal| {
         Ok(([&handshake::preamble(SEALED_MAGIC, VERSIONS, 1)[..], &[code]].concat(), Err(refusal)))
@@ -95,7 +95,8 @@ pub(super) fn begin(
     prologue: &[u8],
     build: impl FnOnce(Builder<'_>) -> Result<HandshakeState, snow::Error>,
 ) -> HandshakeState {
-    let (key, primitives) = (key.for_links(), Box::new(Primitives(env.clone())));
+    let key = key.for_links();
+    let primitives = Box::new(Primitives(env.clone()));
     let built = PATTERN.parse().and_then(|pattern| {
         build(Builder::with_resolver(pattern, primitives).psk(0, &key)?.prologue(prologue)?)
     });

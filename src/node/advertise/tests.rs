@@ -15,7 +15,8 @@ const SEVERAL: &str = "127.0.0.1 ::1 fe80::5 10.0.0.5 172.17.0.1 fdaa::5";
 
 #[test]
 fn the_route_to_the_seeds_decides_and_otherwise_the_only_address() {
-    let (v4, v6) = ("0.0.0.0", "::");
+    let v4 = "0.0.0.0";
+    let v6 = "::";
     for (listen, routes, own, expected) in [
         (v4, vec!["", "172.17.0.1"], SEVERAL, Ok(Sure(ip("172.17.0.1")))),
         (v4, vec!["127.0.0.1", "10.0.0.5"], SEVERAL, Ok(Sure(ip("10.0.0.5")))),

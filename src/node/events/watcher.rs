@@ -117,7 +117,8 @@ impl Watcher {
     }
 
     fn see(&mut self, member: &Member) {
-        let (node, generation) = (|| member.name.clone(), member.generation);
+        let node = || member.name.clone();
+        let generation = member.generation;
         // Gossip lists a node before it believes it alive, which is no suspicion.
         let is_new = self.peers.get(&member.name).is_none_or(|it| it.generation != generation);
         if is_new && member.liveness == Liveness::Live {

@@ -74,7 +74,8 @@ impl Command {
         if status.success() {
             return Ok(());
         }
-        let (length, mut end) = (complaints.metadata()?.len(), Vec::new());
+        let length = complaints.metadata()?.len();
+        let mut end = Vec::new();
         complaints.seek(SeekFrom::Start(length.saturating_sub(COMPLAINT_BYTES_MAX)))?;
         complaints.take(COMPLAINT_BYTES_MAX).read_to_end(&mut end)?;
         Err(format!("{program:?} ended with {status}: {:?}", String::from_utf8_lossy(&end).trim())

@@ -55,7 +55,8 @@ impl Local {
 
     /// This node's settings, with a name, a folder and ports of its own.
     fn settings(&self, order: &Provision) -> std::io::Result<Config> {
-        let (mut config, root) = (self.config.clone(), self.root()?);
+        let mut config = self.config.clone();
+        let root = self.root()?;
         config.cluster.seeds = order.seeds.iter().map(ToString::to_string).collect();
         (config.node.name, config.node.advertise) = (order.node.clone(), None);
         config.node.data_dir = root.join(order.node.as_str()).join("data");
@@ -69,7 +70,8 @@ impl Local {
 impl Provisioner for Local {
     async fn add(&self, order: &Provision) -> Result<(), BoxError> {
         let folder = self.root()?.join(order.node.as_str());
-        let (settings, log) = (folder.join("node.toml"), folder.join("log"));
+        let settings = folder.join("node.toml");
+        let log = folder.join("log");
         fs::create_dir_all(&folder).map_err(|error| format!("cannot make {folder:?}: {error}"))?;
         fs::write(&settings, toml::to_string(&self.settings(order)?)?)?;
         let mut command = Command::new(std::env::current_exe()?);
@@ -97,7 +99,8 @@ impl Provisioner for Local {
             .stdout(Stdio::null())
             .stderr(File::create(&log)?)
             .spawn()?;
-        let (id, child) = (child.id(), Arc::new(Mutex::new(child)));
+        let id = child.id();
+        let child = Arc::new(Mutex::new(child));
         self.children.lock().insert(order.node.clone(), child.clone());
         fs::write(folder.join("pid"), id.to_string())?;
         if timeout(START, ended(&child)).await.is_ok() {
@@ -138,7 +141,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_name_that_is_not_of_its_making_is_refused_and_its_folder_stays() {
-        let (root, mut config) = (tempfile::tempdir().unwrap(), Config::default());
+        let root = tempfile::tempdir().unwrap();
+        let mut config = Config::default();
         config.architect.provision_dir = Some(root.path().into());
         let local = Local::new(&config);
         for (name, is_own) in [("mine", false), ("auto-1/../mine", false), ("auto-1", true)] {

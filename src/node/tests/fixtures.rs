@@ -59,7 +59,8 @@ fn copy(from: &Path, to: &Path, is_fixture: bool) {
 async fn opens_whole(fixture: &Path, source: Source) {
     let scratch = TempDir::new().unwrap();
     let folder = scratch.path().join("data");
-    let (config, archive) = (config(folder.clone()), |name| Archive::open(fixture.join(name)));
+    let config = config(folder.clone());
+    let archive = |name| Archive::open(fixture.join(name));
     match source {
         Source::Folder => {
             copy(&fixture.join("data"), &folder, false);

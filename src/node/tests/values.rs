@@ -74,7 +74,8 @@ async fn start(config: Config) -> Node {
 
 /// Sends one request of each kind, always under the same key. The result says which were accepted.
 async fn send_keyed(node: &Node, visit: Visit) -> [bool; 5] {
-    let (open, ended) = (node.workflow(TOUR, "open"), node.workflow(TOUR, "ended"));
+    let open = node.workflow(TOUR, "open");
+    let ended = node.workflow(TOUR, "ended");
     let reply = node.sharded::<Durable<Visits>>("door").keyed("key").ask(visit.clone()).await;
     [
         reply.is_ok_and(|all| all == [visit.clone()]),

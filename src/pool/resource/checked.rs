@@ -46,7 +46,8 @@ pub struct Checkout<S: Source> {
 impl<S: Source> ResourcePool<S> {
     pub(super) fn new(actors: &Actors, ResourceSpec { source, terms }: ResourceSpec<S>) -> Self {
         let gate = Gate::new(actors.env().clone(), &terms);
-        let (host_runtime, resizing) = (actors.host_runtime().clone(), Mutex::new(()));
+        let host_runtime = actors.host_runtime().clone();
+        let resizing = Mutex::new(());
         let monitor = Monitor::default();
         Self(Arc::new(Shared { source, terms, monitor, gate, host_runtime, resizing }))
     }
@@ -57,7 +58,8 @@ impl<S: Source> ResourcePool<S> {
     /// If the queue is full, the pool's timeout passes, or the source fails.
     pub async fn get(&self) -> Result<Checkout<S>, CheckoutError> {
         let Shared { terms, gate, monitor, .. } = &*self.0;
-        let (name, began) = (|| terms.name.clone(), Instant::now());
+        let name = || terms.name.clone();
+        let began = Instant::now();
         let deadline = began + terms.timeout;
         let refuse = |error| {
             gate.books().status.refusals += 1;
@@ -91,7 +93,8 @@ impl<S: Source> ResourcePool<S> {
     pub fn resize(&self, size: usize) -> Result<(), Error> {
         let Shared { source, terms: Terms { name, sizes, .. }, gate, resizing, .. } = &*self.0;
         if !sizes.contains(&size) {
-            let (&min, &max) = (sizes.start(), sizes.end());
+            let &min = sizes.start();
+            let &max = sizes.end();
             return Err(Error::Size { name: name.clone(), min, max, wanted: size });
         }
         let _alone = resizing.lock();

@@ -204,11 +204,13 @@ mod tests {
             bare.resize(10);
             assert_eq!((held.len(), take_all(|| bare.get()).len()), (10, 8));
 
-            let (server, resources) = (Server::default(), Resources::new(&actors));
+            let server = Server::default();
+            let resources = Resources::new(&actors);
             let inner = server.pool(10);
             let spec = ResourceSpec::new("db", server.source(&inner)).size(2, 10);
             let pool = resources.add(spec).unwrap();
-            let (mut rng, mut held) = (fastrand::Rng::with_seed(7), Vec::new());
+            let mut rng = fastrand::Rng::with_seed(7);
+            let mut held = Vec::new();
             for _ in 0..500 {
                 let size = rng.usize(2..=10);
                 pool.resize(size).unwrap();
@@ -224,9 +226,11 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_shrink_detaches_idle_objects_at_once_and_lent_ones_on_their_return() {
         simulate(async |actors| {
-            let (server, resources) = (Server::default(), Resources::new(&actors));
+            let server = Server::default();
+            let resources = Resources::new(&actors);
             let spec = ResourceSpec::new("db", server.source(&server.pool(1))).size(1, 8);
-            let (pool, sentinel) = (resources.add(spec).unwrap(), 1);
+            let pool = resources.add(spec).unwrap();
+            let sentinel = 1;
             pool.resize(8).unwrap();
             settle().await;
             let mut held = join_all((0..8).map(|_| pool.get())).await;
@@ -243,7 +247,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_restart_of_the_server_drops_the_idle_objects_and_a_full_pool_is_still_checked() {
         simulate(async |actors| {
-            let (server, resources) = (Server::default(), Resources::new(&actors));
+            let server = Server::default();
+            let resources = Resources::new(&actors);
             let inner = server.pool(1);
             let pool =
                 resources.add(ResourceSpec::new("db", server.source(&inner)).size(1, 1)).unwrap();

@@ -32,7 +32,8 @@ struct Waiter<'a>(&'a Gate);
 
 impl Gate {
     pub(super) fn new(env: SharedEnv, terms: &Terms) -> Arc<Self> {
-        let (&min, &max) = (terms.sizes.start(), terms.sizes.end());
+        let &min = terms.sizes.start();
+        let &max = terms.sizes.end();
         let status = Status { name: terms.name.clone(), min, max, size: min, ..Status::default() };
         let books = Mutex::new(Books { status, debt: 0, as_of: env.now() });
         Arc::new(Self { env, queue: terms.queue, places: Semaphore::new(min), books })

@@ -59,8 +59,10 @@ impl Monitor {
 }
 
 pub(super) async fn watch<S: Source>(pool: ResourcePool<S>, env: SharedEnv) -> Infallible {
-    let (terms, monitor) = (&pool.0.terms, &pool.0.monitor);
-    let (gap, mut failed) = (CHECK_GAP.min(terms.check_every), 0);
+    let terms = &pool.0.terms;
+    let monitor = &pool.0.monitor;
+    let gap = CHECK_GAP.min(terms.check_every);
+    let mut failed = 0;
     let retry = Backoff::new(2 * gap, terms.check_every);
     loop {
         let check = AssertUnwindSafe(async { pool.0.source.check().await }).catch_unwind();

@@ -77,7 +77,8 @@ impl<S> ResourceSpec<S> {
 
 impl Terms {
     pub(super) fn check(&self) -> Result<(), Error> {
-        let (&min, &max) = (self.sizes.start(), self.sizes.end());
+        let &min = self.sizes.start();
+        let &max = self.sizes.end();
         let spans = [
             ("timeout", self.timeout),
             ("check_every", self.check_every),

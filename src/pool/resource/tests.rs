@@ -102,7 +102,9 @@ async fn the_status_counts_what_is_held_and_awaited_up_to_the_moment() {
         let began = Instant::now();
         tokio::join!(join_all((0..6).map(hold)), grow);
         assert_eq!(began.elapsed(), millis(1500));
-        let (name, held_time, waiting_time) = ("db".into(), secs(6), secs(2));
+        let name = "db".into();
+        let held_time = secs(6);
+        let waiting_time = secs(2);
         let expected = Status { name, min: 2, max: 8, size: 6, checkouts: 6, ..Status::default() };
         assert_eq!(resources.status(), [Status { held_time, waiting_time, ..expected }]);
     })
@@ -116,7 +118,9 @@ async fn no_place_is_lost_or_gained_however_resizes_and_cancellations_interleave
         let pool = resources.add(Server::new("db").spec(1..=6)).unwrap();
         let get = || Box::pin(tokio::task::unconstrained(pool.get()));
         for seed in 0..200 {
-            let (mut rng, mut held, mut waiting) = (fastrand::Rng::with_seed(seed), vec![], vec![]);
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut held = vec![];
+            let mut waiting = vec![];
             for _ in 0..100 {
                 let at = rng.usize(..waiting.len().max(1));
                 match rng.u8(..7) {
@@ -146,9 +150,11 @@ async fn no_place_is_lost_or_gained_however_resizes_and_cancellations_interleave
 #[tokio::test(start_paused = true)]
 async fn a_busy_pool_refuses_and_a_broken_one_fails_each_by_its_deadline() {
     simulate(async |actors| {
-        let (resources, server) = (Resources::new(&actors), Server::new("db"));
+        let resources = Resources::new(&actors);
+        let server = Server::new("db");
         let pool = resources.add(server.spec(1..=1).queue(1).timeout(secs(2))).unwrap();
-        let (held, began) = (pool.get().await, Instant::now());
+        let held = pool.get().await;
+        let began = Instant::now();
         let (first, second) = tokio::join!(pool.get(), pool.get());
         assert!(matches!(first, Err(CheckoutError::Busy(_))), "{first:?}");
         assert!(matches!(second, Err(CheckoutError::QueueFull(_))), "{second:?}");
@@ -167,7 +173,8 @@ async fn a_busy_pool_refuses_and_a_broken_one_fails_each_by_its_deadline() {
 #[tokio::test(start_paused = true)]
 async fn a_check_that_fails_hangs_or_panics_makes_the_pool_sick_until_one_passes() {
     simulate(async |actors| {
-        let (resources, server) = (Resources::new(&actors), Server::new("db"));
+        let resources = Resources::new(&actors);
+        let server = Server::new("db");
         let pool = resources.add(server.spec(1..=1)).unwrap();
         for (mood, cause) in [
             (Mood::Down, "refused"),
@@ -188,7 +195,8 @@ async fn a_check_that_fails_hangs_or_panics_makes_the_pool_sick_until_one_passes
 #[tokio::test(start_paused = true)]
 async fn failed_checkouts_bring_checks_forward_to_ten_a_second_at_most() {
     simulate(async |actors| {
-        let (resources, server) = (Resources::new(&actors), Server::new("db"));
+        let resources = Resources::new(&actors);
+        let server = Server::new("db");
         let pool = resources.add(server.spec(1..=1).check_every(secs(60))).unwrap();
         server.turn(Mood::Full);
         for _ in 0..950 {
@@ -203,7 +211,8 @@ async fn failed_checkouts_bring_checks_forward_to_ten_a_second_at_most() {
 #[tokio::test(start_paused = true)]
 async fn checks_end_with_a_pools_removal_and_with_the_node() {
     simulate(async |actors| {
-        let (resources, servers) = (Resources::new(&actors), ["a", "b"].map(Server::new));
+        let resources = Resources::new(&actors);
+        let servers = ["a", "b"].map(Server::new);
         let pools = servers.each_ref().map(|it| resources.add(it.spec(1..=1)).unwrap());
         sleep(millis(1500)).await;
         resources.remove("a").unwrap();
@@ -222,7 +231,8 @@ async fn checks_end_with_a_pools_removal_and_with_the_node() {
 #[tokio::test(start_paused = true)]
 async fn misuse_is_refused_with_its_cause() {
     simulate(async |actors| {
-        let (resources, server) = (Resources::new(&actors), Server::new("db"));
+        let resources = Resources::new(&actors);
+        let server = Server::new("db");
         resources.add(server.spec(2..=4)).unwrap();
         let add = |spec: ResourceSpec<Server>| resources.add(spec).map(drop);
         for (outcome, cause) in [

@@ -156,7 +156,8 @@ impl Outbox {
             }
             partition.open(key)
         });
-        let (cork, places) = (Cork::current(), call.places());
+        let cork = Cork::current();
+        let places = call.places();
         let push = |stream: &mut Stream| {
             let call = stream.push(remotes, call)?;
             Ok::<_, Box<Full>>((call, cork.filter(|cork| stream.cork(remotes, *cork))))
@@ -247,7 +248,9 @@ impl Outbox {
     /// Moves streams on when leaders or links change, and ends waits that have run out.
     pub(super) async fn run(&self, remotes: &Remotes) -> std::convert::Infallible {
         let mut leaders = remotes.0.locator.changes();
-        let (mut tick, mut tended, mut is_linked) = (TICK, Instant::now(), false);
+        let mut tick = TICK;
+        let mut tended = Instant::now();
+        let mut is_linked = false;
         let mut last_opened: u64 = 0;
         loop {
             tokio::select! {

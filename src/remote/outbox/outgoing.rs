@@ -13,7 +13,7 @@ use crate::{
     codec::frame::Raw,
     env::Moment,
     remote::{
-        Letter, REPEAT_WINDOW, Remotes, Target, Ticket,
+        Envelope, REPEAT_WINDOW, Remotes, Responder, Target,
         bundle::Arrived,
         epochs::Stamp,
         wire::{Answer, Written},
@@ -26,11 +26,11 @@ const CALL_OVERHEAD: usize = 1024;
 pub(in crate::remote) enum Sink {
     Tell,
     Ask(oneshot::Sender<Result<Bytes, Failure>>),
-    Relay(Ticket),
+    Relay(Responder),
 }
 
 pub(in crate::remote) struct Outgoing {
-    pub(super) letter: Letter,
+    pub(super) envelope: Envelope,
     /// `None` for a tell.
     pub(super) deadline: Option<Instant>,
     pub(in crate::remote) sink: Sink,
@@ -39,7 +39,7 @@ pub(in crate::remote) struct Outgoing {
     /// For a call that is being relayed, its caller's.
     pub(in crate::remote) first_stamp: Option<Stamp>,
     pub(super) in_flight: bool,
-    /// When a letter with a request key was first sent.
+    /// When an envelope with a request key was first sent.
     first_sent: Option<Moment>,
     /// An earlier attempt may have been handled.
     may_have_run: bool,
@@ -49,13 +49,13 @@ pub(in crate::remote) struct Outgoing {
 
 impl Outgoing {
     pub(in crate::remote) fn new(
-        letter: Letter,
+        envelope: Envelope,
         deadline: Option<Instant>,
         sink: Sink,
         origin: Option<Arc<dyn Fence>>,
     ) -> Self {
         Self {
-            letter,
+            envelope,
             deadline,
             sink,
             origin,
@@ -68,14 +68,14 @@ impl Outgoing {
     }
 
     pub(super) fn weight(&self) -> usize {
-        self.letter.body.len() + CALL_OVERHEAD
+        self.envelope.body.len() + CALL_OVERHEAD
     }
 
     /// What it takes of its stream's window. A teller needs more on their way to keep the target
     /// busy. Behind more asks a reply would only come later, and more durable tells would outrun
     /// their shard's room for uncommitted writes.
     pub(super) fn places(&self) -> usize {
-        if self.deadline.is_some() || self.letter.request.is_some() { 4 } else { 1 }
+        if self.deadline.is_some() || self.envelope.request.is_some() { 4 } else { 1 }
     }
 
     /// For a frame in which it follows `last`. The clock is read once, into `now`, if at all.
@@ -85,12 +85,12 @@ impl Outgoing {
         last: Option<&Self>,
         now: &mut Option<Instant>,
     ) -> Written<'_> {
-        let Letter { name, body, request, trace } = &self.letter;
+        let Envelope { name, body, request, trace } = &self.envelope;
         let left =
             |at: Instant| at.saturating_duration_since(*now.get_or_insert_with(Instant::now));
         Written {
             call,
-            name: last.is_none_or(|last| last.letter.name != *name).then_some(name),
+            name: last.is_none_or(|last| last.envelope.name != *name).then_some(name),
             body: Raw(body),
             budget: self.deadline.map(left),
             request: request.clone(),
@@ -102,12 +102,12 @@ impl Outgoing {
     /// For a target on this node.
     pub(super) fn arrived(&self, number: u64) -> Arrived {
         let Self { deadline, first_stamp, .. } = *self;
-        Arrived { number, letter: self.letter.clone(), deadline, first_stamp }
+        Arrived { number, envelope: self.envelope.clone(), deadline, first_stamp }
     }
 
     /// It has its place in a stream.
     pub(super) fn enter(&mut self, remotes: &Remotes) {
-        match (&self.sink, &mut self.letter.request) {
+        match (&self.sink, &mut self.envelope.request) {
             (Sink::Relay(_), Some(request)) if request.is_repeat => self.start_window(remotes),
             (Sink::Relay(_), _) | (_, None) => {}
             (_, Some(request)) => request.number = remotes.0.requests.fetch_add(1, Relaxed),
@@ -116,7 +116,7 @@ impl Outgoing {
 
     /// Starts the time within which it may be sent again.
     pub(super) fn start_window(&mut self, remotes: &Remotes) {
-        if self.letter.request.is_some() {
+        if self.envelope.request.is_some() {
             self.first_sent.get_or_insert_with(|| remotes.0.actors.env().now());
         }
     }
@@ -124,13 +124,13 @@ impl Outgoing {
     /// Nothing is known of the attempt in flight. Returns whether its key makes another safe.
     pub(super) fn doubt(&mut self) -> bool {
         self.may_have_run = true;
-        self.letter.request.as_mut().map(|request| request.is_repeat = true).is_some()
+        self.envelope.request.as_mut().map(|request| request.is_repeat = true).is_some()
     }
 
     /// Whether the record of an earlier attempt might expire before the next is handled.
     pub(super) fn is_too_late(&self, remotes: &Remotes) -> bool {
         let is_old = |sent| remotes.0.actors.env().now().since(sent) > REPEAT_WINDOW;
-        !self.in_flight && self.letter.is_repeat() && self.first_sent.is_some_and(is_old)
+        !self.in_flight && self.envelope.is_repeat() && self.first_sent.is_some_and(is_old)
     }
 
     /// Whether this is an ask for which a move has waited longer than `grace`. Its target may in
@@ -154,18 +154,18 @@ impl Outgoing {
     pub(super) fn finish(self, remotes: &Remotes, target: &Target, answer: Answer) {
         let answer = match answer {
             Answer::Failed(Failure::NotDelivered(unknown @ Reason::Unknown(_))) => {
-                let withheld = remotes.0.locator.withheld(&target.kind, &self.letter.name);
+                let withheld = remotes.0.locator.withheld(&target.kind, &self.envelope.name);
                 Answer::Failed(self.judge(Failure::NotDelivered(withheld.unwrap_or(unknown))))
             }
             Answer::Failed(failure) => Answer::Failed(self.judge(failure)),
             other => other,
         };
         match (self.sink, answer) {
-            (Sink::Relay(mut ticket), answer) => ticket.answer(answer),
+            (Sink::Relay(mut responder), answer) => responder.answer(answer),
             (Sink::Ask(caller), Answer::Reply(reply)) => drop(caller.send(Ok(reply))),
             (Sink::Ask(caller), Answer::Failed(failure)) => drop(caller.send(Err(failure))),
             (Sink::Tell, Answer::Failed(failure)) => {
-                remotes.0.actors.dead_letter(&target.to_string(), &self.letter.name, failure);
+                remotes.0.actors.dead_letter(&target.to_string(), &self.envelope.name, failure);
             }
             (Sink::Ask(_) | Sink::Tell, _) => {}
         }

@@ -184,7 +184,7 @@ impl Stream {
         let unsent = self.calls.from(self.unsent_from).take(BUNDLE_CALLS_MAX);
         let mut bytes = None;
         let unsent = unsent.take_while(|(_, call)| {
-            let with_it = bytes.unwrap_or(0) + call.letter.body.len();
+            let with_it = bytes.unwrap_or(0) + call.envelope.body.len();
             let fits = bytes.replace(with_it).is_none() || with_it <= BUNDLE_BYTES_MAX;
             // The next review fails one that is too late.
             fits && !call.is_too_late(remotes)
@@ -201,13 +201,14 @@ impl Stream {
         let mut now = None;
         while self.calls.len() > self.in_flight && !self.held {
             let Some(path @ Path { link: Some(link), .. }) = &self.path else { return };
-            let (head, mut count) = (self.head(remotes, path), 0);
+            let head = self.head(remotes, path);
+            let mut count = 0;
             let message = frame::build(|bytes| {
                 frame::append(bytes, &Frame::Calls(head, self.key.target.aim()));
                 let mut last = None;
                 for (number, call) in self.calls.from(self.unsent_from).take(BUNDLE_CALLS_MAX) {
                     let fits =
-                        count == 0 || bytes.len() + call.letter.body.len() <= BUNDLE_BYTES_MAX;
+                        count == 0 || bytes.len() + call.envelope.body.len() <= BUNDLE_BYTES_MAX;
                     // The next review fails one that is too late.
                     if !fits || call.is_too_late(remotes) {
                         break;
@@ -292,8 +293,8 @@ impl Stream {
     /// Gives up on a path that is gone, and on calls that have waited too long.
     pub(super) fn review(&mut self, remotes: &Remotes, now: Instant) {
         if let Some(path) = self.path.as_ref().filter(|_| self.in_flight > 0) {
-            let (is_silent, is_superseded) =
-                (path.is_silent(), path.is_superseded(remotes, &self.key));
+            let is_silent = path.is_silent();
+            let is_superseded = path.is_superseded(remotes, &self.key);
             self.held =
                 is_silent || is_superseded || (self.over.is_some() && self.over == path.via.term());
             // The old leader's lease is over, so it takes no more; but it may have taken some.
@@ -313,7 +314,7 @@ impl Stream {
         let grace = if self.key.from_within.is_some() { Duration::ZERO } else { DEADLOCK_GRACE };
         self.fail(remotes, Reason::Timeout, |call| match (&call.sink, call.deadline) {
             // Its caller has been told that it failed, and may have sent later ones.
-            (Sink::Relay(ticket), _) if ticket.is_orphaned() => true,
+            (Sink::Relay(responder), _) if responder.is_orphaned() => true,
             (_, Some(deadline)) if now >= deadline => true,
             (_, None) if is_hopeless => true,
             _ => call.is_too_late(remotes) || call.blocks_a_move(grace, now),

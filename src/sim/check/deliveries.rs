@@ -10,7 +10,8 @@ use crate::sim::{
 
 /// Once another activation of its key has taken a message, an activation takes no more.
 pub(super) fn one_activation(deliveries: &[Delivery]) -> Verdict {
-    let (mut current, mut seen) = (BTreeMap::new(), BTreeSet::new());
+    let mut current = BTreeMap::new();
+    let mut seen = BTreeSet::new();
     for &Delivery { at, key, activation, .. } in deliveries {
         if current.insert(key, activation) != Some(activation) && !seen.insert((key, activation)) {
             return Err(format!(

@@ -39,7 +39,8 @@ pub(crate) fn weakness(
             return Some(format!("shard {shard} has only {} voters", newest.voters.len()));
         }
         for voters in [&newest.voters, &newest.outgoing] {
-            let (all, left) = (voters.len(), voters.intersection(&useful).count());
+            let all = voters.len();
+            let left = voters.intersection(&useful).count();
             if left < (all / 2 + 2).min(all) {
                 return Some(format!("shard {shard} can count on {left} of its {all} voters"));
             }

@@ -64,7 +64,8 @@ pub(crate) fn settled(survey: &Survey, replicas: usize) -> Result<(), String> {
         }
     }
     for shard in &agreed.shards {
-        let (id, on) = (shard.id, &shard.replicas);
+        let id = shard.id;
+        let on = &shard.replicas;
         let leader = shard.leader.as_ref().ok_or_else(|| format!("shard {id} has no leader"))?;
         let is_full = on.len() == replicas.min(members.len()) && on.contains(leader);
         if !is_full || !on.iter().all(|node| members.contains(node)) {

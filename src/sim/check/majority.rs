@@ -24,7 +24,9 @@ pub(crate) fn expected(scenario: &Scenario, plan: &Plan, history: &History) -> O
 /// From `limit` into each cut until its end, a node that reaches a majority both ways takes every
 /// write, and one that reaches no such node acknowledges none. Every node must hold every shard.
 fn check(plan: &Plan, calls: &[Call], keys: usize, limit: Duration) -> Verdict {
-    let (mut cuts, mut taken, mut withheld) = (0, 0, 0);
+    let mut cuts = 0;
+    let mut taken = 0;
+    let mut withheld = 0;
     for cut in plan.faults.iter().filter(|fault| fault.effect == Effect::Cut) {
         let (more_taken, more_withheld) = one(plan, cut, calls, keys, limit)
             .map_err(|problem| format!("{cut}, at {:?}: {problem}", cut.from))?;
@@ -55,11 +57,14 @@ fn one(
     let has_majority = |a| nodes().filter(|&b| talks(a, b)).count() > plan.founders / 2;
     let is_cut_off = |a| !nodes().any(|b| talks(a, b) && has_majority(b));
 
-    let (mut written, mut taken, mut withheld) = (BTreeSet::new(), 0, 0);
+    let mut written = BTreeSet::new();
+    let mut taken = 0;
+    let mut withheld = 0;
     let writes = calls.iter().filter(|call| matches!(call.request, Request::Add { .. }));
     for call in writes.filter(|call| (cut.from + limit..cut.until).contains(&call.began)) {
         let &Call { via, key, began, ended, answer, .. } = call;
-        let (name, is_taken) = (node_name(via), answer.is_success() && ended < cut.until);
+        let name = node_name(via);
+        let is_taken = answer.is_success() && ended < cut.until;
         if is_cut_off(via) {
             if is_taken {
                 return Err(format!("{name} is cut off, yet acknowledged a write at {ended:.1?}"));

@@ -16,7 +16,8 @@ pub(crate) type Verdict = Result<String, String>;
 
 /// Runs every checker that has something to judge in this scenario.
 pub(crate) fn all(scenario: &Scenario, history: &History) -> Vec<Check> {
-    let (spec, expect) = (&scenario.spec, &scenario.spec.expect);
+    let spec = &scenario.spec;
+    let expect = &scenario.spec.expect;
 
     let mut checks = vec![Check::new("no_panic", no_panic(&history.failures))];
     if spec.has_workload("counter") {
@@ -36,7 +37,8 @@ pub(crate) fn all(scenario: &Scenario, history: &History) -> Vec<Check> {
     }
     checks.push(Check::new("progress", liveness::progress(history)));
     checks.push(Check::new("recovery", liveness::recovery(history, expect.recovery.0)));
-    let (replicas, limit) = (spec.settings.cluster.replicas, expect.convergence.0);
+    let replicas = spec.settings.cluster.replicas;
+    let limit = expect.convergence.0;
     checks.push(Check::new("convergence", liveness::convergence(history, replicas, limit)));
     if let Some(limit) = expect.answer_within {
         checks.push(Check::new("answer_within", liveness::answers(&history.calls, limit.0)));

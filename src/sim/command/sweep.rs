@@ -42,10 +42,12 @@ struct Failure {
 }
 
 pub(super) fn run(scenario: &str, seeds: RangeInclusive<u64>) -> Sweep {
-    let (total, started) = ((seeds.end() - seeds.start()).saturating_add(1), Instant::now());
+    let total = (seeds.end() - seeds.start()).saturating_add(1);
+    let started = Instant::now();
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} seeds, {eta} left {msg}");
     let bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
-    let (seeds, tally) = (Mutex::new(seeds), Mutex::new((Sweep::default(), 0)));
+    let seeds = Mutex::new(seeds);
+    let tally = Mutex::new((Sweep::default(), 0));
     let work = || {
         for seed in std::iter::from_fn(|| seeds.lock().next()) {
             let (checks, millis) = play(scenario, seed);
@@ -119,7 +121,8 @@ impl fmt::Display for Sweep {
             writeln!(f, "  replay: {}\n", printable(replay))?;
         }
         let Self { seeds, simulated_seconds, real_seconds, .. } = self;
-        let (name, passed) = (printable(&self.scenario), seeds - self.failures.len() as u64);
+        let name = printable(&self.scenario);
+        let passed = seeds - self.failures.len() as u64;
         write!(f, "{name}: {passed} of {seeds} seeds passed; ")?;
         write!(f, "{simulated_seconds} s of virtual time in {real_seconds:.1} s")
     }

@@ -49,7 +49,8 @@ mod tests {
     #[test]
     fn users_text_adds_no_markup_and_reads_back_exactly() {
         let report = report(r#"</script><!--<script><img src=x onerror="alert(1)">&amp;\u003c"#);
-        let (page, plain) = (report.to_html(), self::report("plain").to_html());
+        let page = report.to_html();
+        let plain = self::report("plain").to_html();
         assert_eq!(page.matches('<').count(), plain.matches('<').count());
         let (_, rest) = page.split_once("application/json\">").unwrap();
         let (json, _) = rest.split_once("</script>").unwrap();

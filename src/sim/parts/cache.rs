@@ -96,7 +96,8 @@ impl Witness {
 fn equip(mut simulation: Simulation, spec: &Spec) -> Simulation {
     let witness = Shared::default();
 
-    let (seen, splits) = (witness.clone(), spec.has_workload(SPLITS));
+    let seen = witness.clone();
+    let splits = spec.has_workload(SPLITS);
     simulation = simulation.on_start(async move |node: Node| {
         seen.lock().directories.push(node.shards().directory().clone());
         if splits {
@@ -135,7 +136,8 @@ async fn read_or_change(
     Operation { key, random, .. }: Operation,
     witness: &Shared,
 ) -> Result<(), LoadError> {
-    let (key, now) = (format!("tiers-{key}"), || node.actors().env().wall_clock());
+    let key = format!("tiers-{key}");
+    let now = || node.actors().env().wall_clock();
     if random.is_multiple_of(CHANGE_ONE_IN) {
         let number =
             *witness.lock().source.entry(key.clone()).and_modify(|it| *it += 1).or_insert(1);
@@ -174,7 +176,8 @@ async fn write_and_split(
     Operation { key, random, .. }: Operation,
     witness: &Shared,
 ) -> Result<(), crate::cache::Error> {
-    let (key, cache) = (format!("split-{key}"), node.cache());
+    let key = format!("split-{key}");
+    let cache = node.cache();
     let least = witness.lock().written.get(&key).copied();
     let found = cache.get(&key).await?.map(|entry| entry.version);
     let term = witness.lock().term(node, &key);

@@ -69,7 +69,8 @@ impl Witness {
             return Err(format!("job {lost} was accepted, never succeeded, and is no dead letter"));
         }
         // A job can succeed where its result no longer counts, and then die.
-        let (finished, dead) = (self.succeeded.difference(dead).count() as u64, dead.len() as u64);
+        let finished = self.succeeded.difference(dead).count() as u64;
+        let dead = dead.len() as u64;
         if (status.finished, status.dead, status.enqueued) != (finished, dead, finished + dead) {
             return Err(format!("{finished} jobs finished and {dead} died, but it has {status:?}"));
         }
@@ -152,7 +153,9 @@ async fn enqueue(node: Node, operation: Operation, witness: Shared) -> Result<()
 }
 
 async fn check(node: Node, witness: Shared) -> Result<(), String> {
-    let (queue, mut dead, mut unlucky) = (queue(&node), BTreeSet::new(), 0);
+    let queue = queue(&node);
+    let mut dead = BTreeSet::new();
+    let mut unlucky = 0;
     let status = queue.status().await.map_err(|error| error.to_string())?;
     loop {
         let page = queue.dead_letters(dead.last().copied(), 100).await;

@@ -7,12 +7,12 @@ mod jobs;
 mod pipelines;
 mod resources;
 mod routing;
-pub(super) mod timers;
+pub(crate) mod timers;
 mod workflows;
 
 use super::{Simulation, scenario::Spec};
 
-pub(super) const ALL: [Part; 8] = [
+pub(crate) const ALL: [Part; 8] = [
     resources::PART,
     architect::PART,
     cache::PART,
@@ -23,16 +23,16 @@ pub(super) const ALL: [Part; 8] = [
     workflows::PART,
 ];
 
-pub(super) struct Part {
-    pub(super) workloads: &'static [&'static str],
+pub(crate) struct Part {
+    pub(crate) workloads: &'static [&'static str],
     /// The name and the text of each file.
-    pub(super) scenarios: &'static [(&'static str, &'static str)],
+    pub(crate) scenarios: &'static [(&'static str, &'static str)],
     /// Adds the workloads, with the actors and checks that they need, for one run.
     equip: fn(Simulation, &Spec) -> Simulation,
 }
 
 /// With each part whose workloads the scenario names, unless the application has its own of that name.
-pub(super) fn equip(simulation: &Simulation, spec: &Spec) -> Simulation {
+pub(crate) fn equip(simulation: &Simulation, spec: &Spec) -> Simulation {
     let mut spec = spec.clone();
     spec.workloads.retain(|workload| !simulation.workloads.contains_key(&workload.kind));
     let used = ALL.iter().filter(|part| part.workloads.iter().any(|kind| spec.has_workload(kind)));

@@ -68,7 +68,8 @@ impl Source for Connections {
 
     async fn get(&self) -> Result<Self::Item, BoxError> {
         let loan = self.loans.clone();
-        let (lent, size) = (Arc::strong_count(&loan) - 1, self.size.load(Relaxed));
+        let lent = Arc::strong_count(&loan) - 1;
+        let size = self.size.load(Relaxed);
         assert!(lent <= size, "a pool of {size} lends {lent} connections");
         self.reach().await.map(|()| (self.server, loan))
     }
@@ -85,7 +86,8 @@ impl Source for Connections {
 impl Database {
     fn connect(self: &Arc<Self>, node: &Node) -> Result<(), crate::pool::resource::Error> {
         SERVERS.iter().enumerate().try_for_each(|(server, &name)| {
-            let (database, env) = (self.clone(), node.actors().env().clone());
+            let database = self.clone();
+            let env = node.actors().env().clone();
             let (size, loans) = Default::default();
             let connections = Connections { server, database, env, size, loans };
             node.resources().add(ResourceSpec::new(name, connections).size(2, SIZE_MAX)).map(drop)
@@ -118,7 +120,8 @@ impl Database {
     /// Both replicas are out for 15 % of the run.
     fn judge_reads(&self) -> Result<(), String> {
         let [primary, east, west] = self.reads.each_ref().map(|it| it.load(Relaxed));
-        let (failed, all) = (self.failed_reads.load(Relaxed), primary + east + west);
+        let failed = self.failed_reads.load(Relaxed);
+        let all = primary + east + west;
         match failed == 0 && (all / 20..=all * 3 / 10).contains(&primary) {
             true => Ok(()),
             false => Err(format!("{failed} failed; primary {primary}, east {east}, west {west}")),

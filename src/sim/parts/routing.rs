@@ -190,7 +190,8 @@ async fn call(node: &Node, operation: Operation, witness: &Shared) -> Result<(),
 /// After the faults, all nodes come to send each key to one node, twice in a row.
 async fn agree(node: &Node, keys: usize) -> Result<(), String> {
     let router = router_of(node).await.ok_or("the node has no router")?;
-    let (mut before, mut places) = (Vec::new(), Vec::new());
+    let mut before = Vec::new();
+    let mut places = Vec::new();
     for _ in 0..SURVEYS_MAX {
         before = std::mem::take(&mut places);
         for target in router.status().targets.iter().filter(|it| it.health == Health::Healthy) {

@@ -17,10 +17,10 @@ use crate::{
     workflow::{self, Workflow},
 };
 
-pub(super) const PART: Part = Part { workloads: &["timers"], scenarios: &[], equip };
+pub(crate) const PART: Part = Part { workloads: &["timers"], scenarios: &[], equip };
 
 /// Of every timer, and of the retention.
-pub(in crate::sim) const DELAY: Duration = Duration::from_secs(3 * 86_400);
+pub(crate) const DELAY: Duration = Duration::from_secs(3 * 86_400);
 
 const QUEUE: &str = "sim.timers";
 const SLEEPER: Workflow<(), ()> = Workflow::new("sim.sleeper");
@@ -57,11 +57,11 @@ impl Command<AlarmCommand> for Alarm {
 
 /// How many of each kind have come to their end.
 #[derive(Debug, Default, PartialEq)]
-pub(in crate::sim) struct Fired {
-    pub(in crate::sim) reminders: u64,
-    pub(in crate::sim) jobs: u64,
-    pub(in crate::sim) sleeps: u64,
-    pub(in crate::sim) forgotten_workflows: u64,
+pub(crate) struct Fired {
+    pub(crate) reminders: u64,
+    pub(crate) jobs: u64,
+    pub(crate) sleeps: u64,
+    pub(crate) forgotten_workflows: u64,
 }
 
 fn equip(simulation: Simulation, _: &Spec) -> Simulation {
@@ -86,7 +86,7 @@ fn equip(simulation: Simulation, _: &Spec) -> Simulation {
         })
 }
 
-pub(in crate::sim) fn describe(builder: Builder) -> Builder {
+pub(crate) fn describe(builder: Builder) -> Builder {
     builder
         .entity(Durable::<Alarm>::named("sim.alarm").command::<AlarmCommand>("command"))
         .queue(QueueSpec::<u64>::new(QUEUE))
@@ -95,7 +95,7 @@ pub(in crate::sim) fn describe(builder: Builder) -> Builder {
 }
 
 /// Sets one timer of each kind, and runs one workflow to its end.
-pub(in crate::sim) async fn set(node: &Node, id: u64) -> Result<(), Error> {
+pub(crate) async fn set(node: &Node, id: u64) -> Result<(), Error> {
     let key = id.to_string();
     node.sharded::<Durable<Alarm>>(&key)
         .ask(AlarmCommand::Set)
@@ -107,7 +107,7 @@ pub(in crate::sim) async fn set(node: &Node, id: u64) -> Result<(), Error> {
 }
 
 /// Among what was [`set`] under `ids`.
-pub(in crate::sim) async fn fired(node: &Node, ids: &[u64]) -> Result<Fired, Error> {
+pub(crate) async fn fired(node: &Node, ids: &[u64]) -> Result<Fired, Error> {
     let read = async |id: &u64| {
         let key = id.to_string();
         let alarm = node.sharded::<Durable<Alarm>>(&key);

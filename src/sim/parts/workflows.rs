@@ -171,7 +171,8 @@ async fn place(node: Node, operation: Operation, witness: Shared) -> Result<(), 
         waits: rng.u8(..5) == 0,
         calls: rng.u8(..8) == 0,
     };
-    let (kind, id) = (if rng.u8(..8) == 0 { PARENT } else { SAGA }, operation.id.to_string());
+    let kind = if rng.u8(..8) == 0 { PARENT } else { SAGA };
+    let id = operation.id.to_string();
     let handle = node.workflow(kind, &id);
     witness.lock().undisturbed.insert(id.clone(), order.fails_at);
     let started = handle.start(&order).await;
@@ -272,7 +273,8 @@ fn judge(status: Status, events: &[(EventKind, &str)], effected: &Effected) -> R
     use EventKind::{ActivityCompleted, ActivityFailed, ActivityScheduled};
     let is_activity = |kind| [ActivityScheduled, ActivityCompleted, ActivityFailed].contains(&kind);
     let events: Vec<_> = events.iter().copied().filter(|(kind, _)| is_activity(*kind)).collect();
-    let (begun, is_completed) = (begun(&events).min(ACTIONS.len()), status == Status::Completed);
+    let begun = begun(&events).min(ACTIONS.len());
+    let is_completed = status == Status::Completed;
     let undone = COMPENSATIONS[..if is_completed { 0 } else { begun }].iter().rev();
     let actions = &ACTIONS[..if is_completed { ACTIONS.len() } else { begun }];
     let expected: Vec<_> = actions.iter().chain(undone).copied().collect();
@@ -317,7 +319,8 @@ mod tests {
         use EventKind::{
             ActivityCompleted as Done, ActivityFailed as Failed, ActivityScheduled as Begun,
         };
-        let ([reserve, charge, fulfil], [release, refund, _]) = (ACTIONS, COMPENSATIONS);
+        let [reserve, charge, fulfil] = ACTIONS;
+        let [release, refund, _] = COMPENSATIONS;
         let ran =
             |names: &[&'static str]| names.iter().map(|it| (*it, (String::new(), true))).collect();
         let all: Effected = ran(&[reserve, charge, refund, release]);
@@ -332,7 +335,8 @@ mod tests {
         }
         assert!(judge_end(Status::Cancelled, &right, Some(1)).is_err());
 
-        let (mut early, mut first_in) = (right.clone(), right.clone());
+        let mut early = right.clone();
+        let mut first_in = right.clone();
         early.swap(3, 4);
         first_in[4..].rotate_left(2);
         let twice = [&right[..], &[(Done, release)]].concat();

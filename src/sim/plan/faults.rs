@@ -140,7 +140,8 @@ impl Spec {
     /// survives: the loss of a folder where a majority of copies is left, a wrong clock where it is
     /// outvoted, and no drain below the replica count.
     pub(crate) fn may_draw(&self, kind: FaultKind, so_far: usize) -> bool {
-        let (cluster, replicas) = (&self.cluster, self.settings.cluster.replicas);
+        let cluster = &self.cluster;
+        let replicas = self.settings.cluster.replicas;
         match kind {
             // A scripted loss need not wait until the cluster has got over a drawn one.
             _ if kind.loses_folder() => {
@@ -178,7 +179,8 @@ fn random_faults(spec: &Spec, random: &Random, rng: &mut Rng) -> Vec<FaultSpec> 
     kinds.retain(|&kind| spec.may_draw(kind, 0));
     rng.shuffle(&mut kinds);
     kinds.truncate(rng.usize(kinds.len().div_ceil(3)..=kinds.len()));
-    let (mut faults, mut at) = (Vec::<FaultSpec>::new(), Duration::ZERO);
+    let mut faults = Vec::<FaultSpec>::new();
+    let mut at = Duration::ZERO;
     loop {
         at += up_to(random.every.0 * 2, rng);
         if at >= spec.duration.0 {
@@ -275,7 +277,8 @@ impl Stage<'_> {
         };
         let nodes = self.victims(fault, rng);
         let links = self.links(fault, &nodes, rng);
-        let (from, end) = (fault.at.0, self.spec.duration.0);
+        let from = fault.at.0;
+        let end = self.spec.duration.0;
         let until = match fault.kind.keys().contains(&"for") {
             true => fault.lasts.map_or(end, |lasts| end.min(from + lasts.0)),
             false => from,

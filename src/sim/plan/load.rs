@@ -38,15 +38,18 @@ pub(crate) enum Request {
 }
 
 pub(super) fn draw(spec: &Spec, rng: &mut Rng) -> Vec<Operation> {
-    let (mut operations, end) = (Vec::new(), spec.duration.0.as_secs_f64());
+    let mut operations = Vec::new();
+    let end = spec.duration.0.as_secs_f64();
     for workload in &spec.workloads {
-        let (mut rng, peak) = (rng.fork(), workload.peak.unwrap_or(workload.rate));
+        let mut rng = rng.fork();
+        let peak = workload.peak.unwrap_or(workload.rate);
         let weights = (1..=workload.keys).map(|rank| (rank as f64).powf(-workload.skew));
         let sums = weights.scan(0.0, |sum, weight| {
             *sum += weight;
             Some(*sum)
         });
-        let (sums, mut time) = (sums.collect::<Vec<f64>>(), 0.0);
+        let sums = sums.collect::<Vec<f64>>();
+        let mut time = 0.0;
         // Poisson arrivals at the peak rate, thinned to the rate of the moment.
         while peak > 0.0 && time < end {
             time -= (1.0 - rng.f64()).ln() / peak;

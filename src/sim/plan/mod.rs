@@ -36,7 +36,9 @@ impl Plan {
     pub(crate) fn new(scenario: &Scenario, seed: u64) -> Self {
         // Apart, so that a change to the load leaves a seed's faults as they were.
         let mut rng = fastrand::Rng::with_seed(seed);
-        let (spec, mut faults, mut load) = (&scenario.spec, rng.fork(), rng.fork());
+        let spec = &scenario.spec;
+        let mut faults = rng.fork();
+        let mut load = rng.fork();
         Self {
             founders: spec.cluster.nodes,
             faults: faults::draw(spec, &mut faults),
@@ -77,7 +79,9 @@ impl Plan {
     /// The keys and requests that every member must get answered after the healing: each counter,
     /// one in every shard that has none, each room, and a job if there were any.
     pub(crate) fn closing_calls(&self, shards: u16) -> Vec<(usize, Request)> {
-        let (mut counters, mut rooms, mut has_jobs) = (BTreeSet::new(), BTreeSet::new(), false);
+        let mut counters = BTreeSet::new();
+        let mut rooms = BTreeSet::new();
+        let mut has_jobs = false;
         for &Operation { key, ref request, .. } in &self.operations {
             match request {
                 Request::Add { .. } | Request::Get => _ = counters.insert(key),
@@ -122,7 +126,8 @@ impl Topology {
     }
 
     pub(crate) fn round_trip(&self, one: usize, other: usize) -> Duration {
-        let (one, other) = (self.site(one), self.site(other));
+        let one = self.site(one);
+        let other = self.site(other);
         let regions = self.region_round_trip.filter(|_| one.region != other.region);
         let is_apart = one.zone != other.zone || one.region != other.region;
         regions.or(self.zone_round_trip.filter(|_| is_apart)).unwrap_or(self.round_trip).0

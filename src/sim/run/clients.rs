@@ -60,7 +60,8 @@ impl Errand {
 impl<'a> Clients<'a> {
     pub(super) fn new(plan: &'a Plan, simulation: &'a Simulation) -> Self {
         let (waiting, in_flight, answers, calls, owed) = Default::default();
-        let (planned, next_id) = (&plan.operations[..], plan.operations.len() as u64);
+        let planned = &plan.operations[..];
+        let next_id = plan.operations.len() as u64;
         Self { simulation, planned, waiting, in_flight, answers, calls, next_id, owed }
     }
 
@@ -94,7 +95,9 @@ impl<'a> Clients<'a> {
             let via = nodes.get(via % nodes.len().max(1)).copied();
             let via = via.unwrap_or(errand.operation.via % world.hosts.len());
             self.attempt(world, via, errand.operation.clone());
-            let (began, ended, answer) = (now, now, Answer::Unknown);
+            let began = now;
+            let ended = now;
+            let answer = Answer::Unknown;
             let call = Call { operation: id, via, key, request, began, ended, answer };
             self.in_flight.insert(id, (call, errand));
         }
@@ -131,7 +134,8 @@ impl<'a> Clients<'a> {
     }
 
     fn attempt(&self, world: &World, via: usize, operation: Operation) {
-        let (Operation { id, key, request, .. }, host) = (operation, &world.hosts[via]);
+        let Operation { id, key, request, .. } = operation;
+        let host = &world.hosts[via];
         let receipt = Receipt { id, answer: Answer::Unknown, answers: self.answers.clone() };
         if !host.is_running() {
             return receipt.close(Answer::Refused);

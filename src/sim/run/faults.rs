@@ -247,7 +247,8 @@ impl Faults {
             }
         }
         for (node, host) in world.hosts.iter_mut().enumerate() {
-            let (mut skew, mut sync) = (0, SYNC_LATENCY);
+            let mut skew = 0;
+            let mut sync = SYNC_LATENCY;
             let mut read = Duration::ZERO;
             let mut is_hung = false;
             (host.paused, host.drift) = (false, 0.0);

@@ -135,7 +135,8 @@ fn allowing_for_snapshots(scenario: &Scenario, plan: &Plan) -> Scenario {
 }
 
 fn world(simulation: &Simulation, scenario: &Scenario, seed: u64, witness: Witness) -> World {
-    let (spec, describe) = (&scenario.spec, simulation.describe.clone());
+    let spec = &scenario.spec;
+    let describe = simulation.describe.clone();
     let application = move |config| describe(specimen::describe(Node::builder(config), &witness));
     let mut world = World::new(seed, spec.cluster.clone(), spec.settings.clone(), application);
     let hooks = simulation.on_start.clone();
@@ -212,7 +213,8 @@ impl Run<'_> {
         let results = Rc::new(RefCell::new(Vec::new()));
         for &number in nodes {
             let Some(host) = self.world.hosts.get(number) else { continue };
-            let (results, work) = (results.clone(), work.clone());
+            let results = results.clone();
+            let work = work.clone();
             host.spawn(async move |node| {
                 let result = work(node).await;
                 results.borrow_mut().push((number, result));
@@ -267,7 +269,8 @@ impl Run<'_> {
     fn invariant(&mut self, check: &Hook<()>) -> Verdict {
         let deadline = self.now() + self.scenario.spec.expect.recovery.0;
         loop {
-            let (check, running) = (check.clone(), self.world.running());
+            let check = check.clone();
+            let running = self.world.running();
             let limit = deadline.saturating_sub(self.now()) + OVERTIME;
             let first = &running[..running.len().min(1)];
             let outcome = self.ask(first, limit, async move |node| check(node, ()).await).pop();

@@ -49,7 +49,8 @@ impl Witness {
 }
 
 pub(super) fn describe(node: Builder, witness: &Witness) -> Builder {
-    let (protocol, witness) = (Protocol::new("sim.room").message::<Play>("play"), witness.clone());
+    let protocol = Protocol::new("sim.room").message::<Play>("play");
+    let witness = witness.clone();
     let rooms = ShardedSpec::new(protocol, move |it| Room {
         key: it.key().parse().expect("rooms are numbered"),
         activation: witness.activations.fetch_add(1, Relaxed),

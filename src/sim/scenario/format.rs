@@ -214,7 +214,8 @@ pub(crate) struct Random {
 
 impl Default for Random {
     fn default() -> Self {
-        let (every, longest) = (Span(Duration::from_secs(2)), Span(Duration::from_secs(5)));
+        let every = Span(Duration::from_secs(2));
+        let longest = Span(Duration::from_secs(5));
         Self { every, longest, kinds: FaultKind::ALL.into() }
     }
 }

@@ -27,7 +27,9 @@ pub(super) struct Mistake {
 type Checked = Result<(), Mistake>;
 
 fn require(holds: bool, path: &str, problem: &str, suggestion: &str) -> Checked {
-    let (path, problem, suggestion) = (path.into(), problem.into(), suggestion.into());
+    let path = path.into();
+    let problem = problem.into();
+    let suggestion = suggestion.into();
     holds.then_some(()).ok_or(Mistake { path, problem, suggestion })
 }
 
@@ -60,8 +62,8 @@ pub(super) fn spec(spec: &Spec, own: &[&str]) -> Checked {
         ("zone", cluster.zone_round_trip, cluster.zones.max(cluster.regions) > 1, "set `zones`"),
         ("region", cluster.region_round_trip, cluster.regions > 1, "set `regions`"),
     ] {
-        let (path, problem) =
-            (format!("cluster.{key}_round_trip"), format!("there is no second {key}"));
+        let path = format!("cluster.{key}_round_trip");
+        let problem = format!("there is no second {key}");
         require(span.is_none() || is_spread, &path, &problem, fix)?;
     }
     let default = Config::default();
@@ -122,7 +124,8 @@ pub(super) fn spec(spec: &Spec, own: &[&str]) -> Checked {
 }
 
 fn workload(it: &Workload, spec: &Spec, own: &[&str], path: impl Fn(&str) -> String) -> Checked {
-    let (kind, of_parts) = (&*it.kind, parts::ALL.map(|part| part.workloads).concat());
+    let kind = &*it.kind;
+    let of_parts = parts::ALL.map(|part| part.workloads).concat();
     one_of(&path("kind"), "workload", kind, &[&WORKLOADS, &*of_parts, own].concat())?;
     // Plans and checkers know these by name, so the application's would never run.
     let is_hidden = WORKLOADS.contains(&kind) && own.contains(&kind);
@@ -148,7 +151,8 @@ fn workload(it: &Workload, spec: &Spec, own: &[&str], path: impl Fn(&str) -> Str
     let has_peak = it.shape == Shape::Steady || it.peak.is_some();
     require(has_peak, &path("shape"), "this shape needs a `peak`", "add its highest rate")?;
     it.peak.map_or(Ok(()), |peak| within(&path("peak"), peak, it.rate..=1e6))?;
-    let (from, end) = (it.from.unwrap_or_default().0, spec.duration.0);
+    let from = it.from.unwrap_or_default().0;
+    let end = spec.duration.0;
     within(&path("from"), from, Duration::ZERO..=end - MILLI)?;
     it.until.map_or(Ok(()), |until| within(&path("until"), until.0, from + MILLI..=end))?;
     it.period.map_or(Ok(()), |period| within(&path("period"), period.0, MILLI..=DURATION_MAX))
@@ -206,7 +210,8 @@ fn fault(it: &FaultSpec, spec: &Spec, path: impl Fn(&str) -> String) -> Checked 
     ] {
         all.sort_unstable();
         all.dedup();
-        let (problem, fix) = (format!("there are no {key}s"), format!("set `{key}s` in [cluster]"));
+        let problem = format!("there are no {key}s");
+        let fix = format!("set `{key}s` in [cluster]");
         require(it.kind != kind || !all.is_empty(), &path("kind"), &problem, &fix)?;
         given.iter().try_for_each(|given| one_of(&path(key), key, given, &all))?;
     }

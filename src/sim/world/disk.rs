@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// About what a sync takes on a solid-state disk.
-pub(in crate::sim) const SYNC_LATENCY: Duration = Duration::from_millis(1);
+pub(crate) const SYNC_LATENCY: Duration = Duration::from_millis(1);
 
 const FOLDER: &str = "simulated";
 

@@ -22,7 +22,7 @@ use super::{
 use crate::env::{AgreedTime, Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain};
 
 /// The wall clock's reading when a simulation starts: 1 January 2030.
-pub(in crate::sim) const EPOCH: Duration = Duration::from_secs(1_893_456_000);
+pub(crate) const EPOCH: Duration = Duration::from_secs(1_893_456_000);
 
 pub(super) struct SimEnv {
     machine: usize,
@@ -105,7 +105,8 @@ impl Env for SimEnv {
             return Ok(vec![address]);
         }
         let listed = host_and_port.rsplit_once(':').and_then(|(name, port)| {
-            let (network, port) = (self.network.lock(), port.parse().ok()?);
+            let network = self.network.lock();
+            let port = port.parse().ok()?;
             let machines = network.names.get(&(self.machine, name.to_owned()))?;
             Some(machines.iter().map(|&machine| address_of((machine, port))).collect())
         });

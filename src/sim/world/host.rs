@@ -20,16 +20,16 @@ use crate::{
     node::{Builder, Error, Node},
 };
 
-pub(in crate::sim) struct Host {
-    pub(in crate::sim) disk: SimDisk,
+pub(crate) struct Host {
+    pub(crate) disk: SimDisk,
     /// Nothing of the process runs, but its clocks do, and its sockets take data.
-    pub(in crate::sim) paused: bool,
+    pub(crate) paused: bool,
     /// The share by which its clocks run fast.
-    pub(in crate::sim) drift: f64,
+    pub(crate) drift: f64,
     /// How the last process ended, if it did so by itself.
-    pub(in crate::sim) outcome: Option<Result<(), Error>>,
+    pub(crate) outcome: Option<Result<(), Error>>,
     /// Counts its processes.
-    pub(in crate::sim) starts: u64,
+    pub(crate) starts: u64,
     number: usize,
     network: Network,
     skew_millis: Arc<AtomicI64>,
@@ -54,7 +54,11 @@ struct Shared {
 impl Host {
     pub(super) fn new(number: usize, network: Network) -> Self {
         let (disk, skew_millis) = Default::default();
-        let (paused, drift, outcome, starts, process) = (false, 0.0, None, 0, None);
+        let paused = false;
+        let drift = 0.0;
+        let outcome = None;
+        let starts = 0;
+        let process = None;
         Self { disk, paused, drift, outcome, starts, number, network, skew_millis, process }
     }
 
@@ -75,7 +79,8 @@ impl Host {
             let _clock = runtime.enter();
             SimEnv::new(self.number, self.network.clone(), seed, now, self.skew_millis.clone())
         };
-        let (shared, disk) = (Rc::<RefCell<Shared>>::default(), self.disk.clone());
+        let shared = Rc::<RefCell<Shared>>::default();
+        let disk = self.disk.clone();
         let (tasks, owed, slept) = Default::default();
         let process = Process { runtime, tasks, shared: shared.clone(), owed, slept };
         process.spawn(async move {
@@ -99,40 +104,40 @@ impl Host {
     }
 
     /// Whether there is a process, even if its node is still starting.
-    pub(in crate::sim) fn is_alive(&self) -> bool {
+    pub(crate) fn is_alive(&self) -> bool {
         self.process.is_some()
     }
 
-    pub(in crate::sim) fn is_running(&self) -> bool {
+    pub(crate) fn is_running(&self) -> bool {
         self.process.as_ref().is_some_and(|it| it.shared.borrow().node.is_some())
     }
 
-    pub(in crate::sim) fn set_skew(&self, millis: i64) {
+    pub(crate) fn set_skew(&self, millis: i64) {
         self.skew_millis.store(millis, Relaxed);
     }
 
     /// Starts `work` in the process, or drops it if the node is not running.
-    pub(in crate::sim) fn spawn(&self, work: impl AsyncFnOnce(Node) + 'static) {
+    pub(crate) fn spawn(&self, work: impl AsyncFnOnce(Node) + 'static) {
         if let Some((process, node)) = self.node() {
             process.spawn(async move { work(node).await });
         }
     }
 
     /// Looks at a running node, in no time.
-    pub(in crate::sim) fn peek<T>(&self, look: impl FnOnce(&Node) -> T) -> Option<T> {
+    pub(crate) fn peek<T>(&self, look: impl FnOnce(&Node) -> T) -> Option<T> {
         let (process, node) = self.node()?;
         let _clock = process.runtime.enter();
         Some(look(&node))
     }
 
     /// The process dies, with some of what it had not synced. Its peers' connections are closed.
-    pub(in crate::sim) fn crash(&mut self) {
+    pub(crate) fn crash(&mut self) {
         self.kill();
         self.disk.crash();
     }
 
     /// The machine says nothing more, and all that it had not synced is lost.
-    pub(in crate::sim) fn lose_power(&mut self) {
+    pub(crate) fn lose_power(&mut self) {
         self.network.lock().set_powered(self.number, false);
         self.kill();
         self.disk.lose_unsynced();

@@ -20,7 +20,7 @@ use futures_util::future::LocalBoxFuture;
 
 pub use self::disk::FolderCopy;
 pub(crate) use self::disk::SimDisk;
-pub(super) use self::{
+pub(crate) use self::{
     disk::SYNC_LATENCY,
     env::EPOCH,
     host::Host,
@@ -38,14 +38,14 @@ const STEP_MIN: Duration = Duration::from_millis(1);
 const STEP_MAX: Duration = Duration::from_millis(5);
 
 /// Runs at every start of a node, before it takes work.
-pub(super) type OnStart = Rc<dyn Fn(Node) -> LocalBoxFuture<'static, Result<(), String>>>;
+pub(crate) type OnStart = Rc<dyn Fn(Node) -> LocalBoxFuture<'static, Result<(), String>>>;
 
-pub(super) struct World {
-    pub(super) now: Duration,
-    pub(super) rng: fastrand::Rng,
-    pub(super) network: Network,
-    pub(super) hosts: Vec<Host>,
-    pub(super) on_start: Option<OnStart>,
+pub(crate) struct World {
+    pub(crate) now: Duration,
+    pub(crate) rng: fastrand::Rng,
+    pub(crate) network: Network,
+    pub(crate) hosts: Vec<Host>,
+    pub(crate) on_start: Option<OnStart>,
     step: Duration,
     topology: Topology,
     settings: Config,
@@ -54,7 +54,7 @@ pub(super) struct World {
 
 impl World {
     /// No machine exists yet. The first `topology.nodes` will be everyone's seeds.
-    pub(super) fn new(
+    pub(crate) fn new(
         seed: u64,
         topology: Topology,
         settings: Config,
@@ -78,7 +78,7 @@ impl World {
     }
 
     /// Adds a machine, and starts its node.
-    pub(super) fn add(&mut self) -> usize {
+    pub(crate) fn add(&mut self) -> usize {
         let node = self.hosts.len();
         let latencies = (0..=node).map(|other| self.topology.round_trip(node, other) / 2);
         self.network.lock().add_machine(latencies.collect());
@@ -88,8 +88,9 @@ impl World {
     }
 
     /// Starts a node again. If its process still runs, that is killed, and its writes are kept.
-    pub(super) fn start(&mut self, node: usize) {
-        let (mut config, site) = (self.settings.clone(), self.topology.site(node));
+    pub(crate) fn start(&mut self, node: usize) {
+        let mut config = self.settings.clone();
+        let site = self.topology.site(node);
         config.cluster.seeds = (0..self.topology.nodes).map(|it| address(it).to_string()).collect();
         config.cluster.bootstrap_expect = self.topology.nodes;
         (config.node.name, config.node.listen) = (site.name, address(node));
@@ -98,7 +99,7 @@ impl World {
         self.hosts[node].start(builder, self.on_start.clone(), self.rng.u64(..), self.now);
     }
 
-    pub(super) fn step(&mut self) {
+    pub(crate) fn step(&mut self) {
         self.network.lock().deliver_until(self.now);
         for host in &mut self.hosts {
             let is_paused = host.paused;
@@ -110,7 +111,7 @@ impl World {
     }
 
     /// The nodes that have started, and not ended.
-    pub(super) fn running(&self) -> Vec<usize> {
+    pub(crate) fn running(&self) -> Vec<usize> {
         (0..self.hosts.len()).filter(|&node| self.hosts[node].is_running()).collect()
     }
 }

@@ -34,7 +34,7 @@ const DATAGRAM_BYTES_MAX: usize = 1280 - 48;
 pub(super) type Port = (usize, u16);
 
 /// Where a machine's node listens.
-pub(in crate::sim) fn address(machine: usize) -> SocketAddr {
+pub(crate) fn address(machine: usize) -> SocketAddr {
     address_of((machine, PORT))
 }
 
@@ -44,25 +44,25 @@ pub(super) fn address_of((machine, port): Port) -> SocketAddr {
 
 /// What is wrong with a link, in one direction.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub(in crate::sim) struct Trouble {
+pub(crate) struct Trouble {
     /// The share of packets; 1 for a cut.
-    pub(in crate::sim) loss: f64,
-    pub(in crate::sim) delay: Duration,
+    pub(crate) loss: f64,
+    pub(crate) delay: Duration,
     /// Each packet is held for a random time up to this.
-    pub(in crate::sim) reorder: Duration,
+    pub(crate) reorder: Duration,
 }
 
 #[derive(Clone)]
-pub(in crate::sim) struct Network(Arc<Mutex<State>>);
+pub(crate) struct Network(Arc<Mutex<State>>);
 
-pub(in crate::sim) struct State {
-    pub(in crate::sim) troubles: BTreeMap<Link, Trouble>,
+pub(crate) struct State {
+    pub(crate) troubles: BTreeMap<Link, Trouble>,
     /// Of every packet that was sent: when, from where, to where, and its bytes.
-    pub(in crate::sim) trace: Xxh3Default,
-    pub(in crate::sim) datagram_bytes: u64,
-    pub(in crate::sim) stream_bytes: u64,
+    pub(crate) trace: Xxh3Default,
+    pub(crate) datagram_bytes: u64,
+    pub(crate) stream_bytes: u64,
     /// The machines that a name lists, by the machine that asks and the name.
-    pub(in crate::sim) names: BTreeMap<(usize, String), Vec<usize>>,
+    pub(crate) names: BTreeMap<(usize, String), Vec<usize>>,
     pub(super) now: Duration,
     pub(super) machines: Vec<Machine>,
     pub(super) pipes: BTreeMap<PipeId, Pipe>,
@@ -129,7 +129,7 @@ impl Network {
         })))
     }
 
-    pub(in crate::sim) fn lock(&self) -> MutexGuard<'_, State> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
         self.0.lock()
     }
 }
@@ -177,7 +177,8 @@ impl State {
         if !self.machines[from.0].muted && bytes.len() <= DATAGRAM_BYTES_MAX {
             self.record(from.0, to.0, bytes);
             self.datagram_bytes += bytes.len() as u64;
-            let (due, bytes) = (self.arrival(from.0, to.0), Bytes::copy_from_slice(bytes));
+            let due = self.arrival(from.0, to.0);
+            let bytes = Bytes::copy_from_slice(bytes);
             self.schedule(due, Event::Datagram { from, to, bytes });
         }
     }
@@ -193,7 +194,7 @@ impl State {
         self.trace.update(bytes);
     }
 
-    pub(in crate::sim) fn set_latency(&mut self, one: usize, other: usize, latency: Duration) {
+    pub(crate) fn set_latency(&mut self, one: usize, other: usize, latency: Duration) {
         self.machines[one.max(other)].latencies[one.min(other)] = latency;
     }
 

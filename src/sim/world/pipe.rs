@@ -78,7 +78,8 @@ impl State {
 
     pub(super) fn send(&mut self, id: PipeId, segment: Segment) {
         let &mut Pipe { from, to, .. } = self.pipe(id);
-        let (sender, is_data) = (&self.machines[from], matches!(segment, Segment::Data(_)));
+        let sender = &self.machines[from];
+        let is_data = matches!(segment, Segment::Data(_));
         // The system closes a killed process's connections, unless it has no power either.
         if !sender.powered || sender.muted && is_data {
             return;
@@ -86,7 +87,8 @@ impl State {
         let bytes = if let Segment::Data(bytes) = &segment { &bytes[..] } else { &[] };
         self.record(from, to, bytes);
         self.stream_bytes += bytes.len() as u64;
-        let (due, pipe) = (self.arrival(from, to), self.pipe(id));
+        let due = self.arrival(from, to);
+        let pipe = self.pipe(id);
         pipe.unread_bytes += bytes.len();
         pipe.unsent.push_back((due, segment));
         if !std::mem::replace(&mut pipe.is_scheduled, true) {
@@ -113,13 +115,15 @@ impl State {
         let now = self.now;
         let Some(&Pipe { from, to, .. }) = self.pipes.get(&id) else { return };
         while let Some((due, segment)) = self.pipe(id).unsent.front() {
-            let (due, is_first) = (*due, matches!(segment, Segment::Open(_) | Segment::Opened));
+            let due = *due;
+            let is_first = matches!(segment, Segment::Open(_) | Segment::Opened);
             if due > now {
                 return self.schedule(due, Event::Segment(id));
             }
             if self.loses(from, to) {
                 let least = RETRANSMIT_MIN + self.latency(from, to) * 2;
-                let (wait, pipe) = (if is_first { RETRANSMIT_OPEN } else { least }, self.pipe(id));
+                let wait = if is_first { RETRANSMIT_OPEN } else { least };
+                let pipe = self.pipe(id);
                 let wait = (wait * (1 << pipe.losses.min(10))).min(RETRANSMIT_MAX);
                 pipe.losses += 1;
                 return self.schedule(now + wait, Event::Segment(id));

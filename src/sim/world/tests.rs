@@ -16,7 +16,8 @@ use crate::{
 };
 
 fn pass(network: &Network, span: Duration) {
-    let (mut network, steps) = (network.lock(), span.as_millis());
+    let mut network = network.lock();
+    let steps = span.as_millis();
     for _ in 0..steps {
         let next = network.now + millis(1);
         network.deliver_until(next);
@@ -88,7 +89,8 @@ fn a_machine_without_power_is_silent_and_resets_its_connections_when_it_is_back(
 
 #[test]
 fn a_pause_freezes_every_task_and_clocks_jump_drift_and_skew() {
-    let (mut cluster, ticks) = (Cluster::new(1, 1, Node::builder), Probe::new());
+    let mut cluster = Cluster::new(1, 1, Node::builder);
+    let ticks = Probe::new();
     let recorder = ticks.clone();
     cluster.on(0, async |node| {
         let env = node.actors().env().clone();

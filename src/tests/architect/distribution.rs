@@ -37,7 +37,8 @@ fn with_skewed_keys_the_busiest_node_ends_within_1_25_times_the_mean_and_moves_s
             .filter(|it| it.outcome != Outcome::Rejected)
             .count()
     };
-    let (made, after) = (moves(&mut cluster), excess(&mut cluster, &work, 60));
+    let made = moves(&mut cluster);
+    let after = excess(&mut cluster, &work, 60);
     println!("the busiest node had {before:.2} times the mean, and after {made} moves {after:.2}");
     assert!(before > 1.6 && after <= 1.25 && moves(&mut cluster) == made, "{}", cluster.story());
 }
@@ -62,8 +63,10 @@ fn wedged_node_the_stall_is_reported_and_its_shards_move_and_come_back() {
         cluster.on(node, async |node| node.shards().serving(ShardId::CONTROL).is_some())
     });
     // The hardest case: it is the node whose architect decides.
-    let (wedged, began) = (control.unwrap(), cluster.now());
-    let (keys, other) = (cluster.keys_on(wedged), (wedged + 1) % 3);
+    let wedged = control.unwrap();
+    let began = cluster.now();
+    let keys = cluster.keys_on(wedged);
+    let other = (wedged + 1) % 3;
     let ask_all = |cluster: &mut Cluster, cost, keys: &[String]| {
         let keys = keys.to_vec();
         cluster.on(other, async move |node| {
@@ -123,11 +126,13 @@ fn a_node_that_reads_a_shard_much_gets_a_replica_for_as_long_as_it_does() {
                 (20, secs(5));
             builder.entity(Durable::<Price>::named("price").command::<Add>("add"))
         });
-    let (shard, leader) = (cluster.shard_of("tea"), cluster.leader_of("tea"));
+    let shard = cluster.shard_of("tea");
+    let leader = cluster.leader_of("tea");
     let voters = cluster.status(0).shards[shard.index()].replicas.clone();
     let reader = (0..4).find(|&node| !voters.contains(&name(node))).unwrap();
     let read = async |node: Node| {
-        let (sent, price) = (Instant::now(), node.sharded::<Durable<Price>>("tea").nearby(secs(1)));
+        let sent = Instant::now();
+        let price = node.sharded::<Durable<Price>>("tea").nearby(secs(1));
         assert_eq!(price.ask(Add(0)).await.unwrap(), 3);
         sent.elapsed()
     };

@@ -64,7 +64,8 @@ fn theatre(
     topology: Topology,
     build: impl Fn(Builder) -> Builder + 'static,
 ) -> (Cluster, Work) {
-    let (work, nodes) = (Work::default(), topology.nodes);
+    let work = Work::default();
+    let nodes = topology.nodes;
     let shared = work.clone();
     let application = move |mut config: Config| {
         config.cluster.shards = 12;
@@ -118,12 +119,16 @@ impl Cluster {
     /// Makes calls at random moments, whether or not earlier ones have ended, for as long as the
     /// result is kept. Each gets a random number from 0 to 1.
     fn load(&mut self, from: usize, rate: f64, call: impl AsyncFn(Node, f64) + 'static) -> Arc<()> {
-        let (kept, call, mut random) = (Arc::new(()), std::rc::Rc::new(call), self.rng().fork());
+        let kept = Arc::new(());
+        let call = std::rc::Rc::new(call);
+        let mut random = self.rng().fork();
         let wanted = Arc::downgrade(&kept);
         self.spawn(from, async move |node| {
             let mut due = Instant::now();
             while wanted.strong_count() > 0 {
-                let (node, call, drawn) = (node.clone(), call.clone(), random.f64());
+                let node = node.clone();
+                let call = call.clone();
+                let drawn = random.f64();
                 tokio::task::spawn_local(async move { call(node, drawn).await });
                 due += Duration::from_secs_f64(-(1.0 - random.f64()).ln() / rate);
                 tokio::time::sleep_until(due).await;

@@ -80,7 +80,8 @@ fn a_tenfold_surge_is_under_the_goal_within_five_seconds_and_the_workers_go_afte
     };
     let _usual = load(&mut cluster, 30.0);
     cluster.run_for(secs(10));
-    let (usual, surge) = (cluster.pool(0).workers, load(&mut cluster, 270.0));
+    let usual = cluster.pool(0).workers;
+    let surge = load(&mut cluster, 270.0);
     cluster.run_for(secs(4));
     for _ in 0..6 {
         times.lock().clear();

@@ -73,7 +73,8 @@ fn compression_saves_the_memory_on_json_that_its_sample_predicts() {
         cluster.crash(leader);
         cluster.on((leader + 1) % 3, async move |node| {
             for (key, expected) in values.into_iter().zip(versions).enumerate() {
-                let (cache, key) = (node.cache(), key.to_string());
+                let cache = node.cache();
+                let key = key.to_string();
                 let read = [cache.get(&key).await.unwrap(), cache.get_near(&key).await.unwrap()];
                 let current = match cache.compare_and_set(&key, None, "", None).await {
                     Err(Error::Conflict { current }) => current,
@@ -111,7 +112,8 @@ fn writes_are_compressed_while_it_is_on_and_noise_is_tried_once() {
 fn memory_is_given_back_on_demand_least_recently_used_first() {
     let mut cluster = small(3, |_| {});
     store(&mut cluster, &vec![vec![0; 10_000]; 400]);
-    let (before, leader) = (held(&mut cluster), cluster.leader_of("0"));
+    let before = held(&mut cluster);
+    let leader = cluster.leader_of("0");
     cluster.on(leader, async move |node| {
         let cache = node.cache();
         cache.get("0").await.unwrap().unwrap();

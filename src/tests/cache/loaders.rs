@@ -67,7 +67,8 @@ fn stored(cluster: &mut Cluster, node: usize) -> Option<Bytes> {
 
 #[test]
 fn a_thousand_concurrent_misses_on_three_nodes_call_the_loader_once() {
-    let (mut cluster, source) = (small(1, |_| {}), Source::default());
+    let mut cluster = small(1, |_| {});
+    let source = Source::default();
     // The longest is three times as long as a claim lasts without renewal.
     for takes in [0, 30, 6000].map(millis) {
         let began = cluster.now();
@@ -131,7 +132,8 @@ fn a_load_that_stores_nothing_is_shared_by_all_who_waited_and_then_forgotten() {
 #[test]
 fn another_node_loads_when_the_loading_node_dies() {
     for leads_the_key in [false, true] {
-        let (mut cluster, source) = (small(3, |_| {}), Source::default());
+        let mut cluster = small(3, |_| {});
+        let source = Source::default();
         let doomed = (cluster.leader_of("k") + usize::from(!leads_the_key)) % 3;
         source.spawn(&mut cluster, (doomed, 10), secs(5), OLD);
         cluster.run_for(millis(100));
@@ -150,8 +152,10 @@ fn another_node_loads_when_the_loading_node_dies() {
 #[test]
 fn another_caller_loads_at_once_when_the_loading_one_gives_up() {
     for node in [0, 1] {
-        let (mut cluster, source) = (small(4, |_| {}), Source::default());
-        let (impatient, began) = (source.clone(), cluster.now());
+        let mut cluster = small(4, |_| {});
+        let source = Source::default();
+        let impatient = source.clone();
+        let began = cluster.now();
         cluster.spawn(0, async move |node| {
             timeout(millis(200), impatient.read(&node, secs(5), OLD)).await.unwrap_err()
         });
@@ -165,7 +169,8 @@ fn another_caller_loads_at_once_when_the_loading_one_gives_up() {
 
 #[test]
 fn a_load_does_not_overwrite_a_newer_write() {
-    let (mut cluster, source) = (small(5, |_| {}), Source::default());
+    let mut cluster = small(5, |_| {});
+    let source = Source::default();
     let loading = source.spawn(&mut cluster, (0, 3), secs(1), OLD);
     cluster.run_for(millis(100));
     let waiting = source.spawn(&mut cluster, (1, 3), secs(1), OLD);
@@ -178,7 +183,8 @@ fn a_load_does_not_overwrite_a_newer_write() {
 #[test]
 fn a_load_that_fails_after_a_write_fails_only_its_own_caller() {
     for writer in [0, 1] {
-        let (mut cluster, source) = (small(9, |_| {}), Source::default());
+        let mut cluster = small(9, |_| {});
+        let source = Source::default();
         let failing = source.spawn(&mut cluster, (0, 1), secs(1), || Err("down".into()));
         cluster.run_for(millis(100));
         let early = source.spawn(&mut cluster, (0, 3), secs(1), OLD);
@@ -193,8 +199,8 @@ fn a_load_that_fails_after_a_write_fails_only_its_own_caller() {
 
 #[test]
 fn a_loading_caller_that_is_no_longer_polled_does_not_hide_a_value() {
-    let (mut cluster, source) =
-        (small(10, |cache| cache.load_timeout = secs(1)), Source::default());
+    let mut cluster = small(10, |cache| cache.load_timeout = secs(1));
+    let source = Source::default();
     let answer = cluster.on(0, async move |node| {
         let mut neglected = Box::pin(source.read(&node, secs(5), OLD));
         timeout(millis(100), &mut neglected).await.unwrap_err();
@@ -212,9 +218,11 @@ fn a_load_does_not_undo_a_delete_not_even_across_a_move_or_a_failover() {
         |cluster, leader| cluster.crash(leader),
     ];
     for fault in faults {
-        let (mut cluster, source) = (small(6, |_| {}), Source::default());
+        let mut cluster = small(6, |_| {});
+        let source = Source::default();
         let leader = cluster.leader_of("k");
-        let (loader, other) = ((leader + 1) % 3, (leader + 2) % 3);
+        let loader = (leader + 1) % 3;
+        let other = (leader + 2) % 3;
         let loading = source.spawn(&mut cluster, (loader, 1), secs(4), OLD);
         cluster.run_for(millis(100));
         cluster.on(other, async |node| node.cache().delete("k").await.unwrap());
@@ -232,7 +240,8 @@ fn a_load_does_not_undo_a_delete_not_even_across_a_move_or_a_failover() {
 #[test]
 fn a_caller_who_comes_after_a_delete_does_not_get_what_was_loaded_before_it() {
     for deleter in [0, 1] {
-        let (mut cluster, source) = (small(7, |_| {}), Source::default());
+        let mut cluster = small(7, |_| {});
+        let source = Source::default();
         let early = source.spawn(&mut cluster, (0, 5), secs(1), OLD);
         cluster.run_for(millis(100));
         cluster.on(deleter, async |node| node.cache().delete("k").await.unwrap());
@@ -246,7 +255,8 @@ fn a_caller_who_comes_after_a_delete_does_not_get_what_was_loaded_before_it() {
 
 #[test]
 fn a_node_that_reaches_no_shard_calls_no_loader() {
-    let (mut cluster, source) = (small(8, |_| {}), Source::default());
+    let mut cluster = small(8, |_| {});
+    let source = Source::default();
     cluster.isolate(0);
     cluster.run_for(secs(2));
     let task = source.spawn(&mut cluster, (0, 10), millis(0), OLD);

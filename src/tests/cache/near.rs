@@ -32,7 +32,8 @@ fn zipf_reads(cluster: &mut Cluster, reads: usize) -> (f64, f64) {
     };
     let keys: Vec<_> = (0..reads).map(|_| draw()).collect();
     cluster.on(0, async move |node| {
-        let (cache, before) = (node.cache(), node.cache().near_status());
+        let cache = node.cache();
+        let before = node.cache().near_status();
         for keys in keys.chunks(20) {
             let read = async |key: &String| {
                 assert_eq!(cache.get_near(key).await.unwrap().unwrap().value, *key);
@@ -101,7 +102,8 @@ fn a_lost_invalidation_is_stale_no_longer_than_the_bound() {
     let reader = (leader + 1) % 3;
     set(&mut cluster, leader, "old");
     let watching = cluster.spawn(reader, async |node| {
-        let (began, mut last_stale) = (Instant::now(), Duration::ZERO);
+        let began = Instant::now();
+        let mut last_stale = Duration::ZERO;
         loop {
             let asked = began.elapsed();
             match node.cache().get_near("k").await.unwrap().unwrap().value == "old" {
@@ -177,7 +179,8 @@ fn a_caller_who_stops_polling_holds_up_others_only_for_a_while() {
 fn a_copy_goes_with_its_expiry_its_eviction_and_its_shards_leader() {
     let mut cluster = small(6, |cache| cache.near_staleness = secs(3600));
     let leader = cluster.leader_of("k");
-    let (reader, successor) = ((leader + 1) % 3, (leader + 2) % 3);
+    let reader = (leader + 1) % 3;
+    let successor = (leader + 2) % 3;
     cluster.on(leader, async |node| node.cache().set("k", "brief", Some(secs(1))).await.unwrap());
     assert!(near(&mut cluster, reader).is_some());
     cluster.run_for(secs(1));
@@ -206,7 +209,8 @@ fn a_setting_that_cannot_work_is_refused_by_name() {
     let mut cluster = small(7, |_| {});
     let leader = cluster.leader_of("k");
     cluster.on(leader, async |node| {
-        let (cache, before) = (node.cache(), node.cache().near_status());
+        let cache = node.cache();
+        let before = node.cache().near_status();
         let led = cache.shard_loads()[0].shard;
         for (refusal, text) in [
             (cache.set_near_capacity(0), "cache.near_capacity must be from 64KiB"),

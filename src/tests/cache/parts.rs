@@ -26,17 +26,20 @@ fn hot(seed: u64) -> (Cluster, usize) {
 fn the_parts_of_a_split_shard_work_side_by_side() {
     let (mut cluster, leader) = hot(1);
     cluster.on(leader, async |node| {
-        let (cache, actors) = (node.cache(), node.actors().status().actors);
+        let cache = node.cache();
+        let actors = node.actors().status().actors;
         let keys: Vec<_> = (0..800).map(|key| key.to_string()).collect();
         for (parts, least, most) in [(1, 395, 410), (2, 195, 230), (4, 95, 125), (1, 395, 410)] {
             cache.set_parts(SHARD, parts).unwrap();
-            let (before, began) = (cache.shard_loads().remove(0), Instant::now());
+            let before = cache.shard_loads().remove(0);
+            let began = Instant::now();
             let writes = join_all(keys.iter().map(|key| cache.set(key, "v", None)));
             let (written, during) = tokio::join!(writes, async {
                 sleep(millis(20)).await;
                 cache.shard_loads().remove(0)
             });
-            let (took, after) = (began.elapsed(), cache.shard_loads().remove(0));
+            let took = began.elapsed();
+            let after = cache.shard_loads().remove(0);
             println!("{parts} parts: {took:?}");
             assert!(written.iter().all(Result::is_ok));
             assert!((millis(least)..millis(most)).contains(&took), "{parts} parts: {took:?}");
@@ -73,9 +76,11 @@ fn under_load(
     writer: usize,
     fault: impl FnOnce(&mut Cluster),
 ) -> Vec<Writes> {
-    let (stop, busy_changes) = (Rc::new(Cell::new(false)), Rc::new(Cell::new(0)));
+    let stop = Rc::new(Cell::new(false));
+    let busy_changes = Rc::new(Cell::new(0));
     for node in 0..3 {
-        let (stop, busy_changes) = (stop.clone(), busy_changes.clone());
+        let stop = stop.clone();
+        let busy_changes = busy_changes.clone();
         cluster.spawn(node, async move |node| {
             for parts in [4, 1, 16, 3, 2, 1].into_iter().cycle().take_while(|_| !stop.get()) {
                 if let Some(load) = node.cache().shard_loads().pop()
@@ -95,7 +100,9 @@ fn under_load(
             let (key, pause, mut sent) = (key.to_string(), millis(5 + key % 5), Vec::new());
             // A key has up to 8 writes under way, and begins the next when the oldest has ended.
             while !stopped.get() {
-                let (cache, key, number) = (node.cache().clone(), key.clone(), sent.len() as u32);
+                let cache = node.cache().clone();
+                let key = key.clone();
+                let number = sent.len() as u32;
                 let mut write =
                     Box::pin(
                         async move { (number, cache.set(&key, number.to_string(), None).await) },
@@ -111,7 +118,8 @@ fn under_load(
             let writes: Writes = join_all(sent).await.into_iter().map(Result::unwrap).collect();
             let acknowledged = writes.iter().filter_map(|(_, it)| it.as_ref().ok());
             assert!(acknowledged.is_sorted_by(|a, b| a < b), "key {key} was reordered");
-            let (found, (number, last)) = (node.cache().get(&key).await, writes.last().unwrap());
+            let found = node.cache().get(&key).await;
+            let (number, last) = writes.last().unwrap();
             let found = found.unwrap().unwrap();
             assert_eq!(
                 (found.value, found.version),
@@ -150,7 +158,8 @@ fn no_write_is_lost_or_reordered_when_a_shard_moves_between_splits() {
     // Each write rests on the one before, so the loss of any would show as a conflict.
     let chains = cluster.spawn(leader, async move |node| {
         let chain = async |key: u32| {
-            let (key, mut version) = (format!("chain-{key}"), None);
+            let key = format!("chain-{key}");
+            let mut version = None;
             while !stopped.get() {
                 version =
                     Some(node.cache().compare_and_set(&key, version, "v", None).await.unwrap());

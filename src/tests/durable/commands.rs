@@ -30,7 +30,8 @@ fn commands_are_pipelined_and_replies_wait_for_the_commit_in_order() {
     cluster.order(0, "k", Order::Add(0));
     (0..3).for_each(|node| cluster.disk(node).set_sync_latency(millis(100)));
     let replies = cluster.on(0, async |node| {
-        let (start, replies) = (tokio::time::Instant::now(), std::cell::RefCell::new(Vec::new()));
+        let start = tokio::time::Instant::now();
+        let replies = std::cell::RefCell::new(Vec::new());
         // Every other one is a read, which must not tell of a write that may yet be lost.
         let ask = async |n: i64| {
             let order = if n % 2 == 0 { Order::Add(1) } else { Order::Balance };
@@ -97,7 +98,8 @@ fn retries_inside_the_cluster_apply_once_and_in_order() {
         let stopped = stop.clone();
         let writers = cluster.spawn(3, async move |node| {
             let write = async |key: usize| {
-                let (address, mut sent) = (account(&node, &key.to_string()), 0);
+                let address = account(&node, &key.to_string());
+                let mut sent = 0;
                 while !stopped.get() {
                     address.tell(Order::Add(sent + 1)).await.unwrap();
                     address.ask(Order::Add(sent + 2)).await.unwrap().unwrap();
@@ -246,7 +248,8 @@ fn entities_are_listed_in_pages_and_deleted() {
         join_all((0..50).map(|n| account(&node, &format!("{n:02}")).ask(Order::Add(1)))).await;
         account(&node, "07").ask(Order::Add(1)).await.unwrap().unwrap();
         account(&node, "07").ask(Order::Every(secs(1))).await.unwrap().unwrap();
-        let (catalog, mut keys) = (node.entities::<Bank>(), Vec::<String>::new());
+        let catalog = node.entities::<Bank>();
+        let mut keys = Vec::<String>::new();
         assert_eq!([catalog.delete("07").await, catalog.delete("07").await], [Ok(true), Ok(false)]);
         while let page = catalog.list(keys.last().map(String::as_str), 7).await.unwrap()
             && !page.is_empty()

@@ -58,7 +58,8 @@ fn a_feed_resumes_across_a_failover_with_every_event_once_and_in_order() {
 #[test]
 fn events_last_the_retention_and_a_cursor_that_has_missed_some_is_told() {
     let mut cluster = bank_with(2, 1, |accounts| accounts.feed(secs(30)));
-    let (mut slow, mut quick) = (Cursor::default(), Cursor::default());
+    let mut slow = Cursor::default();
+    let mut quick = Cursor::default();
     assert_eq!(read(&mut cluster, &mut slow).unwrap(), []);
     cluster.order(0, "k", Order::Add(1));
     cluster.run_for(secs(29));
@@ -97,7 +98,8 @@ fn steady_traffic_on_a_feed_does_not_stop_keys_from_expiring() {
 
 #[test]
 fn the_cursor_of_another_type_is_refused() {
-    let (mut cluster, mut own) = (bank_with(2, 1, |it| it.feed(secs(30))), Cursor::default());
+    let mut cluster = bank_with(2, 1, |it| it.feed(secs(30)));
+    let mut own = Cursor::default();
     read(&mut cluster, &mut own).unwrap();
     let stored = serde_json::to_string(&own).unwrap().replace("account", "invoice");
     let refusal = read(&mut cluster, &mut serde_json::from_str(&stored).unwrap());

@@ -16,8 +16,8 @@ fn transfers_keep_the_total_through_crashes_and_cuts() {
     let stopped = stop.clone();
     let payers = cluster.spawn(3, async move |node| {
         let pay = async |from: u64| {
-            let (address, mut rng) =
-                (account(&node, &from.to_string()), fastrand::Rng::with_seed(from));
+            let address = account(&node, &from.to_string());
+            let mut rng = fastrand::Rng::with_seed(from);
             address.ask(Order::Add(100)).await.unwrap().unwrap();
             let mut paid = 0;
             while !stopped.get() {

@@ -10,7 +10,8 @@ fn remind(name: &str, seconds: u64, order: Order) -> Order {
 fn a_reminder_wakes_a_passivated_entity_once_on_time_although_its_leader_has_died() {
     let mut cluster = bank(1, 3);
     cluster.order(0, "k", remind("r", 10, Order::Send("witness".into(), Box::new(Order::Add(1)))));
-    let (set, leader) = (cluster.now(), cluster.leader_of("k"));
+    let set = cluster.now();
+    let leader = cluster.leader_of("k");
     cluster.crash(leader);
     cluster.run_for(millis(9800) - (cluster.now() - set));
     assert_eq!(cluster.history("witness"), [0; 0]);

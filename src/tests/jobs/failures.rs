@@ -140,7 +140,8 @@ fn a_long_job_keeps_its_lease_through_a_failover_and_with_all_schedulers_blocked
 fn a_stopping_node_finishes_what_it_can_and_hands_back_the_rest_uncounted() {
     let (mut cluster, log) = idle(7, SHARDS, |spec| spec.stop_timeout(secs(2)));
     cluster.employ(2, &log);
-    let (short, long) = (cluster.enqueue(Chore::Sleep(1000)), cluster.enqueue(Chore::Sleep(5000)));
+    let short = cluster.enqueue(Chore::Sleep(1000));
+    let long = cluster.enqueue(Chore::Sleep(5000));
     cluster.await_run(&log, 2);
     cluster.enqueue(Chore::Sleep(1));
     let began = cluster.now();
@@ -175,7 +176,8 @@ fn a_partition_that_a_newer_release_wrote_is_left_as_it_is_and_the_others_go_on(
     use crate::shard::{Table, Writes};
 
     let (mut cluster, log) = working(10, |spec| spec);
-    let (shard, leader) = (cluster.shard_of("k"), cluster.leader_of("k"));
+    let shard = cluster.shard_of("k");
+    let leader = cluster.leader_of("k");
     cluster.on(leader, async move |node| {
         let mut writes = Writes::default();
         writes.put(Table::Jobs, b"chores\0t", vec![2].into());

@@ -52,7 +52,8 @@ fn a_busy_node_shows_demand_and_hoards_nothing() {
     cluster.await_run(&log, 2);
     cluster.enqueue_many(30, Chore::Sleep(10));
     cluster.run_for(secs(1));
-    let (status, pool) = (cluster.queue_status(), pool_of(&mut cluster, 0));
+    let status = cluster.queue_status();
+    let pool = pool_of(&mut cluster, 0);
     assert_eq!((status.ready, status.running, pool.busy), (30, 2, 2));
     assert!(pool.queued > 0 && status.longest_wait >= secs(1), "{pool:?} {status:?}");
 
@@ -99,7 +100,8 @@ fn an_idle_queue_sends_nothing() {
     with.enqueue_many(12, Chore::Sleep(1));
     with.with_chores(async |it| it.enqueue(&Chore::Fail).after(secs(3600)).await.unwrap());
     with.run_for(secs(2));
-    let (without, with) = (bytes_in_ten_seconds(&mut without), bytes_in_ten_seconds(&mut with));
+    let without = bytes_in_ten_seconds(&mut without);
+    let with = bytes_in_ten_seconds(&mut with);
     println!("{with} bytes with a queue, {without} without");
     // The shards write their clocks until the jobs' request keys have expired.
     assert!(with < without + without / 20, "{with} bytes, and {without} without a queue");
@@ -147,22 +149,24 @@ fn a_backup_keeps_ready_delayed_running_and_dead_jobs() {
     let status = cluster.queue_status();
     assert_eq!([status.ready, status.delayed, status.running, status.dead], [4, 1, 6, 1]);
     let archive = cluster.on(0, async |node| {
-        let (mut backup, mut bytes) = (node.backup().await.unwrap(), Vec::new());
+        let mut backup = node.backup().await.unwrap();
+        let mut bytes = Vec::new();
         while let Some(chunk) = backup.chunk().await.unwrap() {
             bytes.extend(chunk);
         }
         bytes
     });
 
-    let (mut restored, log) = (site(10, 1, hosting(64, |spec| spec)), Log::default());
+    let mut restored = site(10, 1, hosting(64, |spec| spec));
+    let log = Log::default();
     let mut config = Config::default();
     (config.node.name, config.node.listen) = (name(0), crate::sim::world::address(0));
     let contents = crate::shard::archive::verify("file", &archive[..]).unwrap();
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
         let env = crate::sim::Simulated::new(1);
-        let (store, sources) =
-            (restored.disk(0).open(&env), [("file".into(), &contents, &archive[..])]);
+        let store = restored.disk(0).open(&env);
+        let sources = [("file".into(), &contents, &archive[..])];
         crate::node::fill(&*store, &env, &config, sources.into()).await.unwrap();
         store.close().await;
     });

@@ -91,7 +91,8 @@ fn the_largest_jobs_pass_even_when_they_fill_the_shards_log() {
 fn misuse_gets_an_error_that_names_its_cause() {
     let (mut cluster, log) = idle(6, SHARDS, |spec| spec.job_bytes(100).requires("gpu"));
     let errors = cluster.on(1, async move |node| {
-        let (queue, small) = (chores(&node), Chore::Sleep(1));
+        let queue = chores(&node);
+        let small = Chore::Sleep(1);
         log.clone().work(node.clone(), 1).await.unwrap();
         [
             node.queue::<Chore>("chorse").map(drop),

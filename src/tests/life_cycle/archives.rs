@@ -112,12 +112,14 @@ fn terms_rise_again_when_a_restored_cluster_is_restored() {
 type Ring = Rc<[(Cell<u64>, Cell<u64>); SHARDS as usize]>;
 
 async fn pass_on(node: &Node, shard: ShardId, ring: &Ring) {
-    let (out, into) = (&ring[shard.index()], &ring[(shard.index() + ring.len() - 1) % ring.len()]);
+    let out = &ring[shard.index()];
+    let into = &ring[(shard.index() + ring.len() - 1) % ring.len()];
     let number = |n: u64| n.to_be_bytes().to_vec();
     loop {
         tokio::time::sleep(millis(1)).await;
         let Some(lease) = node.shards().serving(shard) else { continue };
-        let (sent, seen) = (out.0.get() + 1, into.0.get());
+        let sent = out.0.get() + 1;
+        let seen = into.0.get();
         let mut writes = put(b"sent", number(sent));
         writes.put(TABLE, b"seen", number(seen).into());
         if !lease.is_on_hold() {
@@ -134,7 +136,8 @@ async fn pass_on(node: &Node, shard: ShardId, ring: &Ring) {
 
 #[test]
 fn a_cut_taken_during_moves_and_crashes_loses_and_invents_no_message() {
-    let (mut cluster, ring) = (small(3, 3), Ring::default());
+    let mut cluster = small(3, 3);
+    let ring = Ring::default();
     let join_ring = |cluster: &mut Cluster, node| {
         let ring = ring.clone();
         cluster.spawn(node, async move |node| {
@@ -267,7 +270,8 @@ fn a_lone_survivor_keeps_writes_that_are_only_in_its_log_and_shuts_out_the_lost(
     let shard = (0..SHARDS)
         .map(ShardId)
         .find(|&shard| cluster.on(1, async move |node| node.shards().serving(shard).is_some()));
-    let (shard, gone) = (shard.unwrap(), Bytes::from("~"));
+    let shard = shard.unwrap();
+    let gone = Bytes::from("~");
     cluster.under_lease(shard, async |lease| lease.commit(put(b"~", "")).await.ok());
     cluster.run_for(millis(300));
     cluster.on(1, async move |node| {
@@ -300,7 +304,8 @@ fn recovery_takes_each_shard_from_its_newest_survivor_and_names_those_with_none(
     let mut cluster = small(9, 5);
     let ledger = Ledger::kept_by(&mut cluster);
     ledger.check(&mut cluster);
-    let (placed, early) = (cluster.status(0).shards, ledger.acknowledged());
+    let placed = cluster.status(0).shards;
+    let early = ledger.acknowledged();
     cluster.run_for(millis(200));
     let behind = number(&placed[0].replicas[0]);
     let ahead = number(&placed[0].replicas[1]);

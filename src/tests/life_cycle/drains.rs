@@ -95,7 +95,8 @@ fn a_dead_node_is_drained_and_is_sent_away_when_it_returns() {
 #[test]
 fn a_cancelled_drain_gives_the_node_its_share_back() {
     let mut cluster = small(4, 4);
-    let (ledger, before) = (Ledger::kept_by(&mut cluster), cluster.status(0).shards);
+    let ledger = Ledger::kept_by(&mut cluster);
+    let before = cluster.status(0).shards;
     let drain = cluster.on(0, async |node| node.drain(&name(2)).await.unwrap());
     let held = drain.status().replicas;
     let waiting = cluster.spawn(0, async |_| drain.finished().await);

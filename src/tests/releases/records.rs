@@ -130,7 +130,8 @@ fn a_first_use_races_with_an_old_node_that_restarts_or_joins() {
             let mut fleet = upgraded(seed, 3);
             let control = |node: Node| node.shards().directory().claim(ShardId::CONTROL).unwrap();
             let caller = fleet.on(0, async move |node| number(&control(node).leader));
-            let (key, old) = (fleet.led_by(caller, "a"), if is_new { 3 } else { (caller + 1) % 3 });
+            let key = fleet.led_by(caller, "a");
+            let old = if is_new { 3 } else { (caller + 1) % 3 };
             fleet.install(old, first);
             match is_new {
                 true => _ = fleet.add(),
@@ -140,7 +141,9 @@ fn a_first_use_races_with_an_old_node_that_restarts_or_joins() {
                 tokio::time::sleep(millis(lead)).await;
                 call(&node, ("coupon", key), "add", 1).await
             };
-            let (added, mut refusal, mut has_led) = (fleet.spawn(caller, work), None, false);
+            let added = fleet.spawn(caller, work);
+            let mut refusal = None;
+            let mut has_led = false;
             for _ in 0..4000 {
                 fleet.world.step();
                 let host = &mut fleet.world.hosts[old];
@@ -149,7 +152,8 @@ fn a_first_use_races_with_an_old_node_that_restarts_or_joins() {
                 has_led |= host.peek(leads) == Some(true);
                 refusal = refusal.or(host.outcome.take());
             }
-            let (added, in_use) = (fleet.join(added), fleet.in_use("entity:coupon"));
+            let added = fleet.join(added);
+            let in_use = fleet.in_use("entity:coupon");
             match refusal {
                 Some(refusal) => {
                     assert!(matches!(refusal, Err(Error::Refused(_))), "{refusal:?}");
@@ -168,7 +172,8 @@ fn without_a_control_leader_known_types_are_served_but_not_by_a_node_that_has_go
     let mut fleet = upgraded(3, 5);
     let voters = control_voters(&mut fleet);
     let others: Vec<_> = (0..5).filter(|node| !voters.contains(node)).collect();
-    let (same, back) = (others[0], others[1]);
+    let same = others[0];
+    let back = others[1];
     let replicas = |fleet: &mut Fleet, key| {
         let shard = fleet.shard_of(key);
         fleet.status(0).shards[shard.index()].replicas.iter().map(number).collect::<Vec<_>>()
@@ -218,7 +223,8 @@ fn backups_and_dumps_keep_the_record() {
     let mut fleet = upgraded(5, 3);
     assert_eq!(fleet.add_to(0, "coupon", "a", 7), Ok(7));
     let backup = fleet.on(1, async |node| {
-        let (mut backup, mut bytes) = (node.backup().await.unwrap(), Vec::new());
+        let mut backup = node.backup().await.unwrap();
+        let mut bytes = Vec::new();
         while let Some(chunk) = backup.chunk().await.unwrap() {
             bytes.extend(chunk);
         }
@@ -232,7 +238,8 @@ fn backups_and_dumps_keep_the_record() {
     for archive in [backup, dumped] {
         let mut restored = Fleet::new(6, 1, first);
         restored.wipe(0);
-        let (mut config, contents) = (Config::default(), verify("file", &archive[..]).unwrap());
+        let mut config = Config::default();
+        let contents = verify("file", &archive[..]).unwrap();
         (config.node.name, config.node.listen) = (name(0), ([192, 168, 0, 1], 7101).into());
         offline(&restored.disk(0), 99, async |store, env| {
             fill(store, env, &config, vec![("file".into(), &contents, &archive[..])]).await.unwrap()

@@ -137,7 +137,8 @@ fn a_new_command_binds_the_cluster_only_once_it_is_stored() {
     fleet.roll([0], second);
     let shard = fleet.shard_of("a");
     let elsewhere = KEYS.into_iter().find(|key| fleet.shard_of(key) != shard).unwrap();
-    let (new, old) = (fleet.led_by(0, "a"), fleet.led_by(1, elsewhere));
+    let new = fleet.led_by(0, "a");
+    let old = fleet.led_by(1, elsewhere);
     let refusal = Err(lacked("command:number/later", "b, c"));
     assert_eq!(fleet.call(0, ("number", new), "later", 0), Ok(100));
     assert_eq!(fleet.call(0, ("number", old), "later", 0), refusal);

@@ -54,7 +54,8 @@ pub(super) enum Order {
 
 impl Command<Order> for Kept {
     fn handle(&mut self, order: Order, effects: &mut Effects<Durable<Self>>) -> Vec<Shape> {
-        let (before, key) = (self.0.clone(), effects.key().to_owned());
+        let before = self.0.clone();
+        let key = effects.key().to_owned();
         match order {
             Order::Read => {}
             Order::Keep(shape) => self.0.push(shape),

@@ -48,7 +48,8 @@ fn wide_numbers_and_ids_are_shown_as_json_would_show_them() {
             Shape::Numbers(1, -1, 0.1),
         ]);
         let json = serde_json::to_string(&shape).unwrap();
-        let (queue, flow) = (node.queue("shapes").unwrap(), node.workflow(RELAY, "1"));
+        let queue = node.queue("shapes").unwrap();
+        let flow = node.workflow(RELAY, "1");
         queue.work(async |_, _| Err(JobError::fatal("no"))).await.unwrap();
         queue.enqueue(&shape).await.unwrap();
         flow.start(&shape).await.unwrap();

@@ -184,7 +184,8 @@ fn an_outside_system_ends_an_activity_once_and_only_with_its_own_token() {
     let mut tokens = [0, 1].map(|at| log.runs()[at].token);
     tokens.rotate_left(usize::from(log.story().starts_with("+b")));
     cluster.on(0, async move |node| {
-        let (all, [one, other]) = (node.workflows(), tokens);
+        let all = node.workflows();
+        let [one, other] = tokens;
         let mixed = format!("{}{}", &one.to_string()[..32], &other.to_string()[32..]);
         let refused = all.complete_activity(mixed.parse().unwrap(), &"x").await;
         assert!(matches!(refused, Err(Error::NoActivity)));

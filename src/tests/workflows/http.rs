@@ -73,10 +73,8 @@ fn orders_and_approvals_are_started_signalled_awaited_and_stopped() {
     let (_, page) = ask(cluster, "GET /workflows?type=order&status=failed", "");
     assert_eq!((&page["workflows"][0]["id"], &page["next"]), (&json!("a/b"), &Value::Null));
 
-    let (large, long) = (
-        json!("x".repeat(300_000)).to_string(),
-        format!("GET /workflows/order/{}", "x".repeat(513)),
-    );
+    let large = json!("x".repeat(300_000)).to_string();
+    let long = format!("GET /workflows/order/{}", "x".repeat(513));
     let no_activity = format!("POST /activities/{}/complete", "f".repeat(64));
     for (line, body, status, code) in [
         ("POST /workflows/order/good", "", 409, "already_started"),

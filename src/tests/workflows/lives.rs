@@ -27,7 +27,8 @@ fn an_id_starts_once_until_its_retention_is_over_and_leaves_nothing_behind() {
     cluster.run_for(secs(58));
     assert!(matches!(cluster.flow(async |flow| flow.start(&0).await), Err(Error::AlreadyStarted)));
 
-    let (leader, shard) = (cluster.flow_leader(), cluster.shard_of("flow/1"));
+    let leader = cluster.flow_leader();
+    let shard = cluster.shard_of("flow/1");
     let stored = move |cluster: &mut Cluster| {
         use crate::shard::Table::{Due, Events, Expiring, Heads, Jobs};
         let state =
@@ -64,7 +65,8 @@ fn a_month_s_sleep_holds_no_memory_and_outlasts_a_crash_of_every_node() {
         let log = log.clone();
         node.workflow(FLOW.runs(async move |ctx, _| {
             let _dropped = Finally(|| log.story.lock().push("dropped".into()));
-            let (before, id) = (ctx.now(), ctx.uuid());
+            let before = ctx.now();
+            let id = ctx.uuid();
             ctx.sleep(secs(30 * 86_400)).await?;
             Ok(format!(
                 "{} {}",
@@ -146,8 +148,8 @@ fn results_that_arrive_while_it_is_blocked_are_given_in_order_when_an_operator_r
         let is_cured = log.is_cured.clone();
         node.workflow(FLOW.runs(async move |ctx, _| {
             let step = |n: u64| ctx.activity(ACT, &chore(&n.to_string(), Chore::Sleep(n * 200)));
-            let (mut all, mut order) =
-                (stream::iter([3, 1, 2]).map(step).buffer_unordered(3), Vec::new());
+            let mut all = stream::iter([3, 1, 2]).map(step).buffer_unordered(3);
+            let mut order = Vec::new();
             while let Some(result) = all.next().await {
                 if !is_cured.load(Relaxed) {
                     inject_panic();
@@ -244,7 +246,8 @@ fn a_list_is_filtered_and_paged_and_a_full_queue_refuses_starts() {
         let start = async |n: u64| node.workflow(FLOW, &format!("{}/{n}", n % 3)).start(&n).await.unwrap();
         stream::iter(0..900).map(start).buffer_unordered(100).count().await;
         let count = async |filter: Filter, limit| {
-            let (mut ids, mut after) = (std::collections::BTreeSet::new(), None);
+            let mut ids = std::collections::BTreeSet::new();
+            let mut after = None;
             loop {
                 let page = node.workflows().list(&filter, after.as_deref(), limit).await.unwrap();
                 assert!(page.workflows.len() <= limit);

@@ -47,7 +47,8 @@ fn early_signals_are_kept_in_order_and_a_query_sees_them_even_after_the_end() {
     let (mut cluster, _) = site(|node, _| {
         node.workflow(FLOW.runs(async |ctx, _| {
             let seen = Rc::new(RefCell::new(Vec::new()));
-            let (shown, kept) = (seen.clone(), seen.clone());
+            let shown = seen.clone();
+            let kept = seen.clone();
             ctx.on_query(SEEN, move |()| shown.borrow().clone());
             ctx.signal(GO).await?;
             ctx.on_signal(NUMBER, move |number| kept.borrow_mut().push(number));

@@ -21,7 +21,7 @@ use crate::{
         JobId,
         wire::{HostedVisit, Taker, Token as Claim},
     },
-    remote::Letter,
+    remote::Envelope,
     shard::Table,
     workflow::{
         ErrorKind, Event, EventKind, Token, WorkflowError,
@@ -66,8 +66,8 @@ impl Director {
     }
 
     /// A worker's node reports, and takes jobs: among them those that its reports have led to.
-    pub(super) async fn visit(&mut self, letter: &Letter) -> Result<Answer, Failure> {
-        let decoded = cbor::decode(&letter.body).map_err(|it| Failure::NotDelivered(it.into()));
+    pub(super) async fn visit(&mut self, envelope: &Envelope) -> Result<Answer, Failure> {
+        let decoded = cbor::decode(&envelope.body).map_err(|it| Failure::NotDelivered(it.into()));
         let HostedVisit { queue, mut visit, beats } = decoded?;
         let Some(reports) = self.yard.receive(&queue, &mut visit) else {
             return Ok(Answer::Now(encoded(&None::<()>)));
@@ -183,13 +183,15 @@ impl Director {
         {
             return Ok(Err(Refusal::Invalid(format!("cannot read the result: {why}"))));
         }
-        let (id, now) = (token.job, self.latest_now());
+        let id = token.job;
+        let now = self.latest_now();
         let Some(mut run) = self.check_out_owner(&task, id)? else {
             self.yard.partition(queue).expect("it has the task").withdraw(&mut self.annex, id);
             return Ok(Err(Refusal::NoActivity));
         };
         let job = run.head.job(task.step).expect("it has a place");
-        let (is_outside, is_stopping) = (job.outside_until.is_some(), job.is_stopping);
+        let is_outside = job.outside_until.is_some();
+        let is_stopping = job.is_stopping;
         match verdict {
             Verdict::Completed(result) => self.end_activity(&mut run, task, Ok(result))?,
             Verdict::Failed { error, is_final } => {
@@ -225,11 +227,13 @@ impl Director {
     /// Acts on an activity's deadline that has passed. While a worker has an attempt, its own node
     /// keeps that attempt's time.
     pub(super) fn time_out(&mut self, run: &mut Run, step: u64, now: u64) -> Result<(), Failure> {
-        let ((queue, id), task) = (self.place(run, step)?, self.open_task(run, step)?);
+        let (queue, id) = self.place(run, step)?;
+        let task = self.open_task(run, step)?;
         let job = run.head.job(step).expect("it has a place");
         let has_passed = |time: Option<u64>| time.is_some_and(|time| time <= now);
         let last = job.error.as_ref().map(|it| format!("; its last error was: {it}"));
-        let (name, last) = (&task.name, last.unwrap_or_default());
+        let name = &task.name;
+        let last = last.unwrap_or_default();
         let error = if has_passed(job.close_by) {
             let cause = format!("activity {name:?} did not end in time{last}");
             WorkflowError::of(ErrorKind::ScheduleToClose, cause)
@@ -251,7 +255,8 @@ impl Director {
     pub(super) fn retry_compensations(&mut self, run: &mut Run) -> Result<usize, Failure> {
         let mut count = 0;
         for step in run.head.failed_steps() {
-            let (key, first_job) = (run.head.failed_key(step), self.place(run, step)?.1);
+            let key = run.head.failed_key(step);
+            let first_job = self.place(run, step)?.1;
             let job = run.head.job(step).expect("it has a place");
             if self.is_draft_full() || self.yard.partition(&job.queue).is_none() {
                 continue;
@@ -288,7 +293,8 @@ impl Director {
         mut task: Task,
         ending: Ending,
     ) -> Result<(), Failure> {
-        let (now, random) = (self.latest_now(), self.random());
+        let now = self.latest_now();
+        let random = self.random();
         let (queue, id) = self.place(run, task.step)?;
         let job = run.head.job(task.step).expect("it has a place");
         if let (Ending::Failed(..), Some(partition)) = (&ending, self.yard.partition(&queue)) {
@@ -326,7 +332,8 @@ impl Director {
     }
 
     fn queue_attempt(&mut self, run: &mut Run, task: &Task, delay: u64, is_urgent: bool) {
-        let (now, shard) = (self.latest_now(), self.annex.lease().shard());
+        let now = self.latest_now();
+        let shard = self.annex.lease().shard();
         let round = run.head.job(task.step).expect("it is open").round;
         let id = run.head.job_id(shard, task.step, round);
         let job = run.head.job(task.step).expect("it is open");
@@ -349,7 +356,8 @@ impl Director {
         let event = Event::ended(kinds, task.step, &name, outcome);
         let event = Event { attempts: task.attempt, is_compensation, is_retry: round > 0, ..event };
         if let Some(error) = event.error.as_ref().filter(|_| is_compensation) {
-            let (workflow, cause) = (&run.key, error.message());
+            let workflow = &run.key;
+            let cause = error.message();
             tracing::error!(
                 ?workflow,
                 name,
@@ -362,7 +370,8 @@ impl Director {
             {
                 self.dismiss_compensation(run, failed[0]);
             }
-            let (attempt, error) = (task.attempt, Some(cut(cause.into(), ERROR_BYTES)));
+            let attempt = task.attempt;
+            let error = Some(cut(cause.into(), ERROR_BYTES));
             let job = Job { name, queue, round, attempt, error, is_compensation, ..Job::default() };
             run.head.steps.insert(task.step, Open::Activity(Job { has_failed: true, ..job }));
             self.annex.table(Table::Events).put(run.head.failed_key(task.step), &task);
@@ -377,7 +386,8 @@ impl Director {
     /// The task queue and the job of an open activity.
     fn place(&self, run: &mut Run, step: u64) -> Result<(String, JobId), Failure> {
         let job = run.head.job(step).ok_or_else(|| lacks(&run.key, "an activity's step"))?;
-        let (queue, round) = (job.queue.clone(), job.round);
+        let queue = job.queue.clone();
+        let round = job.round;
         Ok((queue, run.head.job_id(self.annex.lease().shard(), step, round)))
     }
 

@@ -146,7 +146,8 @@ impl Director {
                 run.head.steps.insert(step, Open::Timer(self.latest_now() + millis + 1));
             }
             EventKind::ChildStarted => {
-                let (key, parent) = (format!("{name}/{target}"), Some(run.caller(step)));
+                let key = format!("{name}/{target}");
+                let parent = Some(run.caller(step));
                 self.annex.send(Note::Start { input: value, parent }.to(&key));
                 run.head.steps.insert(step, Open::Child { key, is_stopping: false });
             }
@@ -159,7 +160,9 @@ impl Director {
                 let tag = run.caller(step).to_record();
                 let reply_to = Some(ReplyTo { kind: KIND.into(), key: run.key.clone(), tag });
                 let (kind, command) = split_key(&name);
-                let (kind, key, body) = (kind.into(), target.into(), value.0);
+                let kind = kind.into();
+                let key = target.into();
+                let body = value.0;
                 self.annex.send(Mail { kind, key, name: command.into(), body, reply_to });
                 run.head.steps.insert(step, Open::Entity(name));
             }
@@ -228,7 +231,8 @@ impl Director {
         if let Some(parent) = &run.head.parent {
             self.annex.send(Note::ChildEnded(parent.clone(), outcome.clone()).to(&parent.key));
         }
-        let (spec, time) = (self.registry.find(split_key(&run.key).0), self.now());
+        let spec = self.registry.find(split_key(&run.key).0);
+        let time = self.now();
         let kept_until = time + span(spec.map_or(RETENTION, |it| it.retention));
         self.registry.count(&run.key, status);
         run.head.end = Some(End { status, outcome, time, kept_until });

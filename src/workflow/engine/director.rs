@@ -18,7 +18,7 @@ use crate::{
     codec::cbor,
     entity::{Annex, millis},
     jobs::{Yard, wire::HostedVisit},
-    remote::{Letter, Remotes, Ticket},
+    remote::{Envelope, Remotes, Responder},
     workflow::{Registry, machine::Sandbox},
 };
 
@@ -36,13 +36,13 @@ const SWEEP_EVERY: Duration = Duration::from_secs(1);
 #[rtype("()")]
 pub(super) struct Call {
     pub(super) key: Arc<str>,
-    pub(super) letter: Letter,
-    pub(super) ticket: Option<Ticket>,
+    pub(super) envelope: Envelope,
+    pub(super) responder: Option<Responder>,
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if let Some(untaken) = self.ticket.take() {
+        if let Some(untaken) = self.responder.take() {
             untaken.refuse(Reason::Stopped);
         }
     }
@@ -96,23 +96,23 @@ impl AsyncActor for Director {
 impl AsyncHandler<Call> for Director {
     async fn handle(&mut self, mut call: Call, ctx: &mut Ctx<Self>) {
         let loaded = self.load().await;
-        if !call.ticket.as_mut().is_some_and(Ticket::begin) {
+        if !call.responder.as_mut().is_some_and(Responder::begin) {
             return;
         }
         let answer = match loaded {
             Err(failure) => Err(failure),
-            Ok(()) if *call.letter.name == *HostedVisit::NAME => self.visit(&call.letter).await,
-            Ok(()) => self.order(&call.key, &call.letter),
+            Ok(()) if *call.envelope.name == *HostedVisit::NAME => self.visit(&call.envelope).await,
+            Ok(()) => self.order(&call.key, &call.envelope),
         };
         let answer = self.conclude_with(answer).await;
-        let ticket = call.ticket.take().expect("it has begun");
+        let responder = call.responder.take().expect("it has begun");
         match answer {
-            Ok(Answer::Now(reply)) => self.annex.reply(ticket, Ok(reply)),
+            Ok(Answer::Now(reply)) => self.annex.reply(responder, Ok(reply)),
             Ok(Answer::Later { wait, in_full }) => {
-                let parked = Parked::new(ticket, self.annex.lease().clone(), in_full);
+                let parked = Parked::new(responder, self.annex.lease().clone(), in_full);
                 self.waiters.park(call.key.clone(), wait, parked);
             }
-            Err(reason) => self.annex.reply(ticket, Err(reason)),
+            Err(reason) => self.annex.reply(responder, Err(reason)),
         }
         self.tend(ctx).await;
     }
@@ -196,7 +196,7 @@ impl Director {
             return Err(Failure::NotDelivered(reason));
         }
         for (parked, reply) in self.answers.drain(..) {
-            self.annex.reply(parked.into_ticket(), Ok(reply));
+            self.annex.reply(parked.into_responder(), Ok(reply));
         }
         Ok(())
     }
@@ -257,7 +257,7 @@ impl Director {
             self.evict_idle(now)?;
         }
         while let Some((key, parked)) = self.waiters.take_due(now) {
-            // If the workflow cannot be read, the caller is told by the ticket's drop.
+            // If the workflow cannot be read, the caller is told by the responder's drop.
             if let Ok(reply) = self.with_run(&key, |this, run| Ok(this.report(run, parked.in_full)))
             {
                 let reply = reply.ok_or(crate::workflow::wire::Refusal::NotFound);

@@ -31,7 +31,8 @@ impl Ending {
     }
 
     pub(super) fn timed_out(task: &Task, is_silent: bool) -> Self {
-        let (name, policy) = (&task.name, &task.policy);
+        let name = &task.name;
+        let policy = &task.policy;
         let error = match policy.heartbeat.filter(|_| is_silent) {
             Some(limit) => {
                 let cause = format!("activity {name:?} sent no heartbeat for {limit} ms");

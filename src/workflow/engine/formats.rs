@@ -20,7 +20,8 @@ impl Director {
     /// Puts off the turn that gave `commands`, if one of them needs what is not in use. The event
     /// stays in its line, and the code is given it again.
     pub(super) fn put_off(&mut self, run: &mut Run, commands: &[Command]) -> bool {
-        let (mut needs, mut steps) = (Vec::new(), Vec::new());
+        let mut needs = Vec::new();
+        let mut steps = Vec::new();
         for command in commands {
             for need in self.needs(split_key(&run.key).0, command).into_iter().flatten() {
                 needs.push(need);

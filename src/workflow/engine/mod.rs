@@ -29,7 +29,7 @@ use crate::{
     entity::{Annex, Lodger, Unaccompanied},
     ids::ShardId,
     jobs::Hosting,
-    remote::{Addressee, Host, Letter, Remotes, Ticket},
+    remote::{CallTarget, Envelope, Remotes, Responder, ShardHost},
     shard::{Lease, Table},
 };
 
@@ -57,18 +57,22 @@ impl Directors {
     }
 }
 
-impl Host for Directors {
-    fn deliver(&self, to: Addressee<'_>, letter: &Letter, mut ticket: Ticket) {
+impl ShardHost for Directors {
+    fn deliver(&self, to: CallTarget<'_>, envelope: &Envelope, mut responder: Responder) {
         let open = self.open.get(&to.shard).map(|open| open.clone());
         let Some((lease, director)) = open.filter(|(lease, _)| lease.term() == to.term) else {
-            return ticket.redirect();
+            return responder.redirect();
         };
-        ticket.guard(lease);
-        let call = Call { key: to.key.into(), letter: letter.clone(), ticket: Some(ticket) };
+        responder.guard(lease);
+        let call =
+            Call { key: to.key.into(), envelope: envelope.clone(), responder: Some(responder) };
         if let Err((Unaccompanied(Some(mut call)), reason)) =
             director.deliver(Unaccompanied(Some(call)))
         {
-            call.ticket.take().into_iter().for_each(|ticket| ticket.refuse(reason.clone()));
+            call.responder
+                .take()
+                .into_iter()
+                .for_each(|responder| responder.refuse(reason.clone()));
         }
     }
 
@@ -85,7 +89,8 @@ impl Lodger for Directors {
     fn open(&self, annex: Annex) -> BoxFuture<'static, ()> {
         let lease = Arc::new(annex.lease().clone());
         let (yard, mut news) = self.hosting.yard();
-        let (registry, remotes) = (self.registry.clone(), self.remotes.clone());
+        let registry = self.registry.clone();
+        let remotes = self.remotes.clone();
         let factory = move || {
             Async::new(Director::new(
                 registry.clone(),

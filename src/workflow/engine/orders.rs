@@ -14,7 +14,7 @@ use crate::{
     actor::{Failure, Reason},
     codec::cbor,
     entity::Receipt,
-    remote::Letter,
+    remote::Envelope,
     shard::{Table, after, prefix_end},
     workflow::{
         ActivityState, Description, ErrorKind, Event, EventKind, Filter, OpenActivity, Status,
@@ -33,10 +33,10 @@ const LISTED_AT_ONCE: usize = 128;
 type Response = Result<Reply, Refusal>;
 
 impl Director {
-    pub(super) fn order(&mut self, key: &Arc<str>, letter: &Letter) -> Result<Answer, Failure> {
+    pub(super) fn order(&mut self, key: &Arc<str>, envelope: &Envelope) -> Result<Answer, Failure> {
         let order: Order =
-            cbor::decode(&letter.body).map_err(|it| Failure::NotDelivered(it.into()))?;
-        let is_keyed = letter.request.as_ref().is_some_and(|it| it.key.is_some());
+            cbor::decode(&envelope.body).map_err(|it| Failure::NotDelivered(it.into()))?;
+        let is_keyed = envelope.request.as_ref().is_some_and(|it| it.key.is_some());
         // A workflow's head knows the call that started it, which saves a record for each.
         let (wait_ms, needs_receipt) = match &order {
             Order::Start { .. } if is_keyed => (0, true),
@@ -50,24 +50,26 @@ impl Director {
             Order::Report { token, .. } => &token.to_string().into(),
             _ => key,
         };
-        let compared = is_keyed
-            .then(|| Letter { body: encoded(&order.clone().fingerprinted()), ..letter.clone() });
-        let compared = compared.as_ref().unwrap_or(letter);
+        let compared = is_keyed.then(|| Envelope {
+            body: encoded(&order.clone().fingerprinted()),
+            ..envelope.clone()
+        });
+        let compared = compared.as_ref().unwrap_or(envelope);
         let receipt = needs_receipt.then(|| Receipt::of(compared, KIND, scope)).flatten();
         let first = match self.recall(receipt.as_ref()) {
             // Format 1 recorded a hash of the call as it came.
             Err(Failure::NotDelivered(Reason::KeyReused)) => {
-                self.recall(Receipt::of(letter, KIND, scope).as_ref())
+                self.recall(Receipt::of(envelope, KIND, scope).as_ref())
             }
             first => first,
         };
         if let Some(first) = first? {
             return Ok(Answer::Now(first));
         }
-        let starter = letter.request.as_ref().map(|it| (it.caller, it.number));
+        let starter = envelope.request.as_ref().map(|it| (it.caller, it.number));
         let response = self.respond(key, order, starter)?;
-        let (wait, is_full) =
-            (Duration::from_millis(wait_ms), matches!(response, Err(Refusal::Full)));
+        let wait = Duration::from_millis(wait_ms);
+        let is_full = matches!(response, Err(Refusal::Full));
         match &response {
             Ok(Reply::Outcome(None)) if wait_ms > 0 => {
                 return Ok(Answer::Later { wait, in_full: false });
@@ -188,7 +190,9 @@ impl Director {
                 None if self.yard.is_claimed(&job.queue, id) => ActivityState::Running,
                 None => ActivityState::Waiting,
             };
-            let (name, queue, error) = (job.name.clone(), job.queue.clone(), job.error.clone());
+            let name = job.name.clone();
+            let queue = job.queue.clone();
+            let error = job.error.clone();
             OpenActivity { step, name, queue, state, attempt: job.attempt, error }
         });
         let timers = head.steps.values().filter(|it| matches!(it, Open::Timer(_)));
@@ -242,7 +246,8 @@ impl Director {
     }
 
     fn history(&mut self, run: &Run, from_page: u32) -> Result<Reply, Failure> {
-        let (mut bytes, mut page) = (Vec::new(), from_page);
+        let mut bytes = Vec::new();
+        let mut page = from_page;
         while page < run.head.pages && bytes.len() < HISTORY_BYTES {
             bytes.extend_from_slice(&self.page(run, page)?.0);
             page += 1;

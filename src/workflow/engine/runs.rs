@@ -49,7 +49,8 @@ pub(super) struct Run {
 
 impl Run {
     fn new(key: Arc<str>, head: Head) -> Box<Self> {
-        let (was_blocked, used) = (head.blocked.is_some(), Instant::now());
+        let was_blocked = head.blocked.is_some();
+        let used = Instant::now();
         let (machine, is_changed, is_deleted) = Default::default();
         Box::new(Self { key, head, machine, is_changed, is_deleted, was_blocked, used })
     }

@@ -8,33 +8,33 @@ use std::{
 
 use tokio::time::Instant;
 
-use crate::{remote::Ticket, shard::Lease};
+use crate::{remote::Responder, shard::Lease};
 
 /// Clients wait for less. This bounds what any other could ask.
 const WAIT_MAX: Duration = Duration::from_secs(60);
 
 pub(super) struct Parked {
-    ticket: Option<Ticket>,
+    responder: Option<Responder>,
     lease: Lease,
     /// It wants a description, and not just the outcome.
     pub(super) in_full: bool,
 }
 
 impl Parked {
-    pub(super) fn new(ticket: Ticket, lease: Lease, in_full: bool) -> Self {
-        Self { ticket: Some(ticket), lease, in_full }
+    pub(super) fn new(responder: Responder, lease: Lease, in_full: bool) -> Self {
+        Self { responder: Some(responder), lease, in_full }
     }
 
-    pub(super) fn into_ticket(mut self) -> Ticket {
-        self.ticket.take().expect("it is taken once")
+    pub(super) fn into_responder(mut self) -> Responder {
+        self.responder.take().expect("it is taken once")
     }
 }
 
 /// When the lease ends, the call follows the shard.
 impl Drop for Parked {
     fn drop(&mut self) {
-        if let Some(ticket) = self.ticket.take().filter(|_| !self.lease.is_held()) {
-            ticket.ask_again();
+        if let Some(responder) = self.responder.take().filter(|_| !self.lease.is_held()) {
+            responder.ask_again();
         }
     }
 }

@@ -236,7 +236,8 @@ impl State {
             let cause = format!("{PENDING_MAX} steps are pending; bound the concurrency");
             return Err(WorkflowError::of(ErrorKind::Limit, cause));
         }
-        let (step, kind) = (self.next_step, command.event.kind);
+        let step = self.next_step;
+        let kind = command.event.kind;
         let due = self.now.saturating_add(command.event.millis);
         let (outcome, waker, is_stopping, is_abandoned) = Default::default();
         self.slots
@@ -333,7 +334,8 @@ impl State {
         if self.has_room(times) {
             return Ok(());
         }
-        let (events, bytes) = (self.history_limit() * times, HISTORY_BYTES_MAX * times as usize);
+        let events = self.history_limit() * times;
+        let bytes = HISTORY_BYTES_MAX * times as usize;
         let cause = format!(
             "the history has reached its limit of {events} events or {bytes} bytes; use \
              `continue_as_new`"
@@ -430,7 +432,8 @@ impl State {
             let mut state = this.borrow_mut();
             let handled = |it: &Event| state.handlers.get_key_value(&*it.name);
             let Some((&name, handler)) = state.received.iter().find_map(handled) else { return };
-            let (handler, signal) = (handler.clone(), state.take_signal(name));
+            let handler = handler.clone();
+            let signal = state.take_signal(name);
             drop(state);
             if signal.is_none_or(|payload| handler(&payload).is_err()) {
                 this.borrow_mut().warn(Warning::BadSignal);

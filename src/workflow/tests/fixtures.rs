@@ -28,7 +28,8 @@ impl entity::Command<Pay> for Till {
 }
 
 async fn cancelled(ctx: Context, _: u64) -> Ended {
-    let (id, is_patched) = (ctx.uuid(), ctx.patched("change"));
+    let id = ctx.uuid();
+    let is_patched = ctx.patched("change");
     let number = ctx.timeout(MINUTE, ctx.signal(GO)).await?.unwrap_or_default();
     ctx.sleep(MINUTE).await?;
     let child = ctx.child(FLOW, &id, &number).await?;
@@ -74,7 +75,8 @@ fn stories() -> [(&'static str, WorkflowSpec, History); 5] {
     assert_eq!(third.finish().unwrap_err().message(), "down");
 
     // A rehearsal has no operator, who retries or terminates, and shows no run that has continued.
-    let (mut retried, mut ended) = (third.history(), rehearse(terminated).history());
+    let mut retried = third.history();
+    let mut ended = rehearse(terminated).history();
     let stuck = retried.0.iter().rfind(|it| it.kind == EventKind::ActivityFailed).unwrap().clone();
     retried.0.push(Event { is_retry: true, ..stuck });
     let error = Some(WorkflowError::of(ErrorKind::Terminated, "it was terminated"));

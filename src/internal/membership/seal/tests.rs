@@ -71,7 +71,8 @@ fn gossip_is_heard_if_its_secret_is_accepted_and_else_the_cause_is_named() {
 
 #[test]
 fn no_changed_or_shortened_datagram_is_opened_or_answered() {
-    let (mut a, mut b) = (node(1, "key", &[]), node(2, "key", &["other"]));
+    let mut a = node(1, "key", &[]);
+    let mut b = node(2, "key", &["other"]);
     deliver(&mut a, &mut b, START).unwrap();
     let mut whole = write(&mut a, START);
     for position in 0..whole.len() {
@@ -85,7 +86,8 @@ fn no_changed_or_shortened_datagram_is_opened_or_answered() {
 
 #[test]
 fn a_datagram_counts_once_even_out_of_order() {
-    let (mut a, mut b) = (node(1, "key", &[]), node(2, "key", &[]));
+    let mut a = node(1, "key", &[]);
+    let mut b = node(2, "key", &[]);
     let mut heard = vec![deliver(&mut a, &mut b, START).unwrap()];
     for _ in 0..5 {
         let burst: Vec<_> = (0..REORDERED_MAX).map(|_| write(&mut a, START)).collect();
@@ -102,9 +104,11 @@ fn a_datagram_counts_once_even_out_of_order() {
 
 #[test]
 fn a_replay_that_is_late_or_elsewhere_or_from_a_forged_source_gets_only_a_shorter_answer() {
-    let (mut a, mut b) = (node(1, "key", &[]), node(2, "key", &[]));
+    let mut a = node(1, "key", &[]);
+    let mut b = node(2, "key", &[]);
     deliver(&mut a, &mut b, START).unwrap();
-    let (held_back, later) = (write(&mut a, START), START + TICKET_LIFE);
+    let held_back = write(&mut a, START);
+    let later = START + TICKET_LIFE;
     let answers = [
         reply(&mut b, 9, &held_back, START),
         reply(&mut node(3, "key", &[]), 1, &held_back, START),
@@ -120,7 +124,8 @@ fn a_replay_that_is_late_or_elsewhere_or_from_a_forged_source_gets_only_a_shorte
 
 #[test]
 fn a_ticket_is_taken_once_and_only_by_the_session_that_asked() {
-    let (mut a, mut b) = (node(1, "key", &[]), node(2, "key", &[]));
+    let mut a = node(1, "key", &[]);
+    let mut b = node(2, "key", &[]);
     let ticket = reply(&mut b, 1, &write(&mut a, START), START).remove(0);
     let mut restarted = node(3, "key", &[]);
     write(&mut restarted, START);
@@ -131,7 +136,8 @@ fn a_ticket_is_taken_once_and_only_by_the_session_that_asked() {
 
 #[test]
 fn equal_messages_never_look_alike_within_a_session_or_across_two() {
-    let (mut first, mut second) = (node(1, "key", &[]), node(2, "key", &[]));
+    let mut first = node(1, "key", &[]);
+    let mut second = node(2, "key", &[]);
     let datagrams = [write(&mut first, START), write(&mut first, START), write(&mut second, START)];
     let contents = datagrams.iter().map(|it| &it[HEADER_BYTES..it.len() - TAG_BYTES]);
     assert_eq!(BTreeSet::from_iter(contents).len(), 3);
@@ -139,7 +145,8 @@ fn equal_messages_never_look_alike_within_a_session_or_across_two() {
 
 #[test]
 fn fuzzed_datagrams_are_never_opened() {
-    let (mut a, mut b) = (node(1, "key", &[]), node(2, "key", &["other"]));
+    let mut a = node(1, "key", &[]);
+    let mut b = node(2, "key", &["other"]);
     let ticket = reply(&mut node(3, "key", &[]), 1, &write(&mut a, START), START).remove(0);
     let samples = [write(&mut a, START), ticket];
     let authentic = samples.clone();
@@ -155,7 +162,8 @@ fn fuzzed_datagrams_are_never_opened() {
 /// then given a checksum and a tag that fit.
 #[test]
 fn fuzzed_contents_and_parts_are_survived() {
-    let (mut a, mut b) = (node(1, "key", &[]), node(2, "key", &[]));
+    let mut a = node(1, "key", &[]);
+    let mut b = node(2, "key", &[]);
     let us = Sender::new("shop", None, Generation(1));
     b.seal(at(1), vec![part()], START);
     let lead = |kind: u8| {
@@ -168,7 +176,8 @@ fn fuzzed_contents_and_parts_are_survived() {
     let mut assembler = Assembler::default();
     let open = move |content: &[u8]| {
         let checksum = xxhash_rust::xxh3::xxh3_64(content.get(LEAD_BYTES..).unwrap_or_default());
-        let (counter, mut content) = (a.counter, [content, &checksum.to_le_bytes()].concat());
+        let counter = a.counter;
+        let mut content = [content, &checksum.to_le_bytes()].concat();
         let header = write(&mut a, START)[..HEADER_BYTES].to_vec();
         a.keys[0]
             .seal_in_place_append_tag(nonce(counter), Aad::from(&header), &mut content)
@@ -183,7 +192,8 @@ fn fuzzed_contents_and_parts_are_survived() {
 
 #[test]
 fn gossip_matches_its_fixtures() {
-    let (mut from, mut to) = (node(1, "secret", &[]), node(2, "secret", &[]));
+    let mut from = node(1, "secret", &[]);
+    let mut to = node(2, "secret", &[]);
     let first = write(&mut from, START);
     let ticket = reply(&mut to, 1, &first, Moment(0x0102_0304)).remove(0);
     let again = reply(&mut from, 2, &ticket, START).remove(0);

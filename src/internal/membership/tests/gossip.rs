@@ -56,7 +56,8 @@ fn values_spread_change_and_are_retracted() {
 #[test]
 fn a_state_larger_than_a_datagram_spreads_and_one_over_the_limits_blocks_nothing() {
     let mut world = World::of_three(2);
-    let (a, mut random) = (world.membership(1), fastrand::Rng::with_seed(2));
+    let a = world.membership(1);
+    let mut random = fastrand::Rng::with_seed(2);
     a.publish("huge", "small at first".into());
     a.publish("huge", "x".repeat(ENTRY_BYTES_MAX));
     for key in 0..KEYS_MAX + 10 {

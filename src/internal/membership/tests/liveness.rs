@@ -128,7 +128,8 @@ fn a_partition_so_long_that_the_sides_forget_each_other_heals_without_a_live_see
 
 #[test]
 fn twenty_nodes_form_a_cluster_and_stay_live() {
-    let (mut world, hosts) = (World::with_tick(6, ms(10)), Vec::from_iter(1..=20));
+    let mut world = World::with_tick(6, ms(10));
+    let hosts = Vec::from_iter(1..=20);
     hosts.iter().for_each(|&host| world.start(plan(&format!("n{host}"), host, &[1, 2])));
     assert!(world.until_all_live(&hosts) < secs(3));
     world.during(secs(5), |world| assert!(world.all_live(&hosts)));

@@ -215,7 +215,8 @@ impl World {
 
 async fn run(node: Rc<RefCell<Node>>) -> turmoil::Result {
     let Plan { identity, cluster, seeds, env } = node.borrow().plan.clone().unwrap();
-    let (env, listen) = (env(identity.store.0), identity.address);
+    let env = env(identity.store.0);
+    let listen = identity.address;
     let transport = Transport::bind(env.clone(), listen, identity, SILENCE, <_>::default()).await?;
     if let Some(cluster) = cluster {
         transport.set_cluster(cluster);

@@ -20,7 +20,8 @@ fn silent_seeds_delay_the_start_by_a_second_and_are_listed_until_they_answer() {
     world.crash(3);
     assert!(world.until_started(1) < ms(1_100));
     let seeds = world.view(1).seeds.clone();
-    let (seed, nodes) = (at(1).to_string(), vec![name("a")]);
+    let seed = at(1).to_string();
+    let nodes = vec![name("a")];
     assert_eq!(
         seeds[0],
         Seed { seed, nodes, clusters: [].into(), silent: None, listing: Listing::Fixed }
@@ -72,7 +73,8 @@ fn a_udp_port_in_use_is_named() {
             values,
             gossip_interval: ms(250),
         };
-        let (env, transport) = (Arc::new(Simulated::new(0)), first.shared.transport.clone());
+        let env = Arc::new(Simulated::new(0));
+        let transport = first.shared.transport.clone();
         Membership::start(env, transport, config).await.err().unwrap()
     });
     assert!(error.to_string().starts_with("cannot listen for gossip on 10.0.0.1:7100 (UDP)"));

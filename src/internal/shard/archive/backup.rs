@@ -201,8 +201,9 @@ impl Cut {
         step: Step,
         limit: Duration,
     ) -> impl Future<Output = Result<Result<Answer, String>, CallError>> + Send + use<> {
-        let (shards, node, order) =
-            (self.shards.clone(), node.clone(), Order { cut: self.id, step });
+        let shards = self.shards.clone();
+        let node = node.clone();
+        let order = Order { cut: self.id, step };
         async move {
             if node != shards.0.transport.identity().name {
                 return shards.0.transport.call(&node, &order, limit).await;

@@ -75,9 +75,11 @@ const GONE: &str = "its part of the backup has expired, or it has restarted";
 
 impl Cuts {
     pub(super) async fn obey(&self, shards: &Shards, order: Order) -> Result<Answer, String> {
-        let (Order { cut: id, step }, context) = (order, &shards.0.context);
+        let Order { cut: id, step } = order;
+        let context = &shards.0.context;
         let with = |act: &mut dyn FnMut(&mut Cut, Moment)| {
-            let (mut cuts, now) = (self.0.lock(), context.env.now());
+            let mut cuts = self.0.lock();
+            let now = context.env.now();
             cuts.get_mut(&id).filter(|cut| now < cut.until).map(|cut| act(cut, now)).ok_or(GONE)
         };
         match step {

@@ -38,7 +38,8 @@ pub(crate) fn dump(
     (cluster_name, node): (String, NodeName),
     mut out: impl Write,
 ) -> Result<(), ArchiveError> {
-    let (view, mut encoder) = (store.view(), Encoder::default());
+    let view = store.view();
+    let mut encoder = Encoder::default();
     let mut write = |frame: Frame| {
         let written = out.write_all(&encoder.encode(&frame));
         written.map_err(|error| ArchiveError::Io(format!("cannot write the dump: {error}")))
@@ -81,7 +82,8 @@ pub(crate) fn dump(
             changes.into_iter().filter_map(|it| Some((it.key.slice(Slot::BYTES..), it.value?)));
         let mut puts = puts.filter(|(key, _)| is_archived(key)).peekable();
         while puts.peek().is_some() {
-            let (mut pairs, mut bytes) = (Pairs::new(), 0);
+            let mut pairs = Pairs::new();
+            let mut bytes = 0;
             while let Some((key, value)) = puts.next_if(|_| bytes < PART_BYTES) {
                 bytes += key.len() + value.len();
                 pairs.push((key, value));
@@ -118,7 +120,8 @@ fn replica(
         Err(Error::Unreadable(_)) if is_damaged => Vec::new(),
         entries => entries?,
     };
-    let (mut position, mut tail) = (applied, Batch::default());
+    let mut position = applied;
+    let mut tail = Batch::default();
     for entry in entries {
         if entry.entry_type == EntryType::EntryNormal {
             state::apply(&entry.data, slot, &mut tail)?;

@@ -59,7 +59,8 @@ impl Header {
         dump_of: Option<NodeName>,
         env: &dyn Env,
     ) -> Self {
-        let (cluster, shards) = (roster.cluster, roster.shard_count());
+        let cluster = roster.cluster;
+        let shards = roster.shard_count();
         let members = roster.members.keys().cloned().collect();
         let in_use = roster.releases.in_use.clone();
         let time_ms = time_ms(env);
@@ -176,7 +177,8 @@ impl<'a, R: Read> Reader<'a, R> {
     pub(super) fn next_pairs(&mut self) -> Result<Option<(ShardId, Pairs)>, ArchiveError> {
         let Self { frames, contents } = self;
         loop {
-            let (count, current) = (contents.header.shards, contents.shards.keys().next_back());
+            let count = contents.header.shards;
+            let current = contents.shards.keys().next_back();
             match (frames.next()?, current.copied()) {
                 (Frame::Shard(head), current)
                     if head.shard.0 < count && Some(head.shard) > current =>

@@ -22,7 +22,8 @@ fn as_they_are() {
 
 #[test]
 fn with_checksums_that_fit() {
-    let (mut rest, mut bodies) = (&ARCHIVE[LEAD_BYTES..], Vec::new());
+    let mut rest = &ARCHIVE[LEAD_BYTES..];
+    let mut bodies = Vec::new();
     while !rest.is_empty() {
         let length = rest.get_u32() as usize;
         bodies.extend(rest[4..][..length].iter().map(|&byte| byte - u8::from(byte == SEPARATOR)));
@@ -31,7 +32,8 @@ fn with_checksums_that_fit() {
     }
     bodies.pop();
     let read = |bodies: &[u8]| {
-        let (mut archive, mut checksum) = (ARCHIVE[..LEAD_BYTES].to_vec(), 0);
+        let mut archive = ARCHIVE[..LEAD_BYTES].to_vec();
+        let mut checksum = 0;
         for body in bodies.split(|&byte| byte == SEPARATOR) {
             checksum = xxh3_64_with_seed(body, checksum);
             archive.put_u32(body.len() as u32);

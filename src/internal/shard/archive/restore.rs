@@ -113,7 +113,9 @@ impl<'a> Restoring<'a> {
         for (format, version) in self.archives.iter().flat_map(|it| &it.header.in_use) {
             format.clone().at(*version).raise(&mut charter.releases.in_use);
         }
-        let (control, mut batch, mut entry) = (Slot::fresh(self.env), Batch::default(), Vec::new());
+        let control = Slot::fresh(self.env);
+        let mut batch = Batch::default();
+        let mut entry = Vec::new();
         charter.to_writes().append_to(&mut entry);
         state::apply(&entry, control, &mut batch).map_err(Error::from)?;
 

@@ -19,7 +19,8 @@ pub(super) struct Claims {
 
 impl Driver {
     pub(super) fn publish_claim(&mut self, shard: ShardId, now: Moment) {
-        let (shared, last) = (&self.shards.0, self.claims.published.get(&shard));
+        let shared = &self.shards.0;
+        let last = self.claims.published.get(&shard);
         let disk_answers = |node: &NodeName| {
             let is_me = *node == shared.transport.identity().name;
             let delays = if is_me { self.delays } else { self.peers.delays(node) };

@@ -120,7 +120,8 @@ impl Driver {
         let mut packets = peers::serve(&driver.shards.0.transport);
         let mut ticks = interval(driver.timing.probe() / TICKS_A_PROBE);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut arrived, mut asked) = (Vec::new(), Vec::new());
+        let mut arrived = Vec::new();
+        let mut asked = Vec::new();
         loop {
             let has_more = !driver.effects.touched.is_empty();
             let writing = OptionFuture::from(driver.writing.as_mut().map(|it| &mut it.done));
@@ -147,8 +148,10 @@ impl Driver {
 
     fn load(shards: Shards, founding: &Roster, tenants: Tenants) -> Result<Self, Error> {
         let context = shards.0.context.clone();
-        let (view, timing) = (context.store.view(), Timing(founding.lease));
-        let (mut replicas, mut tombstones) = (BTreeMap::new(), BTreeMap::new());
+        let view = context.store.view();
+        let timing = Timing(founding.lease);
+        let mut replicas = BTreeMap::new();
+        let mut tombstones = BTreeMap::new();
         let mut effects = Effects::default();
         for shard in founding.shards_and_control() {
             Descriptor::add_spare(&*view, shard, &mut effects.round.batch)?;
@@ -157,7 +160,8 @@ impl Driver {
             tombstones.extend(Tombstone::read(&*view, shard)?.map(|last| (shard, last.0)));
         }
         sweep::all_but(&context.store, &replicas.values().map(Replica::slot).collect())?;
-        let (transport, rate) = (shards.0.transport.clone(), shards.0.config.snapshot_rate);
+        let transport = shards.0.transport.clone();
+        let rate = shards.0.config.snapshot_rate;
         let mut driver = Self {
             snapshots: Snapshots::serve(context.clone(), transport, rate),
             last_sync: LastSync { ended: context.env.now(), took: Duration::ZERO },
@@ -319,7 +323,8 @@ impl Driver {
             let (closes, closed) = oneshot::channel();
             let earlier =
                 OptionFuture::from(self.tenure_closed.insert(tenure.lease.shard(), closed));
-            let (shards, tenants) = (self.shards.clone(), self.tenants.clone());
+            let shards = self.shards.clone();
+            let tenants = self.tenants.clone();
             self.tasks.spawn(async move {
                 earlier.await;
                 tenure.run(shards, tenants).await;
@@ -328,7 +333,8 @@ impl Driver {
             });
         }
         for order in self.effects.snapshots.drain(..) {
-            let (snapshots, driver) = (self.snapshots.clone(), self.context.driver.clone());
+            let snapshots = self.snapshots.clone();
+            let driver = self.context.driver.clone();
             self.tasks.spawn(async move {
                 if let Some(sent) =
                     order.cancelled.run_until_cancelled(snapshots.send(&order)).await
@@ -351,7 +357,8 @@ impl Driver {
         }
         let mut roster_changed = false;
         for receipt in round.receipts {
-            let (shard, id) = (receipt.shard, receipt.replica);
+            let shard = receipt.shard;
+            let id = receipt.replica;
             if let Some(replica) = self.replicas.get_mut(&shard).filter(|it| it.id() == id) {
                 let advanced = replica.written(receipt, self.context.env.now(), &mut self.effects);
                 roster_changed |= advanced && shard == ShardId::CONTROL;

@@ -69,7 +69,8 @@ impl Driver {
         if crate::env::sabotage::is_off(crate::env::sabotage::Guard::Health) {
             return None;
         }
-        let (disk, log) = (self.delays.disk(), self.delays.log());
+        let disk = self.delays.disk();
+        let log = self.delays.log();
         let lags_alone = self.delays.longest() > self.timing.lag_max() && self.peers_keep_up();
         if self.is_stalled(now) || lags_alone && disk > self.timing.lag_max() {
             return Some(Shortfall::Disk(disk));

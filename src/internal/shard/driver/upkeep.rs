@@ -35,7 +35,8 @@ impl Driver {
 
     pub(super) fn tick(&mut self) {
         let now = self.context.env.now();
-        let (leaving, stalled) = (self.is_leaving(), self.is_stalled(now));
+        let leaving = self.is_leaving();
+        let stalled = self.is_stalled(now);
         let me = &self.shards.0.transport.identity().name;
         for (shard, replica) in &mut self.replicas {
             if stalled && replica.is_leader() {

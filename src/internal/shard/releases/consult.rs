@@ -52,7 +52,8 @@ impl Shards {
     /// Returns whether `node` answered.
     async fn consult(&self, node: &NodeName, needs: Vec<Need>) -> bool {
         let known = self.releases().roster().map_or(0, |roster| roster.version);
-        let (consult, transport) = (Consult { known, needs }, &self.0.transport);
+        let consult = Consult { known, needs };
+        let transport = &self.0.transport;
         let reply = match *node == transport.identity().name {
             true => tokio::time::timeout(CALL_TIMEOUT, self.clone().advise(consult)).await.ok(),
             false => transport.call(node, &consult, CALL_TIMEOUT).await.ok(),
@@ -72,7 +73,8 @@ impl Shards {
     }
 
     fn other_hosts(&self) -> Vec<NodeName> {
-        let (view, me) = (self.0.membership.view(), &self.0.transport.identity().name);
+        let view = self.0.membership.view();
+        let me = &self.0.transport.identity().name;
         let hosts = view
             .members
             .values()

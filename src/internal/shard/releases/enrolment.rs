@@ -78,9 +78,14 @@ impl Release {
 /// It also declares the node fit for jobs. The pledge is not enough for that, since it binds the
 /// cluster only to a member: not to a new node, nor to one that was removed while it was down.
 pub(in crate::shard) async fn watch_enrolment(shards: &Shards) -> Result<Infallible, Error> {
-    let (releases, me) = (shards.releases(), shards.0.transport.identity());
-    let (mut rosters, mut checked, mut turn) = (releases.rosters(), None, 0);
-    let (mut is_member, mut is_enrolled, mut has_fetched) = (false, false, false);
+    let releases = shards.releases();
+    let me = shards.0.transport.identity();
+    let mut rosters = releases.rosters();
+    let mut checked = None;
+    let mut turn = 0;
+    let mut is_member = false;
+    let mut is_enrolled = false;
+    let mut has_fetched = false;
     loop {
         let newest = rosters.borrow_and_update().clone();
         if let Some(roster) = newest.filter(|it| Some(it.version) != checked) {

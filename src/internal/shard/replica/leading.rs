@@ -161,7 +161,8 @@ impl Replica {
 
     pub(in crate::shard) fn settle(&mut self, lease: &Lease, outcome: Outcome) {
         self.flush_proposals();
-        let (index, visible) = (self.raft.raft.raft_log.last_index(), self.visible);
+        let index = self.raft.raft.raft_log.last_index();
+        let visible = self.visible;
         if let Some(leading) = self.leading_under(lease) {
             leading.settling.push_back((index, outcome));
             leading.visible(visible);

@@ -211,7 +211,8 @@ impl Replica {
     /// Whether `message` shows that this replica once had entries which it now lacks. A heartbeat
     /// commits only what its receiver has acknowledged to that leader, after a sync.
     pub(super) fn has_forgotten(&self, message: &Message) -> bool {
-        let (term, log) = (self.raft.raft.term, &self.raft.raft.raft_log);
+        let term = self.raft.raft.term;
+        let log = &self.raft.raft.raft_log;
         let &Message { commit, log_term, .. } = message;
         let differs =
             || log_term != 0 && commit > log.committed && !log.match_term(commit, log_term);
@@ -315,7 +316,8 @@ impl Replica {
             }
             Some(Due::Reclaim) => {
                 self.step_down(now, effects);
-                let (to, term) = (self.id().0, self.raft.raft.term);
+                let to = self.id().0;
+                let term = self.raft.raft.term;
                 let msg_type = MessageType::MsgTimeoutNow;
                 let message = Message { msg_type, to, from: to, term, ..Message::default() };
                 self.drive(now, effects, |raft| drop(raft.step(message)));
@@ -348,7 +350,8 @@ impl Replica {
     fn drive(&mut self, now: Moment, effects: &mut Effects, call: impl FnOnce(&mut RawNode<Log>)) {
         let ballot = (self.raft.raft.term, self.raft.raft.vote);
         call(&mut self.raft);
-        let (term, vote) = (self.raft.raft.term, self.raft.raft.vote);
+        let term = self.raft.raft.term;
+        let vote = self.raft.raft.vote;
         if vote != raft::INVALID_ID && (term, vote) != ballot {
             self.timers.voted(now);
         }

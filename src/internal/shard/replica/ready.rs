@@ -69,14 +69,16 @@ impl Replica {
             effects.round.batch.require_sync();
         }
 
-        let (number, must_wait) = (ready.number(), ready.must_sync() || self.unsynced > 0);
+        let number = ready.number();
+        let must_wait = ready.must_sync() || self.unsynced > 0;
         // A probe's answer promises only to withhold votes, which start-up does too. So it need
         // not wait, and a slow sync costs no lease.
         let is_prompt =
             |it: &mut Message| !must_wait || it.msg_type == MessageType::MsgHeartbeatResponse;
         let mut held = ready.take_persisted_messages();
         self.send(held.extract_if(.., is_prompt), effects);
-        let (committed, confirmed) = (ready.take_committed_entries(), ready.take_read_states());
+        let committed = ready.take_committed_entries();
+        let confirmed = ready.take_read_states();
         self.raft.advance_append_async(ready);
         if must_wait {
             self.unsynced += 1;
@@ -104,7 +106,8 @@ impl Replica {
 
     /// Hands the store the progress and the data that goes with it, if they can wait no longer.
     fn store(&mut self, persisted: Option<(u64, Vec<Message>)>, effects: &mut Effects) {
-        let (round, before) = (&mut effects.round, self.stored);
+        let round = &mut effects.round;
+        let before = self.stored;
         let urgent = |it: Progress| (it.term, it.vote, it.compacted);
         let is_due = std::mem::take(&mut self.must_store)
             || urgent(self.progress) != urgent(before)
@@ -117,7 +120,9 @@ impl Replica {
             self.stored = self.progress;
         }
         if persisted.is_some() || self.stored.applied != before.applied {
-            let (shard, replica, applied) = (self.shard, self.id(), self.stored.applied.index);
+            let shard = self.shard;
+            let replica = self.id();
+            let applied = self.stored.applied.index;
             round.receipts.push(Receipt { shard, replica, applied, persisted });
         }
     }
@@ -219,7 +224,8 @@ impl Replica {
 
     /// raft-rs counts a snapshot as applied only once it is on disk.
     fn report_applied(&mut self) {
-        let (applied, log) = (self.progress.applied.index, &self.raft.raft.raft_log);
+        let applied = self.progress.applied.index;
+        let log = &self.raft.raft.raft_log;
         if log.applied < applied && applied <= log.persisted {
             self.raft.advance_apply_to(applied);
         }

@@ -37,9 +37,11 @@ fn voters(count: u64) -> Members {
 impl Bench {
     /// The first `alive` replicas have the same members, and the same uncommitted entry.
     fn new(members: &Members, alive: u64, entry: &Entry) -> Self {
-        let (env, now) = (Arc::new(Simulated::new(1)), Moment(0));
+        let env = Arc::new(Simulated::new(1));
+        let now = Moment(0);
         let start = Position { index: entry.index - 1, term: entry.term };
-        let (term, commit) = (start.term, start.index);
+        let term = start.term;
+        let commit = start.index;
         let progress = Progress { term, vote: 0, commit, applied: start, compacted: start };
         let store = SimDisk::default().open(&*env);
         let replicas = (1..=alive).map(|id| {
@@ -60,7 +62,8 @@ impl Bench {
     /// Lets `span` pass, ticks the replicas `ids` with one rank, and carries all that they cause.
     fn tick(&mut self, span: Duration, ids: &[usize]) {
         self.now = self.now + span;
-        let (now, mut effects) = (self.now, Effects::default());
+        let now = self.now;
+        let mut effects = Effects::default();
         ids.iter().for_each(|id| self.replicas[id - 1].tick(now, Some(0), &mut effects));
         while !std::mem::take(&mut effects.touched).is_empty() {
             for replica in &mut self.replicas {
@@ -118,7 +121,8 @@ async fn two_survivors_of_one_rank_and_in_step_elect_a_leader() {
 #[tokio::test(start_paused = true)]
 async fn a_change_of_members_is_synced_with_the_commit_index_that_came_with_it() {
     let mut bench = Bench::new(&voters(3), 1, &Entry { index: 10, term: 3, ..Entry::default() });
-    let (follower, now) = (&mut bench.replicas[0], bench.now);
+    let follower = &mut bench.replicas[0];
+    let now = bench.now;
     let mut append = |after: u64, entry_type, commit| {
         let entry = |index| Entry { entry_type, index, term: 3, ..Entry::default() };
         let message = Message {

@@ -87,13 +87,16 @@ impl Group {
             inbox: BTreeMap::new(),
         };
         let voters = (0..size).map(voter).collect();
-        let (delay_max, loss_percent, cut_until) = (rng.u64(1..120), rng.u8(..20), BTreeMap::new());
+        let delay_max = rng.u64(1..120);
+        let loss_percent = rng.u8(..20);
+        let cut_until = BTreeMap::new();
         Self { rng, has_vote_rule, voters, time: 0, sent: 0, delay_max, loss_percent, cut_until }
     }
 
     /// How often the lease changed hands, or when two were held at once.
     fn run(&mut self) -> Result<usize, u64> {
-        let (mut last, mut changes) = (None, 0);
+        let mut last = None;
+        let mut changes = 0;
         while self.time < RUN_UNTIL {
             self.time += STEP;
             if self.time >= FAULTS_UNTIL {
@@ -125,8 +128,10 @@ impl Group {
     }
 
     fn fault(&mut self) {
-        let (size, until) = (self.voters.len(), self.time + self.rng.u64(1..3000));
-        let (any, holder) = (self.rng.usize(..size), self.holders().next());
+        let size = self.voters.len();
+        let until = self.time + self.rng.u64(1..3000);
+        let any = self.rng.usize(..size);
+        let holder = self.holders().next();
         let id = holder.filter(|_| self.rng.bool()).unwrap_or(any);
         let other = (id + self.rng.usize(1..size)) % size;
         match self.rng.u8(..6) {
@@ -151,7 +156,8 @@ impl Group {
     }
 
     fn turn(&mut self, id: usize) {
-        let (time, now) = (self.time, self.now(id));
+        let time = self.time;
+        let now = self.now(id);
         if time < self.voters[id].down_until {
             self.voters[id].inbox.clear();
             self.voters[id].timers = Timers::new(TIMING, now);
@@ -179,7 +185,8 @@ impl Group {
     }
 
     fn receive(&mut self, id: usize, from: usize, term: u64, message: Message) {
-        let (now, others_needed) = (self.now(id), self.voters.len() / 2);
+        let now = self.now(id);
+        let others_needed = self.voters.len() / 2;
         let is_quiet = self.has_vote_rule && !self.voters[id].timers.may_vote(now);
         if is_quiet && matches!(message, Message::Ask { is_transfer: false, .. }) {
             return;
@@ -243,7 +250,8 @@ impl Group {
 
     fn campaign(&mut self, id: usize, is_pre: bool, is_transfer: bool) {
         self.follow(id);
-        let (now, voter) = (self.now(id), &mut self.voters[id]);
+        let now = self.now(id);
+        let voter = &mut self.voters[id];
         let term = voter.term + 1;
         if !is_pre {
             (voter.term, voter.vote) = (term, Some(id));

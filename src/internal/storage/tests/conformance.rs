@@ -27,7 +27,8 @@ macro_rules! on_both {
 
             #[tokio::test(start_paused = true)]
             async fn simulated() {
-                let (disk, env) = (SimDisk::default(), Simulated::new(1));
+                let disk = SimDisk::default();
+                let env = Simulated::new(1);
                 $story(&|| disk.open(&env)).await;
             }
         }
@@ -139,7 +140,8 @@ async fn after_one_failure_every_write_fails(open: Open<'_>) {
 
 async fn keys_may_be_empty_or_as_long_as_the_limit(open: Open<'_>) {
     let store = open();
-    let (longest, beyond) = (vec![7; KEY_BYTES_MAX], vec![7; 100_000]);
+    let longest = vec![7; KEY_BYTES_MAX];
+    let beyond = vec![7; 100_000];
     store.write(put("", "empty")).await.unwrap();
     store.write(put(&longest, "longest")).await.unwrap();
 

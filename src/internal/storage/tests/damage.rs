@@ -96,7 +96,8 @@ impl Image {
     async fn recover(&self) -> Option<Vec<(Bytes, Bytes)>> {
         let folder = self.lay_out();
         let store = open(folder.path());
-        let (found, replaced) = (everything(&*store), store.replaces_lost_data());
+        let found = everything(&*store);
+        let replaced = store.replaces_lost_data();
         store.close().await;
         assert_eq!(store.id() != self.id, replaced);
         if replaced {
@@ -272,7 +273,8 @@ async fn an_older_journal_may_go_only_once_it_is_flushed() {
 
 #[tokio::test]
 async fn the_files_of_another_store_are_noticed() {
-    let (mut ours, mut theirs) = (Image::of(2, 0).await, Image::of(6, 0).await);
+    let mut ours = Image::of(2, 0).await;
+    let mut theirs = Image::of(6, 0).await;
     for file in [MARKER, MARK] {
         *theirs.file(file) = ours.file(file).clone();
     }

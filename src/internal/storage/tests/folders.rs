@@ -173,7 +173,8 @@ async fn endless_updates_keep_the_folder_bounded_and_no_view_sees_half_a_batch()
     let store = open(folder.path());
     let done = Arc::new(AtomicBool::new(false));
     let reader = std::thread::spawn({
-        let (store, done) = (store.clone(), done.clone());
+        let store = store.clone();
+        let done = done.clone();
         move || {
             while !done.load(Ordering::Relaxed) {
                 let view = store.view();
@@ -184,8 +185,8 @@ async fn endless_updates_keep_the_folder_bounded_and_no_view_sees_half_a_batch()
         }
     });
     for round in 0..400u32 {
-        let (mut batch, value) =
-            (put("", ""), bytes::Bytes::from(round.to_be_bytes().repeat(1024)));
+        let mut batch = put("", "");
+        let value = bytes::Bytes::from(round.to_be_bytes().repeat(1024));
         (0..=255).for_each(|key| batch.put(Space::State, vec![key], value.clone()));
         store.write(batch).await.unwrap();
     }

@@ -10,7 +10,8 @@ use crate::sim::{SimDisk, Simulated};
 #[tokio::test(start_paused = true)]
 async fn a_crash_loses_a_seeded_suffix_of_what_is_unsynced() {
     async fn kept(seed: u64) -> usize {
-        let (disk, env) = (SimDisk::default(), Simulated::new(seed));
+        let disk = SimDisk::default();
+        let env = Simulated::new(seed);
         let store = disk.open(&env);
         for n in 0..6 {
             let batch = put([n], "");
@@ -48,7 +49,8 @@ async fn waiting_batches_share_one_sync() {
 
 #[tokio::test(start_paused = true)]
 async fn a_full_disk_fails_the_sync_in_flight_and_keeps_what_was_synced() {
-    let (disk, env) = (SimDisk::default(), Simulated::new(1));
+    let disk = SimDisk::default();
+    let env = Simulated::new(1);
     let store = disk.open(&env);
     store.write(synced(put("a", "1"))).await.unwrap();
     let in_flight = store.write(synced(put("b", "2")));
@@ -63,7 +65,8 @@ async fn a_full_disk_fails_the_sync_in_flight_and_keeps_what_was_synced() {
 #[tokio::test(start_paused = true)]
 async fn only_a_corrupted_disk_knows_that_it_lost_data() {
     for (fault, knows) in [(SimDisk::wipe as fn(&SimDisk), false), (SimDisk::corrupt, true)] {
-        let (disk, env) = (SimDisk::default(), Simulated::new(1));
+        let disk = SimDisk::default();
+        let env = Simulated::new(1);
         let old = disk.open(&env);
         old.write(synced(put("a", "1"))).await.unwrap();
         fault(&disk);

@@ -108,7 +108,8 @@ fn a_request_that_cannot_be_answered_gets_an_error_and_keeps_its_link() {
 fn closing_drops_handlers_that_hold_the_transport_and_ends_waiting_calls() {
     on_one_host(async {
         let a = bind(identity("a", at(1))).await;
-        let (held, hub) = (a.clone(), Arc::downgrade(&a.hub));
+        let held = a.clone();
+        let hub = Arc::downgrade(&a.hub);
         a.handle(move |_, _: Greet| std::future::ready(held.identity().name.to_string()));
         let ((error, took), ()) = tokio::join!(failure(&a, "nobody", Greet(1, 0)), async {
             sleep(ms(100)).await;

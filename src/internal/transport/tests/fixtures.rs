@@ -8,7 +8,7 @@ use crate::{
     env::Env,
     sim::Alteration,
     transport::{
-        handshake::{Envelope, SEALED_MAGIC, Versions},
+        handshake::{RawHandshake, SEALED_MAGIC, Versions},
         request::RUNNING_MAX,
     },
 };
@@ -57,7 +57,8 @@ impl Puppet {
 #[test]
 fn the_answers_to_requests_match_their_fixtures() {
     on_one_host(async {
-        let (node, mut samples) = (bind(identity("a", at(1))).await, Samples::default());
+        let node = bind(identity("a", at(1))).await;
+        let mut samples = Samples::default();
         let mut puppet = Puppet::linked(&node, 1).await;
         puppet.request("greet", &[1, 0]).await;
         samples.bytes("unhandled", puppet.next_message().await);
@@ -90,7 +91,8 @@ impl Alteration for FixedKeys {
 #[tokio::test]
 async fn sealed_links_match_their_fixtures() {
     let [dialer, listener] = [1, 2].map(|byte| FixedKeys(byte).over(Simulated::new(0)));
-    let (keyring, (near, far)) = (Keyring::of("secret", &[]), duplex(1024));
+    let keyring = Keyring::of("secret", &[]);
+    let (near, far) = duplex(1024);
     let dial = async {
         let sealed = secure::dial(&dialer, keyring.current().unwrap(), Box::new(near)).await;
         let mut sealed = sealed.unwrap();
@@ -100,15 +102,16 @@ async fn sealed_links_match_their_fixtures() {
         sealed.shutdown().await.unwrap();
     };
     let listen = async {
-        let (mut far, mut records) = (Box::new(far) as Box<dyn Stream>, Vec::new());
-        let first = Envelope::read(&mut far).await.unwrap();
-        let answer = |keyring: &Keyring, to: &Envelope| secure::answer(&listener, keyring, to);
+        let mut far = Box::new(far) as Box<dyn Stream>;
+        let mut records = Vec::new();
+        let first = RawHandshake::read(&mut far).await.unwrap();
+        let answer = |keyring: &Keyring, to: &RawHandshake| secure::answer(&listener, keyring, to);
         let second = answer(&keyring, &first).unwrap().0;
         far.write_all(&second).await.unwrap();
         far.read_to_end(&mut records).await.unwrap();
 
         let preamble = handshake::preamble(SEALED_MAGIC, Versions { oldest: 9, newest: 9 }, 0);
-        let later = Envelope { preamble, body: Vec::new() };
+        let later = RawHandshake { preamble, body: Vec::new() };
         Samples::default()
             .bytes("first", [&first.preamble[..], &first.body].concat())
             .bytes("second", second)

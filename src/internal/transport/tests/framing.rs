@@ -32,8 +32,10 @@ fn feed(
 fn every_flow_arrives_whole_and_in_order_however_writes_and_reads_fall() {
     for seed in 0..20 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (mut outbox, mut inbox) = (Outbox::default(), Inbox::new());
-        let (mut sent, mut arrived) = (Vec::new(), Vec::new());
+        let mut outbox = Outbox::default();
+        let mut inbox = Inbox::new();
+        let mut sent = Vec::new();
+        let mut arrived = Vec::new();
         while sent.len() < 300 || outbox.queued_bytes() > 0 {
             if sent.len() < 300 && random.u8(..10) > 0 {
                 let flow = random.u8(..2 * SLOTS as u8);
@@ -59,10 +61,12 @@ fn every_flow_arrives_whole_and_in_order_however_writes_and_reads_fall() {
 
 #[test]
 fn a_sender_keeps_within_what_its_peer_will_reassemble() {
-    let (mut outbox, mut inbox) = (Outbox::default(), Inbox::new());
+    let mut outbox = Outbox::default();
+    let mut inbox = Inbox::new();
     let largest = Bytes::from(vec![0; MESSAGE_BYTES_MAX]);
     (0..4).for_each(|flow| outbox.push(Service::Calls, flow, &largest));
-    let (mut arrived, mut random) = (0, fastrand::Rng::with_seed(1));
+    let mut arrived = 0;
+    let mut random = fastrand::Rng::with_seed(1);
     while outbox.queued_bytes() > 0 {
         let mut batch = Vec::new();
         outbox.take(&mut batch);
@@ -92,7 +96,8 @@ fn a_bad_frame_closes_its_connection_at_once_and_no_other() {
     ];
     on_one_host(async {
         let (a, b) = pair().await;
-        let (at_b, bystander) = (Recorder::on(&b), linked(&a, "b").await);
+        let at_b = Recorder::on(&b);
+        let bystander = linked(&a, "b").await;
         for (dial, (case, mut bytes)) in (1..).zip(cases) {
             let mut puppet = Puppet::linked(&b, dial).await;
             bytes.extend(framed(&[Frame::Whole(Service::Calls, b"after")]));

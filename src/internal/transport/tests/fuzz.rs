@@ -5,7 +5,7 @@ use futures_util::FutureExt;
 use super::{records, *};
 use crate::{
     codec::{frame as bincode, fuzz::Target},
-    transport::{handshake::Envelope, inbox::Inbox, secure},
+    transport::{handshake::RawHandshake, inbox::Inbox, secure},
 };
 
 fn hub(keyring: Keyring) -> Arc<Hub> {
@@ -18,9 +18,9 @@ fn party() -> Party {
     Party { identity: identity("a", at(1)), cluster: Some(ClusterId(5)) }
 }
 
-fn envelope(bytes: &[u8]) -> Option<Envelope> {
+fn envelope(bytes: &[u8]) -> Option<RawHandshake> {
     let mut stream: Box<dyn Stream> = Box::new(io::Cursor::new(bytes.to_vec()));
-    Envelope::read(&mut stream).now_or_never().unwrap().ok()
+    RawHandshake::read(&mut stream).now_or_never().unwrap().ok()
 }
 
 #[test]
@@ -40,9 +40,11 @@ fn hellos_and_answers() {
 
 #[test]
 fn key_exchanges() {
-    let (env, keyring) = (env(), Keyring::of("secret", &["another"]));
+    let env = env();
+    let keyring = Keyring::of("secret", &["another"]);
     let preamble = handshake::preamble(handshake::SEALED_MAGIC, secure::VERSIONS, 48);
-    let (key, mut message) = (keyring.current().unwrap(), [0; 48]);
+    let key = keyring.current().unwrap();
+    let mut message = [0; 48];
     let mut dialer = secure::begin(&env, key, &preamble, |it| it.build_initiator());
     dialer.write_message(&[], &mut message).unwrap();
     let first = [&preamble[..], &message].concat();
@@ -103,8 +105,8 @@ fn requests_and_replies() {
     let body = bincode::encode(&Ask("text".into(), vec![1, 1 << 40]));
     let request = [&[0; 9][..], b"\x03ask", &body].concat();
     let take = |bytes: &[u8]| {
-        let (tasks, transport) =
-            (tokio::task::LocalSet::new(), Transport { hub: hub(<_>::default()) });
+        let tasks = tokio::task::LocalSet::new();
+        let transport = Transport { hub: hub(<_>::default()) };
         let _within = tasks.enter();
         transport.handle(|_, _: Ask| async {});
         let link = transport.hub.dialed(party(), Lane::Calls);

@@ -96,7 +96,8 @@ fn versions_are_agreed_or_both_ranges_are_named() {
     let range = |oldest, newest| Versions { oldest, newest };
     assert_eq!(range(1, 3).agree(range(2, 5)), Some(3));
     on_one_host(async move {
-        let (a, future) = (bind(identity("a", at(1))).await, range(7, 9));
+        let a = bind(identity("a", at(1))).await;
+        let future = range(7, 9);
         let unreadable = handshake::encode(future, &"a later format");
         let mut puppet = Puppet::connect(&a).await;
         puppet.write(&unreadable).await;
@@ -117,7 +118,8 @@ fn versions_are_agreed_or_both_ranges_are_named() {
 #[test]
 fn a_node_of_the_first_release_is_refused_with_the_way_to_upgrade() {
     on_one_host(async {
-        let (a, first) = (bind(identity("a", at(1))).await, Versions { oldest: 1, newest: 1 });
+        let a = bind(identity("a", at(1))).await;
+        let first = Versions { oldest: 1, newest: 1 };
         let from = Party { identity: identity("old", at(2)), cluster: None };
         let mut puppet = Puppet::connect(&a).await;
         puppet.write(&handshake::encode(first, &Hello { from, wants: None })).await;

@@ -9,7 +9,8 @@ use crate::transport::outbox::{FRAMED_BYTES_SOFT, QUEUED_BYTES_HARD};
 fn a_reply_comes_back_on_the_link_of_its_call() {
     on_one_host(async {
         let (a, b) = pair().await;
-        let (at_a, at_b) = (Recorder::on(&a), Recorder::on(&b));
+        let at_a = Recorder::on(&a);
+        let at_b = Recorder::on(&b);
         let link = linked(&a, "b").await;
         assert_eq!((link.peer(), link.is_outgoing()), (b.identity(), true));
         send(&link, 0, "echo").await;
@@ -148,7 +149,8 @@ fn a_link_comes_back_unasked_and_at_once_when_its_peer_shows_a_sign_of_life() {
 fn a_link_follows_the_address_book() {
     on_one_host(async {
         let (a, b) = pair().await;
-        let (at_a, moved) = (Recorder::on(&a), bind(identity("b", at(3))).await);
+        let at_a = Recorder::on(&a);
+        let moved = bind(identity("b", at(3))).await;
         a.set_peers(book(&[]));
         assert!(a.link(&name("b"), Lane::Calls).is_none());
         sleep(ms(500)).await;
@@ -187,7 +189,8 @@ fn the_end_of_its_thread_frees_the_port_and_the_receivers_and_closes_the_links()
             .run_until(async {
                 let a = bind(identity("a", at(1))).await;
                 a.set_peers(book(&[b.identity()]));
-                let (recorder, link) = (Recorder::on(&a), linked(&a, "b").await);
+                let recorder = Recorder::on(&a);
+                let link = linked(&a, "b").await;
                 (a, recorder, link)
             })
             .await;

@@ -97,7 +97,8 @@ fn book(peers: &[&Identity]) -> BTreeMap<NodeName, Peer> {
 
 /// Nodes `a` and `b`, each in the other's address book.
 async fn pair() -> (Transport, Transport) {
-    let (a, b) = (bind(identity("a", at(1))).await, bind(identity("b", at(2))).await);
+    let a = bind(identity("a", at(1))).await;
+    let b = bind(identity("b", at(2))).await;
     a.set_peers(book(&[b.identity()]));
     b.set_peers(book(&[a.identity()]));
     (a, b)

@@ -11,7 +11,8 @@ use crate::transport::{
 
 /// Both ends of a finished handshake, the same at every call.
 pub(in crate::transport) fn keys() -> (HandshakeState, HandshakeState) {
-    let (env, keyring) = (env(), Keyring::of("secret", &[]));
+    let env = env();
+    let keyring = Keyring::of("secret", &[]);
     let key = keyring.current().unwrap();
     let mut dialer = begin(&env, key, b"", |it| it.build_initiator());
     let mut listener = begin(&env, key, b"", |it| it.build_responder());
@@ -26,7 +27,8 @@ pub(in crate::transport) fn keys() -> (HandshakeState, HandshakeState) {
 /// What the dialer puts on the wire for these writes.
 pub(in crate::transport) async fn sealed(writes: &[&[u8]]) -> Vec<u8> {
     let (near, mut far) = duplex(1 << 20);
-    let (mut stream, mut wire) = (seal(near, keys().0), Vec::new());
+    let mut stream = seal(near, keys().0);
+    let mut wire = Vec::new();
     for bytes in writes {
         stream.write_all(bytes).await.unwrap();
     }
@@ -37,7 +39,8 @@ pub(in crate::transport) async fn sealed(writes: &[&[u8]]) -> Vec<u8> {
 
 /// What the listener reads from `wire`, and whether that ended well.
 pub(in crate::transport) async fn opened(wire: &[u8]) -> (Vec<u8>, bool) {
-    let (mut stream, mut content) = (seal(io::Cursor::new(wire.to_vec()), keys().1), Vec::new());
+    let mut stream = seal(io::Cursor::new(wire.to_vec()), keys().1);
+    let mut content = Vec::new();
     let is_clean = stream.read_to_end(&mut content).await.is_ok();
     (content, is_clean)
 }
@@ -49,8 +52,10 @@ async fn bytes_arrive_as_written_however_writes_reads_and_the_socket_cut_them() 
         let [mut writes, mut reads] = [seed, seed + 9].map(fastrand::Rng::with_seed);
         let mut sent = vec![0; 1 << 20];
         writes.fill(&mut sent);
-        let ((near, far), (dialer, listener)) = (duplex(socket), keys());
-        let (mut near, mut far) = (seal(near, dialer), seal(far, listener));
+        let (near, far) = duplex(socket);
+        let (dialer, listener) = keys();
+        let mut near = seal(near, dialer);
+        let mut far = seal(far, listener);
         let write = async {
             let mut rest = &sent[..];
             while !rest.is_empty() {
@@ -97,8 +102,10 @@ async fn nothing_is_read_from_or_after_a_changed_repeated_dropped_or_swapped_rec
 #[tokio::test]
 async fn both_ends_change_keys_at_the_same_record() {
     let count = RECORDS_PER_KEY as usize + 1;
-    let ((near, mut far), (dialer, listener)) = (duplex(1 << 22), keys());
-    let (mut near, mut wire) = (seal(near, dialer), Vec::new());
+    let (near, mut far) = duplex(1 << 22);
+    let (dialer, listener) = keys();
+    let mut near = seal(near, dialer);
+    let mut wire = Vec::new();
     for _ in 0..count {
         near.write_all(b"x").await.unwrap();
     }

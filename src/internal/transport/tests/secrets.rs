@@ -17,7 +17,8 @@ async fn pair_with_a_gap() -> (Transport, Transport) {
 /// Relays one connection from port 3 to port 2, and changes the dialer's byte at `flip`. Returns
 /// what the dialer sends.
 async fn relay(flip: Option<usize>) -> Arc<Mutex<Vec<u8>>> {
-    let (listener, tape) = (env().listen(at(3)).await.unwrap(), Arc::<Mutex<Vec<u8>>>::default());
+    let listener = env().listen(at(3)).await.unwrap();
+    let tape = Arc::<Mutex<Vec<u8>>>::default();
     let recorded = tape.clone();
     spawn_local(async move {
         let (mut dialer, mut to_dialer) = tokio::io::split(listener.accept().await.unwrap().0);
@@ -87,7 +88,8 @@ fn a_listener_that_answers_without_the_secret_is_not_believed() {
         // No answer stands for the dialer's own message, sent back.
         for answer in [Some(handshake::encode(VERSIONS, &welcome)), None] {
             let (probed, _puppet) = tokio::join!(a.probe(at(3)), async {
-                let (mut puppet, mut first) = (Puppet(listener.accept().await.unwrap().0), [0; 62]);
+                let mut puppet = Puppet(listener.accept().await.unwrap().0);
+                let mut first = [0; 62];
                 puppet.0.read_exact(&mut first).await.unwrap();
                 puppet.write(answer.as_deref().unwrap_or(&first)).await;
                 puppet
@@ -100,11 +102,14 @@ fn a_listener_that_answers_without_the_secret_is_not_believed() {
 #[test]
 fn a_replayed_connection_delivers_nothing_and_leaves_the_real_link_open() {
     on_one_host(async {
-        let ((a, b), tape) = (pair_with_a_gap().await, relay(None).await);
-        let (at_b, link) = (Recorder::on(&b), linked(&a, "b").await);
+        let (a, b) = pair_with_a_gap().await;
+        let tape = relay(None).await;
+        let at_b = Recorder::on(&b);
+        let link = linked(&a, "b").await;
         send(&link, 0, "pay once").await;
         at_b.received(1).await;
-        let (mut puppet, recording) = (Puppet::connect(&b).await, tape.lock().clone());
+        let mut puppet = Puppet::connect(&b).await;
+        let recording = tape.lock().clone();
         puppet.write(&recording).await;
         assert!(puppet.hangup().await < ms(50));
         send(&link, 0, "still here").await;
@@ -119,7 +124,8 @@ fn a_changed_byte_anywhere_ends_the_connection_before_anything_is_delivered() {
     // and the message.
     for flip in [10, 20, 55, 80, 400] {
         on_one_host(async move {
-            let ((a, b), tape) = (pair_with_a_gap().await, relay(Some(flip)).await);
+            let (a, b) = pair_with_a_gap().await;
+            let tape = relay(Some(flip)).await;
             let at_b = Recorder::on(&b);
             let mut sent_on = None;
             until("the byte has passed", || {

@@ -31,7 +31,8 @@ async fn other_threads_send_through_a_full_link_in_order() {
         Bytes::from([&[flow][..], &n.to_le_bytes(), &vec![0; padding]].concat())
     };
     let story = async {
-        let (a, b) = (bind_real("a").await, bind_real("b").await);
+        let a = bind_real("a").await;
+        let b = bind_real("b").await;
         a.set_peers(book(&[b.identity()]));
         let at_b = Recorder::on(&b);
         greet_on(&b);
@@ -64,9 +65,11 @@ async fn other_threads_send_through_a_full_link_in_order() {
 #[tokio::test]
 async fn a_receiver_that_panics_costs_one_link_and_is_told_of_its_close() {
     let story = async {
-        let (a, b) = (bind_real("a").await, bind_real("b").await);
+        let a = bind_real("a").await;
+        let b = bind_real("b").await;
         a.set_peers(book(&[b.identity()]));
-        let (at_a, at_b) = (Recorder::on(&a), Recorder::on(&b));
+        let at_a = Recorder::on(&a);
+        let at_b = Recorder::on(&b);
         let first = linked(&a, "b").await;
         until("b has the link", || !at_b.links.lock().is_empty()).await;
         at_b.links.lock()[0].answer(Service::Calls, 0, "panic".into());

@@ -57,7 +57,8 @@ fn name(key: usize) -> String {
 }
 
 pub(super) fn equip(simulation: Simulation, workload: &Workload) -> Simulation {
-    let (keys, witness) = (workload.keys, Arc::<Witness>::default());
+    let keys = workload.keys;
+    let witness = Arc::<Witness>::default();
     let starting = witness.clone();
     simulation
         .on_start(async move |node| start(&node, keys, &starting).await)
@@ -91,7 +92,8 @@ async fn start(node: &Node, keys: usize, witness: &Arc<Witness>) -> Result<(), a
     let partitions: Vec<_> = (0..keys).map(|key| supervisor.partition_of(name(key))).collect();
     for key in 0..keys {
         let is_neighbour = partitions[key] == partitions[0];
-        let (witness, starts) = (witness.clone(), AtomicU64::new(0));
+        let witness = witness.clone();
+        let starts = AtomicU64::new(0);
         let factory = move || {
             match (key, starts.fetch_add(1, Relaxed)) {
                 (0, _) | (_, 0) => {}

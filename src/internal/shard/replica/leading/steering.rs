@@ -37,7 +37,8 @@ impl Replica {
         for id in self.raft.store().snapshots_wanted.take() {
             self.send_snapshot(id, now, effects);
         }
-        let (me, members) = (self.id(), &self.descriptor.members);
+        let me = self.id();
+        let members = &self.descriptor.members;
         let Some(leading) = &mut self.leading else { return };
         leading.followers.retain(|id, _| members.peers.contains_key(id));
         let pace = std::mem::replace(&mut leading.pace, self.raft.raft.raft_log.committed);
@@ -97,7 +98,8 @@ impl Replica {
         use ConfChangeType::{AddLearnerNode, AddNode, RemoveNode};
         let members = &self.descriptor.members;
         let single = |kind, id: u64| raft_proto::new_conf_change_single(id, kind);
-        let (mut proposal, mut context) = (ConfChangeV2::default(), Vec::new());
+        let mut proposal = ConfChangeV2::default();
+        let mut context = Vec::new();
         match change {
             Change::AddLearner(peer) => {
                 proposal.changes.push(single(AddLearnerNode, members.last_id + 1));

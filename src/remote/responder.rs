@@ -13,7 +13,7 @@ use super::{
     wire::Answer,
 };
 use crate::{
-    actor::{Courier, Failure, Reason},
+    actor::{Failure, Reason, RemoteDelivery},
     codec::value,
 };
 
@@ -23,21 +23,21 @@ pub(crate) trait Gate: Send + Sync + 'static {
 }
 
 /// It has four words, so it takes no memory of its own in a mailbox.
-pub(crate) struct Ticket {
+pub(crate) struct Responder {
     bundle: Arc<Bundle>,
     gate: Option<Arc<dyn Gate>>,
     index: u32,
     answered: bool,
 }
 
-impl Ticket {
+impl Responder {
     pub(super) fn new(bundle: &Arc<Bundle>, index: usize) -> Self {
         Self { bundle: bundle.clone(), gate: None, index: index as u32, answered: false }
     }
 
     /// The call's message, still encoded.
     pub(crate) fn body(&self) -> &Bytes {
-        &self.call().letter.body
+        &self.call().envelope.body
     }
 
     /// Whether the call came by way of another node, which chose the term to send it to.
@@ -106,7 +106,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Responder {
     fn drop(&mut self) {
         if !self.answered {
             self.answer(Answer::Failed(Failure::OutcomeUnknown(Reason::Stopped)));
@@ -116,35 +116,37 @@ impl Drop for Ticket {
 
 /// A message in a mailbox, still encoded: users' decoding runs on the actor's scheduler, where it
 /// cannot hold up Raft.
-pub(super) struct Parcel(pub(super) Ticket);
+pub(super) struct Parcel(pub(super) Responder);
 
-impl<M: Message<Result: Serialize + DeserializeOwned> + DeserializeOwned> Courier<M> for Parcel {
+impl<M: Message<Result: Serialize + DeserializeOwned> + DeserializeOwned> RemoteDelivery<M>
+    for Parcel
+{
     fn wants_reply(&self) -> bool {
         self.0.call().deadline.is_some()
     }
 
     fn take(&mut self) -> Option<M> {
-        let Self(ticket) = self;
-        let message = ticket.bundle.remotes.scope(|| value::decode(ticket.body()));
-        let message = ticket.begin().then_some(message)?;
+        let Self(responder) = self;
+        let message = responder.bundle.remotes.scope(|| value::decode(responder.body()));
+        let message = responder.begin().then_some(message)?;
         match &message {
             Err(error) => {
-                ticket.answer(Answer::Failed(Failure::NotDelivered(error.clone().into())))
+                responder.answer(Answer::Failed(Failure::NotDelivered(error.clone().into())))
             }
-            Ok(_) if ticket.call().deadline.is_none() => ticket.answer(Answer::Taken),
+            Ok(_) if responder.call().deadline.is_none() => responder.answer(Answer::Taken),
             Ok(_) => {}
         }
         message.ok()
     }
 
     fn finish(self, outcome: Result<M::Result, Failure>) {
-        let ticket = self.0;
+        let responder = self.0;
         let encode = |reply| value::encode_passing(&reply, BODY_BYTES_MAX);
-        match outcome.map(|reply| ticket.bundle.remotes.scope(|| encode(reply))) {
-            Ok(Ok(reply)) => ticket.reply(reply),
-            Ok(Err(error)) => ticket.fail(Failure::OutcomeUnknown(error.into())),
-            Err(Failure::NotDelivered(reason)) => ticket.refuse(reason),
-            Err(unknown) => ticket.fail(unknown),
+        match outcome.map(|reply| responder.bundle.remotes.scope(|| encode(reply))) {
+            Ok(Ok(reply)) => responder.reply(reply),
+            Ok(Err(error)) => responder.fail(Failure::OutcomeUnknown(error.into())),
+            Err(Failure::NotDelivered(reason)) => responder.refuse(reason),
+            Err(unknown) => responder.fail(unknown),
         }
     }
 }
