@@ -81,7 +81,7 @@ pub(super) async fn run(Arguments { command, options }: Arguments) -> Result<(),
         }
         Command::Set(Set { key, value, ttl, if_version, if_absent }) => {
             let value = value.map_or_else(input::read, |it| Ok(it.into_encoded_bytes().into()))?;
-            let ttl = ttl.map(|ttl| escaped(&humantime::format_duration(ttl).to_string()));
+            let ttl = ttl.map(|ttl| escaped(&duration::format(ttl)));
             let path = path(&key) + &ttl.map(|ttl| format!("?ttl={ttl}")).unwrap_or_default();
             let condition =
                 if_version.map(|it| (IF_MATCH, format!("\"{}\"", it.trim_matches('"'))));

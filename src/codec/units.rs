@@ -1,185 +1,9 @@
-//! Durations and sizes as people write them, for `#[serde(with = "...")]`.
+//! Durations and sizes as people write them, for `#[serde(with = "...")]` and for arguments.
 
+pub(crate) mod duration;
+pub(crate) mod size;
 mod terms;
-
-use serde::{Deserializer, de::Visitor};
-
-/// A `Duration` as text such as "30s", "1.5s" or "1m 30s".
-pub(crate) mod duration {
-    use std::{fmt, time::Duration};
-
-    use serde::{Deserializer, Serializer, de};
-
-    use super::terms::{self, Term};
-
-    const FORM: &str = r#"a duration such as "500ms", "30s" or "1m 30s""#;
-
-    /// A century. Adding far longer spans to an instant overflows, which panics.
-    const DURATION_MAX: Duration = Duration::from_secs(100 * 31_557_600);
-
-    pub(crate) fn parse(text: &str) -> Result<Duration, String> {
-        let text = text.trim();
-        if text.parse::<f64>().is_ok_and(|number| number.is_finite() && number >= 0.0) {
-            return Err(format!(r#"{text} has no unit: write "{text}s" or "{text}ms""#));
-        }
-        let spelt = iso_8601(text);
-        let terms = terms::split(spelt.as_deref().unwrap_or(text), FORM)?;
-        let mut plain = String::new();
-        for Term { number, unit } in &terms {
-            plain += number;
-            plain += &match (*unit, &*unit.to_lowercase()) {
-                ("", _) => return Err(format!("in {text:?}, {number} has no unit")),
-                ("M", _) => {
-                    return Err(format!(
-                        r#"{text:?} can be minutes or months: write "{number}m" or "{number} months""#
-                    ));
-                }
-                (_, "millisecond" | "milliseconds" | "msecs") => "ms".to_owned(),
-                (_, "microsecond" | "microseconds" | "usecs" | "μs") => "us".to_owned(),
-                (_, "nanosecond" | "nanoseconds" | "nsecs") => "ns".to_owned(),
-                (_, unit) => unit.to_owned(),
-            };
-        }
-        match humantime::parse_duration(&plain) {
-            Ok(duration) if duration <= DURATION_MAX => Ok(duration),
-            Ok(_) | Err(humantime::DurationError::NumberOverflow) => {
-                Err(format!("{text:?} is out of range: use whole nanoseconds, up to 100 years"))
-            }
-            Err(_) => Err(format!("{text:?} is not {FORM}")),
-        }
-    }
-
-    /// "P1DT30M" as "1d30m". Before the T, an M stands for months.
-    fn iso_8601(text: &str) -> Option<String> {
-        let text = text.strip_prefix('P')?.to_lowercase();
-        let (days, time) = text.split_once('t').unwrap_or((text.as_str(), ""));
-        Some(days.replace('m', "months") + time)
-    }
-
-    pub(crate) fn serialize<S: Serializer>(value: &Duration, to: S) -> Result<S::Ok, S::Error> {
-        to.collect_str(&humantime::format_duration(*value))
-    }
-
-    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-        super::text_or_number(from, Text)
-    }
-
-    struct Text;
-
-    impl de::Visitor<'_> for Text {
-        type Value = Duration;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str(FORM)
-        }
-
-        fn visit_str<E: de::Error>(self, text: &str) -> Result<Duration, E> {
-            parse(text).map_err(E::custom)
-        }
-
-        fn visit_i64<E: de::Error>(self, number: i64) -> Result<Duration, E> {
-            self.visit_str(&number.to_string())
-        }
-
-        fn visit_u64<E: de::Error>(self, number: u64) -> Result<Duration, E> {
-            self.visit_str(&number.to_string())
-        }
-
-        fn visit_f64<E: de::Error>(self, number: f64) -> Result<Duration, E> {
-            self.visit_str(&number.to_string())
-        }
-    }
-}
-
-/// A `u64` of bytes as text such as "256MiB" or "1 GB", or as a whole number.
-pub(crate) mod size {
-    use std::fmt;
-
-    use bytesize::{ByteSize, GB, GIB, KB, KIB, MB, MIB, TB, TIB};
-    use serde::{Deserializer, Serializer, de};
-
-    use super::terms::{self, Term};
-
-    const FORM: &str = r#"a size such as "256MiB" or "1 GB", or a whole number of bytes"#;
-
-    const UNITS: [(u64, &str); 8] = [
-        (TIB, "TiB"),
-        (TB, "TB"),
-        (GIB, "GiB"),
-        (GB, "GB"),
-        (MIB, "MiB"),
-        (MB, "MB"),
-        (KIB, "KiB"),
-        (KB, "kB"),
-    ];
-
-    pub(crate) fn parse(text: &str) -> Result<u64, String> {
-        let text = text.trim();
-        let is_none = || format!("{text:?} is not {FORM}");
-        let terms = terms::split(text, FORM)?;
-        let [Term { number, unit }] = &terms[..] else { return Err(is_none()) };
-        let unit = unit.to_lowercase();
-        let unit = match unit.strip_suffix("bytes").or(unit.strip_suffix("byte")) {
-            Some(prefix @ ("kilo" | "mega" | "giga" | "tera")) => prefix[..1].to_owned(),
-            Some(prefix @ ("kibi" | "mebi" | "gibi" | "tebi")) => format!("{}i", &prefix[..1]),
-            Some(prefix) => prefix.to_owned(),
-            None => unit,
-        };
-        if matches!(&*unit, "" | "b") {
-            return number.parse().map_err(|_| is_none());
-        }
-        match format!("{number}{unit}").parse::<ByteSize>() {
-            Ok(ByteSize(u64::MAX)) => Err(format!("{text:?} is too large for a size")),
-            Ok(ByteSize(bytes)) => Ok(bytes),
-            Err(_) => Err(is_none()),
-        }
-    }
-
-    /// Writes the largest unit that loses nothing.
-    pub(crate) fn serialize<S: Serializer>(&bytes: &u64, to: S) -> Result<S::Ok, S::Error> {
-        let exact = |&(unit, _): &(u64, _)| bytes >= unit && bytes.is_multiple_of(unit);
-        let (unit, name) = UNITS.into_iter().find(exact).unwrap_or((1, "B"));
-        to.collect_str(&format_args!("{}{name}", bytes / unit))
-    }
-
-    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
-        super::text_or_number(from, Text)
-    }
-
-    struct Text;
-
-    impl de::Visitor<'_> for Text {
-        type Value = u64;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str(FORM)
-        }
-
-        fn visit_str<E: de::Error>(self, text: &str) -> Result<u64, E> {
-            parse(text).map_err(E::custom)
-        }
-
-        fn visit_u64<E: de::Error>(self, bytes: u64) -> Result<u64, E> {
-            Ok(bytes)
-        }
-
-        fn visit_i64<E: de::Error>(self, bytes: i64) -> Result<u64, E> {
-            bytes.try_into().map_err(|_| E::custom(format!("{bytes} is not {FORM}")))
-        }
-    }
-}
-
-/// Binary formats hold only the text that we wrote, and bincode cannot tell what comes next.
-fn text_or_number<'de, D: Deserializer<'de>, V: Visitor<'de>>(
-    from: D,
-    visitor: V,
-) -> Result<V::Value, D::Error> {
-    if from.is_human_readable() {
-        from.deserialize_any(visitor)
-    } else {
-        from.deserialize_string(visitor)
-    }
-}
+mod visitor;
 
 #[cfg(test)]
 mod tests {
@@ -242,6 +66,16 @@ mod tests {
         }
         for text in ["2M", "2mb", "2 Megabytes", "2 MByte", "2_000_000", "2000000 B", "2.000.000"] {
             assert_eq!(super::size::parse(text), Ok(2_000_000), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_duration_is_written_with_each_unit_that_it_has_and_reads_back() {
+        for text in ["0s", "1s 500ms", "1day 2h 3m", "2years 1month 2days", "7us 5ns"] {
+            assert_eq!(super::duration::format(super::duration::parse(text).unwrap()), text);
+        }
+        for (text, same) in [("1.5 days", "36h"), ("30s 1m", "90s"), ("P1M1W", "1month 7d")] {
+            assert_eq!(super::duration::parse(text), Ok(super::duration::parse(same).unwrap()));
         }
     }
 

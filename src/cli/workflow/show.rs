@@ -6,6 +6,7 @@ use serde_json::{Value, value::RawValue};
 
 use crate::{
     cli::output::{self, table},
+    codec::units::duration,
     workflow::Warning,
 };
 
@@ -65,8 +66,7 @@ pub(super) fn description(fields: &Fields) -> String {
 
 pub(super) fn history(events: &[Fields]) -> String {
     let row = |it: Value| {
-        let span = it["duration_ms"].as_u64().map(Duration::from_millis);
-        let span = span.map(|span| humantime::format_duration(span).to_string());
+        let span = it["duration_ms"].as_u64().map(Duration::from_millis).map(duration::format);
         let detail = it["error"]["message"].as_str().map(String::from).or(span);
         let detail = detail.or(it["value"].as_str().map(String::from)).unwrap_or_default();
         let [step, event, name] = ["step", "event", "name"].map(|field| text(&it[field]));
