@@ -58,7 +58,7 @@ pub(super) async fn backup(Backup { file, overwrite, options }: Backup) -> Resul
     let written = async {
         let mut download = client.download("/v1/backup").await?;
         let mut bytes = 0;
-        while let Some(chunk) = download.next().await? {
+        while let Some(chunk) = client.next_chunk(&mut download).await? {
             draft.write_all(&chunk).map_err(|error| draft.unwritable(error))?;
             bytes += chunk.len() as u64;
             spinner.set_message(ByteSize(bytes).to_string());

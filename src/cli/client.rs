@@ -1,66 +1,44 @@
 //! Reaches a node's HTTP API, for the commands that operate a cluster.
 
-mod download;
+mod http;
+mod options;
 mod target;
 mod trust;
 
-use std::{error::Error, path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use axum::http::{
     Method, Request, Response, StatusCode,
-    header::{AUTHORIZATION, HOST, HeaderName},
+    header::{AUTHORIZATION, HeaderName},
 };
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, de::DeserializeOwned};
-use tokio::{net::TcpStream, time::timeout};
-use tokio_rustls::client::TlsStream;
-use tokio_util::either::Either;
+use tokio::time::{Instant, timeout};
 
 use self::target::Target;
-use super::{Failure, logs};
-use crate::{codec::units::duration, http::repeats::KEY_IGNORED};
+#[cfg_attr(
+    not(all(unix, feature = "sim")),
+    allow(unused_imports, reason = "only chaos names it")
+)]
+pub(super) use self::trust::Trust;
+pub(super) use self::{
+    http::{HttpClient, HttpError},
+    options::Options,
+};
+use super::{failure::Failure, logs};
+use crate::http::repeats::KEY_IGNORED;
 
-type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
-
-/// A node that is up accepts at once.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// Four times the largest message between nodes, since JSON is wordier than CBOR.
-const ANSWER_BYTES_MAX: usize = 64 * 1024 * 1024;
-
-/// Where a command finds a node, and how it prints.
-#[derive(clap::Args)]
-#[command(next_help_heading = "Connection and output")]
-pub(super) struct Options {
-    /// Any node's HTTP address [default: $GREENROOM_URL, or else http://127.0.0.1:8101]
-    #[arg(long, global = true, conflicts_with = "config")]
-    url: Option<String>,
-    /// Use the node that this file configures
-    #[arg(short, long, global = true, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// A file with the node's token [default: $GREENROOM_HTTP_TOKEN, or else the configuration's]
-    #[arg(long, global = true, value_name = "FILE")]
-    token_file: Option<PathBuf>,
-    /// The PEM certificates to trust for https [default: $GREENROOM_CA_FILE, or else the system's]
-    #[arg(long, global = true, value_name = "FILE")]
-    ca_file: Option<PathBuf>,
-    /// How long to wait for the answer
-    #[arg(long, global = true, default_value = "30s", value_parser = duration::parse)]
-    pub(super) timeout: Duration,
-    /// Print JSON, for programs
-    #[arg(long, global = true)]
-    pub(super) json: bool,
-}
-
+/// Asks the one node that a command's options name, and puts every failure into words.
 pub(super) struct Client {
+    http: HttpClient,
     target: Target,
     timeout: Duration,
 }
 
+/// The body of an answer that is no success.
 #[derive(Deserialize)]
 struct Problem {
     code: String,
@@ -74,7 +52,9 @@ pub(super) fn escaped(text: &str) -> String {
 
 impl Client {
     pub(super) fn new(options: &Options) -> Result<Self, Failure> {
-        Ok(Self { target: Target::new(options)?, timeout: options.timeout })
+        let target = Target::new(options)?;
+        let http = HttpClient::new(&target.trust).map_err(Failure::Usage)?;
+        Ok(Self { http, target, timeout: options.timeout })
     }
 
     pub(super) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
@@ -117,22 +97,36 @@ impl Client {
     ) -> Result<Response<Bytes>, Failure> {
         let caveat = if method.is_safe() { "" } else { "; the request may have been applied" };
         let request = self.request(method, path, header, body)?;
-
-        let address = &self.target.address;
-        let stream = self.connect().await?;
-        let response = match timeout(self.timeout, exchange(stream, request)).await {
-            Ok(Ok(response)) => Ok(response),
-            Ok(Err(error)) => Err(format!(
-                "{address} gave no answer in HTTP ({error}): the node has stopped, or this is not \
-                 its http.listen{caveat}"
-            )),
-            Err(_) => Err(format!("{address} gave no answer within {:?}{caveat}", self.timeout)),
-        };
-        let response = response.map_err(Failure::Failed)?;
+        let response = self.http.send(request, self.timeout).await;
+        let response = response.map_err(|error| self.unanswered(error, caveat))?;
         match response.status() {
             status if status.is_success() => Ok(response),
             status => Err(self.refusal(status, response.body())),
         }
+    }
+
+    /// Posts to `path`, for a body that [`next_chunk`](Self::next_chunk) reads as it comes. Any
+    /// answer but a success is a failure.
+    pub(super) async fn download(&self, path: &str) -> Result<Incoming, Failure> {
+        let request = self.request(Method::POST, path, None, Bytes::new())?;
+        let unanswered = |error| self.unanswered(error, "");
+        let (head, body) =
+            self.http.open(request, self.timeout).await.map_err(unanswered)?.into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let problem = http::read_to_end(body, Instant::now() + self.timeout).await;
+        Err(self.refusal(head.status, &problem.map_err(unanswered)?))
+    }
+
+    /// `None` at the end. The timeout is for each silence, not for the whole body.
+    pub(super) async fn next_chunk(&self, body: &mut Incoming) -> Result<Option<Bytes>, Failure> {
+        let problem = match timeout(self.timeout, body.frame()).await.map(Option::transpose) {
+            Ok(Ok(frame)) => return Ok(frame.map(|frame| frame.into_data().unwrap_or_default())),
+            Ok(Err(error)) => format!("broke off its answer ({error}); see its log"),
+            Err(_) => format!("was silent for {:?}", self.timeout),
+        };
+        Err(Failure::Failed(format!("{} {problem}", self.target.address)))
     }
 
     fn request(
@@ -142,37 +136,39 @@ impl Client {
         header: Option<(HeaderName, String)>,
         body: Bytes,
     ) -> Result<Request<Full<Bytes>>, Failure> {
-        let Target { address, prefix, authorization, .. } = &self.target;
-        let request = Request::builder().method(method).uri(format!("{prefix}{path}"));
-        let request = request.header(HOST, address);
-        let request =
-            authorization.iter().fold(request, |it, value| it.header(AUTHORIZATION, value));
-        let request = header.into_iter().fold(request, |it, (name, value)| it.header(name, value));
+        let Target { scheme, address, prefix, authorization, .. } = &self.target;
+        let mut request =
+            Request::builder().method(method).uri(format!("{scheme}://{address}{prefix}{path}"));
+        if let Some(value) = authorization {
+            request = request.header(AUTHORIZATION, value);
+        }
+        if let Some((name, value)) = header {
+            request = request.header(name, value);
+        }
         request
             .body(Full::new(body))
             .map_err(|error| Failure::Usage(format!("the arguments make no request: {error}")))
     }
 
-    async fn connect(&self) -> Result<Stream, Failure> {
-        let Target { address, tls, .. } = &self.target;
-        let limit = CONNECT_TIMEOUT.min(self.timeout);
-        let connected = timeout(limit, TcpStream::connect(address)).await;
-        let stream = connected.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| {
-            let scheme = if tls.is_some() { "https" } else { "http" };
-            Failure::failed(format!(
-                "cannot reach a node at {scheme}://{address}: {error}\n  help: start one with the \
+    /// `caveat` ends the message if the request may have arrived.
+    fn unanswered(&self, error: HttpError, caveat: &str) -> Failure {
+        let Target { scheme, address, .. } = &self.target;
+        Failure::Failed(match error {
+            HttpError::Unreachable(cause) => format!(
+                "cannot reach a node at {scheme}://{address}: {cause}\n  help: start one with the \
                  `node` command, or name another with --url or --config"
-            ))
-        })?;
-        let Some((connector, name)) = tls else { return Ok(Either::Left(stream)) };
-        let shaken = timeout(limit, connector.connect(name.clone(), stream)).await;
-        match shaken.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-            Ok(stream) => Ok(Either::Right(Box::new(stream))),
-            Err(error) => Err(Failure::failed(format!(
-                "cannot speak TLS with {address}: {error}\n  help: {}",
-                trust::advice(&error)
-            ))),
-        }
+            ),
+            HttpError::Handshake { cause, advice } => {
+                format!("cannot speak TLS with {address}: {cause}\n  help: {advice}")
+            }
+            HttpError::Broken(cause) => format!(
+                "{address} gave no answer in HTTP ({cause}): the node has stopped, or this is not \
+                 its http.listen{caveat}"
+            ),
+            HttpError::TimedOut => {
+                format!("{address} gave no answer within {:?}{caveat}", self.timeout)
+            }
+        })
     }
 
     fn refusal(&self, status: StatusCode, body: &[u8]) -> Failure {
@@ -204,21 +200,4 @@ impl Client {
             self.target.address
         ))
     }
-}
-
-/// Returns once the head of the answer has come.
-async fn begin(stream: Stream, request: Request<Full<Bytes>>) -> hyper::Result<Response<Incoming>> {
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection);
-    sender.send_request(request).await
-}
-
-async fn exchange(
-    stream: Stream,
-    request: Request<Full<Bytes>>,
-) -> Result<Response<Bytes>, Box<dyn Error + Send + Sync>> {
-    let (head, body) = begin(stream, request).await?.into_parts();
-    let body = Limited::new(body, ANSWER_BYTES_MAX).collect().await?;
-    Ok(Response::from_parts(head, body.to_bytes()))
 }

@@ -70,7 +70,8 @@ async fn follow(client: &Client, path: &str) -> Result<DrainStatus, Failure> {
     let mut unread = Vec::new();
     let mut shown = None;
     while unread.len() < LINE_BYTES_MAX
-        && let Some(bytes) = download.next().await.map_err(|it| hinted(it, GOES_ON))?
+        && let Some(bytes) =
+            client.next_chunk(&mut download).await.map_err(|it| hinted(it, GOES_ON))?
     {
         unread.extend(bytes);
         while let Some(end) = unread.iter().position(|&byte| byte == b'\n') {

@@ -7,18 +7,22 @@ use std::{
 };
 
 use axum::http::{HeaderValue, Uri};
-use tokio_rustls::{TlsConnector, rustls::pki_types::ServerName};
+use tokio_rustls::rustls::pki_types::ServerName;
 
-use super::{Failure, Options, trust::Trust};
-use crate::config::{Config, HttpConfig};
+use super::{options::Options, trust::Trust};
+use crate::{
+    cli::failure::Failure,
+    config::{Config, HttpConfig},
+};
 
 pub(super) struct Target {
+    pub(super) scheme: &'static str,
     /// Host and port.
     pub(super) address: String,
     /// What a proxy or an application puts before the routes, without a final slash.
     pub(super) prefix: String,
     pub(super) authorization: Option<HeaderValue>,
-    pub(super) tls: Option<(TlsConnector, ServerName<'static>)>,
+    pub(super) trust: Trust,
 }
 
 #[derive(Debug, PartialEq)]
@@ -41,7 +45,8 @@ impl Target {
             }
         };
         if let Some(file) = &options.token_file {
-            (config.token, config.token_file) = (None, Some(file.clone()));
+            config.token = None;
+            config.token_file = Some(file.clone());
         }
         let refuse = |why: String| {
             let hint = "give --url one like http://127.0.0.1:8101";
@@ -52,26 +57,28 @@ impl Target {
         let Url { is_https, host, port, prefix } = split(&url).map_err(refuse)?;
 
         let ca_file = options.ca_file.clone().or(variable("GREENROOM_CA_FILE").map(PathBuf::from));
-        let tls = if is_https {
-            let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned());
-            let name = name.map_err(|error| refuse(error.to_string()))?;
-            let trust = match (ca_file, &config.tls_certificate_file) {
+        let trust = if is_https {
+            ServerName::try_from(host.trim_matches(['[', ']']))
+                .map_err(|error| refuse(error.to_string()))?;
+            match (ca_file, &config.tls_certificate_file) {
                 (Some(file), _) => Trust::Authorities(file),
                 (None, Some(file)) => Trust::Exactly(file.clone()),
-                (None, None) => Trust::System,
-            };
-            Some((trust.connector().map_err(Failure::Usage)?, name))
+                // rustls-native-certs would read this file too, but not past a byte order mark.
+                (None, None) => variable("SSL_CERT_FILE")
+                    .map_or(Trust::System, |file| Trust::Authorities(file.into())),
+            }
         } else if ca_file.is_some() {
             // Whoever gives it expects that the token travels encrypted.
             return Err(Failure::Usage(format!(
                 "--ca-file needs https, as does GREENROOM_CA_FILE, and {url:?} is not"
             )));
         } else {
-            None
+            Trust::Nobody
         };
         let authorization = authorization(&config)
             .map_err(|why| Failure::Usage(format!("the token cannot be used: {why}")))?;
-        Ok(Self { address: format!("{host}:{port}"), prefix, authorization, tls })
+        let scheme = if is_https { "https" } else { "http" };
+        Ok(Self { scheme, address: format!("{host}:{port}"), prefix, authorization, trust })
     }
 }
 

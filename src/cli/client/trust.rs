@@ -1,34 +1,22 @@
 //! Which certificates a command accepts from a node.
 
-use std::{
-    env, io,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{io, path::PathBuf, sync::Arc};
 
-use tokio_rustls::{
-    TlsConnector,
-    rustls::{
-        CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore,
-        SignatureScheme,
-        client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-        crypto::{self, WebPkiSupportedAlgorithms},
-        pki_types::{CertificateDer, ServerName, UnixTime},
-    },
+use tokio_rustls::rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    crypto::{self, WebPkiSupportedAlgorithms},
+    pki_types::{CertificateDer, ServerName, UnixTime},
 };
 
 use crate::http::tls::{certificates, provider};
 
-/// Where Debian, Red Hat, SUSE, and macOS and the BSDs keep their authorities.
-const SYSTEM_FILES: [&str; 4] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-];
-
-pub(super) enum Trust {
+pub(in crate::cli) enum Trust {
+    /// For a client that speaks only plain HTTP.
+    Nobody,
+    /// The authorities that the operating system trusts.
     System,
+    /// The authorities in a PEM file.
     Authorities(PathBuf),
     /// The certificate that the node's own configuration names. That file gives an address to
     /// listen at, which is seldom a name in the certificate.
@@ -36,29 +24,37 @@ pub(super) enum Trust {
 }
 
 impl Trust {
-    pub(super) fn connector(self) -> Result<TlsConnector, String> {
+    pub(super) fn tls_config(&self) -> Result<ClientConfig, String> {
         let provider = provider();
         let algorithms = provider.signature_verification_algorithms;
         let builder = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(|error| error.to_string())?;
         let builder = match self {
-            Self::System => builder.with_root_certificates(authorities(&system_file()?)?),
-            Self::Authorities(file) => builder.with_root_certificates(authorities(&file)?),
+            Self::Nobody => builder.with_root_certificates(RootCertStore::empty()),
+            Self::System => builder.with_root_certificates(
+                usable(rustls_native_certs::load_native_certs().certs)
+                    .ok_or("this system has no trusted certificates; give --ca-file")?,
+            ),
+            Self::Authorities(file) => builder.with_root_certificates(
+                usable(certificates(file)?)
+                    .ok_or_else(|| format!("{file:?} has no certificate that can be used"))?,
+            ),
             Self::Exactly(file) => {
-                let certificate = certificates(&file)?.swap_remove(0);
-                let pinned = Arc::new(Pinned { certificate, algorithms });
+                let certificate = certificates(file)?.swap_remove(0);
+                let pinned = Arc::new(PinnedVerifier { certificate, algorithms });
                 builder.dangerous().with_custom_certificate_verifier(pinned)
             }
         };
-        Ok(Arc::new(builder.with_no_client_auth()).into())
+        Ok(builder.with_no_client_auth())
     }
 }
 
 /// What to try after a handshake has failed.
-pub(super) fn advice(error: &io::Error) -> &'static str {
+pub(super) fn advice(error: &(dyn std::error::Error + 'static)) -> &'static str {
     use CertificateError::{ApplicationVerificationFailure, NotValidForNameContext, Other};
-    match error.get_ref().and_then(|cause| cause.downcast_ref::<Error>()) {
+    let cause = error.downcast_ref::<io::Error>().and_then(io::Error::get_ref);
+    match cause.and_then(|cause| cause.downcast_ref::<Error>()) {
         Some(Error::InvalidCertificate(ApplicationVerificationFailure)) => {
             "its certificate is not the one in http.tls_certificate_file; if that was renewed, \
              restart the node"
@@ -76,28 +72,21 @@ pub(super) fn advice(error: &io::Error) -> &'static str {
     }
 }
 
-fn system_file() -> Result<PathBuf, &'static str> {
-    let usual = || SYSTEM_FILES.into_iter().map(PathBuf::from).find(|file| file.exists());
-    let file = env::var_os("SSL_CERT_FILE").map(PathBuf::from).or_else(usual);
-    file.ok_or("this system has no file of trusted certificates; give --ca-file")
-}
-
-fn authorities(file: &Path) -> Result<RootCertStore, String> {
+/// `None` if there is not one that rustls can use.
+fn usable(authorities: Vec<CertificateDer<'_>>) -> Option<RootCertStore> {
     let mut store = RootCertStore::empty();
-    match store.add_parsable_certificates(certificates(file)?) {
-        (0, _) => Err(format!("{file:?} has no certificate that can be used")),
-        _ => Ok(store),
-    }
+    store.add_parsable_certificates(authorities);
+    (!store.is_empty()).then_some(store)
 }
 
 /// Accepts one certificate, from a server that proves that it has the key.
 #[derive(Debug)]
-struct Pinned {
+struct PinnedVerifier {
     certificate: CertificateDer<'static>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for Pinned {
+impl ServerCertVerifier for PinnedVerifier {
     fn verify_server_cert(
         &self,
         shown: &CertificateDer<'_>,
