@@ -98,10 +98,22 @@ pub(super) async fn run(
     stopping: watch::Receiver<Option<Stop>>,
 ) -> Result<(), Error> {
     let Plan { env, config, actors, open_store, types, services, scaling } = plan;
+    let threads = shard::Threads::start(&*env).await;
+    let threads = threads
+        .map_err(|error| Error::Broken(format!("cannot start the node's threads: {error}")))?;
     let store = open_store(&*env)?;
     let running = async {
-        let (parts, runner) =
-            assemble(env, &config, actors.clone(), store.clone(), types, services, scaling).await?;
+        let (parts, runner) = assemble(
+            env,
+            &config,
+            actors.clone(),
+            store.clone(),
+            &threads,
+            types,
+            services,
+            scaling,
+        )
+        .await?;
         let _ = started.send(parts.clone());
         let served =
             AssertUnwindSafe(serve(&parts, &config, runner, stopping)).catch_unwind().await;
@@ -115,7 +127,8 @@ pub(super) async fn run(
     };
     let outcome = running.await.inspect_err(|error| tracing::debug!(%error, "the node stops"));
     actors.shutdown().await;
-    if tokio::time::timeout(CLOSE_LIMIT, store.close()).await.is_err() {
+    let closed = threads.stop().then(|()| store.close());
+    if tokio::time::timeout(CLOSE_LIMIT, closed).await.is_err() {
         tracing::error!(
             "the disk does not answer; the data folder may stay locked until the process ends"
         );
@@ -123,11 +136,13 @@ pub(super) async fn run(
     outcome
 }
 
+#[expect(clippy::too_many_arguments)]
 async fn assemble(
     env: SharedEnv,
     config: &Config,
     actors: Actors,
     store: Arc<dyn Store>,
+    threads: &shard::Threads,
     types: Types,
     services: Declared,
     scaling: scaling::Declared,
@@ -174,6 +189,7 @@ async fn assemble(
         store.clone(),
         transport.clone(),
         membership.clone(),
+        threads,
     );
     let copies = Copies::serve(&config.cache, shards.clone(), transport.clone());
     kinds.push(Cache::kind());

@@ -32,12 +32,13 @@ mod snapshot;
 mod state;
 mod sweep;
 mod tenure;
+mod threads;
 mod timers;
 mod wire;
 
 use std::{
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -62,6 +63,7 @@ pub(crate) use self::{
     roster::{Member, Roster},
     state::{State, Table, Writes, after, prefix_end},
     tenure::LeaseHooks,
+    threads::Threads,
 };
 pub use self::{
     archive::ArchiveError,
@@ -156,8 +158,7 @@ struct Shared {
     dismissed: CancellationToken,
     cuts: archive::Cuts,
     activity: Activity,
-    #[cfg(test)]
-    thread: tokio::runtime::Handle,
+    runtimes: Weak<threads::Runtimes>,
 }
 
 /// The shards before they run; tenants are built on the handle in between.
@@ -181,6 +182,7 @@ impl Shards {
         store: Arc<dyn Store>,
         transport: Transport,
         membership: Membership,
+        threads: &Threads,
     ) -> (Self, Runner) {
         // Bounded by what is put in: leases bound their proposals, and tasks wait for theirs.
         let (driver, commands) = mpsc::unbounded_channel();
@@ -207,8 +209,7 @@ impl Shards {
             dismissed: CancellationToken::new(),
             cuts: archive::Cuts::default(),
             activity: Activity::new(),
-            #[cfg(test)]
-            thread: tokio::runtime::Handle::current(),
+            runtimes: threads.runtimes(),
         }));
         (shards.clone(), Runner { shards, commands })
     }
@@ -221,10 +222,10 @@ impl Shards {
         self.0.directory.releases()
     }
 
-    /// The thread that runs Raft.
-    #[cfg(test)]
-    pub(crate) fn thread(&self) -> &tokio::runtime::Handle {
-        &self.0.thread
+    /// The runtime of the thread that runs Raft, until the node has stopped.
+    #[cfg_attr(not(test), allow(dead_code))]
+    pub(crate) fn raft_thread(&self) -> Option<tokio::runtime::Handle> {
+        self.0.runtimes.upgrade().map(|runtimes| runtimes.raft.clone())
     }
 
     fn is_client(&self) -> bool {

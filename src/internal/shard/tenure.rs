@@ -16,6 +16,10 @@ use crate::{
 
 /// A layer that keeps something on every shard. Tenants open in order, and hand over and close
 /// in reverse order. A shard's `close` always comes before its next `open`.
+///
+/// `open`, `hand_over`, `close` and the tasks that they spawn run on the node's lease thread, beside
+/// Raft: the lease can end at any instant, not only at an `await`. `is_ready` and `suits` are asked
+/// on the Raft thread, so they must neither read the store nor wait for a lock held during a read.
 #[async_trait]
 pub(crate) trait LeaseHooks: Send + Sync + 'static {
     /// Prepares to serve. All earlier entries are in [`Lease::state`]. An error gives up the lead.

@@ -23,7 +23,7 @@ async fn both_probes_fail_while_the_thread_of_raft_is_blocked() {
     };
 
     let (release, released) = std::sync::mpsc::channel::<()>();
-    node.shards().thread().spawn(async move { released.recv() });
+    node.shards().raft_thread().unwrap().spawn(async move { released.recv() });
     until("/readyz", 503).await;
     until("/healthz", 503).await;
     drop(release);

@@ -36,6 +36,7 @@ use super::{
     state::{State, Writes},
     sweep,
     tenure::Tenants,
+    threads::Runtimes,
     timers::Timing,
     wire::{Delays, Packet},
 };
@@ -75,6 +76,7 @@ struct Writing {
 pub(super) struct Driver {
     shards: Shards,
     context: LeaseContext,
+    runtimes: Arc<Runtimes>,
     timing: Timing,
     tenants: Tenants,
     replicas: BTreeMap<ShardId, Replica>,
@@ -165,6 +167,7 @@ impl Driver {
         let mut driver = Self {
             snapshots: Snapshots::serve(context.clone(), transport, rate),
             last_sync: LastSync { ended: context.env.now(), took: Duration::ZERO },
+            runtimes: shards.0.runtimes.upgrade().expect("the threads outlive the driver"),
             shards,
             context,
             timing,
@@ -325,12 +328,13 @@ impl Driver {
                 OptionFuture::from(self.tenure_closed.insert(tenure.lease.shard(), closed));
             let shards = self.shards.clone();
             let tenants = self.tenants.clone();
-            self.tasks.spawn(async move {
+            let task = async move {
                 earlier.await;
                 tenure.run(shards, tenants).await;
                 drop(closes);
                 Ok(())
-            });
+            };
+            self.tasks.spawn_on(task, &self.runtimes.leases);
         }
         for order in self.effects.snapshots.drain(..) {
             let snapshots = self.snapshots.clone();
