@@ -103,6 +103,7 @@ pub mod capacity;
 pub mod cli;
 pub mod cluster;
 mod codec;
+mod collections;
 pub mod config;
 #[cfg(feature = "cli")]
 pub mod demo;

@@ -1,0 +1,20 @@
+//! Ordered collections and sorts that are cheap to compile.
+//!
+//! Each `BTreeMap<K, V>` and each call of a slice's `sort*` makes the compiler optimise thousands of
+//! lines of its own. Use those where the size grows with users' data or the code is hot, and these
+//! elsewhere.
+
+// Which of the standard methods are used depends on the features.
+#![allow(dead_code, unused_imports)]
+
+mod map;
+mod set;
+mod sort;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use self::{
+    map::VecMap,
+    set::VecSet,
+    sort::{sort_by, sort_by_key},
+};
