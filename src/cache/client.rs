@@ -11,22 +11,24 @@ use bytes::Bytes;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
-    Config, Copies, Entry, Error, VALUE_BYTES_MAX, Version,
-    actor::Part,
+    Config, Entry, Error, VALUE_BYTES_MAX, Version,
+    copies::Copies,
+    host::{self, CacheHost},
     invalidations::{Reader, Readers},
     near::Near,
-    operation::{Call, Condition, Operation, Outcome},
-    parts::{self, Parts},
+    operation::{CacheCall, CacheReply, Condition, Operation},
+    part::PartActor,
     table::WireItem,
     wire::Invalidate,
 };
 use crate::{
     actor::{Address, CallError, Reason},
-    entity::Definition,
     ids::ShardId,
     membership::Membership,
     placement,
     remote::{KEY_BYTES_MAX, Kind, Locator, Place, Remotes},
+    shard::{LeaseHooks, Shards},
+    transport::Transport,
 };
 
 /// How often what has expired is freed, and budgets follow the placement.
@@ -43,22 +45,32 @@ pub struct Cache(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
     pub(super) copies: Arc<Copies>,
-    pub(super) parts: Arc<Parts>,
+    pub(super) host: Arc<CacheHost>,
     pub(super) near: Arc<Near>,
     pub(super) me: Reader,
     pub(super) load_timeout: Duration,
     pub(super) remotes: Remotes,
-    actors: OnceLock<Box<[Address<Part>]>>,
+    actors: OnceLock<Box<[Address<PartActor>]>>,
 }
 
 /// For the node that puts it together.
 impl Cache {
+    pub(crate) const PROTOCOL: &str = host::PROTOCOL;
+
     /// What `remotes` must know.
     pub(crate) fn kind() -> Kind {
-        Kind::of(&parts::protocol())
+        Kind::of(&host::protocol())
     }
 
-    pub(crate) fn new(config: &Config, copies: Arc<Copies>, remotes: Remotes) -> Self {
+    pub(crate) fn new(
+        config: &Config,
+        shards: Shards,
+        transport: Transport,
+        remotes: Remotes,
+    ) -> Self {
+        let copies = Copies::serve(config, shards, transport);
+        let host = Arc::new(CacheHost::new(copies.clone(), remotes.actors().clone()));
+        remotes.host(Self::PROTOCOL.into(), host.clone());
         let env = remotes.actors().env().clone();
         let directory = copies.shards.directory().clone();
         let near = Arc::new(Near::new(config, env, directory));
@@ -68,7 +80,7 @@ impl Cache {
             std::future::ready(())
         });
         Self(Arc::new(Shared {
-            parts: Arc::new(Parts::new(copies.clone(), remotes.clone())),
+            host,
             me: Reader::of(remotes.node()),
             load_timeout: config.load_timeout,
             actors: OnceLock::new(),
@@ -78,17 +90,23 @@ impl Cache {
         }))
     }
 
-    /// The shards' actors.
-    pub(crate) fn definition(&self) -> Box<dyn Definition> {
-        Box::new(self.0.parts.clone())
+    /// They must come before the hooks of the actors that use the cache.
+    pub(crate) fn lease_hooks(&self) -> Arc<dyn LeaseHooks> {
+        self.0.host.clone()
+    }
+
+    /// The cache's running actors on each shard that this node leads.
+    pub(crate) fn actor_counts(&self) -> Vec<(ShardId, usize)> {
+        self.0.host.actor_counts()
     }
 
     pub(crate) async fn run(&self, membership: &Membership) -> Infallible {
-        let Shared { copies, near, .. } = &*self.0;
+        let Shared { copies, host, near, .. } = &*self.0;
         let upkeep = async {
             loop {
                 sleep(UPKEEP_INTERVAL).await;
                 copies.upkeep();
+                host.sweep();
                 near.tidy();
             }
         };
@@ -104,7 +122,7 @@ impl Cache {
     /// The key's value, unless it is missing, expired or evicted. It always asks the key's shard.
     pub async fn get(&self, key: &str) -> Result<Option<Entry>, Error> {
         match self.call(key, Operation::Get(Readers::NONE)).await? {
-            Outcome::Found(item, _) => item.map(expand).transpose(),
+            CacheReply::Found(item, _) => item.map(expand).transpose(),
             _ => Err(Error::out_of_protocol()),
         }
     }
@@ -134,7 +152,7 @@ impl Cache {
     /// Removes the key's value, and says whether there was one.
     pub async fn delete(&self, key: &str) -> Result<bool, Error> {
         match self.change(key, Operation::Delete).await? {
-            Outcome::Deleted(existed) => Ok(existed),
+            CacheReply::Deleted(existed) => Ok(existed),
             _ => Err(Error::out_of_protocol()),
         }
     }
@@ -151,17 +169,17 @@ impl Cache {
             return Err(too_large(VALUE_BYTES_MAX));
         }
         match self.change(key, Operation::Set(value.clone(), ttl, condition)).await? {
-            Outcome::Written(version) => Ok(version),
-            Outcome::Conflict(item) => {
+            CacheReply::Written(version) => Ok(version),
+            CacheReply::Conflict(item) => {
                 Err(Error::Conflict { current: item.map(expand).transpose()? })
             }
-            Outcome::TooLarge { limit } => Err(too_large(limit)),
+            CacheReply::TooLarge { limit } => Err(too_large(limit)),
             _ => Err(Error::out_of_protocol()),
         }
     }
 
     /// Whatever comes of it, this node's later reads get no copy from before.
-    async fn change(&self, key: &str, operation: Operation) -> Result<Outcome, Error> {
+    async fn change(&self, key: &str, operation: Operation) -> Result<CacheReply, Error> {
         let is_load = matches!(operation, Operation::Set(_, _, Condition::Claimed(..)));
         let outcome = self.call(key, operation).await;
         if !is_load {
@@ -172,7 +190,7 @@ impl Cache {
 
     /// A read is tried again whatever became of it. A write that may have been applied is not,
     /// since it could overwrite a later one.
-    pub(super) async fn call(&self, key: &str, operation: Operation) -> Result<Outcome, Error> {
+    pub(super) async fn call(&self, key: &str, operation: Operation) -> Result<CacheReply, Error> {
         check_key(key)?;
         let not_delivered = |reason| Error::Call(CallError::NotDelivered((), reason));
         let mut left = self.ask_timeout();
@@ -189,7 +207,8 @@ impl Cache {
         };
         let actor = self.actor(key, shards);
         loop {
-            let reason = match actor.ask_within(Call::new(key, operation.clone()), left).await {
+            let reason = match actor.ask_within(CacheCall::new(key, operation.clone()), left).await
+            {
                 Ok(outcome) => return Ok(outcome),
                 Err(CallError::NotDelivered(_, reason)) => return Err(not_delivered(reason)),
                 Err(CallError::OutcomeUnknown(reason)) if operation.is_repeatable() => reason,
@@ -208,7 +227,7 @@ impl Cache {
     /// For a key whose shard has answered before. It is sent if there is room.
     pub(super) fn tell(&self, key: &str, operation: Operation) {
         if let Some(shards) = self.0.copies.shards.directory().shard_count() {
-            let _ = self.actor(key, shards).try_tell(Call::new(key, operation));
+            let _ = self.actor(key, shards).try_tell(CacheCall::new(key, operation));
         }
     }
 
@@ -216,7 +235,7 @@ impl Cache {
         self.0.remotes.actors().config().ask_timeout
     }
 
-    fn actor(&self, key: &str, shards: u16) -> &Address<Part> {
+    fn actor(&self, key: &str, shards: u16) -> &Address<PartActor> {
         let address = |shard| self.0.remotes.address(Place::Shard(ShardId(shard)));
         let actors = self.0.actors.get_or_init(|| (0..shards).map(address).collect());
         &actors[placement::shard_of(key.as_bytes(), shards).index()]

@@ -33,7 +33,7 @@ const EVICTION_STEP: usize = 64 * 1024;
 const UNUSED_GRACE: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
-pub(super) struct Cell {
+pub(super) struct SharedCopy {
     pub(super) copy: Mutex<ShardCopy>,
     /// There is something to send to the replicas.
     pub(super) written: watch::Sender<()>,
@@ -41,7 +41,7 @@ pub(super) struct Cell {
     pub(super) heard: watch::Sender<()>,
 }
 
-pub(crate) struct Copies {
+pub(super) struct Copies {
     pub(super) shards: Shards,
     pub(super) transport: Transport,
     pub(super) invalidations: Invalidations,
@@ -49,11 +49,11 @@ pub(crate) struct Copies {
     /// What one shard may hold.
     budget: AtomicUsize,
     compresses: AtomicBool,
-    cells: Mutex<BTreeMap<ShardId, Arc<Cell>>>,
+    cells: Mutex<BTreeMap<ShardId, Arc<SharedCopy>>>,
 }
 
 impl Copies {
-    pub(crate) fn serve(config: &Config, shards: Shards, transport: Transport) -> Arc<Self> {
+    pub(super) fn serve(config: &Config, shards: Shards, transport: Transport) -> Arc<Self> {
         let limit = addressable(config.memory_limit);
         let this = Arc::new(Self {
             shards,
@@ -90,7 +90,7 @@ impl Copies {
         this
     }
 
-    pub(super) fn cell(&self, shard: ShardId) -> Arc<Cell> {
+    pub(super) fn get(&self, shard: ShardId) -> Arc<SharedCopy> {
         self.cells.lock().entry(shard).or_default().clone()
     }
 
@@ -131,7 +131,11 @@ impl Copies {
     }
 
     /// Changes a copy, and if this node leads it, tells replicas and near caches.
-    pub(super) fn change<T>(&self, cell: &Cell, change: impl FnOnce(&mut ShardCopy) -> T) -> T {
+    pub(super) fn change<T>(
+        &self,
+        cell: &SharedCopy,
+        change: impl FnOnce(&mut ShardCopy) -> T,
+    ) -> T {
         let mut copy = cell.copy.lock();
         let before = copy.version;
         let output = change(&mut copy);
@@ -153,7 +157,7 @@ impl Copies {
         change: impl FnOnce(&mut ShardCopy, Instant) -> T,
     ) -> T {
         let now = Instant::now();
-        self.change(&self.cell(shard), |copy| {
+        self.change(&self.get(shard), |copy| {
             let output = change(copy, now);
             self.enforce_budget(copy, now);
             output
@@ -201,11 +205,11 @@ impl Copies {
         }
     }
 
-    fn all(&self) -> BTreeMap<ShardId, Arc<Cell>> {
+    fn all(&self) -> BTreeMap<ShardId, Arc<SharedCopy>> {
         self.cells.lock().clone()
     }
 
-    pub(crate) fn status(&self) -> Status {
+    pub(super) fn status(&self) -> Status {
         let mut status = Status::default();
         for cell in self.all().into_values() {
             let copy = cell.copy.lock();

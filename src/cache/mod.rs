@@ -5,20 +5,21 @@
 //! A read can pass three tiers: the near cache of the caller's node, the key's shard, and the
 //! caller's loader. A busy shard can be split over several actors, and large values compressed.
 
-mod actor;
 mod claims;
 mod client;
 mod config;
 mod copies;
 mod copy;
-mod errand;
 mod error;
 mod flights;
+mod host;
 mod invalidations;
-mod leading;
+mod leader;
+mod meter;
 mod near;
 mod operation;
-mod parts;
+mod part;
+mod replication;
 mod status;
 mod table;
 #[cfg(test)]
@@ -40,7 +41,6 @@ pub use self::{
     error::{Error, LoadError, SettingError},
     status::{CompressionStatus, NearStatus, ShardLoad, Status},
 };
-pub(crate) use self::{copies::Copies, leading::Leading};
 use crate::ids::Term;
 
 /// Leaves room in one message for the batch that a value is copied with.

@@ -1,28 +1,32 @@
-//! What a caller can ask of a shard, and what its leader does about it.
+//! What a caller can ask of a shard, and the replies.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use actix::Message;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
-use tokio::time::Instant;
 
 use super::{
-    Copies, Version,
+    Version,
     claims::{Ending, Grant, Verdict},
-    copies::Cell,
-    copy::ShardCopy,
     invalidations::{Reader, Readers},
-    table::{Item, STRIPES, Table, WireItem, stripe_of, weight},
-    value::Value,
+    table::{STRIPES, WireItem, stripe_of},
 };
-use crate::{ids::Term, shard::Lease};
+use crate::ids::Term;
 
-/// An operation on a key. The key's stripe comes first, so that the node's thread can pick the part
-/// without decoding the rest.
+/// An operation on a key.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Call(u8, pub(super) SmolStr, pub(super) Operation);
+pub(super) struct CacheCall {
+    /// The key's stripe. It comes first, so that the node's thread can pick the actor without
+    /// decoding the rest.
+    #[serde(rename = "0")]
+    stripe: u8,
+    #[serde(rename = "1")]
+    pub(super) key: SmolStr,
+    #[serde(rename = "2")]
+    pub(super) operation: Operation,
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Operation {
@@ -47,7 +51,7 @@ pub(super) enum Condition {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Outcome {
+pub(super) enum CacheReply {
     Found(Option<WireItem>, Term),
     Deleted(bool),
     Written(Version),
@@ -62,13 +66,13 @@ pub(super) enum Outcome {
     Moved,
 }
 
-impl Message for Call {
-    type Result = Outcome;
+impl Message for CacheCall {
+    type Result = CacheReply;
 }
 
-impl Call {
+impl CacheCall {
     pub(super) fn new(key: &str, operation: Operation) -> Self {
-        Self(stripe_of(key) as u8, key.into(), operation)
+        Self { stripe: stripe_of(key) as u8, key: key.into(), operation }
     }
 
     pub(super) fn stripe_in(encoded: &[u8]) -> usize {
@@ -83,133 +87,6 @@ impl Operation {
     }
 }
 
-/// One shard under one lease. The table lives outside the actors, so that replication goes on while
-/// their schedulers are blocked, and a split moves no entry.
-pub(super) struct Led {
-    pub(super) lease: Lease,
-    pub(super) copies: Arc<Copies>,
-    pub(super) table: Arc<Table>,
-    cell: Arc<Cell>,
-}
-
-impl Led {
-    pub(super) fn new(lease: Lease, copies: Arc<Copies>) -> Self {
-        let cell = copies.cell(lease.shard());
-        let table = cell.copy.lock().table.clone();
-        Self { lease, copies, table, cell }
-    }
-
-    /// `None` if the lead has left.
-    pub(super) fn apply(&self, key: SmolStr, operation: Operation) -> Option<Outcome> {
-        let now = Instant::now();
-        match operation {
-            Operation::Get(readers) => self.found(self.table.get(&key, readers, now), now),
-            Operation::Delete => self.change(|copy| {
-                let existed = self.table.get(&key, Readers::NONE, now).is_some();
-                copy.write(key.into(), None, self.copies.budget(), now)
-                    .map(|_| Outcome::Deleted(existed))
-            }),
-            Operation::Set(value, ttl, condition) => {
-                self.set(key.into(), value, ttl, condition, now)
-            }
-            Operation::Claim(claimant, awaited) => {
-                let look = || self.table.get(&key, claimant.into(), now);
-                if let Some(item) = look() {
-                    return self.found(Some(item), now);
-                }
-                self.change(|copy| {
-                    if let Some(item) = look() {
-                        return self.found(Some(item), now);
-                    }
-                    let claims = &mut copy.lead.as_mut()?.claims;
-                    Some(Outcome::Claimed(claims.claim(
-                        &key.clone().into(),
-                        claimant,
-                        awaited,
-                        now,
-                    )))
-                })
-            }
-            Operation::Renew(grant) => self.change(|copy| {
-                Some(Outcome::Held(copy.lead.as_mut()?.claims.renew(&key, grant, now)))
-            }),
-            Operation::Release(grant, ending) => self.change(|copy| {
-                Some(Outcome::Held(copy.lead.as_mut()?.release(&key.into(), grant, ending, now)))
-            }),
-        }
-    }
-
-    /// Compresses about `bytes` of the values that were stored without, and says whether there were
-    /// any.
-    pub(super) fn compress_some(&self, bytes: usize) -> bool {
-        let mut done = 0;
-        while done < bytes && self.copies.compresses() {
-            let items = self.table.untried(1);
-            if items.is_empty() {
-                break;
-            }
-            for (key, Item { value, version, .. }) in items {
-                if done >= bytes {
-                    break;
-                }
-                done += value.held().len();
-                let value = value.compressed();
-                if self.change(|copy| copy.reform(key, version, value)).is_none() {
-                    return false;
-                }
-            }
-        }
-        done > 0
-    }
-
-    fn set(
-        &self,
-        key: Arc<str>,
-        bytes: Bytes,
-        ttl: Option<Duration>,
-        condition: Condition,
-        now: Instant,
-    ) -> Option<Outcome> {
-        // By its full size, so that what is accepted does not depend on compression.
-        let budget = self.copies.budget();
-        if weight(&key, &bytes) > budget {
-            return Some(Outcome::TooLarge { limit: budget.saturating_sub(weight(&key, &[])) });
-        }
-        let value = Value::plain(bytes);
-        let value = if self.copies.compresses() { value.compressed() } else { value };
-        self.change(|copy| {
-            let current = || self.table.get(&key, Readers::NONE, now);
-            let holds = match condition {
-                Condition::Always => true,
-                Condition::Version(expected) => current().map(|it| it.version) == expected,
-                Condition::Claimed(_, grant) => copy.lead.as_mut()?.release(&key, grant, None, now),
-            };
-            if !holds {
-                return Some(Outcome::Conflict(current().map(|item| item.to_wire(now))));
-            }
-            let version = copy.write(key.clone(), Some((value, ttl)), budget, now)?;
-            if let Condition::Claimed(loader, _) = condition {
-                self.table.get(&key, loader.into(), now);
-            }
-            Some(Outcome::Written(version))
-        })
-    }
-
-    /// A read takes no lock but its stripe's, and so asks the lease afterwards.
-    fn found(&self, item: Option<Item>, now: Instant) -> Option<Outcome> {
-        let found = || Outcome::Found(item.map(|item| item.to_wire(now)), self.lease.term());
-        self.lease.is_held().then(found)
-    }
-
-    /// Changes take turns under the copy's lock, which gives them their one sequence.
-    fn change<T>(&self, change: impl FnOnce(&mut ShardCopy) -> Option<T>) -> Option<T> {
-        self.copies.change(&self.cell, |copy| {
-            copy.lead_of(self.lease.term()).filter(|lead| !lead.sealed)?;
-            change(copy)
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -218,9 +95,9 @@ mod tests {
     #[test]
     fn a_calls_stripe_can_be_read_without_decoding_it() {
         for key in (0..200).map(|key| key.to_string()) {
-            let encoded = frame::encode(&Call::new(&key, Operation::Delete));
-            assert_eq!(Call::stripe_in(&encoded), stripe_of(&key));
+            let encoded = frame::encode(&CacheCall::new(&key, Operation::Delete));
+            assert_eq!(CacheCall::stripe_in(&encoded), stripe_of(&key));
         }
-        assert_eq!([&[][..], &[255]].map(Call::stripe_in), [0, 15]);
+        assert_eq!([&[][..], &[255]].map(CacheCall::stripe_in), [0, 15]);
     }
 }

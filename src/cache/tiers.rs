@@ -18,7 +18,7 @@ use super::{
     client::{check_key, expand},
     flights::Pilot,
     near::{Fetched, Stamp},
-    operation::{Condition, Operation, Outcome},
+    operation::{CacheReply, Condition, Operation},
     table::WireItem,
 };
 use crate::{
@@ -78,7 +78,7 @@ impl Cache {
         let fetch = async {
             let asked = near.stamp(key);
             match self.call(key, Operation::Get(self.0.me.into())).await? {
-                Outcome::Found(item, term) => Ok((self.receive(key, asked, item, term)?, asked)),
+                CacheReply::Found(item, term) => Ok((self.receive(key, asked, item, term)?, asked)),
                 _ => Err(Error::out_of_protocol()),
             }
         };
@@ -164,12 +164,14 @@ impl Cache {
             let asked = self.0.near.stamp(key);
             let outcome = self.call(key, Operation::Claim(self.0.me, awaited)).await;
             match outcome.map_err(|error| Answer::Err(error.into()))? {
-                Outcome::Claimed(Verdict::Granted(grant)) => {
+                CacheReply::Claimed(Verdict::Granted(grant)) => {
                     return Ok(Claim { cache: self, key, grant, asked, is_over: false });
                 }
-                Outcome::Claimed(Verdict::Wait(grant)) => awaited = awaited.or(grant),
-                Outcome::Claimed(Verdict::Ended(ending)) => return Err(ending.into_answer(asked)),
-                Outcome::Found(item, term) => {
+                CacheReply::Claimed(Verdict::Wait(grant)) => awaited = awaited.or(grant),
+                CacheReply::Claimed(Verdict::Ended(ending)) => {
+                    return Err(ending.into_answer(asked));
+                }
+                CacheReply::Found(item, term) => {
                     let entry = self.receive(key, asked, item, term).map_err(Setback::from);
                     return Err(entry.map(|entry| (entry.map(|it| it.value), asked)));
                 }
@@ -246,7 +248,7 @@ impl Claim<'_> {
         loop {
             sleep(RENEWAL_INTERVAL).await;
             let renewed = self.cache.call(self.key, Operation::Renew(self.grant)).await;
-            if matches!(renewed, Ok(Outcome::Held(false))) {
+            if matches!(renewed, Ok(CacheReply::Held(false))) {
                 return std::future::pending().await;
             }
         }
@@ -273,7 +275,7 @@ impl Claim<'_> {
     async fn end(&self, ending: Ending) -> Answer {
         let asked = self.cache.0.near.stamp(self.key);
         let release = Operation::Release(self.grant, Some(ending.clone()));
-        let stood = matches!(self.cache.call(self.key, release).await, Ok(Outcome::Held(true)));
+        let stood = matches!(self.cache.call(self.key, release).await, Ok(CacheReply::Held(true)));
         if stood {
             return ending.into_answer(asked);
         }

@@ -22,7 +22,7 @@ impl Cache {
 
     /// The load on each shard that this node leads, by shard.
     pub fn shard_loads(&self) -> Vec<ShardLoad> {
-        self.0.parts.loads()
+        self.0.host.loads()
     }
 
     /// Splits a shard that this node leads over `parts` actors, on as many of its schedulers as
@@ -37,7 +37,7 @@ impl Cache {
             let rule = format!("must be from 1 to {PARTS_MAX}");
             return Err(SettingError::out_of_range(("the number of parts", rule)));
         }
-        self.0.parts.set_parts(shard, parts)
+        self.0.host.set_parts(shard, parts)
     }
 
     /// The state of this node's near cache.
@@ -68,7 +68,7 @@ impl Cache {
     /// What compression saves in the shards that this node leads, and what more it could. It
     /// compresses a small sample, on the caller's thread.
     pub fn compression_status(&self) -> CompressionStatus {
-        let led = self.0.parts.led();
+        let led = self.0.host.leaders();
         // A stripe seldom has more than two of the lowest hashes.
         let mut sample: Vec<_> = led.iter().flat_map(|it| it.table.untried(2)).collect();
         sample.sort_by_cached_key(|(key, _)| hash(key));
@@ -125,6 +125,6 @@ impl Cache {
     #[cfg(any(test, feature = "sim"))]
     pub(crate) fn simulate_cost(&self, cost: Duration) {
         let nanos = cost.as_nanos() as u64;
-        self.0.parts.simulated_nanos.store(nanos, std::sync::atomic::Ordering::Relaxed);
+        self.0.host.simulated_nanos.store(nanos, std::sync::atomic::Ordering::Relaxed);
     }
 }

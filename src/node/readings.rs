@@ -47,7 +47,7 @@ impl Node {
             missing_members: members().filter(|it| !is_live(&view, it)).count(),
             draining_members: roster.as_ref().map_or(0, |roster| roster.draining.len()),
             shards_led: shards.filter_map(|shard| parts.shards.serving(shard)).count(),
-            cache: parts.copies.status(),
+            cache: parts.cache.status(),
         }
     }
 
@@ -75,7 +75,8 @@ impl Node {
             species.add_load(&mut loads);
             (&**species.name(), loads.values().map(|load| load.actors).sum())
         });
-        each.collect()
+        let cache_actors = self.cache().actor_counts().iter().map(|(_, actors)| actors).sum();
+        each.chain([(cache::Cache::PROTOCOL, cache_actors)]).collect()
     }
 
     /// The states of sharded actors that were not handed over, by type.

@@ -88,7 +88,7 @@ fn report(parts: &Parts, topic: Topic) -> Bytes {
                     .filter(|node| parts.transport.link(node, Lane::Calls).is_some())
                     .cloned()
                     .collect(),
-                cache: parts.copies.status(),
+                cache: parts.cache.status(),
                 lost_states: parts.entities.lost_states(),
             })
         }

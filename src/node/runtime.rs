@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     actor::Actors,
-    cache::{self, Cache, Copies},
+    cache::Cache,
     config::{ClusterConfig, Config},
     entity::{DurablePlan, Durables, Entities, Reader},
     env::{Env, SharedEnv},
@@ -75,7 +75,6 @@ pub(super) struct Parts {
     pub(super) remotes: Remotes,
     pub(super) entities: Entities,
     pub(super) durables: Durables,
-    pub(super) copies: Arc<Copies>,
     pub(super) cache: Cache,
     pub(super) services: Services,
     pub(super) scaling: Scaling,
@@ -191,15 +190,13 @@ async fn assemble(
         membership.clone(),
         threads,
     );
-    let copies = Copies::serve(&config.cache, shards.clone(), transport.clone());
     kinds.push(Cache::kind());
     Kind::check(&kinds).map_err(Error::Protocol)?;
     let directory = shards.directory().clone();
     let remotes =
         Remotes::new(actors.clone(), transport.clone(), membership.clone(), directory, kinds);
     let mut unfinished = Unfinished(Some(remotes.clone()));
-    let cache = Cache::new(&config.cache, copies.clone(), remotes.clone());
-    sharded.push(cache.definition());
+    let cache = Cache::new(&config.cache, shards.clone(), transport.clone(), remotes.clone());
 
     let durables = durable.start(config.entities.clone(), &remotes, shards.clone());
     let pools = Pools::new(&actors);
@@ -236,7 +233,6 @@ async fn assemble(
         membership,
         shards,
         remotes,
-        copies,
     });
     report::serve(&parts);
     super::insight::serve(&parts);
@@ -277,7 +273,7 @@ async fn serve(
 ) -> Result<(), Error> {
     // What the actors rely on opens before them, and hands over after them.
     let tenants: Vec<Arc<dyn LeaseHooks>> = vec![
-        Arc::new(cache::Leading(parts.copies.clone())),
+        parts.cache.lease_hooks(),
         Arc::new(parts.durables.clone()),
         Arc::new(parts.entities.clone()),
     ];

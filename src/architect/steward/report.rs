@@ -28,7 +28,10 @@ impl Steward {
     ) -> Summary {
         let hundredths = |share: f64| (share * 100.0).round() as u32;
         let is_led = |shard: &ShardId| means.shards.serving(*shard).is_some();
-        let loads = means.entities.loads();
+        let mut loads = means.entities.loads();
+        for (shard, actors) in means.cache.actor_counts() {
+            loads.entry(shard).or_default().actors += actors;
+        }
         let led = || loads.iter().filter(|(shard, _)| is_led(shard));
         let online = || status.schedulers.iter().filter(|it| !it.is_removed);
         let is_waiting = status.mailbox_depth > 0 || online().any(|it| it.run_queue > 0);

@@ -3,7 +3,6 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use async_trait::async_trait;
 use futures_util::future::join_all;
 use tokio::{
     task::JoinSet,
@@ -11,7 +10,8 @@ use tokio::{
 };
 
 use super::{
-    Copies, Version,
+    Version,
+    copies::Copies,
     copy::Known,
     table::weight,
     wire::{BATCH_BYTES, Fetch, Inquire, Refill},
@@ -20,7 +20,7 @@ use crate::{
     actor::{Failure, Reason},
     ids::{NodeName, ShardId, Term},
     remote::Locator,
-    shard::{Lease, LeaseHooks},
+    shard::Lease,
     transport::{Lane, Request},
 };
 
@@ -39,35 +39,28 @@ const RETRY: Duration = Duration::from_millis(200);
 /// Writes are gathered this long, so that a busy shard sends batches.
 const GATHER: Duration = Duration::from_millis(5);
 
-pub(crate) struct Leading(pub(crate) Arc<Copies>);
-
-#[async_trait]
-impl LeaseHooks for Leading {
-    async fn open(&self, lease: &Lease) -> Result<(), Failure> {
-        let copies = &self.0;
-        let cell = self.0.cell(lease.shard());
-        copies.share_memory();
-        copies.adopt(lease).await;
-        if !cell.copy.lock().start_lead(lease.term(), Instant::now()) {
+impl Copies {
+    /// Adopts the newest copy, and feeds the replicas for as long as the lease lasts.
+    pub(super) async fn take_lead(self: &Arc<Self>, lease: &Lease) -> Result<(), Failure> {
+        self.share_memory();
+        self.adopt(lease).await;
+        if !self.get(lease.shard()).copy.lock().start_lead(lease.term(), Instant::now()) {
             return Err(Failure::NotDelivered(Reason::Moved));
         }
-        let copies = copies.clone();
+        let copies = self.clone();
         let lease = lease.clone();
         tokio::spawn(async move { lease.during(copies.feed_all(&lease)).await });
         Ok(())
     }
 
-    fn is_ready(&self, shard: ShardId, node: &NodeName) -> bool {
-        self.0.cell(shard).copy.lock().lag(node).is_some()
-    }
-
-    async fn hand_over(
+    /// Takes no more writes, and waits until the successor has the last one.
+    pub(super) async fn hand_over(
         &self,
         lease: &Lease,
         to: Option<&NodeName>,
         limit: Duration,
     ) -> Result<(), Failure> {
-        let cell = self.0.cell(lease.shard());
+        let cell = self.get(lease.shard());
         let mut heard = cell.heard.subscribe();
         if let Some(lead) = cell.copy.lock().lead_of(lease.term()) {
             lead.sealed = true;
@@ -81,23 +74,17 @@ impl LeaseHooks for Leading {
         tokio::select! {
             biased;
             _ = confirmed => Ok(()),
-            _ = timeout(limit, self.0.out_of_touch(to)) => Err(Failure::NotDelivered(Reason::Unreachable)),
+            _ = timeout(limit, self.out_of_touch(to)) => Err(Failure::NotDelivered(Reason::Unreachable)),
         }
     }
 
-    fn close(&self, lease: &Lease) {
-        self.0.cell(lease.shard()).copy.lock().lead = None;
-    }
-}
-
-impl Copies {
     fn is_in_touch(&self, node: &NodeName) -> bool {
         self.transport.link(node, Lane::Raft).is_some_and(|link| !link.is_suspect())
     }
 
     /// Raft elects by the log, which the cache is not in; so the winner may have an old copy or none.
     async fn adopt(&self, lease: &Lease) {
-        self.cell(lease.shard()).copy.lock().promise(lease.term(), Instant::now());
+        self.get(lease.shard()).copy.lock().promise(lease.term(), Instant::now());
         // Starting from an older copy would overwrite the newer, so one failed call is no reason to.
         let adopted = async {
             while self.try_adopt(lease).await.is_none() {
@@ -117,7 +104,7 @@ impl Copies {
         let answers =
             join_all(reachable.iter().map(|node| self.ask_in_touch(node, &inquiry))).await;
         let versions = answers.into_iter().collect::<Option<Vec<_>>>()?;
-        let ours = self.cell(lease.shard()).copy.lock().version;
+        let ours = self.get(lease.shard()).copy.lock().version;
         match versions.into_iter().zip(reachable).max().filter(|(newest, _)| *newest > ours) {
             Some((_, holder)) => self.ask_in_touch(holder, &Fetch(inquiry)).await?.then_some(()),
             None => Some(()),
@@ -141,7 +128,7 @@ impl Copies {
 
     /// Keeps one task for each replica, as the shard's members change.
     async fn feed_all(self: &Arc<Self>, lease: &Lease) {
-        let cell = self.cell(lease.shard());
+        let cell = self.get(lease.shard());
         let directory = self.shards.directory();
         let mut changes = directory.changes();
         let mut tasks = JoinSet::new();
@@ -175,7 +162,7 @@ impl Copies {
     }
 
     async fn feed(self: Arc<Self>, shard: ShardId, term: Term, node: NodeName) {
-        let cell = self.cell(shard);
+        let cell = self.get(shard);
         let mut written = cell.written.subscribe();
         loop {
             written.mark_unchanged();
@@ -210,7 +197,7 @@ impl Copies {
         node: &NodeName,
     ) -> Option<Version> {
         let (version, items) = {
-            let cell = self.cell(shard);
+            let cell = self.get(shard);
             let copy = cell.copy.lock();
             (copy.version?, copy.table.items())
         };

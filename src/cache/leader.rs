@@ -1,0 +1,144 @@
+//! What a shard's leader does about each operation.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use smol_str::SmolStr;
+use tokio::time::Instant;
+
+use super::{
+    copies::{Copies, SharedCopy},
+    copy::ShardCopy,
+    invalidations::Readers,
+    operation::{CacheReply, Condition, Operation},
+    table::{Item, Table, weight},
+    value::Value,
+};
+use crate::shard::Lease;
+
+/// One shard under one lease. The table lives outside the actors, so that replication goes on while
+/// their schedulers are blocked, and a split moves no entry.
+pub(super) struct ShardLeader {
+    pub(super) lease: Lease,
+    pub(super) copies: Arc<Copies>,
+    pub(super) table: Arc<Table>,
+    cell: Arc<SharedCopy>,
+}
+
+impl ShardLeader {
+    pub(super) fn new(lease: Lease, copies: Arc<Copies>) -> Self {
+        let cell = copies.get(lease.shard());
+        let table = cell.copy.lock().table.clone();
+        Self { lease, copies, table, cell }
+    }
+
+    /// `None` if the lead has left.
+    pub(super) fn apply(&self, key: SmolStr, operation: Operation) -> Option<CacheReply> {
+        let now = Instant::now();
+        match operation {
+            Operation::Get(readers) => self.found(self.table.get(&key, readers, now), now),
+            Operation::Delete => self.change(|copy| {
+                let existed = self.table.get(&key, Readers::NONE, now).is_some();
+                copy.write(key.into(), None, self.copies.budget(), now)
+                    .map(|_| CacheReply::Deleted(existed))
+            }),
+            Operation::Set(value, ttl, condition) => {
+                self.set(key.into(), value, ttl, condition, now)
+            }
+            Operation::Claim(claimant, awaited) => {
+                let look = || self.table.get(&key, claimant.into(), now);
+                if let Some(item) = look() {
+                    return self.found(Some(item), now);
+                }
+                self.change(|copy| {
+                    if let Some(item) = look() {
+                        return self.found(Some(item), now);
+                    }
+                    let claims = &mut copy.lead.as_mut()?.claims;
+                    Some(CacheReply::Claimed(claims.claim(
+                        &key.clone().into(),
+                        claimant,
+                        awaited,
+                        now,
+                    )))
+                })
+            }
+            Operation::Renew(grant) => self.change(|copy| {
+                Some(CacheReply::Held(copy.lead.as_mut()?.claims.renew(&key, grant, now)))
+            }),
+            Operation::Release(grant, ending) => self.change(|copy| {
+                Some(CacheReply::Held(copy.lead.as_mut()?.release(&key.into(), grant, ending, now)))
+            }),
+        }
+    }
+
+    /// Compresses about `bytes` of the values that were stored without, and says whether there were
+    /// any.
+    pub(super) fn compress_some(&self, bytes: usize) -> bool {
+        let mut done = 0;
+        while done < bytes && self.copies.compresses() {
+            let items = self.table.untried(1);
+            if items.is_empty() {
+                break;
+            }
+            for (key, Item { value, version, .. }) in items {
+                if done >= bytes {
+                    break;
+                }
+                done += value.held().len();
+                let value = value.compressed();
+                if self.change(|copy| copy.reform(key, version, value)).is_none() {
+                    return false;
+                }
+            }
+        }
+        done > 0
+    }
+
+    fn set(
+        &self,
+        key: Arc<str>,
+        bytes: Bytes,
+        ttl: Option<Duration>,
+        condition: Condition,
+        now: Instant,
+    ) -> Option<CacheReply> {
+        // By its full size, so that what is accepted does not depend on compression.
+        let budget = self.copies.budget();
+        if weight(&key, &bytes) > budget {
+            return Some(CacheReply::TooLarge { limit: budget.saturating_sub(weight(&key, &[])) });
+        }
+        let value = Value::plain(bytes);
+        let value = if self.copies.compresses() { value.compressed() } else { value };
+        self.change(|copy| {
+            let current = || self.table.get(&key, Readers::NONE, now);
+            let holds = match condition {
+                Condition::Always => true,
+                Condition::Version(expected) => current().map(|it| it.version) == expected,
+                Condition::Claimed(_, grant) => copy.lead.as_mut()?.release(&key, grant, None, now),
+            };
+            if !holds {
+                return Some(CacheReply::Conflict(current().map(|item| item.to_wire(now))));
+            }
+            let version = copy.write(key.clone(), Some((value, ttl)), budget, now)?;
+            if let Condition::Claimed(loader, _) = condition {
+                self.table.get(&key, loader.into(), now);
+            }
+            Some(CacheReply::Written(version))
+        })
+    }
+
+    /// A read takes no lock but its stripe's, and so asks the lease afterwards.
+    fn found(&self, item: Option<Item>, now: Instant) -> Option<CacheReply> {
+        let found = || CacheReply::Found(item.map(|item| item.to_wire(now)), self.lease.term());
+        self.lease.is_held().then(found)
+    }
+
+    /// Changes take turns under the copy's lock, which gives them their one sequence.
+    fn change<T>(&self, change: impl FnOnce(&mut ShardCopy) -> Option<T>) -> Option<T> {
+        self.copies.change(&self.cell, |copy| {
+            copy.lead_of(self.lease.term()).filter(|lead| !lead.sealed)?;
+            change(copy)
+        })
+    }
+}
