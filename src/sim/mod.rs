@@ -31,8 +31,6 @@ mod command;
 mod disks;
 mod entropy;
 pub(crate) mod history;
-#[cfg(test)]
-mod on_turmoil;
 mod page;
 mod panics;
 pub(crate) mod parts;
@@ -48,7 +46,11 @@ pub(crate) mod world;
 pub use self::entropy::fill_entropy;
 pub(crate) use self::scenario::Scenario;
 #[cfg(test)]
-pub(crate) use self::{altered::Alteration, on_turmoil::Simulated, world::SimDisk};
+pub(crate) use self::{
+    altered::Alteration,
+    parts::timers,
+    world::{SimDisk, SimEnv as Simulated, Testbed},
+};
 pub use self::{
     cluster::{Cluster, Task},
     panics::inject_panic,

@@ -4,8 +4,8 @@ use super::*;
 use crate::{
     sim::{
         Scenario, Simulation,
-        parts::timers::{self, DELAY, Fired},
         scenario::{Span, Topology},
+        timers::{self, DELAY, Fired},
         world::{EPOCH, World},
     },
     workflow::{Error, Workflow},

@@ -21,7 +21,7 @@ use crate::{
     config::ClusterConfig,
     env::{Datagrams, Env, Stream},
     membership::Liveness,
-    sim::{Alteration, SimDisk, Simulated, world::address},
+    sim::{Alteration, SimDisk, Simulated, Testbed, world::address},
 };
 
 const OLD: &str = "the secret of last year";
@@ -212,17 +212,7 @@ async fn start(
 }
 
 fn on_one_host(story: impl Future<Output = ()> + 'static) {
-    let mut sim = turmoil::Builder::new()
-        .simulation_duration(secs(120))
-        .tick_duration(millis(2))
-        .tcp_capacity(1024)
-        .udp_capacity(1024)
-        .build();
-    sim.client("host", async {
-        story.await;
-        Ok(())
-    });
-    sim.run().unwrap();
+    Testbed::loopback().run(story);
 }
 
 #[test]

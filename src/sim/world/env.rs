@@ -16,7 +16,6 @@ use tokio::time::Instant;
 
 use super::{
     Network,
-    network::{address, address_of},
     sockets::{SimDatagrams, SimListener, SimStream},
 };
 use crate::env::{AgreedTime, Datagrams, Env, Listener, Moment, Stream, Thread, ThreadMain};
@@ -24,7 +23,7 @@ use crate::env::{AgreedTime, Datagrams, Env, Listener, Moment, Stream, Thread, T
 /// The wall clock's reading when a simulation starts: 1 January 2030.
 pub(crate) const EPOCH: Duration = Duration::from_secs(1_893_456_000);
 
-pub(super) struct SimEnv {
+pub(crate) struct SimEnv {
     machine: usize,
     network: Network,
     random: Mutex<fastrand::Rng>,
@@ -36,7 +35,7 @@ pub(super) struct SimEnv {
 }
 
 impl SimEnv {
-    pub(super) fn new(
+    pub(super) fn on_machine(
         machine: usize,
         network: Network,
         seed: u64,
@@ -108,16 +107,17 @@ impl Env for SimEnv {
             let network = self.network.lock();
             let port = port.parse().ok()?;
             let machines = network.names.get(&(self.machine, name.to_owned()))?;
-            Some(machines.iter().map(|&machine| address_of((machine, port))).collect())
+            Some(machines.iter().map(|&machine| network.address_of((machine, port))).collect())
         });
         listed.ok_or_else(|| io::Error::other("no such name"))
     }
 
     fn own_addresses(&self) -> io::Result<Vec<IpAddr>> {
-        Ok(vec![address(self.machine).ip()])
+        Ok(vec![self.network.lock().ip_of(self.machine)])
     }
 
     fn source_towards(&self, peer: SocketAddr) -> Option<IpAddr> {
-        self.network.lock().port_of(peer).map(|_| address(self.machine).ip())
+        let network = self.network.lock();
+        network.port_of(peer).map(|_| network.ip_of(self.machine))
     }
 }

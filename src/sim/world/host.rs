@@ -36,7 +36,7 @@ pub(crate) struct Host {
     process: Option<Process>,
 }
 
-struct Process {
+pub(super) struct Process {
     runtime: Runtime,
     tasks: LocalSet,
     shared: Rc<RefCell<Shared>>,
@@ -69,20 +69,16 @@ impl Host {
         seed: u64,
         now: Duration,
     ) {
-        self.kill();
-        self.network.lock().set_powered(self.number, true);
-        (self.outcome, self.starts) = (None, self.starts + 1);
-        let runtime =
-            tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-        let runtime = runtime.expect("a runtime without I/O needs nothing from the system");
-        let env = {
-            let _clock = runtime.enter();
-            SimEnv::new(self.number, self.network.clone(), seed, now, self.skew_millis.clone())
-        };
-        let shared = Rc::<RefCell<Shared>>::default();
+        let machine = self.number;
+        let network = self.network.clone();
+        let skew_millis = self.skew_millis.clone();
         let disk = self.disk.clone();
-        let (tasks, owed, slept) = Default::default();
-        let process = Process { runtime, tasks, shared: shared.clone(), owed, slept };
+        let process = self.start_process();
+        let env = {
+            let _clock = process.runtime.enter();
+            SimEnv::on_machine(machine, network, seed, now, skew_millis)
+        };
+        let shared = process.shared.clone();
         process.spawn(async move {
             let life = async {
                 let open = Box::new(move |env: &dyn crate::env::Env| Ok(disk.open(env)));
@@ -100,7 +96,23 @@ impl Host {
             let outcome = life.await;
             shared.borrow_mut().outcome.get_or_insert(outcome);
         });
-        self.process = Some(process);
+    }
+
+    /// Starts a process that has no task yet, in place of any that runs.
+    pub(super) fn start_process(&mut self) -> &Process {
+        self.kill();
+        self.network.lock().set_powered(self.number, true);
+        self.outcome = None;
+        self.starts += 1;
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+        self.process.insert(Process {
+            runtime: runtime.expect("a runtime without I/O needs nothing from the system"),
+            tasks: LocalSet::new(),
+            shared: Rc::default(),
+            owed: Duration::ZERO,
+            slept: Duration::ZERO,
+        })
     }
 
     /// Whether there is a process, even if its node is still starting.
@@ -193,7 +205,7 @@ impl Drop for Host {
 
 impl Process {
     /// A panic in `task` ends the process.
-    fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+    pub(super) fn spawn(&self, task: impl Future<Output = ()> + 'static) {
         let shared = self.shared.clone();
         self.tasks.spawn_local(async move {
             if let Err(panic) = AssertUnwindSafe(task).catch_unwind().await {

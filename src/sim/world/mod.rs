@@ -12,6 +12,8 @@ mod network;
 mod pipe;
 mod sockets;
 #[cfg(test)]
+mod testbed;
+#[cfg(test)]
 mod tests;
 
 use std::{rc::Rc, time::Duration};
@@ -26,6 +28,8 @@ pub(crate) use self::{
     host::Host,
     network::{Network, Trouble, address},
 };
+#[cfg(test)]
+pub(crate) use self::{env::SimEnv, testbed::Testbed};
 use super::scenario::Topology;
 use crate::{
     config::Config,

@@ -18,6 +18,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 use super::pipe::{Pipe, PipeId};
 use crate::sim::plan::Link;
 
+const SUBNET: [u8; 3] = [192, 168, 0];
 const PORT: u16 = 7101;
 
 /// One packet in four is late by up to this, so that seeds differ in the order of arrivals.
@@ -35,11 +36,11 @@ pub(super) type Port = (usize, u16);
 
 /// Where a machine's node listens.
 pub(crate) fn address(machine: usize) -> SocketAddr {
-    address_of((machine, PORT))
+    (ip_in(SUBNET, machine), PORT).into()
 }
 
-pub(super) fn address_of((machine, port): Port) -> SocketAddr {
-    (Ipv4Addr::new(192, 168, 0, machine as u8 + 1), port).into()
+fn ip_in([a, b, c]: [u8; 3], machine: usize) -> IpAddr {
+    Ipv4Addr::new(a, b, c, machine as u8 + 1).into()
 }
 
 /// What is wrong with a link, in one direction.
@@ -63,6 +64,9 @@ pub(crate) struct State {
     pub(crate) stream_bytes: u64,
     /// The machines that a name lists, by the machine that asks and the name.
     pub(crate) names: BTreeMap<(usize, String), Vec<usize>>,
+    /// The first three bytes of every machine's address.
+    pub(super) subnet: [u8; 3],
+    pub(super) datagram_bytes_max: usize,
     pub(super) now: Duration,
     pub(super) machines: Vec<Machine>,
     pub(super) pipes: BTreeMap<PipeId, Pipe>,
@@ -118,6 +122,8 @@ impl Network {
             datagram_bytes: 0,
             stream_bytes: 0,
             names: BTreeMap::new(),
+            subnet: SUBNET,
+            datagram_bytes_max: DATAGRAM_BYTES_MAX,
             now: Duration::ZERO,
             machines: Vec::new(),
             pipes: BTreeMap::new(),
@@ -166,15 +172,23 @@ impl State {
         }
     }
 
+    pub(super) fn ip_of(&self, machine: usize) -> IpAddr {
+        ip_in(self.subnet, machine)
+    }
+
+    pub(super) fn address_of(&self, (machine, port): Port) -> SocketAddr {
+        (self.ip_of(machine), port).into()
+    }
+
     /// `None` if no machine has the address.
     pub(super) fn port_of(&self, address: SocketAddr) -> Option<Port> {
         let IpAddr::V4(ip) = address.ip() else { return None };
         let port = (usize::from(ip.octets()[3]).checked_sub(1)?, address.port());
-        (port.0 < self.machines.len() && address_of(port) == address).then_some(port)
+        (port.0 < self.machines.len() && self.address_of(port) == address).then_some(port)
     }
 
     pub(super) fn send_datagram(&mut self, from: Port, to: Port, bytes: &[u8]) {
-        if !self.machines[from.0].muted && bytes.len() <= DATAGRAM_BYTES_MAX {
+        if !self.machines[from.0].muted && bytes.len() <= self.datagram_bytes_max {
             self.record(from.0, to.0, bytes);
             self.datagram_bytes += bytes.len() as u64;
             let due = self.arrival(from.0, to.0);

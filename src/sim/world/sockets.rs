@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{
     Network,
-    network::{Port, Queue, address_of},
+    network::{Port, Queue},
     pipe::{PipeId, Segment, WINDOW},
 };
 use crate::env::{Datagrams, Listener, Stream};
@@ -63,7 +63,7 @@ impl Datagrams for SimDatagrams {
         let (bytes, from) = poll_fn(|cx| next(&mut self.0.lock().inboxes, self.1, cx)).await;
         let size = bytes.len().min(buffer.len());
         buffer[..size].copy_from_slice(&bytes[..size]);
-        Ok((size, address_of(from)))
+        Ok((size, self.0.lock().address_of(from)))
     }
 }
 
@@ -87,11 +87,12 @@ impl Listener for SimListener {
     async fn accept(&self) -> io::Result<(Box<dyn Stream>, SocketAddr)> {
         let inbound = poll_fn(|cx| next(&mut self.0.lock().listeners, self.1, cx)).await;
         let from = (self.0.lock().pipe(inbound).from, EPHEMERAL | (inbound.0 / 2) as u16);
-        Ok((Box::new(SimStream { network: self.0.clone(), inbound }), address_of(from)))
+        let from = self.0.lock().address_of(from);
+        Ok((Box::new(SimStream { network: self.0.clone(), inbound }), from))
     }
 
     fn local_address(&self) -> io::Result<SocketAddr> {
-        Ok(address_of(self.1))
+        Ok(self.0.lock().address_of(self.1))
     }
 }
 

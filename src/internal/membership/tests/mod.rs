@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use super::*;
 use crate::{
     ids::{Generation, StoreId},
-    sim::Simulated,
+    sim::{Simulated, Testbed},
     transport::{
         Identity,
         tests::{SILENCE, ms, name},
@@ -21,6 +21,12 @@ use crate::{
 };
 
 const PORT: u16 = 7100;
+const HOSTS: usize = 20;
+
+/// Hosts count from 1, as their addresses do.
+fn machine(host: u8) -> usize {
+    usize::from(host) - 1
+}
 
 fn at(host: u8) -> SocketAddr {
     ([10, 0, 0, host], PORT).into()
@@ -78,7 +84,7 @@ struct Node {
 }
 
 struct World {
-    sim: turmoil::Sim<'static>,
+    sim: Testbed,
     nodes: BTreeMap<u8, Rc<RefCell<Node>>>,
 }
 
@@ -88,12 +94,8 @@ impl World {
     }
 
     fn with_tick(seed: u64, tick: Duration) -> Self {
-        let sim = turmoil::Builder::new()
-            .rng_seed(seed)
-            .tick_duration(tick)
-            .max_message_latency(ms(10))
-            .simulation_duration(secs(3600))
-            .build();
+        let mut sim = Testbed::new(seed, [10, 0, 0], HOSTS);
+        sim.step = tick;
         Self { sim, nodes: BTreeMap::new() }
     }
 
@@ -110,27 +112,23 @@ impl World {
     /// Starts a node, in place of any that runs on its host.
     fn start(&mut self, plan: Plan) {
         let IpAddr::V4(ip) = plan.identity.address.ip() else { unreachable!() };
-        let fresh = Node { plan: Some(plan), ..Node::default() };
-        if let Some(node) = self.nodes.get(&ip.octets()[3]) {
-            self.sim.crash(IpAddr::V4(ip));
-            *node.borrow_mut() = fresh;
-            return self.sim.bounce(IpAddr::V4(ip));
-        }
-        let node = Rc::new(RefCell::new(fresh));
-        self.nodes.insert(ip.octets()[3], node.clone());
-        self.sim.host(IpAddr::V4(ip), move || run(node.clone()));
+        let host = ip.octets()[3];
+        self.crash(host);
+        let node = Rc::new(RefCell::new(Node { plan: Some(plan), ..Node::default() }));
+        self.nodes.insert(host, node.clone());
+        self.sim.start(machine(host), run(node));
     }
 
     fn crash(&mut self, host: u8) {
-        self.sim.crash(at(host).ip());
+        self.sim.crash(machine(host));
     }
 
     fn partition(&mut self, host: u8, others: &[u8]) {
-        others.iter().for_each(|&other| self.sim.partition(at(host).ip(), at(other).ip()));
+        others.iter().for_each(|&other| self.sim.cut(machine(host), machine(other)));
     }
 
     fn repair(&mut self, host: u8, others: &[u8]) {
-        others.iter().for_each(|&other| self.sim.repair(at(host).ip(), at(other).ip()));
+        others.iter().for_each(|&other| self.sim.mend(machine(host), machine(other)));
     }
 
     /// Runs `job` on a node's host to its end.
@@ -153,7 +151,7 @@ impl World {
         let began = self.sim.elapsed();
         while !condition(self) {
             assert!(self.sim.elapsed() - began < secs(30), "waited in vain until {what}");
-            self.sim.step().unwrap();
+            self.sim.step();
         }
         self.sim.elapsed() - began
     }
@@ -162,7 +160,7 @@ impl World {
     fn during(&mut self, span: Duration, mut invariant: impl FnMut(&Self)) {
         let end = self.sim.elapsed() + span;
         while self.sim.elapsed() < end {
-            self.sim.step().unwrap();
+            self.sim.step();
             invariant(self);
         }
     }
@@ -213,11 +211,12 @@ impl World {
     }
 }
 
-async fn run(node: Rc<RefCell<Node>>) -> turmoil::Result {
+async fn run(node: Rc<RefCell<Node>>) {
     let Plan { identity, cluster, seeds, env } = node.borrow().plan.clone().unwrap();
     let env = env(identity.store.0);
     let listen = identity.address;
-    let transport = Transport::bind(env.clone(), listen, identity, SILENCE, <_>::default()).await?;
+    let transport =
+        Transport::bind(env.clone(), listen, identity, SILENCE, <_>::default()).await.unwrap();
     if let Some(cluster) = cluster {
         transport.set_cluster(cluster);
     }

@@ -16,7 +16,7 @@ fn silent_seeds_delay_the_start_by_a_second_and_are_listed_until_they_answer() {
     world.start(plan("b", 2, &[]));
     world.start(plan("a", 1, &[1, 2, 3]));
     world.start(plan("c", 3, &[]));
-    world.sim.hold(at(1).ip(), at(2).ip());
+    world.sim.delay(machine(1), machine(2), ms(1_100));
     world.crash(3);
     assert!(world.until_started(1) < ms(1_100));
     let seeds = world.view(1).seeds.clone();
@@ -28,7 +28,7 @@ fn silent_seeds_delay_the_start_by_a_second_and_are_listed_until_they_answer() {
     );
     assert!(seeds[1..].iter().all(|seed| seed.silent.is_some() && seed.nodes.is_empty()));
 
-    world.sim.release(at(1).ip(), at(2).ip());
+    world.sim.mend(machine(1), machine(2));
     world.start(plan("c", 3, &[]));
     let answered = |world: &World| world.view(1).seeds.iter().all(|seed| seed.silent.is_none());
     assert!(world.until("all seeds have answered", answered) < ms(1_500));

@@ -27,7 +27,7 @@ use super::{
 use crate::{
     env::Stream,
     ids::{Generation, StoreId},
-    sim::Simulated,
+    sim::{Simulated, Testbed},
 };
 
 pub(crate) const SILENCE: Duration = Duration::from_secs(2);
@@ -52,15 +52,9 @@ pub(crate) async fn until(what: &str, mut condition: impl FnMut() -> bool) -> Du
 
 /// Runs `story` on one simulated host, whose ports stand for nodes.
 fn on_one_host(story: impl Future<Output = ()> + 'static) {
-    let mut sim = turmoil::Builder::new()
-        .simulation_duration(Duration::from_secs(600))
-        .tcp_capacity(512)
-        .build();
-    sim.client("host", async {
-        story.await;
-        Ok(())
-    });
-    sim.run().unwrap();
+    let mut testbed = Testbed::loopback();
+    testbed.expected_panic = Some("a handler's bug");
+    testbed.run(story);
 }
 
 fn at(port: u16) -> SocketAddr {

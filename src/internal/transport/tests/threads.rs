@@ -61,7 +61,6 @@ async fn other_threads_send_through_a_full_link_in_order() {
     LocalSet::new().run_until(story).await;
 }
 
-/// Not simulated, because turmoil ends a run at any task's panic.
 #[tokio::test]
 async fn a_receiver_that_panics_costs_one_link_and_is_told_of_its_close() {
     let story = async {
