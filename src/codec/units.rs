@@ -3,6 +3,7 @@
 pub(crate) mod duration;
 pub(crate) mod size;
 mod terms;
+pub(crate) mod text;
 mod visitor;
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     check::{MIB, invalid, label, within},
-    load::Invalid,
+    error::Invalid,
 };
 use crate::{codec::Secret, transport::Keyring};
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     check::{MIB, invalid, within},
-    load::Invalid,
+    error::Invalid,
 };
 use crate::codec::Secret;
 

@@ -3,38 +3,26 @@
 //! It knows no key by name. It learns them from the settings' type, which must be a struct of
 //! sections, with `#[serde(default, deny_unknown_fields)]` on it and on each section.
 
-#[cfg(any(test, feature = "sim"))]
 mod document;
-mod error;
-mod file;
+mod rejection;
 mod schema;
+mod secrets;
 #[cfg(test)]
 mod tests;
-mod text;
 mod variables;
 
 use std::{ffi::OsString, path::Path};
 
 use serde::{Serialize, de::DeserializeOwned};
-use toml::{Table, Value};
+use toml::de::DeTable;
 
-#[cfg(any(test, feature = "sim"))]
 pub(crate) use self::document::Document;
-pub use self::error::ConfigError;
-use self::{error::Origin, file::File, schema::Schema};
+use self::{rejection::deserialize, schema::Schema};
+use super::error::{ConfigError, Invalid, Origin};
 
 pub(crate) trait Settings: Serialize + DeserializeOwned + Default {
     /// What types cannot express: ranges, and keys that depend on each other.
     fn check(&self) -> Result<(), Invalid>;
-}
-
-/// A value of the right type that cannot be used.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Invalid {
-    /// Section and key, as in "cluster.replicas".
-    pub(crate) key: &'static str,
-    pub(crate) problem: String,
-    pub(crate) suggestion: String,
 }
 
 /// Defaults, then the file, then `GREENROOM_<SECTION>_<KEY>` variables. A fault in the file is
@@ -44,28 +32,40 @@ pub(crate) fn load<T: Settings>(
     environment: impl IntoIterator<Item = (OsString, OsString)>,
 ) -> Result<T, ConfigError> {
     let schema = Schema::of::<T>();
-    let file = file.map(File::read).transpose()?;
-    let mut table = file.as_ref().map_or(Ok(Table::new()), |file| file.table::<T>(&schema))?;
+    let file = file.map(Document::read).transpose()?;
+    let mut table = file.as_ref().map_or(Ok(DeTable::new()), |file| schema.table_of(file))?;
 
-    let overrides = variables::overrides::<T>(&schema, environment)?;
-    for set in &overrides {
-        if let Value::Table(section) = table.entry(set.section).or_insert(Table::new().into()) {
-            section.insert(set.key.into(), set.value.clone());
-        }
+    // In the order of their names, so that the same environment always gives the same error.
+    let mut environment: Vec<_> = environment.into_iter().collect();
+    environment.sort_unstable();
+    let mut overridden = Vec::new();
+    for (name, text) in &environment {
+        let name = name.to_string_lossy();
+        let origin = || Origin::Variable(name.to_string());
+        let key =
+            variables::apply(&schema, &name, text, &mut table).map_err(|it| it.at(origin()))?;
+        overridden.extend(key.map(|key| (key, origin())));
     }
-    let settings: T = table.try_into().map_err(|error: toml::de::Error| {
-        ConfigError::new(error.message(), "check the GREENROOM_ variables against the file")
-    })?;
+    let settings: T = deserialize(table).map_err(|it| it.explain(&schema.defaults))?;
 
     settings.check().map_err(|invalid| {
-        let (section, key) = invalid.key.split_once('.').unwrap_or((invalid.key, ""));
-        let variable = overrides.iter().rfind(|set| (set.section, set.key) == (section, key));
-        let origin = match (variable, &file) {
-            (Some(set), _) => Origin::Variable(set.variable.clone()),
-            (None, Some(file)) => file.origin_of(section, key),
+        let origin = match (overridden.into_iter().rfind(|(key, _)| key == invalid.key), &file) {
+            (Some((_, variable)), _) => variable,
+            (None, Some(file)) => file.origin_of(invalid.key, false),
             (None, None) => Origin::Unknown,
         };
         ConfigError::from(invalid).at(origin)
     })?;
     Ok(settings)
+}
+
+#[cfg(any(test, feature = "sim"))]
+impl Document {
+    /// Checks the settings that a scenario holds under `table`.
+    pub(crate) fn check(&self, table: &str, settings: &impl Settings) -> Result<(), ConfigError> {
+        settings.check().map_err(|invalid| {
+            let origin = self.origin_of(&format!("{table}.{}", invalid.key), true);
+            ConfigError::from(invalid).at(origin)
+        })
+    }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{check::invalid, load::Invalid};
+use super::{check::invalid, error::Invalid};
 
 /// Membership reports in our own words all that chitchat has to say.
 const FILTER: &str = "info,chitchat=off";

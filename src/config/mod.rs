@@ -4,8 +4,10 @@
 //! [`actor::Config`](crate::actor::Config), [`entity::Config`](crate::entity::Config),
 //! [`cache::Config`](crate::cache::Config) and [`architect::Config`](crate::architect::Config).
 
+mod architect;
 mod check;
 mod cluster;
+mod error;
 #[cfg(test)]
 mod fuzz;
 mod http;
@@ -18,8 +20,8 @@ pub(crate) mod root;
 pub(crate) use self::load::Document;
 pub use self::{
     cluster::ClusterConfig,
+    error::ConfigError,
     http::HttpConfig,
-    load::ConfigError,
     log::{LogConfig, LogFormat},
     node::NodeConfig,
 };

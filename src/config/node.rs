@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     check::{invalid, label, within},
-    load::Invalid,
+    error::Invalid,
 };
 use crate::ids::NodeName;
 

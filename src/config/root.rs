@@ -1,10 +1,15 @@
 //! The whole configuration, with a field for each section.
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ClusterConfig, ConfigError, HttpConfig, LogConfig, NodeConfig, load};
+use super::{
+    ClusterConfig, ConfigError, HttpConfig, LogConfig, NodeConfig,
+    check::{MIB, invalid, within},
+    error::Invalid,
+    load::{self, Settings},
+};
 use crate::{actor, architect, cache, entity};
 
 /// Everything that a node can be told. The default is a cluster of one, on loopback.
@@ -47,5 +52,29 @@ impl Config {
     /// Names the file and line, or the variable, and suggests a fix.
     pub fn load(file: Option<&Path>) -> Result<Self, ConfigError> {
         load::load(file, std::env::vars_os())
+    }
+}
+
+impl Settings for Config {
+    fn check(&self) -> Result<(), Invalid> {
+        let Self { cluster, node, http, log, actors, entities, cache, architect } = self;
+        let secs = Duration::from_secs;
+        cluster.check(node.listen)?;
+        node.check()?;
+        http.check()?;
+        log.check()?;
+        if http.listen == node.listen && node.listen.port() != 0 {
+            return invalid(
+                "http.listen",
+                "it is the same as node.listen",
+                "give each its own port",
+            );
+        }
+        if let Err((key, rule)) = actors.check().and_then(|()| cache.check()) {
+            return invalid(key, format!("it {rule}"), "leave it out for the default");
+        }
+        within("entities.key_retention", entities.key_retention, secs(10)..=secs(365 * 24 * 3600))?;
+        within("cache.memory_limit", cache.memory_limit, MIB..=MIB * MIB * 16)?;
+        super::architect::check(architect)
     }
 }

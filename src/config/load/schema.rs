@@ -1,50 +1,114 @@
-//! The sections and keys of a settings type, and what to say about names and values that miss.
+//! The sections and keys of a settings type, and what to say about a name that is none of them.
 
-use std::{fmt, iter};
-
-use serde::de::{self, IntoDeserializer, value::MapDeserializer};
-
-use super::{
-    Settings,
-    error::{ConfigError, is_secret},
+use serde::{Serialize, de::DeserializeOwned};
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
 };
 
-type Names = &'static [&'static str];
+use super::{
+    document::Document,
+    rejection::{Rejection, deserialize, nearest},
+};
+use crate::config::error::ConfigError;
 
 pub(super) struct Schema {
-    sections: Vec<Section>,
-    defaults: serde_json::Value,
-}
-
-pub(super) struct Section {
-    pub(super) name: &'static str,
-    /// `None` for a section that takes any key.
-    pub(super) keys: Option<Names>,
+    /// Each with its keys, in the order of their declaration.
+    pub(super) sections: Vec<(String, Vec<String>)>,
+    pub(super) defaults: serde_json::Value,
+    /// Whether a table has the types of the settings.
+    check: fn(DeTable<'_>) -> Result<(), Rejection>,
 }
 
 impl Schema {
-    pub(super) fn of<T: Settings>() -> Self {
-        let unknown = || MapDeserializer::new(iter::once(("", ())));
-        let sections = expected::<T>(unknown()).unwrap_or_default().iter().map(|&name| Section {
-            name,
-            keys: expected::<T>(MapDeserializer::new(iter::once((name, unknown())))),
-        });
-        let defaults = serde_json::to_value(T::default()).unwrap_or_default();
-        Self { sections: sections.collect(), defaults }
+    pub(super) fn of<T: Serialize + DeserializeOwned + Default>() -> Self {
+        // By way of text, as `config check --json` writes it, so that the serializer is compiled once.
+        let defaults = serde_json::to_vec(&T::default()).unwrap_or_default();
+        let mut schema = Self {
+            sections: Vec::new(),
+            defaults: serde_json::from_slice(&defaults).unwrap_or_default(),
+            check: |table| deserialize::<T>(table).map(drop),
+        };
+        schema.sections = (schema.names_in("").into_iter())
+            .map(|section| (section.clone(), schema.names_in(&section)))
+            .collect();
+        schema
     }
 
-    pub(super) fn sections(&self) -> impl Iterator<Item = &Section> {
-        self.sections.iter()
+    /// serde lists the names that it knows when it is given the empty one. So this gives the keys
+    /// of a section, and for the empty section the names of all.
+    fn names_in(&self, section: &str) -> Vec<String> {
+        let rejection = self.accepts(section, "", DeValue::Boolean(true));
+        let rejection = rejection.expect_err("settings deny unknown fields");
+        rejection.names().into_iter().skip(1).map(String::from).collect()
     }
 
-    /// For a name at the top of a file that is no section. `is_table` if it was meant to be one.
-    pub(super) fn unknown_section(&self, name: &str, is_table: bool) -> ConfigError {
-        let sections = || self.sections().map(|section| section.name);
-        let near = nearest(name, sections()).filter(|_| is_table);
-        let suggestion = match (near, self.homes_of(name)) {
+    pub(super) fn accepts(
+        &self,
+        section: &str,
+        key: &str,
+        value: DeValue<'_>,
+    ) -> Result<(), Rejection> {
+        let mut table = DeTable::new();
+        set(&mut table, section, key, value);
+        (self.check)(table)
+    }
+
+    /// Empty if there is no such section.
+    pub(super) fn keys_of(&self, section: &str) -> Vec<&str> {
+        let found = self.sections.iter().filter(|(name, _)| name == section);
+        found.flat_map(|(_, keys)| keys).map(String::as_str).collect()
+    }
+
+    /// A file's values, once its syntax, its names and its types are right.
+    pub(super) fn table_of<'a>(&self, file: &'a Document) -> Result<DeTable<'a>, ConfigError> {
+        let root = file.table()?;
+        // A table is in the order of the alphabet, and the first mistake in the file is wanted.
+        let mut unknown = Vec::new();
+        for (name, value) in &root {
+            let keys = self.keys_of(name.get_ref());
+            match value.get_ref().as_table().filter(|_| !keys.is_empty()) {
+                Some(table) => {
+                    let others = table.keys().filter(|key| !keys.contains(&&**key.get_ref()));
+                    unknown.extend(others.map(|key| (key, Some(name.get_ref()), value)));
+                }
+                None => unknown.push((name, None, value)),
+            }
+        }
+        if let Some((name, section, value)) =
+            unknown.iter().min_by_key(|(name, ..)| name.span().start)
+        {
+            let error = match section {
+                Some(section) => self.unknown_key(section, name.get_ref(), &|home, key| {
+                    if home == *section {
+                        format!("`{key}`")
+                    } else {
+                        format!("`{key}` under [{home}]")
+                    }
+                }),
+                None => self.unknown_section(name.get_ref(), value.get_ref().is_table()),
+            };
+            return Err(error.at(file.line_at(name.span().start)));
+        }
+        (self.check)(root.clone())
+            .map_err(|it| it.explain(&self.defaults).at(file.line_at(it.offset)))?;
+        Ok(root)
+    }
+
+    /// For a name at the top of a file that opens no section. `is_table` if it was meant to.
+    fn unknown_section(&self, name: &str, is_table: bool) -> ConfigError {
+        let sections: Vec<_> = self.sections.iter().map(|(name, _)| name.as_str()).collect();
+        if sections.contains(&name) {
+            let suggestion = format!("write [{name}] once, on a line above its keys");
+            return ConfigError::new(format!("`{name}` is a section"), suggestion);
+        }
+        let suggestion = match (nearest(name, &sections).filter(|_| is_table), self.homes_of(name))
+        {
             (Some(near), _) => format!("did you mean [{near}]?"),
-            (None, Some((key, homes))) => format!("`{key}` belongs under {}", headers(&homes)),
-            (None, None) => format!("the sections are {}", join(sections())),
+            (None, Some((key, homes))) => {
+                format!("`{key}` belongs under [{}]", homes.join("] or ["))
+            }
+            (None, None) => format!("the sections are {}", sections.join(", ")),
         };
         if is_table {
             ConfigError::new(format!("unknown section [{name}]"), suggestion)
@@ -56,125 +120,37 @@ impl Schema {
     /// `spell` writes a section and key as the user would: in a file, or as a variable.
     pub(super) fn unknown_key(
         &self,
-        section: &Section,
+        section: &str,
         key: &str,
-        spell: impl Fn(&str, &str) -> String,
+        spell: &dyn Fn(&str, &str) -> String,
     ) -> ConfigError {
-        let keys = || section.keys.unwrap_or_default().iter().copied();
-        let suggestion = match (self.homes_of(key), nearest(key, keys())) {
+        let keys = self.keys_of(section);
+        let suggestion = match (self.homes_of(key), nearest(key, &keys)) {
             // The right name in the wrong section is likelier than a misspelling.
             (Some((found, homes)), near) if found == key || near.is_none() => {
                 let homes: Vec<_> = homes.iter().map(|home| spell(home, found)).collect();
                 format!("did you mean {}?", homes.join(" or "))
             }
-            (_, Some(near)) => format!("did you mean {}?", spell(section.name, near)),
-            (_, None) => format!("the keys of [{}] are {}", section.name, join(keys())),
+            (_, Some(near)) => format!("did you mean {}?", spell(section, near)),
+            (_, None) => format!("the keys of [{section}] are {}", keys.join(", ")),
         };
-        ConfigError::new(format!("unknown key `{key}` in [{}]", section.name), suggestion)
-    }
-
-    /// Puts serde's `message` about a value into plain words, with the form that is expected.
-    pub(super) fn wrong_value(&self, section: &str, key: &str, message: &str) -> ConfigError {
-        let name = format!("`{section}.{key}`");
-        let example = match &self.defaults[section][key] {
-            serde_json::Value::Null => None,
-            default => Some(format!("the default is {key} = {default}")),
-        };
-        let mismatch = ["invalid type: ", "invalid value: "]
-            .iter()
-            .find_map(|prefix| message.strip_prefix(prefix)?.rsplit_once(", expected "));
-        let (problem, form) = match mismatch {
-            Some((found, form)) => {
-                (format!("{name} cannot be {}", found_in_words(found)), Some(form))
-            }
-            None => {
-                let is_address = message.contains("socket address");
-                (format!("{name}: {message}"), is_address.then_some("socket address"))
-            }
-        };
-        let form = form.map(|form| format!("write {}", form_in_words(form)));
-        if is_secret(key) {
-            let suggestion = form.unwrap_or_else(|| "write text in quotes".into());
-            return ConfigError::new(format!("{name} has a value that cannot be used"), suggestion);
-        }
-        let suggestion = match (form, example) {
-            (Some(form), Some(example)) => format!("{form}; {example}"),
-            (form, example) => form.or(example).unwrap_or("correct it, or leave it out".into()),
-        };
-        ConfigError::new(problem, suggestion)
+        ConfigError::new(format!("unknown key `{key}` in [{section}]"), suggestion)
     }
 
     /// The nearest key of any section, and the sections that have it.
-    fn homes_of(&self, key: &str) -> Option<(&'static str, Vec<&'static str>)> {
-        let keys = |section: &Section| section.keys.unwrap_or_default();
-        let found = nearest(key, self.sections().flat_map(keys).copied())?;
-        let homes = self.sections().filter(|section| keys(section).contains(&found));
-        Some((found, homes.map(|section| section.name).collect()))
+    fn homes_of(&self, key: &str) -> Option<(&str, Vec<&str>)> {
+        let sections = self.sections.iter().map(|(name, _)| name.as_str());
+        let keys: Vec<_> = sections.clone().flat_map(|name| self.keys_of(name)).collect();
+        let found = nearest(key, &keys)?;
+        Some((found, sections.filter(|name| self.keys_of(name).contains(&found)).collect()))
     }
 }
 
-/// The most similar name, if it is similar enough to be a slip or a part of the other.
-pub(super) fn nearest<'a>(given: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let given = given.to_lowercase();
-    let near = names.filter_map(|name| {
-        let distance = strsim::osa_distance(&given, name);
-        let is_part = given.len() >= 3 && (name.contains(&given) || given.contains(name));
-        (distance <= name.len().div_ceil(3) || is_part).then_some((distance, name))
-    });
-    near.min().map(|(_, name)| name)
-}
-
-fn join<'a>(names: impl Iterator<Item = &'a str>) -> String {
-    names.collect::<Vec<_>>().join(", ")
-}
-
-fn headers(sections: &[&str]) -> String {
-    format!("[{}]", sections.join("] or ["))
-}
-
-pub(super) fn found_in_words(found: &str) -> String {
-    match found.split_once(' ') {
-        Some(("string", text)) => format!("the text {text}"),
-        Some(("integer", number)) => format!("the number {number}"),
-        _ if found == "sequence" => "a list".into(),
-        _ if found == "map" => "a table or a date".into(),
-        _ => found.replace("floating point", "the number").replace("boolean ", ""),
-    }
-}
-
-pub(super) fn form_in_words(form: &str) -> &str {
-    match form {
-        "u8" => "a whole number from 0 to 255, without quotes",
-        "u16" => "a whole number from 0 to 65535, without quotes",
-        "u32" => "a whole number from 0 to 4294967295, without quotes",
-        "u64" | "usize" => "a whole number, 0 or more, without quotes",
-        "i8" | "i16" | "i32" | "i64" | "isize" => "a whole number, without quotes",
-        "f32" | "f64" => "a number, without quotes",
-        "a boolean" => "true or false, without quotes",
-        "a string" | "path string" => "text in quotes",
-        "a sequence" => r#"a list, such as ["a", "b"]"#,
-        "socket address" => r#"an IP address and a port, such as "127.0.0.1:7101""#,
-        _ if form.starts_with("a nonzero u") => "a whole number, 1 or more, without quotes",
-        _ => form,
-    }
-}
-
-/// The names that `T` lists when `input` gives it a field that it does not know.
-fn expected<'de, T: Settings>(input: impl IntoDeserializer<'de, Listed>) -> Option<Names> {
-    T::deserialize(input.into_deserializer()).err()?.0
-}
-
-/// A serde error that keeps only that list.
-#[derive(Debug, thiserror::Error)]
-#[error("the known fields are {0:?}")]
-struct Listed(Option<Names>);
-
-impl de::Error for Listed {
-    fn custom<T: fmt::Display>(_: T) -> Self {
-        Self(None)
-    }
-
-    fn unknown_field(_: &str, expected: Names) -> Self {
-        Self(Some(expected))
+/// Puts a value that comes from no file into a table of sections.
+pub(super) fn set<'a>(root: &mut DeTable<'a>, section: &str, key: &str, value: DeValue<'a>) {
+    let name = |name: &str| Spanned::new(0..0, name.to_owned().into());
+    let empty = Spanned::new(0..0, DeValue::Table(DeTable::new()));
+    if let DeValue::Table(table) = root.entry(name(section)).or_insert(empty).get_mut() {
+        table.insert(name(key), Spanned::new(0..0, value));
     }
 }

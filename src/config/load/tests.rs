@@ -165,13 +165,14 @@ fn every_editors_file_reads_the_same() {
     let expected = read(clean, &[]).unwrap();
     assert_eq!(expected.cluster.name, "商店 🦀\n");
     for text in [clean.into(), clean.replace('\n', "\r\n")] {
-        for text in [format!("\u{feff}{text}"), text] {
-            let utf16 = |order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
-            for bytes in
-                [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), text.as_bytes().to_vec()]
-            {
-                assert_eq!(read(bytes, &[]).as_ref(), Ok(&expected));
-            }
+        let marked = format!("\u{feff}{text}");
+        for order in [u16::to_le_bytes, u16::to_be_bytes] {
+            let utf16 = |text: &str| text.encode_utf16().flat_map(order).collect::<Vec<_>>();
+            assert_eq!(read(utf16(&marked), &[]).as_ref(), Ok(&expected));
+            assert_refused(read(utf16(&text), &[]), &["without a byte order mark", "as UTF-8"]);
+        }
+        for utf8 in [marked, text] {
+            assert_eq!(read(utf8, &[]).as_ref(), Ok(&expected));
         }
     }
     assert_refused(read("\u{feff}# é\r\n[node]\r\nx = 1\r\n", &[]), &["a.toml:3: ", "3 | x = 1\n"]);

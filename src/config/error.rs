@@ -5,8 +5,6 @@ use std::{
     path::PathBuf,
 };
 
-use super::Invalid;
-
 /// A file that is no configuration can have lines, keys and values of any length.
 const SHOWN_CHARS_MAX: usize = 500;
 
@@ -28,6 +26,15 @@ pub(super) enum Origin {
     Variable(String),
 }
 
+/// A value of the right type that cannot be used.
+#[derive(Debug)]
+pub(crate) struct Invalid {
+    /// Section and key, as in "cluster.replicas".
+    pub(crate) key: &'static str,
+    pub(crate) problem: String,
+    pub(crate) suggestion: String,
+}
+
 impl ConfigError {
     pub(super) fn new(problem: impl Into<String>, suggestion: impl Into<String>) -> Self {
         Self { origin: Origin::Unknown, problem: problem.into(), suggestion: suggestion.into() }
@@ -46,27 +53,29 @@ impl From<Invalid> for ConfigError {
 
 impl fmt::Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let problem = Shown(&self.problem);
+        let problem = Escaped(&self.problem);
         match &self.origin {
             Origin::Unknown => write!(f, "{problem}"),
-            Origin::File(file) => write!(f, "{}: {problem}", Shown(&file.to_string_lossy())),
+            Origin::File(file) => write!(f, "{}: {problem}", Escaped(&file.to_string_lossy())),
             Origin::Line { file, number, text } => {
                 let file = file.to_string_lossy();
-                let text = Shown(text);
-                write!(f, "{}:{number}: {problem}\n  {number} | {text}", Shown(&file))
+                let text = Escaped(text);
+                write!(f, "{}:{number}: {problem}\n  {number} | {text}", Escaped(&file))
             }
-            Origin::Variable(name) => write!(f, "environment variable {}: {problem}", Shown(name)),
+            Origin::Variable(name) => {
+                write!(f, "environment variable {}: {problem}", Escaped(name))
+            }
         }?;
-        write!(f, "\n  help: {}", Shown(&self.suggestion))
+        write!(f, "\n  help: {}", Escaped(&self.suggestion))
     }
 }
 
 impl std::error::Error for ConfigError {}
 
 /// Text that may hold a user's, made safe for a terminal or a log.
-struct Shown<'a>(&'a str);
+struct Escaped<'a>(&'a str);
 
-impl fmt::Display for Shown<'_> {
+impl fmt::Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut chars = self.0.chars();
         for c in chars.by_ref().take(SHOWN_CHARS_MAX) {
@@ -85,12 +94,4 @@ pub(super) fn is_invisible(c: char) -> bool {
     c.is_whitespace() && !c.is_ascii()
         || matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}')
         || matches!(c, '\u{2060}'..='\u{2069}' | '\u{feff}')
-}
-
-/// Whether a key, even a misspelt one, holds something that must stay out of logs.
-pub(super) fn is_secret(key: &str) -> bool {
-    key.to_lowercase().split(|c: char| !c.is_alphabetic()).any(|word| {
-        let mut secrets = ["secret", "token", "password"].into_iter();
-        secrets.any(|secret| strsim::osa_distance(word, secret) <= 1)
-    })
 }
