@@ -1,16 +1,12 @@
 //! Scores the forecast on a history's own past, beside "same as last week".
 
-use std::time::SystemTime;
+use jiff::Timestamp;
+use serde::Serialize;
 
-use serde::{Deserialize, Serialize};
-
-use super::{
-    Estimate, History, Horizon,
-    forecast::{Forecaster, stats::max},
-};
+use super::{Estimate, History, Horizon, forecast::Forecaster, stats::max};
 
 /// How the forecasts of one measure at one horizon fared in the week that ends at that horizon.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Serialize)]
 pub(crate) struct Score {
     /// What was forecast.
     pub(crate) measure: String,
@@ -27,7 +23,7 @@ pub(crate) struct Score {
 }
 
 /// Errors and widths are sums of sizes, over the sum of the outcomes.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Serialize)]
 pub(crate) struct Accuracy {
     /// The forecast's error.
     pub(crate) error: f64,
@@ -40,7 +36,7 @@ pub(crate) struct Accuracy {
 }
 
 #[derive(Default)]
-struct Tally {
+struct AccuracySums {
     cases: f64,
     held: f64,
     outcomes: f64,
@@ -53,11 +49,10 @@ impl History {
     /// Makes a forecast on each day, from the history before that day alone, and scores it. With
     /// `from`, earlier days are only learnt from. A horizon with nothing to score is left out. This
     /// computes for up to seconds, so keep it off the schedulers.
-    pub(crate) fn backtest(&self, from: Option<SystemTime>) -> Vec<Score> {
-        let from = from.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
-        let first = from.map_or(0, |since| self.steps_until(since.as_secs() as i64));
+    pub(crate) fn backtest(&self, from: Option<Timestamp>) -> Vec<Score> {
+        let first = from.map_or(0, |time| self.steps_until(time.as_second()));
         let mut scores = Vec::new();
-        for (measure, mut forecaster) in self.forecasters() {
+        for (measure, mut forecaster) in Forecaster::for_each_measure(self) {
             let score = |horizon| self.score(measure, &mut forecaster, horizon, first);
             scores.extend(Horizon::ALL.into_iter().filter_map(score));
         }
@@ -75,8 +70,8 @@ impl History {
         let per_day = self.per_day();
         let period = 7 * per_day;
         let reach = horizon.days() * per_day;
-        let mut steps = Tally::default();
-        let mut peaks = Tally::default();
+        let mut steps = AccuracySums::default();
+        let mut peaks = AccuracySums::default();
         for origin in (first..=values.len().checked_sub(reach)?).step_by(per_day) {
             let Some(forecast) = forecaster.forecast(origin, horizon) else { continue };
             let last_week = &values[origin - period..origin];
@@ -92,7 +87,7 @@ impl History {
         Some(Score {
             measure: measure.to_owned(),
             horizon,
-            interval_percent: horizon.interval_percent(),
+            interval_percent: horizon.spec().interval_percent,
             forecasts: peaks.cases as usize,
             steps: steps.accuracy()?,
             peaks: peaks.accuracy()?,
@@ -100,7 +95,7 @@ impl History {
     }
 }
 
-impl Tally {
+impl AccuracySums {
     /// Both methods are scored on the same cases.
     fn add(&mut self, outcome: f64, last_week: f64, Estimate { expected, low, high }: Estimate) {
         if !outcome.is_nan() && !last_week.is_nan() {

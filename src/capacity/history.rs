@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use chrono::DateTime;
+use jiff::Timestamp;
 
-use super::forecast::Forecaster;
+use super::stats::or;
 
 pub(super) const HOUR: i64 = 60 * 60;
 pub(super) const DAY: i64 = 24 * HOUR;
@@ -21,7 +21,8 @@ pub(crate) struct History {
     pub(super) step: i64,
     /// By measure, all of one length. A gap is NaN.
     pub(super) series: BTreeMap<String, Vec<f64>>,
-    pub(super) notes: Vec<String>,
+    /// What was left out or merged on reading it.
+    pub(crate) notes: Vec<String>,
 }
 
 /// A time in seconds since 1970, and a value.
@@ -50,22 +51,19 @@ impl History {
             let mut tallies = vec![(0.0, 0.0); length];
             for (time, value) in samples {
                 if let Ok(at) = usize::try_from(time.div_euclid(step) - first) {
-                    tallies[at] = (tallies[at].0 + value, tallies[at].1 + 1.0);
+                    let (sum, count) = &mut tallies[at];
+                    *sum += value;
+                    *count += 1.0;
                 }
             }
             let totals = series.entry(measure.clone()).or_insert_with(|| vec![f64::NAN; length]);
-            for (total, (sum, count)) in totals.iter_mut().zip(tallies).filter(|(_, it)| it.1 > 0.0)
-            {
-                *total = if total.is_nan() { sum / count } else { *total + sum / count };
+            for (total, (sum, count)) in totals.iter_mut().zip(tallies) {
+                if count > 0.0 {
+                    *total = or(*total, 0.0) + sum / count;
+                }
             }
         }
         Self { first: first * step, step, series, notes }
-    }
-
-    /// What was left out or merged on reading it.
-    #[cfg(feature = "cli")]
-    pub(crate) fn notes(&self) -> &[String] {
-        &self.notes
     }
 
     /// One row a step and one column a measure, as [`from_csv`](Self::from_csv) reads it.
@@ -73,12 +71,12 @@ impl History {
     pub(crate) fn to_csv(&self) -> String {
         let head = ["time".to_owned()].into_iter().chain(self.series.keys().cloned()).collect();
         let rows = (0..self.len()).map(|at| {
-            let time = DateTime::from_timestamp(self.time(at), 0).unwrap_or_default();
+            let time = Timestamp::from_second(self.time(at)).unwrap_or_default();
             let values = self.series.values().map(|values| match values[at] {
                 gap if gap.is_nan() => String::new(),
                 value => value.to_string(),
             });
-            [time.format("%FT%TZ").to_string()].into_iter().chain(values).collect::<Vec<_>>()
+            [time.to_string()].into_iter().chain(values).collect::<Vec<_>>()
         });
         let mut writer = csv::Writer::from_writer(Vec::new());
         for row in [head].into_iter().chain(rows) {
@@ -104,14 +102,10 @@ impl History {
     pub(super) fn steps_until(&self, time: i64) -> usize {
         (time.saturating_sub(self.first) / self.step).clamp(0, self.len() as i64) as usize
     }
-
-    pub(super) fn forecasters(&self) -> Vec<(&str, Forecaster<'_>)> {
-        let all = self.series.iter();
-        all.map(|(name, values)| (&**name, Forecaster::new(values, self.per_day()))).collect()
-    }
 }
 
 /// A time in milliseconds since 1970, for people.
+#[cfg(feature = "cli")]
 pub(crate) fn date(time_ms: i64) -> String {
-    DateTime::from_timestamp_millis(time_ms).unwrap_or_default().format("%a %F %R").to_string()
+    Timestamp::from_millisecond(time_ms).unwrap_or_default().strftime("%a %F %R").to_string()
 }

@@ -2,8 +2,13 @@
 
 use std::fmt;
 
-use chrono::{DateTime, Datelike, Days, Months, NaiveDate, NaiveTime};
+use jiff::{Timestamp, tz::Offset};
 use serde::{Deserialize, Serialize};
+
+use super::history::DAY;
+
+/// 5 January 1970, in seconds.
+const FIRST_MONDAY: i64 = 4 * DAY;
 
 /// The weekly cycle takes two weeks to learn, and only what follows can show a forecast's error.
 const LEARNING_DAYS: usize = 14;
@@ -42,31 +47,30 @@ pub enum Refresh {
     Monthly,
 }
 
+pub(super) struct HorizonSpec {
+    name: &'static str,
+    days: usize,
+    pub(super) interval_percent: u8,
+    pub(super) refresh: Refresh,
+}
+
 impl Horizon {
     pub(super) const ALL: [Self; 5] =
         [Self::Week, Self::Month, Self::Quarter, Self::HalfYear, Self::Year];
 
-    fn terms(self) -> (&'static str, usize, u8, Refresh) {
-        match self {
+    pub(super) fn spec(self) -> HorizonSpec {
+        let (name, days, interval_percent, refresh) = match self {
             Self::Week => ("1 week", 7, 95, Refresh::Continuously),
             Self::Month => ("1 month", 30, 80, Refresh::Daily),
             Self::Quarter => ("3 months", 91, 70, Refresh::Weekly),
             Self::HalfYear => ("6 months", 182, 60, Refresh::Fortnightly),
             Self::Year => ("1 year", 365, 50, Refresh::Monthly),
-        }
+        };
+        HorizonSpec { name, days, interval_percent, refresh }
     }
 
-    /// Its length.
-    pub(crate) fn days(self) -> usize {
-        self.terms().1
-    }
-
-    pub(super) fn interval_percent(self) -> u8 {
-        self.terms().2
-    }
-
-    pub(super) fn refresh(self) -> Refresh {
-        self.terms().3
+    pub(super) fn days(self) -> usize {
+        self.spec().days
     }
 
     /// No forecast reaches further ahead than its history reaches back.
@@ -78,29 +82,25 @@ impl Horizon {
 impl Refresh {
     /// The last refresh up to `time` and the next, in seconds since 1970.
     pub(super) fn around(self, time: i64) -> Option<[i64; 2]> {
-        let today = DateTime::from_timestamp(time, 0)?.date_naive();
-        let every = |days: i64| {
-            let monday = NaiveDate::from_ymd_opt(1970, 1, 5)?;
-            let last = today - Days::new((today - monday).num_days().rem_euclid(days) as u64);
-            Some([last, last.checked_add_days(Days::new(days as u64))?])
-        };
-        let dates = match self {
+        let days = match self {
             Self::Continuously => return None,
-            Self::Daily => every(1)?,
-            Self::Weekly => every(7)?,
-            Self::Fortnightly => every(14)?,
+            Self::Daily => 1,
+            Self::Weekly => 7,
+            Self::Fortnightly => 14,
             Self::Monthly => {
-                let first = today.with_day(1)?;
-                [first, first.checked_add_months(Months::new(1))?]
+                let today = Offset::UTC.to_datetime(Timestamp::from_second(time).ok()?);
+                let first = (time.div_euclid(DAY) - i64::from(today.day() - 1)) * DAY;
+                return Some([first, first + i64::from(today.days_in_month()) * DAY]);
             }
         };
-        Some(dates.map(|date| date.and_time(NaiveTime::MIN).and_utc().timestamp()))
+        let last = time - (time - FIRST_MONDAY).rem_euclid(days * DAY);
+        Some([last, last + days * DAY])
     }
 }
 
 impl fmt::Display for Horizon {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.terms().0)
+        f.pad(self.spec().name)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The history in a node's store: one record a day, under `load/` and the day since 1970, in the
 //! space `Meta`.
 //!
-//! It is the node's own, like its names: no shard holds it, and no backup. Writes are not synced,
+//! It is local to the node: no shard holds it, and no backup. Writes are not synced,
 //! so a loss of power costs the last samples. A record that cannot be read is left as it is.
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     codec::cbor::Record,
+    collections::VecMap,
     storage::{Batch, Error, Space, Store},
 };
 
@@ -25,36 +26,34 @@ const PREFIX: &[u8] = b"load/";
 const PAGE_BYTES: usize = 16 * 1024;
 
 #[derive(Clone)]
-pub(crate) struct Journal(pub(crate) Arc<dyn Store>);
+pub(crate) struct LoadJournal(pub(crate) Arc<dyn Store>);
 
 /// Days, each with its record.
-pub(super) type Page = Vec<(u32, Bytes)>;
+pub(super) type JournalPage = Vec<(u32, Bytes)>;
 
 /// By measure and hour: the mean, and the number of its samples.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-struct Day(BTreeMap<String, [(f32, u16); 24]>);
+#[derive(Default, Serialize, Deserialize)]
+struct DayRecord(BTreeMap<String, [(f32, u16); 24]>);
 
-impl Record for Day {}
+impl Record for DayRecord {}
 
-impl Day {
+impl DayRecord {
     fn hours(&mut self, measure: &str) -> Option<&mut [(f32, u16); 24]> {
         let has_room = self.0.len() < MEASURES_MAX || self.0.contains_key(measure);
         has_room.then(|| self.0.entry(measure.to_owned()).or_default())
     }
 }
 
-impl Journal {
+impl LoadJournal {
     /// Adds one sample of each measure to the hour of `time`, in seconds since 1970.
     pub(crate) async fn add(&self, time: i64, values: &BTreeMap<String, f64>) -> Result<(), Error> {
-        let (Ok(day), hour) = (u32::try_from(time / DAY), time.rem_euclid(DAY) / HOUR) else {
-            return Ok(());
-        };
-        let mut values: Vec<_> = values.iter().collect();
-        values.sort_by_key(|(measure, _)| measure::is_pool(measure));
+        let Ok(day) = u32::try_from(time / DAY) else { return Ok(()) };
+        let hour = (time.rem_euclid(DAY) / HOUR) as usize;
+        // Pools come last, so that they are what is left out of a full record.
+        let of = |is_pool| values.iter().filter(move |(name, _)| measure::is_pool(name) == is_pool);
         self.change(day, |record| {
-            for (measure, &value) in values {
-                if let Some((mean, count)) = record.hours(measure).map(|it| &mut it[hour as usize])
-                {
+            for (measure, &value) in of(false).chain(of(true)) {
+                if let Some((mean, count)) = record.hours(measure).map(|it| &mut it[hour]) {
                     *count = count.saturating_add(1);
                     *mean += (value as f32 - *mean) / f32::from(*count);
                 }
@@ -63,14 +62,16 @@ impl Journal {
         .await
     }
 
-    /// Takes each hour of another node's of which that node has more samples.
-    pub(super) async fn merge(&self, page: &Page) -> Result<(), Error> {
+    /// Takes over each hour of which another node's `page` has more samples.
+    pub(super) async fn merge(&self, page: &JournalPage) -> Result<(), Error> {
         for (day, theirs) in page {
-            let Ok(Day(theirs)) = Day::from_record(theirs) else { continue };
-            let take = |record: &mut Day| {
+            let Ok(DayRecord(theirs)) = DayRecord::from_record(theirs) else { continue };
+            let take = |record: &mut DayRecord| {
                 for (measure, hours) in theirs {
                     let pairs = record.hours(&measure).into_iter().flatten().zip(hours);
-                    pairs.filter(|(ours, it)| it.1 > ours.1).for_each(|(ours, it)| *ours = it);
+                    for (ours, theirs) in pairs.filter(|((_, ours), (_, theirs))| theirs > ours) {
+                        *ours = theirs;
+                    }
                 }
             };
             self.change(*day, take).await?;
@@ -79,7 +80,7 @@ impl Journal {
     }
 
     /// The first days from `from` on; none after the last.
-    pub(super) fn page(&self, from: u32) -> Result<Page, Error> {
+    pub(super) fn page(&self, from: u32) -> Result<JournalPage, Error> {
         self.scan(from, PAGE_BYTES)
     }
 
@@ -99,12 +100,12 @@ impl Journal {
 
     /// Up to the hour of `now`. It decodes every record, so it is not for the node's thread.
     pub(super) fn history(&self, now: i64) -> Result<History, Error> {
-        let mut sources = BTreeMap::<String, Vec<Sample>>::new();
+        let mut sources = VecMap::<String, Vec<Sample>>::new();
         let mut unread = Vec::new();
         for (day, record) in self.scan(0, usize::MAX)?.into_iter().rev() {
-            let Day(record) = Day::from_record(&record).unwrap_or_else(|cause| {
+            let DayRecord(record) = DayRecord::from_record(&record).unwrap_or_else(|cause| {
                 unread.push(cause);
-                Day::default()
+                DayRecord::default()
             });
             for (measure, hours) in record {
                 let times = (0..).map(|hour| i64::from(day) * DAY + hour * HOUR);
@@ -120,22 +121,24 @@ impl Journal {
         Ok(History::new(HOUR, &sources.into_iter().collect::<Vec<_>>(), notes))
     }
 
-    async fn change(&self, day: u32, change: impl FnOnce(&mut Day)) -> Result<(), Error> {
+    async fn change(&self, day: u32, change: impl FnOnce(&mut DayRecord)) -> Result<(), Error> {
         let before = self.0.view().get(Space::Meta, &key(day))?;
-        let Ok(mut record) = before.as_deref().map_or(Ok(Day::default()), Day::from_record) else {
+        let Ok(mut record) =
+            before.as_deref().map_or(Ok(DayRecord::default()), DayRecord::from_record)
+        else {
             return Ok(());
         };
         change(&mut record);
         let after = record.to_record();
-        let mut batch = Batch::default();
         if before.as_ref() == Some(&after) {
             return Ok(());
         }
+        let mut batch = Batch::default();
         batch.put(Space::Meta, key(day), after);
         self.0.write(batch).await
     }
 
-    fn scan(&self, from: u32, bytes_max: usize) -> Result<Page, Error> {
+    fn scan(&self, from: u32, bytes_max: usize) -> Result<JournalPage, Error> {
         let pairs = self.0.view().scan(Space::Meta, &key(from), &key(u32::MAX), bytes_max)?;
         let day = |key: &[u8]| Some(u32::from_be_bytes(key[PREFIX.len()..].try_into().ok()?));
         Ok(pairs.into_iter().filter_map(|(key, record)| Some((day(&key)?, record))).collect())
@@ -153,15 +156,15 @@ mod tests {
 
     const NOON: i64 = 20_000 * DAY + 12 * HOUR;
 
-    fn journal() -> Journal {
-        Journal(SimDisk::default().open(&Simulated::new(7)))
+    fn journal() -> LoadJournal {
+        LoadJournal(SimDisk::default().open(&Simulated::new(7)))
     }
 
-    async fn add(journal: &Journal, time: i64, load: f64) {
+    async fn add(journal: &LoadJournal, time: i64, load: f64) {
         journal.add(time, &[("load".into(), load)].into()).await.unwrap();
     }
 
-    fn load(journal: &Journal, now: i64) -> String {
+    fn load(journal: &LoadJournal, now: i64) -> String {
         format!("{:?}", journal.history(now).unwrap().series["load"])
     }
 

@@ -16,6 +16,8 @@
 
 #[cfg(feature = "cli")]
 mod backtest;
+mod error;
+mod estimate;
 mod forecast;
 mod history;
 mod horizon;
@@ -26,6 +28,7 @@ mod measure;
 mod plan;
 mod reading;
 mod recorder;
+mod stats;
 #[cfg(all(test, feature = "cli"))]
 mod tests;
 
@@ -33,23 +36,13 @@ mod tests;
 pub(crate) use self::{
     backtest::{Accuracy, Score},
     history::date,
-    import::{CsvOptions, DateOrder, DecimalMark},
+    import::CsvOptions,
     measure::MEMORY,
 };
-pub(crate) use self::{history::History, plan::Assumptions, reading::Gauges, recorder::Recorder};
 pub use self::{
+    error::Error,
+    estimate::Estimate,
     horizon::{Horizon, Refresh},
-    plan::{Estimate, Outlook, Plan, Shortage},
+    plan::{Outlook, Plan, Shortage},
 };
-
-/// Why there is no plan. Too little history is no error: the [`Plan`] says so.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// The growth or a limit cannot work.
-    #[error("{0}")]
-    Invalid(String),
-    /// The node cannot do the work now: it is stopping, or busy with other plans.
-    #[error("{0}")]
-    Unavailable(String),
-}
+pub(crate) use self::{history::History, plan::Assumptions, reading::Gauges, recorder::Recorder};

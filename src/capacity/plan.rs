@@ -5,24 +5,27 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Error, History, Horizon, Refresh,
+    Error, Estimate, History, Horizon, Refresh,
     forecast::{Forecast, Forecaster},
     measure::{self, LOAD},
 };
+use crate::collections::sort_by_key;
 
 /// A factor beyond these is a slip, such as a percentage.
 const GROWTH: std::ops::RangeInclusive<f64> = 0.01..=1000.0;
 
 /// What a plan takes as given. The default is one node without limits, and no growth but the trend.
-#[derive(Debug, Clone)]
-#[must_use]
 pub(crate) struct Assumptions {
-    growth: f64,
-    nodes: usize,
-    pub(super) nodes_min: usize,
-    limits: BTreeMap<String, f64>,
+    /// What if every measure were this many times its forecast: 1.5 is half as much again.
+    pub(crate) growth: f64,
+    /// The nodes that the cluster has.
+    pub(crate) nodes: usize,
+    /// The nodes that stay, however low the load.
+    pub(crate) nodes_min: usize,
+    /// How much of each measure one node has, before its reserve is taken off.
+    pub(crate) limits: BTreeMap<String, f64>,
     /// Each horizon sees the history only up to its last refresh.
-    pub(super) is_scheduled: bool,
+    pub(crate) is_scheduled: bool,
 }
 
 /// Forecasts at each horizon, and what runs out. Times are in milliseconds since 1970.
@@ -75,18 +78,6 @@ pub struct Outlook {
     pub load_by_step: Vec<Estimate>,
 }
 
-/// A forecast with its interval.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Estimate {
-    /// As likely too high as too low.
-    pub expected: f64,
-    /// The interval's lower end.
-    pub low: f64,
-    /// Its upper end.
-    pub high: f64,
-}
-
 /// A measure that may pass its [capacity](Plan::capacity).
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -100,25 +91,6 @@ pub struct Shortage {
 }
 
 impl Assumptions {
-    /// What if every measure were `factor` times its forecast: 1.5 is half as much again.
-    pub(crate) fn growth(mut self, factor: f64) -> Self {
-        self.growth = factor;
-        self
-    }
-
-    /// The nodes that the cluster has.
-    pub(crate) fn nodes(mut self, nodes: usize) -> Self {
-        self.nodes = nodes;
-        self
-    }
-
-    /// How much of a [measure](super) one node has. A plan counts on 85 % of `cpu`, 80 % of
-    /// `memory`, 90 % of a pool, and all of the others.
-    pub(crate) fn limit(mut self, measure: &str, per_node: f64) -> Self {
-        self.limits.insert(measure.to_owned(), per_node);
-        self
-    }
-
     pub(super) fn check(&self) -> Result<(), Error> {
         let is_bad = |(_, limit): &(&String, &f64)| !(1e-9..=1e18).contains(*limit);
         let cause = if !GROWTH.contains(&self.growth) {
@@ -159,12 +131,6 @@ impl Default for Assumptions {
     }
 }
 
-impl Estimate {
-    fn times(self, factor: f64) -> Self {
-        Self { expected: self.expected * factor, low: self.low * factor, high: self.high * factor }
-    }
-}
-
 impl History {
     /// Forecasts every measure. This computes for up to seconds, so keep it off the schedulers.
     ///
@@ -172,7 +138,7 @@ impl History {
     /// If an assumption cannot work.
     pub(crate) fn plan(&self, given: &Assumptions) -> Result<Plan, Error> {
         given.check()?;
-        let mut forecasters = self.forecasters();
+        let mut forecasters = Forecaster::for_each_measure(self);
         let end = self.len();
         let mut notes = self.notes.clone();
         let history_days = most_days(&forecasters, end);
@@ -189,7 +155,7 @@ impl History {
                 shortages.extend(self.shortage(name, forecaster, total / given.growth));
             }
         }
-        shortages.sort_by_key(|it| (it.expected_ms.unwrap_or(i64::MAX), it.earliest_ms));
+        sort_by_key(&mut shortages, |it| (it.expected_ms.unwrap_or(i64::MAX), it.earliest_ms));
         if !given.is_scheduled {
             let unused = given.limits.keys().filter(|name| !self.series.contains_key(*name));
             notes.extend(unused.map(|name| format!("{name:?} has a limit, but no history")));
@@ -217,7 +183,7 @@ impl History {
         let per_day = self.per_day();
         let days_needed = horizon.days_needed();
         let is_scheduled = given.is_scheduled && end > 0;
-        let calendar = horizon.refresh().around(self.time(end)).filter(|_| is_scheduled);
+        let calendar = horizon.spec().refresh.around(self.time(end)).filter(|_| is_scheduled);
         // A horizon that has just got enough history does not wait for its next refresh.
         let origin = (calendar.map_or(end, |[last, _]| self.steps_until(last))..end)
             .step_by(per_day)
@@ -235,8 +201,8 @@ impl History {
         }
         Outlook {
             horizon,
-            interval_percent: horizon.interval_percent(),
-            refresh: horizon.refresh(),
+            interval_percent: horizon.spec().interval_percent,
+            refresh: horizon.spec().refresh,
             days_needed,
             as_of_ms: self.time(origin) * 1000,
             next_refresh_ms: calendar.map(|[_, next]| next * 1000),

@@ -11,7 +11,7 @@ use crate::{
     pool::{Pools, resource::Resources},
 };
 
-/// Where the architect by default spreads a node's actors.
+/// The default of `architect.actors`, above which the architect moves actors off a node.
 const ACTORS_MAX: f64 = 500_000.0;
 
 /// The parts of a node that are measured.
@@ -24,8 +24,8 @@ pub(crate) struct Gauges {
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Reading {
-    /// Another one means that the node has started again.
+pub(super) struct LoadReading {
+    /// Changes when the node restarts, and its totals begin again at zero.
     pub(super) generation: u64,
     pub(super) uptime: Duration,
     /// The oldest day in its journal.
@@ -37,23 +37,24 @@ pub(super) struct Reading {
     pub(super) limits: BTreeMap<String, f64>,
 }
 
-pub(super) type Round = BTreeMap<NodeName, Reading>;
+/// One round of readings, by node.
+pub(super) type ClusterReadings = BTreeMap<NodeName, LoadReading>;
 
 impl Gauges {
-    pub(super) fn read(&self) -> Reading {
+    pub(super) fn read(&self) -> LoadReading {
         let status = self.actors.status();
         let env = self.actors.env();
-        let mut reading = Reading::default();
-        let Reading { levels, totals, limits, .. } = &mut reading;
+        let mut reading = LoadReading::default();
+        let LoadReading { levels, totals, limits, .. } = &mut reading;
         totals.insert(LOAD.into(), status.handled as f64);
         levels.insert(ACTORS.into(), status.actors as f64);
         limits.insert(ACTORS.into(), ACTORS_MAX);
         let memory = env.memory_bytes();
         if memory > 0 {
             levels.insert(MEMORY.into(), memory as f64);
-            limits.extend(
-                env.spare_memory_bytes().map(|spare| (MEMORY.into(), (memory + spare) as f64)),
-            );
+            if let Some(spare) = env.spare_memory_bytes() {
+                limits.insert(MEMORY.into(), (memory + spare) as f64);
+            }
         }
         let busy = status.schedulers.iter().map(|scheduler| scheduler.busy).sum();
         let workers = self.pools.status().into_iter();
@@ -63,6 +64,7 @@ impl Gauges {
             resources.map(|it| (format!("{RESOURCE}{}", it.name), it.held_time, it.max));
         let cpu = (CPU.to_owned(), busy, self.actors.config().schedulers_max);
         let timed = [cpu].into_iter().chain(resources).chain(workers);
+        // Load, actors and memory take three of the places.
         for (measure, time, limit) in timed.take(MEASURES_MAX - 3) {
             totals.insert(measure.clone(), time.as_secs_f64());
             limits.insert(measure, limit as f64);
@@ -71,15 +73,15 @@ impl Gauges {
     }
 }
 
-/// The cluster's measures between two rounds. `None` if a node's share cannot be told, because it
-/// was running `since` the earlier round or before, and is not in it.
+/// The cluster's measures between two rounds. `None` if a node's share cannot be told, because the
+/// earlier round, which was `since` ago, lacks a node that was running then.
 pub(super) fn sample(
-    before: &Round,
-    after: &Round,
+    before: &ClusterReadings,
+    after: &ClusterReadings,
     since: Duration,
 ) -> Option<BTreeMap<String, f64>> {
     let mut sums = BTreeMap::new();
-    let fresh = Reading::default();
+    let fresh = LoadReading::default();
     for (node, now) in after {
         let then = before.get(node).filter(|then| then.generation == now.generation);
         let then = then.or((now.uptime <= since).then_some(&fresh))?;
@@ -100,13 +102,13 @@ pub(super) fn sample(
 mod tests {
     use super::*;
 
-    fn round(nodes: &[(&str, u64, u64, f64)]) -> Round {
+    fn round(nodes: &[(&str, u64, u64, f64)]) -> ClusterReadings {
         let reading = |&(name, generation, seconds, handled): &(&str, u64, u64, f64)| {
             let totals = [(LOAD.into(), handled)].into();
             let levels = [(MEMORY.into(), 5.0)].into();
             let uptime = Duration::from_secs(seconds);
-            let rest = Reading::default();
-            (name.parse().unwrap(), Reading { generation, uptime, totals, levels, ..rest })
+            let rest = LoadReading::default();
+            (name.parse().unwrap(), LoadReading { generation, uptime, totals, levels, ..rest })
         };
         nodes.iter().map(reading).collect()
     }
@@ -125,6 +127,8 @@ mod tests {
 
     #[test]
     fn a_reading_matches_its_fixtures() {
-        crate::codec::fixtures::Samples::default().cbor::<Reading>("reading").check("wire", "load");
+        crate::codec::fixtures::Samples::default()
+            .cbor::<LoadReading>("reading")
+            .check("wire", "load");
     }
 }

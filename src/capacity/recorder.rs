@@ -16,8 +16,8 @@ use tokio::{
 use super::{
     Assumptions, Error, Gauges, History, Plan,
     history::{DAY, DAYS_MAX},
-    journal::{Journal, Page},
-    reading::{self, Reading, Round},
+    journal::{JournalPage, LoadJournal},
+    reading::{self, ClusterReadings, LoadReading},
 };
 use crate::{
     codec::cbor,
@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// Rates come from running totals, so a faster pace would see no more.
-const SAMPLE_EVERY: Duration = Duration::from_secs(60);
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(60);
 
 /// A sample across a longer pause would put its load in the wrong hour.
 const SAMPLE_SPAN_MAX: Duration = Duration::from_secs(5 * 60);
@@ -37,38 +37,38 @@ const SAMPLE_SPAN_MAX: Duration = Duration::from_secs(5 * 60);
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long a plan waits for those before it. It is within the command's default timeout.
-const TURN_TIMEOUT: Duration = Duration::from_secs(20);
+const PERMIT_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Serialize, Deserialize)]
-struct Read;
+struct ReadLoad;
 
-impl Request for Read {
+impl Request for ReadLoad {
     const NAME: &'static str = "capacity.read";
     const LANE: Lane = Lane::Calls;
-    /// A [`Reading`] in CBOR, so that it can gain fields.
+    /// A [`LoadReading`] in CBOR, so that it can gain fields.
     type Reply = Bytes;
 }
 
 /// The journal from this day on.
 #[derive(Serialize, Deserialize)]
-struct Days(u32);
+struct ReadJournal(u32);
 
-impl Request for Days {
+impl Request for ReadJournal {
     const NAME: &'static str = "capacity.days";
     const LANE: Lane = Lane::Calls;
-    type Reply = Option<Page>;
+    type Reply = Option<JournalPage>;
 }
 
 #[derive(Clone)]
 pub(crate) struct Recorder {
-    pub(crate) journal: Journal,
+    pub(crate) journal: LoadJournal,
     gauges: Gauges,
     transport: Transport,
     membership: Membership,
     shards: Shards,
     started: Instant,
     /// One plan is computed at a time, so that requests for them take one core at most.
-    turn: Arc<Semaphore>,
+    permit: Arc<Semaphore>,
 }
 
 impl Recorder {
@@ -80,30 +80,32 @@ impl Recorder {
         membership: Membership,
         shards: Shards,
     ) -> Self {
-        let journal = Journal(store);
+        let journal = LoadJournal(store);
         let started = Instant::now();
-        let turn = Semaphore::new(1).into();
-        let recorder = Self { journal, gauges, transport, membership, shards, started, turn };
+        let permit = Semaphore::new(1).into();
+        let recorder = Self { journal, gauges, transport, membership, shards, started, permit };
         let reader = recorder.clone();
         let journal = recorder.journal.clone();
-        recorder.transport.handle::<Read, _>(move |_, Read| {
+        recorder.transport.handle::<ReadLoad, _>(move |_, ReadLoad| {
             std::future::ready(cbor::encode(&reader.read()).expect("it holds only plain data"))
         });
-        let days = move |_, Days(from)| std::future::ready(journal.page(from).ok());
-        recorder.transport.handle::<Days, _>(days);
+        let days = move |_, ReadJournal(from)| std::future::ready(journal.page(from).ok());
+        recorder.transport.handle::<ReadJournal, _>(days);
         recorder
     }
 
+    /// Records a sample each minute. After a gap it also takes what another node has recorded.
     pub(crate) async fn run(&self) -> Infallible {
-        let mut last = None::<(Instant, Round)>;
+        let mut last = None::<(Instant, ClusterReadings)>;
         let mut has_gap = true;
-        let mut trimmed = None;
+        let mut trimmed_on_day = None;
         loop {
-            sleep(SAMPLE_EVERY).await;
+            sleep(SAMPLE_INTERVAL).await;
             let (round, is_whole) = self.gather().await;
             // A part of the cluster has a part of the load, and a gap is better than a false dip.
             if !is_whole || self.shards.unready().is_some() {
-                (last, has_gap) = (None, true);
+                last = None;
+                has_gap = true;
                 continue;
             }
             let sample = last.take().and_then(|(then, before)| {
@@ -118,9 +120,10 @@ impl Recorder {
                     self.journal.add(now, sample).await?;
                 }
                 if has_gap {
-                    (has_gap, trimmed) = (!self.catch_up(&round).await?, None);
+                    has_gap = !self.catch_up(&round).await?;
+                    trimmed_on_day = None;
                 }
-                if trimmed.replace(now / DAY) != Some(now / DAY) {
+                if trimmed_on_day.replace(now / DAY) != Some(now / DAY) {
                     self.journal.trim().await?;
                 }
                 Ok::<(), storage::Error>(())
@@ -138,34 +141,35 @@ impl Recorder {
 
     /// Against the limits of the nodes that answer. `replicas` nodes stay, however low the load.
     pub(crate) async fn plan(&self, growth: f64, replicas: usize) -> Result<Plan, Error> {
-        let mut given = Assumptions::default().growth(growth);
+        let mut given = Assumptions { growth, is_scheduled: true, ..Assumptions::default() };
         given.check()?;
         let (round, is_whole) = self.gather().await;
-        let limits = || round.values().flat_map(|reading| &reading.limits);
-        for (measure, _) in limits() {
+        for measure in round.values().flat_map(|reading| reading.limits.keys()) {
             let total: f64 = round.values().filter_map(|it| it.limits.get(measure)).sum();
-            given = given.limit(measure, total / round.len() as f64);
+            given.limits.insert(measure.clone(), total / round.len() as f64);
         }
-        given = given.nodes(round.len());
-        (given.nodes_min, given.is_scheduled) = (replicas.min(round.len()), true);
+        given.nodes = round.len();
+        given.nodes_min = replicas.min(round.len());
         let mut plan = self.compute(move |history| history.plan(&given)).await?;
-        plan.notes.extend((!is_whole).then(|| "nodes that did not answer are not counted".into()));
+        if !is_whole {
+            plan.notes.push("nodes that did not answer are not counted".into());
+        }
         Ok(plan)
     }
 
-    /// On a thread of its own, which keeps the turn even if the caller gives up.
+    /// On a thread of its own, which keeps the permit even if the caller gives up.
     async fn compute<T: Send + 'static>(
         &self,
         work: impl FnOnce(History) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let unavailable = |cause: &dyn std::fmt::Display| Error::Unavailable(cause.to_string());
-        let turn = timeout(TURN_TIMEOUT, self.turn.clone().acquire_owned()).await;
-        let turn = turn.map_err(|_| unavailable(&"the node is busy with other plans"))?;
+        let permit = timeout(PERMIT_TIMEOUT, self.permit.clone().acquire_owned()).await;
+        let permit = permit.map_err(|_| unavailable(&"the node is busy with other plans"))?;
         let journal = self.journal.clone();
         let now = self.now();
         let (done, outcome) = oneshot::channel();
         let main = async move {
-            let _turn = turn;
+            let _permit = permit;
             let _ = done.send(journal.history(now).map_err(|it| unavailable(&it)).and_then(work));
         };
         let name = "greenroom-plan".into();
@@ -185,20 +189,21 @@ impl Recorder {
         &self.transport.identity().name
     }
 
-    fn read(&self) -> Reading {
+    fn read(&self) -> LoadReading {
         let mut reading = self.gauges.read();
         reading.generation = self.transport.identity().generation.0;
-        (reading.uptime, reading.first_day) = (self.started.elapsed(), self.journal.first_day());
+        reading.uptime = self.started.elapsed();
+        reading.first_day = self.journal.first_day();
         reading
     }
 
     /// The readings of this node and of the others that answer, and whether all live ones did.
-    async fn gather(&self) -> (Round, bool) {
+    async fn gather(&self) -> (ClusterReadings, bool) {
         let view = self.membership.view();
         let others = view.members.values().filter(|it| it.name != *self.name() && !it.is_client());
         let readings = others.filter(|it| it.liveness == Liveness::Live).map(|member| async {
-            let bytes = self.transport.call(&member.name, &Read, CALL_TIMEOUT).await.ok()?;
-            Some((member.name.clone(), cbor::decode::<Reading>(&bytes).ok()?))
+            let bytes = self.transport.call(&member.name, &ReadLoad, CALL_TIMEOUT).await.ok()?;
+            Some((member.name.clone(), cbor::decode::<LoadReading>(&bytes).ok()?))
         });
         let readings = join_all(readings).await;
         let is_whole = readings.iter().all(Option::is_some);
@@ -206,15 +211,16 @@ impl Recorder {
         (readings.into_iter().flatten().chain([own]).collect(), is_whole)
     }
 
-    /// From the node whose history is the longest, and of those the one that has been up longest.
-    /// Returns whether it came to the end.
-    async fn catch_up(&self, round: &Round) -> Result<bool, storage::Error> {
+    /// Fills gaps from the node whose history is the longest, and of those the one that has been
+    /// up longest. Returns whether all of its journal was read.
+    async fn catch_up(&self, round: &ClusterReadings) -> Result<bool, storage::Error> {
         let others = round.iter().filter(|(node, _)| *node != self.name());
         let ranked = others
             .filter_map(|(node, it)| Some((it.first_day?, std::cmp::Reverse(it.uptime), node)));
         let Some((mut from, _, peer)) = ranked.min() else { return Ok(true) };
         for _ in 0..=DAYS_MAX {
-            let Ok(Some(page)) = self.transport.call(peer, &Days(from), CALL_TIMEOUT).await else {
+            let Ok(Some(page)) = self.transport.call(peer, &ReadJournal(from), CALL_TIMEOUT).await
+            else {
                 return Ok(false);
             };
             let Some(&(last, _)) = page.last() else { break };

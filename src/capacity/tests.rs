@@ -1,5 +1,3 @@
-use std::time::{Duration, SystemTime};
-
 use super::{
     history::{DAY, HOUR, date},
     *,
@@ -17,6 +15,11 @@ fn history(days: i64, shapes: &[Shape]) -> History {
         (measure.to_owned(), samples.filter(|(_, value)| !value.is_nan()).collect())
     };
     History::new(6 * HOUR, &shapes.iter().map(source).collect::<Vec<_>>(), Vec::new())
+}
+
+fn limited(limits: &[(&str, f64)]) -> Assumptions {
+    let limits = limits.iter().map(|&(measure, limit)| (measure.to_owned(), limit)).collect();
+    Assumptions { limits, ..Assumptions::default() }
 }
 
 fn day(time_ms: i64) -> i64 {
@@ -52,11 +55,8 @@ fn the_measure_that_runs_out_first_is_named_with_its_day_and_growth_brings_it_fo
     let shapes: [Shape; 3] =
         [("load", |day| 100.0 + day), ("memory", |day| 10.0 * day), ("cpu", |_| 1.0)];
     let history = history(110, &shapes);
-    let given = Assumptions::default()
-        .nodes(2)
-        .limit("load", 140.0)
-        .limit("memory", 1000.0)
-        .limit("cpu", 4.0);
+    let given =
+        Assumptions { nodes: 2, ..limited(&[("load", 140.0), ("memory", 1000.0), ("cpu", 4.0)]) };
     let shortages = |plan: &Plan| -> Vec<_> {
         let day_of = |it: &Shortage| (day(it.expected_ms.unwrap() + 12 * HOUR * 1000) + 2) / 5 * 5;
         plan.shortages.iter().map(|it| format!("{} {}", it.measure, day_of(it))).collect()
@@ -69,7 +69,7 @@ fn the_measure_that_runs_out_first_is_named_with_its_day_and_growth_brings_it_fo
     assert_eq!(shortages(&plan), ["memory 160", "load 180"]);
     assert_eq!(nodes(&plan), [2.0, 2.0, 3.0]);
 
-    let plan = history.plan(&given.growth(2.0)).unwrap();
+    let plan = history.plan(&Assumptions { growth: 2.0, ..given }).unwrap();
     assert_eq!(shortages(&plan), ["load 110", "memory 110"]);
     assert_eq!(nodes(&plan), [4.0, 4.0, 6.0]);
 }
@@ -77,14 +77,13 @@ fn the_measure_that_runs_out_first_is_named_with_its_day_and_growth_brings_it_fo
 #[test]
 fn a_weekly_peak_runs_out_on_its_own_weekday() {
     let fridays = |day: f64| if day % 7.0 == 4.5 { 300.0 } else { 100.0 };
-    let plan = history(28, &[("load", fridays)]).plan(&Assumptions::default().limit("load", 200.0));
+    let plan = history(28, &[("load", fridays)]).plan(&limited(&[("load", 200.0)]));
     assert_eq!(date(plan.unwrap().shortages[0].expected_ms.unwrap()), "Fri 2024-02-02 12:00");
 }
 
 #[test]
 fn a_running_clusters_horizons_change_only_at_their_refreshes() {
-    let mut given = Assumptions::default();
-    given.is_scheduled = true;
+    let given = Assumptions { is_scheduled: true, ..Assumptions::default() };
     let plan = |days| history(days, &[("load", |day| 100.0 + day * day)]).plan(&given).unwrap();
     let wednesday = plan(408);
     let thursday = plan(409);
@@ -112,7 +111,7 @@ fn a_measure_with_a_shorter_history_and_a_limit_with_none_are_named() {
     let young = |day| if day < 30.0 { f64::NAN } else { 1.0 };
     let history = history(60, &[("load", |_| 1.0), ("pool:mail", young)]);
     assert_eq!(
-        history.plan(&Assumptions::default().limit("memory", 1.0)).unwrap().notes,
+        history.plan(&limited(&[("memory", 1.0)])).unwrap().notes,
         [
             "\"pool:mail\" has too little history for 1 month and beyond",
             "\"memory\" has a limit, but no history"
@@ -124,10 +123,10 @@ fn a_measure_with_a_shorter_history_and_a_limit_with_none_are_named() {
 fn an_assumption_that_cannot_work_is_refused() {
     let given = Assumptions::default;
     for (given, cause) in [
-        (given().growth(0.0), "such as 1.5, and not 0"),
-        (given().growth(f64::NAN), "and not NaN"),
-        (given().nodes(0), "at least one node"),
-        (given().limit("load", 0.0), "limit of \"load\" must be above 0"),
+        (Assumptions { growth: 0.0, ..given() }, "such as 1.5, and not 0"),
+        (Assumptions { growth: f64::NAN, ..given() }, "and not NaN"),
+        (Assumptions { nodes: 0, ..given() }, "at least one node"),
+        (limited(&[("load", 0.0)]), "limit of \"load\" must be above 0"),
     ] {
         let error = history(0, &[]).plan(&given).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
@@ -137,7 +136,7 @@ fn an_assumption_that_cannot_work_is_refused() {
 #[test]
 fn a_backtest_scores_only_what_its_forecasts_had_not_seen() {
     let doubles = |day| if day < 28.0 { 100.0 } else { 200.0 };
-    let from = SystemTime::UNIX_EPOCH + Duration::from_secs((MONDAY + 28 * DAY) as u64);
+    let from = jiff::Timestamp::from_second(MONDAY + 28 * DAY).unwrap();
     let history = history(35, &[("load", doubles)]);
     let [Score { forecasts: 1, steps, peaks, .. }] = history.backtest(Some(from))[..] else {
         panic!("{:?}", history.backtest(Some(from)));

@@ -6,12 +6,10 @@ use std::{
     fs::File,
     io::{self, Read},
     path::{Path, PathBuf},
-    time::SystemTime,
 };
 
 use axum::http::Method;
-
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use jiff::Timestamp;
 use serde_json::Value;
 
 use super::{
@@ -20,7 +18,7 @@ use super::{
     output,
 };
 use crate::{
-    capacity::{Assumptions, CsvOptions, DateOrder, DecimalMark, History},
+    capacity::{Assumptions, CsvOptions, History},
     codec::units::size,
 };
 
@@ -37,37 +35,24 @@ pub(super) struct Arguments {
     backtest: bool,
     /// Score only the forecasts from this date on, such as 2024-01-31
     #[arg(long, value_name = "DATE", requires = "backtest", value_parser = midnight)]
-    from: Option<SystemTime>,
+    from: Option<Timestamp>,
     /// Print the history as CSV
     #[arg(long, conflicts_with_all = ["backtest", "json"])]
     export: bool,
     #[command(flatten)]
-    csv: Csv,
+    csv: CsvArguments,
     #[command(flatten)]
     options: Options,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "History from a file")]
-struct Csv {
+struct CsvArguments {
     /// Read the history from this file, or from standard input for -, and ask no node
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
-    /// The column of times, by its heading or its number
-    #[arg(long, value_name = "COLUMN", requires = "csv")]
-    time: Option<String>,
-    /// A column of load; several are added up
-    #[arg(long, value_name = "COLUMN", requires = "csv")]
-    load: Vec<String>,
-    /// A column of memory; several are added up
-    #[arg(long, value_name = "COLUMN", requires = "csv")]
-    memory: Vec<String>,
-    /// How to read 01/02/2024, if no other row settles it
-    #[arg(long, value_name = "ORDER", requires = "csv", value_parser = either(["day-first", "month-first"], [DateOrder::DayFirst, DateOrder::MonthFirst]))]
-    dates: Option<DateOrder>,
-    /// How to read 1,234, if no other row settles it
-    #[arg(long, value_name = "MARK", requires = "csv", value_parser = either(["point", "comma"], [DecimalMark::Point, DecimalMark::Comma]))]
-    decimal: Option<DecimalMark>,
+    #[command(flatten)]
+    layout: CsvOptions,
     /// The nodes that the cluster has [default: 1]
     #[arg(long, value_name = "COUNT", requires = "csv")]
     nodes: Option<usize>,
@@ -106,11 +91,11 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
         }
     };
     if !export && !backtest {
-        let plan = history.plan(&csv.assumptions().growth(growth));
+        let plan = history.plan(&csv.assumptions(growth));
         let plan = plan.map_err(|error| Failure::Usage(error.to_string()))?;
         return if options.json { output::json(&plan) } else { show::plan(&plan, false) };
     }
-    show::notes(history.notes());
+    show::notes(&history.notes);
     if export {
         return output::bytes(history.to_csv().as_bytes());
     }
@@ -121,7 +106,7 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
     }
 }
 
-impl Csv {
+impl CsvArguments {
     fn read(&self, file: &Path) -> Result<History, Failure> {
         let is_input = file == Path::new("-");
         let name = if is_input { "standard input".into() } else { file.display().to_string() };
@@ -135,31 +120,22 @@ impl Csv {
         if bytes.len() as u64 > FILE_BYTES_MAX {
             return Err(refuse(&"it has over 64 MiB; export one row an hour"));
         }
-        let mut options = CsvOptions::default();
-        options = self.time.iter().fold(options, |it, column| it.time(column));
-        options = self.load.iter().fold(options, |it, column| it.column("load", column));
-        options = self.memory.iter().fold(options, |it, column| it.column("memory", column));
-        options = self.dates.into_iter().fold(options, CsvOptions::dates);
-        options = self.decimal.into_iter().fold(options, CsvOptions::decimal);
-        History::from_csv(&bytes, &options).map_err(|error| refuse(&error))
+        History::from_csv(&bytes, &self.layout).map_err(|error| refuse(&error))
     }
 
-    fn assumptions(&self) -> Assumptions {
+    fn assumptions(&self, growth: f64) -> Assumptions {
         let memory = self.node_memory.map(|bytes| bytes as f64);
-        let limits = [("load", self.node_load), ("memory", memory), ("cpu", self.node_cpu)];
-        let limits = limits.into_iter().filter_map(|(measure, limit)| Some((measure, limit?)));
-        let given = Assumptions::default().nodes(self.nodes.unwrap_or(1));
-        limits.fold(given, |given, (measure, limit)| given.limit(measure, limit))
+        let mut given =
+            Assumptions { growth, nodes: self.nodes.unwrap_or(1), ..Default::default() };
+        for (measure, limit) in
+            [("load", self.node_load), ("memory", memory), ("cpu", self.node_cpu)]
+        {
+            given.limits.extend(limit.map(|limit| (measure.to_owned(), limit)));
+        }
+        given
     }
 }
 
-fn either<T: Copy + Send + Sync + 'static>(
-    names: [&'static str; 2],
-    values: [T; 2],
-) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(names).map(move |name| values[usize::from(name == names[1])])
-}
-
-fn midnight(date: &str) -> Result<SystemTime, &'static str> {
-    humantime::parse_rfc3339(&format!("{date}T00:00:00Z")).map_err(|_| "write it as 2024-01-31")
+fn midnight(date: &str) -> Result<Timestamp, &'static str> {
+    format!("{date}T00:00:00Z").parse().map_err(|_| "write it as 2024-01-31")
 }

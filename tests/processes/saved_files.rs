@@ -139,5 +139,8 @@ fn a_load_history_reads_the_same_however_it_was_saved() {
     assert_eq!(read_in_every_form(plan, "csv", text), expected);
     let latin_1: Vec<_> = text.chars().map(|c| c as u8).collect();
     let error = read(plan(), "csv", &latin_1).unwrap_err();
-    assert!(error.contains("no column \"Aufträge\"") && error.contains("not UTF-8"), "{error}");
+    assert!(
+        error.contains("line 1: the text is not UTF-8") && error.contains("CSV UTF-8"),
+        "{error}"
+    );
 }

@@ -5,7 +5,7 @@ use augurs::{
     mstl::{MSTLModel, stlrs},
 };
 
-use super::stats::{median, or};
+use crate::capacity::stats::{median, or};
 
 /// Enough to outvote a holiday, and few enough to follow a change of habits.
 const WEEKS: usize = 8;

@@ -3,18 +3,18 @@
 //! Errors are ratios, so the work is done on logarithms, of values raised by a small floor.
 
 mod cycles;
-pub(super) mod stats;
 #[cfg(test)]
 mod tests;
 mod trend;
 
-use std::{collections::BTreeMap, ops::Range, rc::Rc};
+use std::{ops::Range, rc::Rc};
 
-use self::{
+use self::trend::Trend;
+use super::{
+    Estimate, History, Horizon,
     stats::{deviations, max, mean, median, or, quantile, spread},
-    trend::Trend,
 };
-use super::{Estimate, Horizon};
+use crate::collections::VecMap;
 
 /// The share of the mean that is added to every value, so that zero has a logarithm.
 const FLOOR: f64 = 0.05;
@@ -30,16 +30,18 @@ pub(super) struct Forecaster<'a> {
     values: &'a [f64],
     per_day: usize,
     /// By the number of values that each has seen.
-    fits: BTreeMap<usize, Option<Rc<Fit>>>,
+    fits: VecMap<usize, Option<Rc<Fit>>>,
 }
 
-/// What some first values show.
+/// The cycles and levels that are learnt from the values before some origin.
 struct Fit {
+    /// What is added to every value, so that zero has a logarithm.
     floor: f64,
     /// For each step of the following week.
     factors: Vec<f64>,
     /// The level of each day, with the floor.
     days: Vec<f64>,
+    /// The expected value of each step of that week.
     next_week: Vec<f64>,
     /// The highest of many noisy steps is above the highest expectation, by this factor.
     peak_excess: f64,
@@ -59,7 +61,12 @@ pub(super) struct Forecast {
 
 impl<'a> Forecaster<'a> {
     pub(super) fn new(values: &'a [f64], per_day: usize) -> Self {
-        Self { values, per_day, fits: BTreeMap::new() }
+        Self { values, per_day, fits: VecMap::new() }
+    }
+
+    pub(super) fn for_each_measure(history: &'a History) -> Vec<(&'a str, Self)> {
+        let all = history.series.iter();
+        all.map(|(name, values)| (&**name, Self::new(values, history.per_day()))).collect()
     }
 
     /// The days before `origin` that have a value, counted back from it.
@@ -101,7 +108,7 @@ impl<'a> Forecaster<'a> {
         }
 
         // The errors of one day go together, so a day counts as one sample.
-        let share = f64::from(horizon.interval_percent()) / 100.0;
+        let share = f64::from(horizon.spec().interval_percent) / 100.0;
         let weeks = peak_errors.len() as f64;
         let step_margin =
             quantile(errors.iter().map(|it| it.abs()), share * (1.0 + 1.0 / (7.0 * weeks)));

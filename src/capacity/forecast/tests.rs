@@ -87,7 +87,7 @@ fn intervals_hold_about_their_share_and_the_forecast_beats_last_week() {
             }
             peaks_held.push(holds(forecast.peak(week.clone()), max(ahead[week].iter().copied())));
         }
-        let share = f64::from(horizon.interval_percent()) / 100.0;
+        let share = f64::from(horizon.spec().interval_percent) / 100.0;
         for coverage in [mean(held), mean(peaks_held)] {
             assert!(
                 (share - 0.04..=share.midpoint(1.02)).contains(&coverage),

@@ -1,6 +1,6 @@
 //! The level of a series without its cycles: where it is, where it goes, and how far it strays.
 
-use super::stats::{mean, median, or, spread};
+use crate::capacity::stats::{mean, median, or, spread};
 
 /// Growth is measured over twice the horizon, and over this at least.
 const GROWTH_DAYS_MIN: usize = 91;
@@ -21,15 +21,16 @@ pub(super) struct Trend {
     excess: f64,
     /// The variance that a week adds to the level's logarithm.
     wander: f64,
-    /// What the growth rests on.
+    /// The weeks of history that the growth was fitted to.
     weeks: f64,
 }
 
 /// By a steady amount or by a steady rate, each as far as it fits the past.
 #[derive(Clone, Copy)]
 struct Growth {
-    /// Both for one day.
+    /// What a day adds to the level.
     amount: f64,
+    /// What a day adds to its logarithm.
     rate: f64,
     /// The weight of `rate`.
     compounding: f64,
@@ -141,7 +142,8 @@ fn blended_level(days: &[f64]) -> f64 {
             mean(days[end..].iter().take(7).map(|day| (day - level).abs() / day.midpoint(level)))
         });
         let weight = (1e-6 + or(mean(misses), 0.0)).powi(-4);
-        (sum, weights) = (sum + weight * recent(days.len(), span), weights + weight);
+        sum += weight * recent(days.len(), span);
+        weights += weight;
     }
     sum / weights
 }

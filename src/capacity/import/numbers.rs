@@ -1,8 +1,8 @@
 //! Reads a column of numbers, in any locale's marks and with Grafana's units.
 
 use super::{
-    CsvError, DecimalMark, quoted,
-    sheet::{Cell, Column},
+    cell::{self, Cell, Column, Conflicts, CsvError, quoted},
+    options::DecimalMark,
 };
 
 const GAPS: [&str; 11] =
@@ -13,6 +13,11 @@ const VALUE_MAX: f64 = 1e18;
 
 const BYTES: &str = "B";
 
+const CONFLICTS: Conflicts = Conflicts {
+    with_option: "is no number with the mark that --decimal gives",
+    with_line: |line| format!("has another decimal mark than line {line}; use one for all"),
+};
+
 pub(super) fn is_gap(text: &str) -> bool {
     GAPS.iter().any(|gap| gap.eq_ignore_ascii_case(text))
 }
@@ -22,8 +27,7 @@ pub(super) fn is_number(text: &str) -> bool {
 }
 
 pub(super) fn is_bytes(column: &Column<'_>) -> bool {
-    column.cells.iter().any(|cell| unit(split(cell.text).1).1 == BYTES)
-        || byte_scale(column).is_some()
+    column.cells.iter().any(|cell| unit_of(cell) == BYTES) || byte_scale(column).is_some()
 }
 
 pub(super) fn read(
@@ -33,68 +37,39 @@ pub(super) fn read(
 ) -> Result<Vec<f64>, CsvError> {
     let cells = &column.cells;
     // A unit on a few values only is a slip of the finger.
-    let has_unit = |cell: &Cell<'_>| !unit(split(cell.text).1).1.is_empty();
+    let has_unit = |cell: &Cell<'_>| !unit_of(cell).is_empty();
     let are_bare = 2 * cells.iter().filter(|cell| has_unit(cell)).count() < cells.len();
     if let Some(cell) = cells.iter().find(|it| !is_number(it.text) || (are_bare && has_unit(it))) {
-        return Err(CsvError::at(cell, "is no number; correct it, or leave the cell empty"));
+        return Err(cell.error("is no number; correct it, or leave the cell empty"));
     }
     let readings: Vec<_> = cells.iter().map(|cell| readings(split(cell.text).0)).collect();
-    let way = way(cells, &readings, mark, delimiter)?;
+    let way = cell::settle(cells, &readings, mark.map(|it| it as usize), &CONFLICTS)?;
     let mut values = Vec::new();
     let mut first_unit = None;
     let bare_scale = byte_scale(column).unwrap_or(1.0);
     for (cell, reading) in cells.iter().zip(readings) {
+        // Those who write decimal commas do not part their fields with commas.
+        let is_plain = delimiter == b',' && !cell.text.contains(',');
+        if way.is_none() && reading[0] != reading[1] && !is_plain {
+            return Err(
+                cell.error("can be read in two ways; give --decimal point or --decimal comma")
+            );
+        }
         let (scale, unit) = match split(cell.text).1 {
             "" => (bare_scale, ""),
             suffix => unit(suffix),
         };
         if !unit.is_empty() && *first_unit.get_or_insert(unit) != unit {
             let earlier = quoted(first_unit.unwrap_or(unit));
-            return Err(CsvError::at(cell, format!("is not in {earlier}; export plain numbers")));
+            return Err(cell.error(format!("is not in {earlier}; export plain numbers")));
         }
-        let value = reading[way].unwrap_or(f64::NAN) * scale;
+        let value = reading[way.unwrap_or(0)].unwrap_or(f64::NAN) * scale;
         if !(0.0..=VALUE_MAX).contains(&value) {
-            return Err(CsvError::at(
-                cell,
-                "is not from 0 to 1e18; correct it, or leave the cell empty",
-            ));
+            return Err(cell.error("is not from 0 to 1e18; correct it, or leave the cell empty"));
         }
         values.push(value.abs());
     }
     Ok(values)
-}
-
-/// Which of the two readings is the column's.
-fn way(
-    cells: &[Cell<'_>],
-    readings: &[[Option<f64>; 2]],
-    mark: Option<DecimalMark>,
-    delimiter: u8,
-) -> Result<usize, CsvError> {
-    let [not_point, not_comma] = [0, 1].map(|way| readings.iter().position(|it| it[way].is_none()));
-    match (mark, not_point, not_comma) {
-        (Some(DecimalMark::Point), Some(at), _) | (Some(DecimalMark::Comma), _, Some(at)) => {
-            Err(CsvError::at(&cells[at], "is no number with the mark that --decimal gives"))
-        }
-        (None, Some(one), Some(other)) => {
-            let line = cells[one.min(other)].line;
-            let problem = format!("has another decimal mark than line {line}; use one for all");
-            Err(CsvError::at(&cells[one.max(other)], problem))
-        }
-        (Some(DecimalMark::Comma), ..) | (None, Some(_), None) => Ok(1),
-        (Some(DecimalMark::Point), ..) | (None, None, Some(_)) => Ok(0),
-        (None, None, None) => {
-            // Those who write decimal commas do not part their fields with commas.
-            let is_plain = |cell: &Cell<'_>| delimiter == b',' && !cell.text.contains(',');
-            match cells.iter().zip(readings).find(|(cell, it)| it[0] != it[1] && !is_plain(cell)) {
-                Some((cell, _)) => Err(CsvError::at(
-                    cell,
-                    "can be read in two ways; give --decimal point or --decimal comma",
-                )),
-                None => Ok(0),
-            }
-        }
-    }
 }
 
 /// The number, and what follows it.
@@ -122,6 +97,12 @@ fn readings(text: &str) -> [Option<f64>; 2] {
         let point = if fraction.is_empty() { "" } else { "." };
         format!("{}{point}{fraction}", groups.concat()).parse().ok()
     })
+}
+
+fn unit_of<'a>(cell: &Cell<'a>) -> &'a str {
+    let (_, suffix) = split(cell.text);
+    let (_, unit) = unit(suffix);
+    unit
 }
 
 /// The factor that a suffix begins with, and the unit that is left: `K req/s`, `MiB`.

@@ -1,4 +1,7 @@
-use super::*;
+use super::{
+    options::{DateOrder, DecimalMark},
+    *,
+};
 
 const PLAIN: &str = "time,load\n2024-01-13T22:00:00Z,1500.5\n2024-01-13T23:00:00Z,20\n";
 
@@ -43,6 +46,9 @@ fn a_time_is_read_in_any_usual_form() {
         "2024-01-14 03:30:00 +0530",
         "2024-01-13 17:00:00-05",
         "2024-01-13 22:00:00 UTC",
+        "2024-01-14 0:00 GMT+2",
+        "2024-01-14 3:30 +5:30",
+        "Saturday, 13 JANUARY 2024 22:00",
         "2024/1/13 22:00",
         "13/01/24 22:00",
         "1/13/2024, 10:00:00 pm",
@@ -122,10 +128,14 @@ fn what_cannot_be_read_or_can_be_read_two_ways_names_its_line_its_value_and_a_fi
 #[test]
 fn options_and_other_rows_settle_what_a_value_leaves_open() {
     let text = "t;x\n01/02/2024;1,234";
-    let options = CsvOptions::default;
-    let european = options().dates(DateOrder::DayFirst).decimal(DecimalMark::Comma);
+    let options = |dates, decimal| CsvOptions {
+        dates: Some(dates),
+        decimal: Some(decimal),
+        ..CsvOptions::default()
+    };
+    let european = options(DateOrder::DayFirst, DecimalMark::Comma);
     assert!(read_with(text, european).ends_with("2024-02-01T00:00:00Z,1.234\n"));
-    let american = options().dates(DateOrder::MonthFirst).decimal(DecimalMark::Point);
+    let american = options(DateOrder::MonthFirst, DecimalMark::Point);
     assert!(read_with(text, american.clone()).ends_with("2024-01-02T00:00:00Z,1234\n"));
     let settled = "t;x\n12/02/2024;1,234\n13/02/2024;1,5";
     assert!(read(settled).contains("2024-02-12T00:00:00Z,1.234\n"));
@@ -137,17 +147,21 @@ fn several_series_are_chosen_by_heading_or_number_and_added_up() {
     let wide = "Time,a,b,rss\n2024-01-13,1,2,1705183200\n2024-01-14,,4,1705183201\n";
     let long = "Series,Time,Value\na,2024-01-13,1\nb,2024-01-13,2\nb,2024-01-14,4\n\
                 rss,2024-01-13,1705183200\nrss,2024-01-14,1705183201\n";
-    let sums = CsvOptions::default().column("load", "A").column("load", "b");
+    let sums = CsvOptions { load: vec!["A".into(), "b".into()], ..CsvOptions::default() };
+    let with_memory = |column: &str| CsvOptions { memory: vec![column.into()], ..sums.clone() };
     for (text, number) in [(wide, "4"), (long, "3")] {
         let error = read(text);
         assert!(error.contains(&format!("\"rss\" ({number}); choose with --load")), "{error}");
         assert_eq!(
-            read_with(text, sums.clone().column("memory", number)),
+            read_with(text, with_memory(number)),
             "time,load,memory\n2024-01-13T00:00:00Z,3,1705183200\n2024-01-14T00:00:00Z,4,1705183201\n"
         );
     }
-    assert!(read_with(wide, sums.clone().column("memory", "c")).starts_with("there is no column"));
-    assert!(read_with(wide, sums.time("when")).starts_with("there is no column \"when\""));
+    assert!(read_with(wide, with_memory("c")).starts_with("there is no column"));
+    assert!(
+        read_with(wide, CsvOptions { time: Some("when".into()), ..sums })
+            .starts_with("there is no column \"when\"")
+    );
 }
 
 #[test]
@@ -165,7 +179,7 @@ fn what_is_left_out_or_merged_is_noted() {
     let history = History::from_csv(text.as_bytes(), &CsvOptions::default()).unwrap();
     assert_eq!(history.len(), 800);
     assert_eq!(
-        history.notes(),
+        history.notes,
         [
             "from line 903 on, rows have no time and are left out",
             "the column \"errors\" is left out",
@@ -194,4 +208,10 @@ fn no_damage_to_a_file_makes_the_reader_panic() {
         outcomes[usize::from(read(&bytes).starts_with("time,"))] += 1;
     }
     assert!(outcomes.iter().all(|&count| count > 100), "{outcomes:?}");
+}
+
+#[test]
+fn text_that_is_not_utf8_is_refused_with_its_line() {
+    let error = read(b"t;x\r\n2024-01-13;1\r\nGr\xf6\xdfe");
+    assert!(error.starts_with("line 3: the text is not UTF-8"), "{error}");
 }

@@ -2,9 +2,15 @@
 
 use std::ops::Range;
 
-use chrono::{FixedOffset, NaiveDate, NaiveTime};
+use jiff::{
+    civil::{Date, Time, date},
+    fmt::strtime,
+};
 
-use super::{CsvError, DateOrder, sheet::Cell};
+use super::{
+    cell::{self, Cell, Conflicts, CsvError},
+    options::DateOrder,
+};
 
 pub(super) const FIX: &str = "write times as 2024-01-31 13:00:00, or as seconds since 1970";
 
@@ -13,6 +19,11 @@ const CENTURY: Range<f64> = 946_684_800.0..4_102_444_800.0;
 
 /// The day that spreadsheets give 1 January 1970.
 const SPREADSHEET_EPOCH: f64 = 25_569.0;
+
+const CONFLICTS: Conflicts = Conflicts {
+    with_option: "is no date in the order that --dates gives",
+    with_line: |line| format!("has day and month in another order than line {line}; {FIX}"),
+};
 
 /// With the day first, and with the month first.
 type Readings = [Option<i64>; 2];
@@ -27,35 +38,26 @@ pub(super) fn is_time_of_day(text: &str) -> bool {
 
 pub(super) fn read(cells: &[Cell<'_>], order: Option<DateOrder>) -> Result<Vec<i64>, CsvError> {
     let readings: Vec<_> = cells.iter().map(|cell| parse(cell.text)).collect();
-    let first = |is_it: &dyn Fn(Readings) -> bool| readings.iter().position(|it| is_it(*it));
-    if let Some(at) = first(&|it| it == [None; 2]) {
-        return Err(CsvError::at(&cells[at], format!("is no time; {FIX}")));
+    if let Some(at) = readings.iter().position(|it| *it == [None; 2]) {
+        return Err(cells[at].error(format!("is no time; {FIX}")));
     }
     if let Some(cell) = cells.iter().find(|cell| is_rounded(cell.text)) {
-        return Err(CsvError::at(cell, "has lost digits; format the column as a whole number"));
+        return Err(cell.error("has lost digits; format the column as a whole number"));
     }
-    let [not_day_first, not_month_first] = [0, 1].map(|way| first(&|it| it[way].is_none()));
-    let way = match (order, not_day_first, not_month_first) {
-        (Some(DateOrder::DayFirst), Some(at), _) | (Some(DateOrder::MonthFirst), _, Some(at)) => {
-            return Err(CsvError::at(&cells[at], "is no date in the order that --dates gives"));
-        }
-        (None, Some(one), Some(other)) => {
-            let line = cells[one.min(other)].line;
-            let problem = format!("has day and month in another order than line {line}; {FIX}");
-            return Err(CsvError::at(&cells[one.max(other)], problem));
-        }
-        (Some(DateOrder::MonthFirst), ..) | (None, Some(_), None) => 1,
-        (Some(DateOrder::DayFirst), ..) | (None, None, Some(_)) => 0,
-        (None, None, None) => match first(&|[one, other]| one != other) {
-            Some(at) => {
-                let problem =
-                    "can be read in two ways; give --dates day-first or --dates month-first";
-                return Err(CsvError::at(&cells[at], problem));
-            }
-            None => 0,
-        },
-    };
-    Ok(readings.iter().filter_map(|it| it[way]).collect())
+    let way = cell::settle(cells, &readings, order.map(|it| it as usize), &CONFLICTS)?;
+    if let (None, Some(at)) = (way, readings.iter().position(|[one, other]| one != other)) {
+        let problem = "can be read in two ways; give --dates day-first or --dates month-first";
+        return Err(cells[at].error(problem));
+    }
+    Ok(readings.iter().filter_map(|it| it[way.unwrap_or(0)]).collect())
+}
+
+/// Each time once, the earliest first.
+pub(super) fn distinct(times: &[i64]) -> Vec<i64> {
+    let mut times = times.to_vec();
+    times.sort_unstable();
+    times.dedup();
+    times
 }
 
 /// As a spreadsheet shows a long number: `1.70407E+12`.
@@ -74,10 +76,11 @@ fn parse(text: &str) -> Readings {
     let Some(seconds) = (if clock.is_empty() { Some(0) } else { time_of_day(clock) }) else {
         return [None; 2];
     };
-    let midnight = |date: NaiveDate| date.and_time(NaiveTime::MIN).and_utc().timestamp();
+    let midnight = |day: Date| day.duration_since(date(1970, 1, 1)).as_secs();
     dates(day.trim_end_matches(['T', 't'])).map(|date| Some(midnight(date?) + seconds))
 }
 
+/// A count of days, as a spreadsheet has it, or of seconds or smaller units since 1970.
 fn count(text: &str) -> Option<i64> {
     let count: f64 = text.replace(',', ".").parse().ok()?;
     // A spreadsheet's fraction of a day is seldom exact.
@@ -86,10 +89,11 @@ fn count(text: &str) -> Option<i64> {
     seconds.into_iter().find(|seconds| CENTURY.contains(seconds)).map(|seconds| seconds as i64)
 }
 
-fn dates(text: &str) -> [Option<NaiveDate>; 2] {
+fn dates(text: &str) -> [Option<Date>; 2] {
     let parts = text.split(|c: char| c.is_whitespace() || "-/.,".contains(c));
     let mut parts: Vec<_> = parts.filter(|part| !part.is_empty()).take(5).collect();
-    if parts.first().is_some_and(|first| first.parse::<chrono::Weekday>().is_ok()) {
+    let is_weekday = |part| ["%a", "%A"].iter().any(|format| strtime::parse(format, part).is_ok());
+    if parts.first().is_some_and(is_weekday) {
         parts.remove(0);
     }
     let [first, second, third] = parts[..] else { return [None; 2] };
@@ -105,23 +109,33 @@ fn dates(text: &str) -> [Option<NaiveDate>; 2] {
         _ => return [None; 2],
     };
     let text = parts.join(" ");
-    formats.map(|format| NaiveDate::parse_from_str(&text, format).ok())
+    // A month's name may be whole or short.
+    formats.map(|format| {
+        Date::strptime(format, &text)
+            .or_else(|_| Date::strptime(format.replace('B', "b"), &text))
+            .ok()
+    })
 }
 
 /// In seconds from midnight UTC.
 fn time_of_day(text: &str) -> Option<i64> {
-    let without_name = |text: &'_ str| -> String {
-        let names = ["Z", "z", "UTC", "GMT"].into_iter();
-        names.fold(text.trim_end(), |text, name| text.trim_end_matches(name)).trim_end().into()
-    };
     let (clock, zone) = text.split_at(text.find(['+', '-']).unwrap_or(text.len()));
-    let east = match without_name(zone) {
-        zone if zone.is_empty() => 0,
-        zone if zone.len() > "+00:00".len() => return None,
-        zone => format!("{zone:0<5}").parse::<FixedOffset>().ok()?.local_minus_utc(),
-    };
-    let clock = without_name(clock).replace(',', ".");
+    let clock = without_utc(clock).replace(',', ".");
     let formats = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p"];
-    let time = formats.iter().find_map(|format| NaiveTime::parse_from_str(&clock, format).ok())?;
-    Some((time - NaiveTime::MIN).num_seconds() - i64::from(east))
+    let time = formats.iter().find_map(|format| Time::strptime(format, &clock).ok())?;
+    Some(time.duration_since(Time::midnight()).as_secs() - seconds_east(without_utc(zone))?)
+}
+
+fn without_utc(text: &str) -> &str {
+    let names = ["Z", "z", "UTC", "GMT"].into_iter();
+    names.fold(text.trim_end(), |text, name| text.trim_end_matches(name)).trim_end()
+}
+
+/// Of an offset such as `+05:30`, `-0500` or `+2`, which begins with its sign or is empty.
+fn seconds_east(offset: &str) -> Option<i64> {
+    let Some((sign, digits)) = offset.split_at_checked(1) else { return Some(0) };
+    let digits = digits.replace(':', "");
+    let minutes = if digits.len() <= 2 { "00" } else { "" };
+    let whole = Some(digits + minutes).filter(|digits| digits.len() <= 4)?;
+    Some(strtime::parse("%z", format!("{sign}{whole:0>4}")).ok()?.offset()?.seconds().into())
 }

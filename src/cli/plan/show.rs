@@ -20,7 +20,11 @@ pub(super) fn plan(plan: &Plan, is_live: bool) -> Result<(), Failure> {
         plan.horizons.iter().partition(|it| !it.peaks.is_empty());
     let mut parts = Vec::new();
     if let Some(furthest) = ready.last() {
-        parts.extend([headline(plan), horizons(&ready, is_live), verdict(plan, furthest, is_live)]);
+        parts.extend([
+            headline(plan),
+            horizons(&ready, is_live),
+            first_shortage(plan, furthest, is_live),
+        ]);
         parts.extend((!plan.capacity.is_empty()).then(|| capacity(plan)));
     }
     let lacking = lacking.iter().map(|Outlook { horizon, days_needed, .. }| {
@@ -37,19 +41,9 @@ pub(super) fn scores(scores: &[Score]) -> Result<(), Failure> {
             [error, last_week_error, coverage, width].map(|it| format!("{:.1} %", 100.0 * it));
         let measure = score.measure.clone();
         let horizon = score.horizon.to_string();
-        let forecasts = score.forecasts;
+        let forecasts = score.forecasts.to_string();
         let interval = format!("{} %", score.interval_percent);
-        [
-            measure,
-            horizon,
-            forecasts.to_string(),
-            of.into(),
-            error,
-            last_week,
-            interval,
-            coverage,
-            width,
-        ]
+        [measure, horizon, forecasts, of.into(), error, last_week, interval, coverage, width]
     };
     let rows =
         scores.iter().flat_map(|it| [row(it, "each step", it.steps), row(it, "peak", it.peaks)]);
@@ -68,7 +62,9 @@ pub(super) fn scores(scores: &[Score]) -> Result<(), Failure> {
 }
 
 pub(super) fn notes(notes: &[String]) {
-    notes.iter().for_each(|note| output::note(&format!("note: {note}")));
+    for note in notes {
+        output::note(&format!("note: {note}"));
+    }
 }
 
 fn headline(plan: &Plan) -> String {
@@ -101,7 +97,7 @@ fn horizons(outlooks: &[&Outlook], is_live: bool) -> String {
     table(["HORIZON", "UNTIL", "INTERVAL", "LOAD", "MEMORY", "NODES", refreshed], rows)
 }
 
-fn verdict(plan: &Plan, furthest: &Outlook, is_live: bool) -> String {
+fn first_shortage(plan: &Plan, furthest: &Outlook, is_live: bool) -> String {
     let nodes = if plan.nodes == 1 { "1 node".into() } else { format!("{} nodes", plan.nodes) };
     match plan.shortages.first() {
         Some(Shortage { measure, expected_ms: Some(time), .. }) => {

@@ -1,10 +1,13 @@
 //! Finds the table in a file: its delimiter, its heading, its times and its columns.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use csv::{ReaderBuilder, StringRecord};
 
-use super::{CsvError, numbers, quoted, times};
+use super::{
+    cell::{Cell, Column, CsvError, NO_VALUES, quoted},
+    numbers, times,
+};
 
 /// The comma comes last, since it may be part of the numbers.
 const DELIMITERS: [u8; 4] = *b"\t;|,";
@@ -15,12 +18,12 @@ const ROWS_SURVEYED: usize = 200;
 /// A file with more is no export of a few series, and would take long to survey.
 const COLUMNS_MAX: usize = 1000;
 
-pub(super) struct Sheet {
+pub(super) struct Table {
     pub(super) delimiter: u8,
     heading: StringRecord,
     rows: Vec<Row>,
     /// The columns that say when: one, or one for the date and one for the time of day.
-    when: Vec<usize>,
+    time_columns: Vec<usize>,
 }
 
 struct Row {
@@ -30,22 +33,7 @@ struct Row {
     joined: Option<String>,
 }
 
-pub(super) struct Cell<'a> {
-    pub(super) text: &'a str,
-    pub(super) line: u64,
-    /// Among the rows of data.
-    pub(super) row: usize,
-}
-
-pub(super) struct Column<'a> {
-    pub(super) name: &'a str,
-    /// From 1.
-    pub(super) number: usize,
-    /// Those that are no gaps.
-    pub(super) cells: Vec<Cell<'a>>,
-}
-
-impl Sheet {
+impl Table {
     pub(super) fn read(
         text: &str,
         time: Option<&str>,
@@ -59,10 +47,7 @@ impl Sheet {
         let delimiter = declared(text).unwrap_or_else(likeliest);
         let mut rows: Vec<_> = rows(text, delimiter).collect();
         if let Some(row) = rows.iter().find(|row| row.width() > COLUMNS_MAX) {
-            return Err(CsvError::at(
-                &row.cell(0, 0),
-                format!("begins over {COLUMNS_MAX} columns"),
-            ));
+            return Err(row.cell(0, 0).error(format!("begins over {COLUMNS_MAX} columns")));
         }
         let time = time_column(&rows[..rows.len().min(ROWS_SURVEYED)], time)?;
 
@@ -73,13 +58,11 @@ impl Sheet {
                 || (text.starts_with(|c: char| c.is_ascii_digit()) && row.has_number())
         };
         let first = rows.iter().position(|row| is_data(row) && row.width() > 1);
-        let first = first.ok_or_else(|| CsvError::new(super::NO_VALUES))?;
+        let first = first.ok_or_else(|| CsvError(NO_VALUES.into()))?;
         let footer = rows.split_off(rows.iter().rposition(is_data).unwrap_or(first) + 1);
-        notes.extend(
-            footer.first().map(|row| {
-                format!("from line {} on, rows have no time and are left out", row.line)
-            }),
-        );
+        if let Some(Row { line, .. }) = footer.first() {
+            notes.push(format!("from line {line} on, rows have no time and are left out"));
+        }
         // The heading has more words than a title, and comes after it.
         let words = |at: &usize| {
             rows[*at].cells().filter(|it| !it.is_empty() && !numbers::is_number(it)).count()
@@ -95,24 +78,24 @@ impl Sheet {
         rows.retain(|row| row.fields != heading);
         if let Some(row) = rows.iter().find(|row| width.is_some_and(|width| row.width() > width)) {
             let fix = "has no heading; if it is part of the number before it, put that in quotes";
-            return Err(CsvError::at(&row.cell(row.width() - 1, 0), fix));
+            return Err(row.cell(row.width() - 1, 0).error(fix));
         }
 
-        let mut when = vec![time];
+        let mut time_columns = vec![time];
         if !rows[0].get(time).contains(':') && !numbers::is_number(rows[0].get(time)) {
-            when.extend(rows[0].cells().position(times::is_time_of_day));
+            time_columns.extend(rows[0].cells().position(times::is_time_of_day));
         }
-        if let [date, clock] = when[..] {
+        if let [date, clock] = time_columns[..] {
             for row in &mut rows {
                 row.joined = Some(format!("{} {}", row.get(date), row.get(clock)));
             }
         }
-        Ok(Self { delimiter, heading, rows, when })
+        Ok(Self { delimiter, heading, rows, time_columns })
     }
 
     pub(super) fn times(&self) -> Vec<Cell<'_>> {
         let cells = self.rows.iter().enumerate().map(|(at, row)| {
-            let cell = row.cell(self.when[0], at);
+            let cell = row.cell(self.time_columns[0], at);
             Cell { text: row.joined.as_deref().unwrap_or(cell.text), ..cell }
         });
         cells.collect()
@@ -120,30 +103,24 @@ impl Sheet {
 
     /// Where the series follow each other, with their names in a column, each becomes a column.
     pub(super) fn columns(&self, times: &[i64]) -> Vec<Column<'_>> {
-        let mut columns = BTreeMap::<usize, Vec<Cell<'_>>>::new();
-        for (at, row) in self.rows.iter().enumerate() {
-            let cells = (0..row.width()).map(|column| (column, row.cell(column, at)));
-            for (column, cell) in cells.filter(|(column, _)| !self.when.contains(column)) {
-                columns
-                    .entry(column)
-                    .or_default()
-                    .extend((!numbers::is_gap(cell.text)).then_some(cell));
+        let width = self.rows.iter().map(Row::width).max().unwrap_or(0);
+        let columns = (0..width).filter(|at| !self.time_columns.contains(at)).map(|at| {
+            let cells = self.rows.iter().enumerate().map(|(index, row)| row.cell(at, index));
+            Column {
+                name: self.heading.get(at).unwrap_or("").trim(),
+                number: at + 1,
+                cells: cells.filter(|cell| !numbers::is_gap(cell.text)).collect(),
             }
-        }
-        let columns = columns.into_iter().map(|(at, cells)| Column {
-            name: self.heading.get(at).unwrap_or("").trim(),
-            number: at + 1,
-            cells,
         });
         // An unnamed first column under a heading numbers the rows.
         let is_index =
             |it: &Column<'_>| it.number == 1 && it.name.is_empty() && !self.heading.is_empty();
         let mut columns: Vec<_> = columns.filter(|column| !is_index(column)).collect();
 
-        let times_repeat = times.iter().collect::<BTreeSet<_>>().len() * 10 < times.len() * 9;
-        let numeric: Vec<_> = (0..columns.len()).filter(|&at| columns[at].is_numeric()).collect();
+        let times_repeat = times::distinct(times).len() * 10 < times.len() * 9;
+        let numeric: Vec<_> = (0..columns.len()).filter(|&at| is_numeric(&columns[at])).collect();
         let names = columns.iter().find(|it| {
-            !it.is_numeric() && it.cells.iter().any(|cell| cell.text != it.cells[0].text)
+            !is_numeric(it) && it.cells.iter().any(|cell| cell.text != it.cells[0].text)
         });
         let (true, &[values], Some(names)) =
             (times_repeat, &numeric[..], names.map(|it| it.number - 1))
@@ -162,11 +139,9 @@ impl Sheet {
     }
 }
 
-impl Column<'_> {
-    pub(super) fn is_numeric(&self) -> bool {
-        let surveyed = &self.cells[..self.cells.len().min(ROWS_SURVEYED)];
-        2 * surveyed.iter().filter(|cell| numbers::is_number(cell.text)).count() > surveyed.len()
-    }
+pub(super) fn is_numeric(column: &Column<'_>) -> bool {
+    let surveyed = &column.cells[..column.cells.len().min(ROWS_SURVEYED)];
+    2 * surveyed.iter().filter(|cell| numbers::is_number(cell.text)).count() > surveyed.len()
 }
 
 impl Row {
@@ -188,11 +163,7 @@ impl Row {
 
     /// Without the empty cells at its end.
     fn width(&self) -> usize {
-        self.cells()
-            .enumerate()
-            .filter(|(_, cell)| !cell.is_empty())
-            .last()
-            .map_or(0, |it| it.0 + 1)
+        (0..self.fields.len()).rfind(|&at| !self.get(at).is_empty()).map_or(0, |at| at + 1)
     }
 }
 
@@ -211,19 +182,12 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
     let mut reader = ReaderBuilder::new();
     reader.has_headers(false).flexible(true).delimiter(delimiter);
     let records = reader.from_reader(text.as_bytes()).into_records().flatten();
-    // The reader's own count of lines is behind after CRLF and after empty lines.
-    let bytes = text.as_bytes();
-    let mut line = 1;
-    let mut counted = 0;
-    let rows = records.map(move |fields| {
-        let mut start = fields.position().map_or(counted, |position| position.byte() as usize);
-        start += bytes[start..].iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
-        let ends_line = |&at: &usize| {
-            bytes[at] == b'\n' || (bytes[at] == b'\r' && bytes.get(at + 1) != Some(&b'\n'))
-        };
-        line += (counted..start).filter(ends_line).count() as u64;
-        counted = start;
-        Row { line, fields, joined: None }
+    let rows = records.filter_map(move |fields| {
+        // A record's position is that of the empty lines before it.
+        let position = fields.position()?;
+        let rest = &text.as_bytes()[position.byte() as usize..];
+        let line = position.line() + rest.iter().take_while(|&&byte| byte == b'\n').count() as u64;
+        Some(Row { line, fields, joined: None })
     });
     rows.filter(|row| {
         row.width() > 0
@@ -243,7 +207,7 @@ fn time_column(rows: &[Row], wanted: Option<&str>) -> Result<usize, CsvError> {
         let by_number =
             || wanted.parse::<usize>().ok()?.checked_sub(1).filter(|it| columns.contains(it));
         let by_name = || columns.clone().find(|&at| headed(at, &|it| it == wanted.to_lowercase()));
-        let missing = || CsvError::new(format!("there is no column {wanted:?} for the times"));
+        let missing = || CsvError(format!("there is no column {wanted:?} for the times"));
         return by_number().or_else(by_name).ok_or_else(missing);
     }
     let count =
@@ -261,10 +225,14 @@ fn time_column(rows: &[Row], wanted: Option<&str>) -> Result<usize, CsvError> {
 fn no_times(rows: &[Row]) -> CsvError {
     let has_digits = |row: &&Row| row.cells().any(|it| it.contains(|c: char| c.is_ascii_digit()));
     let Some(row) = rows.iter().find(has_digits) else {
-        return CsvError::new("the file has no rows of data; it needs a time and a value in each");
+        return CsvError(
+            "the file has no rows of data; it needs a time and a value in each".into(),
+        );
     };
     let text = quoted(&row.cells().collect::<Vec<_>>().join(" "));
-    let problem =
-        format!("{text} has no time, nor has any other row; save as CSV, and {}", times::FIX);
-    CsvError { line: Some(row.line), problem }
+    let fix = times::FIX;
+    CsvError(format!(
+        "line {}: {text} has no time, nor has any other row; save as CSV, and {fix}",
+        row.line
+    ))
 }

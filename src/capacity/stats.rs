@@ -1,16 +1,16 @@
 //! Statistics that pass over gaps, which are NaN, and give NaN if nothing is left.
 
-pub(in crate::capacity) fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
+pub(super) fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
     let known = values.into_iter().filter(|value| !value.is_nan());
     let (sum, count) = known.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
     sum / count
 }
 
-pub(in crate::capacity) fn max(values: impl IntoIterator<Item = f64>) -> f64 {
+pub(super) fn max(values: impl IntoIterator<Item = f64>) -> f64 {
     values.into_iter().fold(f64::NAN, f64::max)
 }
 
-pub(in crate::capacity) fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+pub(super) fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     quantile(values, 0.5)
 }
 
@@ -41,6 +41,7 @@ pub(super) fn deviations(share: f64, freedom: f64) -> f64 {
     z + first / freedom + second / freedom.powi(2)
 }
 
+/// `otherwise` in place of a gap.
 pub(super) fn or(value: f64, otherwise: f64) -> f64 {
     if value.is_nan() { otherwise } else { value }
 }
