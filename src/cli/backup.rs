@@ -84,7 +84,7 @@ pub(super) async fn restore(Restore { file, config, json }: Restore) -> Result<(
     Ok(())
 }
 
-pub(super) fn report(verb: &str, archive: &Archive, json: bool) -> Result<(), Failure> {
+fn report(verb: &str, archive: &Archive, json: bool) -> Result<(), Failure> {
     if json {
         output::json(archive)
     } else {

@@ -80,7 +80,7 @@ pub(super) async fn run(Arguments { command, options }: Arguments) -> Result<(),
             }
         }
         Command::Set(Set { key, value, ttl, if_version, if_absent }) => {
-            let value = value.map_or_else(input::read, |it| Ok(it.into_encoded_bytes().into()))?;
+            let value = value.map_or_else(input::bytes, |it| Ok(it.into_encoded_bytes().into()))?;
             let ttl = ttl.map(|ttl| escaped(&duration::format(ttl)));
             let path = path(&key) + &ttl.map(|ttl| format!("?ttl={ttl}")).unwrap_or_default();
             let condition =

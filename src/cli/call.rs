@@ -41,7 +41,7 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
     let path = format!("/v1/{route}/{}", names.join("/"));
 
     let client = Client::new(&options)?;
-    let reply = client.post(&path, key, input::or_read(body)?).await?;
+    let reply = client.post(&path, key, input::text(body)?).await?;
     // Passed on as it came: parsing would reorder fields and round large numbers.
     client.decode::<IgnoredAny>(&reply)?;
     output::bytes(&[&reply[..], b"\n"].concat())

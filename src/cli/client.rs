@@ -1,9 +1,9 @@
 //! Reaches a node's HTTP API, for the commands that operate a cluster.
 
+mod endpoint;
 mod http;
 mod options;
-mod target;
-mod trust;
+pub(super) mod trust;
 
 use std::time::Duration;
 
@@ -18,12 +18,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::time::{Instant, timeout};
 
-use self::target::Target;
-#[cfg_attr(
-    not(all(unix, feature = "sim")),
-    allow(unused_imports, reason = "only chaos names it")
-)]
-pub(super) use self::trust::Trust;
+use self::endpoint::Endpoint;
 pub(super) use self::{
     http::{HttpClient, HttpError},
     options::Options,
@@ -34,13 +29,13 @@ use crate::http::repeats::KEY_IGNORED;
 /// Asks the one node that a command's options name, and puts every failure into words.
 pub(super) struct Client {
     http: HttpClient,
-    target: Target,
+    endpoint: Endpoint,
     timeout: Duration,
 }
 
 /// The body of an answer that is no success.
 #[derive(Deserialize)]
-struct Problem {
+struct ProblemBody {
     code: String,
     detail: String,
 }
@@ -52,9 +47,9 @@ pub(super) fn escaped(text: &str) -> String {
 
 impl Client {
     pub(super) fn new(options: &Options) -> Result<Self, Failure> {
-        let target = Target::new(options)?;
-        let http = HttpClient::new(&target.trust).map_err(Failure::Usage)?;
-        Ok(Self { http, target, timeout: options.timeout })
+        let endpoint = Endpoint::new(options)?;
+        let http = HttpClient::new(&endpoint.trust).map_err(Failure::Usage)?;
+        Ok(Self { http, endpoint, timeout: options.timeout })
     }
 
     pub(super) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
@@ -126,7 +121,7 @@ impl Client {
             Ok(Err(error)) => format!("broke off its answer ({error}); see its log"),
             Err(_) => format!("was silent for {:?}", self.timeout),
         };
-        Err(Failure::Failed(format!("{} {problem}", self.target.address)))
+        Err(Failure::Failed(format!("{} {problem}", self.endpoint.address)))
     }
 
     fn request(
@@ -136,7 +131,7 @@ impl Client {
         header: Option<(HeaderName, String)>,
         body: Bytes,
     ) -> Result<Request<Full<Bytes>>, Failure> {
-        let Target { scheme, address, prefix, authorization, .. } = &self.target;
+        let Endpoint { scheme, address, prefix, authorization, .. } = &self.endpoint;
         let mut request =
             Request::builder().method(method).uri(format!("{scheme}://{address}{prefix}{path}"));
         if let Some(value) = authorization {
@@ -152,7 +147,7 @@ impl Client {
 
     /// `caveat` ends the message if the request may have arrived.
     fn unanswered(&self, error: HttpError, caveat: &str) -> Failure {
-        let Target { scheme, address, .. } = &self.target;
+        let Endpoint { scheme, address, .. } = &self.endpoint;
         Failure::Failed(match error {
             HttpError::Unreachable(cause) => format!(
                 "cannot reach a node at {scheme}://{address}: {cause}\n  help: start one with the \
@@ -172,19 +167,19 @@ impl Client {
     }
 
     fn refusal(&self, status: StatusCode, body: &[u8]) -> Failure {
-        let Ok(Problem { code, detail }) = serde_json::from_slice(body) else {
+        let Ok(ProblemBody { code, detail }) = serde_json::from_slice(body) else {
             return self.no_node(&status.to_string());
         };
         match status {
             StatusCode::UNAUTHORIZED => {
-                let problem = match self.target.authorization {
+                let problem = match self.endpoint.authorization {
                     Some(_) => "does not accept this token",
                     None => "asks for a token, and none was given",
                 };
                 Failure::failed(format!(
                     "{} {problem} ({code})\n  help: give the node's http.token in \
                      GREENROOM_HTTP_TOKEN, or with --token-file or --config",
-                    self.target.address
+                    self.endpoint.address
                 ))
             }
             StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY => {
@@ -197,7 +192,7 @@ impl Client {
     pub(super) fn no_node(&self, evidence: &str) -> Failure {
         Failure::failed(format!(
             "{} does not answer as a node would: {evidence}",
-            self.target.address
+            self.endpoint.address
         ))
     }
 }

@@ -13,8 +13,8 @@ use crate::demo::{Audience, Step, Tour};
 /// The tour tells what matters. The nodes' warnings of the death that it stages would only alarm.
 const LOG_FILTER: &str = "greenroom=error";
 
-/// The least time between two lines of progress, where each stays.
-const PLAIN_PACE: Duration = Duration::from_secs(1);
+/// The least time between two lines of progress, if standard error is no terminal.
+const PLAIN_LINE_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -35,7 +35,8 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
         signals.next().await;
         interrupt.cancel();
     });
-    let mut tour = Tour::new(Screen::new(), interrupted.clone()).map_err(Failure::failed)?;
+    let mut tour =
+        Tour::new(ProgressDisplay::new(), interrupted.clone()).map_err(Failure::failed)?;
     let played = async {
         let steps = tour.play().await.map_err(Failure::failed)?;
         summarise(&arguments, &steps, &tour)?;
@@ -53,7 +54,11 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
     outcome.and(closed.map_err(Failure::failed))
 }
 
-fn summarise(arguments: &Arguments, steps: &[Step], tour: &Tour<Screen>) -> Result<(), Failure> {
+fn summarise(
+    arguments: &Arguments,
+    steps: &[Step],
+    tour: &Tour<ProgressDisplay>,
+) -> Result<(), Failure> {
     let nodes = tour.addresses().filter(|_| arguments.stay);
     let nodes: Vec<_> =
         nodes.map(|(name, at)| [name.to_string(), format!("http://{at}")]).collect();
@@ -62,8 +67,9 @@ fn summarise(arguments: &Arguments, steps: &[Step], tour: &Tour<Screen>) -> Resu
             json!({ "step": title, "seconds": took.as_secs_f64(), "observed": observed })
         });
         let nodes = nodes.iter().map(|[name, url]| json!({ "name": name, "url": url }));
-        let (steps, nodes): (Vec<_>, Vec<_>) = (steps.collect(), nodes.collect());
-        return output::json(&json!({ "steps": steps, "nodes": nodes }));
+        return output::json(
+            &json!({ "steps": Vec::from_iter(steps), "nodes": Vec::from_iter(nodes) }),
+        );
     }
     let rows = steps.iter().map(|Step { title, took, observed }| {
         [title.to_string(), format!("{:.1} s", took.as_secs_f64()), observed.clone()]
@@ -77,24 +83,26 @@ fn summarise(arguments: &Arguments, steps: &[Step], tour: &Tour<Screen>) -> Resu
 }
 
 /// A line that is redrawn on a terminal, and plain lines anywhere else.
-struct Screen {
+struct ProgressDisplay {
     spinner: Option<ProgressBar>,
-    last_line: (Instant, String),
+    last_line: String,
+    last_line_at: Instant,
 }
 
-impl Screen {
+impl ProgressDisplay {
     fn new() -> Self {
-        Self { spinner: None, last_line: (Instant::now(), String::new()) }
+        Self { spinner: None, last_line: String::new(), last_line_at: Instant::now() }
     }
 
     fn say(&mut self, line: String) {
         self.clear();
         output::note(&line);
-        self.last_line = (Instant::now(), line);
+        self.last_line = line;
+        self.last_line_at = Instant::now();
     }
 }
 
-impl Audience for Screen {
+impl Audience for ProgressDisplay {
     fn begin(&mut self, number: usize, of: usize, title: &str) {
         self.say(format!("[{number}/{of}] {title}"));
     }
@@ -108,16 +116,19 @@ impl Audience for Screen {
             let style = ProgressStyle::with_template("    {spinner} {wide_msg}");
             ProgressBar::new_spinner().with_style(style.expect("the template is valid"))
         });
-        let (said_at, said) = &self.last_line;
         if !spinner.is_hidden() {
             spinner.set_message(text.to_owned());
             spinner.tick();
-        } else if said_at.elapsed() >= PLAIN_PACE && said.trim_start() != text {
+        } else if self.last_line_at.elapsed() >= PLAIN_LINE_INTERVAL
+            && self.last_line.trim_start() != text
+        {
             self.event(text);
         }
     }
 
     fn clear(&mut self) {
-        self.spinner.take().inspect(|spinner| spinner.finish_and_clear());
+        if let Some(spinner) = self.spinner.take() {
+            spinner.finish_and_clear();
+        }
     }
 }

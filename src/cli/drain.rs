@@ -1,7 +1,6 @@
 //! `drain`: moves everything off a node and removes it, with progress.
 
 use axum::http::Method;
-
 use serde_json::Value;
 
 use super::{

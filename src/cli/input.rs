@@ -5,16 +5,22 @@ use std::io::{self, IsTerminal, Read};
 use bytes::Bytes;
 
 use super::{Failure, output};
+use crate::codec::units::text::{self, NotText};
 
 /// The highest `http.body_limit`: no node takes more.
 const INPUT_BYTES_MAX: u64 = 8 * 1024 * 1024;
 
-/// An argument's own text, or standard input for `-`.
-pub(super) fn or_read(argument: String) -> Result<Bytes, Failure> {
-    if argument == "-" { read() } else { Ok(argument.into()) }
+/// An argument's own text, or for `-` the text on standard input, in UTF-8.
+pub(super) fn text(argument: String) -> Result<Bytes, Failure> {
+    if argument != "-" {
+        return Ok(argument.into());
+    }
+    text::decode(&bytes()?).map(Bytes::from).map_err(|NotText { line, cause }| {
+        Failure::Usage(format!("standard input: line {line}: {cause}; give it in UTF-8"))
+    })
 }
 
-pub(super) fn read() -> Result<Bytes, Failure> {
+pub(super) fn bytes() -> Result<Bytes, Failure> {
     if io::stdin().is_terminal() {
         output::note("reading standard input until its end (Ctrl-D)");
     }

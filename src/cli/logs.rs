@@ -7,6 +7,7 @@ use std::{
     time::SystemTime,
 };
 
+use jiff::Timestamp;
 use serde_json::{Map, Value};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::{
@@ -20,7 +21,7 @@ use tracing_subscriber::{
     registry::LookupSpan,
 };
 
-use super::{output, stderr};
+use super::stderr;
 use crate::config::{LogConfig, LogFormat};
 
 /// Whether whoever reads standard error expects JSON.
@@ -31,13 +32,14 @@ pub(super) fn install(default: &str) {
     configure(&LogConfig { format: LogFormat::Text, filter: default.into() });
 }
 
-/// The same, by settings that have been checked. An application's own subscriber stays.
+/// Installs the log that `config` describes, which must have been checked. An application's own
+/// subscriber stays.
 pub(super) fn configure(config: &LogConfig) {
     let wanted = std::env::var("RUST_LOG").ok().filter(|it| !it.trim().is_empty());
     let wanted = wanted.as_deref().map(targets).transpose();
     let own = || targets(&config.filter).expect("the configuration has been checked");
     let filter = wanted.clone().ok().flatten().unwrap_or_else(own);
-    let subscriber = Registry::default().with(lines(config.format, || stderr::Writer)).with(filter);
+    let subscriber = Registry::default().with(layer(config.format, || stderr::Writer)).with(filter);
     if tracing::subscriber::set_global_default(subscriber).is_ok() {
         IS_JSON.store(config.format == LogFormat::Json, Relaxed);
         log_panics();
@@ -50,7 +52,7 @@ pub(super) fn configure(config: &LogConfig) {
 
 /// Writes past the filter: as `prefix` and `text`, or as an object if the log is in JSON.
 pub(super) fn note(level: Level, prefix: &str, text: &str) {
-    output::note(&note_line(level, prefix, text));
+    stderr::note(&note_line(level, prefix, text));
 }
 
 /// The line that stands for `count` dropped ones.
@@ -72,17 +74,17 @@ fn targets(filter: &str) -> Result<Targets, String> {
     parts.join(",").parse::<Targets>().map_err(|error| error.to_string())
 }
 
-fn lines<W>(format: LogFormat, to: W) -> Box<dyn Layer<Registry> + Send + Sync>
+fn layer<W>(format: LogFormat, to: W) -> Box<dyn Layer<Registry> + Send + Sync>
 where
     W: for<'a> MakeWriter<'a> + Send + Sync + 'static,
 {
-    // Its report of a failed write would panic when standard error is closed. Colour is turned off
-    // by name, since any other crate can turn on the feature that makes it the default.
+    // The layer's report of a failed write would panic when standard error is closed. Colour is
+    // turned off by name, since any other crate can turn on the feature that makes it the default.
     let layer = tracing_subscriber::fmt::layer::<Registry>();
     let layer = layer.with_writer(to).log_internal_errors(false).with_ansi(false);
     match format {
-        LogFormat::Text => layer.event_format(Text).boxed(),
-        LogFormat::Json => layer.fmt_fields(JsonFields::new()).event_format(Json).boxed(),
+        LogFormat::Text => layer.event_format(TextFormat).boxed(),
+        LogFormat::Json => layer.fmt_fields(JsonFields::new()).event_format(JsonFormat).boxed(),
     }
 }
 
@@ -114,13 +116,14 @@ fn log_panics() {
 }
 
 /// What could end a line, command a terminal, or reorder what it shows.
-fn is_unsafe(c: char) -> bool {
+fn needs_escape(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-struct Text;
+/// tracing's usual line, with escapes.
+struct TextFormat;
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, DefaultFields> for Text {
+impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, DefaultFields> for TextFormat {
     fn format_event(
         &self,
         context: &FmtContext<'_, S, DefaultFields>,
@@ -130,16 +133,16 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, DefaultFields> for T
         let mut line = String::new();
         format::format().format_event(context, Writer::new(&mut line), event)?;
         for c in line.strip_suffix('\n').unwrap_or(&line).chars() {
-            if is_unsafe(c) { write!(to, "{}", c.escape_default())? } else { to.write_char(c)? }
+            if needs_escape(c) { write!(to, "{}", c.escape_default())? } else { to.write_char(c)? }
         }
         writeln!(to)
     }
 }
 
 /// One flat object, so that a search by `trace_id` need not know which span has it.
-struct Json;
+struct JsonFormat;
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Json {
+impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for JsonFormat {
     fn format_event(
         &self,
         context: &FmtContext<'_, S, JsonFields>,
@@ -167,25 +170,27 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Json
                 fields.insert(format!("field_{reserved}"), value);
             }
         }
-        fields.extend((!spans.is_empty()).then(|| ("spans".to_owned(), spans.into())));
+        if !spans.is_empty() {
+            fields.insert("spans".into(), spans.into());
+        }
         let about = event.metadata();
         writeln!(to, "{}", json_line(*about.level(), about.target(), fields))
     }
 }
 
 fn json_line(level: Level, target: &str, mut fields: Map<String, Value>) -> String {
-    let time = humantime::format_rfc3339_micros(SystemTime::now().max(SystemTime::UNIX_EPOCH));
+    let time = Timestamp::try_from(SystemTime::now()).unwrap_or_default();
     let target = Value::from(target);
     let message = fields.remove("message").unwrap_or("".into());
     let mut json =
-        format!(r#"{{"time":"{time}","level":"{level}","target":{target},"message":{message}"#);
+        format!(r#"{{"time":"{time:.6}","level":"{level}","target":{target},"message":{message}"#);
     for (name, value) in fields {
         let _ = write!(json, ",{}:{value}", Value::from(name));
     }
     // JSON lets most of these stand. They occur only in strings, where an escape means the same.
     let mut line = String::with_capacity(json.len() + 1);
     for c in json.chars().chain(['}']) {
-        if is_unsafe(c) { _ = write!(line, "\\u{:04x}", u32::from(c)) } else { line.push(c) }
+        if needs_escape(c) { _ = write!(line, "\\u{:04x}", u32::from(c)) } else { line.push(c) }
     }
     line
 }
@@ -206,7 +211,7 @@ mod tests {
     /// The one line of an event inside two spans.
     fn logged(format: LogFormat) -> String {
         let mut file = Arc::new(tempfile::tempfile().unwrap());
-        let subscriber = Registry::default().with(lines(format, file.clone()));
+        let subscriber = Registry::default().with(layer(format, file.clone()));
         tracing::subscriber::with_default(subscriber, || {
             let trace_id = tracing::field::Empty;
             let outer = tracing::info_span!("request", trace_id, key = %HOSTILE, n = 1).entered();
@@ -217,14 +222,14 @@ mod tests {
         file.rewind().unwrap();
         let text = io::read_to_string(file).unwrap();
         let line = text.strip_suffix('\n').unwrap();
-        assert!(!line.contains(is_unsafe), "{line:?}");
+        assert!(!line.contains(needs_escape), "{line:?}");
         line.into()
     }
 
     #[test]
     fn a_json_line_has_the_fields_of_its_spans_and_users_text_unchanged() {
         let mut line: Map<_, _> = serde_json::from_str(&logged(LogFormat::Json)).unwrap();
-        humantime::parse_rfc3339(line.remove("time").unwrap().as_str().unwrap()).unwrap();
+        line.remove("time").unwrap().as_str().unwrap().parse::<Timestamp>().unwrap();
         let expected = json!({
             "level": "WARN", "target": module_path!(), "message": format!("got {HOSTILE}"),
             "who": HOSTILE, "is_new": true, "field_level": 7, "spans": ["request", "handle"],

@@ -29,13 +29,10 @@ mod workflow;
 use std::{fmt, process::ExitCode};
 
 use axum::Router;
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser};
 
-use self::failure::Failure;
+use self::{failure::Failure, node::NodeSetup};
 use crate::node::{Builder, Node};
-
-type Describe = Box<dyn FnOnce(Builder) -> Builder>;
-type Routes = Box<dyn FnOnce(Node) -> Router>;
 
 /// An application's command line.
 ///
@@ -75,20 +72,19 @@ type Routes = Box<dyn FnOnce(Node) -> Router>;
 pub struct App {
     name: &'static str,
     version: &'static str,
-    descriptions: Vec<Describe>,
-    routes: Vec<Routes>,
+    setup: NodeSetup,
 }
 
 impl App {
     /// An application whose nodes host only the cache. Help and messages use its `name`.
     pub fn new(name: &'static str, version: &'static str) -> Self {
-        Self { name, version, descriptions: Vec::new(), routes: Vec::new() }
+        Self { name, version, setup: NodeSetup::default() }
     }
 
     /// Describes the node that the `node` command starts. Its [`on_start`](Builder::on_start) steps
     /// end before it answers HTTP.
     pub fn hosts(mut self, describe: impl FnOnce(Builder) -> Builder + 'static) -> Self {
-        self.descriptions.push(Box::new(describe));
+        self.setup.descriptions.push(Box::new(describe));
         self
     }
 
@@ -107,7 +103,7 @@ impl App {
     ///     .run();
     /// ```
     pub fn routes(mut self, routes: impl FnOnce(Node) -> Router + 'static) -> Self {
-        self.routes.push(Box::new(routes));
+        self.setup.routes.push(Box::new(routes));
         self
     }
 
@@ -115,11 +111,11 @@ impl App {
     /// call it from a plain `main`. `node` and `demo` log through `tracing` to standard error,
     /// unless the application has installed a subscriber.
     pub fn run(self) -> ExitCode {
-        let _last_words = stderr::LastWords;
-        let parser = Arguments::command().name(self.name).version(self.version);
-        let parsed = parser.try_get_matches().and_then(|it| Arguments::from_arg_matches(&it));
+        let _flush = stderr::FlushOnDrop;
+        let parser = Command::command().name(self.name).version(self.version);
+        let parsed = parser.try_get_matches().and_then(|it| Command::from_arg_matches(&it));
         match parsed {
-            Ok(arguments) => self.execute(arguments).map_or_else(Failure::report, |()| 0.into()),
+            Ok(command) => self.execute(command).map_or_else(Failure::report, |()| 0.into()),
             Err(help_or_error) => {
                 let _ = help_or_error.print();
                 ExitCode::from(if help_or_error.use_stderr() { 2 } else { 0 })
@@ -127,7 +123,7 @@ impl App {
         }
     }
 
-    fn execute(self, Arguments { command }: Arguments) -> Result<(), Failure> {
+    fn execute(self, command: Command) -> Result<(), Failure> {
         if tokio::runtime::Handle::try_current().is_ok() {
             return Err(Failure::failed("App::run makes its own runtime: remove #[tokio::main]"));
         }
@@ -135,7 +131,7 @@ impl App {
             .map_err(|error| Failure::failed(format!("cannot start threads: {error}")))?;
         let outcome = runtime.block_on(async {
             match command {
-                Command::Node(arguments) => node::run(arguments, self).await,
+                Command::Node(arguments) => node::run(arguments, self.setup).await,
                 Command::Status(arguments) => status::run(arguments).await,
                 Command::Ready(options) => ready::run(options).await,
                 Command::Cache(arguments) => cache::run(arguments).await,
@@ -167,12 +163,6 @@ impl fmt::Debug for App {
 
 /// Run and operate a cluster of supervised actors
 #[derive(Parser)]
-struct Arguments {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
 enum Command {
     /// Run one node, until SIGTERM or Ctrl-C
     Node(node::Arguments),
@@ -215,6 +205,6 @@ mod tests {
 
     #[test]
     fn no_two_arguments_of_any_command_clash() {
-        Arguments::command().debug_assert();
+        Command::command().debug_assert();
     }
 }

@@ -11,7 +11,7 @@ use axum::{Extension, Router};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    App, Failure, Routes, config, logs,
+    Failure, config, logs,
     signals::{self, Signals},
     stderr,
 };
@@ -19,8 +19,17 @@ use crate::{
     actor::Exit,
     config::HttpConfig,
     http::{self, BindError, DroppedLogLines, Server},
-    node::{Node, Starts},
+    node::{Builder, Node, Starts},
 };
+
+type Routes = Box<dyn FnOnce(Node) -> Router>;
+
+/// What an application adds to its nodes.
+#[derive(Default)]
+pub(super) struct NodeSetup {
+    pub(super) descriptions: Vec<Box<dyn FnOnce(Builder) -> Builder>>,
+    pub(super) routes: Vec<Routes>,
+}
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -29,8 +38,8 @@ pub(super) struct Arguments {
     config: Option<PathBuf>,
 }
 
-pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
-    signals::outlive_others()?;
+pub(super) async fn run(arguments: Arguments, setup: NodeSetup) -> Result<(), Failure> {
+    signals::survive_other_signals()?;
     let dropped = stderr::write_in_background(logs::gap_line)
         .map_err(|error| Failure::failed(format!("cannot start threads: {error}")))?;
     let config = config::load(arguments.config.as_deref())?;
@@ -42,8 +51,8 @@ pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
     let mut signals = Signals::catch()?;
     // First, so that a node that could never answer is not admitted to a cluster.
     let server = listen(&config.http).await?;
-    let mut builder = app.descriptions.into_iter().fold(Node::builder(config), |it, add| add(it));
-    // They run below, where a signal can cut them short.
+    let mut builder = setup.descriptions.into_iter().fold(Node::builder(config), |it, add| add(it));
+    // The `on_start` steps run in `serve`, where a signal can cut them short.
     let starts = std::mem::take(&mut builder.starts);
     let node = tokio::select! {
         biased;
@@ -56,13 +65,15 @@ pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
     };
 
     let stopping = CancellationToken::new();
-    let mut life = pin!(async {
-        let served = serve(&node, starts, app.routes, server, dropped, &stopping).await;
+    let mut running = pin!(async {
+        let served = serve(&node, starts, setup.routes, server, dropped, &stopping).await;
         node.shutdown().await?;
-        served.inspect(|()| tracing::info!("the node has stopped"))
+        served?;
+        tracing::info!("the node has stopped");
+        Ok::<(), Failure>(())
     });
     let mut signalled = Ok(());
-    let insisted = async {
+    let second_signal = async {
         signalled = signals.next_outcome().await;
         tracing::info!("stopping: answering open requests, then handing over");
         stopping.cancel();
@@ -70,24 +81,24 @@ pub(super) async fn run(arguments: Arguments, app: App) -> Result<(), Failure> {
     };
     tokio::select! {
         biased;
-        outcome = &mut life => outcome?,
-        () = insisted => return Err(Failure::failed("a second signal cut the hand-over short")),
+        outcome = &mut running => outcome?,
+        () = second_signal => return Err(Failure::failed("a second signal cut the hand-over short")),
     }
     signalled
 }
 
 async fn listen(config: &HttpConfig) -> Result<Server, Failure> {
     #[cfg(unix)]
-    allow_files(config.connections_max.max(HttpConfig::default().connections_max) as u64 * 2);
+    raise_file_limit(config.connections_max.max(HttpConfig::default().connections_max) as u64 * 2);
     Server::bind(config).await.map_err(|error| match error {
         BindError::Tls(cause) => Failure::Usage(cause),
         BindError::Listen(..) => Failure::failed(error),
     })
 }
 
-/// Many systems start a process with 1,024, and let it ask for more.
+/// Many systems start a process with 1,024 open files, and let it ask for more.
 #[cfg(unix)]
-fn allow_files(wanted: u64) {
+fn raise_file_limit(wanted: u64) {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.map_or(wanted, |maximum| maximum.min(wanted));

@@ -2,16 +2,15 @@
 
 use std::{
     io::{self, ErrorKind, Write},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
+use jiff::civil::date;
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
-use super::{Failure, stderr};
-
-/// The beginning of the year 10000, from which on humantime refuses to write a date.
-const DATES_END_MS: u64 = 253_402_300_800_000;
+pub(super) use super::stderr::note;
+use super::{failure::Failure, stderr::printable};
 
 pub(super) fn bytes(data: &[u8]) -> Result<(), Failure> {
     let mut out = io::stdout().lock();
@@ -33,27 +32,10 @@ pub(super) fn json(value: &impl Serialize) -> Result<(), Failure> {
     bytes(&line)
 }
 
-/// Goes to standard error, if anybody still reads that.
-pub(super) fn note(text: &str) {
-    stderr::write(format!("{}\n", printable(text)).as_bytes());
-}
-
-/// Keeps users' text from commanding the terminal.
-fn printable(text: &str) -> String {
-    let shown = |c: char| match c.is_control() && !matches!(c, '\n' | '\t') {
-        true => c.escape_default().to_string(),
-        false => c.to_string(),
-    };
-    text.chars().map(shown).collect()
-}
-
-/// Milliseconds since 1970, as a date and a time in UTC.
+/// Milliseconds since 1970, as a date and a time in UTC. A dash from the year 10000 on.
 pub(super) fn time(millis: u64) -> String {
-    if millis >= DATES_END_MS {
-        return "-".into();
-    }
-    let time = SystemTime::UNIX_EPOCH + Duration::from_millis(millis);
-    humantime::format_rfc3339_seconds(time).to_string()
+    let time = date(1970, 1, 1).at(0, 0, 0, 0).checked_add(Duration::from_secs(millis / 1000));
+    time.map_or("-".into(), |time| format!("{time}Z"))
 }
 
 /// Aligned columns, without a final line break.
@@ -61,15 +43,20 @@ pub(super) fn table<const N: usize>(
     head: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
+    align(&head, &mut rows.into_iter().flatten())
+}
+
+/// `cells` come row by row. This is not generic, so that it is compiled once for all tables.
+fn align(head: &[&str], cells: &mut dyn Iterator<Item = String>) -> String {
     let one_line = |cell: String| printable(&cell).replace('\n', r"\n").replace('\t', r"\t");
-    let rows = [head.map(String::from)].into_iter().chain(rows);
-    let rows: Vec<_> = rows.map(|row| row.map(one_line)).collect();
-    let widths: [_; N] =
-        std::array::from_fn(|at| rows.iter().map(|row| row[at].width()).max().unwrap_or(0));
-    let lines = rows.iter().map(|row| {
+    let cells: Vec<_> = head.iter().map(|it| it.to_string()).chain(cells).map(one_line).collect();
+    let rows = || cells.chunks(head.len());
+    let width = |at: usize| rows().map(|row| row[at].width()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..head.len()).map(width).collect();
+    let lines = rows().map(|row| {
         let padded =
-            |(cell, width): (&String, usize)| cell.clone() + &" ".repeat(width - cell.width() + 2);
-        row.iter().zip(widths).map(padded).collect::<String>().trim_end().to_owned()
+            |(cell, width): (&String, &usize)| cell.clone() + &" ".repeat(width - cell.width() + 2);
+        row.iter().zip(&widths).map(padded).collect::<String>().trim_end().to_owned()
     });
     lines.collect::<Vec<_>>().join("\n")
 }
@@ -77,6 +64,9 @@ pub(super) fn table<const N: usize>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// The beginning of the year 10000.
+    const DATES_END_MS: u64 = 253_402_300_800_000;
 
     #[test]
     fn a_time_that_has_no_date_is_no_panic() {

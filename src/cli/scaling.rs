@@ -1,7 +1,6 @@
 //! `scaling`: what the architects have decided and why, and the approval of a recommendation.
 
 use axum::http::Method;
-
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -16,7 +15,7 @@ use crate::{
 };
 
 /// The decisions that people are shown, unless they ask for more.
-const LAST: usize = 20;
+const SHOWN_BY_DEFAULT: usize = 20;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -36,19 +35,19 @@ enum Command {
     /// Let an architect act on its recommendation
     Approve {
         /// The decision, as the list shows it: a/17
-        #[arg(value_parser = reference)]
+        #[arg(value_parser = parse_decision)]
         decision: (NodeName, u64),
     },
 }
 
 #[derive(Deserialize)]
-struct Overview {
+struct ScalingOverview {
     live_nodes: usize,
     desired_nodes: Option<usize>,
     mode: String,
 }
 
-fn reference(text: &str) -> Result<(NodeName, u64), String> {
+fn parse_decision(text: &str) -> Result<(NodeName, u64), String> {
     let parts =
         text.rsplit_once('/').and_then(|(node, id)| Some((node.parse().ok()?, id.parse().ok()?)));
     parts.ok_or("write a node's name and a decision's number, such as a/17".into())
@@ -71,13 +70,13 @@ pub(super) async fn run(Arguments { command, last, options }: Arguments) -> Resu
     if command.is_some() {
         decisions.retain(|it| it["outcome"] == "recommended" && it["is_current"] == true);
     }
-    let last = last.unwrap_or(if options.json { usize::MAX } else { LAST });
+    let last = last.unwrap_or(if options.json { usize::MAX } else { SHOWN_BY_DEFAULT });
     let hidden = decisions.drain(..decisions.len().saturating_sub(last)).count();
     if options.json {
         return output::json(&decisions);
     }
 
-    let Overview { live_nodes, desired_nodes, mode } = client.get("/v1/scaling").await?;
+    let ScalingOverview { live_nodes, desired_nodes, mode } = client.get("/v1/scaling").await?;
     let desired = desired_nodes.map(|nodes| format!(", {nodes} wanted")).unwrap_or_default();
     let mut lines = vec![format!("mode {mode}; nodes: {live_nodes} alive{desired}\n")];
     lines.extend((hidden > 0).then(|| format!("({hidden} earlier ones: see --last)")));
@@ -90,7 +89,6 @@ pub(super) async fn run(Arguments { command, last, options }: Arguments) -> Resu
 
 fn explain(decision: &Decision) -> String {
     let Decision { node, id, outcome, summary, reason, .. } = decision;
-
     let end = match (outcome, reason) {
         _ if decision.awaits_approval => format!(". To do so: scaling approve {node}/{id}"),
         (Outcome::Rejected, Some(reason)) => format!(", but {reason}."),

@@ -3,8 +3,6 @@
 use std::{io, time::Duration};
 
 #[cfg(unix)]
-use futures_util::future::select_all;
-#[cfg(unix)]
 use tokio::signal::unix::{Signal, SignalKind, signal};
 #[cfg(windows)]
 use tokio::signal::windows::{CtrlC, CtrlShutdown, ctrl_c, ctrl_shutdown};
@@ -16,26 +14,33 @@ use super::Failure;
 /// already. Both arrive well within this time.
 const ECHO_WINDOW: Duration = Duration::from_secs(1);
 
-/// From its making on, a signal is kept for [`Signals::next`] and does not end the process.
+/// Once this exists, a signal waits for [`Signals::next`] and does not end the process.
 #[cfg(unix)]
 pub(super) struct Signals {
-    requests: [Signal; 2],
+    interrupt: Signal,
+    terminate: Signal,
     /// The warning before a limit kills the process. Linux repeats it for each second of CPU time.
     cpu_limit: Signal,
 }
 #[cfg(windows)]
-pub(super) struct Signals(CtrlC, CtrlShutdown);
+pub(super) struct Signals {
+    ctrl_c: CtrlC,
+    shutdown: CtrlShutdown,
+}
 
 impl Signals {
     /// Ctrl-C, SIGTERM or its like, and SIGXCPU.
     pub(super) fn catch() -> Result<Self, Failure> {
         #[cfg(unix)]
         let caught = || {
-            let requests = [catch(libc::SIGINT)?, catch(libc::SIGTERM)?];
-            Ok(Self { requests, cpu_limit: catch(libc::SIGXCPU)? })
+            Ok(Self {
+                interrupt: catch(libc::SIGINT)?,
+                terminate: catch(libc::SIGTERM)?,
+                cpu_limit: catch(libc::SIGXCPU)?,
+            })
         };
         #[cfg(windows)]
-        let caught = || Ok(Self(ctrl_c()?, ctrl_shutdown()?));
+        let caught = || Ok(Self { ctrl_c: ctrl_c()?, shutdown: ctrl_shutdown()? });
         caught().map_err(cannot_catch)
     }
 
@@ -43,12 +48,13 @@ impl Signals {
         let _ = self.next_outcome().await;
     }
 
-    /// The next signal, as a failure if it is nobody's request: a supervisor should then restart.
+    /// The next signal. The CPU limit is a failure, so that a process supervisor restarts the node.
     pub(super) async fn next_outcome(&mut self) -> Result<(), Failure> {
         #[cfg(unix)]
         tokio::select! {
             biased;
-            _ = select_all(self.requests.each_mut().map(|it| Box::pin(it.recv()))) => Ok(()),
+            _ = self.interrupt.recv() => Ok(()),
+            _ = self.terminate.recv() => Ok(()),
             _ = self.cpu_limit.recv() => {
                 Err(Failure::failed("the process has reached its limit on CPU time (SIGXCPU)"))
             }
@@ -56,8 +62,8 @@ impl Signals {
         #[cfg(windows)]
         tokio::select! {
             biased;
-            _ = self.0.recv() => Ok(()),
-            _ = self.1.recv() => Ok(()),
+            _ = self.ctrl_c.recv() => Ok(()),
+            _ = self.shutdown.recv() => Ok(()),
         }
     }
 
@@ -75,7 +81,7 @@ impl Signals {
 
 /// Keeps the process running when its terminal closes, when a log rotator signals it, and when a
 /// file passes the limit on size, which then fails that write. Rust ignores SIGPIPE already.
-pub(super) fn outlive_others() -> Result<(), Failure> {
+pub(super) fn survive_other_signals() -> Result<(), Failure> {
     #[cfg(unix)]
     {
         // A handler stays for good. Unlike ignoring, it leaves child processes and the

@@ -14,25 +14,25 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::http::DroppedLogLines;
 
-/// Some thousands of lines, which outlast a collector's restart. As much again may be in the
-/// hands of the thread.
+/// Some thousands of lines, which outlast a collector's restart. The writing thread may hold as
+/// much again.
 const QUEUED_BYTES_MAX: usize = 1024 * 1024;
 
 /// How long the end of the process waits for a reader.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Set once the thread runs.
-static QUEUE: OnceLock<&Queue> = OnceLock::new();
+static QUEUE: OnceLock<&LineQueue> = OnceLock::new();
 
 #[derive(Default)]
-struct Queue {
-    state: Mutex<State>,
+struct LineQueue {
+    state: Mutex<PendingLines>,
     changed: Condvar,
     dropped: DroppedLogLines,
 }
 
 #[derive(Default)]
-struct State {
+struct PendingLines {
     lines: VecDeque<Vec<u8>>,
     bytes: usize,
     is_writing: bool,
@@ -40,12 +40,12 @@ struct State {
 
 /// From now on no write waits. `describe_gap` gives the line that stands for so many dropped ones.
 pub(super) fn write_in_background(describe_gap: fn(u64) -> String) -> io::Result<DroppedLogLines> {
-    static ONLY: LazyLock<Queue> = LazyLock::new(Queue::default);
+    static STORAGE: LazyLock<LineQueue> = LazyLock::new(LineQueue::default);
     if QUEUE.get().is_none() {
         let thread = std::thread::Builder::new().name("greenroom-log".into());
-        thread.spawn(move || ONLY.keep_writing(describe_gap))?;
+        thread.spawn(move || STORAGE.keep_writing(describe_gap))?;
     }
-    Ok(QUEUE.get_or_init(|| &ONLY).dropped.clone())
+    Ok(QUEUE.get_or_init(|| &STORAGE).dropped.clone())
 }
 
 /// Writes whole lines, if anybody still reads them.
@@ -56,18 +56,32 @@ pub(super) fn write(line: &[u8]) {
     }
 }
 
+/// Writes one line for people.
+pub(super) fn note(text: &str) {
+    write(format!("{}\n", printable(text)).as_bytes());
+}
+
+/// Keeps users' text from commanding the terminal.
+pub(super) fn printable(text: &str) -> String {
+    let shown = |c: char| match c.is_control() && !matches!(c, '\n' | '\t') {
+        true => c.escape_default().to_string(),
+        false => c.to_string(),
+    };
+    text.chars().map(shown).collect()
+}
+
 /// Waits briefly until all is written.
 pub(super) fn flush() {
     if let Some(queue) = QUEUE.get() {
-        let is_behind = |state: &mut State| state.is_writing || !state.lines.is_empty();
+        let is_behind = |state: &mut PendingLines| state.is_writing || !state.lines.is_empty();
         queue.changed.wait_while_for(&mut queue.state.lock(), is_behind, FLUSH_TIMEOUT);
     }
 }
 
 /// Flushes when it is dropped, so also after a panic.
-pub(super) struct LastWords;
+pub(super) struct FlushOnDrop;
 
-impl Drop for LastWords {
+impl Drop for FlushOnDrop {
     fn drop(&mut self) {
         flush();
     }
@@ -87,7 +101,7 @@ impl Write for Writer {
     }
 }
 
-impl Queue {
+impl LineQueue {
     fn push(&self, line: &[u8]) {
         if line.len() > QUEUED_BYTES_MAX {
             return self.dropped.add_one();
@@ -118,13 +132,14 @@ impl Queue {
         }
     }
 
-    /// Waits for lines. Those that it gave last count as written.
+    /// Waits for lines and takes them all. A call means that those of the last call are written.
     fn take(&self) -> VecDeque<Vec<u8>> {
         let mut state = self.state.lock();
         state.is_writing = false;
         self.changed.notify_all();
         self.changed.wait_while(&mut state, |state| state.lines.is_empty());
-        mem::replace(&mut *state, State { is_writing: true, ..State::default() }).lines
+        mem::replace(&mut *state, PendingLines { is_writing: true, ..PendingLines::default() })
+            .lines
     }
 }
 
@@ -134,7 +149,7 @@ mod tests {
 
     #[test]
     fn the_queue_keeps_the_newest_lines_within_its_bytes() {
-        let queue = Queue::default();
+        let queue = LineQueue::default();
         (0..10).for_each(|number| queue.push(&vec![number; QUEUED_BYTES_MAX / 4]));
         queue.push(&vec![0; QUEUED_BYTES_MAX + 1]);
         assert_eq!(Vec::from_iter(queue.take().iter().map(|line| line[0])), [6, 7, 8, 9]);

@@ -23,13 +23,13 @@ const POLL_MAX: Duration = Duration::from_secs(5);
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     #[command(subcommand)]
-    action: Action,
+    command: Command,
     #[command(flatten)]
     options: Options,
 }
 
 #[derive(clap::Args)]
-struct Which {
+struct WorkflowId {
     /// The workflow's type, such as `order`
     #[arg(value_name = "TYPE")]
     kind: String,
@@ -38,18 +38,18 @@ struct Which {
 }
 
 #[derive(clap::Args)]
-struct Keyed {
+struct IdempotencyKey {
     /// Repeated under this idempotency key, the request is applied once
     #[arg(long)]
     key: Option<String>,
 }
 
 #[derive(clap::Subcommand)]
-enum Action {
+enum Command {
     /// Start a workflow
     Start {
         #[command(flatten)]
-        which: Which,
+        workflow: WorkflowId,
         /// The input as JSON, or - to read it from standard input
         #[arg(default_value = "{}", allow_negative_numbers = true)]
         input: String,
@@ -57,12 +57,12 @@ enum Action {
         #[arg(long)]
         wait: bool,
         #[command(flatten)]
-        keyed: Keyed,
+        idempotency: IdempotencyKey,
     },
     /// Send a signal
     Signal {
         #[command(flatten)]
-        which: Which,
+        workflow: WorkflowId,
         /// The signal's name
         name: String,
         /// Its value as JSON, or - to read it from standard input
@@ -72,12 +72,12 @@ enum Action {
         #[arg(long, value_name = "JSON")]
         or_start: Option<String>,
         #[command(flatten)]
-        keyed: Keyed,
+        idempotency: IdempotencyKey,
     },
     /// Ask a workflow's code, and print the answer as JSON
     Query {
         #[command(flatten)]
-        which: Which,
+        workflow: WorkflowId,
         /// The query's name
         name: String,
         /// Its argument as JSON, or - to read it from standard input
@@ -87,35 +87,35 @@ enum Action {
     /// Wait for a workflow's end and print its result; exit 1 unless it completes
     Wait {
         #[command(flatten)]
-        which: Which,
+        workflow: WorkflowId,
         /// Give up after this long
         #[arg(long, value_parser = duration::parse)]
         within: Option<Duration>,
     },
     /// Show where a workflow stands
-    Show(Which),
+    Show(WorkflowId),
     /// Show its events; with --json, as an export that a test can replay
-    History(Which),
+    History(WorkflowId),
     /// Ask it to cancel, which undoes its sagas
-    Cancel(Which),
+    Cancel(WorkflowId),
     /// End it at once, without running its code or its compensations
     Terminate {
         #[command(flatten)]
-        which: Which,
+        workflow: WorkflowId,
         /// Kept as its error
         #[arg(long, default_value = "")]
         reason: String,
     },
     /// Run its failed compensations again, and its code if it is blocked
-    Retry(Which),
+    Retry(WorkflowId),
     /// Give up its failed compensations
-    Dismiss(Which),
+    Dismiss(WorkflowId),
     /// List workflows
-    List(Listing),
+    List(ListFilters),
 }
 
 #[derive(clap::Args)]
-struct Listing {
+struct ListFilters {
     /// Only this type
     #[arg(long = "type", value_name = "TYPE")]
     kind: Option<String>,
@@ -136,13 +136,14 @@ struct Listing {
     limit: u32,
 }
 
-struct Operator {
+struct WorkflowClient {
     client: Client,
     wants_json: bool,
+    /// How long one request waits for a workflow's end.
     poll: Duration,
 }
 
-impl Which {
+impl WorkflowId {
     fn path(&self, rest: &str) -> Result<String, Failure> {
         if self.kind.is_empty() || self.id.is_empty() || rest.ends_with('/') {
             return Err(Failure::Usage("a type, an id or a name is empty".into()));
@@ -151,54 +152,61 @@ impl Which {
     }
 }
 
-pub(super) async fn run(Arguments { action, options }: Arguments) -> Result<(), Failure> {
-    let it = Operator {
+pub(super) async fn run(Arguments { command, options }: Arguments) -> Result<(), Failure> {
+    let workflows = WorkflowClient {
         client: Client::new(&options)?,
         wants_json: options.json,
         poll: poll(options.timeout),
     };
-    match action {
-        Action::Start { which, input, wait, keyed } => {
-            it.client.post(&which.path("")?, keyed.key, input::or_read(input)?).await?;
-            if wait { it.wait(&which, None).await } else { Ok(()) }
+    match command {
+        Command::Start { workflow, input, wait, idempotency } => {
+            workflows
+                .client
+                .post(&workflow.path("")?, idempotency.key, input::text(input)?)
+                .await?;
+            if wait { workflows.wait(&workflow, None).await } else { Ok(()) }
         }
-        Action::Signal { which, name, value, or_start, keyed } => {
-            let value = input::or_read(value)?;
+        Command::Signal { workflow, name, value, or_start, idempotency } => {
+            let value = input::text(value)?;
             let name = escaped(&name);
             let (route, body) = match or_start {
                 None => ("signals", value),
                 Some(input) => ("signal-with-start", signal_and_input(&value, &input)?),
             };
-            let path = which.path(&format!("/{route}/{name}"))?;
-            it.client.post(&path, keyed.key, body).await.map(drop)
+            let path = workflow.path(&format!("/{route}/{name}"))?;
+            workflows.client.post(&path, idempotency.key, body).await.map(drop)
         }
-        Action::Query { which, name, argument } => {
-            let path = which.path(&format!("/queries/{}", escaped(&name)))?;
-            let answer = it.client.post(&path, None, input::or_read(argument)?).await?;
-            output::json(&it.client.decode::<Box<RawValue>>(&answer)?)
+        Command::Query { workflow, name, argument } => {
+            let path = workflow.path(&format!("/queries/{}", escaped(&name)))?;
+            let answer = workflows.client.post(&path, None, input::text(argument)?).await?;
+            output::json(&workflows.client.decode::<Box<RawValue>>(&answer)?)
         }
-        Action::Wait { which, within } => it.wait(&which, within).await,
-        Action::Show(which) => it.print(&it.client.get(&which.path("")?).await?, show::description),
-        Action::History(which) => {
-            let events: Vec<Fields> = it.client.get(&which.path("/history")?).await?;
-            it.print(&events[..], show::history)
+        Command::Wait { workflow, within } => workflows.wait(&workflow, within).await,
+        Command::Show(workflow) => {
+            workflows.print(&workflows.client.get(&workflow.path("")?).await?, show::description)
         }
-        Action::Cancel(which) => {
-            it.client.post(&which.path("/cancel")?, None, Bytes::new()).await.map(drop)
+        Command::History(workflow) => {
+            let events: Vec<Fields> = workflows.client.get(&workflow.path("/history")?).await?;
+            workflows.print(&events[..], show::history)
         }
-        Action::Terminate { which, reason } => {
+        Command::Cancel(workflow) => {
+            workflows.client.post(&workflow.path("/cancel")?, None, Bytes::new()).await.map(drop)
+        }
+        Command::Terminate { workflow, reason } => {
             let body = json!({ "reason": reason }).to_string().into();
-            it.client.post(&which.path("/terminate")?, None, body).await.map(drop)
+            workflows.client.post(&workflow.path("/terminate")?, None, body).await.map(drop)
         }
-        Action::Retry(which) => it.count(Method::POST, which.path("/retry")?, "retried").await,
-        Action::Dismiss(which) => {
-            it.count(Method::DELETE, which.path("/compensations")?, "given up").await
+        Command::Retry(workflow) => {
+            workflows.resolve(Method::POST, &workflow.path("/retry")?, "retried").await
         }
-        Action::List(listing) => it.list(listing).await,
+        Command::Dismiss(workflow) => {
+            workflows.resolve(Method::DELETE, &workflow.path("/compensations")?, "given up").await
+        }
+        Command::List(filters) => workflows.list(filters).await,
     }
 }
 
-impl Operator {
+impl WorkflowClient {
     fn print<T: Serialize + ?Sized>(
         &self,
         answer: &T,
@@ -207,16 +215,17 @@ impl Operator {
         if self.wants_json { output::json(&answer) } else { output::text(&for_people(answer)) }
     }
 
-    async fn count(&self, method: Method, path: String, fate: &str) -> Result<(), Failure> {
-        let answer: Value = self.client.decode(&self.client.ask(method, &path).await?)?;
+    /// Retries or gives up failed compensations, and prints how many.
+    async fn resolve(&self, method: Method, path: &str, fate: &str) -> Result<(), Failure> {
+        let answer: Value = self.client.decode(&self.client.ask(method, path).await?)?;
         self.print(&answer, |it| format!("failed compensations {fate}: {}", it["compensations"]))
     }
 
-    async fn wait(&self, which: &Which, within: Option<Duration>) -> Result<(), Failure> {
+    async fn wait(&self, workflow: &WorkflowId, within: Option<Duration>) -> Result<(), Failure> {
         let start = Instant::now();
         loop {
             let left = within.map_or(Duration::MAX, |limit| limit.saturating_sub(start.elapsed()));
-            let path = which.path(&format!("?wait={}ms", left.min(self.poll).as_millis()))?;
+            let path = workflow.path(&format!("?wait={}ms", left.min(self.poll).as_millis()))?;
             let fields: Fields = self.client.get(&path).await?;
             let state = show::parsed(&fields);
             let failure = match (text(&state["status"]).as_str(), text(&state["error"])) {
@@ -235,8 +244,8 @@ impl Operator {
         }
     }
 
-    async fn list(&self, listing: Listing) -> Result<(), Failure> {
-        let Listing { kind, status, prefix, since, failed_compensations, limit } = listing;
+    async fn list(&self, filters: ListFilters) -> Result<(), Failure> {
+        let ListFilters { kind, status, prefix, since, failed_compensations, limit } = filters;
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let from = since.map(|span| now.saturating_sub(span).as_millis().to_string());
         let failed = failed_compensations.then(|| "true".into());
@@ -259,7 +268,9 @@ impl Operator {
             all.extend(items(&page["workflows"]).cloned());
             after = filter(("after", page["next"].as_str().map(String::from)));
         }
-        after.inspect(|_| output::note("there may be more; raise --limit to see them"));
+        if after.is_some() {
+            output::note("there may be more; raise --limit to see them");
+        }
         self.print(&Value::from(all), show::list)
     }
 }

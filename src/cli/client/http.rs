@@ -29,9 +29,9 @@ const IDLE_MAX: Duration = Duration::from_secs(1);
 /// Four times the largest message between nodes, since JSON is wordier than CBOR.
 const ANSWER_BYTES_MAX: usize = 64 * 1024 * 1024;
 
-pub(in crate::cli) struct HttpClient(legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>);
+pub(crate) struct HttpClient(legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>);
 
-pub(in crate::cli) enum HttpError {
+pub(crate) enum HttpError {
     /// There was no connection, so nothing was sent.
     Unreachable(String),
     /// The TLS handshake failed, so nothing was sent.
@@ -43,7 +43,7 @@ pub(in crate::cli) enum HttpError {
 }
 
 impl HttpClient {
-    pub(in crate::cli) fn new(trust: &Trust) -> Result<Self, String> {
+    pub(crate) fn new(trust: &Trust) -> Result<Self, String> {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
@@ -55,7 +55,7 @@ impl HttpClient {
     }
 
     /// The whole answer, whatever its status. The request's URI must have a scheme and a host.
-    pub(in crate::cli) async fn send(
+    pub(crate) async fn send(
         &self,
         request: Request<Full<Bytes>>,
         limit: Duration,

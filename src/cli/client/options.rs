@@ -7,7 +7,7 @@ use crate::codec::units::duration;
 /// Where a command finds a node, and how it prints.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection and output")]
-pub(in crate::cli) struct Options {
+pub(crate) struct Options {
     /// Any node's HTTP address [default: $GREENROOM_URL, or else http://127.0.0.1:8101]
     #[arg(long, global = true, conflicts_with = "config")]
     pub(super) url: Option<String>,
@@ -22,8 +22,8 @@ pub(in crate::cli) struct Options {
     pub(super) ca_file: Option<PathBuf>,
     /// How long to wait for the answer
     #[arg(long, global = true, default_value = "30s", value_parser = duration::parse)]
-    pub(in crate::cli) timeout: Duration,
+    pub(crate) timeout: Duration,
     /// Print JSON, for programs
     #[arg(long, global = true)]
-    pub(in crate::cli) json: bool,
+    pub(crate) json: bool,
 }

@@ -11,7 +11,7 @@ use tokio_rustls::rustls::{
 
 use crate::http::tls::{certificates, provider};
 
-pub(in crate::cli) enum Trust {
+pub(crate) enum Trust {
     /// For a client that speaks only plain HTTP.
     Nobody,
     /// The authorities that the operating system trusts.
@@ -95,10 +95,10 @@ impl ServerCertVerifier for PinnedVerifier {
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        match shown[..] == self.certificate[..] {
-            true => Ok(ServerCertVerified::assertion()),
-            false => Err(CertificateError::ApplicationVerificationFailure.into()),
+        if shown[..] != self.certificate[..] {
+            return Err(CertificateError::ApplicationVerificationFailure.into());
         }
+        Ok(ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(

@@ -38,14 +38,14 @@ pub(super) fn description(fields: &Fields) -> String {
     let given =
         |field: &str| Some(&it[field]).filter(|it| !it.is_null() && **it != 0 && **it != false);
     for field in ["result", "error", "run", "events", "cancel_requested", "signals_waiting"] {
-        lines.extend(
-            given(field).map(|value| format!("{}: {}", field.replace('_', " "), text(value))),
-        );
+        if let Some(value) = given(field) {
+            lines.push(format!("{}: {}", field.replace('_', " "), text(value)));
+        }
     }
     for field in ["started", "ended", "wakes"] {
-        lines.extend(
-            given(&format!("{field}_ms")).map(|millis| format!("{field}: {}", time(millis))),
-        );
+        if let Some(millis) = given(&format!("{field}_ms")) {
+            lines.push(format!("{field}: {}", time(millis)));
+        }
     }
     for warning in items(&it["warnings"]) {
         let known = serde_json::from_value::<Warning>(warning.clone());

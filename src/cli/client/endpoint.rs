@@ -15,7 +15,8 @@ use crate::{
     config::{Config, HttpConfig},
 };
 
-pub(super) struct Target {
+/// The node that a command asks.
+pub(super) struct Endpoint {
     pub(super) scheme: &'static str,
     /// Host and port.
     pub(super) address: String,
@@ -33,7 +34,7 @@ struct Url {
     prefix: String,
 }
 
-impl Target {
+impl Endpoint {
     pub(super) fn new(options: &Options) -> Result<Self, Failure> {
         let url = variable("GREENROOM_URL").filter(|_| options.config.is_none());
         let (url, mut config) = match options.url.clone().or(url) {
