@@ -6,31 +6,35 @@ use serde::{
     de::{DeserializeOwned, IgnoredAny},
 };
 
-use super::{Error, scratch};
+use super::{
+    Error,
+    scratch::{self, CopyOut},
+    value::Reader,
+};
 
-/// Deeper nesting is refused, so that no input can exhaust a thread's stack.
-const DEPTH_MAX: usize = 128;
-
-/// What is written must be readable. Decoding into a type can count a few levels more.
+/// What is written must be readable, and decoding into a type can count a few levels more.
 const WRITTEN_DEPTH_MAX: usize = 120;
 
-pub(crate) fn encode(value: &(impl Serialize + ?Sized)) -> Result<Bytes, Error> {
-    scratch::written(|bytes| write(value, bytes), Bytes::copy_from_slice)
+pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Bytes, Error> {
+    write(&|buffer| ciborium::into_writer(value, buffer), Bytes::copy_from_slice)
 }
 
 /// For a call, which nobody keeps for long.
-pub(crate) fn encode_passing(value: &(impl Serialize + ?Sized)) -> Result<Bytes, Error> {
-    scratch::written(|bytes| write(value, bytes), scratch::passing)
+pub(crate) fn encode_passing<T: Serialize + ?Sized>(value: &T) -> Result<Bytes, Error> {
+    write(&|buffer| ciborium::into_writer(value, buffer), scratch::passing)
 }
 
-fn write(value: &(impl Serialize + ?Sized), bytes: &mut Vec<u8>) -> Result<(), Error> {
-    ciborium::into_writer(value, &mut *bytes).map_err(|error| match error {
+type Append<'a> = dyn Fn(&mut Vec<u8>) -> Result<(), ciborium::ser::Error<std::io::Error>> + 'a;
+
+fn write(append: &Append<'_>, copy: CopyOut) -> Result<Bytes, Error> {
+    let mut buffer = scratch::buffer();
+    append(&mut buffer).map_err(|error| match error {
         ciborium::ser::Error::Value(cause) => Error(cause),
         ciborium::ser::Error::Io(cause) => Error::new(cause),
     })?;
-    match bytes.len() > WRITTEN_DEPTH_MAX && is_too_deep(bytes) {
+    match buffer.len() > WRITTEN_DEPTH_MAX && is_too_deep(&buffer) {
         true => Err(Error(format!("nested deeper than {WRITTEN_DEPTH_MAX} levels"))),
-        false => Ok(()),
+        false => Ok(scratch::finish(buffer, copy)),
     }
 }
 
@@ -44,25 +48,14 @@ fn is_too_deep(bytes: &[u8]) -> bool {
     may_be && matches!(read(), Err(ciborium::de::Error::RecursionLimitExceeded))
 }
 
-pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, Error> {
-    use ciborium::de::Error::{Io, RecursionLimitExceeded, Semantic, Syntax};
+/// Uses the reader of users' values, which is much less code for each type than ciborium's.
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
     #[cfg(test)]
     super::fuzz::observe::<T>("CBOR", bytes, |bytes| decode::<T>(bytes).is_ok());
-    // Input this short cannot be too deep, and needs no 4 KiB buffer to be cleared for it.
-    let value = match bytes.len() < DEPTH_MAX {
-        true => ciborium::de::from_reader_with_buffer(&mut bytes, &mut [0; DEPTH_MAX]),
-        false => ciborium::de::from_reader_with_recursion_limit(&mut bytes, DEPTH_MAX),
-    };
-    let value = value.map_err(|error| match error {
-        Io(_) => Error::new("the value is cut short"),
-        Syntax(offset) => Error(format!("not CBOR at byte {offset}")),
-        Semantic(_, cause) => Error(cause),
-        RecursionLimitExceeded => Error(format!("nested deeper than {DEPTH_MAX} levels")),
-    })?;
-    match bytes.len() {
-        0 => Ok(value),
-        extra => Err(Error(format!("{extra} bytes follow the value"))),
-    }
+    let mut reader = Reader::new(bytes, false);
+    let value = T::deserialize(&mut reader)?;
+    reader.expect_end()?;
+    Ok(value)
 }
 
 /// One of the library's own stored records: a version byte, then CBOR.
@@ -71,22 +64,24 @@ pub(crate) trait Record: Serialize + DeserializeOwned {
     const VERSION: u8 = 1;
 
     fn to_record(&self) -> Bytes {
-        let write = |bytes: &mut Vec<u8>| {
-            bytes.push(Self::VERSION);
-            ciborium::into_writer(self, bytes)
-        };
-        scratch::written(write, Bytes::copy_from_slice).expect("our records hold only plain data")
+        let mut buffer = scratch::buffer();
+        buffer.push(Self::VERSION);
+        ciborium::into_writer(self, &mut buffer).expect("our records hold only plain data");
+        scratch::finish(buffer, Bytes::copy_from_slice)
     }
 
     fn from_record(bytes: &[u8]) -> Result<Self, Error> {
-        match bytes.split_first() {
-            Some((&version, body)) if version == Self::VERSION => decode(body),
-            Some((version, _)) => Err(Error(format!(
-                "the record has version {version}, and this release reads version {}",
-                Self::VERSION
-            ))),
-            None => Err(Error::new("the record is empty")),
-        }
+        decode(record_body(bytes, Self::VERSION)?)
+    }
+}
+
+fn record_body(record: &[u8], expected: u8) -> Result<&[u8], Error> {
+    match record.split_first() {
+        Some((&version, body)) if version == expected => Ok(body),
+        Some((version, _)) => Err(Error(format!(
+            "the record has version {version}, and this release reads version {expected}"
+        ))),
+        None => Err(Error::new("the record is empty")),
     }
 }
 

@@ -50,12 +50,9 @@ pub(crate) fn encode(frame: &impl Serialize) -> Bytes {
 /// A frame of several values, which `write` adds by [`append`].
 #[inline]
 pub(crate) fn build(write: impl FnOnce(&mut Vec<u8>)) -> Bytes {
-    let write = |bytes: &mut Vec<u8>| {
-        write(bytes);
-        Ok::<_, std::convert::Infallible>(())
-    };
-    let Ok(bytes) = scratch::written(write, scratch::passing);
-    bytes
+    let mut buffer = scratch::buffer();
+    write(&mut buffer);
+    scratch::finish(buffer, scratch::passing)
 }
 
 #[inline]

@@ -35,19 +35,21 @@ pub(crate) fn passing(bytes: &[u8]) -> Bytes {
     shared.flatten().unwrap_or_else(|| Bytes::copy_from_slice(bytes))
 }
 
-/// What `write` appends to an empty buffer, as `copy` takes it out of there.
-#[inline]
-pub(super) fn written<E>(
-    write: impl FnOnce(&mut Vec<u8>) -> Result<(), E>,
-    copy: impl FnOnce(&[u8]) -> Bytes,
-) -> Result<Bytes, E> {
-    let mut buffer = SCRATCH.try_with(Cell::take).unwrap_or_default();
-    write(&mut buffer)?;
+/// An empty buffer to encode into, which [`finish`] takes back.
+pub(super) fn buffer() -> Vec<u8> {
+    SCRATCH.try_with(Cell::take).unwrap_or_default()
+}
+
+/// The content of `buffer`, as `copy` takes it out of there.
+pub(super) fn finish(mut buffer: Vec<u8>, copy: CopyOut) -> Bytes {
     if buffer.len() > KEPT_BYTES_MAX {
-        return Ok(buffer.into());
+        return buffer.into();
     }
     let bytes = copy(&buffer);
     buffer.clear();
     let _ = SCRATCH.try_with(|scratch| scratch.set(buffer));
-    Ok(bytes)
+    bytes
 }
+
+/// [`passing`] for bytes that are soon dropped, and `Bytes::copy_from_slice` for others.
+pub(super) type CopyOut = fn(&[u8]) -> Bytes;

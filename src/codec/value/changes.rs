@@ -4,22 +4,21 @@
 //! So a change alone only has the other encodings tried. Two kinds of change refuse the value: a
 //! loss that serde keeps quiet about, and a misreading that JSON would not have.
 
-use std::{
-    cell::RefCell,
-    collections::{BTreeMap, BTreeSet},
-};
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use serde::Serialize;
 
 use super::{
-    Error, PATH_CHARS_MAX, Style, cbor,
-    codes::{MAP, NULL},
+    codes::{MAP, NULL, from_json},
     compare::hash_cbor,
-    from_json,
+    erased::{ReadBack, Source},
+    path,
     read::{Item, Reader},
-    to_json, unreadable, write,
+    read_log,
+    show::to_json,
+    write::Style,
 };
+use crate::{codec::Error, collections::VecSet};
 
 /// Each probe reads the whole value again. Fields of one name are probed once.
 const PROBES_MAX: usize = 32;
@@ -29,34 +28,6 @@ const UNFIT: [u8; 3] = [MAP | 1, NULL, NULL];
 
 /// Each change holds a path, and a key may be of any length.
 const KEY_CHARS_MAX: usize = 64;
-
-scoped_tls::scoped_thread_local!(static TRACE: RefCell<Trace>);
-
-/// What happened during a read, even one that succeeded.
-#[derive(Default)]
-struct Trace {
-    /// serde discards them where a flattened `Option` becomes `None`.
-    errors: Vec<Error>,
-    /// serde_json's errors cannot be seen.
-    used_json: bool,
-}
-
-pub(super) fn trace_error(error: &Error) {
-    if TRACE.is_set() {
-        TRACE.with(|trace| trace.borrow_mut().errors.push(error.clone()));
-    }
-}
-
-pub(super) fn trace_json() {
-    if TRACE.is_set() {
-        TRACE.with(|trace| trace.borrow_mut().used_json = true);
-    }
-}
-
-fn traced<T>(read: impl FnOnce() -> T) -> (T, Trace) {
-    let trace = RefCell::default();
-    (TRACE.set(&trace, read), trace.into_inner())
-}
 
 /// By their paths.
 type Changes<'a> = BTreeMap<String, Change<'a>>;
@@ -75,29 +46,37 @@ enum Change<'a> {
 
 /// A value as it writes itself. Either form may hide what the other shows: a `Uuid` and its text
 /// are alike in the readable one.
+#[derive(Default)]
 pub(super) struct Forms {
     readable: Bytes,
     compact: Bytes,
 }
 
 impl Forms {
-    pub(super) fn of(value: &(impl Serialize + ?Sized)) -> Self {
-        let form = |style| write(value, style, Bytes::copy_from_slice).unwrap_or_default().bytes;
+    pub(super) fn of(value: &dyn Source) -> Self {
+        let form = |style| value.write(style, Bytes::copy_from_slice).unwrap_or_default().bytes;
         Self { readable: form(Style::Readable), compact: form(Style::Compact) }
     }
 
-    pub(super) fn is_kept_by(&self, back: &impl Serialize) -> bool {
-        self.changes(&Self::of(back)).is_empty()
+    /// Those of the value that is read from `bytes`.
+    pub(super) fn read(read: ReadBack<'_>, bytes: &[u8]) -> Result<Self, Error> {
+        read.inspect(bytes, Self::of)
     }
 
-    pub(super) fn is_damaged_in(&self, back: &impl Serialize) -> bool {
-        self.changes(&Self::of(back)).values().any(|it| *it != Change::Other)
+    pub(super) fn is_kept_by(&self, back: &Self) -> bool {
+        self.changes(back).is_empty()
+    }
+
+    pub(super) fn is_damaged_in(&self, back: &Self) -> bool {
+        self.changes(back).values().any(|it| *it != Change::Other)
     }
 
     fn changes(&self, back: &Self) -> Changes<'_> {
         let mut found = Changes::new();
         compare(&self.compact, &back.compact, "", &mut found);
-        found.values_mut().for_each(|it| *it = Change::Other);
+        for change in found.values_mut() {
+            *change = Change::Other;
+        }
         compare(self.readable_cbor(), back.readable_cbor(), "", &mut found);
         found
     }
@@ -113,25 +92,21 @@ impl Forms {
     }
 }
 
-/// The encoding of `value` that changes it least, and what is read from that. `first` has been tried.
-pub(super) fn least_changed<R: Serialize>(
-    value: &(impl Serialize + ?Sized),
-    read: impl Fn(&[u8]) -> Result<R, Error>,
+/// The encoding of `value` that changes it least. `first` has been tried.
+pub(super) fn least_changed(
+    value: &dyn Source,
+    read: ReadBack<'_>,
     first: Bytes,
-) -> Result<(Bytes, R), Error> {
+) -> Result<Bytes, Error> {
     let forms = Forms::of(value);
-    let (back, trace) = traced(|| read(&first));
-    let back = back?;
-    let back_forms = Forms::of(&back);
+    let (back_forms, log) = read_log::record(|| Forms::read(read, &first));
+    let back_forms = back_forms?;
     let mut changes = forms.changes(&back_forms);
-    let mut best = (first, back);
+    let mut best = first;
 
-    let attempt = |bytes: Bytes| {
-        let back = read(&bytes).ok()?;
-        Some((forms.changes(&Forms::of(&back)), (bytes, back)))
-    };
-    let compact = cbor::encode(value).ok().and_then(attempt);
-    let json = serde_json::to_vec(value).ok().and_then(|json| attempt(from_json(&json)));
+    let attempt = |bytes: Bytes| Some((forms.changes(&Forms::read(read, &bytes).ok()?), bytes));
+    let compact = value.to_compact().ok().and_then(attempt);
+    let json = value.to_json().ok().and_then(|json| attempt(from_json(&json)));
     let changed_by_json = json.as_ref().map(|(changes, _)| changes.clone()).unwrap_or_default();
     for (fewer, other) in compact.into_iter().chain(json) {
         if fewer.len() < changes.len() && fewer.keys().all(|path| changes.contains_key(path)) {
@@ -143,18 +118,18 @@ pub(super) fn least_changed<R: Serialize>(
     // A field that was skipped by design is never looked at, so spoiling it changes no error. One
     // that was read changes the result. In a part that failed quietly, only the error changes.
     let cause_of_loss = |field: &[u8]| {
-        if trace.used_json {
+        if log.used_json {
             return Some(Error::new("its type does not read it from JSON"));
         }
-        let about_width = trace.errors.iter().find(|it| it.is_about_width());
+        let about_width = log.errors.iter().find(|it| it.is_about_width());
         about_width.cloned().or_else(|| {
-            let (again, second) = traced(|| read(&forms.spoilt(field)));
+            let (again, second) = read_log::record(|| Forms::read(read, &forms.spoilt(field)));
             again.ok().filter(|again| back_forms.is_kept_by(again))?;
-            let mut pairs = trace.errors.iter().zip(&second.errors);
+            let mut pairs = log.errors.iter().zip(&second.errors);
             pairs.find(|(first, second)| first != second).map(|(first, _)| first.clone())
         })
     };
-    let mut probed = BTreeSet::new();
+    let mut probed = VecSet::new();
     let fault = changes.iter().find_map(|(path, change)| {
         let fault = match *change {
             Change::Misread if !changed_by_json.contains_key(path) => {
@@ -165,10 +140,19 @@ pub(super) fn least_changed<R: Serialize>(
             }
             _ => return None,
         };
-        let path = path.strip_prefix('.').unwrap_or(path);
-        Some(unreadable(format_args!("{path:.PATH_CHARS_MAX$}: {fault}")))
+        Some(path::prefixed(path, fault).on_reading_back())
     });
     fault.map_or(Ok(best), Err)
+}
+
+impl Error {
+    pub(super) fn on_reading_back(self) -> Self {
+        Self(format!("the value could not be read back: {self}"))
+    }
+
+    pub(super) fn is_about_width(&self) -> bool {
+        self.0.contains("128 is not supported")
+    }
 }
 
 /// The writer has bounded the depth.

@@ -10,10 +10,11 @@ use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
-    DEPTH_MAX, Encoded, Error,
+    codes::{DEPTH_MAX, Encoded, split_fingerprint},
     read::{Item, Length, Reader},
-    split_fingerprint, to_json,
+    show::to_json,
 };
+use crate::codec::Error;
 
 // The seeds of hashes, which keep apart items of different kinds.
 const NULL: u64 = 1;

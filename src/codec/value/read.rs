@@ -1,24 +1,35 @@
-//! Reads a user's value from CBOR. It answers a type as serde_json would: `null` is a unit, and
-//! text of any length is lent.
+//! Reads users' values and our own records from CBOR. It answers a type as serde_json would:
+//! `null` is a unit, and text of any length is lent.
 
 use serde::{
     Deserialize, Deserializer,
-    de::{
-        self, DeserializeSeed, IgnoredAny, Visitor,
-        value::{BorrowedStrDeserializer, SeqDeserializer},
-    },
+    de::{self, DeserializeSeed, IgnoredAny, Visitor, value::BorrowedStrDeserializer},
     forward_to_deserialize_any,
 };
 
-use super::{DEPTH_MAX, Error, changes, codes::*, too_deep};
+use super::{codes::*, read_log};
+use crate::codec::Error;
 
-pub(super) struct Reader<'a> {
+/// Each byte as an item of its own, for bytes that are read as a list of numbers.
+static BYTE_ITEMS: [[u8; 2]; 256] = {
+    let mut items = [[POSITIVE | 24, 0]; 256];
+    let mut byte = 0;
+    while byte < 256 {
+        items[byte][1] = byte as u8;
+        byte += 1;
+    }
+    items
+};
+
+pub(crate) struct Reader<'a> {
     rest: &'a [u8],
     pub(super) is_readable: bool,
     /// Whether a type that takes anything is given bytes that could pass for text as a list, as in
     /// JSON. An untagged enum would otherwise choose a variant with a `String` for them.
     pub(super) lists_bytes: bool,
     depth: usize,
+    /// How many bytes were unread at the start of the innermost item that failed.
+    pub(super) failed_at: Option<usize>,
 }
 
 /// The items or pairs that are left of an array or a map. `None` goes on until a break.
@@ -42,8 +53,8 @@ pub(super) enum Item<'a> {
 
 impl<'a> Reader<'a> {
     #[inline]
-    pub(super) fn new(cbor: &'a [u8], is_readable: bool) -> Self {
-        Self { rest: cbor, is_readable, lists_bytes: is_readable, depth: 0 }
+    pub(crate) fn new(cbor: &'a [u8], is_readable: bool) -> Self {
+        Self { rest: cbor, is_readable, lists_bytes: is_readable, depth: 0, failed_at: None }
     }
 
     /// Fails if `read` leaves anything.
@@ -53,10 +64,19 @@ impl<'a> Reader<'a> {
         read: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let value = read(&mut self)?;
+        self.expect_end()?;
+        Ok(value)
+    }
+
+    pub(crate) fn expect_end(&self) -> Result<(), Error> {
         match self.rest.len() {
-            0 => Ok(value),
+            0 => Ok(()),
             extra => Err(Error(format!("{extra} bytes follow the value"))),
         }
+    }
+
+    pub(super) fn unread(&self) -> &'a [u8] {
+        self.rest
     }
 
     /// A scalar, or the head of a collection.
@@ -125,29 +145,19 @@ impl<'a> Reader<'a> {
         &mut self,
         read: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        if self.depth == DEPTH_MAX {
-            return Err(too_deep());
-        }
-        self.depth += 1;
+        self.descend()?;
         let value = read(self);
         self.depth -= 1;
         value
     }
 
     #[inline]
-    fn collection<T>(
-        &mut self,
-        left: Length,
-        visit: impl FnOnce(&mut Items<'_, 'a>) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        self.nested(|reader| {
-            let mut items = Items { reader, left };
-            let value = visit(&mut items)?;
-            match items.reader.has_next(&mut items.left) {
-                true => Err(Error::new("it has more items than its type takes")),
-                false => Ok(value),
-            }
-        })
+    fn descend(&mut self) -> Result<(), Error> {
+        if self.depth == DEPTH_MAX {
+            return Err(too_deep());
+        }
+        self.depth += 1;
+        Ok(())
     }
 
     fn tagged(&mut self, first: u8) -> Result<Item<'a>, Error> {
@@ -205,29 +215,47 @@ impl<'a> Reader<'a> {
         self.rest.strip_prefix(&[byte]).map(|rest| self.rest = rest).is_some()
     }
 
-    #[inline]
-    fn visit<V: Visitor<'a>>(&mut self, item: Item<'a>, visitor: V) -> Result<V::Value, Error> {
-        match item {
-            Item::Null => visitor.visit_unit(),
-            Item::Bool(flag) => visitor.visit_bool(flag),
-            Item::Positive(number) => visitor.visit_u64(number),
-            Item::Negative(number) => visitor.visit_i64(number),
-            Item::BigPositive(number) => visitor.visit_u128(number),
-            Item::BigNegative(number) => visitor.visit_i128(number),
-            Item::Single(number) => visitor.visit_f32(number),
-            Item::Double(number) => visitor.visit_f64(number),
-            Item::Text(text) => visitor.visit_borrowed_str(text),
-            Item::Bytes(bytes) => visitor.visit_borrowed_bytes(bytes),
-            Item::Array(left) | Item::Set(left) => {
-                self.collection(left, |it| visitor.visit_seq(it))
+    /// This is compiled for every visitor of every type, so it leaves what it can to [`Items`].
+    fn visit<V: Visitor<'a>>(&mut self, visitor: V, bytes: BytesAs) -> Result<V::Value, Error> {
+        let mut items = match self.item()? {
+            Item::Null => return visitor.visit_unit(),
+            Item::Bool(flag) => return visitor.visit_bool(flag),
+            Item::Positive(number) => return visitor.visit_u64(number),
+            Item::Negative(number) => return visitor.visit_i64(number),
+            Item::BigPositive(number) => return visitor.visit_u128(number),
+            Item::BigNegative(number) => return visitor.visit_i128(number),
+            Item::Single(number) => return visitor.visit_f32(number),
+            Item::Double(number) => return visitor.visit_f64(number),
+            Item::Text(text) => return visitor.visit_borrowed_str(text),
+            Item::Bytes(content) if self.is_list(content, bytes) => Items::of_bytes(self, content),
+            Item::Bytes(content) => return visitor.visit_borrowed_bytes(content),
+            Item::Array(left) | Item::Set(left) => Items::open(self, left)?,
+            Item::Map(left) => {
+                let mut items = Items::open(self, left)?;
+                let value = visitor.visit_map(&mut items);
+                return items.close(value);
             }
-            Item::Map(left) => self.collection(left, |it| visitor.visit_map(it)),
+        };
+        let value = visitor.visit_seq(&mut items);
+        items.close(value)
+    }
+
+    fn is_list(&self, content: &[u8], bytes: BytesAs) -> bool {
+        match bytes {
+            BytesAs::Bytes => false,
+            BytesAs::List => true,
+            BytesAs::ListIfText => self.lists_bytes && str::from_utf8(content).is_ok(),
         }
     }
 }
 
-fn list<'a, V: Visitor<'a>>(bytes: &[u8], visitor: V) -> Result<V::Value, Error> {
-    SeqDeserializer::new(bytes.iter().copied()).deserialize_any(visitor)
+/// How a visitor is given an item that is bytes.
+#[derive(Clone, Copy)]
+enum BytesAs {
+    Bytes,
+    List,
+    /// See [`Reader::lists_bytes`].
+    ListIfText,
 }
 
 /// ciborium writes a number in 16 bits if that loses nothing.
@@ -262,17 +290,11 @@ impl<'a> Deserializer<'a> for &mut Reader<'a> {
     }
 
     fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
-        match self.item()? {
-            Item::Bytes(bytes) if self.lists_bytes && str::from_utf8(bytes).is_ok() => {
-                list(bytes, visitor)
-            }
-            item => self.visit(item, visitor),
-        }
+        self.visit(visitor, BytesAs::ListIfText)
     }
 
     fn deserialize_bytes<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
-        let item = self.item()?;
-        self.visit(item, visitor)
+        self.visit(visitor, BytesAs::Bytes)
     }
 
     fn deserialize_byte_buf<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -293,10 +315,7 @@ impl<'a> Deserializer<'a> for &mut Reader<'a> {
 
     /// A field may change from `Bytes` to `Vec<u8>`.
     fn deserialize_seq<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
-        match self.item()? {
-            Item::Bytes(bytes) => list(bytes, visitor),
-            item => self.visit(item, visitor),
-        }
+        self.visit(visitor, BytesAs::List)
     }
 
     fn deserialize_enum<V: Visitor<'a>>(
@@ -305,12 +324,19 @@ impl<'a> Deserializer<'a> for &mut Reader<'a> {
         known: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
+        let start = self.rest;
         match self.item()? {
             Item::Text(name) => visitor.visit_enum(BorrowedStrDeserializer::new(name)),
-            Item::Map(left) => self.collection(left, |items| {
-                visitor.visit_enum(Variant { name: items.reader.rest, known, items })
-            }),
-            item => self.visit(item, visitor),
+            Item::Map(left) => {
+                let mut items = Items::open(self, left)?;
+                let name = items.reader.rest;
+                let value = visitor.visit_enum(Variant { name, known, items: &mut items });
+                items.close(value)
+            }
+            _ => {
+                self.rest = start;
+                self.visit(visitor, BytesAs::Bytes)
+            }
         }
     }
 
@@ -325,19 +351,87 @@ impl<'a> Deserializer<'a> for &mut Reader<'a> {
 struct Items<'r, 'a> {
     reader: &'r mut Reader<'a>,
     left: Length,
+    /// Set if the items are the numbers in a string of bytes.
+    listed: Option<ListedBytes<'a>>,
+    /// How many bytes were unread at the start of the item that is being read, if one is.
+    reading: Option<usize>,
 }
 
-impl<'a> Items<'_, 'a> {
+struct ListedBytes<'a> {
+    unread: &'a [u8],
+    /// Where the reader goes on after the list.
+    following: &'a [u8],
+}
+
+impl<'r, 'a> Items<'r, 'a> {
     #[inline]
+    fn open(reader: &'r mut Reader<'a>, left: Length) -> Result<Self, Error> {
+        reader.descend()?;
+        Ok(Self { reader, left, listed: None, reading: None })
+    }
+
+    fn of_bytes(reader: &'r mut Reader<'a>, bytes: &'a [u8]) -> Self {
+        let listed = ListedBytes { unread: bytes, following: reader.rest };
+        Self { reader, left: Some(bytes.len() as u64), listed: Some(listed), reading: None }
+    }
+
+    /// Passes on what the visitor has made of the items, unless it has left some.
+    fn close<T>(&mut self, visited: Result<T, Error>) -> Result<T, Error> {
+        self.leave(visited.is_ok())?;
+        visited
+    }
+
+    #[inline]
+    fn leave(&mut self, is_visited: bool) -> Result<(), Error> {
+        match &self.listed {
+            Some(listed) => self.reader.rest = listed.following,
+            None => self.reader.depth -= 1,
+        }
+        if !is_visited {
+            self.note_failure();
+        } else if self.reader.has_next(&mut self.left) {
+            return Err(Error::new("it has more items than its type takes"));
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn note_failure(&mut self) {
+        if let Some(unread) = self.reading.filter(|_| self.listed.is_none()) {
+            // An item within this one begins later, and has been noted first.
+            self.reader.failed_at = Some(unread.min(self.reader.failed_at.unwrap_or(usize::MAX)));
+        }
+    }
+
+    /// Moves to the next item or pair, if there is one.
+    #[inline]
+    fn advance(&mut self) -> bool {
+        if let Some(listed) = &mut self.listed
+            && let Some(byte) = listed.unread.split_off_first()
+        {
+            self.reader.rest = &BYTE_ITEMS[usize::from(*byte)];
+        }
+        self.reader.has_next(&mut self.left)
+    }
+
+    fn read<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<S::Value, Error> {
+        self.reading = Some(self.reader.rest.len());
+        let value = seed.deserialize(&mut *self.reader);
+        if value.is_ok() {
+            self.reading = None;
+        }
+        value
+    }
+
     fn next<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<Option<S::Value>, Error> {
-        let has_next = self.reader.has_next(&mut self.left);
-        has_next.then(|| seed.deserialize(&mut *self.reader)).transpose()
+        if self.advance() { self.read(seed).map(Some) } else { Ok(None) }
     }
 
     /// No more than the input can hold, whatever it claims.
     #[inline]
     fn expected(&self) -> Option<usize> {
-        self.left.map(|left| left.min(self.reader.rest.len() as u64) as usize)
+        let unread = self.listed.as_ref().map_or(self.reader.rest, |listed| listed.unread);
+        self.left.map(|left| left.min(unread.len() as u64) as usize)
     }
 }
 
@@ -367,7 +461,7 @@ impl<'a> de::MapAccess<'a> for Items<'_, 'a> {
     }
 
     fn next_value_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<S::Value, Error> {
-        seed.deserialize(&mut *self.reader)
+        self.read(seed)
     }
 
     fn size_hint(&self) -> Option<usize> {
@@ -388,8 +482,12 @@ impl<'a> de::EnumAccess<'a> for Variant<'_, '_, 'a> {
     type Variant = Self;
 
     fn variant_seed<S: DeserializeSeed<'a>>(self, seed: S) -> Result<(S::Value, Self), Error> {
-        let variant = self.items.next(seed)?;
-        Ok((variant.ok_or_else(|| Error::new("an empty map names no variant"))?, self))
+        if !self.items.advance() {
+            return Err(Error::new("an empty map names no variant"));
+        }
+        let variant = seed.deserialize(&mut *self.items.reader)?;
+        self.items.reading = Some(self.items.reader.rest.len());
+        Ok((variant, self))
     }
 }
 
@@ -426,7 +524,7 @@ impl<'a> de::VariantAccess<'a> for Variant<'_, '_, 'a> {
 impl de::Error for Error {
     fn custom<T: std::fmt::Display>(cause: T) -> Self {
         let error = Self::new(cause);
-        changes::trace_error(&error);
+        read_log::note_error(&error);
         error
     }
 }

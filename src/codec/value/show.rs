@@ -6,9 +6,10 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::{
-    Encoded, Error,
+    codes::Encoded,
     read::{Item, Length, Reader},
 };
+use crate::codec::Error;
 
 /// The backslashes in a row that a key within a key may have.
 const ESCAPES_MAX: usize = 16;

@@ -1,18 +1,27 @@
 mod changes;
+mod paths;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use bytes::Bytes;
 use fastrand::Rng;
-use serde::{Deserialize, Serializer, ser::SerializeSeq};
+use serde::{Deserialize, Serialize, Serializer, de::DeserializeOwned, ser::SerializeSeq};
 use serde_json::value::RawValue;
 
-use super::*;
-use crate::codec::shapes::*;
+use super::{
+    codes::{DEPTH_MAX, READABLE_MARK},
+    *,
+};
+use crate::codec::{Error, cbor, shapes::*};
 
 const SEEDS: u64 = 3000;
 
 fn round_trip<T: Serialize + DeserializeOwned>(value: &T) -> Result<T, Error> {
     Ok(decode(&encode(value)?).expect("what was accepted can be read"))
+}
+
+fn decode_as_format_1<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+    ciborium::from_reader(bytes).map_err(Error::new)
 }
 
 #[test]
@@ -22,7 +31,7 @@ fn what_survives_json_or_format_1_is_accepted_and_nothing_comes_back_changed() {
     let mut refused = 0;
     for seed in 0..SEEDS {
         let shape = Shape::of_seed(seed);
-        let old = cbor::encode(&shape).and_then(|it| cbor::decode::<Shape>(&it));
+        let old = cbor::encode(&shape).and_then(|it| decode_as_format_1::<Shape>(&it));
         match round_trip(&shape) {
             Ok(back) if shape.survives_json() => {
                 assert_eq!(back, shape, "seed {seed}");
@@ -200,7 +209,7 @@ fn a_value_just_over_its_limit_is_shrunk_unchanged_or_not_at_all() {
 #[test]
 fn a_unit_in_a_tagged_variant_that_format_1_acknowledged_can_now_be_read() {
     let old = cbor::encode(&Internal::Holds { inner: Shape::Unit((), Marker) }).unwrap();
-    assert!(cbor::decode::<Internal>(&old).is_err());
+    assert!(decode_as_format_1::<Internal>(&old).is_err());
     assert_eq!(decode(&old), Ok(Internal::Holds { inner: Shape::Unit((), Marker) }));
 }
 

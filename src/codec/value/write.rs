@@ -6,7 +6,11 @@ use std::{any::type_name, cell::Cell};
 use bytes::Bytes;
 use serde::{Serialize, Serializer, ser};
 
-use super::{DEPTH_MAX, Error, READABLE_MARK, codes::*, too_deep};
+use super::{codes::*, path};
+use crate::codec::{
+    Error,
+    scratch::{self, CopyOut},
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Style {
@@ -41,6 +45,25 @@ impl Written {
     }
 }
 
+/// The CBOR of what `serialize` gives to the writer. An error names the field.
+pub(super) fn write(
+    serialize: &dyn Fn(&mut Writer<'_>) -> Done,
+    style: Style,
+    copy: CopyOut,
+) -> Result<Written, Error> {
+    let mut out = scratch::buffer();
+    if style != Style::Compact {
+        out.push(READABLE_MARK);
+    }
+    let mark_length = out.len();
+    let mut found = Written::default();
+    match serialize(&mut Writer { out: &mut out, style, found: &mut found, depth: 0 }) {
+        Ok(()) => Ok(Written { bytes: scratch::finish(out, copy), ..found }),
+        // The item that failed would have been the next.
+        Err(cause) => Err(path::prefixed(&path::in_cbor(&out[mark_length..], 0), cause)),
+    }
+}
+
 pub(super) struct Writer<'a> {
     out: &'a mut Vec<u8>,
     style: Style,
@@ -60,14 +83,6 @@ pub(super) struct Open<'w, 'a> {
 type Done = Result<(), Error>;
 
 impl<'a> Writer<'a> {
-    #[inline]
-    pub(super) fn new(out: &'a mut Vec<u8>, style: Style, found: &'a mut Written) -> Self {
-        if style != Style::Compact {
-            out.push(READABLE_MARK);
-        }
-        Self { out, style, found, depth: 0 }
-    }
-
     #[inline]
     fn head(&mut self, major: u8, number: u64) {
         let (code, width) = match number {
