@@ -45,7 +45,8 @@ fn assert_ends(command: &mut Command, code: i32, text: &str) {
 /// What a browser sends for a foreign page is refused, and what it sends for the node's own is not.
 /// The node has no token, and allows the host `shop.example`.
 fn assert_keeps_out_foreign_pages(client: &mut Client, prefix: &str) {
-    let (host, origin) = ("403 foreign_host", "403 foreign_origin");
+    let host = "403 foreign_host";
+    let origin = "403 foreign_origin";
     let write = format!("PUT {prefix}/v1/cache/page");
     let read = format!("GET {prefix}/v1/cache/page");
     for (headers, expected) in [

@@ -70,7 +70,8 @@ fn a_wrong_variable_is_refused_by_its_name() {
 fn a_port_in_use_is_named_and_the_node_joins_nothing() {
     let cluster = cluster_with_keys(1);
     let node = cluster.newcomer("b");
-    let (http, peers) = (node.http.to_string(), node.peers.to_string());
+    let http = node.http.to_string();
+    let peers = node.peers.to_string();
 
     let taken = TcpListener::bind(node.http).unwrap();
     assert_refused(&mut node.command(&["node"]), 1, &[&http, "in use", "http.listen"]);
@@ -87,7 +88,8 @@ fn a_port_in_use_is_named_and_the_node_joins_nothing() {
 #[test]
 fn a_folder_serves_one_process_and_one_node() {
     let mut cluster = cluster_with_keys(1);
-    let (second, folder) = (cluster.newcomer("b"), cluster.nodes[0].folder.path().join("data"));
+    let second = cluster.newcomer("b");
+    let folder = cluster.nodes[0].folder.path().join("data");
     let mut intruder = second.command(&["node"]);
     intruder.env("GREENROOM_NODE_DATA_DIR", &folder);
 
@@ -103,7 +105,8 @@ fn a_folder_serves_one_process_and_one_node() {
 #[test]
 fn a_second_node_with_a_live_nodes_name_is_refused() {
     let cluster = cluster_with_keys(2);
-    let (twin, holder) = (cluster.newcomer("b"), cluster.nodes[1].peers.to_string());
+    let twin = cluster.newcomer("b");
+    let holder = cluster.nodes[1].peers.to_string();
     assert_refused(&mut twin.command(&["node"]), 1, &["\"b\" is in use", &holder]);
     assert_unharmed(cluster);
 }

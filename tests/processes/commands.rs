@@ -33,7 +33,8 @@ fn assert_fails(command: &mut Command, code: i32, cause: &str) {
 #[test]
 fn status_has_a_table_for_people_and_json_for_programs() {
     let cluster = Cluster::start(2, &[("GREENROOM_NODE_ZONE", "west")]);
-    let (node, url) = (&cluster.nodes[1], format!("http://{}/", cluster.nodes[1].http));
+    let node = &cluster.nodes[1];
+    let url = format!("http://{}/", cluster.nodes[1].http);
     let text = stdout(&mut node.command(&["status", "--shards"]));
     assert!(text.contains(": 2 of 2 nodes up, all connected; 64 of 64 shards"), "{text}");
     let rows: Vec<Vec<_>> = text.lines().map(|line| line.split_whitespace().collect()).collect();
@@ -62,7 +63,8 @@ fn cache_commands_carry_any_key_and_any_bytes() {
     let metrics = node.client().ask("GET /metrics", "").text();
     assert!(metrics.contains("\ngreenroom_near_cache_misses_total 8\n"), "{metrics}");
 
-    let (file, bytes) = (node.folder.path().join("value"), [0, 255, b'\n', 27]);
+    let file = node.folder.path().join("value");
+    let bytes = [0, 255, b'\n', 27];
     fs::write(&file, bytes).unwrap();
     let written = json(cache(&["set", "k", "--if-absent"]).stdin(File::open(file).unwrap()));
     let version = written["version"].as_str().unwrap();
@@ -90,6 +92,15 @@ fn call_reaches_pools_and_sharded_actors() {
     {
         assert_eq!(json(&mut call(&[room, message])), json!({"moves": moves, "node": "a"}));
     }
+    let piped = |bytes: &[u8]| {
+        let file = cluster.nodes[0].folder.path().join("job.json");
+        fs::write(&file, bytes).unwrap();
+        let mut command = call(&["jobs", "run", "-"]);
+        command.stdin(File::open(file).unwrap());
+        command
+    };
+    assert_eq!(stdout(&mut piped(b"\xff\xfe{\0}\0")), "{\"node\":\"a\"}\n");
+    assert_fails(&mut piped(b"\n\"caf\xe9\""), 2, "line 2: the text is not UTF-8");
     assert_fails(&mut call(&["jobs", "run", r#"{"panic": true}"#]), 1, "panicked");
     assert_fails(&mut call(&["job", "run"]), 1, "the pools are: jobs");
     assert_fails(&mut call(&["jobs", "run", "{"]), 2, "no JSON");

@@ -39,7 +39,8 @@ fn a_cluster_forms_over_ipv6() {
 #[test]
 fn ready_fails_with_the_reason_until_the_last_seed_has_come() {
     let [mut a, mut b] = ["a", "b"].map(Node::new);
-    let (seeds, few_shards) = ([a.peers, b.peers], [("GREENROOM_CLUSTER_SHARDS", "8")]);
+    let seeds = [a.peers, b.peers];
+    let few_shards = [("GREENROOM_CLUSTER_SHARDS", "8")];
     let ready = |node: &Node, code, reason: &str| {
         until(|| {
             let output = node.command(&["ready"]).output().unwrap();

@@ -41,7 +41,8 @@ fn under_load(
     call: fn(&mut Client, u64),
     story: impl FnOnce(&AtomicU64),
 ) -> u64 {
-    let (made, is_over) = (AtomicU64::new(0), AtomicBool::new(false));
+    let made = AtomicU64::new(0);
+    let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| {
             while !is_over.load(SeqCst) {
@@ -213,7 +214,8 @@ fn recovery_from_a_lost_majority_keeps_every_write_that_the_survivor_has() {
     b.process().end_with(Signal::KILL);
     c.process().end_with(Signal::KILL);
 
-    let (mut heir, dump) = (Node::new("x"), c.folder.path().join("dump"));
+    let mut heir = Node::new("x");
+    let dump = c.folder.path().join("dump");
     succeeds(greenroom(&["recover", "dump"]).arg(c.folder.path().join("data")).arg(&dump));
     succeeds(heir.command(&["recover", "rebuild", "--yes"]).arg(&dump));
     heir.start(&[]);

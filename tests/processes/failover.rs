@@ -58,7 +58,8 @@ fn sigterm_hands_over_values_and_games_and_exits_0() {
 fn a_stopping_node_answers_the_request_under_way_and_waits_for_no_idle_client() {
     let mut cluster = Cluster::start(1, &[]);
     let node = &mut cluster.nodes[0];
-    let (mut caller, mut idle) = (node.client(), node.client());
+    let mut caller = node.client();
+    let mut idle = node.client();
     let job = thread::spawn(move || caller.json("POST /v1/pools/jobs/run", r#"{"sleep_ms":1500}"#));
     assert_eq!(idle.ask("GET /healthz", "").status, 200);
     until(|| match node.jobs()["busy"] == 1 || job.is_finished() {

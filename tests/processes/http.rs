@@ -9,7 +9,8 @@ use crate::harness::{Client, Cluster, Node, until};
 /// The request gets a whole problem document, with a detail that has `hint`.
 #[track_caller]
 fn assert_problem(client: &mut Client, (head, body): (&str, &str), expected: (u16, &str, &str)) {
-    let (answer, (status, code, hint)) = (client.ask(head, body), expected);
+    let answer = client.ask(head, body);
+    let (status, code, hint) = expected;
     assert_eq!(answer.status, status, "{head}: {}", answer.text());
     assert_eq!(answer.headers["content-type"], "application/problem+json", "{head}");
     assert_eq!(answer.headers.contains_key("retry-after"), matches!(status, 429 | 503), "{head}");
@@ -22,9 +23,10 @@ fn assert_problem(client: &mut Client, (head, body): (&str, &str), expected: (u1
 fn every_bad_request_gets_a_problem_that_names_the_cause() {
     let cluster = Cluster::start(1, &[]);
     let mut client = cluster.nodes[0].client();
-    let (long, huge) = ("k".repeat(1025), "x".repeat(5 << 20));
-    let (long_key, long_id) =
-        (format!("GET /v1/cache/{long}"), format!("POST /v1/entities/room/{long}/get"));
+    let long = "k".repeat(1025);
+    let huge = "x".repeat(5 << 20);
+    let long_key = format!("GET /v1/cache/{long}");
+    let long_id = format!("POST /v1/entities/room/{long}/get");
     let run = "POST /v1/pools/jobs/run";
     for (request, expected) in [
         (("GET /v2/cluster", ""), (404, "no_route", "/v2/cluster")),
@@ -107,7 +109,8 @@ fn a_node_without_its_cluster_is_alive_but_not_ready_and_its_pools_work() {
 #[test]
 fn the_cache_keeps_any_bytes_under_any_key_for_as_long_as_it_is_told() {
     let cluster = Cluster::start(2, &[]);
-    let (mut a, mut b) = (cluster.nodes[0].client(), cluster.nodes[1].client());
+    let mut a = cluster.nodes[0].client();
+    let mut b = cluster.nodes[1].client();
     let mut value: Vec<u8> = (0..=255).cycle().take(1 << 20).collect();
     for (written, read) in
         [("a/b//c/", "a%2Fb%2F%2Fc%2F"), ("%E6%9D%B1%20%3F%00", "%e6%9d%b1%20%3f%00"), ("/", "%2F")]
@@ -164,7 +167,8 @@ fn conditional_writes_lose_no_update() {
 #[test]
 fn any_node_reports_on_the_whole_cluster_and_a_surge_shows_in_decisions_and_metrics() {
     let cluster = Cluster::start(2, &[]);
-    let (a, mut b) = (&cluster.nodes[0], cluster.nodes[1].client());
+    let a = &cluster.nodes[0];
+    let mut b = cluster.nodes[1].client();
     let status = b.json("GET /v1/cluster", "");
     assert_eq!((&status["node_count"], &status["all_connected"]), (&json!(2), &json!(true)));
     assert_eq!(status["shards"][63]["replicas"], json!(["a", "b"]));

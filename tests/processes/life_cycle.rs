@@ -65,7 +65,8 @@ fn drain_shrinks_a_cluster_to_one_node_and_keeps_every_value() {
 #[test]
 fn a_backup_is_restored_into_a_new_cluster_and_a_bad_one_is_refused() {
     let old = Cluster::start(2, &FEW_SHARDS);
-    let (source, file) = (&old.nodes[0], path(&old.nodes[0], "shop.backup"));
+    let source = &old.nodes[0];
+    let file = path(&old.nodes[0], "shop.backup");
     let said = run(&mut source.command(&["backup", "shop.backup"]), 0, "");
     assert!(said.contains("a backup of cluster \"shop\"") && said.contains("12 shards"), "{said}");
     let whole = fs::read(&file).unwrap();
@@ -129,7 +130,8 @@ fn recover_brings_back_a_lone_survivor_and_shuts_out_the_lost() {
     a.process().end_with(Signal::KILL);
     b.process().end_with(Signal::KILL);
     c.process().says("greenroom recover");
-    let (data, file) = (path(c, "data"), path(c, "c.dump"));
+    let data = path(c, "data");
+    let file = path(c, "c.dump");
     let dump = |folder: &str| greenroom(&["recover", "dump", folder, &file]);
     run(&mut dump(&data), 1, "is in use");
     assert_eq!(c.process().end_with(Signal::TERM), Some(0));

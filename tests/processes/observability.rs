@@ -38,7 +38,8 @@ fn fails(node: &Node, options: &str, reason: &str) -> String {
 #[test]
 fn the_check_follows_a_cluster_from_its_founding_through_the_loss_of_nodes() {
     let mut nodes = ["a", "b", "c"].map(Node::new);
-    let (seeds, few) = (nodes.each_ref().map(|it| it.peers), [("GREENROOM_CLUSTER_SHARDS", "6")]);
+    let seeds = nodes.each_ref().map(|it| it.peers);
+    let few = [("GREENROOM_CLUSTER_SHARDS", "6")];
     nodes.iter().for_each(|node| node.configure(&seeds, 3));
     let [a, b, c] = &mut nodes;
     let outcome: Value = serde_json::from_str(&fails(a, "--json", "cannot reach")).unwrap();

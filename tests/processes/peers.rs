@@ -28,7 +28,8 @@ fn link(from: &Node, to: &Node) -> TcpStream {
         "from" => { "identity" => identity.unwrap(), "cluster" => null },
         "wants" => { "name" => to.name, "lane" => "Calls", "dial" => 1 },
     });
-    let (mut stream, mut body) = (connect(to), Vec::new());
+    let mut stream = connect(to);
+    let mut body = Vec::new();
     ciborium::into_writer(&hello.unwrap(), &mut body).unwrap();
     let length = (body.len() as u16).to_le_bytes();
     stream.write_all(&[MAGIC_AND_VERSIONS, &length, &body].concat()).unwrap();

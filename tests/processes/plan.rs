@@ -23,11 +23,13 @@ fn assert_says(command: &mut Command, code: i32, parts: &[&str]) {
 /// Five weeks from 1 January 2024, as a German Excel saves them. Fridays at noon are the busiest.
 fn export() -> NamedTempFile {
     let rows = (0..35 * 4).map(|step| {
-        let (day, hour) = (step / 4, step % 4 * 6);
+        let day = step / 4;
+        let hour = step % 4 * 6;
         let load = if (day % 7, hour) == (4, 12) { "1.200,0" } else { "300,5" };
         format!("{:02}.{:02}.2024 {hour:02}:00;{load};2 GiB\r\n", day % 31 + 1, day / 31 + 1)
     });
-    let (file, rows) = (NamedTempFile::new().unwrap(), rows.collect::<String>());
+    let file = NamedTempFile::new().unwrap();
+    let rows = rows.collect::<String>();
     std::fs::write(&file, format!("\u{feff}sep=;\r\nZeit;Anfragen;Speicher\r\n{rows}")).unwrap();
     file
 }

@@ -91,9 +91,11 @@ fn the_stateful_sets_settings_are_valid_and_its_pods_can_find_each_other_before_
 #[test]
 fn the_fly_files_settings_are_valid_and_each_seed_is_a_process_group() {
     let text = read("fly/fly.toml");
-    let (fly, mut found) = (text.parse::<toml::Table>().unwrap(), variables(&text, " = "));
+    let fly = text.parse::<toml::Table>().unwrap();
+    let mut found = variables(&text, " = ");
     found.extend(["CLUSTER_SECRET", "HTTP_TOKEN"].map(|it| (format!("GREENROOM_{it}"), secret())));
-    let (app, files) = (fly["app"].as_str().unwrap(), fly["files"].as_array().unwrap());
+    let app = fly["app"].as_str().unwrap();
+    let files = fly["files"].as_array().unwrap();
     assert_eq!(files.len(), 3);
     for (number, file) in files.iter().enumerate() {
         let config = check(in_the_image(found.clone()), file["raw_value"].as_str().unwrap());

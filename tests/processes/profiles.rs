@@ -48,7 +48,8 @@ fn start(profile: &str, count: usize) -> Cluster {
 
 #[test]
 fn all_profiles_load_and_can_run_side_by_side() {
-    let (mut ports, mut folders) = (BTreeSet::new(), BTreeSet::new());
+    let mut ports = BTreeSet::new();
+    let mut folders = BTreeSet::new();
     for (profile, count) in [("development.toml", 1), ("staging", 2), ("production", 6)] {
         let configs: Vec<_> = files(profile).iter().map(|file| load(file)).collect();
         let names: BTreeSet<_> = configs.iter().map(|config| &config.node.name).collect();

@@ -91,12 +91,15 @@ struct Load {
 
 impl Load {
     fn start(through: SocketAddr) -> Self {
-        let (rounds, stop) = (Arc::new(AtomicU64::new(0)), Arc::new(AtomicBool::new(false)));
-        let (done, is_stopped) = (rounds.clone(), stop.clone());
+        let rounds = Arc::new(AtomicU64::new(0));
+        let stop = Arc::new(AtomicBool::new(false));
+        let done = rounds.clone();
+        let is_stopped = stop.clone();
         let thread = thread::spawn(move || {
             let mut client = Client::connect(through);
             for round in (0_u64..).take_while(|_| !is_stopped.load(SeqCst)) {
-                let (account, key) = (round % ACCOUNTS, format!("Idempotency-Key: {round}"));
+                let account = round % ACCOUNTS;
+                let key = format!("Idempotency-Key: {round}");
                 let head = format!("POST /v1/entities/account/{account}/deposit\n{key}");
                 assert_eq!(insist(&mut client, &head, "1"), round / ACCOUNTS + 1);
                 let head = format!("POST /v1/workflows/order/{round}\n{key}");
@@ -150,7 +153,8 @@ impl Shop {
 fn a_shop_is_upgraded_rolled_back_and_upgraded_for_good_and_loses_nothing() {
     const REDEEM: &str = "POST /v1/entities/coupon/spring/redeem\nIdempotency-Key: first";
     let [v1, v2] = programs(["shop-v1", "shop-v2"]);
-    let (nodes, front) = (["a", "b", "c"].map(Node::new), Node::new("front"));
+    let nodes = ["a", "b", "c"].map(Node::new);
+    let front = Node::new("front");
     let seeds = nodes.each_ref().map(|node| node.peers);
     nodes.iter().chain([&front]).for_each(|node| node.configure(&seeds, 3));
     let mut processes = nodes.each_ref().map(|node| launch(&v1, node, &[]));
@@ -195,7 +199,8 @@ fn a_shop_is_upgraded_rolled_back_and_upgraded_for_good_and_loses_nothing() {
     shop.processes[2] = launch(&v2, &shop.nodes[2], &[]);
     await_ready(&shop.nodes[2], &mut shop.processes[2]);
 
-    let (rounds, mut client) = (shop.load.finish(), front.client());
+    let rounds = shop.load.finish();
+    let mut client = front.client();
     (rounds - IN_FLIGHT..rounds).for_each(|order| pay(&mut client, order));
     for order in 0..rounds {
         let ended = until(|| {

@@ -59,7 +59,8 @@ fn an_operator_reads_and_approves_a_recommendation_and_finds_it_after_a_kill() {
     let node = &cluster.nodes[0];
     let reference = under(node, 16, r#"{"sleep_ms": 200}"#, || {
         let id = &decided(node, "add_workers", &["recommended"])["id"];
-        let (reference, advice) = (format!("a/{id}"), scaling(node, &["advice"]).1);
+        let reference = format!("a/{id}");
+        let advice = scaling(node, &["advice"]).1;
         for words in
             [r#"grow pool "jobs" from 2 to "#, "; expect ", &format!("scaling approve {reference}")]
         {
@@ -91,9 +92,9 @@ fn an_operator_reads_and_approves_a_recommendation_and_finds_it_after_a_kill() {
 }
 
 /// The folder of the provisioner `local`. Its processes end with the test, however that goes.
-struct Nursery(PathBuf);
+struct ProvisionedNodes(PathBuf);
 
-impl Nursery {
+impl ProvisionedNodes {
     fn pids(&self) -> Vec<Pid> {
         let pid = |folder: &Path| {
             Pid::from_raw(fs::read_to_string(folder.join("pid")).ok()?.parse().ok()?)
@@ -107,7 +108,7 @@ impl Nursery {
     }
 }
 
-impl Drop for Nursery {
+impl Drop for ProvisionedNodes {
     fn drop(&mut self) {
         self.pids().into_iter().for_each(|pid| _ = kill_process(pid, Signal::KILL));
     }
@@ -125,7 +126,7 @@ fn the_local_provisioner_starts_a_process_under_load_and_drains_it_after() {
     ];
     let cluster = Cluster::start(1, &variables);
     let node = &cluster.nodes[0];
-    let nursery = Nursery(node.folder.path().join("data.nodes"));
+    let provisioned = ProvisionedNodes(node.folder.path().join("data.nodes"));
     let count = |key: &str| {
         node.client().json(&format!("POST /v1/entities/counter/{key}/add"), r#"{"n": 1}"#)["value"]
             .clone()
@@ -136,9 +137,9 @@ fn the_local_provisioner_starts_a_process_under_load_and_drains_it_after() {
     under(node, 8, r#"{"spin_ms": 20}"#, || {
         until(|| Some(node.leads()).filter(|leads| leads.len() == 2).ok_or("one node leads".into()))
     });
-    let pid = nursery.pids()[0];
+    let pid = provisioned.pids()[0];
     decided(node, "add_node", &["verified"]);
-    until(|| nursery.pids().is_empty().then_some(()).ok_or("its folder is still there".into()));
+    until(|| provisioned.pids().is_empty().then_some(()).ok_or("its folder is still there".into()));
     until(|| test_kill_process(pid).is_err().then_some(()).ok_or("it still runs".into()));
     decided(node, "remove_node", &["verified"]);
     assert!(node.status().node_count == 1 && keys.iter().all(|key| count(key) == 2));

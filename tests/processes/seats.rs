@@ -20,7 +20,8 @@ fn seat(id: usize) -> String {
 /// Does not wait for the answer.
 fn send(node: &Node, id: usize) -> Client {
     let card = if id.is_multiple_of(5) { "expired" } else { "good" };
-    let (mut client, body) = (node.client(), json!({ "seat": seat(id), "card": card }).to_string());
+    let mut client = node.client();
+    let body = json!({ "seat": seat(id), "card": card }).to_string();
     let length = body.len();
     let head =
         format!("PUT /bookings/{id}\nContent-Type: application/json\nContent-Length: {length}");

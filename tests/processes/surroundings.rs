@@ -25,9 +25,9 @@ fn shell(node: &Node, script: &str) -> Command {
 }
 
 /// A node whose standard streams are the test's to choose.
-struct Running(Child);
+struct RawProcess(Child);
 
-impl Running {
+impl RawProcess {
     fn start(node: &Node, command: &mut Command) -> Self {
         let mut running = Self(command.spawn().unwrap());
         until(|| {
@@ -44,7 +44,7 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for RawProcess {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
@@ -79,10 +79,11 @@ fn log_until_lines_are_dropped(node: &Node) {
     });
 }
 
-fn start_with_unread_log(node: &Node) -> (Running, io::PipeReader) {
+fn start_with_unread_log(node: &Node) -> (RawProcess, io::PipeReader) {
     let (reader, writer) = io::pipe().unwrap();
     let mut command = shell(node, r#"exec "$@" >&2"#);
-    let running = Running::start(node, command.env("RUST_LOG", "greenroom=debug").stderr(writer));
+    let running =
+        RawProcess::start(node, command.env("RUST_LOG", "greenroom=debug").stderr(writer));
     log_until_lines_are_dropped(node);
     (running, reader)
 }
@@ -126,7 +127,7 @@ fn a_log_that_cannot_be_written_costs_only_its_lines() {
         let node = Node::new("a");
         // Shells count this limit in blocks of 512 or 1,024 bytes.
         let mut command = shell(&node, r#"ulimit -f 2097152 && exec "$@" >&2"#);
-        let mut running = Running::start(&node, command.stderr(log(&node)));
+        let mut running = RawProcess::start(&node, command.stderr(log(&node)));
         log_until_lines_are_dropped(&node);
         assert_takes_a_write(&mut node.client());
         assert_eq!(running.terminate(), Some(0));
@@ -140,7 +141,7 @@ fn a_node_runs_without_standard_streams_a_working_directory_or_a_readable_enviro
         export RUST_LOG="$ODD" && exec "$@" <&- >&- 2>&-"#;
     let mut command = shell(&node, script);
     command.env("GREENROOM_NODE_DATA_DIR", node.folder.path().join("data"));
-    let mut running = Running::start(&node, command.env("PATH", "/bin:/usr/bin"));
+    let mut running = RawProcess::start(&node, command.env("PATH", "/bin:/usr/bin"));
     assert_takes_a_write(&mut node.client());
     assert_eq!(running.terminate(), Some(0));
 }
@@ -273,7 +274,8 @@ fn a_later_signal_cuts_a_stop_short() {
 #[test]
 fn a_signal_ends_a_start_that_is_waiting() {
     // A twin waits five seconds for its name, and then fails.
-    let (first, twin) = (ready_node(), Node::new("a"));
+    let first = ready_node();
+    let twin = Node::new("a");
     twin.configure(&[first.peers], 1);
     let mut process = Process::start(&mut twin.command(&["node"]));
     process.says("is in use by the live node");

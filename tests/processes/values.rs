@@ -11,7 +11,8 @@ fn the_workflow_command_shows_doubles_and_wide_numbers_exactly() {
         assert!(output.status.success(), "{words:?}: {output:?}");
         String::from_utf8(output.stdout).unwrap()
     };
-    let (double, wide) = ("94.95886283158103", u128::MAX.to_string());
+    let double = "94.95886283158103";
+    let wide = u128::MAX.to_string();
     for (id, value) in [(1, double), (2, &wide)] {
         workflow(&format!(
             r#"signal approval {id} decision {value} --or-start {{"timeout_ms":600000}}"#
@@ -22,7 +23,8 @@ fn the_workflow_command_shows_doubles_and_wide_numbers_exactly() {
     assert!(workflow("show approval 1").contains(&format!("result: {double}\n")));
     assert!(workflow("show approval 1 --json").contains(&format!(r#""result":{double}"#)));
 
-    let (table, export) = (workflow("history approval 2"), workflow("history approval 2 --json"));
+    let table = workflow("history approval 2");
+    let export = workflow("history approval 2 --json");
     assert!(table.contains(&wide), "{table}");
     assert!(export.contains(&format!(r#""value":{wide}"#)), "{export}");
 }

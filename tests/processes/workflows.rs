@@ -83,8 +83,8 @@ fn workflow(node: &Node, words: &str, code: i32) -> (String, String) {
 fn the_command_starts_signals_awaits_lists_and_stops_workflows() {
     let cluster = Cluster::start(1, &FEW_SHARDS);
     let node = &cluster.nodes[0];
-    let (out, err) =
-        (|words| workflow(node, words, 0).0, |words, code| workflow(node, words, code).1);
+    let out = |words| workflow(node, words, 0).0;
+    let err = |words, code| workflow(node, words, code).1;
     assert_eq!(out("start order a/1 --wait"), "\"fulfilled\"\n");
     assert!(err("start order a/1", 1).contains("already_started"));
     assert!(
@@ -136,7 +136,8 @@ fn a_closed_pipe_does_not_make_a_failed_workflow_look_completed() {
 #[test]
 fn a_signal_that_starts_its_workflow_is_recorded_as_it_was_written() {
     let cluster = Cluster::start(1, &FEW_SHARDS);
-    let (node, large) = (&cluster.nodes[0], u128::MAX.to_string());
+    let node = &cluster.nodes[0];
+    let large = u128::MAX.to_string();
     let signal = |id, input| format!("signal approval {id} decision {large} --or-start {input}");
     workflow(node, &signal(1, r#"{"timeout_ms":600000}"#), 0);
     workflow(node, "wait approval 1", 0);

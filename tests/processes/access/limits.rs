@@ -17,7 +17,8 @@ fn until_it_gets(client: &mut Client, (head, body): (&str, &[u8]), expected: &st
 
 /// Sends `json` and 64 MiB of spaces, all before it reads. A node that cut them off would apply it.
 fn send_huge(node: &Node, head: &str, json: &str, is_chunked: bool) -> u16 {
-    let (mut client, spaces) = (node.client(), vec![b' '; MIB]);
+    let mut client = node.client();
+    let spaces = vec![b' '; MIB];
     let framing = match is_chunked {
         true => "Transfer-Encoding: chunked".to_owned(),
         false => format!("Connection: close\nContent-Length: {}", json.len() + 64 * MIB),
@@ -113,7 +114,8 @@ fn past_the_limit_on_connections_only_the_health_routes_answer() {
         let answer = node.client().ask(head, "");
         assert_eq!((answer.status, &*answer.headers["connection"]), (200, "close"));
     }
-    let (metrics, refused) = (held[0].ask("GET /metrics", "").text(), r#"status="503"} 3"#);
+    let metrics = held[0].ask("GET /metrics", "").text();
+    let refused = r#"status="503"} 3"#;
     assert!(metrics.lines().any(|it| it.contains("seconds_count") && it.ends_with(refused)));
     held.pop();
     until(|| {
@@ -160,7 +162,8 @@ fn past_the_limit_on_requests_work_is_refused_and_the_node_can_still_be_watched(
 #[test]
 fn slow_clients_hold_no_more_memory_than_the_limit_and_small_calls_go_on() {
     let node = start(&[("GREENROOM_HTTP_BODY_MEMORY_LIMIT", "2MiB")]);
-    let (mut client, large) = (node.client(), vec![b'v'; MIB]);
+    let mut client = node.client();
+    let large = vec![b'v'; MIB];
     assert_eq!(outcome(&mut client, "PUT /v1/cache/large", &large), "204");
     let stall = || {
         let mut slow = node.client();
@@ -195,7 +198,8 @@ fn slow_clients_hold_no_more_memory_than_the_limit_and_small_calls_go_on() {
 #[test]
 fn what_is_past_the_rate_limit_is_not_applied() {
     let node = start(&[("GREENROOM_HTTP_RATE_LIMIT", "2")]);
-    let (mut client, mut added) = (node.client(), 0);
+    let mut client = node.client();
+    let mut added = 0;
     until(|| match &*outcome(&mut client, "POST /v1/entities/counter/1/add", r#"{"n": 1}"#) {
         "429 rate_limited" => Ok(()),
         other => {

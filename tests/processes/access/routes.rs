@@ -16,7 +16,7 @@ const PREFIX: &str = "/ops/actors";
 const METHODS: [&str; 8] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE"];
 
 /// An application's own axum server, with the API under [`PREFIX`].
-struct Host {
+struct HostApplication {
     address: SocketAddr,
     /// Those of the API, as axum writes them.
     paths: BTreeSet<String>,
@@ -25,19 +25,23 @@ struct Host {
     _folder: TempDir,
 }
 
-impl Host {
+impl HostApplication {
     fn start(adjust: impl FnOnce(&mut HttpConfig)) -> Self {
-        let (runtime, folder) = (Runtime::new().unwrap(), TempDir::new().unwrap());
+        let runtime = Runtime::new().unwrap();
+        let folder = TempDir::new().unwrap();
         let mut config = Config::default();
-        (config.cluster.shards, config.node.data_dir) = (2, folder.path().into());
+        config.cluster.shards = 2;
+        config.node.data_dir = folder.path().into();
         config.node.listen.set_port(0);
         adjust(&mut config.http);
         let (node, address, paths) = runtime.block_on(async {
             let builder = greenroom::demo::describe(greenroom::Node::builder(config));
             let node = builder.start().await.unwrap();
             node.ready(PATIENCE).await.unwrap();
-            let (api, listener) = (http::router(node.clone()), TcpListener::bind("127.0.0.1:0"));
-            let (paths, listener) = (paths(&api), listener.await.unwrap());
+            let api = http::router(node.clone());
+            let listener = TcpListener::bind("127.0.0.1:0");
+            let paths = paths(&api);
+            let listener = listener.await.unwrap();
             let address = listener.local_addr().unwrap();
             let own = axum::Router::new().route("/shop", axum::routing::get(async || "open"));
             tokio::spawn(axum::serve(listener, own.nest(PREFIX, api)).into_future());
@@ -47,7 +51,7 @@ impl Host {
     }
 }
 
-impl Drop for Host {
+impl Drop for HostApplication {
     fn drop(&mut self) {
         let _ = self.runtime.block_on(self.node.abort());
     }
@@ -104,7 +108,7 @@ fn assert_guarded(address: SocketAddr, prefix: &str, paths: &BTreeSet<String>) {
 
 #[test]
 fn every_route_and_method_refuses_a_missing_or_wrong_token_wherever_it_is_mounted() {
-    let host = Host::start(|http| http.token = Some(TOKEN.into()));
+    let host = HostApplication::start(|http| http.token = Some(TOKEN.into()));
     assert_guarded(host.address, PREFIX, &host.paths);
     assert_eq!(Client::connect(host.address).ask("GET /shop", "").text(), "open");
 
@@ -114,7 +118,7 @@ fn every_route_and_method_refuses_a_missing_or_wrong_token_wherever_it_is_mounte
 
 #[test]
 fn a_nested_router_keeps_out_foreign_pages_and_keeps_its_limits() {
-    let host = Host::start(|http| http.allowed_hosts = vec!["shop.example".into()]);
+    let host = HostApplication::start(|http| http.allowed_hosts = vec!["shop.example".into()]);
     let mut client = Client::connect(host.address);
     assert_keeps_out_foreign_pages(&mut client, PREFIX);
     let add = format!("POST {PREFIX}/v1/entities/counter/1/add");
@@ -124,7 +128,7 @@ fn a_nested_router_keeps_out_foreign_pages_and_keeps_its_limits() {
     let document = client.json(&format!("GET {PREFIX}/v1/openapi.json"), "");
     assert_eq!(document["servers"][0]["url"], PREFIX);
 
-    let host = Host::start(|http| http.rate_limit = 1);
+    let host = HostApplication::start(|http| http.rate_limit = 1);
     let mut client = Client::connect(host.address);
     let mut ask = |path| outcome(&mut client, &format!("GET {PREFIX}{path}"), "");
     assert!((0..1000).any(|_| ask("/v1/queues") == "429 rate_limited"));
@@ -133,7 +137,7 @@ fn a_nested_router_keeps_out_foreign_pages_and_keeps_its_limits() {
 
 #[test]
 fn the_openapi_document_has_exactly_the_routers_paths_methods_and_query_parameters() {
-    let host = Host::start(|_| {});
+    let host = HostApplication::start(|_| {});
     let mut client = Client::connect(host.address);
     let document = client.json(&format!("GET {PREFIX}/v1/openapi.json"), "");
 
@@ -143,7 +147,8 @@ fn the_openapi_document_has_exactly_the_routers_paths_methods_and_query_paramete
         !is_page(path) && !path.starts_with("/v1/dashboard/") && *path != "/v1/cache/"
     };
     for path in host.paths.iter().filter(is_api) {
-        let (target, path) = (format!("{PREFIX}{}", example(path)), path.replace("{*", "{"));
+        let target = format!("{PREFIX}{}", example(path));
+        let path = path.replace("{*", "{");
         let allowed = client.ask(&format!("TRACE {target}"), "").headers["allow"].clone();
         for method in allowed.split(',').filter(|&method| method != "HEAD") {
             served.insert(format!("{method} {path}"));
@@ -166,7 +171,8 @@ fn the_openapi_document_has_exactly_the_routers_paths_methods_and_query_paramete
             assert_eq!(operation["security"].is_array(), is_open, "{path}");
         }
     }
-    let (missing, invented) = (served.difference(&described), described.difference(&served));
+    let missing = served.difference(&described);
+    let invented = described.difference(&served);
     assert_eq!(Vec::from_iter(missing), [""; 0], "these are not in src/http/openapi.json");
     assert_eq!(Vec::from_iter(invented), [""; 0], "these are not served");
 }

@@ -16,8 +16,8 @@ fn issue(node: &Node, name: &str) {
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, name);
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let (key, own) =
-        (KeyPair::generate().unwrap(), CertificateParams::new(["localhost".to_owned()]));
+    let key = KeyPair::generate().unwrap();
+    let own = CertificateParams::new(["localhost".to_owned()]);
     let own = own.unwrap().signed_by(&key, &authority).unwrap();
     for (end, pem) in
         [("-ca.pem", authority.pem()), (".pem", own.pem()), (".key", key.serialize_pem())]
@@ -39,7 +39,8 @@ fn commands_speak_tls_to_a_node_that_they_trust_and_to_no_other() {
         command.args(options).env("GREENROOM_HTTP_TOKEN", TOKEN).current_dir(node.folder.path());
         command
     };
-    let (https, trusting) = ("https://localhost", ["--ca-file", "own-ca.pem"]);
+    let https = "https://localhost";
+    let trusting = ["--ca-file", "own-ca.pem"];
 
     assert_ends(node.command(&["cache", "set", "k", "hello"]).envs(settings), 0, "");
     assert_ends(node.command(&["backup", "saved"]).envs(settings), 0, "");

@@ -43,8 +43,10 @@ fn reserve() -> (SocketAddr, Option<TcpSocket>) {
 impl Node {
     /// A cluster of one, not started yet.
     pub fn new(name: &str) -> Self {
-        let ((peers, first), (http, second)) = (reserve(), reserve());
-        let (name, folder) = (name.to_owned(), TempDir::new().unwrap());
+        let (peers, first) = reserve();
+        let (http, second) = reserve();
+        let name = name.to_owned();
+        let folder = TempDir::new().unwrap();
         let node = Self {
             name,
             peers,
@@ -172,10 +174,12 @@ impl Cluster {
         until(|| {
             self.nodes.iter_mut().for_each(|node| node.process().assert_running());
             self.nodes.iter().try_for_each(|node| {
-                let (status, leads) = (node.status(), node.leads());
+                let status = node.status();
+                let leads = node.leads();
                 let up = status.nodes.iter().filter(|it| it.state == NodeState::Up).count();
                 let whole = status.shards.iter().filter(|it| it.replicas.len() == count.min(3));
-                let (whole, shards) = (whole.count(), status.shards.len());
+                let whole = whole.count();
+                let shards = status.shards.len();
                 let is_fair = leads.values().all(|led| led * count * 10 <= shards * 13);
                 let is_served = shards > 0 && [whole, leads.values().sum()] == [shards; 2];
                 match up == count && status.all_connected && is_served && is_fair {
