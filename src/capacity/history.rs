@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+#[cfg(any(test, feature = "http"))]
 use jiff::Timestamp;
 
 use super::stats::or;

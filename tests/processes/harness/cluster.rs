@@ -161,7 +161,8 @@ impl Cluster {
 
     /// A node that would join, not started yet.
     pub fn newcomer(&self, name: &str) -> Node {
-        let (node, seeds) = (Node::new(name), self.nodes.iter().map(|node| node.peers));
+        let node = Node::new(name);
+        let seeds = self.nodes.iter().map(|node| node.peers);
         node.configure(&seeds.collect::<Vec<_>>(), self.nodes.len());
         node
     }
