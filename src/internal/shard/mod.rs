@@ -45,6 +45,7 @@ use std::{
 };
 
 use dashmap::DashMap;
+use futures_util::{FutureExt, future::BoxFuture};
 use tokio::sync::{Mutex, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -158,7 +159,9 @@ struct Shared {
     dismissed: CancellationToken,
     cuts: archive::Cuts,
     activity: Activity,
-    runtimes: Weak<threads::Runtimes>,
+    raft_thread: Weak<tokio::runtime::Handle>,
+    lease_thread: threads::Spawner,
+    reader: threads::Spawner,
 }
 
 /// The shards before they run; tenants are built on the handle in between.
@@ -209,7 +212,9 @@ impl Shards {
             dismissed: CancellationToken::new(),
             cuts: archive::Cuts::default(),
             activity: Activity::new(),
-            runtimes: threads.runtimes(),
+            raft_thread: threads.raft(),
+            lease_thread: threads.leases.clone(),
+            reader: threads.reader.clone(),
         }));
         (shards.clone(), Runner { shards, commands })
     }
@@ -225,7 +230,17 @@ impl Shards {
     /// The runtime of the thread that runs Raft, until the node has stopped.
     #[cfg_attr(not(test), allow(dead_code))]
     pub(crate) fn raft_thread(&self) -> Option<tokio::runtime::Handle> {
-        self.0.runtimes.upgrade().map(|runtimes| runtimes.raft.clone())
+        self.0.raft_thread.upgrade().as_deref().cloned()
+    }
+
+    /// Starts `work`, which may read the store, off the Raft thread. Dropping the future that is
+    /// returned cancels it. That gives `None` if the node has stopped, or if `work` has panicked.
+    #[allow(dead_code)]
+    pub(crate) fn on_reader_thread<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> BoxFuture<'static, Option<T>> {
+        self.0.reader.run(work.map(Ok).boxed()).map(Result::ok).boxed()
     }
 
     fn is_client(&self) -> bool {

@@ -36,7 +36,6 @@ use super::{
     state::{State, Writes},
     sweep,
     tenure::Tenants,
-    threads::Runtimes,
     timers::Timing,
     wire::{Delays, Packet},
 };
@@ -76,7 +75,6 @@ struct Writing {
 pub(super) struct Driver {
     shards: Shards,
     context: LeaseContext,
-    runtimes: Arc<Runtimes>,
     timing: Timing,
     tenants: Tenants,
     replicas: BTreeMap<ShardId, Replica>,
@@ -167,7 +165,6 @@ impl Driver {
         let mut driver = Self {
             snapshots: Snapshots::serve(context.clone(), transport, rate),
             last_sync: LastSync { ended: context.env.now(), took: Duration::ZERO },
-            runtimes: shards.0.runtimes.upgrade().expect("the threads outlive the driver"),
             shards,
             context,
             timing,
@@ -334,7 +331,7 @@ impl Driver {
                 drop(closes);
                 Ok(())
             };
-            self.tasks.spawn_on(task, &self.runtimes.leases);
+            self.tasks.spawn(self.shards.0.lease_thread.run(Box::pin(task)));
         }
         for order in self.effects.snapshots.drain(..) {
             let snapshots = self.snapshots.clone();
