@@ -26,7 +26,8 @@ pub enum Mode {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ProvisionerKind {
-    /// Nodes are only recommended, unless the builder was given a [`Provisioner`](super::Provisioner).
+    /// Nodes are only recommended, unless the builder was given a
+    /// [`Provisioner`](super::Provisioner).
     #[default]
     None,
     /// Runs [`provision_command`](Config::provision_command).
@@ -109,7 +110,8 @@ pub struct Config {
     /// The region whose nodes lead the shards.
     pub preferred_region: Option<String>,
 
-    /// The fewest nodes. There are never fewer than `cluster.replicas` or `cluster.bootstrap_expect`.
+    /// The fewest nodes. There are never fewer than `cluster.replicas` or
+    /// `cluster.bootstrap_expect`.
     pub nodes_min: usize,
     /// The most nodes that the architect asks for: 16.
     pub nodes_max: usize,

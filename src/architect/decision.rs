@@ -8,10 +8,10 @@ use super::Action;
 use crate::ids::NodeName;
 
 /// Measurements by name.
-pub(crate) type Figures = BTreeMap<String, f64>;
+pub(super) type Figures = BTreeMap<String, f64>;
 
-pub(super) fn figures<const N: usize>(pairs: [(&str, f64); N]) -> Figures {
-    pairs.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+pub(super) fn add_figures(figures: &mut Figures, pairs: &[(&str, f64)]) {
+    figures.extend(pairs.iter().map(|&(name, value)| (name.to_owned(), value)));
 }
 
 /// What became of a decision.
@@ -73,8 +73,10 @@ pub struct Decision {
 /// Its summary and its reason.
 impl fmt::Display for Decision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.summary)?;
-        self.reason.iter().try_for_each(|reason| write!(f, "; {reason}"))
+        match &self.reason {
+            Some(reason) => write!(f, "{}; {reason}", self.summary),
+            None => f.write_str(&self.summary),
+        }
     }
 }
 

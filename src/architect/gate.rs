@@ -1,79 +1,29 @@
-//! The three checks before any action: evidence, safety and benefit. Pure.
+//! The gate before every action. It checks evidence, safety and benefit, records the decision, and
+//! keeps an action that has failed from being tried again too soon.
 
 use std::time::Duration;
 
-use super::{Action, Figures, Mode, decision::figures};
+use tokio::time::Instant;
 
-/// What a rule wants done, with all that the gate needs to judge it.
-#[derive(Debug, Clone)]
-pub(super) struct Proposal {
-    pub(super) action: Action,
-    pub(super) target: String,
-    /// What to do and why, in a sentence.
-    text: String,
-    pub(super) signal: Signal,
-    pub(super) guards: Vec<Guard>,
-    /// The architect has no means to carry it out.
-    pub(super) is_advice: bool,
-    /// Only advice can do without.
-    pub(super) benefit: Option<Benefit>,
-    pub(super) evidence: Figures,
-    pub(super) predicted: Figures,
-    /// A figure that tells kinds of load apart. What failed under one may be tried under another.
-    pub(super) regime: f64,
-}
+use super::{Action, Config, DecisionLog, Mode, Outcome, decision::Figures, proposal::Proposal};
+use crate::{actor::Backoff, collections::VecMap};
 
-/// How long, and in how many samples, the cause was seen; and how much of each is needed.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Signal {
-    pub(super) held: Duration,
-    pub(super) held_min: Duration,
-    pub(super) samples: u32,
-    pub(super) samples_min: u32,
-}
+/// A recommendation or rejection is out of date when its rule has not made it for this long. The
+/// slowest rules run every five seconds.
+const OUTDATED_AFTER: Duration = Duration::from_secs(12);
 
-/// Something that must hold after the action.
-#[derive(Debug, Clone)]
-pub(super) enum Guard {
-    AtMost {
-        what: &'static str,
-        value: f64,
-        limit: f64,
-    },
-    AtLeast {
-        what: &'static str,
-        value: f64,
-        limit: f64,
-    },
-    /// A majority of a group's voters is alive.
-    Quorum {
-        live: usize,
-        voters: usize,
-    },
-    /// Replicas are as well spread over zones and regions as before.
-    Spread {
-        is_kept: bool,
-    },
-    /// One more move is within the budget of a minute.
-    Moves {
-        made: usize,
-        budget: usize,
-    },
-}
+/// One that comes back within this time is not recorded again, so that it cannot flood the log.
+const REPEAT_AFTER: Duration = Duration::from_secs(600);
 
-/// What the model expects of one figure.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Benefit {
-    pub(super) figure: &'static str,
-    pub(super) before: f64,
-    pub(super) after: f64,
-    pub(super) is_more_better: bool,
-    /// The share of `before` by which it must improve.
-    pub(super) gain_min: f64,
-}
+/// The longest cooldown, unless an action's first is longer; and the time after which its failures
+/// are forgotten.
+const COOLDOWN_MAX: Duration = Duration::from_secs(600);
+
+/// Regimes that differ by more than this factor are different loads.
+const REGIME_FACTOR: f64 = 1.5;
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Verdict {
+pub(super) enum GateResult {
     /// Nothing is done or recorded.
     Wait,
     Reject(String),
@@ -81,167 +31,137 @@ pub(super) enum Verdict {
     Apply,
 }
 
-/// `is_held_back` after a failure of the same action on the same target.
+/// `is_cooling_down` after a failure of the same action on the same target.
 pub(super) fn judge(
     proposal: &Proposal,
     mode: Mode,
-    is_held_back: bool,
+    is_cooling_down: bool,
     is_approved: bool,
-) -> Verdict {
-    if mode == Mode::Off || is_held_back || !proposal.signal.is_sustained() {
-        return Verdict::Wait;
+) -> GateResult {
+    if mode == Mode::Off || is_cooling_down || !proposal.signal.is_sustained() {
+        return GateResult::Wait;
     }
-    if let Some(danger) = proposal.guards.iter().find_map(Guard::danger) {
-        return Verdict::Reject(danger);
+    if let Some(violation) = &proposal.safety.violation {
+        return GateResult::Reject(violation.clone());
     }
     match (proposal.benefit, mode) {
-        (None, _) => Verdict::Recommend,
+        (None, _) => GateResult::Recommend,
         (Some(benefit), _) if !benefit.is_enough() => {
-            Verdict::Reject("that is too little to be worth it".into())
+            GateResult::Reject("that is too little to be worth it".into())
         }
-        (Some(_), _) if proposal.is_advice => Verdict::Recommend,
-        (Some(_), Mode::Recommend) if !is_approved => Verdict::Recommend,
-        (Some(_), _) => Verdict::Apply,
+        (Some(_), _) if proposal.is_advice => GateResult::Recommend,
+        (Some(_), Mode::Recommend) if !is_approved => GateResult::Recommend,
+        (Some(_), _) => GateResult::Apply,
     }
 }
 
-impl Proposal {
-    pub(super) fn new(action: Action, target: impl ToString, signal: Signal, text: String) -> Self {
-        let (guards, evidence, predicted) = Default::default();
-        let target = target.to_string();
-        Self {
-            action,
-            target,
-            text,
-            signal,
-            guards,
-            is_advice: false,
-            benefit: None,
-            evidence,
-            predicted,
-            regime: 0.0,
-        }
+/// What the gate remembers, for all the rules of one node.
+pub(crate) struct DecisionGate {
+    pub(super) config: Config,
+    /// When the present turn began.
+    pub(super) now: Instant,
+    pub(super) log: DecisionLog,
+    untaken: VecMap<ActionKey, UntakenDecision>,
+    cooldowns: VecMap<ActionKey, Cooldown>,
+}
+
+/// An action and its target.
+type ActionKey = (Action, String);
+
+fn key_of(proposal: &Proposal) -> ActionKey {
+    (proposal.action, proposal.target.clone())
+}
+
+/// The last recommendation or rejection of an action.
+struct UntakenDecision {
+    id: u64,
+    outcome: Outcome,
+    proposed_at: Instant,
+    is_current: bool,
+}
+
+/// The time for which an action is not tried again.
+struct Cooldown {
+    failures: u32,
+    until: Instant,
+    regime: f64,
+}
+
+impl Cooldown {
+    fn covers(&self, proposal: &Proposal) -> bool {
+        self.regime.max(proposal.regime) <= self.regime.min(proposal.regime) * REGIME_FACTOR
+    }
+}
+
+impl DecisionGate {
+    pub(super) fn new(config: Config, log: DecisionLog, now: Instant) -> Self {
+        log.close_all(false);
+        Self { config, now, log, untaken: VecMap::new(), cooldowns: VecMap::new() }
     }
 
-    pub(super) fn seeing<const N: usize>(mut self, evidence: [(&str, f64); N]) -> Self {
-        self.evidence.extend(figures(evidence));
-        self
+    /// Marks the decisions whose cause has passed, and forgets what is old.
+    pub(super) fn expire(&mut self) {
+        self.cooldowns.retain(|_, cooldown| self.now - cooldown.until < COOLDOWN_MAX);
+        self.untaken.retain(|_, decision| {
+            let age = self.now - decision.proposed_at;
+            if age >= OUTDATED_AFTER && std::mem::take(&mut decision.is_current) {
+                self.log.set_current(decision.id, false, false);
+            }
+            age < REPEAT_AFTER
+        });
     }
 
-    pub(super) fn guarded(mut self, guards: impl IntoIterator<Item = Guard>) -> Self {
-        self.guards.extend(guards);
-        self
-    }
-
-    pub(super) fn predicting<const N: usize>(mut self, predicted: [(&str, f64); N]) -> Self {
-        self.predicted.extend(figures(predicted));
-        self
-    }
-
-    pub(super) fn expecting(self, benefit: Benefit) -> Self {
-        let Benefit { figure, before, after, .. } = benefit;
-        let this = self.seeing([(figure, before)]).predicting([(figure, after)]);
-        Self { benefit: Some(benefit), ..this }
-    }
-
-    pub(super) fn is_safe(&self) -> bool {
-        self.guards.iter().all(|guard| guard.danger().is_none())
-    }
-
-    pub(super) fn summary(&self) -> String {
-        let Some(Benefit { figure, before, after, .. }) = self.benefit else {
-            return self.text.clone();
+    /// Judges a proposal and records the result. Returns the decision's id if it is to be applied.
+    pub(super) fn submit(&mut self, proposal: &Proposal) -> Option<u64> {
+        let key = key_of(proposal);
+        let cooldown = self.cooldowns.get(&key);
+        let is_cooling_down = cooldown.is_some_and(|it| self.now < it.until && it.covers(proposal));
+        let earlier = self.untaken.get(&key);
+        let approved = earlier.map(|it| it.id).filter(|&id| self.log.is_approved(id));
+        let mode = self.config.mode_of(proposal.action);
+        let (outcome, reason) = match judge(proposal, mode, is_cooling_down, approved.is_some()) {
+            GateResult::Wait => return None,
+            GateResult::Apply => {
+                self.close_untaken(&key, approved);
+                return Some(self.log.record(approved, proposal, Outcome::Pending, None));
+            }
+            GateResult::Reject(reason) => (Outcome::Rejected, Some(reason)),
+            GateResult::Recommend => (Outcome::Recommended, None),
         };
-        let figure = figure.replace('_', " ");
-        let before = number(before);
-        let after = number(after);
-        format!("{}; expect {figure} to go from {before} to {after}", self.text)
-    }
-}
-
-impl Signal {
-    pub(super) fn is_sustained(&self) -> bool {
-        self.held >= self.held_min && self.samples >= self.samples_min
-    }
-}
-
-impl Guard {
-    pub(super) fn at_most(what: &'static str, value: usize, limit: usize) -> Self {
-        Self::AtMost { what, value: value as f64, limit: limit as f64 }
+        let can_be_approved = outcome == Outcome::Recommended && !proposal.is_advice;
+        let same = earlier.filter(|it| it.outcome == outcome).map(|it| it.id);
+        let id = same.filter(|&id| self.log.set_current(id, true, can_be_approved));
+        let id = id.unwrap_or_else(|| {
+            self.close_untaken(&key, None);
+            self.log.record(None, proposal, outcome, reason)
+        });
+        let decision = UntakenDecision { id, outcome, proposed_at: self.now, is_current: true };
+        self.untaken.insert(key, decision);
+        None
     }
 
-    pub(super) fn at_least(what: &'static str, value: usize, limit: usize) -> Self {
-        Self::AtLeast { what, value: value as f64, limit: limit as f64 }
-    }
-
-    /// Written so that a figure that is not a number fails.
-    pub(super) fn danger(&self) -> Option<String> {
-        match *self {
-            Self::AtMost { value, limit, .. } if value <= limit => None,
-            Self::AtLeast { value, limit, .. } if value >= limit => None,
-            Self::Quorum { live, voters } if live > voters / 2 => None,
-            Self::Spread { is_kept: true } => None,
-            Self::Moves { made, budget } if made < budget => None,
-            Self::AtMost { what, value, limit } => Some(format!(
-                "{what} would be {}, and may be at most {}",
-                number(value),
-                number(limit)
-            )),
-            Self::AtLeast { what, value, limit } => Some(format!(
-                "{what} would be {}, and must be at least {}",
-                number(value),
-                number(limit)
-            )),
-            Self::Quorum { live, voters } => {
-                Some(format!("only {live} of {voters} voters would be alive"))
-            }
-            Self::Spread { .. } => Some("it would crowd replicas into a zone or region".into()),
-            Self::Moves { budget, .. } => {
-                Some(format!("the budget of {budget} moves a minute is spent"))
-            }
+    fn close_untaken(&mut self, key: &ActionKey, unless: Option<u64>) {
+        if let Some(decision) = self.untaken.remove(key).filter(|it| Some(it.id) != unless) {
+            self.log.set_current(decision.id, false, false);
         }
     }
-}
 
-impl Benefit {
-    pub(super) fn more(figure: &'static str, before: f64, after: f64) -> Self {
-        Self { figure, before, after, is_more_better: true, gain_min: 0.0 }
+    /// Records that the action has helped, and forgets its earlier failures.
+    pub(super) fn verify(&mut self, id: u64, action: &Proposal, seen: &Figures, reason: String) {
+        self.cooldowns.remove(&key_of(action));
+        self.log.conclude(id, seen, Outcome::Verified, reason);
     }
 
-    pub(super) fn less(figure: &'static str, before: f64, after: f64) -> Self {
-        Self { is_more_better: false, ..Self::more(figure, before, after) }
+    /// Each failure in a row quadruples the cooldown. Returns it.
+    pub(super) fn begin_cooldown(&mut self, proposal: &Proposal, first: Duration) -> Duration {
+        let key = key_of(proposal);
+        let earlier = self.cooldowns.get(&key).filter(|it| it.covers(proposal));
+        let failures = earlier.map_or(0, |it| it.failures);
+        let backoff = Backoff::new(first, COOLDOWN_MAX.max(first));
+        let span = backoff.delay(failures.saturating_mul(2), 0);
+        let failures = failures.saturating_add(1);
+        let until = self.now + span;
+        self.cooldowns.insert(key, Cooldown { failures, until, regime: proposal.regime });
+        span
     }
-
-    pub(super) fn by_at_least(self, gain_min: f64) -> Self {
-        Self { gain_min, ..self }
-    }
-
-    pub(super) fn is_enough(&self) -> bool {
-        let gain = self.gain_at(self.after);
-        gain.is_finite() && gain > 0.0 && gain >= self.gain_min * self.before.abs()
-    }
-
-    /// The share of the predicted improvement that `observed` shows.
-    pub(super) fn share_reached(&self, observed: f64) -> f64 {
-        self.gain_at(observed) / self.gain_at(self.after)
-    }
-
-    fn gain_at(&self, value: f64) -> f64 {
-        if self.is_more_better { value - self.before } else { self.before - value }
-    }
-}
-
-/// With about three digits.
-pub(super) fn number(value: f64) -> String {
-    let scale = match value.abs() {
-        100.0.. => 1.0,
-        10.0.. => 10.0,
-        _ => 100.0,
-    };
-    ((value * scale).round() / scale + 0.0).to_string()
-}
-
-/// A share, for a sentence.
-pub(super) fn percent(share: f64) -> String {
-    format!("{:.0} %", share * 100.0)
 }

@@ -2,11 +2,15 @@
 //!
 //! Each is a record in the space `Meta`, under `decision/` and its number in big-endian order.
 
-use std::{collections::VecDeque, sync::Arc, time::SystemTime};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+    time::SystemTime,
+};
 
 use parking_lot::Mutex;
 
-use super::{Action, ApprovalError, Decision, Figures, Outcome, gate::Proposal};
+use super::{Action, ApprovalError, Decision, Outcome, decision::Figures, proposal::Proposal};
 use crate::{
     actor::Bulletin,
     codec::cbor::Record,
@@ -28,8 +32,10 @@ fn key(id: u64) -> Vec<u8> {
 
 /// Rounds to what is worth showing. JSON has no word for what is not finite.
 fn rounded(figures: &Figures) -> Figures {
-    let finite = figures.iter().filter(|(_, value)| value.is_finite());
-    finite.map(|(name, value)| (name.clone(), (value * 1000.0).round() / 1000.0)).collect()
+    let mut figures = figures.clone();
+    figures.retain(|_, value| value.is_finite());
+    figures.values_mut().for_each(|value| *value = (*value * 1000.0).round() / 1000.0);
+    figures
 }
 
 /// Outlives restarts of the architect's actor, and of the node.
@@ -38,20 +44,21 @@ pub(crate) struct DecisionLog {
     node: NodeName,
     env: SharedEnv,
     store: Arc<dyn Store>,
-    kept: Arc<Mutex<Kept>>,
+    kept: Arc<Mutex<RecentDecisions>>,
     bulletin: Arc<Bulletin<(Action, String), Decision>>,
 }
 
-struct Kept {
-    /// By id, each with whether it has been approved.
-    decisions: VecDeque<(Decision, bool)>,
+#[derive(Default)]
+struct RecentDecisions {
+    /// By id.
+    decisions: VecDeque<Decision>,
+    /// The ids of those that an operator has approved.
+    approved: BTreeSet<u64>,
     last_id: u64,
 }
 
-impl Kept {
-    fn find(&mut self, id: u64) -> Option<&mut (Decision, bool)> {
-        self.decisions.iter_mut().rfind(|(decision, _)| decision.id == id)
-    }
+fn find(decisions: &mut VecDeque<Decision>, id: u64) -> Option<&mut Decision> {
+    decisions.iter_mut().rfind(|decision| decision.id == id)
 }
 
 impl DecisionLog {
@@ -62,13 +69,12 @@ impl DecisionLog {
         store: Arc<dyn Store>,
     ) -> Result<Self, storage::Error> {
         let records = store.view().scan(Space::Meta, &key(0), &key(u64::MAX), usize::MAX)?;
-        let mut decisions = VecDeque::new();
-        let mut last_id = 0;
+        let mut kept = RecentDecisions::default();
         let mut batch = Batch::default();
         for (key, record) in records {
-            last_id = key.last_chunk().copied().map_or(last_id, u64::from_be_bytes);
+            kept.last_id = key.last_chunk().copied().map_or(kept.last_id, u64::from_be_bytes);
             match Decision::from_record(&record) {
-                Ok(decision) => decisions.push_back((decision, false)),
+                Ok(decision) => kept.decisions.push_back(decision),
                 Err(error) => {
                     tracing::warn!(%error, "dropping a decision that cannot be read");
                     batch.delete(Space::Meta, key);
@@ -78,7 +84,7 @@ impl DecisionLog {
         if !batch.is_empty() {
             drop(store.write(batch));
         }
-        let kept = Arc::new(Mutex::new(Kept { decisions, last_id }));
+        let kept = Arc::new(Mutex::new(kept));
         let log = Self { node, env, store, kept, bulletin: Arc::default() };
         log.close_all(true);
         Ok(log)
@@ -95,19 +101,20 @@ impl DecisionLog {
 
     /// Oldest first.
     pub(crate) fn all(&self) -> Vec<Decision> {
-        self.kept.lock().decisions.iter().map(|(decision, _)| decision.clone()).collect()
+        self.kept.lock().decisions.iter().cloned().collect()
     }
 
     /// The architect acts on it when it next finds its cause, and the gate passes it again.
     pub(crate) fn approve(&self, id: u64) -> Result<Decision, ApprovalError> {
         let unknown = || ApprovalError::Unknown { node: self.node.clone(), id };
-        let mut kept = self.kept.lock();
-        let (decision, is_approved) = kept.find(id).ok_or_else(unknown)?;
+        let RecentDecisions { decisions, approved, .. } = &mut *self.kept.lock();
+        let decision = find(decisions, id).ok_or_else(unknown)?;
         match decision.outcome {
-            _ if *is_approved => {}
+            _ if approved.contains(&id) => {}
             Outcome::Recommended if decision.awaits_approval => {
                 tracing::info!(id, "approved: {}", decision.summary);
-                (*is_approved, decision.awaits_approval) = (true, false);
+                approved.insert(id);
+                decision.awaits_approval = false;
                 decision.reason = Some("an operator has approved it".into());
             }
             Outcome::Recommended if decision.is_current => return Err(ApprovalError::Advice),
@@ -118,7 +125,7 @@ impl DecisionLog {
     }
 
     pub(super) fn is_approved(&self, id: u64) -> bool {
-        self.kept.lock().find(id).is_some_and(|(_, is_approved)| *is_approved)
+        self.kept.lock().approved.contains(&id)
     }
 
     /// Adds a decision, or rewrites the recommendation `over`. Returns its id.
@@ -131,8 +138,8 @@ impl DecisionLog {
     ) -> u64 {
         let time =
             self.env.cluster_time().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        let mut kept = self.kept.lock();
-        let id = over.filter(|&id| kept.find(id).is_some()).unwrap_or(kept.last_id + 1);
+        let RecentDecisions { decisions, approved, last_id } = &mut *self.kept.lock();
+        let id = over.filter(|&id| find(decisions, id).is_some()).unwrap_or(*last_id + 1);
         let decision = Decision {
             node: self.node.clone(),
             id,
@@ -152,23 +159,25 @@ impl DecisionLog {
             false => tracing::info!(id, %outcome, "{decision}"),
             true => tracing::warn!(id, "{decision}"),
         }
-        if let Some((earlier, _)) = kept.find(id) {
+        if let Some(earlier) = find(decisions, id) {
             *earlier = decision;
             self.save(earlier, None);
             return id;
         }
-        let is_full = kept.decisions.len() >= KEPT_MAX;
-        let oldest = kept.decisions.pop_front_if(|_| is_full);
-        self.save(&decision, oldest.map(|(oldest, _)| oldest.id));
-        kept.last_id = id;
-        kept.decisions.push_back((decision, false));
+        let is_full = decisions.len() >= KEPT_MAX;
+        let dropped = decisions.pop_front_if(|_| is_full).map(|oldest| oldest.id);
+        approved.retain(|&id| Some(id) != dropped);
+        self.save(&decision, dropped);
+        *last_id = id;
+        decisions.push_back(decision);
         id
     }
 
     pub(super) fn conclude(&self, id: u64, observed: &Figures, outcome: Outcome, reason: String) {
         tracing::info!(id, %outcome, "{reason}");
-        if let Some((decision, _)) = self.kept.lock().find(id) {
-            (decision.observed, decision.outcome) = (rounded(observed), outcome);
+        if let Some(decision) = find(&mut self.kept.lock().decisions, id) {
+            decision.observed = rounded(observed);
+            decision.outcome = outcome;
             decision.reason = Some(reason);
             self.save(decision, None);
         }
@@ -177,20 +186,23 @@ impl DecisionLog {
     /// Says that the cause of a recommendation or rejection holds again, or has passed, which ends
     /// its approval. Returns whether the log still has it.
     pub(super) fn set_current(&self, id: u64, is_current: bool, can_be_approved: bool) -> bool {
-        let mut kept = self.kept.lock();
-        let Some((decision, is_approved)) = kept.find(id) else { return false };
-        if !is_current && std::mem::take(is_approved) {
+        let RecentDecisions { decisions, approved, .. } = &mut *self.kept.lock();
+        let Some(decision) = find(decisions, id) else { return false };
+        if !is_current && approved.remove(&id) {
             decision.reason = Some("it was approved, but its cause passed first".into());
         }
         decision.is_current = is_current;
-        decision.awaits_approval = can_be_approved && !*is_approved;
+        decision.awaits_approval = can_be_approved && !approved.contains(&id);
         true
     }
 
-    /// Ends what an architect that is gone had left open.
+    /// Closes the decisions that were open when the architect's actor, or the whole node, stopped.
     pub(super) fn close_all(&self, has_node_restarted: bool) {
-        for (decision, is_approved) in &mut self.kept.lock().decisions {
-            (decision.is_current, decision.awaits_approval, *is_approved) = (false, false, false);
+        let mut kept = self.kept.lock();
+        kept.approved.clear();
+        for decision in &mut kept.decisions {
+            decision.is_current = false;
+            decision.awaits_approval = false;
             if decision.outcome == Outcome::Pending {
                 let is_undone = has_node_restarted && decision.action.is_local();
                 decision.outcome = if is_undone { Outcome::Reverted } else { Outcome::Pending };
@@ -199,11 +211,13 @@ impl DecisionLog {
         }
     }
 
-    /// A write that fails stops the node, by way of the shards' next one.
+    /// The write is not awaited: a store that fails stops the node by itself.
     fn save(&self, decision: &Decision, dropped: Option<u64>) {
         let mut batch = Batch::default();
         batch.put(Space::Meta, key(decision.id), decision.to_record());
-        dropped.into_iter().for_each(|id| batch.delete(Space::Meta, key(id)));
+        if let Some(id) = dropped {
+            batch.delete(Space::Meta, key(id));
+        }
         batch.require_sync();
         drop(self.store.write(batch));
         self.bulletin.post((decision.action, decision.outcome.to_string()), || decision.clone());

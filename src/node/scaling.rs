@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     architect::{
-        AnyProvisioner, ApprovalError, Architect, Decision, DecisionLog, Means, Provisioner,
+        AnyProvisioner, ApprovalError, Architect, Decision, DecisionLog, NodeHandles, Provisioner,
         ProvisionerKind,
     },
     codec::cbor,
@@ -78,7 +78,7 @@ impl Scaling {
 
 pub(super) async fn start(parts: &Arc<Parts>, config: &Config) -> Result<(), Error> {
     let log = parts.scaling.decisions.clone();
-    let means = Means {
+    let handles = NodeHandles {
         actors: parts.actors.clone(),
         pools: parts.pools.clone(),
         pipelines: parts.services.pipelines.pipelines.clone(),
@@ -98,7 +98,7 @@ pub(super) async fn start(parts: &Arc<Parts>, config: &Config) -> Result<(), Err
         )
     });
     let architect =
-        parts.actors.spawn_apart(Architect::spec(config.architect.clone(), means)).await;
+        parts.actors.spawn_apart(Architect::spec(config.architect.clone(), handles)).await;
     architect
         .map(drop)
         .map_err(|error| Error::Broken(format!("cannot start the architect: {error}")))

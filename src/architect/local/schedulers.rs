@@ -6,17 +6,16 @@ use tokio::time::Instant;
 
 use crate::architect::{
     Action, Config,
-    decision::figures,
-    gate::{Benefit, Guard, Proposal, Signal, percent},
-    governor::{Finding, Plan, Rule, Trial},
-    streak::Streak,
+    condition::ConditionTracker,
+    proposal::{self, Benefit, Candidate, LoadSignal, Proposal, SafetyCheck, percent},
+    rule::{Review, Rule, Trial, TrialResult},
 };
 
 /// Utilisation is a mean over this many seconds, which must pass before a change shows in full.
-pub(in crate::architect) const SMOOTHED_OVER: usize = 4;
+pub(crate) const SMOOTHED_OVER: usize = 4;
 
 /// Schedulers are added until they would be this busy.
-const AIM: f64 = 0.6;
+const TARGET_UTILISATION: f64 = 0.6;
 
 /// Each move restarts an actor.
 const MOVES_MAX: usize = 256;
@@ -24,63 +23,64 @@ const MOVES_MAX: usize = 256;
 /// The share of a predicted gain that must show.
 const REACHED_MIN: f64 = 0.25;
 
-const FIRST_HOLD: Duration = Duration::from_secs(30);
+const FIRST_COOLDOWN: Duration = Duration::from_secs(30);
 
-/// A return costs nothing that the node was not given, so the next need hardly wait.
-const RETURN_HOLD: Duration = Duration::from_secs(1);
+/// Going back up to the schedulers that the node began with is cheap, so it may be tried again
+/// soon.
+const RETURN_COOLDOWN: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Default)]
-pub(in crate::architect) struct Snapshot {
+pub(crate) struct SchedulersSample {
     /// Of each scheduler that takes actors.
-    pub(in crate::architect) utilisations: Vec<f64>,
+    pub(crate) utilisations: Vec<f64>,
     /// Their mean over the last second alone.
-    pub(in crate::architect) latest: f64,
-    pub(in crate::architect) run_queue: usize,
-    pub(in crate::architect) messages_per_second: f64,
+    pub(crate) latest: f64,
+    pub(crate) run_queue: usize,
+    pub(crate) messages_per_second: f64,
     /// The busiest of the actors that can be moved, busiest first.
-    pub(in crate::architect) movable: Vec<Portion>,
-    pub(in crate::architect) at_start: usize,
-    pub(in crate::architect) max: usize,
+    pub(crate) movable: Vec<ActorLoad>,
+    pub(crate) at_start: usize,
+    pub(crate) max: usize,
 }
 
 /// An actor's share of its scheduler.
 #[derive(Debug, Clone, Copy)]
-pub(in crate::architect) struct Portion {
-    pub(in crate::architect) actor: u64,
-    pub(in crate::architect) scheduler: usize,
-    pub(in crate::architect) share: f64,
+pub(crate) struct ActorLoad {
+    pub(crate) actor: u64,
+    pub(crate) scheduler: usize,
+    pub(crate) share: f64,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub(in crate::architect) struct Change {
-    pub(in crate::architect) count: usize,
+pub(crate) struct SchedulersChange {
+    pub(crate) count: usize,
     /// Each actor, from and to.
-    pub(in crate::architect) moves: Vec<(u64, usize, usize)>,
+    pub(crate) moves: Vec<(u64, usize, usize)>,
 }
 
-impl Change {
+impl SchedulersChange {
     fn undone(&self, count: usize) -> Self {
-        Self {
-            count,
-            moves: self.moves.iter().map(|&(actor, from, to)| (actor, to, from)).collect(),
-        }
+        let moves = self.moves.iter().map(|&(actor, from, to)| (actor, to, from));
+        Self { count, moves: moves.collect() }
     }
 }
 
 #[derive(Default)]
-pub(in crate::architect) struct Schedulers {
-    saturated: Streak,
-    /// Run queues are long, and no shorter than in the last sample; and their length at first.
-    queueing: (Streak, usize),
+pub(crate) struct SchedulersRule {
+    saturated: ConditionTracker,
+    /// Run queues are long, and no shorter than in the last sample.
+    queueing: ConditionTracker,
+    /// Their length when that began, and in the last sample.
+    first_queue: usize,
     last_queue: usize,
-    /// Busier than they would be with those that were removed.
-    missed: Streak,
-    uneven: Streak,
-    idle: Streak,
+    /// There are fewer than at the start, and they are busier than is aimed at.
+    too_few: ConditionTracker,
+    uneven: ConditionTracker,
+    idle: ConditionTracker,
 }
 
 fn mean(values: &[f64]) -> f64 {
-    values.iter().sum::<f64>() / values.len().max(1) as f64
+    proposal::mean(values.iter().copied())
 }
 
 fn busiest(values: &[f64]) -> f64 {
@@ -91,89 +91,105 @@ fn busiest(values: &[f64]) -> f64 {
 /// beside 2 % is no imbalance.
 fn variation(values: &[f64], config: &Config) -> f64 {
     let middle = mean(values);
-    let squares: Vec<_> = values.iter().map(|value| (value - middle).powi(2)).collect();
-    mean(&squares).sqrt() / middle.max(config.idle)
+    let variance = proposal::mean(values.iter().map(|value| (value - middle).powi(2)));
+    variance.sqrt() / middle.max(config.idle)
 }
 
 /// Moves each actor, the busiest first, to the emptiest scheduler, if that narrows their gap.
-fn even_out(loads: &mut [f64], movable: &[Portion]) -> Vec<(u64, usize, usize)> {
+fn even_out(loads: &mut [f64], movable: &[ActorLoad]) -> Vec<(u64, usize, usize)> {
     let mut moves = Vec::new();
-    for &Portion { actor, scheduler: from, share } in movable {
+    for &ActorLoad { actor, scheduler: from, share } in movable {
         let to = (0..loads.len()).min_by(|&a, &b| loads[a].total_cmp(&loads[b])).unwrap_or(from);
         if moves.len() < MOVES_MAX
             && loads.get(from).is_some_and(|load| load - loads[to] > 1.25 * share)
         {
-            (loads[from], loads[to]) = (loads[from] - share, loads[to] + share);
+            loads[from] -= share;
+            loads[to] += share;
             moves.push((actor, from, to));
         }
     }
     moves
 }
 
-impl Schedulers {
+impl SchedulersRule {
     /// Whether run queues have been long and growing.
-    pub(in crate::architect) fn is_queueing(&self, config: &Config) -> Option<Signal> {
-        self.queueing.0.sustained(config.move_after).filter(|_| self.last_queue > self.queueing.1)
+    pub(crate) fn growing_queues(&self, config: &Config) -> Option<LoadSignal> {
+        self.queueing.sustained(config.move_after).filter(|_| self.last_queue > self.first_queue)
     }
 
-    fn add(&self, now: &Snapshot, config: &Config) -> Option<Plan<Change>> {
-        let from = now.utilisations.len();
-        let load = mean(&now.utilisations).max(now.latest);
-        let queueing = self.is_queueing(config);
-        let missed = self.missed.sustained(Duration::ZERO);
-        let signal = queueing.or(missed).or(self.saturated.sustained(config.sustain))?;
-        let wanted = ((from as f64 * load / AIM).ceil() as usize).max(now.at_start);
-        let count = wanted.min(now.max).max(from + 1);
-        let mut loads = now.utilisations.clone();
+    fn add(
+        &self,
+        sample: &SchedulersSample,
+        config: &Config,
+    ) -> Option<Candidate<SchedulersChange>> {
+        let from = sample.utilisations.len();
+        let load = mean(&sample.utilisations).max(sample.latest);
+        let queueing = self.growing_queues(config);
+        let too_few = self.too_few.sustained(Duration::ZERO);
+        let signal = queueing.or(too_few).or(self.saturated.sustained(config.sustain))?;
+        let wanted =
+            ((from as f64 * load / TARGET_UTILISATION).ceil() as usize).max(sample.at_start);
+        let count = wanted.min(sample.max).max(from + 1);
+        let mut loads = sample.utilisations.clone();
         loads.resize(count, 0.0);
-        let moves = even_out(&mut loads, &now.movable);
+        let moves = even_out(&mut loads, &sample.movable);
         let cause = match queueing {
-            Some(_) => format!("{} actors wait for a turn, and their number grows", now.run_queue),
+            Some(_) => {
+                format!("{} actors wait for a turn, and their number grows", sample.run_queue)
+            }
             None => {
                 format!("they have been {} busy for {} s", percent(load), signal.held.as_secs())
             }
         };
         let text = format!("go from {from} to {count} schedulers: {cause}");
         let proposal = Proposal::new(Action::AddSchedulers, "schedulers", signal, text)
-            .seeing([
+            .seeing(&[
                 ("schedulers", from as f64),
-                ("run_queue", now.run_queue as f64),
-                ("messages_per_second", now.messages_per_second),
+                ("run_queue", sample.run_queue as f64),
+                ("messages_per_second", sample.messages_per_second),
             ])
-            .guarded([Guard::at_most("the number of threads", count, now.max)])
-            .predicting([("schedulers", count as f64)])
+            .requiring(SafetyCheck::count_at_most("the number of threads", count, sample.max))
+            .predicting(&[("schedulers", count as f64)])
             .expecting(Benefit::less("utilisation", load, load * from as f64 / count as f64));
-        Some((proposal, Some(Change { count, moves })))
+        Some(proposal.by(SchedulersChange { count, moves }))
     }
 
-    fn rebalance(&self, now: &Snapshot, config: &Config) -> Option<Plan<Change>> {
+    fn rebalance(
+        &self,
+        sample: &SchedulersSample,
+        config: &Config,
+    ) -> Option<Candidate<SchedulersChange>> {
         let signal = self.uneven.sustained(config.move_after)?;
-        let mut loads = now.utilisations.clone();
-        let moves = even_out(&mut loads, &now.movable);
+        let mut loads = sample.utilisations.clone();
+        let moves = even_out(&mut loads, &sample.movable);
         let text = format!(
             "move {} actors between schedulers: the busiest is {} busy, and the mean is {}",
             moves.len(),
-            percent(busiest(&now.utilisations)),
-            percent(mean(&now.utilisations)),
+            percent(busiest(&sample.utilisations)),
+            percent(mean(&sample.utilisations)),
         );
-        let before = variation(&now.utilisations, config);
+        let before = variation(&sample.utilisations, config);
         let after = variation(&loads, config);
         let proposal = Proposal::new(Action::RebalanceActors, "schedulers", signal, text)
-            .seeing([
-                ("busiest_utilisation", busiest(&now.utilisations)),
-                ("movable_actors", now.movable.len() as f64),
+            .seeing(&[
+                ("busiest_utilisation", busiest(&sample.utilisations)),
+                ("movable_actors", sample.movable.len() as f64),
             ])
-            .predicting([("busiest_utilisation", busiest(&loads))])
+            .predicting(&[("busiest_utilisation", busiest(&loads))])
             .expecting(Benefit::less("variation", before, after).by_at_least(0.2));
-        Some((proposal, Some(Change { count: loads.len(), moves })))
+        Some(proposal.by(SchedulersChange { count: loads.len(), moves }))
     }
 
-    fn remove(&self, now: &Snapshot, config: &Config) -> Option<Plan<Change>> {
+    fn remove(
+        &self,
+        sample: &SchedulersSample,
+        config: &Config,
+    ) -> Option<Candidate<SchedulersChange>> {
         let signal = self.idle.sustained(config.sustain)?;
-        let from = now.utilisations.len();
-        let load = mean(&now.utilisations);
+        let from = sample.utilisations.len();
+        let load = mean(&sample.utilisations);
         let min = match config.schedulers_min {
-            0 => now.at_start.div_ceil(2),
+            0 => sample.at_start.div_ceil(2),
             min => min,
         };
         let count = Some(from - from.div_ceil(4)).filter(|_| from > min)?.max(min);
@@ -184,105 +200,109 @@ impl Schedulers {
             signal.held.as_secs()
         );
         let proposal = Proposal::new(Action::RemoveSchedulers, "schedulers", signal, text)
-            .seeing([("utilisation", load)])
-            .guarded([Guard::AtMost { what: "their utilisation", value: after, limit: AIM }])
-            .predicting([("utilisation", after)])
+            .seeing(&[("utilisation", load)])
+            .requiring(SafetyCheck::at_most("their utilisation", after, TARGET_UTILISATION))
+            .predicting(&[("utilisation", after)])
             .expecting(Benefit::less("schedulers", from as f64, count as f64));
-        Some((proposal, Some(Change { count, moves: Vec::new() })))
+        Some(proposal.by(SchedulersChange { count, moves: Vec::new() }))
     }
 
-    fn review_addition(trial: &Trial<Change>, now: &Snapshot, config: &Config) -> Finding<Change> {
-        let from = trial.proposal.evidence["schedulers"] as usize;
-        let old = &now.utilisations[..from.min(now.utilisations.len())];
-        let load = mean(&now.utilisations);
+    fn review_addition(
+        trial: &Trial<SchedulersChange>,
+        sample: &SchedulersSample,
+        config: &Config,
+    ) -> TrialResult<SchedulersChange> {
+        let from = trial.before("schedulers") as usize;
+        let old = &sample.utilisations[..from.min(sample.utilisations.len())];
+        let load = mean(&sample.utilisations);
         // Threads beyond the cores are busy too, but get no more done.
-        let rate = trial.proposal.evidence["messages_per_second"];
+        let rate = trial.before("messages_per_second");
         let rates = Benefit::more("", rate, rate * trial.change.count as f64 / from as f64);
-        let does_more = rates.share_reached(now.messages_per_second) >= REACHED_MIN;
+        let does_more = rates.share_reached(sample.messages_per_second) >= REACHED_MIN;
         // Those that the node began with return well before the others are saturated.
-        let is_return = trial.change.count <= now.at_start;
+        let is_return = trial.change.count <= sample.at_start;
         let is_relieved = match is_return {
             true => trial.benefit.share_reached(mean(old)) >= REACHED_MIN,
             false => mean(old) < config.saturation,
         };
-        let finding = if does_more || is_relieved {
+        let result = if does_more || is_relieved {
             trial.helped(load)
         } else if is_return {
             let reason = "they take no load off the others, but stay: the node began with them";
-            trial.failed(load, reason, None, RETURN_HOLD)
+            trial.failed(load, reason, None, RETURN_COOLDOWN)
         } else {
-            let undo = trial.change.undone(from.max(now.at_start));
-            trial.failed(load, "no more messages were handled", Some(undo), FIRST_HOLD)
+            let undo = trial.change.undone(from.max(sample.at_start));
+            trial.failed(load, "no more messages were handled", Some(undo), FIRST_COOLDOWN)
         };
-        finding.seeing(figures([("messages_per_second", now.messages_per_second)]))
+        result.seeing(&[("messages_per_second", sample.messages_per_second)])
     }
 }
 
-impl Rule for Schedulers {
-    type Snapshot = Snapshot;
-    type Change = Change;
+impl Rule for SchedulersRule {
+    type Sample = SchedulersSample;
+    type Change = SchedulersChange;
 
-    fn observe(&mut self, snapshot: &Snapshot, config: &Config, now: Instant) {
-        let Snapshot { utilisations, latest, run_queue, .. } = snapshot;
-        let is_uneven = variation(utilisations, config) >= config.imbalance;
-        self.saturated.note(*latest > config.saturation, now);
-        self.missed.note_strictly(utilisations.len() < snapshot.at_start && *latest > AIM, now);
-        self.uneven.note(is_uneven && busiest(utilisations) > config.idle, now);
-        self.idle.note(
-            mean(utilisations) < config.idle
-                && (!is_uneven || busiest(utilisations) <= config.idle),
+    fn observe(&mut self, sample: &SchedulersSample, config: &Config, now: Instant) {
+        let SchedulersSample { utilisations, latest, run_queue, .. } = sample;
+        let is_uneven = variation(utilisations, config) >= config.imbalance
+            && busiest(utilisations) > config.idle;
+        self.saturated.record(*latest > config.saturation, now);
+        self.too_few.record_strictly(
+            utilisations.len() < sample.at_start && *latest > TARGET_UTILISATION,
             now,
         );
+        self.uneven.record(is_uneven, now);
+        self.idle.record(mean(utilisations) < config.idle && !is_uneven, now);
 
         let is_long = *run_queue >= config.run_queue * utilisations.len();
-        if self.queueing.0.is_broken() {
-            self.queueing.1 = *run_queue;
+        if !self.queueing.is_active() {
+            self.first_queue = *run_queue;
         }
-        self.queueing.0.note(is_long && *run_queue * 10 >= self.last_queue * 9, now);
+        self.queueing.record(is_long && *run_queue * 10 >= self.last_queue * 9, now);
         self.last_queue = *run_queue;
     }
 
-    fn propose(&self, snapshot: &Snapshot, config: &Config) -> Vec<Plan<Change>> {
+    fn propose(
+        &self,
+        sample: &SchedulersSample,
+        config: &Config,
+    ) -> Vec<Candidate<SchedulersChange>> {
         [Self::add, Self::rebalance, Self::remove]
             .iter()
-            .filter_map(|rule| rule(self, snapshot, config))
+            .filter_map(|rule| rule(self, sample, config))
             .collect()
     }
 
     fn review(
         &mut self,
-        trial: &mut Trial<Change>,
-        now: &Snapshot,
+        trial: &mut Trial<SchedulersChange>,
+        sample: &SchedulersSample,
         config: &Config,
-    ) -> Option<Finding<Change>> {
+    ) -> Review<SchedulersChange> {
         let action = trial.proposal.action;
-        let load = mean(&now.utilisations);
-        let is_missed = action == Action::RemoveSchedulers && !self.missed.is_broken();
-        if trial.age.as_secs() <= SMOOTHED_OVER as u64 && !is_missed {
+        let load = mean(&sample.utilisations);
+        let are_too_few = action == Action::RemoveSchedulers && self.too_few.is_active();
+        if trial.age.as_secs() <= SMOOTHED_OVER as u64 && !are_too_few {
             return None;
         }
-        (self.saturated, self.uneven, self.idle, self.queueing.0) = Default::default();
+        *self = Self { too_few: self.too_few, last_queue: self.last_queue, ..Self::default() };
         Some(match action {
-            Action::AddSchedulers => Self::review_addition(trial, now, config),
-            Action::RemoveSchedulers if is_missed => {
+            Action::AddSchedulers => Self::review_addition(trial, sample, config),
+            Action::RemoveSchedulers if are_too_few => {
                 let undo = trial.change.undone(trial.benefit.before as usize);
-                let reason = format!("those that were left became {} busy", percent(now.latest));
-                trial.failed(now.utilisations.len() as f64, reason, Some(undo), config.sustain)
+                let reason = format!("those that were left became {} busy", percent(sample.latest));
+                trial.failed(sample.utilisations.len() as f64, &reason, Some(undo), config.sustain)
             }
             Action::RemoveSchedulers => {
-                trial.helped(now.utilisations.len() as f64).seeing(figures([("utilisation", load)]))
+                trial.helped(sample.utilisations.len() as f64).seeing(&[("utilisation", load)])
             }
             // The coefficient does not depend on the height of the load.
-            _ => match variation(&now.utilisations, config) {
+            _ => match variation(&sample.utilisations, config) {
                 after if trial.benefit.share_reached(after) >= REACHED_MIN => trial.helped(after),
                 after => {
                     let undo = trial.change.undone(trial.change.count);
-                    trial.failed(
-                        after,
-                        "the schedulers are as uneven as before",
-                        Some(undo),
-                        FIRST_HOLD,
-                    )
+                    let reason = "the schedulers are as uneven as before";
+                    trial.failed(after, reason, Some(undo), FIRST_COOLDOWN)
                 }
             },
         })

@@ -6,59 +6,58 @@ use tokio::time::Instant;
 
 use crate::architect::{
     Action, Config,
-    gate::{Benefit, Guard, Proposal, Signal, number},
-    governor::{Finding, Plan, Rule, Trial},
-    streak::Streak,
+    condition::ConditionTracker,
+    proposal::{Benefit, Candidate, LoadSignal, Proposal, SafetyCheck, number},
+    rule::{Review, Rule, Trial},
 };
 
 /// Partitions that give up this often within this time are in a loop.
-const ESCALATIONS_MIN: u64 = 2;
+const ESCALATIONS_MIN: u32 = 2;
 const WINDOW: Duration = Duration::from_secs(60);
 
 /// The children of one partition, which one failure could stop together.
 const CHILDREN_MAX: usize = 1000;
 
-const STEP: usize = 4;
+const SPLIT_FACTOR: usize = 4;
 
-const FIRST_HOLD: Duration = Duration::from_secs(300);
+const FIRST_COOLDOWN: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, Default)]
-pub(in crate::architect) struct Snapshot {
-    pub(in crate::architect) name: String,
-    pub(in crate::architect) min: usize,
-    pub(in crate::architect) max: usize,
-    pub(in crate::architect) partitions: usize,
-    pub(in crate::architect) children: usize,
+pub(crate) struct SupervisorSample {
+    pub(crate) name: String,
+    pub(crate) min: usize,
+    pub(crate) max: usize,
+    pub(crate) partitions: usize,
+    pub(crate) children: usize,
     /// The children of the fullest partition.
-    pub(in crate::architect) fullest: usize,
+    pub(crate) fullest: usize,
     /// This and the next are counts since the start.
-    pub(in crate::architect) escalations: u64,
-    pub(in crate::architect) bystanders: u64,
+    pub(crate) escalations: u64,
+    pub(crate) bystanders: u64,
 }
 
 #[derive(Default)]
-pub(in crate::architect) struct Supervisor {
-    partitions: usize,
-    /// The two counts within the window, at this number of partitions.
-    recent: VecDeque<(Instant, u64, u64)>,
-    crowded: Streak,
-    calm: Streak,
+pub(crate) struct SupervisorRule {
+    /// The samples of the window, at this number of partitions.
+    recent: VecDeque<(Instant, SupervisorSample)>,
+    crowded: ConditionTracker,
+    calm: ConditionTracker,
 }
 
-impl Supervisor {
-    /// The escalations of the window, and the bystanders of each.
-    fn harm(&self) -> Option<(Signal, f64)> {
-        let (then, now) = self.recent.front().zip(self.recent.back())?;
-        let escalations =
-            Some(now.1.saturating_sub(then.1)).filter(|&count| count >= ESCALATIONS_MIN)?;
-        let held = now.0 - then.0;
+impl SupervisorRule {
+    /// If partitions are in a crash loop: the healthy children that each escalation stops.
+    fn harm(&self) -> Option<(LoadSignal, f64)> {
+        let ((began, first), (ended, last)) = self.recent.front().zip(self.recent.back())?;
+        let escalations = last.escalations.saturating_sub(first.escalations);
+        let bystanders = last.bystanders.saturating_sub(first.bystanders);
+        let held = *ended - *began;
         let samples = escalations as u32;
         let signal =
-            Signal { held, held_min: Duration::ZERO, samples, samples_min: ESCALATIONS_MIN as u32 };
-        Some((signal, now.2.saturating_sub(then.2) as f64 / escalations as f64))
+            LoadSignal { held, held_min: Duration::ZERO, samples, samples_min: ESCALATIONS_MIN };
+        signal.is_sustained().then(|| (signal, bystanders as f64 / escalations as f64))
     }
 
-    fn split(&self, now: &Snapshot, config: &Config) -> Option<Plan<usize>> {
+    fn split(&self, sample: &SupervisorSample, config: &Config) -> Option<Candidate<usize>> {
         let (signal, figure, before, cause) = match self.harm().filter(|(_, each)| *each >= 1.0) {
             Some((signal, each)) => {
                 let cause = format!(
@@ -69,98 +68,93 @@ impl Supervisor {
                 (signal, "bystanders_of_a_failure", each, cause)
             }
             None => {
-                let cause = format!("one holds {} children", now.fullest);
-                (
-                    self.crowded.sustained(config.move_after)?,
-                    "children_of_the_fullest",
-                    now.fullest as f64,
-                    cause,
-                )
+                let cause = format!("one holds {} children", sample.fullest);
+                let signal = self.crowded.sustained(config.move_after)?;
+                (signal, "children_of_the_fullest", sample.fullest as f64, cause)
             }
         };
-        let from = now.partitions;
-        let partitions = (now.partitions * STEP).min(now.max).max(now.partitions + 1);
+        let from = sample.partitions;
+        let partitions =
+            (sample.partitions * SPLIT_FACTOR).min(sample.max).max(sample.partitions + 1);
         let text = format!(
             "split supervisor {:?} from {from} into {partitions} partitions: {cause}",
-            now.name
+            sample.name
         );
-        let proposal = Proposal::new(Action::SplitSupervisor, &now.name, signal, text)
-            .seeing([("partitions", from as f64), ("children", now.children as f64)])
-            .guarded([Guard::at_most("its partitions", partitions, now.max)])
-            .expecting(
-                Benefit::less(figure, before, before * from as f64 / partitions as f64)
-                    .by_at_least(0.2),
-            );
-        (now.min < now.max).then_some((proposal, Some(partitions)))
+        let after = before * from as f64 / partitions as f64;
+        let proposal = Proposal::new(Action::SplitSupervisor, &sample.name, signal, text)
+            .seeing(&[("partitions", from as f64), ("children", sample.children as f64)])
+            .requiring(SafetyCheck::count_at_most("its partitions", partitions, sample.max))
+            .expecting(Benefit::less(figure, before, after).by_at_least(0.2));
+        (sample.min < sample.max).then(|| proposal.by(partitions))
     }
 
-    fn merge(&self, now: &Snapshot, config: &Config) -> Option<Plan<usize>> {
+    fn merge(&self, sample: &SupervisorSample, config: &Config) -> Option<Candidate<usize>> {
         let signal = self.calm.sustained(config.sustain)?;
-        let from = now.partitions;
-        let partitions = (from / 2).max(now.min);
+        let from = sample.partitions;
+        let partitions = (from / 2).max(sample.min);
         let text = format!(
             "merge supervisor {:?} from {from} partitions into {partitions}: none has failed for {} s",
-            now.name,
+            sample.name,
             signal.held.as_secs()
         );
-        let proposal = Proposal::new(Action::MergeSupervisor, &now.name, signal, text)
-            .seeing([("children", now.children as f64)])
+        let proposal = Proposal::new(Action::MergeSupervisor, &sample.name, signal, text)
+            .seeing(&[("children", sample.children as f64)])
             .expecting(Benefit::less("partitions", from as f64, partitions as f64));
-        Some((proposal, Some(partitions)))
+        Some(proposal.by(partitions))
     }
 }
 
-impl Rule for Supervisor {
-    type Snapshot = Snapshot;
+impl Rule for SupervisorRule {
+    type Sample = SupervisorSample;
     type Change = usize;
 
-    fn observe(&mut self, snapshot: &Snapshot, _: &Config, now: Instant) {
-        let is_quiet = self.recent.back().is_none_or(|last| last.1 == snapshot.escalations);
-        if std::mem::replace(&mut self.partitions, snapshot.partitions) != snapshot.partitions {
-            (self.recent, self.crowded, self.calm) = Default::default();
+    fn observe(&mut self, sample: &SupervisorSample, _: &Config, now: Instant) {
+        let last = self.recent.back().map(|(_, last)| last);
+        let is_quiet = last.is_none_or(|last| last.escalations == sample.escalations);
+        if last.is_some_and(|last| last.partitions != sample.partitions) {
+            *self = Self::default();
         }
-        self.recent.retain(|(then, ..)| now - *then <= WINDOW);
-        self.recent.push_back((now, snapshot.escalations, snapshot.bystanders));
-        self.crowded.note(snapshot.fullest > CHILDREN_MAX, now);
-        let has_room = snapshot.partitions > snapshot.min && snapshot.fullest <= CHILDREN_MAX / 4;
-        self.calm.note_strictly(is_quiet && has_room, now);
+        self.recent.retain(|(then, _)| now - *then <= WINDOW);
+        self.recent.push_back((now, sample.clone()));
+        self.crowded.record(sample.fullest > CHILDREN_MAX, now);
+        let has_room = sample.partitions > sample.min && sample.fullest <= CHILDREN_MAX / 4;
+        self.calm.record_strictly(is_quiet && has_room, now);
     }
 
-    fn propose(&self, snapshot: &Snapshot, config: &Config) -> Vec<Plan<usize>> {
-        self.split(snapshot, config).or_else(|| self.merge(snapshot, config)).into_iter().collect()
+    fn propose(&self, sample: &SupervisorSample, config: &Config) -> Vec<Candidate<usize>> {
+        self.split(sample, config).or_else(|| self.merge(sample, config)).into_iter().collect()
     }
 
     fn review(
         &mut self,
         trial: &mut Trial<usize>,
-        now: &Snapshot,
+        sample: &SupervisorSample,
         config: &Config,
-    ) -> Option<Finding<usize>> {
+    ) -> Review<usize> {
         let is_over = trial.age >= WINDOW.min(config.sustain);
-        let undo = Some(trial.proposal.evidence["partitions"] as usize);
+        let undo = Some(trial.before("partitions") as usize);
         // Children that kept within their own budgets may spend one that they share.
         if trial.proposal.action == Action::MergeSupervisor {
-            let partitions = now.partitions as f64;
+            let partitions = sample.partitions as f64;
             let reason = "healthy children are stopped again";
             return match self.harm() {
-                Some((_, 1.0..)) => Some(trial.failed(partitions, reason, undo, FIRST_HOLD)),
+                Some((_, 1.0..)) => Some(trial.failed(partitions, reason, undo, FIRST_COOLDOWN)),
                 _ => is_over.then(|| trial.helped(partitions)),
             };
         }
         let observed = match (trial.benefit.figure, self.harm()) {
-            ("children_of_the_fullest", _) => now.fullest as f64,
+            ("children_of_the_fullest", _) => sample.fullest as f64,
             (_, Some((_, each))) => each,
             (_, None) if is_over => 0.0,
             (_, None) => return None,
         };
         // Children that have come since are bystanders too.
-        let observed =
-            observed * (trial.proposal.evidence["children"] / now.children as f64).min(1.0);
+        let observed = observed * (trial.before("children") / sample.children as f64).min(1.0);
         Some(match trial.benefit.share_reached(observed) >= 0.25 {
             true => trial.helped(observed),
             false => {
                 let reason = "the children stay together, as those of one key do";
-                trial.failed(observed, reason, undo, FIRST_HOLD)
+                trial.failed(observed, reason, undo, FIRST_COOLDOWN)
             }
         })
     }

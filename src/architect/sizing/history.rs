@@ -1,10 +1,10 @@
-//! Recent readings of some servers, and the rates between them. Times are in seconds.
+//! Recent samples of some servers, and the rates between them. Times are in seconds.
 
 use std::collections::VecDeque;
 
 use tokio::time::Instant;
 
-use super::Reading;
+use super::sample::QueueSample;
 
 /// A minute of samples, which is three times the longest window.
 const KEPT: usize = 240;
@@ -21,21 +21,22 @@ const JOBS_FEWEST: f64 = 4.0;
 /// A rise in arrivals counts from this many standard deviations of chance.
 const TREND_SIGMAS: f64 = 3.5;
 
-/// Sums since the first reading.
+/// One sample. All but its time and size are sums since the first.
 #[derive(Debug, Clone, Copy)]
-struct Point {
-    at: Instant,
+pub(super) struct Point {
+    pub(super) at: Instant,
+    pub(super) size: usize,
     samples: u32,
     arrived: u64,
     ended: u64,
-    busy: f64,
+    pub(super) busy: f64,
     cpu: f64,
     queued: f64,
     /// The samples in which something waited.
     waits: u32,
 }
 
-/// Means between two readings.
+/// Means between two samples.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Window {
     pub(super) span: f64,
@@ -88,23 +89,24 @@ impl Window {
 #[derive(Default)]
 pub(super) struct History {
     points: VecDeque<Point>,
-    /// The first reading that the last change of size no longer disturbs.
+    /// The first sample that the last change of size no longer disturbs.
     settled: Option<Point>,
     measured: Option<Window>,
 }
 
 impl History {
-    pub(super) fn push(&mut self, reading: &Reading, at: Instant) {
+    pub(super) fn push(&mut self, sample: &QueueSample, at: Instant) {
         let last = self.points.back();
         let point = Point {
             at,
+            size: sample.size,
             samples: last.map_or(0, |it| it.samples.wrapping_add(1)),
-            arrived: reading.arrived,
-            ended: reading.ended,
-            busy: reading.busy_time.as_secs_f64(),
-            cpu: last.map_or(0.0, |it| it.cpu) + reading.cpu_time.as_secs_f64(),
-            queued: last.map_or(0.0, |it| it.queued) + reading.queued as f64,
-            waits: last.map_or(0, |it| it.waits.wrapping_add((reading.queued > 0).into())),
+            arrived: sample.arrived,
+            ended: sample.ended,
+            busy: sample.busy_time.as_secs_f64(),
+            cpu: last.map_or(0.0, |it| it.cpu) + sample.cpu_time.as_secs_f64(),
+            queued: last.map_or(0.0, |it| it.queued) + sample.queued as f64,
+            waits: last.map_or(0, |it| it.waits.wrapping_add((sample.queued > 0).into())),
         };
         if self.points.len() == KEPT {
             self.points.pop_front();
@@ -114,9 +116,13 @@ impl History {
         self.measure();
     }
 
-    /// Forgets, for all but trends, what came before the last reading, or before the one before it.
-    pub(super) fn settle(&mut self, readings_back: usize) {
-        self.settled = self.points.iter().rev().nth(readings_back).copied();
+    pub(super) fn latest(&self) -> Option<Point> {
+        self.points.back().copied()
+    }
+
+    /// From now on, only trends look at what came before the sample that is `samples_back`.
+    pub(super) fn settle(&mut self, samples_back: usize) {
+        self.settled = self.points.iter().rev().nth(samples_back).copied();
         self.measure();
     }
 
@@ -146,8 +152,9 @@ impl History {
             .map(|whole| if enough(&whole) { self.last(enough).unwrap_or(whole) } else { whole });
     }
 
-    /// By how much the arrival rate rose each second of the last `span` or so, if that is no chance.
-    /// Callers that wait for their replies send more to a larger pool, which is no trend either.
+    /// By how much the arrival rate rose each second of the last `span` or so, if that is no
+    /// chance. Callers that wait for their replies send more to a larger pool, which is no trend
+    /// either.
     pub(super) fn rise(&self, span: f64) -> Option<f64> {
         let now = self.points.back()?;
         let first = self.points.partition_point(|it| (now.at - it.at).as_secs_f64() > span);

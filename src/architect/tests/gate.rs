@@ -6,8 +6,9 @@ use super::*;
 use crate::{
     architect::{
         ApprovalError, Mode,
-        gate::{Benefit, Guard, Proposal, Signal, Verdict, judge},
-        governor::{Finding, Plan, Trial},
+        gate::{GateResult, judge},
+        proposal::{Benefit, Candidate, LoadSignal, Proposal, SafetyCheck},
+        rule::{Review, Trial},
     },
     storage::{Batch, Space},
 };
@@ -19,7 +20,7 @@ fn draw(random: &mut Rng) -> (Proposal, [bool; 3]) {
     let good = [(); 3].map(|()| random.u8(..4) > 0);
     let held_min = millis(random.u64(1..10_000));
     let samples_min = random.u32(1..20);
-    let mut signal = Signal {
+    let mut signal = LoadSignal {
         held: held_min + millis(random.u64(..3)),
         held_min,
         samples: samples_min + random.u32(..3),
@@ -35,16 +36,20 @@ fn draw(random: &mut Rng) -> (Proposal, [bool; 3]) {
         let limit = random.usize(1..9);
         let margin = random.usize(..2);
         match (random.u8(..6), holds) {
-            (0, _) => Guard::at_most("it", if holds { limit - margin } else { limit + 1 }, limit),
-            (1, _) => Guard::at_least("it", if holds { limit + margin } else { limit - 1 }, limit),
-            (2, _) => {
-                Guard::Quorum { live: limit + usize::from(holds), voters: 2 * limit + margin }
-            }
-            (3, _) => {
-                Guard::Moves { made: if holds { limit - 1 } else { limit + margin }, budget: limit }
-            }
-            (4, false) => Guard::AtMost { what: "it", value: f64::NAN, limit: 1.0 },
-            _ => Guard::Spread { is_kept: holds },
+            (0, _) => SafetyCheck::count_at_most(
+                "it",
+                if holds { limit - margin } else { limit + 1 },
+                limit,
+            ),
+            (1, _) => SafetyCheck::count_at_least(
+                "it",
+                if holds { limit + margin } else { limit - 1 },
+                limit,
+            ),
+            (2, _) => SafetyCheck::quorum(limit + usize::from(holds), 2 * limit + margin),
+            (3, _) => SafetyCheck::moves(if holds { limit - 1 } else { limit + margin }, limit),
+            (4, false) => SafetyCheck::at_most("it", f64::NAN, 1.0),
+            _ => SafetyCheck::spread(holds),
         }
     };
     let mut guards = vec![guard(true), guard(true), guard(good[1])];
@@ -60,7 +65,8 @@ fn draw(random: &mut Rng) -> (Proposal, [bool; 3]) {
         false => Benefit::less("it", before, before * (1.0 - gain)),
     };
     let proposal = Proposal::new(Action::AddWorkers, "jobs", signal, "do it".into());
-    (proposal.guarded(guards).expecting(benefit.by_at_least(gain_min)), good)
+    let proposal = guards.into_iter().fold(proposal, Proposal::requiring);
+    (proposal.expecting(benefit.by_at_least(gain_min)), good)
 }
 
 #[test]
@@ -70,49 +76,44 @@ fn an_action_is_taken_exactly_when_all_three_checks_pass_and_it_is_allowed() {
     for _ in 0..20_000 {
         let (mut proposal, [has_evidence, is_safe, helps]) = draw(&mut random);
         let mode = MODES[random.usize(..3)];
-        let is_held_back = random.u8(..5) == 0;
+        let is_cooling_down = random.u8(..5) == 0;
         let is_approved = random.bool();
         proposal.is_advice = random.u8(..5) == 0;
-        let verdict = judge(&proposal, mode, is_held_back, is_approved);
+        let verdict = judge(&proposal, mode, is_cooling_down, is_approved);
         let (got, expected) = match verdict {
-            Verdict::Wait => (0, mode == Mode::Off || is_held_back || !has_evidence),
-            _ if mode == Mode::Off || is_held_back || !has_evidence => (0, false),
-            Verdict::Reject(_) => (1, !is_safe || !helps),
+            GateResult::Wait => (0, mode == Mode::Off || is_cooling_down || !has_evidence),
+            _ if mode == Mode::Off || is_cooling_down || !has_evidence => (0, false),
+            GateResult::Reject(_) => (1, !is_safe || !helps),
             _ if !is_safe || !helps => (1, false),
-            Verdict::Recommend => {
+            GateResult::Recommend => {
                 (2, proposal.is_advice || (mode == Mode::Recommend && !is_approved))
             }
-            Verdict::Apply => (3, !proposal.is_advice && (mode == Mode::Apply || is_approved)),
+            GateResult::Apply => (3, !proposal.is_advice && (mode == Mode::Apply || is_approved)),
         };
         assert!(
             expected,
-            "{verdict:?} in {mode:?}, held {is_held_back}, approved {is_approved}: {proposal:#?}"
+            "{verdict:?} in {mode:?}, held {is_cooling_down}, approved {is_approved}: {proposal:#?}"
         );
         seen[got] += 1;
     }
     assert!(seen.iter().all(|&count| count > 500), "{seen:?}");
 }
 
-/// Proposes what its snapshot says, and finds what that says. `true` does, and `false` undoes.
+/// Proposes what its sample says, and finds what that says. `true` does, and `false` undoes.
 #[derive(Default)]
 struct Puppet;
 
 impl Rule for Puppet {
-    type Snapshot = (Option<Proposal>, Option<bool>);
+    type Sample = (Option<Proposal>, Option<bool>);
     type Change = bool;
 
-    fn observe(&mut self, _: &Self::Snapshot, _: &Config, _: Instant) {}
+    fn observe(&mut self, _: &Self::Sample, _: &Config, _: Instant) {}
 
-    fn propose(&self, (proposal, _): &Self::Snapshot, _: &Config) -> Vec<Plan<bool>> {
-        proposal.iter().map(|proposal| (proposal.clone(), Some(true))).collect()
+    fn propose(&self, (proposal, _): &Self::Sample, _: &Config) -> Vec<Candidate<bool>> {
+        proposal.iter().map(|proposal| proposal.clone().by(true)).collect()
     }
 
-    fn review(
-        &mut self,
-        trial: &mut Trial<bool>,
-        now: &Self::Snapshot,
-        _: &Config,
-    ) -> Option<Finding<bool>> {
+    fn review(&mut self, trial: &mut Trial<bool>, now: &Self::Sample, _: &Config) -> Review<bool> {
         now.1.map(|helps| {
             if helps { trial.helped(1.0) } else { trial.failed(0.0, "no", Some(false), secs(2)) }
         })
@@ -194,10 +195,7 @@ async fn an_approval_is_good_once_and_only_while_the_gate_still_passes_the_actio
     );
 
     bench.log.approve(2).unwrap();
-    assert_eq!(
-        bench.hold(1, &(Some(sound().guarded([Guard::Spread { is_kept: false }])), None)),
-        None
-    );
+    assert_eq!(bench.hold(1, &(Some(sound().requiring(SafetyCheck::spread(false))), None)), None);
     assert_eq!(bench.log.approve(3), Err(ApprovalError::Decided(Outcome::Rejected)));
     assert_eq!(bench.hold(5, &wanted), None);
 }

@@ -3,21 +3,21 @@
 use super::*;
 use crate::{
     architect::local::{
-        advice::{self, Advice, Gauge},
-        alarms::{self, Alarms, Mailbox},
-        memory::{self, Memory},
-        near_cache::{self, NearCache},
-        schedulers::{self, Portion, Schedulers},
-        supervisors::{self, Supervisor},
-        tables::{self, Table},
+        alarms::{AlarmsRule, AlarmsSample, MailboxSample},
+        cache_shards::{CacheShardRule, CacheShardSample},
+        memory::{MemoryChange, MemoryRule, MemorySample},
+        memory_advice::{AdviceSample, Gauge, MemoryAdviceRule},
+        near_cache::{NearCacheRule, NearCacheSample},
+        schedulers::{ActorLoad, SchedulersRule, SchedulersSample},
+        supervisors::{SupervisorRule, SupervisorSample},
     },
     ids::ShardId,
 };
 
 const MIB: u64 = 1024 * 1024;
 
-fn loaded(utilisations: &[f64], max: usize) -> schedulers::Snapshot {
-    schedulers::Snapshot {
+fn loaded(utilisations: &[f64], max: usize) -> SchedulersSample {
+    SchedulersSample {
         utilisations: utilisations.into(),
         latest: utilisations.iter().sum::<f64>() / utilisations.len() as f64,
         messages_per_second: 1000.0,
@@ -29,8 +29,8 @@ fn loaded(utilisations: &[f64], max: usize) -> schedulers::Snapshot {
 
 #[tokio::test]
 async fn schedulers_are_added_after_five_minutes_above_85_percent_within_the_budget() {
-    assert!(Bench::<Schedulers>::new().hold(400, &loaded(&[0.84; 2], 8)).is_none());
-    let mut bench = Bench::<Schedulers>::new();
+    assert!(Bench::<SchedulersRule>::new().hold(400, &loaded(&[0.84; 2], 8)).is_none());
+    let mut bench = Bench::<SchedulersRule>::new();
     assert!(
         bench.hold(150, &loaded(&[0.9; 2], 8)).or(bench.hold(3, &loaded(&[0.5; 2], 8))).is_none()
     );
@@ -38,14 +38,14 @@ async fn schedulers_are_added_after_five_minutes_above_85_percent_within_the_bud
     bench.hold(6, &loaded(&[0.6; 3], 8));
     bench.said(Outcome::Verified, "utilisation went to 0.6");
 
-    let mut bench = Bench::<Schedulers>::new();
+    let mut bench = Bench::<SchedulersRule>::new();
     assert!(bench.hold(400, &loaded(&[0.9; 2], 2)).is_none());
     bench.said(Outcome::Rejected, "threads would be 3, and may be at most 2");
 }
 
 #[tokio::test]
 async fn schedulers_that_get_no_more_done_are_removed_again() {
-    let mut bench = Bench::<Schedulers>::new();
+    let mut bench = Bench::<SchedulersRule>::new();
     assert_eq!(bench.acts_after(300, &loaded(&[1.0; 2], 4)).count, 4);
     assert_eq!(bench.acts_after(4, &loaded(&[1.0; 4], 4)).count, 2);
     bench.said(Outcome::Reverted, "no more messages were handled");
@@ -54,10 +54,9 @@ async fn schedulers_that_get_no_more_done_are_removed_again() {
 #[tokio::test]
 async fn run_queues_add_schedulers_when_they_are_long_and_growing() {
     let acts = |queue: fn(usize) -> usize| {
-        let mut bench = Bench::<Schedulers>::new();
-        let snapshot =
-            |second| schedulers::Snapshot { run_queue: queue(second), ..loaded(&[1.0; 2], 4) };
-        (0..20).position(|second| !bench.step(secs(1), &snapshot(second)).is_empty())
+        let mut bench = Bench::<SchedulersRule>::new();
+        let sample = |second| SchedulersSample { run_queue: queue(second), ..loaded(&[1.0; 2], 4) };
+        (0..20).position(|second| !bench.step(secs(1), &sample(second)).is_empty())
     };
     assert_eq!(
         [acts(|second| 128 + second), acts(|_| 500), acts(|second| second * 5)],
@@ -68,16 +67,16 @@ async fn run_queues_add_schedulers_when_they_are_long_and_growing() {
 #[tokio::test]
 async fn actors_are_rebalanced_from_a_variation_of_0_15_and_moved_back_if_that_does_not_help() {
     let movable = vec![
-        Portion { actor: 7, scheduler: 0, share: 0.4 },
-        Portion { actor: 8, scheduler: 0, share: 0.08 },
+        ActorLoad { actor: 7, scheduler: 0, share: 0.4 },
+        ActorLoad { actor: 8, scheduler: 0, share: 0.08 },
     ];
-    let with = |utilisations: &[f64]| schedulers::Snapshot {
+    let with = |utilisations: &[f64]| SchedulersSample {
         movable: movable.clone(),
         ..loaded(utilisations, 2)
     };
-    assert!(Bench::<Schedulers>::new().hold(60, &with(&[0.57, 0.43])).is_none());
+    assert!(Bench::<SchedulersRule>::new().hold(60, &with(&[0.57, 0.43])).is_none());
     for (after, outcome) in [([0.5, 0.5], Outcome::Verified), ([0.29, 0.21], Outcome::Reverted)] {
-        let mut bench = Bench::<Schedulers>::new();
+        let mut bench = Bench::<SchedulersRule>::new();
         assert_eq!(bench.acts_after(5, &with(&[0.58, 0.42])).moves, [(8, 0, 1)]);
         let undone = bench.hold(5, &with(&after)).map(|it| it.moves);
         assert_eq!(
@@ -90,9 +89,9 @@ async fn actors_are_rebalanced_from_a_variation_of_0_15_and_moved_back_if_that_d
 #[tokio::test]
 async fn balanced_and_idle_schedulers_are_removed_and_come_back_at_once_when_needed() {
     for busy in [[0.21, 0.21], [0.35, 0.01]] {
-        assert!(Bench::<Schedulers>::new().hold(400, &loaded(&busy, 2)).is_none());
+        assert!(Bench::<SchedulersRule>::new().hold(400, &loaded(&busy, 2)).is_none());
     }
-    let mut bench = Bench::<Schedulers>::new();
+    let mut bench = Bench::<SchedulersRule>::new();
     assert_eq!(bench.acts_after(300, &loaded(&[0.19, 0.17], 2)).count, 1);
     assert!(bench.hold(400, &loaded(&[0.01], 2)).is_none());
     bench.said(Outcome::Verified, "schedulers went to 1");
@@ -102,7 +101,7 @@ async fn balanced_and_idle_schedulers_are_removed_and_come_back_at_once_when_nee
 #[tokio::test]
 async fn schedulers_that_return_and_take_no_load_are_not_verified_but_stay() {
     for (after, outcome) in [([0.35, 0.35], Outcome::Verified), ([0.7, 0.0], Outcome::Reverted)] {
-        let mut bench = Bench::<Schedulers>::new();
+        let mut bench = Bench::<SchedulersRule>::new();
         assert_eq!(bench.acts_after(1, &loaded(&[0.7], 2)).count, 2);
         assert_eq!(bench.hold(5, &loaded(&after, 2)), None);
         assert_eq!(bench.outcomes(), [(Action::AddSchedulers, outcome)]);
@@ -111,33 +110,31 @@ async fn schedulers_that_return_and_take_no_load_are_not_verified_but_stay() {
 
 #[tokio::test]
 async fn short_memory_passivates_compresses_evicts_and_then_asks_for_capacity() {
-    let mut now = memory::Snapshot {
+    let mut now = MemorySample {
         used: 790 * MIB,
         available: Some(1000 * MIB),
         actors: 30_000,
         idle_actors: 20_000,
-        bytes_an_actor: 2048,
+        bytes_per_actor: 2048,
         cache_bytes: 100 * MIB,
         cache_limit: 256 * MIB,
         compressible: 30 * MIB,
         compressed: 0,
     };
-    let mut bench = Bench::<Memory>::new();
+    let mut bench = Bench::<MemoryRule>::new();
     assert!(bench.hold(60, &now).is_none());
     now.used = 990 * MIB;
-    assert_eq!(bench.acts_after(5, &now), memory::Change::Passivate);
+    assert_eq!(bench.acts_after(5, &now), MemoryChange::Passivate);
     (now.actors, now.idle_actors) = (10_000, 0);
-    assert_eq!(bench.acts_after(0, &now), memory::Change::Compress(true));
+    assert_eq!(bench.acts_after(0, &now), MemoryChange::Compress(true));
     (now.cache_bytes, now.compressible, now.compressed) = (70 * MIB, 0, 30 * MIB);
-    assert_eq!(bench.acts_after(0, &now), memory::Change::LimitCache(32 * MIB));
+    assert_eq!(bench.acts_after(0, &now), MemoryChange::LimitCache(32 * MIB));
     (now.cache_bytes, now.cache_limit) = (32 * MIB, 32 * MIB);
-    assert!(!bench.governed.rule.needs_capacity(&Config::default()));
-    assert!(
-        bench.hold(30, &now).is_none() && bench.governed.rule.needs_capacity(&Config::default())
-    );
+    assert!(!bench.runner.rule.needs_capacity(&Config::default()));
+    assert!(bench.hold(30, &now).is_none() && bench.runner.rule.needs_capacity(&Config::default()));
 
     now.used = 300 * MIB;
-    assert_eq!(bench.acts_after(30, &now), memory::Change::LimitCache(256 * MIB));
+    assert_eq!(bench.acts_after(30, &now), MemoryChange::LimitCache(256 * MIB));
     assert!(bench.outcomes()[..3].iter().all(|it| it.1 == Outcome::Verified));
     let observed = bench.log.all().remove(0).observed;
     assert_eq!(observed["resident_mib"], 990.0);
@@ -145,17 +142,17 @@ async fn short_memory_passivates_compresses_evicts_and_then_asks_for_capacity() 
 }
 
 /// Memory was short, and the cache's limit has just been lowered from 512 to 400 MiB.
-fn evicting() -> (Bench<Memory>, memory::Snapshot) {
-    let now = memory::Snapshot {
+fn evicting() -> (Bench<MemoryRule>, MemorySample) {
+    let now = MemorySample {
         used: 850 * MIB,
         available: Some(1000 * MIB),
         cache_bytes: 500 * MIB,
         cache_limit: 512 * MIB,
         ..Default::default()
     };
-    let mut bench = Bench::<Memory>::new();
-    assert_eq!(bench.acts_after(5, &now), memory::Change::LimitCache(400 * MIB));
-    (bench, memory::Snapshot { cache_bytes: 400 * MIB, cache_limit: 400 * MIB, ..now })
+    let mut bench = Bench::<MemoryRule>::new();
+    assert_eq!(bench.acts_after(5, &now), MemoryChange::LimitCache(400 * MIB));
+    (bench, MemorySample { cache_bytes: 400 * MIB, cache_limit: 400 * MIB, ..now })
 }
 
 #[tokio::test]
@@ -172,11 +169,11 @@ async fn a_restored_cache_is_limited_again_if_memory_gets_short() {
         let (mut bench, mut now) = evicting();
         assert_eq!(bench.hold(1, &now), None);
         now.used = 500 * MIB;
-        assert_eq!(bench.acts_after(30, &now), memory::Change::LimitCache(512 * MIB));
+        assert_eq!(bench.acts_after(30, &now), MemoryChange::LimitCache(512 * MIB));
         now.cache_limit = 512 * MIB;
         assert_eq!((bench.hold(10, &now), bench.last().outcome), (None, Outcome::Pending));
         now.used = used * MIB;
-        let undo = (outcome == Outcome::Reverted).then_some(memory::Change::LimitCache(400 * MIB));
+        let undo = (outcome == Outcome::Reverted).then_some(MemoryChange::LimitCache(400 * MIB));
         assert_eq!((bench.hold(10, &now), bench.last().outcome), (undo, outcome));
     }
 }
@@ -185,7 +182,7 @@ async fn a_restored_cache_is_limited_again_if_memory_gets_short() {
 async fn after_an_eviction_was_undone_the_applications_own_limit_stands() {
     let (mut bench, mut now) = evicting();
     now.cache_bytes = 500 * MIB;
-    assert_eq!(bench.hold(20, &now), Some(memory::Change::LimitCache(512 * MIB)));
+    assert_eq!(bench.hold(20, &now), Some(MemoryChange::LimitCache(512 * MIB)));
     (now.used, now.cache_bytes, now.cache_limit) = (100 * MIB, 0, 64 * MIB);
     assert_eq!(bench.hold(100, &now), None);
 }
@@ -193,11 +190,11 @@ async fn after_an_eviction_was_undone_the_applications_own_limit_stands() {
 #[tokio::test]
 async fn a_deep_mailbox_is_named_with_its_types_and_its_handler_time() {
     let named = |depth, capacity| {
-        let mut bench = Bench::<Alarms>::new();
+        let mut bench = Bench::<AlarmsRule>::new();
         for second in 0..10 {
             let actor = "mailer".into();
             let types = [("Send", 30), ("Ping", 10)].into();
-            let mailbox = Mailbox {
+            let mailbox = MailboxSample {
                 id: 1,
                 actor,
                 depth,
@@ -206,10 +203,7 @@ async fn a_deep_mailbox_is_named_with_its_types_and_its_handler_time() {
                 receivers: 1,
                 types,
             };
-            bench.step(
-                secs(1),
-                &alarms::Snapshot { mailboxes: vec![mailbox], stalls: vec![secs(9)] },
-            );
+            bench.step(secs(1), &AlarmsSample { mailboxes: vec![mailbox], stalls: vec![secs(9)] });
         }
         bench.log.all().iter().map(ToString::to_string).collect::<Vec<_>>()
     };
@@ -222,7 +216,7 @@ async fn a_deep_mailbox_is_named_with_its_types_and_its_handler_time() {
 
 #[tokio::test]
 async fn what_is_large_or_keeps_growing_gets_advice_and_what_levels_off_or_is_emptied_does_not() {
-    let mut bench = Bench::<Advice>::new();
+    let mut bench = Bench::<MemoryAdviceRule>::new();
     for step in 1..=70 {
         let buffer = |name| Gauge::Buffer("log".into(), name);
         let gauges = [
@@ -235,13 +229,13 @@ async fn what_is_large_or_keeps_growing_gets_advice_and_what_levels_off_or_is_em
             (Gauge::Labels, step * 2),
         ];
         let states = vec![("big".into(), 50 * MIB), ("small".into(), MIB)];
-        let snapshot = advice::Snapshot {
+        let sample = AdviceSample {
             compressible: 9 * MIB,
             states,
             gauges: gauges.into(),
             newest_name: None,
         };
-        bench.step(secs(5), &snapshot);
+        bench.step(secs(5), &sample);
     }
     let targets: Vec<_> = bench.log.all().into_iter().map(|it| it.target).collect();
     assert_eq!(targets, ["cache", "big", "log leak", "slow mailbox", "names", "metric labels"]);
@@ -249,8 +243,8 @@ async fn what_is_large_or_keeps_growing_gets_advice_and_what_levels_off_or_is_em
 
 #[tokio::test]
 async fn a_hot_table_is_split_unless_one_stripe_has_all_its_load_and_merged_when_it_cools() {
-    let run = |bench: &mut Bench<Table>,
-               now: &mut tables::Snapshot,
+    let run = |bench: &mut Bench<CacheShardRule>,
+               now: &mut CacheShardSample,
                stripes: &[usize],
                busy: u64,
                seconds| {
@@ -261,7 +255,7 @@ async fn a_hot_table_is_split_unless_one_stripe_has_all_its_load_and_merged_when
         }
         now.parts
     };
-    let mut now = tables::Snapshot {
+    let mut now = CacheShardSample {
         shard: ShardId(3),
         parts: 1,
         operations_by_stripe: vec![0; 16],
@@ -283,8 +277,8 @@ async fn a_hot_table_is_split_unless_one_stripe_has_all_its_load_and_merged_when
 #[tokio::test]
 async fn a_near_cache_keeps_more_room_only_if_that_spares_misses() {
     for (misses_after, outcome) in [(100, Outcome::Verified), (290, Outcome::Reverted)] {
-        let mut bench = Bench::<NearCache>::new();
-        let mut now = near_cache::Snapshot { capacity: MIB, ..Default::default() };
+        let mut bench = Bench::<NearCacheRule>::new();
+        let mut now = NearCacheSample { capacity: MIB, ..Default::default() };
         for _ in 0..45 {
             let (misses, avoidable) =
                 if now.capacity == MIB { (300, 200) } else { (misses_after, 0) };
@@ -305,7 +299,7 @@ async fn a_near_cache_keeps_more_room_only_if_that_spares_misses() {
 #[tokio::test]
 async fn a_supervisor_keeps_more_partitions_only_if_fewer_bystanders_are_stopped() {
     for (is_one_key, outcome) in [(false, Outcome::Verified), (true, Outcome::Reverted)] {
-        let mut now = supervisors::Snapshot {
+        let mut now = SupervisorSample {
             min: 4,
             max: 16,
             partitions: 4,
@@ -313,7 +307,7 @@ async fn a_supervisor_keeps_more_partitions_only_if_fewer_bystanders_are_stopped
             fullest: 16,
             ..Default::default()
         };
-        let mut bench = Bench::<Supervisor>::new();
+        let mut bench = Bench::<SupervisorRule>::new();
         for _ in 0..8 {
             now.escalations += 1;
             now.bystanders += if is_one_key { 15 } else { 64 / now.partitions as u64 - 1 };
@@ -330,9 +324,8 @@ async fn a_supervisor_keeps_more_partitions_only_if_fewer_bystanders_are_stopped
 #[tokio::test]
 async fn a_merge_after_which_healthy_children_are_stopped_is_undone() {
     for (failures, outcome) in [(0, Outcome::Verified), (1, Outcome::Reverted)] {
-        let mut now =
-            supervisors::Snapshot { min: 4, max: 16, partitions: 16, ..Default::default() };
-        let mut bench = Bench::<Supervisor>::new();
+        let mut now = SupervisorSample { min: 4, max: 16, partitions: 16, ..Default::default() };
+        let mut bench = Bench::<SupervisorRule>::new();
         now.partitions = bench.acts_after(300, &now);
         assert_eq!(now.partitions, 8);
         let undo = (0..60).find_map(|_| {

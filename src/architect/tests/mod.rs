@@ -1,4 +1,4 @@
-//! The rules and the gate, fed with made-up snapshots and with a simulated queue.
+//! The rules and the gate, fed with made-up samples and with a simulated queue.
 
 mod cluster;
 mod gate;
@@ -15,7 +15,8 @@ use tokio::time::Instant;
 
 use super::{
     Action, Config, Decision, DecisionLog, Outcome,
-    governor::{Governed, Governor, Rule},
+    gate::DecisionGate,
+    rule::{Rule, RuleRunner},
 };
 use crate::{
     actor::tests::{millis, secs},
@@ -30,10 +31,9 @@ fn open_log(disk: &SimDisk) -> DecisionLog {
 
 /// One rule behind the real gate, on a clock of its own.
 struct Bench<R: Rule> {
-    governed: Governed<R>,
-    governor: Governor,
+    runner: RuleRunner<R>,
+    gate: DecisionGate,
     log: DecisionLog,
-    now: Instant,
 }
 
 impl<R: Rule<Change: Clone>> Bench<R> {
@@ -45,36 +45,33 @@ impl<R: Rule<Change: Clone>> Bench<R> {
         let mut config = Config::default();
         let log = open_log(&SimDisk::default());
         adjust(&mut config);
-        let governor = Governor::new(config, log.clone());
-        Self { governed: Governed::default(), governor, log, now: Instant::now() }
+        let gate = DecisionGate::new(config, log.clone(), Instant::now());
+        Self { runner: RuleRunner::default(), gate, log }
     }
 
     /// One turn after `span`. Returns what it did.
-    fn step(&mut self, span: Duration, snapshot: &R::Snapshot) -> Vec<R::Change> {
-        self.now += span;
+    fn step(&mut self, span: Duration, sample: &R::Sample) -> Vec<R::Change> {
+        self.gate.now += span;
         let mut changes = Vec::new();
         let act = async |change: &R::Change| {
             changes.push(change.clone());
             Ok(())
         };
-        self.governed
-            .step(snapshot, (&mut self.governor, self.now), true, act)
-            .now_or_never()
-            .unwrap();
-        self.governor.tidy(self.now);
+        self.runner.step(sample, &mut self.gate, true, act).now_or_never().unwrap();
+        self.gate.expire();
         changes
     }
 
     /// A turn each second, until one does something or `seconds` are over.
-    fn hold(&mut self, seconds: u64, snapshot: &R::Snapshot) -> Option<R::Change> {
-        (0..seconds).find_map(|_| self.step(secs(1), snapshot).pop())
+    fn hold(&mut self, seconds: u64, sample: &R::Sample) -> Option<R::Change> {
+        (0..seconds).find_map(|_| self.step(secs(1), sample).pop())
     }
 
     /// It does nothing for `seconds`, and then acts within two more.
     #[track_caller]
-    fn acts_after(&mut self, seconds: u64, snapshot: &R::Snapshot) -> R::Change {
-        assert!(self.hold(seconds, snapshot).is_none(), "too early: {:#?}", self.log.all());
-        self.hold(2, snapshot).unwrap_or_else(|| panic!("no action: {:#?}", self.log.all()))
+    fn acts_after(&mut self, seconds: u64, sample: &R::Sample) -> R::Change {
+        assert!(self.hold(seconds, sample).is_none(), "too early: {:#?}", self.log.all());
+        self.hold(2, sample).unwrap_or_else(|| panic!("no action: {:#?}", self.log.all()))
     }
 
     fn outcomes(&self) -> Vec<(Action, Outcome)> {

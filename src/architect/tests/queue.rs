@@ -8,10 +8,7 @@ use std::{
 use fastrand::Rng;
 
 use super::*;
-use crate::architect::{
-    actor::FAST,
-    sizing::{Kind, Reading, Sizer},
-};
+use crate::architect::sizing::{QueueSample, SIZING_INTERVAL, ServerKind, SizingRule};
 
 pub(super) const SECOND: u64 = 1_000_000;
 
@@ -27,7 +24,7 @@ pub(super) enum Load {
 }
 
 pub(super) struct Queue {
-    pub(super) kind: Kind,
+    pub(super) kind: ServerKind,
     pub(super) size: usize,
     pub(super) max: usize,
     pub(super) load: Load,
@@ -59,7 +56,7 @@ impl Queue {
         let [now, next_arrival, arrived, ended, busy, paid] = [0; 6];
         let service = service.as_micros() as u64;
         let random = [seed, !seed].map(Rng::with_seed);
-        let kind = Kind::Pool;
+        let kind = ServerKind::Pool;
         let size = 2;
         let max = 256;
         let schedulers = None;
@@ -110,8 +107,8 @@ impl Queue {
     }
 
     /// Runs until the next sample.
-    pub(super) fn tick(&mut self) -> Reading {
-        let until = self.now + FAST.as_micros() as u64;
+    pub(super) fn tick(&mut self) -> QueueSample {
+        let until = self.now + SIZING_INTERVAL.as_micros() as u64;
         let busy_before = self.busy;
         while self.now < until {
             self.begin_jobs();
@@ -140,7 +137,7 @@ impl Queue {
             }
         }
         self.begin_jobs();
-        Reading {
+        QueueSample {
             kind: self.kind,
             name: "jobs".into(),
             is_sick: false,
@@ -157,10 +154,11 @@ impl Queue {
     }
 
     /// Runs under the architect. Returns the size after each sample.
-    pub(super) fn run(&mut self, bench: &mut Bench<Sizer>, seconds: u64) -> Vec<usize> {
+    pub(super) fn run(&mut self, bench: &mut Bench<SizingRule>, seconds: u64) -> Vec<usize> {
         let sizes = (0..seconds * 4).map(|_| {
-            let reading = self.tick();
-            self.size = bench.step(FAST, &reading).pop().map_or(self.size, |change| change.size);
+            let sample = self.tick();
+            self.size =
+                bench.step(SIZING_INTERVAL, &sample).pop().map_or(self.size, |change| change.size);
             self.size
         });
         sizes.collect()

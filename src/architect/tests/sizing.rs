@@ -4,9 +4,9 @@ use super::{
     queue::{Load, Queue, Rate},
     *,
 };
-use crate::architect::sizing::{Kind, Reading, Sizer};
+use crate::architect::sizing::{QueueSample, ServerKind, SizingRule};
 
-fn story(bench: &Bench<Sizer>) -> String {
+fn story(bench: &Bench<SizingRule>) -> String {
     bench.log.all().iter().map(|it| format!("\n{}: {it}", it.outcome)).collect()
 }
 
@@ -37,7 +37,7 @@ async fn one_sample_is_no_evidence() {
     let mut queue = Queue::new(1, Load::Closed(1), millis(1));
     let mut bench = Bench::new();
     queue.run(&mut bench, 5);
-    let burst = Reading { queued: 500, ..queue.tick() };
+    let burst = QueueSample { queued: 500, ..queue.tick() };
     assert!(bench.step(millis(250), &burst).is_empty());
     assert_eq!(changes(&queue.run(&mut bench, 1)), 0, "{}", story(&bench));
 }
@@ -125,11 +125,11 @@ async fn a_load_that_falls_during_the_check_is_no_failure() {
 #[tokio::test]
 async fn a_shrink_that_hurts_is_reverted() {
     let mut queue = Queue::new(1, Load::Open(|_| 100.0, 100.0), millis(50));
-    let mut bench = Bench::<Sizer>::new();
+    let mut bench = Bench::<SizingRule>::new();
     queue.size = 40;
     while queue.size == 40 {
-        let reading = queue.tick();
-        queue.size = bench.step(millis(250), &reading).pop().map_or(40, |change| change.size);
+        let sample = queue.tick();
+        queue.size = bench.step(millis(250), &sample).pop().map_or(40, |change| change.size);
     }
     // The same jobs a second, but in bursts.
     queue.load = Load::Open(|time| if time % 0.45 < 0.015 { 3000.0 } else { 0.0 }, 3000.0);
@@ -164,7 +164,7 @@ async fn long_jobs_get_workers_before_the_first_has_ended() {
 async fn a_resource_pool_over_90_percent_grows_and_at_its_maximum_a_replica_is_advised() {
     let mut queue = Queue::new(1, Load::Closed(37), millis(20));
     let mut bench = Bench::new();
-    (queue.kind, queue.size, queue.max) = (Kind::Resources, 42, 50);
+    (queue.kind, queue.size, queue.max) = (ServerKind::Resources, 42, 50);
     assert_eq!(changes(&queue.run(&mut bench, 10)), 0, "{}", story(&bench));
     queue.load = Load::Closed(39);
     queue.run(&mut bench, 10);
@@ -188,11 +188,11 @@ async fn a_resource_pool_over_90_percent_grows_and_at_its_maximum_a_replica_is_a
 #[tokio::test]
 async fn growth_that_makes_a_resource_pool_sick_is_undone_and_held_back() {
     let mut queue = Queue::new(1, Load::Closed(128), millis(20));
-    let mut bench = Bench::<Sizer>::new();
-    queue.kind = Kind::Resources;
+    let mut bench = Bench::<SizingRule>::new();
+    queue.kind = ServerKind::Resources;
     let grown = (0..40).find_map(|_| bench.step(millis(250), &queue.tick()).pop());
     queue.size = grown.unwrap().size;
-    let sick = Reading { is_sick: true, ..queue.tick() };
+    let sick = QueueSample { is_sick: true, ..queue.tick() };
     queue.size = bench.step(millis(250), &sick).pop().unwrap().size;
     assert_eq!(queue.size, 2);
     bench.said(Outcome::Reverted, "health check");

@@ -1,13 +1,13 @@
-//! What each architect tells the others of its node. Its size has a bound, whatever users do.
+//! The digest of a node's load that its architect gossips. Its size has a bound, whatever users do.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{ids::ShardId, membership::Member};
 
-pub(in crate::architect) const GOSSIP_KEY: &str = "load";
+pub(crate) const GOSSIP_KEY: &str = "load";
 
 /// The shards that each list names. A move is chosen among them.
-pub(in crate::architect) const LISTED_MAX: usize = 12;
+pub(crate) const LISTED_MAX: usize = 12;
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
@@ -17,64 +17,64 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 /// does not change. What is zero or empty is left out.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(in crate::architect) struct Summary {
-    /// The most that it may have.
-    pub(in crate::architect) schedulers: u32,
+pub(crate) struct NodeLoad {
+    /// The most schedulers that it may have.
+    pub(crate) schedulers: u32,
     #[serde(skip_serializing_if = "is_default")]
-    pub(in crate::architect) work: u32,
+    pub(crate) work: u32,
     /// It is saturated with work waiting, or its run queues are long and growing.
     #[serde(skip_serializing_if = "is_default")]
-    pub(in crate::architect) is_pressed: bool,
+    pub(crate) is_pressed: bool,
     /// A pool at its maximum has a backlog.
     #[serde(skip_serializing_if = "is_default")]
-    pub(in crate::architect) has_full_pool: bool,
-    /// Of its messages, if that is above half of the goal.
+    pub(crate) has_full_pool: bool,
+    /// Its messages' latency, if that is above half of the goal.
     #[serde(skip_serializing_if = "is_default")]
-    pub(in crate::architect) p95_ms: u32,
+    pub(crate) p95_ms: u32,
     /// For how long all its schedulers have been blocked.
     #[serde(skip_serializing_if = "is_default")]
-    pub(in crate::architect) wedged_seconds: u32,
+    pub(crate) wedged_seconds: u32,
     #[serde(skip_serializing_if = "is_default")]
-    pub(in crate::architect) memory: u32,
-    /// It has freed what it can.
+    pub(crate) memory: u32,
+    /// It has freed what it can, and is still short of memory.
     #[serde(skip_serializing_if = "is_default")]
-    pub(in crate::architect) needs_memory: bool,
-    /// To a hundredth of the limit.
+    pub(crate) needs_memory: bool,
+    /// Rounded down to a hundredth of `architect.actors`.
     #[serde(skip_serializing_if = "is_default")]
-    pub(in crate::architect) actors: u32,
+    pub(crate) actors: u32,
     /// The work of its busiest shards.
     #[serde(skip_serializing_if = "is_default")]
-    pub(in crate::architect) hot: Vec<(ShardId, u32)>,
+    pub(crate) hot: Vec<(ShardId, u32)>,
     /// The actors of its fullest shards, if it has too many.
     #[serde(skip_serializing_if = "is_default")]
-    pub(in crate::architect) full: Vec<(ShardId, u32)>,
+    pub(crate) full: Vec<(ShardId, u32)>,
     /// Its busiest sharded actor, and that one's work.
     #[serde(skip_serializing_if = "is_default")]
-    pub(in crate::architect) hot_key: Option<(String, u32)>,
+    pub(crate) hot_key: Option<(String, u32)>,
     /// Its reads of the nearest replica in a second: those that left the node, and all.
     #[serde(skip_serializing_if = "is_default")]
-    pub(in crate::architect) reads: Vec<(ShardId, u32, u32)>,
+    pub(crate) reads: Vec<(ShardId, u32, u32)>,
 }
 
-impl Summary {
+impl NodeLoad {
     /// The utilisation that `work` would mean, on all the schedulers that it may have.
-    pub(in crate::architect) fn share(&self, work: u32) -> f64 {
+    pub(crate) fn share(&self, work: u32) -> f64 {
         f64::from(work) / 100.0 / f64::from(self.schedulers.max(1))
     }
 
-    pub(in crate::architect) fn load(&self) -> f64 {
+    pub(crate) fn load(&self) -> f64 {
         self.share(self.work)
     }
 
-    pub(in crate::architect) fn memory_share(&self) -> f64 {
+    pub(crate) fn memory_share(&self) -> f64 {
         f64::from(self.memory) / 100.0
     }
 
-    pub(in crate::architect) fn to_gossip(&self) -> String {
+    pub(crate) fn to_gossip(&self) -> String {
         serde_json::to_string(self).expect("a summary holds only plain data")
     }
 
-    pub(in crate::architect) fn of_member(member: &Member) -> Option<Self> {
+    pub(crate) fn of_member(member: &Member) -> Option<Self> {
         serde_json::from_str(member.values.get(GOSSIP_KEY)?).ok()
     }
 }
@@ -87,7 +87,7 @@ mod tests {
     #[test]
     fn a_summary_matches_its_fixtures() {
         Samples::default()
-            .json::<Summary>("summary", Summary::to_gossip)
+            .json::<NodeLoad>("summary", NodeLoad::to_gossip)
             .check("wire", "summaries");
     }
 }

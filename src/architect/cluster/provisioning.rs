@@ -7,23 +7,23 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::{Means, Provision, cluster::nodes::Change};
+use super::{node_count::NodeChange, roster_change::amend_roster};
 use crate::{
+    architect::{NodeHandles, Provision},
     codec::BoxError,
     ids::{NodeName, ShardId},
     shard::{DrainOrder, DrainState, Roster, Shards},
 };
 
-/// How often a drain is looked at.
-const DRAIN_POLL: Duration = Duration::from_millis(500);
+const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// The last thing that this architect has asked for, or taken over.
+/// The addition or removal of a node that this architect has last begun, or taken over.
 #[derive(Default)]
-pub(super) struct Errand {
-    node: Option<NodeName>,
+pub(super) struct Provisioning {
+    pub(super) node: Option<NodeName>,
     /// No other node has led the control shard since.
     is_own: bool,
-    /// The work in the background shares it for as long as it runs.
+    /// Why it failed. The background task holds a clone for as long as it runs.
     error: Arc<Mutex<Option<String>>>,
 }
 
@@ -31,20 +31,20 @@ fn another_leads(shards: &Shards, me: &NodeName) -> bool {
     shards.directory().claim(ShardId::CONTROL).is_some_and(|claim| claim.leader != *me)
 }
 
-/// Writes `change` into the roster, which may be ahead of the snapshot that it was decided on.
-fn record(roster: &mut Roster, node: &NodeName, change: &Change) -> Result<(), String> {
+/// Writes `change` into the roster, which may be ahead of the sample that it was decided on.
+fn record(roster: &mut Roster, node: &NodeName, change: &NodeChange) -> Result<(), String> {
     if let Some((other, _)) = roster.ordered().filter(|(other, _)| *other != node) {
         return Err(format!("{other} is still being added or removed"));
     }
     match change {
-        Change::Add { members, .. } | Change::Await(members) => {
+        NodeChange::Add { members, .. } | NodeChange::Await(members) => {
             roster.order(node.clone(), Some(members.clone()));
         }
-        Change::Abandon if roster.members.contains_key(node) => {
+        NodeChange::Abandon if roster.members.contains_key(node) => {
             return Err(format!("{node} has joined after all"));
         }
-        Change::Abandon | Change::Remove(_) => roster.order(node.clone(), None),
-        Change::Keep(_) => roster.end_errand(node),
+        NodeChange::Abandon | NodeChange::Remove(_) => roster.order(node.clone(), None),
+        NodeChange::Keep(_) => roster.end_errand(node),
     }
     Ok(())
 }
@@ -54,9 +54,10 @@ async fn drain(shards: &Shards, node: &NodeName) -> Result<(), BoxError> {
     let begin = DrainOrder::Begin { allow_fewer_replicas: false };
     let (store, mut status) = shards.drain(node, begin).await?;
     while status.state == DrainState::Draining {
-        sleep(DRAIN_POLL).await;
-        let report = shards.drain(node, DrainOrder::Report(Some(store))).await;
-        status = report.map_or(status, |it| it.1);
+        sleep(DRAIN_POLL_INTERVAL).await;
+        if let Ok((_, latest)) = shards.drain(node, DrainOrder::Report(Some(store))).await {
+            status = latest;
+        }
     }
     match status.state {
         DrainState::Removed => Ok(()),
@@ -64,11 +65,7 @@ async fn drain(shards: &Shards, node: &NodeName) -> Result<(), BoxError> {
     }
 }
 
-impl Errand {
-    pub(super) fn node(&self) -> Option<&NodeName> {
-        self.node.as_ref()
-    }
-
+impl Provisioning {
     pub(super) fn error(&self) -> Option<String> {
         self.error.lock().clone()
     }
@@ -78,85 +75,79 @@ impl Errand {
     }
 
     pub(super) fn is_own(&self, node: &NodeName) -> bool {
-        self.is_own && self.node() == Some(node)
+        self.is_own && self.node.as_ref() == Some(node)
     }
 
-    pub(super) fn note_leader(&mut self, means: &Means) {
-        self.is_own &= !another_leads(&means.shards, means.log.node());
+    pub(super) fn observe_leader(&mut self, handles: &NodeHandles) {
+        self.is_own &= !another_leads(&handles.shards, handles.log.node());
     }
 
     pub(super) async fn begin(
         &mut self,
-        change: &Change,
-        means: &Means,
+        change: &NodeChange,
+        handles: &NodeHandles,
         limit: Duration,
     ) -> Result<(), String> {
         let node = match change {
-            Change::Add { .. } => {
-                let name =
-                    format!("{}{:06x}", Provision::NAME_PREFIX, means.actors.env().random() >> 40);
+            NodeChange::Add { .. } => {
+                let name = format!(
+                    "{}{:06x}",
+                    Provision::NAME_PREFIX,
+                    handles.actors.env().random() >> 40
+                );
                 name.parse().expect("it is a valid name")
             }
-            Change::Remove(node) | Change::Keep(node) => node.clone(),
-            Change::Abandon | Change::Await(_) => {
+            NodeChange::Remove(node) | NodeChange::Keep(node) => node.clone(),
+            NodeChange::Abandon | NodeChange::Await(_) => {
                 self.node.clone().ok_or("no node was asked for")?
             }
         };
-        self.carry_out(&node, change, means, limit).await
+        self.carry_out(&node, change, handles, limit).await
     }
 
-    /// It goes on in the background, and leaves its error for a later snapshot.
+    /// The work goes on in the background. A later sample shows its error.
     pub(super) async fn carry_out(
         &mut self,
         node: &NodeName,
-        change: &Change,
-        means: &Means,
+        change: &NodeChange,
+        handles: &NodeHandles,
         limit: Duration,
     ) -> Result<(), String> {
-        let provisioner = means.provisioner.clone().ok_or("there is no provisioner")?;
-        let mut recorded = None;
-        let amended = means.shards.amend(|roster| {
-            let before = roster.clone();
-            recorded = Some((record(roster, node, change), *roster == before, before));
-        });
-        let is_committed = amended.await.unwrap_or(false);
-        let (verdict, _, roster) = recorded
-            .filter(|(_, was_so, _)| is_committed || *was_so)
-            .ok_or("the control shard did not confirm the change")?;
-        verdict?;
+        let provisioner = handles.provisioner.clone().ok_or("there is no provisioner")?;
+        let roster = amend_roster(&handles.shards, &|roster| record(roster, node, change)).await?;
 
         *self = Self { node: Some(node.clone()), is_own: true, error: Arc::default() };
         let is_member = roster.members.contains_key(node);
         let others = roster.members.len() - usize::from(is_member);
         let order = Provision {
             node: node.clone(),
-            nodes: others + usize::from(matches!(change, Change::Add { .. })),
+            nodes: others + usize::from(matches!(change, NodeChange::Add { .. })),
             seeds: roster.members.values().map(|it| it.address).collect(),
         };
         let change = change.clone();
-        let shards = means.shards.clone();
+        let shards = handles.shards.clone();
         let error = self.error.clone();
-        let me = means.log.node().clone();
+        let me = handles.log.node().clone();
         let work = async move {
             match change {
-                Change::Add { .. } => provisioner.add(&order).await,
-                Change::Await(_) => Ok(()),
-                Change::Keep(node) => {
+                NodeChange::Add { .. } => provisioner.add(&order).await,
+                NodeChange::Await(_) => Ok(()),
+                NodeChange::Keep(node) => {
                     Ok(shards.drain(&node, DrainOrder::Cancel).await.map(drop)?)
                 }
-                Change::Remove(_) | Change::Abandon => {
+                NodeChange::Remove(_) | NodeChange::Abandon => {
                     if is_member {
                         drain(&shards, &order.node).await?;
                     }
                     match another_leads(&shards, &me) {
-                        // That one has taken the errand over.
+                        // The new leader has taken the removal over.
                         true => Ok(()),
                         false => provisioner.remove(&order).await,
                     }
                 }
             }
         };
-        means.actors.host_runtime().spawn(async move {
+        handles.actors.host_runtime().spawn(async move {
             let failure = match timeout(limit, AssertUnwindSafe(work).catch_unwind()).await {
                 Ok(Ok(Ok(()))) => return,
                 Ok(Ok(Err(error))) => error.to_string().chars().take(500).collect(),

@@ -8,9 +8,10 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::local::schedulers::{Portion, SMOOTHED_OVER};
+use super::schedulers::SMOOTHED_OVER;
 use crate::{
-    actor::{self, Latencies, Mover, Usage},
+    actor::{self, Latencies, Usage},
+    collections::{VecMap, sort_by_key},
     ids::ShardId,
 };
 
@@ -23,21 +24,35 @@ const TIMED_WANTED: u64 = 40;
 /// …or over this many seconds, if those have a quarter as many.
 const LATENCY_SECONDS: usize = 60;
 
-/// What happened between two readings, which are about a second apart.
+/// An actor's time in the window, and the share of a scheduler that this is.
+pub(super) struct BusyActor {
+    pub(super) usage: Usage,
+    pub(super) share: f64,
+}
+
+/// The reads of a shard's nearest replica in a second.
 #[derive(Default)]
+pub(super) struct ReadRates {
+    /// Those that left the node.
+    pub(super) remote: f64,
+    pub(super) all: f64,
+}
+
+/// What happened between two samples, which are about a second apart.
 struct Second {
     span: f64,
     /// By scheduler.
     busy: Vec<f64>,
     handled: u64,
-    shards: BTreeMap<ShardId, f64>,
+    shards: VecMap<ShardId, f64>,
     actors: Vec<Usage>,
+    /// The remote and the local ones.
     reads: Vec<(ShardId, [u64; 2])>,
 }
 
 #[derive(Default)]
-pub(super) struct Senses {
-    /// Since the last reading, by actor.
+pub(super) struct LoadWindow {
+    /// Since the last sample, by actor.
     usages: BTreeMap<u64, Usage>,
     last: Option<(Instant, actor::Status)>,
     seconds: VecDeque<Second>,
@@ -54,17 +69,16 @@ fn merge(sums: &mut BTreeMap<u64, Usage>, usages: impl IntoIterator<Item = Usage
 
 fn busiest_first(sums: BTreeMap<u64, Usage>) -> Vec<Usage> {
     let mut usages: Vec<_> = sums.into_values().collect();
-    usages.sort_by_key(|usage| Reverse(usage.time));
+    sort_by_key(&mut usages, |usage| Reverse(usage.time));
     usages
 }
 
-impl Senses {
-    pub(super) fn add(&mut self, usages: Vec<Usage>) {
+impl LoadWindow {
+    pub(super) fn add_usages(&mut self, usages: Vec<Usage>) {
         merge(&mut self.usages, usages);
     }
 
-    /// Ends a second.
-    pub(super) fn read(
+    pub(super) fn end_second(
         &mut self,
         status: &actor::Status,
         latencies: Latencies,
@@ -75,7 +89,7 @@ impl Senses {
         self.latencies.push_back(latencies);
         let mut actors = busiest_first(std::mem::take(&mut self.usages));
         let Some((then, before)) = self.last.replace((now, status.clone())) else { return };
-        let mut shards = BTreeMap::new();
+        let mut shards = VecMap::new();
         for (shard, usage) in actors.iter().filter_map(|usage| Some((usage.shard?, usage))) {
             *shards.entry(shard).or_default() += usage.time.as_secs_f64();
         }
@@ -84,17 +98,11 @@ impl Senses {
             let before = before.schedulers.get(index).map_or(Duration::ZERO, |it| it.busy);
             scheduler.busy.saturating_sub(before).as_secs_f64()
         });
+        let busy = busy.collect();
         let span = (now - then).as_secs_f64();
         let handled = status.handled - before.handled;
         self.seconds.drain(..self.seconds.len().saturating_sub(SMOOTHED_OVER - 1));
-        self.seconds.push_back(Second {
-            span,
-            busy: busy.collect(),
-            handled,
-            shards,
-            actors,
-            reads,
-        });
+        self.seconds.push_back(Second { span, busy, handled, shards, actors, reads });
     }
 
     /// `amount` in a second.
@@ -126,28 +134,27 @@ impl Senses {
         self.rate(|second| second.handled as f64)
     }
 
-    /// Each with the share of a scheduler that it takes, the busiest first.
-    pub(super) fn actors(&self) -> Vec<(Usage, f64)> {
-        let mut sums = BTreeMap::new();
-        merge(&mut sums, self.seconds.iter().flat_map(|second| second.actors.iter().cloned()));
-        let per_second = self.rate(|_| 1.0) / self.seconds.len().max(1) as f64;
-        let shares = busiest_first(sums).into_iter().map(|usage| {
-            let share = usage.time.as_secs_f64() * per_second;
-            (usage, share)
-        });
-        shares.collect()
+    /// Turns a sum over the whole window into a rate.
+    fn per_second(&self) -> f64 {
+        self.rate(|_| 1.0) / self.seconds.len().max(1) as f64
     }
 
-    /// For each shard, the reads of its nearest replica in a second: those that left the node, and all.
-    pub(super) fn reads(&self) -> BTreeMap<ShardId, (f64, f64)> {
-        let mut reads = BTreeMap::new();
-        let per_second = self.rate(|_| 1.0) / self.seconds.len().max(1) as f64;
+    /// The busiest first.
+    pub(super) fn busiest_actors(&self) -> Vec<BusyActor> {
+        let mut sums = BTreeMap::new();
+        merge(&mut sums, self.seconds.iter().flat_map(|second| second.actors.iter().cloned()));
+        let per_second = self.per_second();
+        let busy = |usage: Usage| BusyActor { share: usage.time.as_secs_f64() * per_second, usage };
+        busiest_first(sums).into_iter().map(busy).collect()
+    }
+
+    pub(super) fn reads(&self) -> VecMap<ShardId, ReadRates> {
+        let mut reads = VecMap::<_, ReadRates>::new();
+        let per_second = self.per_second();
         for &(shard, [remote, local]) in self.seconds.iter().flat_map(|second| &second.reads) {
-            let sums: &mut (f64, f64) = reads.entry(shard).or_default();
-            *sums = (
-                sums.0 + remote as f64 * per_second,
-                sums.1 + (remote + local) as f64 * per_second,
-            );
+            let rates = reads.entry(shard).or_default();
+            rates.remote += remote as f64 * per_second;
+            rates.all += (remote + local) as f64 * per_second;
         }
         reads
     }
@@ -155,20 +162,8 @@ impl Senses {
     pub(super) fn p95(&self) -> Option<Duration> {
         let now = self.latencies.back()?;
         let has = |wanted: u64| move |then: &&Latencies| now.count() - then.count() >= wanted;
-        let then = self
-            .latencies
-            .iter()
-            .rfind(has(TIMED_WANTED))
-            .or(self.latencies.front().filter(has(TIMED_WANTED / 4)));
+        let oldest = self.latencies.front().filter(has(TIMED_WANTED / 4));
+        let then = self.latencies.iter().rfind(has(TIMED_WANTED)).or(oldest);
         then.map(|then| now.p95_since(then))
     }
-}
-
-/// Those of `actors` that can be moved, and the means to.
-pub(super) fn movable(actors: &[(Usage, f64)]) -> (Vec<Portion>, BTreeMap<u64, Mover>) {
-    let each = actors.iter().filter_map(|(usage, share)| {
-        let portion = Portion { actor: usage.id, scheduler: usage.scheduler, share: *share };
-        Some((portion, (usage.id, usage.mover.clone()?)))
-    });
-    each.unzip()
 }
