@@ -19,7 +19,7 @@ use axum::{
 use ring::digest::{Digest, SHA256, digest};
 use subtle::ConstantTimeEq;
 
-use super::{Problem, body};
+use super::{body, problem::Problem};
 use crate::config::HttpConfig;
 
 const CHALLENGE: &str = r#"Bearer realm="greenroom""#;
@@ -28,13 +28,13 @@ const REJECTION: &str = r#"Bearer realm="greenroom", error="invalid_token""#;
 pub(super) enum Access {
     /// Digests are compared, so that the time does not even tell the token's length.
     Token(Digest),
-    Local(Hosts),
+    Local(AllowedHosts),
     /// The token's file was there when the node started, and cannot be read now.
     Nobody,
 }
 
-pub(super) struct Hosts {
-    /// As [`plain`] writes them.
+pub(super) struct AllowedHosts {
+    /// As [`normalized`] writes them.
     listed: Vec<String>,
     listen: IpAddr,
     takes_any: bool,
@@ -59,7 +59,7 @@ impl Access {
     pub(super) fn new(config: &HttpConfig) -> Self {
         match config.read_token() {
             Ok(Some(token)) => Self::Token(digest(&SHA256, token.expose().as_bytes())),
-            Ok(None) => Self::Local(Hosts::new(config)),
+            Ok(None) => Self::Local(AllowedHosts::new(config)),
             Err(cause) => {
                 tracing::error!(%cause, "the HTTP API refuses everyone: its token cannot be read");
                 Self::Nobody
@@ -101,9 +101,9 @@ fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
     scheme.eq_ignore_ascii_case(b"Bearer ").then(|| token.trim_ascii())
 }
 
-impl Hosts {
+impl AllowedHosts {
     fn new(config: &HttpConfig) -> Self {
-        let listed: Vec<_> = config.allowed_hosts.iter().map(|host| plain(host)).collect();
+        let listed: Vec<_> = config.allowed_hosts.iter().map(|host| normalized(host)).collect();
         // A node that was opened to a network on purpose is called by names that it cannot know.
         let is_open = config.allow_insecure && !config.listen.ip().is_loopback();
         let takes_any = listed.iter().any(|host| host == "*") || (is_open && listed.is_empty());
@@ -128,7 +128,7 @@ impl Hosts {
         let is_own = |origin: &String| {
             origin.split_once("://").is_some_and(|(_, authority)| {
                 hosts.iter().any(|host| host.eq_ignore_ascii_case(authority))
-                    || name(authority).is_some_and(|name| self.listed.contains(&name))
+                    || host_of(authority).is_some_and(|name| self.listed.contains(&name))
             })
         };
         // An image or a script is fetched without `Origin`.
@@ -143,19 +143,19 @@ impl Hosts {
     fn answers_to(&self, authority: &str) -> bool {
         let is_own = |ip: IpAddr| ip.to_canonical().is_loopback() || ip == self.listen;
         self.takes_any
-            || name(authority).is_some_and(|name| {
+            || host_of(authority).is_some_and(|name| {
                 name == "localhost" || name.parse().is_ok_and(is_own) || self.listed.contains(&name)
             })
     }
 }
 
 /// The host of a host and port.
-fn name(authority: &str) -> Option<String> {
+fn host_of(authority: &str) -> Option<String> {
     let parsed = authority.parse::<Authority>().ok().filter(|_| !authority.contains('@'))?;
-    Some(plain(parsed.host()))
+    Some(normalized(parsed.host()))
 }
 
-fn plain(host: &str) -> String {
+fn normalized(host: &str) -> String {
     host.trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase()
 }
 

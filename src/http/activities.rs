@@ -11,7 +11,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    Problem, json,
+    json,
+    problem::Problem,
     request::{NoQuery, Path, idempotency_key},
     workflows::payload,
 };
@@ -51,7 +52,7 @@ async fn complete(
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Failed {
+struct FailureBody {
     error: String,
     #[serde(default)]
     retry: bool,
@@ -64,7 +65,7 @@ async fn fail(
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<StatusCode, Problem> {
-    let Failed { error, retry } = json::fields(&body)?;
+    let FailureBody { error, retry } = json::fields(&body)?;
     report(node, &token, headers, Verdict::Failed { error, is_final: !retry }).await?;
     Ok(StatusCode::ACCEPTED)
 }

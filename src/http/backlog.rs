@@ -13,24 +13,24 @@ use axum::http::StatusCode;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::Problem;
+use super::problem::Problem;
 
 /// A call that fails after this share of its deadline ran out of time, whatever reason it is given.
-const LATE: f64 = 0.9;
+const TIMED_OUT_SHARE: f64 = 0.9;
 
-/// For each quick answer, and so a quarter for each time that the backlog turns over. The wait
-/// then overshoots half the deadline by too little to reach it.
-const GROWTH: f64 = 0.25;
+/// What each quick answer adds to the limit, which so grows by a quarter in one round of calls. The
+/// wait may then pass half the deadline, but by too little to reach the deadline.
+const LIMIT_GROWTH: f64 = 0.25;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Target {
+pub(super) enum CallTarget {
     Pool(String),
     /// All entities of a type. They share disks and schedulers, which none of them need fill alone.
     Type(String),
     Entity(String, String),
 }
 
-impl Target {
+impl CallTarget {
     /// One that answers nothing must still get the calls that show when it does again.
     fn limit_min(&self) -> f64 {
         match self {
@@ -44,7 +44,7 @@ impl Target {
 pub(super) struct Backlogs {
     deadline: Duration,
     /// Only those with a call under way, so at most two for each request.
-    by_target: Mutex<BTreeMap<Target, Backlog>>,
+    by_target: Mutex<BTreeMap<CallTarget, Backlog>>,
 }
 
 #[derive(Default)]
@@ -54,10 +54,10 @@ struct Backlog {
     limit: Option<f64>,
 }
 
-/// One call's, until it is dropped.
-pub(super) struct Place {
+/// Counts one call as under way until it is dropped.
+pub(super) struct Permit {
     backlogs: Arc<Backlogs>,
-    target: Target,
+    target: CallTarget,
     entered: Instant,
     answered_before: u64,
 }
@@ -67,22 +67,23 @@ impl Backlogs {
         Self { deadline, by_target: Mutex::default() }
     }
 
-    pub(super) fn enter(self: &Arc<Self>, target: Target) -> Result<Place, Problem> {
+    pub(super) fn enter(self: &Arc<Self>, target: CallTarget) -> Result<Permit, Problem> {
         let mut all = self.by_target.lock();
         let backlog = all.entry(target.clone()).or_default();
         if backlog.limit.is_some_and(|limit| f64::from(backlog.calls) >= limit) {
-            let (Target::Pool(name) | Target::Type(name) | Target::Entity(name, _)) = &target;
+            let (CallTarget::Pool(name) | CallTarget::Type(name) | CallTarget::Entity(name, _)) =
+                &target;
             let detail = format!("{name:?} has as many calls as it can answer in time");
             return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", detail));
         }
         backlog.calls += 1;
         let entered = Instant::now();
         let answered_before = backlog.answered;
-        Ok(Place { backlogs: self.clone(), target, entered, answered_before })
+        Ok(Permit { backlogs: self.clone(), target, entered, answered_before })
     }
 }
 
-impl Place {
+impl Permit {
     pub(super) fn leave(self, is_answered: bool) {
         let took = self.entered.elapsed();
         let deadline = self.backlogs.deadline;
@@ -91,16 +92,16 @@ impl Place {
         if is_answered {
             backlog.answered += 1;
             if took < deadline / 2 {
-                backlog.limit = backlog.limit.map(|limit| limit + GROWTH);
+                backlog.limit = backlog.limit.map(|limit| limit + LIMIT_GROWTH);
             }
-        } else if took >= deadline.mul_f64(LATE) {
+        } else if took >= deadline.mul_f64(TIMED_OUT_SHARE) {
             let answered = (backlog.answered - self.answered_before) as f64;
             backlog.limit = Some((answered / 2.0).max(self.target.limit_min()));
         }
     }
 }
 
-impl Drop for Place {
+impl Drop for Permit {
     fn drop(&mut self) {
         let mut all = self.backlogs.by_target.lock();
         let Some(backlog) = all.get_mut(&self.target) else { return };
@@ -141,15 +142,15 @@ mod tests {
         let mut refused = 0;
         for _ in 0..60_000 / gap.as_millis() {
             sleep(gap).await;
-            let Ok(place) = backlogs.enter(Target::Pool("jobs".into())) else {
+            let Ok(permit) = backlogs.enter(CallTarget::Pool("jobs".into())) else {
                 refused += 1;
-                assert!(backlogs.enter(Target::Pool("other".into())).is_ok());
+                assert!(backlogs.enter(CallTarget::Pool("other".into())).is_ok());
                 continue;
             };
             let workers = workers.clone();
             calls.spawn(async move {
                 let is_answered = call(&workers).await;
-                place.leave(is_answered);
+                permit.leave(is_answered);
                 is_answered
             });
         }
@@ -173,10 +174,12 @@ mod tests {
     async fn a_stuck_call_limits_its_type_to_what_the_others_show_that_it_can_do() {
         for (others, room) in [(0, 15), (1000, 499)] {
             let backlogs = Arc::new(Backlogs::new(DEADLINE));
-            let enter = || backlogs.enter(Target::Type("counter".into()));
+            let enter = || backlogs.enter(CallTarget::Type("counter".into()));
             let stuck = enter().unwrap();
             let _under_way = enter().unwrap();
-            (0..others).for_each(|_| enter().unwrap().leave(true));
+            for _ in 0..others {
+                enter().unwrap().leave(true);
+            }
             sleep(DEADLINE).await;
             stuck.leave(false);
             let admitted: Vec<_> = (0..2000).map_while(|_| enter().ok()).collect();

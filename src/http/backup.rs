@@ -8,7 +8,7 @@ use axum::{
 };
 use futures_util::{TryStreamExt, stream};
 
-use super::{Problem, request::NoQuery};
+use super::{problem::Problem, request::NoQuery};
 use crate::{node::Node, shard::ArchiveError};
 
 /// A backup that breaks off ends the connection, so that no client takes it for whole.

@@ -18,7 +18,7 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 use tokio::time::timeout;
 
-use super::Problem;
+use super::problem::Problem;
 use crate::config::HttpConfig;
 
 /// The default body limit takes this long at 35 kB/s.
@@ -32,14 +32,14 @@ const DISCARDED_BYTES_MAX: usize = 128 * 1024 * 1024;
 /// connection's own buffers are as large.
 const SMALL_BYTES: usize = 16 * 1024;
 
-pub(super) struct Bodies {
+pub(super) struct BodyLimits {
     each_max: usize,
     total_max: usize,
     total: Arc<AtomicUsize>,
 }
 
-/// A part of the total, until it is dropped.
-struct Share {
+/// Bytes that count towards the total until this is dropped.
+struct Reservation {
     total: Arc<AtomicUsize>,
     bytes: usize,
 }
@@ -47,10 +47,10 @@ struct Share {
 /// Bytes that count for as long as anything refers to them.
 struct Counted<T> {
     bytes: T,
-    _share: Share,
+    _reservation: Reservation,
 }
 
-impl Bodies {
+impl BodyLimits {
     pub(super) fn new(config: &HttpConfig) -> Self {
         let size = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
         let each_max = size(config.body_limit);
@@ -83,7 +83,7 @@ impl Bodies {
     async fn collect(&self, body: &mut Body) -> Result<Bytes, Problem> {
         let announced = body.size_hint().exact().and_then(|it| usize::try_from(it).ok());
         let mut whole = Vec::<u8>::new();
-        let mut share = self.share();
+        let mut reservation = self.reservation();
         while let Some(frame) = body.frame().await {
             let frame = frame.map_err(|error| Problem::bad_request("bad_body", error))?;
             let data = frame.into_data().unwrap_or_default();
@@ -93,14 +93,14 @@ impl Bodies {
             }
             if length > whole.capacity() {
                 let room = (length * 2).min(announced.unwrap_or(self.each_max)).max(length);
-                if room > SMALL_BYTES && !share.grow_to(room, self.total_max) {
+                if room > SMALL_BYTES && !reservation.grow_to(room, self.total_max) {
                     return Err(out_of_memory());
                 }
                 whole.reserve_exact(room - whole.len());
             }
             whole.extend_from_slice(&data);
         }
-        Ok(Bytes::from_owner(Counted { bytes: whole, _share: share }))
+        Ok(Bytes::from_owner(Counted { bytes: whole, _reservation: reservation }))
     }
 
     /// Counts an answer until its client has taken it. One to a request that only read is refused
@@ -109,9 +109,9 @@ impl Bodies {
         let size = answer.body().size_hint().exact().and_then(|it| usize::try_from(it).ok());
         let Some(size) = size.filter(|&size| size > SMALL_BYTES) else { return Ok(answer) };
         // One that is larger than the whole limit can still be had alone.
-        let mut share = self.share();
+        let mut reservation = self.reservation();
         let total_max = self.total_max.max(size);
-        if !share.grow_to(size, if is_read { total_max } else { usize::MAX }) {
+        if !reservation.grow_to(size, if is_read { total_max } else { usize::MAX }) {
             return Err(out_of_memory());
         }
         let (parts, body) = answer.into_parts();
@@ -119,12 +119,13 @@ impl Bodies {
             .collect()
             .await
             .map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "bad_reply", error))?;
-        let counted = Bytes::from_owner(Counted { bytes: whole.to_bytes(), _share: share });
+        let counted =
+            Bytes::from_owner(Counted { bytes: whole.to_bytes(), _reservation: reservation });
         Ok(Response::from_parts(parts, counted.into()))
     }
 
-    fn share(&self) -> Share {
-        Share { total: self.total.clone(), bytes: 0 }
+    fn reservation(&self) -> Reservation {
+        Reservation { total: self.total.clone(), bytes: 0 }
     }
 
     fn too_large(&self) -> Problem {
@@ -163,7 +164,7 @@ async fn drain(mut body: Body) {
     }
 }
 
-impl Share {
+impl Reservation {
     fn grow_to(&mut self, bytes: usize, total_max: usize) -> bool {
         let more = bytes.saturating_sub(self.bytes);
         let fits = self.total.fetch_add(more, Relaxed) + more <= total_max;
@@ -175,7 +176,7 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.total.fetch_sub(self.bytes, Relaxed);
     }
@@ -198,15 +199,15 @@ mod tests {
 
     const LIMIT: usize = 100_000;
 
-    fn bodies() -> Bodies {
-        Bodies { each_max: LIMIT, total_max: 2 * LIMIT, total: Arc::default() }
+    fn bodies() -> BodyLimits {
+        BodyLimits { each_max: LIMIT, total_max: 2 * LIMIT, total: Arc::default() }
     }
 
     fn endless() -> Body {
         Body::from_stream(stream::repeat_with(|| io::Result::Ok(vec![0_u8; 65_536])))
     }
 
-    async fn status(bodies: &Bodies, body: impl Into<Body>) -> u16 {
+    async fn status(bodies: &BodyLimits, body: impl Into<Body>) -> u16 {
         bodies.read(Request::new(body.into())).await.map(drop).into_response().status().as_u16()
     }
 

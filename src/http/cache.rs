@@ -14,8 +14,8 @@ use bytes::Bytes;
 use serde::Deserialize;
 
 use super::{
-    Problem,
     conditions::Conditions,
+    problem::Problem,
     request::{Path, Query, bad_parameter, duration},
 };
 use crate::{
@@ -28,14 +28,14 @@ const ATTEMPTS_MAX: usize = 16;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Options {
+pub(super) struct CacheQuery {
     ttl: Option<String>,
     /// A read may be answered from this node's near cache.
     #[serde(default)]
     near: bool,
 }
 
-impl Options {
+impl CacheQuery {
     fn ttl(&self) -> Result<Option<Duration>, Problem> {
         match duration("ttl", self.ttl.as_deref())? {
             Some(Duration::ZERO) => {
@@ -63,7 +63,7 @@ pub(super) async fn no_key() -> Problem {
 pub(super) async fn get(
     State(node): State<Node>,
     Path(key): Path<String>,
-    Query(options): Query<Options>,
+    Query(options): Query<CacheQuery>,
     conditions: Conditions,
 ) -> Result<Response, Problem> {
     options.ttl()?;
@@ -88,7 +88,7 @@ pub(super) async fn get(
 pub(super) async fn put(
     State(node): State<Node>,
     Path(key): Path<String>,
-    Query(options): Query<Options>,
+    Query(options): Query<CacheQuery>,
     conditions: Conditions,
     value: Bytes,
 ) -> Result<Response, Problem> {
@@ -132,7 +132,7 @@ async fn set_if(
 pub(super) async fn delete(
     State(node): State<Node>,
     Path(key): Path<String>,
-    Query(options): Query<Options>,
+    Query(options): Query<CacheQuery>,
     conditions: Conditions,
 ) -> Result<StatusCode, Problem> {
     options.ttl()?;

@@ -10,9 +10,9 @@ use axum::{
 use bytes::Bytes;
 
 use super::{
-    Problem,
-    backlog::{Backlogs, Place, Target},
+    backlog::{Backlogs, CallTarget, Permit},
     json,
+    problem::Problem,
     repeats::heeds_key,
     request::{NoQuery, Path, idempotency_key},
 };
@@ -27,8 +27,8 @@ pub(super) async fn pool(
     _: NoQuery,
     body: Bytes,
 ) -> Result<Response, Problem> {
-    let places = vec![backlogs.enter(Target::Pool(pool.clone()))?];
-    call(&body, places, |json| node.call_pool(&pool, &message, json)).await
+    let permits = vec![backlogs.enter(CallTarget::Pool(pool.clone()))?];
+    call(&body, permits, |json| node.call_pool(&pool, &message, json)).await
 }
 
 pub(super) async fn entity(
@@ -43,18 +43,18 @@ pub(super) async fn entity(
         return Err(Problem::bad_request("bad_key", detail));
     }
     let request = idempotency_key(&headers)?;
-    let places = vec![
-        backlogs.enter(Target::Entity(kind.clone(), id.clone()))?,
-        backlogs.enter(Target::Type(kind.clone()))?,
+    let permits = vec![
+        backlogs.enter(CallTarget::Entity(kind.clone(), id.clone()))?,
+        backlogs.enter(CallTarget::Type(kind.clone()))?,
     ];
     let ask = |json| node.call_sharded((&kind, &id), request, &message, json);
-    let answer = call(&body, places, ask).await.into_response();
+    let answer = call(&body, permits, ask).await.into_response();
     Ok(if node.is_durable(&kind) { heeds_key(answer).await } else { answer })
 }
 
 async fn call<'a, F>(
     body: &'a [u8],
-    places: Vec<Place>,
+    permits: Vec<Permit>,
     ask: impl Fn(&'a [u8]) -> F,
 ) -> Result<Response, Problem>
 where
@@ -69,7 +69,9 @@ where
             other => other,
         };
     }
-    places.into_iter().for_each(|place| place.leave(reply.is_ok()));
+    for permit in permits {
+        permit.leave(reply.is_ok());
+    }
     Err(match reply {
         Ok(reply) => return Ok(([(CONTENT_TYPE, "application/json")], reply).into_response()),
         Err(JsonError::Failed(failure)) => failure.into(),

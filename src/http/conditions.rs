@@ -9,7 +9,7 @@ use axum::{
     },
 };
 
-use super::Problem;
+use super::problem::Problem;
 
 pub(super) struct Conditions {
     pub(super) if_match: Option<Tags>,

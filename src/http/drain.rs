@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    Problem,
+    problem::Problem,
     request::{NoQuery, Path, Query},
 };
 use crate::{
@@ -25,7 +25,7 @@ use crate::{
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Options {
+pub(super) struct DrainQuery {
     allow_fewer_replicas: bool,
     follow: bool,
 }
@@ -33,7 +33,7 @@ pub(super) struct Options {
 pub(super) async fn begin(
     State(node): State<Node>,
     Path(name): Path<NodeName>,
-    Query(options): Query<Options>,
+    Query(options): Query<DrainQuery>,
 ) -> Result<Response, Problem> {
     let drain = node.begin_drain(&name, options.allow_fewer_replicas).await?;
     Ok(match options.follow {
@@ -61,7 +61,7 @@ pub(super) async fn cancel(
     Ok(Json(node.cancel_drain(&name).await?))
 }
 
-/// A line for each look. A client that polled would miss the end when it drains the node that it
+/// Streams the status, one line at a time. A client that polled would miss the end when it drains the node that it
 /// asks, while an answer that is under way is finished before the node stops.
 fn follow(drain: Drain) -> Body {
     let first = json!(drain.status());

@@ -6,7 +6,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 
-use super::Problem;
+use super::problem::Problem;
 use crate::{
     actor::{CallError, Failure},
     cache::{self, LoadError},

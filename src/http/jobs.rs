@@ -12,7 +12,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
 use super::{
-    Problem, json,
+    json,
+    problem::Problem,
     request::{NoQuery, Path, Query, page_size},
 };
 use crate::{
@@ -26,7 +27,7 @@ use crate::{
 /// No route needs the type of a queue's jobs.
 type AnyQueue = Queue<()>;
 
-type Answer = Result<Json<Value>, Problem>;
+type JsonResult = Result<Json<Value>, Problem>;
 
 pub(super) fn routes() -> Router<Node> {
     Router::new()
@@ -60,25 +61,26 @@ async fn status(queue: Result<AnyQueue, Error>) -> Result<Value, Error> {
     }))
 }
 
-async fn all(State(node): State<Node>, _: NoQuery) -> Answer {
+async fn all(State(node): State<Node>, _: NoQuery) -> JsonResult {
     let asked: Vec<_> = node.queues().names().map(|name| status(find(&node, name))).collect();
     Ok(Json(try_join_all(asked).await?.into()))
 }
 
-async fn one(State(node): State<Node>, Path(name): Path<String>, _: NoQuery) -> Answer {
+async fn one(State(node): State<Node>, Path(name): Path<String>, _: NoQuery) -> JsonResult {
     Ok(Json(status(find(&node, &name)).await?))
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Settings {
+struct QueueSettings {
     paused: Option<bool>,
     /// `null` goes back to the specification's.
-    #[serde(default, deserialize_with = "given")]
+    #[serde(default, deserialize_with = "present")]
     capacity: Option<Option<u64>>,
 }
 
-fn given<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Option<u64>>, D::Error> {
+/// Tells a field that is `null` from one that is absent.
+fn present<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Option<u64>>, D::Error> {
     Option::deserialize(from).map(Some)
 }
 
@@ -88,7 +90,7 @@ async fn adjust(
     _: NoQuery,
     body: Bytes,
 ) -> Result<StatusCode, Problem> {
-    let Settings { paused, capacity } = json::fields(&body)?;
+    let QueueSettings { paused, capacity } = json::fields(&body)?;
     let queue = find(&node, &name)?;
     if let Some(capacity) = capacity {
         queue.set_capacity(capacity).await?;
@@ -103,7 +105,7 @@ async fn adjust(
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Page {
+struct DeadLetterQuery {
     after: Option<JobId>,
     limit: Option<usize>,
 }
@@ -121,7 +123,7 @@ struct DeadLetter {
 async fn dead_letters(
     State(node): State<Node>,
     Path(name): Path<String>,
-    Query(Page { after, limit }): Query<Page>,
+    Query(DeadLetterQuery { after, limit }): Query<DeadLetterQuery>,
 ) -> Result<Json<Vec<DeadLetter>>, Problem> {
     let limit = page_size(limit)?;
     let page =
@@ -138,7 +140,7 @@ async fn retry(
     Path((name, id)): Path<(String, JobId)>,
     _: NoQuery,
 ) -> Result<StatusCode, Problem> {
-    found(find(&node, &name)?.retry(id).await?, id)
+    no_content_if_found(find(&node, &name)?.retry(id).await?, id)
 }
 
 async fn discard(
@@ -146,18 +148,18 @@ async fn discard(
     Path((name, id)): Path<(String, JobId)>,
     _: NoQuery,
 ) -> Result<StatusCode, Problem> {
-    found(find(&node, &name)?.discard(id).await?, id)
+    no_content_if_found(find(&node, &name)?.discard(id).await?, id)
 }
 
-async fn retry_all(State(node): State<Node>, Path(name): Path<String>, _: NoQuery) -> Answer {
+async fn retry_all(State(node): State<Node>, Path(name): Path<String>, _: NoQuery) -> JsonResult {
     Ok(Json(json!({ "jobs": find(&node, &name)?.retry_all().await? })))
 }
 
-async fn discard_all(State(node): State<Node>, Path(name): Path<String>, _: NoQuery) -> Answer {
+async fn discard_all(State(node): State<Node>, Path(name): Path<String>, _: NoQuery) -> JsonResult {
     Ok(Json(json!({ "jobs": find(&node, &name)?.discard_all().await? })))
 }
 
-fn found(was_there: bool, id: JobId) -> Result<StatusCode, Problem> {
+fn no_content_if_found(was_there: bool, id: JobId) -> Result<StatusCode, Problem> {
     was_there.then_some(StatusCode::NO_CONTENT).ok_or_else(|| {
         let detail = format!("job {id} is no dead letter of this queue");
         Problem::new(StatusCode::NOT_FOUND, "no_dead_letter", detail)

@@ -1,9 +1,9 @@
-//! Reads bodies that are meant as JSON. In each function `blank` stands for an empty one.
+//! Reads bodies that are meant as JSON. An empty body is read as the text in `blank`.
 
 use axum::http::StatusCode;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::Problem;
+use super::problem::Problem;
 
 /// Below the 127 levels to which a message can be sent on, with room for what wraps it.
 const DEPTH_MAX: usize = 100;

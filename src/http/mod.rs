@@ -22,7 +22,6 @@
 
 mod access;
 mod activities;
-mod admission;
 mod backlog;
 mod backup;
 mod body;
@@ -36,6 +35,7 @@ mod errors;
 mod health;
 mod jobs;
 mod json;
+mod limits;
 mod metrics;
 mod openapi;
 #[cfg(feature = "forecast")]
@@ -63,7 +63,7 @@ use axum::{
 pub(crate) use self::metrics::DroppedLogLines;
 pub use self::server::{BindError, Server};
 use self::{
-    access::Access, admission::Admission, backlog::Backlogs, metrics::Requests, problem::Problem,
+    access::Access, backlog::Backlogs, limits::RequestLimits, metrics::Requests, problem::Problem,
 };
 use crate::node::Node;
 
@@ -75,14 +75,18 @@ use crate::node::Node;
 pub fn router(node: Node) -> Router {
     let config = &node.config().http;
     let requests = Requests::new(&node);
+    // From the outside in. One call of `layer` boxes each route once.
+    let layers = (
+        from_fn_with_state(Arc::new(Access::new(config)), access::guard),
+        from_fn_with_state(Arc::new(RequestLimits::new(config)), limits::admit),
+        from_fn_with_state(node.actors().env().clone(), trace::follow),
+        from_fn(repeats::advise),
+        DefaultBodyLimit::disable(),
+    );
     let guarded = guarded_routes(&node, &requests)
         .method_not_allowed_fallback(wrong_method)
         .fallback(no_route)
-        .layer(DefaultBodyLimit::disable())
-        .layer(from_fn(repeats::advise))
-        .layer(from_fn_with_state(node.actors().env().clone(), trace::follow))
-        .layer(from_fn_with_state(Arc::new(Admission::new(config)), admission::admit))
-        .layer(from_fn_with_state(Arc::new(Access::new(config)), access::guard));
+        .layer(layers);
     open_routes()
         .method_not_allowed_fallback(wrong_method)
         .merge(guarded)

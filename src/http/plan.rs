@@ -6,7 +6,7 @@ use axum::{
 use serde::Deserialize;
 
 use super::{
-    Problem,
+    problem::Problem,
     request::{NoQuery, Query},
 };
 use crate::{
@@ -20,13 +20,13 @@ pub(super) fn routes() -> Router<Node> {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct WhatIf {
+struct PlanQuery {
     growth: Option<f64>,
 }
 
 async fn plan(
     State(node): State<Node>,
-    Query(WhatIf { growth }): Query<WhatIf>,
+    Query(PlanQuery { growth }): Query<PlanQuery>,
 ) -> Result<Json<Plan>, Problem> {
     node.plan(growth.unwrap_or(1.0)).await.map(Json).map_err(problem)
 }

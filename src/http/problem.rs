@@ -8,9 +8,9 @@ use axum::{
     },
     response::{IntoResponse, Response},
 };
+use serde::Serialize;
 use serde_json::json;
 
-use super::repeats::{IF_HARMLESS, Repeat};
 use crate::{
     actor::{Failure, Reason},
     cache,
@@ -28,21 +28,41 @@ pub(super) struct Problem {
     /// Stable, for programs.
     code: &'static str,
     detail: String,
-    /// For a request whose outcome is unknown: for programs, and in words.
-    advice: Option<(Repeat, &'static str)>,
+    /// Only if the request's outcome is unknown.
+    advice: Option<RetryAdvice>,
+}
+
+/// Whether a request may be sent again.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum RetrySafety {
+    Safe,
+    SameKey,
+    IfHarmless,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct RetryAdvice {
+    pub(super) retry: RetrySafety,
+    /// The same for people.
+    pub(super) text: &'static str,
+}
+
+impl RetryAdvice {
+    /// An application's own routes give this too, since we do not know what they do with a key.
+    pub(super) const DEFAULT: Self = Self {
+        retry: RetrySafety::IfHarmless,
+        text: "it may have been applied, so repeat it only if twice is harmless",
+    };
 }
 
 impl Problem {
     pub(super) fn new(status: StatusCode, code: &'static str, detail: impl ToString) -> Self {
-        let mut detail = detail.to_string();
-        if let Some((end, _)) = detail.char_indices().nth(DETAIL_CHARS_MAX) {
-            detail.replace_range(end.., "…");
-        }
-        let advice = (status == StatusCode::GATEWAY_TIMEOUT).then_some(IF_HARMLESS);
-        Self { status, code, detail, advice }
+        let advice = (status == StatusCode::GATEWAY_TIMEOUT).then_some(RetryAdvice::DEFAULT);
+        Self { status, code, detail: shortened(detail.to_string()), advice }
     }
 
-    pub(super) fn advising(self, advice: (Repeat, &'static str)) -> Self {
+    pub(super) fn with_advice(self, advice: RetryAdvice) -> Self {
         Self { advice: Some(advice), ..self }
     }
 
@@ -56,6 +76,13 @@ impl Problem {
     }
 }
 
+fn shortened(mut detail: String) -> String {
+    if let Some((end, _)) = detail.char_indices().nth(DETAIL_CHARS_MAX) {
+        detail.replace_range(end.., "…");
+    }
+    detail
+}
+
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let Self { status, code, ref detail, advice } = self;
@@ -66,9 +93,9 @@ impl IntoResponse for Problem {
             "code": code,
             "detail": detail,
         });
-        if let Some((repeat, words)) = advice {
-            document["retry"] = json!(repeat);
-            document["detail"] = format!("{detail}; {words}").into();
+        if let Some(RetryAdvice { retry, text }) = advice {
+            document["retry"] = json!(retry);
+            document["detail"] = format!("{detail}; {text}").into();
         }
         let content_type = [(CONTENT_TYPE, "application/problem+json")];
         let mut response = (status, content_type, Json(document)).into_response();

@@ -8,7 +8,7 @@ use axum::{
 };
 use serde::de::DeserializeOwned;
 
-use super::Problem;
+use super::problem::Problem;
 use crate::{codec::units, remote::KEY_BYTES_MAX};
 
 const PAGE_DEFAULT: usize = 100;

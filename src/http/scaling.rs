@@ -9,7 +9,7 @@ use axum::{
 use serde_json::{Value, json};
 
 use super::{
-    Problem,
+    problem::Problem,
     request::{NoQuery, Path},
 };
 use crate::{

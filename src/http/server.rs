@@ -21,7 +21,7 @@ use axum::{
     extract::{Request, State},
     middleware::{Next, from_fn_with_state},
 };
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::join};
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
     sync::Notify,
@@ -31,16 +31,13 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use self::connection::{Terms, welcome};
-use super::{Problem, body, tls};
-use crate::{config::HttpConfig, env::files, transport::Throttle};
+use self::connection::{ConnectionSettings, ONE_ANSWER_TIMEOUT};
+use super::{body, problem::Problem, tls};
+use crate::{actor::Backoff, config::HttpConfig, env::files, transport::Throttle};
 
 /// Connections past the limit that are taken for one answer: a health route's, or a refusal.
 /// Further ones wait in the kernel's queue.
 const SURPLUS_MAX: usize = 256;
-
-/// The whole life of such a connection: a handshake and a request from far away.
-const SURPLUS_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long such a connection may be silent before a newer one can take its place. A client's first
 /// bytes travel right behind its TCP handshake.
@@ -52,9 +49,6 @@ const QUEUE_LENGTH: u32 = 4096;
 /// Twice the default deadline of a call, and a third of the 30 s that a process is commonly given
 /// to stop.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// After a failed accept, such as for want of file descriptors.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 
 /// A bound HTTP port, with the TLS and the limit on connections that the settings ask for.
 pub struct Server {
@@ -87,7 +81,7 @@ impl Server {
         let tls = tls::acceptor(config).map_err(BindError::Tls)?;
         let bound = listen(config.listen).and_then(|it| Ok((it.local_addr()?, it)));
         let (address, listener) = bound.map_err(|cause| BindError::Listen(config.listen, cause))?;
-        let connections_max = affordable(config.connections_max);
+        let connections_max = within_file_limit(config.connections_max);
         if connections_max < config.connections_max {
             tracing::warn!(connections_max, "the limit on open files lowers http.connections_max");
         }
@@ -99,7 +93,7 @@ impl Server {
     /// # Errors
     /// If the listener cannot tell its address.
     pub fn from_listener(listener: TcpListener) -> io::Result<Self> {
-        let connections_max = affordable(HttpConfig::default().connections_max);
+        let connections_max = within_file_limit(HttpConfig::default().connections_max);
         Ok(Self { address: listener.local_addr()?, listener, tls: None, connections_max })
     }
 
@@ -112,7 +106,12 @@ impl Server {
     /// connections and WebSockets. Requests that are under way get ten seconds to be answered, and
     /// answers of unknown length get two to end.
     pub async fn serve(self, router: Router, stop: impl Future<Output = ()>) {
-        accept(self.listener, self.tls, self.connections_max, router, stop).await;
+        let stopping = CancellationToken::new();
+        let signal = async {
+            stop.await;
+            stopping.cancel();
+        };
+        join(signal, accept(self, router, &stopping)).await;
     }
 }
 
@@ -133,15 +132,15 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Clients get at most half of the process's files, since the store and the peers need some too.
-fn affordable(connections: usize) -> usize {
+fn within_file_limit(connections: usize) -> usize {
     connections.min(files::limit() / 2)
 }
 
-/// Serves a connection past the limit. While it is silent, it queues to give up its place.
+/// Serves a connection past the limit. Until it sends something, `evict` can close it.
 async fn answer_once(
     stream: TcpStream,
     tls: Option<TlsAcceptor>,
-    terms: Terms,
+    settings: ConnectionSettings,
     evict: Arc<Notify>,
 ) {
     let evicted = async {
@@ -156,20 +155,15 @@ async fn answer_once(
             _ = stream.peek(&mut first) => {}
             () = evicted => return,
         }
-        welcome(stream, tls, terms).await;
+        connection::serve(stream, tls, settings).await;
     };
-    let _ = timeout(SURPLUS_TIMEOUT, answered).await;
+    let _ = timeout(ONE_ANSWER_TIMEOUT, answered).await;
 }
 
-async fn accept(
-    listener: TcpListener,
-    tls: Option<TlsAcceptor>,
-    connections_max: usize,
-    router: Router,
-    stop: impl Future<Output = ()>,
-) {
-    let mut stop = pin!(stop);
-    let stopping = CancellationToken::new();
+async fn accept(server: Server, router: Router, stopping: &CancellationToken) {
+    let Server { listener, tls, connections_max, .. } = server;
+    let mut stop = pin!(stopping.cancelled());
+    let mut retries = Backoff::PEER.retries(fastrand::u64(..));
     let mut connections = JoinSet::new();
     let mut surplus = JoinSet::new();
     let surplus_max = SURPLUS_MAX.min(files::unadmitted_max());
@@ -179,11 +173,15 @@ async fn accept(
     let log = Throttle::default();
     let refusals = Refusals::default();
     let router = router.layer(Extension(refusals.clone()));
-    let regular = Terms { router: router.clone(), keeps_alive: true, stopping: stopping.clone() };
-    let brief = Terms {
+    let settings = ConnectionSettings {
+        router: router.clone(),
+        keeps_alive: true,
+        stopping: stopping.clone(),
+    };
+    let surplus_settings = ConnectionSettings {
         router: router.layer(from_fn_with_state(refusals, only_health)),
         keeps_alive: false,
-        ..regular.clone()
+        ..settings.clone()
     };
     loop {
         let accepted = tokio::select! {
@@ -199,12 +197,14 @@ async fn accept(
         };
         let (stream, from) = match accepted {
             Ok(accepted) => accepted,
+            // Such as for want of file descriptors.
             Err(cause) => {
                 tracing::warn!(%cause, "cannot accept an HTTP connection");
-                sleep(ACCEPT_PAUSE).await;
+                retries.wait().await;
                 continue;
             }
         };
+        retries.reset();
         let has_room = connections.len() < connections_max
             && (connections.len() < connections_min || files::leaves_room_for_peers(&stream));
         if let Err(cause) = files::check_room_for_store(&stream) {
@@ -212,9 +212,14 @@ async fn accept(
                 tracing::warn!(%cause, "closing an HTTP connection");
             }
         } else if has_room {
-            connections.spawn(welcome(stream, tls.clone(), regular.clone()));
+            connections.spawn(connection::serve(stream, tls.clone(), settings.clone()));
         } else {
-            surplus.spawn(answer_once(stream, tls.clone(), brief.clone(), evict.clone()));
+            surplus.spawn(answer_once(
+                stream,
+                tls.clone(),
+                surplus_settings.clone(),
+                evict.clone(),
+            ));
             // The oldest silent one makes room, so that a probe does not queue behind idle ones.
             if surplus.len() == surplus_max {
                 evict.notify_one();
@@ -222,7 +227,6 @@ async fn accept(
         }
     }
     drop(listener);
-    stopping.cancel();
     let drained = async { while connections.join_next().await.is_some() {} };
     if timeout(DRAIN_TIMEOUT, drained).await.is_err() {
         tracing::warn!(requests = connections.len(), "cutting off unfinished HTTP requests");
@@ -231,7 +235,8 @@ async fn accept(
     surplus.shutdown().await;
 }
 
-/// Requests that were refused before they reached the router. Each that does reach it has this.
+/// Counts the requests that were refused before they reached the router. Every other request has it
+/// among its extensions, so that the metrics can add them.
 #[derive(Clone, Default)]
 pub(super) struct Refusals(Arc<AtomicU64>);
 

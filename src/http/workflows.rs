@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
 use super::{
-    Problem, json,
+    json,
+    problem::Problem,
     request::{NoQuery, Path, Query, bad_parameter, duration, idempotency_key, page_size},
 };
 use crate::{
@@ -26,7 +27,7 @@ use crate::{
 /// A request that waits holds its connection.
 const WAIT_MAX: Duration = Duration::from_secs(300);
 
-type Answer<T = Json<Value>> = Result<T, Problem>;
+type RouteResult<T = Json<Value>> = Result<T, Problem>;
 
 pub(super) fn routes() -> Router<Node> {
     Router::new()
@@ -42,13 +43,18 @@ pub(super) fn routes() -> Router<Node> {
         .route("/v1/workflows/{type}/{id}/compensations", delete(dismiss))
 }
 
-/// The route's workflow under the request's idempotency key, and its signal's or query's name.
-struct Addressed(Target, String);
+/// What the path of a route names.
+struct WorkflowPath {
+    /// The workflow, under the request's idempotency key.
+    target: Target,
+    /// That of a signal or a query. It is empty in other routes.
+    name: String,
+}
 
-impl FromRequestParts<Node> for Addressed {
+impl FromRequestParts<Node> for WorkflowPath {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, node: &Node) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, node: &Node) -> RouteResult<Self> {
         #[derive(Deserialize)]
         struct Names {
             r#type: String,
@@ -62,16 +68,16 @@ impl FromRequestParts<Node> for Addressed {
                 Error::Invalid(cause) => Problem::bad_request("bad_key", cause),
                 other => other.into(),
             })?;
-        Ok(Self(target.keyed(idempotency_key(&parts.headers)?), names.name))
+        Ok(Self { target: target.keyed(idempotency_key(&parts.headers)?), name: names.name })
     }
 }
 
-pub(super) fn payload(body: &[u8]) -> Answer<Payload> {
+pub(super) fn payload(body: &[u8]) -> RouteResult<Payload> {
     Ok(Payload::of_json(json::checked(body, b"null")?)?)
 }
 
 /// serde reads a struct of optional fields only from `{}`, and a unit only from `null`.
-fn input(target: &Target, body: &[u8]) -> Answer<Payload> {
+fn input(target: &Target, body: &[u8]) -> RouteResult<Payload> {
     let json = json::checked(body, b"{}")?;
     let given = Payload::of_json(json)?;
     let unit = Payload::of_json(b"null")?;
@@ -82,29 +88,33 @@ fn input(target: &Target, body: &[u8]) -> Answer<Payload> {
     }
 }
 
-async fn start(Addressed(target, _): Addressed, _: NoQuery, body: Bytes) -> Answer<StatusCode> {
+async fn start(
+    WorkflowPath { target, .. }: WorkflowPath,
+    _: NoQuery,
+    body: Bytes,
+) -> RouteResult<StatusCode> {
     target.start(input(&target, &body)?, Duration::ZERO).await?;
     Ok(StatusCode::CREATED)
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Waiting {
+struct DescribeQuery {
     wait: Option<String>,
 }
 
 /// The result is apart, since a `Value` holds no number of over 64 bits.
 #[derive(Serialize)]
-struct Described {
+struct DescriptionBody {
     result: Option<Box<RawValue>>,
     #[serde(flatten)]
     rest: Value,
 }
 
 async fn describe(
-    Addressed(target, _): Addressed,
-    Query(Waiting { wait }): Query<Waiting>,
-) -> Answer<Json<Described>> {
+    WorkflowPath { target, .. }: WorkflowPath,
+    Query(DescribeQuery { wait }): Query<DescribeQuery>,
+) -> RouteResult<Json<DescriptionBody>> {
     let wait = duration("wait", wait.as_deref())?.unwrap_or_default();
     if wait > WAIT_MAX {
         return Err(bad_parameter("wait", format!("it can be at most {WAIT_MAX:?}")));
@@ -131,14 +141,18 @@ async fn describe(
         "signals_waiting": description.signals_waiting,
         "warnings": warnings,
     });
-    Ok(Json(Described { result, rest }))
+    Ok(Json(DescriptionBody { result, rest }))
 }
 
-async fn history(Addressed(target, _): Addressed, _: NoQuery) -> Answer<Response> {
+async fn history(WorkflowPath { target, .. }: WorkflowPath, _: NoQuery) -> RouteResult<Response> {
     Ok(([(CONTENT_TYPE, "application/json")], target.history().await?.to_json()).into_response())
 }
 
-async fn signal(Addressed(target, name): Addressed, _: NoQuery, body: Bytes) -> Answer<StatusCode> {
+async fn signal(
+    WorkflowPath { target, name }: WorkflowPath,
+    _: NoQuery,
+    body: Bytes,
+) -> RouteResult<StatusCode> {
     target.signal(&name, payload(&body)?, None).await?;
     Ok(StatusCode::ACCEPTED)
 }
@@ -158,10 +172,10 @@ fn no_fields() -> Box<RawValue> {
 }
 
 async fn signal_with_start(
-    Addressed(target, name): Addressed,
+    WorkflowPath { target, name }: WorkflowPath,
     _: NoQuery,
     body: Bytes,
-) -> Answer<StatusCode> {
+) -> RouteResult<StatusCode> {
     let both: SignalAndInput = json::fields(&body)?;
     let input = input(&target, both.input.get().as_bytes())?;
     let signal = payload(both.signal.get().as_bytes())?;
@@ -170,14 +184,14 @@ async fn signal_with_start(
 }
 
 async fn query(
-    Addressed(target, name): Addressed,
+    WorkflowPath { target, name }: WorkflowPath,
     _: NoQuery,
     body: Bytes,
-) -> Answer<Json<Box<RawValue>>> {
+) -> RouteResult<Json<Box<RawValue>>> {
     Ok(Json(target.query(&name, payload(&body)?).await?.to_json()))
 }
 
-async fn cancel(Addressed(target, _): Addressed, _: NoQuery) -> Answer<StatusCode> {
+async fn cancel(WorkflowPath { target, .. }: WorkflowPath, _: NoQuery) -> RouteResult<StatusCode> {
     target.cancel().await?;
     Ok(StatusCode::ACCEPTED)
 }
@@ -189,22 +203,26 @@ struct Termination {
     reason: String,
 }
 
-async fn terminate(Addressed(target, _): Addressed, _: NoQuery, body: Bytes) -> Answer<StatusCode> {
+async fn terminate(
+    WorkflowPath { target, .. }: WorkflowPath,
+    _: NoQuery,
+    body: Bytes,
+) -> RouteResult<StatusCode> {
     target.terminate(&json::fields::<Termination>(&body)?.reason).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
-async fn retry(Addressed(target, _): Addressed, _: NoQuery) -> Answer {
+async fn retry(WorkflowPath { target, .. }: WorkflowPath, _: NoQuery) -> RouteResult {
     Ok(Json(json!({ "compensations": target.retry().await? })))
 }
 
-async fn dismiss(Addressed(target, _): Addressed, _: NoQuery) -> Answer {
+async fn dismiss(WorkflowPath { target, .. }: WorkflowPath, _: NoQuery) -> RouteResult {
     Ok(Json(json!({ "compensations": target.dismiss().await? })))
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Listing {
+struct ListQuery {
     r#type: Option<String>,
     status: Option<Status>,
     prefix: Option<String>,
@@ -216,15 +234,23 @@ struct Listing {
     limit: Option<usize>,
 }
 
-async fn list(State(node): State<Node>, Query(asked): Query<Listing>) -> Answer<Json<Page>> {
+async fn list(State(node): State<Node>, Query(asked): Query<ListQuery>) -> RouteResult<Json<Page>> {
     let limit = page_size(asked.limit)?;
     // The bound keeps it within every system's clock.
     let time = |millis: u64| SystemTime::UNIX_EPOCH + Duration::from_millis(millis.min(1 << 47));
     let mut filter = Filter::default().id_prefix(&asked.prefix.unwrap_or_default());
-    filter = asked.r#type.iter().fold(filter, |filter, name| filter.kind(name));
-    filter = asked.status.into_iter().fold(filter, Filter::status);
-    filter = asked.started_from_ms.map(time).into_iter().fold(filter, Filter::started_from);
-    filter = asked.started_before_ms.map(time).into_iter().fold(filter, Filter::started_before);
+    if let Some(name) = &asked.r#type {
+        filter = filter.kind(name);
+    }
+    if let Some(status) = asked.status {
+        filter = filter.status(status);
+    }
+    if let Some(millis) = asked.started_from_ms {
+        filter = filter.started_from(time(millis));
+    }
+    if let Some(millis) = asked.started_before_ms {
+        filter = filter.started_before(time(millis));
+    }
     if asked.failed_compensations {
         filter = filter.with_failed_compensations();
     }

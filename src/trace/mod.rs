@@ -31,7 +31,7 @@ pub(crate) struct Step {
     pub(crate) span: Span,
 }
 
-/// The step below `$parent`, in a new span with the given name and fields. The span has no parent
+/// A child of the context `$parent`, in a new span with the given name and fields. The span has no parent
 /// in `tracing`, which would stay open for as long as a chain of messages goes on.
 macro_rules! step {
     ($parent:expr, $random:expr, $name:literal, $($fields:tt)*) => {{
@@ -58,7 +58,7 @@ impl TraceContext {
 
     /// Makes this the current context whenever `future` runs.
     pub async fn scope<F: Future>(self, future: F) -> F::Output {
-        within(Some(Step::bare(self.into())), future).await
+        within(Some(Step::without_span(self.into())), future).await
     }
 }
 
@@ -90,17 +90,18 @@ pub(crate) fn current() -> Option<Step> {
 #[inline]
 pub(crate) fn as_sender<T>(context: Option<&Arc<TraceContext>>, code: impl FnOnce() -> T) -> T {
     let is_other = context.is_some() || is_active();
-    let _outer = is_other.then(|| Outer(replace(context.cloned().map(Step::bare))));
+    let _restore =
+        is_other.then(|| RestoreOnDrop(replace(context.cloned().map(Step::without_span))));
     code()
 }
 
 impl Step {
-    fn bare(context: Arc<TraceContext>) -> Self {
+    fn without_span(context: Arc<TraceContext>) -> Self {
         Self { context, span: Span::none() }
     }
 
     pub(crate) fn run<T>(&self, code: impl FnOnce() -> T) -> T {
-        let _outer = Outer(replace(Some(self.clone())));
+        let _restore = RestoreOnDrop(replace(Some(self.clone())));
         self.span.in_scope(code)
     }
 }
@@ -110,10 +111,10 @@ fn replace(step: Option<Step>) -> Option<Step> {
     CURRENT.replace(step)
 }
 
-/// Becomes current again when it is dropped, in a panic too.
-struct Outer(Option<Step>);
+/// Makes the earlier span current again when it is dropped, in a panic too.
+struct RestoreOnDrop(Option<Step>);
 
-impl Drop for Outer {
+impl Drop for RestoreOnDrop {
     fn drop(&mut self) {
         replace(self.0.take());
     }

@@ -1,3 +1,5 @@
+//! Properties of the encodings of values, over generated shapes.
+
 mod changes;
 mod paths;
 

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 pub(super) use self::files::files;
 use super::{
-    Problem,
+    problem::Problem,
     request::{NoQuery, Path, Query},
 };
 use crate::{
@@ -24,12 +24,15 @@ pub(super) fn routes() -> Router<Node> {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Span {
+struct LiveQuery {
     /// How far back the samples go. Without it, as far as the nodes remember.
     span_ms: Option<u64>,
 }
 
-async fn live(State(node): State<Node>, Query(Span { span_ms }): Query<Span>) -> Json<Live> {
+async fn live(
+    State(node): State<Node>,
+    Query(LiveQuery { span_ms }): Query<LiveQuery>,
+) -> Json<Live> {
     Json(node.live(span_ms.unwrap_or(u64::MAX)).await)
 }
 

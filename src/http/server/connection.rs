@@ -15,7 +15,6 @@ use hyper_util::{
     service::TowerToHyperService,
 };
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
     net::TcpStream,
     sync::watch,
     time::{sleep, timeout},
@@ -24,8 +23,11 @@ use tokio_io_timeout::TimeoutWriter;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::{SURPLUS_TIMEOUT, revocable::Revocable};
-use crate::http::{Problem, body};
+use super::revocable::{Revocable, Stream};
+use crate::http::{body, problem::Problem};
+
+/// The whole life of a connection that gets one answer: a handshake and a request from far away.
+pub(super) const ONE_ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Several round trips on the worst of links.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -50,7 +52,7 @@ const STREAM_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How a connection is served.
 #[derive(Clone)]
-pub(super) struct Terms {
+pub(super) struct ConnectionSettings {
     pub(super) router: Router,
     pub(super) keeps_alive: bool,
     pub(super) stopping: CancellationToken,
@@ -61,52 +63,55 @@ async fn without_tls(request: Request) -> Problem {
     Problem::bad_request("tls_required", "this port speaks TLS: use https://")
 }
 
-pub(super) async fn welcome(stream: TcpStream, tls: Option<TlsAcceptor>, terms: Terms) {
+pub(super) async fn serve(
+    stream: TcpStream,
+    tls: Option<TlsAcceptor>,
+    settings: ConnectionSettings,
+) {
     // It fails only on a connection that is gone already.
     let _ = stream.set_nodelay(true);
-    let Some(tls) = tls else { return converse(stream, terms).await };
+    let Some(tls) = tls else { return serve_stream(stream, settings).await };
     let mut first = [0];
-    let spoke = timeout(HANDSHAKE_TIMEOUT, stream.peek(&mut first));
-    let Some(Ok(Ok(1))) = terms.stopping.run_until_cancelled(spoke).await else { return };
+    let first_byte = timeout(HANDSHAKE_TIMEOUT, stream.peek(&mut first));
+    let Some(Ok(Ok(1))) = settings.stopping.run_until_cancelled(first_byte).await else { return };
     if first != [TLS_HANDSHAKE] {
-        let terms =
-            Terms { router: Router::new().fallback(without_tls), keeps_alive: false, ..terms };
-        let _ = timeout(SURPLUS_TIMEOUT, converse(stream, terms)).await;
+        let settings = ConnectionSettings {
+            router: Router::new().fallback(without_tls),
+            keeps_alive: false,
+            ..settings
+        };
+        let _ = timeout(ONE_ANSWER_TIMEOUT, serve_stream(stream, settings)).await;
         return;
     }
     // Boxed, so that a plain connection's task is not as large as one with TLS.
-    Box::pin(converse_in_tls(stream, tls, terms)).await;
+    Box::pin(serve_tls(stream, tls, settings)).await;
 }
 
-async fn converse_in_tls(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    tls: TlsAcceptor,
-    terms: Terms,
-) {
+async fn serve_tls(stream: impl Stream + Unpin, tls: TlsAcceptor, settings: ConnectionSettings) {
     let handshake = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream));
-    let shaken = terms.stopping.run_until_cancelled(handshake).await;
-    match shaken.map(|it| it.unwrap_or_else(|elapsed| Err(elapsed.into()))) {
-        Some(Ok(stream)) => converse(stream, terms).await,
+    let handshake = settings.stopping.run_until_cancelled(handshake).await;
+    match handshake.map(|it| it.unwrap_or_else(|elapsed| Err(elapsed.into()))) {
+        Some(Ok(stream)) => serve_stream(stream, settings).await,
         Some(Err(cause)) => tracing::debug!(%cause, "a TLS handshake failed"),
         None => {}
     }
 }
 
 /// Lasts as long as the stream does, so that a WebSocket still counts as a connection.
-pub(super) async fn converse(stream: impl AsyncRead + AsyncWrite + Send + 'static, terms: Terms) {
+pub(super) async fn serve_stream(stream: impl Stream, settings: ConnectionSettings) {
     let mut stream = TimeoutWriter::new(stream);
     stream.set_timeout(Some(WRITE_TIMEOUT));
     let (stream, mut grant) = Revocable::new(stream);
-    if let Err(cause) = answer_requests(stream, &terms).await {
+    if let Err(cause) = answer_requests(stream, &settings).await {
         tracing::debug!(%cause, "an HTTP connection failed");
     }
-    terms.stopping.run_until_cancelled(grant.released()).await;
+    settings.stopping.run_until_cancelled(grant.released()).await;
 }
 
 /// Ends with the connection, or when an upgrade gives that to a handler.
 async fn answer_requests(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    Terms { router, keeps_alive, stopping }: &Terms,
+    stream: Revocable,
+    ConnectionSettings { router, keeps_alive, stopping }: &ConnectionSettings,
 ) -> hyper::Result<()> {
     let router = TowerToHyperService::new(router.clone());
     let is_streaming = watch::Sender::new(false);
@@ -160,26 +165,32 @@ mod tests {
     use super::*;
     use crate::{config::HttpConfig, http::tls};
 
-    fn terms() -> Terms {
+    fn settings() -> ConnectionSettings {
         let router = Router::new().route("/", get(async || vec![0_u8; 1 << 20]));
-        Terms { router, keeps_alive: true, stopping: CancellationToken::new() }
+        ConnectionSettings { router, keeps_alive: true, stopping: CancellationToken::new() }
     }
 
     /// The time until the server lets go of a client that sends `request` and then does nothing.
-    async fn patience(request: &str) -> Duration {
+    async fn time_until_closed(request: &str) -> Duration {
         let (mut client, server) = duplex(4096);
         let start = Instant::now();
         client.write_all(request.as_bytes()).await.unwrap();
-        let served = converse(server, terms());
+        let served = serve_stream(server, settings());
         timeout(Duration::from_secs(3600), served).await.expect("the wait has a bound");
         start.elapsed()
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_client_that_stalls_cannot_keep_its_connection() {
-        assert_eq!(patience("").await.as_secs(), HEAD_TIMEOUT.as_secs());
-        assert_eq!(patience("GET / HTTP/1.1\r\nHo").await.as_secs(), HEAD_TIMEOUT.as_secs());
-        assert_eq!(patience("GET / HTTP/1.1\r\n\r\n").await.as_secs(), WRITE_TIMEOUT.as_secs());
+        assert_eq!(time_until_closed("").await.as_secs(), HEAD_TIMEOUT.as_secs());
+        assert_eq!(
+            time_until_closed("GET / HTTP/1.1\r\nHo").await.as_secs(),
+            HEAD_TIMEOUT.as_secs()
+        );
+        assert_eq!(
+            time_until_closed("GET / HTTP/1.1\r\n\r\n").await.as_secs(),
+            WRITE_TIMEOUT.as_secs()
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -197,7 +208,7 @@ mod tests {
         let (mut client, server) = duplex(4096);
         let start = Instant::now();
         client.write_all(&[TLS_HANDSHAKE]).await.unwrap();
-        let served = converse_in_tls(server, tls::acceptor(&config).unwrap().unwrap(), terms());
+        let served = serve_tls(server, tls::acceptor(&config).unwrap().unwrap(), settings());
         timeout(Duration::from_secs(3600), served).await.expect("the wait has a bound");
         assert_eq!(start.elapsed().as_secs(), HANDSHAKE_TIMEOUT.as_secs());
     }

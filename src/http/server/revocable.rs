@@ -12,8 +12,13 @@ use tokio::{
     sync::oneshot::{self, error::TryRecvError},
 };
 
-pub(super) struct Revocable<S> {
-    stream: Pin<Box<S>>,
+/// Plain or TLS. As a trait object, so that hyper's connection is compiled once.
+pub(super) trait Stream: AsyncRead + AsyncWrite + Send + 'static {}
+
+impl<S: AsyncRead + AsyncWrite + Send + 'static> Stream for S {}
+
+pub(super) struct Revocable {
+    stream: Pin<Box<dyn Stream>>,
     revoked: oneshot::Receiver<Infallible>,
 }
 
@@ -27,13 +32,13 @@ impl Grant {
     }
 }
 
-impl<S> Revocable<S> {
-    pub(super) fn new(stream: S) -> (Self, Grant) {
+impl Revocable {
+    pub(super) fn new(stream: impl Stream) -> (Self, Grant) {
         let (grant, revoked) = oneshot::channel();
         (Self { stream: Box::pin(stream), revoked }, Grant(grant))
     }
 
-    fn granted(&mut self) -> io::Result<Pin<&mut S>> {
+    fn granted(&mut self) -> io::Result<Pin<&mut dyn Stream>> {
         match self.revoked.try_recv() {
             Err(TryRecvError::Empty) => Ok(self.stream.as_mut()),
             Err(TryRecvError::Closed) => Err(stopped()),
@@ -45,7 +50,7 @@ fn stopped() -> io::Error {
     io::Error::new(ErrorKind::ConnectionAborted, "the server has stopped")
 }
 
-impl<S: AsyncRead> AsyncRead for Revocable<S> {
+impl AsyncRead for Revocable {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -60,7 +65,7 @@ impl<S: AsyncRead> AsyncRead for Revocable<S> {
     }
 }
 
-impl<S: AsyncWrite> AsyncWrite for Revocable<S> {
+impl AsyncWrite for Revocable {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

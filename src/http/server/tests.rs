@@ -72,8 +72,9 @@ async fn read_tick(client: &mut (impl AsyncRead + Unpin)) {
 /// The client's end of a connection that is served on virtual time.
 fn connect_in_memory(stopping: &CancellationToken) -> (tokio::io::DuplexStream, JoinHandle<()>) {
     let (client, server) = tokio::io::duplex(4096);
-    let terms = Terms { router: routes(), keeps_alive: true, stopping: stopping.clone() };
-    (client, tokio::spawn(connection::converse(server, terms)))
+    let settings =
+        ConnectionSettings { router: routes(), keeps_alive: true, stopping: stopping.clone() };
+    (client, tokio::spawn(connection::serve_stream(server, settings)))
 }
 
 #[tokio::test]

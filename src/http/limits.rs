@@ -1,4 +1,5 @@
-//! How much the node takes on. What is past a limit is refused at once: nothing queues here.
+//! Limits the rate of requests, and how many run at once. One that is past a limit is refused at
+//! once: nothing queues here.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,51 +13,51 @@ use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
-    Problem,
-    body::{self, Bodies},
+    body::{self, BodyLimits},
+    problem::Problem,
     request::waits,
 };
 use crate::config::HttpConfig;
 
 /// Enough for some scrapers and open dashboards.
-const WATCHERS_MAX: usize = 64;
+const STATUS_REQUESTS_MAX: usize = 64;
 
 /// The requests of this long may come at once.
 const BURST: Duration = Duration::from_secs(1);
 
-pub(super) struct Admission {
-    rate: Option<Rate>,
-    bodies: Bodies,
+pub(super) struct RequestLimits {
+    rate: Option<RateLimiter>,
+    bodies: BodyLimits,
     working: Semaphore,
     waiting: Semaphore,
-    watching: Semaphore,
+    status: Semaphore,
 }
 
-/// Each has places of its own, so that none can crowd out another.
+/// Each has permits of its own, so that none can crowd out another.
 #[derive(Clone, Copy, PartialEq)]
-enum Class {
+enum RequestClass {
     Work,
     /// Waits for a workflow's end, perhaps for minutes, and costs next to nothing.
     Wait,
     /// An operator's view of the node, which is needed most under overload.
-    Watch,
+    Status,
 }
 
 /// A token bucket, kept as the time at which it will be full again.
-struct Rate {
+struct RateLimiter {
     per_second: u32,
     full_at: Mutex<Instant>,
 }
 
 pub(super) async fn admit(
-    State(admission): State<Arc<Admission>>,
+    State(limits): State<Arc<RequestLimits>>,
     request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    let class = Class::of(&request);
+    let class = RequestClass::of(&request);
     let is_read = request.method().is_safe();
-    if class != Class::Watch
-        && let Some(rate) = &admission.rate
+    if class != RequestClass::Status
+        && let Some(rate) = &limits.rate
         && !rate.allows(Instant::now())
     {
         body::ignore(request);
@@ -64,46 +65,47 @@ pub(super) async fn admit(
             format!("the node takes {} requests a second (http.rate_limit)", rate.per_second);
         return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", detail));
     }
-    // First, so that a client that sends slowly holds no place.
-    let request = admission.bodies.read(request).await?;
-    let (places, what) = match class {
-        Class::Work => (&admission.working, "requests as it takes (http.requests_max)"),
-        Class::Wait => (&admission.waiting, "waiting requests as it takes (http.requests_max)"),
-        Class::Watch => (&admission.watching, "requests for its status as it takes"),
+    // First, so that a client that sends slowly holds no permit.
+    let request = limits.bodies.read(request).await?;
+    let (permits, what) = match class {
+        RequestClass::Work => (&limits.working, "requests as it takes (http.requests_max)"),
+        RequestClass::Wait => (&limits.waiting, "waiting requests as it takes (http.requests_max)"),
+        RequestClass::Status => (&limits.status, "requests for its status as it takes"),
     };
-    let _place = places.try_acquire().map_err(|_| {
+    let _permit = permits.try_acquire().map_err(|_| {
         Problem::unavailable("too_many_requests", format!("the node has as many {what}"))
     })?;
-    admission.bodies.hold(next.run(request).await, is_read).await
+    limits.bodies.hold(next.run(request).await, is_read).await
 }
 
-impl Admission {
+impl RequestLimits {
     pub(super) fn new(config: &HttpConfig) -> Self {
         Self {
-            rate: (config.rate_limit > 0).then(|| Rate::new(config.rate_limit, Instant::now())),
-            bodies: Bodies::new(config),
+            rate: (config.rate_limit > 0)
+                .then(|| RateLimiter::new(config.rate_limit, Instant::now())),
+            bodies: BodyLimits::new(config),
             working: Semaphore::new(config.requests_max),
             waiting: Semaphore::new(config.requests_max),
-            watching: Semaphore::new(WATCHERS_MAX),
+            status: Semaphore::new(STATUS_REQUESTS_MAX),
         }
     }
 }
 
-impl Class {
+impl RequestClass {
     /// axum has taken off any prefix under which the routes are nested.
     fn of(request: &Request) -> Self {
         match request.uri().path() {
             _ if request.method() != Method::GET => Self::Work,
-            "/metrics" | "/v1/cluster" | "/v1/health" | "/v1/pools" => Self::Watch,
-            "/v1/scaling" | "/v1/scaling/decisions" => Self::Watch,
-            path if path.starts_with("/v1/dashboard/") => Self::Watch,
+            "/metrics" | "/v1/cluster" | "/v1/health" | "/v1/pools" => Self::Status,
+            "/v1/scaling" | "/v1/scaling/decisions" => Self::Status,
+            path if path.starts_with("/v1/dashboard/") => Self::Status,
             _ if waits(request.uri()) => Self::Wait,
             _ => Self::Work,
         }
     }
 }
 
-impl Rate {
+impl RateLimiter {
     fn new(per_second: u32, now: Instant) -> Self {
         Self { per_second, full_at: Mutex::new(now) }
     }
@@ -126,7 +128,7 @@ mod tests {
     #[test]
     fn a_seconds_worth_may_come_at_once_and_no_more_is_saved_up() {
         let start = Instant::now();
-        let rate = Rate::new(50, start);
+        let rate = RateLimiter::new(50, start);
         let taken = |millis| {
             (0..1000).filter(|_| rate.allows(start + Duration::from_millis(millis))).count()
         };
