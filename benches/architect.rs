@@ -59,7 +59,9 @@ fn under<T>(
     watch: impl FnOnce(&Node, &AtomicU64) -> T,
 ) -> (T, Vec<Decision>) {
     let cluster = Cluster::start(1, &[]);
-    let (node, is_over, replies) = (&cluster.nodes[0], AtomicBool::new(false), AtomicU64::new(0));
+    let node = &cluster.nodes[0];
+    let is_over = AtomicBool::new(false);
+    let replies = AtomicU64::new(0);
     let caller = || {
         let mut client = node.client();
         while !is_over.load(Relaxed) {
@@ -68,12 +70,16 @@ fn under<T>(
         }
     };
     thread::scope(|scope| {
-        (0..callers).for_each(|_| _ = scope.spawn(caller));
+        for _ in 0..callers {
+            scope.spawn(caller);
+        }
         let seen = watch(node, &replies);
         let decisions = node.client().json("GET /v1/scaling/decisions", "");
         is_over.store(true, Relaxed);
         let mut decisions: Vec<Decision> = serde_json::from_value(decisions).unwrap();
-        decisions.iter().for_each(|it| eprintln!("  {}: {it}", it.outcome));
+        for it in decisions.iter() {
+            eprintln!("  {}: {it}", it.outcome);
+        }
         decisions.retain(|decision| decision.action == Action::AddWorkers);
         (seen, decisions)
     })
@@ -81,14 +87,16 @@ fn under<T>(
 
 /// Replies a second over `span`, as the callers count them.
 fn rate(replies: &AtomicU64, span: impl FnOnce()) -> f64 {
-    let (before, start) = (replies.load(Relaxed), Instant::now());
+    let before = replies.load(Relaxed);
+    let start = Instant::now();
     span();
     (replies.load(Relaxed) - before) as f64 / start.elapsed().as_secs_f64()
 }
 
 /// Every growth that was taken counts, the reverted ones too.
 fn prediction(options: &Options) -> Vec<Figure> {
-    let (mut errors, mut final_errors) = (Vec::new(), Vec::new());
+    let mut errors = Vec::new();
+    let mut final_errors = Vec::new();
     for (callers, job) in LOADS.into_iter().take(options.pick(LOADS.len(), 1)) {
         eprintln!("{callers} callers of {job}");
         let (counted, decisions) = under(callers, job, |_, replies| {
@@ -108,7 +116,8 @@ fn prediction(options: &Options) -> Vec<Figure> {
             .and_then(|it| figure(&it.predicted));
         final_errors.extend(last.map(|predicted| (predicted / counted - 1.0).abs() * 100.0));
     }
-    let (count, worst) = (errors.len(), errors.iter().copied().fold(0.0, f64::max));
+    let count = errors.len();
+    let worst = errors.iter().copied().fold(0.0, f64::max);
     vec![
         Figure::new("predictions of throughput", count as f64, "").at_least(LOADS.len() as f64),
         Figure::new("their median error", median(errors), "%").at_most(25.0),
@@ -122,7 +131,8 @@ fn prediction(options: &Options) -> Vec<Figure> {
 fn limited(options: &Options, job: &str) -> Vec<Figure> {
     let ((most, rate), decisions) = under(options.pick(96, 8), job, |node, replies| {
         sleep(options.pick(SETTLING, BRIEF));
-        let (mut most, start) = (0.0, Instant::now());
+        let mut most = 0.0;
+        let start = Instant::now();
         let rate = rate(replies, || {
             while start.elapsed() < options.pick(WATCHED, BRIEF) {
                 most = node.jobs()["workers"].as_f64().unwrap().max(most);

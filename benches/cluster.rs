@@ -41,9 +41,11 @@ fn surge(options: &Options) -> Vec<Figure> {
     let [warm, end] = [seconds.start, seconds.end].map(Duration::from_secs);
     let cluster = Cluster::start(3, &[]);
     let node = &cluster.nodes[0];
-    let (at_rest, start) = (workers(node), Instant::now());
+    let at_rest = workers(node);
+    let start = Instant::now();
     let caller = || {
-        let (mut client, mut times) = (node.client(), Vec::new());
+        let mut client = node.client();
+        let mut times = Vec::new();
         while start.elapsed() < end {
             let sent = Instant::now();
             let reply = client.json("POST /v1/pools/jobs/run", r#"{"sleep_ms": 20}"#);
@@ -56,7 +58,8 @@ fn surge(options: &Options) -> Vec<Figure> {
         let callers: Vec<_> = (0..callers).map(|_| scope.spawn(caller)).collect();
         callers.into_iter().flat_map(|caller| caller.join().unwrap()).collect()
     });
-    let (ended, peak) = (Instant::now(), workers(node));
+    let ended = Instant::now();
+    let peak = workers(node);
     until(|| {
         sleep(Duration::from_millis(250));
         let now = workers(node);
@@ -83,9 +86,12 @@ fn surge(options: &Options) -> Vec<Figure> {
 
 fn failover(options: &Options) -> Vec<Figure> {
     let mut cluster = Cluster::start(3, &[]);
-    let (mut answered, mut back, mut lost) = (Vec::new(), 0.0, 0);
+    let mut answered = Vec::new();
+    let mut back = 0.0;
+    let mut lost = 0;
     for round in 0..options.pick(KILLS, 1) {
-        let (victim, survivor) = (round % 3, (round + 1) % 3);
+        let victim = round % 3;
+        let survivor = (round + 1) % 3;
         let keys = round * KEYS.len()..(round + 1) * KEYS.len();
         cluster.nodes[survivor].write_keys(keys.clone());
         sleep(Duration::from_secs(1));
@@ -111,9 +117,11 @@ fn failover(options: &Options) -> Vec<Figure> {
 }
 
 fn join(options: &Options) -> Vec<Figure> {
-    let (mut cluster, still) = (Cluster::start(3, &[]), Duration::from_secs(options.pick(5, 1)));
+    let mut cluster = Cluster::start(3, &[]);
+    let still = Duration::from_secs(options.pick(5, 1));
     cluster.nodes[0].write_keys(KEYS);
-    let (mut fourth, start) = (cluster.newcomer("d"), Instant::now());
+    let mut fourth = cluster.newcomer("d");
+    let start = Instant::now();
     fourth.start(&[]);
     cluster.nodes.push(fourth);
     cluster.settle();

@@ -119,7 +119,8 @@ fn run_node() -> ExitCode {
 fn visit(cluster: &Cluster, entities: std::ops::Range<u64>, round: u64, expect: u64) {
     thread::scope(|scope| {
         for (first, node) in cluster.nodes.iter().enumerate() {
-            let (mut client, end) = (node.client(), entities.end);
+            let mut client = node.client();
+            let end = entities.end;
             let slices =
                 entities.clone().step_by(SLICE as usize).skip(first).step_by(cluster.nodes.len());
             scope.spawn(move || {
@@ -146,7 +147,8 @@ fn disk_bytes(folder: &Path) -> u64 {
 /// The highest memory, actors and disk of any node, each second while `work` runs.
 fn watching(cluster: &Cluster, work: impl FnOnce() + Send) -> Vec<[f64; 3]> {
     thread::scope(|scope| {
-        let (working, mut samples) = (scope.spawn(work), Vec::new());
+        let working = scope.spawn(work);
+        let mut samples = Vec::new();
         while samples.is_empty() || !working.is_finished() {
             sleep(Duration::from_secs(1));
             let nodes = cluster.nodes[0].status().nodes;
@@ -165,7 +167,8 @@ fn peak(samples: &[[f64; 3]], which: usize) -> f64 {
 }
 
 fn measure(options: &Options, entities: u64) -> Vec<Figure> {
-    let (mut cluster, start) = (Cluster::start(3, &[]), Instant::now());
+    let mut cluster = Cluster::start(3, &[]);
+    let start = Instant::now();
     let mut rounds = 0;
     let samples = watching(&cluster, || {
         while rounds < 2 || start.elapsed() < options.pick(UPDATING, Duration::ZERO) {

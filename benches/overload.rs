@@ -43,17 +43,17 @@ const WARM_SHARE: f64 = 1.0 / 3.0;
 /// The sample pool's database takes four queries at once, however many workers there are.
 const QUERY: &str = r#"{"query_ms": 40}"#;
 
-struct Plan {
+struct LoadSizes {
     /// Finds the sustainable rate: this many callers, each of which waits for its answer.
     callers: usize,
     search: Duration,
     flood: Duration,
 }
 
-const FULL: Plan =
-    Plan { callers: 96, search: Duration::from_secs(15), flood: Duration::from_secs(60) };
-const BRIEF: Plan =
-    Plan { callers: 3, search: Duration::from_secs(1), flood: Duration::from_secs(3) };
+const FULL: LoadSizes =
+    LoadSizes { callers: 96, search: Duration::from_secs(15), flood: Duration::from_secs(60) };
+const BRIEF: LoadSizes =
+    LoadSizes { callers: 3, search: Duration::from_secs(1), flood: Duration::from_secs(3) };
 
 fn main() -> ExitCode {
     if shared::is_node() {
@@ -71,7 +71,8 @@ fn start() -> Cluster {
 /// From the first byte to the answer, for a client that sends everything before it reads.
 fn refusals(options: &Options) -> Vec<Figure> {
     let cluster = start();
-    let (node, add) = (&cluster.nodes[0], "POST /v1/entities/counter/1/add");
+    let node = &cluster.nodes[0];
+    let add = "POST /v1/entities/counter/1/add";
     let request = |framing: &str, body: &[u8]| {
         [node.client().compose(&format!("{add}\n{framing}")).as_bytes(), body].concat()
     };
@@ -88,7 +89,8 @@ fn refusals(options: &Options) -> Vec<Figure> {
     ]
     .map(|(what, request, status)| {
         let times = (0..options.pick(REFUSALS, 1)).map(|_| {
-            let (mut client, start) = (node.client(), Instant::now());
+            let mut client = node.client();
+            let start = Instant::now();
             assert_eq!(client.exchange(&request).status, status, "{what}");
             start.elapsed().as_secs_f64() * 1e3
         });
@@ -144,7 +146,9 @@ fn overload(
         let watcher = scope.spawn(|| Watch::keep(nodes, plan.flood));
         (load.open_loop(sustainable * 10.0, plan.flood), watcher.join().unwrap())
     });
-    cluster.nodes.iter_mut().for_each(|node| node.process().assert_running());
+    for node in &mut cluster.nodes {
+        node.process().assert_running();
+    }
     let suspected = watch.suspected + suspicions(cluster) - suspicions_before;
     let is_expected = |status: &u16| matches!(status, 200 | 429 | 503 | 504);
     assert!(flood.statuses.keys().all(is_expected), "{:?}", flood.statuses);
@@ -188,7 +192,8 @@ struct Watch {
 
 impl Watch {
     fn keep(nodes: &[Node], span: Duration) -> Self {
-        let (mut watch, start) = (Self::default(), Instant::now());
+        let mut watch = Self::default();
+        let start = Instant::now();
         let mut clients: Vec<_> = nodes.iter().map(Node::client).collect();
         while start.elapsed() < span {
             let mut largest = 0;

@@ -100,7 +100,8 @@ impl AsyncHandler<Drive> for Driver {
                 let call = async |caller| {
                     let mut all = Vec::new();
                     while Instant::now() < end {
-                        let (number, id) = (all.len() as u64, node.name());
+                        let number = all.len() as u64;
+                        let id = node.name();
                         let saga = node.workflow(SAGA, &format!("{name}-{id}-{caller}-{number}"));
                         all.push(saga.run(&number).await.is_ok_and(|it| it == number + 3));
                     }
@@ -185,7 +186,8 @@ fn sagas(options: &Options) -> Vec<Figure> {
     };
     let alone = rate("alone", 1, options.pick(2000, 200));
     let (at_once, millis) = options.pick((1500, 20_000), (12, 200));
-    let (many, what) = (rate("many", at_once, millis), shared::number(at_once as f64));
+    let many = rate("many", at_once, millis);
+    let what = shared::number(at_once as f64);
     vec![
         Figure::new("one saga at a time, from start to result", 1000.0 / alone, "ms"),
         Figure::new(format!("three-step sagas, {what} at once"), many, "a second").at_least(2000.0),
@@ -195,7 +197,8 @@ fn sagas(options: &Options) -> Vec<Figure> {
 
 fn sleepers(options: &Options) -> Vec<Figure> {
     let sleepers: u64 = options.pick(100_000, 200);
-    let (cluster, start) = (cluster(), Instant::now());
+    let cluster = cluster();
+    let start = Instant::now();
     let started = drive(&cluster, |at| {
         let slices = (0..sleepers).step_by(SLICE as usize).skip(at as usize).step_by(3);
         slices.map(|from| Drive::Sleepers { from, to: sleepers.min(from + SLICE) }).collect()
@@ -203,7 +206,8 @@ fn sleepers(options: &Options) -> Vec<Figure> {
     assert_eq!(started, sleepers);
     let rate = sleepers as f64 / start.elapsed().as_secs_f64();
     sleep(Duration::from_secs(options.pick(10, 0)));
-    let (memory, asleep) = (most_memory(&cluster), shared::number(sleepers as f64));
+    let memory = most_memory(&cluster);
+    let asleep = shared::number(sleepers as f64);
     let woken =
         drive(&cluster, |at| if at == 0 { vec![Drive::Wake { sleepers }] } else { Vec::new() });
     assert_eq!(woken, sleepers / 100);

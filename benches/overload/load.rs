@@ -88,7 +88,9 @@ impl Load {
     /// Sends `rate` requests a second, whether or not the earlier ones have been answered.
     pub fn open_loop(&self, rate: f64, span: Duration) -> Tally {
         self.run(async {
-            let (mut calls, mut sent, start) = (JoinSet::new(), 0, Instant::now());
+            let mut calls = JoinSet::new();
+            let mut sent = 0;
+            let start = Instant::now();
             while start.elapsed() < span {
                 while calls.try_join_next().is_some() {}
                 let due = (start.elapsed().as_secs_f64() * rate) as usize;
@@ -105,7 +107,9 @@ impl Load {
     fn run(&self, load: impl Future<Output = ()>) -> Tally {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(load);
-        self.0.ports.iter().for_each(|(_, idle)| idle.lock().clear());
+        for (_, idle) in &self.0.ports {
+            idle.lock().clear();
+        }
         std::mem::take(&mut *self.0.tally.lock())
     }
 }

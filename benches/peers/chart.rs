@@ -1,6 +1,6 @@
 //! The ratios and their targets as an SVG, on a logarithmic scale.
 
-use crate::{outcome::Outcome, shared::number};
+use crate::{outcome::RowResult, shared::number};
 
 const WIDTH: f64 = 860.0;
 const LEFT: f64 = 290.0;
@@ -13,7 +13,7 @@ const MISSES: &str = "#d9730d";
 const NO_TARGET: &str = "#a5adb5";
 
 /// Rows without a ratio are left out.
-pub fn draw(outcomes: &[Outcome]) -> String {
+pub fn draw(outcomes: &[RowResult]) -> String {
     let rows = outcomes.iter().filter_map(|it| Some((it, it.ratio?, it.ratio_spread?)));
     let rows: Vec<_> =
         rows.filter(|(.., spread)| spread.min > 0.0 && spread.max.is_finite()).collect();
@@ -42,7 +42,8 @@ pub fn draw(outcomes: &[Outcome]) -> String {
         parts.push(text(x(ratio), bottom + 16.0, "middle", &ratio.to_string()));
     }
     for (at, &(outcome, ratio, spread)) in rows.iter().enumerate() {
-        let (y, Outcome { id, peer_name, target, .. }) = (TOP + LINE * (at as f64 + 0.5), outcome);
+        let (y, RowResult { id, peer_name, target, .. }) =
+            (TOP + LINE * (at as f64 + 0.5), outcome);
         let colour =
             target.map_or(NO_TARGET, |target| if ratio >= target { MEETS } else { MISSES });
         parts.push(text(LEFT - 12.0, y + 4.0, "end", &format!("{id}, against {peer_name}")));
@@ -52,7 +53,8 @@ pub fn draw(outcomes: &[Outcome]) -> String {
         parts.push(text(WIDTH - 24.0, y + 4.0, "end", &format!("{} ×", number(ratio))));
     }
     let head = r#"xmlns="http://www.w3.org/2000/svg" font-family="sans-serif" font-size="13""#;
-    let (height, body) = (bottom + 28.0, parts.join("\n"));
+    let height = bottom + 28.0;
+    let body = parts.join("\n");
     format!("<svg {head} width=\"{WIDTH}\" height=\"{height}\">\n{body}\n</svg>\n")
 }
 

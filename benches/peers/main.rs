@@ -25,7 +25,7 @@ use std::{
 use clap::Parser;
 
 use self::{
-    outcome::{Outcome, Rounds},
+    outcome::{Rounds, RowResult},
     rows::{Row, STAGES, Turn},
     shared::{Options, number, refuse},
     sides::Side,
@@ -67,7 +67,8 @@ fn main() -> ExitCode {
     {
         refuse(&format!("cannot write the chart to {file:?}: {error}"));
     }
-    let (mut outcomes, mut has_failed) = (Vec::new(), false);
+    let mut outcomes = Vec::new();
+    let mut has_failed = false;
     for stage in STAGES {
         let rows: Vec<_> = stage.rows.iter().filter(|row| options.wants(row.id)).collect();
         let (measured, is_right) = measure(&rows, stage.nodes, &arguments);
@@ -87,7 +88,7 @@ fn main() -> ExitCode {
 
 /// Plays all rounds of one stage, and says whether every result was right. A side that fails has
 /// no figures, and the others go on.
-fn measure(rows: &[&Row], nodes: usize, arguments: &Arguments) -> (Vec<Outcome>, bool) {
+fn measure(rows: &[&Row], nodes: usize, arguments: &Arguments) -> (Vec<RowResult>, bool) {
     let Arguments { options, .. } = arguments;
     let only = arguments.only.or(arguments.alone.then_some(Side::Greenroom));
     let sides = rows.iter().flat_map(|row| row.peers().chain([Side::Greenroom]));
@@ -96,14 +97,16 @@ fn measure(rows: &[&Row], nodes: usize, arguments: &Arguments) -> (Vec<Outcome>,
         sides.iter().filter_map(|&it| Some((it, it.missing()?))).collect();
     let mut sides: Vec<_> = sides.into_iter().filter(|it| !missing.contains_key(it)).collect();
 
-    let (mut figures, mut failed) = (vec![Rounds::new(); rows.len()], Vec::new());
+    let mut figures = vec![Rounds::new(); rows.len()];
+    let mut failed = Vec::new();
     let span = arguments.millis.unwrap_or(options.pick(1500, 150));
     for round in 0..arguments.rounds.map_or(options.pick(ROUNDS, 1), NonZero::get) {
         for &side in &sides {
             let turn = AssertUnwindSafe(|| {
                 let mut turn = Turn::new(side.start(nodes), options, round, span);
                 for (row, figures) in rows.iter().zip(&mut figures).filter(|it| it.0.has(side)) {
-                    let (figure, name) = ((row.measure)(&mut turn), side.name());
+                    let figure = (row.measure)(&mut turn);
+                    let name = side.name();
                     let Row { id, unit, .. } = row;
                     eprintln!("round {} of {id}: {name} {} {unit}", round + 1, number(figure));
                     figures.entry(side).or_default().push(figure);
@@ -117,7 +120,7 @@ fn measure(rows: &[&Row], nodes: usize, arguments: &Arguments) -> (Vec<Outcome>,
     }
     let outcomes = rows.iter().zip(figures).map(|(row, mut figures)| {
         figures.retain(|side, _| !failed.contains(side));
-        Outcome::new(row, &figures, &missing, &failed)
+        RowResult::new(row, &figures, &missing, &failed)
     });
     (outcomes.collect(), failed.is_empty())
 }

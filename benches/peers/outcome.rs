@@ -14,7 +14,7 @@ use crate::{
 pub type Rounds = BTreeMap<Side, Vec<f64>>;
 
 #[derive(Serialize)]
-pub struct Outcome {
+pub struct RowResult {
     pub id: &'static str,
     ours: Option<f64>,
     peer: Option<f64>,
@@ -44,7 +44,7 @@ struct Peer {
     spread: Spread,
 }
 
-impl Outcome {
+impl RowResult {
     pub fn new(
         row: &Row,
         rounds: &Rounds,
@@ -56,7 +56,8 @@ impl Outcome {
         let all: Option<Vec<_>> = row.against.iter().map(|&it| Some((it, spread(it)?))).collect();
         let lead = |(_, peer): &(Side, Spread)| row.ratio(1.0, peer.median);
         let best = all.and_then(|all| all.into_iter().min_by(|a, b| lead(a).total_cmp(&lead(b))));
-        let (ours, peer) = (spread(Side::Greenroom), best.map(|(_, spread)| spread));
+        let ours = spread(Side::Greenroom);
+        let peer = best.map(|(_, spread)| spread);
         let ratios = best.into_iter().flat_map(|(best, _)| each(Side::Greenroom).zip(each(best)));
         let names: Vec<_> = row.against.iter().map(|it| it.name()).collect();
         let peers = row.peers().filter_map(|it| {
@@ -94,7 +95,7 @@ impl Outcome {
 }
 
 /// Each figure is a median, with the least and the most of the rounds.
-pub fn print_table(outcomes: &[Outcome], is_brief: bool) {
+pub fn print_table(outcomes: &[RowResult], is_brief: bool) {
     let cell = |median: Option<f64>, spread: Option<Spread>| match median.zip(spread) {
         Some((median, Spread { min, max, .. })) if min < max => {
             format!("{} ({} to {})", number(median), number(min), number(max))

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// Rows that one set of processes measures, in this order.
-pub struct Stage {
+pub struct RowGroup {
     pub nodes: usize,
     pub rows: &'static [Row],
 }
@@ -98,13 +98,13 @@ const DURABLE: &[Row] = &[
 
 const SAGAS: &[Row] = &[row("sagas", "/s", &[Temporal], |it| it.sagas()).target(200.0)];
 
-pub const STAGES: [Stage; 6] = [
-    Stage { nodes: 1, rows: LOCAL },
-    Stage { nodes: 1, rows: SPAWNING },
-    Stage { nodes: 2, rows: REMOTE },
-    Stage { nodes: 2, rows: CACHE },
-    Stage { nodes: 3, rows: DURABLE },
-    Stage { nodes: 3, rows: SAGAS },
+pub const STAGES: [RowGroup; 6] = [
+    RowGroup { nodes: 1, rows: LOCAL },
+    RowGroup { nodes: 1, rows: SPAWNING },
+    RowGroup { nodes: 2, rows: REMOTE },
+    RowGroup { nodes: 2, rows: CACHE },
+    RowGroup { nodes: 3, rows: DURABLE },
+    RowGroup { nodes: 3, rows: SAGAS },
 ];
 
 /// One side's part in one round of a stage.
@@ -180,7 +180,8 @@ impl<'a> Turn<'a> {
     }
 
     fn cache_get(&mut self) -> f64 {
-        let (keys, in_flight) = (self.keys(), self.options.pick(800, 32));
+        let keys = self.keys();
+        let in_flight = self.options.pick(800, 32);
         self.rig.ask(&format!("fill cache {keys}"));
         let work = format!("closed cache {keys}");
         self.rig.load(1, &work, in_flight, self.warm_up());

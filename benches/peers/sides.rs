@@ -8,7 +8,7 @@ use std::{
 
 use clap::ValueEnum;
 
-use crate::rig::{Plan, Process, Rig, free_port, secret};
+use crate::rig::{ClusterSpec, Process, Rig, free_port, secret};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers");
 
@@ -56,7 +56,7 @@ impl Side {
     /// Fresh processes that are ready for work. `nodes` is 1 for work within a process.
     pub fn start(self, nodes: usize) -> Rig {
         let start: fn(&mut Rig, usize) = match self {
-            Self::Greenroom => return Plan::nodes(nodes).start(),
+            Self::Greenroom => return ClusterSpec::nodes(nodes).start(),
             Self::Actix => |rig, _| rig.callers.push(rival("actix", &[], "")),
             Self::Ractor => |rig, _| rig.callers.push(rival("ractor", &[], "")),
             Self::Kameo => |rig, _| rig.callers.push(rival("kameo", &[], "")),
@@ -118,7 +118,8 @@ fn command(rig: &Rig, program: &str, arguments: &str) -> Command {
 }
 
 fn ractor_cluster(rig: &mut Rig) {
-    let (port, cookie) = (free_port(), secret());
+    let port = free_port();
+    let cookie = secret();
     rig.servers.push(rival("ractor_host", &[port], &cookie));
     rig.callers.push(rival("ractor_caller", &[port], &cookie));
 }
@@ -134,7 +135,9 @@ fn erlang(rig: &mut Rig, nodes: usize) {
     let mut flags = "+S 1 +P 1048576 -noshell -pa .".to_owned();
     let mut caller = "-run rival serve".to_owned();
     if nodes > 1 {
-        let (port, cookie, options) = (free_port(), secret(), "[{delay_send,true}]");
+        let port = free_port();
+        let cookie = secret();
+        let options = "[{delay_send,true}]";
         flags += &format!(
             " +zdbbl 8192 -setcookie {cookie} -start_epmd false -erl_epmd_port {port} \
              -kernel inet_dist_use_interface {{127,0,0,1}} \
@@ -160,12 +163,15 @@ fn redis(rig: &mut Rig) {
 /// On its defaults, whose election timeout of 1 s is our lease.
 fn etcd(rig: &mut Rig, members: usize) {
     let ports = || (0..members).map(|_| free_port()).collect::<Vec<_>>();
-    let (clients, peers, url) = (ports(), ports(), |port| format!("http://127.0.0.1:{port}"));
+    let clients = ports();
+    let peers = ports();
+    let url = |port| format!("http://127.0.0.1:{port}");
     rig.callers.push(rival("etcd", &clients, ""));
     let cluster = peers.iter().enumerate().map(|(at, &port)| format!("m{at}={}", url(port)));
     let cluster = cluster.collect::<Vec<_>>().join(",");
     for at in 0..members {
-        let (client, peer) = (url(clients[at]), url(peers[at]));
+        let client = url(clients[at]);
+        let peer = url(peers[at]);
         let arguments = format!(
             "--name m{at} --data-dir m{at} --initial-cluster {cluster} --logger zap --log-level error \
              --listen-client-urls {client} --advertise-client-urls {client} \

@@ -5,12 +5,12 @@ use std::process::Command;
 use super::{Process, Rig, free_port, secret};
 
 /// A cluster on default settings, with a secret. Its nodes are called a, b and so on.
-pub struct Plan {
+pub struct ClusterSpec {
     ports: Vec<u16>,
     variables: Vec<(&'static str, String)>,
 }
 
-impl Plan {
+impl ClusterSpec {
     pub fn nodes(count: usize) -> Self {
         let ports: Vec<_> = (0..count).map(|_| free_port()).collect();
         let seeds: Vec<_> = ports.iter().map(|port| format!("127.0.0.1:{port}")).collect();
@@ -30,7 +30,9 @@ impl Plan {
     /// Returns when the cluster has settled.
     pub fn start(&self) -> Rig {
         let mut rig = Rig::empty();
-        self.ports.iter().for_each(|&port| self.add(&mut rig, port));
+        for &port in &self.ports {
+            self.add(&mut rig, port);
+        }
         rig.ask_all(&format!("settle {}", self.ports.len()));
         rig
     }

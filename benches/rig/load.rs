@@ -78,7 +78,8 @@ pub async fn open(
     is_over: impl Fn(Duration) -> bool + Send + 'static,
     call: impl AsyncFn(u64),
 ) -> Vec<f64> {
-    let (mut times, began) = (Times::default(), Instant::now());
+    let mut times = Times::default();
+    let began = Instant::now();
     // A full channel delays the pacer, but not the times at which its calls are due.
     let (send, mut bunches) = mpsc::channel(OPEN_CALLS_MAX);
     // Tokio's timers would add a millisecond or two to every call.

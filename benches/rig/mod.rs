@@ -18,7 +18,7 @@ use std::{
 
 use tempfile::TempDir;
 
-pub use self::{cluster::Plan, process::Process};
+pub use self::{cluster::ClusterSpec, process::Process};
 
 /// Far beyond any order that ends at all, even in a debug build on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(150);
@@ -62,8 +62,13 @@ impl Rig {
     pub fn empty() -> Self {
         std::fs::create_dir_all(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let (callers, servers, answers) = Default::default();
-        Self { callers, servers, written: 0.0, answers, folder }
+        Self {
+            callers: Vec::new(),
+            servers: Vec::new(),
+            written: 0.0,
+            answers: Default::default(),
+            folder,
+        }
     }
 
     pub fn folder(&self) -> &Path {
@@ -113,13 +118,17 @@ impl Rig {
     }
 
     fn ask_each(&mut self, orders: Vec<String>) -> Vec<Vec<f64>> {
-        self.callers.iter_mut().zip(&orders).for_each(|(caller, order)| caller.order(order));
+        for (caller, order) in self.callers.iter_mut().zip(&orders) {
+            caller.order(order);
+        }
         let began = Instant::now();
         let wait = |(at, order): (usize, &String)| loop {
             if let Some(answer) = self.callers[at].answer_within(WATCH) {
                 break answer;
             }
-            self.callers.iter_mut().chain(&mut self.servers).for_each(Process::assert_running);
+            for process in self.callers.iter_mut().chain(&mut self.servers) {
+                process.assert_running();
+            }
             assert!(began.elapsed() < PATIENCE, "there is no answer to {order:?}");
         };
         orders.iter().enumerate().map(wait).collect()

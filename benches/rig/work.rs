@@ -20,12 +20,12 @@ use tokio::sync::mpsc;
 
 pub const VALUE_BYTES: usize = 100;
 
-pub struct Order {
+pub struct WorkOrder {
     words: String,
     numbers: Vec<u64>,
 }
 
-impl Order {
+impl WorkOrder {
     pub fn parts(&self) -> (&str, &[u64]) {
         (&self.words, &self.numbers)
     }
@@ -36,7 +36,7 @@ impl Order {
 }
 
 /// From now on the process ends with its input, and at any panic, which a supervisor would hide.
-pub fn orders() -> mpsc::Receiver<Order> {
+pub fn orders() -> mpsc::Receiver<WorkOrder> {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
@@ -48,7 +48,7 @@ pub fn orders() -> mpsc::Receiver<Order> {
             let words: Vec<_> =
                 line.split(' ').take_while(|it| it.parse::<u64>().is_err()).collect();
             let numbers = line.split(' ').skip(words.len()).map(|it| it.parse().unwrap()).collect();
-            let _ = send.blocking_send(Order { words: words.join(" "), numbers });
+            let _ = send.blocking_send(WorkOrder { words: words.join(" "), numbers });
         }
         std::process::exit(0)
     });

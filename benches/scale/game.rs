@@ -26,7 +26,7 @@ use tokio::net::TcpListener;
 use crate::rig::{
     load::{Times, visit},
     node::Application,
-    work::Order,
+    work::WorkOrder,
 };
 
 pub const APPLICATION: Application =
@@ -139,7 +139,7 @@ async fn listen(node: Node) -> u16 {
     port
 }
 
-async fn obey(node: &Node, order: &Order) -> Vec<f64> {
+async fn obey(node: &Node, order: &WorkOrder) -> Vec<f64> {
     match order.parts() {
         ("listen", []) => {
             vec![node.actors().host_runtime().spawn(listen(node.clone())).await.unwrap().into()]

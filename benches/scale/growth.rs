@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     overhead::cpu_at_rest,
-    rig::Plan,
+    rig::ClusterSpec,
     shared::{Figure, Options, median, number},
 };
 
@@ -27,9 +27,12 @@ fn series(what: &str, unit: &'static str, costs: &[(String, f64)]) -> Vec<Figure
 pub fn actors(options: &Options) -> Vec<Figure> {
     let sizes = options.pick(&[1000_u64, 10_000, 100_000, 1_000_000][..], &[100, 1000]);
     let hops = options.pick(1_000_000, 10_000);
-    let (mut spawns, mut passes, mut memory) = (Vec::new(), Vec::new(), Vec::new());
+    let mut spawns = Vec::new();
+    let mut passes = Vec::new();
+    let mut memory = Vec::new();
     for &count in sizes {
-        let (mut rig, size) = (Plan::nodes(1).start(), format!("{} actors", number(count as f64)));
+        let mut rig = ClusterSpec::nodes(1).start();
+        let size = format!("{} actors", number(count as f64));
         spawns.push((size.clone(), rig.ask(&format!("spawn {count}"))[0] / 1e3));
         let megabytes = rig.callers[0].resident_bytes() / 1e6;
         let figure = Figure::new(format!("the node's memory, {size}"), megabytes, "MB");
@@ -45,9 +48,12 @@ pub fn actors(options: &Options) -> Vec<Figure> {
 pub fn messages(options: &Options) -> Vec<Figure> {
     let sizes = options.pick(&[100_u64, 1000, 10_000, 100_000, 1 << 20][..], &[100, 1 << 20]);
     let (callers, millis) = options.pick((16, 700), (2, 100));
-    let (mut rig, mut rates, mut costs) = (Plan::nodes(2).start(), Vec::new(), Vec::new());
+    let mut rig = ClusterSpec::nodes(2).start();
+    let mut rates = Vec::new();
+    let mut costs = Vec::new();
     for &bytes in sizes {
-        let (work, size) = (format!("closed bytes {bytes}"), format!("{} B", number(bytes as f64)));
+        let work = format!("closed bytes {bytes}");
+        let size = format!("{} B", number(bytes as f64));
         let rate = rounds(options, || rig.load(1, &work, callers, millis).per_second);
         rates.push(Figure::new(format!("asks of {size}"), rate, "a second"));
         costs.push((size, 1e9 / rate / bytes as f64));
@@ -59,21 +65,27 @@ pub fn shards(options: &Options) -> Vec<Figure> {
     let counts = options.pick(&[16, 64, 256][..], &[4, 16]);
     clusters(
         options,
-        counts.iter().map(|&it| (format!("{it} shards"), it.into(), Plan::nodes(3).shards(it))),
+        counts
+            .iter()
+            .map(|&it| (format!("{it} shards"), it.into(), ClusterSpec::nodes(3).shards(it))),
     )
 }
 
 pub fn nodes(options: &Options) -> Vec<Figure> {
     let counts = options.pick(&[1_u16, 3, 5][..], &[1, 2]);
     let name = |count| if count == 1 { "1 node".into() } else { format!("{count} nodes") };
-    clusters(options, counts.iter().map(|&it| (name(it), it.into(), Plan::nodes(it.into()))))
+    clusters(options, counts.iter().map(|&it| (name(it), it.into(), ClusterSpec::nodes(it.into()))))
 }
 
 /// Each cluster has a name and a size. All its nodes share this machine, so more of them cannot
 /// write faster; the question is whether the cost grows faster than the size.
-fn clusters(options: &Options, plans: impl Iterator<Item = (String, f64, Plan)>) -> Vec<Figure> {
+fn clusters(
+    options: &Options,
+    plans: impl Iterator<Item = (String, f64, ClusterSpec)>,
+) -> Vec<Figure> {
     let (keys, callers, millis) = options.pick((4096, 256, 1000), (128, 16, 100));
-    let (mut figures, mut costs) = (Vec::new(), Vec::new());
+    let mut figures = Vec::new();
+    let mut costs = Vec::new();
     for (name, size, plan) in plans {
         let mut rig = plan.start();
         let cpu = cpu_at_rest(&rig, Duration::from_millis(options.pick(3000, 100)));

@@ -6,20 +6,21 @@ use std::{
 };
 
 use crate::{
-    rig::{Plan, Process, Rig},
+    rig::{ClusterSpec, Process, Rig},
     shared::{Figure, Options, number},
 };
 
 /// Of all nodes together, in percent of a core.
 pub fn cpu_at_rest(rig: &Rig, span: Duration) -> f64 {
     let cpu = || rig.callers.iter().map(Process::cpu_seconds).sum::<f64>();
-    let (before, began) = (cpu(), Instant::now());
+    let before = cpu();
+    let began = Instant::now();
     sleep(span);
     (cpu() - before) / began.elapsed().as_secs_f64() * 100.0
 }
 
 pub fn idle(options: &Options) -> Vec<Figure> {
-    let mut rig = Plan::nodes(3).start();
+    let mut rig = ClusterSpec::nodes(3).start();
     // What the founding has set off may still be ending.
     sleep(Duration::from_secs(options.pick(3, 0)));
     let cpu = cpu_at_rest(&rig, Duration::from_secs(options.pick(12, 1)));
@@ -37,13 +38,17 @@ pub fn idle(options: &Options) -> Vec<Figure> {
 pub fn sampling(options: &Options) -> Vec<Figure> {
     let (hops, turns) = options.pick((1_000_000, 12), (10_000, 1));
     let at_size = |&count: &u64| {
-        let (mut rigs, mut nanos) = ([Plan::nodes(1).start(), Rig::bare_actors()], [0.0; 2]);
+        let mut rigs = [ClusterSpec::nodes(1).start(), Rig::bare_actors()];
+        let mut nanos = [0.0; 2];
         let order = format!("ring {hops} {count}");
-        rigs.iter_mut().for_each(|rig| _ = rig.ask(&order));
+        for rig in &mut rigs {
+            rig.ask(&order);
+        }
         for side in (0..turns).flat_map(|turn: usize| [turn % 2, 1 - turn % 2]) {
             nanos[side] += rigs[side].ask(&order)[0];
         }
-        let (lost, actors) = ((1.0 - nanos[1] / nanos[0]) * 100.0, number(count as f64));
+        let lost = (1.0 - nanos[1] / nanos[0]) * 100.0;
+        let actors = number(count as f64);
         let cpu = cpu_at_rest(&rigs[0], Duration::from_millis(options.pick(3000, 100)));
         [
             Figure::new(format!("throughput lost, {actors} actors"), lost, "%").at_most(2.0),

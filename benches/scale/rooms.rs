@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use crate::{
-    rig::{Calls, Plan, Process, Rig, load::open},
+    rig::{Calls, ClusterSpec, Process, Rig, load::open},
     shared::{Figure, Options, number},
 };
 
@@ -90,7 +90,8 @@ impl Players {
     fn during(&mut self, rig: &mut Rig, when: &str, event: impl FnOnce(&mut Rig)) -> Vec<Figure> {
         let earlier = Calls::of(&rig.ask_all("ticks"));
         let (calls, failed) = thread::scope(|scope| {
-            let (lasting, players) = (Arc::new(()), &*self);
+            let lasting = Arc::new(());
+            let players = &*self;
             let watched = Arc::downgrade(&lasting);
             let calling = scope.spawn(|| players.call(watched));
             event(rig);
@@ -121,8 +122,9 @@ impl Players {
 
 pub fn play(options: &Options) -> Vec<Figure> {
     let (rooms, rate, rest) = options.pick((200_000, 2000, 10), (300, 50, 2));
-    let plan = options.pick(Plan::nodes(3), Plan::nodes(3).shards(12));
-    let (mut rig, began) = (plan.start(), Instant::now());
+    let plan = options.pick(ClusterSpec::nodes(3), ClusterSpec::nodes(3).shards(12));
+    let mut rig = plan.start();
+    let began = Instant::now();
     // A first move in each, so that any room that loses its state shows in the sum.
     let moves = rig.ask(&format!("play rooms {rooms} 1"))[0];
     assert_eq!(moves, rooms as f64);
@@ -145,7 +147,9 @@ pub fn play(options: &Options) -> Vec<Figure> {
     let kept = rig.ask(&format!("play rooms {rooms} 0"))[0];
     assert!(kept <= players.moves + players.failed, "some moves were made twice");
     if kept < players.moves {
-        rig.callers.iter().for_each(Process::show_log);
+        for process in &rig.callers {
+            process.show_log();
+        }
     }
     let lost = (players.moves - kept).max(0.0);
     figures.push(match players.longest_micros < STALL.as_micros() as f64 {

@@ -101,7 +101,9 @@ pub fn number(value: f64) -> String {
     match value.abs() {
         size if size >= 99.95 && size.is_finite() => {
             let mut text = format!("{size:.0}");
-            (1..text.len()).rev().skip(2).step_by(3).for_each(|at| text.insert(at, ','));
+            for at in (1..text.len()).rev().skip(2).step_by(3) {
+                text.insert(at, ',');
+            }
             if value < 0.0 { format!("-{text}") } else { text }
         }
         _ if value.fract() == 0.0 => format!("{value}"),

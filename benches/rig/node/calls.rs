@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use super::local::{Add, Counter};
 use crate::rig::{
     load::{after, closed, open, visit},
-    work::{Order, VALUE_BYTES, key_of, value},
+    work::{VALUE_BYTES, WorkOrder, key_of, value},
 };
 
 const SAGA: Workflow<u64, u64> = Workflow::new("saga");
@@ -115,7 +115,7 @@ pub(super) async fn start(node: &Node) {
     node.actors().spawn(Spec::new("counter", Counter::default)).await.unwrap();
 }
 
-pub(super) async fn obey(node: &Node, order: &Order) -> Option<Vec<f64>> {
+pub(super) async fn obey(node: &Node, order: &WorkOrder) -> Option<Vec<f64>> {
     let counter = node.remote::<Counter>(&"b".parse().unwrap(), "counter");
     let echo = async |call| assert_eq!(counter.ask(Echo(call)).await.unwrap(), call + 1);
     let item = |key: u64| node.sharded::<Durable<Item>>(&format!("item-{key}"));
@@ -175,7 +175,9 @@ pub(super) async fn obey(node: &Node, order: &Order) -> Option<Vec<f64>> {
 }
 
 async fn remote_tell(counter: &Address<Counter>, millis: u64) -> Vec<f64> {
-    let (before, began, mut sent) = (counter.ask(Add(0)).await.unwrap(), Instant::now(), 0);
+    let before = counter.ask(Add(0)).await.unwrap();
+    let began = Instant::now();
+    let mut sent = 0;
     while began.elapsed() < Duration::from_millis(millis) {
         for number in sent..sent + BATCH {
             counter.tell(Add(number)).await.unwrap();

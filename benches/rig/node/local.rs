@@ -7,7 +7,7 @@ use greenroom::actor::{Actors, Address, Spec};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use crate::rig::work::{Order, nanos_each, produce, resident_bytes};
+use crate::rig::work::{WorkOrder, nanos_each, produce, resident_bytes};
 
 #[derive(Default)]
 pub(super) struct Counter(u64);
@@ -64,7 +64,8 @@ impl Handler<Token> for Link {
     type Result = ();
 
     fn handle(&mut self, Token { hops_left, sum, done }: Token, _: &mut Context<Self>) {
-        let (sum, next) = (sum + self.number, self.next.as_ref().unwrap());
+        let sum = sum + self.number;
+        let next = self.next.as_ref().unwrap();
         match hops_left - 1 {
             0 => done.send(sum).unwrap(),
             hops_left => next.try_tell(Token { hops_left, sum, done }).unwrap(),
@@ -83,7 +84,7 @@ impl Local {
         Self { actors, ring: Vec::new() }
     }
 
-    pub(super) async fn obey(&mut self, order: &Order) -> Option<Vec<f64>> {
+    pub(super) async fn obey(&mut self, order: &WorkOrder) -> Option<Vec<f64>> {
         Some(match order.parts() {
             ("tell", &[count]) => vec![self.tell(count, 0).await],
             ("tell_threads", &[count]) => vec![self.tell(count, 1).await],
@@ -100,7 +101,8 @@ impl Local {
     }
 
     async fn tell(&self, count: u64, scheduler: usize) -> f64 {
-        let (counter, began) = (self.counter(scheduler).await, Instant::now());
+        let counter = self.counter(scheduler).await;
+        let began = Instant::now();
         for number in 0..count {
             counter.tell(Add(number)).await.unwrap();
         }
@@ -109,7 +111,9 @@ impl Local {
     }
 
     async fn tell_many(&self, count: u64, producers: u64) -> f64 {
-        let (counter, each, began) = (self.counter(0).await, count / producers, Instant::now());
+        let counter = self.counter(0).await;
+        let each = count / producers;
+        let began = Instant::now();
         let producer = || {
             let counter = counter.clone();
             async move {
@@ -124,7 +128,8 @@ impl Local {
     }
 
     async fn ask(&self, count: u64) -> f64 {
-        let (counter, began) = (self.counter(0).await, Instant::now());
+        let counter = self.counter(0).await;
+        let began = Instant::now();
         for sum in 1..=count {
             assert_eq!(counter.ask(Add(1)).await.unwrap(), sum);
         }
@@ -149,7 +154,8 @@ impl Local {
     }
 
     async fn spawn(&self, count: u64) -> Vec<f64> {
-        let (before, began) = (resident_bytes("self"), Instant::now());
+        let before = resident_bytes("self");
+        let began = Instant::now();
         let mut counters = Vec::with_capacity(count as usize);
         for _ in 0..count {
             counters.push(self.counter(0).await);

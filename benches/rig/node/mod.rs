@@ -14,7 +14,7 @@ use greenroom::{
 };
 use tokio::time::{Instant, sleep};
 
-use super::work::{Order, answer, orders};
+use super::work::{WorkOrder, answer, orders};
 
 /// Longer than the pause between two batches of moves.
 const STILL: Duration = Duration::from_millis(600);
@@ -24,7 +24,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy)]
 pub struct Application {
     pub describe: fn(Builder) -> Builder,
-    pub obey: for<'a> fn(&'a Node, &'a Order) -> LocalBoxFuture<'a, Vec<f64>>,
+    pub obey: for<'a> fn(&'a Node, &'a WorkOrder) -> LocalBoxFuture<'a, Vec<f64>>,
 }
 
 impl Default for Application {
@@ -56,10 +56,12 @@ pub async fn run(application: Application) -> ExitCode {
         calls::start(&node).await;
         (node.actors().clone(), Some(node))
     };
-    let (own_actors, own_node) = (actors.clone(), node.clone());
+    let own_actors = actors.clone();
+    let own_node = node.clone();
     let driver = move || {
         let mut orders = orders.lock().unwrap().take().expect("the driver is never restarted");
-        let (mut local, node) = (local::Local::new(own_actors.clone()), own_node.clone());
+        let mut local = local::Local::new(own_actors.clone());
+        let node = own_node.clone();
         Driver(Some(Box::pin(async move {
             while let Some(order) = orders.recv().await {
                 answer(&match local.obey(&order).await {
@@ -76,7 +78,7 @@ pub async fn run(application: Application) -> ExitCode {
     }
 }
 
-async fn obey(node: &Node, order: &Order, application: Application) -> Vec<f64> {
+async fn obey(node: &Node, order: &WorkOrder, application: Application) -> Vec<f64> {
     if let ("settle", &[nodes]) = order.parts() {
         settle(node, nodes as usize).await;
         return Vec::new();
@@ -89,7 +91,8 @@ async fn obey(node: &Node, order: &Order, application: Application) -> Vec<f64> 
 
 async fn settle(node: &Node, nodes: usize) {
     node.ready(Duration::MAX).await.unwrap();
-    let (mut shards, mut since) = (Vec::new(), Instant::now());
+    let mut shards = Vec::new();
+    let mut since = Instant::now();
     while since.elapsed() < STILL {
         sleep(LOOK_EVERY).await;
         let status = node.cluster_status().await;

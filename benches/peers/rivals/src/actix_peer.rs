@@ -101,7 +101,8 @@ impl Handler<Token> for Link {
     type Result = ();
 
     fn handle(&mut self, Token { hops_left, sum, done }: Token, _: &mut Context<Self>) {
-        let (sum, next) = (sum + self.number, self.next.as_ref().unwrap());
+        let sum = sum + self.number;
+        let next = self.next.as_ref().unwrap();
         match hops_left - 1 {
             0 => done.send(sum).unwrap(),
             hops_left => next.do_send(Token { hops_left, sum, done }),

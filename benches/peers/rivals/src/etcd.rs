@@ -138,7 +138,8 @@ impl Member {
 
 /// The leader's place among `ports`, if all members are up and name the same.
 async fn leader(ports: &[u16]) -> Option<usize> {
-    let (mut ids, mut leaders) = (Vec::new(), Vec::new());
+    let mut ids = Vec::new();
+    let mut leaders = Vec::new();
     for &port in ports {
         let member = Member::connect(port).await.ok()?;
         let status: StatusResponse = member.call(&member.status, ()).await.ok()?;

@@ -51,7 +51,8 @@ async fn started<C: Counter>() -> C {
 }
 
 async fn tell<C: Counter>(count: u64) -> f64 {
-    let (counter, began) = (started::<C>().await, Instant::now());
+    let counter = started::<C>().await;
+    let began = Instant::now();
     for number in 0..count {
         counter.tell(number);
         if number % BURST == 0 {
@@ -71,7 +72,8 @@ fn tell_threads<C: Counter>(count: u64) -> f64 {
         });
     });
     let nanos = C::run(async move {
-        let (counter, began) = (counter.await.unwrap(), Instant::now());
+        let counter = counter.await.unwrap();
+        let began = Instant::now();
         (0..count).for_each(|number| counter.tell(number));
         assert_eq!(counter.ask(0).await, (0..count).sum::<u64>());
         nanos_each(began, count)
@@ -82,7 +84,9 @@ fn tell_threads<C: Counter>(count: u64) -> f64 {
 }
 
 async fn tell_many<C: Counter>(count: u64, producers: u64) -> f64 {
-    let (counter, each, began) = (started::<C>().await, count / producers, Instant::now());
+    let counter = started::<C>().await;
+    let each = count / producers;
+    let began = Instant::now();
     let producer = || {
         let counter = counter.clone();
         async move { (0..each).for_each(|number| counter.tell(number)) }
@@ -93,7 +97,8 @@ async fn tell_many<C: Counter>(count: u64, producers: u64) -> f64 {
 }
 
 async fn ask<C: Counter>(count: u64) -> f64 {
-    let (counter, began) = (started::<C>().await, Instant::now());
+    let counter = started::<C>().await;
+    let began = Instant::now();
     for sum in 1..=count {
         assert_eq!(counter.ask(1).await, sum);
     }
@@ -101,7 +106,8 @@ async fn ask<C: Counter>(count: u64) -> f64 {
 }
 
 async fn spawn<C: Counter>(count: u64) -> Vec<f64> {
-    let (before, began) = (resident_bytes("self"), Instant::now());
+    let before = resident_bytes("self");
+    let began = Instant::now();
     let mut counters = Vec::with_capacity(count as usize);
     for _ in 0..count {
         counters.push(C::spawn().await);

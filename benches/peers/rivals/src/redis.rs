@@ -34,7 +34,8 @@ impl Exchange {
 
     async fn run(&self, connection: &mut TcpStream) {
         connection.write_all(&self.commands).await.unwrap();
-        let (mut buffer, mut left) = ([0; 4096], &self.replies[..]);
+        let mut buffer = [0; 4096];
+        let mut left = &self.replies[..];
         while !left.is_empty() {
             let count = connection.read(&mut buffer).await.unwrap();
             assert!(count > 0, "Redis has closed the connection");
@@ -92,7 +93,8 @@ pub async fn drive(port: u16, mut orders: mpsc::Receiver<Order>) {
 
 async fn get(port: u16, keys: u64, in_flight: u64, millis: u64) -> Vec<f64> {
     let gets = exchanges(keys, |it, key, value| it.add(&[b"GET", key], &bulk(value)));
-    let (clients, idle) = (in_flight / PIPELINE, RefCell::new(Vec::new()));
+    let clients = in_flight / PIPELINE;
+    let idle = RefCell::new(Vec::new());
     for _ in 0..clients {
         let connection = connect(port).await;
         idle.borrow_mut().push(connection);
