@@ -9,8 +9,10 @@ use serde::{
 use super::{
     Error,
     scratch::{self, CopyOut},
-    value::Reader,
 };
+
+/// Deeper nesting is refused, so that no input can exhaust a thread's stack.
+const DEPTH_MAX: usize = 128;
 
 /// What is written must be readable, and decoding into a type can count a few levels more.
 const WRITTEN_DEPTH_MAX: usize = 120;
@@ -48,14 +50,39 @@ fn is_too_deep(bytes: &[u8]) -> bool {
     may_be && matches!(read(), Err(ciborium::de::Error::RecursionLimitExceeded))
 }
 
-/// Uses the reader of users' values, which is much less code for each type than ciborium's.
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, Error> {
     #[cfg(test)]
     super::fuzz::observe::<T>("CBOR", bytes, |bytes| decode::<T>(bytes).is_ok());
-    let mut reader = Reader::new(bytes, false);
-    let value = T::deserialize(&mut reader)?;
-    reader.expect_end()?;
+    let value = decode_next(&mut bytes)?;
+    expect_end(bytes)?;
     Ok(value)
+}
+
+/// Takes one value from the front of `bytes`.
+fn decode_next<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T, Error> {
+    // Input this short cannot be too deep, and needs no 4 KiB buffer to be cleared for it.
+    let value = match bytes.len() < DEPTH_MAX {
+        true => ciborium::de::from_reader_with_buffer(bytes, &mut [0; DEPTH_MAX]),
+        false => ciborium::de::from_reader_with_recursion_limit(bytes, DEPTH_MAX),
+    };
+    value.map_err(explain)
+}
+
+fn explain(error: ciborium::de::Error<std::io::Error>) -> Error {
+    use ciborium::de::Error::{Io, RecursionLimitExceeded, Semantic, Syntax};
+    match error {
+        Io(_) => Error::new("the value is cut short"),
+        Syntax(offset) => Error(format!("not CBOR at byte {offset}")),
+        Semantic(_, cause) => Error(cause),
+        RecursionLimitExceeded => Error(format!("nested deeper than {DEPTH_MAX} levels")),
+    }
+}
+
+pub(super) fn expect_end(rest: &[u8]) -> Result<(), Error> {
+    match rest.len() {
+        0 => Ok(()),
+        extra => Err(Error(format!("{extra} bytes follow the value"))),
+    }
 }
 
 /// One of the library's own stored records: a version byte, then CBOR.

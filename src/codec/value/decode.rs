@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 
 use super::{codes::Encoded, erased::Destination, path, read::Reader, read_log, show::Json};
-use crate::codec::Error;
+use crate::codec::{Error, cbor};
 
 /// [`decode`] for one type, where no bound says that it has one.
 pub(crate) type Decode<T> = fn(&[u8]) -> Result<T, Error>;
@@ -35,11 +35,7 @@ fn decode_into(value: &mut dyn Destination, bytes: &[u8]) -> Result<(), Error> {
         // Format 1 was read by ciborium, and some types take only what that gives them. Ours also
         // reads some values that ciborium wrote and fails on, such as `()` in a tagged variant.
         Encoded::Compact(cbor) => {
-            let mut unread = cbor;
-            match value.read_compact(&mut unread) {
-                Ok(()) if unread.is_empty() => Ok(()),
-                _ => read_again(value, cbor, false),
-            }
+            value.read_compact(cbor).or_else(|_| read_again(value, cbor, false))
         }
     }
 }
@@ -53,7 +49,7 @@ fn read_again(value: &mut dyn Destination, cbor: &[u8], is_readable: bool) -> Re
         Some(unread) => path::prefixed(&path::in_cbor(cbor, unread), cause),
         None => cause,
     })?;
-    reader.expect_end()
+    cbor::expect_end(reader.unread())
 }
 
 /// Some types count on what JSON does, such as turning numbers into text where they are keys.

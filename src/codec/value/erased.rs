@@ -42,14 +42,9 @@ impl<T: Serialize + ?Sized> Source for &T {
 /// A place that each of the encodings can be read into. It is filled by a read that succeeds.
 pub(super) trait Destination {
     fn read(&mut self, reader: &mut Reader<'_>) -> Result<(), Error>;
-    fn read_compact(&mut self, cbor: &mut &[u8]) -> Result<(), CiboriumError>;
+    fn read_compact(&mut self, cbor: &[u8]) -> Result<(), Error>;
     fn read_json(&mut self, json: &[u8]) -> serde_json::Result<()>;
 }
-
-type CiboriumError = ciborium::de::Error<std::io::Error>;
-
-/// ciborium counts a few levels more than [`cbor::encode`] lets through.
-const CIBORIUM_DEPTH_MAX: usize = 128;
 
 impl<T: DeserializeOwned> Destination for Option<T> {
     fn read(&mut self, reader: &mut Reader<'_>) -> Result<(), Error> {
@@ -57,13 +52,8 @@ impl<T: DeserializeOwned> Destination for Option<T> {
         Ok(())
     }
 
-    fn read_compact(&mut self, cbor: &mut &[u8]) -> Result<(), CiboriumError> {
-        // Input this short cannot be too deep, and needs no 4 KiB buffer to be cleared for it.
-        let value = match cbor.len() < CIBORIUM_DEPTH_MAX {
-            true => ciborium::de::from_reader_with_buffer(cbor, &mut [0; CIBORIUM_DEPTH_MAX]),
-            false => ciborium::de::from_reader_with_recursion_limit(cbor, CIBORIUM_DEPTH_MAX),
-        };
-        *self = Some(value?);
+    fn read_compact(&mut self, cbor: &[u8]) -> Result<(), Error> {
+        *self = Some(cbor::decode(cbor)?);
         Ok(())
     }
 

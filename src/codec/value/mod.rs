@@ -25,7 +25,6 @@ mod show;
 mod tests;
 mod write;
 
-pub(super) use self::read::Reader;
 pub(crate) use self::{
     codes::{from_json, is_readable},
     compare::{differs_only_in_order, fingerprint, is_same},

@@ -1,5 +1,5 @@
-//! Reads users' values and our own records from CBOR. It answers a type as serde_json would:
-//! `null` is a unit, and text of any length is lent.
+//! Reads a user's value from CBOR. It answers a type as serde_json would: `null` is a unit, and
+//! text of any length is lent.
 
 use serde::{
     Deserialize, Deserializer,
@@ -8,7 +8,7 @@ use serde::{
 };
 
 use super::{codes::*, read_log};
-use crate::codec::Error;
+use crate::codec::{Error, cbor};
 
 /// Each byte as an item of its own, for bytes that are read as a list of numbers.
 static BYTE_ITEMS: [[u8; 2]; 256] = {
@@ -21,7 +21,7 @@ static BYTE_ITEMS: [[u8; 2]; 256] = {
     items
 };
 
-pub(crate) struct Reader<'a> {
+pub(super) struct Reader<'a> {
     rest: &'a [u8],
     pub(super) is_readable: bool,
     /// Whether a type that takes anything is given bytes that could pass for text as a list, as in
@@ -53,7 +53,7 @@ pub(super) enum Item<'a> {
 
 impl<'a> Reader<'a> {
     #[inline]
-    pub(crate) fn new(cbor: &'a [u8], is_readable: bool) -> Self {
+    pub(super) fn new(cbor: &'a [u8], is_readable: bool) -> Self {
         Self { rest: cbor, is_readable, lists_bytes: is_readable, depth: 0, failed_at: None }
     }
 
@@ -64,15 +64,8 @@ impl<'a> Reader<'a> {
         read: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let value = read(&mut self)?;
-        self.expect_end()?;
+        cbor::expect_end(self.rest)?;
         Ok(value)
-    }
-
-    pub(crate) fn expect_end(&self) -> Result<(), Error> {
-        match self.rest.len() {
-            0 => Ok(()),
-            extra => Err(Error(format!("{extra} bytes follow the value"))),
-        }
     }
 
     pub(super) fn unread(&self) -> &'a [u8] {

@@ -22,10 +22,6 @@ fn round_trip<T: Serialize + DeserializeOwned>(value: &T) -> Result<T, Error> {
     Ok(decode(&encode(value)?).expect("what was accepted can be read"))
 }
 
-fn decode_as_format_1<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
-    ciborium::from_reader(bytes).map_err(Error::new)
-}
-
 #[test]
 fn what_survives_json_or_format_1_is_accepted_and_nothing_comes_back_changed() {
     let mut in_json = 0;
@@ -33,7 +29,7 @@ fn what_survives_json_or_format_1_is_accepted_and_nothing_comes_back_changed() {
     let mut refused = 0;
     for seed in 0..SEEDS {
         let shape = Shape::of_seed(seed);
-        let old = cbor::encode(&shape).and_then(|it| decode_as_format_1::<Shape>(&it));
+        let old = cbor::encode(&shape).and_then(|it| cbor::decode::<Shape>(&it));
         match round_trip(&shape) {
             Ok(back) if shape.survives_json() => {
                 assert_eq!(back, shape, "seed {seed}");
@@ -211,7 +207,7 @@ fn a_value_just_over_its_limit_is_shrunk_unchanged_or_not_at_all() {
 #[test]
 fn a_unit_in_a_tagged_variant_that_format_1_acknowledged_can_now_be_read() {
     let old = cbor::encode(&Internal::Holds { inner: Shape::Unit((), Marker) }).unwrap();
-    assert!(decode_as_format_1::<Internal>(&old).is_err());
+    assert!(cbor::decode::<Internal>(&old).is_err());
     assert_eq!(decode(&old), Ok(Internal::Holds { inner: Shape::Unit((), Marker) }));
 }
 

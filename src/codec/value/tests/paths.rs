@@ -4,6 +4,7 @@ use serde::Deserializer;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::codec::value::read::Reader;
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
