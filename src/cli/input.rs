@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Read};
 use bytes::Bytes;
 
 use super::{Failure, output};
-use crate::codec::units::text::{self, NotText};
+use crate::codec::text::{self, NotText};
 
 /// The highest `http.body_limit`: no node takes more.
 const INPUT_BYTES_MAX: u64 = 8 * 1024 * 1024;

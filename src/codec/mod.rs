@@ -14,6 +14,7 @@ mod secret;
 pub(crate) mod shapes;
 #[cfg(test)]
 mod tests;
+pub(crate) mod text;
 pub(crate) mod units;
 pub(crate) mod value;
 

@@ -3,7 +3,6 @@
 pub(crate) mod duration;
 pub(crate) mod size;
 mod terms;
-pub(crate) mod text;
 mod visitor;
 
 #[cfg(test)]

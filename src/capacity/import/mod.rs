@@ -24,7 +24,7 @@ use super::{
     measure::{self, LOAD, MEASURES_MAX, MEMORY},
     stats::median,
 };
-use crate::codec::units::text::{self, NotText};
+use crate::codec::text::{self, NotText};
 
 /// The steps that divide a day.
 const STEP_HOURS: [i64; 8] = [1, 2, 3, 4, 6, 8, 12, 24];

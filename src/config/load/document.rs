@@ -12,7 +12,7 @@ use toml::de::{DeTable, DeValue};
 use super::rejection;
 use super::secrets;
 use crate::{
-    codec::units::text::{self, NotText},
+    codec::text::{self, NotText},
     config::error::{ConfigError, Origin, is_invisible},
 };
 
