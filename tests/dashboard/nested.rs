@@ -104,10 +104,10 @@ fn it_works_under_a_prefix_and_shows_an_applications_names_as_text() {
 /// answers, those of the same planner for a load that grows towards its limit.
 fn sees_a_forecast(browser: &Browser) {
     let rows = (0..60 * 24).map(|hour| {
-        let time = chrono::DateTime::from_timestamp(1_767_225_600 + hour * 3600, 0).unwrap();
+        let time = jiff::Timestamp::from_second(1_767_225_600 + hour * 3600).unwrap();
         let noise = fastrand::Rng::with_seed(hour as u64).f64() / 5.0;
         let wave = 1.5 + (hour as f64 / 24.0 * TAU).sin() + noise;
-        format!("{},{:.0}\n", time.format("%FT%TZ"), (1000 + hour) as f64 * wave)
+        format!("{time},{:.0}\n", (1000 + hour) as f64 * wave)
     });
     let csv = format!("time,load\n{}", rows.collect::<String>());
     let file = tempfile::NamedTempFile::new().unwrap();
