@@ -1,48 +1,46 @@
 //! The handle to one node's actors.
 
 use std::{
-    any::Any,
     fmt, io,
     num::NonZero,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
-use actix::{Actor, Context};
-use dashmap::DashMap;
-use futures_util::{
-    FutureExt,
-    future::{BoxFuture, Shared},
-};
+use actix::{Actor, Addr, Context};
+use futures_util::FutureExt;
+use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
     sync::{Notify, mpsc, oneshot},
 };
 
 use super::{
-    Address, Config, Crew, DeadLetters, Exit, Failure, Fence, SpawnError, Spec, Supervisor,
-    SupervisorSpec,
-    cell::{Cell, Packer},
-    control::Control,
+    Address, Bulletin, Config, DeadLetters, Exit, Failure, Fence, Latencies, LatencyCounts,
+    SpawnError, Spec, Status, Supervisor, SupervisorSpec, Usage, WeakRegistry,
+    backlog::{Backlog, MailboxSurvey},
+    cell::{Cell, SaveState},
     current,
-    dead_letters::Office,
-    family::Family,
-    host,
-    keeper::Keeper,
-    latency::LatencyCounts,
+    dead_letters::SUBSCRIPTION_CAPACITY,
     pump::Role,
-    seating::{Schedulers, Seat, Seating},
-    sizes::Sizes,
-    status::{Backlog, Samples},
+    schedulers::{Affinity, Schedulers},
+    sizes::{ReportedSize, ReportedSizes},
     supervisor,
+    supervisor_state::SupervisorState,
+    supervisor_thread::SupervisorThread,
+    system::{Fates, System},
+    task,
 };
 use crate::env::{Real, SharedEnv};
 
-/// Fixed, as is the next, so that a simulation replays on any machine.
-const REGISTRY_SHARDS: usize = 16;
+/// Fixed, so that a simulation replays on any machine.
 const SIMULATED_CORES: usize = 2;
+
+/// How many of the latest ids are searched for a child with a name.
+const NEWEST_SEARCHED: u64 = 1024;
 
 /// One node's schedulers, root supervisor, registry and dead letters. Clones share them.
 ///
@@ -50,26 +48,7 @@ const SIMULATED_CORES: usize = 2;
 /// runtime that they were started in ends.
 #[derive(Clone)]
 pub struct Actors {
-    pub(super) core: Arc<Core>,
-}
-
-pub(super) struct Core {
-    pub(super) env: SharedEnv,
-    pub(super) config: Config,
-    pub(super) schedulers: Arc<Schedulers>,
-    pub(super) root: Arc<Family>,
-    pub(super) registry: DashMap<Arc<str>, Arc<dyn Any + Send + Sync>>,
-    pub(super) dead_letters: Office,
-    pub(super) fates: super::bulletin::Fates,
-    pub(super) backlog: Backlog,
-    pub(super) samples: Samples,
-    pub(super) latencies: LatencyCounts,
-    pub(super) sizes: Sizes,
-    pub(super) shutdown: Notify,
-    keeper_tasks: mpsc::UnboundedSender<BoxFuture<'static, ()>>,
-    keeper_ended: OnceLock<Shared<BoxFuture<'static, ()>>>,
-    host_runtime: Handle,
-    next_id: AtomicU64,
+    pub(super) system: Arc<System>,
 }
 
 impl Actors {
@@ -103,35 +82,35 @@ impl Actors {
         config.schedulers_max = config.schedulers_max.max(config.schedulers);
         let schedulers = Schedulers::new(config.schedulers_max);
         schedulers.resize(&*env, config.schedulers).inspect_err(|_| drop(schedulers.close()))?;
-        let (keeper_tasks, tasks) = mpsc::unbounded_channel();
-        let core = Arc::new(Core {
+        let (background, tasks) = mpsc::unbounded_channel();
+        let system = Arc::new(System {
             env,
             config,
-            schedulers,
-            root: Family::new(Control::new(0, None)),
-            registry: DashMap::with_shard_amount(REGISTRY_SHARDS),
-            dead_letters: Office::new(),
-            fates: Default::default(),
-            backlog: Backlog::default(),
-            samples: Samples::default(),
-            latencies: LatencyCounts::new(),
-            sizes: Sizes::default(),
-            shutdown: Notify::new(),
-            keeper_tasks,
-            keeper_ended: OnceLock::new(),
             host_runtime,
+            schedulers,
+            root: Arc::new(SupervisorState::root()),
+            partitioned: WeakRegistry::new(),
             next_id: AtomicU64::new(1),
+            dead_letters: Bulletin::with_capacity(SUBSCRIPTION_CAPACITY),
+            fates: Fates::default(),
+            failure_log: Mutex::default(),
+            backlog: Backlog::default(),
+            latencies: LatencyCounts::new(),
+            sizes: ReportedSizes::default(),
+            background,
+            shutdown: Notify::new(),
+            stopped: OnceLock::new(),
         });
-        let keeper = Keeper { actors: Self { core: Arc::clone(&core) }, tasks };
-        let main = Box::new(move || keeper.run().boxed_local());
-        let thread = core.env.spawn_thread("greenroom-keep".to_owned(), main)?;
-        core.keeper_ended.get_or_init(|| thread.join().boxed().shared());
-        Ok(Self { core })
+        let supervisors = SupervisorThread(Arc::clone(&system));
+        let main = Box::new(move || supervisors.run(tasks).boxed_local());
+        let thread = system.env.spawn_thread("greenroom-super".to_owned(), main)?;
+        system.stopped.get_or_init(|| thread.join().boxed().shared());
+        Ok(Self { system })
     }
 
     /// The node of the actor whose factory, hook or handler is running.
     pub fn current() -> Option<Self> {
-        current::actors()
+        current::system().map(|system| Self { system })
     }
 
     /// Adds an actor to the root supervisor, and waits until it has started.
@@ -145,7 +124,20 @@ impl Actors {
     where
         A: Actor<Context = Context<A>>,
     {
-        supervisor::spawn(self, &self.core.root, spec).await
+        supervisor::spawn(&self.system, &self.system.root, spec).await
+    }
+
+    /// Like [`spawn`](Self::spawn), in place of [`Actor::start`]: it gives actix's own address, so
+    /// that callers need no change. That address survives restarts. Its messages use actix's queue,
+    /// with no deadline, and outside the mailbox's capacity and depth.
+    ///
+    /// # Errors
+    /// A first start that fails is not retried.
+    pub async fn adopt<A>(&self, spec: Spec<A>) -> Result<Addr<A>, SpawnError>
+    where
+        A: Actor<Context = Context<A>>,
+    {
+        self.root().adopt(spec).await
     }
 
     /// Adds a supervisor to the root supervisor.
@@ -159,25 +151,39 @@ impl Actors {
     /// The actor or pool of this name and type. A name lasts from before the first start until
     /// the final end.
     pub fn lookup<A: Actor>(&self, name: &str) -> Option<Address<A>> {
-        let target = Arc::clone(&*self.core.registry.get(name)?);
-        target.downcast().ok().map(Address::local)
+        self.system.root.lookup(name).map(Address::local)
     }
 
     /// Subscribes to the tells that cannot be delivered from now on.
     pub fn dead_letters(&self) -> DeadLetters {
-        self.core.dead_letters.subscribe()
+        DeadLetters { receiver: self.system.dead_letters.listen(), missed: 0 }
+    }
+
+    /// The state at this moment. Idle actors add nothing to its cost.
+    pub fn status(&self) -> Status {
+        let mut status = Status::default();
+        let now = self.system.env.now();
+        let online = self.schedulers();
+        for (index, scheduler) in self.system.schedulers.started().enumerate() {
+            scheduler.add_to(&mut status, now, index >= online);
+        }
+        (status.mailbox_depth, status.deepest_mailbox) = self.system.backlog.measure();
+        for (code, count) in self.system.dead_letters.counts() {
+            status.dead_letters.insert(code.to_owned(), count);
+        }
+        status
     }
 
     /// The runtime that these actors were started in. Connections and tasks that must outlive a
     /// scheduler belong there.
     pub fn host_runtime(&self) -> &Handle {
-        &self.core.host_runtime
+        &self.system.host_runtime
     }
 
     /// Resolves, with the child's name, if the root supervisor gave up on a critical child and has
     /// stopped all others. The threads still need [`shutdown`](Self::shutdown).
     pub async fn failed(&self) -> String {
-        match self.core.root.control.ended().await {
+        match self.system.root.control.ended().await {
             Exit::Escalated(child) => child,
             _ => std::future::pending().await,
         }
@@ -188,7 +194,7 @@ impl Actors {
     /// goes on even if the future is dropped.
     pub async fn shutdown(&self) {
         drop(self.shutdown_on_drop());
-        if let Some(ended) = self.core.keeper_ended.get() {
+        if let Some(ended) = self.system.stopped.get() {
             ended.clone().await;
         }
     }
@@ -200,9 +206,9 @@ impl Actors {
     /// Resolves when the host's runtime has ended. In a simulation it never does.
     pub(crate) fn host_ended(&self) -> impl Future<Output = ()> + Send + use<> {
         let (mut alive, ended) = oneshot::channel::<()>();
-        let is_simulated = self.core.env.is_simulated();
+        let is_simulated = self.system.env.is_simulated();
         if !is_simulated {
-            self.core.host_runtime.spawn(async move { alive.closed().await });
+            self.system.host_runtime.spawn(async move { alive.closed().await });
         }
         async move {
             if is_simulated {
@@ -214,48 +220,48 @@ impl Actors {
 
     /// The settings in force: `schedulers` and `schedulers_max` are real numbers.
     pub(crate) fn config(&self) -> &Config {
-        &self.core.config
+        &self.system.config
     }
 
     /// The schedulers that take new actors.
     pub(crate) fn schedulers(&self) -> usize {
-        self.core.schedulers.online()
+        self.system.schedulers.online()
     }
 
     /// Adds or removes schedulers. What runs on a removed one goes on there.
     pub(crate) fn set_schedulers(&self, count: usize) -> io::Result<()> {
-        self.core.schedulers.resize(&*self.core.env, count)
+        self.system.schedulers.resize(&*self.system.env, count)
     }
 
-    /// Adds a child of the root on a thread of its own kind, which no user's handler can block.
+    /// Adds a child of the root on the dedicated scheduler, which no user's handler can block.
     pub(crate) async fn spawn_apart<A>(&self, mut spec: Spec<A>) -> io::Result<Address<A>>
     where
         A: Actor<Context = Context<A>>,
     {
-        self.core.schedulers.start_apart(&*self.core.env)?;
-        spec.scheduler = Seating::Apart;
+        self.system.schedulers.start_dedicated(&*self.system.env)?;
+        spec.scheduler = Affinity::Dedicated;
         self.spawn(spec).await.map_err(io::Error::other)
     }
 
     pub(crate) fn env(&self) -> &SharedEnv {
-        &self.core.env
+        &self.system.env
     }
 
     pub(crate) fn dead_letter(&self, target: &str, message_type: &str, failure: Failure) {
-        self.core.dead_letters.record(target, message_type, failure);
+        self.system.dead_letter(target, message_type, failure);
     }
 
-    /// Starts an actor outside the tree, which runs only while `fence` is open. Shutdown drops it
-    /// without hooks. With a `packer` it is movable: that is called on its state before a move.
+    /// Starts an *activation*: an actor outside the supervision tree, which runs only while `fence`
+    /// is open. Shutdown drops it without hooks. With `save_state` it may move between schedulers.
     pub(crate) fn activate_as<A: Actor<Context = Context<A>>>(
         &self,
         label: Arc<str>,
         factory: impl FnMut() -> A + Send + 'static,
-        packer: Option<Packer<A>>,
+        save_state: Option<SaveState<A>>,
         fence: Arc<dyn Fence>,
     ) -> Address<A> {
-        let seating = if packer.is_some() { Seating::Movable } else { Seating::Anywhere };
-        self.launch_activation(seating, Some(label), Box::new(factory), packer, fence)
+        let affinity = if save_state.is_some() { Affinity::Movable } else { Affinity::Anywhere };
+        self.launch_activation(affinity, Some(label), Box::new(factory), save_state, fence)
     }
 
     /// Like [`Self::activate_as`], on the scheduler with this index, modulo their number.
@@ -265,8 +271,8 @@ impl Actors {
         factory: impl FnMut() -> A + Send + 'static,
         fence: Arc<dyn Fence>,
     ) -> Address<A> {
-        let seating = scheduler.map_or(Seating::Anywhere, Seating::Index);
-        self.launch_activation(seating, None, Box::new(factory), None, fence)
+        let affinity = scheduler.map_or(Affinity::Anywhere, Affinity::Index);
+        self.launch_activation(affinity, None, Box::new(factory), None, fence)
     }
 
     #[cfg(test)]
@@ -280,58 +286,74 @@ impl Actors {
 
     fn launch_activation<A: Actor<Context = Context<A>>>(
         &self,
-        seating: Seating,
+        affinity: Affinity,
         label: Option<Arc<str>>,
         factory: Box<dyn FnMut() -> A + Send>,
-        packer: Option<Packer<A>>,
+        save_state: Option<SaveState<A>>,
         fence: Arc<dyn Fence>,
     ) -> Address<A> {
-        let control = self.new_control(Some(self.place(seating)));
-        let mut cell = Cell::new(self.clone(), control, label, self.config().mailbox_capacity);
-        cell.packer = packer.map(Box::new);
-        let cell = Arc::new(cell);
-        host::launch(Arc::clone(&cell), &cell.control, Role::Activation(fence), factory);
+        let control = self.system.new_control(Some(affinity));
+        let cell = Cell::new(&self.system, control, label, self.config().mailbox_capacity);
+        let cell = Arc::new(Cell { save_state: save_state.map(Box::new), ..cell });
+        task::launch(Arc::clone(&cell), &cell.control, Role::Activation(fence), factory);
         Address::local(cell)
     }
 
-    /// Runs a supervisor's or a pool's task. After shutdown it is dropped.
+    /// Runs a task on the supervisors' thread, which no handler can block. Shutdown drops it.
     pub(crate) fn keep(&self, task: impl Future<Output = ()> + Send + 'static) {
-        let _ = self.core.keeper_tasks.send(task.boxed());
+        let _ = self.system.background.send(task.boxed());
     }
 
     pub(super) fn root(&self) -> Supervisor {
-        Supervisor { actors: self.clone(), family: Arc::clone(&self.core.root) }
+        Supervisor { system: Arc::clone(&self.system), state: Arc::clone(&self.system.root) }
+    }
+}
+
+/// Readings for the architect, the metrics and the node's health.
+impl Actors {
+    /// For how long every scheduler that takes actors has been stalled.
+    pub(crate) fn wedged_for(&self) -> Duration {
+        let schedulers = self.status().schedulers.into_iter();
+        schedulers.filter(|it| !it.is_removed).map(|it| it.stalled).min().unwrap_or_default()
     }
 
-    pub(super) fn place(&self, seating: Seating) -> Seat {
-        self.core.schedulers.seat(seating)
+    /// See [`Backlog::survey`].
+    pub(crate) fn queues(&self, is_wanted: impl Fn(usize, usize) -> bool) -> Vec<MailboxSurvey> {
+        self.system.backlog.survey(&is_wanted)
     }
 
-    pub(super) fn capacity(&self, wanted: Option<usize>) -> Result<usize, SpawnError> {
-        match wanted {
-            Some(0) => Err(SpawnError::Invalid("a mailbox must hold at least one message".into())),
-            _ => Ok(wanted.unwrap_or(self.config().mailbox_capacity)),
-        }
+    /// What was sampled since the last call. The first call begins the collection.
+    pub(crate) fn take_usage(&self) -> Vec<Usage> {
+        self.system.schedulers.started().flat_map(|scheduler| scheduler.profile.take()).collect()
     }
 
-    pub(super) fn new_control(&self, scheduler: Option<Seat>) -> Arc<Control> {
-        Control::new(self.core.next_id.fetch_add(1, Ordering::Relaxed), scheduler)
+    pub(crate) fn latencies(&self) -> Latencies {
+        self.system.latencies.read()
     }
 
-    pub(super) fn last_id(&self) -> u64 {
-        self.core.next_id.load(Ordering::Relaxed)
+    pub(crate) fn reported_sizes(&self) -> Vec<ReportedSize> {
+        self.system.sizes.largest_first()
     }
 
-    pub(super) fn new_cell<A: Actor>(
-        &self,
-        control: Arc<Control>,
-        name: Option<Arc<str>>,
-        capacity: usize,
-        crew: Option<Arc<dyn Crew>>,
-    ) -> Arc<Cell<A>> {
-        let mut cell = Cell::new(self.clone(), control, name, capacity);
-        cell.crew = crew;
-        Arc::new(cell)
+    pub(crate) fn fates(&self) -> &Fates {
+        &self.system.fates
+    }
+
+    /// The instances that have panicked or were killed since the start.
+    pub(crate) fn failure_count(&self) -> u64 {
+        self.system.failure_log.lock().total
+    }
+
+    /// The number of registered names.
+    pub(crate) fn name_count(&self) -> usize {
+        self.system.root.registry.len()
+    }
+
+    /// The registered name of a recent child of the root.
+    pub(crate) fn newest_name(&self) -> Option<String> {
+        let first = self.system.next_id.load(Relaxed).saturating_sub(NEWEST_SEARCHED);
+        let children = self.system.root.children_from(first);
+        children.iter().rev().find_map(|child| child.name.as_deref().map(str::to_owned))
     }
 }
 
@@ -339,8 +361,8 @@ struct ShutdownOnDrop(Actors);
 
 impl Drop for ShutdownOnDrop {
     fn drop(&mut self) {
-        self.0.core.root.set_closed(true);
-        self.0.core.shutdown.notify_one();
+        self.0.system.root.set_closed(true);
+        self.0.system.shutdown.notify_one();
     }
 }
 

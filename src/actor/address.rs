@@ -15,11 +15,12 @@ use actix::{
 use tokio::task::coop;
 
 use super::{
-    CallError, Exit, Order, Reason, RemoteDelivery, Route, ask,
+    CallError, Exit, Reason, RemoteDelivery, Route, StopRequest, ask,
     cell::Cell,
     current,
-    letter::{Carried, Told, seal},
-    pump::Parting,
+    message::{RemoteCall, Tell, erase},
+    pump::HandOverHook,
+    signals,
 };
 
 /// Remote senders have a window each. This bounds their sum, however many there are, at 64 full ones.
@@ -63,9 +64,10 @@ impl<A: Actor> Address<A> {
                 return told.await.map_err(|reason| CallError::NotDelivered(message, reason));
             }
         };
-        let wrap = |message| seal(Told(Some(message)));
+        let wrap = |message| erase(Tell(Some(message)));
         let message = {
-            // A sender whose receiver keeps up would never yield. It pays once for each batch.
+            // A sender whose receiver keeps up would never yield. It spends tokio's budget once
+            // for each batch.
             let budget = poll_fn(coop::poll_proceed).await;
             match cell.try_post(message, 0, wrap) {
                 Ok(signalled) => {
@@ -78,8 +80,8 @@ impl<A: Actor> Address<A> {
             }
         };
         // Boxed, so that its timer does not weigh on every tell.
-        let posted = Box::pin(cell.post_in_line(message, cell.actors.config().ask_timeout, wrap));
-        posted.await.map_err(|refusal| undelivered(cell, refusal))
+        let posted = Box::pin(cell.post_or_wait(message, cell.system.config.ask_timeout, wrap));
+        posted.await.map_err(|(message, reason)| cell.undelivered(message, reason))
     }
 
     /// Sends a message if there is room now.
@@ -94,9 +96,9 @@ impl<A: Actor> Address<A> {
     {
         match &self.0 {
             Target::Local(cell) => cell
-                .try_post(message, 0, |message| seal(Told(Some(message))))
+                .try_post(message, 0, |message| erase(Tell(Some(message))))
                 .map(drop)
-                .map_err(|refusal| undelivered(cell, refusal)),
+                .map_err(|(message, reason)| cell.undelivered(message, reason)),
             Target::Routed(route) => {
                 route.try_tell(&message).map_err(|reason| CallError::NotDelivered(message, reason))
             }
@@ -154,7 +156,7 @@ impl<A: Actor> Address<A> {
     ///
     /// Returns `false`, and does nothing, for a remote or sharded actor.
     pub fn stop(&self) -> bool {
-        self.order(Order::Stop)
+        self.request(StopRequest::Stop)
     }
 
     /// Stops the running instance, with its hooks, and starts a new one on the same mailbox. It
@@ -162,7 +164,7 @@ impl<A: Actor> Address<A> {
     ///
     /// Returns `false`, and does nothing, for a remote or sharded actor.
     pub fn restart(&self) -> bool {
-        self.order(Order::Restart)
+        self.request(StopRequest::Restart)
     }
 
     /// The messages that wait in the mailbox; `None` for a remote or sharded actor.
@@ -177,7 +179,7 @@ impl<A: Actor> Address<A> {
     {
         match &self.0 {
             Target::Local(cell) => {
-                ask::ask(cell, message, timeout.unwrap_or(cell.actors.config().ask_timeout)).await
+                ask::ask(cell, message, timeout.unwrap_or(cell.system.config.ask_timeout)).await
             }
             Target::Routed(route) => {
                 let asked = route.ask(&message, timeout);
@@ -190,8 +192,8 @@ impl<A: Actor> Address<A> {
         }
     }
 
-    fn order(&self, order: Order) -> bool {
-        self.cell().map(|cell| cell.control.order(order)).is_some()
+    fn request(&self, request: StopRequest) -> bool {
+        self.cell().map(|cell| cell.control.request(request)).is_some()
     }
 
     fn cell(&self) -> Option<&Arc<Cell<A>>> {
@@ -206,7 +208,7 @@ impl<A: Actor> Address<A> {
     }
 }
 
-/// For the layers above. What steers an actor does nothing to a routed address.
+/// For the layers above. The methods that control an actor do nothing to a routed address.
 impl<A: Actor> Address<A> {
     pub(crate) fn routed(route: Arc<dyn Route>) -> Self {
         Self(Target::Routed(route))
@@ -226,36 +228,38 @@ impl<A: Actor> Address<A> {
 
     /// Queues a message from another node. Never waits. Refuses with `Stopped` if the mailbox is
     /// closed, for whatever reason.
-    pub(crate) fn deliver<M, C>(&self, courier: C) -> Result<(), (C, Reason)>
+    pub(crate) fn deliver<M, C>(&self, delivery: C) -> Result<(), (C, Reason)>
     where
         A: Handler<M>,
         M: Message + Send + 'static,
         C: RemoteDelivery<M>,
     {
-        let Some(cell) = self.cell() else { return Err((courier, Reason::Unreachable)) };
-        let wrap = |courier| seal(Carried(Some(courier), std::marker::PhantomData));
-        cell.try_post(courier, DELIVERY_SLACK, wrap).map(drop)
+        let Some(cell) = self.cell() else { return Err((delivery, Reason::Unreachable)) };
+        let wrap = |delivery| erase(RemoteCall::<M, C>::new(delivery));
+        cell.try_post(delivery, DELIVERY_SLACK, wrap).map(drop)
     }
 
     /// Stops an activation, unless it has work in hand. It ends if its mailbox is still empty after
     /// its hooks, and otherwise starts anew.
     pub(crate) fn passivate(&self) {
-        self.cell().inspect(|cell| cell.control.signal(super::signals::PASSIVATE));
+        if let Some(cell) = self.cell() {
+            cell.control.signal(signals::PASSIVATE);
+        }
     }
 
-    /// Lets the work in progress finish, calls `parting` on the state, runs the stop hooks, and
+    /// Lets the work in progress finish, calls `hand_over_hook` on the state, runs the stop hooks, and
     /// closes the mailbox with `Moved`. If there is no state, because the actor has failed or
-    /// misses `stop_timeout`, `parting` is dropped.
-    pub(crate) fn stop_with(&self, parting: impl FnOnce(&mut A) + Send + 'static) {
+    /// misses `stop_timeout`, `hand_over_hook` is dropped.
+    pub(crate) fn stop_with(&self, hand_over_hook: impl FnOnce(&mut A) + Send + 'static) {
         if let Some(cell) = self.cell() {
-            let parting: Parting<A> = Box::new(parting);
-            cell.control.hand_over(Box::new(parting));
+            let hand_over_hook: HandOverHook<A> = Box::new(hand_over_hook);
+            cell.control.hand_over(Box::new(hand_over_hook));
         }
     }
 
     /// Drops the actor without hooks, and closes the mailbox with `Moved`.
     pub(crate) fn kill(&self) {
-        self.order(Order::Kill);
+        self.request(StopRequest::Kill);
     }
 
     /// The messages that all its instances have taken from the mailbox.
@@ -266,11 +270,6 @@ impl<A: Actor> Address<A> {
     pub(crate) fn is_closed(&self) -> bool {
         self.cell().is_some_and(|cell| cell.mailbox.is_closed())
     }
-}
-
-fn undelivered<A: Actor, M>(cell: &Cell<A>, (message, reason): (M, Reason)) -> CallError<M> {
-    cell.dead_letter(type_name::<M>(), &reason);
-    CallError::NotDelivered(message, reason)
 }
 
 impl<A: Actor> Clone for Address<A> {

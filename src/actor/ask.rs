@@ -15,11 +15,11 @@ use tokio::time::Instant;
 use super::{
     CallError, Failure, Reason,
     cell::Cell,
-    letter::{Contents, Hand, seal},
+    message::{AnyMessage, InFlight, erase},
     respond::handle_ask,
+    spin_lock::SpinLock,
     wait::within,
 };
-use crate::env::Latch;
 
 pub(super) async fn ask<A, M>(
     cell: &Arc<Cell<A>>,
@@ -31,11 +31,11 @@ where
     M: Message<Result: Send> + Send + 'static,
 {
     let exchange = Exchange { message: Some(message), outcome: None, caller: None };
-    let slot = Arc::new(Slot(Latch::new(exchange)));
-    let wrap = |()| seal(Asked(Some(Arc::clone(&slot))));
+    let slot = Arc::new(Slot(SpinLock::new(exchange)));
+    let wrap = |()| erase(Ask(Some(Arc::clone(&slot))));
     if cell.try_post((), 0, wrap).is_err() {
         let began = Instant::now();
-        if let Err(((), reason)) = Box::pin(cell.post_in_line((), timeout, wrap)).await {
+        if let Err(((), reason)) = Box::pin(cell.post_or_wait((), timeout, wrap)).await {
             return slot.give_up(reason);
         }
         timeout = timeout.saturating_sub(began.elapsed());
@@ -44,7 +44,7 @@ where
     outcome.unwrap_or_else(|| slot.give_up(Reason::Timeout))
 }
 
-struct Slot<M: Message>(Latch<Exchange<M>>);
+struct Slot<M: Message>(SpinLock<Exchange<M>>);
 
 struct Exchange<M: Message> {
     /// Whoever takes it decides whether the handler runs.
@@ -90,23 +90,21 @@ impl<M: Message> Exchange<M> {
     }
 }
 
-struct Asked<M: Message>(Option<Arc<Slot<M>>>);
+struct Ask<M: Message>(Option<Arc<Slot<M>>>);
 
-impl<A, M> Contents<A> for Asked<M>
+impl<A, M> AnyMessage<A> for Ask<M>
 where
     A: Handler<M>,
     M: Message<Result: Send> + Send + 'static,
 {
-    fn open(&mut self, actor: &mut A, ctx: &mut A::Context, hand: &mut Hand) -> bool {
+    fn handle(&mut self, actor: &mut A, ctx: &mut A::Context, in_flight: &mut InFlight) -> bool {
         // As in actix, an ask whose future was dropped is skipped.
         let Some(slot) = self.0.take().filter(|slot| Arc::strong_count(slot) > 1) else {
             return false;
         };
         let Some(message) = slot.0.lock().message.take() else { return false };
-        handle_ask(actor, ctx, &mut hand.replies, message, move |outcome| {
-            slot.finish(outcome.map_err(|failure| match failure {
-                Failure::NotDelivered(reason) | Failure::OutcomeUnknown(reason) => reason,
-            }));
+        handle_ask(actor, ctx, &mut in_flight.replies, message, move |outcome| {
+            slot.finish(outcome.map_err(Failure::into_reason));
         });
         true
     }

@@ -12,10 +12,8 @@ use std::{
 };
 
 use actix::{
-    Actor, ActorContext, ActorFuture, ActorFutureExt, AsyncContext, AtomicResponse, Context,
-    Handler, Message, ResponseActFuture, Running,
-    dev::{MessageResponse, OneshotSender},
-    fut::wrap_future,
+    Actor, ActorContext, ActorFuture, ActorFutureExt, AsyncContext, Context, Handler, Message,
+    ResponseActFuture, Running, dev::MessageResponse, fut::wrap_future,
 };
 use futures_util::{
     Stream, StreamExt,
@@ -23,7 +21,7 @@ use futures_util::{
 };
 use tokio::time::{Instant, sleep_until};
 
-use super::{Address, current, wait::deadline};
+use super::{Address, AsyncResponse, current, wait::deadline};
 use crate::trace;
 
 /// An actor with asynchronous hooks. It runs inside an [`Async`].
@@ -64,6 +62,7 @@ pub struct Async<T: AsyncActor> {
     has_stopped: bool,
 }
 
+/// What moves into the future of a handler or a hook, and comes back with its output.
 struct Lent<T: AsyncActor> {
     state: T,
     ctx: Ctx<T>,
@@ -86,11 +85,7 @@ impl<T: AsyncActor> Async<T> {
     }
 
     #[inline]
-    fn take_back<R>(
-        &mut self,
-        (mut lent, result): (Box<Lent<T>>, R),
-        ctx: &mut Context<Self>,
-    ) -> R {
+    fn take_back(&mut self, mut lent: Box<Lent<T>>, ctx: &mut Context<Self>) {
         for timer in lent.ctx.timers.drain(..) {
             ctx.spawn(timer);
         }
@@ -98,13 +93,15 @@ impl<T: AsyncActor> Async<T> {
             ctx.stop();
         }
         self.lent = Some(lent);
-        result
     }
 
     fn when_done<R, F: Future<Output = (Box<Lent<T>>, R)>>(
         future: F,
     ) -> impl ActorFuture<Self, Output = R> {
-        wrap_future(future).map(|done, this: &mut Self, ctx| this.take_back(done, ctx))
+        wrap_future(future).map(|(lent, output), this: &mut Self, ctx| {
+            this.take_back(lent, ctx);
+            output
+        })
     }
 }
 
@@ -148,7 +145,10 @@ impl<T: AsyncHandler<M>, M: Message + 'static> Handler<M> for Async<T> {
             (lent, reply)
         });
         let mut is_polled = match current::poll_in_turn(|cx| handling.as_mut().poll(cx)) {
-            Some(Poll::Ready(done)) => return AsyncResponse(Ok(self.take_back(done, ctx))),
+            Some(Poll::Ready((lent, reply))) => {
+                self.take_back(lent, ctx);
+                return AsyncResponse(Ok(reply));
+            }
             first => first.is_some(),
         };
         // A second poll at once would cancel the handler's wish to yield.
@@ -157,38 +157,6 @@ impl<T: AsyncHandler<M>, M: Message + 'static> Handler<M> for Async<T> {
             false => handling.as_mut().poll(cx),
         });
         AsyncResponse(Err(Box::pin(Self::when_done(trace::carry(rest)))))
-    }
-}
-
-/// What an [`Async`] gives actix for a message: the reply, or the handler to wait for.
-#[doc(hidden)]
-pub struct AsyncResponse<A, R>(Result<R, ResponseActFuture<A, R>>);
-
-impl<A, R> AsyncResponse<A, R> {
-    pub(super) fn is_ready(&self) -> bool {
-        self.0.is_ok()
-    }
-
-    pub(super) fn into_reply(self) -> Option<R> {
-        self.0.ok()
-    }
-}
-
-impl<A: Actor<Context = Context<A>>, M: Message> MessageResponse<A, M>
-    for AsyncResponse<A, M::Result>
-{
-    #[inline]
-    fn handle(self, ctx: &mut Context<A>, sender: Option<OneshotSender<M::Result>>) {
-        match self.0 {
-            Ok(reply) => drop(sender.map(|sender| sender.send(reply))),
-            Err(rest) => MessageResponse::<A, M>::handle(AtomicResponse::new(rest), ctx, sender),
-        }
-    }
-}
-
-impl<A, R> fmt::Debug for AsyncResponse<A, R> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AsyncResponse").field("is_ready", &self.is_ready()).finish()
     }
 }
 
@@ -225,7 +193,7 @@ impl<T: AsyncActor> Ctx<T> {
         T: AsyncHandler<M>,
     {
         let due = deadline(Instant::now(), delay);
-        self.feed(stream::once(async move {
+        self.start_timer(stream::once(async move {
             sleep_until(due).await;
             message
         }))
@@ -248,15 +216,18 @@ impl<T: AsyncActor> Ctx<T> {
             let now = Instant::now();
             Some(((), if next > now { next } else { deadline(now, period) }))
         });
-        self.feed(ticks.map(move |()| make()))
+        self.start_timer(ticks.map(move |()| make()))
     }
 
-    fn feed<M: Message + 'static>(&mut self, messages: impl Stream<Item = M> + 'static) -> Timer
+    fn start_timer<M: Message + 'static>(
+        &mut self,
+        messages: impl Stream<Item = M> + 'static,
+    ) -> Timer
     where
         T: AsyncHandler<M>,
     {
         let (messages, handle) = stream::abortable(messages);
-        self.timers.push(Box::pin(Feed(Box::pin(messages))));
+        self.timers.push(Box::pin(TimerFuture(Box::pin(messages))));
         Timer(handle)
     }
 }
@@ -278,9 +249,10 @@ impl Timer {
     }
 }
 
-struct Feed<M>(Pin<Box<dyn Stream<Item = M>>>);
+/// Hands each of a timer's messages to the actor's handler.
+struct TimerFuture<M>(Pin<Box<dyn Stream<Item = M>>>);
 
-impl<T: AsyncHandler<M>, M: Message + 'static> ActorFuture<Async<T>> for Feed<M> {
+impl<T: AsyncHandler<M>, M: Message + 'static> ActorFuture<Async<T>> for TimerFuture<M> {
     type Output = ();
 
     fn poll(

@@ -1,11 +1,9 @@
-//! The retry policy, and the record of failures that feeds it.
+//! The crate's one retry policy.
 
-use std::{collections::VecDeque, time::Duration};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
-
-use super::{tree::Restarts, wait::deadline};
 
 /// Delays that double from a first to a longest one, with jitter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,7 +12,7 @@ pub struct Backoff {
     #[serde(with = "crate::codec::units::duration")]
     first: Duration,
     #[serde(with = "crate::codec::units::duration")]
-    max: Duration,
+    pub(super) max: Duration,
 }
 
 impl Backoff {
@@ -87,52 +85,5 @@ impl Retries {
     /// Call it after a success, so that the delays start afresh.
     pub(crate) fn reset(&mut self) {
         self.failures = 0;
-    }
-}
-
-/// How many restarts are too many.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Intensity {
-    pub(super) max_restarts: u32,
-    pub(super) window: Duration,
-}
-
-/// The times of recent restarts: at most `max_restarts` of them.
-#[derive(Default)]
-pub(super) struct Budget(VecDeque<Instant>);
-
-impl Budget {
-    /// Records a restart, unless it is one too many.
-    pub(super) fn spend(&mut self, intensity: Intensity, now: Instant) -> bool {
-        while self.0.front().is_some_and(|&then| now - then >= intensity.window) {
-            self.0.pop_front();
-        }
-        let allowed = self.0.len() < intensity.max_restarts as usize;
-        if allowed {
-            self.0.push_back(now);
-        }
-        allowed
-    }
-}
-
-/// One actor's failures.
-#[derive(Default)]
-pub(super) struct Failures {
-    pub(super) budget: Budget,
-    pub(super) restarts: Restarts,
-    in_a_row: u32,
-    restarted: Option<Instant>,
-}
-
-impl Failures {
-    /// When to restart after a failure at `now`. A run longer than the longest delay starts the
-    /// delays afresh.
-    pub(super) fn restart_at(&mut self, backoff: Backoff, now: Instant, random: u64) -> Instant {
-        if self.restarted.is_some_and(|then| now.saturating_duration_since(then) > backoff.max) {
-            self.in_a_row = 0;
-        }
-        let due = deadline(now, backoff.delay(self.in_a_row, random));
-        self.in_a_row = self.in_a_row.saturating_add(1);
-        *self.restarted.insert(due)
     }
 }

@@ -12,51 +12,65 @@ use std::{
 use actix::Actor;
 
 use super::{
-    Actors, Crew, Label, Reason,
+    CallError, Dispatch, Failure, Label, Reason,
+    backlog::{Backlogged, MailboxSurvey, TypeCounts},
     control::Control,
-    latency::Picker,
-    letter::{Letter, Noted, seal},
-    mailbox::{Mailbox, Place, Pushed, Refused},
+    drop_catching_panic,
+    latency::LatencySampler,
+    mailbox::{Mailbox, Pushed, Refused, Ticket},
+    message::{Instrumented, QueuedMessage, erase},
     signals,
-    status::{Backlogged, Queue, count_types},
+    system::System,
 };
 use crate::trace::{self, Step};
 
+/// The messages of one queue whose types are looked at, while its senders wait.
+const SURVEYED_MAX: usize = 128;
+
 /// Saves an actor's state for the instance that follows it on another scheduler.
-pub(super) type Packer<A> = Box<dyn Fn(&mut A) + Send + Sync>;
+pub(super) type SaveState<A> = Box<dyn Fn(&mut A) + Send + Sync>;
 
 pub(super) struct Cell<A: Actor> {
-    pub(super) mailbox: Mailbox<Letter<A>>,
+    pub(super) mailbox: Mailbox<QueuedMessage<A>>,
     pub(super) control: Arc<Control>,
-    pub(super) actors: Actors,
+    pub(super) system: Arc<System>,
     pub(super) name: Option<Arc<str>>,
-    /// The workers that share the mailbox, if it is a pool's.
-    pub(super) crew: Option<Arc<dyn Crew>>,
+    /// Set if the mailbox is a pool's, which its workers share.
+    pub(super) dispatcher: Option<Arc<dyn Dispatch>>,
     /// Boxed again, to take one word in the many cells that have none.
-    pub(super) packer: Option<Box<Packer<A>>>,
+    pub(super) save_state: Option<Box<SaveState<A>>>,
     /// Used only under the mailbox's lock.
-    picker: Picker,
+    pub(super) sampler: LatencySampler,
 }
 
 impl<A: Actor> Cell<A> {
     pub(super) fn new(
-        actors: Actors,
+        system: &Arc<System>,
         control: Arc<Control>,
         name: Option<Arc<str>>,
         capacity: usize,
     ) -> Self {
         let mailbox = Mailbox::new(capacity);
-        let picker = Picker::new(control.id);
-        Self { mailbox, control, actors, name, crew: None, packer: None, picker }
+        let sampler = LatencySampler::new(control.id);
+        Self {
+            mailbox,
+            control,
+            system: Arc::clone(system),
+            name,
+            dispatcher: None,
+            save_state: None,
+            sampler,
+        }
     }
 
-    /// Says whether the receiver had to be signalled.
+    /// Queues `wrap(value)` if there is room, or at most `slack` too little. Says whether the
+    /// receiver had to be signalled.
     #[inline]
     pub(super) fn try_post<V>(
         self: &Arc<Self>,
         value: V,
         slack: usize,
-        wrap: impl FnOnce(V) -> Letter<A>,
+        wrap: impl FnOnce(V) -> QueuedMessage<A>,
     ) -> Result<bool, (V, Reason)> {
         let pushed = match trace::is_active() {
             false => self.mailbox.try_push(value, slack, |value| self.sampled(wrap(value))),
@@ -70,22 +84,22 @@ impl<A: Actor> Cell<A> {
     }
 
     /// Waits for room, behind those who came first.
-    pub(super) async fn post_in_line<V>(
+    pub(super) async fn post_or_wait<V>(
         self: &Arc<Self>,
         value: V,
         timeout: Duration,
-        wrap: impl Fn(V) -> Letter<A>,
+        wrap: impl Fn(V) -> QueuedMessage<A>,
     ) -> Result<(), (V, Reason)> {
-        let mut in_line = InLine { cell: self, place: Place::default() };
+        let mut waiting = Waiting { cell: self, ticket: Ticket::default() };
         let mut unsent = Some(value);
         let mut step = self.step();
         let posting = poll_fn(|cx| {
             let Some(value) = unsent.take() else { return Poll::Ready(()) };
             let wrap = |value| match step.take() {
                 None => self.sampled(wrap(value)),
-                step => self.noted(wrap(value), self.picker.is_due(), step),
+                step => self.instrumented(wrap(value), self.sampler.is_due(), step),
             };
-            match self.mailbox.push_in_line(value, &mut in_line.place, cx.waker(), wrap) {
+            match self.mailbox.push_or_wait(value, &mut waiting.ticket, cx.waker(), wrap) {
                 Ok(pushed) => drop(self.announce(pushed)),
                 Err((value, refused)) => {
                     unsent = Some(value);
@@ -107,21 +121,20 @@ impl<A: Actor> Cell<A> {
         &self,
         value: V,
         slack: usize,
-        wrap: impl FnOnce(V) -> Letter<A>,
+        wrap: impl FnOnce(V) -> QueuedMessage<A>,
     ) -> Result<Pushed, (V, Refused)> {
         // Made before the lock is taken, since a span runs the subscriber's code.
         let mut step = self.step();
-        let wrap = |value| self.noted(wrap(value), self.picker.is_due(), step.take());
+        let wrap = |value| self.instrumented(wrap(value), self.sampler.is_due(), step.take());
         self.mailbox.try_push(value, slack, wrap)
     }
 
     /// The span of a message, from now until its handler is done.
     fn step(&self) -> Option<Step> {
         let sender = trace::current()?;
-        let random = || self.actors.core.env.random();
         let step = trace::step!(
             &sender.context,
-            random(),
+            self.system.env.random(),
             "message",
             actor = self.label(),
             message_type = tracing::field::Empty
@@ -131,14 +144,23 @@ impl<A: Actor> Cell<A> {
     }
 
     #[inline]
-    fn sampled(&self, letter: Letter<A>) -> Letter<A> {
-        if self.picker.is_due() { self.noted(letter, true, None) } else { letter }
+    fn sampled(&self, queued: QueuedMessage<A>) -> QueuedMessage<A> {
+        if self.sampler.is_due() { self.instrumented(queued, true, None) } else { queued }
     }
 
     #[cold]
-    fn noted(&self, letter: Letter<A>, is_timed: bool, step: Option<Step>) -> Letter<A> {
-        let timing = is_timed.then(|| self.picker.pick(&self.actors.core.latencies));
-        if is_timed || step.is_some() { seal(Noted { letter, timing, step }) } else { letter }
+    fn instrumented(
+        &self,
+        queued: QueuedMessage<A>,
+        is_timed: bool,
+        step: Option<Step>,
+    ) -> QueuedMessage<A> {
+        let timing = is_timed.then(|| self.sampler.pick(&self.system.latencies));
+        if is_timed || step.is_some() {
+            erase(Instrumented { queued, timing, step })
+        } else {
+            queued
+        }
     }
 
     #[inline]
@@ -146,12 +168,12 @@ impl<A: Actor> Cell<A> {
         if pushed.list {
             self.list();
         }
-        match &self.crew {
-            Some(crew) => {
+        match &self.dispatcher {
+            Some(dispatcher) => {
                 if pushed.signal {
                     self.note_backlog();
                 }
-                crew.arrived();
+                dispatcher.job_arrived();
             }
             None if pushed.signal => self.control.signal(signals::MAIL),
             None => {}
@@ -168,28 +190,29 @@ impl<A: Actor> Cell<A> {
 
     #[cold]
     fn list(self: &Arc<Self>) {
-        self.actors.core.backlog.add(Arc::<Self>::downgrade(self));
+        self.system.backlog.add(Arc::<Self>::downgrade(self));
     }
 
     /// Closes the mailbox and refuses what is left, in order, beginning with the receiver's batch.
-    pub(super) fn close(&self, mut batch: VecDeque<Letter<A>>, reason: &Reason) {
+    pub(super) fn close(&self, mut batch: VecDeque<QueuedMessage<A>>, reason: &Reason) {
         self.mailbox.close(&mut batch);
-        for mut letter in batch {
-            if let Some(message_type) = letter.refuse(reason) {
+        for mut queued in batch {
+            if let Some(message_type) = queued.refuse(reason) {
                 self.dead_letter(message_type, reason);
             }
-            // A message's destructor is the user's code.
-            let _ = super::host::shielded(move || drop(letter));
+            drop_catching_panic(queued);
         }
     }
 
     #[cold]
     pub(super) fn dead_letter(&self, message_type: &str, reason: &Reason) {
-        self.actors.dead_letter(
-            self.label(),
-            message_type,
-            super::Failure::NotDelivered(reason.clone()),
-        );
+        self.system.dead_letter(self.label(), message_type, Failure::NotDelivered(reason.clone()));
+    }
+
+    /// Counts a tell that was refused as a dead letter, and hands it back.
+    pub(super) fn undelivered<M>(&self, message: M, reason: Reason) -> CallError<M> {
+        self.dead_letter(type_name::<M>(), &reason);
+        CallError::NotDelivered(message, reason)
     }
 
     pub(super) fn label(&self) -> &str {
@@ -197,7 +220,7 @@ impl<A: Actor> Cell<A> {
     }
 
     pub(super) fn owned_label(&self) -> Label {
-        Label(self.name.clone(), type_name::<A>())
+        Label { name: self.name.clone(), type_name: type_name::<A>() }
     }
 }
 
@@ -207,15 +230,15 @@ impl<A: Actor> Backlogged for Cell<A> {
     }
 
     fn fullness(&self) -> (usize, usize) {
-        (self.mailbox.depth(), self.mailbox.capacity())
+        (self.mailbox.depth(), self.mailbox.capacity)
     }
 
-    fn survey(&self) -> Queue {
-        if self.crew.is_none() {
+    fn survey(&self) -> MailboxSurvey {
+        if self.dispatcher.is_none() {
             self.control.survey();
         }
         let (depth, capacity) = self.fullness();
-        Queue {
+        MailboxSurvey {
             id: self.control.id,
             label: self.owned_label(),
             depth,
@@ -226,14 +249,24 @@ impl<A: Actor> Backlogged for Cell<A> {
     }
 }
 
-/// Leaves the line when the sender stops waiting.
-struct InLine<'a, A: Actor> {
-    cell: &'a Cell<A>,
-    place: Place,
+pub(super) fn count_types<A: Actor>(messages: &VecDeque<QueuedMessage<A>>) -> TypeCounts {
+    let mut types = TypeCounts::new();
+    // Odd, so that two types that take turns are both seen.
+    let step = (messages.len() / SURVEYED_MAX) | 1;
+    for message in messages.iter().step_by(step) {
+        *types.entry(message.message_type()).or_default() += step;
+    }
+    types
 }
 
-impl<A: Actor> Drop for InLine<'_, A> {
+/// Leaves the line when the sender stops waiting.
+struct Waiting<'a, A: Actor> {
+    cell: &'a Cell<A>,
+    ticket: Ticket,
+}
+
+impl<A: Actor> Drop for Waiting<'_, A> {
     fn drop(&mut self) {
-        self.cell.mailbox.leave(&mut self.place);
+        self.cell.mailbox.leave(&mut self.ticket);
     }
 }

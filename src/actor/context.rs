@@ -24,10 +24,12 @@ thread_local! {
     static UNUSED: RefCell<BTreeMap<TypeId, Box<dyn Any>>> = const { RefCell::new(BTreeMap::new()) };
 }
 
-/// A context whose `address` leads to `plain`, which it does not poll.
-pub(super) fn feeding<A: Actor<Context = Context<A>>>(plain: &AddressReceiver<A>) -> Context<A> {
+/// A context whose `address` leads to `actix_queue`, which it does not poll.
+pub(super) fn with_address<A: Actor<Context = Context<A>>>(
+    actix_queue: &AddressReceiver<A>,
+) -> Context<A> {
     let mut ctx = Context::with_receiver(unused());
-    *ctx.parts() = ContextParts::new(plain.sender_producer());
+    *ctx.parts() = ContextParts::new(actix_queue.sender_producer());
     ctx
 }
 

@@ -1,6 +1,6 @@
-//! The life of an actor, a pool or a supervisor, as others see and steer it.
+//! The life cycle of an actor, a pool or a supervisor, as others watch and control it.
 //!
-//! Orders do not travel through the mailbox, so they get past a full one.
+//! Requests to stop do not travel through the mailbox, so they get past a full one.
 
 use std::{
     any::Any,
@@ -14,14 +14,16 @@ use tokio::sync::Notify;
 
 use super::{
     Exit, SpawnError,
-    seating::Seat,
+    profile::Movable,
+    schedulers::Location,
     signals::{self, Signals},
     wait::within,
 };
 
-/// A reason to stop the running instance. Of two orders, the later in this list holds.
+/// A request to stop the running instance, and what is to follow. Of two, the later in this list
+/// holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Order {
+pub(crate) enum StopRequest {
     /// Start a new instance at once.
     Restart,
     /// Keep the mailbox, and wait for the supervisor.
@@ -36,15 +38,16 @@ pub(crate) enum Order {
     Kill,
 }
 
-impl Order {
+impl StopRequest {
     pub(super) fn is_final(self) -> bool {
         self > Self::Halt
     }
 }
 
 /// Exits are boxed, since every idle actor has a phase and few have an exit.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(super) enum Phase {
+    #[default]
     Starting,
     Up,
     /// No instance runs until the supervisor says so.
@@ -56,19 +59,20 @@ pub(super) struct Control {
     /// Unique on the node. Later ones are larger.
     pub(super) id: u64,
     pub(super) signals: Signals,
-    /// `None` for pools and supervisors, which are tasks that await their orders.
-    pub(super) scheduler: Option<Seat>,
+    /// `None` for pools and supervisors, which are tasks on the supervisors' thread.
+    pub(super) location: Option<Location>,
     pub(super) handled: AtomicU64,
-    life: Mutex<Life>,
+    lifecycle: Mutex<Lifecycle>,
     changed: Notify,
 }
 
-struct Life {
+#[derive(Default)]
+struct Lifecycle {
     phase: Phase,
     /// Stays until the instance has gone, so that a stronger one can replace it.
-    order: Option<Order>,
-    /// What [`Order::HandOver`] calls on the state.
-    parting: Option<Box<Box<dyn Any + Send>>>,
+    request: Option<StopRequest>,
+    /// What [`StopRequest::HandOver`] calls on the state.
+    hand_over_hook: Option<Box<Box<dyn Any + Send>>>,
     has_been_up: bool,
     /// The scheduler on which the next instance is to start.
     destination: Option<u16>,
@@ -77,21 +81,13 @@ struct Life {
 }
 
 impl Control {
-    pub(super) fn new(id: u64, scheduler: Option<Seat>) -> Arc<Self> {
-        let life = Life {
-            phase: Phase::Starting,
-            order: None,
-            parting: None,
-            has_been_up: false,
-            destination: None,
-            is_surveyed: false,
-        };
+    pub(super) fn new(id: u64, location: Option<Location>) -> Arc<Self> {
         Arc::new(Self {
             id,
             signals: Signals::new(),
-            scheduler,
+            location,
             handled: AtomicU64::new(0),
-            life: Mutex::new(life),
+            lifecycle: Mutex::default(),
             changed: Notify::new(),
         })
     }
@@ -99,168 +95,182 @@ impl Control {
     #[inline]
     pub(super) fn signal(&self, signal: u8) {
         if self.signals.raise(signal)
-            && let Some(seat) = &self.scheduler
+            && let Some(location) = &self.location
         {
-            seat.enqueue();
+            location.enqueue();
         }
     }
 
     /// Whether the caller runs on this actor's scheduler.
     pub(super) fn is_nearby(&self) -> bool {
-        self.scheduler.as_ref().is_some_and(|seat| seat.scheduler().is_current())
+        self.location.as_ref().is_some_and(|location| location.scheduler().is_current())
     }
 
-    pub(super) fn order(&self, order: Order) {
-        self.change(|life| match life.phase {
+    pub(super) fn request(&self, request: StopRequest) {
+        self.change(|lifecycle| match lifecycle.phase {
             Phase::Ended(_) => {}
-            Phase::Down(_) if !order.is_final() => {}
-            _ => life.order = life.order.max(Some(order)),
+            Phase::Down(_) if !request.is_final() => {}
+            _ => lifecycle.request = lifecycle.request.max(Some(request)),
         });
-        self.signal(signals::ORDER);
+        self.signal(signals::CONTROL);
     }
 
-    pub(super) fn hand_over(&self, parting: Box<dyn Any + Send>) {
-        let mut unused = Some(Box::new(parting));
-        self.change(|life| {
-            if life.order < Some(Order::HandOver) && !matches!(life.phase, Phase::Ended(_)) {
-                life.order = Some(Order::HandOver);
-                life.parting = unused.take();
+    pub(super) fn hand_over(&self, hand_over_hook: Box<dyn Any + Send>) {
+        let mut unused = Some(Box::new(hand_over_hook));
+        self.change(|lifecycle| {
+            if lifecycle.request < Some(StopRequest::HandOver)
+                && !matches!(lifecycle.phase, Phase::Ended(_))
+            {
+                lifecycle.request = Some(StopRequest::HandOver);
+                lifecycle.hand_over_hook = unused.take();
             }
         });
-        self.signal(signals::ORDER);
-    }
-
-    pub(super) fn move_to(&self, scheduler: usize) {
-        let mut life = self.life.lock();
-        let is_there = self.scheduler.as_ref().is_some_and(|seat| seat.index() == scheduler);
-        // A move that may have begun is redirected, never called off: its state is packed.
-        if !is_there || life.destination.is_some() {
-            life.destination = u16::try_from(scheduler).ok();
-            drop(life);
-            self.signal(signals::ORDER);
-        }
+        self.signal(signals::CONTROL);
     }
 
     pub(super) fn is_moving(&self) -> bool {
-        self.life.lock().destination.is_some()
+        self.lifecycle.lock().destination.is_some()
     }
 
     pub(super) fn take_destination(&self) -> Option<usize> {
-        self.life.lock().destination.take().map(usize::from)
+        self.lifecycle.lock().destination.take().map(usize::from)
     }
 
     pub(super) fn survey(&self) {
-        self.life.lock().is_surveyed = true;
-        self.signal(signals::ORDER);
+        self.lifecycle.lock().is_surveyed = true;
+        self.signal(signals::CONTROL);
     }
 
     pub(super) fn take_survey(&self) -> bool {
-        std::mem::take(&mut self.life.lock().is_surveyed)
+        std::mem::take(&mut self.lifecycle.lock().is_surveyed)
     }
 
-    /// The supervisor's word that a new instance is due.
+    /// The supervisor calls it when a new instance is due.
     pub(super) fn start(&self) {
-        self.change(|life| match life.phase {
-            Phase::Down(_) if life.order.is_none() => life.phase = Phase::Starting,
+        self.change(|lifecycle| match lifecycle.phase {
+            Phase::Down(_) if lifecycle.request.is_none() => lifecycle.phase = Phase::Starting,
             // Its scheduler was blocked for so long that the supervisor went on without it.
-            _ if life.order == Some(Order::Halt) => life.order = Some(Order::Restart),
+            _ if lifecycle.request == Some(StopRequest::Halt) => {
+                lifecycle.request = Some(StopRequest::Restart)
+            }
             _ => {}
         });
-        self.signal(signals::ORDER);
+        self.signal(signals::CONTROL);
     }
 
-    pub(super) fn read(&self) -> (Phase, Option<Order>) {
-        let life = self.life.lock();
-        (life.phase.clone(), life.order)
+    pub(super) fn read(&self) -> (Phase, Option<StopRequest>) {
+        let lifecycle = self.lifecycle.lock();
+        (lifecycle.phase.clone(), lifecycle.request)
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        matches!(self.lifecycle.lock().phase, Phase::Ended(_))
     }
 
     pub(super) fn has_been_up(&self) -> bool {
-        self.life.lock().has_been_up
+        self.lifecycle.lock().has_been_up
     }
 
-    pub(super) fn take_parting(&self) -> Option<Box<dyn Any + Send>> {
-        self.life.lock().parting.take().map(|parting| *parting)
+    pub(super) fn take_hand_over_hook(&self) -> Option<Box<dyn Any + Send>> {
+        self.lifecycle.lock().hand_over_hook.take().map(|hand_over_hook| *hand_over_hook)
     }
 
     pub(super) fn set_up(&self) {
-        self.change(|life| {
-            life.phase = Phase::Up;
-            life.has_been_up = true;
+        self.change(|lifecycle| {
+            lifecycle.phase = Phase::Up;
+            lifecycle.has_been_up = true;
         });
     }
 
-    /// Records that the instance has gone, and returns the order that applies. Without one, an
+    /// Records that the instance has gone, and returns the request that applies. Without one, an
     /// actor that is `supervised` is down, and any other is starting again.
-    pub(super) fn conclude(&self, exit: &Exit, supervised: bool) -> Option<Order> {
-        self.change(|life| {
-            match life.order {
-                Some(order) if order.is_final() => return Some(order),
-                Some(Order::Halt) | None if supervised => {
-                    life.phase = Phase::Down(exit.clone().into())
+    pub(super) fn conclude(&self, exit: &Exit, supervised: bool) -> Option<StopRequest> {
+        self.change(|lifecycle| {
+            match lifecycle.request {
+                Some(request) if request.is_final() => return Some(request),
+                Some(StopRequest::Halt) | None if supervised => {
+                    lifecycle.phase = Phase::Down(exit.clone().into())
                 }
-                _ => life.phase = Phase::Starting,
+                _ => lifecycle.phase = Phase::Starting,
             }
-            life.order.take()
+            lifecycle.request.take()
         })
     }
 
     /// Only the first end counts.
     pub(super) fn end(&self, exit: Exit) {
-        let unused = self.change(|life| {
-            if !matches!(life.phase, Phase::Ended(_)) {
-                life.phase = Phase::Ended(exit.into());
+        let unused = self.change(|lifecycle| {
+            if !matches!(lifecycle.phase, Phase::Ended(_)) {
+                lifecycle.phase = Phase::Ended(exit.into());
             }
-            life.parting.take()
+            lifecycle.hand_over_hook.take()
         });
         drop(unused);
     }
 
-    pub(super) async fn next_order(&self) -> Order {
-        self.until(|_, order| order).await
+    pub(super) async fn next_request(&self) -> StopRequest {
+        self.until(|_, request| request).await
     }
 
     /// Waits for the first start. An actor that fails it has ended, or is about to.
     pub(super) async fn started(&self, timeout: Duration) -> Result<(), SpawnError> {
-        let outcome = self.until_life(|life| match &life.phase {
-            _ if life.has_been_up => Some(Ok(())),
+        let outcome = self.until_lifecycle(|lifecycle| match &lifecycle.phase {
+            _ if lifecycle.has_been_up => Some(Ok(())),
             Phase::Ended(exit) if let Exit::Panicked(text) = &**exit => {
                 Some(Err(SpawnError::Panicked(text.clone())))
             }
-            Phase::Ended(_) if life.order.is_some() => Some(Err(SpawnError::Stopped)),
+            Phase::Ended(_) if lifecycle.request.is_some() => Some(Err(SpawnError::Stopped)),
             Phase::Ended(_) => Some(Err(SpawnError::Timeout)),
             _ => None,
         });
         within(timeout, self.is_nearby(), outcome).await.unwrap_or_else(|| {
-            self.order(Order::Kill);
+            self.request(StopRequest::Kill);
             Err(SpawnError::Timeout)
         })
     }
 
     pub(super) async fn ended(&self) -> Exit {
-        self.until(
-            |phase, _| if let Phase::Ended(exit) = phase { Some(Exit::clone(exit)) } else { None },
-        )
+        self.until(|phase, _| match phase {
+            Phase::Ended(exit) => Some(Exit::clone(exit)),
+            _ => None,
+        })
         .await
     }
 
-    pub(super) async fn until<T>(&self, test: impl Fn(&Phase, Option<Order>) -> Option<T>) -> T {
-        self.until_life(|life| test(&life.phase, life.order)).await
+    pub(super) async fn until<T>(
+        &self,
+        test: impl Fn(&Phase, Option<StopRequest>) -> Option<T>,
+    ) -> T {
+        self.until_lifecycle(|lifecycle| test(&lifecycle.phase, lifecycle.request)).await
     }
 
-    async fn until_life<T>(&self, test: impl Fn(&Life) -> Option<T>) -> T {
+    async fn until_lifecycle<T>(&self, test: impl Fn(&Lifecycle) -> Option<T>) -> T {
         loop {
             let changed = self.changed.notified();
-            if let Some(outcome) = test(&self.life.lock()) {
+            if let Some(outcome) = test(&self.lifecycle.lock()) {
                 return outcome;
             }
             changed.await;
         }
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Life) -> T) -> T {
-        let outcome = change(&mut self.life.lock());
+    fn change<T>(&self, change: impl FnOnce(&mut Lifecycle) -> T) -> T {
+        let outcome = change(&mut self.lifecycle.lock());
         self.changed.notify_waiters();
         outcome
+    }
+}
+
+impl Movable for Control {
+    fn move_to(&self, scheduler: usize) {
+        let mut lifecycle = self.lifecycle.lock();
+        let is_there = self.location.as_ref().is_some_and(|location| location.index() == scheduler);
+        // A move that may have begun is redirected, never called off: its state is already saved.
+        if !is_there || lifecycle.destination.is_some() {
+            lifecycle.destination = u16::try_from(scheduler).ok();
+            drop(lifecycle);
+            self.signal(signals::CONTROL);
+        }
     }
 }
 

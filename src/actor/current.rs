@@ -11,14 +11,16 @@ use std::{
 use actix::{Actor, Addr};
 
 use super::{
-    Actors, Fence,
+    Fence,
     cell::Cell,
-    pump::{Desk, Role},
-    sizes::Size,
+    pump::{LocalCell, Role},
+    sizes::ReportedSize,
+    system::System,
 };
 
-pub(super) trait AnyDesk: Any {
-    fn actors(&self) -> &Actors;
+/// A [`LocalCell`] without the type of its actor.
+pub(super) trait AnyLocalCell: Any {
+    fn system(&self) -> &Arc<System>;
 
     fn role(&self) -> &Role;
 
@@ -27,9 +29,9 @@ pub(super) trait AnyDesk: Any {
     fn report_size(&self, buffer: Option<&'static str>, bytes: usize);
 }
 
-impl<A: Actor> AnyDesk for Desk<A> {
-    fn actors(&self) -> &Actors {
-        &self.cell.actors
+impl<A: Actor> AnyLocalCell for LocalCell<A> {
+    fn system(&self) -> &Arc<System> {
+        &self.cell.system
     }
 
     fn role(&self) -> &Role {
@@ -42,14 +44,15 @@ impl<A: Actor> AnyDesk for Desk<A> {
 
     fn report_size(&self, buffer: Option<&'static str>, bytes: usize) {
         self.has_reported.set(true);
-        let size = Size { id: self.control.id, actor: self.cell.owned_label(), buffer, bytes };
-        self.cell.actors.core.sizes.report(size);
+        let size =
+            ReportedSize { id: self.control.id, actor: self.cell.owned_label(), buffer, bytes };
+        self.cell.system.sizes.report(size);
     }
 }
 
 thread_local! {
     /// The actor whose turn it is.
-    static CURRENT: RefCell<Option<Rc<dyn AnyDesk>>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<Rc<dyn AnyLocalCell>>> = const { RefCell::new(None) };
 }
 
 /// Marks an actor's turn while it lives.
@@ -57,8 +60,8 @@ pub(super) struct Current;
 
 impl Current {
     #[inline]
-    pub(super) fn enter(desk: Rc<dyn AnyDesk>) -> Self {
-        CURRENT.with_borrow_mut(|current| *current = Some(desk));
+    pub(super) fn enter(local: Rc<dyn AnyLocalCell>) -> Self {
+        CURRENT.with_borrow_mut(|current| *current = Some(local));
         Self
     }
 }
@@ -71,38 +74,55 @@ impl Drop for Current {
 }
 
 pub(super) fn cell<A: Actor>() -> Option<Arc<Cell<A>>> {
-    CURRENT.with_borrow(|desk| {
-        let desk: &dyn Any = desk.as_deref()?;
-        desk.downcast_ref::<Desk<A>>().map(|desk| Arc::clone(&desk.cell))
+    CURRENT.with_borrow(|local| {
+        let local: &dyn Any = local.as_deref()?;
+        local.downcast_ref::<LocalCell<A>>().map(|local| Arc::clone(&local.cell))
     })
 }
 
-/// For a factory: the plain address of the actor that it is making.
+/// For a factory: actix's own address of the actor that it is making.
 pub(super) fn addr<A: Actor>() -> Option<Addr<A>> {
-    CURRENT.with_borrow(|desk| {
-        let desk: &dyn Any = desk.as_deref()?;
-        desk.downcast_ref::<Desk<A>>().map(|desk| Addr::new(desk.work.borrow().plain.sender()))
+    CURRENT.with_borrow(|local| {
+        let local: &dyn Any = local.as_deref()?;
+        local
+            .downcast_ref::<LocalCell<A>>()
+            .map(|local| Addr::new(local.work.borrow().actix_queue.sender()))
     })
 }
 
 /// Polls on behalf of the actor whose turn it is, if there is one.
 #[inline]
 pub(super) fn poll_in_turn<T>(poll: impl FnOnce(&mut task::Context<'_>) -> T) -> Option<T> {
-    CURRENT.with_borrow(|desk| Some(poll(&mut task::Context::from_waker(desk.as_ref()?.waker()))))
+    CURRENT.with_borrow(|local| Some(poll(&mut task::Context::from_waker(local.as_ref()?.waker()))))
 }
 
 /// The fence of the activation whose turn it is.
 pub(crate) fn current_fence() -> Option<Arc<dyn Fence>> {
-    CURRENT.with_borrow(|desk| match desk.as_ref()?.role() {
+    CURRENT.with_borrow(|local| match local.as_ref()?.role() {
         Role::Activation(fence) => Some(Arc::clone(fence)),
         _ => None,
     })
 }
 
-pub(super) fn report_size(buffer: Option<&'static str>, bytes: usize) {
-    CURRENT.with_borrow(|desk| desk.iter().for_each(|desk| desk.report_size(buffer, bytes)));
+pub(super) fn system() -> Option<Arc<System>> {
+    CURRENT.with_borrow(|local| local.as_ref().map(|local| Arc::clone(local.system())))
 }
 
-pub(super) fn actors() -> Option<Actors> {
-    CURRENT.with_borrow(|desk| desk.as_ref().map(|desk| desk.actors().clone()))
+/// Says how many bytes the state of the running actor holds, so that the architect can name the
+/// largest. Call it from a hook or a handler, whenever the size has changed by much; it takes a
+/// lock. Outside an actor it does nothing.
+pub fn report_state(bytes: usize) {
+    report_size(None, bytes);
+}
+
+/// Like [`report_state`], for one buffer of the running actor, so that the architect can say if it
+/// keeps growing.
+pub fn report_buffer(name: &'static str, bytes: usize) {
+    report_size(Some(name), bytes);
+}
+
+fn report_size(buffer: Option<&'static str>, bytes: usize) {
+    if let Some(local) = CURRENT.with_borrow(Option::clone) {
+        local.report_size(buffer, bytes);
+    }
 }

@@ -1,15 +1,21 @@
 //! How calls fail, how actors end, and why one could not be started.
 
-use std::{any::Any, fmt};
+use std::{
+    any::Any,
+    fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
 
 use serde::{Deserialize, Serialize};
 
 /// Why a tell or an ask failed, and whether it is safe to try again.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 pub enum CallError<M> {
     /// The message never reached the handler. Here it is back; sending it again is safe.
+    #[error("not delivered: {1}")]
     NotDelivered(M, Reason),
     /// The handler may have run. Try again only if running it twice is harmless.
+    #[error("outcome unknown: {0}")]
     OutcomeUnknown(Reason),
 }
 
@@ -46,17 +52,6 @@ impl<M> fmt::Debug for CallError<M> {
         }
     }
 }
-
-impl<M> fmt::Display for CallError<M> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NotDelivered(_, reason) => write!(f, "not delivered: {reason}"),
-            Self::OutcomeUnknown(reason) => write!(f, "outcome unknown: {reason}"),
-        }
-    }
-}
-
-impl<M> std::error::Error for CallError<M> {}
 
 /// A [`CallError`] without the message.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -192,6 +187,17 @@ impl Exit {
         let text = text.or_else(|| payload.downcast_ref::<String>().map(String::as_str));
         Self::Panicked(text.unwrap_or("a value that is not text").to_owned())
     }
+}
+
+/// Runs code that may panic. The caller must drop the state that it touched, and never use it.
+#[inline]
+pub(crate) fn catch_panic<T>(run: impl FnOnce() -> T) -> Result<T, Exit> {
+    catch_unwind(AssertUnwindSafe(run)).map_err(|payload| Exit::from_panic(&*payload))
+}
+
+/// For a value whose destructor is the user's code, and may panic.
+pub(crate) fn drop_catching_panic<T>(value: T) {
+    let _ = catch_panic(move || drop(value));
 }
 
 impl fmt::Display for Exit {

@@ -7,8 +7,6 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::Actors;
-
 /// One of an actor's messages in this many is timed, which costs it some 200 ns…
 const TIMED_ONE_IN: u16 = 64;
 
@@ -19,11 +17,13 @@ const WEIGHT_MAX: u8 = 32;
 const BUCKETS: usize = 80;
 const LATENCY_MIN: f64 = 100e-6;
 
-/// Picks the messages to time: about one in a millisecond, at most. Its users take turns.
-pub(super) struct Picker {
+/// Picks the messages to time: about one in a millisecond, at most. Only one thread at a time may
+/// use it.
+pub(super) struct LatencySampler {
+    /// Messages until the next pick.
     left: AtomicU16,
     weight: AtomicU8,
-    /// The last digits of the time of the last pick.
+    /// The time of the last pick, in milliseconds modulo 256.
     millis: AtomicU8,
 }
 
@@ -32,7 +32,7 @@ pub(super) struct Timing {
     pub(super) weight: u8,
 }
 
-impl Picker {
+impl LatencySampler {
     /// Each starts its count elsewhere, so that actors with few messages are sampled too.
     pub(super) fn new(actor: u64) -> Self {
         let left = (actor as u16).wrapping_neg() % TIMED_ONE_IN + 1;
@@ -87,13 +87,16 @@ impl LatencyCounts {
 
     pub(crate) fn read(&self) -> Latencies {
         let counts = self.buckets.each_ref().map(|count| count.load(Relaxed));
-        Latencies(counts, self.sum_micros.load(Relaxed))
+        Latencies { counts, sum_micros: self.sum_micros.load(Relaxed) }
     }
 }
 
 /// A reading of those counts.
 #[derive(Clone)]
-pub(crate) struct Latencies([u64; BUCKETS], u64);
+pub(crate) struct Latencies {
+    counts: [u64; BUCKETS],
+    sum_micros: u64,
+}
 
 impl Latencies {
     pub(crate) fn bucket_of(latency: Duration) -> usize {
@@ -109,34 +112,28 @@ impl Latencies {
     /// The upper edge and the count of each doubling. The last edge is `f64::MAX`.
     #[cfg(feature = "http")]
     pub(crate) fn by_doubling(&self) -> Vec<(f64, u64)> {
-        let groups = [&self.0[..1]].into_iter().chain(self.0[1..].chunks(4));
+        let groups = [&self.counts[..1]].into_iter().chain(self.counts[1..].chunks(4));
         let edges = (0..BUCKETS).step_by(4).map(Self::upper_edge).chain([f64::MAX]);
         edges.zip(groups.map(|group| group.iter().sum())).collect()
     }
 
     #[cfg(feature = "http")]
     pub(crate) fn sum(&self) -> Duration {
-        Duration::from_micros(self.1)
+        Duration::from_micros(self.sum_micros)
     }
 
     pub(crate) fn count(&self) -> u64 {
-        self.0.iter().sum()
+        self.counts.iter().sum()
     }
 
     /// Of the messages since `earlier`, to within a tenth.
     pub(crate) fn p95_since(&self, earlier: &Self) -> Duration {
         let mut left = ((self.count() - earlier.count()) * 95).div_ceil(100);
-        let bucket = self.0.iter().zip(earlier.0).position(|(now, then)| {
+        let bucket = self.counts.iter().zip(earlier.counts).position(|(now, then)| {
             left = left.saturating_sub(now - then);
             left == 0
         });
         Duration::from_secs_f64(LATENCY_MIN * ((bucket.unwrap_or(0) as f64 - 0.5) / 4.0).exp2())
-    }
-}
-
-impl Actors {
-    pub(crate) fn latencies(&self) -> Latencies {
-        self.core.latencies.read()
     }
 }
 
@@ -157,11 +154,11 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_flood_is_timed_less_often_than_a_trickle_and_counts_in_full() {
-        let picker = Picker::new(0);
+        let sampler = LatencySampler::new(0);
         let counts = LatencyCounts::new();
         let weights = |messages| -> Vec<u64> {
-            let picked = (0..messages).filter(|_| picker.is_due());
-            picked.map(|_| picker.pick(&counts).weight.into()).collect()
+            let picked = (0..messages).filter(|_| sampler.is_due());
+            picked.map(|_| sampler.pick(&counts).weight.into()).collect()
         };
         let flood = weights(640_000);
         assert!(flood.len() < 400 && flood.iter().sum::<u64>().abs_diff(10_000) <= 32);

@@ -15,14 +15,17 @@ use std::{
     task::Waker,
 };
 
-use super::sync::{AtomicBool, AtomicUsize, Mutex, Ordering};
+use super::{
+    spin_lock::SpinLock,
+    sync::{AtomicBool, AtomicUsize, Ordering},
+};
 
 /// An idle actor keeps buffers up to this length, so that a trickle of messages allocates nothing.
 const IDLE_BUFFER_MAX: usize = 4;
 
 pub(super) struct Mailbox<T> {
-    state: Mutex<State<T>>,
-    capacity: usize,
+    state: SpinLock<State<T>>,
+    pub(super) capacity: usize,
     /// The length of the receiver's batch. It only falls between refills, so a stale reading errs
     /// towards "full".
     held: AtomicUsize,
@@ -34,7 +37,7 @@ struct State<T> {
     queue: VecDeque<T>,
     /// The length of the batch at the last refill; spares senders reading `held`.
     held_at_most: usize,
-    line: Option<Box<Line>>,
+    waiters: Option<Box<Waiters>>,
     closed: bool,
     /// Whether the node's list of mailboxes with a backlog has this one.
     listed: bool,
@@ -42,20 +45,21 @@ struct State<T> {
 
 /// Senders that wait for room, served in order.
 #[derive(Default)]
-struct Line {
+struct Waiters {
     waiting: BTreeMap<u64, Waker>,
     /// Room set aside for senders who were woken and have not pushed yet.
     granted: usize,
-    issued: u64,
+    last_ticket: u64,
 }
 
 /// A sender's place in the line. One that is given up goes to [`Mailbox::leave`].
 #[derive(Default)]
-pub(super) struct Place(Option<u64>);
+pub(super) struct Ticket(Option<u64>);
 
 /// What a sender must do after a push.
 #[must_use]
 pub(super) struct Pushed {
+    /// The queue was empty: signal the receiver.
     pub(super) signal: bool,
     /// A backlog has begun: put the mailbox on the node's list.
     pub(super) list: bool,
@@ -72,12 +76,12 @@ impl<T> Mailbox<T> {
         let state = State {
             queue: VecDeque::new(),
             held_at_most: 0,
-            line: None,
+            waiters: None,
             closed: false,
             listed: false,
         };
         Self {
-            state: Mutex::new(state),
+            state: SpinLock::new(state),
             capacity,
             held: AtomicUsize::new(0),
             wanted: AtomicBool::new(false),
@@ -97,7 +101,7 @@ impl<T> Mailbox<T> {
         if state.closed {
             return Err((value, Refused::Closed));
         }
-        if (slack == 0 && state.has_line()) || !self.has_room(&state, slack) {
+        if (slack == 0 && state.has_waiters()) || !self.has_room(&state, slack) {
             return Err((value, Refused::Full));
         }
         Ok(state.push(wrap(value)))
@@ -105,43 +109,43 @@ impl<T> Mailbox<T> {
 
     /// Pushes if it is this sender's turn. After [`Refused::Full`] the sender has a place in the
     /// line, and `waker` is called when its turn comes or the mailbox closes.
-    pub(super) fn push_in_line<V>(
+    pub(super) fn push_or_wait<V>(
         &self,
         value: V,
-        place: &mut Place,
+        ticket: &mut Ticket,
         waker: &Waker,
         wrap: impl FnOnce(V) -> T,
     ) -> Result<Pushed, (V, Refused)> {
         let mut state = self.state.lock();
         if state.closed {
-            place.0 = None;
+            ticket.0 = None;
             return Err((value, Refused::Closed));
         }
-        if place.0.is_none() && !state.has_line() && self.has_room(&state, 0) {
+        if ticket.0.is_none() && !state.has_waiters() && self.has_room(&state, 0) {
             return Ok(state.push(wrap(value)));
         }
-        let line = state.line.get_or_insert_default();
-        if place.0.take_if(|ticket| !line.waiting.contains_key(ticket)).is_some() {
-            line.granted -= 1;
+        let waiters = state.waiters.get_or_insert_default();
+        if ticket.0.take_if(|ticket| !waiters.waiting.contains_key(ticket)).is_some() {
+            waiters.granted -= 1;
             return Ok(state.push(wrap(value)));
         }
-        let ticket = *place.0.get_or_insert_with(|| {
-            line.issued += 1;
-            line.issued
+        let ticket = *ticket.0.get_or_insert_with(|| {
+            waiters.last_ticket += 1;
+            waiters.last_ticket
         });
-        line.waiting.insert(ticket, waker.clone());
+        waiters.waiting.insert(ticket, waker.clone());
         self.wanted.store(true, Ordering::Relaxed);
         Err((value, Refused::Full))
     }
 
     /// Gives up a place; room that was set aside for it goes to the next in line.
-    pub(super) fn leave(&self, place: &mut Place) {
-        let Some(ticket) = place.0.take() else { return };
+    pub(super) fn leave(&self, ticket: &mut Ticket) {
+        let Some(ticket) = ticket.0.take() else { return };
         self.change_and_admit(|state| {
-            if let Some(line) = &mut state.line
-                && line.waiting.remove(&ticket).is_none()
+            if let Some(waiters) = &mut state.waiters
+                && waiters.waiting.remove(&ticket).is_none()
             {
-                line.granted -= 1;
+                waiters.granted -= 1;
             }
         });
     }
@@ -189,20 +193,20 @@ impl<T> Mailbox<T> {
 
     /// Refuses all further pushes, and moves what is queued to the end of `batch`.
     pub(super) fn close(&self, batch: &mut VecDeque<T>) {
-        let line = {
+        let waiters = {
             let mut state = self.state.lock();
             state.closed = true;
             batch.append(&mut mem::take(&mut state.queue));
             self.held.store(0, Ordering::Relaxed);
-            state.line.take()
+            state.waiters.take()
         };
-        line.into_iter().flat_map(|line| line.waiting.into_values()).for_each(Waker::wake);
+        waiters.into_iter().flat_map(|waiters| waiters.waiting.into_values()).for_each(Waker::wake);
     }
 
     /// Closes unless a message is queued, held or waiting for room. Only the receiver may call it.
     pub(super) fn close_if_empty(&self) -> bool {
         let mut state = self.state.lock();
-        if self.count(&state) + state.granted() == 0 && !state.has_line() {
+        if self.count(&state) + state.granted() == 0 && !state.has_waiters() {
             state.closed = true;
         }
         state.closed
@@ -214,10 +218,6 @@ impl<T> Mailbox<T> {
 
     pub(super) fn depth(&self) -> usize {
         self.count(&self.state.lock())
-    }
-
-    pub(super) fn capacity(&self) -> usize {
-        self.capacity
     }
 
     /// Looks at what is queued, without the receiver's batch. Senders wait meanwhile.
@@ -256,13 +256,13 @@ impl<T> Mailbox<T> {
         let mut state = self.state.lock();
         let outcome = change(&mut state);
         while self.has_room(&state, 0)
-            && let Some(line) = &mut state.line
-            && let Some((_, waker)) = line.waiting.pop_first()
+            && let Some(waiters) = &mut state.waiters
+            && let Some((_, waker)) = waiters.waiting.pop_first()
         {
-            line.granted += 1;
+            waiters.granted += 1;
             admitted.push(waker);
         }
-        self.wanted.store(state.has_line(), Ordering::Relaxed);
+        self.wanted.store(state.has_waiters(), Ordering::Relaxed);
         drop(state);
         admitted.into_iter().for_each(Waker::wake);
         outcome
@@ -282,12 +282,12 @@ impl<T> State<T> {
     }
 
     #[inline]
-    fn has_line(&self) -> bool {
-        self.line.as_ref().is_some_and(|line| !line.waiting.is_empty())
+    fn has_waiters(&self) -> bool {
+        self.waiters.as_ref().is_some_and(|waiters| !waiters.waiting.is_empty())
     }
 
     #[inline]
     fn granted(&self) -> usize {
-        self.line.as_ref().map_or(0, |line| line.granted)
+        self.waiters.as_ref().map_or(0, |waiters| waiters.granted)
     }
 }

@@ -33,50 +33,59 @@
 
 mod actors;
 mod address;
-mod adopt;
 mod ask;
 mod async_actor;
+mod backlog;
 mod backoff;
-mod bulletin;
+mod broadcast;
 mod cell;
 mod config;
 mod context;
 mod control;
 mod current;
 mod dead_letters;
+mod dispatch;
 mod error;
-mod family;
-mod host;
-mod keeper;
 mod latency;
-mod letter;
 mod mailbox;
+mod message;
 mod partitioned;
 mod partitions;
 mod profile;
 mod pump;
 mod replies;
 mod respond;
+mod restarts;
 mod route;
 mod scheduler;
-mod seating;
+mod schedulers;
 mod signals;
 mod sizes;
 mod spec;
+mod spin_lock;
 mod status;
 mod supervision;
 mod supervisor;
-mod team;
+mod supervisor_state;
+mod supervisor_thread;
+mod system;
+mod task;
 #[cfg(test)]
 pub(crate) mod tests;
 mod tree;
 mod wait;
+mod weak_registry;
+mod workers;
 
-/// The primitives of `mailbox` and `signals`. Their model check puts loom's in this place.
+/// The primitives of `mailbox`, `signals` and `spin_lock`. Their model check,
+/// `tests/api/mailbox_model.rs`, puts loom's in this place.
 mod sync {
-    pub(super) use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
+    pub(super) use std::{
+        cell::UnsafeCell,
+        sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering},
+    };
 
-    pub(super) use crate::env::Latch as Mutex;
+    pub(super) use crossbeam::utils::Backoff as SpinWait;
 }
 
 #[cfg(any(test, feature = "sim"))]
@@ -84,28 +93,31 @@ pub(crate) use self::scheduler::{is_in_simulated_round, spend};
 pub use self::{
     actors::Actors,
     address::Address,
-    async_actor::{Async, AsyncActor, AsyncHandler, AsyncResponse, Ctx, Timer},
+    async_actor::{Async, AsyncActor, AsyncHandler, Ctx, Timer},
     backoff::Backoff,
     config::Config,
+    current::{report_buffer, report_state},
     dead_letters::{DeadLetter, DeadLetters},
     error::{CallError, Exit, Reason, SpawnError},
-    partitioned::{
-        PartitionError, PartitionStatus, PartitionedSpec, PartitionedStatus, PartitionedSupervisor,
-    },
-    sizes::{report_buffer, report_state},
+    partitioned::{PartitionedSpec, PartitionedSupervisor},
+    partitions::{PartitionError, PartitionStatus, PartitionedStatus},
+    respond::AsyncResponse,
     spec::{Restart, Spec, Strategy, SupervisorSpec},
     status::{SchedulerStatus, Status},
     supervisor::Supervisor,
 };
 pub(crate) use self::{
     backoff::Retries,
-    bulletin::{Bulletin, Fate},
-    control::Order,
+    broadcast::Bulletin,
+    control::StopRequest,
     current::current_fence,
-    error::Failure,
+    dispatch::{Dispatch, JobEnd},
+    error::{Failure, catch_panic, drop_catching_panic},
     latency::{Latencies, LatencyCounts},
     profile::{Label, Mover, Usage},
+    restarts::Fate,
     route::{Fence, RemoteDelivery, Route, Telling, Tenancy},
-    team::{Crew, JobEnd, Team, Worker},
     tree::Tree,
+    weak_registry::WeakRegistry,
+    workers::{WorkerGroup, WorkerHandle},
 };

@@ -3,16 +3,12 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use actix::{Actor, Context};
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    Actors, Address, Backoff, Exit, SpawnError, Spec, Supervisor, SupervisorSpec,
-    backoff::Intensity, family::Family, partitions::Partitions,
+    Actors, Address, Backoff, Exit, PartitionError, PartitionedStatus, SpawnError, Spec,
+    Supervisor, SupervisorSpec, partitions::Partitions, supervisor_state::SupervisorState,
 };
-
-/// Every status lists them all, and the architect reads one several times a second.
-const PARTITIONS_MAX: usize = 1024;
 
 /// How to partition a supervisor, and when a partition gives up.
 #[derive(Debug, Clone)]
@@ -38,7 +34,8 @@ impl PartitionedSpec {
 
     /// It starts with `min` partitions, and can be resized up to `max`.
     pub fn partitions(mut self, min: usize, max: usize) -> Self {
-        (self.min, self.max) = (min, max);
+        self.min = min;
+        self.max = max;
         self
     }
 
@@ -54,75 +51,6 @@ impl PartitionedSpec {
         self.backoff = backoff;
         self
     }
-}
-
-/// Why a partitioned supervisor was not started or resized.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum PartitionError {
-    /// The bounds are not `1 <= min <= max <= 1,024`.
-    #[error(
-        "supervisor {name:?} cannot have {min} to {max} partitions: it needs 1 <= min <= max <= \
-         {PARTITIONS_MAX}"
-    )]
-    #[non_exhaustive]
-    Bounds {
-        /// The supervisor.
-        name: String,
-        /// The minimum that was asked for.
-        min: usize,
-        /// The maximum that was asked for.
-        max: usize,
-    },
-    /// The number is outside the supervisor's bounds.
-    #[error("supervisor {name:?} has {min} to {max} partitions, so it cannot have {wanted}")]
-    #[non_exhaustive]
-    Size {
-        /// The supervisor.
-        name: String,
-        /// Its minimum.
-        min: usize,
-        /// Its maximum.
-        max: usize,
-        /// The number that was asked for.
-        wanted: usize,
-    },
-    /// No partitioned supervisor of this name runs on the node.
-    #[error("no partitioned supervisor named {0:?} runs on this node")]
-    Unknown(String),
-    /// The name or the intensity was refused, or its own supervisor is not running.
-    #[error(transparent)]
-    Spawn(#[from] SpawnError),
-}
-
-/// The state of a partitioned supervisor.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct PartitionedStatus {
-    /// Unique on the node.
-    pub name: String,
-    /// The fewest partitions it may have.
-    pub min: usize,
-    /// The most partitions it may have.
-    pub max: usize,
-    /// All partitions together. Its counters run from the start, and only grow.
-    pub total: PartitionStatus,
-    /// Each partition. Their counters run from the last resize.
-    pub partitions: Vec<PartitionStatus>,
-}
-
-/// The load and the failures of a partition.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct PartitionStatus {
-    /// Its children, running or waiting to be restarted.
-    pub children: usize,
-    /// Restarts of children that had failed themselves.
-    pub restarts: u64,
-    /// The times that it gave up and was taken down.
-    pub escalations: u64,
-    /// Children that those escalations stopped, although they were running.
-    pub bystanders: u64,
 }
 
 /// A supervisor for many independent children, which a key spreads over partitions.
@@ -149,7 +77,7 @@ impl PartitionedSupervisor {
     where
         A: Actor<Context = Context<A>>,
     {
-        spec.terms.key = xxh3_64(key.as_ref());
+        spec.child_spec.key = xxh3_64(key.as_ref());
         self.supervisor.spawn(spec).await
     }
 
@@ -162,14 +90,14 @@ impl PartitionedSupervisor {
         key: impl AsRef<[u8]>,
         mut spec: SupervisorSpec,
     ) -> Result<Supervisor, SpawnError> {
-        spec.terms.key = xxh3_64(key.as_ref());
+        spec.child_spec.key = xxh3_64(key.as_ref());
         self.supervisor.supervise(spec)
     }
 
     /// The index of the partition that `key` is in now.
     pub fn partition_of(&self, key: impl AsRef<[u8]>) -> usize {
         let hash = xxh3_64(key.as_ref());
-        self.supervisor.family.partitions(|partitions| partitions.index(hash)).unwrap_or_default()
+        self.supervisor.state.partitions(|partitions| partitions.index(hash)).unwrap_or_default()
     }
 
     /// Changes the number of partitions. Every child is at once in the partition of its key, and
@@ -178,12 +106,12 @@ impl PartitionedSupervisor {
     /// # Errors
     /// If `partitions` is outside the bounds, or the supervisor has ended.
     pub fn resize(&self, partitions: usize) -> Result<(), PartitionError> {
-        resize(&self.name, Some(&self.supervisor.family), partitions)
+        resize(&self.name, Some(&self.supervisor.state), partitions)
     }
 
     /// The state at this moment.
     pub fn status(&self) -> PartitionedStatus {
-        self.supervisor.family.partitions(|partitions| partitions.status()).unwrap_or_default()
+        self.supervisor.state.partitions(|partitions| partitions.status()).unwrap_or_default()
     }
 
     /// Stops its children, last first, and ends it.
@@ -213,14 +141,11 @@ impl Supervisor {
         spec: PartitionedSpec,
     ) -> Result<PartitionedSupervisor, PartitionError> {
         let PartitionedSpec { supervisor, min, max, backoff } = spec;
-        let name = supervisor.terms.name.clone().unwrap_or_default();
-        if !(1 <= min && min <= max && max <= PARTITIONS_MAX) {
-            return Err(PartitionError::Bounds { name: name.to_string(), min, max });
-        }
-        let intensity = supervisor.intensity.unwrap_or_else(|| Intensity::default_of(&self.actors));
-        let partitions = Partitions::new(&name, (min, max), intensity, backoff);
+        let name = supervisor.child_spec.name.clone().unwrap_or_default();
+        let intensity = supervisor.intensity.unwrap_or(self.system.default_intensity());
+        let partitions = Partitions::new(&name, min, max, intensity, backoff)?;
         let supervisor = self.add_supervisor(supervisor, Some(partitions))?;
-        self.actors.core.root.list_partitioned(&name, &supervisor.family);
+        self.system.partitioned.insert(&name, &supervisor.state);
         Ok(PartitionedSupervisor { name, supervisor })
     }
 }
@@ -239,8 +164,9 @@ impl Actors {
 
     /// The state of each partitioned supervisor on the node, by name.
     pub(crate) fn partitioned(&self) -> Vec<PartitionedStatus> {
-        let families = self.core.root.partitioned();
-        families.iter().filter_map(|(_, family)| family.partitions(|it| it.status())).collect()
+        let running =
+            self.system.partitioned.all().into_iter().filter(|it| !it.control.has_ended());
+        running.filter_map(|state| state.partitions(|it| it.status())).collect()
     }
 
     /// As [`PartitionedSupervisor::resize`], by name.
@@ -252,14 +178,16 @@ impl Actors {
         name: &str,
         partitions: usize,
     ) -> Result<(), PartitionError> {
-        let families = self.core.root.partitioned();
-        let found = families.iter().find(|(listed, _)| **listed == *name);
-        resize(name, found.map(|(_, family)| family), partitions)
+        resize(name, self.system.partitioned.get(name).as_ref(), partitions)
     }
 }
 
-fn resize(name: &str, family: Option<&Arc<Family>>, count: usize) -> Result<(), PartitionError> {
-    let running = family.filter(|family| !family.has_ended());
-    let resized = running.and_then(|family| family.partitions(|it| it.resize(count)));
+fn resize(
+    name: &str,
+    state: Option<&Arc<SupervisorState>>,
+    count: usize,
+) -> Result<(), PartitionError> {
+    let running = state.filter(|state| !state.control.has_ended());
+    let resized = running.and_then(|state| state.partitions(|it| it.resize(count)));
     resized.unwrap_or_else(|| Err(PartitionError::Unknown(name.to_owned())))
 }

@@ -9,7 +9,6 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Actors, control::Control};
 use crate::ids::ShardId;
 
 /// A scheduler times about one turn in this much work…
@@ -23,15 +22,18 @@ const ACTORS_MAX: usize = 8192;
 
 /// An actor's name, or else its type's.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Label(pub(super) Option<Arc<str>>, pub(super) &'static str);
+pub(crate) struct Label {
+    pub(super) name: Option<Arc<str>>,
+    pub(super) type_name: &'static str,
+}
 
 impl Label {
     pub(crate) fn is_name(&self) -> bool {
-        self.0.is_some()
+        self.name.is_some()
     }
 
     pub(crate) fn as_str(&self) -> &str {
-        self.0.as_deref().unwrap_or(self.1)
+        self.name.as_deref().unwrap_or(self.type_name)
     }
 }
 
@@ -52,14 +54,20 @@ pub(crate) struct Usage {
     pub(crate) time: Duration,
 }
 
-/// Moves an actor that allows it.
+pub(super) trait Movable: Send + Sync {
+    fn move_to(&self, scheduler: usize);
+}
+
+/// Moves an actor that allows it to another scheduler.
 #[derive(Clone)]
-pub(crate) struct Mover(pub(super) Weak<Control>);
+pub(crate) struct Mover(pub(super) Weak<dyn Movable>);
 
 impl Mover {
     /// It restarts on that scheduler as soon as it has no work in hand.
     pub(crate) fn move_to(&self, scheduler: usize) {
-        self.0.upgrade().inspect(|control| control.move_to(scheduler));
+        if let Some(actor) = self.0.upgrade() {
+            actor.move_to(scheduler);
+        }
     }
 }
 
@@ -75,10 +83,14 @@ impl Profile {
             usages.entry(id).or_insert_with(describe).time += time;
         }
     }
+
+    pub(super) fn take(&self) -> impl Iterator<Item = Usage> {
+        self.0.lock().replace(BTreeMap::new()).unwrap_or_default().into_values()
+    }
 }
 
 /// Picks the turns to time. Each stands for those that were skipped before it.
-pub(super) struct Sampler {
+pub(super) struct TurnSampler {
     left: u32,
     weight: u32,
     mean: Duration,
@@ -86,7 +98,7 @@ pub(super) struct Sampler {
     jitter: fastrand::Rng,
 }
 
-impl Sampler {
+impl TurnSampler {
     pub(super) fn new() -> Self {
         Self { left: 1, weight: 1, mean: WORK_A_SAMPLE, jitter: fastrand::Rng::with_seed(1) }
     }
@@ -110,16 +122,6 @@ impl Sampler {
     }
 }
 
-impl Actors {
-    /// What was sampled since the last call. The first call begins the collection.
-    pub(crate) fn take_usage(&self) -> Vec<Usage> {
-        let each = self.core.schedulers.started().filter_map(|scheduler| {
-            scheduler.profile.0.lock().replace(BTreeMap::new()).map(BTreeMap::into_values)
-        });
-        each.flatten().collect()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -127,7 +129,7 @@ mod tests {
     #[test]
     fn few_turns_are_timed_and_they_give_each_actor_of_a_ring_its_share() {
         let costs = [100, 100, 200, 1600].map(Duration::from_nanos);
-        let mut sampler = Sampler::new();
+        let mut sampler = TurnSampler::new();
         let mut times = [Duration::ZERO; 4];
         let mut timed = 0;
         for turn in 0..2_000_000 {

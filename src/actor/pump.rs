@@ -1,7 +1,8 @@
 //! Feeds our mailbox to an unchanged actix actor.
 //!
 //! The pump is a future spawned in the actor's own context, which is the only way to reach its
-//! state. actix does not poll it while the context waits, so deadlines and kills are the host's.
+//! state. actix does not poll it while the context waits, so deadlines and kills are left to the
+//! actor's task.
 
 use std::{
     any::Any,
@@ -20,28 +21,29 @@ use actix::{
 use futures_util::StreamExt;
 
 use super::{
-    Crew, Fence, JobEnd,
+    Dispatch, Fence, JobEnd, StopRequest,
     cell::Cell,
     control::Control,
-    family::Child,
-    letter::{Hand, Letter},
+    message::{InFlight, QueuedMessage},
     scheduler::turn_is_over,
     signals,
+    supervisor_state::Child,
 };
 
 /// actix's own bound on a plain `Addr`'s queue.
-const PLAIN_CAPACITY: usize = 16;
+const ACTIX_CAPACITY: usize = 16;
 
-pub(super) type Parting<A> = Box<dyn FnOnce(&mut A) + Send>;
+/// Is called on an actor's state just before it stops for a successor on another node.
+pub(super) type HandOverHook<A> = Box<dyn FnOnce(&mut A) + Send>;
 
 /// Who decides what follows an instance.
 #[derive(Clone)]
 pub(super) enum Role {
     Child(Arc<Child>),
     Activation(Arc<dyn Fence>),
-    /// One that is `on_trial` ends if its first start fails. Others keep trying.
+    /// One that `must_start` ends if its first start fails. Others keep trying.
     Worker {
-        on_trial: bool,
+        must_start: bool,
     },
 }
 
@@ -56,30 +58,31 @@ pub(super) enum Stage {
     Stopping,
 }
 
-/// What the host and its pump share. It outlives the actor's instances.
-pub(super) struct Desk<A: Actor> {
+/// The part of an actor that stays on its scheduler's thread, and that its task and its pump share.
+/// It outlives the actor's instances.
+pub(super) struct LocalCell<A: Actor> {
     pub(super) cell: Arc<Cell<A>>,
     /// The cell's own, except for a worker.
     pub(super) control: Arc<Control>,
     pub(super) role: Role,
     pub(super) waker: Waker,
-    pub(super) work: RefCell<Work<A>>,
+    pub(super) work: RefCell<PumpState<A>>,
     /// Whether this instance has reported a size.
     pub(super) has_reported: std::cell::Cell<bool>,
 }
 
-pub(super) struct Work<A: Actor> {
-    pub(super) batch: VecDeque<Letter<A>>,
+pub(super) struct PumpState<A: Actor> {
+    pub(super) batch: VecDeque<QueuedMessage<A>>,
     /// The queue behind actix's `Addr` and `Recipient`. Keeping it here lets them survive restarts.
-    pub(super) plain: AddressReceiver<A>,
-    pub(super) hand: Hand,
+    pub(super) actix_queue: AddressReceiver<A>,
+    pub(super) in_flight: InFlight,
     pub(super) stage: Stage,
     /// Messages taken in this turn.
     pub(super) taken: u32,
     /// The mailbox is owed a refill.
     pub(super) has_mail: bool,
-    /// `plain` may have a message, or has used up its waker.
-    pub(super) has_plain: bool,
+    /// `actix_queue` may have a message, or has used up its waker.
+    pub(super) has_actix_mail: bool,
     /// Whether this instance has started, waits included.
     pub(super) is_up: bool,
     /// Whether this instance has taken a message.
@@ -90,55 +93,39 @@ pub(super) struct Work<A: Actor> {
     pub(super) may_passivate: bool,
     /// A worker has a job.
     pub(super) is_busy: bool,
-    /// A worker found no job in this turn, so its crew may call on it.
-    pub(super) is_on_call: bool,
+    /// A worker found no job in this turn, so its pool may wake it for one.
+    pub(super) is_waiting_for_job: bool,
     /// It is to restart on another scheduler, once it has no work in hand.
     pub(super) must_move: bool,
 }
 
-/// The messages that an actor takes along to another scheduler.
-pub(super) struct Mail<A: Actor> {
-    batch: VecDeque<Letter<A>>,
-    plain: Option<AddressReceiver<A>>,
+pub(super) fn new_actix_queue<A: Actor>() -> AddressReceiver<A> {
+    actix::dev::channel::channel(ACTIX_CAPACITY).1
 }
 
-impl<A: Actor> Mail<A> {
-    pub(super) fn none() -> Self {
-        Self { batch: VecDeque::new(), plain: None }
-    }
-
-    pub(super) fn take(work: &mut Work<A>) -> Self {
-        let plain = std::mem::replace(&mut work.plain, plain_queue());
-        Self { batch: std::mem::take(&mut work.batch), plain: Some(plain) }
-    }
-}
-
-fn plain_queue<A: Actor>() -> AddressReceiver<A> {
-    actix::dev::channel::channel(PLAIN_CAPACITY).1
-}
-
-impl<A: Actor> Desk<A> {
+impl<A: Actor> LocalCell<A> {
     pub(super) fn new(
         cell: Arc<Cell<A>>,
         control: Arc<Control>,
         role: Role,
-        mail: Mail<A>,
+        batch: VecDeque<QueuedMessage<A>>,
+        actix_queue: AddressReceiver<A>,
     ) -> Self {
-        let work = Work {
-            batch: mail.batch,
-            plain: mail.plain.unwrap_or_else(plain_queue),
-            hand: Hand::default(),
+        let work = PumpState {
+            batch,
+            actix_queue,
+            in_flight: InFlight::default(),
             stage: Stage::Serving,
             taken: 0,
             has_mail: false,
-            has_plain: true,
+            has_actix_mail: true,
             is_up: false,
             has_served: false,
             has_pump: false,
             cut_short: false,
             may_passivate: false,
             is_busy: false,
-            is_on_call: false,
+            is_waiting_for_job: false,
             must_move: false,
         };
         let waker = Waker::from(Arc::clone(&control));
@@ -150,24 +137,25 @@ impl<A: Actor> Desk<A> {
         matches!(&self.role, Role::Activation(fence) if !fence.is_open())
     }
 
-    /// Tells the crew that a worker's job is over, unless it has yet to reply.
+    /// Tells the pool that a worker's job is over, unless it has yet to reply.
     #[inline]
-    pub(super) fn finish_job(&self, work: &mut Work<A>, panicked: bool) {
+    pub(super) fn finish_job(&self, work: &mut PumpState<A>, panicked: bool) {
         if work.is_busy
-            && work.hand.replies.len() == 0
-            && let Some(crew) = &self.cell.crew
+            && work.in_flight.replies.len() == 0
+            && let Some(dispatcher) = &self.cell.dispatcher
         {
             work.is_busy = false;
-            let failed = work.hand.replies.take_loss() || panicked;
-            crew.finished(self.control.id, if failed { JobEnd::Failed } else { JobEnd::Completed });
+            let failed = work.in_flight.replies.take_loss() || panicked;
+            let end = if failed { JobEnd::Failed } else { JobEnd::Completed };
+            dispatcher.job_ended(self.control.id, end);
         }
     }
 }
 
-impl<A: Actor<Context = Context<A>>> Desk<A> {
+impl<A: Actor<Context = Context<A>>> LocalCell<A> {
     fn pump(&self, actor: &mut A, ctx: &mut Context<A>, cx: &mut task::Context<'_>) {
         let work = &mut *self.work.borrow_mut();
-        work.hand.replies.check_newest();
+        work.in_flight.replies.check_newest();
         if ctx.waiting() {
             return;
         }
@@ -177,27 +165,30 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
         }
         self.finish_job(work, false);
         match work.stage {
-            Stage::Serving if work.must_move && work.hand.replies.len() == 0 => {
+            Stage::Serving if work.must_move && work.in_flight.replies.len() == 0 => {
                 work.stage = Stage::Stopping;
-                self.control.order(super::Order::Restart);
-                self.cell.packer.iter().for_each(|pack| pack(actor));
+                self.control.request(StopRequest::Restart);
+                if let Some(save_state) = &self.cell.save_state {
+                    save_state(actor);
+                }
                 ctx.stop();
             }
             Stage::Serving => {
                 self.serve(work, actor, ctx, cx);
-                let is_idle = work.taken == 0 && !work.cut_short && work.hand.replies.len() == 0;
+                let is_idle =
+                    work.taken == 0 && !work.cut_short && work.in_flight.replies.len() == 0;
                 if std::mem::take(&mut work.may_passivate) && is_idle {
-                    self.control.order(super::Order::Restart);
+                    self.control.request(StopRequest::Restart);
                 }
             }
-            Stage::Finishing if work.hand.replies.len() > 0 => {}
+            Stage::Finishing if work.in_flight.replies.len() > 0 => {}
             Stage::Finishing | Stage::Hurrying => {
                 work.stage = Stage::Stopping;
-                let parting = self.control.take_parting();
-                if let Some(Ok(parting)) =
-                    parting.map(<Box<dyn Any + Send>>::downcast::<Parting<A>>)
+                let hand_over_hook = self.control.take_hand_over_hook();
+                if let Some(Ok(hand_over_hook)) =
+                    hand_over_hook.map(<Box<dyn Any + Send>>::downcast::<HandOverHook<A>>)
                 {
-                    parting(actor);
+                    hand_over_hook(actor);
                 }
                 ctx.stop();
             }
@@ -207,77 +198,83 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
 
     fn serve(
         &self,
-        work: &mut Work<A>,
+        work: &mut PumpState<A>,
         actor: &mut A,
         ctx: &mut Context<A>,
         cx: &mut task::Context<'_>,
     ) {
         // Read once: senders keep taking the cell's cache line.
-        let crew = self.cell.crew.as_deref();
+        let dispatcher = self.cell.dispatcher.as_deref();
         // Checking `waiting` before every message is what makes an `AtomicResponse` atomic.
         while !ctx.waiting() {
             self.finish_job(work, false);
-            if let Some(timing) = work.hand.timing.take_if(|_| !work.is_busy) {
-                self.cell.actors.core.latencies.record(timing.sent.elapsed(), timing.weight);
+            if let Some(timing) = work.in_flight.timing.take_if(|_| !work.is_busy) {
+                self.cell.system.latencies.record(timing.sent.elapsed(), timing.weight);
             }
-            let may_take = match crew {
-                Some(_) => !work.is_busy && !work.is_on_call,
+            let may_take = match dispatcher {
+                Some(_) => !work.is_busy && !work.is_waiting_for_job,
                 None => work.has_mail || !work.batch.is_empty(),
             };
-            if !may_take && !work.has_plain {
+            if !may_take && !work.has_actix_mail {
                 return;
             }
-            if self.control.signals.is_raised(signals::ORDER) || turn_is_over(work.taken) {
+            if self.control.signals.is_raised(signals::CONTROL) || turn_is_over(work.taken) {
                 work.cut_short = true;
                 return;
             }
             if self.is_fenced() {
-                // Holds off the actor's timers too, until the host drops it.
+                // Holds off the actor's timers too, until its task drops it.
                 ctx.wait(Forever);
                 work.cut_short = true;
                 return;
             }
             // The two queues take turns, so that neither can starve the other.
-            if work.has_plain && (!may_take || work.taken % 2 == 1) {
-                match work.plain.poll_next_unpin(cx) {
+            if work.has_actix_mail && (!may_take || work.taken % 2 == 1) {
+                match work.actix_queue.poll_next_unpin(cx) {
                     Poll::Ready(Some(mut envelope)) => {
                         self.count(work);
                         envelope.handle(actor, ctx);
                     }
-                    _ => work.has_plain = false,
+                    _ => work.has_actix_mail = false,
                 }
-            } else if let Some(crew) = crew {
-                self.take_job(crew, work, actor, ctx);
+            } else if let Some(dispatcher) = dispatcher {
+                self.take_job(dispatcher, work, actor, ctx);
             } else {
                 if work.batch.is_empty() {
                     work.has_mail = false;
                     self.cell.mailbox.refill(&mut work.batch);
                 }
-                if let Some(mut letter) = self.cell.mailbox.next(&mut work.batch) {
+                if let Some(mut queued) = self.cell.mailbox.next(&mut work.batch) {
                     self.count(work);
-                    letter.open(actor, ctx, &mut work.hand);
+                    queued.handle(actor, ctx, &mut work.in_flight);
                 }
             }
         }
     }
 
-    fn take_job(&self, crew: &dyn Crew, work: &mut Work<A>, actor: &mut A, ctx: &mut Context<A>) {
-        if !crew.claim(self.control.id) {
-            work.is_on_call = true;
+    fn take_job(
+        &self,
+        dispatcher: &dyn Dispatch,
+        work: &mut PumpState<A>,
+        actor: &mut A,
+        ctx: &mut Context<A>,
+    ) {
+        if !dispatcher.claim_job(self.control.id) {
+            work.is_waiting_for_job = true;
             return;
         }
         work.is_busy = true;
         self.count(work);
         self.cell.control.handled.fetch_add(1, Ordering::Relaxed);
-        let letter = self.cell.mailbox.pop();
-        if !letter.is_some_and(|mut letter| letter.open(actor, ctx, &mut work.hand)) {
+        let queued = self.cell.mailbox.pop();
+        if !queued.is_some_and(|mut queued| queued.handle(actor, ctx, &mut work.in_flight)) {
             work.is_busy = false;
-            crew.finished(self.control.id, JobEnd::Withdrawn);
+            dispatcher.job_ended(self.control.id, JobEnd::Withdrawn);
         }
     }
 
     #[inline]
-    fn count(&self, work: &mut Work<A>) {
+    fn count(&self, work: &mut PumpState<A>) {
         work.taken += 1;
         work.has_served = true;
         let handled = &self.control.handled;
@@ -285,12 +282,12 @@ impl<A: Actor<Context = Context<A>>> Desk<A> {
     }
 }
 
-pub(super) struct Pump<A: Actor>(Rc<Desk<A>>);
+pub(super) struct Pump<A: Actor>(Rc<LocalCell<A>>);
 
 impl<A: Actor> Pump<A> {
-    pub(super) fn new(desk: &Rc<Desk<A>>) -> Self {
-        desk.work.borrow_mut().has_pump = true;
-        Self(Rc::clone(desk))
+    pub(super) fn new(local: &Rc<LocalCell<A>>) -> Self {
+        local.work.borrow_mut().has_pump = true;
+        Self(Rc::clone(local))
     }
 }
 
@@ -308,7 +305,7 @@ impl<A: Actor<Context = Context<A>>> ActorFuture<A> for Pump<A> {
     }
 }
 
-/// A handler's `ctx.cancel_future(ctx.handle())` cancels the pump. The host then spawns another.
+/// A handler's `ctx.cancel_future(ctx.handle())` cancels the pump. The task then spawns another.
 impl<A: Actor> Drop for Pump<A> {
     fn drop(&mut self) {
         self.0.work.borrow_mut().has_pump = false;

@@ -15,19 +15,19 @@ use tokio::sync::oneshot::{Receiver, error::TryRecvError};
 
 use super::{Failure, Reason};
 
-/// Calls its function exactly once, even if it is dropped.
-pub(super) struct Promise<R, F: FnOnce(Result<R, Failure>)> {
+/// A reply that a handler owes. It calls `finish` exactly once, even if it is dropped.
+pub(super) struct PendingReply<R, F: FnOnce(Result<R, Failure>)> {
     finish: Option<F>,
     reply: Receiver<R>,
 }
 
-impl<R, F: FnOnce(Result<R, Failure>)> Promise<R, F> {
+impl<R, F: FnOnce(Result<R, Failure>)> PendingReply<R, F> {
     pub(super) fn new(reply: Receiver<R>, finish: F) -> Self {
         Self { finish: Some(finish), reply }
     }
 
-    /// Whether there was a reply.
-    fn keep(&mut self, reply: Option<R>, lost: &Reason) -> bool {
+    /// Calls `finish` with the reply, or else with why it was `lost`. Says whether there was one.
+    fn complete(&mut self, reply: Option<R>, lost: &Reason) -> bool {
         let replied = reply.is_some();
         if let Some(finish) = self.finish.take() {
             finish(reply.ok_or_else(|| Failure::OutcomeUnknown(lost.clone())));
@@ -36,65 +36,66 @@ impl<R, F: FnOnce(Result<R, Failure>)> Promise<R, F> {
     }
 }
 
-impl<R, F: FnOnce(Result<R, Failure>)> Drop for Promise<R, F> {
+impl<R, F: FnOnce(Result<R, Failure>)> Drop for PendingReply<R, F> {
     fn drop(&mut self) {
         if self.finish.is_some() {
             let lost = if std::thread::panicking() { Reason::Panicked } else { Reason::Stopped };
             let reply = self.reply.try_recv().ok();
-            self.keep(reply, &lost);
+            self.complete(reply, &lost);
         }
     }
 }
 
-impl<R, F: FnOnce(Result<R, Failure>)> Unpin for Promise<R, F> {}
+impl<R, F: FnOnce(Result<R, Failure>)> Unpin for PendingReply<R, F> {}
 
-impl<R, F: FnOnce(Result<R, Failure>)> Future for Promise<R, F> {
+impl<R, F: FnOnce(Result<R, Failure>)> Future for PendingReply<R, F> {
     type Output = bool;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<bool> {
         let reply = std::task::ready!(Pin::new(&mut self.reply).poll(cx));
         // While its actor lives, only a panic in a detached future drops the channel.
-        Poll::Ready(self.keep(reply.ok(), &Reason::Panicked))
+        Poll::Ready(self.complete(reply.ok(), &Reason::Panicked))
     }
 }
 
-trait Pending: Future<Output = bool> + Unpin {
+/// A [`PendingReply`] without its types. Its output is whether there was a reply.
+trait AnyPendingReply: Future<Output = bool> + Unpin {
     /// Whether there was a reply, if that is known by now.
     fn check(&mut self, lost: &Reason) -> Option<bool>;
 }
 
-impl<R, F: FnOnce(Result<R, Failure>)> Pending for Promise<R, F> {
+impl<R, F: FnOnce(Result<R, Failure>)> AnyPendingReply for PendingReply<R, F> {
     #[inline]
     fn check(&mut self, lost: &Reason) -> Option<bool> {
         match self.reply.try_recv() {
             Err(TryRecvError::Empty) => None,
-            reply => Some(self.keep(reply.ok(), lost)),
+            reply => Some(self.complete(reply.ok(), lost)),
         }
     }
 }
 
-/// Costs an actor that never defers a reply one word.
+/// The replies that one actor owes. Costs an actor that never defers a reply one word.
 #[derive(Default)]
 pub(super) struct Replies(Option<Box<Deferred>>);
 
 #[derive(Default)]
 struct Deferred {
     /// Most are ready before the next message is taken, and never need a waker.
-    newest: Option<Box<dyn Pending>>,
-    older: FuturesUnordered<Box<dyn Pending>>,
+    newest: Option<Box<dyn AnyPendingReply>>,
+    older: FuturesUnordered<Box<dyn AnyPendingReply>>,
     lost_one: bool,
 }
 
 impl Replies {
-    /// Keeps the promise now if the reply is there, and otherwise later.
+    /// Passes the reply on now if it is there, and otherwise later.
     #[inline]
     pub(super) fn expect<R: 'static>(
         &mut self,
-        mut promise: Promise<R, impl FnOnce(Result<R, Failure>) + 'static>,
+        mut pending: PendingReply<R, impl FnOnce(Result<R, Failure>) + 'static>,
     ) {
-        if promise.check(&Reason::Stopped).is_none() {
+        if pending.check(&Reason::Stopped).is_none() {
             let deferred = self.0.get_or_insert_default();
-            deferred.older.extend(deferred.newest.replace(Box::new(promise)));
+            deferred.older.extend(deferred.newest.replace(Box::new(pending)));
         }
     }
 

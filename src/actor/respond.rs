@@ -3,15 +3,44 @@
 //! actix gives every response a channel for that, which costs as much as the rest of an ask. For
 //! the types whose `MessageResponse` is known only to send their value, the channel is left out.
 
-use std::any::{Any, TypeId, type_name};
+use std::{
+    any::{Any, TypeId, type_name},
+    fmt,
+    marker::PhantomData,
+};
 
-use actix::{AtomicResponse, Handler, Message, MessageResult, dev::MessageResponse};
+use actix::{
+    Actor, AtomicResponse, Context, Handler, Message, MessageResult, ResponseActFuture,
+    dev::{MessageResponse, OneshotSender},
+};
 use tokio::sync::oneshot;
 
 use super::{
-    AsyncResponse, Failure, Reason,
-    replies::{Promise, Replies},
+    Failure, Reason,
+    replies::{PendingReply, Replies},
 };
+
+/// What an [`Async`](super::Async) gives actix for a message: the reply, or the handler to wait for.
+#[doc(hidden)]
+pub struct AsyncResponse<A, R>(pub(super) Result<R, ResponseActFuture<A, R>>);
+
+impl<A: Actor<Context = Context<A>>, M: Message> MessageResponse<A, M>
+    for AsyncResponse<A, M::Result>
+{
+    #[inline]
+    fn handle(self, ctx: &mut Context<A>, sender: Option<OneshotSender<M::Result>>) {
+        match self.0 {
+            Ok(reply) => drop(sender.map(|sender| sender.send(reply))),
+            Err(rest) => MessageResponse::<A, M>::handle(AtomicResponse::new(rest), ctx, sender),
+        }
+    }
+}
+
+impl<A, R> fmt::Debug for AsyncResponse<A, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AsyncResponse").field("is_ready", &self.0.is_ok()).finish()
+    }
+}
 
 /// Nobody wants a tell's reply, but until there is one its work is not done. That needs watching
 /// only if the response can hold a future, and does not make the context wait for it.
@@ -39,21 +68,21 @@ pub(super) fn handle_ask<A: Handler<M>, M: Message + 'static>(
     message: M,
     finish: impl FnOnce(Result<M::Result, Failure>) + 'static,
 ) {
-    let mut unless_panic = OnPanic(Some(finish), std::marker::PhantomData);
+    let mut unless_panic = OnPanic { finish: Some(finish), reply: PhantomData };
     let response = actor.handle(message, ctx);
-    let finish = unless_panic.0.take().expect("only this takes it");
+    let finish = unless_panic.finish.take().expect("only this takes it");
     match ready::<A, M>(response) {
         Ok(reply) => finish(Ok(reply)),
         Err(response) => {
             let (sender, reply) = oneshot::channel();
-            let promise = Promise::new(reply, finish);
+            let pending = PendingReply::new(reply, finish);
             response.handle(ctx, Some(sender));
-            replies.expect(promise);
+            replies.expect(pending);
         }
     }
 }
 
-/// All of its branches but one are removed at compile time.
+/// The reply, if the response is known to be nothing else. All branches but one are removed at compile time.
 #[inline]
 fn ready<A: Handler<M>, M: Message + 'static>(response: A::Result) -> Result<M::Result, A::Result> {
     let mut response = Some(response);
@@ -61,7 +90,7 @@ fn ready<A: Handler<M>, M: Message + 'static>(response: A::Result) -> Result<M::
     let reply = if let Some(slot) = slot.downcast_mut::<Option<MessageResult<M>>>() {
         slot.take().map(|MessageResult(reply)| reply)
     } else if let Some(slot) = slot.downcast_mut::<Option<AsyncResponse<A, M::Result>>>() {
-        slot.take_if(|it| it.is_ready()).and_then(AsyncResponse::into_reply)
+        slot.take_if(|it| it.0.is_ok()).and_then(|it| it.0.ok())
     } else {
         let slot = slot.downcast_mut::<Option<M::Result>>();
         slot.filter(|_| is_plain::<M::Result>()).and_then(Option::take)
@@ -88,12 +117,16 @@ fn is<T: 'static, U: 'static>() -> bool {
     TypeId::of::<T>() == TypeId::of::<U>()
 }
 
-struct OnPanic<R, F: FnOnce(Result<R, Failure>)>(Option<F>, std::marker::PhantomData<fn(R)>);
+/// Fails the call if its handler panics.
+struct OnPanic<R, F: FnOnce(Result<R, Failure>)> {
+    finish: Option<F>,
+    reply: PhantomData<fn(R)>,
+}
 
 impl<R, F: FnOnce(Result<R, Failure>)> Drop for OnPanic<R, F> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(finish) = self.0.take() {
+        if let Some(finish) = self.finish.take() {
             finish(Err(Failure::OutcomeUnknown(Reason::Panicked)));
         }
     }

@@ -34,7 +34,7 @@ pub(crate) trait Route: Any + Send + Sync {
 pub(crate) trait RemoteDelivery<M: Message>: Send + 'static {
     fn wants_reply(&self) -> bool;
 
-    /// Called just before the handler. With `None` the courier has answered for itself.
+    /// Called just before the handler. With `None` the delivery has answered for itself.
     fn take(&mut self) -> Option<M>;
 
     /// The reply; `OutcomeUnknown` once taken; or `NotDelivered`, in mailbox order, if the mailbox

@@ -19,13 +19,21 @@ use std::{
 
 use crossbeam::{queue::SegQueue, utils::CachePadded};
 use futures_util::{FutureExt, task::AtomicWaker};
+use parking_lot::Mutex;
+use slab::Slab;
 use tokio::{task::coop, time::Instant};
 
 use super::{
-    host::shielded,
-    profile::{Profile, Sampler},
+    SchedulerStatus, Status, catch_panic, drop_catching_panic,
+    profile::{Profile, TurnSampler},
 };
-use crate::env::{Cork, Env, Meter, Thread};
+use crate::env::{Cork, Env, Meter, Moment, Thread};
+
+/// How often a scheduler's progress is sampled…
+pub(super) const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
+
+/// …and how many samples are kept, so that utilisation covers the last 1 to 1.5 seconds.
+const SAMPLES_KEPT: usize = 3;
 
 /// Half of tokio's timer resolution, and a thousand times the cost of a break between rounds.
 const ROUND: Duration = Duration::from_micros(500);
@@ -73,6 +81,7 @@ const NOBODY: u32 = u32::MAX;
 pub(super) trait Task {
     fn run(&mut self) -> Turn;
 
+    /// Charges the actor with `time` of this scheduler.
     fn account(&self, time: Duration, profile: &Profile);
 }
 
@@ -85,17 +94,18 @@ pub(super) struct Turn {
 }
 
 /// Makes a task for the given slot. It runs no user's code, so any thread may call it.
-pub(super) type Seed = Box<dyn FnOnce(u32) -> Box<dyn Task> + Send>;
+pub(super) type MakeTask = Box<dyn FnOnce(u32) -> Box<dyn Task> + Send>;
 
-enum Job {
+/// What other threads queue for a scheduler.
+enum Injected {
     Run(u32),
-    Adopt(Seed),
+    Adopt(MakeTask),
 }
 
 #[derive(Default)]
 pub(super) struct Scheduler {
     /// From other threads, and from this one between rounds.
-    injected: SegQueue<Job>,
+    injected: SegQueue<Injected>,
     parked: AtomicBool,
     closed: AtomicBool,
     waker: AtomicWaker,
@@ -103,6 +113,15 @@ pub(super) struct Scheduler {
     pub(super) actors: CachePadded<AtomicUsize>,
     counters: CachePadded<Counters>,
     pub(super) profile: Profile,
+    samples: Mutex<VecDeque<Sample>>,
+}
+
+struct Sample {
+    at: Moment,
+    busy: Duration,
+    progress: u64,
+    /// Samples in a row without progress. They are counted, since a pause of the process is no stall.
+    stalls: u32,
 }
 
 /// Only the scheduler's own thread writes these.
@@ -131,11 +150,11 @@ pub(super) fn turn_is_over(taken: u32) -> bool {
     let is_due =
         taken.is_power_of_two() || (taken > 0 && taken.is_multiple_of(MESSAGES_PER_READING));
     let is_spent = || taken >= SIMULATED_TURN || SPENT.get() >= SIMULATED_ROUND;
-    is_due && ROUND_ENDS.get().map_or_else(is_spent, has_come)
+    is_due && ROUND_ENDS.get().map_or_else(is_spent, has_passed)
 }
 
-/// Reads the clock within a real round, which is also the time to send what has lingered.
-fn has_come(ends: Instant) -> bool {
+/// Reads the clock within a real round, and sends the frames that have been held for long enough.
+fn has_passed(ends: Instant) -> bool {
     let now = Instant::now();
     Cork::flush_if_due(now);
     now >= ends
@@ -156,9 +175,9 @@ pub(crate) fn is_in_simulated_round() -> bool {
 
 impl Scheduler {
     pub(super) fn start(self: &Arc<Self>, env: &dyn Env, name: String) -> io::Result<Thread> {
-        let shared = Closer(Arc::clone(self));
+        let shared = CloseOnDrop(Arc::clone(self));
         let simulated = env.is_simulated();
-        let main = Box::new(move || Runner::new(shared).run(simulated).boxed_local());
+        let main = Box::new(move || RunLoop::new(shared).run(simulated).boxed_local());
         // A thread that did not start has closed it, but a later one may.
         let thread = env.spawn_thread(name, main);
         let thread = thread.inspect_err(|_| self.closed.store(false, Ordering::SeqCst))?;
@@ -180,13 +199,13 @@ impl Scheduler {
         if self.is_current() {
             QUEUE.with_borrow_mut(|queue| queue.push_back(slot));
         } else {
-            self.inject(Job::Run(slot));
+            self.inject(Injected::Run(slot));
         }
     }
 
-    pub(super) fn adopt(&self, seed: Seed) {
+    pub(super) fn adopt(&self, make_task: MakeTask) {
         self.actors.fetch_add(1, Ordering::Relaxed);
-        self.inject(Job::Adopt(seed));
+        self.inject(Injected::Adopt(make_task));
         if self.closed.load(Ordering::SeqCst) {
             self.discard_injected();
         }
@@ -198,35 +217,57 @@ impl Scheduler {
         self.waker.wake();
     }
 
-    pub(super) fn busy(&self) -> Duration {
+    /// Adds its own status, and its share of the totals, to the node's.
+    pub(super) fn add_to(&self, status: &mut Status, now: Moment, is_removed: bool) {
+        let samples = self.samples.lock();
+        let busy = self.busy();
+        let utilisation = samples.front().filter(|oldest| now > oldest.at).map_or(0.0, |oldest| {
+            busy.saturating_sub(oldest.busy).div_duration_f64(now.since(oldest.at)).min(1.0)
+        });
+        let stall = samples.back().filter(|last| last.progress == self.progress());
+        let actors = self.actors.load(Ordering::Relaxed);
+        status.actors += actors;
+        status.handled += self.counters.handled.load(Ordering::Relaxed);
+        status.deferred_replies += self.counters.deferred.load(Ordering::Relaxed);
+        status.schedulers.push(SchedulerStatus {
+            busy,
+            utilisation,
+            run_queue: self.counters.queued.load(Ordering::Relaxed) + self.injected.len(),
+            actors,
+            is_removed,
+            stalled: SAMPLE_INTERVAL * stall.map_or(0, |stall| stall.stalls),
+        });
+    }
+
+    /// Moves the window of utilisation on, and looks for a stall.
+    pub(super) fn sample(&self, now: Moment) {
+        let mut samples = self.samples.lock();
+        let busy = self.busy();
+        let progress = self.progress();
+        let stall = samples
+            .back()
+            .filter(|last| last.progress == progress && busy > last.busy + SAMPLE_INTERVAL / 2);
+        let stalls = stall.map_or(0, |last| last.stalls + 1);
+        // Detached tasks can keep a thread busy without blocking it. An empty turn shows which.
+        if stalls > 0 && self.injected.is_empty() {
+            self.inject(Injected::Run(NOBODY));
+        }
+        if samples.len() == SAMPLES_KEPT {
+            samples.pop_front();
+        }
+        samples.push_back(Sample { at: now, busy, progress, stalls });
+    }
+
+    fn busy(&self) -> Duration {
         self.meter.get().map_or(Duration::ZERO, |meter| meter.busy())
     }
 
-    pub(super) fn run_queue(&self) -> usize {
-        self.counters.queued.load(Ordering::Relaxed) + self.injected.len()
-    }
-
-    pub(super) fn handled(&self) -> u64 {
-        self.counters.handled.load(Ordering::Relaxed)
-    }
-
     /// Stands still only while the thread is idle or blocked.
-    pub(super) fn progress(&self) -> u64 {
-        self.handled() + self.counters.rounds.load(Ordering::Relaxed)
+    fn progress(&self) -> u64 {
+        self.counters.handled.load(Ordering::Relaxed) + self.counters.rounds.load(Ordering::Relaxed)
     }
 
-    /// Makes it progress, if it can.
-    pub(super) fn nudge(&self) {
-        if self.injected.is_empty() {
-            self.inject(Job::Run(NOBODY));
-        }
-    }
-
-    pub(super) fn deferred(&self) -> usize {
-        self.counters.deferred.load(Ordering::Relaxed)
-    }
-
-    fn inject(&self, job: Job) {
+    fn inject(&self, job: Injected) {
         // The queue's own operations are sequentially consistent too: either this sees `parked`,
         // or the scheduler sees the job.
         self.injected.push(job);
@@ -238,8 +279,8 @@ impl Scheduler {
     /// A task that is dropped closes its mailbox and tells its watchers.
     fn discard_injected(&self) {
         while let Some(job) = self.injected.pop() {
-            if let Job::Adopt(seed) = job {
-                drop(seed(0));
+            if let Injected::Adopt(make_task) = job {
+                drop(make_task(0));
             }
         }
     }
@@ -258,6 +299,7 @@ impl Scheduler {
         self.parked.store(false, Ordering::Relaxed);
     }
 
+    /// Waits for [`GATHER`], so that the next batch is larger.
     fn gather(&self) {
         if let Some(meter) = self.meter.get()
             && self.injected.len() <= 1
@@ -288,40 +330,40 @@ impl Scheduler {
 }
 
 /// Closes the scheduler however its thread ends, even before it began.
-struct Closer(Arc<Scheduler>);
+struct CloseOnDrop(Arc<Scheduler>);
 
-impl Drop for Closer {
+impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         self.0.close();
         self.0.discard_injected();
     }
 }
 
-struct Runner {
-    shared: Closer,
-    tasks: Vec<Option<Box<dyn Task>>>,
-    free_slots: Vec<u32>,
+/// The part of a scheduler that only its own thread touches.
+struct RunLoop {
+    shared: CloseOnDrop,
+    /// By slot.
+    tasks: Slab<Box<dyn Task>>,
     queue: VecDeque<u32>,
     /// Turns and messages since it was last reset.
     work: u32,
     /// Whether the last round ran far over: then every turn is timed, as in a simulation.
     overran: bool,
-    sampler: Sampler,
+    sampler: TurnSampler,
 }
 
 /// One by one: a second destructor that panicked while the first unwound would abort the process.
-impl Drop for Runner {
+impl Drop for RunLoop {
     fn drop(&mut self) {
-        for task in self.tasks.drain(..) {
-            let _ = shielded(move || drop(task));
-        }
+        self.tasks.drain().for_each(drop_catching_panic);
     }
 }
 
-impl Runner {
-    fn new(shared: Closer) -> Self {
-        let (tasks, free_slots, queue) = Default::default();
-        Self { shared, tasks, free_slots, queue, work: 0, overran: false, sampler: Sampler::new() }
+impl RunLoop {
+    fn new(shared: CloseOnDrop) -> Self {
+        let tasks = Slab::new();
+        let queue = VecDeque::new();
+        Self { shared, tasks, queue, work: 0, overran: false, sampler: TurnSampler::new() }
     }
 
     async fn run(self, simulated: bool) {
@@ -432,7 +474,7 @@ impl Runner {
                 // A turn and its message count as two.
                 Some(ends) if self.overran || self.work - read_at >= 2 * TURNS_PER_READING => {
                     read_at = self.work;
-                    has_come(ends)
+                    has_passed(ends)
                 }
                 Some(_) => false,
                 None => self.simulated_round_is_over(),
@@ -451,18 +493,16 @@ impl Runner {
         is_idle
     }
 
-    fn slot_of(&mut self, job: Job) -> u32 {
+    fn slot_of(&mut self, job: Injected) -> u32 {
         match job {
-            Job::Run(slot) => slot,
-            Job::Adopt(seed) => {
-                let slot = self.free_slots.pop().unwrap_or_else(|| {
-                    if self.tasks.len() % ACTORS_PER_GROWTH == ACTORS_PER_GROWTH - 1 {
-                        drop(std::hint::black_box(Vec::<u8>::with_capacity(GROWTH_BYTES)));
-                    }
-                    self.tasks.push(None);
-                    u32::try_from(self.tasks.len() - 1).expect("memory runs out before slots do")
-                });
-                self.tasks[slot as usize] = Some(seed(slot));
+            Injected::Run(slot) => slot,
+            Injected::Adopt(make_task) => {
+                let slot = self.tasks.vacant_key();
+                if slot == self.tasks.len() && slot % ACTORS_PER_GROWTH == ACTORS_PER_GROWTH - 1 {
+                    drop(std::hint::black_box(Vec::<u8>::with_capacity(GROWTH_BYTES)));
+                }
+                let slot = u32::try_from(slot).expect("memory runs out before slots do");
+                self.tasks.insert(make_task(slot));
                 slot
             }
         }
@@ -472,14 +512,14 @@ impl Runner {
     /// queued; a needless turn does no harm.
     #[inline]
     fn turn(&mut self, slot: u32) -> u32 {
-        let Some(Some(task)) = self.tasks.get_mut(slot as usize) else { return 0 };
+        let Some(task) = self.tasks.get_mut(slot as usize) else { return 0 };
         let counters = &self.shared.0.counters;
         counters.queued.store(QUEUE.with_borrow(VecDeque::len), Ordering::Relaxed);
         // Long turns can afford the clock.
         let weight = if self.overran { Some(1) } else { self.sampler.next() };
         let stopwatch = weight.map(|weight| (weight, Instant::now(), SPENT.get()));
         // Tasks catch their actors' panics. This keeps one of ours from taking the others along.
-        let turn = shielded(|| task.run()).unwrap_or(Turn { ended: true, ..Turn::default() });
+        let turn = catch_panic(|| task.run()).unwrap_or(Turn { ended: true, ..Turn::default() });
         if let Some((weight, began, spent)) = stopwatch {
             let time = match ROUND_ENDS.get() {
                 Some(_) => began.elapsed(),
@@ -498,9 +538,7 @@ impl Runner {
                 .store(deferred.saturating_add_signed(turn.deferred), Ordering::Relaxed);
         }
         if turn.ended {
-            let task = self.tasks[slot as usize].take();
-            let _ = shielded(move || drop(task));
-            self.free_slots.push(slot);
+            drop_catching_panic(self.tasks.remove(slot as usize));
         }
         turn.handled
     }

@@ -6,8 +6,8 @@ use super::sync::{AtomicU8, Ordering};
 pub(super) const MAIL: u8 = 1;
 /// The actor's waker was called.
 pub(super) const WOKEN: u8 = 2;
-/// There is a new order or phase to read.
-pub(super) const ORDER: u8 = 4;
+/// Its `Control` has changed: there is a request, a phase, a move or a survey to read.
+pub(super) const CONTROL: u8 = 4;
 /// The last turn left work undone.
 pub(super) const AGAIN: u8 = 8;
 /// An activation is to stop, if it has nothing to do in this turn.
@@ -19,7 +19,7 @@ pub(super) struct Signals(AtomicU8);
 impl Signals {
     /// For an actor on its way to its first turn.
     pub(super) fn new() -> Self {
-        Self(AtomicU8::new(ORDER))
+        Self(AtomicU8::new(CONTROL))
     }
 
     /// Whether the caller must put the actor in its run queue.

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Backoff, backoff::Intensity, seating::Seating};
+use super::{Backoff, restarts::Intensity, schedulers::Affinity};
 
 /// When a supervisor restarts a child.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,7 +36,7 @@ pub enum Strategy {
 
 /// How a supervisor treats one child.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Terms {
+pub(super) struct ChildSpec {
     pub(super) name: Option<Arc<str>>,
     pub(super) restart: Restart,
     pub(super) backoff: Backoff,
@@ -46,7 +46,7 @@ pub(super) struct Terms {
     pub(super) key: u64,
 }
 
-impl Terms {
+impl ChildSpec {
     pub(super) fn named(name: &str) -> Self {
         Self { name: Some(name.into()), ..Self::default() }
     }
@@ -55,23 +55,28 @@ impl Terms {
 /// How to make and supervise an actor.
 #[must_use]
 pub struct Spec<A> {
-    pub(super) terms: Terms,
+    pub(super) child_spec: ChildSpec,
     pub(super) factory: Box<dyn FnMut() -> A + Send + Sync>,
     pub(super) mailbox: Option<usize>,
-    pub(super) scheduler: Seating,
+    pub(super) scheduler: Affinity,
 }
 
 impl<A> Spec<A> {
     /// An actor that [`lookup`](super::Actors::lookup) finds under `name`, which must be unique on
     /// the node. The factory runs on the actor's scheduler, for the first start and each restart.
     pub fn new(name: impl AsRef<str>, factory: impl Fn() -> A + Send + Sync + 'static) -> Self {
-        Self { terms: Terms::named(name.as_ref()), ..Self::unnamed(factory) }
+        Self { child_spec: ChildSpec::named(name.as_ref()), ..Self::unnamed(factory) }
     }
 
     /// An actor that is reached only through its address.
     pub fn unnamed(factory: impl Fn() -> A + Send + Sync + 'static) -> Self {
-        let (terms, scheduler) = Default::default();
-        Self { terms, factory: Box::new(factory), mailbox: None, scheduler }
+        let factory = Box::new(factory);
+        Self {
+            child_spec: ChildSpec::default(),
+            factory,
+            mailbox: None,
+            scheduler: Affinity::Anywhere,
+        }
     }
 
     /// The mailbox's capacity, in place of the node's.
@@ -82,26 +87,26 @@ impl<A> Spec<A> {
 
     /// When it is restarted; by default, after a failure.
     pub fn restart(mut self, restart: Restart) -> Self {
-        self.terms.restart = restart;
+        self.child_spec.restart = restart;
         self
     }
 
     /// The delays before its restarts.
     pub fn backoff(mut self, backoff: Backoff) -> Self {
-        self.terms.backoff = backoff;
+        self.child_spec.backoff = backoff;
         self
     }
 
     /// How long it may take to stop, in place of the node's limit.
     pub fn stop_timeout(mut self, timeout: Duration) -> Self {
-        self.terms.stop_timeout = Some(timeout);
+        self.child_spec.stop_timeout = Some(timeout);
         self
     }
 
     /// Runs it on the scheduler with this index, modulo their number. Messages between actors on
     /// one scheduler are cheapest. By default the schedulers take turns.
     pub fn scheduler(mut self, index: usize) -> Self {
-        self.scheduler = Seating::Index(index);
+        self.scheduler = Affinity::Index(index);
         self
     }
 
@@ -110,21 +115,21 @@ impl<A> Spec<A> {
     /// whose state is shared or can be loaded. This replaces a choice of
     /// [`scheduler`](Self::scheduler).
     pub fn movable(mut self) -> Self {
-        self.scheduler = Seating::Movable;
+        self.scheduler = Affinity::Movable;
         self
     }
 
     /// For a child of the root that the node cannot do without: if it keeps failing, all actors
     /// stop and [`Actors::failed`](super::Actors::failed) resolves.
     pub fn critical(mut self) -> Self {
-        self.terms.critical = true;
+        self.child_spec.critical = true;
         self
     }
 }
 
 impl<A> fmt::Debug for Spec<A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Spec").field("terms", &self.terms).finish_non_exhaustive()
+        f.debug_struct("Spec").field("terms", &self.child_spec).finish_non_exhaustive()
     }
 }
 
@@ -132,7 +137,7 @@ impl<A> fmt::Debug for Spec<A> {
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct SupervisorSpec {
-    pub(super) terms: Terms,
+    pub(super) child_spec: ChildSpec,
     pub(super) strategy: Strategy,
     pub(super) intensity: Option<Intensity>,
 }
@@ -140,7 +145,11 @@ pub struct SupervisorSpec {
 impl SupervisorSpec {
     /// A one-for-one supervisor. Its name must be unique among the node's actors and supervisors.
     pub fn new(name: impl AsRef<str>) -> Self {
-        Self { terms: Terms::named(name.as_ref()), strategy: Strategy::default(), intensity: None }
+        Self {
+            child_spec: ChildSpec::named(name.as_ref()),
+            strategy: Strategy::default(),
+            intensity: None,
+        }
     }
 
     /// Which children are restarted together.
@@ -158,19 +167,19 @@ impl SupervisorSpec {
 
     /// When it is restarted itself; by default, after it has given up.
     pub fn restart(mut self, restart: Restart) -> Self {
-        self.terms.restart = restart;
+        self.child_spec.restart = restart;
         self
     }
 
     /// The delays before its own restarts.
     pub fn backoff(mut self, backoff: Backoff) -> Self {
-        self.terms.backoff = backoff;
+        self.child_spec.backoff = backoff;
         self
     }
 
     /// As [`Spec::critical`].
     pub fn critical(mut self) -> Self {
-        self.terms.critical = true;
+        self.child_spec.critical = true;
         self
     }
 }

@@ -2,15 +2,19 @@
 
 use std::{fmt, sync::Arc};
 
-use actix::{Actor, Context};
+use actix::{Actor, Addr, Context};
+use tokio::sync::oneshot;
 
 use super::{
-    Actors, Address, Exit, Order, SpawnError, Spec, SupervisorSpec,
-    family::{Family, Membership},
-    host,
+    Address, Exit, SpawnError, Spec, StopRequest, SupervisorSpec,
+    cell::Cell,
+    current,
     partitions::Partitions,
     pump::Role,
     supervision::Supervision,
+    supervisor_state::{ChildGuard, SupervisorState},
+    system::System,
+    task,
 };
 
 /// A node in the supervision tree.
@@ -19,8 +23,8 @@ use super::{
 /// restarted itself, they keep their addresses and mailboxes.
 #[derive(Clone)]
 pub struct Supervisor {
-    pub(super) actors: Actors,
-    pub(super) family: Arc<Family>,
+    pub(super) system: Arc<System>,
+    pub(super) state: Arc<SupervisorState>,
 }
 
 impl Supervisor {
@@ -32,7 +36,28 @@ impl Supervisor {
     where
         A: Actor<Context = Context<A>>,
     {
-        spawn(&self.actors, &self.family, spec).await
+        spawn(&self.system, &self.state, spec).await
+    }
+
+    /// As [`Actors::adopt`](super::Actors::adopt), for a child of this supervisor.
+    ///
+    /// # Errors
+    /// A first start that fails is not retried, and costs the supervisor nothing.
+    pub async fn adopt<A>(&self, mut spec: Spec<A>) -> Result<Addr<A>, SpawnError>
+    where
+        A: Actor<Context = Context<A>>,
+    {
+        let (send, mut addr) = oneshot::channel();
+        let mut send = Some(send);
+        let mut factory = spec.factory;
+        spec.factory = Box::new(move || {
+            if let Some(send) = send.take() {
+                let _ = send.send(current::addr::<A>());
+            }
+            factory()
+        });
+        self.spawn(spec).await?;
+        addr.try_recv().ok().flatten().ok_or(SpawnError::Stopped)
     }
 
     /// Adds a supervisor, which has no children yet.
@@ -48,58 +73,55 @@ impl Supervisor {
         spec: SupervisorSpec,
         partitions: Option<Partitions>,
     ) -> Result<Self, SpawnError> {
-        let SupervisorSpec { terms, strategy, intensity } = spec;
+        let SupervisorSpec { child_spec, strategy, intensity } = spec;
         if intensity.is_some_and(|intensity| intensity.window.is_zero()) {
             let cause = "the window of a restart intensity must be more than zero";
             return Err(SpawnError::Invalid(cause.to_owned()));
         }
-        let actors = self.actors.clone();
-        let control = actors.new_control(None);
-        let family = Family::new(Arc::clone(&control));
-        family.set_partitions(partitions);
-        let child = self.family.add(&actors, terms, control, Arc::<Family>::clone(&family))?;
-        self.family.note_branch(&family, strategy);
-        let membership = Some(Membership { child, actors: actors.clone() });
+        let control = self.system.new_control(None);
+        let state = Arc::new(self.state.nested(Arc::clone(&control), strategy, partitions));
+        let child = self.state.add(child_spec, control, Arc::<SupervisorState>::clone(&state))?;
         let supervision =
-            Supervision::new(&actors, Arc::clone(&family), membership, strategy, intensity);
-        actors.keep(supervision.run());
-        Ok(Self { actors, family })
+            Supervision::new(&self.system, &state, Some(ChildGuard(child)), intensity);
+        let _ = self.system.background.send(Box::pin(supervision.run()));
+        Ok(Self { system: Arc::clone(&self.system), state })
     }
 
     /// Stops its children, last first, and ends it.
     pub fn stop(&self) {
-        self.family.control.order(Order::Stop);
+        self.state.control.request(StopRequest::Stop);
     }
 
     /// Stops its children, last first, and starts them again. It does not count as a failure.
     pub fn restart(&self) {
-        self.family.control.order(Order::Restart);
+        self.state.control.request(StopRequest::Restart);
     }
 
     /// Resolves when it has ended for good, after its children.
     pub fn watch(&self) -> impl Future<Output = Exit> + Send + use<> {
-        let control = Arc::clone(&self.family.control);
+        let control = Arc::clone(&self.state.control);
         async move { control.ended().await }
     }
 }
 
 impl fmt::Debug for Supervisor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Supervisor(#{})", self.family.control.id)
+        write!(f, "Supervisor(#{})", self.state.control.id)
     }
 }
 
 pub(super) async fn spawn<A: Actor<Context = Context<A>>>(
-    actors: &Actors,
-    family: &Arc<Family>,
+    system: &Arc<System>,
+    state: &Arc<SupervisorState>,
     spec: Spec<A>,
 ) -> Result<Address<A>, SpawnError> {
-    let Spec { terms, factory, mailbox, scheduler } = spec;
-    let control = actors.new_control(Some(actors.place(scheduler)));
-    let cell = actors.new_cell(control, terms.name.clone(), actors.capacity(mailbox)?, None);
-    let child = family.add(actors, terms, Arc::clone(&cell.control), Arc::clone(&cell) as _)?;
-    host::launch(Arc::clone(&cell), &cell.control, Role::Child(Arc::clone(&child)), factory);
-    let started = cell.control.started(actors.config().start_timeout).await;
+    let Spec { child_spec, factory, mailbox, scheduler } = spec;
+    let control = system.new_control(Some(scheduler));
+    let capacity = system.mailbox_capacity(mailbox)?;
+    let cell = Arc::new(Cell::new(system, control, child_spec.name.clone(), capacity));
+    let child = state.add(child_spec, Arc::clone(&cell.control), Arc::clone(&cell) as _)?;
+    task::launch(Arc::clone(&cell), &cell.control, Role::Child(Arc::clone(&child)), factory);
+    let started = cell.control.started(system.config.start_timeout).await;
     // After a timeout the actor may be stuck on a blocked scheduler; its name need not be.
-    started.inspect_err(|_| child.leave(actors)).map(|()| Address::local(cell))
+    started.inspect_err(|_| child.leave()).map(|()| Address::local(cell))
 }

@@ -6,7 +6,6 @@
 mod agreed_time;
 mod cork;
 pub(crate) mod files;
-mod latch;
 mod memory;
 mod real;
 #[cfg(test)]
@@ -27,7 +26,6 @@ use tokio::io::{AsyncRead, AsyncWrite};
 pub(crate) use self::{
     agreed_time::{AgreedTime, Agreement, Offset, offset_of, time_at},
     cork::{Cork, Corked},
-    latch::Latch,
     real::Real,
     thread::{Meter, Thread, ThreadMain},
 };

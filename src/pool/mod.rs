@@ -36,9 +36,9 @@
 //! ```
 
 mod causes;
+mod dispatcher;
 mod pools;
 pub mod resource;
-mod roster;
 mod spec;
 #[cfg(test)]
 mod tests;

@@ -1,16 +1,11 @@
 //! A node's pools.
 
-use std::{
-    collections::BTreeMap,
-    fmt,
-    sync::{Arc, Weak},
-};
+use std::{fmt, sync::Arc};
 
 use actix::{Actor, Context};
-use parking_lot::Mutex;
 
-use super::{Error, PoolSpec, Status, roster::Roster};
-use crate::actor::{Actors, Address, Order, Team, Worker};
+use super::{Error, PoolSpec, Status, dispatcher::Dispatcher};
+use crate::actor::{Actors, Address, StopRequest, WeakRegistry, WorkerGroup, WorkerHandle};
 
 /// The pools of one node. Clones share them.
 ///
@@ -19,13 +14,13 @@ use crate::actor::{Actors, Address, Order, Team, Worker};
 pub struct Pools {
     actors: Actors,
     /// Each pool's task owns it, so that it ends with the node.
-    pools: Arc<Mutex<BTreeMap<String, Weak<dyn AnyPool>>>>,
+    pools: Arc<WeakRegistry<Pool>>,
 }
 
 impl Pools {
     /// No pools yet.
     pub fn new(actors: &Actors) -> Self {
-        Self { actors: actors.clone(), pools: Arc::default() }
+        Self { actors: actors.clone(), pools: Arc::new(WeakRegistry::new()) }
     }
 
     /// Starts a pool, and waits until its minimum of workers has started.
@@ -39,17 +34,13 @@ impl Pools {
         spec.check()?;
         let PoolSpec { name, factory, min, max, mailbox } = spec;
         let status = Status { name: name.clone(), min, max, ..Status::default() };
-        let roster = Arc::new(Roster::new(Arc::clone(self.actors.env()), status));
-        let team = Team::new(&self.actors, &name, mailbox, factory, Arc::clone(&roster) as _)?;
-        let address = team.address();
-        let pool = Arc::new(Pool { team, roster });
+        let dispatcher = Arc::new(Dispatcher::new(Arc::clone(self.actors.env()), status));
+        let (group, address) =
+            WorkerGroup::new(&self.actors, &name, mailbox, factory, dispatcher.clone())?;
+        let pool = Arc::new(Pool { group, dispatcher });
         let first = pool.set_size(min, true);
-        {
-            let mut pools = self.pools.lock();
-            pools.retain(|_, pool| pool.strong_count() > 0);
-            pools.insert(name, Arc::<Pool<A>>::downgrade(&pool));
-        }
-        self.actors.keep(pool.obey());
+        self.pools.insert(&name, &pool);
+        self.actors.keep(pool.run());
         for worker in first {
             if let Err(error) = worker.started(&self.actors).await {
                 address.stop();
@@ -67,8 +58,7 @@ impl Pools {
 
     /// The state of each pool, by name.
     pub fn status(&self) -> Vec<Status> {
-        let pools: Vec<_> = self.pools.lock().values().filter_map(Weak::upgrade).collect();
-        pools.iter().filter_map(|pool| pool.status()).collect()
+        self.pools.all().iter().filter_map(|pool| pool.dispatcher.status()).collect()
     }
 
     /// Adds or removes workers. New ones take jobs once they have started; removed ones first
@@ -82,13 +72,13 @@ impl Pools {
         if !(min..=max).contains(&workers) {
             return Err(Error::Size { name, min, max, wanted: workers });
         }
-        pool.resize(workers);
+        pool.set_size(workers, false);
         Ok(())
     }
 
-    fn find(&self, name: &str) -> Option<(Arc<dyn AnyPool>, Status)> {
-        let pool = self.pools.lock().get(name)?.upgrade()?;
-        pool.status().map(|status| (pool, status))
+    fn find(&self, name: &str) -> Option<(Arc<Pool>, Status)> {
+        let pool = self.pools.get(name)?;
+        pool.dispatcher.status().map(|status| (pool, status))
     }
 }
 
@@ -98,45 +88,33 @@ impl fmt::Debug for Pools {
     }
 }
 
-trait AnyPool: Send + Sync {
-    fn status(&self) -> Option<Status>;
-
-    fn resize(&self, workers: usize);
+struct Pool {
+    group: WorkerGroup,
+    dispatcher: Arc<Dispatcher>,
 }
 
-struct Pool<A: Actor> {
-    team: Team<A>,
-    roster: Arc<Roster>,
-}
-
-impl<A: Actor<Context = Context<A>>> Pool<A> {
-    /// Returns the new workers.
-    fn set_size(&self, workers: usize, on_trial: bool) -> Vec<Worker> {
-        let recruit = |scheduler| self.team.recruit(scheduler);
-        let change = self.roster.resize(workers, self.team.schedulers(), recruit);
-        change.retired.iter().for_each(|worker| worker.order(Order::Retire));
-        change.hired.iter().for_each(|worker| self.team.launch(worker, on_trial));
-        change.hired
+impl Pool {
+    /// Returns the new workers. If they `must_start`, one whose first start fails ends.
+    fn set_size(&self, workers: usize, must_start: bool) -> Vec<WorkerHandle> {
+        let new_worker = |scheduler| self.group.new_worker(scheduler);
+        let change = self.dispatcher.resize(workers, self.group.schedulers(), &new_worker);
+        change.retired.iter().for_each(|worker| worker.request(StopRequest::Retire));
+        change.added.iter().for_each(|worker| self.group.launch(worker, must_start));
+        change.added
     }
 
-    async fn obey(self: Arc<Self>) {
+    /// Passes requests to restart or to stop on to the workers.
+    async fn run(self: Arc<Self>) {
         loop {
-            match self.team.next_order().await {
-                Order::Restart | Order::Halt => {
-                    self.roster.workers().iter().for_each(|worker| worker.order(Order::Restart));
+            match self.group.next_request().await {
+                StopRequest::Restart | StopRequest::Halt => {
+                    self.dispatcher
+                        .workers()
+                        .iter()
+                        .for_each(|worker| worker.request(StopRequest::Restart));
                 }
-                order => return self.team.disband(self.roster.disband(), order).await,
+                request => return self.group.stop_all(self.dispatcher.close(), request).await,
             }
         }
-    }
-}
-
-impl<A: Actor<Context = Context<A>>> AnyPool for Pool<A> {
-    fn status(&self) -> Option<Status> {
-        self.roster.status()
-    }
-
-    fn resize(&self, workers: usize) {
-        self.set_size(workers, false);
     }
 }

@@ -1,5 +1,5 @@
-//! loom runs the mailbox's real source through the interleavings of a few threads. A lost wake-up
-//! shows as a deadlock.
+//! loom runs the real source of the mailbox and of its lock through the interleavings of a few
+//! threads. A lost wake-up shows as a deadlock, and a faulty lock as a causality violation.
 
 #[path = "../../src/actor/mailbox.rs"]
 #[expect(dead_code, reason = "the model does not survey a mailbox")]
@@ -7,20 +7,49 @@ mod mailbox;
 #[path = "../../src/actor/signals.rs"]
 #[expect(dead_code, reason = "the model raises only some of the signals")]
 mod signals;
+#[path = "../../src/actor/spin_lock.rs"]
+mod spin_lock;
 
 mod sync {
     pub(super) use loom::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
-    /// loom's mutex, with parking_lot's signature.
-    pub(super) struct Mutex<T>(loom::sync::Mutex<T>);
+    /// loom's cell, with the standard one's signature. Every access counts as a write, so loom
+    /// fails unless each happens after the last.
+    pub(super) struct UnsafeCell<T>(loom::cell::UnsafeCell<T>);
 
-    impl<T> Mutex<T> {
+    impl<T> UnsafeCell<T> {
         pub(super) fn new(value: T) -> Self {
-            Self(loom::sync::Mutex::new(value))
+            Self(loom::cell::UnsafeCell::new(value))
         }
 
-        pub(super) fn lock(&self) -> loom::sync::MutexGuard<'_, T> {
-            self.0.lock().unwrap()
+        pub(super) fn get(&self) -> *mut T {
+            self.0.with_mut(|value| value)
+        }
+    }
+
+    /// Lets loom run the holder, and never asks for a real sleep.
+    ///
+    /// loom would let two spinning threads yield to each other for ever, so only one spins at a
+    /// time. It gives way before it enters the critical section, which so gains no ordering from this.
+    pub(super) struct SpinWait {
+        _turn: loom::sync::MutexGuard<'static, ()>,
+    }
+
+    loom::lazy_static! {
+        static ref SPINNER: loom::sync::Mutex<()> = loom::sync::Mutex::new(());
+    }
+
+    impl SpinWait {
+        pub(super) fn new() -> Self {
+            Self { _turn: SPINNER.lock().unwrap() }
+        }
+
+        pub(super) fn is_completed(&self) -> bool {
+            false
+        }
+
+        pub(super) fn snooze(&self) {
+            loom::thread::yield_now();
         }
     }
 }
@@ -40,11 +69,12 @@ use loom::{
 };
 
 use self::{
-    mailbox::{Mailbox, Place, Pushed, Refused},
-    signals::{AGAIN, MAIL, ORDER, Signals, WOKEN},
+    mailbox::{Mailbox, Pushed, Refused, Ticket},
+    signals::{AGAIN, CONTROL, MAIL, Signals, WOKEN},
+    spin_lock::SpinLock,
 };
 
-/// Takes about a second. `LOOM_MAX_PREEMPTIONS` asks for a deeper search.
+/// Takes a few seconds. `LOOM_MAX_PREEMPTIONS` asks for a deeper search.
 const PREEMPTIONS: usize = 2;
 
 fn model(story: impl Fn() + Send + Sync + 'static) {
@@ -64,10 +94,15 @@ struct Actor {
 
 impl Actor {
     fn idle(capacity: usize) -> Arc<Self> {
-        let (mailbox, signals) = (Mailbox::new(capacity), Signals::new());
-        assert_eq!(signals.take(), ORDER);
-        let (is_queued, enqueued, listings) = (Mutex::new(false), Condvar::new(), Mutex::new(0));
-        Arc::new(Self { mailbox, signals, is_queued, enqueued, listings })
+        let signals = Signals::new();
+        assert_eq!(signals.take(), CONTROL);
+        Arc::new(Self {
+            mailbox: Mailbox::new(capacity),
+            signals,
+            is_queued: Mutex::new(false),
+            enqueued: Condvar::new(),
+            listings: Mutex::new(0),
+        })
     }
 
     fn signal(&self, signal: u8) {
@@ -93,8 +128,8 @@ impl Actor {
         Ok(())
     }
 
-    fn poll_tell(&self, item: u8, place: &mut Place, waker: &Waker) -> Poll<Result<(), Refused>> {
-        match self.mailbox.push_in_line(item, place, waker, identity) {
+    fn poll_tell(&self, item: u8, ticket: &mut Ticket, waker: &Waker) -> Poll<Result<(), Refused>> {
+        match self.mailbox.push_or_wait(item, ticket, waker, identity) {
             Ok(pushed) => {
                 self.announce(pushed);
                 Poll::Ready(Ok(()))
@@ -108,13 +143,15 @@ impl Actor {
     }
 
     fn tell(&self, item: u8) -> Result<(), Refused> {
-        let mut place = Place::default();
-        block_on(poll_fn(|cx| self.poll_tell(item, &mut place, cx.waker())))
+        let mut ticket = Ticket::default();
+        block_on(poll_fn(|cx| self.poll_tell(item, &mut ticket, cx.waker())))
     }
 
-    /// Takes turns of one message each, as a host with a slow handler does.
+    /// Takes turns of one message each, as an actor with a slow handler does.
     fn receive(&self, count: usize) -> Vec<u8> {
-        let (mut batch, mut received, mut has_mail) = (VecDeque::new(), Vec::new(), false);
+        let mut batch = VecDeque::new();
+        let mut received = Vec::new();
+        let mut has_mail = false;
         while received.len() < count {
             let mut is_queued = self.is_queued.lock().unwrap();
             while !std::mem::take(&mut *is_queued) {
@@ -137,23 +174,42 @@ impl Actor {
     }
 }
 
+/// A story must join the thread, because loom drops its statics when the story returns.
 fn spawn<T: 'static>(actor: &Arc<Actor>, run: impl FnOnce(&Actor) -> T + 'static) -> JoinHandle<T> {
     let actor = Arc::clone(actor);
     thread::spawn(move || run(&actor))
 }
 
 #[test]
+fn the_lock_has_one_holder_who_sees_what_the_last_one_wrote() {
+    model(|| {
+        let lock = Arc::new(SpinLock::new(0));
+        let add = move || {
+            let mut count = lock.lock();
+            let seen = *count;
+            thread::yield_now();
+            *count = seen + 1;
+            seen
+        };
+        let other = thread::spawn(add.clone());
+        assert_eq!(add() + other.join().unwrap(), 1);
+    });
+}
+
+#[test]
 fn every_message_wakes_the_receiver_and_keeps_its_senders_order() {
     model(|| {
         let actor = Actor::idle(3);
-        spawn(&actor, |actor| [1, 2].map(|item| actor.try_tell(item).unwrap()));
-        spawn(&actor, |actor| {
+        let first = spawn(&actor, |actor| [1, 2].map(|item| actor.try_tell(item).unwrap()));
+        let second = spawn(&actor, |actor| {
             actor.signal(WOKEN);
             actor.try_tell(9).unwrap();
         });
         let mut received = actor.receive(3);
         received.retain(|&item| item != 9);
         assert_eq!(received, [1, 2]);
+        first.join().unwrap();
+        second.join().unwrap();
     });
 }
 
@@ -161,13 +217,14 @@ fn every_message_wakes_the_receiver_and_keeps_its_senders_order() {
 fn a_waiting_sender_gets_room_and_the_bound_holds() {
     model(|| {
         let actor = Actor::idle(1);
-        spawn(&actor, |actor| {
+        let sender = spawn(&actor, |actor| {
             for item in 1..=3 {
                 actor.tell(item).unwrap();
                 assert!(actor.mailbox.depth() <= 1);
             }
         });
         assert_eq!(actor.receive(3), [1, 2, 3]);
+        sender.join().unwrap();
     });
 }
 
@@ -176,11 +233,13 @@ fn room_that_a_sender_gives_up_goes_to_the_next() {
     model(|| {
         let actor = Actor::idle(1);
         actor.try_tell(1).unwrap();
-        let mut place = Place::default();
-        assert!(actor.poll_tell(9, &mut place, Waker::noop()).is_pending());
-        spawn(&actor, move |actor| actor.mailbox.leave(&mut place));
-        spawn(&actor, |actor| actor.tell(2).unwrap());
+        let mut ticket = Ticket::default();
+        assert!(actor.poll_tell(9, &mut ticket, Waker::noop()).is_pending());
+        let leaver = spawn(&actor, move |actor| actor.mailbox.leave(&mut ticket));
+        let sender = spawn(&actor, |actor| actor.tell(2).unwrap());
         assert_eq!(actor.receive(2), [1, 2]);
+        leaver.join().unwrap();
+        sender.join().unwrap();
     });
 }
 

@@ -11,7 +11,7 @@ use fastrand::Rng;
 use super::*;
 use crate::actor::{
     Restart, Strategy, SupervisorSpec,
-    mailbox::{Mailbox, Place},
+    mailbox::{Mailbox, Ticket},
 };
 
 #[derive(Default)]
@@ -26,7 +26,7 @@ impl Wake for Flag {
 /// A sender that waits for room.
 struct Sender {
     item: u32,
-    place: Place,
+    place: Ticket,
     woken: Arc<Flag>,
 }
 
@@ -37,7 +37,7 @@ impl Sender {
 
     fn push(&mut self, mailbox: &Mailbox<u32>) -> bool {
         let waker = Waker::from(self.woken.clone());
-        mailbox.push_in_line(self.item, &mut self.place, &waker, |it| it).is_ok()
+        mailbox.push_or_wait(self.item, &mut self.place, &waker, |it| it).is_ok()
     }
 }
 
@@ -60,7 +60,7 @@ fn a_mailbox_is_a_bounded_queue_that_wakes_senders_in_turn_and_wastes_no_room() 
                 }
                 1 | 2 => {
                     let mut sender =
-                        Sender { item, place: Place::default(), woken: <_>::default() };
+                        Sender { item, place: Ticket::default(), woken: <_>::default() };
                     assert_eq!(sender.push(&mailbox), is_open, "seed {seed}");
                     if is_open { model.push_back(item) } else { line.push(sender) }
                 }

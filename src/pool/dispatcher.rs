@@ -1,7 +1,7 @@
-//! Who in a pool does what, and the pool's accounts.
+//! Matches a pool's jobs with its workers, and keeps the pool's status.
 //!
 //! A job is bound to no worker until one claims it. As long as there are idle workers, one is
-//! called for each queued job.
+//! woken for each queued job.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,102 +9,103 @@ use parking_lot::Mutex;
 
 use super::Status;
 use crate::{
-    actor::{Crew, JobEnd, Worker},
+    actor::{Dispatch, JobEnd, WorkerHandle},
     env::{Moment, SharedEnv},
 };
 
-pub(super) struct Roster {
+pub(super) struct Dispatcher {
     env: SharedEnv,
     state: Mutex<State>,
 }
 
+#[derive(Default)]
 struct State {
     status: Status,
     /// The times in `status` are complete up to here.
     accounted: Moment,
-    members: BTreeMap<u64, Member>,
+    members: BTreeMap<u64, WorkerEntry>,
     /// One for each scheduler that it has ever had.
-    benches: Vec<Bench>,
-    called: usize,
-    disbanded: bool,
+    loads: Vec<SchedulerLoad>,
+    /// Workers that were woken for a job, and have yet to claim it.
+    woken: usize,
+    /// The pool is stopping, and takes no new workers.
+    is_closed: bool,
 }
 
-struct Member {
-    worker: Worker,
+struct WorkerEntry {
+    worker: WorkerHandle,
     scheduler: usize,
-    duty: Duty,
+    activity: WorkerActivity,
     retiring: bool,
 }
 
 /// In the order in which workers are picked for removal.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Duty {
+enum WorkerActivity {
     Idle,
     /// Starting, stopping, or occupied with something of its own.
-    Absent,
-    Called,
+    Unavailable,
+    Woken,
     Busy,
 }
 
+/// The workers on one scheduler.
 #[derive(Clone, Default)]
-struct Bench {
+struct SchedulerLoad {
     idle: BTreeSet<u64>,
-    /// Workers that are called or busy.
+    /// Workers that are woken or busy.
     engaged: usize,
     /// Workers that are not retiring.
     size: usize,
 }
 
-/// What [`Roster::resize`] decided; the caller carries it out, outside the lock.
+/// What [`Dispatcher::resize`] decided; the caller carries it out, outside the lock.
 #[derive(Default)]
-pub(super) struct Change {
-    pub(super) hired: Vec<Worker>,
-    pub(super) retired: Vec<Worker>,
+pub(super) struct Resized {
+    pub(super) added: Vec<WorkerHandle>,
+    pub(super) retired: Vec<WorkerHandle>,
 }
 
-impl Roster {
+impl Dispatcher {
     pub(super) fn new(env: SharedEnv, status: Status) -> Self {
-        let state = State {
-            status,
-            accounted: env.now(),
-            members: BTreeMap::new(),
-            benches: Vec::new(),
-            called: 0,
-            disbanded: false,
-        };
+        let state = State { status, accounted: env.now(), ..State::default() };
         Self { env, state: Mutex::new(state) }
     }
 
     /// `None` once the pool is stopping.
     pub(super) fn status(&self) -> Option<Status> {
-        self.update(|state| (!state.disbanded).then(|| state.status.clone()))
+        self.update(|state| (!state.is_closed).then(|| state.status.clone()))
     }
 
-    /// Spreads the workers evenly over the first `schedulers`. `recruit` makes one for a scheduler.
+    /// Spreads the workers evenly over the first `schedulers`. `new_worker` makes one for
+    /// a scheduler.
     pub(super) fn resize(
         &self,
         size: usize,
         schedulers: usize,
-        recruit: impl Fn(usize) -> Worker,
-    ) -> Change {
+        new_worker: &dyn Fn(usize) -> WorkerHandle,
+    ) -> Resized {
         self.update(|state| {
-            if state.disbanded {
-                return Change::default();
+            if state.is_closed {
+                return Resized::default();
             }
-            state.benches.resize(state.benches.len().max(schedulers), Bench::default());
+            state.loads.resize(state.loads.len().max(schedulers), SchedulerLoad::default());
             let retired = state.retire_down_to(size, schedulers);
             let missing = state.status.workers..size;
-            Change { hired: missing.map(|_| state.hire(schedulers, &recruit)).collect(), retired }
+            Resized {
+                added: missing.map(|_| state.add_worker(schedulers, new_worker)).collect(),
+                retired,
+            }
         })
     }
 
-    pub(super) fn workers(&self) -> Vec<Worker> {
+    pub(super) fn workers(&self) -> Vec<WorkerHandle> {
         self.state.lock().members.values().map(|member| member.worker.clone()).collect()
     }
 
-    /// Ends all hiring, and returns the workers.
-    pub(super) fn disband(&self) -> Vec<Worker> {
-        self.state.lock().disbanded = true;
+    /// Refuses all further resizing, and returns the workers.
+    pub(super) fn close(&self) -> Vec<WorkerHandle> {
+        self.state.lock().is_closed = true;
         self.workers()
     }
 
@@ -117,47 +118,47 @@ impl Roster {
     }
 }
 
-impl Crew for Roster {
-    fn arrived(&self) {
+impl Dispatch for Dispatcher {
+    fn job_arrived(&self) {
         self.update(|state| {
             state.status.arrived += 1;
             state.status.queued += 1;
         });
     }
 
-    fn claim(&self, worker: u64) -> bool {
+    fn claim_job(&self, worker: u64) -> bool {
         self.update(|state| {
             // Retiring workers and their replacements together may be more than `max`.
             let has_job = state.status.queued > 0 && state.status.busy < state.status.max;
             state.status.queued -= usize::from(has_job);
-            state.assign(worker, if has_job { Duty::Busy } else { Duty::Idle });
+            state.assign(worker, if has_job { WorkerActivity::Busy } else { WorkerActivity::Idle });
             has_job
         })
     }
 
-    fn finished(&self, worker: u64, end: JobEnd) {
+    fn job_ended(&self, worker: u64, end: JobEnd) {
         self.update(|state| {
             *match end {
                 JobEnd::Completed => &mut state.status.completed,
                 JobEnd::Failed => &mut state.status.panicked,
                 JobEnd::Withdrawn => &mut state.status.withdrawn,
             } += 1;
-            state.assign(worker, Duty::Absent);
+            state.assign(worker, WorkerActivity::Unavailable);
         });
     }
 
-    fn absent(&self, worker: u64) {
-        self.update(|state| state.assign(worker, Duty::Absent));
+    fn worker_unavailable(&self, worker: u64) {
+        self.update(|state| state.assign(worker, WorkerActivity::Unavailable));
     }
 
-    fn left(&self, worker: u64) {
+    fn worker_ended(&self, worker: u64) {
         self.update(|state| {
-            state.assign(worker, Duty::Absent);
+            state.assign(worker, WorkerActivity::Unavailable);
             match state.members.remove(&worker) {
-                Some(Member { retiring: true, .. }) => state.status.retiring -= 1,
+                Some(WorkerEntry { retiring: true, .. }) => state.status.retiring -= 1,
                 Some(member) => {
                     state.status.workers -= 1;
-                    state.benches[member.scheduler].size -= 1;
+                    state.loads[member.scheduler].size -= 1;
                 }
                 None => {}
             }
@@ -177,52 +178,60 @@ impl State {
 
     /// Prefers the scheduler with the fewest jobs, so that jobs that compute run side by side.
     fn dispatch(&mut self) {
-        while self.called < self.status.queued
-            && self.called + self.status.busy < self.status.max
-            && let benches = self.benches.iter().filter(|bench| !bench.idle.is_empty())
-            && let Some(bench) = benches.min_by_key(|bench| bench.engaged)
-            && let Some(&id) = bench.idle.first()
+        while self.woken < self.status.queued
+            && self.woken + self.status.busy < self.status.max
+            && let loads = self.loads.iter().filter(|load| !load.idle.is_empty())
+            && let Some(load) = loads.min_by_key(|load| load.engaged)
+            && let Some(&id) = load.idle.first()
         {
-            self.assign(id, Duty::Called);
-            self.members[&id].worker.call();
+            self.assign(id, WorkerActivity::Woken);
+            self.members[&id].worker.wake();
         }
     }
 
-    fn assign(&mut self, id: u64, duty: Duty) {
+    fn assign(&mut self, id: u64, activity: WorkerActivity) {
         let Some(member) = self.members.get_mut(&id) else { return };
-        let before = std::mem::replace(&mut member.duty, duty);
-        let recount = |count: &mut usize, counts: fn(Duty) -> bool| {
-            *count = *count + usize::from(counts(duty)) - usize::from(counts(before));
+        let before = std::mem::replace(&mut member.activity, activity);
+        let recount = |count: &mut usize, counts: fn(WorkerActivity) -> bool| {
+            *count = *count + usize::from(counts(activity)) - usize::from(counts(before));
         };
-        let bench = &mut self.benches[member.scheduler];
-        recount(&mut self.called, |duty| duty == Duty::Called);
-        recount(&mut self.status.busy, |duty| duty == Duty::Busy);
-        recount(&mut bench.engaged, |duty| duty >= Duty::Called);
-        if duty == Duty::Idle {
-            bench.idle.insert(id);
-        } else if before == Duty::Idle {
-            bench.idle.remove(&id);
+        let load = &mut self.loads[member.scheduler];
+        recount(&mut self.woken, |activity| activity == WorkerActivity::Woken);
+        recount(&mut self.status.busy, |activity| activity == WorkerActivity::Busy);
+        recount(&mut load.engaged, |activity| activity >= WorkerActivity::Woken);
+        if activity == WorkerActivity::Idle {
+            load.idle.insert(id);
+        } else if before == WorkerActivity::Idle {
+            load.idle.remove(&id);
         }
     }
 
-    fn hire(&mut self, schedulers: usize, recruit: impl Fn(usize) -> Worker) -> Worker {
-        let emptiest = (0..schedulers).min_by_key(|&index| self.benches[index].size);
+    fn add_worker(
+        &mut self,
+        schedulers: usize,
+        new_worker: &dyn Fn(usize) -> WorkerHandle,
+    ) -> WorkerHandle {
+        let emptiest = (0..schedulers).min_by_key(|&index| self.loads[index].size);
         let scheduler = emptiest.unwrap_or_default();
-        let worker = recruit(scheduler);
-        let member =
-            Member { worker: worker.clone(), scheduler, duty: Duty::Absent, retiring: false };
+        let worker = new_worker(scheduler);
+        let member = WorkerEntry {
+            worker: worker.clone(),
+            scheduler,
+            activity: WorkerActivity::Unavailable,
+            retiring: false,
+        };
         self.members.insert(worker.id(), member);
-        self.benches[scheduler].size += 1;
+        self.loads[scheduler].size += 1;
         self.status.workers += 1;
         worker
     }
 
     /// Leaves each of the first `schedulers` at most its share of `size`, and the others nothing.
     /// Takes from the fullest each time, those without a job first.
-    fn retire_down_to(&mut self, size: usize, schedulers: usize) -> Vec<Worker> {
-        let mut candidates = vec![BTreeSet::new(); self.benches.len()];
+    fn retire_down_to(&mut self, size: usize, schedulers: usize) -> Vec<WorkerHandle> {
+        let mut candidates = vec![BTreeSet::new(); self.loads.len()];
         for (&id, member) in self.members.iter().filter(|(_, member)| !member.retiring) {
-            candidates[member.scheduler].insert((member.duty, id));
+            candidates[member.scheduler].insert((member.activity, id));
         }
         let mut retired = Vec::new();
         let share = |index| if index < schedulers { size.div_ceil(schedulers) } else { 0 };
@@ -236,7 +245,7 @@ impl State {
         {
             member.retiring = true;
             retired.push(member.worker.clone());
-            self.benches[member.scheduler].size -= 1;
+            self.loads[member.scheduler].size -= 1;
             self.status.workers -= 1;
             self.status.retiring += 1;
         }

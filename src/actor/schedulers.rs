@@ -15,11 +15,11 @@ use std::{
 use parking_lot::Mutex;
 
 use super::scheduler::Scheduler;
-use crate::env::{Env, Thread};
+use crate::env::{Env, Moment, Thread};
 
 /// Where an actor wants to run.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Seating {
+pub(super) enum Affinity {
     /// Anywhere. It changes its scheduler only when it restarts on one that was removed.
     #[default]
     Anywhere,
@@ -27,12 +27,12 @@ pub(super) enum Seating {
     Movable,
     /// On the scheduler with this index, modulo their number.
     Index(usize),
-    /// On a thread that no user's actor shares.
-    Apart,
+    /// On the dedicated scheduler, which no user's actor shares.
+    Dedicated,
 }
 
 pub(super) struct Schedulers {
-    /// As many as there may ever be, and then the one that is apart.
+    /// As many as there may ever be, and then the dedicated one.
     all: Box<[Arc<Scheduler>]>,
     online: AtomicUsize,
     next: AtomicUsize,
@@ -54,14 +54,19 @@ impl Schedulers {
         self.online.load(Relaxed)
     }
 
-    /// Those that have a thread, removed ones included, without the one that is apart.
+    /// Those that have a thread, removed ones included, without the dedicated one.
     pub(super) fn started(&self) -> impl Iterator<Item = &Arc<Scheduler>> {
-        self.all[..self.apart()].iter().take_while(|scheduler| scheduler.has_thread())
+        self.all[..self.dedicated_index()].iter().take_while(|scheduler| scheduler.has_thread())
+    }
+
+    /// Also those without a thread, so that one which starts later has an idle past.
+    pub(super) fn sample(&self, now: Moment) {
+        self.all[..self.dedicated_index()].iter().for_each(|scheduler| scheduler.sample(now));
     }
 
     pub(super) fn resize(&self, env: &dyn Env, count: usize) -> io::Result<()> {
-        if !(1..=self.apart()).contains(&count) {
-            let most = self.apart();
+        if !(1..=self.dedicated_index()).contains(&count) {
+            let most = self.dedicated_index();
             let cause = format!("a node has 1 to {most} schedulers, so it cannot have {count}");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
@@ -70,21 +75,21 @@ impl Schedulers {
         Ok(())
     }
 
-    pub(super) fn start_apart(&self, env: &dyn Env) -> io::Result<()> {
-        self.start(env, self.apart(), "greenroom-apart".to_owned())
+    pub(super) fn start_dedicated(&self, env: &dyn Env) -> io::Result<()> {
+        self.start(env, self.dedicated_index(), "greenroom-apart".to_owned())
     }
 
-    pub(super) fn seat(self: &Arc<Self>, seating: Seating) -> Seat {
-        let index = match seating {
-            Seating::Anywhere | Seating::Movable => self.in_turn(),
-            Seating::Index(index) => index % self.online(),
-            Seating::Apart => self.apart(),
+    pub(super) fn location(self: &Arc<Self>, affinity: Affinity) -> Location {
+        let index = match affinity {
+            Affinity::Anywhere | Affinity::Movable => self.round_robin(),
+            Affinity::Index(index) => index % self.online(),
+            Affinity::Dedicated => self.dedicated_index(),
         };
-        Seat {
+        Location {
             schedulers: Arc::clone(self),
             at: AtomicU64::new((index as u64) << u32::BITS),
-            is_fixed: matches!(seating, Seating::Index(_) | Seating::Apart),
-            is_movable: seating == Seating::Movable,
+            is_fixed: matches!(affinity, Affinity::Index(_) | Affinity::Dedicated),
+            is_movable: affinity == Affinity::Movable,
         }
     }
 
@@ -95,11 +100,11 @@ impl Schedulers {
         threads.unwrap_or_default()
     }
 
-    fn apart(&self) -> usize {
+    fn dedicated_index(&self) -> usize {
         self.all.len() - 1
     }
 
-    fn in_turn(&self) -> usize {
+    fn round_robin(&self) -> usize {
         self.next.fetch_add(1, Relaxed) % self.online()
     }
 
@@ -113,8 +118,8 @@ impl Schedulers {
     }
 }
 
-/// An actor's place: a scheduler, and a slot there.
-pub(super) struct Seat {
+/// Where an actor runs: a scheduler, and a slot there.
+pub(super) struct Location {
     schedulers: Arc<Schedulers>,
     /// The index and the slot in one word, so that a sender never sees half of a move.
     at: AtomicU64,
@@ -122,7 +127,7 @@ pub(super) struct Seat {
     pub(super) is_movable: bool,
 }
 
-impl Seat {
+impl Location {
     #[inline]
     pub(super) fn enqueue(&self) {
         let at = self.at.load(Relaxed);
@@ -142,7 +147,7 @@ impl Seat {
     }
 
     /// Called by that scheduler, before the actor's first turn there.
-    pub(super) fn take(&self, index: usize, slot: u32) {
+    pub(super) fn set(&self, index: usize, slot: u32) {
         self.at.store((index as u64) << u32::BITS | u64::from(slot), Relaxed);
     }
 
@@ -151,7 +156,7 @@ impl Seat {
         let online = self.schedulers.online();
         let is_removed = !self.is_fixed && self.index() >= online;
         let wanted = wanted.filter(|&index| index < online);
-        let next = wanted.or_else(|| is_removed.then(|| self.schedulers.in_turn()));
+        let next = wanted.or_else(|| is_removed.then(|| self.schedulers.round_robin()));
         next.filter(|&index| index != self.index())
     }
 }
@@ -207,7 +212,8 @@ mod tests {
         let actors = Actors::start(Config { schedulers: 3, ..Config::default() }).unwrap();
         let log = Log::default();
         let probe = actors.spawn(log.spec("p").movable().mailbox(8)).await.unwrap();
-        let mover = Mover(std::sync::Arc::downgrade(&actors.core.root.children_from(0)[0].control));
+        let mover = std::sync::Arc::downgrade(&actors.system.root.children_from(0)[0].control);
+        let mover = Mover(mover);
         let senders = (0..3).map(|sender| {
             let probe = probe.clone();
             let mover = mover.clone();
