@@ -139,6 +139,8 @@ mod placement;
 mod runtime;
 #[path = "internal/shard/mod.rs"]
 mod shard;
+#[path = "internal/status/mod.rs"]
+mod status;
 #[path = "internal/storage/mod.rs"]
 mod storage;
 #[path = "internal/transport/mod.rs"]

@@ -11,10 +11,12 @@ use crate::{
     pipeline::Pipelines,
     pool::{Pools, resource::Resources},
     shard::Shards,
+    status::Reporter,
 };
 
 #[derive(Clone)]
 pub(crate) struct NodeHandles {
+    pub(crate) reporter: Arc<Reporter>,
     pub(crate) actors: Actors,
     pub(crate) pools: Pools,
     pub(crate) pipelines: Pipelines,

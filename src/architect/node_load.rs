@@ -1,4 +1,5 @@
-//! The digest of a node's load that its architect gossips. Its size has a bound, whatever users do.
+//! The digest of a node's last few reports that its architect gossips. Its size has a bound,
+//! whatever users do.
 
 use serde::{Deserialize, Serialize};
 

@@ -12,8 +12,8 @@ use super::{
     signals::Signals,
 };
 use crate::{
+    backup::{Archive, PartialArchive},
     config::Config,
-    node::{Archive, Draft},
     shard::ArchiveError,
 };
 
@@ -49,11 +49,12 @@ impl From<ArchiveError> for Failure {
 pub(super) async fn backup(Backup { file, overwrite, options }: Backup) -> Result<(), Failure> {
     let client = Client::new(&options)?;
     let mut signals = Signals::catch()?;
-    let mut draft =
-        Draft::new(&file, overwrite).map_err(|error| match file.is_file() && !overwrite {
+    let mut draft = PartialArchive::new(&file, overwrite).map_err(|error| {
+        match file.is_file() && !overwrite {
             true => Failure::failed(format!("{error}, or pass --overwrite")),
             false => error.into(),
-        })?;
+        }
+    })?;
     let spinner = ProgressBar::new_spinner();
     let written = async {
         let mut download = client.download("/v1/backup").await?;

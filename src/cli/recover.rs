@@ -6,8 +6,8 @@ use serde_json::json;
 
 use super::{Failure, backup, output};
 use crate::{
+    backup::{Archive, Recovery},
     config::Config,
-    node::{Archive, Recovery},
 };
 
 #[derive(clap::Subcommand)]

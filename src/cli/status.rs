@@ -9,19 +9,20 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use tokio::time::{Instant, sleep};
 
-use self::check::Check;
+use self::check::StatusCheck;
 use super::{
     Failure,
     client::{Client, Options},
     output::{self, table},
 };
 use crate::{
+    cluster::health::{Health, Traffic},
+    cluster::{ClusterStatus, NodeState, NodeStatus, PoolStatus},
     codec::units::duration,
-    node::{ClusterStatus, Health, NodeState, NodeStatus, PoolStatus, Traffic},
 };
 
-/// The pause between two looks of `--wait`. Each look asks every node.
-const PAUSE: Duration = Duration::from_millis(500);
+/// How often `--wait` fetches the status. Each time, every node is asked.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -32,12 +33,13 @@ pub(super) struct Arguments {
     #[arg(long, default_value = "1m", value_name = "TIME", value_parser = duration::parse)]
     window: Duration,
     #[command(flatten)]
-    check: Check,
+    check: StatusCheck,
     #[command(flatten)]
     options: Options,
 }
 
-struct Look {
+/// The status, ready to be judged and printed.
+struct FetchedStatus {
     health: Health,
     text: String,
     /// Untyped, so that fields of a newer node pass through.
@@ -48,44 +50,44 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
     let Arguments { check, options, .. } = &arguments;
     let client = Client::new(options)?;
     if !check.is_wanted {
-        let Look { text, json, .. } = look(&client, &arguments).await?;
+        let FetchedStatus { text, json, .. } = fetch(&client, &arguments).await?;
         return if options.json { output::json(&json) } else { output::text(&text) };
     }
     let start = Instant::now();
-    let patience = check.wait.unwrap_or_default();
-    let (seen, objections) = loop {
-        let (seen, objections) = match look(&client, &arguments).await {
+    let wait = check.wait.unwrap_or_default();
+    let (seen, failures) = loop {
+        let (seen, failures) = match fetch(&client, &arguments).await {
             Ok(seen) => {
-                let objections = check.objections(&seen.health);
-                (Some(seen), objections)
+                let failures = check.failures(&seen.health);
+                (Some(seen), failures)
             }
             // The node may be one that the deployment is about to start.
             Err(Failure::Failed(cause)) => (None, vec![cause]),
             Err(failure) => return Err(failure),
         };
-        if objections.is_empty() || start.elapsed() >= patience {
-            break (seen, objections);
+        if failures.is_empty() || start.elapsed() >= wait {
+            break (seen, failures);
         }
-        sleep(PAUSE.min(patience.saturating_sub(start.elapsed()))).await;
+        sleep(POLL_INTERVAL.min(wait.saturating_sub(start.elapsed()))).await;
     };
     let printed = if options.json {
         let mut json = seen.map(|it| it.json).unwrap_or_default();
-        let outcome = json!({ "passed": objections.is_empty(), "reasons": objections });
+        let outcome = json!({ "passed": failures.is_empty(), "reasons": failures });
         json.insert("check".into(), outcome);
         output::json(&json)
     } else {
         seen.map_or(Ok(()), |it| output::text(&it.text))
     };
     // A closed pipe must not turn a failed check into a success.
-    if objections.is_empty() {
+    if failures.is_empty() {
         return printed;
     }
-    let when = check.wait.map(|it| format!(" for {}", humantime::format_duration(it)));
-    let reasons = objections.join("\n  ");
+    let when = check.wait.map(|it| format!(" for {}", duration::format(it)));
+    let reasons = failures.join("\n  ");
     Err(Failure::Failed(format!("the check failed{}:\n  {reasons}", when.unwrap_or_default())))
 }
 
-async fn look(client: &Client, arguments: &Arguments) -> Result<Look, Failure> {
+async fn fetch(client: &Client, arguments: &Arguments) -> Result<FetchedStatus, Failure> {
     let window = arguments.window.as_millis();
     let probe = arguments.check.has_limits();
     let path = format!("/v1/health?window={window}ms&probe={probe}");
@@ -99,7 +101,7 @@ async fn look(client: &Client, arguments: &Arguments) -> Result<Look, Failure> {
     parts.extend(upgrade_table(&cluster));
     parts.extend((!pools.is_empty()).then(|| pool_table(&pools)));
     parts.extend(arguments.shards.then(|| shard_table(&cluster)));
-    Ok(Look { health, text: parts.join("\n\n"), json })
+    Ok(FetchedStatus { health, text: parts.join("\n\n"), json })
 }
 
 fn typed<T: DeserializeOwned>(client: &Client, json: Value) -> Result<T, Failure> {
@@ -108,10 +110,9 @@ fn typed<T: DeserializeOwned>(client: &Client, json: Value) -> Result<T, Failure
 
 fn summary(cluster: &ClusterStatus, health: &Health) -> String {
     let mut lines = vec![format!("{}: {}", health.verdict, headline(cluster))];
-    lines.extend(health.reasons.iter().map(|it| format!("  - {}", it.replace('\n', r"\n"))));
-    lines.extend(
-        health.attention.iter().map(|it| format!("attention: {}", it.replace('\n', r"\n"))),
-    );
+    for (mark, texts) in [("  -", &health.reasons), ("attention:", &health.attention)] {
+        lines.extend(texts.iter().map(|it| format!("{mark} {}", it.replace('\n', r"\n"))));
+    }
     let moving = health.shards.moving;
     lines.extend((moving > 0).then(|| format!("shards on the move: {moving}")));
     for NodeStatus { name, lost_states, .. } in cluster.nodes.iter().filter(|it| it.lost_states > 0)
@@ -150,7 +151,7 @@ fn node_table(cluster: &ClusterStatus) -> String {
         let shards = || cluster.shards.iter();
         // A node that did not answer has no figures.
         let figure = |text: String| if node.memory_bytes == 0 { "-".into() } else { text };
-        let uptime = humantime::format_duration(Duration::from_secs(node.uptime_seconds));
+        let uptime = duration::format(Duration::from_secs(node.uptime_seconds));
         [
             node.name.to_string(),
             match cluster.nodes.iter().any(|it| it.name == node.name) {
@@ -163,7 +164,7 @@ fn node_table(cluster: &ClusterStatus) -> String {
             figure(node.actors.to_string()),
             figure(node.cache.entries.to_string()),
             figure(ByteSize(node.memory_bytes).to_string()),
-            figure(uptime.to_string()),
+            figure(uptime),
         ]
     };
     let head =

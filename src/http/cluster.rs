@@ -3,7 +3,10 @@
 use axum::{Json, extract::State};
 
 use super::request::NoQuery;
-use crate::node::{ClusterStatus, Node, PoolStatus};
+use crate::{
+    cluster::{ClusterStatus, PoolStatus},
+    node::Node,
+};
 
 pub(super) async fn status(State(node): State<Node>, _: NoQuery) -> Json<ClusterStatus> {
     Json(node.cluster_status().await)

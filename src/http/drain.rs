@@ -18,8 +18,9 @@ use super::{
     request::{NoQuery, Path, Query},
 };
 use crate::{
+    cluster::Drain,
     ids::NodeName,
-    node::{Drain, Node},
+    node::Node,
     shard::{DrainError, DrainState, DrainStatus},
 };
 

@@ -9,9 +9,9 @@ use super::{
     Problem,
     request::{Query, bad_parameter, duration},
 };
-use crate::node::{Health, Node, WINDOW_MAX};
+use crate::{cluster::health::Health, node::Node, status::TRAFFIC_WINDOW_MAX as WINDOW_MAX};
 
-const WINDOW: Duration = Duration::from_secs(60);
+const WINDOW_DEFAULT: Duration = Duration::from_secs(60);
 const WINDOW_MIN: Duration = Duration::from_secs(1);
 
 /// The node has long lost its leases by then, and a restart costs nothing more.
@@ -25,10 +25,10 @@ pub(super) struct Options {
 }
 
 pub(super) async fn liveness(State(node): State<Node>) -> Result<&'static str, Problem> {
-    if node.has_stopped() {
+    if node.parts().has_stopped() {
         return Err(Problem::unavailable("stopped", "the node has stopped"));
     }
-    let stalled = node.stalled_for();
+    let stalled = node.parts().shards.stalled_for();
     if stalled > STALLED_AFTER {
         let why = format!("the node's main thread has been blocked for {}s", stalled.as_secs());
         return Err(Problem::unavailable("stalled", why));
@@ -46,7 +46,7 @@ pub(super) async fn judge(
     State(node): State<Node>,
     Query(Options { window, probe }): Query<Options>,
 ) -> Result<Json<Health>, Problem> {
-    let window = duration("window", window.as_deref())?.unwrap_or(WINDOW);
+    let window = duration("window", window.as_deref())?.unwrap_or(WINDOW_DEFAULT);
     if !(WINDOW_MIN..=WINDOW_MAX).contains(&window) {
         return Err(bad_parameter("window", format!("use {WINDOW_MIN:?} to {WINDOW_MAX:?}")));
     }

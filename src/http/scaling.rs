@@ -15,6 +15,7 @@ use super::{
 use crate::{
     architect::{ApprovalError, Decision},
     ids::NodeName,
+    membership::Liveness,
     node::Node,
 };
 
@@ -28,7 +29,7 @@ pub(super) fn routes() -> Router<Node> {
 async fn overview(State(node): State<Node>, _: NoQuery) -> Json<Value> {
     let config = &node.config().architect;
     Json(json!({
-        "live_nodes": node.readings().live_nodes,
+        "live_nodes": node.count_nodes(Liveness::Live),
         "desired_nodes": node.desired_nodes(),
         "mode": config.mode,
         "off": config.off,

@@ -1,6 +1,6 @@
 //! Works out the address at which other nodes reach this one.
 //!
-//! An incarnation keeps its address. A node whose machine gets another one stops, so that whatever
+//! A running node keeps its address. A node whose machine gets another one stops, so that whatever
 //! runs it starts it again.
 
 #[cfg(test)]
@@ -17,6 +17,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Error;
 use crate::{
+    actor::Backoff,
+    collections::sort_by_key,
     config::{Config, ConfigError, Host},
     env::Env,
 };
@@ -25,25 +27,26 @@ use crate::{
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(6);
 
 /// Platforms publish a name some seconds after they have started its process.
-const PATIENCE: Duration = Duration::from_secs(30);
-const RETRY: Duration = Duration::from_millis(250);
+const FIND_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A name that leads away from this machine is out of date, or else leads to its NAT.
-const STALE_PATIENCE: Duration = Duration::from_secs(5);
+const FOREIGN_ACCEPTED_AFTER: Duration = Duration::from_secs(5);
 
 /// How often a running node checks that its address is still its own.
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Where the address comes from.
 #[derive(Clone, Copy)]
-enum Source<'a> {
+enum AddressSource<'a> {
     Given(SocketAddr),
     Name(&'a str, u16),
     Interfaces,
 }
 
+/// An address, and how well it is founded.
 #[derive(Debug, PartialEq, Eq)]
 enum Choice {
+    /// This machine has it, and a name or a route confirms it.
     Sure(IpAddr),
     /// What a name gives, though no interface has it.
     Foreign(IpAddr),
@@ -55,49 +58,52 @@ enum Choice {
 
 /// Waits a while for names to resolve. Port 0 stands for the port that will be bound.
 pub(super) async fn find(env: &dyn Env, config: &Config) -> Result<SocketAddr, Error> {
-    let source = Source::of(config)?;
-    if let Source::Given(address) = source {
+    let source = AddressSource::of(config)?;
+    if let AddressSource::Given(address) = source {
         return Ok(address);
     }
     let began = Instant::now();
-    let mut has_complained = false;
+    let mut retries = Backoff::PEER.retries(env.random());
+    let mut has_warned = false;
     loop {
-        match source.look(env, config).await {
+        match source.choose(env, config).await {
             Ok((Choice::Sure(_) | Choice::Only(_), address)) => return Ok(address),
             Ok((Choice::First(_), address)) => {
                 tracing::warn!(%address, "advertising the first of this machine's addresses; if other nodes reach it at another, set node.advertise");
                 return Ok(address);
             }
-            Ok((Choice::Foreign(_), _)) if began.elapsed() < STALE_PATIENCE => {}
+            Ok((Choice::Foreign(_), _)) if began.elapsed() < FOREIGN_ACCEPTED_AFTER => {}
             Ok((Choice::Foreign(_), address)) => {
                 tracing::warn!(%address, "node.advertise names none of this machine's addresses, which is right only behind NAT");
                 return Ok(address);
             }
-            Err(cause) if began.elapsed() >= PATIENCE => {
+            Err(cause) if began.elapsed() >= FIND_TIMEOUT => {
                 return Err(Error::Listen(format!(
                     "there is no address to give other nodes: {cause}; set node.advertise to the \
                      one at which they reach this node"
                 )));
             }
-            Err(cause) if !has_complained => {
+            Err(cause) if !has_warned => {
                 tracing::warn!("waiting for an address to give other nodes: {cause}");
-                has_complained = true;
+                has_warned = true;
             }
             Err(_) => {}
         }
-        sleep(RETRY).await;
+        retries.wait().await;
     }
 }
 
 /// The address that a node would have now, or else the one it would listen on.
-pub(super) async fn guess(env: &dyn Env, config: &Config) -> SocketAddr {
-    let Ok(source) = Source::of(config) else { return config.node.listen };
-    source.look(env, config).await.map_or(config.node.listen, |(_, address)| address)
+pub(crate) async fn guess(env: &dyn Env, config: &Config) -> SocketAddr {
+    let Ok(source) = AddressSource::of(config) else { return config.node.listen };
+    source.choose(env, config).await.map_or(config.node.listen, |(_, address)| address)
 }
 
 /// Resolves when `advertised` is not this machine's, and a new start would find another address.
 pub(super) async fn moved(env: &dyn Env, config: &Config, advertised: SocketAddr) -> Error {
-    let Ok(source @ (Source::Name(..) | Source::Interfaces)) = Source::of(config) else {
+    let Ok(source @ (AddressSource::Name(..) | AddressSource::Interfaces)) =
+        AddressSource::of(config)
+    else {
         return pending().await;
     };
     let old = advertised.ip();
@@ -106,7 +112,8 @@ pub(super) async fn moved(env: &dyn Env, config: &Config, advertised: SocketAddr
         // While a link is down, what is left may be the address of some local bridge.
         if !old.is_loopback()
             && env.own_addresses().is_ok_and(|own| !own.contains(&old))
-            && let Ok((Choice::Sure(_) | Choice::Foreign(_), new)) = source.look(env, config).await
+            && let Ok((Choice::Sure(_) | Choice::Foreign(_), new)) =
+                source.choose(env, config).await
             && new.ip() != old
             && !new.ip().is_loopback()
         {
@@ -118,7 +125,7 @@ pub(super) async fn moved(env: &dyn Env, config: &Config, advertised: SocketAddr
     }
 }
 
-impl<'a> Source<'a> {
+impl<'a> AddressSource<'a> {
     fn of(config: &'a Config) -> Result<Self, ConfigError> {
         Ok(match config.node.advertised()? {
             Some((Host::Address(ip), port)) => Self::Given((ip, port).into()),
@@ -128,7 +135,7 @@ impl<'a> Source<'a> {
         })
     }
 
-    async fn look(self, env: &dyn Env, config: &Config) -> Result<(Choice, SocketAddr), String> {
+    async fn choose(self, env: &dyn Env, config: &Config) -> Result<(Choice, SocketAddr), String> {
         // Where interfaces cannot be listed, routes and names still tell.
         let listen = config.node.listen.ip();
         let own = env.own_addresses().unwrap_or_default();
@@ -214,6 +221,6 @@ fn usable<'a>(listen: IpAddr, addresses: impl Iterator<Item = &'a IpAddr>) -> Ve
             usable.push(ip);
         }
     }
-    usable.sort_by_key(|ip| ip.is_ipv4() != listen.is_ipv4());
+    sort_by_key(&mut usable, |ip| ip.is_ipv4() != listen.is_ipv4());
     usable
 }

@@ -31,13 +31,13 @@ pub(super) fn client_store(env: &dyn Env) -> Arc<dyn Store> {
 }
 
 /// The names of the cluster and the node, if the store has been bound to any.
-pub(super) fn stored(store: &dyn Store) -> Result<Option<(String, NodeName)>, shard::Error> {
+pub(crate) fn stored(store: &dyn Store) -> Result<Option<(String, NodeName)>, shard::Error> {
     let names = store.view().get(Space::Meta, KEY)?.map(|record| Names::from_record(&record));
     Ok(names.transpose()?.map(|names| (names.cluster, names.node)))
 }
 
 /// Until the folder belongs to a cluster the names may still change, so a slip can be corrected.
-pub(super) async fn bind(
+pub(crate) async fn bind(
     store: &dyn Store,
     config: &Config,
     has_cluster: bool,
@@ -46,12 +46,13 @@ pub(super) async fn bind(
     match stored(store)?.map(|(cluster, node)| Names { cluster, node }) {
         Some(stored) if stored == names => Ok(()),
         Some(Names { cluster, node }) if has_cluster => Err(Error::Storage(format!(
-            "the data folder {:?} belongs to node {node:?} of cluster {cluster:?}, not to node {:?} of cluster {:?}; \
+            "the data folder {:?} belongs to node {node:?} of cluster {cluster:?}, not to node \
+             {:?} of cluster {:?}; \
              restore those names, or set node.data_dir to another folder",
             config.node.data_dir, names.node, names.cluster
         ))),
         _ => {
-            // The charter's synced write comes after this one.
+            // No sync is needed: joining or founding a cluster makes a synced write after this one.
             let mut batch = Batch::default();
             batch.put(Space::Meta, KEY, names.to_record());
             Ok(store.write(batch).await?)

@@ -1,31 +1,17 @@
 //! A node: its configuration, the builder that starts it, and the handle that an application holds.
 
-mod advertise;
-mod archive;
-mod backup;
+pub(crate) mod advertise;
 mod builder;
 mod calls;
-mod draft;
-mod drain;
 mod error;
-mod events;
-#[cfg(any(feature = "http", feature = "sim"))]
-mod health;
-mod identity;
-mod insight;
-mod pulses;
-#[cfg(feature = "http")]
-mod readings;
-mod recovery;
-mod report;
+pub(crate) mod identity;
+mod requests;
 mod runtime;
 mod scaling;
 mod services;
 mod starts;
-mod status;
 #[cfg(test)]
 mod tests;
-mod traffic;
 
 use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -33,29 +19,19 @@ use actix::{Actor, Context};
 use futures_util::future::{BoxFuture, Shared};
 use tokio::sync::watch;
 
-#[cfg(feature = "cli")]
-pub(crate) use self::draft::Draft;
-#[cfg(any(feature = "http", feature = "sim"))]
-pub(crate) use self::health::Verdict;
 #[cfg(feature = "http")]
-pub(crate) use self::insight::{Live, Supervision, Unseen};
-use self::runtime::{Parts, Stop};
+pub(crate) use self::requests::Supervision;
+use self::runtime::Stop;
+#[cfg(feature = "cli")]
+pub(crate) use self::starts::Starts;
 pub use self::{
-    archive::Archive,
-    backup::Backup,
     builder::Builder,
-    drain::Drain,
     error::{Error, NotReady},
-    events::{Event, Events},
-    recovery::Recovery,
-    status::{ClusterStatus, NodeState, NodeStatus, ShardStatus},
 };
-#[cfg(test)]
-pub(crate) use self::{archive::dump, recovery::fill};
-#[cfg(feature = "http")]
-pub(crate) use self::{health::Health, status::PoolStatus, traffic::WINDOW_MAX};
-#[cfg(feature = "cli")]
-pub(crate) use self::{health::Traffic, starts::Starts};
+pub(crate) use self::{
+    requests::NodeRequest,
+    runtime::{Parts, sharding},
+};
 use crate::{
     actor::{Actors, Address},
     cache::Cache,
@@ -220,9 +196,17 @@ impl Node {
         self.stopped().await
     }
 
+    pub(crate) fn parts(&self) -> &Arc<Parts> {
+        &self.0.parts
+    }
+
+    pub(crate) fn decision_log(&self) -> &crate::architect::DecisionLog {
+        &self.0.parts.scaling.decisions
+    }
+
     #[cfg(any(test, feature = "sim"))]
     pub(crate) fn own_decisions(&self) -> Vec<crate::architect::Decision> {
-        self.0.parts.scaling.decisions.all()
+        self.decision_log().all()
     }
 
     #[cfg(any(test, feature = "sim"))]

@@ -13,13 +13,10 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use tokio::{
-    sync::{oneshot, watch},
-    time::Instant,
-};
+use tokio::sync::{oneshot, watch};
 
 use super::{
-    Error, advertise, identity, report,
+    Error, advertise, identity,
     scaling::{self, Scaling},
     services::{Declared, Footing, Services, Types},
 };
@@ -33,6 +30,7 @@ use crate::{
     pool::Pools,
     remote::{Kind, Remotes},
     shard::{self, LeaseHooks, RollbackCheck, Runner, Shards},
+    status::Reporter,
     storage::{self, Store},
     topic::Topics,
     transport::{Identity, Transport},
@@ -64,29 +62,27 @@ pub(super) struct Plan {
 }
 
 /// Handles to the running layers.
-pub(super) struct Parts {
-    pub(super) env: SharedEnv,
-    pub(super) actors: Actors,
-    pub(super) pools: Pools,
-    pub(super) topics: Topics,
-    pub(super) transport: Transport,
-    pub(super) membership: Membership,
-    pub(super) shards: Shards,
-    pub(super) remotes: Remotes,
-    pub(super) entities: Entities,
-    pub(super) durables: Durables,
-    pub(super) cache: Cache,
+pub(crate) struct Parts {
+    pub(crate) env: SharedEnv,
+    pub(crate) actors: Actors,
+    pub(crate) pools: Pools,
+    pub(crate) topics: Topics,
+    pub(crate) transport: Transport,
+    pub(crate) membership: Membership,
+    pub(crate) shards: Shards,
+    pub(crate) remotes: Remotes,
+    pub(crate) entities: Entities,
+    pub(crate) durables: Durables,
+    pub(crate) cache: Cache,
     pub(super) services: Services,
     pub(super) scaling: Scaling,
-    pub(super) pulses: super::pulses::Pulses,
-    pub(super) traffic: super::traffic::Recent,
-    pub(super) started: Instant,
+    pub(crate) reporter: Arc<Reporter>,
     rollback: Arc<RollbackCheck>,
     stopped: AtomicBool,
 }
 
 impl Parts {
-    pub(super) fn has_stopped(&self) -> bool {
+    pub(crate) fn has_stopped(&self) -> bool {
         self.stopped.load(Relaxed)
     }
 }
@@ -214,17 +210,25 @@ async fn assemble(
         remotes: &remotes,
         durables: &durables,
     };
+    let services = services.start(&footing).await?;
+    let entities = Entities::new(sharded, &durables, &remotes);
     let parts = Arc::new(Parts {
-        services: services.start(&footing).await?,
+        reporter: Reporter::start(
+            &actors,
+            &pools,
+            &cache,
+            &entities,
+            &shards,
+            &membership,
+            &transport,
+        ),
+        services,
         pools,
         topics,
-        entities: Entities::new(sharded, &durables, &remotes),
+        entities,
         durables,
         cache,
         scaling: Scaling::new(scaling, config, &env, &store)?,
-        pulses: Default::default(),
-        traffic: Default::default(),
-        started: Instant::now(),
         rollback,
         stopped: AtomicBool::new(false),
         env,
@@ -234,8 +238,7 @@ async fn assemble(
         shards,
         remotes,
     });
-    report::serve(&parts);
-    super::insight::serve(&parts);
+    parts.serve_requests();
     scaling::start(&parts, config).await?;
     let reader = parts.actors.spawn(Reader::spec(parts.durables.clone())).await;
     reader
@@ -253,7 +256,7 @@ impl Drop for Unfinished {
     }
 }
 
-pub(super) fn sharding(cluster: &ClusterConfig) -> shard::Config {
+pub(crate) fn sharding(cluster: &ClusterConfig) -> shard::Config {
     shard::Config {
         shards: cluster.shards,
         replicas: cluster.replicas,
@@ -305,7 +308,6 @@ async fn serve(
         never = parts.cache.run(&parts.membership) => match never {},
         never = parts.topics.run() => match never {},
         never = parts.services.run() => match never {},
-        never = parts.pulses.run(parts) => match never {},
         error = parts.membership.failed() => Err(error.into()),
         error = advertise::moved(&*parts.env, config, parts.transport.identity().address) => Err(error),
         child = parts.actors.failed() => Err(Error::Broken(format!("the critical actor {child:?} kept failing"))),

@@ -3,34 +3,20 @@
 mod command;
 mod local;
 
-use std::{
-    sync::{Arc, atomic::AtomicUsize},
-    time::Duration,
-};
+use std::sync::{Arc, atomic::AtomicUsize};
 
-use bytes::Bytes;
-use serde::{Deserialize, Serialize};
-
-use super::{
-    Builder, Error, Node,
-    report::{Topic, gather},
-    runtime::Parts,
-};
+use super::{Builder, Error, Node, NodeRequest, runtime::Parts};
 use crate::{
     architect::{
         AnyProvisioner, ApprovalError, Architect, Decision, DecisionLog, NodeHandles, Provisioner,
         ProvisionerKind,
     },
-    codec::cbor,
+    collections::sort_by_key,
     config::Config,
     env::SharedEnv,
     ids::NodeName,
     storage::Store,
-    transport::{Lane, Request},
 };
-
-/// An approval only sets a flag.
-const APPROVAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What the builder was told.
 #[derive(Default)]
@@ -44,16 +30,6 @@ pub(super) struct Scaling {
     desired_nodes: Arc<AtomicUsize>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Approval(u64);
-
-impl Request for Approval {
-    const NAME: &'static str = "architect.approve";
-    const LANE: Lane = Lane::Calls;
-    /// CBOR, so that a decision can gain fields.
-    type Reply = Bytes;
-}
-
 impl Scaling {
     pub(super) fn new(
         declared: Declared,
@@ -65,8 +41,8 @@ impl Scaling {
             // A simulated node must start no real process.
             _ if env.is_simulated() => None,
             ProvisionerKind::None => None,
-            ProvisionerKind::Command => Some(Arc::new(command::Command::new(config))),
-            ProvisionerKind::Local => Some(Arc::new(local::Local::new(config))),
+            ProvisionerKind::Command => Some(Arc::new(command::CommandProvisioner::new(config))),
+            ProvisionerKind::Local => Some(Arc::new(local::LocalProvisioner::new(config))),
         };
         Ok(Self {
             decisions: DecisionLog::open(config.node.name.clone(), env.clone(), store.clone())?,
@@ -77,8 +53,8 @@ impl Scaling {
 }
 
 pub(super) async fn start(parts: &Arc<Parts>, config: &Config) -> Result<(), Error> {
-    let log = parts.scaling.decisions.clone();
     let handles = NodeHandles {
+        reporter: parts.reporter.clone(),
         actors: parts.actors.clone(),
         pools: parts.pools.clone(),
         pipelines: parts.services.pipelines.pipelines.clone(),
@@ -89,14 +65,9 @@ pub(super) async fn start(parts: &Arc<Parts>, config: &Config) -> Result<(), Err
         membership: parts.membership.clone(),
         provisioner: parts.scaling.provisioner.clone(),
         nodes_min: config.cluster.bootstrap_expect,
-        log: log.clone(),
+        log: parts.scaling.decisions.clone(),
         desired_nodes: parts.scaling.desired_nodes.clone(),
     };
-    parts.transport.handle::<Approval, _>(move |_, Approval(id)| {
-        std::future::ready(
-            cbor::encode(&log.approve(id)).expect("a decision holds only plain data"),
-        )
-    });
     let architect =
         parts.actors.spawn_apart(Architect::spec(config.architect.clone(), handles)).await;
     architect
@@ -116,27 +87,23 @@ impl Node {
     /// The latest decisions of the architect of every node that answers within a second, oldest
     /// first. A node keeps 512, on its disk.
     pub async fn decisions(&self) -> Vec<Decision> {
-        let reports = gather::<Vec<Decision>>(&self.0.parts, Topic::Decisions).await;
+        let reports = self.0.parts.ask_all::<Vec<Decision>>(NodeRequest::Decisions).await;
         let mut decisions: Vec<_> = reports.into_values().flatten().collect();
-        decisions.sort_by_key(|decision| decision.time_ms);
+        sort_by_key(&mut decisions, |decision| decision.time_ms);
         decisions
     }
 
-    /// Approves a recommendation of any node. Its architect acts within seconds, with fresh figures,
-    /// if the gate passes it again. The decision keeps its number.
+    /// Approves a recommendation of any node. Its architect acts within seconds, with fresh
+    /// figures, if the gate passes it again. The decision keeps its number.
     ///
     /// # Errors
     /// If there is no such decision, it does not await approval, or its node does not answer.
     pub async fn approve(&self, node: &NodeName, id: u64) -> Result<Decision, ApprovalError> {
         let parts = &self.0.parts;
-        if node == self.name() {
-            return parts.scaling.decisions.approve(id);
-        }
-        if !parts.membership.view().members.contains_key(node) {
+        if node != self.name() && !parts.membership.view().members.contains_key(node) {
             return Err(ApprovalError::Unknown { node: node.clone(), id });
         }
-        let reply = parts.transport.call(node, &Approval(id), APPROVAL_TIMEOUT).await.ok();
-        let answer = reply.and_then(|reply| cbor::decode(&reply).ok());
+        let answer = parts.ask(node, NodeRequest::Approve(id)).await;
         answer.unwrap_or_else(|| Err(ApprovalError::Unreachable(node.clone())))
     }
 

@@ -17,8 +17,9 @@ use std::{
 use bytes::Bytes;
 use tempfile::TempDir;
 
-use super::{Archive, Node, Recovery};
+use super::Node;
 use crate::{
+    backup::{Archive, Recovery},
     config::Config,
     ids::ShardId,
     shard::{ArchiveError, Table, Writes},

@@ -11,9 +11,10 @@ use super::{
     world::{Trouble, World},
 };
 use crate::{
+    cluster::{ClusterStatus, NodeState, ShardStatus},
     config::Config,
     ids::NodeName,
-    node::{Builder, ClusterStatus, Error, Node, NodeState, ShardStatus},
+    node::{Builder, Error, Node},
 };
 
 /// Virtual time after which a wait counts as a hang.

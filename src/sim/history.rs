@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::plan::Request;
-use crate::{architect::Decision, ids::NodeName, node::ClusterStatus};
+use crate::{architect::Decision, cluster::ClusterStatus, ids::NodeName};
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct History {

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
+    cluster::health::Health,
     jobs::{JobError, QueueSpec},
-    node::Health,
     pool::PoolSpec,
     routing::RouteSpec,
     workflow::Workflow,

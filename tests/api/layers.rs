@@ -17,7 +17,7 @@ const LAYERS: [&[&str]; 14] = [
     &["entity", "pool", "pipeline", "topic"],
     &["cache", "jobs", "routing"],
     &["workflow"],
-    &["capacity", "architect"],
+    &["status", "capacity", "architect"],
     &["config"],
     &["node"],
     &["cluster", "backup", "prelude"],

@@ -202,16 +202,18 @@ impl Rule for LeadsRule {
 
     fn propose(&self, _: &ClusterSample, config: &Config) -> Vec<Candidate<LeadMove>> {
         let cluster = &self.smoothed;
-        let named = self.too_hot.sustained(config.move_after).filter_map(|((node, key), signal)| {
-            let &(_, work) = cluster.nodes.get(node)?.hot_key.as_ref()?;
-            let work = f64::from(work) / 100.0;
-            let text = format!(
-                "spread the load of {key:?} over several keys: its one actor takes {} of a scheduler on {node}, and no move can split that",
-                percent(work)
-            );
-            let proposal = Proposal::new(Action::NameHotKey, key, signal, text);
-            Some(proposal.seeing(&[("schedulers_used", work)]).into_advice())
-        });
+        let named =
+            self.too_hot.sustained(config.move_after).filter_map(|((node, key), signal)| {
+                let &(_, work) = cluster.nodes.get(node)?.hot_key.as_ref()?;
+                let work = f64::from(work) / 100.0;
+                let text = format!(
+                    "spread the load of {key:?} over several keys: its one actor takes {} of a \
+                 scheduler on {node}, and no move can split that",
+                    percent(work)
+                );
+                let proposal = Proposal::new(Action::NameHotKey, key, signal, text);
+                Some(proposal.seeing(&[("schedulers_used", work)]).into_advice())
+            });
         let unhurried = self.uneven.sustained(config.move_after * UNHURRIED_FACTOR);
         // The busiest first, and each once.
         let mut busy = VecMap::new();

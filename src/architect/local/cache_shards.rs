@@ -65,7 +65,8 @@ impl CacheShardRule {
         let helps = |&parts: &usize| self.busiest(parts) <= 0.75 * self.busiest(from);
         let parts = ((from * 2).min(limit)..=limit).find(helps).unwrap_or(limit).max(from + 1);
         let text = format!(
-            "split shard {} of the cache from {from} into {parts} parts: {} operations a second keep one {} busy",
+            "split shard {} of the cache from {from} into {parts} parts: {} operations a second \
+             keep one {} busy",
             sample.shard,
             number(self.rate()),
             percent(self.busiest(from)),

@@ -13,7 +13,6 @@ use super::{
     supervisors::{SupervisorRule, SupervisorSample},
 };
 use crate::{
-    actor,
     architect::{
         Config, NodeHandles,
         gate::DecisionGate,
@@ -23,6 +22,7 @@ use crate::{
     },
     collections::sort_by_key,
     ids::ShardId,
+    status::NodeReport,
 };
 
 /// Asking the system for its spare memory is slow, so unless memory is short the rules about it run
@@ -79,19 +79,19 @@ impl LocalController {
 
     /// Runs all the other rules.
     pub(crate) fn step(&mut self, node: &NodeHandles, gate: &mut DecisionGate) -> NodeLoad {
-        let status = node.actors.status();
+        let report = node.reporter.report();
         let reads = node.shards.directory().take_reads().collect();
-        self.window.end_second(&status, node.actors.latencies(), reads, gate.now);
+        self.window.end_second(&report.actors, node.actors.latencies(), reads, gate.now);
         let busiest = self.window.busiest_actors();
-        self.step_schedulers(node, &status, &busiest, gate);
-        let mailboxes = self.step_alarms(node, &status, gate);
+        self.step_schedulers(node, &report, &busiest, gate);
+        let mailboxes = self.step_alarms(node, &report, gate);
         if self.steps.is_multiple_of(MEMORY_STEPS) || self.memory_share() > gate.config.memory {
-            self.step_memory(node, &status, &mailboxes, gate);
+            self.step_memory(node, &report, &mailboxes, gate);
         }
         self.steps = self.steps.wrapping_add(1);
         self.step_cache(node, gate);
         self.step_supervisors(node, gate);
-        self.load(node, &status, &busiest, &gate.config)
+        self.load(node, &report, &busiest, &gate.config)
     }
 
     fn memory_share(&self) -> f64 {
@@ -101,7 +101,7 @@ impl LocalController {
     fn step_schedulers(
         &mut self,
         node: &NodeHandles,
-        status: &actor::Status,
+        report: &NodeReport,
         busiest: &[BusyActor],
         gate: &mut DecisionGate,
     ) {
@@ -115,7 +115,7 @@ impl LocalController {
         let sample = SchedulersSample {
             utilisations: (0..online).map(|index| self.window.utilisation(index)).collect(),
             latest: self.window.latest_utilisation(online),
-            run_queue: status.schedulers.iter().map(|it| it.run_queue).sum(),
+            run_queue: report.run_queue(),
             messages_per_second: self.window.messages_per_second(),
             movable: movable.collect(),
             at_start: node.actors.config().schedulers,
@@ -145,7 +145,7 @@ impl LocalController {
     fn step_alarms(
         &mut self,
         node: &NodeHandles,
-        status: &actor::Status,
+        report: &NodeReport,
         gate: &mut DecisionGate,
     ) -> Vec<MailboxSample> {
         let floor = Gauge::Mailbox(String::new()).floor();
@@ -163,7 +163,7 @@ impl LocalController {
             receivers: workers(queue.label.as_str()).unwrap_or(1),
             types: queue.types,
         });
-        let stalls = status.schedulers.iter().map(|it| it.stalled).collect();
+        let stalls = report.actors.schedulers.iter().map(|it| it.stalled).collect();
         let sample = AlarmsSample { mailboxes: mailboxes.collect(), stalls };
         self.alarms.step_locally(&sample, gate, &|never| match *never {});
         sample.mailboxes
@@ -172,18 +172,18 @@ impl LocalController {
     fn step_memory(
         &mut self,
         node: &NodeHandles,
-        status: &actor::Status,
+        report: &NodeReport,
         mailboxes: &[MailboxSample],
         gate: &mut DecisionGate,
     ) {
         let NodeHandles { actors, cache, entities, .. } = node;
         let config = &gate.config;
         let sizes = actors.reported_sizes();
-        let cache_bytes = cache.status().bytes as u64;
+        let cache_bytes = report.cache.bytes as u64;
         let reported_bytes: u64 = sizes.iter().map(|it| it.bytes as u64).sum();
-        let actor_bytes = status.actors as u64 * ACTOR_BYTES + reported_bytes;
+        let actor_bytes = report.actors.actors as u64 * ACTOR_BYTES + reported_bytes;
         // Where the system does not tell, what is known must do.
-        let used = match actors.env().memory_bytes() {
+        let used = match report.memory_bytes {
             0 => actor_bytes + cache_bytes + cache.near_status().bytes as u64,
             resident => resident,
         };
@@ -200,9 +200,9 @@ impl LocalController {
         self.last_memory = MemorySample {
             used,
             available,
-            actors: status.actors,
+            actors: report.actors.actors,
             idle_actors: if is_short { entities.shed(false) } else { 0 },
-            bytes_per_actor: actor_bytes / status.actors.max(1) as u64,
+            bytes_per_actor: actor_bytes / report.actors.actors.max(1) as u64,
             cache_bytes,
             cache_limit: cache.memory_limit(),
             compressible,
@@ -292,17 +292,17 @@ impl LocalController {
     fn load(
         &self,
         node: &NodeHandles,
-        status: &actor::Status,
+        report: &NodeReport,
         busiest: &[BusyActor],
         config: &Config,
     ) -> NodeLoad {
         let hundredths = |share: f64| (share * 100.0).round() as u32;
         let is_led = |shard: &ShardId| node.shards.serving(*shard).is_some();
-        let online = || status.schedulers.iter().filter(|it| !it.is_removed);
-        let is_waiting = status.mailbox_depth > 0 || online().any(|it| it.run_queue > 0);
+        let online = || report.online_schedulers();
+        let is_waiting = report.actors.mailbox_depth > 0 || online().any(|it| it.run_queue > 0);
         let is_saturated = self.window.latest_utilisation(online().count()) >= config.saturation;
         let is_queueing = self.schedulers.rule.growing_queues(config).is_some();
-        let wedged = online().map(|it| it.stalled.as_secs() as u32).min().unwrap_or(0);
+        let wedged = report.wedged_for.as_secs() as u32;
         let p95 = self.window.p95().filter(|p95| *p95 > config.latency / 2);
         let actors_step = (config.actors / 100).max(1);
 
@@ -314,7 +314,7 @@ impl LocalController {
         }
         for (&shard, load) in loads.iter().filter(|(shard, _)| is_led(shard)) {
             hot.push((shard, hundredths(self.window.work_of(shard))));
-            if status.actors > config.actors {
+            if report.actors.actors > config.actors {
                 full.push((shard, load.actors as u32));
             }
         }
@@ -333,16 +333,12 @@ impl LocalController {
             schedulers: node.actors.config().schedulers_max as u32,
             work: hundredths(self.window.work()),
             is_pressed: (is_saturated && is_waiting) || is_queueing,
-            has_full_pool: node
-                .pools
-                .status()
-                .iter()
-                .any(|it| it.workers == it.max && it.queued > 0),
+            has_full_pool: report.has_full_pool,
             p95_ms: p95.map_or(0, |it| it.as_millis() as u32),
             wedged_seconds: if wedged >= WEDGED_SECONDS_MIN { wedged } else { 0 },
             memory: hundredths(self.memory_share()),
             needs_memory: self.memory.rule.needs_capacity(config),
-            actors: (status.actors / actors_step * actors_step) as u32,
+            actors: (report.actors.actors / actors_step * actors_step) as u32,
             hot: largest(hot),
             full: largest(full),
             hot_key,

@@ -79,7 +79,8 @@ fn advise_on_growth(
         Gauge::Buffer(actor, buffer) => (
             format!("{actor} {buffer}"),
             format!(
-                "bound buffer {buffer:?} of actor {actor:?}: it has grown from {} to {} in {seconds} s",
+                "bound buffer {buffer:?} of actor {actor:?}: it has grown from {} to {} in \
+                 {seconds} s",
                 ByteSize(first),
                 ByteSize(peak)
             ),

@@ -93,7 +93,8 @@ impl SupervisorRule {
         let from = sample.partitions;
         let partitions = (from / 2).max(sample.min);
         let text = format!(
-            "merge supervisor {:?} from {from} partitions into {partitions}: none has failed for {} s",
+            "merge supervisor {:?} from {from} partitions into {partitions}: none has failed for \
+             {} s",
             sample.name,
             signal.held.as_secs()
         );

@@ -56,7 +56,8 @@ impl SizingRule {
         let is_at_limit = sample.size == sample.max || self.is_cautious();
         let advice = (sample.kind == ServerKind::Resources && is_at_limit).then(|| {
             let text = format!(
-                "add a replica behind resource pool {:?}: {}, and a size above {} is not allowed or did not help",
+                "add a replica behind resource pool {:?}: {}, and a size above {} is not allowed \
+                 or did not help",
                 sample.name, need.cause, sample.size
             );
             let proposal = Proposal::new(Action::AdviseReplica, &sample.name, need.signal, text);

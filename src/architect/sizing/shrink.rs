@@ -88,7 +88,8 @@ impl SizingRule {
         let before = self.history.last(|it| it.span >= self.span()).or(self.history.whole())?;
         let Wording { shrink, whole, servers, .. } = kind.wording();
         let text = format!(
-            "shrink {whole} {:?} from {from} to {size} {servers}: for {} s the load has needed at most {}",
+            "shrink {whole} {:?} from {from} to {size} {servers}: for {} s the load has needed at \
+             most {}",
             sample.name,
             signal.held.as_secs(),
             number(load),

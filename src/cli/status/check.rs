@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use crate::{
+    cluster::health::{Health, Traffic},
     codec::units::duration,
-    node::{Health, Traffic},
 };
 
 #[derive(Default, clap::Args)]
 #[command(next_help_heading = "Checking")]
-pub(super) struct Check {
+pub(super) struct StatusCheck {
     /// Exit with 1 unless the cluster is healthy and within the limits
     #[arg(long = "check")]
     pub(super) is_wanted: bool,
@@ -24,30 +24,30 @@ pub(super) struct Check {
     pub(super) wait: Option<Duration>,
 }
 
-impl Check {
+impl StatusCheck {
     pub(super) fn has_limits(&self) -> bool {
         self.max_p99.is_some() || self.max_errors.is_some()
     }
 
-    /// Empty if it passes.
-    pub(super) fn objections(&self, health: &Health) -> Vec<String> {
+    /// Why the check fails. Empty if it passes.
+    pub(super) fn failures(&self, health: &Health) -> Vec<String> {
         let Traffic { requests, errors, p99_ms, probed, .. } = health.traffic;
-        let mut objections = health.reasons.clone();
+        let mut failures = health.reasons.clone();
         let Some(p99) = p99_ms else {
             let unjudged = "the limits cannot be judged: there was neither a request nor a probe";
-            objections.extend(self.has_limits().then(|| unjudged.to_owned()));
-            return objections;
+            failures.extend(self.has_limits().then(|| unjudged.to_owned()));
+            return failures;
         };
         let what = format!("{requests} {}", if probed { "probes" } else { "requests" });
         if let Some(limit) = self.max_p99.filter(|limit| p99 > limit.as_secs_f64() * 1000.0) {
-            objections.push(format!("the p99 of {what} is {p99:.1}ms, over --max-p99 {limit:?}"));
+            failures.push(format!("the p99 of {what} is {p99:.1}ms, over --max-p99 {limit:?}"));
         }
         let percent = health.traffic.error_percent();
         if let Some(limit) = self.max_errors.filter(|&limit| percent > limit) {
             let failed = format!("{errors} of {what} failed ({percent:.2}%)");
-            objections.push(format!("{failed}, over --max-errors {limit}%"));
+            failures.push(format!("{failed}, over --max-errors {limit}%"));
         }
-        objections
+        failures
     }
 }
 
@@ -67,7 +67,7 @@ mod tests {
 
     use super::*;
 
-    fn objections(check: &Check, requests: u64, errors: u64, p99_ms: Option<f64>) -> String {
+    fn failures(check: &StatusCheck, requests: u64, errors: u64, p99_ms: Option<f64>) -> String {
         let health = json!({
             "verdict": "healthy",
             "reasons": [],
@@ -80,18 +80,18 @@ mod tests {
                 "p50_ms": p99_ms, "p99_ms": p99_ms,
             },
         });
-        check.objections(&serde_json::from_value(health).unwrap()).join("; ")
+        check.failures(&serde_json::from_value(health).unwrap()).join("; ")
     }
 
     #[test]
     fn a_limit_may_be_reached_but_neither_passed_nor_left_unjudged() {
         let max_p99 = Some(Duration::from_millis(250));
-        let check = Check { max_p99, max_errors: Some(7.0), ..Check::default() };
-        assert_eq!(objections(&check, 100, 7, Some(250.0)), "");
-        assert!(objections(&check, 100, 8, Some(250.0)).starts_with("8 of 100 requests failed"));
-        assert!(objections(&check, 100, 7, Some(250.1)).ends_with("over --max-p99 250ms"));
-        assert!(objections(&check, 0, 0, None).contains("cannot be judged"));
-        assert_eq!(objections(&Check::default(), 0, 0, None), "");
+        let check = StatusCheck { max_p99, max_errors: Some(7.0), ..StatusCheck::default() };
+        assert_eq!(failures(&check, 100, 7, Some(250.0)), "");
+        assert!(failures(&check, 100, 8, Some(250.0)).starts_with("8 of 100 requests failed"));
+        assert!(failures(&check, 100, 7, Some(250.1)).ends_with("over --max-p99 250ms"));
+        assert!(failures(&check, 0, 0, None).contains("cannot be judged"));
+        assert_eq!(failures(&StatusCheck::default(), 0, 0, None), "");
     }
 
     #[test]

@@ -11,8 +11,9 @@ use super::{
     request::{NoQuery, Path, Query},
 };
 use crate::{
+    cluster::dashboard::{LiveView, SupervisionError},
     ids::NodeName,
-    node::{Live, Node, Supervision, Unseen},
+    node::{Node, Supervision},
 };
 
 /// What the page reads beyond the other routes. They change with the page, and are no API.
@@ -32,8 +33,8 @@ struct LiveQuery {
 async fn live(
     State(node): State<Node>,
     Query(LiveQuery { span_ms }): Query<LiveQuery>,
-) -> Json<Live> {
-    Json(node.live(span_ms.unwrap_or(u64::MAX)).await)
+) -> Json<LiveView> {
+    Json(node.live_view(span_ms.unwrap_or(u64::MAX)).await)
 }
 
 async fn supervision(
@@ -41,12 +42,12 @@ async fn supervision(
     Path(name): Path<NodeName>,
     _: NoQuery,
 ) -> Result<Json<Supervision>, Problem> {
-    node.supervision(&name).await.map(Json).map_err(|unseen| match unseen {
-        Unseen::Unknown => {
+    node.supervision(&name).await.map(Json).map_err(|error| match error {
+        SupervisionError::UnknownNode => {
             let detail = format!("the cluster has no node {name}");
             Problem::new(StatusCode::NOT_FOUND, "unknown_node", detail)
         }
-        Unseen::Silent => {
+        SupervisionError::NoAnswer => {
             Problem::unavailable("unreachable", format!("node {name} does not answer"))
         }
     })

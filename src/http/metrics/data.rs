@@ -1,27 +1,41 @@
 //! What lives on the shards: the cache, entities and workflows.
 
-use super::Sheet;
-use crate::node::Node;
+use std::collections::BTreeMap;
 
-pub(super) fn add(sheet: &mut Sheet, node: &Node) {
-    let cache = node.readings().cache;
+use super::page::MetricsPage;
+use crate::{cache::Cache, node::Node, status::NodeReport};
+
+pub(super) fn add(page: &mut MetricsPage, node: &Node, report: &NodeReport) {
+    let cache = report.cache;
     let near = node.cache().near_status();
-    sheet.gauge("cache_entries", "Cache entries, replicas included", cache.entries);
-    sheet.gauge("cache_bytes", "The memory of those entries", cache.bytes);
-    sheet.counter("cache_evictions", "Entries evicted to make room", cache.evictions);
-    sheet.gauge("near_cache_bytes", "The memory of the near cache", near.bytes);
-    sheet.counter("near_cache_hits", "Reads that the near cache answered", near.hits);
-    sheet.counter("near_cache_misses", "Reads that it could not answer", near.misses);
-    sheet.counter("cache_loads", "Loaders that were called", near.loads);
-    sheet.counter("cache_failed_loads", "Those that failed or timed out", near.failed_loads);
+    page.gauge("cache_entries", "Cache entries, replicas included", cache.entries);
+    page.gauge("cache_bytes", "The memory of those entries", cache.bytes);
+    page.counter("cache_evictions", "Entries evicted to make room", cache.evictions);
+    page.gauge("near_cache_bytes", "The memory of the near cache", near.bytes);
+    page.counter("near_cache_hits", "Reads that the near cache answered", near.hits);
+    page.counter("near_cache_misses", "Reads that it could not answer", near.misses);
+    page.counter("cache_loads", "Loaders that were called", near.loads);
+    page.counter("cache_failed_loads", "Those that failed or timed out", near.failed_loads);
 
     let help = "Sharded actors and entities in memory";
-    sheet.by("type", node.activations()).gauge("activations", help, |count| *count);
+    page.by("type", activations(node)).gauge("activations", help, |count| *count);
     let help = "States of sharded actors that were not handed over";
-    sheet.by("type", node.lost_states()).counter("lost_states", help, |count| *count);
+    let lost = node.parts().entities.species().map(|it| (it.name(), it.lost_states()));
+    page.by("type", lost).counter("lost_states", help, |count| *count);
     let workflows = node.workflows().counts().into_iter().map(|((kind, event), count)| {
         (vec![("type", kind.to_owned()), ("event", event.to_owned())], count)
     });
     let help = "Workflows that started, were blocked or ended here";
-    sheet.table(workflows).counter("workflows", help, |count| *count);
+    page.table(workflows).counter("workflows", help, |count| *count);
+}
+
+/// The sharded actors and entities that are in memory, by type.
+fn activations(node: &Node) -> Vec<(&str, usize)> {
+    let each = node.parts().entities.all_species().map(|species| {
+        let mut loads = BTreeMap::new();
+        species.add_load(&mut loads);
+        (&**species.name(), loads.values().map(|load| load.actors).sum())
+    });
+    let cache_actors = node.cache().actor_counts().iter().map(|(_, actors)| actors).sum();
+    each.chain([(Cache::PROTOCOL, cache_actors)]).collect()
 }

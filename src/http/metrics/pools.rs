@@ -1,46 +1,44 @@
 //! Worker pools, the routers to them, resource pools and pipelines.
 
-use std::collections::BTreeMap;
+use super::page::MetricsPage;
+use crate::{collections::VecMap, node::Node, pipeline, pool::resource, routing};
 
-use super::Sheet;
-use crate::{node::Node, pipeline, pool::resource, routing};
-
-pub(super) fn add(sheet: &mut Sheet, node: &Node) {
+pub(super) fn add(page: &mut MetricsPage, node: &Node) {
     let pools = node.pools().status();
-    let mut each = sheet.by("pool", pools.iter().map(|it| (&it.name, it)));
+    let mut each = page.by("pool", pools.iter().map(|it| (&it.name, it)));
     each.gauge("pool_workers", "The pool's size", |it| it.workers);
     each.gauge("pool_busy_workers", "Workers with a job", |it| it.busy);
     each.gauge("pool_queued_jobs", "Jobs that wait", |it| it.queued);
     each.counter("pool_completed_jobs", "Jobs done", |it| it.completed);
     each.counter("pool_panicked_jobs", "Jobs that failed", |it| it.panicked);
-    add_routers(sheet, node);
-    add_resources(sheet, &node.resources().status());
-    add_pipelines(sheet, &node.pipelines().status());
+    add_routers(page, node);
+    add_resources(page, &node.resources().status());
+    add_pipelines(page, &node.pipelines().status());
 }
 
-fn add_routers(sheet: &mut Sheet, node: &Node) {
+fn add_routers(page: &mut MetricsPage, node: &Node) {
     let routers = node.routing().routers();
-    let mut each = sheet.by("pool", routers.iter().map(|(pool, it)| (pool, it)));
+    let mut each = page.by("pool", routers.iter().map(|(pool, it)| (pool, it)));
     each.counter("router_calls", "Tells and asks", |it| it.calls);
     each.counter("router_failovers", "Attempts after one was not delivered", |it| it.failovers);
     each.counter("router_repeats", "Attempts after an unknown outcome", |it| it.repeats);
     each.counter("router_failed_calls", "Calls that ended in an error", |it| it.failed);
 
     // Of several routers to one pool, the one that is worst off.
-    let mut fewest = BTreeMap::new();
+    let mut fewest = VecMap::new();
     for (pool, router) in &routers {
         let healthy = router.targets.iter().filter(|it| it.health == routing::Health::Healthy);
         let healthy = healthy.count();
         let least = fewest.entry(pool).or_insert(usize::MAX);
         *least = healthy.min(*least);
     }
-    sheet.by("pool", fewest).gauge("router_healthy_targets", "Pools fit for traffic", |it| *it);
+    page.by("pool", fewest).gauge("router_healthy_targets", "Pools fit for traffic", |it| *it);
 }
 
-fn add_resources(sheet: &mut Sheet, pools: &[resource::Status]) {
-    let mut each = sheet.by("pool", pools.iter().map(|it| (&it.name, it)));
-    let healthy = resource::Health::Healthy;
-    each.gauge("resource_healthy", "1 if the last check passed", |it| it.health == healthy);
+fn add_resources(page: &mut MetricsPage, pools: &[resource::Status]) {
+    let mut each = page.by("pool", pools.iter().map(|it| (&it.name, it)));
+    let is_healthy = |it: &&resource::Status| it.health == resource::Health::Healthy;
+    each.gauge("resource_healthy", "1 if the last check passed", is_healthy);
     each.gauge("resource_size", "The pool's size", |it| it.size);
     each.gauge("resource_in_use", "Resources on loan", |it| it.in_use);
     each.gauge("resource_waiting", "Callers that wait", |it| it.waiting);
@@ -49,11 +47,11 @@ fn add_resources(sheet: &mut Sheet, pools: &[resource::Status]) {
     each.counter("resource_failures", "The source failed", |it| it.failures);
 }
 
-fn add_pipelines(sheet: &mut Sheet, all: &[pipeline::Status]) {
+fn add_pipelines(page: &mut MetricsPage, all: &[pipeline::Status]) {
     let stages = all.iter().flat_map(|pipeline| {
         pipeline.stages.iter().map(move |it| (format!("{}/{}", pipeline.name, it.name), it))
     });
-    let mut each = sheet.by("stage", stages);
+    let mut each = page.by("stage", stages);
     each.gauge("stage_concurrency", "Items at once", |it| it.concurrency);
     each.gauge("stage_held_items", "Items that it holds", |it| it.held);
     each.counter("stage_done_items", "Items with a result", |it| it.done);
@@ -64,16 +62,16 @@ fn add_pipelines(sheet: &mut Sheet, all: &[pipeline::Status]) {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::Format, *};
+    use super::{super::page::Format, *};
 
     #[test]
     fn stages_are_labelled_with_their_pipeline() {
         let stage = pipeline::StageStatus { name: "s".into(), held: 3, ..Default::default() };
         let all =
             [pipeline::Status { name: "p".into(), stages: vec![stage], ..Default::default() }];
-        let mut sheet = Sheet::new();
-        add_pipelines(&mut sheet, &all);
-        let text = sheet.into_text(Format::Prometheus);
+        let mut page = MetricsPage::new();
+        add_pipelines(&mut page, &all);
+        let text = page.into_text(Format::Prometheus);
         assert!(text.contains(r#"stage_held_items{stage="p/s"} 3"#), "{text}");
     }
 }

@@ -5,17 +5,16 @@ use std::time::Duration;
 use futures_util::{FutureExt, future::join_all};
 use tokio::time::timeout;
 
-use super::{Sheet, sheet::Labels};
-use crate::{jobs, node::Node};
+use super::page::{Labels, MetricsPage};
+use crate::{jobs, node::Node, shard::ShardCounts};
 
 /// The rest of a scrape matters most when shards do not answer, and must not wait for them.
 const QUEUE_TIMEOUT: Duration = Duration::from_millis(500);
 
-pub(super) async fn add(sheet: &mut Sheet, node: &Node) {
-    let queues = queues(node).await;
-    let mut each = sheet.table(queues.iter().map(|(labels, it)| (labels.clone(), it.is_some())));
+pub(super) fn add(page: &mut MetricsPage, queues: Vec<(Labels, Option<jobs::Status>)>) {
+    let mut each = page.table(queues.iter().map(|(labels, it)| (labels.clone(), it.is_some())));
     each.gauge("queue_answers", "1 if every shard reported on it in time", |it| *it);
-    let mut each = sheet.table(queues.into_iter().filter_map(|(labels, it)| Some((labels, it?))));
+    let mut each = page.table(queues.into_iter().filter_map(|(labels, it)| Some((labels, it?))));
     each.gauge("queue_ready_jobs", "Jobs that wait for a worker", |it| it.ready);
     each.gauge("queue_delayed_jobs", "Jobs that wait for their time", |it| it.delayed);
     each.gauge("queue_running_jobs", "Jobs that a worker has", |it| it.running);
@@ -28,7 +27,8 @@ pub(super) async fn add(sheet: &mut Sheet, node: &Node) {
     each.counter("queue_failed_attempts", "Attempts that ever failed", |it| it.failed_attempts);
 }
 
-async fn queues(node: &Node) -> Vec<(Labels, Option<jobs::Status>)> {
+/// Each queue's status, if it comes in time.
+pub(super) async fn ask(node: &Node, shards: &ShardCounts) -> Vec<(Labels, Option<jobs::Status>)> {
     let mut asked = Vec::new();
     for name in node.queues().names() {
         let status = async move { node.queues().get_as::<()>(name).ok()?.status().await.ok() };
@@ -38,7 +38,6 @@ async fn queues(node: &Node) -> Vec<(Labels, Option<jobs::Status>)> {
         let status = async move { node.workflows().task_queue_status(name).await.ok() };
         asked.push(("activities", name, status.boxed()));
     }
-    let shards = node.shard_counts();
     let can_answer = shards.total > 0 && shards.leaderless == 0;
     let mut answers = Vec::new();
     for (kind, name, status) in asked {

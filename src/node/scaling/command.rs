@@ -13,38 +13,38 @@ use crate::{
     ids::NodeName,
 };
 
-const POLL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The end of a failed command's standard error that goes into the decision.
-const COMPLAINT_BYTES_MAX: u64 = 300;
+const STDERR_BYTES_MAX: u64 = 300;
 
-pub(super) struct Command {
+pub(super) struct CommandProvisioner {
     words: Vec<String>,
     cluster: String,
 }
 
 /// Ends the command if nobody waits for it any more.
-struct Running(Child);
+struct KillOnDrop(Child);
 
-impl Drop for Running {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
 }
 
-impl Running {
+impl KillOnDrop {
     async fn ended(&mut self) -> std::io::Result<ExitStatus> {
         loop {
             match self.0.try_wait()? {
                 Some(status) => return Ok(status),
-                None => tokio::time::sleep(POLL).await,
+                None => tokio::time::sleep(POLL_INTERVAL).await,
             }
         }
     }
 }
 
-impl Command {
+impl CommandProvisioner {
     pub(super) fn new(config: &Config) -> Self {
         Self {
             words: config.architect.provision_command.clone(),
@@ -57,7 +57,7 @@ impl Command {
         let (program, arguments) = self.words.split_first().ok_or("no command is configured")?;
         let seeds: Vec<_> = order.seeds.iter().map(ToString::to_string).collect();
         // A file, since a pipe would be held open by whatever the command leaves running.
-        let mut complaints = tempfile::tempfile()?;
+        let mut stderr = tempfile::tempfile()?;
         let child = process::Command::new(program)
             .args(arguments)
             .env("GREENROOM_SCALE_ACTION", action)
@@ -67,23 +67,23 @@ impl Command {
             .env("GREENROOM_SCALE_CLUSTER", &self.cluster)
             .stdin(Stdio::null())
             .stdout(Stdio::null())
-            .stderr(complaints.try_clone()?)
+            .stderr(stderr.try_clone()?)
             .spawn();
         let child = child.map_err(|error| format!("cannot run {program:?}: {error}"))?;
-        let status = Running(child).ended().await?;
+        let status = KillOnDrop(child).ended().await?;
         if status.success() {
             return Ok(());
         }
-        let length = complaints.metadata()?.len();
+        let length = stderr.metadata()?.len();
         let mut end = Vec::new();
-        complaints.seek(SeekFrom::Start(length.saturating_sub(COMPLAINT_BYTES_MAX)))?;
-        complaints.take(COMPLAINT_BYTES_MAX).read_to_end(&mut end)?;
+        stderr.seek(SeekFrom::Start(length.saturating_sub(STDERR_BYTES_MAX)))?;
+        stderr.take(STDERR_BYTES_MAX).read_to_end(&mut end)?;
         Err(format!("{program:?} ended with {status}: {:?}", String::from_utf8_lossy(&end).trim())
             .into())
     }
 }
 
-impl Provisioner for Command {
+impl Provisioner for CommandProvisioner {
     async fn add(&self, order: &Provision) -> Result<(), BoxError> {
         self.run("add", order).await
     }
@@ -102,7 +102,7 @@ mod tests {
     use super::*;
 
     async fn add(words: &[&str]) -> Result<(), String> {
-        let command = Command {
+        let command = CommandProvisioner {
             words: words.iter().map(|it| it.to_string()).collect(),
             cluster: "shop".into(),
         };

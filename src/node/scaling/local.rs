@@ -4,7 +4,6 @@
 //! any other, so it outlives the node that started it.
 
 use std::{
-    collections::BTreeMap,
     fs::{self, File},
     io::ErrorKind,
     path::PathBuf,
@@ -19,30 +18,31 @@ use tokio::time::{sleep, timeout};
 use crate::{
     architect::{Provision, Provisioner},
     codec::BoxError,
+    collections::VecMap,
     config::Config,
     ids::NodeName,
 };
 
-const POLL: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A process that ends sooner has failed to start.
-const START: Duration = Duration::from_secs(1);
+const STARTED_AFTER: Duration = Duration::from_secs(1);
 
 /// A drained node stops by itself well within this.
-const STOP: Duration = Duration::from_secs(15);
+const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 
-pub(super) struct Local {
+pub(super) struct LocalProvisioner {
     config: Config,
-    children: Mutex<BTreeMap<NodeName, Arc<Mutex<Child>>>>,
+    children: Mutex<VecMap<NodeName, Arc<Mutex<Child>>>>,
 }
 
 async fn ended(child: &Mutex<Child>) {
     while matches!(child.lock().try_wait(), Ok(None)) {
-        sleep(POLL).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
-impl Local {
+impl LocalProvisioner {
     pub(super) fn new(config: &Config) -> Self {
         Self { config: config.clone(), children: Mutex::default() }
     }
@@ -58,7 +58,8 @@ impl Local {
         let mut config = self.config.clone();
         let root = self.root()?;
         config.cluster.seeds = order.seeds.iter().map(ToString::to_string).collect();
-        (config.node.name, config.node.advertise) = (order.node.clone(), None);
+        config.node.name = order.node.clone();
+        config.node.advertise = None;
         config.node.data_dir = root.join(order.node.as_str()).join("data");
         config.node.listen.set_port(0);
         config.http.listen.set_port(0);
@@ -67,7 +68,7 @@ impl Local {
     }
 }
 
-impl Provisioner for Local {
+impl Provisioner for LocalProvisioner {
     async fn add(&self, order: &Provision) -> Result<(), BoxError> {
         let folder = self.root()?.join(order.node.as_str());
         let settings = folder.join("node.toml");
@@ -103,7 +104,7 @@ impl Provisioner for Local {
         let child = Arc::new(Mutex::new(child));
         self.children.lock().insert(order.node.clone(), child.clone());
         fs::write(folder.join("pid"), id.to_string())?;
-        if timeout(START, ended(&child)).await.is_ok() {
+        if timeout(STARTED_AFTER, ended(&child)).await.is_ok() {
             let said = fs::read_to_string(log).unwrap_or_default();
             return Err(format!("the process ended at once: {:?}", said.trim()).into());
         }
@@ -118,9 +119,11 @@ impl Provisioner for Local {
         }
         let own = self.children.lock().remove(&order.node);
         match own {
-            Some(child) if timeout(STOP, ended(&child)).await.is_err() => child.lock().kill()?,
+            Some(child) if timeout(STOP_TIMEOUT, ended(&child)).await.is_err() => {
+                child.lock().kill()?
+            }
             Some(_) => {}
-            None => sleep(STOP).await,
+            None => sleep(STOP_TIMEOUT).await,
         }
         match fs::remove_dir_all(self.root()?.join(order.node.as_str())) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
@@ -144,7 +147,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let mut config = Config::default();
         config.architect.provision_dir = Some(root.path().into());
-        let local = Local::new(&config);
+        let local = LocalProvisioner::new(&config);
         for (name, is_own) in [("mine", false), ("auto-1/../mine", false), ("auto-1", true)] {
             let folder = root.path().join(name);
             fs::create_dir_all(&folder).unwrap();

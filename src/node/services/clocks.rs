@@ -1,12 +1,11 @@
 //! Keeps the cluster's time, by reading every member's wall clock, and reports those that stray.
 //!
-//! The time is an offset against the monotonic clock. So a jump of this node's wall clock shows only
-//! as one reading among the others, and is outvoted before anything has used it.
+//! The time is an offset against the monotonic clock. So a jump of this node's wall clock shows
+//! only as one reading among the others, and is outvoted before anything has used it.
 
 mod median;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
     convert::Infallible,
     future::{pending, ready},
     sync::Arc,
@@ -18,10 +17,11 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use self::median::{Reading, doubt, first_estimate, median};
+use self::median::{ClockReading, doubt, first_estimate, median};
 use super::Footing;
 use crate::{
     codec::cbor::Record,
+    collections::{VecMap, VecSet},
     env::{Agreement, Offset, SharedEnv, offset_of, time_at},
     ids::NodeName,
     shard::{Roster, Shards},
@@ -33,10 +33,10 @@ use crate::{
 const MEMBERS_MIN: usize = 3;
 
 /// Also how long the time lags when most clocks are set at once.
-const READ_EVERY: Duration = Duration::from_secs(1);
+const READ_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The same, while shards wait for the time to be known.
-const READ_AT_START_EVERY: Duration = Duration::from_millis(50);
+/// The interval while shards wait for the time to be known.
+const FIRST_READS_INTERVAL: Duration = Duration::from_millis(50);
 
 /// How long nodes that start with different clocks wait for another to settle it.
 const DOUBT_AFTER: Duration = Duration::from_secs(2);
@@ -45,7 +45,7 @@ const DOUBT_AFTER: Duration = Duration::from_secs(2);
 const PLAUSIBLE_FROM: Duration = Duration::from_secs(1_577_836_800);
 
 /// The stored time only has to expose a clock that is hours behind.
-const STORE_EVERY: Duration = Duration::from_secs(60);
+const STORE_INTERVAL: Duration = Duration::from_secs(60);
 
 /// In the space `Meta`.
 const STORED_KEY: &[u8] = b"time";
@@ -61,16 +61,16 @@ struct ReadClock;
 impl Request for ReadClock {
     const NAME: &'static str = "clock.read";
     const LANE: Lane = Lane::Calls;
-    type Reply = Times;
+    type Reply = ClockReply;
 }
 
 #[derive(Serialize, Deserialize)]
-struct Times {
+struct ClockReply {
     wall_clock: SystemTime,
     agreed: Option<SystemTime>,
 }
 
-impl Times {
+impl ClockReply {
     fn of(env: &SharedEnv) -> Self {
         Self {
             // An earlier time could not be encoded.
@@ -81,21 +81,21 @@ impl Times {
 }
 
 /// As long as a link may be silent.
-fn timeout(roster: &Roster) -> Duration {
+fn read_timeout(roster: &Roster) -> Duration {
     roster.lease * 2
 }
 
-/// Decides what time it is.
-struct Judge {
+/// Decides from the readings what time it is, or that it is too early to say.
+struct TimeDecider {
     floor: Offset,
     /// When enough nodes were first up for a shard to serve. Until then, waiting loses nothing.
     could_serve_since: Option<Instant>,
 }
 
-impl Judge {
+impl TimeDecider {
     fn decide(
         &mut self,
-        readings: &[Reading],
+        readings: &[ClockReading],
         so_far: Option<Offset>,
         members: usize,
         replicas: usize,
@@ -120,6 +120,8 @@ pub(in crate::node) struct Running {
     transport: Transport,
     shards: Shards,
     is_client: bool,
+    /// The offset of a clock that goes on from the time that was last stored.
+    floor: Offset,
     strays: Mutex<Vec<(NodeName, i64)>>,
 }
 
@@ -127,8 +129,15 @@ impl Running {
     pub(super) fn start(footing: &Footing<'_>) -> Self {
         let env = footing.actors.env().clone();
         let answering = env.clone();
-        footing.transport.handle::<ReadClock, _>(move |_, ReadClock| ready(Times::of(&answering)));
+        footing
+            .transport
+            .handle::<ReadClock, _>(move |_, ReadClock| ready(ClockReply::of(&answering)));
+        let record = footing.store.view().get(Space::Meta, STORED_KEY).ok().flatten();
+        let stored = record.and_then(|record| StoredTime::from_record(&record).ok());
+        let stored =
+            stored.map_or(SystemTime::UNIX_EPOCH + PLAUSIBLE_FROM, |StoredTime(time)| time);
         Self {
+            floor: offset_of(stored, env.now()),
             env,
             store: footing.store.clone(),
             transport: footing.transport.clone(),
@@ -156,12 +165,12 @@ impl Running {
     }
 
     async fn follow_clocks(&self) -> Infallible {
-        let mut readings = BTreeMap::<NodeName, Reading>::new();
+        let mut readings = VecMap::<NodeName, ClockReading>::new();
         // One question to a member at a time, so that a silent one delays no other's reading.
-        let mut asked = BTreeSet::new();
+        let mut asked = VecSet::new();
         let mut answers = FuturesUnordered::new();
         let mut next_round = Instant::now();
-        let mut judge = Judge { floor: self.floor(), could_serve_since: None };
+        let mut decider = TimeDecider { floor: self.floor, could_serve_since: None };
         let mut is_decided = false;
         loop {
             tokio::select! {
@@ -174,12 +183,12 @@ impl Running {
                     };
                 }
                 () = sleep_until(next_round) => {
-                    let pause = if is_decided { READ_EVERY } else { READ_AT_START_EVERY };
+                    let pause = if is_decided { READ_INTERVAL } else { FIRST_READS_INTERVAL };
                     next_round = Instant::now() + pause;
                     let Some(roster) = self.shards.roster() else { continue };
                     for member in self.members(&roster) {
                         if asked.insert(member.clone()) {
-                            answers.push(self.read(member.clone(), timeout(&roster)));
+                            answers.push(self.read(member.clone(), read_timeout(&roster)));
                         }
                     }
                 }
@@ -187,13 +196,13 @@ impl Running {
             let Some(roster) = self.shards.roster() else { continue };
             let members = self.members(&roster);
             // After a pause of this process, clocks that strayed at different times would add up.
-            let age_max = READ_EVERY + timeout(&roster);
+            let age_max = READ_INTERVAL + read_timeout(&roster);
             let now = self.env.now();
             readings
                 .retain(|member, it| members.contains(member) && now.since(it.asked) <= age_max);
             let all: Vec<_> = readings.values().copied().collect();
             let so_far = self.env.agreed_time().of_majority();
-            if let Some(agreement) = judge.decide(&all, so_far, members.len(), roster.replicas) {
+            if let Some(agreement) = decider.decide(&all, so_far, members.len(), roster.replicas) {
                 self.env.agreed_time().set(agreement);
                 is_decided = true;
                 self.report_strays(&readings);
@@ -202,18 +211,18 @@ impl Running {
     }
 
     /// With this node, even before the roster lists it.
-    fn members<'a>(&'a self, roster: &'a Roster) -> BTreeSet<&'a NodeName> {
+    fn members<'a>(&'a self, roster: &'a Roster) -> VecSet<&'a NodeName> {
         roster.members.keys().chain([&self.transport.identity().name]).collect()
     }
 
-    async fn read(&self, member: NodeName, timeout: Duration) -> (NodeName, Option<Reading>) {
+    async fn read(&self, member: NodeName, timeout: Duration) -> (NodeName, Option<ClockReading>) {
         let asked = self.env.now();
         let times = match member == self.transport.identity().name {
-            true => Some(Times::of(&self.env)),
+            true => Some(ClockReply::of(&self.env)),
             false => self.transport.call(&member, &ReadClock, timeout).await.ok(),
         };
         let answered = self.env.now();
-        let reading = times.map(|times| Reading {
+        let reading = times.map(|times| ClockReading {
             asked,
             lowest: offset_of(times.wall_clock, answered),
             highest: offset_of(times.wall_clock, asked),
@@ -222,7 +231,7 @@ impl Running {
         (member, reading)
     }
 
-    fn report_strays(&self, readings: &BTreeMap<NodeName, Reading>) {
+    fn report_strays(&self, readings: &VecMap<NodeName, ClockReading>) {
         // Without a majority, a node can only say which clocks differ from its own.
         let agreed = self.env.agreed_time().of_majority();
         let offset = agreed.unwrap_or_else(|| offset_of(self.env.wall_clock(), self.env.now()));
@@ -240,28 +249,20 @@ impl Running {
         *self.strays.lock() = strays;
     }
 
-    /// Of a clock that goes on from the time that was last stored.
-    fn floor(&self) -> Offset {
-        let record = self.store.view().get(Space::Meta, STORED_KEY).ok().flatten();
-        let stored = record.and_then(|record| StoredTime::from_record(&record).ok());
-        offset_of(stored.map_or(SystemTime::UNIX_EPOCH + PLAUSIBLE_FROM, |it| it.0), self.env.now())
-    }
-
     async fn store_time(&self) -> Infallible {
         self.env.agreed_time().known().await;
         loop {
-            if let Some(agreed) = Times::of(&self.env).agreed {
+            if let Some(agreed) = ClockReply::of(&self.env).agreed {
                 let mut batch = Batch::default();
                 batch.put(Space::Meta, STORED_KEY, StoredTime(agreed).to_record());
                 // A store that fails stops the node by itself.
                 let _ = self.store.write(batch).await;
             }
-            sleep(STORE_EVERY).await;
+            sleep(STORE_INTERVAL).await;
         }
     }
 }
 
-#[cfg(test)]
 impl crate::Node {
     pub(crate) fn stray_clocks(&self) -> Vec<(NodeName, i64)> {
         self.0.parts.services.clocks.strays()

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use super::Verdict;
 use crate::{
     architect::{Action, Decision, Outcome},
+    cluster::{ClusterStatus, NodeState},
     ids::NodeName,
-    node::{ClusterStatus, NodeState},
     sim::{
         history::{Call, History, Survey},
         plan::Request,

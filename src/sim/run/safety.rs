@@ -8,8 +8,8 @@ use std::{
 };
 
 use crate::{
+    cluster::health::HealthVerdict,
     ids::ShardId,
-    node::Verdict,
     shard::Holding,
     sim::{
         check::health::weakness,
@@ -68,7 +68,7 @@ impl Observer {
         if looks.is_multiple_of(LOOKS_A_VERDICT) {
             let healthy = self.healthy.clone();
             world.hosts[looks / LOOKS_A_VERDICT % world.hosts.len()].spawn(async move |node| {
-                if node.health(Duration::ZERO, false).await.verdict == Verdict::Healthy {
+                if node.health(Duration::ZERO, false).await.verdict == HealthVerdict::Healthy {
                     healthy.borrow_mut().push(now);
                 }
             });

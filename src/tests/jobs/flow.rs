@@ -167,7 +167,7 @@ fn a_backup_keeps_ready_delayed_running_and_dead_jobs() {
         let env = crate::sim::Simulated::new(1);
         let store = restored.disk(0).open(&env);
         let sources = [("file".into(), &contents, &archive[..])];
-        crate::node::fill(&*store, &env, &config, sources.into()).await.unwrap();
+        crate::backup::fill(&*store, &env, &config, sources.into()).await.unwrap();
         store.close().await;
     });
     restored.settle();

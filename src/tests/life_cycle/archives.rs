@@ -6,7 +6,7 @@ use super::*;
 use crate::{
     Error,
     backup::{ArchiveError, Backup},
-    node::{dump, fill},
+    backup::{dump, fill},
     shard::{
         Lease,
         archive::{newest, verify},

@@ -1,7 +1,7 @@
 //! `healthy` and `ready` mean that the next node may be taken away.
 
 use super::*;
-use crate::node::Health;
+use crate::cluster::health::Health;
 
 impl Cluster {
     fn judge(&mut self, node: usize) -> Health {

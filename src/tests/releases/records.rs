@@ -7,8 +7,8 @@ use std::{
 
 use super::*;
 use crate::{
+    backup::{dump, fill},
     jobs::{Attempt, JobError, QueueSpec},
-    node::{dump, fill},
     shard::archive::verify,
     tests::life_cycle::offline,
 };

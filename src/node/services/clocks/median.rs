@@ -1,6 +1,9 @@
 //! From readings of the members' wall clocks to the cluster's time.
 
-use crate::env::{Agreement, Moment, Offset};
+use crate::{
+    collections::sort_by_key,
+    env::{Agreement, Moment, Offset},
+};
 
 /// Clocks that are further apart disagree. Those that a time service keeps are far closer.
 const TOLERANCE: Offset = 5_000_000;
@@ -11,7 +14,7 @@ const FLOOR_TOLERANCE: Offset = 3600 * 1_000_000;
 /// One member's wall clock. It was read at some moment between a question and its answer, so its
 /// offset lies in a range.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Reading {
+pub(super) struct ClockReading {
     pub(super) asked: Moment,
     pub(super) lowest: Offset,
     pub(super) highest: Offset,
@@ -19,7 +22,7 @@ pub(super) struct Reading {
     pub(super) agreed: Option<Offset>,
 }
 
-impl Reading {
+impl ClockReading {
     /// Of all that it may be, the nearest to `offset`. So a slow answer moves nothing.
     fn nearest(&self, offset: Offset) -> Offset {
         offset.clamp(self.lowest, self.highest)
@@ -34,15 +37,15 @@ impl Reading {
 
 /// A member without a reading counts as agreeing with the time `so_far`, which also settles a tie.
 /// So only a majority of all members can move the time.
-pub(super) fn median(readings: &[Reading], members: usize, so_far: Offset) -> Offset {
+pub(super) fn median(readings: &[ClockReading], members: usize, so_far: Offset) -> Offset {
     let mut offsets: Vec<_> = readings.iter().map(|it| it.nearest(so_far)).collect();
     offsets.resize(members, so_far);
-    offsets.sort_unstable();
+    sort_by_key(&mut offsets, |offset| *offset);
     so_far.clamp(offsets[(members - 1) / 2], offsets[members / 2])
 }
 
 /// For a node that has just started: a peer's idea of the time, or a clock that most agree with.
-pub(super) fn first_estimate(readings: &[Reading], members: usize) -> Option<Offset> {
+pub(super) fn first_estimate(readings: &[ClockReading], members: usize) -> Option<Offset> {
     let has_majority = |offset: &Offset| {
         readings.iter().filter(|it| it.stray_from(*offset).is_none()).count() > members / 2
     };
@@ -50,9 +53,9 @@ pub(super) fn first_estimate(readings: &[Reading], members: usize) -> Option<Off
     of_a_peer.or_else(|| readings.iter().map(|it| it.lowest).find(has_majority))
 }
 
-/// For nodes that have all just started, and have no majority. The time lies between the clocks that
-/// are not far before `floor`, which it is known to have reached. `None` without a reading.
-pub(super) fn doubt(readings: &[Reading], floor: Offset) -> Option<Agreement> {
+/// For nodes that have all just started, and have no majority. The time lies between the clocks
+/// that are not far before `floor`, which it is known to have reached. `None` without a reading.
+pub(super) fn doubt(readings: &[ClockReading], floor: Offset) -> Option<Agreement> {
     let mut offsets: Vec<_> = readings.iter().map(|it| it.lowest).collect();
     let is_plausible = |offset: &Offset| offset.saturating_add(FLOOR_TOLERANCE) >= floor;
     match offsets.len() {
@@ -70,8 +73,8 @@ mod tests {
 
     const HOUR: Offset = 3_600_000_000;
 
-    fn at(hours: &[Offset]) -> Vec<Reading> {
-        let exact = |hour: &Offset| Reading {
+    fn at(hours: &[Offset]) -> Vec<ClockReading> {
+        let exact = |hour: &Offset| ClockReading {
             asked: Moment(0),
             lowest: hour * HOUR,
             highest: hour * HOUR,
@@ -98,7 +101,8 @@ mod tests {
 
     #[test]
     fn slow_answers_neither_move_the_time_nor_count_as_stray() {
-        let slow = Reading { asked: Moment(0), lowest: -HOUR, highest: 3 * HOUR, agreed: None };
+        let slow =
+            ClockReading { asked: Moment(0), lowest: -HOUR, highest: 3 * HOUR, agreed: None };
         assert_eq!(median(&[slow; 3], 3, 0), 0);
         assert_eq!(slow.stray_from(0), None);
     }

@@ -4,8 +4,14 @@ use std::{fmt, io::Write, path::Path};
 
 use bytes::Bytes;
 
-use super::{Archive, Node, archive::blocking, draft::Draft};
-use crate::shard::{ArchiveError, archive};
+use super::{
+    archive::{Archive, blocking},
+    partial::PartialArchive,
+};
+use crate::{
+    node::Node,
+    shard::{ArchiveError, archive},
+};
 
 /// One consistent cut through all shards, to be read as an archive.
 ///
@@ -27,7 +33,7 @@ impl Node {
     /// # Errors
     /// If for 20 s there is no moment at which every shard has a leader that answers this node.
     pub async fn backup(&self) -> Result<Backup, ArchiveError> {
-        self.0.parts.shards.backup().await.map(Backup)
+        self.parts().shards.backup().await.map(Backup)
     }
 }
 
@@ -47,15 +53,15 @@ impl Backup {
     /// If the file exists or cannot be written, or if the cut is lost.
     pub async fn save(mut self, file: impl AsRef<Path>) -> Result<Archive, ArchiveError> {
         let file = file.as_ref().to_owned();
-        let mut draft = blocking(move || Draft::new(&file, false)).await?;
+        let mut partial = blocking(move || PartialArchive::new(&file, false)).await?;
         while let Some(chunk) = self.chunk().await? {
-            draft = blocking(move || match draft.write_all(&chunk) {
-                Ok(()) => Ok(draft),
-                Err(error) => Err(draft.unwritable(error)),
+            partial = blocking(move || match partial.write_all(&chunk) {
+                Ok(()) => Ok(partial),
+                Err(error) => Err(partial.unwritable(error)),
             })
             .await?;
         }
-        blocking(move || draft.finish()).await
+        blocking(move || partial.finish()).await
     }
 }
 

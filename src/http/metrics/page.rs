@@ -1,9 +1,6 @@
 //! The metrics of one scrape, and their text.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-};
+use std::{collections::BTreeMap, fmt};
 
 use prometheus_client::{
     encoding::{EncodeMetric, MetricEncoder, NoLabelSet, text::encode},
@@ -26,59 +23,60 @@ pub(super) enum Format {
     OpenMetrics,
 }
 
-pub(super) struct Sheet {
+pub(super) struct MetricsPage {
     registry: Registry,
-    counters: BTreeSet<String>,
+    /// The full names of the counters.
+    counters: Vec<String>,
     omitted: usize,
 }
 
 /// A figure that Prometheus, which has only floats, can take.
-pub(super) trait Figure {
+pub(super) trait MetricValue: Copy {
     fn value(self) -> f64;
 }
 
-impl Figure for f64 {
+impl MetricValue for f64 {
     fn value(self) -> f64 {
         self
     }
 }
 
-impl Figure for u64 {
+impl MetricValue for u64 {
     fn value(self) -> f64 {
         self as f64
     }
 }
 
-impl Figure for usize {
+impl MetricValue for usize {
     fn value(self) -> f64 {
         self as f64
     }
 }
 
-impl Figure for bool {
+impl MetricValue for bool {
     fn value(self) -> f64 {
         self.into()
     }
 }
 
 /// In seconds.
-impl Figure for std::time::Duration {
+impl MetricValue for std::time::Duration {
     fn value(self) -> f64 {
         self.as_secs_f64()
     }
 }
 
-impl Sheet {
+impl MetricsPage {
     pub(super) fn new() -> Self {
-        Self { registry: Registry::with_prefix(PREFIX), counters: BTreeSet::new(), omitted: 0 }
+        Self { registry: Registry::with_prefix(PREFIX), counters: Vec::new(), omitted: 0 }
     }
 
-    pub(super) fn gauge(&mut self, name: &str, help: &str, value: impl Figure) {
-        self.table([(Labels::new(), value.value())]).gauge(name, help, |value| *value);
+    pub(super) fn gauge(&mut self, name: &str, help: &str, value: impl MetricValue) {
+        self.add(name, help, MetricType::Gauge, &[Labels::new()], &|_| value.value());
     }
 
     pub(super) fn counter(&mut self, name: &str, help: &str, value: u64) {
-        self.table([(Labels::new(), value)]).counter(name, help, |value| *value);
+        self.add(name, help, MetricType::Counter, &[Labels::new()], &|_| value.value());
     }
 
     /// Things that each get a series, with their names in the label `by`.
@@ -86,22 +84,52 @@ impl Sheet {
         &mut self,
         by: &'static str,
         rows: impl IntoIterator<Item = (impl ToString, T)>,
-    ) -> Table<'_, T> {
+    ) -> MetricsTable<'_, T> {
         self.table(rows.into_iter().map(|(name, row)| (vec![(by, name.to_string())], row)))
     }
 
-    pub(super) fn table<T>(&mut self, rows: impl IntoIterator<Item = (Labels, T)>) -> Table<'_, T> {
-        let rows = rows.into_iter().map(|(labels, row)| (escaped(labels), row));
-        Table { sheet: self, rows: rows.collect() }
+    pub(super) fn table<T>(
+        &mut self,
+        rows: impl IntoIterator<Item = (Labels, T)>,
+    ) -> MetricsTable<'_, T> {
+        let (labels, rows) = rows.into_iter().unzip();
+        MetricsTable { page: self, labels, rows }
+    }
+
+    /// Adds a gauge or counter whose series have `labels`, and a `value` by their index. Those with
+    /// the same labels add up, since a scrape must not have a series twice.
+    fn add(
+        &mut self,
+        name: &str,
+        help: &str,
+        kind: MetricType,
+        labels: &[Labels],
+        value: &dyn Fn(usize) -> f64,
+    ) {
+        let mut sums = BTreeMap::<Labels, f64>::new();
+        for (index, labels) in labels.iter().enumerate() {
+            *sums.entry(escaped(labels)).or_default() += value(index);
+        }
+        self.omitted += sums.len().saturating_sub(SERIES_MAX);
+        let value: fn(f64) -> SeriesValue = match kind {
+            MetricType::Counter => {
+                self.counters.push(format!("{PREFIX}_{name}"));
+                SeriesValue::Counter
+            }
+            _ => SeriesValue::Gauge,
+        };
+        let series = sums.into_iter().take(SERIES_MAX).map(|(labels, sum)| (labels, value(sum)));
+        self.registry.register(name, help, Family { kind, series: series.collect() });
     }
 
     pub(super) fn histogram(&mut self, name: &str, help: &str, all: Vec<(Labels, Latencies)>) {
         let all = all.into_iter().map(|(labels, it)| {
             let sum = it.sum().as_secs_f64();
             let count = it.count();
-            (escaped(labels), Value::Histogram { sum, count, buckets: it.by_doubling() })
+            (escaped(&labels), SeriesValue::Histogram { sum, count, buckets: it.by_doubling() })
         });
-        self.registry.register(name, help, Series(MetricType::Histogram, all.collect()));
+        let family = Family { kind: MetricType::Histogram, series: all.collect() };
+        self.registry.register(name, help, family);
     }
 
     pub(super) fn into_text(mut self, format: Format) -> String {
@@ -117,7 +145,7 @@ impl Sheet {
     /// The older format describes a counter under the name of its samples.
     fn in_older_format(&self, line: &str) -> String {
         match line.splitn(4, ' ').collect::<Vec<_>>()[..] {
-            ["#", word, name, rest] if self.counters.contains(name) => {
+            ["#", word, name, rest] if self.counters.iter().any(|it| it == name) => {
                 format!("# {word} {name}_total {rest}\n")
             }
             ["#", "EOF"] => String::new(),
@@ -127,67 +155,58 @@ impl Sheet {
 }
 
 /// Rows with their labels. Each metric is a column.
-pub(super) struct Table<'a, T> {
-    sheet: &'a mut Sheet,
-    rows: Vec<(Labels, T)>,
+pub(super) struct MetricsTable<'a, T> {
+    page: &'a mut MetricsPage,
+    labels: Vec<Labels>,
+    rows: Vec<T>,
 }
 
-impl<T> Table<'_, T> {
-    pub(super) fn gauge<F: Figure>(&mut self, name: &str, help: &str, of: impl Fn(&T) -> F) {
-        self.column(name, help, MetricType::Gauge, |row| Value::Gauge(of(row).value()));
+impl<T> MetricsTable<'_, T> {
+    pub(super) fn gauge<F: MetricValue>(&mut self, name: &str, help: &str, of: fn(&T) -> F) {
+        self.page
+            .add(name, help, MetricType::Gauge, &self.labels, &|at| of(&self.rows[at]).value());
     }
 
-    pub(super) fn counter<F: Figure>(&mut self, name: &str, help: &str, of: impl Fn(&T) -> F) {
-        self.sheet.counters.insert(format!("{PREFIX}_{name}"));
-        self.column(name, help, MetricType::Counter, |row| Value::Counter(of(row).value()));
-    }
-
-    /// Rows with the same labels add up, since a scrape must not have a series twice.
-    fn column(&mut self, name: &str, help: &str, kind: MetricType, of: impl Fn(&T) -> Value) {
-        let mut series = BTreeMap::new();
-        for (labels, row) in &self.rows {
-            match (series.get_mut(labels), of(row)) {
-                (Some(Value::Gauge(sum)), Value::Gauge(more))
-                | (Some(Value::Counter(sum)), Value::Counter(more)) => *sum += more,
-                (_, value) => drop(series.insert(labels.clone(), value)),
-            }
-        }
-        self.sheet.omitted += series.len().saturating_sub(SERIES_MAX);
-        let series = series.into_iter().take(SERIES_MAX).collect();
-        self.sheet.registry.register(name, help, Series(kind, series));
+    pub(super) fn counter<F: MetricValue>(&mut self, name: &str, help: &str, of: fn(&T) -> F) {
+        self.page
+            .add(name, help, MetricType::Counter, &self.labels, &|at| of(&self.rows[at]).value());
     }
 }
 
 /// prometheus-client writes label values as they are.
-fn escaped(labels: Labels) -> Labels {
+fn escaped(labels: &Labels) -> Labels {
     let escape = |it: &str| it.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
-    labels.into_iter().map(|(name, value)| (name, escape(&value))).collect()
+    labels.iter().map(|(name, value)| (*name, escape(value))).collect()
+}
+
+/// All series of one metric.
+#[derive(Debug)]
+struct Family {
+    kind: MetricType,
+    series: Vec<(Labels, SeriesValue)>,
 }
 
 #[derive(Debug)]
-struct Series(MetricType, Vec<(Labels, Value)>);
-
-#[derive(Debug)]
-enum Value {
+enum SeriesValue {
     Gauge(f64),
     Counter(f64),
     Histogram { sum: f64, count: u64, buckets: Vec<(f64, u64)> },
 }
 
-impl EncodeMetric for Series {
+impl EncodeMetric for Family {
     fn encode(&self, mut encoder: MetricEncoder<'_>) -> fmt::Result {
-        self.1.iter().try_for_each(|(labels, value)| match labels.is_empty() {
+        self.series.iter().try_for_each(|(labels, value)| match labels.is_empty() {
             true => value.encode(&mut encoder),
             false => value.encode(&mut encoder.encode_family(labels)?),
         })
     }
 
     fn metric_type(&self) -> MetricType {
-        self.0
+        self.kind
     }
 }
 
-impl Value {
+impl SeriesValue {
     fn encode(&self, to: &mut MetricEncoder<'_>) -> fmt::Result {
         match self {
             Self::Gauge(it) if it.fract() == 0.0 => to.encode_gauge(&(*it as i64)),
@@ -210,10 +229,10 @@ mod tests {
     use super::*;
     use crate::actor::LatencyCounts;
 
-    fn text(format: Format, fill: impl FnOnce(&mut Sheet)) -> String {
-        let mut sheet = Sheet::new();
-        fill(&mut sheet);
-        sheet.into_text(format)
+    fn text(format: Format, fill: impl FnOnce(&mut MetricsPage)) -> String {
+        let mut page = MetricsPage::new();
+        fill(&mut page);
+        page.into_text(format)
     }
 
     #[test]

@@ -1,38 +1,44 @@
-//! Asks the nodes for their insides, and puts the answers together for the dashboard.
+//! The views of the cluster that only the dashboard reads. They are no API.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::VecDeque, time::Duration};
 
-use futures_util::future::{join, join_all};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::Serialize;
 
-use super::{Look, Parts, Recent, Supervision, cbor, show};
+use super::{ClusterStatus, ShardStatus, health::Health};
 use crate::{
+    collections::VecMap,
     ids::{NodeName, ShardId},
-    membership::Liveness,
-    node::{ClusterStatus, Node, ShardStatus, pulses::Handover},
+    node::{Node, NodeRequest, Supervision},
+    status::{LeaderChange, LoadPoint, Lookback},
 };
-
-/// A node that takes longer is left out, as it is of the cluster's status.
-const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The cluster at this moment, and its recent past.
 #[derive(Serialize)]
-pub(crate) struct Live {
+pub(crate) struct LiveView {
     /// The node that answers. The times of `handovers` count from its start.
     node: NodeName,
     uptime_ms: u64,
     cluster: String,
     status: ClusterStatus,
-    health: crate::node::health::Health,
-    moves: Vec<Move>,
-    handovers: Vec<Handover>,
+    health: Health,
+    moves: Vec<ShardMove>,
+    handovers: VecDeque<LeaderChange>,
     /// Of the nodes that answered.
-    recent: BTreeMap<NodeName, Recent>,
+    recent: VecMap<NodeName, NodeChart>,
+}
+
+/// The parts of a node's report that its charts need.
+#[derive(Serialize)]
+struct NodeChart {
+    generation: u64,
+    uptime_ms: u64,
+    failures: u64,
+    samples: Vec<LoadPoint>,
 }
 
 /// A shard that is not yet where the roster wants it.
 #[derive(Serialize)]
-struct Move {
+struct ShardMove {
     shard: ShardId,
     /// The live node that is to take the lead.
     lead: Option<NodeName>,
@@ -40,60 +46,60 @@ struct Move {
     removing: Vec<NodeName>,
 }
 
-pub(crate) enum Unseen {
-    Unknown,
-    Silent,
+pub(crate) enum SupervisionError {
+    UnknownNode,
+    NoAnswer,
 }
 
 impl Node {
     /// Asks every live node for its last `span_ms`, for up to a second.
-    pub(crate) async fn live(&self, span_ms: u64) -> Live {
-        let parts = &self.0.parts;
-        let view = parts.membership.view();
-        let live = view.members.values().filter(|it| it.liveness == Liveness::Live);
-        let recent = join_all(live.map(|member| async {
-            Some((member.name.clone(), ask(parts, &member.name, Look::Recent(span_ms)).await?))
-        }));
-        let judged = self.health_and_status(Duration::ZERO, false);
-        let ((health, status), recent) = join(judged, recent).await;
-        let recent: BTreeMap<_, _> = recent.into_iter().flatten().collect();
+    pub(crate) async fn live_view(&self, span_ms: u64) -> LiveView {
+        let parts = self.parts();
+        let lookback = Lookback { history: Duration::from_millis(span_ms), ..Lookback::default() };
+        let report = self.cluster_report(lookback).await;
+        let health = self.health_from(&report, parts.shards.counts(), lookback.traffic);
         let roster = parts.shards.roster();
         let assignment = roster.as_ref().map_or(&[][..], |roster| &roster.assignment);
-        Live {
+        let moves = moves(&report.status.shards, assignment, |it| report.nodes.contains_key(it));
+        let charts = report.nodes.into_iter().map(|(node, report)| {
+            let chart = NodeChart {
+                generation: report.generation,
+                uptime_ms: report.uptime.as_millis() as u64,
+                failures: report.actor_failures,
+                samples: report.history,
+            };
+            (node, chart)
+        });
+        LiveView {
             node: self.name().clone(),
-            uptime_ms: parts.started.elapsed().as_millis() as u64,
+            uptime_ms: parts.reporter.uptime().as_millis() as u64,
             cluster: self.config().cluster.name.to_string(),
-            moves: moves(&status.shards, assignment, |node| recent.contains_key(node)),
-            status,
+            status: report.status,
             health,
-            handovers: parts.pulses.handovers(),
-            recent,
+            moves,
+            handovers: parts.reporter.leader_changes.lock().clone(),
+            recent: charts.collect(),
         }
     }
 
-    pub(crate) async fn supervision(&self, node: &NodeName) -> Result<Supervision, Unseen> {
-        let parts = &self.0.parts;
+    pub(crate) async fn supervision(
+        &self,
+        node: &NodeName,
+    ) -> Result<Supervision, SupervisionError> {
+        let parts = self.parts();
         let is_listed = parts.shards.roster().is_some_and(|it| it.members.contains_key(node));
         if !is_listed && !parts.membership.view().members.contains_key(node) {
-            return Err(Unseen::Unknown);
+            return Err(SupervisionError::UnknownNode);
         }
-        ask(parts, node, Look::Supervision).await.ok_or(Unseen::Silent)
+        parts.ask(node, NodeRequest::Supervision).await.ok_or(SupervisionError::NoAnswer)
     }
-}
-
-async fn ask<T: DeserializeOwned>(parts: &Parts, node: &NodeName, look: Look) -> Option<T> {
-    let bytes = match node == parts.remotes.node() {
-        true => show(parts, look),
-        false => parts.transport.call(node, &look, TIMEOUT).await.ok()?,
-    };
-    cbor::decode(&bytes).ok()
 }
 
 fn moves(
     shards: &[ShardStatus],
     assignment: &[Vec<NodeName>],
     is_live: impl Fn(&NodeName) -> bool,
-) -> Vec<Move> {
+) -> Vec<ShardMove> {
     let beyond = |these: &[NodeName], those: &[NodeName]| -> Vec<NodeName> {
         these.iter().filter(|it| !those.contains(it)).cloned().collect()
     };
@@ -103,7 +109,7 @@ fn moves(
         let adding = beyond(wanted, &shard.replicas);
         let removing = beyond(&shard.replicas, wanted);
         let is_moving = lead.is_some() || !adding.is_empty() || !removing.is_empty();
-        is_moving.then_some(Move { shard: shard.id, lead, adding, removing })
+        is_moving.then_some(ShardMove { shard: shard.id, lead, adding, removing })
     });
     moves.collect()
 }

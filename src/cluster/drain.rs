@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::Node;
 use crate::{
     ids::{NodeName, StoreId},
+    node::Node,
     shard::{DrainError, DrainOrder, DrainState, DrainStatus},
 };
 
 /// About as often as the figures change.
-const POLL: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A drain that has begun. It goes on whether or not this is kept.
 #[derive(Debug)]
@@ -44,7 +44,7 @@ impl Node {
     /// # Errors
     /// If there is no such node, if it has been removed already, or if no majority answers.
     pub async fn cancel_drain(&self, node: &NodeName) -> Result<DrainStatus, DrainError> {
-        Ok(self.0.parts.shards.drain(node, DrainOrder::Cancel).await?.1)
+        self.command_drain(node, DrainOrder::Cancel).await
     }
 
     /// Whether `node` is being drained, and what it still holds.
@@ -52,7 +52,7 @@ impl Node {
     /// # Errors
     /// If there is no such node, or if no majority answers.
     pub async fn drain_status(&self, node: &NodeName) -> Result<DrainStatus, DrainError> {
-        Ok(self.0.parts.shards.drain(node, DrainOrder::Report(None)).await?.1)
+        self.command_drain(node, DrainOrder::Report(None)).await
     }
 
     pub(crate) async fn begin_drain(
@@ -60,9 +60,17 @@ impl Node {
         node: &NodeName,
         allow_fewer_replicas: bool,
     ) -> Result<Drain, DrainError> {
-        let order = DrainOrder::Begin { allow_fewer_replicas };
-        let (store, status) = self.0.parts.shards.drain(node, order).await?;
+        let command = DrainOrder::Begin { allow_fewer_replicas };
+        let (store, status) = self.parts().shards.drain(node, command).await?;
         Ok(Drain { via: self.clone(), store, status })
+    }
+
+    async fn command_drain(
+        &self,
+        node: &NodeName,
+        command: DrainOrder,
+    ) -> Result<DrainStatus, DrainError> {
+        self.parts().shards.drain(node, command).await.map(|(_, status)| status)
     }
 }
 
@@ -77,9 +85,9 @@ impl Drain {
     /// # Errors
     /// If no majority answers. The drain goes on when one does.
     pub async fn refresh(&mut self) -> Result<&DrainStatus, DrainError> {
-        tokio::time::sleep(POLL).await;
-        let order = DrainOrder::Report(Some(self.store));
-        self.status = self.via.0.parts.shards.drain(&self.status.node, order).await?.1;
+        tokio::time::sleep(POLL_INTERVAL).await;
+        let command = DrainOrder::Report(Some(self.store));
+        self.status = self.via.command_drain(&self.status.node, command).await?;
         Ok(&self.status)
     }
 

@@ -1,22 +1,19 @@
 //! Founds a new cluster on what archives hold of an old one.
 
 use std::{
-    collections::BTreeSet,
     fs,
     io::{BufReader, ErrorKind, Read},
     path::Path,
     time::Duration,
 };
 
-use super::{
-    Archive,
-    archive::{blocking, open},
-    identity, runtime,
-};
+use super::archive::{Archive, blocking, open};
 use crate::{
+    collections::VecSet,
     config::{Config, ConfigError, Settings},
     env::{Env, Real},
     ids::{NodeName, ShardId},
+    node::{advertise, identity, sharding},
     shard::{
         ArchiveError, Member,
         archive::{Contents, Restoring, newest},
@@ -48,6 +45,25 @@ pub struct Recovery {
     sources: Vec<Option<usize>>,
 }
 
+impl Archive {
+    /// Prepares the empty `node.data_dir` of `config` from this backup. The node that is started on
+    /// it is a new cluster of one, with the backup's number of shards. Others join it through their
+    /// seeds, with any names and in any number.
+    ///
+    /// # Errors
+    /// If this is a dump, if the folder is not empty, or if `cluster.seeds` leaves out this node.
+    /// If it fails midway, no node starts on the folder.
+    pub async fn restore(&self, config: &Config) -> Result<(), ArchiveError> {
+        if let Some(node) = &self.dump_of {
+            return Err(ArchiveError::Refused(format!(
+                "{:?} is a dump of node {node}, and no consistent backup; use `greenroom recover`",
+                self.file
+            )));
+        }
+        Recovery::plan(vec![self.clone()])?.run(config).await
+    }
+}
+
 impl Recovery {
     /// Chooses among the dumps of all surviving nodes. A backup may be among them, for shards of
     /// which no replica is left. Nothing is written.
@@ -74,7 +90,7 @@ impl Recovery {
         let taken = self.sources().flat_map(|(archive, shards)| {
             shards.into_iter().filter(|shard| archive.damaged_shards.contains(shard))
         });
-        taken.collect::<BTreeSet<_>>().into_iter().collect()
+        taken.collect::<VecSet<_>>().into_iter().collect()
     }
 
     /// The shards that come from a whole copy although a damaged one may be more recent. They will
@@ -96,7 +112,7 @@ impl Recovery {
         let members = self.archives.iter().flat_map(|it| &it.contents.header.members);
         let is_lost =
             |node: &&NodeName| self.archives.iter().all(|it| it.dump_of.as_ref() != Some(node));
-        members.filter(is_lost).cloned().collect::<BTreeSet<_>>().into_iter().collect()
+        members.filter(is_lost).cloned().collect::<VecSet<_>>().into_iter().collect()
     }
 
     /// Prepares the empty `node.data_dir` of `config`, as [`Archive::restore`] does.
@@ -140,7 +156,8 @@ impl Recovery {
     }
 }
 
-/// Each source is an archive's name, what it was verified to hold, and its bytes.
+/// Writes the new cluster into the empty `store`. Each source is an archive's name, what it was
+/// verified to hold, and its bytes.
 pub(crate) async fn fill(
     store: &dyn Store,
     env: &dyn Env,
@@ -160,12 +177,12 @@ pub(crate) async fn fill(
     let node = &config.node;
     let member = Member {
         store: store.id(),
-        address: super::advertise::guess(env, config).await,
+        address: advertise::guess(env, config).await,
         zone: node.zone.clone(),
         region: node.region.clone(),
         enrolment: None,
     };
-    restoring.finish(node.name.clone(), member, &runtime::sharding(&config.cluster)).await
+    restoring.finish(node.name.clone(), member, &sharding(&config.cluster)).await
 }
 
 fn not_empty(folder: &Path, content: &str) -> ArchiveError {
@@ -196,7 +213,7 @@ fn check_empty(folder: &Path) -> Result<(), ArchiveError> {
 /// seed, they wait for it, in whatever order they are started.
 async fn check_seeds(env: &dyn Env, config: &Config) -> Result<(), ArchiveError> {
     let seeds = &config.cluster.seeds;
-    let address = super::advertise::guess(env, config).await;
+    let address = advertise::guess(env, config).await;
     for seed in seeds {
         match tokio::time::timeout(RESOLVE_TIMEOUT, env.resolve(seed)).await {
             Ok(Ok(found)) if !found.contains(&address) && !found.contains(&config.node.listen) => {}

@@ -1,31 +1,13 @@
-//! What happens on a node and around it, as a stream for the host application.
+//! What can happen on a node and around it.
 
-mod watcher;
-
-use std::{
-    fmt,
-    pin::Pin,
-    task::{Context, Poll},
-};
-
-use futures_util::{
-    Stream, StreamExt,
-    stream::{self, BoxStream},
-};
 use serde::Serialize;
-use tokio::sync::broadcast::{self, error::RecvError};
 
-use self::watcher::Watcher;
-use super::Node;
 use crate::{
     actor::Exit,
     architect::Decision,
     ids::{NodeName, ShardId},
     workflow::Blockage,
 };
-
-/// The events that wait for one reader. Gaining and losing the most shards that there can be fits.
-const WAITING_MAX: usize = 1024;
 
 /// Something that has happened, as one node saw it. In JSON, the field `event` names the variant.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -134,51 +116,4 @@ pub enum Event {
         /// How many.
         count: u64,
     },
-}
-
-/// The stream of [`Node::events`]. It neither slows the node down nor keeps it running.
-#[must_use]
-pub struct Events(BoxStream<'static, Event>);
-
-impl Events {
-    /// The next event, or `None` once the node has stopped. Safe to cancel.
-    pub async fn recv(&mut self) -> Option<Event> {
-        self.0.next().await
-    }
-}
-
-impl Stream for Events {
-    type Item = Event;
-
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Event>> {
-        self.0.poll_next_unpin(cx)
-    }
-}
-
-impl fmt::Debug for Events {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Events").finish_non_exhaustive()
-    }
-}
-
-impl Node {
-    /// What happens from now on, until the node stops.
-    ///
-    /// The stream begins with the present state: the other nodes that are alive, the drains under
-    /// way, the shards that this node leads, and whether it is ready. At its end every lead has been
-    /// lost and the node is not ready. A reader that falls 1,024 events behind loses the oldest, and
-    /// gets [`Event::Missed`].
-    pub fn events(&self) -> Events {
-        let (sender, receiver) = broadcast::channel(WAITING_MAX);
-        self.actors().keep(Watcher::new(self, sender).run());
-        let events = stream::unfold(receiver, |mut receiver| async move {
-            let event = match receiver.recv().await {
-                Ok(event) => event,
-                Err(RecvError::Lagged(count)) => Event::Missed { count },
-                Err(RecvError::Closed) => return None,
-            };
-            Some((event, receiver))
-        });
-        Events(events.fuse().boxed())
-    }
 }

@@ -1,18 +1,17 @@
 //! The whole cluster, as one node sees it. Tests, commands and the HTTP API all read these values.
 
-use std::{collections::BTreeSet, fmt, time::Duration};
+use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Node,
-    report::{Topic, Vitals, gather},
-};
 use crate::{
     cache,
+    collections::{VecMap, VecSet},
     ids::{NodeName, ShardId},
     membership::{Liveness, Member},
+    node::{Node, NodeRequest},
     shard::FormatStatus,
+    status::{Lookback, NodeReport},
 };
 
 /// A node that gossip has missed for this long is called down instead of suspect.
@@ -62,7 +61,8 @@ pub struct NodeStatus {
     pub uptime_seconds: u64,
     /// What it holds of the cache.
     pub cache: cache::Status,
-    /// The states of [sharded actors](crate::entity::HandOver) that it has found lost since its start.
+    /// The states of [sharded actors](crate::entity::HandOver) that it has found lost since its
+    /// start.
     #[serde(default)]
     pub lost_states: u64,
 }
@@ -84,15 +84,10 @@ pub enum NodeState {
     Down,
 }
 
+/// As in JSON.
 impl fmt::Display for NodeState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Joining => "joining",
-            Self::Up => "up",
-            Self::Suspect => "suspect",
-            Self::Draining => "draining",
-            Self::Down => "down",
-        })
+        self.serialize(f)
     }
 }
 
@@ -110,29 +105,32 @@ pub struct ShardStatus {
 }
 
 /// One pool on one node.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg(feature = "http")]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct PoolStatus {
-    /// The pool's name.
     pub(crate) name: String,
-    /// The node that it is on.
     pub(crate) node: NodeName,
-    /// Its workers.
     pub(crate) workers: usize,
-    /// Those that have a job.
+    /// The workers that have a job.
     pub(crate) busy: usize,
-    /// Jobs that wait.
+    /// The jobs that wait.
     pub(crate) queued: usize,
 }
 
-fn state(seen: Option<&Member>, vitals: Option<&Vitals>, is_drained: bool) -> NodeState {
+/// The reports of the nodes that answered, and the status that follows from them.
+pub(super) struct ClusterReport {
+    pub(super) status: ClusterStatus,
+    pub(super) nodes: VecMap<NodeName, NodeReport>,
+}
+
+fn state(seen: Option<&Member>, report: Option<&NodeReport>, is_drained: bool) -> NodeState {
     let Some(seen) = seen else { return NodeState::Down };
-    match (seen.liveness, vitals) {
+    match (seen.liveness, report) {
         (Liveness::Left, _) => NodeState::Down,
         (Liveness::Suspect, _) if seen.since.elapsed() >= DOWN_AFTER => NodeState::Down,
         (Liveness::Live, _) if seen.leaving || is_drained => NodeState::Draining,
         (Liveness::Suspect, _) | (Liveness::Live, None) => NodeState::Suspect,
-        (Liveness::Live, Some(vitals)) if vitals.is_ready => NodeState::Up,
+        (Liveness::Live, Some(report)) if report.unready.is_none() => NodeState::Up,
         (Liveness::Live, Some(_)) => NodeState::Joining,
     }
 }
@@ -140,8 +138,16 @@ fn state(seen: Option<&Member>, vitals: Option<&Vitals>, is_drained: bool) -> No
 impl Node {
     /// Asks every live node, for up to a second.
     pub async fn cluster_status(&self) -> ClusterStatus {
-        let parts = &self.0.parts;
-        let reports = gather::<Vitals>(parts, Topic::Vitals).await;
+        self.cluster_report(Lookback::default()).await.status
+    }
+
+    pub(super) async fn cluster_report(&self, lookback: Lookback) -> ClusterReport {
+        let nodes = self.parts().ask_all(NodeRequest::Report(lookback)).await;
+        ClusterReport { status: self.status_from(&nodes), nodes }
+    }
+
+    fn status_from(&self, reports: &VecMap<NodeName, NodeReport>) -> ClusterStatus {
+        let parts = self.parts();
         let view = parts.membership.view();
         let roster = parts.shards.roster();
         let is_live = |node: &NodeName| {
@@ -152,12 +158,12 @@ impl Node {
             let seen = view.members.values().filter(move |it| it.is_client() == is_client);
             seen.filter(|it| it.liveness == Liveness::Live).map(|it| &it.name)
         };
-        let names: BTreeSet<_> = members.chain(live(false)).collect();
+        let names: VecSet<_> = members.chain(live(false)).collect();
 
-        let silent = Vitals::default();
+        let silent = NodeReport::default();
         let describe = |name: &NodeName| {
             let seen = view.members.get(name);
-            let vitals = reports.get(name).unwrap_or(&silent);
+            let report = reports.get(name).unwrap_or(&silent);
             let listed = roster.as_ref().and_then(|roster| roster.members.get(name));
             let site =
                 seen.map(|it| (&it.zone, &it.region)).or(listed.map(|it| (&it.zone, &it.region)));
@@ -167,17 +173,17 @@ impl Node {
                 state: state(seen, reports.get(name), is_drained),
                 zone: site.and_then(|(zone, _)| zone.clone()),
                 region: site.and_then(|(_, region)| region.clone()),
-                actors: vitals.actors,
-                memory_bytes: vitals.memory_bytes,
-                uptime_seconds: vitals.uptime_seconds,
-                cache: vitals.cache,
-                lost_states: vitals.lost_states,
+                actors: report.actors.actors,
+                memory_bytes: report.memory_bytes,
+                uptime_seconds: report.uptime.as_secs(),
+                cache: report.cache,
+                lost_states: report.lost_states,
             }
         };
         let nodes: Vec<_> = names.iter().copied().map(describe).collect();
         let shards = roster.iter().flat_map(|roster| roster.shards()).map(|id| {
             let claim = parts.shards.directory().claim(id);
-            let replicas: BTreeSet<_> =
+            let replicas: VecSet<_> =
                 claim.iter().flat_map(|claim| claim.existing_voters(&view)).cloned().collect();
             let leader =
                 claim.filter(|it| it.serving && is_live(&it.leader)).map(|it| it.leader.clone());
@@ -200,12 +206,19 @@ impl Node {
         }
     }
 
+    /// The nodes that gossip shows to be so, with this one and without clients.
+    #[cfg(feature = "http")]
+    pub(crate) fn count_nodes(&self, liveness: Liveness) -> usize {
+        let view = self.parts().membership.view();
+        view.members.values().filter(|it| !it.is_client() && it.liveness == liveness).count()
+    }
+
     /// The pools of every node that answers within a second.
     #[cfg(feature = "http")]
     pub(crate) async fn cluster_pools(&self) -> Vec<PoolStatus> {
         use crate::pool;
 
-        let reports = gather::<Vec<pool::Status>>(&self.0.parts, Topic::Pools).await;
+        let reports = self.parts().ask_all::<Vec<pool::Status>>(NodeRequest::Pools).await;
         let pools = reports.into_iter().flat_map(|(node, pools)| {
             pools.into_iter().map(move |pool::Status { name, workers, busy, queued, .. }| {
                 PoolStatus { name, node: node.clone(), workers, busy, queued }

@@ -12,7 +12,7 @@ use super::Archive;
 use crate::shard::ArchiveError;
 
 /// Deletes what it has written if it is dropped.
-pub(crate) struct Draft {
+pub(crate) struct PartialArchive {
     file: NamedTempFile,
     path: PathBuf,
     overwrite: bool,
@@ -31,7 +31,7 @@ fn unwritable(path: &Path, error: io::Error) -> ArchiveError {
     ArchiveError::Io(format!("cannot write {path:?}: {error}"))
 }
 
-impl Draft {
+impl PartialArchive {
     pub(crate) fn new(path: &Path, overwrite: bool) -> Result<Self, ArchiveError> {
         match path.symlink_metadata() {
             Ok(found) if !found.is_file() => {
@@ -68,7 +68,7 @@ impl Draft {
     }
 }
 
-impl Write for Draft {
+impl Write for PartialArchive {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.file.as_file_mut().write(bytes)
     }
