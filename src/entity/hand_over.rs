@@ -16,11 +16,11 @@ use std::{collections::BTreeMap, mem, sync::Arc};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{kind_prefix, unreadable};
 use crate::{
     actor::{Failure, Reason},
     codec::cbor::Record,
     ids::Term,
+    runtime::{kind_prefix, unreadable},
     shard::{Lease, Table, Writes, after, prefix_end},
 };
 
@@ -53,14 +53,14 @@ pub(super) fn counts(states: &States) -> BTreeMap<Arc<str>, usize> {
     states.iter().map(|(kind, states)| (kind.clone(), states.len())).collect()
 }
 
-pub(super) async fn announce(lease: &Lease, states: &States) -> Result<(), Failure> {
+pub(super) async fn write_manifest(lease: &Lease, states: &States) -> Result<(), Failure> {
     let manifest = Manifest { term: lease.term(), expected: counts(states) };
     let mut writes = Writes::default();
     writes.put(Table::HandedOver, MANIFEST_KEY, manifest.to_record());
     commit(lease, &mut writes).await
 }
 
-pub(super) async fn leave(lease: &Lease, states: &States) -> Result<(), Failure> {
+pub(super) async fn write_states(lease: &Lease, states: &States) -> Result<(), Failure> {
     let mut all = Vec::new();
     for (kind, states) in states {
         let packed = states.iter().filter(|(_, state)| !state.is_empty());
@@ -89,7 +89,7 @@ pub(super) async fn leave(lease: &Lease, states: &States) -> Result<(), Failure>
 }
 
 /// Takes the whole states of `kinds` out of the log, and reads the manifest.
-pub(super) async fn take(
+pub(super) async fn take_states(
     lease: &Lease,
     kinds: Vec<Arc<str>>,
 ) -> Result<(States, Option<Manifest>), Failure> {
@@ -112,7 +112,7 @@ pub(super) async fn take(
             if deletions.bytes() >= BATCH_BYTES {
                 commit(lease, &mut deletions).await?;
             }
-            // This is Raft's thread.
+            // Other shards share this thread.
             tokio::task::yield_now().await;
         }
         states.insert(kind, assembly.whole);
@@ -123,7 +123,7 @@ pub(super) async fn take(
     Ok((states, manifest.transpose().map_err(unreadable)?))
 }
 
-/// In an entry after that of [`take`], so that a leader which fails between them leaves a trace.
+/// In an entry after that of [`take_states`], so that a leader which fails between them leaves a trace.
 pub(super) async fn delete_manifest(lease: &Lease) -> Result<(), Failure> {
     let mut writes = Writes::default();
     writes.delete(Table::HandedOver, MANIFEST_KEY);

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{kind_prefix, unreadable};
 use crate::{
     actor::Failure,
+    runtime::{kind_prefix, unreadable},
     shard::{Lease, Table, Writes, prefix_end},
 };
 

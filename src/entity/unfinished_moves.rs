@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::hand_over::States;
 use crate::{
+    actor::Backoff,
     ids::{ShardId, Term},
     shard::Lease,
 };
@@ -17,9 +18,8 @@ use crate::{
 /// A node that has not led the shard again by then has lost the election.
 const KEPT_FOR: Duration = Duration::from_secs(60);
 
-/// Each try closes the shard for seconds, so the pause doubles from the first to the longest.
-const FIRST_PAUSE: Duration = Duration::from_secs(60);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+/// Each try closes the shard for seconds, so they are far apart.
+const BACKOFF: Backoff = Backoff::new(Duration::from_secs(60), Duration::from_secs(3600));
 
 #[derive(Clone, Default)]
 pub(super) struct UnfinishedMoves(Arc<Mutex<BTreeMap<ShardId, Move>>>);
@@ -28,7 +28,7 @@ struct Move {
     term: Term,
     /// Shared with the task that lets go of them.
     kept: Arc<Mutex<Kept>>,
-    pause: Duration,
+    failures: u32,
     next_try: Option<Instant>,
 }
 
@@ -41,9 +41,9 @@ struct Kept {
 impl UnfinishedMoves {
     pub(super) fn begin(&self, lease: &Lease, states: Arc<States>) {
         let mut moves = self.0.lock();
-        let pause = moves.get(&lease.shard()).map_or(Duration::ZERO, |earlier| earlier.pause);
+        let failures = moves.get(&lease.shard()).map_or(0, |earlier| earlier.failures);
         let kept = Arc::new(Mutex::new(Kept { states: Some(states), is_announced: false }));
-        moves.insert(lease.shard(), Move { term: lease.term(), kept, pause, next_try: None });
+        moves.insert(lease.shard(), Move { term: lease.term(), kept, failures, next_try: None });
     }
 
     pub(super) fn announced(&self, lease: &Lease) {
@@ -67,7 +67,9 @@ impl UnfinishedMoves {
         tokio::spawn(async move {
             sleep(KEPT_FOR).await;
             let Kept { states, is_announced } = &mut *kept.lock();
-            states.take().filter(|_| !*is_announced).inspect(|states| count_lost(states));
+            if let Some(states) = states.take().filter(|_| !*is_announced) {
+                count_lost(&states);
+            }
         });
     }
 
@@ -81,11 +83,12 @@ impl UnfinishedMoves {
             return None;
         }
         let states = it.kept.lock().states.take()?;
-        it.pause = (it.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        it.next_try = Some(Instant::now() + it.pause);
+        let pause = BACKOFF.delay(it.failures, 0);
+        it.failures += 1;
+        it.next_try = Some(Instant::now() + pause);
         tracing::warn!(
             %shard,
-            pause = ?it.pause,
+            ?pause,
             "actors' states were not written in time, so their shard stays here for now; if this \
              goes on, raise cluster.hand_over_timeout"
         );

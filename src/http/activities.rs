@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     node::Node,
-    workflow::{Token, Verdict},
+    workflow::{ActivityReport, Token},
 };
 
 pub(super) fn routes() -> Router<Node> {
@@ -33,7 +33,7 @@ async fn report(
     node: Node,
     token: &str,
     headers: HeaderMap,
-    verdict: Verdict,
+    verdict: ActivityReport,
 ) -> Result<bool, Problem> {
     let token: Token = token.parse().map_err(|why| Problem::bad_request("bad_path", why))?;
     Ok(node.workflows().report(token, idempotency_key(&headers)?, verdict).await?)
@@ -46,7 +46,7 @@ async fn complete(
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<StatusCode, Problem> {
-    report(node, &token, headers, Verdict::Completed(payload(&body)?)).await?;
+    report(node, &token, headers, ActivityReport::Completed(payload(&body)?)).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -66,7 +66,7 @@ async fn fail(
     body: Bytes,
 ) -> Result<StatusCode, Problem> {
     let FailureBody { error, retry } = json::fields(&body)?;
-    report(node, &token, headers, Verdict::Failed { error, is_final: !retry }).await?;
+    report(node, &token, headers, ActivityReport::Failed { error, is_final: !retry }).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -77,6 +77,7 @@ async fn heartbeat(
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<Json<Value>, Problem> {
-    let is_cancelled = report(node, &token, headers, Verdict::Alive(payload(&body)?)).await?;
+    let is_cancelled =
+        report(node, &token, headers, ActivityReport::Alive(payload(&body)?)).await?;
     Ok(Json(json!({ "cancelled": is_cancelled })))
 }

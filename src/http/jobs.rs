@@ -129,7 +129,7 @@ async fn dead_letters(
     let page =
         find(&node, &name)?.dead_letters_as(after, limit, |job| Ok(value::to_json(job))).await?;
     let shown = page.into_iter().map(|DeadJob { id, job, attempts, error, node, time }| {
-        let time_ms = crate::entity::millis(time);
+        let time_ms = crate::runtime::millis(time);
         DeadLetter { id, job: job.unwrap_or_default(), attempts, error, node, time_ms }
     });
     Ok(Json(shown.collect()))

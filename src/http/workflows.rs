@@ -21,7 +21,7 @@ use super::{
 use crate::{
     actor::Failure,
     node::Node,
-    workflow::{Description, Error, Filter, Page, Payload, Status, Target},
+    workflow::{Description, Error, Filter, Page, Payload, Status, UntypedHandle},
 };
 
 /// A request that waits holds its connection.
@@ -46,7 +46,7 @@ pub(super) fn routes() -> Router<Node> {
 /// What the path of a route names.
 struct WorkflowPath {
     /// The workflow, under the request's idempotency key.
-    target: Target,
+    target: UntypedHandle,
     /// That of a signal or a query. It is empty in other routes.
     name: String,
 }
@@ -77,7 +77,7 @@ pub(super) fn payload(body: &[u8]) -> RouteResult<Payload> {
 }
 
 /// serde reads a struct of optional fields only from `{}`, and a unit only from `null`.
-fn input(target: &Target, body: &[u8]) -> RouteResult<Payload> {
+fn input(target: &UntypedHandle, body: &[u8]) -> RouteResult<Payload> {
     let json = json::checked(body, b"{}")?;
     let given = Payload::of_json(json)?;
     let unit = Payload::of_json(b"null")?;

@@ -2,13 +2,14 @@
 
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
 
 use super::{
     Error, JobId, Queue,
-    queue::Line,
-    wire::{Death, Dispose, Fate, ListDead},
+    queue::UntypedQueue,
+    wire::{DeadRecord, Disposal, QueueOperation},
 };
 use crate::{
     codec::value::{self, Decode},
@@ -59,22 +60,23 @@ impl<J> Queue<J> {
         limit: usize,
         decode: Decode<T>,
     ) -> Result<Vec<DeadJob<T>>, Error> {
-        let line = &self.line;
+        let untyped = &self.untyped;
         let mut from = after.map_or(JobId::FIRST, JobId::next);
-        let shards = line.shards().await?;
+        let shards = untyped.shards().await?;
         let mut found = Vec::new();
         let mut bytes = 0;
         while found.len() < limit && bytes < PAGE_BYTES && from.shard().0 < shards {
-            let page =
-                line.ask(from.shard(), ListDead { from, limit: limit - found.len() }).await?;
+            let operation = QueueOperation::ListDead { from, limit: limit - found.len() };
+            let page: Vec<(DeadRecord, Bytes)> = untyped.ask(from.shard(), operation).await?;
             let next_shard = JobId::new(ShardId(from.shard().0 + 1), 0);
             from = page.last().map_or(next_shard, |(last, _)| last.id.next());
             bytes += page.iter().map(|(_, body)| body.len()).sum::<usize>();
             found.extend(page);
         }
         let unpacked =
-            found.into_iter().map(|(Death { id, attempts, error, node, time }, body)| {
-                let job = line.remotes.scope(|| decode(&body)).map_err(|why| why.to_string());
+            found.into_iter().map(|(DeadRecord { id, attempts, error, node, time }, body)| {
+                let job =
+                    untyped.client.remotes.scope(|| decode(&body)).map_err(|why| why.to_string());
                 let time = SystemTime::UNIX_EPOCH + Duration::from_millis(time);
                 DeadJob { id, job, attempts, error, node, time }
             });
@@ -87,7 +89,7 @@ impl<J> Queue<J> {
     /// # Errors
     /// If its shard gives no answer in time.
     pub async fn retry(&self, id: JobId) -> Result<bool, Error> {
-        self.line.dispose_of_one(id, Fate::SendAgain).await
+        self.untyped.dispose_of_one(id, Disposal::SendAgain).await
     }
 
     /// Queues every dead letter again, once, and returns their number.
@@ -95,7 +97,7 @@ impl<J> Queue<J> {
     /// # Errors
     /// If a shard gives no answer in time. Those of the others have been sent.
     pub async fn retry_all(&self) -> Result<u64, Error> {
-        self.line.dispose_of_all(Fate::SendAgain).await
+        self.untyped.dispose_of_all(Disposal::SendAgain).await
     }
 
     /// Deletes a dead letter for good. Returns whether there was one with this id.
@@ -103,7 +105,7 @@ impl<J> Queue<J> {
     /// # Errors
     /// If its shard gives no answer in time.
     pub async fn discard(&self, id: JobId) -> Result<bool, Error> {
-        self.line.dispose_of_one(id, Fate::Discard).await
+        self.untyped.dispose_of_one(id, Disposal::Discard).await
     }
 
     /// Deletes every dead letter for good, and returns their number.
@@ -111,31 +113,35 @@ impl<J> Queue<J> {
     /// # Errors
     /// If a shard gives no answer in time. Those of the others have been deleted.
     pub async fn discard_all(&self) -> Result<u64, Error> {
-        self.line.dispose_of_all(Fate::Discard).await
+        self.untyped.dispose_of_all(Disposal::Discard).await
     }
 }
 
-impl Line {
-    async fn dispose_of_one(&self, id: JobId, fate: Fate) -> Result<bool, Error> {
+impl UntypedQueue {
+    async fn dispose_of_one(&self, id: JobId, disposal: Disposal) -> Result<bool, Error> {
         if id.shard().0 >= self.shards().await? {
             return Ok(false);
         }
-        Ok(self.ask(id.shard(), Dispose { from: id, to: id, fate }).await?.0 > 0)
+        let operation = QueueOperation::Dispose { from: id, to: id, disposal };
+        let (jobs, _): (u64, Option<JobId>) = self.ask(id.shard(), operation).await?;
+        Ok(jobs > 0)
     }
 
-    async fn dispose_of_all(&self, fate: Fate) -> Result<u64, Error> {
+    async fn dispose_of_all(&self, disposal: Disposal) -> Result<u64, Error> {
         let shards = (0..self.shards().await?).map(ShardId);
-        let sweeps: Vec<_> = shards.map(|shard| self.sweep(shard, fate)).collect();
+        let sweeps: Vec<_> = shards.map(|shard| self.sweep(shard, disposal)).collect();
         join_all(sweeps).await.into_iter().map(|swept| swept.map_err(Error::in_part)).sum()
     }
 
     /// Goes by id, so a job that dies again meanwhile is not met twice.
-    async fn sweep(&self, shard: ShardId, fate: Fate) -> Result<u64, Error> {
+    async fn sweep(&self, shard: ShardId, disposal: Disposal) -> Result<u64, Error> {
         let mut total = 0;
         let mut next = Some(JobId::FIRST);
         while let Some(from) = next {
-            let (jobs, rest) = self.ask(shard, Dispose { from, to: JobId::LAST, fate }).await?;
-            (total, next) = (total + jobs, rest);
+            let operation = QueueOperation::Dispose { from, to: JobId::LAST, disposal };
+            let (jobs, rest): (u64, _) = self.ask(shard, operation).await?;
+            total += jobs;
+            next = rest;
         }
         Ok(total)
     }

@@ -7,27 +7,24 @@
 //! Describe a queue with a [`QueueSpec`], give that to every node's builder, and use it through a
 //! [`Queue`].
 
-mod bell;
-mod crew;
 mod dead;
-mod depot;
+mod dispatcher;
 mod error;
-mod feeder;
+mod events;
 mod id;
 mod partition;
-mod pulse;
+mod partitions;
+mod poller;
 mod queue;
 mod queues;
 mod records;
-mod source;
+mod service;
 mod spec;
+mod status;
+mod wakeups;
 pub(crate) mod wire;
 mod worker;
-mod yard;
-
-use std::time::Duration;
-
-use serde::{Deserialize, Serialize};
+mod worker_nodes;
 
 pub use self::{
     dead::DeadJob,
@@ -35,57 +32,14 @@ pub use self::{
     id::JobId,
     queue::{Enqueue, Queue},
     spec::QueueSpec,
+    status::Status,
     worker::{Attempt, JobError},
 };
 pub(crate) use self::{
-    pulse::Pulse,
-    queues::{Ground, Queues},
-    spec::Terms,
-    worker::HostedRun,
-    yard::{Hosting, Yard},
+    events::Heartbeat,
+    partition::{LostAttempt, Partition},
+    partitions::{Partitions, PartitionsFactory},
+    queues::Queues,
+    spec::QueueSettings,
+    worker::RunTask,
 };
-
-/// The state of one queue in the whole cluster. Its counters are stored with the jobs, so they are
-/// exact and survive failovers. The shards are not read at one instant.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Status {
-    /// Jobs that wait for a worker.
-    pub ready: u64,
-    /// Jobs that wait for their time, or for their next attempt.
-    pub delayed: u64,
-    /// Jobs that a worker has.
-    pub running: u64,
-    /// Dead letters.
-    pub dead: u64,
-    /// Jobs that were ever accepted.
-    pub enqueued: u64,
-    /// Jobs that ever succeeded.
-    pub finished: u64,
-    /// Attempts that ever failed, timed out or lost their node.
-    pub failed_attempts: u64,
-    /// The longest that a job which is next in line on its shard has been ready.
-    pub longest_wait: Duration,
-    /// The most jobs that the queue holds, dead letters included.
-    pub capacity: u64,
-    /// Whether any shard holds back its jobs.
-    pub is_paused: bool,
-}
-
-impl Status {
-    pub(crate) fn plus(self, other: Self) -> Self {
-        Self {
-            ready: self.ready + other.ready,
-            delayed: self.delayed + other.delayed,
-            running: self.running + other.running,
-            dead: self.dead + other.dead,
-            enqueued: self.enqueued + other.enqueued,
-            finished: self.finished + other.finished,
-            failed_attempts: self.failed_attempts + other.failed_attempts,
-            longest_wait: self.longest_wait.max(other.longest_wait),
-            capacity: self.capacity.saturating_add(other.capacity),
-            is_paused: self.is_paused || other.is_paused,
-        }
-    }
-}

@@ -9,234 +9,180 @@
 //! Each step removes the record of a job's old place and writes that of its new one in the same
 //! entry, so no job is lost. Only the end of a [`Claim`] records a result, so none has two.
 //!
-//! Every method changes memory and the annex's draft together. After an error, drop both.
+//! Every method changes memory and the transaction together. After an error, drop both.
 
-mod hosted;
+mod polls;
+mod tasks;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use tokio::time::Instant;
 
+pub(crate) use self::polls::LostAttempt;
 use super::{
-    JobId, Status, Terms,
-    bell::Bell,
-    crew::Crew,
-    records::{Body, Claim, Delayed, Job, Keys, Ready, Tally},
-    wire::{
-        Adjust, Death, Dispose, Fate, Grant, ListDead, Outcome, Put, Taker, Token, Visit, Visited,
-    },
+    JobId, QueueSettings, Status,
+    records::{Body, Claim, Counters, Delayed, Job, Keys, Ready},
+    wakeups::Wakeups,
+    wire::{Adjust, AttemptId, AttemptOutcome, DeadRecord, Disposal, WorkerNode},
 };
 use crate::{
     actor::{Failure, Reason},
-    entity::{Annex, millis},
+    collections::{VecMap, VecSet},
     env::SharedEnv,
-    shard::after,
+    runtime::{Transaction, millis},
+    shard::{Table, after},
 };
 
-/// Jobs that one entry moves at most, so that it stays small and holds up the node's thread little.
-const STEP_MAX: usize = 256;
+/// Jobs that one entry moves at most, so that it stays small and holds up other shards little.
+pub(super) const STEP_MAX: usize = 256;
 
 /// A reply gets no further job once it has this many bytes of them.
 const REPLY_BYTES: usize = 1024 * 1024;
 
 /// While a job is delayed, the cluster's time is read this often, in case it has jumped.
-const NAP_MAX_MS: u64 = 10_000;
+const CLOCK_CHECK_MS: u64 = 10_000;
 
 /// If the cluster's time is further behind the partition's, it has been set back.
 const SKEW_MS: u64 = 1000;
 
 pub(crate) struct Partition {
-    pub(super) terms: Arc<Terms>,
+    pub(super) settings: Arc<QueueSettings>,
     keys: Keys,
     shards: u16,
     env: SharedEnv,
-    tally: Tally,
+    counters: Counters,
     /// As last written.
-    saved: Tally,
-    hands: BTreeMap<Taker, Hand>,
+    saved: Counters,
+    claims_by_node: VecMap<WorkerNode, NodeClaims>,
     /// An instant, and the partition's time then.
     anchor: (Instant, u64),
-    pub(super) bell: Bell,
+    pub(super) wakeups: Wakeups,
     /// Nodes that have a job which was taken from them, and should come to hear of that.
-    pub(super) summoned: BTreeSet<Taker>,
+    pub(super) to_notify: VecSet<WorkerNode>,
 }
 
 /// What one node has of the partition.
-struct Hand {
-    /// Its stored claims, each with the number of the visit that made it.
+struct NodeClaims {
+    /// Its stored claims, each with the number of the poll that made it.
     claims: BTreeMap<JobId, (Job, u64)>,
-    last_visit: u64,
+    last_poll: u64,
     /// Leases are not stored: a new leader gives each a full one.
     expires: Instant,
 }
 
-impl Hand {
+impl NodeClaims {
     fn new(expires: Instant) -> Self {
-        Self { claims: BTreeMap::new(), last_visit: 0, expires }
+        Self { claims: BTreeMap::new(), last_poll: 0, expires }
     }
 
-    fn has(&self, Token(id, visit): Token) -> bool {
-        self.claims.get(&id).is_some_and(|claim| claim.1 == visit)
+    fn attempts(&self) -> impl Iterator<Item = AttemptId> {
+        self.claims.iter().map(|(id, (_, poll))| AttemptId(*id, *poll))
+    }
+
+    fn has(&self, AttemptId(id, poll): AttemptId) -> bool {
+        self.claims.get(&id).is_some_and(|claim| claim.1 == poll)
     }
 }
 
 #[derive(Clone, Copy)]
-enum End {
+enum QueueEnd {
     /// For a job that has waited its turn already.
     Front,
     Back,
 }
 
 impl Partition {
-    /// Reads the tally and the claims, and none of the jobs that wait.
+    /// Reads the counters and the claims, and none of the jobs that wait.
     pub(super) fn load(
-        annex: &Annex,
-        terms: Arc<Terms>,
-        shards: u16,
-        env: SharedEnv,
+        transaction: &Transaction,
+        settings: Arc<QueueSettings>,
     ) -> Result<Self, Failure> {
-        let keys = Keys::of(&terms.name);
+        let shards = transaction.shard().shard_count();
+        let env = transaction.shard().remotes.actors().env().clone();
+        let keys = Keys::of(&settings.name);
         let now = Instant::now();
-        let tally: Tally = annex.get(&keys.tally())?.unwrap_or_default();
+        let counters: Counters =
+            transaction.get(Table::Jobs, &keys.counters())?.unwrap_or_default();
         let from = keys.claim(JobId::FIRST);
         let to = keys.claim(JobId::LAST);
-        let mut hands = BTreeMap::new();
-        for (_, Claim { job, taker, visit }) in annex.range(&from, &to, tally.running as usize)? {
-            let hand = hands.entry(taker).or_insert_with(|| Hand::new(now + terms.lease));
-            hand.claims.insert(job.id, (job, visit));
-            hand.last_visit = hand.last_visit.max(visit);
+        let mut claims_by_node = VecMap::new();
+        for (_, Claim { job, node, poll }) in
+            transaction.range(Table::Jobs, &from, &to, counters.running as usize)?
+        {
+            let claimed =
+                claims_by_node.entry(node).or_insert_with(|| NodeClaims::new(now + settings.lease));
+            claimed.claims.insert(job.id, (job, poll));
+            claimed.last_poll = claimed.last_poll.max(poll);
         }
-        let anchor = (now, tally.time);
-        let mut bell = Bell::default();
-        bell.announce(tally.ready());
-        let summoned = BTreeSet::new();
-        Ok(Self { terms, keys, shards, env, tally, saved: tally, hands, anchor, bell, summoned })
+        let anchor = (now, counters.time);
+        let mut wakeups = Wakeups::default();
+        wakeups.announce(counters.ready());
+        let to_notify = VecSet::new();
+        Ok(Self {
+            settings,
+            keys,
+            shards,
+            env,
+            counters,
+            saved: counters,
+            claims_by_node,
+            anchor,
+            wakeups,
+            to_notify,
+        })
     }
 
-    /// Adds the tally to the draft. Call it before every submission.
-    pub(super) fn save(&mut self, annex: &mut Annex) {
-        if self.tally != self.saved {
-            self.tally.time = self.time();
-            annex.put(self.keys.tally(), &self.tally);
-            self.saved = self.tally;
+    /// Adds the counters to the transaction. Call it before every submission.
+    pub(super) fn save(&mut self, transaction: &mut Transaction) {
+        if self.counters != self.saved {
+            self.counters.time = self.time();
+            transaction.put(Table::Jobs, self.keys.counters(), &self.counters);
+            self.saved = self.counters;
         }
     }
 
     /// False if there is no room. A job that is here already stays as it is.
-    pub(super) fn put(&mut self, annex: &mut Annex, put: Put) -> Result<bool, Failure> {
-        let Put { id, body, delay_ms } = put;
-        match annex.get(&self.keys.body(id))? {
+    pub(super) fn enqueue(
+        &mut self,
+        transaction: &mut Transaction,
+        id: JobId,
+        body: Bytes,
+        delay_ms: u64,
+    ) -> Result<bool, Failure> {
+        match transaction.get(Table::Jobs, &self.keys.body(id))? {
             Some(Body(first)) if crate::codec::value::is_same(&body, &first) => return Ok(true),
             Some(_) => return Err(Failure::NotDelivered(Reason::KeyReused)),
-            None if self.tally.held() >= self.capacity() => return Ok(false),
+            None if self.counters.held() >= self.capacity() => return Ok(false),
             None => {}
         }
-        annex.put(self.keys.body(id), &Body(body));
-        self.tally.enqueued += 1;
+        transaction.put(Table::Jobs, self.keys.body(id), &Body(body));
+        self.counters.enqueued += 1;
         // A retry may come early, but not a job that its sender has delayed.
         let doubt = || millis(self.env.latest_cluster_time()).saturating_sub(self.cluster_time());
         let delay_ms = if delay_ms == 0 { 0 } else { delay_ms.saturating_add(doubt()) };
-        self.schedule(annex, Job { id, failures: 0 }, delay_ms);
+        self.schedule(transaction, Job { id, failures: 0 }, delay_ms);
         Ok(true)
-    }
-
-    pub(super) fn visit(
-        &mut self,
-        annex: &mut Annex,
-        crew: &Crew,
-        visit: Visit,
-    ) -> Result<Option<Visited>, Failure> {
-        let Visit { taker, number, reports, mut held, want } = visit;
-        let expires = Instant::now() + self.terms.lease;
-        let hand = self.hands.entry(taker.clone()).or_insert_with(|| Hand::new(expires));
-        if number <= hand.last_visit {
-            return Ok(None);
-        }
-        (hand.last_visit, hand.expires) = (number, expires);
-
-        for (token, outcome) in reports {
-            self.conclude(annex, &taker, token, outcome);
-        }
-        held.sort();
-        let unheard_of = self.tokens(&taker).filter(|token| held.binary_search(token).is_err());
-        for token in unheard_of.take(STEP_MAX).collect::<Vec<_>>() {
-            self.conclude(annex, &taker, token, Outcome::Released);
-        }
-        held.retain(|token| !self.hands[&taker].has(*token));
-
-        // What a node that counts as dead took would be taken from it at once, at an attempt's cost.
-        let is_welcome = !crew.is_gone(&taker);
-        let granted = self.grant(annex, &taker, number, if is_welcome { want } else { 0 })?;
-        let backlog = if is_welcome { self.backlog() } else { 0 };
-        self.bell.set_awake(&taker, backlog > 0);
-        Ok(Some(Visited { granted, revoked: held, backlog }))
-    }
-
-    /// Does a step of what time and gossip have made due, and says when to call it again.
-    pub(super) fn tend(
-        &mut self,
-        annex: &mut Annex,
-        crew: &Crew,
-    ) -> Result<Option<Instant>, Failure> {
-        let first_end = self.first_end(crew);
-        let now = Instant::now();
-        let is_own = self.terms.hosted_as.is_none();
-        if let Some((_, taker, how)) = first_end.as_ref().filter(|(at, ..)| is_own && *at <= now) {
-            for token in self.tokens(taker).take(STEP_MAX).collect::<Vec<_>>() {
-                let job = self.unclaim(annex, taker, token).expect("it is one of its tokens");
-                if let Some(job) = self.fail(annex, job, taker, format!("{taker} {how}"), false) {
-                    self.line_up(annex, job, End::Front);
-                }
-            }
-        }
-        let nap = self.release_due(annex)?;
-        Ok(first_end.map(|(at, ..)| at).into_iter().chain(nap.map(|nap| now + nap)).min())
-    }
-
-    /// When the first node loses its claims, and how.
-    fn first_end(&self, crew: &Crew) -> Option<(Instant, Taker, &'static str)> {
-        let ends = |(taker, hand): (&Taker, &Hand)| match crew.is_gone(taker) {
-            _ if hand.claims.is_empty() => None,
-            true => Some((Instant::now(), taker.clone(), "died or stopped")),
-            false => Some((hand.expires, taker.clone(), "did not renew its lease")),
-        };
-        self.hands.iter().filter_map(ends).min()
-    }
-
-    /// The nodes to ring now.
-    pub(super) fn due_rings(&mut self, crew: &Crew, now: Instant) -> Vec<Taker> {
-        let able = crew.able(self.terms.capability.as_deref());
-        self.bell.due(self.backlog(), able, now, &*self.env)
-    }
-
-    /// Forgets the nodes that have gone and have no job.
-    pub(super) fn keep_to(&mut self, crew: &Crew) {
-        self.hands.retain(|taker, hand| !hand.claims.is_empty() || crew.is_live(taker));
-        self.bell.keep_to(crew);
     }
 
     /// The jobs that can be taken now.
     pub(super) fn backlog(&self) -> u64 {
-        if self.tally.is_paused { 0 } else { self.tally.ready() }
+        if self.counters.is_paused { 0 } else { self.counters.ready() }
     }
 
-    pub(super) fn status(&self, annex: &Annex) -> Result<Status, Failure> {
-        let Tally { delayed, running, dead, enqueued, finished, is_paused, .. } = self.tally;
-        let next: Option<Ready> = annex.get(&self.keys.ready(self.tally.front))?;
+    pub(crate) fn status(&self, transaction: &Transaction) -> Result<Status, Failure> {
+        let Counters { delayed, running, dead, enqueued, finished, is_paused, .. } = self.counters;
+        let next: Option<Ready> =
+            transaction.get(Table::Jobs, &self.keys.ready(self.counters.front))?;
         let waited = next.map_or(0, |next| self.cluster_time().saturating_sub(next.since));
         Ok(Status {
-            ready: self.tally.ready(),
+            ready: self.counters.ready(),
             delayed,
             running,
             dead,
             enqueued,
             finished,
-            failed_attempts: self.tally.failed,
+            failed_attempts: self.counters.failed,
             longest_wait: Duration::from_millis(waited),
             capacity: self.capacity(),
             is_paused,
@@ -245,25 +191,26 @@ impl Partition {
 
     pub(super) fn adjust(&mut self, adjust: Adjust) {
         match adjust {
-            Adjust::Capacity(capacity) => self.tally.capacity = capacity,
+            Adjust::Capacity(capacity) => self.counters.capacity = capacity,
             Adjust::Paused(is_paused) => {
-                self.tally.is_paused = is_paused;
-                self.bell.announce(self.backlog());
+                self.counters.is_paused = is_paused;
+                self.wakeups.announce(self.backlog());
             }
         }
     }
 
     pub(super) fn list_dead(
         &self,
-        annex: &Annex,
-        ListDead { from, limit }: ListDead,
-    ) -> Result<Vec<(Death, Bytes)>, Failure> {
+        transaction: &Transaction,
+        from: JobId,
+        limit: usize,
+    ) -> Result<Vec<(DeadRecord, Bytes)>, Failure> {
         let mut page = Vec::new();
         let mut bytes = 0;
-        for death in self.deaths(annex, from, JobId::LAST, limit)? {
-            let body = self.body(annex, death.id)?;
+        for record in self.dead_records(transaction, from, JobId::LAST, limit)? {
+            let body = self.body(transaction, record.id)?;
             bytes += body.len();
-            page.push((death, body));
+            page.push((record, body));
             if bytes >= REPLY_BYTES {
                 break;
             }
@@ -273,150 +220,154 @@ impl Partition {
 
     pub(super) fn dispose(
         &mut self,
-        annex: &mut Annex,
-        Dispose { from, to, fate }: Dispose,
+        transaction: &mut Transaction,
+        from: JobId,
+        to: JobId,
+        disposal: Disposal,
     ) -> Result<(u64, Option<JobId>), Failure> {
-        let deaths = self.deaths(annex, from, to, STEP_MAX)?;
-        for &Death { id, .. } in &deaths {
-            annex.delete(self.keys.dead(id));
-            self.tally.dead -= 1;
-            match fate {
-                Fate::SendAgain => self.line_up(annex, Job { id, failures: 0 }, End::Back),
-                Fate::Discard => annex.delete(self.keys.body(id)),
+        let dead_records = self.dead_records(transaction, from, to, STEP_MAX)?;
+        for &DeadRecord { id, .. } in &dead_records {
+            transaction.delete(Table::Jobs, self.keys.dead(id));
+            self.counters.dead -= 1;
+            match disposal {
+                Disposal::SendAgain => {
+                    self.push_ready(transaction, Job { id, failures: 0 }, QueueEnd::Back)
+                }
+                Disposal::Discard => transaction.delete(Table::Jobs, self.keys.body(id)),
             }
         }
-        Ok((deaths.len() as u64, deaths.get(STEP_MAX - 1).map(|last| last.id.next())))
-    }
-
-    fn grant(
-        &mut self,
-        annex: &mut Annex,
-        taker: &Taker,
-        visit: u64,
-        want: usize,
-    ) -> Result<Vec<Grant>, Failure> {
-        let mut granted = Vec::new();
-        let mut bytes = 0;
-        for _ in 0..STEP_MAX {
-            if granted.len() >= want || bytes >= REPLY_BYTES || self.backlog() == 0 {
-                break;
-            }
-            let place = self.keys.ready(self.tally.front);
-            let Ready { job, .. } = annex.get(&place)?.ok_or_else(|| self.lacks("a ready job"))?;
-            let body = match self.terms.hosted_as {
-                Some(_) => self.stored(annex, job.id)?,
-                None => Some(self.body(annex, job.id)?),
-            };
-            annex.delete(place);
-            self.tally.front += 1;
-            let Some(body) = body else { continue };
-            annex.put(self.keys.claim(job.id), &Claim { job, taker: taker.clone(), visit });
-            self.hands.get_mut(taker).expect("it is visiting").claims.insert(job.id, (job, visit));
-            self.tally.running += 1;
-            bytes += body.len();
-            granted.push(Grant { id: job.id, attempt: job.failures + 1, body });
-        }
-        Ok(granted)
+        Ok((dead_records.len() as u64, dead_records.get(STEP_MAX - 1).map(|last| last.id.next())))
     }
 
     /// Records how an attempt ended, unless it has been superseded or has ended before.
-    fn conclude(&mut self, annex: &mut Annex, taker: &Taker, token: Token, outcome: Outcome) {
-        let Some(job) = self.unclaim(annex, taker, token) else { return };
+    pub(super) fn end_attempt(
+        &mut self,
+        transaction: &mut Transaction,
+        node: &WorkerNode,
+        attempt: AttemptId,
+        outcome: AttemptOutcome,
+    ) {
+        let Some(job) = self.remove_claim(transaction, node, attempt) else { return };
         match outcome {
-            Outcome::Done => {
-                annex.delete(self.keys.body(job.id));
-                self.tally.finished += 1;
+            AttemptOutcome::Done => {
+                transaction.delete(Table::Jobs, self.keys.body(job.id));
+                self.counters.finished += 1;
             }
-            Outcome::Failed { error, is_final } => {
-                if let Some(job) = self.fail(annex, job, taker, error, is_final) {
-                    let delay = self.terms.backoff.delay(job.failures - 1, self.env.random());
-                    self.schedule(annex, job, delay.as_millis() as u64);
+            AttemptOutcome::Failed { error, is_final } => {
+                if let Some(job) = self.fail(transaction, job, node, error, is_final) {
+                    let delay = self.settings.backoff.delay(job.failures - 1, self.env.random());
+                    self.schedule(transaction, job, delay.as_millis() as u64);
                 }
             }
-            // Only a hosted queue's attempts end in the other ways, and those never come here.
-            _ => self.line_up(annex, job, End::Front),
+            // Only a task queue's attempts end in the other ways, and those never come here.
+            _ => self.push_ready(transaction, job, QueueEnd::Front),
         }
     }
 
-    fn unclaim(&mut self, annex: &mut Annex, taker: &Taker, token: Token) -> Option<Job> {
-        let hand = self.hands.get_mut(taker).filter(|hand| hand.has(token))?;
-        let (job, _) = hand.claims.remove(&token.0)?;
-        annex.delete(self.keys.claim(job.id));
-        self.tally.running -= 1;
+    /// Counts an attempt whose node has gone as failed. Its job is next in line, if it has attempts left.
+    pub(super) fn retry_lost(&mut self, transaction: &mut Transaction, lost: LostAttempt) {
+        let job = self.remove_claim(transaction, &lost.node, lost.attempt).expect("it has a claim");
+        if let Some(job) = self.fail(transaction, job, &lost.node, lost.cause, false) {
+            self.push_ready(transaction, job, QueueEnd::Front);
+        }
+    }
+
+    fn remove_claim(
+        &mut self,
+        transaction: &mut Transaction,
+        node: &WorkerNode,
+        attempt: AttemptId,
+    ) -> Option<Job> {
+        let claimed = self.claims_by_node.get_mut(node).filter(|claimed| claimed.has(attempt))?;
+        let (job, _) = claimed.claims.remove(&attempt.0)?;
+        transaction.delete(Table::Jobs, self.keys.claim(job.id));
+        self.counters.running -= 1;
         Some(job)
     }
 
-    /// Counts a failed attempt. Gives the job back if it gets another, and otherwise buries it.
+    /// Counts a failed attempt. Gives the job back if it gets another, and otherwise makes it a dead letter.
     fn fail(
         &mut self,
-        annex: &mut Annex,
+        transaction: &mut Transaction,
         Job { id, failures }: Job,
-        taker: &Taker,
+        node: &WorkerNode,
         error: String,
         is_final: bool,
     ) -> Option<Job> {
         let attempts = failures + 1;
-        self.tally.failed += 1;
-        if !is_final && attempts < self.terms.attempts {
+        self.counters.failed += 1;
+        if !is_final && attempts < self.settings.attempts {
             return Some(Job { id, failures: attempts });
         }
-        let queue = &*self.terms.name;
+        let queue = &*self.settings.name;
         tracing::warn!(queue, job = %id, attempts, ?error, "a job has become a dead letter");
-        let death =
-            Death { id, attempts, error, node: taker.node.clone(), time: self.cluster_time() };
-        annex.put(self.keys.dead(id), &death);
-        self.tally.dead += 1;
+        let record =
+            DeadRecord { id, attempts, error, node: node.name.clone(), time: self.cluster_time() };
+        transaction.put(Table::Jobs, self.keys.dead(id), &record);
+        self.counters.dead += 1;
         None
     }
 
-    fn schedule(&mut self, annex: &mut Annex, job: Job, delay_ms: u64) {
+    fn schedule(&mut self, transaction: &mut Transaction, job: Job, delay_ms: u64) {
         if delay_ms == 0 {
-            return self.line_up(annex, job, End::Back);
+            return self.push_ready(transaction, job, QueueEnd::Back);
         }
         // The present millisecond has partly passed.
         let due = (self.time() + 1).saturating_add(delay_ms);
-        annex.put(self.keys.delayed(due, job.id), &Delayed { job, due });
-        self.tally.delayed += 1;
-        self.tally.next_due = Some(self.tally.next_due.map_or(due, |next| next.min(due)));
+        transaction.put(Table::Jobs, self.keys.delayed(due, job.id), &Delayed { job, due });
+        self.counters.delayed += 1;
+        self.counters.next_due = Some(self.counters.next_due.map_or(due, |next| next.min(due)));
     }
 
-    fn line_up(&mut self, annex: &mut Annex, job: Job, end: End) {
-        let Tally { front, back, .. } = &mut self.tally;
+    fn push_ready(&mut self, transaction: &mut Transaction, job: Job, end: QueueEnd) {
+        let Counters { front, back, .. } = &mut self.counters;
         let place = match end {
-            End::Front => {
+            QueueEnd::Front => {
                 *front -= 1;
                 *front
             }
-            End::Back => std::mem::replace(back, *back + 1),
+            QueueEnd::Back => std::mem::replace(back, *back + 1),
         };
-        annex.insert(self.keys.ready(place), &Ready { job, since: self.cluster_time() });
-        self.bell.announce(1);
+        transaction.insert(
+            Table::Jobs,
+            self.keys.ready(place),
+            &Ready { job, since: self.cluster_time() },
+        );
+        self.wakeups.announce(1);
     }
 
     /// Lines up delayed jobs whose time has come, and says when to look again.
-    fn release_due(&mut self, annex: &mut Annex) -> Result<Option<Duration>, Failure> {
-        let Some(first) = self.tally.next_due else { return Ok(None) };
+    pub(super) fn release_due(
+        &mut self,
+        transaction: &mut Transaction,
+    ) -> Result<Option<Duration>, Failure> {
+        let Some(first) = self.counters.next_due else { return Ok(None) };
         let time = self.time();
         if first <= time {
             let from = self.keys.delayed(first, JobId::FIRST);
             let to = self.keys.delayed(time + 1, JobId::FIRST);
-            let due = annex.range::<Delayed>(&from, &to, STEP_MAX)?;
+            let due = transaction.range::<Delayed>(Table::Jobs, &from, &to, STEP_MAX)?;
             let rest = due.last().map_or(to, |(last, _)| after(last));
             for (key, Delayed { job, .. }) in due {
-                annex.delete(key);
-                self.tally.delayed -= 1;
-                self.line_up(annex, job, End::Back);
+                transaction.delete(Table::Jobs, key);
+                self.counters.delayed -= 1;
+                self.push_ready(transaction, job, QueueEnd::Back);
             }
             let end = self.keys.delayed(u64::MAX, JobId::LAST);
-            let next = annex.range::<Delayed>(&rest, &end, self.tally.delayed.min(1) as usize)?;
-            self.tally.next_due = next.first().map(|(_, it)| it.due);
+            let next = transaction.range::<Delayed>(
+                Table::Jobs,
+                &rest,
+                &end,
+                self.counters.delayed.min(1) as usize,
+            )?;
+            self.counters.next_due = next.first().map(|(_, it)| it.due);
         }
         // The next leader cannot tell from the cluster's time how far the partition's has come.
-        if time > self.cluster_time() + SKEW_MS && time >= self.saved.time + NAP_MAX_MS {
-            self.tally.time = time;
+        if time > self.cluster_time() + SKEW_MS && time >= self.saved.time + CLOCK_CHECK_MS {
+            self.counters.time = time;
         }
-        let nap = |due: u64| Duration::from_millis(due.saturating_sub(time).min(NAP_MAX_MS));
-        Ok(self.tally.next_due.map(nap))
+        let wait = |due: u64| Duration::from_millis(due.saturating_sub(time).min(CLOCK_CHECK_MS));
+        Ok(self.counters.next_due.map(wait))
     }
 
     /// The cluster's time, except that it runs on steadily if that goes back while a job is delayed.
@@ -425,7 +376,7 @@ impl Partition {
         let now = Instant::now();
         let cluster_time = self.cluster_time();
         let steady = self.anchor.1 + (now - self.anchor.0).as_millis() as u64;
-        if steady > cluster_time && self.tally.next_due.is_some() {
+        if steady > cluster_time && self.counters.next_due.is_some() {
             return steady;
         }
         self.anchor = (now, cluster_time);
@@ -437,33 +388,33 @@ impl Partition {
     }
 
     fn capacity(&self) -> u64 {
-        self.tally.capacity.unwrap_or(self.terms.capacity).div_ceil(self.shards.into())
+        self.counters.capacity.unwrap_or(self.settings.capacity).div_ceil(self.shards.into())
     }
 
-    fn tokens(&self, taker: &Taker) -> impl Iterator<Item = Token> {
-        self.hands[taker].claims.iter().map(|(id, (_, visit))| Token(*id, *visit))
-    }
-
-    fn deaths(
+    fn dead_records(
         &self,
-        annex: &Annex,
+        transaction: &Transaction,
         from: JobId,
         to: JobId,
         limit: usize,
-    ) -> Result<Vec<Death>, Failure> {
+    ) -> Result<Vec<DeadRecord>, Failure> {
         let from = self.keys.dead(from);
         let to = after(&self.keys.dead(to));
-        let limit = limit.min(STEP_MAX).min(self.tally.dead as usize);
-        Ok(annex.range(&from, &to, limit)?.into_iter().map(|(_, death)| death).collect())
+        let limit = limit.min(STEP_MAX).min(self.counters.dead as usize);
+        Ok(transaction
+            .range(Table::Jobs, &from, &to, limit)?
+            .into_iter()
+            .map(|(_, record)| record)
+            .collect())
     }
 
-    fn body(&self, annex: &Annex, id: JobId) -> Result<Bytes, Failure> {
-        let body = annex.get(&self.keys.body(id))?;
-        body.map(|Body(body)| body).ok_or_else(|| self.lacks("a job's content"))
+    fn body(&self, transaction: &Transaction, id: JobId) -> Result<Bytes, Failure> {
+        let body = transaction.get(Table::Jobs, &self.keys.body(id))?;
+        body.map(|Body(body)| body).ok_or_else(|| self.missing("a job's content"))
     }
 
-    fn lacks(&self, what: &str) -> Failure {
-        let cause = format!("queue {:?}: {what} is missing", self.terms.name);
+    fn missing(&self, what: &str) -> Failure {
+        let cause = format!("queue {:?}: {what} is missing", self.settings.name);
         Failure::NotDelivered(Reason::Unreadable(cause))
     }
 }

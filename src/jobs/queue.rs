@@ -17,24 +17,26 @@ use futures_util::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
-    sync::{mpsc, watch},
+    sync::watch,
     time::{Instant, timeout},
 };
 
 use super::{
-    Attempt, Error, JobError, JobId, Status, Terms,
-    crew::Crew,
-    feeder::{Event, TURNS_MAX},
-    wire::{self, Adjust, Count, For, Order, Outcome, Put},
-    worker::{Run, Worker},
+    Attempt, Error, JobError, JobId, QueueSettings, Status,
+    dispatcher::PROMPTS_MAX,
+    events::{DispatchEvent, EventSender},
+    wire::{Adjust, AttemptOutcome, QueueOperation, QueueRequest},
+    worker::{Run, TakeJob, Worker},
+    worker_nodes::WorkerNodes,
 };
 use crate::{
     actor::{Async, Failure, Reason},
     codec::value,
     ids::ShardId,
     pool::{PoolSpec, Pools},
-    remote::{KEY_BYTES_MAX, Remotes},
-    shard::{Directory, Format},
+    remote::{KEY_BYTES_MAX, Place},
+    runtime::ServiceClient,
+    shard::Format,
 };
 
 /// Shards that a job without a key is offered to. They fill evenly, so if these are full, all
@@ -46,18 +48,17 @@ const FIRST_GOSSIP: Duration = Duration::from_secs(5);
 
 /// A queue of jobs of type `J`, in the whole cluster. Clones are cheap.
 pub struct Queue<J> {
-    pub(super) line: Arc<Line>,
+    pub(super) untyped: Arc<UntypedQueue>,
     job: PhantomData<fn(J) -> J>,
 }
 
 /// A [`Queue`] with the job's type erased.
-pub(super) struct Line {
-    pub(super) terms: Arc<Terms>,
-    pub(super) remotes: Remotes,
-    pub(super) directory: Arc<Directory>,
+pub(super) struct UntypedQueue {
+    pub(super) settings: Arc<QueueSettings>,
+    pub(super) client: ServiceClient,
     pub(super) pools: Pools,
-    pub(super) crew: watch::Receiver<Arc<Crew>>,
-    pub(super) feeder: mpsc::UnboundedSender<Event>,
+    pub(super) nodes: watch::Receiver<Arc<WorkerNodes>>,
+    pub(super) dispatcher: EventSender,
     /// Whether this node has what the queue requires.
     pub(super) is_capable: bool,
     /// A client's release is not checked, so it might not be able to read the jobs.
@@ -71,7 +72,7 @@ pub(super) struct Line {
 /// majority.
 #[must_use = "the job is enqueued only when this is awaited"]
 pub struct Enqueue {
-    line: Arc<Line>,
+    untyped: Arc<UntypedQueue>,
     body: Result<Bytes, Reason>,
     to_compact: fn(&[u8]) -> Option<Bytes>,
     key: Option<Arc<str>>,
@@ -82,11 +83,11 @@ impl<J: Serialize + DeserializeOwned + 'static> Queue<J> {
     /// Adds a job. If that fails with an unknown outcome, only one that is [`keyed`](Enqueue::keyed)
     /// can be enqueued again without the risk of having it twice.
     pub fn enqueue(&self, job: &J) -> Enqueue {
-        let limit = self.line.terms.job_bytes;
+        let limit = self.untyped.settings.job_bytes;
         let encode = || value::encode_within(job, limit);
         Enqueue {
-            line: self.line.clone(),
-            body: self.line.remotes.scope(encode).map_err(Reason::from),
+            untyped: self.untyped.clone(),
+            body: self.untyped.client.remotes.scope(encode).map_err(Reason::from),
             to_compact: |body| value::to_compact(body, value::decode::<J>),
             key: None,
             delay: Duration::ZERO,
@@ -105,27 +106,29 @@ impl<J: Serialize + DeserializeOwned + 'static> Queue<J> {
         handler: impl AsyncFn(J, Attempt) -> Result<(), JobError> + Send + Sync + 'static,
     ) -> Result<(), Error> {
         let handler = Arc::new(handler);
-        let remotes = self.line.remotes.clone();
+        let remotes = self.untyped.client.remotes.clone();
         let run: Run = Arc::new(move |body: Bytes, attempt: Attempt, _| {
             let handler = handler.clone();
             let job = remotes.scope(|| value::decode::<J>(&body));
             // It is retried, since a node with newer code may be able to read it.
             let job = job.map_err(|why| JobError::retryable(format!("cannot read the job: {why}")));
             let ended = async move { handler(job?, attempt).await };
-            ended.map(|it| it.map_or_else(JobError::into_outcome, |()| Outcome::Done)).boxed_local()
+            ended
+                .map(|it| it.map_or_else(JobError::into_outcome, |()| AttemptOutcome::Done))
+                .boxed_local()
         });
-        self.line.work(run).await
+        self.untyped.work(run).await
     }
 }
 
 impl<J> Queue<J> {
-    pub(super) fn new(line: Arc<Line>) -> Self {
-        Self { line, job: PhantomData }
+    pub(super) fn new(untyped: Arc<UntypedQueue>) -> Self {
+        Self { untyped, job: PhantomData }
     }
 
     /// The queue's name.
     pub fn name(&self) -> &str {
-        &self.line.terms.name
+        &self.untyped.settings.name
     }
 
     /// Its load and its settings, summed over the shards.
@@ -133,7 +136,12 @@ impl<J> Queue<J> {
     /// # Errors
     /// If a shard gives no answer in time.
     pub async fn status(&self) -> Result<Status, Error> {
-        Ok(self.line.ask_all(Count).await?.into_iter().fold(Status::default(), Status::plus))
+        Ok(self
+            .untyped
+            .ask_all(QueueOperation::Count)
+            .await?
+            .into_iter()
+            .fold(Status::default(), Status::plus))
     }
 
     /// Hands out no more jobs, on any node, until [`resume`](Self::resume). Running jobs go on, and
@@ -142,7 +150,7 @@ impl<J> Queue<J> {
     /// # Errors
     /// If a shard gives no answer in time. The others have the setting, so call it again.
     pub async fn pause(&self) -> Result<(), Error> {
-        self.line.adjust(Adjust::Paused(true)).await
+        self.untyped.adjust(Adjust::Paused(true)).await
     }
 
     /// Ends a pause.
@@ -150,7 +158,7 @@ impl<J> Queue<J> {
     /// # Errors
     /// As for [`pause`](Self::pause).
     pub async fn resume(&self) -> Result<(), Error> {
-        self.line.adjust(Adjust::Paused(false)).await
+        self.untyped.adjust(Adjust::Paused(false)).await
     }
 
     /// Stores a capacity in place of the specification's; `None` goes back to that. Jobs that are
@@ -163,14 +171,18 @@ impl<J> Queue<J> {
         if jobs == Some(0) {
             return Err(Error::Invalid("a queue's capacity must be at least 1".into()));
         }
-        self.line.adjust(Adjust::Capacity(jobs)).await
+        self.untyped.adjust(Adjust::Capacity(jobs)).await
     }
 
     /// Speaks to a partition as a node would, or as its late and repeated messages would.
     #[cfg(test)]
-    pub(crate) async fn visit(&self, shard: ShardId, order: wire::Visit) -> Option<wire::Visited> {
-        let queue = self.line.terms.name.clone();
-        wire::visit(&self.line.remotes, shard, For { queue, order }).await.unwrap()
+    pub(crate) async fn poll(
+        &self,
+        shard: ShardId,
+        poll: super::wire::WorkerPoll,
+    ) -> Option<super::wire::PollReply> {
+        let poll = super::wire::WorkerPoll { queue: self.untyped.settings.name.clone(), ..poll };
+        self.untyped.client.ask(Place::Shard(shard), &QueueRequest::Poll(poll)).await.unwrap()
     }
 }
 
@@ -195,8 +207,9 @@ impl Enqueue {
         let sent = self.offer(&body).await;
         // Format 1 may have recorded the key for this very job, in its own encoding.
         if matches!(&sent, Err(Error::Call(it)) if *it.reason() == Reason::KeyReused)
-            && let Ok(Some(compact)) = self.line.remotes.scope(|| Ok((self.to_compact)(&body)))
-            && compact.len() <= self.line.terms.job_bytes
+            && let Ok(Some(compact)) =
+                self.untyped.client.remotes.scope(|| Ok((self.to_compact)(&body)))
+            && compact.len() <= self.untyped.settings.job_bytes
         {
             return self.offer(&compact).await;
         }
@@ -204,9 +217,9 @@ impl Enqueue {
     }
 
     async fn offer(&self, body: &Bytes) -> Result<JobId, Error> {
-        let Self { line, key, delay, .. } = self;
-        let queue = &line.terms.name;
-        let limit = line.terms.job_bytes;
+        let Self { untyped, key, delay, .. } = self;
+        let queue = &untyped.settings.name;
+        let limit = untyped.settings.job_bytes;
         if body.len() > limit {
             return Err(Error::TooLarge { queue: queue.to_string(), bytes: body.len(), limit });
         }
@@ -216,24 +229,27 @@ impl Enqueue {
             let cause = format!("the key has {bytes} bytes, and must have 1 to {KEY_BYTES_MAX}");
             return Err(Error::Invalid(cause));
         }
-        let shards = line.shards().await?;
-        line.check_capability().await?;
-        let releases = line.directory.releases();
-        let need = releases.written(Format::queue(queue));
-        releases.require(&need).await.map_err(|why| Error::call(Failure::NotDelivered(why)))?;
+        let shards = untyped.shards().await?;
+        untyped.check_capability().await?;
+        untyped.client.put_to_use(Format::queue(queue)).await.map_err(Error::call)?;
 
         let delay_ms = delay.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX);
-        let first = line.next_shard.fetch_add(key.is_none().into(), Relaxed);
+        let first = untyped.next_shard.fetch_add(key.is_none().into(), Relaxed);
         for offer in 0..if key.is_some() { 1 } else { OFFERS_MAX.min(shards) } {
             let in_turn = ShardId(((first + u64::from(offer)) % u64::from(shards)) as u16);
             let id = match &key {
                 Some(key) => JobId::keyed(queue, key, shards),
-                None => JobId::random(in_turn, &**line.remotes.actors().env()),
+                None => JobId::random(in_turn, &**untyped.client.remotes.actors().env()),
             };
-            let door = wire::front(&line.remotes, id.shard());
-            let door = door.rerouted(|route| route.request = key.clone());
-            let order = Put { id, body: body.clone(), delay_ms };
-            if door.ask(For { queue: queue.clone(), order }).await.map_err(Error::call)? {
+            let operation = QueueOperation::Enqueue { id, body: body.clone(), delay_ms };
+            let request = QueueRequest::Operate { queue: queue.clone(), operation };
+            let asked = untyped.client.ask_with(
+                Place::Shard(id.shard()),
+                &request,
+                key.clone(),
+                Duration::ZERO,
+            );
+            if asked.await.map_err(Error::call)? {
                 return Ok(id);
             }
         }
@@ -250,43 +266,49 @@ impl IntoFuture for Enqueue {
     }
 }
 
-impl Line {
+impl UntypedQueue {
     pub(super) async fn shards(&self) -> Result<u16, Error> {
-        let counted = timeout(self.remotes.actors().config().ask_timeout, self.directory.counted());
-        counted.await.map_err(|_| Error::call(Failure::NotDelivered(Reason::NoLeader)))
+        self.client.shard_count().await.map_err(Error::call)
     }
 
-    pub(super) async fn ask<M: Order>(&self, shard: ShardId, order: M) -> Result<M::Reply, Error> {
-        let order = For { queue: self.terms.name.clone(), order };
-        wire::front(&self.remotes, shard).ask(order).await.map_err(Error::call)
+    pub(super) async fn ask<R: DeserializeOwned>(
+        &self,
+        shard: ShardId,
+        operation: QueueOperation,
+    ) -> Result<R, Error> {
+        let request = QueueRequest::Operate { queue: self.settings.name.clone(), operation };
+        self.client.ask(Place::Shard(shard), &request).await.map_err(Error::call)
     }
 
     /// A shard that fails keeps no other from being asked.
-    async fn ask_all<M: Order + Clone>(&self, order: M) -> Result<Vec<M::Reply>, Error> {
+    async fn ask_all<R: DeserializeOwned>(
+        &self,
+        operation: QueueOperation,
+    ) -> Result<Vec<R>, Error> {
         let shards = (0..self.shards().await?).map(ShardId);
-        let asked: Vec<_> = shards.map(|shard| self.ask(shard, order.clone())).collect();
+        let asked: Vec<_> = shards.map(|shard| self.ask(shard, operation.clone())).collect();
         join_all(asked).await.into_iter().collect()
     }
 
     async fn adjust(&self, adjust: Adjust) -> Result<(), Error> {
-        self.ask_all(adjust).await.map(drop).map_err(Error::in_part)
+        self.ask_all::<()>(QueueOperation::Adjust(adjust)).await.map(drop).map_err(Error::in_part)
     }
 
     async fn check_capability(&self) -> Result<(), Error> {
-        let Some(capability) = &self.terms.capability else { return Ok(()) };
-        let mut crew = self.crew.clone();
-        let known = crew.wait_for(|crew| crew.knows(capability)).map(|it| it.is_ok());
+        let Some(capability) = &self.settings.capability else { return Ok(()) };
+        let mut nodes = self.nodes.clone();
+        let known = nodes.wait_for(|nodes| nodes.knows(capability)).map(|it| it.is_ok());
         match timeout(FIRST_GOSSIP.saturating_sub(self.started.elapsed()), known).await {
             Ok(true) => Ok(()),
             _ => Err(Error::UnknownCapability {
-                queue: self.terms.name.to_string(),
+                queue: self.settings.name.to_string(),
                 capability: capability.clone(),
             }),
         }
     }
 
     pub(super) async fn work(&self, run: Run) -> Result<(), Error> {
-        let Terms { name, capability, workers: (min, max), .. } = &*self.terms;
+        let QueueSettings { name, capability, workers: (min, max), .. } = &*self.settings;
         if self.is_on_client {
             return Err(Error::Invalid(format!(
                 "a client runs no jobs; work on queue {name:?} on a node without node.client"
@@ -295,17 +317,18 @@ impl Line {
         if let Some(capability) = capability.clone().filter(|_| !self.is_capable) {
             return Err(Error::LacksCapability { queue: name.to_string(), capability });
         }
-        let worker = Worker { queue: name.clone(), run, feeder: self.feeder.clone() };
-        let spec = PoolSpec::new(self.terms.pool_name(), move || Async::new(worker.clone()));
-        let pool = self.pools.spawn(spec.workers(*min, *max).mailbox(TURNS_MAX)).await?;
-        let _ = self.feeder.send(Event::PoolStarted(pool));
+        let worker = Worker { queue: name.clone(), run, dispatcher: self.dispatcher.clone() };
+        let spec = PoolSpec::new(self.settings.pool_name(), move || Async::new(worker.clone()));
+        let pool = self.pools.spawn(spec.workers(*min, *max).mailbox(PROMPTS_MAX)).await?;
+        let prompt = move || !pool.is_closed() && pool.try_tell(TakeJob).is_ok();
+        let _ = self.dispatcher.send(DispatchEvent::PoolStarted(Box::new(prompt)));
         Ok(())
     }
 }
 
 impl<J> Clone for Queue<J> {
     fn clone(&self) -> Self {
-        Self::new(self.line.clone())
+        Self::new(self.untyped.clone())
     }
 }
 

@@ -1,13 +1,16 @@
-//! All queues of one node: it joins their depots and feeders to the layers below.
+//! All queues of one node: it starts their service and their dispatchers, and carries their wakeups.
 
 use std::{
     any::{TypeId, type_name},
-    collections::BTreeMap,
     convert::Infallible,
     sync::{Arc, atomic::AtomicU64},
 };
 
-use futures_util::future::join_all;
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, join_all},
+    stream::FuturesUnordered,
+};
 use parking_lot::Mutex;
 use tokio::{
     sync::{mpsc, oneshot, watch},
@@ -16,142 +19,141 @@ use tokio::{
 };
 
 use super::{
-    Error, HostedRun, Hosting, Queue, Terms,
-    bell::Ringer,
-    crew::Crew,
-    depot::{Common, Depots},
-    feeder::{Event, Feeder},
-    queue::Line,
-    wire::{self, Taker},
+    Error, Partitions, PartitionsFactory, Queue, QueueSettings, RunTask,
+    dispatcher::Dispatcher,
+    events::DispatchEvent,
+    partitions::OutgoingWakeup,
+    queue::UntypedQueue,
+    service::JobService,
+    wakeups::WakeupSender,
+    wire::{PRODUCERS_ADDRESS, TASK_WORKERS_ADDRESS, WORKERS_ADDRESS, WorkerNode},
     worker::Run,
+    worker_nodes::WorkerNodes,
 };
 use crate::{
-    entity::Durables,
+    collections::VecMap,
     membership::{self, Membership},
     pool::Pools,
-    remote::{Kind, Remotes},
-    shard::{Releases, Shards},
+    runtime::{Placement, Runtime},
     transport::Transport,
 };
 
-/// The layers that queues stand on.
-pub(crate) struct Ground<'a> {
-    pub(crate) transport: &'a Transport,
-    pub(crate) membership: &'a Membership,
-    pub(crate) remotes: &'a Remotes,
-    pub(crate) shards: &'a Shards,
-    pub(crate) durables: &'a Durables,
-    pub(crate) pools: &'a Pools,
+pub(crate) struct Queues {
+    by_name: VecMap<Arc<str>, Arc<UntypedQueue>>,
+    task_queues: PartitionsFactory,
+    membership: Membership,
+    runtime: Runtime,
+    nodes: watch::Sender<Arc<WorkerNodes>>,
+    /// Until [`Queues::run`] takes them. A node without queues has none.
+    tasks: Mutex<Option<Tasks>>,
 }
 
-pub(crate) struct Queues {
-    lines: BTreeMap<Arc<str>, Arc<Line>>,
-    hosting: Option<Hosting>,
-    membership: Membership,
-    releases: Releases,
-    crew: watch::Sender<Arc<Crew>>,
-    /// Until they run.
-    feeders: Mutex<Vec<(Feeder, mpsc::UnboundedReceiver<Event>)>>,
+struct Tasks {
+    dispatchers: Vec<BoxFuture<'static, Infallible>>,
+    wakeups: mpsc::UnboundedReceiver<OutgoingWakeup>,
+    wakeup_sender: Arc<WakeupSender>,
 }
 
 impl Queues {
-    /// The protocols of a node that has any queue.
-    pub(crate) fn kinds() -> [Kind; 2] {
-        wire::kinds()
-    }
-
     /// Call it before the shards run. Without queues it adds nothing to the node.
     pub(crate) fn new(
-        all: Vec<Terms>,
+        all: Vec<QueueSettings>,
         capabilities: &[String],
-        Ground { transport, membership, remotes, shards, durables, pools }: Ground<'_>,
+        transport: &Transport,
+        membership: &Membership,
+        runtime: &Runtime,
+        pools: &Pools,
     ) -> Result<Self, String> {
-        Terms::check(&all)?;
+        QueueSettings::check(&all)?;
         let all: Vec<_> = all.into_iter().map(Arc::new).collect();
-        let crew = watch::Sender::new(Arc::new(Crew::of(&membership.view())));
+        let nodes = watch::Sender::new(Arc::new(WorkerNodes::of(&membership.view())));
         let identity = transport.identity();
-        let me = Taker { node: identity.name.clone(), generation: identity.generation };
-        let mut lines = BTreeMap::new();
-        let mut feeders = Vec::new();
-        for terms in &all {
+        let me = WorkerNode { name: identity.name.clone(), generation: identity.generation };
+        let mut by_name = VecMap::new();
+        let mut dispatchers = Vec::new();
+        for settings in &all {
             let (sender, events) = mpsc::unbounded_channel();
-            let terms = terms.clone();
-            let remotes = remotes.clone();
-            let feeder = Feeder::new(
-                terms.clone(),
-                remotes.clone(),
+            let address =
+                if settings.task_queue.is_some() { TASK_WORKERS_ADDRESS } else { WORKERS_ADDRESS };
+            let dispatcher = Dispatcher::new(
+                settings.clone(),
+                runtime.client(address),
                 me.clone(),
-                crew.subscribe(),
+                nodes.subscribe(),
                 sender.clone(),
             );
-            feeders.push((feeder, events));
-            let line = Line {
-                next_shard: AtomicU64::new(remotes.actors().env().random() >> 32),
-                directory: shards.directory().clone(),
+            dispatchers.push(dispatcher.run(events).boxed());
+            let client = runtime.client(PRODUCERS_ADDRESS);
+            let queue = UntypedQueue {
+                settings: settings.clone(),
+                next_shard: AtomicU64::new(client.remotes.actors().env().random() >> 32),
+                client,
                 pools: pools.clone(),
-                crew: crew.subscribe(),
-                is_capable: terms.capability.iter().all(|it| capabilities.contains(it)),
+                nodes: nodes.subscribe(),
+                is_capable: settings.capability.iter().all(|it| capabilities.contains(it)),
                 is_on_client: membership::is_client(identity.generation),
                 started: Instant::now(),
-                feeder: sender,
-                terms,
-                remotes,
+                dispatcher: sender,
             };
-            lines.insert(line.terms.name.clone(), Arc::new(line));
+            by_name.insert(settings.name.clone(), Arc::new(queue));
         }
-        let mut hosting = None;
-        if !all.is_empty() {
-            let senders = lines.iter().map(|(name, line)| (name.clone(), line.feeder.clone()));
-            let ringer = Ringer::serve(transport.clone(), senders.collect());
-            let common = |queues| Common {
-                remotes: remotes.clone(),
-                queues,
-                crew: crew.subscribe(),
-                ringer: ringer.clone(),
-            };
-            let (hosted, own): (Vec<_>, Vec<_>) =
-                all.into_iter().partition(|it| it.hosted_as.is_some());
-            hosting = (!hosted.is_empty()).then(|| Hosting(Arc::new(common(hosted))));
-            if !own.is_empty() {
-                let depots = Arc::new(Depots::new(common(own)));
-                remotes.host(wire::FRONT.into(), depots.clone());
-                remotes.host(wire::BACK.into(), depots.clone());
-                durables.lodge(depots);
-            }
+        let (outgoing, wakeups) = mpsc::unbounded_channel();
+        let tasks = (!all.is_empty()).then(|| {
+            let senders = by_name.iter().map(|(name, it)| (name.clone(), it.dispatcher.clone()));
+            let wakeup_sender = WakeupSender::serve(transport.clone(), senders.collect());
+            Tasks { dispatchers, wakeups, wakeup_sender }
+        });
+        let factory = |of_tasks: bool| PartitionsFactory {
+            queues: all.iter().filter(|it| it.task_queue.is_some() == of_tasks).cloned().collect(),
+            nodes: nodes.subscribe(),
+            wakeups: outgoing.clone(),
+        };
+        let job_queues = factory(false);
+        if !job_queues.queues.is_empty() {
+            let new_service = move || JobService(Partitions::new(&job_queues));
+            runtime.serve(
+                &[PRODUCERS_ADDRESS, WORKERS_ADDRESS],
+                Placement::ServicesThread,
+                new_service,
+            );
         }
         Ok(Self {
-            lines,
-            hosting,
+            by_name,
+            task_queues: factory(true),
             membership: membership.clone(),
-            releases: shards.releases().clone(),
-            crew,
-            feeders: Mutex::new(feeders),
+            runtime: runtime.clone(),
+            nodes,
+            tasks: Mutex::new(tasks),
         })
     }
 
-    /// `None` if no queue is hosted.
-    pub(crate) fn hosting(&self) -> Option<Hosting> {
-        self.hosting.clone()
+    /// For the workflows' service, which keeps their partitions.
+    pub(crate) fn task_queues(&self) -> PartitionsFactory {
+        self.task_queues.clone()
     }
 
-    /// Starts the pool of every hosted queue that this node is able to run.
-    pub(crate) async fn work_hosted(&self, run: HostedRun) -> Result<(), Error> {
-        let run: Run = Arc::new(move |body, _, pulse| run(body, pulse.expect("it is hosted")));
-        let hosted = self.lines.values().filter(|it| it.terms.hosted_as.is_some());
-        for line in hosted.filter(|it| it.is_capable && !it.is_on_client) {
-            line.work(run.clone()).await?;
+    /// Starts the pool of every task queue that this node is able to run.
+    pub(crate) async fn start_task_workers(&self, run: RunTask) -> Result<(), Error> {
+        let run: Run =
+            Arc::new(move |body, _, heartbeat| run(body, heartbeat.expect("it is a task")));
+        let task_queues = self.by_name.values().filter(|it| it.settings.task_queue.is_some());
+        for untyped in task_queues.filter(|it| it.is_capable && !it.is_on_client) {
+            untyped.work(run.clone()).await?;
         }
         Ok(())
     }
 
     /// Of the application's own queues.
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
-        self.lines.iter().filter(|(_, it)| it.terms.hosted_as.is_none()).map(|(name, _)| &**name)
+        self.by_name
+            .iter()
+            .filter(|(_, it)| it.settings.task_queue.is_none())
+            .map(|(name, _)| &**name)
     }
 
     pub(crate) fn get<J: 'static>(&self, name: &str) -> Result<Queue<J>, Error> {
         let queue = self.get_as(name)?;
-        match queue.line.terms.job {
+        match queue.untyped.settings.job {
             (job, _) if job == TypeId::of::<J>() => Ok(queue),
             (_, declared) => {
                 Err(Error::WrongType { queue: name.into(), declared, wanted: type_name::<J>() })
@@ -161,40 +163,64 @@ impl Queues {
 
     /// Reads the queue's jobs as `J`, whatever their type is.
     pub(crate) fn get_as<J>(&self, name: &str) -> Result<Queue<J>, Error> {
-        let line = self.lines.get(name).filter(|line| line.terms.hosted_as.is_none());
-        let line = line.ok_or_else(|| Error::Unknown {
+        let untyped =
+            self.by_name.get(name).filter(|untyped| untyped.settings.task_queue.is_none());
+        let untyped = untyped.ok_or_else(|| Error::Unknown {
             name: name.into(),
             known: self.names().map(String::from).collect(),
         })?;
-        Ok(Queue::new(line.clone()))
+        Ok(Queue::new(untyped.clone()))
     }
 
     pub(crate) async fn run(&self) -> Infallible {
-        if self.lines.is_empty() {
-            return std::future::pending().await;
-        }
-        let feeders = std::mem::take(&mut *self.feeders.lock()).into_iter();
-        let mut feeders: JoinSet<_> =
-            feeders.map(|(feeder, events)| feeder.run(events, self.releases.clone())).collect();
+        let tasks = self.tasks.lock().take();
+        let Some(mut tasks) = tasks else { return std::future::pending().await };
+        let mut dispatchers: JoinSet<_> = tasks.dispatchers.into_iter().collect();
+        let mut sending = FuturesUnordered::new();
         let mut views = self.membership.changes();
+        views.mark_changed();
         loop {
-            let now = Crew::of(&views.borrow_and_update());
-            if **self.crew.borrow() != now {
-                self.crew.send_replace(Arc::new(now));
-            }
             tokio::select! {
-                biased;
-                Some(Err(failure)) = feeders.join_next() => panic!("a queue's feeder: {failure}"),
-                _ = views.changed() => {}
+                            biased;
+                            Some(Err(failure)) = dispatchers.join_next() => panic!("a queue's dispatcher: {failure}"),
+                            Ok(()) = views.changed() => self.set_nodes(WorkerNodes::of(&views.borrow_and_update())),
+                            Some(()) = sending.next() => {}
+                            Some(wakeup) = tasks.wakeups.recv() => {
+                                sending.push(self.send_wakeup(&tasks.wakeup_sender, wakeup).boxed());
+                            }
             }
+        }
+    }
+
+    fn set_nodes(&self, nodes: WorkerNodes) {
+        if **self.nodes.borrow() != nodes {
+            self.nodes.send_replace(Arc::new(nodes));
+            self.runtime
+                .led_shards()
+                .all()
+                .iter()
+                .for_each(|it| self.runtime.tick(it.lease.shard()));
+        }
+    }
+
+    async fn send_wakeup(&self, sender: &WakeupSender, outgoing: OutgoingWakeup) {
+        let remotes = &self.by_name[&outgoing.wakeup.queue].client.remotes;
+        let random = remotes.actors().env().random();
+        let mut relays: Vec<_> = self.nodes.borrow().able_to_work(None).map(|it| it.name).collect();
+        relays.retain(|node| *node != outgoing.wakeup.to && node != remotes.node());
+        let relay = relays.get((random % relays.len().max(1) as u64) as usize);
+        if !sender.send(&outgoing.wakeup, relay, random).await {
+            let shard = outgoing.wakeup.shard;
+            outgoing.report_failure();
+            self.runtime.tick(shard);
         }
     }
 
     /// Takes no more jobs, gives the running ones their time, and hands back the rest.
     pub(crate) async fn leave(&self) {
-        let left = self.lines.values().map(|line| {
+        let left = self.by_name.values().map(|untyped| {
             let (done, left) = oneshot::channel();
-            let _ = line.feeder.send(Event::Leave(done));
+            let _ = untyped.dispatcher.send(DispatchEvent::Leave(done));
             left
         });
         join_all(left).await;

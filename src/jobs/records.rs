@@ -5,19 +5,19 @@
 //!
 //! | Key | Value |
 //! |---|---|
-//! | `t` | [`Tally`] |
+//! | `t` | [`Counters`] |
 //! | `b`, id | [`Body`] |
 //! | `r`, place in the line | [`Ready`] |
 //! | `w`, time, id | [`Delayed`] |
 //! | `c`, id | [`Claim`] |
-//! | `d`, id | [`Death`] |
+//! | `d`, id | [`DeadRecord`] |
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
     JobId,
-    wire::{Death, Taker},
+    wire::{DeadRecord, WorkerNode},
 };
 use crate::codec::cbor::Record;
 
@@ -28,7 +28,7 @@ impl Keys {
         Self([queue.as_bytes(), &[0]].concat())
     }
 
-    pub(super) fn tally(&self) -> Vec<u8> {
+    pub(super) fn counters(&self) -> Vec<u8> {
         self.key(b"t", &[])
     }
 
@@ -60,7 +60,7 @@ impl Keys {
 /// A partition's counts and settings. It is written with every change, so nothing is ever counted
 /// by reading the jobs.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Tally {
+pub(super) struct Counters {
     /// The ready jobs have the places `front..back`.
     pub(super) front: i64,
     pub(super) back: i64,
@@ -79,7 +79,7 @@ pub(super) struct Tally {
     pub(super) is_paused: bool,
 }
 
-impl Tally {
+impl Counters {
     pub(super) fn ready(&self) -> u64 {
         self.back.abs_diff(self.front)
     }
@@ -119,16 +119,19 @@ pub(super) struct Delayed {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Claim {
     pub(super) job: Job,
-    pub(super) taker: Taker,
-    pub(super) visit: u64,
+    #[serde(rename = "taker")]
+    pub(super) node: WorkerNode,
+    /// The number of the poll that took the job.
+    #[serde(rename = "visit")]
+    pub(super) poll: u64,
 }
 
-impl Record for Tally {}
+impl Record for Counters {}
 impl Record for Body {}
 impl Record for Ready {}
 impl Record for Delayed {}
 impl Record for Claim {}
-impl Record for Death {}
+impl Record for DeadRecord {}
 
 #[cfg(test)]
 mod tests {
@@ -138,12 +141,12 @@ mod tests {
     #[test]
     fn records_match_their_fixtures() {
         Samples::default()
-            .record::<Tally>("tally")
+            .record::<Counters>("tally")
             .record::<Body>("body")
             .record::<Ready>("ready")
             .record::<Delayed>("delayed")
             .record::<Claim>("claim")
-            .record::<Death>("death")
+            .record::<DeadRecord>("death")
             .check("records", "jobs");
     }
 }

@@ -32,16 +32,16 @@ const SPAN_MAX: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 /// queues, also a node that neither enqueues nor runs their jobs.
 #[must_use]
 pub struct QueueSpec<J> {
-    pub(crate) terms: Terms,
+    pub(crate) settings: QueueSettings,
     job: PhantomData<fn(J) -> J>,
 }
 
 /// A [`QueueSpec`] with the job's type erased.
 #[derive(Debug)]
-pub(crate) struct Terms {
+pub(crate) struct QueueSettings {
     pub(super) name: Arc<str>,
-    /// For a queue whose partitions another service keeps, that service's name for it.
-    pub(super) hosted_as: Option<Arc<str>>,
+    /// For a task queue, the name that workflows know it by. Their service keeps its partitions.
+    pub(super) task_queue: Option<Arc<str>>,
     pub(super) job: (TypeId, &'static str),
     pub(super) capability: Option<String>,
     pub(super) capacity: u64,
@@ -52,17 +52,19 @@ pub(crate) struct Terms {
     pub(super) lease: Duration,
     pub(super) stop_timeout: Duration,
     pub(super) workers: (usize, usize),
-    /// Of its jobs: the one that is enqueued, and the highest that workers read.
-    versions: (u32, u32),
+    /// The version of the jobs that are enqueued.
+    writes_version: u32,
+    /// The highest that workers read.
+    reads_version: u32,
 }
 
 impl<J: Serialize + DeserializeOwned + 'static> QueueSpec<J> {
     /// The name has 1 to 64 letters, digits, `-`, `_` or `.`. It is stored with every job, so it
     /// must never change. A node refuses to start with a name or a setting that cannot work.
     pub fn new(name: impl AsRef<str>) -> Self {
-        let terms = Terms {
+        let settings = QueueSettings {
             name: name.as_ref().into(),
-            hosted_as: None,
+            task_queue: None,
             job: (TypeId::of::<J>(), type_name::<J>()),
             capability: None,
             capacity: 1_000_000,
@@ -73,116 +75,126 @@ impl<J: Serialize + DeserializeOwned + 'static> QueueSpec<J> {
             lease: Duration::from_secs(15),
             stop_timeout: Duration::from_secs(10),
             workers: (1, 64),
-            versions: (1, 1),
+            writes_version: 1,
+            reads_version: 1,
         };
-        Self { terms, job: PhantomData }
+        Self { settings, job: PhantomData }
     }
 
     /// A task queue of workflows.
-    pub(crate) fn hosted(name: &str) -> Self {
+    pub(crate) fn task_queue(name: &str) -> Self {
         let mut spec = Self::new(format!("workflows.{name}"));
-        spec.terms.hosted_as = Some(name.into());
+        spec.settings.task_queue = Some(name.into());
         spec
     }
 
     /// The version of the jobs that this release enqueues: 1 by default. Raise it when an earlier
     /// release's workers could not run them; they are then refused until every node reads it.
     pub fn version(mut self, version: u32) -> Self {
-        self.terms.versions.0 = version;
+        self.settings.writes_version = version;
         self
     }
 
     /// Says that this release's workers can run jobs up to a later `version` than it enqueues. The
     /// next release can then enqueue those from its first node on.
     pub fn reads_version(mut self, version: u32) -> Self {
-        self.terms.versions.1 = version;
+        self.settings.reads_version = version;
         self
     }
 
     /// Runs its jobs only on nodes that have `capability` in `node.capabilities`.
     pub fn requires(mut self, capability: &str) -> Self {
-        self.terms.capability = Some(capability.into());
+        self.settings.capability = Some(capability.into());
         self
     }
 
     /// The bounds of its pool on this node: 1 to 64 workers by default.
     pub fn workers(mut self, min: usize, max: usize) -> Self {
-        self.terms.workers = (min, max);
+        self.settings.workers = (min, max);
         self
     }
 
     /// The most attempts of one job: 10 by default.
     pub fn attempts(mut self, attempts: u32) -> Self {
-        self.terms.attempts = attempts;
+        self.settings.attempts = attempts;
         self
     }
 
     /// The delay after an attempt that failed: by default 1 s, doubling to 100 s.
     pub fn backoff(mut self, backoff: Backoff) -> Self {
-        self.terms.backoff = backoff;
+        self.settings.backoff = backoff;
         self
     }
 
     /// Cancels an attempt that takes longer, and counts it as failed: 10 minutes by default.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.terms.timeout = timeout;
+        self.settings.timeout = timeout;
         self
     }
 
     /// How long a shard waits for word from a node that has its jobs, before it queues them again:
     /// 15 s by default, and at least 1 s. Nodes renew by themselves, however long a job takes.
     pub fn lease(mut self, lease: Duration) -> Self {
-        self.terms.lease = lease;
+        self.settings.lease = lease;
         self
     }
 
     /// How long running jobs may take to finish when their node stops gracefully: 10 s by default.
     pub fn stop_timeout(mut self, timeout: Duration) -> Self {
-        self.terms.stop_timeout = timeout;
+        self.settings.stop_timeout = timeout;
         self
     }
 
     /// The most jobs that it holds, dead letters included: a million by default. Each shard holds
     /// an equal part, rounded up. [`Queue::set_capacity`](super::Queue::set_capacity) overrides it.
     pub fn capacity(mut self, jobs: u64) -> Self {
-        self.terms.capacity = jobs;
+        self.settings.capacity = jobs;
         self
     }
 
     /// The largest job, as CBOR: 256 KiB by default, and at most 1 MiB.
     pub fn job_bytes(mut self, bytes: usize) -> Self {
-        self.terms.job_bytes = bytes;
+        self.settings.job_bytes = bytes;
         self
     }
 }
 
 impl<J> fmt::Debug for QueueSpec<J> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("QueueSpec").field(&self.terms).finish()
+        f.debug_tuple("QueueSpec").field(&self.settings).finish()
     }
 }
 
-impl Terms {
+impl QueueSettings {
+    /// The name under which its service finds its partitions.
+    pub(super) fn partition_name(&self) -> &Arc<str> {
+        self.task_queue.as_ref().unwrap_or(&self.name)
+    }
+
     pub(super) fn pool_name(&self) -> String {
-        if self.hosted_as.is_some() { self.name.to_string() } else { format!("jobs.{}", self.name) }
+        if self.task_queue.is_some() {
+            self.name.to_string()
+        } else {
+            format!("jobs.{}", self.name)
+        }
     }
 
     /// What keeps `all` from being one node's queues, if anything does.
     pub(super) fn check(all: &[Self]) -> Result<(), String> {
-        for (at, terms) in all.iter().enumerate() {
-            if all[..at].iter().any(|other| other.name == terms.name) {
-                return Err(format!("two queues are named {:?}", terms.name));
+        for (at, settings) in all.iter().enumerate() {
+            if all[..at].iter().any(|other| other.name == settings.name) {
+                return Err(format!("two queues are named {:?}", settings.name));
             }
-            if let Some(fault) = terms.fault() {
-                return Err(format!("queue {:?}: {fault}", terms.name));
+            if let Some(fault) = settings.fault() {
+                return Err(format!("queue {:?}: {fault}", settings.name));
             }
         }
         Ok(())
     }
 
     pub(crate) fn describe(&self, release: &mut Release) {
-        let (writes, reads) = self.versions;
-        release.add(Format::queue(&self.name), reads.max(writes), Some(writes));
+        let writes = self.writes_version;
+        release.add(Format::queue(&self.name), self.reads_version.max(writes), Some(writes));
     }
 
     fn fault(&self) -> Option<String> {
@@ -217,8 +229,12 @@ mod tests {
     #[test]
     fn a_setting_that_cannot_work_is_named() {
         let spec = || QueueSpec::<u8>::new("mail");
-        assert_eq!(Terms::check(&[spec().terms]), Ok(()));
-        assert!(Terms::check(&[spec().terms, spec().terms]).unwrap_err().contains("two queues"));
+        assert_eq!(QueueSettings::check(&[spec().settings]), Ok(()));
+        assert!(
+            QueueSettings::check(&[spec().settings, spec().settings])
+                .unwrap_err()
+                .contains("two queues")
+        );
         for (spec, cause) in [
             (QueueSpec::new(""), "a name has"),
             (QueueSpec::new("a\0b"), "a name has"),
@@ -233,7 +249,7 @@ mod tests {
             (spec().stop_timeout(Duration::MAX), "`stop_timeout`"),
             (spec().workers(0, 4), "0 to 4 workers"),
         ] {
-            let error = Terms::check(&[spec.terms]).unwrap_err();
+            let error = QueueSettings::check(&[spec.settings]).unwrap_err();
             assert!(error.contains(cause), "{error}");
         }
     }

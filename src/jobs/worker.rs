@@ -9,12 +9,12 @@ use std::{
 use actix::Message;
 use bytes::Bytes;
 use futures_util::{FutureExt, future::LocalBoxFuture};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 
 use super::{
-    JobId, Pulse,
-    feeder::Event,
-    wire::{Grant, Outcome, Token},
+    Heartbeat, JobId,
+    events::{DispatchEvent, EventSender},
+    wire::{AttemptOutcome, Grant},
 };
 use crate::{
     actor::{AsyncActor, AsyncHandler, Ctx, Exit},
@@ -69,8 +69,8 @@ impl JobError {
         (self.text, self.is_final)
     }
 
-    pub(crate) fn into_outcome(self) -> Outcome {
-        Outcome::Failed { error: self.text, is_final: self.is_final }
+    pub(crate) fn into_outcome(self) -> AttemptOutcome {
+        AttemptOutcome::Failed { error: self.text, is_final: self.is_final }
     }
 }
 
@@ -87,67 +87,40 @@ impl fmt::Display for JobError {
 }
 
 /// Decodes a job and runs the application's handler.
-pub(super) type Run = Arc<dyn Fn(Bytes, Attempt, Option<Arc<Pulse>>) -> Attempting + Send + Sync>;
+pub(super) type Run =
+    Arc<dyn Fn(Bytes, Attempt, Option<Arc<Heartbeat>>) -> Attempting + Send + Sync>;
 
-/// The same for a hosted queue.
-pub(crate) type HostedRun = Arc<dyn Fn(Bytes, Arc<Pulse>) -> Attempting + Send + Sync>;
+/// The same for a task queue.
+pub(crate) type RunTask = Arc<dyn Fn(Bytes, Arc<Heartbeat>) -> Attempting + Send + Sync>;
 
-type Attempting = LocalBoxFuture<'static, Outcome>;
+type Attempting = LocalBoxFuture<'static, AttemptOutcome>;
 
 /// Has a worker ask for one job, and run it if there is one.
 #[derive(Message)]
 #[rtype("()")]
-pub(super) struct Turn;
-
-/// An attempt on its way to or with a worker. It reports its outcome when it is dropped.
-pub(super) struct Assignment {
-    token: Token,
-    grant: Grant,
-    pulse: Option<Arc<Pulse>>,
-    cancelled: oneshot::Receiver<()>,
-    outcome: Outcome,
-    feeder: mpsc::UnboundedSender<Event>,
-}
-
-impl Assignment {
-    pub(super) fn new(
-        token: Token,
-        grant: Grant,
-        pulse: Option<Arc<Pulse>>,
-        cancelled: oneshot::Receiver<()>,
-        feeder: mpsc::UnboundedSender<Event>,
-    ) -> Self {
-        Self { token, grant, pulse, cancelled, outcome: Outcome::Released, feeder }
-    }
-}
-
-impl Drop for Assignment {
-    fn drop(&mut self) {
-        let outcome = std::mem::replace(&mut self.outcome, Outcome::Released);
-        let _ = self.feeder.send(Event::Ended(self.token, outcome));
-    }
-}
+pub(super) struct TakeJob;
 
 #[derive(Clone)]
 pub(super) struct Worker {
     pub(super) queue: Arc<str>,
     pub(super) run: Run,
-    pub(super) feeder: mpsc::UnboundedSender<Event>,
+    pub(super) dispatcher: EventSender,
 }
 
 impl AsyncActor for Worker {}
 
-impl AsyncHandler<Turn> for Worker {
-    async fn handle(&mut self, _: Turn, _: &mut Ctx<Self>) {
+impl AsyncHandler<TakeJob> for Worker {
+    async fn handle(&mut self, _: TakeJob, _: &mut Ctx<Self>) {
         let (free, assigned) = oneshot::channel();
-        let _ = self.feeder.send(Event::Free(free));
+        let _ = self.dispatcher.send(DispatchEvent::Free(free));
         let Ok(mut assignment) = assigned.await else { return };
         let Grant { id, attempt, .. } = assignment.grant;
         let body = std::mem::take(&mut assignment.grant.body);
-        let pulse = assignment.pulse.take();
+        let heartbeat = assignment.heartbeat.take();
         // Decoding runs the application's code too, so a panic in it must cost an attempt.
-        let running =
-            AssertUnwindSafe(async { (self.run)(body, Attempt::new(id, attempt), pulse).await });
+        let running = AssertUnwindSafe(async {
+            (self.run)(body, Attempt::new(id, attempt), heartbeat).await
+        });
         let ended = tokio::select! {
             biased;
             _ = &mut assignment.cancelled => return,
@@ -155,7 +128,7 @@ impl AsyncHandler<Turn> for Worker {
         };
         match ended {
             Ok(outcome) => {
-                if let Outcome::Failed { error: cause, .. } = &outcome {
+                if let AttemptOutcome::Failed { error: cause, .. } = &outcome {
                     let queue = &*self.queue;
                     tracing::debug!(queue, job = %id, attempt, ?cause, "a job's attempt failed");
                 }
@@ -174,30 +147,46 @@ impl AsyncHandler<Turn> for Worker {
 
 #[cfg(test)]
 mod tests {
+    use tokio::sync::mpsc;
+
     use super::*;
     use crate::{
         actor::{Async, tests::simulate},
+        jobs::{events::Assignment, wire::AttemptId},
         pool::{PoolSpec, Pools},
     };
 
     #[tokio::test(start_paused = true)]
     async fn a_panic_while_the_job_is_decoded_costs_an_attempt() {
         simulate(async |actors| {
-            let (feeder, mut events) = mpsc::unbounded_channel();
+            let (dispatcher, mut events) = mpsc::unbounded_channel();
             let run: Run = Arc::new(|_, _, _| panic!("no such variant"));
-            let worker = Worker { queue: "mail".into(), run, feeder: feeder.clone() };
+            let worker = Worker { queue: "mail".into(), run, dispatcher: dispatcher.clone() };
             let spec = PoolSpec::new("mail", move || Async::new(worker.clone()));
-            assert!(Pools::new(&actors).spawn(spec).await.unwrap().try_tell(Turn).is_ok());
+            assert!(Pools::new(&actors).spawn(spec).await.unwrap().try_tell(TakeJob).is_ok());
 
-            let Some(Event::Free(free)) = events.recv().await else { panic!("it asks first") };
+            let Some(DispatchEvent::Free(free)) = events.recv().await else {
+                panic!("it asks first")
+            };
             let id = JobId::FIRST;
-            let (_leash, cancelled) = oneshot::channel();
+            let (_cancel_on_drop, cancelled) = oneshot::channel();
             let grant = Grant { id, attempt: 1, body: Bytes::new() };
+            let assignment = Assignment {
+                attempt: AttemptId(id, 1),
+                grant,
+                heartbeat: None,
+                cancelled,
+                outcome: AttemptOutcome::Released,
+                dispatcher,
+            };
+            assert!(free.send(assignment).is_ok());
+            let Some(DispatchEvent::Ended(_, outcome)) = events.recv().await else {
+                panic!("it reports")
+            };
             assert!(
-                free.send(Assignment::new(Token(id, 1), grant, None, cancelled, feeder)).is_ok()
+                matches!(outcome, AttemptOutcome::Failed { is_final: false, .. }),
+                "{outcome:?}"
             );
-            let Some(Event::Ended(_, outcome)) = events.recv().await else { panic!("it reports") };
-            assert!(matches!(outcome, Outcome::Failed { is_final: false, .. }), "{outcome:?}");
         })
         .await;
     }

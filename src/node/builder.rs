@@ -15,7 +15,7 @@ use super::{
 use crate::{
     actor::Actors,
     config::{Config, ConfigError, Settings},
-    entity::{Definition, Entity, EntitySpec, ShardedSpec},
+    entity::{DurableDefinition, Entity, EntitySpec, ShardedDefinition, ShardedSpec},
     env::{Real, SharedEnv},
     remote::{Kind, Protocol},
     storage,
@@ -54,14 +54,17 @@ impl Builder {
 
     /// Hosts a type of sharded actor.
     pub fn sharded<A: Actor<Context = Context<A>>>(mut self, sharded: ShardedSpec<A>) -> Self {
-        self.types.kinds.push(sharded.kind());
-        self.types.sharded.push(Box::new(sharded));
+        let (kind, definition) = ShardedDefinition::new(sharded);
+        self.types.kinds.push(kind);
+        self.types.sharded.push(definition);
         self
     }
 
     /// Hosts a type of durable entity.
     pub fn entity<A: Entity>(mut self, entity: EntitySpec<A>) -> Self {
-        self.types.durable.push(entity.into());
+        let (kind, definition) = DurableDefinition::new(entity);
+        self.types.kinds.push(kind);
+        self.types.durable.push(definition);
         self
     }
 

@@ -209,6 +209,11 @@ impl Node {
         self.decision_log().all()
     }
 
+    #[cfg(test)]
+    pub(crate) fn runtime(&self) -> &crate::runtime::Runtime {
+        &self.0.parts.runtime
+    }
+
     #[cfg(any(test, feature = "sim"))]
     pub(crate) fn shards(&self) -> &crate::shard::Shards {
         &self.0.parts.shards

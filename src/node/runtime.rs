@@ -24,11 +24,12 @@ use crate::{
     actor::Actors,
     cache::Cache,
     config::{ClusterConfig, Config},
-    entity::{DurablePlan, Durables, Entities, Reader},
+    entity::{Durables, Entities, Reader},
     env::{Env, SharedEnv},
     membership::{self, Membership},
     pool::Pools,
     remote::{Kind, Remotes},
+    runtime::Runtime,
     shard::{self, LeaseHooks, RollbackCheck, Runner, Shards},
     status::Reporter,
     storage::{self, Store},
@@ -73,6 +74,7 @@ pub(crate) struct Parts {
     pub(crate) remotes: Remotes,
     pub(crate) entities: Entities,
     pub(crate) durables: Durables,
+    pub(super) runtime: Runtime,
     pub(crate) cache: Cache,
     pub(super) services: Services,
     pub(super) scaling: Scaling,
@@ -143,8 +145,7 @@ async fn assemble(
     scaling: scaling::Declared,
 ) -> Result<(Arc<Parts>, Runner), Error> {
     let release = types.release().map_err(Error::Protocol)?;
-    let Types { mut kinds, mut sharded, durable, .. } = types;
-    let durable = DurablePlan::new(durable, &mut kinds, &mut sharded);
+    let Types { mut kinds, sharded, durable, .. } = types;
     let Config { cluster, node, .. } = config;
     let stored_cluster = Shards::stored_cluster(&*store)?;
     identity::bind(&*store, config, stored_cluster.is_some()).await?;
@@ -186,7 +187,7 @@ async fn assemble(
         membership.clone(),
         threads,
     );
-    kinds.push(Cache::kind());
+    kinds.extend([Cache::kind(), Reader::kind()]);
     Kind::check(&kinds).map_err(Error::Protocol)?;
     let directory = shards.directory().clone();
     let remotes =
@@ -194,7 +195,8 @@ async fn assemble(
     let mut unfinished = Unfinished(Some(remotes.clone()));
     let cache = Cache::new(&config.cache, shards.clone(), transport.clone(), remotes.clone());
 
-    let durables = durable.start(config.entities.clone(), &remotes, shards.clone());
+    let runtime = Runtime::new(remotes.clone(), shards.clone(), config.entities.key_retention);
+    let durables = Durables::start(durable, &runtime, shards.clone());
     let pools = Pools::new(&actors);
     let topics = Topics::serve(remotes.clone(), transport.clone(), membership.clone(), silence);
     let footing = Footing {
@@ -208,10 +210,10 @@ async fn assemble(
         membership: &membership,
         shards: &shards,
         remotes: &remotes,
-        durables: &durables,
+        runtime: &runtime,
     };
     let services = services.start(&footing).await?;
-    let entities = Entities::new(sharded, &durables, &remotes);
+    let entities = Entities::new(sharded, &durables, &remotes, shards.releases());
     let parts = Arc::new(Parts {
         reporter: Reporter::start(
             &actors,
@@ -226,6 +228,7 @@ async fn assemble(
         pools,
         topics,
         entities,
+        runtime,
         durables,
         cache,
         scaling: Scaling::new(scaling, config, &env, &store)?,
@@ -277,7 +280,7 @@ async fn serve(
     // What the actors rely on opens before them, and hands over after them.
     let tenants: Vec<Arc<dyn LeaseHooks>> = vec![
         parts.cache.lease_hooks(),
-        Arc::new(parts.durables.clone()),
+        Arc::new(parts.runtime.clone()),
         Arc::new(parts.entities.clone()),
     ];
     let mut to_abort = stopping.clone();

@@ -25,6 +25,7 @@ mod remote;
 mod residents;
 mod routing;
 mod secrets;
+mod services;
 mod shards;
 mod surroundings;
 mod topics;

@@ -12,17 +12,17 @@ use super::{
     Either, Error, ErrorKind, Registry, WorkflowError,
     history::is_default,
     limits::split_key,
-    names::Policy,
+    names::ActivityPolicy,
     payload::{Payload, from_hex, to_hex},
     select,
-    spec::{Check, check},
+    spec::{PayloadCheck, check},
 };
 use crate::{
     actor::Address,
     cache::Cache,
     codec::{cbor::Record, value},
     ids::NodeName,
-    jobs::{HostedRun, JobError, JobId, Pulse, wire::Outcome},
+    jobs::{Heartbeat, JobError, JobId, RunTask, wire::AttemptOutcome},
     pool::{Pools, resource::Resources},
     remote::{Place, Remotes},
     topic::Topics,
@@ -47,7 +47,7 @@ pub(super) struct Task {
     #[serde(rename = "i")]
     pub(super) input: Payload,
     #[serde(rename = "p")]
-    pub(super) policy: Policy,
+    pub(super) policy: ActivityPolicy,
     #[serde(rename = "a")]
     pub(super) attempt: u32,
     /// Of the last heartbeat.
@@ -109,7 +109,7 @@ impl<'de> Deserialize<'de> for Token {
 }
 
 /// What activities can use of their node.
-pub(crate) struct Facilities {
+pub(crate) struct NodeHandles {
     pub(crate) remotes: Remotes,
     pub(crate) cache: Cache,
     pub(crate) pools: Pools,
@@ -120,8 +120,8 @@ pub(crate) struct Facilities {
 /// Tells an activity which attempt of which step this is, and leads to its node's services.
 pub struct ActivityContext {
     task: Task,
-    pulse: Arc<Pulse>,
-    facilities: Arc<Facilities>,
+    heartbeat: Arc<Heartbeat>,
+    handles: Arc<NodeHandles>,
     deferred: Rc<Notify>,
 }
 
@@ -129,7 +129,7 @@ impl ActivityContext {
     /// The same in every attempt, and in no other step of any workflow. Give it to other systems,
     /// so that they can tell a repeat.
     pub fn idempotency_key(&self) -> String {
-        self.task.first_job.unwrap_or(self.pulse.job()).to_string()
+        self.task.first_job.unwrap_or(self.heartbeat.job()).to_string()
     }
 
     /// From 1.
@@ -144,33 +144,33 @@ impl ActivityContext {
 
     /// The node that it runs on.
     pub fn node(&self) -> &NodeName {
-        self.facilities.remotes.node()
+        self.handles.remotes.node()
     }
 
     /// The address of any sharded actor or durable entity.
     pub fn sharded<A: Actor<Context = actix::Context<A>>>(&self, key: &str) -> Address<A> {
-        self.facilities.remotes.address(Place::Keyed(key.into()))
+        self.handles.remotes.address(Place::Keyed(key.into()))
     }
 
     /// The cluster's cache.
     pub fn cache(&self) -> &Cache {
-        &self.facilities.cache
+        &self.handles.cache
     }
 
     /// Its node's worker pools. One that is spawned as the node starts may not be there yet, so
     /// answer a failed `lookup` with an error that is retried.
     pub fn pools(&self) -> &Pools {
-        &self.facilities.pools
+        &self.handles.pools
     }
 
     /// Its node's resource pools, with the same caution as for [`pools`](Self::pools).
     pub fn resources(&self) -> &Resources {
-        &self.facilities.resources
+        &self.handles.resources
     }
 
     /// The cluster's topics.
     pub fn topics(&self) -> &Topics {
-        &self.facilities.topics
+        &self.handles.topics
     }
 
     /// Says that the attempt is alive, and how far it has come. It is cheap: only the latest
@@ -181,8 +181,8 @@ impl ActivityContext {
     /// encoded in 4 KiB.
     pub fn heartbeat(&self, details: &impl Serialize) -> Result<(), ActivityError> {
         let details = encode_details(details).and_then(within_limit);
-        self.pulse.beat(details.map_err(JobError::fatal)?.0);
-        match self.pulse.is_stopping() {
+        self.heartbeat.beat(details.map_err(JobError::fatal)?.0);
+        match self.heartbeat.is_stopping() {
             true => Err(JobError::retryable(WorkflowError::cancelled())),
             false => Ok(()),
         }
@@ -195,7 +195,7 @@ impl ActivityContext {
 
     /// Lets an outside system end this activity. It holds for all attempts, until the activity ends.
     pub fn token(&self) -> Token {
-        Token { job: self.pulse.job(), secret: self.task.secret }
+        Token { job: self.heartbeat.job(), secret: self.task.secret }
     }
 
     /// Frees the worker, and leaves the result to whoever has the [`token`](Self::token). The
@@ -229,20 +229,20 @@ pub(super) fn encode_details(details: &impl Serialize) -> Result<Payload, Workfl
     Payload::encoded("the heartbeat's details", bytes)
 }
 
-type Perform = dyn Fn(ActivityContext) -> LocalBoxFuture<'static, Outcome> + Send + Sync;
+type RunActivity = dyn Fn(ActivityContext) -> LocalBoxFuture<'static, AttemptOutcome> + Send + Sync;
 
 /// An activity's code, with its types erased.
-pub(super) struct Performer {
-    perform: Box<Perform>,
-    pub(super) check_result: Check,
+pub(super) struct ActivityCode {
+    run: Box<RunActivity>,
+    pub(super) check_result: PayloadCheck,
 }
 
-impl Performer {
+impl ActivityCode {
     pub(super) fn new<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned + 'static>(
         code: impl AsyncFn(ActivityContext, I) -> Result<O, ActivityError> + Send + Sync + 'static,
     ) -> Self {
         let code = Arc::new(code);
-        let perform = move |ctx: ActivityContext| {
+        let run = move |ctx: ActivityContext| {
             let code = code.clone();
             let attempt = async move {
                 // It is retried, since a node with newer code may be able to read it.
@@ -255,49 +255,47 @@ impl Performer {
                 match select(code(ctx, input), deferred.notified()).await {
                     Either::First(Ok(result)) => {
                         match Payload::of("the activity's result", &result, value::decode) {
-                            Ok(result) => Outcome::Returned(result.0),
+                            Ok(result) => AttemptOutcome::Returned(result.0),
                             Err(error) if error.kind() == ErrorKind::Limit => {
-                                Outcome::Oversized(error.to_string())
+                                AttemptOutcome::Oversized(error.to_string())
                             }
                             Err(error) => JobError::fatal(error).into_outcome(),
                         }
                     }
                     Either::First(Err(error)) => error.into_outcome(),
-                    Either::Second(()) => Outcome::Deferred,
+                    Either::Second(()) => AttemptOutcome::Deferred,
                 }
             };
             attempt.boxed_local()
         };
-        Self { perform: Box::new(perform), check_result: check::<O> }
+        Self { run: Box::new(run), check_result: check::<O> }
     }
 }
 
-fn retry(cause: String) -> Outcome {
+fn retry(cause: String) -> AttemptOutcome {
     JobError::retryable(cause).into_outcome()
 }
 
 /// What the workers of every task queue do with a job.
-pub(super) fn runner(registry: Arc<Registry>, facilities: Facilities) -> HostedRun {
-    let facilities = Arc::new(facilities);
-    Arc::new(move |body: Bytes, pulse: Arc<Pulse>| {
+pub(super) fn task_runner(registry: Arc<Registry>, handles: NodeHandles) -> RunTask {
+    let handles = Arc::new(handles);
+    Arc::new(move |body: Bytes, heartbeat: Arc<Heartbeat>| {
         let found = Task::from_record(&body).map_err(|why| format!("cannot read the task: {why}"));
         let found = found.and_then(|task| match registry.activities.get(&*task.name) {
-            Some(performer) => Ok((performer, task)),
-            None => {
-                Err(format!("node {} has no activity {:?}", facilities.remotes.node(), task.name))
-            }
+            Some(code) => Ok((code, task)),
+            None => Err(format!("node {} has no activity {:?}", handles.remotes.node(), task.name)),
         });
-        let (performer, task) = match found {
+        let (code, task) = match found {
             Ok(found) => found,
             Err(cause) => return std::future::ready(retry(cause)).boxed_local(),
         };
-        let Policy { start_to_close, heartbeat, .. } = task.policy;
-        if start_to_close.is_some() || heartbeat.is_some() {
-            let timeout = Duration::from_millis(task.policy.attempt_limit());
-            pulse.limit(timeout, heartbeat.map(Duration::from_millis));
+        let policy = &task.policy;
+        if policy.start_to_close.is_some() || policy.heartbeat.is_some() {
+            let timeout = Duration::from_millis(policy.attempt_limit());
+            heartbeat.limit(timeout, policy.heartbeat.map(Duration::from_millis));
         }
-        let facilities = facilities.clone();
+        let handles = handles.clone();
         let deferred = Rc::default();
-        (performer.perform)(ActivityContext { task, pulse, facilities, deferred })
+        (code.run)(ActivityContext { task, heartbeat, handles, deferred })
     })
 }

@@ -1,35 +1,67 @@
 //! An application's handle to all its workflows.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc};
 
 use futures_util::future::try_join_all;
 use serde::Serialize;
-use tokio::time::timeout;
 
 use super::{
-    ActivityError, Error, Filter, Page, Service, Token, activity,
+    ActivityError, Error, Filter, NodeHandles, Page, Registry, Token, activity,
+    engine::WorkflowService,
     limits::key_of,
     payload::Payload,
-    target::Target,
-    wire::{Door, Order, Reply, Verdict},
+    untyped_handle::UntypedHandle,
+    wire::{ADDRESS, ActivityReport, Refusal, Reply, WorkflowRequest},
 };
 use crate::{
     actor::{Failure, Reason},
     ids::ShardId,
-    jobs, placement,
+    jobs::{self, Partitions, Queues, wire::TASK_WORKERS_ADDRESS},
+    placement,
     remote::Place,
+    runtime::{Placement, Runtime, ServiceClient},
     shard::Format,
 };
 
 /// All workflows of the cluster. Clones are cheap.
 #[derive(Clone)]
-pub struct Workflows(pub(super) Arc<Service>);
+pub struct Workflows {
+    pub(super) registry: Arc<Registry>,
+    pub(super) client: ServiceClient,
+}
 
 pub(super) fn unexpected() -> Error {
     Error::call(Failure::OutcomeUnknown(Reason::Encoding("the reply is to another call".into())))
 }
 
 impl Workflows {
+    /// Call it before the shards run. With an empty registry it adds nothing to the node.
+    pub(crate) async fn start(
+        registry: Registry,
+        queues: &Queues,
+        runtime: &Runtime,
+        handles: NodeHandles,
+    ) -> Result<Self, jobs::Error> {
+        let registry = Arc::new(registry);
+        if !registry.is_empty() {
+            let registry = registry.clone();
+            let task_queues = queues.task_queues();
+            let env = handles.remotes.actors().env().clone();
+            let new_service = move || {
+                WorkflowService::new(registry.clone(), Partitions::new(&task_queues), env.random())
+            };
+            runtime.serve(
+                &[ADDRESS, TASK_WORKERS_ADDRESS],
+                Placement::Scheduler("workflows"),
+                new_service,
+            );
+        }
+        if !registry.activities.is_empty() {
+            queues.start_task_workers(activity::task_runner(registry.clone(), handles)).await?;
+        }
+        Ok(Self { registry, client: runtime.client(ADDRESS) })
+    }
+
     /// Up to `limit` workflows that match `filter`, from the place `after` that an earlier page
     /// gave. There is no index: it reads every workflow of the filter's type and prefix.
     ///
@@ -41,7 +73,7 @@ impl Workflows {
         after: Option<&str>,
         limit: usize,
     ) -> Result<Page, Error> {
-        filter.kind.as_deref().map(|kind| self.0.registry.workflow(kind)).transpose()?;
+        filter.kind.as_deref().map(|kind| self.registry.workflow(kind)).transpose()?;
         if filter.id_prefix.len().max(after.map_or(0, str::len)) > crate::remote::KEY_BYTES_MAX {
             return Err(Error::Invalid("the prefix or the place is longer than any id".into()));
         }
@@ -51,9 +83,9 @@ impl Workflows {
         let mut after = after.map(str::to_owned);
         while workflows.len() < limit.max(1) && shard < shards {
             let limit = limit.max(1) - workflows.len();
-            let order = Order::List { filter: filter.clone(), after, limit };
+            let request = WorkflowRequest::List { filter: filter.clone(), after, limit };
             let Reply::Listed(page, last) =
-                self.ask(Place::Shard(ShardId(shard)), None, order).await?
+                self.ask(Place::Shard(ShardId(shard)), None, request).await?
             else {
                 return Err(unexpected());
             };
@@ -70,11 +102,15 @@ impl Workflows {
     /// # Errors
     /// If there is no such queue, or a shard gives no answer in time.
     pub async fn task_queue_status(&self, name: &str) -> Result<jobs::Status, Error> {
-        if !self.0.registry.queue_names.contains(name) {
+        if !self.registry.queue_names.contains(name) {
             return Err(Error::Unknown(format!("there is no task queue {name:?}")));
         }
         let count = |shard| {
-            self.ask(Place::Shard(ShardId(shard)), None, Order::Count { queue: name.into() })
+            self.ask(
+                Place::Shard(ShardId(shard)),
+                None,
+                WorkflowRequest::Count { queue: name.into() },
+            )
         };
         let all = try_join_all((0..self.shards().await?).map(count)).await?;
         all.into_iter().try_fold(jobs::Status::default(), |sum, reply| match reply {
@@ -93,7 +129,7 @@ impl Workflows {
         result: &impl Serialize,
     ) -> Result<(), Error> {
         let result = Payload::unchecked("the result", result).map_err(Error::unsent)?;
-        self.report(token, None, Verdict::Completed(result)).await.map(drop)
+        self.report(token, None, ActivityReport::Completed(result)).await.map(drop)
     }
 
     /// Fails the present attempt of the activity that has `token`.
@@ -102,7 +138,7 @@ impl Workflows {
     /// If the activity has ended.
     pub async fn fail_activity(&self, token: Token, error: ActivityError) -> Result<(), Error> {
         let (error, is_final) = error.into_parts();
-        self.report(token, None, Verdict::Failed { error, is_final }).await.map(drop)
+        self.report(token, None, ActivityReport::Failed { error, is_final }).await.map(drop)
     }
 
     /// A heartbeat for an activity that was left to an outside system. The result says whether the
@@ -116,82 +152,67 @@ impl Workflows {
         details: &impl Serialize,
     ) -> Result<bool, Error> {
         let details = activity::encode_details(details).map_err(Error::unsent)?;
-        self.report(token, None, Verdict::Alive(details)).await
+        self.report(token, None, ActivityReport::Alive(details)).await
     }
 
     pub(crate) async fn report(
         &self,
         token: Token,
-        request: Option<&str>,
-        verdict: Verdict,
+        idempotency_key: Option<&str>,
+        report: ActivityReport,
     ) -> Result<bool, Error> {
-        if let Verdict::Alive(details) = &verdict {
+        if let ActivityReport::Alive(details) = &report {
             activity::within_limit(details.clone()).map_err(Error::unsent)?;
         }
         let shard = token.job.shard();
-        if self.0.registry.is_empty() || shard.0 >= self.shards().await? {
+        if self.registry.is_empty() || shard.0 >= self.shards().await? {
             return Err(Error::NoActivity);
         }
-        let order = Order::Report { token, verdict };
-        match self.ask(Place::Shard(shard), request.map(Arc::from), order).await? {
+        let request = WorkflowRequest::Report { token, report };
+        match self.ask(Place::Shard(shard), idempotency_key.map(Arc::from), request).await? {
             Reply::Flag(is_stopping) => Ok(is_stopping),
             _ => Err(unexpected()),
         }
     }
 
-    pub(crate) fn target(&self, kind: &str, id: &str) -> Result<Target, Error> {
-        self.0.registry.workflow(kind).map_err(|unknown| {
-            let withheld = self.0.directory.releases().withheld([Format::workflow(kind)]);
+    pub(crate) fn target(&self, kind: &str, id: &str) -> Result<UntypedHandle, Error> {
+        self.registry.workflow(kind).map_err(|unknown| {
+            let withheld = self.client.releases().withheld([Format::workflow(kind)]);
             withheld.map_or(unknown, |why| Error::call(Failure::NotDelivered(why)))
         })?;
         let key = key_of(kind, id).map_err(Error::unsent)?.into();
-        Ok(Target { all: self.clone(), key, request: None })
+        Ok(UntypedHandle { all: self.clone(), key, idempotency_key: None })
     }
 
     /// Waits until the version of `kind` that this release starts is in use.
     pub(super) async fn put_to_use(&self, kind: &str) -> Result<(), Error> {
         self.shards().await?;
-        let releases = self.0.directory.releases();
-        let need = releases.written(Format::workflow(kind));
-        releases.require(&need).await.map_err(|why| Error::call(Failure::NotDelivered(why)))
+        self.client.put_to_use(Format::workflow(kind)).await.map_err(Error::call)
     }
 
     /// 0 on a node without workflows, which has nothing to ask.
     async fn shards(&self) -> Result<u16, Error> {
-        if self.0.registry.is_empty() {
+        if self.registry.is_empty() {
             return Ok(0);
         }
-        let counted = timeout(self.patience(), self.0.directory.counted());
-        counted.await.map_err(|_| Error::call(Failure::NotDelivered(Reason::NoLeader)))
-    }
-
-    pub(super) fn patience(&self) -> Duration {
-        self.0.remotes.actors().config().ask_timeout
+        self.client.shard_count().await.map_err(Error::call)
     }
 
     pub(super) async fn ask(
         &self,
         place: Place,
-        request: Option<Arc<str>>,
-        order: Order,
+        idempotency_key: Option<Arc<str>>,
+        request: WorkflowRequest,
     ) -> Result<Reply, Error> {
-        let wait = match order {
-            Order::Start { wait_ms, .. }
-            | Order::Await { wait_ms }
-            | Order::Describe { wait_ms } => Duration::from_millis(wait_ms),
-            _ => Duration::ZERO,
-        };
-        let mut door = self.0.remotes.address::<Door>(place);
-        let is_read = order.is_read();
-        if request.is_some() && !is_read {
-            door = door.rerouted(|route| route.request = request);
-        }
-        match door.ask_within(order, wait + self.patience()).await {
-            Ok(reply) => Ok(reply?),
-            Err(error) if is_read => {
-                Err(Error::call(Failure::NotDelivered(error.reason().clone())))
+        let is_read = request.is_read();
+        let idempotency_key = idempotency_key.filter(|_| !is_read);
+        let asked = self.client.ask_with(place, &request, idempotency_key, request.wait());
+        match asked.await {
+            Ok(response) => Result::<Reply, Refusal>::map_err(response, Error::from),
+            Err(failure) if is_read => {
+                Err(Error::call(Failure::NotDelivered(failure.into_reason())))
             }
-            Err(error) => Err(Error::call(error)),
+            Err(failure) => Err(Error::call(failure)),
         }
     }
 }

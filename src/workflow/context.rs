@@ -17,9 +17,9 @@ use super::{
     Activity, BlockCause, Either, ErrorKind, Event, EventKind, Query, Signal, Warning, Workflow,
     WorkflowError,
     limits::{PAYLOAD_BYTES_MAX, check_name, key_of},
-    machine::{Command, Detail, Guard, Outcome, State},
+    machine::{Command, CommandDetail, Outcome, State, StepGuard},
     names::span,
-    payload::{Draft, Payload},
+    payload::{NewPayload, Payload},
     select,
 };
 use crate::{
@@ -39,24 +39,29 @@ use crate::{
 #[derive(Clone)]
 pub struct Context {
     pub(super) state: Rc<RefCell<State>>,
-    pub(super) guard: Guard,
+    pub(super) guard: StepGuard,
 }
 
 /// Tells the state when the future that holds it has ended or been dropped.
-struct Parting<'a>(&'a RefCell<State>, u64, fn(&mut State, u64));
+struct OnDrop<'a> {
+    state: &'a RefCell<State>,
+    /// Of a step or a wait.
+    id: u64,
+    tell: fn(&mut State, u64),
+}
 
-impl Drop for Parting<'_> {
+impl Drop for OnDrop<'_> {
     fn drop(&mut self) {
         // It is borrowed only if our own code is panicking.
-        if let Ok(mut state) = self.0.try_borrow_mut() {
-            (self.2)(&mut state, self.1);
+        if let Ok(mut state) = self.state.try_borrow_mut() {
+            (self.tell)(&mut state, self.id);
         }
     }
 }
 
 impl Context {
     pub(super) fn new(state: Rc<RefCell<State>>) -> Self {
-        Self { state, guard: Guard::Plain }
+        Self { state, guard: StepGuard::Plain }
     }
 
     /// The workflow's id.
@@ -104,7 +109,7 @@ impl Context {
     /// A context for cleaning up: a cancellation does not reach its steps, and they may take the
     /// history to twice its limit.
     pub fn shielded(&self) -> Self {
-        Self { guard: Guard::Shielded, ..self.clone() }
+        Self { guard: StepGuard::Shielded, ..self.clone() }
     }
 
     /// Marks a change of the code. It is false in runs that passed this point before the change
@@ -252,7 +257,7 @@ impl Context {
         check_name("a signal", signal.name)?;
         let event = Event::new(EventKind::SignalSent, 0, signal.name);
         let event = Event { target: key_of(workflow.name, id)?, ..event };
-        let event = event.with_draft(self.draft("the signal", value, signal.decode)?);
+        let event = event.with_new_payload(self.new_payload("the signal", value, signal.decode)?);
         self.state.borrow_mut().send(event, self.guard)
     }
 
@@ -301,8 +306,12 @@ impl Context {
             let event =
                 Event { target: key.into(), ..Event::new(EventKind::EntityCalled, 0, &name) };
             Ok(Command {
-                event: event.with_draft(self.within_limit("the command", payload, &message)?),
-                detail: Detail::Entity { message: TypeId::of::<M>() },
+                event: event.with_new_payload(self.within_limit(
+                    "the command",
+                    payload,
+                    &message,
+                )?),
+                detail: CommandDetail::Entity { message: TypeId::of::<M>() },
             })
         });
         let this = self.clone();
@@ -325,8 +334,8 @@ impl Context {
         workflow: Workflow<I, O>,
         input: &I,
     ) -> Result<O, WorkflowError> {
-        let input = match self.draft("the input", input, workflow.decode) {
-            _ if self.guard == Guard::Plain && self.is_cancelled() => {
+        let input = match self.new_payload("the input", input, workflow.decode) {
+            _ if self.guard == StepGuard::Plain && self.is_cancelled() => {
                 Err(WorkflowError::cancelled())
             }
             _ if self.state.borrow().kind != workflow.name => {
@@ -345,12 +354,12 @@ impl Context {
 
     /// Blocks the workflow if the value cannot be read back. An error would send the code down
     /// another path, which it could not replay once the type has been corrected.
-    pub(super) fn draft<T: Serialize>(
+    pub(super) fn new_payload<T: Serialize>(
         &self,
         what: &str,
         value: &T,
         decode: Decode<T>,
-    ) -> Result<Draft, WorkflowError> {
+    ) -> Result<NewPayload, WorkflowError> {
         let checked = Payload::encoded(what, value::encode_for(value, decode, PAYLOAD_BYTES_MAX));
         let payload = checked.or_else(|unreadable| {
             let unchecked = value::encode_unchecked_within(value, PAYLOAD_BYTES_MAX);
@@ -372,10 +381,10 @@ impl Context {
         what: &str,
         payload: Payload,
         value: &impl Serialize,
-    ) -> Result<Draft, WorkflowError> {
+    ) -> Result<NewPayload, WorkflowError> {
         let may_be_compact = self.state.borrow().may_replay_compact(&payload);
         let describe = || self.with_addresses(|| value::describe_compact(value)).ok();
-        let mut draft = Draft { payload, compact: may_be_compact.then(describe).flatten() };
+        let mut draft = NewPayload { payload, compact: may_be_compact.then(describe).flatten() };
         if draft.payload.len() > PAYLOAD_BYTES_MAX {
             let recorded = self.state.borrow().find_recorded(&draft);
             draft.payload = recorded.unwrap_or(draft.payload).within_limit(what)?;
@@ -402,7 +411,7 @@ impl Context {
             Ok(step) => step,
             Err(error) => return (0, Err(self.refuse(error).await)),
         };
-        let _parting = Parting(&self.state, step, State::abandon);
+        let _on_drop = OnDrop { state: &self.state, id: step, tell: State::abandon };
         (step, poll_fn(|cx| self.state.borrow_mut().poll_step(step, cx.waker())).await)
     }
 
@@ -433,7 +442,7 @@ impl Context {
         mut look: impl FnMut() -> Option<T>,
     ) -> Result<T, WorkflowError> {
         let id = self.state.borrow_mut().new_waiter();
-        let parting = Parting(&self.state, id, State::end_wait);
+        let on_drop = OnDrop { state: &self.state, id, tell: State::end_wait };
         let found = poll_fn(|cx| {
             if let Some(found) = look() {
                 return Poll::Ready(Ok(found));
@@ -444,7 +453,7 @@ impl Context {
             Poll::Pending
         });
         let found = found.await;
-        drop(parting);
+        drop(on_drop);
         match found {
             Ok(found) => Ok(found),
             Err(error) => Err(self.refuse(error).await),
@@ -463,8 +472,12 @@ impl<I: Serialize, O> Activity<I, O> {
         check_name("an activity", self.name)?;
         let event = Event::new(EventKind::ActivityScheduled, 0, self.name);
         Ok(Command {
-            event: event.with_draft(ctx.draft("the activity's input", input, self.decode)?),
-            detail: Detail::Activity { queue: self.queue, policy: self.policy },
+            event: event.with_new_payload(ctx.new_payload(
+                "the activity's input",
+                input,
+                self.decode,
+            )?),
+            detail: CommandDetail::Activity { queue: self.queue, policy: self.policy },
         })
     }
 }
@@ -479,7 +492,7 @@ impl<I: Serialize, O> Workflow<I, O> {
     ) -> Result<Event, WorkflowError> {
         key_of(self.name, id)?;
         let event = Event { target: id.into(), ..Event::new(kind, 0, self.name) };
-        Ok(event.with_draft(ctx.draft("the workflow's input", input, self.decode)?))
+        Ok(event.with_new_payload(ctx.new_payload("the workflow's input", input, self.decode)?))
     }
 }
 

@@ -29,7 +29,7 @@ impl Registry {
         self.counts.count(self.counted_as(key, status));
     }
 
-    pub(super) fn post_blocked(&self, key: &str, blockage: &Blockage) {
+    pub(super) fn report_blocked(&self, key: &str, blockage: &Blockage) {
         let (kind, id) = split_key(key);
         let news = || Blocked { kind: kind.into(), id: id.into(), blockage: blockage.clone() };
         self.counts.post(self.counted_as(key, Status::Blocked), news);
@@ -50,13 +50,13 @@ impl Registry {
 
 impl Workflows {
     pub(crate) fn bulletin(&self) -> &Counts {
-        &self.0.registry.counts
+        &self.registry.counts
     }
 
     /// Zeros included, since a rate misses the rise with which a series first appears.
     #[cfg(feature = "http")]
     pub(crate) fn counts(&self) -> BTreeMap<(&'static str, &'static str), u64> {
-        let kinds = self.0.registry.workflows.keys().copied();
+        let kinds = self.registry.workflows.keys().copied();
         let zeros = kinds.flat_map(|kind| TURNS.map(|turn| ((kind, turn), 0)));
         let mut counts: BTreeMap<_, _> = zeros.chain([((UNKNOWN, "blocked"), 0)]).collect();
         counts.extend(self.bulletin().counts());
@@ -65,6 +65,6 @@ impl Workflows {
 
     #[cfg(feature = "http")]
     pub(crate) fn task_queue_names(&self) -> Vec<&'static str> {
-        self.0.registry.queue_names.iter().copied().collect()
+        self.registry.queue_names.iter().copied().collect()
     }
 }

@@ -6,7 +6,7 @@ use super::{
     ErrorKind, Signal, Workflow, WorkflowError,
     limits::{check_name, key_of},
     payload::Payload,
-    wire::Note,
+    wire::WorkflowMessage,
 };
 use crate::{
     actor::Reason,
@@ -22,10 +22,10 @@ impl<A: Entity> Effects<A> {
         id: &str,
         input: &I,
     ) {
-        let note = Payload::of("the input", input, workflow.decode)
-            .map(|input| Note::Start { input, parent: None });
+        let message = Payload::of("the input", input, workflow.decode)
+            .map(|input| WorkflowMessage::Start { input, parent: None });
         self.formats.push(Format::workflow(workflow.name));
-        self.note(workflow.name, id, note);
+        self.send_to_workflow(workflow.name, id, message);
     }
 
     /// Sends a signal to a workflow exactly once, after this entity's earlier ones to it. If the
@@ -39,16 +39,21 @@ impl<A: Entity> Effects<A> {
     ) {
         let value = check_name("a signal", signal.name)
             .and_then(|()| Payload::of("the signal", value, signal.decode));
-        self.note(
+        self.send_to_workflow(
             workflow.name,
             id,
-            value.map(|value| Note::Signal { name: signal.name.into(), value }),
+            value.map(|value| WorkflowMessage::Signal { name: signal.name.into(), value }),
         );
     }
 
-    fn note(&mut self, kind: &str, id: &str, note: Result<Note, WorkflowError>) {
-        let mail = note.and_then(|note| Ok(note.to(&key_of(kind, id)?)));
-        self.post(mail.map_err(|error| match error.kind() {
+    fn send_to_workflow(
+        &mut self,
+        kind: &str,
+        id: &str,
+        message: Result<WorkflowMessage, WorkflowError>,
+    ) {
+        let encoded = message.and_then(|message| Ok(message.to(&key_of(kind, id)?)));
+        self.send_encoded(encoded.map_err(|error| match error.kind() {
             ErrorKind::Limit => Reason::TooLarge,
             _ => Reason::Encoding(error.to_string()),
         }));

@@ -6,7 +6,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     Description, Error, History, Query, Signal, Workflow, Workflows, machine::Outcome,
-    payload::Payload, target::Target,
+    payload::Payload, untyped_handle::UntypedHandle,
 };
 use crate::{actor::Reason, codec::value::Decode};
 
@@ -17,7 +17,7 @@ const START_WAIT: Duration = Duration::from_secs(2);
 #[must_use]
 pub struct Handle<I, O> {
     /// Or why there can be no such workflow.
-    target: Result<Target, Arc<dyn Fn() -> Error + Send + Sync>>,
+    target: Result<UntypedHandle, Arc<dyn Fn() -> Error + Send + Sync>>,
     decode: Decode<I>,
     types: PhantomData<fn(I) -> O>,
 }
@@ -65,7 +65,7 @@ impl<I, O> Handle<I, O> {
     {
         let target = self.target()?;
         // The first answer under a key is stored, so it cannot wait for the end.
-        let wait = if target.request.is_some() { Duration::ZERO } else { START_WAIT };
+        let wait = if target.idempotency_key.is_some() { Duration::ZERO } else { START_WAIT };
         match self.start_and_wait(input, wait).await? {
             Some(outcome) => decoded(&outcome.map_err(Error::Failed)?),
             None => self.result().await,
@@ -201,7 +201,7 @@ impl<I, O> Handle<I, O> {
         }
     }
 
-    fn target(&self) -> Result<&Target, Error> {
+    fn target(&self) -> Result<&UntypedHandle, Error> {
         self.target.as_ref().map_err(|error| error())
     }
 }

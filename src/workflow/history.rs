@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 use super::{
     Error, WorkflowError,
     error::cut,
-    payload::{Draft, Payload, from_hex, to_hex},
+    payload::{NewPayload, Payload, from_hex, to_hex},
 };
 use crate::codec::value;
 
@@ -53,15 +53,15 @@ pub struct Event {
     #[serde(rename = "r", default, skip_serializing_if = "is_default")]
     pub(super) is_retry: bool,
     #[serde(rename = "o", default, skip_serializing_if = "is_default")]
-    pub(super) opening: Option<Opening>,
-    /// That of a command's [`Draft`], until the command is given.
+    pub(super) opening: Option<RunParameters>,
+    /// That of a command's [`NewPayload`], until the command is given.
     #[serde(skip)]
     pub(super) compact: Option<Bytes>,
 }
 
 /// What a run is given at its start, beside its input.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Opening {
+pub(super) struct RunParameters {
     pub(super) run: u64,
     /// Halves, so that any reader of JSON keeps them exact.
     pub(super) seed: [u32; 4],
@@ -160,7 +160,7 @@ impl Event {
         Self { payload: Some(payload), ..self }
     }
 
-    pub(super) fn with_draft(self, Draft { payload, compact }: Draft) -> Self {
+    pub(super) fn with_new_payload(self, NewPayload { payload, compact }: NewPayload) -> Self {
         Self { payload: Some(payload), compact, ..self }
     }
 
@@ -271,7 +271,7 @@ pub struct History(pub(super) Vec<Event>);
 
 /// An event in JSON.
 #[derive(Serialize, Deserialize)]
-struct Exported {
+struct ExportedHistory {
     event: EventKind,
     name: String,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -296,7 +296,7 @@ struct Exported {
     #[serde(default, skip_serializing_if = "is_default")]
     retried: bool,
     #[serde(default, skip_serializing_if = "is_default")]
-    opening: Option<Opening>,
+    opening: Option<RunParameters>,
     /// In the first event.
     #[serde(default, skip_serializing_if = "is_default")]
     format: Option<u32>,
@@ -310,7 +310,7 @@ impl History {
 
     /// As the HTTP API and `greenroom workflow history --json` give it.
     pub fn to_json(&self) -> String {
-        let all = self.0.iter().cloned().map(|it| Exported {
+        let all = self.0.iter().cloned().map(|it| ExportedHistory {
             event: it.kind,
             name: it.name,
             step: it.step,
@@ -351,7 +351,7 @@ impl History {
             None => return Err(invalid("it does not begin with a `started` event".into())),
         }
         let read = |(at, event): (usize, &RawValue)| {
-            let it: Exported = serde_json::from_str(event.get())
+            let it: ExportedHistory = serde_json::from_str(event.get())
                 .map_err(|error| invalid(format!("event {at}: {error}")))?;
             let raw = it.raw.map(|raw| {
                 from_hex(&raw)

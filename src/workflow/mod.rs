@@ -25,17 +25,14 @@ mod registry;
 mod rehearsal;
 mod saga;
 mod select;
-mod service;
 mod spec;
 mod status;
-mod target;
 #[cfg(test)]
 mod tests;
+mod untyped_handle;
 mod wire;
 
-pub(crate) use self::{
-    activity::Facilities, counts::Blocked, registry::Registry, service::Service,
-};
+pub(crate) use self::{activity::NodeHandles, counts::Blocked, registry::Registry};
 pub use self::{
     activity::{ActivityContext, ActivityError, Token},
     blockage::{BlockCause, Blockage},
@@ -53,4 +50,4 @@ pub use self::{
     status::{ActivityState, Description, Filter, OpenActivity, Page, Status, Summary},
 };
 #[cfg(feature = "http")]
-pub(crate) use self::{payload::Payload, target::Target, wire::Verdict};
+pub(crate) use self::{payload::Payload, untyped_handle::UntypedHandle, wire::ActivityReport};

@@ -43,7 +43,7 @@ pub struct Query<A, R> {
 pub struct Activity<I, O> {
     pub(super) name: &'static str,
     pub(super) queue: &'static str,
-    pub(super) policy: Policy,
+    pub(super) policy: ActivityPolicy,
     pub(super) decode: Decode<I>,
     types: PhantomData<fn(I) -> O>,
 }
@@ -51,7 +51,7 @@ pub struct Activity<I, O> {
 /// An activity's retries and timeouts, in milliseconds. `None` is the default.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Policy {
+pub(super) struct ActivityPolicy {
     #[serde(rename = "a", skip_serializing_if = "Option::is_none")]
     pub(super) attempts: Option<u32>,
     #[serde(rename = "b", skip_serializing_if = "Option::is_none")]
@@ -66,7 +66,7 @@ pub(super) struct Policy {
     pub(super) heartbeat: Option<u64>,
 }
 
-impl Policy {
+impl ActivityPolicy {
     /// The milliseconds until the next attempt, if there is one after `attempt` has failed.
     pub(super) fn retry_after(&self, attempt: u32, random: u64) -> Option<u64> {
         let usual = Backoff::new(Duration::from_secs(1), Duration::from_secs(100));
@@ -130,7 +130,7 @@ impl<I, O> Activity<I, O> {
     }
 }
 
-const NO_POLICY: Policy = Policy {
+const NO_POLICY: ActivityPolicy = ActivityPolicy {
     attempts: None,
     backoff: None,
     schedule_to_start: None,

@@ -16,7 +16,7 @@ use crate::codec::{
 pub(crate) struct Payload(pub(super) Bytes);
 
 /// A value that a workflow's code has given, before it is recorded or compared with the history.
-pub(super) struct Draft {
+pub(super) struct NewPayload {
     pub(super) payload: Payload,
     /// Its [compact description](value::describe_compact), if it may have been recorded so.
     pub(super) compact: Option<Bytes>,

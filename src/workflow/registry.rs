@@ -7,17 +7,17 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     Activity, ActivityContext, ActivityError, Error, TaskQueueSpec, WorkflowSpec,
-    activity::Performer, limits::check_name, names::DEFAULT_QUEUE,
+    activity::ActivityCode, limits::check_name, names::DEFAULT_QUEUE,
 };
 use crate::{
-    jobs::Terms,
+    jobs::QueueSettings,
     shard::{Format, Release},
 };
 
 #[derive(Default)]
 pub(crate) struct Registry {
     pub(super) workflows: BTreeMap<&'static str, WorkflowSpec>,
-    pub(super) activities: BTreeMap<&'static str, Performer>,
+    pub(super) activities: BTreeMap<&'static str, ActivityCode>,
     /// Until the job queues take them.
     queues: BTreeMap<&'static str, TaskQueueSpec>,
     pub(super) queue_names: BTreeSet<&'static str>,
@@ -45,7 +45,7 @@ impl Registry {
     {
         let Activity { name, queue, .. } = activity;
         let checked = check_name("an activity", name).and(check_name("a task queue", queue));
-        let is_new = self.activities.insert(name, Performer::new(code)).is_none();
+        let is_new = self.activities.insert(name, ActivityCode::new(code)).is_none();
         self.queue_names.insert(queue);
         self.note(checked.map_err(|error| error.to_string()), is_new, "activities", name);
     }
@@ -76,14 +76,14 @@ impl Registry {
     }
 
     /// The job queues that the activities run on.
-    pub(crate) fn take_queues(&mut self) -> Result<Vec<Terms>, String> {
+    pub(crate) fn take_queues(&mut self) -> Result<Vec<QueueSettings>, String> {
         self.fault.take().map_or(Ok(()), Err)?;
         if !self.is_empty() {
             self.queue_names.insert(DEFAULT_QUEUE);
         }
         let queue =
             |name: &&'static str| self.queues.remove(name).unwrap_or(TaskQueueSpec::new(name));
-        Ok(self.queue_names.iter().map(queue).map(TaskQueueSpec::into_terms).collect())
+        Ok(self.queue_names.iter().map(queue).map(TaskQueueSpec::into_settings).collect())
     }
 
     /// Says once that a workflow has asked for an activity which this node was not given.

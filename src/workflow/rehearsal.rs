@@ -15,9 +15,9 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{
     Activity, ActivityError, ErrorKind, Event, EventKind, History, Query, Signal, Warning,
     Workflow, WorkflowError, WorkflowSpec,
-    history::Opening,
-    machine::{Command, Detail, Machine, Outcome, Sandbox},
-    names::{Policy, span},
+    history::RunParameters,
+    machine::{Command, CommandDetail, Machine, Outcome, Sandbox},
+    names::{ActivityPolicy, span},
     payload::Payload,
 };
 use crate::codec::value::{self, Decode};
@@ -32,7 +32,7 @@ const EVENTS_MAX: usize = 2_000_000;
 type StandIn = Box<dyn FnMut(&str, &Payload) -> Result<Payload, (WorkflowError, bool)>>;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Role {
+enum StandInFor {
     Activity(String),
     Child(String),
     Entity(TypeId),
@@ -50,12 +50,12 @@ pub struct Rehearsal<I, O> {
     spec: WorkflowSpec,
     sandbox: Rc<Sandbox>,
     machine: Option<Machine>,
-    stand_ins: BTreeMap<Role, StandIn>,
+    stand_ins: BTreeMap<StandInFor, StandIn>,
     now: u64,
     runs: u64,
     history: Vec<Event>,
     /// What happens when, by time and step.
-    agenda: BTreeMap<(u64, u64), Appointment>,
+    schedule: BTreeMap<(u64, u64), Scheduled>,
     events: VecDeque<Event>,
     signals: VecDeque<Event>,
     is_cancelled: bool,
@@ -63,10 +63,10 @@ pub struct Rehearsal<I, O> {
     types: PhantomData<fn(I) -> O>,
 }
 
-enum Appointment {
+enum Scheduled {
     Timer,
     /// The command, its attempt, and when it was given.
-    Attempt(Box<Event>, Policy, u32, u64),
+    Attempt(Box<Event>, ActivityPolicy, u32, u64),
 }
 
 impl<I, O> Rehearsal<I, O>
@@ -87,7 +87,7 @@ where
             now: EPOCH,
             runs: 0,
             history: Vec::new(),
-            agenda: BTreeMap::new(),
+            schedule: BTreeMap::new(),
             events: VecDeque::new(),
             signals: VecDeque::new(),
             is_cancelled: false,
@@ -102,7 +102,7 @@ where
         activity: Activity<A, R>,
         mut code: impl FnMut(A) -> Result<R, ActivityError> + 'static,
     ) -> Self {
-        self.cast(Role::Activity(activity.name.into()), move |_, input| {
+        self.add_stand_in(StandInFor::Activity(activity.name.into()), move |_, input| {
             let failed = |(text, is_final): (String, bool)| (WorkflowError::new(text), is_final);
             code(input).map_err(|error| failed(error.into_parts()))
         })
@@ -114,7 +114,9 @@ where
         workflow: Workflow<A, R>,
         mut code: impl FnMut(A) -> Result<R, WorkflowError> + 'static,
     ) -> Self {
-        self.cast(Role::Child(workflow.name.into()), move |_, it| code(it).map_err(|it| (it, true)))
+        self.add_stand_in(StandInFor::Child(workflow.name.into()), move |_, it| {
+            code(it).map_err(|it| (it, true))
+        })
     }
 
     /// Has `code`, which is given the key, stand in for the entities that take the command `M`.
@@ -122,7 +124,9 @@ where
         self,
         mut code: impl FnMut(&str, M) -> M::Result + 'static,
     ) -> Self {
-        self.cast(Role::Entity(TypeId::of::<M>()), move |key, command| Ok(code(key, command)))
+        self.add_stand_in(StandInFor::Entity(TypeId::of::<M>()), move |key, command| {
+            Ok(code(key, command))
+        })
     }
 
     /// Runs the workflow until it waits for time to pass, or for a signal.
@@ -135,7 +139,7 @@ where
     /// Lets `time` pass.
     pub fn advance(&mut self, time: Duration) {
         let until = self.now + span(time);
-        self.play(until);
+        self.run_until(until);
         self.now = until;
     }
 
@@ -168,7 +172,7 @@ where
     /// # Errors
     /// The workflow's own.
     pub fn finish(&mut self) -> Result<O, WorkflowError> {
-        self.play(u64::MAX);
+        self.run_until(u64::MAX);
         self.outcome().expect("the workflow waits for a signal, and would never end")
     }
 
@@ -192,9 +196,9 @@ where
         self.machine.as_ref().map(Machine::warnings).unwrap_or_default()
     }
 
-    fn cast<A: DeserializeOwned, R: Serialize>(
+    fn add_stand_in<A: DeserializeOwned, R: Serialize>(
         mut self,
-        role: Role,
+        role: StandInFor,
         mut code: impl FnMut(&str, A) -> Result<R, (WorkflowError, bool)> + 'static,
     ) -> Self {
         let stand_in = move |target: &str, input: &Payload| {
@@ -209,7 +213,7 @@ where
         self.runs += 1;
         let run = self.runs;
         let history_limit = self.spec.history_limit;
-        let opening = Some(Opening { run, seed: [run as u32; 4], history_limit });
+        let opening = Some(RunParameters { run, seed: [run as u32; 4], history_limit });
         let start = Event::new(EventKind::Started, first_step, self.spec.name).with(input);
         self.events = [Event { target: "rehearsal".into(), opening, ..start }].into();
         self.events
@@ -218,7 +222,7 @@ where
         self.history.clear();
     }
 
-    fn play(&mut self, until: u64) {
+    fn run_until(&mut self, until: u64) {
         for _ in 0..EVENTS_MAX {
             if self.outcome.is_some() {
                 return;
@@ -229,10 +233,11 @@ where
                 self.turn(event);
             } else if let Some(event) = heard().and_then(|at| self.signals.remove(at)) {
                 self.turn(event);
-            } else if let Some(first) = self.agenda.first_entry().filter(|it| it.key().0 <= until) {
-                let ((time, step), appointment) = first.remove_entry();
+            } else if let Some(first) = self.schedule.first_entry().filter(|it| it.key().0 <= until)
+            {
+                let ((time, step), scheduled) = first.remove_entry();
                 self.now = self.now.max(time);
-                self.keep(step, appointment);
+                self.fire(step, scheduled);
             } else {
                 return;
             }
@@ -248,31 +253,35 @@ where
             let commands = commands.unwrap_or_else(|why| panic!("the workflow is blocked: {why}"));
             self.history.push(event);
             self.history.extend(commands.iter().map(|it| it.event.clone()));
-            commands.into_iter().for_each(|command| self.obey(command));
+            commands.into_iter().for_each(|command| self.carry_out(command));
         }
     }
 
-    fn obey(&mut self, Command { event, detail }: Command) {
+    fn carry_out(&mut self, Command { event, detail }: Command) {
         use EventKind::*;
         let now = self.now;
         let step = event.step;
         match (event.kind, detail) {
-            (_, Detail::Activity { policy, .. }) => {
-                self.agenda.insert((now, step), Appointment::Attempt(event.into(), policy, 1, now));
+            (_, CommandDetail::Activity { policy, .. }) => {
+                self.schedule.insert((now, step), Scheduled::Attempt(event.into(), policy, 1, now));
             }
-            (_, Detail::Entity { message }) => {
-                self.answer(Role::Entity(message), [EntityReplied; 2], &event)
+            (_, CommandDetail::Entity { message }) => {
+                self.answer(StandInFor::Entity(message), [EntityReplied; 2], &event)
             }
             (ChildStarted, _) => {
-                self.answer(Role::Child(event.name.clone()), [ChildCompleted, ChildFailed], &event);
+                self.answer(
+                    StandInFor::Child(event.name.clone()),
+                    [ChildCompleted, ChildFailed],
+                    &event,
+                );
             }
             (TimerStarted, _) => {
-                drop(self.agenda.insert((now + event.millis, step), Appointment::Timer))
+                drop(self.schedule.insert((now + event.millis, step), Scheduled::Timer))
             }
             (StepCancelled, _) => {
-                let place = self.agenda.keys().find(|(_, it)| *it == step).copied();
-                if let Some(Appointment::Attempt(asked, _, attempt, _)) =
-                    place.and_then(|place| self.agenda.remove(&place))
+                let place = self.schedule.keys().find(|(_, it)| *it == step).copied();
+                if let Some(Scheduled::Attempt(asked, _, attempt, _)) =
+                    place.and_then(|place| self.schedule.remove(&place))
                 {
                     self.end_activity(&asked, attempt, Err(WorkflowError::cancelled()));
                 }
@@ -286,7 +295,7 @@ where
         if let Err(why) = self.spec.replay(&self.history()) {
             panic!("the workflow is not deterministic: {why}");
         }
-        self.agenda.clear();
+        self.schedule.clear();
         let outcome =
             last.payload.ok_or_else(|| last.error.unwrap_or_else(WorkflowError::cancelled));
         match (last.kind, outcome, self.machine.as_mut()) {
@@ -299,8 +308,8 @@ where
         }
     }
 
-    fn keep(&mut self, step: u64, appointment: Appointment) {
-        let Appointment::Attempt(asked, policy, attempt, since) = appointment else {
+    fn fire(&mut self, step: u64, scheduled: Scheduled) {
+        let Scheduled::Attempt(asked, policy, attempt, since) = scheduled else {
             return self.events.push_back(Event::new(EventKind::TimerFired, step, ""));
         };
         let close_by = policy.schedule_to_close.map_or(u64::MAX, |limit| since + limit);
@@ -309,11 +318,11 @@ where
             let error = WorkflowError::of(ErrorKind::ScheduleToClose, cause);
             return self.end_activity(&asked, attempt, Err(error));
         }
-        let outcome = self.play_role(Role::Activity(asked.name.clone()), &asked);
+        let outcome = self.call_stand_in(StandInFor::Activity(asked.name.clone()), &asked);
         match (outcome, policy.retry_after(attempt, 0)) {
             (Err((_, false)), Some(delay)) => {
-                let next = Appointment::Attempt(asked, policy, attempt + 1, since);
-                self.agenda.insert(((self.now + delay).min(close_by), step), next);
+                let next = Scheduled::Attempt(asked, policy, attempt + 1, since);
+                self.schedule.insert(((self.now + delay).min(close_by), step), next);
             }
             (outcome, _) => self.end_activity(&asked, attempt, outcome.map_err(|(error, _)| error)),
         }
@@ -325,12 +334,16 @@ where
         self.events.push_back(Event { attempts, is_compensation: asked.is_compensation, ..event });
     }
 
-    fn answer(&mut self, role: Role, kinds: [EventKind; 2], asked: &Event) {
-        let outcome = self.play_role(role, asked).map_err(|(error, _)| error);
+    fn answer(&mut self, role: StandInFor, kinds: [EventKind; 2], asked: &Event) {
+        let outcome = self.call_stand_in(role, asked).map_err(|(error, _)| error);
         self.events.push_back(Event::ended(kinds, asked.step, &asked.name, outcome));
     }
 
-    fn play_role(&mut self, role: Role, asked: &Event) -> Result<Payload, (WorkflowError, bool)> {
+    fn call_stand_in(
+        &mut self,
+        role: StandInFor,
+        asked: &Event,
+    ) -> Result<Payload, (WorkflowError, bool)> {
         let Some(stand_in) = self.stand_ins.get_mut(&role) else {
             panic!("the rehearsal has no stand-in for {}", asked.quote());
         };

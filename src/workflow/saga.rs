@@ -8,7 +8,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{
     Activity, Context, ErrorKind, WorkflowError,
     limits::PENDING_MAX,
-    machine::{Command, Guard},
+    machine::{Command, StepGuard},
 };
 
 /// The compensations of the steps so far. See [`Context::saga`].
@@ -40,7 +40,7 @@ impl Context {
         let saga =
             Saga { ctx: self.clone(), number, first_step, compensations: RefCell::default() };
         let error = match body(&saga).await {
-            Ok(_) if self.guard == Guard::Plain && self.is_cancelled() => {
+            Ok(_) if self.guard == StepGuard::Plain && self.is_cancelled() => {
                 WorkflowError::cancelled()
             }
             Ok(output) => {
@@ -97,7 +97,7 @@ impl Saga {
     }
 
     fn compensating(&self) -> Context {
-        Context { guard: Guard::Compensating, ..self.ctx.clone() }
+        Context { guard: StepGuard::Compensating, ..self.ctx.clone() }
     }
 
     /// Hands the compensations to the machine, so that nothing the code does can skip one.
@@ -114,7 +114,7 @@ impl Saga {
             let is_next = || {
                 let state = ctx.state.borrow();
                 let mut later = state.undoing.range(number + 1..);
-                !state.has_stragglers(first_step) && !later.any(|(_, is_dropped)| *is_dropped)
+                !state.has_abandoned_steps(first_step) && !later.any(|(_, is_dropped)| *is_dropped)
             };
             let _ = ctx.wait_until(is_next).await;
             for compensation in compensations.into_iter().rev() {

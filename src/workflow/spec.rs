@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     codec::value,
-    jobs::{QueueSpec, Terms},
+    jobs::{QueueSettings, QueueSpec},
     shard::{Format, Release},
 };
 
@@ -34,7 +34,7 @@ const RETENTION_MIN: Duration = Duration::from_secs(60);
 const HISTORY_LIMIT_MIN: u64 = 20;
 
 /// Says why a payload is not of some type.
-pub(super) type Check = fn(&Payload) -> Result<(), String>;
+pub(super) type PayloadCheck = fn(&Payload) -> Result<(), String>;
 
 pub(super) fn check<T: DeserializeOwned>(payload: &Payload) -> Result<(), String> {
     let read = catch_unwind(AssertUnwindSafe(|| payload.decode::<T>().map(drop)));
@@ -47,10 +47,10 @@ pub(super) fn check<T: DeserializeOwned>(payload: &Payload) -> Result<(), String
 pub struct WorkflowSpec {
     pub(super) name: &'static str,
     pub(super) code: Code,
-    pub(super) check_input: Check,
+    pub(super) check_input: PayloadCheck,
     /// Encodes a result anew, so that one of format 1 is shown as JSON would show it.
     pub(super) show_result: fn(&Payload) -> Option<Payload>,
-    pub(super) signals: BTreeMap<&'static str, Check>,
+    pub(super) signals: BTreeMap<&'static str, PayloadCheck>,
     pub(super) retention: Duration,
     pub(super) history_limit: u64,
     /// The one that is started, and the highest that the code can run.
@@ -72,7 +72,7 @@ impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned + 'static> W
                 let first_step = ctx.state.borrow().next_step;
                 let input = ctx.read(first_step, "the input", &input).await;
                 let result = code(ctx.clone(), input).await?;
-                ctx.draft("the workflow's result", &result, value::decode)
+                ctx.new_payload("the workflow's result", &result, value::decode)
             };
             run.boxed_local()
         });
@@ -165,7 +165,7 @@ impl WorkflowSpec {
         node: &super::Workflows,
         history: &History,
     ) -> Result<(), Blockage> {
-        Machine::new(self.code.clone(), Rc::default(), Some(node.0.remotes.clone()))
+        Machine::new(self.code.clone(), Rc::default(), Some(node.client.remotes.clone()))
             .replay(history.0.clone())
     }
 
@@ -201,7 +201,7 @@ pub struct TaskQueueSpec {
 impl TaskQueueSpec {
     /// Activities that name no queue run on the one called `default`.
     pub fn new(name: &'static str) -> Self {
-        Self { name, spec: QueueSpec::hosted(name).workers(8, 512).timeout(START_TO_CLOSE) }
+        Self { name, spec: QueueSpec::task_queue(name).workers(8, 512).timeout(START_TO_CLOSE) }
     }
 
     /// Runs its activities only on nodes that have `capability` in `node.capabilities`.
@@ -232,7 +232,7 @@ impl TaskQueueSpec {
         Self { spec: self.spec.capacity(activities), ..self }
     }
 
-    pub(super) fn into_terms(self) -> Terms {
-        self.spec.terms
+    pub(super) fn into_settings(self) -> QueueSettings {
+        self.spec.settings
     }
 }

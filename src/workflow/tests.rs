@@ -11,7 +11,7 @@ use futures_util::{
 };
 
 use super::{
-    history::Opening,
+    history::RunParameters,
     machine::{Command, Machine},
     payload::Payload,
     *,
@@ -35,7 +35,7 @@ fn rehearse(
 }
 
 fn begin(spec: &WorkflowSpec) -> (Machine, Event, Result<Vec<Command>, Blockage>) {
-    let opening = Some(Opening { run: 1, seed: [7; 4], history_limit: spec.history_limit });
+    let opening = Some(RunParameters { run: 1, seed: [7; 4], history_limit: spec.history_limit });
     let start = Event::new(EventKind::Started, 1, "flow").with(Payload::unchecked("", &0).unwrap());
     let start = Event { opening, ..start };
     let mut machine = Machine::new(spec.code.clone(), Rc::default(), None);

@@ -1,8 +1,7 @@
 //! What clients and other shards say to a shard's workflows.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use actix::{Actor, Context, Handler, Message, MessageResult};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -12,39 +11,20 @@ use super::{
 };
 use crate::{
     codec::cbor::Record,
-    entity::Mail,
-    jobs,
-    remote::{Kind, Protocol},
+    jobs::{self, wire::WorkerPoll},
+    runtime::DurableMessage,
 };
 
-pub(super) const PROTOCOL: &str = "greenroom.workflows";
+/// Where clients call the workflows' service.
+pub(super) const ADDRESS: &str = "greenroom.workflows";
 
-/// What workflows are stored and mailed under, where an entity has its type's name. No type can
-/// have this one.
+/// What workflows are stored and sent messages under, where an entity has its type's name. No type
+/// can have this one.
 pub(super) const KIND: &str = "$w";
-
-/// Names a shard's workflows in addresses. It has no values.
-pub(super) enum Door {}
-
-impl Actor for Door {
-    type Context = Context<Self>;
-}
-
-impl Handler<Order> for Door {
-    type Result = MessageResult<Order>;
-
-    fn handle(&mut self, _: Order, _: &mut Context<Self>) -> Self::Result {
-        match *self {}
-    }
-}
-
-pub(super) fn kind() -> Kind {
-    Kind::of(&Arc::new(Protocol::<Door>::new(PROTOCOL).cbor::<Order>("order").durable()))
-}
 
 /// The first group goes to a workflow's key, and the second to a shard.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) enum Order {
+pub(super) enum WorkflowRequest {
     /// The reply comes when the workflow has ended, or after `wait_ms`.
     Start {
         input: Payload,
@@ -80,7 +60,8 @@ pub(super) enum Order {
 
     Report {
         token: Token,
-        verdict: Verdict,
+        #[serde(rename = "verdict")]
+        report: ActivityReport,
     },
     List {
         filter: Filter,
@@ -90,21 +71,30 @@ pub(super) enum Order {
     Count {
         queue: String,
     },
+    /// As for a job queue, and with the same reply. That of all others is a `Result<Reply, Refusal>`.
+    Poll(WorkerPoll),
 }
 
-impl Message for Order {
-    type Result = Result<Reply, Refusal>;
-}
+impl WorkflowRequest {
+    /// How long its reply may wait for the workflow's end.
+    pub(super) fn wait(&self) -> Duration {
+        match self {
+            Self::Start { wait_ms, .. } | Self::Await { wait_ms } | Self::Describe { wait_ms } => {
+                Duration::from_millis(*wait_ms)
+            }
+            _ => Duration::ZERO,
+        }
+    }
 
-impl Order {
-    /// With each value's fingerprint in its place, so that equal orders have the same bytes.
+    /// With each value's fingerprint in its place, so that equal requests have the same bytes.
     pub(super) fn fingerprinted(mut self) -> Self {
         let values = match &mut self {
             Self::Start { input, .. } => [Some(input), None],
             Self::Signal { value, input, .. } => [Some(value), input.as_mut()],
-            Self::Report { verdict: Verdict::Completed(it) | Verdict::Alive(it), .. } => {
-                [Some(it), None]
-            }
+            Self::Report {
+                report: ActivityReport::Completed(it) | ActivityReport::Alive(it),
+                ..
+            } => [Some(it), None],
             _ => [None, None],
         };
         values.into_iter().flatten().for_each(Payload::reduce_to_fingerprint);
@@ -112,7 +102,7 @@ impl Order {
     }
 
     pub(super) fn is_read(&self) -> bool {
-        use Order::*;
+        use WorkflowRequest::*;
         matches!(
             self,
             Query { .. }
@@ -127,7 +117,7 @@ impl Order {
 
 /// What an outside system says of an activity.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) enum Verdict {
+pub(crate) enum ActivityReport {
     Completed(Payload),
     Failed { error: String, is_final: bool },
     Alive(Payload),
@@ -185,36 +175,43 @@ impl From<Refusal> for Error {
 
 /// One step of one workflow, and of no later one under the same key.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Caller {
+pub(super) struct StepId {
     pub(super) key: Arc<str>,
     pub(super) birth: [u64; 2],
     pub(super) step: u64,
 }
 
-/// Mail to a workflow, which arrives exactly once and in order.
+/// A message to a workflow, which arrives exactly once and in order.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Note {
+pub(super) enum WorkflowMessage {
     Start {
         input: Payload,
-        parent: Option<Caller>,
+        parent: Option<StepId>,
     },
     Signal {
         name: String,
         value: Payload,
     },
     /// It reaches only the child of that step, and no other workflow that has the id.
-    Cancel(Caller),
-    ChildEnded(Caller, Result<Payload, WorkflowError>),
+    Cancel(StepId),
+    ChildEnded(StepId, Result<Payload, WorkflowError>),
 }
 
-impl Record for Note {}
-impl Record for Caller {}
+impl Record for WorkflowMessage {}
+impl Record for StepId {}
 
-impl Note {
-    pub(super) fn to(&self, key: &str) -> Mail {
+impl WorkflowMessage {
+    pub(super) fn to(&self, key: &str) -> DurableMessage {
         let kind = KIND.into();
         let name = "note".into();
         let body = self.to_record();
-        Mail { kind, key: key.into(), name, body, reply_to: None }
+        DurableMessage { kind, key: key.into(), name, body, reply_to: None }
     }
+}
+
+#[cfg(test)]
+#[test]
+fn replies_match_their_fixtures() {
+    let mut samples = crate::codec::fixtures::Samples::default();
+    samples.cbor::<Result<Reply, Refusal>>("reply").check("wire", "workflows");
 }

@@ -1,25 +1,17 @@
 //! All entities of one type: listing and deleting.
 
-use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
+use std::{fmt, marker::PhantomData, sync::Arc};
 
-use actix::{Handler, Message};
-use tokio::time::{Instant, sleep, timeout};
+use serde::de::DeserializeOwned;
 
-use super::{
-    Durables, Entity,
-    clerk::{Clerk, List},
-    instance::DELETE,
-};
+use super::{Durables, Entity, catalog_service::CatalogRequest, loaded::DELETE};
 use crate::{
-    actor::{CallError, Failure, Reason},
+    actor::{CallError, Reason},
     codec::cbor,
     ids::ShardId,
     placement,
     remote::{Envelope, Place, Remotes, Target},
 };
-
-/// The pause before a shard is asked again.
-const RETRY: Duration = Duration::from_millis(20);
 
 /// The entities of type `A`, in the whole cluster.
 pub struct Catalog<A> {
@@ -51,7 +43,9 @@ impl<A: Entity> Catalog<A> {
         let mut keys = Vec::new();
         let mut after = after.map(str::to_owned);
         while keys.len() < limit && shard < shards {
-            let page = self.ask(ShardId(shard), List { kind: kind.clone(), after }).await?;
+            let page: Vec<String> = self
+                .ask(ShardId(shard), CatalogRequest::List { kind: kind.clone(), after })
+                .await?;
             after = page.last().cloned();
             shard += u16::from(page.is_empty());
             keys.extend(page);
@@ -76,39 +70,23 @@ impl<A: Entity> Catalog<A> {
     }
 
     pub(super) fn remotes(&self) -> &Remotes {
-        &self.durables.0.remotes
+        &self.durables.catalog.remotes
     }
 
     pub(super) async fn kind_and_shards(&self) -> Result<(Arc<str>, u16), CallError<()>> {
         let kind = self.remotes().name_of::<A>().map_err(not_delivered)?;
-        let counted = timeout(
-            self.remotes().actors().config().ask_timeout,
-            self.durables.0.shards.directory().counted(),
-        );
-        Ok((kind, counted.await.map_err(|_| not_delivered(Reason::NoLeader))?))
+        let shards = self.durables.catalog.shard_count().await;
+        Ok((kind, shards.map_err(|failure| failure.with_message(()))?))
     }
 
-    /// These only read, so they are asked again until the deadline.
-    pub(super) async fn ask<M, T>(&self, shard: ShardId, question: M) -> Result<T, CallError<()>>
-    where
-        Clerk: Handler<M>,
-        M: Message<Result = Result<T, Failure>> + Clone + Send + 'static,
-        T: Send + 'static,
-    {
-        let clerk = self.remotes().address::<Clerk>(Place::Shard(shard));
-        let deadline = Instant::now() + self.remotes().actors().config().ask_timeout;
-        loop {
-            let asked = clerk
-                .ask_within(question.clone(), deadline.saturating_duration_since(Instant::now()));
-            match asked.await.map_err(Failure::from).flatten().map_err(Failure::into_reason) {
-                Err(Reason::Moved | Reason::NoLeader | Reason::Unreachable)
-                    if Instant::now() + RETRY < deadline =>
-                {
-                    sleep(RETRY).await;
-                }
-                outcome => return outcome.map_err(not_delivered),
-            }
-        }
+    /// These only read, so no outcome is unknown.
+    pub(super) async fn ask<R: DeserializeOwned>(
+        &self,
+        shard: ShardId,
+        request: CatalogRequest,
+    ) -> Result<R, CallError<()>> {
+        let reply = self.durables.catalog.ask(Place::Shard(shard), &request).await;
+        reply.map_err(|failure| not_delivered(failure.into_reason()))
     }
 }
 

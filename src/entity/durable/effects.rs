@@ -8,18 +8,13 @@ use std::{
 
 use actix::{Handler, Message};
 
-use super::{
-    Entity, EventSourced, Sourced,
-    records::{Mail, Reminder, millis},
-};
+use super::{Entity, EventSourced, Sourced, records::Reminder};
 use crate::{
     actor::Reason,
     remote::{KEY_BYTES_MAX, Remotes},
+    runtime::{DurableMessage, MESSAGE_BYTES_MAX, millis},
     shard::Format,
 };
-
-/// Messages and reminders are stored and copied in batches, which must stay small.
-pub(super) const MAIL_BYTES_MAX: usize = 1024 * 1024;
 
 /// Effects commit in one log entry with the entity's change, or not at all. One that cannot be
 /// carried out, such as a message that no protocol lists, fails the whole command.
@@ -28,7 +23,7 @@ pub struct Effects<A: Entity> {
     remotes: Remotes,
     missed: u64,
     pub(super) events: Vec<A::Event>,
-    pub(super) mail: Vec<Mail>,
+    pub(super) messages: Vec<DurableMessage>,
     /// By name; `None` cancels.
     pub(super) reminders: Vec<(String, Option<Reminder>)>,
     /// What its messages and reminders need other nodes to know.
@@ -44,7 +39,7 @@ impl<A: Entity> Effects<A> {
             remotes,
             missed,
             events: Vec::new(),
-            mail: Vec::new(),
+            messages: Vec::new(),
             reminders: Vec::new(),
             formats: Vec::new(),
             deletes: false,
@@ -69,8 +64,8 @@ impl<A: Entity> Effects<A> {
         B: Entity + Handler<M>,
         M: Message + 'static,
     {
-        let mail = self.write::<B>(key, &message);
-        self.mail.extend(mail);
+        let encoded = self.encode::<B>(key, &message);
+        self.messages.extend(encoded);
     }
 
     /// Has this entity handle `message` once, after `delay`, even if it is passivated or moved by
@@ -108,10 +103,10 @@ impl<A: Entity> Effects<A> {
         self.deletes = true;
     }
 
-    /// Sends mail that a higher layer has written, or fails the command.
-    pub(crate) fn post(&mut self, mail: Result<Mail, Reason>) {
-        match mail {
-            Ok(mail) => self.mail.push(mail),
+    /// Sends a message that a higher layer has encoded, or fails the command.
+    pub(crate) fn send_encoded(&mut self, message: Result<DurableMessage, Reason>) {
+        match message {
+            Ok(message) => self.messages.push(message),
             Err(reason) => self.fault = Some(reason),
         }
     }
@@ -123,7 +118,7 @@ impl<A: Entity> Effects<A> {
         period: Option<Duration>,
         message: &dyn std::any::Any,
     ) {
-        if let Some(Mail { name: command, body, .. }) = self.write::<A>(name, message) {
+        if let Some(DurableMessage { name: command, body, .. }) = self.encode::<A>(name, message) {
             let due = millis(self.remotes.actors().env().latest_cluster_time())
                 .saturating_add(delay.as_millis().try_into().unwrap_or(u64::MAX));
             let period =
@@ -132,11 +127,15 @@ impl<A: Entity> Effects<A> {
         }
     }
 
-    fn write<B: Entity>(&mut self, key: &str, message: &dyn std::any::Any) -> Option<Mail> {
-        let mail =
-            self.remotes.encode::<B>(message, MAIL_BYTES_MAX).and_then(|(kind, envelope)| {
-                let fits = key.len() <= KEY_BYTES_MAX && envelope.body.len() <= MAIL_BYTES_MAX;
-                fits.then(|| Mail {
+    fn encode<B: Entity>(
+        &mut self,
+        key: &str,
+        message: &dyn std::any::Any,
+    ) -> Option<DurableMessage> {
+        let encoded =
+            self.remotes.encode::<B>(message, MESSAGE_BYTES_MAX).and_then(|(kind, envelope)| {
+                let fits = key.len() <= KEY_BYTES_MAX && envelope.body.len() <= MESSAGE_BYTES_MAX;
+                fits.then(|| DurableMessage {
                     kind,
                     key: key.into(),
                     name: envelope.name.into(),
@@ -145,9 +144,9 @@ impl<A: Entity> Effects<A> {
                 })
                 .ok_or(Reason::TooLarge)
             });
-        let mail = mail.map_err(|reason| self.fault = Some(reason)).ok()?;
-        self.formats.push(Format::command(&mail.kind, &mail.name));
-        Some(mail)
+        let encoded = encoded.map_err(|reason| self.fault = Some(reason)).ok()?;
+        self.formats.push(Format::command(&encoded.kind, &encoded.name));
+        Some(encoded)
     }
 }
 

@@ -12,14 +12,16 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Catalog, EventSourced, Sourced, Stored,
+    catalog_service::CatalogRequest,
     feed_pages::{EntityRecords, FeedPage, ReadFeed, Scan},
     model::sealed::Form,
-    records::{Published, Stamp},
+    records::Published,
 };
 use crate::{
     actor::CallError,
     codec::{self, BoxError},
     ids::ShardId,
+    runtime::WriteStamp,
 };
 
 /// A place in a type's feed. The default is the beginning. It can be stored
@@ -37,11 +39,11 @@ enum CursorFormat {
     V1 {
         kind: Arc<str>,
         /// Pairs, since some formats take only text as the key of a map.
-        shards: Vec<(ShardId, Stamp)>,
+        shards: Vec<(ShardId, WriteStamp)>,
     },
     Scanning {
         kind: Arc<str>,
-        shards: Vec<(ShardId, Stamp)>,
+        shards: Vec<(ShardId, WriteStamp)>,
         scans: Vec<(ShardId, Scan)>,
     },
 }
@@ -129,7 +131,7 @@ pub enum Update<S, E> {
 /// A cursor at work.
 #[derive(Default)]
 struct Position {
-    places: BTreeMap<ShardId, Stamp>,
+    places: BTreeMap<ShardId, WriteStamp>,
     /// The shards whose states have not all been given.
     scans: BTreeMap<ShardId, Scan>,
     /// Whether it has begun on a shard whose first events were gone.
@@ -169,7 +171,7 @@ impl Position {
             (_, Some(Scan { after: None })) => {}
             (Some(place), _) if place < page.trimmed => return Err(FeedError::Expired),
             (Some(_), _) => {}
-            (None, _) => self.has_missed |= page.trimmed != Stamp::default(),
+            (None, _) => self.has_missed |= page.trimmed != WriteStamp::default(),
         }
         match page.entities.as_deref() {
             Some([.., last]) => {
@@ -246,8 +248,11 @@ impl<S: EventSourced> Catalog<Sourced<S>> {
 
     async fn kind_with_feed(&self) -> Result<(Arc<str>, u16), FeedError> {
         let (kind, shards) = self.kind_and_shards().await.map_err(FeedError::Call)?;
-        let species = self.durables.0.species.get(&kind);
-        species.and_then(|it| it.feed_retention()).ok_or(FeedError::NoFeed)?;
+        self.durables
+            .types
+            .get(&kind)
+            .and_then(|it| it.feed_retention())
+            .ok_or(FeedError::NoFeed)?;
         Ok((kind, shards))
     }
 
@@ -260,10 +265,10 @@ impl<S: EventSourced> Catalog<Sourced<S>> {
         let questions = (0..shards).map(ShardId).map(|shard| {
             let after = position.places.get(&shard).copied();
             let scan = position.scans.get(&shard).cloned();
-            self.ask(shard, ReadFeed { kind: kind.clone(), after, scan })
+            self.ask(shard, CatalogRequest::Feed(ReadFeed { kind: kind.clone(), after, scan }))
         });
         let questions: Vec<_> = questions.collect();
-        let pages = try_join_all(questions).await.map_err(FeedError::Call)?;
+        let pages: Vec<FeedPage> = try_join_all(questions).await.map_err(FeedError::Call)?;
         for (shard, page) in (0..).map(ShardId).zip(&pages) {
             position.advance(shard, page)?;
         }

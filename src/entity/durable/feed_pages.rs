@@ -4,18 +4,18 @@
 //! given more states only at the feed's end and from the same view, and events only of the entities
 //! that it has passed. So each entity's events begin exactly where its state ends.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use actix::Message;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    ledger::{read, unreadable},
-    records::{EntityId, Events, Head, Published, Stamp, kind_prefix},
-};
+use super::records::{Events, Head, Published};
 use crate::{
     actor::Failure,
     codec::cbor::Record,
+    runtime::{
+        OwnerId, ShardRuntime, Timeline, WriteStamp, delete_in_steps, kind_prefix, read_record,
+        unreadable,
+    },
     shard::{Lease, State, Table, Writes, after, prefix_end},
 };
 
@@ -28,11 +28,10 @@ const ENTITY_BYTES_MAX: usize = 7 * 1024 * 1024;
 /// No term has so many submissions. It goes into cursors, and any format holds it exactly.
 const END_OF_TERM: u64 = 1 << 52;
 
-#[derive(Clone, Message, Serialize, Deserialize)]
-#[rtype("Result<FeedPage, Failure>")]
+#[derive(Serialize, Deserialize)]
 pub(super) struct ReadFeed {
     pub(super) kind: Arc<str>,
-    pub(super) after: Option<Stamp>,
+    pub(super) after: Option<WriteStamp>,
     pub(super) scan: Option<Scan>,
 }
 
@@ -46,12 +45,12 @@ pub(super) struct Scan {
 #[derive(Serialize, Deserialize)]
 pub(super) struct FeedPage {
     /// The feed is whole only after this.
-    pub(super) trimmed: Stamp,
+    pub(super) trimmed: WriteStamp,
     /// The reader has had a record that this cluster never had: it was restored from before it.
     pub(super) is_undone: bool,
     pub(super) records: Vec<Published>,
     /// Where the next page begins.
-    pub(super) end: Stamp,
+    pub(super) end: WriteStamp,
     /// For a scan that has reached the feed's end. Empty once it has passed the last entity.
     pub(super) entities: Option<Vec<EntityRecords>>,
 }
@@ -76,7 +75,7 @@ impl FeedPage {
 impl ReadFeed {
     pub(super) fn answer(&self, state: &State) -> Result<FeedPage, Failure> {
         let prefix = kind_prefix(&self.kind);
-        let next = |place: Stamp, bytes| {
+        let next = |place: WriteStamp, bytes| {
             let from = after(&place.after(&prefix));
             state.range(Table::Feed, &from, &prefix_end(&prefix), bytes).map_err(unreadable)
         };
@@ -87,7 +86,7 @@ impl ReadFeed {
             is_record && state.get(Table::Feed, &end.after(&prefix)).map_err(unreadable)?.is_none();
         if is_undone {
             // So that it is told once. A restored cluster's terms are above all of the old one's.
-            end = Stamp(end.0, END_OF_TERM, 0);
+            end = WriteStamp(end.0, END_OF_TERM, 0);
         }
         if self.scan == Some(Scan { after: None }) {
             // The states include all events so far.
@@ -95,7 +94,7 @@ impl ReadFeed {
         }
         let mut records = Vec::new();
         for (key, record) in next(end, PAGE_BYTES)? {
-            end = Stamp::at_end_of(&key).ok_or_else(|| unreadable("a feed record's key"))?;
+            end = WriteStamp::at_end_of(&key).ok_or_else(|| unreadable("a feed record's key"))?;
             records.push(Published::from_record(&record).map_err(unreadable)?);
         }
         let mut entities = None;
@@ -116,7 +115,7 @@ impl ReadFeed {
         let mut page_bytes = 0;
         for (key, record) in heads.map_err(unreadable)? {
             let key = String::from_utf8_lossy(&key[prefix.len()..]).into_owned();
-            let id = EntityId { kind: self.kind.clone(), key: key.as_str().into() };
+            let id = OwnerId { kind: self.kind.clone(), key: key.as_str().into() };
             let head = Head::from_record(&record).map_err(unreadable)?;
             let first = id.key(&(head.sequence + 1).to_be_bytes());
             let later = state.range(Table::Events, &first, &prefix_end(&id.key(&[])), usize::MAX);
@@ -138,8 +137,8 @@ impl ReadFeed {
 }
 
 /// Of the feed's last record, or the default. The store reads only forwards, so it is found bit by bit.
-fn last_stamp(state: &State, prefix: &[u8]) -> Result<Stamp, Failure> {
-    let mut key = Stamp::default().after(prefix);
+fn last_stamp(state: &State, prefix: &[u8]) -> Result<WriteStamp, Failure> {
+    let mut key = WriteStamp::default().after(prefix);
     for byte in prefix.len()..key.len() {
         for bit in (0..u8::BITS).rev() {
             key[byte] |= 1 << bit;
@@ -152,13 +151,13 @@ fn last_stamp(state: &State, prefix: &[u8]) -> Result<Stamp, Failure> {
             }
         }
     }
-    Ok(Stamp::at_end_of(&key).expect("it was made of one"))
+    Ok(WriteStamp::at_end_of(&key).expect("it was made of one"))
 }
 
 /// The last record that was trimmed, or the end of the last time without a feed if that is later.
-fn whole_after(state: &State, kind: &str) -> Result<Option<Stamp>, Failure> {
-    let trimmed: Option<Stamp> = read(state, Table::FeedStart, kind.as_bytes())?;
-    Ok(trimmed.max(read(state, Table::FeedStart, &kind_prefix(kind))?))
+fn whole_after(state: &State, kind: &str) -> Result<Option<WriteStamp>, Failure> {
+    let trimmed: Option<WriteStamp> = read_record(state, Table::FeedStart, kind.as_bytes())?;
+    Ok(trimmed.max(read_record(state, Table::FeedStart, &kind_prefix(kind))?))
 }
 
 /// Records that a feed lacks events, because a release has added it to a type or taken it away.
@@ -173,12 +172,12 @@ pub(super) async fn note_change(lease: &Lease, kind: &str, has_feed: bool) -> Re
     let had_feed = whole_after(&state, kind)?.is_some() || has_any(Table::Feed)?;
     let term = lease.term().0;
     let whole_after = match (had_feed, has_feed) {
-        (true, false) => Stamp(term, END_OF_TERM, 0),
+        (true, false) => WriteStamp(term, END_OF_TERM, 0),
         (false, true) if has_any(Table::Heads)? => {
             match has_any(Table::Events)? || has_snapshot_of_events(&state, &prefix).await? {
-                true => Stamp(term - 1, END_OF_TERM, 0),
+                true => WriteStamp(term - 1, END_OF_TERM, 0),
                 // Nothing is missing, and the next leader need not search again.
-                false => Stamp::default(),
+                false => WriteStamp::default(),
             }
         }
         _ => return Ok(()),
@@ -201,7 +200,37 @@ async fn has_snapshot_of_events(state: &State, prefix: &[u8]) -> Result<bool, Fa
                 return Ok(true);
             }
         }
-        // This is Raft's thread.
+        // Other shards share this thread.
         tokio::task::yield_now().await;
     }
+}
+
+/// Deletes the feed's records that are older than `retention`, and returns whether any is left.
+pub(super) async fn trim(
+    shard: &ShardRuntime,
+    kind: &str,
+    retention: Duration,
+    from: &mut Vec<u8>,
+) -> Result<bool, Failure> {
+    let prefix = kind_prefix(kind);
+    if from.is_empty() {
+        from.clone_from(&prefix);
+    }
+    // Fixed now, or a busy feed would always have one more to trim.
+    let now = shard.now(Timeline::Elapsed);
+    let is_old = |record: &[u8]| {
+        Published::from_record(record)
+            .is_ok_and(|it| Duration::from_millis(now.saturating_sub(it.elapsed)) >= retention)
+    };
+    let note = |last: &[u8], writes: &mut Writes| {
+        let stamp = WriteStamp::at_end_of(last).unwrap_or_default();
+        writes.put(Table::FeedStart, kind.as_bytes(), stamp.to_record());
+    };
+    delete_in_steps(&shard.lease, Table::Feed, from, &prefix_end(&prefix), &is_old, &note).await
+}
+
+#[cfg(test)]
+#[test]
+fn replies_match_their_fixtures() {
+    crate::codec::fixtures::Samples::default().cbor::<FeedPage>("feed").check("wire", "catalog");
 }

@@ -11,7 +11,7 @@ use super::{Durables, Entity};
 use crate::{
     actor::{Address, Spec},
     placement,
-    remote::{Envelope, Place, Protocol, Remotes, Shortcut, Target},
+    remote::{Envelope, Kind, Place, Protocol, Remotes, Shortcut, Target},
 };
 
 /// The name of each node's [`Reader`], and of its protocol.
@@ -80,8 +80,8 @@ pub(crate) struct Read {
 pub(crate) struct Reader(Durables);
 
 impl Reader {
-    pub(super) fn protocol() -> Protocol<Self> {
-        Protocol::new(READER).message::<Read>("read")
+    pub(crate) fn kind() -> Kind {
+        Kind::of(&Arc::new(Protocol::<Self>::new(READER).message::<Read>("read")))
     }
 
     pub(crate) fn spec(durables: Durables) -> Spec<Self> {
@@ -97,9 +97,9 @@ impl Handler<Read> for Reader {
     type Result = Option<Bytes>;
 
     fn handle(&mut self, read: Read, _: &mut Context<Self>) -> Option<Bytes> {
-        let shared = &self.0.0;
-        let shard = placement::shard_of(read.key.as_bytes(), shared.remotes.shard_count()?);
-        let stored = shared.shards.replica_state(shard, read.staleness)?;
-        shared.species.get(&read.kind)?.read(&stored, &read.key, &read.envelope)
+        let Durables { types, catalog, shards } = &self.0;
+        let shard = placement::shard_of(read.key.as_bytes(), catalog.remotes.shard_count()?);
+        let stored = shards.replica_state(shard, read.staleness)?;
+        types.get(&read.kind)?.read(&stored, &read.key, &read.envelope)
     }
 }

@@ -5,7 +5,6 @@
 //! sends it to the next leader, in order.
 
 use std::{
-    collections::BTreeMap,
     ops::Deref,
     sync::{
         Arc,
@@ -16,13 +15,14 @@ use std::{
 use parking_lot::RwLock;
 
 use crate::{
+    collections::VecMap,
     ids::ShardId,
     remote::{CallTarget, Gate, Responder},
     shard::Lease,
 };
 
 /// What one service keeps for each shard that this node leads.
-pub(crate) struct LedShards<T>(RwLock<BTreeMap<ShardId, Arc<Leased<T>>>>);
+pub(crate) struct LedShards<T>(RwLock<VecMap<ShardId, Arc<Leased<T>>>>);
 
 /// What a service keeps for one shard under one lease.
 pub(crate) struct Leased<T> {

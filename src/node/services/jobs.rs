@@ -6,20 +6,20 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Footing, Types};
 use crate::{
-    jobs::{self, Queue, QueueSpec, Queues, Terms},
+    jobs::{self, Queue, QueueSettings, QueueSpec, Queues},
     node::{Builder, Error, Node},
 };
 
 /// What the builder was told.
 #[derive(Default)]
-pub(in crate::node) struct Declared(Vec<Terms>);
+pub(in crate::node) struct Declared(Vec<QueueSettings>);
 
 pub(in crate::node) struct Running(pub(super) Queues);
 
 impl Builder {
     /// Hosts a job queue. It takes jobs once every hosting node has it.
     pub fn queue<J>(mut self, queue: QueueSpec<J>) -> Self {
-        self.services.jobs.0.push(queue.terms);
+        self.services.jobs.0.push(queue.settings);
         self
     }
 }
@@ -43,23 +43,20 @@ impl Node {
 
 impl Declared {
     pub(super) fn add_types(&mut self, types: &mut Types) {
-        self.0.iter().for_each(|terms| terms.describe(&mut types.of_services));
-        if !self.0.is_empty() {
-            types.kinds.extend(Queues::kinds());
-        }
+        self.0.iter().for_each(|settings| settings.describe(&mut types.of_services));
     }
 
-    /// `hosted` are the task queues of workflows.
+    /// `task_queues` are those of workflows.
     pub(super) async fn start(
         mut self,
         footing: &Footing<'_>,
-        hosted: Vec<Terms>,
+        task_queues: Vec<QueueSettings>,
     ) -> Result<Running, Error> {
-        self.0.extend(hosted);
-        let &Footing { config, transport, membership, remotes, shards, durables, pools, .. } =
-            footing;
-        let ground = jobs::Ground { transport, membership, remotes, shards, durables, pools };
-        Queues::new(self.0, &config.node.capabilities, ground).map(Running).map_err(Error::Protocol)
+        self.0.extend(task_queues);
+        let &Footing { config, transport, membership, runtime, pools, .. } = footing;
+        let capabilities = &config.node.capabilities;
+        let queues = Queues::new(self.0, capabilities, transport, membership, runtime, pools);
+        queues.map(Running).map_err(Error::Protocol)
     }
 }
 

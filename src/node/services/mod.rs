@@ -14,10 +14,11 @@ use crate::{
     actor::Actors,
     cache::Cache,
     config::Config,
-    entity::{Definition, DurableDefinition, Durables},
+    entity::{DurableDefinition, ShardedDefinition},
     membership::Membership,
     pool::Pools,
     remote::{Kind, Remotes},
+    runtime::Runtime,
     shard::{Release, Shards},
     storage::Store,
     topic::Topics,
@@ -28,7 +29,7 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Types {
     pub(super) kinds: Vec<Kind>,
-    pub(super) sharded: Vec<Box<dyn Definition>>,
+    pub(super) sharded: Vec<ShardedDefinition>,
     pub(super) durable: Vec<DurableDefinition>,
     pub(super) dropped: Vec<String>,
     /// What the services read and write.
@@ -56,7 +57,7 @@ pub(super) struct Footing<'a> {
     pub(super) membership: &'a Membership,
     pub(super) shards: &'a Shards,
     pub(super) remotes: &'a Remotes,
-    pub(super) durables: &'a Durables,
+    pub(super) runtime: &'a Runtime,
 }
 
 #[derive(Default)]

@@ -4,12 +4,12 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Footing, Types};
 use crate::{
-    jobs::{Queues, Terms},
+    jobs::{QueueSettings, Queues},
     node::{Builder, Error, Node},
     pool::resource::Resources,
     workflow::{
-        Activity, ActivityContext, ActivityError, Facilities, Handle, Registry, Service,
-        TaskQueueSpec, Workflow, WorkflowSpec, Workflows,
+        Activity, ActivityContext, ActivityError, Handle, NodeHandles, Registry, TaskQueueSpec,
+        Workflow, WorkflowSpec, Workflows,
     },
 };
 
@@ -65,12 +65,9 @@ impl Node {
 impl Declared {
     pub(super) fn add_types(&mut self, types: &mut Types) {
         self.0.describe(&mut types.of_services);
-        if !self.0.is_empty() {
-            types.kinds.extend(Service::kinds());
-        }
     }
 
-    pub(super) fn take_queues(&mut self) -> Result<Vec<Terms>, Error> {
+    pub(super) fn take_queues(&mut self) -> Result<Vec<QueueSettings>, Error> {
         self.0.take_queues().map_err(Error::Protocol)
     }
 
@@ -80,15 +77,14 @@ impl Declared {
         queues: &Queues,
         resources: &Resources,
     ) -> Result<Running, Error> {
-        let facilities = Facilities {
+        let handles = NodeHandles {
             remotes: footing.remotes.clone(),
             cache: footing.cache.clone(),
             pools: footing.pools.clone(),
             resources: resources.clone(),
             topics: footing.topics.clone(),
         };
-        let below = (footing.shards, footing.durables);
-        let started = Service::start(self.0, queues, below, facilities).await;
+        let started = Workflows::start(self.0, queues, footing.runtime, handles).await;
         started.map(Running).map_err(|why| Error::Broken(format!("cannot run activities: {why}")))
     }
 }

@@ -1,40 +1,48 @@
 //! Orders of events that could lose a job, or record two results for one.
 //!
-//! A *ghost* is a node that gossip does not know, whose visits the test makes by hand.
+//! A *ghost* is a node that gossip does not know, whose polls the test makes by hand.
 
 use super::*;
 use crate::{
     ids::Generation,
-    jobs::wire::{Outcome, Taker, Token, Visit, Visited},
+    jobs::wire::{AttemptId, AttemptOutcome, PollReply, WorkerNode, WorkerPoll},
 };
 
 const JOB: Chore = Chore::Sleep(1);
 
-fn visit(ghost: &str, number: u64) -> Visit {
-    let taker = Taker { node: ghost.parse().unwrap(), generation: Generation(1) };
-    Visit { taker, number, reports: Vec::new(), held: Vec::new(), want: 0 }
+fn poll(ghost: &str, number: u64) -> WorkerPoll {
+    let node = WorkerNode { name: ghost.parse().unwrap(), generation: Generation(1) };
+    WorkerPoll {
+        queue: "".into(),
+        beats: Vec::new(),
+        node,
+        number,
+        reports: Vec::new(),
+        held: Vec::new(),
+        want: 0,
+    }
 }
 
-fn take(ghost: &str, number: u64) -> Visit {
-    Visit { want: 1, ..visit(ghost, number) }
+fn take(ghost: &str, number: u64) -> WorkerPoll {
+    WorkerPoll { want: 1, ..poll(ghost, number) }
 }
 
-fn report(ghost: &str, number: u64, token: Token, outcome: Outcome) -> Visit {
-    Visit { reports: vec![(token, outcome)], ..visit(ghost, number) }
+fn report(ghost: &str, number: u64, token: AttemptId, outcome: AttemptOutcome) -> WorkerPoll {
+    WorkerPoll { reports: vec![(token, outcome)], ..poll(ghost, number) }
 }
 
-fn failed(is_final: bool) -> Outcome {
-    Outcome::Failed { error: "no".into(), is_final }
+fn failed(is_final: bool) -> AttemptOutcome {
+    AttemptOutcome::Failed { error: "no".into(), is_final }
 }
 
 impl Cluster {
-    fn haunt(&mut self, visit: Visit) -> Option<Visited> {
-        self.with_chores(async move |queue| queue.visit(ShardId(0), visit).await)
+    fn haunt(&mut self, poll: WorkerPoll) -> Option<PollReply> {
+        self.with_chores(async move |queue| queue.poll(ShardId(0), poll).await)
     }
 
-    /// The job that the visit is granted, and its attempt.
-    fn granted(&mut self, visit: Visit) -> Option<(JobId, u32)> {
-        self.haunt(visit).unwrap().granted.first().map(|it| (it.id, it.attempt))
+    /// The job that the poll is granted, and its attempt.
+    fn granted(&mut self, poll: WorkerPoll) -> Option<(JobId, u32)> {
+        self.haunt(poll).unwrap().granted.first().map(|it| (it.id, it.attempt))
     }
 
     /// Ready, running, finished, dead, and failed attempts.
@@ -51,7 +59,7 @@ impl Cluster {
 }
 
 #[test]
-fn a_job_whose_grant_was_lost_is_freed_by_the_next_visit_at_no_cost() {
+fn a_job_whose_grant_was_lost_is_freed_by_the_next_poll_at_no_cost() {
     let (mut cluster, _) = idle(1, 1, |spec| spec);
     let [first, second] = [(); 2].map(|()| cluster.enqueue(JOB));
     assert_eq!(cluster.granted(take("ghost", 1)), Some((first, 1)));
@@ -63,7 +71,7 @@ fn a_job_whose_grant_was_lost_is_freed_by_the_next_visit_at_no_cost() {
 }
 
 #[test]
-fn a_late_visit_neither_frees_nor_takes_a_job() {
+fn a_late_poll_neither_frees_nor_takes_a_job() {
     let (mut cluster, _) = idle(2, 1, |spec| spec);
     let [first, _] = [(); 2].map(|()| cluster.enqueue(JOB));
     cluster.granted(take("ghost", 2));
@@ -72,7 +80,7 @@ fn a_late_visit_neither_frees_nor_takes_a_job() {
         assert_eq!(cluster.counts(), [1, 1, 0, 0, 0]);
         cluster.fail_over();
     }
-    cluster.haunt(report("ghost", 3, Token(first, 2), Outcome::Done));
+    cluster.haunt(report("ghost", 3, AttemptId(first, 2), AttemptOutcome::Done));
     assert_eq!(cluster.counts(), [1, 0, 1, 0, 0]);
 }
 
@@ -82,14 +90,16 @@ fn a_repeated_report_does_not_end_the_next_attempt_on_the_same_node() {
         idle(3, 1, |spec| spec.attempts(3).backoff(Backoff::new(secs(0), secs(0))));
     let id = cluster.enqueue(JOB);
     cluster.granted(take("ghost", 1));
-    let again = Visit { want: 1, ..report("ghost", 2, Token(id, 1), failed(false)) };
+    let again = WorkerPoll { want: 1, ..report("ghost", 2, AttemptId(id, 1), failed(false)) };
     assert_eq!(cluster.granted(again), Some((id, 2)));
-    let repeat =
-        Visit { held: vec![Token(id, 2)], ..report("ghost", 3, Token(id, 1), failed(true)) };
+    let repeat = WorkerPoll {
+        held: vec![AttemptId(id, 2)],
+        ..report("ghost", 3, AttemptId(id, 1), failed(true))
+    };
     assert_eq!(cluster.haunt(repeat).unwrap().revoked, []);
     assert_eq!(cluster.counts(), [0, 1, 0, 0, 1]);
     for number in 4..6 {
-        cluster.haunt(report("ghost", number, Token(id, 2), Outcome::Done));
+        cluster.haunt(report("ghost", number, AttemptId(id, 2), AttemptOutcome::Done));
         assert_eq!(cluster.counts(), [0, 0, 1, 0, 1]);
         cluster.fail_over();
     }
@@ -105,13 +115,15 @@ fn a_silent_node_loses_its_job_with_the_lease_and_its_late_results_are_refused()
     cluster.run_for(millis(400));
     assert_eq!(cluster.granted(take("other", 1)), Some((id, 2)));
 
-    let renewal = Visit { held: vec![Token(id, 1)], ..visit("ghost", 2) };
-    assert_eq!(cluster.haunt(renewal).unwrap().revoked, [Token(id, 1)]);
-    for (number, outcome) in (3..).zip([Outcome::Done, failed(true), Outcome::Released]) {
-        cluster.haunt(report("ghost", number, Token(id, 1), outcome));
+    let renewal = WorkerPoll { held: vec![AttemptId(id, 1)], ..poll("ghost", 2) };
+    assert_eq!(cluster.haunt(renewal).unwrap().revoked, [AttemptId(id, 1)]);
+    for (number, outcome) in
+        (3..).zip([AttemptOutcome::Done, failed(true), AttemptOutcome::Released])
+    {
+        cluster.haunt(report("ghost", number, AttemptId(id, 1), outcome));
         assert_eq!(cluster.counts(), [0, 1, 0, 0, 1]);
     }
-    cluster.haunt(report("other", 2, Token(id, 1), Outcome::Done));
+    cluster.haunt(report("other", 2, AttemptId(id, 1), AttemptOutcome::Done));
     assert_eq!(cluster.counts(), [0, 0, 1, 0, 1]);
 }
 

@@ -1,27 +1,24 @@
 //! Activities, as jobs of the shard's own partitions.
 //!
-//! An open activity has a [`Job`] in its workflow's head and a [`Task`] in its partition. Only
-//! [`Director::end_activity`] gives it a result, and that removes both. So it has one, and the
+//! An open activity has an [`OpenTask`] in its workflow's head and a [`Task`] in its partition. Only
+//! [`Engine::end_activity`] gives it a result, and that removes both. So it has one, and the
 //! report of any other attempt finds no claim.
-
-use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::{
-    director::{Answer, Director, encoded},
-    ending::{Ending, Retry},
-    records::{Job, Open},
-    runs::{Run, lacks},
+    ending::{AttemptEnd, Retry},
+    records::{OpenStep, OpenTask},
+    runs::missing,
+    state::{Engine, Run},
 };
 use crate::{
     actor::{Failure, Reason},
-    codec::cbor::{self, Record},
+    codec::cbor::Record,
     jobs::{
         JobId,
-        wire::{HostedVisit, Taker, Token as Claim},
+        wire::{AttemptId, PollReply, WorkerNode, WorkerPoll},
     },
-    remote::Envelope,
     shard::Table,
     workflow::{
         ErrorKind, Event, EventKind, Token, WorkflowError,
@@ -29,9 +26,9 @@ use crate::{
         error::cut,
         limits::PENDING_MAX,
         machine::Outcome,
-        names::Policy,
+        names::ActivityPolicy,
         payload::Payload,
-        wire::{Refusal, Reply, Verdict},
+        wire::{ActivityReport, Refusal, Reply},
     },
 };
 
@@ -44,13 +41,23 @@ const UNREADABLE_REST_MS: u64 = 10_000;
 /// Claims that are given up in one step, when their node has gone.
 const LOST_AT_ONCE: usize = 256;
 
-impl Director {
-    pub(super) fn schedule(&mut self, run: &mut Run, event: Event, queue: &str, policy: Policy) {
+impl Engine<'_> {
+    pub(super) fn schedule(
+        &mut self,
+        run: &mut Run,
+        event: Event,
+        queue: &str,
+        policy: ActivityPolicy,
+    ) {
         let Event { step, name, payload, is_compensation, .. } = event;
         self.registry.warn_if_missing(&name);
-        let job =
-            Job { name: name.clone(), queue: queue.into(), is_compensation, ..Job::default() };
-        run.head.steps.insert(step, Open::Activity(job));
+        let job = OpenTask {
+            name: name.clone(),
+            queue: queue.into(),
+            is_compensation,
+            ..OpenTask::default()
+        };
+        run.head.steps.insert(step, OpenStep::Activity(job));
         let task = Task {
             workflow: run.key.clone(),
             step,
@@ -66,35 +73,37 @@ impl Director {
     }
 
     /// A worker's node reports, and takes jobs: among them those that its reports have led to.
-    pub(super) async fn visit(&mut self, envelope: &Envelope) -> Result<Answer, Failure> {
-        let decoded = cbor::decode(&envelope.body).map_err(|it| Failure::NotDelivered(it.into()));
-        let HostedVisit { queue, mut visit, beats } = decoded?;
-        let Some(reports) = self.yard.receive(&queue, &mut visit) else {
-            return Ok(Answer::Now(encoded(&None::<()>)));
+    /// `None` if the poll is ignored.
+    pub(super) async fn poll(
+        &mut self,
+        mut poll: WorkerPoll,
+    ) -> Result<Option<PollReply>, Failure> {
+        let partition = self.task_queues.get(&poll.queue);
+        let Some(ended) = partition.and_then(|it| it.begin_poll(&mut poll)) else {
+            return Ok(None);
         };
         let mut stopping = Vec::new();
-        for (claim, details) in beats {
-            if self.note_heartbeat(&queue, &visit.taker, claim, details)? {
+        for (claim, details) in std::mem::take(&mut poll.beats) {
+            if self.note_heartbeat(&poll.queue, &poll.node, claim, details)? {
                 stopping.push(claim);
             }
-            self.make_room().await?;
+            self.submit_if_large().await?;
         }
-        for (claim, report) in reports {
-            let ending = |task: &Task| Ending::reported(report, task);
-            self.claim_ended(&queue, &visit.taker, claim, ending)?;
-            self.make_room().await?;
+        for (claim, outcome) in ended {
+            let end = |task: &Task| AttemptEnd::reported(outcome, task);
+            self.claim_ended(&poll.queue, &poll.node, claim, end)?;
+            self.submit_if_large().await?;
         }
-        let visited = self.yard.visit(&mut self.annex, &queue, visit)?;
-        Ok(Answer::Now(encoded(&visited.map(|visited| (visited, stopping)))))
+        Ok(Some(PollReply { stopping, ..self.task_queues.finish_poll(self.transaction, poll)? }))
     }
 
     /// Retries the attempts whose nodes have died, or have not renewed their lease.
-    pub(super) async fn recover_lost(&mut self) -> Result<(), Failure> {
+    pub(super) async fn retry_lost_attempts(&mut self) -> Result<(), Failure> {
         for _ in 0..LOST_AT_ONCE {
-            let Some((queue, taker, claim, cause)) = self.yard.next_lost() else { break };
-            let ending = |_: &Task| Ending::Failed(WorkflowError::new(cause), Retry::AtOnce);
-            self.claim_ended(&queue, &taker, claim, ending)?;
-            self.make_room().await?;
+            let Some(lost) = self.task_queues.next_lost() else { break };
+            let end = |_: &Task| AttemptEnd::Failed(WorkflowError::new(lost.cause), Retry::AtOnce);
+            self.claim_ended(&lost.queue, &lost.node, lost.attempt, end)?;
+            self.submit_if_large().await?;
         }
         Ok(())
     }
@@ -102,11 +111,14 @@ impl Director {
     fn claim_ended(
         &mut self,
         queue: &str,
-        taker: &Taker,
-        claim: Claim,
-        ending: impl FnOnce(&Task) -> Ending,
+        node: &WorkerNode,
+        claim: AttemptId,
+        end: impl FnOnce(&Task) -> AttemptEnd,
     ) -> Result<(), Failure> {
-        if !self.yard.partition(queue).is_some_and(|it| it.end_claim(&mut self.annex, taker, claim))
+        if !self
+            .task_queues
+            .get(queue)
+            .is_some_and(|it| it.end_claim(self.transaction, node, claim))
         {
             return Ok(());
         }
@@ -114,17 +126,17 @@ impl Director {
             Some(task) => Ok(self.check_out_owner(&task, claim.0)?.map(|run| (task, run))),
             None => Ok(None),
         });
-        let partition = self.yard.partition(queue).expect("it had the claim");
+        let partition = self.task_queues.get(queue).expect("it had the claim");
         match found {
             Ok(Some((task, mut run))) => {
-                let ending = ending(&task);
-                self.end_attempt(&mut run, task, ending)?;
+                let end = end(&task);
+                self.end_attempt(&mut run, task, end)?;
                 self.advance(&mut run)?;
                 self.check_in(run);
             }
-            Ok(None) => partition.withdraw(&mut self.annex, claim.0),
+            Ok(None) => partition.withdraw(self.transaction, claim.0),
             // It must hold up no other workflow's result.
-            Err(_) => partition.requeue(&mut self.annex, claim.0, UNREADABLE_REST_MS, false),
+            Err(_) => partition.requeue(self.transaction, claim.0, UNREADABLE_REST_MS, false),
         }
         Ok(())
     }
@@ -133,7 +145,7 @@ impl Director {
     /// terminated workflow in it, and another workflow may have that id by now.
     fn check_out_owner(&mut self, task: &Task, id: JobId) -> Result<Option<Box<Run>>, Failure> {
         let Some(mut run) = self.check_out(&task.workflow)? else { return Ok(None) };
-        if self.place(&mut run, task.step).is_ok_and(|(_, own)| own == id) {
+        if self.task_of(&mut run, task.step).is_ok_and(|(_, own)| own == id) {
             return Ok(Some(run));
         }
         self.check_in(run);
@@ -144,11 +156,11 @@ impl Director {
     fn note_heartbeat(
         &mut self,
         queue: &str,
-        taker: &Taker,
-        claim: Claim,
+        node: &WorkerNode,
+        claim: AttemptId,
         details: Bytes,
     ) -> Result<bool, Failure> {
-        let holds = self.yard.partition(queue).is_some_and(|it| it.holds(taker, claim));
+        let holds = self.task_queues.get(queue).is_some_and(|it| it.holds(node, claim));
         let Some(Ok(Some(mut task))) = holds.then(|| self.task(queue, claim.0)) else {
             return Ok(false);
         };
@@ -161,10 +173,10 @@ impl Director {
     }
 
     /// What an outside system says of the activity that has `token`.
-    pub(super) fn hear_verdict(
+    pub(super) fn handle_report(
         &mut self,
         token: Token,
-        verdict: Verdict,
+        report: ActivityReport,
     ) -> Result<Result<Reply, Refusal>, Failure> {
         let registry = self.registry.clone();
         let mut tasks = registry.queue_names.iter().filter_map(|&queue| {
@@ -177,8 +189,8 @@ impl Director {
         let Some((queue, mut task)) = tasks.next().transpose()?.filter(is_right) else {
             return Ok(Err(Refusal::NoActivity));
         };
-        if let (Verdict::Completed(result), Some(activity)) =
-            (&verdict, registry.activities.get(&*task.name))
+        if let (ActivityReport::Completed(result), Some(activity)) =
+            (&report, registry.activities.get(&*task.name))
             && let Err(why) = (activity.check_result)(result)
         {
             return Ok(Err(Refusal::Invalid(format!("cannot read the result: {why}"))));
@@ -186,22 +198,22 @@ impl Director {
         let id = token.job;
         let now = self.latest_now();
         let Some(mut run) = self.check_out_owner(&task, id)? else {
-            self.yard.partition(queue).expect("it has the task").withdraw(&mut self.annex, id);
+            self.task_queues.get(queue).expect("it has the task").withdraw(self.transaction, id);
             return Ok(Err(Refusal::NoActivity));
         };
-        let job = run.head.job(task.step).expect("it has a place");
+        let job = run.head.job(task.step).expect("it is open");
         let is_outside = job.outside_until.is_some();
         let is_stopping = job.is_stopping;
-        match verdict {
-            Verdict::Completed(result) => self.end_activity(&mut run, task, Ok(result))?,
-            Verdict::Failed { error, is_final } => {
-                let partition = self.yard.partition(queue).expect("it has the task");
+        match report {
+            ActivityReport::Completed(result) => self.end_activity(&mut run, task, Ok(result))?,
+            ActivityReport::Failed { error, is_final } => {
+                let partition = self.task_queues.get(queue).expect("it has the task");
                 // Otherwise the attempt that it speaks of has failed already.
-                if partition.revoke(&mut self.annex, id) || is_outside || is_final {
-                    self.end_attempt(&mut run, task, Ending::failed(error, is_final))?;
+                if partition.revoke(self.transaction, id) || is_outside || is_final {
+                    self.end_attempt(&mut run, task, AttemptEnd::failed(error, is_final))?;
                 }
             }
-            Verdict::Alive(details) => {
+            ActivityReport::Alive(details) => {
                 job.beat_by = task.policy.heartbeat.filter(|_| is_outside).map(|it| now + it);
                 run.is_changed = true;
                 self.store_details(queue, id, &mut task, details);
@@ -214,10 +226,10 @@ impl Director {
 
     /// No attempt begins after this. One that may be running is waited for.
     pub(super) fn stop_activity(&mut self, run: &mut Run, step: u64) -> Result<(), Failure> {
-        let (queue, id) = self.place(run, step)?;
-        let job = run.head.job(step).expect("it has a place");
+        let (queue, id) = self.task_of(run, step)?;
+        let job = run.head.job(step).expect("it is open");
         job.is_stopping = true;
-        if job.outside_until.is_some() || self.yard.is_claimed(&queue, id) {
+        if job.outside_until.is_some() || self.task_queues.is_claimed(&queue, id) {
             return Ok(());
         }
         let task = self.open_task(run, step)?;
@@ -227,9 +239,9 @@ impl Director {
     /// Acts on an activity's deadline that has passed. While a worker has an attempt, its own node
     /// keeps that attempt's time.
     pub(super) fn time_out(&mut self, run: &mut Run, step: u64, now: u64) -> Result<(), Failure> {
-        let (queue, id) = self.place(run, step)?;
+        let (queue, id) = self.task_of(run, step)?;
         let task = self.open_task(run, step)?;
-        let job = run.head.job(step).expect("it has a place");
+        let job = run.head.job(step).expect("it is open");
         let has_passed = |time: Option<u64>| time.is_some_and(|time| time <= now);
         let last = job.error.as_ref().map(|it| format!("; its last error was: {it}"));
         let name = &task.name;
@@ -238,10 +250,11 @@ impl Director {
             let cause = format!("activity {name:?} did not end in time{last}");
             WorkflowError::of(ErrorKind::ScheduleToClose, cause)
         } else if job.outside_until.is_some() {
-            let ending = Ending::timed_out(&task, !has_passed(job.outside_until));
-            return self.end_attempt(run, task, ending);
-        } else if self.yard.is_claimed(&queue, id) {
-            (job.start_by, run.is_changed) = (None, true);
+            let end = AttemptEnd::timed_out(&task, !has_passed(job.outside_until));
+            return self.end_attempt(run, task, end);
+        } else if self.task_queues.is_claimed(&queue, id) {
+            job.start_by = None;
+            run.is_changed = true;
             return Ok(());
         } else {
             let cause =
@@ -256,16 +269,18 @@ impl Director {
         let mut count = 0;
         for step in run.head.failed_steps() {
             let key = run.head.failed_key(step);
-            let first_job = self.place(run, step)?.1;
-            let job = run.head.job(step).expect("it has a place");
-            if self.is_draft_full() || self.yard.partition(&job.queue).is_none() {
+            let first_job = self.task_of(run, step)?.1;
+            let job = run.head.job(step).expect("it is open");
+            if self.transaction.is_large() || self.task_queues.get(&job.queue).is_none() {
                 continue;
             }
-            let task: Option<Task> = self.annex.table(Table::Events).get(&key)?;
-            let mut task = task.ok_or_else(|| lacks(&run.key, "a compensation"))?;
-            self.annex.table(Table::Events).delete(key);
+            let task: Option<Task> = self.transaction.get(Table::Events, &key)?;
+            let mut task = task.ok_or_else(|| missing(&run.key, "a compensation"))?;
+            self.transaction.delete(Table::Events, key);
             // Under a new id, since the old one may still have a place in the partition's line.
-            (job.has_failed, job.round, task.attempt) = (false, job.round + 1, 1);
+            job.has_failed = false;
+            job.round = job.round + 1;
+            task.attempt = 1;
             task.first_job.get_or_insert(first_job);
             self.queue_attempt(run, &task, 0, false);
             count += 1;
@@ -274,15 +289,17 @@ impl Director {
     }
 
     pub(super) fn dismiss_compensation(&mut self, run: &mut Run, step: u64) {
-        self.annex.table(Table::Events).delete(run.head.failed_key(step));
+        self.transaction.delete(Table::Events, run.head.failed_key(step));
         run.head.steps.remove(&step);
         run.is_changed = true;
     }
 
     /// Takes the activity out of its partition, and cancels any attempt.
     pub(super) fn withdraw(&mut self, run: &mut Run, step: u64) -> Result<(), Failure> {
-        let (queue, id) = self.place(run, step)?;
-        self.yard.partition(&queue).into_iter().for_each(|it| it.withdraw(&mut self.annex, id));
+        let (queue, id) = self.task_of(run, step)?;
+        if let Some(partition) = self.task_queues.get(&queue) {
+            partition.withdraw(self.transaction, id);
+        }
         Ok(())
     }
 
@@ -291,35 +308,38 @@ impl Director {
         &mut self,
         run: &mut Run,
         mut task: Task,
-        ending: Ending,
+        end: AttemptEnd,
     ) -> Result<(), Failure> {
         let now = self.latest_now();
         let random = self.random();
-        let (queue, id) = self.place(run, task.step)?;
-        let job = run.head.job(task.step).expect("it has a place");
-        if let (Ending::Failed(..), Some(partition)) = (&ending, self.yard.partition(&queue)) {
+        let (queue, id) = self.task_of(run, task.step)?;
+        let job = run.head.job(task.step).expect("it is open");
+        if let (AttemptEnd::Failed(..), Some(partition)) = (&end, self.task_queues.get(&queue)) {
             partition.count_failure();
         }
-        let (error, retry) = match ending {
-            Ending::Result(result) => return self.end_activity(run, task, Ok(result)),
-            Ending::Failed(error, Retry::Never) => return self.end_activity(run, task, Err(error)),
-            Ending::Deferred => {
+        let (error, retry) = match end {
+            AttemptEnd::Result(result) => return self.end_activity(run, task, Ok(result)),
+            AttemptEnd::Failed(error, Retry::Never) => {
+                return self.end_activity(run, task, Err(error));
+            }
+            AttemptEnd::Deferred => {
                 job.outside_until = Some(now + task.policy.attempt_limit());
-                (job.start_by, job.beat_by) = (None, task.policy.heartbeat.map(|it| now + it));
+                job.start_by = None;
+                job.beat_by = task.policy.heartbeat.map(|it| now + it);
                 run.is_changed = true;
                 return Ok(());
             }
             _ if job.is_stopping => {
                 return self.end_activity(run, task, Err(WorkflowError::cancelled()));
             }
-            Ending::Released => {
+            AttemptEnd::Released => {
                 job.start_by = task.policy.schedule_to_start.map(|it| now + it);
                 run.is_changed |= job.start_by.is_some();
-                let partition = self.yard.partition(&queue).expect("it has the task");
-                partition.requeue(&mut self.annex, id, 0, true);
+                let partition = self.task_queues.get(&queue).expect("it has the task");
+                partition.requeue(self.transaction, id, 0, true);
                 return Ok(());
             }
-            Ending::Failed(error, retry) => (error, retry),
+            AttemptEnd::Failed(error, retry) => (error, retry),
         };
         let Some(delay) = task.policy.retry_after(task.attempt, random) else {
             return self.end_activity(run, task, Err(error));
@@ -333,25 +353,27 @@ impl Director {
 
     fn queue_attempt(&mut self, run: &mut Run, task: &Task, delay: u64, is_urgent: bool) {
         let now = self.latest_now();
-        let shard = self.annex.lease().shard();
+        let shard = self.transaction.lease().shard();
         let round = run.head.job(task.step).expect("it is open").round;
         let id = run.head.job_id(shard, task.step, round);
         let job = run.head.job(task.step).expect("it is open");
-        (job.attempt, job.outside_until, job.beat_by) = (task.attempt, None, None);
+        job.attempt = task.attempt;
+        job.outside_until = None;
+        job.beat_by = None;
         job.start_by = task.policy.schedule_to_start.map(|limit| now + delay + limit);
         job.close_by = job.close_by.or(task.policy.schedule_to_close.map(|limit| now + limit));
-        let partition = self.yard.partition(&job.queue).expect("its queue was checked");
-        partition.store(&mut self.annex, id, task.to_record(), task.attempt == 1);
-        partition.requeue(&mut self.annex, id, delay, is_urgent);
+        let partition = self.task_queues.get(&job.queue).expect("its queue was checked");
+        partition.store(self.transaction, id, task.to_record(), task.attempt == 1);
+        partition.requeue(self.transaction, id, delay, is_urgent);
         run.is_changed = true;
     }
 
     fn end_activity(&mut self, run: &mut Run, task: Task, outcome: Outcome) -> Result<(), Failure> {
         self.withdraw(run, task.step)?;
-        let Some(Open::Activity(job)) = run.head.steps.remove(&task.step) else {
-            unreachable!("it had a place");
+        let Some(OpenStep::Activity(job)) = run.head.steps.remove(&task.step) else {
+            unreachable!("it was open");
         };
-        let Job { name, queue, round, is_compensation, .. } = job;
+        let OpenTask { name, queue, round, is_compensation, .. } = job;
         let kinds = [EventKind::ActivityCompleted, EventKind::ActivityFailed];
         let event = Event::ended(kinds, task.step, &name, outcome);
         let event = Event { attempts: task.attempt, is_compensation, is_retry: round > 0, ..event };
@@ -372,52 +394,60 @@ impl Director {
             }
             let attempt = task.attempt;
             let error = Some(cut(cause.into(), ERROR_BYTES));
-            let job = Job { name, queue, round, attempt, error, is_compensation, ..Job::default() };
-            run.head.steps.insert(task.step, Open::Activity(Job { has_failed: true, ..job }));
-            self.annex.table(Table::Events).put(run.head.failed_key(task.step), &task);
+            let job = OpenTask {
+                name,
+                queue,
+                round,
+                attempt,
+                error,
+                is_compensation,
+                ..OpenTask::default()
+            };
+            run.head
+                .steps
+                .insert(task.step, OpenStep::Activity(OpenTask { has_failed: true, ..job }));
+            self.transaction.put(Table::Events, run.head.failed_key(task.step), &task);
         }
         match event.is_retry {
             true => self.record(run, [&Event { time: self.now(), ..event }]),
-            false => self.put_last(run, event),
+            false => self.queue_event_last(run, event),
         }
         Ok(())
     }
 
     /// The task queue and the job of an open activity.
-    fn place(&self, run: &mut Run, step: u64) -> Result<(String, JobId), Failure> {
-        let job = run.head.job(step).ok_or_else(|| lacks(&run.key, "an activity's step"))?;
+    fn task_of(&self, run: &mut Run, step: u64) -> Result<(String, JobId), Failure> {
+        let job = run.head.job(step).ok_or_else(|| missing(&run.key, "an activity's step"))?;
         let queue = job.queue.clone();
         let round = job.round;
-        Ok((queue, run.head.job_id(self.annex.lease().shard(), step, round)))
+        Ok((queue, run.head.job_id(self.transaction.lease().shard(), step, round)))
     }
 
     fn open_task(&mut self, run: &mut Run, step: u64) -> Result<Task, Failure> {
-        let (queue, id) = self.place(run, step)?;
-        self.task(&queue, id)?.ok_or_else(|| lacks(&run.key, &format!("a task on queue {queue:?}")))
+        let (queue, id) = self.task_of(run, step)?;
+        self.task(&queue, id)?
+            .ok_or_else(|| missing(&run.key, &format!("a task on queue {queue:?}")))
     }
 
     fn task(&mut self, queue: &str, id: JobId) -> Result<Option<Task>, Failure> {
-        let Some(partition) = self.yard.partition(queue) else { return Ok(None) };
+        let Some(partition) = self.task_queues.get(queue) else { return Ok(None) };
         let unreadable = |why| Failure::NotDelivered(Reason::Unreadable(format!("a task: {why}")));
-        let body = partition.stored(&self.annex, id)?;
+        let body = partition.stored(self.transaction, id)?;
         body.map(|body| Task::from_record(&body).map_err(unreadable)).transpose()
     }
 
     fn store_details(&mut self, queue: &str, id: JobId, task: &mut Task, details: Payload) {
         if task.details.as_ref() != Some(&details) {
             task.details = Some(details);
-            let partition = self.yard.partition(queue).expect("it has the task");
-            partition.store(&mut self.annex, id, task.to_record(), false);
+            let partition = self.task_queues.get(queue).expect("it has the task");
+            partition.store(self.transaction, id, task.to_record(), false);
         }
     }
 
     fn secret(&self) -> [u64; 2] {
-        let env: &Arc<_> = self.remotes.actors().env();
-        if env.is_simulated() {
-            return [env.random(), env.random()];
-        }
         let mut halves = [[0; 8]; 2];
-        getrandom::fill(halves.as_flattened_mut()).expect("the system has randomness");
+        let filled = self.transaction.shard().env().fill_key(halves.as_flattened_mut());
+        filled.expect("the system has randomness");
         halves.map(u64::from_ne_bytes)
     }
 }

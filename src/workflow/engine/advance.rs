@@ -1,25 +1,27 @@
 //! Gives a workflow's code the events that wait for it, and carries out its commands.
 //!
-//! An event leaves its line, enters the history, and has its commands carried out in one draft. If
+//! An event leaves its line, enters the history, and has its commands carried out in one transaction. If
 //! the code fails on it, it stays in its line, and nothing of that turn remains.
 
+use std::sync::Arc;
+
 use super::{
-    director::{Director, encoded},
-    records::{End, Open},
-    runs::Run,
+    records::{End, OpenStep},
+    state::{Engine, Run},
 };
 use crate::{
     actor::Failure,
     codec::cbor::Record,
-    entity::{Mail, ReplyTo},
+    collections,
+    runtime::{BACKGROUND_BACKLOG_MAX, DurableMessage, ReplyTo, Timeline},
     workflow::{
         BlockCause, Blockage, Event, EventKind, Status, WorkflowError,
         limits::split_key,
-        machine::{Command, Detail, Outcome},
+        machine::{Command, CommandDetail, Outcome},
         names::span,
         payload::Payload,
         spec::RETENTION,
-        wire::{Caller, KIND, Note, Refusal},
+        wire::{KIND, Refusal, StepId, WorkflowMessage},
     },
 };
 
@@ -32,7 +34,7 @@ const OUTBOX_REST_MS: u64 = 1000;
 /// How often a workflow that has ended looks for the task queue of a compensation that is overdue.
 const STRANDED_REST_MS: u64 = 60_000;
 
-impl Director {
+impl Engine<'_> {
     pub(super) fn advance(&mut self, run: &mut Run) -> Result<(), Failure> {
         run.is_changed |= run.head.resume_at.take().is_some();
         if self.block_if_stranded(run) {
@@ -40,23 +42,24 @@ impl Director {
         }
         for turn in 0.. {
             let has_work = match &run.head.blocked {
-                Some((_, director)) => *director != self.number,
+                Some((_, instance)) => *instance != self.instance,
                 None => !run.head.lines.is_empty(),
             };
             if !has_work || run.head.end.is_some() {
                 break;
             }
-            if let Err(blockage) = self.revive(run) {
+            if let Err(blockage) = self.load_machine(run) {
                 self.block(run, blockage);
                 break;
             }
             run.is_changed |= run.head.blocked.take().is_some();
             let Some(event) = self.next_event(run)? else { break };
-            let is_jammed = self.annex.is_outbox_full();
-            if is_jammed || turn >= TURNS_MAX || (turn > 0 && self.is_draft_full()) {
+            let is_outbox_full = self.transaction.outbox_len() >= BACKGROUND_BACKLOG_MAX;
+            if is_outbox_full || turn >= TURNS_MAX || (turn > 0 && self.transaction.is_large()) {
                 // The time 0 has come by every node's clock.
-                let time = if is_jammed { self.now() + OUTBOX_REST_MS } else { 0 };
-                (run.head.resume_at, run.is_changed) = (Some(time), true);
+                let time = if is_outbox_full { self.now() + OUTBOX_REST_MS } else { 0 };
+                run.head.resume_at = Some(time);
+                run.is_changed = true;
                 break;
             }
             self.turn(run, event)?;
@@ -68,7 +71,7 @@ impl Director {
     }
 
     fn turn(&mut self, run: &mut Run, event: Event) -> Result<(), Failure> {
-        let machine = run.machine.as_mut().expect("it has been revived");
+        let machine = run.machine.as_mut().expect("it has been loaded");
         if !machine.expects(&event) {
             self.take_event(run, &event);
             return Ok(());
@@ -92,15 +95,15 @@ impl Director {
         run.head.warnings.extend(warnings);
         self.take_event(run, &event);
         self.record(run, [&event].into_iter().chain(commands.iter().map(|it| &it.event)));
-        commands.into_iter().try_for_each(|command| self.obey(run, command))
+        commands.into_iter().try_for_each(|command| self.carry_out(run, command))
     }
 
     fn check_queues(&self, commands: Vec<Command>) -> Result<Vec<Command>, Blockage> {
         for Command { event, detail } in &commands {
-            if let Detail::Activity { queue, .. } = detail
+            if let CommandDetail::Activity { queue, .. } = detail
                 && !self.registry.queue_names.contains(queue)
             {
-                return Err(self.lacks_queue(event.step, queue));
+                return Err(self.missing_queue(event.step, queue));
             }
         }
         Ok(commands)
@@ -109,17 +112,18 @@ impl Director {
     /// Blocks a workflow with an open activity that this node could neither time out nor cancel.
     /// Returns whether it has one.
     pub(super) fn block_if_stranded(&mut self, run: &mut Run) -> bool {
-        let stranded = run.head.jobs().find(|(_, job)| job.is_stranded(&self.registry));
+        let stranded = run.head.jobs().find(|(_, job)| job.is_stranded(self.registry));
         let Some((step, job)) = stranded.filter(|_| run.head.end.is_none()) else { return false };
-        if run.head.blocked.as_ref().is_none_or(|(_, director)| *director != self.number) {
-            let blockage = self.lacks_queue(step, &job.queue);
+        if run.head.blocked.as_ref().is_none_or(|(_, instance)| *instance != self.instance) {
+            let blockage = self.missing_queue(step, &job.queue);
             self.block(run, blockage);
         }
         true
     }
 
-    fn lacks_queue(&self, step: u64, queue: &str) -> Blockage {
-        let cause = format!("node {} has no task queue {queue:?}", self.remotes.node());
+    fn missing_queue(&self, step: u64, queue: &str) -> Blockage {
+        let cause =
+            format!("node {} has no task queue {queue:?}", self.transaction.shard().remotes.node());
         Blockage::new(BlockCause::MissingCode, step, cause)
     }
 
@@ -128,13 +132,18 @@ impl Director {
         if run.head.end.is_none() {
             let cause = blockage.to_string();
             tracing::error!(workflow = ?run.key, ?cause, "a workflow is blocked; nothing is lost");
-            self.registry.post_blocked(&run.key, &blockage);
-            (run.head.blocked, run.is_changed) = (Some((Box::new(blockage), self.number)), true);
+            self.registry.report_blocked(&run.key, &blockage);
+            run.head.blocked = Some((Box::new(blockage), self.instance));
+            run.is_changed = true;
         }
     }
 
-    fn obey(&mut self, run: &mut Run, Command { event, detail }: Command) -> Result<(), Failure> {
-        if let Detail::Activity { queue, policy } = detail {
+    fn carry_out(
+        &mut self,
+        run: &mut Run,
+        Command { event, detail }: Command,
+    ) -> Result<(), Failure> {
+        if let CommandDetail::Activity { queue, policy } = detail {
             self.schedule(run, event, queue, policy);
             return Ok(());
         }
@@ -143,28 +152,36 @@ impl Director {
         match kind {
             EventKind::TimerStarted => {
                 // The present millisecond has partly passed.
-                run.head.steps.insert(step, Open::Timer(self.latest_now() + millis + 1));
+                run.head.steps.insert(step, OpenStep::Timer(self.latest_now() + millis + 1));
             }
             EventKind::ChildStarted => {
                 let key = format!("{name}/{target}");
-                let parent = Some(run.caller(step));
-                self.annex.send(Note::Start { input: value, parent }.to(&key));
-                run.head.steps.insert(step, Open::Child { key, is_stopping: false });
+                let parent = Some(run.step_id(step));
+                self.transaction.send(&WorkflowMessage::Start { input: value, parent }.to(&key));
+                run.head.steps.insert(step, OpenStep::Child { key, is_stopping: false });
             }
             EventKind::DetachedStarted => {
-                let start = Note::Start { input: value, parent: None };
-                self.annex.send(start.to(&format!("{name}/{target}")));
+                let start = WorkflowMessage::Start { input: value, parent: None };
+                self.transaction.send(&start.to(&format!("{name}/{target}")));
             }
-            EventKind::SignalSent => self.annex.send(Note::Signal { name, value }.to(&target)),
+            EventKind::SignalSent => {
+                self.transaction.send(&WorkflowMessage::Signal { name, value }.to(&target))
+            }
             EventKind::EntityCalled => {
-                let tag = run.caller(step).to_record();
+                let tag = run.step_id(step).to_record();
                 let reply_to = Some(ReplyTo { kind: KIND.into(), key: run.key.clone(), tag });
                 let (kind, command) = split_key(&name);
                 let kind = kind.into();
                 let key = target.into();
                 let body = value.0;
-                self.annex.send(Mail { kind, key, name: command.into(), body, reply_to });
-                run.head.steps.insert(step, Open::Entity(name));
+                self.transaction.send(&DurableMessage {
+                    kind,
+                    key,
+                    name: command.into(),
+                    body,
+                    reply_to,
+                });
+                run.head.steps.insert(step, OpenStep::Entity(name));
             }
             EventKind::StepCancelled => self.stop_step(run, step)?,
             EventKind::ContinuedAsNew => self.continue_as_new(run, value)?,
@@ -180,14 +197,14 @@ impl Director {
     }
 
     fn stop_step(&mut self, run: &mut Run, step: u64) -> Result<(), Failure> {
-        let caller = run.caller(step);
+        let caller = run.step_id(step);
         match run.head.steps.get_mut(&step) {
-            Some(Open::Timer(_)) => drop(run.head.steps.remove(&step)),
-            Some(Open::Child { key, is_stopping }) if !*is_stopping => {
+            Some(OpenStep::Timer(_)) => drop(run.head.steps.remove(&step)),
+            Some(OpenStep::Child { key, is_stopping }) if !*is_stopping => {
                 *is_stopping = true;
-                self.annex.send(Note::Cancel(caller).to(key));
+                self.transaction.send(&WorkflowMessage::Cancel(caller).to(key));
             }
-            Some(Open::Activity(_)) => return self.stop_activity(run, step),
+            Some(OpenStep::Activity(_)) => return self.stop_activity(run, step),
             // It has ended, and that waits in the line.
             _ => {}
         }
@@ -210,9 +227,13 @@ impl Director {
     fn continue_as_new(&mut self, run: &mut Run, input: Payload) -> Result<(), Failure> {
         let mut machine = run.machine.take().expect("it has just given the command");
         self.close_steps(run)?;
-        machine.take_unread().into_iter().rev().for_each(|signal| self.put_first(run, signal));
+        machine
+            .take_unread()
+            .into_iter()
+            .rev()
+            .for_each(|signal| self.queue_event_first(run, signal));
         if run.head.is_cancel_requested {
-            self.put_first(
+            self.queue_event_first(
                 run,
                 Event { time: self.now(), ..Event::new(EventKind::CancelRequested, 0, "") },
             );
@@ -229,51 +250,73 @@ impl Director {
     ) -> Result<(), Failure> {
         self.close_steps(run)?;
         if let Some(parent) = &run.head.parent {
-            self.annex.send(Note::ChildEnded(parent.clone(), outcome.clone()).to(&parent.key));
+            self.transaction.send(
+                &WorkflowMessage::ChildEnded(parent.clone(), outcome.clone()).to(&parent.key),
+            );
         }
         let spec = self.registry.find(split_key(&run.key).0);
         let time = self.now();
         let kept_until = time + span(spec.map_or(RETENTION, |it| it.retention));
         self.registry.count(&run.key, status);
         run.head.end = Some(End { status, outcome, time, kept_until });
-        (run.head.blocked, run.head.resume_at) = (None, None);
-        (run.machine, run.is_changed) = (None, true);
-        for parked in self.waiters.take_all(&run.key) {
-            let reply = encoded(&Ok::<_, Refusal>(self.report(run, parked.in_full)));
-            self.answers.push((parked, reply));
+        run.head.blocked = None;
+        run.head.resume_at = None;
+        run.machine = None;
+        run.is_changed = true;
+        while let Some(waiter) = self.waiters.take(&run.key) {
+            let reply = Ok::<_, Refusal>(self.report(run, waiter.wants_description));
+            self.transaction.reply_after_commit(waiter.call, &reply);
         }
         Ok(())
     }
 
     pub(super) fn request_cancel(&mut self, run: &mut Run) -> Result<(), Failure> {
         if !std::mem::replace(&mut run.head.is_cancel_requested, true) {
-            self.put_last(run, Event::new(EventKind::CancelRequested, 0, ""));
+            self.queue_event_last(run, Event::new(EventKind::CancelRequested, 0, ""));
         }
         self.advance(run)
     }
 
+    /// The workflow has been woken: a timer of it may be due.
+    pub(super) fn handle_timers(&mut self, key: &Arc<str>) -> Result<(), Failure> {
+        let Some(mut run) = self.check_out(key)? else { return Ok(()) };
+        self.fire_due_steps(&mut run)?;
+        self.advance(&mut run)?;
+        // A timer that has fired and is not moved must fire again: the time may have gone back.
+        if let Some(at) = run.head.expires {
+            self.transaction.keep_timer(Timeline::Elapsed, at);
+        }
+        if let Some(due) = run.head.due.filter(|due| run.head.next_due(self.registry) == Some(*due))
+        {
+            self.transaction.keep_timer(Timeline::Date, due);
+        }
+        self.check_in(run);
+        Ok(())
+    }
+
     /// Acts on the deadlines that have passed, earliest first.
-    pub(super) fn meet_deadlines(&mut self, run: &mut Run) -> Result<(), Failure> {
+    fn fire_due_steps(&mut self, run: &mut Run) -> Result<(), Failure> {
         let now = self.now();
-        if run.head.expires.is_some_and(|at| at <= self.annex.elapsed()) {
+        if run.head.expires.is_some_and(|at| at <= self.transaction.shard().now(Timeline::Elapsed))
+        {
             self.delete(run);
             return Ok(());
         }
-        // Format 1 has only an alarm by date for the retention, which proves nothing. So the
-        // retention begins when that rings.
+        // Format 1 has only a timer by date for the retention, which proves nothing. So the
+        // retention begins when that fires.
         run.is_changed |= run.head.retention_to_begin().is_some();
         self.block_if_stranded(run);
         let has_ended = run.head.end.is_some();
         let dues = run.head.steps.iter().filter_map(|(step, open)| Some((open.due()?, *step)));
         let mut passed: Vec<_> = dues.filter(|(due, _)| *due <= now).collect();
-        passed.sort_unstable();
+        collections::sort_by_key(&mut passed, |it| *it);
         for (_, step) in passed {
-            // The alarm rings again for the rest.
-            if self.is_draft_full() {
+            // The timer fires again for the rest.
+            if self.transaction.is_large() {
                 break;
             }
             match run.head.job(step) {
-                Some(job) if job.is_stranded(&self.registry) => {
+                Some(job) if job.is_stranded(self.registry) => {
                     // It cannot be blocked, so no new leader would wake it.
                     if has_ended {
                         job.put_off(now + STRANDED_REST_MS);
@@ -283,7 +326,7 @@ impl Director {
                 Some(_) => self.time_out(run, step, now)?,
                 None => {
                     run.head.steps.remove(&step);
-                    self.put_last(run, Event::new(EventKind::TimerFired, step, ""));
+                    self.queue_event_last(run, Event::new(EventKind::TimerFired, step, ""));
                 }
             }
         }
@@ -292,7 +335,7 @@ impl Director {
 }
 
 impl Run {
-    pub(super) fn caller(&self, step: u64) -> Caller {
-        Caller { key: self.key.clone(), birth: self.head.birth, step }
+    pub(super) fn step_id(&self, step: u64) -> StepId {
+        StepId { key: self.key.clone(), birth: self.head.birth, step }
     }
 }

@@ -1,12 +1,12 @@
 //! How an attempt of an activity ended, and whether another follows.
 
 use crate::{
-    jobs::wire::Outcome as Report,
+    jobs::wire::AttemptOutcome,
     workflow::{ErrorKind, WorkflowError, activity::Task, payload::Payload},
 };
 
 /// How an attempt ended.
-pub(super) enum Ending {
+pub(super) enum AttemptEnd {
     Result(Payload),
     Failed(WorkflowError, Retry),
     /// An outside system will say.
@@ -22,7 +22,7 @@ pub(super) enum Retry {
     AtOnce,
 }
 
-impl Ending {
+impl AttemptEnd {
     pub(super) fn failed(error: String, is_final: bool) -> Self {
         Self::Failed(
             WorkflowError::new(error),
@@ -47,16 +47,16 @@ impl Ending {
         Self::Failed(error, Retry::AfterDelay)
     }
 
-    pub(super) fn reported(report: Report, task: &Task) -> Self {
+    pub(super) fn reported(report: AttemptOutcome, task: &Task) -> Self {
         match report {
-            Report::Returned(result) => Self::Result(Payload(result)),
-            Report::Failed { error, is_final } => Self::failed(error, is_final),
-            Report::Oversized(cause) => {
+            AttemptOutcome::Returned(result) => Self::Result(Payload(result)),
+            AttemptOutcome::Failed { error, is_final } => Self::failed(error, is_final),
+            AttemptOutcome::Oversized(cause) => {
                 Self::Failed(WorkflowError::of(ErrorKind::Limit, cause), Retry::Never)
             }
-            Report::TimedOut { is_silent } => Self::timed_out(task, is_silent),
-            Report::Deferred => Self::Deferred,
-            Report::Released | Report::Done => Self::Released,
+            AttemptOutcome::TimedOut { is_silent } => Self::timed_out(task, is_silent),
+            AttemptOutcome::Deferred => Self::Deferred,
+            AttemptOutcome::Released | AttemptOutcome::Done => Self::Released,
         }
     }
 }

@@ -5,7 +5,7 @@
 //! |---|---|---|
 //! | `Heads` | type, `/`, id | [`Head`], with the end of the history |
 //! | `Events` | `h`, birth, number | a [`Page`] of the history |
-//! | `Events` | `q`, birth, hash of the line's name, place | an event that is [`Waiting`] |
+//! | `Events` | `q`, birth, hash of the line's name, place | a [`QueuedEvent`] |
 //! | `Events` | `f`, birth, step | the task of a compensation that has failed |
 //! | `Events` | `b`, type, `/`, id | [`Flag`]: it is blocked |
 //!
@@ -27,7 +27,7 @@ use crate::{
         history::is_default,
         limits::split_key,
         machine::Outcome,
-        wire::{Caller, KIND},
+        wire::{KIND, StepId},
     },
 };
 
@@ -45,7 +45,7 @@ pub(super) struct Head {
     #[serde(rename = "r", skip_serializing_if = "is_default")]
     pub(super) starter: Option<(u64, u64)>,
     #[serde(rename = "f", skip_serializing_if = "is_default")]
-    pub(super) parent: Option<Caller>,
+    pub(super) parent: Option<StepId>,
     #[serde(rename = "t")]
     pub(super) started: u64,
     #[serde(rename = "n")]
@@ -59,7 +59,7 @@ pub(super) struct Head {
     pub(super) tail: Bytes,
     /// Numbers rise through all runs, so the late end of a step fits no other.
     #[serde(rename = "s", skip_serializing_if = "BTreeMap::is_empty")]
-    pub(super) steps: BTreeMap<u64, Open>,
+    pub(super) steps: BTreeMap<u64, OpenStep>,
     /// The events that the code has not been given have the places `front..back` of their line.
     #[serde(rename = "l", skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) lines: BTreeMap<String, (i64, i64)>,
@@ -67,7 +67,7 @@ pub(super) struct Head {
     pub(super) arrivals: u64,
     #[serde(rename = "c", skip_serializing_if = "is_default")]
     pub(super) is_cancel_requested: bool,
-    /// With the number of the director that found it. Any other tries again.
+    /// With the instance of the service that found it. Any other tries again.
     #[serde(rename = "x", skip_serializing_if = "Option::is_none")]
     pub(super) blocked: Option<(Box<Blockage>, u64)>,
     /// When to go on, if it gave way with events left.
@@ -100,16 +100,16 @@ pub(super) struct End {
 
 /// A step that has not ended. Times are the cluster's, in milliseconds.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Open {
+pub(super) enum OpenStep {
     Timer(u64),
     Child { key: String, is_stopping: bool },
     Entity(String),
-    Activity(Job),
+    Activity(OpenTask),
 }
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Job {
+pub(super) struct OpenTask {
     #[serde(rename = "n")]
     pub(super) name: String,
     #[serde(rename = "q")]
@@ -145,14 +145,14 @@ pub(super) struct Page(pub(super) Bytes);
 
 /// An event, after the number of its arrival.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Waiting(pub(super) u64, pub(super) Event);
+pub(super) struct QueuedEvent(pub(super) u64, pub(super) Event);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Flag;
 
 impl Record for Head {}
 impl Record for Page {}
-impl Record for Waiting {}
+impl Record for QueuedEvent {}
 impl Record for Flag {}
 
 pub(super) fn head_key(key: &str) -> Vec<u8> {
@@ -192,16 +192,16 @@ impl Head {
         JobId::new(shard, xxh3_128_with_seed(name.as_flattened(), round.into()))
     }
 
-    pub(super) fn job(&mut self, step: u64) -> Option<&mut Job> {
+    pub(super) fn job(&mut self, step: u64) -> Option<&mut OpenTask> {
         match self.steps.get_mut(&step)? {
-            Open::Activity(job) => Some(job),
+            OpenStep::Activity(job) => Some(job),
             _ => None,
         }
     }
 
-    pub(super) fn jobs(&self) -> impl Iterator<Item = (u64, &Job)> {
+    pub(super) fn jobs(&self) -> impl Iterator<Item = (u64, &OpenTask)> {
         self.steps.iter().filter_map(|(step, open)| match open {
-            Open::Activity(job) => Some((*step, job)),
+            OpenStep::Activity(job) => Some((*step, job)),
             _ => None,
         })
     }
@@ -225,11 +225,11 @@ impl Head {
     /// The deadlines of a blocked workflow's stranded activities wait for the next leader, which
     /// wakes it in any case.
     pub(super) fn next_due(&self, registry: &Registry) -> Option<u64> {
-        let counts = |open: &&Open| match open {
-            Open::Activity(job) => self.blocked.is_none() || !job.is_stranded(registry),
+        let counts = |open: &&OpenStep| match open {
+            OpenStep::Activity(job) => self.blocked.is_none() || !job.is_stranded(registry),
             _ => true,
         };
-        let steps = self.steps.values().filter(counts).filter_map(Open::due);
+        let steps = self.steps.values().filter(counts).filter_map(OpenStep::due);
         steps.chain(self.resume_at).min()
     }
 
@@ -247,7 +247,7 @@ impl Head {
     }
 }
 
-impl Job {
+impl OpenTask {
     /// Whether its task is in a queue that this node lacks, and so out of reach.
     pub(super) fn is_stranded(&self, registry: &Registry) -> bool {
         !self.has_failed && !registry.queue_names.contains(self.queue.as_str())
@@ -262,11 +262,11 @@ impl Job {
     }
 }
 
-impl Open {
+impl OpenStep {
     pub(super) fn due(&self) -> Option<u64> {
         match self {
             Self::Timer(due) => Some(*due),
-            Self::Activity(Job { start_by, close_by, outside_until, beat_by, .. }) => {
+            Self::Activity(OpenTask { start_by, close_by, outside_until, beat_by, .. }) => {
                 [*start_by, *close_by, *outside_until, *beat_by].into_iter().flatten().min()
             }
             Self::Child { .. } | Self::Entity(_) => None,
@@ -292,10 +292,10 @@ mod tests {
         crate::codec::fixtures::Samples::default()
             .record::<Head>("head")
             .record::<Page>("page")
-            .record::<Waiting>("waiting")
+            .record::<QueuedEvent>("waiting")
             .record::<Flag>("flag")
-            .record::<Caller>("caller")
-            .record::<crate::workflow::wire::Note>("note")
+            .record::<StepId>("caller")
+            .record::<crate::workflow::wire::WorkflowMessage>("note")
             .record::<crate::workflow::activity::Task>("task")
             .check("records", "workflows");
     }

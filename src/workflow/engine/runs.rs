@@ -5,15 +5,16 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use super::{
-    director::Director,
-    records::{Flag, Head, MAIN_LINE, Page, Waiting, blocked_key, head_key, key_in},
+    records::{Flag, Head, MAIN_LINE, Page, QueuedEvent, blocked_key, head_key, key_in},
+    state::{Engine, Run},
 };
 use crate::{
     actor::{Failure, Reason},
+    runtime::{OwnerId, Timeline},
     shard::{Table, after, prefix_end},
     workflow::{
-        BlockCause, Blockage, Event, EventKind, history::Opening, limits::*, machine::Machine,
-        payload::Payload, wire::KIND,
+        BlockCause, Blockage, Event, EventKind, history::RunParameters, limits::*,
+        machine::Machine, payload::Payload, wire::KIND,
     },
 };
 
@@ -34,34 +35,12 @@ const IDLE_MAX: Duration = Duration::from_secs(60);
 /// Blocked workflows that are tried again in one step after a change of leader.
 const BLOCKED_AT_ONCE: usize = 256;
 
-pub(super) struct Run {
-    pub(super) key: Arc<str>,
-    pub(super) head: Head,
-    /// The code, as it stands after the whole history.
-    pub(super) machine: Option<Machine>,
-    /// Whoever changes the head sets this.
-    pub(super) is_changed: bool,
-    is_deleted: bool,
-    was_blocked: bool,
-    /// When its code was last needed. A client that merely waits for it keeps nothing in memory.
-    used: Instant,
-}
-
-impl Run {
-    fn new(key: Arc<str>, head: Head) -> Box<Self> {
-        let was_blocked = head.blocked.is_some();
-        let used = Instant::now();
-        let (machine, is_changed, is_deleted) = Default::default();
-        Box::new(Self { key, head, machine, is_changed, is_deleted, was_blocked, used })
-    }
-}
-
-pub(super) fn lacks(key: &str, what: &str) -> Failure {
+pub(super) fn missing(key: &str, what: &str) -> Failure {
     Failure::NotDelivered(Reason::Unreadable(format!("workflow {key:?}: {what} is missing")))
 }
 
-impl Director {
-    /// Runs `work` on the workflow, if there is one, and adds what has changed to the draft.
+impl Engine<'_> {
+    /// Runs `work` on the workflow, if there is one, and adds what has changed to the transaction.
     pub(super) fn with_run<T>(
         &mut self,
         key: &Arc<str>,
@@ -77,7 +56,7 @@ impl Director {
         if let Some(run) = self.runs.remove(key) {
             return Ok(Some(run));
         }
-        let head = self.annex.table(Table::Heads).get(&head_key(key))?;
+        let head = self.transaction.get(Table::Heads, &head_key(key))?;
         Ok(head.map(|head| Run::new(key.clone(), head)))
     }
 
@@ -94,26 +73,29 @@ impl Director {
 
     fn save(&mut self, run: &mut Run) {
         let Run { key, head, is_deleted, was_blocked, .. } = run;
-        let due = head.next_due(&self.registry).filter(|_| !*is_deleted);
+        let due = head.next_due(self.registry).filter(|_| !*is_deleted);
         if due != head.due {
-            self.annex.move_alarm(KIND, key, std::mem::replace(&mut head.due, due), due);
+            let before = std::mem::replace(&mut head.due, due);
+            self.transaction.move_timer(&owner(key), Timeline::Date, before, due);
         }
         if let Some(retention) = head.retention_to_begin() {
             // The present millisecond has partly passed.
-            let expires = (self.annex.elapsed() + 1).saturating_add(retention);
-            self.annex.set_expiry(KIND, key, *head.expires.insert(expires));
+            let expires =
+                (self.transaction.shard().now(Timeline::Elapsed) + 1).saturating_add(retention);
+            head.expires = Some(expires);
+            self.transaction.move_timer(&owner(key), Timeline::Elapsed, None, head.expires);
         }
         if let Some(expires) = head.expires.take_if(|_| *is_deleted) {
-            self.annex.clear_expiry(KIND, key, expires);
+            self.transaction.move_timer(&owner(key), Timeline::Elapsed, Some(expires), None);
         }
         match (std::mem::replace(was_blocked, head.blocked.is_some()), head.blocked.is_some()) {
-            (false, true) => self.annex.table(Table::Events).put(blocked_key(key), &Flag),
-            (true, false) => self.annex.table(Table::Events).delete(blocked_key(key)),
+            (false, true) => self.transaction.put(Table::Events, blocked_key(key), &Flag),
+            (true, false) => self.transaction.delete(Table::Events, blocked_key(key)),
             _ => {}
         }
         match is_deleted {
-            true => self.annex.table(Table::Heads).delete(head_key(key)),
-            false => self.annex.table(Table::Heads).put(head_key(key), head),
+            true => self.transaction.delete(Table::Heads, head_key(key)),
+            false => self.transaction.put(Table::Heads, head_key(key), head),
         }
     }
 
@@ -131,7 +113,7 @@ impl Director {
         self.drop_history(run);
         run.head.run += 1;
         let (kind, id) = split_key(&run.key);
-        let opening = Opening {
+        let opening = RunParameters {
             run: run.head.run,
             seed: [(); 4].map(|()| self.random() as u32),
             history_limit: self
@@ -141,20 +123,20 @@ impl Director {
         };
         let start = Event::new(EventKind::Started, first_step, kind).with(input);
         let start = Event { target: id.into(), opening: Some(opening), time: self.now(), ..start };
-        self.put_first(run, start);
+        self.queue_event_first(run, start);
     }
 
-    /// Any number of signals may be left. Its alarm rings again for those that the draft has no room
+    /// Any number of signals may be left. Its timer fires again for those that the transaction has no room
     /// for.
     pub(super) fn delete(&mut self, run: &mut Run) {
         run.is_changed = true;
         while let Some((line, (front, back))) = run.head.lines.pop_first() {
             for place in front..back {
-                if self.is_draft_full() {
+                if self.transaction.is_large() {
                     run.head.lines.insert(line, (place, back));
                     return;
                 }
-                self.annex.table(Table::Events).delete(run.head.line_key(&line, place));
+                self.transaction.delete(Table::Events, run.head.line_key(&line, place));
             }
         }
         self.drop_history(run);
@@ -163,11 +145,12 @@ impl Director {
 
     fn drop_history(&mut self, run: &mut Run) {
         for page in 0..std::mem::take(&mut run.head.pages) {
-            self.annex.table(Table::Events).delete(run.head.page_key(page));
+            self.transaction.delete(Table::Events, run.head.page_key(page));
         }
         (run.head.tail, run.head.events) = Default::default();
         run.head.warnings.retain(|it| it.outlasts_run());
-        (run.machine, run.is_changed) = (None, true);
+        run.machine = None;
+        run.is_changed = true;
     }
 
     /// Adds to the history.
@@ -183,28 +166,32 @@ impl Director {
             event.append_to(&mut tail);
             head.events += 1;
         }
-        (head.tail, run.is_changed) = (tail.into(), true);
+        head.tail = tail.into();
+        run.is_changed = true;
         if head.tail.len() > TAIL_BYTES {
             let page = Page(std::mem::take(&mut head.tail));
-            self.annex.table(Table::Events).put(head.page_key(head.pages), &page);
+            self.transaction.put(Table::Events, head.page_key(head.pages), &page);
             head.pages += 1;
         }
     }
 
     pub(super) fn page(&mut self, run: &Run, page: u32) -> Result<Page, Failure> {
-        let found = self.annex.table(Table::Events).get(&run.head.page_key(page))?;
-        found.ok_or_else(|| lacks(&run.key, "a page of its history"))
+        let found = self.transaction.get(Table::Events, &run.head.page_key(page))?;
+        found.ok_or_else(|| missing(&run.key, "a page of its history"))
     }
 
     /// Has the code in memory, by replay if it was evicted.
-    pub(super) fn revive(&mut self, run: &mut Run) -> Result<(), Blockage> {
+    pub(super) fn load_machine(&mut self, run: &mut Run) -> Result<(), Blockage> {
         run.used = Instant::now();
         if run.machine.is_some() {
             return Ok(());
         }
         let kind = split_key(&run.key).0;
         let code = self.registry.find(kind).map(|spec| spec.code.clone()).ok_or_else(|| {
-            let cause = format!("node {} has no workflow type {kind:?}", self.remotes.node());
+            let cause = format!(
+                "node {} has no workflow type {kind:?}",
+                self.transaction.shard().remotes.node()
+            );
             Blockage::new(BlockCause::MissingCode, 0, cause)
         })?;
         let unreadable = |why: String| {
@@ -217,73 +204,86 @@ impl Director {
             Event::read_page(&page.0, &mut events).map_err(unreadable)?;
         }
         Event::read_page(&run.head.tail, &mut events).map_err(unreadable)?;
-        let mut machine = Machine::new(code, self.sandbox.clone(), Some(self.remotes.clone()));
-        machine.heed(self.annex.releases().clone());
+        if events.len() as u64 != run.head.events {
+            return Err(unreadable(format!(
+                "it has {} of its {} events",
+                events.len(),
+                run.head.events
+            )));
+        }
+        let mut machine = Machine::new(
+            code,
+            self.sandbox.clone(),
+            Some(self.transaction.shard().remotes.clone()),
+        );
+        machine.set_releases(self.transaction.shard().releases.clone());
         machine.replay(events)?;
         run.machine = Some(machine);
         Ok(())
     }
 
     /// Has `event` wait for the code, behind all that arrived before it.
-    pub(super) fn put_last(&mut self, run: &mut Run, mut event: Event) {
+    pub(super) fn queue_event_last(&mut self, run: &mut Run, mut event: Event) {
         event.time = self.now();
         run.head.arrivals += 1;
         let (_, back) = run.head.lines.entry(line_of(&event).into()).or_default();
         let place = std::mem::replace(back, *back + 1);
-        self.put_at(run, place, Waiting(run.head.arrivals, event));
+        self.queue_event_at(run, place, QueuedEvent(run.head.arrivals, event));
     }
 
-    pub(super) fn put_first(&mut self, run: &mut Run, event: Event) {
+    pub(super) fn queue_event_first(&mut self, run: &mut Run, event: Event) {
         let (front, _) = run.head.lines.entry(line_of(&event).into()).or_default();
         *front -= 1;
         let place = *front;
-        self.put_at(run, place, Waiting(0, event));
+        self.queue_event_at(run, place, QueuedEvent(0, event));
     }
 
-    fn put_at(&mut self, run: &mut Run, place: i64, waiting: Waiting) {
+    fn queue_event_at(&mut self, run: &mut Run, place: i64, waiting: QueuedEvent) {
         let key = run.head.line_key(line_of(&waiting.1), place);
-        self.annex.table(Table::Events).insert(key, &waiting);
+        self.transaction.insert(Table::Events, key, &waiting);
         run.is_changed = true;
     }
 
     /// The oldest event that the code would take now. A signal stays until the code listens for it,
     /// so it outlasts the run, and no history has one that was not wanted.
     pub(super) fn next_event(&mut self, run: &Run) -> Result<Option<Event>, Failure> {
-        let mut oldest: Option<Waiting> = None;
+        let mut oldest: Option<QueuedEvent> = None;
         for (line, (front, _)) in &run.head.lines {
             if line == MAIN_LINE || run.machine.as_ref().is_some_and(|it| it.listens_to(line)) {
                 let found =
-                    self.annex.table(Table::Events).get(&run.head.line_key(line, *front))?;
-                let found: Waiting = found.ok_or_else(|| lacks(&run.key, "a waiting event"))?;
+                    self.transaction.get(Table::Events, &run.head.line_key(line, *front))?;
+                let found: QueuedEvent =
+                    found.ok_or_else(|| missing(&run.key, "a waiting event"))?;
                 oldest = oldest.filter(|oldest| oldest.0 <= found.0).or(Some(found));
             }
         }
-        Ok(oldest.map(|Waiting(_, event)| event))
+        Ok(oldest.map(|QueuedEvent(_, event)| event))
     }
 
     /// Takes what [`Self::next_event`] gave out of its line.
     pub(super) fn take_event(&mut self, run: &mut Run, event: &Event) {
         let line = line_of(event);
         let (front, back) = run.head.lines.get_mut(line).expect("it is the front of its line");
+        assert!(front < back, "an empty line is removed");
         let place = std::mem::replace(front, *front + 1);
         if front == back {
             run.head.lines.remove(line);
         }
-        self.annex.table(Table::Events).delete(run.head.line_key(line, place));
+        self.transaction.delete(Table::Events, run.head.line_key(line, place));
         run.is_changed = true;
     }
 
     pub(super) fn evict_idle(&mut self, now: Instant) -> Result<(), Failure> {
-        let mut stirred = Vec::new();
+        let mut woken = Vec::new();
         self.runs.retain(|key, run| {
             if let Some(Err(blockage)) = run.machine.as_ref().map(Machine::check_quiet) {
-                stirred.push((key.clone(), blockage));
+                woken.push((key.clone(), blockage));
             }
             let replay = IDLE_PER_EVENT * run.head.events.min(HISTORY_EVENTS_MAX) as u32;
             now.saturating_duration_since(run.used) < (IDLE_MIN + replay).min(IDLE_MAX)
         });
-        for (key, blockage) in stirred {
-            if !self.is_draft_full() {
+        for (key, blockage) in woken {
+            if !self.transaction.is_large() {
                 self.with_run(&key, |this, run| {
                     this.block(run, blockage);
                     Ok(())
@@ -293,16 +293,20 @@ impl Director {
         Ok(())
     }
 
-    /// New code comes with a new director, which tries every blocked workflow once. Returns whether
-    /// more may be left.
-    pub(super) fn wake_blocked(&mut self) -> Result<bool, Failure> {
-        let Some(from) = self.blocked_from.take() else { return Ok(false) };
+    /// New code comes with a new instance of the service, which tries every blocked workflow once.
+    /// Returns where to go on, if more may be left.
+    pub(super) fn wake_blocked(&mut self, from: &[u8]) -> Result<Option<Vec<u8>>, Failure> {
         let to = prefix_end(&blocked_key(""));
-        let found = self.annex.table(Table::Events).range::<Flag>(&from, &to, BLOCKED_AT_ONCE)?;
-        found.iter().for_each(|(key, _)| self.annex.wake(KIND, &key_in(key, blocked_key)));
-        self.blocked_from = found.get(BLOCKED_AT_ONCE - 1).map(|(last, _)| after(last));
-        Ok(self.blocked_from.is_some())
+        let found = self.transaction.range::<Flag>(Table::Events, from, &to, BLOCKED_AT_ONCE)?;
+        for (key, _) in &found {
+            self.transaction.shard().wake(owner(&key_in(key, blocked_key).into()));
+        }
+        Ok(found.get(BLOCKED_AT_ONCE - 1).map(|(last, _)| after(last)))
     }
+}
+
+fn owner(key: &Arc<str>) -> OwnerId {
+    OwnerId { kind: KIND.into(), key: key.clone() }
 }
 
 fn line_of(event: &Event) -> &str {

@@ -8,71 +8,49 @@ use std::{
 
 use tokio::time::Instant;
 
-use crate::{remote::Responder, shard::Lease};
+use crate::runtime::DeferredReply;
 
 /// Clients wait for less. This bounds what any other could ask.
 const WAIT_MAX: Duration = Duration::from_secs(60);
 
-pub(super) struct Parked {
-    responder: Option<Responder>,
-    lease: Lease,
-    /// It wants a description, and not just the outcome.
-    pub(super) in_full: bool,
-}
-
-impl Parked {
-    pub(super) fn new(responder: Responder, lease: Lease, in_full: bool) -> Self {
-        Self { responder: Some(responder), lease, in_full }
-    }
-
-    pub(super) fn into_responder(mut self) -> Responder {
-        self.responder.take().expect("it is taken once")
-    }
-}
-
-/// When the lease ends, the call follows the shard.
-impl Drop for Parked {
-    fn drop(&mut self) {
-        if let Some(responder) = self.responder.take().filter(|_| !self.lease.is_held()) {
-            responder.ask_again();
-        }
-    }
+pub(super) struct Waiter {
+    pub(super) call: DeferredReply,
+    /// It wants more than the outcome.
+    pub(super) wants_description: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Waiters {
-    by_key: BTreeMap<Arc<str>, BTreeMap<(Instant, u64), Parked>>,
-    by_time: BTreeSet<((Instant, u64), Arc<str>)>,
+    /// By workflow, deadline, and a number that tells equal deadlines apart.
+    by_key: BTreeMap<(Arc<str>, Instant, u64), Waiter>,
+    by_time: BTreeSet<(Instant, u64, Arc<str>)>,
     count: u64,
 }
 
 impl Waiters {
-    pub(super) fn park(&mut self, key: Arc<str>, wait: Duration, parked: Parked) {
+    pub(super) fn add(&mut self, key: Arc<str>, wait: Duration, waiter: Waiter) {
         self.count += 1;
-        let place = (Instant::now() + wait.min(WAIT_MAX), self.count);
-        self.by_time.insert((place, key.clone()));
-        self.by_key.entry(key).or_default().insert(place, parked);
+        let due = Instant::now() + wait.min(WAIT_MAX);
+        self.by_time.insert((due, self.count, key.clone()));
+        self.by_key.insert((key, due, self.count), waiter);
     }
 
-    pub(super) fn take_all(&mut self, key: &Arc<str>) -> Vec<Parked> {
-        let all = self.by_key.remove(key).unwrap_or_default().into_iter();
-        all.inspect(|(place, _)| _ = self.by_time.remove(&(*place, key.clone())))
-            .map(|(_, parked)| parked)
-            .collect()
+    /// Any one of the workflow's waiters.
+    pub(super) fn take(&mut self, key: &Arc<str>) -> Option<Waiter> {
+        let last = (key.clone(), Instant::now() + WAIT_MAX, u64::MAX);
+        let (place, _) = self.by_key.range(..=last).next_back().filter(|(it, _)| it.0 == *key)?;
+        let (key, due, number) = place.clone();
+        self.by_time.remove(&(due, number, key.clone()));
+        self.by_key.remove(&(key, due, number))
     }
 
     pub(super) fn next_due(&self) -> Option<Instant> {
-        self.by_time.first().map(|((due, _), _)| *due)
+        self.by_time.first().map(|(due, ..)| *due)
     }
 
-    pub(super) fn take_due(&mut self, now: Instant) -> Option<(Arc<str>, Parked)> {
+    pub(super) fn take_due(&mut self, now: Instant) -> Option<(Arc<str>, Waiter)> {
         self.next_due().filter(|due| *due <= now)?;
-        let (place, key) = self.by_time.pop_first()?;
-        let all = self.by_key.get_mut(&key)?;
-        let parked = all.remove(&place)?;
-        if all.is_empty() {
-            self.by_key.remove(&key);
-        }
-        Some((key, parked))
+        let (due, number, key) = self.by_time.pop_first()?;
+        Some((key.clone(), self.by_key.remove(&(key, due, number))?))
     }
 }

@@ -22,18 +22,18 @@ use futures_util::{FutureExt, future::LocalBoxFuture};
 
 pub(super) use self::{
     sandbox::Sandbox,
-    state::{Command, Detail, Guard, Outcome, State},
+    state::{Command, CommandDetail, Outcome, State, StepGuard},
 };
 use super::{
     BlockCause, Blockage, Context, ErrorKind, Event, EventKind, Warning, WorkflowError,
-    payload::{Draft, Payload},
+    payload::{NewPayload, Payload},
 };
 use crate::{actor::Exit, remote::Remotes, shard::Releases};
 
 /// Polls in one turn, beyond which the code must be waking itself for ever.
 const POLLS_MAX: usize = 100_000;
 
-type Ending = Result<Draft, WorkflowError>;
+type Ending = Result<NewPayload, WorkflowError>;
 
 /// A workflow's function, with its types erased.
 pub(super) type Code =
@@ -65,12 +65,19 @@ impl Machine {
     /// Its first event must be `Started`.
     pub(super) fn new(code: Code, sandbox: Rc<Sandbox>, remotes: Option<Remotes>) -> Self {
         let state = Rc::new(RefCell::new(State::new(remotes)));
-        let (root, background, ending, woken) = Default::default();
-        Self { code, sandbox, state, root, background, ending, woken }
+        Self {
+            code,
+            sandbox,
+            state,
+            root: None,
+            background: Vec::new(),
+            ending: None,
+            woken: Arc::default(),
+        }
     }
 
     /// Has it take a declared patch only if the cluster's releases allow that.
-    pub(super) fn heed(&mut self, releases: Releases) {
+    pub(super) fn set_releases(&mut self, releases: Releases) {
         self.state.borrow_mut().releases = Some(releases);
     }
 
@@ -87,6 +94,11 @@ impl Machine {
 
     /// Delivers a new event, and gives the commands that follow it.
     pub(super) fn deliver(&mut self, event: &Event) -> Result<Vec<Command>, Blockage> {
+        assert!(
+            !event.kind.is_command() && self.expects(event),
+            "the code does not wait for {:?}",
+            event.kind
+        );
         self.turn(event, None)
     }
 
@@ -223,7 +235,7 @@ impl Machine {
             }
             let next_input = self.state.borrow_mut().continuation.take();
             if let Some(input) = next_input.filter(|_| self.root.is_some()) {
-                self.end(Event::new(EventKind::ContinuedAsNew, 0, "").with_draft(input));
+                self.end(Event::new(EventKind::ContinuedAsNew, 0, "").with_new_payload(input));
             }
             self.background.append(&mut self.state.borrow_mut().spawned);
             let before = self.background.len();
@@ -234,7 +246,8 @@ impl Machine {
 
     /// Dropping the code cancels its steps, and undoes its open sagas.
     fn end(&mut self, last: Event) {
-        (self.root, self.ending) = (None, Some(last));
+        self.root = None;
+        self.ending = Some(last);
     }
 
     fn last_command(&self, outcome: Ending) -> Event {
@@ -242,7 +255,7 @@ impl Machine {
             it.kind() == ErrorKind::Cancelled && self.state.borrow().is_cancelled
         };
         let (kind, error) = match outcome {
-            Ok(result) => return Event::new(EventKind::Completed, 0, "").with_draft(result),
+            Ok(result) => return Event::new(EventKind::Completed, 0, "").with_new_payload(result),
             Err(error) if gave_way(&error) => (EventKind::Cancelled, error),
             Err(error) => (EventKind::Failed, error),
         };

@@ -18,10 +18,10 @@ use crate::{
     shard::{Format, Releases},
     workflow::{
         BlockCause, Blockage, ErrorKind, Event, EventKind, Warning, WorkflowError,
-        history::Opening,
+        history::RunParameters,
         limits::*,
-        names::Policy,
-        payload::{Draft, Payload},
+        names::ActivityPolicy,
+        payload::{NewPayload, Payload},
     },
 };
 
@@ -39,26 +39,26 @@ type QueryHandler = Rc<dyn Fn(&Payload) -> Answer>;
 /// What the code wants done.
 pub(in crate::workflow) struct Command {
     pub(in crate::workflow) event: Event,
-    pub(in crate::workflow) detail: Detail,
+    pub(in crate::workflow) detail: CommandDetail,
 }
 
 /// The part of a command that is neither recorded nor checked.
 #[derive(Clone, Copy)]
-pub(in crate::workflow) enum Detail {
+pub(in crate::workflow) enum CommandDetail {
     None,
-    Activity { queue: &'static str, policy: Policy },
+    Activity { queue: &'static str, policy: ActivityPolicy },
     Entity { message: TypeId },
 }
 
 impl Command {
     pub(in crate::workflow) fn plain(event: Event) -> Self {
-        Self { event, detail: Detail::None }
+        Self { event, detail: CommandDetail::None }
     }
 }
 
 /// What may stop a step or a wait.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::workflow) enum Guard {
+pub(in crate::workflow) enum StepGuard {
     /// A cancellation, and the limits.
     Plain,
     /// Twice the limit of the history, which leaves room to clean up.
@@ -69,7 +69,7 @@ pub(in crate::workflow) enum Guard {
 
 struct Slot {
     kind: EventKind,
-    guard: Guard,
+    guard: StepGuard,
     /// For a timer, by the workflow's clock.
     due: u64,
     outcome: Option<Outcome>,
@@ -85,7 +85,7 @@ pub(in crate::workflow) struct State {
     pub(super) releases: Option<Releases>,
     pub(in crate::workflow) kind: String,
     pub(in crate::workflow) id: String,
-    pub(in crate::workflow) opening: Option<Opening>,
+    pub(in crate::workflow) opening: Option<RunParameters>,
     /// Its input is in an encoding that format 1 did not have.
     began_after_format_1: bool,
     /// The latest time of any event.
@@ -96,7 +96,7 @@ pub(in crate::workflow) struct State {
     /// Slots without an outcome.
     pending: usize,
     /// Futures that are polled again after every event, each with the signal that it waits for.
-    waiters: BTreeMap<u64, (Option<&'static str>, Guard, Waker)>,
+    waiters: BTreeMap<u64, (Option<&'static str>, StepGuard, Waker)>,
     next_waiter: u64,
     /// Counts the waits that have ended.
     pub(super) progress: u64,
@@ -105,7 +105,7 @@ pub(in crate::workflow) struct State {
     pub(in crate::workflow) queries: BTreeMap<&'static str, QueryHandler>,
     versions: BTreeMap<String, bool>,
     pub(in crate::workflow) is_cancelled: bool,
-    pub(in crate::workflow) continuation: Option<Draft>,
+    pub(in crate::workflow) continuation: Option<NewPayload>,
     pub(super) spawned: Vec<LocalBoxFuture<'static, ()>>,
     sagas: u64,
     /// The sagas that are being undone, each with whether its future has been dropped. The code no
@@ -136,8 +136,10 @@ impl State {
 
     pub(super) fn begin_turn(&mut self, event: &Event, recorded: Option<VecDeque<Event>>) {
         if event.kind == EventKind::Started {
-            (self.kind, self.id) = (event.name.clone(), event.target.clone());
-            (self.opening, self.next_step) = (event.opening, event.step);
+            self.kind = event.name.clone();
+            self.id = event.target.clone();
+            self.opening = event.opening;
+            self.next_step = event.step;
             self.began_after_format_1 =
                 event.payload.as_ref().is_some_and(|it| value::is_readable(&it.0));
         }
@@ -147,6 +149,10 @@ impl State {
     }
 
     pub(super) fn end_turn(&mut self) -> Result<Vec<Command>, Blockage> {
+        debug_assert_eq!(
+            self.pending,
+            self.slots.values().filter(|it| it.outcome.is_none()).count()
+        );
         self.skip_markers(None);
         if let Some(left) = self.turn.recorded.take().and_then(|mut it| it.pop_front()) {
             let step = if left.step == 0 { self.next_step } else { left.step };
@@ -165,7 +171,7 @@ impl State {
     }
 
     /// In replay, an equal value among the commands that this turn has yet to repeat.
-    pub(in crate::workflow) fn find_recorded(&self, asked: &Draft) -> Option<Payload> {
+    pub(in crate::workflow) fn find_recorded(&self, asked: &NewPayload) -> Option<Payload> {
         let mut recorded = self.turn.recorded.iter().flatten().filter_map(|it| it.payload.as_ref());
         let forms = || asked.compact.iter().chain([&asked.payload.0]);
         recorded.find(|recorded| forms().any(|it| value::is_same(it, &recorded.0))).cloned()
@@ -218,7 +224,7 @@ impl State {
     pub(in crate::workflow) fn send(
         &mut self,
         mut event: Event,
-        guard: Guard,
+        guard: StepGuard,
     ) -> Result<(), WorkflowError> {
         self.admit(&mut event, guard)?;
         self.give(Command::plain(event));
@@ -229,20 +235,29 @@ impl State {
     pub(in crate::workflow) fn begin(
         &mut self,
         mut command: Command,
-        guard: Guard,
+        guard: StepGuard,
     ) -> Result<u64, WorkflowError> {
         self.admit(&mut command.event, guard)?;
-        if self.pending >= PENDING_MAX && guard != Guard::Compensating {
+        if self.pending >= PENDING_MAX && guard != StepGuard::Compensating {
             let cause = format!("{PENDING_MAX} steps are pending; bound the concurrency");
             return Err(WorkflowError::of(ErrorKind::Limit, cause));
         }
         let step = self.next_step;
         let kind = command.event.kind;
         let due = self.now.saturating_add(command.event.millis);
-        let (outcome, waker, is_stopping, is_abandoned) = Default::default();
-        self.slots
-            .insert(step, Slot { kind, guard, due, outcome, waker, is_stopping, is_abandoned });
-        (self.next_step, self.pending, command.event.step) = (step + 1, self.pending + 1, step);
+        let slot = Slot {
+            kind,
+            guard,
+            due,
+            outcome: None,
+            waker: None,
+            is_stopping: false,
+            is_abandoned: false,
+        };
+        assert!(self.slots.insert(step, slot).is_none(), "step {step} has begun twice");
+        self.next_step += 1;
+        self.pending += 1;
+        command.event.step = step;
         if self.pending > PENDING_WARNED {
             self.warn(Warning::ManyPending);
         }
@@ -272,7 +287,7 @@ impl State {
     }
 
     /// Whether a step from `first` on has been dropped and has not ended yet.
-    pub(in crate::workflow) fn has_stragglers(&self, first: u64) -> bool {
+    pub(in crate::workflow) fn has_abandoned_steps(&self, first: u64) -> bool {
         self.slots.range(first..).any(|(_, slot)| slot.is_abandoned)
     }
 
@@ -292,8 +307,10 @@ impl State {
 
     pub(super) fn cancel(&mut self) {
         self.is_cancelled = true;
-        let open =
-            self.slots.iter().filter(|(_, it)| it.guard == Guard::Plain && it.outcome.is_none());
+        let open = self
+            .slots
+            .iter()
+            .filter(|(_, it)| it.guard == StepGuard::Plain && it.outcome.is_none());
         for step in open.map(|(step, _)| *step).collect::<Vec<_>>() {
             self.stop(step);
         }
@@ -315,21 +332,24 @@ impl State {
     fn settle(&mut self, step: u64, outcome: Outcome) {
         self.pending -= 1;
         let slot = self.slots.get_mut(&step).expect("it is pending");
+        assert!(slot.outcome.is_none(), "step {step} has ended twice");
         if slot.is_abandoned {
             self.slots.remove(&step);
         } else {
             slot.outcome = Some(outcome);
-            slot.waker.take().into_iter().for_each(Waker::wake);
+            if let Some(waker) = slot.waker.take() {
+                waker.wake();
+            }
         }
     }
 
     /// Why nothing under `guard` may begin or wait now.
-    pub(in crate::workflow) fn check(&self, guard: Guard) -> Result<(), WorkflowError> {
+    pub(in crate::workflow) fn check(&self, guard: StepGuard) -> Result<(), WorkflowError> {
         let times = match guard {
-            Guard::Plain if self.is_cancelled => return Err(WorkflowError::cancelled()),
-            Guard::Plain => 1,
-            Guard::Shielded => 2,
-            Guard::Compensating => return Ok(()),
+            StepGuard::Plain if self.is_cancelled => return Err(WorkflowError::cancelled()),
+            StepGuard::Plain => 1,
+            StepGuard::Shielded => 2,
+            StepGuard::Compensating => return Ok(()),
         };
         if self.has_room(times) {
             return Ok(());
@@ -343,10 +363,11 @@ impl State {
         Err(WorkflowError::of(ErrorKind::Limit, cause))
     }
 
-    fn admit(&self, command: &mut Event, guard: Guard) -> Result<(), WorkflowError> {
+    fn admit(&self, command: &mut Event, guard: StepGuard) -> Result<(), WorkflowError> {
         self.check(guard)?;
         self.adopt_recorded(command);
-        if self.turn.bytes + command.weight() <= TURN_BYTES_MAX || guard == Guard::Compensating {
+        if self.turn.bytes + command.weight() <= TURN_BYTES_MAX || guard == StepGuard::Compensating
+        {
             return Ok(());
         }
         let cause = format!("the steps that begin at once have over {TURN_BYTES_MAX} bytes");
@@ -390,7 +411,7 @@ impl State {
         &mut self,
         id: u64,
         signal: Option<&'static str>,
-        guard: Guard,
+        guard: StepGuard,
         waker: &Waker,
     ) {
         self.waiters.insert(id, (signal, guard, waker.clone()));
@@ -414,7 +435,8 @@ impl State {
     /// At the history's limit a handler's signals stay where they are, for the next run. A
     /// shielded wait fails only at twice the limit, and may be waiting for what a handler does.
     pub(super) fn listens_to(&self, name: &str) -> bool {
-        let is_shielded = || self.waiters.values().any(|(_, guard, _)| *guard == Guard::Shielded);
+        let is_shielded =
+            || self.waiters.values().any(|(_, guard, _)| *guard == StepGuard::Shielded);
         let has_room = || self.has_room(1) || (self.has_room(2) && is_shielded());
         let is_awaited = || self.waiters.values().any(|(signal, ..)| *signal == Some(name));
         let is_unread = || self.received.iter().any(|it| it.name == name);

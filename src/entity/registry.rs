@@ -1,0 +1,169 @@
+//! All types of sharded actor on one node, through the life of each lease.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures_util::future::join_all;
+
+use super::{
+    Activations, Durables, Load, ShardedDefinition,
+    first_use::FirstUseBuffer,
+    hand_over::{self, States},
+    remembered,
+    unfinished_moves::UnfinishedMoves,
+};
+use crate::{
+    actor::Failure,
+    ids::{NodeName, ShardId},
+    remote::Remotes,
+    shard::{Format, Lease, LeaseHooks, Releases},
+};
+
+/// All sharded actors of a node.
+#[derive(Clone)]
+pub(crate) struct Entities {
+    all: Arc<[Arc<Activations>]>,
+    moves: UnfinishedMoves,
+}
+
+impl Entities {
+    pub(crate) fn new(
+        definitions: Vec<ShardedDefinition>,
+        durables: &Durables,
+        remotes: &Remotes,
+        releases: &Releases,
+    ) -> Self {
+        let mut all: Vec<_> =
+            definitions.into_iter().map(|it| Activations::new(it, remotes, releases)).collect();
+        for actors in &all {
+            let need = Format::actor(actors.name()).at(1);
+            remotes.host(
+                actors.name().clone(),
+                FirstUseBuffer::before(actors.clone(), releases.clone(), need),
+            );
+        }
+        all.extend(durables.actor_types());
+        Self { all: all.into(), moves: UnfinishedMoves::default() }
+    }
+
+    /// The application's sharded actors.
+    pub(crate) fn species(&self) -> impl Iterator<Item = &Arc<Activations>> {
+        self.all.iter().filter(|actors| !actors.settings().is_durable)
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn all_species(&self) -> impl Iterator<Item = &Arc<Activations>> {
+        self.all.iter()
+    }
+
+    /// See [`Activations::lost_states`].
+    pub(crate) fn lost_states(&self) -> u64 {
+        self.species().map(|actors| actors.lost_states()).sum()
+    }
+
+    /// See [`Activations::shed`].
+    pub(crate) fn shed(&self, for_real: bool) -> usize {
+        self.all.iter().map(|actors| actors.shed(for_real)).sum()
+    }
+
+    /// Of the shards that this node leads.
+    pub(crate) fn loads(&self) -> BTreeMap<ShardId, Load> {
+        let mut loads = BTreeMap::new();
+        self.all.iter().for_each(|actors| actors.add_load(&mut loads));
+        loads
+    }
+}
+
+/// How often a shard is searched for idle actors, and so how late one may be passivated.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+#[async_trait]
+impl LeaseHooks for Entities {
+    async fn open(&self, lease: &Lease) -> Result<(), Failure> {
+        let kinds = self.species().map(|actors| actors.name().clone()).collect();
+        let (found, manifest) = hand_over::take_states(lease, kinds).await?;
+        let term = manifest.as_ref().map(|it| it.term);
+        let expected = manifest.map(|it| it.expected).unwrap_or_default();
+        let mut missing = Missing { all: self.all.clone(), states: expected };
+        if term.is_some() {
+            hand_over::delete_manifest(lease).await?;
+        }
+        let mut states = found;
+        if let Some(kept) = self.moves.resume(lease, term) {
+            missing.states = hand_over::counts(&kept);
+            states = kept;
+        }
+        for actors in &*self.all {
+            let remembered =
+                actors.settings().remembers.then(|| remembered::read(lease, actors.name()));
+            let remembered = remembered.transpose()?.unwrap_or_default();
+            let mut states = states.remove(actors.name()).unwrap_or_default();
+            states.retain(|(_, state)| !state.is_empty());
+            if let Some(count) = missing.states.get_mut(actors.name()) {
+                *count = count.saturating_sub(states.len());
+            }
+            actors.open(lease, states, remembered);
+        }
+        let all = self.all.clone();
+        let lease = lease.clone();
+        tokio::spawn(async move {
+            while lease.during(tokio::time::sleep(SWEEP_INTERVAL)).await.is_some() {
+                all.iter().for_each(|actors| actors.sweep(lease.shard()));
+            }
+        });
+        Ok(())
+    }
+
+    fn suits(&self, shard: ShardId, node: &NodeName, is_leaving: bool) -> bool {
+        (is_leaving || !self.moves.is_put_off(shard))
+            && self.species().all(|actors| actors.suits(shard, node, is_leaving))
+    }
+
+    async fn hand_over(
+        &self,
+        lease: &Lease,
+        _: Option<&NodeName>,
+        limit: Duration,
+    ) -> Result<(), Failure> {
+        let stop_all = |are_durable: bool| {
+            let types = self.all.iter().filter(|it| it.settings().is_durable == are_durable);
+            join_all(types.map(|it| it.stop(lease.shard(), limit)).collect::<Vec<_>>())
+        };
+        let stopped = stop_all(false).await;
+        self.species().for_each(|actors| actors.mark_handed_over(lease.shard()));
+        let kinds = self.species().map(|actors| actors.name().clone());
+        let states: States = kinds.zip(stopped).filter(|(_, it)| !it.is_empty()).collect();
+        if !states.is_empty() {
+            let states = Arc::new(states);
+            self.moves.begin(lease, states.clone());
+            hand_over::write_manifest(lease, &states).await?;
+            self.moves.announced(lease);
+            hand_over::write_states(lease, &states).await?;
+        }
+        self.moves.finish(lease);
+        // Durable entities serve the others to the end, and have no state to pass on.
+        stop_all(true).await;
+        Ok(())
+    }
+
+    fn close(&self, lease: &Lease) {
+        let all = self.all.clone();
+        self.moves.close(lease, |states| drop(Missing { all, states: hand_over::counts(states) }));
+        self.all.iter().for_each(|actors| actors.kill(lease.shard()));
+    }
+}
+
+/// States that no actor has resumed, by type. They count as lost when this is dropped, since a
+/// lease can end at any `await`.
+struct Missing {
+    all: Arc<[Arc<Activations>]>,
+    states: BTreeMap<Arc<str>, usize>,
+}
+
+impl Drop for Missing {
+    fn drop(&mut self) {
+        for actors in &*self.all {
+            actors.count_lost(self.states.get(actors.name()).copied().unwrap_or(0));
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Runs one [`Service`] on one shard: it loads it, lets it take a step, and submits that step or
+//! rolls it back.
+
+use std::{sync::Arc, time::Duration};
+
+use actix::Message;
+use tokio::{sync::oneshot, time::Instant};
+
+use super::{
+    Answer, DeferredReply, QueuedCall, Service, ServiceCall, ShardRuntime, Transaction, Waiter,
+    fingerprint,
+};
+use crate::{
+    actor::{Backoff, Failure, Reason, Retries},
+    codec::cbor,
+    remote::{Envelope, Responder},
+};
+
+/// How long an idle service keeps the copies of its last writes in memory.
+const OVERLAY_KEPT_FOR: Duration = Duration::from_secs(1);
+
+#[derive(Message)]
+#[rtype("()")]
+pub(super) enum Input {
+    Call(Arc<str>, QueuedCall),
+    /// See [`ServiceHost::wake`](super::ServiceHost::wake).
+    Wake(Arc<str>, oneshot::Sender<()>),
+    Tick,
+}
+
+pub(super) struct Driver<S> {
+    service: S,
+    transaction: Transaction,
+    /// Whether the store shows all that an earlier instance, which has panicked, submitted.
+    has_settled: bool,
+    is_loaded: bool,
+    tick_retries: Retries,
+}
+
+impl<S: Service> Driver<S> {
+    pub(super) fn new(service: S, shard: Arc<ShardRuntime>, is_first_instance: bool) -> Self {
+        let tick_retries = Backoff::PATIENT.retries(shard.env().random());
+        let transaction = Transaction::new(shard);
+        Self {
+            service,
+            transaction,
+            has_settled: is_first_instance,
+            is_loaded: false,
+            tick_retries,
+        }
+    }
+
+    /// Says when it needs an [`Input::Tick`], if no other input comes first.
+    pub(super) async fn process(&mut self, input: Input) -> Option<Instant> {
+        match input {
+            Input::Call(key, call) => self.call(&key, call).await,
+            Input::Wake(key, done) => self.wake(key, done).await,
+            Input::Tick => {}
+        }
+        self.tick().await
+    }
+
+    async fn call(&mut self, key: &Arc<str>, mut call: QueuedCall) {
+        let loaded = self.load().await;
+        if !call.responder.as_mut().is_some_and(Responder::begin) {
+            return;
+        }
+        let answer = match loaded {
+            Ok(()) => self.answer(key, &call.envelope).await,
+            Err(failure) => Err(failure),
+        };
+        // If the lease ends while this waits for room, dropping `call` redirects it.
+        let answer = self.end_step(answer).await;
+        let responder = call.responder.take().expect("it has begun");
+        match answer {
+            Ok(Answer::Now { reply, .. }) => self.transaction.reply(responder, Ok(reply)),
+            Ok(Answer::Later(keep)) => {
+                let lease = self.transaction.lease().clone();
+                keep(&mut self.service, DeferredReply::new(responder, lease));
+            }
+            Err(reason) => self.transaction.reply(responder, Err(reason)),
+        }
+    }
+
+    async fn answer(&mut self, key: &Arc<str>, envelope: &Envelope) -> Result<Answer<S>, Failure> {
+        let request =
+            cbor::decode(&envelope.body).map_err(|it| Failure::NotDelivered(it.into()))?;
+        let call = ServiceCall { key, request, envelope };
+        let id = S::request_id(&call);
+        // Format 1 recorded a hash of the call as it came, whatever the service compares now.
+        let as_sent = |_: &ShardRuntime| Some(fingerprint(&envelope.name, &envelope.body));
+        if let Some(id) = &id
+            && let Some(reply) = self.transaction.find_duplicate(id, &as_sent)?
+        {
+            return Ok(Answer::Now { reply, is_final: true });
+        }
+        let answer = self.service.handle(call, &mut self.transaction).await?;
+        if let (Some(id), Answer::Now { reply, is_final: true }) = (id, &answer) {
+            self.transaction.record_reply(id, reply.clone());
+        }
+        Ok(answer)
+    }
+
+    async fn wake(&mut self, key: Arc<str>, done: oneshot::Sender<()>) {
+        let outcome = self.handle_messages_and_timers(key).await;
+        if self.end_step(outcome).await.is_ok() {
+            self.transaction.release_after_commit(Waiter::Task(done));
+        }
+    }
+
+    async fn handle_messages_and_timers(&mut self, key: Arc<str>) -> Result<(), Failure> {
+        self.load().await?;
+        let owner = S::owner(key);
+        for entry in self.transaction.read_inbox(&owner, None)? {
+            let (place, message) = entry?;
+            self.service.on_message(message, &mut self.transaction)?;
+            self.transaction.remove_from_inbox(place);
+            if self.transaction.is_large() {
+                self.submit().await?;
+            }
+        }
+        self.service.on_timer(&owner.key, &mut self.transaction)
+    }
+
+    async fn tick(&mut self) -> Option<Instant> {
+        let next = match self.load().await {
+            Ok(()) => self.service.tick(&mut self.transaction).await,
+            Err(failure) => Err(failure),
+        };
+        let next = match self.end_step(next).await {
+            Ok(next) => {
+                self.tick_retries.reset();
+                next
+            }
+            Err(reason) => {
+                let lease = self.transaction.lease();
+                if lease.is_held() {
+                    let service = std::any::type_name::<S>();
+                    let shard = lease.shard();
+                    tracing::error!(service, %shard, %reason, "a service cannot go on; its data is kept");
+                }
+                Some(Instant::now() + self.tick_retries.next_delay())
+            }
+        };
+        let has_overlay = self.transaction.trim_overlay();
+        next.into_iter().chain(has_overlay.then(|| Instant::now() + OVERLAY_KEPT_FOR)).min()
+    }
+
+    async fn load(&mut self) -> Result<(), Failure> {
+        if !self.has_settled {
+            self.transaction.lease().settled().await?;
+            self.has_settled = true;
+        }
+        if !self.is_loaded {
+            self.service.load(&mut self.transaction)?;
+            self.is_loaded = true;
+        }
+        assert!(self.transaction.is_empty(), "a step of {} has not ended", S::KIND);
+        Ok(())
+    }
+
+    async fn submit(&mut self) -> Result<(), Failure> {
+        self.service.save(&mut self.transaction);
+        self.transaction.submit().await
+    }
+
+    /// Submits what the step did, or else rolls it back.
+    async fn end_step<T>(&mut self, outcome: Result<T, Failure>) -> Result<T, Reason> {
+        let outcome = match outcome {
+            Ok(output) => self.submit().await.map(|()| output),
+            Err(failure) => Err(failure),
+        };
+        if outcome.is_err() && self.transaction.roll_back() {
+            // The service's memory is now ahead of the log.
+            self.is_loaded = false;
+        }
+        outcome.map_err(Failure::into_reason)
+    }
+}

@@ -1,0 +1,194 @@
+//! Starts a service on each shard that this node leads, and brings it its calls.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::Instant,
+};
+
+use super::{
+    Admitted, LedShards, QueuedCall, Service, ShardRuntime, deliver_to,
+    driver::{Driver, Input},
+};
+use crate::{
+    actor::{Address, Async, AsyncActor, AsyncHandler, Ctx, Failure, Timer},
+    ids::ShardId,
+    remote::{CallTarget, Envelope, Responder, ShardHost},
+};
+
+/// Whatever runs the owners of one kind, as the runtime sees it.
+#[async_trait]
+pub(crate) trait ServiceHost: Send + Sync + 'static {
+    /// Called before the shard serves. An error gives up the lead.
+    async fn open(&self, shard: &Arc<ShardRuntime>) -> Result<(), Failure>;
+
+    fn close(&self, _: ShardId) {}
+
+    /// `key` has messages in the inbox, or a timer that is due. All earlier writes show in the
+    /// store. It is woken again unless `done` is told, which must wait for the commit.
+    fn wake(&self, shard: ShardId, key: Arc<str>, done: oneshot::Sender<()>);
+
+    /// See [`Service::tick`].
+    fn tick(&self, _: ShardId) {}
+
+    /// Deletes records whose retention is over, and returns whether any others are left. `cursor`
+    /// is empty at first, and is kept from one call to the next.
+    async fn expire(&self, _: &ShardRuntime, _cursor: &mut Vec<u8>) -> Result<bool, Failure> {
+        Ok(false)
+    }
+}
+
+/// Where a service's steps run.
+#[derive(Clone, Copy)]
+pub(crate) enum Placement {
+    /// For one that runs no user's code. It goes on even while all schedulers are busy.
+    ServicesThread,
+    /// As an actor, whose name is this and the shard's number. It is restarted after a panic.
+    Scheduler(&'static str),
+}
+
+/// The [`ServiceHost`] of a [`Service`].
+pub(super) struct Instances<S: Service> {
+    placement: Placement,
+    new_service: Arc<dyn Fn() -> S + Send + Sync>,
+    shards: LedShards<Instance<S>>,
+}
+
+enum Instance<S: Service> {
+    /// Callers' windows bound what waits in the channel.
+    Task(mpsc::UnboundedSender<Input>),
+    Actor(Address<Async<DriverActor<S>>>),
+}
+
+impl<S: Service> Instances<S> {
+    pub(super) fn new(placement: Placement, new_service: Arc<dyn Fn() -> S + Send + Sync>) -> Self {
+        Self { placement, new_service, shards: LedShards::new() }
+    }
+
+    fn send(&self, shard: ShardId, input: Input) {
+        if let Some(instance) = self.shards.get(shard) {
+            instance.send(input);
+        }
+    }
+}
+
+impl<S: Service> Instance<S> {
+    /// An input that is refused is dropped, which tells whoever waits for it.
+    fn send(&self, input: Input) {
+        match self {
+            Self::Task(inputs) => drop(inputs.send(input)),
+            Self::Actor(actor) => {
+                if let Err((Input::Call(_, mut call), reason)) = deliver_to(actor, input)
+                    && let Some(responder) = call.responder.take()
+                {
+                    responder.refuse(reason);
+                }
+            }
+        }
+    }
+}
+
+impl<S: Service> ShardHost for Instances<S> {
+    fn deliver(&self, to: CallTarget<'_>, envelope: &Envelope, responder: Responder) {
+        if let Some(Admitted { shard, responder, .. }) = self.shards.admit(to, responder) {
+            shard.send(Input::Call(to.key.into(), QueuedCall::new(envelope, responder)));
+        }
+    }
+}
+
+#[async_trait]
+impl<S: Service> ServiceHost for Instances<S> {
+    async fn open(&self, shard: &Arc<ShardRuntime>) -> Result<(), Failure> {
+        let new_service = self.new_service.clone();
+        let runtime = shard.clone();
+        let mut is_first = true;
+        let mut new_driver =
+            move || Driver::new(new_service(), runtime.clone(), std::mem::take(&mut is_first));
+        let lease = shard.lease.clone();
+        let instance = match self.placement {
+            Placement::ServicesThread => {
+                let (sender, inputs) = mpsc::unbounded_channel();
+                let task = async move { lease.during(run_as_task(new_driver(), inputs)).await };
+                tokio::task::spawn_local(task);
+                Instance::Task(sender)
+            }
+            Placement::Scheduler(name) => {
+                let label = format!("{name}/{}", lease.shard()).into();
+                let factory = move || Async::new(DriverActor { driver: new_driver(), timer: None });
+                let actors = shard.remotes.actors();
+                Instance::Actor(actors.activate_as(label, factory, None, Arc::new(lease)))
+            }
+        };
+        self.shards.insert(&shard.lease, instance);
+        Ok(())
+    }
+
+    fn close(&self, shard: ShardId) {
+        if let Some(instance) = self.shards.remove(shard)
+            && let Instance::Actor(actor) = &**instance
+        {
+            actor.kill();
+        }
+    }
+
+    fn wake(&self, shard: ShardId, key: Arc<str>, done: oneshot::Sender<()>) {
+        self.send(shard, Input::Wake(key, done));
+    }
+
+    fn tick(&self, shard: ShardId) {
+        self.send(shard, Input::Tick);
+    }
+}
+
+async fn run_as_task<S: Service>(
+    mut driver: Driver<S>,
+    mut inputs: mpsc::UnboundedReceiver<Input>,
+) {
+    let mut next_input = Some(Input::Tick);
+    while let Some(input) = next_input {
+        let next_tick = driver.process(input).await;
+        next_input = tokio::select! {
+            biased;
+            input = inputs.recv() => input,
+            () = sleep_until_any(next_tick) => Some(Input::Tick),
+        };
+    }
+}
+
+/// Never resolves without a time.
+pub(crate) async fn sleep_until_any(time: Option<Instant>) {
+    match time {
+        Some(time) => tokio::time::sleep_until(time).await,
+        None => std::future::pending().await,
+    }
+}
+
+struct DriverActor<S> {
+    driver: Driver<S>,
+    /// The next tick. It is only ever brought forward, since a tick that comes early does no harm.
+    timer: Option<(Instant, Timer)>,
+}
+
+impl<S: Service> AsyncActor for DriverActor<S> {
+    async fn started(&mut self, ctx: &mut Ctx<Self>) {
+        ctx.after(std::time::Duration::ZERO, Input::Tick);
+    }
+}
+
+impl<S: Service> AsyncHandler<Input> for DriverActor<S> {
+    async fn handle(&mut self, input: Input, ctx: &mut Ctx<Self>) {
+        let next_tick = self.driver.process(input).await;
+        let now = Instant::now();
+        self.timer.take_if(|(at, _)| *at <= now);
+        if let Some(next) = next_tick
+            && self.timer.as_ref().is_none_or(|(at, _)| next < *at)
+        {
+            let timer = ctx.after(next.saturating_duration_since(now), Input::Tick);
+            if let Some((_, later)) = self.timer.replace((next, timer)) {
+                later.cancel();
+            }
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Numbers a shard's submissions, and releases replies in that order as the submissions commit.
+
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, mpsc, oneshot};
+
+use super::WriteStamp;
+use crate::{
+    actor::{Failure, Reason},
+    remote::Responder,
+    shard::{Lease, Proposal, Writes},
+};
+
+/// How often, while it is written to, a shard finds out what shows in its store by now.
+const VISIBILITY_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Waits for a submission, and for all before it, to commit.
+pub(crate) enum Waiter {
+    Nobody,
+    Caller(Responder, Result<Bytes, Reason>),
+    Task(oneshot::Sender<()>),
+}
+
+impl Waiter {
+    fn release(self, is_committed: bool) {
+        match (self, is_committed) {
+            (Self::Caller(caller, Ok(reply)), true) => caller.reply(reply),
+            (Self::Caller(caller, Err(reason)), true) => caller.fail(Failure::NotDelivered(reason)),
+            (Self::Caller(caller, _), false) => caller.ask_again(),
+            (Self::Task(task), true) => _ = task.send(()),
+            (Self::Task(_), false) | (Self::Nobody, _) => {}
+        }
+    }
+}
+
+struct Queued {
+    /// A submission's number and outcome; `None` to wait only for earlier ones.
+    submission: Option<(u64, Proposal)>,
+    waiter: Waiter,
+}
+
+pub(super) struct ReplyQueue {
+    lease: Lease,
+    /// Submissions so far. Held while one is proposed, so that stamps follow the log's order.
+    submitted: Mutex<u64>,
+    /// Bounded by the lease's bound on proposals, and by callers' windows.
+    queue: mpsc::UnboundedSender<Queued>,
+    /// The last submission whose waiter has been released.
+    released: Arc<AtomicU64>,
+    visible: AtomicU64,
+    has_submitted: Notify,
+}
+
+impl ReplyQueue {
+    pub(super) fn start(lease: Lease) -> Self {
+        let (queue, queued) = mpsc::unbounded_channel();
+        let released = Arc::default();
+        tokio::spawn(release_in_order(queued, Arc::clone(&released)));
+        Self {
+            lease,
+            submitted: Mutex::new(0),
+            queue,
+            released,
+            visible: AtomicU64::new(0),
+            has_submitted: Notify::new(),
+        }
+    }
+
+    /// Proposes what `writes` gives for its stamp, and returns the submission's number. If that
+    /// is refused, a waiting caller is told so.
+    pub(super) fn submit(
+        &self,
+        writes: impl FnOnce(WriteStamp) -> Writes,
+        waiter: Waiter,
+    ) -> Result<u64, Reason> {
+        let mut submitted = self.submitted.lock();
+        let number = *submitted + 1;
+        match self.lease.propose(writes(WriteStamp(self.lease.term().0, number, 0))) {
+            Ok(proposal) => {
+                *submitted = number;
+                let _ = self.queue.send(Queued { submission: Some((number, proposal)), waiter });
+                self.has_submitted.notify_one();
+                Ok(number)
+            }
+            Err(reason) => {
+                if let Waiter::Caller(responder, _) = waiter {
+                    responder.refuse(reason.clone());
+                }
+                Err(reason)
+            }
+        }
+    }
+
+    /// Releases `waiter`, whose answer rests on the submission `number`, once that has committed.
+    pub(super) fn release_after(&self, number: u64, waiter: Waiter) {
+        if self.released.load(SeqCst) >= number {
+            waiter.release(true);
+        } else {
+            let _ = self.queue.send(Queued { submission: None, waiter });
+        }
+    }
+
+    /// The last submission that is known to show in [`Lease::state`].
+    pub(super) fn visible(&self) -> u64 {
+        self.visible.load(SeqCst)
+    }
+
+    pub(super) async fn follow_visibility(&self) -> Infallible {
+        loop {
+            self.has_submitted.notified().await;
+            tokio::time::sleep(VISIBILITY_INTERVAL).await;
+            let submitted = *self.submitted.lock();
+            if self.lease.settled().await.is_ok() {
+                self.visible.store(submitted, SeqCst);
+            }
+        }
+    }
+}
+
+/// Runs apart from the services, so a reply needs no second turn of its actor, and outlives it.
+async fn release_in_order(mut queued: mpsc::UnboundedReceiver<Queued>, released: Arc<AtomicU64>) {
+    let mut all_committed = true;
+    let mut last = 0;
+    while let Some(Queued { submission, waiter }) = queued.recv().await {
+        if let Some((number, proposal)) = submission {
+            assert_eq!(number, last + 1, "submissions are queued in the log's order");
+            last = number;
+            all_committed &= proposal.await.is_ok();
+        }
+        waiter.release(all_committed);
+        if all_committed {
+            released.store(last, SeqCst);
+        }
+    }
+}

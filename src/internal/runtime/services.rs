@@ -1,0 +1,147 @@
+//! All services of one node, and the work that a shard does for them by itself.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use parking_lot::RwLock;
+use tokio::sync::oneshot;
+
+use super::{
+    LedShards, OwnerId, Placement, Service, ServiceClient, ServiceHost, ShardRuntime, Timeline,
+    expiry,
+    host::Instances,
+    inbox::{self, Intake},
+    outbox,
+};
+use crate::{
+    actor::Failure,
+    collections::VecMap,
+    ids::{NodeName, ShardId},
+    remote::{REPEAT_WINDOW, Remotes},
+    shard::{Lease, LeaseHooks, Shards, State},
+};
+
+/// Owners of one shard that are woken at once, for their timers and messages.
+const WAKES_MAX: usize = 256;
+
+#[derive(Clone)]
+pub(crate) struct Runtime(Arc<Shared>);
+
+struct Shared {
+    remotes: Remotes,
+    shards: Shards,
+    key_retention: Duration,
+    led: Arc<LedShards<Arc<ShardRuntime>>>,
+    /// By kind. They are all added before the shards run.
+    hosts: RwLock<VecMap<Arc<str>, Arc<dyn ServiceHost>>>,
+}
+
+impl Runtime {
+    /// `key_retention` is how long a caller's idempotency key is remembered, at least.
+    pub(crate) fn new(remotes: Remotes, shards: Shards, key_retention: Duration) -> Self {
+        let led = Arc::new(LedShards::new());
+        let hosts = RwLock::default();
+        let runtime = Self(Arc::new(Shared { remotes, shards, key_retention, led, hosts }));
+        runtime.serve(&[inbox::ADDRESS], Placement::ServicesThread, || Intake);
+        runtime
+    }
+
+    /// Runs a service on every shard that this node leads. Callers have a window for each of its
+    /// `addresses`, so a flood at one holds up no call to another.
+    pub(crate) fn serve<S: Service>(
+        &self,
+        addresses: &[&str],
+        placement: Placement,
+        new_service: impl Fn() -> S + Send + Sync + 'static,
+    ) {
+        #[cfg(test)]
+        crate::codec::fixtures::offer(|samples| samples.cbor::<S::Request>(addresses[0]));
+        let instances = Arc::new(Instances::new(placement, Arc::new(new_service)));
+        for &address in addresses {
+            self.0.remotes.host(address.into(), instances.clone());
+        }
+        self.add_host(S::KIND.into(), instances);
+    }
+
+    pub(crate) fn add_host(&self, kind: Arc<str>, host: Arc<dyn ServiceHost>) {
+        self.0.hosts.write().insert(kind, host);
+    }
+
+    pub(crate) fn client(&self, address: &str) -> ServiceClient {
+        let directory = self.0.shards.directory().clone();
+        ServiceClient { remotes: self.0.remotes.clone(), directory, address: address.into() }
+    }
+
+    pub(crate) fn led_shards(&self) -> &Arc<LedShards<Arc<ShardRuntime>>> {
+        &self.0.led
+    }
+
+    /// Has the shard's services [tick](Service::tick), because something outside them has changed.
+    pub(crate) fn tick(&self, shard: ShardId) {
+        self.0.hosts.read().values().for_each(|host| host.tick(shard));
+    }
+
+    fn hosts(&self) -> Vec<Arc<dyn ServiceHost>> {
+        self.0.hosts.read().values().cloned().collect()
+    }
+
+    /// `None` means that it must be tried again.
+    async fn wake(&self, lease: &Lease, owner: OwnerId) -> Option<()> {
+        // A kind that this node lacks keeps its messages until a release that has it runs.
+        let host = self.0.hosts.read().get(&owner.kind)?.clone();
+        lease.settled().await.ok()?;
+        let (done, woken) = oneshot::channel();
+        host.wake(lease.shard(), owner.key, done);
+        woken.await.ok()
+    }
+
+    /// A part that meets unreadable data logs that, and ends alone. `at_open` is the shard's data as
+    /// the lease found it.
+    async fn run_background_work(&self, shard: &ShardRuntime, at_open: State) {
+        // A repeat can wait one window each at its caller, a relay and its service, and two leases
+        // on each connection between them.
+        let lease = self.0.shards.roster().map_or(Duration::ZERO, |roster| roster.lease);
+        let key_retentions = [REPEAT_WINDOW * 3 + lease * 6, self.0.key_retention];
+        let hosts = self.hosts();
+        let intake = self.client(inbox::ADDRESS);
+        let _ = tokio::join!(
+            biased;
+            outbox::resume(shard, at_open),
+            outbox::send(shard, &intake),
+            shard.to_wake.run(shard.env(), WAKES_MAX, |owner| self.wake(&shard.lease, owner)),
+            shard.fire_timers(Timeline::Date),
+            shard.fire_timers(Timeline::Elapsed),
+            expiry::run(shard, key_retentions, &hosts),
+            shard.replies.follow_visibility(),
+        );
+    }
+}
+
+#[async_trait]
+impl LeaseHooks for Runtime {
+    async fn open(&self, lease: &Lease) -> Result<(), Failure> {
+        let Shared { remotes, shards, led, .. } = &*self.0;
+        remotes.actors().env().agreed_time().known().await;
+        let at_open = lease.state();
+        let shard = ShardRuntime::open(lease.clone(), remotes.clone(), shards.releases().clone())?;
+        led.insert(lease, shard.clone());
+        for host in self.hosts() {
+            host.open(&shard).await?;
+        }
+        let this = self.clone();
+        tokio::spawn(
+            async move { shard.lease.during(this.run_background_work(&shard, at_open)).await },
+        );
+        Ok(())
+    }
+
+    /// All that a successor needs is in the log.
+    async fn hand_over(&self, _: &Lease, _: Option<&NodeName>, _: Duration) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    fn close(&self, lease: &Lease) {
+        self.0.led.remove(lease.shard());
+        self.hosts().iter().for_each(|host| host.close(lease.shard()));
+    }
+}

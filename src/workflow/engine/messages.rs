@@ -1,0 +1,167 @@
+//! What workflows and entities send to a workflow. A message leaves the inbox in the entry that
+//! acts on it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{
+    records::OpenStep,
+    state::{Engine, Run},
+};
+use crate::{
+    actor::{Failure, Reason},
+    codec::{self, cbor::Record},
+    runtime::{DurableMessage, Replied},
+    workflow::{
+        ErrorKind, Event, EventKind, WorkflowError,
+        limits::split_key,
+        machine::Outcome,
+        payload::Payload,
+        wire::{Refusal, StepId, WorkflowMessage},
+    },
+};
+
+/// Signals that may wait for one workflow before clients are refused.
+const SIGNALS_MAX: u64 = 10_000;
+
+/// Their names are in the workflow's head.
+const LINES_MAX: usize = 128;
+
+/// The names in messages are constants of the application, so it takes a fault to reach this.
+const LINES_FROM_MESSAGES_MAX: usize = 1024;
+
+/// Where a signal comes from.
+#[derive(Clone, Copy)]
+pub(super) enum SignalSource {
+    Client,
+    /// It is on disk already, and in the inbox it would hold up all that is behind it.
+    Message,
+}
+
+impl Engine<'_> {
+    pub(super) fn handle_message(&mut self, message: DurableMessage) -> Result<(), Failure> {
+        let key = &message.key;
+        let unreadable = |why: codec::Error| {
+            Failure::NotDelivered(Reason::Unreadable(format!(
+                "a message to workflow {key:?}: {why}"
+            )))
+        };
+        if *message.name == *Replied::NAME {
+            let Replied { tag, reply } = Replied::from_record(&message.body).map_err(unreadable)?;
+            let caller = StepId::from_record(&tag).map_err(unreadable)?;
+            return self.end_step(caller, entity_reply(reply));
+        }
+        match WorkflowMessage::from_record(&message.body).map_err(unreadable)? {
+            WorkflowMessage::Start { input, parent } => {
+                self.start_by_message(key, input, parent)?
+            }
+            WorkflowMessage::Signal { name, value } => {
+                let signal = |this: &mut Self, run: &mut Run| {
+                    this.signal(run, &name, value, SignalSource::Message)
+                };
+                let cause = match self.with_run(key, signal)? {
+                    Some(Ok(())) => return Ok(()),
+                    Some(Err(Refusal::Full)) => Reason::MailboxFull,
+                    Some(Err(_)) => Reason::Stopped,
+                    None => Reason::Unknown("there is no such workflow".into()),
+                };
+                let target = format!("workflow {key:?}");
+                self.transaction.shard().remotes.actors().dead_letter(
+                    &target,
+                    &name,
+                    Failure::NotDelivered(cause),
+                );
+            }
+            WorkflowMessage::Cancel(parent) => {
+                self.with_run(key, |this, run| match &run.head.parent {
+                    Some(own) if *own == parent && run.head.end.is_none() => {
+                        this.request_cancel(run)
+                    }
+                    _ => Ok(()),
+                })?;
+            }
+            WorkflowMessage::ChildEnded(parent, outcome) => self.end_step(parent, outcome)?,
+        }
+        Ok(())
+    }
+
+    pub(super) fn signal(
+        &mut self,
+        run: &mut Run,
+        name: &str,
+        value: Payload,
+        origin: SignalSource,
+    ) -> Result<Result<(), Refusal>, Failure> {
+        let head = &run.head;
+        let has_line = |most| head.lines.contains_key(name) || head.lines.len() < most;
+        let has_room = match origin {
+            SignalSource::Client => has_line(LINES_MAX) && head.signals_waiting() < SIGNALS_MAX,
+            SignalSource::Message => has_line(LINES_FROM_MESSAGES_MAX),
+        };
+        if head.end.is_some() {
+            return Ok(Err(Refusal::Ended));
+        } else if !has_room {
+            // Signals that the code ignores must not keep out the one that it waits for.
+            let is_next = !head.lines.contains_key(name)
+                && head.blocked.is_none()
+                && head.resume_at.is_none();
+            let listens = |run: &Run| run.machine.as_ref().is_some_and(|it| it.listens_to(name));
+            if !(is_next && self.load_machine(run).is_ok() && listens(run)) {
+                return Ok(Err(Refusal::Full));
+            }
+        }
+        self.queue_event_last(run, Event::new(EventKind::SignalReceived, 0, name).with(value));
+        self.advance(run).map(Ok)
+    }
+
+    fn start_by_message(
+        &mut self,
+        key: &Arc<str>,
+        input: Payload,
+        parent: Option<StepId>,
+    ) -> Result<(), Failure> {
+        if self.with_run(key, |_, _| Ok(()))?.is_none() {
+            let mut run = self.create(key, input);
+            run.head.parent = parent;
+            self.advance(&mut run)?;
+            self.check_in(run);
+        } else if let Some(parent) = parent {
+            let (kind, id) = split_key(key);
+            let cause = format!("a workflow of type {kind:?} has the id {id:?} already");
+            let refusal = Err(WorkflowError::of(ErrorKind::AlreadyStarted, cause));
+            self.transaction
+                .send(&WorkflowMessage::ChildEnded(parent.clone(), refusal).to(&parent.key));
+        }
+        Ok(())
+    }
+
+    /// Ends a child's or an entity's step, unless the workflow no longer has that.
+    fn end_step(&mut self, caller: StepId, outcome: Outcome) -> Result<(), Failure> {
+        use EventKind::{ChildCompleted, ChildFailed, EntityReplied};
+        let StepId { key, birth, step } = caller;
+        let ended = self.with_run(&key, |this, run| {
+            let event = match run.head.steps.get(&step).filter(|_| run.head.birth == birth) {
+                Some(OpenStep::Child { key, .. }) => {
+                    let (kind, id) = split_key(key);
+                    let event = Event::ended([ChildCompleted, ChildFailed], step, kind, outcome);
+                    Event { target: id.into(), ..event }
+                }
+                Some(OpenStep::Entity(name)) => {
+                    Event::ended([EntityReplied; 2], step, name, outcome)
+                }
+                _ => return Ok(()),
+            };
+            run.head.steps.remove(&step);
+            this.queue_event_last(run, event);
+            this.advance(run)
+        });
+        ended.map(drop)
+    }
+}
+
+fn entity_reply(reply: Option<Bytes>) -> Outcome {
+    let cause = "the entity has handled the command, and its reply is over the limit";
+    let reply = reply.and_then(|reply| Payload(reply).within_limit("the reply").ok());
+    reply.ok_or_else(|| WorkflowError::of(ErrorKind::Limit, cause))
+}

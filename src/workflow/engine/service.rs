@@ -1,0 +1,169 @@
+//! The service of one shard's workflows: what it keeps in memory, and where each kind of step begins.
+
+use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{
+    records::blocked_key,
+    state::{Engine, Run},
+    waiters::{Waiter, Waiters},
+};
+use crate::{
+    actor::Failure,
+    codec::cbor,
+    jobs::Partitions,
+    remote::Envelope,
+    runtime::{Answer, DurableMessage, RequestId, Service, ServiceCall, Transaction},
+    workflow::{
+        Registry,
+        machine::Sandbox,
+        wire::{KIND, Refusal, Reply, WorkflowRequest},
+    },
+};
+
+/// How often idle workflows are dropped from memory, and withdrawn tasks from their queues.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The time between two steps of the search for blocked workflows.
+const SEARCH_INTERVAL: Duration = Duration::from_millis(50);
+
+/// See [`Engine`] for the fields that it borrows.
+pub(in crate::workflow) struct WorkflowService {
+    registry: Arc<Registry>,
+    task_queues: Partitions,
+    runs: BTreeMap<Arc<str>, Box<Run>>,
+    waiters: Waiters,
+    sandbox: Rc<Sandbox>,
+    instance: u64,
+    /// Where the search for blocked workflows goes on.
+    blocked_from: Option<Vec<u8>>,
+    next_sweep: Instant,
+    /// Whether tasks may have been withdrawn since the last sweep.
+    has_written: bool,
+}
+
+impl WorkflowService {
+    /// `instance` is a random number.
+    pub(in crate::workflow) fn new(
+        registry: Arc<Registry>,
+        task_queues: Partitions,
+        instance: u64,
+    ) -> Self {
+        Self {
+            registry,
+            task_queues,
+            runs: BTreeMap::new(),
+            waiters: Waiters::default(),
+            sandbox: Rc::default(),
+            instance,
+            blocked_from: Some(blocked_key("")),
+            next_sweep: Instant::now(),
+            has_written: false,
+        }
+    }
+
+    fn engine<'a>(&'a mut self, transaction: &'a mut Transaction) -> Engine<'a> {
+        let Self { registry, task_queues, runs, waiters, sandbox, instance, .. } = self;
+        Engine { transaction, registry, task_queues, runs, waiters, sandbox, instance: *instance }
+    }
+}
+
+impl Service for WorkflowService {
+    const KIND: &'static str = KIND;
+
+    type Request = WorkflowRequest;
+
+    fn load(&mut self, transaction: &mut Transaction) -> Result<(), Failure> {
+        self.runs.clear();
+        self.task_queues.reload_all(transaction)
+    }
+
+    fn request_id(call: &ServiceCall<'_, WorkflowRequest>) -> Option<RequestId> {
+        let is_keyed = call.envelope.request.as_ref().is_some_and(|it| it.key.is_some());
+        let owner = match &call.request {
+            // A workflow's head knows the call that started it, which saves a record for each.
+            WorkflowRequest::Start { .. } if !is_keyed => return None,
+            WorkflowRequest::Poll(_) => return None,
+            request if request.is_read() => return None,
+            // A key holds for one activity, or else for one workflow.
+            WorkflowRequest::Report { token, .. } => Self::owner(token.to_string().into()),
+            _ => Self::owner(call.key.clone()),
+        };
+        if !is_keyed {
+            return RequestId::of(call.envelope, &owner);
+        }
+        let body = cbor::encode(&call.request.clone().fingerprinted()).expect("it is plain data");
+        RequestId::of(&Envelope { body, ..call.envelope.clone() }, &owner)
+    }
+
+    async fn handle(
+        &mut self,
+        call: ServiceCall<'_, WorkflowRequest>,
+        transaction: &mut Transaction,
+    ) -> Result<Answer<Self>, Failure> {
+        let mut engine = self.engine(transaction);
+        let request_key = call.envelope.request.as_ref();
+        let is_keyed = request_key.is_some_and(|it| it.key.is_some());
+        let wait = match call.request {
+            WorkflowRequest::Poll(poll) => return Ok(Answer::now(&engine.poll(poll).await?)),
+            // Its reply is recorded with the start, so it cannot wait for the end.
+            WorkflowRequest::Start { .. } if is_keyed => Duration::ZERO,
+            ref request => request.wait(),
+        };
+        let starter = request_key.map(|it| (it.caller, it.number));
+        let response = engine.respond(call.key, call.request, starter)?;
+        let wants_description = match &response {
+            Ok(Reply::Outcome(None)) if !wait.is_zero() => false,
+            Ok(Reply::Described(it)) if !wait.is_zero() && !it.summary.status.has_ended() => true,
+            // What was refused for want of room may be accepted later, under the same key.
+            Err(Refusal::Full) => return Ok(Answer::final_if(!is_keyed, &response)),
+            _ => return Ok(Answer::now(&response)),
+        };
+        let key = call.key.clone();
+        Ok(Answer::Later(Box::new(move |service: &mut Self, call| {
+            service.waiters.add(key, wait, Waiter { call, wants_description });
+        })))
+    }
+
+    fn on_message(
+        &mut self,
+        message: DurableMessage,
+        transaction: &mut Transaction,
+    ) -> Result<(), Failure> {
+        self.engine(transaction).handle_message(message)
+    }
+
+    fn on_timer(&mut self, key: &Arc<str>, transaction: &mut Transaction) -> Result<(), Failure> {
+        self.engine(transaction).handle_timers(key)
+    }
+
+    async fn tick(&mut self, transaction: &mut Transaction) -> Result<Option<Instant>, Failure> {
+        let now = Instant::now();
+        if now >= self.next_sweep {
+            self.next_sweep = now + SWEEP_INTERVAL;
+            self.has_written = false;
+            self.task_queues.all().try_for_each(|partition| partition.sweep(transaction))?;
+            self.engine(transaction).evict_idle(now)?;
+        }
+        if let Some(from) = self.blocked_from.take() {
+            self.blocked_from = self.engine(transaction).wake_blocked(&from)?;
+        }
+        let mut engine = self.engine(transaction);
+        engine.retry_lost_attempts().await?;
+        engine.answer_overdue_waiters(now);
+        let needs_sweep = self.has_written || !transaction.is_empty() || !self.runs.is_empty();
+        let next_sweep = needs_sweep.then_some(self.next_sweep);
+        let next_search = self.blocked_from.as_ref().map(|_| now + SEARCH_INTERVAL);
+        let next_task = self.task_queues.tick(transaction).await?;
+        Ok([next_sweep, next_search, next_task, self.waiters.next_due()]
+            .into_iter()
+            .flatten()
+            .min())
+    }
+
+    fn save(&mut self, transaction: &mut Transaction) {
+        self.has_written |= !transaction.is_empty();
+        self.task_queues.save(transaction);
+    }
+}
