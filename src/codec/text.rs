@@ -1,4 +1,4 @@
-//! Turns the bytes of a file that a user brings into text.
+//! Users' text: decoding the bytes of their files, and keeping their messages short.
 
 /// Why bytes are no text that can be read. Saving them as UTF-8 always helps.
 #[derive(Debug)]
@@ -29,4 +29,12 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<String, NotText> {
 /// Makes every line end a `\n`.
 pub(crate) fn with_line_feeds(text: &str) -> String {
     text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// Cuts `text` to about `bytes`, between two characters, and marks the cut.
+pub(crate) fn shorten(mut text: String, bytes: usize) -> String {
+    if text.len() > bytes {
+        text.replace_range(text.floor_char_boundary(bytes).., "…");
+    }
+    text
 }

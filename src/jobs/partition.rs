@@ -19,7 +19,6 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use bytes::Bytes;
 use tokio::time::Instant;
 
-pub(crate) use self::polls::LostAttempt;
 use super::{
     JobId, QueueSettings, Status,
     records::{Body, Claim, Counters, Delayed, Job, Keys, Ready},
@@ -60,6 +59,15 @@ pub(crate) struct Partition {
     pub(super) wakeups: Wakeups,
     /// Nodes that have a job which was taken from them, and should come to hear of that.
     pub(super) to_notify: VecSet<WorkerNode>,
+}
+
+/// An attempt whose node has died, or has not renewed its lease. It still has its claim.
+pub(crate) struct LostAttempt {
+    /// Its [partition name](crate::jobs::QueueSettings::partition_name).
+    pub(crate) queue: Arc<str>,
+    pub(crate) node: WorkerNode,
+    pub(crate) attempt: AttemptId,
+    pub(crate) cause: String,
 }
 
 /// What one node has of the partition.

@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     actor::{AsyncActor, AsyncHandler, Ctx, Exit},
+    codec::text::shorten,
     pool::explain,
 };
 
@@ -52,11 +53,7 @@ pub struct JobError {
 impl JobError {
     /// The job is tried again after a delay, if it has attempts left.
     pub fn retryable(cause: impl fmt::Display) -> Self {
-        let mut text = cause.to_string();
-        if text.len() > ERROR_BYTES_MAX {
-            text.replace_range(text.floor_char_boundary(ERROR_BYTES_MAX).., "…");
-        }
-        Self { text, is_final: false }
+        Self { text: shorten(cause.to_string(), ERROR_BYTES_MAX), is_final: false }
     }
 
     /// Another attempt would not help, so the job becomes a dead letter, or the activity fails, at once.

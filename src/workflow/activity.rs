@@ -1,19 +1,18 @@
 //! An activity on its worker.
 
-use std::{fmt, future::pending, rc::Rc, str::FromStr, sync::Arc, time::Duration};
+use std::{fmt, future::pending, rc::Rc, sync::Arc, time::Duration};
 
 use actix::Actor;
-use bytes::Bytes;
 use futures_util::{FutureExt, future::LocalBoxFuture};
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::sync::Notify;
 
 use super::{
-    Either, Error, ErrorKind, Registry, WorkflowError,
+    Either, ErrorKind, Token, WorkflowError,
     history::is_default,
     limits::split_key,
     names::ActivityPolicy,
-    payload::{Payload, from_hex, to_hex},
+    payload::Payload,
     select,
     spec::{PayloadCheck, check},
 };
@@ -22,7 +21,7 @@ use crate::{
     cache::Cache,
     codec::{cbor::Record, value},
     ids::NodeName,
-    jobs::{Heartbeat, JobError, JobId, RunTask, wire::AttemptOutcome},
+    jobs::{Heartbeat, JobError, JobId, wire::AttemptOutcome},
     pool::{Pools, resource::Resources},
     remote::{Place, Remotes},
     topic::Topics,
@@ -61,52 +60,6 @@ pub(super) struct Task {
 }
 
 impl Record for Task {}
-
-/// Lets its holder end one activity, and nothing else. As text it has 64 hexadecimal digits, of
-/// which 32 are a secret from the operating system's randomness.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Token {
-    pub(super) job: JobId,
-    pub(super) secret: [u64; 2],
-}
-
-impl fmt::Display for Token {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.job, to_hex(self.secret.map(u64::to_be_bytes).as_flattened()))
-    }
-}
-
-/// Leaves out the secret.
-impl fmt::Debug for Token {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Token({}…)", self.job)
-    }
-}
-
-impl FromStr for Token {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let read = || {
-            let (job, secret) = text.split_at_checked(32)?;
-            let secret = u128::from_be_bytes(from_hex(secret)?.try_into().ok()?);
-            Some(Self { job: job.parse().ok()?, secret: [(secret >> 64) as u64, secret as u64] })
-        };
-        read().ok_or_else(|| Error::Invalid("an activity's token has 64 hexadecimal digits".into()))
-    }
-}
-
-impl Serialize for Token {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        to.collect_str(self)
-    }
-}
-
-impl<'de> Deserialize<'de> for Token {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        String::deserialize(from)?.parse().map_err(de::Error::custom)
-    }
-}
 
 /// What activities can use of their node.
 pub(crate) struct NodeHandles {
@@ -270,32 +223,23 @@ impl ActivityCode {
         };
         Self { run: Box::new(run), check_result: check::<O> }
     }
-}
 
-fn retry(cause: String) -> AttemptOutcome {
-    JobError::retryable(cause).into_outcome()
-}
-
-/// What the workers of every task queue do with a job.
-pub(super) fn task_runner(registry: Arc<Registry>, handles: NodeHandles) -> RunTask {
-    let handles = Arc::new(handles);
-    Arc::new(move |body: Bytes, heartbeat: Arc<Heartbeat>| {
-        let found = Task::from_record(&body).map_err(|why| format!("cannot read the task: {why}"));
-        let found = found.and_then(|task| match registry.activities.get(&*task.name) {
-            Some(code) => Ok((code, task)),
-            None => Err(format!("node {} has no activity {:?}", handles.remotes.node(), task.name)),
-        });
-        let (code, task) = match found {
-            Ok(found) => found,
-            Err(cause) => return std::future::ready(retry(cause)).boxed_local(),
-        };
+    /// Runs one attempt.
+    pub(super) fn start(
+        &self,
+        task: Task,
+        heartbeat: Arc<Heartbeat>,
+        handles: Arc<NodeHandles>,
+    ) -> LocalBoxFuture<'static, AttemptOutcome> {
         let policy = &task.policy;
         if policy.start_to_close.is_some() || policy.heartbeat.is_some() {
             let timeout = Duration::from_millis(policy.attempt_limit());
             heartbeat.limit(timeout, policy.heartbeat.map(Duration::from_millis));
         }
-        let handles = handles.clone();
-        let deferred = Rc::default();
-        (code.run)(ActivityContext { task, heartbeat, handles, deferred })
-    })
+        (self.run)(ActivityContext { task, heartbeat, handles, deferred: Rc::default() })
+    }
+}
+
+pub(super) fn retry(cause: String) -> AttemptOutcome {
+    JobError::retryable(cause).into_outcome()
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::error::cut;
+use crate::codec::text::shorten;
 
 /// A blockage is stored with its workflow, and may quote a panic's message.
 const DETAIL_BYTES_MAX: usize = 2048;
@@ -72,7 +72,7 @@ impl Blockage {
             BlockCause::MissingCode => "give it to every node's builder",
             BlockCause::AwaitsUpgrade => "finish the upgrade; the workflow then goes on by itself",
         };
-        let detail = cut(detail.to_string(), DETAIL_BYTES_MAX);
+        let detail = shorten(detail.to_string(), DETAIL_BYTES_MAX);
         Self { cause, step, detail, recorded: None, asked: None, fix: fix.into() }
     }
 

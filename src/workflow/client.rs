@@ -6,17 +6,17 @@ use futures_util::future::try_join_all;
 use serde::Serialize;
 
 use super::{
-    ActivityError, Error, Filter, NodeHandles, Page, Registry, Token, activity,
+    ActivityError, Error, Filter, NodeHandles, Page, Registry, Token,
+    activity::{self, Task},
     engine::WorkflowService,
-    limits::key_of,
     payload::Payload,
-    untyped_handle::UntypedHandle,
     wire::{ADDRESS, ActivityReport, Refusal, Reply, WorkflowRequest},
 };
 use crate::{
     actor::{Failure, Reason},
+    codec::cbor::Record,
     ids::ShardId,
-    jobs::{self, Partitions, Queues, wire::TASK_WORKERS_ADDRESS},
+    jobs::{self, Partitions, Queues, RunTask, wire::TASK_WORKERS_ADDRESS},
     placement,
     remote::Place,
     runtime::{Placement, Runtime, ServiceClient},
@@ -57,7 +57,7 @@ impl Workflows {
             );
         }
         if !registry.activities.is_empty() {
-            queues.start_task_workers(activity::task_runner(registry.clone(), handles)).await?;
+            queues.start_task_workers(task_runner(registry.clone(), handles)).await?;
         }
         Ok(Self { registry, client: runtime.client(ADDRESS) })
     }
@@ -175,15 +175,6 @@ impl Workflows {
         }
     }
 
-    pub(crate) fn target(&self, kind: &str, id: &str) -> Result<UntypedHandle, Error> {
-        self.registry.workflow(kind).map_err(|unknown| {
-            let withheld = self.client.releases().withheld([Format::workflow(kind)]);
-            withheld.map_or(unknown, |why| Error::call(Failure::NotDelivered(why)))
-        })?;
-        let key = key_of(kind, id).map_err(Error::unsent)?.into();
-        Ok(UntypedHandle { all: self.clone(), key, idempotency_key: None })
-    }
-
     /// Waits until the version of `kind` that this release starts is in use.
     pub(super) async fn put_to_use(&self, kind: &str) -> Result<(), Error> {
         self.shards().await?;
@@ -215,6 +206,21 @@ impl Workflows {
             Err(failure) => Err(Error::call(failure)),
         }
     }
+}
+
+/// What the workers of every task queue do with a job.
+fn task_runner(registry: Arc<Registry>, handles: NodeHandles) -> RunTask {
+    let handles = Arc::new(handles);
+    Arc::new(move |body, heartbeat| {
+        let cause = match Task::from_record(&body) {
+            Ok(task) => match registry.activities.get(&*task.name) {
+                Some(code) => return code.start(task, heartbeat, handles.clone()),
+                None => format!("node {} has no activity {:?}", handles.remotes.node(), task.name),
+            },
+            Err(why) => format!("cannot read the task: {why}"),
+        };
+        Box::pin(std::future::ready(activity::retry(cause)))
+    })
 }
 
 impl fmt::Debug for Workflows {

@@ -17,8 +17,8 @@ use super::{
     Activity, BlockCause, Either, ErrorKind, Event, EventKind, Query, Signal, Warning, Workflow,
     WorkflowError,
     limits::{PAYLOAD_BYTES_MAX, check_name, key_of},
-    machine::{Command, CommandDetail, Outcome, State, StepGuard},
-    names::span,
+    machine::{Command, CommandDetail, State, StepGuard, StepOutcome},
+    names::to_millis,
     payload::{NewPayload, Payload},
     select,
 };
@@ -142,7 +142,8 @@ impl Context {
         &self,
         duration: Duration,
     ) -> impl Future<Output = Result<(), WorkflowError>> + use<> {
-        let timer = Event { millis: span(duration), ..Event::new(EventKind::TimerStarted, 0, "") };
+        let timer =
+            Event { millis: to_millis(duration), ..Event::new(EventKind::TimerStarted, 0, "") };
         let this = self.clone();
         async move { this.step(Ok(Command::plain(timer))).await.1.map(drop) }
     }
@@ -405,7 +406,7 @@ impl Context {
     }
 
     /// Gives the step's number too.
-    pub(super) async fn step(&self, command: Result<Command, WorkflowError>) -> (u64, Outcome) {
+    pub(super) async fn step(&self, command: Result<Command, WorkflowError>) -> (u64, StepOutcome) {
         let begun = command.and_then(|it| self.state.borrow_mut().begin(it, self.guard));
         let step = match begun {
             Ok(step) => step,

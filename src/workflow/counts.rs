@@ -5,23 +5,12 @@
 #[cfg(feature = "http")]
 use std::collections::BTreeMap;
 
-use super::{Blockage, Registry, Status, Workflows, limits::split_key};
-use crate::actor::Bulletin;
+use super::{Blockage, Blocked, Registry, Status, Workflows, limits::split_key, registry::Counts};
 
 /// Stands for every type that this node has no code for, whose names nothing bounds.
 const UNKNOWN: &str = "(unknown)";
 
-const TURNS: [&str; 5] = ["started", "blocked", "completed", "failed", "cancelled"];
-
-/// Counts by type and one of [`TURNS`].
-pub(crate) type Counts = Bulletin<(&'static str, &'static str), Blocked>;
-
-#[derive(Clone)]
-pub(crate) struct Blocked {
-    pub(crate) kind: String,
-    pub(crate) id: String,
-    pub(crate) blockage: Blockage,
-}
+const LABELS: [&str; 5] = ["started", "blocked", "completed", "failed", "cancelled"];
 
 impl Registry {
     /// `Running` stands for the start.
@@ -36,15 +25,15 @@ impl Registry {
     }
 
     fn counted_as(&self, key: &str, status: Status) -> (&'static str, &'static str) {
-        let [started, blocked, completed, failed, cancelled] = TURNS;
-        let turn = match status {
+        let [started, blocked, completed, failed, cancelled] = LABELS;
+        let label = match status {
             Status::Running => started,
             Status::Blocked => blocked,
             Status::Completed => completed,
             Status::Failed => failed,
             Status::Cancelled => cancelled,
         };
-        (self.find(split_key(key).0).map_or(UNKNOWN, |spec| spec.name), turn)
+        (self.find(split_key(key).0).map_or(UNKNOWN, |spec| spec.name), label)
     }
 }
 
@@ -57,7 +46,7 @@ impl Workflows {
     #[cfg(feature = "http")]
     pub(crate) fn counts(&self) -> BTreeMap<(&'static str, &'static str), u64> {
         let kinds = self.registry.workflows.keys().copied();
-        let zeros = kinds.flat_map(|kind| TURNS.map(|turn| ((kind, turn), 0)));
+        let zeros = kinds.flat_map(|kind| LABELS.map(|label| ((kind, label), 0)));
         let mut counts: BTreeMap<_, _> = zeros.chain([((UNKNOWN, "blocked"), 0)]).collect();
         counts.extend(self.bulletin().counts());
         counts

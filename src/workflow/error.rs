@@ -5,7 +5,10 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::Blockage;
-use crate::actor::{CallError, Failure};
+use crate::{
+    actor::{CallError, Failure},
+    codec::text::shorten,
+};
 
 /// An error's text is stored in the history.
 const MESSAGE_BYTES_MAX: usize = 2048;
@@ -52,7 +55,7 @@ impl WorkflowError {
     }
 
     pub(super) fn of(kind: ErrorKind, cause: impl fmt::Display) -> Self {
-        Self { kind, message: cut(cause.to_string(), MESSAGE_BYTES_MAX) }
+        Self { kind, message: shorten(cause.to_string(), MESSAGE_BYTES_MAX) }
     }
 
     pub(super) fn cancelled() -> Self {
@@ -74,13 +77,6 @@ impl WorkflowError {
         use ErrorKind::{Heartbeat, ScheduleToClose, ScheduleToStart, StartToClose};
         matches!(self.kind, ScheduleToStart | StartToClose | ScheduleToClose | Heartbeat)
     }
-}
-
-pub(super) fn cut(mut text: String, bytes: usize) -> String {
-    if text.len() > bytes {
-        text.replace_range(text.floor_char_boundary(bytes).., "…");
-    }
-    text
 }
 
 /// Why a client's call did not do what it was asked. Nothing has changed, unless this is a

@@ -5,7 +5,7 @@ use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Description, Error, History, Query, Signal, Workflow, Workflows, machine::Outcome,
+    Description, Error, History, Query, Signal, Workflow, Workflows, machine::StepOutcome,
     payload::Payload, untyped_handle::UntypedHandle,
 };
 use crate::{actor::Reason, codec::value::Decode};
@@ -188,7 +188,7 @@ impl<I, O> Handle<I, O> {
         self.target()?.dismiss().await
     }
 
-    async fn start_and_wait(&self, input: &I, wait: Duration) -> Result<Option<Outcome>, Error>
+    async fn start_and_wait(&self, input: &I, wait: Duration) -> Result<Option<StepOutcome>, Error>
     where
         I: Serialize,
     {

@@ -11,10 +11,9 @@ use serde_json::value::RawValue;
 
 use super::{
     Error, WorkflowError,
-    error::cut,
     payload::{NewPayload, Payload, from_hex, to_hex},
 };
-use crate::codec::value;
+use crate::codec::{text::shorten, value};
 
 /// Of an exported history. Raise it when earlier code would replay one differently.
 const FORMAT: u32 = 2;
@@ -243,7 +242,7 @@ impl Event {
         if self.kind == EventKind::TimerStarted {
             words.push(format!("for {:?}", Duration::from_millis(self.millis)));
         }
-        let quoted = |it: &Payload| cut(it.to_json().to_string(), QUOTED_BYTES);
+        let quoted = |it: &Payload| shorten(it.to_json().to_string(), QUOTED_BYTES);
         words.extend(self.payload.as_ref().map(|it| format!("with {}", quoted(it))));
         words.join(" ")
     }
@@ -271,7 +270,7 @@ pub struct History(pub(super) Vec<Event>);
 
 /// An event in JSON.
 #[derive(Serialize, Deserialize)]
-struct ExportedHistory {
+struct ExportedEvent {
     event: EventKind,
     name: String,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -310,7 +309,7 @@ impl History {
 
     /// As the HTTP API and `greenroom workflow history --json` give it.
     pub fn to_json(&self) -> String {
-        let all = self.0.iter().cloned().map(|it| ExportedHistory {
+        let all = self.0.iter().cloned().map(|it| ExportedEvent {
             event: it.kind,
             name: it.name,
             step: it.step,
@@ -351,7 +350,7 @@ impl History {
             None => return Err(invalid("it does not begin with a `started` event".into())),
         }
         let read = |(at, event): (usize, &RawValue)| {
-            let it: ExportedHistory = serde_json::from_str(event.get())
+            let it: ExportedEvent = serde_json::from_str(event.get())
                 .map_err(|error| invalid(format!("event {at}: {error}")))?;
             let raw = it.raw.map(|raw| {
                 from_hex(&raw)

@@ -69,7 +69,7 @@ pub(super) fn check_name(what: &str, name: &str) -> Result<(), WorkflowError> {
     if is_plain && (1..=NAME_BYTES_MAX).contains(&name.len()) {
         return Ok(());
     }
-    let name = super::error::cut(name.into(), 2 * NAME_BYTES_MAX);
+    let name = crate::codec::text::shorten(name.into(), 2 * NAME_BYTES_MAX);
     let rule = format!("use 1 to {NAME_BYTES_MAX} letters, digits, '-', '_' or '.'");
     Err(WorkflowError::of(ErrorKind::Invalid, format!("{name:?} is no name for {what}: {rule}")))
 }

@@ -29,12 +29,16 @@ mod spec;
 mod status;
 #[cfg(test)]
 mod tests;
+mod token;
 mod untyped_handle;
 mod wire;
 
-pub(crate) use self::{activity::NodeHandles, counts::Blocked, registry::Registry};
+pub(crate) use self::{
+    activity::NodeHandles,
+    registry::{Blocked, Registry},
+};
 pub use self::{
-    activity::{ActivityContext, ActivityError, Token},
+    activity::{ActivityContext, ActivityError},
     blockage::{BlockCause, Blockage},
     client::Workflows,
     context::Context,
@@ -48,6 +52,7 @@ pub use self::{
     select::{Either, select, select_all},
     spec::{TaskQueueSpec, WorkflowSpec},
     status::{ActivityState, Description, Filter, OpenActivity, Page, Status, Summary},
+    token::Token,
 };
 #[cfg(feature = "http")]
 pub(crate) use self::{payload::Payload, untyped_handle::UntypedHandle, wire::ActivityReport};

@@ -71,16 +71,16 @@ impl ActivityPolicy {
     pub(super) fn retry_after(&self, attempt: u32, random: u64) -> Option<u64> {
         let usual = Backoff::new(Duration::from_secs(1), Duration::from_secs(100));
         let delay = self.backoff.unwrap_or(usual).delay(attempt.saturating_sub(1), random);
-        self.attempts.is_none_or(|most| attempt < most).then_some(span(delay))
+        self.attempts.is_none_or(|most| attempt < most).then_some(to_millis(delay))
     }
 
     pub(super) fn attempt_limit(&self) -> u64 {
-        self.start_to_close.unwrap_or(span(START_TO_CLOSE))
+        self.start_to_close.unwrap_or(to_millis(START_TO_CLOSE))
     }
 }
 
 /// In milliseconds, rounded up. A thousand years at most, so that a sum of times cannot overflow.
-pub(super) const fn span(duration: Duration) -> u64 {
+pub(super) const fn to_millis(duration: Duration) -> u64 {
     const MOST: u128 = 1000 * 365 * 24 * 3600 * 1000;
     let millis = duration.as_nanos().div_ceil(1_000_000);
     (if millis < MOST { millis } else { MOST }) as u64
@@ -107,25 +107,25 @@ impl<I, O> Activity<I, O> {
 
     /// Fails it for good if an attempt waits this long for a worker.
     pub const fn schedule_to_start(mut self, limit: Duration) -> Self {
-        self.policy.schedule_to_start = Some(span(limit));
+        self.policy.schedule_to_start = Some(to_millis(limit));
         self
     }
 
     /// Cancels and retries an attempt that takes longer: 10 minutes by default.
     pub const fn start_to_close(mut self, limit: Duration) -> Self {
-        self.policy.start_to_close = Some(span(limit));
+        self.policy.start_to_close = Some(to_millis(limit));
         self
     }
 
     /// Fails it for good if all its attempts and waits together take longer.
     pub const fn schedule_to_close(mut self, limit: Duration) -> Self {
-        self.policy.schedule_to_close = Some(span(limit));
+        self.policy.schedule_to_close = Some(to_millis(limit));
         self
     }
 
     /// Cancels and retries an attempt that sends no heartbeat for this long.
     pub const fn heartbeat(mut self, limit: Duration) -> Self {
-        self.policy.heartbeat = Some(span(limit));
+        self.policy.heartbeat = Some(to_millis(limit));
         self
     }
 }

@@ -1,29 +1,39 @@
 //! The workflows, activities and task queues that one node has.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Activity, ActivityContext, ActivityError, Error, TaskQueueSpec, WorkflowSpec,
+    Activity, ActivityContext, ActivityError, Blockage, Error, TaskQueueSpec, WorkflowSpec,
     activity::ActivityCode, limits::check_name, names::DEFAULT_QUEUE,
 };
 use crate::{
+    actor::Bulletin,
+    collections::{VecMap, VecSet},
     jobs::QueueSettings,
     shard::{Format, Release},
 };
 
+/// Counts by type and the status that a workflow has reached.
+pub(crate) type Counts = Bulletin<(&'static str, &'static str), Blocked>;
+
+#[derive(Clone)]
+pub(crate) struct Blocked {
+    pub(crate) kind: String,
+    pub(crate) id: String,
+    pub(crate) blockage: Blockage,
+}
+
 #[derive(Default)]
 pub(crate) struct Registry {
-    pub(super) workflows: BTreeMap<&'static str, WorkflowSpec>,
-    pub(super) activities: BTreeMap<&'static str, ActivityCode>,
+    pub(super) workflows: VecMap<&'static str, WorkflowSpec>,
+    pub(super) activities: VecMap<&'static str, ActivityCode>,
     /// Until the job queues take them.
-    queues: BTreeMap<&'static str, TaskQueueSpec>,
-    pub(super) queue_names: BTreeSet<&'static str>,
-    pub(super) counts: super::counts::Counts,
+    queues: VecMap<&'static str, TaskQueueSpec>,
+    pub(super) queue_names: VecSet<&'static str>,
+    pub(super) counts: Counts,
     /// Activities that were asked for in vain. Their names are constants, so there are few.
-    missed: Mutex<BTreeSet<String>>,
+    missed: Mutex<VecSet<String>>,
     /// The first thing that keeps the node from starting.
     fault: Option<String>,
 }

@@ -16,8 +16,8 @@ use super::{
     Activity, ActivityError, ErrorKind, Event, EventKind, History, Query, Signal, Warning,
     Workflow, WorkflowError, WorkflowSpec,
     history::RunParameters,
-    machine::{Command, CommandDetail, Machine, Outcome, Sandbox},
-    names::{ActivityPolicy, span},
+    machine::{Command, CommandDetail, Machine, Sandbox, StepOutcome},
+    names::{ActivityPolicy, to_millis},
     payload::Payload,
 };
 use crate::codec::value::{self, Decode};
@@ -59,7 +59,7 @@ pub struct Rehearsal<I, O> {
     events: VecDeque<Event>,
     signals: VecDeque<Event>,
     is_cancelled: bool,
-    outcome: Option<Outcome>,
+    outcome: Option<StepOutcome>,
     types: PhantomData<fn(I) -> O>,
 }
 
@@ -138,7 +138,7 @@ where
 
     /// Lets `time` pass.
     pub fn advance(&mut self, time: Duration) {
-        let until = self.now + span(time);
+        let until = self.now + to_millis(time);
         self.run_until(until);
         self.now = until;
     }
@@ -328,7 +328,7 @@ where
         }
     }
 
-    fn end_activity(&mut self, asked: &Event, attempts: u32, outcome: Outcome) {
+    fn end_activity(&mut self, asked: &Event, attempts: u32, outcome: StepOutcome) {
         let kinds = [EventKind::ActivityCompleted, EventKind::ActivityFailed];
         let event = Event::ended(kinds, asked.step, &asked.name, outcome);
         self.events.push_back(Event { attempts, is_compensation: asked.is_compensation, ..event });

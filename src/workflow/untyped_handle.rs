@@ -7,14 +7,15 @@ use tokio::time::Instant;
 use super::{
     Description, Error, Event, History, WorkflowSpec, Workflows,
     client::unexpected,
-    limits::{check_name, split_key},
-    machine::Outcome,
+    limits::{check_name, key_of, split_key},
+    machine::StepOutcome,
     payload::Payload,
     wire::{Reply, WorkflowRequest},
 };
 use crate::{
     actor::{Backoff, CallError, Failure, Reason, Retries},
     remote::Place,
+    shard::Format,
 };
 
 /// The longest that one call waits for a workflow's end. Added to a failover, it is within the time
@@ -27,6 +28,17 @@ pub(crate) struct UntypedHandle {
     pub(super) all: Workflows,
     pub(super) key: Arc<str>,
     pub(super) idempotency_key: Option<Arc<str>>,
+}
+
+impl Workflows {
+    pub(crate) fn target(&self, kind: &str, id: &str) -> Result<UntypedHandle, Error> {
+        self.registry.workflow(kind).map_err(|unknown| {
+            let withheld = self.client.releases().withheld([Format::workflow(kind)]);
+            withheld.map_or(unknown, |why| Error::call(Failure::NotDelivered(why)))
+        })?;
+        let key = key_of(kind, id).map_err(Error::unsent)?.into();
+        Ok(UntypedHandle { all: self.clone(), key, idempotency_key: None })
+    }
 }
 
 impl UntypedHandle {
@@ -62,7 +74,7 @@ impl UntypedHandle {
         &self,
         input: Payload,
         wait: Duration,
-    ) -> Result<Option<Outcome>, Error> {
+    ) -> Result<Option<StepOutcome>, Error> {
         match self.ask(WorkflowRequest::Start { input, wait_ms: wait.as_millis() as u64 }).await? {
             Reply::Outcome(outcome) => Ok(outcome),
             _ => Err(unexpected()),
@@ -128,7 +140,7 @@ impl UntypedHandle {
         }
     }
 
-    pub(super) async fn outcome(&self) -> Result<Outcome, Error> {
+    pub(super) async fn outcome(&self) -> Result<StepOutcome, Error> {
         let mut retries = self.retries();
         loop {
             match self.ask(WorkflowRequest::Await { wait_ms: POLL_MAX.as_millis() as u64 }).await {
@@ -194,7 +206,7 @@ impl UntypedHandle {
     }
 
     pub(crate) async fn terminate(&self, reason: &str) -> Result<(), Error> {
-        let reason = super::error::cut(reason.into(), 1024);
+        let reason = crate::codec::text::shorten(reason.into(), 1024);
         self.ask(WorkflowRequest::Terminate { reason }).await.map(drop)
     }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Blockage, Description, Error, Filter, Summary, Token, WorkflowError, machine::Outcome,
+    Blockage, Description, Error, Filter, Summary, Token, WorkflowError, machine::StepOutcome,
     payload::Payload,
 };
 use crate::{
@@ -127,7 +127,7 @@ pub(crate) enum ActivityReport {
 pub(super) enum Reply {
     Done,
     /// `None` while the workflow runs.
-    Outcome(Option<Outcome>),
+    Outcome(Option<StepOutcome>),
     Described(Box<Description>),
     Answer(Payload),
     /// `run` tells one history from any other under the same key.

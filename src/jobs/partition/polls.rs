@@ -1,10 +1,8 @@
 //! Hands a partition's jobs to the nodes that poll it, and keeps those nodes' leases on them.
 
-use std::sync::Arc;
-
 use tokio::time::Instant;
 
-use super::{NodeClaims, Partition, REPLY_BYTES, STEP_MAX};
+use super::{LostAttempt, NodeClaims, Partition, REPLY_BYTES, STEP_MAX};
 use crate::{
     actor::Failure,
     jobs::{
@@ -15,15 +13,6 @@ use crate::{
     runtime::Transaction,
     shard::Table,
 };
-
-/// An attempt whose node has died, or has not renewed its lease. It still has its claim.
-pub(crate) struct LostAttempt {
-    /// Its [partition name](crate::jobs::QueueSettings::partition_name).
-    pub(crate) queue: Arc<str>,
-    pub(crate) node: WorkerNode,
-    pub(crate) attempt: AttemptId,
-    pub(crate) cause: String,
-}
 
 impl Partition {
     /// The first half of a poll: it renews the node's lease, and gives the attempts that have

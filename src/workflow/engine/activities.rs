@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     actor::{Failure, Reason},
-    codec::cbor::Record,
+    codec::{cbor::Record, text::shorten},
     jobs::{
         JobId,
         wire::{AttemptId, PollReply, WorkerNode, WorkerPoll},
@@ -23,9 +23,8 @@ use crate::{
     workflow::{
         ErrorKind, Event, EventKind, Token, WorkflowError,
         activity::Task,
-        error::cut,
         limits::PENDING_MAX,
-        machine::Outcome,
+        machine::StepOutcome,
         names::ActivityPolicy,
         payload::Payload,
         wire::{ActivityReport, Refusal, Reply},
@@ -344,7 +343,7 @@ impl Engine<'_> {
         let Some(delay) = task.policy.retry_after(task.attempt, random) else {
             return self.end_activity(run, task, Err(error));
         };
-        job.error = Some(cut(error.message().into(), ERROR_BYTES));
+        job.error = Some(shorten(error.message().into(), ERROR_BYTES));
         task.attempt = task.attempt.saturating_add(1);
         let is_urgent = retry == Retry::AtOnce;
         self.queue_attempt(run, &task, if is_urgent { 0 } else { delay }, is_urgent);
@@ -368,7 +367,12 @@ impl Engine<'_> {
         run.is_changed = true;
     }
 
-    fn end_activity(&mut self, run: &mut Run, task: Task, outcome: Outcome) -> Result<(), Failure> {
+    fn end_activity(
+        &mut self,
+        run: &mut Run,
+        task: Task,
+        outcome: StepOutcome,
+    ) -> Result<(), Failure> {
         self.withdraw(run, task.step)?;
         let Some(OpenStep::Activity(job)) = run.head.steps.remove(&task.step) else {
             unreachable!("it was open");
@@ -393,7 +397,7 @@ impl Engine<'_> {
                 self.dismiss_compensation(run, failed[0]);
             }
             let attempt = task.attempt;
-            let error = Some(cut(cause.into(), ERROR_BYTES));
+            let error = Some(shorten(cause.into(), ERROR_BYTES));
             let job = OpenTask {
                 name,
                 queue,

@@ -17,8 +17,8 @@ use crate::{
     workflow::{
         BlockCause, Blockage, Event, EventKind, Status, WorkflowError,
         limits::split_key,
-        machine::{Command, CommandDetail, Outcome},
-        names::span,
+        machine::{Command, CommandDetail, StepOutcome},
+        names::to_millis,
         payload::Payload,
         spec::RETENTION,
         wire::{KIND, Refusal, StepId, WorkflowMessage},
@@ -246,7 +246,7 @@ impl Engine<'_> {
         &mut self,
         run: &mut Run,
         status: Status,
-        outcome: Outcome,
+        outcome: StepOutcome,
     ) -> Result<(), Failure> {
         self.close_steps(run)?;
         if let Some(parent) = &run.head.parent {
@@ -256,7 +256,7 @@ impl Engine<'_> {
         }
         let spec = self.registry.find(split_key(&run.key).0);
         let time = self.now();
-        let kept_until = time + span(spec.map_or(RETENTION, |it| it.retention));
+        let kept_until = time + to_millis(spec.map_or(RETENTION, |it| it.retention));
         self.registry.count(&run.key, status);
         run.head.end = Some(End { status, outcome, time, kept_until });
         run.head.blocked = None;

@@ -16,7 +16,7 @@ use crate::{
     workflow::{
         ErrorKind, Event, EventKind, WorkflowError,
         limits::split_key,
-        machine::Outcome,
+        machine::StepOutcome,
         payload::Payload,
         wire::{Refusal, StepId, WorkflowMessage},
     },
@@ -137,7 +137,7 @@ impl Engine<'_> {
     }
 
     /// Ends a child's or an entity's step, unless the workflow no longer has that.
-    fn end_step(&mut self, caller: StepId, outcome: Outcome) -> Result<(), Failure> {
+    fn end_step(&mut self, caller: StepId, outcome: StepOutcome) -> Result<(), Failure> {
         use EventKind::{ChildCompleted, ChildFailed, EntityReplied};
         let StepId { key, birth, step } = caller;
         let ended = self.with_run(&key, |this, run| {
@@ -160,7 +160,7 @@ impl Engine<'_> {
     }
 }
 
-fn entity_reply(reply: Option<Bytes>) -> Outcome {
+fn entity_reply(reply: Option<Bytes>) -> StepOutcome {
     let cause = "the entity has handled the command, and its reply is over the limit";
     let reply = reply.and_then(|reply| Payload(reply).within_limit("the reply").ok());
     reply.ok_or_else(|| WorkflowError::of(ErrorKind::Limit, cause))

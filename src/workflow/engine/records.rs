@@ -26,7 +26,7 @@ use crate::{
         Blockage, Event, Registry, Status, Summary, Warning,
         history::is_default,
         limits::split_key,
-        machine::Outcome,
+        machine::StepOutcome,
         wire::{KIND, StepId},
     },
 };
@@ -90,7 +90,7 @@ pub(super) struct End {
     #[serde(rename = "s")]
     pub(super) status: Status,
     #[serde(rename = "o")]
-    pub(super) outcome: Outcome,
+    pub(super) outcome: StepOutcome,
     #[serde(rename = "t")]
     pub(super) time: u64,
     /// Only its distance from `time` counts, which is the retention.

@@ -22,7 +22,7 @@ use futures_util::{FutureExt, future::LocalBoxFuture};
 
 pub(super) use self::{
     sandbox::Sandbox,
-    state::{Command, CommandDetail, Outcome, State, StepGuard},
+    state::{Command, CommandDetail, QueryAnswer, State, StepGuard, StepOutcome},
 };
 use super::{
     BlockCause, Blockage, Context, ErrorKind, Event, EventKind, Warning, WorkflowError,
@@ -33,18 +33,18 @@ use crate::{actor::Exit, remote::Remotes, shard::Releases};
 /// Polls in one turn, beyond which the code must be waking itself for ever.
 const POLLS_MAX: usize = 100_000;
 
-type Ending = Result<NewPayload, WorkflowError>;
+type CodeResult = Result<NewPayload, WorkflowError>;
 
 /// A workflow's function, with its types erased.
 pub(super) type Code =
-    Arc<dyn Fn(Context, Payload) -> LocalBoxFuture<'static, Ending> + Send + Sync>;
+    Arc<dyn Fn(Context, Payload) -> LocalBoxFuture<'static, CodeResult> + Send + Sync>;
 
 /// One run in memory. After a turn has failed it must be dropped.
 pub(super) struct Machine {
     code: Code,
     sandbox: Rc<Sandbox>,
     state: Rc<RefCell<State>>,
-    root: Option<LocalBoxFuture<'static, Ending>>,
+    root: Option<LocalBoxFuture<'static, CodeResult>>,
     /// Sagas that are being undone. The run ends only after them.
     background: Vec<LocalBoxFuture<'static, ()>>,
     /// The run's last command, until it can be given.
@@ -140,7 +140,11 @@ impl Machine {
     }
 
     /// `None` if the code has no handler of that name. After an error the machine must be dropped.
-    pub(super) fn query(&self, name: &str, argument: &Payload) -> Option<Result<Answer, String>> {
+    pub(super) fn query(
+        &self,
+        name: &str,
+        argument: &Payload,
+    ) -> Option<Result<QueryAnswer, String>> {
         let handler = self.state.borrow().queries.get(name)?.clone();
         let before = self.state.borrow().changes();
         let answer = catch_unwind(AssertUnwindSafe(|| handler(argument)));
@@ -250,7 +254,7 @@ impl Machine {
         self.ending = Some(last);
     }
 
-    fn last_command(&self, outcome: Ending) -> Event {
+    fn last_command(&self, outcome: CodeResult) -> Event {
         let gave_way = |it: &WorkflowError| {
             it.kind() == ErrorKind::Cancelled && self.state.borrow().is_cancelled
         };
@@ -266,9 +270,6 @@ impl Machine {
         Blockage::new(BlockCause::ForeignFuture, self.next_step(), what)
     }
 }
-
-/// A query's answer, or why its argument or answer cannot be coded.
-pub(super) type Answer = Result<Payload, String>;
 
 /// Eviction gives no command.
 impl Drop for Machine {

@@ -11,9 +11,9 @@ use std::{
 use futures_util::future::LocalBoxFuture;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::Answer;
 use crate::{
     codec::value,
+    collections::VecMap,
     remote::Remotes,
     shard::{Format, Releases},
     workflow::{
@@ -31,10 +31,13 @@ const REFUSALS_MAX: usize = 100_000;
 /// Compensations and markers are never refused, but must still fit into the turn's log entry.
 const TURN_BYTES_CEILING: usize = TURN_BYTES_MAX + TURN_BYTES_MAX / 2;
 
-pub(in crate::workflow) type Outcome = Result<Payload, WorkflowError>;
+pub(in crate::workflow) type StepOutcome = Result<Payload, WorkflowError>;
+
+/// A query's answer, or why its argument or answer cannot be coded.
+pub(in crate::workflow) type QueryAnswer = Result<Payload, String>;
 
 type SignalHandler = Rc<dyn Fn(&Payload) -> Result<(), String>>;
-type QueryHandler = Rc<dyn Fn(&Payload) -> Answer>;
+type QueryHandler = Rc<dyn Fn(&Payload) -> QueryAnswer>;
 
 /// What the code wants done.
 pub(in crate::workflow) struct Command {
@@ -72,7 +75,7 @@ struct Slot {
     guard: StepGuard,
     /// For a timer, by the workflow's clock.
     due: u64,
-    outcome: Option<Outcome>,
+    outcome: Option<StepOutcome>,
     waker: Option<Waker>,
     is_stopping: bool,
     /// Its future has been dropped.
@@ -101,9 +104,9 @@ pub(in crate::workflow) struct State {
     /// Counts the waits that have ended.
     pub(super) progress: u64,
     pub(super) received: VecDeque<Event>,
-    pub(in crate::workflow) handlers: BTreeMap<&'static str, SignalHandler>,
-    pub(in crate::workflow) queries: BTreeMap<&'static str, QueryHandler>,
-    versions: BTreeMap<String, bool>,
+    pub(in crate::workflow) handlers: VecMap<&'static str, SignalHandler>,
+    pub(in crate::workflow) queries: VecMap<&'static str, QueryHandler>,
+    versions: VecMap<String, bool>,
     pub(in crate::workflow) is_cancelled: bool,
     pub(in crate::workflow) continuation: Option<NewPayload>,
     pub(super) spawned: Vec<LocalBoxFuture<'static, ()>>,
@@ -265,7 +268,7 @@ impl State {
         Ok(step)
     }
 
-    pub(in crate::workflow) fn poll_step(&mut self, step: u64, waker: &Waker) -> Poll<Outcome> {
+    pub(in crate::workflow) fn poll_step(&mut self, step: u64, waker: &Waker) -> Poll<StepOutcome> {
         let slot = self.slots.get_mut(&step).expect("a slot stays until its future has read it");
         let Some(outcome) = slot.outcome.take() else {
             slot.waker = Some(waker.clone());
@@ -329,7 +332,7 @@ impl State {
         }
     }
 
-    fn settle(&mut self, step: u64, outcome: Outcome) {
+    fn settle(&mut self, step: u64, outcome: StepOutcome) {
         self.pending -= 1;
         let slot = self.slots.get_mut(&step).expect("it is pending");
         assert!(slot.outcome.is_none(), "step {step} has ended twice");
@@ -452,7 +455,7 @@ impl State {
     pub(in crate::workflow) fn call_handlers(this: &RefCell<Self>) {
         loop {
             let mut state = this.borrow_mut();
-            let handled = |it: &Event| state.handlers.get_key_value(&*it.name);
+            let handled = |it: &Event| state.handlers.iter().find(|(name, _)| **name == it.name);
             let Some((&name, handler)) = state.received.iter().find_map(handled) else { return };
             let handler = handler.clone();
             let signal = state.take_signal(name);
