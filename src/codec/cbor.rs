@@ -53,19 +53,13 @@ fn is_too_deep(bytes: &[u8]) -> bool {
 pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, Error> {
     #[cfg(test)]
     super::fuzz::observe::<T>("CBOR", bytes, |bytes| decode::<T>(bytes).is_ok());
-    let value = decode_next(&mut bytes)?;
-    expect_end(bytes)?;
-    Ok(value)
-}
-
-/// Takes one value from the front of `bytes`.
-fn decode_next<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T, Error> {
     // Input this short cannot be too deep, and needs no 4 KiB buffer to be cleared for it.
     let value = match bytes.len() < DEPTH_MAX {
-        true => ciborium::de::from_reader_with_buffer(bytes, &mut [0; DEPTH_MAX]),
-        false => ciborium::de::from_reader_with_recursion_limit(bytes, DEPTH_MAX),
+        true => ciborium::de::from_reader_with_buffer(&mut bytes, &mut [0; DEPTH_MAX]),
+        false => ciborium::de::from_reader_with_recursion_limit(&mut bytes, DEPTH_MAX),
     };
-    value.map_err(explain)
+    let value = value.map_err(explain)?;
+    expect_end(bytes).map(|()| value)
 }
 
 fn explain(error: ciborium::de::Error<std::io::Error>) -> Error {

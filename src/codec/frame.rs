@@ -61,13 +61,9 @@ pub(crate) fn append(bytes: &mut Vec<u8>, value: &impl Serialize) {
         .expect("our frames hold only types that bincode can write");
 }
 
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, Error> {
     #[cfg(test)]
     super::fuzz::observe::<T>("bincode", bytes, |bytes| decode::<T>(bytes).is_ok());
-    decode_borrowed(bytes)
-}
-
-pub(crate) fn decode_borrowed<'a, T: Deserialize<'a>>(mut bytes: &'a [u8]) -> Result<T, Error> {
     let frame = decode_next(&mut bytes)?;
     expect_end(bytes).map(|()| frame)
 }

@@ -3,12 +3,13 @@
 use axum::{
     Json, Router,
     extract::State,
-    http::{HeaderMap, StatusCode},
-    routing::post,
+    http::StatusCode,
+    response::IntoResponse,
+    routing::{MethodRouter, post},
 };
 use bytes::Bytes;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
     json,
@@ -21,35 +22,6 @@ use crate::{
     workflow::{ActivityReport, Token},
 };
 
-pub(super) fn routes() -> Router<Node> {
-    Router::new()
-        .route("/v1/activities/{token}/complete", post(complete))
-        .route("/v1/activities/{token}/fail", post(fail))
-        .route("/v1/activities/{token}/heartbeat", post(heartbeat))
-}
-
-/// Returns whether the activity has been cancelled.
-async fn report(
-    node: Node,
-    token: &str,
-    headers: HeaderMap,
-    verdict: ActivityReport,
-) -> Result<bool, Problem> {
-    let token: Token = token.parse().map_err(|why| Problem::bad_request("bad_path", why))?;
-    Ok(node.workflows().report(token, idempotency_key(&headers)?, verdict).await?)
-}
-
-async fn complete(
-    State(node): State<Node>,
-    Path(token): Path<String>,
-    _: NoQuery,
-    headers: HeaderMap,
-    body: Bytes,
-) -> Result<StatusCode, Problem> {
-    report(node, &token, headers, ActivityReport::Completed(payload(&body)?)).await?;
-    Ok(StatusCode::ACCEPTED)
-}
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct FailureBody {
@@ -58,26 +30,33 @@ struct FailureBody {
     retry: bool,
 }
 
-async fn fail(
-    State(node): State<Node>,
-    Path(token): Path<String>,
-    _: NoQuery,
-    headers: HeaderMap,
-    body: Bytes,
-) -> Result<StatusCode, Problem> {
-    let FailureBody { error, retry } = json::fields(&body)?;
-    report(node, &token, headers, ActivityReport::Failed { error, is_final: !retry }).await?;
-    Ok(StatusCode::ACCEPTED)
+pub(super) fn routes() -> Router<Node> {
+    let complete = route(|body| payload(body).map(ActivityReport::Completed));
+    let heartbeat = route(|body| payload(body).map(ActivityReport::Alive));
+    let fail = route(|body| {
+        let FailureBody { error, retry } = json::fields(body)?;
+        Ok(ActivityReport::Failed { error, is_final: !retry })
+    });
+    Router::new()
+        .route("/v1/activities/{token}/complete", complete)
+        .route("/v1/activities/{token}/fail", fail)
+        .route("/v1/activities/{token}/heartbeat", heartbeat)
 }
 
-async fn heartbeat(
-    State(node): State<Node>,
-    Path(token): Path<String>,
-    _: NoQuery,
-    headers: HeaderMap,
-    body: Bytes,
-) -> Result<Json<Value>, Problem> {
-    let is_cancelled =
-        report(node, &token, headers, ActivityReport::Alive(payload(&body)?)).await?;
-    Ok(Json(json!({ "cancelled": is_cancelled })))
+/// The routes differ only in the report that they read from the body.
+fn route(read: fn(&[u8]) -> Result<ActivityReport, Problem>) -> MethodRouter<Node> {
+    post(
+        move |node: State<Node>, Path::<String>(token), _: NoQuery, headers, body: Bytes| async move {
+            let report = read(&body)?;
+            let is_heartbeat = matches!(report, ActivityReport::Alive(_));
+            let token: Token =
+                token.parse().map_err(|why| Problem::bad_request("bad_path", why))?;
+            let is_cancelled =
+                node.workflows().report(token, idempotency_key(&headers)?, report).await?;
+            Ok::<_, Problem>(match is_heartbeat {
+                true => Json(json!({ "cancelled": is_cancelled })).into_response(),
+                false => StatusCode::ACCEPTED.into_response(),
+            })
+        },
+    )
 }

@@ -45,8 +45,8 @@ struct Reservation {
 }
 
 /// Bytes that count for as long as anything refers to them.
-struct Counted<T> {
-    bytes: T,
+struct Counted {
+    bytes: Bytes,
     _reservation: Reservation,
 }
 
@@ -100,7 +100,7 @@ impl BodyLimits {
             }
             whole.extend_from_slice(&data);
         }
-        Ok(Bytes::from_owner(Counted { bytes: whole, _reservation: reservation }))
+        Ok(Bytes::from_owner(Counted { bytes: whole.into(), _reservation: reservation }))
     }
 
     /// Counts an answer until its client has taken it. One to a request that only read is refused
@@ -182,7 +182,7 @@ impl Drop for Reservation {
     }
 }
 
-impl<T: AsRef<[u8]>> AsRef<[u8]> for Counted<T> {
+impl AsRef<[u8]> for Counted {
     fn as_ref(&self) -> &[u8] {
         self.bytes.as_ref()
     }

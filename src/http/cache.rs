@@ -110,10 +110,7 @@ async fn set_if(
     ttl: Option<Duration>,
     conditions: &Conditions,
 ) -> Result<Version, Problem> {
-    let mut found = match conditions.if_match {
-        Some(_) => cache.get(key).await?,
-        None => None,
-    };
+    let mut found = if conditions.if_match.is_empty() { None } else { cache.get(key).await? };
     for _ in 0..ATTEMPTS_MAX {
         let version = found.map(|entry| entry.version);
         let tag = version.map(tag);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::{
+    Extension,
     extract::State,
     http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
@@ -12,8 +13,7 @@ use bytes::Bytes;
 use super::{
     backlog::{Backlogs, CallTarget, Permit},
     json,
-    problem::Problem,
-    repeats::heeds_key,
+    problem::{Problem, RetrySafety},
     request::{NoQuery, Path, idempotency_key},
 };
 use crate::{
@@ -48,8 +48,8 @@ pub(super) async fn entity(
         backlogs.enter(CallTarget::Type(kind.clone()))?,
     ];
     let ask = |json| node.call_sharded((&kind, &id), request, &message, json);
-    let answer = call(&body, permits, ask).await.into_response();
-    Ok(if node.is_durable(&kind) { heeds_key(answer).await } else { answer })
+    let heeds_key = node.is_durable(&kind).then_some(Extension(RetrySafety::SameKey));
+    Ok((heeds_key, call(&body, permits, ask).await).into_response())
 }
 
 async fn call<'a, F>(

@@ -11,50 +11,46 @@ use axum::{
 
 use super::problem::Problem;
 
+/// The tags of each header, if it is given. A tag is `*`, or has its quotes.
 pub(super) struct Conditions {
-    pub(super) if_match: Option<Tags>,
-    pub(super) if_none_match: Option<Tags>,
+    pub(super) if_match: Vec<String>,
+    if_none_match: Vec<String>,
 }
-
-/// Each is `*`, or a tag with its quotes.
-pub(super) struct Tags(Vec<String>);
 
 impl Conditions {
     pub(super) fn are_absent(&self) -> bool {
-        self.if_match.is_none() && self.if_none_match.is_none()
+        self.if_match.is_empty() && self.if_none_match.is_empty()
     }
 
     /// `tag` is the present value's, if there is one.
     pub(super) fn match_holds(&self, tag: Option<&str>) -> bool {
-        self.if_match.as_ref().is_none_or(|tags| tag.is_some_and(|tag| tags.contain(tag)))
+        self.if_match.is_empty() || is_listed(tag, &self.if_match)
     }
 
     pub(super) fn none_match_holds(&self, tag: Option<&str>) -> bool {
-        self.if_none_match.as_ref().zip(tag).is_none_or(|(tags, tag)| !tags.contain(tag))
+        !is_listed(tag, &self.if_none_match)
     }
 }
 
-impl Tags {
-    fn read(headers: &HeaderMap, name: HeaderName) -> Result<Option<Self>, Problem> {
-        let mut tags = Vec::new();
-        for line in headers.get_all(&name) {
-            for tag in String::from_utf8_lossy(line.as_bytes()).split(',').map(str::trim) {
-                let strong = tag.strip_prefix("W/").unwrap_or(tag);
-                let is_quoted = strong.strip_prefix('"').is_some_and(|rest| rest.ends_with('"'));
-                if tag != "*" && !is_quoted {
-                    let detail = format!("{name} takes * or an ETag with its quotes, not `{tag}`");
-                    return Err(Problem::bad_request("bad_condition", detail));
-                }
-                // A weak tag can satisfy only `If-None-Match`.
-                tags.push(if name == IF_MATCH { tag } else { strong }.to_owned());
-            }
-        }
-        Ok((!tags.is_empty()).then_some(Self(tags)))
-    }
+fn is_listed(tag: Option<&str>, tags: &[String]) -> bool {
+    tag.is_some_and(|tag| tags.iter().any(|listed| listed == "*" || listed == tag))
+}
 
-    fn contain(&self, tag: &str) -> bool {
-        self.0.iter().any(|listed| listed == "*" || listed == tag)
+fn read_tags(headers: &HeaderMap, name: HeaderName) -> Result<Vec<String>, Problem> {
+    let mut tags = Vec::new();
+    for line in headers.get_all(&name) {
+        for tag in String::from_utf8_lossy(line.as_bytes()).split(',').map(str::trim) {
+            let strong = tag.strip_prefix("W/").unwrap_or(tag);
+            let is_quoted = strong.strip_prefix('"').is_some_and(|rest| rest.ends_with('"'));
+            if tag != "*" && !is_quoted {
+                let detail = format!("{name} takes * or an ETag with its quotes, not `{tag}`");
+                return Err(Problem::bad_request("bad_condition", detail));
+            }
+            // A weak tag can satisfy only `If-None-Match`.
+            tags.push(if name == IF_MATCH { tag } else { strong }.to_owned());
+        }
     }
+    Ok(tags)
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for Conditions {
@@ -62,8 +58,8 @@ impl<S: Send + Sync> FromRequestParts<S> for Conditions {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
         Ok(Self {
-            if_match: Tags::read(&parts.headers, IF_MATCH)?,
-            if_none_match: Tags::read(&parts.headers, IF_NONE_MATCH)?,
+            if_match: read_tags(&parts.headers, IF_MATCH)?,
+            if_none_match: read_tags(&parts.headers, IF_NONE_MATCH)?,
         })
     }
 }

@@ -25,22 +25,15 @@ const STATUS_REQUESTS_MAX: usize = 64;
 /// The requests of this long may come at once.
 const BURST: Duration = Duration::from_secs(1);
 
+/// Each kind of request has permits of its own, so that none can crowd out another.
 pub(super) struct RequestLimits {
     rate: Option<RateLimiter>,
     bodies: BodyLimits,
     working: Semaphore,
+    /// For those that wait for a workflow's end, perhaps for minutes, and cost next to nothing.
     waiting: Semaphore,
+    /// For an operator's view of the node, which is needed most under overload.
     status: Semaphore,
-}
-
-/// Each has permits of its own, so that none can crowd out another.
-#[derive(Clone, Copy, PartialEq)]
-enum RequestClass {
-    Work,
-    /// Waits for a workflow's end, perhaps for minutes, and costs next to nothing.
-    Wait,
-    /// An operator's view of the node, which is needed most under overload.
-    Status,
 }
 
 /// A token bucket, kept as the time at which it will be full again.
@@ -54,9 +47,8 @@ pub(super) async fn admit(
     request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    let class = RequestClass::of(&request);
     let is_read = request.method().is_safe();
-    if class != RequestClass::Status
+    if !is_for_status(&request)
         && let Some(rate) = &limits.rate
         && !rate.allows(Instant::now())
     {
@@ -67,10 +59,12 @@ pub(super) async fn admit(
     }
     // First, so that a client that sends slowly holds no permit.
     let request = limits.bodies.read(request).await?;
-    let (permits, what) = match class {
-        RequestClass::Work => (&limits.working, "requests as it takes (http.requests_max)"),
-        RequestClass::Wait => (&limits.waiting, "waiting requests as it takes (http.requests_max)"),
-        RequestClass::Status => (&limits.status, "requests for its status as it takes"),
+    let (permits, what) = if is_for_status(&request) {
+        (&limits.status, "requests for its status as it takes")
+    } else if request.method() == Method::GET && waits(request.uri()) {
+        (&limits.waiting, "waiting requests as it takes (http.requests_max)")
+    } else {
+        (&limits.working, "requests as it takes (http.requests_max)")
     };
     let _permit = permits.try_acquire().map_err(|_| {
         Problem::unavailable("too_many_requests", format!("the node has as many {what}"))
@@ -91,18 +85,14 @@ impl RequestLimits {
     }
 }
 
-impl RequestClass {
-    /// axum has taken off any prefix under which the routes are nested.
-    fn of(request: &Request) -> Self {
-        match request.uri().path() {
-            _ if request.method() != Method::GET => Self::Work,
-            "/metrics" | "/v1/cluster" | "/v1/health" | "/v1/pools" => Self::Status,
-            "/v1/scaling" | "/v1/scaling/decisions" => Self::Status,
-            path if path.starts_with("/v1/dashboard/") => Self::Status,
-            _ if waits(request.uri()) => Self::Wait,
-            _ => Self::Work,
+/// axum has taken off any prefix under which the routes are nested.
+fn is_for_status(request: &Request) -> bool {
+    request.method() == Method::GET
+        && match request.uri().path() {
+            "/metrics" | "/v1/cluster" | "/v1/health" | "/v1/pools" => true,
+            "/v1/scaling" | "/v1/scaling/decisions" => true,
+            path => path.starts_with("/v1/dashboard/"),
         }
-    }
 }
 
 impl RateLimiter {

@@ -55,7 +55,7 @@ use axum::{
     Router,
     extract::DefaultBodyLimit,
     http::{Method, StatusCode, Uri},
-    middleware::{from_fn, from_fn_with_state, map_response},
+    middleware::{from_fn, from_fn_with_state, map_response_with_state},
     routing::{any, get, post},
 };
 
@@ -63,7 +63,11 @@ use axum::{
 pub(crate) use self::metrics::DroppedLogLines;
 pub use self::server::{BindError, Server};
 use self::{
-    access::Access, backlog::Backlogs, limits::RequestLimits, metrics::Requests, problem::Problem,
+    access::Access,
+    backlog::Backlogs,
+    limits::RequestLimits,
+    metrics::Requests,
+    problem::{Problem, RetrySafety},
 };
 use crate::node::Node;
 
@@ -106,6 +110,7 @@ fn open_routes() -> Router<Node> {
 /// `openapi.json`.
 fn guarded_routes(node: &Node, requests: &Requests) -> Router<Node> {
     let calls = (node.clone(), Arc::new(Backlogs::new(node.config().actors.ask_timeout)));
+    let heeds_key = map_response_with_state(RetrySafety::SameKey, repeats::mark);
     let routes = Router::new();
     #[cfg(feature = "forecast")]
     let routes = routes.merge(plan::routes());
@@ -119,7 +124,7 @@ fn guarded_routes(node: &Node, requests: &Requests) -> Router<Node> {
             get(drain::status)
                 .post(drain::begin)
                 .delete(drain::cancel)
-                .route_layer(map_response(repeats::is_idempotent)),
+                .route_layer(map_response_with_state(RetrySafety::Safe, repeats::mark)),
         )
         .route("/v1/backup", post(backup::take))
         .route("/v1/cache/", any(cache::no_key))
@@ -127,11 +132,11 @@ fn guarded_routes(node: &Node, requests: &Requests) -> Router<Node> {
         .route("/v1/pools", get(cluster::pools))
         .route("/v1/pools/{pool}/{message}", post(calls::pool).with_state(calls.clone()))
         .route("/v1/entities/{type}/{id}/{message}", post(calls::entity).with_state(calls))
-        .merge(activities::routes().route_layer(map_response(repeats::heeds_key)))
+        .merge(activities::routes().route_layer(heeds_key.clone()))
         .merge(dashboard::routes())
         .merge(jobs::routes())
         .merge(scaling::routes())
-        .merge(workflows::routes().route_layer(map_response(repeats::heeds_key)))
+        .merge(workflows::routes().route_layer(heeds_key))
 }
 
 async fn no_route(uri: Uri) -> Problem {

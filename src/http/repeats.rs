@@ -4,7 +4,8 @@
 //! answer's extensions.
 
 use axum::{
-    extract::Request,
+    Extension,
+    extract::{Request, State},
     http::{HeaderValue, StatusCode},
     middleware::Next,
     response::{IntoResponse, Response},
@@ -15,16 +16,9 @@ use super::problem::{Problem, RetryAdvice, RetrySafety};
 /// On the answer to a write whose `Idempotency-Key` had no effect.
 pub(crate) const KEY_IGNORED: &str = "idempotency-key-ignored";
 
-/// Marks the answers of routes that heed `Idempotency-Key`.
-pub(super) async fn heeds_key(mut answer: Response) -> Response {
-    answer.extensions_mut().insert(RetrySafety::SameKey);
-    answer
-}
-
-/// Marks the answers of routes that do the same however often they are asked.
-pub(super) async fn is_idempotent(mut answer: Response) -> Response {
-    answer.extensions_mut().insert(RetrySafety::Safe);
-    answer
+/// Marks the answers of a route that is safe to repeat, or that heeds `Idempotency-Key`.
+pub(super) async fn mark(State(safety): State<RetrySafety>, answer: Response) -> Response {
+    (Extension(safety), answer).into_response()
 }
 
 pub(super) async fn advise(request: Request, next: Next) -> Response {

@@ -11,12 +11,11 @@ use bytes::Bytes;
 use super::{
     codes::{MAP, NULL, from_json},
     compare::hash_cbor,
-    erased::{ReadBack, Source},
     path,
     read::{Item, Reader},
     read_log,
     show::to_json,
-    write::Style,
+    write::{Source, Style},
 };
 use crate::{codec::Error, collections::VecSet};
 
@@ -28,6 +27,29 @@ const UNFIT: [u8; 3] = [MAP | 1, NULL, NULL];
 
 /// Each change holds a path, and a key may be of any length.
 const KEY_CHARS_MAX: usize = 64;
+
+/// Decodes bytes as the type that will read them, and lends the result to a callback.
+#[derive(Clone, Copy)]
+pub(super) struct ReadBack<'a>(pub(super) &'a DecodeAndLend<'a>);
+
+type DecodeAndLend<'a> = dyn Fn(&[u8], &mut dyn FnMut(&dyn Source)) -> Result<(), Error> + 'a;
+
+impl ReadBack<'_> {
+    pub(super) fn check(self, bytes: &[u8]) -> Result<(), Error> {
+        (self.0)(bytes, &mut |_| {})
+    }
+
+    /// What `inspect` says of the value that is read from `bytes`.
+    pub(super) fn inspect<T: Default>(
+        self,
+        bytes: &[u8],
+        inspect: impl Fn(&dyn Source) -> T,
+    ) -> Result<T, Error> {
+        let mut result = T::default();
+        (self.0)(bytes, &mut |value| result = inspect(value))?;
+        Ok(result)
+    }
+}
 
 /// By their paths.
 type Changes<'a> = BTreeMap<String, Change<'a>>;

@@ -2,11 +2,36 @@
 
 use serde::de::DeserializeOwned;
 
-use super::{codes::Encoded, erased::Destination, path, read::Reader, read_log, show::Json};
+use super::{codes::Encoded, path, read::Reader, read_log, show::Json};
 use crate::codec::{Error, cbor};
 
 /// [`decode`] for one type, where no bound says that it has one.
 pub(crate) type Decode<T> = fn(&[u8]) -> Result<T, Error>;
+
+/// A place for a value of any type, which a read that succeeds fills. Only these methods are compiled
+/// for each of a user's types.
+trait Destination {
+    fn read(&mut self, reader: &mut Reader<'_>) -> Result<(), Error>;
+    fn read_compact(&mut self, cbor: &[u8]) -> Result<(), Error>;
+    fn read_json(&mut self, json: &[u8]) -> serde_json::Result<()>;
+}
+
+impl<T: DeserializeOwned> Destination for Option<T> {
+    fn read(&mut self, reader: &mut Reader<'_>) -> Result<(), Error> {
+        *self = Some(T::deserialize(reader)?);
+        Ok(())
+    }
+
+    fn read_compact(&mut self, cbor: &[u8]) -> Result<(), Error> {
+        *self = Some(cbor::decode(cbor)?);
+        Ok(())
+    }
+
+    fn read_json(&mut self, json: &[u8]) -> serde_json::Result<()> {
+        *self = Some(serde_json::from_slice(json)?);
+        Ok(())
+    }
+}
 
 /// An error names the field.
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {

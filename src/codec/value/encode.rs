@@ -4,12 +4,11 @@ use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    changes::{Forms, least_changed},
+    changes::{Forms, ReadBack, least_changed},
     codes::{FINGERPRINT_MARK, from_json, is_readable, split_fingerprint},
     compare::{fingerprint, is_same},
     decode::{Decode, decode},
-    erased::{ReadBack, Source},
-    write::{Style, Written},
+    write::{Source, Style, Written},
 };
 use crate::codec::{
     Error,

@@ -16,7 +16,6 @@ mod codes;
 mod compare;
 mod decode;
 mod encode;
-mod erased;
 mod path;
 mod read;
 mod read_log;

@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer, ser};
 
 use super::{codes::*, path};
 use crate::codec::{
-    Error,
+    Error, cbor,
     scratch::{self, CopyOut},
 };
 
@@ -45,22 +45,42 @@ impl Written {
     }
 }
 
-/// The CBOR of what `serialize` gives to the writer. An error names the field.
-pub(super) fn write(
-    serialize: &dyn Fn(&mut Writer<'_>) -> Done,
-    style: Style,
-    copy: CopyOut,
-) -> Result<Written, Error> {
-    let mut out = scratch::buffer();
-    if style != Style::Compact {
-        out.push(READABLE_MARK);
+/// A value of any type, which can be written in each of the encodings. Only these methods are
+/// compiled for each of a user's types; the logic that chooses among them is compiled once.
+pub(super) trait Source {
+    fn serialize_to(&self, writer: &mut Writer<'_>) -> Result<(), Error>;
+    fn to_compact(&self) -> Result<Bytes, Error>;
+    fn to_json(&self) -> serde_json::Result<Vec<u8>>;
+}
+
+impl<T: Serialize + ?Sized> Source for &T {
+    fn serialize_to(&self, writer: &mut Writer<'_>) -> Result<(), Error> {
+        T::serialize(self, writer)
     }
-    let mark_length = out.len();
-    let mut found = Written::default();
-    match serialize(&mut Writer { out: &mut out, style, found: &mut found, depth: 0 }) {
-        Ok(()) => Ok(Written { bytes: scratch::finish(out, copy), ..found }),
-        // The item that failed would have been the next.
-        Err(cause) => Err(path::prefixed(&path::in_cbor(&out[mark_length..], 0), cause)),
+
+    fn to_compact(&self) -> Result<Bytes, Error> {
+        cbor::encode::<T>(self)
+    }
+
+    fn to_json(&self) -> serde_json::Result<Vec<u8>> {
+        serde_json::to_vec::<T>(self)
+    }
+}
+
+impl dyn Source + '_ {
+    /// An error names the field.
+    pub(super) fn write(&self, style: Style, copy: CopyOut) -> Result<Written, Error> {
+        let mut out = scratch::buffer();
+        if style != Style::Compact {
+            out.push(READABLE_MARK);
+        }
+        let mark_length = out.len();
+        let mut found = Written::default();
+        match self.serialize_to(&mut Writer { out: &mut out, style, found: &mut found, depth: 0 }) {
+            Ok(()) => Ok(Written { bytes: scratch::finish(out, copy), ..found }),
+            // The item that failed would have been the next.
+            Err(cause) => Err(path::prefixed(&path::in_cbor(&out[mark_length..], 0), cause)),
+        }
     }
 }
 

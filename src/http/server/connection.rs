@@ -105,7 +105,7 @@ pub(super) async fn serve_stream(stream: impl Stream, settings: ConnectionSettin
     if let Err(cause) = answer_requests(stream, &settings).await {
         tracing::debug!(%cause, "an HTTP connection failed");
     }
-    settings.stopping.run_until_cancelled(grant.released()).await;
+    settings.stopping.run_until_cancelled(grant.closed()).await;
 }
 
 /// Ends with the connection, or when an upgrade gives that to a handler.

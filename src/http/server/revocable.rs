@@ -22,20 +22,11 @@ pub(super) struct Revocable {
     revoked: oneshot::Receiver<Infallible>,
 }
 
-/// Once this is dropped, the stream's reads and writes fail.
-pub(super) struct Grant(oneshot::Sender<Infallible>);
-
-impl Grant {
-    /// Waits until the stream is dropped.
-    pub(super) async fn released(&mut self) {
-        self.0.closed().await;
-    }
-}
-
 impl Revocable {
-    pub(super) fn new(stream: impl Stream) -> (Self, Grant) {
+    /// Reads and writes fail once the sender is dropped, and it is closed when the stream is dropped.
+    pub(super) fn new(stream: impl Stream) -> (Self, oneshot::Sender<Infallible>) {
         let (grant, revoked) = oneshot::channel();
-        (Self { stream: Box::pin(stream), revoked }, Grant(grant))
+        (Self { stream: Box::pin(stream), revoked }, grant)
     }
 
     fn granted(&mut self) -> io::Result<Pin<&mut dyn Stream>> {
