@@ -9,24 +9,24 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{
-    Version,
-    invalidations::{Reader, Readers},
+    entry::Version,
+    node_set::{NodeHash, NodeSet},
 };
 use crate::ids::Term;
 
-/// A claim lapses this long after its last renewal. So long does a dead loader hold up others.
-pub(super) const CLAIM_LIFE: Duration = Duration::from_secs(2);
+/// A claim lapses this long after its last renewal. A dead loader holds up others that long.
+pub(super) const CLAIM_TTL: Duration = Duration::from_secs(2);
 
 /// The keys of one shard that are loaded at once, at up to 2 KiB each. Further loads wait.
 const CLAIMS_MAX: usize = 1024;
 
 /// Names one claim. None is given twice, and later ones are greater.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Grant(Version);
+pub(super) struct ClaimId(Version);
 
 /// How a load ended that has stored nothing.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Ending {
+pub(super) enum LoadOutcome {
     /// The source has no value.
     Absent,
     Failed(String),
@@ -38,81 +38,86 @@ pub(super) enum Ending {
     },
 }
 
+/// What the shard tells a node that wants to load a key.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Verdict {
-    Granted(Grant),
-    /// For the load under this grant, or for room.
-    Wait(Option<Grant>),
+pub(super) enum ClaimReply {
+    Granted(ClaimId),
+    /// For the load under this claim; with `None`, until fewer keys are being loaded.
+    Wait(Option<ClaimId>),
     /// The load that was waited for, or a later one.
-    Ended(Ending),
+    Ended(LoadOutcome),
 }
 
-pub(super) struct Claims {
-    last: Grant,
-    keys: BTreeMap<Arc<str>, Load>,
+pub(super) struct LoadClaims {
+    last: ClaimId,
+    keys: BTreeMap<Arc<str>, KeyClaim>,
 }
 
-struct Load {
-    holder: Option<(Reader, Grant)>,
-    waiters: Readers,
+struct KeyClaim {
+    holder: Option<(NodeHash, ClaimId)>,
+    waiters: NodeSet,
     /// Kept for the waiters, who have yet to ask.
-    ended: Option<(Grant, Ending)>,
+    ended: Option<(ClaimId, LoadOutcome)>,
     lapses: Instant,
 }
 
-impl Claims {
+impl LoadClaims {
     pub(super) fn new(term: Term) -> Self {
-        Self { last: Grant(Version { term, sequence: 0 }), keys: BTreeMap::new() }
+        Self { last: ClaimId(Version { term, sequence: 0 }), keys: BTreeMap::new() }
     }
 
-    /// `awaited` is the first grant that the claimant was told to wait for.
+    /// `awaited` is the first claim that the claimant was told to wait for.
     pub(super) fn claim(
         &mut self,
         key: &Arc<str>,
-        claimant: Reader,
-        awaited: Option<Grant>,
+        claimant: NodeHash,
+        awaited: Option<ClaimId>,
         now: Instant,
-    ) -> Verdict {
+    ) -> ClaimReply {
         if self.keys.len() >= CLAIMS_MAX && !self.keys.contains_key(key) {
-            return Verdict::Wait(None);
+            return ClaimReply::Wait(None);
         }
-        let fresh = || Load { holder: None, waiters: Readers::NONE, ended: None, lapses: now };
+        let fresh = || KeyClaim { holder: None, waiters: NodeSet::NONE, ended: None, lapses: now };
         let load = self.keys.entry(key.clone()).or_insert_with(fresh);
         match (&load.ended, load.holder) {
-            (Some((grant, ending)), _) if awaited.is_some_and(|awaited| awaited <= *grant) => {
-                Verdict::Ended(ending.clone())
+            (Some((claim_id, outcome)), _)
+                if awaited.is_some_and(|awaited| awaited <= *claim_id) =>
+            {
+                ClaimReply::Ended(outcome.clone())
             }
             // A node runs one load of a key at a time, so if it asks again, it has none.
-            (_, Some((holder, grant))) if holder != claimant && now < load.lapses => {
+            (_, Some((holder, claim_id))) if holder != claimant && now < load.lapses => {
                 load.waiters |= claimant.into();
-                Verdict::Wait(Some(grant))
+                ClaimReply::Wait(Some(claim_id))
             }
             _ => {
                 self.last.0.sequence += 1;
-                (load.holder, load.lapses) = (Some((claimant, self.last)), now + CLAIM_LIFE);
-                Verdict::Granted(self.last)
+                load.holder = Some((claimant, self.last));
+                load.lapses = now + CLAIM_TTL;
+                ClaimReply::Granted(self.last)
             }
         }
     }
 
     /// Says whether the claim still stands.
-    pub(super) fn renew(&mut self, key: &str, grant: Grant, now: Instant) -> bool {
-        self.held(key, grant).map(|load| load.lapses = now + CLAIM_LIFE).is_some()
+    pub(super) fn renew(&mut self, key: &str, claim_id: ClaimId, now: Instant) -> bool {
+        self.held(key, claim_id).map(|load| load.lapses = now + CLAIM_TTL).is_some()
     }
 
-    /// Gives the waiters, if the claim still stood. Without an `ending`, one of them loads.
+    /// Gives the waiters, if the claim still stood. Without an `outcome`, one of them loads.
     pub(super) fn release(
         &mut self,
         key: &str,
-        grant: Grant,
-        ending: Option<Ending>,
+        claim_id: ClaimId,
+        outcome: Option<LoadOutcome>,
         now: Instant,
-    ) -> Option<Readers> {
-        let load = self.held(key, grant)?;
+    ) -> Option<NodeSet> {
+        let load = self.held(key, claim_id)?;
         let waiters = std::mem::take(&mut load.waiters);
-        (load.holder, load.lapses) = (None, now + CLAIM_LIFE);
-        if let Some(ending) = ending.filter(|_| waiters != Readers::NONE) {
-            load.ended = Some((grant, ending));
+        load.holder = None;
+        load.lapses = now + CLAIM_TTL;
+        if let Some(outcome) = outcome.filter(|_| waiters != NodeSet::NONE) {
+            load.ended = Some((claim_id, outcome));
         } else if load.ended.is_none() {
             self.keys.remove(key);
         }
@@ -120,11 +125,13 @@ impl Claims {
     }
 
     /// The key has been written or deleted. Gives the nodes that load it or wait for it.
-    pub(super) fn void(&mut self, key: &str) -> Readers {
-        let Some(Load { holder, mut waiters, .. }) = self.keys.remove(key) else {
-            return Readers::NONE;
+    pub(super) fn cancel(&mut self, key: &str) -> NodeSet {
+        let Some(KeyClaim { holder, mut waiters, .. }) = self.keys.remove(key) else {
+            return NodeSet::NONE;
         };
-        holder.into_iter().for_each(|(node, _)| waiters |= node.into());
+        if let Some((node, _)) = holder {
+            waiters |= node.into();
+        }
         waiters
     }
 
@@ -132,8 +139,8 @@ impl Claims {
         self.keys.retain(|_, load| now < load.lapses);
     }
 
-    fn held(&mut self, key: &str, grant: Grant) -> Option<&mut Load> {
-        self.keys.get_mut(key).filter(|load| load.holder.is_some_and(|(_, held)| held == grant))
+    fn held(&mut self, key: &str, claim_id: ClaimId) -> Option<&mut KeyClaim> {
+        self.keys.get_mut(key).filter(|load| load.holder.is_some_and(|(_, held)| held == claim_id))
     }
 }
 
@@ -141,47 +148,52 @@ impl Claims {
 mod tests {
     use super::*;
 
-    fn claim(claims: &mut Claims, node: &str, awaited: Option<Grant>, now: Instant) -> Verdict {
-        claims.claim(&"k".into(), Reader::of(&node.parse().unwrap()), awaited, now)
+    fn claim(
+        claims: &mut LoadClaims,
+        node: &str,
+        awaited: Option<ClaimId>,
+        now: Instant,
+    ) -> ClaimReply {
+        claims.claim(&"k".into(), NodeHash::of(&node.parse().unwrap()), awaited, now)
     }
 
-    fn granted(verdict: Verdict) -> Grant {
-        let Verdict::Granted(grant) = verdict else { panic!("{verdict:?}") };
-        grant
+    fn granted(reply: ClaimReply) -> ClaimId {
+        let ClaimReply::Granted(claim_id) = reply else { panic!("{reply:?}") };
+        claim_id
     }
 
     #[test]
     fn a_claim_that_arrives_twice_does_not_revive_one_that_a_delete_has_ended() {
-        let claims = &mut Claims::new(Term(1));
+        let claims = &mut LoadClaims::new(Term(1));
         let now = Instant::now();
         let first = granted(claim(claims, "a", None, now));
-        claims.void("k");
+        claims.cancel("k");
         granted(claim(claims, "a", None, now));
         assert!(!claims.renew("k", first, now));
     }
 
     #[test]
     fn an_ending_reaches_those_who_waited_even_if_a_newcomer_loads_again() {
-        let claims = &mut Claims::new(Term(1));
+        let claims = &mut LoadClaims::new(Term(1));
         let now = Instant::now();
         let first = granted(claim(claims, "a", None, now));
-        assert_eq!(claim(claims, "b", None, now), Verdict::Wait(Some(first)));
-        claims.release("k", first, Some(Ending::Absent), now).unwrap();
+        assert_eq!(claim(claims, "b", None, now), ClaimReply::Wait(Some(first)));
+        claims.release("k", first, Some(LoadOutcome::Absent), now).unwrap();
         let second = granted(claim(claims, "c", None, now));
-        assert_eq!(claim(claims, "b", Some(first), now), Verdict::Ended(Ending::Absent));
-        assert_eq!(claim(claims, "d", Some(second), now), Verdict::Wait(Some(second)));
+        assert_eq!(claim(claims, "b", Some(first), now), ClaimReply::Ended(LoadOutcome::Absent));
+        assert_eq!(claim(claims, "d", Some(second), now), ClaimReply::Wait(Some(second)));
     }
 
     #[test]
     fn claims_are_bounded_and_lapse() {
-        let claims = &mut Claims::new(Term(1));
+        let claims = &mut LoadClaims::new(Term(1));
         let now = Instant::now();
         for key in 0..CLAIMS_MAX {
-            let node = Reader::of(&"a".parse().unwrap());
+            let node = NodeHash::of(&"a".parse().unwrap());
             granted(claims.claim(&key.to_string().into(), node, None, now));
         }
-        assert_eq!(claim(claims, "b", None, now), Verdict::Wait(None));
-        claims.drop_lapsed(now + CLAIM_LIFE);
-        granted(claim(claims, "b", None, now + CLAIM_LIFE));
+        assert_eq!(claim(claims, "b", None, now), ClaimReply::Wait(None));
+        claims.drop_lapsed(now + CLAIM_TTL);
+        granted(claim(claims, "b", None, now + CLAIM_TTL));
     }
 }

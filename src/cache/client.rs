@@ -11,18 +11,20 @@ use bytes::Bytes;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
-    Config, Entry, Error, VALUE_BYTES_MAX, Version,
-    copies::Copies,
+    config::Config,
+    copies::ShardCopies,
+    entry::{Entry, VALUE_BYTES_MAX, Version},
+    error::Error,
     host::{self, CacheHost},
-    invalidations::{Reader, Readers},
-    near::Near,
+    near::NearCache,
+    node_set::{NodeHash, NodeSet},
     operation::{CacheCall, CacheReply, Condition, Operation},
     part::PartActor,
     table::WireItem,
     wire::Invalidate,
 };
 use crate::{
-    actor::{Address, CallError, Reason},
+    actor::{Address, Backoff, CallError, Reason},
     ids::ShardId,
     membership::Membership,
     placement,
@@ -32,24 +34,22 @@ use crate::{
 };
 
 /// How often what has expired is freed, and budgets follow the placement.
-const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
-
-/// The pause before a call is made again.
-const RETRY: Duration = Duration::from_millis(10);
+const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The cluster's cache, from any node. Cheap to clone.
 ///
 /// Calls wait through a move or a failover, up to the node's `ask_timeout`.
 #[derive(Clone)]
-pub struct Cache(pub(super) Arc<Shared>);
+pub struct Cache(pub(super) Arc<CacheState>);
 
-pub(super) struct Shared {
-    pub(super) copies: Arc<Copies>,
+pub(super) struct CacheState {
+    pub(super) copies: Arc<ShardCopies>,
     pub(super) host: Arc<CacheHost>,
-    pub(super) near: Arc<Near>,
-    pub(super) me: Reader,
+    pub(super) near: Arc<NearCache>,
+    pub(super) me: NodeHash,
     pub(super) load_timeout: Duration,
     pub(super) remotes: Remotes,
+    /// By shard. Made once the number of shards is known.
     actors: OnceLock<Box<[Address<PartActor>]>>,
 }
 
@@ -57,7 +57,7 @@ pub(super) struct Shared {
 impl Cache {
     pub(crate) const PROTOCOL: &str = host::PROTOCOL;
 
-    /// What `remotes` must know.
+    /// The protocol that `remotes` must be made with.
     pub(crate) fn kind() -> Kind {
         Kind::of(&host::protocol())
     }
@@ -68,20 +68,20 @@ impl Cache {
         transport: Transport,
         remotes: Remotes,
     ) -> Self {
-        let copies = Copies::serve(config, shards, transport);
+        let copies = ShardCopies::serve(config, shards, transport);
         let host = Arc::new(CacheHost::new(copies.clone(), remotes.actors().clone()));
         remotes.host(Self::PROTOCOL.into(), host.clone());
         let env = remotes.actors().env().clone();
         let directory = copies.shards.directory().clone();
-        let near = Arc::new(Near::new(config, env, directory));
+        let near = Arc::new(NearCache::new(config, env, directory));
         let invalidated = near.clone();
         copies.transport.handle::<Invalidate, _>(move |_, message| {
             invalidated.invalidate(&message);
             std::future::ready(())
         });
-        Self(Arc::new(Shared {
+        Self(Arc::new(CacheState {
             host,
-            me: Reader::of(remotes.node()),
+            me: NodeHash::of(remotes.node()),
             load_timeout: config.load_timeout,
             actors: OnceLock::new(),
             copies,
@@ -101,18 +101,18 @@ impl Cache {
     }
 
     pub(crate) async fn run(&self, membership: &Membership) -> Infallible {
-        let Shared { copies, host, near, .. } = &*self.0;
-        let upkeep = async {
+        let CacheState { copies, host, near, .. } = &*self.0;
+        let maintenance = async {
             loop {
-                sleep(UPKEEP_INTERVAL).await;
-                copies.upkeep();
+                sleep(MAINTENANCE_INTERVAL).await;
+                copies.maintain();
                 host.sweep();
-                near.tidy();
+                near.drop_invalid();
             }
         };
         tokio::select! {
             biased;
-            never = upkeep => never,
+            never = maintenance => never,
             never = copies.invalidations.run(near, &copies.transport, membership) => never,
         }
     }
@@ -121,9 +121,9 @@ impl Cache {
 impl Cache {
     /// The key's value, unless it is missing, expired or evicted. It always asks the key's shard.
     pub async fn get(&self, key: &str) -> Result<Option<Entry>, Error> {
-        match self.call(key, Operation::Get(Readers::NONE)).await? {
+        match self.call(key, Operation::Get(NodeSet::NONE)).await? {
             CacheReply::Found(item, _) => item.map(expand).transpose(),
-            _ => Err(Error::out_of_protocol()),
+            _ => Err(Error::unexpected_reply()),
         }
     }
 
@@ -153,7 +153,7 @@ impl Cache {
     pub async fn delete(&self, key: &str) -> Result<bool, Error> {
         match self.change(key, Operation::Delete).await? {
             CacheReply::Deleted(existed) => Ok(existed),
-            _ => Err(Error::out_of_protocol()),
+            _ => Err(Error::unexpected_reply()),
         }
     }
 
@@ -174,11 +174,11 @@ impl Cache {
                 Err(Error::Conflict { current: item.map(expand).transpose()? })
             }
             CacheReply::TooLarge { limit } => Err(too_large(limit)),
-            _ => Err(Error::out_of_protocol()),
+            _ => Err(Error::unexpected_reply()),
         }
     }
 
-    /// Whatever comes of it, this node's later reads get no copy from before.
+    /// Whatever comes of the change, the near cache drops the key, so this node reads its own writes.
     async fn change(&self, key: &str, operation: Operation) -> Result<CacheReply, Error> {
         let is_load = matches!(operation, Operation::Set(_, _, Condition::Claimed(..)));
         let outcome = self.call(key, operation).await;
@@ -206,6 +206,7 @@ impl Cache {
             }
         };
         let actor = self.actor(key, shards);
+        let mut retries = None;
         loop {
             let reason = match actor.ask_within(CacheCall::new(key, operation.clone()), left).await
             {
@@ -216,10 +217,10 @@ impl Cache {
                     return Err(Error::Call(CallError::OutcomeUnknown(reason)));
                 }
             };
-            if Instant::now() + RETRY >= deadline {
+            let first = || Box::new(Backoff::BRIEF.retries(self.0.remotes.actors().env().random()));
+            if !Box::pin(retries.get_or_insert_with(first).wait_within(deadline)).await {
                 return Err(not_delivered(reason));
             }
-            Box::pin(sleep(RETRY)).await;
             left = deadline.saturating_duration_since(Instant::now());
         }
     }

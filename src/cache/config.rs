@@ -12,7 +12,7 @@ const BYTES_MAX: u64 = 16 * MIB * MIB;
 const HOUR: Duration = Duration::from_secs(60 * 60);
 
 /// A setting, and the rule that it breaks.
-pub(super) type Broken = (&'static str, String);
+pub(super) type Violation = (&'static str, String);
 
 /// The `[cache]` section.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,7 +39,7 @@ pub struct Config {
 
 impl Config {
     /// The key that is wrong, and the rule that it breaks.
-    pub(crate) fn check(&self) -> Result<(), (&'static str, String)> {
+    pub(crate) fn check(&self) -> Result<(), Violation> {
         check_near_capacity(self.near_capacity)?;
         check_near_staleness(self.near_staleness)?;
         let is_valid = (Duration::from_millis(1)..=HOUR).contains(&self.load_timeout);
@@ -59,20 +59,20 @@ impl Default for Config {
     }
 }
 
-pub(super) fn check_memory_limit(bytes: u64) -> Result<(), Broken> {
+pub(super) fn check_memory_limit(bytes: u64) -> Result<(), Violation> {
     require((MIB..=BYTES_MAX).contains(&bytes), "cache.memory_limit", "must be from 1MiB to 16TiB")
 }
 
-pub(super) fn check_near_capacity(bytes: u64) -> Result<(), Broken> {
+pub(super) fn check_near_capacity(bytes: u64) -> Result<(), Violation> {
     let is_valid = (MIB / 16..=BYTES_MAX).contains(&bytes);
     require(is_valid, "cache.near_capacity", "must be from 64KiB to 16TiB")
 }
 
-pub(super) fn check_near_staleness(bound: Duration) -> Result<(), Broken> {
+pub(super) fn check_near_staleness(bound: Duration) -> Result<(), Violation> {
     require(bound <= HOUR, "cache.near_staleness", "must be at most 1h")
 }
 
-fn require(holds: bool, setting: &'static str, rule: &str) -> Result<(), Broken> {
+fn require(holds: bool, setting: &'static str, rule: &str) -> Result<(), Violation> {
     if holds { Ok(()) } else { Err((setting, rule.into())) }
 }
 

@@ -1,7 +1,7 @@
-//! All of a node's copies, and their share of its memory.
+//! The copies of cache shards that a node holds, as leader or as replica, and their share of its
+//! memory.
 
 use std::{
-    collections::BTreeMap,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
@@ -13,13 +13,14 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
 use super::{
-    Config, Status,
-    config::addressable,
-    copy::ShardCopy,
+    config::{Config, addressable},
     invalidations::Invalidations,
-    wire::{Append, Fetch, Inquire, Refill},
+    shard_copy::ShardCopy,
+    status::Status,
+    wire::{Append, QueryVersion, Refill, RequestRefill},
 };
 use crate::{
+    collections::VecMap,
     ids::{NodeName, ShardId},
     shard::Shards,
     transport::Transport,
@@ -32,16 +33,17 @@ const EVICTION_STEP: usize = 64 * 1024;
 /// A copy that has moved away is kept this long, in case the news of it is wrong.
 const UNUSED_GRACE: Duration = Duration::from_secs(3);
 
+/// A copy, as the shard's actors and its replication tasks share it.
 #[derive(Default)]
 pub(super) struct SharedCopy {
     pub(super) copy: Mutex<ShardCopy>,
     /// There is something to send to the replicas.
     pub(super) written: watch::Sender<()>,
     /// A replica has answered.
-    pub(super) heard: watch::Sender<()>,
+    pub(super) progressed: watch::Sender<()>,
 }
 
-pub(super) struct Copies {
+pub(super) struct ShardCopies {
     pub(super) shards: Shards,
     pub(super) transport: Transport,
     pub(super) invalidations: Invalidations,
@@ -49,10 +51,10 @@ pub(super) struct Copies {
     /// What one shard may hold.
     budget: AtomicUsize,
     compresses: AtomicBool,
-    cells: Mutex<BTreeMap<ShardId, Arc<SharedCopy>>>,
+    by_shard: Mutex<VecMap<ShardId, Arc<SharedCopy>>>,
 }
 
-impl Copies {
+impl ShardCopies {
     pub(super) fn serve(config: &Config, shards: Shards, transport: Transport) -> Arc<Self> {
         let limit = addressable(config.memory_limit);
         let this = Arc::new(Self {
@@ -62,7 +64,7 @@ impl Copies {
             limit: limit.into(),
             budget: limit.into(),
             compresses: config.compression.into(),
-            cells: Mutex::default(),
+            by_shard: Mutex::default(),
         });
         let copies = this.clone();
         this.transport.handle::<Append, _>(move |_, append| {
@@ -72,26 +74,28 @@ impl Copies {
             }))
         });
         let copies = this.clone();
-        this.transport.handle::<Refill, _>(move |_, part| {
-            std::future::ready(copies.as_replica(part.shard, |copy, now| copy.refill(part, now)))
+        this.transport.handle::<Refill, _>(move |_, batch| {
+            std::future::ready(copies.as_replica(batch.shard, |copy, now| copy.refill(batch, now)))
         });
         let copies = this.clone();
-        this.transport.handle::<Inquire, _>(move |_, Inquire { shard, term }| {
+        this.transport.handle::<QueryVersion, _>(move |_, QueryVersion { shard, term }| {
             std::future::ready(copies.as_replica(shard, |copy, now| {
                 copy.promise(term, now);
                 copy.version
             }))
         });
         let copies = this.clone();
-        this.transport.handle::<Fetch, _>(move |leader, Fetch(Inquire { shard, term })| {
-            let copies = copies.clone();
-            async move { copies.refill(shard, term, &leader.name).await.is_some() }
-        });
+        this.transport.handle::<RequestRefill, _>(
+            move |leader, RequestRefill(QueryVersion { shard, term })| {
+                let copies = copies.clone();
+                async move { copies.refill(shard, term, &leader.name).await.is_some() }
+            },
+        );
         this
     }
 
     pub(super) fn get(&self, shard: ShardId) -> Arc<SharedCopy> {
-        self.cells.lock().entry(shard).or_default().clone()
+        self.by_shard.lock().entry(shard).or_default().clone()
     }
 
     pub(super) fn budget(&self) -> usize {
@@ -112,12 +116,12 @@ impl Copies {
 
     /// Evicts until each copy holds no more than `target` makes of its present bytes.
     pub(super) fn shrink(&self, target: impl Fn(usize) -> usize) {
-        for cell in self.all().into_values() {
-            let mut bytes = cell.copy.lock().table.bytes();
+        for shared in self.all().into_values() {
+            let mut bytes = shared.copy.lock().table.bytes();
             let target = target(bytes);
             while bytes > target {
                 bytes = bytes.saturating_sub(EVICTION_STEP).max(target);
-                self.change(&cell, |copy| copy.evict(bytes, Instant::now()));
+                self.change(&shared, |copy| copy.evict(bytes, Instant::now()));
             }
         }
     }
@@ -133,20 +137,20 @@ impl Copies {
     /// Changes a copy, and if this node leads it, tells replicas and near caches.
     pub(super) fn change<T>(
         &self,
-        cell: &SharedCopy,
+        shared: &SharedCopy,
         change: impl FnOnce(&mut ShardCopy) -> T,
     ) -> T {
-        let mut copy = cell.copy.lock();
+        let mut copy = shared.copy.lock();
         let before = copy.version;
         let output = change(&mut copy);
         let is_written = copy.version != before;
         copy.trim_backlog();
         let Some(lead) = &mut copy.lead else { return output };
-        let notices = std::mem::take(&mut lead.notices);
+        let invalidations = std::mem::take(&mut lead.invalidations);
         drop(copy);
-        self.invalidations.post(notices);
+        self.invalidations.post(invalidations);
         if is_written {
-            cell.written.send_replace(());
+            shared.written.send_replace(());
         }
         output
     }
@@ -180,7 +184,7 @@ impl Copies {
 
     fn most_shards(&self) -> Option<usize> {
         let roster = self.shards.roster()?;
-        let mut hosted = BTreeMap::<&NodeName, usize>::new();
+        let mut hosted = VecMap::<&NodeName, usize>::new();
         for node in roster.assignment.iter().flatten() {
             *hosted.entry(node).or_default() += 1;
         }
@@ -188,14 +192,16 @@ impl Copies {
     }
 
     /// Frees what has expired or moved away, and lets the budgets follow the placement.
-    pub(super) fn upkeep(&self) {
+    pub(super) fn maintain(&self) {
         let me = &self.transport.identity().name;
         self.share_memory();
-        for (shard, cell) in self.all() {
-            self.change(&cell, |copy| {
+        for (shard, shared) in self.all() {
+            self.change(&shared, |copy| {
                 let now = Instant::now();
                 copy.table.drop_expired(now);
-                copy.lead.iter_mut().for_each(|lead| lead.claims.drop_lapsed(now));
+                if let Some(lead) = &mut copy.lead {
+                    lead.claims.drop_lapsed(now);
+                }
                 self.enforce_budget(copy, now);
                 let claim = self.shards.directory().claim(shard);
                 if claim.is_some_and(|claim| claim.replicas.iter().all(|it| it.node != *me)) {
@@ -205,14 +211,14 @@ impl Copies {
         }
     }
 
-    fn all(&self) -> BTreeMap<ShardId, Arc<SharedCopy>> {
-        self.cells.lock().clone()
+    fn all(&self) -> VecMap<ShardId, Arc<SharedCopy>> {
+        self.by_shard.lock().clone()
     }
 
     pub(super) fn status(&self) -> Status {
         let mut status = Status::default();
-        for cell in self.all().into_values() {
-            let copy = cell.copy.lock();
+        for shared in self.all().into_values() {
+            let copy = shared.copy.lock();
             status.entries += copy.table.len();
             status.bytes += copy.table.bytes();
             status.evictions += copy.evictions;

@@ -1,6 +1,6 @@
 //! How operations, loads and changes of settings fail.
 
-use super::{Entry, config::Broken};
+use super::{config::Violation, entry::Entry};
 use crate::{
     actor::{CallError, Reason},
     ids::ShardId,
@@ -43,7 +43,7 @@ pub enum Error {
 }
 
 impl Error {
-    pub(super) fn out_of_protocol() -> Self {
+    pub(super) fn unexpected_reply() -> Self {
         Self::Call(CallError::OutcomeUnknown(Reason::Encoding(
             "the reply is of another operation".into(),
         )))
@@ -92,7 +92,7 @@ pub enum SettingError {
 }
 
 impl SettingError {
-    pub(super) fn out_of_range((setting, rule): Broken) -> Self {
+    pub(super) fn out_of_range((setting, rule): Violation) -> Self {
         Self::OutOfRange { setting, rule }
     }
 }

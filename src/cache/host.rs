@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use parking_lot::RwLock;
 
 use super::{
-    copies::Copies,
+    copies::ShardCopies,
     error::SettingError,
     leader::ShardLeader,
     meter::Meter,
@@ -34,7 +34,7 @@ pub(super) fn protocol() -> Arc<Protocol<PartActor>> {
 }
 
 pub(super) struct CacheHost {
-    copies: Arc<Copies>,
+    copies: Arc<ShardCopies>,
     actors: Actors,
     shards: LedShards<CacheShard>,
     /// What an operation takes in a simulation, where no time passes within a handler.
@@ -56,7 +56,7 @@ struct PartSets {
 }
 
 impl CacheHost {
-    pub(super) fn new(copies: Arc<Copies>, actors: Actors) -> Self {
+    pub(super) fn new(copies: Arc<ShardCopies>, actors: Actors) -> Self {
         Self { copies, actors, shards: LedShards::new(), simulated_nanos: Arc::default() }
     }
 
@@ -85,7 +85,7 @@ impl CacheHost {
             let parts = shard.parts();
             if parts.running().any(Address::is_closed) {
                 let _ = shard.replace_parts(parts.len());
-            } else if self.copies.compresses() && shard.leader.table.untried_bytes() > 0 {
+            } else if self.copies.compresses() && shard.leader.table.bytes_to_compress() > 0 {
                 let actor = parts.actor_for(0, &self.actors);
                 if actor.mailbox_depth() < Some(self.actors.config().mailbox_capacity) {
                     let _ = actor.try_tell(Compress);

@@ -2,101 +2,62 @@
 //!
 //! No write waits for this. A near cache that is not reached falls back on its bound on staleness.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    convert::Infallible,
-    ops::BitOrAssign,
-    sync::Arc,
-    time::Duration,
-};
+use std::{convert::Infallible, mem, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
-use tokio::{sync::Notify, time::sleep};
-use xxhash_rust::xxh3::xxh3_64;
+use tokio::sync::Notify;
 
-use super::{near::Near, wire::Invalidate};
+use super::{
+    near::NearCache,
+    node_set::{NodeHash, NodeSet},
+    wire::Invalidate,
+};
 use crate::{
+    actor::{Backoff, Retries},
+    collections::VecMap,
     ids::NodeName,
     membership::{Liveness, Membership},
     transport::Transport,
 };
 
-/// Changes that wait for the node's thread: a tenth of a second at the highest rates. The readers
-/// of further ones are told to drop everything.
+/// Changes that wait for the node's thread: a tenth of a second at the highest rates. The nodes
+/// that should hear of further ones are told to drop everything.
 const QUEUED_MAX: usize = 65_536;
 
-/// The keys kept for one node, and sent in one message: 4 MiB at the most. Beyond them, the same.
+/// The keys kept for one node, and sent in one message: 4 MiB at the most. A node that
+/// should hear of more is told to drop everything.
 const KEYS_MAX: usize = 4096;
 
 /// A near cache takes a message without touching its node's disk or schedulers.
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The pause after a failed call.
-const RETRY: Duration = Duration::from_millis(500);
-
-/// A node, by a hash of its name.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Reader(u64);
-
-/// A set of nodes in one word, so that every entry can have one. Nodes may share a bit, and then
-/// hear of each other's keys.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Readers(u64);
-
-impl Reader {
-    pub(super) fn of(node: &NodeName) -> Self {
-        Self(xxh3_64(node.as_str().as_bytes()))
-    }
-}
-
-impl Readers {
-    pub(super) const NONE: Self = Self(0);
-
-    fn includes(self, reader: Reader) -> bool {
-        self.0 & Self::from(reader).0 != 0
-    }
-}
-
-impl From<Reader> for Readers {
-    fn from(reader: Reader) -> Self {
-        Self(1 << (reader.0 % 64))
-    }
-}
-
-impl BitOrAssign for Readers {
-    fn bitor_assign(&mut self, other: Self) {
-        self.0 |= other.0;
-    }
-}
-
 /// A key that has changed, and who is to hear of it.
-pub(super) type Notice = (Arc<str>, Readers);
+pub(super) type Invalidation = (Arc<str>, NodeSet);
 
 #[derive(Default)]
 pub(super) struct Invalidations {
-    queue: Mutex<Queue>,
+    queue: Mutex<InvalidationQueue>,
     queued: Notify,
 }
 
 #[derive(Default)]
-struct Queue {
-    notices: Vec<Notice>,
-    /// Those whose notices found no room.
-    overrun: Readers,
+struct InvalidationQueue {
+    invalidations: Vec<Invalidation>,
+    /// The nodes whose invalidations found no room.
+    overflowed: NodeSet,
 }
 
 impl Invalidations {
-    pub(super) fn post(&self, notices: Vec<Notice>) {
-        if notices.is_empty() {
+    pub(super) fn post(&self, invalidations: Vec<Invalidation>) {
+        if invalidations.is_empty() {
             return;
         }
         let mut queue = self.queue.lock();
-        for (key, readers) in notices {
-            match queue.notices.len() < QUEUED_MAX {
-                true => queue.notices.push((key, readers)),
-                false => queue.overrun |= readers,
+        for (key, subscribers) in invalidations {
+            match queue.invalidations.len() < QUEUED_MAX {
+                true => queue.invalidations.push((key, subscribers)),
+                false => queue.overflowed |= subscribers,
             }
         }
         drop(queue);
@@ -107,68 +68,79 @@ impl Invalidations {
     /// meanwhile goes as a batch.
     pub(super) async fn run(
         &self,
-        near: &Near,
+        near: &NearCache,
         transport: &Transport,
         membership: &Membership,
     ) -> Infallible {
-        let mut unsent = BTreeMap::<NodeName, Invalidate>::new();
+        let me = &transport.identity().name;
+        let mut peers = VecMap::<NodeName, PeerQueue>::new();
         let mut calls = FuturesUnordered::new();
-        let mut called = BTreeSet::<NodeName>::new();
         loop {
             tokio::select! {
                 biased;
-                Some((node, failed)) = calls.next() => {
-                    called.remove(&node);
-                    if let Some(failed) = failed {
-                        unsent.entry(node).or_default().add(failed);
-                    }
+                Some((node, returned)) = calls.next() => {
+                    let PeerQueue { unsent, retries } = returned;
+                    let peer = peers.entry(node).or_default();
+                    peer.unsent.add(unsent);
+                    peer.retries = retries;
                 }
                 () = self.queued.notified() => {}
             }
-            let queue = std::mem::take(&mut *self.queue.lock());
-            let view = membership.view();
-            let me = &transport.identity().name;
+            let queue = mem::take(&mut *self.queue.lock());
             near.invalidate(&queue.for_node(me));
+            let view = membership.view();
             let is_peer = |node: &NodeName| {
                 node != me && view.members.get(node).is_some_and(|it| it.liveness != Liveness::Left)
             };
-            unsent.retain(|node, _| is_peer(node));
+            peers.retain(|node, peer| is_peer(node) || peer.retries.is_none());
             for node in view.members.keys().filter(|node| is_peer(node)) {
-                let mut message = unsent.remove(node).unwrap_or_default();
-                message.add(queue.for_node(node));
-                if message == Invalidate::default() {
-                    continue;
-                }
-                if called.insert(node.clone()) {
-                    calls.push(send(transport, node.clone(), message));
-                } else {
-                    unsent.insert(node.clone(), message);
+                let peer = peers.entry(node.clone()).or_insert_with(|| PeerQueue {
+                    unsent: Invalidate::default(),
+                    retries: Some(Backoff::PEER.retries(transport.env().random())),
+                });
+                peer.unsent.add(queue.for_node(node));
+                if peer.unsent != Invalidate::default()
+                    && let Some(retries) = peer.retries.take()
+                {
+                    calls.push(send(transport, node.clone(), mem::take(&mut peer.unsent), retries));
                 }
             }
         }
     }
 }
 
-/// Gives the message back if it may not have arrived.
+/// What one other node is yet to be told.
+#[derive(Default)]
+struct PeerQueue {
+    unsent: Invalidate,
+    /// `None` while a call to the node is under way: that call has them.
+    retries: Option<Retries>,
+}
+
+/// Gives `retries` back, and after a pause the message too if it may not have arrived.
 async fn send(
     transport: &Transport,
     node: NodeName,
-    message: Invalidate,
-) -> (NodeName, Option<Invalidate>) {
+    mut message: Invalidate,
+    mut retries: Retries,
+) -> (NodeName, PeerQueue) {
     if transport.call(&node, &message, CALL_TIMEOUT).await.is_ok() {
-        return (node, None);
+        message = Invalidate::default();
+        retries.reset();
+    } else {
+        retries.wait().await;
     }
-    sleep(RETRY).await;
-    (node, Some(message))
+    (node, PeerQueue { unsent: message, retries: Some(retries) })
 }
 
-impl Queue {
+impl InvalidationQueue {
     fn for_node(&self, node: &NodeName) -> Invalidate {
-        let reader = Reader::of(node);
-        if self.overrun.includes(reader) {
+        let hash = NodeHash::of(node);
+        if self.overflowed.includes(hash) {
             return Invalidate::Everything;
         }
-        let theirs = self.notices.iter().filter(|(_, readers)| readers.includes(reader));
+        let theirs =
+            self.invalidations.iter().filter(|(_, subscribers)| subscribers.includes(hash));
         Invalidate::Keys(theirs.map(|(key, _)| key.clone()).collect())
     }
 }
@@ -189,17 +161,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_node_whose_notices_find_no_room_is_told_to_drop_everything() {
+    fn a_node_whose_invalidations_find_no_room_is_told_to_drop_everything() {
         let [a, b] = ["a", "b"].map(|name| name.parse::<NodeName>().unwrap());
-        let notice = |node| (Arc::from("k"), Reader::of(node).into());
+        let invalidation = |node| (Arc::from("k"), NodeHash::of(node).into());
         let invalidations = Invalidations::default();
-        invalidations.post(vec![notice(&a); QUEUED_MAX]);
+        invalidations.post(vec![invalidation(&a); QUEUED_MAX]);
         assert_eq!(invalidations.queue.lock().for_node(&b), Invalidate::default());
-        invalidations.post(vec![notice(&b)]);
+        invalidations.post(vec![invalidation(&b)]);
         let queue = invalidations.queue.lock();
         let mut to_a = Invalidate::default();
         to_a.add(queue.for_node(&a));
         assert_eq!((to_a, queue.for_node(&b)), (Invalidate::Everything, Invalidate::Everything));
-        assert_eq!(queue.notices.len(), QUEUED_MAX);
+        assert_eq!(queue.invalidations.len(), QUEUED_MAX);
     }
 }

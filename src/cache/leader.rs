@@ -7,38 +7,38 @@ use smol_str::SmolStr;
 use tokio::time::Instant;
 
 use super::{
-    copies::{Copies, SharedCopy},
-    copy::ShardCopy,
-    invalidations::Readers,
+    copies::{ShardCopies, SharedCopy},
+    node_set::NodeSet,
     operation::{CacheReply, Condition, Operation},
+    shard_copy::ShardCopy,
     table::{Item, Table, weight},
     value::Value,
 };
 use crate::shard::Lease;
 
-/// One shard under one lease. The table lives outside the actors, so that replication goes on while
+/// One shard's table under one lease. It lives outside the actors, so that replication goes on while
 /// their schedulers are blocked, and a split moves no entry.
 pub(super) struct ShardLeader {
     pub(super) lease: Lease,
-    pub(super) copies: Arc<Copies>,
+    pub(super) copies: Arc<ShardCopies>,
     pub(super) table: Arc<Table>,
-    cell: Arc<SharedCopy>,
+    shared: Arc<SharedCopy>,
 }
 
 impl ShardLeader {
-    pub(super) fn new(lease: Lease, copies: Arc<Copies>) -> Self {
-        let cell = copies.get(lease.shard());
-        let table = cell.copy.lock().table.clone();
-        Self { lease, copies, table, cell }
+    pub(super) fn new(lease: Lease, copies: Arc<ShardCopies>) -> Self {
+        let shared = copies.get(lease.shard());
+        let table = shared.copy.lock().table.clone();
+        Self { lease, copies, table, shared }
     }
 
     /// `None` if the lead has left.
     pub(super) fn apply(&self, key: SmolStr, operation: Operation) -> Option<CacheReply> {
         let now = Instant::now();
         match operation {
-            Operation::Get(readers) => self.found(self.table.get(&key, readers, now), now),
+            Operation::Get(subscribers) => self.found(self.table.get(&key, subscribers, now), now),
             Operation::Delete => self.change(|copy| {
-                let existed = self.table.get(&key, Readers::NONE, now).is_some();
+                let existed = self.table.get(&key, NodeSet::NONE, now).is_some();
                 copy.write(key.into(), None, self.copies.budget(), now)
                     .map(|_| CacheReply::Deleted(existed))
             }),
@@ -63,11 +63,16 @@ impl ShardLeader {
                     )))
                 })
             }
-            Operation::Renew(grant) => self.change(|copy| {
-                Some(CacheReply::Held(copy.lead.as_mut()?.claims.renew(&key, grant, now)))
+            Operation::Renew(claim_id) => self.change(|copy| {
+                Some(CacheReply::Held(copy.lead.as_mut()?.claims.renew(&key, claim_id, now)))
             }),
-            Operation::Release(grant, ending) => self.change(|copy| {
-                Some(CacheReply::Held(copy.lead.as_mut()?.release(&key.into(), grant, ending, now)))
+            Operation::Release(claim_id, outcome) => self.change(|copy| {
+                Some(CacheReply::Held(copy.lead.as_mut()?.release(
+                    &key.into(),
+                    claim_id,
+                    outcome,
+                    now,
+                )))
             }),
         }
     }
@@ -77,7 +82,7 @@ impl ShardLeader {
     pub(super) fn compress_some(&self, bytes: usize) -> bool {
         let mut done = 0;
         while done < bytes && self.copies.compresses() {
-            let items = self.table.untried(1);
+            let items = self.table.to_compress(1);
             if items.is_empty() {
                 break;
             }
@@ -85,9 +90,9 @@ impl ShardLeader {
                 if done >= bytes {
                     break;
                 }
-                done += value.held().len();
+                done += value.stored().len();
                 let value = value.compressed();
-                if self.change(|copy| copy.reform(key, version, value)).is_none() {
+                if self.change(|copy| copy.replace_encoding(key, version, value)).is_none() {
                     return false;
                 }
             }
@@ -111,11 +116,13 @@ impl ShardLeader {
         let value = Value::plain(bytes);
         let value = if self.copies.compresses() { value.compressed() } else { value };
         self.change(|copy| {
-            let current = || self.table.get(&key, Readers::NONE, now);
+            let current = || self.table.get(&key, NodeSet::NONE, now);
             let holds = match condition {
                 Condition::Always => true,
                 Condition::Version(expected) => current().map(|it| it.version) == expected,
-                Condition::Claimed(_, grant) => copy.lead.as_mut()?.release(&key, grant, None, now),
+                Condition::Claimed(_, claim_id) => {
+                    copy.lead.as_mut()?.release(&key, claim_id, None, now)
+                }
             };
             if !holds {
                 return Some(CacheReply::Conflict(current().map(|item| item.to_wire(now))));
@@ -128,7 +135,8 @@ impl ShardLeader {
         })
     }
 
-    /// A read takes no lock but its stripe's, and so asks the lease afterwards.
+    /// A read locks only its stripe, and so cannot see that the lead has left. It checks the lease
+    /// after it has read.
     fn found(&self, item: Option<Item>, now: Instant) -> Option<CacheReply> {
         let found = || CacheReply::Found(item.map(|item| item.to_wire(now)), self.lease.term());
         self.lease.is_held().then(found)
@@ -136,7 +144,7 @@ impl ShardLeader {
 
     /// Changes take turns under the copy's lock, which gives them their one sequence.
     fn change<T>(&self, change: impl FnOnce(&mut ShardCopy) -> Option<T>) -> Option<T> {
-        self.copies.change(&self.cell, |copy| {
+        self.copies.change(&self.shared, |copy| {
             copy.lead_of(self.lease.term()).filter(|lead| !lead.sealed)?;
             change(copy)
         })

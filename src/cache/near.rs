@@ -11,16 +11,18 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use crossbeam::utils::CachePadded;
 use lru::LruCache;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{
-    Config, Entry, Error, NearStatus,
-    config::addressable,
-    flights::Flights,
+    config::{Config, addressable},
+    entry::Entry,
+    error::{Error, LoadError},
+    single_flight::SingleFlight,
+    status::NearStatus,
     table::{hash, weight},
-    tiers::Answer,
     wire::Invalidate,
 };
 use crate::{
@@ -41,50 +43,79 @@ const DROPS_AT_ONCE: usize = 1024;
 
 /// What a node knew of a key before it asked the shard. The answer is at least as new.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Stamp {
+pub(super) struct ReadStamp {
     at: Moment,
     changes: u64,
 }
 
-/// A value, and the lead under which its shard will report a change.
+/// A loaded value or none, and how new that is. The callers on this node share it.
+pub(super) type LoadResult = Result<(Option<Bytes>, ReadStamp), SharedError>;
+
+/// The error of a load, and which of the callers who waited for it get it. The others ask again.
+#[derive(Clone)]
+pub(super) struct SharedError {
+    pub(super) error: LoadError,
+    pub(super) applies_to: AppliesTo,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum AppliesTo {
+    All,
+    /// The key had no value at this stamp. The error is for callers to whom that is new enough.
+    AsOf(ReadStamp),
+    /// The load had lost its claim, so the key may have a value.
+    Nobody,
+}
+
+impl From<Error> for SharedError {
+    fn from(error: Error) -> Self {
+        Self { error: error.into(), applies_to: AppliesTo::All }
+    }
+}
+
+/// A value from its shard. The leader of that term will report its next change.
 pub(super) struct Fetched {
     pub(super) entry: Entry,
     pub(super) ttl: Option<Duration>,
-    pub(super) lead: (ShardId, Term),
+    pub(super) shard: ShardId,
+    pub(super) term: Term,
 }
 
-pub(super) struct Near {
+pub(super) struct NearCache {
     env: SharedEnv,
     directory: Arc<Directory>,
     capacity: AtomicU64,
     staleness_nanos: AtomicU64,
-    /// The moment after the last order to drop everything.
+    /// Copies from before this [`Moment`] are invalid, since a leader said to drop everything.
     valid_from: AtomicU64,
     /// Made for the first read.
     segments: OnceLock<Box<[CachePadded<Mutex<Segment>>]>>,
-    pub(super) reads: Flights<Result<(Option<Entry>, Stamp), Error>>,
-    pub(super) loads: Flights<Answer>,
+    pub(super) reads: SingleFlight<Result<(Option<Entry>, ReadStamp), Error>>,
+    pub(super) loads: SingleFlight<LoadResult>,
     pub(super) loads_begun: AtomicU64,
     pub(super) loads_failed: AtomicU64,
 }
 
 struct Segment {
     copies: LruCache<Arc<str>, (Entry, Validity)>,
-    /// What a segment of twice the size would also hold: weights by hash.
+    /// The weights of the values that were evicted lately, by their keys' hashes. They show which
+    /// misses a segment of twice the size would have avoided.
     evicted: LruCache<u64, (usize, Validity)>,
     evicted_bytes: usize,
+    /// Counts invalidations by key, so that a read can tell whether one overtook its reply.
     changes: [u64; COUNTERS],
-    figures: NearStatus,
+    stats: NearStatus,
 }
 
 #[derive(Clone, Copy)]
 struct Validity {
     since: Moment,
     expires: Option<Moment>,
-    lead: (ShardId, Term),
+    shard: ShardId,
+    term: Term,
 }
 
-impl Near {
+impl NearCache {
     pub(super) fn new(config: &Config, env: SharedEnv, directory: Arc<Directory>) -> Self {
         Self {
             env,
@@ -93,42 +124,46 @@ impl Near {
             staleness_nanos: (config.near_staleness.as_nanos() as u64).into(),
             valid_from: 0.into(),
             segments: OnceLock::new(),
-            reads: Flights::new(),
-            loads: Flights::new(),
+            reads: SingleFlight::new(),
+            loads: SingleFlight::new(),
             loads_begun: 0.into(),
             loads_failed: 0.into(),
         }
     }
 
     /// The key's copy; or else the stamp that an answer to this caller must cover.
-    pub(super) fn get(&self, key: &str) -> Result<Entry, Stamp> {
+    pub(super) fn get(&self, key: &str) -> Result<Entry, ReadStamp> {
         let hash = hash(key);
         let now = self.env.now();
         let segment = &mut *self.segment(hash);
-        if let Some((entry, _)) = segment.copies.get(key).filter(|it| self.is_valid(it.1, now)) {
-            segment.figures.hits += 1;
+        if let Some((entry, _)) =
+            segment.copies.get(key).filter(|(_, validity)| self.is_valid(*validity, now))
+        {
+            segment.stats.hits += 1;
             return Ok(entry.clone());
         }
         let was_evicted = segment.remove_evicted(hash).is_some_and(|it| self.is_valid(it, now));
         segment.remove(key);
-        segment.figures.misses += 1;
-        segment.figures.misses_of_evicted += u64::from(was_evicted);
-        Err(Stamp { at: now, changes: segment.changes[counter(hash)] })
+        segment.stats.misses += 1;
+        segment.stats.misses_of_evicted += u64::from(was_evicted);
+        Err(ReadStamp { at: now, changes: segment.changes[counter(hash)] })
     }
 
-    pub(super) fn stamp(&self, key: &str) -> Stamp {
+    pub(super) fn stamp(&self, key: &str) -> ReadStamp {
         let hash = hash(key);
-        Stamp { at: self.env.now(), changes: self.segment(hash).changes[counter(hash)] }
+        ReadStamp { at: self.env.now(), changes: self.segment(hash).changes[counter(hash)] }
     }
 
     /// Whether an answer with the stamp `asked` is new enough for a caller who came at `wanted`.
-    pub(super) fn covers(&self, asked: Stamp, wanted: Stamp) -> bool {
+    pub(super) fn covers(&self, asked: ReadStamp, wanted: ReadStamp) -> bool {
         wanted.changes <= asked.changes && wanted.at <= asked.at + self.staleness()
     }
 
     /// Keeps a copy, unless its invalidation may have overtaken it.
-    pub(super) fn keep(&self, key: &str, asked: Stamp, Fetched { entry, ttl, lead }: Fetched) {
-        let validity = Validity { since: asked.at, expires: ttl.map(|ttl| asked.at + ttl), lead };
+    pub(super) fn keep(&self, key: &str, asked: ReadStamp, fetched: Fetched) {
+        let Fetched { entry, ttl, shard, term } = fetched;
+        let validity =
+            Validity { since: asked.at, expires: ttl.map(|ttl| asked.at + ttl), shard, term };
         let hash = hash(key);
         let now = self.env.now();
         let weight = weight(key, &entry.value);
@@ -141,10 +176,10 @@ impl Near {
             return;
         }
         segment.remove(key);
-        segment.figures.bytes += weight;
+        segment.stats.bytes += weight;
         segment.copies.put(key.into(), (entry, validity));
         let capacity = self.segment_capacity();
-        while self.drop_some(segment, capacity, now) && segment.figures.bytes > capacity {}
+        while self.drop_some(segment, capacity, now) && segment.stats.bytes > capacity {}
     }
 
     /// The key has changed, or may have.
@@ -155,10 +190,10 @@ impl Near {
         let hash = hash(key);
         let mut segment = self.segment(hash);
         segment.changes[counter(hash)] += 1;
-        segment.figures.invalidations += u64::from(segment.remove(key));
+        segment.stats.invalidations += u64::from(segment.remove(key));
         segment.remove_evicted(hash);
         drop(segment);
-        self.loads.nudge(key);
+        self.loads.wake_fetcher(key);
     }
 
     pub(super) fn invalidate(&self, message: &Invalidate) {
@@ -172,7 +207,7 @@ impl Near {
     }
 
     /// Frees some of what is no longer valid. Reads free the rest, or later calls.
-    pub(super) fn tidy(&self) {
+    pub(super) fn drop_invalid(&self) {
         for segment in self.segments() {
             self.drop_some(&mut segment.lock(), self.segment_capacity(), self.env.now());
         }
@@ -181,7 +216,7 @@ impl Near {
     /// Evicts until each segment holds no more than `target` makes of its present bytes.
     pub(super) fn shrink(&self, target: impl Fn(usize) -> usize) {
         for segment in self.segments() {
-            let target = target(segment.lock().figures.bytes);
+            let target = target(segment.lock().stats.bytes);
             let now = self.env.now();
             while self.drop_some(&mut segment.lock(), target, now) {}
         }
@@ -205,14 +240,14 @@ impl Near {
             ..NearStatus::default()
         };
         for segment in self.segments() {
-            let Segment { copies, figures, .. } = &*segment.lock();
+            let Segment { copies, stats, .. } = &*segment.lock();
             status.entries += copies.len();
-            status.bytes += figures.bytes;
-            status.hits += figures.hits;
-            status.misses += figures.misses;
-            status.misses_of_evicted += figures.misses_of_evicted;
-            status.evictions += figures.evictions;
-            status.invalidations += figures.invalidations;
+            status.bytes += stats.bytes;
+            status.hits += stats.hits;
+            status.misses += stats.misses;
+            status.misses_of_evicted += stats.misses_of_evicted;
+            status.evictions += stats.evictions;
+            status.invalidations += stats.invalidations;
         }
         status
     }
@@ -222,7 +257,7 @@ impl Near {
         (0..DROPS_AT_ONCE).all(|_| self.drop_one(segment, capacity, now))
     }
 
-    /// Drops the oldest trace of an evicted copy, or the least recently used copy, if it is over
+    /// Drops the oldest record of an evicted copy, or the least recently used copy, if it is over
     /// `capacity` or no longer valid. Says whether it did.
     fn drop_one(&self, segment: &mut Segment, capacity: usize, now: Moment) -> bool {
         if let Some((&hash, &(_, validity))) = segment.evicted.peek_lru()
@@ -232,26 +267,28 @@ impl Near {
         }
         let Some((key, (entry, validity))) = segment.copies.peek_lru() else { return false };
         let is_valid = self.is_valid(*validity, now);
-        let is_over = segment.figures.bytes > capacity;
+        let is_over = segment.stats.bytes > capacity;
         if is_valid && !is_over {
             return false;
         }
-        let (key, trace) = (key.clone(), (weight(key, &entry.value), *validity));
+        let key = key.clone();
+        let weight = weight(&key, &entry.value);
+        let validity = *validity;
         if is_valid {
-            segment.figures.evictions += 1;
+            segment.stats.evictions += 1;
             segment.remove_evicted(hash(&key));
-            segment.evicted.put(hash(&key), trace);
-            segment.evicted_bytes += trace.0;
+            segment.evicted.put(hash(&key), (weight, validity));
+            segment.evicted_bytes += weight;
         }
         segment.remove(&key)
     }
 
     /// A new leader does not know who has read what, and would report no change.
-    fn is_valid(&self, Validity { since, expires, lead }: Validity, now: Moment) -> bool {
+    fn is_valid(&self, Validity { since, expires, shard, term }: Validity, now: Moment) -> bool {
         now < since + self.staleness()
             && since.0 >= self.valid_from.load(Relaxed)
             && expires.is_none_or(|at| now < at)
-            && self.directory.claim(lead.0).is_none_or(|claim| claim.term <= lead.1)
+            && self.directory.claim(shard).is_none_or(|claim| claim.term <= term)
     }
 
     fn staleness(&self) -> Duration {
@@ -283,13 +320,13 @@ impl Segment {
             evicted: LruCache::unbounded(),
             evicted_bytes: 0,
             changes: [0; COUNTERS],
-            figures: NearStatus::default(),
+            stats: NearStatus::default(),
         }
     }
 
     fn remove(&mut self, key: &str) -> bool {
         let removed = self.copies.pop(key);
-        removed.map(|(entry, _)| self.figures.bytes -= weight(key, &entry.value)).is_some()
+        removed.map(|(entry, _)| self.stats.bytes -= weight(key, &entry.value)).is_some()
     }
 
     fn remove_evicted(&mut self, hash: u64) -> Option<Validity> {

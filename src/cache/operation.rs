@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::{
-    Version,
-    claims::{Ending, Grant, Verdict},
-    invalidations::{Reader, Readers},
+    claims::{ClaimId, ClaimReply, LoadOutcome},
+    entry::Version,
+    node_set::{NodeHash, NodeSet},
     table::{STRIPES, WireItem, stripe_of},
 };
 use crate::ids::Term;
@@ -30,15 +30,15 @@ pub(super) struct CacheCall {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Operation {
-    /// The readers are to hear of the value's next change.
-    Get(Readers),
+    /// These nodes' near caches are to hear of the value's next change.
+    Get(NodeSet),
     Delete,
     Set(Bytes, Option<Duration>, Condition),
     /// As `Get`, but if there is no value, asks for the right to load one.
-    Claim(Reader, Option<Grant>),
-    Renew(Grant),
+    Claim(NodeHash, Option<ClaimId>),
+    Renew(ClaimId),
     /// Ends a claim that has nothing to store.
-    Release(Grant, Option<Ending>),
+    Release(ClaimId, Option<LoadOutcome>),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -47,7 +47,7 @@ pub(super) enum Condition {
     /// `None`: only if the key has no value.
     Version(Option<Version>),
     /// Only if this claim still stands.
-    Claimed(Reader, Grant),
+    Claimed(NodeHash, ClaimId),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,7 +59,7 @@ pub(super) enum CacheReply {
     TooLarge {
         limit: usize,
     },
-    Claimed(Verdict),
+    Claimed(ClaimReply),
     /// Whether the claim still stood.
     Held(bool),
     /// The lead left between the mailbox and the handler. Nothing was done, and the call follows it.

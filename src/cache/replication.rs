@@ -1,23 +1,24 @@
-//! The leader of a cache shard: it adopts the newest copy, feeds the replicas in the background,
-//! and hands over only to one that has its last write.
+//! How a cache shard's leader keeps its replicas current. It begins by adopting the newest copy,
+//! sends its changes in the background, and hands over only to a replica that has its last write.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::{
-    task::JoinSet,
+    task::{AbortHandle, JoinSet},
     time::{Instant, sleep, timeout},
 };
 
 use super::{
-    Version,
-    copies::Copies,
-    copy::Known,
+    copies::ShardCopies,
+    entry::Version,
+    shard_copy::ReplicaProgress,
     table::weight,
-    wire::{BATCH_BYTES, Fetch, Inquire, Refill},
+    wire::{BATCH_BYTES, QueryVersion, Refill, RequestRefill},
 };
 use crate::{
-    actor::{Failure, Reason},
+    actor::{Backoff, Failure, Reason},
+    collections::VecMap,
     ids::{NodeName, ShardId, Term},
     remote::Locator,
     shard::Lease,
@@ -33,14 +34,14 @@ const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often an idle replica is asked what it has, so that one which restarted is refilled.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The pause after a failed call.
-const RETRY: Duration = Duration::from_millis(200);
+/// How often a node that is waited for is checked for having fallen silent.
+const REACHABILITY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Writes are gathered this long, so that a busy shard sends batches.
-const GATHER: Duration = Duration::from_millis(5);
+const BATCH_INTERVAL: Duration = Duration::from_millis(5);
 
-impl Copies {
-    /// Adopts the newest copy, and feeds the replicas for as long as the lease lasts.
+impl ShardCopies {
+    /// Adopts the newest copy, and sends changes to the replicas for as long as the lease lasts.
     pub(super) async fn take_lead(self: &Arc<Self>, lease: &Lease) -> Result<(), Failure> {
         self.share_memory();
         self.adopt(lease).await;
@@ -49,7 +50,7 @@ impl Copies {
         }
         let copies = self.clone();
         let lease = lease.clone();
-        tokio::spawn(async move { lease.during(copies.feed_all(&lease)).await });
+        tokio::spawn(async move { lease.during(copies.replicate(&lease)).await });
         Ok(())
     }
 
@@ -60,25 +61,25 @@ impl Copies {
         to: Option<&NodeName>,
         limit: Duration,
     ) -> Result<(), Failure> {
-        let cell = self.get(lease.shard());
-        let mut heard = cell.heard.subscribe();
-        if let Some(lead) = cell.copy.lock().lead_of(lease.term()) {
+        let shared = self.get(lease.shard());
+        let mut progressed = shared.progressed.subscribe();
+        if let Some(lead) = shared.copy.lock().lead_of(lease.term()) {
             lead.sealed = true;
         }
         let Some(to) = to else { return Ok(()) };
         // It may have restarted since it last answered.
-        cell.copy.lock().heard(lease.term(), to, Known::Nothing);
-        cell.written.send_replace(());
-        let confirmed = heard.wait_for(|()| cell.copy.lock().lag(to) == Some(0));
+        shared.copy.lock().note_progress(lease.term(), to, ReplicaProgress::Unknown);
+        shared.written.send_replace(());
+        let confirmed = progressed.wait_for(|()| shared.copy.lock().lag(to) == Some(0));
         // A successor that has died must not keep the shard closed for the whole limit.
         tokio::select! {
             biased;
             _ = confirmed => Ok(()),
-            _ = timeout(limit, self.out_of_touch(to)) => Err(Failure::NotDelivered(Reason::Unreachable)),
+            _ = timeout(limit, self.until_unreachable(to)) => Err(Failure::NotDelivered(Reason::Unreachable)),
         }
     }
 
-    fn is_in_touch(&self, node: &NodeName) -> bool {
+    fn is_reachable(&self, node: &NodeName) -> bool {
         self.transport.link(node, Lane::Raft).is_some_and(|link| !link.is_suspect())
     }
 
@@ -87,8 +88,9 @@ impl Copies {
         self.get(lease.shard()).copy.lock().promise(lease.term(), Instant::now());
         // Starting from an older copy would overwrite the newer, so one failed call is no reason to.
         let adopted = async {
+            let mut retries = Backoff::BRIEF.retries(self.transport.env().random());
             while self.try_adopt(lease).await.is_none() {
-                sleep(RETRY / 4).await;
+                retries.wait().await;
             }
         };
         if timeout(FETCH_TIMEOUT, adopted).await.is_err() {
@@ -96,43 +98,49 @@ impl Copies {
         }
     }
 
-    /// `None` unless this node ends with the newest copy of all the replicas in touch.
+    /// `None` unless this node ends with the newest copy of all the replicas that it reaches.
     async fn try_adopt(&self, lease: &Lease) -> Option<()> {
-        let inquiry = Inquire { shard: lease.shard(), term: lease.term() };
+        let query = QueryVersion { shard: lease.shard(), term: lease.term() };
         let reachable: Vec<_> =
-            lease.first_replicas().iter().filter(|node| self.is_in_touch(node)).collect();
+            lease.first_replicas().iter().filter(|node| self.is_reachable(node)).collect();
         let answers =
-            join_all(reachable.iter().map(|node| self.ask_in_touch(node, &inquiry))).await;
+            join_all(reachable.iter().map(|node| self.ask_while_reachable(node, &query))).await;
         let versions = answers.into_iter().collect::<Option<Vec<_>>>()?;
         let ours = self.get(lease.shard()).copy.lock().version;
         match versions.into_iter().zip(reachable).max().filter(|(newest, _)| *newest > ours) {
-            Some((_, holder)) => self.ask_in_touch(holder, &Fetch(inquiry)).await?.then_some(()),
+            Some((_, holder)) => {
+                self.ask_while_reachable(holder, &RequestRefill(query)).await?.then_some(())
+            }
             None => Some(()),
         }
     }
 
     /// Gives up as soon as the node falls silent.
-    async fn ask_in_touch<R: Request>(&self, node: &NodeName, request: &R) -> Option<R::Reply> {
+    async fn ask_while_reachable<R: Request>(
+        &self,
+        node: &NodeName,
+        request: &R,
+    ) -> Option<R::Reply> {
         tokio::select! {
             biased;
             reply = self.transport.call(node, request, FETCH_TIMEOUT) => reply.ok(),
-            () = self.out_of_touch(node) => None,
+            () = self.until_unreachable(node) => None,
         }
     }
 
-    async fn out_of_touch(&self, node: &NodeName) {
-        while self.is_in_touch(node) {
-            sleep(RETRY / 4).await;
+    async fn until_unreachable(&self, node: &NodeName) {
+        while self.is_reachable(node) {
+            sleep(REACHABILITY_INTERVAL).await;
         }
     }
 
     /// Keeps one task for each replica, as the shard's members change.
-    async fn feed_all(self: &Arc<Self>, lease: &Lease) {
-        let cell = self.get(lease.shard());
+    async fn replicate(self: &Arc<Self>, lease: &Lease) {
+        let shared = self.get(lease.shard());
         let directory = self.shards.directory();
         let mut changes = directory.changes();
         let mut tasks = JoinSet::new();
-        let mut feeds = BTreeMap::new();
+        let mut replicating = VecMap::<NodeName, AbortHandle>::new();
         let mut replicas = lease.first_replicas().to_vec();
         loop {
             if let Some(claim) = directory.claim(lease.shard()).filter(|it| it.term == lease.term())
@@ -144,47 +152,56 @@ impl Copies {
                     .filter(|it| *it != claim.leader)
                     .collect();
             }
-            if let Some(lead) = cell.copy.lock().lead_of(lease.term()) {
+            if let Some(lead) = shared.copy.lock().lead_of(lease.term()) {
                 lead.replicas.retain(|node, _| replicas.contains(node));
                 for node in &replicas {
-                    lead.replicas.entry(node.clone()).or_insert(Known::Nothing);
-                    feeds.entry(node.clone()).or_insert_with(|| {
-                        tasks.spawn(self.clone().feed(lease.shard(), lease.term(), node.clone()))
+                    lead.replicas.entry(node.clone()).or_insert(ReplicaProgress::Unknown);
+                    replicating.entry(node.clone()).or_insert_with(|| {
+                        tasks.spawn(self.clone().replicate_to(
+                            lease.shard(),
+                            lease.term(),
+                            node.clone(),
+                        ))
                     });
                 }
             }
-            feeds
-                .extract_if(.., |node, _| !replicas.contains(node))
-                .for_each(|(_, task)| task.abort());
+            for (_, task) in replicating.iter().filter(|(node, _)| !replicas.contains(node)) {
+                task.abort();
+            }
+            replicating.retain(|node, _| replicas.contains(node));
             while tasks.try_join_next().is_some() {}
             let _ = changes.changed().await;
         }
     }
 
-    async fn feed(self: Arc<Self>, shard: ShardId, term: Term, node: NodeName) {
-        let cell = self.get(shard);
-        let mut written = cell.written.subscribe();
+    async fn replicate_to(self: Arc<Self>, shard: ShardId, term: Term, node: NodeName) {
+        let shared = self.get(shard);
+        let mut written = shared.written.subscribe();
+        let mut retries = Backoff::PEER.retries(self.transport.env().random());
         loop {
             written.mark_unchanged();
-            let append = cell.copy.lock().append_for(shard, &node, Instant::now());
+            let append = shared.copy.lock().append_for(shard, &node, Instant::now());
             let answer = match append {
                 Some(append) => self.transport.call(&node, &append, CALL_TIMEOUT).await.ok(),
                 None => self.refill(shard, term, &node).await.map(Some),
             };
             let lag = {
-                let mut copy = cell.copy.lock();
-                copy.heard(term, &node, answer.map_or(Known::Nothing, Known::Has));
+                let mut copy = shared.copy.lock();
+                copy.note_progress(
+                    term,
+                    &node,
+                    answer.map_or(ReplicaProgress::Unknown, ReplicaProgress::Has),
+                );
                 copy.lag(&node)
             };
-            cell.heard.send_replace(());
-            match (answer, lag) {
-                (None, _) => sleep(RETRY).await,
-                (Some(_), Some(0)) => {
-                    if timeout(CHECK_INTERVAL, written.changed()).await.is_ok() {
-                        sleep(GATHER).await;
-                    }
-                }
-                (Some(_), _) => {}
+            shared.progressed.send_replace(());
+            if answer.is_none() {
+                retries.wait().await;
+                continue;
+            }
+            retries.reset();
+            if lag == Some(0) && timeout(CHECK_INTERVAL, written.changed()).await.is_ok() {
+                sleep(BATCH_INTERVAL).await;
             }
         }
     }
@@ -197,8 +214,8 @@ impl Copies {
         node: &NodeName,
     ) -> Option<Version> {
         let (version, items) = {
-            let cell = self.get(shard);
-            let copy = cell.copy.lock();
+            let shared = self.get(shard);
+            let copy = shared.copy.lock();
             (copy.version?, copy.table.items())
         };
         let mut rest = items.into_iter().peekable();
@@ -207,13 +224,13 @@ impl Copies {
             let mut bytes = 0;
             let now = Instant::now();
             while let Some((key, item)) = rest.next_if(|_| bytes < BATCH_BYTES) {
-                bytes += weight(&key, item.value.held());
+                bytes += weight(&key, item.value.stored());
                 items.push((key, item.to_wire(now)));
             }
-            let part =
+            let batch =
                 Refill { shard, term, version, number, items, is_last: rest.peek().is_none() };
-            self.transport.call(node, &part, CALL_TIMEOUT).await.ok().filter(|fitted| *fitted)?;
-            if part.is_last {
+            self.transport.call(node, &batch, CALL_TIMEOUT).await.ok().filter(|fitted| *fitted)?;
+            if batch.is_last {
                 break;
             }
         }

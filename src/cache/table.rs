@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Version, invalidations::Readers, value::Value};
+use super::{entry::Version, node_set::NodeSet, value::Value};
 
 /// As many as a shard can have parts. Finding the entry to evict looks at each.
 pub(super) const STRIPES: usize = 16;
@@ -83,27 +83,31 @@ pub(super) struct Table {
     uses: CachePadded<AtomicU64>,
     len: AtomicUsize,
     bytes: AtomicUsize,
-    untried_bytes: AtomicUsize,
+    bytes_to_compress: AtomicUsize,
     saved_bytes: AtomicUsize,
 }
 
 struct Stripe {
-    slots: LruCache<Arc<str>, Slot>,
+    slots: LruCache<Arc<str>, StoredItem>,
     expiries: BTreeSet<(Instant, Arc<str>)>,
     /// The keys whose values might be compressed. They are by hash, so the first are a fair sample.
-    untried: BTreeSet<(u64, Arc<str>)>,
+    to_compress: BTreeSet<(u64, Arc<str>)>,
 }
 
-struct Slot {
+struct StoredItem {
     item: Item,
     used: u64,
     /// The nodes whose near caches may have the item.
-    readers: Readers,
+    subscribers: NodeSet,
 }
 
 impl Default for Stripe {
     fn default() -> Self {
-        Self { slots: LruCache::unbounded(), expiries: BTreeSet::new(), untried: BTreeSet::new() }
+        Self {
+            slots: LruCache::unbounded(),
+            expiries: BTreeSet::new(),
+            to_compress: BTreeSet::new(),
+        }
     }
 }
 
@@ -117,43 +121,50 @@ impl Table {
     }
 
     /// Of the large values on which compression has not been tried.
-    pub(super) fn untried_bytes(&self) -> usize {
-        self.untried_bytes.load(Relaxed)
+    pub(super) fn bytes_to_compress(&self) -> usize {
+        self.bytes_to_compress.load(Relaxed)
     }
 
     pub(super) fn saved_bytes(&self) -> usize {
         self.saved_bytes.load(Relaxed)
     }
 
-    /// The key's item, whose next change `readers` are to hear of.
-    pub(super) fn get(&self, key: &str, readers: Readers, now: Instant) -> Option<Item> {
+    /// The key's item, whose next change `subscribers` are to hear of.
+    pub(super) fn get(&self, key: &str, subscribers: NodeSet, now: Instant) -> Option<Item> {
         self.with_slot(key, |slot| {
-            slot.readers |= readers;
+            slot.subscribers |= subscribers;
             slot.item.expires.is_none_or(|at| now < at).then(|| slot.item.clone())
         })?
     }
 
     /// Makes the key the last to be evicted, and gives its entry's weight.
-    pub(super) fn spare(&self, key: &str) -> usize {
-        self.with_slot(key, |slot| weight(key, slot.item.value.held())).unwrap_or(0)
+    pub(super) fn touch(&self, key: &str) -> usize {
+        self.with_slot(key, |slot| weight(key, slot.item.value.stored())).unwrap_or(0)
     }
 
-    /// Sets the key's item, or removes it. Gives the readers of the item that it had.
-    pub(super) fn set(&self, key: Arc<str>, item: Option<Item>) -> Readers {
+    /// Sets the key's item, or removes it. Gives the nodes whose near caches may have the old one.
+    pub(super) fn set(&self, key: Arc<str>, item: Option<Item>) -> NodeSet {
         let stripe = &mut *self.stripes.get_or_init(Box::default)[stripe_of(&key)].lock();
         let old = stripe.slots.pop(&key);
-        old.iter().for_each(|old| self.count(stripe, &key, &old.item, false));
+        if let Some(old) = &old {
+            self.count(stripe, &key, &old.item, false);
+        }
         if let Some(item) = item {
             self.count(stripe, &key, &item, true);
             let used = self.uses.fetch_add(1, Relaxed);
-            stripe.slots.put(key, Slot { item, used, readers: Readers::NONE });
+            stripe.slots.put(key, StoredItem { item, used, subscribers: NodeSet::NONE });
         }
-        old.map_or(Readers::NONE, |old| old.readers)
+        old.map_or(NodeSet::NONE, |old| old.subscribers)
     }
 
-    /// Puts another form of the same value in place, which is no use of it. `None` if the key no
-    /// longer has that version.
-    pub(super) fn reform(&self, key: &Arc<str>, version: Version, value: Value) -> Option<Item> {
+    /// Replaces a value by its compressed form, without changing its place in the order of
+    /// eviction. `None` if the key no longer has that version.
+    pub(super) fn replace_encoding(
+        &self,
+        key: &Arc<str>,
+        version: Version,
+        value: Value,
+    ) -> Option<Item> {
         let stripe = &mut *self.stripes.get()?[stripe_of(key)].lock();
         let slot = stripe.slots.peek_mut(key).filter(|slot| slot.item.version == version)?;
         let new = Item { value, ..slot.item.clone() };
@@ -180,11 +191,11 @@ impl Table {
     }
 
     /// Up to `each` from every stripe of the values that might be compressed.
-    pub(super) fn untried(&self, each: usize) -> Vec<(Arc<str>, Item)> {
+    pub(super) fn to_compress(&self, each: usize) -> Vec<(Arc<str>, Item)> {
         let mut items = Vec::new();
         for stripe in self.stripes() {
-            let Stripe { slots, untried, .. } = &*stripe.lock();
-            let keys = untried.iter().take(each).map(|(_, key)| key);
+            let Stripe { slots, to_compress, .. } = &*stripe.lock();
+            let keys = to_compress.iter().take(each).map(|(_, key)| key);
             items.extend(keys.filter_map(|key| Some((key.clone(), slots.peek(key)?.item.clone()))));
         }
         items
@@ -208,8 +219,8 @@ impl Table {
         self.stripes.get().into_iter().flat_map(|stripes| stripes.iter().map(|it| &**it))
     }
 
-    /// Counts as a use.
-    fn with_slot<T>(&self, key: &str, look: impl FnOnce(&mut Slot) -> T) -> Option<T> {
+    /// Makes the key the most recently used.
+    fn with_slot<T>(&self, key: &str, look: impl FnOnce(&mut StoredItem) -> T) -> Option<T> {
         let mut stripe = self.stripes.get()?[stripe_of(key)].lock();
         let slot = stripe.slots.get_mut(key)?;
         slot.used = self.uses.fetch_add(1, Relaxed);
@@ -226,11 +237,11 @@ impl Table {
             change(total, amount, Relaxed);
         };
         total(&self.len, 1);
-        total(&self.bytes, weight(key, item.value.held()));
+        total(&self.bytes, weight(key, item.value.stored()));
         total(&self.saved_bytes, item.value.saved_bytes());
-        if item.value.is_untried() {
-            total(&self.untried_bytes, item.value.held().len());
-            index(&mut stripe.untried, (hash(key), key.clone()), is_in);
+        if item.value.is_to_compress() {
+            total(&self.bytes_to_compress, item.value.stored().len());
+            index(&mut stripe.to_compress, (hash(key), key.clone()), is_in);
         }
         if let Some(at) = item.expires {
             index(&mut stripe.expiries, (at, key.clone()), is_in);
@@ -255,7 +266,7 @@ mod tests {
         let mut keys: Vec<Arc<str>> = (0..100).map(|key| key.to_string().into()).collect();
         keys.iter().for_each(|key| put(&table, key, 1, None, now));
         fastrand::Rng::with_seed(1).shuffle(&mut keys);
-        keys.iter().for_each(|key| drop(table.get(key, Readers::NONE, now)));
+        keys.iter().for_each(|key| drop(table.get(key, NodeSet::NONE, now)));
         assert!(table.items().iter().map(|(key, _)| key).eq(&keys));
         for key in keys {
             assert_eq!(table.least_recently_used(), Some(key.clone()));
@@ -280,13 +291,13 @@ mod tests {
         let now = Instant::now();
         put(&table, "a", 2000, Some(1), now);
         put(&table, "b", 1, None, now);
-        let (key, item) = table.untried(1).pop().unwrap();
+        let (key, item) = table.to_compress(1).pop().unwrap();
         let small = item.value.compressed();
         let earlier = Version { sequence: 0, ..item.version };
-        assert!(table.reform(&key, earlier, small.clone()).is_none());
-        assert_eq!((table.untried_bytes(), table.saved_bytes()), (2000, 0));
-        assert!(table.reform(&key, item.version, small.clone()).is_some());
-        assert_eq!((table.untried_bytes(), table.saved_bytes()), (0, small.saved_bytes()));
+        assert!(table.replace_encoding(&key, earlier, small.clone()).is_none());
+        assert_eq!((table.bytes_to_compress(), table.saved_bytes()), (2000, 0));
+        assert!(table.replace_encoding(&key, item.version, small.clone()).is_some());
+        assert_eq!((table.bytes_to_compress(), table.saved_bytes()), (0, small.saved_bytes()));
         assert_eq!(table.least_recently_used(), Some(key));
         table.drop_expired(now + Duration::from_secs(1));
         assert_eq!((table.bytes(), table.saved_bytes()), (weight("b", b"v"), 0));

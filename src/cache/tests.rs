@@ -18,9 +18,11 @@ use crate::{Config, Node, ShardId};
 async fn one_shard() -> (Node, TempDir) {
     let folder = tempfile::tempdir().unwrap();
     let mut config = Config::default();
-    (config.cluster.shards, config.node.data_dir) = (1, folder.path().join("data"));
+    config.cluster.shards = 1;
+    config.node.data_dir = folder.path().join("data");
     // Neither a busy machine nor a slow disk may cost the lease.
-    (config.cluster.lease, config.actors.ask_timeout) = (secs(3), secs(60));
+    config.cluster.lease = secs(3);
+    config.actors.ask_timeout = secs(60);
     config.actors.schedulers = 4;
     config.node.listen.set_port(0);
     let node = Node::builder(config).start().await.unwrap();
@@ -60,7 +62,7 @@ async fn on_real_threads_splits_keep_the_order_and_misses_load_once() {
     join_all(writers).await.into_iter().for_each(Result::unwrap);
 
     let loads = Arc::new(AtomicUsize::new(0));
-    let readers = (0..200).map(|_| {
+    let subscribers = (0..200).map(|_| {
         let cache = node.cache().clone();
         let loads = loads.clone();
         let load = move || async move {
@@ -69,7 +71,7 @@ async fn on_real_threads_splits_keep_the_order_and_misses_load_once() {
         };
         tokio::spawn(async move { cache.get_or_load("missing", None, load).await })
     });
-    for value in join_all(readers).await {
+    for value in join_all(subscribers).await {
         assert_eq!(value.unwrap().unwrap().unwrap(), "loaded");
     }
     assert_eq!(loads.load(Relaxed), 1);

@@ -5,11 +5,14 @@
 use std::time::Duration;
 
 use super::{
-    Cache, CompressionStatus, NearStatus, PARTS_MAX, SettingError, ShardLoad, Status,
+    PARTS_MAX,
+    client::Cache,
     config::{self, addressable},
+    error::SettingError,
+    status::{CompressionStatus, NearStatus, ShardLoad, Status},
     table::hash,
 };
-use crate::ids::ShardId;
+use crate::{collections::sort_by_key, ids::ShardId};
 
 /// The values that a sample compresses, which takes a millisecond or two at the most.
 const SAMPLE_VALUES: usize = 16;
@@ -68,18 +71,18 @@ impl Cache {
     /// What compression saves in the shards that this node leads, and what more it could. It
     /// compresses a small sample, on the caller's thread.
     pub fn compression_status(&self) -> CompressionStatus {
-        let led = self.0.host.leaders();
+        let leaders = self.0.host.leaders();
         // A stripe seldom has more than two of the lowest hashes.
-        let mut sample: Vec<_> = led.iter().flat_map(|it| it.table.untried(2)).collect();
-        sample.sort_by_cached_key(|(key, _)| hash(key));
+        let mut sample: Vec<_> = leaders.iter().flat_map(|it| it.table.to_compress(2)).collect();
+        sort_by_key(&mut sample, |(key, _)| hash(key));
         sample.truncate(SAMPLE_VALUES);
-        let before: usize = sample.iter().map(|(_, item)| item.value.held().len()).sum();
+        let before: usize = sample.iter().map(|(_, item)| item.value.stored().len()).sum();
         let after: f64 = sample.iter().map(|(_, item)| item.value.estimate()).sum();
         CompressionStatus {
             is_enabled: self.0.copies.compresses(),
-            uncompressed_bytes: led.iter().map(|it| it.table.untried_bytes()).sum(),
+            uncompressed_bytes: leaders.iter().map(|it| it.table.bytes_to_compress()).sum(),
             sampled_ratio: (before > 0).then(|| before as f64 / after),
-            saved_bytes: led.iter().map(|it| it.table.saved_bytes()).sum(),
+            saved_bytes: leaders.iter().map(|it| it.table.saved_bytes()).sum(),
         }
     }
 

@@ -4,75 +4,83 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::VALUE_BYTES_MAX;
+use super::entry::VALUE_BYTES_MAX;
 use crate::actor::Reason;
 
 /// Smaller values shrink little, and their entry's bookkeeping not at all.
-const LARGE: usize = 1024;
+const COMPRESSED_BYTES_MIN: usize = 1024;
 
-/// zstd's fastest ordinary level, since a part does nothing else meanwhile.
+/// zstd's fastest ordinary level, since the shard's actor does nothing else meanwhile.
 const LEVEL: i32 = 1;
 
 /// A sample judges a value by this much of its start.
 const SAMPLE_BYTES: usize = 32 * 1024;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Value(#[serde(deserialize_with = "crate::codec::frame::copied")] Bytes, Form);
+pub(super) struct Value {
+    #[serde(rename = "0", deserialize_with = "crate::codec::frame::copied")]
+    bytes: Bytes,
+    #[serde(rename = "1")]
+    encoding: Encoding,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-enum Form {
+enum Encoding {
     Plain,
     /// Plain, and not worth another try.
-    Dense,
+    #[serde(rename = "Dense")]
+    Incompressible,
     /// One frame, which expands to this many bytes.
     Zstd(u32),
 }
 
 impl Value {
     pub(super) fn plain(bytes: Bytes) -> Self {
-        Self(bytes, Form::Plain)
+        Self { bytes, encoding: Encoding::Plain }
     }
 
-    pub(super) fn held(&self) -> &[u8] {
-        &self.0
+    pub(super) fn stored(&self) -> &[u8] {
+        &self.bytes
     }
 
     /// Whether it is large, and compression has not been tried on it.
-    pub(super) fn is_untried(&self) -> bool {
-        self.1 == Form::Plain && self.0.len() >= LARGE
+    pub(super) fn is_to_compress(&self) -> bool {
+        self.encoding == Encoding::Plain && self.bytes.len() >= COMPRESSED_BYTES_MIN
     }
 
     pub(super) fn saved_bytes(&self) -> usize {
-        match self.1 {
-            Form::Zstd(length) => (length as usize).saturating_sub(self.0.len()),
-            Form::Plain | Form::Dense => 0,
+        match self.encoding {
+            Encoding::Zstd(length) => (length as usize).saturating_sub(self.bytes.len()),
+            Encoding::Plain | Encoding::Incompressible => 0,
         }
     }
 
     pub(super) fn compressed(self) -> Self {
-        if !self.is_untried() {
+        if !self.is_to_compress() {
             return self;
         }
-        match (compress(&self.0), u32::try_from(self.0.len())) {
+        match (compress(&self.bytes), u32::try_from(self.bytes.len())) {
             // Copied, because zstd's buffer is as large as the input.
-            (Some(frame), Ok(length)) => Self(Bytes::copy_from_slice(&frame), Form::Zstd(length)),
-            _ => Self(self.0, Form::Dense),
+            (Some(frame), Ok(length)) => {
+                Self { bytes: Bytes::copy_from_slice(&frame), encoding: Encoding::Zstd(length) }
+            }
+            _ => Self { encoding: Encoding::Incompressible, ..self },
         }
     }
 
     /// About the bytes that it would have after [`Value::compressed`].
     pub(super) fn estimate(&self) -> f64 {
-        let sample = &self.0[..self.0.len().min(SAMPLE_BYTES)];
+        let sample = &self.bytes[..self.bytes.len().min(SAMPLE_BYTES)];
         let share = compress(sample).map_or(1.0, |it| it.len() as f64 / sample.len() as f64);
-        self.0.len() as f64 * share
+        self.bytes.len() as f64 * share
     }
 
     /// Never makes more than the stated length, nor more than the largest value, whatever the
     /// frame holds.
     pub(super) fn expand(self) -> Result<Bytes, Reason> {
-        let Form::Zstd(length) = self.1 else { return Ok(self.0) };
+        let Encoding::Zstd(length) = self.encoding else { return Ok(self.bytes) };
         let length = length as usize;
-        let cause = match zstd::bulk::decompress(&self.0, length.min(VALUE_BYTES_MAX)) {
+        let cause = match zstd::bulk::decompress(&self.bytes, length.min(VALUE_BYTES_MAX)) {
             Ok(bytes) if bytes.len() == length => return Ok(bytes.into()),
             Ok(bytes) => format!("it has {}", bytes.len()),
             Err(error) => error.to_string(),
@@ -97,13 +105,13 @@ mod tests {
         let noise: Vec<_> = (0..4096).map(|_| rng.u8(..)).collect();
         for (bytes, shrinks) in [
             (vec![], false),
-            (vec![7; LARGE - 1], false),
-            (vec![7; LARGE], true),
+            (vec![7; COMPRESSED_BYTES_MIN - 1], false),
+            (vec![7; COMPRESSED_BYTES_MIN], true),
             (vec![7; VALUE_BYTES_MAX], true),
             (noise, false),
         ] {
             let value = Value::plain(bytes.clone().into()).compressed();
-            assert_eq!((value.saved_bytes() > 0, value.is_untried()), (shrinks, false));
+            assert_eq!((value.saved_bytes() > 0, value.is_to_compress()), (shrinks, false));
             assert!(value.expand().unwrap() == bytes);
         }
     }
@@ -121,7 +129,7 @@ mod tests {
             ("no frame".into(), 8),
         ] {
             assert!(matches!(
-                Value(frame, Form::Zstd(stated)).expand(),
+                Value { bytes: frame, encoding: Encoding::Zstd(stated) }.expand(),
                 Err(Reason::Unreadable(_))
             ));
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Version, table::WireItem};
+use super::{entry::Version, table::WireItem};
 use crate::{
     ids::{ShardId, Term},
     transport::{Lane, Request},
@@ -23,7 +23,7 @@ pub(super) struct Append {
     pub(super) changes: Vec<(Arc<str>, Option<WireItem>)>,
 }
 
-/// One part of a whole copy, sent on behalf of the leader of `term`.
+/// One batch of a whole copy, sent on behalf of the leader of `term`.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Refill {
     pub(super) shard: ShardId,
@@ -36,14 +36,14 @@ pub(super) struct Refill {
 
 /// A new leader asks which version a replica has, and so shuts out earlier leaders.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Inquire {
+pub(super) struct QueryVersion {
     pub(super) shard: ShardId,
     pub(super) term: Term,
 }
 
 /// A new leader asks to be refilled from a replica. Answered when that has been done, or failed.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Fetch(pub(super) Inquire);
+pub(super) struct RequestRefill(pub(super) QueryVersion);
 
 /// What a near cache is to drop.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,13 +77,13 @@ impl Request for Refill {
     type Reply = bool;
 }
 
-impl Request for Inquire {
+impl Request for QueryVersion {
     const NAME: &'static str = "cache.inquire";
     const LANE: Lane = Lane::Bulk;
     type Reply = Option<Version>;
 }
 
-impl Request for Fetch {
+impl Request for RequestRefill {
     const NAME: &'static str = "cache.fetch";
     const LANE: Lane = Lane::Bulk;
     type Reply = bool;

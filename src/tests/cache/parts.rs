@@ -12,7 +12,8 @@ const SHARD: ShardId = ShardId(0);
 /// One shard, whose operations take half a millisecond each.
 fn hot(seed: u64) -> (Cluster, usize) {
     let mut cluster = Cluster::new(seed, 3, |mut config| {
-        (config.cluster.shards, config.actors.schedulers) = (1, 4);
+        config.cluster.shards = 1;
+        config.actors.schedulers = 4;
         Node::builder(config)
     });
     for node in 0..3 {
@@ -97,7 +98,9 @@ fn under_load(
     let stopped = stop.clone();
     let writing = cluster.spawn(writer, async move |node| {
         let write = async |key: u64| {
-            let (key, pause, mut sent) = (key.to_string(), millis(5 + key % 5), Vec::new());
+            let pause = millis(5 + key % 5);
+            let key = key.to_string();
+            let mut sent = Vec::new();
             // A key has up to 8 writes under way, and begins the next when the oldest has ended.
             while !stopped.get() {
                 let cache = node.cache().clone();

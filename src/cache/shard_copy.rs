@@ -3,90 +3,93 @@
 //! A copy is always complete: it is the leader's table as of its version. A refill is staged
 //! beside it and replaces it only when whole.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
-    Version,
-    claims::{Claims, Ending, Grant},
-    invalidations::{Notice, Readers},
+    claims::{ClaimId, LoadClaims, LoadOutcome},
+    entry::Version,
+    invalidations::Invalidation,
+    node_set::NodeSet,
     table::{Item, Table, weight},
     value::Value,
     wire::{Append, BATCH_BYTES, Refill},
 };
-use crate::ids::{NodeName, ShardId, Term};
+use crate::{
+    collections::VecMap,
+    ids::{NodeName, ShardId, Term},
+};
 
 /// Changes kept for replicas that lag. One that is further behind is refilled.
 const BACKLOG_BYTES_MAX: usize = 2 * 1024 * 1024;
 
 #[derive(Default)]
 pub(super) struct ShardCopy {
-    /// Shared with the shard's parts, which read it without this copy's lock.
+    /// Shared with the shard's actors, which read it without this copy's lock.
     pub(super) table: Arc<Table>,
     /// Of the last change in the table. `None` if this node has no copy.
     pub(super) version: Option<Version>,
     /// Leaders of earlier terms are no longer listened to.
     promised: Option<Term>,
-    /// When a leader last had a use for this copy.
+    /// When a leader last sent or asked for anything of this copy.
     touched: Option<Instant>,
-    staged: Option<Staged>,
-    pub(super) lead: Option<Lead>,
+    staged: Option<StagedRefill>,
+    pub(super) lead: Option<LeaderState>,
     pub(super) evictions: u64,
 }
 
-struct Staged {
+/// The batches of a refill that have come so far.
+struct StagedRefill {
     version: Version,
-    parts: u64,
+    batches: u64,
     table: Table,
 }
 
-pub(super) struct Lead {
-    /// Where this term began: the same table as `adopted`.
+/// What a copy has in addition while this node leads the shard.
+pub(super) struct LeaderState {
+    /// The first version of this term. It names the same table as `adopted`, the version that the
+    /// copy had before.
     start: Version,
     adopted: Option<Version>,
     /// The changes that led up to the copy's version.
     backlog: VecDeque<(Arc<str>, Option<Item>)>,
     backlog_bytes: usize,
-    pub(super) replicas: BTreeMap<NodeName, Known>,
+    pub(super) replicas: VecMap<NodeName, ReplicaProgress>,
     /// The lead is being handed over, and takes no more operations.
     pub(super) sealed: bool,
-    pub(super) claims: Claims,
+    pub(super) claims: LoadClaims,
     /// For near caches. Whoever has changed the copy passes them on.
-    pub(super) notices: Vec<Notice>,
+    pub(super) invalidations: Vec<Invalidation>,
 }
 
 /// What a leader knows of a replica's copy.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Known {
-    Nothing,
+pub(super) enum ReplicaProgress {
+    Unknown,
     Has(Option<Version>),
 }
 
 fn change_weight((key, item): &(Arc<str>, Option<Item>)) -> usize {
-    weight(key, item.as_ref().map_or(&[], |item| item.value.held()))
+    weight(key, item.as_ref().map_or(&[], |item| item.value.stored()))
 }
 
-impl Lead {
+impl LeaderState {
     /// Ends a claim to load, and says whether it still stood.
     pub(super) fn release(
         &mut self,
         key: &Arc<str>,
-        grant: Grant,
-        ending: Option<Ending>,
+        claim_id: ClaimId,
+        outcome: Option<LoadOutcome>,
         now: Instant,
     ) -> bool {
-        let waiters = self.claims.release(key, grant, ending, now);
+        let waiters = self.claims.release(key, claim_id, outcome, now);
         waiters.map(|waiters| self.notify(key, waiters)).is_some()
     }
 
-    fn notify(&mut self, key: &Arc<str>, readers: Readers) {
-        if readers != Readers::NONE {
-            self.notices.push((key.clone(), readers));
+    fn notify(&mut self, key: &Arc<str>, subscribers: NodeSet) {
+        if subscribers != NodeSet::NONE {
+            self.invalidations.push((key.clone(), subscribers));
         }
     }
 
@@ -118,7 +121,9 @@ impl ShardCopy {
     /// Returns whether a leader of `term` is listened to, and from now on refuses earlier ones.
     pub(super) fn promise(&mut self, term: Term, now: Instant) -> bool {
         if Some(term) > self.promised {
-            (self.promised, self.lead, self.staged) = (Some(term), None, None);
+            self.promised = Some(term);
+            self.lead = None;
+            self.staged = None;
         }
         self.touched = Some(now);
         Some(term) == self.promised
@@ -129,22 +134,22 @@ impl ShardCopy {
         let is_current = self.promise(term, now);
         if is_current {
             let start = Version { term, sequence: 0 };
-            self.lead = Some(Lead {
+            self.lead = Some(LeaderState {
                 start,
                 adopted: self.version.replace(start),
                 backlog: VecDeque::new(),
                 backlog_bytes: 0,
-                replicas: BTreeMap::new(),
+                replicas: VecMap::new(),
                 sealed: false,
-                claims: Claims::new(term),
-                notices: Vec::new(),
+                claims: LoadClaims::new(term),
+                invalidations: Vec::new(),
             });
         }
         is_current
     }
 
     /// The lead, if it is of `term`.
-    pub(super) fn lead_of(&mut self, term: Term) -> Option<&mut Lead> {
+    pub(super) fn lead_of(&mut self, term: Term) -> Option<&mut LeaderState> {
         self.lead.as_mut().filter(|lead| lead.start.term == term)
     }
 
@@ -158,24 +163,30 @@ impl ShardCopy {
         now: Instant,
     ) -> Option<Version> {
         let lead = self.lead.as_mut()?;
-        let waiters = lead.claims.void(&key);
+        let waiters = lead.claims.cancel(&key);
         lead.notify(&key, waiters);
         if let Some((value, _)) = &value {
             // The old value stays readable until it is replaced, but is not made room for.
-            let room = budget.saturating_sub(weight(&key, value.held()));
+            let room = budget.saturating_sub(weight(&key, value.stored()));
             let is_over =
-                |table: &Table| table.bytes() > room && table.bytes() - table.spare(&key) > room;
+                |table: &Table| table.bytes() > room && table.bytes() - table.touch(&key) > room;
             self.evict_while(is_over, now);
         }
         self.record(key, |version| value.map(|(value, ttl)| Item::new(value, version, ttl, now)))
     }
 
-    /// The leader's change of a value's form. The entry keeps its version, so no reader need hear.
-    pub(super) fn reform(&mut self, key: Arc<str>, of: Version, value: Value) -> Option<()> {
+    /// The leader has tried to compress a value. The entry keeps its version, so near caches are
+    /// not told. `None` if this node does not lead.
+    pub(super) fn replace_encoding(
+        &mut self,
+        key: Arc<str>,
+        of: Version,
+        value: Value,
+    ) -> Option<()> {
         let lead = self.lead.as_mut()?;
         let version = self.version.as_mut()?;
-        let is_news = value.saved_bytes() > 0;
-        if let Some(item) = self.table.reform(&key, of, value).filter(|_| is_news) {
+        let has_shrunk = value.saved_bytes() > 0;
+        if let Some(item) = self.table.replace_encoding(&key, of, value).filter(|_| has_shrunk) {
             version.sequence += 1;
             lead.log(key, Some(item));
         }
@@ -211,8 +222,8 @@ impl ShardCopy {
         let version = self.version.as_mut()?;
         version.sequence += 1;
         let item = item(*version);
-        let readers = self.table.set(key.clone(), item.clone());
-        lead.notify(&key, readers);
+        let subscribers = self.table.set(key.clone(), item.clone());
+        lead.notify(&key, subscribers);
         lead.log(key, item);
         Some(*version)
     }
@@ -220,7 +231,7 @@ impl ShardCopy {
     /// How many changes `node` lacks. `None` if that is unknown, or it needs a refill.
     pub(super) fn lag(&self, node: &NodeName) -> Option<usize> {
         let lead = self.lead.as_ref()?;
-        let Known::Has(theirs) = *lead.replicas.get(node)? else { return None };
+        let ReplicaProgress::Has(theirs) = *lead.replicas.get(node)? else { return None };
         lead.lag(theirs, self.version?)
     }
 
@@ -234,8 +245,11 @@ impl ShardCopy {
         let lead = self.lead.as_ref()?;
         let ours = self.version?;
         // An append without changes asks what the replica has.
-        let lag =
-            if lead.replicas.get(node) == Some(&Known::Nothing) { 0 } else { self.lag(node)? };
+        let lag = if lead.replicas.get(node) == Some(&ReplicaProgress::Unknown) {
+            0
+        } else {
+            self.lag(node)?
+        };
         let mut bytes = 0;
         let changes = lead.backlog.range(lead.backlog.len() - lag..).take_while(|change| {
             let has_room = bytes < BATCH_BYTES;
@@ -253,7 +267,7 @@ impl ShardCopy {
     }
 
     /// Notes a replica's answer, and lets go of the changes that every replica has.
-    pub(super) fn heard(&mut self, term: Term, node: &NodeName, known: Known) {
+    pub(super) fn note_progress(&mut self, term: Term, node: &NodeName, known: ReplicaProgress) {
         if let Some(entry) = self.lead_of(term).and_then(|lead| lead.replicas.get_mut(node)) {
             *entry = known;
         }
@@ -283,33 +297,38 @@ impl ShardCopy {
         }
     }
 
-    /// Takes one part of a whole copy. Returns whether it fitted.
-    pub(super) fn refill(&mut self, part: Refill, now: Instant) -> bool {
-        if !self.promise(part.term, now) || self.lead.is_some() {
+    /// Takes one batch of a whole copy. Returns whether it fitted.
+    pub(super) fn refill(&mut self, batch: Refill, now: Instant) -> bool {
+        if !self.promise(batch.term, now) || self.lead.is_some() {
             return false;
         }
-        if part.number == 0 {
-            self.staged = Some(Staged { version: part.version, parts: 0, table: Table::default() });
+        if batch.number == 0 {
+            self.staged =
+                Some(StagedRefill { version: batch.version, batches: 0, table: Table::default() });
         }
-        let follows = |it: &&mut Staged| (it.version, it.parts) == (part.version, part.number);
+        let follows =
+            |it: &&mut StagedRefill| (it.version, it.batches) == (batch.version, batch.number);
         let Some(staged) = self.staged.as_mut().filter(follows) else { return false };
-        staged.parts += 1;
-        for (key, item) in part.items {
+        staged.batches += 1;
+        for (key, item) in batch.items {
             staged.table.set(key, Some(item.into_item(now)));
         }
-        // A part that was long on its way must not set the copy back.
+        // A batch that was long on its way must not set the copy back.
         if let Some(whole) =
-            self.staged.take_if(|_| part.is_last).filter(|it| Some(it.version) > self.version)
+            self.staged.take_if(|_| batch.is_last).filter(|it| Some(it.version) > self.version)
         {
-            (self.table, self.version) = (Arc::new(whole.table), Some(whole.version));
+            self.table = Arc::new(whole.table);
+            self.version = Some(whole.version);
         }
         true
     }
 
-    /// Drops the copy if no leader has had a use for it in `span`.
+    /// Drops the copy if no leader has touched it in `span`.
     pub(super) fn drop_if_unused(&mut self, span: Duration, now: Instant) {
         if self.lead.is_none() && self.touched.take_if(|at| now - *at >= span).is_some() {
-            (self.table, self.version, self.staged) = (Arc::default(), None, None);
+            self.table = Arc::default();
+            self.version = None;
+            self.staged = None;
         }
     }
 }
@@ -326,7 +345,7 @@ mod tests {
 
     fn leading(mut copy: ShardCopy, term: u64) -> ShardCopy {
         assert!(copy.start_lead(Term(term), Instant::now()));
-        copy.lead.as_mut().unwrap().replicas.insert(node(), Known::Nothing);
+        copy.lead.as_mut().unwrap().replicas.insert(node(), ReplicaProgress::Unknown);
         copy
     }
 
@@ -343,7 +362,7 @@ mod tests {
             };
             let term = append.after.term;
             replica.append(append, Instant::now());
-            leader.heard(term, &node(), Known::Has(replica.version));
+            leader.note_progress(term, &node(), ReplicaProgress::Has(replica.version));
         }
         true
     }

@@ -13,12 +13,13 @@ use futures_util::FutureExt;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{
-    Cache, Entry, Error, LoadError,
-    claims::{CLAIM_LIFE, Ending, Grant, Verdict},
-    client::{check_key, expand},
-    flights::Pilot,
-    near::{Fetched, Stamp},
+    claims::{CLAIM_TTL, ClaimId, ClaimReply, LoadOutcome},
+    client::{Cache, check_key, expand},
+    entry::Entry,
+    error::{Error, LoadError},
+    near::{AppliesTo, Fetched, LoadResult, ReadStamp, SharedError},
     operation::{CacheReply, Condition, Operation},
+    single_flight::Fetcher,
     table::WireItem,
 };
 use crate::{
@@ -28,36 +29,10 @@ use crate::{
 };
 
 /// Three renewals in a row may be late before the claim lapses.
-const RENEWAL_INTERVAL: Duration = CLAIM_LIFE.checked_div(4).unwrap();
-
-/// A node that waits for another's load is told when it ends. It also asks again after these
-/// pauses, in case the word is lost, or the loader or the shard's leader has died.
-const ASK_AGAIN: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_millis(500));
+const RENEWAL_INTERVAL: Duration = CLAIM_TTL.checked_div(4).unwrap();
 
 /// As much of a loader's error as is kept, and sent to other nodes.
 const TEXT_BYTES_MAX: usize = 512;
-
-/// A value or none, and how new that is.
-pub(super) type Answer = Result<(Option<Bytes>, Stamp), Setback>;
-
-/// An error, and for which of the callers who waited on this node it stands. The others ask again.
-#[derive(Clone)]
-pub(super) struct Setback(LoadError, Audience);
-
-#[derive(Clone, Copy)]
-enum Audience {
-    All,
-    /// Those for whom it is new enough that the key had no value then.
-    AsOf(Stamp),
-    /// The load had lost its claim, so the key may have a value.
-    Nobody,
-}
-
-impl From<Error> for Setback {
-    fn from(error: Error) -> Self {
-        Self(error.into(), Audience::All)
-    }
-}
 
 impl Cache {
     /// As [`get`](Self::get), but from this node's near cache if the key was read here lately.
@@ -72,19 +47,19 @@ impl Cache {
             Ok(entry) => return Ok(Some(entry)),
             Err(wanted) => wanted,
         };
-        let is_good = |answer: &Result<(_, Stamp), _>| {
+        let is_good = |answer: &Result<(_, ReadStamp), _>| {
             answer.as_ref().ok().is_none_or(|(_, asked)| near.covers(*asked, wanted))
         };
         let fetch = async {
             let asked = near.stamp(key);
             match self.call(key, Operation::Get(self.0.me.into())).await? {
                 CacheReply::Found(item, term) => Ok((self.receive(key, asked, item, term)?, asked)),
-                _ => Err(Error::out_of_protocol()),
+                _ => Err(Error::unexpected_reply()),
             }
         };
         let answer = match timeout(self.ask_timeout(), near.reads.join(key, is_good)).await {
             Ok(Ok(answer)) => answer,
-            Ok(Err(pilot)) => pilot.land(fetch.await),
+            Ok(Err(fetcher)) => fetcher.publish(fetch.await),
             // The caller whose turn it is has stopped polling.
             Err(_) => fetch.await,
         };
@@ -119,11 +94,14 @@ impl Cache {
             Err(wanted) => wanted,
         };
         // Time for a load that dies at its last moment, and for the one that takes over.
-        let deadline = Instant::now() + self.0.load_timeout * 2 + CLAIM_LIFE + self.ask_timeout();
-        let is_good = |answer: &Answer| match answer {
-            Ok((_, asked)) | Err(Setback(_, Audience::AsOf(asked))) => near.covers(*asked, wanted),
-            Err(Setback(_, Audience::All)) => true,
-            Err(Setback(_, Audience::Nobody)) => false,
+        let deadline = Instant::now() + self.0.load_timeout * 2 + CLAIM_TTL + self.ask_timeout();
+        let is_good = |answer: &LoadResult| match answer {
+            Ok((_, asked)) => near.covers(*asked, wanted),
+            Err(shared) => match shared.applies_to {
+                AppliesTo::All => true,
+                AppliesTo::AsOf(asked) => near.covers(asked, wanted),
+                AppliesTo::Nobody => false,
+            },
         };
         let Ok(joined) = timeout_at(deadline, near.loads.join(key, is_good)).await else {
             // The caller whose turn it is may have stopped polling, and another have stored a value.
@@ -132,61 +110,62 @@ impl Cache {
         };
         let answer = match joined {
             Ok(answer) => answer,
-            Err(pilot) => {
+            Err(fetcher) => {
                 let load = async {
                     match loader().await {
                         // Copied, because the cache counts a value's length, and not its buffer's.
                         Ok(value) => Ok(value.map(|it| Bytes::copy_from_slice(it.as_ref()))),
-                        Err(error) => Err(Ending::Failed(shortened(error.to_string()))),
+                        Err(error) => Err(LoadOutcome::Failed(shortened(error.to_string()))),
                     }
                 };
-                let answer = match timeout_at(deadline, self.claim(key, &pilot)).await {
+                let answer = match timeout_at(deadline, self.claim(key, &fetcher)).await {
                     // Those who came later have time left, and one of them goes on.
                     Err(_) => return Err(LoadError::Timeout),
                     Ok(Err(answer)) => answer,
                     Ok(Ok(claim)) => claim.load(ttl, load).await,
                 };
-                pilot.land(answer)
+                fetcher.publish(answer)
             }
         };
-        answer.map(|(value, _)| value).map_err(|Setback(error, _)| error)
+        answer.map(|(value, _)| value).map_err(|shared| shared.error)
     }
 
-    /// The right to load, or else the answer.
+    /// Gets the right to load the key. `Err` has the result if there is nothing left to load: the
+    /// key has a value, another node's load has ended, or the shard does not answer.
     async fn claim<'a>(
         &'a self,
         key: &'a str,
-        pilot: &Pilot<'_, Answer>,
-    ) -> Result<Claim<'a>, Answer> {
+        fetcher: &Fetcher<'_, LoadResult>,
+    ) -> Result<HeldClaim<'a>, LoadResult> {
         let mut awaited = None;
-        let mut attempt = 0;
+        let mut retries = Backoff::PEER.retries(self.0.remotes.actors().env().random());
         loop {
             let asked = self.0.near.stamp(key);
-            let outcome = self.call(key, Operation::Claim(self.0.me, awaited)).await;
-            match outcome.map_err(|error| Answer::Err(error.into()))? {
-                CacheReply::Claimed(Verdict::Granted(grant)) => {
-                    return Ok(Claim { cache: self, key, grant, asked, is_over: false });
+            let reply = self.call(key, Operation::Claim(self.0.me, awaited)).await;
+            match reply.map_err(|error| LoadResult::Err(error.into()))? {
+                CacheReply::Claimed(ClaimReply::Granted(claim_id)) => {
+                    return Ok(HeldClaim { cache: self, key, claim_id, asked, has_ended: false });
                 }
-                CacheReply::Claimed(Verdict::Wait(grant)) => awaited = awaited.or(grant),
-                CacheReply::Claimed(Verdict::Ended(ending)) => {
-                    return Err(ending.into_answer(asked));
+                CacheReply::Claimed(ClaimReply::Wait(claim_id)) => awaited = awaited.or(claim_id),
+                CacheReply::Claimed(ClaimReply::Ended(outcome)) => {
+                    return Err(outcome.into_answer(asked));
                 }
                 CacheReply::Found(item, term) => {
-                    let entry = self.receive(key, asked, item, term).map_err(Setback::from);
+                    let entry = self.receive(key, asked, item, term).map_err(SharedError::from);
                     return Err(entry.map(|entry| (entry.map(|it| it.value), asked)));
                 }
-                _ => return Err(Err(Error::out_of_protocol().into())),
+                _ => return Err(Err(Error::unexpected_reply().into())),
             }
-            let pause = ASK_AGAIN.delay(attempt, self.0.remotes.actors().env().random());
-            let _ = timeout(pause, pilot.nudged()).await;
-            attempt += 1;
+            // This node is told when the other's load ends. It also asks again, in case that message
+            // is lost, or the loader or the shard's leader has died.
+            let _ = timeout(retries.next_delay(), fetcher.woken()).await;
         }
     }
 
     fn receive(
         &self,
         key: &str,
-        asked: Stamp,
+        asked: ReadStamp,
         item: Option<WireItem>,
         term: Term,
     ) -> Result<Option<Entry>, Error> {
@@ -197,30 +176,37 @@ impl Cache {
         Ok(Some(entry))
     }
 
-    fn keep_near(&self, key: &str, asked: Stamp, entry: Entry, ttl: Option<Duration>, term: Term) {
+    fn keep_near(
+        &self,
+        key: &str,
+        asked: ReadStamp,
+        entry: Entry,
+        ttl: Option<Duration>,
+        term: Term,
+    ) {
         if let Some(shards) = self.0.remotes.shard_count() {
-            let lead = (placement::shard_of(key.as_bytes(), shards), term);
-            self.0.near.keep(key, asked, Fetched { entry, ttl, lead });
+            let shard = placement::shard_of(key.as_bytes(), shards);
+            self.0.near.keep(key, asked, Fetched { entry, ttl, shard, term });
         }
     }
 }
 
 /// The right to load a key. If it is dropped before its end, the shard is told to let another load.
-struct Claim<'a> {
+struct HeldClaim<'a> {
     cache: &'a Cache,
     key: &'a str,
-    grant: Grant,
+    claim_id: ClaimId,
     /// From before the loader began.
-    asked: Stamp,
-    is_over: bool,
+    asked: ReadStamp,
+    has_ended: bool,
 }
 
-impl Claim<'_> {
+impl HeldClaim<'_> {
     async fn load(
         mut self,
         ttl: Option<Duration>,
-        loader: impl Future<Output = Result<Option<Bytes>, Ending>>,
-    ) -> Answer {
+        loader: impl Future<Output = Result<Option<Bytes>, LoadOutcome>>,
+    ) -> LoadResult {
         let shared = &*self.cache.0;
         shared.near.loads_begun.fetch_add(1, Relaxed);
         let loader = timeout(shared.load_timeout, AssertUnwindSafe(loader).catch_unwind());
@@ -228,18 +214,18 @@ impl Claim<'_> {
             biased;
             loaded = loader => match loaded {
                 Ok(Ok(loaded)) => loaded,
-                Ok(Err(panic)) => Err(Ending::of_panic(&*panic)),
-                Err(_) => Err(Ending::Timeout),
+                Ok(Err(panic)) => Err(LoadOutcome::of_panic(&*panic)),
+                Err(_) => Err(LoadOutcome::Timeout),
             },
             never = self.keep_alive() => match never {},
         };
         shared.near.loads_failed.fetch_add(loaded.is_err().into(), Relaxed);
         let answer = match loaded {
             Ok(Some(value)) => self.store(value, ttl).await,
-            Ok(None) => self.end(Ending::Absent).await,
-            Err(ending) => self.end(ending).await,
+            Ok(None) => self.end(LoadOutcome::Absent).await,
+            Err(outcome) => self.end(outcome).await,
         };
-        self.is_over = true;
+        self.has_ended = true;
         answer
     }
 
@@ -247,17 +233,17 @@ impl Claim<'_> {
     async fn keep_alive(&self) -> Infallible {
         loop {
             sleep(RENEWAL_INTERVAL).await;
-            let renewed = self.cache.call(self.key, Operation::Renew(self.grant)).await;
+            let renewed = self.cache.call(self.key, Operation::Renew(self.claim_id)).await;
             if matches!(renewed, Ok(CacheReply::Held(false))) {
                 return std::future::pending().await;
             }
         }
     }
 
-    async fn store(&self, value: Bytes, ttl: Option<Duration>) -> Answer {
-        let Self { cache, key, grant, .. } = *self;
+    async fn store(&self, value: Bytes, ttl: Option<Duration>) -> LoadResult {
+        let Self { cache, key, claim_id, .. } = *self;
         let asked = cache.0.near.stamp(key);
-        match cache.write(key, value.clone(), ttl, Condition::Claimed(cache.0.me, grant)).await {
+        match cache.write(key, value.clone(), ttl, Condition::Claimed(cache.0.me, claim_id)).await {
             Ok(version) => {
                 let entry = Entry { value: value.clone(), version };
                 cache.keep_near(key, asked, entry, ttl, version.term);
@@ -265,33 +251,36 @@ impl Claim<'_> {
             }
             Err(Error::Conflict { current: Some(newer) }) => Ok((Some(newer.value), asked)),
             Err(Error::ValueTooLarge { bytes, limit }) => {
-                self.end(Ending::TooLarge { bytes, limit }).await
+                self.end(LoadOutcome::TooLarge { bytes, limit }).await
             }
             // Not stored, so it is good only for those who came before it was loaded.
             Err(_) => Ok((Some(value), self.asked)),
         }
     }
 
-    async fn end(&self, ending: Ending) -> Answer {
+    async fn end(&self, outcome: LoadOutcome) -> LoadResult {
         let asked = self.cache.0.near.stamp(self.key);
-        let release = Operation::Release(self.grant, Some(ending.clone()));
-        let stood = matches!(self.cache.call(self.key, release).await, Ok(CacheReply::Held(true)));
-        if stood {
-            return ending.into_answer(asked);
+        let release = Operation::Release(self.claim_id, Some(outcome.clone()));
+        let was_held =
+            matches!(self.cache.call(self.key, release).await, Ok(CacheReply::Held(true)));
+        if was_held {
+            return outcome.into_answer(asked);
         }
-        ending.into_answer(self.asked).map_err(|Setback(error, _)| Setback(error, Audience::Nobody))
+        outcome
+            .into_answer(self.asked)
+            .map_err(|shared| SharedError { applies_to: AppliesTo::Nobody, ..shared })
     }
 }
 
-impl Drop for Claim<'_> {
+impl Drop for HeldClaim<'_> {
     fn drop(&mut self) {
-        if !self.is_over {
-            self.cache.tell(self.key, Operation::Release(self.grant, None));
+        if !self.has_ended {
+            self.cache.tell(self.key, Operation::Release(self.claim_id, None));
         }
     }
 }
 
-impl Ending {
+impl LoadOutcome {
     fn of_panic(payload: &(dyn std::any::Any + Send)) -> Self {
         Self::Panicked(shortened(match Exit::from_panic(payload) {
             Exit::Panicked(message) => message,
@@ -299,7 +288,7 @@ impl Ending {
         }))
     }
 
-    fn into_answer(self, asked: Stamp) -> Answer {
+    fn into_answer(self, asked: ReadStamp) -> LoadResult {
         let error = match self {
             Self::Absent => return Ok((None, asked)),
             Self::Failed(text) => LoadError::Failed(text),
@@ -307,7 +296,7 @@ impl Ending {
             Self::Timeout => LoadError::Timeout,
             Self::TooLarge { bytes, limit } => Error::ValueTooLarge { bytes, limit }.into(),
         };
-        Err(Setback(error, Audience::AsOf(asked)))
+        Err(SharedError { error, applies_to: AppliesTo::AsOf(asked) })
     }
 }
 
