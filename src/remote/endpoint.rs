@@ -1,12 +1,19 @@
-//! An address with its protocol, usable without knowing the actor's type.
+//! What an incoming call is delivered to: a local actor, or the host of something on the shards.
 
-use std::{any::Any, sync::Arc};
+use std::any::Any;
 
-use actix::{Actor, Context};
 use futures_util::future::BoxFuture;
 
-use super::{Protocol, Refused, Remotes, Responder, wire::Envelope};
-use crate::actor::{Address, Exit, Failure};
+use super::{responder::Responder, scope::SerdeScope, wire::Envelope};
+use crate::{
+    actor::{Exit, Failure, Reason},
+    ids::{ShardId, Term},
+};
+
+/// An envelope that did not enter the mailbox, with its responder.
+pub(crate) type Refused = (Responder, Reason);
+
+pub(crate) type JsonCall<'a> = BoxFuture<'a, Result<Vec<u8>, JsonError>>;
 
 /// Why a call made in JSON has no reply.
 #[derive(Debug)]
@@ -22,16 +29,12 @@ impl From<Failure> for JsonError {
     }
 }
 
+/// An address with its protocol, usable without knowing the actor's type.
 pub(crate) trait Endpoint: Send + Sync {
     fn deliver(&self, envelope: &Envelope, responder: Responder) -> Result<(), Refused>;
 
     /// Asks with a message in JSON, and gives the reply in JSON.
-    fn call_json(
-        &self,
-        remotes: &Remotes,
-        message: &str,
-        json: &[u8],
-    ) -> BoxFuture<'static, Result<Vec<u8>, JsonError>>;
+    fn call_json<'a>(&self, scope: &'a dyn SerdeScope, message: &str, json: &[u8]) -> JsonCall<'a>;
 
     fn watch(&self) -> BoxFuture<'static, Exit>;
 
@@ -41,40 +44,23 @@ pub(crate) trait Endpoint: Send + Sync {
     fn address(&self) -> &dyn Any;
 }
 
-pub(crate) struct Bound<A: Actor<Context = Context<A>>> {
-    protocol: Arc<Protocol<A>>,
-    address: Address<A>,
+/// A sharded actor, and the term in which its caller expects this node to serve it.
+#[derive(Clone, Copy)]
+pub(crate) struct CallTarget<'a> {
+    pub(crate) shard: ShardId,
+    pub(crate) term: Term,
+    pub(crate) key: &'a str,
+    /// The caller is an actor of the same shard.
+    pub(crate) from_within: bool,
 }
 
-impl<A: Actor<Context = Context<A>>> Bound<A> {
-    pub(crate) fn endpoint(protocol: &Arc<Protocol<A>>, address: Address<A>) -> Arc<dyn Endpoint> {
-        Arc::new(Self { protocol: protocol.clone(), address })
-    }
-}
+/// Takes the calls of one protocol on all the shards that this node leads.
+pub(crate) trait ShardHost: Send + Sync + 'static {
+    /// Redirects the responder unless this node serves the shard in that term.
+    fn deliver(&self, to: CallTarget<'_>, envelope: &Envelope, responder: Responder);
 
-impl<A: Actor<Context = Context<A>>> Endpoint for Bound<A> {
-    fn deliver(&self, envelope: &Envelope, responder: Responder) -> Result<(), Refused> {
-        self.protocol.deliver(&self.address, envelope, responder)
-    }
-
-    fn call_json(
-        &self,
-        remotes: &Remotes,
-        message: &str,
-        json: &[u8],
-    ) -> BoxFuture<'static, Result<Vec<u8>, JsonError>> {
-        self.protocol.call_json(remotes, &self.address, message, json)
-    }
-
-    fn watch(&self) -> BoxFuture<'static, Exit> {
-        Box::pin(self.address.watch())
-    }
-
-    fn is_closed(&self) -> bool {
-        self.address.is_closed()
-    }
-
-    fn address(&self) -> &dyn Any {
-        &self.address
+    /// The end of the present activation, if there is one.
+    fn watch(&self, _shard: ShardId, _key: &str) -> Option<BoxFuture<'static, Exit>> {
+        None
     }
 }

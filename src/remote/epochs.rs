@@ -15,28 +15,30 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 /// Far longer than a relay holds a call, or a silent link stays open.
-const MEMORY: Duration = Duration::from_secs(120);
+const RETENTION: Duration = Duration::from_secs(120);
 
 /// About 2 MiB. Beyond it some streams are forgotten.
 const STREAMS_MAX: usize = 65_536;
 
+/// Travels with each batch of calls.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Stamp {
+pub(super) struct EpochStamp {
     /// A hash of the sender's run and of the target.
     stream: u64,
     epoch: u64,
     /// A call of an earlier epoch may still be under way. Otherwise nothing need be remembered.
-    is_young: bool,
+    #[serde(rename = "is_young")]
+    is_recent: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Epochs {
-    /// This node's, doubled, plus one while it is young. Changed under the lock of `began`.
+    /// This node's epoch, doubled, plus one while it is recent. Changed under the lock of `began`.
     own: AtomicU64,
     began: Mutex<Option<Instant>>,
     /// Whether `seen` has a value.
     has_seen: AtomicBool,
-    /// By stream, and when the last was noted.
+    /// Other nodes' newest epochs by stream, and when the last of them was noted.
     seen: Mutex<Option<(BTreeMap<u64, u64>, Instant)>>,
 }
 
@@ -50,21 +52,21 @@ impl Epochs {
     /// Forgets what is too old to matter, after which calls take no lock here.
     pub(super) fn expire(&self, now: Instant) {
         let mut began = self.began.lock();
-        if began.take_if(|began| now >= *began + MEMORY).is_some() {
+        if began.take_if(|began| now >= *began + RETENTION).is_some() {
             self.own.fetch_and(!1, SeqCst);
         }
         let mut seen = self.seen.lock();
-        seen.take_if(|(_, noted)| now >= *noted + MEMORY);
+        seen.take_if(|(_, noted)| now >= *noted + RETENTION);
         self.has_seen.store(seen.is_some(), SeqCst);
     }
 
-    pub(super) fn stamp(&self, stream: u64) -> Stamp {
+    pub(super) fn stamp(&self, stream: u64) -> EpochStamp {
         let own = self.own.load(SeqCst);
-        Stamp { stream, epoch: own / 2, is_young: own % 2 == 1 }
+        EpochStamp { stream, epoch: own / 2, is_recent: own % 2 == 1 }
     }
 
-    pub(super) fn admits(&self, Stamp { stream, epoch, is_young }: Stamp) -> bool {
-        if !is_young && !self.has_seen.load(SeqCst) {
+    pub(super) fn admits(&self, EpochStamp { stream, epoch, is_recent }: EpochStamp) -> bool {
+        if !is_recent && !self.has_seen.load(SeqCst) {
             return true;
         }
         let mut seen = self.seen.lock();
@@ -72,7 +74,7 @@ impl Epochs {
         {
             return false;
         }
-        if is_young {
+        if is_recent {
             let mut all = seen.take().map(|(all, _)| all).unwrap_or_default();
             if all.len() >= STREAMS_MAX {
                 all.pop_first();
@@ -100,7 +102,7 @@ mod tests {
         assert!(receiver.admits(sender.stamp(1)) && receiver.admits(sender.stamp(1)));
         assert!(!receiver.admits(straggler) && receiver.admits(of_another_stream));
 
-        tokio::time::sleep(MEMORY).await;
+        tokio::time::sleep(RETENTION).await;
         [&sender, &receiver].iter().for_each(|epochs| epochs.expire(Instant::now()));
         assert!(receiver.admits(sender.stamp(1)) && receiver.seen.lock().is_none());
     }

@@ -13,13 +13,13 @@ use serde::{Serialize, de::DeserializeOwned};
 use smol_str::SmolStr;
 
 use super::{
-    BODY_BYTES_MAX, Remotes, Responder,
-    endpoint::{Bound, Endpoint, JsonError},
-    responder::Parcel,
-    wire::Envelope,
+    endpoint::{Endpoint, JsonCall, JsonError, Refused},
+    responder::{EncodedMessage, Responder},
+    scope::{SerdeScope, scoped},
+    wire::{BODY_BYTES_MAX, Envelope},
 };
 use crate::{
-    actor::{Actors, Address, Failure, Reason},
+    actor::{Actors, Address, Exit, Failure, Reason},
     codec::{self, cbor, frame, value},
 };
 
@@ -55,32 +55,43 @@ const NAME_BYTES_MAX: usize = 128;
 #[must_use]
 pub struct Protocol<A: Actor<Context = Context<A>>> {
     pub(crate) name: Arc<str>,
-    codecs: Vec<Codec>,
-    handlers: Vec<Handlers<A>>,
+    codecs: Vec<MessageCodec>,
+    handlers: Vec<MessageHandlers<A>>,
     is_durable: bool,
 }
 
 /// The caller's side of one message.
 #[derive(Clone)]
-pub(super) struct Codec {
-    pub(super) name: SmolStr,
-    pub(super) message: TypeId,
-    pub(super) encode: Encode,
+pub(super) struct MessageCodec {
+    name: SmolStr,
+    message: TypeId,
+    encode: Encode,
     pub(super) decode_reply: DecodeReply,
 }
 
-/// It is given the length that the message should fit into.
+/// Its second argument is the length that the message should fit into.
 type Encode = fn(&dyn Any, usize) -> Result<Bytes, codec::Error>;
 pub(super) type DecodeReply = fn(&[u8]) -> Result<Box<dyn Any + Send>, codec::Error>;
-type JsonCall = BoxFuture<'static, Result<Vec<u8>, JsonError>>;
 
-/// An envelope that did not enter the mailbox, with its responder.
-pub(crate) type Refused = (Responder, Reason);
+impl MessageCodec {
+    pub(super) fn envelope(
+        &self,
+        scope: &dyn SerdeScope,
+        message: &dyn Any,
+        limit: usize,
+    ) -> Result<Envelope, Reason> {
+        let body = scoped(scope, || (self.encode)(message, limit))?;
+        if body.len() > BODY_BYTES_MAX {
+            return Err(Reason::TooLarge);
+        }
+        Ok(Envelope::new(self.name.clone(), body))
+    }
+}
 
 /// The receiver's side of one message.
-struct Handlers<A: Actor<Context = Context<A>>> {
+struct MessageHandlers<A: Actor<Context = Context<A>>> {
     deliver: Deliver<A>,
-    call_json: fn(&Remotes, &Address<A>, &[u8]) -> JsonCall,
+    call_json: for<'a> fn(&'a dyn SerdeScope, &Address<A>, &[u8]) -> JsonCall<'a>,
 }
 
 type Deliver<A> = fn(&Address<A>, Responder) -> Result<(), Refused>;
@@ -131,7 +142,7 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
             let name = format!("{}/{name}", self.name);
             samples.cbor::<M>(&name).cbor::<M::Result>(&format!("{name}/reply"))
         });
-        self.coded::<M>(Codec {
+        self.coded::<M>(MessageCodec {
             name: name.into(),
             message: TypeId::of::<M>(),
             encode,
@@ -151,7 +162,7 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
             let name = format!("{}/{name}", self.name);
             samples.bincode::<M>(&name).bincode::<M::Result>(&format!("{name}/reply"))
         });
-        self.coded::<M>(Codec {
+        self.coded::<M>(MessageCodec {
             name: name.into(),
             message: TypeId::of::<M>(),
             encode: |message, _| Ok(frame::encode(typed::<M>(message))),
@@ -159,27 +170,19 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         })
     }
 
-    fn coded<M>(mut self, codec: Codec) -> Self
+    fn coded<M>(mut self, codec: MessageCodec) -> Self
     where
         A: Handler<M>,
         M: Message<Result: Serialize + DeserializeOwned + Send> + DeserializeOwned + Send + 'static,
     {
         self.codecs.push(codec);
-        self.handlers.push(Handlers { deliver: deliver::<A, M>, call_json: call_json::<A, M> });
+        self.handlers
+            .push(MessageHandlers { deliver: deliver::<A, M>, call_json: call_json::<A, M> });
         self
     }
 
     pub(crate) fn message_names(&self) -> impl Iterator<Item = &str> {
         self.codecs.iter().map(|codec| &*codec.name)
-    }
-
-    fn handlers(&self, message: &str) -> Option<&Handlers<A>> {
-        self.codecs.iter().position(|codec| *codec.name == *message).map(|at| &self.handlers[at])
-    }
-
-    fn lacks(&self, message: &str) -> String {
-        let known: Vec<_> = self.codecs.iter().map(|codec| &*codec.name).collect();
-        format!("{} has no message {message:?}; it has: {}", self.name, known.join(", "))
     }
 
     pub(crate) fn deliver(
@@ -188,24 +191,19 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         envelope: &Envelope,
         responder: Responder,
     ) -> Result<(), Refused> {
-        match self.handlers(&envelope.name) {
-            Some(handlers) => (handlers.deliver)(to, responder),
-            None => Err((responder, Reason::Unknown(self.lacks(&envelope.name)))),
+        match position(&self.name, &self.codecs, &envelope.name) {
+            Ok(at) => (self.handlers[at].deliver)(to, responder),
+            Err(unknown) => Err((responder, Reason::Unknown(unknown))),
         }
     }
+}
 
-    pub(super) fn call_json(
-        &self,
-        remotes: &Remotes,
-        to: &Address<A>,
-        message: &str,
-        json: &[u8],
-    ) -> JsonCall {
-        match self.handlers(message) {
-            Some(handlers) => (handlers.call_json)(remotes, to, json),
-            None => std::future::ready(Err(JsonError::NotFound(self.lacks(message)))).boxed(),
-        }
-    }
+/// Where `message` is among the `codecs` of `protocol`, or else a text that lists them.
+fn position(protocol: &str, codecs: &[MessageCodec], message: &str) -> Result<usize, String> {
+    codecs.iter().position(|codec| *codec.name == *message).ok_or_else(|| {
+        let known: Vec<_> = codecs.iter().map(|codec| &*codec.name).collect();
+        format!("{protocol} has no message {message:?}; it has: {}", known.join(", "))
+    })
 }
 
 impl<A: Actor<Context = Context<A>>> fmt::Debug for Protocol<A> {
@@ -224,33 +222,69 @@ where
     A: Actor<Context = Context<A>> + Handler<M>,
     M: Message<Result: Serialize + DeserializeOwned> + DeserializeOwned + Send + 'static,
 {
-    to.deliver::<M, _>(Parcel(responder)).map_err(|(parcel, reason)| (parcel.0, reason))
+    to.deliver::<M, _>(EncodedMessage(responder)).map_err(|(encoded, reason)| (encoded.0, reason))
 }
 
-fn call_json<A, M>(remotes: &Remotes, to: &Address<A>, json: &[u8]) -> JsonCall
+fn call_json<'a, A, M>(scope: &'a dyn SerdeScope, to: &Address<A>, json: &[u8]) -> JsonCall<'a>
 where
     A: Actor<Context = Context<A>> + Handler<M>,
     M: Message + DeserializeOwned + Send + 'static,
     M::Result: Serialize + Send,
 {
-    let message = remotes.scope(|| serde_json::from_slice::<M>(json).map_err(codec::Error::new));
-    let remotes = remotes.clone();
+    let message = scoped(scope, || serde_json::from_slice::<M>(json).map_err(codec::Error::new));
     let to = to.clone();
     Box::pin(async move {
         let message = message.map_err(|error| JsonError::BadMessage(error.to_string()))?;
         let reply = to.ask(message).await.map_err(Failure::from)?;
         // serde_json refuses a map whose keys are tuples or structs.
         let shown = |_| Ok(value::to_json(&value::encode_unchecked(&reply)?).get().into());
-        let json = remotes.scope(|| serde_json::to_vec(&reply).or_else(shown));
+        let json = scoped(scope, || serde_json::to_vec(&reply).or_else(shown));
         Ok(json.map_err(|error| Failure::OutcomeUnknown(error.into()))?)
     })
+}
+
+/// The [`Endpoint`] of an address whose type is known.
+pub(crate) struct Bound<A: Actor<Context = Context<A>>> {
+    protocol: Arc<Protocol<A>>,
+    address: Address<A>,
+}
+
+impl<A: Actor<Context = Context<A>>> Bound<A> {
+    pub(crate) fn endpoint(protocol: &Arc<Protocol<A>>, address: Address<A>) -> Arc<dyn Endpoint> {
+        Arc::new(Self { protocol: protocol.clone(), address })
+    }
+}
+
+impl<A: Actor<Context = Context<A>>> Endpoint for Bound<A> {
+    fn deliver(&self, envelope: &Envelope, responder: Responder) -> Result<(), Refused> {
+        self.protocol.deliver(&self.address, envelope, responder)
+    }
+
+    fn call_json<'a>(&self, scope: &'a dyn SerdeScope, message: &str, json: &[u8]) -> JsonCall<'a> {
+        match position(&self.protocol.name, &self.protocol.codecs, message) {
+            Ok(at) => (self.protocol.handlers[at].call_json)(scope, &self.address, json),
+            Err(unknown) => std::future::ready(Err(JsonError::NotFound(unknown))).boxed(),
+        }
+    }
+
+    fn watch(&self) -> BoxFuture<'static, Exit> {
+        Box::pin(self.address.watch())
+    }
+
+    fn is_closed(&self) -> bool {
+        self.address.is_closed()
+    }
+
+    fn address(&self) -> &dyn Any {
+        &self.address
+    }
 }
 
 /// A [`Protocol`] with the actor's type erased.
 pub(crate) struct Kind {
     pub(super) name: Arc<str>,
     pub(super) actor: TypeId,
-    pub(super) codecs: Vec<Codec>,
+    codecs: Vec<MessageCodec>,
     /// An `Arc<Protocol<A>>`.
     pub(super) protocol: Arc<dyn Any + Send + Sync>,
     pub(super) find: Find,
@@ -274,7 +308,7 @@ impl Kind {
         }
     }
 
-    pub(super) fn codec(&self, message: &dyn Any) -> Result<&Codec, Reason> {
+    pub(super) fn codec(&self, message: &dyn Any) -> Result<&MessageCodec, Reason> {
         let unlisted = || {
             let name = &self.name;
             let method = if self.is_durable { "command" } else { "message" };
@@ -282,52 +316,41 @@ impl Kind {
                 "the protocol {name:?} does not list this message's type; add it with `.{method}`"
             ))
         };
-        self.codecs.iter().find(|codec| codec.message == message.type_id()).ok_or_else(unlisted)
+        let wanted = message.type_id();
+        self.codecs.iter().find(|codec| codec.message == wanted).ok_or_else(unlisted)
     }
 
-    pub(super) fn encode(
-        &self,
-        remotes: &Remotes,
-        message: &dyn Any,
-        limit: usize,
-    ) -> Result<Envelope, Reason> {
-        let codec = self.codec(message)?;
-        let body = remotes.scope(|| (codec.encode)(message, limit))?;
-        (body.len() <= BODY_BYTES_MAX)
-            .then(|| Envelope::new(codec.name.clone(), body))
-            .ok_or(Reason::TooLarge)
-    }
-
-    /// What keeps `kinds` from being one node's protocols, if anything does.
-    pub(crate) fn check(kinds: &[Self]) -> Result<(), String> {
+    /// What keeps `protocols` from being one node's protocols, if anything does.
+    pub(crate) fn check(protocols: &[Self]) -> Result<(), String> {
         let is_valid = |name: &str| {
             let is_plain = name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
             is_plain && (1..=NAME_BYTES_MAX).contains(&name.len())
         };
-        for (at, kind) in kinds.iter().enumerate() {
-            let mut names = kind.codecs.iter().map(|codec| &*codec.name).chain([&*kind.name]);
+        for (at, protocol) in protocols.iter().enumerate() {
+            let mut names =
+                protocol.codecs.iter().map(|codec| &*codec.name).chain([&*protocol.name]);
             if let Some(name) = names.find(|name| !is_valid(name)) {
                 return Err(format!(
                     "{name:?} is no name: use 1 to {NAME_BYTES_MAX} letters, digits, '-', '_' or '.'"
                 ));
             }
-            if kinds[..at].iter().any(|other| other.name == kind.name) {
-                return Err(format!("two protocols are named {:?}", kind.name));
+            if protocols[..at].iter().any(|other| other.name == protocol.name) {
+                return Err(format!("two protocols are named {:?}", protocol.name));
             }
-            if kinds[..at].iter().any(|other| other.actor == kind.actor) {
+            if protocols[..at].iter().any(|other| other.actor == protocol.actor) {
                 return Err(format!(
                     "{} has two protocols; give each its own actor type",
-                    kind.actor_name
+                    protocol.actor_name
                 ));
             }
-            for (at, codec) in kind.codecs.iter().enumerate() {
-                if kind.codecs[..at]
+            for (at, codec) in protocol.codecs.iter().enumerate() {
+                if protocol.codecs[..at]
                     .iter()
                     .any(|it| it.name == codec.name || it.message == codec.message)
                 {
                     return Err(format!(
                         "{} lists the name or the type of message {:?} twice",
-                        kind.name, codec.name
+                        protocol.name, codec.name
                     ));
                 }
             }

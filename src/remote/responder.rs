@@ -8,31 +8,33 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
 
 use super::{
-    BODY_BYTES_MAX,
-    bundle::{Arrived, Bundle},
-    wire::Answer,
+    batch::{CallBatch, ReceivedCall},
+    scope::scoped,
+    wire::{BODY_BYTES_MAX, CallAnswer},
 };
 use crate::{
     actor::{Failure, Reason, RemoteDelivery},
     codec::value,
 };
 
-/// Says whether a sharded actor may take a message at this instant. Once shut, it stays shut.
+/// Says whether a call on a shard may run at this instant. Once shut, it stays shut.
 pub(crate) trait Gate: Send + Sync + 'static {
     fn admits(&self) -> bool;
 }
 
-/// It has four words, so it takes no memory of its own in a mailbox.
+/// Answers one call. If it is dropped, the caller hears that the outcome is unknown.
+///
+/// It is four words long, so a mailbox holds it without an allocation.
 pub(crate) struct Responder {
-    bundle: Arc<Bundle>,
+    batch: Arc<CallBatch>,
     gate: Option<Arc<dyn Gate>>,
     index: u32,
     answered: bool,
 }
 
 impl Responder {
-    pub(super) fn new(bundle: &Arc<Bundle>, index: usize) -> Self {
-        Self { bundle: bundle.clone(), gate: None, index: index as u32, answered: false }
+    pub(super) fn new(batch: &Arc<CallBatch>, index: usize) -> Self {
+        Self { batch: batch.clone(), gate: None, index: index as u32, answered: false }
     }
 
     /// The call's message, still encoded.
@@ -45,13 +47,13 @@ impl Responder {
         self.call().first_stamp.is_some()
     }
 
-    fn call(&self) -> &Arrived {
-        &self.bundle.calls[self.index as usize]
+    fn call(&self) -> &ReceivedCall {
+        &self.batch.calls[self.index as usize]
     }
 
     /// Whether the caller's node has given up on the call, and can no longer be answered.
     pub(super) fn is_orphaned(&self) -> bool {
-        self.bundle.link.as_ref().is_some_and(|link| !link.is_open())
+        self.batch.link.as_ref().is_some_and(|link| !link.is_open())
     }
 
     /// From now on the message is sent back to its caller, to follow the shard, once `gate` shuts.
@@ -61,47 +63,47 @@ impl Responder {
 
     /// Whether the handler may run now. If not, the call has been answered.
     pub(crate) fn begin(&mut self) -> bool {
-        if self.is_shut() {
-            self.answer(Answer::Redirect);
+        if self.is_gate_shut() {
+            self.answer(CallAnswer::Redirect);
         } else if self.is_orphaned() || self.call().deadline.is_some_and(|at| Instant::now() >= at)
         {
-            self.answer(Answer::Failed(Failure::NotDelivered(Reason::Timeout)));
+            self.answer(CallAnswer::Failed(Failure::NotDelivered(Reason::Timeout)));
         }
         !self.answered
     }
 
     pub(crate) fn reply(mut self, reply: Bytes) {
         self.answer(match self.call().deadline {
-            None => Answer::Taken,
-            Some(_) if reply.len() <= BODY_BYTES_MAX => Answer::Reply(reply),
-            Some(_) => Answer::Failed(Failure::OutcomeUnknown(Reason::TooLarge)),
+            None => CallAnswer::Taken,
+            Some(_) if reply.len() <= BODY_BYTES_MAX => CallAnswer::Reply(reply),
+            Some(_) => CallAnswer::Failed(Failure::OutcomeUnknown(Reason::TooLarge)),
         });
     }
 
     pub(crate) fn fail(mut self, failure: Failure) {
-        self.answer(Answer::Failed(failure));
+        self.answer(CallAnswer::Failed(failure));
     }
 
     pub(crate) fn redirect(mut self) {
-        self.answer(Answer::Redirect);
+        self.answer(CallAnswer::Redirect);
     }
 
     /// The lease ended while the call's write was on its way.
     pub(crate) fn ask_again(mut self) {
-        self.answer(Answer::AskAgain);
+        self.answer(CallAnswer::AskAgain);
     }
 
     pub(crate) fn refuse(self, reason: Reason) {
-        if self.is_shut() { self.redirect() } else { self.fail(Failure::NotDelivered(reason)) }
+        if self.is_gate_shut() { self.redirect() } else { self.fail(Failure::NotDelivered(reason)) }
     }
 
-    fn is_shut(&self) -> bool {
+    fn is_gate_shut(&self) -> bool {
         self.gate.as_ref().is_some_and(|gate| !gate.admits())
     }
 
-    pub(super) fn answer(&mut self, answer: Answer) {
+    pub(super) fn answer(&mut self, answer: CallAnswer) {
         if !std::mem::replace(&mut self.answered, true) {
-            self.bundle.answer(self.call().number, answer);
+            self.batch.answer(self.call().number, answer);
         }
     }
 }
@@ -109,17 +111,17 @@ impl Responder {
 impl Drop for Responder {
     fn drop(&mut self) {
         if !self.answered {
-            self.answer(Answer::Failed(Failure::OutcomeUnknown(Reason::Stopped)));
+            self.answer(CallAnswer::Failed(Failure::OutcomeUnknown(Reason::Stopped)));
         }
     }
 }
 
 /// A message in a mailbox, still encoded: users' decoding runs on the actor's scheduler, where it
 /// cannot hold up Raft.
-pub(super) struct Parcel(pub(super) Responder);
+pub(super) struct EncodedMessage(pub(super) Responder);
 
 impl<M: Message<Result: Serialize + DeserializeOwned> + DeserializeOwned> RemoteDelivery<M>
-    for Parcel
+    for EncodedMessage
 {
     fn wants_reply(&self) -> bool {
         self.0.call().deadline.is_some()
@@ -127,13 +129,13 @@ impl<M: Message<Result: Serialize + DeserializeOwned> + DeserializeOwned> Remote
 
     fn take(&mut self) -> Option<M> {
         let Self(responder) = self;
-        let message = responder.bundle.remotes.scope(|| value::decode(responder.body()));
+        let message = scoped(&*responder.batch.node, || value::decode(responder.body()));
         let message = responder.begin().then_some(message)?;
         match &message {
             Err(error) => {
-                responder.answer(Answer::Failed(Failure::NotDelivered(error.clone().into())))
+                responder.answer(CallAnswer::Failed(Failure::NotDelivered(error.clone().into())))
             }
-            Ok(_) if responder.call().deadline.is_none() => responder.answer(Answer::Taken),
+            Ok(_) if responder.call().deadline.is_none() => responder.answer(CallAnswer::Taken),
             Ok(_) => {}
         }
         message.ok()
@@ -142,7 +144,7 @@ impl<M: Message<Result: Serialize + DeserializeOwned> + DeserializeOwned> Remote
     fn finish(self, outcome: Result<M::Result, Failure>) {
         let responder = self.0;
         let encode = |reply| value::encode_passing(&reply, BODY_BYTES_MAX);
-        match outcome.map(|reply| responder.bundle.remotes.scope(|| encode(reply))) {
+        match outcome.map(|reply| scoped(&*responder.batch.node, || encode(reply))) {
             Ok(Ok(reply)) => responder.reply(reply),
             Ok(Err(error)) => responder.fail(Failure::OutcomeUnknown(error.into())),
             Err(Failure::NotDelivered(reason)) => responder.refuse(reason),

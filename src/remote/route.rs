@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use actix::Actor;
+use actix::{Actor, Context};
 use bytes::Bytes;
 use futures_util::{
     FutureExt,
@@ -20,9 +20,10 @@ use tokio::{
 };
 
 use super::{
-    Envelope, KEY_BYTES_MAX, Kind, Place, Remotes, RequestKey, Target,
-    outbox::{Full, Key, Outgoing, Sink},
-    wire::{CallId, Home},
+    outgoing::{NoRoom, OutgoingCall, ReplySink, StreamKey},
+    protocol::{DecodeReply, Kind},
+    remotes::Remotes,
+    wire::{BODY_BYTES_MAX, CallId, Envelope, Home, KEY_BYTES_MAX, Place, RequestKey, Target},
 };
 use crate::{
     actor::{self, Address, Exit, Failure, Fence, Reason, Route, Telling},
@@ -30,7 +31,7 @@ use crate::{
 };
 
 /// A sender that waits for room looks again this often, besides being notified.
-const ROOM_RECHECK: Duration = Duration::from_millis(25);
+const ROOM_RECHECK_INTERVAL: Duration = Duration::from_millis(25);
 
 /// Longer timeouts count as this, which keeps deadlines within the clock's range.
 const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 60 * 60);
@@ -49,9 +50,9 @@ pub(crate) trait Shortcut: Send + Sync {
 #[derive(Clone)]
 pub(crate) struct RemoteRoute {
     remotes: Remotes,
-    /// If the actor's type has no protocol on this node, its Rust name; every call then fails.
-    kind: Result<Arc<Kind>, &'static str>,
-    key: Key,
+    /// If the actor's type has no protocol on this node, every message fails with this error.
+    protocol: Result<Arc<Kind>, Reason>,
+    key: StreamKey,
     /// The caller's idempotency key.
     pub(crate) request: Option<Arc<str>>,
     pub(crate) shortcut: Option<Arc<dyn Shortcut>>,
@@ -71,9 +72,15 @@ impl<A: Actor> Address<A> {
 }
 
 impl Remotes {
+    pub(crate) fn address<A: Actor<Context = Context<A>>>(&self, place: Place) -> Address<A> {
+        let protocol = self.protocol::<A>().cloned();
+        Address::routed(Arc::new(RemoteRoute::new(self, protocol, type_name::<A>(), place)))
+    }
+
     /// When a call that begins now ends. `None` means the default timeout.
     pub(crate) fn deadline(&self, timeout: Option<Duration>) -> Instant {
-        Instant::now() + timeout.unwrap_or(self.0.actors.config().ask_timeout).min(TIMEOUT_MAX)
+        Instant::now()
+            + timeout.unwrap_or(self.0.context.actors.config().ask_timeout).min(TIMEOUT_MAX)
     }
 
     /// Asks a durable [`ShardHost`](super::ShardHost) by its name, and gives the reply undecoded.
@@ -87,74 +94,80 @@ impl Remotes {
     ) -> Result<Bytes, Failure> {
         let route = RemoteRoute {
             remotes: self.clone(),
-            kind: Err("a host"),
-            key: Key::new(self, target),
+            // The envelope is encoded already.
+            protocol: Err(Reason::Stopped),
+            key: StreamKey::new(&self.0.context, target),
             request: idempotency_key,
             shortcut: None,
         };
-        let envelope = route.seal(envelope, true).map_err(Failure::NotDelivered)?;
+        let envelope = route.checked(envelope, true).map_err(Failure::NotDelivered)?;
         route.ask_envelope(envelope, actor::current_fence(), self.deadline(timeout)).await
     }
 }
 
 impl RemoteRoute {
-    pub(super) fn new<A: 'static>(remotes: Remotes, place: Place) -> Self {
-        let kind = remotes.kind::<A>().cloned().ok_or(type_name::<A>());
-        let name = kind.as_ref().map_or_else(|name| (*name).into(), |kind| kind.name.clone());
-        let key = Key::new(&remotes, Target { kind: name, place });
-        Self { remotes, kind, key, request: None, shortcut: None }
+    /// `protocol` is that of the actor whose Rust type is named `actor`.
+    fn new(
+        remotes: &Remotes,
+        protocol: Result<Arc<Kind>, Reason>,
+        actor: &str,
+        place: Place,
+    ) -> Self {
+        let kind = protocol.as_ref().map_or_else(|_| actor.into(), |it| it.name.clone());
+        let key = StreamKey::new(&remotes.0.context, Target { kind, place });
+        Self { remotes: remotes.clone(), protocol, key, request: None, shortcut: None }
     }
 
     pub(super) fn target(&self) -> &Target {
         &self.key.target
     }
 
-    fn kind(&self) -> Result<&Kind, Reason> {
-        self.kind.as_deref().map_err(|name| super::no_protocol(name))
+    /// The message's envelope, and what decodes its reply.
+    fn encode(&self, message: &dyn Any) -> Result<(Envelope, DecodeReply), Reason> {
+        let protocol = self.protocol.as_ref().map_err(Reason::clone)?;
+        let codec = protocol.codec(message)?;
+        let envelope = codec.envelope(&*self.remotes.0, message, BODY_BYTES_MAX)?;
+        Ok((self.checked(envelope, protocol.is_durable)?, codec.decode_reply))
     }
 
-    fn write(&self, message: &dyn Any) -> Result<Envelope, Reason> {
-        let kind = self.kind()?;
-        self.seal(kind.encode(&self.remotes, message, super::BODY_BYTES_MAX)?, kind.is_durable)
-    }
-
-    /// Checks the limits, and gives a durable target's envelope its key.
-    fn seal(&self, envelope: Envelope, is_durable: bool) -> Result<Envelope, Reason> {
+    /// Checks the limits, and gives a durable target's envelope its request key.
+    fn checked(&self, envelope: Envelope, is_durable: bool) -> Result<Envelope, Reason> {
         let name = match &self.key.target.place {
             Place::Keyed(name) | Place::Named { name, .. } => Some(name),
             Place::Exported { .. } | Place::Shard(_) => None,
         };
         let has_long_key = name.into_iter().chain(&self.request).any(|it| it.len() > KEY_BYTES_MAX);
-        if has_long_key || envelope.body.len() > super::BODY_BYTES_MAX {
+        if has_long_key || envelope.body.len() > BODY_BYTES_MAX {
             return Err(Reason::TooLarge);
         }
         if self.remotes.is_closed() {
             return Err(Reason::Stopped);
         }
-        // The outbox numbers it.
+        // It gets its number when it enters its stream.
         let request = is_durable.then(|| {
-            let caller = self.remotes.0.caller;
+            let caller = self.remotes.0.context.caller;
             let key = self.request.clone();
             RequestKey { caller, number: 0, is_repeat: false, key }
         });
         Ok(Envelope { request, ..envelope })
     }
 
-    fn deadline(&self, timeout: Option<Duration>) -> Instant {
-        self.remotes.deadline(timeout)
-    }
-
-    fn key(&self, origin: Option<&Arc<dyn Fence>>) -> Cow<'_, Key> {
-        let is_within = |origin: &actor::Tenancy| matches!(self.key.target.place.home(self.remotes.shard_count()), Home::Shard(Some(shard)) if shard == origin.shard);
-        let from_within = origin.and_then(|it| it.tenancy()).filter(is_within).map(|it| it.term);
-        from_within.map_or(Cow::Borrowed(&self.key), |term| Cow::Owned(self.key.within(term)))
+    /// Calls from the actors of the target's own shard have a stream of their own.
+    fn stream_key(&self, fence: Option<&Arc<dyn Fence>>) -> Cow<'_, StreamKey> {
+        if let Some(caller) = fence.and_then(|it| it.tenancy())
+            && let Home::Shard(Some(shard)) = self.target().place.home(self.remotes.shard_count())
+            && shard == caller.shard
+        {
+            return Cow::Owned(self.key.within(caller.term));
+        }
+        Cow::Borrowed(&self.key)
     }
 
     /// Callers box it, so that it does not weigh on the calls that find room.
     async fn push_when_free(
         &self,
-        key: Cow<'_, Key>,
-        mut full: Box<Full>,
+        key: Cow<'_, StreamKey>,
+        mut full: Box<NoRoom>,
         deadline: Instant,
     ) -> Result<CallId, Reason> {
         loop {
@@ -164,12 +177,12 @@ impl RemoteRoute {
             } else if now >= deadline {
                 return Err(Reason::MailboxFull);
             }
-            let again = deadline.min(now + ROOM_RECHECK);
+            let again = deadline.min(now + ROOM_RECHECK_INTERVAL);
             match &full.room {
                 Some(room) => drop(timeout_at(again, room.notified()).await),
                 None => sleep_until(again).await,
             }
-            match self.remotes.0.outbox.push(&self.remotes, &key, full.call) {
+            match self.remotes.0.outgoing.push(&self.remotes, &key, full.call) {
                 Ok(id) => return Ok(id),
                 Err(still) => full = still,
             }
@@ -179,7 +192,7 @@ impl RemoteRoute {
     async fn ask_envelope(
         &self,
         envelope: Envelope,
-        origin: Option<Arc<dyn Fence>>,
+        fence: Option<Arc<dyn Fence>>,
         deadline: Instant,
     ) -> Result<Bytes, Failure> {
         let shortcut = self.shortcut.as_ref().filter(|_| self.request.is_none());
@@ -189,11 +202,11 @@ impl RemoteRoute {
         {
             return Ok(reply);
         }
-        let key = self.key(origin.as_ref());
-        let (sink, mut answer) = oneshot::channel();
+        let key = self.stream_key(fence.as_ref());
+        let (sink, answer) = oneshot::channel();
         let pushed = {
-            let call = Outgoing::new(envelope, Some(deadline), Sink::Ask(sink), origin);
-            self.remotes.0.outbox.push(&self.remotes, &key, call)
+            let call = OutgoingCall::new(envelope, Some(deadline), ReplySink::Ask(sink), fence);
+            self.remotes.0.outgoing.push(&self.remotes, &key, call)
         };
         let id = match pushed {
             Ok(id) => id,
@@ -201,43 +214,43 @@ impl RemoteRoute {
                 .await
                 .map_err(Failure::NotDelivered)?,
         };
-        let mut waiting = Waiting { remotes: &self.remotes, id: Some(id) };
-        let answer = match timeout_at(deadline, &mut answer).await {
-            Ok(answer) => waiting.id.take().and(answer.ok()),
-            Err(_) => waiting.abandon().map(Err).or_else(|| answer.try_recv().ok()),
-        };
-        answer.unwrap_or(Err(Failure::OutcomeUnknown(Reason::Stopped)))
+        let mut pending = self.remotes.0.outgoing.pending(id, answer);
+        let answer = timeout_at(deadline, pending.answer()).await;
+        answer.unwrap_or_else(|_| pending.abandon())
     }
 
-    fn told(&self, message: &dyn Any) -> Result<(Cow<'_, Key>, Outgoing), Reason> {
-        let origin = actor::current_fence();
+    fn prepare_tell(
+        &self,
+        message: &dyn Any,
+    ) -> Result<(Cow<'_, StreamKey>, OutgoingCall), Reason> {
+        let fence = actor::current_fence();
         Ok((
-            self.key(origin.as_ref()),
-            Outgoing::new(self.write(message)?, None, Sink::Tell, origin),
+            self.stream_key(fence.as_ref()),
+            OutgoingCall::new(self.encode(message)?.0, None, ReplySink::Tell, fence),
         ))
     }
 }
 
 impl Route for RemoteRoute {
     fn try_tell(&self, message: &dyn Any) -> Result<(), Reason> {
-        let (key, call) = self.told(message)?;
+        let (key, call) = self.prepare_tell(message)?;
         self.remotes
             .0
-            .outbox
+            .outgoing
             .push(&self.remotes, &key, call)
             .map(drop)
             .map_err(|_| Reason::MailboxFull)
     }
 
     fn tell(&self, message: &dyn Any) -> Telling<'_> {
-        let (key, call) = match self.told(message) {
-            Ok(told) => told,
+        let (key, call) = match self.prepare_tell(message) {
+            Ok(prepare_tell) => prepare_tell,
             Err(reason) => return Either::Left(ready(Err(reason))),
         };
-        match self.remotes.0.outbox.push(&self.remotes, &key, call) {
+        match self.remotes.0.outgoing.push(&self.remotes, &key, call) {
             Ok(_) => Either::Left(ready(Ok(()))),
             Err(full) => Either::Right(Box::pin(async move {
-                self.push_when_free(key, full, self.deadline(None)).await.map(drop)
+                self.push_when_free(key, full, self.remotes.deadline(None)).await.map(drop)
             })),
         }
     }
@@ -247,13 +260,11 @@ impl Route for RemoteRoute {
         message: &dyn Any,
         timeout: Option<Duration>,
     ) -> BoxFuture<'_, Result<Box<dyn Any + Send>, Failure>> {
-        let written = self
-            .write(message)
-            .and_then(|envelope| Ok((envelope, self.kind()?.codec(message)?.decode_reply)));
-        let origin = actor::current_fence();
+        let encoded = self.encode(message);
+        let fence = actor::current_fence();
         Box::pin(async move {
-            let (envelope, decode) = written.map_err(Failure::NotDelivered)?;
-            let reply = self.ask_envelope(envelope, origin, self.deadline(timeout)).await?;
+            let (envelope, decode) = encoded.map_err(Failure::NotDelivered)?;
+            let reply = self.ask_envelope(envelope, fence, self.remotes.deadline(timeout)).await?;
             self.remotes
                 .scope(|| decode(&reply))
                 .map_err(|error| Failure::OutcomeUnknown(error.into()))
@@ -271,24 +282,6 @@ impl Route for RemoteRoute {
     }
 }
 
-/// Frees an ask's place in the window when its caller goes away.
-struct Waiting<'a> {
-    remotes: &'a Remotes,
-    id: Option<CallId>,
-}
-
-impl Waiting<'_> {
-    fn abandon(&mut self) -> Option<Failure> {
-        self.remotes.0.outbox.abandon(self.remotes, self.id.take()?)
-    }
-}
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.abandon();
-    }
-}
-
 #[cfg(test)]
 impl<A: Actor> Address<A> {
     /// Hands this node, which leads the target's shard, one attempt at the durable call `number`.
@@ -300,23 +293,27 @@ impl<A: Actor> Address<A> {
         is_relayed: bool,
     ) {
         use super::{
-            bundle::Arrived,
-            wire::{Head, Origin, Via},
+            batch::ReceivedCall,
+            wire::{BatchHeader, ReplyAddress, Via},
         };
 
         let route = self.remote_route().unwrap();
-        let Remotes(shared) = &route.remotes;
+        let shared = &route.remotes.0.context;
         let Home::Shard(Some(shard)) = route.target().place.home(route.remotes.shard_count())
         else {
             panic!("it is not sharded");
         };
         let request = Some(RequestKey { caller: 0, number, is_repeat, key: None });
-        let envelope = Envelope { request, ..route.write(message).unwrap() };
+        let envelope = Envelope { request, ..route.encode(message).unwrap().0 };
         let stamp = shared.epochs.stamp(0);
-        let call =
-            Arrived { number, envelope, deadline: None, first_stamp: is_relayed.then_some(stamp) };
+        let call = ReceivedCall {
+            number,
+            envelope,
+            deadline: None,
+            first_stamp: is_relayed.then_some(stamp),
+        };
         let via = Via::Leader(shared.locator.locate(shard).unwrap().term);
-        let head = Head { origin: Origin { stream: 0, path: 0 }, via, stamp };
-        route.remotes.accept(head, route.target().aim(), vec![call], None);
+        let header = BatchHeader { origin: ReplyAddress { stream: 0, path: 0 }, via, stamp };
+        route.remotes.accept(header, route.target().to_wire(), vec![call], None);
     }
 }

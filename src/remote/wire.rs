@@ -6,14 +6,25 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use super::epochs::Stamp;
+use super::epochs::EpochStamp;
 use crate::{
     actor::{Exit, Failure},
     codec::frame::Raw,
     ids::{Generation, NodeName, ShardId, Term},
     placement,
     trace::TraceContext,
+    transport::MESSAGE_BYTES_MAX,
 };
+
+/// The longest key of a sharded actor or of the cache, in bytes. Keys travel with every call.
+pub(crate) const KEY_BYTES_MAX: usize = 1024;
+
+/// The largest encoded message or reply. The rest of a frame is for the names around it.
+pub(super) const BODY_BYTES_MAX: usize = MESSAGE_BYTES_MAX - 4 * KEY_BYTES_MAX;
+
+/// How long after its first attempt a call to a durable entity may be sent again under an
+/// internal key. Several failovers fit in it; the keys' retention follows from it.
+pub(crate) const REPEAT_WINDOW: Duration = Duration::from_secs(10);
 
 /// An actor, as any node can name it. This is also how an address looks inside a message.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -35,16 +46,17 @@ pub(crate) enum Place {
     Shard(ShardId),
 }
 
-/// A [`Target`] inside a frame, or borrowed.
+/// A [`Target`] as it travels: borrowed, and without the name of the node that it is sent to.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Aim<'a> {
+pub(super) struct WireTarget<'a> {
     pub(super) kind: &'a str,
     #[serde(borrow)]
-    pub(super) spot: Spot<'a>,
+    #[serde(rename = "spot")]
+    pub(super) place: WirePlace<'a>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Spot<'a> {
+pub(super) enum WirePlace<'a> {
     Exported(Generation, u64),
     Named(&'a str),
     Keyed(&'a str),
@@ -53,26 +65,26 @@ pub(super) enum Spot<'a> {
 
 impl Target {
     /// What its node needs to find it.
-    pub(super) fn aim(&self) -> Aim<'_> {
-        let spot = match &self.place {
-            Place::Exported { generation, id, .. } => Spot::Exported(*generation, *id),
-            Place::Named { name, .. } => Spot::Named(name),
-            Place::Keyed(key) => Spot::Keyed(key),
-            Place::Shard(shard) => Spot::Shard(*shard),
+    pub(super) fn to_wire(&self) -> WireTarget<'_> {
+        let place = match &self.place {
+            Place::Exported { generation, id, .. } => WirePlace::Exported(*generation, *id),
+            Place::Named { name, .. } => WirePlace::Named(name),
+            Place::Keyed(key) => WirePlace::Keyed(key),
+            Place::Shard(shard) => WirePlace::Shard(*shard),
         };
-        Aim { kind: &self.kind, spot }
+        WireTarget { kind: &self.kind, place }
     }
 }
 
-impl Aim<'_> {
+impl WireTarget<'_> {
     /// `node` is the one that it was sent to.
     pub(super) fn to_target(self, node: &NodeName) -> Target {
         let node = node.clone();
-        let place = match self.spot {
-            Spot::Exported(generation, id) => Place::Exported { node, generation, id },
-            Spot::Named(name) => Place::Named { node, name: name.into() },
-            Spot::Keyed(key) => Place::Keyed(key.into()),
-            Spot::Shard(shard) => Place::Shard(shard),
+        let place = match self.place {
+            WirePlace::Exported(generation, id) => Place::Exported { node, generation, id },
+            WirePlace::Named(name) => Place::Named { node, name: name.into() },
+            WirePlace::Keyed(key) => Place::Keyed(key.into()),
+            WirePlace::Shard(shard) => Place::Shard(shard),
         };
         Target { kind: self.kind.into(), place }
     }
@@ -154,7 +166,7 @@ pub(crate) struct RequestKey {
 
 /// Where calls come from, and so where their answers go.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Origin {
+pub(super) struct ReplyAddress {
     pub(super) stream: u64,
     /// Tells apart the attempts of one call.
     pub(super) path: u32,
@@ -162,15 +174,15 @@ pub(super) struct Origin {
 
 /// What the calls that travel together have in common, beside their target.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Head {
-    pub(super) origin: Origin,
+pub(super) struct BatchHeader {
+    pub(super) origin: ReplyAddress,
     pub(super) via: Via,
-    pub(super) stamp: Stamp,
+    pub(super) stamp: EpochStamp,
 }
 
 /// One attempt at a call, inside a frame.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Written<'a> {
+pub(super) struct WireCall<'a> {
     pub(super) call: u64,
     /// `None` if the call before it has the same.
     pub(super) name: Option<&'a str>,
@@ -181,9 +193,10 @@ pub(super) struct Written<'a> {
     pub(super) request: Option<RequestKey>,
     pub(super) trace: Option<Arc<TraceContext>>,
     /// For a call that has been relayed, its caller's.
-    pub(super) first_stamp: Option<Stamp>,
+    pub(super) first_stamp: Option<EpochStamp>,
 }
 
+/// In which role a node is sent a call.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Via {
     /// The target lives on the receiving node.
@@ -206,7 +219,7 @@ impl Via {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Answer<B = Bytes> {
+pub(super) enum CallAnswer<B = Bytes> {
     /// A tell has left the mailbox for its handler.
     Taken,
     Reply(B),
@@ -217,30 +230,30 @@ pub(super) enum Answer<B = Bytes> {
     AskAgain,
 }
 
-impl<B> Answer<B> {
-    pub(super) fn map<'a, C>(&'a self, reply: impl FnOnce(&'a B) -> C) -> Answer<C> {
+impl<B> CallAnswer<B> {
+    pub(super) fn map<'a, C>(&'a self, reply: impl FnOnce(&'a B) -> C) -> CallAnswer<C> {
         match self {
-            Self::Taken => Answer::Taken,
-            Self::Reply(body) => Answer::Reply(reply(body)),
-            Self::Failed(failure) => Answer::Failed(failure.clone()),
-            Self::Redirect => Answer::Redirect,
-            Self::AskAgain => Answer::AskAgain,
+            Self::Taken => CallAnswer::Taken,
+            Self::Reply(body) => CallAnswer::Reply(reply(body)),
+            Self::Failed(failure) => CallAnswer::Failed(failure.clone()),
+            Self::Redirect => CallAnswer::Redirect,
+            Self::AskAgain => CallAnswer::AskAgain,
         }
     }
 }
 
 /// The number of a call, and its answer.
-pub(super) type Answered<'a> = (u64, Answer<Raw<'a>>);
+pub(super) type WireAnswer<'a> = (u64, CallAnswer<Raw<'a>>);
 
 /// The most calls in one message. Each keeps all of them in memory until it is answered.
-pub(super) const BUNDLE_CALLS_MAX: usize = 64;
+pub(super) const BATCH_CALLS_MAX: usize = 64;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Frame<'a> {
-    /// One [`Written`] after another follows, to the end of the message.
-    Calls(Head, #[serde(borrow)] Aim<'a>),
-    /// One [`Answered`] after another follows, to the end of the message.
-    Answers(Origin),
+    /// One [`WireCall`] after another follows, to the end of the message.
+    Calls(BatchHeader, #[serde(borrow)] WireTarget<'a>),
+    /// One [`WireAnswer`] after another follows, to the end of the message.
+    Answers(ReplyAddress),
     Watch(u64, Arc<Target>),
     Unwatch(u64),
     Ended(u64, Exit),
@@ -255,8 +268,8 @@ mod tests {
     fn frames_and_addresses_match_their_fixtures() {
         Samples::default()
             .bincode::<Frame<'_>>("frame")
-            .bincode::<Written<'_>>("call")
-            .bincode::<Answered<'_>>("answer")
+            .bincode::<WireCall<'_>>("call")
+            .bincode::<WireAnswer<'_>>("answer")
             .cbor::<Target>("address")
             .check("wire", "calls");
     }

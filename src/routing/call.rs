@@ -11,74 +11,78 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{
-    Health, NEWS_DELAY,
-    choice::{self, Seat},
-    router::{Obstacle, Routes},
+    choice::{self, PoolId},
+    health::Health,
+    selection::{NoPool, RouterState},
+    wire::REPORT_DELAY,
 };
 use crate::{
-    actor::{Backoff, Exit, Failure, Reason, Route, Telling},
-    remote::{Dispatch, Remotes},
+    actor::{Backoff, Exit, Failure, Reason, Retries, Route, Telling},
+    remote::{PreparedCall, Remotes},
 };
 
-/// For a call that finds no seat, or has been refused at all of them.
-const BACKOFF: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(100));
-
-/// How often an ask without an answer looks at the health of its seat.
-const RECHECK: Duration = Duration::from_millis(100);
+/// How often an ask without an answer looks at the health of its pool.
+const HEALTH_RECHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A message that makes handlers panic is not taken round the whole cluster.
 const PANICS_MAX: u32 = 3;
 
 /// What a routed address points to.
-pub(super) struct Entrance {
-    pub(super) routes: Arc<Routes>,
-    pub(super) encode: fn(&Remotes, &dyn Any) -> Result<Dispatch, Reason>,
+pub(super) struct RouterAddress {
+    pub(super) router: Arc<RouterState>,
+    pub(super) encode: fn(&Remotes, &dyn Any) -> Result<PreparedCall, Reason>,
 }
 
-struct Call {
-    routes: Arc<Routes>,
-    dispatch: Dispatch,
+struct RoutedCall {
+    router: Arc<RouterState>,
+    prepared: PreparedCall,
     key: Option<String>,
     is_repeatable: bool,
-    /// The seats that have failed it since it last waited.
-    tried: Vec<Seat>,
+    /// The pools that have failed it since it last waited.
+    tried: Vec<PoolId>,
     /// How the latest attempt ended.
-    setback: Option<Failure>,
+    last_failure: Option<Failure>,
     may_have_run: bool,
     panics: u32,
-    waits: u32,
+    /// Made for the first wait.
+    retries: Option<Retries>,
 }
 
-impl Entrance {
-    fn call(&self, message: &dyn Any) -> Result<Call, Reason> {
-        let routes = self.routes.clone();
-        routes.counters.calls.fetch_add(1, Relaxed);
-        Ok(Call {
-            dispatch: (self.encode)(&routes.core.remotes, message)?,
-            key: routes.terms.key_of(message),
-            is_repeatable: routes.terms.is_repeatable(message),
-            routes,
+impl RouterAddress {
+    fn count_failure<T, E>(&self, result: Result<T, E>) -> Result<T, E> {
+        if result.is_err() {
+            self.router.counters.failed.fetch_add(1, Relaxed);
+        }
+        result
+    }
+
+    fn call(&self, message: &dyn Any) -> Result<RoutedCall, Reason> {
+        let router = self.router.clone();
+        router.counters.calls.fetch_add(1, Relaxed);
+        Ok(RoutedCall {
+            prepared: (self.encode)(&router.node.remotes, message)?,
+            key: router.rules.key_of(message),
+            is_repeatable: router.rules.is_repeatable(message),
+            router,
             tried: Vec::new(),
-            setback: None,
+            last_failure: None,
             may_have_run: false,
             panics: 0,
-            waits: 0,
+            retries: None,
         })
     }
 }
 
-impl Route for Entrance {
+impl Route for RouterAddress {
     fn try_tell(&self, message: &dyn Any) -> Result<(), Reason> {
-        let told = self.call(message).and_then(|mut call| call.try_tell());
-        told.inspect_err(|_| _ = self.routes.counters.failed.fetch_add(1, Relaxed))
+        self.count_failure(self.call(message).and_then(|mut call| call.try_tell()))
     }
 
     fn tell(&self, message: &dyn Any) -> Telling<'_> {
-        let routes = self.routes.clone();
         let call = self.call(message);
         Telling::Right(Box::pin(async move {
-            let told = async { call?.tell(routes.core.remotes.deadline(None)).await };
-            told.await.inspect_err(|_| _ = routes.counters.failed.fetch_add(1, Relaxed))
+            let told = async { call?.tell(self.router.node.remotes.deadline(None)).await };
+            self.count_failure(told.await)
         }))
     }
 
@@ -86,19 +90,18 @@ impl Route for Entrance {
         &self,
         message: &dyn Any,
         timeout: Option<Duration>,
-    ) -> BoxFuture<'static, Result<Box<dyn Any + Send>, Failure>> {
-        let routes = self.routes.clone();
+    ) -> BoxFuture<'_, Result<Box<dyn Any + Send>, Failure>> {
         let call = self.call(message);
         Box::pin(async move {
-            let deadline = routes.core.remotes.deadline(timeout);
+            let deadline = self.router.node.remotes.deadline(timeout);
             let asked = async { call.map_err(Failure::NotDelivered)?.ask(deadline).await };
-            asked.await.inspect_err(|_| _ = routes.counters.failed.fetch_add(1, Relaxed))
+            self.count_failure(asked.await)
         })
     }
 
     /// Pools come and go behind a route, which ends only with its own node.
     fn watch(&self) -> BoxFuture<'static, Exit> {
-        let stopped = self.routes.core.stopped.clone();
+        let stopped = self.router.node.stopped.clone();
         Box::pin(async move {
             stopped.cancelled().await;
             Exit::Normal
@@ -106,44 +109,44 @@ impl Route for Entrance {
     }
 
     fn describe(&self) -> String {
-        self.routes.describe()
+        format!("the route to {:?}", self.router.rules.pools[0])
     }
 }
 
-impl Call {
+impl RoutedCall {
     fn try_tell(&mut self) -> Result<(), Reason> {
         loop {
-            match self.routes.seat(self.key.as_deref(), &self.tried) {
-                Ok(seat) if self.tell_at(&seat) => return Ok(()),
+            match self.router.select(self.key.as_deref(), &self.tried) {
+                Ok(pool_id) if self.tell_at(&pool_id) => return Ok(()),
                 Ok(_) => {}
-                Err(Obstacle::Stopped) => return Err(Reason::Stopped),
-                Err(Obstacle::Nowhere(reason) | Obstacle::Passing(reason, _)) => {
+                Err(NoPool::Stopped) => return Err(Reason::Stopped),
+                Err(NoPool::Unknown(reason) | NoPool::Unavailable(reason, _)) => {
                     return Err(reason);
                 }
-                Err(Obstacle::Exhausted) => return Err(self.last_reason()),
+                Err(NoPool::Exhausted) => return Err(self.last_reason()),
             }
         }
     }
 
     async fn tell(mut self, deadline: Instant) -> Result<(), Reason> {
         loop {
-            let seat = self.next_seat(deadline).await?;
-            if self.tell_at(&seat) {
+            let pool_id = self.next_pool(deadline).await?;
+            if self.tell_at(&pool_id) {
                 return Ok(());
             }
         }
     }
 
-    fn tell_at(&mut self, seat: &Seat) -> bool {
+    fn tell_at(&mut self, pool_id: &PoolId) -> bool {
         self.count_attempt();
-        match self.dispatch.tell(&seat.node, &seat.pool) {
+        match self.prepared.tell(&pool_id.node, &pool_id.pool) {
             Ok(()) => {
-                self.routes.core.table.told(seat);
+                self.router.node.table.count_tell(pool_id);
                 true
             }
             Err(reason) => {
-                self.tried.push(seat.clone());
-                self.setback = Some(Failure::NotDelivered(reason));
+                self.tried.push(pool_id.clone());
+                self.last_failure = Some(Failure::NotDelivered(reason));
                 false
             }
         }
@@ -151,12 +154,12 @@ impl Call {
 
     async fn ask(mut self, deadline: Instant) -> Result<Box<dyn Any + Send>, Failure> {
         let reason = loop {
-            let seat = match self.next_seat(deadline).await {
-                Ok(seat) => seat,
+            let pool_id = match self.next_pool(deadline).await {
+                Ok(pool_id) => pool_id,
                 Err(reason) => break reason,
             };
-            let failure = match self.ask_at(&seat, deadline).await {
-                Ok(reply) => return self.dispatch.decode(&reply),
+            let failure = match self.ask_at(&pool_id, deadline).await {
+                Ok(reply) => return self.prepared.decode(&reply),
                 Err(failure) => failure,
             };
             self.may_have_run |= matches!(failure, Failure::OutcomeUnknown(_));
@@ -166,8 +169,8 @@ impl Call {
             {
                 break failure.into_reason();
             }
-            self.tried.push(seat);
-            self.setback = Some(failure);
+            self.tried.push(pool_id);
+            self.last_failure = Some(failure);
         };
         Err(if self.may_have_run {
             Failure::OutcomeUnknown(reason)
@@ -176,29 +179,29 @@ impl Call {
         })
     }
 
-    async fn ask_at(&self, seat: &Seat, deadline: Instant) -> Result<Bytes, Failure> {
+    async fn ask_at(&self, pool_id: &PoolId, deadline: Instant) -> Result<Bytes, Failure> {
         self.count_attempt();
-        let _occupancy = self.routes.core.table.occupy(seat);
-        let pending = self.dispatch.ask(&seat.node, &seat.pool, deadline);
+        let _counted = self.router.node.table.count_ask(pool_id);
+        let pending = self.prepared.ask(&pool_id.node, &pool_id.pool, deadline);
         let mut pending = pending.map_err(Failure::NotDelivered)?;
         loop {
-            let again = deadline.min(Instant::now() + RECHECK);
+            let again = deadline.min(Instant::now() + HEALTH_RECHECK_INTERVAL);
             if let Ok(answer) = timeout_at(again, pending.answer()).await {
                 return answer;
             }
             if again == deadline {
                 return pending.abandon();
             }
-            let all = self.routes.candidates();
+            let all = self.router.candidates();
             let eligible = choice::eligible(&all);
-            if eligible.iter().any(|it| it.seat == *seat) {
+            if eligible.iter().any(|it| it.pool_id == *pool_id) {
                 continue;
             }
             if let Some(withdrawn) = pending.withdraw() {
                 return Err(withdrawn);
             }
             // A pool that is only leaving, or failing a check, still finishes its jobs.
-            let health = all.iter().find(|it| it.seat == *seat).map(|it| &it.health);
+            let health = all.iter().find(|it| it.pool_id == *pool_id).map(|it| &it.health);
             let is_hopeless = matches!(health, Some(Health::Unreachable | Health::Wedged));
             if is_hopeless && self.is_repeatable && !eligible.is_empty() {
                 return pending.abandon();
@@ -206,28 +209,29 @@ impl Call {
         }
     }
 
-    async fn next_seat(&mut self, deadline: Instant) -> Result<Seat, Reason> {
-        let mut nowhere_since = None;
+    async fn next_pool(&mut self, deadline: Instant) -> Result<PoolId, Reason> {
+        let mut unknown_since = None;
         loop {
-            let (reason, lookup) = match self.routes.seat(self.key.as_deref(), &self.tried) {
-                Ok(seat) => return Ok(seat),
-                Err(Obstacle::Stopped) => return Err(Reason::Stopped),
-                Err(Obstacle::Nowhere(reason)) => {
-                    if nowhere_since.get_or_insert_with(Instant::now).elapsed() >= NEWS_DELAY {
+            let (reason, lookup) = match self.router.select(self.key.as_deref(), &self.tried) {
+                Ok(pool_id) => return Ok(pool_id),
+                Err(NoPool::Stopped) => return Err(Reason::Stopped),
+                Err(NoPool::Unknown(reason)) => {
+                    if unknown_since.get_or_insert_with(Instant::now).elapsed() >= REPORT_DELAY {
                         return Err(reason);
                     }
                     (reason, None)
                 }
-                Err(Obstacle::Passing(reason, lookup)) => (reason, lookup),
-                Err(Obstacle::Exhausted) => (self.last_reason(), None),
+                Err(NoPool::Unavailable(reason, lookup)) => (reason, lookup),
+                Err(NoPool::Exhausted) => (self.last_reason(), None),
             };
             self.tried.clear();
             if let Some(mut lookup) = lookup {
                 let _ = timeout_at(deadline, lookup.changed()).await;
             } else {
-                let random = self.routes.core.remotes.actors().env().random();
-                sleep_until(deadline.min(Instant::now() + BACKOFF.delay(self.waits, random))).await;
-                self.waits = self.waits.saturating_add(1);
+                let env = self.router.node.remotes.actors().env();
+                let retries =
+                    self.retries.get_or_insert_with(|| Backoff::BRIEF.retries(env.random()));
+                sleep_until(deadline.min(Instant::now() + retries.next_delay())).await;
             }
             if Instant::now() >= deadline {
                 return Err(reason);
@@ -236,12 +240,12 @@ impl Call {
     }
 
     fn last_reason(&self) -> Reason {
-        self.setback.clone().map_or(Reason::Timeout, Failure::into_reason)
+        self.last_failure.clone().map_or(Reason::Timeout, Failure::into_reason)
     }
 
     fn count_attempt(&self) {
-        let counters = &self.routes.counters;
-        match self.setback {
+        let counters = &self.router.counters;
+        match self.last_failure {
             Some(Failure::NotDelivered(_)) => _ = counters.failovers.fetch_add(1, Relaxed),
             Some(Failure::OutcomeUnknown(_)) => _ = counters.repeats.fetch_add(1, Relaxed),
             None => {}

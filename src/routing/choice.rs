@@ -2,33 +2,37 @@
 
 use std::sync::Arc;
 
-use super::{Distance, Health, Policy};
+use super::{health::Health, spec::Policy, status::Distance};
 use crate::ids::NodeName;
 
 /// One node's pool.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) struct Seat {
+pub(super) struct PoolId {
     pub(super) node: NodeName,
     pub(super) pool: Arc<str>,
 }
 
 #[derive(Debug, Clone)]
 pub(super) struct Candidate {
-    pub(super) seat: Seat,
+    pub(super) pool_id: PoolId,
     /// The pool's place in the route.
     pub(super) preference: usize,
     pub(super) distance: Distance,
     pub(super) is_own: bool,
     pub(super) health: Health,
     pub(super) may_be_slow: bool,
-    pub(super) spell: Spell,
+    pub(super) epoch: HealthEpoch,
     pub(super) workers: usize,
     pub(super) jobs: usize,
 }
 
-/// Stays the same for as long as a pool's health and the link to its node do.
+/// Stays the same for as long as a pool's health and the link to its node do. A sticky key
+/// is looked up again when it changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Spell(pub(super) u64, pub(super) u64);
+pub(super) struct HealthEpoch {
+    pub(super) of_link: u64,
+    pub(super) of_pool: u64,
+}
 
 /// Those that may get traffic. A node that is leaving still serves its own last calls, if no other
 /// can.

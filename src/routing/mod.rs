@@ -6,37 +6,27 @@
 //! its type was declared [`repeatable`](RouteSpec::repeatable).
 
 mod call;
-mod checker;
 mod choice;
-mod doctor;
+mod detector;
 mod error;
+mod handle;
 mod health;
+mod health_check;
 mod monitor;
 mod router;
-mod service;
+mod selection;
 mod spec;
+mod state;
 mod status;
 mod sticky;
 mod table;
 mod wire;
 
-use std::time::Duration;
-
 pub use self::{
     error::Error,
+    handle::Routing,
     health::{Health, HealthSpec},
     router::Router,
-    service::Routing,
     spec::{Policy, RouteSpec},
     status::{Distance, Status, TargetStatus},
 };
-
-/// How often a node that is routed to looks at its pools, and a node that routes at its peers. With
-/// a second to tell that a pool is wedged, it leaves time to spread the news within two.
-const TICK: Duration = Duration::from_millis(200);
-
-/// A pool that has just started is in the reports after this. Until then none is called unknown.
-const NEWS_DELAY: Duration = Duration::from_millis(500);
-
-/// How long a peer has for an answer that costs it nothing.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);

@@ -1,8 +1,6 @@
 //! The serving side: a node examines its pools for as long as some router wants to know.
 
-use std::{
-    collections::BTreeMap, convert::Infallible, mem::discriminant, sync::Arc, time::Duration,
-};
+use std::{convert::Infallible, mem::discriminant, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -11,34 +9,37 @@ use tokio::{
 };
 
 use super::{
-    Error, Health, HealthSpec, TICK,
-    checker::Checking,
-    doctor::Doctor,
-    wire::{HOLD, PoolReport, Report, Watch},
+    detector::FaultDetector,
+    error::Error,
+    health::{Health, HealthSpec},
+    health_check::RunningCheck,
+    wire::{HEALTH_INTERVAL, PoolReport, PoolsReport, WATCH_TIMEOUT, WatchPools},
 };
-use crate::{pool::Pools, remote::Remotes};
+use crate::{collections::VecMap, pool::Pools, remote::Remotes};
 
-pub(super) struct Monitor {
+pub(super) struct PoolMonitor {
     pools: Pools,
     remotes: Remotes,
-    state: Mutex<State>,
-    report: watch::Sender<Arc<Report>>,
+    state: Mutex<MonitorState>,
+    report: watch::Sender<Arc<PoolsReport>>,
+    /// Notified when the first watcher comes.
     wanted: Notify,
 }
 
 #[derive(Default)]
-struct State {
+struct MonitorState {
     /// `None` while nobody watches.
     watched_until: Option<Instant>,
     is_leaving: bool,
-    doctors: BTreeMap<String, Doctor>,
-    /// For the pools that were given a [`HealthSpec`].
-    rules: BTreeMap<String, (Duration, Option<Checking>)>,
+    detectors: VecMap<String, FaultDetector>,
+    /// `wedged_after` and the check, of each pool that was given a [`HealthSpec`].
+    rules: VecMap<String, (Duration, Option<RunningCheck>)>,
 }
 
-impl Monitor {
+impl PoolMonitor {
     pub(super) fn new(pools: Pools, remotes: Remotes) -> Self {
-        let report = Report { version: remotes.actors().env().random(), ..Report::default() };
+        let report =
+            PoolsReport { version: remotes.actors().env().random(), ..PoolsReport::default() };
         let report = watch::Sender::new(Arc::new(report));
         Self { pools, remotes, state: Mutex::default(), report, wanted: Notify::new() }
     }
@@ -51,25 +52,28 @@ impl Monitor {
         if !is_pool || self.remotes.find(pool).is_none() {
             return Err(Error::UnknownPool(pool.to_owned()));
         }
-        let checking = match spec.check {
-            Some(check) => Some(Checking::start(self.remotes.actors(), check).await?),
+        let check = match spec.check {
+            Some(check) => Some(RunningCheck::start(self.remotes.actors(), check).await?),
             None => None,
         };
-        self.state.lock().rules.insert(pool.to_owned(), (spec.wedged_after, checking));
+        self.state.lock().rules.insert(pool.to_owned(), (spec.wedged_after, check));
         Ok(())
     }
 
-    pub(super) async fn watch(&self, Watch { seen }: Watch) -> Arc<Report> {
+    pub(super) async fn watch(&self, WatchPools { seen }: WatchPools) -> Arc<PoolsReport> {
         {
             let mut state = self.state.lock();
             // Its watcher asks again when it has the answer.
-            if state.watched_until.replace(Instant::now() + 2 * HOLD).is_none() || seen.is_none() {
+            if state.watched_until.replace(Instant::now() + 2 * WATCH_TIMEOUT).is_none()
+                || seen.is_none()
+            {
                 self.examine(&mut state);
                 self.wanted.notify_one();
             }
         }
         let mut report = self.report.subscribe();
-        let _ = timeout(HOLD, report.wait_for(|report| Some(report.version) != seen)).await;
+        let _ =
+            timeout(WATCH_TIMEOUT, report.wait_for(|report| Some(report.version) != seen)).await;
         self.report.borrow().clone()
     }
 
@@ -77,10 +81,11 @@ impl Monitor {
         loop {
             self.wanted.notified().await;
             loop {
-                sleep(TICK).await;
+                sleep(HEALTH_INTERVAL).await;
                 let mut state = self.state.lock();
                 if state.watched_until.is_none_or(|until| until < Instant::now()) {
-                    (state.watched_until, state.doctors) = (None, BTreeMap::new());
+                    state.watched_until = None;
+                    state.detectors.clear();
                     break;
                 }
                 self.examine(&mut state);
@@ -100,30 +105,32 @@ impl Monitor {
         }
         let emptied = async {
             // Calls that were sent before the news arrived are still on their way.
-            sleep(TICK).await;
+            sleep(HEALTH_INTERVAL).await;
             while self.report.borrow().pools.values().any(|pool| pool.jobs > 0) {
-                sleep(TICK).await;
+                sleep(HEALTH_INTERVAL).await;
             }
         };
         let _ = timeout(limit, emptied).await;
     }
 
-    fn examine(&self, state: &mut State) {
+    fn examine(&self, state: &mut MonitorState) {
         let now = Instant::now();
         let before = self.report.borrow().clone();
         let version = before.version.wrapping_add(1);
-        let mut pools = BTreeMap::new();
+        let mut pools = VecMap::new();
         for pool in self.pools.status() {
             if self.remotes.find(&pool.name).is_none() {
                 continue;
             }
             let rules = state.rules.get(&pool.name);
             let limit = rules.map_or(HealthSpec::new().wedged_after, |(limit, _)| *limit);
-            let failure = rules.and_then(|(_, checking)| checking.as_ref()?.failure(now));
-            let doctor =
-                state.doctors.entry(pool.name.clone()).or_insert_with(|| Doctor::new(&pool));
+            let failure = rules.and_then(|(_, check)| check.as_ref()?.failure(now));
+            let detector = state
+                .detectors
+                .entry(pool.name.clone())
+                .or_insert_with(|| FaultDetector::new(&pool));
             let may_be_slow = failure.is_none() && !state.is_leaving;
-            let health = match (doctor.examine(&pool, limit, now), failure) {
+            let health = match (detector.examine(&pool, limit, now), failure) {
                 (Health::Wedged, _) => Health::Wedged,
                 (_, Some(cause)) => Health::CheckFailed(cause),
                 _ if state.is_leaving => Health::Leaving,
@@ -143,9 +150,9 @@ impl Monitor {
                 PoolReport { health, may_be_slow, since, workers, jobs, arrived },
             );
         }
-        state.doctors.retain(|name, _| pools.contains_key(&**name));
+        state.detectors.retain(|name, _| pools.contains_key(&**name));
         if pools != before.pools {
-            self.report.send_replace(Arc::new(Report { version, pools }));
+            self.report.send_replace(Arc::new(PoolsReport { version, pools }));
         }
     }
 }

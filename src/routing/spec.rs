@@ -11,7 +11,7 @@ use std::{
 use actix::{Handler, Message};
 use serde::{Deserialize, Serialize};
 
-use super::Error;
+use super::error::Error;
 
 /// How a router chooses among the nearest healthy nodes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,18 +28,19 @@ pub enum Policy {
 /// Which pools a router sends to, and how. Their workers are of type `A`.
 #[must_use]
 pub struct RouteSpec<A> {
-    pub(super) terms: Terms,
+    pub(super) rules: RouteRules,
     pub(super) policy: Policy,
     workers: PhantomData<fn() -> A>,
 }
 
 /// What never changes about a route.
-pub(super) struct Terms {
+#[derive(Default)]
+pub(super) struct RouteRules {
     /// The preferred one first.
     pub(super) pools: Vec<Arc<str>>,
     pub(super) capabilities: BTreeSet<String>,
     pub(super) prefers_near: bool,
-    keys: Vec<Box<KeyOf>>,
+    sticky_keys: Vec<Box<KeyOf>>,
     repeatable: Vec<TypeId>,
 }
 
@@ -48,10 +49,9 @@ type KeyOf = dyn Fn(&dyn Any) -> Option<String> + Send + Sync;
 impl<A> RouteSpec<A> {
     /// A route to the pools of this name, on whichever nodes run one, by round robin.
     pub fn new(pool: impl AsRef<str>) -> Self {
-        let (capabilities, keys, repeatable) = Default::default();
         let pools = vec![pool.as_ref().into()];
-        let terms = Terms { pools, capabilities, prefers_near: true, keys, repeatable };
-        Self { terms, policy: Policy::default(), workers: PhantomData }
+        let rules = RouteRules { pools, prefers_near: true, ..RouteRules::default() };
+        Self { rules, policy: Policy::default(), workers: PhantomData }
     }
 
     /// The policy that it starts with.
@@ -62,19 +62,19 @@ impl<A> RouteSpec<A> {
 
     /// Uses only nodes that list this in `node.capabilities`. A node needs all that are required.
     pub fn requires(mut self, capability: &str) -> Self {
-        self.terms.capabilities.insert(capability.into());
+        self.rules.capabilities.insert(capability.into());
         self
     }
 
     /// Adds a pool to use while no node, in any region, can serve those before it.
     pub fn fallback(mut self, pool: impl AsRef<str>) -> Self {
-        self.terms.pools.push(pool.as_ref().into());
+        self.rules.pools.push(pool.as_ref().into());
         self
     }
 
     /// Treats all nodes alike, and does not prefer this node's zone and region.
     pub fn anywhere(mut self) -> Self {
-        self.terms.prefers_near = false;
+        self.rules.prefers_near = false;
         self
     }
 
@@ -85,7 +85,7 @@ impl<A> RouteSpec<A> {
         A: Handler<M>,
         M: Message + 'static,
     {
-        self.terms.keys.push(Box::new(move |message| message.downcast_ref().map(&key)));
+        self.rules.sticky_keys.push(Box::new(move |message| message.downcast_ref().map(&key)));
         self
     }
 
@@ -96,14 +96,14 @@ impl<A> RouteSpec<A> {
         A: Handler<M>,
         M: Message + 'static,
     {
-        self.terms.repeatable.push(TypeId::of::<M>());
+        self.rules.repeatable.push(TypeId::of::<M>());
         self
     }
 }
 
-impl Terms {
+impl RouteRules {
     pub(super) fn key_of(&self, message: &dyn Any) -> Option<String> {
-        self.keys.iter().find_map(|key_of| key_of(message))
+        self.sticky_keys.iter().find_map(|key_of| key_of(message))
     }
 
     pub(super) fn is_repeatable(&self, message: &dyn Any) -> bool {
@@ -128,7 +128,7 @@ impl Terms {
 impl<A> fmt::Debug for RouteSpec<A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RouteSpec")
-            .field("pools", &self.terms.pools)
+            .field("pools", &self.rules.pools)
             .field("policy", &self.policy)
             .finish_non_exhaustive()
     }

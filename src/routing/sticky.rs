@@ -1,4 +1,4 @@
-//! Where sticky keys are.
+//! Finds the node that serves a sticky key.
 //!
 //! Hashing alone would hand some keys to every node that joins or returns. So the node that serves
 //! a key remembers it, under a stamp, and a router asks all candidates before its first call: the
@@ -7,7 +7,7 @@
 //! Only a router that reaches most nodes raises it to the time, past the stamps of the others.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, UNIX_EPOCH},
 };
@@ -22,11 +22,15 @@ use tokio::{
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use super::{
-    ANSWER_TIMEOUT, TICK,
-    choice::{Candidate, Seat, Spell},
-    wire::Claim,
+    choice::{Candidate, HealthEpoch, PoolId},
+    wire::{ANSWER_TIMEOUT, ClaimKey},
 };
-use crate::{actor::Actors, ids::NodeName, transport::Transport};
+use crate::{
+    actor::{Actors, Backoff, Retries},
+    collections::VecMap,
+    ids::NodeName,
+    transport::Transport,
+};
 
 /// For the keys that a node holds, and for those that it has looked up: some 20 and 30 MB.
 const KEYS_MAX: usize = 1 << 18;
@@ -35,34 +39,34 @@ const KEYS_MAX: usize = 1 << 18;
 const LOOKUPS_MAX: usize = 512;
 
 /// A key in use is looked up again this often, in the background.
-const REFRESH: Duration = Duration::from_secs(10);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(10);
 
-pub(super) struct Keys {
+pub(super) struct StickyKeys {
     actors: Actors,
     transport: Transport,
     /// The stamps of the keys that this node serves.
     held: Mutex<LruCache<u128, u64>>,
-    known: Mutex<Known>,
+    known: Mutex<KeyLocations>,
 }
 
-struct Known {
-    places: LruCache<u128, Place>,
+struct KeyLocations {
+    places: LruCache<u128, KeyLocation>,
     /// Each one's sender is dropped when the look-up ends.
-    lookups: BTreeMap<u128, watch::Receiver<()>>,
+    lookups: VecMap<u128, watch::Receiver<()>>,
+    /// Paces look-ups while they fail.
+    retries: Retries,
 }
 
-struct Place {
+struct KeyLocation {
     node: NodeName,
-    spell: Spell,
+    epoch: HealthEpoch,
     found: Instant,
 }
 
-/// A key's node is not known yet. It has the look-up, unless that could not begin.
-pub(super) struct Unplaced(pub(super) Option<watch::Receiver<()>>);
-
-impl Keys {
+impl StickyKeys {
     pub(super) fn new(actors: Actors, transport: Transport) -> Self {
-        let known = Known { places: LruCache::unbounded(), lookups: BTreeMap::new() };
+        let retries = Backoff::BRIEF.retries(actors.env().random());
+        let known = KeyLocations { places: LruCache::unbounded(), lookups: VecMap::new(), retries };
         Self {
             actors,
             transport,
@@ -71,7 +75,7 @@ impl Keys {
         }
     }
 
-    pub(super) fn claim(&self, Claim { key, stamp }: Claim) -> Option<u64> {
+    pub(super) fn claim(&self, ClaimKey { key, stamp }: ClaimKey) -> Option<u64> {
         let mut held = self.held.lock();
         let before = held.peek(&key).copied();
         if let Some(stamp) = stamp {
@@ -80,50 +84,53 @@ impl Keys {
         before.max(stamp)
     }
 
-    /// The seat of `key` among `candidates`, which are of one pool and at least one.
-    pub(super) fn seat(
+    /// The pool of `key` among `candidates`, which are of one pool and at least one. If its node is
+    /// not known yet, `Err` has the look-up to wait for, unless that could not begin.
+    pub(super) fn locate(
         self: &Arc<Self>,
         key: &str,
         capabilities: &BTreeSet<String>,
         candidates: &[&Candidate],
         may_look_up: bool,
-        may_overrule: impl FnOnce() -> bool,
-    ) -> Result<Seat, Unplaced> {
-        let key = identify(&candidates[0].seat.pool, capabilities, key);
+        reaches_majority: impl FnOnce() -> bool,
+    ) -> Result<PoolId, Option<watch::Receiver<()>>> {
+        let key = identify(&candidates[0].pool_id.pool, capabilities, key);
         let known = &mut *self.known.lock();
         let found = known.places.get(&key).and_then(|place| {
-            let is_it = |it: &&&Candidate| it.seat.node == place.node && it.spell == place.spell;
-            Some((candidates.iter().find(is_it)?.seat.clone(), place.found))
+            let is_it = |it: &&&Candidate| it.pool_id.node == place.node && it.epoch == place.epoch;
+            Some((candidates.iter().find(is_it)?.pool_id.clone(), place.found))
         });
-        if found.as_ref().is_none_or(|(_, found)| found.elapsed() >= REFRESH)
+        if found.as_ref().is_none_or(|(_, found)| found.elapsed() >= REFRESH_INTERVAL)
             && may_look_up
             && known.lookups.len() < LOOKUPS_MAX
             && !known.lookups.contains_key(&key)
         {
             let (running, lookup) = watch::channel(());
             known.lookups.insert(key, lookup);
-            let nodes = candidates.iter().map(|it| (it.seat.node.clone(), it.spell)).collect();
-            self.actors.keep(self.clone().look_up(key, nodes, may_overrule(), running));
+            let nodes = candidates.iter().map(|it| (it.pool_id.node.clone(), it.epoch)).collect();
+            self.actors.keep(self.clone().look_up(key, nodes, reaches_majority(), running));
         }
         // Once the actors have shut down, a look-up is dropped. Waiting for it would take no time.
         let running = || known.lookups.get(&key).filter(|lookup| lookup.has_changed().is_ok());
-        found.map(|(seat, _)| seat).ok_or_else(|| Unplaced(running().cloned()))
+        found.map(|(pool_id, _)| pool_id).ok_or_else(|| running().cloned())
     }
 
     async fn look_up(
         self: Arc<Self>,
         key: u128,
-        nodes: Vec<(NodeName, Spell)>,
-        may_overrule: bool,
+        nodes: Vec<(NodeName, HealthEpoch)>,
+        reaches_majority: bool,
         _running: watch::Sender<()>,
     ) {
-        let place = self.place(key, nodes, may_overrule).await;
+        let place = self.place(key, nodes, reaches_majority).await;
         if place.is_none() {
-            sleep(TICK / 4).await;
+            let delay = self.known.lock().retries.next_delay();
+            sleep(delay).await;
         }
         let mut known = self.known.lock();
         known.lookups.remove(&key);
         if let Some(place) = place {
+            known.retries.reset();
             remember(&mut known.places, key, place);
         }
     }
@@ -132,24 +139,24 @@ impl Keys {
     async fn place(
         &self,
         key: u128,
-        nodes: Vec<(NodeName, Spell)>,
-        may_overrule: bool,
-    ) -> Option<Place> {
-        let question = Claim { key, stamp: None };
+        nodes: Vec<(NodeName, HealthEpoch)>,
+        reaches_majority: bool,
+    ) -> Option<KeyLocation> {
+        let question = ClaimKey { key, stamp: None };
         let asked: Vec<_> = nodes.iter().map(|(node, _)| self.ask(node, question)).collect();
         let stamps = try_join_all(asked).await.ok()?;
         let ranked = stamps.into_iter().zip(nodes);
-        let (stamp, (node, spell)) =
+        let (stamp, (node, epoch)) =
             ranked.max_by_key(|(stamp, (node, _))| (*stamp, affinity(key, node)))?;
         // The time only orders this claim after those of nodes that are out of reach now.
         let now = self.actors.env().cluster_time().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let floor = if may_overrule { now.as_millis() as u64 } else { 0 };
+        let floor = if reaches_majority { now.as_millis() as u64 } else { 0 };
         let stamp = stamp.unwrap_or_default().saturating_add(1).max(floor);
-        self.ask(&node, Claim { key, stamp: Some(stamp) }).await.ok()?;
-        Some(Place { node, spell, found: Instant::now() })
+        self.ask(&node, ClaimKey { key, stamp: Some(stamp) }).await.ok()?;
+        Some(KeyLocation { node, epoch, found: Instant::now() })
     }
 
-    async fn ask(&self, node: &NodeName, claim: Claim) -> Result<Option<u64>, ()> {
+    async fn ask(&self, node: &NodeName, claim: ClaimKey) -> Result<Option<u64>, ()> {
         if *node == self.transport.identity().name {
             return Ok(self.claim(claim));
         }

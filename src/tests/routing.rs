@@ -14,7 +14,7 @@ use crate::{
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Ailment {
+enum WorkerFault {
     Slow(Duration),
     Wedged,
     Panics,
@@ -22,61 +22,62 @@ enum Ailment {
     CheckHangs,
 }
 
-/// What ails each node, and every job that began.
+/// The fault of each node, and every job that began.
 #[derive(Clone, Default)]
-struct Ward {
-    ailments: Arc<Mutex<BTreeMap<usize, Ailment>>>,
+struct WorkerControls {
+    faults: Arc<Mutex<BTreeMap<usize, WorkerFault>>>,
     begun: Probe<(usize, u64)>,
 }
 
-impl Ward {
-    fn set(&self, node: usize, ailment: Option<Ailment>) {
-        let mut ailments = self.ailments.lock();
-        ailments.remove(&node);
-        ailments.extend(ailment.map(|ailment| (node, ailment)));
+impl WorkerControls {
+    fn set(&self, node: usize, fault: Option<WorkerFault>) {
+        let mut faults = self.faults.lock();
+        faults.remove(&node);
+        faults.extend(fault.map(|fault| (node, fault)));
     }
 
-    fn of(&self, node: usize) -> Option<Ailment> {
-        self.ailments.lock().get(&node).copied()
+    fn of(&self, node: usize) -> Option<WorkerFault> {
+        self.faults.lock().get(&node).copied()
     }
 
-    fn staff(&self, cluster: &mut Cluster, number: usize, pool: &'static str) {
-        let ward = self.clone();
+    fn start_pool(&self, cluster: &mut Cluster, number: usize, pool: &'static str) {
+        let controls = self.clone();
         let checked = self.clone();
         let check = async move || match checked.of(number) {
-            Some(Ailment::CheckFails) => Err("no database"),
-            Some(Ailment::CheckHangs) => std::future::pending().await,
+            Some(WorkerFault::CheckFails) => Err("no database"),
+            Some(WorkerFault::CheckHangs) => std::future::pending().await,
             _ => Ok(()),
         };
         cluster.on(number, async move |node| {
-            let spec = PoolSpec::new(pool, move || Async::new(Clerk(number, ward.clone())));
+            let spec =
+                PoolSpec::new(pool, move || Async::new(TestWorker(number, controls.clone())));
             node.pools().spawn(spec.workers(2, 2)).await.unwrap();
             node.routing().set_health(pool, HealthSpec::new().check(check)).await.unwrap();
         });
     }
 }
 
-struct Clerk(usize, Ward);
+struct TestWorker(usize, WorkerControls);
 
 /// The reply is the node's number.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(usize)]
 struct Serve(u64);
 
-type Route = RouteSpec<Async<Clerk>>;
+type Route = RouteSpec<Async<TestWorker>>;
 
-impl AsyncActor for Clerk {}
+impl AsyncActor for TestWorker {}
 
-impl AsyncHandler<Serve> for Clerk {
+impl AsyncHandler<Serve> for TestWorker {
     async fn handle(&mut self, Serve(id): Serve, _: &mut Ctx<Self>) -> usize {
-        let Self(node, ward) = self;
-        ward.begun.record((*node, id));
-        while ward.of(*node) == Some(Ailment::Wedged) {
+        let Self(node, controls) = self;
+        controls.begun.record((*node, id));
+        while controls.of(*node) == Some(WorkerFault::Wedged) {
             sleep(millis(50)).await;
         }
-        match ward.of(*node) {
-            Some(Ailment::Slow(span)) => sleep(span).await,
-            Some(Ailment::Panics) => inject_panic(),
+        match controls.of(*node) {
+            Some(WorkerFault::Slow(span)) => sleep(span).await,
+            Some(WorkerFault::Panics) => inject_panic(),
             _ => {}
         }
         *node
@@ -84,22 +85,27 @@ impl AsyncHandler<Serve> for Clerk {
 }
 
 /// Each node is given as its region, its zone and its capabilities, and runs the pool `desk`.
-fn cluster_at(seed: u64, nodes: usize, sites: &'static [(&str, &str, &[&str])]) -> (Cluster, Ward) {
+fn cluster_at(
+    seed: u64,
+    nodes: usize,
+    sites: &'static [(&str, &str, &[&str])],
+) -> (Cluster, WorkerControls) {
     let mut cluster = Cluster::new(seed, nodes, move |mut config| {
         config.cluster.shards = 6;
         if let Some(&(region, zone, capabilities)) = sites.get(number(&config.node.name)) {
-            (config.node.region, config.node.zone) = (Some(region.into()), Some(zone.into()));
+            config.node.region = Some(region.into());
+            config.node.zone = Some(zone.into());
             config.node.capabilities = capabilities.iter().map(|it| it.to_string()).collect();
         }
         Node::builder(config)
-            .protocol(Protocol::<Async<Clerk>>::new("clerk").message::<Serve>("serve"))
+            .protocol(Protocol::<Async<TestWorker>>::new("clerk").message::<Serve>("serve"))
     });
-    let ward = Ward::default();
-    (0..nodes).for_each(|node| ward.staff(&mut cluster, node, "desk"));
-    (cluster, ward)
+    let controls = WorkerControls::default();
+    (0..nodes).for_each(|node| controls.start_pool(&mut cluster, node, "desk"));
+    (cluster, controls)
 }
 
-fn router(cluster: &mut Cluster, node: usize, spec: Route) -> Router<Async<Clerk>> {
+fn router(cluster: &mut Cluster, node: usize, spec: Route) -> Router<Async<TestWorker>> {
     cluster.on(node, async |node| node.routing().router(spec).await.unwrap())
 }
 
@@ -107,7 +113,7 @@ type Answers = Vec<Result<usize, CallError<()>>>;
 
 /// Asks with the ids from 0 to `count`, one in each `gap`.
 fn stream_of(
-    router: &Router<Async<Clerk>>,
+    router: &Router<Async<TestWorker>>,
     count: u32,
     gap: Duration,
 ) -> impl AsyncFnOnce(Node) -> Answers + use<> {
@@ -125,7 +131,7 @@ fn stream_of(
 fn servers(
     cluster: &mut Cluster,
     node: usize,
-    router: &Router<Async<Clerk>>,
+    router: &Router<Async<TestWorker>>,
     count: u32,
 ) -> Vec<usize> {
     cluster.on(node, stream_of(router, count, millis(1))).into_iter().map(Result::unwrap).collect()
@@ -141,8 +147,8 @@ fn arrived(cluster: &mut Cluster, node: usize) -> u64 {
 
 #[test]
 fn a_pool_of_slow_jobs_keeps_its_traffic_on_default_settings() {
-    let (mut cluster, ward) = cluster_at(20, 2, &[]);
-    (0..2).for_each(|node| ward.set(node, Some(Ailment::Slow(secs(8)))));
+    let (mut cluster, controls) = cluster_at(20, 2, &[]);
+    (0..2).for_each(|node| controls.set(node, Some(WorkerFault::Slow(secs(8)))));
     let desks = router(&mut cluster, 0, Route::new("desk").repeatable::<Serve>());
     let address = desks.address();
     let told = cluster.on(0, async move |_| {
@@ -165,9 +171,9 @@ fn a_pool_of_slow_jobs_keeps_its_traffic_on_default_settings() {
 
 #[test]
 fn round_robin_shares_evenly_and_least_load_spares_a_slow_node() {
-    let (mut cluster, ward) = cluster_at(1, 3, &[]);
+    let (mut cluster, controls) = cluster_at(1, 3, &[]);
     for (node, span) in [10, 10, 80].into_iter().enumerate() {
-        ward.set(node, Some(Ailment::Slow(millis(span))));
+        controls.set(node, Some(WorkerFault::Slow(millis(span))));
     }
     let desks = router(&mut cluster, 0, Route::new("desk"));
     assert_eq!(shares(&servers(&mut cluster, 0, &desks, 30)), [10, 10, 10]);
@@ -182,11 +188,11 @@ fn round_robin_shares_evenly_and_least_load_spares_a_slow_node() {
 
 #[test]
 fn least_load_counts_the_jobs_that_other_nodes_have_sent() {
-    let (mut cluster, ward) = cluster_at(2, 3, &[]);
-    (0..3).for_each(|node| ward.set(node, Some(Ailment::Slow(millis(100)))));
+    let (mut cluster, controls) = cluster_at(2, 3, &[]);
+    (0..3).for_each(|node| controls.set(node, Some(WorkerFault::Slow(millis(100)))));
     let desks = router(&mut cluster, 0, Route::new("desk").policy(Policy::LeastLoad));
     cluster.on(1, async |node| {
-        let own = node.pools().lookup::<Async<Clerk>>("desk").unwrap();
+        let own = node.pools().lookup::<Async<TestWorker>>("desk").unwrap();
         (0..60).for_each(|id| own.try_tell(Serve(id)).unwrap());
     });
     cluster.run_for(millis(300));
@@ -197,9 +203,9 @@ fn least_load_counts_the_jobs_that_other_nodes_have_sent() {
 fn calls_stay_near_and_fail_over_to_zones_regions_and_pools_and_back() {
     const SITES: &[(&str, &str, &[&str])] =
         &[("eu", "1", &[]), ("eu", "1", &[]), ("eu", "2", &[]), ("us", "1", &[])];
-    let (mut cluster, ward) = cluster_at(3, 4, SITES);
-    let spare = Ward::default();
-    spare.staff(&mut cluster, 2, "spare");
+    let (mut cluster, controls) = cluster_at(3, 4, SITES);
+    let spare = WorkerControls::default();
+    spare.start_pool(&mut cluster, 2, "spare");
     let desks = router(&mut cluster, 0, Route::new("desk").fallback("spare"));
     let everywhere = router(&mut cluster, 0, Route::new("desk").anywhere());
     assert_eq!(shares(&servers(&mut cluster, 0, &everywhere, 8)), [2, 2, 2, 2]);
@@ -209,7 +215,7 @@ fn calls_stay_near_and_fail_over_to_zones_regions_and_pools_and_back() {
         [[0, 8, 0, 0], [0, 0, 8, 0], [0, 0, 0, 8], [0, 0, 8, 0]].into_iter().enumerate()
     {
         assert_eq!(spare.begun.take_all(), []);
-        ward.set(sick, Some(Ailment::CheckFails));
+        controls.set(sick, Some(WorkerFault::CheckFails));
         cluster.run_for(secs(1));
         assert_eq!(shares(&servers(&mut cluster, 0, &desks, 8)), expected);
     }
@@ -222,28 +228,28 @@ fn calls_stay_near_and_fail_over_to_zones_regions_and_pools_and_back() {
 
     let waiting = cluster.spawn(0, stream_of(&everywhere, 1, secs(0)));
     cluster.run_for(secs(1));
-    ward.set(1, None);
+    controls.set(1, None);
     assert_eq!(cluster.join(waiting), [Ok(1)]);
     assert_eq!(shares(&servers(&mut cluster, 0, &desks, 8)), [0, 8, 0, 0]);
 }
 
 #[test]
 fn a_sick_node_gets_no_traffic_within_two_seconds_and_gets_it_back_when_well() {
-    let (mut cluster, ward) = cluster_at(4, 3, &[]);
+    let (mut cluster, controls) = cluster_at(4, 3, &[]);
     let desks = router(&mut cluster, 0, Route::new("desk").repeatable::<Serve>());
-    for (ailment, health) in [
-        (Ailment::Wedged, Health::Wedged),
-        (Ailment::CheckFails, Health::CheckFailed("no database".into())),
-        (Ailment::CheckHangs, Health::CheckFailed("it took longer than 1s".into())),
-        (Ailment::Panics, Health::Failing),
+    for (fault, health) in [
+        (WorkerFault::Wedged, Health::Wedged),
+        (WorkerFault::CheckFails, Health::CheckFailed("no database".into())),
+        (WorkerFault::CheckHangs, Health::CheckFailed("it took longer than 1s".into())),
+        (WorkerFault::Panics, Health::Failing),
     ] {
         let calls = cluster.spawn(0, stream_of(&desks, 240, millis(20)));
         let before = arrived(&mut cluster, 1);
         cluster.run_for(millis(730));
         let mut seen = arrived(&mut cluster, 1);
         let fell_ill = cluster.now();
-        assert!(seen > before, "it had traffic before it was {ailment:?}");
-        ward.set(1, Some(ailment));
+        assert!(seen > before, "it had traffic before it was {fault:?}");
+        controls.set(1, Some(fault));
         let mut last_arrival = fell_ill;
         while !calls.is_done() {
             cluster.run_for(millis(10));
@@ -252,27 +258,27 @@ fn a_sick_node_gets_no_traffic_within_two_seconds_and_gets_it_back_when_well() {
                 last_arrival = cluster.now();
             }
         }
-        println!("{ailment:?}: the last call came after {:?}", last_arrival - fell_ill);
-        assert!(last_arrival - fell_ill < secs(2), "{ailment:?}");
-        assert!(cluster.join(calls).iter().all(Result::is_ok), "{ailment:?}");
+        println!("{fault:?}: the last call came after {:?}", last_arrival - fell_ill);
+        assert!(last_arrival - fell_ill < secs(2), "{fault:?}");
+        assert!(cluster.join(calls).iter().all(Result::is_ok), "{fault:?}");
         let desks = desks.clone();
         let (status, gossip) = cluster.on(0, async move |node| (desks.status(), node.view()));
         assert_eq!(status.targets[1].health, health);
         assert_eq!(gossip.members[&name(1)].liveness, crate::membership::Liveness::Live);
-        ward.set(1, None);
+        controls.set(1, None);
         cluster.run_for(secs(2));
     }
 }
 
 #[test]
 fn a_message_that_makes_every_pool_panic_does_not_take_the_route_down() {
-    let (mut cluster, ward) = cluster_at(5, 2, &[]);
+    let (mut cluster, controls) = cluster_at(5, 2, &[]);
     let desks = router(&mut cluster, 0, Route::new("desk").repeatable::<Serve>());
-    (0..2).for_each(|node| ward.set(node, Some(Ailment::Panics)));
+    (0..2).for_each(|node| controls.set(node, Some(WorkerFault::Panics)));
     let answers = cluster.on(0, stream_of(&desks, 10, millis(50)));
     assert_eq!(answers, vec![Err(CallError::OutcomeUnknown(Reason::Panicked)); 10]);
-    assert_eq!(ward.begun.take_all().len(), 30);
-    (0..2).for_each(|node| ward.set(node, None));
+    assert_eq!(controls.begun.take_all().len(), 30);
+    (0..2).for_each(|node| controls.set(node, None));
     assert_eq!(shares(&servers(&mut cluster, 0, &desks, 4)), [2, 2]);
 }
 
@@ -281,9 +287,9 @@ fn losing_a_region_loses_no_repeatable_call_and_repeats_no_other() {
     for is_repeatable in [true, false] {
         const SITES: &[(&str, &str, &[&str])] =
             &[("eu", "1", &[]), ("us", "1", &[]), ("us", "2", &[]), ("asia", "1", &[])];
-        let (mut cluster, ward) = cluster_at(6, 4, SITES);
-        (0..4).for_each(|node| ward.set(node, Some(Ailment::Slow(millis(30)))));
-        ward.set(0, Some(Ailment::CheckFails));
+        let (mut cluster, controls) = cluster_at(6, 4, SITES);
+        (0..4).for_each(|node| controls.set(node, Some(WorkerFault::Slow(millis(30)))));
+        controls.set(0, Some(WorkerFault::CheckFails));
         cluster.run_for(secs(1));
         let spec = Route::new("desk");
         let desks =
@@ -294,7 +300,7 @@ fn losing_a_region_loses_no_repeatable_call_and_repeats_no_other() {
         (1..3).for_each(|node| cluster.isolate(node));
         let answers = cluster.join(calls);
 
-        let begun = Vec::from_iter(ward.begun.take_all().into_iter().map(|(_, id)| id));
+        let begun = Vec::from_iter(controls.begun.take_all().into_iter().map(|(_, id)| id));
         let twice = begun.len() - BTreeSet::from_iter(&begun).len();
         let lost = Vec::from_iter(answers.iter().filter_map(|it| it.as_ref().err()));
         let repeats = cluster.on(0, async move |_| desks.status().repeats);
@@ -314,17 +320,17 @@ fn losing_a_region_loses_no_repeatable_call_and_repeats_no_other() {
 
 #[test]
 fn a_node_that_shuts_down_or_stops_its_pool_loses_no_call() {
-    let (mut cluster, ward) = cluster_at(7, 3, &[]);
-    (0..3).for_each(|node| ward.set(node, Some(Ailment::Slow(millis(30)))));
+    let (mut cluster, controls) = cluster_at(7, 3, &[]);
+    (0..3).for_each(|node| controls.set(node, Some(WorkerFault::Slow(millis(30)))));
     let desks = router(&mut cluster, 0, Route::new("desk"));
     let calls = cluster.spawn(0, stream_of(&desks, 200, millis(20)));
     cluster.run_for(millis(510));
-    cluster.on(1, async |node| node.pools().lookup::<Async<Clerk>>("desk").unwrap().stop());
+    cluster.on(1, async |node| node.pools().lookup::<Async<TestWorker>>("desk").unwrap().stop());
     cluster.run_for(millis(500));
     cluster.shutdown(2);
     let answers = cluster.join(calls);
     assert!(answers.iter().all(Result::is_ok), "{answers:?}");
-    assert_eq!((ward.begun.take_all().len(), answers.last()), (200, Some(&Ok(0))));
+    assert_eq!((controls.begun.take_all().len(), answers.last()), (200, Some(&Ok(0))));
     assert!(cluster.on(0, async move |_| desks.status().failovers) > 0);
 }
 
@@ -335,7 +341,7 @@ fn by_id() -> Route {
 #[test]
 fn a_sticky_key_moves_only_when_its_node_goes() {
     const KEYS: u32 = 90;
-    let (mut cluster, ward) = cluster_at(8, 3, &[]);
+    let (mut cluster, controls) = cluster_at(8, 3, &[]);
     let [first, second] = [0, 1].map(|node| router(&mut cluster, node, by_id()));
     let racing = cluster.spawn(1, stream_of(&second, KEYS, millis(1)));
     let placed = servers(&mut cluster, 0, &first, KEYS);
@@ -344,7 +350,7 @@ fn a_sticky_key_moves_only_when_its_node_goes() {
 
     // A newcomer takes new keys only, and its own router finds the old ones at once.
     let newcomer = cluster.add();
-    ward.staff(&mut cluster, newcomer, "desk");
+    controls.start_pool(&mut cluster, newcomer, "desk");
     let third = router(&mut cluster, newcomer, by_id());
     assert_eq!(servers(&mut cluster, newcomer, &third, KEYS), placed);
     cluster.run_for(secs(11));
@@ -357,7 +363,7 @@ fn a_sticky_key_moves_only_when_its_node_goes() {
         match how {
             "crash" => cluster.crash(gone),
             "pause" => cluster.pause(gone),
-            _ => ward.set(gone, Some(Ailment::CheckFails)),
+            _ => controls.set(gone, Some(WorkerFault::CheckFails)),
         }
         cluster.run_for(millis(1100));
         let moved = servers(&mut cluster, 0, &first, 2 * KEYS);
@@ -366,10 +372,10 @@ fn a_sticky_key_moves_only_when_its_node_goes() {
         match how {
             "crash" => {
                 cluster.restart(gone);
-                ward.staff(&mut cluster, gone, "desk");
+                controls.start_pool(&mut cluster, gone, "desk");
             }
             "pause" => cluster.resume(gone),
-            _ => ward.set(gone, None),
+            _ => controls.set(gone, None),
         }
         cluster.run_for(secs(3));
         // Nor does a key go back, not even for a router that made no call meanwhile.
@@ -441,7 +447,7 @@ fn a_sticky_call_ends_by_its_deadline_when_the_actors_of_its_node_have_shut_down
 
 #[test]
 fn tells_are_routed_too() {
-    let (mut cluster, ward) = cluster_at(10, 3, &[]);
+    let (mut cluster, controls) = cluster_at(10, 3, &[]);
     let [plain, sticky] =
         [Route::new("desk"), by_id()].map(|it| router(&mut cluster, 0, it).address());
     cluster.on(0, async move |_| {
@@ -452,7 +458,7 @@ fn tells_are_routed_too() {
         (0..5).for_each(|_| sticky.try_tell(Serve(1)).unwrap());
     });
     cluster.run_for(millis(50));
-    let begun = ward.begun.take_all();
+    let begun = controls.begun.take_all();
     let of = |id| shares::<3>(&Vec::from_iter(begun.iter().filter(|it| it.1 == id).map(|it| it.0)));
     assert!(of(0) == [2, 2, 2] && of(1).contains(&6), "{begun:?}");
 }
@@ -502,13 +508,13 @@ fn a_capability_narrows_the_nodes_and_misuse_is_refused_with_its_cause() {
 
 #[test]
 fn a_pool_that_has_just_started_is_found_and_serves_its_own_node_to_the_last() {
-    let (mut cluster, ward) = cluster_at(12, 2, &[]);
+    let (mut cluster, controls) = cluster_at(12, 2, &[]);
     let late = router(&mut cluster, 0, Route::new("late"));
     cluster.run_for(secs(3));
-    ward.staff(&mut cluster, 0, "late");
+    controls.start_pool(&mut cluster, 0, "late");
     assert_eq!(servers(&mut cluster, 0, &late, 1), [0]);
 
-    ward.set(0, Some(Ailment::Slow(millis(300))));
+    controls.set(0, Some(WorkerFault::Slow(millis(300))));
     let calls = cluster.spawn(0, stream_of(&late, 4, millis(200)));
     cluster.run_for(millis(50));
     cluster.shutdown(0);

@@ -2,9 +2,9 @@
 
 use std::{
     any::type_name,
-    collections::BTreeSet,
     convert::Infallible,
     fmt,
+    marker::PhantomData,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -19,14 +19,19 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    ANSWER_TIMEOUT, Error, HealthSpec, NEWS_DELAY, RouteSpec, Router, TICK,
-    monitor::Monitor,
-    router::Routes,
-    sticky::Keys,
-    table::{Contact, Table},
-    wire::{Claim, HOLD, Watch},
+    error::Error,
+    health::HealthSpec,
+    monitor::PoolMonitor,
+    router::Router,
+    selection::RouterState,
+    spec::{Policy, RouteRules, RouteSpec},
+    state::RoutingState,
+    sticky::StickyKeys,
+    table::{PeerLink, PoolTable},
+    wire::{ANSWER_TIMEOUT, ClaimKey, HEALTH_INTERVAL, REPORT_DELAY, WATCH_TIMEOUT, WatchPools},
 };
 use crate::{
+    collections::VecSet,
     ids::NodeName,
     membership::{Liveness, Membership},
     pool::Pools,
@@ -38,24 +43,19 @@ use crate::{
 const WARM_UP_INTERVALS: u32 = 8;
 
 /// How often a new router looks whether the first reports are in.
-const SURVEY_POLL: Duration = Duration::from_millis(5);
+const FIRST_REPORTS_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Makes a node's routers, and describes the health of its pools. Clones share them.
 #[derive(Clone)]
-pub struct Routing(Arc<Core>);
+pub struct Routing(Arc<NodeRouting>);
 
-pub(super) struct Core {
-    pub(super) remotes: Remotes,
-    pub(super) membership: Membership,
-    pub(super) table: Table,
-    pub(super) keys: Arc<Keys>,
-    pub(super) stopped: CancellationToken,
+struct NodeRouting {
+    state: Arc<RoutingState>,
     transport: Transport,
-    monitor: Arc<Monitor>,
-    warm_at: Instant,
+    monitor: Arc<PoolMonitor>,
     /// Each lives for as long as a handle or an address of it does.
-    routers: Mutex<Vec<Weak<Routes>>>,
-    wanted: Notify,
+    routers: Mutex<Vec<Weak<RouterState>>>,
+    router_added: Notify,
 }
 
 impl Routing {
@@ -66,26 +66,30 @@ impl Routing {
         pools: Pools,
         gossip_interval: Duration,
     ) -> Self {
-        let monitor = Arc::new(Monitor::new(pools, remotes.clone()));
-        let keys = Arc::new(Keys::new(remotes.actors().clone(), transport.clone()));
+        let monitor = Arc::new(PoolMonitor::new(pools, remotes.clone()));
+        let sticky_keys = Arc::new(StickyKeys::new(remotes.actors().clone(), transport.clone()));
         let watched = monitor.clone();
-        let claimed = keys.clone();
-        transport.handle(move |_, watch: Watch| {
+        let claimed = sticky_keys.clone();
+        transport.handle(move |_, watch: WatchPools| {
             let monitor = watched.clone();
             async move { monitor.watch(watch).await }
         });
-        transport.handle(move |_, claim: Claim| std::future::ready(claimed.claim(claim)));
-        Self(Arc::new(Core {
+        transport.handle(move |_, claim: ClaimKey| std::future::ready(claimed.claim(claim)));
+        let state = Arc::new(RoutingState {
             remotes,
             membership,
-            table: Table::default(),
-            keys,
+            table: PoolTable::default(),
+            sticky_keys,
             stopped: CancellationToken::new(),
+            warm_at: Instant::now() + gossip_interval * WARM_UP_INTERVALS,
+        });
+        let routers = Mutex::default();
+        Self(Arc::new(NodeRouting {
+            state,
             transport,
             monitor,
-            warm_at: Instant::now() + gossip_interval * WARM_UP_INTERVALS,
-            routers: Mutex::default(),
-            wanted: Notify::new(),
+            routers,
+            router_added: Notify::new(),
         }))
     }
 
@@ -98,19 +102,9 @@ impl Routing {
     where
         A: Actor<Context = Context<A>>,
     {
-        spec.terms.check()?;
-        let core = &self.0;
-        core.remotes.name_of::<A>().map_err(|_| Error::NoProtocol(type_name::<A>()))?;
-        let router = Router::new(core.clone(), spec);
-        let began = Instant::now();
-        let is_surveyed = || {
-            core.table.covers(&core.membership.view())
-                && (router.has_targets() || began.elapsed() >= NEWS_DELAY)
-        };
-        while !is_surveyed() && began.elapsed() < ANSWER_TIMEOUT {
-            sleep(SURVEY_POLL).await;
-        }
-        Ok(router)
+        spec.rules.check()?;
+        self.0.state.remotes.name_of::<A>().map_err(|_| Error::NoProtocol(type_name::<A>()))?;
+        Ok(Router { state: self.0.add_router(spec.rules, spec.policy).await, workers: PhantomData })
     }
 
     /// Sets how one of this node's pools is judged, in place of what was set before. It returns
@@ -126,11 +120,11 @@ impl Routing {
     #[cfg(feature = "http")]
     pub(crate) fn routers(&self) -> Vec<(Arc<str>, super::Status)> {
         let all: Vec<_> = self.0.routers.lock().iter().filter_map(|it| it.upgrade()).collect();
-        all.iter().map(|it| (it.terms.pools[0].clone(), it.status())).collect()
+        all.iter().map(|it| (it.rules.pools[0].clone(), it.status())).collect()
     }
 
     pub(crate) async fn run(&self) -> Infallible {
-        let _stopped = self.0.stopped.clone().drop_guard();
+        let _stopped = self.0.state.stopped.clone().drop_guard();
         tokio::select! {
             biased;
             never = self.0.monitor.run() => never,
@@ -144,18 +138,29 @@ impl Routing {
     }
 }
 
-impl Core {
-    /// Whether a pool or a key that no known node has can be taken to be nowhere.
-    pub(super) fn knows_the_cluster(&self) -> bool {
-        Instant::now() >= self.warm_at && self.table.covers(&self.membership.view())
-    }
-
-    /// The node follows its peers from now on, until its last router has gone.
-    pub(super) fn enlist(&self, routes: &Arc<Routes>) {
-        let mut routers = self.routers.lock();
-        routers.retain(|it| it.strong_count() > 0);
-        routers.push(Arc::downgrade(routes));
-        self.wanted.notify_one();
+impl NodeRouting {
+    /// The node follows its peers from now on, until its last router has gone. Waits for their
+    /// first reports.
+    async fn add_router(&self, rules: RouteRules, policy: Policy) -> Arc<RouterState> {
+        let router = Arc::new(RouterState {
+            node: self.state.clone(),
+            rules,
+            counters: Default::default(),
+            policy: Mutex::new(policy),
+            turn: 0.into(),
+        });
+        self.routers.lock().retain(|it| it.strong_count() > 0);
+        self.routers.lock().push(Arc::downgrade(&router));
+        self.router_added.notify_one();
+        let began = Instant::now();
+        let has_reports = || {
+            self.state.table.covers(&self.state.membership.view())
+                && (!router.candidates().is_empty() || began.elapsed() >= REPORT_DELAY)
+        };
+        while !has_reports() && began.elapsed() < ANSWER_TIMEOUT {
+            sleep(FIRST_REPORTS_INTERVAL).await;
+        }
+        router
     }
 
     fn is_in_use(&self) -> bool {
@@ -164,21 +169,21 @@ impl Core {
 
     async fn follow_all(&self) -> Infallible {
         let mut followers = FuturesUnordered::new();
-        let mut followed = BTreeSet::new();
-        let mut ticks = interval(TICK);
+        let mut followed = VecSet::new();
+        let mut ticks = interval(HEALTH_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 biased;
                 Some(node) = followers.next() => {
-                    self.table.forget(&node);
+                    self.state.table.forget(&node);
                     followed.remove(&node);
                 }
-                () = self.wanted.notified() => {}
-                _ = ticks.tick(), if self.is_in_use() => self.table.note_silences(&self.membership.view()),
+                () = self.router_added.notified() => {}
+                _ = ticks.tick(), if self.is_in_use() => self.state.table.note_silences(&self.state.membership.view()),
             }
             if self.is_in_use() {
-                for node in self.membership.view().members.keys() {
+                for node in self.state.membership.view().members.keys() {
                     if followed.insert(node.clone()) {
                         followers.push(self.follow(node.clone()));
                     }
@@ -191,24 +196,28 @@ impl Core {
     async fn follow(&self, node: NodeName) -> NodeName {
         let mut seen = None;
         while self.is_in_use()
-            && let Some(liveness) = self.membership.view().members.get(&node).map(|it| it.liveness)
+            && let Some(liveness) =
+                self.state.membership.view().members.get(&node).map(|it| it.liveness)
         {
             let link = || self.transport.link(&node, Lane::Calls);
-            let answer = if node == *self.remotes.node() {
-                Some((self.monitor.watch(Watch { seen }).await, Contact::Own))
+            let answer = if node == *self.state.remotes.node() {
+                Some((self.monitor.watch(WatchPools { seen }).await, PeerLink::Own))
             } else if liveness == Liveness::Live || link().is_some() {
-                let timeout = ANSWER_TIMEOUT + if seen.is_some() { HOLD } else { Duration::ZERO };
-                let report = self.transport.call(&node, &Watch { seen }, timeout).await;
-                report.ok().zip(link().map(Contact::Over))
+                let timeout =
+                    ANSWER_TIMEOUT + if seen.is_some() { WATCH_TIMEOUT } else { Duration::ZERO };
+                let report = self.transport.call(&node, &WatchPools { seen }, timeout).await;
+                report.ok().zip(link().map(PeerLink::Over))
             } else {
                 None
             };
             seen = answer.as_ref().map(|(report, _)| report.version);
             match answer {
-                Some((report, contact)) => self.table.heard(&node, report, contact),
+                Some((report, link_state)) => {
+                    self.state.table.note_report(&node, report, link_state)
+                }
                 None => {
-                    self.table.lost(&node);
-                    sleep(TICK).await;
+                    self.state.table.lost(&node);
+                    sleep(HEALTH_INTERVAL).await;
                 }
             }
         }
@@ -218,6 +227,6 @@ impl Core {
 
 impl fmt::Debug for Routing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Routing").field("node", self.0.remotes.node()).finish_non_exhaustive()
+        f.debug_struct("Routing").field("node", self.0.state.remotes.node()).finish_non_exhaustive()
     }
 }

@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
-use super::Outgoing;
+use super::call::OutgoingCall;
 
 #[derive(Default)]
-pub(super) struct Window(VecDeque<(u64, Outgoing)>);
+pub(super) struct CallWindow(VecDeque<(u64, OutgoingCall)>);
 
-impl Window {
+impl CallWindow {
     pub(super) fn len(&self) -> usize {
         self.0.len()
     }
@@ -17,7 +17,7 @@ impl Window {
     }
 
     /// `number` is higher than any before.
-    pub(super) fn push(&mut self, number: u64, call: Outgoing) {
+    pub(super) fn push(&mut self, number: u64, call: OutgoingCall) {
         if self.0.capacity() == 0 {
             // Most streams never have a second.
             self.0.reserve_exact(1);
@@ -25,16 +25,16 @@ impl Window {
         self.0.push_back((number, call));
     }
 
-    pub(super) fn first(&self) -> Option<&Outgoing> {
+    pub(super) fn first(&self) -> Option<&OutgoingCall> {
         self.0.front().map(|(_, call)| call)
     }
 
-    pub(super) fn get(&mut self, number: u64) -> Option<&mut Outgoing> {
+    pub(super) fn get(&mut self, number: u64) -> Option<&mut OutgoingCall> {
         let at = self.position(number);
         self.0.get_mut(at).filter(|(found, _)| *found == number).map(|(_, call)| call)
     }
 
-    pub(super) fn remove(&mut self, number: u64) -> Option<Outgoing> {
+    pub(super) fn remove(&mut self, number: u64) -> Option<OutgoingCall> {
         let at = self.position(number);
         let is_there = self.0.get(at)?.0 == number;
         let removed = match at {
@@ -53,7 +53,7 @@ impl Window {
         }
     }
 
-    pub(super) fn from(&mut self, number: u64) -> impl Iterator<Item = (u64, &mut Outgoing)> {
+    pub(super) fn from(&mut self, number: u64) -> impl Iterator<Item = (u64, &mut OutgoingCall)> {
         let at = self.position(number);
         self.0.range_mut(at..).map(|(number, call)| (*number, call))
     }

@@ -9,11 +9,14 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{
     ids::Term,
-    remote::{Place, Remotes, Target},
+    remote::{
+        context::CallContext,
+        wire::{Place, Target},
+    },
 };
 
 #[derive(Clone, PartialEq, Eq)]
-pub(in crate::remote) struct Key {
+pub(in crate::remote) struct StreamKey {
     /// Of the other fields. Its seed is drawn for each run, so no caller can choose keys that
     /// collide, and no other node's streams have the same.
     pub(super) hash: u64,
@@ -25,9 +28,9 @@ pub(in crate::remote) struct Key {
     pub(super) from_within: Option<Term>,
 }
 
-impl Key {
-    pub(in crate::remote) fn new(remotes: &Remotes, target: Target) -> Self {
-        let seed = mix(remotes.0.caller, target.kind.as_bytes());
+impl StreamKey {
+    pub(in crate::remote) fn new(context: &CallContext, target: Target) -> Self {
+        let seed = mix(context.caller, target.kind.as_bytes());
         let hash = match &target.place {
             Place::Exported { node, generation, id } => {
                 let run = mix(mix(seed, node.as_str().as_bytes()), &generation.0.to_le_bytes());
@@ -56,7 +59,7 @@ fn mix(hash: u64, bytes: &[u8]) -> u64 {
     xxh3_64_with_seed(bytes, hash)
 }
 
-impl Hash for Key {
+impl Hash for StreamKey {
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write_u64(self.hash);
     }
@@ -64,9 +67,9 @@ impl Hash for Key {
 
 /// Takes a key's hash as it is.
 #[derive(Default)]
-pub(super) struct Hashed(u64);
+pub(super) struct KeyHasher(u64);
 
-impl Hasher for Hashed {
+impl Hasher for KeyHasher {
     fn finish(&self) -> u64 {
         // The lowest bits chose the partition.
         self.0.rotate_left(u32::BITS)

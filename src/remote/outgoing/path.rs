@@ -1,11 +1,12 @@
-//! Chooses the way to a target.
+//! Chooses the way to a target: on this node, over a link to its node, or through a replica that
+//! relays to its shard's leader.
 
-use super::Key;
+use super::key::StreamKey;
 use crate::{
     actor::{Reason, Tenancy},
     ids::{NodeName, Term},
     remote::{
-        Location, Remotes,
+        context::{CallContext, Location},
         wire::{Home, Via},
     },
     transport::{Lane, Link},
@@ -18,34 +19,34 @@ pub(super) struct Path {
 }
 
 impl Path {
-    /// `over` is the latest term that is known to serve no more.
+    /// `ended_term` is the latest term that is known to serve no more.
     pub(super) fn choose(
-        remotes: &Remotes,
-        key: &Key,
-        origin: Option<Tenancy>,
-        over: Option<Term>,
+        context: &CallContext,
+        key: &StreamKey,
+        tenancy: Option<Tenancy>,
+        ended_term: Option<Term>,
     ) -> Result<Self, Reason> {
-        if let Some(term) = key.from_within.filter(|term| Some(*term) > over)
-            && origin.is_some_and(|origin| origin.is_moving)
+        if let Some(term) = key.from_within.filter(|term| Some(*term) > ended_term)
+            && tenancy.is_some_and(|tenancy| tenancy.is_moving)
         {
             return Ok(Self { link: None, via: Via::Within(term) });
         }
         if let Home::Node(node) = key.target.place.home(None) {
-            return Self::to(remotes, node, Via::Node).ok_or(Reason::Unreachable);
+            return Self::to(context, node, Via::Node).ok_or(Reason::Unreachable);
         }
-        let leader = leader(remotes, key).filter(|it| it.serving && Some(it.term) > over);
+        let leader = leader(context, key).filter(|it| it.serving && Some(it.term) > ended_term);
         let leader = leader.ok_or(Reason::NoLeader)?;
         let mut relays = leader.relays.iter().filter(|_| key.may_relay);
         let by_relay =
-            |node| Self::to(remotes, node, Via::Relay).filter(|path| path.link.is_some());
+            |node| Self::to(context, node, Via::Relay).filter(|path| path.link.is_some());
         let via = if key.from_within == Some(leader.term) { Via::Within } else { Via::Leader };
-        Self::to(remotes, &leader.node, via(leader.term))
+        Self::to(context, &leader.node, via(leader.term))
             .or_else(|| relays.find_map(by_relay))
             .ok_or(Reason::NoLeader)
     }
 
-    fn to(remotes: &Remotes, node: &NodeName, via: Via) -> Option<Self> {
-        let transport = &remotes.0.transport;
+    fn to(context: &CallContext, node: &NodeName, via: Via) -> Option<Self> {
+        let transport = &context.transport;
         if *node == transport.identity().name {
             return Some(Self { link: None, via });
         }
@@ -64,13 +65,13 @@ impl Path {
     }
 
     /// Whether the shard is served in a later term than this path leads to.
-    pub(super) fn is_superseded(&self, remotes: &Remotes, key: &Key) -> bool {
-        self.via.term().is_some_and(|term| leader(remotes, key).is_some_and(|it| it.term > term))
+    pub(super) fn is_superseded(&self, context: &CallContext, key: &StreamKey) -> bool {
+        self.via.term().is_some_and(|term| leader(context, key).is_some_and(|it| it.term > term))
     }
 }
 
-fn leader(remotes: &Remotes, key: &Key) -> Option<std::sync::Arc<Location>> {
-    let locator = &remotes.0.locator;
+fn leader(context: &CallContext, key: &StreamKey) -> Option<std::sync::Arc<Location>> {
+    let locator = &context.locator;
     match key.target.place.home(locator.shard_count()) {
         Home::Shard(shard) => locator.locate(shard?),
         Home::Node(_) => None,

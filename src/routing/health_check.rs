@@ -10,8 +10,8 @@ use tokio::time::{Instant, timeout};
 use super::health::Check;
 use crate::actor::{Actors, Address, Async, AsyncActor, AsyncHandler, Ctx, Exit, SpawnError, Spec};
 
-/// Together, with a tick of the monitor, these two stay under two seconds.
-const EVERY: Duration = Duration::from_millis(500);
+/// Together, with the monitor's interval, these two let a failed check show within two seconds.
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A check that blocks its scheduler, or waits on a blocked one, cannot time itself out.
@@ -20,21 +20,21 @@ const STALE_AFTER: Duration = Duration::from_millis(1600);
 /// A cause travels in every report.
 const CAUSE_CHARS_MAX: usize = 200;
 
-type Latest = Arc<Mutex<(Instant, Result<(), String>)>>;
+type LatestResult = Arc<Mutex<(Instant, Result<(), String>)>>;
 
 /// A check that runs until this is dropped.
-pub(super) struct Checking {
-    checker: Address<Async<Checker>>,
-    latest: Latest,
+pub(super) struct RunningCheck {
+    actor: Address<Async<CheckActor>>,
+    latest: LatestResult,
 }
 
-impl Checking {
+impl RunningCheck {
     /// Returns when the check has run once.
     pub(super) async fn start(actors: &Actors, check: Check) -> Result<Self, SpawnError> {
         let latest = Arc::new(Mutex::new((Instant::now(), Ok(()))));
-        let checker = Checker { check, latest: latest.clone() };
-        let checker = actors.spawn(Spec::unnamed(move || Async::new(checker.clone()))).await?;
-        Ok(Self { checker, latest })
+        let actor = CheckActor { check, latest: latest.clone() };
+        let actor = actors.spawn(Spec::unnamed(move || Async::new(actor.clone()))).await?;
+        Ok(Self { actor, latest })
     }
 
     pub(super) fn failure(&self, now: Instant) -> Option<String> {
@@ -43,31 +43,31 @@ impl Checking {
     }
 }
 
-impl Drop for Checking {
+impl Drop for RunningCheck {
     fn drop(&mut self) {
-        self.checker.stop();
+        self.actor.stop();
     }
 }
 
 #[derive(Clone)]
-struct Checker {
+struct CheckActor {
     check: Check,
-    latest: Latest,
+    latest: LatestResult,
 }
 
 #[derive(Message)]
 #[rtype("()")]
-struct Run;
+struct RunCheck;
 
-impl AsyncActor for Checker {
+impl AsyncActor for CheckActor {
     async fn started(&mut self, ctx: &mut Ctx<Self>) {
-        self.handle(Run, ctx).await;
-        ctx.every(EVERY, || Run);
+        self.handle(RunCheck, ctx).await;
+        ctx.every(CHECK_INTERVAL, || RunCheck);
     }
 }
 
-impl AsyncHandler<Run> for Checker {
-    async fn handle(&mut self, _: Run, _: &mut Ctx<Self>) {
+impl AsyncHandler<RunCheck> for CheckActor {
+    async fn handle(&mut self, _: RunCheck, _: &mut Ctx<Self>) {
         let outcome = match timeout(TIMEOUT, AssertUnwindSafe((self.check)()).catch_unwind()).await
         {
             Ok(Ok(outcome)) => outcome,

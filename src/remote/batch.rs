@@ -1,12 +1,14 @@
 //! Calls to one target that arrive together, and share what would otherwise be made for each.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{
-    Envelope, Remotes,
-    epochs::Stamp,
-    wire::{Answer, BUNDLE_CALLS_MAX, Frame, Origin, Written},
+    epochs::EpochStamp,
+    scope::SerdeScope,
+    wire::{BATCH_CALLS_MAX, CallAnswer, Envelope, Frame, ReplyAddress, WireCall},
 };
 use crate::{
     codec::{
@@ -19,38 +21,47 @@ use crate::{
 /// The longest reply that shares a message with others. The rest is for the numbers around it.
 const JOINED_REPLY_BYTES_MAX: usize = JOINED_BYTES_MAX - 64;
 
-pub(super) struct Bundle {
-    pub(super) remotes: Remotes,
-    /// `None` for calls from this node.
-    pub(super) link: Option<Link>,
-    pub(super) origin: Origin,
-    pub(super) calls: Vec<Arrived>,
+/// The node on which a batch has arrived.
+pub(super) trait ReceivingNode: SerdeScope {
+    /// Takes the answer to a call that this node made to itself.
+    fn answer_own(&self, origin: ReplyAddress, call: u64, answer: CallAnswer);
 }
 
-pub(super) struct Arrived {
+pub(super) struct CallBatch {
+    pub(super) node: Arc<dyn ReceivingNode>,
+    /// `None` for calls from this node.
+    pub(super) link: Option<Link>,
+    pub(super) origin: ReplyAddress,
+    pub(super) calls: Vec<ReceivedCall>,
+}
+
+pub(super) struct ReceivedCall {
     pub(super) number: u64,
     pub(super) envelope: Envelope,
     /// `None` for a tell.
     pub(super) deadline: Option<Instant>,
     /// For a call that has been relayed, its caller's.
-    pub(super) first_stamp: Option<Stamp>,
+    pub(super) first_stamp: Option<EpochStamp>,
 }
 
 /// The calls in `rest`, which is the end of `payload`.
-pub(super) fn read_calls(payload: &Bytes, mut rest: &[u8]) -> Result<Vec<Arrived>, codec::Error> {
-    let mut calls = Vec::<Arrived>::new();
+pub(super) fn read_calls(
+    payload: &Bytes,
+    mut rest: &[u8],
+) -> Result<Vec<ReceivedCall>, codec::Error> {
+    let mut calls = Vec::<ReceivedCall>::new();
     let mut now = None;
     while !rest.is_empty() {
         let before = rest.len();
-        let Written { call, name, body, budget, request, trace, first_stamp } =
+        let WireCall { call, name, body, budget, request, trace, first_stamp } =
             frame::decode_next(&mut rest)?;
-        if calls.len() == BUNDLE_CALLS_MAX {
-            return Err(codec::Error::new(format!("over {BUNDLE_CALLS_MAX} calls in a message")));
+        if calls.len() == BATCH_CALLS_MAX {
+            return Err(codec::Error::new(format!("over {BATCH_CALLS_MAX} calls in a message")));
         }
         if calls.is_empty() {
-            // The others are no longer, as a rule, and all but the first lack a name.
+            // Guesses their number: as a rule they are as long as the first, less its name.
             let each = before - rest.len() - name.map_or(0, str::len);
-            calls.reserve_exact(BUNDLE_CALLS_MAX.min(1 + rest.len().div_ceil(each - 1)));
+            calls.reserve_exact(BATCH_CALLS_MAX.min(1 + rest.len().div_ceil(each - 1)));
         }
         let name = name.map(Into::into).or_else(|| calls.last().map(|it| it.envelope.name.clone()));
         let name = name.ok_or_else(|| codec::Error::new("the first call has no name"))?;
@@ -59,21 +70,21 @@ pub(super) fn read_calls(payload: &Bytes, mut rest: &[u8]) -> Result<Vec<Arrived
             now.checked_add(budget).unwrap_or(now)
         });
         let envelope = Envelope { name, body: payload.slice_ref(body.0), request, trace };
-        calls.push(Arrived { number: call, envelope, deadline, first_stamp });
+        calls.push(ReceivedCall { number: call, envelope, deadline, first_stamp });
     }
     Ok(calls)
 }
 
-impl Bundle {
-    pub(super) fn answer(&self, call: u64, answer: Answer) {
-        let Origin { stream, path } = self.origin;
+impl CallBatch {
+    pub(super) fn answer(&self, call: u64, answer: CallAnswer) {
+        let ReplyAddress { stream, path } = self.origin;
         let Some(link) = &self.link else {
-            return self.remotes.0.outbox.answered(&self.remotes, self.origin, [(call, answer)]);
+            return self.node.answer_own(self.origin, call, answer);
         };
         let is_small = match &answer {
-            Answer::Reply(body) => body.len() <= JOINED_REPLY_BYTES_MAX,
-            Answer::Failed(_) => false,
-            Answer::Taken | Answer::Redirect | Answer::AskAgain => true,
+            CallAnswer::Reply(body) => body.len() <= JOINED_REPLY_BYTES_MAX,
+            CallAnswer::Failed(_) => false,
+            CallAnswer::Taken | CallAnswer::Redirect | CallAnswer::AskAgain => true,
         };
         let answered = (call, answer.map(|body| Raw(body)));
         let write = |bytes: &mut Vec<u8>, is_first: bool| {
@@ -94,14 +105,21 @@ mod tests {
 
     fn read(
         names: impl IntoIterator<Item = Option<&'static str>>,
-    ) -> Result<Vec<Arrived>, codec::Error> {
+    ) -> Result<Vec<ReceivedCall>, codec::Error> {
         let payload = frame::build(|bytes| {
             for (name, call) in names.into_iter().zip(0..) {
                 let body = Raw(&[]);
-                let (budget, request, trace, first_stamp) = Default::default();
                 frame::append(
                     bytes,
-                    &Written { call, name, body, budget, request, trace, first_stamp },
+                    &WireCall {
+                        call,
+                        name,
+                        body,
+                        budget: None,
+                        request: None,
+                        trace: None,
+                        first_stamp: None,
+                    },
                 );
             }
         });
@@ -117,8 +135,8 @@ mod tests {
 
     #[test]
     fn a_message_with_too_many_calls_is_refused() {
-        assert_eq!(read([Some("a"); BUNDLE_CALLS_MAX]).unwrap().len(), BUNDLE_CALLS_MAX);
-        let error = read([Some("a"); BUNDLE_CALLS_MAX + 1]).err().unwrap();
+        assert_eq!(read([Some("a"); BATCH_CALLS_MAX]).unwrap().len(), BATCH_CALLS_MAX);
+        let error = read([Some("a"); BATCH_CALLS_MAX + 1]).err().unwrap();
         assert!(error.to_string().contains("over 64 calls"), "{error}");
     }
 }

@@ -1,0 +1,48 @@
+//! What a node needs to send calls: its links, its view of the cluster, and who leads each shard.
+
+use std::sync::{Arc, atomic::AtomicU64};
+
+use super::epochs::Epochs;
+use crate::{
+    actor::{Actors, Reason},
+    ids::{NodeName, ShardId, Term},
+    membership::Membership,
+    transport::Transport,
+};
+
+pub(super) struct CallContext {
+    pub(super) actors: Actors,
+    pub(super) transport: Transport,
+    pub(super) membership: Membership,
+    pub(super) locator: Arc<dyn Locator>,
+    pub(super) epochs: Epochs,
+    /// Together they make internal request keys: a random number for this run, and a count.
+    pub(super) caller: u64,
+    pub(super) requests: AtomicU64,
+}
+
+/// Who leads a shard.
+pub(crate) struct Location {
+    pub(crate) node: NodeName,
+    pub(crate) term: Term,
+    /// False once the leader has stopped serving in that term.
+    pub(crate) serving: bool,
+    /// Replicas that the leader can reach.
+    pub(crate) relays: Vec<NodeName>,
+}
+
+/// Knows who leads each shard.
+pub(crate) trait Locator: Send + Sync + 'static {
+    /// `None` until this node has a cluster.
+    fn shard_count(&self) -> Option<u16>;
+
+    fn locate(&self, shard: ShardId) -> Option<Arc<Location>>;
+
+    /// A read goes to the shard's nearest replica, which may be on this node.
+    fn count_read(&self, shard: ShardId, is_local: bool);
+
+    /// Why a sharded type or its message was unknown, if that is because releases differ.
+    fn withheld(&self, kind: &str, message: &str) -> Option<Reason>;
+
+    fn changes(&self) -> tokio::sync::watch::Receiver<()>;
+}

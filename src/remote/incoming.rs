@@ -1,0 +1,168 @@
+//! Delivers the calls that arrive, from a peer or from this node itself.
+
+use std::{convert::Infallible, sync::Arc};
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::{
+    batch::{CallBatch, ReceivedCall, ReceivingNode, read_calls},
+    endpoint::CallTarget,
+    epochs::EpochStamp,
+    outgoing::{LocalDelivery, OutgoingCall, ReplySink, StreamKey},
+    remotes::{LocalTarget, Remotes, RemotesState},
+    responder::Responder,
+    wire::{BatchHeader, CallAnswer, Envelope, Frame, ReplyAddress, Via, WireAnswer, WireTarget},
+};
+use crate::{
+    actor::{Failure, Reason},
+    codec::{self, frame},
+    trace,
+    transport::{Link, Receiver, Service},
+};
+
+/// Answers that are handed to their stream under one hold of its lock.
+const ANSWERS_AT_ONCE: usize = 16;
+
+impl Receiver for Remotes {
+    fn message(&self, link: &Link, payload: Bytes) -> Result<(), codec::Error> {
+        #[cfg(test)]
+        codec::fuzz::observe::<Frame<'static>>("bincode", &payload, |bytes| {
+            let payload = Bytes::copy_from_slice(bytes);
+            let mut rest = &payload[..];
+            frame::decode_next(&mut rest).is_ok_and(|frame| match frame {
+                Frame::Calls(..) => read_calls(&payload, rest).is_ok(),
+                Frame::Answers(_) => {
+                    std::iter::from_fn(|| next_answer(&mut rest)).all(|it| it.is_ok())
+                }
+                _ => rest.is_empty(),
+            })
+        });
+        let mut rest = &payload[..];
+        let frame = frame::decode_next(&mut rest)?;
+        if !matches!(frame, Frame::Calls(..) | Frame::Answers(_)) {
+            frame::expect_end(rest)?;
+        }
+        match frame {
+            Frame::Calls(header, target) => {
+                self.accept(header, target, read_calls(&payload, rest)?, Some(link.clone()));
+            }
+            Frame::Answers(origin) => {
+                // Read before the stream is locked, since its senders wait meanwhile.
+                let mut answers = Vec::with_capacity(ANSWERS_AT_ONCE.min(rest.len() / 2));
+                while let Some(next) = next_answer(&mut rest) {
+                    let (call, answer) = next?;
+                    answers.push((call, answer.map(|body| payload.slice_ref(body.0))));
+                    if answers.len() == ANSWERS_AT_ONCE || rest.is_empty() {
+                        self.0.outgoing.answered(origin, answers.drain(..));
+                    }
+                }
+            }
+            Frame::Watch(id, target) => self.serve_watch(link, id, &target),
+            Frame::Unwatch(id) => self.0.watches.unwatch(link, id),
+            Frame::Ended(id, exit) => self.0.watches.ended(id, exit),
+        }
+        Ok(())
+    }
+
+    fn opened(&self, _: &Link) {
+        self.0.outgoing.wake();
+    }
+
+    fn closed(&self, link: &Link) {
+        self.0.outgoing.wake();
+        self.0.watches.closed(link);
+    }
+}
+
+fn next_answer<'a>(rest: &mut &'a [u8]) -> Option<Result<WireAnswer<'a>, codec::Error>> {
+    (!rest.is_empty()).then(|| frame::decode_next(rest))
+}
+
+impl LocalDelivery for Remotes {
+    fn deliver(&self, header: BatchHeader, target: WireTarget<'_>, calls: Vec<ReceivedCall>) {
+        self.accept(header, target, calls, None);
+    }
+}
+
+impl ReceivingNode for RemotesState {
+    fn answer_own(&self, origin: ReplyAddress, call: u64, answer: CallAnswer) {
+        self.outgoing.answered(origin, [(call, answer)]);
+    }
+}
+
+impl Remotes {
+    /// Takes calls from peers, and moves this node's own along.
+    pub(crate) async fn run(&self) -> Infallible {
+        self.0.context.transport.serve(Service::Calls, Arc::new(self.clone()));
+        self.0.outgoing.run(self).await
+    }
+
+    pub(super) fn accept(
+        &self,
+        header: BatchHeader,
+        target: WireTarget<'_>,
+        calls: Vec<ReceivedCall>,
+        link: Option<Link>,
+    ) {
+        let BatchHeader { origin, via, stamp } = header;
+        let batch = Arc::new(CallBatch { node: self.0.clone(), link, origin, calls });
+        if via == Via::Relay {
+            return self.relay(&batch, target, stamp);
+        }
+        let found = self.resolve(target);
+        for (index, ReceivedCall { envelope, first_stamp, .. }) in batch.calls.iter().enumerate() {
+            let responder = Responder::new(&batch, index);
+            // A call with a request key is not given up, but sent again in its order.
+            let admits = |stamp| self.0.context.epochs.admits(stamp);
+            if envelope.request.is_none() && !(first_stamp.is_none_or(admits) && admits(stamp)) {
+                responder.fail(Failure::NotDelivered(Reason::Timeout));
+            } else {
+                trace::as_sender(envelope.trace.as_ref(), || {
+                    deliver(&found, via, envelope, responder)
+                });
+            }
+        }
+    }
+
+    fn relay(&self, batch: &Arc<CallBatch>, target: WireTarget<'_>, stamp: EpochStamp) {
+        let key = StreamKey::new(&self.0.context, target.to_target(self.node())).relayed();
+        let now = Instant::now();
+        for (index, ReceivedCall { envelope, deadline, .. }) in batch.calls.iter().enumerate() {
+            // Giving up first lets the caller hear "not delivered" instead of nothing.
+            let deadline = deadline.map(|at| at - at.saturating_duration_since(now) / 16);
+            let sink = ReplySink::Relay(Responder::new(batch, index));
+            let mut call = OutgoingCall::new(envelope.clone(), deadline, sink, None);
+            call.first_stamp = Some(stamp);
+            if let Err(full) = self.0.outgoing.push(self, &key, call)
+                && let ReplySink::Relay(responder) = full.call.sink
+            {
+                responder.refuse(Reason::MailboxFull);
+            }
+        }
+    }
+}
+
+fn deliver(
+    target: &Result<LocalTarget<'_>, Reason>,
+    via: Via,
+    envelope: &Envelope,
+    responder: Responder,
+) {
+    match (target, via) {
+        (
+            &Ok(LocalTarget::Sharded(ref host, shard, key)),
+            Via::Leader(term) | Via::Within(term),
+        ) => {
+            let from_within = via == Via::Within(term);
+            host.deliver(CallTarget { shard, term, key, from_within }, envelope, responder);
+        }
+        (Ok(LocalTarget::Sharded(..)), _) => responder.refuse(Reason::NoLeader),
+        (Ok(LocalTarget::Actor(endpoint)), _) => {
+            if let Err((responder, reason)) = endpoint.deliver(envelope, responder) {
+                responder.refuse(reason);
+            }
+        }
+        (Err(reason), _) => responder.refuse(reason.clone()),
+    }
+}

@@ -1,0 +1,411 @@
+//! The calls to one target, in order.
+//!
+//! All calls in flight are on one path. A leader that refuses one refuses all later ones, so when
+//! each has been answered or given up, those refused can go to the next leader in their order.
+//! A call with a request key is never given up while there is time: it is sent again.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{sync::Notify, time::Instant};
+
+use super::{
+    call::{OutgoingCall, ReplySink},
+    key::StreamKey,
+    path::Path,
+    window::CallWindow,
+};
+use crate::{
+    actor::{Failure, Reason},
+    codec::frame,
+    env::{Cork, Corked},
+    ids::Term,
+    remote::{
+        batch::ReceivedCall,
+        context::CallContext,
+        wire::{BATCH_CALLS_MAX, BatchHeader, CallAnswer, Frame, ReplyAddress, Target},
+    },
+    transport::Service,
+};
+
+/// The window: what one node may have on its way to, or in the mailbox of, one actor. A call
+/// takes one credit or several.
+const CREDITS: usize = 4096;
+const BYTES_MAX: usize = 4 * 1024 * 1024;
+
+/// Calls share a message up to this size, which is what one of them can keep in memory.
+const BATCH_BYTES_MAX: usize = 2048;
+
+/// A sender that waits is woken when it can send a batch.
+const CREDITS_TO_RESUME: usize = CREDITS * 3 / 4;
+
+/// How long a tell waits for a leader or a connection. Longer than the slowest planned move.
+const TELL_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How long the old leader's answers may trail the news of a new one.
+const STRAGGLER_GRACE: Duration = Duration::from_secs(1);
+
+/// How long an actor whose shard is moving waits for another shard that is not served. Ten times
+/// a usual move; beyond it the two are probably waiting for each other.
+const DEADLOCK_GRACE: Duration = Duration::from_millis(500);
+
+pub(super) struct CallStream {
+    pub(super) id: u64,
+    pub(super) key: StreamKey,
+    calls: CallWindow,
+    next_call: u64,
+    /// Calls before this one have been sent on the present path.
+    unsent_from: u64,
+    in_flight: usize,
+    pub(super) bytes: usize,
+    credits: usize,
+    path: Option<Path>,
+    /// Counts the paths, so that a late answer from an earlier one is not mistaken.
+    path_number: u32,
+    /// The path is in doubt, so nothing more goes down it.
+    is_paused: bool,
+    superseded_at: Option<Instant>,
+    /// The latest term in which a call was redirected.
+    ended_term: Option<Term>,
+    /// Since when, and why, there has been no path.
+    blocked: Option<(Instant, Reason)>,
+    /// A thread is delivering calls to this node.
+    delivering: bool,
+    /// The latest scheduler that has promised this stream a [`CallStream::uncork`].
+    corked_by: Option<Cork>,
+    room: Option<Arc<Notify>>,
+    /// Senders that were refused, and not yet told of room.
+    refused: usize,
+}
+
+/// A call that found no room, and what is notified when there may be some.
+pub(in crate::remote) struct NoRoom {
+    pub(in crate::remote) call: OutgoingCall,
+    pub(in crate::remote) room: Option<Arc<Notify>>,
+}
+
+/// Calls whose target is on this node.
+pub(super) struct LocalBatch {
+    pub(super) target: Arc<Target>,
+    pub(super) header: BatchHeader,
+    pub(super) calls: Vec<ReceivedCall>,
+}
+
+impl CallStream {
+    pub(super) fn new(id: u64, key: StreamKey) -> Self {
+        Self {
+            id,
+            key,
+            calls: CallWindow::default(),
+            next_call: 0,
+            unsent_from: 0,
+            in_flight: 0,
+            bytes: 0,
+            credits: 0,
+            path: None,
+            path_number: 0,
+            is_paused: false,
+            superseded_at: None,
+            ended_term: None,
+            blocked: None,
+            delivering: false,
+            corked_by: None,
+            room: None,
+            refused: 0,
+        }
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.calls.is_empty() && !self.delivering
+    }
+
+    pub(super) fn push(
+        &mut self,
+        context: &CallContext,
+        mut call: OutgoingCall,
+    ) -> Result<u64, Box<NoRoom>> {
+        if self.credits >= CREDITS || self.bytes >= BYTES_MAX {
+            self.refused = CREDITS.min(self.refused + 1);
+            return Err(Box::new(NoRoom {
+                call,
+                room: Some(self.room.get_or_insert_default().clone()),
+            }));
+        }
+        call.enter(context);
+        self.bytes += call.weight();
+        self.credits += call.credits();
+        self.calls.push(self.next_call, call);
+        self.next_call += 1;
+        if self.in_flight == 0 && !self.delivering && self.corked_by.is_none() {
+            self.choose_path(context);
+        }
+        Ok(self.next_call - 1)
+    }
+
+    /// Leaves what is unsent to `cork`'s next flush, if it is for another node. Says whether it did.
+    pub(super) fn cork(&mut self, owner: &Arc<impl Corked>, cork: Cork) -> bool {
+        if self.corked_by == Some(cork) {
+            return true;
+        }
+        let is_corked =
+            !self.is_paused && self.path.as_ref().is_some_and(|path| path.link.is_some());
+        if is_corked {
+            self.corked_by = Some(cork);
+            cork.hold(owner.clone(), self.id);
+        }
+        is_corked
+    }
+
+    /// Sends on the path that was chosen. Returns whether what is left needs another. A link that
+    /// is only full is tried again at the next review.
+    pub(super) fn uncork(&mut self, context: &CallContext) -> bool {
+        self.corked_by = None;
+        self.transmit(context);
+        let is_open = |path: &Path| path.link.is_some() && !path.is_closed();
+        self.is_stalled() && (self.is_paused || !self.path.as_ref().is_some_and(is_open))
+    }
+
+    /// Whether calls are waiting that neither an answer nor a scheduler will send.
+    pub(super) fn is_stalled(&self) -> bool {
+        self.in_flight == 0
+            && !self.calls.is_empty()
+            && (self.is_paused || self.corked_by.is_none())
+    }
+
+    /// Sends what can be sent. Calls for this node are returned: the caller delivers them and
+    /// then calls [`CallStream::delivered`].
+    pub(super) fn send(&mut self, context: &CallContext) -> Option<LocalBatch> {
+        if self.delivering || self.calls.len() == self.in_flight {
+            return None;
+        }
+        if self.in_flight == 0 {
+            self.choose_path(context);
+        }
+        self.send_on_path(context)
+    }
+
+    /// As [`Self::send`], right after a push, which has chosen the path.
+    pub(super) fn send_on_path(&mut self, context: &CallContext) -> Option<LocalBatch> {
+        self.corked_by = None;
+        let path = self.path.as_ref().filter(|_| !self.is_paused && !self.delivering)?;
+        if path.link.is_some() {
+            self.transmit(context);
+            return None;
+        }
+        let header = self.header(context, path);
+        let unsent = self.calls.from(self.unsent_from).take(BATCH_CALLS_MAX);
+        let mut bytes = None;
+        let unsent = unsent.take_while(|(_, call)| {
+            let with_it = bytes.unwrap_or(0) + call.envelope.body.len();
+            let fits = bytes.replace(with_it).is_none() || with_it <= BATCH_BYTES_MAX;
+            // The next review fails one that is too late.
+            fits && !call.is_too_late(context)
+        });
+        let mut calls = Vec::with_capacity(1);
+        calls.extend(unsent.map(|(number, call)| call.to_received(number)));
+        self.mark_sent(context, calls.len());
+        self.delivering = !calls.is_empty();
+        self.delivering.then(|| LocalBatch { target: self.key.target.clone(), header, calls })
+    }
+
+    /// Queues all that is unsent on the path's link, if it has one, while that has room.
+    fn transmit(&mut self, context: &CallContext) {
+        let mut now = None;
+        while self.calls.len() > self.in_flight && !self.is_paused {
+            let Some(path @ Path { link: Some(link), .. }) = &self.path else { return };
+            let header = self.header(context, path);
+            let mut count = 0;
+            let message = frame::build(|bytes| {
+                frame::append(bytes, &Frame::Calls(header, self.key.target.to_wire()));
+                let mut last = None;
+                for (number, call) in self.calls.from(self.unsent_from).take(BATCH_CALLS_MAX) {
+                    let fits =
+                        count == 0 || bytes.len() + call.envelope.body.len() <= BATCH_BYTES_MAX;
+                    // The next review fails one that is too late.
+                    if !fits || call.is_too_late(context) {
+                        break;
+                    }
+                    frame::append(bytes, &call.to_wire(number, last, &mut now));
+                    last = Some(&*call);
+                    count += 1;
+                }
+            });
+            if count == 0 || link.try_send(Service::Calls, self.id, message).is_err() {
+                return;
+            }
+            self.mark_sent(context, count);
+        }
+    }
+
+    fn header(&self, context: &CallContext, path: &Path) -> BatchHeader {
+        let origin = ReplyAddress { stream: self.id, path: self.path_number };
+        BatchHeader { origin, via: path.via, stamp: context.epochs.stamp(self.key.hash) }
+    }
+
+    fn mark_sent(&mut self, context: &CallContext, count: usize) {
+        for (number, call) in self.calls.from(self.unsent_from).take(count) {
+            call.start_repeat_window(context);
+            call.in_flight = true;
+            self.in_flight += 1;
+            self.unsent_from = number + 1;
+        }
+    }
+
+    fn choose_path(&mut self, context: &CallContext) {
+        self.unsent_from = 0;
+        self.is_paused = false;
+        self.superseded_at = None;
+        self.path_number = self.path_number.wrapping_add(1);
+        let tenancy = self.calls.first().and_then(|call| call.fence.as_ref()?.tenancy());
+        let chosen = Path::choose(context, &self.key, tenancy, self.ended_term);
+        let since = self.blocked.take().map(|(since, _)| since);
+        self.blocked =
+            chosen.as_ref().err().map(|why| (since.unwrap_or_else(Instant::now), why.clone()));
+        self.path = chosen.ok();
+    }
+
+    pub(super) fn delivered(&mut self) {
+        self.delivering = false;
+    }
+
+    pub(super) fn answered(
+        &mut self,
+        context: &CallContext,
+        path: u32,
+        call: u64,
+        answer: CallAnswer,
+    ) {
+        let Some(outgoing) =
+            self.calls.get(call).filter(|it| it.in_flight && path == self.path_number)
+        else {
+            return;
+        };
+        if matches!((&answer, &outgoing.sink), (CallAnswer::Taken, ReplySink::Tell)) {
+            // There is nobody to tell, so it need not be moved out.
+            self.bytes -= outgoing.weight();
+            self.credits -= outgoing.credits();
+            self.in_flight -= 1;
+            self.calls.discard(call);
+            return self.offer_room();
+        }
+        match (&answer, self.path.as_ref().and_then(|path| path.via.term())) {
+            (CallAnswer::Redirect | CallAnswer::AskAgain, Some(term)) => {
+                if matches!(answer, CallAnswer::AskAgain) {
+                    outgoing.mark_in_doubt();
+                }
+                outgoing.in_flight = false;
+                self.in_flight -= 1;
+                self.ended_term = Some(term);
+                self.is_paused = true;
+            }
+            _ => self.finish(context, call, answer),
+        }
+    }
+
+    pub(super) fn abandon(&mut self, context: &CallContext, call: u64) -> Option<Failure> {
+        let outgoing = self.remove(call)?;
+        if outgoing.in_flight {
+            context.epochs.advance();
+        }
+        Some(outgoing.report_as(self.failure(outgoing.in_flight, Reason::Timeout)))
+    }
+
+    pub(super) fn withdraw(&mut self, context: &CallContext, call: u64) -> Option<Failure> {
+        if self.calls.get(call)?.in_flight { None } else { self.abandon(context, call) }
+    }
+
+    /// Gives up on a path that is gone, and on calls that have waited too long.
+    pub(super) fn review(&mut self, context: &CallContext, now: Instant) {
+        if let Some(path) = self.path.as_ref().filter(|_| self.in_flight > 0) {
+            let is_silent = path.is_silent();
+            let is_superseded = path.is_superseded(context, &self.key);
+            self.is_paused = is_silent
+                || is_superseded
+                || (self.ended_term.is_some() && self.ended_term == path.via.term());
+            // The old leader's lease is over, so it takes no more; but it may have taken some.
+            let is_overdue = is_superseded
+                && (is_silent || now >= *self.superseded_at.get_or_insert(now) + STRAGGLER_GRACE);
+            if path.is_closed() {
+                self.leave_path(context, Reason::Unreachable);
+            } else if is_overdue {
+                self.leave_path(context, Reason::Moved);
+            }
+        }
+        if self.in_flight == self.calls.len() && self.key.may_relay {
+            return;
+        }
+        let is_hopeless =
+            self.blocked.as_ref().is_some_and(|(since, _)| now >= *since + TELL_TIMEOUT);
+        let grace = if self.key.from_within.is_some() { Duration::ZERO } else { DEADLOCK_GRACE };
+        self.fail(context, Reason::Timeout, |call| match (&call.sink, call.deadline) {
+            // Its caller has been told that it failed, and may have sent later ones.
+            (ReplySink::Relay(responder), _) if responder.is_orphaned() => true,
+            (_, Some(deadline)) if now >= deadline => true,
+            (_, None) if is_hopeless => true,
+            _ => call.is_too_late(context) || call.blocks_a_move(grace, now),
+        });
+    }
+
+    fn leave_path(&mut self, context: &CallContext, reason: Reason) {
+        self.fail(context, reason, |call| call.in_flight && !call.mark_in_doubt());
+        self.calls.from(0).for_each(|(_, call)| call.in_flight = false);
+        self.in_flight = 0;
+        self.is_paused = true;
+    }
+
+    pub(super) fn close(mut self, context: &CallContext) {
+        self.blocked = None;
+        self.fail(context, Reason::Stopped, |_| true);
+    }
+
+    fn fail(
+        &mut self,
+        context: &CallContext,
+        reason: Reason,
+        is_lost: impl Fn(&mut OutgoingCall) -> bool,
+    ) {
+        let lost: Vec<_> =
+            self.calls.from(0).filter_map(|(id, call)| is_lost(call).then_some(id)).collect();
+        for id in lost {
+            let in_flight = self.calls.get(id).is_some_and(|call| call.in_flight);
+            self.finish(context, id, CallAnswer::Failed(self.failure(in_flight, reason.clone())));
+        }
+    }
+
+    fn failure(&self, in_flight: bool, reason: Reason) -> Failure {
+        match &self.blocked {
+            _ if in_flight => Failure::OutcomeUnknown(reason),
+            Some((_, obstacle)) => Failure::NotDelivered(obstacle.clone()),
+            None => Failure::NotDelivered(reason),
+        }
+    }
+
+    fn finish(&mut self, context: &CallContext, call: u64, answer: CallAnswer) {
+        if let Some(outgoing) = self.remove(call) {
+            if matches!(answer, CallAnswer::Failed(Failure::OutcomeUnknown(_))) {
+                context.epochs.advance();
+            }
+            outgoing.finish(context, &self.key.target, answer);
+        }
+    }
+
+    fn remove(&mut self, call: u64) -> Option<OutgoingCall> {
+        let outgoing = self.calls.remove(call)?;
+        self.in_flight -= usize::from(outgoing.in_flight);
+        self.bytes -= outgoing.weight();
+        self.credits -= outgoing.credits();
+        self.offer_room();
+        Some(outgoing)
+    }
+
+    #[inline]
+    fn offer_room(&mut self) {
+        match &self.room {
+            Some(room) if self.calls.is_empty() => room.notify_waiters(),
+            Some(room) if self.refused > 0 && self.credits <= CREDITS_TO_RESUME => {
+                self.refused -= 1;
+                room.notify_one();
+            }
+            _ => {}
+        }
+    }
+}
