@@ -202,8 +202,10 @@ async fn start(
     let mut config = Config::default();
     let tape = Arc::<Mutex<Tape>>::default();
     config.cluster.seeds = (0..2).map(|seed| port(seed).to_string()).collect();
-    (config.cluster.bootstrap_expect, config.cluster.shards) = (founders, 4);
-    (config.node.name, config.node.listen) = (name(node), port(node));
+    config.cluster.bootstrap_expect = founders;
+    config.cluster.shards = 4;
+    config.node.name = name(node);
+    config.node.listen = port(node);
     config.cluster.name = "open-sesame".into();
     set(&mut config.cluster, (secret, None));
     let open = Box::new(|env: &dyn Env| Ok(SimDisk::default().open(env)));

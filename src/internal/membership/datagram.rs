@@ -1,15 +1,14 @@
-//! The envelope around chitchat's messages. chitchat trusts what it decodes, so nothing reaches it
+//! The datagrams that carry chitchat's messages. chitchat trusts what it decodes, so nothing reaches it
 //! that is damaged or meant for another cluster.
 //!
 //! chitchat fills a message up to UDP's limit, and many networks drop IP fragments, so a message
-//! travels in parts that need none.
+//! travels in our own fragments, each of which fits one packet.
 
 use std::{collections::VecDeque, net::SocketAddr};
 
 use bytes::{Buf, BufMut};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::seal::OVERHEAD_BYTES;
 use crate::{
     ids::{ClusterId, Generation},
     transport::WAY_TO_UPGRADE,
@@ -23,13 +22,16 @@ const CHECKSUM_BYTES: usize = 8;
 /// Sealed or not. It fits the least MTU of IPv6, and is what QUIC expects of every path.
 pub(super) const DATAGRAM_BYTES_MAX: usize = 1200;
 
-pub(super) const PART_BYTES_MAX: usize =
+/// What encryption adds to a datagram.
+pub(super) const OVERHEAD_BYTES: usize = 86;
+
+pub(super) const FRAGMENT_BYTES_MAX: usize =
     DATAGRAM_BYTES_MAX - OVERHEAD_BYTES - HEADER_BYTES - CHECKSUM_BYTES;
 
 /// Enough for chitchat's largest message.
-pub(super) const PARTS_MAX: usize = 65_507_usize.div_ceil(PART_BYTES_MAX);
+pub(super) const FRAGMENTS_MAX: usize = 65_507_usize.div_ceil(FRAGMENT_BYTES_MAX);
 
-/// A message's parts are sent back to back, so few are unfinished at once even when every node of a
+/// A message's fragments are sent back to back, so few are unfinished at once even when every node of a
 /// large cluster writes to one that has just started. They take 4 MiB at most.
 const UNFINISHED_MAX: usize = 64;
 
@@ -43,7 +45,7 @@ pub(super) struct Sender {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Part<'a> {
+pub(super) struct Fragment<'a> {
     pub(super) sender: Sender,
     message: u32,
     index: u8,
@@ -53,7 +55,7 @@ pub(super) struct Part<'a> {
 
 /// Why a datagram was dropped.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum Dropped {
+pub(super) enum DropReason {
     #[error("it is damaged, or not Greenroom's gossip")]
     Garbage,
     #[error("it has gossip version {0}, and this release speaks {VERSION}; {WAY_TO_UPGRADE}")]
@@ -76,23 +78,6 @@ pub(super) enum Dropped {
     Repeated,
 }
 
-impl Dropped {
-    pub(super) fn kind(&self) -> &'static str {
-        match self {
-            Self::Garbage => "garbage",
-            Self::Version(_) => "version",
-            Self::ClusterName => "cluster name",
-            Self::ClusterId { .. } => "cluster id",
-            Self::Unvouched(_) => "unvouched",
-            Self::Crowded => "crowded",
-            Self::WrongSecret => "wrong secret",
-            Self::Unsecured => "unsecured",
-            Self::Secured => "secured",
-            Self::Repeated => "repeated",
-        }
-    }
-}
-
 impl Sender {
     pub(super) fn new(name: &str, cluster: Option<ClusterId>, generation: Generation) -> Self {
         Self { name_hash: xxh3_64(name.as_bytes()), cluster, generation }
@@ -100,30 +85,30 @@ impl Sender {
 
     /// The datagrams of this sender's `number`th message.
     pub(super) fn wrap(self, number: u32, message: &[u8]) -> impl Iterator<Item = Vec<u8>> {
-        let count = message.len().div_ceil(PART_BYTES_MAX);
-        message.chunks(PART_BYTES_MAX).enumerate().map(move |(index, part)| {
-            let mut datagram = Vec::with_capacity(HEADER_BYTES + part.len() + CHECKSUM_BYTES);
+        let count = message.len().div_ceil(FRAGMENT_BYTES_MAX);
+        message.chunks(FRAGMENT_BYTES_MAX).enumerate().map(move |(index, fragment)| {
+            let mut datagram = Vec::with_capacity(HEADER_BYTES + fragment.len() + CHECKSUM_BYTES);
             datagram.put_slice(&MAGIC);
             datagram.put_slice(&[VERSION, index as u8, count as u8, self.cluster.is_some().into()]);
             datagram.put_u64_le(self.name_hash);
             datagram.put_u64_le(self.cluster.map_or(0, |cluster| cluster.0));
             datagram.put_u64_le(self.generation.0);
             datagram.put_u32_le(number);
-            datagram.put_slice(part);
+            datagram.put_slice(fragment);
             with_checksum(datagram)
         })
     }
 
     /// Checks a datagram that was sent to this node.
-    pub(super) fn open(self, datagram: &[u8]) -> Result<Part<'_>, Dropped> {
+    pub(super) fn open(self, datagram: &[u8]) -> Result<Fragment<'_>, DropReason> {
         match datagram.strip_prefix(&MAGIC) {
             Some([VERSION, ..]) => {}
-            Some(&[other, ..]) => return Err(Dropped::Version(other)),
-            _ => return Err(Dropped::Garbage),
+            Some(&[other, ..]) => return Err(DropReason::Version(other)),
+            _ => return Err(DropReason::Garbage),
         }
         let (mut header, bytes) = checked(datagram)
             .and_then(|whole| whole.split_at_checked(HEADER_BYTES))
-            .ok_or(Dropped::Garbage)?;
+            .ok_or(DropReason::Garbage)?;
         header.advance(MAGIC.len() + 1);
         let index = header.get_u8();
         let count = header.get_u8();
@@ -134,13 +119,13 @@ impl Sender {
             generation: Generation(header.get_u64_le()),
         };
         match (sender.cluster, self.cluster) {
-            _ if index >= count || usize::from(count) > PARTS_MAX => Err(Dropped::Garbage),
-            _ if bytes.len() > PART_BYTES_MAX => Err(Dropped::Garbage),
-            _ if sender.name_hash != self.name_hash => Err(Dropped::ClusterName),
+            _ if index >= count || usize::from(count) > FRAGMENTS_MAX => Err(DropReason::Garbage),
+            _ if bytes.len() > FRAGMENT_BYTES_MAX => Err(DropReason::Garbage),
+            _ if sender.name_hash != self.name_hash => Err(DropReason::ClusterName),
             (Some(theirs), Some(ours)) if theirs != ours => {
-                Err(Dropped::ClusterId { theirs, ours })
+                Err(DropReason::ClusterId { theirs, ours })
             }
-            _ => Ok(Part { sender, message: header.get_u32_le(), index, count, bytes }),
+            _ => Ok(Fragment { sender, message: header.get_u32_le(), index, count, bytes }),
         }
     }
 }
@@ -161,31 +146,32 @@ fn checked(datagram: &[u8]) -> Option<&[u8]> {
     (xxh3_64(whole) == u64::from_le_bytes(*checksum)).then_some(whole)
 }
 
-/// Joins parts, which may come in any order. A message that lost one is pushed out in time.
+/// Joins fragments, which may come in any order. A message that lost one is pushed out in time.
 #[derive(Default)]
 pub(super) struct Assembler {
     unfinished: VecDeque<Unfinished>,
 }
 
 struct Unfinished {
+    /// Its source, its sender's generation, its number, and how many fragments it has.
     key: (SocketAddr, Generation, u32, u8),
-    parts: Vec<Option<Vec<u8>>>,
+    fragments: Vec<Option<Vec<u8>>>,
 }
 
 impl Assembler {
-    /// The whole message, if this was its last missing part.
-    pub(super) fn add(&mut self, from: SocketAddr, part: &Part<'_>) -> Option<Vec<u8>> {
-        if part.count == 1 {
-            return Some(part.bytes.into());
+    /// The whole message, if this was its last missing fragment.
+    pub(super) fn add(&mut self, from: SocketAddr, fragment: &Fragment<'_>) -> Option<Vec<u8>> {
+        if fragment.count == 1 {
+            return Some(fragment.bytes.into());
         }
-        let key = (from, part.sender.generation, part.message, part.count);
+        let key = (from, fragment.sender.generation, fragment.message, fragment.count);
         let known = self.unfinished.iter().position(|message| message.key == key);
         let mut message = known
             .and_then(|position| self.unfinished.remove(position))
-            .unwrap_or_else(|| Unfinished { key, parts: vec![None; part.count.into()] });
-        message.parts[usize::from(part.index)] = Some(part.bytes.into());
-        if message.parts.iter().all(Option::is_some) {
-            return Some(message.parts.into_iter().flatten().flatten().collect());
+            .unwrap_or_else(|| Unfinished { key, fragments: vec![None; fragment.count.into()] });
+        message.fragments[usize::from(fragment.index)] = Some(fragment.bytes.into());
+        if message.fragments.iter().all(Option::is_some) {
+            return Some(message.fragments.into_iter().flatten().flatten().collect());
         }
         if self.unfinished.len() == UNFINISHED_MAX {
             self.unfinished.pop_front();
@@ -222,13 +208,13 @@ mod tests {
 
     #[test]
     fn only_our_cluster_and_fresh_nodes_are_heard() {
-        let verdict = |ours, theirs| sender("shop", ours).open(&datagram(theirs)).err();
-        assert_eq!(verdict(Some(1), sender("shop", None)), None);
-        assert_eq!(verdict(None, sender("shop", Some(2))), None);
-        assert_eq!(verdict(None, sender("bank", None)), Some(Dropped::ClusterName));
-        let other = Dropped::ClusterId { theirs: ClusterId(0), ours: ClusterId(1) };
-        assert_eq!(verdict(Some(1), sender("shop", Some(0))), Some(other));
-        assert_eq!(sender("shop", None).open(b"grgs\x01"), Err(Dropped::Version(1)));
+        let drop_reason = |ours, theirs| sender("shop", ours).open(&datagram(theirs)).err();
+        assert_eq!(drop_reason(Some(1), sender("shop", None)), None);
+        assert_eq!(drop_reason(None, sender("shop", Some(2))), None);
+        assert_eq!(drop_reason(None, sender("bank", None)), Some(DropReason::ClusterName));
+        let other = DropReason::ClusterId { theirs: ClusterId(0), ours: ClusterId(1) };
+        assert_eq!(drop_reason(Some(1), sender("shop", Some(0))), Some(other));
+        assert_eq!(sender("shop", None).open(b"grgs\x01"), Err(DropReason::Version(1)));
     }
 
     #[test]

@@ -1,25 +1,22 @@
 //! The task beside chitchat: writes this node's state, reads the others', and publishes the view.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
-    pin::pin,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use chitchat::{Chitchat, ChitchatConfig, ChitchatHandle, ChitchatId, FailureDetectorConfig};
 use parking_lot::Mutex;
 use tokio::time::{Instant, MissedTickBehavior, sleep};
 
 use super::{
-    Config, Error, Liveness, Member, Shared, View,
-    record::{AGE_KEY, ENTRY_BYTES_MAX, Phase, Record},
-    seeds::{SeedChanges, Seeds},
-    socket::{Bound, Notes, Socket},
-    tracker::{Claim, SILENT_INTERVALS, Tracker},
+    filter::IncarnationFilter,
+    record::{AGE_KEY, ENTRY_BYTES_MAX, NodeRecord, Phase},
+    seeds::Seeds,
+    shared::{Config, Error, MembershipState},
+    socket::{BoundSocket, GossipSocket, SocketState},
+    tracker::{MemberTracker, NameStatus, SILENT_INTERVALS},
+    view::{Liveness, Member, View},
 };
 use crate::{
+    collections::{VecMap, VecSet},
     env::Datagrams,
     ids::{Generation, NodeName},
     transport::{Peer, Throttle},
@@ -27,67 +24,42 @@ use crate::{
 
 /// How long dead nodes and deleted keys are kept. Each dead incarnation is listed in every message
 /// for half of this time.
-const GRACE: Duration = Duration::from_secs(10 * 60);
-
-/// chitchat panics once that list leaves under 16 KiB of a message, which takes over 700 entries.
-pub(super) const INCARNATIONS_MAX: usize = 600;
-
-/// From this many on, no new client is heard, so that clients never crowd out a host that restarts.
-const CLIENT_INCARNATIONS_MAX: usize = 450;
+const RETENTION: Duration = Duration::from_secs(10 * 60);
 
 /// Bounds the work that a stream of datagrams or of published values can cause.
-const REFRESH_PAUSE: Duration = Duration::from_millis(10);
+const REFRESH_INTERVAL_MIN: Duration = Duration::from_millis(10);
 
 /// A peer that has not heard the farewell after these hears it from the others.
 const FAREWELL_ROUNDS: u32 = 20;
-const FAREWELL_PAUSE: Duration = Duration::from_millis(50);
+const FAREWELL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A node that answers probes for this many intervals, but no gossip, is worth a warning.
 const UNHEARD_INTERVALS: u32 = 40;
 
-/// Who is heard while there are many incarnations.
-pub(super) struct Admitted {
-    known: BTreeSet<Generation>,
-    has_room_for_hosts: bool,
-}
-
-impl Admitted {
-    fn among(listed: usize, known: impl FnOnce() -> BTreeSet<Generation>) -> Option<Self> {
-        (listed >= CLIENT_INCARNATIONS_MAX)
-            .then(|| Self { known: known(), has_room_for_hosts: listed < INCARNATIONS_MAX })
-    }
-
-    pub(super) fn contains(&self, generation: &Generation) -> bool {
-        self.known.contains(generation)
-            || (self.has_room_for_hosts && !super::is_client(*generation))
-    }
-}
-
 pub(super) struct Gossip {
-    shared: Arc<Shared>,
+    shared: Arc<MembershipState>,
     chitchat: ChitchatHandle,
-    notes: Arc<Mutex<Notes>>,
+    socket_state: Arc<Mutex<SocketState>>,
     seeds: Seeds,
-    seed_changes: SeedChanges,
-    tracker: Tracker,
+    tracker: MemberTracker,
     interval: Duration,
     /// As last written to chitchat.
-    record: Record,
+    record: NodeRecord,
     /// Since when each address has accepted probes without being a live member.
-    unheard: BTreeMap<SocketAddr, Instant>,
+    unheard: VecMap<SocketAddr, Instant>,
     log: Throttle,
 }
 
 impl Gossip {
     pub(super) async fn start(
-        shared: Arc<Shared>,
+        shared: Arc<MembershipState>,
         datagrams: Box<dyn Datagrams>,
         seeds: Seeds,
         config: Config,
     ) -> Result<Self, Error> {
         let identity = shared.transport.identity();
         let interval = config.gossip_interval;
-        let record = Record {
+        let record = NodeRecord {
             name: identity.name.clone(),
             store: identity.store,
             zone: config.zone,
@@ -106,9 +78,9 @@ impl Gossip {
         }
         // The store's id and not the name, so that every entry of a digest has the same small size.
         let id = ChitchatId::new(record.store.to_string(), identity.generation.0, identity.address);
-        let notes = Arc::<Mutex<Notes>>::default();
-        let socket = Socket::new(shared.clone(), notes.clone(), datagrams)?;
-        let socket = Bound(Mutex::new(Some(socket)));
+        let socket_state = Arc::<Mutex<SocketState>>::default();
+        let socket = GossipSocket::new(shared.clone(), socket_state.clone(), datagrams)?;
+        let socket = BoundSocket(Mutex::new(Some(socket)));
         let settings = settings(id.clone(), config.listen, interval);
         let chitchat = chitchat::spawn_chitchat(settings, Vec::new(), &socket)
             .await
@@ -117,13 +89,12 @@ impl Gossip {
         let mut gossip = Self {
             shared,
             chitchat,
-            notes,
-            seed_changes: seeds.changes(),
+            socket_state,
             seeds,
-            tracker: Tracker::new(id, interval, Instant::now()),
+            tracker: MemberTracker::new(id, interval, Instant::now()),
             interval,
             record,
-            unheard: BTreeMap::new(),
+            unheard: VecMap::new(),
             log: Throttle::default(),
         };
         gossip.refresh(true).await;
@@ -131,22 +102,22 @@ impl Gossip {
     }
 
     pub(super) async fn run(mut self) {
-        let outcome = self.take_part().await;
+        let outcome = self.run_rounds().await;
         // Waited for, so that the port is free by the time anyone hears of the end.
         self.chitchat.abort();
         let _aborted = self.chitchat.termination_watcher().await;
         self.shared.ended.send_replace(Some(outcome));
     }
 
-    async fn take_part(&mut self) -> Result<(), Error> {
+    async fn run_rounds(&mut self) -> Result<(), Error> {
         let mut terminated = pin!(self.chitchat.termination_watcher());
         let mut rounds = tokio::time::interval(self.interval);
         rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let shared = self.shared.clone();
         loop {
-            let news = async {
-                sleep(REFRESH_PAUSE).await;
-                shared.news.notified().await;
+            let stale = async {
+                sleep(REFRESH_INTERVAL_MIN).await;
+                shared.view_is_stale.notified().await;
             };
             let round = tokio::select! {
                 biased;
@@ -155,14 +126,14 @@ impl Gossip {
                     return Err(Error::Stopped(cause));
                 }
                 _ = rounds.tick() => true,
-                () = news => false,
+                () = stale => false,
             };
-            let claim = self.refresh(round).await;
+            let name_status = self.refresh(round).await;
             if self.record.phase == Phase::Left {
                 self.say_farewell().await;
                 return Ok(());
             }
-            if let Claim::LostTo(holder) = claim {
+            if let NameStatus::LostTo(holder) = name_status {
                 self.shared.own.lock().advance(Phase::Yielded);
                 self.refresh(false).await;
                 self.say_farewell().await;
@@ -172,22 +143,22 @@ impl Gossip {
     }
 
     /// Brings chitchat, the view and the address book up to date. `round` is set once an interval.
-    async fn refresh(&mut self, round: bool) -> Claim {
+    async fn refresh(&mut self, round: bool) -> NameStatus {
         let chitchat = self.chitchat.chitchat();
         let mut chitchat = chitchat.lock().await;
         let now = Instant::now();
         self.write_own(&mut chitchat);
         let seen =
             self.tracker.observe(chitchat.node_states(), &chitchat.live_nodes().collect(), now);
-        let claim = self.tracker.claim(&self.record, now);
-        if round && claim != Claim::Sole {
+        let name_status = self.tracker.name_status(&self.record, now);
+        if round && name_status != NameStatus::Sole {
             chitchat.self_node_state().set(AGE_KEY, self.tracker.age(now).as_millis());
         }
         self.limit_incarnations(&chitchat);
         drop(chitchat);
 
-        self.gossip_with(seen.stirring);
-        let probed = self.seed_changes.take();
+        self.gossip_with(seen.maybe_live);
+        let probed = self.seeds.has_changed();
         let mut view = self.shared.view.borrow().clone();
         let before = view.clone();
         if seen.changed || probed || round {
@@ -200,9 +171,9 @@ impl Gossip {
             self.note_changes(&before, &view);
         }
         if probed || round {
-            self.court(&view, now);
+            self.gossip_with_non_members(&view, now);
         }
-        claim
+        name_status
     }
 
     fn write_own(&mut self, chitchat: &mut Chitchat) {
@@ -210,18 +181,17 @@ impl Gossip {
         let mut own = self.shared.own.lock();
         own.write_values(chitchat.self_node_state());
         if (self.record.cluster, self.record.phase) != (cluster, own.phase) {
-            (self.record.cluster, self.record.phase) = (cluster, own.phase);
+            self.record.cluster = cluster;
+            self.record.phase = own.phase;
             self.record.write(chitchat.self_node_state());
         }
     }
 
-    /// Shuts out new incarnations while there are too many, so that a node that restarts in a loop
-    /// cannot end its healthy peers' gossip.
     fn limit_incarnations(&self, chitchat: &Chitchat) {
         let states = chitchat.node_states();
         let listed = states.len().saturating_sub(chitchat.scheduled_for_deletion_nodes().count());
         let known = || states.keys().map(|id| Generation(id.generation_id)).collect();
-        self.notes.lock().admitted = Admitted::among(listed, known);
+        self.socket_state.lock().filter = IncarnationFilter::among(listed, known);
     }
 
     fn note_changes(&self, before: &View, view: &View) {
@@ -230,21 +200,21 @@ impl Gossip {
             if *name != self.record.name && !before.members.get(name).is_some_and(same) {
                 let Member { address, generation, liveness, .. } = member;
                 tracing::info!(member = %name, %address, %generation, ?liveness, "a member changed");
-                self.seeds.hurry();
+                self.seeds.probe_soon();
             }
         }
     }
 
     /// Gossips with the nodes that accept our probes and are not live members: that is how a node
     /// joins, and how the sides of a partition meet after they have forgotten each other.
-    fn court(&mut self, view: &View, now: Instant) {
-        let mut strangers = self.seeds.accepting();
-        strangers.retain(|_, node| {
+    fn gossip_with_non_members(&mut self, view: &View, now: Instant) {
+        let mut non_members = self.seeds.accepting();
+        non_members.retain(|_, node| {
             let member = view.members.get(&node.name).filter(|m| m.generation == node.generation);
             member.is_none_or(|member| member.liveness == Liveness::Suspect)
         });
-        self.unheard.retain(|address, _| strangers.contains_key(address));
-        for (&address, node) in &strangers {
+        self.unheard.retain(|address, _| non_members.contains_key(address));
+        for (&address, node) in &non_members {
             let since = *self.unheard.entry(address).or_insert(now);
             if now - since > self.interval * UNHEARD_INTERVALS
                 && self.log.allows("unheard", address.ip())
@@ -253,26 +223,26 @@ impl Gossip {
                 tracing::warn!(%node, %address, "a node answers on TCP but not on UDP; is that blocked?");
             }
         }
-        self.gossip_with(strangers.into_keys());
+        self.gossip_with(non_members.into_keys());
     }
 
-    /// Gossips with every live member until each has our last words.
+    /// Gossips with every live member until each knows that this node has gone.
     async fn say_farewell(&self) {
         let view = self.shared.view.borrow().clone();
         let live = view.members.values().filter(|member| member.liveness == Liveness::Live);
-        self.notes.lock().uninformed = live.map(|member| member.address).collect();
+        self.socket_state.lock().uninformed = live.map(|member| member.address).collect();
         for _ in 0..FAREWELL_ROUNDS {
-            let uninformed = self.notes.lock().uninformed.clone();
+            let uninformed = self.socket_state.lock().uninformed.clone();
             if uninformed.is_empty() {
                 return;
             }
             self.gossip_with(uninformed);
-            sleep(FAREWELL_PAUSE).await;
+            sleep(FAREWELL_INTERVAL).await;
         }
     }
 
     fn gossip_with(&self, addresses: impl IntoIterator<Item = SocketAddr>) {
-        let mut addresses = BTreeSet::from_iter(addresses);
+        let mut addresses = VecSet::from_iter(addresses);
         addresses.remove(&self.shared.transport.identity().address);
         for address in addresses {
             // Fails only if chitchat has ended, which the termination watcher reports.
@@ -294,7 +264,7 @@ impl Drop for Gossip {
 fn settings(id: ChitchatId, listen: SocketAddr, interval: Duration) -> ChitchatConfig {
     ChitchatConfig {
         chitchat_id: id,
-        // The envelope tells clusters apart, and the seeds are resolved and sought by us.
+        // Our datagrams' header tells clusters apart, and the seeds are resolved and sought by us.
         cluster_id: String::new(),
         seed_nodes: Vec::new(),
         gossip_interval: interval,
@@ -307,9 +277,9 @@ fn settings(id: ChitchatId, listen: SocketAddr, interval: Duration) -> ChitchatC
             // An outage must not count as a slow heartbeat.
             max_interval: interval * SILENT_INTERVALS,
             initial_interval: interval,
-            dead_node_grace_period: GRACE,
+            dead_node_grace_period: RETENTION,
         },
-        marked_for_deletion_grace_period: GRACE,
+        marked_for_deletion_grace_period: RETENTION,
         catchup_callback: None,
         extra_liveness_predicate: None,
     }
@@ -322,23 +292,4 @@ fn address_book(members: &BTreeMap<NodeName, Member>) -> BTreeMap<NodeName, Peer
         live: liveness == Liveness::Live,
     };
     members.iter().map(|(name, member)| (name.clone(), peer(member))).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::membership::client_generation;
-
-    #[test]
-    fn new_clients_are_shut_out_before_new_hosts_are() {
-        let host = Generation(1);
-        let [known, new] = [2, 3].map(Generation).map(client_generation);
-        let heard = |listed| {
-            let admitted = Admitted::among(listed, || [known].into());
-            [host, known, new].map(|it| admitted.as_ref().is_none_or(|all| all.contains(&it)))
-        };
-        assert_eq!(heard(CLIENT_INCARNATIONS_MAX - 1), [true, true, true]);
-        assert_eq!(heard(CLIENT_INCARNATIONS_MAX), [true, true, false]);
-        assert_eq!(heard(INCARNATIONS_MAX), [false, true, false]);
-    }
 }

@@ -3,105 +3,41 @@
 //! Liveness is a hint, never ownership. All tasks run on the thread that called
 //! [`Membership::start`], and end with it. Handles may be used from any thread.
 
+mod cipher;
 mod datagram;
+mod filter;
 mod gossip;
 mod record;
-mod seal;
 mod seeds;
+mod shared;
 mod socket;
 #[cfg(test)]
 mod tests;
 mod tracker;
 mod view;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    future::pending,
-    net::SocketAddr,
-    sync::Arc,
-    time::Duration,
-};
+use std::{future::pending, net::SocketAddr, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-pub(crate) use self::view::{Listing, Liveness, Member, Seed, View};
 use self::{
     gossip::Gossip,
-    record::{Own, Phase},
+    record::{OwnState, Phase},
     seeds::Seeds,
+    shared::MembershipState,
+};
+pub(crate) use self::{
+    shared::{Config, Error},
+    view::{Listing, Liveness, Member, Seed, View},
 };
 pub(crate) use crate::transport::{client_generation, is_client};
-use crate::{
-    env::SharedEnv,
-    ids::{ClusterId, NodeName},
-    transport::Transport,
-};
-
-#[derive(Debug, Clone)]
-pub(crate) struct Config {
-    /// Each is `host:port`.
-    pub(crate) seeds: Vec<String>,
-    /// Port 0 stands for the transport's port.
-    pub(crate) listen: SocketAddr,
-    pub(crate) zone: Option<String>,
-    pub(crate) region: Option<String>,
-    pub(crate) capabilities: BTreeSet<String>,
-    /// The first [`Member::values`], which nobody sees this node without.
-    pub(crate) values: BTreeMap<String, String>,
-    /// A node is suspected after about five of these without news. 250 ms suits a data centre.
-    pub(crate) gossip_interval: Duration,
-}
-
-/// Why a node cannot be, or stay, a member.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Error {
-    /// The UDP port is taken, or the address is not this machine's.
-    #[error("cannot listen for gossip on {address} (UDP): {cause}")]
-    Listen {
-        /// The configured address.
-        address: SocketAddr,
-        /// What the operating system said.
-        cause: String,
-    },
-    /// A seed belongs to another cluster or speaks another protocol, and no other seed accepted.
-    #[error("seed {seed:?} refused this node, the dialer: {cause}")]
-    Refused {
-        /// The seed, as configured.
-        seed: String,
-        /// What the seed said.
-        cause: String,
-    },
-    /// Another live node had this node's name first.
-    #[error(
-        "the name {name:?} is in use by the live node at {holder}; give each node its own name"
-    )]
-    NameInUse {
-        /// This node's name.
-        name: NodeName,
-        /// Where the other node listens.
-        holder: SocketAddr,
-    },
-    /// Gossip could not start, or ended by itself.
-    #[error("gossip has stopped: {0}")]
-    Stopped(String),
-}
+use crate::{env::SharedEnv, ids::ClusterId, transport::Transport};
 
 /// This node's part in gossip.
 #[derive(Clone)]
 pub(crate) struct Membership {
-    shared: Arc<Shared>,
-}
-
-struct Shared {
-    transport: Transport,
-    own: Mutex<Own>,
-    remembered: watch::Sender<Vec<SocketAddr>>,
-    /// Tells the gossip task that the view may be out of date.
-    news: Notify,
-    view: watch::Sender<Arc<View>>,
-    /// How gossip ended: `Ok` after a leave.
-    ended: watch::Sender<Option<Result<(), Error>>>,
+    shared: Arc<MembershipState>,
 }
 
 impl Membership {
@@ -113,17 +49,17 @@ impl Membership {
         mut config: Config,
     ) -> Result<Self, Error> {
         if config.listen.port() == 0 {
-            config.listen.set_port(transport.local_address().port());
+            config.listen.set_port(transport.local_address.port());
         }
         let datagrams = env
             .bind_datagrams(config.listen)
             .await
             .map_err(|cause| Error::Listen { address: config.listen, cause: cause.to_string() })?;
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(MembershipState {
             transport,
             own: Mutex::default(),
             remembered: watch::Sender::default(),
-            news: Notify::new(),
+            view_is_stale: Notify::new(),
             view: watch::Sender::default(),
             ended: watch::Sender::default(),
         });
@@ -160,7 +96,7 @@ impl Membership {
     /// From now on gossip and the transport shut out nodes with another id.
     pub(crate) fn set_cluster(&self, cluster: ClusterId) {
         self.shared.transport.set_cluster(cluster);
-        self.shared.news.notify_one();
+        self.shared.view_is_stale.notify_one();
     }
 
     /// Replaces the addresses that are sought like seeds, but not listed among them.
@@ -192,9 +128,9 @@ impl Membership {
         }
     }
 
-    fn change(&self, changes: impl FnOnce(&mut Own) -> bool) {
+    fn change(&self, changes: impl FnOnce(&mut OwnState) -> bool) {
         if changes(&mut self.shared.own.lock()) {
-            self.shared.news.notify_one();
+            self.shared.view_is_stale.notify_one();
         }
     }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::ids::{ClusterId, NodeName, StoreId};
 
-/// Holds the [`Record`], whole, so that nobody sees half of it.
+/// Holds the [`NodeRecord`], whole, so that nobody sees half of it.
 const RECORD_KEY: &str = "node";
 
 /// Milliseconds since the node began to gossip. Set only while its name is contested.
@@ -27,7 +27,7 @@ pub(super) const ENTRY_BYTES_MAX: usize = 8 * 1024;
 pub(super) const KEYS_MAX: usize = 1024;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Record {
+pub(super) struct NodeRecord {
     pub(super) name: NodeName,
     pub(super) store: StoreId,
     pub(super) zone: Option<String>,
@@ -49,7 +49,7 @@ pub(super) enum Phase {
     Yielded,
 }
 
-impl Record {
+impl NodeRecord {
     pub(super) fn read(state: &NodeState) -> Option<Self> {
         serde_json::from_str(state.get(RECORD_KEY)?).ok()
     }
@@ -70,7 +70,7 @@ pub(super) fn read_values(state: &NodeState) -> BTreeMap<String, String> {
 
 /// What callers have set, on any thread. Each change returns whether it was one.
 #[derive(Default)]
-pub(super) struct Own {
+pub(super) struct OwnState {
     pub(super) phase: Phase,
     values: BTreeMap<String, String>,
     unwritten: BTreeSet<String>,
@@ -78,7 +78,7 @@ pub(super) struct Own {
     complained: bool,
 }
 
-impl Own {
+impl OwnState {
     pub(super) fn advance(&mut self, phase: Phase) -> bool {
         let changed = phase > self.phase;
         self.phase = self.phase.max(phase);
@@ -109,7 +109,11 @@ impl Own {
     }
 
     pub(super) fn retract(&mut self, key: &str) -> bool {
-        self.values.remove(key).map(|_| self.unwritten.insert(key.into())).is_some()
+        let was_set = self.values.remove(key).is_some();
+        if was_set {
+            self.unwritten.insert(key.into());
+        }
+        was_set
     }
 
     pub(super) fn write_values(&mut self, state: &mut NodeState) {

@@ -3,12 +3,7 @@
 //! A probe is a TCP handshake, because unlike gossip it gets an answer that names a cause. The
 //! answer also names the seed's cluster, which is the only one that a fresh node talks to.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream};
 use tokio::{
@@ -17,11 +12,16 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 
-use super::{Error, Listing, Liveness, Seed, Shared, is_client};
+use super::{
+    shared::{Error, MembershipState},
+    view::{Listing, Liveness, Seed},
+};
 use crate::{
+    actor::Backoff,
+    collections::{VecMap, VecSet},
     env::SharedEnv,
     ids::ClusterId,
-    transport::{DialError, Identity, Party, Refusal},
+    transport::{DialError, DialRefusal, Identity, PeerInfo, is_client},
 };
 
 /// How long silent seeds may delay the start.
@@ -42,68 +42,69 @@ const PROBES_MAX: usize = 64;
 /// Platforms add nodes that start together to a name over a few seconds.
 const STEADY_AFTER: Duration = Duration::from_secs(3);
 
-/// Nodes that start together find each other at once, and a seed that is gone costs little.
-const SILENT_PAUSE_MIN: Duration = Duration::from_millis(50);
-const SILENT_PAUSE_MAX: Duration = Duration::from_secs(1);
+/// Nothing shortens this pause between two probes of a seed.
+const PROBE_INTERVAL_MIN: Duration = Duration::from_millis(50);
 
 /// A seed that answers is asked again only to notice new addresses behind its name.
-const ANSWERED_PAUSE: Duration = Duration::from_secs(10);
+const ANSWERED_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Founding and joining rest on what the seeds say, so a node without a cluster asks often.
-const FOUNDING_PAUSE: Duration = Duration::from_secs(1);
+const FOUNDING_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Probes for as long as it lives.
 pub(super) struct Seeds {
     prober: Arc<Prober>,
+    changes: watch::Receiver<Vec<SeedTarget>>,
     _tasks: JoinSet<()>,
 }
 
 struct Prober {
     env: SharedEnv,
-    shared: Arc<Shared>,
+    shared: Arc<MembershipState>,
     /// One for each seed, and a last one for the remembered addresses.
-    targets: watch::Sender<Vec<Target>>,
-    hurry: watch::Sender<()>,
+    targets: watch::Sender<Vec<SeedTarget>>,
+    probe_soon: watch::Sender<()>,
 }
 
+/// One seed and the results of probing its addresses.
 #[derive(Default)]
-struct Target {
+struct SeedTarget {
     seed: Option<String>,
     /// `None` until the first attempt has ended.
     resolved: Option<Result<(), String>>,
-    addresses: BTreeMap<SocketAddr, Outcome>,
+    addresses: VecMap<SocketAddr, ProbeResult>,
     /// Since when every lookup has given these addresses.
     listed_since: Option<Instant>,
     listing: Listing,
 }
 
 #[derive(Clone, Default)]
-enum Outcome {
+enum ProbeResult {
     #[default]
     Pending,
-    Accepted(Party),
-    Refused(Refusal),
+    Accepted(PeerInfo),
+    Refused(DialRefusal),
     Silent(String),
 }
 
 impl Seeds {
-    pub(super) fn start(env: &SharedEnv, shared: &Arc<Shared>, seeds: &[String]) -> Self {
+    pub(super) fn start(env: &SharedEnv, shared: &Arc<MembershipState>, seeds: &[String]) -> Self {
         let targets = seeds.iter().cloned().map(Some).chain([None]);
-        let targets = targets.map(|seed| Target { seed, ..Target::default() }).collect();
+        let targets = targets.map(|seed| SeedTarget { seed, ..SeedTarget::default() }).collect();
         let prober = Arc::new(Prober {
             env: env.clone(),
             shared: shared.clone(),
             targets: watch::Sender::new(targets),
-            hurry: watch::Sender::default(),
+            probe_soon: watch::Sender::default(),
         });
         let mut tasks = JoinSet::new();
         for index in 0..=seeds.len() {
             tasks.spawn_local(prober.clone().keep_probing(index));
         }
-        Self { prober, _tasks: tasks }
+        Self { changes: prober.targets.subscribe(), prober, _tasks: tasks }
     }
 
-    /// Waits for the seeds' verdict on this node. Silence counts in its favour.
+    /// Waits until the seeds have accepted or refused this node. Silence counts in its favour.
     pub(super) async fn admission(&self, gossip_interval: Duration) -> Result<(), Error> {
         let name_wait = NAME_WAIT.max(gossip_interval * NAME_WAIT_INTERVALS);
         let began = Instant::now();
@@ -123,13 +124,13 @@ impl Seeds {
             if Instant::now() >= deadline {
                 return objection.map_or(Ok(()), Err);
             }
-            // Either way the verdict is looked at again.
+            // Either way the results are looked at again.
             let _ = timeout_at(deadline, targets.changed()).await;
         }
     }
 
     /// What speaks against starting, and whether some seed has yet to be heard.
-    fn objection(&self, targets: &[Target]) -> (Option<Error>, bool) {
+    fn objection(&self, targets: &[SeedTarget]) -> (Option<Error>, bool) {
         let transport = &self.prober.shared.transport;
         let seeds = || targets.iter().filter_map(|it| Some((it.seed.as_ref()?, it)));
         let pending = seeds().any(|(_, target)| target.is_pending());
@@ -142,34 +143,34 @@ impl Seeds {
         for (seed, target) in seeds() {
             for outcome in target.addresses.values() {
                 match outcome {
-                    Outcome::Accepted(by) => accepted |= by.identity != *transport.identity(),
-                    Outcome::Refused(Refusal::NameInUse { name, holder }) => {
+                    ProbeResult::Accepted(by) => accepted |= by.identity != *transport.identity(),
+                    ProbeResult::Refused(DialRefusal::NameInUse { name, holder }) => {
                         let error = Error::NameInUse { name: name.clone(), holder: *holder };
                         return (Some(error), pending);
                     }
-                    Outcome::Refused(cause) if !awaits_others || is_final(cause) => {
+                    ProbeResult::Refused(cause) if !awaits_others || is_final(cause) => {
                         let seed = seed.clone();
                         let cause = cause.to_string();
                         foreign.get_or_insert(Error::Refused { seed, cause });
                     }
-                    Outcome::Refused(_) | Outcome::Pending | Outcome::Silent(_) => {}
+                    ProbeResult::Refused(_) | ProbeResult::Pending | ProbeResult::Silent(_) => {}
                 }
             }
         }
         (foreign.filter(|_| !accepted), pending)
     }
 
-    /// Fires at the end of each probe.
-    pub(super) fn changes(&self) -> SeedChanges {
-        SeedChanges(self.prober.targets.subscribe())
+    /// Whether a probe has ended since the last call.
+    pub(super) fn has_changed(&mut self) -> bool {
+        self.changes.borrow_and_update().has_changed()
     }
 
     pub(super) fn report(&self) -> Vec<Seed> {
-        self.prober.targets.borrow().iter().filter_map(Target::report).collect()
+        self.prober.targets.borrow().iter().filter_map(SeedTarget::report).collect()
     }
 
     /// Who accepted us at the latest probe and may be talked to, by the address that was probed.
-    pub(super) fn accepting(&self) -> BTreeMap<SocketAddr, Identity> {
+    pub(super) fn accepting(&self) -> VecMap<SocketAddr, Identity> {
         let targets = self.prober.targets.borrow();
         let outcomes = targets.iter().flat_map(|target| &target.addresses);
         let accepted = outcomes.filter_map(|(at, outcome)| Some((*at, outcome.accepted()?)));
@@ -179,41 +180,32 @@ impl Seeds {
     }
 
     /// Probes again soon, because a node came or went.
-    pub(super) fn hurry(&self) {
-        self.prober.hurry.send_replace(());
+    pub(super) fn probe_soon(&self) {
+        self.prober.probe_soon.send_replace(());
     }
 }
 
 /// Whether a member gives up at this refusal without waiting for its other seeds.
-fn is_final(refusal: &Refusal) -> bool {
+fn is_final(refusal: &DialRefusal) -> bool {
     match refusal {
-        Refusal::Version { .. } => true,
+        DialRefusal::Version { .. } => true,
         // A cluster must not revive beside the one that has replaced it.
-        Refusal::ClusterId { dialer, listener } => listener.is_restored_from(*dialer),
+        DialRefusal::ClusterId { dialer, listener } => listener.is_restored_from(*dialer),
         _ => false,
-    }
-}
-
-pub(super) struct SeedChanges(watch::Receiver<Vec<Target>>);
-
-impl SeedChanges {
-    /// Whether a probe has ended since the last call.
-    pub(super) fn take(&mut self) -> bool {
-        self.0.borrow_and_update().has_changed()
     }
 }
 
 impl Prober {
     async fn keep_probing(self: Arc<Self>, index: usize) {
         let seed = self.targets.borrow()[index].seed.clone();
-        let mut hurry = self.hurry.subscribe();
+        let mut probe_soon = self.probe_soon.subscribe();
         let mut remembered = self.shared.remembered.subscribe();
         let mut stranger = self.shared.transport.trust().new_strangers();
-        let mut silent_since = None;
-        let mut patience = RESOLVE_TIMEOUT_MIN;
+        let mut retries = Backoff::PEER.retries(self.env.random());
+        let mut resolve_timeout = RESOLVE_TIMEOUT_MIN;
         loop {
             let found = match &seed {
-                Some(seed) => self.resolve(seed, &mut patience).await,
+                Some(seed) => self.resolve(seed, &mut resolve_timeout).await,
                 None => Ok(self.missing(&remembered.borrow_and_update())),
             };
             self.update(index, |target| target.set_addresses(found));
@@ -221,22 +213,21 @@ impl Prober {
                 self.targets.borrow()[index].addresses.keys().copied().collect();
             let probe = |address| self.probe(index, address);
             stream::iter(addresses).for_each_concurrent(PROBES_MAX, probe).await;
-            let pause = if self.targets.borrow()[index].silence().is_some() {
-                let silent_for = silent_since.get_or_insert_with(Instant::now).elapsed();
-                (silent_for / 8).clamp(SILENT_PAUSE_MIN, SILENT_PAUSE_MAX)
+            let pause = if self.targets.borrow()[index].silent_cause().is_some() {
+                retries.next_delay()
             } else {
-                silent_since = None;
+                retries.reset();
                 let is_fresh = self.shared.transport.cluster().is_none();
-                if is_fresh { FOUNDING_PAUSE } else { ANSWERED_PAUSE }
+                if is_fresh { FOUNDING_INTERVAL } else { ANSWERED_INTERVAL }
             };
-            sleep(SILENT_PAUSE_MIN).await;
+            sleep(PROBE_INTERVAL_MIN).await;
             tokio::select! {
                 biased;
-                _ = hurry.changed() => {}
+                _ = probe_soon.changed() => {}
                 // The seeds may have just founded or joined its cluster.
                 _ = stranger.changed() => {}
                 _ = remembered.changed(), if seed.is_none() => {}
-                () = sleep(pause - SILENT_PAUSE_MIN) => {}
+                () = sleep(pause.saturating_sub(PROBE_INTERVAL_MIN)) => {}
             }
         }
     }
@@ -244,17 +235,17 @@ impl Prober {
     async fn resolve(
         &self,
         seed: &str,
-        patience: &mut Duration,
+        resolve_timeout: &mut Duration,
     ) -> Result<Vec<SocketAddr>, String> {
         if let Ok(address) = seed.parse() {
             return Ok(vec![address]);
         }
-        let mut found = match timeout(*patience, self.env.resolve(seed)).await {
+        let mut found = match timeout(*resolve_timeout, self.env.resolve(seed)).await {
             Ok(Ok(found)) if found.is_empty() => return Err("its name has no address".into()),
             Ok(Ok(found)) => found,
             Ok(Err(cause)) => return Err(format!("cannot resolve it: {cause}")),
             Err(_) => {
-                *patience = RESOLVE_TIMEOUT_MAX.min(*patience * 2);
+                *resolve_timeout = RESOLVE_TIMEOUT_MAX.min(*resolve_timeout * 2);
                 return Err("cannot resolve it: no answer in time".into());
             }
         };
@@ -277,54 +268,54 @@ impl Prober {
 
     async fn probe(&self, index: usize, address: SocketAddr) {
         let outcome = match self.shared.transport.probe(address).await {
-            Ok(party) => Outcome::Accepted(party),
+            Ok(peer_info) => ProbeResult::Accepted(peer_info),
             // It has yet to ask its own seeds.
-            Err(DialError::Refused(cause @ Refusal::Unvouched(_))) => {
-                Outcome::Silent(cause.to_string())
+            Err(DialError::Refused(cause @ DialRefusal::Unvouched(_))) => {
+                ProbeResult::Silent(cause.to_string())
             }
-            Err(DialError::Refused(cause)) => Outcome::Refused(cause),
-            Err(cause) => Outcome::Silent(cause.to_string()),
+            Err(DialError::Refused(cause)) => ProbeResult::Refused(cause),
+            Err(cause) => ProbeResult::Silent(cause.to_string()),
         };
         self.update(index, |target| drop(target.addresses.insert(address, outcome)));
     }
 
-    fn update(&self, index: usize, change: impl FnOnce(&mut Target)) {
+    fn update(&self, index: usize, change: impl FnOnce(&mut SeedTarget)) {
         self.targets.send_modify(|targets| change(&mut targets[index]));
         if self.shared.transport.cluster().is_none() {
             self.revise_trust();
         }
-        self.shared.news.notify_one();
+        self.shared.view_is_stale.notify_one();
     }
 
     /// Trusts the cluster that the seeds belong to, once all have been tried, if there is just one.
     fn revise_trust(&self) {
         let targets = self.targets.borrow();
         let seeds = || targets.iter().filter(|target| target.seed.is_some());
-        if seeds().any(Target::is_pending) {
+        if seeds().any(SeedTarget::is_pending) {
             return;
         }
-        let mut clusters: BTreeSet<_> = seeds().flat_map(Target::clusters_of_hosts).collect();
+        let mut clusters: BTreeSet<_> = seeds().flat_map(SeedTarget::clusters_of_hosts).collect();
         // A client may have outlived its cluster, so it counts only where no host has one.
         if clusters.is_empty() {
-            clusters.extend(seeds().flat_map(Target::accepted).filter_map(|by| by.cluster));
+            clusters.extend(seeds().flat_map(SeedTarget::accepted).filter_map(|by| by.cluster));
         }
         let trust = self.shared.transport.trust();
         match clusters.len() {
             // The seed that vouched may be one that does not accept us just now.
-            0 if seeds().any(|target| target.silence().is_some()) => {}
+            0 if seeds().any(|target| target.silent_cause().is_some()) => {}
             1 => trust.set_vouched(clusters.pop_first()),
             _ => trust.set_vouched(None),
         }
     }
 }
 
-impl Target {
+impl SeedTarget {
     /// When resolving fails, the addresses found before are still worth a try.
     fn set_addresses(&mut self, found: Result<Vec<SocketAddr>, String>) {
         let listed_since = self.listed_since.take();
         self.resolved = Some(found.map(|found| {
             let known = |address| self.addresses.get(&address).cloned().unwrap_or_default();
-            let found: BTreeMap<_, _> = found.into_iter().map(|it| (it, known(it))).collect();
+            let found: VecMap<_, _> = found.into_iter().map(|it| (it, known(it))).collect();
             let unchanged = listed_since.filter(|_| found.keys().eq(self.addresses.keys()));
             self.listed_since = Some(unchanged.unwrap_or_else(Instant::now));
             self.addresses = found;
@@ -342,52 +333,51 @@ impl Target {
 
     /// Whether some first attempt has yet to end.
     fn is_pending(&self) -> bool {
-        self.resolved.is_none() || self.addresses.values().any(|it| matches!(it, Outcome::Pending))
+        self.resolved.is_none()
+            || self.addresses.values().any(|it| matches!(it, ProbeResult::Pending))
     }
 
     /// Whether some node of it has said neither yes nor no.
     fn is_unreached(&self) -> bool {
         matches!(self.resolved, Some(Err(_)))
-            || self.addresses.values().any(|it| matches!(it, Outcome::Silent(_)))
+            || self.addresses.values().any(|it| matches!(it, ProbeResult::Silent(_)))
     }
 
-    fn accepted(&self) -> impl Iterator<Item = &Party> {
-        self.addresses.values().filter_map(Outcome::accepted)
+    fn accepted(&self) -> impl Iterator<Item = &PeerInfo> {
+        self.addresses.values().filter_map(ProbeResult::accepted)
     }
 
     fn clusters_of_hosts(&self) -> impl Iterator<Item = ClusterId> {
         self.accepted().filter(|by| !is_client(by.identity.generation)).filter_map(|by| by.cluster)
     }
 
-    fn silence(&self) -> Option<String> {
+    fn silent_cause(&self) -> Option<String> {
         match &self.resolved {
             None => Some("not resolved yet".into()),
             Some(Err(cause)) => Some(cause.clone()),
             Some(Ok(())) => self.addresses.iter().find_map(|(address, outcome)| match outcome {
-                Outcome::Accepted(_) => None,
-                Outcome::Pending => Some(format!("{address}: no answer yet")),
-                Outcome::Refused(cause) => Some(format!("{address}: {cause}")),
-                Outcome::Silent(cause) => Some(format!("{address}: {cause}")),
+                ProbeResult::Accepted(_) => None,
+                ProbeResult::Pending => Some(format!("{address}: no answer yet")),
+                ProbeResult::Refused(cause) => Some(format!("{address}: {cause}")),
+                ProbeResult::Silent(cause) => Some(format!("{address}: {cause}")),
             }),
         }
     }
 
     fn report(&self) -> Option<Seed> {
-        let mut nodes: Vec<_> = self.accepted().map(|by| by.identity.name.clone()).collect();
-        nodes.sort();
-        nodes.dedup();
+        let nodes: VecSet<_> = self.accepted().map(|by| by.identity.name.clone()).collect();
         Some(Seed {
             seed: self.seed.clone()?,
-            nodes,
+            nodes: nodes.into_iter().collect(),
             clusters: self.clusters_of_hosts().collect(),
-            silent: self.silence(),
+            silent: self.silent_cause(),
             listing: self.listing,
         })
     }
 }
 
-impl Outcome {
-    fn accepted(&self) -> Option<&Party> {
-        if let Self::Accepted(party) = self { Some(party) } else { None }
+impl ProbeResult {
+    fn accepted(&self) -> Option<&PeerInfo> {
+        if let Self::Accepted(peer_info) = self { Some(peer_info) } else { None }
     }
 }

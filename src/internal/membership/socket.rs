@@ -1,12 +1,6 @@
-//! chitchat's socket, over [`Datagrams`] and our envelope.
+//! chitchat's socket, which sends its messages as fragments, encrypted if there is a secret.
 
-use std::{
-    collections::{BTreeSet, VecDeque},
-    io::ErrorKind,
-    net::SocketAddr,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::VecDeque, io::ErrorKind, mem::discriminant, net::SocketAddr, sync::Arc};
 
 use anyhow::Context;
 use async_trait::async_trait;
@@ -14,63 +8,76 @@ use chitchat::{ChitchatMessage, Deserializable, Serializable};
 use parking_lot::Mutex;
 
 use super::{
-    Error, Shared,
-    datagram::{Assembler, DATAGRAM_BYTES_MAX, Dropped, Sender},
-    seal::{Opened, Seal, Session},
+    cipher::{GossipCipher, Opened, Session},
+    datagram::{Assembler, DATAGRAM_BYTES_MAX, DropReason, Sender},
+    filter::IncarnationFilter,
+    shared::{Error, MembershipState},
 };
 use crate::{
+    actor::{Backoff, Retries},
+    collections::VecSet,
     env::Datagrams,
     ids::ClusterId,
     transport::{Stranger, Throttle},
 };
 
-/// An error ends gossip, so a socket counts as broken only after five seconds of them.
-const ERRORS_MAX: u32 = 100;
-const ERROR_PAUSE: Duration = Duration::from_millis(50);
+/// An error ends gossip, so a socket counts as broken only after about five seconds of them.
+const ERRORS_MAX: u32 = 70;
 
 /// A delta without entries is only its end mark.
 const EMPTY_DELTA_BYTES: usize = 1;
 
 /// What the socket and the gossip task tell each other.
 #[derive(Default)]
-pub(super) struct Notes {
+pub(super) struct SocketState {
     /// While set, only these incarnations are heard.
-    pub(super) admitted: Option<super::gossip::Admitted>,
+    pub(super) filter: Option<IncarnationFilter>,
     /// Peers that have yet to show that they know all that we know.
-    pub(super) uninformed: BTreeSet<SocketAddr>,
+    pub(super) uninformed: VecSet<SocketAddr>,
 }
 
-pub(super) struct Socket {
-    shared: Arc<Shared>,
-    notes: Arc<Mutex<Notes>>,
+pub(super) struct GossipSocket {
+    shared: Arc<MembershipState>,
+    socket_state: Arc<Mutex<SocketState>>,
     datagrams: Box<dyn Datagrams>,
     buffer: Vec<u8>,
-    seal: Seal,
+    cipher: GossipCipher,
     /// What the latest datagram calls for. It is sent before the next one is read.
     replies: VecDeque<(SocketAddr, Vec<u8>)>,
     assembler: Assembler,
     sent: u32,
+    /// Failures to receive, in a row.
     errors: u32,
+    retries: Retries,
     log: Throttle,
 }
 
-impl Socket {
+impl GossipSocket {
     pub(super) fn new(
-        shared: Arc<Shared>,
-        notes: Arc<Mutex<Notes>>,
+        shared: Arc<MembershipState>,
+        socket_state: Arc<Mutex<SocketState>>,
         datagrams: Box<dyn Datagrams>,
     ) -> Result<Self, Error> {
-        let keyring = shared.transport.keyring().clone();
+        let keyring = shared.transport.keyring.clone();
         let mut session = Session::default();
         if !keyring.accepted().is_empty() {
             let drawn = shared.transport.env().fill_key(&mut session);
             drawn.map_err(|cause| Error::Stopped(format!("no randomness for keys: {cause}")))?;
         }
-        let seal = Seal::new(keyring, session);
-        // Longer datagrams are cut short, and then fail their checksum or their tag.
-        let buffer = vec![0; DATAGRAM_BYTES_MAX];
-        let (replies, assembler, log, sent, errors) = Default::default();
-        Ok(Self { shared, notes, datagrams, buffer, seal, replies, assembler, sent, errors, log })
+        Ok(Self {
+            cipher: GossipCipher::new(keyring, session),
+            // Longer datagrams are cut short, and then fail their checksum or their tag.
+            buffer: vec![0; DATAGRAM_BYTES_MAX],
+            replies: VecDeque::new(),
+            assembler: Assembler::default(),
+            sent: 0,
+            errors: 0,
+            retries: Backoff::BRIEF.retries(shared.transport.env().random()),
+            log: Throttle::default(),
+            shared,
+            socket_state,
+            datagrams,
+        })
     }
 
     fn us(&self, cluster: Option<ClusterId>) -> Sender {
@@ -87,47 +94,52 @@ impl Socket {
         }
     }
 
-    fn open(&mut self, size: usize, from: SocketAddr) -> Result<Option<ChitchatMessage>, Dropped> {
+    fn open(
+        &mut self,
+        size: usize,
+        from: SocketAddr,
+    ) -> Result<Option<ChitchatMessage>, DropReason> {
         let transport = &self.shared.transport;
         let us = self.us(transport.cluster());
         let now = transport.env().now();
-        let part = match self.seal.open(from, &mut self.buffer[..size], now)? {
+        let fragment = match self.cipher.open(from, &mut self.buffer[..size], now)? {
             Opened::Gossip(datagram) => us.open(datagram)?,
             Opened::Reply(to, datagrams) => {
                 self.replies.extend(datagrams.into_iter().map(|datagram| (to, datagram)));
                 return Ok(None);
             }
         };
-        if let Some(cluster) = part.sender.cluster
-            && !transport.hears(Stranger { cluster, address: from }, part.sender.generation)
+        if let Some(cluster) = fragment.sender.cluster
+            && !transport
+                .admits_caller(Stranger { cluster, address: from }, fragment.sender.generation)
         {
-            return Err(Dropped::Unvouched(cluster));
+            return Err(DropReason::Unvouched(cluster));
         }
-        if let Some(admitted) = &self.notes.lock().admitted
-            && !admitted.contains(&part.sender.generation)
+        if let Some(filter) = &self.socket_state.lock().filter
+            && !filter.contains(&fragment.sender.generation)
         {
-            return Err(Dropped::Crowded);
+            return Err(DropReason::Crowded);
         }
-        let Some(message) = self.assembler.add(from, &part) else { return Ok(None) };
-        ChitchatMessage::deserialize(&mut &message[..]).map(Some).map_err(|_| Dropped::Garbage)
+        let Some(message) = self.assembler.add(from, &fragment) else { return Ok(None) };
+        ChitchatMessage::deserialize(&mut &message[..]).map(Some).map_err(|_| DropReason::Garbage)
     }
 }
 
 #[async_trait]
-impl chitchat::transport::Socket for Socket {
+impl chitchat::transport::Socket for GossipSocket {
     async fn send(&mut self, to: SocketAddr, message: ChitchatMessage) -> anyhow::Result<()> {
         // An `Ack` carries what the peer's digest lacked.
         if let ChitchatMessage::Ack { delta } = &message
             && delta.serialized_len() == EMPTY_DELTA_BYTES
         {
-            self.notes.lock().uninformed.remove(&to);
+            self.socket_state.lock().uninformed.remove(&to);
         }
         self.sent = self.sent.wrapping_add(1);
         // A node that is joining must not carry its cluster's members to other fresh nodes.
         let transport = &self.shared.transport;
         let us = self.us(transport.cluster().or(transport.trust().vouched()));
-        let parts = us.wrap(self.sent, &message.serialize_to_vec()).collect();
-        for datagram in self.seal.seal(to, parts, self.shared.transport.env().now()) {
+        let fragments = us.wrap(self.sent, &message.serialize_to_vec()).collect();
+        for datagram in self.cipher.seal(to, fragments, self.shared.transport.env().now()) {
             self.send_to(&datagram, to).await;
         }
         Ok(())
@@ -148,28 +160,29 @@ impl chitchat::transport::Socket for Socket {
                     if !matches!(error.kind(), ConnectionRefused | ConnectionReset) {
                         self.errors += 1;
                         anyhow::ensure!(self.errors < ERRORS_MAX, "cannot receive: {error}");
-                        tokio::time::sleep(ERROR_PAUSE).await;
+                        self.retries.wait().await;
                     }
                     continue;
                 }
             };
             self.errors = 0;
+            self.retries.reset();
             match self.open(size, from) {
                 Ok(None) => {}
                 Ok(Some(message)) => {
-                    self.shared.news.notify_one();
+                    self.shared.view_is_stale.notify_one();
                     return Ok((from, message));
                 }
-                Err(cause) if !self.log.allows(cause.kind(), from.ip()) => {}
+                Err(cause) if !self.log.allows(discriminant(&cause), from.ip()) => {}
                 // Networks do this by themselves.
-                Err(cause @ Dropped::Repeated) => {
+                Err(cause @ DropReason::Repeated) => {
                     tracing::debug!(%from, %cause, "dropped a datagram")
                 }
                 // Also a step of an ordinary join.
-                Err(cause @ Dropped::Unvouched(_)) => {
+                Err(cause @ DropReason::Unvouched(_)) => {
                     tracing::info!(%from, %cause, "dropped gossip")
                 }
-                Err(cause @ Dropped::Garbage) => {
+                Err(cause @ DropReason::Garbage) => {
                     tracing::warn!(%from, %cause, "dropped a datagram")
                 }
                 Err(cause) => tracing::error!(%from, %cause, "dropped gossip"),
@@ -179,10 +192,10 @@ impl chitchat::transport::Socket for Socket {
 }
 
 /// Hands chitchat a socket that is bound already.
-pub(super) struct Bound(pub(super) Mutex<Option<Socket>>);
+pub(super) struct BoundSocket(pub(super) Mutex<Option<GossipSocket>>);
 
 #[async_trait]
-impl chitchat::transport::Transport for Bound {
+impl chitchat::transport::Transport for BoundSocket {
     async fn open(&self, _: SocketAddr) -> anyhow::Result<Box<dyn chitchat::transport::Socket>> {
         Ok(Box::new(self.0.lock().take().context("the socket is in use")?))
     }

@@ -1,23 +1,23 @@
 //! Turns chitchat's incarnations into members: which are live, and which one stands for a name.
 //!
 //! Seniority is by time spent gossiping, never by generation, which may come from a wrong clock.
-//! What we know of another's age is always a lower bound, so an incumbent never finds a twin older
-//! than itself.
+//! What we know of another's age is always a lower bound, so an incumbent never finds a node of the
+//! same name older than itself.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
-    time::Duration,
-};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use chitchat::{ChitchatId, NodeState};
 use tokio::time::Instant;
 
 use super::{
-    Liveness, Member, is_client,
-    record::{self, AGE_KEY, Phase, Record},
+    record::{self, AGE_KEY, NodeRecord, Phase},
+    view::{Liveness, Member},
 };
-use crate::ids::{Generation, NodeName};
+use crate::{
+    collections::{VecMap, VecSet, sort_by_key},
+    ids::{Generation, NodeName},
+    transport::is_client,
+};
 
 /// Gossip intervals without a heartbeat that are never held against a node. chitchat's detector
 /// scales with the rate of news, so after a burst it would suspect a node within one interval.
@@ -32,19 +32,19 @@ const DEADLOCK_INTERVALS: u32 = 16;
 /// How long a client stays in the view after it was last live: until all have seen it go.
 const CLIENT_MEMORY: Duration = Duration::from_secs(30);
 
-pub(super) struct Tracker {
+pub(super) struct MemberTracker {
     us: ChitchatId,
     interval: Duration,
     began: Instant,
     observed: Instant,
-    incarnations: BTreeMap<ChitchatId, Incarnation>,
+    incarnations: VecMap<ChitchatId, Incarnation>,
     contested_since: Option<Instant>,
     outranked_since: Option<Instant>,
 }
 
 struct Incarnation {
     /// Kept while chitchat resets and refills the node's state.
-    record: Option<Record>,
+    record: Option<NodeRecord>,
     values: BTreeMap<String, String>,
     version: (u64, u64),
     heartbeat: u64,
@@ -52,13 +52,13 @@ struct Incarnation {
     beat_at: Option<Instant>,
     first_seen: Instant,
     /// It began to gossip at most this many milliseconds after we did.
-    born: i128,
-    standing: Standing,
+    began_ms: i128,
+    beat_state: HeartbeatState,
     last_live: Option<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
+enum HeartbeatState {
     /// Just heard of. Left out of the view, so that no node joins as a suspect.
     Unproven,
     Live,
@@ -67,30 +67,30 @@ enum Standing {
 
 #[derive(Default)]
 pub(super) struct Observation {
-    /// Whether [`Tracker::members`] may give another answer.
+    /// Whether [`MemberTracker::members`] may give another answer.
     pub(super) changed: bool,
     /// Nodes that may be live; an exchange with them settles it without waiting for a round.
-    pub(super) stirring: BTreeSet<SocketAddr>,
+    pub(super) maybe_live: VecSet<SocketAddr>,
 }
 
 /// Where this node stands with its name.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Claim {
+pub(super) enum NameStatus {
     Sole,
     Contested,
     LostTo(SocketAddr),
 }
 
-type Entry<'a> = (&'a ChitchatId, &'a Incarnation, &'a Record);
+type Candidate<'a> = (&'a ChitchatId, &'a Incarnation, &'a NodeRecord);
 
-impl Tracker {
+impl MemberTracker {
     pub(super) fn new(us: ChitchatId, interval: Duration, now: Instant) -> Self {
         Self {
             us,
             interval,
             began: now,
             observed: now,
-            incarnations: BTreeMap::new(),
+            incarnations: VecMap::new(),
             contested_since: None,
             outranked_since: None,
         }
@@ -104,7 +104,7 @@ impl Tracker {
     pub(super) fn observe(
         &mut self,
         states: &BTreeMap<ChitchatId, NodeState>,
-        detected_live: &BTreeSet<&ChitchatId>,
+        detected_live: &VecSet<&ChitchatId>,
         now: Instant,
     ) -> Observation {
         let patience = self.interval * SILENT_INTERVALS;
@@ -116,9 +116,9 @@ impl Tracker {
         let mut seen = Observation { changed: self.incarnations.len() < before, ..<_>::default() };
         for (id, state) in states {
             let heartbeat = state.heartbeat().into();
-            let mut stirred = false;
+            let mut is_new = false;
             let known = self.incarnations.entry(id.clone()).or_insert_with(|| {
-                stirred = true;
+                is_new = true;
                 Incarnation::new(heartbeat, our_age, now)
             });
             seen.changed |= known.read(state, our_age);
@@ -127,21 +127,26 @@ impl Tracker {
             let recent = known.beat_at.is_some_and(|at| now - at < patience);
             let rose = heartbeat > known.heartbeat;
             if rose {
-                (known.heartbeat, known.beat_at) = (heartbeat, Some(now));
+                known.heartbeat = heartbeat;
+                known.beat_at = Some(now);
             }
-            let standing = match known.standing {
-                _ if *id == self.us => Standing::Live,
+            let beat_state = match known.beat_state {
+                _ if *id == self.us => HeartbeatState::Live,
                 // One rise may be old news of a dead node, so coming to life takes two.
-                _ if rose && recent => Standing::Live,
-                Standing::Live if rose || recent || detected_live.contains(id) => Standing::Live,
-                Standing::Unproven if now - known.first_seen < patience => Standing::Unproven,
-                _ => Standing::Silent,
+                _ if rose && recent => HeartbeatState::Live,
+                HeartbeatState::Live if rose || recent || detected_live.contains(id) => {
+                    HeartbeatState::Live
+                }
+                HeartbeatState::Unproven if now - known.first_seen < patience => {
+                    HeartbeatState::Unproven
+                }
+                _ => HeartbeatState::Silent,
             };
-            seen.changed |= std::mem::replace(&mut known.standing, standing) != standing;
-            if standing == Standing::Live {
+            seen.changed |= std::mem::replace(&mut known.beat_state, beat_state) != beat_state;
+            if beat_state == HeartbeatState::Live {
                 known.last_live = Some(now);
-            } else if stirred || rose {
-                seen.stirring.insert(id.gossip_advertise_addr);
+            } else if is_new || rose {
+                seen.maybe_live.insert(id.gossip_advertise_addr);
             }
         }
         seen
@@ -152,11 +157,11 @@ impl Tracker {
         before: &BTreeMap<NodeName, Member>,
         now: Instant,
     ) -> BTreeMap<NodeName, Member> {
-        let mut by_name = BTreeMap::<_, Vec<_>>::new();
-        for entry in self.candidates() {
-            by_name.entry(&entry.2.name).or_default().push(entry);
+        let mut by_name = VecMap::<_, Vec<_>>::new();
+        for entry @ (_, _, record) in self.candidates() {
+            by_name.entry(&record.name).or_default().push(entry);
         }
-        let member = |(id, known, record): Entry<'_>| {
+        let member = |(id, known, record): Candidate<'_>| {
             let generation = Generation(id.generation_id);
             let liveness = known.liveness();
             let unchanged = before.get(&record.name).filter(|old| {
@@ -185,7 +190,7 @@ impl Tracker {
     }
 
     /// Judges the live nodes that have our name at other addresses.
-    pub(super) fn claim(&mut self, ours: &Record, now: Instant) -> Claim {
+    pub(super) fn name_status(&mut self, ours: &NodeRecord, now: Instant) -> NameStatus {
         let us = (self.us.generation_id, self.us.gossip_advertise_addr);
         let lasted = |since: Instant, intervals| now - since >= self.interval * intervals;
         let deadlocked = self.contested_since.is_some_and(|at| lasted(at, DEADLOCK_INTERVALS));
@@ -193,61 +198,68 @@ impl Tracker {
         let mut contested = false;
         let mut senior = None;
         for (id, rival, record) in self.candidates() {
-            let them = (id.generation_id, id.gossip_advertise_addr);
-            if record.name != ours.name || them.1 == us.1 || rival.liveness() != Liveness::Live {
+            let address = id.gossip_advertise_addr;
+            let them = (id.generation_id, address);
+            if record.name != ours.name
+                || address == self.us.gossip_advertise_addr
+                || rival.liveness() != Liveness::Live
+            {
                 continue;
             }
             contested = true;
             let outranks = match (record.cluster, ours.cluster) {
                 (Some(_), None) => true,
                 (None, Some(_)) => false,
-                _ => rival.born < 0 || (deadlocked && rival.born < gossip_delay && them < us),
+                _ => {
+                    rival.began_ms < 0 || (deadlocked && rival.began_ms < gossip_delay && them < us)
+                }
             };
-            senior = senior.or(outranks.then_some(them.1));
+            senior = senior.or(outranks.then_some(address));
         }
         let outranked_since = senior.map(|_| self.outranked_since.unwrap_or(now));
         let lost = outranked_since.is_some_and(|at| lasted(at, OUTRANKED_INTERVALS));
         self.outranked_since = outranked_since;
         self.contested_since = contested.then(|| self.contested_since.unwrap_or(now));
         match senior {
-            Some(holder) if lost => Claim::LostTo(holder),
-            _ if contested => Claim::Contested,
-            _ => Claim::Sole,
+            Some(holder) if lost => NameStatus::LostTo(holder),
+            _ if contested => NameStatus::Contested,
+            _ => NameStatus::Sole,
         }
     }
 
     /// The incarnations that may appear in the view. Fresh nodes that have gossiped may go on to
     /// join different clusters.
-    fn candidates(&self) -> impl Iterator<Item = Entry<'_>> {
+    fn candidates(&self) -> impl Iterator<Item = Candidate<'_>> {
         let ours = self.incarnations.get(&self.us).and_then(|us| us.record.as_ref()?.cluster);
         self.incarnations.iter().filter_map(move |(id, known)| {
             let record = known.record.as_ref()?;
             let foreign = record.cluster.zip(ours).is_some_and(|(theirs, ours)| theirs != ours);
             let shown = match record.phase {
-                Phase::Up | Phase::Leaving => known.standing != Standing::Unproven,
+                Phase::Up | Phase::Leaving => known.beat_state != HeartbeatState::Unproven,
                 Phase::Left => true,
                 Phase::Yielded => *id == self.us,
             };
-            let is_bygone = is_client(Generation(id.generation_id))
+            let is_forgotten = is_client(Generation(id.generation_id))
                 && self.observed - known.last_live.unwrap_or(known.first_seen) > CLIENT_MEMORY;
-            (shown && !foreign && !is_bygone).then_some((id, known, record))
+            (shown && !foreign && !is_forgotten).then_some((id, known, record))
         })
     }
 }
 
 /// Which of the incarnations with one name stands for it.
-fn holder(mut entries: Vec<Entry<'_>>) -> Option<Entry<'_>> {
-    entries.sort_by_key(|(id, ..)| std::cmp::Reverse(id.generation_id));
+fn holder(mut entries: Vec<Candidate<'_>>) -> Option<Candidate<'_>> {
+    sort_by_key(&mut entries, |(id, ..)| std::cmp::Reverse(id.generation_id));
     // A restart supersedes at once. A wiped node's generation may be lower than its predecessor's.
-    let mut restarted = BTreeSet::new();
+    let mut restarted = VecSet::new();
     entries.retain(|(id, _, record)| restarted.insert((id.gossip_advertise_addr, record.store)));
-    let mut taken = BTreeSet::new();
+    let mut taken = VecSet::new();
     let live = entries.iter().filter(|(id, known, _)| {
         known.liveness() == Liveness::Live && taken.insert(id.gossip_advertise_addr)
     });
-    let incumbent = live
-        .min_by_key(|(id, known, record)| (record.cluster.is_none(), known.born, id.generation_id));
-    // The last one seen live, so that a twin that died does not come to stand for its incumbent.
+    let incumbent = live.min_by_key(|(id, known, record)| {
+        (record.cluster.is_none(), known.began_ms, id.generation_id)
+    });
+    // The last one seen live, so that a rival that died does not come to stand for the incumbent.
     let latest = || entries.iter().max_by_key(|(id, known, _)| (known.last_live, id.generation_id));
     incumbent.or_else(latest).copied()
 }
@@ -261,8 +273,8 @@ impl Incarnation {
             heartbeat,
             beat_at: None,
             first_seen: now,
-            born: our_age,
-            standing: Standing::Unproven,
+            began_ms: our_age,
+            beat_state: HeartbeatState::Unproven,
             last_live: None,
         }
     }
@@ -273,18 +285,18 @@ impl Incarnation {
             return false;
         }
         self.version = state.monotonic_property();
-        self.record = Record::read(state).or(self.record.take());
+        self.record = NodeRecord::read(state).or(self.record.take());
         self.values = record::read_values(state);
         if let Some(age) = state.get(AGE_KEY).and_then(|age| age.parse::<u64>().ok()) {
-            self.born = self.born.min(our_age - i128::from(age));
+            self.began_ms = self.began_ms.min(our_age - i128::from(age));
         }
         true
     }
 
     fn liveness(&self) -> Liveness {
-        match (&self.record, self.standing) {
+        match (&self.record, self.beat_state) {
             (Some(record), _) if record.phase >= Phase::Left => Liveness::Left,
-            (_, Standing::Live) => Liveness::Live,
+            (_, HeartbeatState::Live) => Liveness::Live,
             _ => Liveness::Suspect,
         }
     }

@@ -7,8 +7,10 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::is_client;
-use crate::ids::{ClusterId, Generation, NodeName, StoreId};
+use crate::{
+    ids::{ClusterId, Generation, NodeName, StoreId},
+    transport::is_client,
+};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct View {

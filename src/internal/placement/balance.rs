@@ -9,14 +9,19 @@ use std::{
     collections::{BTreeSet, VecDeque},
 };
 
-use super::{Node, spread::Topology};
+use super::{site::NodeIndex, spread::Topology};
+use crate::collections::sort_by_key;
 
 /// A node may hold one replica in ten more than another. Closer than that costs moves at each join.
 const REPLICA_SLACK_DIVISOR: usize = 10;
 
 /// Moves replicas to emptier nodes, never at the cost of spread, and leaves each shard's nodes in
 /// the order of its walk.
-pub(super) fn replicas(placed: &mut [Vec<Node>], walks: &[Vec<Node>], topology: &Topology) {
+pub(super) fn replicas(
+    placed: &mut [Vec<NodeIndex>],
+    walks: &[Vec<NodeIndex>],
+    topology: &Topology,
+) {
     let nodes = topology.nodes();
     let mut held = vec![BTreeSet::new(); nodes];
     for (shard, replicas) in placed.iter().enumerate() {
@@ -29,9 +34,9 @@ pub(super) fn replicas(placed: &mut [Vec<Node>], walks: &[Vec<Node>], topology: 
     // are always the fullest, and searching them again at every move would take most of the time.
     let mut moved = true;
     while std::mem::take(&mut moved) {
-        let mut givers: BTreeSet<Node> = (0..nodes).collect();
+        let mut givers: BTreeSet<NodeIndex> = (0..nodes).collect();
         while let Some(&from) = givers.iter().min_by_key(|&&node| Reverse(held[node].len())) {
-            let is_emptier = |&to: &Node| {
+            let is_emptier = |&to: &NodeIndex| {
                 let load = held[to].len();
                 held[from].len() > load + (load / REPLICA_SLACK_DIVISOR).max(1)
             };
@@ -54,13 +59,13 @@ pub(super) fn replicas(placed: &mut [Vec<Node>], walks: &[Vec<Node>], topology: 
         }
     }
     for (replicas, walk) in placed.iter_mut().zip(walks) {
-        replicas.sort_by_key(|node| walk.iter().position(|other| other == node));
+        sort_by_key(replicas, |node| walk.iter().position(|other| other == node));
     }
 }
 
 /// Reorders each shard's nodes so that all lead about equally, and so that when one dies, its
 /// leads fall evenly on the others.
-pub(super) fn leads(placed: &mut [Vec<Node>], nodes: usize) {
+pub(super) fn leads(placed: &mut [Vec<NodeIndex>], nodes: usize) {
     // A tenth either side of the share, rounded outwards. One less is fair too: with few shards a
     // node, finding a lead for every last node would reshuffle a third of them at each join.
     let tenths = |tenths: usize| placed.len() * tenths;
@@ -84,7 +89,7 @@ pub(super) fn leads(placed: &mut [Vec<Node>], nodes: usize) {
 /// Reorders the lists so that nodes come first more evenly, for as long as that is possible between
 /// two nodes whose counts are `worth_it`.
 fn even_out_firsts(
-    lists: &mut [&mut [Node]],
+    lists: &mut [&mut [NodeIndex]],
     nodes: usize,
     worth_it: impl Fn(usize, usize) -> bool,
 ) {
@@ -96,7 +101,8 @@ fn even_out_firsts(
         let loads: Vec<_> = first_in.iter().map(Vec::len).collect();
         let mut givers = fullest_first(&loads).into_iter().take_while(|&node| loads[node] > 1);
         let next = givers.find_map(|from| {
-            let wants = |to: Node| loads[to] + 1 < loads[from] && worth_it(loads[from], loads[to]);
+            let wants =
+                |to: NodeIndex| loads[to] + 1 < loads[from] && worth_it(loads[from], loads[to]);
             chain(from, wants, lists, &first_in)
         });
         let Some(chain) = next else { return };
@@ -109,9 +115,9 @@ fn even_out_firsts(
 /// The shortest chain of hand-overs, each a list and the slot that becomes its first, that takes
 /// one place from `from` and gives one to a node that `wants` it.
 fn chain(
-    from: Node,
-    wants: impl Fn(Node) -> bool,
-    lists: &[&mut [Node]],
+    from: NodeIndex,
+    wants: impl Fn(NodeIndex) -> bool,
+    lists: &[&mut [NodeIndex]],
     first_in: &[Vec<usize>],
 ) -> Option<Vec<(usize, usize)>> {
     let mut reached_by = vec![None; first_in.len()];
@@ -134,8 +140,8 @@ fn chain(
     None
 }
 
-fn fullest_first(loads: &[usize]) -> Vec<Node> {
+fn fullest_first(loads: &[usize]) -> Vec<NodeIndex> {
     let mut nodes: Vec<_> = (0..loads.len()).collect();
-    nodes.sort_by_key(|&node| Reverse(loads[node]));
+    sort_by_key(&mut nodes, |&node| Reverse(loads[node]));
     nodes
 }

@@ -10,6 +10,7 @@
 
 mod balance;
 mod ring;
+mod site;
 mod spread;
 #[cfg(test)]
 mod tests;
@@ -18,27 +19,20 @@ use std::collections::BTreeMap;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use self::{ring::Ring, spread::Topology};
-use crate::ids::{NodeName, ShardId};
+pub(crate) use self::site::Site;
+use self::{ring::Ring, site::NodeIndex, spread::Topology};
+use crate::{
+    collections::sort_by,
+    ids::{NodeName, ShardId},
+};
 
-/// A node and where it stands. Nodes that name no zone, or no region, count as sharing one.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Site {
-    pub(crate) name: NodeName,
-    pub(crate) zone: Option<String>,
-    pub(crate) region: Option<String>,
-}
-
-/// How gladly a node is given leads; the first is best.
+/// Whether a node should lead shards. The first is best.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Standing {
     Preferred,
     Ordinary,
     Shunned,
 }
-
-/// A site's position in the order of names.
-type Node = usize;
 
 /// The shard of a key. Stored data depends on it, so it can never change.
 pub(crate) fn shard_of(key: &[u8], shards: u16) -> ShardId {
@@ -88,7 +82,7 @@ pub(crate) fn place_control(sites: &[Site], replicas: usize) -> Vec<NodeName> {
 
 /// Gives each lead to a node of the best standing that there is: a replica if possible, and the
 /// one with the fewest leads.
-fn promote(placed: &mut [Vec<Node>], standings: &[Standing], topology: &Topology) {
+fn promote(placed: &mut [Vec<NodeIndex>], standings: &[Standing], topology: &Topology) {
     let mut leads = vec![0; standings.len()];
     placed.iter().for_each(|nodes| leads[nodes[0]] += 1);
     for nodes in placed {
@@ -103,7 +97,7 @@ fn promote(placed: &mut [Vec<Node>], standings: &[Standing], topology: &Topology
 }
 
 /// Puts `leader` first. If it is new, it replaces the last of the nodes that are least missed.
-fn pin(nodes: &mut Vec<Node>, leader: Node, topology: &Topology) {
+fn pin(nodes: &mut Vec<NodeIndex>, leader: NodeIndex, topology: &Topology) {
     let least_missed = || {
         let crowding = |&slot: &usize| topology.crowding_with(nodes, slot, leader);
         (0..nodes.len()).rev().min_by_key(crowding)
@@ -116,11 +110,11 @@ fn pin(nodes: &mut Vec<Node>, leader: Node, topology: &Topology) {
 
 fn by_name(sites: &[Site]) -> Vec<&Site> {
     let mut sites: Vec<_> = sites.iter().collect();
-    sites.sort();
+    sort_by(&mut sites, Ord::cmp);
     sites.dedup_by(|a, b| a.name == b.name);
     sites
 }
 
-fn names(nodes: &[Node], sites: &[&Site]) -> Vec<NodeName> {
+fn names(nodes: &[NodeIndex], sites: &[&Site]) -> Vec<NodeName> {
     nodes.iter().map(|&node| sites[node].name.clone()).collect()
 }

@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 
 use hashring::HashRing;
 
-use super::{Node, Site};
+use super::site::{NodeIndex, Site};
 use crate::ids::ShardId;
 
 /// With this many, a node's share of the ring varies less than a few dozen shards' luck does.
@@ -13,7 +13,7 @@ const POINTS_PER_NODE: u16 = 64;
 pub(super) struct Ring<'a> {
     ring: HashRing<Point<'a>>,
     /// The node of each point, in the ring's order.
-    owners: Vec<Node>,
+    owners: Vec<NodeIndex>,
     /// For each node, where in `owners` its points are.
     positions: Vec<[usize; POINTS_PER_NODE as usize]>,
 }
@@ -22,7 +22,7 @@ pub(super) struct Ring<'a> {
 struct Point<'a> {
     name: &'a str,
     number: u16,
-    node: Node,
+    node: NodeIndex,
 }
 
 /// Explicit bytes, because derived hashes differ between platforms and compilers.
@@ -51,7 +51,7 @@ impl<'a> Ring<'a> {
     }
 
     /// Every node once, as met going round from the shard's place.
-    pub(super) fn walk(&self, shard: ShardId) -> Vec<Node> {
+    pub(super) fn walk(&self, shard: ShardId) -> Vec<NodeIndex> {
         // No node has an empty name, so no shard sits exactly on a point.
         let Some(first) = self.ring.get(&Point { name: "", number: shard.0, node: 0 }) else {
             return Vec::new();
@@ -59,7 +59,7 @@ impl<'a> Ring<'a> {
         let start = self.positions[first.node][usize::from(first.number)];
         let (before, after) = self.owners.split_at(start);
         let mut met = vec![false; self.positions.len()];
-        let is_new = |&node: &Node| !std::mem::replace(&mut met[node], true);
+        let is_new = |&node: &NodeIndex| !std::mem::replace(&mut met[node], true);
         after.iter().chain(before).copied().filter(is_new).take(self.positions.len()).collect()
     }
 }

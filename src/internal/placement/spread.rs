@@ -1,22 +1,22 @@
 //! Keeps a shard's replicas apart: in different regions first, then in different zones.
 
-use std::ops::Add;
+use super::site::{NodeIndex, Site};
 
-use super::{Node, Site};
+/// Each node's location.
+pub(super) struct Topology(Vec<LocationIds>);
 
-/// For each node, numbers that are equal where the region is, and where region and zone are.
-pub(super) struct Topology(Vec<(usize, usize)>);
+/// Numbers that are equal for nodes of one region, and for nodes of one zone in it.
+#[derive(Clone, Copy)]
+struct LocationIds {
+    region: usize,
+    zone: usize,
+}
 
 /// How many pairs of replicas share a region, and how many a zone. Less is better, regions first.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Crowding(usize, usize);
-
-impl Add for Crowding {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self(self.0 + other.0, self.1 + other.1)
-    }
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Crowding {
+    regions: usize,
+    zones: usize,
 }
 
 impl Topology {
@@ -26,7 +26,7 @@ impl Topology {
             let zone = sites
                 .iter()
                 .take_while(|other| (&other.region, &other.zone) != (&site.region, &site.zone));
-            (region.count(), zone.count())
+            LocationIds { region: region.count(), zone: zone.count() }
         });
         Self(places.collect())
     }
@@ -37,7 +37,7 @@ impl Topology {
 
     /// Up to `replicas` nodes, each the first of the walk that crowds the others least. Zones nest
     /// in regions, so no other choice is better spread.
-    pub(super) fn choose(&self, walk: &[Node], replicas: usize) -> Vec<Node> {
+    pub(super) fn choose(&self, walk: &[NodeIndex], replicas: usize) -> Vec<NodeIndex> {
         let mut chosen = Vec::new();
         for _ in 0..replicas.min(walk.len()) {
             let free = walk.iter().filter(|node| !chosen.contains(*node));
@@ -48,25 +48,43 @@ impl Topology {
     }
 
     /// Whether `node` can take `slot` with the shard as well spread as before.
-    pub(super) fn may_replace(&self, nodes: &[Node], slot: usize, node: Node) -> bool {
+    pub(super) fn may_replace(&self, nodes: &[NodeIndex], slot: usize, node: NodeIndex) -> bool {
         let others = || nodes[..slot].iter().chain(&nodes[slot + 1..]);
         !nodes.contains(&node)
             && self.crowding_of(node, others()) <= self.crowding_of(nodes[slot], others())
     }
 
     /// The crowding of the whole shard if `node` took `slot`.
-    pub(super) fn crowding_with(&self, nodes: &[Node], slot: usize, node: Node) -> Crowding {
+    pub(super) fn crowding_with(
+        &self,
+        nodes: &[NodeIndex],
+        slot: usize,
+        node: NodeIndex,
+    ) -> Crowding {
         let mut nodes = nodes.to_vec();
         nodes[slot] = node;
-        let each = (0..nodes.len()).map(|at| self.crowding_of(nodes[at], nodes[..at].iter()));
-        each.fold(Crowding::default(), Add::add)
+        self.crowding(
+            nodes
+                .iter()
+                .enumerate()
+                .flat_map(|(at, &node)| nodes[..at].iter().map(move |&other| (node, other))),
+        )
     }
 
-    fn crowding_of<'a>(&self, node: Node, others: impl Iterator<Item = &'a Node>) -> Crowding {
-        let (region, zone) = self.0[node];
-        let each = others.map(|&other| {
-            Crowding((self.0[other].0 == region).into(), (self.0[other].1 == zone).into())
-        });
-        each.fold(Crowding::default(), Add::add)
+    fn crowding_of<'a>(
+        &self,
+        node: NodeIndex,
+        others: impl Iterator<Item = &'a NodeIndex>,
+    ) -> Crowding {
+        self.crowding(others.map(|&other| (node, other)))
+    }
+
+    fn crowding(&self, pairs: impl Iterator<Item = (NodeIndex, NodeIndex)>) -> Crowding {
+        let mut crowding = Crowding::default();
+        for (one, other) in pairs {
+            crowding.regions += usize::from(self.0[one].region == self.0[other].region);
+            crowding.zones += usize::from(self.0[one].zone == self.0[other].zone);
+        }
+        crowding
     }
 }

@@ -16,18 +16,16 @@ use tokio::{
 };
 
 use super::{
-    Link, Service,
-    hub::{Hub, Receivers},
-    inbox::{Arrival, Inbox},
-    socket::{Socket, TURN_BYTES, Wrote},
+    identity::Service,
+    link::{Link, PING_INTERVAL},
+    receive_buffer::{Incoming, ReceiveBuffer},
+    socket::{Socket, TURN_BYTES, WriteProgress},
+    state::{Receivers, TransportState},
 };
 use crate::{
     codec,
     env::{Moment, Stream},
 };
-
-/// An idle link writes this often, so that its peer can tell idle from gone.
-pub(super) const PING_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The longest that a blocked scheduler delays what it has held back. A shorter timer would often
 /// be the machine's next, which makes each wait for the socket dearer.
@@ -35,7 +33,7 @@ const UNCORK_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Why a connection ended.
 #[derive(Debug, thiserror::Error)]
-enum End {
+enum CloseCause {
     #[error("closed by this node")]
     Closed,
     #[error("closed by the peer")]
@@ -53,10 +51,10 @@ enum End {
 }
 
 pub(super) struct Connection {
-    hub: Arc<Hub>,
+    transport: Arc<TransportState>,
     link: Link,
-    inbox: Inbox,
-    /// Those that were told of this link, as of the hub's `receivers_version`.
+    received: ReceiveBuffer,
+    /// Those that were told of this link, as of the transport's `receivers_version`.
     receivers: Receivers,
     receivers_version: u64,
     timer: Pin<Box<Sleep>>,
@@ -70,17 +68,17 @@ pub(super) struct Connection {
 impl Connection {
     /// `greeting` is written before any frame.
     pub(super) fn new(
-        hub: Arc<Hub>,
+        transport: Arc<TransportState>,
         link: Link,
         stream: Box<dyn Stream>,
         greeting: Vec<u8>,
     ) -> Self {
-        let now = hub.env.now();
+        let now = transport.env.now();
         link.attach(Some(Socket::new(stream, greeting, now)));
         Self {
-            hub,
+            transport,
             link,
-            inbox: Inbox::new(),
+            received: ReceiveBuffer::new(),
             uncork_timer: None,
             receivers: Receivers::default(),
             receivers_version: 0,
@@ -103,13 +101,15 @@ impl Connection {
         };
         let peer = link.peer();
         match end {
-            End::Malformed(cause) if self.hub.log.allows(protocol_error, peer.address.ip()) => {
+            CloseCause::Malformed(cause)
+                if self.transport.log.allows(protocol_error, peer.address.ip()) =>
+            {
                 let cause = cause.to_string();
                 tracing::warn!(peer = %peer.name, cause, "closing a link: {protocol_error}");
             }
-            End::Io(cause)
+            CloseCause::Io(cause)
                 if cause.kind() == io::ErrorKind::InvalidData
-                    && self.hub.log.allows("forged record", peer.address.ip()) =>
+                    && self.transport.log.allows("forged record", peer.address.ip()) =>
             {
                 tracing::warn!(peer = %peer.name, %cause, "closing a link");
             }
@@ -118,39 +118,39 @@ impl Connection {
     }
 
     /// Ready with `Ok` if there is more to do at once.
-    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
+    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), CloseCause>> {
         self.link.unpark();
-        self.meet_receivers();
+        self.update_receivers();
         if !self.link.is_open() {
-            return Poll::Ready(Err(End::Closed));
+            return Poll::Ready(Err(CloseCause::Closed));
         }
-        let now = self.hub.env.now();
+        let now = self.transport.env.now();
         let more_to_read = self.read(cx, now)?;
         while self.timer.as_mut().poll(cx).is_ready() {
             self.keep_alive()?;
         }
-        self.time_corks(cx);
+        self.poll_uncork_timer(cx);
         let wrote = self.link.write(cx, now)?;
-        let can_write = wrote != Wrote::Blocked;
+        let can_write = wrote != WriteProgress::Blocked;
         let is_timed = self.uncork_timer.is_some();
         let idle = !more_to_read
-            && wrote != Wrote::Part
+            && wrote != WriteProgress::Part
             && self.link.park(cx.waker(), can_write, is_timed);
         // Checked after parking, or a receiver served in between would not wake this task.
-        if idle && self.receivers_version == self.hub.receivers_version() {
+        if idle && self.receivers_version == self.transport.receivers_version() {
             Poll::Pending
         } else {
             Poll::Ready(Ok(()))
         }
     }
 
-    fn meet_receivers(&mut self) {
-        let version = self.hub.receivers_version();
+    fn update_receivers(&mut self) {
+        let version = self.transport.receivers_version();
         if version == self.receivers_version {
             return;
         }
         self.receivers_version = version;
-        for (known, served) in self.receivers.iter_mut().zip(self.hub.receivers()) {
+        for (known, served) in self.receivers.iter_mut().zip(self.transport.receivers()) {
             if let (None, Some(served)) = (&known, served) {
                 known.insert(served).opened(&self.link);
             }
@@ -158,49 +158,49 @@ impl Connection {
     }
 
     /// Returns whether the socket may hold more.
-    fn read(&mut self, cx: &mut Context<'_>, now: Moment) -> Result<bool, End> {
+    fn read(&mut self, cx: &mut Context<'_>, now: Moment) -> Result<bool, CloseCause> {
         let mut total = 0;
         while total < TURN_BYTES {
-            let mut space = ReadBuf::new(self.inbox.space());
+            let mut space = ReadBuf::new(self.received.space());
             if self.link.socket().poll_read(cx, &mut space)?.is_pending() {
                 return Ok(false);
             }
             let read = space.filled().len();
             if read == 0 {
-                return Err(End::Hangup);
+                return Err(CloseCause::Hangup);
             }
             total += read;
-            self.inbox.filled(read);
+            self.received.filled(read);
             self.link.set_heard(now);
             self.paused = Duration::ZERO;
-            while let Some(arrival) = self.inbox.next()? {
-                self.deliver(arrival)?;
+            while let Some(incoming) = self.received.next()? {
+                self.deliver(incoming)?;
             }
         }
         Ok(true)
     }
 
-    fn deliver(&mut self, arrival: Arrival) -> Result<(), End> {
+    fn deliver(&mut self, incoming: Incoming) -> Result<(), CloseCause> {
         if !self.link.is_open() {
-            return Err(End::Closed);
+            return Err(CloseCause::Closed);
         }
-        match arrival {
-            Arrival::Message(service, payload) => match &self.receivers[service as usize] {
+        match incoming {
+            Incoming::Message(service, payload) => match &self.receivers[service as usize] {
                 Some(receiver) => Ok(receiver.message(&self.link, payload)?),
-                None => Err(End::Unserved(service)),
+                None => Err(CloseCause::Unserved(service)),
             },
-            Arrival::Cluster(theirs) => {
+            Incoming::Cluster(theirs) => {
                 self.link.set_peer_cluster(theirs);
-                if self.hub.trusts(theirs) { Ok(()) } else { Err(End::OtherCluster) }
+                if self.transport.trusts(theirs) { Ok(()) } else { Err(CloseCause::OtherCluster) }
             }
         }
     }
 
     /// Makes this task take a turn every [`UNCORK_INTERVAL`], for as long as the link is corked.
-    fn time_corks(&mut self, cx: &mut Context<'_>) {
+    fn poll_uncork_timer(&mut self, cx: &mut Context<'_>) {
         loop {
-            let has_rung = self.uncork_timer.as_mut().map(|it| it.as_mut().poll(cx).is_ready());
-            if has_rung == Some(false) {
+            let has_fired = self.uncork_timer.as_mut().map(|it| it.as_mut().poll(cx).is_ready());
+            if has_fired == Some(false) {
                 return;
             }
             let is_wanted = self.link.wants_timer();
@@ -212,15 +212,15 @@ impl Connection {
     }
 
     /// Judges the peer's silence, breaks ours, and sets the timer again.
-    fn keep_alive(&mut self) -> Result<(), End> {
-        let now = self.hub.env.now();
+    fn keep_alive(&mut self) -> Result<(), CloseCause> {
+        let now = self.transport.env.now();
         let silent = self.link.silent_for();
         self.paused = silent.min(self.paused + now.since(self.timer_due));
-        let patience = self.hub.silence.saturating_sub(silent - self.paused);
-        if patience.is_zero() {
-            return Err(End::Silent);
+        let time_left = self.transport.silence.saturating_sub(silent - self.paused);
+        if time_left.is_zero() {
+            return Err(CloseCause::Silent);
         }
-        let interval = PING_INTERVAL.min(self.hub.silence / 4);
+        let interval = PING_INTERVAL.min(self.transport.silence / 4);
         let mut until_ping = interval.saturating_sub(now.since(self.link.socket().wrote_at));
         if until_ping.is_zero() {
             until_ping = interval;
@@ -229,7 +229,7 @@ impl Connection {
             }
         }
         // Timers count in milliseconds; a shorter wait could fire at once, again and again.
-        let wait = until_ping.min(patience).max(Duration::from_millis(1));
+        let wait = until_ping.min(time_left).max(Duration::from_millis(1));
         self.timer_due = now + wait;
         self.timer.as_mut().reset(Instant::now() + wait);
         Ok(())
@@ -241,7 +241,7 @@ impl Drop for Connection {
     fn drop(&mut self) {
         self.link.close();
         self.link.attach(None);
-        self.hub.forget(&self.link);
+        self.transport.forget(&self.link);
         for receiver in self.receivers.iter().flatten() {
             receiver.closed(&self.link);
         }

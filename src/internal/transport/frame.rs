@@ -1,6 +1,6 @@
 //! The frames that follow a handshake: a kind, a tag, a 16-bit length, and that many bytes.
 
-use super::Service;
+use super::identity::Service;
 use crate::{codec::Error, ids::ClusterId};
 
 /// The largest message. It is held whole in memory at both ends.

@@ -8,7 +8,7 @@ use std::{io, net::SocketAddr};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::io::AsyncReadExt;
 
-use super::{Identity, Lane};
+use super::identity::{Identity, Lane};
 use crate::{
     codec::cbor,
     env::Stream,
@@ -48,31 +48,31 @@ impl Versions {
 
 /// One end of a connection.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Party {
+pub(crate) struct PeerInfo {
     pub(crate) identity: Identity,
     pub(crate) cluster: Option<ClusterId>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Hello {
-    pub(super) from: Party,
+    pub(super) from: PeerInfo,
     /// `None` for a probe, which opens no link.
-    pub(super) wants: Option<Wanted>,
+    pub(super) wants: Option<LinkRequest>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Wanted {
+pub(super) struct LinkRequest {
     pub(super) name: NodeName,
     pub(super) lane: Lane,
     /// Rises with each dial of one incarnation.
     pub(super) dial: u64,
 }
 
-pub(super) type Answer = Result<Party, Refusal>;
+pub(super) type HelloReply = Result<PeerInfo, DialRefusal>;
 
 /// Why a node will not talk to a dialer. The texts read the same in the logs of both.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub(crate) enum Refusal {
+pub(crate) enum DialRefusal {
     #[error(
         "no common protocol version: the dialer speaks {} to {}, the listener {} to {}; \
          {WAY_TO_UPGRADE}",
@@ -103,29 +103,11 @@ pub(crate) enum Refusal {
     ListenerUnsecured,
 }
 
-impl Refusal {
-    pub(super) fn kind(&self) -> &'static str {
-        match self {
-            Self::Version { .. } => "version",
-            Self::ClusterName { .. } => "cluster name",
-            Self::ClusterId { .. } => "cluster id",
-            Self::Unvouched(_) => "unvouched",
-            Self::NameInUse { .. } => "name in use",
-            Self::WrongNode { .. } => "wrong node",
-            Self::Superseded => "superseded",
-            Self::Crowded => "crowded",
-            Self::WrongSecret => "wrong secret",
-            Self::DialerUnsecured => "dialer unsecured",
-            Self::ListenerUnsecured => "listener unsecured",
-        }
-    }
-}
-
 /// Why a dial or a probe failed.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum DialError {
     #[error("{0}")]
-    Refused(#[from] Refusal),
+    Refused(#[from] DialRefusal),
     #[error("{0}")]
     Io(#[from] io::Error),
     #[error("no answer in time")]
@@ -134,27 +116,30 @@ pub(crate) enum DialError {
 
 /// What both ends can judge alike. Only a fresh node knows which ids it trusts.
 pub(super) fn check(
-    dialer: &Party,
-    listener: &Party,
-    wants: Option<&Wanted>,
-) -> Result<(), Refusal> {
+    dialer: &PeerInfo,
+    listener: &PeerInfo,
+    wants: Option<&LinkRequest>,
+) -> Result<(), DialRefusal> {
     let from = &dialer.identity;
     let to = &listener.identity;
     if from.cluster_name != to.cluster_name {
         let dialer = from.cluster_name.clone();
         let listener = to.cluster_name.clone();
-        return Err(Refusal::ClusterName { dialer, listener });
+        return Err(DialRefusal::ClusterName { dialer, listener });
     }
     if let (Some(dialer), Some(listener)) = (dialer.cluster, listener.cluster)
         && dialer != listener
     {
-        return Err(Refusal::ClusterId { dialer, listener });
+        return Err(DialRefusal::ClusterId { dialer, listener });
     }
     if let Some(wanted) = wants.filter(|wanted| wanted.name != to.name) {
-        return Err(Refusal::WrongNode { expected: wanted.name.clone(), found: to.name.clone() });
+        return Err(DialRefusal::WrongNode {
+            expected: wanted.name.clone(),
+            found: to.name.clone(),
+        });
     }
     if from.name == to.name && from != to {
-        return Err(Refusal::NameInUse { name: to.name.clone(), holder: to.address });
+        return Err(DialRefusal::NameInUse { name: to.name.clone(), holder: to.address });
     }
     Ok(())
 }

@@ -14,14 +14,14 @@ const SALT: &[u8] = b"greenroom cluster secret 1";
 #[derive(Clone, Default)]
 pub(crate) struct Keyring {
     /// The current one first, if there is one.
-    keys: Vec<Key>,
+    keys: Vec<SecretKey>,
     has_current: bool,
     accept_unsecured: bool,
 }
 
 /// One secret. It has no `Debug`, so that it cannot be logged.
 #[derive(Clone)]
-pub(crate) struct Key(Prk);
+pub(crate) struct SecretKey(Prk);
 
 impl Keyring {
     pub(crate) fn new(
@@ -29,18 +29,19 @@ impl Keyring {
         accepted: &[Secret],
         accept_unsecured: bool,
     ) -> Self {
-        let key = |it: &Secret| Key(Salt::new(HKDF_SHA256, SALT).extract(it.expose().as_bytes()));
+        let key =
+            |it: &Secret| SecretKey(Salt::new(HKDF_SHA256, SALT).extract(it.expose().as_bytes()));
         let keys = current.into_iter().chain(accepted).map(key).collect();
         Self { keys, has_current: current.is_some(), accept_unsecured }
     }
 
     /// What this node dials and gossips with.
-    pub(crate) fn current(&self) -> Option<&Key> {
+    pub(crate) fn current(&self) -> Option<&SecretKey> {
         self.keys.first().filter(|_| self.has_current)
     }
 
     /// What others may dial and gossip with, the current key first.
-    pub(crate) fn accepted(&self) -> &[Key] {
+    pub(crate) fn accepted(&self) -> &[SecretKey] {
         &self.keys
     }
 
@@ -49,7 +50,7 @@ impl Keyring {
     }
 }
 
-impl Key {
+impl SecretKey {
     /// Noise's pre-shared key.
     pub(super) fn for_links(&self) -> [u8; 32] {
         let mut key = [0; 32];

@@ -19,16 +19,35 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Identity, Lane, Service,
     frame::{Frame, MESSAGE_BYTES_MAX},
-    handshake::Party,
-    outbox::{Outbox, QUEUED_BYTES_HARD},
-    socket::{Socket, Wrote},
+    handshake::PeerInfo,
+    identity::{Identity, Lane, Service},
+    send_queue::{QUEUED_BYTES_HARD, SendQueue},
+    socket::{Socket, WriteProgress},
 };
 use crate::{
+    codec,
     env::{Cork, Corked, Moment, SharedEnv},
     ids::ClusterId,
 };
+
+/// An idle link writes this often, so that its peer can tell idle from gone.
+pub(super) const PING_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Takes the messages of one [`Service`]. It is called on the transport's thread with no lock of
+/// the transport held, never from inside a send, and must not block.
+pub(crate) trait Receiver: Send + Sync + 'static {
+    /// Keeping `payload` pins at most 2 KiB beside it. An error closes this link only.
+    fn message(&self, link: &Link, payload: Bytes) -> Result<(), codec::Error>;
+
+    /// Called for every link, in both directions, before its first message; also for links that
+    /// were open before this receiver was served.
+    fn opened(&self, _link: &Link) {}
+
+    /// Called once, after the link's last message and before the link that replaces it is opened.
+    /// It may be called while the thread ends, so it must not spawn.
+    fn closed(&self, _link: &Link) {}
+}
 
 /// Why a message was not queued.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -43,9 +62,9 @@ pub(crate) enum SendError {
 
 /// One connection to a peer. Once closed it stays closed; its successor is another `Link`.
 #[derive(Clone)]
-pub(crate) struct Link(Arc<Shared>);
+pub(crate) struct Link(Arc<LinkState>);
 
-struct Shared {
+struct LinkState {
     env: SharedEnv,
     id: u64,
     peer: Identity,
@@ -56,7 +75,7 @@ struct Shared {
     open: AtomicBool,
     /// The [`Moment`] of the last byte read.
     heard: AtomicU64,
-    queue: Mutex<Queue>,
+    queue: Mutex<SendState>,
     /// Present while the connection's task runs. It is locked before `queue`, never after.
     socket: Mutex<Option<Socket>>,
     room: Notify,
@@ -65,28 +84,28 @@ struct Shared {
 }
 
 #[derive(Default)]
-struct Queue {
-    outbox: Outbox,
+struct SendState {
+    messages: SendQueue,
     /// Present only while the connection's task sleeps, so that a burst wakes it once.
     task: Option<Waker>,
     /// A message was refused, and nothing has been written since.
     refused: bool,
-    /// The latest scheduler to owe this link a write.
+    /// The latest scheduler that has promised to write what it has queued here.
     corked_by: Option<Cork>,
-    /// What is queued waits for no scheduler, until it has all been taken.
+    /// What is queued is to be written now, without waiting for a scheduler.
     is_due: bool,
-    backstop: Backstop,
+    uncork_timer: UncorkTimer,
 }
 
-impl Queue {
+impl SendState {
     fn has_write(&self) -> bool {
-        self.outbox.queued_bytes() > 0 && (self.is_due || self.corked_by.is_none())
+        self.messages.queued_bytes() > 0 && (self.is_due || self.corked_by.is_none())
     }
 }
 
 /// The state of the timer that writes what a blocked scheduler has held back.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Backstop {
+enum UncorkTimer {
     #[default]
     Off,
     /// A scheduler has sent since the timer was last set.
@@ -96,8 +115,8 @@ enum Backstop {
 }
 
 impl Link {
-    pub(super) fn new(env: SharedEnv, id: u64, peer: Party, lane: Lane, outgoing: bool) -> Self {
-        Self(Arc::new(Shared {
+    pub(super) fn new(env: SharedEnv, id: u64, peer: PeerInfo, lane: Lane, outgoing: bool) -> Self {
+        Self(Arc::new(LinkState {
             heard: AtomicU64::new(env.now().0),
             env,
             id,
@@ -142,14 +161,14 @@ impl Link {
 
     /// Whether three pings in a row are missing. What is sent now is likely to be lost.
     pub(crate) fn is_suspect(&self) -> bool {
-        self.silent_for() > super::connection::PING_INTERVAL * 3
+        self.silent_for() > PING_INTERVAL * 3
     }
 
     /// Drops what is queued, and delivers nothing more.
     pub(crate) fn close(&self) {
         let mut queue = self.0.queue.lock();
         self.0.open.store(false, Ordering::Release);
-        let _unsent = mem::take(&mut queue.outbox);
+        let _unsent = mem::take(&mut queue.messages);
         wake(queue);
         self.0.room.notify_waiters();
     }
@@ -168,12 +187,12 @@ impl Link {
         if !self.is_open() {
             return Err(SendError::Closed);
         }
-        if !queue.outbox.has_room(flow, payload.len()) {
+        if !queue.messages.has_room(flow, payload.len()) {
             queue.refused = true;
             return Err(SendError::Full);
         }
-        queue.outbox.push(service, flow, &payload);
-        self.dispatch(queue);
+        queue.messages.push(service, flow, &payload);
+        self.schedule_write(queue);
         Ok(())
     }
 
@@ -182,7 +201,7 @@ impl Link {
         let written = self.0.room.notified();
         let must_wait = {
             let mut queue = self.0.queue.lock();
-            queue.refused |= !queue.outbox.has_room_for_small();
+            queue.refused |= !queue.messages.has_room_for_small();
             queue.refused && self.is_open()
         };
         if must_wait {
@@ -198,10 +217,10 @@ impl Link {
             return;
         }
         let bytes = payload.len();
-        let queued = queue.outbox.queued_bytes();
+        let queued = queue.messages.queued_bytes();
         if bytes <= MESSAGE_BYTES_MAX && queued + bytes <= QUEUED_BYTES_HARD {
-            queue.outbox.push(service, flow, &payload);
-            return self.dispatch(queue);
+            queue.messages.push(service, flow, &payload);
+            return self.schedule_write(queue);
         }
         drop(queue);
         tracing::warn!(peer = %self.peer().name, bytes, queued, "closing a link: a reply does not fit");
@@ -220,9 +239,9 @@ impl Link {
         write: impl FnOnce(&mut Vec<u8>, bool),
     ) -> bool {
         let mut queue = self.0.queue.lock();
-        let is_queued = self.is_open() && queue.outbox.join(service, flow, mark, write);
+        let is_queued = self.is_open() && queue.messages.join(service, flow, mark, write);
         if is_queued {
-            self.dispatch(queue);
+            self.schedule_write(queue);
         }
         is_queued
     }
@@ -230,9 +249,9 @@ impl Link {
     /// Sees to it that what is queued gets written: by this thread if it is a scheduler, and
     /// otherwise by the connection's task.
     #[inline]
-    fn dispatch(&self, mut queue: MutexGuard<'_, Queue>) {
+    fn schedule_write(&self, mut queue: MutexGuard<'_, SendState>) {
         let Some(cork) = Cork::current() else { return wake(queue) };
-        if mem::replace(&mut queue.backstop, Backstop::Wanted) == Backstop::Off {
+        if mem::replace(&mut queue.uncork_timer, UncorkTimer::Wanted) == UncorkTimer::Off {
             wake(queue);
         } else if queue.corked_by.replace(cork) != Some(cork) {
             cork.hold(self.0.clone(), 0);
@@ -245,7 +264,7 @@ impl Link {
             return self.close();
         }
         let mut queue = self.0.queue.lock();
-        queue.outbox.push_frame(Frame::Cluster(ours));
+        queue.messages.push_frame(Frame::Cluster(ours));
         wake(queue);
     }
 
@@ -267,16 +286,17 @@ impl Link {
     }
 
     /// For the connection's task.
-    pub(super) fn write(&self, cx: &mut Context<'_>, now: Moment) -> io::Result<Wrote> {
+    pub(super) fn write(&self, cx: &mut Context<'_>, now: Moment) -> io::Result<WriteProgress> {
         self.socket().write(cx, now, |batch| self.take(batch))
     }
 
-    /// For when no backstop's timer runs: makes all due, and says whether to set one.
+    /// Called when the uncork timer is not running. Releases all that schedulers have held back,
+    /// and says whether to set the timer.
     pub(super) fn wants_timer(&self) -> bool {
-        let Queue { backstop, is_due, .. } = &mut *self.0.queue.lock();
+        let SendState { uncork_timer, is_due, .. } = &mut *self.0.queue.lock();
         *is_due = true;
-        let is_wanted = *backstop == Backstop::Wanted;
-        *backstop = if is_wanted { Backstop::LastRound } else { Backstop::Off };
+        let is_wanted = *uncork_timer == UncorkTimer::Wanted;
+        *uncork_timer = if is_wanted { UncorkTimer::LastRound } else { UncorkTimer::Off };
         is_wanted
     }
 
@@ -284,9 +304,9 @@ impl Link {
     fn take(&self, batch: &mut Vec<u8>) {
         let mut queue = self.0.queue.lock();
         if queue.has_write() {
-            queue.outbox.take(batch);
+            queue.messages.take(batch);
         }
-        queue.is_due &= queue.outbox.queued_bytes() > 0;
+        queue.is_due &= queue.messages.queued_bytes() > 0;
         if mem::take(&mut queue.refused) {
             drop(queue);
             self.0.room.notify_waiters();
@@ -298,7 +318,7 @@ impl Link {
         let mut queue = self.0.queue.lock();
         let idle = self.is_open()
             && !(can_write && queue.has_write())
-            && (has_timer || queue.backstop == Backstop::Off);
+            && (has_timer || queue.uncork_timer == UncorkTimer::Off);
         if idle {
             queue.task = Some(task.clone());
         }
@@ -314,7 +334,7 @@ impl Link {
     }
 
     pub(super) fn shrink(&self) {
-        self.0.queue.lock().outbox.shrink();
+        self.0.queue.lock().messages.shrink();
     }
 
     pub(super) fn ended(&self) -> &CancellationToken {
@@ -322,14 +342,15 @@ impl Link {
     }
 }
 
-impl Corked for Shared {
+impl Corked for LinkState {
     /// Writes in the place of the sleeping task, and wakes that for whatever is left.
     fn uncork(self: Arc<Self>, _: u64) {
         let link = Link(self);
         let task = {
             let mut queue = link.0.queue.lock();
-            (queue.corked_by, queue.is_due) = (None, true);
-            queue.task.clone().filter(|_| queue.outbox.queued_bytes() > 0)
+            queue.corked_by = None;
+            queue.is_due = true;
+            queue.task.clone().filter(|_| queue.messages.queued_bytes() > 0)
         };
         // A task that is awake writes before it sleeps.
         let Some(task) = task else { return };
@@ -340,9 +361,9 @@ impl Corked for Shared {
         // The scheduler's budget with tokio may be spent.
         let write = pin!(tokio::task::unconstrained(poll_fn(|cx| Poll::Ready(write(cx)))));
         match write.poll(&mut Context::from_waker(&task)) {
-            Poll::Ready(Some(Ok(Wrote::All))) => {
+            Poll::Ready(Some(Ok(WriteProgress::All))) => {
                 let queue = link.0.queue.lock();
-                if queue.outbox.queued_bytes() > 0 {
+                if queue.messages.queued_bytes() > 0 {
                     wake(queue);
                 }
             }
@@ -355,7 +376,7 @@ impl Corked for Shared {
 
 /// Wakes outside the lock, because a wake-up of another thread is a system call.
 #[inline]
-fn wake(mut queue: MutexGuard<'_, Queue>) {
+fn wake(mut queue: MutexGuard<'_, SendState>) {
     queue.is_due = true;
     let task = queue.task.take();
     drop(queue);

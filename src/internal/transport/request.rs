@@ -1,23 +1,20 @@
 //! Request and reply between nodes, for the library's own protocols.
 
-use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc};
 
 use bytes::{Buf, Bytes};
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::{Mutex, RwLock};
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::{
-    sync::{Semaphore, oneshot},
-    time::Instant,
-};
+use tokio::sync::{Semaphore, oneshot};
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    Identity, Lane, Link, MESSAGE_BYTES_MAX, Receiver, SendError, Service, Transport, hub::Hub,
+    frame::MESSAGE_BYTES_MAX,
+    identity::{Identity, Lane, Service},
+    link::{Link, Receiver, SendError},
 };
-use crate::{
-    codec::{self, frame},
-    ids::NodeName,
-};
+use crate::{codec, collections::VecMap, ids::NodeName};
 
 /// Requests of one name that may run at once: many for each shard, and still a bound on memory.
 pub(super) const RUNNING_MAX: usize = 1024;
@@ -47,99 +44,14 @@ pub(crate) enum CallError {
     OutcomeUnknown(String),
 }
 
-impl Transport {
-    /// Waits for a link, for room on it and for the reply, all within `timeout`. Fails at once if
-    /// a dial is refused or the link closes. Calls are not ordered among each other.
-    pub(crate) fn call<R: Request>(
-        &self,
-        peer: &NodeName,
-        request: &R,
-        timeout: Duration,
-    ) -> impl Future<Output = Result<R::Reply, CallError>> + Send + use<R> {
-        const { assert!(R::NAME.len() <= u8::MAX as usize) };
-        let hub = self.hub.clone();
-        let peer = peer.clone();
-        let id = hub.next_number();
-        let name = [&[R::NAME.len() as u8], R::NAME.as_bytes()].concat();
-        let message = envelope(REQUEST, id, &name, &frame::encode(request));
-        async move {
-            let began = Instant::now();
-            let sending = hub.closed.run_until_cancelled(send(&hub, &peer, R::LANE, id, message));
-            let mut waiting = tokio::time::timeout(timeout, sending)
-                .await
-                .unwrap_or_else(|_| Some(Err(format!("{peer} was not reached in {timeout:?}"))))
-                .unwrap_or_else(|| Err(STOPPING.into()))
-                .map_err(CallError::NotDelivered)?;
-            let left = timeout.saturating_sub(began.elapsed());
-            let unknown = |cause| Err(CallError::OutcomeUnknown(cause));
-            let undelivered = |cause| Err(CallError::NotDelivered(cause));
-            match tokio::time::timeout(left, &mut waiting.reply).await {
-                Err(_) => unknown(format!("{peer} did not reply in {timeout:?}")),
-                Ok(Err(_)) => unknown(format!("the link to {peer} closed")),
-                Ok(Ok((REPLY, body))) => frame::decode(&body)
-                    .or_else(|cause| unknown(format!("a malformed reply from {peer}: {cause}"))),
-                Ok(Ok((UNHANDLED, _))) => {
-                    undelivered(format!("{peer} does not handle {}", R::NAME))
-                }
-                Ok(Ok((BUSY, _))) => undelivered(format!("{peer} is busy with {}", R::NAME)),
-                Ok(Ok((_, cause))) => {
-                    unknown(format!("{peer} failed: {:?}", String::from_utf8_lossy(&cause)))
-                }
-            }
-        }
-    }
-
-    /// Answers requests of type `R`, each in a task on the transport's thread. A handler runs to
-    /// its end even if its caller has gone.
-    pub(crate) fn handle<R, Fut>(
-        &self,
-        handler: impl Fn(Identity, R) -> Fut + Send + Sync + 'static,
-    ) where
-        R: Request,
-        Fut: Future<Output = R::Reply> + Send + 'static,
-    {
-        #[cfg(test)]
-        codec::fixtures::offer(|samples| {
-            let name = format!("{:?}/{}", R::LANE, R::NAME);
-            samples.bincode::<R>(&name).bincode::<R::Reply>(&format!("{name}/reply"))
-        });
-        let handler = Arc::new(handler);
-        let start = move |peer: &Identity, body: &[u8]| {
-            let handler = handler.clone();
-            let peer = peer.clone();
-            let request = frame::decode(body)?;
-            Ok(async move { frame::encode(&handler(peer, request).await) }.boxed())
-        };
-        let handler =
-            Handler { start: Box::new(start), running: Semaphore::new(RUNNING_MAX).into() };
-        let mut handlers = self.hub.requests.handlers.write();
-        if !self.hub.closed.is_cancelled() {
-            let _replaced = handlers.insert(R::NAME.as_bytes(), handler);
-            drop(handlers);
-        }
-    }
-}
-
-const STOPPING: &str = "this node is stopping";
-
-async fn send<'a>(
-    hub: &'a Hub,
-    peer: &NodeName,
-    lane: Lane,
-    id: u64,
-    message: Bytes,
-) -> Result<Waiting<'a>, String> {
-    let route = hub.with_route(peer, lane, Arc::clone).ok_or("no such node is known")?;
-    let link = route.linked().await?;
-    // Entered before the send, so that either the send fails or the link's close finds it.
-    let (sender, reply) = oneshot::channel();
-    hub.requests.waiting.lock().insert((link.id(), id), sender);
-    let waiting = Waiting { requests: &hub.requests, key: (link.id(), id), reply };
-    loop {
-        match link.try_send(Service::Requests, flow(id), message.clone()) {
-            Ok(()) => return Ok(waiting),
-            Err(SendError::Full) => link.room().await,
-            Err(cause) => return Err(cause.to_string()),
+pub(super) fn read_reply(peer: &NodeName, name: &str, reply: RawReply) -> Result<Bytes, CallError> {
+    match reply {
+        (REPLY, body) => Ok(body),
+        (UNHANDLED, _) => Err(CallError::NotDelivered(format!("{peer} does not handle {name}"))),
+        (BUSY, _) => Err(CallError::NotDelivered(format!("{peer} is busy with {name}"))),
+        (_, cause) => {
+            let cause = String::from_utf8_lossy(&cause);
+            Err(CallError::OutcomeUnknown(format!("{peer} failed: {cause:?}")))
         }
     }
 }
@@ -149,20 +61,20 @@ fn flow(id: u64) -> u64 {
     !id
 }
 
-fn envelope(kind: u8, id: u64, name: &[u8], body: &[u8]) -> Bytes {
+fn encode(kind: u8, id: u64, name: &[u8], body: &[u8]) -> Bytes {
     [&[kind][..], &id.to_le_bytes(), name, body].concat().into()
 }
 
 /// The receiver of [`Service::Requests`].
 #[derive(Default)]
 pub(super) struct Requests {
-    handlers: RwLock<BTreeMap<&'static [u8], Handler>>,
+    handlers: RwLock<VecMap<&'static [u8], Handler>>,
     /// By link and call.
-    waiting: Mutex<BTreeMap<(u64, u64), oneshot::Sender<Outcome>>>,
+    waiting: Mutex<BTreeMap<(u64, u64), oneshot::Sender<RawReply>>>,
 }
 
 /// A reply's kind and body.
-type Outcome = (u8, Bytes);
+type RawReply = (u8, Bytes);
 
 type Running = BoxFuture<'static, Bytes>;
 
@@ -175,19 +87,58 @@ struct Handler {
 }
 
 /// A call that was sent. Dropping it forgets the call.
-struct Waiting<'a> {
+pub(super) struct SentRequest<'a> {
     requests: &'a Requests,
     key: (u64, u64),
-    reply: oneshot::Receiver<Outcome>,
+    pub(super) reply: oneshot::Receiver<RawReply>,
 }
 
-impl Drop for Waiting<'_> {
+impl Drop for SentRequest<'_> {
     fn drop(&mut self) {
         self.requests.waiting.lock().remove(&self.key);
     }
 }
 
 impl Requests {
+    /// `closed` is checked under the lock, so that [`Self::close`] leaves no handler behind.
+    pub(super) fn add_handler(
+        &self,
+        name: &'static str,
+        start: Box<Start>,
+        closed: &CancellationToken,
+    ) {
+        let handler = Handler { start, running: Semaphore::new(RUNNING_MAX).into() };
+        let mut handlers = self.handlers.write();
+        if !closed.is_cancelled() {
+            let _replaced = handlers.insert(name.as_bytes(), handler);
+            drop(handlers);
+        }
+    }
+
+    /// Waits for room on `link`, and queues the request there.
+    pub(super) async fn send(
+        &self,
+        link: &Link,
+        id: u64,
+        name: &str,
+        body: Bytes,
+    ) -> Result<SentRequest<'_>, String> {
+        let message = encode(REQUEST, id, &[&[name.len() as u8], name.as_bytes()].concat(), &body);
+        drop(body);
+        // Entered before the send, so that either the send fails or the link's close finds it.
+        let (sender, reply) = oneshot::channel();
+        let key = (link.id(), id);
+        self.waiting.lock().insert(key, sender);
+        let sent = SentRequest { requests: self, key, reply };
+        loop {
+            match link.try_send(Service::Requests, flow(id), message.clone()) {
+                Ok(()) => return Ok(sent),
+                Err(SendError::Full) => link.room().await,
+                Err(cause) => return Err(cause.to_string()),
+            }
+        }
+    }
+
     pub(super) fn close(&self) {
         let _handlers = std::mem::take(&mut *self.handlers.write());
         self.waiting.lock().clear();
@@ -199,9 +150,9 @@ impl Requests {
             .and_then(|(&length, rest)| rest.split_at_checked(length.into()))
             .ok_or_else(|| codec::Error::new("a request's name is cut short"))?;
         let answer = move |link: &Link, kind, body: &[u8]| {
-            let mut reply = envelope(kind, id, &[], body);
+            let mut reply = encode(kind, id, &[], body);
             if reply.len() > MESSAGE_BYTES_MAX {
-                reply = envelope(FAILED, id, &[], b"the reply is too large");
+                reply = encode(FAILED, id, &[], b"the reply is too large");
             }
             link.answer(Service::Requests, flow(id), reply);
         };

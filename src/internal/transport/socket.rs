@@ -25,7 +25,7 @@ pub(super) struct Socket {
 
 /// How a turn at writing ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Wrote {
+pub(super) enum WriteProgress {
     /// All that was taken has left.
     All,
     /// The turn was too short.
@@ -54,14 +54,14 @@ impl Socket {
         cx: &mut Context<'_>,
         now: Moment,
         take: impl FnOnce(&mut Vec<u8>),
-    ) -> io::Result<Wrote> {
+    ) -> io::Result<WriteProgress> {
         if self.batch.is_empty() {
             take(&mut self.batch);
         }
         let mut total = 0;
         while self.written < self.batch.len() && total < TURN_BYTES {
             match Pin::new(&mut self.stream).poll_write(cx, &self.batch[self.written..])? {
-                Poll::Pending => return Ok(Wrote::Blocked),
+                Poll::Pending => return Ok(WriteProgress::Blocked),
                 Poll::Ready(0) => return Err(io::ErrorKind::WriteZero.into()),
                 Poll::Ready(bytes) => {
                     self.written += bytes;
@@ -75,9 +75,9 @@ impl Socket {
             self.written = 0;
         }
         Ok(match Pin::new(&mut self.stream).poll_flush(cx)? {
-            Poll::Pending => Wrote::Blocked,
-            Poll::Ready(()) if self.batch.is_empty() => Wrote::All,
-            Poll::Ready(()) => Wrote::Part,
+            Poll::Pending => WriteProgress::Blocked,
+            Poll::Ready(()) if self.batch.is_empty() => WriteProgress::All,
+            Poll::Ready(()) => WriteProgress::Part,
         })
     }
 

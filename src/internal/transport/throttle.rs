@@ -1,30 +1,40 @@
 //! Keeps a fault that repeats from flooding the log.
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    net::IpAddr,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::collections::VecMap;
+
 /// Often enough that an operator who looks at the latest lines finds the cause.
-const QUIET: Duration = Duration::from_secs(10);
+const REPEAT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Bounds memory and the log's rate, however many senders there are.
 const ENTRIES_MAX: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct Throttle {
-    logged: Mutex<BTreeMap<(&'static str, IpAddr), Instant>>,
+    /// By a hash of the fault's kind and the machine.
+    logged: Mutex<VecMap<u64, Instant>>,
 }
 
 impl Throttle {
     /// Whether to log this kind of fault, of this machine, now.
-    pub(crate) fn allows(&self, kind: &'static str, machine: IpAddr) -> bool {
+    pub(crate) fn allows(&self, kind: impl Hash, machine: IpAddr) -> bool {
+        let mut hasher = DefaultHasher::new();
+        (kind, machine).hash(&mut hasher);
+        let fault = hasher.finish();
         let now = Instant::now();
         let mut logged = self.logged.lock();
-        logged.retain(|_, at| now - *at < QUIET);
-        let allowed = logged.len() < ENTRIES_MAX && !logged.contains_key(&(kind, machine));
+        logged.retain(|_, at| now - *at < REPEAT_INTERVAL);
+        let allowed = logged.len() < ENTRIES_MAX && !logged.contains_key(&fault);
         if allowed {
-            logged.insert((kind, machine), now);
+            logged.insert(fault, now);
         }
         allowed
     }
@@ -41,7 +51,7 @@ mod tests {
         assert!(throttle.allows("name", machine(1)));
         assert!(!throttle.allows("name", machine(1)));
         assert!(throttle.allows("version", machine(1)));
-        tokio::time::advance(QUIET).await;
+        tokio::time::advance(REPEAT_INTERVAL).await;
         assert_eq!((1..200).filter(|&n| throttle.allows("name", machine(n))).count(), ENTRIES_MAX);
     }
 }

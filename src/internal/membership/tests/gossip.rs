@@ -7,7 +7,7 @@ use crate::{
     env::Env,
     membership::{
         datagram::Sender,
-        gossip::INCARNATIONS_MAX,
+        filter::INCARNATIONS_MAX,
         record::{ENTRY_BYTES_MAX, KEYS_MAX},
     },
     transport::Lane,

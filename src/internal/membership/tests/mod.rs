@@ -5,7 +5,7 @@ mod liveness;
 mod names;
 mod seeds;
 
-use std::{cell::RefCell, collections::BTreeMap, net::IpAddr, rc::Rc};
+use std::{cell::RefCell, collections::BTreeMap, net::IpAddr, rc::Rc, time::Duration};
 
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::mpsc;

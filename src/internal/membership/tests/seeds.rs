@@ -63,14 +63,13 @@ fn a_udp_port_in_use_is_named() {
     world.start(plan("a", 1, &[]));
     world.until_started(1);
     let error = world.on(1, async |first| {
-        let (seeds, zone, region, capabilities, values) = Default::default();
         let config = Config {
-            seeds,
+            seeds: Vec::new(),
             listen: at(1),
-            zone,
-            region,
-            capabilities,
-            values,
+            zone: None,
+            region: None,
+            capabilities: [].into(),
+            values: [].into(),
             gossip_interval: ms(250),
         };
         let env = Arc::new(Simulated::new(0));

@@ -109,7 +109,7 @@ fn closing_drops_handlers_that_hold_the_transport_and_ends_waiting_calls() {
     on_one_host(async {
         let a = bind(identity("a", at(1))).await;
         let held = a.clone();
-        let hub = Arc::downgrade(&a.hub);
+        let state = Arc::downgrade(&a.state);
         a.handle(move |_, _: Greet| std::future::ready(held.identity().name.to_string()));
         let ((error, took), ()) = tokio::join!(failure(&a, "nobody", Greet(1, 0)), async {
             sleep(ms(100)).await;
@@ -118,6 +118,6 @@ fn closing_drops_handlers_that_hold_the_transport_and_ends_waiting_calls() {
         assert_eq!(error, "not delivered: this node is stopping");
         assert!(took < ms(110));
         drop(a);
-        until("the transport is freed", || hub.strong_count() == 0).await;
+        until("the transport is freed", || state.strong_count() == 0).await;
     });
 }

@@ -17,7 +17,7 @@ use crate::{
 fn handshakes_and_frames_match_their_fixtures() {
     let mut samples = Samples::default();
     samples.bytes("preamble", handshake::encode(Versions { oldest: 1, newest: 2 }, &()));
-    samples.cbor::<Hello>("hello").cbor::<Answer>("answer");
+    samples.cbor::<Hello>("hello").cbor::<HelloReply>("answer");
     for (name, frame) in [
         ("ping", Frame::Ping),
         ("whole/requests", Frame::Whole(Service::Requests, b"body")),
@@ -94,7 +94,7 @@ async fn sealed_links_match_their_fixtures() {
     let keyring = Keyring::of("secret", &[]);
     let (near, far) = duplex(1024);
     let dial = async {
-        let sealed = secure::dial(&dialer, keyring.current().unwrap(), Box::new(near)).await;
+        let sealed = noise::dial(&dialer, keyring.current().unwrap(), Box::new(near)).await;
         let mut sealed = sealed.unwrap();
         for record in ["first", "second"] {
             sealed.write_all(record.as_bytes()).await.unwrap();
@@ -105,7 +105,7 @@ async fn sealed_links_match_their_fixtures() {
         let mut far = Box::new(far) as Box<dyn Stream>;
         let mut records = Vec::new();
         let first = RawHandshake::read(&mut far).await.unwrap();
-        let answer = |keyring: &Keyring, to: &RawHandshake| secure::answer(&listener, keyring, to);
+        let answer = |keyring: &Keyring, to: &RawHandshake| noise::answer(&listener, keyring, to);
         let second = answer(&keyring, &first).unwrap().0;
         far.write_all(&second).await.unwrap();
         far.read_to_end(&mut records).await.unwrap();

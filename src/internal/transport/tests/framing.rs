@@ -3,26 +3,26 @@
 use super::*;
 use crate::transport::{
     frame::{CHUNK_BYTES_MAX, SLOTS},
-    inbox::{Arrival, Inbox},
-    outbox::Outbox,
+    receive_buffer::{Incoming, ReceiveBuffer},
+    send_queue::SendQueue,
 };
 
-/// Feeds `bytes` to `inbox` in reads of random size.
+/// Feeds `bytes` to `received` in reads of random size.
 fn feed(
-    inbox: &mut Inbox,
+    received: &mut ReceiveBuffer,
     mut bytes: &[u8],
     random: &mut fastrand::Rng,
-) -> Result<Vec<Arrival>, codec::Error> {
+) -> Result<Vec<Incoming>, codec::Error> {
     let mut arrivals = Vec::new();
     while !bytes.is_empty() {
-        let space = inbox.space();
+        let space = received.space();
         let most = if random.bool() { 5 } else { space.len() };
         let (read, rest) = bytes.split_at(random.usize(1..=most).min(bytes.len()));
         space[..read.len()].copy_from_slice(read);
-        inbox.filled(read.len());
+        received.filled(read.len());
         bytes = rest;
-        while let Some(arrival) = inbox.next()? {
-            arrivals.push(arrival);
+        while let Some(incoming) = received.next()? {
+            arrivals.push(incoming);
         }
     }
     Ok(arrivals)
@@ -32,23 +32,23 @@ fn feed(
 fn every_flow_arrives_whole_and_in_order_however_writes_and_reads_fall() {
     for seed in 0..20 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut outbox = Outbox::default();
-        let mut inbox = Inbox::new();
+        let mut queue = SendQueue::default();
+        let mut received = ReceiveBuffer::new();
         let mut sent = Vec::new();
         let mut arrived = Vec::new();
-        while sent.len() < 300 || outbox.queued_bytes() > 0 {
+        while sent.len() < 300 || queue.queued_bytes() > 0 {
             if sent.len() < 300 && random.u8(..10) > 0 {
                 let flow = random.u8(..2 * SLOTS as u8);
                 let sizes = [2, 100, CHUNK_BYTES_MAX, CHUNK_BYTES_MAX + 1, 3 * CHUNK_BYTES_MAX];
                 let mut payload = vec![sent.len() as u8; random.choice(sizes).unwrap()];
                 payload[0] = flow;
                 sent.push(Bytes::from(payload));
-                outbox.push(Service::Calls, flow.into(), sent.last().unwrap());
+                queue.push(Service::Calls, flow.into(), sent.last().unwrap());
             } else {
                 let mut batch = Vec::new();
-                outbox.take(&mut batch);
-                for arrival in feed(&mut inbox, &batch, &mut random).unwrap() {
-                    let Arrival::Message(Service::Calls, payload) = arrival else { panic!() };
+                queue.take(&mut batch);
+                for incoming in feed(&mut received, &batch, &mut random).unwrap() {
+                    let Incoming::Message(Service::Calls, payload) = incoming else { panic!() };
                     arrived.push(payload);
                 }
             }
@@ -61,16 +61,16 @@ fn every_flow_arrives_whole_and_in_order_however_writes_and_reads_fall() {
 
 #[test]
 fn a_sender_keeps_within_what_its_peer_will_reassemble() {
-    let mut outbox = Outbox::default();
-    let mut inbox = Inbox::new();
+    let mut queue = SendQueue::default();
+    let mut received = ReceiveBuffer::new();
     let largest = Bytes::from(vec![0; MESSAGE_BYTES_MAX]);
-    (0..4).for_each(|flow| outbox.push(Service::Calls, flow, &largest));
+    (0..4).for_each(|flow| queue.push(Service::Calls, flow, &largest));
     let mut arrived = 0;
     let mut random = fastrand::Rng::with_seed(1);
-    while outbox.queued_bytes() > 0 {
+    while queue.queued_bytes() > 0 {
         let mut batch = Vec::new();
-        outbox.take(&mut batch);
-        arrived += feed(&mut inbox, &batch, &mut random).unwrap().len();
+        queue.take(&mut batch);
+        arrived += feed(&mut received, &batch, &mut random).unwrap().len();
     }
     assert_eq!(arrived, 4);
 }

@@ -5,17 +5,17 @@ use futures_util::FutureExt;
 use super::{records, *};
 use crate::{
     codec::{frame as bincode, fuzz::Target},
-    transport::{handshake::RawHandshake, inbox::Inbox, secure},
+    transport::{handshake::RawHandshake, noise, receive_buffer::ReceiveBuffer},
 };
 
-fn hub(keyring: Keyring) -> Arc<Hub> {
-    let hub = Hub::new(env(), identity("b", at(2)), keyring, at(2), SILENCE).0;
-    hub.trust.set_vouched(party().cluster);
-    hub
+fn state(keyring: Keyring) -> Arc<TransportState> {
+    let state = TransportState::new(env(), identity("b", at(2)), keyring, at(2), SILENCE).0;
+    state.trust.set_vouched(peer_info().cluster);
+    state
 }
 
-fn party() -> Party {
-    Party { identity: identity("a", at(1)), cluster: Some(ClusterId(5)) }
+fn peer_info() -> PeerInfo {
+    PeerInfo { identity: identity("a", at(1)), cluster: Some(ClusterId(5)) }
 }
 
 fn envelope(bytes: &[u8]) -> Option<RawHandshake> {
@@ -25,16 +25,16 @@ fn envelope(bytes: &[u8]) -> Option<RawHandshake> {
 
 #[test]
 fn hellos_and_answers() {
-    let wanted = Wanted { name: name("b"), lane: Lane::Raft, dial: 3 };
-    let hellos = [None, Some(wanted)].map(|wants| Hello { from: party(), wants });
+    let wanted = LinkRequest { name: name("b"), lane: Lane::Raft, dial: 3 };
+    let hellos = [None, Some(wanted)].map(|wants| Hello { from: peer_info(), wants });
     let admit = |bytes: &[u8]| match envelope(bytes).map(|it| it.decode()) {
-        Some(Ok(Ok(hello))) => hub(Keyring::default()).admit(hello).is_ok(),
+        Some(Ok(Ok(hello))) => state(Keyring::default()).admit(hello).is_ok(),
         _ => false,
     };
     Target::new("hellos", hellos.map(|it| handshake::encode(VERSIONS, &it)), admit).fuzz(2000);
 
-    let answers = [Ok(party()), Err(Refusal::NameInUse { name: name("a"), holder: at(1) })];
-    let read = |bytes: &[u8]| envelope(bytes).is_some_and(|it| it.decode::<Answer>().is_ok());
+    let answers = [Ok(peer_info()), Err(DialRefusal::NameInUse { name: name("a"), holder: at(1) })];
+    let read = |bytes: &[u8]| envelope(bytes).is_some_and(|it| it.decode::<HelloReply>().is_ok());
     Target::new("answers", answers.map(|it| handshake::encode(VERSIONS, &it)), read).fuzz(2000);
 }
 
@@ -42,15 +42,15 @@ fn hellos_and_answers() {
 fn key_exchanges() {
     let env = env();
     let keyring = Keyring::of("secret", &["another"]);
-    let preamble = handshake::preamble(handshake::SEALED_MAGIC, secure::VERSIONS, 48);
+    let preamble = handshake::preamble(handshake::SEALED_MAGIC, noise::VERSIONS, 48);
     let key = keyring.current().unwrap();
     let mut message = [0; 48];
-    let mut dialer = secure::begin(&env, key, &preamble, |it| it.build_initiator());
+    let mut dialer = noise::begin(&env, key, &preamble, |it| it.build_initiator());
     dialer.write_message(&[], &mut message).unwrap();
     let first = [&preamble[..], &message].concat();
     let samples = [first.clone()];
     let answer = move |bytes: &[u8]| {
-        let answer = envelope(bytes).map(|it| secure::answer(&env, &keyring, &it).unwrap());
+        let answer = envelope(bytes).map(|it| noise::answer(&env, &keyring, &it).unwrap());
         let is_accepted = matches!(answer, Some((_, Ok(_))));
         assert_eq!(is_accepted, bytes.starts_with(&first));
         is_accepted
@@ -81,11 +81,11 @@ fn frames() {
         Frame::Chunk { slot: 1, bytes: b"def" },
     ]);
     let read = |bytes: &[u8]| {
-        let mut inbox = Inbox::new();
+        let mut received = ReceiveBuffer::new();
         bytes.chunks(7).all(|read| {
-            inbox.space()[..read.len()].copy_from_slice(read);
-            inbox.filled(read.len());
-            std::iter::from_fn(|| inbox.next().transpose()).all(|arrival| arrival.is_ok())
+            received.space()[..read.len()].copy_from_slice(read);
+            received.filled(read.len());
+            std::iter::from_fn(|| received.next().transpose()).all(|incoming| incoming.is_ok())
         })
     };
     Target::new("frames", [sample], read).reserving(MESSAGE_BYTES_MAX).fuzz(3000);
@@ -106,11 +106,11 @@ fn requests_and_replies() {
     let request = [&[0; 9][..], b"\x03ask", &body].concat();
     let take = |bytes: &[u8]| {
         let tasks = tokio::task::LocalSet::new();
-        let transport = Transport { hub: hub(<_>::default()) };
+        let transport = Transport { state: state(<_>::default()) };
         let _within = tasks.enter();
         transport.handle(|_, _: Ask| async {});
-        let link = transport.hub.dialed(party(), Lane::Calls);
-        transport.hub.requests.message(&link, Bytes::copy_from_slice(bytes)).is_ok()
+        let link = transport.state.dialed(peer_info(), Lane::Calls);
+        transport.state.requests.message(&link, Bytes::copy_from_slice(bytes)).is_ok()
     };
     Target::new("requests", [request, vec![1; 12], vec![4; 20]], take).fuzz(2000);
 }

@@ -3,7 +3,7 @@
 use super::*;
 use crate::transport::{accept::HANDSHAKES_MAX, handshake::Versions};
 
-async fn refusal(from: &Transport, to: &Transport) -> Refusal {
+async fn refusal(from: &Transport, to: &Transport) -> DialRefusal {
     match from.probe(to.identity().address).await {
         Err(DialError::Refused(refusal)) => refusal,
         other => panic!("not refused: {other:?}"),
@@ -28,15 +28,15 @@ fn another_cluster_is_refused_by_name_or_id_and_a_fresh_node_takes_only_one_that
     on_one_host(async {
         let (a, b) = pair().await;
         let bank = bind(Identity { cluster_name: "bank".into(), ..identity("x", at(3)) }).await;
-        let names = Refusal::ClusterName { dialer: "bank".into(), listener: "shop".into() };
+        let names = DialRefusal::ClusterName { dialer: "bank".into(), listener: "shop".into() };
         assert_eq!(refusal(&bank, &a).await, names);
         a.set_cluster(ClusterId(1));
         assert_eq!(&b.probe(at(1)).await.unwrap().identity, a.identity());
-        assert_eq!(refusal(&a, &b).await, Refusal::Unvouched(ClusterId(1)));
+        assert_eq!(refusal(&a, &b).await, DialRefusal::Unvouched(ClusterId(1)));
         b.trust().set_vouched(Some(ClusterId(1)));
         assert_eq!(&a.probe(at(2)).await.unwrap().identity, b.identity());
         b.set_cluster(ClusterId(2));
-        let ids = Refusal::ClusterId { dialer: ClusterId(2), listener: ClusterId(1) };
+        let ids = DialRefusal::ClusterId { dialer: ClusterId(2), listener: ClusterId(1) };
         assert_eq!(refusal(&b, &a).await, ids);
     });
 }
@@ -78,7 +78,7 @@ fn a_name_is_held_by_its_live_node_and_free_once_that_is_not_live() {
     on_one_host(async {
         let (a, b) = pair().await;
         let twin = bind(identity("a", at(3))).await;
-        let in_use = Refusal::NameInUse { name: name("a"), holder: at(1) };
+        let in_use = DialRefusal::NameInUse { name: name("a"), holder: at(1) };
         assert_eq!(refusal(&twin, &a).await, in_use);
         assert_eq!(refusal(&twin, &b).await, in_use);
         assert_eq!(&a.probe(at(1)).await.unwrap().identity, a.identity());
@@ -101,8 +101,8 @@ fn versions_are_agreed_or_both_ranges_are_named() {
         let unreadable = handshake::encode(future, &"a later format");
         let mut puppet = Puppet::connect(&a).await;
         puppet.write(&unreadable).await;
-        let answer = handshake::read::<Answer>(&mut puppet.0).await.unwrap().unwrap();
-        assert_eq!(answer.err(), Some(Refusal::Version { dialer: future, listener: VERSIONS }));
+        let answer = handshake::read::<HelloReply>(&mut puppet.0).await.unwrap().unwrap();
+        assert_eq!(answer.err(), Some(DialRefusal::Version { dialer: future, listener: VERSIONS }));
 
         let listener = env().listen(at(2)).await.unwrap();
         let (probed, _puppet) = tokio::join!(a.probe(at(2)), async {
@@ -120,10 +120,10 @@ fn a_node_of_the_first_release_is_refused_with_the_way_to_upgrade() {
     on_one_host(async {
         let a = bind(identity("a", at(1))).await;
         let first = Versions { oldest: 1, newest: 1 };
-        let from = Party { identity: identity("old", at(2)), cluster: None };
+        let from = PeerInfo { identity: identity("old", at(2)), cluster: None };
         let mut puppet = Puppet::connect(&a).await;
         puppet.write(&handshake::encode(first, &Hello { from, wants: None })).await;
-        let answer = handshake::read::<Answer>(&mut puppet.0).await.unwrap().unwrap();
+        let answer = handshake::read::<HelloReply>(&mut puppet.0).await.unwrap().unwrap();
         let refusal = answer.expect_err("it is refused").to_string();
         assert!(refusal.contains("back up, stop all nodes, start the new release"), "{refusal}");
         assert!(refusal.contains("already upgraded") && refusal.contains("nothing is lost"));
@@ -141,7 +141,7 @@ fn a_newer_link_ends_the_older_one_even_if_their_handshakes_cross() {
         let mut third = Puppet::linked(&b, 3).await;
         // The link may be reset already.
         let _ = first.0.write_all(&framed(&[Frame::Whole(Service::Calls, b"stale")])).await;
-        assert_eq!(second.greet(&b, 2).await.err(), Some(Refusal::Superseded));
+        assert_eq!(second.greet(&b, 2).await.err(), Some(DialRefusal::Superseded));
         third.say("three").await;
         at_b.received(2).await;
         sleep(ms(100)).await;

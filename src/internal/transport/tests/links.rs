@@ -3,7 +3,7 @@
 use futures_util::FutureExt;
 
 use super::*;
-use crate::transport::outbox::{FRAMED_BYTES_SOFT, QUEUED_BYTES_HARD};
+use crate::transport::send_queue::{FRAMED_BYTES_SOFT, QUEUED_BYTES_HARD};
 
 #[test]
 fn a_reply_comes_back_on_the_link_of_its_call() {

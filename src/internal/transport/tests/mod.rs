@@ -10,7 +10,7 @@ mod records;
 mod secrets;
 mod threads;
 
-use std::{future::Future, net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, future::Future, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -21,11 +21,15 @@ use tokio::{
 
 use super::{
     frame::Frame,
-    handshake::{Answer, Hello, Party, VERSIONS, Wanted},
+    handshake::{Hello, HelloReply, LinkRequest, PeerInfo, VERSIONS},
+    state::TransportState,
     *,
 };
 use crate::{
+    codec,
+    env::SharedEnv,
     env::Stream,
+    ids::{ClusterId, NodeName},
     ids::{Generation, StoreId},
     sim::{Simulated, Testbed},
 };
@@ -126,10 +130,10 @@ impl Puppet {
         puppet
     }
 
-    async fn greet(&mut self, to: &Transport, dial: u64) -> Answer {
+    async fn greet(&mut self, to: &Transport, dial: u64) -> HelloReply {
         let hello = Hello {
-            from: Party { identity: identity("puppet", at(99)), cluster: None },
-            wants: Some(Wanted { name: to.identity().name.clone(), lane: Lane::Calls, dial }),
+            from: PeerInfo { identity: identity("puppet", at(99)), cluster: None },
+            wants: Some(LinkRequest { name: to.identity().name.clone(), lane: Lane::Calls, dial }),
         };
         self.write(&handshake::encode(VERSIONS, &hello)).await;
         handshake::read(&mut self.0).await.unwrap().unwrap()

@@ -49,10 +49,10 @@ fn a_dialer_gets_in_if_its_secret_is_accepted_and_else_is_told_why() {
         ("new", "", &["new"], None),
         ("", "", &["new"], None),
         ("", "new", &[""], None),
-        ("old", "new", &["other"], Some(Refusal::WrongSecret)),
-        ("old", "new", &[""], Some(Refusal::WrongSecret)),
-        ("", "new", &[], Some(Refusal::DialerUnsecured)),
-        ("new", "", &[], Some(Refusal::ListenerUnsecured)),
+        ("old", "new", &["other"], Some(DialRefusal::WrongSecret)),
+        ("old", "new", &[""], Some(DialRefusal::WrongSecret)),
+        ("", "new", &[], Some(DialRefusal::DialerUnsecured)),
+        ("new", "", &[], Some(DialRefusal::ListenerUnsecured)),
     ];
     for (dialer, listener, accepted, expected) in cases {
         on_one_host(async move {
@@ -74,8 +74,8 @@ fn a_handshake_without_the_secret_is_refused_undecoded() {
         let (_a, b) = pair_with_a_gap().await;
         let mut puppet = Puppet::connect(&b).await;
         puppet.write(&handshake::encode(VERSIONS, &"no hello, as decoding would find")).await;
-        let answer = handshake::read::<Answer>(&mut puppet.0).await.unwrap().unwrap();
-        assert_eq!(answer.err(), Some(Refusal::DialerUnsecured));
+        let answer = handshake::read::<HelloReply>(&mut puppet.0).await.unwrap().unwrap();
+        assert_eq!(answer.err(), Some(DialRefusal::DialerUnsecured));
     });
 }
 
@@ -84,7 +84,7 @@ fn a_listener_that_answers_without_the_secret_is_not_believed() {
     on_one_host(async {
         let (a, _b) = pair_with_a_gap().await;
         let listener = env().listen(at(3)).await.unwrap();
-        let welcome: Answer = Ok(Party { identity: identity("b", at(3)), cluster: None });
+        let welcome: HelloReply = Ok(PeerInfo { identity: identity("b", at(3)), cluster: None });
         // No answer stands for the dialer's own message, sent back.
         for answer in [Some(handshake::encode(VERSIONS, &welcome)), None] {
             let (probed, _puppet) = tokio::join!(a.probe(at(3)), async {

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 
 use super::{
-    Service,
     frame::{CHUNK_BYTES_MAX, Frame, MESSAGE_BYTES_MAX, REASSEMBLY_BYTES_MAX, SLOTS},
+    identity::Service,
 };
 use crate::{codec::Error, ids::ClusterId};
 
@@ -12,26 +12,26 @@ use crate::{codec::Error, ids::ClusterId};
 const BUFFER_BYTES: usize = 2 * CHUNK_BYTES_MAX;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Arrival {
+pub(super) enum Incoming {
     Message(Service, Bytes),
     Cluster(ClusterId),
 }
 
-pub(super) struct Inbox {
+pub(super) struct ReceiveBuffer {
     buffer: Box<[u8]>,
     /// `buffer[start..end]` has arrived and is not yet taken.
     start: usize,
     end: usize,
-    slots: [Option<Partial>; SLOTS],
+    slots: [Option<PartialMessage>; SLOTS],
 }
 
-struct Partial {
+struct PartialMessage {
     service: Service,
     length: usize,
     bytes: Vec<u8>,
 }
 
-impl Inbox {
+impl ReceiveBuffer {
     pub(super) fn new() -> Self {
         Self { buffer: vec![0; BUFFER_BYTES].into(), start: 0, end: 0, slots: Default::default() }
     }
@@ -50,15 +50,15 @@ impl Inbox {
         self.end += bytes;
     }
 
-    pub(super) fn next(&mut self) -> Result<Option<Arrival>, Error> {
+    pub(super) fn next(&mut self) -> Result<Option<Incoming>, Error> {
         while let Some((frame, size)) = Frame::read(&self.buffer[self.start..self.end])? {
             self.start += size;
-            let arrival = match frame {
+            let incoming = match frame {
                 Frame::Ping => None,
-                Frame::Cluster(cluster) => Some(Arrival::Cluster(cluster)),
+                Frame::Cluster(cluster) => Some(Incoming::Cluster(cluster)),
                 // A copy, because a slice that a receiver kept would pin the whole buffer.
                 Frame::Whole(service, bytes) => {
-                    Some(Arrival::Message(service, crate::codec::passing(bytes)))
+                    Some(Incoming::Message(service, crate::codec::passing(bytes)))
                 }
                 Frame::Begin { slot, service, length } => {
                     begin(&mut self.slots, slot, service, length as usize)?;
@@ -66,8 +66,8 @@ impl Inbox {
                 }
                 Frame::Chunk { slot, bytes } => extend(&mut self.slots, slot, bytes)?,
             };
-            if arrival.is_some() {
-                return Ok(arrival);
+            if incoming.is_some() {
+                return Ok(incoming);
             }
         }
         Ok(None)
@@ -75,7 +75,7 @@ impl Inbox {
 }
 
 fn begin(
-    slots: &mut [Option<Partial>],
+    slots: &mut [Option<PartialMessage>],
     slot: u8,
     service: Service,
     length: usize,
@@ -94,11 +94,15 @@ fn begin(
     let Some(free @ None) = slots.get_mut(usize::from(slot)) else {
         return Err(Error::new(format!("a message begins in slot {slot}, which is not free")));
     };
-    *free = Some(Partial { service, length, bytes: Vec::with_capacity(length) });
+    *free = Some(PartialMessage { service, length, bytes: Vec::with_capacity(length) });
     Ok(())
 }
 
-fn extend(slots: &mut [Option<Partial>], slot: u8, chunk: &[u8]) -> Result<Option<Arrival>, Error> {
+fn extend(
+    slots: &mut [Option<PartialMessage>],
+    slot: u8,
+    chunk: &[u8],
+) -> Result<Option<Incoming>, Error> {
     let slot = usize::from(slot);
     let Some(Some(partial)) = slots.get_mut(slot) else {
         return Err(Error::new(format!("a chunk for slot {slot}, where no message began")));
@@ -108,5 +112,5 @@ fn extend(slots: &mut [Option<Partial>], slot: u8, chunk: &[u8]) -> Result<Optio
     }
     partial.bytes.extend_from_slice(chunk);
     let whole = slots[slot].take_if(|partial| partial.bytes.len() == partial.length);
-    Ok(whole.map(|whole| Arrival::Message(whole.service, whole.bytes.into())))
+    Ok(whole.map(|whole| Incoming::Message(whole.service, whole.bytes.into())))
 }

@@ -19,7 +19,7 @@ use crate::env::Stream;
 const LENGTH_BYTES: usize = 2;
 const TAG_BYTES: usize = 16;
 
-/// With its tag this fits the room that an inbox always has, so a record is opened right there.
+/// With its tag this fits the room that a receive buffer always has, so a record is opened right there.
 pub(super) const CONTENT_BYTES_MAX: usize = 31 * 1024;
 
 const RECORD_BYTES_MAX: usize = LENGTH_BYTES + CONTENT_BYTES_MAX + TAG_BYTES;
@@ -34,7 +34,7 @@ const FIRST_READ_BYTES: usize = 1024;
 pub(super) const RECORDS_PER_KEY: u64 = 1 << 16;
 
 /// What is written leaves at the next write or flush.
-pub(super) struct Sealed<S> {
+pub(super) struct EncryptedStream<S> {
     stream: S,
     noise: TransportState,
     /// Records from the stream.
@@ -70,10 +70,15 @@ impl Buffer {
     }
 }
 
-impl<S: Stream> Sealed<S> {
+impl<S: Stream> EncryptedStream<S> {
     pub(super) fn new(stream: S, noise: TransportState) -> Self {
-        let (incoming, opened, outgoing) = Default::default();
-        Self { stream, noise, incoming, opened, outgoing }
+        Self {
+            stream,
+            noise,
+            incoming: Buffer::default(),
+            opened: Buffer::default(),
+            outgoing: Buffer::default(),
+        }
     }
 
     /// Where the next record's message is in `incoming`, once it is whole. `None` at the end.
@@ -131,7 +136,7 @@ fn forged() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, cause)
 }
 
-impl<S: Stream> AsyncRead for Sealed<S> {
+impl<S: Stream> AsyncRead for EncryptedStream<S> {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -157,7 +162,7 @@ impl<S: Stream> AsyncRead for Sealed<S> {
     }
 }
 
-impl<S: Stream> AsyncWrite for Sealed<S> {
+impl<S: Stream> AsyncWrite for EncryptedStream<S> {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -13,8 +13,8 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    Service,
     frame::{CHUNK_BYTES_MAX, Frame, HEADER_BYTES, MESSAGE_BYTES_MAX, REASSEMBLY_BYTES_MAX, SLOTS},
+    identity::Service,
 };
 
 /// About 10 ms of a 1 Gbit/s line: keeps it busy, and pushes back before latency grows.
@@ -39,7 +39,7 @@ const ENTRY_BYTES: usize = 64;
 pub(crate) const JOINED_BYTES_MAX: usize = 1024;
 
 #[derive(Default)]
-pub(super) struct Outbox {
+pub(super) struct SendQueue {
     framed: Vec<u8>,
     /// The last frame of `framed`, if it is a joint message: its service, flow and mark, and where
     /// it begins.
@@ -65,7 +65,7 @@ struct Sending {
     rest: Bytes,
 }
 
-impl Outbox {
+impl SendQueue {
     /// A queue under its bound takes one message of any size.
     pub(super) fn has_room(&self, flow: u64, length: usize) -> bool {
         match self.backlogs.get(&flow) {

@@ -1,15 +1,15 @@
-//! Seals gossip under the cluster's secret, and lets no datagram count twice or late.
+//! Encrypts gossip under the cluster's secret, and lets no datagram count twice or late.
 //!
 //! Each start of a node draws a *session*. The secret and the session give a key that nobody else
 //! seals with, and a counter gives the nonces, so nothing has to be stored.
 //!
 //! A recording of a dead node would look alive to anyone who has not heard it before, and clocks
-//! cannot be trusted to tell. So a datagram counts only with a recent *ticket* of its receiver, for
-//! the address that it came from. Without one it is answered with a ticket and no more, and its
-//! sender repeats it. While a ticket lasts, the receiver remembers the counters that it has seen.
+//! cannot be trusted to tell. So a datagram counts only with a recent *cookie* of its receiver, for
+//! the address that it came from. Without one it is answered with a cookie and no more, and its
+//! sender repeats it. While a cookie lasts, the receiver remembers the counters that it has seen.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     net::{IpAddr, SocketAddr},
     time::Duration,
 };
@@ -18,38 +18,38 @@ use bytes::{Buf, BufMut};
 use ring::aead::{Aad, LessSafeKey, Nonce};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::datagram::{Dropped, PARTS_MAX};
-use crate::{env::Moment, transport::Keyring};
+use super::datagram::{DropReason, FRAGMENTS_MAX, OVERHEAD_BYTES};
+use crate::{collections::VecMap, env::Moment, transport::Keyring};
 
 const MAGIC: [u8; 4] = *b"grgx";
 const VERSION: u8 = 1;
 
 /// Magic, version, session and counter.
 const HEADER_BYTES: usize = 4 + 1 + 16 + 8;
-/// Kind, destination and ticket.
-const LEAD_BYTES: usize = 1 + 8 + 32;
+/// Kind, destination and cookie.
+const PREFIX_BYTES: usize = 1 + 8 + 32;
 const TAG_BYTES: usize = 16;
-pub(super) const OVERHEAD_BYTES: usize = HEADER_BYTES + LEAD_BYTES + TAG_BYTES;
+const _: () = assert!(OVERHEAD_BYTES == HEADER_BYTES + PREFIX_BYTES + TAG_BYTES);
 
 const GOSSIP: u8 = 0;
 /// Its rest is the session and the counter of the datagram that it answers.
-const TICKET: u8 = 1;
+const COOKIE: u8 = 1;
 const ANSWERED_BYTES: usize = 16 + 8;
 
 /// The longest that a datagram can be held back. Renewing costs one round trip in this time.
-const TICKET_LIFE: Duration = Duration::from_secs(10);
+const COOKIE_TTL: Duration = Duration::from_secs(10);
 
 /// A datagram that was overtaken by more than these of its sender is taken for a replay. The
 /// largest messages of one exchange may mix.
-const REORDERED_MAX: usize = 3 * PARTS_MAX;
+const REORDERED_MAX: usize = 3 * FRAGMENTS_MAX;
 
-/// Of sessions heard, and of addresses written to, in a ticket's life. Far above any cluster that
+/// Of sessions heard, and of addresses written to, in a cookie's life. Far above any cluster that
 /// we expect, and only holders of a secret can add to them.
 const PEERS_MAX: usize = 4096;
 
 pub(super) type Session = [u8; 16];
 
-pub(super) struct Seal {
+pub(super) struct GossipCipher {
     keyring: Keyring,
     session: Session,
     /// This session's key under each accepted secret.
@@ -57,8 +57,8 @@ pub(super) struct Seal {
     /// The next nonce.
     counter: u64,
     /// By [`digest`] of the address.
-    destinations: BTreeMap<u64, Destination>,
-    heard: BTreeMap<Session, Heard>,
+    destinations: VecMap<u64, Destination>,
+    heard: VecMap<Session, ReplayWindow>,
     swept: Moment,
 }
 
@@ -70,8 +70,9 @@ pub(super) enum Opened<'a> {
     Reply(SocketAddr, Vec<Vec<u8>>),
 }
 
+/// Proves that its holder has lately received a datagram at its address, as in DTLS.
 #[derive(Clone, Copy, Default)]
-struct Ticket {
+struct Cookie {
     issuer: Session,
     issued: Moment,
     /// The [`digest`] of the address that it was sent to.
@@ -80,48 +81,60 @@ struct Ticket {
 
 struct Destination {
     address: SocketAddr,
-    ticket: Ticket,
-    /// The first counter that went with this ticket. Answers to earlier ones are out of date.
+    cookie: Cookie,
+    /// The first counter that went with this cookie. Answers to earlier ones are out of date.
     since: u64,
-    /// The latest message, to be repeated if its ticket is refused.
-    parts: Vec<Vec<u8>>,
+    /// The latest message, to be repeated if its cookie is refused.
+    fragments: Vec<Vec<u8>>,
     written: Moment,
 }
 
+/// The counters that have been seen of one session.
 #[derive(Default)]
-struct Heard {
+struct ReplayWindow {
     /// No lower counter is taken.
     floor: u64,
     counters: BTreeSet<u64>,
     latest: Moment,
 }
 
-impl Seal {
+impl GossipCipher {
     /// `session` must be fresh from [`crate::env::Env::fill_key`].
     pub(super) fn new(keyring: Keyring, session: Session) -> Self {
         let keys = keyring.accepted().iter().map(|key| key.for_gossip(&session)).collect();
-        let (destinations, heard, swept) = Default::default();
-        Self { keyring, session, keys, counter: 0, destinations, heard, swept }
+        Self {
+            keyring,
+            session,
+            keys,
+            counter: 0,
+            destinations: VecMap::new(),
+            heard: VecMap::new(),
+            swept: Moment::default(),
+        }
     }
 
-    /// The datagrams for the parts of one message. Without a current secret they are the parts.
+    /// The datagrams for the fragments of one message. Without a current secret, these unchanged.
     pub(super) fn seal(
         &mut self,
         to: SocketAddr,
-        parts: Vec<Vec<u8>>,
+        fragments: Vec<Vec<u8>>,
         now: Moment,
     ) -> Vec<Vec<u8>> {
         if self.keyring.current().is_none() {
-            return parts;
+            return fragments;
         }
         self.sweep(now);
-        let name = digest(to);
-        let known = self.destinations.remove(&name).map(|known| (known.ticket, known.since));
-        let (ticket, since) = known.unwrap_or((Ticket::default(), self.counter));
-        let sealed = parts.iter().map(|part| self.wrap(0, GOSSIP, name, ticket, part)).collect();
+        let destination_id = digest(to);
+        let known =
+            self.destinations.remove(&destination_id).map(|known| (known.cookie, known.since));
+        let (cookie, since) = known.unwrap_or((Cookie::default(), self.counter));
+        let sealed = fragments
+            .iter()
+            .map(|fragment| self.wrap(0, GOSSIP, destination_id, cookie, fragment))
+            .collect();
         if self.destinations.len() < PEERS_MAX {
-            let destination = Destination { address: to, ticket, since, parts, written: now };
-            self.destinations.insert(name, destination);
+            let destination = Destination { address: to, cookie, since, fragments, written: now };
+            self.destinations.insert(destination_id, destination);
         }
         sealed
     }
@@ -132,13 +145,13 @@ impl Seal {
         from: SocketAddr,
         datagram: &'a mut [u8],
         now: Moment,
-    ) -> Result<Opened<'a>, Dropped> {
+    ) -> Result<Opened<'a>, DropReason> {
         match datagram.strip_prefix(&MAGIC) {
             None if self.keyring.accepts_unsecured() => return Ok(Opened::Gossip(datagram)),
-            None if super::datagram::is_gossip(datagram) => return Err(Dropped::Unsecured),
-            Some(&[version, ..]) if version != VERSION => return Err(Dropped::Version(version)),
+            None if super::datagram::is_gossip(datagram) => return Err(DropReason::Unsecured),
+            Some(&[version, ..]) if version != VERSION => return Err(DropReason::Version(version)),
             Some(_) if datagram.len() >= OVERHEAD_BYTES + ANSWERED_BYTES => {}
-            _ => return Err(Dropped::Garbage),
+            _ => return Err(DropReason::Garbage),
         }
         let (header, sealed) = datagram.split_at_mut(HEADER_BYTES);
         let mut fields = &header[MAGIC.len() + 1..];
@@ -150,35 +163,39 @@ impl Seal {
         let sealed: &'a [u8] = sealed;
         let mut rest = &sealed[..sealed.len() - TAG_BYTES];
         let kind = rest.get_u8();
-        let name = rest.get_u64_le();
-        let ticket = Ticket {
+        let destination_id = rest.get_u64_le();
+        let cookie = Cookie {
             issuer: get_session(&mut rest),
             issued: Moment(rest.get_u64_le()),
             holder: rest.get_u64_le(),
         };
-        let is_valid = (ticket.issuer, ticket.holder) == (self.session, digest(from))
-            && now.since(ticket.issued) < TICKET_LIFE;
+        let is_valid = (cookie.issuer, cookie.holder) == (self.session, digest(from))
+            && now.since(cookie.issued) < COOKIE_TTL;
         match kind {
             GOSSIP if is_valid => self.note(session, counter, now).map(|()| Opened::Gossip(rest)),
             // No longer than what it answers, so forging the source gains nothing.
             GOSSIP => {
-                let ticket = Ticket { issuer: self.session, issued: now, holder: digest(from) };
+                let cookie = Cookie { issuer: self.session, issued: now, holder: digest(from) };
                 let answered = [&session[..], &counter.to_le_bytes()].concat();
-                Ok(Opened::Reply(from, vec![self.wrap(key, TICKET, name, ticket, &answered)]))
+                Ok(Opened::Reply(
+                    from,
+                    vec![self.wrap(key, COOKIE, destination_id, cookie, &answered)],
+                ))
             }
-            TICKET => {
+            COOKIE => {
                 let session = get_session(&mut rest);
                 let counter = rest.get_u64_le();
                 let awaits = |it: &&mut Destination| session == self.session && counter >= it.since;
-                let Some(known) = self.destinations.get_mut(&name).filter(awaits) else {
+                let Some(known) = self.destinations.get_mut(&destination_id).filter(awaits) else {
                     return Ok(Opened::Reply(from, Vec::new()));
                 };
-                (known.ticket, known.since) = (ticket, self.counter);
+                known.cookie = cookie;
+                known.since = self.counter;
                 let to = known.address;
-                let parts = std::mem::take(&mut known.parts);
-                Ok(Opened::Reply(to, self.seal(to, parts, now)))
+                let fragments = std::mem::take(&mut known.fragments);
+                Ok(Opened::Reply(to, self.seal(to, fragments, now)))
             }
-            _ => Err(Dropped::Garbage),
+            _ => Err(DropReason::Garbage),
         }
     }
 
@@ -189,7 +206,7 @@ impl Seal {
         session: &Session,
         counter: u64,
         sealed: &mut [u8],
-    ) -> Result<usize, Dropped> {
+    ) -> Result<usize, DropReason> {
         let keys = self.keyring.accepted();
         // A failed attempt wipes the bytes.
         let original = (keys.len() > 1).then(|| sealed.to_vec());
@@ -202,20 +219,27 @@ impl Seal {
                 sealed.copy_from_slice(original);
             }
         }
-        Err(if keys.is_empty() { Dropped::Secured } else { Dropped::WrongSecret })
+        Err(if keys.is_empty() { DropReason::Secured } else { DropReason::WrongSecret })
     }
 
-    fn wrap(&mut self, key: usize, kind: u8, name: u64, ticket: Ticket, rest: &[u8]) -> Vec<u8> {
+    fn wrap(
+        &mut self,
+        key: usize,
+        kind: u8,
+        destination_id: u64,
+        cookie: Cookie,
+        rest: &[u8],
+    ) -> Vec<u8> {
         let mut datagram = Vec::with_capacity(OVERHEAD_BYTES + rest.len());
         datagram.put_slice(&MAGIC);
         datagram.put_u8(VERSION);
         datagram.put_slice(&self.session);
         datagram.put_u64_le(self.counter);
         datagram.put_u8(kind);
-        datagram.put_u64_le(name);
-        datagram.put_slice(&ticket.issuer);
-        datagram.put_u64_le(ticket.issued.0);
-        datagram.put_u64_le(ticket.holder);
+        datagram.put_u64_le(destination_id);
+        datagram.put_slice(&cookie.issuer);
+        datagram.put_u64_le(cookie.issued.0);
+        datagram.put_u64_le(cookie.holder);
         datagram.put_slice(rest);
         let (header, content) = datagram.split_at_mut(HEADER_BYTES);
         let tag = self.keys[key]
@@ -226,13 +250,13 @@ impl Seal {
         datagram
     }
 
-    fn note(&mut self, session: Session, counter: u64, now: Moment) -> Result<(), Dropped> {
+    fn note(&mut self, session: Session, counter: u64, now: Moment) -> Result<(), DropReason> {
         if self.heard.len() >= PEERS_MAX && !self.heard.contains_key(&session) {
-            return Err(Dropped::Crowded);
+            return Err(DropReason::Crowded);
         }
         let heard = self.heard.entry(session).or_default();
         if counter < heard.floor || !heard.counters.insert(counter) {
-            return Err(Dropped::Repeated);
+            return Err(DropReason::Repeated);
         }
         heard.latest = now;
         if heard.counters.len() > REORDERED_MAX
@@ -243,12 +267,12 @@ impl Seal {
         Ok(())
     }
 
-    /// A session can be forgotten once every ticket that it was heard with has run out.
+    /// A session can be forgotten once every cookie that it was heard with has run out.
     fn sweep(&mut self, now: Moment) {
-        if now.since(self.swept) >= TICKET_LIFE / 10 {
+        if now.since(self.swept) >= COOKIE_TTL / 10 {
             self.swept = now;
-            self.heard.retain(|_, heard| now.since(heard.latest) < TICKET_LIFE);
-            self.destinations.retain(|_, known| now.since(known.written) < TICKET_LIFE);
+            self.heard.retain(|_, heard| now.since(heard.latest) < COOKIE_TTL);
+            self.destinations.retain(|_, known| now.since(known.written) < COOKIE_TTL);
         }
     }
 }

@@ -5,8 +5,8 @@ use crate::{
     codec::{fixtures::Samples, fuzz::Target},
     ids::{ClusterId, Generation},
     membership::{
-        datagram::{Assembler, PART_BYTES_MAX, Sender},
-        record::Record,
+        datagram::{Assembler, FRAGMENT_BYTES_MAX, Sender},
+        record::NodeRecord,
     },
 };
 
@@ -16,20 +16,20 @@ fn at(port: u16) -> SocketAddr {
     ([127, 0, 0, 1], port).into()
 }
 
-fn node(session: u8, current: &str, accepted: &[&str]) -> Seal {
-    Seal::new(Keyring::of(current, accepted), [session; 16])
+fn node(session: u8, current: &str, accepted: &[&str]) -> GossipCipher {
+    GossipCipher::new(Keyring::of(current, accepted), [session; 16])
 }
 
-fn part() -> Vec<u8> {
+fn fragment() -> Vec<u8> {
     Sender::new("shop", None, Generation(1)).wrap(1, b"a rumour").next().unwrap()
 }
 
 /// A datagram from port 1 to port 2.
-fn write(from: &mut Seal, now: Moment) -> Vec<u8> {
-    from.seal(at(2), vec![part()], now).remove(0)
+fn write(from: &mut GossipCipher, now: Moment) -> Vec<u8> {
+    from.seal(at(2), vec![fragment()], now).remove(0)
 }
 
-fn reply(to: &mut Seal, from: u16, datagram: &[u8], now: Moment) -> Vec<Vec<u8>> {
+fn reply(to: &mut GossipCipher, from: u16, datagram: &[u8], now: Moment) -> Vec<Vec<u8>> {
     match to.open(at(from), &mut datagram.to_vec(), now) {
         Ok(Opened::Reply(_, datagrams)) => datagrams,
         other => panic!("{other:?}"),
@@ -37,15 +37,19 @@ fn reply(to: &mut Seal, from: u16, datagram: &[u8], now: Moment) -> Vec<Vec<u8>>
 }
 
 /// Sends one message, with all that it takes. Returns the datagram that got through.
-fn deliver(from: &mut Seal, to: &mut Seal, now: Moment) -> Result<Vec<u8>, Dropped> {
+fn deliver(
+    from: &mut GossipCipher,
+    to: &mut GossipCipher,
+    now: Moment,
+) -> Result<Vec<u8>, DropReason> {
     let mut datagram = write(from, now);
     for _ in 0..2 {
         match to.open(at(1), &mut datagram.clone(), now)? {
             Opened::Gossip(bytes) => {
-                assert_eq!(bytes, part());
+                assert_eq!(bytes, fragment());
                 return Ok(datagram);
             }
-            Opened::Reply(_, ticket) => datagram = reply(from, 2, &ticket[0], now).remove(0),
+            Opened::Reply(_, cookie) => datagram = reply(from, 2, &cookie[0], now).remove(0),
         }
     }
     panic!("a new ticket was refused")
@@ -59,9 +63,9 @@ fn gossip_is_heard_if_its_secret_is_accepted_and_else_the_cause_is_named() {
         ("new", "", &["new"], None),
         ("", "new", &[""], None),
         ("", "", &[], None),
-        ("old", "new", &["other"], Some(Dropped::WrongSecret)),
-        ("", "new", &[], Some(Dropped::Unsecured)),
-        ("new", "", &[], Some(Dropped::Secured)),
+        ("old", "new", &["other"], Some(DropReason::WrongSecret)),
+        ("", "new", &[], Some(DropReason::Unsecured)),
+        ("new", "", &[], Some(DropReason::Secured)),
     ];
     for (theirs, ours, accepted, expected) in cases {
         let outcome = deliver(&mut node(1, theirs, &[]), &mut node(2, ours, accepted), START);
@@ -81,7 +85,7 @@ fn no_changed_or_shortened_datagram_is_opened_or_answered() {
         assert!(b.open(at(1), &mut changed, START).is_err(), "changed at {position}");
         assert!(b.open(at(1), &mut whole[..position].to_vec(), START).is_err());
     }
-    assert_eq!(b.open(at(1), &mut whole, START), Ok(Opened::Gossip(&part())));
+    assert_eq!(b.open(at(1), &mut whole, START), Ok(Opened::Gossip(&fragment())));
 }
 
 #[test]
@@ -92,13 +96,16 @@ fn a_datagram_counts_once_even_out_of_order() {
     for _ in 0..5 {
         let burst: Vec<_> = (0..REORDERED_MAX).map(|_| write(&mut a, START)).collect();
         for datagram in burst.into_iter().rev() {
-            assert_eq!(b.open(at(1), &mut datagram.clone(), START), Ok(Opened::Gossip(&part())));
+            assert_eq!(
+                b.open(at(1), &mut datagram.clone(), START),
+                Ok(Opened::Gossip(&fragment()))
+            );
             heard.push(datagram);
         }
     }
-    let almost_out = START + (TICKET_LIFE - Duration::from_millis(1));
+    let almost_out = START + (COOKIE_TTL - Duration::from_millis(1));
     for mut datagram in heard {
-        assert_eq!(b.open(at(1), &mut datagram, almost_out), Err(Dropped::Repeated));
+        assert_eq!(b.open(at(1), &mut datagram, almost_out), Err(DropReason::Repeated));
     }
 }
 
@@ -108,7 +115,7 @@ fn a_replay_that_is_late_or_elsewhere_or_from_a_forged_source_gets_only_a_shorte
     let mut b = node(2, "key", &[]);
     deliver(&mut a, &mut b, START).unwrap();
     let held_back = write(&mut a, START);
-    let later = START + TICKET_LIFE;
+    let later = START + COOKIE_TTL;
     let answers = [
         reply(&mut b, 9, &held_back, START),
         reply(&mut node(3, "key", &[]), 1, &held_back, START),
@@ -123,15 +130,15 @@ fn a_replay_that_is_late_or_elsewhere_or_from_a_forged_source_gets_only_a_shorte
 }
 
 #[test]
-fn a_ticket_is_taken_once_and_only_by_the_session_that_asked() {
+fn a_cookie_is_taken_once_and_only_by_the_session_that_asked() {
     let mut a = node(1, "key", &[]);
     let mut b = node(2, "key", &[]);
-    let ticket = reply(&mut b, 1, &write(&mut a, START), START).remove(0);
+    let cookie = reply(&mut b, 1, &write(&mut a, START), START).remove(0);
     let mut restarted = node(3, "key", &[]);
     write(&mut restarted, START);
-    assert!(reply(&mut restarted, 2, &ticket, START).is_empty());
-    assert_eq!(reply(&mut a, 2, &ticket, START).len(), 1);
-    assert!(reply(&mut a, 2, &ticket, START).is_empty());
+    assert!(reply(&mut restarted, 2, &cookie, START).is_empty());
+    assert_eq!(reply(&mut a, 2, &cookie, START).len(), 1);
+    assert!(reply(&mut a, 2, &cookie, START).is_empty());
 }
 
 #[test]
@@ -147,8 +154,8 @@ fn equal_messages_never_look_alike_within_a_session_or_across_two() {
 fn fuzzed_datagrams_are_never_opened() {
     let mut a = node(1, "key", &[]);
     let mut b = node(2, "key", &["other"]);
-    let ticket = reply(&mut node(3, "key", &[]), 1, &write(&mut a, START), START).remove(0);
-    let samples = [write(&mut a, START), ticket];
+    let cookie = reply(&mut node(3, "key", &[]), 1, &write(&mut a, START), START).remove(0);
+    let samples = [write(&mut a, START), cookie];
     let authentic = samples.clone();
     let open = move |bytes: &[u8]| {
         let is_opened = b.open(at(1), &mut bytes.to_vec(), START).is_ok();
@@ -165,17 +172,18 @@ fn fuzzed_contents_and_parts_are_survived() {
     let mut a = node(1, "key", &[]);
     let mut b = node(2, "key", &[]);
     let us = Sender::new("shop", None, Generation(1));
-    b.seal(at(1), vec![part()], START);
+    b.seal(at(1), vec![fragment()], START);
     let lead = |kind: u8| {
         let numbers = [digest(at(1)), START.0].map(u64::to_le_bytes);
         [&[kind][..], &numbers[0], &b.session, &numbers[1], &numbers[0]].concat()
     };
-    let parts = us.wrap(1, &[7; 9000]).map(|part| [&lead(GOSSIP)[..], &part[..60]].concat());
-    let mut samples: Vec<_> = parts.collect();
-    samples.push([&lead(TICKET)[..], &b.session, &[0; 8]].concat());
+    let fragments =
+        us.wrap(1, &[7; 9000]).map(|fragment| [&lead(GOSSIP)[..], &fragment[..60]].concat());
+    let mut samples: Vec<_> = fragments.collect();
+    samples.push([&lead(COOKIE)[..], &b.session, &[0; 8]].concat());
     let mut assembler = Assembler::default();
     let open = move |content: &[u8]| {
-        let checksum = xxhash_rust::xxh3::xxh3_64(content.get(LEAD_BYTES..).unwrap_or_default());
+        let checksum = xxhash_rust::xxh3::xxh3_64(content.get(PREFIX_BYTES..).unwrap_or_default());
         let counter = a.counter;
         let mut content = [content, &checksum.to_le_bytes()].concat();
         let header = write(&mut a, START)[..HEADER_BYTES].to_vec();
@@ -195,15 +203,15 @@ fn gossip_matches_its_fixtures() {
     let mut from = node(1, "secret", &[]);
     let mut to = node(2, "secret", &[]);
     let first = write(&mut from, START);
-    let ticket = reply(&mut to, 1, &first, Moment(0x0102_0304)).remove(0);
-    let again = reply(&mut from, 2, &ticket, START).remove(0);
+    let cookie = reply(&mut to, 1, &first, Moment(0x0102_0304)).remove(0);
+    let again = reply(&mut from, 2, &cookie, START).remove(0);
     let member = Sender::new("shop", Some(ClusterId(0x0102)), Generation(0x0304));
     Samples::default()
-        .bytes("fresh", part())
-        .bytes("last-part", member.wrap(0x0506, &[7; 2 * PART_BYTES_MAX + 3]).last().unwrap())
+        .bytes("fresh", fragment())
+        .bytes("last-part", member.wrap(0x0506, &[7; 2 * FRAGMENT_BYTES_MAX + 3]).last().unwrap())
         .bytes("sealed", first)
-        .bytes("ticket", ticket)
+        .bytes("ticket", cookie)
         .bytes("ticketed", again)
-        .json::<Record>("node", Record::to_json)
+        .json::<NodeRecord>("node", NodeRecord::to_json)
         .check("wire", "gossip");
 }

@@ -14,10 +14,9 @@ use snow::{
 use tokio::io::AsyncWriteExt;
 
 use super::{
-    DialError, Keyring, Refusal,
-    handshake::{self, RawHandshake, SEALED_MAGIC, Versions, invalid},
-    keyring::Key,
-    record::Sealed,
+    encrypted::EncryptedStream,
+    handshake::{self, DialError, DialRefusal, RawHandshake, SEALED_MAGIC, Versions, invalid},
+    keyring::{Keyring, SecretKey},
 };
 use crate::env::{SharedEnv, Stream};
 
@@ -38,18 +37,18 @@ const OTHER_VERSION: u8 = 3;
 /// Secures a connection that this node opened. It never falls back to plain text.
 pub(super) async fn dial(
     env: &SharedEnv,
-    key: &Key,
+    key: &SecretKey,
     mut stream: Box<dyn Stream>,
 ) -> Result<Box<dyn Stream>, DialError> {
     let preamble = handshake::preamble(SEALED_MAGIC, VERSIONS, MESSAGE_BYTES);
     let mut noise = begin(env, key, &preamble, |it| it.build_initiator());
-    stream.write_all(&first_or_second(&mut noise)?).await?;
+    stream.write_all(&handshake_message(&mut noise)?).await?;
     stream.flush().await?;
     let reply = RawHandshake::read(&mut stream).await?;
     let refusal = match reply.body[..] {
-        [WRONG_SECRET] => Refusal::WrongSecret,
-        [NO_SECRET] => Refusal::ListenerUnsecured,
-        [OTHER_VERSION] => Refusal::Version { dialer: VERSIONS, listener: reply.versions() },
+        [WRONG_SECRET] => DialRefusal::WrongSecret,
+        [NO_SECRET] => DialRefusal::ListenerUnsecured,
+        [OTHER_VERSION] => DialRefusal::Version { dialer: VERSIONS, listener: reply.versions() },
         _ if reply.is_sealed() && noise.read_message(&reply.body, &mut []).is_ok() => {
             return Ok(Box::new(seal(stream, noise)));
         }
@@ -63,35 +62,35 @@ pub(super) fn answer(
     env: &SharedEnv,
     keyring: &Keyring,
     first: &RawHandshake,
-) -> io::Result<(Vec<u8>, Result<HandshakeState, Refusal>)> {
+) -> io::Result<(Vec<u8>, Result<HandshakeState, DialRefusal>)> {
     let refuse = |code, refusal| {
         Ok(([&handshake::preamble(SEALED_MAGIC, VERSIONS, 1)[..], &[code]].concat(), Err(refusal)))
     };
     let dialer = first.versions();
     if VERSIONS.agree(dialer).is_none() {
-        return refuse(OTHER_VERSION, Refusal::Version { dialer, listener: VERSIONS });
+        return refuse(OTHER_VERSION, DialRefusal::Version { dialer, listener: VERSIONS });
     }
     if keyring.accepted().is_empty() {
-        return refuse(NO_SECRET, Refusal::ListenerUnsecured);
+        return refuse(NO_SECRET, DialRefusal::ListenerUnsecured);
     }
     // A wrong key costs a few hashes: the curve is used only after the tag has been checked.
     for key in keyring.accepted().iter().filter(|_| first.body.len() == MESSAGE_BYTES) {
         let mut noise = begin(env, key, &first.preamble, |it| it.build_responder());
         if noise.read_message(&first.body, &mut []).is_ok() {
-            return Ok((first_or_second(&mut noise)?, Ok(noise)));
+            return Ok((handshake_message(&mut noise)?, Ok(noise)));
         }
     }
-    refuse(WRONG_SECRET, Refusal::WrongSecret)
+    refuse(WRONG_SECRET, DialRefusal::WrongSecret)
 }
 
-pub(super) fn seal<S: Stream>(stream: S, noise: HandshakeState) -> Sealed<S> {
-    Sealed::new(stream, noise.into_transport_mode().expect("both messages have passed"))
+pub(super) fn seal<S: Stream>(stream: S, noise: HandshakeState) -> EncryptedStream<S> {
+    EncryptedStream::new(stream, noise.into_transport_mode().expect("both messages have passed"))
 }
 
 /// The dialer's preamble is the prologue, so nobody can change the versions that it offers.
 pub(super) fn begin(
     env: &SharedEnv,
-    key: &Key,
+    key: &SecretKey,
     prologue: &[u8],
     build: impl FnOnce(Builder<'_>) -> Result<HandshakeState, snow::Error>,
 ) -> HandshakeState {
@@ -104,7 +103,7 @@ pub(super) fn begin(
 }
 
 /// This end's message, with its preamble. It fails only if the system has no randomness.
-fn first_or_second(noise: &mut HandshakeState) -> io::Result<Vec<u8>> {
+fn handshake_message(noise: &mut HandshakeState) -> io::Result<Vec<u8>> {
     let mut message = [0; MESSAGE_BYTES];
     noise.write_message(&[], &mut message).map_err(io::Error::other)?;
     Ok([&handshake::preamble(SEALED_MAGIC, VERSIONS, MESSAGE_BYTES)[..], &message].concat())
