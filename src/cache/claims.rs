@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{
-    entry::Version,
+    Version,
     node_set::{NodeHash, NodeSet},
 };
 use crate::ids::Term;

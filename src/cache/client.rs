@@ -11,10 +11,9 @@ use bytes::Bytes;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
-    config::Config,
+    Config, Entry, Error, Version,
     copies::ShardCopies,
-    entry::{Entry, VALUE_BYTES_MAX, Version},
-    error::Error,
+    entry::VALUE_BYTES_MAX,
     host::{self, CacheHost},
     near::NearCache,
     node_set::{NodeHash, NodeSet},

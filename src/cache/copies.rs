@@ -13,10 +13,10 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
 use super::{
-    config::{Config, addressable},
+    Config, Status,
+    config::addressable,
     invalidations::Invalidations,
     shard_copy::ShardCopy,
-    status::Status,
     wire::{Append, QueryVersion, Refill, RequestRefill},
 };
 use crate::{

@@ -1,6 +1,6 @@
 //! How operations, loads and changes of settings fail.
 
-use super::{config::Violation, entry::Entry};
+use super::{Entry, config::Violation};
 use crate::{
     actor::{CallError, Reason},
     ids::ShardId,

@@ -10,13 +10,12 @@ use async_trait::async_trait;
 use parking_lot::RwLock;
 
 use super::{
+    SettingError, ShardLoad,
     copies::ShardCopies,
-    error::SettingError,
     leader::ShardLeader,
     meter::Meter,
     operation::CacheCall,
     part::{Compress, PartActor, PartSet, QueuedCall},
-    status::ShardLoad,
 };
 use crate::{
     actor::{Actors, Address, Failure, Reason, RemoteDelivery},
@@ -44,7 +43,6 @@ pub(super) struct CacheHost {
 /// One shard under one lease.
 struct CacheShard {
     leader: Arc<ShardLeader>,
-    meter: Arc<Meter>,
     part_sets: RwLock<PartSets>,
 }
 
@@ -124,11 +122,11 @@ impl ShardHost for CacheHost {
 impl LeaseHooks for CacheHost {
     async fn open(&self, lease: &Lease) -> Result<(), Failure> {
         self.copies.take_lead(lease).await?;
-        let leader = Arc::new(ShardLeader::new(lease.clone(), self.copies.clone()));
-        let meter = Arc::new(Meter::new(self.simulated_nanos.clone()));
-        let current = PartSet::new(1, leader.clone(), meter.clone(), None);
+        let meter = Meter::new(self.simulated_nanos.clone());
+        let leader = Arc::new(ShardLeader::new(lease.clone(), self.copies.clone(), meter));
+        let current = PartSet::new(1, leader.clone(), None);
         let part_sets = RwLock::new(PartSets { current, draining: Weak::new() });
-        let shard = self.shards.insert(lease, CacheShard { leader, meter, part_sets });
+        let shard = self.shards.insert(lease, CacheShard { leader, part_sets });
         shard.serve_own_actors_in_hand_over(true);
         Ok(())
     }
@@ -176,21 +174,20 @@ impl CacheShard {
         if sets.draining.strong_count() > 0 {
             return Err(SettingError::Changing(self.leader.lease.shard()));
         }
-        let next =
-            PartSet::new(count, self.leader.clone(), self.meter.clone(), Some(&sets.current));
+        let next = PartSet::new(count, self.leader.clone(), Some(&sets.current));
         *sets = PartSets { current: next, draining: Arc::downgrade(&sets.current) };
         Ok(())
     }
 
     fn load(&self) -> ShardLoad {
-        let operations_by_stripe = self.meter.operations();
+        let operations_by_stripe = self.leader.meter.operations();
         ShardLoad {
             shard: self.leader.lease.shard(),
             parts: self.parts().len(),
             operations: operations_by_stripe.iter().sum(),
             operations_by_stripe,
             mailbox_depth: self.running_actors().iter().filter_map(Address::mailbox_depth).sum(),
-            busy: self.meter.busy(),
+            busy: self.leader.meter.busy(),
         }
     }
 }

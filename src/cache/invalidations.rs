@@ -14,10 +14,10 @@ use super::{
     wire::Invalidate,
 };
 use crate::{
-    actor::{Backoff, Retries},
-    collections::VecMap,
+    actor::Backoff,
+    collections::{VecMap, VecSet},
     ids::NodeName,
-    membership::{Liveness, Membership},
+    membership::{Liveness, Membership, View},
     transport::Transport,
 };
 
@@ -73,64 +73,50 @@ impl Invalidations {
         membership: &Membership,
     ) -> Infallible {
         let me = &transport.identity().name;
-        let mut peers = VecMap::<NodeName, PeerQueue>::new();
+        let mut unsent = VecMap::<NodeName, Invalidate>::new();
         let mut calls = FuturesUnordered::new();
+        let mut called = VecSet::new();
         loop {
             tokio::select! {
                 biased;
-                Some((node, returned)) = calls.next() => {
-                    let PeerQueue { unsent, retries } = returned;
-                    let peer = peers.entry(node).or_default();
-                    peer.unsent.add(unsent);
-                    peer.retries = retries;
+                Some(node) = calls.next() => {
+                    called.remove(&node);
                 }
                 () = self.queued.notified() => {}
             }
             let queue = mem::take(&mut *self.queue.lock());
             near.invalidate(&queue.for_node(me));
             let view = membership.view();
-            let is_peer = |node: &NodeName| {
-                node != me && view.members.get(node).is_some_and(|it| it.liveness != Liveness::Left)
-            };
-            peers.retain(|node, peer| is_peer(node) || peer.retries.is_none());
-            for node in view.members.keys().filter(|node| is_peer(node)) {
-                let peer = peers.entry(node.clone()).or_insert_with(|| PeerQueue {
-                    unsent: Invalidate::default(),
-                    retries: Some(Backoff::PEER.retries(transport.env().random())),
-                });
-                peer.unsent.add(queue.for_node(node));
-                if peer.unsent != Invalidate::default()
-                    && let Some(retries) = peer.retries.take()
-                {
-                    calls.push(send(transport, node.clone(), mem::take(&mut peer.unsent), retries));
+            unsent.retain(|node, _| is_member(&view, node));
+            for node in view.members.keys().filter(|node| *node != me && is_member(&view, node)) {
+                let message = unsent.entry(node.clone()).or_default();
+                message.add(queue.for_node(node));
+                if *message != Invalidate::default() && called.insert(node.clone()) {
+                    calls.push(send(transport, membership, node.clone(), mem::take(message)));
                 }
             }
         }
     }
 }
 
-/// What one other node is yet to be told.
-#[derive(Default)]
-struct PeerQueue {
-    unsent: Invalidate,
-    /// `None` while a call to the node is under way: that call has them.
-    retries: Option<Retries>,
+fn is_member(view: &View, node: &NodeName) -> bool {
+    view.members.get(node).is_some_and(|it| it.liveness != Liveness::Left)
 }
 
-/// Gives `retries` back, and after a pause the message too if it may not have arrived.
+/// Tries until `node` has the message, or has left.
 async fn send(
     transport: &Transport,
+    membership: &Membership,
     node: NodeName,
-    mut message: Invalidate,
-    mut retries: Retries,
-) -> (NodeName, PeerQueue) {
-    if transport.call(&node, &message, CALL_TIMEOUT).await.is_ok() {
-        message = Invalidate::default();
-        retries.reset();
-    } else {
+    message: Invalidate,
+) -> NodeName {
+    let mut retries = Backoff::PEER.retries(transport.env().random());
+    while transport.call(&node, &message, CALL_TIMEOUT).await.is_err()
+        && is_member(&membership.view(), &node)
+    {
         retries.wait().await;
     }
-    (node, PeerQueue { unsent: message, retries: Some(retries) })
+    node
 }
 
 impl InvalidationQueue {

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::{
     copies::{ShardCopies, SharedCopy},
+    meter::Meter,
     node_set::NodeSet,
     operation::{CacheReply, Condition, Operation},
     shard_copy::ShardCopy,
@@ -22,14 +23,15 @@ pub(super) struct ShardLeader {
     pub(super) lease: Lease,
     pub(super) copies: Arc<ShardCopies>,
     pub(super) table: Arc<Table>,
+    pub(super) meter: Meter,
     shared: Arc<SharedCopy>,
 }
 
 impl ShardLeader {
-    pub(super) fn new(lease: Lease, copies: Arc<ShardCopies>) -> Self {
+    pub(super) fn new(lease: Lease, copies: Arc<ShardCopies>, meter: Meter) -> Self {
         let shared = copies.get(lease.shard());
         let table = shared.copy.lock().table.clone();
-        Self { lease, copies, table, shared }
+        Self { lease, copies, table, meter, shared }
     }
 
     /// `None` if the lead has left.
@@ -51,16 +53,13 @@ impl ShardLeader {
                     return self.found(Some(item), now);
                 }
                 self.change(|copy| {
+                    // It may have been written before the lock was taken.
                     if let Some(item) = look() {
                         return self.found(Some(item), now);
                     }
                     let claims = &mut copy.lead.as_mut()?.claims;
-                    Some(CacheReply::Claimed(claims.claim(
-                        &key.clone().into(),
-                        claimant,
-                        awaited,
-                        now,
-                    )))
+                    let reply = claims.claim(&key.clone().into(), claimant, awaited, now);
+                    Some(CacheReply::Claimed(reply))
                 })
             }
             Operation::Renew(claim_id) => self.change(|copy| {

@@ -17,11 +17,9 @@ use lru::LruCache;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{
-    config::{Config, addressable},
-    entry::Entry,
-    error::{Error, LoadError},
+    Config, Entry, Error, LoadError, NearStatus,
+    config::addressable,
     single_flight::SingleFlight,
-    status::NearStatus,
     table::{hash, weight},
     wire::Invalidate,
 };

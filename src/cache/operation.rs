@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::{
+    Version,
     claims::{ClaimId, ClaimReply, LoadOutcome},
-    entry::Version,
     node_set::{NodeHash, NodeSet},
     table::{STRIPES, WireItem, stripe_of},
 };

@@ -14,7 +14,7 @@ use tokio::sync::watch;
 
 use super::{
     leader::ShardLeader,
-    meter::{Meter, Stopwatch},
+    meter::Stopwatch,
     operation::{CacheCall, CacheReply},
 };
 use crate::{
@@ -36,7 +36,6 @@ pub(super) struct PartSet {
     /// Each starts with its first operation.
     actors: Box<[OnceLock<Address<PartActor>>]>,
     leader: Arc<ShardLeader>,
-    meter: Arc<Meter>,
     previous_dropped: Option<watch::Receiver<()>>,
     /// Never sends. Dropping it lets the next set begin.
     dropped: watch::Sender<()>,
@@ -46,13 +45,11 @@ impl PartSet {
     pub(super) fn new(
         count: usize,
         leader: Arc<ShardLeader>,
-        meter: Arc<Meter>,
         previous: Option<&Self>,
     ) -> Arc<Self> {
         Arc::new(Self {
             actors: (0..count).map(|_| OnceLock::new()).collect(),
             leader,
-            meter,
             previous_dropped: previous.map(|set| set.dropped.subscribe()),
             dropped: watch::Sender::new(()),
         })
@@ -163,7 +160,7 @@ impl RemoteDelivery<CacheCall> for QueuedCall {
     }
 
     fn take(&mut self) -> Option<CacheCall> {
-        self.stopwatch = Some(self.parts.meter.start(self.stripe));
+        self.stopwatch = Some(self.parts.leader.meter.start(self.stripe));
         match frame::decode(self.responder.as_ref()?.body()) {
             Ok(call) => self.responder.as_mut()?.begin().then_some(call),
             Err(error) => {
@@ -182,7 +179,7 @@ impl RemoteDelivery<CacheCall> for QueuedCall {
             Err(unknown) => responder.fail(unknown),
         }
         if let Some(stopwatch) = self.stopwatch {
-            self.parts.meter.stop(self.stripe, stopwatch);
+            self.parts.leader.meter.stop(self.stripe, stopwatch);
         }
     }
 }

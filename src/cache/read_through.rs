@@ -13,10 +13,9 @@ use futures_util::FutureExt;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{
+    Cache, Entry, Error, LoadError,
     claims::{CLAIM_TTL, ClaimId, ClaimReply, LoadOutcome},
-    client::{Cache, check_key, expand},
-    entry::Entry,
-    error::{Error, LoadError},
+    client::{check_key, expand},
     near::{AppliesTo, Fetched, LoadResult, ReadStamp, SharedError},
     operation::{CacheReply, Condition, Operation},
     single_flight::Fetcher,

@@ -5,13 +5,13 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::{
-    task::{AbortHandle, JoinSet},
+    task::JoinSet,
     time::{Instant, sleep, timeout},
 };
 
 use super::{
+    Version,
     copies::ShardCopies,
-    entry::Version,
     shard_copy::ReplicaProgress,
     table::weight,
     wire::{BATCH_BYTES, QueryVersion, Refill, RequestRefill},
@@ -139,37 +139,29 @@ impl ShardCopies {
         let shared = self.get(lease.shard());
         let directory = self.shards.directory();
         let mut changes = directory.changes();
-        let mut tasks = JoinSet::new();
-        let mut replicating = VecMap::<NodeName, AbortHandle>::new();
+        // Dropping a `JoinSet` ends its task.
+        let mut tasks = VecMap::<NodeName, JoinSet<()>>::new();
         let mut replicas = lease.first_replicas().to_vec();
         loop {
             if let Some(claim) = directory.claim(lease.shard()).filter(|it| it.term == lease.term())
             {
-                replicas = claim
-                    .replicas
-                    .iter()
-                    .map(|it| it.node.clone())
-                    .filter(|it| *it != claim.leader)
-                    .collect();
+                let all = claim.replicas.iter().map(|it| it.node.clone());
+                replicas = all.filter(|it| *it != claim.leader).collect();
             }
             if let Some(lead) = shared.copy.lock().lead_of(lease.term()) {
                 lead.replicas.retain(|node, _| replicas.contains(node));
                 for node in &replicas {
                     lead.replicas.entry(node.clone()).or_insert(ReplicaProgress::Unknown);
-                    replicating.entry(node.clone()).or_insert_with(|| {
-                        tasks.spawn(self.clone().replicate_to(
+                    tasks.entry(node.clone()).or_insert_with(|| {
+                        JoinSet::from_iter([self.clone().replicate_to(
                             lease.shard(),
                             lease.term(),
                             node.clone(),
-                        ))
+                        )])
                     });
                 }
             }
-            for (_, task) in replicating.iter().filter(|(node, _)| !replicas.contains(node)) {
-                task.abort();
-            }
-            replicating.retain(|node, _| replicas.contains(node));
-            while tasks.try_join_next().is_some() {}
+            tasks.retain(|node, _| replicas.contains(node));
             let _ = changes.changed().await;
         }
     }

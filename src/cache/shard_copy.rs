@@ -8,8 +8,8 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use super::{
+    Version,
     claims::{ClaimId, LoadClaims, LoadOutcome},
-    entry::Version,
     invalidations::Invalidation,
     node_set::NodeSet,
     table::{Item, Table, weight},

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{entry::Version, node_set::NodeSet, value::Value};
+use super::{Version, node_set::NodeSet, value::Value};
 
 /// As many as a shard can have parts. Finding the entry to evict looks at each.
 pub(super) const STRIPES: usize = 16;

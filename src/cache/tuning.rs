@@ -5,11 +5,8 @@
 use std::time::Duration;
 
 use super::{
-    PARTS_MAX,
-    client::Cache,
+    Cache, CompressionStatus, NearStatus, PARTS_MAX, SettingError, ShardLoad, Status,
     config::{self, addressable},
-    error::SettingError,
-    status::{CompressionStatus, NearStatus, ShardLoad, Status},
     table::hash,
 };
 use crate::{collections::sort_by_key, ids::ShardId};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{entry::Version, table::WireItem};
+use super::{Version, table::WireItem};
 use crate::{
     ids::{ShardId, Term},
     transport::{Lane, Request},

@@ -5,11 +5,7 @@ use std::any::type_name;
 use actix::{Actor, Context};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
-use super::{
-    protocol::{Bound, Protocol},
-    remotes::{Remotes, SERDE_NODE},
-    wire::{Place, Target},
-};
+use super::{Bound, Place, Protocol, Remotes, Target, remotes::SERDE_NODE};
 use crate::actor::Address;
 
 impl Remotes {

@@ -6,9 +6,10 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{
+    Envelope,
     epochs::EpochStamp,
     scope::SerdeScope,
-    wire::{BATCH_CALLS_MAX, CallAnswer, Envelope, Frame, ReplyAddress, WireCall},
+    wire::{BATCH_CALLS_MAX, CallAnswer, Frame, ReplyAddress, WireCall},
 };
 use crate::{
     codec::{

@@ -1,10 +1,11 @@
 //! What an incoming call is delivered to: a local actor, or the host of something on the shards.
 
-use std::any::Any;
+use std::{any::Any, collections::HashMap, sync::Arc};
 
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 
-use super::{responder::Responder, scope::SerdeScope, wire::Envelope};
+use super::{Envelope, Responder, scope::SerdeScope};
 use crate::{
     actor::{Exit, Failure, Reason},
     ids::{ShardId, Term},
@@ -62,5 +63,35 @@ pub(crate) trait ShardHost: Send + Sync + 'static {
     /// The end of the present activation, if there is one.
     fn watch(&self, _shard: ShardId, _key: &str) -> Option<BoxFuture<'static, Exit>> {
         None
+    }
+}
+
+/// The local actors whose addresses have been sent to other nodes.
+#[derive(Default)]
+pub(super) struct Exports(Mutex<ExportTable>);
+
+#[derive(Default)]
+struct ExportTable {
+    endpoints: HashMap<u64, Arc<dyn Endpoint>>,
+    /// Actors that have ended are dropped at this size, so the table follows the live ones.
+    sweep_at: usize,
+}
+
+impl Exports {
+    pub(super) fn get(&self, id: u64) -> Option<Arc<dyn Endpoint>> {
+        self.0.lock().endpoints.get(&id).cloned()
+    }
+
+    pub(super) fn add(&self, id: u64, endpoint: &dyn Fn() -> Arc<dyn Endpoint>) {
+        let mut table = self.0.lock();
+        if table.endpoints.len() >= table.sweep_at {
+            table.endpoints.retain(|_, endpoint| !endpoint.is_closed());
+            table.sweep_at = (table.endpoints.len() * 2).max(1024);
+        }
+        table.endpoints.entry(id).or_insert_with(endpoint);
+    }
+
+    pub(super) fn clear(&self) {
+        self.0.lock().endpoints.clear();
     }
 }

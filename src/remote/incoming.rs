@@ -6,13 +6,12 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{
+    CallTarget, Envelope, Remotes, Responder,
     batch::{CallBatch, ReceivedCall, ReceivingNode, read_calls},
-    endpoint::CallTarget,
     epochs::EpochStamp,
-    outgoing::{LocalDelivery, OutgoingCall, ReplySink, StreamKey},
-    remotes::{LocalTarget, Remotes, RemotesState},
-    responder::Responder,
-    wire::{BatchHeader, CallAnswer, Envelope, Frame, ReplyAddress, Via, WireAnswer, WireTarget},
+    outgoing::{LocalDelivery, NoRoom, OutgoingCall, ReplySink, StreamKey},
+    remotes::{LocalTarget, RemotesState},
+    wire::{BatchHeader, CallAnswer, CallId, Frame, ReplyAddress, Via, WireAnswer, WireTarget},
 };
 use crate::{
     actor::{Failure, Reason},
@@ -92,6 +91,12 @@ impl ReceivingNode for RemotesState {
 }
 
 impl Remotes {
+    /// Queues a call in its stream. One to this node may be delivered before this returns.
+    #[inline]
+    pub(super) fn send(&self, key: &StreamKey, call: OutgoingCall) -> Result<CallId, Box<NoRoom>> {
+        self.0.outgoing.push(self, key, call)
+    }
+
     /// Takes calls from peers, and moves this node's own along.
     pub(crate) async fn run(&self) -> Infallible {
         self.0.context.transport.serve(Service::Calls, Arc::new(self.clone()));
@@ -134,7 +139,7 @@ impl Remotes {
             let sink = ReplySink::Relay(Responder::new(batch, index));
             let mut call = OutgoingCall::new(envelope.clone(), deadline, sink, None);
             call.first_stamp = Some(stamp);
-            if let Err(full) = self.0.outgoing.push(self, &key, call)
+            if let Err(full) = self.send(&key, call)
                 && let ReplySink::Relay(responder) = full.call.sink
             {
                 responder.refuse(Reason::MailboxFull);

@@ -8,7 +8,6 @@ mod batch;
 mod context;
 mod endpoint;
 mod epochs;
-mod exports;
 mod incoming;
 mod outgoing;
 mod prepared;

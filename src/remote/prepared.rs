@@ -5,10 +5,10 @@ use std::{any::Any, sync::Arc};
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{
+    Envelope, Place, Remotes, Target,
     outgoing::{OutgoingCall, PendingAsk, ReplySink, StreamKey},
     protocol::DecodeReply,
-    remotes::Remotes,
-    wire::{BODY_BYTES_MAX, CallId, Envelope, Place, Target},
+    wire::{BODY_BYTES_MAX, CallId},
 };
 use crate::{
     actor::{Failure, Reason},
@@ -64,7 +64,7 @@ impl PreparedCall {
         let key =
             StreamKey::new(&self.remotes.0.context, Target { kind: self.kind.clone(), place });
         let call = OutgoingCall::new(self.envelope.clone(), deadline, sink, None);
-        let pushed = self.remotes.0.outgoing.push(&self.remotes, &key, call);
+        let pushed = self.remotes.send(&key, call);
         pushed.map_err(
             |_| if self.remotes.is_closed() { Reason::Stopped } else { Reason::MailboxFull },
         )

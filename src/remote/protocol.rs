@@ -3,6 +3,7 @@
 use std::{
     any::{Any, TypeId, type_name},
     fmt,
+    future::ready,
     sync::Arc,
 };
 
@@ -13,14 +14,15 @@ use serde::{Serialize, de::DeserializeOwned};
 use smol_str::SmolStr;
 
 use super::{
-    endpoint::{Endpoint, JsonCall, JsonError, Refused},
-    responder::{EncodedMessage, Responder},
+    Endpoint, Envelope, JsonError, Refused, Responder,
+    endpoint::JsonCall,
+    responder::EncodedMessage,
     scope::{SerdeScope, scoped},
-    wire::{BODY_BYTES_MAX, Envelope},
+    wire::BODY_BYTES_MAX,
 };
 use crate::{
     actor::{Actors, Address, Exit, Failure, Reason},
-    codec::{self, cbor, frame, value},
+    codec::{self, frame, value},
 };
 
 /// Names travel with every call, and appear in routes of the HTTP API.
@@ -110,28 +112,7 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
     }
 
     /// Adds the message `M` under `name`.
-    pub fn message<M>(self, name: &str) -> Self
-    where
-        A: Handler<M>,
-        M: Message + Serialize + DeserializeOwned + Send + 'static,
-        M::Result: Serialize + DeserializeOwned + Send,
-    {
-        self.encoded_by::<M>(name, |message, limit| {
-            value::encode_passing(typed::<M>(message), limit)
-        })
-    }
-
-    /// For one of our own messages that its [`ShardHost`](super::ShardHost) reads and answers in plain CBOR.
-    pub(crate) fn cbor<M>(self, name: &str) -> Self
-    where
-        A: Handler<M>,
-        M: Message + Serialize + DeserializeOwned + Send + 'static,
-        M::Result: Serialize + DeserializeOwned + Send,
-    {
-        self.encoded_by::<M>(name, |message, _| cbor::encode_passing(typed::<M>(message)))
-    }
-
-    fn encoded_by<M>(self, name: &str, encode: Encode) -> Self
+    pub fn message<M>(mut self, name: &str) -> Self
     where
         A: Handler<M>,
         M: Message + Serialize + DeserializeOwned + Send + 'static,
@@ -142,42 +123,41 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
             let name = format!("{}/{name}", self.name);
             samples.cbor::<M>(&name).cbor::<M::Result>(&format!("{name}/reply"))
         });
-        self.coded::<M>(MessageCodec {
+        self.codecs.push(MessageCodec {
             name: name.into(),
             message: TypeId::of::<M>(),
-            encode,
+            encode: |message, limit| value::encode_passing(typed::<M>(message), limit),
             decode_reply: |reply| Ok(Box::new(value::decode::<M::Result>(reply)?)),
-        })
+        });
+        self.handlers
+            .push(MessageHandlers { deliver: deliver::<A, M>, call_json: call_json::<A, M> });
+        self
     }
 
-    /// For one of our own messages that its [`ShardHost`](super::ShardHost) reads and answers in bincode.
-    pub(crate) fn frame<M>(self, name: &str) -> Self
+    /// For one of our own messages that its [`ShardHost`](super::ShardHost) reads and answers in
+    /// bincode. The protocol itself never delivers it.
+    pub(crate) fn frame<M>(mut self, name: &str) -> Self
     where
-        A: Handler<M>,
-        M: Message + Serialize + DeserializeOwned + Send + 'static,
-        M::Result: Serialize + DeserializeOwned + Send,
+        M: Message<Result: Serialize + DeserializeOwned + Send>
+            + Serialize
+            + DeserializeOwned
+            + 'static,
     {
         #[cfg(test)]
         codec::fixtures::offer(|samples| {
             let name = format!("{}/{name}", self.name);
             samples.bincode::<M>(&name).bincode::<M::Result>(&format!("{name}/reply"))
         });
-        self.coded::<M>(MessageCodec {
+        self.codecs.push(MessageCodec {
             name: name.into(),
             message: TypeId::of::<M>(),
             encode: |message, _| Ok(frame::encode(typed::<M>(message))),
             decode_reply: |reply| Ok(Box::new(frame::decode::<M::Result>(reply)?)),
-        })
-    }
-
-    fn coded<M>(mut self, codec: MessageCodec) -> Self
-    where
-        A: Handler<M>,
-        M: Message<Result: Serialize + DeserializeOwned + Send> + DeserializeOwned + Send + 'static,
-    {
-        self.codecs.push(codec);
-        self.handlers
-            .push(MessageHandlers { deliver: deliver::<A, M>, call_json: call_json::<A, M> });
+        });
+        self.handlers.push(MessageHandlers {
+            deliver: |_, responder| Err((responder, Reason::Stopped)),
+            call_json: |_, _, _| ready(Err(Failure::NotDelivered(Reason::Stopped).into())).boxed(),
+        });
         self
     }
 
@@ -263,7 +243,7 @@ impl<A: Actor<Context = Context<A>>> Endpoint for Bound<A> {
     fn call_json<'a>(&self, scope: &'a dyn SerdeScope, message: &str, json: &[u8]) -> JsonCall<'a> {
         match position(&self.protocol.name, &self.protocol.codecs, message) {
             Ok(at) => (self.protocol.handlers[at].call_json)(scope, &self.address, json),
-            Err(unknown) => std::future::ready(Err(JsonError::NotFound(unknown))).boxed(),
+            Err(unknown) => ready(Err(JsonError::NotFound(unknown))).boxed(),
         }
     }
 

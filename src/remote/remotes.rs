@@ -12,14 +12,13 @@ use std::{
 use parking_lot::RwLock;
 
 use super::{
-    context::{CallContext, Locator},
-    endpoint::{Endpoint, ShardHost},
-    exports::Exports,
+    Endpoint, Envelope, Kind, Locator, ShardHost,
+    context::CallContext,
+    endpoint::Exports,
     outgoing::OutgoingCalls,
-    protocol::Kind,
     scope::{SerdeScope, scoped},
     watches::Watches,
-    wire::{Envelope, WirePlace, WireTarget},
+    wire::{WirePlace, WireTarget},
 };
 use crate::{
     actor::{Actors, Reason},
@@ -36,10 +35,12 @@ const FLUSH_INTERVAL: Duration = Duration::from_millis(10);
 
 scoped_tls::scoped_thread_local!(pub(super) static SERDE_NODE: RemotesState);
 
+/// Cheap to clone.
 #[derive(Clone)]
 pub(crate) struct Remotes(pub(super) Arc<RemotesState>);
 
 pub(super) struct RemotesState {
+    /// For the addresses that are decoded while this is in [`SERDE_NODE`].
     pub(super) this: Weak<Self>,
     pub(super) context: Arc<CallContext>,
     pub(super) outgoing: Arc<OutgoingCalls>,
@@ -211,6 +212,6 @@ impl SerdeScope for Remotes {
     }
 }
 
-pub(super) fn no_protocol(actor: &str) -> Reason {
+fn no_protocol(actor: &str) -> Reason {
     Reason::Unknown(format!("{actor} has no protocol on this node; give it to the node's builder"))
 }

@@ -20,10 +20,10 @@ use tokio::{
 };
 
 use super::{
+    Envelope, KEY_BYTES_MAX, Kind, Place, Remotes, RequestKey, Target,
     outgoing::{NoRoom, OutgoingCall, ReplySink, StreamKey},
-    protocol::{DecodeReply, Kind},
-    remotes::Remotes,
-    wire::{BODY_BYTES_MAX, CallId, Envelope, Home, KEY_BYTES_MAX, Place, RequestKey, Target},
+    protocol::DecodeReply,
+    wire::{BODY_BYTES_MAX, CallId, Home},
 };
 use crate::{
     actor::{self, Address, Exit, Failure, Fence, Reason, Route, Telling},
@@ -74,13 +74,13 @@ impl<A: Actor> Address<A> {
 impl Remotes {
     pub(crate) fn address<A: Actor<Context = Context<A>>>(&self, place: Place) -> Address<A> {
         let protocol = self.protocol::<A>().cloned();
-        Address::routed(Arc::new(RemoteRoute::new(self, protocol, type_name::<A>(), place)))
+        let kind = protocol.as_ref().map_or_else(|_| type_name::<A>().into(), |it| it.name.clone());
+        Address::routed(Arc::new(RemoteRoute::new(self, protocol, Target { kind, place })))
     }
 
     /// When a call that begins now ends. `None` means the default timeout.
     pub(crate) fn deadline(&self, timeout: Option<Duration>) -> Instant {
-        Instant::now()
-            + timeout.unwrap_or(self.0.context.actors.config().ask_timeout).min(TIMEOUT_MAX)
+        Instant::now() + timeout.unwrap_or(self.actors().config().ask_timeout).min(TIMEOUT_MAX)
     }
 
     /// Asks a durable [`ShardHost`](super::ShardHost) by its name, and gives the reply undecoded.
@@ -92,29 +92,17 @@ impl Remotes {
         idempotency_key: Option<Arc<str>>,
         timeout: Option<Duration>,
     ) -> Result<Bytes, Failure> {
-        let route = RemoteRoute {
-            remotes: self.clone(),
-            // The envelope is encoded already.
-            protocol: Err(Reason::Stopped),
-            key: StreamKey::new(&self.0.context, target),
-            request: idempotency_key,
-            shortcut: None,
-        };
+        // It needs no protocol, since the envelope is encoded already.
+        let mut route = RemoteRoute::new(self, Err(Reason::Stopped), target);
+        route.request = idempotency_key;
         let envelope = route.checked(envelope, true).map_err(Failure::NotDelivered)?;
         route.ask_envelope(envelope, actor::current_fence(), self.deadline(timeout)).await
     }
 }
 
 impl RemoteRoute {
-    /// `protocol` is that of the actor whose Rust type is named `actor`.
-    fn new(
-        remotes: &Remotes,
-        protocol: Result<Arc<Kind>, Reason>,
-        actor: &str,
-        place: Place,
-    ) -> Self {
-        let kind = protocol.as_ref().map_or_else(|_| actor.into(), |it| it.name.clone());
-        let key = StreamKey::new(&remotes.0.context, Target { kind, place });
+    fn new(remotes: &Remotes, protocol: Result<Arc<Kind>, Reason>, target: Target) -> Self {
+        let key = StreamKey::new(&remotes.0.context, target);
         Self { remotes: remotes.clone(), protocol, key, request: None, shortcut: None }
     }
 
@@ -182,7 +170,7 @@ impl RemoteRoute {
                 Some(room) => drop(timeout_at(again, room.notified()).await),
                 None => sleep_until(again).await,
             }
-            match self.remotes.0.outgoing.push(&self.remotes, &key, full.call) {
+            match self.remotes.send(&key, full.call) {
                 Ok(id) => return Ok(id),
                 Err(still) => full = still,
             }
@@ -206,7 +194,7 @@ impl RemoteRoute {
         let (sink, answer) = oneshot::channel();
         let pushed = {
             let call = OutgoingCall::new(envelope, Some(deadline), ReplySink::Ask(sink), fence);
-            self.remotes.0.outgoing.push(&self.remotes, &key, call)
+            self.remotes.send(&key, call)
         };
         let id = match pushed {
             Ok(id) => id,
@@ -219,39 +207,29 @@ impl RemoteRoute {
         answer.unwrap_or_else(|_| pending.abandon())
     }
 
-    fn prepare_tell(
-        &self,
-        message: &dyn Any,
-    ) -> Result<(Cow<'_, StreamKey>, OutgoingCall), Reason> {
+    /// Gives the call back, with its stream, if that has no room.
+    #[inline]
+    fn push_tell(&self, message: &dyn Any) -> Result<Option<Unsent<'_>>, Reason> {
         let fence = actor::current_fence();
-        Ok((
-            self.stream_key(fence.as_ref()),
-            OutgoingCall::new(self.encode(message)?.0, None, ReplySink::Tell, fence),
-        ))
+        let key = self.stream_key(fence.as_ref());
+        let call = OutgoingCall::new(self.encode(message)?.0, None, ReplySink::Tell, fence);
+        Ok(self.remotes.send(&key, call).err().map(|full| (key, full)))
     }
 }
 
+type Unsent<'a> = (Cow<'a, StreamKey>, Box<NoRoom>);
+
 impl Route for RemoteRoute {
     fn try_tell(&self, message: &dyn Any) -> Result<(), Reason> {
-        let (key, call) = self.prepare_tell(message)?;
-        self.remotes
-            .0
-            .outgoing
-            .push(&self.remotes, &key, call)
-            .map(drop)
-            .map_err(|_| Reason::MailboxFull)
+        self.push_tell(message)?.map_or(Ok(()), |_| Err(Reason::MailboxFull))
     }
 
     fn tell(&self, message: &dyn Any) -> Telling<'_> {
-        let (key, call) = match self.prepare_tell(message) {
-            Ok(prepare_tell) => prepare_tell,
-            Err(reason) => return Either::Left(ready(Err(reason))),
-        };
-        match self.remotes.0.outgoing.push(&self.remotes, &key, call) {
-            Ok(_) => Either::Left(ready(Ok(()))),
-            Err(full) => Either::Right(Box::pin(async move {
+        match self.push_tell(message) {
+            Ok(Some((key, full))) => Either::Right(Box::pin(async move {
                 self.push_when_free(key, full, self.remotes.deadline(None)).await.map(drop)
             })),
+            pushed => Either::Left(ready(pushed.map(drop))),
         }
     }
 

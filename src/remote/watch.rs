@@ -9,9 +9,10 @@ use futures_util::future::BoxFuture;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{
-    remotes::{LocalTarget, Remotes},
+    Place, Remotes, Target,
+    remotes::LocalTarget,
     watches::Watches,
-    wire::{Frame, Home, Place, Target},
+    wire::{Frame, Home},
 };
 use crate::{
     actor::{Backoff, Exit},

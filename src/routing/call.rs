@@ -11,8 +11,8 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{
+    Health,
     choice::{self, PoolId},
-    health::Health,
     selection::{NoPool, RouterState},
     wire::REPORT_DELAY,
 };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{health::Health, spec::Policy, status::Distance};
+use super::{Distance, Health, Policy};
 use crate::ids::NodeName;
 
 /// One node's pool.

@@ -19,13 +19,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    error::Error,
-    health::HealthSpec,
+    Error, HealthSpec, Policy, RouteSpec, Router,
     monitor::PoolMonitor,
-    router::Router,
-    selection::RouterState,
-    spec::{Policy, RouteRules, RouteSpec},
-    state::RoutingState,
+    selection::{RouterState, RoutingState},
+    spec::RouteRules,
     sticky::StickyKeys,
     table::{PeerLink, PoolTable},
     wire::{ANSWER_TIMEOUT, ClaimKey, HEALTH_INTERVAL, REPORT_DELAY, WATCH_TIMEOUT, WatchPools},

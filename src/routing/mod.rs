@@ -16,7 +16,6 @@ mod monitor;
 mod router;
 mod selection;
 mod spec;
-mod state;
 mod status;
 mod sticky;
 mod table;

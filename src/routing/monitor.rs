@@ -9,9 +9,8 @@ use tokio::{
 };
 
 use super::{
+    Error, Health, HealthSpec,
     detector::FaultDetector,
-    error::Error,
-    health::{Health, HealthSpec},
     health_check::RunningCheck,
     wire::{HEALTH_INTERVAL, PoolReport, PoolsReport, WATCH_TIMEOUT, WatchPools},
 };

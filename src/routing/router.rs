@@ -4,7 +4,7 @@ use std::{fmt, marker::PhantomData, sync::Arc};
 
 use actix::{Actor, Context};
 
-use super::{call::RouterAddress, selection::RouterState, spec::Policy, status::Status};
+use super::{Policy, Status, call::RouterAddress, selection::RouterState};
 use crate::{actor::Address, remote::PreparedCall};
 
 /// Sends calls to the pools of a [`RouteSpec`]. Clones share its policy and counters.

@@ -6,18 +6,38 @@ use std::sync::{
 };
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
+use tokio_util::sync::CancellationToken;
 
 use super::{
+    Policy, Status, TargetStatus,
     choice::{self, Candidate, PoolId},
-    spec::{Policy, RouteRules},
-    state::RoutingState,
-    status::{Status, TargetStatus},
+    spec::RouteRules,
+    sticky::StickyKeys,
+    table::PoolTable,
 };
-use crate::{actor::Reason, collections::VecSet};
+use crate::{actor::Reason, collections::VecSet, membership::Membership, remote::Remotes};
 
 /// An error names so many pools or capabilities, and counts the rest.
 const NAMED_MAX: usize = 8;
+
+/// What all the routers of a node share.
+pub(super) struct RoutingState {
+    pub(super) remotes: Remotes,
+    pub(super) membership: Membership,
+    pub(super) table: PoolTable,
+    pub(super) sticky_keys: Arc<StickyKeys>,
+    pub(super) stopped: CancellationToken,
+    /// By then gossip has told this node of its peers.
+    pub(super) warm_at: Instant,
+}
+
+impl RoutingState {
+    /// Whether a pool or a key that no known node has can be taken to be nowhere.
+    pub(super) fn knows_the_cluster(&self) -> bool {
+        Instant::now() >= self.warm_at && self.table.covers(&self.membership.view())
+    }
+}
 
 /// A router without its type.
 pub(super) struct RouterState {

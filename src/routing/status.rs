@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{health::Health, spec::Policy};
+use super::{Health, Policy};
 use crate::ids::NodeName;
 
 /// The state of one router. The counters only grow.

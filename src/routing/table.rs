@@ -6,10 +6,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
+    Distance, Health,
     choice::{Candidate, HealthEpoch, PoolId},
-    health::Health,
     spec::RouteRules,
-    status::Distance,
     wire::PoolsReport,
 };
 use crate::{

@@ -4,9 +4,10 @@
 //! chitchat fills a message up to UDP's limit, and many networks drop IP fragments, so a message
 //! travels in our own fragments, each of which fits one packet.
 
-use std::{collections::VecDeque, net::SocketAddr};
+use std::net::SocketAddr;
 
 use bytes::{Buf, BufMut};
+use lru::LruCache;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
@@ -147,36 +148,29 @@ fn checked(datagram: &[u8]) -> Option<&[u8]> {
 }
 
 /// Joins fragments, which may come in any order. A message that lost one is pushed out in time.
-#[derive(Default)]
 pub(super) struct Assembler {
-    unfinished: VecDeque<Unfinished>,
+    unfinished: LruCache<MessageId, Vec<Option<Vec<u8>>>>,
 }
 
-struct Unfinished {
-    /// Its source, its sender's generation, its number, and how many fragments it has.
-    key: (SocketAddr, Generation, u32, u8),
-    fragments: Vec<Option<Vec<u8>>>,
+/// A message's source, its sender's generation, its number, and how many fragments it has.
+type MessageId = (SocketAddr, Generation, u32, u8);
+
+impl Default for Assembler {
+    fn default() -> Self {
+        Self { unfinished: LruCache::new(UNFINISHED_MAX.try_into().expect("it is not zero")) }
+    }
 }
 
 impl Assembler {
     /// The whole message, if this was its last missing fragment.
     pub(super) fn add(&mut self, from: SocketAddr, fragment: &Fragment<'_>) -> Option<Vec<u8>> {
-        if fragment.count == 1 {
-            return Some(fragment.bytes.into());
+        let id = (from, fragment.sender.generation, fragment.message, fragment.count);
+        let mut all = self.unfinished.pop(&id).unwrap_or_else(|| vec![None; fragment.count.into()]);
+        all[usize::from(fragment.index)] = Some(fragment.bytes.into());
+        if all.iter().all(Option::is_some) {
+            return Some(all.into_iter().flatten().flatten().collect());
         }
-        let key = (from, fragment.sender.generation, fragment.message, fragment.count);
-        let known = self.unfinished.iter().position(|message| message.key == key);
-        let mut message = known
-            .and_then(|position| self.unfinished.remove(position))
-            .unwrap_or_else(|| Unfinished { key, fragments: vec![None; fragment.count.into()] });
-        message.fragments[usize::from(fragment.index)] = Some(fragment.bytes.into());
-        if message.fragments.iter().all(Option::is_some) {
-            return Some(message.fragments.into_iter().flatten().flatten().collect());
-        }
-        if self.unfinished.len() == UNFINISHED_MAX {
-            self.unfinished.pop_front();
-        }
-        self.unfinished.push_back(message);
+        self.unfinished.put(id, all);
         None
     }
 }

@@ -7,13 +7,13 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, MissedTickBehavior, sleep};
 
 use super::{
+    Config, Error, Liveness, Member, View,
     filter::IncarnationFilter,
     record::{AGE_KEY, ENTRY_BYTES_MAX, NodeRecord, Phase},
     seeds::Seeds,
-    shared::{Config, Error, MembershipState},
+    shared::MembershipState,
     socket::{BoundSocket, GossipSocket, SocketState},
     tracker::{MemberTracker, NameStatus, SILENT_INTERVALS},
-    view::{Liveness, Member, View},
 };
 use crate::{
     collections::{VecMap, VecSet},

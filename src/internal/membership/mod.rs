@@ -66,7 +66,7 @@ impl Membership {
         for (key, value) in std::mem::take(&mut config.values) {
             shared.own.lock().publish(&key, value);
         }
-        let seeds = Seeds::start(&env, &shared, &config.seeds);
+        let seeds = Seeds::start(&shared, &config.seeds);
         seeds.admission(config.gossip_interval).await?;
         let gossip = Gossip::start(shared.clone(), datagrams, seeds, config).await?;
         tokio::task::spawn_local(gossip.run());

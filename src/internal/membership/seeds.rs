@@ -12,14 +12,10 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 
-use super::{
-    shared::{Error, MembershipState},
-    view::{Listing, Liveness, Seed},
-};
+use super::{Error, Listing, Liveness, Seed, shared::MembershipState};
 use crate::{
     actor::Backoff,
     collections::{VecMap, VecSet},
-    env::SharedEnv,
     ids::ClusterId,
     transport::{DialError, DialRefusal, Identity, PeerInfo, is_client},
 };
@@ -59,7 +55,6 @@ pub(super) struct Seeds {
 }
 
 struct Prober {
-    env: SharedEnv,
     shared: Arc<MembershipState>,
     /// One for each seed, and a last one for the remembered addresses.
     targets: watch::Sender<Vec<SeedTarget>>,
@@ -88,11 +83,10 @@ enum ProbeResult {
 }
 
 impl Seeds {
-    pub(super) fn start(env: &SharedEnv, shared: &Arc<MembershipState>, seeds: &[String]) -> Self {
+    pub(super) fn start(shared: &Arc<MembershipState>, seeds: &[String]) -> Self {
         let targets = seeds.iter().cloned().map(Some).chain([None]);
         let targets = targets.map(|seed| SeedTarget { seed, ..SeedTarget::default() }).collect();
         let prober = Arc::new(Prober {
-            env: env.clone(),
             shared: shared.clone(),
             targets: watch::Sender::new(targets),
             probe_soon: watch::Sender::default(),
@@ -201,7 +195,7 @@ impl Prober {
         let mut probe_soon = self.probe_soon.subscribe();
         let mut remembered = self.shared.remembered.subscribe();
         let mut stranger = self.shared.transport.trust().new_strangers();
-        let mut retries = Backoff::PEER.retries(self.env.random());
+        let mut retries = Backoff::PEER.retries(self.shared.transport.env().random());
         let mut resolve_timeout = RESOLVE_TIMEOUT_MIN;
         loop {
             let found = match &seed {
@@ -240,15 +234,16 @@ impl Prober {
         if let Ok(address) = seed.parse() {
             return Ok(vec![address]);
         }
-        let mut found = match timeout(*resolve_timeout, self.env.resolve(seed)).await {
-            Ok(Ok(found)) if found.is_empty() => return Err("its name has no address".into()),
-            Ok(Ok(found)) => found,
-            Ok(Err(cause)) => return Err(format!("cannot resolve it: {cause}")),
-            Err(_) => {
-                *resolve_timeout = RESOLVE_TIMEOUT_MAX.min(*resolve_timeout * 2);
-                return Err("cannot resolve it: no answer in time".into());
-            }
-        };
+        let mut found =
+            match timeout(*resolve_timeout, self.shared.transport.env().resolve(seed)).await {
+                Ok(Ok(found)) if found.is_empty() => return Err("its name has no address".into()),
+                Ok(Ok(found)) => found,
+                Ok(Err(cause)) => return Err(format!("cannot resolve it: {cause}")),
+                Err(_) => {
+                    *resolve_timeout = RESOLVE_TIMEOUT_MAX.min(*resolve_timeout * 2);
+                    return Err("cannot resolve it: no answer in time".into());
+                }
+            };
         // `localhost` has an address in each family, and the unused one would be silent for ever.
         let ours = self.shared.transport.identity().address;
         if found.iter().any(|address| address.is_ipv4() == ours.is_ipv4()) {

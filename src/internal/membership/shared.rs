@@ -10,7 +10,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-use super::{record::OwnState, view::View};
+use super::{View, record::OwnState};
 use crate::{ids::NodeName, transport::Transport};
 
 #[derive(Debug, Clone)]

@@ -8,10 +8,11 @@ use chitchat::{ChitchatMessage, Deserializable, Serializable};
 use parking_lot::Mutex;
 
 use super::{
+    Error,
     cipher::{GossipCipher, Opened, Session},
     datagram::{Assembler, DATAGRAM_BYTES_MAX, DropReason, Sender},
     filter::IncarnationFilter,
-    shared::{Error, MembershipState},
+    shared::MembershipState,
 };
 use crate::{
     actor::{Backoff, Retries},

@@ -10,8 +10,8 @@ use chitchat::{ChitchatId, NodeState};
 use tokio::time::Instant;
 
 use super::{
+    Liveness, Member,
     record::{self, AGE_KEY, NodeRecord, Phase},
-    view::{Liveness, Member},
 };
 use crate::{
     collections::{VecMap, VecSet, sort_by_key},

@@ -9,7 +9,7 @@ use std::{
     collections::{BTreeSet, VecDeque},
 };
 
-use super::{site::NodeIndex, spread::Topology};
+use super::spread::{NodeIndex, Topology};
 use crate::collections::sort_by_key;
 
 /// A node may hold one replica in ten more than another. Closer than that costs moves at each join.

@@ -10,7 +10,6 @@
 
 mod balance;
 mod ring;
-mod site;
 mod spread;
 #[cfg(test)]
 mod tests;
@@ -19,8 +18,11 @@ use std::collections::BTreeMap;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-pub(crate) use self::site::Site;
-use self::{ring::Ring, site::NodeIndex, spread::Topology};
+pub(crate) use self::spread::Site;
+use self::{
+    ring::Ring,
+    spread::{NodeIndex, Topology},
+};
 use crate::{
     collections::sort_by,
     ids::{NodeName, ShardId},

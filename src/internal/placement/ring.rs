@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 
 use hashring::HashRing;
 
-use super::site::{NodeIndex, Site};
+use super::spread::{NodeIndex, Site};
 use crate::ids::ShardId;
 
 /// With this many, a node's share of the ring varies less than a few dozen shards' luck does.

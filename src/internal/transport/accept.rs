@@ -15,8 +15,9 @@ use tokio::{
 };
 
 use super::{
+    DialRefusal,
     connection::Connection,
-    handshake::{self, DialRefusal, Hello, HelloReply, RawHandshake, VERSIONS},
+    handshake::{self, Hello, HelloReply, RawHandshake, VERSIONS},
     noise,
     state::{AcceptedLink, TransportState},
 };

@@ -16,8 +16,8 @@ use tokio::{
 };
 
 use super::{
-    identity::Service,
-    link::{Link, PING_INTERVAL},
+    Link, Service,
+    link::PING_INTERVAL,
     receive_buffer::{Incoming, ReceiveBuffer},
     socket::{Socket, TURN_BYTES, WriteProgress},
     state::{Receivers, TransportState},

@@ -11,9 +11,9 @@ use tokio::{
 };
 
 use super::{
+    DialError, DialRefusal, Peer, PeerInfo,
     connection::Connection,
-    handshake::{self, DialError, DialRefusal, Hello, HelloReply, LinkRequest, PeerInfo, VERSIONS},
-    identity::Peer,
+    handshake::{self, Hello, HelloReply, LinkRequest, VERSIONS},
     noise,
     route::PeerRoute,
     state::TransportState,

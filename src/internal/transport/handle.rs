@@ -7,11 +7,8 @@ use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::{
-    accept, dial,
-    handshake::{DialError, PeerInfo},
-    identity::{Identity, Lane, Service},
-    keyring::Keyring,
-    request::{self, CallError, Request},
+    CallError, DialError, Identity, Keyring, Lane, PeerInfo, Request, Service, accept, dial,
+    request::{self},
     state::TransportState,
 };
 use crate::{codec::frame, env::SharedEnv, ids::NodeName};

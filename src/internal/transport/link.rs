@@ -19,9 +19,8 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    frame::{Frame, MESSAGE_BYTES_MAX},
-    handshake::PeerInfo,
-    identity::{Identity, Lane, Service},
+    Identity, Lane, MESSAGE_BYTES_MAX, PeerInfo, Service,
+    frame::Frame,
     send_queue::{QUEUED_BYTES_HARD, SendQueue},
     socket::{Socket, WriteProgress},
 };

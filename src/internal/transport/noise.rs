@@ -14,9 +14,10 @@ use snow::{
 use tokio::io::AsyncWriteExt;
 
 use super::{
+    DialError, DialRefusal, Keyring,
     encrypted::EncryptedStream,
-    handshake::{self, DialError, DialRefusal, RawHandshake, SEALED_MAGIC, Versions, invalid},
-    keyring::{Keyring, SecretKey},
+    handshake::{self, RawHandshake, SEALED_MAGIC, Versions, invalid},
+    keyring::SecretKey,
 };
 use crate::env::{SharedEnv, Stream};
 

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 
 use super::{
-    frame::{CHUNK_BYTES_MAX, Frame, MESSAGE_BYTES_MAX, REASSEMBLY_BYTES_MAX, SLOTS},
-    identity::Service,
+    MESSAGE_BYTES_MAX, Service,
+    frame::{CHUNK_BYTES_MAX, Frame, REASSEMBLY_BYTES_MAX, SLOTS},
 };
 use crate::{codec::Error, ids::ClusterId};
 

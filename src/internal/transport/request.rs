@@ -9,11 +9,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::{Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    frame::MESSAGE_BYTES_MAX,
-    identity::{Identity, Lane, Service},
-    link::{Link, Receiver, SendError},
-};
+use super::{Identity, Lane, Link, MESSAGE_BYTES_MAX, Receiver, SendError, Service};
 use crate::{codec, collections::VecMap, ids::NodeName};
 
 /// Requests of one name that may run at once: many for each shard, and still a bound on memory.

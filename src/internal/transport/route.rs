@@ -2,10 +2,7 @@
 
 use tokio::sync::{Notify, watch};
 
-use super::{
-    identity::{Lane, Peer},
-    link::Link,
-};
+use super::{Lane, Link, Peer};
 use crate::ids::NodeName;
 
 /// The way to one peer on one lane, across the links that come and go.

@@ -13,8 +13,8 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    frame::{CHUNK_BYTES_MAX, Frame, HEADER_BYTES, MESSAGE_BYTES_MAX, REASSEMBLY_BYTES_MAX, SLOTS},
-    identity::Service,
+    MESSAGE_BYTES_MAX, Service,
+    frame::{CHUNK_BYTES_MAX, Frame, HEADER_BYTES, REASSEMBLY_BYTES_MAX, SLOTS},
 };
 
 /// About 10 ms of a 1 Gbit/s line: keeps it busy, and pushes back before latency grows.

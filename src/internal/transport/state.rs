@@ -16,14 +16,13 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    handshake::{self, DialRefusal, Hello, PeerInfo},
-    identity::{Identity, Lane, Peer, Service, is_client},
-    keyring::Keyring,
-    link::{Link, Receiver},
+    DialRefusal, Identity, Keyring, Lane, Link, Peer, PeerInfo, Receiver, Service, Stranger,
+    Throttle,
+    handshake::{self, Hello},
+    is_client,
     request::Requests,
     route::PeerRoute,
-    throttle::Throttle,
-    trust::{Stranger, Trust},
+    trust::Trust,
 };
 use crate::{
     collections::VecMap,

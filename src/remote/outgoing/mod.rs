@@ -7,12 +7,354 @@ mod call;
 mod key;
 mod path;
 mod stream;
-mod streams;
 mod window;
+
+use std::{
+    collections::HashMap,
+    hash::BuildHasherDefault,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use crossbeam::utils::CachePadded;
+use parking_lot::{Mutex, MutexGuard};
+use slab::Slab;
+use tokio::{
+    sync::{Notify, oneshot},
+    time::Instant,
+};
 
 pub(super) use self::{
     call::{OutgoingCall, ReplySink},
     key::StreamKey,
     stream::NoRoom,
-    streams::{LocalDelivery, OutgoingCalls, PendingAsk},
 };
+use self::{
+    key::KeyHasher,
+    stream::{CallStream, LocalBatch},
+};
+use crate::{
+    actor::{Failure, Reason},
+    env::{Cork, Corked},
+    membership::Liveness,
+    remote::{
+        batch::ReceivedCall,
+        context::CallContext,
+        wire::{BatchHeader, CallAnswer, CallId, ReplyAddress, WireTarget},
+    },
+    transport::Lane,
+};
+
+/// Streams are spread over this many locks.
+const PARTITIONS: u64 = 16;
+
+/// What all streams of a partition may hold: 512 MiB for a node.
+const PARTITION_BYTES_MAX: usize = 32 * 1024 * 1024;
+
+/// In a partition that holds this much…
+const CROWDED_BYTES: usize = PARTITION_BYTES_MAX / 4;
+
+/// …a stream may hold only this, so that a few stalled targets do not take the room of all others.
+const CROWDED_STREAM_BYTES_MAX: usize = 1024 * 1024;
+
+/// How often waiting calls are looked at when nothing else happens, and so the longest that a blocked
+/// scheduler delays the calls that it has made.
+const REVIEW_INTERVAL: Duration = Duration::from_millis(50);
+
+/// The same while there are none, and only links need looking after.
+const IDLE_REVIEW_INTERVAL: Duration = Duration::from_millis(500);
+
+/// A stream's id is made of a serial number, its slot and its partition. A partition's bytes run
+/// out long before its slots.
+const SLOTS: u64 = 1 << 20;
+
+/// The slots that an empty partition keeps.
+const IDLE_SLOTS: usize = 256;
+
+#[derive(Default)]
+struct Partition {
+    ids: HashMap<StreamKey, u64, BuildHasherDefault<KeyHasher>>,
+    streams: Slab<CallStream>,
+    opened: u64,
+    bytes: usize,
+}
+
+fn slot_of(id: u64) -> usize {
+    (id / PARTITIONS % SLOTS) as usize
+}
+
+impl Partition {
+    /// Runs `change` on a stream, and removes the stream if nothing is left in it.
+    fn with<T>(&mut self, id: u64, change: impl FnOnce(&mut CallStream) -> T) -> Option<T> {
+        let slot = slot_of(id);
+        let stream = self.streams.get_mut(slot).filter(|stream| stream.id == id)?;
+        let before = stream.bytes;
+        let output = change(stream);
+        self.bytes = self.bytes + stream.bytes - before;
+        if stream.is_idle() {
+            self.ids.remove(&stream.key);
+            self.streams.remove(slot);
+        }
+        Some(output)
+    }
+
+    fn is_full_for(&self, key: &StreamKey) -> bool {
+        let is_large = |id: &u64| self.streams[slot_of(*id)].bytes >= CROWDED_STREAM_BYTES_MAX;
+        self.bytes >= PARTITION_BYTES_MAX
+            || (self.bytes >= CROWDED_BYTES && self.ids.get(key).is_some_and(is_large))
+    }
+
+    fn open(&mut self, key: &StreamKey) -> u64 {
+        self.opened += 1;
+        let slot = self.streams.vacant_entry();
+        let id = (self.opened.wrapping_mul(SLOTS) + slot.key() as u64).wrapping_mul(PARTITIONS)
+            + key.hash % PARTITIONS;
+        slot.insert(CallStream::new(id, key.clone()));
+        self.ids.insert(key.clone(), id);
+        id
+    }
+
+    /// The ids of all streams. If there are none, it gives back the memory of a burst.
+    fn ids(&mut self) -> Vec<u64> {
+        if self.streams.is_empty() && self.streams.capacity() > IDLE_SLOTS {
+            self.streams = Slab::new();
+            self.ids = HashMap::default();
+        }
+        self.streams.iter().map(|(_, stream)| stream.id).collect()
+    }
+}
+
+/// Takes the calls that a node makes to itself.
+pub(super) trait LocalDelivery: Sync {
+    fn deliver(&self, header: BatchHeader, target: WireTarget<'_>, calls: Vec<ReceivedCall>);
+}
+
+pub(super) struct OutgoingCalls {
+    context: Arc<CallContext>,
+    partitions: [CachePadded<Mutex<Partition>>; PARTITIONS as usize],
+    changed: Notify,
+    /// [`Self::run`] has found no stream, and must be woken for the next.
+    is_idle: AtomicBool,
+}
+
+impl OutgoingCalls {
+    pub(super) fn new(context: Arc<CallContext>) -> Self {
+        let partitions = Default::default();
+        Self { context, partitions, changed: Notify::new(), is_idle: false.into() }
+    }
+
+    fn partition(&self, number: u64) -> MutexGuard<'_, Partition> {
+        self.partitions[(number % PARTITIONS) as usize].lock()
+    }
+
+    pub(super) fn push(
+        self: &Arc<Self>,
+        local: &dyn LocalDelivery,
+        key: &StreamKey,
+        call: OutgoingCall,
+    ) -> Result<CallId, Box<NoRoom>> {
+        let mut partition = self.partition(key.hash);
+        if partition.is_full_for(key) {
+            return Err(Box::new(NoRoom { call, room: None }));
+        }
+        let stream = partition.ids.get(key).copied().unwrap_or_else(|| {
+            if self.is_idle.load(SeqCst) && self.is_idle.swap(false, SeqCst) {
+                self.wake();
+            }
+            partition.open(key)
+        });
+        let cork = Cork::current();
+        let credits = call.credits();
+        let push = |stream: &mut CallStream| {
+            let call = stream.push(&self.context, call)?;
+            Ok::<_, Box<NoRoom>>((call, cork.filter(|cork| stream.cork(self, *cork))))
+        };
+        let (call, cork) = partition.with(stream, push).expect("it was just opened")?;
+        match cork {
+            Some(cork) => {
+                drop(partition);
+                cork.count_call(credits as u32);
+            }
+            None => self.send(local, stream, partition, CallStream::send_on_path),
+        }
+        Ok(CallId { stream, call })
+    }
+
+    /// Sends what the stream can send. Calls to this node are delivered with the lock released,
+    /// since their answer may come at once; the stream lets one thread at a time do that.
+    fn send<'a>(
+        &'a self,
+        local: &dyn LocalDelivery,
+        id: u64,
+        mut partition: MutexGuard<'a, Partition>,
+        first: fn(&mut CallStream, &CallContext) -> Option<LocalBatch>,
+    ) {
+        let context = &*self.context;
+        let mut batch = partition.with(id, |stream| first(stream, context));
+        while let Some(Some(LocalBatch { target, header, calls })) = batch {
+            MutexGuard::unlocked(&mut partition, || {
+                local.deliver(header, target.to_wire(), calls);
+            });
+            batch = partition.with(id, |stream| {
+                stream.delivered();
+                stream.send(context)
+            });
+        }
+    }
+
+    /// Never delivers anything itself, so it may be called from inside a mailbox or a host.
+    pub(super) fn answered(
+        &self,
+        ReplyAddress { stream: id, path }: ReplyAddress,
+        answers: impl IntoIterator<Item = (u64, CallAnswer)>,
+    ) {
+        let answered = |stream: &mut CallStream| {
+            for (call, answer) in answers {
+                stream.answered(&self.context, path, call, answer);
+            }
+            stream.is_stalled()
+        };
+        if self.partition(id).with(id, answered) == Some(true) {
+            self.wake();
+        }
+    }
+
+    /// `answer` receives from the sink of the ask `id`.
+    pub(super) fn pending(&self, id: CallId, answer: AskReceiver) -> PendingAsk<'_> {
+        PendingAsk { calls: self, id: Some(id), answer }
+    }
+
+    pub(super) fn wake(&self) {
+        self.changed.notify_one();
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.partitions.iter().all(|partition| partition.lock().streams.is_empty())
+    }
+
+    /// Fails every call.
+    pub(super) fn close(&self) {
+        for partition in &self.partitions {
+            let mut partition = partition.lock();
+            let streams = std::mem::take(&mut partition.streams);
+            // No room is left for later calls.
+            partition.bytes = PARTITION_BYTES_MAX;
+            partition.ids = HashMap::default();
+            streams.into_iter().for_each(|(_, stream)| stream.close(&self.context));
+        }
+    }
+
+    /// Moves streams on when leaders or links change, and ends waits that have run out.
+    pub(super) async fn run(&self, local: &dyn LocalDelivery) -> std::convert::Infallible {
+        let context = &*self.context;
+        let mut leaders = context.locator.changes();
+        let mut interval = REVIEW_INTERVAL;
+        let mut maintained_at = Instant::now();
+        let mut is_linked = false;
+        let mut last_opened: u64 = 0;
+        loop {
+            tokio::select! {
+                biased;
+                () = self.changed.notified() => {}
+                Ok(()) = leaders.changed() => {}
+                () = tokio::time::sleep(interval) => {}
+            }
+            let now = Instant::now();
+            if now >= maintained_at + REVIEW_INTERVAL {
+                maintained_at = now;
+                is_linked = dial_members(context);
+                context.epochs.expire(now);
+            }
+            for number in 0..PARTITIONS {
+                let ids = self.partition(number).ids();
+                for id in ids {
+                    {
+                        let mut partition = self.partition(number);
+                        partition.with(id, |stream| stream.review(context, now));
+                        self.send(local, id, partition, CallStream::send);
+                    }
+                    // Raft shares this thread, and needs it most when many calls are held.
+                    tokio::task::coop::consume_budget().await;
+                }
+            }
+            // Only after a whole interval without a new stream, so that a trickle of calls wakes nobody.
+            let opened = self.partitions.iter().map(|partition| partition.lock().opened).sum();
+            let is_quiet =
+                std::mem::replace(&mut last_opened, opened) == opened && maintained_at == now;
+            self.is_idle.store(is_quiet && is_linked, SeqCst);
+            interval = if is_quiet && is_linked && self.is_empty() {
+                IDLE_REVIEW_INTERVAL
+            } else {
+                REVIEW_INTERVAL
+            };
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+impl Corked for OutgoingCalls {
+    fn uncork(self: Arc<Self>, id: u64) {
+        if self.partition(id).with(id, |stream| stream.uncork(&self.context)) == Some(true) {
+            self.wake();
+        }
+    }
+}
+
+type AskReceiver = oneshot::Receiver<Result<Bytes, Failure>>;
+
+/// An ask that is on its way. Dropping it frees its room in the stream's window.
+pub(crate) struct PendingAsk<'a> {
+    calls: &'a OutgoingCalls,
+    /// `None` once it has left its stream.
+    id: Option<CallId>,
+    answer: AskReceiver,
+}
+
+impl PendingAsk<'_> {
+    /// Safe to cancel. It resolves once.
+    pub(crate) async fn answer(&mut self) -> Result<Bytes, Failure> {
+        let answer = (&mut self.answer).await;
+        self.id = None;
+        answer.unwrap_or(Err(Failure::OutcomeUnknown(Reason::Stopped)))
+    }
+
+    /// Takes the ask back, if it has not left this node.
+    pub(crate) fn withdraw(&self) -> Option<Failure> {
+        self.end(CallStream::withdraw)
+    }
+
+    /// Stops waiting. An answer that has just come still counts.
+    pub(crate) fn abandon(mut self) -> Result<Bytes, Failure> {
+        let abandoned = self.end(CallStream::abandon);
+        self.id = None;
+        let outcome = abandoned.map(Err).or_else(|| self.answer.try_recv().ok());
+        outcome.unwrap_or(Err(Failure::OutcomeUnknown(Reason::Stopped)))
+    }
+
+    fn end(
+        &self,
+        how: fn(&mut CallStream, &CallContext, u64) -> Option<Failure>,
+    ) -> Option<Failure> {
+        let CallId { stream, call } = self.id?;
+        self.calls.partition(stream).with(stream, |it| how(it, &self.calls.context, call))?
+    }
+}
+
+impl Drop for PendingAsk<'_> {
+    fn drop(&mut self) {
+        self.end(CallStream::abandon);
+    }
+}
+
+/// Has links up before they are needed, so that a failover does not wait for a handshake.
+/// Says whether all are up.
+fn dial_members(context: &CallContext) -> bool {
+    let view = context.membership.view();
+    let live = view.members.values().filter(|it| it.liveness == Liveness::Live);
+    let others = live.filter(|it| it.name != context.transport.identity().name);
+    others.filter(|it| context.transport.link(&it.name, Lane::Calls).is_none()).count() == 0
+}
