@@ -1,4 +1,4 @@
-//! Request and reply between nodes, for the library's own protocols.
+//! Requests between nodes and their replies, for the library's own protocols.
 
 use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc};
 

@@ -1,4 +1,4 @@
-//! Request and reply.
+//! Requests and their replies.
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
