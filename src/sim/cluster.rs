@@ -1,24 +1,24 @@
 //! Whole nodes in a simulated world, driven step by step from a synchronous test.
 
-use std::{cell::RefCell, fmt, rc::Rc, time::Duration};
+use std::{fmt, time::Duration};
 
-#[cfg(test)]
-pub(crate) use super::plan::node_name as name;
 use super::{
-    Probe, panics,
-    plan::node_name,
+    Probe,
+    names::node_name,
+    panics,
     scenario::Topology,
-    world::{Trouble, World},
+    world::{FolderCopy, LinkFault, Task, World},
 };
 use crate::{
     cluster::{ClusterStatus, NodeState, ShardStatus},
+    collections::VecSet,
     config::Config,
     ids::NodeName,
     node::{Builder, Error, Node},
 };
 
 /// Virtual time after which a wait counts as a hang.
-const PATIENCE: Duration = Duration::from_secs(120);
+const WAIT_MAX: Duration = Duration::from_secs(120);
 
 /// A cluster of real nodes on virtual time, all on the caller's thread. Use it from a plain
 /// `#[test]`, outside any tokio runtime.
@@ -31,27 +31,14 @@ pub struct Cluster {
     pub(crate) world: World,
 }
 
-/// The result of work on a node, once there is one.
-pub struct Task<T>(Rc<RefCell<Option<T>>>);
-
-impl<T> Task<T> {
-    /// Whether [`Cluster::join`] would return at once.
-    pub fn is_done(&self) -> bool {
-        self.0.borrow().is_some()
-    }
-}
-
-#[cfg(test)]
-pub(crate) fn number(name: &NodeName) -> usize {
-    super::plan::node_number(name.as_str())
-}
-
 impl Cluster {
     /// A settled cluster of `nodes`. At every start of a node, `application` is given that node's
     /// configuration. The seed decides latencies, ids and what a crash loses.
     pub fn new(seed: u64, nodes: usize, application: impl Fn(Config) -> Builder + 'static) -> Self {
         let mut cluster = Self::empty(seed, nodes, application);
-        (0..nodes).for_each(|_| _ = cluster.add());
+        for _ in 0..nodes {
+            cluster.add();
+        }
         cluster.settle();
         cluster
     }
@@ -119,6 +106,40 @@ impl Cluster {
         self.world.hosts[node].paused = false;
     }
 
+    /// Copies the node's data folder, as a snapshot of its disk would. The node may be running.
+    pub fn copy_folder(&mut self, node: usize) -> FolderCopy {
+        self.world.hosts[node].disk.copy()
+    }
+
+    /// Crashes the node, and puts `copy` in the place of its data folder.
+    pub fn roll_back(&mut self, node: usize, copy: &FolderCopy) {
+        self.crash(node);
+        self.world.hosts[node].disk.roll_back(copy);
+    }
+
+    /// Makes a `share`, from 0 to 1, of the node's stored records unreadable. It finds that out
+    /// when it reads one, or within 10 s by its background check. It then [fails](Self::failure),
+    /// and is rebuilt from its peers after a [restart](Self::restart).
+    pub fn damage_disk(&mut self, node: usize, share: f64) {
+        self.world.hosts[node].disk.damage(share);
+    }
+
+    /// No write or sync of the node ends until [`Cluster::release_disk`], even after a restart.
+    pub fn hang_disk(&mut self, node: usize) {
+        self.world.hosts[node].disk.set_hung(true);
+    }
+
+    /// Ends a hang of the node's disk.
+    pub fn release_disk(&mut self, node: usize) {
+        self.world.hosts[node].disk.set_hung(false);
+    }
+
+    /// Sets the time that each read of the node's store takes. It starts at zero. A read by an
+    /// actor holds up that actor's scheduler; any other holds up the whole node, Raft included.
+    pub fn slow_reads(&mut self, node: usize, latency: Duration) {
+        self.world.hosts[node].disk.set_read_latency(latency);
+    }
+
     /// Cuts the link between two nodes, both ways.
     pub fn cut(&mut self, one: usize, other: usize) {
         self.cut_one_way(one, other);
@@ -127,8 +148,8 @@ impl Cluster {
 
     /// Loses all that `from` sends to `to`.
     pub fn cut_one_way(&mut self, from: usize, to: usize) {
-        let cut = Trouble { loss: 1.0, ..Trouble::default() };
-        self.world.network.lock().troubles.insert((from, to), cut);
+        let cut = LinkFault { loss: 1.0, ..LinkFault::default() };
+        self.world.network.lock().link_faults.insert((from, to), cut);
     }
 
     /// Sets the time that a packet takes between two nodes, each way. It starts at 1 ms.
@@ -144,7 +165,7 @@ impl Cluster {
 
     /// Mends every link.
     pub fn heal(&mut self) {
-        self.world.network.lock().troubles.clear();
+        self.world.network.lock().link_faults.clear();
     }
 
     /// Starts `work` on a node, once that is running. It dies with the node.
@@ -154,17 +175,13 @@ impl Cluster {
         work: impl AsyncFnOnce(Node) -> T + 'static,
     ) -> Task<T> {
         self.step_until("the node runs", |cluster| cluster.world.hosts[node].is_running());
-        let task = Task(Rc::default());
-        let result = task.0.clone();
-        self.world.hosts[node]
-            .spawn(async move |node| drop(result.replace(Some(work(node).await))));
-        task
+        self.world.hosts[node].spawn(work)
     }
 
     /// Lets time pass until the task has its result.
     pub fn join<T>(&mut self, task: Task<T>) -> T {
         self.step_until("the task ends", |_| task.is_done());
-        task.0.take().expect("it is done")
+        task.into_result().expect("it is done")
     }
 
     /// Runs `work` on a node, to its end.
@@ -192,7 +209,7 @@ impl Cluster {
 
     /// Lets time pass until `condition` holds. It looks ten times a second.
     pub fn wait(&mut self, what: &str, mut condition: impl FnMut(&mut Self) -> bool) {
-        let deadline = self.now() + PATIENCE;
+        let deadline = self.now() + WAIT_MAX;
         while !condition(self) {
             if self.now() >= deadline {
                 let status = self.running().first().map(|&node| self.status(node));
@@ -229,7 +246,7 @@ impl Cluster {
 
     /// Waits for a node to stop by itself, and says why it did.
     pub fn failure(&mut self, node: usize) -> Error {
-        let deadline = self.now() + PATIENCE;
+        let deadline = self.now() + WAIT_MAX;
         loop {
             if let Some(Err(error)) = self.world.hosts[node].outcome.take() {
                 return error;
@@ -239,23 +256,11 @@ impl Cluster {
         }
     }
 
-    #[cfg(test)]
-    pub(crate) fn rng(&mut self) -> &mut fastrand::Rng {
-        &mut self.world.rng
-    }
-
-    #[cfg(test)]
-    pub(crate) fn disk(&self, node: usize) -> super::SimDisk {
-        self.world.hosts[node].disk.clone()
-    }
-
     fn is_settled(&mut self, node: usize, nodes: usize) -> bool {
         let status = self.status(node);
         let ideal = self.on(node, async |node| node.shards().roster().map(|roster| roster.ideal()));
-        let is_placed = |(shard, mut ideal): (&ShardStatus, Vec<NodeName>)| {
-            let leader = ideal.first().cloned();
-            ideal.sort();
-            (&shard.leader, &shard.replicas) == (&leader, &ideal)
+        let is_placed = |(shard, ideal): (&ShardStatus, Vec<NodeName>)| {
+            shard.leader.as_ref() == ideal.first() && shard.replicas == *VecSet::from_iter(ideal)
         };
         status.node_count + status.clients.len() == nodes
             && status.all_connected
@@ -264,7 +269,7 @@ impl Cluster {
     }
 
     fn step_until(&mut self, what: &str, mut condition: impl FnMut(&Self) -> bool) {
-        let deadline = self.now() + PATIENCE;
+        let deadline = self.now() + WAIT_MAX;
         while !condition(self) {
             assert!(self.now() < deadline, "gave up waiting until {what}");
             self.step();
@@ -297,11 +302,5 @@ impl fmt::Debug for Cluster {
             .field("now", &self.now())
             .field("running", &self.running())
             .finish()
-    }
-}
-
-impl<T> fmt::Debug for Task<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Task").field("is_done", &self.is_done()).finish()
     }
 }

@@ -2,41 +2,59 @@
 
 use std::time::Duration;
 
-use super::plan::Request;
+use serde::{Deserialize, Serialize};
+
+use super::{check::Check, plan::OperationKind};
 use crate::{architect::Decision, cluster::ClusterStatus, ids::NodeName};
 
-#[derive(Debug, Clone, Default)]
+#[derive(Default)]
 pub(crate) struct History {
     /// Every attempt. After the healing, a runner retries each write until it is answered, and
     /// then reads every counter once more.
-    pub(crate) calls: Vec<Call>,
+    pub(crate) calls: Vec<CallRecord>,
     /// In the order in which they happened.
     pub(crate) deliveries: Vec<Delivery>,
     /// When the last fault had ended.
     pub(crate) healed: Duration,
-    /// When, after that, every member had had all closing calls answered.
+    /// When, after that, every member had got answers to all its closing operations.
     pub(crate) recovered: Option<Duration>,
-    /// The first look at the cluster that was settled, or else the last.
+    /// The first one that found the cluster settled, or else the last.
     pub(crate) survey: Survey,
     pub(crate) decisions: Vec<Decision>,
     /// Panics, and nodes that stopped by themselves, unless the scenario asked for it.
     pub(crate) failures: Vec<String>,
     /// `None` if nothing went wrong on purpose, or the runner cannot see into the nodes.
-    pub(crate) safety: Option<Safety>,
+    pub(crate) safety: Option<SafetyLog>,
+    /// The nodes that answered, at even intervals.
+    pub(crate) samples: Vec<(Duration, Vec<NodeSample>)>,
+    /// Those that the runner or its workloads have made themselves.
+    pub(crate) checks: Vec<Check>,
+}
+
+/// One node at one moment.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct NodeSample {
+    pub(crate) name: NodeName,
+    /// The shards that it serves.
+    pub(crate) leads: usize,
+    /// The workers of its pools.
+    pub(crate) workers: usize,
+    /// The messages that wait in its mailboxes.
+    pub(crate) mailbox_depth: usize,
 }
 
 /// What the cluster said of its health, beside what was true.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Safety {
-    pub(crate) looks: Vec<Look>,
+#[derive(Default)]
+pub(crate) struct SafetyLog {
+    pub(crate) samples: Vec<SafetySample>,
     /// From question to answer, each time that a node said `healthy`.
     pub(crate) healthy: Vec<(Duration, Duration)>,
     /// Nodes that were first ready before they had caught up.
     pub(crate) ready_too_soon: Vec<(Duration, String)>,
 }
 
-#[derive(Debug, Clone)]
-pub(crate) struct Look {
+/// What was true at one moment.
+pub(crate) struct SafetySample {
     pub(crate) at: Duration,
     pub(crate) all_ready: bool,
     /// Why one more loss would stop a shard, counting every replica that runs.
@@ -45,26 +63,26 @@ pub(crate) struct Look {
     pub(crate) unsound: Option<String>,
 }
 
-impl Look {
-    pub(crate) const EVERY: Duration = Duration::from_millis(100);
+impl SafetySample {
+    pub(crate) const INTERVAL: Duration = Duration::from_millis(100);
 }
 
 /// One attempt at an operation.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Call {
+pub(crate) struct CallRecord {
     /// The same for all attempts of one operation.
     pub(crate) operation: u64,
     /// The number of the node that was asked.
     pub(crate) via: usize,
     pub(crate) key: usize,
-    pub(crate) request: Request,
+    pub(crate) kind: OperationKind,
     pub(crate) began: Duration,
     pub(crate) ended: Duration,
-    pub(crate) answer: Answer,
+    pub(crate) answer: CallOutcome,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Answer {
+pub(crate) enum CallOutcome {
     /// A counter's value.
     Value(u64),
     /// Any other success.
@@ -75,13 +93,13 @@ pub(crate) enum Answer {
     Unknown,
 }
 
-impl Answer {
+impl CallOutcome {
     pub(crate) fn is_success(self) -> bool {
         matches!(self, Self::Value(_) | Self::Done)
     }
 }
 
-/// Each ask to a room is a sender of its own: this, plus its operation.
+/// Each ask to a room counts as a sender of its own, whose number is this plus its operation's id.
 pub(crate) const FIRST_ASKER: u64 = 1 << 32;
 
 /// A sharded actor took a message.
@@ -98,7 +116,7 @@ pub(crate) struct Delivery {
 }
 
 /// The cluster, as each of its nodes saw it at about one moment.
-#[derive(Debug, Clone, Default)]
+#[derive(Default)]
 pub(crate) struct Survey {
     pub(crate) at: Duration,
     /// The nodes that it should have.

@@ -15,31 +15,30 @@
 //! assert_eq!(seat.unwrap().value, "taken");
 //! ```
 
-/// The names and texts of files in `simulations`.
-macro_rules! files {
-    ($($name:literal),* $(,)?) => {
-        &[$(($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/simulations/", $name, ".toml")))),*]
-    };
-}
+// A scenario and a seed give a `plan`. A runner carries it out, with a `client` for each operation,
+// and records a `history`, which `check` judges for the `report`. There are two runners: `run`, on
+// the simulated `world`, and `cli::chaos`, on real processes.
 
 #[cfg(test)]
 mod altered;
 pub(crate) mod check;
-pub(crate) mod cluster;
+pub(crate) mod client;
+mod cluster;
 #[cfg(feature = "sim")]
 mod command;
-mod disks;
 mod entropy;
 pub(crate) mod history;
+pub(crate) mod names;
 mod page;
 mod panics;
-pub(crate) mod parts;
 pub(crate) mod plan;
+mod play;
 mod probe;
-pub(crate) mod report;
+mod report;
 mod run;
 pub(crate) mod scenario;
 mod simulation;
+mod workloads;
 pub(crate) mod world;
 
 #[doc(hidden)]
@@ -48,16 +47,17 @@ pub(crate) use self::scenario::Scenario;
 #[cfg(test)]
 pub(crate) use self::{
     altered::Alteration,
-    parts::timers,
-    world::{SimDisk, SimEnv as Simulated, Testbed},
+    workloads::timers,
+    world::{SimDisk, Simulated, Testbed},
 };
 pub use self::{
-    cluster::{Cluster, Task},
+    check::Check,
+    cluster::Cluster,
     panics::inject_panic,
     probe::Probe,
-    report::{Check, Report},
+    report::Report,
     simulation::{Operation, Simulation},
-    world::FolderCopy,
+    world::{FolderCopy, Task},
 };
 
 /// In a handler, keeps its simulated scheduler busy for `cost`, as a computation would. No time

@@ -7,12 +7,12 @@ use std::{fmt, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    check::{self, Verdict},
-    history::{Answer, Call, History},
-    plan::Plan,
-    scenario::Scenario,
+    check::{self, Check},
+    history::{CallOutcome, CallRecord, History, NodeSample},
+    plan::RunPlan,
+    scenario::{Scenario, name_of},
 };
-use crate::{architect::Decision, ids::NodeName};
+use crate::{architect::Decision, collections::sort_by_key};
 
 /// Raised when a field of the JSON changes its meaning or goes.
 const VERSION: u32 = 1;
@@ -25,7 +25,6 @@ const LINES_MAX: usize = 40;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// Of this format.
     pub(crate) version: u32,
     /// The scenario's name.
     pub scenario: String,
@@ -47,28 +46,16 @@ pub struct Report {
     #[serde(default)]
     pub limits: Vec<String>,
     /// All attempts of all clients.
-    pub(crate) calls: Calls,
+    pub(crate) calls: CallCounts,
     /// What the nodes sent and moved. Real processes do not tell.
     pub(crate) traffic: Option<Traffic>,
     /// The run, as it went.
     pub(crate) timeline: Timeline,
 }
 
-/// One checker's verdict.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Check {
-    /// Such as `linearizable`.
-    pub name: String,
-    /// Whether it found nothing wrong.
-    pub passed: bool,
-    /// What it covered, or what it found.
-    pub detail: String,
-}
-
 /// The attempts that ended in some period.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Calls {
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct CallCounts {
     /// Those that succeeded.
     pub(crate) answered: usize,
     /// Those that were not delivered.
@@ -95,7 +82,7 @@ pub(crate) struct Traffic {
 }
 
 /// What happened when.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Timeline {
     /// By their beginning.
     pub(crate) faults: Vec<FaultSpan>,
@@ -112,55 +99,32 @@ pub(crate) struct FaultSpan {
     pub(crate) kind: String,
     /// The kind, whom it struck, and how hard.
     pub(crate) summary: String,
-    /// When it began.
     pub(crate) from_ms: u64,
-    /// When it ended.
     pub(crate) until_ms: u64,
 }
 
 /// The cluster at one moment.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Sample {
-    /// When.
     pub(crate) at_ms: u64,
     /// The nodes that answered.
     pub(crate) nodes: Vec<NodeSample>,
     /// The attempts that ended since the sample before.
-    pub(crate) calls: Calls,
+    pub(crate) calls: CallCounts,
 }
 
-/// One node at one moment.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct NodeSample {
-    /// Its name.
-    pub(crate) name: NodeName,
-    /// The shards that it serves.
-    pub(crate) leads: usize,
-    /// The workers of its pools.
-    pub(crate) workers: usize,
-    /// The messages that wait in its mailboxes.
-    pub(crate) mailbox_depth: usize,
-}
-
-impl Check {
-    pub(crate) fn new(name: &str, verdict: Verdict) -> Self {
-        let passed = verdict.is_ok();
-        Self { name: name.into(), passed, detail: verdict.unwrap_or_else(|problem| problem) }
-    }
-}
-
-impl Calls {
-    fn of(calls: &[&Call]) -> Self {
+impl CallCounts {
+    fn count(calls: &[&CallRecord]) -> Self {
         let count = |answer| calls.iter().filter(|call| call.answer == answer).count();
         let answered = calls.iter().filter(|call| call.answer.is_success());
         let mut times: Vec<_> = answered.map(|call| call.ended - call.began).collect();
-        times.sort_unstable();
+        sort_by_key(&mut times, |&time| time);
         let percentile =
             |p: usize| times.get(times.len() * p / 100).map(|it| it.as_micros() as f64 / 1e3);
         Self {
             answered: times.len(),
-            refused: count(Answer::Refused),
-            unknown: count(Answer::Unknown),
+            refused: count(CallOutcome::Refused),
+            unknown: count(CallOutcome::Unknown),
             p50_ms: percentile(50),
             p99_ms: percentile(99),
         }
@@ -168,21 +132,15 @@ impl Calls {
 }
 
 impl Report {
-    /// Runs the checkers. `samples` are by time, and the history's decisions have the run's time.
-    pub(crate) fn new(
-        scenario: &Scenario,
-        seed: u64,
-        plan: &Plan,
-        history: &History,
-        samples: Vec<(Duration, Vec<NodeSample>)>,
-    ) -> Self {
+    /// Runs the checkers. The history's decisions must have the run's time.
+    pub(crate) fn new(scenario: &Scenario, seed: u64, plan: &RunPlan, history: &History) -> Self {
         let mut calls: Vec<_> = history.calls.iter().collect();
-        calls.sort_by_key(|call| call.ended);
+        sort_by_key(&mut calls, |call| call.ended);
         let mut rest = &calls[..];
-        let samples = samples.into_iter().map(|(at, nodes)| {
+        let samples = history.samples.iter().cloned().map(|(at, nodes)| {
             let (ended, later) = rest.split_at(rest.partition_point(|call| call.ended <= at));
             rest = later;
-            Sample { at_ms: millis(at), nodes, calls: Calls::of(ended) }
+            Sample { at_ms: millis(at), nodes, calls: CallCounts::count(ended) }
         });
         let faults = plan.faults.iter().map(|fault| FaultSpan {
             kind: fault.kind.name(),
@@ -190,13 +148,12 @@ impl Report {
             from_ms: millis(fault.from),
             until_ms: millis(fault.until),
         });
-        let mut checks = check::all(scenario, history);
-        checks.extend(check::majority::expected(scenario, plan, history));
+        let checks = check::all(scenario, plan, history);
         let ended = calls.last().map_or(history.healed, |call| call.ended).max(history.survey.at);
         Self {
             version: VERSION,
-            scenario: scenario.name().into(),
-            description: scenario.description().into(),
+            scenario: scenario.name.clone(),
+            description: scenario.spec.description.clone(),
             seed,
             passed: checks.iter().all(|check| check.passed),
             trace_hash: None,
@@ -204,7 +161,7 @@ impl Report {
             ended_ms: millis(ended),
             checks,
             limits: Vec::new(),
-            calls: Calls::of(&calls),
+            calls: CallCounts::count(&calls),
             traffic: None,
             timeline: Timeline {
                 faults: faults.collect(),
@@ -212,11 +169,6 @@ impl Report {
                 decisions: history.decisions.clone(),
             },
         }
-    }
-
-    pub(crate) fn add_check(&mut self, name: &str, verdict: Verdict) {
-        self.passed &= verdict.is_ok();
-        self.checks.push(Check::new(name, verdict));
     }
 }
 
@@ -233,7 +185,7 @@ impl fmt::Display for Report {
         });
         let mut events: Vec<_> = faults.chain(decisions).collect();
         events.push((self.healed_ms, "all faults have ended".into()));
-        events.sort_by_key(|event| event.0);
+        sort_by_key(&mut events, |(at, _)| *at);
         for (at, text) in events.iter().take(LINES_MAX) {
             writeln!(f, "{:9.3} s  {}", seconds(*at), printable(text))?;
         }
@@ -241,7 +193,7 @@ impl fmt::Display for Report {
             writeln!(f, "{:13}and {} more", "", events.len() - LINES_MAX)?;
         }
 
-        let Calls { answered, refused, unknown, p50_ms, p99_ms } = self.calls;
+        let CallCounts { answered, refused, unknown, p50_ms, p99_ms } = self.calls;
         write!(f, "\ncalls: {answered} answered, {refused} refused, {unknown} of unknown outcome")?;
         if let Some((p50, p99)) = p50_ms.zip(p99_ms) {
             write!(f, "; median {p50} ms, 99th percentile {p99} ms")?;
@@ -257,7 +209,9 @@ impl fmt::Display for Report {
             let mark = if *passed { "ok" } else { "FAILED" };
             writeln!(f, "  {mark:6}  {:15}  {}", printable(name), printable(detail))?;
         }
-        self.limits.iter().try_for_each(|it| writeln!(f, "  {:6}  {}", "note", printable(it)))?;
+        for limit in &self.limits {
+            writeln!(f, "  {:6}  {}", "note", printable(limit))?;
+        }
         let verdict = if self.passed { "passed" } else { "FAILED" };
         write!(f, "\n{verdict} after {:.1} s", seconds(self.ended_ms))?;
         self.trace_hash.iter().try_for_each(|hash| write!(f, " of virtual time; trace {hash}"))
@@ -266,12 +220,6 @@ impl fmt::Display for Report {
 
 fn millis(time: Duration) -> u64 {
     time.as_millis() as u64
-}
-
-/// A variant's name, as files and JSON spell it.
-pub(super) fn name_of(variant: impl Serialize) -> String {
-    let value = serde_json::to_value(variant).unwrap_or_default();
-    value.as_str().unwrap_or_default().into()
 }
 
 /// Keeps users' text from commanding the terminal.

@@ -1,32 +1,24 @@
-//! An application, as a scenario is played against it.
+//! An application as the simulator sees it: what its nodes host, its workloads, its invariants and
+//! its scenarios.
 
 use std::{
-    collections::BTreeMap,
     fmt::{self, Display},
     path::Path,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-        mpsc::{self, RecvTimeoutError},
-    },
-    time::Duration,
+    sync::Arc,
 };
 
 use futures_util::{FutureExt, future::LocalBoxFuture};
 
-use super::{Report, Scenario, entropy, history::History, plan::Plan, run};
+use super::scenario::{self, Scenario};
 use crate::{
+    codec::BoxError,
+    collections::VecMap,
     config::{ConfigError, Document},
     node::{Builder, Node},
 };
 
-/// Real time without one step, after which some task must be spinning or blocked.
-const STALL_LIMIT: Duration = Duration::from_secs(60);
-
-/// As much as a main thread has: all of a node's threads nest on this one.
-const STACK_BYTES: usize = 8 * 1024 * 1024;
-
-pub(crate) type Hook<A> =
+/// An application's code that runs on a node, with its error as text.
+pub(super) type Hook<A> =
     Arc<dyn Fn(Node, A) -> LocalBoxFuture<'static, Result<(), String>> + Send + Sync>;
 
 /// An application with its own workloads and invariants. The built-in workloads and checkers come
@@ -51,12 +43,11 @@ pub(crate) type Hook<A> =
 #[derive(Clone)]
 #[must_use]
 pub struct Simulation {
-    pub(crate) describe: Arc<dyn Fn(Builder) -> Builder + Send + Sync>,
-    pub(crate) on_start: Vec<Hook<()>>,
-    pub(crate) workloads: BTreeMap<String, Hook<Operation>>,
-    pub(crate) invariants: Vec<(String, Hook<()>)>,
+    pub(super) describe: Arc<dyn Fn(Builder) -> Builder + Send + Sync>,
+    pub(super) workloads: VecMap<String, Hook<Operation>>,
+    pub(super) invariants: Vec<(String, Hook<()>)>,
     /// The texts of files, by name.
-    pub(crate) scenarios: BTreeMap<String, &'static str>,
+    pub(super) scenarios: VecMap<String, &'static str>,
 }
 
 /// One turn of an application's workload.
@@ -74,14 +65,16 @@ pub struct Operation {
 impl Simulation {
     /// `describe` is given the builder of every node, at each of its starts.
     pub fn new(describe: impl Fn(Builder) -> Builder + Send + Sync + 'static) -> Self {
-        let (on_start, workloads, invariants) = Default::default();
-        let scenarios = super::scenario::built_in().map(|(name, text)| (name.into(), text));
-        let scenarios = scenarios.collect();
-        Self { describe: Arc::new(describe), on_start, workloads, invariants, scenarios }
+        Self {
+            describe: Arc::new(describe),
+            workloads: VecMap::new(),
+            invariants: Vec::new(),
+            scenarios: scenario::built_in().map(|(name, text)| (name.into(), text)).collect(),
+        }
     }
 
     /// Adds to what every node hosts.
-    pub(crate) fn hosting(
+    pub(super) fn hosting(
         mut self,
         more: impl Fn(Builder) -> Builder + Send + Sync + 'static,
     ) -> Self {
@@ -90,13 +83,16 @@ impl Simulation {
         self
     }
 
-    /// As [`Builder::on_start`], for the built-in workloads, whose futures need not be `Send`.
-    pub(crate) fn on_start<E: Display>(
-        mut self,
-        start: impl AsyncFn(Node) -> Result<(), E> + Send + Sync + 'static,
-    ) -> Self {
-        self.on_start.push(hook(async move |node, ()| start(node).await));
-        self
+    /// Gives every node's builder a step of [`Builder::on_start`].
+    pub(super) fn on_start<F, T, E>(
+        self,
+        step: impl FnOnce(Node) -> F + Clone + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<T, E>> + Send + 'static,
+        E: Into<BoxError> + 'static,
+    {
+        self.hosting(move |builder| builder.on_start(step.clone()))
     }
 
     /// Adds a `kind` of workload. Each of its operations runs once, on some node, and dies with
@@ -129,25 +125,9 @@ impl Simulation {
         self
     }
 
-    /// Plays a scenario on a thread of its own. As for the command, `scenario` is a file's path, or
-    /// a name that is built in or was given to [`scenario`](Self::scenario).
-    ///
-    /// The seed decides all faults and all load. The whole run replays exactly if it is the first
-    /// in a [`replayable!`](crate::replayable) process, as it is under the command.
-    ///
-    /// # Errors
-    /// If there is no such scenario, or it has a mistake. A failed check is in the report.
-    pub fn play(&self, scenario: &str, seed: u64) -> Result<Report, ConfigError> {
-        Ok(self.run(&self.find(scenario)?, seed))
-    }
-
-    pub(crate) fn run(&self, scenario: &Scenario, seed: u64) -> Report {
-        self.run_after(scenario, seed, |_| {})
-    }
-
     /// A file wins over a built-in scenario of the same name.
-    pub(crate) fn find(&self, given: &str) -> Result<Scenario, ConfigError> {
-        let file = Path::new(given);
+    pub(crate) fn find(&self, file: &Path) -> Result<Scenario, ConfigError> {
+        let given = &*file.to_string_lossy();
         if self.scenarios.contains_key(given) && !file.is_file() {
             return self.built_in(given);
         }
@@ -158,49 +138,12 @@ impl Simulation {
         Err(Document::unknown("file or built-in scenario", given, &names))
     }
 
-    pub(crate) fn built_in(&self, name: &str) -> Result<Scenario, ConfigError> {
+    pub(super) fn built_in(&self, name: &str) -> Result<Scenario, ConfigError> {
         Scenario::parse(name, self.scenarios[name], &self.kinds())
     }
 
     fn kinds(&self) -> Vec<&str> {
         self.workloads.keys().map(String::as_str).collect()
-    }
-
-    /// `prepare` runs first on the run's thread, and is told whether the binary is replayable.
-    pub(crate) fn run_after(
-        &self,
-        scenario: &Scenario,
-        seed: u64,
-        prepare: impl FnOnce(bool) + Send + 'static,
-    ) -> Report {
-        let clock = Arc::<AtomicU64>::default();
-        let (done, report) = mpsc::sync_channel(1);
-        let owned = (self.clone(), scenario.clone(), clock.clone());
-        let thread = std::thread::Builder::new().name("simulation".into()).stack_size(STACK_BYTES);
-        let spawned = thread.spawn(move || {
-            let (simulation, scenario, clock) = owned;
-            prepare(entropy::seed_thread(seed));
-            let simulation = super::parts::equip(&simulation, &scenario.spec);
-            let _ = done.send(run::play(&simulation, &scenario, seed, clock));
-        });
-        let mut last = None;
-        let failure = loop {
-            if let Err(error) = &spawned {
-                break format!("cannot start the simulation's thread: {error}");
-            }
-            let outcome = report.recv_timeout(STALL_LIMIT);
-            let now = clock.load(Relaxed);
-            match outcome {
-                Ok(report) => return report,
-                Err(RecvTimeoutError::Disconnected) => break "the simulation panicked".into(),
-                Err(RecvTimeoutError::Timeout) if last.replace(now) == Some(now) => {
-                    break format!("a task spins or blocks, {now} ms after the first start");
-                }
-                Err(RecvTimeoutError::Timeout) => {}
-            }
-        };
-        let history = History { failures: vec![failure], ..History::default() };
-        Report::new(scenario, seed, &Plan::new(scenario, seed), &history, Vec::new())
     }
 }
 
@@ -222,7 +165,7 @@ impl Default for Simulation {
 
 impl fmt::Debug for Simulation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let workloads = self.workloads.keys();
+        let workloads = self.kinds();
         f.debug_struct("Simulation").field("workloads", &workloads).finish_non_exhaustive()
     }
 }

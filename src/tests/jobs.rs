@@ -9,11 +9,10 @@ mod races;
 
 use std::{
     collections::BTreeSet,
-    rc::Rc,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 
 use super::*;
@@ -155,9 +154,10 @@ fn working(seed: u64, tune: Tune) -> (Cluster, Log) {
     let (mut cluster, log) = idle(seed, SHARDS, tune);
     (0..3).for_each(|node| cluster.employ(node, &log));
     let shared = log.clone();
-    cluster.world.on_start = Some(Rc::new(move |node| {
-        shared.clone().work(node, 1).map(|it| it.map_err(|why| why.to_string())).boxed_local()
-    }));
+    cluster.world.application = Box::new(move |config| {
+        let log = shared.clone();
+        hosting(SHARDS, tune)(config).on_start(|node| log.work(node, 1))
+    });
     (cluster, log)
 }
 

@@ -1,4 +1,5 @@
-//! Whole clusters on virtual time, and the application that they run.
+//! Stories of whole clusters on virtual time. This file has what they share: a small application
+//! of sharded actors, and further ways to drive a [`Cluster`].
 
 mod architect;
 mod cache;
@@ -49,10 +50,13 @@ use crate::{
     },
     entity::{HandOver, ShardedSpec},
     remote::Protocol,
-    sim::cluster::{Cluster, name, number},
+    sim::{
+        Cluster, SimDisk,
+        names::{node_name as name, node_number},
+    },
 };
 
-/// Sees every activation on every node.
+/// Records, by key, what the activations of all tallies do on all nodes. It outlives their crashes.
 #[derive(Clone, Default)]
 struct Witness(Arc<Mutex<BTreeMap<String, Record>>>);
 
@@ -62,6 +66,7 @@ struct Record {
     /// Messages taken by an activation after a later one had started.
     overlaps: u64,
     stops: u64,
+    /// The numbers that were added, in order.
     added: Vec<u64>,
 }
 
@@ -212,7 +217,19 @@ fn tally(node: &Node, key: &str) -> TallyAddress {
     node.sharded(key)
 }
 
+fn number(name: &NodeName) -> usize {
+    node_number(name.as_str())
+}
+
 impl Cluster {
+    fn rng(&mut self) -> &mut fastrand::Rng {
+        &mut self.world.rng
+    }
+
+    fn disk(&self, node: usize) -> SimDisk {
+        self.world.hosts[node].disk.clone()
+    }
+
     fn shard_of(&mut self, key: &'static str) -> ShardId {
         let known = self
             .running()

@@ -10,7 +10,7 @@ use super::*;
 use crate::{
     ids::ClusterId,
     membership::Liveness,
-    sim::world::{Trouble, address},
+    sim::world::{LinkFault, address},
 };
 
 /// Machines whose nodes can be given other seeds than the first three.
@@ -253,8 +253,8 @@ fn a_large_cluster_converges_on_a_lossy_network_that_drops_fragments() {
         Node::builder(config)
     });
     let links = (0..NODES).flat_map(|from| (0..NODES).map(move |to| (from, to)));
-    let lossy = Trouble { loss: 0.02, ..Trouble::default() };
-    cluster.world.network.lock().troubles.extend(links.map(|link| (link, lossy)));
+    let lossy = LinkFault { loss: 0.02, ..LinkFault::default() };
+    cluster.world.network.lock().link_faults.extend(links.map(|link| (link, lossy)));
     (0..NODES).for_each(|_| _ = cluster.add());
     let sees_all = async |node: Node| {
         let view = node.view();

@@ -7,7 +7,8 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::sim::{
-    plan::{Effect, Fault, Link},
+    names::Link,
+    plan::{ActiveFaults, FaultEffect},
     scenario::Topology,
 };
 
@@ -22,23 +23,14 @@ const LOSSES_MAX: u32 = 6;
 
 pub(super) struct Links {
     topology: Topology,
-    /// The faults that have begun and not ended.
-    active: watch::Sender<Vec<Fault>>,
+    pub(super) active: watch::Sender<ActiveFaults>,
     rng: Mutex<Rng>,
 }
 
 impl Links {
     pub(super) fn new(topology: Topology, seed: u64) -> Self {
         let rng = Mutex::new(Rng::with_seed(seed));
-        Self { topology, active: watch::Sender::new(Vec::new()), rng }
-    }
-
-    pub(super) fn begin(&self, fault: &Fault) {
-        self.active.send_modify(|active| active.push(fault.clone()));
-    }
-
-    pub(super) fn end(&self, fault: &Fault) {
-        self.active.send_modify(|active| active.retain(|it| it != fault));
+        Self { topology, active: watch::Sender::default(), rng }
     }
 
     /// Returns once `link` is not cut.
@@ -58,30 +50,25 @@ impl Links {
         self.delay(link) + RETRANSMISSION * ((1 << losses) - 1)
     }
 
+    /// A cut is no loss: it holds a stream's bytes until it ends, and no longer.
     fn loses(&self, link: Link) -> bool {
-        self.active.borrow().iter().any(|fault| match fault.effect {
-            Effect::Loss(share) => fault.links.contains(&link) && self.rng.lock().f64() < share,
-            _ => false,
-        })
+        let active = self.active.borrow();
+        let loss = active.links.get(&link).map_or(0.0, |fault| fault.loss);
+        !is_cut(&active, link) && self.rng.lock().f64() < loss
     }
 
-    fn delay(&self, link: Link) -> Duration {
-        let distance = self.topology.round_trip(link.0, link.1).saturating_sub(OWN_ROUND_TRIP) / 2;
-        let active = self.active.borrow();
-        let added = active.iter().filter(|it| it.links.contains(&link)).map(|it| match it.effect {
-            Effect::Delay(by) => by,
-            Effect::Reorder(by) => by.mul_f64(self.rng.lock().f64()),
-            _ => Duration::ZERO,
-        });
-        distance + added.sum::<Duration>()
+    fn delay(&self, link @ (from, to): Link) -> Duration {
+        let distance = self.topology.round_trip(from, to).saturating_sub(OWN_ROUND_TRIP) / 2;
+        let fault = self.active.borrow().links.get(&link).copied().unwrap_or_default();
+        distance + fault.delay + fault.reorder.mul_f64(self.rng.lock().f64())
     }
 }
 
 /// A machine without power does not even close its connections.
-fn is_cut(active: &[Fault], link: Link) -> bool {
+fn is_cut(active: &ActiveFaults, link: Link) -> bool {
     active.iter().any(|fault| match fault.effect {
-        Effect::Cut => fault.links.contains(&link),
-        Effect::PowerLoss => fault.nodes.contains(&link.0) || fault.nodes.contains(&link.1),
+        FaultEffect::Cut => fault.links.contains(&link),
+        FaultEffect::PowerLoss => fault.nodes.contains(&link.0) || fault.nodes.contains(&link.1),
         _ => false,
     })
 }
@@ -91,13 +78,16 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
-    use crate::sim::{Scenario, plan::Plan};
+    use crate::sim::{
+        Scenario,
+        plan::{Fault, FaultEdge, RunPlan},
+    };
 
     fn under(fault: &str) -> (Links, Fault) {
         let text = format!("duration = '9s'\nfault = [{{at = '1s', nodes = ['a'], {fault}}}]");
-        let fault = Plan::new(&Scenario::parse("test", &text, &[]).unwrap(), 1).faults.remove(0);
+        let fault = RunPlan::new(&Scenario::parse("test", &text, &[]).unwrap(), 1).faults.remove(0);
         let links = Links::new(Topology::default(), 1);
-        links.begin(&fault);
+        links.active.send_modify(|active| active.apply(0, &fault, FaultEdge::Begin));
         (links, fault)
     }
 
@@ -113,7 +103,7 @@ mod tests {
             let pairs = [(0, 1), (1, 0), (0, 2), (1, 2)];
             assert_eq!(pairs.map(|link| links.datagram(link).is_some()), open, "{fault}");
             assert_eq!(pairs.map(|link| links.open(link).now_or_never().is_some()), open);
-            links.end(&fault);
+            links.active.send_modify(|active| active.apply(0, &fault, FaultEdge::End));
             assert_eq!(pairs.map(|link| links.datagram(link)), [Some(Duration::ZERO); 4]);
         }
     }

@@ -4,29 +4,26 @@
 //! and through a proxy in this process, so a node has no fault switch that could be left on.
 
 mod api;
+mod clients;
 mod limits;
 mod links;
-mod load;
 mod nodes;
 mod observe;
-mod parts;
 mod proxy;
 mod run;
 mod usage;
+mod workloads;
 
 use std::{
     hash::{BuildHasher, RandomState},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Failure, output, signals::Signals};
-use crate::{
-    config::Document,
-    sim::{Report, Scenario, plan::Plan, scenario::built_in},
-};
+use crate::sim::{Check, Report, Simulation, plan::RunPlan};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -47,7 +44,7 @@ pub(super) struct Arguments {
 }
 
 #[derive(Serialize)]
-struct Outcome<'a> {
+struct JsonOutput<'a> {
     #[serde(flatten)]
     report: &'a Report,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
@@ -55,7 +52,7 @@ struct Outcome<'a> {
 }
 
 pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
-    let scenario = find(&arguments.scenario)?;
+    let scenario = Simulation::default().find(&arguments.scenario)?;
     let duration = scenario.spec.duration.0;
     let level_after = scenario.spec.expect.level_after;
     if level_after.is_some() && !cfg!(target_os = "linux") {
@@ -63,10 +60,12 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
         return Err(Failure::Usage(why.into()));
     }
     let seed = arguments.seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000);
-    let mut plan = Plan::new(&scenario, seed);
+    let mut plan = RunPlan::new(&scenario, seed);
     let limits = limits::apply(&scenario, &mut plan);
-    output::note(&format!("{}, seed {seed}, on real processes", scenario.name()));
-    limits.iter().for_each(|limit| output::note(&format!("note: {limit}")));
+    output::note(&format!("{}, seed {seed}, on real processes", scenario.name));
+    for limit in &limits {
+        output::note(&format!("note: {limit}"));
+    }
 
     let mut signals = Signals::catch()?;
     let mut hang_up = signal(SignalKind::hangup()).map_err(Failure::failed)?;
@@ -74,23 +73,23 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
         tokio::select! { () = signals.next() => {} _ = hang_up.recv() => {} }
     };
     // Dropping the run, here or by a panic, kills the children and removes their folders.
-    let run::Seen { history, samples, readings, verdicts } = tokio::select! {
+    let (mut history, readings) = tokio::select! {
         biased;
         () = interrupted => Err(Failure::failed("interrupted; the nodes and their data are gone")),
-        seen = run::run(&scenario, &plan, seed, arguments.logs.as_deref()) => seen,
+        seen = run::run(&scenario.spec, &plan, seed, arguments.logs.as_deref()) => seen,
     }?;
-    let mut report = Report::new(&scenario, seed, &plan, &history, samples);
-    report.checks.retain(|check| !limits::UNSEEN.contains(&&*check.name));
+    if let Some(from) = level_after {
+        let result = usage::levels_off(&readings, from.0, duration);
+        history.checks.push(Check::new("levels_off", result));
+    }
+    let mut report = Report::new(&scenario, seed, &plan, &history);
+    report.checks.retain(|check| !limits::UNCHECKED.contains(&&*check.name));
     report.passed = report.checks.iter().all(|check| check.passed);
     report.limits = limits;
-    verdicts.into_iter().for_each(|(name, verdict)| report.add_check(name, verdict));
-    if let Some(from) = level_after {
-        report.add_check("levels_off", usage::levels_off(&readings, from.0, duration));
-    }
     let usage = usage::periods(&readings, duration);
 
     let printed = match arguments.json {
-        true => output::json(&Outcome { report: &report, usage: &usage }),
+        true => output::json(&JsonOutput { report: &report, usage: &usage }),
         false if usage.is_empty() => output::text(&format!("\n{report}")),
         false => output::text(&format!("\n{}\n\n{report}", usage::table(&usage))),
     };
@@ -106,20 +105,5 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
             "failed: {names}\n  help: --seed {seed} repeats the faults and the load, and --logs \
              keeps the nodes' logs"
         ))),
-    }
-}
-
-/// A file wins over a built-in scenario of the same name.
-fn find(given: &Path) -> Result<Scenario, Failure> {
-    let name = given.to_string_lossy();
-    match built_in().find(|(known, _)| *known == name) {
-        Some((name, text)) if !given.is_file() => Ok(Scenario::parse(name, text, &[])?),
-        None if !given.exists() && !name.contains(['/', '.']) => {
-            let names: Vec<_> = built_in().map(|(name, _)| name).collect();
-            let help = Document::suggest(&name, &names);
-            let problem = format!("there is no file or built-in scenario {name:?}\n  help: {help}");
-            Err(Failure::Usage(problem))
-        }
-        _ => Ok(Scenario::load(given, &[])?),
     }
 }

@@ -1,9 +1,10 @@
-//! The child processes, with their ports, folders and logs. None outlives [`Nodes`].
+//! The child processes, with their ports, folders and logs. None outlives [`NodeProcesses`].
 
 use std::{
     fs::{self, File},
     io::{self, BufRead, BufReader},
-    net::{Ipv4Addr, SocketAddr, UdpSocket},
+    net::SocketAddr,
+    os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     time::Duration,
@@ -14,24 +15,26 @@ use tempfile::TempDir;
 use tokio::net::TcpSocket;
 
 use super::{
-    proxy::BIND_TRIES,
-    usage::{self, Reading, Resource},
+    proxy::bind_free_port,
+    usage::{self, Resource, UsageReading},
 };
 use crate::sim::{
-    plan::{Edge, Effect, node_name},
-    scenario::Spec,
+    names::node_name,
+    plan::{ActiveFaults, FaultEdge, FaultEffect},
+    scenario::ScenarioSpec,
 };
 
 /// What the sample application's worker says in the panic that a scenario asks for.
 const INJECTED_PANIC: &str = "the job was asked to panic";
 
-pub(super) struct Nodes {
+pub(super) struct NodeProcesses {
     /// Before `folder`, so that the processes are dead when it is removed.
-    pub(super) all: Vec<Node>,
+    pub(super) all: Vec<NodeProcess>,
     pub(super) folder: TempDir,
 }
 
-pub(super) struct Node {
+pub(super) struct NodeProcess {
+    /// Where it listens for its peers, who reach it through the proxy.
     pub(super) peers: SocketAddr,
     pub(super) http: SocketAddr,
     number: usize,
@@ -40,9 +43,6 @@ pub(super) struct Node {
     child: Option<Child>,
     /// False before it joins, and after it has stopped by itself.
     is_wanted: bool,
-    /// The faults that keep it down, and those that keep it paused.
-    downs: usize,
-    pauses: usize,
     starts: usize,
     wipes: usize,
     is_stopping: bool,
@@ -50,20 +50,25 @@ pub(super) struct Node {
     _reserved: [Option<TcpSocket>; 2],
 }
 
-impl Nodes {
-    pub(super) fn new(count: usize, founders: usize, logs: Option<&Path>) -> io::Result<Self> {
+impl NodeProcesses {
+    pub(super) async fn new(
+        count: usize,
+        founders: usize,
+        logs: Option<&Path>,
+    ) -> io::Result<Self> {
         let folder = tempfile::Builder::new().prefix("greenroom-chaos-").tempdir()?;
         let logs = logs.unwrap_or(folder.path());
         fs::create_dir_all(logs)?;
-        let all = (0..count).map(|number| {
-            let (peers, first) = reserve()?;
-            let (http, second) = reserve()?;
+        let mut all = Vec::new();
+        for number in 0..count {
+            let (peers, first) = reserve().await?;
+            let (http, second) = reserve().await?;
             let name = node_name(number);
             let folder = folder.path().join(name.as_str());
             let log = logs.join(format!("{name}.log"));
             fs::create_dir(&folder)?;
             File::create(&log)?;
-            Ok(Node {
+            all.push(NodeProcess {
                 peers,
                 http,
                 number,
@@ -71,35 +76,37 @@ impl Nodes {
                 log,
                 child: None,
                 is_wanted: number < founders,
-                downs: 0,
-                pauses: 0,
                 starts: 0,
                 wipes: 0,
                 is_stopping: false,
                 is_draining: false,
                 _reserved: [first, second],
-            })
-        });
-        Ok(Self { all: all.collect::<io::Result<_>>()?, folder })
+            });
+        }
+        Ok(Self { all, folder })
     }
 
-    /// Writes each node's file. `fronts` are the addresses at which the nodes reach each other.
-    pub(super) fn configure(&self, spec: &Spec, fronts: &[SocketAddr]) -> io::Result<()> {
-        let founders = &fronts[..spec.cluster.nodes];
-        self.all.iter().zip(fronts).try_for_each(|(node, &front)| {
-            let mut config = spec.settings.clone();
-            let site = spec.cluster.site(node.number);
-            config.cluster.seeds = founders.iter().map(SocketAddr::to_string).collect();
-            config.cluster.bootstrap_expect = founders.len();
+    /// Writes each node's file. `advertised` are the proxy's addresses for the nodes.
+    pub(super) fn configure(
+        &self,
+        spec: &ScenarioSpec,
+        advertised: &[SocketAddr],
+    ) -> io::Result<()> {
+        self.all.iter().try_for_each(|node| {
+            let mut config =
+                spec.cluster.node_config(&spec.settings, node.number, &|it| advertised[it]);
             // The proxies tell dialers apart by the name in their handshake.
-            (config.cluster.secret, config.cluster.secret_file) = (None, None);
+            config.cluster.secret = None;
+            config.cluster.secret_file = None;
             config.cluster.accepted_secrets.clear();
-            (config.node.name, config.node.zone) = (site.name, site.zone);
-            (config.node.region, config.node.data_dir) = (site.region, node.folder.join("data"));
-            (config.node.listen, config.node.advertise) = (node.peers, Some(front.to_string()));
+            config.node.data_dir = node.folder.join("data");
+            config.node.listen = node.peers;
+            config.node.advertise = Some(advertised[node.number].to_string());
             // The run's own clients speak plain HTTP, on loopback.
-            (config.http.token, config.http.token_file) = (None, None);
-            (config.http.tls_certificate_file, config.http.tls_key_file) = (None, None);
+            config.http.token = None;
+            config.http.token_file = None;
+            config.http.tls_certificate_file = None;
+            config.http.tls_key_file = None;
             config.http.listen = node.http;
             let text = toml::to_string(&config).map_err(io::Error::other)?;
             fs::write(node.folder.join("node.toml"), text)
@@ -107,8 +114,8 @@ impl Nodes {
     }
 
     /// Notices processes that have ended, and starts those that are due. Returns what went wrong.
-    pub(super) fn tend(&mut self) -> io::Result<Vec<String>> {
-        self.all.iter_mut().filter_map(|node| node.tend().transpose()).collect()
+    pub(super) fn supervise(&mut self, active: &ActiveFaults) -> io::Result<Vec<String>> {
+        self.all.iter_mut().filter_map(|node| node.supervise(active).transpose()).collect()
     }
 
     /// Those that have a process, paused or not.
@@ -117,17 +124,23 @@ impl Nodes {
     }
 
     /// What those that have a process take of the machine. `at` is the run's time.
-    pub(super) fn usage(&self, at: Duration) -> Vec<Reading> {
+    pub(super) fn usage(&self, at: Duration) -> Vec<UsageReading> {
         let mut readings = Vec::new();
         for node in &self.all {
             let Some(process) = node.child.as_ref().map(Child::id) else { continue };
-            for (resource, life, amount) in [
+            for (resource, incarnation, amount) in [
                 (Resource::Memory, node.starts, usage::resident_bytes(process)),
                 (Resource::Files, node.starts, usage::open_files(process)),
                 (Resource::Disk, node.wipes, Some(usage::disk_bytes(&node.folder.join("data")))),
             ] {
                 let node = node.number;
-                readings.extend(amount.map(|amount| Reading { at, node, resource, life, amount }));
+                readings.extend(amount.map(|amount| UsageReading {
+                    at,
+                    node,
+                    resource,
+                    incarnation,
+                    amount,
+                }));
             }
         }
         readings
@@ -153,49 +166,42 @@ impl Nodes {
     }
 }
 
-impl Node {
-    /// Does the part of a fault that concerns the process.
-    pub(super) fn suffer(&mut self, effect: Effect, edge: Edge) -> io::Result<()> {
+impl NodeProcess {
+    /// Does the part of a fault that concerns the process. `active` has had this edge already.
+    pub(super) fn apply_fault(
+        &mut self,
+        effect: FaultEffect,
+        edge: FaultEdge,
+        active: &ActiveFaults,
+    ) -> io::Result<()> {
         match (effect, edge) {
-            (Effect::Crash | Effect::PowerLoss | Effect::Wipe, Edge::Begin) => {
-                self.downs += 1;
+            (FaultEffect::Crash | FaultEffect::PowerLoss | FaultEffect::Wipe, FaultEdge::Begin) => {
                 self.kill();
                 let data = self.folder.join("data");
-                if effect == Effect::Wipe && data.exists() {
+                if effect == FaultEffect::Wipe && data.exists() {
                     fs::remove_dir_all(data)?;
                     self.wipes += 1;
                 }
             }
-            (Effect::Stop, Edge::Begin) => {
-                self.downs += 1;
-                // A second signal would cut the hand-over short.
-                if !std::mem::replace(&mut self.is_stopping, true) {
-                    self.signal(Signal::TERM)?;
-                }
+            // A second signal would cut the hand-over short.
+            (FaultEffect::Stop, FaultEdge::Begin) if !self.is_stopping => {
+                self.is_stopping = true;
+                self.signal(Signal::TERM)?;
             }
-            (Effect::Crash | Effect::PowerLoss | Effect::Wipe | Effect::Stop, Edge::End) => {
-                self.downs -= 1;
+            (FaultEffect::Pause, FaultEdge::Begin) => self.signal(Signal::STOP)?,
+            (FaultEffect::Pause, FaultEdge::End) if !active.pauses(self.number) => {
+                self.signal(Signal::CONT)?
             }
-            (Effect::Pause, Edge::Begin) => {
-                self.pauses += 1;
-                self.signal(Signal::STOP)?;
-            }
-            (Effect::Pause, Edge::End) => {
-                self.pauses -= 1;
-                if self.pauses == 0 {
-                    self.signal(Signal::CONT)?;
-                }
-            }
-            (Effect::Join, Edge::Begin) => self.is_wanted = true,
-            (Effect::Drain, Edge::Begin) => self.is_draining = true,
+            (FaultEffect::Join, FaultEdge::Begin) => self.is_wanted = true,
+            (FaultEffect::Drain, FaultEdge::Begin) => self.is_draining = true,
             _ => {}
         }
         Ok(())
     }
 
-    fn tend(&mut self) -> io::Result<Option<String>> {
+    fn supervise(&mut self, active: &ActiveFaults) -> io::Result<Option<String>> {
         let Some(child) = &mut self.child else {
-            if self.is_wanted && self.downs == 0 && self.pauses == 0 {
+            if self.is_wanted && !active.keeps_down(self.number) && !active.pauses(self.number) {
                 self.start()?;
             }
             return Ok(None);
@@ -203,9 +209,7 @@ impl Node {
         let Some(status) = child.try_wait()? else { return Ok(None) };
         self.child = None;
         // SIGTERM may have come before the process could catch it.
-        let is_clean = status.success()
-            || std::os::unix::process::ExitStatusExt::signal(&status)
-                == Some(Signal::TERM.as_raw());
+        let is_clean = status.success() || status.signal() == Some(Signal::TERM.as_raw());
         if self.is_stopping && is_clean {
             return Ok(None);
         }
@@ -231,7 +235,8 @@ impl Node {
         command.env("RUST_BACKTRACE", "0");
         let log = File::options().append(true).open(&self.log)?;
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
-        (self.child, self.is_stopping) = (Some(command.spawn()?), false);
+        self.child = Some(command.spawn()?);
+        self.is_stopping = false;
         self.starts += 1;
         Ok(())
     }
@@ -254,7 +259,7 @@ impl Node {
     }
 }
 
-impl Drop for Node {
+impl Drop for NodeProcess {
     fn drop(&mut self) {
         self.kill();
     }
@@ -262,15 +267,7 @@ impl Drop for Node {
 
 /// Linux gives a bound port to nobody else, yet lets a node listen on it as long as the socket
 /// that holds it does not. So no other program gets the port of a node that is down.
-fn reserve() -> io::Result<(SocketAddr, Option<TcpSocket>)> {
-    for _ in 0..BIND_TRIES {
-        let socket = TcpSocket::new_v4()?;
-        socket.set_reuseaddr(true)?;
-        socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
-        let address = socket.local_addr()?;
-        if UdpSocket::bind(address).is_ok() {
-            return Ok((address, cfg!(target_os = "linux").then_some(socket)));
-        }
-    }
-    Err(io::ErrorKind::AddrInUse.into())
+async fn reserve() -> io::Result<(SocketAddr, Option<TcpSocket>)> {
+    let (socket, _) = bind_free_port().await?;
+    Ok((socket.local_addr()?, cfg!(target_os = "linux").then_some(socket)))
 }

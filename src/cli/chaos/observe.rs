@@ -1,7 +1,6 @@
 //! Looks at the nodes from outside: their metrics, their views and their architects' decisions.
 
 use std::{
-    collections::BTreeMap,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -13,25 +12,27 @@ use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 use super::api::Api;
 use crate::{
     architect::Decision,
+    collections::VecMap,
     ids::NodeName,
-    sim::{history::Survey, plan::node_name, report::NodeSample},
+    sim::{
+        history::{NodeSample, Survey},
+        names::node_name,
+    },
 };
 
 /// Four samples to a failover, and fewer in a run so long that it would have over `SAMPLES_MAX`.
-const SAMPLE_EVERY: Duration = Duration::from_millis(250);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
 const SAMPLES_MAX: u32 = 2000;
 
 /// A node keeps its decisions in memory, so those of its last second may die with it.
-const DECISIONS_EVERY: Duration = Duration::from_secs(1);
-
-pub(super) type Samples = Vec<(Duration, Vec<NodeSample>)>;
+const DECISIONS_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Observer {
     /// Not the clients' own, so that their backlog hides no node.
     pub(super) api: Api,
-    pub(super) samples: Mutex<Samples>,
+    pub(super) samples: Mutex<Vec<(Duration, Vec<NodeSample>)>>,
     /// By time, node, target and summary; each as it was last seen.
-    decisions: Mutex<BTreeMap<(u64, NodeName, String, String), Decision>>,
+    decisions: Mutex<VecMap<(u64, NodeName, String, String), Decision>>,
 }
 
 impl Observer {
@@ -47,7 +48,7 @@ impl Observer {
             ticks
         };
         let sampling = async {
-            let period = SAMPLE_EVERY.max(duration / SAMPLES_MAX);
+            let period = SAMPLE_INTERVAL.max(duration / SAMPLES_MAX);
             let mut ticks = ticks(period);
             loop {
                 let at = ticks.tick().await.saturating_duration_since(start);
@@ -57,7 +58,7 @@ impl Observer {
             }
         };
         let collecting = async {
-            let mut ticks = ticks(DECISIONS_EVERY);
+            let mut ticks = ticks(DECISIONS_INTERVAL);
             // Any node tells the decisions of all that it reaches.
             for node in (0..nodes).cycle() {
                 ticks.tick().await;

@@ -14,18 +14,19 @@ use serde::Deserialize;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{
-        TcpListener, TcpStream, UdpSocket,
+        TcpListener, TcpSocket, TcpStream, UdpSocket,
         tcp::{ReadHalf, WriteHalf},
     },
     sync::mpsc,
     task::JoinSet,
-    time::{Instant, sleep, sleep_until, timeout},
+    time::{Instant, sleep_until, timeout},
 };
 
 use super::links::Links;
 use crate::{
+    actor::Backoff,
     codec::cbor,
-    sim::plan::{Link, node_name},
+    sim::names::{Link, node_name},
 };
 
 /// The size of a socket's buffer, roughly, and of the largest datagram.
@@ -41,66 +42,70 @@ const DATAGRAMS_MAX: usize = 4096;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A port that is free for TCP is nearly always free for UDP.
-pub(super) const BIND_TRIES: usize = 100;
+const BIND_TRIES: usize = 100;
 
-/// Keeps a lack of file descriptors from becoming a busy loop.
-const ERROR_PAUSE: Duration = Duration::from_millis(20);
+/// Connections that wait to be accepted, as for a listener of tokio.
+const BACKLOG: u32 = 1024;
 
 /// Stops when it is dropped.
 pub(super) struct Proxy {
     /// By node: the address that it must advertise.
-    pub(super) fronts: Vec<SocketAddr>,
+    pub(super) advertised: Vec<SocketAddr>,
     _tasks: JoinSet<()>,
 }
 
-struct Shared {
+struct ProxyState {
     links: Arc<Links>,
     /// By node: where it really listens.
-    backs: Vec<SocketAddr>,
+    listening: Vec<SocketAddr>,
     gossip: Vec<UdpSocket>,
 }
 
 impl Proxy {
-    pub(super) async fn start(links: Arc<Links>, backs: Vec<SocketAddr>) -> io::Result<Self> {
-        let mut fronts = Vec::new();
+    pub(super) async fn start(links: Arc<Links>, listening: Vec<SocketAddr>) -> io::Result<Self> {
+        let mut advertised = Vec::new();
         let mut listeners = Vec::new();
         let mut gossip = Vec::new();
-        for _ in &backs {
-            let (listener, socket) = bind().await?;
-            fronts.push(listener.local_addr()?);
-            listeners.push(listener);
-            gossip.push(socket);
+        for _ in &listening {
+            let (tcp, udp) = bind_free_port().await?;
+            advertised.push(tcp.local_addr()?);
+            listeners.push(tcp.listen(BACKLOG)?);
+            gossip.push(udp);
         }
-        let shared = Arc::new(Shared { links, backs, gossip });
+        let shared = Arc::new(ProxyState { links, listening, gossip });
         let mut tasks = JoinSet::new();
         for (to, listener) in listeners.into_iter().enumerate() {
             tasks.spawn(connections(shared.clone(), listener, to));
             tasks.spawn(datagrams(shared.clone(), to));
         }
-        Ok(Self { fronts, _tasks: tasks })
+        Ok(Self { advertised, _tasks: tasks })
     }
 }
 
-async fn bind() -> io::Result<(TcpListener, UdpSocket)> {
+/// Binds one port of loopback for both protocols. The TCP socket does not listen yet.
+pub(super) async fn bind_free_port() -> io::Result<(TcpSocket, UdpSocket)> {
     for _ in 0..BIND_TRIES {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-        if let Ok(socket) = UdpSocket::bind(listener.local_addr()?).await {
-            return Ok((listener, socket));
+        let tcp = TcpSocket::new_v4()?;
+        tcp.set_reuseaddr(true)?;
+        tcp.bind((Ipv4Addr::LOCALHOST, 0).into())?;
+        if let Ok(udp) = UdpSocket::bind(tcp.local_addr()?).await {
+            return Ok((tcp, udp));
         }
     }
     Err(io::ErrorKind::AddrInUse.into())
 }
 
-async fn datagrams(shared: Arc<Shared>, to: usize) {
+async fn datagrams(shared: Arc<ProxyState>, to: usize) {
     let mut buffer = vec![0; CHUNK_BYTES];
     let mut travelling = JoinSet::new();
+    let mut retries = Backoff::BRIEF.retries(to as u64);
     loop {
         let Ok((size, source)) = shared.gossip[to].recv_from(&mut buffer).await else {
-            sleep(ERROR_PAUSE).await;
+            retries.wait().await;
             continue;
         };
         while travelling.try_join_next().is_some() {}
-        if let Some(from) = shared.backs.iter().position(|&back| back == source)
+        if let Some(from) = shared.listening.iter().position(|&back| back == source)
             && let Some(delay) = shared.links.datagram((from, to))
             && travelling.len() < DATAGRAMS_MAX
         {
@@ -108,27 +113,29 @@ async fn datagrams(shared: Arc<Shared>, to: usize) {
             let datagram = buffer[..size].to_vec();
             travelling.spawn(async move {
                 wait_until(Instant::now() + delay).await;
-                // From the sender's own front, so that the answer passes here too.
-                let _ = shared.gossip[from].send_to(&datagram, shared.backs[to]).await;
+                // From the address that the sender advertises, so that the answer passes here too.
+                let _ = shared.gossip[from].send_to(&datagram, shared.listening[to]).await;
             });
         }
     }
 }
 
-async fn connections(shared: Arc<Shared>, listener: TcpListener, to: usize) {
+async fn connections(shared: Arc<ProxyState>, listener: TcpListener, to: usize) {
     let mut open = JoinSet::new();
+    // Keeps a lack of file descriptors from becoming a busy loop.
+    let mut retries = Backoff::BRIEF.retries(to as u64);
     loop {
         match listener.accept().await {
             Ok((dialer, _)) => drop(open.spawn(carry(shared.clone(), dialer, to))),
-            Err(_) => sleep(ERROR_PAUSE).await,
+            Err(_) => retries.wait().await,
         }
         while open.try_join_next().is_some() {}
     }
 }
 
-async fn carry(shared: Arc<Shared>, mut dialer: TcpStream, to: usize) -> io::Result<()> {
+async fn carry(shared: Arc<ProxyState>, mut dialer: TcpStream, to: usize) -> io::Result<()> {
     let (name, hello) = timeout(HELLO_TIMEOUT, read_hello(&mut dialer)).await??;
-    let from = (0..shared.backs.len()).find(|&node| node_name(node).as_str() == name);
+    let from = (0..shared.listening.len()).find(|&node| node_name(node).as_str() == name);
     let from = from.ok_or(io::ErrorKind::InvalidData)?;
     let links = &*shared.links;
     // SYN, its answer, and then the handshake.
@@ -144,7 +151,7 @@ async fn carry(shared: Arc<Shared>, mut dialer: TcpStream, to: usize) -> io::Res
         // A dialer says no more until it has an answer, so it has given up.
         _ = dialer.read_u8() => return Ok(()),
     }
-    let mut listener = TcpStream::connect(shared.backs[to]).await?;
+    let mut listener = TcpStream::connect(shared.listening[to]).await?;
     dialer.set_nodelay(true)?;
     listener.set_nodelay(true)?;
     listener.write_all(&hello).await?;

@@ -1,6 +1,6 @@
-//! The phases of a run: the cluster forms, suffers its faults under load, heals, and is surveyed.
+//! The phases of a run: the cluster forms, takes its load and its faults, heals, and is surveyed.
 
-use std::{collections::BTreeSet, io, path::Path, sync::Arc, time::Duration};
+use std::{io, path::Path, sync::Arc, time::Duration};
 
 use axum::http::StatusCode;
 use futures_util::{StreamExt, future::join_all, stream};
@@ -11,23 +11,26 @@ use tokio::{
 };
 
 use super::{
-    api::{Api, Reply},
+    api::{Api, ApiRequest},
+    clients::{Clients, RUN_JOB},
     links::Links,
-    load::Clients,
-    nodes::Nodes,
-    observe::{Observer, Samples},
-    parts,
+    nodes::NodeProcesses,
+    observe::Observer,
     proxy::Proxy,
-    usage::Reading,
+    usage::UsageReading,
+    workloads::{CACHE, ORDERS, SAGAS},
 };
 use crate::{
+    actor::Backoff,
     cli::{Failure, output},
+    collections::VecSet,
     sim::{
-        Scenario,
-        check::{Verdict, liveness::settled},
+        Check,
+        check::liveness::settled,
+        client::Client,
         history::{History, Survey},
-        plan::{Edge, Effect, Plan},
-        scenario::Spec,
+        plan::{FaultEdge, FaultEffect, RunPlan},
+        scenario::ScenarioSpec,
     },
 };
 
@@ -38,10 +41,10 @@ const FORMING_MAX: Duration = Duration::from_secs(120);
 const GRACE: Duration = Duration::from_secs(20);
 
 /// How soon the end of a process is noticed, and a node that is due is started.
-const TEND_EVERY: Duration = Duration::from_millis(10);
+const SUPERVISE_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The pause between two looks at something that the run waits for.
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The closing reads that one node is given at a time.
 const READS_AT_ONCE: usize = 32;
@@ -49,97 +52,88 @@ const READS_AT_ONCE: usize = 32;
 /// Of each node's memory, disk and open files, however long the run is.
 const READINGS: u32 = 600;
 
-/// All that a run saw.
-pub(super) struct Seen {
-    pub(super) history: History,
-    pub(super) samples: Samples,
-    /// Empty unless the scenario expects them to level off.
-    pub(super) readings: Vec<Reading>,
-    /// The checks that the clients made themselves, by name.
-    pub(super) verdicts: Vec<(&'static str, Verdict)>,
-}
-
-struct Stage<'a> {
-    spec: &'a Spec,
-    plan: &'a Plan,
-    nodes: Mutex<Nodes>,
+struct ChaosRun<'a> {
+    spec: &'a ScenarioSpec,
+    plan: &'a RunPlan,
+    nodes: Mutex<NodeProcesses>,
     links: Arc<Links>,
     observer: Arc<Observer>,
     failures: Mutex<Vec<String>>,
 }
 
+/// The readings are empty unless the scenario expects them to level off.
 pub(super) async fn run(
-    scenario: &Scenario,
-    plan: &Plan,
+    spec: &ScenarioSpec,
+    plan: &RunPlan,
     seed: u64,
     logs: Option<&Path>,
-) -> Result<Seen, Failure> {
-    let spec = &scenario.spec;
-    let joins = plan.faults.iter().filter(|fault| fault.effect == Effect::Join);
+) -> Result<(History, Vec<UsageReading>), Failure> {
+    let joins = plan.faults.iter().filter(|fault| fault.effect == FaultEffect::Join);
     let count = plan.founders + joins.map(|join| join.nodes.len()).sum::<usize>();
-    let nodes = Nodes::new(count, plan.founders, logs).map_err(broken)?;
+    let nodes = NodeProcesses::new(count, plan.founders, logs).await.map_err(io_failure)?;
     let (peers, http): (_, Vec<_>) = nodes.all.iter().map(|node| (node.peers, node.http)).unzip();
     let links = Arc::new(Links::new(spec.cluster.clone(), seed));
-    let proxy = Proxy::start(links.clone(), peers).await.map_err(broken)?;
-    nodes.configure(spec, &proxy.fronts).map_err(broken)?;
+    let proxy = Proxy::start(links.clone(), peers).await.map_err(io_failure)?;
+    nodes.configure(spec, &proxy.advertised).map_err(io_failure)?;
     output::note(&format!("starting {} nodes in {}", plan.founders, nodes.folder.path().display()));
-    let observer = Arc::new(Observer::new(Api::new(&http)));
-    let stage =
-        Stage { spec, plan, nodes: nodes.into(), links, observer, failures: <_>::default() };
+    let observer = Arc::new(Observer::new(Api::new(&http).map_err(io_failure)?));
+    let run =
+        ChaosRun { spec, plan, nodes: nodes.into(), links, observer, failures: <_>::default() };
 
-    stage.form().await?;
+    run.form().await?;
     let clients = Arc::new(Clients {
-        api: Api::new(&http),
+        api: Api::new(&http).map_err(io_failure)?,
         start: Instant::now(),
         lease: spec.settings.cluster.lease,
         ask_timeout: spec.settings.actors.ask_timeout,
-        running: stage.nodes.lock().running().into(),
+        running: run.nodes.lock().running().into(),
         calls: Mutex::default(),
         cache_reads: Mutex::default(),
         orders: Mutex::default(),
     });
     let mut watching = JoinSet::new();
-    watching.spawn(stage.observer.clone().watch(count, clients.start, spec.duration.0));
+    watching.spawn(run.observer.clone().watch(count, clients.start, spec.duration.0));
     let mut readings = Vec::new();
     let mut history = tokio::select! {
         biased;
-        error = stage.tend(&clients, &mut readings) => Err(error),
-        history = stage.play(&clients) => history,
+        error = run.supervise(&clients, &mut readings) => Err(error),
+        history = run.play(&clients) => history,
     }
-    .map_err(broken)?;
+    .map_err(io_failure)?;
     history.calls = std::mem::take(&mut clients.calls.lock());
-    history.decisions = stage.observer.decisions(clients.start);
-    history.failures = stage.nodes.lock().panics().map_err(broken)?;
-    history.failures.append(&mut stage.failures.lock());
-    let samples = std::mem::take(&mut *stage.observer.samples.lock());
-    let verdicts = [
-        (parts::CACHE, "cache_values", &clients.cache_reads, "reads gave a value of their key"),
-        (parts::SAGAS, "saga_ends", &clients.orders, "orders ended as their input asked"),
-    ];
-    let verdicts = verdicts
-        .into_iter()
-        .filter(|(kind, ..)| spec.workloads.iter().any(|workload| workload.kind == *kind))
-        .map(|(_, name, tally, what)| (name, tally.lock().verdict(what)))
-        .collect();
-    Ok(Seen { history, samples, readings, verdicts })
+    history.decisions = run.observer.decisions(clients.start);
+    history.failures = run.nodes.lock().panics().map_err(io_failure)?;
+    history.failures.append(&mut run.failures.lock());
+    history.samples = std::mem::take(&mut run.observer.samples.lock());
+    if spec.has_workload(CACHE) {
+        let verdict = clients.cache_reads.lock().verdict("reads gave a value of their key");
+        history.checks.push(Check::new("cache_values", verdict));
+    }
+    if spec.has_workload(SAGAS) {
+        let verdict = clients.orders.lock().verdict("orders ended as their input asked");
+        history.checks.push(Check::new("saga_ends", verdict));
+    }
+    Ok((history, readings))
 }
 
-fn broken(error: io::Error) -> Failure {
+fn io_failure(error: io::Error) -> Failure {
     Failure::failed(format!("cannot keep the nodes' processes, ports, folders or logs: {error}"))
 }
 
-impl Stage<'_> {
+impl ChaosRun<'_> {
     async fn form(&self) -> Result<(), Failure> {
         let founders = Vec::from_iter(0..self.plan.founders);
         let start = Instant::now();
         loop {
-            if let Some(failure) = self.nodes.lock().tend().map_err(broken)?.pop() {
+            let mut exits =
+                self.nodes.lock().supervise(&self.links.active.borrow()).map_err(io_failure)?;
+            if let Some(failure) = exits.pop() {
                 return Err(Failure::failed(format!("the cluster did not form: {failure}")));
             }
             let survey = self.observer.survey(&founders, start).await;
             match settled(&survey, self.spec.settings.cluster.replicas) {
                 Ok(()) => return self.check_application().await,
-                Err(_) if start.elapsed() < FORMING_MAX => sleep(LOOK_EVERY).await,
+                Err(_) if start.elapsed() < FORMING_MAX => sleep(POLL_INTERVAL).await,
                 Err(why) => {
                     return Err(Failure::failed(format!("the cluster did not form: {why}")));
                 }
@@ -149,17 +143,17 @@ impl Stage<'_> {
 
     /// Any application has this command, but not every one hosts what a scenario calls.
     async fn check_application(&self) -> Result<(), Failure> {
-        let panics = self.plan.faults.iter().any(|fault| fault.effect == Effect::Panic);
+        let panics = self.plan.faults.iter().any(|fault| fault.effect == FaultEffect::Panic);
         let kinds = self.spec.workloads.iter().map(|workload| &*workload.kind);
-        for kind in kinds.chain(panics.then_some("jobs")).collect::<BTreeSet<_>>() {
+        for kind in kinds.chain(panics.then_some("jobs")).collect::<VecSet<_>>() {
             let path = match kind {
-                "jobs" => "/v1/pools/jobs/run".into(),
+                "jobs" => RUN_JOB.into(),
                 "counter" | "room" => format!("/v1/entities/{kind}/probe/get"),
-                parts::SAGAS => format!("{}/probe", parts::ORDERS),
+                SAGAS => format!("{ORDERS}/probe"),
                 _ => continue,
             };
-            let reply = self.observer.api.post(0, (&path, String::new()), None, GRACE).await;
-            if let Reply::Got(StatusCode::NOT_FOUND, _) = reply {
+            let reply = self.observer.api.send(0, ApiRequest::post(path, ""), GRACE).await;
+            if let Ok((StatusCode::NOT_FOUND, _)) = reply {
                 return Err(Failure::Usage(format!(
                     "the scenario calls `{kind}`, which this application does not host\n  help: \
                      add greenroom::demo::describe to it"
@@ -169,11 +163,11 @@ impl Stage<'_> {
         Ok(())
     }
 
-    /// Returns only with an error.
-    async fn tend(&self, clients: &Clients, readings: &mut Vec<Reading>) -> io::Error {
+    /// Keeps the processes running and reads their usage. Returns only with an error.
+    async fn supervise(&self, clients: &Clients, readings: &mut Vec<UsageReading>) -> io::Error {
         let mut reading_due = self.spec.expect.level_after.map(|_| Duration::ZERO);
         loop {
-            if let Err(error) = self.tend_once(clients) {
+            if let Err(error) = self.supervise_once(clients) {
                 return error;
             }
             let now = clients.start.elapsed();
@@ -182,13 +176,13 @@ impl Stage<'_> {
                 readings.extend(self.nodes.lock().usage(now));
                 reading_due = Some(now + end / READINGS);
             }
-            sleep(TEND_EVERY).await;
+            sleep(SUPERVISE_INTERVAL).await;
         }
     }
 
-    fn tend_once(&self, clients: &Clients) -> io::Result<()> {
+    fn supervise_once(&self, clients: &Clients) -> io::Result<()> {
         let mut nodes = self.nodes.lock();
-        self.failures.lock().extend(nodes.tend()?);
+        self.failures.lock().extend(nodes.supervise(&self.links.active.borrow())?);
         *clients.running.lock() = nodes.running();
         Ok(())
     }
@@ -229,50 +223,42 @@ impl Stage<'_> {
         for (at, edge, number) in self.plan.edges() {
             sleep_until(clients.start + at).await;
             let fault = &self.plan.faults[number];
-            match edge {
-                Edge::Begin => {
-                    say(clients.start.elapsed(), &fault.to_string());
-                    self.links.begin(fault);
-                }
-                Edge::End => self.links.end(fault),
+            if edge == FaultEdge::Begin {
+                say(clients.start.elapsed(), &fault.to_string());
             }
+            self.links.active.send_modify(|active| active.apply(number, fault, edge));
             for &node in &fault.nodes {
-                self.nodes.lock().all[node].suffer(fault.effect, edge)?;
+                let active = self.links.active.borrow();
+                self.nodes.lock().all[node].apply_fault(fault.effect, edge, &active)?;
                 let clients = clients.clone();
                 match (fault.effect, edge) {
-                    (Effect::Drain, Edge::Begin) => {
+                    (FaultEffect::Drain, FaultEdge::Begin) => {
                         requests.spawn(async move { clients.drain(node).await });
                     }
-                    (Effect::Panic, Edge::Begin) => {
+                    (FaultEffect::Panic, FaultEdge::Begin) => {
                         requests.spawn(async move { clients.panic(node).await });
                     }
                     _ => {}
                 }
             }
-            self.tend_once(clients)?;
+            self.supervise_once(clients)?;
         }
         sleep_until(clients.start + self.spec.duration.0).await;
         Ok(requests)
     }
 
-    /// Returns when every member is ready, and has had all closing calls answered.
+    /// Returns when every member is ready, and has got answers to all its closing operations.
     async fn serve(&self, clients: &Clients, members: &[usize], round: usize) {
-        let operations = &self.plan.operations;
-        let calls = &self.plan.closing_calls(self.spec.settings.cluster.shards);
-        let serve = async |(place, &node): (usize, &usize)| {
+        let closing = self.plan.closing_operations(self.spec.settings.cluster.shards, round);
+        let serve = async |&node: &usize| {
             while self.observer.api.get(node, "/readyz").await.is_none() {
-                sleep(LOOK_EVERY).await;
+                sleep(POLL_INTERVAL).await;
             }
-            let first = operations.iter().map(|it| it.id as usize + 1).max().unwrap_or(0)
-                + (round * members.len() + place) * calls.len();
-            let reads = stream::iter((first as u64..).zip(calls));
-            reads
-                .for_each_concurrent(READS_AT_ONCE, |(id, call)| {
-                    clients.insist(id, call.clone(), node)
-                })
-                .await;
+            let own = closing.iter().filter(|operation| operation.via == node).cloned();
+            let complete = |operation| clients.complete(Client::new(operation, Backoff::BRIEF));
+            stream::iter(own).for_each_concurrent(READS_AT_ONCE, complete).await;
         };
-        join_all(members.iter().enumerate().map(serve)).await;
+        join_all(members.iter().map(serve)).await;
     }
 
     /// The first survey that is settled, or else the last.
@@ -284,7 +270,7 @@ impl Stage<'_> {
             if is_late || settled(&survey, self.spec.settings.cluster.replicas).is_ok() {
                 return survey;
             }
-            sleep(LOOK_EVERY).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 }

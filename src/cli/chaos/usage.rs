@@ -10,8 +10,9 @@ use serde::Serialize;
 
 use crate::{
     cli::output,
+    codec::units::duration,
     ids::NodeName,
-    sim::{check::Verdict, plan::node_name},
+    sim::{check::CheckResult, names::node_name},
 };
 
 /// The rows of the table for each node.
@@ -30,12 +31,12 @@ pub(super) enum Resource {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Reading {
+pub(super) struct UsageReading {
     pub(super) at: Duration,
     pub(super) node: usize,
     pub(super) resource: Resource,
     /// Changes when the amount starts anew: with the process, or for the disk with a wipe.
-    pub(super) life: usize,
+    pub(super) incarnation: usize,
     pub(super) amount: u64,
 }
 
@@ -90,7 +91,11 @@ impl Resource {
 
 /// Judges each node's resources that did not start anew between `from` and `until`. Each resource
 /// must have such a node.
-pub(super) fn levels_off(readings: &[Reading], from: Duration, until: Duration) -> Verdict {
+pub(super) fn levels_off(
+    readings: &[UsageReading],
+    from: Duration,
+    until: Duration,
+) -> CheckResult {
     let middle = (from + until) / 2;
     let mut findings = Vec::new();
     let mut is_level = true;
@@ -99,8 +104,12 @@ pub(super) fn levels_off(readings: &[Reading], from: Duration, until: Duration) 
             let [early, late] = [(from, middle), (middle, until)]
                 .map(|(from, until)| select(readings, node, resource, from, until));
             let is_known = early.len().min(late.len()) >= READINGS_MIN;
-            let is_one_life = early.first()?.life == late.last()?.life;
-            (is_known && is_one_life).then_some((node, level(&early)?.median, level(&late)?.median))
+            let is_one_incarnation = early.first()?.incarnation == late.last()?.incarnation;
+            (is_known && is_one_incarnation).then_some((
+                node,
+                level(&early)?.median,
+                level(&late)?.median,
+            ))
         };
         let mut changes = Vec::new();
         for (node, early, late) in (0..nodes(readings)).filter_map(compare) {
@@ -120,7 +129,7 @@ pub(super) fn levels_off(readings: &[Reading], from: Duration, until: Duration) 
     if is_level { Ok(findings.join("; ")) } else { Err(findings.join("; ")) }
 }
 
-pub(super) fn periods(readings: &[Reading], duration: Duration) -> Vec<Period> {
+pub(super) fn periods(readings: &[UsageReading], duration: Duration) -> Vec<Period> {
     let period = |node, number| {
         let from = duration * number / PERIODS;
         let until = duration * (number + 1) / PERIODS;
@@ -128,7 +137,7 @@ pub(super) fn periods(readings: &[Reading], duration: Duration) -> Vec<Period> {
         Period {
             node: node_name(node),
             until_ms: until.as_millis() as u64,
-            processes: memory.chunk_by(|one, next| one.life == next.life).count(),
+            processes: memory.chunk_by(|one, next| one.incarnation == next.incarnation).count(),
             memory_bytes: level(&memory),
             disk_bytes: level(&disk),
             open_files: level(&files),
@@ -145,7 +154,7 @@ pub(super) fn table(periods: &[Period]) -> String {
         };
         [
             it.node.to_string(),
-            humantime::format_duration(Duration::from_millis(it.until_ms)).to_string(),
+            duration::format(Duration::from_millis(it.until_ms)),
             it.processes.to_string(),
             cell(Resource::Memory, it.memory_bytes),
             cell(Resource::Disk, it.disk_bytes),
@@ -156,22 +165,22 @@ pub(super) fn table(periods: &[Period]) -> String {
     output::table(head, periods.iter().map(row))
 }
 
-fn nodes(readings: &[Reading]) -> usize {
+fn nodes(readings: &[UsageReading]) -> usize {
     readings.iter().map(|it| it.node + 1).max().unwrap_or(0)
 }
 
 fn select(
-    readings: &[Reading],
+    readings: &[UsageReading],
     node: usize,
     resource: Resource,
     from: Duration,
     until: Duration,
-) -> Vec<Reading> {
-    let is_wanted = |it: &&Reading| (it.node, it.resource) == (node, resource);
+) -> Vec<UsageReading> {
+    let is_wanted = |it: &&UsageReading| (it.node, it.resource) == (node, resource);
     readings.iter().filter(is_wanted).filter(|it| (from..until).contains(&it.at)).copied().collect()
 }
 
-fn level(readings: &[Reading]) -> Option<Level> {
+fn level(readings: &[UsageReading]) -> Option<Level> {
     let mut amounts: Vec<_> = readings.iter().map(|it| it.amount).collect();
     amounts.sort_unstable();
     Some(Level { median: *amounts.get(amounts.len() / 2)?, most: *amounts.last()? })
@@ -207,13 +216,13 @@ mod tests {
     type Course<'a> = &'a dyn Fn(u64) -> (usize, u64);
 
     /// Half an hour, of which the first third is the warm-up. All but `resource` stays flat.
-    fn judge(resource: Resource, nodes: &[Course<'_>]) -> Verdict {
+    fn judge(resource: Resource, nodes: &[Course<'_>]) -> CheckResult {
         let mut readings = Vec::new();
         for (node, course) in nodes.iter().enumerate() {
             for (second, it) in (0..1800).flat_map(|at| Resource::ALL.map(|it| (at, it))) {
-                let (life, amount) = if it == resource { course(second) } else { (0, 50) };
+                let (incarnation, amount) = if it == resource { course(second) } else { (0, 50) };
                 let at = Duration::from_secs(second);
-                readings.push(Reading { at, node, resource: it, life, amount });
+                readings.push(UsageReading { at, node, resource: it, incarnation, amount });
             }
         }
         levels_off(&readings, Duration::from_secs(600), Duration::from_secs(1800))

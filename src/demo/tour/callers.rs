@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::{task::JoinSet, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use super::Error;
+use super::cluster::Error;
 use crate::actor::CallError;
 
 /// Dropping it ends the load.
@@ -14,16 +14,16 @@ use crate::actor::CallError;
 pub(super) struct Callers {
     tasks: JoinSet<Result<(), Error>>,
     stop: CancellationToken,
-    tally: Arc<Mutex<Tally>>,
+    totals: Arc<Mutex<CallTotals>>,
 }
 
 #[derive(Default, Clone, Copy)]
-pub(super) struct Tally {
+pub(super) struct CallTotals {
     pub(super) calls: u32,
     waited: Duration,
 }
 
-impl Tally {
+impl CallTotals {
     /// The mean time of the calls since `earlier`.
     pub(super) fn mean_ms_since(self, earlier: Self) -> u128 {
         ((self.waited - earlier.waited) / (self.calls - earlier.calls).max(1)).as_millis()
@@ -36,28 +36,29 @@ impl Callers {
         F: Future<Output = Result<R, CallError<M>>> + Send,
     {
         let stop = self.stop.clone();
-        let tally = self.tally.clone();
+        let totals = self.totals.clone();
         self.tasks.spawn(async move {
             while !stop.is_cancelled() {
                 let start = Instant::now();
                 call().await.map_err(|error| format!("a call failed: {error}"))?;
-                let mut tally = tally.lock();
-                *tally = Tally { calls: tally.calls + 1, waited: tally.waited + start.elapsed() };
+                let mut totals = totals.lock();
+                totals.calls += 1;
+                totals.waited += start.elapsed();
             }
             Ok(())
         });
     }
 
-    pub(super) fn tally(&self) -> Tally {
-        *self.tally.lock()
+    pub(super) fn totals(&self) -> CallTotals {
+        *self.totals.lock()
     }
 
     /// Waits for the calls under way. Fails if any call ever did.
-    pub(super) async fn finish(mut self) -> Result<Tally, Error> {
+    pub(super) async fn finish(mut self) -> Result<CallTotals, Error> {
         self.stop.cancel();
         while let Some(ended) = self.tasks.join_next().await {
             ended??;
         }
-        Ok(self.tally())
+        Ok(self.totals())
     }
 }

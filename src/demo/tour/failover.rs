@@ -3,7 +3,7 @@
 use futures_util::future::try_join_all;
 use tokio::time::Instant;
 
-use super::{Audience, Error, Look, Tour, leads, leads_text};
+use super::{Audience, Error, Progress, Tour, leads, leads_text};
 use crate::{Node, NodeName};
 
 const KEYS: usize = 300;
@@ -23,7 +23,7 @@ async fn read_all(node: &Node) -> Result<usize, Error> {
 
 impl<A: Audience> Tour<A> {
     pub(super) async fn lose_node(&mut self) -> Result<String, Error> {
-        let node = self.stage.oldest();
+        let node = self.cluster.oldest();
         let writes = entries().map(async |(key, value)| node.cache().set(&key, value, None).await);
         let written = try_join_all(writes).await?.len();
         self.copied().await?;
@@ -33,9 +33,9 @@ impl<A: Audience> Tour<A> {
         let busiest = leads(&cluster).into_iter().max_by_key(|&(_, leads)| leads);
         let (victim, led) = busiest.ok_or("no node leads a shard")?;
         let died = Instant::now();
-        self.stage.kill(victim).await?;
+        self.cluster.kill(victim).await?;
         self.audience.event(&format!("node {victim} is dead; it led {led} shards"));
-        let answered = read_all(&self.stage.oldest()).await?;
+        let answered = read_all(&self.cluster.oldest()).await?;
         Ok(format!(
             "{answered} of {written} keys answered {:.2} s after {victim} died",
             died.elapsed().as_secs_f64()
@@ -50,8 +50,10 @@ impl<A: Audience> Tour<A> {
             let shards = node.cluster_status().await.shards;
             let held = shards.iter().filter(|shard| shard.replicas.contains(name)).count();
             match shards.iter().all(|shard| shard.replicas == running) {
-                true => Look::Break(()),
-                false => Look::Continue(format!("{name} has {held} of {} replicas", shards.len())),
+                true => Progress::Break(()),
+                false => {
+                    Progress::Continue(format!("{name} has {held} of {} replicas", shards.len()))
+                }
             }
         })
         .await?;
@@ -70,8 +72,10 @@ impl<A: Audience> Tour<A> {
         self.until("every node to have every key", async |node| {
             let nodes = node.cluster_status().await.nodes;
             match nodes.iter().find(|node| node.cache.entries < KEYS) {
-                Some(it) => Look::Continue(format!("{} has {} keys", it.name, it.cache.entries)),
-                None => Look::Break(()),
+                Some(it) => {
+                    Progress::Continue(format!("{} has {} keys", it.name, it.cache.entries))
+                }
+                None => Progress::Break(()),
             }
         })
         .await

@@ -2,9 +2,9 @@
 //! and reports only what the cluster said.
 
 mod callers;
+mod cluster;
 mod failover;
 mod skew;
-mod stage;
 mod surge;
 
 use std::{collections::BTreeMap, io, net::SocketAddr, ops::ControlFlow, time::Duration};
@@ -12,22 +12,19 @@ use std::{collections::BTreeMap, io, net::SocketAddr, ops::ControlFlow, time::Du
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use self::stage::Stage;
+use self::cluster::{Error, LocalCluster, WAIT_MAX};
 use crate::{
     Node, NodeName,
     architect::Outcome,
     cluster::{ClusterStatus, NodeState},
 };
 
-/// Several times what the slowest wait takes on an idle machine.
-const PATIENCE: Duration = Duration::from_secs(60);
-
 /// Fast enough to look live.
-const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 const STEPS: usize = 5;
 
-/// Whoever watches the tour.
+/// Shows the tour to whoever watches it.
 pub(crate) trait Audience {
     fn begin(&mut self, number: usize, of: usize, title: &str);
 
@@ -48,29 +45,27 @@ pub(crate) struct Step {
     pub(crate) observed: String,
 }
 
-type Error = Box<dyn std::error::Error + Send + Sync>;
-
 /// Either what was waited for, or how things stand.
-type Look<T> = ControlFlow<T, String>;
+type Progress<T> = ControlFlow<T, String>;
 
 pub(crate) struct Tour<A> {
-    stage: Stage,
+    cluster: LocalCluster,
     audience: A,
-    /// The tour is not just dropped, since a node that is starting would outlive its folder.
+    /// Ends the tour early. Just dropping it would let a node that is starting outlive its folder.
     interrupted: CancellationToken,
     steps: Vec<Step>,
     /// The architects' decisions that the audience has heard of.
-    told: Vec<(NodeName, u64, String)>,
+    shown_decisions: Vec<(NodeName, u64, String)>,
 }
 
 impl<A: Audience> Tour<A> {
     pub(crate) fn new(audience: A, interrupted: CancellationToken) -> io::Result<Self> {
         Ok(Self {
-            stage: Stage::new()?,
+            cluster: LocalCluster::new()?,
             audience,
             interrupted,
             steps: Vec::new(),
-            told: Vec::new(),
+            shown_decisions: Vec::new(),
         })
     }
 
@@ -86,12 +81,12 @@ impl<A: Audience> Tour<A> {
 
     /// Where the running nodes answer HTTP.
     pub(crate) fn addresses(&self) -> impl Iterator<Item = (&NodeName, SocketAddr)> {
-        self.stage.addresses()
+        self.cluster.addresses()
     }
 
     /// Stops the nodes and removes their folders.
     pub(crate) async fn close(self) -> Result<(), Error> {
-        self.stage.close().await
+        self.cluster.close().await
     }
 
     async fn step(
@@ -117,7 +112,7 @@ impl<A: Audience> Tour<A> {
     }
 
     async fn add_node(&mut self) -> Result<Node, Error> {
-        let (node, http) = self.stage.add().await?;
+        let (node, http) = self.cluster.add().await?;
         let name = node.name();
         let peers = node.address();
         self.audience.event(&format!("node {name} listens on {peers} and http://{http}"));
@@ -134,9 +129,13 @@ impl<A: Audience> Tour<A> {
             let led = whole.filter(|it| it.leader.is_some()).count();
             let is_fair = leads(&cluster).values().all(|leads| leads * up * 10 <= led * 13);
             match up == cluster.node_count && led > 0 && led == cluster.shards.len() {
-                true if is_fair => Look::Break(cluster),
-                true => Look::Continue(format!("leads are evening out: {}", leads_text(&cluster))),
-                false => Look::Continue(format!("{up} nodes are up, and {led} shards are served")),
+                true if is_fair => Progress::Break(cluster),
+                true => {
+                    Progress::Continue(format!("leads are evening out: {}", leads_text(&cluster)))
+                }
+                false => {
+                    Progress::Continue(format!("{up} nodes are up, and {led} shards are served"))
+                }
             }
         })
         .await
@@ -147,32 +146,32 @@ impl<A: Audience> Tour<A> {
     async fn until<T>(
         &mut self,
         goal: &str,
-        mut look: impl AsyncFnMut(&Node) -> Look<T>,
+        mut look: impl AsyncFnMut(&Node) -> Progress<T>,
     ) -> Result<T, Error> {
-        let node = self.stage.oldest();
-        let deadline = Instant::now() + PATIENCE;
+        let node = self.cluster.oldest();
+        let deadline = Instant::now() + WAIT_MAX;
         loop {
-            self.stage.check()?;
+            self.cluster.check()?;
             let looked = self.interrupted.run_until_cancelled(look(&node)).await;
-            self.tell_decisions(&node).await;
+            self.show_decisions(&node).await;
             match looked.ok_or("it was interrupted")? {
-                Look::Break(found) => return Ok(found),
-                Look::Continue(state) if Instant::now() >= deadline => {
-                    return Err(format!("waited {PATIENCE:?} for {goal}; {state}").into());
+                Progress::Break(found) => return Ok(found),
+                Progress::Continue(state) if Instant::now() >= deadline => {
+                    return Err(format!("waited {WAIT_MAX:?} for {goal}; {state}").into());
                 }
-                Look::Continue(state) => self.audience.progress(&state),
+                Progress::Continue(state) => self.audience.progress(&state),
             }
-            sleep(LOOK_INTERVAL).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 
-    async fn tell_decisions(&mut self, node: &Node) {
+    async fn show_decisions(&mut self, node: &Node) {
         let decisions = node.decisions().await.into_iter();
         for decision in decisions.filter(|it| it.outcome != Outcome::Rejected) {
             let identity = (decision.node.clone(), decision.time_ms, decision.target.clone());
-            if !self.told.contains(&identity) {
+            if !self.shown_decisions.contains(&identity) {
                 self.audience.event(&format!("architect of {}: {decision}", decision.node));
-                self.told.push(identity);
+                self.shown_decisions.push(identity);
             }
         }
     }

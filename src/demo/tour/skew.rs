@@ -2,7 +2,7 @@
 
 use futures_util::future::try_join_all;
 
-use super::{Audience, Error, Look, Tour, callers::Callers, leads};
+use super::{Audience, Error, Progress, Tour, callers::Callers, leads};
 use crate::{
     Node, ShardId,
     architect::{Action, Outcome},
@@ -16,7 +16,7 @@ const ROOMS: usize = 4;
 
 /// With several a room, work always waits, however slowly the players get their turns on a core.
 const PLAYERS_A_ROOM: usize = 8;
-const THOUGHT: Millis = Millis(2);
+const MOVE_COST: Millis = Millis(2);
 
 /// Nearly every shard has a room among this many.
 const CANDIDATES: usize = 1000;
@@ -28,7 +28,7 @@ async fn scores(node: &Node, rooms: &[(String, ShardId)]) -> Result<Vec<Score>, 
 
 impl<A: Audience> Tour<A> {
     pub(super) async fn skew(&mut self) -> Result<String, Error> {
-        let node = self.stage.oldest();
+        let node = self.cluster.oldest();
         let cluster = self.settled().await?;
         let hot = *leads(&cluster).keys().next_back().ok_or("no node leads a shard")?;
         let room_in = |shard| {
@@ -41,7 +41,7 @@ impl<A: Audience> Tour<A> {
         let mut players = Callers::default();
         for (room, _) in rooms.iter().cycle().take(rooms.len() * PLAYERS_A_ROOM) {
             let room = node.sharded::<Room>(room);
-            players.add(move || room.ask(Play { spin_ms: Some(THOUGHT) }));
+            players.add(move || room.ask(Play { spin_ms: Some(MOVE_COST) }));
         }
         let names: Vec<_> = rooms.iter().map(|(room, _)| room.as_str()).collect();
         self.audience.event(&format!("players crowd {}, all on node {hot}", names.join(", ")));
@@ -50,8 +50,8 @@ impl<A: Audience> Tour<A> {
             let mut decisions = node.decisions().await.into_iter();
             let moved = decisions
                 .find(|it| (it.action, it.outcome) == (Action::MoveLead, Outcome::Verified));
-            let state = || format!("{} moves played", players.tally().calls);
-            moved.map_or_else(|| Look::Continue(state()), Look::Break)
+            let state = || format!("{} moves played", players.totals().calls);
+            moved.map_or_else(|| Progress::Continue(state()), Progress::Break)
         });
         let moved = moved.await?;
         let played = players.finish().await?.calls;

@@ -1,8 +1,8 @@
 //! Many callers come at once: the pool grows until none waits, and shrinks when they have gone.
 
 use super::{
-    Audience, Error, Look, Tour,
-    callers::{Callers, Tally},
+    Audience, Error, Progress, Tour,
+    callers::{CallTotals, Callers},
 };
 use crate::{
     Node,
@@ -27,7 +27,7 @@ fn state(pool: &pool::Status) -> String {
 
 impl<A: Audience> Tour<A> {
     pub(super) async fn surge(&mut self) -> Result<String, Error> {
-        let node = self.stage.oldest();
+        let node = self.cluster.oldest();
         let pool = node.pools().lookup::<Async<Worker>>(jobs::NAME).ok_or("there is no pool")?;
         let at_rest = status(&node).workers;
         let mut callers = Callers::default();
@@ -42,16 +42,16 @@ impl<A: Audience> Tour<A> {
         ));
 
         // Each caller has been answered twice more, so no call of the backlog is still to count.
-        let mut rounds = async |from: Tally, workers: usize| {
-            let look = async |node: &Node| match (status(node), callers.tally()) {
+        let mut rounds = async |from: CallTotals, workers: usize| {
+            let look = async |node: &Node| match (status(node), callers.totals()) {
                 (pool, now) if pool.workers >= workers && now.calls >= from.calls + 2 * CALLERS => {
-                    Look::Break(now)
+                    Progress::Break(now)
                 }
-                (pool, _) => Look::Continue(state(&pool)),
+                (pool, _) => Progress::Continue(state(&pool)),
             };
             self.until("the pool to grow", look).await
         };
-        let grown = rounds(Tally::default(), CALLERS as usize * 3 / 4).await?;
+        let grown = rounds(CallTotals::default(), CALLERS as usize * 3 / 4).await?;
         let drained = rounds(grown, 0).await?;
         let steady = rounds(drained, 0).await?;
         let peak = status(&node).workers;
@@ -59,13 +59,13 @@ impl<A: Audience> Tour<A> {
         self.audience.event(&format!("the callers leave, after {} jobs", status(&node).completed));
 
         let after = self.until("the pool to shrink", async |node| match status(node) {
-            pool if pool.workers == at_rest => Look::Break(pool.workers),
-            pool => Look::Continue(state(&pool)),
+            pool if pool.workers == at_rest => Progress::Break(pool.workers),
+            pool => Progress::Continue(state(&pool)),
         });
         Ok(format!(
             "workers {at_rest} → {peak} → {}; a call took {} ms while it grew, then {} ms",
             after.await?,
-            grown.mean_ms_since(Tally::default()),
+            grown.mean_ms_since(CallTotals::default()),
             steady.mean_ms_since(drained),
         ))
     }

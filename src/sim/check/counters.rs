@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::Verdict;
+use super::CheckResult;
 use crate::sim::{
-    history::{Answer, Call},
-    plan::Request,
+    history::{CallOutcome, CallRecord},
+    plan::OperationKind,
 };
 
 #[derive(Default)]
@@ -29,20 +29,20 @@ pub(super) struct Read {
     pub(super) value: u64,
 }
 
-pub(super) fn of(calls: &[Call]) -> BTreeMap<usize, Counter> {
+pub(super) fn by_key(calls: &[CallRecord]) -> BTreeMap<usize, Counter> {
     let mut counters = BTreeMap::<_, Counter>::new();
-    for &Call { operation, key, ref request, began, ended, answer, .. } in calls {
-        match (request, answer) {
-            (&Request::Add { n, .. }, Answer::Value(_) | Answer::Unknown) => {
+    for &CallRecord { operation, key, ref kind, began, ended, answer, .. } in calls {
+        match (kind, answer) {
+            (&OperationKind::Add { n, .. }, CallOutcome::Value(_) | CallOutcome::Unknown) => {
                 let write = counters.entry(key).or_default().writes.entry(operation);
                 let write = write.or_insert(Write { n, began, answers: Vec::new() });
                 write.began = write.began.min(began);
-                if let Answer::Value(value) = answer {
-                    write.answers.push((ended, value));
-                    write.answers.sort_unstable();
+                if let CallOutcome::Value(value) = answer {
+                    let place = write.answers.partition_point(|&it| it < (ended, value));
+                    write.answers.insert(place, (ended, value));
                 }
             }
-            (Request::Get, Answer::Value(value)) => {
+            (OperationKind::Get, CallOutcome::Value(value)) => {
                 counters.entry(key).or_default().reads.push(Read { began, ended, value });
             }
             _ => {}
@@ -52,7 +52,7 @@ pub(super) fn of(calls: &[Call]) -> BTreeMap<usize, Counter> {
 }
 
 /// A repeated write gets its first answer, and the last read shows the sum of the writes.
-pub(super) fn writes_once(counters: &BTreeMap<usize, Counter>) -> Verdict {
+pub(super) fn writes_once(counters: &BTreeMap<usize, Counter>) -> CheckResult {
     let mut acknowledged = 0;
     for (key, Counter { writes, reads }) in counters {
         for (operation, write) in writes {

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Verdict;
+use super::CheckResult;
 use crate::sim::{
-    history::{Answer, Call, Delivery, FIRST_ASKER},
-    plan::Request,
+    history::{CallOutcome, CallRecord, Delivery, FIRST_ASKER},
+    plan::OperationKind,
 };
 
 /// Once another activation of its key has taken a message, an activation takes no more.
-pub(super) fn one_activation(deliveries: &[Delivery]) -> Verdict {
+pub(super) fn one_activation(deliveries: &[Delivery]) -> CheckResult {
     let mut current = BTreeMap::new();
     let mut seen = BTreeSet::new();
     for &Delivery { at, key, activation, .. } in deliveries {
@@ -26,7 +26,7 @@ pub(super) fn one_activation(deliveries: &[Delivery]) -> Verdict {
 }
 
 /// One sender's messages to one key arrive at most once, and in order.
-pub(super) fn sender_order(deliveries: &[Delivery]) -> Verdict {
+pub(super) fn sender_order(deliveries: &[Delivery]) -> CheckResult {
     let mut last = BTreeMap::new();
     for &Delivery { at, key, sender, number, .. } in deliveries {
         if let Some(before) = last.insert((key, sender), number).filter(|&it| it >= number) {
@@ -42,18 +42,18 @@ pub(super) fn sender_order(deliveries: &[Delivery]) -> Verdict {
 }
 
 /// An ask that was answered was handled, and one that was only ever refused was not.
-pub(super) fn honest_answers(calls: &[Call], deliveries: &[Delivery]) -> Verdict {
+pub(super) fn honest_answers(calls: &[CallRecord], deliveries: &[Delivery]) -> CheckResult {
     let handled: BTreeSet<_> = deliveries.iter().map(|it| it.sender).collect();
     let mut asks = BTreeMap::<_, Vec<_>>::new();
-    for call in calls.iter().filter(|it| matches!(it.request, Request::Play { .. })) {
+    for call in calls.iter().filter(|it| matches!(it.kind, OperationKind::Play { .. })) {
         asks.entry(call.operation).or_default().push(call.answer);
     }
     for (ask, answers) in &asks {
         match handled.contains(&(FIRST_ASKER + ask)) {
-            true if answers.iter().all(|it| *it == Answer::Refused) => {
+            true if answers.iter().all(|it| *it == CallOutcome::Refused) => {
                 return Err(format!("ask {ask} was reported as not delivered, and was handled"));
             }
-            false if answers.contains(&Answer::Done) => {
+            false if answers.contains(&CallOutcome::Done) => {
                 return Err(format!("ask {ask} was answered, and no room took it"));
             }
             _ => {}

@@ -13,9 +13,10 @@ use std::{cell::Cell, collections::BTreeMap, marker::PhantomData, time::Duration
 use todc_utils::{Action, History, Specification, WGLChecker};
 
 use super::{
-    Verdict,
+    CheckResult,
     counters::{Counter, Read},
 };
+use crate::collections::{VecMap, sort_by_key};
 
 /// The search copies its whole history at every step.
 const WINDOW: usize = 64;
@@ -35,7 +36,8 @@ struct Interval {
 
 #[derive(Debug)]
 struct Search {
-    reads: BTreeMap<u64, usize>,
+    /// How many reads gave each value.
+    reads: VecMap<u64, usize>,
     steps_left: Cell<usize>,
 }
 
@@ -64,15 +66,15 @@ impl<'a> Specification for Model<'a> {
     }
 }
 
-pub(super) fn check(counters: &BTreeMap<usize, Counter>) -> Verdict {
+pub(super) fn check(counters: &BTreeMap<usize, Counter>) -> CheckResult {
     for (key, counter) in counters {
-        one(counter).map_err(|problem| format!("counter {key}: {problem}"))?;
+        check_counter(counter).map_err(|problem| format!("counter {key}: {problem}"))?;
     }
     let calls: usize = counters.values().map(|it| it.writes.len() + it.reads.len()).sum();
     Ok(format!("{calls} calls to {} counters", counters.len()))
 }
 
-fn one(counter: &Counter) -> Result<(), String> {
+fn check_counter(counter: &Counter) -> Result<(), String> {
     let calls = intervals(counter);
     if calls.iter().any(|call| call.value.is_none()) {
         return search(&calls);
@@ -108,20 +110,20 @@ fn intervals(counter: &Counter) -> Vec<Interval> {
         value: write.answers.first().map(|answer| answer.1),
     });
     let mut calls: Vec<_> = writes.chain(reads).collect();
-    calls.sort_by_key(|call| call.value);
+    sort_by_key(&mut calls, |call| call.value);
     calls
 }
 
 fn search(calls: &[Interval]) -> Result<(), String> {
     let mut search =
-        Search { reads: BTreeMap::new(), steps_left: Cell::new(calls.len() * STEPS_A_CALL) };
+        Search { reads: VecMap::new(), steps_left: Cell::new(calls.len() * STEPS_A_CALL) };
     for value in calls.iter().filter(|call| call.adds == 0).filter_map(|call| call.value) {
         *search.reads.entry(value).or_default() += 1;
     }
     // At equal times beginnings come first: such calls count as overlapping.
     let both = |(id, call): (usize, &Interval)| [(call.began, false, id), (call.ended, true, id)];
     let mut edges: Vec<_> = calls.iter().enumerate().flat_map(both).collect();
-    edges.sort_unstable();
+    sort_by_key(&mut edges, |&edge| edge);
     let actions = edges.into_iter().map(|(_, is_end, id)| {
         (id, if is_end { Action::Response } else { Action::Call }((calls[id], &search)))
     });

@@ -1,28 +1,29 @@
-//! What must happen, and by when.
+//! The checks of what must happen, and by when: progress, recovery, convergence and decisions.
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::Verdict;
+use super::CheckResult;
 use crate::{
     architect::{Action, Decision, Outcome},
     cluster::{ClusterStatus, NodeState},
+    collections::{VecMap, VecSet},
     ids::NodeName,
     sim::{
-        history::{Call, History, Survey},
-        plan::Request,
-        report::name_of,
+        history::{CallRecord, History, Survey},
+        plan::OperationKind,
+        scenario::name_of,
     },
 };
 
 /// No workload has only failed. Counters have checks of their own.
-pub(super) fn progress(history: &History) -> Verdict {
-    let mut successes = BTreeMap::<_, usize>::new();
+pub(super) fn progress(history: &History) -> CheckResult {
+    let mut successes = VecMap::<_, usize>::new();
     for call in history.calls.iter().filter(|call| call.began < history.healed) {
-        let kind = match &call.request {
-            Request::Add { .. } | Request::Get => continue,
-            Request::Play { .. } => "room",
-            Request::Run { .. } => "jobs",
-            Request::Custom { workload, .. } => workload,
+        let kind = match &call.kind {
+            OperationKind::Add { .. } | OperationKind::Get => continue,
+            OperationKind::Play { .. } => "room",
+            OperationKind::Run { .. } => "jobs",
+            OperationKind::Custom { workload, .. } => workload,
         };
         *successes.entry(kind).or_default() += usize::from(call.answer.is_success());
     }
@@ -32,27 +33,26 @@ pub(super) fn progress(history: &History) -> Verdict {
     }
 }
 
-pub(super) fn recovery(history: &History, limit: Duration) -> Verdict {
+pub(super) fn recovery(history: &History, limit: Duration) -> CheckResult {
     let recovered = history.recovered.ok_or("some calls were never answered after the healing")?;
     in_time("every node was served", recovered.saturating_sub(history.healed), limit)
 }
 
-pub(super) fn convergence(history: &History, replicas: usize, limit: Duration) -> Verdict {
+pub(super) fn convergence(history: &History, replicas: usize, limit: Duration) -> CheckResult {
     let took = history.survey.at.saturating_sub(history.healed);
     settled(&history.survey, replicas)
         .map_err(|why| format!("{took:?} after the healing, {why}"))?;
     in_time("membership and placement had settled", took, limit)
 }
 
-fn in_time(what: &str, took: Duration, limit: Duration) -> Verdict {
+fn in_time(what: &str, took: Duration, limit: Duration) -> CheckResult {
     let text = format!("{what} {took:.1?} after the healing; the limit is {limit:?}");
     if took <= limit { Ok(text) } else { Err(text) }
 }
 
 /// Whether all members see each other up, and agree on a full placement. If not, why.
 pub(crate) fn settled(survey: &Survey, replicas: usize) -> Result<(), String> {
-    let mut members = survey.members.clone();
-    members.sort();
+    let members: VecSet<_> = survey.members.iter().cloned().collect();
     let (first, agreed) = survey.views.first().ok_or("no node answers")?;
     for member in &members {
         let view = survey.views.iter().find(|(node, _)| node == member);
@@ -95,9 +95,9 @@ fn membership(view: &ClusterStatus, members: &[NodeName]) -> Result<(), String> 
 }
 
 /// Every counter operation is answered within `limit` of its first attempt.
-pub(super) fn answers(calls: &[Call], limit: Duration) -> Verdict {
+pub(super) fn answer_within(calls: &[CallRecord], limit: Duration) -> CheckResult {
     let mut operations = BTreeMap::new();
-    for call in calls.iter().filter(|it| matches!(it.request, Request::Add { .. } | Request::Get)) {
+    for call in calls.iter().filter(|it| it.kind.is_for_counter()) {
         let (began, ended) =
             operations.entry(call.operation).or_insert((call.began, Duration::MAX));
         *began = call.began.min(*began);
@@ -115,7 +115,7 @@ pub(super) fn answers(calls: &[Call], limit: Duration) -> Verdict {
     if took <= limit { Ok(text) } else { Err(text) }
 }
 
-pub(super) fn decisions(made: &[Decision], expected: &[Action]) -> Verdict {
+pub(super) fn decisions(made: &[Decision], expected: &[Action]) -> CheckResult {
     let verified = || made.iter().filter(|it| it.outcome == Outcome::Verified);
     match expected.iter().find(|&&action| !verified().any(|it| it.action == action)) {
         Some(action) => Err(format!("the architect verified no `{}`", name_of(action))),

@@ -1,36 +1,34 @@
-//! Who may take writes while links are cut.
+//! The check `majority_within`: which nodes must take writes while links are cut, and which must not.
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::Verdict;
+use super::CheckResult;
 use crate::sim::{
-    history::{Call, History},
-    plan::{Effect, Fault, Plan, Request, node_name},
-    report::Check,
-    scenario::Scenario,
+    history::CallRecord,
+    names::node_name,
+    plan::{Fault, FaultEffect, OperationKind, RunPlan},
 };
 
 /// A write that begins this near the end of a cut may fairly be answered after it.
 const MARGIN: Duration = Duration::from_secs(1);
 
-/// The check, if the scenario asks for it.
-pub(crate) fn expected(scenario: &Scenario, plan: &Plan, history: &History) -> Option<Check> {
-    let limit = scenario.spec.expect.majority_within?.0;
-    let counters = scenario.spec.workloads.iter().filter(|workload| workload.kind == "counter");
-    let keys = counters.map(|workload| workload.keys).max()?;
-    Some(Check::new("majority_within", check(plan, &history.calls, keys, limit)))
-}
-
 /// From `limit` into each cut until its end, a node that reaches a majority both ways takes every
 /// write, and one that reaches no such node acknowledges none. Every node must hold every shard.
-fn check(plan: &Plan, calls: &[Call], keys: usize, limit: Duration) -> Verdict {
+pub(super) fn check(
+    plan: &RunPlan,
+    calls: &[CallRecord],
+    keys: usize,
+    limit: Duration,
+) -> CheckResult {
     let mut cuts = 0;
     let mut taken = 0;
     let mut withheld = 0;
-    for cut in plan.faults.iter().filter(|fault| fault.effect == Effect::Cut) {
-        let (more_taken, more_withheld) = one(plan, cut, calls, keys, limit)
+    for cut in plan.faults.iter().filter(|fault| fault.effect == FaultEffect::Cut) {
+        let (more_taken, more_withheld) = check_cut(plan, cut, calls, keys, limit)
             .map_err(|problem| format!("{cut}, at {:?}: {problem}", cut.from))?;
-        (cuts, taken, withheld) = (cuts + 1, taken + more_taken, withheld + more_withheld);
+        cuts += 1;
+        taken += more_taken;
+        withheld += more_withheld;
     }
     match cuts {
         0 => Err("no link was cut".into()),
@@ -41,10 +39,11 @@ fn check(plan: &Plan, calls: &[Call], keys: usize, limit: Duration) -> Verdict {
     }
 }
 
-fn one(
-    plan: &Plan,
+/// Counts the writes that the majority took, and those that the minority withheld.
+fn check_cut(
+    plan: &RunPlan,
     cut: &Fault,
-    calls: &[Call],
+    calls: &[CallRecord],
     keys: usize,
     limit: Duration,
 ) -> Result<(usize, usize), String> {
@@ -60,9 +59,9 @@ fn one(
     let mut written = BTreeSet::new();
     let mut taken = 0;
     let mut withheld = 0;
-    let writes = calls.iter().filter(|call| matches!(call.request, Request::Add { .. }));
+    let writes = calls.iter().filter(|call| matches!(call.kind, OperationKind::Add { .. }));
     for call in writes.filter(|call| (cut.from + limit..cut.until).contains(&call.began)) {
-        let &Call { via, key, began, ended, answer, .. } = call;
+        let &CallRecord { via, key, began, ended, answer, .. } = call;
         let name = node_name(via);
         let is_taken = answer.is_success() && ended < cut.until;
         if is_cut_off(via) {
@@ -96,20 +95,20 @@ fn one(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sim::{Scenario, history::Answer};
+    use crate::sim::{Scenario, history::CallOutcome};
 
     /// One write through each of a, b and c, four seconds into the cut.
-    fn judge(cut: &str, keys: usize, acknowledged: [bool; 3]) -> Verdict {
+    fn judge(cut: &str, keys: usize, acknowledged: [bool; 3]) -> CheckResult {
         let text = format!("duration = '9s'\nfault = [{{at = '1s', nodes = ['a'], {cut}}}]");
-        let plan = Plan::new(&Scenario::parse("test", &text, &[]).unwrap(), 1);
-        let calls = [0, 1, 2].map(|via| Call {
+        let plan = RunPlan::new(&Scenario::parse("test", &text, &[]).unwrap(), 1);
+        let calls = [0, 1, 2].map(|via| CallRecord {
             operation: via as u64,
             via,
             key: 0,
-            request: Request::Add { n: 1, repeat: false },
+            kind: OperationKind::Add { n: 1, repeat: false },
             began: Duration::from_secs(5),
             ended: Duration::from_secs(6),
-            answer: if acknowledged[via] { Answer::Value(1) } else { Answer::Refused },
+            answer: if acknowledged[via] { CallOutcome::Value(1) } else { CallOutcome::Refused },
         });
         check(&plan, &calls, keys, Duration::from_secs(3))
     }

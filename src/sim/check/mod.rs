@@ -5,23 +5,23 @@ mod deliveries;
 pub(super) mod health;
 mod linearizable;
 pub(crate) mod liveness;
-pub(super) mod majority;
+mod majority;
+mod result;
 #[cfg(test)]
 mod tests;
 
-use super::{history::History, report::Check, scenario::Scenario};
-
-/// What was checked, or what is wrong.
-pub(crate) type Verdict = Result<String, String>;
+pub use self::result::Check;
+pub(crate) use self::result::{CheckResult, Findings};
+use super::{history::History, plan::RunPlan, scenario::Scenario};
 
 /// Runs every checker that has something to judge in this scenario.
-pub(crate) fn all(scenario: &Scenario, history: &History) -> Vec<Check> {
+pub(crate) fn all(scenario: &Scenario, plan: &RunPlan, history: &History) -> Vec<Check> {
     let spec = &scenario.spec;
     let expect = &scenario.spec.expect;
 
     let mut checks = vec![Check::new("no_panic", no_panic(&history.failures))];
     if spec.has_workload("counter") {
-        let counters = counters::of(&history.calls);
+        let counters = counters::by_key(&history.calls);
         checks.push(Check::new("linearizable", linearizable::check(&counters)));
         checks.push(Check::new("writes_once", counters::writes_once(&counters)));
     }
@@ -41,16 +41,21 @@ pub(crate) fn all(scenario: &Scenario, history: &History) -> Vec<Check> {
     let limit = expect.convergence.0;
     checks.push(Check::new("convergence", liveness::convergence(history, replicas, limit)));
     if let Some(limit) = expect.answer_within {
-        checks.push(Check::new("answer_within", liveness::answers(&history.calls, limit.0)));
+        checks.push(Check::new("answer_within", liveness::answer_within(&history.calls, limit.0)));
     }
     if !expect.decisions.is_empty() {
         let verdict = liveness::decisions(&history.decisions, &expect.decisions);
         checks.push(Check::new("decisions", verdict));
     }
+    if let Some(limit) = expect.majority_within {
+        let verdict = majority::check(plan, &history.calls, spec.most_keys("counter"), limit.0);
+        checks.push(Check::new("majority_within", verdict));
+    }
+    checks.extend_from_slice(&history.checks);
     checks
 }
 
-fn no_panic(failures: &[String]) -> Verdict {
+fn no_panic(failures: &[String]) -> CheckResult {
     match failures {
         [] => Ok("no panic, and no node stopped by itself".into()),
         [only] => Err(only.clone()),

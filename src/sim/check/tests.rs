@@ -6,21 +6,28 @@ use serde_json::json;
 
 use super::*;
 use crate::sim::{
-    history::{Answer, Answer::*, Call, Delivery, FIRST_ASKER, Survey},
-    plan::{Request, node_name},
+    history::{CallOutcome, CallOutcome::*, CallRecord, Delivery, FIRST_ASKER, Survey},
+    names::node_name,
+    plan::OperationKind,
 };
 
-fn call(operation: u64, request: Request, began: u64, ended: u64, answer: Answer) -> Call {
+fn call(
+    operation: u64,
+    kind: OperationKind,
+    began: u64,
+    ended: u64,
+    answer: CallOutcome,
+) -> CallRecord {
     let [began, ended] = [began, ended].map(Duration::from_millis);
-    Call { operation, via: 0, key: 0, request, began, ended, answer }
+    CallRecord { operation, via: 0, key: 0, kind, began, ended, answer }
 }
 
-fn add(operation: u64, began: u64, ended: u64, answer: Answer) -> Call {
-    call(operation, Request::Add { n: 1, repeat: false }, began, ended, answer)
+fn add(operation: u64, began: u64, ended: u64, answer: CallOutcome) -> CallRecord {
+    call(operation, OperationKind::Add { n: 1, repeat: false }, began, ended, answer)
 }
 
-fn get(began: u64, ended: u64, value: u64) -> Call {
-    call(1_000_000 + began, Request::Get, began, ended, Value(value))
+fn get(began: u64, ended: u64, value: u64) -> CallRecord {
+    call(1_000_000 + began, OperationKind::Get, began, ended, Value(value))
 }
 
 fn delivery(activation: u64, number: u64) -> Delivery {
@@ -53,7 +60,11 @@ fn failed_with(expect: &str, spoil: impl FnOnce(&mut History)) -> Vec<String> {
     let scenario = Scenario::parse("test", &format!("{text}\n[expect]\n{expect}"), &[]).unwrap();
     let mut history = healthy();
     spoil(&mut history);
-    all(&scenario, &history).into_iter().filter(|it| !it.passed).map(|it| it.name).collect()
+    all(&scenario, &RunPlan::new(&scenario, 1), &history)
+        .into_iter()
+        .filter(|it| !it.passed)
+        .map(|it| it.name)
+        .collect()
 }
 
 fn failed(spoil: impl FnOnce(&mut History)) -> Vec<String> {
@@ -141,8 +152,9 @@ fn missed_expectations_and_panics_are_caught() {
 
 #[test]
 fn a_workload_that_only_fails_is_caught_though_its_closing_call_is_answered() {
-    let job =
-        |began, answer| call(began, Request::Run { sleep_ms: 0, spin_ms: 0 }, began, 999, answer);
+    let job = |began, answer| {
+        call(began, OperationKind::Run { sleep_ms: 0, spin_ms: 0 }, began, 999, answer)
+    };
     let jobs = |first| {
         failed(|it| {
             it.healed = Duration::from_millis(500);
@@ -157,7 +169,7 @@ fn a_workload_that_only_fails_is_caught_though_its_closing_call_is_answered() {
 fn an_answer_that_the_room_contradicts_is_caught_and_so_is_no_order_to_judge() {
     let asked = |answer, is_handled: bool| {
         failed(|it| {
-            it.calls.push(call(9, Request::Play { spin_ms: 0 }, 0, 1, answer));
+            it.calls.push(call(9, OperationKind::Play { spin_ms: 0 }, 0, 1, answer));
             it.deliveries
                 .extend(is_handled.then(|| Delivery { sender: FIRST_ASKER + 9, ..delivery(3, 0) }));
         })

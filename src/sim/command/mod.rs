@@ -1,5 +1,6 @@
 //! The simulator's command line.
 
+mod output;
 mod sweep;
 
 use std::{
@@ -11,6 +12,7 @@ use std::{
 
 use clap::Parser;
 
+use self::output::{note, show};
 use super::{Simulation, report::printable};
 
 /// Plays a scenario against the production node code, on virtual time.
@@ -51,7 +53,7 @@ impl Simulation {
     /// }
     /// ```
     pub fn main(&self) -> ExitCode {
-        match self.obey(Arguments::parse()) {
+        match self.execute(Arguments::parse()) {
             Ok((output, passed)) => match writeln!(io::stdout(), "{output}") {
                 Err(error) if error.kind() != ErrorKind::BrokenPipe => {
                     note(&format!("error: cannot write to standard output: {error}"));
@@ -67,20 +69,18 @@ impl Simulation {
     }
 
     /// What to print, and whether all went well.
-    fn obey(&self, arguments: Arguments) -> Result<(String, bool), String> {
+    fn execute(&self, arguments: Arguments) -> Result<(String, bool), String> {
         let Some(given) = arguments.scenario else {
             let lines = self.scenarios.keys().map(|name| {
                 let scenario = self.built_in(name).map_err(|it| it.to_string())?;
-                Ok(format!("{name:20}  {}", printable(scenario.description())))
+                Ok(format!("{name:20}  {}", printable(&scenario.spec.description)))
             });
             return Ok((lines.collect::<Result<Vec<_>, String>>()?.join("\n"), true));
         };
-        let scenario = self.find(&given).map_err(|it| it.to_string())?;
+        let file = Path::new(&given);
+        let scenario = self.find(file).map_err(|it| it.to_string())?;
         if let Some(seeds) = arguments.seeds {
-            if Path::new(&given).exists()
-                && !Path::new(&given).is_file()
-                && !self.scenarios.contains_key(&given)
-            {
+            if file.exists() && !file.is_file() && !self.scenarios.contains_key(&given) {
                 return Err(format!(
                     "each seed reads {given:?} anew, so it must be a regular file"
                 ));
@@ -114,16 +114,4 @@ fn seeds(text: &str) -> Result<RangeInclusive<u64>, String> {
         Some(first.parse().ok()?..=last).filter(|range| !range.is_empty())
     };
     range().ok_or_else(|| "write a range that holds a seed, such as 0..100".into())
-}
-
-fn show(value: &(impl serde::Serialize + ToString), as_json: bool) -> String {
-    match as_json {
-        true => serde_json::to_string(value).expect("a report holds only plain data"),
-        false => value.to_string(),
-    }
-}
-
-/// Goes to standard error, if anybody still reads that.
-fn note(text: &str) {
-    let _ = writeln!(io::stderr(), "{text}");
 }

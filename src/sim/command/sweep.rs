@@ -13,10 +13,10 @@ use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::note;
-use crate::sim::{
-    Report,
-    report::{Check, printable},
+use super::output::note;
+use crate::{
+    collections::sort_by_key,
+    sim::{Check, Report, report::printable},
 };
 
 /// Where standard error is no terminal, progress is a line for every so many seeds.
@@ -27,10 +27,12 @@ pub(super) struct Sweep {
     scenario: String,
     pub(super) passed: bool,
     seeds: u64,
-    /// From the moments when the clusters had formed.
+    /// The sum over all seeds, each from when its cluster had formed.
     simulated_seconds: u64,
     real_seconds: f64,
     failures: Vec<Failure>,
+    #[serde(skip)]
+    simulated_millis: u64,
 }
 
 #[derive(Serialize)]
@@ -47,12 +49,13 @@ pub(super) fn run(scenario: &str, seeds: RangeInclusive<u64>) -> Sweep {
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} seeds, {eta} left {msg}");
     let bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
     let seeds = Mutex::new(seeds);
-    let tally = Mutex::new((Sweep::default(), 0));
+    let sweep = Mutex::new(Sweep::default());
     let work = || {
         for seed in std::iter::from_fn(|| seeds.lock().next()) {
             let (checks, millis) = play(scenario, seed);
-            let (sweep, simulated) = &mut *tally.lock();
-            (sweep.seeds, *simulated) = (sweep.seeds + 1, *simulated + millis);
+            let mut sweep = sweep.lock();
+            sweep.seeds += 1;
+            sweep.simulated_millis += millis;
             if !checks.is_empty() {
                 bar.suspend(|| {
                     note(&format!("seed {seed} failed: {}", printable(&checks[0].name)))
@@ -69,12 +72,12 @@ pub(super) fn run(scenario: &str, seeds: RangeInclusive<u64>) -> Sweep {
     let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
     std::thread::scope(|scope| (0..cores).for_each(|_| drop(scope.spawn(work))));
     bar.finish_and_clear();
-    let (mut sweep, simulated) = tally.into_inner();
-    sweep.failures.sort_by_key(|failure| failure.seed);
+    let mut sweep = sweep.into_inner();
+    sort_by_key(&mut sweep.failures, |failure| failure.seed);
     Sweep {
         scenario: scenario.into(),
         passed: sweep.failures.is_empty(),
-        simulated_seconds: simulated / 1000,
+        simulated_seconds: sweep.simulated_millis / 1000,
         real_seconds: started.elapsed().as_secs_f64(),
         ..sweep
     }

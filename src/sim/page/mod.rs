@@ -37,13 +37,13 @@ impl Report {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sim::{Scenario, history::History, plan::Plan};
+    use crate::sim::{Scenario, history::History, plan::RunPlan};
 
     fn report(text: &str) -> Report {
         let file = format!("duration = '1s'\ndescription = '{text}'");
         let scenario = Scenario::parse(text, &file, &[]).unwrap();
         let history = History { failures: vec![text.into()], ..History::default() };
-        Report::new(&scenario, 1, &Plan::new(&scenario, 1), &history, Vec::new())
+        Report::new(&scenario, 1, &RunPlan::new(&scenario, 1), &history)
     }
 
     #[test]

@@ -1,37 +1,29 @@
-//! From scripted and random faults to exact ones.
+//! Turns a scenario's scripted and random faults into exact ones: all that the file leaves open is
+//! drawn from the seed.
 
 use std::{fmt, time::Duration};
 
 use fastrand::Rng;
 
-use super::{node_name, node_number};
 use crate::{
-    config::Config,
+    collections::{VecSet, sort_by_key},
     sim::{
-        scenario::{FaultKind, FaultSpec, Random, Span, Spec},
+        names::{Link, node_name, node_number},
+        scenario::{FaultKind, FaultSpec, RandomFaults, SLOW_SNAPSHOT, ScenarioSpec, Span},
         world::EPOCH,
     },
 };
 
-/// Random joins stop here, so that a long run stays quick.
-const RANDOM_JOINS_MAX: usize = 2;
-
 /// Two clocks then differ by at most 4 %, and the lease allows for 5 %.
 const RANDOM_DRIFT_PERCENT: f64 = 2.0;
 
-/// Each rebuild makes a run longer.
-const RANDOM_LOSSES_MAX: usize = 3;
-
-/// Longer than any timeout of a leader or of a stream.
-const SLOW_SNAPSHOT: Duration = Duration::from_secs(22);
-
-/// Every node holds a slow snapshot's data in memory, several times.
-const SLOW_SNAPSHOT_BYTES_MAX: usize = 4 * 1024 * 1024;
-
 const DAY: Duration = Duration::from_secs(86_400);
 
-/// From one node to another, in that direction only.
-pub(crate) type Link = (usize, usize);
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum FaultEdge {
+    Begin,
+    End,
+}
 
 /// Faults may overlap: a node or a link is well again when the last of its faults has ended.
 #[derive(Debug, Clone, PartialEq)]
@@ -39,11 +31,11 @@ pub(crate) struct Fault {
     pub(crate) kind: FaultKind,
     pub(crate) from: Duration,
     pub(crate) until: Duration,
-    /// Those that it strikes; for a fault of links, the near side.
+    /// The nodes that it affects. For a fault of links, those on the side that the file calls `nodes`.
     pub(crate) nodes: Vec<usize>,
     /// Empty unless it is a fault of links.
     pub(crate) links: Vec<Link>,
-    pub(crate) effect: Effect,
+    pub(crate) effect: FaultEffect,
     /// It is put off until all nodes say that they are ready, and left out if they do not before
     /// the healing.
     pub(crate) once_ready: bool,
@@ -51,7 +43,7 @@ pub(crate) struct Fault {
 
 /// A node that an effect takes down is started again when the fault ends.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Effect {
+pub(crate) enum FaultEffect {
     /// The process is killed, and its connections are closed.
     Crash,
     /// The machine goes silent, and its unsynced writes are lost.
@@ -106,74 +98,42 @@ impl fmt::Display for Fault {
             ref far => write!(f, " to {}", names(far))?,
         }
         match self.effect {
-            Effect::Delay(by)
-            | Effect::Reorder(by)
-            | Effect::SlowDisk(by)
-            | Effect::SlowReads(by)
-            | Effect::SlowSnapshots(by) => {
+            FaultEffect::Delay(by)
+            | FaultEffect::Reorder(by)
+            | FaultEffect::SlowDisk(by)
+            | FaultEffect::SlowReads(by)
+            | FaultEffect::SlowSnapshots(by) => {
                 write!(f, " by {by:?}")
             }
-            Effect::Loss(share) | Effect::ClockDrift(share) | Effect::Damage(share) => {
+            FaultEffect::Loss(share)
+            | FaultEffect::ClockDrift(share)
+            | FaultEffect::Damage(share) => {
                 write!(f, " {:.1} %", share * 100.0)
             }
-            Effect::ClockSkew(millis) => write!(f, " by {millis}ms"),
+            FaultEffect::ClockSkew(millis) => write!(f, " by {millis}ms"),
             _ => Ok(()),
         }
     }
 }
 
-pub(super) fn draw(spec: &Spec, rng: &mut Rng) -> Vec<Fault> {
+pub(super) fn draw(spec: &ScenarioSpec, rng: &mut Rng) -> Vec<Fault> {
     let mut wanted = spec.faults.clone();
     if let Some(random) = &spec.random {
         wanted.extend(random_faults(spec, random, rng));
     }
-    wanted.sort_by_key(|fault| (fault.at, fault.kind != FaultKind::Join));
+    sort_by_key(&mut wanted, |fault| (fault.at, fault.kind != FaultKind::Join));
     let joins = wanted.iter().filter(|fault| fault.kind == FaultKind::Join);
     let all = spec.cluster.nodes + joins.map(|join| join.count.unwrap_or(1)).sum::<usize>();
-    let mut stage =
-        Stage { spec, all, next: spec.cluster.nodes, present: (0..spec.cluster.nodes).collect() };
-    wanted.iter().map(|fault| stage.exact(fault, rng)).collect()
+    let mut resolver = FaultResolver {
+        spec,
+        all,
+        next: spec.cluster.nodes,
+        present: (0..spec.cluster.nodes).collect(),
+    };
+    wanted.iter().map(|fault| resolver.resolve(fault, rng)).collect()
 }
 
-impl Spec {
-    /// Whether the seed may add a fault of `kind` to `so_far` others. Only what a correct cluster
-    /// survives: the loss of a folder where a majority of copies is left, a wrong clock where it is
-    /// outvoted, and no drain below the replica count.
-    pub(crate) fn may_draw(&self, kind: FaultKind, so_far: usize) -> bool {
-        let cluster = &self.cluster;
-        let replicas = self.settings.cluster.replicas;
-        match kind {
-            // A scripted loss need not wait until the cluster has got over a drawn one.
-            _ if kind.loses_folder() => {
-                replicas.min(cluster.nodes) >= 3
-                    && so_far < RANDOM_LOSSES_MAX
-                    && !self.faults.iter().any(|it| it.kind.loses_folder())
-            }
-            FaultKind::ClockJump => {
-                let is_in_the_way = |it: &FaultSpec| [kind, FaultKind::Drain].contains(&it.kind);
-                replicas.min(cluster.nodes) >= 3 && !self.faults.iter().any(is_in_the_way)
-            }
-            FaultKind::SlowSnapshots => so_far == 0 && self.can_slow_snapshots(None),
-            FaultKind::Join => so_far < RANDOM_JOINS_MAX,
-            FaultKind::Drain => cluster.nodes > replicas.max(3) + so_far,
-            FaultKind::ZoneLoss => cluster.zones > 0,
-            FaultKind::RegionLoss => cluster.regions > 0,
-            _ => cluster.nodes > 1 || !kind.keys().contains(&"to"),
-        }
-    }
-
-    pub(crate) fn can_slow_snapshots(&self, by: Option<Span>) -> bool {
-        snapshot_bytes(&self.settings, by.map_or(SLOW_SNAPSHOT, |by| by.0))
-            <= SLOW_SNAPSHOT_BYTES_MAX
-    }
-}
-
-/// Of a snapshot that `takes` this long. Each of a node's two streams gets half the rate.
-pub(crate) fn snapshot_bytes(config: &Config, takes: Duration) -> usize {
-    (config.cluster.snapshot_rate as f64 / 2.0 * takes.as_secs_f64()) as usize
-}
-
-fn random_faults(spec: &Spec, random: &Random, rng: &mut Rng) -> Vec<FaultSpec> {
+fn random_faults(spec: &ScenarioSpec, random: &RandomFaults, rng: &mut Rng) -> Vec<FaultSpec> {
     // Each seed leaves some kinds out, which makes pile-ups of the others far likelier.
     let mut kinds = random.kinds.clone();
     kinds.retain(|&kind| spec.may_draw(kind, 0));
@@ -192,7 +152,7 @@ fn random_faults(spec: &Spec, random: &Random, rng: &mut Rng) -> Vec<FaultSpec> 
             let of_kind = faults.iter().chain(&spec.faults).filter(|it| is_alike(it.kind));
             of_kind.map(|it| it.nodes.as_ref().map_or(1, Vec::len)).sum::<usize>()
         };
-        // Two wrong clocks of three would be a majority, and a node's reading of one lives on.
+        // Two wrong clocks of three would be a majority, and peers remember a wrong one for a while.
         let reading_lasts = spec.settings.cluster.lease * 2 + Duration::from_secs(2);
         let has_wrong_clock = faults.iter().any(|it| {
             it.kind == FaultKind::ClockJump
@@ -204,10 +164,10 @@ fn random_faults(spec: &Spec, random: &Random, rng: &mut Rng) -> Vec<FaultSpec> 
         let has_loss = count(FaultKind::Wipe) > 0;
         let possible: Vec<_> = kinds.iter().copied().filter(is_possible).collect();
         faults.extend(rng.choice(possible).map(|kind| FaultSpec {
-            // It needs a few quiet seconds, which are rare once faults have piled up.
+            // A roll-back needs a few quiet seconds, which are rare once faults have piled up.
             at: Span(if kind == FaultKind::RollBack && !has_loss { Duration::ZERO } else { at }),
             kind,
-            // It takes effect only when another fault calls for a snapshot.
+            // Slow snapshots matter only when another fault calls for one, so they last to the end.
             lasts: (kind != FaultKind::SlowSnapshots).then(|| Span(up_to(random.longest.0, rng))),
             nodes: None,
             to: None,
@@ -226,54 +186,57 @@ fn up_to(limit: Duration, rng: &mut Rng) -> Duration {
     Duration::from_millis(rng.u64(1..=limit.as_millis() as u64))
 }
 
-/// The nodes, as joins and drains change them.
-struct Stage<'a> {
-    spec: &'a Spec,
+/// Makes faults exact in the order of their times, and follows which nodes there are by then.
+struct FaultResolver<'a> {
+    spec: &'a ScenarioSpec,
     /// Counts those that have yet to join: a partition must hold for them too.
     all: usize,
+    /// The number of the next node to join.
     next: usize,
     present: Vec<usize>,
 }
 
-impl Stage<'_> {
-    fn exact(&mut self, fault: &FaultSpec, rng: &mut Rng) -> Fault {
+impl FaultResolver<'_> {
+    fn resolve(&mut self, fault: &FaultSpec, rng: &mut Rng) -> Fault {
         use FaultKind as Kind;
         let mut by =
             |limit| fault.by.map_or_else(|| up_to(Duration::from_millis(limit), rng), |by| by.0);
         let sign = if fault.behind == Some(true) { -1 } else { 1 };
         let effect = match fault.kind {
-            Kind::Crash => Effect::Crash,
-            Kind::PowerLoss | Kind::ZoneLoss | Kind::RegionLoss => Effect::PowerLoss,
-            Kind::Restart => Effect::Stop,
-            Kind::Wipe => Effect::Wipe,
-            Kind::RollBack => Effect::RollBack,
-            Kind::Damage => Effect::Damage(fault.percent.unwrap_or(rng.f64() * 100.0) / 100.0),
-            Kind::Pause => Effect::Pause,
-            Kind::Join => Effect::Join,
-            Kind::Drain => Effect::Drain,
-            Kind::Partition | Kind::OneWay | Kind::CutLink => Effect::Cut,
-            Kind::Delay => Effect::Delay(by(400)),
-            Kind::Reorder => Effect::Reorder(by(200)),
-            Kind::SlowDisk => Effect::SlowDisk(by(1500)),
-            Kind::HungDisk => Effect::HungDisk,
-            Kind::SlowReads => Effect::SlowReads(by(10)),
-            Kind::SlowSnapshots => Effect::SlowSnapshots(fault.by.map_or(SLOW_SNAPSHOT, |by| by.0)),
-            Kind::ClockSkew => Effect::ClockSkew(sign * by(600_000).as_millis() as i64),
+            Kind::Crash => FaultEffect::Crash,
+            Kind::PowerLoss | Kind::ZoneLoss | Kind::RegionLoss => FaultEffect::PowerLoss,
+            Kind::Restart => FaultEffect::Stop,
+            Kind::Wipe => FaultEffect::Wipe,
+            Kind::RollBack => FaultEffect::RollBack,
+            Kind::Damage => FaultEffect::Damage(fault.percent.unwrap_or(rng.f64() * 100.0) / 100.0),
+            Kind::Pause => FaultEffect::Pause,
+            Kind::Join => FaultEffect::Join,
+            Kind::Drain => FaultEffect::Drain,
+            Kind::Partition | Kind::OneWay | Kind::CutLink => FaultEffect::Cut,
+            Kind::Delay => FaultEffect::Delay(by(400)),
+            Kind::Reorder => FaultEffect::Reorder(by(200)),
+            Kind::SlowDisk => FaultEffect::SlowDisk(by(1500)),
+            Kind::HungDisk => FaultEffect::HungDisk,
+            Kind::SlowReads => FaultEffect::SlowReads(by(10)),
+            Kind::SlowSnapshots => {
+                FaultEffect::SlowSnapshots(fault.by.map_or(SLOW_SNAPSHOT, |by| by.0))
+            }
+            Kind::ClockSkew => FaultEffect::ClockSkew(sign * by(600_000).as_millis() as i64),
             Kind::ClockJump => {
                 let drawn = match rng.u8(..3) {
                     // Forward to about 2090, or back to 1970.
                     0 => EPOCH,
                     _ => DAY * rng.u32(4..=60),
                 };
-                Effect::ClockSkew(sign * fault.by.map_or(drawn, |by| by.0).as_millis() as i64)
+                FaultEffect::ClockSkew(sign * fault.by.map_or(drawn, |by| by.0).as_millis() as i64)
             }
-            Kind::Loss => Effect::Loss(fault.percent.unwrap_or(rng.f64() * 30.0) / 100.0),
+            Kind::Loss => FaultEffect::Loss(fault.percent.unwrap_or(rng.f64() * 30.0) / 100.0),
             Kind::ClockDrift => {
                 let drawn = (rng.f64() * 2.0 - 1.0) * RANDOM_DRIFT_PERCENT;
-                Effect::ClockDrift(fault.percent.unwrap_or(drawn) / 100.0)
+                FaultEffect::ClockDrift(fault.percent.unwrap_or(drawn) / 100.0)
             }
-            Kind::FailedSync => Effect::FailedSync,
-            Kind::Panic => Effect::Panic,
+            Kind::FailedSync => FaultEffect::FailedSync,
+            Kind::Panic => FaultEffect::Panic,
         };
         let nodes = self.victims(fault, rng);
         let links = self.links(fault, &nodes, rng);
@@ -283,7 +246,7 @@ impl Stage<'_> {
             true => fault.lasts.map_or(end, |lasts| end.min(from + lasts.0)),
             false => from,
         };
-        let once_ready = fault.once_ready == Some(true) || effect == Effect::RollBack;
+        let once_ready = fault.once_ready == Some(true) || effect == FaultEffect::RollBack;
         Fault { kind: fault.kind, from, until, nodes, links, effect, once_ready }
     }
 
@@ -293,7 +256,7 @@ impl Stage<'_> {
             self.present.iter().copied().filter(|it| !far.contains(it)).collect();
         rng.shuffle(&mut drawn);
         let site = |node: &usize| self.spec.cluster.site(*node);
-        let mut nodes = match fault.kind {
+        let nodes: Vec<_> = match fault.kind {
             FaultKind::Join => {
                 let first = self.next;
                 self.next += fault.count.unwrap_or(1);
@@ -318,9 +281,7 @@ impl Stage<'_> {
         if fault.kind == FaultKind::Drain {
             self.present.retain(|node| !nodes.contains(node));
         }
-        nodes.sort_unstable();
-        nodes.dedup();
-        nodes
+        VecSet::from_iter(nodes).to_vec()
     }
 
     fn links(&self, fault: &FaultSpec, near: &[usize], rng: &mut Rng) -> Vec<Link> {

@@ -1,29 +1,34 @@
-//! From workloads to single operations.
+//! Turns a scenario's workloads into single operations, each with its time.
 
 use std::{f64::consts::TAU, sync::Arc, time::Duration};
 
 use fastrand::Rng;
 
-use crate::sim::scenario::{Shape, Spec, Workload};
+use crate::{
+    collections::sort_by_key,
+    sim::scenario::{ScenarioSpec, Shape, Workload},
+};
 
 /// One in this many writes is sent again after its answer, as if that had been lost.
 const REPEAT_ONE_IN: u8 = 8;
 
 /// Operations begin on time, whether or not earlier ones have ended.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Operation {
+pub(crate) struct PlannedOperation {
     /// Unique in a run. A write's idempotency key is made of it.
     pub(crate) id: u64,
     pub(crate) at: Duration,
     /// Modulo the nodes that run, it picks the one to ask.
     pub(crate) via: usize,
+    /// Whether `via` is instead the number of the one node to ask, until that answers.
+    pub(crate) is_pinned: bool,
     /// From 0 to one less than the workload's `keys`.
     pub(crate) key: usize,
-    pub(crate) request: Request,
+    pub(crate) kind: OperationKind,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Request {
+pub(crate) enum OperationKind {
     /// To a durable counter; `n` is never 0. It is retried under its key until it is answered, and
     /// if `repeat`, once more through another node.
     Add { n: u64, repeat: bool },
@@ -37,7 +42,13 @@ pub(crate) enum Request {
     Custom { workload: Arc<str>, seed: u64 },
 }
 
-pub(super) fn draw(spec: &Spec, rng: &mut Rng) -> Vec<Operation> {
+impl OperationKind {
+    pub(crate) fn is_for_counter(&self) -> bool {
+        matches!(self, Self::Add { .. } | Self::Get)
+    }
+}
+
+pub(super) fn draw(spec: &ScenarioSpec, rng: &mut Rng) -> Vec<PlannedOperation> {
     let mut operations = Vec::new();
     let end = spec.duration.0.as_secs_f64();
     for workload in &spec.workloads {
@@ -55,17 +66,18 @@ pub(super) fn draw(spec: &Spec, rng: &mut Rng) -> Vec<Operation> {
             time -= (1.0 - rng.f64()).ln() / peak;
             if time < end && rng.f64() * peak < rate(workload, time, end) {
                 let drawn = rng.f64() * sums[sums.len() - 1];
-                operations.push(Operation {
+                operations.push(PlannedOperation {
                     id: operations.len() as u64,
                     at: Duration::from_millis((time * 1000.0) as u64),
                     via: rng.u32(..) as usize >> 1,
+                    is_pinned: false,
                     key: sums.partition_point(|&sum| sum < drawn),
-                    request: request(workload, &mut rng),
+                    kind: kind(workload, &mut rng),
                 });
             }
         }
     }
-    operations.sort_by_key(|operation| operation.at);
+    sort_by_key(&mut operations, |operation| operation.at);
     operations
 }
 
@@ -82,13 +94,13 @@ fn rate(workload: &Workload, time: f64, end: f64) -> f64 {
     workload.rate + height * workload.peak.map_or(0.0, |peak| peak - workload.rate)
 }
 
-fn request(workload: &Workload, rng: &mut Rng) -> Request {
+fn kind(workload: &Workload, rng: &mut Rng) -> OperationKind {
     let &Workload { sleep_ms, spin_ms, .. } = workload;
     match &*workload.kind {
-        "counter" if rng.bool() => Request::Get,
-        "counter" => Request::Add { n: rng.u64(1..10), repeat: rng.u8(..REPEAT_ONE_IN) == 0 },
-        "room" => Request::Play { spin_ms },
-        "jobs" => Request::Run { sleep_ms, spin_ms },
-        own => Request::Custom { workload: own.into(), seed: rng.u64(..) },
+        "counter" if rng.bool() => OperationKind::Get,
+        "counter" => OperationKind::Add { n: rng.u64(1..10), repeat: rng.u8(..REPEAT_ONE_IN) == 0 },
+        "room" => OperationKind::Play { spin_ms },
+        "jobs" => OperationKind::Run { sleep_ms, spin_ms },
+        own => OperationKind::Custom { workload: own.into(), seed: rng.u64(..) },
     }
 }

@@ -1,8 +1,13 @@
-use super::*;
-use crate::sim::scenario::FaultKind;
+//! Plans follow their scenarios and their seeds.
 
-fn plan(text: &str, seed: u64) -> Plan {
-    Plan::new(&Scenario::parse("test", &format!("duration = '30s'\n{text}"), &[]).unwrap(), seed)
+use super::*;
+use crate::sim::{
+    names::{node_name, node_number},
+    scenario::FaultKind,
+};
+
+fn plan(text: &str, seed: u64) -> RunPlan {
+    RunPlan::new(&Scenario::parse("test", &format!("duration = '30s'\n{text}"), &[]).unwrap(), seed)
 }
 
 #[test]
@@ -17,7 +22,7 @@ fn seeds_draw_every_kind_of_fault_and_only_what_a_cluster_survives() {
                 [settings.cluster]\nsnapshot_rate = '64KiB'\n[random]";
     let plans: Vec<_> = (0..200).map(|seed| plan(text, seed)).collect();
     assert!(plans[7] == plan(text, 7) && plans[7] != plans[8]);
-    let count = |plan: &Plan, kind| plan.faults.iter().filter(|it| it.kind == kind).count();
+    let count = |plan: &RunPlan, kind| plan.faults.iter().filter(|it| it.kind == kind).count();
     assert!(FaultKind::ALL.iter().all(|&kind| plans.iter().any(|plan| count(plan, kind) > 0)));
     for plan in &plans {
         let losses = plan.faults.iter().filter(|it| it.kind.loses_folder());

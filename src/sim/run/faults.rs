@@ -1,44 +1,49 @@
 //! Carries out a plan's faults, and does an operator's part: restarts and drains.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeSet, VecDeque},
     time::Duration,
 };
 
 use super::{
-    ballast::Ballast,
-    folders::{Folders, says_ready},
-    specimen,
+    folders::{FolderFaults, says_ready},
+    padding::ShardPadding,
 };
 use crate::{
+    collections::{VecMap, sort_by_key},
     node::Error,
     sim::{
-        plan::{Edge, Effect, Fault, Plan, node_name},
-        world::{Host, SYNC_LATENCY, World},
+        names::node_name,
+        plan::{ActiveFaults, Fault, FaultEdge, FaultEffect, RunPlan},
+        workloads::basic,
+        world::{SYNC_LATENCY, SimHost, World},
     },
 };
 
-/// A drain or a write is refused while too few nodes are up, so it is asked for again and again.
-const ASK_EVERY: Duration = Duration::from_secs(1);
+/// How often drains and the padding of a shard are looked after. Either is refused while too few
+/// nodes are up.
+const ASK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// By then every peer has stored that it saw a node's start.
 const START_SEEN_AFTER: Duration = Duration::from_millis(1500);
 
-pub(super) struct Faults {
-    /// One that waited has the times at which it came.
+pub(super) struct FaultInjector {
+    /// As in the plan, except that one which was put off has the times at which it really came.
     all: Vec<Fault>,
     healing: Duration,
-    /// Those that wait until all nodes are ready, in the order of their coming.
+    /// The places in `all` of those that wait until all nodes are ready, in order.
     waiting: VecDeque<usize>,
     /// Since when nothing has kept the peers from seeing the start of the node to be rolled back.
     seen_since: Option<Duration>,
-    folders: Folders,
-    ballast: Ballast,
-    edges: VecDeque<(Duration, Edge, usize)>,
-    active: BTreeSet<usize>,
-    /// By node, the process that was told to stop, or whose disk was broken.
-    stopping: BTreeMap<usize, u64>,
-    disk_failed: BTreeMap<usize, u64>,
+    folders: FolderFaults,
+    padding: ShardPadding,
+    /// The beginnings and ends that are still to come, by time.
+    edges: VecDeque<(Duration, FaultEdge, usize)>,
+    active: ActiveFaults,
+    /// By node, the number of the process that was told to stop.
+    stopping: VecMap<usize, u64>,
+    /// By node, the number of the process whose disk was made to fail.
+    disk_failed: VecMap<usize, u64>,
     draining: BTreeSet<usize>,
     /// Drained, and gone for good.
     pub(super) removed: BTreeSet<usize>,
@@ -50,9 +55,8 @@ pub(super) struct Faults {
     allows_fewer_replicas: bool,
 }
 
-impl Faults {
-    pub(super) fn new(plan: &Plan, replicas: usize, healing: Duration) -> Self {
-        let (active, stopping, disk_failed, draining, removed, next_ask) = Default::default();
+impl FaultInjector {
+    pub(super) fn new(plan: &RunPlan, replicas: usize, healing: Duration) -> Self {
         let mut edges = VecDeque::from(plan.edges());
         edges.retain(|&(_, _, index)| !plan.faults[index].once_ready);
         Self {
@@ -60,15 +64,15 @@ impl Faults {
             healing,
             waiting: (0..plan.faults.len()).filter(|&it| plan.faults[it].once_ready).collect(),
             seen_since: None,
-            folders: Folders::default(),
-            ballast: Ballast::default(),
+            folders: FolderFaults::default(),
+            padding: ShardPadding::default(),
             edges,
-            active,
-            stopping,
-            disk_failed,
-            draining,
-            removed,
-            next_ask,
+            active: ActiveFaults::default(),
+            stopping: VecMap::new(),
+            disk_failed: VecMap::new(),
+            draining: BTreeSet::new(),
+            removed: BTreeSet::new(),
+            next_ask: Duration::ZERO,
             panics: Vec::new(),
             allows_fewer_replicas: plan.members().len() < replicas,
         }
@@ -78,33 +82,27 @@ impl Faults {
         self.release_waiting(world, now);
         while let Some((_, edge, index)) = self.edges.pop_front_if(|(at, ..)| *at <= now) {
             let fault = self.all[index].clone();
-            match edge {
-                Edge::Begin => self.active.insert(index),
-                Edge::End => self.active.remove(&index),
-            };
-            fault.nodes.iter().for_each(|&node| self.strike(world, node, fault.effect, edge));
+            self.active.apply(index, &fault, edge);
+            for &node in &fault.nodes {
+                self.apply_to_node(world, node, fault.effect, edge);
+            }
             self.set_conditions(world);
         }
         for node in 0..world.hosts.len() {
-            let is_held_down = |fault: &Fault| {
-                use Effect::*;
-                matches!(fault.effect, Crash | PowerLoss | Stop | Wipe | RollBack | FailedSync)
-                    && fault.nodes.contains(&node)
-            };
             if !world.hosts[node].is_alive()
                 && !self.removed.contains(&node)
-                && !self.active().any(is_held_down)
+                && !self.active.keeps_down(node)
             {
                 world.start(node);
             }
         }
         for node in self.panics.extract_if(.., |node| world.hosts[*node].is_running()) {
-            world.hosts[node].spawn(async |node| specimen::panic(&node).await);
+            world.hosts[node].spawn(async |node| basic::panic_a_worker(&node).await);
         }
         if now >= self.next_ask {
-            self.next_ask = now + ASK_EVERY;
+            self.next_ask = now + ASK_INTERVAL;
             self.ask_for_drains(world, now);
-            self.adjust_ballast(world, now);
+            self.adjust_padding(world, now);
         }
     }
 
@@ -113,45 +111,42 @@ impl Faults {
         self.members(world).any(|(node, host)| self.folders.is_bad(node, host))
     }
 
-    /// The faults that came, by the time at which they did.
+    /// The faults that were injected, by the time at which they began.
     pub(super) fn into_played(self) -> Vec<Fault> {
         let all = self.all.into_iter().enumerate();
         let came = all.filter(|(index, _)| !self.waiting.contains(index));
         let mut played: Vec<_> = came.map(|(_, fault)| fault).collect();
-        played.sort_by_key(|fault| fault.from);
+        sort_by_key(&mut played, |fault| fault.from);
         played
     }
 
     /// The nodes that have ended although nothing asked them to.
-    pub(super) fn casualties(&mut self, world: &mut World) -> Vec<String> {
-        let mut casualties = Vec::new();
+    pub(super) fn unexpected_exits(&mut self, world: &mut World) -> Vec<String> {
+        let mut unexpected_exits = Vec::new();
         for (node, host) in world.hosts.iter_mut().enumerate() {
             let Some(outcome) = host.outcome.take() else { continue };
-            if outcome.as_ref().is_err_and(|error| self.folders.see_to(node, host, error)) {
+            if outcome.as_ref().is_err_and(|error| self.folders.recover_from(node, host, error)) {
                 continue;
             }
-            let is_in = |processes: &BTreeMap<_, _>| processes.get(&node) == Some(&host.starts);
+            let is_in = |processes: &VecMap<_, _>| processes.get(&node) == Some(&host.starts);
             match outcome {
                 Ok(()) if is_in(&self.stopping) => {}
                 Err(Error::Storage(_)) if is_in(&self.disk_failed) => {}
                 Ok(()) | Err(Error::Refused(_)) if self.draining.contains(&node) => {
                     self.removed.insert(node);
                 }
-                Ok(()) => casualties.push(format!("{} stopped", node_name(node))),
-                Err(error) => casualties.push(format!("{} failed: {error}", node_name(node))),
+                Ok(()) => unexpected_exits.push(format!("{} stopped", node_name(node))),
+                Err(error) => unexpected_exits.push(format!("{} failed: {error}", node_name(node))),
             }
         }
-        let deceived = self.folders.deceived(world).map(node_name);
-        casualties
-            .extend(deceived.map(|name| format!("{name} is ready on an old copy of its folder")));
-        casualties
+        let ready_on_old_copy = self.folders.ready_on_old_copy(world).map(node_name);
+        unexpected_exits.extend(
+            ready_on_old_copy.map(|name| format!("{name} is ready on an old copy of its folder")),
+        );
+        unexpected_exits
     }
 
-    fn active(&self) -> impl Iterator<Item = &Fault> {
-        self.active.iter().map(|&index| &self.all[index])
-    }
-
-    fn members<'a>(&self, world: &'a World) -> impl Iterator<Item = (usize, &'a Host)> {
+    fn members<'a>(&self, world: &'a World) -> impl Iterator<Item = (usize, &'a SimHost)> {
         world.hosts.iter().enumerate().filter(|(node, _)| !self.removed.contains(node))
     }
 
@@ -169,18 +164,22 @@ impl Faults {
         {
             return;
         }
-        if fault.effect == Effect::RollBack {
-            // Only a peer that has seen the start since the copy can refuse it, and a new one has not.
-            if self.edges.iter().any(|&(_, _, it)| self.all[it].effect == Effect::Join) {
+        if fault.effect == FaultEffect::RollBack {
+            // A peer recognises an old copy only if it has seen the node start since the copy was
+            // made, which one that is yet to join has not.
+            if self.edges.iter().any(|&(_, _, it)| self.all[it].effect == FaultEffect::Join) {
                 return;
             }
             if let Some(&node) = fault.nodes.iter().find(|&&node| !self.folders.has_copy(node)) {
                 return self.folders.copy(node, &mut world.hosts[node]);
             }
             let hides_a_start = |it: &Fault| {
-                matches!(it.effect, Effect::Cut | Effect::HungDisk | Effect::SlowDisk(_))
+                matches!(
+                    it.effect,
+                    FaultEffect::Cut | FaultEffect::HungDisk | FaultEffect::SlowDisk(_)
+                )
             };
-            if self.active().any(hides_a_start) {
+            if self.active.iter().any(hides_a_start) {
                 return;
             }
             if now < *self.seen_since.insert(seen_since.unwrap_or(now)) + START_SEEN_AFTER {
@@ -192,74 +191,67 @@ impl Faults {
         let fault = &mut self.all[index];
         fault.until = self.healing.min(now + (fault.until - fault.from));
         fault.from = now;
-        self.edges.push_front((now, Edge::Begin, index));
+        self.edges.push_front((now, FaultEdge::Begin, index));
         let place = self.edges.partition_point(|(at, ..)| *at <= fault.until);
-        self.edges.insert(place, (fault.until, Edge::End, index));
+        self.edges.insert(place, (fault.until, FaultEdge::End, index));
     }
 
-    fn strike(&mut self, world: &mut World, node: usize, effect: Effect, edge: Edge) {
-        if (edge, effect) == (Edge::Begin, Effect::Join) {
+    fn apply_to_node(
+        &mut self,
+        world: &mut World,
+        node: usize,
+        effect: FaultEffect,
+        edge: FaultEdge,
+    ) {
+        if (edge, effect) == (FaultEdge::Begin, FaultEffect::Join) {
             world.add();
         }
         let host = &mut world.hosts[node];
         match (edge, effect) {
-            (Edge::Begin, Effect::Crash) => host.crash(),
-            (Edge::Begin, Effect::PowerLoss) => host.lose_power(),
-            (Edge::Begin, Effect::Wipe) => self.folders.wipe(node, host),
-            (Edge::Begin, Effect::RollBack) => self.folders.roll_back(node, host),
-            (Edge::Begin, Effect::Damage(share)) => host.disk.damage(share),
-            (Edge::Begin, Effect::Stop) if host.is_running() => {
+            (FaultEdge::Begin, FaultEffect::Crash) => host.crash(),
+            (FaultEdge::Begin, FaultEffect::PowerLoss) => host.lose_power(),
+            (FaultEdge::Begin, FaultEffect::Wipe) => self.folders.wipe(node, host),
+            (FaultEdge::Begin, FaultEffect::RollBack) => self.folders.roll_back(node, host),
+            (FaultEdge::Begin, FaultEffect::Damage(share)) => host.disk.damage(share),
+            (FaultEdge::Begin, FaultEffect::Stop) if host.is_running() => {
                 self.stopping.insert(node, host.starts);
                 host.spawn(async |node| drop(node.shutdown().await));
             }
-            (Edge::Begin, Effect::Stop) => host.crash(),
-            (Edge::Begin, Effect::Drain) => {
+            (FaultEdge::Begin, FaultEffect::Stop) => host.crash(),
+            (FaultEdge::Begin, FaultEffect::Drain) => {
                 self.draining.insert(node);
                 self.next_ask = Duration::ZERO;
             }
-            (Edge::Begin, Effect::FailedSync) => {
+            (FaultEdge::Begin, FaultEffect::FailedSync) => {
                 self.disk_failed.insert(node, host.starts);
                 host.disk.fail_writes();
             }
-            // It has had nothing to write. Mending the disk takes a restart.
-            (Edge::End, Effect::FailedSync) if self.disk_failed[&node] == host.starts => {
+            // The process still runs, since it has had nothing to write. Only a restart mends the disk.
+            (FaultEdge::End, FaultEffect::FailedSync) if self.disk_failed[&node] == host.starts => {
                 host.crash()
             }
-            (Edge::Begin, Effect::Panic) => self.panics.push(node),
+            (FaultEdge::Begin, FaultEffect::Panic) => self.panics.push(node),
             _ => {}
         }
     }
 
-    /// Derives what lasts from all active faults, so that they may overlap in any way.
+    /// Gives links, clocks and disks the state that the active faults add up to.
     fn set_conditions(&self, world: &mut World) {
-        let mut network = world.network.lock();
-        network.troubles.clear();
-        for fault in self.active() {
-            for &link in &fault.links {
-                let trouble = network.troubles.entry(link).or_default();
-                match fault.effect {
-                    Effect::Cut => trouble.loss = 1.0,
-                    Effect::Loss(share) => trouble.loss = trouble.loss.max(share),
-                    Effect::Delay(by) => trouble.delay += by,
-                    Effect::Reorder(by) => trouble.reorder += by,
-                    _ => {}
-                }
-            }
-        }
+        world.network.lock().link_faults = self.active.links.clone();
         for (node, host) in world.hosts.iter_mut().enumerate() {
             let mut skew = 0;
             let mut sync = SYNC_LATENCY;
             let mut read = Duration::ZERO;
             let mut is_hung = false;
-            (host.paused, host.drift) = (false, 0.0);
-            for fault in self.active().filter(|fault| fault.nodes.contains(&node)) {
-                match fault.effect {
-                    Effect::Pause => host.paused = true,
-                    Effect::ClockDrift(share) => host.drift = share,
-                    Effect::ClockSkew(millis) => skew += millis,
-                    Effect::SlowDisk(latency) => sync = sync.max(latency),
-                    Effect::SlowReads(latency) => read = read.max(latency),
-                    Effect::HungDisk => is_hung = true,
+            host.paused = self.active.pauses(node);
+            host.drift = 0.0;
+            for effect in self.active.effects_on(node) {
+                match effect {
+                    FaultEffect::ClockDrift(share) => host.drift = share,
+                    FaultEffect::ClockSkew(millis) => skew += millis,
+                    FaultEffect::SlowDisk(latency) => sync = sync.max(latency),
+                    FaultEffect::SlowReads(latency) => read = read.max(latency),
+                    FaultEffect::HungDisk => is_hung = true,
                     _ => {}
                 }
             }
@@ -270,14 +262,14 @@ impl Faults {
         }
     }
 
-    fn adjust_ballast(&mut self, world: &World, now: Duration) {
-        let wanted = self.active().filter_map(|fault| match fault.effect {
-            Effect::SlowSnapshots(by) => Some(by),
+    fn adjust_padding(&mut self, world: &World, now: Duration) {
+        let wanted = self.active.iter().filter_map(|fault| match fault.effect {
+            FaultEffect::SlowSnapshots(by) => Some(by),
             _ => None,
         });
         let wanted = wanted.max().unwrap_or_default();
         if let Some(via) = self.staying_node(world, now) {
-            self.ballast.adjust(&world.hosts[via], wanted);
+            self.padding.adjust(&world.hosts[via], wanted);
         }
     }
 

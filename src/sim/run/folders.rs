@@ -1,31 +1,29 @@
-//! Data folders that are lost: when the next may be, and an operator's part afterwards.
+//! The faults that lose a node's data folder, and what an operator would do about each.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use futures_util::FutureExt;
 
 use crate::{
+    collections::VecMap,
     node::Error,
     sim::{
         FolderCopy,
-        world::{Host, World},
+        world::{SimHost, World},
     },
 };
 
 #[derive(Default)]
-pub(super) struct Folders {
+pub(super) struct FolderFaults {
     /// By node, from before its last start.
-    copies: BTreeMap<usize, FolderCopy>,
+    copies: VecMap<usize, FolderCopy>,
     /// The nodes whose folder is an old copy.
     rolled_back: BTreeSet<usize>,
 }
 
-impl Folders {
+impl FolderFaults {
     /// Whether the node's folder is damaged or an old copy, which the node may not know yet.
-    pub(super) fn is_bad(&self, node: usize, host: &Host) -> bool {
+    pub(super) fn is_bad(&self, node: usize, host: &SimHost) -> bool {
         self.rolled_back.contains(&node) || host.disk.is_damaged()
     }
 
@@ -34,18 +32,18 @@ impl Folders {
     }
 
     /// Kills the node, so that the copy is from before its next start.
-    pub(super) fn copy(&mut self, node: usize, host: &mut Host) {
+    pub(super) fn copy(&mut self, node: usize, host: &mut SimHost) {
         host.crash();
         self.copies.insert(node, host.disk.copy());
     }
 
-    pub(super) fn roll_back(&mut self, node: usize, host: &mut Host) {
+    pub(super) fn roll_back(&mut self, node: usize, host: &mut SimHost) {
         host.crash();
         host.disk.roll_back(&self.copies.remove(&node).expect("it was copied first"));
         self.rolled_back.insert(node);
     }
 
-    pub(super) fn wipe(&mut self, node: usize, host: &mut Host) {
+    pub(super) fn wipe(&mut self, node: usize, host: &mut SimHost) {
         host.crash();
         host.disk.wipe();
         self.rolled_back.remove(&node);
@@ -53,7 +51,7 @@ impl Folders {
 
     /// Whether the node's folder explains why it failed. Damage needs only a restart; an old copy
     /// is emptied, as the error advises.
-    pub(super) fn see_to(&mut self, node: usize, host: &mut Host, error: &Error) -> bool {
+    pub(super) fn recover_from(&mut self, node: usize, host: &mut SimHost, error: &Error) -> bool {
         let Error::Storage(cause) = error else { return false };
         if self.rolled_back.contains(&node) && cause.contains("old copy") {
             self.wipe(node, host);
@@ -63,13 +61,13 @@ impl Folders {
     }
 
     /// The nodes that say that they are ready, although their folder is an old copy.
-    pub(super) fn deceived(&self, world: &World) -> impl Iterator<Item = usize> {
+    pub(super) fn ready_on_old_copy(&self, world: &World) -> impl Iterator<Item = usize> {
         self.rolled_back.iter().copied().filter(|&node| says_ready(&world.hosts[node]))
     }
 }
 
-/// What a probe of the node would get.
-pub(super) fn says_ready(host: &Host) -> bool {
+/// What the node would answer to a readiness probe.
+pub(super) fn says_ready(host: &SimHost) -> bool {
     let probe = || host.peek(|node| node.ready(Duration::ZERO).now_or_never()).flatten();
     !host.paused && matches!(probe(), Some(Ok(())))
 }

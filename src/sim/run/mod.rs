@@ -1,16 +1,14 @@
-//! Plays a scenario on virtual time: the cluster forms, suffers, heals, and is judged.
+//! Plays a scenario on virtual time: the cluster forms, takes its load and its faults, heals, and is
+//! checked.
 
-mod ballast;
 mod clients;
 mod faults;
 mod folders;
+mod padding;
 mod safety;
 mod samples;
-mod specimen;
 
 use std::{
-    cell::RefCell,
-    rc::Rc,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -18,20 +16,19 @@ use std::{
     time::Duration,
 };
 
-use futures_util::FutureExt;
-
-use self::{
-    clients::Clients, faults::Faults, safety::Observer, samples::Samples, specimen::Witness,
-};
+use self::{clients::Clients, faults::FaultInjector, safety::SafetyMonitor, samples::Sampler};
 use super::{
     Report, Scenario, Simulation,
-    check::{Verdict, liveness},
+    check::{Check, CheckResult, liveness},
+    client::Client,
     history::{History, Survey},
+    names::node_name,
     panics,
-    plan::{Plan, node_name},
+    plan::RunPlan,
     report::Traffic,
     simulation::Hook,
-    world::World,
+    workloads::basic::{self, DeliveryLog},
+    world::{Task, World},
 };
 use crate::node::Node;
 
@@ -41,23 +38,24 @@ const FORMING_LIMIT: Duration = Duration::from_secs(120);
 const OVERTIME: Duration = Duration::from_secs(15);
 
 /// Between two looks at whether the cluster has settled, or an invariant holds.
-const LOOK: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A status takes a second at most.
 const STATUS_LIMIT: Duration = Duration::from_secs(2);
 
-struct Run<'a> {
+struct SimulatedRun<'a> {
     scenario: &'a Scenario,
     world: World,
-    /// The world's time in milliseconds, for the witness and for the watchdog.
+    /// The world's time in milliseconds, for the rooms' log and for the thread that watches this one.
     clock: Arc<AtomicU64>,
     /// The world's time when the cluster had formed.
     formed: Option<Duration>,
-    faults: Faults,
+    faults: FaultInjector,
     clients: Clients<'a>,
-    samples: Samples,
-    observer: Option<Observer>,
+    samples: Sampler,
+    safety_monitor: Option<SafetyMonitor>,
     failures: Vec<String>,
+    /// For how long each process has run since the cluster had formed, summed.
     node_time: Duration,
 }
 
@@ -67,26 +65,29 @@ pub(super) fn play(
     seed: u64,
     clock: Arc<AtomicU64>,
 ) -> Report {
-    let plan = Plan::new(scenario, seed);
+    let plan = RunPlan::new(scenario, seed);
     let scenario = &allowing_for_snapshots(scenario, &plan);
     let spec = &scenario.spec;
-    let witness = Witness::new(clock.clone());
-    let mut run = Run {
+    let deliveries = DeliveryLog::new(clock.clone());
+    let describe = simulation.describe.clone();
+    let log = deliveries.clone();
+    let application = move |config| describe(basic::describe(Node::builder(config), &log));
+    let mut run = SimulatedRun {
         scenario,
-        world: world(simulation, scenario, seed, witness.clone()),
+        world: World::new(seed, spec.cluster.clone(), spec.settings.clone(), application),
         clock,
         formed: None,
-        faults: Faults::new(&plan, spec.settings.cluster.replicas, spec.duration.0),
-        clients: Clients::new(&plan, simulation),
-        samples: Samples::new(spec.duration.0),
-        observer: (!plan.faults.is_empty()).then(|| Observer::new(spec.settings.cluster.lease)),
+        faults: FaultInjector::new(&plan, spec.settings.cluster.replicas, spec.duration.0),
+        clients: Clients::new(&plan.operations, simulation),
+        samples: Sampler::new(spec.duration.0),
+        safety_monitor: (!plan.faults.is_empty())
+            .then(|| SafetyMonitor::new(spec.settings.cluster.lease)),
         failures: Vec::new(),
         node_time: Duration::ZERO,
     };
     let founders: Vec<_> = (0..plan.founders).map(|_| run.world.add()).collect();
     let mut history = History { healed: spec.duration.0, ..History::default() };
     let first = run.settle(&founders, FORMING_LIMIT);
-    let mut verdicts = Vec::new();
     if let Err(why) = liveness::settled(&first, spec.settings.cluster.replicas) {
         run.failures.push(format!("the cluster did not form: {why}"));
     } else {
@@ -100,33 +101,36 @@ pub(super) fn play(
         }
         history.survey = run.settle(&plan.members(), deadline);
         for (name, invariant) in &simulation.invariants {
-            verdicts.push((name, run.invariant(invariant)));
+            history.checks.push(Check::new(name, run.invariant(invariant)));
         }
     }
 
     run.samples.take(&run.world, run.now());
     let traffic = run.traffic(&first, &history.survey);
     let trace = run.world.network.lock().trace.digest();
-    let Run { world, formed, faults, clients, samples, observer, mut failures, .. } = run;
+    let SimulatedRun {
+        world, formed, faults, clients, samples, safety_monitor, mut failures, ..
+    } = run;
     drop(world);
     failures.extend(panics::take());
-    let (samples, decisions) = samples.finish();
-    (history.calls, history.decisions, history.failures) = (clients.finish(), decisions, failures);
-    history.safety = observer.map(Observer::finish);
-    history.deliveries = witness.deliveries_since(formed.unwrap_or_default());
-    let played = Plan { faults: faults.into_played(), ..plan };
-    let mut report = Report::new(scenario, seed, &played, &history, samples);
-    verdicts.into_iter().for_each(|(name, verdict)| report.add_check(name, verdict));
+    samples.add_to(&mut history);
+    history.calls = clients.finish();
+    history.failures = failures;
+    history.safety = safety_monitor.map(SafetyMonitor::finish);
+    history.deliveries = deliveries.take_since(formed.unwrap_or_default());
+    let played = RunPlan { faults: faults.into_played(), ..plan };
+    let mut report = Report::new(scenario, seed, &played, &history);
     if spec.expect.level_after.is_some() {
         report.limits.push("not checked: levels_off: it needs real processes".into());
     }
-    (report.trace_hash, report.traffic) = (Some(format!("{trace:016x}")), Some(traffic));
+    report.trace_hash = Some(format!("{trace:016x}"));
+    report.traffic = Some(traffic);
     report
 }
 
-/// A slow snapshot may be under way at the healing, and another may begin before its shard can
-/// commit that it is emptied.
-fn allowing_for_snapshots(scenario: &Scenario, plan: &Plan) -> Scenario {
+/// Extends the scenario's limits by two slow snapshots: one may be under way at the healing, and
+/// another may begin before the removal of the shard's padding is committed.
+fn allowing_for_snapshots(scenario: &Scenario, plan: &RunPlan) -> Scenario {
     let allowance = plan.longest_snapshot() * 2;
     let mut scenario = scenario.clone();
     scenario.spec.expect.recovery.0 += allowance;
@@ -134,36 +138,18 @@ fn allowing_for_snapshots(scenario: &Scenario, plan: &Plan) -> Scenario {
     scenario
 }
 
-fn world(simulation: &Simulation, scenario: &Scenario, seed: u64, witness: Witness) -> World {
-    let spec = &scenario.spec;
-    let describe = simulation.describe.clone();
-    let application = move |config| describe(specimen::describe(Node::builder(config), &witness));
-    let mut world = World::new(seed, spec.cluster.clone(), spec.settings.clone(), application);
-    let hooks = simulation.on_start.clone();
-    world.on_start = Some(Rc::new(move |node| {
-        let hooks = hooks.clone();
-        let start = async move {
-            specimen::start(&node).await?;
-            for hook in hooks {
-                hook(node.clone(), ()).await?;
-            }
-            Ok(())
-        };
-        start.boxed_local()
-    }));
-    world
-}
-
-impl Run<'_> {
+impl SimulatedRun<'_> {
     /// Since the cluster had formed, or until then since its first start.
     fn now(&self) -> Duration {
         self.world.now - self.formed.unwrap_or_default()
     }
 
     fn begin(&mut self) {
-        (self.formed, self.samples.origin) = (Some(self.world.now), self.world.now);
+        self.formed = Some(self.world.now);
+        self.samples.origin = self.world.now;
         let mut network = self.world.network.lock();
-        (network.datagram_bytes, network.stream_bytes) = (0, 0);
+        network.datagram_bytes = 0;
+        network.stream_bytes = 0;
     }
 
     fn step(&mut self) {
@@ -172,8 +158,8 @@ impl Run<'_> {
             self.faults.advance(&mut self.world, before);
             self.clients.send(&self.world, before);
             self.samples.take_if_due(&self.world, before);
-            if let Some(observer) = &mut self.observer {
-                observer.step(&self.world, &self.faults.removed, before);
+            if let Some(safety_monitor) = &mut self.safety_monitor {
+                safety_monitor.step(&self.world, &self.faults.removed, before);
             }
         }
         self.world.step();
@@ -184,7 +170,8 @@ impl Run<'_> {
             self.node_time += (now - before) * alive as u32;
         }
         self.clients.collect(&self.world, now);
-        let failures = panics::take().into_iter().chain(self.faults.casualties(&mut self.world));
+        let failures =
+            panics::take().into_iter().chain(self.faults.unexpected_exits(&mut self.world));
         self.failures.extend(failures.map(|failure| format!("at {now:?}, {failure}")));
     }
 
@@ -200,7 +187,7 @@ impl Run<'_> {
     }
 
     fn wait_a_moment(&mut self) {
-        self.step_until(self.now() + LOOK, |_| false);
+        self.step_until(self.now() + POLL_INTERVAL, |_| false);
     }
 
     /// Runs `work` on each of `nodes` at once, and returns the results that come in time.
@@ -210,33 +197,26 @@ impl Run<'_> {
         limit: Duration,
         work: impl AsyncFnOnce(Node) -> T + Clone + 'static,
     ) -> Vec<(usize, T)> {
-        let results = Rc::new(RefCell::new(Vec::new()));
-        for &number in nodes {
-            let Some(host) = self.world.hosts.get(number) else { continue };
-            let results = results.clone();
-            let work = work.clone();
-            host.spawn(async move |node| {
-                let result = work(node).await;
-                results.borrow_mut().push((number, result));
-            });
-        }
-        self.step_until(self.now() + limit, |_| Rc::strong_count(&results) == 1);
-        results.take()
+        let spawn = |&node: &usize| Some((node, self.world.hosts.get(node)?.spawn(work.clone())));
+        let tasks: Vec<(usize, Task<T>)> = nodes.iter().filter_map(spawn).collect();
+        self.step_until(self.now() + limit, |_| tasks.iter().all(|(_, task)| task.has_ended()));
+        tasks.into_iter().filter_map(|(node, task)| Some((node, task.into_result()?))).collect()
     }
 
-    /// Waits for every answer that is owed, and then has every member make the closing calls.
-    fn recover(&mut self, plan: &Plan) -> Option<Duration> {
+    /// Waits until every operation that is retried has its answer, and then makes the closing ones.
+    /// Returns when the last of those was answered, if all were.
+    fn recover(&mut self, plan: &RunPlan) -> Option<Duration> {
         let spec = &self.scenario.spec;
         let deadline = spec.duration.0 + spec.expect.recovery.0 + OVERTIME;
-        let is_answered = self.step_until(deadline, |run| run.clients.owed() == 0);
-        let calls = plan.closing_calls(spec.settings.cluster.shards);
-        for member in plan.members() {
-            calls.iter().for_each(|call| self.clients.insist(member, call.clone(), self.now()));
+        let none_persists = |run: &Self| !run.clients.open().any(Client::is_persistent);
+        let is_answered = self.step_until(deadline, none_persists);
+        for operation in plan.closing_operations(spec.settings.cluster.shards, 0) {
+            self.clients.begin(operation, self.now());
         }
         let deadline = deadline.max(self.now() + OVERTIME);
-        let is_read = self.step_until(deadline, |run| run.clients.owed() == 0);
+        let is_read = self.step_until(deadline, none_persists);
         let recovered = (is_answered && is_read).then(|| self.now());
-        self.step_until(deadline, |run| run.clients.is_idle());
+        self.step_until(deadline, |run| run.clients.open().next().is_none());
         recovered
     }
 
@@ -266,7 +246,7 @@ impl Run<'_> {
         }
     }
 
-    fn invariant(&mut self, check: &Hook<()>) -> Verdict {
+    fn invariant(&mut self, check: &Hook<()>) -> CheckResult {
         let deadline = self.now() + self.scenario.spec.expect.recovery.0;
         loop {
             let check = check.clone();

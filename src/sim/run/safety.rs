@@ -1,85 +1,89 @@
 //! Records what the cluster says of its health, beside what is true.
 
 use std::{
-    cell::RefCell,
-    collections::{BTreeMap, BTreeSet, VecDeque},
-    rc::Rc,
+    collections::{BTreeSet, VecDeque},
     time::Duration,
 };
 
 use crate::{
     cluster::health::HealthVerdict,
+    collections::VecMap,
     ids::ShardId,
     shard::Holding,
     sim::{
-        check::health::weakness,
-        history::{Look, Safety},
-        plan::node_name,
-        world::World,
+        check::health::first_weak_shard,
+        history::{SafetyLog, SafetySample},
+        names::node_name,
+        world::{Task, World},
     },
 };
 
-/// A verdict costs two calls to every node.
-const LOOKS_A_VERDICT: usize = 3;
+/// Asking a node for the health of the cluster costs two calls to every node.
+const SAMPLES_A_QUESTION: usize = 3;
 
 /// The highest index that any replica had applied, by shard.
-type Commits = BTreeMap<ShardId, u64>;
+type Commits = VecMap<ShardId, u64>;
 
+/// A fault of which a node gets no error, so that it learns of it only by waiting.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Ailment {
+enum SilentFault {
     HungDisk,
     CutFrom(usize),
 }
 
-pub(super) struct Observer {
+pub(super) struct SafetyMonitor {
     /// How long a fault that gives no sign may go unnoticed.
-    notice: Duration,
-    safety: Safety,
-    /// When each question was asked that has been answered with `healthy` since the last step.
-    healthy: Rc<RefCell<Vec<Duration>>>,
-    /// Of the last `notice`, and one look more.
+    detection_time: Duration,
+    safety: SafetyLog,
+    /// The questions of health that are open, and when each was asked. `true` stands for `healthy`.
+    questions: Vec<(Duration, Task<bool>)>,
+    /// As of each sample in the last `detection_time`, and of the one before those.
     commits: VecDeque<(Duration, Commits)>,
-    ailing_since: BTreeMap<(usize, Ailment), Duration>,
-    /// By node: its process, and what had been committed before it, until that process is ready.
-    owed: BTreeMap<usize, (u64, Option<Commits>)>,
+    faulty_since: VecMap<(usize, SilentFault), Duration>,
+    /// By node: the number of its process and, until that is ready, what was committed before it started.
+    catch_up_targets: VecMap<usize, (u64, Option<Commits>)>,
 }
 
-impl Observer {
+impl SafetyMonitor {
     pub(super) fn new(lease: Duration) -> Self {
         Self {
             // Twice the lag that a node allows, since it measures one wait after another.
-            notice: lease.max(Duration::from_secs(1)) * 9 / 2,
-            safety: Safety::default(),
-            healthy: Rc::default(),
+            detection_time: lease.max(Duration::from_secs(1)) * 9 / 2,
+            safety: SafetyLog::default(),
+            questions: Vec::new(),
             commits: VecDeque::new(),
-            ailing_since: BTreeMap::new(),
-            owed: BTreeMap::new(),
+            faulty_since: VecMap::new(),
+            catch_up_targets: VecMap::new(),
         }
     }
 
     /// `removed` are the nodes that have been drained.
     pub(super) fn step(&mut self, world: &World, removed: &BTreeSet<usize>, now: Duration) {
-        self.safety.healthy.extend(self.healthy.take().into_iter().map(|asked| (asked, now)));
-        if self.safety.looks.last().is_some_and(|look| now < look.at + Look::EVERY) {
+        for (asked, answer) in self.questions.extract_if(.., |(_, task)| task.has_ended()) {
+            if answer.into_result() == Some(true) {
+                self.safety.healthy.push((asked, now));
+            }
+        }
+        if self.safety.samples.last().is_some_and(|sample| now < sample.at + SafetySample::INTERVAL)
+        {
             return;
         }
-        self.look(world, removed, now);
-        let looks = self.safety.looks.len();
-        if looks.is_multiple_of(LOOKS_A_VERDICT) {
-            let healthy = self.healthy.clone();
-            world.hosts[looks / LOOKS_A_VERDICT % world.hosts.len()].spawn(async move |node| {
-                if node.health(Duration::ZERO, false).await.verdict == HealthVerdict::Healthy {
-                    healthy.borrow_mut().push(now);
-                }
+        self.sample(world, removed, now);
+        let samples = self.safety.samples.len();
+        if samples.is_multiple_of(SAMPLES_A_QUESTION) {
+            let host = &world.hosts[samples / SAMPLES_A_QUESTION % world.hosts.len()];
+            let answer = host.spawn(async |node| {
+                node.health(Duration::ZERO, false).await.verdict == HealthVerdict::Healthy
             });
+            self.questions.push((now, answer));
         }
     }
 
-    pub(super) fn finish(self) -> Safety {
+    pub(super) fn finish(self) -> SafetyLog {
         self.safety
     }
 
-    fn look(&mut self, world: &World, removed: &BTreeSet<usize>, now: Duration) {
+    fn sample(&mut self, world: &World, removed: &BTreeSet<usize>, now: Duration) {
         let hosts = || world.hosts.iter().enumerate();
         let held: Vec<_> = hosts()
             .filter_map(|(node, host)| Some((node, host.peek(|it| it.shards().holdings())?)))
@@ -98,7 +102,7 @@ impl Observer {
             .collect();
         self.check_first_readiness(world, &ready, &replicas, now);
         self.note_commits(&replicas, now);
-        self.note_ailments(world, now);
+        self.note_silent_faults(world, now);
 
         let wanted = |shard| rosters.iter().map(|it| it.voters_wanted(shard)).min().unwrap_or(0);
         let (_, long_committed) = &self.commits[0];
@@ -108,23 +112,23 @@ impl Observer {
                     |it: &Holding| it.shard == replica.shard && replica.voters.contains(&it.id);
                 replicas.iter().any(|(on, it)| *on == other && is_voter(it))
             };
-            let is_struck = |(&(ailing, ailment), &since): (&(usize, Ailment), &Duration)| {
-                ailing == node
-                    && now - since >= self.notice
-                    && match ailment {
-                        Ailment::HungDisk => true,
-                        Ailment::CutFrom(other) => votes_here(other),
+            let is_overdue = |(&(faulty, fault), &since): (&(usize, SilentFault), &Duration)| {
+                faulty == node
+                    && now - since >= self.detection_time
+                    && match fault {
+                        SilentFault::HungDisk => true,
+                        SilentFault::CutFrom(other) => votes_here(other),
                     }
             };
-            let keeps_up = now < self.notice
+            let keeps_up = now < self.detection_time
                 || long_committed.get(&replica.shard).is_none_or(|&it| replica.persisted >= it);
-            keeps_up && !self.ailing_since.iter().any(is_struck)
+            keeps_up && !self.faulty_since.iter().any(is_overdue)
         };
-        self.safety.looks.push(Look {
+        self.safety.samples.push(SafetySample {
             at: now,
             all_ready: hosts().all(|(node, _)| ready.contains(&node) || removed.contains(&node)),
-            missing: weakness(shards(), &replicas, |_| 0, |_, _| true),
-            unsound: weakness(shards(), &replicas, wanted, is_sound),
+            missing: first_weak_shard(shards(), &replicas, &|_| 0, &|_, _| true),
+            unsound: first_weak_shard(shards(), &replicas, &wanted, &is_sound),
         });
     }
 
@@ -137,15 +141,17 @@ impl Observer {
         now: Duration,
     ) {
         for (node, host) in world.hosts.iter().enumerate() {
-            let (process, owed) = self.owed.entry(node).or_default();
+            let (process, target) = self.catch_up_targets.entry(node).or_default();
             if std::mem::replace(process, host.starts) != host.starts {
-                *owed = self.commits.back().map(|(_, commits)| commits.clone());
+                *target = self.commits.back().map(|(_, commits)| commits.clone());
             }
-            let Some(owed) = owed.take_if(|_| ready.contains(&node)) else { continue };
+            let Some(target) = target.take_if(|_| ready.contains(&node)) else {
+                continue;
+            };
             let lacks = |(on, it): &&(usize, &Holding)| {
                 *on == node
                     && it.voters.contains(&it.id)
-                    && owed.get(&it.shard) > Some(&it.persisted)
+                    && target.get(&it.shard) > Some(&it.persisted)
             };
             if let Some((_, Holding { shard, .. })) = replicas.iter().find(lacks) {
                 let why =
@@ -162,18 +168,18 @@ impl Observer {
             *highest = replica.applied.max(*highest);
         }
         self.commits.push_back((now, commits));
-        while self.commits.get(1).is_some_and(|(at, _)| *at + self.notice <= now) {
+        while self.commits.get(1).is_some_and(|(at, _)| *at + self.detection_time <= now) {
             self.commits.pop_front();
         }
     }
 
-    fn note_ailments(&mut self, world: &World, now: Duration) {
+    fn note_silent_faults(&mut self, world: &World, now: Duration) {
         let hung = (0..world.hosts.len()).filter(|&node| world.hosts[node].disk.is_hung());
         let network = world.network.lock();
-        let cuts = network.troubles.iter().filter(|(_, trouble)| trouble.loss >= 1.0);
-        let cuts = cuts.map(|(&(from, to), _)| (from, Ailment::CutFrom(to)));
-        let since = |it| (it, self.ailing_since.get(&it).copied().unwrap_or(now));
-        self.ailing_since =
-            hung.map(|node| (node, Ailment::HungDisk)).chain(cuts).map(since).collect();
+        let cuts = network.link_faults.iter().filter(|(_, link_fault)| link_fault.loss >= 1.0);
+        let cuts = cuts.map(|(&(from, to), _)| (from, SilentFault::CutFrom(to)));
+        let since = |it| (it, self.faulty_since.get(&it).copied().unwrap_or(now));
+        self.faulty_since =
+            hung.map(|node| (node, SilentFault::HungDisk)).chain(cuts).map(since).collect();
     }
 }

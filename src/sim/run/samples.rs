@@ -1,12 +1,13 @@
 //! Looks at every node at even intervals, without costing it time or packets.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use crate::{
     architect::Decision,
+    collections::{VecMap, sort_by_key},
     node::Node,
     sim::{
-        report::NodeSample,
+        history::{History, NodeSample},
         world::{EPOCH, World},
     },
 };
@@ -16,21 +17,23 @@ const INTERVAL_MIN: Duration = Duration::from_millis(250);
 /// About what a chart can show.
 const SAMPLES_MAX: u32 = 400;
 
-type Taken = Vec<(Duration, Vec<NodeSample>)>;
-
-pub(super) struct Samples {
+pub(super) struct Sampler {
     /// The world's time when the cluster had formed.
     pub(super) origin: Duration,
     interval: Duration,
-    taken: Taken,
+    taken: Vec<(Duration, Vec<NodeSample>)>,
     /// By node, its own time, and summary. Gathered all along, since a crash forgets them.
-    decisions: BTreeMap<(usize, u64, String), Decision>,
+    decisions: VecMap<(usize, u64, String), Decision>,
 }
 
-impl Samples {
+impl Sampler {
     pub(super) fn new(duration: Duration) -> Self {
-        let (origin, taken, decisions) = Default::default();
-        Self { origin, interval: INTERVAL_MIN.max(duration / SAMPLES_MAX), taken, decisions }
+        Self {
+            origin: Duration::ZERO,
+            interval: INTERVAL_MIN.max(duration / SAMPLES_MAX),
+            taken: Vec::new(),
+            decisions: VecMap::new(),
+        }
     }
 
     pub(super) fn take_if_due(&mut self, world: &World, now: Duration) {
@@ -47,7 +50,8 @@ impl Samples {
             for mut decision in host.peek(Node::own_decisions).into_iter().flatten() {
                 let key = (number, decision.time_ms, decision.summary.clone());
                 // The node's clock may be off, and the decision was made since the last look.
-                let claimed = Duration::from_millis(key.1).saturating_sub(EPOCH + self.origin);
+                let claimed =
+                    Duration::from_millis(decision.time_ms).saturating_sub(EPOCH + self.origin);
                 let at = claimed.clamp(before, now).as_millis() as u64;
                 decision.time_ms = self.decisions.get(&key).map_or(at, |known| known.time_ms);
                 self.decisions.insert(key, decision);
@@ -56,10 +60,10 @@ impl Samples {
         self.taken.push((now, nodes));
     }
 
-    pub(super) fn finish(self) -> (Taken, Vec<Decision>) {
-        let mut decisions: Vec<_> = self.decisions.into_values().collect();
-        decisions.sort_by_key(|decision| decision.time_ms);
-        (self.taken, decisions)
+    pub(super) fn add_to(self, history: &mut History) {
+        history.samples = self.taken;
+        history.decisions = self.decisions.into_values().collect();
+        sort_by_key(&mut history.decisions, |decision| decision.time_ms);
     }
 }
 

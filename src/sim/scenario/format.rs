@@ -1,19 +1,20 @@
 //! The keys of a scenario file, and their defaults.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{architect::Action, config::Config};
+use crate::{architect::Action, config::Config, placement::Site, sim::names::node_name};
 
 /// A duration as people write it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(transparent)]
 pub(crate) struct Span(#[serde(with = "crate::codec::units::duration")] pub(crate) Duration);
 
+/// The whole file.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Spec {
+pub(crate) struct ScenarioSpec {
     #[serde(default)]
     pub(crate) description: String,
     /// The phase with load and faults. It begins when the cluster has formed.
@@ -27,14 +28,19 @@ pub(crate) struct Spec {
     pub(crate) workloads: Vec<Workload>,
     #[serde(default, rename = "fault")]
     pub(crate) faults: Vec<FaultSpec>,
-    pub(crate) random: Option<Random>,
+    pub(crate) random: Option<RandomFaults>,
     #[serde(default)]
-    pub(crate) expect: Expect,
+    pub(crate) expect: Expectations,
 }
 
-impl Spec {
+impl ScenarioSpec {
     pub(crate) fn has_workload(&self, kind: &str) -> bool {
         self.workloads.iter().any(|workload| workload.kind == kind)
+    }
+
+    /// The most keys that any workload of this kind has.
+    pub(crate) fn most_keys(&self, kind: &str) -> usize {
+        self.workloads.iter().filter(|it| it.kind == kind).map(|it| it.keys).max().unwrap_or(0)
     }
 }
 
@@ -52,6 +58,43 @@ pub(crate) struct Topology {
     pub(crate) zone_round_trip: Option<Span>,
     /// Between regions. By default the same as between zones.
     pub(crate) region_round_trip: Option<Span>,
+}
+
+impl Topology {
+    /// Nodes are dealt round the regions, and within each round its zones.
+    pub(crate) fn site(&self, node: usize) -> Site {
+        let region = (self.regions > 0).then(|| format!("r{}", node % self.regions + 1));
+        let zone = (self.zones > 0).then(|| {
+            let zone = node / self.regions.max(1) % self.zones + 1;
+            region.as_ref().map_or(format!("z{zone}"), |region| format!("{region}-z{zone}"))
+        });
+        Site { name: node_name(node), zone, region }
+    }
+
+    pub(crate) fn round_trip(&self, one: usize, other: usize) -> Duration {
+        let one = self.site(one);
+        let other = self.site(other);
+        let regions = self.region_round_trip.filter(|_| one.region != other.region);
+        let is_apart = one.zone != other.zone || one.region != other.region;
+        regions.or(self.zone_round_trip.filter(|_| is_apart)).unwrap_or(self.round_trip).0
+    }
+
+    /// `settings`, with the node's name and place, and the addresses of the founders as its seeds.
+    pub(crate) fn node_config(
+        &self,
+        settings: &Config,
+        node: usize,
+        address_of: &dyn Fn(usize) -> SocketAddr,
+    ) -> Config {
+        let mut config = settings.clone();
+        let site = self.site(node);
+        config.cluster.seeds = (0..self.nodes).map(|it| address_of(it).to_string()).collect();
+        config.cluster.bootstrap_expect = self.nodes;
+        config.node.name = site.name;
+        config.node.zone = site.zone;
+        config.node.region = site.region;
+        config
+    }
 }
 
 impl Default for Topology {
@@ -176,7 +219,7 @@ impl FaultKind {
 
     /// As in a file.
     pub(crate) fn name(self) -> String {
-        super::super::report::name_of(self)
+        name_of(self)
     }
 
     /// The keys that it takes beside `at` and `kind`.
@@ -205,14 +248,14 @@ impl FaultKind {
 /// Faults drawn from the seed.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Random {
+pub(crate) struct RandomFaults {
     /// The mean time between two.
     pub(crate) every: Span,
     pub(crate) longest: Span,
     pub(crate) kinds: Vec<FaultKind>,
 }
 
-impl Default for Random {
+impl Default for RandomFaults {
     fn default() -> Self {
         let every = Span(Duration::from_secs(2));
         let longest = Span(Duration::from_secs(5));
@@ -222,7 +265,7 @@ impl Default for Random {
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Expect {
+pub(crate) struct Expectations {
     /// From the healing until every node gets an answer from every counter.
     pub(crate) recovery: Span,
     /// From the healing until membership and placement have settled.
@@ -237,7 +280,7 @@ pub(crate) struct Expect {
     pub(crate) decisions: Vec<Action>,
 }
 
-impl Default for Expect {
+impl Default for Expectations {
     fn default() -> Self {
         Self {
             recovery: Span(Duration::from_secs(10)),
@@ -248,4 +291,10 @@ impl Default for Expect {
             decisions: Vec::new(),
         }
     }
+}
+
+/// A variant's name, as files and JSON spell it.
+pub(crate) fn name_of(variant: impl Serialize) -> String {
+    let value = serde_json::to_value(variant).unwrap_or_default();
+    value.as_str().unwrap_or_default().into()
 }

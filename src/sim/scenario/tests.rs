@@ -1,3 +1,5 @@
+//! Mistakes in a scenario file are named, and the built-in files have none.
+
 use super::*;
 
 #[test]
@@ -47,7 +49,7 @@ fn a_file_from_a_windows_editor_is_read() {
     let file = folder.path().join("mine.toml");
     let text = "\u{feff}duration = '9s'\r\n[[workload]]\r\nkind = 'bank'\r\nrate = 1\r\n";
     std::fs::write(&file, text).unwrap();
-    assert_eq!(Scenario::load(&file, &["bank"]).unwrap().name(), "mine");
+    assert_eq!(Scenario::load(&file, &["bank"]).unwrap().name, "mine");
     assert!(Scenario::load(&file, &[]).unwrap_err().to_string().contains("mine.toml:3: "));
 }
 
@@ -56,6 +58,6 @@ fn every_file_in_simulations_is_built_in_and_valid() {
     let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/simulations")).unwrap();
     for file in files.map(|file| file.unwrap().path()).filter(|file| file.is_file()) {
         let scenario = Scenario::load(&file, &[]).unwrap();
-        assert!(built_in().any(|(name, _)| name == scenario.name()), "{file:?}");
+        assert!(built_in().any(|(name, _)| name == scenario.name), "{file:?}");
     }
 }

@@ -2,10 +2,14 @@
 
 use std::{fmt::Debug, ops::RangeInclusive, time::Duration};
 
-use super::{FaultKind, FaultSpec, Shape, Spec, WORKLOADS, Workload};
+use super::{
+    catalog::{BASIC_WORKLOADS, OTHER_WORKLOADS},
+    format::{FaultKind, FaultSpec, ScenarioSpec, Shape, Workload},
+};
 use crate::{
+    collections::VecSet,
     config::{Config, Document},
-    sim::{parts, plan::node_name},
+    sim::names::node_name,
 };
 
 /// Every node has a simulated address of its own in one /24.
@@ -17,20 +21,24 @@ const DURATION_MAX: Duration = Duration::from_secs(24 * 3600);
 
 const MILLI: Duration = Duration::from_millis(1);
 
-pub(super) struct Mistake {
+pub(super) struct ValidationError {
     /// Dotted, as in `fault.2.zone`.
     pub(super) path: String,
     pub(super) problem: String,
     pub(super) suggestion: String,
 }
 
-type Checked = Result<(), Mistake>;
+type Checked = Result<(), ValidationError>;
 
 fn require(holds: bool, path: &str, problem: &str, suggestion: &str) -> Checked {
-    let path = path.into();
-    let problem = problem.into();
-    let suggestion = suggestion.into();
-    holds.then_some(()).ok_or(Mistake { path, problem, suggestion })
+    if holds {
+        return Ok(());
+    }
+    Err(ValidationError {
+        path: path.into(),
+        problem: problem.into(),
+        suggestion: suggestion.into(),
+    })
 }
 
 fn within<T: PartialOrd + Debug>(path: &str, value: T, range: RangeInclusive<T>) -> Checked {
@@ -44,8 +52,8 @@ fn one_of(path: &str, what: &str, given: &str, names: &[&str]) -> Checked {
 }
 
 /// `own` are the names of the application's workloads.
-pub(super) fn spec(spec: &Spec, own: &[&str]) -> Checked {
-    let Spec { duration, cluster, settings, expect, .. } = spec;
+pub(super) fn spec(spec: &ScenarioSpec, own: &[&str]) -> Checked {
+    let ScenarioSpec { duration, cluster, settings, expect, .. } = spec;
     within("duration", duration.0, MILLI..=DURATION_MAX)?;
     within("cluster.nodes", cluster.nodes, 1..=100)?;
     within("cluster.zones", cluster.zones, 0..=cluster.nodes)?;
@@ -123,12 +131,21 @@ pub(super) fn spec(spec: &Spec, own: &[&str]) -> Checked {
     )
 }
 
-fn workload(it: &Workload, spec: &Spec, own: &[&str], path: impl Fn(&str) -> String) -> Checked {
+fn workload(
+    it: &Workload,
+    spec: &ScenarioSpec,
+    own: &[&str],
+    path: impl Fn(&str) -> String,
+) -> Checked {
     let kind = &*it.kind;
-    let of_parts = parts::ALL.map(|part| part.workloads).concat();
-    one_of(&path("kind"), "workload", kind, &[&WORKLOADS, &*of_parts, own].concat())?;
+    one_of(
+        &path("kind"),
+        "workload",
+        kind,
+        &[&BASIC_WORKLOADS, &OTHER_WORKLOADS[..], own].concat(),
+    )?;
     // Plans and checkers know these by name, so the application's would never run.
-    let is_hidden = WORKLOADS.contains(&kind) && own.contains(&kind);
+    let is_hidden = BASIC_WORKLOADS.contains(&kind) && own.contains(&kind);
     let problem = format!("`{kind}` is built in, and the application has a workload of that name");
     require(!is_hidden, &path("kind"), &problem, "give the application's another name")?;
     within(&path("rate"), it.rate, 0.0..=1e6)?;
@@ -158,7 +175,7 @@ fn workload(it: &Workload, spec: &Spec, own: &[&str], path: impl Fn(&str) -> Str
     it.period.map_or(Ok(()), |period| within(&path("period"), period.0, MILLI..=DURATION_MAX))
 }
 
-fn fault(it: &FaultSpec, spec: &Spec, path: impl Fn(&str) -> String) -> Checked {
+fn fault(it: &FaultSpec, spec: &ScenarioSpec, path: impl Fn(&str) -> String) -> Checked {
     let late = "this is not before the end of `duration`, when all faults heal";
     require(it.at < spec.duration, &path("at"), late, "make it earlier, or the run longer")?;
     for (key, is_set) in [
@@ -202,14 +219,12 @@ fn fault(it: &FaultSpec, spec: &Spec, path: impl Fn(&str) -> String) -> Checked 
     require(is_apart, &path("to"), "a node is on both sides", "name it only once")?;
 
     let sites: Vec<_> = (0..spec.cluster.nodes).map(|node| spec.cluster.site(node)).collect();
-    let zones = sites.iter().filter_map(|site| site.zone.as_deref()).collect::<Vec<_>>();
+    let zones = sites.iter().filter_map(|site| site.zone.as_deref()).collect::<VecSet<_>>();
     let regions = sites.iter().filter_map(|site| site.region.as_deref()).collect();
-    for (kind, key, given, mut all) in [
+    for (kind, key, given, all) in [
         (FaultKind::ZoneLoss, "zone", &it.zone, zones),
         (FaultKind::RegionLoss, "region", &it.region, regions),
     ] {
-        all.sort_unstable();
-        all.dedup();
         let problem = format!("there are no {key}s");
         let fix = format!("set `{key}s` in [cluster]");
         require(it.kind != kind || !all.is_empty(), &path("kind"), &problem, &fix)?;

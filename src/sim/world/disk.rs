@@ -23,10 +23,10 @@ const FOLDER: &str = "simulated";
 /// How long after an open, and then how often, the background check has read everything.
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Persistent, so a copy shares everything with its original.
+/// A persistent map, so a copy costs nothing.
 type Pairs = RedBlackTreeMapSync<(Space, Bytes), Bytes>;
 
-type Reply = oneshot::Sender<Result<(), Cause>>;
+type WriteWaiter = oneshot::Sender<Result<(), Cause>>;
 
 /// A node's disk. Clones are the same disk, which outlives the node's crashes. Faults may be
 /// injected from outside the node's host.
@@ -57,7 +57,7 @@ struct Disk {
     folder: FolderCopy,
     sync_latency: Duration,
     /// Ends the sync that is under way, or a hang.
-    hurry: Arc<Notify>,
+    end_wait: Arc<Notify>,
     is_hung: bool,
     read_latency: Duration,
     /// The time that reads off the schedulers have cost, and that the process has yet to lose.
@@ -71,10 +71,12 @@ struct Disk {
     session: Option<Session>,
 }
 
-/// What a crash takes along.
+/// The state of one open store, which a crash loses.
 struct Session {
+    /// What a read sees: all writes that have resolved, synced or not.
     visible: Pairs,
-    waiting: Vec<(Batch, Reply)>,
+    waiting: Vec<(Batch, WriteWaiter)>,
+    /// Why further writes fail.
     refusal: Option<Cause>,
     failure: Arc<FirstFailure>,
     closing: bool,
@@ -86,7 +88,7 @@ impl Default for SimDisk {
         Self(Arc::new(Mutex::new(Disk {
             folder: FolderCopy::default(),
             sync_latency: SYNC_LATENCY,
-            hurry: Arc::default(),
+            end_wait: Arc::default(),
             is_hung: false,
             read_latency: Duration::ZERO,
             read_debt: Duration::ZERO,
@@ -121,11 +123,11 @@ impl SimDisk {
             closing: false,
             wake: wake.clone(),
         });
-        let link = Link { disk: self.clone(), open: disk.opens };
-        tokio::spawn(write_in_order(link.clone(), wake));
-        tokio::spawn(check_in_background(link.clone()));
+        let handle = SessionHandle { disk: self.clone(), open: disk.opens };
+        tokio::spawn(write_in_order(handle.clone(), wake));
+        tokio::spawn(check_in_background(handle.clone()));
         Arc::new(SimStore {
-            link,
+            handle,
             failure,
             id: *disk.folder.id.get_or_insert_with(|| StoreId(env.random())),
             generation,
@@ -137,7 +139,7 @@ impl SimDisk {
     pub(crate) fn set_sync_latency(&self, latency: Duration) {
         let mut disk = self.0.lock();
         if latency < std::mem::replace(&mut disk.sync_latency, latency) {
-            disk.hurry.notify_waiters();
+            disk.end_wait.notify_waiters();
         }
     }
 
@@ -145,7 +147,7 @@ impl SimDisk {
     pub(crate) fn set_hung(&self, is_hung: bool) {
         let mut disk = self.0.lock();
         if std::mem::replace(&mut disk.is_hung, is_hung) && !is_hung {
-            disk.hurry.notify_waiters();
+            disk.end_wait.notify_waiters();
         }
     }
 
@@ -159,7 +161,7 @@ impl SimDisk {
     }
 
     /// Whether the process spends the next `step` waiting for reads. Its threads are tasks of one
-    /// runtime, of which only schedulers can stand still alone, so any other's read stops all.
+    /// runtime, and only a scheduler can be held up alone, so a read by any other thread holds up all.
     pub(super) fn spends_on_reads(&self, step: Duration) -> bool {
         let mut disk = self.0.lock();
         let rest = disk.read_debt.checked_sub(step);
@@ -293,14 +295,14 @@ fn error(cause: Cause) -> Error {
     Error::new(Path::new(FOLDER), cause)
 }
 
-/// The way from one open's handles to the disk.
+/// Reaches the disk only as long as the session in which it was made lasts.
 #[derive(Clone)]
-struct Link {
+struct SessionHandle {
     disk: SimDisk,
     open: u64,
 }
 
-impl Link {
+impl SessionHandle {
     fn with<T>(&self, act: impl FnOnce(&mut Disk, &mut Session) -> T) -> Result<T, Cause> {
         let mut disk = self.disk.0.lock();
         let current = disk.opens == self.open;
@@ -312,22 +314,24 @@ impl Link {
 }
 
 /// Like the real writer, it takes all that waits, and pays for one sync if any of it asks for one.
-async fn write_in_order(link: Link, wake: Arc<Notify>) -> Result<(), Cause> {
+async fn write_in_order(handle: SessionHandle, wake: Arc<Notify>) -> Result<(), Cause> {
     loop {
         wake.notified().await;
-        let (batches, sync, closing) = link.with(|disk, session| {
+        let (batches, sync, closing) = handle.with(|disk, session| {
             let sync = session.waiting.iter().any(|(batch, _)| batch.needs_sync());
             let sync = sync.then_some((disk.sync_latency, disk.unsynced.len()));
             (session.waiting.len(), sync, session.closing)
         })?;
         if let Some((latency, _)) = sync.filter(|(latency, _)| !latency.is_zero()) {
-            let hurry = link.disk.0.lock().hurry.clone();
-            let _ = tokio::time::timeout(latency, hurry.notified()).await;
+            let end_wait = handle.disk.0.lock().end_wait.clone();
+            let _ = tokio::time::timeout(latency, end_wait.notified()).await;
         }
-        while let Some(hurry) = link.with(|disk, _| disk.is_hung.then(|| disk.hurry.clone()))? {
-            hurry.notified().await;
+        while let Some(end_wait) =
+            handle.with(|disk, _| disk.is_hung.then(|| disk.end_wait.clone()))?
+        {
+            end_wait.notified().await;
         }
-        link.with(|disk, session| {
+        handle.with(|disk, session| {
             // Fewer wait if the disk has failed meanwhile, and then the sync has failed too.
             if session.waiting.len() >= batches {
                 disk.make_durable(sync.map_or(0, |(_, unsynced)| unsynced));
@@ -338,15 +342,15 @@ async fn write_in_order(link: Link, wake: Arc<Notify>) -> Result<(), Cause> {
             }
         })?;
         if closing {
-            link.disk.0.lock().end_session(usize::MAX);
+            handle.disk.0.lock().end_session(usize::MAX);
         }
     }
 }
 
-async fn check_in_background(link: Link) -> Result<(), Cause> {
+async fn check_in_background(handle: SessionHandle) -> Result<(), Cause> {
     loop {
         tokio::time::sleep(CHECK_INTERVAL).await;
-        link.with(|disk, session| match disk.folder.damaged {
+        handle.with(|disk, session| match disk.folder.damaged {
             Some(_) => Err(disk.find_damage(session)),
             None => Ok(()),
         })??;
@@ -354,7 +358,7 @@ async fn check_in_background(link: Link) -> Result<(), Cause> {
 }
 
 struct SimStore {
-    link: Link,
+    handle: SessionHandle,
     failure: Arc<FirstFailure>,
     id: StoreId,
     generation: Generation,
@@ -363,7 +367,7 @@ struct SimStore {
 
 impl SimStore {
     fn enqueue(&self, batch: Batch) -> Result<oneshot::Receiver<Result<(), Cause>>, Cause> {
-        self.link.with(|disk, session| {
+        self.handle.with(|disk, session| {
             if let Some(cause @ Cause::DiskFull(_)) = session.refusal.clone() {
                 session.fail(cause);
             }
@@ -387,8 +391,8 @@ impl Store for SimStore {
     }
 
     fn view(&self) -> Arc<dyn View> {
-        let pairs = self.link.with(|_, session| session.visible.clone()).unwrap_or_default();
-        Arc::new(SimView { link: self.link.clone(), pairs })
+        let pairs = self.handle.with(|_, session| session.visible.clone()).unwrap_or_default();
+        Arc::new(SimView { handle: self.handle.clone(), pairs })
     }
 
     fn failure(&self) -> &FirstFailure {
@@ -408,16 +412,16 @@ impl Store for SimStore {
     }
 
     fn remember_cluster(&self, cluster: ClusterId) {
-        let _ = self.link.with(|disk, _| disk.folder.cluster = Some(cluster));
+        let _ = self.handle.with(|disk, _| disk.folder.cluster = Some(cluster));
     }
 
     fn remembered_cluster(&self) -> Option<ClusterId> {
-        self.link.with(|disk, _| disk.folder.cluster).ok()?
+        self.handle.with(|disk, _| disk.folder.cluster).ok()?
     }
 
     fn close(&self) -> BoxFuture<'static, ()> {
         let (reply, synced) = oneshot::channel();
-        let _ = self.link.with(|_, session| {
+        let _ = self.handle.with(|_, session| {
             let mut last = Batch::default();
             last.require_sync();
             session.waiting.push((last, reply));
@@ -430,7 +434,7 @@ impl Store for SimStore {
 }
 
 struct SimView {
-    link: Link,
+    handle: SessionHandle,
     pairs: Pairs,
 }
 
@@ -441,7 +445,7 @@ impl SimView {
         space: Space,
         mut keys: impl Iterator<Item = &'a Bytes>,
     ) -> Result<(), Error> {
-        let read = self.link.with(|disk, session| {
+        let read = self.handle.with(|disk, session| {
             session.failure.check()?;
             if actor::is_in_simulated_round() {
                 actor::spend(disk.read_latency);

@@ -2,6 +2,7 @@
 
 use std::{
     cell::RefCell,
+    fmt,
     panic::AssertUnwindSafe,
     rc::Rc,
     sync::{
@@ -11,16 +12,16 @@ use std::{
     time::Duration,
 };
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::LocalBoxFuture};
 use tokio::{runtime::Runtime, task::LocalSet};
 
-use super::{Network, OnStart, SimDisk, env::SimEnv};
+use super::{disk::SimDisk, env::Simulated, network::Network};
 use crate::{
     actor::Exit,
     node::{Builder, Error, Node},
 };
 
-pub(crate) struct Host {
+pub(crate) struct SimHost {
     pub(crate) disk: SimDisk,
     /// Nothing of the process runs, but its clocks do, and its sockets take data.
     pub(crate) paused: bool,
@@ -39,36 +40,37 @@ pub(crate) struct Host {
 pub(super) struct Process {
     runtime: Runtime,
     tasks: LocalSet,
-    shared: Rc<RefCell<Shared>>,
+    status: Rc<RefCell<ProcessStatus>>,
     /// Time that has passed and is not on its clock yet, which moves in whole milliseconds.
-    owed: Duration,
-    slept: Duration,
+    unapplied_time: Duration,
+    /// Time that has passed during a pause, and by which its clock jumps when that ends.
+    paused_time: Duration,
 }
 
+/// What the tasks of a process tell its machine.
 #[derive(Default)]
-struct Shared {
+struct ProcessStatus {
+    /// Once it has started.
     node: Option<Node>,
     outcome: Option<Result<(), Error>>,
 }
 
-impl Host {
+impl SimHost {
     pub(super) fn new(number: usize, network: Network) -> Self {
-        let (disk, skew_millis) = Default::default();
-        let paused = false;
-        let drift = 0.0;
-        let outcome = None;
-        let starts = 0;
-        let process = None;
-        Self { disk, paused, drift, outcome, starts, number, network, skew_millis, process }
+        Self {
+            disk: SimDisk::default(),
+            paused: false,
+            drift: 0.0,
+            outcome: None,
+            starts: 0,
+            number,
+            network,
+            skew_millis: Arc::default(),
+            process: None,
+        }
     }
 
-    pub(super) fn start(
-        &mut self,
-        builder: Builder,
-        on_start: Option<OnStart>,
-        seed: u64,
-        now: Duration,
-    ) {
+    pub(super) fn start(&mut self, builder: Builder, seed: u64, now: Duration) {
         let machine = self.number;
         let network = self.network.clone();
         let skew_millis = self.skew_millis.clone();
@@ -76,26 +78,19 @@ impl Host {
         let process = self.start_process();
         let env = {
             let _clock = process.runtime.enter();
-            SimEnv::on_machine(machine, network, seed, now, skew_millis)
+            Simulated::on_machine(machine, network, seed, now, skew_millis)
         };
-        let shared = process.shared.clone();
-        process.spawn(async move {
+        let status = process.status.clone();
+        process.spawn(Box::pin(async move {
             let life = async {
                 let open = Box::new(move |env: &dyn crate::env::Env| Ok(disk.open(env)));
                 let node = builder.start_in(Arc::new(env), open).await?;
-                if let Some(on_start) = on_start
-                    && let Err(cause) = on_start(node.clone()).await
-                {
-                    // If the node has stopped by itself, that is why the step failed.
-                    node.abort().await?;
-                    return Err(Error::Broken(cause));
-                }
-                shared.borrow_mut().node = Some(node.clone());
+                status.borrow_mut().node = Some(node.clone());
                 node.stopped().await
             };
             let outcome = life.await;
-            shared.borrow_mut().outcome.get_or_insert(outcome);
-        });
+            status.borrow_mut().outcome.get_or_insert(outcome);
+        }));
     }
 
     /// Starts a process that has no task yet, in place of any that runs.
@@ -109,9 +104,9 @@ impl Host {
         self.process.insert(Process {
             runtime: runtime.expect("a runtime without I/O needs nothing from the system"),
             tasks: LocalSet::new(),
-            shared: Rc::default(),
-            owed: Duration::ZERO,
-            slept: Duration::ZERO,
+            status: Rc::default(),
+            unapplied_time: Duration::ZERO,
+            paused_time: Duration::ZERO,
         })
     }
 
@@ -121,7 +116,7 @@ impl Host {
     }
 
     pub(crate) fn is_running(&self) -> bool {
-        self.process.as_ref().is_some_and(|it| it.shared.borrow().node.is_some())
+        self.process.as_ref().is_some_and(|it| it.status.borrow().node.is_some())
     }
 
     pub(crate) fn set_skew(&self, millis: i64) {
@@ -129,10 +124,13 @@ impl Host {
     }
 
     /// Starts `work` in the process, or drops it if the node is not running.
-    pub(crate) fn spawn(&self, work: impl AsyncFnOnce(Node) + 'static) {
+    pub(crate) fn spawn<T: 'static>(&self, work: impl AsyncFnOnce(Node) -> T + 'static) -> Task<T> {
+        let task = Task(Rc::default());
         if let Some((process, node)) = self.node() {
-            process.spawn(async move { work(node).await });
+            let result = task.0.clone();
+            process.spawn(Box::pin(async move { drop(result.replace(Some(work(node).await))) }));
         }
+        task
     }
 
     /// Looks at a running node, in no time.
@@ -156,23 +154,25 @@ impl Host {
     }
 
     pub(super) fn run_for(&mut self, span: Duration) {
+        let is_frozen = self.paused || self.disk.spends_on_reads(span);
         let Some(process) = &mut self.process else { return };
-        process.owed += if self.drift == 0.0 { span } else { span.mul_f64(1.0 + self.drift) };
-        let whole = Duration::from_millis(process.owed.as_millis() as u64);
-        process.owed -= whole;
-        if self.paused {
-            process.slept += whole;
+        process.unapplied_time +=
+            if self.drift == 0.0 { span } else { span.mul_f64(1.0 + self.drift) };
+        let whole = Duration::from_millis(process.unapplied_time.as_millis() as u64);
+        process.unapplied_time -= whole;
+        if is_frozen {
+            process.paused_time += whole;
             return;
         }
-        let slept = std::mem::take(&mut process.slept);
+        let paused_time = std::mem::take(&mut process.paused_time);
         process.tasks.block_on(&process.runtime, async {
-            if !slept.is_zero() {
-                tokio::time::advance(slept).await;
+            if !paused_time.is_zero() {
+                tokio::time::advance(paused_time).await;
             }
             // A paused clock moves only when every task waits.
             tokio::time::sleep(whole).await;
         });
-        let outcome = process.shared.borrow_mut().outcome.take();
+        let outcome = process.status.borrow_mut().outcome.take();
         if outcome.is_some() {
             self.kill();
             self.outcome = outcome;
@@ -181,23 +181,23 @@ impl Host {
 
     fn node(&self) -> Option<(&Process, Node)> {
         let process = self.process.as_ref()?;
-        Some((process, process.shared.borrow().node.clone()?))
+        Some((process, process.status.borrow().node.clone()?))
     }
 
     fn kill(&mut self) {
-        let Some(Process { runtime, tasks, shared, .. }) = self.process.take() else { return };
+        let Some(Process { runtime, tasks, status, .. }) = self.process.take() else { return };
         // Destructors run, which those of a killed process would not: they must reach nothing.
         self.disk.freeze();
-        self.network.lock().set_muted(self.number, true);
+        self.network.lock().machines[self.number].muted = true;
         let clock = runtime.enter();
-        drop((tasks, shared));
+        drop((tasks, status));
         drop(clock);
         drop(runtime);
-        self.network.lock().set_muted(self.number, false);
+        self.network.lock().machines[self.number].muted = false;
     }
 }
 
-impl Drop for Host {
+impl Drop for SimHost {
     fn drop(&mut self) {
         self.kill();
     }
@@ -205,13 +205,38 @@ impl Drop for Host {
 
 impl Process {
     /// A panic in `task` ends the process.
-    pub(super) fn spawn(&self, task: impl Future<Output = ()> + 'static) {
-        let shared = self.shared.clone();
+    pub(super) fn spawn(&self, task: LocalBoxFuture<'static, ()>) {
+        let status = self.status.clone();
         self.tasks.spawn_local(async move {
             if let Err(panic) = AssertUnwindSafe(task).catch_unwind().await {
                 let error = Error::Broken(format!("work on it {}", Exit::from_panic(&*panic)));
-                shared.borrow_mut().outcome = Some(Err(error));
+                status.borrow_mut().outcome = Some(Err(error));
             }
         });
+    }
+}
+
+/// The result of work on a node, once there is one.
+pub struct Task<T>(Rc<RefCell<Option<T>>>);
+
+impl<T> Task<T> {
+    /// Whether [`Cluster::join`](crate::sim::Cluster::join) would return at once.
+    pub fn is_done(&self) -> bool {
+        self.0.borrow().is_some()
+    }
+
+    /// Whether the work is done, or has died with its node.
+    pub(in crate::sim) fn has_ended(&self) -> bool {
+        Rc::strong_count(&self.0) == 1
+    }
+
+    pub(in crate::sim) fn into_result(self) -> Option<T> {
+        self.0.take()
+    }
+}
+
+impl<T> fmt::Debug for Task<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Task").field("is_done", &self.is_done()).finish()
     }
 }

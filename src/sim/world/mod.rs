@@ -5,6 +5,7 @@
 //! what is due, then each machine runs until its clock has passed the step. A step is no longer
 //! than the quickest link, so within one no machine can affect another.
 
+mod delivery;
 mod disk;
 mod env;
 mod host;
@@ -16,44 +17,35 @@ mod testbed;
 #[cfg(test)]
 mod tests;
 
-use std::{rc::Rc, time::Duration};
+use std::time::Duration;
 
-use futures_util::future::LocalBoxFuture;
-
-pub use self::disk::FolderCopy;
-pub(crate) use self::disk::SimDisk;
-pub(crate) use self::{
-    disk::SYNC_LATENCY,
-    env::EPOCH,
-    host::Host,
-    network::{Network, Trouble, address},
-};
+use self::network::Network;
+pub use self::{disk::FolderCopy, host::Task};
+pub(super) use self::{disk::SYNC_LATENCY, host::SimHost};
 #[cfg(test)]
-pub(crate) use self::{env::SimEnv, testbed::Testbed};
-use super::scenario::Topology;
-use crate::{
-    config::Config,
-    node::{Builder, Node},
+pub(crate) use self::{disk::SimDisk, env::Simulated, testbed::Testbed};
+pub(crate) use self::{
+    env::EPOCH,
+    network::{LinkFault, address},
 };
+use super::scenario::{Span, Topology};
+use crate::{config::Config, node::Builder};
 
 const STEP_MIN: Duration = Duration::from_millis(1);
 
 /// Latencies are measured in steps, and faults begin on one.
 const STEP_MAX: Duration = Duration::from_millis(5);
 
-/// Runs at every start of a node, before it takes work.
-pub(crate) type OnStart = Rc<dyn Fn(Node) -> LocalBoxFuture<'static, Result<(), String>>>;
-
 pub(crate) struct World {
     pub(crate) now: Duration,
     pub(crate) rng: fastrand::Rng,
     pub(crate) network: Network,
-    pub(crate) hosts: Vec<Host>,
-    pub(crate) on_start: Option<OnStart>,
+    pub(crate) hosts: Vec<SimHost>,
+    /// Is given the configuration of a node at each of its starts.
+    pub(crate) application: Box<dyn Fn(Config) -> Builder>,
     step: Duration,
     topology: Topology,
     settings: Config,
-    application: Box<dyn Fn(Config) -> Builder>,
 }
 
 impl World {
@@ -67,12 +59,12 @@ impl World {
         super::panics::watch();
         let mut rng = fastrand::Rng::with_seed(seed);
         let trips = [topology.zone_round_trip, topology.region_round_trip];
-        let quickest = trips.into_iter().flatten().fold(topology.round_trip, Ord::min).0 / 2;
+        let Span(shortest_trip) = trips.into_iter().flatten().fold(topology.round_trip, Ord::min);
+        let quickest = shortest_trip / 2;
         Self {
             now: Duration::ZERO,
             network: Network::new(rng.fork()),
             hosts: Vec::new(),
-            on_start: None,
             step: Duration::from_millis(quickest.clamp(STEP_MIN, STEP_MAX).as_millis() as u64),
             rng,
             topology,
@@ -86,30 +78,23 @@ impl World {
         let node = self.hosts.len();
         let latencies = (0..=node).map(|other| self.topology.round_trip(node, other) / 2);
         self.network.lock().add_machine(latencies.collect());
-        self.hosts.push(Host::new(node, self.network.clone()));
+        self.hosts.push(SimHost::new(node, self.network.clone()));
         self.start(node);
         node
     }
 
     /// Starts a node again. If its process still runs, that is killed, and its writes are kept.
     pub(crate) fn start(&mut self, node: usize) {
-        let mut config = self.settings.clone();
-        let site = self.topology.site(node);
-        config.cluster.seeds = (0..self.topology.nodes).map(|it| address(it).to_string()).collect();
-        config.cluster.bootstrap_expect = self.topology.nodes;
-        (config.node.name, config.node.listen) = (site.name, address(node));
-        (config.node.zone, config.node.region) = (site.zone, site.region);
+        let mut config = self.topology.node_config(&self.settings, node, &address);
+        config.node.listen = address(node);
         let builder = (self.application)(config);
-        self.hosts[node].start(builder, self.on_start.clone(), self.rng.u64(..), self.now);
+        self.hosts[node].start(builder, self.rng.u64(..), self.now);
     }
 
     pub(crate) fn step(&mut self) {
         self.network.lock().deliver_until(self.now);
         for host in &mut self.hosts {
-            let is_paused = host.paused;
-            host.paused = is_paused || host.disk.spends_on_reads(self.step);
             host.run_for(self.step);
-            host.paused = is_paused;
         }
         self.now += self.step;
     }

@@ -16,7 +16,7 @@ use parking_lot::{Mutex, MutexGuard};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::pipe::{Pipe, PipeId};
-use crate::sim::plan::Link;
+use crate::{collections::VecMap, sim::names::Link};
 
 const SUBNET: [u8; 3] = [192, 168, 0];
 const PORT: u16 = 7101;
@@ -45,7 +45,7 @@ fn ip_in([a, b, c]: [u8; 3], machine: usize) -> IpAddr {
 
 /// What is wrong with a link, in one direction.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub(crate) struct Trouble {
+pub(crate) struct LinkFault {
     /// The share of packets; 1 for a cut.
     pub(crate) loss: f64,
     pub(crate) delay: Duration,
@@ -54,38 +54,39 @@ pub(crate) struct Trouble {
 }
 
 #[derive(Clone)]
-pub(crate) struct Network(Arc<Mutex<State>>);
+pub(crate) struct Network(Arc<Mutex<NetworkState>>);
 
-pub(crate) struct State {
-    pub(crate) troubles: BTreeMap<Link, Trouble>,
-    /// Of every packet that was sent: when, from where, to where, and its bytes.
+pub(crate) struct NetworkState {
+    pub(crate) link_faults: BTreeMap<Link, LinkFault>,
+    /// A hash of every packet that was sent: when, from where, to where, and its bytes.
     pub(crate) trace: Xxh3Default,
     pub(crate) datagram_bytes: u64,
     pub(crate) stream_bytes: u64,
     /// The machines that a name lists, by the machine that asks and the name.
-    pub(crate) names: BTreeMap<(usize, String), Vec<usize>>,
+    pub(crate) names: VecMap<(usize, String), Vec<usize>>,
     /// The first three bytes of every machine's address.
     pub(super) subnet: [u8; 3],
     pub(super) datagram_bytes_max: usize,
     pub(super) now: Duration,
-    pub(super) machines: Vec<Machine>,
+    pub(super) machines: Vec<Interface>,
     pub(super) pipes: BTreeMap<PipeId, Pipe>,
-    pub(super) listeners: BTreeMap<Port, Queue<PipeId>>,
-    pub(super) inboxes: BTreeMap<Port, Queue<(Bytes, Port)>>,
+    pub(super) listeners: VecMap<Port, SocketQueue<PipeId>>,
+    pub(super) datagram_sockets: VecMap<Port, SocketQueue<(Bytes, Port)>>,
     pub(super) serial: u64,
-    events: BTreeMap<(Duration, u64), Event>,
+    /// By the time at which each is due, and its serial number.
+    pub(super) events: BTreeMap<(Duration, u64), Arrival>,
     rng: fastrand::Rng,
 }
 
-pub(super) struct Machine {
+pub(super) struct Interface {
     /// One way, to itself and to each machine with a lower number.
     latencies: Vec<Duration>,
     pub(super) powered: bool,
-    /// Its process is being killed.
+    /// Its process is being killed, so what its destructors send must reach nobody.
     pub(super) muted: bool,
 }
 
-pub(super) enum Event {
+pub(super) enum Arrival {
     Datagram {
         from: Port,
         to: Port,
@@ -95,12 +96,13 @@ pub(super) enum Event {
     Segment(PipeId),
 }
 
-pub(super) struct Queue<T> {
+/// What a bound port holds until its process takes it.
+pub(super) struct SocketQueue<T> {
     pub(super) items: VecDeque<T>,
     pub(super) reader: Option<Waker>,
 }
 
-impl<T> Queue<T> {
+impl<T> SocketQueue<T> {
     pub(super) fn new() -> Self {
         Self { items: VecDeque::new(), reader: None }
     }
@@ -109,65 +111,53 @@ impl<T> Queue<T> {
     pub(super) fn offer(&mut self, item: T) -> bool {
         let has_room = self.items.len() < BACKLOG_MAX;
         self.items.extend(has_room.then_some(item));
-        self.reader.take().into_iter().for_each(Waker::wake);
+        wake(&mut self.reader);
         has_room
+    }
+}
+
+pub(super) fn wake(waiter: &mut Option<Waker>) {
+    if let Some(waker) = waiter.take() {
+        waker.wake();
     }
 }
 
 impl Network {
     pub(super) fn new(rng: fastrand::Rng) -> Self {
-        Self(Arc::new(Mutex::new(State {
-            troubles: BTreeMap::new(),
+        Self(Arc::new(Mutex::new(NetworkState {
+            link_faults: BTreeMap::new(),
             trace: Xxh3Default::new(),
             datagram_bytes: 0,
             stream_bytes: 0,
-            names: BTreeMap::new(),
+            names: VecMap::new(),
             subnet: SUBNET,
             datagram_bytes_max: DATAGRAM_BYTES_MAX,
             now: Duration::ZERO,
             machines: Vec::new(),
             pipes: BTreeMap::new(),
-            listeners: BTreeMap::new(),
-            inboxes: BTreeMap::new(),
+            listeners: VecMap::new(),
+            datagram_sockets: VecMap::new(),
             serial: 0,
             events: BTreeMap::new(),
             rng,
         })))
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, NetworkState> {
         self.0.lock()
     }
 }
 
-impl State {
+impl NetworkState {
     pub(super) fn add_machine(&mut self, latencies: Vec<Duration>) {
-        self.machines.push(Machine { latencies, powered: true, muted: false });
+        self.machines.push(Interface { latencies, powered: true, muted: false });
     }
 
     pub(super) fn set_powered(&mut self, machine: usize, powered: bool) {
         self.machines[machine].powered = powered;
         if !powered {
-            self.pipes.values_mut().filter(|it| it.from == machine).for_each(Pipe::forget_unsent);
-        }
-    }
-
-    pub(super) fn set_muted(&mut self, machine: usize, muted: bool) {
-        self.machines[machine].muted = muted;
-    }
-
-    pub(super) fn deliver_until(&mut self, now: Duration) {
-        self.now = now;
-        while let Some(event) = self.events.first_entry().filter(|it| it.key().0 <= now) {
-            match event.remove() {
-                Event::Segment(pipe) => self.deliver_segments(pipe),
-                Event::Datagram { from, to, bytes } => {
-                    if !self.loses(from.0, to.0)
-                        && let Some(inbox) = self.inboxes.get_mut(&to)
-                    {
-                        inbox.offer((bytes, from));
-                    }
-                }
+            for pipe in self.pipes.values_mut().filter(|it| it.from == machine) {
+                pipe.unsent.clear();
             }
         }
     }
@@ -193,11 +183,11 @@ impl State {
             self.datagram_bytes += bytes.len() as u64;
             let due = self.arrival(from.0, to.0);
             let bytes = Bytes::copy_from_slice(bytes);
-            self.schedule(due, Event::Datagram { from, to, bytes });
+            self.schedule(due, Arrival::Datagram { from, to, bytes });
         }
     }
 
-    pub(super) fn schedule(&mut self, due: Duration, event: Event) {
+    pub(super) fn schedule(&mut self, due: Duration, event: Arrival) {
         self.serial += 1;
         self.events.insert((due, self.serial), event);
     }
@@ -218,15 +208,15 @@ impl State {
 
     /// When a packet that is sent now is due.
     pub(super) fn arrival(&mut self, from: usize, to: usize) -> Duration {
-        let trouble = self.troubles.get(&(from, to)).copied().unwrap_or_default();
+        let link_fault = self.link_faults.get(&(from, to)).copied().unwrap_or_default();
         let jitter = if self.rng.u8(..4) == 0 { JITTER_MICROS } else { 0 };
-        let held = self.rng.u64(..=jitter + trouble.reorder.as_micros() as u64);
-        self.now + self.latency(from, to) + trouble.delay + Duration::from_micros(held)
+        let held = self.rng.u64(..=jitter + link_fault.reorder.as_micros() as u64);
+        self.now + self.latency(from, to) + link_fault.delay + Duration::from_micros(held)
     }
 
     /// Decides the fate of a packet that is due.
     pub(super) fn loses(&mut self, from: usize, to: usize) -> bool {
-        let loss = self.troubles.get(&(from, to)).map(|trouble| trouble.loss);
+        let loss = self.link_faults.get(&(from, to)).map(|link_fault| link_fault.loss);
         !self.machines[to].powered || loss.is_some_and(|loss| self.rng.f64() < loss)
     }
 }

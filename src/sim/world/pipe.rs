@@ -1,16 +1,8 @@
-//! One direction of a connection. Acknowledgements are not modelled: bytes flow while their own
-//! direction is open, which is the harder case for a one-way cut.
+//! One direction of a connection: what is on its way, and what waits to be read.
 
 use std::{collections::VecDeque, task::Waker, time::Duration};
 
 use bytes::Bytes;
-
-use super::network::{Event, Port, State};
-
-/// Linux's shortest wait before it sends a segment again, and its wait for a connection's first.
-const RETRANSMIT_MIN: Duration = Duration::from_millis(200);
-const RETRANSMIT_OPEN: Duration = Duration::from_secs(1);
-const RETRANSMIT_MAX: Duration = Duration::from_secs(120);
 
 /// The bytes that may be sent and not yet read.
 pub(super) const WINDOW: usize = 4 * 1024 * 1024;
@@ -36,140 +28,19 @@ pub(super) enum Segment {
 #[derive(Default)]
 pub(super) struct Pipe {
     pub(super) from: usize,
-    to: usize,
+    pub(super) to: usize,
     /// With the time at which each is due. Unless it is empty, one event is scheduled for it.
-    unsent: VecDeque<(Duration, Segment)>,
-    is_scheduled: bool,
-    losses: u32,
+    pub(super) unsent: VecDeque<(Duration, Segment)>,
+    pub(super) is_scheduled: bool,
+    /// How often in a row its first segment has been lost.
+    pub(super) losses: u32,
     pub(super) received: VecDeque<Bytes>,
     pub(super) unread_bytes: usize,
     pub(super) is_open: bool,
     pub(super) is_finished: bool,
     pub(super) is_reset: bool,
     /// The socket that read it is gone.
-    is_abandoned: bool,
+    pub(super) is_abandoned: bool,
     pub(super) reader: Option<Waker>,
     pub(super) writer: Option<Waker>,
-}
-
-impl Pipe {
-    pub(super) fn forget_unsent(&mut self) {
-        self.unsent.clear();
-    }
-}
-
-impl State {
-    /// Returns the pipe that the caller reads.
-    pub(super) fn open(&mut self, from: usize, (to, port): Port) -> PipeId {
-        self.serial += 1;
-        let out = PipeId(self.serial * 2);
-        self.pipes.insert(out, Pipe { from, to, ..Pipe::default() });
-        self.pipes.insert(out.back(), Pipe { from: to, to: from, ..Pipe::default() });
-        // Nobody reads it until a listener has taken it.
-        self.pipe(out).is_abandoned = true;
-        self.send(out, Segment::Open(port));
-        out.back()
-    }
-
-    /// A connection's pipes are kept for as long as a socket has either.
-    pub(super) fn pipe(&mut self, id: PipeId) -> &mut Pipe {
-        self.pipes.get_mut(&id).expect("a socket keeps its pipes")
-    }
-
-    pub(super) fn send(&mut self, id: PipeId, segment: Segment) {
-        let &mut Pipe { from, to, .. } = self.pipe(id);
-        let sender = &self.machines[from];
-        let is_data = matches!(segment, Segment::Data(_));
-        // The system closes a killed process's connections, unless it has no power either.
-        if !sender.powered || sender.muted && is_data {
-            return;
-        }
-        let bytes = if let Segment::Data(bytes) = &segment { &bytes[..] } else { &[] };
-        self.record(from, to, bytes);
-        self.stream_bytes += bytes.len() as u64;
-        let due = self.arrival(from, to);
-        let pipe = self.pipe(id);
-        pipe.unread_bytes += bytes.len();
-        pipe.unsent.push_back((due, segment));
-        if !std::mem::replace(&mut pipe.is_scheduled, true) {
-            self.schedule(due, Event::Segment(id));
-        }
-    }
-
-    /// The socket that reads `id` is gone.
-    pub(super) fn close(&mut self, id: PipeId) {
-        let pipe = self.pipe(id);
-        (pipe.is_abandoned, pipe.reader) = (true, None);
-        pipe.received.clear();
-        let was_open = pipe.is_open;
-        self.pipe(id.back()).writer = None;
-        if was_open {
-            self.send(id.back(), Segment::Finish);
-        } else {
-            self.pipe(id.back()).forget_unsent();
-        }
-        self.remove_if_over(id);
-    }
-
-    pub(super) fn deliver_segments(&mut self, id: PipeId) {
-        let now = self.now;
-        let Some(&Pipe { from, to, .. }) = self.pipes.get(&id) else { return };
-        while let Some((due, segment)) = self.pipe(id).unsent.front() {
-            let due = *due;
-            let is_first = matches!(segment, Segment::Open(_) | Segment::Opened);
-            if due > now {
-                return self.schedule(due, Event::Segment(id));
-            }
-            if self.loses(from, to) {
-                let least = RETRANSMIT_MIN + self.latency(from, to) * 2;
-                let wait = if is_first { RETRANSMIT_OPEN } else { least };
-                let pipe = self.pipe(id);
-                let wait = (wait * (1 << pipe.losses.min(10))).min(RETRANSMIT_MAX);
-                pipe.losses += 1;
-                return self.schedule(now + wait, Event::Segment(id));
-            }
-            let pipe = self.pipe(id);
-            pipe.losses = 0;
-            let (_, segment) = pipe.unsent.pop_front().expect("it was just seen");
-            self.receive(id, to, segment);
-        }
-        self.pipe(id).is_scheduled = false;
-        self.remove_if_over(id);
-    }
-
-    fn receive(&mut self, id: PipeId, machine: usize, segment: Segment) {
-        let is_abandoned = self.pipe(id).is_abandoned;
-        match segment {
-            Segment::Open(port) => {
-                let listener = self.listeners.get_mut(&(machine, port));
-                let is_taken = listener.is_some_and(|listener| listener.offer(id));
-                let pipe = self.pipe(id);
-                (pipe.is_open, pipe.is_abandoned) = (is_taken, !is_taken);
-                self.send(id.back(), if is_taken { Segment::Opened } else { Segment::Reset });
-            }
-            Segment::Opened | Segment::Data(_) if is_abandoned => {
-                self.pipe(id).forget_unsent();
-                self.send(id.back(), Segment::Reset);
-            }
-            Segment::Opened => self.pipe(id).is_open = true,
-            Segment::Data(bytes) => self.pipe(id).received.push_back(bytes),
-            Segment::Finish => self.pipe(id).is_finished = true,
-            Segment::Reset => {
-                self.pipe(id).is_reset = true;
-                self.pipe(id.back()).writer.take().into_iter().for_each(Waker::wake);
-            }
-        }
-        self.pipe(id).reader.take().into_iter().for_each(Waker::wake);
-    }
-
-    fn remove_if_over(&mut self, id: PipeId) {
-        let is_over = |id| {
-            let pipe: &Pipe = &self.pipes[&id];
-            pipe.is_abandoned && (pipe.is_open || pipe.unsent.is_empty())
-        };
-        if is_over(id) && is_over(id.back()) {
-            self.pipes.remove(&id);
-            self.pipes.remove(&id.back());
-        }
-    }
 }

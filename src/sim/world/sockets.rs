@@ -1,12 +1,11 @@
 //! A process's handles to the simulated network.
 
 use std::{
-    collections::BTreeMap,
     future::poll_fn,
     io::{self, ErrorKind},
     net::SocketAddr,
     pin::Pin,
-    task::{Context, Poll, Waker},
+    task::{Context, Poll},
 };
 
 use async_trait::async_trait;
@@ -14,24 +13,30 @@ use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{
-    Network,
-    network::{Port, Queue},
+    network::{Network, Port, SocketQueue, wake},
     pipe::{PipeId, Segment, WINDOW},
 };
-use crate::env::{Datagrams, Listener, Stream};
+use crate::{
+    collections::VecMap,
+    env::{Datagrams, Listener, Stream},
+};
 
 /// The first port that the system hands out.
 const EPHEMERAL: u16 = 49_152;
 
-fn bind<T>(bound: &mut BTreeMap<Port, Queue<T>>, machine: usize, port: u16) -> io::Result<Port> {
+fn bind<T>(
+    bound: &mut VecMap<Port, SocketQueue<T>>,
+    machine: usize,
+    port: u16,
+) -> io::Result<Port> {
     let wanted = if port == 0 { EPHEMERAL..=u16::MAX } else { port..=port };
     let free = wanted.map(|port| (machine, port)).find(|port| !bound.contains_key(port));
     let port = free.ok_or(ErrorKind::AddrInUse)?;
-    bound.insert(port, Queue::new());
+    bound.insert(port, SocketQueue::new());
     Ok(port)
 }
 
-fn next<T>(bound: &mut BTreeMap<Port, Queue<T>>, port: Port, cx: &Context<'_>) -> Poll<T> {
+fn next<T>(bound: &mut VecMap<Port, SocketQueue<T>>, port: Port, cx: &Context<'_>) -> Poll<T> {
     let queue = bound.get_mut(&port).expect("a socket keeps its port");
     let item = queue.items.pop_front();
     if item.is_none() {
@@ -40,67 +45,76 @@ fn next<T>(bound: &mut BTreeMap<Port, Queue<T>>, port: Port, cx: &Context<'_>) -
     item.map_or(Poll::Pending, Poll::Ready)
 }
 
-pub(super) struct SimDatagrams(Network, Port);
+pub(super) struct SimDatagrams {
+    network: Network,
+    port: Port,
+}
 
 impl SimDatagrams {
     pub(super) fn bind(network: &Network, machine: usize, port: u16) -> io::Result<Self> {
-        let port = bind(&mut network.lock().inboxes, machine, port)?;
-        Ok(Self(network.clone(), port))
+        let port = bind(&mut network.lock().datagram_sockets, machine, port)?;
+        Ok(Self { network: network.clone(), port })
     }
 }
 
 #[async_trait]
 impl Datagrams for SimDatagrams {
     async fn send_to(&self, datagram: &[u8], to: SocketAddr) -> io::Result<()> {
-        let mut network = self.0.lock();
+        let mut network = self.network.lock();
         if let Some(to) = network.port_of(to) {
-            network.send_datagram(self.1, to, datagram);
+            network.send_datagram(self.port, to, datagram);
         }
         Ok(())
     }
 
     async fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        let (bytes, from) = poll_fn(|cx| next(&mut self.0.lock().inboxes, self.1, cx)).await;
+        let (bytes, from) =
+            poll_fn(|cx| next(&mut self.network.lock().datagram_sockets, self.port, cx)).await;
         let size = bytes.len().min(buffer.len());
         buffer[..size].copy_from_slice(&bytes[..size]);
-        Ok((size, self.0.lock().address_of(from)))
+        Ok((size, self.network.lock().address_of(from)))
     }
 }
 
 impl Drop for SimDatagrams {
     fn drop(&mut self) {
-        self.0.lock().inboxes.remove(&self.1);
+        self.network.lock().datagram_sockets.remove(&self.port);
     }
 }
 
-pub(super) struct SimListener(Network, Port);
+pub(super) struct SimListener {
+    network: Network,
+    port: Port,
+}
 
 impl SimListener {
     pub(super) fn bind(network: &Network, machine: usize, port: u16) -> io::Result<Self> {
         let port = bind(&mut network.lock().listeners, machine, port)?;
-        Ok(Self(network.clone(), port))
+        Ok(Self { network: network.clone(), port })
     }
 }
 
 #[async_trait]
 impl Listener for SimListener {
     async fn accept(&self) -> io::Result<(Box<dyn Stream>, SocketAddr)> {
-        let inbound = poll_fn(|cx| next(&mut self.0.lock().listeners, self.1, cx)).await;
-        let from = (self.0.lock().pipe(inbound).from, EPHEMERAL | (inbound.0 / 2) as u16);
-        let from = self.0.lock().address_of(from);
-        Ok((Box::new(SimStream { network: self.0.clone(), inbound }), from))
+        let inbound = poll_fn(|cx| next(&mut self.network.lock().listeners, self.port, cx)).await;
+        let from = (self.network.lock().pipe(inbound).from, EPHEMERAL | (inbound.0 / 2) as u16);
+        let from = self.network.lock().address_of(from);
+        Ok((Box::new(SimStream { network: self.network.clone(), inbound }), from))
     }
 
     fn local_address(&self) -> io::Result<SocketAddr> {
-        Ok(self.0.lock().address_of(self.1))
+        Ok(self.network.lock().address_of(self.port))
     }
 }
 
 impl Drop for SimListener {
     fn drop(&mut self) {
-        let mut network = self.0.lock();
-        let waiting = network.listeners.remove(&self.1).into_iter().flat_map(|it| it.items);
-        waiting.for_each(|inbound| network.close(inbound));
+        let mut network = self.network.lock();
+        let waiting = network.listeners.remove(&self.port).into_iter().flat_map(|it| it.items);
+        for inbound in waiting {
+            network.close(inbound);
+        }
     }
 }
 
@@ -152,7 +166,7 @@ impl AsyncRead for SimStream {
             pipe.unread_bytes -= part.len();
             pipe.received.pop_front_if(|bytes| bytes.is_empty());
         }
-        pipe.writer.take().into_iter().for_each(Waker::wake);
+        wake(&mut pipe.writer);
         Poll::Ready(Ok(()))
     }
 }

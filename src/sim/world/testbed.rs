@@ -4,9 +4,9 @@
 use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use super::{
-    env::SimEnv,
-    host::Host,
-    network::{Network, Trouble},
+    env::Simulated,
+    host::SimHost,
+    network::{LinkFault, Network},
 };
 use crate::sim::panics;
 
@@ -23,7 +23,7 @@ thread_local! {
     static RUNNING: RefCell<Option<(usize, Network)>> = const { RefCell::new(None) };
 }
 
-impl SimEnv {
+impl Simulated {
     /// In a task of a [`Testbed`], the environment of that task's machine. Anywhere else, that of
     /// a machine whose network delivers nothing; all else then works in any `LocalSet` on paused
     /// tokio time.
@@ -46,7 +46,7 @@ pub(crate) struct Testbed {
     pub(crate) expected_panic: Option<&'static str>,
     now: Duration,
     network: Network,
-    hosts: Vec<Host>,
+    hosts: Vec<SimHost>,
 }
 
 impl Testbed {
@@ -59,7 +59,7 @@ impl Testbed {
         let mut hosts = Vec::new();
         for machine in 0..machines {
             network.lock().add_machine(vec![LATENCY; machine + 1]);
-            hosts.push(Host::new(machine, network.clone()));
+            hosts.push(SimHost::new(machine, network.clone()));
         }
         Self { step: LATENCY, expected_panic: None, now: Duration::ZERO, network, hosts }
     }
@@ -85,7 +85,7 @@ impl Testbed {
 
     /// Starts a process, in place of any that runs on the machine.
     pub(crate) fn start(&mut self, machine: usize, main: impl Future<Output = ()> + 'static) {
-        self.hosts[machine].start_process().spawn(main);
+        self.hosts[machine].start_process().spawn(Box::pin(main));
     }
 
     pub(crate) fn crash(&mut self, machine: usize) {
@@ -94,16 +94,16 @@ impl Testbed {
 
     /// Loses all packets between two machines.
     pub(crate) fn cut(&mut self, one: usize, other: usize) {
-        self.set_link(one, other, Trouble { loss: 1.0, ..Trouble::default() });
+        self.set_link(one, other, LinkFault { loss: 1.0, ..LinkFault::default() });
     }
 
     /// Holds back each packet that is sent between two machines from now on.
     pub(crate) fn delay(&mut self, one: usize, other: usize, delay: Duration) {
-        self.set_link(one, other, Trouble { delay, ..Trouble::default() });
+        self.set_link(one, other, LinkFault { delay, ..LinkFault::default() });
     }
 
     pub(crate) fn mend(&mut self, one: usize, other: usize) {
-        self.set_link(one, other, Trouble::default());
+        self.set_link(one, other, LinkFault::default());
     }
 
     pub(crate) fn elapsed(&self) -> Duration {
@@ -124,7 +124,7 @@ impl Testbed {
         }
     }
 
-    fn set_link(&mut self, one: usize, other: usize, fault: Trouble) {
-        self.network.lock().troubles.extend([((one, other), fault), ((other, one), fault)]);
+    fn set_link(&mut self, one: usize, other: usize, fault: LinkFault) {
+        self.network.lock().link_faults.extend([((one, other), fault), ((other, one), fault)]);
     }
 }

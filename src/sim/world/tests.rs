@@ -12,6 +12,7 @@ use super::{
 use crate::{
     actor::tests::{millis, secs},
     env::{Datagrams, Listener, Stream},
+    node::Node,
     sim::{Cluster, Probe},
 };
 
@@ -36,15 +37,15 @@ fn connected() -> (Network, SimStream, Box<dyn Stream>) {
     (network, near, far)
 }
 
-fn trouble(network: &Network, loss: f64, reorder: Duration) {
-    network.lock().troubles.insert((0, 1), Trouble { loss, reorder, ..Trouble::default() });
+fn link_fault(network: &Network, loss: f64, reorder: Duration) {
+    network.lock().link_faults.insert((0, 1), LinkFault { loss, reorder, ..LinkFault::default() });
 }
 
 #[test]
 fn a_connection_keeps_every_byte_in_order_where_datagrams_are_lost_and_overtaken() {
     let (network, mut near, mut far) = connected();
     let [from, to] = [0, 1].map(|it| SimDatagrams::bind(&network, it, address(it).port()).unwrap());
-    trouble(&network, 0.2, millis(50));
+    link_fault(&network, 0.2, millis(50));
     for byte in 0..100 {
         near.write_u8(byte).now_or_never().unwrap().unwrap();
         from.send_to(&[byte], address(1)).now_or_never().unwrap().unwrap();
@@ -63,12 +64,12 @@ fn a_connection_keeps_every_byte_in_order_where_datagrams_are_lost_and_overtaken
 #[test]
 fn a_one_way_cut_delays_one_direction_until_after_it_heals() {
     let (network, mut near, mut far) = connected();
-    trouble(&network, 1.0, Duration::ZERO);
+    link_fault(&network, 1.0, Duration::ZERO);
     near.write_u8(1).now_or_never().unwrap().unwrap();
     far.write_u8(2).now_or_never().unwrap().unwrap();
     pass(&network, secs(1));
     assert_eq!(near.read_u8().now_or_never().unwrap().unwrap(), 2);
-    network.lock().troubles.clear();
+    network.lock().link_faults.clear();
     assert!(far.read_u8().now_or_never().is_none());
     pass(&network, secs(1));
     assert_eq!(far.read_u8().now_or_never().unwrap().unwrap(), 1);

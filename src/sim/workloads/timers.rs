@@ -3,21 +3,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use actix::Message;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
-use super::{Part, Simulation, Spec};
+use super::counter::{Counter, CounterCommand};
 use crate::{
-    entity::{Command, Durable, Effects, State},
+    entity::Durable,
     jobs::QueueSpec,
     node::{Builder, Node},
-    sim::Operation,
+    sim::{Operation, Simulation, scenario::ScenarioSpec},
     workflow::{self, Workflow},
 };
-
-pub(crate) const PART: Part = Part { workloads: &["timers"], scenarios: &[], equip };
 
 /// Of every timer, and of the retention.
 pub(crate) const DELAY: Duration = Duration::from_secs(3 * 86_400);
@@ -28,33 +24,6 @@ const ENDED: Workflow<(), ()> = Workflow::new("sim.ended");
 
 type Error = Box<dyn std::error::Error>;
 
-#[derive(Default, Serialize, Deserialize)]
-struct Alarm {
-    has_rung: bool,
-}
-
-impl State for Alarm {}
-
-/// Each replies with whether the alarm has rung.
-#[derive(Message, Serialize, Deserialize)]
-#[rtype(bool)]
-enum AlarmCommand {
-    Set,
-    Ring,
-    Read,
-}
-
-impl Command<AlarmCommand> for Alarm {
-    fn handle(&mut self, command: AlarmCommand, effects: &mut Effects<Durable<Self>>) -> bool {
-        match command {
-            AlarmCommand::Set => effects.remind("ring", DELAY, AlarmCommand::Ring),
-            AlarmCommand::Ring => self.has_rung = true,
-            AlarmCommand::Read => {}
-        }
-        self.has_rung
-    }
-}
-
 /// How many of each kind have come to their end.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Fired {
@@ -64,11 +33,11 @@ pub(crate) struct Fired {
     pub(crate) forgotten_workflows: u64,
 }
 
-fn equip(simulation: Simulation, _: &Spec) -> Simulation {
+pub(super) fn equip(simulation: Simulation, _: &ScenarioSpec) -> Simulation {
     let acknowledged = Arc::<Mutex<Vec<u64>>>::default();
     let at_end = acknowledged.clone();
     simulation
-        .hosting(describe)
+        .hosting(describe_without_counter)
         .workload("timers", move |node, operation: Operation| {
             let acknowledged = acknowledged.clone();
             async move {
@@ -86,9 +55,14 @@ fn equip(simulation: Simulation, _: &Spec) -> Simulation {
         })
 }
 
+/// For a cluster outside a simulation.
+#[cfg(test)]
 pub(crate) fn describe(builder: Builder) -> Builder {
+    describe_without_counter(builder).entity(super::counter::entity())
+}
+
+fn describe_without_counter(builder: Builder) -> Builder {
     builder
-        .entity(Durable::<Alarm>::named("sim.alarm").command::<AlarmCommand>("command"))
         .queue(QueueSpec::<u64>::new(QUEUE))
         .workflow(SLEEPER.runs(async |ctx, ()| ctx.sleep(DELAY).await))
         .workflow(ENDED.runs(async |_, ()| Ok(())).retention(DELAY))
@@ -97,10 +71,7 @@ pub(crate) fn describe(builder: Builder) -> Builder {
 /// Sets one timer of each kind, and runs one workflow to its end.
 pub(crate) async fn set(node: &Node, id: u64) -> Result<(), Error> {
     let key = id.to_string();
-    node.sharded::<Durable<Alarm>>(&key)
-        .ask(AlarmCommand::Set)
-        .await
-        .map_err(|it| it.to_string())?;
+    ask_alarm(node, id, CounterCommand::IncrementAfter(DELAY)).await?;
     node.queue::<u64>(QUEUE)?.enqueue(&id).after(DELAY).await?;
     node.workflow(SLEEPER, &key).start(&()).await?;
     Ok(node.workflow(ENDED, &key).run(&()).await?)
@@ -110,8 +81,7 @@ pub(crate) async fn set(node: &Node, id: u64) -> Result<(), Error> {
 pub(crate) async fn fired(node: &Node, ids: &[u64]) -> Result<Fired, Error> {
     let read = async |id: &u64| {
         let key = id.to_string();
-        let alarm = node.sharded::<Durable<Alarm>>(&key);
-        let has_rung = alarm.ask(AlarmCommand::Read).await.map_err(|it| it.to_string())?;
+        let has_rung = ask_alarm(node, *id, CounterCommand::Add(0)).await? > 0;
         let has_woken = match node.workflow(SLEEPER, &key).describe().await {
             Err(workflow::Error::NotFound) => true,
             found => found?.summary.status.has_ended(),
@@ -131,4 +101,10 @@ pub(crate) async fn fired(node: &Node, ids: &[u64]) -> Result<Fired, Error> {
         fired.forgotten_workflows += u64::from(is_forgotten);
     }
     Ok(fired)
+}
+
+/// An alarm is a counter that its reminder increments.
+async fn ask_alarm(node: &Node, id: u64, command: CounterCommand) -> Result<u64, String> {
+    let alarm = node.sharded::<Durable<Counter>>(&format!("alarm-{id}"));
+    alarm.ask(command).await.map_err(|error| error.to_string())
 }

@@ -1,12 +1,7 @@
-//! The workloads `pipeline` and `crash_loop`, for pipelines and partitioned supervisors.
+//! The workload `pipeline`: each node's items pass through stages that panic, stall and call other
+//! nodes, and all must be consumed with a bounded number in flight.
 
-mod crash_loop;
-
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use actix::Message;
 use futures_util::stream;
@@ -14,22 +9,16 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::{Part, Simulation, Spec};
 use crate::{
     actor::{Async, AsyncActor, AsyncHandler, Ctx},
+    collections::VecMap,
     ids::NodeName,
     node::Node,
     pipeline::{PipelineSpec, Producer, Stage},
     pool::PoolSpec,
     remote::Protocol,
     routing::RouteSpec,
-    sim::inject_panic,
-};
-
-pub(super) const PART: Part = Part {
-    workloads: &["pipeline", "crash_loop"],
-    scenarios: files!["partitioned-supervisors", "pipelines"],
-    equip,
+    sim::{Simulation, inject_panic, scenario::ScenarioSpec},
 };
 
 const PIPELINE: &str = "sim.pipeline";
@@ -42,7 +31,7 @@ const DEMAND: usize = 16;
 const WORK: Duration = Duration::from_millis(20);
 
 /// How often a producer looks at its log when it has read all of it.
-const TAIL: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The consumer stalls at one item, for long enough that more than the demand waits in the log.
 const STALL: Duration = Duration::from_secs(2);
@@ -62,12 +51,19 @@ struct Log {
     most_in_flight: usize,
 }
 
+impl Log {
+    fn note_read(&mut self) {
+        self.in_flight += 1;
+        self.most_in_flight = self.most_in_flight.max(self.in_flight);
+    }
+}
+
 #[derive(Clone, Default)]
-struct Logs(Arc<Mutex<BTreeMap<NodeName, Log>>>);
+struct Logs(Arc<Mutex<VecMap<NodeName, Arc<Mutex<Log>>>>>);
 
 impl Logs {
-    fn of<T>(&self, node: &NodeName, with: impl FnOnce(&mut Log) -> T) -> T {
-        with(self.0.lock().entry(node.clone()).or_default())
+    fn of(&self, node: &Node) -> Arc<Mutex<Log>> {
+        self.0.lock().entry(node.name().clone()).or_default().clone()
     }
 }
 
@@ -86,26 +82,16 @@ impl AsyncHandler<Double> for Doubler {
     }
 }
 
-fn equip(mut simulation: Simulation, spec: &Spec) -> Simulation {
-    if spec.has_workload("pipeline") {
-        simulation = pipeline(simulation);
-    }
-    if let Some(workload) = spec.workloads.iter().find(|it| it.kind == "crash_loop") {
-        simulation = crash_loop::equip(simulation, workload);
-    }
-    simulation
-}
-
-fn pipeline(simulation: Simulation) -> Simulation {
+pub(super) fn equip(simulation: Simulation, _: &ScenarioSpec) -> Simulation {
     let logs = Logs::default();
     let [starting, appending] = [(); 2].map(|()| logs.clone());
     simulation
         .hosting(|builder| {
             builder.protocol(Protocol::<Async<Doubler>>::new(POOL).message::<Double>("double"))
         })
-        .on_start(async move |node| start(&node, starting.clone()).await)
+        .on_start(async move |node| start(&node, starting.of(&node)).await)
         .workload("pipeline", async move |node, operation| {
-            appending.of(node.name(), |log| log.length += 1);
+            appending.of(&node).lock().length += 1;
             for status in node.pipelines().status().iter().filter(|it| it.name == PIPELINE) {
                 let held: usize = status.stages.iter().map(|stage| stage.held).sum();
                 assert!(held <= 3 * DEMAND, "the pipeline holds {held} items");
@@ -115,10 +101,11 @@ fn pipeline(simulation: Simulation) -> Simulation {
         })
         .invariant("every_item_is_consumed", async move |_| {
             let logs = logs.0.lock();
-            if logs.values().all(|log| log.length == 0) {
+            if logs.values().all(|log| log.lock().length == 0) {
                 return Err("no item was produced".to_owned());
             }
             logs.iter().try_for_each(|(node, log)| {
+                let log = log.lock();
                 if log.most_in_flight > 3 * DEMAND {
                     return Err(format!("{node} had {} items in flight", log.most_in_flight));
                 }
@@ -132,29 +119,22 @@ fn pipeline(simulation: Simulation) -> Simulation {
 }
 
 /// The node's log, through a stage that panics and the cluster's pool, to a consumer.
-async fn start(node: &Node, logs: Logs) -> Result<(), anyhow::Error> {
+async fn start(node: &Node, log: Arc<Mutex<Log>>) -> Result<(), anyhow::Error> {
     node.pools().spawn(PoolSpec::new(POOL, || Async::new(Doubler)).workers(4, 64)).await?;
     let doublers = node.routing().router(RouteSpec::<Async<Doubler>>::new(POOL).anywhere()).await?;
 
-    let own = (logs, node.name().clone());
-    let [reading, tripping, writing] = [(); 3].map(|()| own.clone());
+    let [reading, tripping, writing] = [(); 3].map(|()| log.clone());
     let producer = Producer::new(move |from| {
-        stream::unfold(
-            (from, reading.clone()),
-            async |(position, (logs, name)): (u64, (Logs, NodeName))| {
-                while logs.of(&name, |log| log.length) <= position {
-                    sleep(TAIL).await;
-                }
-                logs.of(&name, |log| {
-                    log.in_flight += 1;
-                    log.most_in_flight = log.most_in_flight.max(log.in_flight);
-                });
-                Some((position, (position + 1, (logs, name))))
-            },
-        )
+        stream::unfold((from, reading.clone()), async |(position, log): (u64, Arc<Mutex<Log>>)| {
+            while log.lock().length <= position {
+                sleep(POLL_INTERVAL).await;
+            }
+            log.lock().note_read();
+            Some((position, (position + 1, log)))
+        })
     });
     let trip = async move |item: u64| {
-        if item % 29 == 7 && tripping.0.of(&tripping.1, |log| log.tripped.insert(item)) {
+        if item % 29 == 7 && tripping.lock().tripped.insert(item) {
             inject_panic();
         }
         Double(item)
@@ -163,14 +143,12 @@ async fn start(node: &Node, logs: Logs) -> Result<(), anyhow::Error> {
         if doubled / 2 == STALLS_AT {
             sleep(STALL).await;
         }
-        writing.0.of(&writing.1, |log| {
-            log.consumed.insert(doubled / 2);
-            log.in_flight -= 1;
-        });
+        let mut log = writing.lock();
+        log.consumed.insert(doubled / 2);
+        log.in_flight -= 1;
     };
-    let (logs, name) = own;
-    logs.of(&name, |log| log.in_flight = 0);
-    let mut committed = logs.of(&name, |log| log.committed);
+    log.lock().in_flight = 0;
+    let mut committed = log.lock().committed;
     let double = Stage::at("double", doublers.address()).concurrency(2, 8).attempts(20);
     let spec = PipelineSpec::new(PIPELINE, producer.starting_at(committed))
         .then(Stage::new("trip", trip).concurrency(2, 2).demand(DEMAND))
@@ -180,7 +158,7 @@ async fn start(node: &Node, logs: Logs) -> Result<(), anyhow::Error> {
     tokio::task::spawn_local(async move {
         while let Some(settled) = pipeline.settled_past(committed).await {
             committed = settled;
-            logs.of(&name, |log| log.committed = settled);
+            log.lock().committed = settled;
         }
     });
     Ok(())

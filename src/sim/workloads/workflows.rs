@@ -7,93 +7,75 @@ use std::{
     time::Duration,
 };
 
-use actix::Message;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::{Part, Simulation, Spec};
+use super::counter::{Counter, CounterCommand};
 use crate::{
     actor::Backoff,
-    entity::{Command, Durable, Effects, State},
+    collections::VecMap,
+    entity::Durable,
     node::{Builder, Node},
-    sim::{Operation, inject_panic},
+    sim::{Operation, Simulation, inject_panic, scenario::ScenarioSpec},
     workflow::{
         Activity, ActivityContext, ActivityError, Context, Error, EventKind, Filter, Signal,
         Status, Summary, TaskQueueSpec, Workflow, WorkflowError,
     },
 };
 
-pub(super) const PART: Part = Part { workloads: &["sagas"], scenarios: files!["sagas"], equip };
-
-const SAGA: Workflow<Order, ()> = Workflow::new("sim.saga");
-const PARENT: Workflow<Order, ()> = Workflow::new("sim.parent");
+const SAGA: Workflow<SagaInput, ()> = Workflow::new("sim.saga");
+const PARENT: Workflow<SagaInput, ()> = Workflow::new("sim.parent");
 const GO_ON: Signal<()> = Signal::new("go_on");
 
 const ACTIONS: [&str; 3] = ["sim.reserve", "sim.charge", "sim.fulfil"];
 const COMPENSATIONS: [&str; 3] = ["sim.release", "sim.refund", "sim.cancel_fulfilment"];
 
-const fn activity(name: &'static str) -> Activity<Order, ()> {
+const fn activity(name: &'static str) -> Activity<SagaInput, ()> {
     let backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
     Activity::new(name).queue("sim").backoff(backoff).start_to_close(Duration::from_millis(500))
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Order {
+struct SagaInput {
     fails_at: Option<usize>,
     millis: u64,
-    first_attempt: Mishap,
-    /// What it does between its steps.
+    first_attempt: FirstAttempt,
+    /// Whether it waits for a signal before its second step.
     waits: bool,
+    /// Whether it calls an entity before each step.
     calls: bool,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-enum Mishap {
+enum FirstAttempt {
     None,
     Fails,
     Panics,
     Hangs,
 }
 
-/// Counts the calls of one saga.
-#[derive(Default, Serialize, Deserialize)]
-struct Tally(usize);
-
-impl State for Tally {}
-
-#[derive(Message, Serialize, Deserialize)]
-#[rtype(usize)]
-struct Count;
-
-impl Command<Count> for Tally {
-    fn handle(&mut self, _: Count, _: &mut Effects<Durable<Self>>) -> usize {
-        self.0 += 1;
-        self.0
-    }
-}
-
-/// Sees every node.
+/// What the workload has seen on all nodes. It outlives their crashes.
 #[derive(Default)]
-struct Witness {
+struct Observations {
     /// The type and id of each start that was acknowledged.
     accepted: BTreeSet<(&'static str, String)>,
-    /// Those whose cancellation was.
+    /// The ids of those whose cancellation was acknowledged.
     cancelled: BTreeSet<String>,
     /// Where each order fails, if it does. One that anybody has tried to cancel is left out.
     undisturbed: BTreeMap<String, Option<usize>>,
-    effects: BTreeMap<String, Effected>,
+    effects: BTreeMap<String, ActivityRuns>,
 }
 
 /// For each activity that has begun, its idempotency key and whether an attempt has succeeded.
-type Effected = BTreeMap<&'static str, (String, bool)>;
+type ActivityRuns = VecMap<&'static str, (String, bool)>;
 
-type Shared = Arc<Mutex<Witness>>;
+type SharedObservations = Arc<Mutex<Observations>>;
 
-fn equip(simulation: Simulation, _: &Spec) -> Simulation {
-    let witness = Shared::default();
-    let [at_work, at_call, at_end] = [(); 3].map(|()| witness.clone());
+pub(super) fn equip(simulation: Simulation, _: &ScenarioSpec) -> Simulation {
+    let observed = SharedObservations::default();
+    let [at_work, at_call, at_end] = [(); 3].map(|()| observed.clone());
     simulation
         .hosting(move |builder| describe(builder, &at_work))
         .workload("sagas", move |node, operation| place(node, operation, at_call.clone()))
@@ -102,25 +84,29 @@ fn equip(simulation: Simulation, _: &Spec) -> Simulation {
         })
 }
 
-fn describe(builder: Builder, witness: &Shared) -> Builder {
+fn describe(builder: Builder, observed: &SharedObservations) -> Builder {
     let [lease, to_stop] = [3000, 200].map(Duration::from_millis);
     let builder = builder
         .task_queue(TaskQueueSpec::new("sim").workers(8, 32).lease(lease).stop_timeout(to_stop))
-        .entity(Durable::<Tally>::named("sim.saga_tally").command::<Count>("count"))
         .workflow(SAGA.runs(saga))
         .workflow(PARENT.runs(async |ctx, order| ctx.child(SAGA, &ctx.id(), &order).await));
     ACTIONS.into_iter().chain(COMPENSATIONS).fold(builder, |builder, name| {
-        let witness = witness.clone();
-        builder.activity(activity(name), move |ctx, order| act(ctx, order, name, witness.clone()))
+        let observed = observed.clone();
+        builder.activity(activity(name), move |ctx, order| act(ctx, order, name, observed.clone()))
     })
 }
 
-async fn saga(ctx: Context, order: Order) -> Result<(), WorkflowError> {
+async fn saga(ctx: Context, order: SagaInput) -> Result<(), WorkflowError> {
     ctx.saga(async |saga| {
         for (at, (action, undo)) in ACTIONS.into_iter().zip(COMPENSATIONS).enumerate() {
             if order.calls {
-                let count = ctx.call::<Durable<Tally>, _>(&ctx.id(), Count).await?;
-                assert_eq!(count, at + 1, "an entity has not handled each call exactly once");
+                let key = format!("saga-{}", ctx.id());
+                let count = ctx.call::<Durable<Counter>, _>(&key, CounterCommand::Add(1)).await?;
+                assert_eq!(
+                    count,
+                    at as u64 + 1,
+                    "an entity has not handled each call exactly once"
+                );
             }
             if order.waits && at == 1 {
                 ctx.timeout(Duration::from_millis(700), ctx.signal(GO_ON)).await?;
@@ -134,13 +120,13 @@ async fn saga(ctx: Context, order: Order) -> Result<(), WorkflowError> {
 
 async fn act(
     ctx: ActivityContext,
-    order: Order,
+    order: SagaInput,
     name: &'static str,
-    witness: Shared,
+    observed: SharedObservations,
 ) -> Result<(), ActivityError> {
     let note = |has_succeeded: bool| {
-        let mut witness = witness.lock();
-        let all = witness.effects.entry(ctx.workflow_id().into()).or_default();
+        let mut observed = observed.lock();
+        let all = observed.effects.entry(ctx.workflow_id().into()).or_default();
         let (key, done) = all.entry(name).or_insert_with(|| (ctx.idempotency_key(), false));
         assert_eq!(*key, ctx.idempotency_key(), "{name} has two idempotency keys");
         *done |= has_succeeded;
@@ -151,9 +137,9 @@ async fn act(
         _ if order.fails_at.is_some_and(|at| ACTIONS[at] == name) => {
             Err(ActivityError::fatal("no"))
         }
-        Mishap::Fails if ctx.attempt() == 1 => Err(ActivityError::retryable("not yet")),
-        Mishap::Panics if ctx.attempt() == 1 => inject_panic(),
-        Mishap::Hangs if ctx.attempt() == 1 => std::future::pending().await,
+        FirstAttempt::Fails if ctx.attempt() == 1 => Err(ActivityError::retryable("not yet")),
+        FirstAttempt::Panics if ctx.attempt() == 1 => inject_panic(),
+        FirstAttempt::Hangs if ctx.attempt() == 1 => std::future::pending().await,
         _ => {
             note(true);
             Ok(())
@@ -161,29 +147,33 @@ async fn act(
     }
 }
 
-async fn place(node: Node, operation: Operation, witness: Shared) -> Result<(), Error> {
+async fn place(
+    node: Node,
+    operation: Operation,
+    observed: SharedObservations,
+) -> Result<(), Error> {
     let mut rng = fastrand::Rng::with_seed(operation.random);
-    let mishaps = [Mishap::Fails, Mishap::Panics, Mishap::Hangs];
-    let order = Order {
+    let failures = [FirstAttempt::Fails, FirstAttempt::Panics, FirstAttempt::Hangs];
+    let order = SagaInput {
         fails_at: (rng.u8(..3) == 0).then(|| rng.usize(..3)),
         millis: rng.u64(..200),
-        first_attempt: mishaps.get(rng.usize(..20)).copied().unwrap_or(Mishap::None),
+        first_attempt: failures.get(rng.usize(..20)).copied().unwrap_or(FirstAttempt::None),
         waits: rng.u8(..5) == 0,
         calls: rng.u8(..8) == 0,
     };
     let kind = if rng.u8(..8) == 0 { PARENT } else { SAGA };
     let id = operation.id.to_string();
     let handle = node.workflow(kind, &id);
-    witness.lock().undisturbed.insert(id.clone(), order.fails_at);
+    observed.lock().undisturbed.insert(id.clone(), order.fails_at);
     let started = handle.start(&order).await;
     assert!(!matches!(started, Err(Error::AlreadyStarted)), "a start was refused for its own sake");
     started?;
-    witness.lock().accepted.insert((kind.name(), id.clone()));
+    observed.lock().accepted.insert((kind.name(), id.clone()));
     sleep(Duration::from_millis(rng.u64(..500))).await;
     let sent = match rng.u8(..5) {
         0 => {
-            witness.lock().undisturbed.remove(&id);
-            handle.cancel().await.map(|()| _ = witness.lock().cancelled.insert(id))
+            observed.lock().undisturbed.remove(&id);
+            handle.cancel().await.map(|()| _ = observed.lock().cancelled.insert(id))
         }
         1 | 2 if order.waits => handle.signal(GO_ON, &()).await,
         _ => Ok(()),
@@ -191,7 +181,7 @@ async fn place(node: Node, operation: Operation, witness: Shared) -> Result<(), 
     if matches!(sent, Err(Error::Ended)) { Ok(()) } else { sent }
 }
 
-async fn check(node: Node, witness: Shared) -> Result<(), String> {
+async fn check(node: Node, observed: SharedObservations) -> Result<(), String> {
     let mut all = Vec::new();
     for kind in [SAGA, PARENT] {
         let filter = Filter::default().kind(kind.name());
@@ -209,7 +199,8 @@ async fn check(node: Node, witness: Shared) -> Result<(), String> {
         return Err(format!("{} have not ended, among them {state:?}", open.len()));
     }
     let find = |kind: &str, id: &str| all.iter().find(|it| it.kind == kind && it.id == id);
-    if let Some(lost) = witness.lock().accepted.iter().find(|(kind, id)| find(kind, id).is_none()) {
+    if let Some(lost) = observed.lock().accepted.iter().find(|(kind, id)| find(kind, id).is_none())
+    {
         return Err(format!("{lost:?} was accepted, and does not exist"));
     }
     let completes = |it: Option<&Summary>| it.is_some_and(|it| it.status == Status::Completed);
@@ -221,18 +212,18 @@ async fn check(node: Node, witness: Shared) -> Result<(), String> {
     let review = async |it: &Summary| {
         let history = node.workflow(SAGA, &it.id).history().await.map_err(|it| it.to_string())?;
         let events: Vec<_> = history.events().iter().map(|it| (it.kind(), it.name())).collect();
-        let witness = witness.lock();
+        let observed = observed.lock();
         let was_cancelled =
-            witness.cancelled.contains(&it.id) && find(PARENT.name(), &it.id).is_none();
+            observed.cancelled.contains(&it.id) && find(PARENT.name(), &it.id).is_none();
         let verdict = match it.status {
             Status::Completed if was_cancelled => {
                 Err("it completed although it was cancelled".into())
             }
             status => {
-                judge(status, &events, witness.effects.get(&it.id).unwrap_or(&Effected::new()))
+                judge(status, &events, observed.effects.get(&it.id).unwrap_or(&ActivityRuns::new()))
             }
         };
-        let verdict = verdict.and_then(|()| match witness.undisturbed.get(&it.id) {
+        let verdict = verdict.and_then(|()| match observed.undisturbed.get(&it.id) {
             Some(fails_at) => judge_end(it.status, &events, *fails_at),
             None => Ok(()),
         });
@@ -249,7 +240,7 @@ async fn check(node: Node, witness: Shared) -> Result<(), String> {
 fn begun(events: &[(EventKind, &str)]) -> usize {
     events
         .iter()
-        .filter(|it| it.0 == EventKind::ActivityScheduled && ACTIONS.contains(&it.1))
+        .filter(|(kind, name)| *kind == EventKind::ActivityScheduled && ACTIONS.contains(name))
         .count()
 }
 
@@ -269,7 +260,7 @@ fn judge_end(
 }
 
 /// Compares one saga's history with the rule, and with what its activities really did.
-fn judge(status: Status, events: &[(EventKind, &str)], effected: &Effected) -> Result<(), String> {
+fn judge(status: Status, events: &[(EventKind, &str)], runs: &ActivityRuns) -> Result<(), String> {
     use EventKind::{ActivityCompleted, ActivityFailed, ActivityScheduled};
     let is_activity = |kind| [ActivityScheduled, ActivityCompleted, ActivityFailed].contains(&kind);
     let events: Vec<_> = events.iter().copied().filter(|(kind, _)| is_activity(*kind)).collect();
@@ -291,11 +282,11 @@ fn judge(status: Status, events: &[(EventKind, &str)], effected: &Effected) -> R
             [_, end] if *end != (ActivityCompleted, *name) => {
                 return Err(format!("{name} did not complete"));
             }
-            _ if effected.get(name).is_some_and(|(_, has_succeeded)| *has_succeeded) => {}
+            _ if runs.get(name).is_some_and(|(_, has_succeeded)| *has_succeeded) => {}
             _ => return Err(format!("{name} is recorded, and never succeeded")),
         }
     }
-    match effected.keys().find(|name| !expected.contains(name)) {
+    match runs.keys().find(|name| !expected.contains(name)) {
         Some(name) => Err(format!("{name} ran, and is not recorded")),
         None => Ok(()),
     }
@@ -304,12 +295,10 @@ fn judge(status: Status, events: &[(EventKind, &str)], effected: &Effected) -> R
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sim::Scenario;
 
     #[test]
     fn the_sagas_scenario_passes() {
-        let (name, text) = PART.scenarios[0];
-        let report = Simulation::default().run(&Scenario::parse(name, text, &[]).unwrap(), 1);
+        let report = Simulation::default().play("sagas", 1).unwrap();
         assert!(report.passed, "{report}");
         assert!(report.checks.iter().any(|check| check.name.starts_with("every_saga")));
     }
@@ -323,7 +312,7 @@ mod tests {
         let [release, refund, _] = COMPENSATIONS;
         let ran =
             |names: &[&'static str]| names.iter().map(|it| (*it, (String::new(), true))).collect();
-        let all: Effected = ran(&[reserve, charge, refund, release]);
+        let all: ActivityRuns = ran(&[reserve, charge, refund, release]);
         let right = [(Begun, reserve), (Done, reserve), (Begun, charge), (Failed, charge)];
         let undoing = [(Begun, refund), (Done, refund), (Begun, release), (Done, release)];
         let right = [right, undoing].concat();

@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::{Part, Simulation, Spec};
 use crate::{
     actor::{self, Async, AsyncActor, AsyncHandler, CallError, Ctx, Reason},
     ids::NodeName,
@@ -16,10 +15,8 @@ use crate::{
     pool::PoolSpec,
     remote::Protocol,
     routing::{Health, Policy, RouteSpec, Router},
-    sim::Operation,
+    sim::{Operation, Simulation, check::Findings, scenario::ScenarioSpec},
 };
-
-pub(super) const PART: Part = Part { workloads: &["routed"], scenarios: files!["routing"], equip };
 
 const POOL: &str = "sim.routed";
 const ROUTER: &str = "sim.router";
@@ -37,19 +34,19 @@ const SURVEYS_MAX: usize = 25;
 const SURVEYED_KEYS_MAX: usize = 32;
 
 #[derive(Default)]
-struct Witness {
+struct Observations {
     /// The plain calls that ran, and those that were reported as not delivered.
     ran: BTreeSet<u64>,
     refused: BTreeSet<u64>,
-    repeatable_answered: u64,
-    broken_promise: Option<String>,
+    /// A plain call runs at most once, and a repeatable one is answered.
+    promises: Findings,
 }
 
-type Shared = Arc<Mutex<Witness>>;
+type SharedObservations = Arc<Mutex<Observations>>;
 
 struct Worker {
     node: NodeName,
-    witness: Shared,
+    observed: SharedObservations,
 }
 
 /// Repeatable.
@@ -67,30 +64,36 @@ struct Write(u64);
 struct Visit(usize);
 
 /// Keeps a node's router for as long as the node runs.
-struct Holder(Router<Async<Worker>>);
+struct RouterOwner {
+    router: Router<Async<Worker>>,
+}
 
 #[derive(Message)]
 #[rtype("Router<Async<Worker>>")]
-struct Lend;
+struct GetRouter;
 
-/// Where a node's router sends each key below this one.
+/// Asks a node to which nodes its router sends the keys below this number.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype("Option<Vec<NodeName>>")]
-struct Survey(usize);
+struct LocateKeys(usize);
 
-impl AsyncActor for Holder {}
+impl AsyncActor for RouterOwner {}
 
-impl AsyncHandler<Survey> for Holder {
-    async fn handle(&mut self, Survey(keys): Survey, _: &mut Ctx<Self>) -> Option<Vec<NodeName>> {
-        let address = self.0.address();
+impl AsyncHandler<LocateKeys> for RouterOwner {
+    async fn handle(
+        &mut self,
+        LocateKeys(keys): LocateKeys,
+        _: &mut Ctx<Self>,
+    ) -> Option<Vec<NodeName>> {
+        let address = self.router.address();
         let visits = join_all((0..keys).map(|key| address.ask(Visit(key)))).await;
         visits.into_iter().map(Result::ok).collect()
     }
 }
 
-impl AsyncHandler<Lend> for Holder {
-    async fn handle(&mut self, _: Lend, _: &mut Ctx<Self>) -> Router<Async<Worker>> {
-        self.0.clone()
+impl AsyncHandler<GetRouter> for RouterOwner {
+    async fn handle(&mut self, _: GetRouter, _: &mut Ctx<Self>) -> Router<Async<Worker>> {
+        self.router.clone()
     }
 }
 
@@ -104,9 +107,9 @@ impl AsyncHandler<Read> for Worker {
 
 impl AsyncHandler<Write> for Worker {
     async fn handle(&mut self, Write(id): Write, _: &mut Ctx<Self>) {
-        let is_first = self.witness.lock().ran.insert(id);
+        let is_first = self.observed.lock().ran.insert(id);
         if !is_first {
-            self.witness.lock().broken_promise = Some(format!("the plain call {id} ran twice"));
+            self.observed.lock().promises.note(Err(format!("the plain call {id} ran twice")));
         }
         sleep(WORK).await;
     }
@@ -118,29 +121,28 @@ impl AsyncHandler<Visit> for Worker {
     }
 }
 
-fn equip(simulation: Simulation, spec: &Spec) -> Simulation {
-    let routed = spec.workloads.iter().filter(|workload| workload.kind == "routed");
-    let keys = routed.map(|it| it.keys).max().unwrap_or_default().min(SURVEYED_KEYS_MAX);
-    let witness = Shared::default();
-    let [starting, calling] = [(); 2].map(|()| witness.clone());
+pub(super) fn equip(simulation: Simulation, spec: &ScenarioSpec) -> Simulation {
+    let keys = spec.most_keys("routed").min(SURVEYED_KEYS_MAX);
+    let observed = SharedObservations::default();
+    let [starting, calling] = [(); 2].map(|()| observed.clone());
     simulation
         .hosting(|builder| {
             let protocol = Protocol::<Async<Worker>>::new(POOL)
                 .message::<Read>("read")
                 .message::<Write>("write")
                 .message::<Visit>("visit");
-            let holder = Protocol::<Async<Holder>>::new(ROUTER).message::<Survey>("survey");
-            builder.protocol(protocol).protocol(holder)
+            let owner = Protocol::<Async<RouterOwner>>::new(ROUTER).message::<LocateKeys>("survey");
+            builder.protocol(protocol).protocol(owner)
         })
-        .on_start(async move |node| start(&node, starting.clone()).await)
+        .on_start(async move |node| start(&node, starting).await)
         .workload("routed", async move |node, operation| call(&node, operation, &calling).await)
-        .invariant("routed_calls", async move |_| judge(&witness.lock()))
+        .invariant("routed_calls", async move |_| judge(&observed.lock()))
         .invariant("sticky_keys_agree", async move |node| agree(&node, keys).await)
 }
 
-async fn start(node: &Node, witness: Shared) -> Result<(), anyhow::Error> {
+async fn start(node: &Node, observed: SharedObservations) -> Result<(), anyhow::Error> {
     let name = node.name().clone();
-    let worker = move || Async::new(Worker { node: name.clone(), witness: witness.clone() });
+    let worker = move || Async::new(Worker { node: name.clone(), observed: observed.clone() });
     node.pools().spawn(PoolSpec::new(POOL, worker).workers(4, 64)).await?;
     let spec = RouteSpec::new(POOL)
         .repeatable::<Read>()
@@ -148,16 +150,20 @@ async fn start(node: &Node, witness: Shared) -> Result<(), anyhow::Error> {
         .sticky(|Visit(key): &Visit| key.to_string());
     let router = node.routing().router(spec).await?;
     node.actors()
-        .spawn(actor::Spec::new(ROUTER, move || Async::new(Holder(router.clone()))))
+        .spawn(actor::Spec::new(ROUTER, move || Async::new(RouterOwner { router: router.clone() })))
         .await?;
     Ok(())
 }
 
 async fn router_of(node: &Node) -> Option<Router<Async<Worker>>> {
-    node.actors().lookup::<Async<Holder>>(ROUTER)?.ask(Lend).await.ok()
+    node.actors().lookup::<Async<RouterOwner>>(ROUTER)?.ask(GetRouter).await.ok()
 }
 
-async fn call(node: &Node, operation: Operation, witness: &Shared) -> Result<(), Reason> {
+async fn call(
+    node: &Node,
+    operation: Operation,
+    observed: &SharedObservations,
+) -> Result<(), Reason> {
     let router = router_of(node).await.ok_or(Reason::Stopped)?;
     router.set_policy([Policy::RoundRobin, Policy::LeastLoad][(operation.id / 64 % 2) as usize]);
     let address = router.address();
@@ -165,7 +171,7 @@ async fn call(node: &Node, operation: Operation, witness: &Shared) -> Result<(),
         0 => {
             let written = address.ask_within(Write(operation.id), TIMEOUT).await;
             if let Err(CallError::NotDelivered(..)) = written {
-                witness.lock().refused.insert(operation.id);
+                observed.lock().refused.insert(operation.id);
             }
             return written.map_err(|error| error.reason().clone());
         }
@@ -176,12 +182,12 @@ async fn call(node: &Node, operation: Operation, witness: &Shared) -> Result<(),
         }
     };
     match &asked {
-        Ok(()) => witness.lock().repeatable_answered += 1,
+        Ok(()) => observed.lock().promises.note(Ok(())),
         // The caller's own node has shut down.
         Err(_) if address.watch().now_or_never().is_some() => {}
         Err(cause) => {
             let lost = format!("a repeatable call from {} was lost: {cause}", node.name());
-            witness.lock().broken_promise = Some(lost);
+            observed.lock().promises.note(Err(lost));
         }
     }
     asked
@@ -195,8 +201,8 @@ async fn agree(node: &Node, keys: usize) -> Result<(), String> {
     for _ in 0..SURVEYS_MAX {
         before = std::mem::take(&mut places);
         for target in router.status().targets.iter().filter(|it| it.health == Health::Healthy) {
-            let holder = node.remote::<Async<Holder>>(&target.node, ROUTER);
-            places.push(holder.ask(Survey(keys)).await.ok().flatten());
+            let owner = node.remote::<Async<RouterOwner>>(&target.node, ROUTER);
+            places.push(owner.ask(LocateKeys(keys)).await.ok().flatten());
         }
         let is_agreed = |first: &Option<_>| first.is_some() && places.iter().all(|it| it == first);
         if places == before && places.first().is_some_and(is_agreed) {
@@ -207,12 +213,12 @@ async fn agree(node: &Node, keys: usize) -> Result<(), String> {
     Err(format!("the nodes placed the keys at {before:?}, and then at {places:?}"))
 }
 
-fn judge(witness: &Witness) -> Result<(), String> {
-    if let Some(id) = witness.refused.intersection(&witness.ran).next() {
+fn judge(observed: &Observations) -> Result<(), String> {
+    if let Some(id) = observed.refused.intersection(&observed.ran).next() {
         return Err(format!("the plain call {id} was reported as not delivered, and ran"));
     }
-    if witness.ran.is_empty() || witness.repeatable_answered == 0 {
-        return Err("no call of each kind was answered".into());
+    if observed.ran.is_empty() {
+        return Err("no plain call ran".into());
     }
-    witness.broken_promise.clone().map_or(Ok(()), Err)
+    observed.promises.verdict("repeatable calls were answered").map(drop)
 }

@@ -13,9 +13,9 @@ use actix::{Actor, Context, Handler, Message};
 use parking_lot::Mutex;
 
 use crate::{
-    actor::{Backoff, PartitionedSpec, Spec},
+    actor::{self, Backoff, PartitionedSpec},
     node::Node,
-    sim::{Simulation, inject_panic, scenario::Workload},
+    sim::{Simulation, check::Findings, inject_panic, scenario::ScenarioSpec},
 };
 
 const SUPERVISOR: &str = "sim.children";
@@ -26,17 +26,17 @@ const FIRST_PARTITIONS: usize = 4;
 /// Short, so that the loop is a tight one.
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(50));
 
-#[derive(Default)]
-struct Witness {
-    bystanders: AtomicU64,
-    stranger: Mutex<Option<String>>,
-}
+/// The restarts of healthy children. Only those in the partition of child 0 are right.
+type Restarts = Arc<Mutex<Findings>>;
 
-struct Child(usize);
+pub(super) struct Child {
+    /// At every message.
+    pub(super) panics: bool,
+}
 
 #[derive(Message)]
 #[rtype("()")]
-struct Poke;
+pub(super) struct Poke;
 
 impl Actor for Child {
     type Context = Context<Self>;
@@ -46,7 +46,7 @@ impl Handler<Poke> for Child {
     type Result = ();
 
     fn handle(&mut self, _: Poke, _: &mut Context<Self>) {
-        if self.0 == 0 {
+        if self.panics {
             inject_panic();
         }
     }
@@ -56,10 +56,10 @@ fn name(key: usize) -> String {
     format!("sim.child.{key}")
 }
 
-pub(super) fn equip(simulation: Simulation, workload: &Workload) -> Simulation {
-    let keys = workload.keys;
-    let witness = Arc::<Witness>::default();
-    let starting = witness.clone();
+pub(super) fn equip(simulation: Simulation, spec: &ScenarioSpec) -> Simulation {
+    let keys = spec.most_keys("crash_loop");
+    let restarts = Restarts::default();
+    let starting = restarts.clone();
     simulation
         .on_start(async move |node| start(&node, keys, &starting).await)
         .workload("crash_loop", async |node, operation| -> Result<(), anyhow::Error> {
@@ -76,14 +76,14 @@ pub(super) fn equip(simulation: Simulation, workload: &Workload) -> Simulation {
             {
                 return Err(format!("child {key} has ended"));
             }
-            if witness.bystanders.load(Relaxed) == 0 {
-                return Err("no partition was taken down, so nothing was shown".into());
-            }
-            witness.stranger.lock().clone().map_or(Ok(()), Err)
+            restarts
+                .lock()
+                .verdict("children were restarted with the partition of child 0")
+                .map(drop)
         })
 }
 
-async fn start(node: &Node, keys: usize, witness: &Arc<Witness>) -> Result<(), anyhow::Error> {
+async fn start(node: &Node, keys: usize, restarts: &Restarts) -> Result<(), anyhow::Error> {
     let spec = PartitionedSpec::new(SUPERVISOR)
         .partitions(FIRST_PARTITIONS, 64)
         .intensity(3, Duration::from_secs(5))
@@ -92,17 +92,17 @@ async fn start(node: &Node, keys: usize, witness: &Arc<Witness>) -> Result<(), a
     let partitions: Vec<_> = (0..keys).map(|key| supervisor.partition_of(name(key))).collect();
     for key in 0..keys {
         let is_neighbour = partitions[key] == partitions[0];
-        let witness = witness.clone();
+        let restarts = restarts.clone();
         let starts = AtomicU64::new(0);
         let factory = move || {
             match (key, starts.fetch_add(1, Relaxed)) {
                 (0, _) | (_, 0) => {}
-                _ if is_neighbour => _ = witness.bystanders.fetch_add(1, Relaxed),
-                _ => *witness.stranger.lock() = Some(format!("child {key} was restarted")),
+                _ if is_neighbour => restarts.lock().note(Ok(())),
+                _ => restarts.lock().note(Err(format!("child {key} was restarted"))),
             }
-            Child(key)
+            Child { panics: key == 0 }
         };
-        supervisor.spawn(name(key), Spec::new(name(key), factory).backoff(BACKOFF)).await?;
+        supervisor.spawn(name(key), actor::Spec::new(name(key), factory).backoff(BACKOFF)).await?;
     }
     Ok(())
 }

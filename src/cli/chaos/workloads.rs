@@ -1,17 +1,24 @@
-//! The workloads of the cache and of workflows, as a client makes and checks them over HTTP.
+//! Plays a plan's operations on real processes. Those of the cache and of workflows are simpler
+//! than in the simulator, since they are made and checked over HTTP.
+
+use std::sync::Arc;
 
 use axum::http::{Method, StatusCode};
 use fastrand::Rng;
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
-
-use super::{
-    api::Reply,
-    load::{Clients, PAUSE_MAX},
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep_until},
 };
+
+use super::{api::ApiRequest, clients::Clients};
 use crate::{
+    actor::Backoff,
     demo::SHORT_RETENTION,
-    sim::{check::Verdict, plan::Operation},
+    sim::{
+        client::Client,
+        plan::{OperationKind, PlannedOperation},
+    },
 };
 
 pub(super) const CACHE: &str = "cache_tiers";
@@ -22,79 +29,88 @@ pub(super) const ORDERS: &str = "/v1/workflows/short_order";
 
 const VALUE_BYTES: usize = 1024;
 
-/// The answers that a client could judge. Only the first wrong one is kept.
-#[derive(Default)]
-pub(super) struct Tally {
-    right: usize,
-    wrong: usize,
-    first_wrong: Option<String>,
-}
-
-impl Tally {
-    fn note(&mut self, finding: Result<(), String>) {
-        *if finding.is_ok() { &mut self.right } else { &mut self.wrong } += 1;
-        self.first_wrong = self.first_wrong.take().or(finding.err());
+impl Clients {
+    /// Begins each operation on time, and returns when all have ended.
+    pub(super) async fn play(self: Arc<Self>, operations: Vec<PlannedOperation>) {
+        let mut open = JoinSet::new();
+        for operation in operations {
+            sleep_until(self.start + operation.at).await;
+            open.spawn(self.clone().operate(operation));
+            while let Some(ended) = open.try_join_next() {
+                ended.expect("a client does not panic");
+            }
+        }
+        open.join_all().await;
     }
 
-    /// `what` is said of the right answers.
-    pub(super) fn verdict(&self, what: &str) -> Verdict {
-        match (&self.first_wrong, self.right) {
-            (Some(first), _) => Err(format!("{first} ({} in all)", self.wrong)),
-            (None, 0) => Err(format!("no {what}")),
-            (None, right) => Ok(format!("{right} {what}")),
+    async fn operate(self: Arc<Self>, operation: PlannedOperation) {
+        // Its delays grow long enough that an outage does not multiply the load.
+        let client = Client::new(operation, Backoff::PEER);
+        match client.operation.kind {
+            OperationKind::Custom { ref workload, seed } => match &**workload {
+                CACHE => self.use_cache(client, Rng::with_seed(seed)).await,
+                SAGAS => self.order(client, Rng::with_seed(seed)).await,
+                _ => unreachable!("the others were taken out of the plan"),
+            },
+            _ => self.complete(client).await,
         }
     }
-}
 
-impl Clients {
     /// One write, delete or read, which is not retried.
-    pub(super) async fn use_cache(&self, operation: &Operation, mut rng: Rng) {
-        let key = operation.key;
+    async fn use_cache(&self, client: Client, mut rng: Rng) {
+        let PlannedOperation { id, key, .. } = client.operation;
         let (method, query, body) = match rng.u8(..10) {
             0 => (Method::DELETE, "", String::new()),
-            1..4 => (Method::PUT, "?ttl=30s", value(key, operation.id)),
+            1..4 => (Method::PUT, "?ttl=30s", value(key, id)),
             4..7 => (Method::GET, "?near=true", String::new()),
             _ => (Method::GET, "", String::new()),
         };
-        let call = (method, &*format!("/v1/cache/{key}{query}"), body);
-        if let Reply::Got(StatusCode::OK, read) = self.call(operation, operation.via, call).await {
+        let path = format!("/v1/cache/{key}{query}");
+        let request = ApiRequest { method, path, body, idempotency_key: None };
+        if let (_, Ok((StatusCode::OK, read))) = self.attempt(&client, request).await {
             self.cache_reads.lock().note(judge_value(key, &read));
         }
     }
 
     /// Starts an order, one in four of which must fail, and follows it to its end.
-    pub(super) async fn order(&self, operation: &Operation, mut rng: Rng) {
+    async fn order(&self, mut client: Client, mut rng: Rng) {
+        let id = client.operation.id;
         let fail_at = rng.choice(["reserve", "charge", "fulfil"]).filter(|_| rng.u8(..4) == 0);
         let input = json!({ "fail_at": fail_at, "step_ms": rng.u32(..20) }).to_string();
-        let path = format!("{ORDERS}/{}", operation.id);
+        let path = format!("{ORDERS}/{id}");
         let began = Instant::now();
-        let wait = format!("{path}?wait=2s");
+        let mut retries = Backoff::PEER.retries(id);
         let mut is_started = false;
-        for via in operation.via.. {
-            let call = match is_started {
-                false => (Method::POST, &*path, input.clone()),
-                true => (Method::GET, &*wait, String::new()),
+        loop {
+            let request = match is_started {
+                false => ApiRequest {
+                    idempotency_key: Some(id),
+                    ..ApiRequest::post(path.clone(), &input)
+                },
+                true => ApiRequest::get(format!("{path}?wait=2s")),
             };
-            let end = match self.call(operation, via, call).await {
+            let (_, reply) = self.attempt(&client, request).await;
+            client.operation.via += 1;
+            let end = match reply {
                 // A conflict is with its own earlier attempt, whose key has expired.
-                Reply::Got(StatusCode::CREATED | StatusCode::CONFLICT, _) => {
+                Ok((StatusCode::CREATED | StatusCode::CONFLICT, _)) => {
                     is_started = true;
                     continue;
                 }
-                Reply::Got(StatusCode::OK, body) => {
+                Ok((StatusCode::OK, body)) => {
                     let description: Value = serde_json::from_slice(&body).unwrap_or_default();
                     description["status"].as_str().unwrap_or("unreadable").to_owned()
                 }
                 // It may have ended and been forgotten during an outage.
-                Reply::Got(StatusCode::NOT_FOUND, _) if began.elapsed() >= SHORT_RETENTION => break,
-                Reply::Got(StatusCode::NOT_FOUND, _) => "lost".into(),
+                Ok((StatusCode::NOT_FOUND, _)) if began.elapsed() >= SHORT_RETENTION => break,
+                Ok((StatusCode::NOT_FOUND, _)) => "lost".into(),
                 _ => {
-                    sleep(PAUSE_MAX).await;
+                    retries.wait().await;
                     continue;
                 }
             };
             if end != "running" {
-                return self.orders.lock().note(judge_end(operation.id, fail_at, &end));
+                return self.orders.lock().note(judge_end(id, fail_at, &end));
             }
         }
     }
@@ -121,10 +137,11 @@ fn judge_end(id: u64, fail_at: Option<&str>, end: &str) -> Result<(), String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sim::check::Findings;
 
     #[test]
     fn one_wrong_answer_fails_its_check_and_so_does_none_at_all() {
-        assert!(Tally::default().verdict("answers").is_err());
+        assert!(Findings::default().verdict("answers").is_err());
         for wrong in [
             judge_value(7, value(8, 1).as_bytes()),
             judge_value(7, &value(7, 1).as_bytes()[..100]),
@@ -132,7 +149,7 @@ mod tests {
             judge_end(1, None, "lost"),
             judge_end(1, Some("charge"), "completed"),
         ] {
-            let mut tally = Tally::default();
+            let mut tally = Findings::default();
             tally.note(judge_value(7, value(7, 1).as_bytes()));
             tally.note(judge_end(1, Some("charge"), "failed"));
             assert_eq!(tally.verdict("answers"), Ok("2 answers".into()));

@@ -10,23 +10,27 @@ use futures_util::{FutureExt, future::join_all};
 use tempfile::TempDir;
 use tokio::{net::TcpListener, task::JoinSet};
 
-use super::{Error, PATIENCE};
 use crate::{Config, Node, NodeName, demo, http};
 
-pub(super) struct Stage {
+/// Several times what the slowest wait takes on an idle machine.
+pub(super) const WAIT_MAX: Duration = Duration::from_secs(60);
+
+pub(super) type Error = Box<dyn std::error::Error + Send + Sync>;
+
+pub(super) struct LocalCluster {
     folder: TempDir,
-    running: Vec<Running>,
+    running: Vec<RunningNode>,
     started: u8,
 }
 
-struct Running {
+struct RunningNode {
     node: Node,
     http: SocketAddr,
     /// Dropping it closes the port and its connections.
     _server: JoinSet<()>,
 }
 
-impl Stage {
+impl LocalCluster {
     pub(super) fn new() -> io::Result<Self> {
         let folder = TempDir::with_prefix("greenroom-demo-").map_err(|error| {
             io::Error::new(error.kind(), format!("cannot make a temporary folder: {error}"))
@@ -42,7 +46,7 @@ impl Stage {
         let mut server = JoinSet::new();
         let api = http::Server::from_listener(listener)?;
         server.spawn(api.serve(http::router(node.clone()), std::future::pending()));
-        self.running.push(Running { node: node.clone(), http: address, _server: server });
+        self.running.push(RunningNode { node: node.clone(), http: address, _server: server });
         self.started += 1;
         Ok((node, address))
     }
@@ -61,7 +65,7 @@ impl Stage {
         // One core's worth of hot keys then saturates a node.
         config.actors.schedulers = 1;
         // On a crowded machine that scheduler gets a sliver of a core, and its backlog takes seconds.
-        config.actors.ask_timeout = PATIENCE;
+        config.actors.ask_timeout = WAIT_MAX;
         // In production the architect waits longer before it acts.
         config.architect.move_after = Duration::from_secs(2);
         config.architect.shrink_after = Duration::from_secs(2);
@@ -80,13 +84,13 @@ impl Stage {
     /// Ends a node as a crash would.
     pub(super) async fn kill(&mut self, name: &NodeName) -> Result<(), Error> {
         let at = self.running.iter().position(|it| it.node.name() == name);
-        let Running { node, .. } = self.running.remove(at.ok_or("the node does not run")?);
+        let RunningNode { node, .. } = self.running.remove(at.ok_or("the node does not run")?);
         Ok(node.abort().await?)
     }
 
     /// Fails if a node has stopped by itself.
     pub(super) fn check(&self) -> Result<(), Error> {
-        self.running.iter().try_for_each(|Running { node, .. }| {
+        self.running.iter().try_for_each(|RunningNode { node, .. }| {
             match node.stopped().now_or_never() {
                 Some(Err(cause)) => {
                     Err(format!("node {} has stopped: {cause}", node.name()).into())

@@ -12,18 +12,12 @@ use std::{
 
 use tokio::time::sleep;
 
-use super::{Part, Simulation, Spec};
 use crate::{
     codec::BoxError,
     env::SharedEnv,
     node::Node,
     pool::resource::{CheckoutError, Health, Replicated, ResourceSpec, Source},
-};
-
-pub(super) const PART: Part = Part {
-    workloads: &["database_read", "database_write", "database_resize"],
-    scenarios: files!["resource-pools"],
-    equip,
+    sim::{Simulation, scenario::ScenarioSpec},
 };
 
 const SERVERS: [&str; 3] = ["primary", "east", "west"];
@@ -31,6 +25,7 @@ const SIZE_MAX: usize = 8;
 const QUERY: Duration = Duration::from_millis(20);
 
 /// What all nodes share.
+#[derive(Default)]
 struct Database {
     duration: Duration,
     /// The time of the first operation.
@@ -86,10 +81,13 @@ impl Source for Connections {
 impl Database {
     fn connect(self: &Arc<Self>, node: &Node) -> Result<(), crate::pool::resource::Error> {
         SERVERS.iter().enumerate().try_for_each(|(server, &name)| {
-            let database = self.clone();
-            let env = node.actors().env().clone();
-            let (size, loans) = Default::default();
-            let connections = Connections { server, database, env, size, loans };
+            let connections = Connections {
+                server,
+                database: self.clone(),
+                env: node.actors().env().clone(),
+                size: AtomicUsize::new(0),
+                loans: Arc::default(),
+            };
             node.resources().add(ResourceSpec::new(name, connections).size(2, SIZE_MAX)).map(drop)
         })
     }
@@ -129,9 +127,8 @@ impl Database {
     }
 }
 
-fn equip(simulation: Simulation, spec: &Spec) -> Simulation {
-    let (began, reads, failed_reads) = Default::default();
-    let database = Arc::new(Database { duration: spec.duration.0, began, reads, failed_reads });
+pub(super) fn equip(simulation: Simulation, spec: &ScenarioSpec) -> Simulation {
+    let database = Arc::new(Database { duration: spec.duration.0, ..Database::default() });
     let [starting, reading, writing] = [(); 3].map(|()| database.clone());
     simulation
         .on_start(async move |node| starting.connect(&node))
@@ -152,12 +149,10 @@ fn equip(simulation: Simulation, spec: &Spec) -> Simulation {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sim::Scenario;
 
     #[test]
     fn the_scenario_of_resource_pools_passes() {
-        let (name, text) = PART.scenarios[0];
-        let report = Simulation::default().run(&Scenario::parse(name, text, &[]).unwrap(), 7);
+        let report = Simulation::default().play("resource-pools", 7).unwrap();
         assert!(report.passed, "{report}");
     }
 }

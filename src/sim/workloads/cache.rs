@@ -9,17 +9,13 @@ use std::{
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::{Part, Simulation, Spec};
 use crate::{
     cache::{LoadError, PARTS_MAX, Version},
     ids::Term,
     node::Node,
     shard::Directory,
-    sim::{Operation, inject_panic},
+    sim::{Operation, Simulation, check::Findings, inject_panic, scenario::ScenarioSpec},
 };
-
-pub(super) const PART: Part =
-    Part { workloads: &[TIERS, SPLITS], scenarios: files!["cache-split", "cache-tiers"], equip };
 
 const TIERS: &str = "cache_tiers";
 const SPLITS: &str = "cache_split";
@@ -43,60 +39,45 @@ const SPLIT_ONE_IN: u64 = 8;
 const OPERATION_COST: Duration = Duration::from_micros(500);
 
 #[derive(Default)]
-struct Witness {
+struct Observations {
     /// Of every node that has run.
     directories: Vec<Arc<Directory>>,
     /// What loaders read, by key: a number that only rises.
     source: BTreeMap<String, u64>,
-    /// When, and in which term, the cache was told of each of those numbers.
-    deletes: BTreeMap<String, Vec<(SystemTime, Option<Term>, u64)>>,
+    deletes: BTreeMap<String, Vec<Delete>>,
     /// Each key's greatest acknowledged version, and the term in which that write was sent.
     written: BTreeMap<String, (Version, Option<Term>)>,
     reads: u64,
     loads: u64,
     /// Splits and merges that found operations waiting.
     busy_changes: u64,
-    freshness: Tally,
-    order: Tally,
+    freshness: Findings,
+    order: Findings,
 }
 
-type Shared = Arc<Mutex<Witness>>;
-
-#[derive(Default)]
-struct Tally {
-    judged: u64,
-    first_breach: Option<String>,
+/// The cache has acknowledged that a key's source has changed.
+struct Delete {
+    at: SystemTime,
+    term: Option<Term>,
+    /// What the source held by then.
+    number: u64,
 }
 
-impl Tally {
-    fn judge(&mut self, holds: bool, breach: impl FnOnce() -> String) {
-        self.judged += 1;
-        if !holds {
-            self.first_breach.get_or_insert_with(breach);
-        }
-    }
+type SharedObservations = Arc<Mutex<Observations>>;
 
-    fn verdict(&self) -> Result<(), String> {
-        match &self.first_breach {
-            Some(breach) => Err(breach.clone()),
-            None if self.judged == 0 => Err("the run gave nothing to judge".into()),
-            None => Ok(()),
-        }
-    }
-}
-
-impl Witness {
-    /// The latest of the key's shard. A failover may undo a write, so one binds only within its term.
+impl Observations {
+    /// The latest term of the key's shard. A failover may undo a write, so a read need reflect only
+    /// the writes of its own term.
     fn term(&self, node: &Node, key: &str) -> Option<Term> {
         let shard = node.shard_of(key)?;
         self.directories.iter().filter_map(|it| Some(it.claim(shard)?.term)).max()
     }
 }
 
-fn equip(mut simulation: Simulation, spec: &Spec) -> Simulation {
-    let witness = Shared::default();
+pub(super) fn equip(mut simulation: Simulation, spec: &ScenarioSpec) -> Simulation {
+    let observed = SharedObservations::default();
 
-    let seen = witness.clone();
+    let seen = observed.clone();
     let splits = spec.has_workload(SPLITS);
     simulation = simulation.on_start(async move |node: Node| {
         seen.lock().directories.push(node.shards().directory().clone());
@@ -106,24 +87,26 @@ fn equip(mut simulation: Simulation, spec: &Spec) -> Simulation {
         Ok::<_, String>(())
     });
     if spec.has_workload(TIERS) {
-        let [seen, fresh, spared] = [(); 3].map(|()| witness.clone());
+        let [seen, fresh, spared] = [(); 3].map(|()| observed.clone());
         simulation = simulation
             .workload(TIERS, async move |node, it| read_or_change(&node, it, &seen).await)
-            .invariant("staleness_is_bounded", async move |_| fresh.lock().freshness.verdict())
+            .invariant("staleness_is_bounded", async move |_| {
+                fresh.lock().freshness.verdict("reads were fresh").map(drop)
+            })
             .invariant("most_reads_spare_the_source", async move |_| {
-                let Witness { reads, loads, .. } = *spared.lock();
+                let Observations { reads, loads, .. } = *spared.lock();
                 (loads * 2 < reads).then_some(()).ok_or(format!("{loads} loads for {reads} reads"))
             });
     }
     if splits {
-        let seen = witness.clone();
+        let seen = observed.clone();
         simulation = simulation
             .workload(SPLITS, async move |node, it| write_and_split(&node, it, &seen).await)
             .invariant("no_write_is_lost_or_reordered", async move |_| {
-                let witness = witness.lock();
-                match witness.busy_changes {
+                let observed = observed.lock();
+                match observed.busy_changes {
                     0 => Err("no shard was split or merged under load".into()),
-                    _ => witness.order.verdict(),
+                    _ => observed.order.verdict("calls were in order").map(drop),
                 }
             });
     }
@@ -134,21 +117,21 @@ fn equip(mut simulation: Simulation, spec: &Spec) -> Simulation {
 async fn read_or_change(
     node: &Node,
     Operation { key, random, .. }: Operation,
-    witness: &Shared,
+    observed: &SharedObservations,
 ) -> Result<(), LoadError> {
     let key = format!("tiers-{key}");
     let now = || node.actors().env().wall_clock();
     if random.is_multiple_of(CHANGE_ONE_IN) {
         let number =
-            *witness.lock().source.entry(key.clone()).and_modify(|it| *it += 1).or_insert(1);
-        let term = witness.lock().term(node, &key);
+            *observed.lock().source.entry(key.clone()).and_modify(|it| *it += 1).or_insert(1);
+        let term = observed.lock().term(node, &key);
         node.cache().delete(&key).await?;
-        witness.lock().deletes.entry(key).or_default().push((now(), term, number));
+        observed.lock().deletes.entry(key).or_default().push(Delete { at: now(), term, number });
         return Ok(());
     }
     let load = async || {
-        witness.lock().loads += 1;
-        let number = witness.lock().source.get(&key).copied().unwrap_or(0);
+        observed.lock().loads += 1;
+        let number = observed.lock().source.get(&key).copied().unwrap_or(0);
         tokio::time::sleep(LOAD_TIME).await;
         match random / CHANGE_ONE_IN % (2 * FAILURE_ONE_IN) {
             0 => Err("the source is down"),
@@ -159,14 +142,14 @@ async fn read_or_change(
     let horizon = now() - node.cache().near_status().staleness - CLOCK_SLACK;
     let value = node.cache().get_or_load(&key, None, load).await?;
     let read = value.and_then(|it| Some(u64::from_le_bytes(it[..].try_into().ok()?)));
-    let witness = &mut *witness.lock();
-    witness.reads += 1;
-    let term = witness.term(node, &key);
-    let binding = witness.deletes.get(&key).into_iter().flatten();
-    let least = binding.filter(|it| it.0 <= horizon && it.1 == term).map(|it| it.2).max();
+    let observed = &mut *observed.lock();
+    observed.reads += 1;
+    let term = observed.term(node, &key);
+    let binding = observed.deletes.get(&key).into_iter().flatten();
+    let least = binding.filter(|it| it.at <= horizon && it.term == term).map(|it| it.number).max();
     if least.is_some() {
         let breach = || format!("{} read {read:?} for {key}, long after {least:?}", node.name());
-        witness.freshness.judge(read >= least, breach);
+        observed.freshness.note((read >= least).then_some(()).ok_or_else(breach));
     }
     Ok(())
 }
@@ -174,16 +157,16 @@ async fn read_or_change(
 async fn write_and_split(
     node: &Node,
     Operation { key, random, .. }: Operation,
-    witness: &Shared,
+    observed: &SharedObservations,
 ) -> Result<(), crate::cache::Error> {
     let key = format!("split-{key}");
     let cache = node.cache();
-    let least = witness.lock().written.get(&key).copied();
+    let least = observed.lock().written.get(&key).copied();
     let found = cache.get(&key).await?.map(|entry| entry.version);
-    let term = witness.lock().term(node, &key);
-    if let Some((least, _)) = least.filter(|it| it.1 == term) {
+    let term = observed.lock().term(node, &key);
+    if let Some((least, _)) = least.filter(|&(_, written_in)| written_in == term) {
         let breach = || format!("{key} had version {found:?} after {least} was acknowledged");
-        witness.lock().order.judge(found >= Some(least), breach);
+        observed.lock().order.note((found >= Some(least)).then_some(()).ok_or_else(breach));
     }
 
     let write = async |number: usize| {
@@ -191,18 +174,18 @@ async fn write_and_split(
             let parts = [1, 1, 2, 3, 4, PARTS_MAX][(random / SPLIT_ONE_IN % 6) as usize];
             for load in cache.shard_loads() {
                 let is_changed = load.parts != parts && cache.set_parts(load.shard, parts).is_ok();
-                witness.lock().busy_changes += u64::from(is_changed && load.mailbox_depth > 0);
+                observed.lock().busy_changes += u64::from(is_changed && load.mailbox_depth > 0);
             }
         }
         cache.set(&key, number.to_string(), None).await
     };
     let writes = join_all((0..BURST).map(write)).await;
     let versions: Vec<_> = writes.iter().flatten().copied().collect();
-    let witness = &mut *witness.lock();
+    let observed = &mut *observed.lock();
     let breach = || format!("writes to {key} were applied in the order {versions:?}");
-    witness.order.judge(versions.is_sorted(), breach);
+    observed.order.note(versions.is_sorted().then_some(()).ok_or_else(breach));
     if let Some(&last) = versions.last() {
-        let known = witness.written.entry(key).or_insert((last, term));
+        let known = observed.written.entry(key).or_insert((last, term));
         *known = (last, term).max(*known);
     }
     writes.into_iter().try_for_each(|written| written.map(drop))
