@@ -246,14 +246,10 @@ impl Cluster {
 
     /// Waits for a node to stop by itself, and says why it did.
     pub fn failure(&mut self, node: usize) -> Error {
-        let deadline = self.now() + WAIT_MAX;
-        loop {
-            if let Some(Err(error)) = self.world.hosts[node].outcome.take() {
-                return error;
-            }
-            assert!(self.now() < deadline, "node {} does not fail", node_name(node));
-            self.step();
-        }
+        self.step_until(&format!("node {} fails", node_name(node)), |cluster| {
+            matches!(cluster.world.hosts[node].outcome, Some(Err(_)))
+        });
+        self.world.hosts[node].outcome.take().and_then(Result::err).expect("the wait has ended")
     }
 
     fn is_settled(&mut self, node: usize, nodes: usize) -> bool {

@@ -4,19 +4,21 @@ use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
     actor::Backoff,
+    collections::VecMap,
     sim::{
         Simulation,
         client::Client,
         history::{CallOutcome, CallRecord},
         plan::{OperationKind, PlannedOperation},
-        simulation,
+        simulation::{Hook, Operation},
         workloads::basic,
         world::{Task, World},
     },
 };
 
+#[derive(Default)]
 pub(super) struct Clients<'a> {
-    simulation: &'a Simulation,
+    workloads: VecMap<String, Hook<Operation>>,
     /// Those that have not begun, by time.
     planned: &'a [PlannedOperation],
     /// By the time at which each is due, and its operation's id.
@@ -33,14 +35,8 @@ struct OpenAttempt {
 }
 
 impl<'a> Clients<'a> {
-    pub(super) fn new(planned: &'a [PlannedOperation], simulation: &'a Simulation) -> Self {
-        Self {
-            simulation,
-            planned,
-            waiting: BTreeMap::new(),
-            in_flight: Vec::new(),
-            calls: Vec::new(),
-        }
+    pub(super) fn new(planned: &'a [PlannedOperation], simulation: &Simulation) -> Self {
+        Self { workloads: simulation.workloads.clone(), planned, ..Self::default() }
     }
 
     /// Those whose operation has begun and is not over.
@@ -92,10 +88,9 @@ impl<'a> Clients<'a> {
     fn spawn(&self, world: &World, call: CallRecord) -> Task<CallOutcome> {
         let host = &world.hosts[call.via];
         if let OperationKind::Custom { workload, seed } = &call.kind {
-            let operate = self.simulation.workloads.get(&**workload).cloned();
+            let operate = self.workloads.get(&**workload).cloned();
             let operate = operate.unwrap_or_else(|| panic!("there is no workload `{workload}`"));
-            let operation =
-                simulation::Operation { id: call.operation, key: call.key, random: *seed };
+            let operation = Operation { id: call.operation, key: call.key, random: *seed };
             return host.spawn(async move |node| {
                 operate(node, operation).await.map_or(CallOutcome::Unknown, |()| CallOutcome::Done)
             });

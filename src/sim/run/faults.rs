@@ -27,6 +27,7 @@ const ASK_INTERVAL: Duration = Duration::from_secs(1);
 /// By then every peer has stored that it saw a node's start.
 const START_SEEN_AFTER: Duration = Duration::from_millis(1500);
 
+#[derive(Default)]
 pub(super) struct FaultInjector {
     /// As in the plan, except that one which was put off has the times at which it really came.
     all: Vec<Fault>,
@@ -63,18 +64,9 @@ impl FaultInjector {
             all: plan.faults.clone(),
             healing,
             waiting: (0..plan.faults.len()).filter(|&it| plan.faults[it].once_ready).collect(),
-            seen_since: None,
-            folders: FolderFaults::default(),
-            padding: ShardPadding::default(),
             edges,
-            active: ActiveFaults::default(),
-            stopping: VecMap::new(),
-            disk_failed: VecMap::new(),
-            draining: BTreeSet::new(),
-            removed: BTreeSet::new(),
-            next_ask: Duration::ZERO,
-            panics: Vec::new(),
             allows_fewer_replicas: plan.members().len() < replicas,
+            ..Self::default()
         }
     }
 
@@ -84,7 +76,14 @@ impl FaultInjector {
             let fault = self.all[index].clone();
             self.active.apply(index, &fault, edge);
             for &node in &fault.nodes {
-                self.apply_to_node(world, node, fault.effect, edge);
+                if edge == FaultEdge::Begin {
+                    self.begin(world, node, fault.effect);
+                } else if fault.effect == FaultEffect::FailedSync
+                    && self.disk_failed[&node] == world.hosts[node].starts
+                {
+                    // The process has had nothing to write. Only a restart mends its disk.
+                    world.hosts[node].crash();
+                }
             }
             self.set_conditions(world);
         }
@@ -122,7 +121,7 @@ impl FaultInjector {
 
     /// The nodes that have ended although nothing asked them to.
     pub(super) fn unexpected_exits(&mut self, world: &mut World) -> Vec<String> {
-        let mut unexpected_exits = Vec::new();
+        let mut failures = Vec::new();
         for (node, host) in world.hosts.iter_mut().enumerate() {
             let Some(outcome) = host.outcome.take() else { continue };
             if outcome.as_ref().is_err_and(|error| self.folders.recover_from(node, host, error)) {
@@ -135,15 +134,13 @@ impl FaultInjector {
                 Ok(()) | Err(Error::Refused(_)) if self.draining.contains(&node) => {
                     self.removed.insert(node);
                 }
-                Ok(()) => unexpected_exits.push(format!("{} stopped", node_name(node))),
-                Err(error) => unexpected_exits.push(format!("{} failed: {error}", node_name(node))),
+                Ok(()) => failures.push(format!("{} stopped", node_name(node))),
+                Err(error) => failures.push(format!("{} failed: {error}", node_name(node))),
             }
         }
-        let ready_on_old_copy = self.folders.ready_on_old_copy(world).map(node_name);
-        unexpected_exits.extend(
-            ready_on_old_copy.map(|name| format!("{name} is ready on an old copy of its folder")),
-        );
-        unexpected_exits
+        let stale = self.folders.ready_on_old_copy(world).map(node_name);
+        failures.extend(stale.map(|name| format!("{name} is ready on an old copy of its folder")));
+        failures
     }
 
     fn members<'a>(&self, world: &'a World) -> impl Iterator<Item = (usize, &'a SimHost)> {
@@ -173,12 +170,8 @@ impl FaultInjector {
             if let Some(&node) = fault.nodes.iter().find(|&&node| !self.folders.has_copy(node)) {
                 return self.folders.copy(node, &mut world.hosts[node]);
             }
-            let hides_a_start = |it: &Fault| {
-                matches!(
-                    it.effect,
-                    FaultEffect::Cut | FaultEffect::HungDisk | FaultEffect::SlowDisk(_)
-                )
-            };
+            use FaultEffect::{Cut, HungDisk, SlowDisk};
+            let hides_a_start = |it: &Fault| matches!(it.effect, Cut | HungDisk | SlowDisk(_));
             if self.active.iter().any(hides_a_start) {
                 return;
             }
@@ -196,41 +189,32 @@ impl FaultInjector {
         self.edges.insert(place, (fault.until, FaultEdge::End, index));
     }
 
-    fn apply_to_node(
-        &mut self,
-        world: &mut World,
-        node: usize,
-        effect: FaultEffect,
-        edge: FaultEdge,
-    ) {
-        if (edge, effect) == (FaultEdge::Begin, FaultEffect::Join) {
+    /// Does what happens once to the node, when a fault begins.
+    fn begin(&mut self, world: &mut World, node: usize, effect: FaultEffect) {
+        if effect == FaultEffect::Join {
             world.add();
         }
         let host = &mut world.hosts[node];
-        match (edge, effect) {
-            (FaultEdge::Begin, FaultEffect::Crash) => host.crash(),
-            (FaultEdge::Begin, FaultEffect::PowerLoss) => host.lose_power(),
-            (FaultEdge::Begin, FaultEffect::Wipe) => self.folders.wipe(node, host),
-            (FaultEdge::Begin, FaultEffect::RollBack) => self.folders.roll_back(node, host),
-            (FaultEdge::Begin, FaultEffect::Damage(share)) => host.disk.damage(share),
-            (FaultEdge::Begin, FaultEffect::Stop) if host.is_running() => {
+        match effect {
+            FaultEffect::Crash => host.crash(),
+            FaultEffect::PowerLoss => host.lose_power(),
+            FaultEffect::Wipe => self.folders.wipe(node, host),
+            FaultEffect::RollBack => self.folders.roll_back(node, host),
+            FaultEffect::Damage(share) => host.disk.damage(share),
+            FaultEffect::Stop if host.is_running() => {
                 self.stopping.insert(node, host.starts);
                 host.spawn(async |node| drop(node.shutdown().await));
             }
-            (FaultEdge::Begin, FaultEffect::Stop) => host.crash(),
-            (FaultEdge::Begin, FaultEffect::Drain) => {
+            FaultEffect::Stop => host.crash(),
+            FaultEffect::Drain => {
                 self.draining.insert(node);
                 self.next_ask = Duration::ZERO;
             }
-            (FaultEdge::Begin, FaultEffect::FailedSync) => {
+            FaultEffect::FailedSync => {
                 self.disk_failed.insert(node, host.starts);
                 host.disk.fail_writes();
             }
-            // The process still runs, since it has had nothing to write. Only a restart mends the disk.
-            (FaultEdge::End, FaultEffect::FailedSync) if self.disk_failed[&node] == host.starts => {
-                host.crash()
-            }
-            (FaultEdge::Begin, FaultEffect::Panic) => self.panics.push(node),
+            FaultEffect::Panic => self.panics.push(node),
             _ => {}
         }
     }

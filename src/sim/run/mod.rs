@@ -68,10 +68,10 @@ pub(super) fn play(
     let plan = RunPlan::new(scenario, seed);
     let scenario = &allowing_for_snapshots(scenario, &plan);
     let spec = &scenario.spec;
-    let deliveries = DeliveryLog::new(clock.clone());
+    let deliveries = Arc::new(DeliveryLog::new(clock.clone()));
     let describe = simulation.describe.clone();
     let log = deliveries.clone();
-    let application = move |config| describe(basic::describe(Node::builder(config), &log));
+    let application = move |config| describe(basic::describe(Node::builder(config), log.clone()));
     let mut run = SimulatedRun {
         scenario,
         world: World::new(seed, spec.cluster.clone(), spec.settings.clone(), application),
@@ -116,7 +116,7 @@ pub(super) fn play(
     samples.add_to(&mut history);
     history.calls = clients.finish();
     history.failures = failures;
-    history.safety = safety_monitor.map(SafetyMonitor::finish);
+    history.safety = safety_monitor.map(|monitor| monitor.safety);
     history.deliveries = deliveries.take_since(formed.unwrap_or_default());
     let played = RunPlan { faults: faults.into_played(), ..plan };
     let mut report = Report::new(scenario, seed, &played, &history);

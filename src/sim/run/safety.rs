@@ -31,10 +31,11 @@ enum SilentFault {
     CutFrom(usize),
 }
 
+#[derive(Default)]
 pub(super) struct SafetyMonitor {
     /// How long a fault that gives no sign may go unnoticed.
     detection_time: Duration,
-    safety: SafetyLog,
+    pub(super) safety: SafetyLog,
     /// The questions of health that are open, and when each was asked. `true` stands for `healthy`.
     questions: Vec<(Duration, Task<bool>)>,
     /// As of each sample in the last `detection_time`, and of the one before those.
@@ -49,11 +50,7 @@ impl SafetyMonitor {
         Self {
             // Twice the lag that a node allows, since it measures one wait after another.
             detection_time: lease.max(Duration::from_secs(1)) * 9 / 2,
-            safety: SafetyLog::default(),
-            questions: Vec::new(),
-            commits: VecDeque::new(),
-            faulty_since: VecMap::new(),
-            catch_up_targets: VecMap::new(),
+            ..Self::default()
         }
     }
 
@@ -77,10 +74,6 @@ impl SafetyMonitor {
             });
             self.questions.push((now, answer));
         }
-    }
-
-    pub(super) fn finish(self) -> SafetyLog {
-        self.safety
     }
 
     fn sample(&mut self, world: &World, removed: &BTreeSet<usize>, now: Duration) {

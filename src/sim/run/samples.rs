@@ -17,6 +17,7 @@ const INTERVAL_MIN: Duration = Duration::from_millis(250);
 /// About what a chart can show.
 const SAMPLES_MAX: u32 = 400;
 
+#[derive(Default)]
 pub(super) struct Sampler {
     /// The world's time when the cluster had formed.
     pub(super) origin: Duration,
@@ -28,12 +29,7 @@ pub(super) struct Sampler {
 
 impl Sampler {
     pub(super) fn new(duration: Duration) -> Self {
-        Self {
-            origin: Duration::ZERO,
-            interval: INTERVAL_MIN.max(duration / SAMPLES_MAX),
-            taken: Vec::new(),
-            decisions: VecMap::new(),
-        }
+        Self { interval: INTERVAL_MIN.max(duration / SAMPLES_MAX), ..Self::default() }
     }
 
     pub(super) fn take_if_due(&mut self, world: &World, now: Duration) {

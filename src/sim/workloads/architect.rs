@@ -6,13 +6,16 @@ use std::time::Duration;
 use futures_util::stream;
 use tokio::time::sleep;
 
-use super::crash_loop::{Child, Poke};
+use super::{
+    crash_loop::{Child, Poke},
+    resources::{Connections, PRIMARY},
+};
 use crate::{
     actor::{self, PartitionedSpec},
     codec::BoxError,
     node::Node,
     pipeline::{PipelineSpec, Producer, Stage},
-    pool::resource::{ResourceSpec, Source},
+    pool::resource::ResourceSpec,
     sim::{Simulation, scenario::ScenarioSpec},
 };
 
@@ -20,23 +23,6 @@ const CHILDREN: usize = 64;
 const CACHE_WRITE_COST: Duration = Duration::from_millis(4);
 const QUERY_TIME: Duration = Duration::from_millis(40);
 const SLOW_STAGE_MILLIS: u64 = 60;
-
-/// Connections to a database that is never the limit.
-struct Connections;
-
-impl Source for Connections {
-    type Item = ();
-
-    async fn get(&self) -> Result<(), BoxError> {
-        Ok(())
-    }
-
-    async fn check(&self) -> Result<(), BoxError> {
-        Ok(())
-    }
-
-    fn resize(&self, _: usize) {}
-}
 
 pub(super) fn hot_table(simulation: Simulation, _: &ScenarioSpec) -> Simulation {
     simulation
@@ -60,7 +46,8 @@ pub(super) fn near_reads(simulation: Simulation, _: &ScenarioSpec) -> Simulation
 pub(super) fn queries(simulation: Simulation, _: &ScenarioSpec) -> Simulation {
     simulation
         .on_start(async |node| {
-            node.resources().add(ResourceSpec::new("database", Connections).size(2, 64))
+            let connections = Connections::new(&node, PRIMARY, Default::default());
+            node.resources().add(ResourceSpec::new("database", connections).size(2, 64))
         })
         .workload("queries", async move |node, _| {
             let pool =

@@ -31,17 +31,17 @@ use crate::{
 const JOBS: &str = "sim.jobs";
 
 /// Of every room on every node.
-#[derive(Clone)]
+#[derive(Default)]
 pub(in crate::sim) struct DeliveryLog {
     /// The world's time.
     millis: Arc<AtomicU64>,
-    activations: Arc<AtomicU64>,
-    deliveries: Arc<Mutex<Vec<Delivery>>>,
+    activations: AtomicU64,
+    deliveries: Mutex<Vec<Delivery>>,
 }
 
 impl DeliveryLog {
     pub(in crate::sim) fn new(millis: Arc<AtomicU64>) -> Self {
-        Self { millis, activations: Arc::default(), deliveries: Arc::default() }
+        Self { millis, ..Self::default() }
     }
 
     pub(in crate::sim) fn take_since(&self, origin: Duration) -> Vec<Delivery> {
@@ -50,9 +50,8 @@ impl DeliveryLog {
     }
 }
 
-pub(in crate::sim) fn describe(node: Builder, log: &DeliveryLog) -> Builder {
+pub(in crate::sim) fn describe(node: Builder, log: Arc<DeliveryLog>) -> Builder {
     let protocol = Protocol::new("sim.room").message::<Play>("play");
-    let log = log.clone();
     let rooms = ShardedSpec::new(protocol, move |it| Room {
         key: it.key().parse().expect("rooms are numbered"),
         activation: log.activations.fetch_add(1, Relaxed),
@@ -117,7 +116,7 @@ fn answer<T, M>(outcome: Result<T, CallError<M>>, success: fn(T) -> CallOutcome)
 struct Room {
     key: usize,
     activation: u64,
-    log: DeliveryLog,
+    log: Arc<DeliveryLog>,
 }
 
 #[derive(Message, Serialize, Deserialize)]

@@ -21,12 +21,14 @@ use crate::{
 };
 
 const SERVERS: [&str; 3] = ["primary", "east", "west"];
+/// The server that never fails.
+pub(super) const PRIMARY: usize = 0;
 const SIZE_MAX: usize = 8;
 const QUERY: Duration = Duration::from_millis(20);
 
 /// What all nodes share.
 #[derive(Default)]
-struct Database {
+pub(super) struct Database {
     duration: Duration,
     /// The time of the first operation.
     began: OnceLock<SystemTime>,
@@ -36,7 +38,7 @@ struct Database {
 }
 
 /// One node's connections to one server.
-struct Connections {
+pub(super) struct Connections {
     server: usize,
     database: Arc<Database>,
     env: SharedEnv,
@@ -46,6 +48,11 @@ struct Connections {
 }
 
 impl Connections {
+    pub(super) fn new(node: &Node, server: usize, database: Arc<Database>) -> Self {
+        let env = node.actors().env().clone();
+        Self { server, database, env, size: AtomicUsize::new(0), loans: Arc::default() }
+    }
+
     async fn reach(&self) -> Result<(), BoxError> {
         let Database { began, duration, .. } = &*self.database;
         let passed = began.get().and_then(|&it| self.env.wall_clock().duration_since(it).ok());
@@ -81,13 +88,7 @@ impl Source for Connections {
 impl Database {
     fn connect(self: &Arc<Self>, node: &Node) -> Result<(), crate::pool::resource::Error> {
         SERVERS.iter().enumerate().try_for_each(|(server, &name)| {
-            let connections = Connections {
-                server,
-                database: self.clone(),
-                env: node.actors().env().clone(),
-                size: AtomicUsize::new(0),
-                loans: Arc::default(),
-            };
+            let connections = Connections::new(node, server, self.clone());
             node.resources().add(ResourceSpec::new(name, connections).size(2, SIZE_MAX)).map(drop)
         })
     }
@@ -110,7 +111,7 @@ impl Database {
 
     async fn write(&self, node: &Node) -> Result<(), CheckoutError> {
         let connection = self.pools(node).write().await?;
-        assert_eq!(SERVERS[connection.0], "primary", "a write went to a replica");
+        assert_eq!(connection.0, PRIMARY, "a write went to a replica");
         sleep(QUERY).await;
         Ok(())
     }
