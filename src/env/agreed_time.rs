@@ -74,7 +74,7 @@ impl AgreedTime {
         load(&self.latest)
     }
 
-    /// Only this may be passed on, or stored.
+    /// `None` unless a majority agrees. Only such an offset may be passed on, or stored.
     pub(crate) fn of_majority(&self) -> Option<Offset> {
         load(&self.of_majority)
     }

@@ -3,7 +3,7 @@
 use std::{fs::read_to_string, path::Path};
 
 /// The names that one version of control groups uses.
-struct Version {
+struct CgroupVersion {
     /// As `/proc/self/cgroup` lists it.
     controller: &'static str,
     mount: &'static str,
@@ -13,15 +13,15 @@ struct Version {
     droppable: &'static str,
 }
 
-const VERSIONS: [Version; 2] = [
-    Version {
+const VERSIONS: [CgroupVersion; 2] = [
+    CgroupVersion {
         controller: "",
         mount: "sys/fs/cgroup",
         limit: "memory.max",
         usage: "memory.current",
         droppable: "inactive_file",
     },
-    Version {
+    CgroupVersion {
         controller: "memory",
         mount: "sys/fs/cgroup/memory",
         limit: "memory.limit_in_bytes",
@@ -46,10 +46,10 @@ pub(super) fn spare_bytes(root: &Path) -> Option<u64> {
     of_groups.chain(machine).min()
 }
 
-impl Version {
+impl CgroupVersion {
     fn spare_in(&self, folder: &Path) -> Option<u64> {
         let number = |file| read_to_string(folder.join(file)).ok()?.trim().parse::<u64>().ok();
-        // Version 1 writes "no limit" as a huge number, and version 2 as a word.
+        // CgroupVersion 1 writes "no limit" as a huge number, and version 2 as a word.
         let limit = number(self.limit).filter(|&limit| limit < 1 << 60)?;
         let droppable = field(&folder.join("memory.stat"), self.droppable).unwrap_or(0);
         Some(limit.saturating_sub(number(self.usage)?.saturating_sub(droppable)))

@@ -16,7 +16,7 @@ pub(crate) enum Guard {
     Sync,
     /// No second effect under one idempotency key.
     Deduplication,
-    /// No word of health or readiness that the replicas do not bear out.
+    /// No report of health or readiness that the replicas do not bear out.
     Health,
 }
 

@@ -29,16 +29,16 @@ impl Thread {
         let (end, ended) = oneshot::channel();
         let (report, built) = mpsc::sync_channel(1);
         let meter = Arc::<Meter>::default();
-        let hooked = Arc::clone(&meter);
+        let thread_meter = Arc::clone(&meter);
         // The runtime is built on the thread, because it must not be dropped inside another.
         let handle = std::thread::Builder::new().name(name).spawn(move || {
             let _end = end;
-            match metered_runtime(&hooked) {
+            match metered_runtime(&thread_meter) {
                 Ok(runtime) => {
                     let _ = report.send(Ok(()));
-                    hooked.work();
+                    thread_meter.work();
                     run(runtime, main);
-                    hooked.rest();
+                    thread_meter.rest();
                 }
                 Err(error) => drop(report.send(Err(error))),
             }
@@ -75,13 +75,13 @@ impl Thread {
 /// Runs `main`, and then ends what would outlive the thread.
 fn run(runtime: Runtime, main: ThreadMain) {
     let system = System::with_tokio_rt(|| runtime);
-    let relay = Arc::<Relay>::default();
-    let hub = Arc::clone(&relay);
+    let relay = Arc::<WakerRelay>::default();
+    let runtime_side = Arc::clone(&relay);
     let waker = Waker::from(Arc::clone(&relay));
     // The panic hook reports a panic, and whoever waits for `main` notices it.
     let mut main = AssertUnwindSafe(main()).catch_unwind();
     let _ = system.block_on(poll_fn(move |cx| {
-        hub.0.register(cx.waker());
+        runtime_side.0.register(cx.waker());
         main.poll_unpin(&mut Context::from_waker(&waker))
     }));
     relay.0.take();
@@ -97,9 +97,9 @@ fn run(runtime: Runtime, main: ThreadMain) {
 /// Stands between a thread's future and its runtime. The runtime's own waker keeps its file
 /// descriptors open, and wakers stay in channels for as long as the host holds a node or an address.
 #[derive(Default)]
-struct Relay(AtomicWaker);
+struct WakerRelay(AtomicWaker);
 
-impl Wake for Relay {
+impl Wake for WakerRelay {
     fn wake(self: Arc<Self>) {
         self.0.wake();
     }
@@ -121,10 +121,11 @@ fn metered_runtime(meter: &Arc<Meter>) -> io::Result<Runtime> {
 
 /// The time that a thread has not been parked. A simulated thread has only what it is charged.
 #[derive(Default)]
-pub(crate) struct Meter(Mutex<Reading>);
+pub(crate) struct Meter(Mutex<BusyTime>);
 
 #[derive(Default)]
-struct Reading {
+struct BusyTime {
+    /// Of the intervals that have ended.
     closed: Duration,
     open_since: Option<Instant>,
     /// When a simulated thread will have worked off what it was charged.
@@ -140,7 +141,8 @@ impl Meter {
         (reading.closed + open).saturating_sub(owed)
     }
 
-    /// `owed` is the part of all charges so far that lies in the future.
+    /// Counts `cost` as a simulated thread's work. `owed` is the part of all charges so far that
+    /// lies in the future.
     pub(crate) fn charge(&self, cost: Duration, owed: Duration) {
         let mut reading = self.0.lock();
         reading.closed += cost;

@@ -7,13 +7,14 @@ use std::{convert::Infallible, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Error, Shards, directory::Claim, driver};
+use super::{Error, Shards, directory::GossipReader, driver};
+use crate::actor::Backoff;
 
 /// How often gossip is read for claims. Leaders also send theirs directly.
-const INTERVAL: Duration = Duration::from_millis(100);
+const GOSSIP_INTERVAL: Duration = Duration::from_millis(100);
 
 /// How far its roster may lag: that delays only the news that an upgrade is complete.
-const REFRESH: Duration = Duration::from_secs(1);
+const ROSTER_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) async fn run(shards: &Shards) -> Result<Infallible, Error> {
     tokio::select! {
@@ -24,21 +25,12 @@ pub(super) async fn run(shards: &Shards) -> Result<Infallible, Error> {
 }
 
 async fn follow_claims(shards: &Shards) -> Infallible {
-    let mut packets = driver::packets(&shards.0.transport);
-    let mut read = None;
+    let mut packets = driver::incoming_packets(&shards.0.transport);
+    let mut gossip = GossipReader::default();
     loop {
-        let view = shards.0.membership.view();
-        // Until it has a cluster, gossip may show the nodes of several.
         let cluster = shards.0.transport.cluster();
-        if cluster.is_some() && read.as_ref() != Some(&view) {
-            let hosts = view.members.values().filter(|it| it.cluster == cluster);
-            let values = hosts.flat_map(|member| &member.values);
-            for (shard, claim) in values.filter_map(|(key, value)| Claim::from_gossip(key, value)) {
-                shards.directory().learn(shard, claim);
-            }
-            read = Some(view);
-        }
-        let next = Instant::now() + INTERVAL;
+        gossip.read(&shards.0.membership.view(), cluster, shards.directory());
+        let next = Instant::now() + GOSSIP_INTERVAL;
         while let Ok(Some((_, packet))) = timeout_at(next, packets.recv()).await {
             for (shard, claim) in packet.claims.into_iter().filter(|_| cluster.is_some()) {
                 shards.directory().learn(shard, claim);
@@ -48,13 +40,14 @@ async fn follow_claims(shards: &Shards) -> Infallible {
 }
 
 async fn follow_roster(shards: &Shards) -> Result<Infallible, Error> {
-    let me = &shards.0.transport.identity().name;
+    let me = shards.name();
+    let mut retries = shards.retries(Backoff::BRIEF);
     let mut turn = 0;
     loop {
         turn += 1;
         shards.fetch_roster(turn).await;
         let Some(roster) = shards.releases().roster() else {
-            sleep(INTERVAL).await;
+            retries.wait().await;
             continue;
         };
         if roster.members.contains_key(me) {
@@ -66,7 +59,7 @@ async fn follow_roster(shards: &Shards) -> Result<Infallible, Error> {
             shards.0.membership.set_cluster(roster.cluster);
         }
         shards.0.membership.remember(roster.members.values().map(|it| it.address).collect());
-        shards.0.roster.send_replace(Some(roster));
-        sleep(REFRESH).await;
+        *shards.0.roster.lock() = Some(roster);
+        sleep(ROSTER_INTERVAL).await;
     }
 }

@@ -3,23 +3,28 @@
 //! A leader publishes a claim: straight to its peers, which is quick, and by gossip, which also
 //! reaches nodes that it cannot. Claims only guide callers; the lease decides.
 
-use std::sync::{
-    Arc, OnceLock,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use dashmap::DashMap;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 
 use super::{Format, Releases};
 use crate::{
     actor::Reason,
-    ids::{NodeName, ReplicaId, ShardId, StoreId, Term},
-    membership::View,
+    collections::{VecMap, VecSet},
+    ids::{ClusterId, NodeName, ReplicaId, ShardId, StoreId, Term},
+    membership::{Liveness, Member, View},
     remote::{Location, Locator},
 };
 
+/// What a leader says of its shard.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Claim {
     pub(crate) term: Term,
@@ -28,6 +33,7 @@ pub(crate) struct Claim {
     pub(crate) leader: NodeName,
     pub(crate) serving: bool,
     pub(crate) replicas: Vec<ClaimedReplica>,
+    /// Every replica id up to this one has been used.
     pub(super) last_id: u64,
 }
 
@@ -69,15 +75,27 @@ impl Claim {
         serde_json::to_string(self).expect("a claim holds only plain data")
     }
 
-    pub(super) fn from_gossip(key: &str, value: &str) -> Option<(ShardId, Self)> {
+    fn from_gossip(key: &str, value: &str) -> Option<(ShardId, Self)> {
         let shard = ShardId(key.strip_prefix("shard:")?.parse().ok()?);
         Some((shard, serde_json::from_str(value).ok()?))
     }
 }
 
+/// What gossip has of `node`, if it shows it alive.
+pub(super) fn live_member<'a>(view: &'a View, node: &NodeName) -> Option<&'a Member> {
+    view.members.get(node).filter(|member| member.liveness == Liveness::Live)
+}
+
+struct KnownClaim {
+    claim: Arc<Claim>,
+    /// The same, as callers need it.
+    location: Arc<Location>,
+    learnt: Instant,
+}
+
 pub(crate) struct Directory {
     count: OnceLock<u16>,
-    entries: DashMap<ShardId, (Arc<Claim>, Arc<Location>)>,
+    entries: DashMap<ShardId, KnownClaim>,
     changed: watch::Sender<()>,
     elections: AtomicU64,
     /// For each shard, this node's reads of the nearest replica: on other nodes, and here.
@@ -107,7 +125,7 @@ impl Directory {
         self.changed.send_replace(());
     }
 
-    /// Waits until this node has a cluster.
+    /// The number of shards. Waits until this node has a cluster.
     pub(crate) async fn counted(&self) -> u16 {
         if self.count.get().is_none() {
             let _ = self.changes().wait_for(|()| self.count.get().is_some()).await;
@@ -116,7 +134,27 @@ impl Directory {
     }
 
     pub(crate) fn claim(&self, shard: ShardId) -> Option<Arc<Claim>> {
-        self.entries.get(&shard).map(|entry| entry.0.clone())
+        self.entries.get(&shard).map(|entry| entry.claim.clone())
+    }
+
+    /// The shard's claim, if that says that it is served, and the process that made it is alive.
+    pub(crate) fn live_claim(&self, shard: ShardId, view: &View) -> Option<Arc<Claim>> {
+        let known = self.entries.get(&shard).filter(|known| known.claim.serving)?;
+        let leader = live_member(view, &known.claim.leader)?;
+        // A claim outlives its process. One from before the leader was last seen to come up counts
+        // only if the present process gossips it.
+        let is_current =
+            known.learnt >= leader.since || leader.values.contains_key(&Claim::gossip_key(shard));
+        is_current.then(|| known.claim.clone())
+    }
+
+    /// The nodes that vote in any data shard.
+    pub(super) fn voters(&self) -> VecSet<NodeName> {
+        let mut voters = VecSet::new();
+        for known in self.entries.iter().filter(|known| *known.key() != ShardId::CONTROL) {
+            voters.extend(known.claim.voters().cloned());
+        }
+        voters
     }
 
     /// The shards whose nearest replica was read since the last call, each with the reads that went
@@ -136,11 +174,12 @@ impl Directory {
     /// Keeps `claim` if it is the newest. Only one task calls this: the driver, or a client's.
     pub(super) fn learn(&self, shard: ShardId, claim: Claim) {
         let age = |claim: &Claim| (claim.term, claim.revision);
-        if self.claim(shard).is_some_and(|known| age(&known) >= age(&claim)) {
-            return;
+        if let Some(known) = self.claim(shard) {
+            if age(&known) >= age(&claim) {
+                return;
+            }
+            self.elections.fetch_add(claim.term.0 - known.term.0, Relaxed);
         }
-        let terms = self.claim(shard).map_or(0, |known| claim.term.0 - known.term.0);
-        self.elections.fetch_add(terms, Relaxed);
         let relays = claim.replicas.iter().filter(|it| it.answers && it.node != claim.leader);
         let location = Location {
             node: claim.leader.clone(),
@@ -148,8 +187,33 @@ impl Directory {
             serving: claim.serving,
             relays: relays.map(|replica| replica.node.clone()).collect(),
         };
-        self.entries.insert(shard, (Arc::new(claim), Arc::new(location)));
+        let known =
+            KnownClaim { claim: claim.into(), location: location.into(), learnt: Instant::now() };
+        self.entries.insert(shard, known);
         self.changed.send_replace(());
+    }
+}
+
+/// Reads the claims in gossip. It keeps each node's values, so as to decode only what has changed.
+#[derive(Default)]
+pub(super) struct GossipReader(VecMap<NodeName, BTreeMap<String, String>>);
+
+impl GossipReader {
+    /// Until a client has a `cluster`, gossip may show the nodes of several.
+    pub(super) fn read(&mut self, view: &View, cluster: Option<ClusterId>, into: &Directory) {
+        self.0.retain(|name, _| view.members.contains_key(name));
+        for member in view.members.values().filter(|it| cluster.is_some() && it.cluster == cluster)
+        {
+            let read = self.0.entry(member.name.clone()).or_default();
+            if *read == member.values {
+                continue;
+            }
+            let fresh = member.values.iter().filter(|(key, value)| read.get(*key) != Some(value));
+            for (shard, claim) in fresh.filter_map(|(key, value)| Claim::from_gossip(key, value)) {
+                into.learn(shard, claim);
+            }
+            read.clone_from(&member.values);
+        }
     }
 }
 
@@ -159,7 +223,7 @@ impl Locator for Directory {
     }
 
     fn locate(&self, shard: ShardId) -> Option<Arc<Location>> {
-        self.entries.get(&shard).map(|entry| entry.1.clone())
+        self.entries.get(&shard).map(|entry| entry.location.clone())
     }
 
     fn count_read(&self, shard: ShardId, is_local: bool) {

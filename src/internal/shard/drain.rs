@@ -1,17 +1,22 @@
 //! Takes a node out of the cluster for good.
 //!
 //! A draining node is left out of placement, so ordinary moves empty it. It stays a learner of the
-//! control shard until the end. Then the control leader strikes it from the roster, shuts out its
+//! control shard until the end. Then the control leader takes it off the roster, bans its
 //! store, and tells it so, now or whenever it shows up.
 
-use std::{collections::BTreeMap, convert::Infallible, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use super::{Bar, Error, Roster, Shards};
+use super::{
+    Bar, Error, Roster, Shards,
+    layout::{self, START_REFUSAL},
+};
 use crate::{
+    actor::Backoff,
+    collections::VecMap,
     ids::{NodeName, ShardId, StoreId},
     membership::{Liveness, View},
     transport::{Lane, Request},
@@ -24,7 +29,7 @@ const INTERVAL: Duration = Duration::from_millis(200);
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long a control leader is sought: several failovers.
-const LEASES_OF_PATIENCE: u32 = 8;
+const LEASES_TO_FIND_LEADER: u32 = 8;
 
 /// How far the drain of a node has come.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -105,44 +110,51 @@ pub(crate) enum DrainOrder {
     Report(Option<StoreId>),
 }
 
-type Verdict = Result<(StoreId, DrainStatus), DrainError>;
+/// With the store on which the node is a member, or last was.
+type DrainReply = Result<(StoreId, DrainStatus), DrainError>;
 
 #[derive(Serialize, Deserialize)]
-struct Petition(NodeName, DrainOrder);
+struct DrainRequest {
+    #[serde(rename = "0")]
+    node: NodeName,
+    #[serde(rename = "1")]
+    command: DrainOrder,
+}
 
-impl Request for Petition {
+impl Request for DrainRequest {
     const NAME: &'static str = "shard.drain";
     const LANE: Lane = Lane::Calls;
     /// `None` from a node that does not lead the control shard, or did not to the end.
-    type Reply = Option<Verdict>;
+    type Reply = Option<DrainReply>;
 }
 
+/// Tells the node that runs on this store that it has been removed.
 #[derive(Serialize, Deserialize)]
-struct Dismissal(StoreId);
+struct RemovalNotice(StoreId);
 
-impl Request for Dismissal {
+impl Request for RemovalNotice {
     const NAME: &'static str = "shard.dismissal";
     const LANE: Lane = Lane::Calls;
     type Reply = ();
 }
 
-/// Carries out `order`. Every order can be repeated.
-fn obey(
+/// Carries out `command`. Every command can be repeated.
+fn apply(
     roster: &mut Roster,
-    Petition(node, order): &Petition,
+    DrainRequest { node, command }: &DrainRequest,
     view: &View,
 ) -> Result<(StoreId, DrainState), DrainError> {
-    let asked = if let DrainOrder::Report(store) = order { *store } else { None };
+    let asked = if let DrainOrder::Report(store) = command { *store } else { None };
     let store = asked.or(roster.store_of(node)).ok_or_else(|| DrainError::UnknownNode {
         node: node.clone(),
         members: roster.members.keys().cloned().collect(),
     })?;
     let state = match roster.draining.get(node) {
-        _ if roster.shuts_out(store) => DrainState::Removed,
+        _ if roster.bans(store) => DrainState::Removed,
         Some(_) => DrainState::Draining,
         None => DrainState::Staying,
     };
-    let state = match (*order, state) {
+    let state = match (*command, state) {
         (DrainOrder::Begin { allow_fewer_replicas }, DrainState::Staying) => {
             let missing = roster.missing(view);
             let stays = |other: &&NodeName| {
@@ -170,31 +182,27 @@ fn obey(
 }
 
 impl Shards {
-    /// Takes `order` to the control shard's leader.
-    pub(crate) async fn drain(&self, node: &NodeName, order: DrainOrder) -> Verdict {
+    /// Takes `command` to the control shard's leader.
+    pub(crate) async fn drain(&self, node: &NodeName, command: DrainOrder) -> DrainReply {
         let me = self.0.transport.identity();
-        let petition = Petition(node.clone(), order);
+        let mut retries = self.retries(Backoff::BRIEF);
         let lease = self.roster().map_or(self.0.config.lease, |roster| roster.lease);
-        let deadline = Instant::now() + lease * LEASES_OF_PATIENCE;
+        let deadline = Instant::now() + lease * LEASES_TO_FIND_LEADER;
         while Instant::now() < deadline {
             // A removed node stops, and can then ask nobody.
             if self.0.dismissed.is_cancelled()
-                && matches!(order, DrainOrder::Report(Some(store)) if store == me.store)
+                && matches!(command, DrainOrder::Report(Some(store)) if store == me.store)
             {
                 return Ok((me.store, self.drain_status(node, DrainState::Removed)));
             }
-            let verdict = match self.directory().claim(ShardId::CONTROL) {
-                Some(claim) if claim.leader == me.name => self.judge(&petition).await,
-                Some(claim) => {
-                    let call = self.0.transport.call(&claim.leader, &petition, CALL_TIMEOUT);
-                    call.await.ok().flatten()
+            if let Some(claim) = self.directory().claim(ShardId::CONTROL) {
+                let request = DrainRequest { node: node.clone(), command };
+                let call = self.call(&claim.leader, request, CALL_TIMEOUT, Self::answer_drain);
+                if let Ok(Some(reply)) = call.await {
+                    return reply;
                 }
-                None => None,
-            };
-            match verdict {
-                Some(verdict) => return verdict,
-                None => sleep(INTERVAL / 2).await,
             }
+            retries.wait().await;
         }
         let cause = self.unready().unwrap_or("the list of members has no leader".into());
         Err(DrainError::NoMajority(cause))
@@ -205,26 +213,30 @@ impl Shards {
         self.0.dismissed.cancelled().await;
     }
 
-    async fn judge(&self, petition: &Petition) -> Option<Verdict> {
-        let mut judged = None;
+    async fn answer_drain(self, request: DrainRequest) -> Option<DrainReply> {
+        let mut applied = None;
         let amended = self.amend(|roster| {
             let before = roster.draining.len();
-            let verdict = obey(roster, petition, &self.0.membership.view());
-            judged = Some((verdict, roster.draining.len() != before));
+            let reply = apply(roster, &request, &self.0.membership.view());
+            applied = Some((reply, roster.draining.len() != before));
         });
         let committed = amended.await.ok()?;
-        let (verdict, changed) = judged.filter(|(_, changed)| committed || !changed)?;
+        let (reply, changed) = applied.filter(|(_, changed)| committed || !changed)?;
+        let DrainRequest { node, command } = request;
         if changed {
-            tracing::info!(node = %petition.0, order = ?petition.1, "a drain was ordered");
+            tracing::info!(%node, order = ?command, "a drain was ordered");
         }
-        Some(verdict.map(|(store, state)| (store, self.drain_status(&petition.0, state))))
+        Some(reply.map(|(store, state)| (store, self.drain_status(&node, state))))
     }
 
     fn drain_status(&self, node: &NodeName, state: DrainState) -> DrainStatus {
-        let leads = 0;
-        let replicas = 0;
-        let waiting_for = Vec::new();
-        let mut status = DrainStatus { node: node.clone(), state, leads, replicas, waiting_for };
+        let mut status = DrainStatus {
+            node: node.clone(),
+            state,
+            leads: 0,
+            replicas: 0,
+            waiting_for: Vec::new(),
+        };
         let Some(roster) = self.roster().filter(|_| state != DrainState::Removed) else {
             return status;
         };
@@ -237,7 +249,7 @@ impl Shards {
         status
     }
 
-    /// Whether every shard has said that it does without `node`, and none is told otherwise.
+    /// Whether no shard's claim needs `node`, and the roster assigns it to none.
     fn is_rid_of(&self, node: &NodeName, roster: &Roster) -> bool {
         let is_rid = |shard: ShardId| {
             self.directory().claim(shard).is_some_and(|claim| match shard {
@@ -249,7 +261,7 @@ impl Shards {
         assigned.all(|other| other != node) && roster.shards_and_control().all(is_rid)
     }
 
-    async fn accept_dismissal(self, Dismissal(store): Dismissal) {
+    async fn accept_removal(self, RemovalNotice(store): RemovalNotice) {
         let me = self.0.transport.identity();
         // The control leader may have judged by a stale claim. It will ask again.
         let is_needed = |shard| {
@@ -259,7 +271,7 @@ impl Shards {
         let mut shards = (0..self.directory().counted().await).map(ShardId);
         if store == me.store
             && !shards.any(is_needed)
-            && Bar::Removed.raise(&*self.0.context.store).await.is_ok()
+            && layout::write_synced(&**self.store(), START_REFUSAL, &Bar::Removed).await.is_ok()
             && !self.0.dismissed.is_cancelled()
         {
             tracing::info!("stopping: {}", Bar::Removed);
@@ -268,17 +280,12 @@ impl Shards {
     }
 }
 
-/// Answers orders and, on the control shard's leader, ends the drains that are done.
+/// Answers requests and, on the control shard's leader, ends the drains that are done.
 pub(super) async fn run(shards: &Shards) -> Result<Infallible, Error> {
-    let judge = shards.clone();
-    let member = shards.clone();
-    shards.0.transport.handle::<Petition, _>(move |_, petition| {
-        let judge = judge.clone();
-        async move { judge.judge(&petition).await }
-    });
-    shards.0.transport.handle::<Dismissal, _>(move |_, it| member.clone().accept_dismissal(it));
+    shards.serve(Shards::answer_drain);
+    shards.serve(Shards::accept_removal);
 
-    let mut empty_since = BTreeMap::new();
+    let mut empty_since = VecMap::new();
     loop {
         sleep(INTERVAL).await;
         let Some(roster) = shards.serving(ShardId::CONTROL).and(shards.roster()) else {
@@ -297,9 +304,9 @@ pub(super) async fn run(shards: &Shards) -> Result<Infallible, Error> {
 
         let view = shards.0.membership.view();
         let removed = view.members.values().filter(|seen| {
-            seen.liveness == Liveness::Live && !seen.leaving && roster.shuts_out(seen.store)
+            seen.liveness == Liveness::Live && !seen.leaving && roster.bans(seen.store)
         });
-        let tell = |name, store| shards.0.transport.call(name, &Dismissal(store), CALL_TIMEOUT);
+        let tell = |name, store| shards.0.transport.call(name, &RemovalNotice(store), CALL_TIMEOUT);
         join_all(removed.map(|seen| tell(&seen.name, seen.store))).await;
     }
 }

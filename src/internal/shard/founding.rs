@@ -1,8 +1,8 @@
-//! How a node gets its cluster's charter, which is the first roster.
+//! How a node gets its cluster's first roster: by founding the cluster, or by joining it.
 //!
 //! The lowest-named fresh node proposes one, naming every founder's store. Each founder stores it
 //! as a promise, and takes no other until the proposer has given its own up. When all have
-//! promised, the proposer decides; everyone else, founder or not, learns the charter by asking.
+//! promised, the proposer decides; everyone else, founder or not, learns the first roster by asking.
 //!
 //! A name may list other nodes to each one that asks, so the proposer first has every founder
 //! confirm that it knows of no cluster, and that its own seeds lead to founders only.
@@ -11,11 +11,7 @@
 //! lost a member there, or may be this node's own, from before it was wiped. If that happens to
 //! every seed, nothing tells the two apart, and the node neither joins nor founds.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -26,21 +22,24 @@ use tokio::{
 
 use super::{
     Error, Shards,
-    layout::{self, CHARTER, Descriptor, PROMISE, Progress, ShardRecord, Slot},
-    majority::WAY_BACK,
+    layout::{self, Descriptor, FIRST_ROSTER, PROMISE, Progress, ShardRecord, Slot},
+    majority::RECOVERY_ADVICE,
     members::{Members, Peer},
     roster::{Member, Roster},
     state,
 };
 use crate::{
+    actor::Backoff,
     codec::cbor::Record,
+    collections::VecSet,
     ids::{ClusterId, NodeName, ShardId},
     membership::{self, Listing, Liveness, Seed, View},
     storage::{Batch, Space, Store},
     transport::{Caller, Lane, Request, Stranger, Transport},
 };
 
-const RETRY: Duration = Duration::from_millis(100);
+/// How often a founder that has promised asks the proposer whether it has decided.
+const DECISION_POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 /// Allows for a slow sync of the promise.
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -49,88 +48,94 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Serialize, Deserialize)]
-enum Standing {
+enum FoundingState {
     Fresh,
     /// Its data was damaged. Founding would hide that loss behind an empty cluster.
-    Bereft,
+    #[serde(rename = "Bereft")]
+    LostData,
     Proposing(ClusterId),
     Promised(Arc<Roster>),
     Founded(Arc<Roster>),
 }
 
 #[derive(Serialize, Deserialize)]
-enum Founding {
+enum FoundingRequest {
     Ask,
     Promise(Arc<Roster>),
 }
 
-impl Request for Founding {
+impl Request for FoundingRequest {
     const NAME: &'static str = "shard.founding";
     const LANE: Lane = Lane::Bulk;
-    type Reply = Standing;
+    type Reply = FoundingState;
 }
 
 /// Asks what the receiver's seeds and gossip have against these founders.
 #[derive(Serialize, Deserialize)]
-struct Objection(Vec<NodeName>);
+struct CheckFounders(Vec<NodeName>);
 
-impl Request for Objection {
+impl Request for CheckFounders {
     const NAME: &'static str = "shard.founding.objection";
     const LANE: Lane = Lane::Bulk;
-    type Reply = Findings;
+    type Reply = FoundersCheck;
 }
 
 #[derive(Serialize, Deserialize)]
-struct Findings {
+struct FoundersCheck {
     objection: Option<String>,
+    /// Whether a cluster that is not the seeds' calls at its address.
     caller: Caller,
 }
 
-pub(super) fn stored_charter(store: &dyn Store) -> Result<Option<Roster>, Error> {
-    layout::read(&*store.view(), CHARTER)
+pub(super) fn stored_first_roster(store: &dyn Store) -> Result<Option<Roster>, Error> {
+    layout::read(&*store.view(), FIRST_ROSTER)
 }
 
-/// Waits until this node has a charter on disk, and from now on answers others that seek one.
-pub(super) async fn charter(shards: &Shards) -> Result<Arc<Roster>, Error> {
-    let store = shards.0.context.store.clone();
-    let standing = match (stored_charter(&*store)?, layout::read(&*store.view(), PROMISE)?) {
-        (Some(charter), _) => Standing::Founded(Arc::new(charter)),
-        (None, Some(promise)) => Standing::Promised(Arc::new(promise)),
-        (None, None) if store.replaces_lost_data() => Standing::Bereft,
-        (None, None) => Standing::Fresh,
+/// Waits until this node has a first roster on disk, and from now on answers others that seek one.
+pub(super) async fn found_or_join(shards: &Shards) -> Result<Arc<Roster>, Error> {
+    let store = shards.store().clone();
+    let founding = match (stored_first_roster(&*store)?, layout::read(&*store.view(), PROMISE)?) {
+        (Some(first_roster), _) => FoundingState::Founded(Arc::new(first_roster)),
+        (None, Some(promise)) => FoundingState::Promised(Arc::new(promise)),
+        (None, None) if store.replaces_lost_data() => FoundingState::LostData,
+        (None, None) => FoundingState::Fresh,
     };
-    let me = Peer { node: shards.0.transport.identity().name.clone(), store: store.id() };
+    let me = Peer { node: shards.name().clone(), store: store.id() };
     let transport = shards.0.transport.clone();
-    match &standing {
-        Standing::Promised(promise) => transport.trust().set_promised(Some(promise.cluster)),
-        Standing::Bereft => transport.trust().set_promised(store.remembered_cluster()),
+    match &founding {
+        FoundingState::Promised(promise) => transport.trust().set_promised(Some(promise.cluster)),
+        FoundingState::LostData => transport.trust().set_promised(store.remembered_cluster()),
         _ => {}
     }
-    let standing = Mutex::new(standing);
-    let founder = Arc::new(Founder { me, store, transport, standing });
+    let founding = Mutex::new(founding);
+    let founder = Arc::new(Founder { me, store, transport, founding });
     let answering = founder.clone();
-    shards.0.transport.handle::<Founding, _>(move |_, request| answering.clone().answer(request));
+    shards
+        .0
+        .transport
+        .handle::<FoundingRequest, _>(move |_, request| answering.clone().answer(request));
     let membership = shards.0.membership.clone();
     let transport = shards.0.transport.clone();
-    shards.0.transport.handle::<Objection, _>(move |_, Objection(founders)| {
+    shards.0.transport.handle::<CheckFounders, _>(move |_, CheckFounders(founders)| {
         let objection = check_seeds(&membership.view().without_clients(), &founders).err();
-        std::future::ready(Findings { objection, caller: transport.trust().caller() })
+        std::future::ready(FoundersCheck { objection, caller: transport.trust().caller() })
     });
 
+    let mut retries = shards.retries(Backoff::BRIEF);
     let mut complained = Instant::now();
     loop {
-        let standing = founder.standing.lock().await.clone();
-        if let Standing::Founded(charter) = standing {
-            founder.store.remember_cluster(charter.cluster);
-            return Ok(charter);
+        let founding = founder.founding.lock().await.clone();
+        if let FoundingState::Founded(first_roster) = founding {
+            founder.store.remember_cluster(first_roster.cluster);
+            return Ok(first_roster);
         }
-        if let Some(obstacle) = founder.attempt(shards, standing).await? {
+        if let Some(obstacle) = founder.attempt(shards, founding).await? {
             if complained.elapsed() >= COMPLAINT_INTERVAL {
                 tracing::warn!("this node has no cluster yet: {obstacle}");
                 complained = Instant::now();
             }
-            shards.0.obstacle.send_replace(obstacle);
-            sleep(RETRY).await;
+            *shards.0.obstacle.lock() = obstacle;
+            retries.wait().await;
         }
     }
 }
@@ -140,51 +145,60 @@ struct Founder {
     store: Arc<dyn Store>,
     transport: Transport,
     /// Held across the write that changes it.
-    standing: Mutex<Standing>,
+    founding: Mutex<FoundingState>,
 }
 
 impl Founder {
-    async fn answer(self: Arc<Self>, request: Founding) -> Standing {
-        let mut standing = self.standing.lock().await;
-        if let (Founding::Promise(charter), Standing::Fresh) = (request, &*standing)
-            && self.is_named_in(&charter)
-            && layout::write_synced(&*self.store, PROMISE, &*charter).await.is_ok()
+    async fn answer(self: Arc<Self>, request: FoundingRequest) -> FoundingState {
+        let mut founding = self.founding.lock().await;
+        if let (FoundingRequest::Promise(first_roster), FoundingState::Fresh) =
+            (request, &*founding)
+            && self.is_named_in(&first_roster)
+            && layout::write_synced(&*self.store, PROMISE, &*first_roster).await.is_ok()
         {
-            self.transport.trust().set_promised(Some(charter.cluster));
-            *standing = Standing::Promised(charter);
+            self.transport.trust().set_promised(Some(first_roster.cluster));
+            *founding = FoundingState::Promised(first_roster);
         }
-        standing.clone()
+        founding.clone()
     }
 
-    fn is_named_in(&self, charter: &Roster) -> bool {
-        charter.members.get(&self.me.node).is_some_and(|member| member.store == self.me.store)
+    fn is_named_in(&self, first_roster: &Roster) -> bool {
+        first_roster.member_on(&self.me.node, self.me.store).is_some()
     }
 
     /// Takes one step. Returns what stands in the way, if anything does.
-    async fn attempt(&self, shards: &Shards, standing: Standing) -> Result<Option<String>, Error> {
+    async fn attempt(
+        &self,
+        shards: &Shards,
+        founding: FoundingState,
+    ) -> Result<Option<String>, Error> {
         let view = shards.0.membership.view().without_clients();
         let live = || view.members.values().filter(|it| it.liveness == Liveness::Live);
         let ask = async |node: &NodeName| {
-            shards.0.transport.call(node, &Founding::Ask, CALL_TIMEOUT).await
+            shards.0.transport.call(node, &FoundingRequest::Ask, CALL_TIMEOUT).await
         };
         for member in live().filter(|member| member.cluster.is_some()) {
-            if let Ok(Standing::Founded(charter)) = ask(&member.name).await
-                && self.transport.trusts(charter.cluster)
+            if let Ok(FoundingState::Founded(first_roster)) = ask(&member.name).await
+                && self.transport.trusts(first_roster.cluster)
             {
-                return self.adopt(shards, charter).await.map(|()| None);
+                return self.adopt(shards, first_roster).await.map(|()| None);
             }
         }
         let caller = self.transport.trust().caller();
-        if let Standing::Bereft = standing {
+        if let FoundingState::LostData = founding {
             return Ok(Some(advice_after_damage(caller)));
         }
-        if let Standing::Promised(promise) = standing {
+        if let FoundingState::Promised(promise) = founding {
             let proposer = promise.members.keys().next().unwrap_or(&self.me.node);
             match ask(proposer).await {
-                Ok(Standing::Founded(charter)) if charter.cluster == promise.cluster => {
-                    self.adopt(shards, charter).await?;
+                Ok(FoundingState::Founded(first_roster))
+                    if first_roster.cluster == promise.cluster =>
+                {
+                    self.adopt(shards, first_roster).await?;
                 }
-                Ok(Standing::Proposing(id)) if id == promise.cluster => sleep(RETRY / 4).await,
+                Ok(FoundingState::Proposing(id)) if id == promise.cluster => {
+                    sleep(DECISION_POLL_INTERVAL).await
+                }
                 Ok(_) => self.withdraw().await?,
                 Err(error) => {
                     return Ok(Some(format!("{proposer} proposed one and is silent: {error}")));
@@ -193,7 +207,7 @@ impl Founder {
             return Ok(None);
         }
         let obstacle = match founders(&view, &self.me.node, shards.0.config.bootstrap_expect) {
-            Ok(founders) => match self.consult(&view, &founders).await {
+            Ok(founders) => match self.check_with_founders(&view, &founders).await {
                 Ok(()) => return self.propose(shards, founders).await,
                 Err(obstacle) => obstacle,
             },
@@ -206,32 +220,34 @@ impl Founder {
     }
 
     async fn withdraw(&self) -> Result<(), Error> {
-        let mut standing = self.standing.lock().await;
+        let mut founding = self.founding.lock().await;
         let mut batch = Batch::default();
         batch.delete(Space::Meta, PROMISE);
         self.store.write(batch).await?;
         self.transport.trust().set_promised(None);
-        *standing = Standing::Fresh;
+        *founding = FoundingState::Fresh;
         Ok(())
     }
 
     /// Asks each founder whether anything speaks against founding.
-    async fn consult(
+    async fn check_with_founders(
         &self,
         view: &View,
         founders: &BTreeMap<NodeName, Member>,
     ) -> Result<(), String> {
-        let question = Objection(founders.keys().cloned().collect());
+        let question = CheckFounders(founders.keys().cloned().collect());
         let others = founders.keys().filter(|node| **node != self.me.node);
         let answers = join_all(others.map(async |node| {
             match self.transport.call(node, &question, CALL_TIMEOUT).await {
-                Ok(Findings { objection: None, caller }) => Ok((node, caller)),
-                Ok(Findings { objection: Some(cause), .. }) => Err(format!("on {node}, {cause}")),
+                Ok(FoundersCheck { objection: None, caller }) => Ok((node, caller)),
+                Ok(FoundersCheck { objection: Some(cause), .. }) => {
+                    Err(format!("on {node}, {cause}"))
+                }
                 Err(error) => Err(format!("{node} did not answer: {error}")),
             }
         }));
-        let mut callers = answers.await.into_iter().collect::<Result<BTreeMap<_, _>, _>>()?;
-        callers.insert(&self.me.node, self.transport.trust().caller());
+        let mut callers = answers.await.into_iter().collect::<Result<Vec<_>, _>>()?;
+        callers.push((&self.me.node, self.transport.trust().caller()));
 
         let mut seeds: Vec<_> = view.seeds.iter().flat_map(|seed| &seed.nodes).collect();
         if seeds.is_empty() {
@@ -239,7 +255,7 @@ impl Founder {
         }
         // An old cluster would call at every seed, so one that has listened in vain is enough.
         let mut obstacle = "it is listening for a cluster that it may have belonged to".into();
-        for caller in seeds.into_iter().filter_map(|seed| callers.get(seed)) {
+        for (_, caller) in seeds.iter().filter_map(|seed| callers.iter().find(|it| it.0 == *seed)) {
             match caller {
                 Caller::Nobody => return Ok(()),
                 Caller::Stranger(stranger) => obstacle = advice_on(*stranger),
@@ -254,56 +270,69 @@ impl Founder {
         shards: &Shards,
         founders: BTreeMap<NodeName, Member>,
     ) -> Result<Option<String>, Error> {
-        let id = ClusterId(shards.0.context.env.random());
-        match &mut *self.standing.lock().await {
-            standing @ Standing::Fresh => *standing = Standing::Proposing(id),
+        let id = ClusterId(shards.env().random());
+        match &mut *self.founding.lock().await {
+            founding @ FoundingState::Fresh => *founding = FoundingState::Proposing(id),
             _ => return Ok(None),
         }
-        let charter = Arc::new(Roster::founding(id, founders, &shards.0.config));
-        let request = Founding::Promise(charter.clone());
-        let others = charter.members.keys().filter(|node| **node != self.me.node);
+        let first_roster = Arc::new(Roster::founding(id, founders, &shards.0.config));
+        let request = FoundingRequest::Promise(first_roster.clone());
+        let others = first_roster.members.keys().filter(|node| **node != self.me.node);
         let refusals = join_all(others.map(async |node| {
             match shards.0.transport.call(node, &request, CALL_TIMEOUT).await {
-                Ok(Standing::Promised(promise)) if promise.cluster == id => None,
-                Ok(Standing::Bereft) => Some(format!("{node} has lost its data; {WAY_BACK}")),
+                Ok(FoundingState::Promised(promise)) if promise.cluster == id => None,
+                Ok(FoundingState::LostData) => {
+                    Some(format!("{node} has lost its data; {RECOVERY_ADVICE}"))
+                }
                 Ok(_) => Some(format!("{node} is bound to another founding")),
                 Err(error) => Some(format!("{node} did not answer: {error}")),
             }
         }));
         let obstacle = refusals.await.into_iter().flatten().next();
         match obstacle {
-            None => self.adopt(shards, charter).await?,
-            Some(_) => *self.standing.lock().await = Standing::Fresh,
+            None => self.adopt(shards, first_roster).await?,
+            Some(_) => *self.founding.lock().await = FoundingState::Fresh,
         }
         Ok(obstacle)
     }
 
-    /// Stores the charter and, for a founder, its first replicas. A store that is named in it and
-    /// has no charter has never acted for those replicas, so they may start blank.
-    async fn adopt(&self, shards: &Shards, charter: Arc<Roster>) -> Result<(), Error> {
-        let mut standing = self.standing.lock().await;
-        let mut batch = Batch::default();
-        batch.put(Space::Meta, CHARTER, charter.to_record());
+    /// Stores the first roster and, for a founder, its first replicas. A store that is named in it and
+    /// has no first roster has never acted for those replicas, so they may start blank.
+    async fn adopt(&self, shards: &Shards, first_roster: Arc<Roster>) -> Result<(), Error> {
+        let mut founding = self.founding.lock().await;
+        let mut batch = first_records(&first_roster, &self.me, 1, &|_| Slot::fresh(shards.env()))?;
         batch.delete(Space::Meta, PROMISE);
-        for shard in charter.shards_and_control() {
-            let members = Members::founding(charter.target(shard).unwrap_or_default());
-            let Some(id) = members.id_of(&self.me) else { continue };
-            let slot = Slot::fresh(&*shards.0.context.env);
-            Descriptor { id, slot, members }.write(shard, &mut batch);
-            Progress::founding(1).write(shard, &mut batch);
-            if shard == ShardId::CONTROL {
-                let mut entry = Vec::new();
-                charter.to_writes().append_to(&mut entry);
-                state::apply(&entry, slot, &mut batch)?;
-            }
-        }
-        batch.require_sync();
         self.store.write(batch).await?;
-        let role = if self.is_named_in(&charter) { "founded" } else { "joining" };
-        tracing::info!(cluster = %charter.cluster, "{role} the cluster");
-        *standing = Standing::Founded(charter);
+        let role = if self.is_named_in(&first_roster) { "founded" } else { "joining" };
+        tracing::info!(cluster = %first_roster.cluster, "{role} the cluster");
+        *founding = FoundingState::Founded(first_roster);
         Ok(())
     }
+}
+
+/// A synced batch with the first roster, and the replicas that it gives `me`, which begin in `term`.
+pub(super) fn first_records(
+    first_roster: &Roster,
+    me: &Peer,
+    term: u64,
+    slot_of: &dyn Fn(ShardId) -> Slot,
+) -> Result<Batch, Error> {
+    let mut batch = Batch::default();
+    batch.put(Space::Meta, FIRST_ROSTER, first_roster.to_record());
+    for shard in first_roster.shards_and_control() {
+        let members = Members::founding(first_roster.target(shard).unwrap_or_default());
+        let Some(id) = members.id_of(me) else { continue };
+        let slot = slot_of(shard);
+        Descriptor { id, slot, members }.write(shard, &mut batch);
+        Progress::founding(term).write(shard, &mut batch);
+        if shard == ShardId::CONTROL {
+            let mut entry = Vec::new();
+            first_roster.to_writes().append_to(&mut entry);
+            state::apply(&entry, slot, &mut batch)?;
+        }
+    }
+    batch.require_sync();
+    Ok(batch)
 }
 
 fn advice_on(Stranger { cluster, address }: Stranger) -> String {
@@ -322,7 +351,7 @@ fn advice_after_damage(caller: Caller) -> String {
              cluster.seeds"
         ),
         Caller::Nobody => format!(
-            "no node of its cluster answers; {WAY_BACK}; or, to start from nothing, give it an \
+            "no node of its cluster answers; {RECOVERY_ADVICE}; or, to start from nothing, give it an \
              empty folder"
         ),
     };
@@ -351,7 +380,7 @@ fn founders(
 /// Whether this node knows of no cluster, and its seeds, as far as it can tell, stand for none but
 /// `founders`.
 fn check_seeds(view: &View, founders: &[NodeName]) -> Result<(), String> {
-    let clusters: BTreeSet<_> = view.seeds.iter().flat_map(|seed| &seed.clusters).collect();
+    let clusters: VecSet<_> = view.seeds.iter().flat_map(|seed| &seed.clusters).collect();
     if clusters.len() > 1 {
         let each = view.seeds.iter().flat_map(|Seed { seed, clusters, .. }| {
             clusters.iter().map(move |cluster| format!("{seed} in {cluster}"))

@@ -2,12 +2,12 @@
 //!
 //! | Space | Key | Value |
 //! |---|---|---|
-//! | Meta | `charter`, `promise` | the founding, decided or proposed |
+//! | Meta | `charter`, `promise` | the cluster's first roster, decided or proposed |
 //! | Meta | `bar` | why no node may start on this store |
-//! | Meta | `pledge` | the most that the roster may believe this node to read |
+//! | Meta | `pledge` | the formats that this node has told others it reads |
 //! | Meta | `starts` | this folder's starts, and the latest of each peer's |
-//! | Meta | `load/`, day | no shard's: the node's load history, see `capacity/journal.rs` |
-//! | Meta | `decision/`, number | one of the architect's decisions, which is no shard's |
+//! | Meta | `load/`, day | the node's load history, which `capacity` writes |
+//! | Meta | `decision/`, number | a decision, which `architect` writes |
 //! | Meta | `r`, shard | [`Descriptor`] |
 //! | Meta | `p`, shard | [`Progress`] |
 //! | Meta | `e`, shard | [`TermStarts`] |
@@ -31,11 +31,11 @@ use crate::{
     storage::{self, Batch, Space, Store, View},
 };
 
-pub(super) const BAR: &[u8] = b"bar";
-pub(super) const CHARTER: &[u8] = b"charter";
+pub(super) const START_REFUSAL: &[u8] = b"bar";
+pub(super) const FIRST_ROSTER: &[u8] = b"charter";
 /// Never stored: deleting it gives an idle disk something to sync.
 pub(super) const DISK_TRIAL: &[u8] = b"trial";
-pub(super) const PLEDGE: &[u8] = b"pledge";
+pub(super) const ADVERTISED_FORMATS: &[u8] = b"pledge";
 pub(super) const PROMISE: &[u8] = b"promise";
 pub(super) const STARTS: &[u8] = b"starts";
 
@@ -58,6 +58,13 @@ impl Slot {
         [&self.0.to_be_bytes(), key].concat()
     }
 
+    /// Puts `pairs` into this slot.
+    pub(super) fn batch_of(self, pairs: Vec<(Bytes, Bytes)>) -> Batch {
+        let mut batch = Batch::default();
+        pairs.into_iter().for_each(|(key, value)| batch.put(Space::State, self.key(&key), value));
+        batch
+    }
+
     pub(super) fn end(self) -> Vec<u8> {
         Self(self.0 + 1).key(&[])
     }
@@ -77,6 +84,12 @@ pub(super) struct Descriptor {
 pub(super) struct Position {
     pub(super) index: u64,
     pub(super) term: u64,
+}
+
+impl Position {
+    pub(super) fn of(entry: &Entry) -> Self {
+        Self { index: entry.index, term: entry.term }
+    }
 }
 
 /// The part of a replica's record that changes with every entry.
@@ -270,7 +283,7 @@ mod tests {
     use super::*;
     use crate::{
         codec::fixtures::Samples,
-        shard::{bar::Bar, members::Peer, roster::Roster},
+        shard::{Bar, members::Peer, roster::Roster},
     };
 
     #[test]

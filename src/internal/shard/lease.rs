@@ -1,11 +1,13 @@
 //! A node's right to serve one shard in one term, and its only way to that shard's data.
+//!
+//! Any thread may use a lease. The driver extends and ends it, and its task moves it through its
+//! phases. It never goes back to an earlier phase, and once it is over it is never held again.
 
 use std::{
-    future::Future,
     pin::Pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::SeqCst},
     },
     task::{Context, Poll},
 };
@@ -14,7 +16,6 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    driver::Command,
     layout::Slot,
     state::{State, Writes},
 };
@@ -23,7 +24,7 @@ use crate::{
     env::{Moment, SharedEnv},
     ids::{NodeName, ShardId, Term},
     remote::Gate,
-    storage::Store,
+    storage::{Cause, Store},
 };
 
 /// What a node may have proposed and not yet committed, so that an overload is refused, not queued
@@ -39,7 +40,6 @@ const PROPOSAL_BYTES_MAX: usize = 8 * 1024 * 1024;
 /// Counted for each proposal beside its bytes, so that empty ones are bounded too.
 pub(super) const PROPOSAL_OVERHEAD: usize = 128;
 
-/// A lease only moves forward: opening, serving, handing over, ended.
 #[derive(Clone)]
 pub(crate) struct Lease(Arc<Inner>);
 
@@ -47,16 +47,26 @@ struct Inner {
     shard: ShardId,
     term: Term,
     slot: Slot,
+    /// Set, after the lease has ended, before the data in `slot` is deleted.
+    is_slot_freed: Arc<AtomicBool>,
     first_replicas: Vec<NodeName>,
     /// A [`Moment`], or 0 once anyone has seen the lease over, so that it cannot come back.
     until: AtomicU64,
-    serving: AtomicBool,
-    moving: AtomicBool,
+    /// A [`Phase`]. It stays as it was when the lease ends.
+    phase: AtomicU8,
     /// A [`Moment`]: the end of a backup's hold.
     held_until: AtomicU64,
+    /// The weight of its proposals that have not committed.
     uncommitted: AtomicUsize,
     ended: CancellationToken,
     context: LeaseContext,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Phase {
+    Opening,
+    Serving,
+    HandingOver,
 }
 
 /// What all of a node's leases share.
@@ -64,13 +74,37 @@ struct Inner {
 pub(super) struct LeaseContext {
     pub(super) env: SharedEnv,
     pub(super) store: Arc<dyn Store>,
-    pub(super) driver: mpsc::UnboundedSender<Command>,
+    pub(super) driver: mpsc::UnboundedSender<LeaseRequest>,
     /// The sum of the leases' own.
     pub(super) uncommitted: Arc<AtomicUsize>,
 }
 
+/// From a lease to the driver, which heeds it only while it leads `shard` in `term`.
+pub(super) struct LeaseRequest {
+    pub(super) shard: ShardId,
+    pub(super) term: Term,
+    pub(super) action: LeaseAction,
+}
+
+pub(super) enum LeaseAction {
+    Propose {
+        writes: Writes,
+        reply: ProposalReply,
+    },
+    /// Replies when all earlier proposals show in the store's views.
+    Settle {
+        reply: ProposalReply,
+    },
+    /// The layers above serve the shard.
+    Opened,
+    /// They have stopped. If `transfer`, the successor has all that they gave it.
+    Release {
+        transfer: bool,
+    },
+}
+
 /// Tells a proposer what became of its writes.
-pub(super) type Outcome = oneshot::Sender<Result<(), Failure>>;
+pub(super) type ProposalReply = oneshot::Sender<Result<(), Failure>>;
 
 impl Lease {
     pub(super) fn new(
@@ -78,6 +112,7 @@ impl Lease {
         shard: ShardId,
         term: Term,
         slot: Slot,
+        is_slot_freed: Arc<AtomicBool>,
         first_replicas: Vec<NodeName>,
         until: Moment,
     ) -> Self {
@@ -85,10 +120,10 @@ impl Lease {
             shard,
             term,
             slot,
+            is_slot_freed,
             first_replicas,
             until: AtomicU64::new(until.0),
-            serving: AtomicBool::new(false),
-            moving: AtomicBool::new(false),
+            phase: AtomicU8::new(Phase::Opening as u8),
             held_until: AtomicU64::new(0),
             uncommitted: AtomicUsize::new(0),
             ended: CancellationToken::new(),
@@ -119,7 +154,7 @@ impl Lease {
 
     /// Whether the shard takes callers' messages.
     pub(crate) fn is_serving(&self) -> bool {
-        self.0.serving.load(SeqCst) && self.is_held()
+        self.is_in(Phase::Serving) && self.is_held()
     }
 
     /// Whether a backup is taking its cut. Meanwhile no message may be sent to another shard or
@@ -142,8 +177,17 @@ impl Lease {
     }
 
     /// The shard's data as it is on disk. Await [`Lease::settled`] first to see every proposal.
+    ///
+    /// After the lease has ended, this node's replica may be deleted or replaced. Reads of a state
+    /// that is taken after that fail, so nobody sees half of the data.
     pub(crate) fn state(&self) -> State {
-        State::new(self.0.context.store.view(), self.0.slot)
+        let store = &self.0.context.store;
+        let mut view = store.view();
+        // Checked after the view was taken, so a view that passes is from before the sweep.
+        if self.0.is_slot_freed.load(SeqCst) {
+            view = Arc::new(store.failure().error(Cause::ReplicaGone));
+        }
+        State::new(view, self.0.slot)
     }
 
     /// Appends `writes` to the shard's log, in the order of these calls. The future resolves when
@@ -163,7 +207,7 @@ impl Lease {
             context.uncommitted.fetch_sub(weight, SeqCst);
             return Err(Reason::MailboxFull);
         }
-        Ok(self.request(|lease, outcome| Command::Propose { lease, writes, outcome }))
+        Ok(self.request(|reply| LeaseAction::Propose { writes, reply }))
     }
 
     /// Proposes `writes` and waits for them.
@@ -173,14 +217,14 @@ impl Lease {
 
     /// Resolves when all that was proposed before this call shows in [`Lease::state`].
     pub(crate) fn settled(&self) -> impl Future<Output = Result<(), Failure>> + Send + use<> {
-        self.request(|lease, outcome| Command::Settle { lease, outcome })
+        self.request(|reply| LeaseAction::Settle { reply })
     }
 
-    fn request(&self, command: impl FnOnce(Self, Outcome) -> Command) -> Proposal {
-        let (outcome, answer) = oneshot::channel();
+    fn request(&self, action: impl FnOnce(ProposalReply) -> LeaseAction) -> Proposal {
+        let (reply, answer) = oneshot::channel();
         // What was concluded from a failed read must not reach the other replicas.
         if !self.has_store_failed() {
-            self.tell_driver(command(self.clone(), outcome));
+            self.tell_driver(action(reply));
         }
         Proposal(answer)
     }
@@ -189,19 +233,24 @@ impl Lease {
         self.0.context.store.failure().is_set()
     }
 
-    pub(super) fn tell_driver(&self, command: Command) {
+    fn is_in(&self, phase: Phase) -> bool {
+        self.0.phase.load(SeqCst) == phase as u8
+    }
+
+    pub(super) fn tell_driver(&self, action: LeaseAction) {
+        let request = LeaseRequest { shard: self.0.shard, term: self.0.term, action };
         #[cfg(test)]
-        if matches!(command, Command::Propose { .. } | Command::Settle { .. })
+        if matches!(request.action, LeaseAction::Propose { .. } | LeaseAction::Settle { .. })
             && let Some(stall) = crate::env::sabotage::stall(self.shard(), self.term())
         {
             let driver = self.0.context.driver.clone();
             let over = tokio::time::sleep(stall);
             return drop(tokio::spawn(futures_util::FutureExt::map(over, move |()| {
-                let _ = driver.send(command);
+                let _ = driver.send(request);
             })));
         }
-        // A stopped driver drops the command, which fails whoever waits for it.
-        let _ = self.0.context.driver.send(command);
+        // A stopped driver drops the request, which fails whoever waits for it.
+        let _ = self.0.context.driver.send(request);
     }
 
     pub(super) fn committed(&self, weight: usize) {
@@ -209,22 +258,21 @@ impl Lease {
     }
 
     /// False if the lease is already over.
-    pub(super) fn extend(&self, until: Moment) -> bool {
-        let renew = |old| (old != 0).then_some(until.0.max(old));
-        self.0.until.fetch_update(SeqCst, SeqCst, renew).is_ok()
+    pub(super) fn extend(&self, until: Moment, now: Moment) -> bool {
+        let renew = |old| (old != 0).then_some(until.0);
+        let Ok(old) = self.0.until.fetch_update(SeqCst, SeqCst, renew) else { return false };
+        assert!(now.0 < old, "a lease was extended after it had lapsed");
+        assert!(old <= until.0, "a lease was shortened");
+        true
     }
 
     pub(super) fn hold(&self, until: Moment) {
         self.0.held_until.store(until.0, SeqCst);
     }
 
-    pub(super) fn begin_serving(&self) {
-        self.0.serving.store(true, SeqCst);
-    }
-
-    pub(super) fn begin_hand_over(&self) {
-        self.0.moving.store(true, SeqCst);
-        self.0.serving.store(false, SeqCst);
+    pub(super) fn advance_to(&self, phase: Phase) {
+        let before = self.0.phase.swap(phase as u8, SeqCst);
+        assert_eq!(before + 1, phase as u8, "a lease entered {phase:?} out of order");
     }
 
     pub(super) fn end(&self) {
@@ -235,7 +283,7 @@ impl Lease {
 }
 
 impl Inner {
-    /// Gives back at most what it has.
+    /// Gives `weight` back to the node's allowance, or all that this lease has taken of it.
     fn release(&self, weight: usize) {
         let less = |used: usize| Some(used.saturating_sub(weight));
         let (Ok(used) | Err(used)) = self.uncommitted.fetch_update(SeqCst, SeqCst, less);
@@ -270,7 +318,7 @@ impl Fence for Lease {
         Some(Tenancy {
             shard: self.0.shard,
             term: self.0.term,
-            is_moving: self.0.moving.load(SeqCst),
+            is_moving: self.is_in(Phase::HandingOver),
         })
     }
 }

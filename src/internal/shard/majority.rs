@@ -2,14 +2,15 @@
 //!
 //! A recovery can lose data, so it is advised only for shards whose voters are really missing.
 
-use std::{collections::BTreeMap, convert::Infallible, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
-use super::{Roster, Shards, directory::Claim};
+use super::{Roster, Shards, directory::live_member};
 use crate::{
+    collections::VecMap,
     ids::{NodeName, ShardId},
-    membership::{Liveness, View},
+    membership::View,
     transport::Lane,
 };
 
@@ -21,41 +22,44 @@ const LEASES_WITHOUT_LEADER: u32 = 5;
 
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(30);
 
-pub(super) const WAY_BACK: &str = "start the missing nodes on their data folders; if that data is \
+pub(super) const RECOVERY_ADVICE: &str = "start the missing nodes on their data folders; if that data is \
     gone for good, run `greenroom recover` on what is left, or `greenroom restore` on a backup";
 
-pub(super) async fn watch(shards: &Shards, charter: &Roster) -> Infallible {
-    let patience = charter.lease * LEASES_WITHOUT_LEADER + shards.0.config.hand_over_timeout;
-    let mut last_led = BTreeMap::new();
-    let mut last_present = BTreeMap::new();
+pub(super) async fn watch(shards: &Shards, first_roster: &Roster) -> Infallible {
+    let grace = first_roster.lease * LEASES_WITHOUT_LEADER + shards.0.config.hand_over_timeout;
+    let mut last_led = VecMap::new();
+    let mut last_present = VecMap::new();
     let mut complained = None::<Instant>;
     let mut has_advised = false;
     loop {
         sleep(INTERVAL).await;
         let view = shards.0.membership.view();
         let now = Instant::now();
-        let is_unled = |&shard: &ShardId| {
+        let is_leaderless = |&shard: &ShardId| {
             let last_led = last_led.entry(shard).or_insert(now);
-            if shards.live_leader(shard, &view).is_some() {
+            if shards.directory().live_claim(shard, &view).is_some() {
                 *last_led = now;
             }
-            now - *last_led > patience
+            now - *last_led > grace
         };
-        let unled: Vec<_> = charter.shards_and_control().filter(is_unled).collect();
+        let leaderless: Vec<_> = first_roster.shards_and_control().filter(is_leaderless).collect();
 
         let roster = shards.roster();
-        let roster = roster.as_deref().unwrap_or(charter);
+        let roster = roster.as_deref().unwrap_or(first_roster);
         let absent = shards.absent(roster);
         last_present.retain(|node, _| absent.contains(node));
         // An overloaded node drops out of gossip and loses connections too, but not for long.
         let is_gone =
-            |node: &NodeName| now - *last_present.entry(node.clone()).or_insert(now) > patience / 2;
+            |node: &NodeName| now - *last_present.entry(node.clone()).or_insert(now) > grace / 2;
         let gone: Vec<_> = absent.into_iter().filter(is_gone).collect();
-        let stranded: Vec<_> =
-            unled.iter().copied().filter(|&it| shards.lacks_majority(it, roster, &gone)).collect();
-        let advice = (!stranded.is_empty()).then(|| advice(&stranded, &gone));
+        let without_majority: Vec<_> = leaderless
+            .iter()
+            .copied()
+            .filter(|&it| shards.lacks_majority(it, roster, &gone))
+            .collect();
+        let advice = (!without_majority.is_empty()).then(|| advice(&without_majority, &gone));
 
-        if unled.is_empty() {
+        if leaderless.is_empty() {
             if complained.take().is_some() {
                 tracing::info!("every shard has a leader again");
             }
@@ -67,7 +71,7 @@ pub(super) async fn watch(shards: &Shards, charter: &Roster) -> Infallible {
                 None => tracing::warn!(
                     "{} shards have no leader, although a majority of their replicas is there: \
                      those are catching up or overloaded, or have slow disks or links",
-                    unled.len()
+                    leaderless.len()
                 ),
             }
             complained = Some(now);
@@ -77,8 +81,8 @@ pub(super) async fn watch(shards: &Shards, charter: &Roster) -> Infallible {
     }
 }
 
-fn advice(stranded: &[ShardId], gone: &[NodeName]) -> String {
-    let what = match stranded.iter().filter(|&&shard| shard != ShardId::CONTROL).count() {
+fn advice(without_majority: &[ShardId], gone: &[NodeName]) -> String {
+    let what = match without_majority.iter().filter(|&&shard| shard != ShardId::CONTROL).count() {
         0 => "the list of members, which can therefore not change".into(),
         count => format!("{count} of the shards"),
     };
@@ -87,15 +91,14 @@ fn advice(stranded: &[ShardId], gone: &[NodeName]) -> String {
         true => String::new(),
         false => format!(" (missing or without their data: {})", missing.join(", ")),
     };
-    format!("no majority of replicas answers for {what}{who}; {WAY_BACK}")
+    format!("no majority of replicas answers for {what}{who}; {RECOVERY_ADVICE}")
 }
 
 impl Roster {
     /// The members that gossip does not show alive on their data.
     pub(super) fn missing(&self, view: &View) -> Vec<NodeName> {
         let missing = self.members.iter().filter(|(name, member)| {
-            let seen = view.members.get(*name);
-            !seen.is_some_and(|it| it.liveness == Liveness::Live && it.store == member.store)
+            live_member(view, name).is_none_or(|seen| seen.store != member.store)
         });
         missing.map(|(name, _)| name.clone()).collect()
     }
@@ -125,12 +128,5 @@ impl Shards {
             None => roster.assigned(shard).iter().map(|node| store_of(node).is_some()).collect(),
         };
         are_there.iter().filter(|&&is_there| is_there).count() * 2 <= are_there.len()
-    }
-
-    /// A claim outlives the process that made it, so it counts only while that one gossips it.
-    pub(super) fn live_leader(&self, shard: ShardId, view: &View) -> Option<NodeName> {
-        let claim = self.directory().claim(shard).filter(|claim| claim.serving)?;
-        let leader = view.members.get(&claim.leader).filter(|it| it.liveness == Liveness::Live)?;
-        leader.values.contains_key(&Claim::gossip_key(shard)).then(|| claim.leader.clone())
     }
 }

@@ -1,12 +1,11 @@
 //! Which replicas a shard has, and on which nodes.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use raft::eraftpb::ConfState;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     codec::cbor::Record,
+    collections::{VecMap, VecSet},
     ids::{NodeName, ReplicaId, StoreId},
 };
 
@@ -30,10 +29,10 @@ pub(super) struct Target {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Members {
     /// Every replica; those in neither set below are learners.
-    pub(super) peers: BTreeMap<ReplicaId, Peer>,
-    pub(super) voters: BTreeSet<ReplicaId>,
+    pub(super) peers: VecMap<ReplicaId, Peer>,
+    pub(super) voters: VecSet<ReplicaId>,
     /// The former voters, during a joint change.
-    pub(super) outgoing: BTreeSet<ReplicaId>,
+    pub(super) outgoing: VecSet<ReplicaId>,
     /// Every id up to this one has been used.
     pub(super) last_id: u64,
 }
@@ -43,7 +42,7 @@ impl super::Shards {
     /// The voters, the former voters and all replicas of `shard`, counted on this node's disk.
     pub(crate) fn shape(&self, shard: crate::ids::ShardId) -> Option<(usize, usize, usize)> {
         use super::layout::{Descriptor, ShardRecord};
-        let members = Descriptor::read(&*self.0.context.store.view(), shard).ok()??.members;
+        let members = Descriptor::read(&*self.store().view(), shard).ok()??.members;
         Some((members.voters.len(), members.outgoing.len(), members.peers.len()))
     }
 }
@@ -51,9 +50,9 @@ impl super::Shards {
 impl Members {
     pub(super) fn founding(target: Target) -> Self {
         let voters = (1..=target.voters.len() as u64).map(ReplicaId).collect();
-        let peers: BTreeMap<_, _> =
+        let peers: VecMap<_, _> =
             (1..).map(ReplicaId).zip(target.voters.into_iter().chain(target.learners)).collect();
-        Self { last_id: peers.len() as u64, peers, voters, outgoing: BTreeSet::new() }
+        Self { last_id: peers.len() as u64, peers, voters, outgoing: VecSet::new() }
     }
 
     pub(super) fn id_of(&self, peer: &Peer) -> Option<ReplicaId> {

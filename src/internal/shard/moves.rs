@@ -7,10 +7,8 @@
 //! Removal is a step of its own because its entry tells a majority of the new voters that the
 //! joint change is over. Until then they might need the old replica's vote.
 
-use std::collections::BTreeSet;
-
 use super::members::{Members, Peer, Target};
-use crate::ids::ReplicaId;
+use crate::{collections::VecSet, ids::ReplicaId};
 
 /// How a replica looks to its leader.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,16 +25,16 @@ pub(super) enum Fitness {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum Step {
-    Change(Change),
+pub(super) enum MoveStep {
+    Change(MemberChange),
     HandLead(ReplicaId),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum Change {
+pub(super) enum MemberChange {
     AddLearner(Peer),
     RemoveLearner(ReplicaId),
-    EnterJoint { voters: BTreeSet<ReplicaId> },
+    EnterJoint { voters: VecSet<ReplicaId> },
     LeaveJoint,
 }
 
@@ -45,35 +43,35 @@ pub(super) fn next_step(
     leader: ReplicaId,
     target: Option<&Target>,
     fitness: impl Fn(ReplicaId) -> Fitness,
-) -> Option<Step> {
-    let change = |change| Some(Step::Change(change));
+) -> Option<MoveStep> {
+    let change = |change| Some(MoveStep::Change(change));
     if members.is_joint() {
         if members.voters.contains(&leader) {
-            return change(Change::LeaveJoint);
+            return change(MemberChange::LeaveJoint);
         }
-        return successor(members, leader, target, fitness).map(Step::HandLead);
+        return successor(members, leader, target, fitness).map(MoveStep::HandLead);
     }
     let target = target?;
     let wanted = || target.voters.iter().chain(&target.learners);
     if let Some(id) = members.learners().find(|id| wanted().all(|peer| *peer != members.peers[id]))
     {
-        return change(Change::RemoveLearner(id));
+        return change(MemberChange::RemoveLearner(id));
     }
     if let Some(peer) = wanted().find(|peer| members.id_of(peer).is_none()) {
-        return change(Change::AddLearner(peer.clone()));
+        return change(MemberChange::AddLearner(peer.clone()));
     }
     let order: Vec<_> = target.voters.iter().filter_map(|peer| members.id_of(peer)).collect();
-    let voters: BTreeSet<_> = order.iter().copied().chain([leader]).collect();
+    let voters: VecSet<_> = order.iter().copied().chain([leader]).collect();
     if voters != members.voters {
         let is_fit = |id: ReplicaId| id == leader || fitness(id) >= Fitness::Unsuited;
         let keeps_quorum = voters.iter().filter(|&&id| is_fit(id)).count() > voters.len() / 2;
         if keeps_quorum && voters.difference(&members.voters).all(|&id| is_fit(id)) {
-            return change(Change::EnterJoint { voters });
+            return change(MemberChange::EnterJoint { voters });
         }
         return None;
     }
     let may_lead = |id: &ReplicaId| *id == leader || fitness(*id) == Fitness::Fit;
-    order.into_iter().find(may_lead).filter(|&id| id != leader).map(Step::HandLead)
+    order.into_iter().find(may_lead).filter(|&id| id != leader).map(MoveStep::HandLead)
 }
 
 /// The best voter to lead in place of `leader`.
@@ -114,16 +112,21 @@ mod tests {
                 false => Fitness::Fit,
             };
             match next_step(members, leader, Some(&target(to)), fitness) {
-                Some(Step::HandLead(id)) => (leader, hand_overs) = (id, hand_overs + 1),
-                Some(Step::Change(Change::AddLearner(peer))) => {
+                Some(MoveStep::HandLead(id)) => {
+                    leader = id;
+                    hand_overs += 1;
+                }
+                Some(MoveStep::Change(MemberChange::AddLearner(peer))) => {
                     members.last_id += 1;
                     members.peers.insert(ReplicaId(members.last_id), peer);
                 }
-                Some(Step::Change(Change::RemoveLearner(id))) => drop(members.peers.remove(&id)),
-                Some(Step::Change(Change::EnterJoint { voters })) => {
+                Some(MoveStep::Change(MemberChange::RemoveLearner(id))) => {
+                    drop(members.peers.remove(&id))
+                }
+                Some(MoveStep::Change(MemberChange::EnterJoint { voters })) => {
                     members.outgoing = std::mem::replace(&mut members.voters, voters);
                 }
-                Some(Step::Change(Change::LeaveJoint)) => members.outgoing.clear(),
+                Some(MoveStep::Change(MemberChange::LeaveJoint)) => members.outgoing.clear(),
                 None => {
                     let voters = members.voters.iter().map(|id| members.peers[id].clone());
                     return (members.peers[&leader].clone(), voters.collect(), hand_overs);
@@ -177,6 +180,6 @@ mod tests {
         members.outgoing = members.voters.clone();
         members.voters.remove(&ReplicaId(1));
         let step = next_step(&members, ReplicaId(1), None, |_| Fitness::Fit);
-        assert_eq!(step, Some(Step::HandLead(ReplicaId(2))));
+        assert_eq!(step, Some(MoveStep::HandLead(ReplicaId(2))));
     }
 }

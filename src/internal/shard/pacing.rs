@@ -1,8 +1,9 @@
 //! Advances the roster's assignment towards the ideal, a few moves at a time. Pure.
 
-use std::collections::BTreeSet;
-
-use crate::ids::NodeName;
+use crate::{
+    collections::{VecSet, sort_by_key},
+    ids::NodeName,
+};
 
 /// Shards whose replicas change at once. Each costs a snapshot and a copy of its cache.
 const MOVES_MAX: usize = 8;
@@ -11,10 +12,10 @@ const MOVES_MAX: usize = 8;
 pub(super) fn advance(
     assignment: &mut [Vec<NodeName>],
     ideal: &[Vec<NodeName>],
-    voters: impl Fn(usize) -> Option<BTreeSet<NodeName>>,
+    voters: impl Fn(usize) -> Option<VecSet<NodeName>>,
     is_live: impl Fn(&NodeName) -> bool,
 ) {
-    let set = |nodes: &[NodeName]| nodes.iter().cloned().collect::<BTreeSet<_>>();
+    let set = |nodes: &[NodeName]| nodes.iter().cloned().collect::<VecSet<_>>();
     let mut moving = 0;
     let mut candidates = Vec::new();
     for (shard, assigned) in assignment.iter_mut().enumerate() {
@@ -31,14 +32,14 @@ pub(super) fn advance(
             continue;
         }
         if is_moving || set(&ideal[shard]) == present {
-            // It has its share of the budget, or needs none.
+            // It counts against `MOVES_MAX` already, or only its leader changes.
             assigned.clone_from(&ideal[shard]);
         } else {
             candidates.push((present.iter().filter(|node| is_live(node)).count(), shard));
         }
     }
     // Those with the fewest live replicas go first.
-    candidates.sort_unstable();
+    sort_by_key(&mut candidates, |&candidate| candidate);
     for (_, shard) in candidates.into_iter().take(MOVES_MAX.saturating_sub(moving)) {
         assignment[shard].clone_from(&ideal[shard]);
     }

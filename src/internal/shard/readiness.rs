@@ -1,50 +1,19 @@
 //! Whether a node should get traffic, and in words why not.
 
-use std::{
-    convert::Infallible,
-    fmt,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{convert::Infallible, time::Duration};
 
-use super::{Roster, Shards, timers::Timing};
-use crate::membership::Liveness;
+use super::{Shards, directory::live_member, timers::Timing};
 
 /// Far below the time after which the thread counts as stalled.
 const TURN_INTERVAL: Duration = Duration::from_millis(500);
 
-/// What the driver says of this node's replicas, at every probe.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Report {
-    pub(super) leads: usize,
-    pub(super) shortfall: Option<Shortfall>,
-}
-
-/// Why the other nodes cannot count on this one's replicas.
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Shortfall {
-    Disk(Duration),
-    CatchingUp(usize),
-    Behind(Duration),
-}
-
-impl fmt::Display for Shortfall {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Disk(wait) => write!(f, "it has waited {}s for its disk", wait.as_secs()),
-            Self::CatchingUp(count) => write!(f, "{count} of its replicas are catching up"),
-            Self::Behind(lag) => write!(f, "its replicas are up to {}s behind", lag.as_secs()),
-        }
-    }
-}
-
 impl Shards {
     /// Why this node should get no traffic, if it should not, and what to do if that will not pass.
     pub(crate) fn unready(&self) -> Option<String> {
-        let hindrance = self.hindrance()?;
+        let unready_cause = self.unready_cause()?;
         Some(match self.stranded() {
-            Some(advice) => format!("{hindrance}; {advice}"),
-            None => hindrance,
+            Some(advice) => format!("{unready_cause}; {advice}"),
+            None => unready_cause,
         })
     }
 
@@ -59,6 +28,7 @@ impl Shards {
         self.0.context.env.now().since(*self.0.last_turn.lock()).saturating_sub(TURN_INTERVAL)
     }
 
+    /// Runs on the Raft thread, to show that it is not blocked.
     pub(super) async fn note_turns(&self) -> Infallible {
         loop {
             *self.0.last_turn.lock() = self.0.context.env.now();
@@ -66,9 +36,9 @@ impl Shards {
         }
     }
 
-    fn hindrance(&self) -> Option<String> {
+    fn unready_cause(&self) -> Option<String> {
         let me = self.0.transport.identity();
-        if self.0.leaving.load(Relaxed) {
+        if self.is_leaving() {
             return Some("it is stopping".into());
         }
         let stalled = self.stalled_for();
@@ -76,18 +46,16 @@ impl Shards {
             return Some(format!("its main thread has been blocked for {}s", stalled.as_secs()));
         }
         if self.is_client() {
-            return self.client_hindrance();
+            return self.client_unready_cause();
         }
         let Some(report) = *self.0.report.borrow() else {
-            return Some(format!("it has no cluster yet: {}", *self.0.obstacle.borrow()));
+            return Some(format!("it has no cluster yet: {}", self.0.obstacle.lock()));
         };
-        let is_member = |roster: &Arc<Roster>| {
-            roster.members.get(&me.name).is_some_and(|it| it.store == me.store)
-        };
-        let Some(roster) = self.roster().filter(is_member) else {
+        let Some(roster) = self.roster().filter(|it| it.member_on(&me.name, me.store).is_some())
+        else {
             return Some("it has not been admitted; that takes a majority of the cluster".into());
         };
-        if !self.is_cleared() {
+        if !self.is_release_accepted() {
             return Some(
                 "its release reads less than its last one, and a majority has yet to accept it"
                     .into(),
@@ -99,22 +67,21 @@ impl Shards {
         let all = roster.members.len();
         let live = all - self.absent(&roster).len();
         let unheard = roster.shards().filter(|&shard| self.0.directory.claim(shard).is_none());
-        match (report.shortfall, unheard.count()) {
+        match (report.unreadiness, unheard.count()) {
             _ if live <= all / 2 => Some(format!("it is in touch with {live} of {all} nodes")),
-            (_, 0) => report.shortfall.map(|shortfall| shortfall.to_string()),
+            (_, 0) => report.unreadiness.map(|cause| cause.to_string()),
             (_, unheard) => Some(format!("it knows no leader of {unheard} shards")),
         }
     }
 
     /// Why this client cannot call every shard, if it cannot.
-    fn client_hindrance(&self) -> Option<String> {
+    fn client_unready_cause(&self) -> Option<String> {
         let Some(roster) = self.roster() else {
             return Some("it is a client, and no host of a cluster has answered it".into());
         };
         let view = self.0.membership.view();
         let is_led = |shard| {
-            let leader = self.directory().claim(shard).and_then(|it| view.members.get(&it.leader));
-            leader.is_some_and(|it| it.liveness == Liveness::Live)
+            self.directory().claim(shard).is_some_and(|it| live_member(&view, &it.leader).is_some())
         };
         let all = roster.members.len();
         let missing = roster.missing(&view).len();
@@ -123,7 +90,7 @@ impl Shards {
                 Some(format!("it is in touch with {} of {all} nodes", all - missing))
             }
             0 => None,
-            unled => Some(format!("it knows no live leader of {unled} shards")),
+            leaderless => Some(format!("it knows no live leader of {leaderless} shards")),
         }
     }
 }

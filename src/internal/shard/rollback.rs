@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Bar, Error,
-    layout::{self, STARTS},
+    layout::{self, START_REFUSAL, STARTS},
 };
 use crate::{
     codec::{self, cbor::Record, frame},
@@ -42,13 +42,13 @@ struct Start {
 
 /// A folder's latest starts.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-struct History {
+struct StartHistory {
     /// The number of the first token's start.
     first: u64,
     tokens: VecDeque<u64>,
 }
 
-impl History {
+impl StartHistory {
     fn push(&mut self, token: u64) {
         self.tokens.push_back(token);
         if self.tokens.len() > OWN_STARTS_MAX {
@@ -70,7 +70,7 @@ impl History {
 
 #[derive(Default, Serialize, Deserialize)]
 struct Starts {
-    own: History,
+    own: StartHistory,
     /// The latest start of other nodes' stores, in the order in which they were seen.
     seen: VecDeque<(StoreId, Start)>,
 }
@@ -94,7 +94,7 @@ impl Starts {
 /// The first message on a link, in each direction.
 #[derive(Serialize, Deserialize)]
 struct Greeting {
-    history: History,
+    history: StartHistory,
     /// The latest start of the receiver's store that the sender has seen.
     seen: Option<Start>,
 }
@@ -140,7 +140,7 @@ impl Receiver for RollbackCheck {
         let mut starts = self.starts.lock();
         if seen.is_some_and(|start| starts.own.lacks(start)) {
             // At its next start it may reach only peers that do not know.
-            drop(Bar::OldCopy.raise(&*self.store));
+            drop(layout::write_synced(&*self.store, START_REFUSAL, &Bar::OldCopy));
             self.is_copy.cancel();
             return Err(codec::Error::new("this node runs on an old copy of its data folder"));
         }
@@ -167,7 +167,7 @@ mod tests {
 
     #[test]
     fn a_history_is_bounded_and_lacks_no_start_that_it_has_only_forgotten() {
-        let mut history = History::default();
+        let mut history = StartHistory::default();
         history.push(1000);
         let copy = history.clone();
         let first = history.latest().unwrap();

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Error,
     members::{Peer, Target},
-    releases::{self, Enrolment},
+    releases::{self, MemberRelease},
     state::{State, Table, Writes},
 };
 use crate::{
@@ -47,8 +47,8 @@ pub(crate) struct Roster {
     pub(crate) readers: BTreeSet<(ShardId, NodeName)>,
     /// The node that an architect is adding or removing. Whoever leads the control shard sees it
     /// through, and begins no other meanwhile.
-    #[serde(default)]
-    errand: Option<(NodeName, Errand)>,
+    #[serde(default, rename = "errand")]
+    node_change: Option<(NodeName, NodeChange)>,
     /// For each shard its nodes, the preferred leader first. It follows [`Roster::ideal`] a few
     /// shards at a time.
     pub(crate) assignment: Vec<Vec<NodeName>>,
@@ -57,14 +57,14 @@ pub(crate) struct Roster {
     /// Nodes that are being emptied, and so are left out of placement.
     pub(crate) draining: BTreeMap<NodeName, StoreId>,
     /// The latest to have been retired or drained, oldest first.
-    former: Vec<Former>,
+    former: Vec<FormerMember>,
     /// What the members' releases read, and what is in use.
     #[serde(default)]
-    pub(super) releases: releases::Record,
+    pub(super) releases: releases::ReleaseTable,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-enum Errand {
+enum NodeChange {
     /// With the members before it.
     Add(BTreeSet<NodeName>),
     /// Drain it if it is a member, and release it.
@@ -72,10 +72,11 @@ enum Errand {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-struct Former {
+struct FormerMember {
     peer: Peer,
     /// A retired node may come back; a drained one may not.
-    is_shut_out: bool,
+    #[serde(rename = "is_shut_out")]
+    is_banned: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -86,19 +87,17 @@ pub(crate) struct Member {
     pub(crate) region: Option<String>,
     /// `None` until its release is known.
     #[serde(default)]
-    pub(crate) enrolment: Option<Enrolment>,
+    pub(crate) enrolment: Option<MemberRelease>,
 }
 
 impl From<&membership::Member> for Member {
     fn from(seen: &membership::Member) -> Self {
-        let zone = seen.zone.clone();
-        let region = seen.region.clone();
         Self {
             store: seen.store,
             address: seen.address,
-            zone,
-            region,
-            enrolment: Enrolment::of(seen),
+            zone: seen.zone.clone(),
+            region: seen.region.clone(),
+            enrolment: MemberRelease::of(seen),
         }
     }
 }
@@ -121,15 +120,16 @@ impl Roster {
             lead_region: None,
             shunned: BTreeSet::new(),
             readers: BTreeSet::new(),
-            errand: None,
+            node_change: None,
             assignment: vec![Vec::new(); config.shards.into()],
             control: Vec::new(),
             draining: BTreeMap::new(),
             former: Vec::new(),
-            releases: releases::Record::default(),
+            releases: releases::ReleaseTable::default(),
         };
         roster.found_on(&config.release);
-        (roster.assignment, roster.control) = (roster.ideal(), roster.ideal_control());
+        roster.assignment = roster.ideal();
+        roster.control = roster.ideal_control();
         roster
     }
 
@@ -154,6 +154,11 @@ impl Roster {
 
     pub(super) fn shards_and_control(&self) -> impl Iterator<Item = ShardId> + use<> {
         self.shards().chain([ShardId::CONTROL])
+    }
+
+    /// The member `node`, unless the roster has it on another store.
+    pub(super) fn member_on(&self, node: &NodeName, store: StoreId) -> Option<&Member> {
+        self.members.get(node).filter(|member| member.store == store)
     }
 
     /// The nodes that are to vote in `shard`.
@@ -181,8 +186,11 @@ impl Roster {
 
     /// Whether both have the same [`Roster::ideal`] and the same ideal control shard.
     pub(super) fn places_like(&self, other: &Self) -> bool {
-        (&self.members, &self.pins, self.replicas) == (&other.members, &other.pins, other.replicas)
-            && (&self.draining, &self.shunned) == (&other.draining, &other.shunned)
+        self.members == other.members
+            && self.pins == other.pins
+            && self.replicas == other.replicas
+            && self.draining == other.draining
+            && self.shunned == other.shunned
             && self.lead_region == other.lead_region
     }
 
@@ -242,20 +250,20 @@ impl Roster {
 
     /// Records that `node` is to be added to `members`, or without them, removed.
     pub(crate) fn order(&mut self, node: NodeName, members: Option<BTreeSet<NodeName>>) {
-        self.errand = Some((node, members.map_or(Errand::Remove, Errand::Add)));
+        self.node_change = Some((node, members.map_or(NodeChange::Remove, NodeChange::Add)));
     }
 
     /// What [`Roster::order`] has recorded.
     pub(crate) fn ordered(&self) -> Option<(&NodeName, Option<&BTreeSet<NodeName>>)> {
-        self.errand.as_ref().map(|(node, errand)| match errand {
-            Errand::Add(members) => (node, Some(members)),
-            Errand::Remove => (node, None),
+        self.node_change.as_ref().map(|(node, node_change)| match node_change {
+            NodeChange::Add(members) => (node, Some(members)),
+            NodeChange::Remove => (node, None),
         })
     }
 
-    /// Forgets the errand, if it is about `node`.
+    /// Forgets the recorded change, if it is about `node`.
     pub(crate) fn end_errand(&mut self, node: &NodeName) {
-        self.errand.take_if(|(ordered, _)| ordered == node);
+        self.node_change.take_if(|(ordered, _)| ordered == node);
     }
 
     /// Takes `node` out of the cluster, so that its replicas are placed elsewhere.
@@ -276,8 +284,8 @@ impl Roster {
         }
     }
 
-    pub(super) fn shuts_out(&self, store: StoreId) -> bool {
-        self.former.iter().any(|former| former.peer.store == store && former.is_shut_out)
+    pub(super) fn bans(&self, store: StoreId) -> bool {
+        self.former.iter().any(|former| former.peer.store == store && former.is_banned)
     }
 
     /// The store on which `node` is a member, or last was.
@@ -286,9 +294,9 @@ impl Roster {
         self.members.get(node).map(|it| it.store).or(former.map(|it| it.peer.store))
     }
 
-    fn record_former(&mut self, peer: Peer, is_shut_out: bool) {
+    fn record_former(&mut self, peer: Peer, is_banned: bool) {
         self.former.retain(|former| former.peer != peer);
-        self.former.push(Former { peer, is_shut_out });
+        self.former.push(FormerMember { peer, is_banned });
         self.former.drain(..self.former.len().saturating_sub(FORMER_MAX));
     }
 }

@@ -2,10 +2,14 @@
 //!
 //! The sender reads a replica's data and its position from one view of the store. The receiver
 //! writes the parts into a fresh slot, and only then offers Raft the position.
+//!
+//! Sending runs on the reader thread, while the driver goes on applying and compacting the log.
 
 use std::{
-    collections::BTreeMap,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
@@ -13,28 +17,24 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::{
-    sync::{Semaphore, oneshot},
+    sync::{Semaphore, mpsc, oneshot},
     time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Error,
-    driver::Command,
+    Error, Shards,
     layout::{Descriptor, Position, Progress, ShardRecord, Slot, TermStarts},
-    lease::LeaseContext,
     members::{Members, Peer},
-    state::after,
+    state::{Pairs, read_part},
     sweep,
 };
 use crate::{
+    actor::Backoff,
+    collections::VecMap,
     ids::{NodeName, ReplicaId, ShardId, StoreId, Term},
-    storage::{Batch, Space},
-    transport::{Lane, Request, Transport},
+    transport::{Lane, Request},
 };
-
-/// Small enough that reading or writing one part does not delay a probe.
-const PART_BYTES: usize = 256 * 1024;
 
 /// Snapshots that one node sends at a time. They share the configured rate.
 const STREAMS_MAX: usize = 2;
@@ -42,33 +42,29 @@ const STREAMS_MAX: usize = 2;
 /// Allows for a sync that stalls for seconds.
 const PART_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Bytes a second. A part has longer by its size, since one value can be far above a part's.
+/// Bytes a second. A part's timeout grows with its size, since one value can make it very large.
 const SLOWEST_LINK: f64 = 32.0 * 1024.0;
 
 /// For so long a part is sent again, so that a broken connection does not undo a long stream.
-const PATIENCE: Duration = Duration::from_secs(20);
+const RESEND_LIMIT: Duration = Duration::from_secs(20);
 
-const RESEND_PAUSE: Duration = Duration::from_millis(200);
-
-/// The index as of which a snapshot is taken, once it has had its turn.
-pub(super) type Start = Arc<OnceLock<u64>>;
-
-/// A leader's wish to send a snapshot.
-pub(super) struct Order {
+/// A snapshot that a leader wants sent.
+pub(super) struct OutgoingSnapshot {
     pub(super) shard: ShardId,
     pub(super) leader: ReplicaId,
     pub(super) to: ReplicaId,
     pub(super) peer: Peer,
     pub(super) has_answered: bool,
-    pub(super) start: Start,
+    /// The leader keeps its log after this index. It is `u64::MAX` while the snapshot is queued.
+    pub(super) log_needed_after: Arc<AtomicU64>,
     pub(super) cancelled: CancellationToken,
 }
 
 /// What Raft must know of a snapshot.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Head {
+pub(super) struct SnapshotHead {
     pub(super) leader: ReplicaId,
-    /// The sender's when it took the snapshot, so none before that in which `position` committed.
+    /// The sender's term when it took the snapshot. `position` had committed by then.
     pub(super) term: Term,
     pub(super) position: Position,
     pub(super) term_starts: TermStarts,
@@ -78,41 +74,42 @@ pub(super) struct Head {
 }
 
 /// A whole snapshot, on this node's disk.
-pub(super) struct Received {
+pub(super) struct ReceivedSnapshot {
     pub(super) shard: ShardId,
     pub(super) to: ReplicaId,
     pub(super) sender: NodeName,
-    pub(super) head: Head,
+    pub(super) head: SnapshotHead,
     pub(super) slot: Slot,
     pub(super) done: oneshot::Sender<()>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Part {
+struct SnapshotPart {
     shard: ShardId,
     to: ReplicaId,
     store: StoreId,
     stream: u64,
     number: u64,
-    pairs: Vec<(Bytes, Bytes)>,
+    pairs: Pairs,
     /// If the next part has not come by then, the sender has gone.
     next_within: Duration,
     /// Comes with the last part.
-    head: Option<Head>,
+    head: Option<SnapshotHead>,
 }
 
-impl Request for Part {
+impl Request for SnapshotPart {
     const NAME: &'static str = "shard.snapshot";
     const LANE: Lane = Lane::Bulk;
     /// Whether the part was taken.
     type Reply = bool;
 }
 
-struct Incoming {
+/// A snapshot of which this node has received some parts.
+struct IncomingSnapshot {
     stream: u64,
-    next: u64,
+    next_part: u64,
     slot: Slot,
-    touched: Instant,
+    last_part_at: Instant,
     next_within: Duration,
 }
 
@@ -125,104 +122,96 @@ fn timeout_for(pairs: &[(Bytes, Bytes)]) -> Duration {
 }
 
 pub(super) struct Snapshots {
-    context: LeaseContext,
-    transport: Transport,
-    bytes_per_second: u64,
+    shards: Shards,
     streams: Semaphore,
-    incoming: Mutex<BTreeMap<ShardId, Incoming>>,
+    incoming: Mutex<VecMap<ShardId, IncomingSnapshot>>,
+    /// Bounded by the requests that the transport runs at once, since each waits for the driver.
+    driver: mpsc::UnboundedSender<ReceivedSnapshot>,
 }
 
 impl Snapshots {
-    pub(super) fn serve(context: LeaseContext, transport: Transport, rate: u64) -> Arc<Self> {
-        let this = Arc::new(Self {
-            context,
-            transport,
-            bytes_per_second: rate,
-            streams: Semaphore::new(STREAMS_MAX),
-            incoming: Mutex::default(),
-        });
+    /// Takes parts from now on. Whole snapshots come out of the channel.
+    pub(super) fn serve(shards: Shards) -> (Arc<Self>, mpsc::UnboundedReceiver<ReceivedSnapshot>) {
+        let (driver, received) = mpsc::unbounded_channel();
+        let streams = Semaphore::new(STREAMS_MAX);
+        let this = Arc::new(Self { shards, streams, incoming: Mutex::default(), driver });
         let receiver = this.clone();
-        this.transport.handle::<Part, _>(move |peer, part| {
+        this.shards.0.transport.handle::<SnapshotPart, _>(move |peer, part| {
             let this = receiver.clone();
             async move { this.receive(peer.name, part).await.is_some() }
         });
-        this
+        (this, received)
     }
 
-    /// Returns whether it got as far as the last part. If not, the leader will order another.
-    pub(super) async fn send(&self, order: &Order) -> Result<bool, Error> {
+    /// Returns the snapshot's index if it got as far as the last part. If not, the leader will ask
+    /// for another.
+    pub(super) async fn send(&self, snapshot: &OutgoingSnapshot) -> Result<Option<u64>, Error> {
+        let &OutgoingSnapshot { shard, leader, to, has_answered, .. } = snapshot;
         let _turn = self.streams.acquire().await;
-        let view = self.context.store.view();
-        let (Some(Descriptor { id, slot, members }), Some(progress)) =
-            (Descriptor::read(&*view, order.shard)?, Progress::read(&*view, order.shard)?)
-        else {
-            return Ok(false);
-        };
-        if id != order.leader || !members.peers.contains_key(&order.to) {
-            return Ok(false);
+        // Until the view's index has been read, all of the log must stay.
+        snapshot.log_needed_after.store(0, SeqCst);
+        let view = self.shards.store().view();
+        let replica = Descriptor::read(&*view, shard)?.zip(Progress::read(&*view, shard)?);
+        let Some((Descriptor { id, slot, members }, progress)) = replica else { return Ok(None) };
+        if id != leader || !members.peers.contains_key(&to) {
+            return Ok(None);
         }
-        order.start.get_or_init(|| progress.applied.index);
-        let mut head = Some(Head {
-            leader: id,
+        snapshot.log_needed_after.store(progress.applied.index, SeqCst);
+        let mut head = Some(SnapshotHead {
+            leader,
             term: Term(progress.term),
             position: progress.applied,
-            term_starts: TermStarts::read(&*view, order.shard)?.unwrap_or_default(),
+            term_starts: TermStarts::read(&*view, shard)?.unwrap_or_default(),
             members,
-            has_answered: order.has_answered,
+            has_answered,
         });
-        let stream = self.context.env.random();
-        let mut from = slot.key(&[]);
-        let read = |from: &[u8]| view.scan(Space::State, from, &slot.end(), PART_BYTES);
-        let mut following = read(&from)?;
+        let stream = self.shards.env().random();
+        // One part is read ahead, since the receiver is told how long the next may take.
+        let (mut following, mut from) = read_part(&*view, slot, &[])?;
         let mut number = 0;
         loop {
             let pairs = std::mem::take(&mut following);
-            if let Some((key, _)) = pairs.last() {
-                from = after(key);
-                following = read(&from)?;
+            if let Some(key) = from.take() {
+                (following, from) = read_part(&*view, slot, &key)?;
             }
             let is_last = pairs.is_empty();
-            let pause = (size(&pairs) * STREAMS_MAX) as f64 / self.bytes_per_second as f64;
-            let pause = Duration::from_secs_f64(pause);
-            let part = Part {
-                shard: order.shard,
-                to: order.to,
-                store: order.peer.store,
+            let rate = self.shards.0.config.snapshot_rate;
+            let pause = Duration::from_secs_f64((size(&pairs) * STREAMS_MAX) as f64 / rate as f64);
+            let part = SnapshotPart {
+                shard,
+                to,
+                store: snapshot.peer.store,
                 stream,
                 number,
-                pairs: pairs.into_iter().map(|(k, v)| (k.slice(Slot::BYTES..), v)).collect(),
-                next_within: pause + PATIENCE + timeout_for(&following) * 2,
+                pairs,
+                next_within: pause + RESEND_LIMIT + timeout_for(&following) * 2,
                 head: head.take_if(|_| is_last),
             };
-            let is_taken = self.deliver(&order.peer.node, &part).await;
+            let is_taken = self.deliver(&snapshot.peer.node, &part).await;
             if is_last || !is_taken {
-                return Ok(is_last);
+                return Ok(is_last.then_some(progress.applied.index));
             }
             sleep(pause).await;
             number += 1;
         }
     }
 
-    /// The first part is tried once, so that orders for a dead node do not hold up the others.
-    async fn deliver(&self, to: &NodeName, part: &Part) -> bool {
-        let began = Instant::now();
+    /// The first part is tried once, so that snapshots for a dead node do not hold up the others.
+    async fn deliver(&self, to: &NodeName, part: &SnapshotPart) -> bool {
+        let deadline = Instant::now() + RESEND_LIMIT;
+        let mut retries = self.shards.retries(Backoff::PEER);
         loop {
-            match self.transport.call(to, part, timeout_for(&part.pairs)).await {
-                Ok(is_taken) => return is_taken,
-                Err(_) if part.number == 0 || began.elapsed() >= PATIENCE => return false,
-                Err(_) => sleep(RESEND_PAUSE).await,
+            let sent = self.shards.0.transport.call(to, part, timeout_for(&part.pairs)).await;
+            if sent.is_ok() || part.number == 0 || !retries.wait_within(deadline).await {
+                return sent.unwrap_or(false);
             }
         }
     }
 
-    async fn receive(&self, sender: NodeName, part: Part) -> Option<()> {
+    async fn receive(&self, sender: NodeName, part: SnapshotPart) -> Option<()> {
         let slot = self.slot_for(&part)?;
-        let mut batch = Batch::default();
-        for (key, value) in part.pairs {
-            batch.put(Space::State, slot.key(&key), value);
-        }
         // The sync that switches the replica to this slot covers these writes too.
-        self.context.store.write(batch).await.ok()?;
+        self.shards.store().write(slot.batch_of(part.pairs)).await.ok()?;
         let Some(head) = part.head else { return Some(()) };
         {
             let mut incoming = self.incoming.lock();
@@ -230,36 +219,36 @@ impl Snapshots {
             incoming.remove(&part.shard);
         }
         let (done, installed) = oneshot::channel();
-        let received = Received { shard: part.shard, to: part.to, sender, head, slot, done };
-        self.context.driver.send(Command::Install(Box::new(received))).ok()?;
+        let received =
+            ReceivedSnapshot { shard: part.shard, to: part.to, sender, head, slot, done };
+        self.driver.send(received).ok()?;
         installed.await.ok()
     }
 
-    fn slot_for(&self, part: &Part) -> Option<Slot> {
-        if part.store != self.context.store.id() {
+    /// `None` unless the part is the next of its stream.
+    fn slot_for(&self, part: &SnapshotPart) -> Option<Slot> {
+        if part.store != self.shards.store().id() {
             return None;
         }
         let mut incoming = self.incoming.lock();
         if part.number == 0 {
-            let slot = Slot::fresh(&*self.context.env);
-            let fresh = Incoming {
+            let fresh = IncomingSnapshot {
                 stream: part.stream,
-                next: 0,
-                slot,
-                touched: Instant::now(),
-                next_within: PATIENCE,
+                next_part: 0,
+                slot: Slot::fresh(self.shards.env()),
+                last_part_at: Instant::now(),
+                next_within: RESEND_LIMIT,
             };
             if let Some(abandoned) = incoming.insert(part.shard, fresh) {
-                sweep::spawn(&self.context.store, abandoned.slot);
+                sweep::spawn(&self.shards, abandoned.slot);
             }
         }
         let stream = incoming.get_mut(&part.shard)?;
         // A part may come twice, and its second writing changes nothing.
-        let is_expected =
-            stream.next == part.number || stream.next.checked_sub(1) == Some(part.number);
+        let is_expected = matches!(stream.next_part.checked_sub(part.number), Some(0 | 1));
         (stream.stream == part.stream && is_expected).then(|| {
-            stream.next = part.number + 1;
-            stream.touched = Instant::now();
+            stream.next_part = part.number + 1;
+            stream.last_part_at = Instant::now();
             stream.next_within = part.next_within;
             stream.slot
         })
@@ -267,9 +256,12 @@ impl Snapshots {
 
     /// Frees the space of streams whose sender has gone.
     pub(super) fn drop_abandoned(&self) {
-        let is_abandoned = |_: &_, it: &mut Incoming| it.touched.elapsed() > it.next_within;
-        for (_, abandoned) in self.incoming.lock().extract_if(.., is_abandoned) {
-            sweep::spawn(&self.context.store, abandoned.slot);
-        }
+        self.incoming.lock().retain(|_, stream| {
+            let is_abandoned = stream.last_part_at.elapsed() > stream.next_within;
+            if is_abandoned {
+                sweep::spawn(&self.shards, stream.slot);
+            }
+            !is_abandoned
+        });
     }
 }

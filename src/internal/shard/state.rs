@@ -18,8 +18,14 @@ const ENTRY_VERSION: u8 = 1;
 /// What a put adds to its key and value.
 const HEADERS_BYTES_MAX: usize = 16;
 
-/// Most first writes are followed by the record of their request.
+/// Reserved with the first write, which is mostly followed by the record of its request.
 const ROOM_BYTES: usize = 96;
+
+/// Of a snapshot or an archive. Small enough that reading or sending one holds up nothing else.
+pub(super) const PART_BYTES: usize = 256 * 1024;
+
+/// Keys without their slot, and values.
+pub(super) type Pairs = Vec<(Bytes, Bytes)>;
 
 /// The first byte of a key says whose it is. Stored: never reuse or change a number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -113,7 +119,7 @@ pub(super) fn apply(entry: &[u8], slot: Slot, batch: &mut Batch) -> Result<(), c
     Ok(())
 }
 
-/// Every replica reads every write, and through serde it would copy each twice.
+/// Decoded by hand, since every replica reads every write, and serde would copy each twice.
 fn next_write<'a>(rest: &mut &'a [u8]) -> Option<(&'a [u8], Option<&'a [u8]>)> {
     let header = |rest: &mut &[u8]| Decoder::from(rest).pull().ok();
     let (Header::Array(Some(2)), Header::Bytes(Some(length))) = (header(rest)?, header(rest)?)
@@ -149,7 +155,7 @@ impl State {
         table: Table,
         from: &[u8],
         bytes_max: usize,
-    ) -> Result<Vec<(Bytes, Bytes)>, storage::Error> {
+    ) -> Result<Pairs, storage::Error> {
         self.between(&table.key(from), &[table as u8 + 1], bytes_max)
     }
 
@@ -160,20 +166,27 @@ impl State {
         from: &[u8],
         to: &[u8],
         bytes_max: usize,
-    ) -> Result<Vec<(Bytes, Bytes)>, storage::Error> {
+    ) -> Result<Pairs, storage::Error> {
         self.between(&table.key(from), &table.key(to), bytes_max)
     }
 
-    fn between(
-        &self,
-        from: &[u8],
-        to: &[u8],
-        bytes_max: usize,
-    ) -> Result<Vec<(Bytes, Bytes)>, storage::Error> {
+    fn between(&self, from: &[u8], to: &[u8], bytes_max: usize) -> Result<Pairs, storage::Error> {
         let pairs =
             self.view.scan(Space::State, &self.slot.key(from), &self.slot.key(to), bytes_max)?;
         Ok(pairs.into_iter().map(|(key, value)| (key.slice(Slot::BYTES + 1..), value)).collect())
     }
+}
+
+/// A part of a replica's data from the key `from` on, and the key at which to go on, if any.
+pub(super) fn read_part(
+    view: &dyn View,
+    slot: Slot,
+    from: &[u8],
+) -> Result<(Pairs, Option<Bytes>), storage::Error> {
+    let mut pairs = view.scan(Space::State, &slot.key(from), &slot.end(), PART_BYTES)?;
+    pairs.iter_mut().for_each(|(key, _)| *key = key.slice(Slot::BYTES..));
+    let next = pairs.last().map(|(key, _)| after(key).into());
+    Ok((pairs, next))
 }
 
 /// The first key after all that begin with `prefix`, which must not be all 0xFF.

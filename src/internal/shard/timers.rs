@@ -58,7 +58,7 @@ enum Role {
 
 /// What a replica must do now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Due {
+pub(super) enum TimerAction {
     /// Ask for pre-votes.
     Campaign,
     /// Stop leading.
@@ -68,18 +68,20 @@ pub(super) enum Due {
 }
 
 #[derive(Debug)]
-pub(super) struct Timers {
+pub(super) struct LeaseTimers {
     timing: Timing,
     role: Role,
+    /// Until then it neither votes nor campaigns, by rule 2.
     quiet_until: Moment,
     /// Like `quiet_until`, but holds only our own campaigns.
     held_until: Moment,
     next_hold: Duration,
     voted_at: Moment,
+    /// The earliest time for its next pre-vote.
     retry_at: Moment,
 }
 
-impl Timers {
+impl LeaseTimers {
     /// A shard's only voter has made no promise to anyone.
     pub(super) fn alone(timing: Timing, now: Moment) -> Self {
         Self { quiet_until: now, ..Self::new(timing, now) }
@@ -114,7 +116,8 @@ impl Timers {
     /// A real vote was cast, for another replica or for this one. Campaigning before that election
     /// is decided would undo it, for ever if the round trip is long.
     pub(super) fn voted(&mut self, now: Moment) {
-        (self.voted_at, self.held_until) = (now, now + self.next_hold);
+        self.voted_at = now;
+        self.held_until = now + self.next_hold;
         self.next_hold = (self.next_hold * 2).min(self.timing.0);
     }
 
@@ -125,7 +128,8 @@ impl Timers {
         self.held_until = self.held_until + sync * 3;
     }
 
-    /// Also while a quorum answers a leader whose first entry is still being synced.
+    /// Gives a leader one period to get its lease. It is called again for as long as a quorum
+    /// answers a leader whose first entry is still being synced.
     pub(super) fn elected(&mut self, now: Moment) {
         self.role = Role::Elected { at: now };
     }
@@ -152,16 +156,18 @@ impl Timers {
     }
 
     /// `rank` is this replica's place in the shard's order of preference, from 0.
-    pub(super) fn poll(&mut self, now: Moment, rank: u32) -> Option<Due> {
+    pub(super) fn poll(&mut self, now: Moment, rank: u32) -> Option<TimerAction> {
         match self.role {
-            Role::Elected { at } => (now >= at + self.timing.0).then_some(Due::StepDown),
-            Role::Leased { until } => (now >= until).then_some(Due::StepDown),
-            Role::Released { at } => (now >= at + self.timing.transfer()).then_some(Due::Reclaim),
+            Role::Elected { at } => (now >= at + self.timing.0).then_some(TimerAction::StepDown),
+            Role::Leased { until } => (now >= until).then_some(TimerAction::StepDown),
+            Role::Released { at } => {
+                (now >= at + self.timing.transfer()).then_some(TimerAction::Reclaim)
+            }
             Role::Follower => {
                 let turn = self.quiet_until.max(self.held_until) + self.timing.rank(rank);
                 (now >= turn.max(self.retry_at)).then(|| {
                     self.retry_at = now + self.timing.probe();
-                    Due::Campaign
+                    TimerAction::Campaign
                 })
             }
         }
@@ -176,11 +182,11 @@ mod tests {
         Moment::default() + Duration::from_millis(millis)
     }
 
-    fn timers() -> Timers {
-        Timers::new(Timing(Duration::from_secs(1)), at(0))
+    fn timers() -> LeaseTimers {
+        LeaseTimers::new(Timing(Duration::from_secs(1)), at(0))
     }
 
-    fn leader_since(millis: u64) -> Timers {
+    fn leader_since(millis: u64) -> LeaseTimers {
         let mut timers = timers();
         timers.elected(at(millis));
         timers
@@ -191,7 +197,7 @@ mod tests {
         let mut timers = leader_since(2000);
         assert_eq!(timers.confirmed(at(2000), at(2400)), Some(at(2950)));
         assert_eq!(timers.poll(at(2949), 0), None);
-        assert_eq!(timers.poll(at(2950), 0), Some(Due::StepDown));
+        assert_eq!(timers.poll(at(2950), 0), Some(TimerAction::StepDown));
     }
 
     #[test]
@@ -205,7 +211,7 @@ mod tests {
     fn a_leader_that_gets_no_lease_steps_down() {
         let mut timers = leader_since(2000);
         assert_eq!(timers.confirmed(at(2000), at(2990)), None);
-        assert_eq!(timers.poll(at(3000), 0), Some(Due::StepDown));
+        assert_eq!(timers.poll(at(3000), 0), Some(TimerAction::StepDown));
     }
 
     #[test]
@@ -227,7 +233,7 @@ mod tests {
         timers.released(at(2100));
         assert_eq!(timers.confirmed(at(2100), at(2101)), None);
         assert_eq!(timers.poll(at(2399), 0), None);
-        assert_eq!(timers.poll(at(2400), 0), Some(Due::Reclaim));
+        assert_eq!(timers.poll(at(2400), 0), Some(TimerAction::Reclaim));
     }
 
     #[test]

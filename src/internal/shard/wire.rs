@@ -6,7 +6,7 @@ use bytes::Bytes;
 use raft::eraftpb::{Entry, EntryType, Message, MessageType};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::directory::Claim;
+use super::{directory::Claim, layout::Position};
 use crate::{
     codec::frame::{self, Raw},
     ids::{ReplicaId, ShardId},
@@ -51,8 +51,9 @@ impl Delays {
 }
 
 impl Packet {
-    pub(super) fn push_message(&mut self, shard: ShardId, message: Message) {
-        self.messages.push((shard, message.into()));
+    /// A packet that says the same of its sender, and carries nothing but `messages`.
+    pub(super) fn with_only(&self, messages: Vec<(ShardId, RaftMessage)>) -> Self {
+        Self { messages, missing: Vec::new(), claims: Vec::new(), ..*self }
     }
 
     /// Takes messages off the front until `bytes` are passed.
@@ -65,7 +66,8 @@ impl Packet {
             has_room
         };
         let count = self.messages.iter().take_while(has_room).count();
-        let rest = Self { messages: self.messages.split_off(count), ..Self::default() };
+        let rest = self.messages.split_off(count);
+        let rest = self.with_only(rest);
         std::mem::replace(self, rest)
     }
 }
@@ -89,7 +91,7 @@ pub(super) struct RaftMessage {
     entries: Vec<RaftEntry>,
 }
 
-/// It has an entry's size, so one list becomes the other in place.
+/// A wrapper of the same size, so that a list of entries is converted without an allocation.
 struct RaftEntry(Entry);
 
 #[derive(Serialize, Deserialize)]
@@ -107,11 +109,14 @@ impl Serialize for RaftEntry {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         let Self(Entry { entry_type, term, index, context, data, .. }) = self;
         let changes_members = *entry_type == EntryType::EntryConfChangeV2;
-        let term = *term;
-        let index = *index;
-        let context = Raw(context);
-        let data = Raw(data);
-        EntryFields { changes_members, term, index, context, data }.serialize(to)
+        EntryFields {
+            changes_members,
+            term: *term,
+            index: *index,
+            context: Raw(context),
+            data: Raw(data),
+        }
+        .serialize(to)
     }
 }
 
@@ -155,8 +160,24 @@ impl RaftMessage {
         !self.entries.is_empty()
     }
 
-    /// `None` for a kind that no peer may send this way.
+    /// Whether its entries could follow, in some log, the position that it names. The log asserts
+    /// that of all that it takes.
+    fn has_entries_in_order(&self) -> bool {
+        let mut previous = Position { index: self.index, term: self.log_term };
+        for RaftEntry(entry) in &self.entries {
+            if previous.index.checked_add(1) != Some(entry.index) || entry.term < previous.term {
+                return false;
+            }
+            previous = Position::of(entry);
+        }
+        self.log_term > 0 && previous.term <= self.term
+    }
+
+    /// `None` for a message that no sound peer sends this way.
     pub(super) fn into_raft(self) -> Option<Message> {
+        if self.is_append() && !self.has_entries_in_order() {
+            return None;
+        }
         let msg_type = <MessageType as protobuf::ProtobufEnum>::from_i32(self.kind)
             .filter(|kind| *kind != MessageType::MsgSnapshot)?;
         let entries: Vec<_> = self.entries.into_iter().map(|entry| entry.0).collect();
@@ -182,6 +203,21 @@ impl RaftMessage {
 mod tests {
     use super::*;
     use crate::codec::fixtures::Samples;
+
+    #[test]
+    fn an_append_whose_entries_are_out_of_order_is_dropped() {
+        let is_taken = |log_term, entries: &[(u64, u64)]| {
+            let entry = |&(index, term)| Entry { index, term, ..Entry::default() };
+            let entries = entries.iter().map(entry).collect();
+            let msg_type = MessageType::MsgAppend;
+            let append =
+                Message { msg_type, term: 5, index: 9, log_term, entries, ..Message::new() };
+            RaftMessage::from(append).into_raft().is_some()
+        };
+        assert!(is_taken(3, &[]) && is_taken(3, &[(10, 3), (11, 5)]));
+        assert!(!is_taken(3, &[(11, 3)]) && !is_taken(3, &[(10, 3), (12, 3)]));
+        assert!(!is_taken(3, &[(10, 2)]) && !is_taken(3, &[(10, 6)]) && !is_taken(0, &[]));
+    }
 
     #[test]
     fn packets_and_claims_match_their_fixtures() {

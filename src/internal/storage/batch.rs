@@ -4,7 +4,18 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{KEY_BYTES_MAX, Space, error::Cause};
+use super::Cause;
+
+/// Well below fjall's 65,535, which must also hold our prefix. A longer key fails its write.
+pub(crate) const KEY_BYTES_MAX: usize = 32 * 1024;
+
+/// Separate sets of keys. The numbers are part of the stored format.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Space {
+    Meta = 1,
+    Log = 2,
+    State = 3,
+}
 
 /// Far above any message or snapshot chunk, and below the 4 GiB at which fjall panics.
 const VALUE_BYTES_MAX: usize = 512 * 1024 * 1024;
@@ -108,7 +119,8 @@ impl Batch {
     pub(crate) fn append(&mut self, later: Self) {
         self.sync |= later.sync;
         if self.is_empty() {
-            (self.data, self.spans) = (later.data, later.spans);
+            self.data = later.data;
+            self.spans = later.spans;
             return;
         }
         let by = self.data.len();

@@ -1,11 +1,10 @@
 //! The background check: a thread that finds damage in what nobody reads.
 //!
-//! Every second it looks at the small files, and at the names, sizes and times of the others, which
+//! Every second a quick check looks at the small files, and at the names, sizes and times of the others, which
 //! shows what a program has done to the folder. In between it slowly reads everything, which shows
 //! what the disk has done.
 
 use std::{
-    collections::BTreeMap,
     fs::File,
     io,
     path::PathBuf,
@@ -23,14 +22,15 @@ use super::{
     FirstFailure,
     engine::Tree,
     error::Cause,
-    folder::{MARKER, Marker, STORE, damaged, missing_is_damage},
+    folder::{FormatMarker, MARKER, STORE, damaged, missing_is_damage},
     inspect::{check_catalogue, last_change},
     journal::{self, Journals},
     mark::{MarkFile, is_same_file},
     table::{self, KEYSPACE},
 };
+use crate::collections::VecMap;
 
-const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+const QUICK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Under 2 % of a slow cloud disk. A store of 35 GB is read in five hours.
 const BYTES_A_SECOND: f64 = 2.0 * 1024.0 * 1024.0;
@@ -39,26 +39,25 @@ const BYTES_A_SECOND: f64 = 2.0 * 1024.0 * 1024.0;
 const PAUSE_BETWEEN_PASSES: Duration = Duration::from_secs(5);
 
 /// The check runs until this is dropped.
-pub(super) struct Checking {
+pub(super) struct CheckerThread {
     stop: Option<mpsc::Sender<()>>,
     thread: Option<JoinHandle<()>>,
 }
 
-/// What is checked.
-pub(super) struct Subject {
+pub(super) struct CheckedStore {
     pub(super) folder: PathBuf,
-    pub(super) marker: Marker,
+    pub(super) marker: FormatMarker,
     pub(super) mark: Arc<Mutex<MarkFile>>,
     pub(super) tree: Tree,
 }
 
 struct Checker {
-    subject: Subject,
+    checked: CheckedStore,
     failure: Arc<FirstFailure>,
     stop: mpsc::Receiver<()>,
-    next_look: Instant,
+    next_quick_check: Instant,
     /// When each table's file was last known to have changed. fjall never changes one.
-    changes: BTreeMap<PathBuf, i128>,
+    changes: VecMap<PathBuf, i128>,
     journal: Option<NewestJournal>,
     /// The journals have their own time, since a pass over the tables can take hours.
     journals_due: Instant,
@@ -77,29 +76,29 @@ struct NewestJournal {
 struct Ended;
 
 pub(super) fn start(
-    subject: Subject,
+    checked: CheckedStore,
     first_table: u64,
     failure: Arc<FirstFailure>,
-) -> io::Result<Checking> {
+) -> io::Result<CheckerThread> {
     let (sender, stop) = mpsc::channel();
     let mut checker = Checker {
-        subject,
+        checked,
         failure,
         stop,
-        next_look: Instant::now() + LOOK_INTERVAL,
-        changes: BTreeMap::new(),
+        next_quick_check: Instant::now() + QUICK_CHECK_INTERVAL,
+        changes: VecMap::new(),
         journal: None,
         journals_due: Instant::now() + PAUSE_BETWEEN_PASSES,
         first_table,
     };
-    // What later looks compare with. A failure shows again at the first of them.
-    let _ = checker.look_at_tables().and_then(|()| checker.look_at_journal());
+    // What later quick checks compare with. A failure shows again at the first of them.
+    let _ = checker.check_table_times().and_then(|()| checker.check_newest_journal());
     let thread = std::thread::Builder::new().name("greenroom-check".into());
     let thread = thread.spawn(move || while checker.pass().is_ok() {})?;
-    Ok(Checking { stop: Some(sender), thread: Some(thread) })
+    Ok(CheckerThread { stop: Some(sender), thread: Some(thread) })
 }
 
-impl Drop for Checking {
+impl Drop for CheckerThread {
     fn drop(&mut self) {
         self.stop = None;
         // It holds fjall's files open.
@@ -122,7 +121,7 @@ impl Checker {
         for path in paths {
             self.read_slowly(|this| {
                 // A compaction may have replaced it meanwhile.
-                let tables = this.subject.tree.tables();
+                let (tables, _guard) = this.checked.tree.tables();
                 tables.iter().find(|table| table.path == path).map_or(Ok(0), |it| it.check())
             })?;
         }
@@ -134,20 +133,20 @@ impl Checker {
         &mut self,
         check: impl Fn(&mut Self) -> Result<u64, Cause>,
     ) -> Result<(), Ended> {
-        let bytes = self.judge(check)?;
+        let bytes = self.check_twice(check)?;
         self.rest(time_for(bytes))
     }
 
     fn rest(&mut self, span: Duration) -> Result<(), Ended> {
         let end = Instant::now() + span;
         loop {
-            let wait = end.min(self.next_look).saturating_duration_since(Instant::now());
+            let wait = end.min(self.next_quick_check).saturating_duration_since(Instant::now());
             if self.stop.recv_timeout(wait) != Err(RecvTimeoutError::Timeout) {
                 return Err(Ended);
             }
-            if Instant::now() >= self.next_look {
-                self.judge(Self::look)?;
-                self.next_look = Instant::now() + LOOK_INTERVAL;
+            if Instant::now() >= self.next_quick_check {
+                self.check_twice(Self::quick_check)?;
+                self.next_quick_check = Instant::now() + QUICK_CHECK_INTERVAL;
             }
             if Instant::now() >= end {
                 return Ok(());
@@ -157,7 +156,7 @@ impl Checker {
 
     /// Fails the store if `check` fails twice. Damage stays, while the sight of a folder that is
     /// being deleted, or of files that fjall is exchanging, does not.
-    fn judge<T: Default>(
+    fn check_twice<T: Default>(
         &mut self,
         check: impl Fn(&mut Self) -> Result<T, Cause>,
     ) -> Result<T, Ended> {
@@ -173,19 +172,19 @@ impl Checker {
         }
     }
 
-    fn look(&mut self) -> Result<(), Cause> {
-        let Subject { folder, marker, mark, tree } = &self.subject;
+    fn quick_check(&mut self) -> Result<(), Cause> {
+        let CheckedStore { folder, marker, mark, tree } = &self.checked;
         mark.lock().rewrite()?;
-        if Marker::read(folder)? != *marker {
+        if FormatMarker::read(folder)? != *marker {
             return Err(damaged(&folder.join(MARKER), "was replaced"));
         }
         tree.check_workers()?;
-        self.look_at_manifest()?;
-        self.look_at_tables()?;
-        self.look_at_journal()
+        self.check_manifest()?;
+        self.check_table_times()?;
+        self.check_newest_journal()
     }
 
-    fn look_at_manifest(&self) -> Result<(), Cause> {
+    fn check_manifest(&self) -> Result<(), Cause> {
         let keyspace = self.store().join(KEYSPACE);
         let pointer = || std::fs::read(keyspace.join("current")).ok();
         let before = pointer();
@@ -197,10 +196,11 @@ impl Checker {
     }
 
     /// Hashes one table that has changed, so that touching them all costs no more than that a second.
-    fn look_at_tables(&mut self) -> Result<(), Cause> {
-        let mut changes = BTreeMap::new();
+    fn check_table_times(&mut self) -> Result<(), Cause> {
+        let mut changes = VecMap::new();
         let mut has_hashed = false;
-        for table in self.subject.tree.tables().iter() {
+        let (tables, _guard) = self.checked.tree.tables();
+        for table in tables {
             let file = table.path.metadata().map_err(|it| missing_is_damage(&table.path, it))?;
             let mut known = self.changes.get(&table.path).copied().unwrap_or(last_change(&file));
             if known != last_change(&file) && !has_hashed {
@@ -214,7 +214,7 @@ impl Checker {
         Ok(())
     }
 
-    fn look_at_journal(&mut self) -> Result<(), Cause> {
+    fn check_newest_journal(&mut self) -> Result<(), Cause> {
         let (number, path) = journal::list(&self.store())?.pop().expect("there is at least one");
         let file = File::open(&path).map_err(|error| missing_is_damage(&path, error))?;
         let found = file.metadata()?;
@@ -236,7 +236,7 @@ impl Checker {
 
     /// Whether a start would find every commit. Returns the bytes that were read.
     fn check_journals(&self) -> Result<u64, Cause> {
-        let tree = &self.subject.tree;
+        let tree = &self.checked.tree;
         // Read first, so that the system has all commits up to it.
         let Some(latest) = tree.stamp()? else { return Ok(0) };
         let journals = Journals::read(&self.store())?;
@@ -249,6 +249,6 @@ impl Checker {
     }
 
     fn store(&self) -> PathBuf {
-        self.subject.folder.join(STORE)
+        self.checked.folder.join(STORE)
     }
 }

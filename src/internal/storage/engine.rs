@@ -3,7 +3,7 @@
 //! The spaces share a keyspace under one-byte prefixes. With several keyspaces, a quiet one keeps
 //! old journals alive, and each holds memtables of its own.
 
-use std::{ops::Deref, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use bytes::{Buf, Bytes};
 use fjall::{
@@ -13,7 +13,7 @@ use fjall::{
 use parking_lot::RwLock;
 
 use super::{
-    Batch, Error, FirstFailure, KEY_BYTES_MAX, Space, View, error::Cause, page, table::Table,
+    Batch, Error, FirstFailure, KEY_BYTES_MAX, Space, View, error::Cause, page, table::TableFile,
 };
 use crate::ids::StoreId;
 
@@ -36,13 +36,14 @@ const WORKERS: usize = 3;
 const SEALED_MEMTABLES_MAX: usize = 2;
 const LEVEL_0_RUNS_MAX: usize = 19;
 
-/// A worker that has yet to meet the same failure keeps its tables from our repeat for a moment.
+/// How often fjall's failed work is done again to find its cause. Another of its workers may hold
+/// the tables in question for a moment, and our compaction then skips them.
 const REPEATS: u32 = 10;
-const REPEAT_PAUSE: Duration = Duration::from_millis(20);
+const REPEAT_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The first pair of every commit. It lets a start tell that no commit is missing.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Stamp {
+pub(super) struct CommitStamp {
     pub(super) id: StoreId,
     /// How many commits the store holds with this one.
     pub(super) commits: u64,
@@ -52,7 +53,7 @@ pub(super) struct Stamp {
     pub(super) previous_sequence_min: u64,
 }
 
-impl Stamp {
+impl CommitStamp {
     /// No [`Space`] has this prefix.
     pub(super) const KEY: [u8; 1] = [0];
     pub(super) const BYTES: usize = 32;
@@ -80,7 +81,7 @@ impl Stamp {
 pub(super) struct Engine {
     shared: Arc<Shared>,
     tree: Tree,
-    stamp: Stamp,
+    stamp: CommitStamp,
 }
 
 /// What the writer and the background check both need of fjall. It keeps fjall's files open.
@@ -88,20 +89,6 @@ pub(super) struct Engine {
 pub(super) struct Tree {
     keyspace: Keyspace,
     database: Database,
-}
-
-/// The tables at one moment, whose files fjall does not delete while this lives.
-pub(super) struct Tables {
-    list: Vec<Table>,
-    _version: Box<dyn Send>,
-}
-
-impl Deref for Tables {
-    type Target = [Table];
-
-    fn deref(&self) -> &[Table] {
-        &self.list
-    }
 }
 
 /// What views reach the keyspace through, so that they do not keep its files open past a close.
@@ -131,14 +118,14 @@ impl Engine {
                 .compaction_strategy(compaction())
                 .data_block_compression_policy(fjall::config::CompressionPolicy::disabled())
         })?;
-        let blank = Stamp { id, commits: 0, sequence_min: 0, previous_sequence_min: 0 };
+        let blank = CommitStamp { id, commits: 0, sequence_min: 0, previous_sequence_min: 0 };
         let shared = Arc::new(Shared { failure, keyspace: RwLock::new(Some(keyspace.clone())) });
         let tree = Tree { keyspace, database };
         Ok(Self { shared, stamp: tree.stamp()?.unwrap_or(blank), tree })
     }
 
     /// The stamp of the last commit.
-    pub(super) fn stamp(&self) -> Stamp {
+    pub(super) fn stamp(&self) -> CommitStamp {
         self.stamp
     }
 
@@ -150,7 +137,7 @@ impl Engine {
     pub(super) fn commit(&mut self, mut batch: Batch) -> Result<(), Cause> {
         self.wait_for_room()?;
         let Tree { keyspace, database } = &self.tree;
-        let stamp = Stamp {
+        let stamp = CommitStamp {
             id: self.stamp.id,
             commits: self.stamp.commits + 1,
             sequence_min: database.seqno(),
@@ -160,7 +147,7 @@ impl Engine {
         let changes = batch.last_prefixed();
         let mut commit = OwnedWriteBatch::with_capacity(database.clone(), 1 + changes.len())
             .durability(Some(mode));
-        commit.insert(keyspace, Stamp::KEY, stamp.bytes());
+        commit.insert(keyspace, CommitStamp::KEY, stamp.bytes());
         for (key, value) in changes {
             match value {
                 Some(value) => commit.insert(keyspace, key, value),
@@ -179,7 +166,7 @@ impl Engine {
     /// Only the writer takes snapshots, between commits: a flush that ends during a commit raises
     /// fjall's visible sequence number, and a snapshot taken then sees a part of the batch.
     pub(super) fn view(&self) -> Arc<dyn View> {
-        Arc::new(PointInTime {
+        Arc::new(SnapshotView {
             shared: self.shared.clone(),
             snapshot: self.tree.database.snapshot(),
         })
@@ -199,13 +186,13 @@ impl Engine {
 
 impl Tree {
     /// The stamp of the last commit, if there is one.
-    pub(super) fn stamp(&self) -> Result<Option<Stamp>, Cause> {
-        let bytes = self.keyspace.get(Stamp::KEY).map_err(Cause::of_table)?;
-        Ok(bytes.and_then(|bytes| Stamp::from_bytes(&bytes)))
+    pub(super) fn stamp(&self) -> Result<Option<CommitStamp>, Cause> {
+        let bytes = self.keyspace.get(CommitStamp::KEY).map_err(Cause::of_table)?;
+        Ok(bytes.and_then(|bytes| CommitStamp::from_bytes(&bytes)))
     }
 
     /// Whether the tables hold every commit before the one with this stamp.
-    pub(super) fn has_flushed_all_before(&self, stamp: Stamp) -> bool {
+    pub(super) fn has_flushed_all_before(&self, stamp: CommitStamp) -> bool {
         stamp.follows(self.keyspace.tree.get_highest_persisted_seqno())
     }
 
@@ -213,13 +200,14 @@ impl Tree {
         self.keyspace.tree.get_highest_persisted_seqno() >= Some(sequence)
     }
 
-    pub(super) fn tables(&self) -> Tables {
+    /// The present tables, and a guard. fjall deletes none of their files while that lives.
+    pub(super) fn tables(&self) -> (Vec<TableFile>, impl Sized + use<>) {
         let version = self.keyspace.tree.current_version();
-        let list = version.iter_tables().map(|table| Table {
+        let list = version.iter_tables().map(|table| TableFile {
             path: table.path.to_path_buf(),
             checksum: table.checksum().into_u128(),
         });
-        Tables { list: list.collect(), _version: Box::new(version) }
+        (list.collect(), version)
     }
 
     /// Fails once a flush or a compaction has.
@@ -234,7 +222,7 @@ impl Tree {
             // With a threshold of zero no old version is dropped, which a view may need.
             tree.flush(&tree.get_flush_lock(), 0)?;
             tree.compact(compaction(), 0)?;
-            std::thread::sleep(REPEAT_PAUSE);
+            std::thread::sleep(REPEAT_INTERVAL);
             Ok(())
         };
         match error {
@@ -261,12 +249,12 @@ fn prefixed(space: Space, key: &[u8]) -> Slice {
     [&[space as u8], &key[..key.len().min(KEY_BYTES_MAX + 1)]].concat().into()
 }
 
-struct PointInTime {
+struct SnapshotView {
     shared: Arc<Shared>,
     snapshot: Snapshot,
 }
 
-impl PointInTime {
+impl SnapshotView {
     /// A read that fails, fails the store.
     fn read<T>(&self, read: impl FnOnce(&Keyspace) -> fjall::Result<T>) -> Result<T, Error> {
         let Shared { failure, keyspace } = &*self.shared;
@@ -280,7 +268,7 @@ impl PointInTime {
 }
 
 // What is returned is copied: a slice of fjall's would keep its whole block in memory.
-impl View for PointInTime {
+impl View for SnapshotView {
     fn get(&self, space: Space, key: &[u8]) -> Result<Option<Bytes>, Error> {
         let value = self.read(|keyspace| self.snapshot.get(keyspace, prefixed(space, key)))?;
         Ok(value.map(|value| Bytes::copy_from_slice(&value)))

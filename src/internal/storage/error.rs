@@ -59,6 +59,8 @@ pub(crate) enum Cause {
     TooLarge { what: &'static str, bytes: usize, max: usize },
     #[error("has fallen {0} bytes behind its writers: the disk is stalled or too slow")]
     Behind(usize),
+    #[error("no longer has this replica of the shard")]
+    ReplicaGone,
     #[error("is closed")]
     Closed,
 }

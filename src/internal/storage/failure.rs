@@ -15,10 +15,10 @@ pub(crate) struct FirstFailure {
     folder: Arc<Path>,
     cause: OnceLock<Cause>,
     has_failed: CancellationToken,
-    record: OnceLock<Record>,
+    record: OnceLock<OnFailure>,
 }
 
-type Record = Box<dyn Fn(&Cause) + Send + Sync>;
+type OnFailure = Box<dyn Fn(&Cause) + Send + Sync>;
 
 impl FirstFailure {
     pub(crate) fn new(folder: &Path) -> Arc<Self> {

@@ -14,28 +14,27 @@ use std::{
     fs::{self, File, TryLockError},
     io::{self, ErrorKind, Write},
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Error, error::Cause};
-use crate::ids::StoreId;
+use crate::{actor::Backoff, collections::sort_by_key, ids::StoreId};
 
 /// Raised when an older release would misread anything in the folder.
 pub(super) const FORMAT: u32 = 2;
 
 pub(super) const MARKER: &str = "greenroom.format";
 pub(super) const MARK: &str = "greenroom.mark";
-pub(super) const FINDING: &str = "greenroom.damaged";
+pub(super) const DAMAGE_REPORT: &str = "greenroom.damaged";
 pub(super) const STORE: &str = "store";
 const MARKER_DRAFT: &str = "greenroom.format.new";
 pub(super) const LOCK: &str = "greenroom.lock";
 const SET_ASIDE: &str = "damaged-";
 
-/// A node that was just killed or dropped needs a moment to let go: half a second in all.
-const LOCK_TRIES: u32 = 25;
-const LOCK_PAUSE: Duration = Duration::from_millis(20);
+/// A node that was just killed or dropped needs a moment to let go.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A data folder that is ours until this is dropped.
 pub(super) struct Folder {
@@ -44,7 +43,7 @@ pub(super) struct Folder {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Marker {
+pub(super) struct FormatMarker {
     pub(super) format: u32,
     pub(super) id: StoreId,
     pub(super) replaces_lost_data: bool,
@@ -78,10 +77,10 @@ impl Folder {
     }
 
     /// `None` if the folder has never held a store.
-    pub(super) fn marker(&self) -> Result<Option<Marker>, Cause> {
+    pub(super) fn marker(&self) -> Result<Option<FormatMarker>, Cause> {
         let has_held_one = self.join(MARKER).try_exists()? || holds_data(&self.path)?;
-        let marker = has_held_one.then(|| Marker::read(&self.path)).transpose();
-        match unless_missing(fs::read(self.join(FINDING)).map(Some))? {
+        let marker = has_held_one.then(|| FormatMarker::read(&self.path)).transpose();
+        match unless_missing(fs::read(self.join(DAMAGE_REPORT)).map(Some))? {
             Some(finding) if !matches!(marker, Err(Cause::NewerFormat { .. })) => {
                 Err(Cause::Damaged(String::from_utf8_lossy(&finding).into()))
             }
@@ -90,7 +89,7 @@ impl Folder {
     }
 
     /// Atomic and durable.
-    pub(super) fn write_marker(&self, marker: Marker) -> io::Result<()> {
+    pub(super) fn write_marker(&self, marker: FormatMarker) -> io::Result<()> {
         let mut draft = File::create(self.join(MARKER_DRAFT))?;
         draft.write_all(marker.text().as_bytes())?;
         draft.sync_all()?;
@@ -113,7 +112,7 @@ impl Folder {
         let aside = self.join(&format!("{SET_ASIDE}{number}"));
         fs::create_dir(&aside)?;
         fs::copy(self.join(MARKER), aside.join(MARKER))?;
-        for name in [STORE, MARK, FINDING] {
+        for name in [STORE, MARK, DAMAGE_REPORT] {
             unless_missing(fs::rename(self.join(name), aside.join(name)))?;
         }
         sync_folder(&aside)?;
@@ -147,14 +146,16 @@ impl StoppedFolder {
             return Ok(None);
         }
         let lock = unless_missing(File::open(path.join(LOCK)).map(Some))?;
-        lock.iter().try_for_each(|lock| take_lock(|| lock.try_lock_shared()))?;
+        if let Some(lock) = &lock {
+            take_lock(|| lock.try_lock_shared())?;
+        }
         let mut set_aside = Vec::new();
         for entry in fs::read_dir(path)? {
             let name = entry?.file_name();
             let number = || name.to_str()?.strip_prefix(SET_ASIDE)?.parse::<u64>().ok();
             set_aside.extend(number().map(|number| (number, path.join(&name))));
         }
-        set_aside.sort();
+        sort_by_key(&mut set_aside, |(number, _)| *number);
         let set_aside = set_aside.into_iter().rev().map(|(_, path)| path);
         Ok(Some(Self {
             stores: [path.to_owned()].into_iter().chain(set_aside).collect(),
@@ -164,17 +165,19 @@ impl StoppedFolder {
 }
 
 fn take_lock(try_lock: impl Fn() -> Result<(), TryLockError>) -> Result<(), Cause> {
-    for _ in 0..LOCK_TRIES {
+    let began = Instant::now();
+    let mut retries = Backoff::BRIEF.retries(0);
+    loop {
         match try_lock() {
             Ok(()) => return Ok(()),
-            Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_PAUSE),
             Err(TryLockError::Error(error)) => return Err(error.into()),
+            Err(_) if began.elapsed() >= LOCK_TIMEOUT => return Err(Cause::InUse),
+            Err(_) => std::thread::sleep(retries.next_delay()),
         }
     }
-    Err(Cause::InUse)
 }
 
-impl Marker {
+impl FormatMarker {
     pub(super) fn read(folder: &Path) -> Result<Self, Cause> {
         Self::parse(&String::from_utf8_lossy(&read_expected(&folder.join(MARKER))?))
     }
@@ -215,13 +218,13 @@ impl Marker {
 /// Makes the next start set aside the store `id`. If the folder is gone it is made again, or a
 /// cluster of one would start empty. Another store that was put in its place is left alone.
 pub(super) fn record_damage(path: &Path, id: StoreId, finding: &str) -> io::Result<()> {
-    if Marker::read(path).is_ok_and(|marker| marker.id != id) {
+    if FormatMarker::read(path).is_ok_and(|marker| marker.id != id) {
         return Ok(());
     }
     if !path.try_exists()? {
         fs::create_dir(path)?;
     }
-    let mut file = File::create(path.join(FINDING))?;
+    let mut file = File::create(path.join(DAMAGE_REPORT))?;
     file.write_all(finding.as_bytes())?;
     file.sync_all()?;
     path.ancestors().take(2).try_for_each(sync_folder)
@@ -229,7 +232,7 @@ pub(super) fn record_damage(path: &Path, id: StoreId, finding: &str) -> io::Resu
 
 fn holds_data(path: &Path) -> io::Result<bool> {
     let has = |name| path.join(name).try_exists();
-    Ok(has(MARK)? || has(FINDING)? || has(LOCK)? && has(STORE)?)
+    Ok(has(MARK)? || has(DAMAGE_REPORT)? || has(LOCK)? && has(STORE)?)
 }
 
 fn refuse_foreign(path: &Path) -> Result<(), Cause> {

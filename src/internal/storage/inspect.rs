@@ -12,7 +12,7 @@ use super::{
     error::Cause,
     folder::{damaged, read_expected},
     journal::{self, Journals},
-    table::{self, CATALOGUE, KEYSPACE, Table},
+    table::{self, CATALOGUE, KEYSPACE, TableFile},
 };
 
 /// Only a hash of the whole file tells a table from a sound one that was put in its place. Such a
@@ -26,7 +26,7 @@ pub(super) fn inspect(store: &Path, hashed_bytes: u64) -> Result<Journals, Cause
         table.check_contents()?;
         tables.push((last_change(&table.path.metadata()?), table));
     }
-    tables.sort_by_key(|(changed, _)| *changed);
+    crate::collections::sort_by_key(&mut tables, |(changed, _)| *changed);
     let mut hashed = 0;
     while let Some((_, latest)) = tables.pop().filter(|_| hashed < hashed_bytes) {
         hashed += latest.check()?;
@@ -42,7 +42,7 @@ pub(super) fn check_catalogue(store: &Path) -> Result<(), Cause> {
     }
     table::listed_in(&store.join(CATALOGUE))?
         .iter()
-        .map(Table::check)
+        .map(TableFile::check)
         .try_for_each(|it| it.map(drop))
 }
 

@@ -10,10 +10,10 @@ use bytes::{Buf, Bytes};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{
-    engine::Stamp,
+    engine::CommitStamp,
     error::Cause,
     folder::{damaged, missing_is_damage},
-    table::{READ_BYTES, Record, take},
+    table::{KeyVersion, READ_BYTES, take},
 };
 
 /// Ends every commit, and is all that the file `version` holds.
@@ -35,8 +35,8 @@ const SEQUENCE_GAP_MAX: u64 = 1 << 20;
 /// The unbroken run of commits in the journals.
 #[derive(Default)]
 pub(super) struct Journals {
-    pub(super) first: Option<Stamp>,
-    pub(super) last: Option<Stamp>,
+    pub(super) first: Option<CommitStamp>,
+    pub(super) last: Option<CommitStamp>,
     last_sequence: u64,
     /// Each journal, and the end of its last whole commit.
     ends: Vec<(PathBuf, u64)>,
@@ -50,7 +50,7 @@ pub(super) fn list(store: &Path) -> Result<Vec<(u64, PathBuf)>, Cause> {
         let number = || path.file_name()?.to_str()?.strip_suffix(".jnl")?.parse::<u64>().ok();
         files.extend(number().map(|number| (number, path.clone())));
     }
-    files.sort();
+    crate::collections::sort_by_key(&mut files, |(number, _)| *number);
     if files.is_empty() { Err(damaged(store, "has no journal")) } else { Ok(files) }
 }
 
@@ -106,7 +106,7 @@ impl Journals {
     }
 
     /// Takes in the commit, if it is the next.
-    fn extend(&mut self, sequence: u64, stamp: Stamp) -> bool {
+    fn extend(&mut self, sequence: u64, stamp: CommitStamp) -> bool {
         let follows = self
             .last
             .is_none_or(|last| stamp.commits == last.commits + 1 && sequence > self.last_sequence);
@@ -122,7 +122,9 @@ impl Journals {
 }
 
 /// Every commit in a journal's bytes that passes its checksum, whatever lies between them.
-pub(super) fn intact_commits(mut rest: Bytes) -> impl Iterator<Item = (Stamp, Vec<Record>)> {
+pub(super) fn intact_commits(
+    mut rest: Bytes,
+) -> impl Iterator<Item = (CommitStamp, Vec<KeyVersion>)> {
     // A journal begins as 64 MiB of zeros, and a commit ends with none.
     let zeros = [0; 4096];
     let unused = rest.rchunks_exact(zeros.len()).take_while(|page| **page == zeros).count();
@@ -141,7 +143,7 @@ pub(super) fn intact_commits(mut rest: Bytes) -> impl Iterator<Item = (Stamp, Ve
 }
 
 /// fjall's checksum leaves out the sequence number, so the stamp's is used, which orders the same.
-fn records(mut commit: Bytes, stamp: Stamp) -> Vec<Record> {
+fn records(mut commit: Bytes, stamp: CommitStamp) -> Vec<KeyVersion> {
     commit.advance(START_BYTES);
     let mut records = Vec::new();
     while commit[0] == ITEM {
@@ -149,8 +151,8 @@ fn records(mut commit: Bytes, stamp: Stamp) -> Vec<Record> {
         let (key_bytes, value_bytes) = sizes(&header);
         let key = commit.split_to(key_bytes as usize);
         let value =
-            Some(commit.split_to(value_bytes as usize)).filter(|_| header[1] == Record::PUT);
-        records.push(Record { key, sequence: stamp.sequence_min, value });
+            Some(commit.split_to(value_bytes as usize)).filter(|_| header[1] == KeyVersion::PUT);
+        records.push(KeyVersion { key, sequence: stamp.sequence_min, value });
     }
     records
 }
@@ -161,7 +163,7 @@ fn sizes(header: &[u8]) -> (u64, u64) {
 }
 
 /// The sequence number and stamp of the commit at the reader's position, if it is intact.
-fn read_commit(from: &mut impl BufRead) -> io::Result<Option<(u64, Stamp)>> {
+fn read_commit(from: &mut impl BufRead) -> io::Result<Option<(u64, CommitStamp)>> {
     if take(from)? != [START] {
         return Ok(None);
     }
@@ -176,9 +178,9 @@ fn read_commit(from: &mut impl BufRead) -> io::Result<Option<(u64, Stamp)>> {
         }
         hasher.update(&header);
         if item == 0 {
-            let pair: [u8; Stamp::KEY.len() + Stamp::BYTES] = take(from)?;
+            let pair: [u8; CommitStamp::KEY.len() + CommitStamp::BYTES] = take(from)?;
             hasher.update(&pair);
-            stamp = Stamp::from_bytes(&pair[Stamp::KEY.len()..]);
+            stamp = CommitStamp::from_bytes(&pair[CommitStamp::KEY.len()..]);
         } else {
             let (key_bytes, value_bytes) = sizes(&header);
             hash(from, key_bytes + value_bytes, &mut hasher)?;

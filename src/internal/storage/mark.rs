@@ -25,13 +25,13 @@ const FIELD_BYTES: usize = 24;
 const BYTES: usize = FIELD_BYTES + 8;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Mark {
+pub(super) struct CommitMark {
     pub(super) id: StoreId,
     pub(super) generation: Generation,
     pub(super) commits: u64,
 }
 
-impl Mark {
+impl CommitMark {
     pub(super) fn read(path: &Path) -> Result<Self, Cause> {
         let bytes = read_expected(path)?;
         let mut rest = &bytes[..];
@@ -60,18 +60,19 @@ impl Mark {
 pub(super) struct MarkFile {
     path: PathBuf,
     file: File,
-    mark: Mark,
+    mark: CommitMark,
     /// The folder's lock file, which is open for as long as this is, and never written.
-    lock: (PathBuf, Metadata),
+    lock_path: PathBuf,
+    lock_file: Metadata,
 }
 
 impl MarkFile {
     /// Makes `mark` durable.
-    pub(super) fn open(path: &Path, mark: Mark) -> Result<Self, Cause> {
+    pub(super) fn open(path: &Path, mark: CommitMark) -> Result<Self, Cause> {
         let file = File::options().write(true).create(true).truncate(false).open(path)?;
         let lock_path = path.with_file_name(LOCK);
         let lock_file = lock_path.metadata()?;
-        let mut this = Self { path: path.into(), file, mark, lock: (lock_path, lock_file) };
+        let mut this = Self { path: path.into(), file, mark, lock_path, lock_file };
         this.rewrite()?;
         this.sync()?;
         Ok(this)
@@ -86,8 +87,7 @@ impl MarkFile {
         self.mark.commits = commits;
         // Once a file's times have been read, Linux records those of its next write exactly, which
         // adds 40 µs to a sync. So the lock file tells whether the folder is still in its place.
-        let (path, ours) = &self.lock;
-        match path.metadata().is_ok_and(|found| is_same_file(&found, ours)) {
+        match self.lock_path.metadata().is_ok_and(|found| is_same_file(&found, &self.lock_file)) {
             true => self.write(),
             false => self.rewrite(),
         }

@@ -1,19 +1,22 @@
 //! The store of a client, which has no data folder. It holds a few small records.
 
-use std::{collections::BTreeMap, future::ready, sync::Arc};
+use std::{future::ready, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 
 use super::{Batch, Error, FirstFailure, Space, Store, View, page};
-use crate::ids::{Generation, StoreId};
+use crate::{
+    collections::VecMap,
+    ids::{Generation, StoreId},
+};
 
 /// A write copies the map only while a view of it lives.
 #[derive(Clone, Default)]
-struct Pairs(BTreeMap<(Space, Bytes), Bytes>);
+struct Pairs(VecMap<(Space, Bytes), Bytes>);
 
-struct Memory {
+struct MemoryStore {
     id: StoreId,
     generation: Generation,
     pairs: Mutex<Arc<Pairs>>,
@@ -23,10 +26,10 @@ struct Memory {
 
 pub(crate) fn in_memory(id: StoreId, generation: Generation) -> Arc<dyn Store> {
     let failure = FirstFailure::new("memory".as_ref());
-    Arc::new(Memory { id, generation, pairs: Mutex::default(), failure })
+    Arc::new(MemoryStore { id, generation, pairs: Mutex::default(), failure })
 }
 
-impl Store for Memory {
+impl Store for MemoryStore {
     fn write(&self, batch: Batch) -> BoxFuture<'static, Result<(), Error>> {
         let mut pairs = self.pairs.lock();
         let Pairs(pairs) = Arc::make_mut(&mut pairs);
@@ -76,8 +79,9 @@ impl View for Pairs {
         to: &[u8],
         bytes_max: usize,
     ) -> Result<Vec<(Bytes, Bytes)>, Error> {
-        let pairs = self.0.range((space, Bytes::copy_from_slice(from))..);
-        let pairs = pairs.take_while(|((within, key), _)| *within == space && key[..] < *to);
+        let pairs = self.0.iter();
+        let pairs =
+            pairs.filter(|((within, key), _)| *within == space && (from..to).contains(&&key[..]));
         page(pairs.map(|((_, key), value)| Ok((key.clone(), value.clone()))), bytes_max)
     }
 }

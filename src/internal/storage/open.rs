@@ -11,9 +11,9 @@ use super::{
     Batch, Error, FirstFailure, Store,
     engine::Engine,
     error::Cause,
-    folder::{FORMAT, Folder, MARK, Marker, STORE, unless_missing},
+    folder::{FORMAT, Folder, FormatMarker, MARK, STORE, unless_missing},
     inspect::{HASHED_BYTES, inspect},
-    mark::{Mark, MarkFile},
+    mark::{CommitMark, MarkFile},
     next_generation, writer,
 };
 use crate::{
@@ -36,7 +36,7 @@ fn try_open(env: &dyn Env, name: &Path) -> Result<Arc<dyn Store>, Cause> {
         Cause::Io(format!("the process has no working directory ({error}); change to another"))
     })?;
     let folder = Folder::claim(name)?;
-    let mark = Mark::read(&folder.join(MARK));
+    let mark = CommitMark::read(&folder.join(MARK));
     let previous = mark.as_ref().map_or(Generation(0), |mark| mark.generation);
     let generation = next_generation(previous, env);
     let failure = FirstFailure::new(name);
@@ -70,8 +70,8 @@ struct Opening<'a> {
 }
 
 impl Opening<'_> {
-    fn create(&self, replaces_lost_data: bool) -> Result<(Marker, Engine, MarkFile), Cause> {
-        let mut marker = Marker {
+    fn create(&self, replaces_lost_data: bool) -> Result<(FormatMarker, Engine, MarkFile), Cause> {
+        let mut marker = FormatMarker {
             format: FORMAT,
             id: StoreId(self.env.random()),
             replaces_lost_data,
@@ -91,7 +91,11 @@ impl Opening<'_> {
         Ok((marker, engine, mark))
     }
 
-    fn recover(&self, marker: Marker, mark: Mark) -> Result<(Marker, Engine, MarkFile), Cause> {
+    fn recover(
+        &self,
+        marker: FormatMarker,
+        mark: CommitMark,
+    ) -> Result<(FormatMarker, Engine, MarkFile), Cause> {
         let store = self.folder.join(STORE);
         let check = |id, commits| {
             if id != marker.id || mark.id != marker.id {
@@ -124,7 +128,7 @@ impl Opening<'_> {
         let mark = self.mark(&engine)?;
         // Records carry their own versions, so this one atomic step is the whole upgrade. It comes
         // before any write that an earlier release would misread.
-        let upgraded = Marker { format: FORMAT, ..marker };
+        let upgraded = FormatMarker { format: FORMAT, ..marker };
         if upgraded != marker {
             self.folder.write_marker(upgraded)?;
         }
@@ -135,7 +139,7 @@ impl Opening<'_> {
     fn mark(&self, engine: &Engine) -> Result<MarkFile, Cause> {
         engine.sync()?;
         let stamp = engine.stamp();
-        let mark = Mark { id: stamp.id, generation: self.generation, commits: stamp.commits };
+        let mark = CommitMark { id: stamp.id, generation: self.generation, commits: stamp.commits };
         MarkFile::open(&self.folder.join(MARK), mark)
     }
 }

@@ -17,12 +17,12 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::{
     Batch, Error, Space, Store,
-    engine::Stamp,
+    engine::CommitStamp,
     error::Cause,
-    folder::{FINDING, MARK, Marker, STORE, damaged, missing_is_damage},
+    folder::{DAMAGE_REPORT, FormatMarker, MARK, STORE, damaged, missing_is_damage},
     journal,
-    mark::Mark,
-    table::{self, Block, KEYSPACE, Record},
+    mark::CommitMark,
+    table::{self, Block, KEYSPACE, KeyVersion},
 };
 
 /// Large enough that commits cost little beside their data.
@@ -77,7 +77,7 @@ impl Damage {
 }
 
 /// A source of records, in the order of their keys.
-type Records = Box<dyn Iterator<Item = io::Result<Record>> + Send>;
+type Records = Box<dyn Iterator<Item = io::Result<KeyVersion>> + Send>;
 
 /// Writes what the data `folder` holds into the empty store `into`. The folder is only read.
 pub(crate) async fn salvage(folder: &Path, into: &dyn Store) -> Result<Damage, Error> {
@@ -85,7 +85,7 @@ pub(crate) async fn salvage(folder: &Path, into: &dyn Store) -> Result<Damage, E
     let sources = sources(folder, &mut damage).map_err(|cause| Error::new(folder, cause))?;
     let mut batch = Batch::default();
     for record in newest(sources) {
-        let Record { key, value, .. } = record.map_err(|error| Error::new(folder, error))?;
+        let KeyVersion { key, value, .. } = record.map_err(|error| Error::new(folder, error))?;
         let spaces = [Space::Meta, Space::Log, Space::State];
         let space = spaces.into_iter().find(|space| key.first() == Some(&(*space as u8)));
         if let Some((space, value)) = space.zip(value) {
@@ -100,17 +100,17 @@ pub(crate) async fn salvage(folder: &Path, into: &dyn Store) -> Result<Damage, E
 }
 
 fn sources(folder: &Path, damage: &mut Damage) -> Result<Vec<Records>, Cause> {
-    match Marker::read(folder) {
+    match FormatMarker::read(folder) {
         Err(newer @ Cause::NewerFormat { .. }) => return Err(newer),
         Err(cause) => damage.note(cause),
         Ok(_) => {}
     }
-    if let Ok(finding) = fs::read_to_string(folder.join(FINDING)) {
+    if let Ok(finding) = fs::read_to_string(folder.join(DAMAGE_REPORT)) {
         damage.findings.push(format!("the node stopped because {finding}"));
     }
-    let mark = Mark::read(&folder.join(MARK)).map_err(|cause| damage.note(cause)).ok();
+    let mark = CommitMark::read(&folder.join(MARK)).map_err(|cause| damage.note(cause)).ok();
     let store = folder.join(STORE);
-    let mut tables = Tables::default();
+    let mut tables = SalvagedTables::default();
     for (path, checksum) in list_tables(&store.join(KEYSPACE), damage) {
         if let Some(bytes) = damage.unless_lost(read_around_errors(&path))? {
             tables.add(path, &bytes, checksum, damage);
@@ -134,7 +134,7 @@ fn list_tables(keyspace: &Path, damage: &mut Damage) -> Vec<(PathBuf, Option<u12
 }
 
 #[derive(Default)]
-struct Tables {
+struct SalvagedTables {
     sources: Vec<Records>,
     /// The highest sequence number in any.
     flushed: Option<u64>,
@@ -142,7 +142,7 @@ struct Tables {
     commits: u64,
 }
 
-impl Tables {
+impl SalvagedTables {
     /// Notes where the intact blocks are. They are read again later, since all tables together
     /// may not fit in memory.
     fn add(&mut self, path: PathBuf, bytes: &[u8], checksum: Option<u128>, damage: &mut Damage) {
@@ -186,10 +186,10 @@ impl Tables {
         self.sources.push(records_of(path, intact));
     }
 
-    fn count(&mut self, record: &Record) {
+    fn count(&mut self, record: &KeyVersion) {
         self.flushed = self.flushed.max(Some(record.sequence));
-        let stamp = record.value.as_ref().filter(|_| record.key[..] == Stamp::KEY);
-        if let Some(stamp) = stamp.and_then(|bytes| Stamp::from_bytes(bytes)) {
+        let stamp = record.value.as_ref().filter(|_| record.key[..] == CommitStamp::KEY);
+        if let Some(stamp) = stamp.and_then(|bytes| CommitStamp::from_bytes(bytes)) {
             self.commits = self.commits.max(stamp.commits);
         }
     }
@@ -228,8 +228,8 @@ fn records_of(path: PathBuf, runs: Vec<Range<usize>>) -> Records {
 /// The journals' records, which are bounded like the journals.
 fn read_journals(
     store: &Path,
-    tables: &Tables,
-    mark: Option<Mark>,
+    tables: &SalvagedTables,
+    mark: Option<CommitMark>,
     damage: &mut Damage,
 ) -> Result<Records, Cause> {
     let files = journal::list(store).map_err(|cause| damage.note(cause)).unwrap_or_default();
@@ -237,7 +237,7 @@ fn read_journals(
         files.iter().map(|(_, path)| damage.unless_lost(read_around_errors(path))).collect();
     let commits = files?.into_iter().flatten().flat_map(|it| journal::intact_commits(it.into()));
     let synced = mark.map(|mark| mark.commits);
-    let mut records = BTreeMap::<Bytes, Record>::new();
+    let mut records = BTreeMap::<Bytes, KeyVersion>::new();
     let mut last = 0;
     let mut is_unbroken = true;
     for (stamp, changes) in commits {
@@ -275,20 +275,20 @@ fn read_journals(
 }
 
 /// Merges the sources, and keeps the newest version of each key.
-fn newest(mut sources: Vec<Records>) -> impl Iterator<Item = io::Result<Record>> {
+fn newest(mut sources: Vec<Records>) -> impl Iterator<Item = io::Result<KeyVersion>> {
     let mut heads = BinaryHeap::new();
     let mut to_advance: Vec<_> = (0..sources.len()).collect();
     let mut last_key = None;
     let mut next = move || loop {
         for source in to_advance.drain(..) {
-            if let Some(Record { key, sequence, value }) = sources[source].next().transpose()? {
+            if let Some(KeyVersion { key, sequence, value }) = sources[source].next().transpose()? {
                 heads.push((Reverse(key), sequence, source, value));
             }
         }
         let Some((Reverse(key), sequence, source, value)) = heads.pop() else { return Ok(None) };
         to_advance.push(source);
         if last_key.replace(key.clone()).is_none_or(|last| last != key) {
-            return Ok(Some(Record { key, sequence, value }));
+            return Ok(Some(KeyVersion { key, sequence, value }));
         }
     };
     std::iter::from_fn(move || next().transpose())

@@ -34,13 +34,13 @@ const TRAILER_BYTES: usize = 38;
 const CONTENTS_BYTES_MAX: u64 = 4096;
 
 /// A table's file, and what it must hash to.
-pub(super) struct Table {
+pub(super) struct TableFile {
     pub(super) path: PathBuf,
     pub(super) checksum: u128,
 }
 
 /// The tables of a tree. Its file `current` holds the manifest's number and checksum.
-pub(super) fn listed_in(tree: &Path) -> Result<Vec<Table>, Cause> {
+pub(super) fn listed_in(tree: &Path) -> Result<Vec<TableFile>, Cause> {
     let current = tree.join("current");
     let mut pointer = Bytes::from(read_expected(&current)?);
     let (Ok(number), Ok(checksum)) = (pointer.try_get_u64_le(), pointer.try_get_u128_le()) else {
@@ -53,7 +53,7 @@ pub(super) fn listed_in(tree: &Path) -> Result<Vec<Table>, Cause> {
     read_manifest(&manifest, tree).map_err(|error| missing_is_damage(&manifest, error))
 }
 
-fn read_manifest(manifest: &Path, tree: &Path) -> io::Result<Vec<Table>> {
+fn read_manifest(manifest: &Path, tree: &Path) -> io::Result<Vec<TableFile>> {
     let archive = sfa::Reader::new(manifest).map_err(|error| match error {
         sfa::Error::Io(error) => error,
         other => io::Error::other(other),
@@ -69,7 +69,7 @@ fn read_manifest(manifest: &Path, tree: &Path) -> io::Result<Vec<Table>> {
             for _ in 0..u32::from_le_bytes(take(from)?) {
                 let path = tree.join(format!("tables/{}", u64::from_le_bytes(take(from)?)));
                 let [_checksum_kind] = take(from)?;
-                tables.push(Table { path, checksum: u128::from_le_bytes(take(from)?) });
+                tables.push(TableFile { path, checksum: u128::from_le_bytes(take(from)?) });
                 let _sequence: [u8; 8] = take(from)?;
             }
         }
@@ -77,7 +77,7 @@ fn read_manifest(manifest: &Path, tree: &Path) -> io::Result<Vec<Table>> {
     Ok(tables)
 }
 
-impl Table {
+impl TableFile {
     /// Hashes all of it, and returns its size. Where it can, it reads past the system's cache,
     /// which would hide what the disk holds, and lose hotter data for it.
     pub(super) fn check(&self) -> Result<u64, Cause> {
@@ -154,7 +154,7 @@ pub(super) fn take<const N: usize>(from: &mut impl Read) -> io::Result<[u8; N]> 
 }
 
 /// One version of a key. Of two, the one with the higher sequence number counts.
-pub(super) struct Record {
+pub(super) struct KeyVersion {
     /// With its space's number in front.
     pub(super) key: Bytes,
     pub(super) sequence: u64,
@@ -162,7 +162,7 @@ pub(super) struct Record {
     pub(super) value: Option<Bytes>,
 }
 
-impl Record {
+impl KeyVersion {
     /// The kind of a record that has a value.
     pub(super) const PUT: u8 = 0;
 }
@@ -171,7 +171,7 @@ pub(super) struct Block {
     /// With its header.
     pub(super) bytes: usize,
     /// `None` for an index, a filter or the table's description.
-    pub(super) records: Option<Vec<Record>>,
+    pub(super) records: Option<Vec<KeyVersion>>,
 }
 
 impl Block {
@@ -207,7 +207,7 @@ impl Block {
 }
 
 /// Every few records have a whole key. Those between share a prefix with the last such one.
-fn read_records(mut body: Bytes) -> Option<Vec<Record>> {
+fn read_records(mut body: Bytes) -> Option<Vec<KeyVersion>> {
     /// It begins with the interval of whole keys, and ends with the number of records.
     const BLOCK_TRAILER_BYTES: usize = 31;
     let trailer = body.last_chunk::<BLOCK_TRAILER_BYTES>()?;
@@ -225,8 +225,8 @@ fn read_records(mut body: Bytes) -> Option<Vec<Record>> {
             let shared = whole_key.get(..varint(&mut body)? as usize)?;
             [shared, &sized(&mut body)?].concat().into()
         };
-        let value = if kind == Record::PUT { Some(sized(&mut body)?) } else { None };
-        records.push(Record { key, sequence, value });
+        let value = if kind == KeyVersion::PUT { Some(sized(&mut body)?) } else { None };
+        records.push(KeyVersion { key, sequence, value });
     }
     Some(records)
 }

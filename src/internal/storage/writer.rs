@@ -14,11 +14,11 @@ use tokio::sync::{oneshot, watch};
 
 use super::{
     Batch, Error, FirstFailure, Store, View,
-    checker::{self, Checking, Subject},
+    checker::{self, CheckedStore, CheckerThread},
     cluster_file,
     engine::Engine,
     error::Cause,
-    folder::{Folder, Marker, record_damage},
+    folder::{Folder, FormatMarker, record_damage},
     mark::MarkFile,
 };
 use crate::ids::{ClusterId, Generation, StoreId};
@@ -32,11 +32,11 @@ const QUEUED_BYTES_MAX: usize = 1024 * 1024 * 1024;
 /// About what a queued batch takes besides its keys and values, if it leaves its first room unused.
 const BATCH_OVERHEAD_BYTES: usize = 10 * 1024;
 
-type Reply = oneshot::Sender<Result<(), Cause>>;
+type WriteReply = oneshot::Sender<Result<(), Cause>>;
 
-struct Handle {
+struct FolderStore {
     shared: Arc<Shared>,
-    marker: Marker,
+    marker: FormatMarker,
     generation: Generation,
     cluster_file: PathBuf,
     /// Nothing is ever sent: the thread drops the sender last.
@@ -52,7 +52,7 @@ struct Shared {
 
 #[derive(Default)]
 struct Queue {
-    waiting: VecDeque<(Batch, Reply)>,
+    waiting: VecDeque<(Batch, WriteReply)>,
     bytes: usize,
     /// Why no more batches are taken. Those before it are still written.
     refusal: Option<Cause>,
@@ -61,7 +61,7 @@ struct Queue {
 
 pub(super) fn start(
     folder: Folder,
-    marker: Marker,
+    marker: FormatMarker,
     generation: Generation,
     engine: Engine,
     mark: MarkFile,
@@ -78,14 +78,14 @@ pub(super) fn start(
     });
     let mark = Arc::new(Mutex::new(mark));
     let tree = engine.tree().clone();
-    let subject = Subject { folder: folder.path().into(), marker, mark: mark.clone(), tree };
-    let checking = Some(checker::start(subject, generation.0, failure.clone())?);
+    let checked = CheckedStore { folder: folder.path().into(), marker, mark: mark.clone(), tree };
+    let checker = Some(checker::start(checked, generation.0, failure.clone())?);
     let view = Mutex::new(engine.view());
     let shared =
         Arc::new(Shared { failure, queue: Mutex::default(), queue_changed: Condvar::new(), view });
     let cluster_file = folder.join(cluster_file::NAME);
     let (end, ended) = watch::channel(());
-    let mut writer = Writer { shared: shared.clone(), checking, engine, mark, _folder: folder };
+    let mut writer = Writer { shared: shared.clone(), checker, engine, mark, _folder: folder };
     std::thread::Builder::new().name("greenroom-store".into()).spawn(move || {
         let _end = end;
         // Caught before fjall is dropped, whose destructor panics too on a poisoned lock. During
@@ -97,10 +97,10 @@ pub(super) fn start(
         writer.shared.failure.record();
         drop(writer);
     })?;
-    Ok(Arc::new(Handle { shared, marker, generation, cluster_file, ended }))
+    Ok(Arc::new(FolderStore { shared, marker, generation, cluster_file, ended }))
 }
 
-impl Store for Handle {
+impl Store for FolderStore {
     fn write(&self, batch: Batch) -> BoxFuture<'static, Result<(), Error>> {
         let queued = self.shared.enqueue(batch);
         let failure = self.shared.failure.clone();
@@ -143,7 +143,7 @@ impl Store for Handle {
     }
 }
 
-impl Drop for Handle {
+impl Drop for FolderStore {
     fn drop(&mut self) {
         self.shared.begin_closing();
     }
@@ -168,7 +168,7 @@ impl Shared {
     }
 
     /// Waits for batches and folds them into one. `None` once the store is closing and none is left.
-    fn next_commit(&self) -> Option<(Batch, Vec<Reply>)> {
+    fn next_commit(&self) -> Option<(Batch, Vec<WriteReply>)> {
         let mut queue = self.queue.lock();
         self.queue_changed
             .wait_while(&mut queue, |queue| queue.waiting.is_empty() && !queue.closing);
@@ -211,7 +211,7 @@ fn panicked() -> Cause {
 /// The fields drop in this order, so the folder is released last.
 struct Writer {
     shared: Arc<Shared>,
-    checking: Option<Checking>,
+    checker: Option<CheckerThread>,
     engine: Engine,
     mark: Arc<Mutex<MarkFile>>,
     _folder: Folder,
@@ -230,7 +230,7 @@ impl Writer {
                 let _ = reply.send(result.clone());
             }
         }
-        self.checking = None;
+        self.checker = None;
         // After a failed sync a later one can succeed without the data, and the mark would lie.
         if !failure.is_set()
             && let Err(cause) = self.finish()

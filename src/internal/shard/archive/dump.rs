@@ -5,9 +5,8 @@ use std::io::Write;
 use raft::eraftpb::EntryType;
 
 use super::{
-    ArchiveError, PART_BYTES, Pairs,
-    format::{Encoder, Frame, Header, ShardHead},
-    is_archived,
+    ArchiveError,
+    format::{Encoder, Frame, Header, ShardHead, is_archived},
 };
 use crate::{
     codec::cbor::Record,
@@ -16,7 +15,7 @@ use crate::{
     shard::{
         Error, Roster, founding,
         layout::{self, Descriptor, Position, Progress, ShardRecord, Slot},
-        state::{self, State},
+        state::{self, PART_BYTES, Pairs, State},
     },
     storage::{Batch, Damage, Space, Store, View},
 };
@@ -52,7 +51,7 @@ pub(crate) fn dump(
         },
         None => None,
     };
-    let roster = latest.or(founding::stored_charter(store)?);
+    let roster = latest.or(founding::stored_first_roster(store)?);
     let roster = roster.ok_or(ArchiveError::Refused("the folder belongs to no cluster".into()))?;
     let mut header = Header::new(&roster, cluster_name, Some(node), env);
     header.damage = damage.findings.clone();
@@ -74,8 +73,8 @@ pub(crate) fn dump(
         let mut next = Some(bytes::Bytes::new());
         while let Some(from) = next {
             let mut pairs;
-            (pairs, next) = super::part(&*view, slot, &from)?;
-            pairs.retain(|(key, _)| is_changed(key).is_err());
+            (pairs, next) = state::read_part(&*view, slot, &from)?;
+            pairs.retain(|(key, _)| is_archived(key) && is_changed(key).is_err());
             write(Frame::Pairs(pairs))?;
         }
         let puts =
@@ -126,7 +125,7 @@ fn replica(
         if entry.entry_type == EntryType::EntryNormal {
             state::apply(&entry.data, slot, &mut tail)?;
         }
-        position = Position { index: entry.index, term: entry.term };
+        position = Position::of(&entry);
     }
     Ok(Some((ShardHead { shard, position, term, is_damaged }, slot, tail)))
 }

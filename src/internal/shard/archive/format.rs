@@ -19,12 +19,12 @@ use bytes::{BufMut, Bytes};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{ArchiveError, Pairs};
+use super::ArchiveError;
 use crate::{
     codec::cbor,
     env::Env,
     ids::{ClusterId, NodeName, ShardId},
-    shard::{Roster, layout::Position, releases::Versions},
+    shard::{Roster, Table, layout::Position, releases::Versions, state::Pairs},
 };
 
 const MAGIC: [u8; 12] = *b"greenroom-ar";
@@ -59,22 +59,22 @@ impl Header {
         dump_of: Option<NodeName>,
         env: &dyn Env,
     ) -> Self {
-        let cluster = roster.cluster;
-        let shards = roster.shard_count();
-        let members = roster.members.keys().cloned().collect();
-        let in_use = roster.releases.in_use.clone();
-        let time_ms = time_ms(env);
         Self {
             cluster_name,
-            cluster,
-            shards,
-            members,
-            time_ms,
+            cluster: roster.cluster,
+            shards: roster.shard_count(),
+            members: roster.members.keys().cloned().collect(),
+            time_ms: time_ms(env),
             dump_of,
-            in_use,
+            in_use: roster.releases.in_use.clone(),
             damage: Vec::new(),
         }
     }
+}
+
+/// State that an actor handed over is for its very next activation, and stale for any other.
+pub(super) fn is_archived(key: &[u8]) -> bool {
+    key.first() != Some(&(Table::HandedOver as u8))
 }
 
 pub(super) fn time_ms(env: &dyn Env) -> u64 {
@@ -141,13 +141,13 @@ pub(crate) fn verify(name: &str, source: impl Read) -> Result<Contents, ArchiveE
 }
 
 pub(super) struct Reader<'a, R> {
-    frames: Frames<'a, R>,
+    frames: FrameReader<'a, R>,
     pub(super) contents: Contents,
 }
 
 impl<'a, R: Read> Reader<'a, R> {
     pub(super) fn open(name: &'a str, source: R) -> Result<Self, ArchiveError> {
-        let mut frames = Frames { name, source, offset: 0, checksum: 0 };
+        let mut frames = FrameReader { name, source, offset: 0, checksum: 0 };
         for expected in MAGIC {
             if frames.array()? != [expected] {
                 return Err(frames.unreadable("is no Greenroom archive"));
@@ -193,7 +193,8 @@ impl<'a, R: Read> Reader<'a, R> {
                     if contents.header.dump_of.is_some()
                         || contents.shards.len() == usize::from(count) =>
                 {
-                    (contents.bytes, contents.checksum) = (frames.offset, frames.checksum);
+                    contents.bytes = frames.offset;
+                    contents.checksum = frames.checksum;
                     return frames.end().map(|()| None);
                 }
                 _ => return Err(frames.corrupt("a part is missing or out of place")),
@@ -202,14 +203,14 @@ impl<'a, R: Read> Reader<'a, R> {
     }
 }
 
-struct Frames<'a, R> {
+struct FrameReader<'a, R> {
     name: &'a str,
     source: R,
     offset: u64,
     checksum: u64,
 }
 
-impl<R: Read> Frames<'_, R> {
+impl<R: Read> FrameReader<'_, R> {
     fn next(&mut self) -> Result<Frame, ArchiveError> {
         let length = u32::from_be_bytes(self.array()?);
         if !length != u32::from_be_bytes(self.array()?) || length > FRAME_BYTES_MAX {

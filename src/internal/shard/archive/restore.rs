@@ -1,6 +1,6 @@
 //! Fills an empty store from archives, as the only founder of a new cluster.
 //!
-//! The store is barred from the first write to the last, which also stores the charter.
+//! From the first write to the last, which stores the first roster, no node can start on the store.
 
 use std::{collections::BTreeMap, io::Read};
 
@@ -9,16 +9,14 @@ use super::{
     format::{Reader, time_ms},
 };
 use crate::{
-    codec::cbor::Record,
     env::Env,
     ids::{NodeName, ShardId},
     shard::{
-        Bar, Config, Error, Member, Roster,
-        layout::{BAR, CHARTER, Descriptor, Progress, ShardRecord, Slot},
-        members::Members,
-        state,
+        Bar, Config, Member, Roster, founding,
+        layout::{self, START_REFUSAL, Slot},
+        members::Peer,
     },
-    storage::{Batch, Space, Store},
+    storage::{Space, Store},
 };
 
 /// Terms name messages and feed offsets, so none that the old cluster used after the archive was
@@ -54,7 +52,7 @@ pub(crate) struct Restoring<'a> {
     store: &'a dyn Store,
     env: &'a dyn Env,
     archives: &'a [&'a Contents],
-    /// By shard.
+    /// For each shard, the index of the archive that it is taken from.
     sources: Vec<Option<usize>>,
     slots: Vec<Slot>,
     term: u64,
@@ -72,7 +70,7 @@ impl<'a> Restoring<'a> {
         let term = term.ok_or(ArchiveError::Unreadable("an archive has no valid term".into()))?;
         // The clock tells apart two clusters that are founded on the same archive.
         let term = term.max(time_ms(env));
-        Bar::Restoring.raise(store).await?;
+        layout::write_synced(store, START_REFUSAL, &Bar::Restoring).await?;
         let slots = sources.iter().map(|_| Slot::fresh(env)).collect();
         Ok(Self { store, env, archives, sources, slots, term })
     }
@@ -87,11 +85,7 @@ impl<'a> Restoring<'a> {
         let mut reader = Reader::open(name, source)?;
         while let Some((shard, pairs)) = reader.next_pairs()? {
             if self.sources.get(shard.index()) == Some(&Some(index)) {
-                let mut batch = Batch::default();
-                for (key, value) in pairs {
-                    batch.put(Space::State, self.slots[shard.index()].key(&key), value);
-                }
-                self.store.write(batch).await?;
+                self.store.write(self.slots[shard.index()].batch_of(pairs)).await?;
             }
         }
         match reader.contents == *self.archives[index] {
@@ -108,28 +102,16 @@ impl<'a> Restoring<'a> {
     ) -> Result<(), ArchiveError> {
         let config = Config { shards: self.slots.len() as u16, ..config.clone() };
         let cluster = self.archives[0].header.cluster.restored(self.env.random());
+        let me = Peer { node: node.clone(), store: member.store };
         let founders = BTreeMap::from([(node, member)]);
-        let mut charter = Roster::founding(cluster, founders, &config);
+        let mut first_roster = Roster::founding(cluster, founders, &config);
         for (format, version) in self.archives.iter().flat_map(|it| &it.header.in_use) {
-            format.clone().at(*version).raise(&mut charter.releases.in_use);
+            format.clone().at(*version).raise(&mut first_roster.releases.in_use);
         }
         let control = Slot::fresh(self.env);
-        let mut batch = Batch::default();
-        let mut entry = Vec::new();
-        charter.to_writes().append_to(&mut entry);
-        state::apply(&entry, control, &mut batch).map_err(Error::from)?;
-
-        for (shard, slot) in
-            charter.shards_and_control().zip(self.slots.into_iter().chain([control]))
-        {
-            let members = Members::founding(charter.target(shard).unwrap_or_default());
-            let id = *members.voters.first().expect("the only founder has every shard");
-            Descriptor { id, slot, members }.write(shard, &mut batch);
-            Progress::founding(self.term).write(shard, &mut batch);
-        }
-        batch.put(Space::Meta, CHARTER, charter.to_record());
-        batch.delete(Space::Meta, BAR);
-        batch.require_sync();
+        let slot_of = |shard: ShardId| self.slots.get(shard.index()).copied().unwrap_or(control);
+        let mut batch = founding::first_records(&first_roster, &me, self.term, &slot_of)?;
+        batch.delete(Space::Meta, START_REFUSAL);
         Ok(self.store.write(batch).await?)
     }
 }

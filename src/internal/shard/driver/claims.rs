@@ -1,28 +1,20 @@
-//! Publishes this node's claims, and reads the others' from gossip.
-
-use std::collections::BTreeMap;
+//! Publishes the claims of the shards that this node leads, and withdraws those that it has lost.
 
 use super::Driver;
 use crate::{
+    collections::VecSet,
     env::Moment,
     ids::{NodeName, ShardId},
     membership::Liveness,
     shard::directory::Claim,
 };
 
-#[derive(Default)]
-pub(super) struct Claims {
-    published: BTreeMap<ShardId, Claim>,
-    /// The gossip already read, by node.
-    read: BTreeMap<NodeName, BTreeMap<String, String>>,
-}
-
 impl Driver {
     pub(super) fn publish_claim(&mut self, shard: ShardId, now: Moment) {
         let shared = &self.shards.0;
-        let last = self.claims.published.get(&shard);
+        let last = self.published.get(&shard);
         let disk_answers = |node: &NodeName| {
-            let is_me = *node == shared.transport.identity().name;
+            let is_me = node == self.shards.name();
             let delays = if is_me { self.delays } else { self.peers.delays(node) };
             delays.disk() <= self.timing.lag_max()
         };
@@ -33,7 +25,7 @@ impl Driver {
             (None, Some(last))
                 if shared.directory.claim(shard).is_some_and(|it| it.term > last.term) =>
             {
-                self.claims.published.remove(&shard);
+                self.published.remove(&shard);
                 return shared.membership.retract(&Claim::gossip_key(shard));
             }
             (None, Some(last)) => Claim { serving: false, ..last.clone() },
@@ -51,30 +43,13 @@ impl Driver {
             }
         }
         shared.directory.learn(shard, claim.clone());
-        self.claims.published.insert(shard, claim);
+        self.published.insert(shard, claim);
     }
 
-    pub(super) fn read_claims(&mut self) {
-        let view = self.shards.0.membership.view();
-        self.claims.read.retain(|name, _| view.members.contains_key(name));
-        for member in view.members.values() {
-            let read = self.claims.read.entry(member.name.clone()).or_default();
-            if *read == member.values {
-                continue;
-            }
-            let fresh = member.values.iter().filter(|(key, value)| read.get(*key) != Some(value));
-            for (shard, claim) in fresh.filter_map(|(key, value)| Claim::from_gossip(key, value)) {
-                self.shards.0.directory.learn(shard, claim);
-            }
-            read.clone_from(&member.values);
-        }
-    }
-
-    /// The shards whose claims may need publishing.
-    pub(super) fn claimed_shards(&self) -> Vec<ShardId> {
+    /// Of every shard that it leads, or has a claim to.
+    pub(super) fn publish_claims(&mut self, now: Moment) {
         let led = self.replicas.iter().filter(|(_, it)| it.is_leader()).map(|(shard, _)| shard);
-        let former = self.claims.published.keys();
-        let is_led = |shard: &ShardId| self.replicas.get(shard).is_some_and(|it| it.is_leader());
-        led.chain(former.filter(|shard| !is_led(shard))).copied().collect()
+        let shards: VecSet<_> = led.chain(self.published.keys()).copied().collect();
+        shards.into_iter().for_each(|shard| self.publish_claim(shard, now));
     }
 }

@@ -1,45 +1,50 @@
 //! The one loop that drives all of a node's replicas.
 //!
 //! Each turn takes what has arrived, collects what the replicas have ready, and sends one packet
-//! to each peer. One batch is written at a time, off this loop; the next fills meanwhile.
+//! to each peer. One batch is written at a time, off this loop; the next fills meanwhile. Whatever
+//! reads the store is a task on another thread, whose result is one more input of the loop.
 
 mod claims;
 mod peers;
 mod readiness;
-mod resign;
-mod upkeep;
+mod tick;
+mod watchdog;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
-use futures_util::future::{BoxFuture, OptionFuture};
+use futures_util::{
+    StreamExt,
+    future::{BoxFuture, OptionFuture},
+    stream::FuturesUnordered,
+};
+use raft::eraftpb::Entry;
 use tokio::{
     sync::{mpsc, oneshot},
-    task::JoinSet,
     time::{MissedTickBehavior, interval},
 };
 
-pub(super) use self::peers::serve as packets;
-use self::{
-    claims::Claims,
-    peers::Peers,
-    readiness::{Joining, LastSync},
-};
+pub(super) use self::peers::incoming_packets;
+use self::{peers::Peers, watchdog::Watchdog};
 use super::{
-    Bar, Error, Shards,
-    effects::{Effects, Round},
-    layout::{Descriptor, ShardRecord, Slot, Tombstone},
-    lease::{Lease, LeaseContext, Outcome},
+    Bar, Error, Roster, Shards, State,
+    directory::{Claim, GossipReader},
+    effects::{Effects, LogRead, WriteReceipt, WriteRound},
+    layout::{self, Descriptor, ShardRecord, Slot, Tombstone},
+    lease::{LeaseAction, LeaseRequest},
+    lease_task::AllHooks,
     members::Target,
-    replica::Replica,
-    roster::Roster,
-    snapshot::{Order, Received, Snapshots},
-    state::{State, Writes},
+    replica::{Pauses, RUN_BYTES, Replica},
+    snapshot::{OutgoingSnapshot, ReceivedSnapshot, Snapshots},
     sweep,
-    tenure::Tenants,
     timers::Timing,
     wire::{Delays, Packet},
 };
 use crate::{
+    collections::{VecMap, VecSet},
     env::Moment,
     ids::{NodeName, ReplicaId, ShardId},
     storage,
@@ -55,140 +60,188 @@ const UNWRITTEN_BYTES_MAX: usize = 64 * 1024 * 1024;
 /// Ticks in a probe interval. A tick is the precision of campaigns.
 const TICKS_A_PROBE: u32 = 4;
 
-pub(super) enum Command {
-    Propose { lease: Lease, writes: Writes, outcome: Outcome },
-    Settle { lease: Lease, outcome: Outcome },
-    Opened(Lease),
-    Release { lease: Lease, transfer: bool },
-    Install(Box<Received>),
-    SnapshotEnded { order: Order, is_whole: bool },
+/// After a failure of the store, this lets the last packets, and the answers that send callers on,
+/// leave before the links are closed.
+const RESIGN_TIME: Duration = Duration::from_millis(100);
+
+pub(super) struct Driver {
+    shards: Shards,
+    timing: Timing,
+    hooks: AllHooks,
+    replicas: VecMap<ShardId, Replica>,
+    tombstones: VecMap<ShardId, ReplicaId>,
+    /// Where the roster wants each shard's replicas.
+    targets: VecMap<ShardId, Target>,
+    /// The control shard's data has changed since the last read of the roster began.
+    is_roster_outdated: bool,
+    is_reading_roster: bool,
+    effects: Effects,
+    writing: Option<Writing>,
+    last_sync_ended: Moment,
+    last_sync_took: Duration,
+    /// This node's own, as of the last probe.
+    delays: Delays,
+    joining: Joining,
+    pauses: Pauses,
+    watchdog: Watchdog,
+    peers: Peers,
+    /// The claims that this node gossips.
+    published: VecMap<ShardId, Claim>,
+    gossip: GossipReader,
+    snapshots: Arc<Snapshots>,
+    received_snapshots: mpsc::UnboundedReceiver<ReceivedSnapshot>,
+    /// What runs on the other threads. Dropping one cancels it.
+    tasks: FuturesUnordered<BoxFuture<'static, Result<TaskResult, Error>>>,
+    /// For each shard, resolves when the task of its last lease has ended.
+    last_lease_tasks: VecMap<ShardId, oneshot::Receiver<()>>,
+    ticks: u32,
 }
 
 /// A round on its way to the disk.
 struct Writing {
     done: BoxFuture<'static, Result<(), storage::Error>>,
-    round: Round,
+    round: WriteRound,
     since: Moment,
     syncs: bool,
 }
 
-pub(super) struct Driver {
-    shards: Shards,
-    context: LeaseContext,
-    timing: Timing,
-    tenants: Tenants,
-    replicas: BTreeMap<ShardId, Replica>,
-    tombstones: BTreeMap<ShardId, ReplicaId>,
-    targets: BTreeMap<ShardId, Target>,
-    effects: Effects,
-    writing: Option<Writing>,
-    last_sync: LastSync,
-    /// As of the last probe.
-    delays: Delays,
-    joining: Joining,
-    peers: Peers,
-    claims: Claims,
-    snapshots: Arc<Snapshots>,
-    /// Tenures and outgoing snapshots.
-    tasks: JoinSet<Result<(), Error>>,
-    /// For each shard, closes when its last tenure has.
-    tenure_closed: BTreeMap<ShardId, oneshot::Receiver<()>>,
-    ticks: u32,
+enum TaskResult {
+    LeaseClosed,
+    /// With the snapshot's index, if its last part was sent.
+    SnapshotEnded(OutgoingSnapshot, Option<u64>),
+    /// With no entries if they could not be read.
+    LogRead(LogRead, Vec<Entry>),
+    RosterRead(Option<Arc<Roster>>),
+}
+
+/// What a node waits for after its start, before it is first ready. Later moves add nothing to it.
+enum Joining {
+    /// Its copy of the roster may be stale.
+    Roster,
+    /// The shards in which it was to vote when its roster had caught up.
+    Shards(VecSet<ShardId>),
+    Done,
 }
 
 impl Driver {
-    /// Loads this node's replicas and drives them. Ends only by an error, which stops the node.
-    pub(super) async fn run(
+    /// Loads this node's replicas. These are the last reads of the store on the Raft thread.
+    pub(super) fn load(
         shards: Shards,
-        founding: &Roster,
-        tenants: Tenants,
-        commands: mpsc::UnboundedReceiver<Command>,
-    ) -> Result<std::convert::Infallible, Error> {
-        let mut driver = Self::load(shards, founding, tenants)?;
-        let store = driver.context.store.clone();
-        let ended = store.failure().interrupt(Self::drive(&mut driver, commands)).await;
+        first_roster: &Roster,
+        hooks: AllHooks,
+    ) -> Result<Self, Error> {
+        let view = shards.store().view();
+        let timing = Timing(first_roster.lease);
+        let mut replicas = VecMap::new();
+        let mut tombstones = VecMap::new();
+        let mut effects = Effects::default();
+        for shard in first_roster.shards_and_control() {
+            Descriptor::add_spare(&*view, shard, &mut effects.round.batch)?;
+            let replica = Replica::load(&*view, shard, timing, shards.env().now())?;
+            replicas.extend(replica.map(|replica| (shard, replica)));
+            tombstones.extend(Tombstone::read(&*view, shard)?.map(|last| (shard, last.0)));
+        }
+        sweep::all_but(&shards, &replicas.values().map(Replica::slot).collect())?;
+        let (snapshots, received_snapshots) = Snapshots::serve(shards.clone());
+        let mut driver = Self {
+            timing,
+            hooks,
+            replicas,
+            tombstones,
+            targets: VecMap::new(),
+            is_roster_outdated: false,
+            is_reading_roster: false,
+            effects,
+            writing: None,
+            last_sync_ended: shards.env().now(),
+            last_sync_took: Duration::ZERO,
+            delays: Delays::default(),
+            joining: Joining::Roster,
+            pauses: Pauses::default(),
+            watchdog: Watchdog::default(),
+            peers: Peers::default(),
+            published: VecMap::new(),
+            gossip: GossipReader::default(),
+            snapshots,
+            received_snapshots,
+            tasks: FuturesUnordered::new(),
+            last_lease_tasks: VecMap::new(),
+            ticks: 0,
+            shards,
+        };
+        if let Some(control) = driver.control_state()
+            && let Some(roster) = Roster::read(&control)?
+        {
+            driver.follow_roster(Arc::new(roster));
+        }
+        Ok(driver)
+    }
+
+    /// Ends only by an error, which stops the node.
+    pub(super) async fn run(
+        mut self,
+        requests: mpsc::UnboundedReceiver<LeaseRequest>,
+    ) -> Result<Infallible, Error> {
+        let store = self.shards.store().clone();
+        let ended = store.failure().interrupt(self.take_turns(requests)).await;
         if store.failure().is_set() {
-            driver.resign().await;
+            self.resign().await;
         }
         ended?
     }
 
-    async fn drive(
-        driver: &mut Self,
-        mut commands: mpsc::UnboundedReceiver<Command>,
-    ) -> Result<std::convert::Infallible, Error> {
-        let mut packets = peers::serve(&driver.shards.0.transport);
-        let mut ticks = interval(driver.timing.probe() / TICKS_A_PROBE);
+    async fn take_turns(
+        &mut self,
+        mut requests: mpsc::UnboundedReceiver<LeaseRequest>,
+    ) -> Result<Infallible, Error> {
+        let mut packets = incoming_packets(&self.shards.0.transport);
+        let mut ticks = interval(self.timing.probe() / TICKS_A_PROBE);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut arrived = Vec::new();
         let mut asked = Vec::new();
         loop {
-            let has_more = !driver.effects.touched.is_empty();
-            let writing = OptionFuture::from(driver.writing.as_mut().map(|it| &mut it.done));
+            let has_more = !self.effects.touched.is_empty();
+            let writing = OptionFuture::from(self.writing.as_mut().map(|it| &mut it.done));
             tokio::select! {
                 biased;
-                _ = ticks.tick() => driver.tick(),
-                Some(written) = writing => driver.written(written)?,
-                Some(task) = driver.tasks.join_next() => task.map_err(Error::panicked)??,
+                _ = ticks.tick() => self.tick(),
+                Some(written) = writing => self.written(written)?,
+                Some(result) = self.tasks.next() => self.task_ended(result?),
+                Some(snapshot) = self.received_snapshots.recv() => self.install(snapshot)?,
                 _ = packets.recv_many(&mut arrived, TURN_MAX) => {}
-                _ = commands.recv_many(&mut asked, TURN_MAX) => {}
+                _ = requests.recv_many(&mut asked, TURN_MAX) => {}
                 () = tokio::task::yield_now(), if has_more => {}
             }
             arrived.extend(std::iter::from_fn(|| packets.try_recv().ok()).take(TURN_MAX));
-            asked.extend(std::iter::from_fn(|| commands.try_recv().ok()).take(TURN_MAX));
+            asked.extend(std::iter::from_fn(|| requests.try_recv().ok()).take(TURN_MAX));
             for (sender, packet) in arrived.drain(..) {
-                driver.receive(&sender, packet)?;
+                self.receive(&sender, packet)?;
             }
-            for command in asked.drain(..) {
-                driver.obey(command)?;
+            for request in asked.drain(..) {
+                self.handle(request);
             }
-            driver.flush()?;
+            self.flush()?;
         }
     }
 
-    fn load(shards: Shards, founding: &Roster, tenants: Tenants) -> Result<Self, Error> {
-        let context = shards.0.context.clone();
-        let view = context.store.view();
-        let timing = Timing(founding.lease);
-        let mut replicas = BTreeMap::new();
-        let mut tombstones = BTreeMap::new();
-        let mut effects = Effects::default();
-        for shard in founding.shards_and_control() {
-            Descriptor::add_spare(&*view, shard, &mut effects.round.batch)?;
-            let replica = Replica::load(&context.store, shard, timing, context.env.now())?;
-            replicas.extend(replica.map(|replica| (shard, replica)));
-            tombstones.extend(Tombstone::read(&*view, shard)?.map(|last| (shard, last.0)));
+    /// Passes on every lead, so that no shard has to wait until its lease has run out.
+    async fn resign(&mut self) {
+        let now = self.now();
+        for replica in self.replicas.values_mut().filter(|replica| replica.is_leader()) {
+            replica.resign(now, &mut self.effects);
         }
-        sweep::all_but(&context.store, &replicas.values().map(Replica::slot).collect())?;
-        let transport = shards.0.transport.clone();
-        let rate = shards.0.config.snapshot_rate;
-        let mut driver = Self {
-            snapshots: Snapshots::serve(context.clone(), transport, rate),
-            last_sync: LastSync { ended: context.env.now(), took: Duration::ZERO },
-            shards,
-            context,
-            timing,
-            tenants,
-            replicas,
-            tombstones,
-            targets: BTreeMap::new(),
-            effects,
-            writing: None,
-            delays: Delays::default(),
-            joining: Joining::default(),
-            peers: Peers::default(),
-            claims: Claims::default(),
-            tasks: JoinSet::new(),
-            tenure_closed: BTreeMap::new(),
-            ticks: 0,
-        };
-        driver.read_roster()?;
-        Ok(driver)
+        self.send_packets(now);
+        tokio::time::sleep(RESIGN_TIME).await;
+    }
+
+    fn now(&self) -> Moment {
+        self.shards.env().now()
     }
 
     fn receive(&mut self, sender: &NodeName, packet: Packet) -> Result<(), Error> {
-        // Read for each packet: a promise must start no earlier than the message that it answers.
-        let now = self.context.env.now();
+        // Read for each packet: the time for which an answer withholds this node's vote must start
+        // no earlier than the probe that it answers.
+        let now = self.now();
         self.peers.heard(sender, &packet, now);
         let has_room = self.effects.round.batch.bytes() < UNWRITTEN_BYTES_MAX;
         for (shard, message) in
@@ -197,12 +250,7 @@ impl Driver {
             let to = message.to;
             if let Some(replica) = self.replicas.get_mut(&shard).filter(|it| it.id() == to) {
                 if let Some(message) = message.into_raft() {
-                    if replica.has_forgotten(&message) {
-                        return Err(Bar::Forgot(shard).into());
-                    }
-                    if replica.is_contradicted_by(&message) {
-                        return Err(Bar::Contradicted(shard).into());
-                    }
+                    replica.check_history(&message)?;
                     replica.receive(message, sender, now, &mut self.effects);
                 }
             } else if self.may_create(shard, to) {
@@ -215,41 +263,53 @@ impl Driver {
             }
         }
         for (shard, claim) in packet.claims {
-            self.shards.0.directory.learn(shard, claim);
+            self.shards.directory().learn(shard, claim);
         }
         Ok(())
     }
 
-    fn obey(&mut self, command: Command) -> Result<(), Error> {
-        let shard = match &command {
-            Command::Propose { lease, .. }
-            | Command::Settle { lease, .. }
-            | Command::Opened(lease)
-            | Command::Release { lease, .. } => lease.shard(),
-            Command::SnapshotEnded { order, .. } => order.shard,
-            Command::Install(received) => received.shard,
-        };
+    fn handle(&mut self, LeaseRequest { shard, term, action }: LeaseRequest) {
+        let Some(replica) = self.replicas.get_mut(&shard) else { return };
         self.effects.touched.insert(shard);
-        match (command, self.replicas.get_mut(&shard)) {
-            (Command::Install(received), _) => self.install(*received)?,
-            (_, None) => {}
-            (Command::Propose { lease, writes, outcome }, Some(replica)) => {
-                self.shards.activity().proposed();
-                replica.propose(&lease, &writes, outcome);
+        match action {
+            LeaseAction::Propose { writes, reply } => {
+                self.shards.activity().proposals.fetch_add(1, Relaxed);
+                replica.propose(term, &writes, reply);
             }
-            (Command::Settle { lease, outcome }, Some(replica)) => replica.settle(&lease, outcome),
-            (Command::Opened(lease), Some(replica)) => {
-                replica.opened(&lease);
-                self.publish_claim(shard, self.context.env.now());
+            LeaseAction::Settle { reply } => replica.settle(term, reply),
+            LeaseAction::Opened => {
+                replica.opened(term);
+                self.publish_claim(shard, self.now());
             }
-            (Command::Release { lease, transfer }, Some(replica)) => {
-                replica.release(&lease, transfer, self.context.env.now(), &mut self.effects);
-            }
-            (Command::SnapshotEnded { order, is_whole }, Some(replica)) => {
-                replica.snapshot_ended(&order, is_whole, self.context.env.now());
+            LeaseAction::Release { transfer } => {
+                replica.release(term, transfer, self.shards.env().now(), &mut self.effects);
             }
         }
-        Ok(())
+    }
+
+    fn task_ended(&mut self, result: TaskResult) {
+        let now = self.now();
+        match result {
+            TaskResult::LeaseClosed => {}
+            TaskResult::SnapshotEnded(snapshot, index) => {
+                if let Some(replica) = self.replicas.get_mut(&snapshot.shard) {
+                    replica.snapshot_ended(&snapshot, index, now);
+                    self.effects.touched.insert(snapshot.shard);
+                }
+            }
+            TaskResult::LogRead(LogRead { shard, replica: id, indexes }, entries) => {
+                if let Some(replica) = self.replicas.get_mut(&shard).filter(|it| it.id() == id) {
+                    replica.send_evicted(indexes.start, entries);
+                    self.effects.touched.insert(shard);
+                }
+            }
+            TaskResult::RosterRead(roster) => {
+                self.is_reading_roster = false;
+                if let Some(roster) = roster {
+                    self.follow_roster(roster);
+                }
+            }
+        }
     }
 
     /// Whether `id` is newer than every replica of `shard` that this node has had.
@@ -258,11 +318,11 @@ impl Driver {
         present.max(self.tombstones.get(&shard).copied()) < Some(id)
     }
 
-    fn install(&mut self, received: Received) -> Result<(), Error> {
-        let Received { shard, to, sender, head, slot, done } = received;
-        let now = self.context.env.now();
-        if self.replicas.get(&shard).is_some_and(|it| it.is_contradicted_by_snapshot(&head)) {
-            return Err(Bar::Contradicted(shard).into());
+    fn install(&mut self, snapshot: ReceivedSnapshot) -> Result<(), Error> {
+        let ReceivedSnapshot { shard, to, sender, head, slot, done } = snapshot;
+        let now = self.now();
+        if let Some(replica) = self.replicas.get(&shard) {
+            replica.check_snapshot_history(&head)?;
         }
         if self.may_create(shard, to) && head.members.peers.contains_key(&to) {
             if head.has_answered {
@@ -270,18 +330,16 @@ impl Driver {
             }
             // A node has one replica of a shard, so a newer id means that the older was removed.
             self.destroy(shard);
-            let unused = Slot::fresh(&*self.context.env);
-            let store = self.context.store.clone();
-            self.replicas
-                .insert(shard, Replica::blank(store, shard, to, unused, self.timing, now)?);
+            let unused = Slot::fresh(self.shards.env());
+            self.replicas.insert(shard, Replica::blank(shard, to, unused, self.timing, now)?);
         }
         let mut taken = false;
         if let Some(replica) = self.replicas.get_mut(&shard).filter(|replica| replica.id() == to) {
             taken = replica.install(head, slot, &sender, now, &mut self.effects);
-            replica.collect(now, &self.context, &mut self.effects)?;
+            replica.collect(now, &self.shards.0.context, &mut self.effects)?;
         }
         if taken {
-            self.shards.activity().installed();
+            self.shards.activity().snapshots.fetch_add(1, Relaxed);
         } else {
             self.effects.round.freed.push(slot);
         }
@@ -299,51 +357,74 @@ impl Driver {
 
     /// Carries out what the replicas want.
     fn flush(&mut self) -> Result<(), Error> {
-        let now = self.context.env.now();
+        let now = self.now();
         for shard in std::mem::take(&mut self.effects.touched) {
             if let Some(replica) = self.replicas.get_mut(&shard) {
-                replica.collect(now, &self.context, &mut self.effects)?;
+                replica.collect(now, &self.shards.0.context, &mut self.effects)?;
             }
         }
         self.send_packets(now);
         self.start_tasks();
-        let Round { batch, receipts, freed } = &self.effects.round;
+        let WriteRound { batch, receipts, freed } = &self.effects.round;
         if self.writing.is_none() && !(batch.is_empty() && receipts.is_empty() && freed.is_empty())
         {
             let mut round = std::mem::take(&mut self.effects.round);
             let syncs = round.batch.needs_sync();
-            let done = self.context.store.write(std::mem::take(&mut round.batch));
+            let done = self.shards.store().write(std::mem::take(&mut round.batch));
             self.writing = Some(Writing { done, round, since: now, syncs });
         }
         Ok(())
     }
 
-    fn start_tasks(&mut self) {
-        for tenure in self.effects.tenures.drain(..) {
-            let (closes, closed) = oneshot::channel();
-            let earlier =
-                OptionFuture::from(self.tenure_closed.insert(tenure.lease.shard(), closed));
-            let shards = self.shards.clone();
-            let tenants = self.tenants.clone();
-            let task = async move {
-                earlier.await;
-                tenure.run(shards, tenants).await;
-                drop(closes);
-                Ok(())
+    fn send_packets(&mut self, now: Moment) {
+        for (node, packet) in std::mem::take(&mut self.effects.outgoing) {
+            let packet = Packet {
+                leaving: self.shards.is_leaving()
+                    || self.is_stalled(now)
+                    || !self.shards.is_release_accepted(),
+                roster: self.roster_version(),
+                delays: self.delays,
+                ..packet
             };
-            self.tasks.spawn(self.shards.0.lease_thread.run(Box::pin(task)));
+            peers::send(&self.shards.0.transport, &node, packet);
         }
-        for order in self.effects.snapshots.drain(..) {
+    }
+
+    fn start_tasks(&mut self) {
+        for task in self.effects.new_leases.drain(..) {
+            let (running, ended) = oneshot::channel();
+            let earlier = self.last_lease_tasks.insert(task.lease.shard(), ended);
+            let shards = self.shards.clone();
+            let hooks = self.hooks.clone();
+            self.tasks.push(self.shards.0.lease_thread.run(Box::pin(async move {
+                OptionFuture::from(earlier).await;
+                task.run(shards, hooks).await;
+                drop(running);
+                Ok(TaskResult::LeaseClosed)
+            })));
+        }
+        for snapshot in self.effects.snapshots.drain(..) {
             let snapshots = self.snapshots.clone();
-            let driver = self.context.driver.clone();
-            self.tasks.spawn(async move {
-                if let Some(sent) =
-                    order.cancelled.run_until_cancelled(snapshots.send(&order)).await
-                {
-                    let _ = driver.send(Command::SnapshotEnded { order, is_whole: sent? });
-                }
-                Ok(())
-            });
+            self.tasks.push(self.shards.0.reader.run(Box::pin(async move {
+                let sent = snapshot.cancelled.run_until_cancelled(snapshots.send(&snapshot)).await;
+                Ok(TaskResult::SnapshotEnded(snapshot, sent.transpose()?.flatten()))
+            })));
+        }
+        for read in self.effects.log_reads.drain(..) {
+            let view = self.shards.store().view();
+            self.tasks.push(self.shards.read(move || {
+                let entries = layout::read_log(&*view, read.shard, read.indexes.clone(), RUN_BYTES);
+                Ok(TaskResult::LogRead(read, entries.unwrap_or_default()))
+            }));
+        }
+        // One read at a time, so that an older roster never follows a newer.
+        if !self.is_reading_roster
+            && std::mem::take(&mut self.is_roster_outdated)
+            && let Some(control) = self.control_state()
+        {
+            self.is_reading_roster = true;
+            let read = move || Ok(TaskResult::RosterRead(Roster::read(&control)?.map(Arc::new)));
+            self.tasks.push(self.shards.read(read));
         }
     }
 
@@ -351,42 +432,40 @@ impl Driver {
         result?;
         let Writing { round, since, syncs, .. } =
             self.writing.take().expect("a write has just ended");
-        let now = self.context.env.now();
+        let now = self.now();
         self.shards.activity().writes.record(now.since(since), 1);
         if syncs {
-            self.last_sync = LastSync { ended: now, took: now.since(since) };
+            self.last_sync_ended = now;
+            self.last_sync_took = now.since(since);
         }
-        let mut roster_changed = false;
         for receipt in round.receipts {
-            let shard = receipt.shard;
-            let id = receipt.replica;
+            let WriteReceipt { shard, replica: id, .. } = receipt;
             if let Some(replica) = self.replicas.get_mut(&shard).filter(|it| it.id() == id) {
-                let advanced = replica.written(receipt, self.context.env.now(), &mut self.effects);
-                roster_changed |= advanced && shard == ShardId::CONTROL;
+                let advanced = replica.written(receipt, now, &mut self.effects);
+                self.is_roster_outdated |= advanced && shard == ShardId::CONTROL;
             }
         }
         for slot in round.freed {
             self.shards.0.fresh.retain(|_, (used, _)| *used != slot);
-            sweep::spawn(&self.context.store, slot);
-        }
-        if roster_changed { self.read_roster() } else { Ok(()) }
-    }
-
-    fn read_roster(&mut self) -> Result<(), Error> {
-        let Some(control) = self.replicas.get(&ShardId::CONTROL) else { return Ok(()) };
-        if let Some(roster) = Roster::read(&State::new(self.context.store.view(), control.slot()))?
-        {
-            let targets =
-                roster.shards_and_control().filter_map(|id| Some((id, roster.target(id)?)));
-            self.targets = targets.collect();
-            self.shards
-                .0
-                .membership
-                .remember(roster.members.values().map(|it| it.address).collect());
-            let roster = Arc::new(roster);
-            self.shards.releases().learn(roster.clone());
-            self.shards.0.roster.send_replace(Some(roster));
+            sweep::spawn(&self.shards, slot);
         }
         Ok(())
+    }
+
+    fn control_state(&self) -> Option<State> {
+        let control = self.replicas.get(&ShardId::CONTROL)?;
+        Some(State::new(self.shards.store().view(), control.slot()))
+    }
+
+    fn follow_roster(&mut self, roster: Arc<Roster>) {
+        let targets = roster.shards_and_control().filter_map(|id| Some((id, roster.target(id)?)));
+        self.targets = targets.collect();
+        self.shards.0.membership.remember(roster.members.values().map(|it| it.address).collect());
+        self.shards.releases().learn(roster.clone());
+        *self.shards.0.roster.lock() = Some(roster);
+    }
+
+    fn roster_version(&self) -> u64 {
+        self.shards.0.roster.lock().as_ref().map_or(0, |roster| roster.version)
     }
 }

@@ -1,13 +1,13 @@
-//! The driver's side of the transport.
+//! Sends and receives the drivers' packets, and remembers what each says of its sender.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use tokio::sync::mpsc;
 
-use super::Driver;
 use crate::{
     codec::{self, frame},
+    collections::VecMap,
     env::Moment,
     ids::NodeName,
     shard::wire::{Delays, Packet},
@@ -15,23 +15,24 @@ use crate::{
 };
 
 /// Packets that may wait for the driver. More are dropped, which Raft repairs.
-const INBOX_MAX: usize = 1024;
+const PACKETS_WAITING_MAX: usize = 1024;
 
 /// A round's packet is cut into pieces of about this size.
 const PACKET_BYTES: usize = 256 * 1024;
 
-/// The flows of a link. Probes, votes and answers pass the entries that wait in its queue.
+/// Two flows of a link, so that probes, votes and answers pass the entries that wait in its queue.
 const APPENDS: u64 = 0;
-const PROMPT: u64 = 1;
+const URGENT: u64 = 1;
 
 /// What other drivers have said of themselves.
 #[derive(Default)]
 pub(super) struct Peers {
-    latest: BTreeMap<NodeName, Heard>,
+    latest: VecMap<NodeName, PeerReport>,
+    /// The highest version that any has had.
     pub(super) newest_roster: u64,
 }
 
-struct Heard {
+struct PeerReport {
     at: Moment,
     leaving: bool,
     delays: Delays,
@@ -40,7 +41,7 @@ struct Heard {
 impl Peers {
     pub(super) fn heard(&mut self, sender: &NodeName, packet: &Packet, now: Moment) {
         self.newest_roster = self.newest_roster.max(packet.roster);
-        let heard = Heard { at: now, leaving: packet.leaving, delays: packet.delays };
+        let heard = PeerReport { at: now, leaving: packet.leaving, delays: packet.delays };
         self.latest.insert(sender.clone(), heard);
     }
 
@@ -61,39 +62,31 @@ impl Peers {
     }
 }
 
-struct Inbox(mpsc::Sender<(NodeName, Packet)>);
+struct PacketReceiver(mpsc::Sender<(NodeName, Packet)>);
 
-impl Receiver for Inbox {
+impl Receiver for PacketReceiver {
     fn message(&self, link: &Link, payload: Bytes) -> Result<(), codec::Error> {
         let _ = self.0.try_send((link.peer().name.clone(), frame::decode(&payload)?));
         Ok(())
     }
 }
 
-pub(in crate::shard) fn serve(transport: &Transport) -> mpsc::Receiver<(NodeName, Packet)> {
-    let (inbox, packets) = mpsc::channel(INBOX_MAX);
-    transport.serve(Service::Raft, Arc::new(Inbox(inbox)));
+pub(in crate::shard) fn incoming_packets(
+    transport: &Transport,
+) -> mpsc::Receiver<(NodeName, Packet)> {
+    let (sender, packets) = mpsc::channel(PACKETS_WAITING_MAX);
+    transport.serve(Service::Raft, Arc::new(PacketReceiver(sender)));
     packets
 }
 
-impl Driver {
-    pub(super) fn send_packets(&mut self, now: Moment) {
-        let leaving = self.is_leaving() || self.is_stalled(now) || !self.shards.is_cleared();
-        let roster = self.roster_version();
-        for (node, mut rest) in std::mem::take(&mut self.effects.outgoing) {
-            let Some(link) = self.shards.0.transport.link(&node, Lane::Raft) else { continue };
-            let appends = rest.messages.extract_if(.., |(_, it)| it.is_append()).collect();
-            let mut appends = Packet { messages: appends, ..Packet::default() };
-            let send = |flow, packet| {
-                let packet = Packet { leaving, roster, delays: self.delays, ..packet };
-                link.try_send(Service::Raft, flow, frame::encode(&packet)).is_ok()
-            };
-            while !appends.messages.is_empty()
-                && send(APPENDS, appends.split_off_front(PACKET_BYTES))
-            {}
-            if !(rest.messages.is_empty() && rest.missing.is_empty() && rest.claims.is_empty()) {
-                send(PROMPT, rest);
-            }
-        }
+/// What finds no room on the link is dropped, which Raft repairs.
+pub(super) fn send(transport: &Transport, node: &NodeName, mut packet: Packet) {
+    let Some(link) = transport.link(node, Lane::Raft) else { return };
+    let send = |flow, it: &Packet| link.try_send(Service::Raft, flow, frame::encode(it)).is_ok();
+    let messages = packet.messages.extract_if(.., |(_, it)| it.is_append()).collect();
+    let mut appends = packet.with_only(messages);
+    while !appends.messages.is_empty() && send(APPENDS, &appends.split_off_front(PACKET_BYTES)) {}
+    if !(packet.messages.is_empty() && packet.missing.is_empty() && packet.claims.is_empty()) {
+        send(URGENT, &packet);
     }
 }

@@ -1,12 +1,12 @@
 //! Whether this node does its part: its disk answers, and its replicas exist, vote and keep up.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
-use super::Driver;
+use super::{Driver, Joining};
 use crate::{
     env::Moment,
     ids::ShardId,
-    shard::{Roster, layout, readiness::Shortfall, replica::Replica, wire::Delays},
+    shard::{Roster, layout, replica::Replica, report::Unreadiness, wire::Delays},
     storage::Space,
 };
 
@@ -14,39 +14,33 @@ use crate::{
 /// until it was needed.
 const DISK_TRIAL_AFTER: Duration = Duration::from_secs(1);
 
-pub(super) struct LastSync {
-    pub(super) ended: Moment,
-    pub(super) took: Duration,
-}
-
-/// What a node waits for after its start. Later moves add nothing to it.
-#[derive(Default)]
-pub(super) enum Joining {
-    /// Its copy of the roster may be stale.
-    #[default]
-    Roster,
-    /// The shards in which it was to vote when its roster had caught up.
-    Shards(BTreeSet<ShardId>),
-    Done,
-}
+/// A leader whose disk hangs keeps its lease but serves nothing, so after this it steps down.
+/// Far above the longest sync seen on a healthy disk, 0.6 s.
+const DISK_STALL: Duration = Duration::from_secs(5);
 
 impl Driver {
     pub(super) fn try_idle_disk(&mut self, now: Moment) {
-        if self.writing.is_none() && now.since(self.last_sync.ended) >= DISK_TRIAL_AFTER {
+        if self.writing.is_none() && now.since(self.last_sync_ended) >= DISK_TRIAL_AFTER {
             self.effects.round.batch.delete(Space::Meta, layout::DISK_TRIAL);
             self.effects.round.batch.require_sync();
         }
     }
 
-    pub(super) fn disk_wait(&self, now: Moment) -> Duration {
-        self.writing.as_ref().map_or(Duration::ZERO, |writing| now.since(writing.since))
+    pub(super) fn is_stalled(&self, now: Moment) -> bool {
+        self.disk_wait(now) > DISK_STALL
+    }
+
+    /// For how long a write or a read has been under way.
+    fn disk_wait(&self, now: Moment) -> Duration {
+        let write = self.writing.as_ref().map_or(Duration::ZERO, |it| now.since(it.since));
+        write.max(self.timing.probe() * self.watchdog.probes_blocked())
     }
 
     pub(super) fn measure_delays(&mut self, now: Moment) {
         let voters = self.replicas.iter().filter(|(_, replica)| replica.votes());
         let lags = voters.map(|(shard, it)| it.lag(now).max(self.time_left_out(*shard, it, now)));
         // A disk that takes seconds for every sync is no better between two of them.
-        let disk = self.disk_wait(now).max(self.last_sync.took);
+        let disk = self.disk_wait(now).max(self.last_sync_took);
         self.delays = Delays::new(disk, lags.max().unwrap_or_default());
     }
 
@@ -55,16 +49,16 @@ impl Driver {
     fn time_left_out(&self, shard: ShardId, replica: &Replica, now: Moment) -> Duration {
         let silence = replica.caught_up_at().map(|at| now.since(at));
         let Some(silence) = silence.filter(|it| *it > self.timing.0) else { return Duration::ZERO };
-        let goes_on = self.shards.directory().claim(shard).is_some_and(|claim| {
+        let view = self.shards.0.membership.view();
+        let goes_on = self.shards.directory().live_claim(shard, &view).is_some_and(|claim| {
             let silent = || claim.replicas.iter().filter(|it| it.votes && !it.answers);
             silent().any(|it| it.id == replica.id())
                 && silent().count() * 2 < claim.voters().count()
-                && self.shards.live_leader(shard, &self.shards.0.membership.view()).is_some()
         });
         if goes_on { silence } else { Duration::ZERO }
     }
 
-    pub(super) fn shortfall(&mut self, now: Moment) -> Option<Shortfall> {
+    pub(super) fn unreadiness(&mut self, now: Moment) -> Option<Unreadiness> {
         #[cfg(test)]
         if crate::env::sabotage::is_off(crate::env::sabotage::Guard::Health) {
             return None;
@@ -73,14 +67,14 @@ impl Driver {
         let log = self.delays.log();
         let lags_alone = self.delays.longest() > self.timing.lag_max() && self.peers_keep_up();
         if self.is_stalled(now) || lags_alone && disk > self.timing.lag_max() {
-            return Some(Shortfall::Disk(disk));
+            return Some(Unreadiness::Disk(disk));
         }
         let awaited = self.awaited_replicas();
         if awaited > 0 {
-            return Some(Shortfall::CatchingUp(awaited));
+            return Some(Unreadiness::CatchingUp(awaited));
         }
         if lags_alone {
-            return Some(Shortfall::Behind(log));
+            return Some(Unreadiness::Behind(log));
         }
         self.joining = Joining::Done;
         None
@@ -101,7 +95,9 @@ impl Driver {
         }
         let me = self.shards.0.transport.identity();
         let is_current = |roster: &Roster| {
-            roster.members.get(&me.name).is_some_and(|member| member.store == me.store)
+            roster.member_on(&me.name, me.store).is_some()
+                && !self.is_roster_outdated
+                && !self.is_reading_roster
                 && self.replicas.get(&ShardId::CONTROL).is_some_and(Replica::has_caught_up)
         };
         let Some(roster) = self.shards.roster().filter(|roster| is_current(roster)) else {

@@ -1,8 +1,10 @@
 //! The names of the things that one release may read and another not.
 
-use std::{collections::BTreeMap, fmt};
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
+
+use crate::collections::VecMap;
 
 /// What may come before the colon. Stored: never change one.
 const KINDS: [&str; 10] = [
@@ -16,7 +18,7 @@ const KINDS: [&str; 10] = [
 pub(crate) struct Format(String);
 
 /// Each version stands for the earlier ones too.
-pub(crate) type Versions = BTreeMap<Format, u32>;
+pub(crate) type Versions = VecMap<Format, u32>;
 
 /// A format that is about to be used. Version 0 asks only that it is known.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -84,7 +86,7 @@ impl Format {
         Need { format: self, version }
     }
 
-    /// The type that it is a part of, and is dropped with.
+    /// The entity or workflow that this format belongs to, and is dropped with.
     pub(super) fn whole(&self) -> Option<Self> {
         let (kind, name) = self.0.split_once(':')?;
         let owner = name.split('/').next()?;

@@ -1,7 +1,6 @@
 //! Tells the layers above whether a format may be used, and has it put to use if it can be.
 
 use std::{
-    collections::BTreeMap,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -18,24 +17,32 @@ use tokio::{
 use super::{Format, Need, Release};
 use crate::{
     actor::Reason,
+    collections::{VecMap, VecSet},
     ids::NodeName,
-    shard::{Directory, Roster},
+    shard::Roster,
 };
 
 /// How long a first use waits for the control shard: two failovers, and less than an ask's default.
-const PATIENCE: Duration = Duration::from_secs(3);
+const FIRST_USE_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// Whether a format may be written.
 pub(crate) enum Verdict {
+    /// It is in use.
     Open,
     /// No member is known to lack it, and the control shard is being asked to put it to use.
     Pending,
+    /// Some member cannot read it.
     Shut(Reason),
 }
 
 type Waiter = Box<dyn FnOnce(Result<(), Reason>) + Send>;
 
-/// Until when, and who waits. Each waiter stands for a call or an actor, and goes within `PATIENCE`.
-type Wanted = BTreeMap<Need, (Instant, Vec<Waiter>)>;
+/// A format that this node has asked to be put to use.
+struct FirstUse {
+    deadline: Instant,
+    /// Each stands for a call or an actor, and is told by the deadline.
+    waiters: Vec<Waiter>,
+}
 
 /// A node's view of what may be used. Its own release is in use, or not, like any other.
 #[derive(Clone)]
@@ -47,9 +54,9 @@ struct Shared {
     /// The newest that this node has seen: in its own replica, or from another node.
     roster: watch::Sender<Option<Arc<Roster>>>,
     /// `None` once the node has stopped.
-    wanted: Mutex<Option<Wanted>>,
+    wanted: Mutex<Option<VecMap<Need, FirstUse>>>,
     is_wanted: Notify,
-    /// Whether the last wait ran out.
+    /// Whether the control shard failed to answer the last request for a first use.
     is_stuck: AtomicBool,
     /// Whether this node is known to be a member that reads all that is in use.
     is_fit: watch::Sender<bool>,
@@ -59,7 +66,7 @@ fn list<'a>(nodes: impl IntoIterator<Item = &'a NodeName>) -> String {
     nodes.into_iter().map(NodeName::as_str).collect::<Vec<_>>().join(", ")
 }
 
-fn lacked(need: &Need, nodes: &[NodeName]) -> Reason {
+fn awaits_upgrade(need: &Need, nodes: &[NodeName]) -> Reason {
     Reason::AwaitsUpgrade(format!("{need} is not in use, as these nodes lack it: {}", list(nodes)))
 }
 
@@ -69,7 +76,7 @@ impl Releases {
             node,
             own,
             roster: watch::Sender::default(),
-            wanted: Mutex::new(Some(Wanted::new())),
+            wanted: Mutex::new(Some(VecMap::new())),
             is_wanted: Notify::new(),
             is_stuck: AtomicBool::new(false),
             is_fit: watch::Sender::new(false),
@@ -115,18 +122,18 @@ impl Releases {
         format.at(version.unwrap_or(0))
     }
 
-    fn look(&self, need: &Need) -> Verdict {
+    fn availability(&self, need: &Need) -> Verdict {
         let roster = self.0.roster.borrow();
         match &*roster {
             Some(roster) if need.is_met_by(&roster.releases.in_use) => Verdict::Open,
             // A name that this very release lacks is a mistake, which has an error of its own.
-            _ if !self.0.own.repertoire.reads.contains_key(&need.format) => Verdict::Open,
+            _ if !self.0.own.support.reads.contains_key(&need.format) => Verdict::Open,
             None => Verdict::Pending,
             Some(roster) => match &*roster.lacking(need) {
                 [] => Verdict::Pending,
                 // It has just been upgraded, and the roster is about to say so.
                 [only] if *only == self.0.node => Verdict::Pending,
-                nodes => Verdict::Shut(lacked(need, nodes)),
+                nodes => Verdict::Shut(awaits_upgrade(need, nodes)),
             },
         }
     }
@@ -136,13 +143,14 @@ impl Releases {
         self.roster().is_some_and(|roster| roster.lacking(need).contains(node))
     }
 
-    /// Once it is open it stays so, for as long as this node is a member.
+    /// Asks for the format's first use if that is pending. Once it is open
+    /// it stays so, for as long as this node is a member.
     pub(crate) fn check(&self, need: &Need) -> Verdict {
-        let verdict = self.look(need);
-        if matches!(verdict, Verdict::Pending) {
+        let availability = self.availability(need);
+        if matches!(availability, Verdict::Pending) {
             self.want(need, None);
         }
-        verdict
+        availability
     }
 
     /// For needs that are stored together or not at all: none is asked for if one is shut. Gives
@@ -150,7 +158,7 @@ impl Releases {
     pub(crate) fn check_all(&self, needs: &[Need]) -> Result<Option<usize>, (usize, Reason)> {
         let mut pending = Vec::new();
         for (at, need) in needs.iter().enumerate() {
-            match self.look(need) {
+            match self.availability(need) {
                 Verdict::Open => {}
                 Verdict::Pending => pending.push(at),
                 Verdict::Shut(reason) => return Err((at, reason)),
@@ -163,12 +171,12 @@ impl Releases {
     /// Whether a change of a workflow's code may be taken. Unlike other first uses it has the old
     /// code to fall back on, so it does not wait for a control shard that has failed to answer.
     pub(crate) fn allows_patch(&self, patch: Format) -> bool {
-        let Release { repertoire, writes } = &self.0.own;
-        if repertoire.reads.contains_key(&patch) && !writes.contains_key(&patch) {
+        let Release { support, writes } = &self.0.own;
+        if support.reads.contains_key(&patch) && !writes.contains_key(&patch) {
             return false;
         }
         let need = patch.at(1);
-        match self.look(&need) {
+        match self.availability(&need) {
             Verdict::Pending if self.0.is_stuck.load(Relaxed) => {
                 // Only by asking again does it learn that the control shard is back.
                 self.want(&need, None);
@@ -182,7 +190,7 @@ impl Releases {
 
     /// Waits while it is pending.
     pub(crate) async fn require(&self, need: &Need) -> Result<(), Reason> {
-        match self.look(need) {
+        match self.availability(need) {
             Verdict::Open => Ok(()),
             Verdict::Shut(reason) => Err(reason),
             Verdict::Pending => {
@@ -193,7 +201,8 @@ impl Releases {
         }
     }
 
-    /// Runs `then` on the node's thread, or at once if the node has stopped.
+    /// Runs `then` on the Raft thread, where it must not read the store, or at once if the node has
+    /// stopped.
     pub(crate) fn when_settled(
         &self,
         need: &Need,
@@ -206,12 +215,12 @@ impl Releases {
     pub(crate) fn withheld(&self, formats: impl IntoIterator<Item = Format>) -> Option<Reason> {
         let roster = self.roster()?;
         formats.into_iter().find_map(|format| {
-            let is_own = self.0.own.repertoire.reads.contains_key(&format);
+            let is_own = self.0.own.support.reads.contains_key(&format);
             let is_new = (is_own || roster.is_read_by_any(&format))
                 && !roster.releases.in_use.contains_key(&format);
             let need = format.at(0);
             let nodes = roster.lacking(&need);
-            (is_new && !nodes.is_empty()).then(|| lacked(&need, &nodes))
+            (is_new && !nodes.is_empty()).then(|| awaits_upgrade(&need, &nodes))
         })
     }
 
@@ -219,10 +228,14 @@ impl Releases {
         let mut guard = self.0.wanted.lock();
         let Some(wanted) = &mut *guard else {
             drop(guard);
-            return waiter.into_iter().for_each(|waiter| waiter(Err(Reason::Stopped)));
+            if let Some(waiter) = waiter {
+                waiter(Err(Reason::Stopped));
+            }
+            return;
         };
-        let fresh = || (Instant::now() + PATIENCE, Vec::new());
-        wanted.entry(need.clone()).or_insert_with(fresh).1.extend(waiter);
+        let fresh =
+            || FirstUse { deadline: Instant::now() + FIRST_USE_TIMEOUT, waiters: Vec::new() };
+        wanted.entry(need.clone()).or_insert_with(fresh).waiters.extend(waiter);
         self.0.is_wanted.notify_one();
     }
 
@@ -230,7 +243,7 @@ impl Releases {
     pub(super) async fn wanted(&self) -> Vec<Need> {
         loop {
             let needs: Vec<_> =
-                self.0.wanted.lock().iter().flat_map(BTreeMap::keys).cloned().collect();
+                self.0.wanted.lock().iter().flat_map(VecMap::keys).cloned().collect();
             if !needs.is_empty() {
                 return needs;
             }
@@ -239,15 +252,15 @@ impl Releases {
     }
 
     /// Tells the waiters whose need has been decided, or whose time is up.
-    pub(super) fn settle(&self, directory: &Directory) {
+    pub(super) fn settle(&self, voters: &VecSet<NodeName>) {
         let mut settled = Vec::new();
         if let Some(wanted) = &mut *self.0.wanted.lock() {
-            wanted.retain(|need, (deadline, waiters)| {
-                let outcome = match self.look(need) {
+            wanted.retain(|need, FirstUse { deadline, waiters }| {
+                let outcome = match self.availability(need) {
                     Verdict::Open => Ok(()),
                     Verdict::Shut(reason) => Err(reason),
                     Verdict::Pending if Instant::now() < *deadline => return true,
-                    Verdict::Pending => Err(self.give_up(need, directory)),
+                    Verdict::Pending => Err(self.give_up(need, voters)),
                 };
                 settled.push((outcome, std::mem::take(waiters)));
                 false
@@ -258,22 +271,28 @@ impl Releases {
         }
     }
 
-    fn give_up(&self, need: &Need, directory: &Directory) -> Reason {
+    fn give_up(&self, need: &Need, voters: &VecSet<NodeName>) -> Reason {
         self.0.is_stuck.store(true, Relaxed);
         let Some(roster) = self.roster() else { return Reason::NoLeader };
-        let strangers = roster.strangers(directory);
-        Reason::AwaitsUpgrade(match strangers.is_empty() {
+        let of_unknown_release = roster.of_unknown_release(voters);
+        Reason::AwaitsUpgrade(match of_unknown_release.is_empty() {
             true => format!(
                 "the first use of {need} must be recorded, and the list of members has no leader"
             ),
             false => {
-                format!("{need} is not in use, as these nodes may lack it: {}", list(&strangers))
+                format!(
+                    "{need} is not in use, as these nodes may lack it: {}",
+                    list(&of_unknown_release)
+                )
             }
         })
     }
 
     pub(super) fn close(&self) {
         let wanted = self.0.wanted.lock().take().unwrap_or_default();
-        wanted.into_values().flat_map(|it| it.1).for_each(|waiter| waiter(Err(Reason::Stopped)));
+        wanted
+            .into_values()
+            .flat_map(|it| it.waiters)
+            .for_each(|waiter| waiter(Err(Reason::Stopped)));
     }
 }

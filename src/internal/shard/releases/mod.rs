@@ -4,25 +4,26 @@
 //! the control shard's log, which keeps this invariant: **every member, as the roster has it, reads
 //! all that is in use.** Nothing is written in a format until the roster has that in use.
 //!
-//! A member that restarts on a release which reads less is for a moment not as the roster has it.
+//! A member that restarts on a release which reads less differs from the roster for a moment.
 //! It knows that from its own disk, and leads no data shard until the roster has caught up.
 
-mod consult;
-mod enrolment;
+mod acceptance;
 mod format;
 mod gate;
-mod record;
-mod repertoire;
+mod release;
+mod requests;
+mod rules;
+mod table;
 
-pub use self::record::FormatStatus;
+pub use self::rules::FormatStatus;
 pub(super) use self::{
-    consult::{run, serve},
-    enrolment::watch_enrolment,
+    acceptance::watch_acceptance,
     format::Versions,
-    record::{Enrolment, Record},
+    requests::{run, serve},
+    table::{MemberRelease, ReleaseTable},
 };
 pub(crate) use self::{
     format::{Format, Need},
     gate::{Releases, Verdict},
-    repertoire::Release,
+    release::Release,
 };

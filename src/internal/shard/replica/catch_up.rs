@@ -1,37 +1,26 @@
 //! The snapshots that a replica sends, and the log that it keeps for their receivers.
 //!
-//! A snapshot holds only what is committed, so it outlives the term in which it was ordered. It is
+//! A snapshot holds only what is committed, so it outlives the term in which it was begun. It is
 //! cancelled when another replica leads, since that one would not keep the log for it.
 
-use tokio_util::sync::{CancellationToken, DropGuard};
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::SeqCst},
+};
 
-use super::Replica;
+use raft::eraftpb::Entry;
+use tokio_util::sync::CancellationToken;
+
+use super::{Replica, leader_state::CatchUp};
 use crate::{
     env::Moment,
     ids::ReplicaId,
-    shard::{
-        effects::Effects,
-        snapshot::{Order, Start},
-    },
+    shard::{effects::Effects, snapshot::OutgoingSnapshot},
 };
 
 /// The most log that is kept on disk for a snapshot, which is then given up. With a majority
 /// missing nothing is written, so this never stands in the way of a shard's recovery.
 const KEPT_BYTES_MAX: usize = 2 * 1024 * 1024 * 1024;
-
-/// A follower that is too far behind for the log in memory.
-pub(super) enum CatchUp {
-    Snapshot {
-        start: Start,
-        _cancel: DropGuard,
-    },
-    /// It has the snapshot, and reads the log after it.
-    Log {
-        after: u64,
-        /// If the log outgrows this, the follower is slower than the writes, and is given up.
-        bytes_max: usize,
-    },
-}
 
 impl Replica {
     /// Starts a snapshot to a replica that lacks the start of our log, or does not exist yet.
@@ -42,45 +31,70 @@ impl Replica {
         effects: &mut Effects,
     ) {
         let Some(peer) = self.descriptor.members.peers.get(&to).cloned() else { return };
-        let is_due = self.leading.as_ref().is_some_and(|it| it.may_send_snapshot(to, now));
+        let Some(leading) = &self.leading else { return };
+        let is_due = leading.followers.get(&to).is_none_or(|it| now >= it.next_snapshot);
         if !is_due || self.is_sending_snapshot(to) {
             return;
         }
-        let order = Order {
+        let log_needed_after = Arc::new(AtomicU64::new(u64::MAX));
+        let cancelled = CancellationToken::new();
+        effects.snapshots.push(OutgoingSnapshot {
             shard: self.shard,
             leader: self.id(),
             to,
             peer,
             has_answered: self.matched(to) > 0,
-            start: Start::default(),
-            cancelled: CancellationToken::new(),
-        };
-        let _cancel = order.cancelled.clone().drop_guard();
-        self.catch_ups.insert(to, CatchUp::Snapshot { start: order.start.clone(), _cancel });
-        effects.snapshots.push(order);
+            log_needed_after: log_needed_after.clone(),
+            cancelled: cancelled.clone(),
+        });
+        let _cancel = cancelled.drop_guard();
+        self.catch_ups.insert(to, CatchUp::Snapshot { log_needed_after, _cancel });
     }
 
-    /// `is_whole` if its last part was sent.
-    pub(in crate::shard) fn snapshot_ended(&mut self, order: &Order, is_whole: bool, now: Moment) {
-        if order.cancelled.is_cancelled() {
+    /// `index` is the snapshot's, if its last part was sent.
+    pub(in crate::shard) fn snapshot_ended(
+        &mut self,
+        snapshot: &OutgoingSnapshot,
+        index: Option<u64>,
+        now: Moment,
+    ) {
+        if snapshot.cancelled.is_cancelled() {
             return;
         }
-        self.catch_ups.remove(&order.to);
+        self.catch_ups.remove(&snapshot.to);
         if let Some(leading) = &mut self.leading {
             // Requests that crossed the snapshot must not start another.
-            leading.delay_snapshot(order.to, now + self.timing.transfer());
+            leading.followers.entry(snapshot.to).or_default().next_snapshot =
+                now + self.timing.transfer();
         }
-        let Some(&after) = order.start.get().filter(|_| is_whole) else { return };
+        let Some(after) = index else { return };
         let bytes_max = self.raft.store().bytes().saturating_mul(2) + super::log::MEMORY_BYTES_MAX;
-        self.catch_ups.insert(order.to, CatchUp::Log { after, bytes_max });
+        self.catch_ups.insert(snapshot.to, CatchUp::Log { after, bytes_max });
         // The follower's answer may be slow or lost, and raft-rs would ask for another snapshot.
         if self.is_leader()
-            && let Some(progress) = self.raft.raft.mut_prs().get_mut(order.to.0)
+            && let Some(progress) = self.raft.raft.mut_prs().get_mut(snapshot.to.0)
             && progress.matched < after
         {
             progress.become_probe();
             progress.next_idx = after + 1;
         }
+    }
+
+    /// Sends what was read of the log, from the index `first` on, to the followers that wait for it.
+    pub(in crate::shard) fn send_evicted(&mut self, first: u64, entries: Vec<Entry>) {
+        let is_read = !entries.is_empty();
+        self.raft.mut_store().end_read(first, entries);
+        let raft = &mut self.raft.raft;
+        for id in self.descriptor.members.peers.keys().filter(|_| self.leading.is_some()) {
+            if raft.prs().get(id.0).is_some_and(|progress| progress.next_idx == first) {
+                raft.send_append(id.0);
+                if is_read {
+                    // Starts the next read, if the follower has room, without waiting for its answer.
+                    raft.send_append(id.0);
+                }
+            }
+        }
+        self.raft.mut_store().lent = None;
     }
 
     pub(super) fn is_sending_snapshot(&self, to: ReplicaId) -> bool {
@@ -94,9 +108,9 @@ impl Replica {
 
     /// The last entry that may be compacted without wasting a snapshot.
     pub(super) fn oldest_needed_after_snapshots(&self) -> Option<u64> {
-        let needs = self.catch_ups.iter().filter_map(|(&id, catch_up)| match catch_up {
-            CatchUp::Snapshot { start, .. } => start.get().copied(),
-            CatchUp::Log { after, .. } => Some(self.matched(id).max(*after)),
+        let needs = self.catch_ups.iter().map(|(&id, catch_up)| match catch_up {
+            CatchUp::Snapshot { log_needed_after, .. } => log_needed_after.load(SeqCst),
+            CatchUp::Log { after, .. } => self.matched(id).max(*after),
         });
         needs.min()
     }

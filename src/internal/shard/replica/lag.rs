@@ -7,6 +7,7 @@ use crate::env::Moment;
 /// Follows one commit index at a time, from when it is learnt until the replica has reached it.
 #[derive(Default)]
 pub(super) struct Lag {
+    /// When the index that is being followed was learnt, and that index.
     awaited: Option<(Moment, u64)>,
     /// When the last index that was reached had been learnt, and how long it took.
     last: Option<(Moment, Duration)>,
@@ -38,27 +39,25 @@ impl Lag {
     }
 }
 
-/// A [`Lag`] on which a promise about stale reads can rest.
+/// Notices pauses of this process. A message that is read just after one may have been sent long
+/// before, so no promise about stale reads can rest on the time at which it was read.
 #[derive(Default)]
-pub(super) struct Freshness {
-    pub(super) lag: Lag,
+pub(in crate::shard) struct Pauses {
     last_tick: Moment,
-    /// What is read just after this process was paused may have been sent long before.
     doubt_until: Moment,
 }
 
-impl Freshness {
+impl Pauses {
     /// A gap of over `pause` between ticks counts as a pause.
-    pub(super) fn tick(&mut self, now: Moment, pause: Duration) {
+    pub(in crate::shard) fn tick(&mut self, now: Moment, pause: Duration) {
         if now.since(std::mem::replace(&mut self.last_tick, now)) > pause {
             self.doubt_until = now + pause;
         }
     }
 
-    pub(super) fn heard(&mut self, index: u64, visible: u64, now: Moment) {
-        if now >= self.doubt_until {
-            self.lag.heard(index, visible, now);
-        }
+    /// Whether what was read at this moment was read well after the last pause.
+    pub(in crate::shard) fn trusts(&self, read: Moment) -> bool {
+        read >= self.doubt_until
     }
 }
 
@@ -89,9 +88,10 @@ mod tests {
 
     #[test]
     fn what_is_read_just_after_a_pause_proves_nothing() {
-        let mut freshness = Freshness::default();
-        freshness.tick(Moment(1000), Duration::from_nanos(100));
-        freshness.heard(5, 5, Moment(1050));
-        assert_eq!(freshness.lag.as_of(), None);
+        let mut pauses = Pauses::default();
+        let mut lag = Lag::default();
+        pauses.tick(Moment(1000), Duration::from_nanos(100));
+        lag.heard(5, 5, Moment(1050));
+        assert_eq!(lag.as_of().filter(|&at| pauses.trusts(at)), None);
     }
 }

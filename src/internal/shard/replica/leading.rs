@@ -1,17 +1,18 @@
-//! What a replica does only while it leads: probes, the lease, proposals and snapshots.
+//! What a replica does only while it leads: proposals, probes, the lease and its claim.
+//!
+//! A probe is one of raft-rs's requests for a read index. When a quorum has answered its heartbeat,
+//! the lease runs from the time at which it was sent.
 
-mod steering;
-
-use std::{
-    collections::{BTreeMap, VecDeque},
-    time::Duration,
-};
+use std::time::Duration;
 
 use raft::ReadState;
 use tokio::sync::oneshot;
 
-pub(in crate::shard) use self::steering::Surroundings;
-use super::{CatchUp, Replica, lag::Lag};
+use super::{
+    Replica,
+    lag::Lag,
+    leader_state::{LeaderStage, LeaderState, PendingProposal},
+};
 use crate::{
     actor::{Failure, Reason},
     env::Moment,
@@ -20,9 +21,9 @@ use crate::{
         directory::{Claim, ClaimedReplica},
         effects::Effects,
         layout::Descriptor,
-        lease::{Lease, LeaseContext, Outcome, PROPOSAL_OVERHEAD},
+        lease::{Lease, LeaseContext, PROPOSAL_OVERHEAD, ProposalReply},
+        lease_task::LeaseTask,
         state::Writes,
-        tenure::Tenure,
     },
 };
 
@@ -33,118 +34,28 @@ const ENTRY_BYTES: usize = 128 * 1024;
 /// followers' disks have stalled.
 const COMMIT_STALL: Duration = Duration::from_secs(15);
 
-pub(super) struct Leading {
-    pub(super) term: Term,
-    elected: Moment,
-    stage: Stage,
-    followers: BTreeMap<ReplicaId, Follower>,
-    /// The commit index one probe ago. A replica that has this much keeps up.
-    pace: u64,
-    /// The commit index, and since when entries have waited beyond it.
-    stuck: (u64, Moment),
-    /// Since when its node has been stopping.
-    leaving_since: Option<Moment>,
-    /// The entry being filled in this round.
-    entry: Vec<u8>,
-    /// By log index: who waits for a commit, with the weight of the proposal.
-    proposals: VecDeque<(u64, usize, Outcome)>,
-    /// By log index: who waits to read.
-    settling: VecDeque<(u64, Outcome)>,
-    lease: Option<Lease>,
-}
-
-enum Stage {
-    /// No entry of this term is committed, so raft-rs takes no probe.
-    Elected,
-    Probing,
-    Opening(oneshot::Sender<Option<NodeName>>),
-    Serving(oneshot::Sender<Option<NodeName>>),
-    HandingOver(Option<ReplicaId>),
-    Released,
-}
-
-#[derive(Default)]
-struct Follower {
-    heard: Option<Moment>,
-    /// Of what it has on disk.
-    lag: Lag,
-    next_snapshot: Moment,
-}
-
-impl Leading {
-    pub(super) fn new(term: u64, now: Moment) -> Self {
-        Self {
-            term: Term(term),
-            elected: now,
-            stage: Stage::Elected,
-            followers: BTreeMap::new(),
-            pace: u64::MAX,
-            stuck: (0, now),
-            leaving_since: None,
-            entry: Vec::new(),
-            proposals: VecDeque::new(),
-            settling: VecDeque::new(),
-            lease: None,
-        }
-    }
-
-    pub(super) fn heard(&mut self, from: ReplicaId, now: Moment) {
-        self.followers.entry(from).or_default().heard = Some(now);
-    }
-
-    pub(super) fn visible(&mut self, index: u64) {
-        while let Some((_, outcome)) = self.settling.pop_front_if(|(at, _)| *at <= index) {
-            let _ = outcome.send(Ok(()));
-        }
-    }
-
-    pub(super) fn has_readers(&self) -> bool {
-        !self.settling.is_empty()
-    }
-
-    pub(super) fn may_send_snapshot(&self, to: ReplicaId, now: Moment) -> bool {
-        self.followers.get(&to).is_none_or(|follower| now >= follower.next_snapshot)
-    }
-
-    pub(super) fn delay_snapshot(&mut self, to: ReplicaId, until: Moment) {
-        self.followers.entry(to).or_default().next_snapshot = until;
-    }
-
-    fn silence(&self, id: ReplicaId, now: Moment) -> Duration {
-        let heard = self.followers.get(&id).and_then(|follower| follower.heard);
-        heard.map_or(Duration::MAX, |heard| now.since(heard))
-    }
-}
-
-impl Drop for Leading {
-    fn drop(&mut self) {
-        // The lease ends before anyone learns that a proposal's outcome is unknown.
-        if let Some(lease) = &self.lease {
-            lease.end();
-        }
-    }
-}
-
 impl Replica {
     /// The term fence: a process can pause after checking its lease, and wake when this replica
     /// leads again, with other nodes' writes in between.
-    fn leading_under(&mut self, lease: &Lease) -> Option<&mut Leading> {
+    fn leading_in(&mut self, term: Term) -> Option<&mut LeaderState> {
+        let leading =
+            self.leading.as_mut().filter(|it| !matches!(it.stage, LeaderStage::Released))?;
         #[cfg(test)]
         if crate::env::sabotage::is_off(crate::env::sabotage::Guard::TermFence) {
-            return self.leading.as_mut().filter(|it| !matches!(it.stage, Stage::Released));
+            return Some(leading);
         }
-        let fits = |l: &&mut Leading| l.term == lease.term() && !matches!(l.stage, Stage::Released);
-        self.leading.as_mut().filter(fits)
+        (leading.term == term).then_some(leading)
     }
 
-    pub(in crate::shard) fn propose(&mut self, lease: &Lease, writes: &Writes, outcome: Outcome) {
+    pub(in crate::shard) fn propose(&mut self, term: Term, writes: &Writes, reply: ProposalReply) {
         let index = self.raft.raft.raft_log.last_index() + 1;
-        let Some(leading) = self.leading_under(lease) else {
-            let _ = outcome.send(Err(Failure::NotDelivered(Reason::Moved)));
+        let Some(leading) = self.leading_in(term) else {
+            let _ = reply.send(Err(Failure::NotDelivered(Reason::Moved)));
             return;
         };
         writes.append_to(&mut leading.entry);
-        leading.proposals.push_back((index, writes.bytes() + PROPOSAL_OVERHEAD, outcome));
+        let weight = writes.bytes() + PROPOSAL_OVERHEAD;
+        leading.proposals.push_back(PendingProposal { index, weight, reply });
         if leading.entry.len() >= ENTRY_BYTES {
             self.flush_proposals();
         }
@@ -156,16 +67,19 @@ impl Replica {
             self.raft
                 .propose(Vec::new(), std::mem::take(&mut leading.entry))
                 .expect("a leader that is not transferring takes every proposal");
+            let appended = self.raft.raft.raft_log.last_index();
+            let promised = leading.proposals.back().map(|proposal| proposal.index);
+            assert_eq!(promised, Some(appended), "an entry came between proposals and their index");
         }
     }
 
-    pub(in crate::shard) fn settle(&mut self, lease: &Lease, outcome: Outcome) {
+    pub(in crate::shard) fn settle(&mut self, term: Term, reply: ProposalReply) {
         self.flush_proposals();
         let index = self.raft.raft.raft_log.last_index();
         let visible = self.visible;
-        if let Some(leading) = self.leading_under(lease) {
-            leading.settling.push_back((index, outcome));
-            leading.visible(visible);
+        if let Some(leading) = self.leading_in(term) {
+            leading.settling.push_back((index, reply));
+            leading.wake_readers(visible);
         }
     }
 
@@ -173,27 +87,28 @@ impl Replica {
         self.leading.as_ref().and_then(|leading| leading.lease.as_ref()).is_some_and(Lease::is_held)
     }
 
-    /// Slow disks must not undo an election, and dead ones must not keep a leader.
+    /// Steps down if nothing commits. Gives a new leader more time for its first entry while a
+    /// quorum answers, so that slow disks do not undo an election.
     pub(super) fn watch_commits(&mut self, now: Moment, effects: &mut Effects) {
-        let (Some(leading), raft) = (&mut self.leading, &self.raft.raft) else { return };
+        let members = &self.descriptor.members;
+        let is_voter_catching_up =
+            self.catch_ups.keys().any(|&id| self.is_sending_snapshot(id) && members.votes(id));
+        let Some(leading) = &mut self.leading else { return };
+        let raft = &self.raft.raft;
         let committed = raft.raft_log.committed;
-        let is_catching_up = self.catch_ups.iter().any(|(&id, catch_up)| {
-            matches!(catch_up, CatchUp::Snapshot { .. }) && self.descriptor.members.votes(id)
-        });
-        if committed != leading.stuck.0 || committed == raft.raft_log.last_index() || is_catching_up
-        {
-            leading.stuck = (committed, now);
+        let has_advanced = std::mem::replace(&mut leading.last_commit, committed) != committed;
+        if has_advanced || committed == raft.raft_log.last_index() || is_voter_catching_up {
+            leading.uncommitted_since = now;
         }
-        if now.since(leading.stuck.1) > COMMIT_STALL {
+        if now.since(leading.uncommitted_since) > COMMIT_STALL {
             return self.step_down(now, effects);
         }
-        if matches!(leading.stage, Stage::Elected) {
+        if matches!(leading.stage, LeaderStage::Elected) {
             let answers = |id: &&ReplicaId| {
                 **id == self.descriptor.id || leading.silence(**id, now) <= self.timing.transfer()
             };
-            if raft.prs().has_quorum(
-                &self.descriptor.members.peers.keys().filter(answers).map(|id| id.0).collect(),
-            ) {
+            if raft.prs().has_quorum(&members.peers.keys().filter(answers).map(|id| id.0).collect())
+            {
                 self.timers.elected(now);
             }
         }
@@ -202,12 +117,12 @@ impl Replica {
     pub(in crate::shard) fn probe(&mut self, now: Moment, effects: &mut Effects) {
         self.must_store = true;
         if self.holds_lease() {
-            self.heard_commit(self.raft.raft.raft_log.committed, now);
+            self.lag.heard(self.raft.raft.raft_log.committed, self.visible, now);
         }
         self.measure_followers(now);
         match self.leading.as_ref().map(|leading| &leading.stage) {
             None => return,
-            Some(Stage::Elected) => self.raft.ping(),
+            Some(LeaderStage::Elected) => self.raft.ping(),
             // raft-rs forgets its probes when the term ends, so the send time identifies one.
             Some(_) => {
                 self.raft.read_index([self.raft.raft.term, now.0].map(u64::to_be_bytes).concat())
@@ -221,7 +136,8 @@ impl Replica {
     }
 
     fn measure_followers(&mut self, now: Moment) {
-        let (Some(leading), raft) = (&mut self.leading, &self.raft.raft) else { return };
+        let Some(leading) = &mut self.leading else { return };
+        let raft = &self.raft.raft;
         for (id, follower) in &mut leading.followers {
             if let Some(progress) = raft.prs().get(id.0) {
                 follower.lag.heard(raft.raft_log.committed, progress.matched, now);
@@ -230,7 +146,7 @@ impl Replica {
     }
 
     /// Follows up on a ready: answers proposers, and takes or renews the lease.
-    pub(super) fn lead_on(
+    pub(super) fn follow_up_as_leader(
         &mut self,
         confirmed: &[ReadState],
         now: Moment,
@@ -239,14 +155,15 @@ impl Replica {
     ) {
         let Some(leading) = &mut self.leading else { return };
         let applied = self.progress.applied;
-        while let Some((_, weight, outcome)) =
-            leading.proposals.pop_front_if(|(index, ..)| *index <= applied.index)
-        {
-            leading.lease.iter().for_each(|lease| lease.committed(weight));
-            let _ = outcome.send(Ok(()));
+        while let Some(proposal) = leading.proposals.pop_front_if(|it| it.index <= applied.index) {
+            assert_eq!(applied.term, leading.term.0, "a proposal was replaced by another term's");
+            if let Some(lease) = &leading.lease {
+                lease.committed(proposal.weight);
+            }
+            let _ = proposal.reply.send(Ok(()));
         }
-        if matches!(leading.stage, Stage::Elected) && applied.term == leading.term.0 {
-            leading.stage = Stage::Probing;
+        if matches!(leading.stage, LeaderStage::Elected) && applied.term == leading.term.0 {
+            leading.stage = LeaderStage::Probing;
             return self.probe(now, effects);
         }
         let sent = confirmed.iter().filter_map(|read| {
@@ -257,45 +174,55 @@ impl Replica {
             return;
         };
         match &leading.lease {
-            Some(lease) if lease.extend(until) => {}
+            Some(lease) if lease.extend(until, now) => {}
             Some(_) => self.step_down(now, effects),
             None => {
+                assert_eq!(applied.term, leading.term.0, "a lease began before its term's entry");
                 let Descriptor { id, slot, members } = &self.descriptor;
                 let others = members.peers.iter().filter(|(other, _)| *other != id);
                 let others = others.map(|(_, peer)| peer.node.clone()).collect();
-                let lease =
-                    Lease::new(leases.clone(), self.shard, leading.term, *slot, others, until);
+                let lease = Lease::new(
+                    leases.clone(),
+                    self.shard,
+                    leading.term,
+                    *slot,
+                    self.is_slot_freed.clone(),
+                    others,
+                    until,
+                );
                 let (hand_over, handing_over) = oneshot::channel();
-                effects.tenures.push(Tenure { lease: lease.clone(), handing_over });
-                leading.stage = Stage::Opening(hand_over);
+                effects.new_leases.push(LeaseTask { lease: lease.clone(), handing_over });
+                leading.stage = LeaderStage::Opening(hand_over);
                 leading.lease = Some(lease);
             }
         }
     }
 
     /// The layers above have opened the shard.
-    pub(in crate::shard) fn opened(&mut self, lease: &Lease) {
-        if let Some(leading) = self.leading_under(lease) {
-            leading.stage = match std::mem::replace(&mut leading.stage, Stage::Probing) {
-                Stage::Opening(hand_over) => Stage::Serving(hand_over),
+    pub(in crate::shard) fn opened(&mut self, term: Term) {
+        if let Some(leading) = self.leading_in(term) {
+            leading.stage = match std::mem::replace(&mut leading.stage, LeaderStage::Probing) {
+                LeaderStage::Opening(hand_over) => LeaderStage::Serving(hand_over),
                 other => other,
             };
         }
     }
 
-    /// The layers above have stopped. If `transfer`, the successor has all that they gave it.
+    /// The lease has ended, and the layers above have stopped. If `transfer`, the successor has all
+    /// that they gave it.
     pub(in crate::shard) fn release(
         &mut self,
-        lease: &Lease,
+        term: Term,
         transfer: bool,
         now: Moment,
         effects: &mut Effects,
     ) {
         self.flush_proposals();
-        let Some(leading) = self.leading_under(lease) else { return };
-        lease.end();
-        match std::mem::replace(&mut leading.stage, Stage::Released) {
-            Stage::HandingOver(Some(to)) => {
+        let Some(leading) = self.leading_in(term) else { return };
+        let is_held = leading.lease.as_ref().is_some_and(|it| it.term() == term && it.is_held());
+        assert!(!is_held, "a lead would be transferred while its lease is held");
+        match std::mem::replace(&mut leading.stage, LeaderStage::Released) {
+            LeaderStage::HandingOver(Some(to)) => {
                 self.timers.released(now);
                 if transfer {
                     self.raft.transfer_leader(to.0);
@@ -308,7 +235,7 @@ impl Replica {
 
     pub(in crate::shard) fn is_handing_over(&self) -> bool {
         let stage = self.leading.as_ref().map(|leading| &leading.stage);
-        matches!(stage, Some(Stage::HandingOver(_) | Stage::Released))
+        matches!(stage, Some(LeaderStage::HandingOver(_) | LeaderStage::Released))
     }
 
     /// The last entry that may be compacted without leaving a live follower behind.
@@ -320,7 +247,7 @@ impl Replica {
     }
 
     /// Whether a replica has on its disk all that was committed a short while ago.
-    fn keeps_up(&self, leading: &Leading, id: ReplicaId, now: Moment) -> bool {
+    fn keeps_up(&self, leading: &LeaderState, id: ReplicaId, now: Moment) -> bool {
         let lag_max = self.timing.lag_max();
         if id == self.id() {
             return self.lag(now) <= lag_max;
@@ -337,7 +264,8 @@ impl Replica {
         now: Moment,
         disk_answers: impl Fn(&NodeName) -> bool,
     ) -> Option<Claim> {
-        let leading = self.leading.as_ref().filter(|it| matches!(it.stage, Stage::Serving(_)))?;
+        let leading =
+            self.leading.as_ref().filter(|it| matches!(it.stage, LeaderStage::Serving(_)))?;
         let members = &self.descriptor.members;
         let replicas = members.peers.iter().map(|(&id, peer)| {
             let answers = id == self.id() || leading.silence(id, now) < self.timing.0;

@@ -1,13 +1,12 @@
 //! A replica's log, as raft-rs reads it. Every change also goes into a store batch.
 //!
 //! The log is in memory. Only while it is kept for a snapshot can it outgrow that, and then its
-//! oldest entries are evicted, and read from the store when a follower needs them.
+//! oldest entries are evicted. When a follower needs those, raft-rs is told to wait, the driver has
+//! them read on another thread, and they are lent to the log while it is asked again.
+//!
+//! Indexes are contiguous, and terms never fall.
 
-use std::{
-    cell::RefCell,
-    collections::{BTreeSet, VecDeque},
-    sync::Arc,
-};
+use std::{cell::RefCell, collections::VecDeque, ops::Range};
 
 use raft::{
     GetEntriesContext, RaftState, StorageError,
@@ -15,13 +14,15 @@ use raft::{
 };
 
 use crate::{
+    codec,
+    collections::VecSet,
     ids::{ReplicaId, ShardId},
     shard::{
         Error,
         layout::{self, Position, Progress},
         members::Members,
     },
-    storage::{Batch, Space, Store},
+    storage::{Batch, Space, View},
 };
 
 /// Counted for each entry beside its data: about what it takes in memory.
@@ -30,31 +31,35 @@ const ENTRY_OVERHEAD: usize = 256;
 /// Of one shard's log. A follower that needs more than this gets a snapshot.
 pub(super) const MEMORY_BYTES_MAX: usize = 16 * 1024 * 1024;
 
-/// Entries are evicted, and then deleted, in runs of about this size.
-const RUN_BYTES: usize = 256 * 1024;
+/// Entries are evicted, read back and deleted in runs of about this size.
+pub(in crate::shard) const RUN_BYTES: usize = 256 * 1024;
 
 /// Bounds the deletions in one write to about 16,000.
 const RUNS_DELETED_AT_ONCE: usize = 16;
 
 /// Evicted entries of one term.
-struct Run {
+struct EvictedRun {
     last: Position,
     bytes: usize,
 }
 
 pub(super) struct Log {
     shard: ShardId,
-    store: Arc<dyn Store>,
     initial: RaftState,
     compacted: Position,
     /// What follows `compacted`. All of it is applied, and in the store.
-    evicted: VecDeque<Run>,
+    evicted: VecDeque<EvictedRun>,
     evicted_bytes: usize,
     /// What follows `evicted`.
     entries: VecDeque<Entry>,
     entries_bytes: usize,
+    /// Evicted entries for which raft-rs has asked, by the first one's index.
+    reads_wanted: RefCell<VecSet<u64>>,
+    reads_started: VecSet<u64>,
+    /// The index at which a read began, and what it found. Only set while that is being sent.
+    pub(super) lent: Option<(u64, Vec<Entry>)>,
     /// Replicas for which raft-rs asked for a snapshot. Those are streamed beside it.
-    pub(super) snapshots_wanted: RefCell<BTreeSet<ReplicaId>>,
+    pub(super) snapshots_wanted: RefCell<VecSet<ReplicaId>>,
 }
 
 fn weight(entry: &Entry) -> usize {
@@ -63,40 +68,49 @@ fn weight(entry: &Entry) -> usize {
 
 impl Log {
     pub(super) fn load(
-        store: Arc<dyn Store>,
+        view: &dyn View,
         shard: ShardId,
         members: &Members,
         progress: &Progress,
     ) -> Result<Self, Error> {
-        let view = store.view();
-        let mut log = Self::empty(store, shard, members, progress);
+        let unreadable = |how| codec::Error::new(format!("the log of shard {shard} {how}")).into();
+        let mut log = Self::empty(shard, members, progress);
         loop {
-            let page = layout::read_log(&*view, shard, log.last() + 1..u64::MAX, RUN_BYTES)?;
+            let page = layout::read_log(view, shard, log.last().index + 1..u64::MAX, RUN_BYTES)?;
             if page.is_empty() {
-                return Ok(log);
+                break;
             }
-            page.into_iter().for_each(|entry| log.push(entry));
+            for entry in page {
+                if entry.term < log.last().term {
+                    return Err(unreadable("has terms that fall"));
+                }
+                log.push(entry);
+            }
             log.evict(progress.applied.index);
         }
+        let Progress { compacted, applied, commit, .. } = *progress;
+        if ![compacted.index, applied.index, commit, log.last().index].is_sorted()
+            || raft::Storage::term(&log, applied.index) != Ok(applied.term)
+        {
+            return Err(unreadable("does not fit the record of its progress"));
+        }
+        Ok(log)
     }
 
-    pub(super) fn empty(
-        store: Arc<dyn Store>,
-        shard: ShardId,
-        members: &Members,
-        progress: &Progress,
-    ) -> Self {
+    pub(super) fn empty(shard: ShardId, members: &Members, progress: &Progress) -> Self {
         let Progress { term, vote, commit, compacted, .. } = *progress;
         let hard_state = HardState { term, vote, commit, ..HardState::default() };
         Self {
             shard,
-            store,
             initial: RaftState::new(hard_state, members.to_conf_state()),
             compacted,
             evicted: VecDeque::new(),
             evicted_bytes: 0,
             entries: VecDeque::new(),
             entries_bytes: 0,
+            reads_wanted: RefCell::default(),
+            reads_started: VecSet::new(),
+            lent: None,
             snapshots_wanted: RefCell::default(),
         }
     }
@@ -118,8 +132,8 @@ impl Log {
         self.evicted.back().map_or(self.compacted, |run| run.last)
     }
 
-    fn last(&self) -> u64 {
-        self.before_memory().index + self.entries.len() as u64
+    pub(super) fn last(&self) -> Position {
+        self.entries.back().map_or_else(|| self.before_memory(), Position::of)
     }
 
     fn offset(&self, index: u64) -> usize {
@@ -127,6 +141,9 @@ impl Log {
     }
 
     fn push(&mut self, entry: Entry) {
+        let last = self.last();
+        assert_eq!(entry.index, last.index + 1, "the log would have a gap");
+        assert!(entry.term >= last.term, "the log's terms would fall");
         self.entries_bytes += weight(&entry);
         self.entries.push_back(entry);
     }
@@ -162,7 +179,7 @@ impl Log {
             && let Some(entry) = self.entries.pop_front_if(|entry| entry.index <= index)
         {
             self.entries_bytes -= weight(&entry);
-            self.drop_through(Position { index: entry.index, term: entry.term }, batch);
+            self.drop_through(Position::of(&entry), batch);
         }
     }
 
@@ -171,13 +188,14 @@ impl Log {
         while self.entries_bytes > MEMORY_BYTES_MAX
             && let Some(entry) = self.entries.pop_front_if(|entry| entry.index <= applied)
         {
-            let last = Position { index: entry.index, term: entry.term };
+            let last = Position::of(&entry);
             let bytes = weight(&entry);
             self.entries_bytes -= bytes;
             self.evicted_bytes += bytes;
             let open =
                 self.evicted.pop_back_if(|it| it.last.term == last.term && it.bytes < RUN_BYTES);
-            self.evicted.push_back(Run { last, bytes: bytes + open.map_or(0, |run| run.bytes) });
+            self.evicted
+                .push_back(EvictedRun { last, bytes: bytes + open.map_or(0, |run| run.bytes) });
         }
     }
 
@@ -195,11 +213,30 @@ impl Log {
         }
     }
 
+    /// The evicted entries that must now be read. Each range is to be ended by [`Log::end_read`].
+    pub(super) fn start_reads(&mut self) -> Vec<Range<u64>> {
+        let end = self.before_memory().index + 1;
+        let wanted = self.reads_wanted.take().into_iter();
+        wanted.filter(|&first| self.reads_started.insert(first)).map(|first| first..end).collect()
+    }
+
+    /// Lends the log what was read from the index `first` on.
+    pub(super) fn end_read(&mut self, first: u64, entries: Vec<Entry>) {
+        self.reads_started.remove(&first);
+        self.reads_wanted.get_mut().remove(&first);
+        self.lent = Some((first, entries));
+    }
+
     /// Only appends ask for these. If they cannot be read, raft-rs turns to a snapshot.
-    fn read_evicted(&self, low: u64, high: u64) -> raft::Result<Vec<Entry>> {
-        let indexes = low..high.min(self.before_memory().index + 1);
-        let read = layout::read_log(&*self.store.view(), self.shard, indexes, RUN_BYTES);
-        read.ok().filter(|entries| !entries.is_empty()).ok_or(StorageError::Compacted.into())
+    fn evicted_from(&self, low: u64, may_wait: bool) -> raft::Result<Vec<Entry>> {
+        match self.lent.as_ref().filter(|(first, _)| *first == low) {
+            Some((_, entries)) if !entries.is_empty() => Ok(entries.clone()),
+            None if may_wait => {
+                self.reads_wanted.borrow_mut().insert(low);
+                Err(StorageError::LogTemporarilyUnavailable.into())
+            }
+            _ => Err(StorageError::Compacted.into()),
+        }
     }
 }
 
@@ -213,13 +250,13 @@ impl raft::Storage for Log {
         low: u64,
         high: u64,
         max_size: impl Into<Option<u64>>,
-        _: GetEntriesContext,
+        context: GetEntriesContext,
     ) -> raft::Result<Vec<Entry>> {
         if low <= self.compacted.index {
             return Err(StorageError::Compacted.into());
         }
         if low <= self.before_memory().index {
-            return self.read_evicted(low, high);
+            return self.evicted_from(low, context.can_async());
         }
         // raft-rs takes a short answer to mean that the limit was reached, so measure as it does.
         let limit = max_size.into().unwrap_or(u64::MAX);
@@ -241,7 +278,7 @@ impl raft::Storage for Log {
         match index {
             _ if index < self.compacted.index => Err(StorageError::Compacted.into()),
             _ if index == self.compacted.index => Ok(self.compacted.term),
-            _ if index > self.last() => Err(StorageError::Unavailable.into()),
+            _ if index > self.last().index => Err(StorageError::Unavailable.into()),
             _ if index <= self.before_memory().index => {
                 let run = self.evicted.partition_point(|run| run.last.index < index);
                 Ok(self.evicted[run].last.term)
@@ -255,7 +292,7 @@ impl raft::Storage for Log {
     }
 
     fn last_index(&self) -> raft::Result<u64> {
-        Ok(self.last())
+        Ok(self.last().index)
     }
 
     fn snapshot(&self, _: u64, to: u64) -> raft::Result<Snapshot> {

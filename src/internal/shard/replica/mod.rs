@@ -1,15 +1,26 @@
 //! One replica of one shard: a raft-rs node under the lease's rules. It does no I/O; what it wants
-//! written, sent or started goes into [`Effects`].
+//! read, written, sent or started goes into [`Effects`].
+//!
+//! Along its log, compacted <= visible <= applied <= committed <= last.
 
 mod catch_up;
+mod history;
 mod lag;
+mod leader_state;
 mod leading;
 mod log;
 mod ready;
+mod steering;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use raft::{
     RawNode, StateRole,
@@ -18,24 +29,24 @@ use raft::{
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use self::{
-    catch_up::CatchUp,
-    lag::{Freshness, Lag},
-    leading::Leading,
+    lag::Lag,
+    leader_state::{CatchUp, LeaderState},
     log::Log,
 };
-pub(super) use self::{leading::Surroundings, ready::Receipt};
+pub(super) use self::{lag::Pauses, log::RUN_BYTES, steering::SteeringInput};
 use super::{
     Error,
     effects::Effects,
     layout::{Descriptor, Progress, ShardRecord, Slot, TermStarts, Tombstone},
     members::Members,
-    timers::{Due, Timers, Timing},
+    timers::{LeaseTimers, TimerAction, Timing},
 };
 use crate::{
     codec,
+    collections::VecMap,
     env::Moment,
     ids::{NodeName, ReplicaId, ShardId},
-    storage::{Batch, Store},
+    storage::{Batch, View},
 };
 
 /// Keeps one catch-up message from delaying heartbeats on the same connection.
@@ -47,15 +58,18 @@ const APPENDS_IN_FLIGHT_MAX: usize = 64;
 /// Keeps one shard's backlog from holding up the others' round.
 const APPLY_BYTES_MAX: u64 = 1024 * 1024;
 
-/// Two candidates draw the same turn one time in eight, and wait at most 350 ms longer by default.
-const LOTS: u32 = 8;
+/// After a split vote each candidate draws one of these ranks. Two draw the same one time in eight,
+/// and wait at most 350 ms longer by default.
+const RANDOM_RANKS: u32 = 8;
 
 pub(super) struct Replica {
     shard: ShardId,
     descriptor: Descriptor,
+    /// Tells the leases that have read the descriptor's slot when it is given up.
+    is_slot_freed: Arc<AtomicBool>,
     raft: RawNode<Log>,
     timing: Timing,
-    timers: Timers,
+    timers: LeaseTimers,
     progress: Progress,
     term_starts: TermStarts,
     /// As last handed to the store.
@@ -63,39 +77,39 @@ pub(super) struct Replica {
     /// The effects of the entries applied since. The log has them, so they can wait for a probe or
     /// a reader, and by then many have overwritten each other.
     unstored: Batch,
+    /// Whether `unstored` and `progress` go into the next round, however small they are.
     must_store: bool,
     /// The last entry whose effect shows in the store's views.
     visible: u64,
-    /// Receipts whose batch is not yet written, and whose messages so wait.
+    /// How many readies wait for the disk.
     unsynced: usize,
-    leading: Option<Leading>,
+    /// The end of the log at the last sync. No later entry may be acknowledged.
+    synced: u64,
+    leading: Option<LeaderState>,
     /// A snapshot that raft-rs has accepted and is about to hand back.
     staged: Option<(Slot, Members)>,
-    catch_ups: BTreeMap<ReplicaId, CatchUp>,
+    catch_ups: VecMap<ReplicaId, CatchUp>,
     /// Of what is visible here, behind leaders that held their lease.
     lag: Lag,
-    freshness: Freshness,
 }
 
 impl Replica {
     pub(super) fn load(
-        store: &Arc<dyn Store>,
+        view: &dyn View,
         shard: ShardId,
         timing: Timing,
         now: Moment,
     ) -> Result<Option<Self>, Error> {
-        let view = &*store.view();
         let Some(descriptor) = Descriptor::read(view, shard)? else { return Ok(None) };
         let progress = Progress::read(view, shard)?
             .ok_or_else(|| codec::Error::new(format!("shard {shard} lacks its progress")))?;
-        let log = Log::load(store.clone(), shard, &descriptor.members, &progress)?;
+        let log = Log::load(view, shard, &descriptor.members, &progress)?;
         let term_starts = TermStarts::read(view, shard)?.unwrap_or_default();
         Ok(Some(Self { term_starts, ..Self::new(shard, descriptor, progress, log, timing, now)? }))
     }
 
     /// A replica that exists only to take a snapshot. Nothing of it is stored until it has.
     pub(super) fn blank(
-        store: Arc<dyn Store>,
         shard: ShardId,
         id: ReplicaId,
         slot: Slot,
@@ -103,7 +117,7 @@ impl Replica {
         now: Moment,
     ) -> Result<Self, Error> {
         let descriptor = Descriptor { id, slot, members: Members::default() };
-        let log = Log::empty(store, shard, &descriptor.members, &Progress::default());
+        let log = Log::empty(shard, &descriptor.members, &Progress::default());
         Self::new(shard, descriptor, Progress::default(), log, timing, now)
     }
 
@@ -126,14 +140,20 @@ impl Replica {
             skip_bcast_commit: shard != ShardId::CONTROL,
             ..raft::Config::default()
         };
+        let synced = log.last().index;
         let raft = RawNode::new(&config, log, &slog::Logger::root(slog::Discard, slog::o!()))?;
         let is_alone = raft.raft.prs().is_singleton() && raft.raft.promotable();
         Ok(Self {
             shard,
             descriptor,
+            is_slot_freed: Arc::default(),
             raft,
             timing,
-            timers: if is_alone { Timers::alone(timing, now) } else { Timers::new(timing, now) },
+            timers: if is_alone {
+                LeaseTimers::alone(timing, now)
+            } else {
+                LeaseTimers::new(timing, now)
+            },
             progress,
             term_starts: TermStarts::default(),
             stored: progress,
@@ -141,11 +161,11 @@ impl Replica {
             must_store: false,
             visible: progress.applied.index,
             unsynced: 0,
+            synced,
             leading: None,
             staged: None,
-            catch_ups: BTreeMap::new(),
+            catch_ups: VecMap::new(),
             lag: Lag::default(),
-            freshness: Freshness::default(),
         })
     }
 
@@ -161,9 +181,9 @@ impl Replica {
         self.leading.is_some()
     }
 
-    /// `None` while a snapshot is replacing its data.
+    /// Like [`Replica::caught_up_at`], and `None` while a snapshot is replacing its data.
     pub(super) fn fresh_as_of(&self) -> Option<Moment> {
-        self.freshness.lag.as_of().filter(|_| self.visible >= self.progress.compacted.index)
+        self.lag.as_of().filter(|_| self.visible >= self.progress.compacted.index)
     }
 
     /// Whether it has reached a commit index that a leader with a lease has named since the start.
@@ -195,43 +215,11 @@ impl Replica {
         super::Holding {
             shard: self.shard,
             id: self.id(),
-            voters: members.voters.clone(),
-            outgoing: members.outgoing.clone(),
+            voters: members.voters.iter().copied().collect(),
+            outgoing: members.outgoing.iter().copied().collect(),
             applied: self.progress.applied.index,
             persisted: self.raft.raft.raft_log.persisted,
         }
-    }
-
-    /// A leader that holds its lease has committed up to `index`.
-    fn heard_commit(&mut self, index: u64, now: Moment) {
-        self.lag.heard(index, self.visible, now);
-        self.freshness.heard(index, self.visible, now);
-    }
-
-    /// Whether `message` shows that this replica once had entries which it now lacks. A heartbeat
-    /// commits only what its receiver has acknowledged to that leader, after a sync.
-    pub(super) fn has_forgotten(&self, message: &Message) -> bool {
-        let term = self.raft.raft.term;
-        let log = &self.raft.raft.raft_log;
-        let &Message { commit, log_term, .. } = message;
-        let differs =
-            || log_term != 0 && commit > log.committed && !log.match_term(commit, log_term);
-        message.msg_type == MessageType::MsgHeartbeat
-            && commit > 0
-            && message.term >= term
-            && (message.term > term || commit > log.last_index() || differs())
-    }
-
-    /// Whether `message` shows a leader that lacks what this replica knows to be committed.
-    pub(super) fn is_contradicted_by(&self, message: &Message) -> bool {
-        let raft = &self.raft.raft;
-        message.term >= raft.term && super::bar::append_contradicts(message, &raft.raft_log)
-    }
-
-    /// The same for a snapshot, as far as its head tells.
-    pub(super) fn is_contradicted_by_snapshot(&self, head: &super::snapshot::Head) -> bool {
-        let places = head.term_starts.0.iter().copied().chain([head.position]);
-        super::bar::contradicts(places, &self.raft.raft.raft_log)
     }
 
     /// Ends the lease for good, and has the voter with the longest log campaign at once. Unlike a
@@ -240,15 +228,16 @@ impl Replica {
         let raft = &self.raft.raft;
         let others = self.descriptor.members.voters.iter().filter(|id| **id != self.id());
         let successor = others.max_by_key(|id| raft.prs().get(id.0).map(|it| it.matched));
-        let message = successor.map(|to| Message {
-            msg_type: MessageType::MsgTimeoutNow,
-            to: to.0,
-            from: raft.id,
-            term: raft.term,
-            ..Message::default()
-        });
+        let message = successor.map(|&to| self.timeout_now(to));
         self.step_down(now, effects);
         self.send(message, effects);
+    }
+
+    /// Makes `to` campaign at once, and exempts that campaign from the rule that protects leases.
+    fn timeout_now(&self, to: ReplicaId) -> Message {
+        let msg_type = MessageType::MsgTimeoutNow;
+        let term = self.raft.raft.term;
+        Message { msg_type, to: to.0, from: self.id().0, term, ..Message::default() }
     }
 
     /// Takes a message from another replica, on the node `sender`.
@@ -273,14 +262,15 @@ impl Replica {
                 self.timers.acknowledged_leader(now);
                 if message.msg_type == MsgHeartbeat {
                     self.must_store = true;
+                    // `send` has put the leader's commit index there, and marked it as current.
                     if message.commit_term == message.term {
-                        self.heard_commit(message.index, now);
+                        self.lag.heard(message.index, self.visible, now);
                     }
                 }
             }
             MsgAppendResponse | MsgHeartbeatResponse => {
                 if let Some(leading) = &mut self.leading {
-                    leading.heard(from, now);
+                    leading.followers.entry(from).or_default().heard = Some(now);
                 }
             }
             // raft-rs cannot campaign between accepting a snapshot and applying it.
@@ -300,39 +290,35 @@ impl Replica {
 
     /// Acts on the time. `rank` is `None` while this node should not seek the lead.
     pub(super) fn tick(&mut self, now: Moment, rank: Option<u32>, effects: &mut Effects) {
-        self.freshness.tick(now, self.timing.transfer());
         self.tidy_catch_ups();
         self.watch_commits(now, effects);
-        match self.timers.poll(now, self.turn(rank.unwrap_or_default())) {
+        match self.timers.poll(now, self.campaign_rank(rank.unwrap_or_default())) {
             // raft-rs insists that a new leader's log is on disk.
-            Some(Due::Campaign)
+            Some(TimerAction::Campaign)
                 if rank.is_some() && self.unsynced == 0 && self.raft.raft.promotable() =>
             {
                 self.drive(now, effects, |raft| drop(raft.campaign()));
             }
-            Some(Due::StepDown) => {
+            Some(TimerAction::StepDown) => {
                 tracing::debug!(shard = %self.shard, "no quorum confirmed the lease; stepping down");
                 self.step_down(now, effects);
             }
-            Some(Due::Reclaim) => {
+            Some(TimerAction::Reclaim) => {
                 self.step_down(now, effects);
-                let to = self.id().0;
-                let term = self.raft.raft.term;
-                let msg_type = MessageType::MsgTimeoutNow;
-                let message = Message { msg_type, to, from: to, term, ..Message::default() };
+                let message = self.timeout_now(self.id());
                 self.drive(now, effects, |raft| drop(raft.step(message)));
             }
-            Some(Due::Campaign) | None => {}
+            Some(TimerAction::Campaign) | None => {}
         }
     }
 
     /// Two replicas can have one rank: both are about to be replaced, or their rosters differ. They
-    /// would split the vote for ever, so a candidate draws its next turn by lot.
-    fn turn(&self, rank: u32) -> u32 {
+    /// would split the vote for ever, so a candidate draws its next rank at random.
+    fn campaign_rank(&self, rank: u32) -> u32 {
         let raft = &self.raft.raft;
         match raft.state {
             StateRole::Candidate => {
-                xxh3_64_with_seed(&raft.id.to_be_bytes(), raft.term) as u32 % LOTS
+                xxh3_64_with_seed(&raft.id.to_be_bytes(), raft.term) as u32 % RANDOM_RANKS
             }
             _ => rank,
         }
@@ -361,19 +347,26 @@ impl Replica {
         }
         if leads && self.leading.is_none() {
             self.timers.elected(now);
-            self.leading = Some(Leading::new(term, now));
+            self.leading = Some(LeaderState::new(term, now));
         }
         effects.touched.insert(self.shard);
     }
 
     /// Deletes the replica for good.
     pub(super) fn destroy(mut self, effects: &mut Effects) {
+        self.leading = None;
+        self.free_slot(effects);
         let round = &mut effects.round;
         self.raft.mut_store().reset(Default::default(), &mut round.batch);
         Descriptor::erase(self.shard, &mut round.batch);
         Progress::erase(self.shard, &mut round.batch);
         Tombstone(self.id()).write(self.shard, &mut round.batch);
         round.batch.require_sync();
-        round.freed.push(self.slot());
+    }
+
+    /// Has the slot swept after this round.
+    fn free_slot(&mut self, effects: &mut Effects) {
+        std::mem::take(&mut self.is_slot_freed).store(true, SeqCst);
+        effects.round.freed.push(self.slot());
     }
 }

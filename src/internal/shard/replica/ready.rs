@@ -3,18 +3,18 @@
 use protobuf::Message as _;
 use raft::eraftpb::{ConfChangeV2, Entry, EntryType, Message, MessageType, Snapshot};
 
-use super::{Leading, Replica};
+use super::Replica;
 use crate::{
     codec::{self, cbor::Record},
     env::Moment,
     ids::{NodeName, ReplicaId, ShardId},
     shard::{
         Error,
-        effects::Effects,
+        effects::{Effects, LogRead, UnsyncedReady, WriteReceipt},
         layout::{Position, Progress, ShardRecord, Slot},
         lease::LeaseContext,
         members::Peer,
-        snapshot::Head,
+        snapshot::SnapshotHead,
         state,
     },
     storage::Batch,
@@ -26,16 +26,8 @@ const LOG_BYTES: usize = 512 * 1024;
 /// Bounds the memory of applied entries that wait for the store, and the size of their write.
 const UNSTORED_BYTES_MAX: usize = 128 * 1024;
 
-/// What a replica does once a batch is written.
-pub(in crate::shard) struct Receipt {
-    pub(in crate::shard) shard: ShardId,
-    pub(in crate::shard) replica: ReplicaId,
-    applied: u64,
-    /// The number of a ready that had to wait for the disk, and the answers that wait with it.
-    persisted: Option<(u64, Vec<Message>)>,
-}
-
 impl Replica {
+    /// Takes one ready, if there is one.
     pub(in crate::shard) fn collect(
         &mut self,
         now: Moment,
@@ -43,6 +35,9 @@ impl Replica {
         effects: &mut Effects,
     ) -> Result<(), Error> {
         self.flush_proposals();
+        for indexes in self.raft.mut_store().start_reads() {
+            effects.log_reads.push(LogRead { shard: self.shard, replica: self.id(), indexes });
+        }
         if !self.raft.has_ready() {
             self.store(None, effects);
             return Ok(());
@@ -53,8 +48,14 @@ impl Replica {
         if !ready.snapshot().is_empty() {
             self.switch_to(ready.snapshot(), effects);
         }
+        if let Some(first) = ready.entries().first() {
+            assert!(first.index > self.progress.commit, "a committed entry would be replaced");
+        }
         if let Some(hard) = ready.hs() {
-            (self.progress.term, self.progress.vote) = (hard.term, hard.vote);
+            assert!(hard.term >= self.progress.term, "the term fell");
+            assert!(hard.commit >= self.progress.commit, "the commit index fell");
+            self.progress.term = hard.term;
+            self.progress.vote = hard.vote;
             self.progress.commit = hard.commit;
         }
         // A replica that restarts with a change of members in its log must know that the one before
@@ -71,8 +72,8 @@ impl Replica {
 
         let number = ready.number();
         let must_wait = ready.must_sync() || self.unsynced > 0;
-        // A probe's answer promises only to withhold votes, which start-up does too. So it need
-        // not wait, and a slow sync costs no lease.
+        // A probe's answer promises only to withhold votes for a while, which a node that restarts
+        // does anyway. So it need not wait for the disk, and a slow sync costs no lease.
         let is_prompt =
             |it: &mut Message| !must_wait || it.msg_type == MessageType::MsgHeartbeatResponse;
         let mut held = ready.take_persisted_messages();
@@ -96,8 +97,15 @@ impl Replica {
         }
         self.report_applied();
         self.compact(now, effects);
-        self.store(must_wait.then_some((number, held)), effects);
-        self.lead_on(&confirmed, now, leases, effects);
+        let last_index = self.raft.store().last().index;
+        let Progress { compacted, applied, commit, .. } = self.progress;
+        let marks = [compacted.index, applied.index, commit, last_index];
+        assert!(marks.is_sorted(), "compacted, applied, committed and last are {marks:?}");
+        self.store(
+            must_wait.then(|| UnsyncedReady { number, last_index, messages: held }),
+            effects,
+        );
+        self.follow_up_as_leader(&confirmed, now, leases, effects);
         if self.raft.has_ready() {
             effects.touched.insert(self.shard);
         }
@@ -105,7 +113,7 @@ impl Replica {
     }
 
     /// Hands the store the progress and the data that goes with it, if they can wait no longer.
-    fn store(&mut self, persisted: Option<(u64, Vec<Message>)>, effects: &mut Effects) {
+    fn store(&mut self, unsynced: Option<UnsyncedReady>, effects: &mut Effects) {
         let round = &mut effects.round;
         let before = self.stored;
         let urgent = |it: Progress| (it.term, it.vote, it.compacted);
@@ -113,28 +121,32 @@ impl Replica {
             || urgent(self.progress) != urgent(before)
             || self.shard == ShardId::CONTROL
             || self.unstored.bytes() > UNSTORED_BYTES_MAX
-            || self.leading.as_ref().is_some_and(Leading::has_readers);
+            || self.leading.as_ref().is_some_and(|leading| !leading.settling.is_empty());
         if is_due && self.progress != before {
             round.batch.append(std::mem::take(&mut self.unstored));
             self.progress.write(self.shard, &mut round.batch);
             self.stored = self.progress;
         }
-        if persisted.is_some() || self.stored.applied != before.applied {
-            let shard = self.shard;
-            let replica = self.id();
+        if unsynced.is_some() || self.stored.applied != before.applied {
             let applied = self.stored.applied.index;
-            round.receipts.push(Receipt { shard, replica, applied, persisted });
+            round.receipts.push(WriteReceipt {
+                shard: self.shard,
+                replica: self.id(),
+                applied,
+                unsynced,
+            });
         }
     }
 
     /// Returns whether more of the shard's data has become visible.
     pub(in crate::shard) fn written(
         &mut self,
-        receipt: Receipt,
+        receipt: WriteReceipt,
         now: Moment,
         effects: &mut Effects,
     ) -> bool {
-        if let Some((number, messages)) = receipt.persisted {
+        if let Some(UnsyncedReady { number, last_index, messages }) = receipt.unsynced {
+            self.synced = last_index;
             self.unsynced -= 1;
             self.raft.on_persist_ready(number);
             self.report_applied();
@@ -151,12 +163,12 @@ impl Replica {
             self.send(messages, effects);
             effects.touched.insert(self.shard);
         }
+        assert!(receipt.applied >= self.visible, "rounds were written out of order");
         let advanced = receipt.applied > self.visible;
         self.visible = receipt.applied;
         self.lag.reached(self.visible, now);
-        self.freshness.lag.reached(self.visible, now);
         if let Some(leading) = &mut self.leading {
-            leading.visible(self.visible);
+            leading.wake_readers(self.visible);
         }
         advanced
     }
@@ -164,7 +176,7 @@ impl Replica {
     /// Offers raft-rs a snapshot whose data is in `slot`. Returns whether it took it.
     pub(in crate::shard) fn install(
         &mut self,
-        head: Head,
+        head: SnapshotHead,
         slot: Slot,
         sender: &NodeName,
         now: Moment,
@@ -180,7 +192,8 @@ impl Replica {
             ..Message::default()
         };
         let metadata = message.mut_snapshot().mut_metadata();
-        (metadata.index, metadata.term) = (head.position.index, head.position.term);
+        metadata.index = head.position.index;
+        metadata.term = head.position.term;
         metadata.set_conf_state(head.members.to_conf_state());
         self.receive(message, sender, now, effects);
         self.staged = self.raft.snap().map(|_| (slot, head.members));
@@ -196,16 +209,20 @@ impl Replica {
         let metadata = snapshot.get_metadata();
         let position = Position { index: metadata.index, term: metadata.term };
         self.raft.mut_store().reset(position, &mut effects.round.batch);
-        (self.progress.applied, self.progress.compacted) = (position, position);
-        (self.unstored, self.must_store) = (Batch::default(), true);
-        effects.round.freed.push(std::mem::replace(&mut self.descriptor.slot, slot));
+        self.progress.applied = position;
+        self.progress.compacted = position;
+        self.unstored = Batch::default();
+        self.must_store = true;
+        self.free_slot(effects);
+        self.descriptor.slot = slot;
         self.descriptor.members = members;
         self.descriptor.write(self.shard, &mut effects.round.batch);
     }
 
     fn apply(&mut self, entry: &Entry, effects: &mut Effects) -> Result<(), Error> {
+        assert_eq!(entry.index, self.progress.applied.index + 1, "an entry would be skipped");
         if entry.term != self.progress.applied.term {
-            self.term_starts.push(Position { index: entry.index, term: entry.term });
+            self.term_starts.push(Position::of(entry));
             self.term_starts.write(self.shard, &mut self.unstored);
         }
         if entry.entry_type == EntryType::EntryNormal {
@@ -218,7 +235,7 @@ impl Replica {
             self.must_store = true;
             self.descriptor.write(self.shard, &mut effects.round.batch);
         }
-        self.progress.applied = Position { index: entry.index, term: entry.term };
+        self.progress.applied = Position::of(entry);
         Ok(())
     }
 
@@ -246,8 +263,16 @@ impl Replica {
 
     pub(super) fn send(&self, messages: impl IntoIterator<Item = Message>, effects: &mut Effects) {
         for mut message in messages {
+            let acknowledges = message.msg_type == MessageType::MsgAppendResponse
+                && !message.reject
+                && message.term == self.raft.raft.term;
+            assert!(
+                !acknowledges || message.index <= self.synced,
+                "an entry would be acknowledged before it is durable"
+            );
             if message.msg_type == MessageType::MsgHeartbeat {
-                // raft-rs leaves these fields unused, and sends only what the receiver has matched.
+                // raft-rs leaves these fields unused, and caps `commit` at what the receiver has.
+                // They tell the receiver how far behind it is, and whether it has lost entries.
                 message.index = self.raft.raft.raft_log.committed;
                 message.log_term = self.raft.raft.raft_log.term(message.commit).unwrap_or(0);
                 // The term again, if the lease vouches that no later commit exists.
@@ -256,7 +281,12 @@ impl Replica {
             let to = ReplicaId(message.to);
             let member = self.descriptor.members.peers.get(&to).map(|peer| &peer.node);
             if let Some(node) = member.or_else(|| effects.senders.get(&(self.shard, to))).cloned() {
-                effects.outgoing.entry(node).or_default().push_message(self.shard, message);
+                effects
+                    .outgoing
+                    .entry(node)
+                    .or_default()
+                    .messages
+                    .push((self.shard, message.into()));
             }
         }
     }

@@ -9,7 +9,7 @@ use super::*;
 use crate::{
     ids::StoreId,
     shard::{
-        layout::Position,
+        layout::{self, Position},
         lease::LeaseContext,
         members::{Peer, Target},
     },
@@ -45,7 +45,7 @@ impl Bench {
         let progress = Progress { term, vote: 0, commit, applied: start, compacted: start };
         let store = SimDisk::default().open(&*env);
         let replicas = (1..=alive).map(|id| {
-            let mut log = Log::empty(store.clone(), ShardId(0), members, &progress);
+            let mut log = Log::empty(ShardId(0), members, &progress);
             log.append(vec![entry.clone()], &mut Batch::default());
             let descriptor =
                 Descriptor { id: ReplicaId(id), slot: Slot(id), members: members.clone() };
@@ -154,21 +154,28 @@ async fn a_log_that_has_outgrown_memory_reads_the_same_also_after_a_restart() {
     let data = bytes::Bytes::from(vec![7; 100_000]);
     let entry = |index| Entry { index, term: index / 7, data: data.clone(), ..Entry::default() };
     let mut progress = Progress::default();
-    let mut log = Log::empty(store.clone(), ShardId(0), &voters(3), &progress);
+    let mut log = Log::empty(ShardId(0), &voters(3), &progress);
     let mut batch = Batch::default();
     log.append((1..=250).map(entry).collect(), &mut batch);
     log.evict(250);
     log.compact(20, 0, &mut batch);
     store.write(batch).await.unwrap();
     progress.applied = Position { index: 250, term: 250 / 7 };
+    progress.commit = 250;
     progress.compacted = log.compacted();
     assert!((18..=20).contains(&progress.compacted.index));
 
-    let restarted = Log::load(store.clone(), ShardId(0), &voters(3), &progress).unwrap();
-    for log in [&log, &restarted] {
+    let mut restarted = Log::load(&*store.view(), ShardId(0), &voters(3), &progress).unwrap();
+    for log in [&mut log, &mut restarted] {
         assert!(!log.is_in_memory());
         for index in progress.compacted.index + 1..=250 {
-            let read = log.entries(index, 251, 1, GetEntriesContext::empty(true)).unwrap();
+            let ask = |log: &Log| log.entries(index, 251, 1, GetEntriesContext::empty(true));
+            if ask(log).is_err() {
+                let [indexes] = log.start_reads().try_into().unwrap();
+                let entries = layout::read_log(&*store.view(), ShardId(0), indexes, RUN_BYTES);
+                log.end_read(index, entries.unwrap());
+            }
+            let read = ask(log).unwrap();
             assert!(read[0] == entry(index) && log.term(index) == Ok(index / 7), "{index}");
         }
     }
@@ -177,4 +184,30 @@ async fn a_log_that_has_outgrown_memory_reads_the_same_also_after_a_restart() {
     log.reset(Position::default(), &mut batch);
     store.write(batch).await.unwrap();
     assert!(store.view().scan(crate::storage::Space::Log, &[], &[255], 0).unwrap().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stored_log_that_lacks_committed_entries_is_an_error_and_no_panic() {
+    let store = SimDisk::default().open(&Simulated::new(1));
+    let mut batch = Batch::default();
+    Descriptor { id: ReplicaId(1), slot: Slot(1), members: voters(3) }
+        .write(ShardId(0), &mut batch);
+    Progress { commit: 5, ..Progress::founding(1) }.write(ShardId(0), &mut batch);
+    store.write(batch).await.unwrap();
+    let error = Replica::load(&*store.view(), ShardId(0), TIMING, Moment(0)).err().unwrap();
+    assert!(error.to_string().contains("does not fit the record of its progress"), "{error}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_whose_replica_is_deleted_reads_nothing_rather_than_a_part() {
+    use crate::shard::Table;
+
+    let mut bench = Bench::new(&voters(3), 3, &Entry { index: 10, term: 3, ..Entry::default() });
+    bench.tick(TIMING.0 * 3, &[1]);
+    let lease = bench.replicas[0].leading.as_ref().unwrap().lease.clone().unwrap();
+    let earlier = lease.state();
+    bench.replicas.remove(0).destroy(&mut Effects::default());
+    assert!(!lease.is_held());
+    assert_eq!(earlier.get(Table::Heads, b"key"), Ok(None));
+    assert!(lease.state().get(Table::Heads, b"key").is_err());
 }

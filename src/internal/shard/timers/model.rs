@@ -1,4 +1,4 @@
-//! A seeded model of one group: the real [`Timers`] under a small Raft election, on a network that
+//! A seeded model of one group: the real [`LeaseTimers`] under a small Raft election, on a network that
 //! delays, reorders, loses and cuts, with clocks that drift, pauses, crashes and transfers.
 //!
 //! It has no log, so any replica may win; that only makes an overlap easier. Membership is fixed.
@@ -49,7 +49,7 @@ struct Voter {
     term: u64,
     vote: Option<usize>,
     stance: Stance,
-    timers: Timers,
+    timers: LeaseTimers,
     /// By its own clock, which runs through pauses and crashes.
     lease_until: Moment,
     /// Its clock's nanoseconds in a true millisecond.
@@ -78,7 +78,7 @@ impl Group {
             term: 0,
             vote: None,
             stance: Stance::Following,
-            timers: Timers::new(TIMING, Moment(0)),
+            timers: LeaseTimers::new(TIMING, Moment(0)),
             lease_until: Moment(0),
             // Up to 5 % between two clocks, which is all that the lease allows for.
             pace: [975_000, 1_000_000, 1_025_000][rng.usize(..3)],
@@ -113,7 +113,8 @@ impl Group {
                 return Err(self.time);
             }
             if holder.is_some() && holder != last {
-                (last, changes) = (holder, changes + 1);
+                last = holder;
+                changes += 1;
             }
         }
         Ok(changes)
@@ -160,7 +161,7 @@ impl Group {
         let now = self.now(id);
         if time < self.voters[id].down_until {
             self.voters[id].inbox.clear();
-            self.voters[id].timers = Timers::new(TIMING, now);
+            self.voters[id].timers = LeaseTimers::new(TIMING, now);
             return;
         }
         if time < self.voters[id].paused_until {
@@ -171,9 +172,9 @@ impl Group {
             self.receive(id, from, term, message);
         }
         match self.voters[id].timers.poll(now, id as u32) {
-            Some(Due::Campaign) => self.campaign(id, true, false),
-            Some(Due::StepDown) => self.follow(id),
-            Some(Due::Reclaim) => self.campaign(id, false, true),
+            Some(TimerAction::Campaign) => self.campaign(id, true, false),
+            Some(TimerAction::StepDown) => self.follow(id),
+            Some(TimerAction::Reclaim) => self.campaign(id, false, true),
             None => {}
         }
         if let Stance::Leading { probe_at, .. } = &mut self.voters[id].stance
@@ -195,7 +196,8 @@ impl Group {
             matches!(message, Message::Ask { is_pre: true, .. } | Message::Grant { is_pre: true });
         if term > self.voters[id].term && !is_pre {
             self.follow(id);
-            (self.voters[id].term, self.voters[id].vote) = (term, None);
+            self.voters[id].term = term;
+            self.voters[id].vote = None;
         }
         let voter = &mut self.voters[id];
         let own = voter.term;
@@ -244,7 +246,8 @@ impl Group {
 
     fn follow(&mut self, id: usize) {
         let voter = &mut self.voters[id];
-        (voter.stance, voter.lease_until) = (Stance::Following, Moment(0));
+        voter.stance = Stance::Following;
+        voter.lease_until = Moment(0);
         voter.timers.deposed();
     }
 
@@ -254,7 +257,8 @@ impl Group {
         let voter = &mut self.voters[id];
         let term = voter.term + 1;
         if !is_pre {
-            (voter.term, voter.vote) = (term, Some(id));
+            voter.term = term;
+            voter.vote = Some(id);
             voter.timers.voted(now);
         }
         voter.stance = Stance::Campaigning { is_pre, grants: BTreeSet::new() };

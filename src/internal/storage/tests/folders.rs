@@ -16,8 +16,8 @@ use crate::{
     ids::Generation,
     storage::{
         self, Cause, Space, Store,
-        folder::{FORMAT, Folder, MARK, MARKER, Marker, STORE},
-        mark::{Mark, MarkFile},
+        folder::{FORMAT, Folder, FormatMarker, MARK, MARKER, STORE},
+        mark::{CommitMark, MarkFile},
     },
 };
 
@@ -87,8 +87,11 @@ async fn a_folder_of_format_1_becomes_one_of_format_2_whenever_a_crash_cuts_that
         let store = open(folder.path());
         store.write(put("a", "1")).await.unwrap();
         store.close().await;
-        let marker = Marker::read(folder.path()).unwrap();
-        Folder::claim(folder.path()).unwrap().write_marker(Marker { format: 1, ..marker }).unwrap();
+        let marker = FormatMarker::read(folder.path()).unwrap();
+        Folder::claim(folder.path())
+            .unwrap()
+            .write_marker(FormatMarker { format: 1, ..marker })
+            .unwrap();
         if let Some(draft) = draft {
             fs::write(folder.path().join("greenroom.format.new"), draft).unwrap();
         }
@@ -128,8 +131,12 @@ async fn a_file_that_cannot_be_opened_is_not_taken_for_damage() {
 async fn a_crash_while_a_store_is_made_loses_nothing_and_forgets_no_loss() {
     for replaces_lost_data in [false, true] {
         let folder = tempfile::tempdir().unwrap();
-        let marker =
-            Marker { format: FORMAT, id: crate::ids::StoreId(7), replaces_lost_data, ready: false };
+        let marker = FormatMarker {
+            format: FORMAT,
+            id: crate::ids::StoreId(7),
+            replaces_lost_data,
+            ready: false,
+        };
         Folder::claim(folder.path()).unwrap().write_marker(marker).unwrap();
         fs::create_dir(folder.path().join(STORE)).unwrap();
         fs::write(folder.path().join(STORE).join("0.jnl"), "").unwrap();
@@ -148,7 +155,7 @@ async fn the_generation_follows_the_clock_and_rises_when_that_goes_back() {
     store.close().await;
 
     let path = folder.path().join(MARK);
-    let future = Mark { generation: Generation(2 * now), ..Mark::read(&path).unwrap() };
+    let future = CommitMark { generation: Generation(2 * now), ..CommitMark::read(&path).unwrap() };
     MarkFile::open(&path, future).unwrap();
     assert_eq!(open(folder.path()).generation(), Generation(2 * now + 1));
 }
@@ -156,7 +163,7 @@ async fn the_generation_follows_the_clock_and_rises_when_that_goes_back() {
 #[tokio::test]
 async fn the_mark_rises_with_syncs_alone() {
     let folder = tempfile::tempdir().unwrap();
-    let mark = || Mark::read(&folder.path().join(MARK)).unwrap().commits;
+    let mark = || CommitMark::read(&folder.path().join(MARK)).unwrap().commits;
     let store = open(folder.path());
     let start = mark();
     store.write(put("a", "1")).await.unwrap();

@@ -15,7 +15,7 @@ use crate::{
     env::Real,
     storage::{
         self, Space, Store,
-        folder::{FINDING, MARK, MARKER},
+        folder::{DAMAGE_REPORT, MARK, MARKER},
         inspect::HASHED_BYTES,
     },
 };
@@ -154,7 +154,7 @@ async fn after_one_failed_read_nothing_is_read_or_written() {
     let error = view.scan(Space::State, &[], &[0xff], usize::MAX).unwrap_err();
     assert_eq!(store.write(put("later", "1")).await, Err(error.clone()));
     assert_eq!(view.get(Space::State, b"last"), Err(error));
-    assert!(folder.join(FINDING).exists(), "a kill now would forget it");
+    assert!(folder.join(DAMAGE_REPORT).exists(), "a kill now would forget it");
     assert_is_set_aside(&folder, store).await;
 }
 

@@ -1,29 +1,9 @@
-//! The roster's part: what each member reads, and what is in use. These are pure functions.
-
-use std::collections::{BTreeMap, BTreeSet};
+//! When a release is accepted as a member's, and when a format is put to use. Pure.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Format, Need, Release, Versions, repertoire::Repertoire};
-use crate::{
-    ids::{Generation, NodeName},
-    membership,
-    shard::{Directory, Roster},
-};
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(in crate::shard) struct Record {
-    /// Of the releases that members run, by digest.
-    repertoires: BTreeMap<u64, Repertoire>,
-    pub(in crate::shard) in_use: Versions,
-}
-
-/// The release that one run of a member's process has.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Enrolment {
-    pub(super) generation: Generation,
-    digest: u64,
-}
+use super::{Format, MemberRelease, Need, Release, ReleaseTable, Versions, release::FormatSupport};
+use crate::{collections::VecSet, ids::NodeName, membership, shard::Roster};
 
 /// A type, message, activity or patch of the application, across the releases that are running.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,19 +20,12 @@ pub struct FormatStatus {
     pub lacking: Vec<NodeName>,
 }
 
-impl Enrolment {
-    pub(in crate::shard) fn of(seen: &membership::Member) -> Option<Self> {
-        let digest = Repertoire::gossiped_digest(&seen.values)?;
-        Some(Self { generation: seen.generation, digest })
-    }
-}
-
 impl Roster {
     /// If all founders run `release`, what that writes is in use from the start. So a cluster that
     /// is never upgraded never needs the control shard for a first use.
     pub(in crate::shard) fn found_on(&mut self, release: &Release) {
-        let digest = release.repertoire.digest();
-        self.releases.repertoires.insert(digest, release.repertoire.clone());
+        let digest = release.support.digest();
+        self.releases.supports.insert(digest, release.support.clone());
         for member in self.members.values_mut() {
             member.enrolment.take_if(|it| it.digest != digest);
         }
@@ -63,66 +36,64 @@ impl Roster {
 
     /// Notes the release of `seen`, and says whether it may be a member on that.
     pub(in crate::shard) fn accepts_release_of(&mut self, seen: &membership::Member) -> bool {
-        let Some(enrolment) = Enrolment::of(seen) else { return false };
-        let known = self.members.get(&seen.name).filter(|known| known.store == seen.store);
+        let Some(enrolment) = MemberRelease::of(seen) else { return false };
+        let known = self.member_on(&seen.name, seen.store);
         match known.and_then(|known| known.enrolment) {
             Some(known) if known == enrolment => return true,
             // Old news of an earlier run must not undo what a later one relies on.
             Some(known) if known.generation > enrolment.generation => return false,
             _ => {}
         }
-        let Record { repertoires, in_use } = &mut self.releases;
-        let repertoire = repertoires.get(&enrolment.digest).cloned();
-        let repertoire = repertoire.or_else(|| Repertoire::from_gossip(&seen.values));
-        let Some(repertoire) = repertoire.filter(|it| it.shortfall(in_use).is_none()) else {
+        let ReleaseTable { supports, in_use } = &mut self.releases;
+        let support = supports.get(&enrolment.digest).cloned();
+        let support = support.or_else(|| FormatSupport::from_gossip(&seen.values));
+        let Some(support) = support.filter(|it| it.unreadable_of(in_use).is_none()) else {
             return false;
         };
-        repertoires.insert(enrolment.digest, repertoire);
+        supports.insert(enrolment.digest, support);
         true
     }
 
     /// Forgets the releases that no member runs, and the formats that all have dropped.
     pub(in crate::shard) fn tidy_releases(&mut self) {
-        let run: BTreeSet<_> =
+        let run: VecSet<_> =
             self.members.values().map(|it| it.enrolment.map(|it| it.digest)).collect();
-        let Record { repertoires, in_use } = &mut self.releases;
-        repertoires.retain(|digest, _| run.contains(&Some(*digest)));
+        let ReleaseTable { supports, in_use } = &mut self.releases;
+        supports.retain(|digest, _| run.contains(&Some(*digest)));
         if !run.is_empty() && !run.contains(&None) {
-            in_use.retain(|format, _| !repertoires.values().all(|it| it.drops(format)));
+            in_use.retain(|format, _| !supports.values().all(|it| it.drops(format)));
         }
     }
 
     /// `None` for a member whose release is not known yet.
-    fn repertoires(&self) -> impl Iterator<Item = (&NodeName, Option<&Repertoire>)> {
+    fn supports(&self) -> impl Iterator<Item = (&NodeName, Option<&FormatSupport>)> {
         self.members.iter().map(|(name, member)| {
-            (name, member.enrolment.and_then(|it| self.releases.repertoires.get(&it.digest)))
+            (name, member.enrolment.and_then(|it| self.releases.supports.get(&it.digest)))
         })
     }
 
     /// The members that are known not to read what is needed.
     pub(super) fn lacking(&self, need: &Need) -> Vec<NodeName> {
         let lacking =
-            self.repertoires().filter(|(_, it)| it.is_some_and(|it| !need.is_met_by(&it.reads)));
+            self.supports().filter(|(_, it)| it.is_some_and(|it| !need.is_met_by(&it.reads)));
         lacking.map(|(name, _)| name.clone()).collect()
     }
 
     /// The nodes that could come to lead a shard, and of which the roster knows no release: members
-    /// that have not been enrolled, and retired nodes whose votes have not moved yet.
-    pub(super) fn strangers(&self, directory: &Directory) -> BTreeSet<NodeName> {
-        let unknown = self.repertoires().filter(|(_, it)| it.is_none()).map(|(name, _)| name);
-        let claims: Vec<_> = self.shards().filter_map(|shard| directory.claim(shard)).collect();
-        let voters = claims.iter().flat_map(|claim| claim.voters());
-        unknown.chain(voters.filter(|it| !self.members.contains_key(*it))).cloned().collect()
+    /// whose release is not accepted yet, and retired nodes that are still among the shards' `voters`.
+    pub(super) fn of_unknown_release(&self, voters: &VecSet<NodeName>) -> VecSet<NodeName> {
+        let unknown = self.supports().filter(|(_, it)| it.is_none()).map(|(name, _)| name);
+        unknown.chain(voters.iter().filter(|it| !self.members.contains_key(*it))).cloned().collect()
     }
 
     pub(super) fn is_read_by_any(&self, format: &Format) -> bool {
-        self.releases.repertoires.values().any(|it| it.reads.contains_key(format))
+        self.releases.supports.values().any(|it| it.reads.contains_key(format))
     }
 
-    pub(super) fn put_to_use(&mut self, need: &Need, directory: &Directory) {
+    pub(super) fn put_to_use(&mut self, need: &Need, voters: &VecSet<NodeName>) {
         if !need.is_met_by(&self.releases.in_use)
             && self.lacking(need).is_empty()
-            && self.strangers(directory).is_empty()
+            && self.of_unknown_release(voters).is_empty()
         {
             tracing::info!("putting {need} to use; releases that cannot read it will be refused");
             need.clone().raise(&mut self.releases.in_use);
@@ -131,12 +102,12 @@ impl Roster {
 
     /// By name. Messages of sharded actors are left out once all members have them.
     pub(crate) fn formats(&self) -> Vec<FormatStatus> {
-        let Record { repertoires, in_use } = &self.releases;
+        let ReleaseTable { supports, in_use } = &self.releases;
         let mut newest = Versions::new();
-        for (format, version) in repertoires.values().flat_map(|it| &it.reads) {
+        for (format, version) in supports.values().flat_map(|it| &it.reads) {
             format.clone().at(*version).raise(&mut newest);
         }
-        let all: BTreeSet<_> = newest.keys().chain(in_use.keys()).collect();
+        let all: VecSet<_> = newest.keys().chain(in_use.keys()).collect();
         let status = |format: &Format| {
             let newest = newest.get(format).copied();
             let lacking = self.lacking(&format.clone().at(newest.unwrap_or(0)));

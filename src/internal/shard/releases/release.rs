@@ -1,13 +1,14 @@
 //! What one release of an application reads and writes, and how gossip carries that.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Format, Versions};
+use crate::collections::{VecMap, VecSet};
 
-/// Holds the digest. The parts of the text follow it, under this key and their number.
+/// The key in gossip of the digest. The parts of the JSON text have this key and their number.
 const KEY: &str = "reads";
 
 /// Half of what one value of gossip may have.
@@ -21,31 +22,31 @@ const NAMED_MAX: usize = 8;
 
 /// What other nodes need to know of a release.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Repertoire {
+pub(super) struct FormatSupport {
     pub(super) reads: Versions,
     /// It lacks these on purpose, and so is not too old for them.
-    dropped: BTreeSet<Format>,
+    dropped: VecSet<Format>,
 }
 
 /// The release that this node runs.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Release {
-    pub(super) repertoire: Repertoire,
+    pub(super) support: FormatSupport,
     /// The highest versions that it writes.
     pub(super) writes: Versions,
 }
 
-impl Repertoire {
+impl FormatSupport {
     pub(super) fn drops(&self, format: &Format) -> bool {
         self.dropped.contains(format) || format.whole().is_some_and(|it| self.dropped.contains(&it))
     }
 
     /// What of `stored` it neither reads nor has dropped, in words.
-    pub(super) fn shortfall(&self, stored: &Versions) -> Option<String> {
+    pub(super) fn unreadable_of(&self, stored: &Versions) -> Option<String> {
         let is_lacking = |(format, version): &(&Format, &u32)| {
             self.reads.get(*format).is_none_or(|read| read < *version) && !self.drops(format)
         };
-        let lacking: BTreeMap<_, _> = stored.iter().filter(is_lacking).collect();
+        let lacking: VecMap<_, _> = stored.iter().filter(is_lacking).collect();
         // Of a type that it lacks altogether, the parts go without saying.
         let is_implied =
             |whole: Format| lacking.contains_key(&whole) && !self.reads.contains_key(&whole);
@@ -64,7 +65,7 @@ impl Repertoire {
     }
 
     fn text(&self) -> String {
-        serde_json::to_string(self).expect("a repertoire holds only plain data")
+        serde_json::to_string(self).expect("it holds only plain data")
     }
 
     pub(super) fn digest(&self) -> u64 {
@@ -83,26 +84,26 @@ impl Repertoire {
 }
 
 impl Release {
-    /// Something without versions.
+    /// Adds a format that has no versions.
     pub(crate) fn has(&mut self, format: Format) {
         self.add(format, 1, Some(1));
     }
 
     pub(crate) fn add(&mut self, format: Format, reads: u32, writes: Option<u32>) {
         self.writes.extend(writes.map(|version| (format.clone(), version)));
-        self.repertoire.reads.insert(format, reads);
+        self.support.reads.insert(format, reads);
     }
 
     /// Completes the description with what the application has dropped, and checks it.
     pub(crate) fn finish(mut self, dropped: &[String]) -> Result<Self, String> {
         for text in dropped {
             let format = Format::parse(text)?;
-            if self.repertoire.reads.contains_key(&format) {
+            if self.support.reads.contains_key(&format) {
                 return Err(format!("{format} is dropped, and the builder was given it too"));
             }
-            self.repertoire.dropped.insert(format);
+            self.support.dropped.insert(format);
         }
-        match self.repertoire.text().len() {
+        match self.support.text().len() {
             ..=TEXT_BYTES_MAX => Ok(self),
             bytes => Err(format!(
                 "the names of the application's types, messages and activities take {bytes} \
@@ -112,8 +113,8 @@ impl Release {
     }
 
     pub(crate) fn to_gossip(&self) -> BTreeMap<String, String> {
-        let mut values = BTreeMap::from([(KEY.into(), self.repertoire.digest().to_string())]);
-        let text = self.repertoire.text();
+        let mut values = BTreeMap::from([(KEY.into(), self.support.digest().to_string())]);
+        let text = self.support.text();
         let mut rest = &*text;
         while !rest.is_empty() {
             let (part, after) = rest.split_at(rest.floor_char_boundary(PART_BYTES));
@@ -134,9 +135,9 @@ mod tests {
         (0..900).for_each(|n| release.has(Format::activity(&format!("größe-{n}"))));
         let mut values = release.to_gossip();
         assert!(values.len() > 4 && values.values().all(|it| it.len() <= PART_BYTES));
-        assert_eq!(Repertoire::from_gossip(&values).as_ref(), Some(&release.repertoire));
+        assert_eq!(FormatSupport::from_gossip(&values).as_ref(), Some(&release.support));
         values.remove("reads:2");
-        assert_eq!(Repertoire::from_gossip(&values), None);
+        assert_eq!(FormatSupport::from_gossip(&values), None);
 
         (0..9000).for_each(|n| release.has(Format::activity(&format!("more-{n}"))));
         assert!(release.finish(&[]).unwrap_err().contains("the limit is 131072"));
@@ -150,14 +151,14 @@ mod tests {
         assert!(finish("account").unwrap_err().contains("like \"entity:account\""));
         assert!(finish("queue:mail").unwrap_err().contains("was given it too"));
         let stored = [(Format::entity("a"), 3), (Format::command("a", "b"), 1)].into();
-        assert_eq!(release.repertoire.shortfall(&stored).unwrap(), "entity:a");
-        assert_eq!(finish("entity:a").unwrap().repertoire.shortfall(&stored), None);
+        assert_eq!(release.support.unreadable_of(&stored).unwrap(), "entity:a");
+        assert_eq!(finish("entity:a").unwrap().support.unreadable_of(&stored), None);
     }
 
     #[test]
     fn a_repertoire_matches_its_fixtures() {
         crate::codec::fixtures::Samples::default()
-            .json::<Repertoire>("repertoire", Repertoire::text)
+            .json::<FormatSupport>("repertoire", FormatSupport::text)
             .check("wire", "releases");
     }
 }

@@ -1,17 +1,12 @@
-//! Which shards could do without any one node, by what their leaders last claimed.
-
-use std::collections::BTreeSet;
+//! Counts the shards that lack a leader or a replica, by what their leaders last claimed.
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Roster, Shards,
-    directory::{Claim, ClaimedReplica},
+    Shards,
+    directory::{Claim, ClaimedReplica, live_member},
 };
-use crate::{
-    ids::ShardId,
-    membership::{Liveness, View},
-};
+use crate::{collections::VecSet, ids::ShardId, membership::View};
 
 /// All is zero until there is a cluster.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,14 +24,13 @@ pub(crate) struct ShardCounts {
 
 /// A learner that is missing counts too. It may be a former voter, and until it is removed, some
 /// replicas may not know that they can do without its vote.
-fn is_short(claim: &Claim, voters_wanted: usize, view: &View) -> bool {
+fn is_under_replicated(claim: &Claim, voters_wanted: usize, view: &View) -> bool {
     #[cfg(test)]
     if crate::env::sabotage::is_off(crate::env::sabotage::Guard::Health) {
         return false;
     }
     let is_there = |replica: &ClaimedReplica| {
-        let seen = view.members.get(&replica.node);
-        seen.is_some_and(|it| it.liveness == Liveness::Live && it.store == replica.store)
+        live_member(view, &replica.node).is_some_and(|it| it.store == replica.store)
     };
     claim.voters().count() < voters_wanted
         || claim.replicas.iter().any(|it| !is_there(it) || it.votes && !it.keeps_up)
@@ -44,23 +38,16 @@ fn is_short(claim: &Claim, voters_wanted: usize, view: &View) -> bool {
 
 impl Shards {
     pub(crate) fn counts(&self) -> ShardCounts {
-        self.roster().map(|roster| self.count_in(&roster)).unwrap_or_default()
-    }
-
-    fn count_in(&self, roster: &Roster) -> ShardCounts {
+        let Some(roster) = self.roster() else { return ShardCounts::default() };
         let view = self.0.membership.view();
-        let served = |shard| {
-            self.directory().claim(shard).filter(|claim| {
-                let leader = view.members.get(&claim.leader);
-                claim.serving && leader.is_some_and(|it| it.liveness == Liveness::Live)
-            })
-        };
+        let served = |shard| self.directory().live_claim(shard, &view);
         let control = served(ShardId::CONTROL);
         let mut counts = ShardCounts {
             total: roster.assignment.len(),
             roster_has_leader: control.is_some(),
-            roster_is_under_replicated: control
-                .is_some_and(|it| is_short(&it, roster.voters_wanted(ShardId::CONTROL), &view)),
+            roster_is_under_replicated: control.is_some_and(|it| {
+                is_under_replicated(&it, roster.voters_wanted(ShardId::CONTROL), &view)
+            }),
             ..ShardCounts::default()
         };
         for shard in roster.shards() {
@@ -69,9 +56,9 @@ impl Shards {
                 continue;
             };
             let wanted = roster.voters_wanted(shard);
-            counts.under_replicated += usize::from(is_short(&claim, wanted, &view));
-            let voters: BTreeSet<_> = claim.voters().collect();
-            counts.moving += usize::from(voters != BTreeSet::from_iter(roster.assigned(shard)));
+            counts.under_replicated += usize::from(is_under_replicated(&claim, wanted, &view));
+            let voters: VecSet<_> = claim.voters().collect();
+            counts.moving += usize::from(voters != VecSet::from_iter(roster.assigned(shard)));
         }
         counts
     }

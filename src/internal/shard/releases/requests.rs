@@ -1,13 +1,14 @@
 //! Asks other nodes for the roster, and the control shard's leader to put formats to use.
 
-use std::{collections::BTreeSet, convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
-use tokio::time::sleep;
 
 use super::{Need, Releases};
 use crate::{
+    actor::Backoff,
+    collections::VecSet,
     ids::{NodeName, ShardId},
     membership::Liveness,
     shard::{Roster, Shards, control},
@@ -17,18 +18,15 @@ use crate::{
 /// Allows for a slow sync of the roster.
 const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The pause before a first use is asked for again.
-const RETRY: Duration = Duration::from_millis(50);
-
 #[derive(Serialize, Deserialize)]
-struct Consult {
+struct RosterRequest {
     /// The version of the asker's roster.
     known: u64,
     /// Heeded only by the control shard's leader.
     needs: Vec<Need>,
 }
 
-impl Request for Consult {
+impl Request for RosterRequest {
     const NAME: &'static str = "shard.consult";
     const LANE: Lane = Lane::Calls;
     /// The roster, if it is newer.
@@ -36,13 +34,17 @@ impl Request for Consult {
 }
 
 impl Shards {
-    async fn advise(self, Consult { known, needs }: Consult) -> Option<Arc<Roster>> {
+    async fn answer_roster_request(
+        self,
+        RosterRequest { known, needs }: RosterRequest,
+    ) -> Option<Arc<Roster>> {
         if !needs.is_empty() {
             // The control loop meets any error too, and stops the node.
             let amended = self.amend(|roster| {
                 // A node that has just gone back a release should hold up the use, not be refused.
                 control::admit(roster, &self.0.membership.view());
-                needs.iter().for_each(|need| roster.put_to_use(need, self.directory()));
+                let voters = self.directory().voters();
+                needs.iter().for_each(|need| roster.put_to_use(need, &voters));
             });
             amended.await.ok()?;
         }
@@ -50,16 +52,14 @@ impl Shards {
     }
 
     /// Returns whether `node` answered.
-    async fn consult(&self, node: &NodeName, needs: Vec<Need>) -> bool {
+    async fn request_roster(&self, node: &NodeName, needs: Vec<Need>) -> bool {
         let known = self.releases().roster().map_or(0, |roster| roster.version);
-        let consult = Consult { known, needs };
-        let transport = &self.0.transport;
-        let reply = match *node == transport.identity().name {
-            true => tokio::time::timeout(CALL_TIMEOUT, self.clone().advise(consult)).await.ok(),
-            false => transport.call(node, &consult, CALL_TIMEOUT).await.ok(),
+        let request = RosterRequest { known, needs };
+        let Ok(newer) = self.call(node, request, CALL_TIMEOUT, Self::answer_roster_request).await
+        else {
+            return false;
         };
-        let Some(newer) = reply else { return false };
-        let cluster = transport.cluster();
+        let cluster = self.0.transport.cluster();
         if let Some(roster) = newer.filter(|it| cluster.is_none_or(|own| own == it.cluster)) {
             self.releases().learn(roster);
         }
@@ -69,12 +69,14 @@ impl Shards {
     /// Leaves every such request unanswered, until the node is restarted.
     #[cfg(test)]
     pub(crate) fn ignore_consults(&self) {
-        self.0.transport.handle::<Consult, _>(|_, _| std::future::pending::<Option<Arc<Roster>>>());
+        self.0
+            .transport
+            .handle::<RosterRequest, _>(|_, _| std::future::pending::<Option<Arc<Roster>>>());
     }
 
     fn other_hosts(&self) -> Vec<NodeName> {
         let view = self.0.membership.view();
-        let me = &self.0.transport.identity().name;
+        let me = self.name();
         let hosts = view
             .members
             .values()
@@ -88,12 +90,12 @@ impl Shards {
         let hosts = self.other_hosts();
         let leader = self.directory().claim(ShardId::CONTROL).map(|claim| claim.leader.clone());
         if let Some(leader) = leader.filter(|leader| hosts.contains(leader))
-            && self.consult(&leader, Vec::new()).await
+            && self.request_roster(&leader, Vec::new()).await
         {
             return true;
         }
         match hosts.get(turn % hosts.len().max(1)) {
-            Some(host) => self.consult(host, Vec::new()).await,
+            Some(host) => self.request_roster(host, Vec::new()).await,
             None => false,
         }
     }
@@ -103,9 +105,10 @@ impl Shards {
         &self,
         required: &[NodeName],
     ) -> Result<Arc<Roster>, String> {
-        let mut hosts = BTreeSet::from_iter(self.other_hosts());
+        let mut hosts = VecSet::from_iter(self.other_hosts());
         hosts.extend(required.iter().cloned());
-        let answers = join_all(hosts.iter().map(|host| self.consult(host, Vec::new()))).await;
+        let answers =
+            join_all(hosts.iter().map(|host| self.request_roster(host, Vec::new()))).await;
         for (host, has_answered) in hosts.iter().zip(answers) {
             if !has_answered && required.contains(host) {
                 return Err(format!("node {host} did not say which formats are in use"));
@@ -116,33 +119,34 @@ impl Shards {
 }
 
 pub(in crate::shard) fn serve(shards: &Shards) {
-    let adviser = shards.clone();
-    shards.0.transport.handle::<Consult, _>(move |_, consult| adviser.clone().advise(consult));
+    shards.serve(Shards::answer_roster_request);
 }
 
-/// Nobody waits for a node that has stopped.
-struct Closing<'a>(&'a Releases);
+/// Fails the waiters when it is dropped, so that nobody waits for a node that has stopped.
+struct CloseOnDrop<'a>(&'a Releases);
 
-impl Drop for Closing<'_> {
+impl Drop for CloseOnDrop<'_> {
     fn drop(&mut self) {
         self.0.close();
     }
 }
 
-/// Has what this node wants put to use, and tells those who wait.
+/// Asks the control shard's leader for the first uses that this node wants, and tells their waiters.
 pub(in crate::shard) async fn run(shards: &Shards) -> Infallible {
-    let Closing(releases) = &Closing(shards.releases());
+    let CloseOnDrop(releases) = &CloseOnDrop(shards.releases());
+    let mut retries = shards.retries(Backoff::BRIEF);
     loop {
         let needs = releases.wanted().await;
         let mut rosters = releases.rosters();
         if let Some(claim) = shards.directory().claim(ShardId::CONTROL) {
-            shards.consult(&claim.leader, needs).await;
+            shards.request_roster(&claim.leader, needs).await;
         }
+        let delay = retries.next_delay();
         tokio::select! {
             biased;
-            _ = rosters.changed() => {}
-            () = sleep(RETRY) => {}
+            _ = rosters.changed() => retries.reset(),
+            () = tokio::time::sleep(delay) => {}
         }
-        releases.settle(shards.directory());
+        releases.settle(&shards.directory().voters());
     }
 }

@@ -1,20 +1,20 @@
 //! The life of one lease, as the layers above see it: open, serve, hand over, close.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use tokio::{sync::oneshot, time::timeout};
 
-use super::{Lease, Shards, driver::Command};
+use super::{
+    Lease, Shards,
+    lease::{LeaseAction, Phase},
+};
 use crate::{
     actor::{Failure, Reason},
     ids::{NodeName, ShardId},
 };
 
-/// A layer that keeps something on every shard. Tenants open in order, and hand over and close
+/// A layer that keeps something on every shard. Layers open in order, and hand over and close
 /// in reverse order. A shard's `close` always comes before its next `open`.
 ///
 /// `open`, `hand_over`, `close` and the tasks that they spawn run on the node's lease thread, beside
@@ -49,67 +49,65 @@ pub(crate) trait LeaseHooks: Send + Sync + 'static {
     fn close(&self, lease: &Lease);
 }
 
-pub(super) type Tenants = Arc<[Arc<dyn LeaseHooks>]>;
+pub(super) type AllHooks = Arc<[Arc<dyn LeaseHooks>]>;
 
-pub(super) struct Tenure {
+/// Takes a lease through the hooks.
+pub(super) struct LeaseTask {
     pub(super) lease: Lease,
+    /// Resolves when the driver wants the lead moved, with the successor if there is one.
     pub(super) handing_over: oneshot::Receiver<Option<NodeName>>,
 }
 
-impl Tenure {
-    pub(super) async fn run(self, shards: Shards, tenants: Tenants) {
+impl LeaseTask {
+    pub(super) async fn run(self, shards: Shards, hooks: AllHooks) {
         let lease = self.lease.clone();
-        let tenants = if lease.shard() == ShardId::CONTROL { &[] } else { &*tenants };
-        let transfer = match lease.during(self.serve(&shards, tenants)).await {
+        assert!(!shards.0.leases.contains_key(&lease.shard()), "a shard has two leases at once");
+        let hooks = if lease.shard() == ShardId::CONTROL { &[] } else { &*hooks };
+        let transfer = match lease.during(self.serve(&shards, hooks)).await {
             Some(Ok(())) => true,
             Some(Err(failure)) => {
-                tracing::debug!(shard = %lease.shard(), ?failure, "a tenure was cut short");
+                tracing::debug!(shard = %lease.shard(), ?failure, "a lease was given up");
                 false
             }
             None => false,
         };
         lease.end();
         shards.0.leases.remove(&lease.shard());
-        tenants.iter().rev().for_each(|tenant| tenant.close(&lease));
-        lease.tell_driver(Command::Release { lease: lease.clone(), transfer });
+        hooks.iter().rev().for_each(|layer| layer.close(&lease));
+        lease.tell_driver(LeaseAction::Release { transfer });
     }
 
-    async fn serve(self, shards: &Shards, tenants: &[Arc<dyn LeaseHooks>]) -> Result<(), Failure> {
+    async fn serve(self, shards: &Shards, hooks: &[Arc<dyn LeaseHooks>]) -> Result<(), Failure> {
         let lease = &self.lease;
-        // It does not campaign then, but it may have been handed the lead.
-        if !tenants.is_empty() && !shards.is_cleared() {
+        // A node whose release is in doubt does not campaign, but it may be handed the lead.
+        if !hooks.is_empty() && !shards.is_release_accepted() {
             return Err(Failure::NotDelivered(Reason::NoLeader));
         }
         lease.settled().await?;
-        for tenant in tenants {
-            tenant.open(lease).await?;
+        for layer in hooks {
+            layer.open(lease).await?;
         }
         // Callers learn of the term only after this, so one that is refused may be sure that the
         // shard will never serve in that term again.
         shards.0.leases.insert(lease.shard(), lease.clone());
-        lease.begin_serving();
-        lease.tell_driver(Command::Opened(lease.clone()));
+        lease.advance_to(Phase::Serving);
+        lease.tell_driver(LeaseAction::Opened);
 
         let Ok(to) = self.handing_over.await else { return Ok(()) };
-        lease.begin_hand_over();
+        lease.advance_to(Phase::HandingOver);
         let handing_over = async {
-            for tenant in tenants.iter().rev() {
-                tenant.hand_over(lease, to.as_ref(), shards.0.config.hand_over_timeout).await?;
+            for layer in hooks.iter().rev() {
+                layer.hand_over(lease, to.as_ref(), shards.0.config.hand_over_timeout).await?;
             }
             // What the successor must read is known only now.
-            let suits = |to| tenants.iter().all(|it| it.suits(lease.shard(), to, false));
+            let suits = |to| hooks.iter().all(|it| it.suits(lease.shard(), to, false));
             lease.settled().await?;
-            match shards.0.leaving.load(Relaxed) || to.as_ref().is_none_or(suits) {
+            match shards.is_leaving() || to.as_ref().is_none_or(suits) {
                 true => Ok(()),
                 false => Err(Failure::NotDelivered(Reason::NoLeader)),
             }
         };
-        let outcome = timeout(hand_over_limit(&shards.0.config), handing_over).await;
+        let outcome = timeout(shards.0.config.hand_over_limit(), handing_over).await;
         outcome.unwrap_or(Err(Failure::OutcomeUnknown(Reason::Timeout)))
     }
-}
-
-/// Each tenant keeps its own limit. This one is for them all, and for a disk or peer that hangs.
-pub(super) fn hand_over_limit(config: &super::Config) -> Duration {
-    config.hand_over_timeout * 4
 }

@@ -20,14 +20,14 @@ use tokio::time::Instant;
 /// About twenty writes to a socket, so a busy scheduler spends a small part of its time on them.
 const LINGER: Duration = Duration::from_micros(200);
 
-/// One turn may make many calls. The peer gets this weight of them to work on while the rest are
-/// made…
+/// One turn may make many calls. When they weigh this much they are flushed, so that the peer works
+/// on them while the rest are made.
 const WEIGHT_TO_FLUSH: u32 = 512;
 
-/// …and this much more for each further target, since only calls to one target share their costs…
+/// Raises that threshold for each further target, since only calls to one target share their costs.
 const WEIGHT_PER_TARGET: u32 = 32;
 
-/// …up to this.
+/// The threshold rises no further than this.
 const WEIGHT_MAX: u32 = 2048;
 
 /// Something that has been held back.
@@ -36,12 +36,12 @@ pub(crate) trait Corked: Send + Sync + 'static {
     fn uncork(self: Arc<Self>, token: u64);
 }
 
-/// The promise of one thread to flush.
+/// Names a scheduler's thread that has promised to flush what senders hold back on it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Cork(NonZero<usize>);
 
 thread_local! {
-    static IS_IN: Cell<bool> = const { Cell::new(false) };
+    static IS_DEFERRING: Cell<bool> = const { Cell::new(false) };
     /// Whether `HELD` has anything. Having no destructor, it is read in one instruction.
     static IS_HOLDING: Cell<bool> = const { Cell::new(false) };
     static HELD: RefCell<VecDeque<(Arc<dyn Corked>, u64)>> = const { RefCell::new(VecDeque::new()) };
@@ -54,8 +54,10 @@ impl Cork {
     /// `None` unless this thread is a scheduler that is running actors.
     #[inline]
     pub(crate) fn current() -> Option<Self> {
-        IS_IN
-            .with(|is_in| NonZero::new(std::ptr::from_ref(is_in).addr()).filter(|_| is_in.get()))
+        IS_DEFERRING
+            .with(|is_deferring| {
+                NonZero::new(std::ptr::from_ref(is_deferring).addr()).filter(|_| is_deferring.get())
+            })
             .map(Self)
     }
 
@@ -80,9 +82,9 @@ impl Cork {
 
 /// For schedulers.
 impl Cork {
-    /// Whoever puts it in owes a flush.
-    pub(crate) fn set_in(is_in: bool) {
-        IS_IN.set(is_in);
+    /// Whoever turns it on owes a flush.
+    pub(crate) fn set_in(is_deferring: bool) {
+        IS_DEFERRING.set(is_deferring);
     }
 
     pub(crate) fn is_holding() -> bool {
@@ -107,11 +109,11 @@ impl Cork {
         if !IS_HOLDING.get() {
             return;
         }
-        let was_in = IS_IN.replace(true);
+        let was_deferring = IS_DEFERRING.replace(true);
         while let Some((held, token)) = HELD.with_borrow_mut(VecDeque::pop_front) {
             held.uncork(token);
         }
         IS_HOLDING.set(false);
-        IS_IN.set(was_in);
+        IS_DEFERRING.set(was_deferring);
     }
 }
