@@ -94,11 +94,11 @@ struct KnownClaim {
 }
 
 pub(crate) struct Directory {
-    count: OnceLock<u16>,
     entries: DashMap<ShardId, KnownClaim>,
     changed: watch::Sender<()>,
     elections: AtomicU64,
-    /// For each shard, this node's reads of the nearest replica: on other nodes, and here.
+    /// For each shard, this node's reads of the nearest replica: on other nodes, and here. It is
+    /// set when this node has a cluster.
     reads: OnceLock<Box<[[AtomicU64; 2]]>>,
     releases: Releases,
 }
@@ -107,7 +107,6 @@ impl Directory {
     pub(super) fn new(releases: Releases) -> Self {
         Self {
             releases,
-            count: OnceLock::new(),
             reads: OnceLock::new(),
             entries: DashMap::with_shard_amount(16),
             changed: watch::Sender::new(()),
@@ -121,16 +120,15 @@ impl Directory {
 
     pub(super) fn set_shard_count(&self, count: u16) {
         self.reads.get_or_init(|| (0..count).map(|_| Default::default()).collect());
-        self.count.get_or_init(|| count);
         self.changed.send_replace(());
     }
 
     /// The number of shards. Waits until this node has a cluster.
     pub(crate) async fn counted(&self) -> u16 {
-        if self.count.get().is_none() {
-            let _ = self.changes().wait_for(|()| self.count.get().is_some()).await;
+        if self.reads.get().is_none() {
+            let _ = self.changes().wait_for(|()| self.reads.get().is_some()).await;
         }
-        *self.count.get().expect("the sender is our own field, so the wait cannot fail")
+        self.shard_count().expect("the sender is our own field, so the wait cannot fail")
     }
 
     pub(crate) fn claim(&self, shard: ShardId) -> Option<Arc<Claim>> {
@@ -219,7 +217,7 @@ impl GossipReader {
 
 impl Locator for Directory {
     fn shard_count(&self) -> Option<u16> {
-        self.count.get().copied()
+        self.reads.get().map(|reads| reads.len() as u16)
     }
 
     fn locate(&self, shard: ShardId) -> Option<Arc<Location>> {

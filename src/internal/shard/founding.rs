@@ -35,7 +35,7 @@ use crate::{
     ids::{ClusterId, NodeName, ShardId},
     membership::{self, Listing, Liveness, Seed, View},
     storage::{Batch, Space, Store},
-    transport::{Caller, Lane, Request, Stranger, Transport},
+    transport::{Caller, Lane, Request, Stranger},
 };
 
 /// How often a founder that has promised asks the proposer whether it has decided.
@@ -93,32 +93,30 @@ pub(super) fn stored_first_roster(store: &dyn Store) -> Result<Option<Roster>, E
 
 /// Waits until this node has a first roster on disk, and from now on answers others that seek one.
 pub(super) async fn found_or_join(shards: &Shards) -> Result<Arc<Roster>, Error> {
-    let store = shards.store().clone();
-    let founding = match (stored_first_roster(&*store)?, layout::read(&*store.view(), PROMISE)?) {
+    let store = &**shards.store();
+    let founding = match (stored_first_roster(store)?, layout::read(&*store.view(), PROMISE)?) {
         (Some(first_roster), _) => FoundingState::Founded(Arc::new(first_roster)),
         (None, Some(promise)) => FoundingState::Promised(Arc::new(promise)),
         (None, None) if store.replaces_lost_data() => FoundingState::LostData,
         (None, None) => FoundingState::Fresh,
     };
     let me = Peer { node: shards.name().clone(), store: store.id() };
-    let transport = shards.0.transport.clone();
+    let transport = &shards.0.transport;
     match &founding {
         FoundingState::Promised(promise) => transport.trust().set_promised(Some(promise.cluster)),
         FoundingState::LostData => transport.trust().set_promised(store.remembered_cluster()),
         _ => {}
     }
     let founding = Mutex::new(founding);
-    let founder = Arc::new(Founder { me, store, transport, founding });
+    let founder = Arc::new(Founder { me, shards: shards.clone(), founding });
     let answering = founder.clone();
     shards
         .0
         .transport
         .handle::<FoundingRequest, _>(move |_, request| answering.clone().answer(request));
-    let membership = shards.0.membership.clone();
-    let transport = shards.0.transport.clone();
-    shards.0.transport.handle::<CheckFounders, _>(move |_, CheckFounders(founders)| {
-        let objection = check_seeds(&membership.view().without_clients(), &founders).err();
-        std::future::ready(FoundersCheck { objection, caller: transport.trust().caller() })
+    shards.serve(|shards, CheckFounders(founders)| {
+        let objection = check_seeds(&shards.0.membership.view().without_clients(), &founders).err();
+        std::future::ready(FoundersCheck { objection, caller: shards.0.transport.trust().caller() })
     });
 
     let mut retries = shards.retries(Backoff::BRIEF);
@@ -126,10 +124,10 @@ pub(super) async fn found_or_join(shards: &Shards) -> Result<Arc<Roster>, Error>
     loop {
         let founding = founder.founding.lock().await.clone();
         if let FoundingState::Founded(first_roster) = founding {
-            founder.store.remember_cluster(first_roster.cluster);
+            store.remember_cluster(first_roster.cluster);
             return Ok(first_roster);
         }
-        if let Some(obstacle) = founder.attempt(shards, founding).await? {
+        if let Some(obstacle) = founder.attempt(founding).await? {
             if complained.elapsed() >= COMPLAINT_INTERVAL {
                 tracing::warn!("this node has no cluster yet: {obstacle}");
                 complained = Instant::now();
@@ -142,8 +140,7 @@ pub(super) async fn found_or_join(shards: &Shards) -> Result<Arc<Roster>, Error>
 
 struct Founder {
     me: Peer,
-    store: Arc<dyn Store>,
-    transport: Transport,
+    shards: Shards,
     /// Held across the write that changes it.
     founding: Mutex<FoundingState>,
 }
@@ -154,9 +151,9 @@ impl Founder {
         if let (FoundingRequest::Promise(first_roster), FoundingState::Fresh) =
             (request, &*founding)
             && self.is_named_in(&first_roster)
-            && layout::write_synced(&*self.store, PROMISE, &*first_roster).await.is_ok()
+            && layout::write_synced(&**self.shards.store(), PROMISE, &*first_roster).await.is_ok()
         {
-            self.transport.trust().set_promised(Some(first_roster.cluster));
+            self.shards.0.transport.trust().set_promised(Some(first_roster.cluster));
             *founding = FoundingState::Promised(first_roster);
         }
         founding.clone()
@@ -167,24 +164,20 @@ impl Founder {
     }
 
     /// Takes one step. Returns what stands in the way, if anything does.
-    async fn attempt(
-        &self,
-        shards: &Shards,
-        founding: FoundingState,
-    ) -> Result<Option<String>, Error> {
-        let view = shards.0.membership.view().without_clients();
+    async fn attempt(&self, founding: FoundingState) -> Result<Option<String>, Error> {
+        let view = self.shards.0.membership.view().without_clients();
         let live = || view.members.values().filter(|it| it.liveness == Liveness::Live);
         let ask = async |node: &NodeName| {
-            shards.0.transport.call(node, &FoundingRequest::Ask, CALL_TIMEOUT).await
+            self.shards.0.transport.call(node, &FoundingRequest::Ask, CALL_TIMEOUT).await
         };
         for member in live().filter(|member| member.cluster.is_some()) {
             if let Ok(FoundingState::Founded(first_roster)) = ask(&member.name).await
-                && self.transport.trusts(first_roster.cluster)
+                && self.shards.0.transport.trusts(first_roster.cluster)
             {
-                return self.adopt(shards, first_roster).await.map(|()| None);
+                return self.adopt(first_roster).await.map(|()| None);
             }
         }
-        let caller = self.transport.trust().caller();
+        let caller = self.shards.0.transport.trust().caller();
         if let FoundingState::LostData = founding {
             return Ok(Some(advice_after_damage(caller)));
         }
@@ -194,7 +187,7 @@ impl Founder {
                 Ok(FoundingState::Founded(first_roster))
                     if first_roster.cluster == promise.cluster =>
                 {
-                    self.adopt(shards, first_roster).await?;
+                    self.adopt(first_roster).await?;
                 }
                 Ok(FoundingState::Proposing(id)) if id == promise.cluster => {
                     sleep(DECISION_POLL_INTERVAL).await
@@ -206,9 +199,9 @@ impl Founder {
             }
             return Ok(None);
         }
-        let obstacle = match founders(&view, &self.me.node, shards.0.config.bootstrap_expect) {
+        let obstacle = match founders(&view, &self.me.node, self.shards.0.config.bootstrap_expect) {
             Ok(founders) => match self.check_with_founders(&view, &founders).await {
-                Ok(()) => return self.propose(shards, founders).await,
+                Ok(()) => return self.propose(founders).await,
                 Err(obstacle) => obstacle,
             },
             Err(obstacle) => match caller {
@@ -223,8 +216,8 @@ impl Founder {
         let mut founding = self.founding.lock().await;
         let mut batch = Batch::default();
         batch.delete(Space::Meta, PROMISE);
-        self.store.write(batch).await?;
-        self.transport.trust().set_promised(None);
+        self.shards.store().write(batch).await?;
+        self.shards.0.transport.trust().set_promised(None);
         *founding = FoundingState::Fresh;
         Ok(())
     }
@@ -238,7 +231,7 @@ impl Founder {
         let question = CheckFounders(founders.keys().cloned().collect());
         let others = founders.keys().filter(|node| **node != self.me.node);
         let answers = join_all(others.map(async |node| {
-            match self.transport.call(node, &question, CALL_TIMEOUT).await {
+            match self.shards.0.transport.call(node, &question, CALL_TIMEOUT).await {
                 Ok(FoundersCheck { objection: None, caller }) => Ok((node, caller)),
                 Ok(FoundersCheck { objection: Some(cause), .. }) => {
                     Err(format!("on {node}, {cause}"))
@@ -247,7 +240,7 @@ impl Founder {
             }
         }));
         let mut callers = answers.await.into_iter().collect::<Result<Vec<_>, _>>()?;
-        callers.push((&self.me.node, self.transport.trust().caller()));
+        callers.push((&self.me.node, self.shards.0.transport.trust().caller()));
 
         let mut seeds: Vec<_> = view.seeds.iter().flat_map(|seed| &seed.nodes).collect();
         if seeds.is_empty() {
@@ -265,21 +258,17 @@ impl Founder {
         Err(obstacle)
     }
 
-    async fn propose(
-        &self,
-        shards: &Shards,
-        founders: BTreeMap<NodeName, Member>,
-    ) -> Result<Option<String>, Error> {
-        let id = ClusterId(shards.env().random());
+    async fn propose(&self, founders: BTreeMap<NodeName, Member>) -> Result<Option<String>, Error> {
+        let id = ClusterId(self.shards.env().random());
         match &mut *self.founding.lock().await {
             founding @ FoundingState::Fresh => *founding = FoundingState::Proposing(id),
             _ => return Ok(None),
         }
-        let first_roster = Arc::new(Roster::founding(id, founders, &shards.0.config));
+        let first_roster = Arc::new(Roster::founding(id, founders, &self.shards.0.config));
         let request = FoundingRequest::Promise(first_roster.clone());
         let others = first_roster.members.keys().filter(|node| **node != self.me.node);
         let refusals = join_all(others.map(async |node| {
-            match shards.0.transport.call(node, &request, CALL_TIMEOUT).await {
+            match self.shards.0.transport.call(node, &request, CALL_TIMEOUT).await {
                 Ok(FoundingState::Promised(promise)) if promise.cluster == id => None,
                 Ok(FoundingState::LostData) => {
                     Some(format!("{node} has lost its data; {RECOVERY_ADVICE}"))
@@ -290,7 +279,7 @@ impl Founder {
         }));
         let obstacle = refusals.await.into_iter().flatten().next();
         match obstacle {
-            None => self.adopt(shards, first_roster).await?,
+            None => self.adopt(first_roster).await?,
             Some(_) => *self.founding.lock().await = FoundingState::Fresh,
         }
         Ok(obstacle)
@@ -298,11 +287,12 @@ impl Founder {
 
     /// Stores the first roster and, for a founder, its first replicas. A store that is named in it and
     /// has no first roster has never acted for those replicas, so they may start blank.
-    async fn adopt(&self, shards: &Shards, first_roster: Arc<Roster>) -> Result<(), Error> {
+    async fn adopt(&self, first_roster: Arc<Roster>) -> Result<(), Error> {
         let mut founding = self.founding.lock().await;
-        let mut batch = first_records(&first_roster, &self.me, 1, &|_| Slot::fresh(shards.env()))?;
+        let mut batch =
+            first_records(&first_roster, &self.me, 1, &|_| Slot::fresh(self.shards.env()))?;
         batch.delete(Space::Meta, PROMISE);
-        self.store.write(batch).await?;
+        self.shards.store().write(batch).await?;
         let role = if self.is_named_in(&first_roster) { "founded" } else { "joining" };
         tracing::info!(cluster = %first_roster.cluster, "{role} the cluster");
         *founding = FoundingState::Founded(first_roster);

@@ -21,7 +21,7 @@ use super::{
     archive::LocalCuts,
     layout::Slot,
     lease::LeaseContext,
-    report::{Activity, DriverReport},
+    report::{DriverReport, ReplicaMetrics},
     threads::Spawner,
 };
 use crate::{
@@ -68,7 +68,7 @@ pub(super) struct Shared {
     /// Cancelled when this node learns that a drain has removed it.
     pub(super) dismissed: CancellationToken,
     pub(super) cuts: LocalCuts,
-    pub(super) activity: Activity,
+    pub(super) activity: ReplicaMetrics,
 }
 
 impl Shards {
@@ -84,7 +84,7 @@ impl Shards {
         self.0.roster.lock().clone()
     }
 
-    pub(crate) fn activity(&self) -> &Activity {
+    pub(crate) fn activity(&self) -> &ReplicaMetrics {
         &self.0.activity
     }
 

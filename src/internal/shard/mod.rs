@@ -42,8 +42,6 @@ mod wire;
 
 #[cfg(any(feature = "http", feature = "sim"))]
 pub(crate) use self::counts::ShardCounts;
-#[cfg(feature = "http")]
-pub(crate) use self::report::Activity;
 #[cfg(any(test, feature = "sim"))]
 pub(crate) use self::report::Holding;
 pub use self::{

@@ -26,7 +26,7 @@ pub(super) enum Unreadiness {
 }
 
 /// What this node's replicas have done since it started.
-pub(crate) struct Activity {
+pub(crate) struct ReplicaMetrics {
     pub(crate) proposals: AtomicU64,
     /// Those that were received and installed.
     pub(crate) snapshots: AtomicU64,

@@ -48,7 +48,7 @@ pub(crate) struct Roster {
     /// The node that an architect is adding or removing. Whoever leads the control shard sees it
     /// through, and begins no other meanwhile.
     #[serde(default, rename = "errand")]
-    node_change: Option<(NodeName, NodeChange)>,
+    provisioning: Option<(NodeName, Provisioning)>,
     /// For each shard its nodes, the preferred leader first. It follows [`Roster::ideal`] a few
     /// shards at a time.
     pub(crate) assignment: Vec<Vec<NodeName>>,
@@ -64,7 +64,7 @@ pub(crate) struct Roster {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-enum NodeChange {
+enum Provisioning {
     /// With the members before it.
     Add(BTreeSet<NodeName>),
     /// Drain it if it is a member, and release it.
@@ -120,7 +120,7 @@ impl Roster {
             lead_region: None,
             shunned: BTreeSet::new(),
             readers: BTreeSet::new(),
-            node_change: None,
+            provisioning: None,
             assignment: vec![Vec::new(); config.shards.into()],
             control: Vec::new(),
             draining: BTreeMap::new(),
@@ -250,20 +250,20 @@ impl Roster {
 
     /// Records that `node` is to be added to `members`, or without them, removed.
     pub(crate) fn order(&mut self, node: NodeName, members: Option<BTreeSet<NodeName>>) {
-        self.node_change = Some((node, members.map_or(NodeChange::Remove, NodeChange::Add)));
+        self.provisioning = Some((node, members.map_or(Provisioning::Remove, Provisioning::Add)));
     }
 
     /// What [`Roster::order`] has recorded.
     pub(crate) fn ordered(&self) -> Option<(&NodeName, Option<&BTreeSet<NodeName>>)> {
-        self.node_change.as_ref().map(|(node, node_change)| match node_change {
-            NodeChange::Add(members) => (node, Some(members)),
-            NodeChange::Remove => (node, None),
+        self.provisioning.as_ref().map(|(node, provisioning)| match provisioning {
+            Provisioning::Add(members) => (node, Some(members)),
+            Provisioning::Remove => (node, None),
         })
     }
 
     /// Forgets the recorded change, if it is about `node`.
     pub(crate) fn end_errand(&mut self, node: &NodeName) {
-        self.node_change.take_if(|(ordered, _)| ordered == node);
+        self.provisioning.take_if(|(ordered, _)| ordered == node);
     }
 
     /// Takes `node` out of the cluster, so that its replicas are placed elsewhere.

@@ -15,7 +15,7 @@ use super::{
     layout::{self, START_REFUSAL},
     lease::{LeaseContext, LeaseRequest},
     majority, releases,
-    report::Activity,
+    report::ReplicaMetrics,
 };
 use crate::{
     actor::LatencyCounts, env::SharedEnv, ids::ClusterId, membership::Membership, storage::Store,
@@ -73,7 +73,7 @@ impl Shards {
             stranded: Default::default(),
             dismissed: Default::default(),
             cuts: Default::default(),
-            activity: Activity {
+            activity: ReplicaMetrics {
                 proposals: 0.into(),
                 snapshots: 0.into(),
                 writes: LatencyCounts::new(),

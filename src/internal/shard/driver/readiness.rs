@@ -98,10 +98,10 @@ impl Driver {
             roster.member_on(&me.name, me.store).is_some()
                 && !self.is_roster_outdated
                 && !self.is_reading_roster
-                && self.replicas.get(&ShardId::CONTROL).is_some_and(Replica::has_caught_up)
+                && self.replicas.get(&ShardId::CONTROL).and_then(Replica::caught_up_at).is_some()
         };
         let Some(roster) = self.shards.roster().filter(|roster| is_current(roster)) else {
-            return self.replicas.values().filter(|it| !it.has_caught_up()).count().max(1);
+            return self.replicas.values().filter(|it| it.caught_up_at().is_none()).count().max(1);
         };
         let is_assigned = |shard: &ShardId| roster.assigned(*shard).contains(&me.name);
         if matches!(self.joining, Joining::Roster) {
@@ -125,7 +125,9 @@ impl Driver {
             match self.replicas.get(shard) {
                 None => is_counted_on,
                 Some(replica) if must_vote && !replica.is_settled_voter() => true,
-                Some(replica) => (is_counted_on || replica.votes()) && !replica.has_caught_up(),
+                Some(replica) => {
+                    (is_counted_on || replica.votes()) && replica.caught_up_at().is_none()
+                }
             }
         };
         roster.shards_and_control().filter(is_awaited).count()

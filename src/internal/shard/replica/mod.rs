@@ -186,12 +186,8 @@ impl Replica {
         self.lag.as_of().filter(|_| self.visible >= self.progress.compacted.index)
     }
 
-    /// Whether it has reached a commit index that a leader with a lease has named since the start.
-    pub(super) fn has_caught_up(&self) -> bool {
-        self.lag.as_of().is_some()
-    }
-
-    /// It has all that was committed at this moment.
+    /// It has all that was committed at this moment. `None` until it has reached a commit index
+    /// that a leader with a lease has named since the start.
     pub(super) fn caught_up_at(&self) -> Option<Moment> {
         self.lag.as_of()
     }
