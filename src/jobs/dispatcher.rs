@@ -312,7 +312,7 @@ impl Dispatcher {
             };
             let PollContents { want, spare, beats, reports, held } = contents;
             if want > 0 {
-                free = free - want;
+                free -= want;
                 self.next_poller = ShardId(shard.0 + 1);
             }
             self.polls += 1;

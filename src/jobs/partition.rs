@@ -280,7 +280,8 @@ impl Partition {
         }
     }
 
-    fn remove_claim(
+    /// `None` if the attempt has been superseded or has ended before. The job is left without a place.
+    pub(crate) fn remove_claim(
         &mut self,
         transaction: &mut Transaction,
         node: &WorkerNode,
@@ -422,7 +423,13 @@ impl Partition {
     }
 
     fn missing(&self, what: &str) -> Failure {
-        let cause = format!("queue {:?}: {what} is missing", self.settings.name);
+        let queue = &*self.settings.name;
+        tracing::error!(
+            queue,
+            what,
+            "a queue cannot go on, since a record is missing; its jobs are kept"
+        );
+        let cause = format!("queue {queue:?}: {what} is missing");
         Failure::NotDelivered(Reason::Unreadable(cause))
     }
 }

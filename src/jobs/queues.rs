@@ -34,7 +34,7 @@ use crate::{
     collections::VecMap,
     membership::{self, Membership},
     pool::Pools,
-    runtime::{Placement, Runtime},
+    runtime::{Placement, Runtime, Service},
     transport::Transport,
 };
 
@@ -110,12 +110,11 @@ impl Queues {
         };
         let job_queues = factory(false);
         if !job_queues.queues.is_empty() {
+            if runtime.has_kind(JobService::KIND) {
+                return Err(format!("the name {:?} is taken by the job queues", JobService::KIND));
+            }
             let new_service = move || JobService(Partitions::new(&job_queues));
-            runtime.serve(
-                &[PRODUCERS_ADDRESS, WORKERS_ADDRESS],
-                Placement::ServicesThread,
-                new_service,
-            );
+            runtime.serve(Placement::LeaseThread, new_service);
         }
         Ok(Self {
             by_name,

@@ -95,7 +95,7 @@ pub(super) struct Body(pub(super) Bytes);
 
 /// What goes with a job from place to place.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Job {
+pub(crate) struct Job {
     pub(super) id: JobId,
     /// Its attempts that have failed.
     pub(super) failures: u32,

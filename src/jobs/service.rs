@@ -10,7 +10,9 @@ use tokio::time::Instant;
 use super::{
     Partition, Partitions,
     partition::STEP_MAX,
-    wire::{PollReply, QueueOperation, QueueRequest, WorkerPoll},
+    wire::{
+        PRODUCERS_ADDRESS, PollReply, QueueOperation, QueueRequest, WORKERS_ADDRESS, WorkerPoll,
+    },
 };
 use crate::{
     actor::{Failure, Reason},
@@ -23,6 +25,8 @@ pub(super) struct JobService(pub(super) Partitions);
 
 impl Service for JobService {
     const KIND: &'static str = "greenroom.jobs";
+
+    const ADDRESSES: &'static [&'static str] = &[PRODUCERS_ADDRESS, WORKERS_ADDRESS];
 
     type Request = QueueRequest;
 

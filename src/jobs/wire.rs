@@ -12,13 +12,13 @@ use super::JobId;
 use crate::ids::{Generation, NodeName};
 
 /// Where producers and operators call the job queues.
-pub(super) const PRODUCERS_ADDRESS: &str = "greenroom.jobs";
+pub(super) const PRODUCERS_ADDRESS: &str = "$jobs";
 
 /// Where workers do. It has a window of its own, so a flood of jobs holds up no result.
-pub(super) const WORKERS_ADDRESS: &str = "greenroom.jobs.work";
+pub(super) const WORKERS_ADDRESS: &str = "$jobs.work";
 
 /// Where workers poll the task queues, which the workflows' service keeps.
-pub(crate) const TASK_WORKERS_ADDRESS: &str = "greenroom.jobs.tasks";
+pub(crate) const TASK_WORKERS_ADDRESS: &str = "$jobs.tasks";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum QueueRequest {

@@ -13,7 +13,7 @@ use crate::{
     shard::Table,
 };
 
-const ADDRESS: &str = "purses";
+const ADDRESS: &str = "$purses";
 
 /// Keeps a purse for each key. A payment leaves one purse at once, and reaches the other later.
 struct Purses;
@@ -57,6 +57,8 @@ fn change<T>(
 
 impl Service for Purses {
     const KIND: &'static str = "$purses";
+
+    const ADDRESSES: &'static [&'static str] = &[ADDRESS];
 
     type Request = PurseRequest;
 
@@ -111,7 +113,7 @@ fn purses(seed: u64, placement: Placement) -> Cluster {
     Cluster::new(seed, 3, move |mut config| {
         config.cluster.shards = 6;
         Node::builder(config).on_start(async move |node| {
-            node.runtime().serve(&[ADDRESS], placement, || Purses);
+            node.runtime().serve(placement, || Purses);
             Ok::<_, crate::BoxError>(())
         })
     })
@@ -132,7 +134,7 @@ impl Cluster {
     }
 }
 
-const PLACEMENTS: [Placement; 2] = [Placement::ServicesThread, Placement::Scheduler("purses")];
+const PLACEMENTS: [Placement; 2] = [Placement::LeaseThread, Placement::Scheduler("purses")];
 
 #[test]
 fn a_request_key_holds_across_a_failover() {

@@ -16,7 +16,7 @@ use crate::{
     actor::{Failure, Reason},
     codec::cbor::Record,
     ids::ShardId,
-    jobs::{self, Partitions, Queues, RunTask, wire::TASK_WORKERS_ADDRESS},
+    jobs::{self, Partitions, Queues, RunTask},
     placement,
     remote::Place,
     runtime::{Placement, Runtime, ServiceClient},
@@ -50,11 +50,7 @@ impl Workflows {
             let new_service = move || {
                 WorkflowService::new(registry.clone(), Partitions::new(&task_queues), env.random())
             };
-            runtime.serve(
-                &[ADDRESS, TASK_WORKERS_ADDRESS],
-                Placement::Scheduler("workflows"),
-                new_service,
-            );
+            runtime.serve(Placement::Scheduler("workflows"), new_service);
         }
         if !registry.activities.is_empty() {
             queues.start_task_workers(task_runner(registry.clone(), handles)).await?;

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Where clients call the workflows' service.
-pub(super) const ADDRESS: &str = "greenroom.workflows";
+pub(super) const ADDRESS: &str = "$workflows";
 
 /// What workflows are stored and sent messages under, where an entity has its type's name. No type
 /// can have this one.

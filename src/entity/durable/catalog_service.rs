@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::feed_pages::ReadFeed;
 use crate::{
     actor::{Failure, Reason},
+    codec::cbor,
     runtime::{Answer, RequestId, Service, ServiceCall, Transaction, kind_prefix, unreadable},
-    shard::{State, Table, after, prefix_end},
+    shard::{Lease, State, Table, after, prefix_end},
 };
 
-pub(super) const ADDRESS: &str = "greenroom.catalog";
+pub(super) const ADDRESS: &str = "$catalog";
 
 /// What is read for one answer.
 const PAGE_BYTES: usize = 128 * 1024;
@@ -29,6 +31,10 @@ pub(super) struct CatalogService;
 impl Service for CatalogService {
     const KIND: &'static str = "$catalog";
 
+    const ADDRESSES: &'static [&'static str] = &[ADDRESS];
+
+    const SERVES_HAND_OVER: bool = true;
+
     type Request = CatalogRequest;
 
     /// It only reads.
@@ -41,19 +47,27 @@ impl Service for CatalogService {
         call: ServiceCall<'_, CatalogRequest>,
         transaction: &mut Transaction,
     ) -> Result<Answer<Self>, Failure> {
-        // The entities have transactions of their own, so their writes must show in the store.
-        let lease = transaction.lease();
-        lease.settled().await?;
-        let state = lease.state();
-        // Under a lease that has ended, the replica's data may have been replaced or deleted.
-        if !lease.is_held() {
-            return Err(Failure::NotDelivered(Reason::Moved));
-        }
-        Ok(match call.request {
-            CatalogRequest::List { kind, after } => Answer::now(&list(&state, &kind, after)?),
-            CatalogRequest::Feed(read) => Answer::now(&read.answer(&state)?),
-        })
+        let lease = transaction.lease().clone();
+        // Reads wait for the store side by side, each in a task of its own.
+        Ok(Answer::Later(Box::new(|_, caller| {
+            tokio::task::spawn_local(async move { caller.reply(read(&lease, call.request).await) });
+        })))
     }
+}
+
+async fn read(lease: &Lease, request: CatalogRequest) -> Result<Bytes, Failure> {
+    // The entities have transactions of their own, so their writes must show in the store.
+    lease.settled().await?;
+    let state = lease.state();
+    // Under a lease that has ended, the replica's data may have been replaced or deleted.
+    if !lease.is_held() {
+        return Err(Failure::NotDelivered(Reason::Moved));
+    }
+    let reply = match request {
+        CatalogRequest::List { kind, after } => cbor::encode(&list(&state, &kind, after)?),
+        CatalogRequest::Feed(read) => cbor::encode(&read.answer(&state)?),
+    };
+    reply.map_err(unreadable)
 }
 
 fn list(state: &State, kind: &str, last: Option<String>) -> Result<Vec<String>, Failure> {

@@ -24,7 +24,7 @@ pub(crate) struct Durables {
 
 impl Durables {
     pub(crate) fn start(all: Vec<DurableDefinition>, runtime: &Runtime, shards: Shards) -> Self {
-        runtime.serve(&[catalog_service::ADDRESS], Placement::ServicesThread, || CatalogService);
+        runtime.serve(Placement::LeaseThread, || CatalogService);
         let catalog = runtime.client(catalog_service::ADDRESS);
         let releases = shards.releases();
         let mut types = VecMap::new();

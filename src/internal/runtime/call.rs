@@ -1,6 +1,7 @@
 //! A call between its admission and its reply. However it is dropped, its caller is answered.
 
 use actix::{Actor, Context, Handler, Message};
+use bytes::Bytes;
 
 use crate::{
     actor::{Address, Failure, Reason, RemoteDelivery},
@@ -29,7 +30,7 @@ impl Drop for QueuedCall {
     }
 }
 
-/// A call that has run, and whose reply comes in a later transaction. If the lease ends first, the
+/// A call that has run, and whose reply comes later. If the lease ends first, the
 /// caller asks the next leader.
 pub(crate) struct DeferredReply {
     responder: Option<Responder>,
@@ -39,6 +40,16 @@ pub(crate) struct DeferredReply {
 impl DeferredReply {
     pub(super) fn new(responder: Responder, lease: Lease) -> Self {
         Self { responder: Some(responder), lease }
+    }
+
+    /// For a reply that rests only on what has committed.
+    pub(crate) fn reply(self, reply: Result<Bytes, Failure>) {
+        match reply {
+            // What was read under a lease that has ended may have been replaced or deleted.
+            _ if !self.lease.is_held() => {}
+            Ok(reply) => self.into_responder().reply(reply),
+            Err(failure) => self.into_responder().fail(failure),
+        }
     }
 
     pub(super) fn into_responder(mut self) -> Responder {

@@ -4,6 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use actix::Message;
+use futures_util::future::LocalBoxFuture;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{
@@ -31,33 +32,34 @@ pub(super) enum Input {
 pub(super) struct Driver<S> {
     service: S,
     transaction: Transaction,
-    /// Whether the store shows all that an earlier instance, which has panicked, submitted.
-    has_settled: bool,
     is_loaded: bool,
     tick_retries: Retries,
 }
 
+/// A [`Driver`] of any service.
+pub(super) trait AnyDriver {
+    /// Says when it needs an [`Input::Tick`], if no other input comes first.
+    fn process(&mut self, input: Input) -> LocalBoxFuture<'_, Option<Instant>>;
+}
+
+impl<S: Service> AnyDriver for Driver<S> {
+    fn process(&mut self, input: Input) -> LocalBoxFuture<'_, Option<Instant>> {
+        Box::pin(async move {
+            match input {
+                Input::Call(key, call) => self.call(&key, call).await,
+                Input::Wake(key, done) => self.wake(key, done).await,
+                Input::Tick => {}
+            }
+            self.tick().await
+        })
+    }
+}
+
 impl<S: Service> Driver<S> {
-    pub(super) fn new(service: S, shard: Arc<ShardRuntime>, is_first_instance: bool) -> Self {
+    pub(super) fn boxed(service: S, shard: Arc<ShardRuntime>) -> Box<dyn AnyDriver> {
         let tick_retries = Backoff::PATIENT.retries(shard.env().random());
         let transaction = Transaction::new(shard);
-        Self {
-            service,
-            transaction,
-            has_settled: is_first_instance,
-            is_loaded: false,
-            tick_retries,
-        }
-    }
-
-    /// Says when it needs an [`Input::Tick`], if no other input comes first.
-    pub(super) async fn process(&mut self, input: Input) -> Option<Instant> {
-        match input {
-            Input::Call(key, call) => self.call(&key, call).await,
-            Input::Wake(key, done) => self.wake(key, done).await,
-            Input::Tick => {}
-        }
-        self.tick().await
+        Box::new(Self { service, transaction, is_loaded: false, tick_retries })
     }
 
     async fn call(&mut self, key: &Arc<str>, mut call: QueuedCall) {
@@ -135,7 +137,7 @@ impl<S: Service> Driver<S> {
             Err(reason) => {
                 let lease = self.transaction.lease();
                 if lease.is_held() {
-                    let service = std::any::type_name::<S>();
+                    let service = S::ADDRESSES[0];
                     let shard = lease.shard();
                     tracing::error!(service, %shard, %reason, "a service cannot go on; its data is kept");
                 }
@@ -147,11 +149,9 @@ impl<S: Service> Driver<S> {
     }
 
     async fn load(&mut self) -> Result<(), Failure> {
-        if !self.has_settled {
-            self.transaction.lease().settled().await?;
-            self.has_settled = true;
-        }
         if !self.is_loaded {
+            // An earlier instance, which has panicked, may have writes on their way.
+            self.transaction.lease().settled().await?;
             self.service.load(&mut self.transaction)?;
             self.is_loaded = true;
         }

@@ -1,19 +1,20 @@
 //! Starts a service on each shard that this node leads, and brings it its calls.
 
-use std::sync::Arc;
+use std::{panic::AssertUnwindSafe, sync::Arc};
 
 use async_trait::async_trait;
+use futures_util::FutureExt;
 use tokio::{
     sync::{mpsc, oneshot},
     time::Instant,
 };
 
 use super::{
-    Admitted, LedShards, QueuedCall, Service, ShardRuntime, deliver_to,
-    driver::{Driver, Input},
+    Admitted, LedShards, QueuedCall, ShardRuntime, deliver_to,
+    driver::{AnyDriver, Input},
 };
 use crate::{
-    actor::{Address, Async, AsyncActor, AsyncHandler, Ctx, Failure, Timer},
+    actor::{Address, Async, AsyncActor, AsyncHandler, Backoff, Ctx, Failure, Timer},
     ids::ShardId,
     remote::{CallTarget, Envelope, Responder, ShardHost},
 };
@@ -30,7 +31,7 @@ pub(crate) trait ServiceHost: Send + Sync + 'static {
     /// store. It is woken again unless `done` is told, which must wait for the commit.
     fn wake(&self, shard: ShardId, key: Arc<str>, done: oneshot::Sender<()>);
 
-    /// See [`Service::tick`].
+    /// See [`Service::tick`](super::Service::tick).
     fn tick(&self, _: ShardId) {}
 
     /// Deletes records whose retention is over, and returns whether any others are left. `cursor`
@@ -40,33 +41,30 @@ pub(crate) trait ServiceHost: Send + Sync + 'static {
     }
 }
 
-/// Where a service's steps run.
+/// Where a service's steps run. In either place it is started again after a panic.
 #[derive(Clone, Copy)]
 pub(crate) enum Placement {
     /// For one that runs no user's code. It goes on even while all schedulers are busy.
-    ServicesThread,
-    /// As an actor, whose name is this and the shard's number. It is restarted after a panic.
+    LeaseThread,
+    /// As an actor, whose name is this and the shard's number.
     Scheduler(&'static str),
 }
 
-/// The [`ServiceHost`] of a [`Service`].
-pub(super) struct Instances<S: Service> {
-    placement: Placement,
-    new_service: Arc<dyn Fn() -> S + Send + Sync>,
-    shards: LedShards<Instance<S>>,
+/// The [`ServiceHost`] of a [`Service`](super::Service).
+pub(super) struct Instances {
+    pub(super) placement: Placement,
+    pub(super) serves_hand_over: bool,
+    pub(super) new_driver: Arc<dyn Fn(Arc<ShardRuntime>) -> Box<dyn AnyDriver> + Send + Sync>,
+    pub(super) shards: LedShards<Instance>,
 }
 
-enum Instance<S: Service> {
+pub(super) enum Instance {
     /// Callers' windows bound what waits in the channel.
     Task(mpsc::UnboundedSender<Input>),
-    Actor(Address<Async<DriverActor<S>>>),
+    Actor(Address<Async<DriverActor>>),
 }
 
-impl<S: Service> Instances<S> {
-    pub(super) fn new(placement: Placement, new_service: Arc<dyn Fn() -> S + Send + Sync>) -> Self {
-        Self { placement, new_service, shards: LedShards::new() }
-    }
-
+impl Instances {
     fn send(&self, shard: ShardId, input: Input) {
         if let Some(instance) = self.shards.get(shard) {
             instance.send(input);
@@ -74,7 +72,7 @@ impl<S: Service> Instances<S> {
     }
 }
 
-impl<S: Service> Instance<S> {
+impl Instance {
     /// An input that is refused is dropped, which tells whoever waits for it.
     fn send(&self, input: Input) {
         match self {
@@ -90,7 +88,7 @@ impl<S: Service> Instance<S> {
     }
 }
 
-impl<S: Service> ShardHost for Instances<S> {
+impl ShardHost for Instances {
     fn deliver(&self, to: CallTarget<'_>, envelope: &Envelope, responder: Responder) {
         if let Some(Admitted { shard, responder, .. }) = self.shards.admit(to, responder) {
             shard.send(Input::Call(to.key.into(), QueuedCall::new(envelope, responder)));
@@ -99,19 +97,24 @@ impl<S: Service> ShardHost for Instances<S> {
 }
 
 #[async_trait]
-impl<S: Service> ServiceHost for Instances<S> {
+impl ServiceHost for Instances {
     async fn open(&self, shard: &Arc<ShardRuntime>) -> Result<(), Failure> {
-        let new_service = self.new_service.clone();
+        let new_driver = self.new_driver.clone();
         let runtime = shard.clone();
-        let mut is_first = true;
-        let mut new_driver =
-            move || Driver::new(new_service(), runtime.clone(), std::mem::take(&mut is_first));
+        let new_driver = move || new_driver(runtime.clone());
         let lease = shard.lease.clone();
         let instance = match self.placement {
-            Placement::ServicesThread => {
-                let (sender, inputs) = mpsc::unbounded_channel();
-                let task = async move { lease.during(run_as_task(new_driver(), inputs)).await };
-                tokio::task::spawn_local(task);
+            Placement::LeaseThread => {
+                let (sender, mut inputs) = mpsc::unbounded_channel();
+                let mut restarts = Backoff::PATIENT.retries(shard.env().random());
+                let task = async move {
+                    while let run = run_as_task(new_driver(), &mut inputs)
+                        && AssertUnwindSafe(run).catch_unwind().await.is_err()
+                    {
+                        restarts.wait().await;
+                    }
+                };
+                tokio::task::spawn_local(async move { lease.during(task).await });
                 Instance::Task(sender)
             }
             Placement::Scheduler(name) => {
@@ -121,7 +124,9 @@ impl<S: Service> ServiceHost for Instances<S> {
                 Instance::Actor(actors.activate_as(label, factory, None, Arc::new(lease)))
             }
         };
-        self.shards.insert(&shard.lease, instance);
+        self.shards
+            .insert(&shard.lease, instance)
+            .serve_own_actors_in_hand_over(self.serves_hand_over);
         Ok(())
     }
 
@@ -142,10 +147,7 @@ impl<S: Service> ServiceHost for Instances<S> {
     }
 }
 
-async fn run_as_task<S: Service>(
-    mut driver: Driver<S>,
-    mut inputs: mpsc::UnboundedReceiver<Input>,
-) {
+async fn run_as_task(mut driver: Box<dyn AnyDriver>, inputs: &mut mpsc::UnboundedReceiver<Input>) {
     let mut next_input = Some(Input::Tick);
     while let Some(input) = next_input {
         let next_tick = driver.process(input).await;
@@ -165,19 +167,19 @@ pub(crate) async fn sleep_until_any(time: Option<Instant>) {
     }
 }
 
-struct DriverActor<S> {
-    driver: Driver<S>,
+pub(super) struct DriverActor {
+    driver: Box<dyn AnyDriver>,
     /// The next tick. It is only ever brought forward, since a tick that comes early does no harm.
     timer: Option<(Instant, Timer)>,
 }
 
-impl<S: Service> AsyncActor for DriverActor<S> {
+impl AsyncActor for DriverActor {
     async fn started(&mut self, ctx: &mut Ctx<Self>) {
         ctx.after(std::time::Duration::ZERO, Input::Tick);
     }
 }
 
-impl<S: Service> AsyncHandler<Input> for DriverActor<S> {
+impl AsyncHandler<Input> for DriverActor {
     async fn handle(&mut self, input: Input, ctx: &mut Ctx<Self>) {
         let next_tick = self.driver.process(input).await;
         let now = Instant::now();

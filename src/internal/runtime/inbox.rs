@@ -18,7 +18,7 @@ use crate::{
     shard::Table,
 };
 
-pub(super) const ADDRESS: &str = "greenroom.inbox";
+pub(super) const ADDRESS: &str = "$inbox";
 
 /// The front of one shard's outbox for another. The reply is `()`, once they are all durable.
 #[derive(Serialize, Deserialize)]
@@ -31,6 +31,8 @@ pub(super) struct Intake;
 
 impl Service for Intake {
     const KIND: &'static str = "$inbox";
+
+    const ADDRESSES: &'static [&'static str] = &[ADDRESS];
 
     type Request = MessageBatch;
 

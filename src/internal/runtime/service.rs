@@ -16,6 +16,13 @@ pub(crate) trait Service: Sized + 'static {
     /// What its request keys, timers and messages are stored under. It must never change.
     const KIND: &'static str;
 
+    /// Where it is called. Callers have a window for each, so a flood at one holds up no call to
+    /// another. They begin with `$`, which no application's name does.
+    const ADDRESSES: &'static [&'static str];
+
+    /// Whether it still serves the shard's own actors while a hand-over waits for those to stop.
+    const SERVES_HAND_OVER: bool = false;
+
     type Request: Serialize + DeserializeOwned + 'static;
 
     /// Drops what the service has in memory of the shard's data, and may read it anew. It comes
@@ -78,7 +85,7 @@ pub(crate) enum Answer<S> {
         /// Whether a repeat gets this reply too, in place of being handled.
         is_final: bool,
     },
-    /// A later step will reply, by [`Transaction::reply_after_commit`].
+    /// The service replies later, by [`Transaction::reply_after_commit`] or [`DeferredReply::reply`].
     Later(KeepCall<S>),
 }
 

@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 
 use super::{
     LedShards, OwnerId, Placement, Service, ServiceClient, ServiceHost, ShardRuntime, Timeline,
+    driver::Driver,
     expiry,
     host::Instances,
     inbox::{self, Intake},
@@ -42,29 +43,36 @@ impl Runtime {
         let led = Arc::new(LedShards::new());
         let hosts = RwLock::default();
         let runtime = Self(Arc::new(Shared { remotes, shards, key_retention, led, hosts }));
-        runtime.serve(&[inbox::ADDRESS], Placement::ServicesThread, || Intake);
+        runtime.serve(Placement::LeaseThread, || Intake);
         runtime
     }
 
-    /// Runs a service on every shard that this node leads. Callers have a window for each of its
-    /// `addresses`, so a flood at one holds up no call to another.
+    /// Runs a service on every shard that this node leads.
     pub(crate) fn serve<S: Service>(
         &self,
-        addresses: &[&str],
         placement: Placement,
         new_service: impl Fn() -> S + Send + Sync + 'static,
     ) {
         #[cfg(test)]
-        crate::codec::fixtures::offer(|samples| samples.cbor::<S::Request>(addresses[0]));
-        let instances = Arc::new(Instances::new(placement, Arc::new(new_service)));
-        for &address in addresses {
+        crate::codec::fixtures::offer(|samples| samples.cbor::<S::Request>(S::ADDRESSES[0]));
+        let instances = Arc::new(Instances {
+            placement,
+            serves_hand_over: S::SERVES_HAND_OVER,
+            new_driver: Arc::new(move |shard| Driver::boxed(new_service(), shard)),
+            shards: LedShards::new(),
+        });
+        for &address in S::ADDRESSES {
             self.0.remotes.host(address.into(), instances.clone());
         }
         self.add_host(S::KIND.into(), instances);
     }
 
     pub(crate) fn add_host(&self, kind: Arc<str>, host: Arc<dyn ServiceHost>) {
-        self.0.hosts.write().insert(kind, host);
+        assert!(self.0.hosts.write().insert(kind, host).is_none(), "a kind has one host");
+    }
+
+    pub(crate) fn has_kind(&self, kind: &str) -> bool {
+        self.0.hosts.read().contains_key(kind)
     }
 
     pub(crate) fn client(&self, address: &str) -> ServiceClient {

@@ -1,6 +1,9 @@
 //! Gathers what must commit together, and submits it as one log entry.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use serde::Serialize;
@@ -10,7 +13,7 @@ use super::{
     overlay::Overlay, records::shard_key, request_keys::RecentReplies, unreadable,
 };
 use crate::{
-    actor::{Backoff, Failure, Reason},
+    actor::{Failure, Reason},
     codec::cbor::{self, Record},
     ids::ShardId,
     placement,
@@ -24,6 +27,9 @@ const LARGE_BYTES: usize = 512 * 1024;
 
 /// The messages of one owner that are handled before callers get a turn.
 const INBOX_PAGE_BYTES: usize = 32 * 1024;
+
+/// About one round of the log. With a longer one, entities would take all the room that is freed.
+const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// A message, after its key in the inbox.
 type InboxEntry = Result<(Bytes, DurableMessage), Failure>;
@@ -245,13 +251,9 @@ impl Transaction {
     /// Submits the changes as soon as the shard has room. It does not wait for the commit: if that
     /// fails, the lease is over. After an error, roll back.
     pub(crate) async fn submit(&mut self) -> Result<(), Failure> {
-        let mut retries = None;
         loop {
             match self.try_submit(Writes::default(), Waiter::Nobody) {
-                Err(Reason::MailboxFull) => {
-                    let start = || Backoff::BRIEF.retries(self.shard.env().random());
-                    retries.get_or_insert_with(start).wait().await;
-                }
+                Err(Reason::MailboxFull) => tokio::time::sleep(ROOM_POLL_INTERVAL).await,
                 outcome => return outcome.map_err(Failure::NotDelivered),
             }
         }
@@ -264,7 +266,6 @@ impl Transaction {
             self.release_after_commit(waiter);
         } else {
             let number = self.shard.replies.submit(|stamp| self.entry(writes, stamp), waiter)?;
-            assert!(number > self.last_submission, "submissions are numbered in order");
             self.last_submission = number;
             self.overlays.iter_mut().for_each(|overlay| overlay.submitted(number));
         }

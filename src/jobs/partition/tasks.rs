@@ -53,16 +53,6 @@ impl Partition {
         }
     }
 
-    /// False if the attempt has been superseded or has ended before. The job is left without a place.
-    pub(crate) fn end_claim(
-        &mut self,
-        transaction: &mut Transaction,
-        node: &WorkerNode,
-        attempt: AttemptId,
-    ) -> bool {
-        self.remove_claim(transaction, node, attempt).is_some()
-    }
-
     pub(crate) fn count_failure(&mut self) {
         self.counters.failed += 1;
     }

@@ -117,7 +117,7 @@ impl Engine<'_> {
         if !self
             .task_queues
             .get(queue)
-            .is_some_and(|it| it.end_claim(self.transaction, node, claim))
+            .is_some_and(|it| it.remove_claim(self.transaction, node, claim).is_some())
         {
             return Ok(());
         }
@@ -278,7 +278,7 @@ impl Engine<'_> {
             self.transaction.delete(Table::Events, key);
             // Under a new id, since the old one may still have a place in the partition's line.
             job.has_failed = false;
-            job.round = job.round + 1;
+            job.round += 1;
             task.attempt = 1;
             task.first_job.get_or_insert(first_job);
             self.queue_attempt(run, &task, 0, false);

@@ -12,13 +12,13 @@ use super::{
 use crate::{
     actor::Failure,
     codec::cbor,
-    jobs::Partitions,
+    jobs::{Partitions, wire::TASK_WORKERS_ADDRESS},
     remote::Envelope,
     runtime::{Answer, DurableMessage, RequestId, Service, ServiceCall, Transaction},
     workflow::{
         Registry,
         machine::Sandbox,
-        wire::{KIND, Refusal, Reply, WorkflowRequest},
+        wire::{ADDRESS, KIND, Refusal, Reply, WorkflowRequest},
     },
 };
 
@@ -71,6 +71,8 @@ impl WorkflowService {
 
 impl Service for WorkflowService {
     const KIND: &'static str = KIND;
+
+    const ADDRESSES: &'static [&'static str] = &[ADDRESS, TASK_WORKERS_ADDRESS];
 
     type Request = WorkflowRequest;
 
