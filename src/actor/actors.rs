@@ -1,6 +1,7 @@
 //! The handle to one node's actors.
 
 use std::{
+    any::TypeId,
     fmt, io,
     num::NonZero,
     sync::{
@@ -19,7 +20,7 @@ use tokio::{
 };
 
 use super::{
-    Address, Bulletin, Config, DeadLetters, Exit, Failure, Fence, Latencies, LatencyCounts,
+    Address, Bulletin, Config, DeadLetters, Exit, Failure, Fence, Label, Latencies, LatencyCounts,
     SpawnError, Spec, Status, Supervisor, SupervisorSpec, Usage, WeakRegistry,
     backlog::{Backlog, MailboxSurvey},
     cell::{Cell, SaveState},
@@ -110,7 +111,7 @@ impl Actors {
 
     /// The node of the actor whose factory, hook or handler is running.
     pub fn current() -> Option<Self> {
-        current::system().map(|system| Self { system })
+        current::get().map(|local| Self { system: Arc::clone(&local.cell.system) })
     }
 
     /// Adds an actor to the root supervisor, and waits until it has started.
@@ -151,7 +152,7 @@ impl Actors {
     /// The actor or pool of this name and type. A name lasts from before the first start until
     /// the final end.
     pub fn lookup<A: Actor>(&self, name: &str) -> Option<Address<A>> {
-        self.system.root.lookup(name).map(Address::local)
+        self.system.root.lookup(name, TypeId::of::<A>()).map(Address::local)
     }
 
     /// Subscribes to the tells that cannot be delivered from now on.
@@ -218,7 +219,7 @@ impl Actors {
         }
     }
 
-    /// The settings in force: `schedulers` and `schedulers_max` are real numbers.
+    /// The settings in force: `schedulers` and `schedulers_max` are never 0.
     pub(crate) fn config(&self) -> &Config {
         &self.system.config
     }
@@ -257,9 +258,11 @@ impl Actors {
         &self,
         label: Arc<str>,
         factory: impl FnMut() -> A + Send + 'static,
-        save_state: Option<SaveState<A>>,
+        save_state: Option<Box<dyn Fn(&mut A) + Send + Sync>>,
         fence: Arc<dyn Fence>,
     ) -> Address<A> {
+        let save_state = save_state
+            .map(|save| -> SaveState { Box::new(move |actor| save(actor.downcast::<A>().0)) });
         let affinity = if save_state.is_some() { Affinity::Movable } else { Affinity::Anywhere };
         self.launch_activation(affinity, Some(label), Box::new(factory), save_state, fence)
     }
@@ -289,10 +292,11 @@ impl Actors {
         affinity: Affinity,
         label: Option<Arc<str>>,
         factory: Box<dyn FnMut() -> A + Send>,
-        save_state: Option<SaveState<A>>,
+        save_state: Option<SaveState>,
         fence: Arc<dyn Fence>,
     ) -> Address<A> {
         let control = self.system.new_control(Some(affinity));
+        let label = Label::of::<A>(label);
         let cell = Cell::new(&self.system, control, label, self.config().mailbox_capacity);
         let cell = Arc::new(Cell { save_state: save_state.map(Box::new), ..cell });
         task::launch(Arc::clone(&cell), &cell.control, Role::Activation(fence), factory);

@@ -4,6 +4,7 @@ use std::{
     any::type_name,
     fmt,
     future::poll_fn,
+    marker::PhantomData,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
@@ -19,7 +20,6 @@ use super::{
     cell::Cell,
     current,
     message::{RemoteCall, Tell, erase},
-    pump::HandOverHook,
     signals,
 };
 
@@ -29,18 +29,37 @@ const DELIVERY_SLACK: usize = 262_144;
 /// Where to send messages for an actor. It stays valid while the actor is restarted.
 ///
 /// Dropping every address does not stop an actor; [`stop`](Self::stop) does.
-pub struct Address<A: Actor>(Target<A>);
+pub struct Address<A: Actor> {
+    target: Target,
+    actor: PhantomData<fn(A) -> A>,
+}
 
-enum Target<A: Actor> {
-    Local(Arc<Cell<A>>),
+#[derive(Clone)]
+enum Target {
+    Local(Arc<Cell>),
     Routed(Arc<dyn Route>),
+}
+
+impl Target {
+    fn watch(&self) -> impl Future<Output = Exit> + Send + use<> {
+        let watched = match self {
+            Self::Local(cell) => Ok(Arc::clone(&cell.control)),
+            Self::Routed(route) => Err(route.watch()),
+        };
+        async move {
+            match watched {
+                Ok(control) => control.ended().await,
+                Err(remote) => remote.await,
+            }
+        }
+    }
 }
 
 impl<A: Actor<Context = Context<A>>> Address<A> {
     /// The address of the actor whose handler or hook is running; for a worker, its pool's.
     /// `None` if the actor was started by actix itself.
     pub fn of(_ctx: &Context<A>) -> Option<Self> {
-        current::cell().map(Self::local)
+        current::cell::<A>().map(Self::local)
     }
 }
 
@@ -55,7 +74,7 @@ impl<A: Actor> Address<A> {
         A: Handler<M>,
         M: Message + Send + 'static,
     {
-        let cell = match &self.0 {
+        let cell = match &self.target {
             Target::Local(cell) => cell,
             Target::Routed(route) => {
                 // A sender that always finds room would never yield.
@@ -64,24 +83,25 @@ impl<A: Actor> Address<A> {
                 return told.await.map_err(|reason| CallError::NotDelivered(message, reason));
             }
         };
-        let wrap = |message| erase(Tell(Some(message)));
-        let message = {
+        let mut unsent = {
             // A sender whose receiver keeps up would never yield. It spends tokio's budget once
             // for each batch.
             let budget = poll_fn(coop::poll_proceed).await;
-            match cell.try_post(message, 0, wrap) {
+            match cell.try_post(message, 0, Tell::<A, M>::queued) {
                 Ok(signalled) => {
                     if signalled {
                         budget.made_progress();
                     }
                     return Ok(());
                 }
-                Err((message, _)) => message,
+                Err((message, _)) => Some(message),
             }
         };
+        let mut take = || unsent.take().expect("a message is either queued or handed back");
+        let mut make = || Tell::<A, M>::queued(take());
         // Boxed, so that its timer does not weigh on every tell.
-        let posted = Box::pin(cell.post_or_wait(message, cell.system.config.ask_timeout, wrap));
-        posted.await.map_err(|(message, reason)| cell.undelivered(message, reason))
+        let posted = Box::pin(cell.post_or_wait(cell.system.config.ask_timeout, &mut make)).await;
+        posted.map_err(|reason| cell.undelivered(take(), reason))
     }
 
     /// Sends a message if there is room now.
@@ -94,9 +114,9 @@ impl<A: Actor> Address<A> {
         A: Handler<M>,
         M: Message + Send + 'static,
     {
-        match &self.0 {
+        match &self.target {
             Target::Local(cell) => cell
-                .try_post(message, 0, |message| erase(Tell(Some(message))))
+                .try_post(message, 0, Tell::<A, M>::queued)
                 .map(drop)
                 .map_err(|(message, reason)| cell.undelivered(message, reason)),
             Target::Routed(route) => {
@@ -139,16 +159,7 @@ impl<A: Actor> Address<A> {
 
     /// Resolves when the actor has ended for good, at once if it already has. A restart is no end.
     pub fn watch(&self) -> impl Future<Output = Exit> + Send + use<A> {
-        let watched = match &self.0 {
-            Target::Local(cell) => Ok(Arc::clone(&cell.control)),
-            Target::Routed(route) => Err(route.watch()),
-        };
-        async move {
-            match watched {
-                Ok(control) => control.ended().await,
-                Err(remote) => remote.await,
-            }
-        }
+        self.target.watch()
     }
 
     /// Ends the actor, whatever its [`Restart`](super::Restart) policy: the handler in progress
@@ -172,14 +183,20 @@ impl<A: Actor> Address<A> {
         self.cell().map(|cell| cell.mailbox.depth())
     }
 
-    async fn call<M>(self, message: M, timeout: Option<Duration>) -> Result<M::Result, CallError<M>>
+    /// An ask. Without a `timeout` it has the node's.
+    pub(crate) async fn call<M>(
+        self,
+        message: M,
+        timeout: Option<Duration>,
+    ) -> Result<M::Result, CallError<M>>
     where
         A: Handler<M>,
         M: Message<Result: Send> + Send + 'static,
     {
-        match &self.0 {
+        match &self.target {
             Target::Local(cell) => {
-                ask::ask(cell, message, timeout.unwrap_or(cell.system.config.ask_timeout)).await
+                let timeout = timeout.unwrap_or(cell.system.config.ask_timeout);
+                ask::ask::<A, M>(cell, message, timeout).await
             }
             Target::Routed(route) => {
                 let asked = route.ask(&message, timeout);
@@ -196,26 +213,27 @@ impl<A: Actor> Address<A> {
         self.cell().map(|cell| cell.control.request(request)).is_some()
     }
 
-    fn cell(&self) -> Option<&Arc<Cell<A>>> {
-        match &self.0 {
+    fn cell(&self) -> Option<&Arc<Cell>> {
+        match &self.target {
             Target::Local(cell) => Some(cell),
             Target::Routed(_) => None,
         }
     }
 
-    pub(super) fn local(cell: Arc<Cell<A>>) -> Self {
-        Self(Target::Local(cell))
+    /// The cell must be that of an `A`.
+    pub(super) fn local(cell: Arc<Cell>) -> Self {
+        Self { target: Target::Local(cell), actor: PhantomData }
     }
 }
 
 /// For the layers above. The methods that control an actor do nothing to a routed address.
 impl<A: Actor> Address<A> {
     pub(crate) fn routed(route: Arc<dyn Route>) -> Self {
-        Self(Target::Routed(route))
+        Self { target: Target::Routed(route), actor: PhantomData }
     }
 
     pub(crate) fn route(&self) -> Option<&Arc<dyn Route>> {
-        match &self.0 {
+        match &self.target {
             Target::Local(_) => None,
             Target::Routed(route) => Some(route),
         }
@@ -235,7 +253,7 @@ impl<A: Actor> Address<A> {
         C: RemoteDelivery<M>,
     {
         let Some(cell) = self.cell() else { return Err((delivery, Reason::Unreachable)) };
-        let wrap = |delivery| erase(RemoteCall::<M, C>::new(delivery));
+        let wrap = |it| erase(RemoteCall::<A, M, C> { delivery: Some(it), types: PhantomData });
         cell.try_post(delivery, DELIVERY_SLACK, wrap).map(drop)
     }
 
@@ -247,13 +265,12 @@ impl<A: Actor> Address<A> {
         }
     }
 
-    /// Lets the work in progress finish, calls `hand_over_hook` on the state, runs the stop hooks, and
-    /// closes the mailbox with `Moved`. If there is no state, because the actor has failed or
-    /// misses `stop_timeout`, `hand_over_hook` is dropped.
-    pub(crate) fn stop_with(&self, hand_over_hook: impl FnOnce(&mut A) + Send + 'static) {
+    /// Lets the work in progress finish, calls `hook` on the state, runs the stop hooks, and closes
+    /// the mailbox with `Moved`. If there is no state, because the actor has failed or misses
+    /// `stop_timeout`, `hook` is dropped.
+    pub(crate) fn stop_with(&self, hook: impl FnOnce(&mut A) + Send + 'static) {
         if let Some(cell) = self.cell() {
-            let hand_over_hook: HandOverHook<A> = Box::new(hand_over_hook);
-            cell.control.hand_over(Box::new(hand_over_hook));
+            cell.control.hand_over(Box::new(|actor| hook(actor.downcast::<A>().0)));
         }
     }
 
@@ -274,17 +291,14 @@ impl<A: Actor> Address<A> {
 
 impl<A: Actor> Clone for Address<A> {
     fn clone(&self) -> Self {
-        Self(match &self.0 {
-            Target::Local(cell) => Target::Local(Arc::clone(cell)),
-            Target::Routed(route) => Target::Routed(Arc::clone(route)),
-        })
+        Self { target: self.target.clone(), actor: PhantomData }
     }
 }
 
 impl<A: Actor> fmt::Debug for Address<A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            Target::Local(cell) => write!(f, "Address({}#{})", cell.label(), cell.control.id),
+        match &self.target {
+            Target::Local(cell) => write!(f, "Address({}#{})", cell.label, cell.control.id),
             Target::Routed(route) => write!(f, "Address({})", route.describe()),
         }
     }

@@ -4,6 +4,7 @@
 use std::{
     any::type_name,
     future::poll_fn,
+    marker::PhantomData,
     sync::Arc,
     task::{Context, Poll, Waker},
     time::Duration,
@@ -14,6 +15,7 @@ use tokio::time::Instant;
 
 use super::{
     CallError, Failure, Reason,
+    any_actor::AnyActor,
     cell::Cell,
     message::{AnyMessage, InFlight, erase},
     respond::handle_ask,
@@ -22,7 +24,7 @@ use super::{
 };
 
 pub(super) async fn ask<A, M>(
-    cell: &Arc<Cell<A>>,
+    cell: &Arc<Cell>,
     message: M,
     mut timeout: Duration,
 ) -> Result<M::Result, CallError<M>>
@@ -32,10 +34,10 @@ where
 {
     let exchange = Exchange { message: Some(message), outcome: None, caller: None };
     let slot = Arc::new(Slot(SpinLock::new(exchange)));
-    let wrap = |()| erase(Ask(Some(Arc::clone(&slot))));
-    if cell.try_post((), 0, wrap).is_err() {
+    let mut make = || erase(Ask::<A, M> { slot: Some(Arc::clone(&slot)), actor: PhantomData });
+    if cell.try_post((), 0, |()| make()).is_err() {
         let began = Instant::now();
-        if let Err(((), reason)) = Box::pin(cell.post_or_wait((), timeout, wrap)).await {
+        if let Err(reason) = Box::pin(cell.post_or_wait(timeout, &mut make)).await {
             return slot.give_up(reason);
         }
         timeout = timeout.saturating_sub(began.elapsed());
@@ -90,27 +92,30 @@ impl<M: Message> Exchange<M> {
     }
 }
 
-struct Ask<M: Message>(Option<Arc<Slot<M>>>);
+struct Ask<A, M: Message> {
+    slot: Option<Arc<Slot<M>>>,
+    actor: PhantomData<fn(A)>,
+}
 
-impl<A, M> AnyMessage<A> for Ask<M>
+impl<A, M> AnyMessage for Ask<A, M>
 where
     A: Handler<M>,
     M: Message<Result: Send> + Send + 'static,
 {
-    fn handle(&mut self, actor: &mut A, ctx: &mut A::Context, in_flight: &mut InFlight) -> bool {
+    fn handle(&mut self, to: AnyActor<'_>, in_flight: &mut InFlight) -> bool {
         // As in actix, an ask whose future was dropped is skipped.
-        let Some(slot) = self.0.take().filter(|slot| Arc::strong_count(slot) > 1) else {
+        let Some(slot) = self.slot.take().filter(|slot| Arc::strong_count(slot) > 1) else {
             return false;
         };
         let Some(message) = slot.0.lock().message.take() else { return false };
-        handle_ask(actor, ctx, &mut in_flight.replies, message, move |outcome| {
+        handle_ask::<A, M>(to, &mut in_flight.replies, message, move |outcome| {
             slot.finish(outcome.map_err(Failure::into_reason));
         });
         true
     }
 
     fn refuse(&mut self, reason: &Reason) -> Option<&'static str> {
-        if let Some(slot) = self.0.take() {
+        if let Some(slot) = self.slot.take() {
             slot.finish(Err(reason.clone()));
         }
         None

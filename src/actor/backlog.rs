@@ -7,6 +7,7 @@ use crossbeam::queue::SegQueue;
 use parking_lot::Mutex;
 
 use super::Label;
+use crate::collections::VecMap;
 
 /// The mailboxes that are surveyed at once.
 const SURVEYS_MAX: usize = 16;
@@ -25,7 +26,7 @@ pub(crate) struct MailboxSurvey {
 /// About how many messages there are of each type.
 pub(super) type TypeCounts = BTreeMap<&'static str, usize>;
 
-/// A mailbox without the type of its actor.
+/// What the list needs of a mailbox.
 pub(super) trait Backlogged: Send + Sync {
     /// The mailbox's depth. At zero it counts itself as off the list.
     fn listed_depth(&self) -> usize;
@@ -43,7 +44,7 @@ pub(super) struct Backlog {
     added: SegQueue<Weak<dyn Backlogged>>,
     listed: Mutex<Vec<Weak<dyn Backlogged>>>,
     /// The answers to the last survey, by actor.
-    batches: Mutex<BTreeMap<u64, TypeCounts>>,
+    batches: Mutex<VecMap<u64, TypeCounts>>,
 }
 
 impl Backlog {

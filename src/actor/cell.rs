@@ -9,10 +9,9 @@ use std::{
     time::Duration,
 };
 
-use actix::Actor;
-
 use super::{
     CallError, Dispatch, Failure, Label, Reason,
+    any_actor::AnyActor,
     backlog::{Backlogged, MailboxSurvey, TypeCounts},
     control::Control,
     drop_catching_panic,
@@ -28,38 +27,36 @@ use crate::trace::{self, Step};
 const SURVEYED_MAX: usize = 128;
 
 /// Saves an actor's state for the instance that follows it on another scheduler.
-pub(super) type SaveState<A> = Box<dyn Fn(&mut A) + Send + Sync>;
+pub(super) type SaveState = Box<dyn Fn(AnyActor<'_>) + Send + Sync>;
 
-pub(super) struct Cell<A: Actor> {
-    pub(super) mailbox: Mailbox<QueuedMessage<A>>,
+pub(super) struct Cell {
+    pub(super) mailbox: Mailbox<QueuedMessage>,
     pub(super) control: Arc<Control>,
     pub(super) system: Arc<System>,
-    pub(super) name: Option<Arc<str>>,
+    pub(super) label: Label,
     /// Set if the mailbox is a pool's, which its workers share.
     pub(super) dispatcher: Option<Arc<dyn Dispatch>>,
     /// Boxed again, to take one word in the many cells that have none.
-    pub(super) save_state: Option<Box<SaveState<A>>>,
+    pub(super) save_state: Option<Box<SaveState>>,
     /// Used only under the mailbox's lock.
     pub(super) sampler: LatencySampler,
 }
 
-impl<A: Actor> Cell<A> {
+impl Cell {
     pub(super) fn new(
         system: &Arc<System>,
         control: Arc<Control>,
-        name: Option<Arc<str>>,
+        label: Label,
         capacity: usize,
     ) -> Self {
-        let mailbox = Mailbox::new(capacity);
-        let sampler = LatencySampler::new(control.id);
         Self {
-            mailbox,
+            mailbox: Mailbox::new(capacity),
+            sampler: LatencySampler::new(control.id),
             control,
             system: Arc::clone(system),
-            name,
+            label,
             dispatcher: None,
             save_state: None,
-            sampler,
         }
     }
 
@@ -70,7 +67,7 @@ impl<A: Actor> Cell<A> {
         self: &Arc<Self>,
         value: V,
         slack: usize,
-        wrap: impl FnOnce(V) -> QueuedMessage<A>,
+        wrap: impl FnOnce(V) -> QueuedMessage,
     ) -> Result<bool, (V, Reason)> {
         let pushed = match trace::is_active() {
             false => self.mailbox.try_push(value, slack, |value| self.sampled(wrap(value))),
@@ -83,37 +80,30 @@ impl<A: Actor> Cell<A> {
         }
     }
 
-    /// Waits for room, behind those who came first.
-    pub(super) async fn post_or_wait<V>(
+    /// Waits for room, behind those who came first. It calls `make` once if it succeeds, and
+    /// otherwise not at all.
+    pub(super) async fn post_or_wait(
         self: &Arc<Self>,
-        value: V,
         timeout: Duration,
-        wrap: impl Fn(V) -> QueuedMessage<A>,
-    ) -> Result<(), (V, Reason)> {
+        make: &mut (dyn FnMut() -> QueuedMessage + Send),
+    ) -> Result<(), Reason> {
         let mut waiting = Waiting { cell: self, ticket: Ticket::default() };
-        let mut unsent = Some(value);
         let mut step = self.step();
         let posting = poll_fn(|cx| {
-            let Some(value) = unsent.take() else { return Poll::Ready(()) };
-            let wrap = |value| match step.take() {
-                None => self.sampled(wrap(value)),
-                step => self.instrumented(wrap(value), self.sampler.is_due(), step),
-            };
-            match self.mailbox.push_or_wait(value, &mut waiting.ticket, cx.waker(), wrap) {
-                Ok(pushed) => drop(self.announce(pushed)),
-                Err((value, refused)) => {
-                    unsent = Some(value);
-                    if refused == Refused::Full {
-                        self.control.signal(signals::MAIL);
-                        return Poll::Pending;
-                    }
+            let wrap = |()| self.instrumented(make(), self.sampler.is_due(), step.take());
+            match self.mailbox.push_or_wait((), &mut waiting.ticket, cx.waker(), wrap) {
+                Ok(pushed) => {
+                    self.announce(pushed);
+                    Poll::Ready(Ok(()))
+                }
+                Err(((), Refused::Closed)) => Poll::Ready(Err(Reason::Stopped)),
+                Err(((), Refused::Full)) => {
+                    self.control.signal(signals::MAIL);
+                    Poll::Pending
                 }
             }
-            Poll::Ready(())
         });
-        let in_time = tokio::time::timeout(timeout, posting).await.is_ok();
-        let reason = if in_time { Reason::Stopped } else { Reason::MailboxFull };
-        unsent.map_or(Ok(()), |value| Err((value, reason)))
+        tokio::time::timeout(timeout, posting).await.unwrap_or(Err(Reason::MailboxFull))
     }
 
     #[cold]
@@ -121,7 +111,7 @@ impl<A: Actor> Cell<A> {
         &self,
         value: V,
         slack: usize,
-        wrap: impl FnOnce(V) -> QueuedMessage<A>,
+        wrap: impl FnOnce(V) -> QueuedMessage,
     ) -> Result<Pushed, (V, Refused)> {
         // Made before the lock is taken, since a span runs the subscriber's code.
         let mut step = self.step();
@@ -136,7 +126,7 @@ impl<A: Actor> Cell<A> {
             &sender.context,
             self.system.env.random(),
             "message",
-            actor = self.label(),
+            actor = self.label.as_str(),
             message_type = tracing::field::Empty
         );
         step.span.follows_from(&sender.span);
@@ -144,17 +134,17 @@ impl<A: Actor> Cell<A> {
     }
 
     #[inline]
-    fn sampled(&self, queued: QueuedMessage<A>) -> QueuedMessage<A> {
+    fn sampled(&self, queued: QueuedMessage) -> QueuedMessage {
         if self.sampler.is_due() { self.instrumented(queued, true, None) } else { queued }
     }
 
     #[cold]
     fn instrumented(
         &self,
-        queued: QueuedMessage<A>,
+        queued: QueuedMessage,
         is_timed: bool,
         step: Option<Step>,
-    ) -> QueuedMessage<A> {
+    ) -> QueuedMessage {
         let timing = is_timed.then(|| self.sampler.pick(&self.system.latencies));
         if is_timed || step.is_some() {
             erase(Instrumented { queued, timing, step })
@@ -163,6 +153,7 @@ impl<A: Actor> Cell<A> {
         }
     }
 
+    /// Wakes the receiver if it needs that, and says whether it did.
     #[inline]
     fn announce(self: &Arc<Self>, pushed: Pushed) -> bool {
         if pushed.list {
@@ -194,7 +185,7 @@ impl<A: Actor> Cell<A> {
     }
 
     /// Closes the mailbox and refuses what is left, in order, beginning with the receiver's batch.
-    pub(super) fn close(&self, mut batch: VecDeque<QueuedMessage<A>>, reason: &Reason) {
+    pub(super) fn close(&self, mut batch: VecDeque<QueuedMessage>, reason: &Reason) {
         self.mailbox.close(&mut batch);
         for mut queued in batch {
             if let Some(message_type) = queued.refuse(reason) {
@@ -206,7 +197,8 @@ impl<A: Actor> Cell<A> {
 
     #[cold]
     pub(super) fn dead_letter(&self, message_type: &str, reason: &Reason) {
-        self.system.dead_letter(self.label(), message_type, Failure::NotDelivered(reason.clone()));
+        let failure = Failure::NotDelivered(reason.clone());
+        self.system.dead_letter(self.label.as_str(), message_type, failure);
     }
 
     /// Counts a tell that was refused as a dead letter, and hands it back.
@@ -214,17 +206,9 @@ impl<A: Actor> Cell<A> {
         self.dead_letter(type_name::<M>(), &reason);
         CallError::NotDelivered(message, reason)
     }
-
-    pub(super) fn label(&self) -> &str {
-        self.name.as_deref().unwrap_or(type_name::<A>())
-    }
-
-    pub(super) fn owned_label(&self) -> Label {
-        Label { name: self.name.clone(), type_name: type_name::<A>() }
-    }
 }
 
-impl<A: Actor> Backlogged for Cell<A> {
+impl Backlogged for Cell {
     fn listed_depth(&self) -> usize {
         self.mailbox.listed_depth()
     }
@@ -240,7 +224,7 @@ impl<A: Actor> Backlogged for Cell<A> {
         let (depth, capacity) = self.fullness();
         MailboxSurvey {
             id: self.control.id,
-            label: self.owned_label(),
+            label: self.label.clone(),
             depth,
             capacity,
             handled: self.control.handled.load(Relaxed),
@@ -249,7 +233,7 @@ impl<A: Actor> Backlogged for Cell<A> {
     }
 }
 
-pub(super) fn count_types<A: Actor>(messages: &VecDeque<QueuedMessage<A>>) -> TypeCounts {
+pub(super) fn count_types(messages: &VecDeque<QueuedMessage>) -> TypeCounts {
     let mut types = TypeCounts::new();
     // Odd, so that two types that take turns are both seen.
     let step = (messages.len() / SURVEYED_MAX) | 1;
@@ -260,12 +244,12 @@ pub(super) fn count_types<A: Actor>(messages: &VecDeque<QueuedMessage<A>>) -> Ty
 }
 
 /// Leaves the line when the sender stops waiting.
-struct Waiting<'a, A: Actor> {
-    cell: &'a Cell<A>,
+struct Waiting<'a> {
+    cell: &'a Cell,
     ticket: Ticket,
 }
 
-impl<A: Actor> Drop for Waiting<'_, A> {
+impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         self.cell.mailbox.leave(&mut self.ticket);
     }

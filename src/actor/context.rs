@@ -8,7 +8,7 @@
 use std::{
     any::{Any, TypeId},
     cell::RefCell,
-    collections::BTreeMap,
+    rc::Rc,
 };
 
 use actix::{
@@ -19,9 +19,11 @@ use actix::{
     },
 };
 
+use crate::collections::VecMap;
+
 thread_local! {
     /// An `AddressReceiver` for each type of actor.
-    static UNUSED: RefCell<BTreeMap<TypeId, Box<dyn Any>>> = const { RefCell::new(BTreeMap::new()) };
+    static UNUSED: RefCell<VecMap<TypeId, Rc<dyn Any>>> = const { RefCell::new(VecMap::new()) };
 }
 
 /// A context whose `address` leads to `actix_queue`, which it does not poll.
@@ -34,15 +36,17 @@ pub(super) fn with_address<A: Actor<Context = Context<A>>>(
 }
 
 fn unused<A: Actor>() -> AddressReceiver<A> {
-    UNUSED.with_borrow_mut(|all| {
-        let first = all.entry(TypeId::of::<A>()).or_insert_with(|| {
-            let (_, first) = channel::<A>(0);
-            // Dropping any receiver closes the queue, and a closed queue keeps no waker.
-            drop(another(&first));
-            Box::new(first)
-        });
-        another(first.downcast_ref().expect("it is kept under its type"))
-    })
+    let first = first_unused(TypeId::of::<A>(), || {
+        let (_, first) = channel::<A>(0);
+        // Dropping any receiver closes the queue, and a closed queue keeps no waker.
+        drop(another(&first));
+        Rc::new(first)
+    });
+    another(first.downcast_ref().expect("it is kept under its type"))
+}
+
+fn first_unused(actor: TypeId, make: fn() -> Rc<dyn Any>) -> Rc<dyn Any> {
+    UNUSED.with_borrow_mut(|all| Rc::clone(all.entry(actor).or_insert_with(make)))
 }
 
 /// A second receiver of a queue that has no sender.

@@ -3,7 +3,6 @@
 //! Requests to stop do not travel through the mailbox, so they get past a full one.
 
 use std::{
-    any::Any,
     sync::{Arc, atomic::AtomicU64},
     task::Wake,
     time::Duration,
@@ -14,11 +13,15 @@ use tokio::sync::Notify;
 
 use super::{
     Exit, SpawnError,
+    any_actor::AnyActor,
     profile::Movable,
     schedulers::Location,
     signals::{self, Signals},
     wait::within,
 };
+
+/// Is called on an actor just before it stops for a successor on another node.
+pub(super) type HandOverHook = Box<dyn FnOnce(AnyActor<'_>) + Send>;
 
 /// A request to stop the running instance, and what is to follow. Of two, the later in this list
 /// holds.
@@ -71,8 +74,8 @@ struct Lifecycle {
     phase: Phase,
     /// Stays until the instance has gone, so that a stronger one can replace it.
     request: Option<StopRequest>,
-    /// What [`StopRequest::HandOver`] calls on the state.
-    hand_over_hook: Option<Box<Box<dyn Any + Send>>>,
+    /// For [`StopRequest::HandOver`]. Boxed again, to take one word in the many that have none.
+    hand_over_hook: Option<Box<HandOverHook>>,
     has_been_up: bool,
     /// The scheduler on which the next instance is to start.
     destination: Option<u16>,
@@ -115,7 +118,7 @@ impl Control {
         self.signal(signals::CONTROL);
     }
 
-    pub(super) fn hand_over(&self, hand_over_hook: Box<dyn Any + Send>) {
+    pub(super) fn hand_over(&self, hand_over_hook: HandOverHook) {
         let mut unused = Some(Box::new(hand_over_hook));
         self.change(|lifecycle| {
             if lifecycle.request < Some(StopRequest::HandOver)
@@ -171,7 +174,7 @@ impl Control {
         self.lifecycle.lock().has_been_up
     }
 
-    pub(super) fn take_hand_over_hook(&self) -> Option<Box<dyn Any + Send>> {
+    pub(super) fn take_hand_over_hook(&self) -> Option<HandOverHook> {
         self.lifecycle.lock().hand_over_hook.take().map(|hand_over_hook| *hand_over_hook)
     }
 

@@ -1,12 +1,6 @@
 //! The actor whose turn it is, for code that runs inside it and is given no context.
 
-use std::{
-    any::Any,
-    cell::RefCell,
-    rc::Rc,
-    sync::Arc,
-    task::{self, Waker},
-};
+use std::{cell::RefCell, rc::Rc, sync::Arc, task};
 
 use actix::{Actor, Addr};
 
@@ -15,44 +9,11 @@ use super::{
     cell::Cell,
     pump::{LocalCell, Role},
     sizes::ReportedSize,
-    system::System,
 };
-
-/// A [`LocalCell`] without the type of its actor.
-pub(super) trait AnyLocalCell: Any {
-    fn system(&self) -> &Arc<System>;
-
-    fn role(&self) -> &Role;
-
-    fn waker(&self) -> &Waker;
-
-    fn report_size(&self, buffer: Option<&'static str>, bytes: usize);
-}
-
-impl<A: Actor> AnyLocalCell for LocalCell<A> {
-    fn system(&self) -> &Arc<System> {
-        &self.cell.system
-    }
-
-    fn role(&self) -> &Role {
-        &self.role
-    }
-
-    fn waker(&self) -> &Waker {
-        &self.waker
-    }
-
-    fn report_size(&self, buffer: Option<&'static str>, bytes: usize) {
-        self.has_reported.set(true);
-        let size =
-            ReportedSize { id: self.control.id, actor: self.cell.owned_label(), buffer, bytes };
-        self.cell.system.sizes.report(size);
-    }
-}
 
 thread_local! {
     /// The actor whose turn it is.
-    static CURRENT: RefCell<Option<Rc<dyn AnyLocalCell>>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<Rc<LocalCell>>> = const { RefCell::new(None) };
 }
 
 /// Marks an actor's turn while it lives.
@@ -60,7 +21,7 @@ pub(super) struct Current;
 
 impl Current {
     #[inline]
-    pub(super) fn enter(local: Rc<dyn AnyLocalCell>) -> Self {
+    pub(super) fn enter(local: Rc<LocalCell>) -> Self {
         CURRENT.with_borrow_mut(|current| *current = Some(local));
         Self
     }
@@ -73,39 +34,33 @@ impl Drop for Current {
     }
 }
 
-pub(super) fn cell<A: Actor>() -> Option<Arc<Cell<A>>> {
-    CURRENT.with_borrow(|local| {
-        let local: &dyn Any = local.as_deref()?;
-        local.downcast_ref::<LocalCell<A>>().map(|local| Arc::clone(&local.cell))
-    })
+pub(super) fn get() -> Option<Rc<LocalCell>> {
+    CURRENT.with_borrow(Option::clone)
+}
+
+/// `None` also if the actor is not an `A`.
+pub(super) fn cell<A: Actor>() -> Option<Arc<Cell>> {
+    let local = get()?;
+    local.actix_queue::<A>().map(|_| Arc::clone(&local.cell))
 }
 
 /// For a factory: actix's own address of the actor that it is making.
 pub(super) fn addr<A: Actor>() -> Option<Addr<A>> {
-    CURRENT.with_borrow(|local| {
-        let local: &dyn Any = local.as_deref()?;
-        local
-            .downcast_ref::<LocalCell<A>>()
-            .map(|local| Addr::new(local.work.borrow().actix_queue.sender()))
-    })
+    Some(Addr::new(get()?.actix_queue::<A>()?.borrow().sender()))
 }
 
 /// Polls on behalf of the actor whose turn it is, if there is one.
 #[inline]
 pub(super) fn poll_in_turn<T>(poll: impl FnOnce(&mut task::Context<'_>) -> T) -> Option<T> {
-    CURRENT.with_borrow(|local| Some(poll(&mut task::Context::from_waker(local.as_ref()?.waker()))))
+    CURRENT.with_borrow(|local| Some(poll(&mut task::Context::from_waker(&local.as_ref()?.waker))))
 }
 
 /// The fence of the activation whose turn it is.
 pub(crate) fn current_fence() -> Option<Arc<dyn Fence>> {
-    CURRENT.with_borrow(|local| match local.as_ref()?.role() {
+    CURRENT.with_borrow(|local| match &local.as_ref()?.role {
         Role::Activation(fence) => Some(Arc::clone(fence)),
         _ => None,
     })
-}
-
-pub(super) fn system() -> Option<Arc<System>> {
-    CURRENT.with_borrow(|local| local.as_ref().map(|local| Arc::clone(local.system())))
 }
 
 /// Says how many bytes the state of the running actor holds, so that the architect can name the
@@ -122,7 +77,8 @@ pub fn report_buffer(name: &'static str, bytes: usize) {
 }
 
 fn report_size(buffer: Option<&'static str>, bytes: usize) {
-    if let Some(local) = CURRENT.with_borrow(Option::clone) {
-        local.report_size(buffer, bytes);
-    }
+    let Some(local) = get() else { return };
+    local.has_reported.set(true);
+    let actor = local.cell.label.clone();
+    local.cell.system.sizes.report(ReportedSize { id: local.control.id, actor, buffer, bytes });
 }

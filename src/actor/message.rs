@@ -1,12 +1,15 @@
-//! A message of any type in a mailbox.
+//! A message of any type, for an actor of any type, as it waits in a mailbox.
+//!
+//! Only the message knows both types, so one copy of the mailbox's code serves all actors.
 
 use std::{any::type_name, marker::PhantomData};
 
-use actix::{Actor, Handler, Message};
+use actix::{Handler, Message};
 use smallbox::{SmallBox, smallbox, space::S4};
 
 use super::{
     Failure, Reason, RemoteDelivery,
+    any_actor::AnyActor,
     latency::Timing,
     replies::Replies,
     respond::{handle_ask, handle_tell},
@@ -14,7 +17,7 @@ use super::{
 use crate::trace::Step;
 
 /// Up to four words are stored inline, so most messages cost no allocation.
-pub(super) type QueuedMessage<A> = SmallBox<dyn AnyMessage<A>, S4>;
+pub(super) type QueuedMessage = SmallBox<dyn AnyMessage, S4>;
 
 /// What an actor still tracks of the messages whose handlers have returned.
 #[derive(Default)]
@@ -25,9 +28,9 @@ pub(super) struct InFlight {
 }
 
 /// Either `handle` or `refuse` is called, once.
-pub(super) trait AnyMessage<A: Actor>: Send {
+pub(super) trait AnyMessage: Send {
     /// Runs the handler, unless the sender has lost interest. Says whether it did.
-    fn handle(&mut self, actor: &mut A, ctx: &mut A::Context, in_flight: &mut InFlight) -> bool;
+    fn handle(&mut self, to: AnyActor<'_>, in_flight: &mut InFlight) -> bool;
 
     /// Tells the sender. If nobody listens, returns the message's type for a dead letter.
     fn refuse(&mut self, reason: &Reason) -> Option<&'static str>;
@@ -36,26 +39,26 @@ pub(super) trait AnyMessage<A: Actor>: Send {
 }
 
 #[inline]
-pub(super) fn erase<A: Actor>(message: impl AnyMessage<A> + 'static) -> QueuedMessage<A> {
+pub(super) fn erase(message: impl AnyMessage + 'static) -> QueuedMessage {
     smallbox!(message)
 }
 
 /// A message that is timed, or traced, or both.
-pub(super) struct Instrumented<A: Actor> {
-    pub(super) queued: QueuedMessage<A>,
+pub(super) struct Instrumented {
+    pub(super) queued: QueuedMessage,
     pub(super) timing: Option<Box<Timing>>,
     pub(super) step: Option<Step>,
 }
 
-impl<A: Actor> AnyMessage<A> for Instrumented<A> {
-    fn handle(&mut self, actor: &mut A, ctx: &mut A::Context, in_flight: &mut InFlight) -> bool {
+impl AnyMessage for Instrumented {
+    fn handle(&mut self, to: AnyActor<'_>, in_flight: &mut InFlight) -> bool {
         in_flight.timing = self.timing.take();
         match self.step.take() {
             Some(step) => {
                 step.span.record("message_type", self.queued.message_type());
-                step.run(|| self.queued.handle(actor, ctx, in_flight))
+                step.run(|| self.queued.handle(to, in_flight))
             }
-            None => self.queued.handle(actor, ctx, in_flight),
+            None => self.queued.handle(to, in_flight),
         }
     }
 
@@ -68,14 +71,23 @@ impl<A: Actor> AnyMessage<A> for Instrumented<A> {
     }
 }
 
-pub(super) struct Tell<M>(pub(super) Option<M>);
+pub(super) struct Tell<A, M> {
+    message: Option<M>,
+    actor: PhantomData<fn(A)>,
+}
 
-impl<A: Handler<M>, M: Message + Send + 'static> AnyMessage<A> for Tell<M> {
-    fn handle(&mut self, actor: &mut A, ctx: &mut A::Context, in_flight: &mut InFlight) -> bool {
-        self.0
-            .take()
-            .map(|message| handle_tell(actor, ctx, &mut in_flight.replies, message))
-            .is_some()
+impl<A: Handler<M>, M: Message + Send + 'static> Tell<A, M> {
+    #[inline]
+    pub(super) fn queued(message: M) -> QueuedMessage {
+        erase(Self { message: Some(message), actor: PhantomData })
+    }
+}
+
+impl<A: Handler<M>, M: Message + Send + 'static> AnyMessage for Tell<A, M> {
+    fn handle(&mut self, to: AnyActor<'_>, in_flight: &mut InFlight) -> bool {
+        let Some(message) = self.message.take() else { return false };
+        handle_tell::<A, M>(to, &mut in_flight.replies, message);
+        true
     }
 
     fn refuse(&mut self, _: &Reason) -> Option<&'static str> {
@@ -88,32 +100,25 @@ impl<A: Handler<M>, M: Message + Send + 'static> AnyMessage<A> for Tell<M> {
 }
 
 /// A tell or an ask from another node.
-pub(super) struct RemoteCall<M, C> {
-    delivery: Option<C>,
-    message: PhantomData<fn() -> M>,
+pub(super) struct RemoteCall<A, M, C> {
+    pub(super) delivery: Option<C>,
+    pub(super) types: PhantomData<fn(A, M)>,
 }
 
-impl<M, C> RemoteCall<M, C> {
-    pub(super) fn new(delivery: C) -> Self {
-        Self { delivery: Some(delivery), message: PhantomData }
-    }
-}
-
-impl<A, M, C> AnyMessage<A> for RemoteCall<M, C>
+impl<A, M, C> AnyMessage for RemoteCall<A, M, C>
 where
     A: Handler<M>,
     M: Message + Send + 'static,
     C: RemoteDelivery<M>,
 {
-    fn handle(&mut self, actor: &mut A, ctx: &mut A::Context, in_flight: &mut InFlight) -> bool {
+    fn handle(&mut self, to: AnyActor<'_>, in_flight: &mut InFlight) -> bool {
         let Some(mut delivery) = self.delivery.take() else { return false };
         let Some(message) = delivery.take() else { return false };
         if delivery.wants_reply() {
-            handle_ask(actor, ctx, &mut in_flight.replies, message, move |outcome| {
-                delivery.finish(outcome)
-            });
+            let finish = move |outcome| delivery.finish(outcome);
+            handle_ask::<A, M>(to, &mut in_flight.replies, message, finish);
         } else {
-            handle_tell(actor, ctx, &mut in_flight.replies, message);
+            handle_tell::<A, M>(to, &mut in_flight.replies, message);
         }
         true
     }

@@ -33,6 +33,7 @@
 
 mod actors;
 mod address;
+mod any_actor;
 mod ask;
 mod async_actor;
 mod backlog;

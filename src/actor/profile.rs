@@ -21,19 +21,27 @@ const STRIDE_MAX: u32 = 256;
 const ACTORS_MAX: usize = 8192;
 
 /// An actor's name, or else its type's.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Label {
-    pub(super) name: Option<Arc<str>>,
-    pub(super) type_name: &'static str,
+#[derive(Debug, Clone)]
+pub(crate) enum Label {
+    Name(Arc<str>),
+    /// As a function, which fits beside a name in two words.
+    Type(fn() -> &'static str),
 }
 
 impl Label {
+    pub(super) fn of<A>(name: Option<Arc<str>>) -> Self {
+        name.map_or(Self::Type(std::any::type_name::<A>), Self::Name)
+    }
+
     pub(crate) fn is_name(&self) -> bool {
-        self.name.is_some()
+        matches!(self, Self::Name(_))
     }
 
     pub(crate) fn as_str(&self) -> &str {
-        self.name.as_deref().unwrap_or(self.type_name)
+        match self {
+            Self::Name(name) => name,
+            Self::Type(name) => name(),
+        }
     }
 }
 

@@ -22,6 +22,7 @@ use futures_util::StreamExt;
 
 use super::{
     Dispatch, Fence, JobEnd, StopRequest,
+    any_actor::AnyActor,
     cell::Cell,
     control::Control,
     message::{InFlight, QueuedMessage},
@@ -30,11 +31,8 @@ use super::{
     supervisor_state::Child,
 };
 
-/// actix's own bound on a plain `Addr`'s queue.
-const ACTIX_CAPACITY: usize = 16;
-
-/// Is called on an actor's state just before it stops for a successor on another node.
-pub(super) type HandOverHook<A> = Box<dyn FnOnce(&mut A) + Send>;
+/// The queue behind actix's `Addr` and `Recipient`.
+pub(super) type ActixQueue<A> = RefCell<AddressReceiver<A>>;
 
 /// Who decides what follows an instance.
 #[derive(Clone)]
@@ -47,8 +45,9 @@ pub(super) enum Role {
     },
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Stage {
+    #[default]
     Serving,
     /// Takes no more messages, and waits for the work in progress.
     Finishing,
@@ -60,21 +59,22 @@ pub(super) enum Stage {
 
 /// The part of an actor that stays on its scheduler's thread, and that its task and its pump share.
 /// It outlives the actor's instances.
-pub(super) struct LocalCell<A: Actor> {
-    pub(super) cell: Arc<Cell<A>>,
+pub(super) struct LocalCell<Q: ?Sized = dyn Any> {
+    pub(super) cell: Arc<Cell>,
     /// The cell's own, except for a worker.
     pub(super) control: Arc<Control>,
     pub(super) role: Role,
     pub(super) waker: Waker,
-    pub(super) work: RefCell<PumpState<A>>,
+    pub(super) work: RefCell<PumpState>,
     /// Whether this instance has reported a size.
     pub(super) has_reported: std::cell::Cell<bool>,
+    /// An [`ActixQueue`]. Keeping it here lets actix's addresses survive restarts.
+    pub(super) actix_queue: Q,
 }
 
-pub(super) struct PumpState<A: Actor> {
-    pub(super) batch: VecDeque<QueuedMessage<A>>,
-    /// The queue behind actix's `Addr` and `Recipient`. Keeping it here lets them survive restarts.
-    pub(super) actix_queue: AddressReceiver<A>,
+#[derive(Default)]
+pub(super) struct PumpState {
+    pub(super) batch: VecDeque<QueuedMessage>,
     pub(super) in_flight: InFlight,
     pub(super) stage: Stage,
     /// Messages taken in this turn.
@@ -99,37 +99,10 @@ pub(super) struct PumpState<A: Actor> {
     pub(super) must_move: bool,
 }
 
-pub(super) fn new_actix_queue<A: Actor>() -> AddressReceiver<A> {
-    actix::dev::channel::channel(ACTIX_CAPACITY).1
-}
-
-impl<A: Actor> LocalCell<A> {
-    pub(super) fn new(
-        cell: Arc<Cell<A>>,
-        control: Arc<Control>,
-        role: Role,
-        batch: VecDeque<QueuedMessage<A>>,
-        actix_queue: AddressReceiver<A>,
-    ) -> Self {
-        let work = PumpState {
-            batch,
-            actix_queue,
-            in_flight: InFlight::default(),
-            stage: Stage::Serving,
-            taken: 0,
-            has_mail: false,
-            has_actix_mail: true,
-            is_up: false,
-            has_served: false,
-            has_pump: false,
-            cut_short: false,
-            may_passivate: false,
-            is_busy: false,
-            is_waiting_for_job: false,
-            must_move: false,
-        };
-        let waker = Waker::from(Arc::clone(&control));
-        Self { cell, control, role, waker, work: RefCell::new(work), has_reported: false.into() }
+impl LocalCell {
+    /// `None` if the actor is not an `A`.
+    pub(super) fn actix_queue<A: Actor>(&self) -> Option<&ActixQueue<A>> {
+        self.actix_queue.downcast_ref()
     }
 
     #[inline]
@@ -139,7 +112,7 @@ impl<A: Actor> LocalCell<A> {
 
     /// Tells the pool that a worker's job is over, unless it has yet to reply.
     #[inline]
-    pub(super) fn finish_job(&self, work: &mut PumpState<A>, panicked: bool) {
+    pub(super) fn finish_job(&self, work: &mut PumpState, panicked: bool) {
         if work.is_busy
             && work.in_flight.replies.len() == 0
             && let Some(dispatcher) = &self.cell.dispatcher
@@ -150,10 +123,11 @@ impl<A: Actor> LocalCell<A> {
             dispatcher.job_ended(self.control.id, end);
         }
     }
-}
 
-impl<A: Actor<Context = Context<A>>> LocalCell<A> {
-    fn pump(&self, actor: &mut A, ctx: &mut Context<A>, cx: &mut task::Context<'_>) {
+    fn pump<A>(&self, actor: &mut A, ctx: &mut Context<A>, cx: &mut task::Context<'_>)
+    where
+        A: Actor<Context = Context<A>>,
+    {
         let work = &mut *self.work.borrow_mut();
         work.in_flight.replies.check_newest();
         if ctx.waiting() {
@@ -169,7 +143,7 @@ impl<A: Actor<Context = Context<A>>> LocalCell<A> {
                 work.stage = Stage::Stopping;
                 self.control.request(StopRequest::Restart);
                 if let Some(save_state) = &self.cell.save_state {
-                    save_state(actor);
+                    save_state(AnyActor::new(actor, ctx));
                 }
                 ctx.stop();
             }
@@ -184,11 +158,8 @@ impl<A: Actor<Context = Context<A>>> LocalCell<A> {
             Stage::Finishing if work.in_flight.replies.len() > 0 => {}
             Stage::Finishing | Stage::Hurrying => {
                 work.stage = Stage::Stopping;
-                let hand_over_hook = self.control.take_hand_over_hook();
-                if let Some(Ok(hand_over_hook)) =
-                    hand_over_hook.map(<Box<dyn Any + Send>>::downcast::<HandOverHook<A>>)
-                {
-                    hand_over_hook(actor);
+                if let Some(hook) = self.control.take_hand_over_hook() {
+                    hook(AnyActor::new(actor, ctx));
                 }
                 ctx.stop();
             }
@@ -196,9 +167,9 @@ impl<A: Actor<Context = Context<A>>> LocalCell<A> {
         }
     }
 
-    fn serve(
+    fn serve<A: Actor<Context = Context<A>>>(
         &self,
-        work: &mut PumpState<A>,
+        work: &mut PumpState,
         actor: &mut A,
         ctx: &mut Context<A>,
         cx: &mut task::Context<'_>,
@@ -230,7 +201,9 @@ impl<A: Actor<Context = Context<A>>> LocalCell<A> {
             }
             // The two queues take turns, so that neither can starve the other.
             if work.has_actix_mail && (!may_take || work.taken % 2 == 1) {
-                match work.actix_queue.poll_next_unpin(cx) {
+                let queue = self.actix_queue::<A>().expect("a pump runs in its own actor");
+                let next = queue.borrow_mut().poll_next_unpin(cx);
+                match next {
                     Poll::Ready(Some(mut envelope)) => {
                         self.count(work);
                         envelope.handle(actor, ctx);
@@ -238,7 +211,7 @@ impl<A: Actor<Context = Context<A>>> LocalCell<A> {
                     _ => work.has_actix_mail = false,
                 }
             } else if let Some(dispatcher) = dispatcher {
-                self.take_job(dispatcher, work, actor, ctx);
+                self.take_job(dispatcher, work, AnyActor::new(actor, ctx));
             } else {
                 if work.batch.is_empty() {
                     work.has_mail = false;
@@ -246,19 +219,13 @@ impl<A: Actor<Context = Context<A>>> LocalCell<A> {
                 }
                 if let Some(mut queued) = self.cell.mailbox.next(&mut work.batch) {
                     self.count(work);
-                    queued.handle(actor, ctx, &mut work.in_flight);
+                    queued.handle(AnyActor::new(actor, ctx), &mut work.in_flight);
                 }
             }
         }
     }
 
-    fn take_job(
-        &self,
-        dispatcher: &dyn Dispatch,
-        work: &mut PumpState<A>,
-        actor: &mut A,
-        ctx: &mut Context<A>,
-    ) {
+    fn take_job(&self, dispatcher: &dyn Dispatch, work: &mut PumpState, actor: AnyActor<'_>) {
         if !dispatcher.claim_job(self.control.id) {
             work.is_waiting_for_job = true;
             return;
@@ -267,14 +234,14 @@ impl<A: Actor<Context = Context<A>>> LocalCell<A> {
         self.count(work);
         self.cell.control.handled.fetch_add(1, Ordering::Relaxed);
         let queued = self.cell.mailbox.pop();
-        if !queued.is_some_and(|mut queued| queued.handle(actor, ctx, &mut work.in_flight)) {
+        if !queued.is_some_and(|mut queued| queued.handle(actor, &mut work.in_flight)) {
             work.is_busy = false;
             dispatcher.job_ended(self.control.id, JobEnd::Withdrawn);
         }
     }
 
     #[inline]
-    fn count(&self, work: &mut PumpState<A>) {
+    fn count(&self, work: &mut PumpState) {
         work.taken += 1;
         work.has_served = true;
         let handled = &self.control.handled;
@@ -282,16 +249,16 @@ impl<A: Actor<Context = Context<A>>> LocalCell<A> {
     }
 }
 
-pub(super) struct Pump<A: Actor>(Rc<LocalCell<A>>);
+pub(super) struct Pump(Rc<LocalCell>);
 
-impl<A: Actor> Pump<A> {
-    pub(super) fn new(local: &Rc<LocalCell<A>>) -> Self {
+impl Pump {
+    pub(super) fn new(local: &Rc<LocalCell>) -> Self {
         local.work.borrow_mut().has_pump = true;
         Self(Rc::clone(local))
     }
 }
 
-impl<A: Actor<Context = Context<A>>> ActorFuture<A> for Pump<A> {
+impl<A: Actor<Context = Context<A>>> ActorFuture<A> for Pump {
     type Output = ();
 
     fn poll(
@@ -306,7 +273,7 @@ impl<A: Actor<Context = Context<A>>> ActorFuture<A> for Pump<A> {
 }
 
 /// A handler's `ctx.cancel_future(ctx.handle())` cancels the pump. The task then spawns another.
-impl<A: Actor> Drop for Pump<A> {
+impl Drop for Pump {
     fn drop(&mut self) {
         self.0.work.borrow_mut().has_pump = false;
     }

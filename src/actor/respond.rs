@@ -17,6 +17,7 @@ use tokio::sync::oneshot;
 
 use super::{
     Failure, Reason,
+    any_actor::AnyActor,
     replies::{PendingReply, Replies},
 };
 
@@ -46,28 +47,28 @@ impl<A, R> fmt::Debug for AsyncResponse<A, R> {
 /// only if the response can hold a future, and does not make the context wait for it.
 #[inline]
 pub(super) fn handle_tell<A: Handler<M>, M: Message + 'static>(
-    actor: &mut A,
-    ctx: &mut A::Context,
+    to: AnyActor<'_>,
     replies: &mut Replies,
     message: M,
 ) {
     let is_atomic = is::<A::Result, AtomicResponse<A, M::Result>>()
         || is::<A::Result, AsyncResponse<A, M::Result>>();
     if std::mem::needs_drop::<A::Result>() && !is_atomic {
-        handle_ask(actor, ctx, replies, message, drop);
+        handle_ask::<A, M>(to, replies, message, drop);
     } else {
+        let (actor, ctx) = to.downcast::<A>();
         actor.handle(message, ctx).handle(ctx, None);
     }
 }
 
 #[inline]
 pub(super) fn handle_ask<A: Handler<M>, M: Message + 'static>(
-    actor: &mut A,
-    ctx: &mut A::Context,
+    to: AnyActor<'_>,
     replies: &mut Replies,
     message: M,
     finish: impl FnOnce(Result<M::Result, Failure>) + 'static,
 ) {
+    let (actor, ctx) = to.downcast::<A>();
     let mut unless_panic = OnPanic { finish: Some(finish), reply: PhantomData };
     let response = actor.handle(message, ctx);
     let finish = unless_panic.finish.take().expect("only this takes it");
@@ -82,7 +83,7 @@ pub(super) fn handle_ask<A: Handler<M>, M: Message + 'static>(
     }
 }
 
-/// The reply, if the response is known to be nothing else. All branches but one are removed at compile time.
+/// The reply, if the response is known to be nothing else. The compiler keeps only one branch.
 #[inline]
 fn ready<A: Handler<M>, M: Message + 'static>(response: A::Result) -> Result<M::Result, A::Result> {
     let mut response = Some(response);

@@ -5,6 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use parking_lot::Mutex;
 
 use super::Label;
+use crate::collections::sort_by_key;
 
 /// Only the largest are of interest. At twice this many, the smaller half is forgotten.
 const KEPT: usize = 1024;
@@ -46,6 +47,6 @@ impl ReportedSizes {
 
 fn largest_first(sizes: &SizeMap) -> Vec<ReportedSize> {
     let mut sizes: Vec<_> = sizes.values().cloned().collect();
-    sizes.sort_by_key(|size| Reverse(size.bytes));
+    sort_by_key(&mut sizes, |size| Reverse(size.bytes));
     sizes
 }

@@ -28,7 +28,7 @@ enum RestartDecision {
 }
 
 /// `is_vital`: whether the supervisor fails when it cannot keep this child running.
-fn decision(
+fn decide(
     restart: Restart,
     exit: &Exit,
     is_vital: bool,
@@ -136,48 +136,31 @@ impl Supervision {
     /// Says whether the supervisor goes on.
     async fn handle_exit(&mut self, child: &Child) -> bool {
         let (Phase::Down(exit), None) = child.control.read() else { return true };
-        let exit = *exit;
         self.starting.take_if(|(_, starting)| starting.id == child.control.id);
         let now = Instant::now();
-        let is_root = self.guard.is_none();
-        let decision =
-            decision(child.restart, &exit, !is_root || child.critical, || match is_root {
-                true => {
-                    child.failures.lock().get_or_insert_default().budget.spend(self.intensity, now)
-                }
-                false => {
-                    let in_partition = self.state.partitions(|it| it.spend(child.key, now));
-                    in_partition.unwrap_or_else(|| self.budget.spend(self.intensity, now))
-                }
-            });
+        let is_vital = self.guard.is_some() || child.critical;
+        let decision = decide(child.restart, &exit, is_vital, || self.spend_restart(child, now));
+        let label = child.label();
         if matches!(decision, RestartDecision::Abandon | RestartDecision::Escalate) {
-            tracing::error!(
-                child = child.label(),
-                "gave up on a child that keeps failing: it {exit}"
-            );
-        }
-        if matches!(decision, RestartDecision::Restart | RestartDecision::Escalate) {
-            child.record_restart(&exit);
-        }
-        match (&decision, &exit) {
-            (RestartDecision::Remove, Exit::Normal) => {}
-            (RestartDecision::Restart, _) => {
-                self.system.report_outcome(Fate::Restarted, &child.label(), &exit)
-            }
-            _ => self.system.report_outcome(Fate::GivenUp, &child.label(), &exit),
+            tracing::error!(child = label, "gave up on a child that keeps failing: it {exit}");
         }
         match decision {
             RestartDecision::Remove | RestartDecision::Abandon => {
-                child.control.request(StopRequest::Stop)
+                if decision == RestartDecision::Abandon || *exit != Exit::Normal {
+                    self.system.report_outcome(Fate::GivenUp, &label, &exit);
+                }
+                child.control.request(StopRequest::Stop);
             }
-            RestartDecision::Escalate => return self.halt_partition(child, now),
+            RestartDecision::Escalate => {
+                child.record_restart(&exit);
+                self.system.report_outcome(Fate::GivenUp, &label, &exit);
+                return self.halt_partition(child, now);
+            }
             RestartDecision::Restart => {
+                child.record_restart(&exit);
+                self.system.report_outcome(Fate::Restarted, &label, &exit);
                 let random = self.system.env.random();
-                let due = child.failures.lock().get_or_insert_default().restart_at(
-                    child.backoff(),
-                    now,
-                    random,
-                );
+                let due = child.history().restart_at(child.backoff(), now, random);
                 match self.state.strategy {
                     Strategy::OneForOne => _ = self.due.insert((due, child.control.id)),
                     Strategy::OneForAll => self.halt_from(0, due).await,
@@ -188,10 +171,30 @@ impl Supervision {
         true
     }
 
+    /// Whether the budget that applies has a restart left: the child's own under the root, and
+    /// otherwise its partition's or this supervisor's.
+    fn spend_restart(&mut self, child: &Child, now: Instant) -> bool {
+        if self.guard.is_none() {
+            return child.history().budget.spend(self.intensity, now);
+        }
+        let in_partition = self.state.partitions(|it| it.spend(child.key, now));
+        in_partition.unwrap_or_else(|| self.budget.spend(self.intensity, now))
+    }
+
+    /// How to stop a child along with a sibling that failed. It is started again at `due`, unless
+    /// it is temporary.
+    fn halt_until(&mut self, child: &Child, due: Instant) -> StopRequest {
+        if child.restart == Restart::Temporary {
+            return StopRequest::Stop;
+        }
+        self.due.insert((due, child.control.id));
+        StopRequest::Halt
+    }
+
     /// Takes down the partition of `culprit`, and says whether it has one. It waits for nobody to
     /// stop, since that would hold up the other partitions.
     fn halt_partition(&mut self, culprit: &Child, now: Instant) -> bool {
-        let state = &self.state;
+        let state = Arc::clone(&self.state);
         let key = culprit.key;
         let escalated = state.partitions(|it| it.escalate(key, now, self.system.env.random()));
         let Some((due, children)) = escalated else { return false };
@@ -203,12 +206,7 @@ impl Supervision {
                 continue;
             }
             bystanders += 1;
-            if child.restart == Restart::Temporary {
-                child.control.request(StopRequest::Stop);
-            } else {
-                child.control.request(StopRequest::Halt);
-                self.due.insert((due, child.control.id));
-            }
+            child.control.request(self.halt_until(&child, due));
         }
         state.partitions(|it| it.count(key, |status| status.bystanders += bystanders));
         true
@@ -219,12 +217,8 @@ impl Supervision {
         self.due.retain(|&(_, id)| id < first);
         self.starting.take_if(|(_, starting)| starting.id >= first);
         for child in self.state.children_from(first).iter().rev() {
-            if child.restart == Restart::Temporary {
-                self.stop(child, StopRequest::Stop).await;
-            } else {
-                self.stop(child, StopRequest::Halt).await;
-                self.due.insert((due, child.control.id));
-            }
+            let request = self.halt_until(child, due);
+            self.stop(child, request).await;
         }
         self.state.forget_exits_from(first);
     }
@@ -296,12 +290,12 @@ mod tests {
             (Temporary, &panicked, RestartDecision::Remove),
         ];
         for (restart, exit, expected) in table {
-            let spent = |is_vital| decision(restart, exit, is_vital, || false);
+            let spent = |is_vital| decide(restart, exit, is_vital, || false);
             let when_spent = match expected {
                 RestartDecision::Restart => (RestartDecision::Escalate, RestartDecision::Abandon),
                 _ => (RestartDecision::Remove, RestartDecision::Remove),
             };
-            assert_eq!(decision(restart, exit, true, || true), expected, "{restart:?} {exit:?}");
+            assert_eq!(decide(restart, exit, true, || true), expected, "{restart:?} {exit:?}");
             assert_eq!((spent(true), spent(false)), when_spent, "{restart:?} {exit:?}");
         }
     }

@@ -6,13 +6,13 @@ use actix::{Actor, Addr, Context};
 use tokio::sync::oneshot;
 
 use super::{
-    Address, Exit, SpawnError, Spec, StopRequest, SupervisorSpec,
+    Address, Exit, Label, SpawnError, Spec, StopRequest, SupervisorSpec,
     cell::Cell,
     current,
     partitions::Partitions,
     pump::Role,
     supervision::Supervision,
-    supervisor_state::{ChildGuard, SupervisorState},
+    supervisor_state::{ChildGuard, Registered, SupervisorState},
     system::System,
     task,
 };
@@ -80,9 +80,9 @@ impl Supervisor {
         }
         let control = self.system.new_control(None);
         let state = Arc::new(self.state.nested(Arc::clone(&control), strategy, partitions));
-        let child = self.state.add(child_spec, control, Arc::<SupervisorState>::clone(&state))?;
-        let supervision =
-            Supervision::new(&self.system, &state, Some(ChildGuard(child)), intensity);
+        let registered = Registered::of_type::<SupervisorState>(state.clone());
+        let guard = ChildGuard(self.state.add(child_spec, control, registered)?);
+        let supervision = Supervision::new(&self.system, &state, Some(guard), intensity);
         let _ = self.system.background.send(Box::pin(supervision.run()));
         Ok(Self { system: Arc::clone(&self.system), state })
     }
@@ -118,8 +118,9 @@ pub(super) async fn spawn<A: Actor<Context = Context<A>>>(
     let Spec { child_spec, factory, mailbox, scheduler } = spec;
     let control = system.new_control(Some(scheduler));
     let capacity = system.mailbox_capacity(mailbox)?;
-    let cell = Arc::new(Cell::new(system, control, child_spec.name.clone(), capacity));
-    let child = state.add(child_spec, Arc::clone(&cell.control), Arc::clone(&cell) as _)?;
+    let label = Label::of::<A>(child_spec.name.clone());
+    let cell = Arc::new(Cell::new(system, Arc::clone(&control), label, capacity));
+    let child = state.add(child_spec, control, Registered::of_type::<A>(cell.clone()))?;
     task::launch(Arc::clone(&cell), &cell.control, Role::Child(Arc::clone(&child)), factory);
     let started = cell.control.started(system.config.start_timeout).await;
     // After a timeout the actor may be stuck on a blocked scheduler; its name need not be.

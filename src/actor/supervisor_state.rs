@@ -4,14 +4,14 @@
 //! start others while that task waits for it.
 
 use std::{
-    any::Any,
+    any::{Any, TypeId},
     collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::Duration,
 };
 
 use dashmap::{DashMap, Entry};
-use parking_lot::Mutex;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Notify;
 
 use super::{
@@ -33,8 +33,19 @@ const SUPERVISORS_SHOWN: usize = 64;
 /// …and this many of those that were restarted last.
 const RESTARTED_SHOWN: usize = 16;
 
-/// An actor's or a pool's `Cell`, or a supervisor's [`SupervisorState`].
-type Registered = Arc<dyn Any + Send + Sync>;
+/// What a name stands for.
+pub(super) struct Registered {
+    /// The type of an actor or of a pool's workers, or else [`SupervisorState`].
+    type_id: TypeId,
+    /// A `Cell` or a [`SupervisorState`].
+    target: Arc<dyn Any + Send + Sync>,
+}
+
+impl Registered {
+    pub(super) fn of_type<T: Any>(target: Arc<dyn Any + Send + Sync>) -> Self {
+        Self { type_id: TypeId::of::<T>(), target }
+    }
+}
 
 pub(super) struct SupervisorState {
     /// The supervisor's own.
@@ -119,7 +130,7 @@ impl SupervisorState {
         if children.closed {
             return Err(SpawnError::Stopped);
         }
-        let is_supervisor = control.location.is_none() && target.is::<Self>();
+        let is_supervisor = target.type_id == TypeId::of::<Self>();
         if let Some(name) = &name {
             check_name(name)?;
             match self.registry.entry(Arc::clone(name)) {
@@ -145,10 +156,10 @@ impl SupervisorState {
         Ok(child)
     }
 
-    /// What has this name anywhere on the node, if it is a `T`.
-    pub(super) fn lookup<T: Any + Send + Sync>(&self, name: &str) -> Option<Arc<T>> {
-        let target = Arc::clone(&*self.registry.get(name)?);
-        target.downcast().ok()
+    /// What has this name anywhere on the node, if it was registered with this type.
+    pub(super) fn lookup<T: Any + Send + Sync>(&self, name: &str, of: TypeId) -> Option<Arc<T>> {
+        let found = self.registry.get(name).filter(|found| found.type_id == of)?;
+        Arc::clone(&found.target).downcast().ok()
     }
 
     /// `None` unless the supervisor is partitioned.
@@ -204,9 +215,14 @@ impl Child {
         self.parent.child_down.notify_one();
     }
 
+    /// It is allocated at the first use, since most children never fail.
+    pub(super) fn history(&self) -> MappedMutexGuard<'_, RestartHistory> {
+        MutexGuard::map(self.failures.lock(), |it| &mut **it.get_or_insert_default())
+    }
+
     /// Notes a restart for the supervision tree.
     pub(super) fn record_restart(&self, exit: &Exit) {
-        self.failures.lock().get_or_insert_default().record(exit);
+        self.history().record(exit);
         let mut children = self.parent.children.lock();
         children.restarts += 1;
         children.restarted.retain(|&id| id != self.control.id);

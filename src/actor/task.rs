@@ -2,6 +2,7 @@
 //! survives their panics, holds them to deadlines, and decides what follows each.
 
 use std::{
+    cell::RefCell,
     collections::VecDeque,
     mem,
     pin::Pin,
@@ -13,7 +14,7 @@ use std::{
 
 use actix::{
     Actor, ActorContext, AsyncContext, Context,
-    dev::{ContextFut, channel::AddressReceiver},
+    dev::{ContextFut, channel::channel},
 };
 use futures_util::StreamExt;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
@@ -27,12 +28,11 @@ use super::{
     drop_catching_panic,
     message::QueuedMessage,
     profile::Profile,
-    pump::{Forever, LocalCell, Pump, Role, Stage, new_actix_queue},
+    pump::{ActixQueue, Forever, LocalCell, Pump, PumpState, Role, Stage},
     restarts::{Intensity, RestartHistory},
     scheduler::{Task, Turn},
     schedulers::Location,
     signals,
-    system::System,
 };
 use crate::env::Cork;
 
@@ -47,69 +47,198 @@ const RESTART_BACKOFF: Backoff = Backoff::new(Duration::from_millis(10), Duratio
 /// The manual shows it, and operators filter on it.
 const LOG_TARGET: &str = "greenroom::actor::host";
 
+/// actix's own bound on a plain `Addr`'s queue.
+const ACTIX_CAPACITY: usize = 16;
+
 /// actix's queue cannot be closed first, so a sender that never rests could keep it from emptying.
 const ACTIX_LEFTOVERS_MAX: usize = 1_000_000;
 
 /// Hands an actor to the scheduler that its `control` names.
 pub(super) fn launch<A: Actor<Context = Context<A>>>(
-    cell: Arc<Cell<A>>,
+    cell: Arc<Cell>,
     control: &Arc<Control>,
     role: Role,
     factory: Box<dyn FnMut() -> A + Send>,
 ) {
     let index = location_of(control).index();
     let control = Arc::clone(control);
-    let batch = VecDeque::new();
-    InTransit { cell, control, role, factory, batch, actix_queue: None, failures: None }
-        .send_to(index);
+    let actor = InTransit { cell, control, role, batch: VecDeque::new(), failures: None };
+    actor.send_to(index, factory, None);
 }
 
 fn location_of(control: &Control) -> &Location {
     control.location.as_ref().expect("an actor has a scheduler")
 }
 
-/// An actor on its way to a scheduler: all of it that is `Send`.
-struct InTransit<A: Actor> {
-    cell: Arc<Cell<A>>,
+fn new_actix_queue<A: Actor>() -> ActixQueue<A> {
+    RefCell::new(channel(ACTIX_CAPACITY).1)
+}
+
+/// An actor on its way to a scheduler, without what depends on its type.
+struct InTransit {
+    cell: Arc<Cell>,
     control: Arc<Control>,
     role: Role,
-    factory: Box<dyn FnMut() -> A + Send>,
-    batch: VecDeque<QueuedMessage<A>>,
-    /// `None` for a new actor, whose scheduler allocates it.
-    actix_queue: Option<AddressReceiver<A>>,
+    batch: VecDeque<QueuedMessage>,
     failures: Option<Box<RestartHistory>>,
 }
 
-impl<A: Actor<Context = Context<A>>> InTransit<A> {
-    /// Its signals must be raised, so that nobody queues it before it has a slot.
-    fn send_to(self, index: usize) {
-        let Self { cell, control, role, factory, batch, actix_queue, failures } = self;
-        let own = Arc::clone(&control);
+impl InTransit {
+    /// Its signals must be raised, so that nobody queues it before it has a slot. A new actor has
+    /// no `actix_queue`, since it is cheaper to allocate that on the scheduler.
+    fn send_to<A: Actor<Context = Context<A>>>(
+        self,
+        index: usize,
+        factory: Box<dyn FnMut() -> A + Send>,
+        actix_queue: Option<ActixQueue<A>>,
+    ) {
+        let control = Arc::clone(&self.control);
         location_of(&control).scheduler_at(index).adopt(Box::new(move |slot| {
-            location_of(&own).set(index, slot);
-            let actix_queue = actix_queue.unwrap_or_else(new_actix_queue);
-            Box::new(ActorTask {
-                local: Rc::new(LocalCell::new(cell, own, role, batch, actix_queue)),
-                factory,
-                instance: None,
+            let Self { cell, control, role, batch, failures } = self;
+            location_of(&control).set(index, slot);
+            let local = Rc::new(LocalCell {
+                waker: Arc::clone(&control).into(),
+                cell,
+                control,
+                role,
+                work: PumpState { batch, has_actix_mail: true, ..PumpState::default() }.into(),
+                has_reported: false.into(),
+                actix_queue: actix_queue.unwrap_or_else(new_actix_queue),
+            });
+            let instance = TypedInstance { factory, running: None };
+            let task = ActorTask {
+                local,
                 deadline: None,
                 failures,
                 request: None,
                 ended: false,
-            })
+                instance,
+            };
+            Box::new(TypedTask(task))
         }));
     }
 }
 
-struct ActorTask<A: Actor<Context = Context<A>>> {
-    local: Rc<LocalCell<A>>,
+/// The running instance of an actor, if there is one, and the factory of the next. Only this part
+/// of a task depends on the actor's type, so all types share the code of the rest.
+trait Instance {
+    fn is_running(&self) -> bool;
+
+    /// Runs the factory.
+    fn create(&mut self, local: &Rc<LocalCell>) -> Result<(), Exit>;
+
+    /// Ready when the instance has ended. Pending if none runs.
+    fn poll(&mut self, local: &Rc<LocalCell>, cx: &mut task::Context<'_>) -> Poll<Exit>;
+
+    /// Tells the context to stop, with its hooks.
+    fn stop(&mut self);
+
+    /// Drops the instance without hooks.
+    fn kill(&mut self);
+
+    /// Drops the next message that was sent to a plain `Addr`. Says whether there was one.
+    fn drop_actix_message(&self, local: &LocalCell) -> bool;
+
+    /// Sends the factory and actix's queue along with `actor`.
+    fn move_to(&mut self, index: usize, actor: InTransit, local: &LocalCell);
+}
+
+struct TypedInstance<A: Actor<Context = Context<A>>> {
     factory: Box<dyn FnMut() -> A + Send>,
-    instance: Option<ContextFut<A, Context<A>>>,
+    running: Option<ContextFut<A, Context<A>>>,
+}
+
+fn actix_queue_of<A: Actor>(local: &LocalCell) -> &ActixQueue<A> {
+    local.actix_queue().expect("a task has one type of actor")
+}
+
+impl<A: Actor<Context = Context<A>>> Instance for TypedInstance<A> {
+    fn is_running(&self) -> bool {
+        self.running.is_some()
+    }
+
+    fn create(&mut self, local: &Rc<LocalCell>) -> Result<(), Exit> {
+        let actor = catch_panic(&mut self.factory)?;
+        let mut ctx = context::with_address(&actix_queue_of::<A>(local).borrow());
+        // First, so that messages come before what `started` spawns, as they do in actix.
+        ctx.spawn(Pump::new(local));
+        ctx.spawn(Forever);
+        self.running = Some(ctx.into_future(actor));
+        Ok(())
+    }
+
+    #[inline]
+    fn poll(&mut self, local: &Rc<LocalCell>, cx: &mut task::Context<'_>) -> Poll<Exit> {
+        let Some(running) = &mut self.running else { return Poll::Pending };
+        match catch_panic(|| Pin::new(&mut *running).poll(cx)) {
+            Ok(Poll::Ready(())) => return Poll::Ready(Exit::Normal),
+            Err(exit) => return Poll::Ready(exit),
+            Ok(Poll::Pending) => {}
+        }
+        if !local.work.borrow().has_pump {
+            running.ctx().spawn(Pump::new(local));
+            local.control.signal(signals::AGAIN);
+        }
+        Poll::Pending
+    }
+
+    fn stop(&mut self) {
+        if let Some(running) = &mut self.running {
+            running.ctx().stop();
+        }
+    }
+
+    fn kill(&mut self) {
+        if let Some(mut running) = self.running.take() {
+            // Dropping a live context would poll it, and run hooks on what may be broken state.
+            running.ctx().terminate();
+            drop_catching_panic(running);
+        }
+    }
+
+    fn drop_actix_message(&self, local: &LocalCell) -> bool {
+        let cx = &mut task::Context::from_waker(task::Waker::noop());
+        let next = actix_queue_of::<A>(local).borrow_mut().poll_next_unpin(cx);
+        let Poll::Ready(Some(envelope)) = next else { return false };
+        drop_catching_panic(envelope);
+        true
+    }
+
+    fn move_to(&mut self, index: usize, actor: InTransit, local: &LocalCell) {
+        let gone = Box::new(|| unreachable!("a task that has ended makes no instance"));
+        let actix_queue = new_actix_queue();
+        actix_queue.swap(actix_queue_of(local));
+        actor.send_to(index, mem::replace(&mut self.factory, gone), Some(actix_queue));
+    }
+}
+
+struct TypedTask<A: Actor<Context = Context<A>>>(ActorTask<TypedInstance<A>>);
+
+impl<A: Actor<Context = Context<A>>> Task for TypedTask<A> {
+    fn run(&mut self) -> Turn {
+        ActorTask::run(&mut self.0)
+    }
+
+    fn account(&self, time: Duration, profile: &Profile) {
+        ActorTask::account(&self.0, time, profile);
+    }
+}
+
+/// The scheduler has ended, or its simulated node has crashed.
+impl<A: Actor<Context = Context<A>>> Drop for TypedTask<A> {
+    fn drop(&mut self) {
+        ActorTask::end(&mut self.0, Exit::Killed, &Reason::Stopped);
+    }
+}
+
+struct ActorTask<I: ?Sized = dyn Instance> {
+    local: Rc<LocalCell>,
     deadline: Option<Box<Deadline>>,
     failures: Option<Box<RestartHistory>>,
     /// What the running instance is stopping for.
     request: Option<StopRequest>,
     ended: bool,
+    instance: I,
 }
 
 struct Deadline {
@@ -125,11 +254,12 @@ enum DeadlineKind {
     StopTooSlow,
 }
 
-impl<A: Actor<Context = Context<A>>> Task for ActorTask<A> {
+impl ActorTask {
+    #[inline]
     fn run(&mut self) -> Turn {
         let local = Rc::clone(&self.local);
         let cx = &mut task::Context::from_waker(&local.waker);
-        let _current = Current::enter(Rc::<LocalCell<A>>::clone(&local));
+        let _current = Current::enter(Rc::clone(&local));
         let raised = local.control.signals.take();
         let deferred = self.begin_turn(raised, cx);
         if local.is_fenced() {
@@ -150,7 +280,7 @@ impl<A: Actor<Context = Context<A>>> Task for ActorTask<A> {
         let location = location_of(control);
         profile.add(id, time, || Usage {
             id,
-            label: cell.owned_label(),
+            label: cell.label.clone(),
             shard: match role {
                 Role::Activation(fence) => fence.tenancy().map(|tenancy| tenancy.shard),
                 _ => None,
@@ -160,9 +290,7 @@ impl<A: Actor<Context = Context<A>>> Task for ActorTask<A> {
             time: Duration::ZERO,
         });
     }
-}
 
-impl<A: Actor<Context = Context<A>>> ActorTask<A> {
     /// Returns the number of deferred replies.
     #[inline]
     fn begin_turn(&self, raised: u8, cx: &mut task::Context<'_>) -> usize {
@@ -213,7 +341,7 @@ impl<A: Actor<Context = Context<A>>> ActorTask<A> {
         if request == Some(StopRequest::Kill) {
             return self.end(Exit::Killed, &Reason::Moved);
         }
-        if self.instance.is_some() {
+        if self.instance.is_running() {
             self.read_move_and_survey();
         } else {
             match phase {
@@ -226,11 +354,11 @@ impl<A: Actor<Context = Context<A>>> ActorTask<A> {
                 _ => {}
             }
         }
-        if self.instance.is_some() && request.is_some() && self.request.is_none() {
+        if self.instance.is_running() && request.is_some() && self.request.is_none() {
             self.local.work.borrow_mut().stage = Stage::Finishing;
             self.deadline = None;
         }
-        self.request = request.filter(|_| self.instance.is_some());
+        self.request = request.filter(|_| self.instance.is_running());
     }
 
     fn read_move_and_survey(&self) {
@@ -252,55 +380,35 @@ impl<A: Actor<Context = Context<A>>> ActorTask<A> {
     /// Ends this task, but not the actor.
     fn move_to(&mut self, index: usize) {
         let LocalCell { cell, control, role, work, .. } = &*self.local;
-        let gone = Box::new(|| unreachable!("a task that has ended makes no instance"));
-        let work = &mut *work.borrow_mut();
-        let in_transit = InTransit {
+        let actor = InTransit {
             cell: Arc::clone(cell),
             control: Arc::clone(control),
             role: role.clone(),
-            factory: mem::replace(&mut self.factory, gone),
-            batch: mem::take(&mut work.batch),
-            actix_queue: Some(mem::replace(&mut work.actix_queue, new_actix_queue())),
+            batch: mem::take(&mut work.borrow_mut().batch),
             failures: self.failures.take(),
         };
         self.ended = true;
         location_of(control).scheduler().actors.fetch_sub(1, Ordering::Relaxed);
         // Whoever raised one before this queues a needless turn, here or there.
         control.signals.raise(signals::CONTROL | signals::MAIL);
-        in_transit.send_to(index);
+        self.instance.move_to(index, actor, &self.local);
     }
 
     fn create(&mut self) {
-        let actor = match catch_panic(&mut self.factory) {
-            Ok(actor) => actor,
-            Err(exit) => return self.instance_gone(exit),
-        };
-        let mut ctx = context::with_address(&self.local.work.borrow().actix_queue);
-        // First, so that messages come before what `started` spawns, as they do in actix.
-        ctx.spawn(Pump::new(&self.local));
-        ctx.spawn(Forever);
-        self.instance = Some(ctx.into_future(actor));
+        if let Err(exit) = self.instance.create(&self.local) {
+            self.instance_gone(exit);
+        }
     }
 
     #[inline]
     fn poll_instance(&mut self, cx: &mut task::Context<'_>) {
-        let Some(instance) = &mut self.instance else { return };
-        match catch_panic(|| Pin::new(&mut *instance).poll(cx)) {
-            Ok(Poll::Ready(())) => return self.instance_gone(Exit::Normal),
-            Err(exit) => return self.instance_gone(exit),
-            Ok(Poll::Pending) => {}
+        if let Poll::Ready(exit) = self.instance.poll(&self.local, cx) {
+            return self.instance_gone(exit);
         }
-        let (has_pump, is_up, stage) = {
-            let work = self.local.work.borrow();
-            (work.has_pump, work.is_up, work.stage)
-        };
-        if !has_pump {
-            instance.ctx().spawn(Pump::new(&self.local));
-            self.local.control.signal(signals::AGAIN);
-        }
+        let PumpState { is_up, stage, .. } = *self.local.work.borrow();
         if is_up && stage == Stage::Serving {
             self.deadline = None;
-        } else if self.deadline.is_none() {
+        } else if self.deadline.is_none() && self.instance.is_running() {
             self.choose_deadline(stage);
         }
     }
@@ -353,14 +461,14 @@ impl<A: Actor<Context = Context<A>>> ActorTask<A> {
     /// Stops waiting for the work in progress.
     fn hurry(&mut self) {
         let work = &mut *self.local.work.borrow_mut();
-        match (&mut self.instance, work.stage) {
+        match work.stage {
             // State that a handler is still changing must not be handed over.
-            (_, Stage::Finishing) if self.request == Some(StopRequest::HandOver) => {
+            Stage::Finishing if self.request == Some(StopRequest::HandOver) => {
                 work.stage = Stage::Hurrying;
             }
-            (Some(instance), Stage::Finishing) => {
+            Stage::Finishing => {
                 work.stage = Stage::Stopping;
-                instance.ctx().stop();
+                self.instance.stop();
             }
             _ => {}
         }
@@ -368,11 +476,7 @@ impl<A: Actor<Context = Context<A>>> ActorTask<A> {
 
     /// Says whether a worker had a job.
     fn drop_instance(&mut self, exit: &Exit) -> bool {
-        if let Some(mut instance) = self.instance.take() {
-            // Dropping a live context would poll it, and run hooks on what may be broken state.
-            instance.ctx().terminate();
-            drop_catching_panic(instance);
-        }
+        self.instance.kill();
         self.deadline = None;
         self.request = None;
         let work = &mut *self.local.work.borrow_mut();
@@ -395,8 +499,7 @@ impl<A: Actor<Context = Context<A>>> ActorTask<A> {
         let was_up = mem::take(&mut self.local.work.borrow_mut().is_up);
         let has_served = mem::take(&mut self.local.work.borrow_mut().has_served);
         if exit != Exit::Normal {
-            let LocalCell { cell, role, .. } = &*self.local;
-            record_failure(&cell.system, role, cell.control.id, cell.label(), &exit);
+            self.record_failure(&exit);
         } else if !was_up {
             // It stopped itself in `started`, which is no failure to start.
             self.local.control.set_up();
@@ -440,7 +543,8 @@ impl<A: Actor<Context = Context<A>>> ActorTask<A> {
 
     fn report_restart(&self, exit: &Exit) {
         if *exit != Exit::Normal {
-            self.local.cell.system.report_outcome(Fate::Restarted, self.local.cell.label(), exit);
+            let cell = &self.local.cell;
+            cell.system.report_outcome(Fate::Restarted, cell.label.as_str(), exit);
         }
     }
 
@@ -451,9 +555,9 @@ impl<A: Actor<Context = Context<A>>> ActorTask<A> {
         if matches!(self.local.role, Role::Activation(_))
             && !failures.budget.spend(ACTIVATION_INTENSITY, now)
         {
-            let actor = cell.label();
+            let actor = cell.label.as_str();
             tracing::error!(target: LOG_TARGET, actor, "gave up on an actor that keeps failing");
-            cell.system.report_outcome(Fate::GivenUp, cell.label(), &exit);
+            cell.system.report_outcome(Fate::GivenUp, actor, &exit);
             let reason = if exit == Exit::Normal { Reason::Stopped } else { Reason::Panicked };
             return self.end(exit, &reason);
         }
@@ -462,15 +566,16 @@ impl<A: Actor<Context = Context<A>>> ActorTask<A> {
         self.set_deadline(DeadlineKind::BackoffOver, sleep_until(due));
     }
 
-    /// Counts what is left in the queue behind a plain `Addr` as dead letters.
-    fn refuse_actix_queue(&self, reason: &Reason) {
-        let cx = &mut task::Context::from_waker(task::Waker::noop());
-        for _ in 0..ACTIX_LEFTOVERS_MAX {
-            let next = self.local.work.borrow_mut().actix_queue.poll_next_unpin(cx);
-            let Poll::Ready(Some(envelope)) = next else { return };
-            self.local.cell.dead_letter("a message to a plain Addr", reason);
-            drop_catching_panic(envelope);
+    /// An instance has panicked or was killed. A worker's failure counts as a restart of its pool.
+    fn record_failure(&self, exit: &Exit) {
+        let Cell { system, control, label, .. } = &*self.local.cell;
+        tracing::warn!(target: LOG_TARGET, actor = label.as_str(), "the actor {exit}");
+        if matches!(self.local.role, Role::Worker { .. })
+            && let Some(pool) = system.root.child(control.id)
+        {
+            pool.record_restart(exit);
         }
+        system.failure_log.lock().record(label.as_str(), exit, system.env.now());
     }
 
     /// Watchers hear last, when the leftovers are refused and the name is free.
@@ -485,7 +590,12 @@ impl<A: Actor<Context = Context<A>>> ActorTask<A> {
         let batch = mem::take(&mut work.borrow_mut().batch);
         let replies = mem::take(&mut work.borrow_mut().in_flight.replies);
         drop(replies);
-        self.refuse_actix_queue(reason);
+        for _ in 0..ACTIX_LEFTOVERS_MAX {
+            if !self.instance.drop_actix_message(&self.local) {
+                break;
+            }
+            cell.dead_letter("a message to a plain Addr", reason);
+        }
         match &cell.dispatcher {
             Some(dispatcher) => dispatcher.worker_ended(control.id),
             None => cell.close(batch, reason),
@@ -497,24 +607,5 @@ impl<A: Actor<Context = Context<A>>> ActorTask<A> {
         control.end(exit);
         // Signals are never taken again, so nothing queues this slot any more.
         control.signals.raise(signals::AGAIN);
-    }
-}
-
-/// An instance has panicked or was killed. A worker's failure counts as a restart of its pool.
-#[cold]
-fn record_failure(system: &System, role: &Role, cell_id: u64, actor: &str, exit: &Exit) {
-    tracing::warn!(target: LOG_TARGET, actor, "the actor {exit}");
-    if matches!(role, Role::Worker { .. })
-        && let Some(pool) = system.root.child(cell_id)
-    {
-        pool.record_restart(exit);
-    }
-    system.failure_log.lock().record(actor, exit, system.env.now());
-}
-
-/// The scheduler has ended, or its simulated node has crashed.
-impl<A: Actor<Context = Context<A>>> Drop for ActorTask<A> {
-    fn drop(&mut self) {
-        self.end(Exit::Killed, &Reason::Stopped);
     }
 }

@@ -4,6 +4,7 @@
 //! its children are worth showing as it goes, and the others are only counted.
 
 use std::{
+    any::TypeId,
     collections::{BTreeSet, VecDeque},
     sync::{Arc, atomic::Ordering::Relaxed},
 };
@@ -136,8 +137,9 @@ impl Actors {
             rows[at].supervisor = Some(branch);
             for child in children {
                 // Every supervisor has a name, and is registered under it.
-                let below =
-                    child.name.as_ref().and_then(|name| root.lookup::<SupervisorState>(name));
+                let below = child.name.as_ref().and_then(|name| {
+                    root.lookup::<SupervisorState>(name, TypeId::of::<SupervisorState>())
+                });
                 let kind = match below.filter(|it| it.control.id == child.control.id) {
                     Some(below) => {
                         waiting.push_back((rows.len(), below));

@@ -1,13 +1,12 @@
 //! Finds running things by name, without keeping them alive.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Weak},
-};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-pub(crate) struct WeakRegistry<T>(Mutex<BTreeMap<String, Weak<T>>>);
+use crate::collections::VecMap;
+
+pub(crate) struct WeakRegistry<T>(Mutex<VecMap<String, Weak<T>>>);
 
 impl<T> WeakRegistry<T> {
     pub(crate) fn new() -> Self {

@@ -5,18 +5,23 @@ use std::{collections::VecDeque, sync::Arc};
 use actix::{Actor, Context};
 
 use super::{
-    Actors, Address, Dispatch, Exit, Reason, SpawnError, StopRequest, cell::Cell, control::Control,
-    pump::Role, schedulers::Affinity, signals, spec::ChildSpec, supervision::BLOCKED_AFTER,
-    supervisor_state::ChildGuard, system::System, task,
+    Actors, Address, Dispatch, Exit, Label, Reason, SpawnError, StopRequest,
+    cell::Cell,
+    control::Control,
+    pump::Role,
+    schedulers::Affinity,
+    signals,
+    spec::ChildSpec,
+    supervision::BLOCKED_AFTER,
+    supervisor_state::{ChildGuard, Registered},
+    task,
 };
 
 /// A child of the root with a mailbox and no instance of its own. Dropping it ends it.
 pub(crate) struct WorkerGroup {
-    system: Arc<System>,
-    control: Arc<Control>,
-    /// These two hide the workers' type, so that one copy of a pool's code serves all types.
-    launch: Box<dyn Fn(&WorkerHandle, Role) + Send + Sync>,
-    close_mailbox: Box<dyn Fn() + Send + Sync>,
+    cell: Arc<Cell>,
+    /// Hides the workers' type, so that one copy of a pool's code serves all types.
+    launch: Box<dyn Fn(Arc<Cell>, &WorkerHandle, Role) + Send + Sync>,
     guard: ChildGuard,
 }
 
@@ -28,47 +33,44 @@ impl WorkerGroup {
         factory: Arc<dyn Fn() -> A + Send + Sync>,
         dispatcher: Arc<dyn Dispatch>,
     ) -> Result<(Self, Address<A>), SpawnError> {
-        let system = Arc::clone(&actors.system);
-        let child_spec = ChildSpec::named(name);
+        let system = &actors.system;
         let control = system.new_control(None);
         let capacity = system.mailbox_capacity(capacity)?;
-        let cell = Cell::new(&system, Arc::clone(&control), child_spec.name.clone(), capacity);
+        let cell = Cell::new(system, Arc::clone(&control), Label::Name(name.into()), capacity);
         let cell = Arc::new(Cell { dispatcher: Some(dispatcher), ..cell });
-        let child = system.root.add(child_spec, Arc::clone(&control), Arc::clone(&cell) as _)?;
-        let address = Address::local(Arc::clone(&cell));
-        let closing = Arc::clone(&cell);
-        let close_mailbox = Box::new(move || closing.close(VecDeque::new(), &Reason::Stopped));
-        let launch = Box::new(move |worker: &WorkerHandle, role| {
+        let registered = Registered::of_type::<A>(cell.clone());
+        let guard = ChildGuard(system.root.add(ChildSpec::named(name), control, registered)?);
+        let launch = Box::new(move |cell, worker: &WorkerHandle, role| {
             let factory = Arc::clone(&factory);
-            task::launch(Arc::clone(&cell), &worker.0, role, Box::new(move || factory()));
+            task::launch(cell, &worker.0, role, Box::new(move || factory()));
         });
-        Ok((Self { system, control, launch, close_mailbox, guard: ChildGuard(child) }, address))
+        Ok((Self { cell: Arc::clone(&cell), launch, guard }, Address::local(cell)))
     }
 
     pub(crate) fn schedulers(&self) -> usize {
-        self.system.schedulers.online()
+        self.cell.system.schedulers.online()
     }
 
     /// A worker for the scheduler with this index. It runs once it is passed to [`Self::launch`].
     pub(crate) fn new_worker(&self, scheduler: usize) -> WorkerHandle {
-        WorkerHandle(self.system.new_control(Some(Affinity::Index(scheduler))))
+        WorkerHandle(self.cell.system.new_control(Some(Affinity::Index(scheduler))))
     }
 
     /// One that `must_start` ends if its first start fails. Others keep trying, with backoff.
     pub(crate) fn launch(&self, worker: &WorkerHandle, must_start: bool) {
-        (self.launch)(worker, Role::Worker { must_start });
+        (self.launch)(Arc::clone(&self.cell), worker, Role::Worker { must_start });
     }
 
     /// The next request from the root or from an address. Safe to cancel.
     pub(crate) async fn next_request(&self) -> StopRequest {
-        let request = self.control.next_request().await;
-        self.control.conclude(&Exit::Normal, false).unwrap_or(request)
+        let request = self.cell.control.next_request().await;
+        self.cell.control.conclude(&Exit::Normal, false).unwrap_or(request)
     }
 
     /// Gives all `workers` a final request at once, waits for them, and ends.
     pub(crate) async fn stop_all(&self, workers: Vec<WorkerHandle>, request: StopRequest) {
         workers.iter().for_each(|worker| worker.request(request));
-        let limit = self.system.config.stop_timeout.saturating_add(BLOCKED_AFTER);
+        let limit = self.cell.system.config.stop_timeout.saturating_add(BLOCKED_AFTER);
         let mut exit = Exit::Normal;
         let ended = tokio::time::timeout(limit, async {
             for worker in workers {
@@ -78,18 +80,18 @@ impl WorkerGroup {
             }
         });
         if ended.await.is_err() {
-            let pool = self.guard.0.label();
+            let pool = self.cell.label.as_str();
             tracing::error!(pool, "a worker cannot stop: its scheduler is blocked");
             exit = Exit::Killed;
         }
-        (self.close_mailbox)();
+        self.cell.close(VecDeque::new(), &Reason::Stopped);
         self.guard.end(exit);
     }
 }
 
 impl Drop for WorkerGroup {
     fn drop(&mut self) {
-        (self.close_mailbox)();
+        self.cell.close(VecDeque::new(), &Reason::Stopped);
     }
 }
 

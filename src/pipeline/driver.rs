@@ -1,7 +1,6 @@
 //! The actor that moves a pipeline's items from stage to stage, as far as each has demand.
 
 use std::{
-    collections::BTreeMap,
     future::poll_fn,
     sync::{Arc, atomic::Ordering::Relaxed},
     task::{self, Poll},
@@ -9,44 +8,32 @@ use std::{
 
 use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, fut::wrap_future};
 
-use super::{Error, handle::Shared, intake::Intake, outlet::Tray, station::Station};
+use super::{
+    Error,
+    handle::PipelineState,
+    outlet::OutletBuffer,
+    running_producer::RunningProducer,
+    running_stage::{RunningStage, Unsettled},
+};
 
 /// Passes over the stages in one turn. A turn must end even if the producer is always ready.
 const PASSES_PER_TURN: usize = 4;
 
-/// For each position that is not settled, how many items in the pipeline stem from it.
-#[derive(Default)]
-pub(super) struct Ledger(BTreeMap<u64, usize>);
-
-impl Ledger {
-    pub(super) fn add(&mut self, position: u64, items: usize) {
-        *self.0.entry(position).or_default() += items;
-    }
-
-    pub(super) fn remove(&mut self, position: u64) {
-        match self.0.get_mut(&position) {
-            Some(items) if *items > 1 => *items -= 1,
-            _ => _ = self.0.remove(&position),
-        }
-    }
-}
-
 /// However it ends, its drop hands back the items that it holds.
 pub(super) struct Driver {
-    pub(super) shared: Arc<Shared>,
-    pub(super) intake: Intake,
+    pub(super) shared: Arc<PipelineState>,
+    pub(super) producer: RunningProducer,
     /// At least one.
-    pub(super) stations: Vec<Station>,
+    pub(super) stages: Vec<RunningStage>,
     /// `None` if the last stage is the consumer.
-    pub(super) tray: Option<Arc<Tray>>,
-    pub(super) ledger: Ledger,
-    pub(super) outcome: Result<(), Error>,
+    pub(super) outlet_buffer: Option<Arc<OutletBuffer>>,
+    pub(super) unsettled: Unsettled,
 }
 
 /// Runs a [`Driver`], and ends with it.
-pub(super) struct Host(pub(super) Option<Driver>);
+pub(super) struct DriverActor(pub(super) Option<Driver>);
 
-impl Actor for Host {
+impl Actor for DriverActor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
@@ -64,14 +51,14 @@ impl Driver {
         self.shared.driver.register(cx.waker());
         let mut has_moved = !self.shared.must_stop.load(Relaxed);
         if self.shared.must_drain.load(Relaxed) {
-            self.intake.close();
+            self.producer.close();
         }
         for _ in 0..PASSES_PER_TURN {
             has_moved = has_moved && self.pass(cx)?;
         }
         self.publish();
-        match &self.intake.end {
-            Some(end) if self.ledger.0.is_empty() => {
+        match &self.producer.end {
+            Some(end) if self.unsettled.0.is_empty() => {
                 Poll::Ready(end.clone().map_err(Error::Producer))
             }
             _ if self.shared.must_stop.load(Relaxed) => Poll::Ready(Err(Error::Stopped)),
@@ -86,67 +73,71 @@ impl Driver {
 
     /// Says whether anything moved.
     fn pass(&mut self, cx: &mut task::Context<'_>) -> Result<bool, Error> {
-        let Self { intake, stations, tray, ledger, .. } = self;
+        let Self { producer, stages, outlet_buffer, unsettled, .. } = self;
         let mut has_moved = false;
-        let mut before: Option<&mut Station> = None;
-        for station in stations {
-            while station.has_demand() {
+        let mut before: Option<&mut RunningStage> = None;
+        for stage in stages {
+            while stage.has_demand() {
                 let next = match &mut before {
                     Some(before) => before.take(),
-                    None => intake.next(cx).inspect(|(position, _)| ledger.add(*position, 1)),
+                    None => producer.next(cx),
                 };
-                let Some(item) = next else { break };
-                station.accept(item);
+                let Some((position, item)) = next else { break };
+                if before.is_none() {
+                    unsettled.add(position, 1);
+                }
+                stage.accept(position, item);
                 has_moved = true;
             }
-            has_moved |= station.advance(cx, ledger)?;
-            before = Some(station);
+            has_moved |= stage.advance(cx, unsettled)?;
+            before = Some(stage);
         }
         let last = before.expect("a pipeline has a stage");
         let mut take = || last.take().inspect(|_| has_moved = true);
-        let consumed = match tray {
-            Some(tray) => tray.refill(&mut take),
+        let consumed = match outlet_buffer {
+            Some(outlet_buffer) => outlet_buffer.refill(&mut take),
             None => std::iter::from_fn(&mut take).map(|(position, _)| position).collect(),
         };
-        consumed.into_iter().for_each(|position| ledger.remove(position));
+        consumed.into_iter().for_each(|position| unsettled.remove(position));
         Ok(has_moved)
     }
 
     fn publish(&mut self) {
-        let mut expects_more = self.intake.end.is_none();
-        for station in &mut self.stations {
-            station.publish(expects_more);
-            expects_more |= station.held() > 0;
+        let mut expects_more = self.producer.end.is_none();
+        for stage in &mut self.stages {
+            stage.publish(expects_more);
+            expects_more |= stage.held() > 0;
         }
-        let Intake { position, failures, .. } = self.intake;
+        let position = self.producer.source.position;
         self.shared.produced.store(position, Relaxed);
-        self.shared.producer_failures.store(failures, Relaxed);
-        let settled = self.ledger.0.keys().next().copied().unwrap_or(position);
+        self.shared.producer_failures.store(self.producer.failures, Relaxed);
+        let settled = self.unsettled.0.keys().next().copied().unwrap_or(position);
         self.shared.progress.send_if_modified(|progress| {
             std::mem::replace(&mut progress.settled, settled) != settled
         });
     }
 
-    fn finish(mut self, outcome: Result<(), Error>) {
+    fn finish(self, outcome: Result<(), Error>) {
         if let Err(error @ (Error::Producer(_) | Error::Unreachable { .. })) = &outcome {
             tracing::error!(pipeline = self.shared.name, error = error.to_string(), "it failed");
         }
-        self.outcome = outcome;
+        *self.shared.outcome.lock() = outcome;
     }
 }
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.intake.close();
-        let accepted = std::iter::from_fn(|| self.intake.leftover());
+        self.producer.close();
+        // What an inlet still held has no position yet. The first stage only rejects it.
+        let accepted = std::iter::from_fn(|| self.producer.leftover());
         let mut rest: Vec<_> = accepted.map(|item| (u64::MAX, item)).collect();
-        for station in &mut self.stations {
-            rest = station.close(rest);
+        for stage in &mut self.stages {
+            rest = stage.close(rest);
         }
         self.publish();
-        if let Some(tray) = &self.tray {
-            tray.close(rest.into_iter(), self.outcome.clone());
+        if let Some(outlet_buffer) = &self.outlet_buffer {
+            let outcome = self.shared.outcome.lock().clone();
+            outlet_buffer.close(rest.into_iter(), outcome);
         }
-        *self.shared.outcome.lock() = self.outcome.clone();
     }
 }

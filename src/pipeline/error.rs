@@ -79,7 +79,8 @@ pub enum Rejection {
 
 /// An [`Inlet`](super::Inlet) takes no more items: it was closed, or its pipeline drains or has
 /// ended.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[error("the pipeline takes no more items")]
 pub struct Closed<T>(pub(super) T);
 
 impl<T> Closed<T> {
@@ -94,11 +95,3 @@ impl<T> fmt::Debug for Closed<T> {
         f.write_str("Closed(..)")
     }
 }
-
-impl<T> fmt::Display for Closed<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the pipeline takes no more items")
-    }
-}
-
-impl<T> std::error::Error for Closed<T> {}

@@ -1,4 +1,4 @@
-//! A stage's accounts, which its driver writes and anyone may read.
+//! A stage's status, which its driver writes and anyone may read.
 
 use std::time::Duration;
 
@@ -8,28 +8,33 @@ use super::StageStatus;
 use crate::env::{Moment, SharedEnv};
 
 pub(super) struct Gauge {
+    pub(super) stage: String,
     env: SharedEnv,
-    books: Mutex<Books>,
+    state: Mutex<GaugeState>,
 }
 
-pub(super) struct Books {
+pub(super) struct GaugeState {
     pub(super) status: StageStatus,
-    pub(super) posture: Posture,
+    activity: StageActivity,
     /// The times in `status` are complete up to here.
     accounted: Moment,
 }
 
 /// What a stage does from one change to the next.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Posture {
+pub(super) struct StageActivity {
     /// Items that are with a worker, or wait to be tried again.
     pub(super) running: usize,
-    pub(super) idle: Idle,
+    pub(super) idle: IdleCause,
+    /// These three are as in [`StageStatus`].
+    pub(super) held: usize,
+    pub(super) arrived: u64,
+    pub(super) done: u64,
 }
 
 /// Why the workers that have no item have none.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Idle {
+pub(super) enum IdleCause {
     Starved,
     Blocked,
     /// No more items will come, or results wait behind a slow one for the sake of their order.
@@ -39,31 +44,34 @@ pub(super) enum Idle {
 
 impl Gauge {
     pub(super) fn new(env: SharedEnv, status: StageStatus) -> Self {
-        let books = Books { status, posture: Posture::default(), accounted: env.now() };
-        Self { env, books: Mutex::new(books) }
+        let stage = status.name.clone();
+        let state = GaugeState { status, activity: StageActivity::default(), accounted: env.now() };
+        Self { stage, env, state: Mutex::new(state) }
     }
 
     pub(super) fn concurrency(&self) -> usize {
-        self.books.lock().status.concurrency
+        self.state.lock().status.concurrency
     }
 
-    pub(super) fn update<T>(&self, change: impl FnOnce(&mut Books) -> T) -> T {
-        let mut books = self.books.lock();
-        books.account(self.env.now());
-        change(&mut books)
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut GaugeState) -> T) -> T {
+        let mut state = self.state.lock();
+        state.account(self.env.now());
+        change(&mut state)
     }
 }
 
-impl Books {
-    /// A local stage's pool knows best how long its workers were busy.
-    pub(super) fn measured_busy(&mut self, time: Option<Duration>) {
-        self.status.busy_time = self.status.busy_time.max(time.unwrap_or_default());
+impl GaugeState {
+    pub(super) fn set_activity(&mut self, activity: StageActivity) {
+        self.activity = activity;
+        self.status.held = activity.held;
+        self.status.arrived = activity.arrived;
+        self.status.done = activity.done;
     }
 
     fn account(&mut self, now: Moment) {
         let passed = now.since(std::mem::replace(&mut self.accounted, now));
         let status = &mut self.status;
-        let busy = self.posture.running.min(status.concurrency);
+        let busy = self.activity.running.min(status.concurrency);
         let idle = status.concurrency - busy;
         let add = |time: &mut Duration, count: usize| {
             *time = time.saturating_add(passed.saturating_mul(count as u32));
@@ -71,10 +79,10 @@ impl Books {
         if status.is_remote {
             add(&mut status.busy_time, busy);
         }
-        match self.posture.idle {
-            Idle::Starved => add(&mut status.starved_time, idle),
-            Idle::Blocked => add(&mut status.blocked_time, idle),
-            Idle::Otherwise => {}
+        match self.activity.idle {
+            IdleCause::Starved => add(&mut status.starved_time, idle),
+            IdleCause::Blocked => add(&mut status.blocked_time, idle),
+            IdleCause::Otherwise => {}
         }
     }
 }

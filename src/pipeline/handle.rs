@@ -17,18 +17,18 @@ use crate::pool::Pools;
 
 /// A running pipeline. Dropping every handle does not stop it.
 #[derive(Clone)]
-pub struct Pipeline(pub(super) Arc<Shared>);
+pub struct Pipeline(pub(super) Arc<PipelineState>);
 
 /// What the driver and the handles have in common.
-pub(super) struct Shared {
+pub(super) struct PipelineState {
     pub(super) name: String,
     /// The pools of its local stages. They are not the node's, so nothing else lists or sizes them.
     pub(super) pools: Pools,
-    /// Each stage's name and accounts.
-    pub(super) stages: Vec<(String, Arc<Gauge>)>,
+    pub(super) stages: Vec<Arc<Gauge>>,
     pub(super) produced: AtomicU64,
     pub(super) producer_failures: AtomicU64,
-    pub(super) progress: watch::Sender<Progress>,
+    pub(super) progress: watch::Sender<PipelineProgress>,
+    /// `Stopped`, unless the driver finishes with another.
     pub(super) outcome: Mutex<Result<(), Error>>,
     pub(super) must_drain: AtomicBool,
     pub(super) must_stop: AtomicBool,
@@ -36,26 +36,21 @@ pub(super) struct Shared {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Progress {
+pub(super) struct PipelineProgress {
     pub(super) settled: u64,
     /// Its workers have stopped too, and its names are free.
     pub(super) has_ended: bool,
 }
 
-impl Shared {
-    pub(super) fn new(
-        name: String,
-        pools: Pools,
-        stages: Vec<(String, Arc<Gauge>)>,
-        position: u64,
-    ) -> Self {
+impl PipelineState {
+    pub(super) fn new(name: String, pools: Pools, stages: Vec<Arc<Gauge>>, position: u64) -> Self {
         Self {
             name,
             pools,
             stages,
             produced: position.into(),
             producer_failures: 0.into(),
-            progress: watch::Sender::new(Progress { settled: position, has_ended: false }),
+            progress: watch::Sender::new(PipelineProgress { settled: position, has_ended: false }),
             outcome: Mutex::new(Err(Error::Stopped)),
             must_drain: false.into(),
             must_stop: false.into(),
@@ -79,12 +74,13 @@ impl Pipeline {
     pub fn status(&self) -> Status {
         let shared = &*self.0;
         let pools = shared.pools.status();
-        let stages = shared.stages.iter().map(|(name, gauge)| {
-            let label = shared.label(name);
+        let stages = shared.stages.iter().map(|gauge| {
+            let label = shared.label(&gauge.stage);
             let measured = pools.iter().find(|pool| pool.name == label).map(|pool| pool.busy_time);
-            gauge.update(|books| {
-                books.measured_busy(measured);
-                books.status.clone()
+            gauge.update(|state| {
+                // A local stage's pool knows best how long its workers were busy.
+                state.status.busy_time = state.status.busy_time.max(measured.unwrap_or_default());
+                state.status.clone()
             })
         });
         let settled = shared.progress.borrow().settled;
@@ -103,13 +99,13 @@ impl Pipeline {
     /// If there is no such stage, `concurrency` is outside its bounds, or the pipeline has ended.
     pub fn set_concurrency(&self, stage: &str, concurrency: usize) -> Result<(), Error> {
         let shared = &*self.0;
-        let Some((_, gauge)) = shared.stages.iter().find(|(name, _)| name == stage) else {
-            let stages = shared.stages.iter().map(|(name, _)| name.clone()).collect();
+        let Some(gauge) = shared.stages.iter().find(|gauge| gauge.stage == stage) else {
+            let stages = shared.stages.iter().map(|gauge| gauge.stage.clone()).collect();
             return Err(Error::UnknownStage { stage: stage.to_owned(), stages });
         };
         // Under the gauge's lock, so that two callers leave the pool and the stage in agreement.
-        gauge.update(|books| {
-            let StageStatus { min, max, is_remote, .. } = books.status;
+        gauge.update(|state| {
+            let StageStatus { min, max, is_remote, .. } = state.status;
             if !(min..=max).contains(&concurrency) {
                 return Err(Error::Concurrency {
                     stage: stage.into(),
@@ -122,7 +118,7 @@ impl Pipeline {
             if self.has_ended() || !(is_remote || resize()) {
                 return Err(Error::Unknown(shared.name.clone()));
             }
-            books.status.concurrency = concurrency;
+            state.status.concurrency = concurrency;
             Ok(())
         })?;
         shared.driver.wake();
@@ -163,7 +159,7 @@ impl Pipeline {
         self.0.progress.borrow().has_ended
     }
 
-    async fn until(&self, test: impl FnMut(&Progress) -> bool) -> Progress {
+    async fn until(&self, test: impl FnMut(&PipelineProgress) -> bool) -> PipelineProgress {
         let mut progress = self.0.progress.subscribe();
         *progress.wait_for(test).await.expect("this handle holds the sender")
     }

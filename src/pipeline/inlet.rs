@@ -12,7 +12,10 @@ use parking_lot::RwLock;
 use tokio::sync::mpsc::{self, Receiver};
 use tokio_util::sync::PollSender;
 
-use super::{Closed, Item, producer::Feed};
+use super::{
+    Closed,
+    item::{Item, ItemStream},
+};
 
 /// An inlet only has to hide the passing of items between threads; the stages do the buffering.
 const CAPACITY: usize = 16;
@@ -29,17 +32,17 @@ pub struct Inlet<T> {
 }
 
 /// The pipeline's side of an inlet.
-pub(super) struct Hopper<T> {
+pub(super) struct InletReceiver<T> {
     receiver: Receiver<T>,
     is_closed: Arc<RwLock<bool>>,
 }
 
 impl<T: Send> Inlet<T> {
-    pub(super) fn new() -> (Self, Hopper<T>) {
+    pub(super) fn new() -> (Self, InletReceiver<T>) {
         let (sender, receiver) = mpsc::channel(CAPACITY);
         let is_closed = Arc::default();
         let inlet = Self { sender: PollSender::new(sender), is_closed: Arc::clone(&is_closed) };
-        (inlet, Hopper { receiver, is_closed })
+        (inlet, InletReceiver { receiver, is_closed })
     }
 }
 
@@ -85,7 +88,7 @@ impl<T> fmt::Debug for Inlet<T> {
     }
 }
 
-impl<T: Send + 'static> Feed for Hopper<T> {
+impl<T: Send + 'static> ItemStream for InletReceiver<T> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Item, String>>> {
         if *self.is_closed.read() {
             return Poll::Ready(self.leftover().map(Ok));
@@ -105,7 +108,7 @@ impl<T: Send + 'static> Feed for Hopper<T> {
 }
 
 /// If the pipeline never started.
-impl<T> Drop for Hopper<T> {
+impl<T> Drop for InletReceiver<T> {
     fn drop(&mut self) {
         *self.is_closed.write() = true;
     }

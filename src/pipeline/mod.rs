@@ -28,22 +28,18 @@ mod error;
 mod gauge;
 mod handle;
 mod inlet;
-mod intake;
+mod item;
 mod outlet;
 mod pipelines;
 mod producer;
+mod running_producer;
+mod running_stage;
 mod spec;
 mod stage;
-mod station;
 mod status;
 #[cfg(test)]
 mod tests;
 mod worker;
-
-use std::{
-    any::Any,
-    panic::{AssertUnwindSafe, catch_unwind},
-};
 
 pub use self::{
     error::{Closed, Error, Rejection},
@@ -56,22 +52,3 @@ pub use self::{
     stage::Stage,
     status::{StageStatus, Status},
 };
-use crate::actor::Exit;
-
-/// Below the builders an item has no type, so one driver serves all pipelines.
-type Item = Box<dyn Any + Send>;
-
-const TYPED: &str = "the builder joins only stages whose types fit";
-
-fn unwrap_item<T: 'static>(item: Item) -> T {
-    *item.downcast().expect(TYPED)
-}
-
-/// Runs users' code, and describes a panic in it.
-fn shielded<T>(code: impl FnOnce() -> T) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(code)).map_err(describe_panic)
-}
-
-fn describe_panic(payload: Box<dyn Any + Send>) -> String {
-    format!("it {}", Exit::from_panic(&*payload))
-}

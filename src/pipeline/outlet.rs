@@ -12,11 +12,15 @@ use std::{
 use futures_util::{Stream, stream::FusedStream};
 use parking_lot::Mutex;
 
-use super::{Error, Item, handle::Shared, unwrap_item};
+use super::{
+    Error,
+    handle::PipelineState,
+    item::{Item, unwrap_item},
+};
 use crate::actor::{Actors, Failure, Reason};
 
 /// Enough to hide the passing of items between threads.
-const TRAY_CAPACITY: usize = 16;
+const BUFFER_CAPACITY: usize = 16;
 
 /// The results of a pipeline's last stage. Reading them is the demand that drives the pipeline.
 ///
@@ -24,22 +28,22 @@ const TRAY_CAPACITY: usize = 16;
 /// each result that was not read is a dead letter.
 #[must_use = "dropping the outlet stops the pipeline"]
 pub struct Outlet<T> {
-    tray: Arc<Tray>,
-    shared: Arc<Shared>,
+    buffer: Arc<OutletBuffer>,
+    shared: Arc<PipelineState>,
     is_terminated: bool,
     item: PhantomData<fn() -> T>,
 }
 
 /// Results on their way to the reader. Unlike a channel, it tells the driver what has been read.
-pub(super) struct Tray {
-    contents: Mutex<Contents>,
+pub(super) struct OutletBuffer {
+    state: Mutex<BufferState>,
     actors: Actors,
     pipeline: String,
     item_type: &'static str,
 }
 
 #[derive(Default)]
-struct Contents {
+struct BufferState {
     /// Each with the position that it stems from.
     items: VecDeque<(u64, Item)>,
     /// The positions of those that were read since the driver last looked.
@@ -48,43 +52,43 @@ struct Contents {
     reader: Option<Waker>,
 }
 
-impl Tray {
+impl OutletBuffer {
     pub(super) fn new(actors: &Actors, pipeline: &str, item_type: &'static str) -> Self {
         let actors = actors.clone();
         let pipeline = pipeline.to_owned();
-        Self { contents: Mutex::default(), actors, pipeline, item_type }
+        Self { state: Mutex::default(), actors, pipeline, item_type }
     }
 
     /// Fills it from `next`, and returns the positions of the items that have been read.
     pub(super) fn refill(&self, mut next: impl FnMut() -> Option<(u64, Item)>) -> Vec<u64> {
-        let mut contents = self.contents.lock();
-        while contents.items.len() < TRAY_CAPACITY
+        let mut state = self.state.lock();
+        while state.items.len() < BUFFER_CAPACITY
             && let Some(item) = next()
         {
-            contents.items.push_back(item);
+            state.items.push_back(item);
         }
-        let reader = if contents.items.is_empty() { None } else { contents.reader.take() };
-        let read = std::mem::take(&mut contents.read);
-        drop(contents);
+        let reader = if state.items.is_empty() { None } else { state.reader.take() };
+        let read = std::mem::take(&mut state.read);
+        drop(state);
         reader.into_iter().for_each(Waker::wake);
         read
     }
 
     /// The reader still gets `rest`, which the last stage had finished.
     pub(super) fn close(&self, rest: impl Iterator<Item = (u64, Item)>, end: Result<(), Error>) {
-        let mut contents = self.contents.lock();
-        contents.items.extend(rest);
-        contents.end = Some(end);
-        let reader = contents.reader.take();
-        drop(contents);
+        let mut state = self.state.lock();
+        state.items.extend(rest);
+        state.end = Some(end);
+        let reader = state.reader.take();
+        drop(state);
         reader.into_iter().for_each(Waker::wake);
     }
 }
 
 /// The driver and the outlet have both gone, in either order.
-impl Drop for Tray {
+impl Drop for OutletBuffer {
     fn drop(&mut self) {
-        for _ in &self.contents.get_mut().items {
+        for _ in &self.state.get_mut().items {
             let failure = Failure::NotDelivered(Reason::Stopped);
             self.actors.dead_letter(&self.pipeline, self.item_type, failure);
         }
@@ -92,8 +96,8 @@ impl Drop for Tray {
 }
 
 impl<T> Outlet<T> {
-    pub(super) fn new(tray: Arc<Tray>, shared: Arc<Shared>) -> Self {
-        Self { tray, shared, is_terminated: false, item: PhantomData }
+    pub(super) fn new(buffer: Arc<OutletBuffer>, shared: Arc<PipelineState>) -> Self {
+        Self { buffer, shared, is_terminated: false, item: PhantomData }
     }
 }
 
@@ -102,15 +106,15 @@ impl<T: 'static> Stream for Outlet<T> {
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
-        let mut contents = this.tray.contents.lock();
-        if let Some((position, item)) = contents.items.pop_front() {
-            contents.read.push(position);
-            drop(contents);
+        let mut state = this.buffer.state.lock();
+        if let Some((position, item)) = state.items.pop_front() {
+            state.read.push(position);
+            drop(state);
             this.shared.driver.wake();
             return Poll::Ready(Some(Ok(unwrap_item(item))));
         }
-        let Some(end) = &mut contents.end else {
-            contents.reader = Some(cx.waker().clone());
+        let Some(end) = &mut state.end else {
+            state.reader = Some(cx.waker().clone());
             return Poll::Pending;
         };
         let error = std::mem::replace(end, Ok(())).err();

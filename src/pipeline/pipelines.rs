@@ -1,30 +1,24 @@
 //! A node's pipelines.
 
-use std::{
-    any::type_name,
-    collections::BTreeMap,
-    fmt,
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::{any::type_name, fmt, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::{
     Error, Outlet, Pipeline, PipelineSpec, StageStatus, Status,
-    driver::{Driver, Host, Ledger},
+    driver::{Driver, DriverActor},
     gauge::Gauge,
-    handle::Shared,
-    intake::Intake,
-    outlet::Tray,
-    spec::Blueprint,
-    stage::{Plan, Site},
-    station::Station,
-    worker::{Worker, Workshop},
+    handle::PipelineState,
+    outlet::OutletBuffer,
+    running_producer::RunningProducer,
+    running_stage::{RunningStage, Unsettled},
+    spec::UntypedSpec,
+    stage::{AttemptError, MakeAttempt, StageRunner, StageSpec},
+    worker::{ProcessItem, Worker, WorkerShared},
 };
 use crate::{
-    actor::{Actors, Address, Async, Restart, SpawnError, Spec},
+    actor::{Actors, Address, Async, Restart, SpawnError, Spec, WeakRegistry},
     pool::{self, PoolSpec, Pools},
 };
 
@@ -32,13 +26,13 @@ use crate::{
 #[derive(Clone)]
 pub struct Pipelines {
     actors: Actors,
-    running: Arc<Mutex<BTreeMap<String, Weak<Shared>>>>,
+    running: Arc<WeakRegistry<PipelineState>>,
 }
 
 impl Pipelines {
     /// No pipelines yet. A [`Node`](crate::Node) has its own.
     pub fn new(actors: &Actors) -> Self {
-        Self { actors: actors.clone(), running: Arc::default() }
+        Self { actors: actors.clone(), running: Arc::new(WeakRegistry::new()) }
     }
 
     /// Starts a pipeline whose last stage is its consumer.
@@ -47,7 +41,7 @@ impl Pipelines {
     /// If the specification cannot work, its name is taken, or a stage's first workers fail to
     /// start. Nothing has then been taken from the producer.
     pub async fn spawn(&self, spec: PipelineSpec<()>) -> Result<Pipeline, Error> {
-        self.start(spec.blueprint, None).await
+        self.start(spec.untyped, None).await
     }
 
     /// Starts a pipeline whose consumer is whoever reads the outlet.
@@ -55,16 +49,16 @@ impl Pipelines {
     /// # Errors
     /// As [`Pipelines::spawn`].
     pub async fn stream<T>(&self, spec: PipelineSpec<T>) -> Result<(Pipeline, Outlet<T>), Error> {
-        let tray = Arc::new(Tray::new(&self.actors, &spec.blueprint.name, type_name::<T>()));
-        let pipeline = self.start(spec.blueprint, Some(tray.clone())).await?;
-        let outlet = Outlet::new(tray, pipeline.0.clone());
+        let buffer =
+            Arc::new(OutletBuffer::new(&self.actors, &spec.untyped.name, type_name::<T>()));
+        let pipeline = self.start(spec.untyped, Some(buffer.clone())).await?;
+        let outlet = Outlet::new(buffer, pipeline.0.clone());
         Ok((pipeline, outlet))
     }
 
     /// The running pipeline of this name.
     pub fn lookup(&self, name: &str) -> Option<Pipeline> {
-        let pipeline = Pipeline(self.running.lock().get(name)?.upgrade()?);
-        Some(pipeline).filter(|pipeline| !pipeline.has_ended())
+        self.running.get(name).map(Pipeline).filter(|pipeline| !pipeline.has_ended())
     }
 
     /// The state of each running pipeline, by name.
@@ -94,38 +88,35 @@ impl Pipelines {
     }
 
     fn all(&self) -> Vec<Pipeline> {
-        let held: Vec<_> = self.running.lock().values().filter_map(Weak::upgrade).collect();
-        held.into_iter().map(Pipeline).filter(|pipeline| !pipeline.has_ended()).collect()
+        let pipelines = self.running.all().into_iter().map(Pipeline);
+        pipelines.filter(|pipeline| !pipeline.has_ended()).collect()
     }
 
     async fn start(
         &self,
-        blueprint: Blueprint,
-        tray: Option<Arc<Tray>>,
+        untyped: UntypedSpec,
+        outlet_buffer: Option<Arc<OutletBuffer>>,
     ) -> Result<Pipeline, Error> {
-        blueprint.check()?;
-        if self.lookup(&blueprint.name).is_some() {
-            return Err(SpawnError::NameTaken(blueprint.name).into());
+        untyped.check()?;
+        if self.lookup(&untyped.name).is_some() {
+            return Err(SpawnError::NameTaken(untyped.name).into());
         }
-        let gauges = blueprint.stages.iter().map(|plan| (plan.name.clone(), self.gauge(plan)));
-        let name = blueprint.name.clone();
+        let gauges = untyped.stages.iter().map(|spec| self.gauge(spec)).collect();
+        let name = untyped.name.clone();
         let pools = Pools::new(&self.actors);
-        let shared = Arc::new(Shared::new(name, pools, gauges.collect(), blueprint.position));
-        let mut remains =
-            Remains { shared: shared.clone(), workers: Vec::new(), workshops: Vec::new() };
-        let driver = match self.launch(blueprint, tray, &mut remains).await {
+        let shared = Arc::new(PipelineState::new(name, pools, gauges, untyped.source.position));
+        let mut cleanup = Cleanup { shared: shared.clone(), pools: Vec::new() };
+        let driver = match self.launch(untyped, outlet_buffer, &mut cleanup).await {
             Ok(driver) => driver,
             Err(error) => {
-                remains.clear().await;
+                cleanup.run().await;
                 return Err(error);
             }
         };
-        let mut running = self.running.lock();
-        running.retain(|_, pipeline| pipeline.strong_count() > 0);
-        running.insert(shared.name.clone(), Arc::downgrade(&shared));
+        self.running.insert(&shared.name, &shared);
         self.actors.keep(async move {
             driver.watch().await;
-            remains.clear().await;
+            cleanup.run().await;
         });
         Ok(Pipeline(shared))
     }
@@ -133,56 +124,44 @@ impl Pipelines {
     /// The driver comes last, so that a shutdown stops it before the pools.
     async fn launch(
         &self,
-        Blueprint { name, source, position, stages, patience }: Blueprint,
-        tray: Option<Arc<Tray>>,
-        remains: &mut Remains,
-    ) -> Result<Address<Host>, Error> {
-        let shared = remains.shared.clone();
-        let mut staffed = Vec::new();
-        for plan in stages {
-            let mut workers = None;
-            if let Site::Workers(make) = &plan.site {
-                let workshop = Arc::new(Workshop::new(make.clone(), plan.timeout));
-                let theirs = workshop.clone();
-                let worker = move || Async::new(Worker::new(theirs.clone()));
-                let spec = PoolSpec::new(shared.label(&plan.name), worker);
-                let spec = spec.workers(plan.min, plan.max).mailbox(2 * plan.max);
-                workers = Some(shared.pools.spawn(spec).await.map_err(|error| match error {
-                    pool::Error::Spawn(error) => Error::Spawn(error),
-                    other => Error::Invalid(other.to_string()),
-                })?);
-                workshop.open();
-                remains.workshops.push((plan.name.clone(), workshop));
-            }
-            remains.workers.extend(workers.clone());
-            staffed.push((plan, workers));
+        untyped: UntypedSpec,
+        outlet_buffer: Option<Arc<OutletBuffer>>,
+        cleanup: &mut Cleanup,
+    ) -> Result<Address<DriverActor>, Error> {
+        let UntypedSpec { name, source, mut stages, patience } = untyped;
+        let shared = cleanup.shared.clone();
+        let mut calls = Vec::new();
+        for spec in &mut stages {
+            calls.push(cleanup.start_stage(spec).await?);
         }
 
+        // A driver is not `Send`, so it is put together on its scheduler.
         let actors = self.actors.clone();
         let assemble = move || {
-            let stations = staffed.into_iter().zip(&shared.stages);
-            let stations = stations.map(|((plan, workers), (name, gauge))| {
-                Station::new(&actors, shared.label(name), plan, workers, gauge.clone(), patience)
+            let stages = stages.into_iter().zip(calls).zip(&shared.stages);
+            let stages = stages.map(|((spec, call), gauge)| {
+                let label = shared.label(&spec.name);
+                RunningStage::new(&actors, label, spec, call, gauge.clone(), patience)
             });
-            let stations = stations.collect();
-            let intake = Intake::new(actors.env().clone(), source, position, patience);
-            let ledger = Ledger::default();
-            let outcome = Err(Error::Stopped);
-            Driver { shared, intake, stations, tray, ledger, outcome }
+            let stages = stages.collect();
+            let producer = RunningProducer::new(source, patience, actors.env().random());
+            let unsettled = Unsettled::default();
+            Driver { shared, producer, stages, outlet_buffer, unsettled }
         };
         let assemble = Mutex::new(Some(assemble));
-        let spec = Spec::new(name, move || Host(assemble.lock().take().map(|assemble| assemble())));
+        let spec =
+            Spec::new(name, move || DriverActor(assemble.lock().take().map(|assemble| assemble())));
         Ok(self.actors.spawn(spec.restart(Restart::Temporary)).await?)
     }
 
-    fn gauge(&self, plan: &Plan) -> Arc<Gauge> {
+    fn gauge(&self, spec: &StageSpec) -> Arc<Gauge> {
         let status = StageStatus {
-            name: plan.name.clone(),
-            is_remote: matches!(plan.site, Site::Address(_)),
-            min: plan.min,
-            max: plan.max,
-            concurrency: plan.min,
-            demand: plan.demand(),
+            name: spec.name.clone(),
+            is_remote: matches!(spec.runner, StageRunner::Address(_)),
+            min: spec.min,
+            max: spec.max,
+            concurrency: spec.min,
+            demand: spec.demand(),
             ..StageStatus::default()
         };
         Arc::new(Gauge::new(self.actors.env().clone(), status))
@@ -195,33 +174,64 @@ impl fmt::Debug for Pipelines {
     }
 }
 
-/// What is left of a pipeline after its driver. It goes even if the start or the node is cut short.
-struct Remains {
-    shared: Arc<Shared>,
-    workers: Vec<Address<Async<Worker>>>,
-    /// Each with the name of its stage.
-    workshops: Vec<(String, Arc<Workshop>)>,
+/// Stops the pools of a pipeline's local stages, and marks it as ended, when its driver has gone.
+/// It does so even if the start is cancelled or the node stops.
+struct Cleanup {
+    shared: Arc<PipelineState>,
+    pools: Vec<StagePool>,
 }
 
-impl Remains {
-    async fn clear(self) {
+struct StagePool {
+    stage: String,
+    address: Address<Async<Worker>>,
+    worker_shared: Arc<WorkerShared>,
+}
+
+impl Cleanup {
+    /// Starts the stage's pool, if it needs one. The borrow is exclusive because `spec` is not `Sync`.
+    async fn start_stage(&mut self, spec: &mut StageSpec) -> Result<MakeAttempt, Error> {
+        let worker_shared = match &spec.runner {
+            StageRunner::Address(call) => return Ok(call.clone()),
+            StageRunner::Workers(make) => Arc::new(WorkerShared::new(make.clone(), spec.timeout)),
+        };
+        let stage = spec.name.clone();
+        let theirs = worker_shared.clone();
+        let worker = move || Async::new(Worker::new(theirs.clone()));
+        let pool = PoolSpec::new(self.shared.label(&stage), worker);
+        let pool = pool.workers(spec.min, spec.max).mailbox(2 * spec.max);
+        let address = self.shared.pools.spawn(pool).await.map_err(|error| match error {
+            pool::Error::Spawn(error) => Error::Spawn(error),
+            other => Error::Invalid(other.to_string()),
+        })?;
+        worker_shared.open();
+        self.pools.push(StagePool { stage, address: address.clone(), worker_shared });
+        // The worker applies the timeout, so that the wait for a worker does not count.
+        Ok(Arc::new(move |item, _| {
+            let reply = address.ask_within(ProcessItem(item), Duration::MAX);
+            Box::pin(async move { reply.await?.map_err(AttemptError::Code) })
+        }))
+    }
+
+    async fn run(self) {
         // The last reading of the pools' busy times.
         Pipeline(self.shared.clone()).status();
         self.stop();
-        join_all(self.workers.iter().map(Address::watch)).await;
+        for pool in &self.pools {
+            pool.address.watch().await;
+        }
     }
 
     fn stop(&self) {
         self.shared.stop();
-        self.workers.iter().for_each(|pool| _ = pool.stop());
+        self.pools.iter().for_each(|pool| _ = pool.address.stop());
     }
 }
 
-impl Drop for Remains {
+impl Drop for Cleanup {
     fn drop(&mut self) {
         self.stop();
-        let unclosed = self.workshops.iter().find_map(|(stage, workshop)| {
-            Some(Error::Close { stage: stage.clone(), cause: workshop.close_failure()? })
+        let unclosed = self.pools.iter().find_map(|StagePool { stage, worker_shared, .. }| {
+            Some(Error::Close { stage: stage.clone(), cause: worker_shared.close_failure()? })
         });
         if let (Some(error), outcome @ Ok(())) = (unclosed, &mut *self.shared.outcome.lock()) {
             *outcome = Err(error);

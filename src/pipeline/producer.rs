@@ -13,7 +13,10 @@ use futures_util::{
     stream::{self, LocalBoxStream},
 };
 
-use super::{Inlet, Item};
+use super::{
+    Inlet,
+    item::{Item, ItemStream},
+};
 use crate::actor::Address;
 
 /// Where a pipeline's items come from. It is polled only while the first stage has demand.
@@ -21,34 +24,18 @@ use crate::actor::Address;
 /// Items have positions, counted from 0 or from [`starting_at`](Self::starting_at).
 #[must_use]
 pub struct Producer<T> {
-    pub(super) source: Box<dyn Source>,
-    pub(super) position: u64,
+    pub(super) source: UntypedProducer,
     item: PhantomData<fn() -> T>,
 }
 
 /// A producer without its type, before it has reached its scheduler.
-pub(super) trait Source: Send {
-    /// The items from `position` on. `None` if it cannot begin again.
-    fn open(&mut self, position: u64) -> Option<Box<dyn Feed>>;
-
-    fn can_resume(&self) -> bool;
+pub(super) struct UntypedProducer {
+    /// Gives the items from a position on, or `None` if it cannot begin again.
+    pub(super) open: Box<dyn FnMut(u64) -> Option<Box<dyn ItemStream>> + Send>,
+    pub(super) can_resume: bool,
+    /// The position of the next item.
+    pub(super) position: u64,
 }
-
-pub(super) trait Feed {
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Item, String>>>;
-
-    /// Accepts nothing more. Says whether it may still give items that it has accepted.
-    fn close(&mut self) -> bool {
-        false
-    }
-
-    /// One of those, without waiting.
-    fn leftover(&mut self) -> Option<Item> {
-        None
-    }
-}
-
-type Items = LocalBoxStream<'static, Result<Item, String>>;
 
 impl<T: Send + 'static> Producer<T> {
     /// `open` makes the stream of the items from a position on. It is called at the start, and
@@ -65,19 +52,19 @@ impl<T: Send + 'static> Producer<T> {
     where
         S: Stream<Item = Result<T, E>> + 'static,
     {
-        Self::of(Resumable(Box::new(move |position| {
+        Self::of(true, move |position| {
             let erase = |item: Result<T, E>| match item {
                 Ok(item) => Ok(Box::new(item) as Item),
                 Err(error) => Err(error.to_string()),
             };
-            open(position).map(erase).boxed_local()
-        })))
+            Some(Box::new(open(position).map(erase).boxed_local()))
+        })
     }
 
     /// A stream that cannot be opened again. If it panics, the pipeline drains and fails.
     pub fn once(stream: impl Stream<Item = T> + Send + 'static) -> Self {
-        let items = stream.map(|item| Ok(Box::new(item) as Item));
-        Self::of(Once(Some(Box::new(move || Box::new(items.boxed_local())))))
+        let mut items = Some(stream.map(|item| Ok(Box::new(item) as Item)));
+        Self::of(false, move |_| Some(Box::new(items.take()?.boxed_local())))
     }
 
     /// An actor, on any node, that replies to `request(position)` with some of the items from that
@@ -110,52 +97,35 @@ impl<T: Send + 'static> Producer<T> {
     /// A producer that is fed through a [`Sink`](futures_util::Sink). It ends when every clone of
     /// the inlet has been closed or dropped.
     pub fn inlet() -> (Inlet<T>, Self) {
-        let (inlet, hopper) = Inlet::<T>::new();
-        (inlet, Self::of(Once(Some(Box::new(move || Box::new(hopper))))))
+        let (inlet, receiver) = Inlet::<T>::new();
+        let mut receiver = Some(receiver);
+        (inlet, Self::of(false, move |_| Some(Box::new(receiver.take()?))))
     }
 
     /// The position of its first item: what an earlier run had [settled](super::Status::settled).
     pub fn starting_at(mut self, position: u64) -> Self {
-        self.position = position;
+        self.source.position = position;
         self
     }
 
-    fn of(source: impl Source + 'static) -> Self {
-        Self { source: Box::new(source), position: 0, item: PhantomData }
+    fn of(
+        can_resume: bool,
+        open: impl FnMut(u64) -> Option<Box<dyn ItemStream>> + Send + 'static,
+    ) -> Self {
+        Self {
+            source: UntypedProducer { open: Box::new(open), can_resume, position: 0 },
+            item: PhantomData,
+        }
     }
 }
 
 impl<T> fmt::Debug for Producer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Producer(from {})", self.position)
+        write!(f, "Producer(from {})", self.source.position)
     }
 }
 
-struct Resumable(Box<dyn FnMut(u64) -> Items + Send>);
-
-impl Source for Resumable {
-    fn open(&mut self, position: u64) -> Option<Box<dyn Feed>> {
-        Some(Box::new((self.0)(position)))
-    }
-
-    fn can_resume(&self) -> bool {
-        true
-    }
-}
-
-struct Once(Option<Box<dyn FnOnce() -> Box<dyn Feed> + Send>>);
-
-impl Source for Once {
-    fn open(&mut self, _: u64) -> Option<Box<dyn Feed>> {
-        self.0.take().map(|open| open())
-    }
-
-    fn can_resume(&self) -> bool {
-        false
-    }
-}
-
-impl Feed for Items {
+impl ItemStream for LocalBoxStream<'static, Result<Item, String>> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Item, String>>> {
         self.poll_next_unpin(cx)
     }

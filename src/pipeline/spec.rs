@@ -2,39 +2,41 @@
 
 use std::{fmt, marker::PhantomData, time::Duration};
 
-use super::{Error, Item, Producer, Stage, producer::Source, stage::Plan, unwrap_item};
+use super::{
+    Error, Producer, Stage,
+    item::{Item, unwrap_item},
+    producer::UntypedProducer,
+    stage::StageSpec,
+};
 
 /// A producer and the stages after it. `T` is what the last of them gives.
 #[must_use]
 pub struct PipelineSpec<T> {
-    pub(super) blueprint: Blueprint,
+    pub(super) untyped: UntypedSpec,
     output: PhantomData<fn() -> T>,
 }
 
 /// A specification without its types.
-pub(super) struct Blueprint {
+pub(super) struct UntypedSpec {
     pub(super) name: String,
-    pub(super) source: Box<dyn Source>,
-    pub(super) position: u64,
-    pub(super) stages: Vec<Plan>,
+    pub(super) source: UntypedProducer,
+    pub(super) stages: Vec<StageSpec>,
     pub(super) patience: Duration,
 }
 
 impl<T> PipelineSpec<T> {
     /// A pipeline without stages. The name must be unique among the node's actors.
     pub fn new(name: impl AsRef<str>, producer: Producer<T>) -> Self {
-        let Producer { source, position, .. } = producer;
-        let stages = Vec::new();
+        let name = name.as_ref().into();
         let patience = Duration::from_secs(60);
-        let blueprint =
-            Blueprint { name: name.as_ref().into(), source, position, stages, patience };
-        Self { blueprint, output: PhantomData }
+        let untyped = UntypedSpec { name, source: producer.source, stages: Vec::new(), patience };
+        Self { untyped, output: PhantomData }
     }
 
     /// Adds a stage.
     pub fn then<O>(mut self, stage: Stage<T, O>) -> PipelineSpec<O> {
-        self.blueprint.stages.push(stage.plan);
-        PipelineSpec { blueprint: self.blueprint, output: PhantomData }
+        self.untyped.stages.push(stage.spec);
+        PipelineSpec { untyped: self.untyped, output: PhantomData }
     }
 
     /// Adds a stage whose every result is any number of items: an `Option` filters, and a `Vec`
@@ -43,22 +45,22 @@ impl<T> PipelineSpec<T> {
     where
         O: IntoIterator<Item: Send + 'static> + 'static,
     {
-        let mut plan = stage.plan;
-        plan.spread =
+        let mut spec = stage.spec;
+        spec.spread =
             |result| unwrap_item::<O>(result).into_iter().map(|it| Box::new(it) as Item).collect();
-        self.blueprint.stages.push(plan);
-        PipelineSpec { blueprint: self.blueprint, output: PhantomData }
+        self.untyped.stages.push(spec);
+        PipelineSpec { untyped: self.untyped, output: PhantomData }
     }
 
     /// How long it waits for a producer that keeps failing, or for an address that takes nothing,
     /// before it fails itself. The default is a minute.
     pub fn patience(mut self, patience: Duration) -> Self {
-        self.blueprint.patience = patience;
+        self.untyped.patience = patience;
         self
     }
 }
 
-impl Blueprint {
+impl UntypedSpec {
     pub(super) fn check(&self) -> Result<(), Error> {
         let name = &self.name;
         if name.is_empty() {
@@ -83,7 +85,7 @@ impl Blueprint {
 
 impl<T> fmt::Debug for PipelineSpec<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let stages: Vec<_> = self.blueprint.stages.iter().map(|stage| &stage.name).collect();
-        write!(f, "PipelineSpec({:?}, {stages:?})", self.blueprint.name)
+        let stages: Vec<_> = self.untyped.stages.iter().map(|stage| &stage.name).collect();
+        write!(f, "PipelineSpec({:?}, {stages:?})", self.untyped.name)
     }
 }

@@ -10,13 +10,14 @@ use std::{
 };
 
 use actix::{Actor, Handler, Message};
-use futures_util::{FutureExt, Sink, future::LocalBoxFuture};
+use futures_util::{Sink, future::LocalBoxFuture};
 
 use super::{
-    Item, Rejection, TYPED, unwrap_item,
-    worker::{Drain, Function, MakeWork, Work},
+    Rejection,
+    item::{Item, TYPED, unwrap_item},
+    worker::{FunctionCode, MakeStageCode, SinkCode, StageCode},
 };
-use crate::actor::{Address, Backoff, Failure};
+use crate::actor::{Address, Backoff, CallError, Failure};
 
 /// As many as one node may have on their way to one remote actor, several times over.
 const CONCURRENCY_MAX: usize = 4096;
@@ -32,14 +33,14 @@ const DEMAND_LEAST_DEFAULT: usize = 16;
 /// It keeps an item until it has the result, and gives each attempt a clone.
 #[must_use]
 pub struct Stage<I, O> {
-    pub(super) plan: Plan,
+    pub(super) spec: StageSpec,
     types: PhantomData<fn(I) -> O>,
 }
 
 /// A stage without its types.
-pub(super) struct Plan {
+pub(super) struct StageSpec {
     pub(super) name: String,
-    pub(super) site: Site,
+    pub(super) runner: StageRunner,
     pub(super) min: usize,
     pub(super) max: usize,
     demand: Option<usize>,
@@ -54,13 +55,28 @@ pub(super) struct Plan {
     pub(super) on_reject: Option<Box<dyn FnMut(Item, Rejection) + Send>>,
 }
 
-pub(super) enum Site {
-    Workers(MakeWork),
-    Address(Call),
+/// Who runs a stage's attempts.
+pub(super) enum StageRunner {
+    Workers(MakeStageCode),
+    Address(MakeAttempt),
 }
 
-pub(super) type Call =
-    Box<dyn Fn(Item, Option<Duration>) -> LocalBoxFuture<'static, Result<Item, Failure>> + Send>;
+/// Makes one attempt at an item, within the stage's timeout if it has one.
+pub(super) type MakeAttempt = Arc<dyn Fn(Item, Option<Duration>) -> Attempt + Send + Sync>;
+
+type Attempt = LocalBoxFuture<'static, Result<Item, AttemptError>>;
+
+pub(super) enum AttemptError {
+    /// The stage's code gave an error, panicked or took too long.
+    Code(String),
+    Ask(Failure),
+}
+
+impl<M> From<CallError<M>> for AttemptError {
+    fn from(error: CallError<M>) -> Self {
+        Self::Ask(error.into())
+    }
+}
 
 impl<I: Clone + Send + 'static, O: Send + 'static> Stage<I, O> {
     /// A stage that runs `code` on workers of its own, on this node's schedulers.
@@ -85,10 +101,10 @@ impl<I: Clone + Send + 'static, O: Send + 'static> Stage<I, O> {
         code: impl AsyncFn(&mut S, I) -> Result<O, E> + Send + Sync + 'static,
     ) -> Self {
         let code = Arc::new(code);
-        let make = move || -> Box<dyn Work> {
-            Box::new(Function { state: state(), code: code.clone(), input: PhantomData::<fn(I)> })
+        let make = move || -> Box<dyn StageCode> {
+            Box::new(FunctionCode { state: state(), code: code.clone(), input: PhantomData })
         };
-        Self::of(name.as_ref().into(), Site::Workers(Arc::new(make)))
+        Self::of(name.as_ref().into(), StageRunner::Workers(Arc::new(make)))
     }
 
     /// A stage that asks `address` with each item, and passes on the reply. With a remote, sharded
@@ -98,72 +114,65 @@ impl<I: Clone + Send + 'static, O: Send + 'static> Stage<I, O> {
         A: Actor + Handler<I>,
         I: Message<Result = O>,
     {
-        let call: Call = Box::new(move |item, timeout| {
-            let address = address.clone();
-            let item = unwrap_item::<I>(item);
-            let asked = async move {
-                let reply = match timeout {
-                    Some(timeout) => address.ask_within(item, timeout).await,
-                    None => address.ask(item).await,
-                };
-                reply.map(|reply| Box::new(reply) as Item).map_err(Failure::from)
-            };
-            asked.boxed_local()
+        let call: MakeAttempt = Arc::new(move |item, timeout| {
+            let asked = address.clone().call(unwrap_item::<I>(item), timeout);
+            Box::pin(async move { Ok(Box::new(asked.await?) as Item) })
         });
-        Self::of(name.as_ref().into(), Site::Address(call))
+        Self::of(name.as_ref().into(), StageRunner::Address(call))
     }
 
     /// It works on `min` items at once, which can be raised up to `max` while it runs. The default
     /// is one at a time, and so in order; on its own workers, even across failed attempts.
     pub fn concurrency(mut self, min: usize, max: usize) -> Self {
-        (self.plan.min, self.plan.max) = (min, max);
+        self.spec.min = min;
+        self.spec.max = max;
         self
     }
 
     /// The most items that it holds: waiting, in work, or done and not yet taken. The default is
     /// twice the greatest concurrency, and at least 16.
     pub fn demand(mut self, items: usize) -> Self {
-        self.plan.demand = Some(items);
+        self.spec.demand = Some(items);
         self
     }
 
     /// How often an item may be begun before it is rejected; by default 5 times. With 1, no item is
     /// handled twice.
     pub fn attempts(mut self, attempts: u32) -> Self {
-        self.plan.attempts = attempts;
+        self.spec.attempts = attempts;
         self
     }
 
     /// The delays between an item's attempts.
     pub fn backoff(mut self, backoff: Backoff) -> Self {
-        self.plan.backoff = backoff;
+        self.spec.backoff = backoff;
         self
     }
 
     /// How long one attempt may take. By default a worker has any time, and an address has the
     /// node's `ask_timeout`.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.plan.timeout = Some(timeout);
+        self.spec.timeout = Some(timeout);
         self
     }
 
     /// Passes results on as they come, and not in the order in which the items arrived.
     pub fn unordered(mut self) -> Self {
-        self.plan.is_ordered = false;
+        self.spec.is_ordered = false;
         self
     }
 
     /// Takes the items that the stage gives up on, which are otherwise dead letters. It runs on the
     /// pipeline's scheduler, and must not block.
     pub fn on_reject(mut self, mut take: impl FnMut(I, Rejection) + Send + 'static) -> Self {
-        self.plan.on_reject = Some(Box::new(move |item, why| take(unwrap_item(item), why)));
+        self.spec.on_reject = Some(Box::new(move |item, why| take(unwrap_item(item), why)));
         self
     }
 
-    fn of(name: String, site: Site) -> Self {
-        let plan = Plan {
+    fn of(name: String, runner: StageRunner) -> Self {
+        let spec = StageSpec {
             name,
-            site,
+            runner,
             min: 1,
             max: 1,
             demand: None,
@@ -176,7 +185,7 @@ impl<I: Clone + Send + 'static, O: Send + 'static> Stage<I, O> {
             spread: |result| vec![result],
             on_reject: None,
         };
-        Self { plan, types: PhantomData }
+        Self { spec, types: PhantomData }
     }
 }
 
@@ -189,15 +198,15 @@ impl<I: Clone + Send + 'static> Stage<I, ()> {
         make: impl Fn() -> K + Send + Sync + 'static,
     ) -> Self {
         let make = Arc::new(make);
-        let work = move || -> Box<dyn Work> {
+        let work = move || -> Box<dyn StageCode> {
             let sink = Some(Box::pin(make()));
-            Box::new(Drain { sink, make: make.clone(), input: PhantomData::<fn(I)> })
+            Box::new(SinkCode { sink, make: make.clone(), input: PhantomData::<fn(I)> })
         };
-        Self::of(name.as_ref().into(), Site::Workers(Arc::new(work)))
+        Self::of(name.as_ref().into(), StageRunner::Workers(Arc::new(work)))
     }
 }
 
-impl Plan {
+impl StageSpec {
     pub(super) fn demand(&self) -> usize {
         self.demand.unwrap_or(self.max.saturating_mul(2).max(DEMAND_LEAST_DEFAULT))
     }
@@ -230,6 +239,6 @@ impl Plan {
 
 impl<I, O> fmt::Debug for Stage<I, O> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stage({:?}, {} to {} at once)", self.plan.name, self.plan.min, self.plan.max)
+        write!(f, "Stage({:?}, {} to {} at once)", self.spec.name, self.spec.min, self.spec.max)
     }
 }

@@ -15,11 +15,11 @@ use actix::Message;
 use futures_util::{FutureExt, Sink, SinkExt, future::LocalBoxFuture};
 use parking_lot::Mutex;
 
-use super::{Item, describe_panic, shielded, unwrap_item};
-use crate::actor::{AsyncActor, AsyncHandler, Ctx};
+use super::item::{Item, catch_panic, describe_panic, unwrap_item};
+use crate::actor::{AsyncActor, AsyncHandler, Ctx, drop_catching_panic};
 
 /// One worker's state and code.
-pub(super) trait Work {
+pub(super) trait StageCode {
     fn run(&mut self, item: Item) -> LocalBoxFuture<'_, Result<Item, String>>;
 
     /// `None` if it has nothing to close.
@@ -28,11 +28,11 @@ pub(super) trait Work {
     }
 }
 
-pub(super) type MakeWork = Arc<dyn Fn() -> Box<dyn Work> + Send + Sync>;
+pub(super) type MakeStageCode = Arc<dyn Fn() -> Box<dyn StageCode> + Send + Sync>;
 
 /// What the workers of one stage have in common.
-pub(super) struct Workshop {
-    make: MakeWork,
+pub(super) struct WorkerShared {
+    make: MakeStageCode,
     timeout: Option<Duration>,
     /// Set once the first workers have started.
     is_open: AtomicBool,
@@ -42,19 +42,18 @@ pub(super) struct Workshop {
 }
 
 pub(super) struct Worker {
-    workshop: Arc<Workshop>,
+    shared: Arc<WorkerShared>,
     /// `None` if it could not be made, or was cut off in the middle of an item.
-    work: Option<Box<dyn Work>>,
+    code: Option<Box<dyn StageCode>>,
 }
 
 #[derive(Message)]
 #[rtype("Result<Item, String>")]
-pub(super) struct Job(pub(super) Item);
+pub(super) struct ProcessItem(pub(super) Item);
 
-impl Workshop {
-    pub(super) fn new(make: MakeWork, timeout: Option<Duration>) -> Self {
-        let (is_open, closing, close_failure) = Default::default();
-        Self { make, timeout, is_open, closing, close_failure }
+impl WorkerShared {
+    pub(super) fn new(make: MakeStageCode, timeout: Option<Duration>) -> Self {
+        Self { make, timeout, is_open: false.into(), closing: 0.into(), close_failure: None.into() }
     }
 
     pub(super) fn open(&self) {
@@ -71,32 +70,32 @@ impl Workshop {
 impl Worker {
     /// Only the first workers may fail to start. Items would wait for a later one without end, so
     /// it starts anyway, and makes its state within an attempt.
-    pub(super) fn new(workshop: Arc<Workshop>) -> Self {
-        let make = &*workshop.make;
-        let work = if workshop.is_open.load(Relaxed) { shielded(make).ok() } else { Some(make()) };
-        Self { workshop, work }
+    pub(super) fn new(shared: Arc<WorkerShared>) -> Self {
+        let make = &*shared.make;
+        let code = if shared.is_open.load(Relaxed) { catch_panic(make).ok() } else { Some(make()) };
+        Self { shared, code }
     }
 }
 
 impl AsyncActor for Worker {
     async fn stopped(&mut self, _: &mut Ctx<Self>) {
-        let Some(close) = self.work.as_mut().and_then(|work| work.close()) else { return };
-        self.workshop.closing.fetch_add(1, Relaxed);
+        let Some(close) = self.code.as_mut().and_then(|code| code.close()) else { return };
+        self.shared.closing.fetch_add(1, Relaxed);
         let closed = AssertUnwindSafe(close).catch_unwind().await;
         if let Err(cause) = closed.unwrap_or_else(|panic| Err(describe_panic(panic))) {
             tracing::warn!(cause, "a pipeline's sink failed to close");
-            self.workshop.close_failure.lock().get_or_insert(cause);
+            self.shared.close_failure.lock().get_or_insert(cause);
         }
-        self.workshop.closing.fetch_sub(1, Relaxed);
+        self.shared.closing.fetch_sub(1, Relaxed);
     }
 }
 
-impl AsyncHandler<Job> for Worker {
+impl AsyncHandler<ProcessItem> for Worker {
     /// A panic is caught here, and not by the pool, so that its message reaches the stage.
-    async fn handle(&mut self, Job(item): Job, _: &mut Ctx<Self>) -> Result<Item, String> {
-        let Workshop { make, timeout, .. } = &*self.workshop;
-        let work = &mut self.work;
-        let run = async move { work.get_or_insert_with(&**make).run(item).await };
+    async fn handle(&mut self, job: ProcessItem, _: &mut Ctx<Self>) -> Result<Item, String> {
+        let WorkerShared { make, timeout, .. } = &*self.shared;
+        let code = &mut self.code;
+        let run = async move { code.get_or_insert_with(&**make).run(job.0).await };
         let run = AssertUnwindSafe(run).catch_unwind().map(|it| it.map_err(describe_panic));
         let ended = match *timeout {
             None => run.await,
@@ -106,19 +105,20 @@ impl AsyncHandler<Job> for Worker {
         };
         ended.unwrap_or_else(|cause| {
             // Its state may be half changed. The next attempt makes another.
-            let _ = shielded(|| drop(self.work.take()));
+            drop_catching_panic(self.code.take());
             Err(cause)
         })
     }
 }
 
-pub(super) struct Function<S, F, I> {
+/// A stage's async function, with one worker's state.
+pub(super) struct FunctionCode<S, F, I> {
     pub(super) state: S,
     pub(super) code: Arc<F>,
     pub(super) input: PhantomData<fn(I)>,
 }
 
-impl<S, F, I, O, E> Work for Function<S, F, I>
+impl<S, F, I, O, E> StageCode for FunctionCode<S, F, I>
 where
     F: AsyncFn(&mut S, I) -> Result<O, E>,
     I: 'static,
@@ -135,14 +135,14 @@ where
     }
 }
 
-/// A sink that has failed takes nothing more, so it is made anew.
-pub(super) struct Drain<K, F, I> {
+/// One worker's sink. One that has failed takes nothing more, so it is made anew.
+pub(super) struct SinkCode<K, F, I> {
     pub(super) sink: Option<std::pin::Pin<Box<K>>>,
     pub(super) make: Arc<F>,
     pub(super) input: PhantomData<fn(I)>,
 }
 
-impl<K: Sink<I, Error: Display>, F: Fn() -> K, I: 'static> Work for Drain<K, F, I> {
+impl<K: Sink<I, Error: Display>, F: Fn() -> K, I: 'static> StageCode for SinkCode<K, F, I> {
     fn run(&mut self, item: Item) -> LocalBoxFuture<'_, Result<Item, String>> {
         Box::pin(async move {
             let mut sink = self.sink.take().unwrap_or_else(|| Box::pin((self.make)()));

@@ -3,15 +3,56 @@
 //! A job is bound to no worker until one claims it. As long as there are idle workers, one is
 //! woken for each queued job.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
-use super::Status;
 use crate::{
     actor::{Dispatch, JobEnd, WorkerHandle},
+    collections::sort_by_key,
     env::{Moment, SharedEnv},
 };
+
+/// The state of one pool on one node.
+///
+/// The counters and times only grow. Between two readings, `arrived` over the time passed is the
+/// arrival rate; `busy_time` over the jobs that ended is the mean service time; and `waiting_time`
+/// over the same is the mean wait.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// Unique on the node.
+    pub name: String,
+    /// The fewest workers it may have.
+    pub min: usize,
+    /// The most workers it may have, and the most jobs that ever run at once.
+    pub max: usize,
+    /// Its size, without those that are retiring.
+    pub workers: usize,
+    /// Workers that were removed, and are finishing their job or their hooks.
+    pub retiring: usize,
+    /// Workers with a job, retiring ones included.
+    pub busy: usize,
+    /// Jobs in the mailbox.
+    pub queued: usize,
+    /// Jobs that entered the mailbox.
+    pub arrived: u64,
+    /// Jobs that ran to their reply.
+    pub completed: u64,
+    /// Jobs that panicked, or were cut off by a stop.
+    pub panicked: u64,
+    /// Jobs that never ran, because their callers had given up.
+    pub withdrawn: u64,
+    /// The time that workers have spent on jobs, running ones included.
+    pub busy_time: Duration,
+    /// The time that jobs have spent in the mailbox, those still there included.
+    pub waiting_time: Duration,
+}
 
 pub(super) struct Dispatcher {
     env: SharedEnv,
@@ -229,18 +270,20 @@ impl State {
     /// Leaves each of the first `schedulers` at most its share of `size`, and the others nothing.
     /// Takes from the fullest each time, those without a job first.
     fn retire_down_to(&mut self, size: usize, schedulers: usize) -> Vec<WorkerHandle> {
-        let mut candidates = vec![BTreeSet::new(); self.loads.len()];
+        let mut candidates = vec![Vec::new(); self.loads.len()];
         for (&id, member) in self.members.iter().filter(|(_, member)| !member.retiring) {
-            candidates[member.scheduler].insert((member.activity, id));
+            candidates[member.scheduler].push((member.activity, id));
         }
+        // The first to go is last.
+        candidates.iter_mut().for_each(|workers| sort_by_key(workers, |&it| Reverse(it)));
         let mut retired = Vec::new();
         let share = |index| if index < schedulers { size.div_ceil(schedulers) } else { 0 };
         while let Some((index, fullest)) =
             candidates.iter_mut().enumerate().max_by_key(|(at, left)| {
-                (left.len() > share(*at), left.len(), std::cmp::Reverse(left.first().copied()))
+                (left.len() > share(*at), left.len(), Reverse(left.last().copied()))
             })
             && (self.status.workers > size || fullest.len() > share(index))
-            && let Some((_, id)) = fullest.pop_first()
+            && let Some((_, id)) = fullest.pop()
             && let Some(member) = self.members.get_mut(&id)
         {
             member.retiring = true;

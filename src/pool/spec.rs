@@ -1,11 +1,49 @@
-//! The description of a pool.
+//! The description of a pool, and why one can be refused.
 
 use std::{fmt, sync::Arc};
 
-use super::Error;
+use crate::actor::SpawnError;
 
 /// About 100 MB of idle workers: a larger bound is a slip.
-pub(super) const WORKERS_MAX: usize = 65_536;
+const WORKERS_MAX: usize = 65_536;
+
+/// Why a pool was not started or resized.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The bounds are not `1 <= min <= max <= 65,536`.
+    #[error(
+        "pool {name:?} cannot have {min} to {max} workers: it needs 1 <= min <= max <= {WORKERS_MAX}"
+    )]
+    #[non_exhaustive]
+    Bounds {
+        /// The pool.
+        name: String,
+        /// The minimum that was asked for.
+        min: usize,
+        /// The maximum that was asked for.
+        max: usize,
+    },
+    /// The size is outside the pool's bounds.
+    #[error("pool {name:?} has {min} to {max} workers, so it cannot have {wanted}")]
+    #[non_exhaustive]
+    Size {
+        /// The pool.
+        name: String,
+        /// Its minimum.
+        min: usize,
+        /// Its maximum.
+        max: usize,
+        /// The size that was asked for.
+        wanted: usize,
+    },
+    /// No pool of this name runs on the node.
+    #[error("no pool named {0:?} runs on this node")]
+    Unknown(String),
+    /// The name or the mailbox was refused, or one of the first workers did not start.
+    #[error(transparent)]
+    Spawn(#[from] SpawnError),
+}
 
 /// How to make a pool's workers, and how many there may be.
 #[must_use]
@@ -32,7 +70,8 @@ impl<A> PoolSpec<A> {
 
     /// It starts with `min` workers, and can be resized up to `max`.
     pub fn workers(mut self, min: usize, max: usize) -> Self {
-        (self.min, self.max) = (min, max);
+        self.min = min;
+        self.max = max;
         self
     }
 

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::*;
 use crate::actor::{
-    Actors, Address, CallError, Exit, Failure, Reason,
+    Actors, Address, CallError, Exit, Failure, Reason, SpawnError,
     tests::{Add, Defer, Detach, Hold, Log, Probe, crash, millis, run, secs, settle, simulate},
 };
 

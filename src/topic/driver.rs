@@ -1,17 +1,19 @@
 //! The task on the node's thread that dials peers, tells them this node's interest, and lets
 //! `subscribe` return.
 
-use std::{collections::BTreeMap, convert::Infallible, task::Waker, time::Duration};
+use std::{convert::Infallible, task::Waker, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    Shared, Topics,
-    outages::{Reach, Sighting},
+    Topics,
+    outages::{PeerRun, Reachability},
+    state::TopicsState,
     wire::{self, Frame, INTEREST_FLOW},
 };
 use crate::{
     codec::frame,
+    collections::VecMap,
     ids::NodeName,
     membership::Liveness,
     transport::{Lane, Link, Service},
@@ -29,7 +31,7 @@ impl Topics {
     /// Takes no more publications, and waits until the subscribers have those that it took.
     pub(crate) async fn leave(&self) {
         let delivered = async {
-            while !self.0.audience.lock().finish() {
+            while !self.0.remote_subscribers.lock().finish() {
                 sleep(LEAVE_INTERVAL).await;
             }
         };
@@ -41,10 +43,10 @@ impl Topics {
         let shared = &*self.0;
         loop {
             let links: Vec<_> = shared.links.lock().values().cloned().collect();
-            shared.settle(&links);
-            shared.audience.lock().report_gaps();
+            shared.confirm_subscriptions(&links);
+            shared.remote_subscribers.lock().report_gaps();
             if !shared.tell_peers(&links) {
-                let _ = timeout(TURN_INTERVAL, shared.news.notified()).await;
+                let _ = timeout(TURN_INTERVAL, shared.wake_driver.notified()).await;
             }
             // Changes gather into batches meanwhile, and Raft gets its turn.
             tokio::task::yield_now().await;
@@ -52,19 +54,20 @@ impl Topics {
     }
 }
 
-impl Shared {
+impl TopicsState {
     /// Dials, confirms subscriptions, and tells them of peers that they may have missed.
-    fn settle(&self, links: &[Link]) {
+    fn confirm_subscriptions(&self, links: &[Link]) {
         // One lock throughout, or a first subscription could be confirmed before any dial.
         let mut interest = self.interest.lock();
         // A node without subscriptions needs no links.
-        let peers = (interest.size().0 > 0).then(|| self.sightings(links));
-        let findings = self.outages.lock().update(peers, self.patience, Instant::now());
-        for name in &findings.to_dial {
+        let (subscriptions, _) = interest.size();
+        let peers = (subscriptions > 0).then(|| self.peer_runs(links));
+        let update = self.outages.lock().update(peers, self.patience, Instant::now());
+        for name in &update.to_dial {
             self.transport.link(name, Lane::Topics);
         }
-        let readers = findings.unheard.map(|peer| interest.interrupt_all(&peer));
-        let confirmed = interest.settle(findings.expected, findings.overdue.as_ref());
+        let readers = update.unheard.map(|peer| interest.interrupt_all(&peer));
+        let confirmed = interest.confirm_subscriptions(update.expected, update.overdue.as_ref());
         drop(interest);
         readers.into_iter().flatten().for_each(Waker::wake);
         confirmed.into_iter().for_each(|call| _ = call.send(()));
@@ -72,24 +75,25 @@ impl Shared {
 
     /// The newest run of each peer. Any link counts as a sign of life, because a node can be ready
     /// before gossip calls it live.
-    fn sightings(&self, links: &[Link]) -> BTreeMap<NodeName, Sighting> {
+    fn peer_runs(&self, links: &[Link]) -> VecMap<NodeName, PeerRun> {
         let view = self.membership.view();
         let gossiped = view.members.values().map(|member| {
             let reach = match member.liveness {
-                Liveness::Live => Reach::Up,
-                Liveness::Suspect => Reach::Silent,
-                Liveness::Left => Reach::Left,
+                Liveness::Live => Reachability::Up,
+                Liveness::Suspect => Reachability::Silent,
+                Liveness::Left => Reachability::Left,
             };
-            (&member.name, Sighting { generation: member.generation, reach })
+            (&member.name, PeerRun { generation: member.generation, reach })
         });
         let connected = links.iter().map(|link| {
-            let reach = if wire::is_ours(link) { Reach::Linked } else { Reach::Up };
-            (&link.peer().name, Sighting { generation: link.peer().generation, reach })
+            let reach =
+                if wire::is_subscriber(link) { Reachability::Linked } else { Reachability::Up };
+            (&link.peer().name, PeerRun { generation: link.peer().generation, reach })
         });
-        let mut peers = BTreeMap::new();
-        for (name, sighting) in gossiped.chain(connected) {
-            let best = peers.entry(name.clone()).or_insert(sighting);
-            *best = sighting.max(*best);
+        let mut peers = VecMap::new();
+        for (name, run) in gossiped.chain(connected) {
+            let best = peers.entry(name.clone()).or_insert(run);
+            *best = run.max(*best);
         }
         peers.remove(self.remotes.node());
         peers
@@ -98,7 +102,7 @@ impl Shared {
     /// Sends each peer one change. Returns whether there was any.
     fn tell_peers(&self, links: &[Link]) -> bool {
         let mut told = false;
-        for link in links.iter().filter(|link| wire::is_ours(link)) {
+        for link in links.iter().filter(|link| wire::is_subscriber(link)) {
             let Some(change) = self.interest.lock().next_change(&link.peer().name) else {
                 continue;
             };

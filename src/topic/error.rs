@@ -1,6 +1,6 @@
 //! What can go wrong for a publisher, and for a subscriber.
 
-use super::{MESSAGE_BYTES_MAX, NAME_BYTES_MAX, queue::CAPACITY_MAX};
+use super::limits::{CAPACITY_MAX, MESSAGE_BYTES_MAX, NAME_BYTES_MAX};
 use crate::ids::NodeName;
 
 /// Why nothing was published, or no subscription was made.

@@ -10,9 +10,11 @@ use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Error, MESSAGE_BYTES_MAX, NAME_BYTES_MAX, Subscription, Topics,
-    audience::Unsent,
-    queue::{CAPACITY_DEFAULT, CAPACITY_MAX, Queue},
+    Error, Subscription,
+    limits::{CAPACITY_DEFAULT, CAPACITY_MAX, MESSAGE_BYTES_MAX, NAME_BYTES_MAX},
+    queue::SubscriberQueue,
+    remote_subscribers::Unsent,
+    state::TopicsState,
 };
 use crate::codec::value;
 
@@ -25,7 +27,7 @@ const CONFIRMATION_PATIENCE: u32 = 5;
 /// Each subscriber gets a message at most once, and those of one publisher in order. The name
 /// alone identifies the topic; `M` is only how this handle writes and reads it.
 pub struct Topic<M> {
-    pub(super) topics: Topics,
+    pub(super) shared: Arc<TopicsState>,
     pub(super) name: Arc<str>,
     pub(super) message: PhantomData<fn(M) -> M>,
 }
@@ -38,7 +40,7 @@ impl<M> Topic<M> {
 
     fn check(&self) -> Result<(), Error> {
         match self.name.len() {
-            _ if self.topics.0.closed.load(Relaxed) => Err(Error::Stopped),
+            _ if self.shared.closed.load(Relaxed) => Err(Error::Stopped),
             1..=NAME_BYTES_MAX => Ok(()),
             bytes => Err(Error::Name { bytes }),
         }
@@ -46,8 +48,9 @@ impl<M> Topic<M> {
 
     fn send(&self, body: Bytes) -> Result<Option<Unsent<'_>>, Error> {
         self.check()?;
-        let unsent = Unsent::after_sending(&self.topics.0.audience, &self.name, body.clone())?;
-        self.topics.0.deliver(&self.name, |queue| queue.push(body.clone()));
+        let unsent =
+            Unsent::after_sending(&self.shared.remote_subscribers, &self.name, body.clone())?;
+        self.shared.deliver(&self.name, |queue| queue.push(body.clone()));
         Ok(unsent)
     }
 }
@@ -84,12 +87,8 @@ impl<M: Serialize> Topic<M> {
     }
 
     fn encode(&self, message: &M) -> Result<Bytes, Error> {
-        match self
-            .topics
-            .0
-            .remotes
-            .scope(|| value::encode_unchecked_within(message, MESSAGE_BYTES_MAX))
-        {
+        let encode = || value::encode_unchecked_within(message, MESSAGE_BYTES_MAX);
+        match self.shared.remotes.scope(encode) {
             Ok(body) if body.len() <= MESSAGE_BYTES_MAX => Ok(body),
             Ok(body) => Err(Error::TooLarge { bytes: body.len() }),
             Err(cause) => Err(Error::Encoding(cause.to_string())),
@@ -125,12 +124,12 @@ impl<M: DeserializeOwned> Topic<M> {
             if !(1..=CAPACITY_MAX).contains(&capacity) {
                 return Err(Error::Capacity { capacity });
             }
-            let shared = &topic.topics.0;
-            let queue = Arc::new(Queue::new(topic.name, capacity));
+            let shared = &topic.shared;
+            let queue = Arc::new(SubscriberQueue::new(topic.name, capacity));
             let (key, confirmed) = shared.interest.lock().add(queue.clone())?;
             // Made before the wait, so that giving up ends the interest.
             let subscription = Subscription::new(shared.clone(), key, queue);
-            shared.news.notify_one();
+            shared.wake_driver.notify_one();
             let limit = shared.patience.saturating_mul(CONFIRMATION_PATIENCE);
             match tokio::time::timeout(limit, confirmed).await {
                 Ok(Ok(())) => Ok(subscription),
@@ -143,7 +142,7 @@ impl<M: DeserializeOwned> Topic<M> {
 
 impl<M> Clone for Topic<M> {
     fn clone(&self) -> Self {
-        Self { topics: self.topics.clone(), name: self.name.clone(), message: PhantomData }
+        Self { shared: self.shared.clone(), name: self.name.clone(), message: PhantomData }
     }
 }
 

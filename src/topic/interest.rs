@@ -12,8 +12,8 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::{Error, queue::Queue, wire::Change};
-use crate::{codec, ids::NodeName};
+use super::{Error, queue::SubscriberQueue, wire::Change};
+use crate::{codec, collections::VecMap, ids::NodeName};
 
 /// A change fits one frame of the transport, and holds up the node's thread only briefly.
 const CHANGE_BYTES: usize = 16 * 1024;
@@ -22,25 +22,27 @@ const CHANGE_BYTES: usize = 16 * 1024;
 const WINDOW: usize = 16;
 
 /// The numbers of a topic and of one of its subscriptions. Neither is used twice.
-pub(super) type Key = (u64, u64);
+pub(super) type SubscriptionKey = (u64, u64);
 
+#[derive(Default)]
 pub(super) struct Interest {
     limit: usize,
     last_number: u64,
     topics: HashMap<Arc<str>, u64>,
-    queues: BTreeMap<Key, Arc<Queue>>,
+    queues: BTreeMap<SubscriptionKey, Arc<SubscriberQueue>>,
     /// Calls of `subscribe` that have not returned.
-    waiting: BTreeMap<Key, oneshot::Sender<()>>,
-    peers: BTreeMap<NodeName, Progress>,
+    waiting: BTreeMap<SubscriptionKey, oneshot::Sender<()>>,
+    peers: VecMap<NodeName, PeerProgress>,
     /// Peers without a link that are worth waiting for.
     expected: Vec<NodeName>,
     closed: bool,
     pub(super) interruptions: u64,
 }
 
-/// Of one link.
+/// How far the peer on one link knows this node's interest.
 #[derive(Default)]
-struct Progress {
+struct PeerProgress {
+    /// The number of the last topic that it was told, and of the last that it has confirmed.
     told: u64,
     confirmed: u64,
     /// `told`, as of each change that is under way.
@@ -56,17 +58,7 @@ struct Progress {
 
 impl Interest {
     pub(super) fn new(limit: usize) -> Self {
-        Self {
-            limit,
-            last_number: 0,
-            topics: HashMap::new(),
-            queues: BTreeMap::new(),
-            waiting: BTreeMap::new(),
-            peers: BTreeMap::new(),
-            expected: Vec::new(),
-            closed: false,
-            interruptions: 0,
-        }
+        Self { limit, ..Self::default() }
     }
 
     /// Subscriptions and topics.
@@ -74,16 +66,19 @@ impl Interest {
         (self.queues.len(), self.topics.len())
     }
 
-    pub(super) fn queues(&self, topic: &str) -> impl Iterator<Item = &Queue> {
+    pub(super) fn queues(&self, topic: &str) -> impl Iterator<Item = &SubscriberQueue> {
         self.topics.get(topic).into_iter().flat_map(|&number| self.queues_of(number))
     }
 
-    fn queues_of(&self, topic: u64) -> impl Iterator<Item = &Queue> {
+    fn queues_of(&self, topic: u64) -> impl Iterator<Item = &SubscriberQueue> {
         self.queues.range((topic, 0)..(topic + 1, 0)).map(|(_, queue)| &**queue)
     }
 
     /// The receiver hears once every peer knows of the topic.
-    pub(super) fn add(&mut self, queue: Arc<Queue>) -> Result<(Key, oneshot::Receiver<()>), Error> {
+    pub(super) fn add(
+        &mut self,
+        queue: Arc<SubscriberQueue>,
+    ) -> Result<(SubscriptionKey, oneshot::Receiver<()>), Error> {
         if self.closed {
             return Err(Error::Stopped);
         }
@@ -99,19 +94,20 @@ impl Interest {
         Ok((key, confirmed))
     }
 
-    pub(super) fn remove(&mut self, key: Key) {
+    pub(super) fn remove(&mut self, key: SubscriptionKey) {
         let Some(queue) = self.queues.remove(&key) else { return };
         self.waiting.remove(&key);
-        if self.queues_of(key.0).next().is_none() {
+        let (topic, _) = key;
+        if self.queues_of(topic).next().is_none() {
             self.topics.remove(&queue.topic);
-            for peer in self.peers.values_mut().filter(|peer| peer.told >= key.0) {
+            for peer in self.peers.values_mut().filter(|peer| peer.told >= topic) {
                 peer.ended.push(queue.topic.clone());
             }
         }
     }
 
     pub(super) fn linked(&mut self, peer: &NodeName) {
-        self.peers.insert(peer.clone(), Progress::default());
+        self.peers.insert(peer.clone(), PeerProgress::default());
     }
 
     pub(super) fn unlinked(&mut self, peer: &NodeName) {
@@ -168,8 +164,10 @@ impl Interest {
         while bytes < CHANGE_BYTES {
             let (list, topic) = if let Some(topic) = peer.ended.pop() {
                 (&mut change.ended, topic)
-            } else if let Some((key, queue)) = self.queues.range((peer.told + 1, 0)..).next() {
-                peer.told = key.0;
+            } else if let Some((&(number, _), queue)) =
+                self.queues.range((peer.told + 1, 0)..).next()
+            {
+                peer.told = number;
                 (&mut change.begun, queue.topic.clone())
             } else {
                 break;
@@ -192,9 +190,9 @@ impl Interest {
         confirmed.ok_or_else(|| codec::Error::new("a confirmation of no change of interest"))
     }
 
-    /// Takes the calls whose topics every peer knows, given those that still lack a link. If one
-    /// is `overdue`, their subscriptions begin with a gap.
-    pub(super) fn settle(
+    /// Takes the waiting calls of `subscribe` whose topics every peer knows. The `expected` peers
+    /// lack a link, and so know none. If a peer is `overdue`, those subscriptions begin with a gap.
+    pub(super) fn confirm_subscriptions(
         &mut self,
         expected: Vec<NodeName>,
         overdue: Option<&NodeName>,
@@ -212,8 +210,9 @@ impl Interest {
     }
 
     /// The peers that a call still waits for.
-    pub(super) fn unconfirmed(&self, key: Key) -> Vec<NodeName> {
-        let late = self.confirmations().filter(|&(_, number)| number < key.0);
+    pub(super) fn unconfirmed(&self, key: SubscriptionKey) -> Vec<NodeName> {
+        let (topic, _) = key;
+        let late = self.confirmations().filter(|&(_, confirmed)| confirmed < topic);
         late.map(|(name, _)| name.clone()).collect()
     }
 
@@ -239,8 +238,8 @@ mod tests {
 
     use super::*;
 
-    fn add(interest: &mut Interest, topic: &str) -> Result<Key, Error> {
-        interest.add(Arc::new(Queue::new(topic.into(), 1))).map(|(key, _)| key)
+    fn add(interest: &mut Interest, topic: &str) -> Result<SubscriptionKey, Error> {
+        interest.add(Arc::new(SubscriberQueue::new(topic.into(), 1))).map(|(key, _)| key)
     }
 
     #[test]
@@ -258,15 +257,15 @@ mod tests {
         let mut interest = Interest::new(9);
         let peer = "b".parse::<NodeName>().unwrap();
         add(&mut interest, "x").unwrap();
-        assert_eq!(interest.settle(Vec::new(), None).len(), 1);
+        assert_eq!(interest.confirm_subscriptions(Vec::new(), None).len(), 1);
         let second = add(&mut interest, "x").unwrap();
-        assert!(interest.settle(vec![peer.clone()], None).is_empty());
+        assert!(interest.confirm_subscriptions(vec![peer.clone()], None).is_empty());
         interest.linked(&peer);
         interest.next_change(&peer).unwrap();
-        assert!(interest.settle(Vec::new(), None).is_empty());
+        assert!(interest.confirm_subscriptions(Vec::new(), None).is_empty());
         assert_eq!(interest.unconfirmed(second), std::slice::from_ref(&peer));
         interest.confirm(&peer).unwrap();
-        assert_eq!(interest.settle(Vec::new(), None).len(), 1);
+        assert_eq!(interest.confirm_subscriptions(Vec::new(), None).len(), 1);
         assert!(interest.confirm(&peer).is_err());
     }
 

@@ -3,21 +3,24 @@
 //! When such a peer is linked again, it says which topics it has published on. If it never is,
 //! nobody can say, so the end of its outage is a gap for all.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::ids::{Generation, NodeName};
+use crate::{
+    collections::VecMap,
+    ids::{Generation, NodeName},
+};
 
 /// What is known of one run of a peer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Sighting {
+pub(super) struct PeerRun {
     pub(super) generation: Generation,
-    pub(super) reach: Reach,
+    pub(super) reach: Reachability,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Reach {
+pub(super) enum Reachability {
     Left,
     Silent,
     /// It seems to be up, and has no link for this node's subscriptions.
@@ -27,11 +30,11 @@ pub(super) enum Reach {
 
 #[derive(Default)]
 pub(super) struct Outages {
-    open: BTreeMap<NodeName, Outage>,
+    open: VecMap<NodeName, Outage>,
     /// Runs of peers that have stopped publishing, and whose every publication has arrived.
-    finished: BTreeMap<NodeName, Generation>,
+    finished: VecMap<NodeName, Generation>,
     /// As of the last update, unless there were no subscriptions then.
-    known: Option<BTreeMap<NodeName, Sighting>>,
+    known: Option<VecMap<NodeName, PeerRun>>,
 }
 
 struct Outage {
@@ -40,8 +43,9 @@ struct Outage {
     is_overdue: bool,
 }
 
+/// What the driver must do after an update.
 #[derive(Default)]
-pub(super) struct Findings {
+pub(super) struct OutageUpdate {
     /// Peers that are up and lack a link.
     pub(super) to_dial: Vec<NodeName>,
     /// Those of them that are still worth waiting for.
@@ -61,55 +65,56 @@ impl Outages {
         self.finished.get(peer) == Some(&generation)
     }
 
-    /// `sightings` is `None` while this node has no subscriptions.
+    /// `peer_runs` is `None` while this node has no subscriptions.
     pub(super) fn update(
         &mut self,
-        sightings: Option<BTreeMap<NodeName, Sighting>>,
+        peer_runs: Option<VecMap<NodeName, PeerRun>>,
         patience: Duration,
         now: Instant,
-    ) -> Findings {
-        let mut findings = Findings::default();
-        let mut peers = sightings.clone().unwrap_or_default();
-        let known = std::mem::replace(&mut self.known, sightings);
-        for (name, left) in peers.extract_if(.., |_, it| it.reach == Reach::Left) {
-            let is_new = |known: &BTreeMap<NodeName, Sighting>| {
-                known.get(&name).is_none_or(|it| it.generation != left.generation)
+    ) -> OutageUpdate {
+        let mut update = OutageUpdate::default();
+        let mut peers = peer_runs.clone().unwrap_or_default();
+        let known = std::mem::replace(&mut self.known, peer_runs);
+        for (name, left) in peers.iter().filter(|(_, it)| it.reach == Reachability::Left) {
+            let is_new = |known: &VecMap<NodeName, PeerRun>| {
+                known.get(name).is_none_or(|it| it.generation != left.generation)
             };
             // It has come and gone unseen.
             if known.as_ref().is_some_and(is_new) {
-                findings.unheard = Some(name);
+                update.unheard = Some(name.clone());
             }
         }
+        peers.retain(|_, it| it.reach != Reachability::Left);
         let is_present =
             |name: &NodeName, run| peers.get(name).is_some_and(|it| it.generation == run);
         self.open.retain(|name, outage| {
             if !is_present(name, outage.generation) {
                 if self.finished.get(name) != Some(&outage.generation) {
-                    findings.unheard = Some(name.clone());
+                    update.unheard = Some(name.clone());
                 }
                 return false;
             }
-            peers[name].reach != Reach::Linked
+            peers[name].reach != Reachability::Linked
         });
         self.finished.retain(|name, generation| is_present(name, *generation));
-        for (name, &Sighting { generation, reach }) in &peers {
-            if reach == Reach::Linked || self.finished.contains_key(name) {
+        for (name, &PeerRun { generation, reach }) in &peers {
+            if reach == Reachability::Linked || self.finished.contains_key(name) {
                 continue;
             }
             let fresh = Outage { generation, up_since: None, is_overdue: false };
             let outage = self.open.entry(name.clone()).or_insert(fresh);
-            outage.up_since = (reach == Reach::Up).then(|| outage.up_since.unwrap_or(now));
+            outage.up_since = (reach == Reachability::Up).then(|| outage.up_since.unwrap_or(now));
             let Some(since) = outage.up_since else { continue };
-            findings.to_dial.push(name.clone());
+            update.to_dial.push(name.clone());
             if now - since < patience {
-                findings.expected.push(name.clone());
+                update.expected.push(name.clone());
                 continue;
             }
-            findings.overdue = Some(name.clone());
+            update.overdue = Some(name.clone());
             if !std::mem::replace(&mut outage.is_overdue, true) {
-                findings.unheard = Some(name.clone());
+                update.unheard = Some(name.clone());
             }
         }
-        findings
+        update
     }
 }

@@ -10,23 +10,14 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::Gap;
+use super::{Gap, limits::QUEUE_BYTES_MAX};
 use crate::ids::NodeName;
-
-/// As much as a mailbox of the default size.
-pub(super) const CAPACITY_DEFAULT: usize = 1024;
-
-/// Bounds the bookkeeping of tiny messages, which [`BYTES_MAX`] hardly does.
-pub(super) const CAPACITY_MAX: usize = 1024 * 1024;
-
-/// What a subscriber that never reads can pin, whatever the size of the messages.
-pub(super) const BYTES_MAX: usize = 16 * 1024 * 1024;
 
 /// Slots that an emptied queue keeps, so that a burst leaves little behind in each of many.
 const SLOTS_KEPT: usize = 16;
 
 /// Each change returns the reader's waker, for the caller to wake once it holds no lock.
-pub(super) struct Queue {
+pub(super) struct SubscriberQueue {
     pub(super) topic: Arc<str>,
     capacity: usize,
     state: Mutex<State>,
@@ -50,14 +41,14 @@ struct Missing {
     unheard: Option<NodeName>,
 }
 
-impl Queue {
+impl SubscriberQueue {
     pub(super) fn new(topic: Arc<str>, capacity: usize) -> Self {
         Self { topic, capacity, state: Mutex::default() }
     }
 
     pub(super) fn push(&self, body: Bytes) -> Option<Waker> {
         let state = &mut *self.state.lock();
-        while (state.messages.len() >= self.capacity || state.bytes + body.len() > BYTES_MAX)
+        while (state.messages.len() >= self.capacity || state.bytes + body.len() > QUEUE_BYTES_MAX)
             && let Some((earlier, oldest)) = state.messages.pop_front()
         {
             state.bytes -= oldest.len();
@@ -127,7 +118,7 @@ impl State {
 mod tests {
     use super::*;
 
-    fn read(queue: &Queue) -> Vec<Result<Bytes, Gap>> {
+    fn read(queue: &SubscriberQueue) -> Vec<Result<Bytes, Gap>> {
         queue.end();
         let next = || match queue.poll(Waker::noop()) {
             Poll::Ready(item) => item,
@@ -138,7 +129,7 @@ mod tests {
 
     #[test]
     fn gaps_keep_their_place_and_add_up_when_what_parts_them_is_dropped() {
-        let queue = Queue::new("t".into(), 2);
+        let queue = SubscriberQueue::new("t".into(), 2);
         for (missed, body) in [(10, "a"), (20, "b"), (30, "c")] {
             queue.miss(missed);
             queue.push(body.into());
@@ -150,7 +141,7 @@ mod tests {
 
     #[test]
     fn an_interruption_outlives_the_message_after_it() {
-        let queue = Queue::new("t".into(), 1);
+        let queue = SubscriberQueue::new("t".into(), 1);
         let peer: NodeName = "b".parse().unwrap();
         queue.interrupt(&peer);
         ["a", "b"].into_iter().for_each(|body| _ = queue.push(body.into()));
@@ -162,8 +153,8 @@ mod tests {
 
     #[test]
     fn large_messages_fill_a_queue_by_their_bytes() {
-        let queue = Queue::new("t".into(), 1024);
-        let body = Bytes::from(vec![0; BYTES_MAX / 4]);
+        let queue = SubscriberQueue::new("t".into(), 1024);
+        let body = Bytes::from(vec![0; QUEUE_BYTES_MAX / 4]);
         (0..7).for_each(|_| _ = queue.push(body.clone()));
         let sizes: Vec<_> = read(&queue).into_iter().map(|it| it.map(|body| body.len())).collect();
         assert_eq!(sizes[0], Err(Gap::Missed(3)));

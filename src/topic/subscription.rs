@@ -11,7 +11,7 @@ use std::{
 use futures_util::{Stream, StreamExt};
 use serde::de::DeserializeOwned;
 
-use super::{Gap, Shared, interest::Key, queue::Queue};
+use super::{Gap, interest::SubscriptionKey, queue::SubscriberQueue, state::TopicsState};
 use crate::codec::value;
 
 /// A stream of a topic's messages, which an actor can give to `ctx.add_stream`. Dropping it
@@ -21,14 +21,18 @@ use crate::codec::value;
 /// yields [`Gap::Interrupted`] when a publisher's node goes out of reach, and again when that ends.
 #[must_use = "dropping a subscription unsubscribes"]
 pub struct Subscription<M> {
-    shared: Arc<Shared>,
-    key: Key,
-    queue: Arc<Queue>,
+    shared: Arc<TopicsState>,
+    key: SubscriptionKey,
+    queue: Arc<SubscriberQueue>,
     message: PhantomData<fn() -> M>,
 }
 
 impl<M: DeserializeOwned> Subscription<M> {
-    pub(super) fn new(shared: Arc<Shared>, key: Key, queue: Arc<Queue>) -> Self {
+    pub(super) fn new(
+        shared: Arc<TopicsState>,
+        key: SubscriptionKey,
+        queue: Arc<SubscriberQueue>,
+    ) -> Self {
         Self { shared, key, queue, message: PhantomData }
     }
 
@@ -53,7 +57,7 @@ impl<M: DeserializeOwned> Stream for Subscription<M> {
 impl<M> Drop for Subscription<M> {
     fn drop(&mut self) {
         self.shared.interest.lock().remove(self.key);
-        self.shared.news.notify_one();
+        self.shared.wake_driver.notify_one();
     }
 }
 

@@ -9,32 +9,34 @@ use crate::actor::{
 };
 
 #[derive(Default)]
-struct Gate(AtomicBool);
+struct TestFence(AtomicBool);
 
-impl Gate {
+impl TestFence {
     fn shut(&self) {
         self.0.store(true, Ordering::Relaxed);
     }
 }
 
-impl Fence for Gate {
+impl Fence for TestFence {
     fn is_open(&self) -> bool {
         !self.0.load(Ordering::Relaxed)
     }
 }
 
-fn open() -> Arc<Gate> {
+fn open() -> Arc<TestFence> {
     Arc::default()
 }
 
-struct Runner {
+struct TestDelivery {
     log: Log,
     number: u64,
     wants_reply: bool,
     takes: bool,
 }
 
-impl<M: actix::Message<Result = u64> + Send + 'static> RemoteDelivery<M> for (Option<M>, Runner) {
+impl<M: actix::Message<Result = u64> + Send + 'static> RemoteDelivery<M>
+    for (Option<M>, TestDelivery)
+{
     fn wants_reply(&self) -> bool {
         self.1.wants_reply
     }
@@ -48,8 +50,8 @@ impl<M: actix::Message<Result = u64> + Send + 'static> RemoteDelivery<M> for (Op
     }
 }
 
-fn runner(log: &Log, number: u64, wants_reply: bool) -> Runner {
-    Runner { log: log.clone(), number, wants_reply, takes: true }
+fn runner(log: &Log, number: u64, wants_reply: bool) -> TestDelivery {
+    TestDelivery { log: log.clone(), number, wants_reply, takes: true }
 }
 
 #[tokio::test(start_paused = true)]
@@ -59,7 +61,8 @@ async fn couriers_hear_replies_and_refusals_in_order() {
         let a = actors.activate(Log::default().probe("a"), open());
         assert!(a.deliver((Some(Add(1)), runner(&heard, 1, false))).is_ok());
         assert!(
-            a.deliver((Some(Add(2)), Runner { takes: false, ..runner(&heard, 2, true) })).is_ok()
+            a.deliver((Some(Add(2)), TestDelivery { takes: false, ..runner(&heard, 2, true) }))
+                .is_ok()
         );
         assert!(a.deliver((Some(Defer(millis(5), 4)), runner(&heard, 3, true))).is_ok());
         sleep(millis(10)).await;
@@ -100,13 +103,13 @@ async fn deliveries_pass_the_capacity_by_a_bounded_amount() {
 async fn nothing_runs_behind_a_shut_fence() {
     simulate(async |actors| {
         let log = Log::default();
-        let gate = open();
-        let a = actors.activate(log.probe("a"), gate.clone());
-        let timed = actors.activate(log.probe("timed"), gate.clone());
+        let fence = open();
+        let a = actors.activate(log.probe("a"), fence.clone());
+        let timed = actors.activate(log.probe("timed"), fence.clone());
         timed.ask(run(|_, ctx| _ = ctx.notify_later(Add(1), secs(1)))).await.unwrap();
         log.take();
 
-        let shut = gate.clone();
+        let shut = fence.clone();
         let script = run(move |_, ctx| {
             ctx.notify(Add(1));
             shut.shut();
@@ -114,7 +117,7 @@ async fn nothing_runs_behind_a_shut_fence() {
         a.try_tell(script).unwrap();
         assert_eq!(a.ask(Add(2)).await, Err(CallError::NotDelivered(Add(2), Reason::Moved)));
         assert_eq!(timed.watch().await, Exit::Killed);
-        assert_eq!(actors.activate(log.probe("late"), gate).watch().await, Exit::Killed);
+        assert_eq!(actors.activate(log.probe("late"), fence).watch().await, Exit::Killed);
         assert_eq!(log.take(), [""; 0]);
     })
     .await;

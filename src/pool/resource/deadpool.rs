@@ -2,7 +2,7 @@
 //!
 //! deadpool's own `resize` is no limit. A shrink keeps the permits of objects that were never made,
 //! and a growth adds permits even for objects that a shrink has yet to take back, so it can lend
-//! more than its size; never fewer. The gate in front of it is what makes the size exact.
+//! more than its size; never fewer. Our limiter in front is what makes the size exact.
 
 use std::{error::Error, fmt};
 
@@ -27,7 +27,7 @@ pub struct Deadpool<M: Manager, W: From<Object<M>> = Object<M>> {
 }
 
 /// The object under a check. It is discarded if the check fails, panics or is given up.
-struct OnTrial<'a, M: Manager, W: From<Object<M>>> {
+struct UnderCheck<'a, M: Manager, W: From<Object<M>>> {
     pool: &'a Pool<M, W>,
     object: Option<M::Type>,
 }
@@ -54,7 +54,7 @@ impl<M: Manager, W: From<Object<M>>> Deadpool<M, W> {
     where
         M::Error: Error + Sync + 'static,
     {
-        let mut trial = OnTrial { pool: &self.pool, object: None };
+        let mut trial = UnderCheck { pool: &self.pool, object: None };
         let object = trial.object.insert(object);
         self.pool.manager().recycle(object, &Metrics::default()).await?;
         if let Some(probe) = &self.probe {
@@ -104,7 +104,7 @@ where
     }
 }
 
-impl<M: Manager, W: From<Object<M>>> Drop for OnTrial<'_, M, W> {
+impl<M: Manager, W: From<Object<M>>> Drop for UnderCheck<'_, M, W> {
     fn drop(&mut self) {
         if let Some(object) = &mut self.object {
             self.pool.manager().detach(object);

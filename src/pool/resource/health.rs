@@ -8,10 +8,9 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Health, ResourcePool, Source};
+use super::{Health, Source, spec::ResourceSettings};
 use crate::{
     actor::{Backoff, Exit},
-    env::SharedEnv,
     pool::explain,
 };
 
@@ -19,17 +18,17 @@ use crate::{
 const CHECK_GAP: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub(super) struct Monitor {
+pub(super) struct HealthMonitor {
     health: watch::Sender<Health>,
     suspected: Notify,
 }
 
-impl Monitor {
+impl HealthMonitor {
     pub(super) fn health(&self) -> Health {
         self.health.borrow().clone()
     }
 
-    /// Asks for an early check. A failed checkout is no verdict: the server may only be full.
+    /// Asks for an early check. A failed checkout proves nothing: the server may only be full.
     pub(super) fn suspect(&self) {
         self.suspected.notify_one();
     }
@@ -56,31 +55,36 @@ impl Monitor {
             _ => {}
         }
     }
-}
 
-pub(super) async fn watch<S: Source>(pool: ResourcePool<S>, env: SharedEnv) -> Infallible {
-    let terms = &pool.0.terms;
-    let monitor = &pool.0.monitor;
-    let gap = CHECK_GAP.min(terms.check_every);
-    let mut failed = 0;
-    let retry = Backoff::new(2 * gap, terms.check_every);
-    loop {
-        let check = AssertUnwindSafe(async { pool.0.source.check().await }).catch_unwind();
-        let health = match timeout(terms.check_timeout, check).await {
-            Ok(Ok(Ok(()))) => Health::Healthy,
-            Ok(Ok(Err(error))) => Health::Sick(explain(&*error)),
-            Ok(Err(panic)) => Health::Sick(format!("the check {}", Exit::from_panic(&*panic))),
-            Err(_) => Health::Sick(format!("no answer to a check in {:?}", terms.check_timeout)),
-        };
-        let is_healthy = health == Health::Healthy;
-        monitor.record(&terms.name, health);
-        if is_healthy {
-            failed = 0;
-            sleep(gap).await;
-            let _ = timeout(terms.check_every - gap, monitor.suspected.notified()).await;
-        } else {
-            sleep(retry.delay(failed, env.random())).await;
-            failed = failed.saturating_add(1);
+    /// Checks `source` for ever. `seed` decides the jitter of the retries.
+    pub(super) async fn run(
+        &self,
+        source: &impl Source,
+        settings: &ResourceSettings,
+        seed: u64,
+    ) -> Infallible {
+        let gap = CHECK_GAP.min(settings.check_every);
+        // A sick pool is checked no less often than its specification asks.
+        let mut retries = Backoff::new(2 * gap, settings.check_every).retries(seed);
+        loop {
+            let check = AssertUnwindSafe(async { source.check().await }).catch_unwind();
+            let health = match timeout(settings.check_timeout, check).await {
+                Ok(Ok(Ok(()))) => Health::Healthy,
+                Ok(Ok(Err(error))) => Health::Sick(explain(&*error)),
+                Ok(Err(panic)) => Health::Sick(format!("the check {}", Exit::from_panic(&*panic))),
+                Err(_) => {
+                    Health::Sick(format!("no answer to a check in {:?}", settings.check_timeout))
+                }
+            };
+            let is_healthy = health == Health::Healthy;
+            self.record(&settings.name, health);
+            if is_healthy {
+                retries.reset();
+                sleep(gap).await;
+                let _ = timeout(settings.check_every - gap, self.suspected.notified()).await;
+            } else {
+                retries.wait().await;
+            }
         }
     }
 }

@@ -1,32 +1,27 @@
 //! A node's resource pools, whatever they lend.
 
-use std::{
-    any::Any,
-    collections::{BTreeMap, btree_map::Entry},
-    fmt,
-    sync::Arc,
-};
+use std::{any::Any, fmt, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio::task::AbortHandle;
 
-use super::{Error, ResourcePool, ResourceSpec, Source, Status, health};
-use crate::actor::Actors;
+use super::{Error, ResourcePool, ResourceSpec, Source, Status};
+use crate::{actor::Actors, collections::VecMap};
 
 /// The resource pools of one node. Clones share them.
 #[derive(Clone)]
 pub struct Resources {
     actors: Actors,
-    pools: Arc<Mutex<BTreeMap<String, Listed>>>,
+    pools: Arc<Mutex<VecMap<String, Registration>>>,
 }
 
-struct Listed {
+struct Registration {
     pool: Arc<dyn AnyPool>,
-    _checks: Checks,
+    _checks: AbortOnDrop,
 }
 
 /// Ends a pool's health checks when it is dropped.
-struct Checks(AbortHandle);
+struct AbortOnDrop(AbortHandle);
 
 impl Resources {
     /// No pools yet.
@@ -40,23 +35,30 @@ impl Resources {
     /// # Errors
     /// If the specification cannot work, or its name is taken. The source is then left as it was.
     pub fn add<S: Source>(&self, spec: ResourceSpec<S>) -> Result<ResourcePool<S>, Error> {
-        spec.terms.check()?;
+        spec.settings.check()?;
         let pool = ResourcePool::new(&self.actors, spec);
-        let terms = &pool.0.terms;
+        let settings = &pool.0.settings;
         let mut pools = self.pools.lock();
-        let Entry::Vacant(entry) = pools.entry(terms.name.clone()) else {
-            return Err(Error::NameTaken(terms.name.clone()));
+        if pools.contains_key(&settings.name) {
+            return Err(Error::NameTaken(settings.name.clone()));
+        }
+        let shared = pool.0.clone();
+        let seed = self.actors.env().random();
+        let checks =
+            async move { shared.monitor.run(&shared.source, &shared.settings, seed).await };
+        let task = self.actors.host_runtime().spawn(checks);
+        let listed = Registration {
+            pool: Arc::new(pool.clone()),
+            _checks: AbortOnDrop(task.abort_handle()),
         };
-        let watching = health::watch(pool.clone(), self.actors.env().clone());
-        let task = self.actors.host_runtime().spawn(watching);
-        entry.insert(Listed { pool: Arc::new(pool.clone()), _checks: Checks(task.abort_handle()) });
+        pools.insert(settings.name.clone(), listed);
         drop(pools);
-        let until_shutdown = Checks(task.abort_handle());
+        let until_shutdown = AbortOnDrop(task.abort_handle());
         self.actors.keep(async move {
             let _checks = until_shutdown;
             let _ = task.await;
         });
-        pool.resize(*terms.sizes.start())?;
+        pool.resize(settings.min)?;
         Ok(pool)
     }
 
@@ -99,7 +101,7 @@ impl fmt::Debug for Resources {
     }
 }
 
-impl Drop for Checks {
+impl Drop for AbortOnDrop {
     fn drop(&mut self) {
         self.0.abort();
     }

@@ -56,7 +56,7 @@ impl<S: Source> Replicated<S> {
             let outcome = tokio::select! {
                 biased;
                 cause = replica.0.monitor.sickness() => {
-                    Err(CheckoutError::Sick { name: replica.0.terms.name.clone(), cause })
+                    Err(CheckoutError::Sick { name: replica.0.settings.name.clone(), cause })
                 }
                 outcome = replica.get() => outcome,
             };

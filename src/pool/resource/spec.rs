@@ -1,6 +1,6 @@
 //! The description of a resource pool.
 
-use std::{fmt, ops::RangeInclusive, time::Duration};
+use std::{fmt, time::Duration};
 
 use super::Error;
 
@@ -17,13 +17,14 @@ const SPAN_MAX: Duration = Duration::from_secs(24 * 60 * 60);
 #[must_use]
 pub struct ResourceSpec<S> {
     pub(super) source: S,
-    pub(super) terms: Terms,
+    pub(super) settings: ResourceSettings,
 }
 
 #[derive(Debug)]
-pub(super) struct Terms {
+pub(super) struct ResourceSettings {
     pub(super) name: String,
-    pub(super) sizes: RangeInclusive<usize>,
+    pub(super) min: usize,
+    pub(super) max: usize,
     pub(super) queue: usize,
     pub(super) timeout: Duration,
     pub(super) check_every: Duration,
@@ -33,52 +34,53 @@ pub(super) struct Terms {
 impl<S> ResourceSpec<S> {
     /// The name must be unique among the node's resource pools.
     pub fn new(name: impl AsRef<str>, source: S) -> Self {
-        let terms = Terms {
+        let settings = ResourceSettings {
             name: name.as_ref().into(),
-            sizes: 1..=16,
+            min: 1,
+            max: 16,
             queue: 1024,
             timeout: Duration::from_secs(5),
             check_every: Duration::from_secs(1),
             check_timeout: Duration::from_secs(2),
         };
-        Self { source, terms }
+        Self { source, settings }
     }
 
     /// The bounds of its size: 1 to 16. It starts at `min`, whatever size the source had.
     pub fn size(mut self, min: usize, max: usize) -> Self {
-        self.terms.sizes = min..=max;
+        self.settings.min = min;
+        self.settings.max = max;
         self
     }
 
     /// How many callers may wait for a resource: 1,024. More are refused at once.
     pub fn queue(mut self, callers: usize) -> Self {
-        self.terms.queue = callers;
+        self.settings.queue = callers;
         self
     }
 
     /// How long a checkout may take, waiting and connecting together: 5 s.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.terms.timeout = timeout;
+        self.settings.timeout = timeout;
         self
     }
 
     /// The time between two health checks: 1 s.
     pub fn check_every(mut self, interval: Duration) -> Self {
-        self.terms.check_every = interval;
+        self.settings.check_every = interval;
         self
     }
 
     /// How long a health check may take before it counts as failed: 2 s.
     pub fn check_timeout(mut self, timeout: Duration) -> Self {
-        self.terms.check_timeout = timeout;
+        self.settings.check_timeout = timeout;
         self
     }
 }
 
-impl Terms {
+impl ResourceSettings {
     pub(super) fn check(&self) -> Result<(), Error> {
-        let &min = self.sizes.start();
-        let &max = self.sizes.end();
+        let Self { min, max, .. } = *self;
         let spans = [
             ("timeout", self.timeout),
             ("check_every", self.check_every),
@@ -101,6 +103,6 @@ impl Terms {
 
 impl<S> fmt::Debug for ResourceSpec<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ResourceSpec").field(&self.terms).finish()
+        f.debug_tuple("ResourceSpec").field(&self.settings).finish()
     }
 }

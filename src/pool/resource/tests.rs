@@ -1,4 +1,4 @@
-use std::{ops::RangeInclusive, sync::Arc};
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::join_all};
 use parking_lot::Mutex;
@@ -9,6 +9,7 @@ use crate::actor::{
     Actors, Config,
     tests::{millis, secs, settle, simulate},
 };
+use crate::codec::BoxError;
 
 /// Lends its own name.
 #[derive(Clone)]

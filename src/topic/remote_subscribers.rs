@@ -15,11 +15,13 @@ use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    Error, NAME_BYTES_MAX, SUBSCRIPTIONS_MAX,
+    Error,
+    limits::{NAME_BYTES_MAX, SUBSCRIPTIONS_MAX},
     wire::{Change, Frame, INTEREST_FLOW},
 };
 use crate::{
     codec::{self, frame},
+    collections::VecMap,
     transport::{Link, SendError, Service},
 };
 
@@ -57,9 +59,9 @@ impl Default for Published {
 }
 
 #[derive(Default)]
-pub(super) struct Audience {
+pub(super) struct RemoteSubscribers {
     /// By link id.
-    peers: BTreeMap<u64, Peer>,
+    peers: VecMap<u64, Peer>,
     published: Published,
     /// Publications that have been taken, and are not yet sent or skipped on every link.
     unsent: usize,
@@ -75,12 +77,13 @@ struct Peer {
     missed: BTreeMap<Arc<str>, u64>,
     /// Publications and reports of skipped ones that the link has taken.
     frames: u64,
-    /// Whether it has been told their total, and whether it has confirmed that.
+    /// This node is stopping, and has told the peer the final number of `frames`.
     knows_total: bool,
+    /// The peer has confirmed that all of them have arrived.
     is_complete: bool,
 }
 
-impl Audience {
+impl RemoteSubscribers {
     pub(super) fn wanted(&self) -> usize {
         self.peers.values().map(|peer| peer.topics.len()).sum()
     }
@@ -142,7 +145,9 @@ impl Audience {
     }
 
     pub(super) fn complete(&mut self, link: &Link) {
-        self.peers.entry(link.id()).and_modify(|peer| peer.is_complete = true);
+        if let Some(peer) = self.peers.get_mut(&link.id()) {
+            peer.is_complete = true;
+        }
     }
 
     /// False if the link is full. Otherwise there is nothing more to do for it.
@@ -184,7 +189,7 @@ impl Peer {
 
 /// A publication that some links had no room for. Dropping it counts it as missed on those.
 pub(super) struct Unsent<'a> {
-    audience: &'a Mutex<Audience>,
+    remote_subscribers: &'a Mutex<RemoteSubscribers>,
     topic: &'a Arc<str>,
     publication: Bytes,
     full: Vec<Link>,
@@ -193,11 +198,11 @@ pub(super) struct Unsent<'a> {
 impl<'a> Unsent<'a> {
     /// Sends `body` to the peers that want `topic`. `None` if that was all.
     pub(super) fn after_sending(
-        audience: &'a Mutex<Audience>,
+        remote_subscribers: &'a Mutex<RemoteSubscribers>,
         topic: &'a Arc<str>,
         body: Bytes,
     ) -> Result<Option<Self>, Error> {
-        let mut locked = audience.lock();
+        let mut locked = remote_subscribers.lock();
         if locked.is_leaving {
             return Err(Error::Stopped);
         }
@@ -210,7 +215,7 @@ impl<'a> Unsent<'a> {
         locked.unsent += 1;
         drop(locked);
         let publication = frame::encode(&Frame::Publication(topic.clone(), body));
-        let mut unsent = Self { audience, topic, publication, full: links };
+        let mut unsent = Self { remote_subscribers, topic, publication, full: links };
         unsent.offer();
         Ok((!unsent.full.is_empty()).then_some(unsent))
     }
@@ -226,15 +231,15 @@ impl<'a> Unsent<'a> {
     }
 
     fn offer(&mut self) {
-        let mut audience = self.audience.lock();
-        self.full.retain(|link| !audience.offer(link, self.topic, &self.publication));
+        let mut remote_subscribers = self.remote_subscribers.lock();
+        self.full.retain(|link| !remote_subscribers.offer(link, self.topic, &self.publication));
     }
 }
 
 impl Drop for Unsent<'_> {
     fn drop(&mut self) {
-        let mut audience = self.audience.lock();
-        self.full.iter().for_each(|link| audience.skip(link, self.topic));
-        audience.unsent -= 1;
+        let mut remote_subscribers = self.remote_subscribers.lock();
+        self.full.iter().for_each(|link| remote_subscribers.skip(link, self.topic));
+        remote_subscribers.unsent -= 1;
     }
 }

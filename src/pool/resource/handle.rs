@@ -1,4 +1,4 @@
-//! One resource pool: a source behind a gate, with its health.
+//! One resource pool: a source behind a limiter, with its health.
 
 use std::{
     fmt,
@@ -16,22 +16,22 @@ use tokio::{
 
 use super::{
     CheckoutError, Error, ResourceSpec, Source, Status,
-    gate::{Gate, Place},
-    health::Monitor,
-    spec::Terms,
+    health::HealthMonitor,
+    limiter::{Limiter, Permit},
+    spec::ResourceSettings,
 };
 use crate::{actor::Actors, codec::BoxError};
 
 /// Lends the resources of a [`Source`], no more at once than its size. Clones share the pool.
-pub struct ResourcePool<S>(pub(super) Arc<Shared<S>>);
+pub struct ResourcePool<S>(pub(super) Arc<PoolState<S>>);
 
-pub(super) struct Shared<S> {
+pub(super) struct PoolState<S> {
     pub(super) source: S,
-    pub(super) terms: Terms,
-    pub(super) monitor: Monitor,
-    gate: Arc<Gate>,
+    pub(super) settings: ResourceSettings,
+    pub(super) monitor: HealthMonitor,
+    limiter: Arc<Limiter>,
     host_runtime: Handle,
-    /// Held while the gate and the source get their size, so that both end with the same.
+    /// Held while the limiter and the source get their size, so that both end with the same.
     resizing: Mutex<()>,
 }
 
@@ -40,16 +40,17 @@ pub(super) struct Shared<S> {
 pub struct Checkout<S: Source> {
     // In this order, so that the next caller finds the resource in the source.
     item: S::Item,
-    _place: Place,
+    _permit: Permit,
 }
 
 impl<S: Source> ResourcePool<S> {
-    pub(super) fn new(actors: &Actors, ResourceSpec { source, terms }: ResourceSpec<S>) -> Self {
-        let gate = Gate::new(actors.env().clone(), &terms);
+    pub(super) fn new(actors: &Actors, spec: ResourceSpec<S>) -> Self {
+        let ResourceSpec { source, settings } = spec;
+        let limiter = Limiter::new(actors.env().clone(), &settings);
         let host_runtime = actors.host_runtime().clone();
         let resizing = Mutex::new(());
-        let monitor = Monitor::default();
-        Self(Arc::new(Shared { source, terms, monitor, gate, host_runtime, resizing }))
+        let monitor = HealthMonitor::default();
+        Self(Arc::new(PoolState { source, settings, monitor, limiter, host_runtime, resizing }))
     }
 
     /// Waits for a resource, behind those who came earlier. A sick pool is tried all the same.
@@ -57,31 +58,31 @@ impl<S: Source> ResourcePool<S> {
     /// # Errors
     /// If the queue is full, the pool's timeout passes, or the source fails.
     pub async fn get(&self) -> Result<Checkout<S>, CheckoutError> {
-        let Shared { terms, gate, monitor, .. } = &*self.0;
-        let name = || terms.name.clone();
+        let PoolState { settings, limiter, monitor, .. } = &*self.0;
+        let name = || settings.name.clone();
         let began = Instant::now();
-        let deadline = began + terms.timeout;
+        let deadline = began + settings.timeout;
         let refuse = |error| {
-            gate.books().status.refusals += 1;
+            limiter.state().status.refusals += 1;
             Err(error)
         };
-        let place = match timeout_at(deadline, gate.enter()).await {
-            Ok(Some(place)) => place,
+        let permit = match timeout_at(deadline, limiter.enter()).await {
+            Ok(Some(permit)) => permit,
             Ok(None) => return refuse(CheckoutError::QueueFull(name())),
             Err(_) => return refuse(CheckoutError::Busy(name())),
         };
         let waited = began.elapsed();
         let cause = match timeout_at(deadline, self.borrow()).await {
             Ok(Ok(item)) => {
-                gate.books().status.checkouts += 1;
-                return Ok(Checkout { item, _place: place });
+                limiter.state().status.checkouts += 1;
+                return Ok(Checkout { item, _permit: permit });
             }
             Ok(Err(cause)) => cause,
             // The queue took most of the time, so the source is not to blame.
-            Err(_) if waited > terms.timeout / 2 => return refuse(CheckoutError::Busy(name())),
-            Err(_) => format!("no answer within {:?}", terms.timeout).into(),
+            Err(_) if waited > settings.timeout / 2 => return refuse(CheckoutError::Busy(name())),
+            Err(_) => format!("no answer within {:?}", settings.timeout).into(),
         };
-        gate.books().status.failures += 1;
+        limiter.state().status.failures += 1;
         monitor.suspect();
         Err(CheckoutError::Failed { name: name(), cause })
     }
@@ -91,35 +92,35 @@ impl<S: Source> ResourcePool<S> {
     /// # Errors
     /// If `size` is outside the pool's bounds.
     pub fn resize(&self, size: usize) -> Result<(), Error> {
-        let Shared { source, terms: Terms { name, sizes, .. }, gate, resizing, .. } = &*self.0;
-        if !sizes.contains(&size) {
-            let &min = sizes.start();
-            let &max = sizes.end();
-            return Err(Error::Size { name: name.clone(), min, max, wanted: size });
+        let PoolState { source, settings, limiter, resizing, .. } = &*self.0;
+        let ResourceSettings { min, max, .. } = *settings;
+        if !(min..=max).contains(&size) {
+            return Err(Error::Size { name: settings.name.clone(), min, max, wanted: size });
         }
         let _alone = resizing.lock();
-        // Whoever passes the gate must find room in the source.
-        let before = gate.books().status.size;
-        gate.resize(size.min(before));
+        // Whoever passes the limiter must find room in the source.
+        let before = limiter.state().status.size;
+        limiter.resize(size.min(before));
         source.resize(size);
-        gate.resize(size);
+        limiter.resize(size);
         Ok(())
     }
 
     /// Its state at this moment.
     pub fn status(&self) -> Status {
-        let status = self.0.gate.books().status.clone();
+        let status = self.0.limiter.state().status.clone();
         Status { health: self.0.monitor.health(), ..status }
     }
 
-    /// The callers that hold or await a resource, for each place.
+    /// The callers that hold or await a resource, divided by the size.
     pub(super) fn crowding(&self) -> f64 {
-        let status = &self.0.gate.books().status;
+        let status = &self.0.limiter.state().status;
         (status.in_use + status.waiting) as f64 / status.size as f64
     }
 
-    /// A driver spawns a task for each connection. On the caller's scheduler, that task would
-    /// stall behind a slow handler, and die when the scheduler is removed.
+    /// Polls the source within the host's runtime, because a database driver spawns a task for each
+    /// connection. On the caller's scheduler, that task would stall behind a slow handler, and die
+    /// when the scheduler is removed.
     async fn borrow(&self) -> Result<S::Item, BoxError> {
         let mut borrowing = pin!(self.0.source.get());
         poll_fn(|cx| {
@@ -138,7 +139,7 @@ impl<S> Clone for ResourcePool<S> {
 
 impl<S> fmt::Debug for ResourcePool<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ResourcePool").field(&self.0.terms.name).finish()
+        f.debug_tuple("ResourcePool").field(&self.0.settings.name).finish()
     }
 }
 
