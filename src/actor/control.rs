@@ -3,7 +3,10 @@
 //! Requests to stop do not travel through the mailbox, so they get past a full one.
 
 use std::{
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64},
+    },
     task::Wake,
     time::Duration,
 };
@@ -65,6 +68,8 @@ pub(super) struct Control {
     /// `None` for pools and supervisors, which are tasks on the supervisors' thread.
     pub(super) location: Option<Location>,
     pub(super) handled: AtomicU64,
+    /// Whether the running instance has. It is kept here, where it takes no extra word.
+    pub(super) has_reported_size: AtomicBool,
     lifecycle: Mutex<Lifecycle>,
     changed: Notify,
 }
@@ -90,6 +95,7 @@ impl Control {
             signals: Signals::new(),
             location,
             handled: AtomicU64::new(0),
+            has_reported_size: AtomicBool::new(false),
             lifecycle: Mutex::default(),
             changed: Notify::new(),
         })

@@ -1,13 +1,18 @@
 //! The actor whose turn it is, for code that runs inside it and is given no context.
 
-use std::{cell::RefCell, rc::Rc, sync::Arc, task};
+use std::{
+    cell::RefCell,
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task,
+};
 
 use actix::{Actor, Addr};
 
 use super::{
     Fence,
     cell::Cell,
-    pump::{LocalCell, Role},
+    pump::{ActixQueue, LocalCell, Role},
     sizes::ReportedSize,
 };
 
@@ -41,12 +46,12 @@ pub(super) fn get() -> Option<Rc<LocalCell>> {
 /// `None` also if the actor is not an `A`.
 pub(super) fn cell<A: Actor>() -> Option<Arc<Cell>> {
     let local = get()?;
-    local.actix_queue::<A>().map(|_| Arc::clone(&local.cell))
+    local.actix_queue.is::<ActixQueue<A>>().then(|| Arc::clone(&local.cell))
 }
 
 /// For a factory: actix's own address of the actor that it is making.
 pub(super) fn addr<A: Actor>() -> Option<Addr<A>> {
-    Some(Addr::new(get()?.actix_queue::<A>()?.borrow().sender()))
+    Some(get()?.with_actix_queue(|queue| Addr::new(queue.sender())))
 }
 
 /// Polls on behalf of the actor whose turn it is, if there is one.
@@ -78,7 +83,7 @@ pub fn report_buffer(name: &'static str, bytes: usize) {
 
 fn report_size(buffer: Option<&'static str>, bytes: usize) {
     let Some(local) = get() else { return };
-    local.has_reported.set(true);
+    local.control.has_reported_size.store(true, Relaxed);
     let actor = local.cell.label.clone();
     local.cell.system.sizes.report(ReportedSize { id: local.control.id, actor, buffer, bytes });
 }

@@ -19,6 +19,7 @@ use actix::{
     dev::{EnvelopeProxy, channel::AddressReceiver},
 };
 use futures_util::StreamExt;
+use smallbox::{SmallBox, space::S1};
 
 use super::{
     Dispatch, Fence, JobEnd, StopRequest,
@@ -31,8 +32,8 @@ use super::{
     supervisor_state::Child,
 };
 
-/// The queue behind actix's `Addr` and `Recipient`.
-pub(super) type ActixQueue<A> = RefCell<AddressReceiver<A>>;
+/// Holds the queue behind actix's `Addr` and `Recipient`, except while that is in use.
+pub(super) type ActixQueue<A> = std::cell::Cell<Option<AddressReceiver<A>>>;
 
 /// Who decides what follows an instance.
 #[derive(Clone)]
@@ -59,17 +60,15 @@ pub(super) enum Stage {
 
 /// The part of an actor that stays on its scheduler's thread, and that its task and its pump share.
 /// It outlives the actor's instances.
-pub(super) struct LocalCell<Q: ?Sized = dyn Any> {
+pub(super) struct LocalCell {
     pub(super) cell: Arc<Cell>,
     /// The cell's own, except for a worker.
     pub(super) control: Arc<Control>,
     pub(super) role: Role,
     pub(super) waker: Waker,
     pub(super) work: RefCell<PumpState>,
-    /// Whether this instance has reported a size.
-    pub(super) has_reported: std::cell::Cell<bool>,
     /// An [`ActixQueue`]. Keeping it here lets actix's addresses survive restarts.
-    pub(super) actix_queue: Q,
+    pub(super) actix_queue: SmallBox<dyn Any, S1>,
 }
 
 #[derive(Default)]
@@ -100,9 +99,20 @@ pub(super) struct PumpState {
 }
 
 impl LocalCell {
-    /// `None` if the actor is not an `A`.
-    pub(super) fn actix_queue<A: Actor>(&self) -> Option<&ActixQueue<A>> {
-        self.actix_queue.downcast_ref()
+    /// The actor must be an `A`.
+    pub(super) fn with_actix_queue<A: Actor, T>(
+        &self,
+        with: impl FnOnce(&mut AddressReceiver<A>) -> T,
+    ) -> T {
+        let slot = self.actix_queue::<A>();
+        let mut queue = slot.take().expect("no use of the queue runs inside another");
+        let outcome = with(&mut queue);
+        slot.set(Some(queue));
+        outcome
+    }
+
+    pub(super) fn actix_queue<A: Actor>(&self) -> &ActixQueue<A> {
+        self.actix_queue.downcast_ref().expect("an actor keeps its type")
     }
 
     #[inline]
@@ -201,9 +211,7 @@ impl LocalCell {
             }
             // The two queues take turns, so that neither can starve the other.
             if work.has_actix_mail && (!may_take || work.taken % 2 == 1) {
-                let queue = self.actix_queue::<A>().expect("a pump runs in its own actor");
-                let next = queue.borrow_mut().poll_next_unpin(cx);
-                match next {
+                match self.with_actix_queue::<A, _>(|queue| queue.poll_next_unpin(cx)) {
                     Poll::Ready(Some(mut envelope)) => {
                         self.count(work);
                         envelope.handle(actor, ctx);

@@ -2,7 +2,6 @@
 //! survives their panics, holds them to deadlines, and decides what follows each.
 
 use std::{
-    cell::RefCell,
     collections::VecDeque,
     mem,
     pin::Pin,
@@ -14,9 +13,13 @@ use std::{
 
 use actix::{
     Actor, ActorContext, AsyncContext, Context,
-    dev::{ContextFut, channel::channel},
+    dev::{
+        ContextFut,
+        channel::{AddressReceiver, channel},
+    },
 };
 use futures_util::StreamExt;
+use smallbox::smallbox;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use super::{
@@ -70,10 +73,6 @@ fn location_of(control: &Control) -> &Location {
     control.location.as_ref().expect("an actor has a scheduler")
 }
 
-fn new_actix_queue<A: Actor>() -> ActixQueue<A> {
-    RefCell::new(channel(ACTIX_CAPACITY).1)
-}
-
 /// An actor on its way to a scheduler, without what depends on its type.
 struct InTransit {
     cell: Arc<Cell>,
@@ -90,20 +89,20 @@ impl InTransit {
         self,
         index: usize,
         factory: Box<dyn FnMut() -> A + Send>,
-        actix_queue: Option<ActixQueue<A>>,
+        actix_queue: Option<AddressReceiver<A>>,
     ) {
         let control = Arc::clone(&self.control);
         location_of(&control).scheduler_at(index).adopt(Box::new(move |slot| {
             let Self { cell, control, role, batch, failures } = self;
             location_of(&control).set(index, slot);
+            let actix_queue = actix_queue.unwrap_or_else(|| channel(ACTIX_CAPACITY).1);
             let local = Rc::new(LocalCell {
                 waker: Arc::clone(&control).into(),
                 cell,
                 control,
                 role,
                 work: PumpState { batch, has_actix_mail: true, ..PumpState::default() }.into(),
-                has_reported: false.into(),
-                actix_queue: actix_queue.unwrap_or_else(new_actix_queue),
+                actix_queue: smallbox!(ActixQueue::new(Some(actix_queue))),
             });
             let instance = TypedInstance { factory, running: None };
             let task = ActorTask {
@@ -148,10 +147,6 @@ struct TypedInstance<A: Actor<Context = Context<A>>> {
     running: Option<ContextFut<A, Context<A>>>,
 }
 
-fn actix_queue_of<A: Actor>(local: &LocalCell) -> &ActixQueue<A> {
-    local.actix_queue().expect("a task has one type of actor")
-}
-
 impl<A: Actor<Context = Context<A>>> Instance for TypedInstance<A> {
     fn is_running(&self) -> bool {
         self.running.is_some()
@@ -159,7 +154,7 @@ impl<A: Actor<Context = Context<A>>> Instance for TypedInstance<A> {
 
     fn create(&mut self, local: &Rc<LocalCell>) -> Result<(), Exit> {
         let actor = catch_panic(&mut self.factory)?;
-        let mut ctx = context::with_address(&actix_queue_of::<A>(local).borrow());
+        let mut ctx = local.with_actix_queue(|queue| context::with_address(queue));
         // First, so that messages come before what `started` spawns, as they do in actix.
         ctx.spawn(Pump::new(local));
         ctx.spawn(Forever);
@@ -198,7 +193,7 @@ impl<A: Actor<Context = Context<A>>> Instance for TypedInstance<A> {
 
     fn drop_actix_message(&self, local: &LocalCell) -> bool {
         let cx = &mut task::Context::from_waker(task::Waker::noop());
-        let next = actix_queue_of::<A>(local).borrow_mut().poll_next_unpin(cx);
+        let next = local.with_actix_queue::<A, _>(|queue| queue.poll_next_unpin(cx));
         let Poll::Ready(Some(envelope)) = next else { return false };
         drop_catching_panic(envelope);
         true
@@ -206,9 +201,7 @@ impl<A: Actor<Context = Context<A>>> Instance for TypedInstance<A> {
 
     fn move_to(&mut self, index: usize, actor: InTransit, local: &LocalCell) {
         let gone = Box::new(|| unreachable!("a task that has ended makes no instance"));
-        let actix_queue = new_actix_queue();
-        actix_queue.swap(actix_queue_of(local));
-        actor.send_to(index, mem::replace(&mut self.factory, gone), Some(actix_queue));
+        actor.send_to(index, mem::replace(&mut self.factory, gone), local.actix_queue().take());
     }
 }
 
@@ -488,7 +481,7 @@ impl ActorTask {
         work.is_waiting_for_job = false;
         work.must_move = false;
         work.in_flight.timing = None;
-        if self.local.has_reported.take() {
+        if self.local.control.has_reported_size.swap(false, Ordering::Relaxed) {
             self.local.cell.system.sizes.forget(self.local.control.id);
         }
         had_job
