@@ -1,13 +1,13 @@
 //! The thin actor that runs the controllers of its node and of the cluster at their intervals.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use actix::Message;
 use tokio::time::Instant;
 
 use super::{
-    Config, NodeHandles, cluster::ClusterController, gate::DecisionGate, local::LocalController,
-    node_load::GOSSIP_KEY, sizing::SIZING_INTERVAL,
+    ArchitectContext, Config, cluster::ClusterController, gate::DecisionGate,
+    local::LocalController, node_load::GOSSIP_KEY, sizing::SIZING_INTERVAL,
 };
 use crate::actor::{Async, AsyncActor, AsyncHandler, Ctx, Spec};
 
@@ -15,7 +15,7 @@ use crate::actor::{Async, AsyncActor, AsyncHandler, Ctx, Spec};
 const RULES_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Architect {
-    node: NodeHandles,
+    context: Arc<ArchitectContext>,
     gate: DecisionGate,
     local: LocalController,
     cluster: ClusterController,
@@ -29,13 +29,13 @@ enum Tick {
 }
 
 impl Architect {
-    pub(crate) fn spec(config: Config, node: NodeHandles) -> Spec<Async<Self>> {
+    pub(crate) fn spec(config: Config, context: Arc<ArchitectContext>) -> Spec<Async<Self>> {
         let factory = move || {
             Async::new(Self {
-                gate: DecisionGate::new(config.clone(), node.log.clone(), Instant::now()),
+                gate: DecisionGate::new(config.clone(), context.log.clone(), Instant::now()),
                 local: LocalController::default(),
                 cluster: ClusterController::default(),
-                node: node.clone(),
+                context: context.clone(),
             })
         };
         Spec::new("greenroom.architect", factory).critical()
@@ -51,14 +51,14 @@ impl AsyncActor for Architect {
 
 impl AsyncHandler<Tick> for Architect {
     async fn handle(&mut self, tick: Tick, _: &mut Ctx<Self>) {
-        let Self { node, gate, local, cluster } = self;
+        let Self { context, gate, local, cluster } = self;
         gate.now = Instant::now();
         match tick {
-            Tick::Sizing => local.step_sizing(node, gate),
+            Tick::Sizing => local.step_sizing(&context.layers, gate),
             Tick::Rules => {
-                let load = local.step(node, gate);
-                node.membership.publish(GOSSIP_KEY, load.to_gossip());
-                cluster.step(node, gate).await;
+                let load = local.step(&context.layers, gate);
+                context.layers.membership.publish(GOSSIP_KEY, load.to_gossip());
+                cluster.step(context, gate).await;
                 gate.expire();
             }
         }

@@ -77,7 +77,6 @@ struct UntakenDecision {
     id: u64,
     outcome: Outcome,
     proposed_at: Instant,
-    is_current: bool,
 }
 
 /// The time for which an action is not tried again.
@@ -104,7 +103,7 @@ impl DecisionGate {
         self.cooldowns.retain(|_, cooldown| self.now - cooldown.until < COOLDOWN_MAX);
         self.untaken.retain(|_, decision| {
             let age = self.now - decision.proposed_at;
-            if age >= OUTDATED_AFTER && std::mem::take(&mut decision.is_current) {
+            if age >= OUTDATED_AFTER {
                 self.log.set_current(decision.id, false, false);
             }
             age < REPEAT_AFTER
@@ -135,8 +134,7 @@ impl DecisionGate {
             self.close_untaken(&key, None);
             self.log.record(None, proposal, outcome, reason)
         });
-        let decision = UntakenDecision { id, outcome, proposed_at: self.now, is_current: true };
-        self.untaken.insert(key, decision);
+        self.untaken.insert(key, UntakenDecision { id, outcome, proposed_at: self.now });
         None
     }
 

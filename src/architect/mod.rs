@@ -9,9 +9,9 @@ mod actor;
 mod cluster;
 mod condition;
 mod config;
+mod context;
 mod decision;
 mod gate;
-mod handles;
 mod local;
 mod log;
 mod node_load;
@@ -29,5 +29,5 @@ pub use self::{
     provision::{Provision, Provisioner},
 };
 pub(crate) use self::{
-    actor::Architect, handles::NodeHandles, log::DecisionLog, provision::AnyProvisioner,
+    actor::Architect, context::ArchitectContext, log::DecisionLog, provision::AnyProvisioner,
 };

@@ -33,7 +33,7 @@ impl Node {
     /// # Errors
     /// If for 20 s there is no moment at which every shard has a leader that answers this node.
     pub async fn backup(&self) -> Result<Backup, ArchiveError> {
-        self.parts().shards.backup().await.map(Backup)
+        self.layers().shards.backup().await.map(Backup)
     }
 }
 

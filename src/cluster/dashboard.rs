@@ -54,11 +54,11 @@ pub(crate) enum SupervisionError {
 impl Node {
     /// Asks every live node for its last `span_ms`, for up to a second.
     pub(crate) async fn live_view(&self, span_ms: u64) -> LiveView {
-        let parts = self.parts();
+        let layers = self.layers();
         let lookback = Lookback { history: Duration::from_millis(span_ms), ..Lookback::default() };
         let report = self.cluster_report(lookback).await;
-        let health = self.health_from(&report, parts.shards.counts(), lookback.traffic);
-        let roster = parts.shards.roster();
+        let health = self.health_from(&report, layers.shards.counts(), lookback.traffic);
+        let roster = layers.shards.roster();
         let assignment = roster.as_ref().map_or(&[][..], |roster| &roster.assignment);
         let moves = moves(&report.status.shards, assignment, |it| report.nodes.contains_key(it));
         let charts = report.nodes.into_iter().map(|(node, report)| {
@@ -72,12 +72,12 @@ impl Node {
         });
         LiveView {
             node: self.name().clone(),
-            uptime_ms: parts.reporter.uptime().as_millis() as u64,
+            uptime_ms: layers.started.elapsed().as_millis() as u64,
             cluster: self.config().cluster.name.to_string(),
             status: report.status,
             health,
             moves,
-            handovers: parts.reporter.leader_changes.lock().clone(),
+            handovers: layers.recent.leader_changes.lock().clone(),
             recent: charts.collect(),
         }
     }
@@ -86,12 +86,12 @@ impl Node {
         &self,
         node: &NodeName,
     ) -> Result<Supervision, SupervisionError> {
-        let parts = self.parts();
-        let is_listed = parts.shards.roster().is_some_and(|it| it.members.contains_key(node));
-        if !is_listed && !parts.membership.view().members.contains_key(node) {
+        let layers = self.layers();
+        let is_listed = layers.shards.roster().is_some_and(|it| it.members.contains_key(node));
+        if !is_listed && !layers.membership.view().members.contains_key(node) {
             return Err(SupervisionError::UnknownNode);
         }
-        parts.ask(node, NodeRequest::Supervision).await.ok_or(SupervisionError::NoAnswer)
+        layers.ask(node, NodeRequest::Supervision).await.ok_or(SupervisionError::NoAnswer)
     }
 }
 

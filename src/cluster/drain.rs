@@ -61,7 +61,7 @@ impl Node {
         allow_fewer_replicas: bool,
     ) -> Result<Drain, DrainError> {
         let command = DrainOrder::Begin { allow_fewer_replicas };
-        let (store, status) = self.parts().shards.drain(node, command).await?;
+        let (store, status) = self.layers().shards.drain(node, command).await?;
         Ok(Drain { via: self.clone(), store, status })
     }
 
@@ -70,7 +70,7 @@ impl Node {
         node: &NodeName,
         command: DrainOrder,
     ) -> Result<DrainStatus, DrainError> {
-        self.parts().shards.drain(node, command).await.map(|(_, status)| status)
+        self.layers().shards.drain(node, command).await.map(|(_, status)| status)
     }
 }
 

@@ -9,14 +9,12 @@ use std::{
 };
 
 use futures_util::{
-    Stream, StreamExt,
-    stream::{self, BoxStream},
+    FutureExt, Stream, StreamExt,
+    stream::{self, BoxStream, SelectAll},
 };
 use tokio::{
-    sync::broadcast::{
-        self, Receiver, Sender,
-        error::{RecvError, TryRecvError},
-    },
+    sync::broadcast::{self, Receiver, Sender, error::RecvError},
+    task::unconstrained,
     time::{MissedTickBehavior, interval},
 };
 
@@ -27,7 +25,7 @@ use crate::{
     collections::{VecMap, VecSet},
     ids::{Generation, NodeName, ShardId, Term},
     membership::{Liveness, Member},
-    node::{Node, Parts},
+    node::{Layers, Node},
     remote::Locator,
     workflow::Blocked,
 };
@@ -73,26 +71,33 @@ impl Node {
     pub fn events(&self) -> Events {
         let (sender, receiver) = broadcast::channel(WAITING_MAX);
         self.actors().keep(EventWatcher::new(self, sender).run());
-        let events = stream::unfold(receiver, |mut receiver| async move {
-            let event = match receiver.recv().await {
-                Ok(event) => event,
-                Err(RecvError::Lagged(count)) => Event::Missed { count },
-                Err(RecvError::Closed) => return None,
-            };
-            Some((event, receiver))
-        });
-        Events(events.fuse().boxed())
+        Events(events_of(receiver, |event| event))
     }
+}
+
+/// Where the receiver has fallen behind, there is an [`Event::Missed`].
+fn events_of<T: Clone + Send + 'static>(
+    receiver: Receiver<T>,
+    event: fn(T) -> Event,
+) -> BoxStream<'static, Event> {
+    let events = stream::unfold(receiver, move |mut receiver| async move {
+        let event = match receiver.recv().await {
+            Ok(news) => event(news),
+            Err(RecvError::Lagged(count)) => Event::Missed { count },
+            Err(RecvError::Closed) => return None,
+        };
+        Some((event, receiver))
+    });
+    events.fuse().boxed()
 }
 
 /// Feeds one stream, for as long as that exists. It runs apart from the schedulers, so no handler
 /// can block it.
 struct EventWatcher {
-    parts: Arc<Parts>,
-    events: EventSender,
-    actor_exits: Receiver<(Fate, String, Exit)>,
-    decisions: Receiver<Decision>,
-    blocked: Receiver<Blocked>,
+    layers: Arc<Layers>,
+    reader: Sender<Event>,
+    /// The events that the layers announce themselves. The others are found by polling.
+    announced: SelectAll<BoxStream<'static, Event>>,
     // The rest is what the reader has been told.
     peers: VecMap<NodeName, KnownPeer>,
     members: VecSet<NodeName>,
@@ -108,72 +113,75 @@ struct KnownPeer {
     is_leaving: bool,
 }
 
-struct EventSender(Sender<Event>);
-
 impl EventWatcher {
-    fn new(node: &Node, sender: Sender<Event>) -> Self {
-        let parts = node.parts().clone();
+    fn new(node: &Node, reader: Sender<Event>) -> Self {
+        let layers = node.layers().clone();
         let mut watcher = Self {
-            events: EventSender(sender),
-            actor_exits: parts.actors.fates().listen(),
-            decisions: node.decision_log().bulletin().listen(),
-            blocked: node.workflows().bulletin().listen(),
+            reader,
+            announced: stream::select_all([
+                events_of(layers.architect.log.bulletin().listen(), decided),
+                events_of(node.workflows().bulletin().listen(), blocked),
+                events_of(layers.actors.fates().listen(), actor_ended),
+            ]),
             peers: VecMap::new(),
             members: VecSet::new(),
             draining: VecSet::new(),
             leads: VecSet::new(),
             is_ready: None,
-            parts,
+            layers,
         };
-        if !watcher.parts.has_stopped() {
+        if !watcher.layers.has_stopped() {
             watcher.poll_state();
         }
         watcher
     }
 
     async fn run(mut self) {
-        let mut views = self.parts.membership.changes();
-        let mut claims = self.parts.shards.directory().changes();
+        let mut views = self.layers.membership.changes();
+        let mut claims = self.layers.shards.directory().changes();
         let mut ticks = interval(POLL_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        while self.events.has_reader() && !self.parts.has_stopped() {
+        while self.reader.receiver_count() > 0 && !self.layers.has_stopped() {
             tokio::select! {
                 biased;
                 _ = ticks.tick() => self.poll_state(),
                 Ok(()) = views.changed() => self.poll_state(),
                 Ok(()) = claims.changed() => self.poll_state(),
-                news = self.decisions.recv() => self.events.forward(news, decided),
-                news = self.blocked.recv() => self.events.forward(news, blocked),
-                news = self.actor_exits.recv() => self.events.forward(news, actor_ended),
+                Some(event) = self.announced.next() => self.send(event),
             }
         }
     }
 
+    fn send(&self, event: Event) {
+        // If the reader is gone, the watcher ends at its next turn.
+        let _ = self.reader.send(event);
+    }
+
     fn poll_state(&mut self) {
-        let parts = self.parts.clone();
-        let view = parts.membership.view();
+        let layers = self.layers.clone();
+        let view = layers.membership.view();
         let hosts = view.members.values().filter(|it| !it.is_client());
-        let others = hosts.filter(|it| it.name != parts.transport.identity().name);
+        let others = hosts.filter(|it| it.name != layers.transport.identity().name);
         for member in others {
             self.observe_peer(member);
         }
         self.peers.retain(|name, _| view.members.contains_key(name));
 
-        if let Some(roster) = parts.shards.roster() {
+        if let Some(roster) = layers.shards.roster() {
             let draining: VecSet<_> = roster.draining.keys().cloned().collect();
             for node in draining.difference(&self.draining).cloned() {
-                self.events.send(Event::NodeDraining { node });
+                self.send(Event::NodeDraining { node });
             }
             let members: VecSet<_> = roster.members.keys().cloned().collect();
             for node in self.members.difference(&members).cloned() {
-                self.events.send(Event::NodeRemoved { node });
+                self.send(Event::NodeRemoved { node });
             }
             self.members = members;
             self.draining = draining;
-            let led = |shard| Some((shard, parts.shards.serving(shard)?.term()));
+            let led = |shard| Some((shard, layers.shards.serving(shard)?.term()));
             self.set_leads(roster.shards().filter_map(led).collect());
         }
-        self.set_readiness(parts.shards.unready());
+        self.set_readiness(layers.shards.unready());
     }
 
     fn observe_peer(&mut self, member: &Member) {
@@ -184,15 +192,17 @@ impl EventWatcher {
         if is_new && member.liveness == Liveness::Live {
             let peer = KnownPeer { generation, liveness: Liveness::Live, is_leaving: false };
             self.peers.insert(node(), peer);
-            self.events.send(Event::NodeJoined { node: node() });
+            self.send(Event::NodeJoined { node: node() });
         }
         let known = self.peers.get_mut(&member.name);
         let Some(peer) = known.filter(|it| it.liveness != Liveness::Left) else { return };
-        if member.leaving && !mem::replace(&mut peer.is_leaving, true) {
-            self.events.send(Event::NodeLeaving { node: node() });
+        let is_newly_leaving = member.leaving && !mem::replace(&mut peer.is_leaving, true);
+        let has_changed = mem::replace(&mut peer.liveness, member.liveness) != member.liveness;
+        if is_newly_leaving {
+            self.send(Event::NodeLeaving { node: node() });
         }
-        if mem::replace(&mut peer.liveness, member.liveness) != member.liveness {
-            self.events.send(match member.liveness {
+        if has_changed {
+            self.send(match member.liveness {
                 Liveness::Live => Event::NodeRecovered { node: node() },
                 Liveness::Suspect => Event::NodeSuspected { node: node() },
                 Liveness::Left => Event::NodeLeft { node: node() },
@@ -202,10 +212,10 @@ impl EventWatcher {
 
     fn set_leads(&mut self, leads: VecSet<(ShardId, Term)>) {
         for &(shard, _) in self.leads.difference(&leads) {
-            self.events.send(Event::LeadLost { shard });
+            self.send(Event::LeadLost { shard });
         }
         for &(shard, _) in leads.difference(&self.leads) {
-            self.events.send(Event::LeadGained { shard });
+            self.send(Event::LeadGained { shard });
         }
         self.leads = leads;
     }
@@ -213,7 +223,7 @@ impl EventWatcher {
     fn set_readiness(&mut self, unready: Option<String>) {
         let is_ready = unready.is_none();
         if self.is_ready.replace(is_ready) != Some(is_ready) {
-            self.events.send(unready.map_or(Event::Ready, |reason| Event::NotReady { reason }));
+            self.send(unready.map_or(Event::Ready, |reason| Event::NotReady { reason }));
         }
     }
 }
@@ -221,40 +231,15 @@ impl EventWatcher {
 /// Its task is dropped when the node stops, however that came about.
 impl Drop for EventWatcher {
     fn drop(&mut self) {
-        self.events.forward_rest(&mut self.decisions, decided);
-        self.events.forward_rest(&mut self.blocked, blocked);
-        self.events.forward_rest(&mut self.actor_exits, actor_ended);
+        // Bounded, because a node that runs on may keep announcing.
+        for _ in 0..WAITING_MAX * self.announced.len() {
+            let Some(Some(event)) = unconstrained(self.announced.next()).now_or_never() else {
+                break;
+            };
+            self.send(event);
+        }
         self.set_leads(VecSet::new());
         self.set_readiness(Some("it has stopped".into()));
-    }
-}
-
-impl EventSender {
-    fn has_reader(&self) -> bool {
-        self.0.receiver_count() > 0
-    }
-
-    fn send(&self, event: Event) {
-        // If the reader is gone, the watcher ends at its next turn.
-        let _ = self.0.send(event);
-    }
-
-    fn forward<T>(&self, news: Result<T, RecvError>, event: fn(T) -> Event) {
-        match news {
-            Ok(news) => self.send(event(news)),
-            Err(RecvError::Lagged(count)) => self.send(Event::Missed { count }),
-            Err(RecvError::Closed) => unreachable!("the watcher's parts hold the sender"),
-        }
-    }
-
-    fn forward_rest<T: Clone>(&self, source: &mut Receiver<T>, event: fn(T) -> Event) {
-        for _ in 0..source.len() {
-            match source.try_recv() {
-                Ok(news) => self.send(event(news)),
-                Err(TryRecvError::Lagged(count)) => self.send(Event::Missed { count }),
-                Err(TryRecvError::Empty | TryRecvError::Closed) => return,
-            }
-        }
     }
 }
 

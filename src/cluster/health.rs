@@ -91,7 +91,7 @@ impl Node {
     pub(crate) async fn health(&self, window: Duration, may_probe: bool) -> Health {
         let lookback = Lookback { traffic: window, ..Lookback::default() };
         let report = self.cluster_report(lookback).await;
-        let mut health = self.health_from(&report, self.parts().shards.counts(), window);
+        let mut health = self.health_from(&report, self.layers().shards.counts(), window);
         if may_probe && health.traffic.requests == 0 {
             let tally = self.probe(health.shards.total).await;
             health.traffic = Traffic { probed: true, ..Traffic::of(&tally, window) };
@@ -117,7 +117,7 @@ impl Node {
         problems.extend(node_problems(report));
         // An unready node has given it already, with its reason.
         let is_new = |advice: &String| problems.iter().all(|(_, it)| !it.contains(advice));
-        let advice = self.parts().shards.stranded().filter(is_new);
+        let advice = self.layers().shards.stranded().filter(is_new);
         problems.extend(advice.map(|advice| (HealthVerdict::Degraded, advice)));
         sort_by_key(&mut problems, |(verdict, _)| *verdict);
 

@@ -142,14 +142,14 @@ impl Node {
     }
 
     pub(super) async fn cluster_report(&self, lookback: Lookback) -> ClusterReport {
-        let nodes = self.parts().ask_all(NodeRequest::Report(lookback)).await;
+        let nodes = self.layers().ask_all(NodeRequest::Report(lookback)).await;
         ClusterReport { status: self.status_from(&nodes), nodes }
     }
 
     fn status_from(&self, reports: &VecMap<NodeName, NodeReport>) -> ClusterStatus {
-        let parts = self.parts();
-        let view = parts.membership.view();
-        let roster = parts.shards.roster();
+        let layers = self.layers();
+        let view = layers.membership.view();
+        let roster = layers.shards.roster();
         let is_live = |node: &NodeName| {
             view.members.get(node).is_some_and(|it| it.liveness == Liveness::Live)
         };
@@ -182,7 +182,7 @@ impl Node {
         };
         let nodes: Vec<_> = names.iter().copied().map(describe).collect();
         let shards = roster.iter().flat_map(|roster| roster.shards()).map(|id| {
-            let claim = parts.shards.directory().claim(id);
+            let claim = layers.shards.directory().claim(id);
             let replicas: VecSet<_> =
                 claim.iter().flat_map(|claim| claim.existing_voters(&view)).cloned().collect();
             let leader =
@@ -209,7 +209,7 @@ impl Node {
     /// The nodes that gossip shows to be so, with this one and without clients.
     #[cfg(feature = "http")]
     pub(crate) fn count_nodes(&self, liveness: Liveness) -> usize {
-        let view = self.parts().membership.view();
+        let view = self.layers().membership.view();
         view.members.values().filter(|it| !it.is_client() && it.liveness == liveness).count()
     }
 
@@ -218,7 +218,7 @@ impl Node {
     pub(crate) async fn cluster_pools(&self) -> Vec<PoolStatus> {
         use crate::pool;
 
-        let reports = self.parts().ask_all::<Vec<pool::Status>>(NodeRequest::Pools).await;
+        let reports = self.layers().ask_all::<Vec<pool::Status>>(NodeRequest::Pools).await;
         let pools = reports.into_iter().flat_map(|(node, pools)| {
             pools.into_iter().map(move |pool::Status { name, workers, busy, queued, .. }| {
                 PoolStatus { name, node: node.clone(), workers, busy, queued }

@@ -25,10 +25,10 @@ pub(super) struct Options {
 }
 
 pub(super) async fn liveness(State(node): State<Node>) -> Result<&'static str, Problem> {
-    if node.parts().has_stopped() {
+    if node.layers().has_stopped() {
         return Err(Problem::unavailable("stopped", "the node has stopped"));
     }
-    let stalled = node.parts().shards.stalled_for();
+    let stalled = node.layers().shards.stalled_for();
     if stalled > STALLED_AFTER {
         let why = format!("the node's main thread has been blocked for {}s", stalled.as_secs());
         return Err(Problem::unavailable("stalled", why));

@@ -100,7 +100,7 @@ pub(crate) async fn guess(env: &dyn Env, config: &Config) -> SocketAddr {
 }
 
 /// Resolves when `advertised` is not this machine's, and a new start would find another address.
-pub(super) async fn moved(env: &dyn Env, config: &Config, advertised: SocketAddr) -> Error {
+pub(super) async fn changed(env: &dyn Env, config: &Config, advertised: SocketAddr) -> Error {
     let Ok(source @ (AddressSource::Name(..) | AddressSource::Interfaces)) =
         AddressSource::of(config)
     else {

@@ -3,22 +3,28 @@
 use std::{fmt, sync::Arc};
 
 use actix::{Actor, Context};
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::BoxFuture};
+use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::{oneshot, watch};
 
 use super::{
-    Error, Handle, Node, identity,
-    runtime::{self, OpenStore, Plan},
-    services::{Declared, Types},
-    starts::Starts,
+    Error,
+    application::Application,
+    handle::{Node, NodeInner},
+    identity,
+    lifecycle::{self, OpenStore},
 };
 use crate::{
     actor::Actors,
+    architect::Provisioner,
+    codec::BoxError,
     config::{Config, ConfigError, Settings},
     entity::{DurableDefinition, Entity, EntitySpec, ShardedDefinition, ShardedSpec},
     env::{Real, SharedEnv},
+    jobs::QueueSpec,
     remote::{Kind, Protocol},
     storage,
+    workflow::{Activity, ActivityContext, ActivityError, TaskQueueSpec, WorkflowSpec},
 };
 
 /// What a node will host. A type is used only once every hosting node of the cluster has it.
@@ -28,43 +34,113 @@ use crate::{
 #[must_use]
 pub struct Builder {
     pub(crate) config: Config,
-    types: Types,
-    pub(super) services: Declared,
-    pub(super) scaling: super::scaling::Declared,
+    application: Application,
     pub(crate) starts: Starts,
 }
 
-impl Builder {
-    pub(super) fn new(config: Config) -> Self {
-        Self {
-            config,
-            types: Types::default(),
-            services: Declared::default(),
-            scaling: Default::default(),
-            starts: Starts::default(),
-        }
-    }
+/// What the application does at each start of a node.
+#[derive(Default)]
+pub(crate) struct Starts(Vec<StartStep>);
 
+type StartStep = Box<dyn FnOnce(Node) -> BoxFuture<'static, Result<(), BoxError>> + Send>;
+
+impl Node {
+    /// Begins the description of a node.
+    pub fn builder(config: Config) -> Builder {
+        Builder { config, application: Application::default(), starts: Starts::default() }
+    }
+}
+
+impl Builder {
     /// Lets actors and pools of type `A` be called from other nodes and over HTTP, and their
     /// addresses travel in messages. Callers' nodes need it too.
     pub fn protocol<A: Actor<Context = Context<A>>>(mut self, protocol: Protocol<A>) -> Self {
-        self.types.kinds.push(Kind::of(&Arc::new(protocol)));
+        self.application.protocols.push(Kind::of(&Arc::new(protocol)));
         self
     }
 
     /// Hosts a type of sharded actor.
     pub fn sharded<A: Actor<Context = Context<A>>>(mut self, sharded: ShardedSpec<A>) -> Self {
         let (kind, definition) = ShardedDefinition::new(sharded);
-        self.types.kinds.push(kind);
-        self.types.sharded.push(definition);
+        self.application.protocols.push(kind);
+        self.application.sharded.push(definition);
         self
     }
 
     /// Hosts a type of durable entity.
     pub fn entity<A: Entity>(mut self, entity: EntitySpec<A>) -> Self {
         let (kind, definition) = DurableDefinition::new(entity);
-        self.types.kinds.push(kind);
-        self.types.durable.push(definition);
+        self.application.protocols.push(kind);
+        self.application.durable.push(definition);
+        self
+    }
+
+    /// Hosts a job queue. It takes jobs once every hosting node has it.
+    pub fn queue<J>(mut self, queue: QueueSpec<J>) -> Self {
+        self.application.queues.push(queue.settings);
+        self
+    }
+
+    /// Hosts a type of workflow. It can be started once every hosting node has it.
+    pub fn workflow(mut self, workflow: WorkflowSpec) -> Self {
+        self.application.workflows.add_workflow(workflow);
+        self
+    }
+
+    /// Runs `activity` with `code`, if this node has what its task queue requires. It is scheduled
+    /// once every hosting node has it. An attempt that times out or is superseded is dropped at its
+    /// next `await`.
+    pub fn activity<I, O>(
+        mut self,
+        activity: Activity<I, O>,
+        code: impl AsyncFn(ActivityContext, I) -> Result<O, ActivityError> + Send + Sync + 'static,
+    ) -> Self
+    where
+        I: DeserializeOwned + 'static,
+        O: Serialize + DeserializeOwned + 'static,
+    {
+        self.application.workflows.add_activity(activity, code);
+        self
+    }
+
+    /// Changes the settings of a task queue. Every node must have the same ones, except for
+    /// `workers` and `stop_timeout`.
+    pub fn task_queue(mut self, queue: TaskQueueSpec) -> Self {
+        self.application.workflows.add_queue(queue);
+        self
+    }
+
+    /// Lets the architect add and remove nodes, in place of `architect.provisioner`.
+    pub fn provisioner(mut self, provisioner: impl Provisioner) -> Self {
+        self.application.provisioner = Some(Arc::new(provisioner));
+        self
+    }
+
+    /// Adds a step that [`start`](Self::start) runs last: the place to spawn pools and local
+    /// actors, and to work on queues. Steps run in their order, and the first error stops the node.
+    ///
+    /// The node may not have found its cluster yet. If it has, calls and activities may reach it
+    /// before the step has ended.
+    ///
+    /// ```
+    /// use greenroom::{pool::PoolSpec, prelude::*};
+    ///
+    /// struct Mailer;
+    ///
+    /// impl AsyncActor for Mailer {}
+    ///
+    /// fn describe(node: Builder) -> Builder {
+    ///     let mailers = PoolSpec::new("mailers", || Async::new(Mailer)).workers(1, 32);
+    ///     node.on_start(async |node| node.pools().spawn(mailers).await)
+    /// }
+    /// ```
+    pub fn on_start<F, T, E>(mut self, step: impl FnOnce(Node) -> F + Send + 'static) -> Self
+    where
+        F: Future<Output = Result<T, E>> + Send + 'static,
+        E: Into<BoxError> + 'static,
+    {
+        let step = |node| async move { step(node).await.map(drop).map_err(E::into) }.boxed();
+        self.starts.0.push(Box::new(step));
         self
     }
 
@@ -72,7 +148,7 @@ impl Builder {
     /// as too old. `name` is as in the refusal, such as `entity:coupon`. What is stored stays as
     /// it is. Once every member has run a release that drops it, later ones need not say so.
     pub fn dropped(mut self, name: &str) -> Self {
-        self.types.dropped.push(name.into());
+        self.application.dropped.push(name.into());
         self
     }
 
@@ -105,31 +181,23 @@ impl Builder {
     }
 
     async fn launch(self, env: SharedEnv, open_store: OpenStore) -> Result<Node, Error> {
-        let Self { config, mut types, mut services, scaling, .. } = self;
-        services.add_types(&mut types);
+        let Self { config, application, .. } = self;
         let open_store: OpenStore = match config.node.client {
             true => Box::new(|env| Ok(identity::client_store(env))),
             false => open_store,
         };
         let no_thread = |error| Error::Broken(format!("cannot start the node's threads: {error}"));
         let actors = Actors::start_in(env.clone(), config.actors.clone()).map_err(no_thread)?;
-        let plan = Plan {
-            env: env.clone(),
-            config: config.clone(),
-            actors: actors.clone(),
-            open_store,
-            types,
-            services,
-            scaling,
-        };
         let (stop, stopping) = watch::channel(None);
-        let (started, parts) = oneshot::channel();
+        let (started, layers) = oneshot::channel();
         let (end, outcome) = oneshot::channel();
         // However the thread ends: if this future was dropped, nobody else would stop the actors.
         let guard = actors.shutdown_on_drop();
+        let hosted = actors.clone();
         let main = move || {
-            let report = move |outcome| drop((end.send(outcome), guard));
-            runtime::run(plan, started, stopping).map(report).boxed_local()
+            let running =
+                lifecycle::run(config, application, hosted, open_store, started, stopping);
+            running.map(|outcome| drop((end.send(outcome), guard))).boxed_local()
         };
         let thread = env.spawn_thread("greenroom-node".into(), Box::new(main));
         let ended = async move {
@@ -142,14 +210,20 @@ impl Builder {
             actors.shutdown().await;
             outcome.unwrap_or_else(|| Err(Error::Broken("the node's thread panicked".into())))
         };
-        match parts.await {
-            Ok(parts) => {
-                Ok(Node(Arc::new(Handle { config, parts, stop, ended: ended.boxed().shared() })))
-            }
-            Err(_) => {
-                Err(ended.await.expect_err("only an error ends a node before it has started"))
-            }
+        let Ok(layers) = layers.await else {
+            return Err(ended.await.expect_err("only an error ends a node before it has started"));
+        };
+        Ok(Node(Arc::new(NodeInner { layers, stop, ended: ended.boxed().shared() })))
+    }
+}
+
+impl Starts {
+    pub(crate) async fn run(self, node: &Node) -> Result<(), Error> {
+        for step in self.0 {
+            let done = step(node.clone()).await;
+            done.map_err(|error| Error::Application(crate::pool::explain(&*error)))?;
         }
+        Ok(())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Node, runtime::Parts};
+use super::Node;
 use crate::{
     actor::Failure,
     remote::{Endpoint, JsonError, Locator},
@@ -16,8 +16,8 @@ impl Node {
         message: &str,
         json: &[u8],
     ) -> Result<Vec<u8>, JsonError> {
-        let Parts { pools, remotes, .. } = &*self.0.parts;
-        let names = pools.status().into_iter().map(|pool| pool.name);
+        let remotes = &self.0.layers.remotes;
+        let names = self.pools().status().into_iter().map(|pool| pool.name);
         let names: Vec<_> = names.filter(|name| remotes.find(name).is_some()).collect();
         let found = names.iter().any(|name| name == pool).then(|| remotes.find(pool)).flatten();
         let missing = || {
@@ -31,7 +31,7 @@ impl Node {
 
     #[cfg(feature = "http")]
     pub(crate) fn is_durable(&self, kind: &str) -> bool {
-        self.0.parts.durables.names().any(|name| name == kind)
+        self.0.layers.durables.names().any(|name| name == kind)
     }
 
     /// Asks a sharded actor or a durable entity, in JSON. Only the latter heeds `request`.
@@ -42,7 +42,8 @@ impl Node {
         message: &str,
         json: &[u8],
     ) -> Result<Vec<u8>, JsonError> {
-        let Parts { entities, durables, .. } = &*self.0.parts;
+        let entities = &self.0.layers.entities;
+        let durables = &self.0.layers.durables;
         let sharded =
             || entities.species().find(|it| **it.name() == *kind).map(|it| it.endpoint(key));
         let missing = || {
@@ -53,7 +54,7 @@ impl Node {
         let to = durables.endpoint(kind, key, request).or_else(sharded).ok_or_else(missing);
         self.call(to, message, json).await.map_err(|error| match error {
             JsonError::NotFound(_) => {
-                let withheld = self.0.parts.shards.directory().withheld(kind, message);
+                let withheld = self.0.layers.shards.directory().withheld(kind, message);
                 withheld.map_or(error, |why| Failure::NotDelivered(why).into())
             }
             other => other,
@@ -66,6 +67,6 @@ impl Node {
         message: &str,
         json: &[u8],
     ) -> Result<Vec<u8>, JsonError> {
-        to.map_err(JsonError::NotFound)?.call_json(&self.0.parts.remotes, message, json).await
+        to.map_err(JsonError::NotFound)?.call_json(&self.0.layers.remotes, message, json).await
     }
 }

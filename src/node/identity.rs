@@ -16,7 +16,7 @@ use crate::{
 
 const KEY: &[u8] = b"names";
 
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Names {
     cluster: String,
     node: NodeName,
@@ -43,9 +43,9 @@ pub(crate) async fn bind(
     has_cluster: bool,
 ) -> Result<(), Error> {
     let names = Names { cluster: config.cluster.name.clone(), node: config.node.name.clone() };
-    match stored(store)?.map(|(cluster, node)| Names { cluster, node }) {
-        Some(stored) if stored == names => Ok(()),
-        Some(Names { cluster, node }) if has_cluster => Err(Error::Storage(format!(
+    match stored(store)? {
+        Some((cluster, node)) if cluster == names.cluster && node == names.node => Ok(()),
+        Some((cluster, node)) if has_cluster => Err(Error::Storage(format!(
             "the data folder {:?} belongs to node {node:?} of cluster {cluster:?}, not to node \
              {:?} of cluster {:?}; \
              restore those names, or set node.data_dir to another folder",

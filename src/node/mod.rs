@@ -1,232 +1,32 @@
-//! A node: its configuration, the builder that starts it, and the handle that an application holds.
+//! A node: the builder that describes it, the thread that runs its layers, and the handle that an
+//! application holds.
 
 pub(crate) mod advertise;
+mod application;
+mod assembly;
 mod builder;
 mod calls;
+#[cfg(feature = "forecast")]
+mod capacity;
+mod clocks;
+mod decisions;
 mod error;
+mod handle;
 pub(crate) mod identity;
+mod layers;
+mod lifecycle;
+mod provisioners;
 mod requests;
-mod runtime;
-mod scaling;
-mod services;
-mod starts;
 #[cfg(test)]
 mod tests;
 
-use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
-
-use actix::{Actor, Context};
-use futures_util::future::{BoxFuture, Shared};
-use tokio::sync::watch;
-
+#[cfg(feature = "cli")]
+pub(crate) use self::builder::Starts;
 #[cfg(feature = "http")]
 pub(crate) use self::requests::Supervision;
-use self::runtime::Stop;
-#[cfg(feature = "cli")]
-pub(crate) use self::starts::Starts;
+pub(crate) use self::{assembly::sharding, layers::Layers, requests::NodeRequest};
 pub use self::{
     builder::Builder,
     error::{Error, NotReady},
+    handle::Node,
 };
-pub(crate) use self::{
-    requests::NodeRequest,
-    runtime::{Parts, sharding},
-};
-use crate::{
-    actor::{Actors, Address},
-    cache::Cache,
-    config::Config,
-    entity::{Catalog, Entity},
-    ids::{NodeName, ShardId},
-    placement,
-    pool::Pools,
-    remote::{Locator, Place},
-    topic::{Topic, Topics},
-};
-
-/// How often [`Node::ready`] looks.
-const READY_POLL: Duration = Duration::from_millis(20);
-
-/// A running node. Clones share it. When the last is dropped, or the runtime that started it ends,
-/// it shuts down in the background.
-///
-/// ```
-/// # #[tokio::main]
-/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// # let folder = tempfile::tempdir()?;
-/// use greenroom::{Config, Node};
-///
-/// let node = Node::builder(Config::standalone(&folder)).start().await?;
-/// node.ready(std::time::Duration::from_secs(30)).await?;
-///
-/// node.cache().set("greeting", "hello", None).await?;
-/// assert_eq!(node.cache().get("greeting").await?.unwrap().value, "hello");
-/// node.shutdown().await?;
-/// # Ok(())
-/// # }
-/// ```
-#[derive(Clone)]
-pub struct Node(Arc<Handle>);
-
-struct Handle {
-    config: Config,
-    parts: Arc<Parts>,
-    stop: watch::Sender<Option<Stop>>,
-    ended: Shared<BoxFuture<'static, Result<(), Error>>>,
-}
-
-impl Node {
-    /// Begins the description of a node.
-    pub fn builder(config: Config) -> Builder {
-        Builder::new(config)
-    }
-
-    /// This node's name.
-    pub fn name(&self) -> &NodeName {
-        &self.0.config.node.name
-    }
-
-    /// The settings that it was started with.
-    pub fn config(&self) -> &Config {
-        &self.0.config
-    }
-
-    /// Where other nodes reach it, with the real port if port 0 was configured.
-    pub fn address(&self) -> SocketAddr {
-        self.0.parts.transport.identity().address
-    }
-
-    /// Its schedulers, root supervisor, registry and dead letters.
-    pub fn actors(&self) -> &Actors {
-        &self.0.parts.actors
-    }
-
-    /// Its worker pools, which its architect sizes.
-    pub fn pools(&self) -> &Pools {
-        &self.0.parts.pools
-    }
-
-    /// The cluster's cache.
-    pub fn cache(&self) -> &Cache {
-        &self.0.parts.cache
-    }
-
-    /// The cluster's topic called `name`, which has 1 to 256 bytes.
-    pub fn topic<M>(&self, name: &str) -> Topic<M> {
-        self.topics().topic(name)
-    }
-
-    /// All topics, as a handle that an actor can keep.
-    pub fn topics(&self) -> &Topics {
-        &self.0.parts.topics
-    }
-
-    /// The sharded actor or durable entity of `key`, wherever it is. A key has at most 1,024 bytes.
-    pub fn sharded<A: Actor<Context = Context<A>>>(&self, key: &str) -> Address<A> {
-        self.0.parts.remotes.address(Place::Keyed(key.into()))
-    }
-
-    /// All durable entities of one type: to list or delete them, or to read their feed.
-    pub fn entities<A: Entity>(&self) -> Catalog<A> {
-        Catalog::new(self.0.parts.durables.clone())
-    }
-
-    /// Whichever actor or pool is registered as `name` on `node` when a message arrives there.
-    pub fn remote<A: Actor<Context = Context<A>>>(
-        &self,
-        node: &NodeName,
-        name: &str,
-    ) -> Address<A> {
-        self.0.parts.remotes.address(Place::Named { node: node.clone(), name: name.into() })
-    }
-
-    /// The shard of a sharded actor's or the cache's key. `None` until this node has a cluster.
-    pub fn shard_of(&self, key: &str) -> Option<ShardId> {
-        Some(placement::shard_of(key.as_bytes(), self.0.parts.shards.directory().shard_count()?))
-    }
-
-    /// Waits until this node is a member, is in touch with a majority, and votes in its shards with
-    /// replicas that keep up. With a zero `timeout` it only looks. A client waits until it knows a
-    /// live leader of every shard.
-    ///
-    /// # Errors
-    /// Says what the node was still waiting for.
-    pub async fn ready(&self, timeout: Duration) -> Result<(), NotReady> {
-        let start = tokio::time::Instant::now();
-        loop {
-            if self.0.parts.has_stopped() {
-                return Err(NotReady("it has stopped".into()));
-            }
-            match self.0.parts.shards.unready() {
-                None => return Ok(()),
-                Some(reason) if start.elapsed() >= timeout => return Err(NotReady(reason)),
-                Some(_) => tokio::time::sleep(READY_POLL).await,
-            }
-        }
-    }
-
-    /// Hands over its leads, stops its actors, tells the others that it has left, and releases
-    /// its threads, ports and data folder. It stays a member, expected back.
-    ///
-    /// # Errors
-    /// If the node had stopped by itself, why.
-    pub async fn shutdown(&self) -> Result<(), Error> {
-        self.stop(Stop::Gracefully).await
-    }
-
-    /// Stops as a crash would look to the other nodes: at once, with no hand-over and no word.
-    /// For trying out failover.
-    ///
-    /// # Errors
-    /// If the node had stopped by itself, why.
-    pub async fn abort(&self) -> Result<(), Error> {
-        self.stop(Stop::Abruptly).await
-    }
-
-    /// Waits until the node has stopped: because it was told to, was drained, or failed.
-    ///
-    /// # Errors
-    /// If it stopped by itself, why: a failed disk, a twin, or a critical actor.
-    pub async fn stopped(&self) -> Result<(), Error> {
-        self.0.ended.clone().await
-    }
-
-    async fn stop(&self, how: Stop) -> Result<(), Error> {
-        self.0.stop.send_modify(|stop| *stop = Some(how).max(*stop));
-        self.stopped().await
-    }
-
-    pub(crate) fn parts(&self) -> &Arc<Parts> {
-        &self.0.parts
-    }
-
-    pub(crate) fn decision_log(&self) -> &crate::architect::DecisionLog {
-        &self.0.parts.scaling.decisions
-    }
-
-    #[cfg(any(test, feature = "sim"))]
-    pub(crate) fn own_decisions(&self) -> Vec<crate::architect::Decision> {
-        self.decision_log().all()
-    }
-
-    #[cfg(test)]
-    pub(crate) fn runtime(&self) -> &crate::runtime::Runtime {
-        &self.0.parts.runtime
-    }
-
-    #[cfg(any(test, feature = "sim"))]
-    pub(crate) fn shards(&self) -> &crate::shard::Shards {
-        &self.0.parts.shards
-    }
-
-    #[cfg(test)]
-    pub(crate) fn view(&self) -> Arc<crate::membership::View> {
-        self.0.parts.membership.view()
-    }
-}
-
-impl fmt::Debug for Node {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Node").field("name", self.name()).field("address", &self.address()).finish()
-    }
-}

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::runtime::Parts;
+use super::layers::Layers;
 use crate::{
     actor::Tree,
     codec::cbor,
@@ -59,18 +59,16 @@ pub(crate) struct Supervision {
     pools: Vec<pool::Status>,
 }
 
-impl Parts {
+impl Layers {
     pub(super) fn serve_requests(self: &Arc<Self>) {
         let this = self.clone();
         self.transport.handle::<NodeRequest, _>(move |_, request| ready(this.answer(request)));
     }
 
     fn answer(&self, request: NodeRequest) -> Bytes {
-        let decisions = &self.scaling.decisions;
+        let decisions = &self.architect.log;
         let answer = match request {
-            NodeRequest::Report(lookback) => {
-                cbor::encode(&self.reporter.report_with_past(lookback))
-            }
+            NodeRequest::Report(lookback) => cbor::encode(&self.report_with_past(lookback)),
             NodeRequest::Pools => cbor::encode(&self.pools.status()),
             NodeRequest::Supervision => cbor::encode(&Supervision {
                 actors: self.actors.status().actors,

@@ -41,7 +41,8 @@ fn fingerprint(folder: &Path) -> BTreeMap<PathBuf, u64> {
 
 fn config(folder: PathBuf) -> Config {
     let mut config = Config::default();
-    (config.cluster.shards, config.node.data_dir) = (SHARDS.len() as u16, folder);
+    config.cluster.shards = SHARDS.len() as u16;
+    config.node.data_dir = folder;
     config.node.listen.set_port(0);
     config
 }

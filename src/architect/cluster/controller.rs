@@ -17,7 +17,9 @@ use super::{
     wedged_nodes::WedgedNodesRule,
 };
 use crate::{
-    architect::{Config, NodeHandles, gate::DecisionGate, node_load::NodeLoad, rule::RuleRunner},
+    architect::{
+        ArchitectContext, Config, gate::DecisionGate, node_load::NodeLoad, rule::RuleRunner,
+    },
     ids::{NodeName, ShardId},
     membership::Liveness,
     shard::Roster,
@@ -39,13 +41,14 @@ pub(crate) struct ClusterController {
 }
 
 impl ClusterController {
-    pub(crate) async fn step(&mut self, node: &NodeHandles, gate: &mut DecisionGate) {
-        let Some(roster) = node.shards.roster() else { return };
+    pub(crate) async fn step(&mut self, context: &ArchitectContext, gate: &mut DecisionGate) {
+        let shards = &context.layers.shards;
+        let Some(roster) = shards.roster() else { return };
         let now = gate.now;
         self.moves.retain(|began| now - *began < MINUTE);
-        let cluster = self.sample(node, &roster, &gate.config);
-        let may_decide = node.shards.serving(ShardId::CONTROL).is_some();
-        let commit = async |change: &RosterChange| change.commit(&node.shards).await;
+        let cluster = self.sample(context, &roster, &gate.config);
+        let may_decide = shards.serving(ShardId::CONTROL).is_some();
+        let commit = async |change: &RosterChange| change.commit(shards).await;
         self.lost_nodes.step(&cluster, gate, may_decide, &commit).await;
         self.wedged_nodes.step(&cluster, gate, may_decide, &commit).await;
         self.region.step(&cluster, gate, may_decide, &commit).await;
@@ -59,42 +62,48 @@ impl ClusterController {
         self.read_replicas.step(&cluster, gate, may_decide, commit_move).await;
 
         let limit = gate.config.provision_timeout;
-        let provision = async |it: &NodeChange| self.provisioning.begin(it, node, limit).await;
+        let provision = async |it: &NodeChange| self.provisioning.begin(it, context, limit).await;
         self.node_count.step(&cluster, gate, may_decide, provision).await;
-        self.finish_provisioning(node, &cluster, gate).await;
-        node.desired_nodes.store(self.node_count.rule.desired(&cluster, &gate.config), Relaxed);
+        self.finish_provisioning(context, &cluster, gate).await;
+        context.desired_nodes.store(self.node_count.rule.desired(&cluster, &gate.config), Relaxed);
     }
 
     /// The roster names the node that is being added or removed. The control shard's leader clears
     /// that when its own work on it is over, and takes over the work of any other architect.
     async fn finish_provisioning(
         &mut self,
-        node: &NodeHandles,
+        context: &ArchitectContext,
         cluster: &ClusterSample,
         gate: &DecisionGate,
     ) {
-        self.provisioning.observe_leader(node);
-        let Some(roster) = node.shards.roster() else { return };
+        self.provisioning.observe_leader(context);
+        let shards = &context.layers.shards;
+        let Some(roster) = shards.roster() else { return };
         let Some((ordered, members)) = roster.ordered() else { return };
         let is_busy = self.node_count.has_trials() || self.provisioning.is_running();
-        if is_busy || node.shards.serving(ShardId::CONTROL).is_none() {
+        if is_busy || shards.serving(ShardId::CONTROL).is_none() {
             return;
         }
         let is_draining = members.is_none() && roster.draining.contains_key(ordered);
         if self.provisioning.is_own(ordered) && !is_draining {
             // If this fails, the next turn tries again.
-            _ = node.shards.amend(|roster| roster.end_errand(ordered)).await;
+            _ = shards.amend(|roster| roster.end_errand(ordered)).await;
             return;
         }
         let (proposal, change) = NodeCountRule::inherit(ordered, members, cluster);
         let limit = gate.config.provision_timeout;
-        if self.provisioning.carry_out(ordered, &change, node, limit).await.is_ok() {
+        if self.provisioning.carry_out(ordered, &change, context, limit).await.is_ok() {
             self.node_count.adopt(proposal, change, gate);
         }
     }
 
-    fn sample(&self, node: &NodeHandles, roster: &Roster, config: &Config) -> ClusterSample {
-        let view = node.membership.view();
+    fn sample(
+        &self,
+        context: &ArchitectContext,
+        roster: &Roster,
+        config: &Config,
+    ) -> ClusterSample {
+        let view = context.layers.membership.view();
         let members = || roster.members.keys();
         let alive =
             |name: &NodeName| view.members.get(name).filter(|it| it.liveness == Liveness::Live);
@@ -104,14 +113,14 @@ impl ClusterController {
             Some((name.clone(), NodeLoad::of_member(staying?)?))
         };
         let shard = |id: ShardId| {
-            let claim = node.shards.directory().claim(id)?;
+            let claim = context.layers.shards.directory().claim(id)?;
             Some(ShardSample {
                 leader: claim.serving.then(|| claim.leader.clone()),
                 voters: claim.voters().cloned().collect(),
             })
         };
         let replicas_now = roster.replicas.min(roster.members.len());
-        let provisioner = node.provisioner.as_ref();
+        let provisioner = context.provisioner.as_ref();
         ClusterSample {
             nodes: members().filter_map(load).collect(),
             gone: members().filter(|name| alive(name).is_none()).cloned().collect(),
@@ -124,7 +133,7 @@ impl ClusterController {
             shunned: roster.shunned.clone(),
             readers: roster.readers.clone(),
             moves: self.moves.len(),
-            nodes_min: config.nodes_min.max(node.nodes_min).max(replicas_now),
+            nodes_min: config.nodes_min.max(context.nodes_min).max(replicas_now),
             removable: provisioner
                 .map(|it| members().filter(|name| it.may_remove(name)).cloned().collect()),
             is_provisioning: roster.ordered().is_some(),

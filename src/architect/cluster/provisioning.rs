@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{node_count::NodeChange, roster_change::amend_roster};
 use crate::{
-    architect::{NodeHandles, Provision},
+    architect::{ArchitectContext, Provision},
     codec::BoxError,
     ids::{NodeName, ShardId},
     shard::{DrainOrder, DrainState, Roster, Shards},
@@ -78,14 +78,14 @@ impl Provisioning {
         self.is_own && self.node.as_ref() == Some(node)
     }
 
-    pub(super) fn observe_leader(&mut self, handles: &NodeHandles) {
-        self.is_own &= !another_leads(&handles.shards, handles.log.node());
+    pub(super) fn observe_leader(&mut self, context: &ArchitectContext) {
+        self.is_own &= !another_leads(&context.layers.shards, context.log.node());
     }
 
     pub(super) async fn begin(
         &mut self,
         change: &NodeChange,
-        handles: &NodeHandles,
+        context: &ArchitectContext,
         limit: Duration,
     ) -> Result<(), String> {
         let node = match change {
@@ -93,7 +93,7 @@ impl Provisioning {
                 let name = format!(
                     "{}{:06x}",
                     Provision::NAME_PREFIX,
-                    handles.actors.env().random() >> 40
+                    context.layers.actors.env().random() >> 40
                 );
                 name.parse().expect("it is a valid name")
             }
@@ -102,7 +102,7 @@ impl Provisioning {
                 self.node.clone().ok_or("no node was asked for")?
             }
         };
-        self.carry_out(&node, change, handles, limit).await
+        self.carry_out(&node, change, context, limit).await
     }
 
     /// The work goes on in the background. A later sample shows its error.
@@ -110,11 +110,12 @@ impl Provisioning {
         &mut self,
         node: &NodeName,
         change: &NodeChange,
-        handles: &NodeHandles,
+        context: &ArchitectContext,
         limit: Duration,
     ) -> Result<(), String> {
-        let provisioner = handles.provisioner.clone().ok_or("there is no provisioner")?;
-        let roster = amend_roster(&handles.shards, &|roster| record(roster, node, change)).await?;
+        let provisioner = context.provisioner.clone().ok_or("there is no provisioner")?;
+        let roster =
+            amend_roster(&context.layers.shards, &|roster| record(roster, node, change)).await?;
 
         *self = Self { node: Some(node.clone()), is_own: true, error: Arc::default() };
         let is_member = roster.members.contains_key(node);
@@ -125,9 +126,9 @@ impl Provisioning {
             seeds: roster.members.values().map(|it| it.address).collect(),
         };
         let change = change.clone();
-        let shards = handles.shards.clone();
+        let shards = context.layers.shards.clone();
         let error = self.error.clone();
-        let me = handles.log.node().clone();
+        let me = context.log.node().clone();
         let work = async move {
             match change {
                 NodeChange::Add { .. } => provisioner.add(&order).await,
@@ -147,7 +148,7 @@ impl Provisioning {
                 }
             }
         };
-        handles.actors.host_runtime().spawn(async move {
+        context.layers.actors.host_runtime().spawn(async move {
             let failure = match timeout(limit, AssertUnwindSafe(work).catch_unwind()).await {
                 Ok(Ok(Ok(()))) => return,
                 Ok(Ok(Err(error))) => error.to_string().chars().take(500).collect(),

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     architect::{
-        Config, NodeHandles,
+        Config,
         gate::DecisionGate,
         node_load::{LISTED_MAX, NodeLoad},
         rule::{RuleRunner, RuleRunners},
@@ -22,7 +22,7 @@ use crate::{
     },
     collections::sort_by_key,
     ids::ShardId,
-    status::NodeReport,
+    status::{NodeReport, ObservedLayers},
 };
 
 /// Asking the system for its spare memory is slow, so unless memory is short the rules about it run
@@ -59,7 +59,7 @@ fn text(error: impl ToString) -> String {
 }
 
 impl LocalController {
-    pub(crate) fn step_sizing(&mut self, node: &NodeHandles, gate: &mut DecisionGate) {
+    pub(crate) fn step_sizing(&mut self, node: &ObservedLayers, gate: &mut DecisionGate) {
         let usages = node.actors.take_usage();
         for (kind, rules) in ServerKind::ALL.into_iter().zip(&mut self.sizing) {
             let samples = kind.samples(node, &usages).into_iter();
@@ -78,8 +78,8 @@ impl LocalController {
     }
 
     /// Runs all the other rules.
-    pub(crate) fn step(&mut self, node: &NodeHandles, gate: &mut DecisionGate) -> NodeLoad {
-        let report = node.reporter.report();
+    pub(crate) fn step(&mut self, node: &ObservedLayers, gate: &mut DecisionGate) -> NodeLoad {
+        let report = node.report();
         let reads = node.shards.directory().take_reads().collect();
         self.window.end_second(&report.actors, node.actors.latencies(), reads, gate.now);
         let busiest = self.window.busiest_actors();
@@ -100,7 +100,7 @@ impl LocalController {
 
     fn step_schedulers(
         &mut self,
-        node: &NodeHandles,
+        node: &ObservedLayers,
         report: &NodeReport,
         busiest: &[BusyActor],
         gate: &mut DecisionGate,
@@ -144,7 +144,7 @@ impl LocalController {
     /// Returns the mailboxes that are worth watching.
     fn step_alarms(
         &mut self,
-        node: &NodeHandles,
+        node: &ObservedLayers,
         report: &NodeReport,
         gate: &mut DecisionGate,
     ) -> Vec<MailboxSample> {
@@ -171,12 +171,12 @@ impl LocalController {
 
     fn step_memory(
         &mut self,
-        node: &NodeHandles,
+        node: &ObservedLayers,
         report: &NodeReport,
         mailboxes: &[MailboxSample],
         gate: &mut DecisionGate,
     ) {
-        let NodeHandles { actors, cache, entities, .. } = node;
+        let ObservedLayers { actors, cache, entities, .. } = node;
         let config = &gate.config;
         let sizes = actors.reported_sizes();
         let cache_bytes = report.cache.bytes as u64;
@@ -238,7 +238,7 @@ impl LocalController {
         self.memory_advice.step_locally(&sample, gate, &|never| match *never {});
     }
 
-    fn step_cache(&mut self, node: &NodeHandles, gate: &mut DecisionGate) {
+    fn step_cache(&mut self, node: &ObservedLayers, gate: &mut DecisionGate) {
         let cache = &node.cache;
         let near = cache.near_status();
         let spare_share = gate.config.memory - self.memory_share();
@@ -269,7 +269,7 @@ impl LocalController {
         self.cache_shards.step(samples, gate, split);
     }
 
-    fn step_supervisors(&mut self, node: &NodeHandles, gate: &mut DecisionGate) {
+    fn step_supervisors(&mut self, node: &ObservedLayers, gate: &mut DecisionGate) {
         let samples = node.actors.partitioned().into_iter().map(|it| {
             let sample = SupervisorSample {
                 name: it.name.clone(),
@@ -291,7 +291,7 @@ impl LocalController {
     /// What is gossiped to the other architects.
     fn load(
         &self,
-        node: &NodeHandles,
+        node: &ObservedLayers,
         report: &NodeReport,
         busiest: &[BusyActor],
         config: &Config,

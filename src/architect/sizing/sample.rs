@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use crate::{
     actor::Usage,
-    architect::{Action, Config, NodeHandles},
+    architect::{Action, Config},
     pipeline,
     pool::{self, resource},
+    status::ObservedLayers,
 };
 
 /// Workers are cheap to add and remove, so they are sampled often.
@@ -73,7 +74,7 @@ impl ServerKind {
     }
 
     /// All of this kind on the node. `usages` are its actors' since the last sample.
-    pub(crate) fn samples(self, node: &NodeHandles, usages: &[Usage]) -> Vec<QueueSample> {
+    pub(crate) fn samples(self, node: &ObservedLayers, usages: &[Usage]) -> Vec<QueueSample> {
         let mut samples: Vec<_> = match self {
             Self::Pool => node.pools.status().into_iter().map(of_pool).collect(),
             Self::Stage => node.pipelines.status().into_iter().flat_map(of_stages).collect(),
@@ -88,7 +89,12 @@ impl ServerKind {
         samples
     }
 
-    pub(crate) fn resize(self, node: &NodeHandles, name: &str, size: usize) -> Result<(), String> {
+    pub(crate) fn resize(
+        self,
+        node: &ObservedLayers,
+        name: &str,
+        size: usize,
+    ) -> Result<(), String> {
         match self {
             Self::Pool => node.pools.resize(name, size).map_err(|error| error.to_string()),
             Self::Resources => node.resources.resize(name, size).map_err(|error| error.to_string()),

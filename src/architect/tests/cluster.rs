@@ -82,7 +82,8 @@ async fn a_move_is_judged_by_the_two_nodes_shares_whatever_the_height_of_the_loa
         let mut now = cluster(&[&[45, 45], &[], &[90]]);
         assert_eq!(bench.acts_after(5, &now).change, pin(0, "b"));
         now.shards[0].leader = Some(name("b"));
-        (node(&mut now, "a").work, node(&mut now, "b").work) = (source, target);
+        node(&mut now, "a").work = source;
+        node(&mut now, "b").work = target;
         let undone = bench.hold(11, &now).map(|it| it.change);
         assert_eq!(
             undone,
@@ -154,7 +155,8 @@ async fn a_return_that_does_not_take_effect_is_not_verified() {
 async fn over_500_000_actors_are_distributed_and_when_all_have_so_many_a_node_is_wanted() {
     let mut now = cluster(&[&[0, 0], &[0], &[0]]);
     node(&mut now, "a").full = vec![(ShardId(0), 300_000), (ShardId(1), 200_000)];
-    (node(&mut now, "a").actors, node(&mut now, "b").actors) = (500_000, 100_000);
+    node(&mut now, "a").actors = 500_000;
+    node(&mut now, "b").actors = 100_000;
     assert!(Bench::<LeadsRule>::new().hold(60, &now).is_none());
     node(&mut now, "a").actors = 505_000;
     assert_eq!(Bench::<LeadsRule>::new().acts_after(5, &now).change, pin(0, "c"));
@@ -208,7 +210,8 @@ async fn a_provisioner_that_fails_is_quoted_and_not_asked_again_at_once() {
 async fn latency_over_200_ms_for_five_minutes_scales_out_if_load_is_its_cause() {
     let slow = |p95_ms, has_full_pool| {
         let mut now = provisioned(&[&[25], &[25], &[25]]);
-        (node(&mut now, "b").p95_ms, node(&mut now, "b").has_full_pool) = (p95_ms, has_full_pool);
+        node(&mut now, "b").p95_ms = p95_ms;
+        node(&mut now, "b").has_full_pool = has_full_pool;
         now
     };
     assert!(Bench::<NodeCountRule>::new().hold(400, &slow(200, true)).is_none());
@@ -224,7 +227,8 @@ async fn latency_over_200_ms_for_five_minutes_scales_out_if_load_is_its_cause() 
 #[tokio::test]
 async fn a_node_that_needs_memory_gets_another_without_the_long_wait() {
     let mut now = provisioned(&[&[0], &[0], &[0]]);
-    (node(&mut now, "a").memory, node(&mut now, "a").needs_memory) = (90, true);
+    node(&mut now, "a").memory = 90;
+    node(&mut now, "a").needs_memory = true;
     assert!(matches!(Bench::<NodeCountRule>::new().acts_after(5, &now), NodeChange::Add { .. }));
 }
 

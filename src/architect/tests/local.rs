@@ -125,11 +125,15 @@ async fn short_memory_passivates_compresses_evicts_and_then_asks_for_capacity() 
     assert!(bench.hold(60, &now).is_none());
     now.used = 990 * MIB;
     assert_eq!(bench.acts_after(5, &now), MemoryChange::Passivate);
-    (now.actors, now.idle_actors) = (10_000, 0);
+    now.actors = 10_000;
+    now.idle_actors = 0;
     assert_eq!(bench.acts_after(0, &now), MemoryChange::Compress(true));
-    (now.cache_bytes, now.compressible, now.compressed) = (70 * MIB, 0, 30 * MIB);
+    now.cache_bytes = 70 * MIB;
+    now.compressible = 0;
+    now.compressed = 30 * MIB;
     assert_eq!(bench.acts_after(0, &now), MemoryChange::LimitCache(32 * MIB));
-    (now.cache_bytes, now.cache_limit) = (32 * MIB, 32 * MIB);
+    now.cache_bytes = 32 * MIB;
+    now.cache_limit = 32 * MIB;
     assert!(!bench.runner.rule.needs_capacity(&Config::default()));
     assert!(bench.hold(30, &now).is_none() && bench.runner.rule.needs_capacity(&Config::default()));
 
@@ -183,7 +187,9 @@ async fn after_an_eviction_was_undone_the_applications_own_limit_stands() {
     let (mut bench, mut now) = evicting();
     now.cache_bytes = 500 * MIB;
     assert_eq!(bench.hold(20, &now), Some(MemoryChange::LimitCache(512 * MIB)));
-    (now.used, now.cache_bytes, now.cache_limit) = (100 * MIB, 0, 64 * MIB);
+    now.used = 100 * MIB;
+    now.cache_bytes = 0;
+    now.cache_limit = 64 * MIB;
     assert_eq!(bench.hold(100, &now), None);
 }
 
@@ -282,8 +288,9 @@ async fn a_near_cache_keeps_more_room_only_if_that_spares_misses() {
         for _ in 0..45 {
             let (misses, avoidable) =
                 if now.capacity == MIB { (300, 200) } else { (misses_after, 0) };
-            (now.reads, now.misses, now.avoidable) =
-                (now.reads + 1000, now.misses + misses, now.avoidable + avoidable);
+            now.reads = now.reads + 1000;
+            now.misses = now.misses + misses;
+            now.avoidable = now.avoidable + avoidable;
             now.bytes = now.capacity;
             now.capacity = bench.step(secs(1), &now).pop().unwrap_or(now.capacity);
         }

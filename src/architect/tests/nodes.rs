@@ -59,7 +59,8 @@ async fn the_desired_count_outlasts_a_crash_and_pauses_after_each_change() {
 #[tokio::test]
 async fn a_node_for_latency_is_judged_by_latency_allowing_for_more_load() {
     let slow = |mut now: ClusterSample, p95_ms| {
-        (node(&mut now, "b").p95_ms, node(&mut now, "b").has_full_pool) = (p95_ms, true);
+        node(&mut now, "b").p95_ms = p95_ms;
+        node(&mut now, "b").has_full_pool = true;
         now
     };
     for (work, p95_ms, is_kept) in [(30, 900, false), (30, 300, true), (70, 900, true)] {

@@ -164,7 +164,9 @@ async fn long_jobs_get_workers_before_the_first_has_ended() {
 async fn a_resource_pool_over_90_percent_grows_and_at_its_maximum_a_replica_is_advised() {
     let mut queue = Queue::new(1, Load::Closed(37), millis(20));
     let mut bench = Bench::new();
-    (queue.kind, queue.size, queue.max) = (ServerKind::Resources, 42, 50);
+    queue.kind = ServerKind::Resources;
+    queue.size = 42;
+    queue.max = 50;
     assert_eq!(changes(&queue.run(&mut bench, 10)), 0, "{}", story(&bench));
     queue.load = Load::Closed(39);
     queue.run(&mut bench, 10);

@@ -8,7 +8,7 @@ use crate::{
 };
 
 pub(super) fn add(page: &mut MetricsPage, node: &Node, report: &NodeReport, shards: &ShardCounts) {
-    let is_ready = report.unready.is_none() && !node.parts().has_stopped();
+    let is_ready = report.unready.is_none() && !node.layers().has_stopped();
     page.gauge("ready", "1 if the node should get traffic", is_ready);
     page.gauge("uptime_seconds", "The time since the start", report.uptime.as_secs());
     page.gauge("memory_bytes", "The process's resident memory", report.memory_bytes);
@@ -18,15 +18,15 @@ pub(super) fn add(page: &mut MetricsPage, node: &Node, report: &NodeReport, shar
 }
 
 fn add_members(page: &mut MetricsPage, node: &Node) {
-    let parts = node.parts();
-    let view = parts.membership.view();
-    let roster = parts.shards.roster();
+    let layers = node.layers();
+    let view = layers.membership.view();
+    let roster = layers.shards.roster();
     let members = || roster.iter().flat_map(|roster| roster.members.keys());
     let is_missing =
         |name: &&NodeName| view.members.get(*name).is_none_or(|it| it.liveness != Liveness::Live);
     let draining = roster.as_ref().map_or(0, |roster| roster.draining.len());
     let shards = roster.iter().flat_map(|roster| roster.shards());
-    let led = shards.filter_map(|shard| parts.shards.serving(shard)).count();
+    let led = shards.filter_map(|shard| layers.shards.serving(shard)).count();
     let live = node.count_nodes(Liveness::Live);
     let suspected = node.count_nodes(Liveness::Suspect);
     page.gauge("live_nodes", "Nodes that gossip shows alive", live);
@@ -44,8 +44,8 @@ fn add_members(page: &mut MetricsPage, node: &Node) {
 }
 
 fn add_raft(page: &mut MetricsPage, node: &Node, shards: &ShardCounts) {
-    let raft = node.parts().shards.activity();
-    let elections = node.parts().shards.directory().elections();
+    let raft = node.layers().shards.activity();
+    let elections = node.layers().shards.directory().elections();
     page.gauge("shards", "The cluster's shards", shards.total);
     page.gauge("shards_leaderless", "Shards that no live node serves", shards.leaderless);
     page.gauge("shards_under_replicated", "Shards short of replicas", shards.under_replicated);
@@ -59,7 +59,7 @@ fn add_raft(page: &mut MetricsPage, node: &Node, shards: &ShardCounts) {
 }
 
 fn add_architect(page: &mut MetricsPage, node: &Node) {
-    let log = node.decision_log();
+    let log = &node.layers().architect.log;
     let counts = log.bulletin().counts().into_iter().map(|((action, outcome), count)| {
         (vec![("action", action.to_string()), ("outcome", outcome)], count)
     });

@@ -34,13 +34,13 @@ struct SeriesKey {
 }
 
 #[derive(Clone)]
-pub(in crate::http) struct Requests {
+pub(crate) struct Requests {
     node: Node,
     latencies: Arc<Mutex<VecMap<SeriesKey, LatencyCounts>>>,
 }
 
 impl Requests {
-    pub(in crate::http) fn new(node: &Node) -> Self {
+    pub(crate) fn new(node: &Node) -> Self {
         Self { node: node.clone(), latencies: Arc::default() }
     }
 
@@ -82,14 +82,14 @@ impl Drop for TimedRequest<'_> {
         // Strangers, who are refused at once, must not improve the figures.
         if self.is_work && !matches!(status, Some(401 | 403)) {
             let has_failed = matches!(status, None | Some(429 | 500..));
-            node.parts().reporter.requests.record(latency, has_failed);
+            node.layers().recent.requests.record(latency, has_failed);
         }
         let key = std::mem::take(&mut self.key);
         latencies.lock().entry(key).or_insert_with(LatencyCounts::new).record(latency, 1);
     }
 }
 
-pub(in crate::http) async fn count(
+pub(crate) async fn count(
     State(requests): State<Requests>,
     request: Request,
     next: Next,

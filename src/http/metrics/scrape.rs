@@ -23,20 +23,20 @@ use crate::{http::request::Query, node::Node};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(in crate::http) struct Options {
+pub(crate) struct Options {
     /// The queues and the verdict are the only figures for which other nodes are asked.
     queues: Option<bool>,
 }
 
-pub(in crate::http) async fn scrape(
+pub(crate) async fn scrape(
     State((node, requests)): State<(Node, Requests)>,
     Query(options): Query<Options>,
     dropped: Option<Extension<DroppedLogLines>>,
     headers: HeaderMap,
 ) -> Response {
     let mut page = MetricsPage::new();
-    let report = node.parts().reporter.report();
-    let shards = node.parts().shards.counts();
+    let report = node.layers().report();
+    let shards = node.layers().shards.counts();
     cluster::add(&mut page, &node, &report, &shards);
     actors::add(&mut page, &node, &report);
     pools::add(&mut page, &node);

@@ -13,5 +13,5 @@ pub(crate) use self::traffic::RequestTally;
 pub(crate) use self::{report::LoadPoint, reporter::LeaderChange, traffic::TRAFFIC_WINDOW_MAX};
 pub(crate) use self::{
     report::NodeReport,
-    reporter::{Lookback, Reporter},
+    reporter::{Lookback, ObservedLayers},
 };

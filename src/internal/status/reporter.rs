@@ -17,7 +17,8 @@ use crate::{
     entity::Entities,
     ids::{NodeName, ShardId},
     membership::Membership,
-    pool::Pools,
+    pipeline::Pipelines,
+    pool::{Pools, resource::Resources},
     remote::Locator,
     shard::Shards,
     transport::{Lane, Transport},
@@ -52,54 +53,31 @@ pub(crate) struct LeaderChange {
     to: NodeName,
 }
 
-pub(crate) struct Reporter {
-    actors: Actors,
-    pools: Pools,
-    cache: Cache,
-    entities: Entities,
-    shards: Shards,
-    membership: Membership,
-    transport: Transport,
-    started: Instant,
-    /// The HTTP API records its requests here.
-    pub(crate) requests: RecentRequests,
-    /// Both have the oldest first.
-    load_points: Mutex<VecDeque<LoadPoint>>,
-    pub(crate) leader_changes: Mutex<VecDeque<LeaderChange>>,
+/// The layers that a node's report describes, and that its architect adjusts.
+pub(crate) struct ObservedLayers {
+    pub(crate) actors: Actors,
+    pub(crate) pools: Pools,
+    pub(crate) pipelines: Pipelines,
+    pub(crate) resources: Resources,
+    pub(crate) cache: Cache,
+    pub(crate) entities: Entities,
+    pub(crate) shards: Shards,
+    pub(crate) membership: Membership,
+    pub(crate) transport: Transport,
+    pub(crate) started: Instant,
+    pub(crate) recent: RecentPast,
 }
 
-impl Reporter {
-    /// Records the history until the node's actors have stopped.
-    pub(crate) fn start(
-        actors: &Actors,
-        pools: &Pools,
-        cache: &Cache,
-        entities: &Entities,
-        shards: &Shards,
-        membership: &Membership,
-        transport: &Transport,
-    ) -> Arc<Self> {
-        let reporter = Arc::new(Self {
-            actors: actors.clone(),
-            pools: pools.clone(),
-            cache: cache.clone(),
-            entities: entities.clone(),
-            shards: shards.clone(),
-            membership: membership.clone(),
-            transport: transport.clone(),
-            started: Instant::now(),
-            requests: RecentRequests::default(),
-            load_points: Mutex::default(),
-            leader_changes: Mutex::default(),
-        });
-        actors.keep(reporter.clone().record_history());
-        reporter
-    }
+/// Each part has the oldest first.
+#[derive(Default)]
+pub(crate) struct RecentPast {
+    /// Those of the HTTP API.
+    pub(crate) requests: RecentRequests,
+    pub(crate) leader_changes: Mutex<VecDeque<LeaderChange>>,
+    load_points: Mutex<VecDeque<LoadPoint>>,
+}
 
-    pub(crate) fn uptime(&self) -> Duration {
-        self.started.elapsed()
-    }
-
+impl ObservedLayers {
     /// The node as it is now, without its past.
     pub(crate) fn report(&self) -> NodeReport {
         let me = self.transport.identity();
@@ -110,7 +88,7 @@ impl Reporter {
         let pools = self.pools.status();
         NodeReport {
             generation: me.generation.0,
-            uptime: self.uptime(),
+            uptime: self.started.elapsed(),
             memory_bytes: self.actors.env().memory_bytes(),
             unready: self.shards.unready(),
             connected: view.members.keys().filter(is_connected).cloned().collect(),
@@ -126,13 +104,18 @@ impl Reporter {
     }
 
     pub(crate) fn report_with_past(&self, lookback: Lookback) -> NodeReport {
-        let since_ms = self.uptime().saturating_sub(lookback.history).as_millis() as u64;
+        let since_ms = self.started.elapsed().saturating_sub(lookback.history).as_millis() as u64;
         let is_wanted = |point: &&LoadPoint| point.at_ms >= since_ms;
-        let history = self.load_points.lock().iter().filter(is_wanted).cloned().collect();
-        NodeReport { traffic: self.requests.within(lookback.traffic), history, ..self.report() }
+        let history = self.recent.load_points.lock().iter().filter(is_wanted).cloned().collect();
+        NodeReport {
+            traffic: self.recent.requests.within(lookback.traffic),
+            history,
+            ..self.report()
+        }
     }
 
-    async fn record_history(self: Arc<Self>) {
+    /// Never ends.
+    pub(crate) async fn record_history(self: Arc<Self>) {
         let mut before = NodeReport::default();
         let mut latencies = VecDeque::new();
         let mut leaders = Vec::new();
@@ -145,7 +128,7 @@ impl Reporter {
             let p95 = (newest.count() > oldest.count()).then(|| newest.p95_since(oldest));
             let point = LoadPoint::between(&before, &report, p95);
             self.record_leader_changes(point.at_ms, &mut leaders);
-            push_bounded(&mut self.load_points.lock(), LOAD_POINTS_KEPT, point);
+            push_bounded(&mut self.recent.load_points.lock(), LOAD_POINTS_KEPT, point);
             before = report;
         }
     }
@@ -161,7 +144,7 @@ impl Reporter {
                 && let Some(from) = last.replace(claim.leader.clone())
             {
                 let change = LeaderChange { at_ms, shard, from, to: claim.leader.clone() };
-                push_bounded(&mut self.leader_changes.lock(), LEADER_CHANGES_KEPT, change);
+                push_bounded(&mut self.recent.leader_changes.lock(), LEADER_CHANGES_KEPT, change);
             }
         }
     }

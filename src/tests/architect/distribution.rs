@@ -122,8 +122,8 @@ impl Command<Add> for Price {
 fn a_node_that_reads_a_shard_much_gets_a_replica_for_as_long_as_it_does() {
     let (mut cluster, _) =
         theatre(5, Topology { nodes: 4, ..Topology::default() }, |mut builder| {
-            (builder.config.architect.hot_reads, builder.config.architect.return_after) =
-                (20, secs(5));
+            builder.config.architect.hot_reads = 20;
+            builder.config.architect.return_after = secs(5);
             builder.entity(Durable::<Price>::named("price").command::<Add>("add"))
         });
     let shard = cluster.shard_of("tea");

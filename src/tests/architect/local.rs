@@ -34,7 +34,8 @@ fn moves_kept(cluster: &mut Cluster, keys: &'static [&str]) -> u64 {
 fn schedulers_are_added_for_busy_actors_and_removed_after_and_no_state_is_lost() {
     const KEYS: &[&str] = &["a", "b", "c", "d", "e", "f"];
     let (mut cluster, _) = theatre_of(1, 1, |config| {
-        (config.actors.schedulers, config.actors.schedulers_max) = (1, 2);
+        config.actors.schedulers = 1;
+        config.actors.schedulers_max = 2;
         config.architect.sustain = secs(8);
     });
     let moves = Arc::default();
@@ -75,7 +76,8 @@ fn busy_actors_that_share_a_scheduler_are_spread() {
 #[test]
 fn short_memory_is_freed_step_by_step_and_no_further_than_needed() {
     let (mut cluster, _) = theatre_of(3, 1, |config| {
-        (config.architect.memory_limit, config.architect.move_after) = (10 << 20, secs(1));
+        config.architect.memory_limit = 10 << 20;
+        config.architect.move_after = secs(1);
         config.cache.memory_limit = 16 << 20;
     });
     cluster.on(0, async |node| {

@@ -31,7 +31,8 @@ fn a_saturated_cluster_gets_a_node_from_its_provisioner_and_gives_it_back_draine
     let orders = Probe::new();
     let shared = orders.clone();
     let (mut cluster, _) = theatre(1, Topology::default(), move |mut builder| {
-        (builder.config.actors.schedulers, builder.config.architect.sustain) = (1, secs(10));
+        builder.config.actors.schedulers = 1;
+        builder.config.architect.sustain = secs(10);
         builder.provisioner(Clerk(shared.clone()))
     });
     cluster.fill_cache(0, 50);

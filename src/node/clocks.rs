@@ -7,7 +7,7 @@ mod median;
 
 use std::{
     convert::Infallible,
-    future::{pending, ready},
+    future::ready,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -18,7 +18,6 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use self::median::{ClockReading, doubt, first_estimate, median};
-use super::Footing;
 use crate::{
     codec::cbor::Record,
     collections::{VecMap, VecSet},
@@ -114,49 +113,40 @@ impl TimeDecider {
     }
 }
 
-pub(in crate::node) struct Running {
+pub(crate) struct Clocks {
     env: SharedEnv,
     store: Arc<dyn Store>,
     transport: Transport,
     shards: Shards,
-    is_client: bool,
     /// The offset of a clock that goes on from the time that was last stored.
     floor: Offset,
     strays: Mutex<Vec<(NodeName, i64)>>,
 }
 
-impl Running {
-    pub(super) fn start(footing: &Footing<'_>) -> Self {
-        let env = footing.actors.env().clone();
+impl Clocks {
+    pub(super) fn start(
+        env: SharedEnv,
+        store: Arc<dyn Store>,
+        transport: Transport,
+        shards: Shards,
+    ) -> Self {
         let answering = env.clone();
-        footing
-            .transport
-            .handle::<ReadClock, _>(move |_, ReadClock| ready(ClockReply::of(&answering)));
-        let record = footing.store.view().get(Space::Meta, STORED_KEY).ok().flatten();
+        transport.handle::<ReadClock, _>(move |_, ReadClock| ready(ClockReply::of(&answering)));
+        let record = store.view().get(Space::Meta, STORED_KEY).ok().flatten();
         let stored = record.and_then(|record| StoredTime::from_record(&record).ok());
         let stored =
             stored.map_or(SystemTime::UNIX_EPOCH + PLAUSIBLE_FROM, |StoredTime(time)| time);
-        Self {
-            floor: offset_of(stored, env.now()),
-            env,
-            store: footing.store.clone(),
-            transport: footing.transport.clone(),
-            shards: footing.shards.clone(),
-            is_client: footing.config.node.client,
-            strays: Mutex::default(),
-        }
+        let floor = offset_of(stored, env.now());
+        Self { env, store, transport, shards, floor, strays: Mutex::default() }
     }
 
     /// The members whose wall clocks disagree with the cluster's time, each with the milliseconds
     /// by which it is ahead. Of two members that disagree, each names the other.
-    pub(in crate::node) fn strays(&self) -> Vec<(NodeName, i64)> {
+    pub(crate) fn strays(&self) -> Vec<(NodeName, i64)> {
         self.strays.lock().clone()
     }
 
     pub(super) async fn run(&self) -> Infallible {
-        if self.is_client {
-            return pending().await;
-        }
         tokio::select! {
             biased;
             never = self.follow_clocks() => never,
@@ -260,12 +250,6 @@ impl Running {
             }
             sleep(STORE_INTERVAL).await;
         }
-    }
-}
-
-impl crate::Node {
-    pub(crate) fn stray_clocks(&self) -> Vec<(NodeName, i64)> {
-        self.0.parts.services.clocks.strays()
     }
 }
 
