@@ -178,9 +178,8 @@ impl<T: AsyncActor> Ctx<T> {
     /// # Panics
     /// If the actor was started by actix itself, which gives it no such address.
     pub fn address(&self) -> Address<Async<T>> {
-        Address::local(
-            current::cell::<Async<T>>().expect("only `Actors` gives an actor an `Address`"),
-        )
+        let cell = current::cell::<Async<T>>();
+        Address::local(cell.expect("only `Actors` gives an actor an `Address`"))
     }
 
     /// Stops the actor when this handler returns.

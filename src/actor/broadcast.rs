@@ -1,16 +1,16 @@
 //! Rare events: counted for the metrics, and passed on to whoever listens.
 
-use std::collections::BTreeMap;
-
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
+
+use crate::collections::VecMap;
 
 /// Listeners do nothing but pass events on, so this only has to hold one burst.
 const CAPACITY_DEFAULT: usize = 256;
 
 /// Broadcasts events of type `T`, and counts them by `K`, which must have few values.
 pub(crate) struct Bulletin<K, T> {
-    counts: Mutex<BTreeMap<K, u64>>,
+    counts: Mutex<VecMap<K, u64>>,
     sender: broadcast::Sender<T>,
 }
 
@@ -45,7 +45,7 @@ impl<K: Ord + Clone, T> Bulletin<K, T> {
         self.sender.subscribe()
     }
 
-    pub(crate) fn counts(&self) -> BTreeMap<K, u64> {
+    pub(crate) fn counts(&self) -> VecMap<K, u64> {
         self.counts.lock().clone()
     }
 }

@@ -68,24 +68,26 @@ pub(super) struct Control {
     /// `None` for pools and supervisors, which are tasks on the supervisors' thread.
     pub(super) location: Option<Location>,
     pub(super) handled: AtomicU64,
-    /// Whether the running instance has. It is kept here, where it takes no extra word.
+    /// Whether the running instance has called `report_state` or `report_buffer`. It is kept here,
+    /// where it takes no extra word.
     pub(super) has_reported_size: AtomicBool,
-    lifecycle: Mutex<Lifecycle>,
+    /// Only the methods below may change its phase and its request, since they wake the watchers.
+    pub(super) lifecycle: Mutex<Lifecycle>,
     changed: Notify,
 }
 
 #[derive(Default)]
-struct Lifecycle {
-    phase: Phase,
+pub(super) struct Lifecycle {
+    pub(super) phase: Phase,
     /// Stays until the instance has gone, so that a stronger one can replace it.
-    request: Option<StopRequest>,
+    pub(super) request: Option<StopRequest>,
     /// For [`StopRequest::HandOver`]. Boxed again, to take one word in the many that have none.
-    hand_over_hook: Option<Box<HandOverHook>>,
-    has_been_up: bool,
+    pub(super) hand_over_hook: Option<Box<HandOverHook>>,
+    pub(super) has_been_up: bool,
     /// The scheduler on which the next instance is to start.
-    destination: Option<u16>,
+    pub(super) destination: Option<u16>,
     /// Somebody wants to know the types of the messages in its batch.
-    is_surveyed: bool,
+    pub(super) is_surveyed: bool,
 }
 
 impl Control {
@@ -141,17 +143,9 @@ impl Control {
         self.lifecycle.lock().destination.is_some()
     }
 
-    pub(super) fn take_destination(&self) -> Option<usize> {
-        self.lifecycle.lock().destination.take().map(usize::from)
-    }
-
     pub(super) fn survey(&self) {
         self.lifecycle.lock().is_surveyed = true;
         self.signal(signals::CONTROL);
-    }
-
-    pub(super) fn take_survey(&self) -> bool {
-        std::mem::take(&mut self.lifecycle.lock().is_surveyed)
     }
 
     /// The supervisor calls it when a new instance is due.
@@ -174,14 +168,6 @@ impl Control {
 
     pub(super) fn has_ended(&self) -> bool {
         matches!(self.lifecycle.lock().phase, Phase::Ended(_))
-    }
-
-    pub(super) fn has_been_up(&self) -> bool {
-        self.lifecycle.lock().has_been_up
-    }
-
-    pub(super) fn take_hand_over_hook(&self) -> Option<HandOverHook> {
-        self.lifecycle.lock().hand_over_hook.take().map(|hand_over_hook| *hand_over_hook)
     }
 
     pub(super) fn set_up(&self) {
@@ -218,12 +204,12 @@ impl Control {
     }
 
     pub(super) async fn next_request(&self) -> StopRequest {
-        self.until(|_, request| request).await
+        self.until(|lifecycle| lifecycle.request).await
     }
 
     /// Waits for the first start. An actor that fails it has ended, or is about to.
     pub(super) async fn started(&self, timeout: Duration) -> Result<(), SpawnError> {
-        let outcome = self.until_lifecycle(|lifecycle| match &lifecycle.phase {
+        let outcome = self.until(|lifecycle| match &lifecycle.phase {
             _ if lifecycle.has_been_up => Some(Ok(())),
             Phase::Ended(exit) if let Exit::Panicked(text) = &**exit => {
                 Some(Err(SpawnError::Panicked(text.clone())))
@@ -239,21 +225,14 @@ impl Control {
     }
 
     pub(super) async fn ended(&self) -> Exit {
-        self.until(|phase, _| match phase {
+        self.until(|lifecycle| match &lifecycle.phase {
             Phase::Ended(exit) => Some(Exit::clone(exit)),
             _ => None,
         })
         .await
     }
 
-    pub(super) async fn until<T>(
-        &self,
-        test: impl Fn(&Phase, Option<StopRequest>) -> Option<T>,
-    ) -> T {
-        self.until_lifecycle(|lifecycle| test(&lifecycle.phase, lifecycle.request)).await
-    }
-
-    async fn until_lifecycle<T>(&self, test: impl Fn(&Lifecycle) -> Option<T>) -> T {
+    pub(super) async fn until<T>(&self, test: impl Fn(&Lifecycle) -> Option<T>) -> T {
         loop {
             let changed = self.changed.notified();
             if let Some(outcome) = test(&self.lifecycle.lock()) {

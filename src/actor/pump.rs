@@ -168,7 +168,8 @@ impl LocalCell {
             Stage::Finishing if work.in_flight.replies.len() > 0 => {}
             Stage::Finishing | Stage::Hurrying => {
                 work.stage = Stage::Stopping;
-                if let Some(hook) = self.control.take_hand_over_hook() {
+                let hook = self.control.lifecycle.lock().hand_over_hook.take();
+                if let Some(hook) = hook {
                     hook(AnyActor::new(actor, ctx));
                 }
                 ctx.stop();

@@ -177,7 +177,10 @@ impl Scheduler {
     pub(super) fn start(self: &Arc<Self>, env: &dyn Env, name: String) -> io::Result<Thread> {
         let shared = CloseOnDrop(Arc::clone(self));
         let simulated = env.is_simulated();
-        let main = Box::new(move || RunLoop::new(shared).run(simulated).boxed_local());
+        let main = Box::new(move || match simulated {
+            true => RunLoop::new(shared).run_simulated().boxed_local(),
+            false => RunLoop::new(shared).run_real().boxed_local(),
+        });
         // A thread that did not start has closed it, but a later one may.
         let thread = env.spawn_thread(name, main);
         let thread = thread.inspect_err(|_| self.closed.store(false, Ordering::SeqCst))?;
@@ -366,10 +369,6 @@ impl RunLoop {
         Self { shared, tasks, queue, work: 0, overran: false, sampler: TurnSampler::new() }
     }
 
-    async fn run(self, simulated: bool) {
-        if simulated { self.run_simulated().await } else { self.run_real().await }
-    }
-
     async fn run_real(mut self) {
         let shared = Arc::clone(&self.shared.0);
         let mut spinning_pays = false;
@@ -446,10 +445,6 @@ impl RunLoop {
         }
     }
 
-    fn simulated_round_is_over(&self) -> bool {
-        SIMULATED_COST * self.work + SPENT.get() >= SIMULATED_ROUND
-    }
-
     /// Takes from both queues in turn, until they are empty or the round is over. Says whether
     /// they are empty.
     fn round(&mut self, ends: Option<Instant>) -> bool {
@@ -477,7 +472,7 @@ impl RunLoop {
                     has_passed(ends)
                 }
                 Some(_) => false,
-                None => self.simulated_round_is_over(),
+                None => SIMULATED_COST * self.work + SPENT.get() >= SIMULATED_ROUND,
             };
             // All actors share this task's budget with tokio; without any, none can make progress.
             if is_over || !coop::has_budget_remaining() {
@@ -533,9 +528,8 @@ impl RunLoop {
         counters.handled.store(handled, Ordering::Relaxed);
         if turn.deferred != 0 {
             let deferred = counters.deferred.load(Ordering::Relaxed);
-            counters
-                .deferred
-                .store(deferred.saturating_add_signed(turn.deferred), Ordering::Relaxed);
+            let deferred = deferred.saturating_add_signed(turn.deferred);
+            counters.deferred.store(deferred, Ordering::Relaxed);
         }
         if turn.ended {
             drop_catching_panic(self.tasks.remove(slot as usize));

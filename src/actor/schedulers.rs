@@ -18,10 +18,9 @@ use super::scheduler::Scheduler;
 use crate::env::{Env, Moment, Thread};
 
 /// Where an actor wants to run.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Affinity {
     /// Anywhere. It changes its scheduler only when it restarts on one that was removed.
-    #[default]
     Anywhere,
     /// Anywhere, and it may be restarted elsewhere to even out the load.
     Movable,

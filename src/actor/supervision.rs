@@ -89,7 +89,7 @@ impl Supervision {
             if control.conclude(&exit, true).is_none() {
                 child.report_down();
             }
-            let goes_on = control.until(|phase, request| match (phase, request) {
+            let goes_on = control.until(|now| match (&now.phase, now.request) {
                 (_, Some(request)) if request.is_final() => Some(false),
                 (Phase::Starting, _) => Some(true),
                 _ => None,
@@ -225,7 +225,7 @@ impl Supervision {
 
     async fn stop(&self, child: &Child, request: StopRequest) {
         child.control.request(request);
-        let stopped = child.control.until(|phase, _| match phase {
+        let stopped = child.control.until(|now| match now.phase {
             Phase::Ended(_) => Some(()),
             Phase::Down(_) if !request.is_final() => Some(()),
             _ => None,
@@ -248,8 +248,9 @@ impl Supervision {
             let is_alone = self.state.strategy == Strategy::OneForOne;
             if !is_alone || next.is_none_or(|(due, _)| due == *group) {
                 // If it fails instead, `handle_exit` ends this wait.
-                let is_over = |phase: &Phase| matches!(phase, Phase::Up | Phase::Ended(_));
-                control.until(|phase, _| is_over(phase).then_some(())).await;
+                control
+                    .until(|now| matches!(now.phase, Phase::Up | Phase::Ended(_)).then_some(()))
+                    .await;
             }
             self.starting = None;
             return;

@@ -79,7 +79,8 @@ impl Supervisor {
             return Err(SpawnError::Invalid(cause.to_owned()));
         }
         let control = self.system.new_control(None);
-        let state = Arc::new(self.state.nested(Arc::clone(&control), strategy, partitions));
+        let registry = Arc::clone(&self.state.registry);
+        let state = Arc::new(SupervisorState::new(control.clone(), strategy, registry, partitions));
         let registered = Registered::of_type::<SupervisorState>(state.clone());
         let guard = ChildGuard(self.state.add(child_spec, control, registered)?);
         let supervision = Supervision::new(&self.system, &state, Some(guard), intensity);

@@ -93,24 +93,17 @@ struct Timeouts {
 
 impl SupervisorState {
     pub(super) fn root() -> Self {
-        Self {
-            control: Control::new(ROOT_ID, None),
-            strategy: Strategy::OneForOne,
-            registry: Arc::new(DashMap::with_shard_amount(REGISTRY_SHARDS)),
-            children: Mutex::default(),
-            child_down: Notify::new(),
-        }
+        let registry = Arc::new(DashMap::with_shard_amount(REGISTRY_SHARDS));
+        Self::new(Control::new(ROOT_ID, None), Strategy::OneForOne, registry, None)
     }
 
-    /// Another supervisor on the same node.
-    pub(super) fn nested(
-        &self,
+    pub(super) fn new(
         control: Arc<Control>,
         strategy: Strategy,
+        registry: Arc<DashMap<Arc<str>, Registered>>,
         partitions: Option<Partitions>,
     ) -> Self {
         let children = Mutex::new(Children { partitions, ..Children::default() });
-        let registry = Arc::clone(&self.registry);
         Self { control, strategy, registry, children, child_down: Notify::new() }
     }
 

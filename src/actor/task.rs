@@ -241,10 +241,10 @@ struct Deadline {
 
 enum DeadlineKind {
     BackoffOver,
-    StartTooSlow,
     /// Half of the time to stop is over. The other half is for the hooks.
     Hurry,
-    StopTooSlow,
+    /// The time to start or to stop is over.
+    TooSlow,
 }
 
 impl ActorTask {
@@ -340,7 +340,10 @@ impl ActorTask {
             match phase {
                 Phase::Starting if self.deadline.is_none() => match self.next_scheduler(request) {
                     Some(index) => return self.move_to(index),
-                    None => self.create(),
+                    None if let Err(exit) = self.instance.create(&self.local) => {
+                        self.instance_gone(exit);
+                    }
+                    None => {}
                 },
                 Phase::Down(exit) if request.is_some() => self.conclude(*exit, false),
                 _ if request.is_some() => self.conclude(Exit::Normal, false),
@@ -358,7 +361,8 @@ impl ActorTask {
         let LocalCell { cell, control, work, .. } = &*self.local;
         let work = &mut *work.borrow_mut();
         work.must_move = control.is_moving();
-        if control.take_survey() {
+        let is_surveyed = mem::take(&mut control.lifecycle.lock().is_surveyed);
+        if is_surveyed {
             cell.system.backlog.report_batch(control.id, count_types(&work.batch));
         }
     }
@@ -366,7 +370,8 @@ impl ActorTask {
     /// Where the next instance starts, if not here. Detached futures keep it here until they reply.
     fn next_scheduler(&self, request: Option<StopRequest>) -> Option<usize> {
         let control = &self.local.control;
-        let next = location_of(control).next_index(control.take_destination());
+        let wanted = control.lifecycle.lock().destination.take().map(usize::from);
+        let next = location_of(control).next_index(wanted);
         next.filter(|_| request.is_none() && self.local.work.borrow().in_flight.replies.len() == 0)
     }
 
@@ -385,12 +390,6 @@ impl ActorTask {
         // Whoever raised one before this queues a needless turn, here or there.
         control.signals.raise(signals::CONTROL | signals::MAIL);
         self.instance.move_to(index, actor, &self.local);
-    }
-
-    fn create(&mut self) {
-        if let Err(exit) = self.instance.create(&self.local) {
-            self.instance_gone(exit);
-        }
     }
 
     #[inline]
@@ -415,7 +414,7 @@ impl ActorTask {
             (Stage::Serving, _) if is_activation => {}
             (Stage::Serving, _) => {
                 let timeout = self.local.cell.system.config.start_timeout;
-                self.set_deadline(DeadlineKind::StartTooSlow, sleep(timeout));
+                self.set_deadline(DeadlineKind::TooSlow, sleep(timeout));
             }
             (_, Some(StopRequest::Retire | StopRequest::Restart)) if is_busy => {}
             _ => self.set_deadline(DeadlineKind::Hurry, sleep(self.stop_timeout() / 2)),
@@ -441,12 +440,10 @@ impl ActorTask {
         };
         match passed.kind {
             DeadlineKind::BackoffOver => self.local.control.signal(signals::CONTROL),
-            DeadlineKind::StartTooSlow | DeadlineKind::StopTooSlow => {
-                self.instance_gone(Exit::Killed)
-            }
+            DeadlineKind::TooSlow => self.instance_gone(Exit::Killed),
             DeadlineKind::Hurry => {
                 self.hurry();
-                self.set_deadline(DeadlineKind::StopTooSlow, sleep(self.stop_timeout() / 2));
+                self.set_deadline(DeadlineKind::TooSlow, sleep(self.stop_timeout() / 2));
             }
         }
     }
@@ -512,7 +509,7 @@ impl ActorTask {
         let LocalCell { cell, control, role, .. } = &*local;
         self.deadline = None;
         let must_start = matches!(role, Role::Child(_) | Role::Worker { must_start: true });
-        if must_start && !control.has_been_up() {
+        if must_start && !control.lifecycle.lock().has_been_up {
             return self.end(exit, &Reason::Stopped);
         }
         let panicked = matches!(exit, Exit::Panicked(_));

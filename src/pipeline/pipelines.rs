@@ -188,7 +188,7 @@ struct StagePool {
 }
 
 impl Cleanup {
-    /// Starts the stage's pool, if it needs one. The borrow is exclusive because `spec` is not `Sync`.
+    /// Starts the stage's pool, if it needs one. `spec` is not `Sync`, hence the exclusive borrow.
     async fn start_stage(&mut self, spec: &mut StageSpec) -> Result<MakeAttempt, Error> {
         let worker_shared = match &spec.runner {
             StageRunner::Address(call) => return Ok(call.clone()),

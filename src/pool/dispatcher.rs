@@ -133,10 +133,8 @@ impl Dispatcher {
             state.loads.resize(state.loads.len().max(schedulers), SchedulerLoad::default());
             let retired = state.retire_down_to(size, schedulers);
             let missing = state.status.workers..size;
-            Resized {
-                added: missing.map(|_| state.add_worker(schedulers, new_worker)).collect(),
-                retired,
-            }
+            let added = missing.map(|_| state.add_worker(schedulers, new_worker)).collect();
+            Resized { added, retired }
         })
     }
 

@@ -108,10 +108,8 @@ impl Pool {
         loop {
             match self.group.next_request().await {
                 StopRequest::Restart | StopRequest::Halt => {
-                    self.dispatcher
-                        .workers()
-                        .iter()
-                        .for_each(|worker| worker.request(StopRequest::Restart));
+                    let workers = self.dispatcher.workers();
+                    workers.iter().for_each(|worker| worker.request(StopRequest::Restart));
                 }
                 request => return self.group.stop_all(self.dispatcher.close(), request).await,
             }

@@ -128,7 +128,8 @@ impl<M: DeserializeOwned> Topic<M> {
             let queue = Arc::new(SubscriberQueue::new(topic.name, capacity));
             let (key, confirmed) = shared.interest.lock().add(queue.clone())?;
             // Made before the wait, so that giving up ends the interest.
-            let subscription = Subscription::new(shared.clone(), key, queue);
+            let subscription =
+                Subscription { shared: shared.clone(), key, queue, message: PhantomData };
             shared.wake_driver.notify_one();
             let limit = shared.patience.saturating_mul(CONFIRMATION_PATIENCE);
             match tokio::time::timeout(limit, confirmed).await {

@@ -21,48 +21,25 @@ use super::{
 };
 use crate::{
     codec::{self, frame},
-    collections::VecMap,
+    collections::{VecMap, VecSet},
     transport::{Link, SendError, Service},
 };
 
 /// Longer than a silent link takes to become suspect, so a dead peer holds a publisher up once.
 const ROOM_WAIT: Duration = Duration::from_secs(1);
 
-/// 8 KiB for any number of topics. Two that share a bit cost at most a needless gap.
-const PUBLISHED_BITS: usize = 1 << 16;
-
-/// The topics on which this node may have published since its start, as a bit for each hash.
-struct Published([u8; PUBLISHED_BITS / 8]);
-
-impl Published {
-    /// The index of the topic's byte, and its bit.
-    fn place(topic: &str) -> (usize, u8) {
-        let bit = xxh3_64(topic.as_bytes()) as usize % PUBLISHED_BITS;
-        (bit / 8, 1 << (bit % 8))
-    }
-
-    fn insert(&mut self, topic: &str) {
-        let (byte, bit) = Self::place(topic);
-        self.0[byte] |= bit;
-    }
-
-    fn may_contain(&self, topic: &str) -> bool {
-        let (byte, bit) = Self::place(topic);
-        self.0[byte] & bit != 0
-    }
-}
-
-impl Default for Published {
-    fn default() -> Self {
-        Self([0; _])
-    }
+/// Bounds what is remembered of any number of topics. Two that share a hash cost at most a needless
+/// gap.
+fn short_hash(topic: &str) -> u16 {
+    xxh3_64(topic.as_bytes()) as u16
 }
 
 #[derive(Default)]
 pub(super) struct RemoteSubscribers {
     /// By link id.
     peers: VecMap<u64, Peer>,
-    published: Published,
+    /// The [`short_hash`] of each topic on which this node has published since its start.
+    published: VecSet<u16>,
     /// Publications that have been taken, and are not yet sent or skipped on every link.
     unsent: usize,
     is_leaving: bool,
@@ -107,7 +84,7 @@ impl RemoteSubscribers {
         if peer.topics.len() + change.begun.len() > SUBSCRIPTIONS_MAX {
             return Err(codec::Error::new(format!("interest in over {SUBSCRIPTIONS_MAX} topics")));
         }
-        let published = change.begun.iter().filter(|topic| self.published.may_contain(topic));
+        let published = change.begun.iter().filter(|it| self.published.contains(&short_hash(it)));
         // Under the lock, so that it arrives before the topics' next publications.
         let confirmed = frame::encode(&Frame::Confirmed(published.cloned().collect()));
         link.answer(Service::Topics, INTEREST_FLOW, confirmed);
@@ -206,7 +183,7 @@ impl<'a> Unsent<'a> {
         if locked.is_leaving {
             return Err(Error::Stopped);
         }
-        locked.published.insert(topic);
+        locked.published.insert(short_hash(topic));
         let wants = |peer: &Peer| peer.topics.contains(topic).then(|| peer.link.clone());
         let links: Vec<_> = locked.peers.values().filter_map(wants).collect();
         if links.is_empty() {

@@ -21,21 +21,13 @@ use crate::codec::value;
 /// yields [`Gap::Interrupted`] when a publisher's node goes out of reach, and again when that ends.
 #[must_use = "dropping a subscription unsubscribes"]
 pub struct Subscription<M> {
-    shared: Arc<TopicsState>,
-    key: SubscriptionKey,
-    queue: Arc<SubscriberQueue>,
-    message: PhantomData<fn() -> M>,
+    pub(super) shared: Arc<TopicsState>,
+    pub(super) key: SubscriptionKey,
+    pub(super) queue: Arc<SubscriberQueue>,
+    pub(super) message: PhantomData<fn() -> M>,
 }
 
 impl<M: DeserializeOwned> Subscription<M> {
-    pub(super) fn new(
-        shared: Arc<TopicsState>,
-        key: SubscriptionKey,
-        queue: Arc<SubscriberQueue>,
-    ) -> Self {
-        Self { shared, key, queue, message: PhantomData }
-    }
-
     /// The stream's next item. Dropping the future loses nothing.
     pub async fn recv(&mut self) -> Option<Result<M, Gap>> {
         self.next().await

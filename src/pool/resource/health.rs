@@ -1,6 +1,6 @@
 //! Checks a pool's source at its interval, and sooner after a checkout has failed.
 
-use std::{convert::Infallible, panic::AssertUnwindSafe, time::Duration};
+use std::{panic::AssertUnwindSafe, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::{
@@ -57,12 +57,7 @@ impl HealthMonitor {
     }
 
     /// Checks `source` for ever. `seed` decides the jitter of the retries.
-    pub(super) async fn run(
-        &self,
-        source: &impl Source,
-        settings: &ResourceSettings,
-        seed: u64,
-    ) -> Infallible {
+    pub(super) async fn run(&self, source: &impl Source, settings: &ResourceSettings, seed: u64) {
         let gap = CHECK_GAP.min(settings.check_every);
         // A sick pool is checked no less often than its specification asks.
         let mut retries = Backoff::new(2 * gap, settings.check_every).retries(seed);

@@ -3,7 +3,7 @@
 use std::{any::Any, fmt, sync::Arc};
 
 use parking_lot::Mutex;
-use tokio::task::AbortHandle;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{Error, ResourcePool, ResourceSpec, Source, Status};
 use crate::{actor::Actors, collections::VecMap};
@@ -17,11 +17,9 @@ pub struct Resources {
 
 struct Registration {
     pool: Arc<dyn AnyPool>,
-    _checks: AbortOnDrop,
+    /// Ends its health checks.
+    _checks: DropGuard,
 }
-
-/// Ends a pool's health checks when it is dropped.
-struct AbortOnDrop(AbortHandle);
 
 impl Resources {
     /// No pools yet.
@@ -42,18 +40,17 @@ impl Resources {
         if pools.contains_key(&settings.name) {
             return Err(Error::NameTaken(settings.name.clone()));
         }
-        let shared = pool.0.clone();
-        let seed = self.actors.env().random();
-        let checks =
-            async move { shared.monitor.run(&shared.source, &shared.settings, seed).await };
-        let task = self.actors.host_runtime().spawn(checks);
-        let listed = Registration {
-            pool: Arc::new(pool.clone()),
-            _checks: AbortOnDrop(task.abort_handle()),
-        };
-        pools.insert(settings.name.clone(), listed);
+        let end_checks = CancellationToken::new();
+        let until_shutdown = end_checks.clone().drop_guard();
+        let _checks = end_checks.clone().drop_guard();
+        pools.insert(settings.name.clone(), Registration { pool: Arc::new(pool.clone()), _checks });
         drop(pools);
-        let until_shutdown = AbortOnDrop(task.abort_handle());
+        let state = pool.0.clone();
+        let seed = self.actors.env().random();
+        let task = self.actors.host_runtime().spawn(async move {
+            let checks = state.monitor.run(&state.source, &state.settings, seed);
+            end_checks.run_until_cancelled(checks).await;
+        });
         self.actors.keep(async move {
             let _checks = until_shutdown;
             let _ = task.await;
@@ -98,12 +95,6 @@ impl Resources {
 impl fmt::Debug for Resources {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Resources").field(&self.status()).finish()
-    }
-}
-
-impl Drop for AbortOnDrop {
-    fn drop(&mut self) {
-        self.0.abort();
     }
 }
 
