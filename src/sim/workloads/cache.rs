@@ -91,7 +91,7 @@ pub(super) fn equip(mut simulation: Simulation, spec: &ScenarioSpec) -> Simulati
         simulation = simulation
             .workload(TIERS, async move |node, it| read_or_change(&node, it, &seen).await)
             .invariant("staleness_is_bounded", async move |_| {
-                fresh.lock().freshness.verdict("reads were fresh").map(drop)
+                fresh.lock().freshness.verdict("read could be judged").map(drop)
             })
             .invariant("most_reads_spare_the_source", async move |_| {
                 let Observations { reads, loads, .. } = *spared.lock();
@@ -106,7 +106,7 @@ pub(super) fn equip(mut simulation: Simulation, spec: &ScenarioSpec) -> Simulati
                 let observed = observed.lock();
                 match observed.busy_changes {
                     0 => Err("no shard was split or merged under load".into()),
-                    _ => observed.order.verdict("calls were in order").map(drop),
+                    _ => observed.order.verdict("call could be judged").map(drop),
                 }
             });
     }
