@@ -21,7 +21,11 @@ pub(super) fn scoped<T>(
 ) -> Result<T, codec::Error> {
     let mut code = Some(code);
     let mut result = None;
-    let mut run = || result = code.take().map(|code| code());
-    let _ = catch_unwind(AssertUnwindSafe(|| scope.enter(&mut run)));
+    run_catching(scope, &mut || result = code.take().map(|code| code()));
     result.unwrap_or_else(|| Err(codec::Error::new("its serde implementation panicked")))
+}
+
+/// Not generic, so that it is compiled once.
+fn run_catching(scope: &dyn SerdeScope, code: &mut dyn FnMut()) {
+    let _ = catch_unwind(AssertUnwindSafe(|| scope.enter(code)));
 }
