@@ -15,6 +15,7 @@ use axum::{
     response::Response,
 };
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http_body_util::BodyExt;
 use tokio::time::timeout;
 
@@ -151,7 +152,7 @@ pub(super) fn ignore(request: Request) {
 /// A connection has one such task at most, which ends with it.
 fn discard(body: Body) {
     if !body.is_end_stream() {
-        tokio::spawn(timeout(BODY_TIMEOUT, drain(body)));
+        tokio::spawn(timeout(BODY_TIMEOUT, drain(body)).map(drop).boxed());
     }
 }
 

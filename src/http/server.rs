@@ -212,14 +212,11 @@ async fn accept(server: Server, router: Router, stopping: &CancellationToken) {
                 tracing::warn!(%cause, "closing an HTTP connection");
             }
         } else if has_room {
-            connections.spawn(connection::serve(stream, tls.clone(), settings.clone()));
+            connections.spawn(connection::serve(stream, tls.clone(), settings.clone()).boxed());
         } else {
-            surplus.spawn(answer_once(
-                stream,
-                tls.clone(),
-                surplus_settings.clone(),
-                evict.clone(),
-            ));
+            surplus.spawn(
+                answer_once(stream, tls.clone(), surplus_settings.clone(), evict.clone()).boxed(),
+            );
             // The oldest silent one makes room, so that a probe does not queue behind idle ones.
             if surplus.len() == surplus_max {
                 evict.notify_one();
