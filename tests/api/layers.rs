@@ -9,7 +9,7 @@ use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 /// A module imports only from the rows above it, and from its left.
 const LAYERS: [&[&str]; 14] = [
-    &["ids", "codec", "env", "trace"],
+    &["collections", "ids", "codec", "env", "trace"],
     &["actor"],
     &["storage", "transport", "placement"],
     &["membership", "remote"],
