@@ -150,9 +150,6 @@ impl Node {
         let layers = self.layers();
         let view = layers.membership.view();
         let roster = layers.shards.roster();
-        let is_live = |node: &NodeName| {
-            view.members.get(node).is_some_and(|it| it.liveness == Liveness::Live)
-        };
         let members = roster.iter().flat_map(|roster| roster.members.keys());
         let live = |is_client: bool| {
             let seen = view.members.values().filter(move |it| it.is_client() == is_client);
@@ -186,7 +183,7 @@ impl Node {
             let replicas: VecSet<_> =
                 claim.iter().flat_map(|claim| claim.existing_voters(&view)).cloned().collect();
             let leader =
-                claim.filter(|it| it.serving && is_live(&it.leader)).map(|it| it.leader.clone());
+                layers.shards.directory().live_claim(id, &view).map(|it| it.leader.clone());
             ShardStatus { id, leader, replicas: replicas.into_iter().collect() }
         });
         let reaches_all = |name: &NodeName| {
