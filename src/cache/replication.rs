@@ -49,8 +49,8 @@ impl ShardCopies {
             return Err(Failure::NotDelivered(Reason::Moved));
         }
         let copies = self.clone();
-        let lease = lease.clone();
-        tokio::spawn(async move { lease.during(copies.replicate(&lease)).await });
+        let held = lease.clone();
+        lease.spawn(Box::pin(async move { _ = copies.replicate(&held).await }));
         Ok(())
     }
 

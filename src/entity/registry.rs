@@ -105,12 +105,13 @@ impl LeaseHooks for Entities {
             actors.open(lease, states, remembered);
         }
         let all = self.all.clone();
-        let lease = lease.clone();
-        tokio::spawn(async move {
-            while lease.during(tokio::time::sleep(SWEEP_INTERVAL)).await.is_some() {
-                all.iter().for_each(|actors| actors.sweep(lease.shard()));
+        let shard = lease.shard();
+        lease.spawn(Box::pin(async move {
+            loop {
+                tokio::time::sleep(SWEEP_INTERVAL).await;
+                all.iter().for_each(|actors| actors.sweep(shard));
             }
-        });
+        }));
         Ok(())
     }
 

@@ -66,6 +66,8 @@ pub(super) async fn run(
     actors.shutdown().await;
     let closed = threads.stop().then(|()| store.close());
     if tokio::time::timeout(CLOSE_TIMEOUT, closed).await.is_err() {
+        // Closing goes on without its future, so the folder is released once the disk answers.
+        drop(store.close());
         tracing::error!(
             "the disk does not answer; the data folder may stay locked until the process ends"
         );

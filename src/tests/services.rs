@@ -28,6 +28,7 @@ enum PurseRequest {
         delay_ms: u64,
     },
     Read,
+    Panic,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -78,6 +79,7 @@ impl Service for Purses {
                     purse.payment = Some((due, to, amount));
                 }
                 PurseRequest::Read => {}
+                PurseRequest::Panic => crate::sim::inject_panic(),
             }
             Answer::now(&purse.balance)
         })
@@ -171,5 +173,15 @@ fn a_timer_outlives_its_leader_and_its_message_arrives_once() {
         cluster.run_for(Duration::from_secs(15));
         assert_eq!(cluster.ask_purse("b", None, PurseRequest::Read), Ok(30));
         assert_eq!(cluster.ask_purse("a", None, PurseRequest::Read), Ok(-30));
+    }
+}
+
+#[test]
+fn a_panic_costs_only_its_own_call() {
+    for placement in PLACEMENTS {
+        let mut cluster = purses(3, placement);
+        assert_eq!(cluster.ask_purse("a", None, PurseRequest::Add(7)), Ok(7));
+        assert!(cluster.ask_purse("a", None, PurseRequest::Panic).is_err());
+        assert_eq!(cluster.ask_purse("a", None, PurseRequest::Read), Ok(7));
     }
 }

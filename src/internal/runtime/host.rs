@@ -1,9 +1,8 @@
 //! Starts a service on each shard that this node leads, and brings it its calls.
 
-use std::{panic::AssertUnwindSafe, sync::Arc};
+use std::sync::Arc;
 
 use async_trait::async_trait;
-use futures_util::FutureExt;
 use tokio::{
     sync::{mpsc, oneshot},
     time::Instant,
@@ -14,7 +13,7 @@ use super::{
     driver::{AnyDriver, Input},
 };
 use crate::{
-    actor::{Address, Async, AsyncActor, AsyncHandler, Backoff, Ctx, Failure, Timer},
+    actor::{Address, Async, AsyncActor, AsyncHandler, Ctx, Failure, Timer},
     ids::ShardId,
     remote::{CallTarget, Envelope, Responder, ShardHost},
 };
@@ -41,12 +40,13 @@ pub(crate) trait ServiceHost: Send + Sync + 'static {
     }
 }
 
-/// Where a service's steps run. In either place it is started again after a panic.
+/// Where a service's steps run.
 #[derive(Clone, Copy)]
 pub(crate) enum Placement {
-    /// For one that runs no user's code. It goes on even while all schedulers are busy.
+    /// For one that runs no user's code. It goes on even while all schedulers are busy. A panic ends
+    /// the lease.
     LeaseThread,
-    /// As an actor, whose name is this and the shard's number.
+    /// As an actor, whose name is this and the shard's number. It is restarted after a panic.
     Scheduler(&'static str),
 }
 
@@ -105,16 +105,8 @@ impl ServiceHost for Instances {
         let lease = shard.lease.clone();
         let instance = match self.placement {
             Placement::LeaseThread => {
-                let (sender, mut inputs) = mpsc::unbounded_channel();
-                let mut restarts = Backoff::PATIENT.retries(shard.env().random());
-                let task = async move {
-                    while let run = run_as_task(new_driver(), &mut inputs)
-                        && AssertUnwindSafe(run).catch_unwind().await.is_err()
-                    {
-                        restarts.wait().await;
-                    }
-                };
-                tokio::task::spawn_local(async move { lease.during(task).await });
+                let (sender, inputs) = mpsc::unbounded_channel();
+                lease.spawn(Box::pin(run_as_task(new_driver(), inputs)));
                 Instance::Task(sender)
             }
             Placement::Scheduler(name) => {
@@ -127,6 +119,8 @@ impl ServiceHost for Instances {
         self.shards
             .insert(&shard.lease, instance)
             .serve_own_actors_in_hand_over(self.serves_hand_over);
+        // The instance may have started, and missed a tick that came before it could be found.
+        self.tick(shard.lease.shard());
         Ok(())
     }
 
@@ -147,8 +141,8 @@ impl ServiceHost for Instances {
     }
 }
 
-async fn run_as_task(mut driver: Box<dyn AnyDriver>, inputs: &mut mpsc::UnboundedReceiver<Input>) {
-    let mut next_input = Some(Input::Tick);
+async fn run_as_task(mut driver: Box<dyn AnyDriver>, mut inputs: mpsc::UnboundedReceiver<Input>) {
+    let mut next_input = inputs.recv().await;
     while let Some(input) = next_input {
         let next_tick = driver.process(input).await;
         next_input = tokio::select! {

@@ -62,6 +62,10 @@ pub(super) async fn send(shard: &ShardRuntime, intake: &ServiceClient) -> Infall
             let from = sent_until.lock().get(&to).cloned().unwrap_or_else(|| prefix.to_vec());
             let page = lease.state().range(Table::Outbox, &from, &prefix_end(&prefix), BATCH_BYTES);
             let page = page.map_err(unreadable).ok()?;
+            // Otherwise the page may have a successor's messages, which a backup's hold keeps back.
+            if !lease.is_held() {
+                return None;
+            }
             let Some((last, _)) = page.last() else { return Some(()) };
             let mut batch = MessageBatch { from: lease.shard(), messages: Vec::new() };
             let mut deletions = Writes::default();

@@ -137,9 +137,7 @@ impl LeaseHooks for Runtime {
             host.open(&shard).await?;
         }
         let this = self.clone();
-        tokio::spawn(
-            async move { shard.lease.during(this.run_background_work(&shard, at_open)).await },
-        );
+        lease.spawn(Box::pin(async move { this.run_background_work(&shard, at_open).await }));
         Ok(())
     }
 

@@ -4,6 +4,7 @@
 //! phases. It never goes back to an earlier phase, and once it is over it is never held again.
 
 use std::{
+    panic::AssertUnwindSafe,
     pin::Pin,
     sync::{
         Arc,
@@ -12,6 +13,7 @@ use std::{
     task::{Context, Poll},
 };
 
+use futures_util::{FutureExt, future::LocalBoxFuture};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
@@ -174,6 +176,17 @@ impl Lease {
             () = self.ended() => None,
             output = work => Some(output),
         }
+    }
+
+    /// Runs `work` in a task of the lease thread, for as long as the lease lasts. A panic in it ends
+    /// the lease, since the shard would otherwise be served without that work.
+    pub(crate) fn spawn(&self, work: LocalBoxFuture<'static, ()>) {
+        let lease = self.clone();
+        tokio::task::spawn_local(async move {
+            if let Some(Err(_)) = lease.during(AssertUnwindSafe(work).catch_unwind()).await {
+                lease.end();
+            }
+        });
     }
 
     /// The shard's data as it is on disk. Await [`Lease::settled`] first to see every proposal.

@@ -48,6 +48,10 @@ enum NextChunk {
     Nothing,
 }
 
+/// An attempt holds back the messages between shards, which need at least 200 ms to flow again.
+const BETWEEN_ATTEMPTS: Backoff =
+    Backoff::new(Duration::from_millis(400), Duration::from_millis(400));
+
 /// One attempt's holds and views, on all nodes.
 struct Cut {
     shards: Shards,
@@ -59,7 +63,7 @@ struct Cut {
 impl Shards {
     pub(crate) async fn backup(&self) -> Result<Backup, ArchiveError> {
         let deadline = Instant::now() + RETRY_LIMIT;
-        let mut retries = self.retries(Backoff::PEER);
+        let mut retries = self.retries(BETWEEN_ATTEMPTS);
         let (cut, roster) = loop {
             match self.cut_with_roster().await {
                 Ok(taken) => break taken,
