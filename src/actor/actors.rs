@@ -317,8 +317,7 @@ impl Actors {
 impl Actors {
     /// For how long every scheduler that takes actors has been stalled.
     pub(crate) fn wedged_for(&self) -> Duration {
-        let schedulers = self.status().schedulers.into_iter();
-        schedulers.filter(|it| !it.is_removed).map(|it| it.stalled).min().unwrap_or_default()
+        self.status().wedged_for()
     }
 
     /// See [`Backlog::survey`].

@@ -42,3 +42,11 @@ pub struct SchedulerStatus {
     /// For how long it has been busy without finishing a message, in steps of half a second.
     pub stalled: Duration,
 }
+
+impl Status {
+    /// For how long every scheduler that takes actors has been stalled.
+    pub(crate) fn wedged_for(&self) -> Duration {
+        let schedulers = self.schedulers.iter().filter(|it| !it.is_removed);
+        schedulers.map(|it| it.stalled).min().unwrap_or_default()
+    }
+}

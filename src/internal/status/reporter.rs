@@ -86,15 +86,16 @@ impl ObservedLayers {
             **node != me.name && self.transport.link(node, Lane::Calls).is_some()
         };
         let pools = self.pools.status();
+        let actors = self.actors.status();
         NodeReport {
             generation: me.generation.0,
             uptime: self.started.elapsed(),
             memory_bytes: self.actors.env().memory_bytes(),
             unready: self.shards.unready(),
             connected: view.members.keys().filter(is_connected).cloned().collect(),
-            actors: self.actors.status(),
             actor_failures: self.actors.failure_count(),
-            wedged_for: self.actors.wedged_for(),
+            wedged_for: actors.wedged_for(),
+            actors,
             pool_workers: pools.iter().map(|pool| pool.workers).sum(),
             has_full_pool: pools.iter().any(|pool| pool.workers == pool.max && pool.queued > 0),
             cache: self.cache.status(),
