@@ -11,6 +11,10 @@ use crate::codec::Error;
 /// A path in an error is cut to this, since it quotes the keys of maps.
 const PATH_CHARS_MAX: usize = 200;
 
+/// Longer JSON is not searched for an error that is not where it claims to be, since each step of
+/// the search parses it again.
+const SEARCHED_BYTES_MAX: usize = 16 * 1024;
+
 /// Puts `path` before the cause, unless it is empty.
 pub(super) fn prefixed(path: &str, cause: impl std::fmt::Display) -> Error {
     match path.strip_prefix('.').unwrap_or(path) {
@@ -73,6 +77,10 @@ pub(super) fn in_json(
     if error.is_eof() {
         return at_end_of_json(json);
     }
+    // Any collection around the failure would have given the error a position.
+    if error.line() == 0 {
+        return String::new();
+    }
     let read_so_far = shortest_failing(json, error, read);
     match read_so_far.split_last() {
         // The fault is the collection's own, and not that of its first item.
@@ -99,13 +107,18 @@ fn shortest_failing<'a>(
     };
     let lines = json.split_inclusive(|byte| *byte == b'\n').take(error.line().saturating_sub(1));
     let position = lines.map(<[u8]>::len).sum::<usize>() + error.column();
-    // Each probe parses the text again, and these two mostly leave little to bisect.
-    let mut guesses = [position + 1, position.saturating_sub(8)].into_iter();
+    let end_of_token_before = |at: usize| json[..at.min(json.len())].trim_ascii_end().len();
+    let last = end_of_token_before(position);
+    let previous = end_of_token_before(last.saturating_sub(1));
+    let mut guesses = [last, previous, last.saturating_sub(1), position + 1].into_iter();
     let mut passes = 0;
     let mut fails = json.len();
     while fails - passes > 1 {
-        let guess = guesses.find(|guess| (passes + 1..fails).contains(guess));
-        let length = guess.unwrap_or(passes.midpoint(fails));
+        let length = match guesses.find(|guess| (passes + 1..fails).contains(guess)) {
+            Some(guess) => guess,
+            None if json.len() <= SEARCHED_BYTES_MAX => passes.midpoint(fails),
+            None => break,
+        };
         match read(&json[..length]) {
             Err(other) if cause(&other) == cause(error) => fails = length,
             _ => passes = length,

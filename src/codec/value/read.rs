@@ -3,23 +3,15 @@
 
 use serde::{
     Deserialize, Deserializer,
-    de::{self, DeserializeSeed, IgnoredAny, Visitor, value::BorrowedStrDeserializer},
+    de::{
+        self, DeserializeSeed, IgnoredAny, Visitor,
+        value::{BorrowedStrDeserializer, U8Deserializer},
+    },
     forward_to_deserialize_any,
 };
 
 use super::{codes::*, read_log};
 use crate::codec::{Error, cbor};
-
-/// Each byte as an item of its own, for bytes that are read as a list of numbers.
-static BYTE_ITEMS: [[u8; 2]; 256] = {
-    let mut items = [[POSITIVE | 24, 0]; 256];
-    let mut byte = 0;
-    while byte < 256 {
-        items[byte][1] = byte as u8;
-        byte += 1;
-    }
-    items
-};
 
 pub(super) struct Reader<'a> {
     rest: &'a [u8],
@@ -344,16 +336,10 @@ impl<'a> Deserializer<'a> for &mut Reader<'a> {
 struct Items<'r, 'a> {
     reader: &'r mut Reader<'a>,
     left: Length,
-    /// Set if the items are the numbers in a string of bytes.
-    listed: Option<ListedBytes<'a>>,
+    /// The bytes that are left, if the items are the numbers in a string of bytes.
+    listed: Option<&'a [u8]>,
     /// How many bytes were unread at the start of the item that is being read, if one is.
     reading: Option<usize>,
-}
-
-struct ListedBytes<'a> {
-    unread: &'a [u8],
-    /// Where the reader goes on after the list.
-    following: &'a [u8],
 }
 
 impl<'r, 'a> Items<'r, 'a> {
@@ -364,8 +350,7 @@ impl<'r, 'a> Items<'r, 'a> {
     }
 
     fn of_bytes(reader: &'r mut Reader<'a>, bytes: &'a [u8]) -> Self {
-        let listed = ListedBytes { unread: bytes, following: reader.rest };
-        Self { reader, left: Some(bytes.len() as u64), listed: Some(listed), reading: None }
+        Self { reader, left: Some(bytes.len() as u64), listed: Some(bytes), reading: None }
     }
 
     /// Passes on what the visitor has made of the items, unless it has left some.
@@ -376,9 +361,8 @@ impl<'r, 'a> Items<'r, 'a> {
 
     #[inline]
     fn leave(&mut self, is_visited: bool) -> Result<(), Error> {
-        match &self.listed {
-            Some(listed) => self.reader.rest = listed.following,
-            None => self.reader.depth -= 1,
+        if self.listed.is_none() {
+            self.reader.depth -= 1;
         }
         if !is_visited {
             self.note_failure();
@@ -390,7 +374,7 @@ impl<'r, 'a> Items<'r, 'a> {
 
     #[cold]
     fn note_failure(&mut self) {
-        if let Some(unread) = self.reading.filter(|_| self.listed.is_none()) {
+        if let Some(unread) = self.reading {
             // An item within this one begins later, and has been noted first.
             self.reader.failed_at = Some(unread.min(self.reader.failed_at.unwrap_or(usize::MAX)));
         }
@@ -399,12 +383,13 @@ impl<'r, 'a> Items<'r, 'a> {
     /// Moves to the next item or pair, if there is one.
     #[inline]
     fn advance(&mut self) -> bool {
-        if let Some(listed) = &mut self.listed
-            && let Some(byte) = listed.unread.split_off_first()
-        {
-            self.reader.rest = &BYTE_ITEMS[usize::from(*byte)];
-        }
         self.reader.has_next(&mut self.left)
+    }
+
+    #[inline]
+    fn next_listed(&mut self) -> Option<u8> {
+        let byte = *self.listed.as_mut()?.split_off_first()?;
+        self.advance().then_some(byte)
     }
 
     fn read<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<S::Value, Error> {
@@ -423,7 +408,7 @@ impl<'r, 'a> Items<'r, 'a> {
     /// No more than the input can hold, whatever it claims.
     #[inline]
     fn expected(&self) -> Option<usize> {
-        let unread = self.listed.as_ref().map_or(self.reader.rest, |listed| listed.unread);
+        let unread = self.listed.unwrap_or(self.reader.rest);
         self.left.map(|left| left.min(unread.len() as u64) as usize)
     }
 }
@@ -435,7 +420,10 @@ impl<'a> de::SeqAccess<'a> for Items<'_, 'a> {
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, Error> {
-        self.next(seed)
+        match self.next_listed() {
+            Some(byte) => seed.deserialize(U8Deserializer::new(byte)).map(Some),
+            None => self.next(seed),
+        }
     }
 
     fn size_hint(&self) -> Option<usize> {

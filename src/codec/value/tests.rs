@@ -224,3 +224,28 @@ fn damage_gives_another_value_or_an_error_and_never_a_panic() {
         }
     }
 }
+
+#[test]
+fn bytes_that_are_read_as_a_list_are_given_as_u8() {
+    #[derive(Debug, PartialEq)]
+    struct OnlyU8(u8);
+    impl serde::de::Visitor<'_> for OnlyU8 {
+        type Value = Self;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("a u8")
+        }
+
+        fn visit_u8<E>(self, byte: u8) -> Result<Self, E> {
+            Ok(Self(byte))
+        }
+    }
+    impl<'de> Deserialize<'de> for OnlyU8 {
+        fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+            from.deserialize_u8(Self(0))
+        }
+    }
+    let bytes = encode(&(Bytes::from_static(&[1, 200]), true)).unwrap();
+    assert_eq!(decode(&bytes), Ok((vec![OnlyU8(1), OnlyU8(200)], true)));
+    assert!(decode::<((u8,), bool)>(&encode(&(Bytes::from("ab"), true)).unwrap()).is_err());
+}

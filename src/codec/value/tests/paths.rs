@@ -101,3 +101,25 @@ fn an_error_in_writing_names_the_field() {
         BTreeMap::from([("a".to_owned(), vec![]), ("b".to_owned(), vec![None, Some(before_1970)])]);
     assert!(encode(&value).is_err_and(|error| error.0.starts_with("b[1]: ")));
 }
+
+#[test]
+fn long_json_is_parsed_only_a_few_times_for_its_path() {
+    fn probe<T: DeserializeOwned + std::fmt::Debug>(json: &str) -> String {
+        let error = serde_json::from_str::<T>(json).unwrap_err();
+        let mut parses = 0;
+        let path = crate::codec::value::path::in_json(json.as_bytes(), &error, &mut |start| {
+            parses += 1;
+            serde_json::from_slice::<T>(start).map(drop)
+        });
+        assert!(parses <= 4, "{parses}");
+        path
+    }
+    let flags = "true, ".repeat(10_000);
+    assert_eq!(probe::<Choice>(&format!("[{flags}7]")), "");
+    assert_eq!(probe::<Vec<bool>>(&format!("[{flags}7]")), "[10000]");
+    assert_eq!(probe::<Vec<Choice>>(&format!("[{flags}700,\n          true]")), "[10000]");
+    assert_eq!(probe::<Vec<Choice>>(&format!("[{flags}{{}}\n          ]")), "[10000]");
+    let wrong_position =
+        format!(r#"{{"items": [{}"Gift"], "embedded": "x"}}"#, r#""Gift","#.repeat(10_000));
+    assert_eq!(probe::<Basket>(&wrong_position), "");
+}
