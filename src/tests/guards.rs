@@ -31,12 +31,14 @@ fn without_the_vote_rule_two_activations_take_messages() {
     assert_caught(Simulation::default(), text, Guard::VoteRule, "one_activation");
 }
 
+/// A node that syncs nothing else tries its disk once a second. The blackout comes between two such
+/// trials, since one just before it would save every write.
 #[test]
 fn without_the_sync_a_blackout_loses_acknowledged_writes() {
     let text = "duration = '2s'
         settings.cluster.shards = 6
         workload = [{ kind = 'counter', rate = 50 }]
-        fault = [{ at = '1s', kind = 'power_loss', nodes = ['a', 'b', 'c'] }]";
+        fault = [{ at = '1500ms', kind = 'power_loss', nodes = ['a', 'b', 'c'] }]";
     assert_caught(Simulation::default(), text, Guard::Sync, "writes_once");
 }
 
