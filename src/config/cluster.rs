@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     check::{MIB, invalid, label, within},
     error::Invalid,
+    node::host_and_port,
 };
 use crate::{codec::Secret, transport::Keyring};
 
@@ -166,13 +167,5 @@ fn usable(
 }
 
 fn is_host_and_port(seed: &str) -> bool {
-    let is_host = |host: &str| {
-        !host.is_empty() && host.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
-    };
-    match seed.parse::<std::net::SocketAddr>() {
-        Ok(address) => address.port() != 0,
-        Err(_) => seed.rsplit_once(':').is_some_and(|(host, port)| {
-            is_host(host) && port.parse::<u16>().is_ok_and(|it| it != 0)
-        }),
-    }
+    matches!(host_and_port(seed), Some((_, Some(1..))))
 }

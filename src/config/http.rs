@@ -1,7 +1,7 @@
 //! The settings of the HTTP API.
 
 use std::{
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{Ipv4Addr, SocketAddr},
     path::PathBuf,
 };
 
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     check::{MIB, invalid, within},
     error::Invalid,
+    node::host_and_port,
 };
 use crate::codec::Secret;
 
@@ -114,7 +115,5 @@ impl HttpConfig {
 }
 
 fn is_host(text: &str) -> bool {
-    let is_name = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
-    let is_address = text.trim_matches(['[', ']']).parse::<Ipv6Addr>().is_ok();
-    text == "*" || is_address || (is_name && !text.is_empty())
+    text == "*" || (text.is_ascii() && matches!(host_and_port(text), Some((_, None))))
 }

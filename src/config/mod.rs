@@ -7,6 +7,7 @@
 mod architect;
 mod check;
 mod cluster;
+mod document;
 mod error;
 #[cfg(test)]
 mod fuzz;
@@ -17,7 +18,7 @@ mod node;
 pub(crate) mod root;
 
 #[cfg(any(test, feature = "sim"))]
-pub(crate) use self::load::Document;
+pub(crate) use self::document::Document;
 pub use self::{
     cluster::ClusterConfig,
     error::ConfigError,

@@ -96,7 +96,7 @@ pub(crate) enum Host<'a> {
     Name(&'a str),
 }
 
-fn host_and_port(text: &str) -> Option<(Host<'_>, Option<u16>)> {
+pub(super) fn host_and_port(text: &str) -> Option<(Host<'_>, Option<u16>)> {
     if let Ok(address) = text.parse::<SocketAddr>() {
         return Some((Host::Address(address.ip()), Some(address.port())));
     }

@@ -49,7 +49,7 @@ impl Config {
     /// The defaults, then the TOML `file`, then `GREENROOM_<SECTION>_<KEY>` variables.
     ///
     /// # Errors
-    /// Names the file and line, or the variable, and suggests a fix.
+    /// Names the cause, and the file and line or the variable.
     pub fn load(file: Option<&Path>) -> Result<Self, ConfigError> {
         load::load(file, std::env::vars_os())
     }

@@ -39,7 +39,7 @@ fn a_wrong_key_type_or_value_is_refused_with_file_line_and_suggestion() {
     let good = fs::read_to_string(&file).unwrap();
     for (line, suggestion) in [
         ("replcas = 3", "`replicas`"),
-        ("replicas = 'three'", "whole number"),
+        ("replicas = 'three'", "expected usize"),
         ("replicas = 0", "use 1 to 9"),
         ("lease = 2", "\"2s\""),
     ] {
@@ -57,7 +57,7 @@ fn a_wrong_key_type_or_value_is_refused_with_file_line_and_suggestion() {
 fn a_wrong_variable_is_refused_by_its_name() {
     let node = Node::new("a");
     for (variable, value, hint) in [
-        ("GREENROOM_CLUSTER_REPLICA", "3", "GREENROOM_CLUSTER_REPLICAS"),
+        ("GREENROOM_CLUSTER_REPLICA", "3", "`replicas`"),
         ("GREENROOM_ACTORS_MAILBOX_CAPACITY", "0", "actors.mailbox_capacity"),
         ("GREENROOM_HTTP_LISTEN", "0.0.0.0:8101", "loopback"),
     ] {

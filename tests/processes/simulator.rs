@@ -56,7 +56,7 @@ fn mistakes_exit_with_2_and_say_what_to_change() {
     for (arguments, hint) in [
         (&[scenario.path().to_str().unwrap()][..], ":3: unknown key `node`"),
         (&["failovr"], "did you mean `failover`?"),
-        (&["missing.toml"], "does not exist"),
+        (&["missing.toml"], "missing.toml: cannot read it: No such file"),
         (&["failover", "--seeds", "5..5"], "such as 0..100"),
     ] {
         let (code, out, error) = simulate(arguments);
