@@ -1,9 +1,8 @@
 //! Durations and sizes as people write them, for `#[serde(with = "...")]` and for arguments.
 
 pub(crate) mod duration;
+mod quantity;
 pub(crate) mod size;
-mod terms;
-mod visitor;
 
 #[cfg(test)]
 mod tests {
@@ -46,13 +45,11 @@ mod tests {
             "1,5 min",
             "1m30s",
             "1 minute, 30 seconds",
-            "1 min and 30 sec",
             ".025h",
             "90000 milliseconds",
             "90_000ms",
             "90 000 ms",
             "90\u{a0}s",
-            "90000000μs",
             "90000000µs",
             "PT1M30S",
             "P0DT90S",
@@ -60,11 +57,11 @@ mod tests {
             assert_eq!(super::duration::parse(text), Ok(Duration::from_secs(90)), "{text}");
         }
         for text in
-            ["1.5GiB", "1,5 gib", "1536Mi", "1 536 MiB", "1536 mebibytes", "1,610,612,736 bytes"]
+            ["1.5GiB", "1,5 gib", "1536Mi", "1 536 MiB", "1536 mebibytes", "1 610 612 736 bytes"]
         {
             assert_eq!(super::size::parse(text), Ok(1536 << 20), "{text}");
         }
-        for text in ["2M", "2mb", "2 Megabytes", "2 MByte", "2_000_000", "2000000 B", "2.000.000"] {
+        for text in ["2M", "2mb", "2 Megabytes", "2 MByte", "2_000_000", "2000000 B"] {
             assert_eq!(super::size::parse(text), Ok(2_000_000), "{text}");
         }
     }
@@ -74,7 +71,9 @@ mod tests {
         for text in ["0s", "1s 500ms", "1day 2h 3m", "2years 1month 2days", "7us 5ns"] {
             assert_eq!(super::duration::format(super::duration::parse(text).unwrap()), text);
         }
-        for (text, same) in [("1.5 days", "36h"), ("30s 1m", "90s"), ("P1M1W", "1month 7d")] {
+        for (text, same) in
+            [("1.5 days", "36h"), ("0.1s", "100ms"), ("1,1 d", "26h 24m"), ("P1M1W", "1month 7d")]
+        {
             assert_eq!(super::duration::parse(text), Ok(super::duration::parse(same).unwrap()));
         }
     }
@@ -83,15 +82,33 @@ mod tests {
     fn what_can_be_read_in_two_ways_is_refused_with_the_cause() {
         for (text, cause) in [
             ("5M", "minutes or months"),
-            ("1m30", "30 has no unit"),
-            ("1 30s", "1 has no unit"),
+            ("1m30", "unit designator"),
+            ("1 30s", "unit designator"),
             ("1:30", "is not a duration such as"),
-            ("1,500s", "write 1500 or 1.500"),
+            ("1,500s", "thousands or a fraction"),
         ] {
             let error = super::duration::parse(text).unwrap_err();
             assert!(error.contains(cause), "{error}");
         }
-        assert!(super::size::parse("1,024 MB").unwrap_err().contains("write 1024 or 1.024"));
+        assert!(super::size::parse("1,024 MB").unwrap_err().contains("thousands or a fraction"));
+    }
+
+    #[test]
+    fn a_spelling_that_the_libraries_do_not_know_is_refused_and_not_misread() {
+        for text in [
+            "1 min and 30 sec",
+            "90000000μs",
+            "30s 1m",
+            "1.5m 3s",
+            "-1.5d",
+            "5s ago",
+            "1s 1s 500ms 500ms",
+        ] {
+            assert!(super::duration::parse(text).unwrap_err().contains(text), "{text}");
+        }
+        for text in ["1,610,612,736 bytes", "2.000.000", "1.500 B", "1 50 MB", "1 Mbit"] {
+            assert!(super::size::parse(text).unwrap_err().contains(text), "{text}");
+        }
     }
 
     #[test]

@@ -67,9 +67,9 @@ fn what_is_ambiguous_in_a_configuration_is_refused_with_its_line_and_its_cause()
     for (line, cause) in [
         (&b"architect.sustain = '5M'"[..], "minutes or months"),
         (b"architect.sustain = 300", "has no unit"),
-        (b"cache.memory_limit = '1,024 MB'", "write 1024 or 1.024"),
+        (b"cache.memory_limit = '1,024 MB'", "thousands or a fraction"),
         (b"node.data_dir = '~/data'", "only a shell"),
-        (b"```toml", "Markdown"),
+        (b"```toml", "not TOML"),
         (b"node.zone = 'Z\xfcrich'", "Windows-1252"),
     ] {
         let error = read(check(), "toml", &[b"\r\n\r\n", line].concat()).unwrap_err();

@@ -2,13 +2,10 @@
 
 use std::time::Duration;
 
-use jiff::{Span, SpanRelativeTo, fmt::friendly::SpanParser};
-use serde::{Deserializer, Serializer};
+use jiff::{Span, SpanRelativeTo};
+use serde::{Deserializer, Serializer, de::Error};
 
-use super::{
-    terms::{self, Term},
-    visitor::QuantityVisitor,
-};
+use super::quantity;
 
 const FORM: &str = r#"a duration such as "500ms", "30s" or "1m 30s""#;
 
@@ -27,45 +24,33 @@ pub(crate) fn parse(text: &str) -> Result<Duration, String> {
     if text.parse::<f64>().is_ok_and(|number| number.is_finite() && number >= 0.0) {
         return Err(format!(r#"{text} has no unit: write "{text}s" or "{text}ms""#));
     }
-    let malformed = || format!("{text:?} is not {FORM}");
-    let total = if text.starts_with('P') {
-        nanoseconds(text.parse().map_err(|_| malformed())?)
-    } else {
-        // jiff reads each unit, but not the whole: it takes no fraction of a day, and no unit
-        // after a fraction or after a smaller one.
-        let mut total = Some(0);
-        for Term { number, unit } in terms::split(text, FORM)? {
-            let one: Span = match unit {
-                "" => Err(format!("in {text:?}, {number} has no unit")),
-                "M" => Err(format!(
-                    r#"{text:?} can be minutes or months: write "{number}m" or "{number} months""#
-                )),
-                _ => format!("1{}", unit.to_lowercase().replace('μ', "u"))
-                    .parse()
-                    .map_err(|_| malformed()),
-            }?;
-            total = total.and_then(|total| multiple(&number, one)?.checked_add(total));
-        }
-        total
+    let is_iso = text.starts_with(['P', 'p']);
+    if !is_iso && text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
+        return Err(format!("in {text:?}, M can be minutes or months: write m or months"));
+    }
+    let plain = quantity::normalise(text)?;
+    // jiff takes no fraction of a day or more, so "1.5 days" is read as a multiple of "1 days".
+    let number = plain.trim_end_matches(char::is_alphabetic);
+    let unit = &plain[number.len()..];
+    let (factor, span) = match number.trim_end().parse::<f64>() {
+        Ok(factor) if number.contains('.') => (Some(factor), format!("1{unit}").parse()),
+        _ => (None, plain.parse()),
     };
-    total
+    let span = span.map_err(|cause| format!("{text:?} is not {FORM}: {cause}"))?;
+    nanoseconds(span)
+        .filter(|_| !plain.starts_with('-'))
+        .map(|total| factor.map_or(total, |factor| (total as f64 * factor).round() as u128))
         .filter(|&total| total <= DURATION_MAX)
         .map(Duration::from_nanos_u128)
-        .ok_or_else(|| format!("{text:?} is out of range: use whole nanoseconds, up to 100 years"))
+        .ok_or_else(|| format!("{text:?} is out of range: use 0s to 100 years"))
 }
 
-/// The nanoseconds in a decimal `number` of `unit`s, if they are a whole number.
-fn multiple(number: &str, unit: Span) -> Option<u128> {
-    // Read as seconds, the number is exact to nine places.
-    let billionths = SpanParser::new().parse_unsigned_duration(format!("{number}s")).ok()?;
-    let product = billionths.as_nanos().checked_mul(nanoseconds(unit)?)?;
-    product.is_multiple_of(SECOND).then_some(product / SECOND)
-}
-
+/// `None` if the span is negative.
 fn nanoseconds(span: Span) -> Option<u128> {
     let rest = span.years(0).months(0).to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;
-    let calendar = span.get_years() as u128 * YEAR + span.get_months() as u128 * MONTH;
-    Some(calendar + rest.unsigned_abs().as_nanos())
+    let years = u128::try_from(span.get_years()).ok()?;
+    let months = u128::try_from(span.get_months()).ok()?;
+    Some(years * YEAR + months * MONTH + u128::try_from(rest.as_nanos()).ok()?)
 }
 
 /// Writes each unit that the duration has, as in "2days 3h" or "1s 500ms". Earlier releases store
@@ -100,5 +85,5 @@ pub(crate) fn serialize<S: Serializer>(value: &Duration, to: S) -> Result<S::Ok,
 }
 
 pub(crate) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    QuantityVisitor { form: FORM, parse }.read(from)
+    parse(&quantity::text(from)?).map_err(D::Error::custom)
 }
