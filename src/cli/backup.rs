@@ -73,24 +73,17 @@ pub(super) async fn backup(Backup { file, overwrite, options }: Backup) -> Resul
     };
     spinner.finish_and_clear();
     written?;
-    report("wrote", &draft.finish()?, options.json)
+    let archive = draft.finish()?;
+    output::report(options.json, &archive, &format!("wrote {}", describe(&archive)))
 }
 
 pub(super) async fn restore(Restore { file, config, json }: Restore) -> Result<(), Failure> {
     let config = Config::load(config.as_deref())?;
     let archive = Archive::open(file).await?;
     archive.restore(&config).await?;
-    report("restored", &archive, json)?;
+    output::report(json, &archive, &format!("restored {}", describe(&archive)))?;
     next_steps(&config);
     Ok(())
-}
-
-fn report(verb: &str, archive: &Archive, json: bool) -> Result<(), Failure> {
-    if json {
-        output::json(archive)
-    } else {
-        output::text(&format!("{verb} {}", describe(archive)))
-    }
 }
 
 pub(super) fn describe(archive: &Archive) -> String {

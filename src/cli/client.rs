@@ -153,9 +153,11 @@ impl Client {
                 "cannot reach a node at {scheme}://{address}: {cause}\n  help: start one with the \
                  `node` command, or name another with --url or --config"
             ),
-            HttpError::Handshake { cause, advice } => {
-                format!("cannot speak TLS with {address}: {cause}\n  help: {advice}")
-            }
+            HttpError::Handshake(cause) => format!(
+                "cannot speak TLS with {address}: {cause}\n  help: give --ca-file the authority of \
+                 the node's certificate, and --url a name that the certificate has; if the node \
+                 has none, use http://"
+            ),
             HttpError::Broken(cause) => format!(
                 "{address} gave no answer in HTTP ({cause}): the node has stopped, or this is not \
                  its http.listen{caveat}"

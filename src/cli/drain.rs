@@ -47,7 +47,7 @@ pub(super) async fn run(arguments: Arguments) -> Result<(), Failure> {
         };
         (status?, "is drained, and removed from the cluster")
     };
-    if options.json { output::json(&status) } else { output::text(&format!("{node} {outcome}")) }
+    output::report(options.json, &status, &format!("{node} {outcome}"))
 }
 
 const GOES_ON: &str = "  help: the drain goes on; run this again to follow it, or with --cancel";

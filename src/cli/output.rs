@@ -32,6 +32,15 @@ pub(super) fn json(value: &impl Serialize) -> Result<(), Failure> {
     bytes(&line)
 }
 
+/// `value` if the user wants JSON, and otherwise `for_people`.
+pub(super) fn report(
+    is_json: bool,
+    value: &impl Serialize,
+    for_people: &str,
+) -> Result<(), Failure> {
+    if is_json { json(value) } else { text(for_people) }
+}
+
 /// Milliseconds since 1970, as a date and a time in UTC. A dash from the year 10000 on.
 pub(super) fn time(millis: u64) -> String {
     let time = date(1970, 1, 1).at(0, 0, 0, 0).checked_add(Duration::from_secs(millis / 1000));

@@ -10,8 +10,5 @@ use super::{
 
 pub(super) async fn run(options: Options) -> Result<(), Failure> {
     Client::new(&options)?.ask(Method::GET, "/readyz").await?;
-    match options.json {
-        true => output::json(&serde_json::json!({ "ready": true })),
-        false => output::text("ready"),
-    }
+    output::report(options.json, &serde_json::json!({ "ready": true }), "ready")
 }

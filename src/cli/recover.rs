@@ -43,7 +43,7 @@ pub(super) async fn run(command: Command) -> Result<(), Failure> {
     let (files, config, yes, json) = match command {
         Command::Dump { folder, file, json } => {
             let dump = Archive::dump(folder, file).await?;
-            return if json { output::json(&dump) } else { output::text(&dumped(&dump)) };
+            return output::report(json, &dump, &dumped(&dump));
         }
         Command::Rebuild { files, config, yes, json } => (files, config, yes, json),
     };
@@ -53,8 +53,7 @@ pub(super) async fn run(command: Command) -> Result<(), Failure> {
         archives.push(Archive::open(file).await?);
     }
     let recovery = Recovery::plan(archives)?;
-    let shown =
-        if json { output::json(&as_json(&recovery)) } else { output::text(&plan(&recovery)) };
+    let shown = output::report(json, &as_json(&recovery), &plan(&recovery));
     // A reader that has had enough must not make it look as if the work was done.
     shown.or_else(|it| if matches!(it, Failure::OutputClosed) { Ok(()) } else { Err(it) })?;
     if !yes {

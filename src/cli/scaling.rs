@@ -57,13 +57,9 @@ pub(super) async fn run(Arguments { command, last, options }: Arguments) -> Resu
     let client = Client::new(&options)?;
     if let Some(Command::Approve { decision: (node, id) }) = &command {
         let path = format!("/v1/scaling/decisions/{}/{id}/approve", escaped(node.as_str()));
-        let answer = client.ask(Method::POST, &path).await?;
-        return match options.json {
-            true => output::json(&client.decode::<Value>(&answer)?),
-            false => {
-                output::text(&format!("approved: {}", client.decode::<Decision>(&answer)?.summary))
-            }
-        };
+        let answer: Value = client.decode(&client.ask(Method::POST, &path).await?)?;
+        let summary = answer["summary"].as_str().unwrap_or_default();
+        return output::report(options.json, &answer, &format!("approved: {summary}"));
     }
     // Untyped, so that fields of a newer node pass through.
     let mut decisions: Vec<Value> = client.get("/v1/scaling/decisions").await?;

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant, SystemTime};
 
 use axum::http::Method;
 use bytes::Bytes;
-use serde::Serialize;
 use serde_json::{Value, json, value::RawValue};
 
 use self::show::{Fields, items, text};
@@ -136,13 +135,6 @@ struct ListFilters {
     limit: u32,
 }
 
-struct WorkflowClient {
-    client: Client,
-    wants_json: bool,
-    /// How long one request waits for a workflow's end.
-    poll: Duration,
-}
-
 impl WorkflowId {
     fn path(&self, rest: &str) -> Result<String, Failure> {
         if self.kind.is_empty() || self.id.is_empty() || rest.ends_with('/') {
@@ -153,18 +145,11 @@ impl WorkflowId {
 }
 
 pub(super) async fn run(Arguments { command, options }: Arguments) -> Result<(), Failure> {
-    let workflows = WorkflowClient {
-        client: Client::new(&options)?,
-        wants_json: options.json,
-        poll: poll(options.timeout),
-    };
+    let client = &Client::new(&options)?;
     match command {
         Command::Start { workflow, input, wait, idempotency } => {
-            workflows
-                .client
-                .post(&workflow.path("")?, idempotency.key, input::text(input)?)
-                .await?;
-            if wait { workflows.wait(&workflow, None).await } else { Ok(()) }
+            client.post(&workflow.path("")?, idempotency.key, input::text(input)?).await?;
+            if wait { wait_for_end(client, &options, &workflow, None).await } else { Ok(()) }
         }
         Command::Signal { workflow, name, value, or_start, idempotency } => {
             let value = input::text(value)?;
@@ -174,105 +159,105 @@ pub(super) async fn run(Arguments { command, options }: Arguments) -> Result<(),
                 Some(input) => ("signal-with-start", signal_and_input(&value, &input)?),
             };
             let path = workflow.path(&format!("/{route}/{name}"))?;
-            workflows.client.post(&path, idempotency.key, body).await.map(drop)
+            client.post(&path, idempotency.key, body).await.map(drop)
         }
         Command::Query { workflow, name, argument } => {
             let path = workflow.path(&format!("/queries/{}", escaped(&name)))?;
-            let answer = workflows.client.post(&path, None, input::text(argument)?).await?;
-            output::json(&workflows.client.decode::<Box<RawValue>>(&answer)?)
+            let answer = client.post(&path, None, input::text(argument)?).await?;
+            output::json(&client.decode::<Box<RawValue>>(&answer)?)
         }
-        Command::Wait { workflow, within } => workflows.wait(&workflow, within).await,
+        Command::Wait { workflow, within } => {
+            wait_for_end(client, &options, &workflow, within).await
+        }
         Command::Show(workflow) => {
-            workflows.print(&workflows.client.get(&workflow.path("")?).await?, show::description)
+            let fields: Fields = client.get(&workflow.path("")?).await?;
+            output::report(options.json, &fields, &show::description(&fields))
         }
         Command::History(workflow) => {
-            let events: Vec<Fields> = workflows.client.get(&workflow.path("/history")?).await?;
-            workflows.print(&events[..], show::history)
+            let events: Vec<Fields> = client.get(&workflow.path("/history")?).await?;
+            output::report(options.json, &events, &show::history(&events))
         }
         Command::Cancel(workflow) => {
-            workflows.client.post(&workflow.path("/cancel")?, None, Bytes::new()).await.map(drop)
+            client.post(&workflow.path("/cancel")?, None, Bytes::new()).await.map(drop)
         }
         Command::Terminate { workflow, reason } => {
             let body = json!({ "reason": reason }).to_string().into();
-            workflows.client.post(&workflow.path("/terminate")?, None, body).await.map(drop)
+            client.post(&workflow.path("/terminate")?, None, body).await.map(drop)
         }
         Command::Retry(workflow) => {
-            workflows.resolve(Method::POST, &workflow.path("/retry")?, "retried").await
+            let answer = client.ask(Method::POST, &workflow.path("/retry")?).await?;
+            print_compensations(&options, &client.decode(&answer)?, "retried")
         }
         Command::Dismiss(workflow) => {
-            workflows.resolve(Method::DELETE, &workflow.path("/compensations")?, "given up").await
+            let answer = client.ask(Method::DELETE, &workflow.path("/compensations")?).await?;
+            print_compensations(&options, &client.decode(&answer)?, "given up")
         }
-        Command::List(filters) => workflows.list(filters).await,
+        Command::List(filters) => list(client, &options, filters).await,
     }
 }
 
-impl WorkflowClient {
-    fn print<T: Serialize + ?Sized>(
-        &self,
-        answer: &T,
-        for_people: impl Fn(&T) -> String,
-    ) -> Result<(), Failure> {
-        if self.wants_json { output::json(&answer) } else { output::text(&for_people(answer)) }
-    }
+fn print_compensations(options: &Options, answer: &Value, fate: &str) -> Result<(), Failure> {
+    let count = &answer["compensations"];
+    output::report(options.json, answer, &format!("failed compensations {fate}: {count}"))
+}
 
-    /// Retries or gives up failed compensations, and prints how many.
-    async fn resolve(&self, method: Method, path: &str, fate: &str) -> Result<(), Failure> {
-        let answer: Value = self.client.decode(&self.client.ask(method, path).await?)?;
-        self.print(&answer, |it| format!("failed compensations {fate}: {}", it["compensations"]))
+async fn wait_for_end(
+    client: &Client,
+    options: &Options,
+    workflow: &WorkflowId,
+    within: Option<Duration>,
+) -> Result<(), Failure> {
+    let poll = poll(options.timeout);
+    let start = Instant::now();
+    loop {
+        let left = within.map_or(Duration::MAX, |limit| limit.saturating_sub(start.elapsed()));
+        let path = workflow.path(&format!("?wait={}ms", left.min(poll).as_millis()))?;
+        let fields: Fields = client.get(&path).await?;
+        let state = show::parsed(&fields);
+        let failure = match (text(&state["status"]).as_str(), text(&state["error"])) {
+            ("running", _) if left > poll => continue,
+            ("completed", _) if options.json => return output::json(&fields),
+            ("completed", _) => return output::json(&fields.get("result")),
+            ("running", _) => "the workflow is still running".into(),
+            ("failed", error) => format!("the workflow has failed: {error}"),
+            (status, error) => format!("the workflow is {status}: {error}"),
+        };
+        if options.json {
+            // A closed pipe must not turn the failure into a success.
+            let _ = output::json(&fields);
+        }
+        return Err(Failure::Failed(failure));
     }
+}
 
-    async fn wait(&self, workflow: &WorkflowId, within: Option<Duration>) -> Result<(), Failure> {
-        let start = Instant::now();
-        loop {
-            let left = within.map_or(Duration::MAX, |limit| limit.saturating_sub(start.elapsed()));
-            let path = workflow.path(&format!("?wait={}ms", left.min(self.poll).as_millis()))?;
-            let fields: Fields = self.client.get(&path).await?;
-            let state = show::parsed(&fields);
-            let failure = match (text(&state["status"]).as_str(), text(&state["error"])) {
-                ("running", _) if left > self.poll => continue,
-                ("completed", _) if self.wants_json => return output::json(&fields),
-                ("completed", _) => return output::json(&fields.get("result")),
-                ("running", _) => "the workflow is still running".into(),
-                ("failed", error) => format!("the workflow has failed: {error}"),
-                (status, error) => format!("the workflow is {status}: {error}"),
-            };
-            if self.wants_json {
-                // A closed pipe must not turn the failure into a success.
-                let _ = output::json(&fields);
-            }
-            return Err(Failure::Failed(failure));
-        }
+async fn list(client: &Client, options: &Options, filters: ListFilters) -> Result<(), Failure> {
+    let ListFilters { kind, status, prefix, since, failed_compensations, limit } = filters;
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let from = since.map(|span| now.saturating_sub(span).as_millis().to_string());
+    let failed = failed_compensations.then(|| "true".into());
+    let filters = [
+        ("type", kind),
+        ("status", status),
+        ("prefix", prefix),
+        ("started_from_ms", from),
+        ("failed_compensations", failed),
+    ];
+    let filter =
+        |(name, value): (&str, Option<String>)| Some(format!("&{name}={}", escaped(&value?)));
+    let filters: String = filters.into_iter().filter_map(filter).collect();
+    let mut all = Vec::new();
+    let mut after = Some(String::new());
+    while let Some(place) = after.take_if(|_| all.len() < limit as usize) {
+        let size = (limit as usize - all.len()).min(PAGE_MAX);
+        let page: Value =
+            client.get(&format!("/v1/workflows?limit={size}{filters}{place}")).await?;
+        all.extend(items(&page["workflows"]).cloned());
+        after = filter(("after", page["next"].as_str().map(String::from)));
     }
-
-    async fn list(&self, filters: ListFilters) -> Result<(), Failure> {
-        let ListFilters { kind, status, prefix, since, failed_compensations, limit } = filters;
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let from = since.map(|span| now.saturating_sub(span).as_millis().to_string());
-        let failed = failed_compensations.then(|| "true".into());
-        let filters = [
-            ("type", kind),
-            ("status", status),
-            ("prefix", prefix),
-            ("started_from_ms", from),
-            ("failed_compensations", failed),
-        ];
-        let filter =
-            |(name, value): (&str, Option<String>)| Some(format!("&{name}={}", escaped(&value?)));
-        let filters: String = filters.into_iter().filter_map(filter).collect();
-        let mut all = Vec::new();
-        let mut after = Some(String::new());
-        while let Some(place) = after.take_if(|_| all.len() < limit as usize) {
-            let size = (limit as usize - all.len()).min(PAGE_MAX);
-            let page: Value =
-                self.client.get(&format!("/v1/workflows?limit={size}{filters}{place}")).await?;
-            all.extend(items(&page["workflows"]).cloned());
-            after = filter(("after", page["next"].as_str().map(String::from)));
-        }
-        if after.is_some() {
-            output::note("there may be more; raise --limit to see them");
-        }
-        self.print(&Value::from(all), show::list)
+    if after.is_some() {
+        output::note("there may be more; raise --limit to see them");
     }
+    output::report(options.json, &all, &show::list(&all))
 }
 
 /// How long one request may wait, so that its answer comes well within `--timeout`.

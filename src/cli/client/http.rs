@@ -17,7 +17,7 @@ use hyper_util::{
 };
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::trust::{self, Trust};
+use super::trust::Trust;
 
 /// A node that is up accepts at once.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -35,7 +35,7 @@ pub(crate) enum HttpError {
     /// There was no connection, so nothing was sent.
     Unreachable(String),
     /// The TLS handshake failed, so nothing was sent.
-    Handshake { cause: String, advice: &'static str },
+    Handshake(String),
     /// The answer broke off, was too large or was no HTTP. The request may have been applied.
     Broken(String),
     /// The request may have been applied.
@@ -86,9 +86,7 @@ impl HttpClient {
             let cause = error.source().unwrap_or(&error);
             match cause.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
                 _ if !error.is_connect() => HttpError::Broken(cause.to_string()),
-                Some(tls) => {
-                    HttpError::Handshake { cause: tls.to_string(), advice: trust::advice(tls) }
-                }
+                Some(tls) => HttpError::Handshake(tls.to_string()),
                 None => HttpError::Unreachable(cause.source().unwrap_or(cause).to_string()),
             }
         })

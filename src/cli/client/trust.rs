@@ -1,9 +1,9 @@
 //! Which certificates a command accepts from a node.
 
-use std::{io, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
 use tokio_rustls::rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+    ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, ServerName, UnixTime},
@@ -50,28 +50,6 @@ impl Trust {
     }
 }
 
-/// What to try after a handshake has failed.
-pub(super) fn advice(error: &(dyn std::error::Error + 'static)) -> &'static str {
-    use CertificateError::{ApplicationVerificationFailure, NotValidForNameContext, Other};
-    let cause = error.downcast_ref::<io::Error>().and_then(io::Error::get_ref);
-    match cause.and_then(|cause| cause.downcast_ref::<Error>()) {
-        Some(Error::InvalidCertificate(ApplicationVerificationFailure)) => {
-            "its certificate is not the one in http.tls_certificate_file; if that was renewed, \
-             restart the node"
-        }
-        Some(Error::InvalidCertificate(NotValidForNameContext { .. })) => {
-            "give --url a name that the certificate has"
-        }
-        Some(Error::InvalidCertificate(Other(_))) => {
-            "a node's own certificate must have a subjectAltName, and must not say CA:TRUE"
-        }
-        Some(Error::InvalidCertificate(_)) => {
-            "give --ca-file the authority that signed the node's certificate, which must be current"
-        }
-        _ => "if the node has no http.tls_certificate_file, use http://",
-    }
-}
-
 /// `None` if there is not one that rustls can use.
 fn usable(authorities: Vec<CertificateDer<'_>>) -> Option<RootCertStore> {
     let mut store = RootCertStore::empty();
@@ -96,7 +74,9 @@ impl ServerCertVerifier for PinnedVerifier {
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         if shown[..] != self.certificate[..] {
-            return Err(CertificateError::ApplicationVerificationFailure.into());
+            let cause = "its certificate is not the one in http.tls_certificate_file; if that was \
+                         renewed, restart the node";
+            return Err(Error::General(cause.into()));
         }
         Ok(ServerCertVerified::assertion())
     }

@@ -22,13 +22,13 @@ pub(super) fn parsed(fields: &Fields) -> Value {
     fields.iter().map(|(name, json)| parse((name, json))).collect()
 }
 
-pub(super) fn list(all: &Value) -> String {
+pub(super) fn list(all: &[Value]) -> String {
     let row = |it: &Value| {
         let [kind, id, status] = ["type", "id", "status"].map(|field| text(&it[field]));
         let failed = text(&it["failed_compensations"]);
         [kind, id, status, time(&it["started_ms"]), time(&it["ended_ms"]), failed]
     };
-    table(["TYPE", "ID", "STATUS", "STARTED", "ENDED", "FAILED COMPENSATIONS"], items(all).map(row))
+    table(["TYPE", "ID", "STATUS", "STARTED", "ENDED", "FAILED COMPENSATIONS"], all.iter().map(row))
 }
 
 pub(super) fn description(fields: &Fields) -> String {
