@@ -44,8 +44,7 @@ fn cbor_of_any_shape() {
 
 #[test]
 fn durations_and_sizes() {
-    let durations =
-        ["500ms", "1.5s", "1m 30s", "2h5m", "1year 2months 3d 1ns", "1s 1s 500ms 500ms"];
+    let durations = ["500ms", "1.5s", "1m 30s", "2h5m", "1year 2months 3d 1ns", "1s 1000ms 500us"];
     let duration = |bytes: &[u8]| units::duration::parse(&String::from_utf8_lossy(bytes)).is_ok();
     Target::new("durations", durations, duration).fuzz(3000);
     let size = |bytes: &[u8]| units::size::parse(&String::from_utf8_lossy(bytes)).is_ok();

@@ -8,7 +8,7 @@ fn a_mistake_is_reported_with_its_line_and_a_fix() {
     let load = "[[workload]]\nrate = 5\n";
     for (text, line, hint) in [
         ("[cluster]\nnode = 3".to_owned(), 3, "did you mean `nodes`?"),
-        ("[cluster]\nnodes = 'three'".into(), 3, "a whole number"),
+        ("[cluster]\nnodes = 'three'".into(), 3, "expected usize"),
         ("[cluster]\nnodes = 0".into(), 3, "use 1 to 100"),
         ("[expect]\nrecovery = 5s".into(), 3, "in quotes"),
         ("[expect]\nrecovery = 5".into(), 3, "has no unit"),
@@ -26,7 +26,7 @@ fn a_mistake_is_reported_with_its_line_and_a_fix() {
         ("[cluster]\nregion_round_trip = '150ms'".into(), 3, "set `regions`"),
         ("[random]\nkinds = ['zone_loss', 'drain']".into(), 3, "none of these can be drawn"),
         (format!("{fault}kind = 'slow_snapshots'"), 4, "set snapshot_rate"),
-        (fault.into(), 2, "`kind` is missing"),
+        (fault.into(), 2, "missing field `kind`"),
         (format!("{load}kind = 'countr'"), 4, "did you mean `counter`?"),
         (format!("{load}kind = 'jobs'\nshape = 'surge'"), 5, "needs a `peak`"),
     ] {
