@@ -180,7 +180,7 @@ pub(crate) async fn fill(
         address: advertise::guess(env, config).await,
         zone: node.zone.clone(),
         region: node.region.clone(),
-        enrolment: None,
+        release: None,
     };
     restoring.finish(node.name.clone(), member, &sharding(&config.cluster)).await
 }

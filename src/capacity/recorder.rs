@@ -87,15 +87,29 @@ impl Recorder {
         let reader = recorder.clone();
         let journal = recorder.journal.clone();
         recorder.transport.handle::<ReadLoad, _>(move |_, ReadLoad| {
-            std::future::ready(cbor::encode(&reader.read()).expect("it holds only plain data"))
+            let this = reader.clone();
+            let encode =
+                async move { cbor::encode(&this.read()).expect("it holds only plain data") };
+            reader.shards.on_reader_thread(encode).map(Option::unwrap_or_default)
         });
-        let days = move |_, ReadJournal(from)| std::future::ready(journal.page(from).ok());
+        let shards = recorder.shards.clone();
+        let days = move |_, ReadJournal(from)| {
+            let journal = journal.clone();
+            shards.on_reader_thread(async move { journal.page(from).ok() }).map(Option::flatten)
+        };
         recorder.transport.handle::<ReadJournal, _>(days);
         recorder
     }
 
-    /// Records a sample each minute. After a gap it also takes what another node has recorded.
+    /// Records on the reader thread, since the journal is read from the disk.
     pub(crate) async fn run(&self) -> Infallible {
+        let this = self.clone();
+        let ended = self.shards.on_reader_thread(async move { this.record().await }).await;
+        match ended.expect("the recorder of the load has panicked") {}
+    }
+
+    /// Records a sample each minute. After a gap it also takes what another node has recorded.
+    async fn record(&self) -> Infallible {
         let mut last = None::<(Instant, ClusterReadings)>;
         let mut has_gap = true;
         let mut trimmed_on_day = None;

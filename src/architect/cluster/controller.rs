@@ -79,7 +79,7 @@ impl ClusterController {
         self.provisioning.observe_leader(context);
         let shards = &context.layers.shards;
         let Some(roster) = shards.roster() else { return };
-        let Some((ordered, members)) = roster.ordered() else { return };
+        let Some((ordered, members)) = roster.provisioning() else { return };
         let is_busy = self.node_count.has_trials() || self.provisioning.is_running();
         if is_busy || shards.serving(ShardId::CONTROL).is_none() {
             return;
@@ -87,7 +87,7 @@ impl ClusterController {
         let is_draining = members.is_none() && roster.draining.contains_key(ordered);
         if self.provisioning.is_own(ordered) && !is_draining {
             // If this fails, the next turn tries again.
-            _ = shards.amend(|roster| roster.end_errand(ordered)).await;
+            _ = shards.amend(|roster| roster.end_provisioning(ordered)).await;
             return;
         }
         let (proposal, change) = NodeCountRule::inherit(ordered, members, cluster);
@@ -136,8 +136,11 @@ impl ClusterController {
             nodes_min: config.nodes_min.max(context.nodes_min).max(replicas_now),
             removable: provisioner
                 .map(|it| members().filter(|name| it.may_remove(name)).cloned().collect()),
-            is_provisioning: roster.ordered().is_some(),
-            removing: roster.ordered().filter(|(_, to)| to.is_none()).map(|(name, _)| name.clone()),
+            is_provisioning: roster.provisioning().is_some(),
+            removing: roster
+                .provisioning()
+                .filter(|(_, to)| to.is_none())
+                .map(|(name, _)| name.clone()),
             ordered: self.provisioning.node.clone(),
             provision_error: self.provisioning.error(),
         }

@@ -33,18 +33,20 @@ fn another_leads(shards: &Shards, me: &NodeName) -> bool {
 
 /// Writes `change` into the roster, which may be ahead of the sample that it was decided on.
 fn record(roster: &mut Roster, node: &NodeName, change: &NodeChange) -> Result<(), String> {
-    if let Some((other, _)) = roster.ordered().filter(|(other, _)| *other != node) {
+    if let Some((other, _)) = roster.provisioning().filter(|(other, _)| *other != node) {
         return Err(format!("{other} is still being added or removed"));
     }
     match change {
         NodeChange::Add { members, .. } | NodeChange::Await(members) => {
-            roster.order(node.clone(), Some(members.clone()));
+            roster.begin_provisioning(node.clone(), Some(members.clone()));
         }
         NodeChange::Abandon if roster.members.contains_key(node) => {
             return Err(format!("{node} has joined after all"));
         }
-        NodeChange::Abandon | NodeChange::Remove(_) => roster.order(node.clone(), None),
-        NodeChange::Keep(_) => roster.end_errand(node),
+        NodeChange::Abandon | NodeChange::Remove(_) => {
+            roster.begin_provisioning(node.clone(), None)
+        }
+        NodeChange::Keep(_) => roster.end_provisioning(node),
     }
     Ok(())
 }

@@ -136,7 +136,7 @@ impl Shards {
 
     /// Starts `work`, which may read the store, off the Raft thread. Dropping the future that is
     /// returned cancels it. That gives `None` if the node has stopped, or if `work` has panicked.
-    #[allow(dead_code)]
+    #[cfg_attr(not(feature = "forecast"), allow(dead_code))]
     pub(crate) fn on_reader_thread<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,

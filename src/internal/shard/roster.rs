@@ -86,8 +86,8 @@ pub(crate) struct Member {
     pub(crate) zone: Option<String>,
     pub(crate) region: Option<String>,
     /// `None` until its release is known.
-    #[serde(default)]
-    pub(crate) enrolment: Option<MemberRelease>,
+    #[serde(default, rename = "enrolment")]
+    pub(crate) release: Option<MemberRelease>,
 }
 
 impl From<&membership::Member> for Member {
@@ -97,7 +97,7 @@ impl From<&membership::Member> for Member {
             address: seen.address,
             zone: seen.zone.clone(),
             region: seen.region.clone(),
-            enrolment: MemberRelease::of(seen),
+            release: MemberRelease::of(seen),
         }
     }
 }
@@ -249,12 +249,16 @@ impl Roster {
     }
 
     /// Records that `node` is to be added to `members`, or without them, removed.
-    pub(crate) fn order(&mut self, node: NodeName, members: Option<BTreeSet<NodeName>>) {
+    pub(crate) fn begin_provisioning(
+        &mut self,
+        node: NodeName,
+        members: Option<BTreeSet<NodeName>>,
+    ) {
         self.provisioning = Some((node, members.map_or(Provisioning::Remove, Provisioning::Add)));
     }
 
-    /// What [`Roster::order`] has recorded.
-    pub(crate) fn ordered(&self) -> Option<(&NodeName, Option<&BTreeSet<NodeName>>)> {
+    /// What [`Roster::begin_provisioning`] has recorded.
+    pub(crate) fn provisioning(&self) -> Option<(&NodeName, Option<&BTreeSet<NodeName>>)> {
         self.provisioning.as_ref().map(|(node, provisioning)| match provisioning {
             Provisioning::Add(members) => (node, Some(members)),
             Provisioning::Remove => (node, None),
@@ -262,8 +266,8 @@ impl Roster {
     }
 
     /// Forgets the recorded change, if it is about `node`.
-    pub(crate) fn end_errand(&mut self, node: &NodeName) {
-        self.provisioning.take_if(|(ordered, _)| ordered == node);
+    pub(crate) fn end_provisioning(&mut self, node: &NodeName) {
+        self.provisioning.take_if(|(provisioned, _)| provisioned == node);
     }
 
     /// Takes `node` out of the cluster, so that its replicas are placed elsewhere.

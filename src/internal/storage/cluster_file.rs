@@ -10,6 +10,7 @@ use crate::ids::ClusterId;
 pub(super) const NAME: &str = "greenroom.cluster";
 
 pub(super) fn read(file: &Path) -> Option<ClusterId> {
+    super::raft_thread::assert_elsewhere();
     u64::from_str_radix(fs::read_to_string(file).ok()?.trim(), 16).ok().map(ClusterId)
 }
 

@@ -257,6 +257,7 @@ struct SnapshotView {
 impl SnapshotView {
     /// A read that fails, fails the store.
     fn read<T>(&self, read: impl FnOnce(&Keyspace) -> fjall::Result<T>) -> Result<T, Error> {
+        super::raft_thread::assert_elsewhere();
         let Shared { failure, keyspace } = &*self.shared;
         let outcome = failure.check().and_then(|()| {
             let keyspace = keyspace.read();

@@ -15,6 +15,7 @@ mod journal;
 mod mark;
 mod memory;
 mod open;
+mod raft_thread;
 mod salvage;
 mod store;
 mod table;
@@ -29,6 +30,7 @@ pub(crate) use self::{
     folder::StoppedFolder,
     memory::in_memory,
     open::open,
+    raft_thread::RaftThreadMark,
     salvage::{Damage, salvage},
     store::{Store, View, next_generation, page},
 };

@@ -68,7 +68,7 @@ fn the_next_leader_gives_back_an_ordered_node_that_never_joins() {
         let ordered = ordered.clone();
         cluster.on(index, async move |node| {
             let amended = node.shards().amend(|roster| {
-                roster.order(ordered, Some(roster.members.keys().cloned().collect()));
+                roster.begin_provisioning(ordered, Some(roster.members.keys().cloned().collect()));
             });
             amended.await.unwrap()
         })
@@ -78,7 +78,9 @@ fn the_next_leader_gives_back_an_ordered_node_that_never_joins() {
     assert_eq!((is_added, order.node, order.nodes), (false, ordered, 3));
     cluster.run_for(secs(5));
     let other = (leader.unwrap() + 1) % 3;
-    assert!(cluster.on(other, async |node| node.shards().roster().unwrap().ordered().is_none()));
+    assert!(
+        cluster.on(other, async |node| node.shards().roster().unwrap().provisioning().is_none())
+    );
 }
 
 #[test]

@@ -28,3 +28,24 @@ fn a_slow_read_holds_up_the_thread_that_makes_it() {
     });
     assert!(took >= millis(200), "{took:?}");
 }
+
+#[tokio::test]
+async fn a_read_that_hangs_off_the_raft_thread_makes_its_node_unready() {
+    let folder = tempfile::tempdir().unwrap();
+    let node = Node::builder(Config::standalone(&folder)).start().await.unwrap();
+    node.ready(secs(30)).await.unwrap();
+
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let hung = node.shards().on_reader_thread(async move { released.recv() });
+    let is_noticed = || node.shards().unready().is_some_and(|it| it.contains("for its disk"));
+    let noticed = async {
+        while !is_noticed() {
+            tokio::time::sleep(millis(50)).await;
+        }
+    };
+    tokio::time::timeout(secs(60), noticed).await.unwrap();
+    drop(release);
+    hung.await;
+    node.ready(secs(30)).await.unwrap();
+    node.shutdown().await.unwrap();
+}

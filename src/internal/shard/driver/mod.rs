@@ -47,7 +47,7 @@ use crate::{
     collections::{VecMap, VecSet},
     env::Moment,
     ids::{NodeName, ReplicaId, ShardId},
-    storage,
+    storage::{self, RaftThreadMark},
 };
 
 /// Inputs of one kind taken in a turn, so that no kind starves the others or the timers.
@@ -182,6 +182,8 @@ impl Driver {
         mut self,
         requests: mpsc::UnboundedReceiver<LeaseRequest>,
     ) -> Result<Infallible, Error> {
+        // A simulation has one thread for everything.
+        let _mark = (!self.shards.env().is_simulated()).then(RaftThreadMark::set);
         let store = self.shards.store().clone();
         let ended = store.failure().interrupt(self.take_turns(requests)).await;
         if store.failure().is_set() {

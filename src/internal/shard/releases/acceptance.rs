@@ -91,7 +91,7 @@ pub(in crate::shard) async fn watch_acceptance(shards: &Shards) -> Result<Infall
             releases.own().check(&roster)?;
             checked = Some(roster.version);
             let member = roster.member_on(&me.name, me.store);
-            let accepted_run = member.and_then(|it| it.enrolment).map(|it| it.generation);
+            let accepted_run = member.and_then(|it| it.release).map(|it| it.generation);
             let was_accepted =
                 std::mem::replace(&mut is_accepted, accepted_run == Some(me.generation));
             is_member = member.is_some();

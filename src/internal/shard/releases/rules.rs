@@ -27,37 +27,37 @@ impl Roster {
         let digest = release.support.digest();
         self.releases.supports.insert(digest, release.support.clone());
         for member in self.members.values_mut() {
-            member.enrolment.take_if(|it| it.digest != digest);
+            member.release.take_if(|it| it.digest != digest);
         }
-        if self.members.values().all(|member| member.enrolment.is_some()) {
+        if self.members.values().all(|member| member.release.is_some()) {
             self.releases.in_use = release.writes.clone();
         }
     }
 
     /// Notes the release of `seen`, and says whether it may be a member on that.
     pub(in crate::shard) fn accepts_release_of(&mut self, seen: &membership::Member) -> bool {
-        let Some(enrolment) = MemberRelease::of(seen) else { return false };
+        let Some(offered) = MemberRelease::of(seen) else { return false };
         let known = self.member_on(&seen.name, seen.store);
-        match known.and_then(|known| known.enrolment) {
-            Some(known) if known == enrolment => return true,
+        match known.and_then(|known| known.release) {
+            Some(known) if known == offered => return true,
             // Old news of an earlier run must not undo what a later one relies on.
-            Some(known) if known.generation > enrolment.generation => return false,
+            Some(known) if known.generation > offered.generation => return false,
             _ => {}
         }
         let ReleaseTable { supports, in_use } = &mut self.releases;
-        let support = supports.get(&enrolment.digest).cloned();
+        let support = supports.get(&offered.digest).cloned();
         let support = support.or_else(|| FormatSupport::from_gossip(&seen.values));
         let Some(support) = support.filter(|it| it.unreadable_of(in_use).is_none()) else {
             return false;
         };
-        supports.insert(enrolment.digest, support);
+        supports.insert(offered.digest, support);
         true
     }
 
     /// Forgets the releases that no member runs, and the formats that all have dropped.
     pub(in crate::shard) fn tidy_releases(&mut self) {
         let run: VecSet<_> =
-            self.members.values().map(|it| it.enrolment.map(|it| it.digest)).collect();
+            self.members.values().map(|it| it.release.map(|it| it.digest)).collect();
         let ReleaseTable { supports, in_use } = &mut self.releases;
         supports.retain(|digest, _| run.contains(&Some(*digest)));
         if !run.is_empty() && !run.contains(&None) {
@@ -68,7 +68,7 @@ impl Roster {
     /// `None` for a member whose release is not known yet.
     fn supports(&self) -> impl Iterator<Item = (&NodeName, Option<&FormatSupport>)> {
         self.members.iter().map(|(name, member)| {
-            (name, member.enrolment.and_then(|it| self.releases.supports.get(&it.digest)))
+            (name, member.release.and_then(|it| self.releases.supports.get(&it.digest)))
         })
     }
 

@@ -206,7 +206,7 @@ impl Replica {
     }
 
     #[cfg(any(test, feature = "sim"))]
-    pub(super) fn holding(&self) -> super::Holding {
+    pub(super) fn facts(&self) -> super::Holding {
         let members = &self.descriptor.members;
         super::Holding {
             shard: self.shard,
