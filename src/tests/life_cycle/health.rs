@@ -59,6 +59,8 @@ fn status_lists_no_replica_that_was_wiped() {
     });
     let shards = cluster.status(0).shards;
     assert!(shards.iter().all(|it| it.replicas == [name(0), name(1)]), "{shards:?}");
+    // Until then, the shards that the wiped node led count as leaderless.
+    cluster.wait("every shard has a leader", |cluster| cluster.judge(0).shards.leaderless == 0);
     assert_eq!(cluster.judge(0).shards.under_replicated, usize::from(SHARDS));
 }
 

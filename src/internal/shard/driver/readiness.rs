@@ -20,6 +20,11 @@ const DISK_STALL: Duration = Duration::from_secs(5);
 
 impl Driver {
     pub(super) fn try_idle_disk(&mut self, now: Moment) {
+        // Its sync would save the writes that the checkers are to miss.
+        #[cfg(test)]
+        if crate::env::sabotage::is_off(crate::env::sabotage::Guard::Sync) {
+            return;
+        }
         if self.writing.is_none() && now.since(self.last_sync_ended) >= DISK_TRIAL_AFTER {
             self.effects.round.batch.delete(Space::Meta, layout::DISK_TRIAL);
             self.effects.round.batch.require_sync();
