@@ -13,13 +13,13 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::{
     Config, Entry, Error, Version,
     copies::ShardCopies,
-    entry::VALUE_BYTES_MAX,
     host::{self, CacheHost},
     near::NearCache,
     node_set::{NodeHash, NodeSet},
     operation::{CacheCall, CacheReply, Condition, Operation},
     part::PartActor,
     table::WireItem,
+    value::VALUE_BYTES_MAX,
     wire::Invalidate,
 };
 use crate::{
@@ -27,7 +27,8 @@ use crate::{
     ids::ShardId,
     membership::Membership,
     placement,
-    remote::{KEY_BYTES_MAX, Kind, Locator, Place, Remotes},
+    remote::{KEY_BYTES_MAX, Kind, Locator, Place, Protocol, Remotes},
+    runtime::LedShards,
     shard::{LeaseHooks, Shards},
     transport::Transport,
 };
@@ -54,11 +55,12 @@ pub(super) struct CacheState {
 
 /// For the node that puts it together.
 impl Cache {
-    pub(crate) const PROTOCOL: &str = host::PROTOCOL;
+    pub(crate) const PROTOCOL: &str = "greenroom.cache";
 
     /// The protocol that `remotes` must be made with.
     pub(crate) fn kind() -> Kind {
-        Kind::of(&host::protocol())
+        let protocol = Protocol::<PartActor>::new(Self::PROTOCOL);
+        Kind::of(&Arc::new(protocol.frame::<CacheCall>(host::MESSAGE)))
     }
 
     pub(crate) fn new(
@@ -68,7 +70,8 @@ impl Cache {
         remotes: Remotes,
     ) -> Self {
         let copies = ShardCopies::serve(config, shards, transport);
-        let host = Arc::new(CacheHost::new(copies.clone(), remotes.actors().clone()));
+        let actors = remotes.actors().clone();
+        let host = Arc::new(CacheHost { copies: copies.clone(), actors, shards: LedShards::new() });
         remotes.host(Self::PROTOCOL.into(), host.clone());
         let env = remotes.actors().env().clone();
         let directory = copies.shards.directory().clone();
@@ -96,7 +99,8 @@ impl Cache {
 
     /// The cache's running actors on each shard that this node leads.
     pub(crate) fn actor_counts(&self) -> Vec<(ShardId, usize)> {
-        self.0.host.actor_counts()
+        let shards = self.0.host.shards.all();
+        shards.iter().map(|it| (it.lease.shard(), it.read().all_running().len())).collect()
     }
 
     pub(crate) async fn run(&self, membership: &Membership) -> Infallible {

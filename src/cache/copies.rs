@@ -4,7 +4,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
 use super::{
-    Config, Status,
+    Config,
     config::addressable,
     invalidations::Invalidations,
     shard_copy::ShardCopy,
@@ -47,10 +47,12 @@ pub(super) struct ShardCopies {
     pub(super) shards: Shards,
     pub(super) transport: Transport,
     pub(super) invalidations: Invalidations,
-    limit: AtomicUsize,
+    pub(super) limit: AtomicUsize,
     /// What one shard may hold.
     budget: AtomicUsize,
-    compresses: AtomicBool,
+    pub(super) compresses: AtomicBool,
+    /// What an operation takes in a simulation, where no time passes within a handler.
+    pub(super) simulated_nanos: AtomicU64,
     by_shard: Mutex<VecMap<ShardId, Arc<SharedCopy>>>,
 }
 
@@ -64,6 +66,7 @@ impl ShardCopies {
             limit: limit.into(),
             budget: limit.into(),
             compresses: config.compression.into(),
+            simulated_nanos: 0.into(),
             by_shard: Mutex::default(),
         });
         let copies = this.clone();
@@ -102,10 +105,6 @@ impl ShardCopies {
         self.budget.load(Relaxed)
     }
 
-    pub(super) fn limit(&self) -> usize {
-        self.limit.load(Relaxed)
-    }
-
     /// Evicts first, in steps, so that the next write or append need not do it all at once.
     pub(super) fn set_limit(&self, limit: usize) {
         let budget = limit / self.most_shards().unwrap_or(1);
@@ -128,10 +127,6 @@ impl ShardCopies {
 
     pub(super) fn compresses(&self) -> bool {
         self.compresses.load(Relaxed)
-    }
-
-    pub(super) fn set_compression(&self, is_on: bool) {
-        self.compresses.store(is_on, Relaxed);
     }
 
     /// Changes a copy, and if this node leads it, tells replicas and near caches.
@@ -178,7 +173,7 @@ impl ShardCopies {
     /// Divides the limit by the most shards that any node has, so that all agree on the budget.
     pub(super) fn share_memory(&self) {
         if let Some(shards) = self.most_shards() {
-            self.budget.store(self.limit() / shards, Relaxed);
+            self.budget.store(self.limit.load(Relaxed) / shards, Relaxed);
         }
     }
 
@@ -211,18 +206,7 @@ impl ShardCopies {
         }
     }
 
-    fn all(&self) -> VecMap<ShardId, Arc<SharedCopy>> {
+    pub(super) fn all(&self) -> VecMap<ShardId, Arc<SharedCopy>> {
         self.by_shard.lock().clone()
-    }
-
-    pub(super) fn status(&self) -> Status {
-        let mut status = Status::default();
-        for shared in self.all().into_values() {
-            let copy = shared.copy.lock();
-            status.entries += copy.table.len();
-            status.bytes += copy.table.bytes();
-            status.evictions += copy.evictions;
-        }
-        status
     }
 }

@@ -28,10 +28,10 @@ pub(super) struct ShardLeader {
 }
 
 impl ShardLeader {
-    pub(super) fn new(lease: Lease, copies: Arc<ShardCopies>, meter: Meter) -> Self {
+    pub(super) fn new(lease: Lease, copies: Arc<ShardCopies>) -> Self {
         let shared = copies.get(lease.shard());
         let table = shared.copy.lock().table.clone();
-        Self { lease, copies, table, meter, shared }
+        Self { lease, copies, table, meter: Meter::default(), shared }
     }
 
     /// `None` if the lead has left.
@@ -66,12 +66,8 @@ impl ShardLeader {
                 Some(CacheReply::Held(copy.lead.as_mut()?.claims.renew(&key, claim_id, now)))
             }),
             Operation::Release(claim_id, outcome) => self.change(|copy| {
-                Some(CacheReply::Held(copy.lead.as_mut()?.release(
-                    &key.into(),
-                    claim_id,
-                    outcome,
-                    now,
-                )))
+                let lead = copy.lead.as_mut()?;
+                Some(CacheReply::Held(lead.release(&key.into(), claim_id, outcome, now)))
             }),
         }
     }

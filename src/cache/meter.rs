@@ -1,10 +1,7 @@
 //! Counts the operations of one shard, and estimates the time that they take.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -17,10 +14,10 @@ use super::table::STRIPES;
 /// that reads and writes in turn.
 const TIMED_ONE_IN: u64 = 7;
 
+#[derive(Default)]
 pub(super) struct Meter {
     /// By stripe, so that no two actors share a counter.
     stripes: [CachePadded<Counters>; STRIPES],
-    simulated_nanos: Arc<AtomicU64>,
 }
 
 #[derive(Default)]
@@ -33,10 +30,6 @@ struct Counters {
 pub(super) struct Stopwatch(Option<Instant>);
 
 impl Meter {
-    pub(super) fn new(simulated_nanos: Arc<AtomicU64>) -> Self {
-        Self { stripes: Default::default(), simulated_nanos }
-    }
-
     /// By stripe.
     pub(super) fn operations(&self) -> Vec<u64> {
         self.stripes.iter().map(|stripe| stripe.operations.load(Relaxed)).collect()
@@ -51,12 +44,11 @@ impl Meter {
         Stopwatch(is_timed.then(Instant::now))
     }
 
-    pub(super) fn stop(&self, stripe: usize, Stopwatch(began): Stopwatch) {
+    pub(super) fn stop(&self, stripe: usize, Stopwatch(began): Stopwatch, simulated_nanos: u64) {
         let took = began.map_or(0, |began| began.elapsed().as_nanos() as u64 * TIMED_ONE_IN);
-        let simulated = self.simulated_nanos.load(Relaxed);
         #[cfg(any(test, feature = "sim"))]
-        crate::actor::spend(Duration::from_nanos(simulated));
+        crate::actor::spend(Duration::from_nanos(simulated_nanos));
         self.stripes[stripe].operations.fetch_add(1, Relaxed);
-        self.stripes[stripe].nanos.fetch_add(took + simulated, Relaxed);
+        self.stripes[stripe].nanos.fetch_add(took + simulated_nanos, Relaxed);
     }
 }

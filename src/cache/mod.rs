@@ -9,7 +9,6 @@ mod claims;
 mod client;
 mod config;
 mod copies;
-mod entry;
 mod error;
 mod host;
 mod invalidations;
@@ -37,9 +36,9 @@ pub use bytes::Bytes;
 pub use self::{
     client::Cache,
     config::Config,
-    entry::{Entry, Version},
     error::{Error, LoadError, SettingError},
     status::{CompressionStatus, NearStatus, ShardLoad, Status},
+    value::{Entry, Version},
 };
 
 /// The most actors that one shard can be split over.

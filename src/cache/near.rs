@@ -26,6 +26,8 @@ use super::{
 use crate::{
     env::{Moment, SharedEnv},
     ids::{ShardId, Term},
+    placement,
+    remote::Locator,
     shard::Directory,
 };
 
@@ -46,50 +48,30 @@ pub(super) struct ReadStamp {
     changes: u64,
 }
 
-/// A loaded value or none, and how new that is. The callers on this node share it.
-pub(super) type LoadResult = Result<(Option<Bytes>, ReadStamp), SharedError>;
-
-/// The error of a load, and which of the callers who waited for it get it. The others ask again.
-#[derive(Clone)]
-pub(super) struct SharedError {
-    pub(super) error: LoadError,
-    pub(super) applies_to: AppliesTo,
-}
-
+/// Which of the callers who waited for another's read or load get its result. The others ask again.
 #[derive(Clone, Copy)]
 pub(super) enum AppliesTo {
+    /// The shard gave no answer.
     All,
-    /// The key had no value at this stamp. The error is for callers to whom that is new enough.
+    /// Those to whom this stamp is new enough.
     AsOf(ReadStamp),
-    /// The load had lost its claim, so the key may have a value.
+    /// A failed load had lost its claim, so the key may have a value.
     Nobody,
 }
 
-impl From<Error> for SharedError {
-    fn from(error: Error) -> Self {
-        Self { error: error.into(), applies_to: AppliesTo::All }
-    }
-}
-
-/// A value from its shard. The leader of that term will report its next change.
-pub(super) struct Fetched {
-    pub(super) entry: Entry,
-    pub(super) ttl: Option<Duration>,
-    pub(super) shard: ShardId,
-    pub(super) term: Term,
-}
+pub(super) type SharedLoad = (Result<Option<Bytes>, LoadError>, AppliesTo);
 
 pub(super) struct NearCache {
     env: SharedEnv,
     directory: Arc<Directory>,
     capacity: AtomicU64,
-    staleness_nanos: AtomicU64,
+    pub(super) staleness_nanos: AtomicU64,
     /// Copies from before this [`Moment`] are invalid, since a leader said to drop everything.
     valid_from: AtomicU64,
     /// Made for the first read.
     segments: OnceLock<Box<[CachePadded<Mutex<Segment>>]>>,
-    pub(super) reads: SingleFlight<Result<(Option<Entry>, ReadStamp), Error>>,
-    pub(super) loads: SingleFlight<LoadResult>,
+    pub(super) reads: SingleFlight<(Result<Option<Entry>, Error>, AppliesTo)>,
+    pub(super) loads: SingleFlight<SharedLoad>,
     pub(super) loads_begun: AtomicU64,
     pub(super) loads_failed: AtomicU64,
 }
@@ -152,14 +134,29 @@ impl NearCache {
         ReadStamp { at: self.env.now(), changes: self.segment(hash).changes[counter(hash)] }
     }
 
-    /// Whether an answer with the stamp `asked` is new enough for a caller who came at `wanted`.
-    pub(super) fn covers(&self, asked: ReadStamp, wanted: ReadStamp) -> bool {
-        wanted.changes <= asked.changes && wanted.at <= asked.at + self.staleness()
+    /// Whether an answer is good for a caller who came at `wanted`.
+    pub(super) fn covers(&self, answer: AppliesTo, wanted: ReadStamp) -> bool {
+        match answer {
+            AppliesTo::All => true,
+            AppliesTo::AsOf(asked) => {
+                wanted.changes <= asked.changes && wanted.at <= asked.at + self.staleness()
+            }
+            AppliesTo::Nobody => false,
+        }
     }
 
-    /// Keeps a copy, unless its invalidation may have overtaken it.
-    pub(super) fn keep(&self, key: &str, asked: ReadStamp, fetched: Fetched) {
-        let Fetched { entry, ttl, shard, term } = fetched;
+    /// Keeps a copy, unless its invalidation may have overtaken it. The leader of `term` will
+    /// report the key's next change.
+    pub(super) fn keep(
+        &self,
+        key: &str,
+        asked: ReadStamp,
+        entry: Entry,
+        ttl: Option<Duration>,
+        term: Term,
+    ) {
+        let Some(shards) = self.directory.shard_count() else { return };
+        let shard = placement::shard_of(key.as_bytes(), shards);
         let validity =
             Validity { since: asked.at, expires: ttl.map(|ttl| asked.at + ttl), shard, term };
         let hash = hash(key);
@@ -223,10 +220,6 @@ impl NearCache {
     pub(super) fn set_capacity(&self, bytes: u64) {
         self.capacity.store(bytes, Relaxed);
         self.shrink(|_| self.segment_capacity());
-    }
-
-    pub(super) fn set_staleness(&self, bound: Duration) {
-        self.staleness_nanos.store(bound.as_nanos() as u64, Relaxed);
     }
 
     pub(super) fn status(&self) -> NearStatus {

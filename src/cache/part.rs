@@ -5,7 +5,7 @@
 //! actors. The new ones queue their operations, and begin when the old ones have none left.
 
 use std::{
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, Weak, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -13,6 +13,7 @@ use actix::{Actor, AsyncContext, Context, Handler, Message, MessageResult, WrapF
 use tokio::sync::watch;
 
 use super::{
+    ShardLoad,
     leader::ShardLeader,
     meter::Stopwatch,
     operation::{CacheCall, CacheReply},
@@ -35,24 +36,17 @@ const STEP_INTERVAL: Duration = Duration::from_millis(20);
 pub(super) struct PartSet {
     /// Each starts with its first operation.
     actors: Box<[OnceLock<Address<PartActor>>]>,
-    leader: Arc<ShardLeader>,
-    previous_dropped: Option<watch::Receiver<()>>,
+    pub(super) leader: Arc<ShardLeader>,
+    /// The set from before the last split or merge, for as long as it has operations.
+    pub(super) previous: Weak<Self>,
     /// Never sends. Dropping it lets the next set begin.
     dropped: watch::Sender<()>,
 }
 
 impl PartSet {
-    pub(super) fn new(
-        count: usize,
-        leader: Arc<ShardLeader>,
-        previous: Option<&Self>,
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            actors: (0..count).map(|_| OnceLock::new()).collect(),
-            leader,
-            previous_dropped: previous.map(|set| set.dropped.subscribe()),
-            dropped: watch::Sender::new(()),
-        })
+    pub(super) fn new(count: usize, leader: Arc<ShardLeader>, previous: Weak<Self>) -> Arc<Self> {
+        let actors = (0..count).map(|_| OnceLock::new()).collect();
+        Arc::new(Self { actors, leader, previous, dropped: watch::Sender::new(()) })
     }
 
     pub(super) fn len(&self) -> usize {
@@ -63,17 +57,45 @@ impl PartSet {
         self.actors.iter().filter_map(OnceLock::get)
     }
 
+    /// With those of the previous set.
+    pub(super) fn all_running(&self) -> Vec<Address<PartActor>> {
+        let previous = self.previous.upgrade();
+        self.running().chain(previous.iter().flat_map(|set| set.running())).cloned().collect()
+    }
+
+    pub(super) fn load(&self) -> ShardLoad {
+        let operations_by_stripe = self.leader.meter.operations();
+        ShardLoad {
+            shard: self.leader.lease.shard(),
+            parts: self.len(),
+            operations: operations_by_stripe.iter().sum(),
+            operations_by_stripe,
+            mailbox_depth: self.all_running().iter().filter_map(Address::mailbox_depth).sum(),
+            busy: self.leader.meter.busy(),
+        }
+    }
+
+    /// Queues the call for the actor that has its key.
+    pub(super) fn deliver(self: &Arc<Self>, responder: Responder, actors: &Actors) {
+        let stripe = CacheCall::stripe_in(responder.body());
+        let call =
+            PartCall { responder: Some(responder), parts: self.clone(), stripe, stopwatch: None };
+        if let Err((call, reason)) = self.actor_for(stripe, actors).deliver::<CacheCall, _>(call) {
+            call.finish(Err(Failure::NotDelivered(reason)));
+        }
+    }
+
     /// Starts the actor if need be. Those of a split shard are on consecutive schedulers.
     pub(super) fn actor_for(&self, stripe: usize, actors: &Actors) -> &Address<PartActor> {
         let index = stripe % self.len();
         self.actors[index].get_or_init(|| {
             let leader = self.leader.clone();
             let lease = Arc::new(leader.lease.clone());
-            let previous_dropped = self.previous_dropped.clone();
+            let previous = self.previous.clone();
             let scheduler = (self.len() > 1).then(|| lease.shard().index() + index);
             let factory = move || PartActor {
                 leader: leader.clone(),
-                previous_dropped: previous_dropped.clone(),
+                previous: previous.clone(),
                 is_compressing: false,
             };
             actors.activate_on(scheduler, factory, lease)
@@ -89,8 +111,8 @@ impl Drop for PartSet {
 
 pub(super) struct PartActor {
     leader: Arc<ShardLeader>,
-    /// Closes when the actors that this one replaces have handled all that they were given.
-    previous_dropped: Option<watch::Receiver<()>>,
+    /// Dropped when the actors that this one replaces have handled all that they were given.
+    previous: Weak<PartSet>,
     is_compressing: bool,
 }
 
@@ -112,7 +134,7 @@ impl Actor for PartActor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        if let Some(mut previous) = self.previous_dropped.take() {
+        if let Some(mut previous) = self.previous.upgrade().map(|set| set.dropped.subscribe()) {
             let dropped = async move { while previous.changed().await.is_ok() {} };
             ctx.wait(dropped.into_actor(self));
         }
@@ -138,7 +160,7 @@ impl Handler<Compress> for PartActor {
 }
 
 /// A call in an actor's mailbox. It is decoded and answered there, which is most of its work.
-pub(super) struct QueuedCall {
+struct PartCall {
     /// `None` once the call has been refused.
     responder: Option<Responder>,
     parts: Arc<PartSet>,
@@ -147,13 +169,7 @@ pub(super) struct QueuedCall {
     stopwatch: Option<Stopwatch>,
 }
 
-impl QueuedCall {
-    pub(super) fn new(responder: Responder, parts: Arc<PartSet>, stripe: usize) -> Self {
-        Self { responder: Some(responder), parts, stripe, stopwatch: None }
-    }
-}
-
-impl RemoteDelivery<CacheCall> for QueuedCall {
+impl RemoteDelivery<CacheCall> for PartCall {
     /// Even a tell is seen to its end, which is what the next set of actors waits for.
     fn wants_reply(&self) -> bool {
         true
@@ -179,7 +195,8 @@ impl RemoteDelivery<CacheCall> for QueuedCall {
             Err(unknown) => responder.fail(unknown),
         }
         if let Some(stopwatch) = self.stopwatch {
-            self.parts.leader.meter.stop(self.stripe, stopwatch);
+            let ShardLeader { meter, copies, .. } = &*self.parts.leader;
+            meter.stop(self.stripe, stopwatch, copies.simulated_nanos.load(Relaxed));
         }
     }
 }

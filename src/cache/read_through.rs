@@ -16,7 +16,7 @@ use super::{
     Cache, Entry, Error, LoadError,
     claims::{CLAIM_TTL, ClaimId, ClaimReply, LoadOutcome},
     client::{check_key, expand},
-    near::{AppliesTo, Fetched, LoadResult, ReadStamp, SharedError},
+    near::{AppliesTo, ReadStamp, SharedLoad},
     operation::{CacheReply, Condition, Operation},
     single_flight::Fetcher,
     table::WireItem,
@@ -24,7 +24,6 @@ use super::{
 use crate::{
     actor::{Backoff, Exit},
     ids::Term,
-    placement,
 };
 
 /// Three renewals in a row may be late before the claim lapses.
@@ -46,23 +45,24 @@ impl Cache {
             Ok(entry) => return Ok(Some(entry)),
             Err(wanted) => wanted,
         };
-        let is_good = |answer: &Result<(_, ReadStamp), _>| {
-            answer.as_ref().ok().is_none_or(|(_, asked)| near.covers(*asked, wanted))
-        };
         let fetch = async {
             let asked = near.stamp(key);
-            match self.call(key, Operation::Get(self.0.me.into())).await? {
-                CacheReply::Found(item, term) => Ok((self.receive(key, asked, item, term)?, asked)),
-                _ => Err(Error::unexpected_reply()),
-            }
+            let found = match self.call(key, Operation::Get(self.0.me.into())).await {
+                Ok(CacheReply::Found(item, term)) => self.receive(key, asked, item, term),
+                Ok(_) => Err(Error::unexpected_reply()),
+                Err(error) => Err(error),
+            };
+            let applies_to = if found.is_ok() { AppliesTo::AsOf(asked) } else { AppliesTo::All };
+            (found, applies_to)
         };
-        let answer = match timeout(self.ask_timeout(), near.reads.join(key, is_good)).await {
+        let joined = near.reads.join(key, |(_, applies_to)| near.covers(*applies_to, wanted));
+        let (found, _) = match timeout(self.ask_timeout(), joined).await {
             Ok(Ok(answer)) => answer,
             Ok(Err(fetcher)) => fetcher.publish(fetch.await),
             // The caller whose turn it is has stopped polling.
             Err(_) => fetch.await,
         };
-        answer.map(|(entry, _)| entry)
+        found
     }
 
     /// As [`get_near`](Self::get_near), but if the key has no value, calls `loader` and stores what
@@ -94,20 +94,13 @@ impl Cache {
         };
         // Time for a load that dies at its last moment, and for the one that takes over.
         let deadline = Instant::now() + self.0.load_timeout * 2 + CLAIM_TTL + self.ask_timeout();
-        let is_good = |answer: &LoadResult| match answer {
-            Ok((_, asked)) => near.covers(*asked, wanted),
-            Err(shared) => match shared.applies_to {
-                AppliesTo::All => true,
-                AppliesTo::AsOf(asked) => near.covers(asked, wanted),
-                AppliesTo::Nobody => false,
-            },
-        };
-        let Ok(joined) = timeout_at(deadline, near.loads.join(key, is_good)).await else {
+        let joined = near.loads.join(key, |(_, applies_to)| near.covers(*applies_to, wanted));
+        let Ok(joined) = timeout_at(deadline, joined).await else {
             // The caller whose turn it is may have stopped polling, and another have stored a value.
             let found = self.get(key).await.ok().flatten();
             return found.map(|entry| Some(entry.value)).ok_or(LoadError::Timeout);
         };
-        let answer = match joined {
+        let (loaded, _) = match joined {
             Ok(answer) => answer,
             Err(fetcher) => {
                 let load = async {
@@ -126,7 +119,7 @@ impl Cache {
                 fetcher.publish(answer)
             }
         };
-        answer.map(|(value, _)| value).map_err(|shared| shared.error)
+        loaded
     }
 
     /// Gets the right to load the key. `Err` has the result if there is nothing left to load: the
@@ -134,30 +127,30 @@ impl Cache {
     async fn claim<'a>(
         &'a self,
         key: &'a str,
-        fetcher: &Fetcher<'_, LoadResult>,
-    ) -> Result<HeldClaim<'a>, LoadResult> {
+        fetcher: &Fetcher<'_, SharedLoad>,
+    ) -> Result<HeldClaim<'a>, SharedLoad> {
+        let failed = |error: Error| (Err(error.into()), AppliesTo::All);
         let mut awaited = None;
         let mut retries = Backoff::PEER.retries(self.0.remotes.actors().env().random());
         loop {
             let asked = self.0.near.stamp(key);
-            let reply = self.call(key, Operation::Claim(self.0.me, awaited)).await;
-            match reply.map_err(|error| LoadResult::Err(error.into()))? {
+            match self.call(key, Operation::Claim(self.0.me, awaited)).await.map_err(failed)? {
                 CacheReply::Claimed(ClaimReply::Granted(claim_id)) => {
-                    return Ok(HeldClaim { cache: self, key, claim_id, asked, has_ended: false });
+                    return Ok(HeldClaim { cache: self, key, claim_id, asked });
                 }
                 CacheReply::Claimed(ClaimReply::Wait(claim_id)) => awaited = awaited.or(claim_id),
                 CacheReply::Claimed(ClaimReply::Ended(outcome)) => {
-                    return Err(outcome.into_answer(asked));
+                    return Err((outcome.into_result(), AppliesTo::AsOf(asked)));
                 }
                 CacheReply::Found(item, term) => {
-                    let entry = self.receive(key, asked, item, term).map_err(SharedError::from);
-                    return Err(entry.map(|entry| (entry.map(|it| it.value), asked)));
+                    let entry = self.receive(key, asked, item, term).map_err(failed)?;
+                    return Err((Ok(entry.map(|it| it.value)), AppliesTo::AsOf(asked)));
                 }
-                _ => return Err(Err(Error::unexpected_reply().into())),
+                _ => return Err(failed(Error::unexpected_reply())),
             }
             // This node is told when the other's load ends. It also asks again, in case that message
             // is lost, or the loader or the shard's leader has died.
-            let _ = timeout(retries.next_delay(), fetcher.woken()).await;
+            let _ = timeout(retries.next_delay(), fetcher.wake.notified()).await;
         }
     }
 
@@ -171,22 +164,8 @@ impl Cache {
         let Some(item) = item else { return Ok(None) };
         let ttl = item.ttl;
         let entry = expand(item)?;
-        self.keep_near(key, asked, entry.clone(), ttl, term);
+        self.0.near.keep(key, asked, entry.clone(), ttl, term);
         Ok(Some(entry))
-    }
-
-    fn keep_near(
-        &self,
-        key: &str,
-        asked: ReadStamp,
-        entry: Entry,
-        ttl: Option<Duration>,
-        term: Term,
-    ) {
-        if let Some(shards) = self.0.remotes.shard_count() {
-            let shard = placement::shard_of(key.as_bytes(), shards);
-            self.0.near.keep(key, asked, Fetched { entry, ttl, shard, term });
-        }
     }
 }
 
@@ -197,15 +176,14 @@ struct HeldClaim<'a> {
     claim_id: ClaimId,
     /// From before the loader began.
     asked: ReadStamp,
-    has_ended: bool,
 }
 
 impl HeldClaim<'_> {
     async fn load(
-        mut self,
+        self,
         ttl: Option<Duration>,
         loader: impl Future<Output = Result<Option<Bytes>, LoadOutcome>>,
-    ) -> LoadResult {
+    ) -> SharedLoad {
         let shared = &*self.cache.0;
         shared.near.loads_begun.fetch_add(1, Relaxed);
         let loader = timeout(shared.load_timeout, AssertUnwindSafe(loader).catch_unwind());
@@ -224,7 +202,8 @@ impl HeldClaim<'_> {
             Ok(None) => self.end(LoadOutcome::Absent).await,
             Err(outcome) => self.end(outcome).await,
         };
-        self.has_ended = true;
+        // The claim has ended, so there is nothing to release.
+        std::mem::forget(self);
         answer
     }
 
@@ -239,43 +218,41 @@ impl HeldClaim<'_> {
         }
     }
 
-    async fn store(&self, value: Bytes, ttl: Option<Duration>) -> LoadResult {
+    async fn store(&self, value: Bytes, ttl: Option<Duration>) -> SharedLoad {
         let Self { cache, key, claim_id, .. } = *self;
         let asked = cache.0.near.stamp(key);
         match cache.write(key, value.clone(), ttl, Condition::Claimed(cache.0.me, claim_id)).await {
             Ok(version) => {
                 let entry = Entry { value: value.clone(), version };
-                cache.keep_near(key, asked, entry, ttl, version.term);
-                Ok((Some(value), asked))
+                cache.0.near.keep(key, asked, entry, ttl, version.term);
+                (Ok(Some(value)), AppliesTo::AsOf(asked))
             }
-            Err(Error::Conflict { current: Some(newer) }) => Ok((Some(newer.value), asked)),
+            Err(Error::Conflict { current: Some(newer) }) => {
+                (Ok(Some(newer.value)), AppliesTo::AsOf(asked))
+            }
             Err(Error::ValueTooLarge { bytes, limit }) => {
                 self.end(LoadOutcome::TooLarge { bytes, limit }).await
             }
             // Not stored, so it is good only for those who came before it was loaded.
-            Err(_) => Ok((Some(value), self.asked)),
+            Err(_) => (Ok(Some(value)), AppliesTo::AsOf(self.asked)),
         }
     }
 
-    async fn end(&self, outcome: LoadOutcome) -> LoadResult {
+    async fn end(&self, outcome: LoadOutcome) -> SharedLoad {
         let asked = self.cache.0.near.stamp(self.key);
         let release = Operation::Release(self.claim_id, Some(outcome.clone()));
-        let was_held =
-            matches!(self.cache.call(self.key, release).await, Ok(CacheReply::Held(true)));
-        if was_held {
-            return outcome.into_answer(asked);
-        }
-        outcome
-            .into_answer(self.asked)
-            .map_err(|shared| SharedError { applies_to: AppliesTo::Nobody, ..shared })
+        let applies_to = match self.cache.call(self.key, release).await {
+            Ok(CacheReply::Held(true)) => AppliesTo::AsOf(asked),
+            _ if outcome == LoadOutcome::Absent => AppliesTo::AsOf(self.asked),
+            _ => AppliesTo::Nobody,
+        };
+        (outcome.into_result(), applies_to)
     }
 }
 
 impl Drop for HeldClaim<'_> {
     fn drop(&mut self) {
-        if !self.has_ended {
-            self.cache.tell(self.key, Operation::Release(self.claim_id, None));
-        }
+        self.cache.tell(self.key, Operation::Release(self.claim_id, None));
     }
 }
 
@@ -287,15 +264,14 @@ impl LoadOutcome {
         }))
     }
 
-    fn into_answer(self, asked: ReadStamp) -> LoadResult {
-        let error = match self {
-            Self::Absent => return Ok((None, asked)),
-            Self::Failed(text) => LoadError::Failed(text),
-            Self::Panicked(text) => LoadError::Panicked(text),
-            Self::Timeout => LoadError::Timeout,
-            Self::TooLarge { bytes, limit } => Error::ValueTooLarge { bytes, limit }.into(),
-        };
-        Err(SharedError { error, applies_to: AppliesTo::AsOf(asked) })
+    fn into_result(self) -> Result<Option<Bytes>, LoadError> {
+        match self {
+            Self::Absent => Ok(None),
+            Self::Failed(text) => Err(LoadError::Failed(text)),
+            Self::Panicked(text) => Err(LoadError::Panicked(text)),
+            Self::Timeout => Err(LoadError::Timeout),
+            Self::TooLarge { bytes, limit } => Err(Error::ValueTooLarge { bytes, limit }.into()),
+        }
     }
 }
 

@@ -153,11 +153,9 @@ impl ShardCopies {
                 for node in &replicas {
                     lead.replicas.entry(node.clone()).or_insert(ReplicaProgress::Unknown);
                     tasks.entry(node.clone()).or_insert_with(|| {
-                        JoinSet::from_iter([self.clone().replicate_to(
-                            lease.shard(),
-                            lease.term(),
-                            node.clone(),
-                        )])
+                        let task =
+                            self.clone().replicate_to(lease.shard(), lease.term(), node.clone());
+                        JoinSet::from_iter([task])
                     });
                 }
             }
@@ -179,11 +177,8 @@ impl ShardCopies {
             };
             let lag = {
                 let mut copy = shared.copy.lock();
-                copy.note_progress(
-                    term,
-                    &node,
-                    answer.map_or(ReplicaProgress::Unknown, ReplicaProgress::Has),
-                );
+                let progress = answer.map_or(ReplicaProgress::Unknown, ReplicaProgress::Has);
+                copy.note_progress(term, &node, progress);
                 copy.lag(&node)
             };
             shared.progressed.send_replace(());

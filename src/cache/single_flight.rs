@@ -17,7 +17,7 @@ pub(super) struct Fetcher<'a, T> {
     fetches: &'a SingleFlight<T>,
     key: &'a str,
     answer: watch::Sender<Option<T>>,
-    wake: Arc<Notify>,
+    pub(super) wake: Arc<Notify>,
 }
 
 impl<T: Clone> SingleFlight<T> {
@@ -59,10 +59,6 @@ impl<T: Clone> SingleFlight<T> {
 }
 
 impl<T: Clone> Fetcher<'_, T> {
-    pub(super) async fn woken(&self) {
-        self.wake.notified().await;
-    }
-
     /// Shares the answer, and gives it back.
     pub(super) fn publish(self, answer: T) -> T {
         self.answer.send_replace(Some(answer.clone()));

@@ -2,7 +2,7 @@
 //!
 //! Each acts on this node alone, and lasts until it stops.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::{
     Cache, CompressionStatus, NearStatus, PARTS_MAX, SettingError, ShardLoad, Status,
@@ -17,12 +17,19 @@ const SAMPLE_VALUES: usize = 16;
 impl Cache {
     /// What this node holds, as leader and as replica.
     pub fn status(&self) -> Status {
-        self.0.copies.status()
+        let mut status = Status::default();
+        for shared in self.0.copies.all().into_values() {
+            let copy = shared.copy.lock();
+            status.entries += copy.table.len();
+            status.bytes += copy.table.bytes();
+            status.evictions += copy.evictions;
+        }
+        status
     }
 
     /// The load on each shard that this node leads, by shard.
     pub fn shard_loads(&self) -> Vec<ShardLoad> {
-        self.0.host.loads()
+        self.0.host.serving().map(|shard| shard.read().load()).collect()
     }
 
     /// Splits a shard that this node leads over `parts` actors, on as many of its schedulers as
@@ -61,14 +68,14 @@ impl Cache {
     /// If it is above an hour.
     pub fn set_near_staleness(&self, bound: Duration) -> Result<(), SettingError> {
         config::check_near_staleness(bound).map_err(SettingError::out_of_range)?;
-        self.0.near.set_staleness(bound);
+        self.0.near.staleness_nanos.store(bound.as_nanos() as u64, Relaxed);
         Ok(())
     }
 
     /// What compression saves in the shards that this node leads, and what more it could. It
     /// compresses a small sample, on the caller's thread.
     pub fn compression_status(&self) -> CompressionStatus {
-        let leaders = self.0.host.leaders();
+        let leaders: Vec<_> = self.0.host.serving().map(|it| it.read().leader.clone()).collect();
         // A stripe seldom has more than two of the lowest hashes.
         let mut sample: Vec<_> = leaders.iter().flat_map(|it| it.table.to_compress(2)).collect();
         sort_by_key(&mut sample, |(key, _)| hash(key));
@@ -86,12 +93,12 @@ impl Cache {
     /// Changes [`compression`](super::Config::compression). On, it also compresses the values
     /// already held, in the background. Off, those stay compressed until they are written again.
     pub fn set_compression(&self, enabled: bool) {
-        self.0.copies.set_compression(enabled);
+        self.0.copies.compresses.store(enabled, Relaxed);
     }
 
     /// The [`memory_limit`](super::Config::memory_limit) in force.
     pub fn memory_limit(&self) -> u64 {
-        self.0.copies.limit() as u64
+        self.0.copies.limit.load(Relaxed) as u64
     }
 
     /// Changes [`memory_limit`](super::Config::memory_limit), and evicts what no longer fits, on
@@ -124,7 +131,6 @@ impl Cache {
     /// Makes each operation keep its simulated scheduler busy for `cost`, and count as that long.
     #[cfg(any(test, feature = "sim"))]
     pub(crate) fn simulate_cost(&self, cost: Duration) {
-        let nanos = cost.as_nanos() as u64;
-        self.0.host.simulated_nanos.store(nanos, std::sync::atomic::Ordering::Relaxed);
+        self.0.copies.simulated_nanos.store(cost.as_nanos() as u64, Relaxed);
     }
 }
