@@ -1,10 +1,6 @@
 //! One routed call: its attempts, and when another is safe.
 
-use std::{
-    any::Any,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{any::Any, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -18,7 +14,7 @@ use super::{
 };
 use crate::{
     actor::{Backoff, Exit, Failure, Reason, Retries, Route, Telling},
-    remote::{PreparedCall, Remotes},
+    remote::PreparedCall,
 };
 
 /// How often an ask without an answer looks at the health of its pool.
@@ -27,14 +23,8 @@ const HEALTH_RECHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// A message that makes handlers panic is not taken round the whole cluster.
 const PANICS_MAX: u32 = 3;
 
-/// What a routed address points to.
-pub(super) struct RouterAddress {
-    pub(super) router: Arc<RouterState>,
-    pub(super) encode: fn(&Remotes, &dyn Any) -> Result<PreparedCall, Reason>,
-}
-
-struct RoutedCall {
-    router: Arc<RouterState>,
+struct RoutedCall<'a> {
+    router: &'a RouterState,
     prepared: PreparedCall,
     key: Option<String>,
     is_repeatable: bool,
@@ -48,22 +38,21 @@ struct RoutedCall {
     retries: Option<Retries>,
 }
 
-impl RouterAddress {
+impl RouterState {
     fn count_failure<T, E>(&self, result: Result<T, E>) -> Result<T, E> {
         if result.is_err() {
-            self.router.counters.failed.fetch_add(1, Relaxed);
+            self.counters.failed.fetch_add(1, Relaxed);
         }
         result
     }
 
-    fn call(&self, message: &dyn Any) -> Result<RoutedCall, Reason> {
-        let router = self.router.clone();
-        router.counters.calls.fetch_add(1, Relaxed);
+    fn call(&self, message: &dyn Any) -> Result<RoutedCall<'_>, Reason> {
+        self.counters.calls.fetch_add(1, Relaxed);
         Ok(RoutedCall {
-            prepared: (self.encode)(&router.node.remotes, message)?,
-            key: router.rules.key_of(message),
-            is_repeatable: router.rules.is_repeatable(message),
-            router,
+            prepared: (self.encode)(&self.node.remotes, message)?,
+            key: self.rules.key_of(message),
+            is_repeatable: self.rules.is_repeatable(message),
+            router: self,
             tried: Vec::new(),
             last_failure: None,
             may_have_run: false,
@@ -73,7 +62,7 @@ impl RouterAddress {
     }
 }
 
-impl Route for RouterAddress {
+impl Route for RouterState {
     fn try_tell(&self, message: &dyn Any) -> Result<(), Reason> {
         self.count_failure(self.call(message).and_then(|mut call| call.try_tell()))
     }
@@ -81,7 +70,7 @@ impl Route for RouterAddress {
     fn tell(&self, message: &dyn Any) -> Telling<'_> {
         let call = self.call(message);
         Telling::Right(Box::pin(async move {
-            let told = async { call?.tell(self.router.node.remotes.deadline(None)).await };
+            let told = async { call?.tell(self.node.remotes.deadline(None)).await };
             self.count_failure(told.await)
         }))
     }
@@ -93,7 +82,7 @@ impl Route for RouterAddress {
     ) -> BoxFuture<'_, Result<Box<dyn Any + Send>, Failure>> {
         let call = self.call(message);
         Box::pin(async move {
-            let deadline = self.router.node.remotes.deadline(timeout);
+            let deadline = self.node.remotes.deadline(timeout);
             let asked = async { call.map_err(Failure::NotDelivered)?.ask(deadline).await };
             self.count_failure(asked.await)
         })
@@ -101,7 +90,7 @@ impl Route for RouterAddress {
 
     /// Pools come and go behind a route, which ends only with its own node.
     fn watch(&self) -> BoxFuture<'static, Exit> {
-        let stopped = self.router.node.stopped.clone();
+        let stopped = self.node.stopped.clone();
         Box::pin(async move {
             stopped.cancelled().await;
             Exit::Normal
@@ -109,11 +98,11 @@ impl Route for RouterAddress {
     }
 
     fn describe(&self) -> String {
-        format!("the route to {:?}", self.router.rules.pools[0])
+        format!("the route to {:?}", self.rules.pools[0])
     }
 }
 
-impl RoutedCall {
+impl RoutedCall<'_> {
     fn try_tell(&mut self) -> Result<(), Reason> {
         loop {
             match self.router.select(self.key.as_deref(), &self.tried) {

@@ -21,6 +21,7 @@ const QUARANTINE: Duration = Duration::from_secs(30);
 /// A pool is given so many of its mean jobs' time to end one, if that is longer than its limit.
 const MEAN_JOBS: u32 = 3;
 
+#[derive(Default)]
 pub(super) struct FaultDetector {
     /// The pool's counts at the last look.
     completed: u64,
@@ -42,12 +43,8 @@ impl FaultDetector {
         Self {
             completed: pool.completed,
             panicked: pool.panicked,
-            mean_job: Duration::ZERO,
             arrived_before: pool.completed + pool.panicked + pool.withdrawn,
-            stuck_since: None,
-            sampled_completed: 0,
-            sampled_panicked: 0,
-            failing_until: None,
+            ..Self::default()
         }
     }
 

@@ -1,12 +1,7 @@
 //! A node's part in routing: it makes routers, and follows its peers' reports while it has any.
 
 use std::{
-    any::type_name,
-    convert::Infallible,
-    fmt,
-    marker::PhantomData,
-    sync::{Arc, Weak},
-    time::Duration,
+    any::type_name, convert::Infallible, fmt, marker::PhantomData, sync::Arc, time::Duration,
 };
 
 use actix::{Actor, Context};
@@ -19,20 +14,20 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Error, HealthSpec, Policy, RouteSpec, Router,
+    Error, HealthSpec, Policy, RouteSpec, Status,
     monitor::PoolMonitor,
     selection::{RouterState, RoutingState},
-    spec::RouteRules,
     sticky::StickyKeys,
     table::{PeerLink, PoolTable},
     wire::{ANSWER_TIMEOUT, ClaimKey, HEALTH_INTERVAL, REPORT_DELAY, WATCH_TIMEOUT, WatchPools},
 };
 use crate::{
+    actor::Address,
     collections::VecSet,
     ids::NodeName,
     membership::{Liveness, Membership},
     pool::Pools,
-    remote::Remotes,
+    remote::{PreparedCall, Remotes},
     transport::{Lane, Transport},
 };
 
@@ -44,15 +39,9 @@ const FIRST_REPORTS_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Makes a node's routers, and describes the health of its pools. Clones share them.
 #[derive(Clone)]
-pub struct Routing(Arc<NodeRouting>);
-
-struct NodeRouting {
+pub struct Routing {
     state: Arc<RoutingState>,
-    transport: Transport,
     monitor: Arc<PoolMonitor>,
-    /// Each lives for as long as a handle or an address of it does.
-    routers: Mutex<Vec<Weak<RouterState>>>,
-    router_added: Notify,
 }
 
 impl Routing {
@@ -74,20 +63,16 @@ impl Routing {
         transport.handle(move |_, claim: ClaimKey| std::future::ready(claimed.claim(claim)));
         let state = Arc::new(RoutingState {
             remotes,
+            transport,
             membership,
+            routers: Mutex::default(),
+            router_added: Notify::new(),
             table: PoolTable::default(),
             sticky_keys,
             stopped: CancellationToken::new(),
             warm_at: Instant::now() + gossip_interval * WARM_UP_INTERVALS,
         });
-        let routers = Mutex::default();
-        Self(Arc::new(NodeRouting {
-            state,
-            transport,
-            monitor,
-            routers,
-            router_added: Notify::new(),
-        }))
+        Self { state, monitor }
     }
 
     /// Makes a router, and waits up to a second to hear which nodes run its pools. They may also
@@ -100,8 +85,17 @@ impl Routing {
         A: Actor<Context = Context<A>>,
     {
         spec.rules.check()?;
-        self.0.state.remotes.name_of::<A>().map_err(|_| Error::NoProtocol(type_name::<A>()))?;
-        Ok(Router { state: self.0.add_router(spec.rules, spec.policy).await, workers: PhantomData })
+        self.state.remotes.name_of::<A>().map_err(|_| Error::NoProtocol(type_name::<A>()))?;
+        let state = Arc::new(RouterState {
+            node: self.state.clone(),
+            rules: spec.rules,
+            encode: PreparedCall::new::<A>,
+            counters: Default::default(),
+            policy: Mutex::new(spec.policy),
+            turn: 0.into(),
+        });
+        self.add_router(&state).await;
+        Ok(Router { state, workers: PhantomData })
     }
 
     /// Sets how one of this node's pools is judged, in place of what was set before. It returns
@@ -110,45 +104,35 @@ impl Routing {
     /// # Errors
     /// If the specification cannot work, or there is no such pool with a protocol.
     pub async fn set_health(&self, pool: &str, spec: HealthSpec) -> Result<(), Error> {
-        self.0.monitor.set_health(pool, spec).await
+        self.monitor.set_health(pool, spec).await
     }
 
     /// The routers that are in use, each with its preferred pool.
-    #[cfg(feature = "http")]
-    pub(crate) fn routers(&self) -> Vec<(Arc<str>, super::Status)> {
-        let all: Vec<_> = self.0.routers.lock().iter().filter_map(|it| it.upgrade()).collect();
+    pub(crate) fn routers(&self) -> Vec<(Arc<str>, Status)> {
+        let all: Vec<_> = self.state.routers.lock().iter().filter_map(|it| it.upgrade()).collect();
         all.iter().map(|it| (it.rules.pools[0].clone(), it.status())).collect()
     }
 
     pub(crate) async fn run(&self) -> Infallible {
-        let _stopped = self.0.state.stopped.clone().drop_guard();
+        let _stopped = self.state.stopped.clone().drop_guard();
         tokio::select! {
             biased;
-            never = self.0.monitor.run() => never,
-            never = self.0.follow_all() => never,
+            never = self.monitor.run() => never,
+            never = self.follow_all() => never,
         }
     }
 
     /// Turns routers away, and gives the jobs in hand up to `limit` to end.
     pub(crate) async fn leave(&self, limit: Duration) {
-        self.0.monitor.leave(limit).await;
+        self.monitor.leave(limit).await;
     }
-}
 
-impl NodeRouting {
     /// The node follows its peers from now on, until its last router has gone. Waits for their
     /// first reports.
-    async fn add_router(&self, rules: RouteRules, policy: Policy) -> Arc<RouterState> {
-        let router = Arc::new(RouterState {
-            node: self.state.clone(),
-            rules,
-            counters: Default::default(),
-            policy: Mutex::new(policy),
-            turn: 0.into(),
-        });
-        self.routers.lock().retain(|it| it.strong_count() > 0);
-        self.routers.lock().push(Arc::downgrade(&router));
-        self.router_added.notify_one();
+    async fn add_router(&self, router: &Arc<RouterState>) {
+        self.state.routers.lock().retain(|it| it.strong_count() > 0);
+        self.state.routers.lock().push(Arc::downgrade(router));
+        self.state.router_added.notify_one();
         let began = Instant::now();
         let has_reports = || {
             self.state.table.covers(&self.state.membership.view())
@@ -157,14 +141,14 @@ impl NodeRouting {
         while !has_reports() && began.elapsed() < ANSWER_TIMEOUT {
             sleep(FIRST_REPORTS_INTERVAL).await;
         }
-        router
     }
 
     fn is_in_use(&self) -> bool {
-        self.routers.lock().iter().any(|it| it.strong_count() > 0)
+        self.state.routers.lock().iter().any(|it| it.strong_count() > 0)
     }
 
     async fn follow_all(&self) -> Infallible {
+        let RoutingState { table, membership, router_added, .. } = &*self.state;
         let mut followers = FuturesUnordered::new();
         let mut followed = VecSet::new();
         let mut ticks = interval(HEALTH_INTERVAL);
@@ -173,14 +157,14 @@ impl NodeRouting {
             tokio::select! {
                 biased;
                 Some(node) = followers.next() => {
-                    self.state.table.forget(&node);
+                    table.forget(&node);
                     followed.remove(&node);
                 }
-                () = self.router_added.notified() => {}
-                _ = ticks.tick(), if self.is_in_use() => self.state.table.note_silences(&self.state.membership.view()),
+                () = router_added.notified() => {}
+                _ = ticks.tick(), if self.is_in_use() => table.note_silences(&membership.view()),
             }
             if self.is_in_use() {
-                for node in self.state.membership.view().members.keys() {
+                for node in membership.view().members.keys() {
                     if followed.insert(node.clone()) {
                         followers.push(self.follow(node.clone()));
                     }
@@ -191,29 +175,27 @@ impl NodeRouting {
 
     /// Keeps the table's entry for `node` current, until either is of no more use.
     async fn follow(&self, node: NodeName) -> NodeName {
+        let RoutingState { table, membership, transport, remotes, .. } = &*self.state;
         let mut seen = None;
         while self.is_in_use()
-            && let Some(liveness) =
-                self.state.membership.view().members.get(&node).map(|it| it.liveness)
+            && let Some(liveness) = membership.view().members.get(&node).map(|it| it.liveness)
         {
-            let link = || self.transport.link(&node, Lane::Calls);
-            let answer = if node == *self.state.remotes.node() {
+            let link = || transport.link(&node, Lane::Calls);
+            let answer = if node == *remotes.node() {
                 Some((self.monitor.watch(WatchPools { seen }).await, PeerLink::Own))
             } else if liveness == Liveness::Live || link().is_some() {
                 let timeout =
                     ANSWER_TIMEOUT + if seen.is_some() { WATCH_TIMEOUT } else { Duration::ZERO };
-                let report = self.transport.call(&node, &WatchPools { seen }, timeout).await;
+                let report = transport.call(&node, &WatchPools { seen }, timeout).await;
                 report.ok().zip(link().map(PeerLink::Over))
             } else {
                 None
             };
             seen = answer.as_ref().map(|(report, _)| report.version);
             match answer {
-                Some((report, link_state)) => {
-                    self.state.table.note_report(&node, report, link_state)
-                }
+                Some((report, link_state)) => table.note_report(&node, report, link_state),
                 None => {
-                    self.state.table.lost(&node);
+                    table.lost(&node);
                     sleep(HEALTH_INTERVAL).await;
                 }
             }
@@ -224,6 +206,41 @@ impl NodeRouting {
 
 impl fmt::Debug for Routing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Routing").field("node", self.0.state.remotes.node()).finish_non_exhaustive()
+        f.debug_struct("Routing").field("node", self.state.remotes.node()).finish_non_exhaustive()
+    }
+}
+
+/// Sends calls to the pools of a [`RouteSpec`]. Clones share its policy and counters.
+pub struct Router<A> {
+    state: Arc<RouterState>,
+    workers: PhantomData<fn() -> A>,
+}
+
+impl<A: Actor<Context = Context<A>>> Router<A> {
+    /// The address through which calls are routed. It cannot be sent to another node.
+    pub fn address(&self) -> Address<A> {
+        Address::routed(self.state.clone())
+    }
+
+    /// Changes the policy, for all its addresses.
+    pub fn set_policy(&self, policy: Policy) {
+        *self.state.policy.lock() = policy;
+    }
+
+    /// The state at this moment.
+    pub fn status(&self) -> Status {
+        self.state.status()
+    }
+}
+
+impl<A> Clone for Router<A> {
+    fn clone(&self) -> Self {
+        Self { state: self.state.clone(), workers: PhantomData }
+    }
+}
+
+impl<A> fmt::Debug for Router<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Router({:?})", self.state.rules.pools)
     }
 }

@@ -13,7 +13,6 @@ mod handle;
 mod health;
 mod health_check;
 mod monitor;
-mod router;
 mod selection;
 mod spec;
 mod status;
@@ -23,9 +22,8 @@ mod wire;
 
 pub use self::{
     error::Error,
-    handle::Routing,
+    handle::{Router, Routing},
     health::{Health, HealthSpec},
-    router::Router,
     spec::{Policy, RouteSpec},
     status::{Distance, Status, TargetStatus},
 };

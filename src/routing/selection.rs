@@ -1,12 +1,18 @@
 //! Selects the pool for each attempt of a call, or explains why there is none.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+use std::{
+    any::Any,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use parking_lot::Mutex;
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -16,7 +22,13 @@ use super::{
     sticky::StickyKeys,
     table::PoolTable,
 };
-use crate::{actor::Reason, collections::VecSet, membership::Membership, remote::Remotes};
+use crate::{
+    actor::Reason,
+    collections::VecSet,
+    membership::Membership,
+    remote::{PreparedCall, Remotes},
+    transport::Transport,
+};
 
 /// An error names so many pools or capabilities, and counts the rest.
 const NAMED_MAX: usize = 8;
@@ -24,7 +36,11 @@ const NAMED_MAX: usize = 8;
 /// What all the routers of a node share.
 pub(super) struct RoutingState {
     pub(super) remotes: Remotes,
+    pub(super) transport: Transport,
     pub(super) membership: Membership,
+    /// Each lives for as long as a handle or an address of it does.
+    pub(super) routers: Mutex<Vec<Weak<RouterState>>>,
+    pub(super) router_added: Notify,
     pub(super) table: PoolTable,
     pub(super) sticky_keys: Arc<StickyKeys>,
     pub(super) stopped: CancellationToken,
@@ -39,15 +55,18 @@ impl RoutingState {
     }
 }
 
-/// A router without its type.
+/// A router without its type. Its addresses point to this.
 pub(super) struct RouterState {
     pub(super) node: Arc<RoutingState>,
     pub(super) rules: RouteRules,
+    pub(super) encode: Encode,
     pub(super) counters: RouterCounters,
     pub(super) policy: Mutex<Policy>,
     /// Counts the choices so far, for round robin.
     pub(super) turn: AtomicUsize,
 }
+
+pub(super) type Encode = fn(&Remotes, &dyn Any) -> Result<PreparedCall, Reason>;
 
 #[derive(Default)]
 pub(super) struct RouterCounters {
