@@ -2,11 +2,12 @@
 
 use std::sync::{Arc, atomic::AtomicU64};
 
-use super::epochs::Epochs;
+use super::{epochs::Epochs, wire::Place};
 use crate::{
     actor::{Actors, Reason},
     ids::{NodeName, ShardId, Term},
     membership::Membership,
+    placement,
     transport::Transport,
 };
 
@@ -19,6 +20,23 @@ pub(super) struct CallContext {
     /// Together they make internal request keys: a random number for this run, and a count.
     pub(super) caller: u64,
     pub(super) requests: AtomicU64,
+}
+
+impl CallContext {
+    /// `None` for an actor of a node, and until this node knows how many shards there are.
+    pub(super) fn shard_of(&self, place: &Place) -> Option<ShardId> {
+        match place {
+            Place::Keyed(key) => {
+                Some(placement::shard_of(key.as_bytes(), self.locator.shard_count()?))
+            }
+            Place::Shard(shard) => Some(*shard),
+            Place::Exported { .. } | Place::Named { .. } => None,
+        }
+    }
+
+    pub(super) fn leader_of(&self, place: &Place) -> Option<Arc<Location>> {
+        self.locator.locate(self.shard_of(place)?)
+    }
 }
 
 /// Who leads a shard.

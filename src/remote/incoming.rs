@@ -9,7 +9,7 @@ use super::{
     CallTarget, Envelope, Remotes, Responder,
     batch::{CallBatch, ReceivedCall, ReceivingNode, read_calls},
     epochs::EpochStamp,
-    outgoing::{LocalDelivery, NoRoom, OutgoingCall, ReplySink, StreamKey},
+    outgoing::{LocalBatch, NoRoom, OutgoingCall, ReplySink, StreamKey},
     remotes::{LocalTarget, RemotesState},
     wire::{BatchHeader, CallAnswer, CallId, Frame, ReplyAddress, Via, WireAnswer, WireTarget},
 };
@@ -78,12 +78,6 @@ fn next_answer<'a>(rest: &mut &'a [u8]) -> Option<Result<WireAnswer<'a>, codec::
     (!rest.is_empty()).then(|| frame::decode_next(rest))
 }
 
-impl LocalDelivery for Remotes {
-    fn deliver(&self, header: BatchHeader, target: WireTarget<'_>, calls: Vec<ReceivedCall>) {
-        self.accept(header, target, calls, None);
-    }
-}
-
 impl ReceivingNode for RemotesState {
     fn answer_own(&self, origin: ReplyAddress, call: u64, answer: CallAnswer) {
         self.outgoing.answered(origin, [(call, answer)]);
@@ -94,13 +88,17 @@ impl Remotes {
     /// Queues a call in its stream. One to this node may be delivered before this returns.
     #[inline]
     pub(super) fn send(&self, key: &StreamKey, call: OutgoingCall) -> Result<CallId, Box<NoRoom>> {
-        self.0.outgoing.push(self, key, call)
+        self.0.outgoing.push(&|batch| self.accept_own(batch), key, call)
     }
 
     /// Takes calls from peers, and moves this node's own along.
     pub(crate) async fn run(&self) -> Infallible {
         self.0.context.transport.serve(Service::Calls, Arc::new(self.clone()));
-        self.0.outgoing.run(self).await
+        self.0.outgoing.run(&|batch| self.accept_own(batch)).await
+    }
+
+    fn accept_own(&self, LocalBatch { target, header, calls }: LocalBatch) {
+        self.accept(header, target.to_wire(), calls, None);
     }
 
     pub(super) fn accept(

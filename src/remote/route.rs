@@ -23,7 +23,7 @@ use super::{
     Envelope, KEY_BYTES_MAX, Kind, Place, Remotes, RequestKey, Target,
     outgoing::{NoRoom, OutgoingCall, ReplySink, StreamKey},
     protocol::DecodeReply,
-    wire::{BODY_BYTES_MAX, CallId, Home},
+    wire::{BODY_BYTES_MAX, CallId},
 };
 use crate::{
     actor::{self, Address, Exit, Failure, Fence, Reason, Route, Telling},
@@ -143,8 +143,7 @@ impl RemoteRoute {
     /// Calls from the actors of the target's own shard have a stream of their own.
     fn stream_key(&self, fence: Option<&Arc<dyn Fence>>) -> Cow<'_, StreamKey> {
         if let Some(caller) = fence.and_then(|it| it.tenancy())
-            && let Home::Shard(Some(shard)) = self.target().place.home(self.remotes.shard_count())
-            && shard == caller.shard
+            && self.remotes.0.context.shard_of(&self.target().place) == Some(caller.shard)
         {
             return Cow::Owned(self.key.within(caller.term));
         }
@@ -277,10 +276,6 @@ impl<A: Actor> Address<A> {
 
         let route = self.remote_route().unwrap();
         let shared = &route.remotes.0.context;
-        let Home::Shard(Some(shard)) = route.target().place.home(route.remotes.shard_count())
-        else {
-            panic!("it is not sharded");
-        };
         let request = Some(RequestKey { caller: 0, number, is_repeat, key: None });
         let envelope = Envelope { request, ..route.encode(message).unwrap().0 };
         let stamp = shared.epochs.stamp(0);
@@ -290,7 +285,7 @@ impl<A: Actor> Address<A> {
             deadline: None,
             first_stamp: is_relayed.then_some(stamp),
         };
-        let via = Via::Leader(shared.locator.locate(shard).unwrap().term);
+        let via = Via::Leader(shared.leader_of(&route.target().place).unwrap().term);
         let header = BatchHeader { origin: ReplyAddress { stream: 0, path: 0 }, via, stamp };
         route.remotes.accept(header, route.target().to_wire(), vec![call], None);
     }

@@ -8,12 +8,7 @@ use std::{
 use futures_util::future::BoxFuture;
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{
-    Place, Remotes, Target,
-    remotes::LocalTarget,
-    watches::Watches,
-    wire::{Frame, Home},
-};
+use super::{Place, Remotes, Target, remotes::LocalTarget, watches::Watches, wire::Frame};
 use crate::{
     actor::{Backoff, Exit},
     codec::frame,
@@ -60,13 +55,8 @@ impl Remotes {
     }
 
     pub(super) async fn watch(self, target: Arc<Target>) -> Exit {
-        let node = match target.place.home(self.0.context.locator.shard_count()) {
-            Home::Node(node) => Some(node.clone()),
-            Home::Shard(shard) => {
-                shard.and_then(|it| self.0.context.locator.locate(it)).map(|it| it.node.clone())
-            }
-        };
-        match node {
+        let leader = self.0.context.leader_of(&target.place).map(|it| it.node.clone());
+        match target.place.node().cloned().or(leader) {
             Some(node) if node == *self.node() => self.watch_here(&target).await,
             Some(node) => self.watch_on(&node, target).await.unwrap_or(Exit::Unreachable),
             None => Exit::Unreachable,

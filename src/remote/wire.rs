@@ -11,7 +11,6 @@ use crate::{
     actor::{Exit, Failure},
     codec::frame::Raw,
     ids::{Generation, NodeName, ShardId, Term},
-    placement,
     trace::TraceContext,
     transport::MESSAGE_BYTES_MAX,
 };
@@ -90,19 +89,12 @@ impl WireTarget<'_> {
     }
 }
 
-/// Where a target lives.
-pub(super) enum Home<'a> {
-    Node(&'a NodeName),
-    /// `None` until this node knows how many shards there are.
-    Shard(Option<ShardId>),
-}
-
 impl Place {
-    pub(super) fn home(&self, shards: Option<u16>) -> Home<'_> {
+    /// `None` if it lives on a shard.
+    pub(super) fn node(&self) -> Option<&NodeName> {
         match self {
-            Self::Exported { node, .. } | Self::Named { node, .. } => Home::Node(node),
-            Self::Keyed(key) => Home::Shard(shards.map(|n| placement::shard_of(key.as_bytes(), n))),
-            Self::Shard(shard) => Home::Shard(Some(*shard)),
+            Self::Exported { node, .. } | Self::Named { node, .. } => Some(node),
+            Self::Keyed(_) | Self::Shard(_) => None,
         }
     }
 }

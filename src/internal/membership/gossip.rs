@@ -12,7 +12,7 @@ use super::{
     record::{AGE_KEY, ENTRY_BYTES_MAX, NodeRecord, Phase},
     seeds::Seeds,
     shared::MembershipState,
-    socket::{BoundSocket, GossipSocket, SocketState},
+    socket::{BoundSocket, GossipSocket},
     tracker::{MemberTracker, NameStatus, SILENT_INTERVALS},
 };
 use crate::{
@@ -39,7 +39,6 @@ const UNHEARD_INTERVALS: u32 = 40;
 pub(super) struct Gossip {
     shared: Arc<MembershipState>,
     chitchat: ChitchatHandle,
-    socket_state: Arc<Mutex<SocketState>>,
     seeds: Seeds,
     tracker: MemberTracker,
     interval: Duration,
@@ -78,8 +77,7 @@ impl Gossip {
         }
         // The store's id and not the name, so that every entry of a digest has the same small size.
         let id = ChitchatId::new(record.store.to_string(), identity.generation.0, identity.address);
-        let socket_state = Arc::<Mutex<SocketState>>::default();
-        let socket = GossipSocket::new(shared.clone(), socket_state.clone(), datagrams)?;
+        let socket = GossipSocket::new(shared.clone(), datagrams)?;
         let socket = BoundSocket(Mutex::new(Some(socket)));
         let settings = settings(id.clone(), config.listen, interval);
         let chitchat = chitchat::spawn_chitchat(settings, Vec::new(), &socket)
@@ -89,7 +87,6 @@ impl Gossip {
         let mut gossip = Self {
             shared,
             chitchat,
-            socket_state,
             seeds,
             tracker: MemberTracker::new(id, interval, Instant::now()),
             interval,
@@ -191,7 +188,7 @@ impl Gossip {
         let states = chitchat.node_states();
         let listed = states.len().saturating_sub(chitchat.scheduled_for_deletion_nodes().count());
         let known = || states.keys().map(|id| Generation(id.generation_id)).collect();
-        self.socket_state.lock().filter = IncarnationFilter::among(listed, known);
+        *self.shared.filter.lock() = IncarnationFilter::among(listed, known);
     }
 
     fn note_changes(&self, before: &View, view: &View) {
@@ -230,9 +227,9 @@ impl Gossip {
     async fn say_farewell(&self) {
         let view = self.shared.view.borrow().clone();
         let live = view.members.values().filter(|member| member.liveness == Liveness::Live);
-        self.socket_state.lock().uninformed = live.map(|member| member.address).collect();
+        *self.shared.uninformed.lock() = live.map(|member| member.address).collect();
         for _ in 0..FAREWELL_ROUNDS {
-            let uninformed = self.socket_state.lock().uninformed.clone();
+            let uninformed = self.shared.uninformed.lock().clone();
             if uninformed.is_empty() {
                 return;
             }

@@ -61,6 +61,8 @@ impl Membership {
             remembered: watch::Sender::default(),
             view_is_stale: Notify::new(),
             view: watch::Sender::default(),
+            filter: Mutex::default(),
+            uninformed: Mutex::default(),
             ended: watch::Sender::default(),
         });
         for (key, value) in std::mem::take(&mut config.values) {

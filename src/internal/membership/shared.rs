@@ -10,8 +10,8 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-use super::{View, record::OwnState};
-use crate::{ids::NodeName, transport::Transport};
+use super::{View, filter::IncarnationFilter, record::OwnState};
+use crate::{collections::VecSet, ids::NodeName, transport::Transport};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Config {
@@ -33,30 +33,15 @@ pub(crate) struct Config {
 pub(crate) enum Error {
     /// The UDP port is taken, or the address is not this machine's.
     #[error("cannot listen for gossip on {address} (UDP): {cause}")]
-    Listen {
-        /// The configured address.
-        address: SocketAddr,
-        /// What the operating system said.
-        cause: String,
-    },
+    Listen { address: SocketAddr, cause: String },
     /// A seed belongs to another cluster or speaks another protocol, and no other seed accepted.
     #[error("seed {seed:?} refused this node, the dialer: {cause}")]
-    Refused {
-        /// The seed, as configured.
-        seed: String,
-        /// What the seed said.
-        cause: String,
-    },
+    Refused { seed: String, cause: String },
     /// Another live node had this node's name first.
     #[error(
         "the name {name:?} is in use by the live node at {holder}; give each node its own name"
     )]
-    NameInUse {
-        /// This node's name.
-        name: NodeName,
-        /// Where the other node listens.
-        holder: SocketAddr,
-    },
+    NameInUse { name: NodeName, holder: SocketAddr },
     /// Gossip could not start, or ended by itself.
     #[error("gossip has stopped: {0}")]
     Stopped(String),
@@ -70,6 +55,10 @@ pub(super) struct MembershipState {
     /// Tells the gossip task that the view may be out of date.
     pub(super) view_is_stale: Notify,
     pub(super) view: watch::Sender<Arc<View>>,
+    /// While set, only these incarnations are heard.
+    pub(super) filter: Mutex<Option<IncarnationFilter>>,
+    /// In a farewell, the peers that have yet to show that they know all that we know.
+    pub(super) uninformed: Mutex<VecSet<SocketAddr>>,
     /// How gossip ended: `Ok` after a leave.
     pub(super) ended: watch::Sender<Option<Result<(), Error>>>,
 }

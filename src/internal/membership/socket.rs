@@ -11,12 +11,10 @@ use super::{
     Error,
     cipher::{GossipCipher, Opened, Session},
     datagram::{Assembler, DATAGRAM_BYTES_MAX, DropReason, Sender},
-    filter::IncarnationFilter,
     shared::MembershipState,
 };
 use crate::{
     actor::{Backoff, Retries},
-    collections::VecSet,
     env::Datagrams,
     ids::ClusterId,
     transport::{Stranger, Throttle},
@@ -28,18 +26,8 @@ const ERRORS_MAX: u32 = 70;
 /// A delta without entries is only its end mark.
 const EMPTY_DELTA_BYTES: usize = 1;
 
-/// What the socket and the gossip task tell each other.
-#[derive(Default)]
-pub(super) struct SocketState {
-    /// While set, only these incarnations are heard.
-    pub(super) filter: Option<IncarnationFilter>,
-    /// Peers that have yet to show that they know all that we know.
-    pub(super) uninformed: VecSet<SocketAddr>,
-}
-
 pub(super) struct GossipSocket {
     shared: Arc<MembershipState>,
-    socket_state: Arc<Mutex<SocketState>>,
     datagrams: Box<dyn Datagrams>,
     buffer: Vec<u8>,
     cipher: GossipCipher,
@@ -56,7 +44,6 @@ pub(super) struct GossipSocket {
 impl GossipSocket {
     pub(super) fn new(
         shared: Arc<MembershipState>,
-        socket_state: Arc<Mutex<SocketState>>,
         datagrams: Box<dyn Datagrams>,
     ) -> Result<Self, Error> {
         let keyring = shared.transport.keyring.clone();
@@ -76,7 +63,6 @@ impl GossipSocket {
             retries: Backoff::BRIEF.retries(shared.transport.env().random()),
             log: Throttle::default(),
             shared,
-            socket_state,
             datagrams,
         })
     }
@@ -116,7 +102,7 @@ impl GossipSocket {
         {
             return Err(DropReason::Unvouched(cluster));
         }
-        if let Some(filter) = &self.socket_state.lock().filter
+        if let Some(filter) = &*self.shared.filter.lock()
             && !filter.contains(&fragment.sender.generation)
         {
             return Err(DropReason::Crowded);
@@ -133,7 +119,7 @@ impl chitchat::transport::Socket for GossipSocket {
         if let ChitchatMessage::Ack { delta } = &message
             && delta.serialized_len() == EMPTY_DELTA_BYTES
         {
-            self.socket_state.lock().uninformed.remove(&to);
+            self.shared.uninformed.lock().remove(&to);
         }
         self.sent = self.sent.wrapping_add(1);
         // A node that is joining must not carry its cluster's members to other fresh nodes.

@@ -99,7 +99,9 @@ fn even_out_firsts(
             first_in[list[0]].push(index);
         }
         let loads: Vec<_> = first_in.iter().map(Vec::len).collect();
-        let mut givers = fullest_first(&loads).into_iter().take_while(|&node| loads[node] > 1);
+        let mut fullest_first: Vec<_> = (0..nodes).collect();
+        sort_by_key(&mut fullest_first, |&node| Reverse(loads[node]));
+        let mut givers = fullest_first.into_iter().take_while(|&node| loads[node] > 1);
         let next = givers.find_map(|from| {
             let wants =
                 |to: NodeIndex| loads[to] + 1 < loads[from] && worth_it(loads[from], loads[to]);
@@ -138,10 +140,4 @@ fn chain(
         }
     }
     None
-}
-
-fn fullest_first(loads: &[usize]) -> Vec<NodeIndex> {
-    let mut nodes: Vec<_> = (0..loads.len()).collect();
-    sort_by_key(&mut nodes, |&node| Reverse(loads[node]));
-    nodes
 }

@@ -17,6 +17,7 @@ use tokio::{
 use super::{
     DialRefusal,
     connection::Connection,
+    encrypted,
     handshake::{self, Hello, HelloReply, RawHandshake, VERSIONS},
     noise,
     state::{AcceptedLink, TransportState},
@@ -123,7 +124,7 @@ async fn answer(
         stream.write_all(&reply).await?;
         stream.flush().await?;
         let Ok(keys) = keys else { return Ok(()) };
-        stream = Box::new(noise::seal(stream, keys));
+        stream = Box::new(encrypted::seal(stream, keys));
         first = RawHandshake::read(&mut stream).await?;
     }
     let admission = if is_sealed || transport.keyring.accepts_unsecured() {

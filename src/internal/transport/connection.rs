@@ -11,7 +11,7 @@ use std::{
 };
 
 use tokio::{
-    io::ReadBuf,
+    io::{AsyncRead, ReadBuf},
     time::{Instant, Sleep},
 };
 
@@ -162,7 +162,7 @@ impl Connection {
         let mut total = 0;
         while total < TURN_BYTES {
             let mut space = ReadBuf::new(self.received.space());
-            if self.link.socket().poll_read(cx, &mut space)?.is_pending() {
+            if Pin::new(&mut self.link.socket().stream).poll_read(cx, &mut space)?.is_pending() {
                 return Ok(false);
             }
             let read = space.filled().len();

@@ -11,9 +11,10 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use snow::TransportState;
+use snow::{HandshakeState, TransportState};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::receive_buffer::Buffer;
 use crate::env::Stream;
 
 const LENGTH_BYTES: usize = 2;
@@ -45,42 +46,17 @@ pub(super) struct EncryptedStream<S> {
     outgoing: Buffer,
 }
 
-#[derive(Default)]
-struct Buffer {
-    bytes: Vec<u8>,
-    /// The part that is yet to be passed on.
-    held: Range<usize>,
-}
-
-impl Buffer {
-    fn held(&self) -> &[u8] {
-        &self.bytes[self.held.clone()]
-    }
-
-    /// All the room after what is held, and at least `bytes`.
-    fn room(&mut self, bytes: usize) -> &mut [u8] {
-        if self.held.start > 0 {
-            self.bytes.copy_within(self.held.clone(), 0);
-            self.held = 0..self.held.len();
-        }
-        if self.bytes.len() < self.held.end + bytes {
-            self.bytes.resize(self.held.end + bytes, 0);
-        }
-        &mut self.bytes[self.held.end..]
+pub(super) fn seal<S: Stream>(stream: S, noise: HandshakeState) -> EncryptedStream<S> {
+    EncryptedStream {
+        stream,
+        noise: noise.into_transport_mode().expect("both messages have passed"),
+        incoming: Buffer::default(),
+        opened: Buffer::default(),
+        outgoing: Buffer::default(),
     }
 }
 
 impl<S: Stream> EncryptedStream<S> {
-    pub(super) fn new(stream: S, noise: TransportState) -> Self {
-        Self {
-            stream,
-            noise,
-            incoming: Buffer::default(),
-            opened: Buffer::default(),
-            outgoing: Buffer::default(),
-        }
-    }
-
     /// Where the next record's message is in `incoming`, once it is whole. `None` at the end.
     fn poll_record(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Range<usize>>>> {
         loop {

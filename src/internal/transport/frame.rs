@@ -85,8 +85,9 @@ impl<'a> Frame<'a> {
             )));
         }
         let Some(body) = rest.get(..length) else { return Ok(None) };
-        let service = |byte| {
-            Service::from_byte(byte).ok_or_else(|| Error::new(format!("unknown service {byte}")))
+        let service = |byte: u8| {
+            let service = Service::ALL.get(usize::from(byte)).copied();
+            service.ok_or_else(|| Error::new(format!("unknown service {byte}")))
         };
         let frame = match (kind, body) {
             (WHOLE, _) => Self::Whole(service(tag)?, body),

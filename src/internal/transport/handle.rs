@@ -8,8 +8,7 @@ use tokio::time::Instant;
 
 use super::{
     CallError, DialError, Identity, Keyring, Lane, PeerInfo, Request, Service, accept, dial,
-    request::{self},
-    state::TransportState,
+    request, state::TransportState,
 };
 use crate::{codec::frame, env::SharedEnv, ids::NodeName};
 
@@ -21,12 +20,7 @@ const CLUSTER_NAME_BYTES_MAX: usize = 256;
 pub(crate) enum Error {
     /// The TCP port is taken, or the address is not this machine's.
     #[error("cannot listen for peers on {address} (TCP): {cause}")]
-    Listen {
-        /// The configured address.
-        address: SocketAddr,
-        /// What the operating system said.
-        cause: io::Error,
-    },
+    Listen { address: SocketAddr, cause: io::Error },
     /// The cluster's name has this many bytes, which is too many.
     #[error("the cluster's name has {0} bytes; use at most {CLUSTER_NAME_BYTES_MAX}")]
     ClusterNameTooLong(usize),

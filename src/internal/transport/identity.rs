@@ -67,8 +67,4 @@ impl Service {
     /// In the order of their numbers.
     pub(super) const ALL: [Self; 5] =
         [Self::Requests, Self::Raft, Self::Calls, Self::Topics, Self::Starts];
-
-    pub(super) fn from_byte(byte: u8) -> Option<Self> {
-        Self::ALL.get(usize::from(byte)).copied()
-    }
 }

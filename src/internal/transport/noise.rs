@@ -15,7 +15,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::{
     DialError, DialRefusal, Keyring,
-    encrypted::EncryptedStream,
+    encrypted::seal,
     handshake::{self, RawHandshake, SEALED_MAGIC, Versions, invalid},
     keyring::SecretKey,
 };
@@ -82,10 +82,6 @@ pub(super) fn answer(
         }
     }
     refuse(WRONG_SECRET, DialRefusal::WrongSecret)
-}
-
-pub(super) fn seal<S: Stream>(stream: S, noise: HandshakeState) -> EncryptedStream<S> {
-    EncryptedStream::new(stream, noise.into_transport_mode().expect("both messages have passed"))
 }
 
 /// The dialer's preamble is the prologue, so nobody can change the versions that it offers.

@@ -1,5 +1,7 @@
 //! Turns a link's bytes back into messages.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 
 use super::{
@@ -17,11 +19,34 @@ pub(super) enum Incoming {
     Cluster(ClusterId),
 }
 
+/// Bytes that are added at one end and taken from the other.
+#[derive(Default)]
+pub(super) struct Buffer {
+    pub(super) bytes: Vec<u8>,
+    /// The part that is yet to be passed on.
+    pub(super) held: Range<usize>,
+}
+
+impl Buffer {
+    pub(super) fn held(&self) -> &[u8] {
+        &self.bytes[self.held.clone()]
+    }
+
+    /// All the room after what is held, and at least `bytes`.
+    pub(super) fn room(&mut self, bytes: usize) -> &mut [u8] {
+        if self.held.start > 0 {
+            self.bytes.copy_within(self.held.clone(), 0);
+            self.held = 0..self.held.len();
+        }
+        if self.bytes.len() < self.held.end + bytes {
+            self.bytes.resize(self.held.end + bytes, 0);
+        }
+        &mut self.bytes[self.held.end..]
+    }
+}
+
 pub(super) struct ReceiveBuffer {
-    buffer: Box<[u8]>,
-    /// `buffer[start..end]` has arrived and is not yet taken.
-    start: usize,
-    end: usize,
+    buffer: Buffer,
     slots: [Option<PartialMessage>; SLOTS],
 }
 
@@ -33,26 +58,23 @@ struct PartialMessage {
 
 impl ReceiveBuffer {
     pub(super) fn new() -> Self {
-        Self { buffer: vec![0; BUFFER_BYTES].into(), start: 0, end: 0, slots: Default::default() }
+        let buffer = Buffer { bytes: vec![0; BUFFER_BYTES], held: 0..0 };
+        Self { buffer, slots: Default::default() }
     }
 
     /// Where to read to. Never empty once [`Self::next`] has returned `None`.
     pub(super) fn space(&mut self) -> &mut [u8] {
-        if self.start > 0 {
-            self.buffer.copy_within(self.start..self.end, 0);
-            self.end -= self.start;
-            self.start = 0;
-        }
-        &mut self.buffer[self.end..]
+        self.buffer.room(0)
     }
 
     pub(super) fn filled(&mut self, bytes: usize) {
-        self.end += bytes;
+        self.buffer.held.end += bytes;
     }
 
     pub(super) fn next(&mut self) -> Result<Option<Incoming>, Error> {
-        while let Some((frame, size)) = Frame::read(&self.buffer[self.start..self.end])? {
-            self.start += size;
+        let Buffer { bytes, held } = &mut self.buffer;
+        while let Some((frame, size)) = Frame::read(&bytes[held.clone()])? {
+            held.start += size;
             let incoming = match frame {
                 Frame::Ping => None,
                 Frame::Cluster(cluster) => Some(Incoming::Cluster(cluster)),

@@ -7,7 +7,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::AsyncWrite;
 
 use super::frame::{CHUNK_BYTES_MAX, Frame};
 use crate::env::{Moment, Stream};
@@ -16,7 +16,7 @@ use crate::env::{Moment, Stream};
 pub(super) const TURN_BYTES: usize = 64 * 1024;
 
 pub(super) struct Socket {
-    stream: Box<dyn Stream>,
+    pub(super) stream: Box<dyn Stream>,
     /// `batch[written..]` is still to be written.
     batch: Vec<u8>,
     written: usize,
@@ -38,14 +38,6 @@ impl Socket {
     /// `greeting` is written before any frame.
     pub(super) fn new(stream: Box<dyn Stream>, greeting: Vec<u8>, now: Moment) -> Self {
         Self { stream, batch: greeting, written: 0, wrote_at: now }
-    }
-
-    pub(super) fn poll_read(
-        &mut self,
-        cx: &mut Context<'_>,
-        space: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, space)
     }
 
     /// Goes on with the last batch, or else with the one that `take` fills.

@@ -32,6 +32,8 @@ pub(in crate::remote) enum ReplySink {
 }
 
 pub(in crate::remote) struct OutgoingCall {
+    /// Given when it enters its stream.
+    pub(super) number: u64,
     pub(super) envelope: Envelope,
     /// `None` for a tell.
     pub(super) deadline: Option<Instant>,
@@ -57,6 +59,7 @@ impl OutgoingCall {
         fence: Option<Arc<dyn Fence>>,
     ) -> Self {
         Self {
+            number: 0,
             envelope,
             deadline,
             sink,
@@ -81,17 +84,12 @@ impl OutgoingCall {
     }
 
     /// For a frame in which it follows `last`. The clock is read once, into `now`, if at all.
-    pub(super) fn to_wire(
-        &self,
-        call: u64,
-        last: Option<&Self>,
-        now: &mut Option<Instant>,
-    ) -> WireCall<'_> {
+    pub(super) fn to_wire(&self, last: Option<&Self>, now: &mut Option<Instant>) -> WireCall<'_> {
         let Envelope { name, body, request, trace } = &self.envelope;
         let left =
             |at: Instant| at.saturating_duration_since(*now.get_or_insert_with(Instant::now));
         WireCall {
-            call,
+            call: self.number,
             name: last.is_none_or(|last| last.envelope.name != *name).then_some(name),
             body: Raw(body),
             budget: self.deadline.map(left),
@@ -102,8 +100,8 @@ impl OutgoingCall {
     }
 
     /// For a target on this node.
-    pub(super) fn to_received(&self, number: u64) -> ReceivedCall {
-        let Self { deadline, first_stamp, .. } = *self;
+    pub(super) fn to_received(&self) -> ReceivedCall {
+        let Self { number, deadline, first_stamp, .. } = *self;
         ReceivedCall { number, envelope: self.envelope.clone(), deadline, first_stamp }
     }
 

@@ -31,20 +31,16 @@ use tokio::{
 pub(super) use self::{
     call::{OutgoingCall, ReplySink},
     key::StreamKey,
-    stream::NoRoom,
+    stream::{LocalBatch, NoRoom},
 };
-use self::{
-    key::KeyHasher,
-    stream::{CallStream, LocalBatch},
-};
+use self::{key::KeyHasher, stream::CallStream};
 use crate::{
     actor::{Failure, Reason},
     env::{Cork, Corked},
     membership::Liveness,
     remote::{
-        batch::ReceivedCall,
         context::CallContext,
-        wire::{BatchHeader, CallAnswer, CallId, ReplyAddress, WireTarget},
+        wire::{CallAnswer, CallId, ReplyAddress},
     },
     transport::Lane,
 };
@@ -129,9 +125,7 @@ impl Partition {
 }
 
 /// Takes the calls that a node makes to itself.
-pub(super) trait LocalDelivery: Sync {
-    fn deliver(&self, header: BatchHeader, target: WireTarget<'_>, calls: Vec<ReceivedCall>);
-}
+type DeliverLocally<'a> = &'a (dyn Fn(LocalBatch) + Sync);
 
 pub(super) struct OutgoingCalls {
     context: Arc<CallContext>,
@@ -153,7 +147,7 @@ impl OutgoingCalls {
 
     pub(super) fn push(
         self: &Arc<Self>,
-        local: &dyn LocalDelivery,
+        local: DeliverLocally<'_>,
         key: &StreamKey,
         call: OutgoingCall,
     ) -> Result<CallId, Box<NoRoom>> {
@@ -188,19 +182,17 @@ impl OutgoingCalls {
     /// since their answer may come at once; the stream lets one thread at a time do that.
     fn send<'a>(
         &'a self,
-        local: &dyn LocalDelivery,
+        local: DeliverLocally<'_>,
         id: u64,
         mut partition: MutexGuard<'a, Partition>,
         first: fn(&mut CallStream, &CallContext) -> Option<LocalBatch>,
     ) {
         let context = &*self.context;
         let mut batch = partition.with(id, |stream| first(stream, context));
-        while let Some(Some(LocalBatch { target, header, calls })) = batch {
-            MutexGuard::unlocked(&mut partition, || {
-                local.deliver(header, target.to_wire(), calls);
-            });
+        while let Some(Some(calls)) = batch {
+            MutexGuard::unlocked(&mut partition, || local(calls));
             batch = partition.with(id, |stream| {
-                stream.delivered();
+                stream.delivering = false;
                 stream.send(context)
             });
         }
@@ -249,7 +241,7 @@ impl OutgoingCalls {
     }
 
     /// Moves streams on when leaders or links change, and ends waits that have run out.
-    pub(super) async fn run(&self, local: &dyn LocalDelivery) -> std::convert::Infallible {
+    pub(super) async fn run(&self, local: DeliverLocally<'_>) -> std::convert::Infallible {
         let context = &*self.context;
         let mut leaders = context.locator.changes();
         let mut interval = REVIEW_INTERVAL;

@@ -5,10 +5,7 @@ use super::key::StreamKey;
 use crate::{
     actor::{Reason, Tenancy},
     ids::{NodeName, Term},
-    remote::{
-        context::{CallContext, Location},
-        wire::{Home, Via},
-    },
+    remote::{context::CallContext, wire::Via},
     transport::{Lane, Link},
 };
 
@@ -31,11 +28,12 @@ impl Path {
         {
             return Ok(Self { link: None, via: Via::Within(term) });
         }
-        if let Home::Node(node) = key.target.place.home(None) {
+        if let Some(node) = key.target.place.node() {
             return Self::to(context, node, Via::Node).ok_or(Reason::Unreachable);
         }
-        let leader = leader(context, key).filter(|it| it.serving && Some(it.term) > ended_term);
-        let leader = leader.ok_or(Reason::NoLeader)?;
+        let leader = context.leader_of(&key.target.place);
+        let leader =
+            leader.filter(|it| it.serving && Some(it.term) > ended_term).ok_or(Reason::NoLeader)?;
         let mut relays = leader.relays.iter().filter(|_| key.may_relay);
         let by_relay =
             |node| Self::to(context, node, Via::Relay).filter(|path| path.link.is_some());
@@ -66,14 +64,7 @@ impl Path {
 
     /// Whether the shard is served in a later term than this path leads to.
     pub(super) fn is_superseded(&self, context: &CallContext, key: &StreamKey) -> bool {
-        self.via.term().is_some_and(|term| leader(context, key).is_some_and(|it| it.term > term))
-    }
-}
-
-fn leader(context: &CallContext, key: &StreamKey) -> Option<std::sync::Arc<Location>> {
-    let locator = &context.locator;
-    match key.target.place.home(locator.shard_count()) {
-        Home::Shard(shard) => locator.locate(shard?),
-        Home::Node(_) => None,
+        let leader = || context.leader_of(&key.target.place);
+        self.via.term().is_some_and(|term| leader().is_some_and(|it| it.term > term))
     }
 }

@@ -69,7 +69,7 @@ pub(super) struct CallStream {
     /// Since when, and why, there has been no path.
     blocked: Option<(Instant, Reason)>,
     /// A thread is delivering calls to this node.
-    delivering: bool,
+    pub(super) delivering: bool,
     /// The latest scheduler that has promised this stream a [`CallStream::uncork`].
     corked_by: Option<Cork>,
     room: Option<Arc<Notify>>,
@@ -84,10 +84,10 @@ pub(in crate::remote) struct NoRoom {
 }
 
 /// Calls whose target is on this node.
-pub(super) struct LocalBatch {
-    pub(super) target: Arc<Target>,
-    pub(super) header: BatchHeader,
-    pub(super) calls: Vec<ReceivedCall>,
+pub(in crate::remote) struct LocalBatch {
+    pub(in crate::remote) target: Arc<Target>,
+    pub(in crate::remote) header: BatchHeader,
+    pub(in crate::remote) calls: Vec<ReceivedCall>,
 }
 
 impl CallStream {
@@ -133,7 +133,8 @@ impl CallStream {
         call.enter(context);
         self.bytes += call.weight();
         self.credits += call.credits();
-        self.calls.push(self.next_call, call);
+        call.number = self.next_call;
+        self.calls.push(call);
         self.next_call += 1;
         if self.in_flight == 0 && !self.delivering && self.corked_by.is_none() {
             self.choose_path(context);
@@ -172,7 +173,7 @@ impl CallStream {
     }
 
     /// Sends what can be sent. Calls for this node are returned: the caller delivers them and
-    /// then calls [`CallStream::delivered`].
+    /// then clears `delivering`.
     pub(super) fn send(&mut self, context: &CallContext) -> Option<LocalBatch> {
         if self.delivering || self.calls.len() == self.in_flight {
             return None;
@@ -194,14 +195,14 @@ impl CallStream {
         let header = self.header(context, path);
         let unsent = self.calls.from(self.unsent_from).take(BATCH_CALLS_MAX);
         let mut bytes = None;
-        let unsent = unsent.take_while(|(_, call)| {
+        let unsent = unsent.take_while(|call| {
             let with_it = bytes.unwrap_or(0) + call.envelope.body.len();
             let fits = bytes.replace(with_it).is_none() || with_it <= BATCH_BYTES_MAX;
             // The next review fails one that is too late.
             fits && !call.is_too_late(context)
         });
         let mut calls = Vec::with_capacity(1);
-        calls.extend(unsent.map(|(number, call)| call.to_received(number)));
+        calls.extend(unsent.map(|call| call.to_received()));
         self.mark_sent(context, calls.len());
         self.delivering = !calls.is_empty();
         self.delivering.then(|| LocalBatch { target: self.key.target.clone(), header, calls })
@@ -217,14 +218,14 @@ impl CallStream {
             let message = frame::build(|bytes| {
                 frame::append(bytes, &Frame::Calls(header, self.key.target.to_wire()));
                 let mut last = None;
-                for (number, call) in self.calls.from(self.unsent_from).take(BATCH_CALLS_MAX) {
+                for call in self.calls.from(self.unsent_from).take(BATCH_CALLS_MAX) {
                     let fits =
                         count == 0 || bytes.len() + call.envelope.body.len() <= BATCH_BYTES_MAX;
                     // The next review fails one that is too late.
                     if !fits || call.is_too_late(context) {
                         break;
                     }
-                    frame::append(bytes, &call.to_wire(number, last, &mut now));
+                    frame::append(bytes, &call.to_wire(last, &mut now));
                     last = Some(&*call);
                     count += 1;
                 }
@@ -242,11 +243,11 @@ impl CallStream {
     }
 
     fn mark_sent(&mut self, context: &CallContext, count: usize) {
-        for (number, call) in self.calls.from(self.unsent_from).take(count) {
+        for call in self.calls.from(self.unsent_from).take(count) {
             call.start_repeat_window(context);
             call.in_flight = true;
             self.in_flight += 1;
-            self.unsent_from = number + 1;
+            self.unsent_from = call.number + 1;
         }
     }
 
@@ -261,10 +262,6 @@ impl CallStream {
         self.blocked =
             chosen.as_ref().err().map(|why| (since.unwrap_or_else(Instant::now), why.clone()));
         self.path = chosen.ok();
-    }
-
-    pub(super) fn delivered(&mut self) {
-        self.delivering = false;
     }
 
     pub(super) fn answered(
@@ -347,7 +344,7 @@ impl CallStream {
 
     fn leave_path(&mut self, context: &CallContext, reason: Reason) {
         self.fail(context, reason, |call| call.in_flight && !call.mark_in_doubt());
-        self.calls.from(0).for_each(|(_, call)| call.in_flight = false);
+        self.calls.from(0).for_each(|call| call.in_flight = false);
         self.in_flight = 0;
         self.is_paused = true;
     }
@@ -363,10 +360,8 @@ impl CallStream {
         reason: Reason,
         is_lost: impl Fn(&mut OutgoingCall) -> bool,
     ) {
-        let lost: Vec<_> =
-            self.calls.from(0).filter_map(|(id, call)| is_lost(call).then_some(id)).collect();
-        for id in lost {
-            let in_flight = self.calls.get(id).is_some_and(|call| call.in_flight);
+        let lost = |call: &mut OutgoingCall| is_lost(call).then_some((call.number, call.in_flight));
+        for (id, in_flight) in Vec::from_iter(self.calls.from(0).filter_map(lost)) {
             self.finish(context, id, CallAnswer::Failed(self.failure(in_flight, reason.clone())));
         }
     }

@@ -5,8 +5,8 @@ use tokio::io::duplex;
 
 use super::*;
 use crate::transport::{
-    encrypted::{CONTENT_BYTES_MAX, RECORDS_PER_KEY},
-    noise::{begin, seal},
+    encrypted::{CONTENT_BYTES_MAX, RECORDS_PER_KEY, seal},
+    noise::begin,
 };
 
 /// Both ends of a finished handshake, the same at every call.
