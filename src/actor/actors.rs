@@ -37,6 +37,9 @@ use super::{
 };
 use crate::env::{Real, SharedEnv};
 
+/// Keeps an actor's state for its next instance, before it moves to another scheduler.
+type SaveState<A> = Box<dyn Fn(&mut A) + Send + Sync>;
+
 /// Fixed, so that a simulation replays on any machine.
 const SIMULATED_CORES: usize = 2;
 
@@ -258,7 +261,7 @@ impl Actors {
         &self,
         label: Arc<str>,
         factory: impl FnMut() -> A + Send + 'static,
-        save_state: Option<Box<dyn Fn(&mut A) + Send + Sync>>,
+        save_state: Option<SaveState<A>>,
         fence: Arc<dyn Fence>,
     ) -> Address<A> {
         let save_state = save_state

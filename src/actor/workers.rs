@@ -17,11 +17,13 @@ use super::{
     task,
 };
 
+type Launch = Box<dyn Fn(Arc<Cell>, &WorkerHandle, Role) + Send + Sync>;
+
 /// A child of the root with a mailbox and no instance of its own. Dropping it ends it.
 pub(crate) struct WorkerGroup {
     cell: Arc<Cell>,
     /// Hides the workers' type, so that one copy of a pool's code serves all types.
-    launch: Box<dyn Fn(Arc<Cell>, &WorkerHandle, Role) + Send + Sync>,
+    launch: Launch,
     guard: ChildGuard,
 }
 

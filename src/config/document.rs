@@ -92,8 +92,8 @@ impl Document {
     /// The line and the column, from 1. An offset past the last text counts as at its end.
     fn position(&self, offset: usize) -> (usize, usize) {
         let end = self.text.trim_end().floor_char_boundary(offset);
-        let lines = self.text[..end].split('\n');
-        (lines.clone().count(), lines.last().unwrap_or_default().chars().count() + 1)
+        let mut lines = self.text[..end].split('\n');
+        (lines.clone().count(), lines.next_back().unwrap_or_default().chars().count() + 1)
     }
 
     /// What to say to someone who wrote `given` in place of one of `names`.
@@ -128,9 +128,9 @@ impl Document {
     }
 }
 
-pub(super) fn deserialize<T: DeserializeOwned>(table: DeTable<'_>) -> Result<T, Rejection> {
+pub(super) fn deserialize<T: DeserializeOwned>(table: DeTable<'_>) -> Result<T, Box<Rejection>> {
     let from = toml::Deserializer::from(Spanned::new(0..0, table));
-    serde_path_to_error::deserialize(from).map_err(explain)
+    serde_path_to_error::deserialize(from).map_err(|cause| Box::new(explain(cause)))
 }
 
 fn explain(cause: serde_path_to_error::Error<toml::de::Error>) -> Rejection {

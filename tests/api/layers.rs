@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, fs, path::Path};
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 /// A module imports only from the rows above it, and from its left.
-const LAYERS: [&[&str]; 14] = [
+const LAYERS: [&[&str]; 15] = [
     &["collections", "ids", "codec", "env", "trace"],
     &["actor"],
     &["storage", "transport", "placement"],

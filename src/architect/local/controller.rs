@@ -194,7 +194,8 @@ impl LocalController {
             available.is_some_and(|available| used as f64 > available as f64 * config.memory);
         let is_worth_sampling =
             is_short || cache_bytes >= LARGE_BYTES || self.last_memory.compressible > 0;
-        let compression = is_worth_sampling.then(|| cache.compression_status()).unwrap_or_default();
+        let compression =
+            if is_worth_sampling { cache.compression_status() } else { Default::default() };
         let ratio = compression.sampled_ratio.filter(|_| !compression.is_enabled).unwrap_or(1.0);
         let compressible = (compression.uncompressed_bytes as f64 * (1.0 - 1.0 / ratio)) as u64;
         self.last_memory = MemorySample {

@@ -288,9 +288,9 @@ async fn a_near_cache_keeps_more_room_only_if_that_spares_misses() {
         for _ in 0..45 {
             let (misses, avoidable) =
                 if now.capacity == MIB { (300, 200) } else { (misses_after, 0) };
-            now.reads = now.reads + 1000;
-            now.misses = now.misses + misses;
-            now.avoidable = now.avoidable + avoidable;
+            now.reads += 1000;
+            now.misses += misses;
+            now.avoidable += avoidable;
             now.bytes = now.capacity;
             now.capacity = bench.step(secs(1), &now).pop().unwrap_or(now.capacity);
         }

@@ -72,10 +72,12 @@ pub(crate) fn describe_compact(value: &(impl Serialize + ?Sized)) -> Result<Byte
     Ok(value.write(Style::Compact, Bytes::copy_from_slice)?.bytes)
 }
 
+type Inspect<'a> = dyn FnMut(&dyn Source) + 'a;
+
 /// `read` in the form that [`ReadBack`] takes.
 fn lending<R: Serialize>(
     read: impl Fn(&[u8]) -> Result<R, Error>,
-) -> impl Fn(&[u8], &mut dyn FnMut(&dyn Source)) -> Result<(), Error> {
+) -> impl Fn(&[u8], &mut Inspect<'_>) -> Result<(), Error> {
     move |bytes, inspect| {
         inspect(&&read(bytes)?);
         Ok(())

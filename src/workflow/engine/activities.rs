@@ -114,11 +114,8 @@ impl Engine<'_> {
         claim: AttemptId,
         end: impl FnOnce(&Task) -> AttemptEnd,
     ) -> Result<(), Failure> {
-        if !self
-            .task_queues
-            .get(queue)
-            .is_some_and(|it| it.remove_claim(self.transaction, node, claim).is_some())
-        {
+        let partition = self.task_queues.get(queue);
+        if partition.and_then(|it| it.remove_claim(self.transaction, node, claim)).is_none() {
             return Ok(());
         }
         let found = self.task(queue, claim.0).and_then(|task| match task {
