@@ -20,8 +20,9 @@ use tokio::{
 };
 
 use super::{
-    Address, Bulletin, Config, DeadLetters, Exit, Failure, Fence, Label, Latencies, LatencyCounts,
-    SpawnError, Spec, Status, Supervisor, SupervisorSpec, Usage, WeakRegistry,
+    Address, Config, CountedBroadcast, DeadLetters, Exit, Failure, Fence, Label, Latencies,
+    LatencyCounts, SchedulerUsage, SpawnError, Spec, Status, Supervisor, SupervisorSpec,
+    WeakRegistry,
     backlog::{Backlog, MailboxSurvey},
     cell::{Cell, SaveState},
     current,
@@ -32,13 +33,13 @@ use super::{
     supervisor,
     supervisor_state::SupervisorState,
     supervisor_thread::SupervisorThread,
-    system::{Fates, System},
+    system::{RestartOutcomes, System},
     task,
 };
 use crate::env::{Real, SharedEnv};
 
 /// Keeps an actor's state for its next instance, before it moves to another scheduler.
-type SaveState<A> = Box<dyn Fn(&mut A) + Send + Sync>;
+type TypedSaveState<A> = Box<dyn Fn(&mut A) + Send + Sync>;
 
 /// Fixed, so that a simulation replays on any machine.
 const SIMULATED_CORES: usize = 2;
@@ -65,7 +66,7 @@ impl Actors {
         let actors = Self::start_in(Arc::new(Real::new()), config)?;
         let host_ended = actors.host_ended();
         let guard = actors.shutdown_on_drop();
-        actors.keep(host_ended.map(|()| drop(guard)));
+        actors.spawn_background(host_ended.map(|()| drop(guard)));
         Ok(actors)
     }
 
@@ -95,8 +96,8 @@ impl Actors {
             root: Arc::new(SupervisorState::root()),
             partitioned: WeakRegistry::new(),
             next_id: AtomicU64::new(1),
-            dead_letters: Bulletin::with_capacity(SUBSCRIPTION_CAPACITY),
-            fates: Fates::default(),
+            dead_letters: CountedBroadcast::with_capacity(SUBSCRIPTION_CAPACITY),
+            restart_outcomes: RestartOutcomes::default(),
             failure_log: Mutex::default(),
             backlog: Backlog::default(),
             latencies: LatencyCounts::new(),
@@ -238,7 +239,7 @@ impl Actors {
     }
 
     /// Adds a child of the root on the dedicated scheduler, which no user's handler can block.
-    pub(crate) async fn spawn_apart<A>(&self, mut spec: Spec<A>) -> io::Result<Address<A>>
+    pub(crate) async fn spawn_dedicated<A>(&self, mut spec: Spec<A>) -> io::Result<Address<A>>
     where
         A: Actor<Context = Context<A>>,
     {
@@ -261,7 +262,7 @@ impl Actors {
         &self,
         label: Arc<str>,
         factory: impl FnMut() -> A + Send + 'static,
-        save_state: Option<SaveState<A>>,
+        save_state: Option<TypedSaveState<A>>,
         fence: Arc<dyn Fence>,
     ) -> Address<A> {
         let save_state = save_state
@@ -307,7 +308,7 @@ impl Actors {
     }
 
     /// Runs a task on the supervisors' thread, which no handler can block. Shutdown drops it.
-    pub(crate) fn keep(&self, task: impl Future<Output = ()> + Send + 'static) {
+    pub(crate) fn spawn_background(&self, task: impl Future<Output = ()> + Send + 'static) {
         let _ = self.system.background.send(task.boxed());
     }
 
@@ -329,7 +330,7 @@ impl Actors {
     }
 
     /// What was sampled since the last call. The first call begins the collection.
-    pub(crate) fn take_usage(&self) -> Vec<Usage> {
+    pub(crate) fn take_usage(&self) -> Vec<SchedulerUsage> {
         self.system.schedulers.started().flat_map(|scheduler| scheduler.profile.take()).collect()
     }
 
@@ -341,8 +342,8 @@ impl Actors {
         self.system.sizes.largest_first()
     }
 
-    pub(crate) fn fates(&self) -> &Fates {
-        &self.system.fates
+    pub(crate) fn restart_outcomes(&self) -> &RestartOutcomes {
+        &self.system.restart_outcomes
     }
 
     /// The instances that have panicked or were killed since the start.

@@ -9,18 +9,18 @@ use crate::collections::VecMap;
 const CAPACITY_DEFAULT: usize = 256;
 
 /// Broadcasts events of type `T`, and counts them by `K`, which must have few values.
-pub(crate) struct Bulletin<K, T> {
+pub(crate) struct CountedBroadcast<K, T> {
     counts: Mutex<VecMap<K, u64>>,
     sender: broadcast::Sender<T>,
 }
 
-impl<K: Ord + Clone, T: Clone> Default for Bulletin<K, T> {
+impl<K: Ord + Clone, T: Clone> Default for CountedBroadcast<K, T> {
     fn default() -> Self {
         Self::with_capacity(CAPACITY_DEFAULT)
     }
 }
 
-impl<K: Ord + Clone, T> Bulletin<K, T> {
+impl<K: Ord + Clone, T> CountedBroadcast<K, T> {
     pub(super) fn with_capacity(capacity: usize) -> Self {
         Self { counts: Mutex::default(), sender: broadcast::Sender::new(capacity) }
     }

@@ -21,7 +21,7 @@ use super::{
     signals,
     system::System,
 };
-use crate::trace::{self, Step};
+use crate::trace::{self, ActiveSpan};
 
 /// The messages of one queue whose types are looked at, while its senders wait.
 const SURVEYED_MAX: usize = 128;
@@ -120,7 +120,7 @@ impl Cell {
     }
 
     /// The span of a message, from now until its handler is done.
-    fn step(&self) -> Option<Step> {
+    fn step(&self) -> Option<ActiveSpan> {
         let sender = trace::current()?;
         let step = trace::step!(
             &sender.context,
@@ -143,7 +143,7 @@ impl Cell {
         &self,
         queued: QueuedMessage,
         is_timed: bool,
-        step: Option<Step>,
+        step: Option<ActiveSpan>,
     ) -> QueuedMessage {
         let timing = is_timed.then(|| self.sampler.pick(&self.system.latencies));
         if is_timed || step.is_some() {

@@ -14,7 +14,7 @@ use super::{
     replies::Replies,
     respond::{handle_ask, handle_tell},
 };
-use crate::trace::Step;
+use crate::trace::ActiveSpan;
 
 /// Up to four words are stored inline, so most messages cost no allocation.
 pub(super) type QueuedMessage = SmallBox<dyn AnyMessage, S4>;
@@ -47,7 +47,7 @@ pub(super) fn erase(message: impl AnyMessage + 'static) -> QueuedMessage {
 pub(super) struct Instrumented {
     pub(super) queued: QueuedMessage,
     pub(super) timing: Option<Box<Timing>>,
-    pub(super) step: Option<Step>,
+    pub(super) step: Option<ActiveSpan>,
 }
 
 impl AnyMessage for Instrumented {

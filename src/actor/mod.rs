@@ -109,16 +109,16 @@ pub use self::{
 };
 pub(crate) use self::{
     backoff::Retries,
-    broadcast::Bulletin,
+    broadcast::CountedBroadcast,
     control::StopRequest,
     current::current_fence,
     dispatch::{Dispatch, JobEnd},
     error::{Failure, catch_panic, drop_catching_panic},
     latency::{Latencies, LatencyCounts},
-    profile::{Label, Mover, Usage},
-    restarts::Fate,
-    route::{Fence, RemoteDelivery, Route, Telling, Tenancy},
-    tree::Tree,
+    profile::{Label, MoveHandle, SchedulerUsage},
+    restarts::RestartOutcome,
+    route::{Fence, LeaseInfo, RemoteDelivery, Route, TellFuture},
+    tree::SupervisionTree,
     weak_registry::WeakRegistry,
     workers::{WorkerGroup, WorkerHandle},
 };

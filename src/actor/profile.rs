@@ -53,11 +53,11 @@ impl fmt::Display for Label {
 
 /// The time that one actor, or one pool's workers, took of one scheduler.
 #[derive(Clone)]
-pub(crate) struct Usage {
+pub(crate) struct SchedulerUsage {
     pub(crate) id: u64,
     pub(crate) label: Label,
     pub(crate) shard: Option<ShardId>,
-    pub(crate) mover: Option<Mover>,
+    pub(crate) mover: Option<MoveHandle>,
     pub(crate) scheduler: usize,
     pub(crate) time: Duration,
 }
@@ -68,9 +68,9 @@ pub(super) trait Movable: Send + Sync {
 
 /// Moves an actor that allows it to another scheduler.
 #[derive(Clone)]
-pub(crate) struct Mover(pub(super) Weak<dyn Movable>);
+pub(crate) struct MoveHandle(pub(super) Weak<dyn Movable>);
 
-impl Mover {
+impl MoveHandle {
     /// It restarts on that scheduler as soon as it has no work in hand.
     pub(crate) fn move_to(&self, scheduler: usize) {
         if let Some(actor) = self.0.upgrade() {
@@ -81,10 +81,10 @@ impl Mover {
 
 /// One scheduler's samples since they were last taken; `None` until somebody wants them.
 #[derive(Default)]
-pub(super) struct Profile(Mutex<Option<BTreeMap<u64, Usage>>>);
+pub(super) struct Profile(Mutex<Option<BTreeMap<u64, SchedulerUsage>>>);
 
 impl Profile {
-    pub(super) fn add(&self, id: u64, time: Duration, describe: impl FnOnce() -> Usage) {
+    pub(super) fn add(&self, id: u64, time: Duration, describe: impl FnOnce() -> SchedulerUsage) {
         if let Some(usages) = &mut *self.0.lock()
             && usages.len() < ACTORS_MAX
         {
@@ -92,7 +92,7 @@ impl Profile {
         }
     }
 
-    pub(super) fn take(&self) -> impl Iterator<Item = Usage> {
+    pub(super) fn take(&self) -> impl Iterator<Item = SchedulerUsage> {
         self.0.lock().replace(BTreeMap::new()).unwrap_or_default().into_values()
     }
 }

@@ -16,7 +16,7 @@ pub(super) const TEXT_CHARS_MAX: usize = 300;
 
 /// What follows an actor's failure.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Fate {
+pub(crate) enum RestartOutcome {
     Restarted,
     GivenUp,
 }

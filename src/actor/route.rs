@@ -9,14 +9,15 @@ use super::{Exit, Failure, Reason};
 use crate::ids::{ShardId, Term};
 
 /// A tell that is queued or refused at once needs no allocation.
-pub(crate) type Telling<'a> = Either<Ready<Result<(), Reason>>, BoxFuture<'a, Result<(), Reason>>>;
+pub(crate) type TellFuture<'a> =
+    Either<Ready<Result<(), Reason>>, BoxFuture<'a, Result<(), Reason>>>;
 
 /// A target that is not in a local mailbox. It encodes the message by reference, so the caller
 /// keeps it for `NotDelivered`. It counts its own dead letters.
 pub(crate) trait Route: Any + Send + Sync {
     fn try_tell(&self, message: &dyn Any) -> Result<(), Reason>;
 
-    fn tell(&self, message: &dyn Any) -> Telling<'_>;
+    fn tell(&self, message: &dyn Any) -> TellFuture<'_>;
 
     /// The route enforces the timeout; `None` means the default.
     fn ask(
@@ -46,14 +47,14 @@ pub(crate) trait RemoteDelivery<M: Message>: Send + 'static {
 pub(crate) trait Fence: Send + Sync {
     fn is_open(&self) -> bool;
 
-    fn tenancy(&self) -> Option<Tenancy> {
+    fn lease_info(&self) -> Option<LeaseInfo> {
         None
     }
 }
 
 /// The lease under which an activation runs.
 #[derive(Clone, Copy)]
-pub(crate) struct Tenancy {
+pub(crate) struct LeaseInfo {
     pub(crate) shard: ShardId,
     pub(crate) term: Term,
     /// The shard is being handed over, which waits for the activation to finish.

@@ -27,7 +27,7 @@ use super::{
     SchedulerStatus, Status, catch_panic, drop_catching_panic,
     profile::{Profile, TurnSampler},
 };
-use crate::env::{Cork, Env, Meter, Moment, Thread};
+use crate::env::{BusyMeter, DeferredFlush, Env, Moment, Thread};
 
 /// How often a scheduler's progress is sampled…
 pub(super) const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
@@ -109,7 +109,7 @@ pub(super) struct Scheduler {
     parked: AtomicBool,
     closed: AtomicBool,
     waker: AtomicWaker,
-    meter: OnceLock<Arc<Meter>>,
+    meter: OnceLock<Arc<BusyMeter>>,
     pub(super) actors: CachePadded<AtomicUsize>,
     counters: CachePadded<Counters>,
     pub(super) profile: Profile,
@@ -156,7 +156,7 @@ pub(super) fn turn_is_over(taken: u32) -> bool {
 /// Reads the clock within a real round, and sends the frames that have been held for long enough.
 fn has_passed(ends: Instant) -> bool {
     let now = Instant::now();
-    Cork::flush_if_due(now);
+    DeferredFlush::flush_if_due(now);
     now >= ends
 }
 
@@ -306,7 +306,7 @@ impl Scheduler {
     fn gather(&self) {
         if let Some(meter) = self.meter.get()
             && self.injected.len() <= 1
-            && !Cork::is_holding()
+            && !DeferredFlush::is_holding()
         {
             let until = Instant::now() + GATHER;
             meter.exempt(|| {
@@ -377,13 +377,13 @@ impl RunLoop {
             self.work = 0;
             let is_idle = self.round(Some(ends));
             if is_idle {
-                Cork::flush();
+                DeferredFlush::flush();
             }
             let mut now = Instant::now();
             if is_idle {
-                Cork::begin(now)
+                DeferredFlush::begin(now)
             } else {
-                Cork::flush_if_due(now)
+                DeferredFlush::flush_if_due(now)
             }
             self.overran = now > ends + ROUND;
             if !is_idle || now >= ends {
@@ -407,7 +407,7 @@ impl RunLoop {
             }
             shared.park().await;
             now = Instant::now();
-            Cork::begin(now);
+            DeferredFlush::begin(now);
             // Twice as long, because this wait may include the waking of both ends.
             spinning_pays = now - idle_since < 2 * SPIN;
             if now >= ends {
@@ -415,7 +415,7 @@ impl RunLoop {
                 ends = Instant::now() + ROUND;
             }
         }
-        Cork::flush();
+        DeferredFlush::flush();
     }
 
     async fn run_simulated(mut self) {
@@ -429,7 +429,7 @@ impl RunLoop {
             owed = owed.saturating_sub(instant - before);
             self.work = 0;
             let is_idle = self.round(None);
-            Cork::flush();
+            DeferredFlush::flush();
             let cost = SIMULATED_COST * self.work + SPENT.take();
             owed += cost;
             if let Some(meter) = shared.meter.get() {
@@ -450,7 +450,7 @@ impl RunLoop {
     fn round(&mut self, ends: Option<Instant>) -> bool {
         CURRENT.set(Arc::as_ptr(&self.shared.0).addr());
         ROUND_ENDS.set(ends);
-        Cork::set_in(true);
+        DeferredFlush::set_deferring(true);
         QUEUE.with_borrow_mut(|queue| std::mem::swap(queue, &mut self.queue));
         let mut read_at = self.work;
         let is_idle = loop {
@@ -484,7 +484,7 @@ impl RunLoop {
         counters.queued.store(self.queue.len(), Ordering::Relaxed);
         counters.rounds.store(counters.rounds.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
         CURRENT.set(0);
-        Cork::set_in(false);
+        DeferredFlush::set_deferring(false);
         is_idle
     }
 

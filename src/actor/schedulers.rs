@@ -165,7 +165,7 @@ mod tests {
     use tokio::time::sleep;
 
     use crate::{
-        actor::{Actors, Async, AsyncActor, Config, Mover, Spec, spend, tests::*},
+        actor::{Actors, Async, AsyncActor, Config, MoveHandle, Spec, spend, tests::*},
         pool::{PoolSpec, Pools},
     };
 
@@ -173,7 +173,7 @@ mod tests {
         actors.status().schedulers.iter().map(|scheduler| scheduler.actors).collect()
     }
 
-    fn mover(actors: &Actors) -> Mover {
+    fn mover(actors: &Actors) -> MoveHandle {
         actors.take_usage().into_iter().find_map(|usage| usage.mover).unwrap()
     }
 
@@ -212,7 +212,7 @@ mod tests {
         let log = Log::default();
         let probe = actors.spawn(log.spec("p").movable().mailbox(8)).await.unwrap();
         let mover = std::sync::Arc::downgrade(&actors.system.root.children_from(0)[0].control);
-        let mover = Mover(mover);
+        let mover = MoveHandle(mover);
         let senders = (0..3).map(|sender| {
             let probe = probe.clone();
             let mover = mover.clone();

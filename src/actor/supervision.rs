@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, future::pending, sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{
-    Exit, Fate, Restart, StopRequest, Strategy,
+    Exit, Restart, RestartOutcome, StopRequest, Strategy,
     control::{Control, Phase},
     restarts::{Intensity, RestartBudget},
     supervisor_state::{Child, ChildGuard, SupervisorState},
@@ -147,18 +147,18 @@ impl Supervision {
         match decision {
             RestartDecision::Remove | RestartDecision::Abandon => {
                 if decision == RestartDecision::Abandon || *exit != Exit::Normal {
-                    self.system.report_outcome(Fate::GivenUp, &label, &exit);
+                    self.system.report_outcome(RestartOutcome::GivenUp, &label, &exit);
                 }
                 child.control.request(StopRequest::Stop);
             }
             RestartDecision::Escalate => {
                 child.record_restart(&exit);
-                self.system.report_outcome(Fate::GivenUp, &label, &exit);
+                self.system.report_outcome(RestartOutcome::GivenUp, &label, &exit);
                 return self.halt_partition(child, now);
             }
             RestartDecision::Restart => {
                 child.record_restart(&exit);
-                self.system.report_outcome(Fate::Restarted, &label, &exit);
+                self.system.report_outcome(RestartOutcome::Restarted, &label, &exit);
                 let random = self.system.env.random();
                 let due = child.history().restart_at(child.backoff(), now, random);
                 match self.state.strategy {

@@ -13,7 +13,8 @@ use tokio::{
 };
 
 use super::{
-    Bulletin, Config, DeadLetter, Exit, Failure, Fate, LatencyCounts, SpawnError, WeakRegistry,
+    Config, CountedBroadcast, DeadLetter, Exit, Failure, LatencyCounts, RestartOutcome, SpawnError,
+    WeakRegistry,
     backlog::Backlog,
     control::Control,
     restarts::{FailureLog, Intensity},
@@ -24,7 +25,7 @@ use super::{
 use crate::env::SharedEnv;
 
 /// Each with the actor's label and its exit.
-pub(crate) type Fates = Bulletin<Fate, (Fate, String, Exit)>;
+pub(crate) type RestartOutcomes = CountedBroadcast<RestartOutcome, (RestartOutcome, String, Exit)>;
 
 pub(super) struct System {
     pub(super) env: SharedEnv,
@@ -36,8 +37,8 @@ pub(super) struct System {
     pub(super) partitioned: WeakRegistry<SupervisorState>,
     pub(super) next_id: AtomicU64,
     /// Counted by [`Reason::code`](super::Reason::code).
-    pub(super) dead_letters: Bulletin<&'static str, DeadLetter>,
-    pub(super) fates: Fates,
+    pub(super) dead_letters: CountedBroadcast<&'static str, DeadLetter>,
+    pub(super) restart_outcomes: RestartOutcomes,
     pub(super) failure_log: Mutex<FailureLog>,
     pub(super) backlog: Backlog,
     pub(super) latencies: LatencyCounts,
@@ -80,7 +81,7 @@ impl System {
         });
     }
 
-    pub(super) fn report_outcome(&self, outcome: Fate, actor: &str, exit: &Exit) {
-        self.fates.post(outcome, || (outcome, actor.to_owned(), exit.clone()));
+    pub(super) fn report_outcome(&self, outcome: RestartOutcome, actor: &str, exit: &Exit) {
+        self.restart_outcomes.post(outcome, || (outcome, actor.to_owned(), exit.clone()));
     }
 }

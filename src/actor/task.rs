@@ -23,7 +23,7 @@ use smallbox::smallbox;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use super::{
-    Backoff, Exit, Fate, Mover, Reason, StopRequest, Usage, catch_panic,
+    Backoff, Exit, MoveHandle, Reason, RestartOutcome, SchedulerUsage, StopRequest, catch_panic,
     cell::{Cell, count_types},
     context,
     control::{Control, Phase},
@@ -37,7 +37,7 @@ use super::{
     schedulers::Location,
     signals,
 };
-use crate::env::Cork;
+use crate::env::DeferredFlush;
 
 /// An activation that cannot start gives up after about two seconds, so that its callers hear why
 /// before their own deadlines pass.
@@ -271,14 +271,14 @@ impl ActorTask {
         let LocalCell { cell, control, role, .. } = &*self.local;
         let id = cell.control.id;
         let location = location_of(control);
-        profile.add(id, time, || Usage {
+        profile.add(id, time, || SchedulerUsage {
             id,
             label: cell.label.clone(),
             shard: match role {
-                Role::Activation(fence) => fence.tenancy().map(|tenancy| tenancy.shard),
+                Role::Activation(fence) => fence.lease_info().map(|lease_info| lease_info.shard),
                 _ => None,
             },
-            mover: location.is_movable.then(|| Mover(Arc::<Control>::downgrade(control))),
+            mover: location.is_movable.then(|| MoveHandle(Arc::<Control>::downgrade(control))),
             scheduler: location.index(),
             time: Duration::ZERO,
         });
@@ -534,7 +534,7 @@ impl ActorTask {
     fn report_restart(&self, exit: &Exit) {
         if *exit != Exit::Normal {
             let cell = &self.local.cell;
-            cell.system.report_outcome(Fate::Restarted, cell.label.as_str(), exit);
+            cell.system.report_outcome(RestartOutcome::Restarted, cell.label.as_str(), exit);
         }
     }
 
@@ -547,7 +547,7 @@ impl ActorTask {
         {
             let actor = cell.label.as_str();
             tracing::error!(target: LOG_TARGET, actor, "gave up on an actor that keeps failing");
-            cell.system.report_outcome(Fate::GivenUp, actor, &exit);
+            cell.system.report_outcome(RestartOutcome::GivenUp, actor, &exit);
             let reason = if exit == Exit::Normal { Reason::Stopped } else { Reason::Panicked };
             return self.end(exit, &reason);
         }
@@ -575,7 +575,7 @@ impl ActorTask {
         }
         self.drop_instance(&exit);
         // Its last calls must leave before a successor on another node makes its first.
-        Cork::flush();
+        DeferredFlush::flush();
         let LocalCell { cell, control, role, work, .. } = &*self.local;
         let batch = mem::take(&mut work.borrow_mut().batch);
         let replies = mem::take(&mut work.borrow_mut().in_flight.replies);

@@ -27,7 +27,7 @@ const OLDEST_MAX: usize = 24;
 /// What a node's supervisors look after.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Tree {
+pub(crate) struct SupervisionTree {
     /// The root first, and each supervisor before its children.
     rows: Vec<Row>,
     /// The latest first. Sharded actors are among them, though they are in no tree.
@@ -128,7 +128,7 @@ impl Row {
 
 impl Actors {
     /// Level by level, so that one large branch does not crowd out its siblings.
-    pub(crate) fn tree(&self) -> Tree {
+    pub(crate) fn tree(&self) -> SupervisionTree {
         let root = &self.system.root;
         let mut rows = vec![Row::of(root, None, RowKind::Supervisor)];
         let mut waiting = VecDeque::from([(0, Arc::clone(root))]);
@@ -151,7 +151,10 @@ impl Actors {
                 rows.push(Row::of(&state, Some(&child), kind));
             }
         }
-        Tree { rows, failures: self.system.failure_log.lock().latest_first(self.system.env.now()) }
+        SupervisionTree {
+            rows,
+            failures: self.system.failure_log.lock().latest_first(self.system.env.now()),
+        }
     }
 }
 
@@ -164,7 +167,7 @@ mod tests {
         tests::{Add, Log, crash, run, simulate},
     };
 
-    fn row<'a>(tree: &'a Tree, name: &str) -> &'a Row {
+    fn row<'a>(tree: &'a SupervisionTree, name: &str) -> &'a Row {
         tree.rows.iter().find(|row| row.name.as_deref() == Some(name)).expect(name)
     }
 

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::{Action, ApprovalError, Decision, Outcome, decision::Figures, proposal::Proposal};
 use crate::{
-    actor::Bulletin,
+    actor::CountedBroadcast,
     codec::cbor::Record,
     env::SharedEnv,
     ids::NodeName,
@@ -45,7 +45,7 @@ pub(crate) struct DecisionLog {
     env: SharedEnv,
     store: Arc<dyn Store>,
     kept: Arc<Mutex<RecentDecisions>>,
-    bulletin: Arc<Bulletin<(Action, String), Decision>>,
+    broadcast: Arc<CountedBroadcast<(Action, String), Decision>>,
 }
 
 #[derive(Default)]
@@ -85,7 +85,7 @@ impl DecisionLog {
             drop(store.write(batch));
         }
         let kept = Arc::new(Mutex::new(kept));
-        let log = Self { node, env, store, kept, bulletin: Arc::default() };
+        let log = Self { node, env, store, kept, broadcast: Arc::default() };
         log.close_all(true);
         Ok(log)
     }
@@ -95,8 +95,8 @@ impl DecisionLog {
     }
 
     /// Each decision when it is made and when it is concluded, counted by action and outcome.
-    pub(crate) fn bulletin(&self) -> &Bulletin<(Action, String), Decision> {
-        &self.bulletin
+    pub(crate) fn broadcast(&self) -> &CountedBroadcast<(Action, String), Decision> {
+        &self.broadcast
     }
 
     /// Oldest first.
@@ -220,6 +220,6 @@ impl DecisionLog {
         }
         batch.require_sync();
         drop(self.store.write(batch));
-        self.bulletin.post((decision.action, decision.outcome.to_string()), || decision.clone());
+        self.broadcast.post((decision.action, decision.outcome.to_string()), || decision.clone());
     }
 }

@@ -27,7 +27,7 @@ use crate::{
     ids::ShardId,
     membership::Membership,
     placement,
-    remote::{KEY_BYTES_MAX, Kind, Locator, Place, Protocol, Remotes},
+    remote::{ErasedProtocol, KEY_BYTES_MAX, Locator, Place, Protocol, Remotes},
     runtime::LedShards,
     shard::{LeaseHooks, Shards},
     transport::Transport,
@@ -58,9 +58,9 @@ impl Cache {
     pub(crate) const PROTOCOL: &str = "greenroom.cache";
 
     /// The protocol that `remotes` must be made with.
-    pub(crate) fn kind() -> Kind {
+    pub(crate) fn kind() -> ErasedProtocol {
         let protocol = Protocol::<PartActor>::new(Self::PROTOCOL);
-        Kind::of(&Arc::new(protocol.frame::<CacheCall>(host::MESSAGE)))
+        ErasedProtocol::of(&Arc::new(protocol.frame::<CacheCall>(host::MESSAGE)))
     }
 
     pub(crate) fn new(

@@ -22,7 +22,7 @@ use crate::{
     ids::{NodeName, ShardId, Term},
     remote::Locator,
     shard::Lease,
-    transport::{Lane, Request},
+    transport::{Lane, PeerRequest},
 };
 
 /// For one batch, which a replica takes without touching its disk or its schedulers.
@@ -116,7 +116,7 @@ impl ShardCopies {
     }
 
     /// Gives up as soon as the node falls silent.
-    async fn ask_while_reachable<R: Request>(
+    async fn ask_while_reachable<R: PeerRequest>(
         &self,
         node: &NodeName,
         request: &R,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Version, table::WireItem};
 use crate::{
     ids::{ShardId, Term},
-    transport::{Lane, Request},
+    transport::{Lane, PeerRequest},
 };
 
 /// A batch is closed once it passes this, so that none holds up the others on its lane.
@@ -58,32 +58,32 @@ impl Default for Invalidate {
     }
 }
 
-impl Request for Invalidate {
+impl PeerRequest for Invalidate {
     const NAME: &'static str = "cache.invalidate";
     /// Not behind a refill.
     const LANE: Lane = Lane::Calls;
     type Reply = ();
 }
 
-impl Request for Append {
+impl PeerRequest for Append {
     const NAME: &'static str = "cache.append";
     const LANE: Lane = Lane::Bulk;
     type Reply = Option<Version>;
 }
 
-impl Request for Refill {
+impl PeerRequest for Refill {
     const NAME: &'static str = "cache.refill";
     const LANE: Lane = Lane::Bulk;
     type Reply = bool;
 }
 
-impl Request for QueryVersion {
+impl PeerRequest for QueryVersion {
     const NAME: &'static str = "cache.inquire";
     const LANE: Lane = Lane::Bulk;
     type Reply = Option<Version>;
 }
 
-impl Request for RequestRefill {
+impl PeerRequest for RequestRefill {
     const NAME: &'static str = "cache.fetch";
     const LANE: Lane = Lane::Bulk;
     type Reply = bool;

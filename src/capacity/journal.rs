@@ -152,12 +152,12 @@ fn key(day: u32) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sim::{SimDisk, Simulated};
+    use crate::sim::{SimDisk, SimEnv};
 
     const NOON: i64 = 20_000 * DAY + 12 * HOUR;
 
     fn journal() -> LoadJournal {
-        LoadJournal(SimDisk::default().open(&Simulated::new(7)))
+        LoadJournal(SimDisk::default().open(&SimEnv::new(7)))
     }
 
     async fn add(journal: &LoadJournal, time: i64, load: f64) {

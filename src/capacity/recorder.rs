@@ -25,7 +25,7 @@ use crate::{
     membership::{Liveness, Membership},
     shard::Shards,
     storage::{self, Store},
-    transport::{Lane, Request, Transport},
+    transport::{Lane, PeerRequest, Transport},
 };
 
 /// Rates come from running totals, so a faster pace would see no more.
@@ -42,7 +42,7 @@ const PERMIT_TIMEOUT: Duration = Duration::from_secs(20);
 #[derive(Serialize, Deserialize)]
 struct ReadLoad;
 
-impl Request for ReadLoad {
+impl PeerRequest for ReadLoad {
     const NAME: &'static str = "capacity.read";
     const LANE: Lane = Lane::Calls;
     /// A [`LoadReading`] in CBOR, so that it can gain fields.
@@ -53,7 +53,7 @@ impl Request for ReadLoad {
 #[derive(Serialize, Deserialize)]
 struct ReadJournal(u32);
 
-impl Request for ReadJournal {
+impl PeerRequest for ReadJournal {
     const NAME: &'static str = "capacity.days";
     const LANE: Lane = Lane::Calls;
     type Reply = Option<JournalPage>;

@@ -19,7 +19,7 @@ use crate::{
     actor::Exit,
     config::HttpConfig,
     http::{self, BindError, DroppedLogLines, Server},
-    node::{Builder, Node, Starts},
+    node::{Builder, Node, StartSteps},
 };
 
 type Routes = Box<dyn FnOnce(Node) -> Router>;
@@ -111,7 +111,7 @@ fn raise_file_limit(wanted: u64) {
 /// Ends before the hand-over begins, so that no request that was accepted finds its actor gone.
 async fn serve(
     node: &Node,
-    starts: Starts,
+    starts: StartSteps,
     routes: Vec<Routes>,
     server: Server,
     dropped: DroppedLogLines,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::{
     ids::{NodeName, StoreId},
     node::Node,
-    shard::{DrainError, DrainOrder, DrainState, DrainStatus},
+    shard::{DrainCommand, DrainError, DrainState, DrainStatus},
 };
 
 /// About as often as the figures change.
@@ -44,7 +44,7 @@ impl Node {
     /// # Errors
     /// If there is no such node, if it has been removed already, or if no majority answers.
     pub async fn cancel_drain(&self, node: &NodeName) -> Result<DrainStatus, DrainError> {
-        self.command_drain(node, DrainOrder::Cancel).await
+        self.command_drain(node, DrainCommand::Cancel).await
     }
 
     /// Whether `node` is being drained, and what it still holds.
@@ -52,7 +52,7 @@ impl Node {
     /// # Errors
     /// If there is no such node, or if no majority answers.
     pub async fn drain_status(&self, node: &NodeName) -> Result<DrainStatus, DrainError> {
-        self.command_drain(node, DrainOrder::Report(None)).await
+        self.command_drain(node, DrainCommand::Report(None)).await
     }
 
     pub(crate) async fn begin_drain(
@@ -60,7 +60,7 @@ impl Node {
         node: &NodeName,
         allow_fewer_replicas: bool,
     ) -> Result<Drain, DrainError> {
-        let command = DrainOrder::Begin { allow_fewer_replicas };
+        let command = DrainCommand::Begin { allow_fewer_replicas };
         let (store, status) = self.layers().shards.drain(node, command).await?;
         Ok(Drain { via: self.clone(), store, status })
     }
@@ -68,7 +68,7 @@ impl Node {
     async fn command_drain(
         &self,
         node: &NodeName,
-        command: DrainOrder,
+        command: DrainCommand,
     ) -> Result<DrainStatus, DrainError> {
         self.layers().shards.drain(node, command).await.map(|(_, status)| status)
     }
@@ -86,7 +86,7 @@ impl Drain {
     /// If no majority answers. The drain goes on when one does.
     pub async fn refresh(&mut self) -> Result<&DrainStatus, DrainError> {
         tokio::time::sleep(POLL_INTERVAL).await;
-        let command = DrainOrder::Report(Some(self.store));
+        let command = DrainCommand::Report(Some(self.store));
         self.status = self.via.command_drain(&self.status.node, command).await?;
         Ok(&self.status)
     }

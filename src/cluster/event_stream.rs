@@ -20,7 +20,7 @@ use tokio::{
 
 use super::Event;
 use crate::{
-    actor::{Exit, Fate},
+    actor::{Exit, RestartOutcome},
     architect::Decision,
     collections::{VecMap, VecSet},
     ids::{Generation, NodeName, ShardId, Term},
@@ -70,7 +70,7 @@ impl Node {
     /// oldest, and gets [`Event::Missed`].
     pub fn events(&self) -> Events {
         let (sender, receiver) = broadcast::channel(WAITING_MAX);
-        self.actors().keep(EventWatcher::new(self, sender).run());
+        self.actors().spawn_background(EventWatcher::new(self, sender).run());
         Events(events_of(receiver, |event| event))
     }
 }
@@ -119,9 +119,9 @@ impl EventWatcher {
         let mut watcher = Self {
             reader,
             announced: stream::select_all([
-                events_of(layers.architect.log.bulletin().listen(), decided),
-                events_of(node.workflows().bulletin().listen(), blocked),
-                events_of(layers.actors.fates().listen(), actor_ended),
+                events_of(layers.architect.log.broadcast().listen(), decided),
+                events_of(node.workflows().broadcast().listen(), blocked),
+                events_of(layers.actors.restart_outcomes().listen(), actor_ended),
             ]),
             peers: VecMap::new(),
             members: VecSet::new(),
@@ -251,9 +251,9 @@ fn blocked(Blocked { kind, id, blockage }: Blocked) -> Event {
     Event::WorkflowBlocked { kind, id, blockage }
 }
 
-fn actor_ended((fate, actor, exit): (Fate, String, Exit)) -> Event {
-    match fate {
-        Fate::Restarted => Event::ActorRestarting { actor, exit },
-        Fate::GivenUp => Event::ActorGivenUp { actor, exit },
+fn actor_ended((outcome, actor, exit): (RestartOutcome, String, Exit)) -> Event {
+    match outcome {
+        RestartOutcome::Restarted => Event::ActorRestarting { actor, exit },
+        RestartOutcome::GivenUp => Event::ActorGivenUp { actor, exit },
     }
 }

@@ -117,7 +117,7 @@ impl Node {
         problems.extend(node_problems(report));
         // An unready node has given it already, with its reason.
         let is_new = |advice: &String| problems.iter().all(|(_, it)| !it.contains(advice));
-        let advice = self.layers().shards.stranded().filter(is_new);
+        let advice = self.layers().shards.lost_majority_advice().filter(is_new);
         problems.extend(advice.map(|advice| (HealthVerdict::Degraded, advice)));
         sort_by_key(&mut problems, |(verdict, _)| *verdict);
 

@@ -22,8 +22,8 @@ pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Bytes, Error> {
 }
 
 /// For a call, which nobody keeps for long.
-pub(crate) fn encode_passing<T: Serialize + ?Sized>(value: &T) -> Result<Bytes, Error> {
-    write(&|buffer| ciborium::into_writer(value, buffer), scratch::passing)
+pub(crate) fn encode_transient<T: Serialize + ?Sized>(value: &T) -> Result<Bytes, Error> {
+    write(&|buffer| ciborium::into_writer(value, buffer), scratch::copy_transient)
 }
 
 type Append<'a> = dyn Fn(&mut Vec<u8>) -> Result<(), ciborium::ser::Error<std::io::Error>> + 'a;

@@ -52,7 +52,7 @@ pub(crate) fn encode(frame: &impl Serialize) -> Bytes {
 pub(crate) fn build(write: impl FnOnce(&mut Vec<u8>)) -> Bytes {
     let mut buffer = scratch::buffer();
     write(&mut buffer);
-    scratch::finish(buffer, scratch::passing)
+    scratch::finish(buffer, scratch::copy_transient)
 }
 
 #[inline]

@@ -18,7 +18,7 @@ pub(crate) mod text;
 pub(crate) mod units;
 pub(crate) mod value;
 
-pub(crate) use self::scratch::passing;
+pub(crate) use self::scratch::copy_transient;
 pub use self::secret::Secret;
 
 /// Any error of an application's. `?` converts every error into it, and `.into()` a text.

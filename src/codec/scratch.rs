@@ -21,7 +21,7 @@ thread_local! {
 
 /// A copy that is about to be sent or handled. It may share its memory with others of that kind.
 #[inline]
-pub(crate) fn passing(bytes: &[u8]) -> Bytes {
+pub(crate) fn copy_transient(bytes: &[u8]) -> Bytes {
     let shared = |block: &RefCell<BytesMut>| {
         let block = &mut *block.borrow_mut();
         if block.capacity() < bytes.len() {
@@ -51,5 +51,5 @@ pub(super) fn finish(mut buffer: Vec<u8>, copy: CopyOut) -> Bytes {
     bytes
 }
 
-/// [`passing`] for bytes that are soon dropped, and `Bytes::copy_from_slice` for others.
+/// [`copy_transient`] for bytes that are soon dropped, and `Bytes::copy_from_slice` for others.
 pub(super) type CopyOut = fn(&[u8]) -> Bytes;

@@ -4,9 +4,6 @@
 //! lines of its own. Use those where the size grows with users' data or the code is hot, and these
 //! elsewhere.
 
-// Which of the standard methods are used depends on the features.
-#![allow(dead_code, unused_imports)]
-
 mod map;
 mod set;
 mod sort;

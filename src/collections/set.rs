@@ -59,10 +59,6 @@ impl<T: Ord> VecSet<T> {
     pub(crate) fn difference<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a T> {
         self.iter().filter(|item| !other.contains(*item))
     }
-
-    pub(crate) fn is_subset(&self, other: &Self) -> bool {
-        self.difference(other).next().is_none()
-    }
 }
 
 impl<T> std::ops::Deref for VecSet<T> {

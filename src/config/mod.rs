@@ -26,5 +26,5 @@ pub use self::{
     log::{LogConfig, LogFormat},
     node::NodeConfig,
 };
-pub(crate) use self::{load::Settings, node::Host, root::Config};
+pub(crate) use self::{load::Settings, node::AdvertisedHost, root::Config};
 pub use crate::codec::Secret;

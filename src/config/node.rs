@@ -76,11 +76,11 @@ impl NodeConfig {
     }
 
     /// What `advertise` says. Port 0 stands for the port that is bound.
-    pub(crate) fn advertised(&self) -> Result<Option<(Host<'_>, u16)>, Invalid> {
+    pub(crate) fn advertised(&self) -> Result<Option<(AdvertisedHost<'_>, u16)>, Invalid> {
         let Some(text) = self.advertise.as_deref().map(str::trim) else { return Ok(None) };
         let problem = match host_and_port(text) {
             None => format!("{text:?} is no address or host name"),
-            Some((Host::Address(ip), _)) if ip.is_unspecified() || ip.is_multicast() => {
+            Some((AdvertisedHost::Address(ip), _)) if ip.is_unspecified() || ip.is_multicast() => {
                 format!("no node can connect to {text}")
             }
             Some((host, port)) => return Ok(Some((host, port.unwrap_or(self.listen.port())))),
@@ -91,18 +91,18 @@ impl NodeConfig {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Host<'a> {
+pub(crate) enum AdvertisedHost<'a> {
     Address(IpAddr),
     Name(&'a str),
 }
 
-pub(super) fn host_and_port(text: &str) -> Option<(Host<'_>, Option<u16>)> {
+pub(super) fn host_and_port(text: &str) -> Option<(AdvertisedHost<'_>, Option<u16>)> {
     if let Ok(address) = text.parse::<SocketAddr>() {
-        return Some((Host::Address(address.ip()), Some(address.port())));
+        return Some((AdvertisedHost::Address(address.ip()), Some(address.port())));
     }
     let bare = text.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(text);
     if let Ok(ip) = bare.parse() {
-        return Some((Host::Address(ip), None));
+        return Some((AdvertisedHost::Address(ip), None));
     }
     let (name, port) = match text.split_once(':') {
         Some((name, port)) => (name, Some(port.parse().ok()?)),
@@ -111,5 +111,5 @@ pub(super) fn host_and_port(text: &str) -> Option<(Host<'_>, Option<u16>)> {
     // A resolver would make some address of a slip such as "10.0.5" or "7101".
     let is_name = name.contains(char::is_alphabetic)
         && name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
-    is_name.then_some((Host::Name(name), port))
+    is_name.then_some((AdvertisedHost::Name(name), port))
 }

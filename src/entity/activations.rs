@@ -25,9 +25,12 @@ use crate::{
     collections::VecSet,
     ids::{NodeName, ShardId},
     placement,
-    remote::{CallTarget, Endpoint, Envelope, Gate, Kind, Refused, Remotes, Responder, ShardHost},
+    remote::{
+        AdmissionGate, CallTarget, Endpoint, Envelope, ErasedProtocol, RefusedCall, Remotes,
+        Responder, ShardHost,
+    },
     runtime::{Admitted, Leased, LedShards},
-    shard::{Format, Lease, Release, Releases, Verdict},
+    shard::{Availability, Format, Lease, Release, Releases},
 };
 
 /// Actors looked at in one sweep of one shard, which holds the shard's lock meanwhile.
@@ -53,8 +56,10 @@ pub(crate) struct ShardedDefinition {
 }
 
 impl ShardedDefinition {
-    pub(crate) fn new<A: Actor<Context = Context<A>>>(spec: ShardedSpec<A>) -> (Kind, Self) {
-        let kind = Kind::of(&spec.protocol);
+    pub(crate) fn new<A: Actor<Context = Context<A>>>(
+        spec: ShardedSpec<A>,
+    ) -> (ErasedProtocol, Self) {
+        let kind = ErasedProtocol::of(&spec.protocol);
         let definition = Self {
             name: spec.protocol.name.clone(),
             messages: spec.protocol.message_names().map(String::from).collect(),
@@ -159,7 +164,7 @@ impl Activations {
         &self,
         to: CallTarget<'_>,
         responder: Responder,
-        deliver: &dyn Fn(&dyn AnyAddress, Responder) -> Result<(), Refused>,
+        deliver: &dyn Fn(&dyn AnyAddress, Responder) -> Result<(), RefusedCall>,
     ) {
         let Some(Admitted { shard, gate, mut responder }) = self.shards.admit(to, responder) else {
             return;
@@ -377,14 +382,14 @@ impl Activations {
     }
 
     fn is_in_use(&self) -> bool {
-        matches!(self.releases.check(&Format::actor(self.name()).at(1)), Verdict::Open)
+        matches!(self.releases.check(&Format::actor(self.name()).at(1)), Availability::Open)
     }
 
     /// `None` once `gate` has shut. That is checked under the lock, so `stop` sees every activation.
     fn find_or_activate(
         &self,
         shard: &LedShard,
-        gate: &dyn Gate,
+        gate: &dyn AdmissionGate,
         key: &str,
     ) -> Option<Arc<dyn AnyAddress>> {
         let mut actors = shard.lock();

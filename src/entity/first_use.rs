@@ -19,7 +19,7 @@ use crate::{
     actor::{Exit, Reason},
     ids::{ShardId, Term},
     remote::{CallTarget, Envelope, Responder, ShardHost},
-    shard::{Need, Releases, Verdict},
+    shard::{Availability, Need, Releases},
     trace,
 };
 
@@ -87,20 +87,20 @@ impl ShardHost for FirstUseBuffer {
         let mut waiting = self.waiting.lock();
         let verdict = match &*waiting {
             None => self.releases.check(&self.need),
-            Some(line) if line.len() >= WAITING_MAX => Verdict::Shut(Reason::MailboxFull),
-            Some(_) => Verdict::Pending,
+            Some(line) if line.len() >= WAITING_MAX => Availability::Shut(Reason::MailboxFull),
+            Some(_) => Availability::Pending,
         };
         match verdict {
-            Verdict::Open => {
+            Availability::Open => {
                 self.is_open.store(true, Release);
                 drop(waiting);
                 self.host.deliver(to, envelope, responder);
             }
-            Verdict::Shut(reason) => {
+            Availability::Shut(reason) => {
                 drop(waiting);
                 responder.refuse(reason);
             }
-            Verdict::Pending => {
+            Availability::Pending => {
                 let CallTarget { shard, term, key, from_within } = to;
                 let key = key.into();
                 let envelope = envelope.clone();

@@ -19,8 +19,8 @@ mod unfinished_moves;
 
 pub(crate) use self::{
     activations::{Activations, Load, ShardedDefinition},
-    durable::{DurableDefinition, Durables, Reader},
-    registry::Entities,
+    durable::{DurableDefinition, DurableEntities, ReplicaReader},
+    registry::ShardedActors,
 };
 pub use self::{
     durable::{

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures_util::future::join_all;
 
 use super::{
-    Activations, Durables, Load, ShardedDefinition,
+    Activations, DurableEntities, Load, ShardedDefinition,
     first_use::FirstUseBuffer,
     hand_over::{self, States},
     remembered,
@@ -21,15 +21,15 @@ use crate::{
 
 /// All sharded actors of a node.
 #[derive(Clone)]
-pub(crate) struct Entities {
+pub(crate) struct ShardedActors {
     all: Arc<[Arc<Activations>]>,
     moves: UnfinishedMoves,
 }
 
-impl Entities {
+impl ShardedActors {
     pub(crate) fn new(
         definitions: Vec<ShardedDefinition>,
-        durables: &Durables,
+        durable_entities: &DurableEntities,
         remotes: &Remotes,
         releases: &Releases,
     ) -> Self {
@@ -42,23 +42,23 @@ impl Entities {
                 FirstUseBuffer::before(actors.clone(), releases.clone(), need),
             );
         }
-        all.extend(durables.actor_types());
+        all.extend(durable_entities.actor_types());
         Self { all: all.into(), moves: UnfinishedMoves::default() }
     }
 
     /// The application's sharded actors.
-    pub(crate) fn species(&self) -> impl Iterator<Item = &Arc<Activations>> {
+    pub(crate) fn application_types(&self) -> impl Iterator<Item = &Arc<Activations>> {
         self.all.iter().filter(|actors| !actors.settings().is_durable)
     }
 
     #[cfg(feature = "http")]
-    pub(crate) fn all_species(&self) -> impl Iterator<Item = &Arc<Activations>> {
+    pub(crate) fn all_types(&self) -> impl Iterator<Item = &Arc<Activations>> {
         self.all.iter()
     }
 
     /// See [`Activations::lost_states`].
     pub(crate) fn lost_states(&self) -> u64 {
-        self.species().map(|actors| actors.lost_states()).sum()
+        self.application_types().map(|actors| actors.lost_states()).sum()
     }
 
     /// See [`Activations::shed`].
@@ -78,13 +78,13 @@ impl Entities {
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 #[async_trait]
-impl LeaseHooks for Entities {
+impl LeaseHooks for ShardedActors {
     async fn open(&self, lease: &Lease) -> Result<(), Failure> {
-        let kinds = self.species().map(|actors| actors.name().clone()).collect();
+        let kinds = self.application_types().map(|actors| actors.name().clone()).collect();
         let (found, manifest) = hand_over::take_states(lease, kinds).await?;
         let term = manifest.as_ref().map(|it| it.term);
         let expected = manifest.map(|it| it.expected).unwrap_or_default();
-        let mut missing = Missing { all: self.all.clone(), states: expected };
+        let mut missing = MissingStates { all: self.all.clone(), states: expected };
         if term.is_some() {
             hand_over::delete_manifest(lease).await?;
         }
@@ -117,7 +117,7 @@ impl LeaseHooks for Entities {
 
     fn suits(&self, shard: ShardId, node: &NodeName, is_leaving: bool) -> bool {
         (is_leaving || !self.moves.is_put_off(shard))
-            && self.species().all(|actors| actors.suits(shard, node, is_leaving))
+            && self.application_types().all(|actors| actors.suits(shard, node, is_leaving))
     }
 
     async fn hand_over(
@@ -131,8 +131,8 @@ impl LeaseHooks for Entities {
             join_all(types.map(|it| it.stop(lease.shard(), limit)).collect::<Vec<_>>())
         };
         let stopped = stop_all(false).await;
-        self.species().for_each(|actors| actors.mark_handed_over(lease.shard()));
-        let kinds = self.species().map(|actors| actors.name().clone());
+        self.application_types().for_each(|actors| actors.mark_handed_over(lease.shard()));
+        let kinds = self.application_types().map(|actors| actors.name().clone());
         let states: States = kinds.zip(stopped).filter(|(_, it)| !it.is_empty()).collect();
         if !states.is_empty() {
             let states = Arc::new(states);
@@ -149,19 +149,20 @@ impl LeaseHooks for Entities {
 
     fn close(&self, lease: &Lease) {
         let all = self.all.clone();
-        self.moves.close(lease, |states| drop(Missing { all, states: hand_over::counts(states) }));
+        self.moves
+            .close(lease, |states| drop(MissingStates { all, states: hand_over::counts(states) }));
         self.all.iter().for_each(|actors| actors.kill(lease.shard()));
     }
 }
 
 /// States that no actor has resumed, by type. They count as lost when this is dropped, since a
 /// lease can end at any `await`.
-struct Missing {
+struct MissingStates {
     all: Arc<[Arc<Activations>]>,
     states: BTreeMap<Arc<str>, usize>,
 }
 
-impl Drop for Missing {
+impl Drop for MissingStates {
     fn drop(&mut self) {
         for actors in &*self.all {
             actors.count_lost(self.states.get(actors.name()).copied().unwrap_or(0));

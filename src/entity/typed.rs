@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use super::{Activation, ShardedSpec};
 use crate::{
     actor::{Address, Exit},
-    remote::{Bound, Endpoint, Envelope, Place, Refused, Remotes, Responder},
+    remote::{Endpoint, Envelope, Place, RefusedCall, Remotes, Responder, TypedEndpoint},
     shard::Lease,
 };
 
@@ -88,7 +88,7 @@ pub(super) trait AnySpec: Send + Sync {
         address: &dyn AnyAddress,
         envelope: &Envelope,
         responder: Responder,
-    ) -> Result<(), Refused>;
+    ) -> Result<(), RefusedCall>;
 
     /// The actor of `key`, wherever it is.
     fn endpoint(&self, remotes: &Remotes, key: &str) -> Arc<dyn Endpoint>;
@@ -149,12 +149,12 @@ impl<A: Actor<Context = Context<A>>> AnySpec for ShardedSpec<A> {
         address: &dyn AnyAddress,
         envelope: &Envelope,
         responder: Responder,
-    ) -> Result<(), Refused> {
+    ) -> Result<(), RefusedCall> {
         self.protocol.deliver(downcast(address), envelope, responder)
     }
 
     fn endpoint(&self, remotes: &Remotes, key: &str) -> Arc<dyn Endpoint> {
-        Bound::endpoint(&self.protocol, remotes.address(Place::Keyed(key.into())))
+        TypedEndpoint::endpoint(&self.protocol, remotes.address(Place::Keyed(key.into())))
     }
 }
 

@@ -27,12 +27,12 @@ pub(super) struct UnfinishedMoves(Arc<Mutex<BTreeMap<ShardId, Move>>>);
 struct Move {
     term: Term,
     /// Shared with the task that lets go of them.
-    kept: Arc<Mutex<Kept>>,
+    kept: Arc<Mutex<KeptStates>>,
     failures: u32,
     next_try: Option<Instant>,
 }
 
-struct Kept {
+struct KeptStates {
     states: Option<Arc<States>>,
     /// Whether the log is known to have their manifest.
     is_announced: bool,
@@ -42,7 +42,7 @@ impl UnfinishedMoves {
     pub(super) fn begin(&self, lease: &Lease, states: Arc<States>) {
         let mut moves = self.0.lock();
         let failures = moves.get(&lease.shard()).map_or(0, |earlier| earlier.failures);
-        let kept = Arc::new(Mutex::new(Kept { states: Some(states), is_announced: false }));
+        let kept = Arc::new(Mutex::new(KeptStates { states: Some(states), is_announced: false }));
         moves.insert(lease.shard(), Move { term: lease.term(), kept, failures, next_try: None });
     }
 
@@ -66,7 +66,7 @@ impl UnfinishedMoves {
         };
         tokio::spawn(async move {
             sleep(KEPT_FOR).await;
-            let Kept { states, is_announced } = &mut *kept.lock();
+            let KeptStates { states, is_announced } = &mut *kept.lock();
             if let Some(states) = states.take().filter(|_| !*is_announced) {
                 count_lost(&states);
             }

@@ -31,26 +31,26 @@ const WEIGHT_PER_TARGET: u32 = 32;
 const WEIGHT_MAX: u32 = 2048;
 
 /// Something that has been held back.
-pub(crate) trait Corked: Send + Sync + 'static {
+pub(crate) trait Flushable: Send + Sync + 'static {
     /// Sends it. This runs no user's code, and may hold something else back.
-    fn uncork(self: Arc<Self>, token: u64);
+    fn flush_deferred(self: Arc<Self>, token: u64);
 }
 
 /// Names a scheduler's thread that has promised to flush what senders hold back on it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Cork(NonZero<usize>);
+pub(crate) struct DeferredFlush(NonZero<usize>);
 
 thread_local! {
     static IS_DEFERRING: Cell<bool> = const { Cell::new(false) };
     /// Whether `HELD` has anything. Having no destructor, it is read in one instruction.
     static IS_HOLDING: Cell<bool> = const { Cell::new(false) };
-    static HELD: RefCell<VecDeque<(Arc<dyn Corked>, u64)>> = const { RefCell::new(VecDeque::new()) };
+    static HELD: RefCell<VecDeque<(Arc<dyn Flushable>, u64)>> = const { RefCell::new(VecDeque::new()) };
     static WEIGHT: Cell<u32> = const { Cell::new(0) };
     static SINCE: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 /// For senders.
-impl Cork {
+impl DeferredFlush {
     /// `None` unless this thread is a scheduler that is running actors.
     #[inline]
     pub(crate) fn current() -> Option<Self> {
@@ -61,12 +61,12 @@ impl Cork {
             .map(Self)
     }
 
-    pub(crate) fn hold(self, held: Arc<dyn Corked>, token: u64) {
+    pub(crate) fn hold(self, held: Arc<dyn Flushable>, token: u64) {
         IS_HOLDING.set(true);
         HELD.with_borrow_mut(|all| all.push_back((held, token)));
     }
 
-    /// It may flush, so the caller must hold no lock that a [`Corked`] takes.
+    /// It may flush, so the caller must hold no lock that a [`Flushable`] takes.
     #[inline]
     pub(crate) fn count_call(self, weight: u32) {
         let weight = WEIGHT.get() + weight;
@@ -81,9 +81,9 @@ impl Cork {
 }
 
 /// For schedulers.
-impl Cork {
+impl DeferredFlush {
     /// Whoever turns it on owes a flush.
-    pub(crate) fn set_in(is_deferring: bool) {
+    pub(crate) fn set_deferring(is_deferring: bool) {
         IS_DEFERRING.set(is_deferring);
     }
 
@@ -111,7 +111,7 @@ impl Cork {
         }
         let was_deferring = IS_DEFERRING.replace(true);
         while let Some((held, token)) = HELD.with_borrow_mut(VecDeque::pop_front) {
-            held.uncork(token);
+            held.flush_deferred(token);
         }
         IS_HOLDING.set(false);
         IS_DEFERRING.set(was_deferring);

@@ -16,9 +16,9 @@ mod thread;
 
 pub(crate) use self::{
     agreed_time::{AgreedTime, Agreement, Offset, offset_of, time_at},
-    deferred_flush::{Cork, Corked},
+    deferred_flush::{DeferredFlush, Flushable},
     interface::{Datagrams, Env, Listener, SharedEnv, Stream},
     moment::Moment,
     real::Real,
-    thread::{Meter, Thread, ThreadMain},
+    thread::{BusyMeter, Thread, ThreadMain},
 };

@@ -21,14 +21,14 @@ pub(crate) type ThreadMain = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + S
 pub(crate) struct Thread {
     ended: oneshot::Receiver<()>,
     handle: Option<JoinHandle<()>>,
-    meter: Arc<Meter>,
+    meter: Arc<BusyMeter>,
 }
 
 impl Thread {
     pub(super) fn real(name: String, main: ThreadMain) -> io::Result<Self> {
         let (end, ended) = oneshot::channel();
         let (report, built) = mpsc::sync_channel(1);
-        let meter = Arc::<Meter>::default();
+        let meter = Arc::<BusyMeter>::default();
         let thread_meter = Arc::clone(&meter);
         // The runtime is built on the thread, because it must not be dropped inside another.
         let handle = std::thread::Builder::new().name(name).spawn(move || {
@@ -58,7 +58,7 @@ impl Thread {
         Self { ended, handle: None, meter: Arc::default() }
     }
 
-    pub(crate) fn meter(&self) -> &Arc<Meter> {
+    pub(crate) fn meter(&self) -> &Arc<BusyMeter> {
         &self.meter
     }
 
@@ -109,7 +109,7 @@ impl Wake for WakerRelay {
     }
 }
 
-fn metered_runtime(meter: &Arc<Meter>) -> io::Result<Runtime> {
+fn metered_runtime(meter: &Arc<BusyMeter>) -> io::Result<Runtime> {
     let parked = Arc::clone(meter);
     let unparked = Arc::clone(meter);
     tokio::runtime::Builder::new_current_thread()
@@ -121,7 +121,7 @@ fn metered_runtime(meter: &Arc<Meter>) -> io::Result<Runtime> {
 
 /// The time that a thread has not been parked. A simulated thread has only what it is charged.
 #[derive(Default)]
-pub(crate) struct Meter(Mutex<BusyTime>);
+pub(crate) struct BusyMeter(Mutex<BusyTime>);
 
 #[derive(Default)]
 struct BusyTime {
@@ -132,7 +132,7 @@ struct BusyTime {
     paid_at: Option<tokio::time::Instant>,
 }
 
-impl Meter {
+impl BusyMeter {
     /// Includes the interval that is still open: a saturated thread never closes one.
     pub(crate) fn busy(&self) -> Duration {
         let reading = self.0.lock();

@@ -33,7 +33,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::connection::{ConnectionSettings, ONE_ANSWER_TIMEOUT};
 use super::{body, problem::Problem, tls};
-use crate::{actor::Backoff, config::HttpConfig, env::files, transport::Throttle};
+use crate::{actor::Backoff, config::HttpConfig, env::files, transport::LogThrottle};
 
 /// Connections past the limit that are taken for one answer: a health route's, or a refusal.
 /// Further ones wait in the kernel's queue.
@@ -170,7 +170,7 @@ async fn accept(server: Server, router: Router, stopping: &CancellationToken) {
     let evict = Arc::new(Notify::new());
     // However many files the rest of the process has open, a few clients are served.
     let connections_min = files::unadmitted_max();
-    let log = Throttle::default();
+    let log = LogThrottle::default();
     let refusals = Refusals::default();
     let router = router.layer(Extension(refusals.clone()));
     let settings = ConnectionSettings {

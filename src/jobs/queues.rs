@@ -34,7 +34,7 @@ use crate::{
     collections::VecMap,
     membership::{self, Membership},
     pool::Pools,
-    runtime::{Placement, Runtime, Service},
+    runtime::{Runtime, Service, ServiceThread},
     transport::Transport,
 };
 
@@ -114,7 +114,7 @@ impl Queues {
                 return Err(format!("the name {:?} is taken by the job queues", JobService::KIND));
             }
             let new_service = move || JobService(Partitions::new(&job_queues));
-            runtime.serve(Placement::LeaseThread, new_service);
+            runtime.serve(ServiceThread::Lease, new_service);
         }
         Ok(Self {
             by_name,

@@ -18,7 +18,7 @@ use crate::{
     collections::{VecMap, VecSet},
     env::Env,
     ids::{NodeName, ShardId},
-    transport::{Lane, Request, Transport},
+    transport::{Lane, PeerRequest, Transport},
 };
 
 /// One node is woken up for each new job. If jobs are left after this long, all are.
@@ -90,7 +90,7 @@ pub(super) struct Wakeup {
     pub(super) backlog: u64,
 }
 
-impl Request for Wakeup {
+impl PeerRequest for Wakeup {
     const NAME: &'static str = "jobs.ring";
     const LANE: Lane = Lane::Calls;
     /// Whether it arrived.

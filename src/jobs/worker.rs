@@ -85,12 +85,12 @@ impl fmt::Display for JobError {
 
 /// Decodes a job and runs the application's handler.
 pub(super) type Run =
-    Arc<dyn Fn(Bytes, Attempt, Option<Arc<Heartbeat>>) -> Attempting + Send + Sync>;
+    Arc<dyn Fn(Bytes, Attempt, Option<Arc<Heartbeat>>) -> AttemptFuture + Send + Sync>;
 
 /// The same for a task queue.
-pub(crate) type RunTask = Arc<dyn Fn(Bytes, Arc<Heartbeat>) -> Attempting + Send + Sync>;
+pub(crate) type RunTask = Arc<dyn Fn(Bytes, Arc<Heartbeat>) -> AttemptFuture + Send + Sync>;
 
-type Attempting = LocalBoxFuture<'static, AttemptOutcome>;
+type AttemptFuture = LocalBoxFuture<'static, AttemptOutcome>;
 
 /// Has a worker ask for one job, and run it if there is one.
 #[derive(Message)]

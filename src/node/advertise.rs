@@ -19,7 +19,7 @@ use super::Error;
 use crate::{
     actor::Backoff,
     collections::sort_by_key,
-    config::{Config, ConfigError, Host},
+    config::{AdvertisedHost, Config, ConfigError},
     env::Env,
 };
 
@@ -128,8 +128,8 @@ pub(super) async fn changed(env: &dyn Env, config: &Config, advertised: SocketAd
 impl<'a> AddressSource<'a> {
     fn of(config: &'a Config) -> Result<Self, ConfigError> {
         Ok(match config.node.advertised()? {
-            Some((Host::Address(ip), port)) => Self::Given((ip, port).into()),
-            Some((Host::Name(name), port)) => Self::Name(name, port),
+            Some((AdvertisedHost::Address(ip), port)) => Self::Given((ip, port).into()),
+            Some((AdvertisedHost::Name(name), port)) => Self::Name(name, port),
             None if config.node.listen.ip().is_unspecified() => Self::Interfaces,
             None => Self::Given(config.node.listen),
         })

@@ -6,14 +6,14 @@ use crate::{
     architect::AnyProvisioner,
     entity::{DurableDefinition, ShardedDefinition},
     jobs::QueueSettings,
-    remote::Kind,
+    remote::ErasedProtocol,
     shard::Release,
     workflow::Registry,
 };
 
 #[derive(Default)]
 pub(super) struct Application {
-    pub(super) protocols: Vec<Kind>,
+    pub(super) protocols: Vec<ErasedProtocol>,
     pub(super) sharded: Vec<ShardedDefinition>,
     pub(super) durable: Vec<DurableDefinition>,
     pub(super) queues: Vec<QueueSettings>,

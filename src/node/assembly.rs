@@ -13,12 +13,12 @@ use crate::{
     architect::{Architect, ArchitectContext, DecisionLog},
     cache::Cache,
     config::{ClusterConfig, Config},
-    entity::{Durables, Entities, Reader},
+    entity::{DurableEntities, ReplicaReader, ShardedActors},
     jobs::Queues,
     membership::{self, Membership},
     pipeline::Pipelines,
     pool::{Pools, resource::Resources},
-    remote::{Kind, Remotes},
+    remote::{ErasedProtocol, Remotes},
     routing::Routing,
     runtime::Runtime,
     shard::{self, RollbackCheck, Runner, Shards},
@@ -45,7 +45,7 @@ pub(super) async fn assemble(
     let Config { cluster, node, .. } = &config;
     let stored_cluster = Shards::stored_cluster(&*store)?;
     identity::bind(&*store, &config, stored_cluster.is_some()).await?;
-    let is_cleared = release.pledge(&*store).await?;
+    let is_release_accepted = release.advertise_formats(&*store).await?;
     let rollback = RollbackCheck::begin(store.clone(), &*env).await?;
 
     let identity = Identity {
@@ -78,15 +78,15 @@ pub(super) async fn assemble(
 
     let (shards, runner) = Shards::new(
         shard::Config { release, ..sharding(cluster) },
-        is_cleared,
+        is_release_accepted,
         env.clone(),
         store.clone(),
         transport.clone(),
         membership.clone(),
         threads,
     );
-    protocols.extend([Cache::kind(), Reader::kind()]);
-    Kind::check(&protocols).map_err(Error::Protocol)?;
+    protocols.extend([Cache::kind(), ReplicaReader::kind()]);
+    ErasedProtocol::check(&protocols).map_err(Error::Protocol)?;
     let directory = shards.directory().clone();
     let remotes =
         Remotes::new(actors.clone(), transport.clone(), membership.clone(), directory, protocols);
@@ -94,7 +94,7 @@ pub(super) async fn assemble(
     let cache = Cache::new(&config.cache, shards.clone(), transport.clone(), remotes.clone());
 
     let runtime = Runtime::new(remotes.clone(), shards.clone(), config.entities.key_retention);
-    let durables = Durables::start(durable, &runtime, shards.clone());
+    let durable_entities = DurableEntities::start(durable, &runtime, shards.clone());
     let pools = Pools::new(&actors);
     let topics = Topics::serve(remotes.clone(), transport.clone(), membership.clone(), silence);
     queues.extend(workflows.take_queues().map_err(Error::Protocol)?);
@@ -131,7 +131,7 @@ pub(super) async fn assemble(
     let workflows = Workflows::start(workflows, &queues, &runtime, handles).await;
     let workflows =
         workflows.map_err(|why| Error::Broken(format!("cannot run activities: {why}")))?;
-    let entities = Entities::new(sharded, &durables, &remotes, shards.releases());
+    let entities = ShardedActors::new(sharded, &durable_entities, &remotes, shards.releases());
     let observed = Arc::new(ObservedLayers {
         pipelines: Pipelines::new(&actors),
         started: Instant::now(),
@@ -145,7 +145,7 @@ pub(super) async fn assemble(
         membership,
         transport,
     });
-    observed.actors.keep(observed.clone().record_history());
+    observed.actors.spawn_background(observed.clone().record_history());
     let architect = Arc::new(ArchitectContext {
         layers: observed,
         provisioner: provisioner.or_else(|| provisioners::configured(&config, &*env)),
@@ -159,7 +159,7 @@ pub(super) async fn assemble(
         remotes,
         topics,
         runtime,
-        durables,
+        durable_entities,
         queues,
         workflows,
         routing,
@@ -172,9 +172,9 @@ pub(super) async fn assemble(
     layers.serve_requests();
 
     let architect = Architect::spec(layers.config.architect.clone(), layers.architect.clone());
-    let architect = layers.actors.spawn_apart(architect).await;
+    let architect = layers.actors.spawn_dedicated(architect).await;
     architect.map_err(|error| Error::Broken(format!("cannot start the architect: {error}")))?;
-    let reader = layers.actors.spawn(Reader::spec(layers.durables.clone())).await;
+    let reader = layers.actors.spawn(ReplicaReader::spec(layers.durable_entities.clone())).await;
     reader
         .map_err(|error| Error::Broken(format!("cannot start the reader of replicas: {error}")))?;
     close_on_failure.0 = None;

@@ -22,7 +22,7 @@ use crate::{
     entity::{DurableDefinition, Entity, EntitySpec, ShardedDefinition, ShardedSpec},
     env::{Real, SharedEnv},
     jobs::QueueSpec,
-    remote::{Kind, Protocol},
+    remote::{ErasedProtocol, Protocol},
     storage,
     workflow::{Activity, ActivityContext, ActivityError, TaskQueueSpec, WorkflowSpec},
 };
@@ -35,19 +35,19 @@ use crate::{
 pub struct Builder {
     pub(crate) config: Config,
     application: Application,
-    pub(crate) starts: Starts,
+    pub(crate) starts: StartSteps,
 }
 
 /// What the application does at each start of a node.
 #[derive(Default)]
-pub(crate) struct Starts(Vec<StartStep>);
+pub(crate) struct StartSteps(Vec<StartStep>);
 
 type StartStep = Box<dyn FnOnce(Node) -> BoxFuture<'static, Result<(), BoxError>> + Send>;
 
 impl Node {
     /// Begins the description of a node.
     pub fn builder(config: Config) -> Builder {
-        Builder { config, application: Application::default(), starts: Starts::default() }
+        Builder { config, application: Application::default(), starts: StartSteps::default() }
     }
 }
 
@@ -55,7 +55,7 @@ impl Builder {
     /// Lets actors and pools of type `A` be called from other nodes and over HTTP, and their
     /// addresses travel in messages. Callers' nodes need it too.
     pub fn protocol<A: Actor<Context = Context<A>>>(mut self, protocol: Protocol<A>) -> Self {
-        self.application.protocols.push(Kind::of(&Arc::new(protocol)));
+        self.application.protocols.push(ErasedProtocol::of(&Arc::new(protocol)));
         self
     }
 
@@ -217,7 +217,7 @@ impl Builder {
     }
 }
 
-impl Starts {
+impl StartSteps {
     pub(crate) async fn run(self, node: &Node) -> Result<(), Error> {
         for step in self.0 {
             let done = step(node.clone()).await;

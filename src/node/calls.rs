@@ -31,7 +31,7 @@ impl Node {
 
     #[cfg(feature = "http")]
     pub(crate) fn is_durable(&self, kind: &str) -> bool {
-        self.0.layers.durables.names().any(|name| name == kind)
+        self.0.layers.durable_entities.names().any(|name| name == kind)
     }
 
     /// Asks a sharded actor or a durable entity, in JSON. Only the latter heeds `request`.
@@ -43,15 +43,19 @@ impl Node {
         json: &[u8],
     ) -> Result<Vec<u8>, JsonError> {
         let entities = &self.0.layers.entities;
-        let durables = &self.0.layers.durables;
-        let sharded =
-            || entities.species().find(|it| **it.name() == *kind).map(|it| it.endpoint(key));
+        let durable_entities = &self.0.layers.durable_entities;
+        let sharded = || {
+            entities.application_types().find(|it| **it.name() == *kind).map(|it| it.endpoint(key))
+        };
         let missing = || {
-            let names: Vec<_> =
-                entities.species().map(|it| &**it.name()).chain(durables.names()).collect();
+            let names: Vec<_> = entities
+                .application_types()
+                .map(|it| &**it.name())
+                .chain(durable_entities.names())
+                .collect();
             format!("there is no entity type {kind:?}; the types are: {}", names.join(", "))
         };
-        let to = durables.endpoint(kind, key, request).or_else(sharded).ok_or_else(missing);
+        let to = durable_entities.endpoint(kind, key, request).or_else(sharded).ok_or_else(missing);
         self.call(to, message, json).await.map_err(|error| match error {
             JsonError::NotFound(_) => {
                 let withheld = self.0.layers.shards.directory().withheld(kind, message);

@@ -25,7 +25,7 @@ use crate::{
     ids::NodeName,
     shard::{Roster, Shards},
     storage::{Batch, Space, Store},
-    transport::{Lane, Request, Transport},
+    transport::{Lane, PeerRequest, Transport},
 };
 
 /// With fewer, no clock can be outvoted.
@@ -57,7 +57,7 @@ impl Record for StoredTime {}
 #[derive(Serialize, Deserialize)]
 struct ReadClock;
 
-impl Request for ReadClock {
+impl PeerRequest for ReadClock {
     const NAME: &'static str = "clock.read";
     const LANE: Lane = Lane::Calls;
     type Reply = ClockReply;

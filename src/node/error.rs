@@ -63,12 +63,12 @@ impl From<membership::Error> for Error {
 
 impl From<shard::Error> for Error {
     fn from(error: shard::Error) -> Self {
-        use shard::Error::{Barred, Broken, NamedLikeMember, Storage, TooOld, Unreadable};
+        use shard::Error::{Broken, NamedLikeMember, StartRefused, Storage, TooOld, Unreadable};
         match error {
-            Barred(shard::Bar::Removed) | TooOld(_) | NamedLikeMember(_) => {
+            StartRefused(shard::StartRefusal::Removed) | TooOld(_) | NamedLikeMember(_) => {
                 Self::Refused(error.to_string())
             }
-            Storage(_) | Unreadable(_) | Barred(_) => Self::Storage(error.to_string()),
+            Storage(_) | Unreadable(_) | StartRefused(_) => Self::Storage(error.to_string()),
             Broken(_) => Self::Broken(error.to_string()),
         }
     }

@@ -142,7 +142,7 @@ impl Node {
 
     /// All durable entities of one type: to list or delete them, or to read their feed.
     pub fn entities<A: Entity>(&self) -> Catalog<A> {
-        Catalog::new(self.0.layers.durables.clone())
+        Catalog::new(self.0.layers.durable_entities.clone())
     }
 
     /// Whichever actor or pool is registered as `name` on `node` when a message arrives there.

@@ -10,9 +10,9 @@ use std::{
 
 use super::clocks::Clocks;
 use crate::{
-    architect::ArchitectContext, config::Config, entity::Durables, jobs::Queues, remote::Remotes,
-    routing::Routing, runtime::Runtime, shard::RollbackCheck, status::ObservedLayers,
-    topic::Topics, workflow::Workflows,
+    architect::ArchitectContext, config::Config, entity::DurableEntities, jobs::Queues,
+    remote::Remotes, routing::Routing, runtime::Runtime, shard::RollbackCheck,
+    status::ObservedLayers, topic::Topics, workflow::Workflows,
 };
 
 /// It dereferences to those layers that it shares with the architect.
@@ -22,7 +22,7 @@ pub(crate) struct Layers {
     pub(super) remotes: Remotes,
     pub(super) topics: Topics,
     pub(super) runtime: Runtime,
-    pub(super) durables: Durables,
+    pub(super) durable_entities: DurableEntities,
     pub(super) queues: Queues,
     pub(super) workflows: Workflows,
     pub(super) routing: Routing,

@@ -96,7 +96,7 @@ async fn serve(
             biased;
             // An error means that the last handle is gone, which asks for the same.
             _ = to_leave.wait_for(Option::is_some) => {}
-            () = layers.shards.dismissed() => {}
+            () = layers.shards.removed() => {}
             () = layers.actors.host_ended() => {}
         }
         layers.membership.begin_leave();

@@ -21,7 +21,7 @@ mod requests;
 mod tests;
 
 #[cfg(feature = "cli")]
-pub(crate) use self::builder::Starts;
+pub(crate) use self::builder::StartSteps;
 #[cfg(feature = "http")]
 pub(crate) use self::requests::Supervision;
 pub(crate) use self::{assembly::sharding, layers::Layers, requests::NodeRequest};

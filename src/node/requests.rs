@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::layers::Layers;
 use crate::{
-    actor::Tree,
+    actor::SupervisionTree,
     codec::cbor,
     collections::VecMap,
     ids::NodeName,
     membership::Liveness,
     pool,
     status::Lookback,
-    transport::{Lane, Request},
+    transport::{Lane, PeerRequest},
 };
 
 /// A node that takes longer is left out of the view.
@@ -42,7 +42,7 @@ pub(crate) enum NodeRequest {
     Approve(u64),
 }
 
-impl Request for NodeRequest {
+impl PeerRequest for NodeRequest {
     const NAME: &'static str = "node.request.1";
     const LANE: Lane = Lane::Calls;
     /// CBOR, so that an answer can gain fields.
@@ -55,7 +55,7 @@ impl Request for NodeRequest {
 pub(crate) struct Supervision {
     /// With pools' workers and sharded actors, which have no rows.
     actors: usize,
-    tree: Tree,
+    tree: SupervisionTree,
     pools: Vec<pool::Status>,
 }
 

@@ -114,7 +114,7 @@ impl Pipelines {
             }
         };
         self.running.insert(&shared.name, &shared);
-        self.actors.keep(async move {
+        self.actors.spawn_background(async move {
             driver.watch().await;
             cleanup.run().await;
         });

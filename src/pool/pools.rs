@@ -40,7 +40,7 @@ impl Pools {
         let pool = Arc::new(Pool { group, dispatcher });
         let first = pool.set_size(min, true);
         self.pools.insert(&name, &pool);
-        self.actors.keep(pool.run());
+        self.actors.spawn_background(pool.run());
         for worker in first {
             if let Err(error) = worker.started(&self.actors).await {
                 address.stop();

@@ -5,7 +5,7 @@ use std::any::type_name;
 use actix::{Actor, Context};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
-use super::{Bound, Place, Protocol, Remotes, Target, remotes::SERDE_NODE};
+use super::{Place, Protocol, Remotes, Target, TypedEndpoint, remotes::SERDE_NODE};
 use crate::actor::Address;
 
 impl Remotes {
@@ -16,7 +16,7 @@ impl Remotes {
         let erased = self.protocol::<A>().ok()?;
         let id = address.local_id()?;
         let protocol = erased.protocol.clone().downcast::<Protocol<A>>().ok()?;
-        self.0.exports.add(id, &|| Bound::endpoint(&protocol, address.clone()));
+        self.0.exports.add(id, &|| TypedEndpoint::endpoint(&protocol, address.clone()));
         let me = self.0.context.transport.identity();
         let place = Place::Exported { node: me.name.clone(), generation: me.generation, id };
         Some(Target { kind: erased.name.clone(), place })

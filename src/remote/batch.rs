@@ -16,7 +16,7 @@ use crate::{
         self,
         frame::{self, Raw},
     },
-    transport::{JOINED_BYTES_MAX, Link, Service},
+    transport::{JOINED_BYTES_MAX, Link, LinkService},
 };
 
 /// The longest reply that shares a message with others. The rest is for the numbers around it.
@@ -94,8 +94,8 @@ impl CallBatch {
             }
             frame::append(bytes, &answered);
         };
-        if !(is_small && link.answer_jointly(Service::Calls, stream, path, write)) {
-            link.answer(Service::Calls, stream, frame::build(|bytes| write(bytes, true)));
+        if !(is_small && link.answer_jointly(LinkService::Calls, stream, path, write)) {
+            link.answer(LinkService::Calls, stream, frame::build(|bytes| write(bytes, true)));
         }
     }
 }

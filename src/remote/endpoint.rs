@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// An envelope that did not enter the mailbox, with its responder.
-pub(crate) type Refused = (Responder, Reason);
+pub(crate) type RefusedCall = (Responder, Reason);
 
 pub(crate) type JsonCall<'a> = BoxFuture<'a, Result<Vec<u8>, JsonError>>;
 
@@ -32,7 +32,7 @@ impl From<Failure> for JsonError {
 
 /// An address with its protocol, usable without knowing the actor's type.
 pub(crate) trait Endpoint: Send + Sync {
-    fn deliver(&self, envelope: &Envelope, responder: Responder) -> Result<(), Refused>;
+    fn deliver(&self, envelope: &Envelope, responder: Responder) -> Result<(), RefusedCall>;
 
     /// Asks with a message in JSON, and gives the reply in JSON.
     fn call_json<'a>(&self, scope: &'a dyn SerdeScope, message: &str, json: &[u8]) -> JsonCall<'a>;

@@ -17,7 +17,7 @@ use crate::{
     actor::{Failure, Reason},
     codec::{self, frame},
     trace,
-    transport::{Link, Receiver, Service},
+    transport::{Link, LinkService, Receiver},
 };
 
 /// Answers that are handed to their stream under one hold of its lock.
@@ -93,7 +93,7 @@ impl Remotes {
 
     /// Takes calls from peers, and moves this node's own along.
     pub(crate) async fn run(&self) -> Infallible {
-        self.0.context.transport.serve(Service::Calls, Arc::new(self.clone()));
+        self.0.context.transport.serve(LinkService::Calls, Arc::new(self.clone()));
         self.0.outgoing.run(&|batch| self.accept_own(batch)).await
     }
 

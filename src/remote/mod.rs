@@ -23,11 +23,11 @@ mod wire;
 pub use self::protocol::Protocol;
 pub(crate) use self::{
     context::{Location, Locator},
-    endpoint::{CallTarget, Endpoint, JsonError, Refused, ShardHost},
+    endpoint::{CallTarget, Endpoint, JsonError, RefusedCall, ShardHost},
     prepared::PreparedCall,
-    protocol::{Bound, Kind},
+    protocol::{ErasedProtocol, TypedEndpoint},
     remotes::Remotes,
-    responder::{Gate, Responder},
+    responder::{AdmissionGate, Responder},
     route::Shortcut,
     wire::{Envelope, KEY_BYTES_MAX, Place, REPEAT_WINDOW, RequestKey, Target},
 };

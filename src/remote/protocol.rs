@@ -14,7 +14,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use smol_str::SmolStr;
 
 use super::{
-    Endpoint, Envelope, JsonError, Refused, Responder,
+    Endpoint, Envelope, JsonError, RefusedCall, Responder,
     endpoint::JsonCall,
     responder::EncodedMessage,
     scope::{SerdeScope, scoped},
@@ -96,7 +96,7 @@ struct MessageHandlers<A: Actor<Context = Context<A>>> {
     call_json: for<'a> fn(&'a dyn SerdeScope, &Address<A>, &[u8]) -> JsonCall<'a>,
 }
 
-type Deliver<A> = fn(&Address<A>, Responder) -> Result<(), Refused>;
+type Deliver<A> = fn(&Address<A>, Responder) -> Result<(), RefusedCall>;
 
 impl<A: Actor<Context = Context<A>>> Protocol<A> {
     /// A protocol without messages. Names have 1 to 128 letters, digits, `-`, `_` or `.`; a node
@@ -126,7 +126,7 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         self.codecs.push(MessageCodec {
             name: name.into(),
             message: TypeId::of::<M>(),
-            encode: |message, limit| value::encode_passing(typed::<M>(message), limit),
+            encode: |message, limit| value::encode_transient(typed::<M>(message), limit),
             decode_reply: |reply| Ok(Box::new(value::decode::<M::Result>(reply)?)),
         });
         self.handlers
@@ -170,7 +170,7 @@ impl<A: Actor<Context = Context<A>>> Protocol<A> {
         to: &Address<A>,
         envelope: &Envelope,
         responder: Responder,
-    ) -> Result<(), Refused> {
+    ) -> Result<(), RefusedCall> {
         match position(&self.name, &self.codecs, &envelope.name) {
             Ok(at) => (self.handlers[at].deliver)(to, responder),
             Err(unknown) => Err((responder, Reason::Unknown(unknown))),
@@ -197,7 +197,7 @@ fn typed<M: 'static>(message: &dyn Any) -> &M {
     message.downcast_ref().expect("its codec was found by its type")
 }
 
-fn deliver<A, M>(to: &Address<A>, responder: Responder) -> Result<(), Refused>
+fn deliver<A, M>(to: &Address<A>, responder: Responder) -> Result<(), RefusedCall>
 where
     A: Actor<Context = Context<A>> + Handler<M>,
     M: Message<Result: Serialize + DeserializeOwned> + DeserializeOwned + Send + 'static,
@@ -224,19 +224,19 @@ where
 }
 
 /// The [`Endpoint`] of an address whose type is known.
-pub(crate) struct Bound<A: Actor<Context = Context<A>>> {
+pub(crate) struct TypedEndpoint<A: Actor<Context = Context<A>>> {
     protocol: Arc<Protocol<A>>,
     address: Address<A>,
 }
 
-impl<A: Actor<Context = Context<A>>> Bound<A> {
+impl<A: Actor<Context = Context<A>>> TypedEndpoint<A> {
     pub(crate) fn endpoint(protocol: &Arc<Protocol<A>>, address: Address<A>) -> Arc<dyn Endpoint> {
         Arc::new(Self { protocol: protocol.clone(), address })
     }
 }
 
-impl<A: Actor<Context = Context<A>>> Endpoint for Bound<A> {
-    fn deliver(&self, envelope: &Envelope, responder: Responder) -> Result<(), Refused> {
+impl<A: Actor<Context = Context<A>>> Endpoint for TypedEndpoint<A> {
+    fn deliver(&self, envelope: &Envelope, responder: Responder) -> Result<(), RefusedCall> {
         self.protocol.deliver(&self.address, envelope, responder)
     }
 
@@ -261,7 +261,7 @@ impl<A: Actor<Context = Context<A>>> Endpoint for Bound<A> {
 }
 
 /// A [`Protocol`] with the actor's type erased.
-pub(crate) struct Kind {
+pub(crate) struct ErasedProtocol {
     pub(super) name: Arc<str>,
     pub(super) actor: TypeId,
     codecs: Vec<MessageCodec>,
@@ -274,7 +274,7 @@ pub(crate) struct Kind {
 
 type Find = Box<dyn Fn(&Actors, &str) -> Option<Arc<dyn Endpoint>> + Send + Sync>;
 
-impl Kind {
+impl ErasedProtocol {
     pub(crate) fn of<A: Actor<Context = Context<A>>>(protocol: &Arc<Protocol<A>>) -> Self {
         let found = protocol.clone();
         Self {
@@ -282,7 +282,9 @@ impl Kind {
             actor: TypeId::of::<A>(),
             codecs: protocol.codecs.clone(),
             protocol: protocol.clone(),
-            find: Box::new(move |actors, name| Some(Bound::endpoint(&found, actors.lookup(name)?))),
+            find: Box::new(move |actors, name| {
+                Some(TypedEndpoint::endpoint(&found, actors.lookup(name)?))
+            }),
             is_durable: protocol.is_durable,
             actor_name: type_name::<A>(),
         }

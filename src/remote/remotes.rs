@@ -12,7 +12,7 @@ use std::{
 use parking_lot::RwLock;
 
 use super::{
-    Endpoint, Envelope, Kind, Locator, ShardHost,
+    Endpoint, Envelope, ErasedProtocol, Locator, ShardHost,
     context::CallContext,
     endpoint::Exports,
     outgoing::OutgoingCalls,
@@ -46,20 +46,20 @@ pub(super) struct RemotesState {
     pub(super) outgoing: Arc<OutgoingCalls>,
     pub(super) exports: Exports,
     pub(super) watches: Watches,
-    protocols: Vec<Arc<Kind>>,
+    protocols: Vec<Arc<ErasedProtocol>>,
     /// By the name of their protocol.
     hosts: RwLock<VecMap<Arc<str>, Arc<dyn ShardHost>>>,
     closed: AtomicBool,
 }
 
 impl Remotes {
-    /// `protocols` have passed [`Kind::check`].
+    /// `protocols` have passed [`ErasedProtocol::check`].
     pub(crate) fn new(
         actors: Actors,
         transport: Transport,
         membership: Membership,
         locator: Arc<dyn Locator>,
-        protocols: Vec<Kind>,
+        protocols: Vec<ErasedProtocol>,
     ) -> Self {
         let context = Arc::new(CallContext {
             caller: actors.env().random(),
@@ -100,7 +100,7 @@ impl Remotes {
         self.0.protocols.iter().find_map(|it| (it.find)(&self.0.context.actors, name))
     }
 
-    pub(super) fn protocol<A: 'static>(&self) -> Result<&Arc<Kind>, Reason> {
+    pub(super) fn protocol<A: 'static>(&self) -> Result<&Arc<ErasedProtocol>, Reason> {
         let found = self.0.protocols.iter().find(|it| it.actor == TypeId::of::<A>());
         found.ok_or_else(|| no_protocol(type_name::<A>()))
     }

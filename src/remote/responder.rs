@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Says whether a call on a shard may run at this instant. Once shut, it stays shut.
-pub(crate) trait Gate: Send + Sync + 'static {
+pub(crate) trait AdmissionGate: Send + Sync + 'static {
     fn admits(&self) -> bool;
 }
 
@@ -27,7 +27,7 @@ pub(crate) trait Gate: Send + Sync + 'static {
 /// It is four words long, so a mailbox holds it without an allocation.
 pub(crate) struct Responder {
     batch: Arc<CallBatch>,
-    gate: Option<Arc<dyn Gate>>,
+    gate: Option<Arc<dyn AdmissionGate>>,
     index: u32,
     answered: bool,
 }
@@ -57,7 +57,7 @@ impl Responder {
     }
 
     /// From now on the message is sent back to its caller, to follow the shard, once `gate` shuts.
-    pub(crate) fn guard(&mut self, gate: Arc<dyn Gate>) {
+    pub(crate) fn guard(&mut self, gate: Arc<dyn AdmissionGate>) {
         self.gate = Some(gate);
     }
 
@@ -143,7 +143,7 @@ impl<M: Message<Result: Serialize + DeserializeOwned> + DeserializeOwned> Remote
 
     fn finish(self, outcome: Result<M::Result, Failure>) {
         let responder = self.0;
-        let encode = |reply| value::encode_passing(&reply, BODY_BYTES_MAX);
+        let encode = |reply| value::encode_transient(&reply, BODY_BYTES_MAX);
         match outcome.map(|reply| scoped(&*responder.batch.node, || encode(reply))) {
             Ok(Ok(reply)) => responder.reply(reply),
             Ok(Err(error)) => responder.fail(Failure::OutcomeUnknown(error.into())),

@@ -20,14 +20,14 @@ use tokio::{
 };
 
 use super::{
-    Envelope, KEY_BYTES_MAX, Kind, Place, Remotes, RequestKey, Target,
+    Envelope, ErasedProtocol, KEY_BYTES_MAX, Place, Remotes, RequestKey, Target,
     outgoing::{NoRoom, OutgoingCall, ReplySink, StreamKey},
     protocol::DecodeReply,
     wire::{BODY_BYTES_MAX, CallId},
 };
 use crate::{
-    actor::{self, Address, Exit, Failure, Fence, Reason, Route, Telling},
-    env::Cork,
+    actor::{self, Address, Exit, Failure, Fence, Reason, Route, TellFuture},
+    env::DeferredFlush,
 };
 
 /// A sender that waits for room looks again this often, besides being notified.
@@ -51,7 +51,7 @@ pub(crate) trait Shortcut: Send + Sync {
 pub(crate) struct RemoteRoute {
     remotes: Remotes,
     /// If the actor's type has no protocol on this node, every message fails with this error.
-    protocol: Result<Arc<Kind>, Reason>,
+    protocol: Result<Arc<ErasedProtocol>, Reason>,
     key: StreamKey,
     /// The caller's idempotency key.
     pub(crate) request: Option<Arc<str>>,
@@ -101,7 +101,11 @@ impl Remotes {
 }
 
 impl RemoteRoute {
-    fn new(remotes: &Remotes, protocol: Result<Arc<Kind>, Reason>, target: Target) -> Self {
+    fn new(
+        remotes: &Remotes,
+        protocol: Result<Arc<ErasedProtocol>, Reason>,
+        target: Target,
+    ) -> Self {
         let key = StreamKey::new(&remotes.0.context, target);
         Self { remotes: remotes.clone(), protocol, key, request: None, shortcut: None }
     }
@@ -142,7 +146,7 @@ impl RemoteRoute {
 
     /// Calls from the actors of the target's own shard have a stream of their own.
     fn stream_key(&self, fence: Option<&Arc<dyn Fence>>) -> Cow<'_, StreamKey> {
-        if let Some(caller) = fence.and_then(|it| it.tenancy())
+        if let Some(caller) = fence.and_then(|it| it.lease_info())
             && self.remotes.0.context.shard_of(&self.target().place) == Some(caller.shard)
         {
             return Cow::Owned(self.key.within(caller.term));
@@ -223,7 +227,7 @@ impl Route for RemoteRoute {
         self.push_tell(message)?.map_or(Ok(()), |_| Err(Reason::MailboxFull))
     }
 
-    fn tell(&self, message: &dyn Any) -> Telling<'_> {
+    fn tell(&self, message: &dyn Any) -> TellFuture<'_> {
         match self.push_tell(message) {
             Ok(Some((key, full))) => Either::Right(Box::pin(async move {
                 self.push_when_free(key, full, self.remotes.deadline(None)).await.map(drop)
@@ -250,7 +254,7 @@ impl Route for RemoteRoute {
 
     fn watch(&self) -> BoxFuture<'static, Exit> {
         // The watch must not overtake a call that starts its actor.
-        Cork::flush();
+        DeferredFlush::flush();
         self.remotes.clone().watch(self.key.target.clone()).boxed()
     }
 

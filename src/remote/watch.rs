@@ -14,7 +14,7 @@ use crate::{
     codec::frame,
     ids::NodeName,
     membership::Liveness,
-    transport::{Lane, Link, Service},
+    transport::{Lane, Link, LinkService},
 };
 
 /// Watches that a node keeps for its peers. One more is told that the actor is unreachable.
@@ -24,7 +24,7 @@ const WATCHES_MAX: usize = 1_000_000;
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 fn send(link: &Link, frame: &Frame<'_>) {
-    link.answer(Service::Calls, 0, frame::encode(frame));
+    link.answer(LinkService::Calls, 0, frame::encode(frame));
 }
 
 impl Remotes {

@@ -13,7 +13,7 @@ use super::{
     wire::REPORT_DELAY,
 };
 use crate::{
-    actor::{Backoff, Exit, Failure, Reason, Retries, Route, Telling},
+    actor::{Backoff, Exit, Failure, Reason, Retries, Route, TellFuture},
     remote::PreparedCall,
 };
 
@@ -67,9 +67,9 @@ impl Route for RouterState {
         self.count_failure(self.call(message).and_then(|mut call| call.try_tell()))
     }
 
-    fn tell(&self, message: &dyn Any) -> Telling<'_> {
+    fn tell(&self, message: &dyn Any) -> TellFuture<'_> {
         let call = self.call(message);
-        Telling::Right(Box::pin(async move {
+        TellFuture::Right(Box::pin(async move {
             let told = async { call?.tell(self.node.remotes.deadline(None)).await };
             self.count_failure(told.await)
         }))

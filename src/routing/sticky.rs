@@ -108,7 +108,12 @@ impl StickyKeys {
             let (running, lookup) = watch::channel(());
             known.lookups.insert(key, lookup);
             let nodes = candidates.iter().map(|it| (it.pool_id.node.clone(), it.epoch)).collect();
-            self.actors.keep(self.clone().look_up(key, nodes, reaches_majority(), running));
+            self.actors.spawn_background(self.clone().look_up(
+                key,
+                nodes,
+                reaches_majority(),
+                running,
+            ));
         }
         // Once the actors have shut down, a look-up is dropped. Waiting for it would take no time.
         let running = || known.lookups.get(&key).filter(|lookup| lookup.has_changed().is_ok());

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::health::Health;
 use crate::{
     collections::VecMap,
-    transport::{Lane, Request},
+    transport::{Lane, PeerRequest},
 };
 
 /// How often a node that is routed to looks at its pools, and a node that routes at its peers. With
@@ -30,7 +30,7 @@ pub(super) struct WatchPools {
     pub(super) seen: Option<u64>,
 }
 
-impl Request for WatchPools {
+impl PeerRequest for WatchPools {
     const NAME: &'static str = "routing.watch.1";
     const LANE: Lane = Lane::Calls;
     type Reply = Arc<PoolsReport>;
@@ -65,7 +65,7 @@ pub(super) struct ClaimKey {
     pub(super) stamp: Option<u64>,
 }
 
-impl Request for ClaimKey {
+impl PeerRequest for ClaimKey {
     const NAME: &'static str = "routing.claim.1";
     const LANE: Lane = Lane::Calls;
     type Reply = Option<u64>;

@@ -48,7 +48,7 @@ pub(crate) use self::scenario::Scenario;
 pub(crate) use self::{
     altered::Alteration,
     workloads::timers,
-    world::{SimDisk, Simulated, Testbed},
+    world::{SimDisk, SimEnv, Testbed},
 };
 pub use self::{
     check::Check,

@@ -197,7 +197,8 @@ fn failures_of_children_workers_and_sharded_actors_say_what_follows_them() {
 #[test]
 fn a_slow_reader_is_told_what_it_missed_and_a_dropped_one_leaves_nothing_behind() {
     let (mut cluster, _) = cluster_with(5, 1, |config| config.actors.max_restarts = 10_000);
-    let is_watched = |it: &mut Cluster| it.on(0, async |it| it.actors().fates().has_listeners());
+    let is_watched =
+        |it: &mut Cluster| it.on(0, async |it| it.actors().restart_outcomes().has_listeners());
     assert!(!is_watched(&mut cluster));
     let mut slow = cluster.events(0);
     let mut quick = cluster.events(0);

@@ -16,7 +16,7 @@ use futures_util::future::join_all;
 use super::*;
 use crate::{
     shard::{Table, Writes},
-    sim::{SimDisk, Simulated},
+    sim::{SimDisk, SimEnv},
     storage::Store,
 };
 
@@ -98,11 +98,11 @@ fn assert_holds(cluster: &mut Cluster, wanted: &Keys) {
 pub(super) fn offline<T>(
     disk: &SimDisk,
     seed: u64,
-    work: impl AsyncFnOnce(&dyn Store, &Simulated) -> T,
+    work: impl AsyncFnOnce(&dyn Store, &SimEnv) -> T,
 ) -> T {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
-        let env = Simulated::new(seed);
+        let env = SimEnv::new(seed);
         let store = disk.open(&env);
         let output = work(&*store, &env).await;
         store.close().await;

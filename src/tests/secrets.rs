@@ -21,7 +21,7 @@ use crate::{
     config::ClusterConfig,
     env::{Datagrams, Env, Stream},
     membership::Liveness,
-    sim::{Alteration, SimDisk, Simulated, Testbed, world::address},
+    sim::{Alteration, SimDisk, SimEnv, Testbed, world::address},
 };
 
 const OLD: &str = "the secret of last year";
@@ -209,7 +209,7 @@ async fn start(
     config.cluster.name = "open-sesame".into();
     set(&mut config.cluster, (secret, None));
     let open = Box::new(|env: &dyn Env| Ok(SimDisk::default().open(env)));
-    let env = tape.clone().over(Simulated::new(seed));
+    let env = tape.clone().over(SimEnv::new(seed));
     (Node::builder(config).start_in(env, open).await.unwrap(), tape)
 }
 
@@ -255,7 +255,7 @@ fn a_dead_node_is_brought_to_life_by_its_old_gossip_only_without_a_secret() {
 
             // Wiped, so that it has heard none of this before.
             let (a, _) = start(0, secret, 3, 3).await;
-            let socket = Simulated::new(0).bind_datagrams(port(1)).await.unwrap();
+            let socket = SimEnv::new(0).bind_datagrams(port(1)).await.unwrap();
             let delay = recording[0].0.elapsed();
             let mut has_lived = false;
             for (sent, to, datagram) in recording {
@@ -278,7 +278,7 @@ fn keys_come_from_the_seed_in_a_simulation_and_differ_otherwise() {
         env.fill_key(&mut key).unwrap();
         key
     };
-    assert_eq!(key(&Simulated::new(1)), key(&Simulated::new(1)));
-    assert_ne!(key(&Simulated::new(1)), key(&Simulated::new(2)));
+    assert_eq!(key(&SimEnv::new(1)), key(&SimEnv::new(1)));
+    assert_ne!(key(&SimEnv::new(1)), key(&SimEnv::new(2)));
     assert_ne!(key(&crate::env::Real::new()), key(&crate::env::Real::new()));
 }

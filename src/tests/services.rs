@@ -8,7 +8,8 @@ use crate::{
     codec::cbor::Record,
     remote::Place,
     runtime::{
-        Answer, DurableMessage, Placement, Service, ServiceCall, Timeline, Transaction, unreadable,
+        Answer, DurableMessage, Service, ServiceCall, ServiceThread, Timeline, Transaction,
+        unreadable,
     },
     shard::Table,
 };
@@ -111,11 +112,11 @@ impl Service for Purses {
     }
 }
 
-fn purses(seed: u64, placement: Placement) -> Cluster {
+fn purses(seed: u64, thread: ServiceThread) -> Cluster {
     Cluster::new(seed, 3, move |mut config| {
         config.cluster.shards = 6;
         Node::builder(config).on_start(async move |node| {
-            node.runtime().serve(placement, || Purses);
+            node.runtime().serve(thread, || Purses);
             Ok::<_, crate::BoxError>(())
         })
     })
@@ -136,12 +137,12 @@ impl Cluster {
     }
 }
 
-const PLACEMENTS: [Placement; 2] = [Placement::LeaseThread, Placement::Scheduler("purses")];
+const THREADS: [ServiceThread; 2] = [ServiceThread::Lease, ServiceThread::Scheduler("purses")];
 
 #[test]
 fn a_request_key_holds_across_a_failover() {
-    for placement in PLACEMENTS {
-        let mut cluster = purses(1, placement);
+    for thread in THREADS {
+        let mut cluster = purses(1, thread);
         assert_eq!(cluster.ask_purse("a", Some("wages"), PurseRequest::Add(100)), Ok(100));
         assert_eq!(cluster.ask_purse("a", None, PurseRequest::Add(1)), Ok(101));
         let leader = cluster.leader_of("a");
@@ -155,8 +156,8 @@ fn a_request_key_holds_across_a_failover() {
 
 #[test]
 fn a_timer_outlives_its_leader_and_its_message_arrives_once() {
-    for placement in PLACEMENTS {
-        let mut cluster = purses(2, placement);
+    for thread in THREADS {
+        let mut cluster = purses(2, thread);
         assert_ne!(cluster.shard_of("a"), cluster.shard_of("b"));
         let pay = PurseRequest::Pay { to: "b".into(), amount: 30, delay_ms: 10_000 };
         assert_eq!(cluster.ask_purse("a", None, pay), Ok(-30));
@@ -178,8 +179,8 @@ fn a_timer_outlives_its_leader_and_its_message_arrives_once() {
 
 #[test]
 fn a_panic_costs_only_its_own_call() {
-    for placement in PLACEMENTS {
-        let mut cluster = purses(3, placement);
+    for thread in THREADS {
+        let mut cluster = purses(3, thread);
         assert_eq!(cluster.ask_purse("a", None, PurseRequest::Add(7)), Ok(7));
         assert!(cluster.ask_purse("a", None, PurseRequest::Panic).is_err());
         assert_eq!(cluster.ask_purse("a", None, PurseRequest::Read), Ok(7));

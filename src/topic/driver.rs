@@ -16,7 +16,7 @@ use crate::{
     collections::VecMap,
     ids::NodeName,
     membership::Liveness,
-    transport::{Lane, Link, Service},
+    transport::{Lane, Link, LinkService},
 };
 
 /// The longest pause between turns: how late the driver may notice a change of membership, a
@@ -107,7 +107,7 @@ impl TopicsState {
                 continue;
             };
             let change = frame::encode(&Frame::Change(change));
-            if link.try_send(Service::Topics, INTEREST_FLOW, change).is_err() {
+            if link.try_send(LinkService::Topics, INTEREST_FLOW, change).is_err() {
                 // The next link starts from nothing.
                 link.close();
             }

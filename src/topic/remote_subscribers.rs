@@ -22,7 +22,7 @@ use super::{
 use crate::{
     codec::{self, frame},
     collections::{VecMap, VecSet},
-    transport::{Link, SendError, Service},
+    transport::{Link, LinkService, SendError},
 };
 
 /// Longer than a silent link takes to become suspect, so a dead peer holds a publisher up once.
@@ -87,7 +87,7 @@ impl RemoteSubscribers {
         let published = change.begun.iter().filter(|it| self.published.contains(&short_hash(it)));
         // Under the lock, so that it arrives before the topics' next publications.
         let confirmed = frame::encode(&Frame::Confirmed(published.cloned().collect()));
-        link.answer(Service::Topics, INTEREST_FLOW, confirmed);
+        link.answer(LinkService::Topics, INTEREST_FLOW, confirmed);
         peer.topics.extend(change.begun);
         Ok(())
     }
@@ -114,7 +114,7 @@ impl RemoteSubscribers {
         for peer in self.peers.values_mut() {
             if self.unsent == 0 && peer.missed.is_empty() && !peer.knows_total {
                 let total = frame::encode(&Frame::Total(peer.frames));
-                peer.link.answer(Service::Topics, INTEREST_FLOW, total);
+                peer.link.answer(LinkService::Topics, INTEREST_FLOW, total);
                 peer.knows_total = true;
             }
         }
@@ -158,7 +158,7 @@ impl Peer {
 
     /// A flow for each topic keeps its order, and keeps its large messages out of others' way.
     fn send(&mut self, topic: &str, frame: Bytes) -> Result<(), SendError> {
-        self.link.try_send(Service::Topics, xxh3_64(topic.as_bytes()), frame)?;
+        self.link.try_send(LinkService::Topics, xxh3_64(topic.as_bytes()), frame)?;
         self.frames += 1;
         Ok(())
     }

@@ -23,7 +23,7 @@ use crate::{
     collections::VecMap,
     membership::Membership,
     remote::Remotes,
-    transport::{Identity, Link, Receiver, Service, Transport},
+    transport::{Identity, Link, LinkService, Receiver, Transport},
 };
 
 pub(super) struct TopicsState {
@@ -60,7 +60,7 @@ impl TopicsState {
     /// The peer's last publication has arrived, so the end of its link is no gap.
     fn complete(&self, link: &Link) {
         self.outages.lock().finish(&link.peer().name, link.peer().generation);
-        link.answer(Service::Topics, INTEREST_FLOW, frame::encode(&Frame::Complete));
+        link.answer(LinkService::Topics, INTEREST_FLOW, frame::encode(&Frame::Complete));
     }
 }
 

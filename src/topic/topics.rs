@@ -18,7 +18,7 @@ use super::{Topic, interest::Interest, limits::SUBSCRIPTIONS_MAX, state::TopicsS
 use crate::{
     membership::Membership,
     remote::Remotes,
-    transport::{Service, Transport},
+    transport::{LinkService, Transport},
 };
 
 /// A node's topics. Clones share them and, unlike a [`Node`](crate::Node), do not keep it running.
@@ -90,7 +90,7 @@ impl Topics {
             received: AtomicU64::new(0),
             closed: AtomicBool::new(false),
         }));
-        topics.0.transport.serve(Service::Topics, topics.0.clone());
+        topics.0.transport.serve(LinkService::Topics, topics.0.clone());
         topics
     }
 

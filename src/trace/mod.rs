@@ -21,12 +21,12 @@ pub use self::context::{InvalidTraceContext, TraceContext};
 thread_local! {
     /// Whether `CURRENT` has a value. Having no destructor, it is read in one instruction.
     static IS_ACTIVE: Cell<bool> = const { Cell::new(false) };
-    static CURRENT: RefCell<Option<Step>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<ActiveSpan>> = const { RefCell::new(None) };
 }
 
 /// A context, and the span that stands for it in this process.
 #[derive(Clone)]
-pub(crate) struct Step {
+pub(crate) struct ActiveSpan {
     pub(crate) context: Arc<TraceContext>,
     pub(crate) span: Span,
 }
@@ -45,7 +45,7 @@ macro_rules! step {
             parent_id = %format_args!("{:016x}", parent.span_id()),
             $($fields)*
         );
-        $crate::trace::Step { context: context.into(), span }
+        $crate::trace::ActiveSpan { context: context.into(), span }
     }};
 }
 pub(crate) use step;
@@ -58,7 +58,7 @@ impl TraceContext {
 
     /// Makes this the current context whenever `future` runs.
     pub async fn scope<F: Future>(self, future: F) -> F::Output {
-        within(Some(Step::without_span(self.into())), future).await
+        within(Some(ActiveSpan::without_span(self.into())), future).await
     }
 }
 
@@ -68,7 +68,7 @@ pub fn carry<F: Future>(future: F) -> impl Future<Output = F::Output> {
     within(current(), future)
 }
 
-pub(crate) async fn within<F: Future>(step: Option<Step>, future: F) -> F::Output {
+pub(crate) async fn within<F: Future>(step: Option<ActiveSpan>, future: F) -> F::Output {
     let mut future = pin!(future);
     match step {
         None => future.await,
@@ -82,7 +82,7 @@ pub(crate) fn is_active() -> bool {
 }
 
 #[inline]
-pub(crate) fn current() -> Option<Step> {
+pub(crate) fn current() -> Option<ActiveSpan> {
     if is_active() { CURRENT.with_borrow(Clone::clone) } else { None }
 }
 
@@ -91,11 +91,11 @@ pub(crate) fn current() -> Option<Step> {
 pub(crate) fn as_sender<T>(context: Option<&Arc<TraceContext>>, code: impl FnOnce() -> T) -> T {
     let is_other = context.is_some() || is_active();
     let _restore =
-        is_other.then(|| RestoreOnDrop(replace(context.cloned().map(Step::without_span))));
+        is_other.then(|| RestoreOnDrop(replace(context.cloned().map(ActiveSpan::without_span))));
     code()
 }
 
-impl Step {
+impl ActiveSpan {
     fn without_span(context: Arc<TraceContext>) -> Self {
         Self { context, span: Span::none() }
     }
@@ -106,13 +106,13 @@ impl Step {
     }
 }
 
-fn replace(step: Option<Step>) -> Option<Step> {
+fn replace(step: Option<ActiveSpan>) -> Option<ActiveSpan> {
     IS_ACTIVE.set(step.is_some());
     CURRENT.replace(step)
 }
 
 /// Makes the earlier span current again when it is dropped, in a panic too.
-struct RestoreOnDrop(Option<Step>);
+struct RestoreOnDrop(Option<ActiveSpan>);
 
 impl Drop for RestoreOnDrop {
     fn drop(&mut self) {

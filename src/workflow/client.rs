@@ -19,7 +19,7 @@ use crate::{
     jobs::{self, Partitions, Queues, RunTask},
     placement,
     remote::Place,
-    runtime::{Placement, Runtime, ServiceClient},
+    runtime::{Runtime, ServiceClient, ServiceThread},
     shard::Format,
 };
 
@@ -50,7 +50,7 @@ impl Workflows {
             let new_service = move || {
                 WorkflowService::new(registry.clone(), Partitions::new(&task_queues), env.random())
             };
-            runtime.serve(Placement::Scheduler("workflows"), new_service);
+            runtime.serve(ServiceThread::Scheduler("workflows"), new_service);
         }
         if !registry.activities.is_empty() {
             queues.start_task_workers(task_runner(registry.clone(), handles)).await?;

@@ -38,7 +38,7 @@ impl Registry {
 }
 
 impl Workflows {
-    pub(crate) fn bulletin(&self) -> &Counts {
+    pub(crate) fn broadcast(&self) -> &Counts {
         &self.registry.counts
     }
 
@@ -48,7 +48,7 @@ impl Workflows {
         let kinds = self.registry.workflows.keys().copied();
         let zeros = kinds.flat_map(|kind| LABELS.map(|label| ((kind, label), 0)));
         let mut counts: BTreeMap<_, _> = zeros.chain([((UNKNOWN, "blocked"), 0)]).collect();
-        counts.extend(self.bulletin().counts());
+        counts.extend(self.broadcast().counts());
         counts
     }
 

@@ -8,14 +8,14 @@ use super::{
     activity::ActivityCode, limits::check_name, names::DEFAULT_QUEUE,
 };
 use crate::{
-    actor::Bulletin,
+    actor::CountedBroadcast,
     collections::{VecMap, VecSet},
     jobs::QueueSettings,
     shard::{Format, Release},
 };
 
 /// Counts by type and the status that a workflow has reached.
-pub(crate) type Counts = Bulletin<(&'static str, &'static str), Blocked>;
+pub(crate) type Counts = CountedBroadcast<(&'static str, &'static str), Blocked>;
 
 #[derive(Clone)]
 pub(crate) struct Blocked {

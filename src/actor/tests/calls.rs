@@ -206,8 +206,8 @@ impl Route for Doubler {
         even.map(drop).ok_or(Reason::Unreachable)
     }
 
-    fn tell(&self, message: &dyn std::any::Any) -> crate::actor::Telling<'_> {
-        crate::actor::Telling::Left(std::future::ready(self.try_tell(message)))
+    fn tell(&self, message: &dyn std::any::Any) -> crate::actor::TellFuture<'_> {
+        crate::actor::TellFuture::Left(std::future::ready(self.try_tell(message)))
     }
 
     fn ask(

@@ -19,11 +19,11 @@ use parking_lot::Mutex;
 use tokio::{task::LocalSet, time::sleep};
 
 use super::{Actors, Address, Config, Spec};
-use crate::sim::Simulated;
+use crate::sim::SimEnv;
 
 pub(crate) async fn simulate(story: impl AsyncFnOnce(Actors)) {
     let run = async {
-        let actors = Actors::start_in(Arc::new(Simulated::new(7)), Config::default()).unwrap();
+        let actors = Actors::start_in(Arc::new(SimEnv::new(7)), Config::default()).unwrap();
         // Virtual time makes a hang cheap to detect.
         tokio::time::timeout(secs(3600), story(actors)).await.expect("the story hangs");
     };

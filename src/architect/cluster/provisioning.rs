@@ -12,7 +12,7 @@ use crate::{
     architect::{ArchitectContext, Provision},
     codec::BoxError,
     ids::{NodeName, ShardId},
-    shard::{DrainOrder, DrainState, Roster, Shards},
+    shard::{DrainCommand, DrainState, Roster, Shards},
 };
 
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -53,11 +53,11 @@ fn record(roster: &mut Roster, node: &NodeName, change: &NodeChange) -> Result<(
 
 /// Ends when `node` is no longer a member.
 async fn drain(shards: &Shards, node: &NodeName) -> Result<(), BoxError> {
-    let begin = DrainOrder::Begin { allow_fewer_replicas: false };
+    let begin = DrainCommand::Begin { allow_fewer_replicas: false };
     let (store, mut status) = shards.drain(node, begin).await?;
     while status.state == DrainState::Draining {
         sleep(DRAIN_POLL_INTERVAL).await;
-        if let Ok((_, latest)) = shards.drain(node, DrainOrder::Report(Some(store))).await {
+        if let Ok((_, latest)) = shards.drain(node, DrainCommand::Report(Some(store))).await {
             status = latest;
         }
     }
@@ -136,7 +136,7 @@ impl Provisioning {
                 NodeChange::Add { .. } => provisioner.add(&order).await,
                 NodeChange::Await(_) => Ok(()),
                 NodeChange::Keep(node) => {
-                    Ok(shards.drain(&node, DrainOrder::Cancel).await.map(drop)?)
+                    Ok(shards.drain(&node, DrainCommand::Cancel).await.map(drop)?)
                 }
                 NodeChange::Remove(_) | NodeChange::Abandon => {
                     if is_member {

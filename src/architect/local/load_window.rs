@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::schedulers::SMOOTHED_OVER;
 use crate::{
-    actor::{self, Latencies, Usage},
+    actor::{self, Latencies, SchedulerUsage},
     collections::{VecMap, sort_by_key},
     ids::ShardId,
 };
@@ -26,7 +26,7 @@ const LATENCY_SECONDS: usize = 60;
 
 /// An actor's time in the window, and the share of a scheduler that this is.
 pub(super) struct BusyActor {
-    pub(super) usage: Usage,
+    pub(super) usage: SchedulerUsage,
     pub(super) share: f64,
 }
 
@@ -45,7 +45,7 @@ struct Second {
     busy: Vec<f64>,
     handled: u64,
     shards: VecMap<ShardId, f64>,
-    actors: Vec<Usage>,
+    actors: Vec<SchedulerUsage>,
     /// The remote and the local ones.
     reads: Vec<(ShardId, [u64; 2])>,
 }
@@ -53,28 +53,31 @@ struct Second {
 #[derive(Default)]
 pub(super) struct LoadWindow {
     /// Since the last sample, by actor.
-    usages: BTreeMap<u64, Usage>,
+    usages: BTreeMap<u64, SchedulerUsage>,
     last: Option<(Instant, actor::Status)>,
     seconds: VecDeque<Second>,
     latencies: VecDeque<Latencies>,
 }
 
 /// Adds up each actor's time, and keeps the scheduler that it was last on.
-fn merge(sums: &mut BTreeMap<u64, Usage>, usages: impl IntoIterator<Item = Usage>) {
+fn merge(
+    sums: &mut BTreeMap<u64, SchedulerUsage>,
+    usages: impl IntoIterator<Item = SchedulerUsage>,
+) {
     for mut usage in usages {
         usage.time += sums.get(&usage.id).map_or(Duration::ZERO, |sum| sum.time);
         sums.insert(usage.id, usage);
     }
 }
 
-fn busiest_first(sums: BTreeMap<u64, Usage>) -> Vec<Usage> {
+fn busiest_first(sums: BTreeMap<u64, SchedulerUsage>) -> Vec<SchedulerUsage> {
     let mut usages: Vec<_> = sums.into_values().collect();
     sort_by_key(&mut usages, |usage| Reverse(usage.time));
     usages
 }
 
 impl LoadWindow {
-    pub(super) fn add_usages(&mut self, usages: Vec<Usage>) {
+    pub(super) fn add_usages(&mut self, usages: Vec<SchedulerUsage>) {
         merge(&mut self.usages, usages);
     }
 
@@ -144,7 +147,10 @@ impl LoadWindow {
         let mut sums = BTreeMap::new();
         merge(&mut sums, self.seconds.iter().flat_map(|second| second.actors.iter().cloned()));
         let per_second = self.per_second();
-        let busy = |usage: Usage| BusyActor { share: usage.time.as_secs_f64() * per_second, usage };
+        let busy = |usage: SchedulerUsage| BusyActor {
+            share: usage.time.as_secs_f64() * per_second,
+            usage,
+        };
         busiest_first(sums).into_iter().map(busy).collect()
     }
 

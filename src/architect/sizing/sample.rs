@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    actor::Usage,
+    actor::SchedulerUsage,
     architect::{Action, Config},
     pipeline,
     pool::{self, resource},
@@ -74,14 +74,19 @@ impl ServerKind {
     }
 
     /// All of this kind on the node. `usages` are its actors' since the last sample.
-    pub(crate) fn samples(self, node: &ObservedLayers, usages: &[Usage]) -> Vec<QueueSample> {
+    pub(crate) fn samples(
+        self,
+        node: &ObservedLayers,
+        usages: &[SchedulerUsage],
+    ) -> Vec<QueueSample> {
         let mut samples: Vec<_> = match self {
             Self::Pool => node.pools.status().into_iter().map(of_pool).collect(),
             Self::Stage => node.pipelines.status().into_iter().flat_map(of_stages).collect(),
             Self::Resources => node.resources.status().into_iter().map(of_resources).collect(),
         };
         for sample in &mut samples {
-            let is_own = |it: &&Usage| self != Self::Resources && it.label.as_str() == sample.name;
+            let is_own =
+                |it: &&SchedulerUsage| self != Self::Resources && it.label.as_str() == sample.name;
             sample.cpu_time = usages.iter().filter(is_own).map(|usage| usage.time).sum();
             sample.schedulers = node.actors.schedulers();
             sample.kind = self;

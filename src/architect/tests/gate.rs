@@ -219,7 +219,7 @@ async fn the_log_is_bounded_on_disk_too_and_outlives_a_crash_and_a_record_it_can
 
     let mut newer = Batch::default();
     newer.put(Space::Meta, [&b"decision/"[..], &601_u64.to_be_bytes()].concat(), vec![9, 9].into());
-    disk.open(&Simulated::new(1)).write(newer).await.unwrap();
+    disk.open(&SimEnv::new(1)).write(newer).await.unwrap();
     let log = open_log(&disk);
     assert_eq!((log.all().len(), log.record(None, &sound(), Outcome::Rejected, None)), (512, 602));
 }

@@ -21,11 +21,11 @@ use super::{
 use crate::{
     actor::tests::{millis, secs},
     env::SharedEnv,
-    sim::{SimDisk, Simulated},
+    sim::{SimDisk, SimEnv},
 };
 
 fn open_log(disk: &SimDisk) -> DecisionLog {
-    let env: SharedEnv = Arc::new(Simulated::new(1));
+    let env: SharedEnv = Arc::new(SimEnv::new(1));
     DecisionLog::open("a".parse().unwrap(), env.clone(), disk.open(&*env)).unwrap()
 }
 

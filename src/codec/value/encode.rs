@@ -30,11 +30,11 @@ pub(crate) fn encode_within<T: Serialize + DeserializeOwned>(
 }
 
 /// As [`encode_within`], for a message or a reply, which nobody keeps for long.
-pub(crate) fn encode_passing<T: Serialize + DeserializeOwned>(
+pub(crate) fn encode_transient<T: Serialize + DeserializeOwned>(
     value: &T,
     limit: usize,
 ) -> Result<Bytes, Error> {
-    encode_checked(&value, ReadBack(&lending(decode::<T>)), limit, scratch::passing)
+    encode_checked(&value, ReadBack(&lending(decode::<T>)), limit, scratch::copy_transient)
 }
 
 /// As [`encode_within`], for a value that will be read by `read`.
@@ -143,10 +143,12 @@ fn is_changed(value: &dyn Source, written: &Written, back: &dyn Source) -> bool 
     let differs = |back: Result<Written, Error>, bytes: &[u8]| {
         back.is_ok_and(|back| !is_same(&back.bytes, bytes))
     };
-    let in_readable_form = || differs(write_readable(back, scratch::passing), &written.bytes);
+    let in_readable_form =
+        || differs(write_readable(back, scratch::copy_transient), &written.bytes);
     let in_compact_form = || {
-        let compact = value.write(Style::Compact, scratch::passing);
-        compact.is_ok_and(|it| differs(back.write(Style::Compact, scratch::passing), &it.bytes))
+        let compact = value.write(Style::Compact, scratch::copy_transient);
+        compact
+            .is_ok_and(|it| differs(back.write(Style::Compact, scratch::copy_transient), &it.bytes))
     };
     ((written.is_flattened || written.may_be_misread) && in_readable_form())
         || (written.has_two_forms.get() && in_compact_form())

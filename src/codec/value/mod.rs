@@ -29,7 +29,7 @@ pub(crate) use self::{
     compare::{differs_only_in_order, fingerprint, is_same},
     decode::{Decode, decode},
     encode::{
-        describe_compact, encode, encode_for, encode_passing, encode_unchecked,
+        describe_compact, encode, encode_for, encode_transient, encode_unchecked,
         encode_unchecked_within, encode_within, to_compact,
     },
     show::to_json,

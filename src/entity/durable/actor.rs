@@ -42,13 +42,13 @@ pub(super) struct CommandCall {
 pub(super) struct Wake(pub(super) oneshot::Sender<()>);
 
 /// Why a command has left nothing to submit.
-enum Halt {
+enum NotSubmitted {
     Refused(Reason),
     /// It can be run again once this has been put to use.
     Awaits(Need),
 }
 
-impl From<Reason> for Halt {
+impl From<Reason> for NotSubmitted {
     fn from(reason: Reason) -> Self {
         Self::Refused(reason)
     }
@@ -181,11 +181,11 @@ impl<A: Entity> RunningEntity<A> {
         let command = EncodedCommand::new(&envelope.name, &envelope.body);
         let outcome = match self.run(&command, BACKLOG_MAX) {
             Ok(outcome) => outcome,
-            Err(Halt::Refused(Reason::Panicked)) => {
+            Err(NotSubmitted::Refused(Reason::Panicked)) => {
                 return fail_as_unknown(responder, Reason::Panicked);
             }
-            Err(Halt::Refused(reason)) => return self.reply(responder, Err(reason)),
-            Err(Halt::Awaits(need)) => return Some((need, responder)),
+            Err(NotSubmitted::Refused(reason)) => return self.reply(responder, Err(reason)),
+            Err(NotSubmitted::Awaits(need)) => return Some((need, responder)),
         };
         // A command that changed nothing left no record. Run again behind its sender's later
         // commands, it could undo them.
@@ -237,7 +237,7 @@ impl<A: Entity> RunningEntity<A> {
         &mut self,
         command: &EncodedCommand<'_>,
         backlog_max: i64,
-    ) -> Result<CommandOutcome, Halt> {
+    ) -> Result<CommandOutcome, NotSubmitted> {
         let mut loaded = self.loaded.take().expect("it is loaded before every command");
         let remotes = &self.transaction.shard().remotes;
         let mut outcome = loaded.run(&self.id, &self.rules, remotes, command)?;
@@ -255,13 +255,13 @@ impl<A: Entity> RunningEntity<A> {
         command: &EncodedCommand<'_>,
     ) -> Result<CommandOutcome, Reason> {
         self.run(command, BACKGROUND_BACKLOG_MAX).map_err(|halt| match halt {
-            Halt::Refused(reason) => reason,
-            Halt::Awaits(_) => Reason::MailboxFull,
+            NotSubmitted::Refused(reason) => reason,
+            NotSubmitted::Awaits(_) => Reason::MailboxFull,
         })
     }
 
     /// Whether all that `outcome` would store is in use.
-    fn check_formats(&mut self, outcome: &mut CommandOutcome) -> Result<(), Halt> {
+    fn check_formats(&mut self, outcome: &mut CommandOutcome) -> Result<(), NotSubmitted> {
         let releases = &self.transaction.shard().releases;
         let new_state = outcome.state_version.filter(|it| Some(*it) > self.state_version_in_use);
         let new_events = outcome.event_version.filter(|it| Some(*it) > self.event_version_in_use);
@@ -270,7 +270,7 @@ impl<A: Entity> RunningEntity<A> {
         needs.extend(new_events.map(|version| Format::events(&self.id.kind).at(version)));
         needs.extend(outcome.formats.drain(..).map(|format| releases.written(format)));
         if let Some(at) = releases.check_all(&needs).map_err(|(_, reason)| reason)? {
-            return Err(Halt::Awaits(needs.swap_remove(at)));
+            return Err(NotSubmitted::Awaits(needs.swap_remove(at)));
         }
         self.state_version_in_use = new_state.or(self.state_version_in_use);
         self.event_version_in_use = new_events.or(self.event_version_in_use);

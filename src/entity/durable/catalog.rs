@@ -4,7 +4,7 @@ use std::{fmt, marker::PhantomData, sync::Arc};
 
 use serde::de::DeserializeOwned;
 
-use super::{Durables, Entity, catalog_service::CatalogRequest, loaded::DELETE};
+use super::{DurableEntities, Entity, catalog_service::CatalogRequest, loaded::DELETE};
 use crate::{
     actor::{CallError, Reason},
     codec::cbor,
@@ -15,7 +15,7 @@ use crate::{
 
 /// The entities of type `A`, in the whole cluster.
 pub struct Catalog<A> {
-    pub(super) durables: Durables,
+    pub(super) durable_entities: DurableEntities,
     entity: PhantomData<fn() -> A>,
 }
 
@@ -24,8 +24,8 @@ fn not_delivered(reason: Reason) -> CallError<()> {
 }
 
 impl<A: Entity> Catalog<A> {
-    pub(crate) fn new(durables: Durables) -> Self {
-        Self { durables, entity: PhantomData }
+    pub(crate) fn new(durable_entities: DurableEntities) -> Self {
+        Self { durable_entities, entity: PhantomData }
     }
 
     /// Up to `limit` keys of entities that have something stored, in an order that means nothing
@@ -70,12 +70,12 @@ impl<A: Entity> Catalog<A> {
     }
 
     pub(super) fn remotes(&self) -> &Remotes {
-        &self.durables.catalog.remotes
+        &self.durable_entities.catalog.remotes
     }
 
     pub(super) async fn kind_and_shards(&self) -> Result<(Arc<str>, u16), CallError<()>> {
         let kind = self.remotes().name_of::<A>().map_err(not_delivered)?;
-        let shards = self.durables.catalog.shard_count().await;
+        let shards = self.durable_entities.catalog.shard_count().await;
         Ok((kind, shards.map_err(|failure| failure.with_message(()))?))
     }
 
@@ -85,7 +85,7 @@ impl<A: Entity> Catalog<A> {
         shard: ShardId,
         request: CatalogRequest,
     ) -> Result<R, CallError<()>> {
-        let reply = self.durables.catalog.ask(Place::Shard(shard), &request).await;
+        let reply = self.durable_entities.catalog.ask(Place::Shard(shard), &request).await;
         reply.map_err(|failure| not_delivered(failure.into_reason()))
     }
 }

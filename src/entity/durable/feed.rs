@@ -248,7 +248,7 @@ impl<S: EventSourced> Catalog<Sourced<S>> {
 
     async fn kind_with_feed(&self) -> Result<(Arc<str>, u16), FeedError> {
         let (kind, shards) = self.kind_and_shards().await.map_err(FeedError::Call)?;
-        self.durables
+        self.durable_entities
             .types
             .get(&kind)
             .and_then(|it| it.feed_retention())

@@ -19,7 +19,8 @@ use crate::{
     entity::{Activations, ShardedDefinition, ShardedSpec, typed::downcast},
     ids::ShardId,
     remote::{
-        Bound, CallTarget, Endpoint, Envelope, Kind, Place, Protocol, Remotes, Responder, ShardHost,
+        CallTarget, Endpoint, Envelope, ErasedProtocol, Place, Protocol, Remotes, Responder,
+        ShardHost, TypedEndpoint,
     },
     runtime::{OwnerId, QueuedCall, Runtime, ServiceHost, ShardRuntime, deliver_to},
     shard::{Format, Release, Releases, State},
@@ -35,10 +36,10 @@ pub(crate) struct DurableDefinition {
 type Start = Box<dyn FnOnce(&Remotes, &Releases, &Runtime) -> Arc<dyn EntityType> + Send>;
 
 impl DurableDefinition {
-    pub(crate) fn new<A: Entity>(spec: EntitySpec<A>) -> (Kind, Self) {
+    pub(crate) fn new<A: Entity>(spec: EntitySpec<A>) -> (ErasedProtocol, Self) {
         let protocol = Arc::new(spec.protocol);
         let rules = Arc::new(spec.rules);
-        let kind = Kind::of(&protocol);
+        let kind = ErasedProtocol::of(&protocol);
         let state = (Format::entity(&rules.kind), <A::State as super::State>::VERSION);
         let events = A::EVENT_VERSION.map(|version| (Format::events(&rules.kind), version));
         let commands = rules.commands.iter().map(|it| (Format::command(&rules.kind, &it.name), 1));
@@ -134,7 +135,7 @@ impl<A: Entity> EntityType for EntityHost<A> {
 
     fn endpoint(&self, key: &str, request: Option<&str>) -> Arc<dyn Endpoint> {
         let address: Address<A> = self.remotes.address(Place::Keyed(key.into()));
-        Bound::endpoint(
+        TypedEndpoint::endpoint(
             &self.protocol,
             request.map(|request| address.keyed(request)).unwrap_or(address),
         )

@@ -30,7 +30,7 @@ pub use self::{
     model::{Command, Decide, Durable, Entity, EventSourced, Sourced, State, Stored},
     spec::EntitySpec,
 };
-pub(crate) use self::{host::DurableDefinition, nearby::Reader, registry::Durables};
+pub(crate) use self::{host::DurableDefinition, nearby::ReplicaReader, registry::DurableEntities};
 
 /// The `[entities]` section.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,14 +7,14 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
-use super::{Durables, Entity};
+use super::{DurableEntities, Entity};
 use crate::{
     actor::{Address, Spec},
     placement,
-    remote::{Envelope, Kind, Place, Protocol, Remotes, Shortcut, Target},
+    remote::{Envelope, ErasedProtocol, Place, Protocol, Remotes, Shortcut, Target},
 };
 
-/// The name of each node's [`Reader`], and of its protocol.
+/// The name of each node's [`ReplicaReader`], and of its protocol.
 const READER: &str = "greenroom.reader";
 
 /// A replica that takes longer is no shortcut.
@@ -61,7 +61,7 @@ impl Shortcut for Nearby {
             staleness: self.0,
         };
         let asked = remotes
-            .address::<Reader>(Place::Named { node, name: READER.into() })
+            .address::<ReplicaReader>(Place::Named { node, name: READER.into() })
             .ask_within(read, READ_TIMEOUT);
         Some(Box::pin(async { asked.await.ok().flatten() }))
     }
@@ -77,27 +77,27 @@ pub(crate) struct Read {
 }
 
 /// Runs reads on this node's replicas. It is an actor, because that runs users' code.
-pub(crate) struct Reader(Durables);
+pub(crate) struct ReplicaReader(DurableEntities);
 
-impl Reader {
-    pub(crate) fn kind() -> Kind {
-        Kind::of(&Arc::new(Protocol::<Self>::new(READER).message::<Read>("read")))
+impl ReplicaReader {
+    pub(crate) fn kind() -> ErasedProtocol {
+        ErasedProtocol::of(&Arc::new(Protocol::<Self>::new(READER).message::<Read>("read")))
     }
 
-    pub(crate) fn spec(durables: Durables) -> Spec<Self> {
-        Spec::new(READER, move || Self(durables.clone()))
+    pub(crate) fn spec(durable_entities: DurableEntities) -> Spec<Self> {
+        Spec::new(READER, move || Self(durable_entities.clone()))
     }
 }
 
-impl Actor for Reader {
+impl Actor for ReplicaReader {
     type Context = Context<Self>;
 }
 
-impl Handler<Read> for Reader {
+impl Handler<Read> for ReplicaReader {
     type Result = Option<Bytes>;
 
     fn handle(&mut self, read: Read, _: &mut Context<Self>) -> Option<Bytes> {
-        let Durables { types, catalog, shards } = &self.0;
+        let DurableEntities { types, catalog, shards } = &self.0;
         let shard = placement::shard_of(read.key.as_bytes(), catalog.remotes.shard_count()?);
         let stored = shards.replica_state(shard, read.staleness)?;
         types.get(&read.kind)?.read(&stored, &read.key, &read.envelope)

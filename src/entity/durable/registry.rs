@@ -11,20 +11,20 @@ use crate::{
     collections::VecMap,
     entity::{Activations, first_use::FirstUseBuffer},
     remote::Endpoint,
-    runtime::{Placement, Runtime, ServiceClient},
+    runtime::{Runtime, ServiceClient, ServiceThread},
     shard::{Format, Shards},
 };
 
 #[derive(Clone)]
-pub(crate) struct Durables {
+pub(crate) struct DurableEntities {
     pub(super) types: Arc<VecMap<Arc<str>, Arc<dyn EntityType>>>,
     pub(super) catalog: ServiceClient,
     pub(super) shards: Shards,
 }
 
-impl Durables {
+impl DurableEntities {
     pub(crate) fn start(all: Vec<DurableDefinition>, runtime: &Runtime, shards: Shards) -> Self {
-        runtime.serve(Placement::LeaseThread, || CatalogService);
+        runtime.serve(ServiceThread::Lease, || CatalogService);
         let catalog = runtime.client(catalog_service::ADDRESS);
         let releases = shards.releases();
         let mut types = VecMap::new();

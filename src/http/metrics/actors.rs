@@ -1,7 +1,7 @@
 //! Actors, schedulers, supervisors and topics.
 
 use super::page::MetricsPage;
-use crate::{actor::Fate, node::Node, status::NodeReport};
+use crate::{actor::RestartOutcome, node::Node, status::NodeReport};
 
 pub(super) fn add(page: &mut MetricsPage, node: &Node, report: &NodeReport) {
     let actors = node.actors();
@@ -14,10 +14,18 @@ pub(super) fn add(page: &mut MetricsPage, node: &Node, report: &NodeReport) {
     page.histogram("message_seconds", "From mailbox to the handler's end, sampled", sampled);
     let mut dead = page.by("reason", &status.dead_letters);
     dead.counter("dead_letters", "Tells that were not delivered", |count| **count);
-    let fates = actors.fates().counts();
-    let count = |fate| fates.get(&fate).copied().unwrap_or(0);
-    page.counter("actor_restarts", "Restarts of actors and workers", count(Fate::Restarted));
-    page.counter("actors_given_up", "Failed ones that were not restarted", count(Fate::GivenUp));
+    let restart_outcomes = actors.restart_outcomes().counts();
+    let count = |outcome| restart_outcomes.get(&outcome).copied().unwrap_or(0);
+    page.counter(
+        "actor_restarts",
+        "Restarts of actors and workers",
+        count(RestartOutcome::Restarted),
+    );
+    page.counter(
+        "actors_given_up",
+        "Failed ones that were not restarted",
+        count(RestartOutcome::GivenUp),
+    );
 
     let online = report.online_schedulers().count();
     page.gauge("schedulers", "Schedulers that take new actors", online);

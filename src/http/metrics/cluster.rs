@@ -60,7 +60,7 @@ fn add_raft(page: &mut MetricsPage, node: &Node, shards: &ShardCounts) {
 
 fn add_architect(page: &mut MetricsPage, node: &Node) {
     let log = &node.layers().architect.log;
-    let counts = log.bulletin().counts().into_iter().map(|((action, outcome), count)| {
+    let counts = log.broadcast().counts().into_iter().map(|((action, outcome), count)| {
         (vec![("action", action.to_string()), ("outcome", outcome)], count)
     });
     page.table(counts).counter("decisions", "The architect's decisions", |count| *count);

@@ -20,7 +20,7 @@ pub(super) fn add(page: &mut MetricsPage, node: &Node, report: &NodeReport) {
     let help = "Sharded actors and entities in memory";
     page.by("type", activations(node)).gauge("activations", help, |count| *count);
     let help = "States of sharded actors that were not handed over";
-    let lost = node.layers().entities.species().map(|it| (it.name(), it.lost_states()));
+    let lost = node.layers().entities.application_types().map(|it| (it.name(), it.lost_states()));
     page.by("type", lost).counter("lost_states", help, |count| *count);
     let workflows = node.workflows().counts().into_iter().map(|((kind, event), count)| {
         (vec![("type", kind.to_owned()), ("event", event.to_owned())], count)
@@ -31,10 +31,10 @@ pub(super) fn add(page: &mut MetricsPage, node: &Node, report: &NodeReport) {
 
 /// The sharded actors and entities that are in memory, by type.
 fn activations(node: &Node) -> Vec<(&str, usize)> {
-    let each = node.layers().entities.all_species().map(|species| {
+    let each = node.layers().entities.all_types().map(|application_types| {
         let mut loads = BTreeMap::new();
-        species.add_load(&mut loads);
-        (&**species.name(), loads.values().map(|load| load.actors).sum())
+        application_types.add_load(&mut loads);
+        (&**application_types.name(), loads.values().map(|load| load.actors).sum())
     });
     let cache_actors = node.cache().actor_counts().iter().map(|(_, actors)| actors).sum();
     each.chain([(Cache::PROTOCOL, cache_actors)]).collect()

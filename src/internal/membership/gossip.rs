@@ -19,7 +19,7 @@ use crate::{
     collections::{VecMap, VecSet},
     env::Datagrams,
     ids::{Generation, NodeName},
-    transport::{Peer, Throttle},
+    transport::{LogThrottle, Peer},
 };
 
 /// How long dead nodes and deleted keys are kept. Each dead incarnation is listed in every message
@@ -46,7 +46,7 @@ pub(super) struct Gossip {
     record: NodeRecord,
     /// Since when each address has accepted probes without being a live member.
     unheard: VecMap<SocketAddr, Instant>,
-    log: Throttle,
+    log: LogThrottle,
 }
 
 impl Gossip {
@@ -92,7 +92,7 @@ impl Gossip {
             interval,
             record,
             unheard: VecMap::new(),
-            log: Throttle::default(),
+            log: LogThrottle::default(),
         };
         gossip.refresh(true).await;
         Ok(gossip)

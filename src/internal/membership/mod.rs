@@ -29,7 +29,7 @@ use self::{
 };
 pub(crate) use self::{
     shared::{Config, Error},
-    view::{Listing, Liveness, Member, Seed, View},
+    view::{Liveness, Member, Seed, SeedStability, View},
 };
 pub(crate) use crate::transport::{client_generation, is_client};
 use crate::{env::SharedEnv, ids::ClusterId, transport::Transport};

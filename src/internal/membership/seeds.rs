@@ -12,7 +12,7 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 
-use super::{Error, Listing, Liveness, Seed, shared::MembershipState};
+use super::{Error, Liveness, Seed, SeedStability, shared::MembershipState};
 use crate::{
     actor::Backoff,
     collections::{VecMap, VecSet},
@@ -70,7 +70,7 @@ struct SeedTarget {
     addresses: VecMap<SocketAddr, ProbeResult>,
     /// Since when every lookup has given these addresses.
     listed_since: Option<Instant>,
-    listing: Listing,
+    listing: SeedStability,
 }
 
 #[derive(Clone, Default)]
@@ -317,12 +317,12 @@ impl SeedTarget {
         }));
         let is_name = self.seed.as_ref().is_some_and(|seed| seed.parse::<SocketAddr>().is_err());
         self.listing = match self.listed_since {
-            None => Listing::Changing,
+            None => SeedStability::Changing,
             _ if !is_name || self.addresses.keys().all(|it| it.ip().is_loopback()) => {
-                Listing::Fixed
+                SeedStability::Fixed
             }
-            Some(since) if since.elapsed() >= STEADY_AFTER => Listing::Steady,
-            Some(_) => Listing::Changing,
+            Some(since) if since.elapsed() >= STEADY_AFTER => SeedStability::Steady,
+            Some(_) => SeedStability::Changing,
         };
     }
 

@@ -17,7 +17,7 @@ use crate::{
     actor::{Backoff, Retries},
     env::Datagrams,
     ids::ClusterId,
-    transport::{Stranger, Throttle},
+    transport::{LogThrottle, Stranger},
 };
 
 /// An error ends gossip, so a socket counts as broken only after about five seconds of them.
@@ -38,7 +38,7 @@ pub(super) struct GossipSocket {
     /// Failures to receive, in a row.
     errors: u32,
     retries: Retries,
-    log: Throttle,
+    log: LogThrottle,
 }
 
 impl GossipSocket {
@@ -61,7 +61,7 @@ impl GossipSocket {
             sent: 0,
             errors: 0,
             retries: Backoff::BRIEF.retries(shared.transport.env().random()),
-            log: Throttle::default(),
+            log: LogThrottle::default(),
             shared,
             datagrams,
         })

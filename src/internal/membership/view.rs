@@ -76,12 +76,12 @@ pub(crate) struct Seed {
     pub(crate) clusters: BTreeSet<ClusterId>,
     /// Why some address has not accepted us. `Some` until it is first probed.
     pub(crate) silent: Option<String>,
-    pub(crate) listing: Listing,
+    pub(crate) listing: SeedStability,
 }
 
 /// How far a seed's addresses can be taken for all that it stands for.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Listing {
+pub(crate) enum SeedStability {
     /// It is an address, or a name for loopback.
     Fixed,
     /// It is a name whose addresses are unknown, or have changed in the last few seconds.

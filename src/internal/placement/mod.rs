@@ -30,7 +30,7 @@ use crate::{
 
 /// Whether a node should lead shards. The first is best.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Standing {
+pub(crate) enum LeadPreference {
     Preferred,
     Ordinary,
     Shunned,
@@ -49,7 +49,7 @@ pub(crate) fn place_by(
     shards: u16,
     replicas: usize,
     pins: &BTreeMap<ShardId, NodeName>,
-    standing: impl Fn(&Site) -> Standing,
+    standing: impl Fn(&Site) -> LeadPreference,
 ) -> Vec<Vec<NodeName>> {
     let sites = by_name(sites);
     if sites.is_empty() || replicas == 0 {
@@ -84,7 +84,7 @@ pub(crate) fn place_control(sites: &[Site], replicas: usize) -> Vec<NodeName> {
 
 /// Gives each lead to a node of the best standing that there is: a replica if possible, and the
 /// one with the fewest leads.
-fn promote(placed: &mut [Vec<NodeIndex>], standings: &[Standing], topology: &Topology) {
+fn promote(placed: &mut [Vec<NodeIndex>], standings: &[LeadPreference], topology: &Topology) {
     let mut leads = vec![0; standings.len()];
     placed.iter().for_each(|nodes| leads[nodes[0]] += 1);
     for nodes in placed {

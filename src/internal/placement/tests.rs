@@ -38,7 +38,7 @@ fn place(
     replicas: usize,
     pins: &BTreeMap<ShardId, NodeName>,
 ) -> Placed {
-    place_by(sites, shards, replicas, pins, |_| Standing::Ordinary)
+    place_by(sites, shards, replicas, pins, |_| LeadPreference::Ordinary)
 }
 
 fn unpinned(sites: &[Site], replicas: usize) -> Placed {
@@ -269,8 +269,8 @@ fn pins_on_unknown_nodes_and_shards_are_ignored() {
 fn leads_go_evenly_to_the_preferred_region_and_no_replica_moves() {
     let sites: Vec<_> = (0..6).map(|n| site(&format!("n{n}"), n % 2, n / 2)).collect();
     let standing = |site: &Site| match site.region.as_deref() {
-        Some("r1") => Standing::Preferred,
-        _ => Standing::Ordinary,
+        Some("r1") => LeadPreference::Preferred,
+        _ => LeadPreference::Ordinary,
     };
     let outside = BTreeMap::from([(ShardId(0), sites[0].name.clone())]);
     let placed = place_by(&sites, SHARDS, 3, &outside, standing);
@@ -284,8 +284,9 @@ fn leads_go_evenly_to_the_preferred_region_and_no_replica_moves() {
 #[test]
 fn a_shunned_node_leads_nothing_even_with_one_replica_and_other_leads_stay() {
     let sites = zones(&[2, 2], 3);
-    let standing =
-        |site: &Site| if *site == sites[0] { Standing::Shunned } else { Standing::Ordinary };
+    let standing = |site: &Site| {
+        if *site == sites[0] { LeadPreference::Shunned } else { LeadPreference::Ordinary }
+    };
     for replicas in [1, 3] {
         let pins = BTreeMap::from([(ShardId(5), sites[0].name.clone())]);
         let placed = place_by(&sites, SHARDS, replicas, &pins, standing);

@@ -17,7 +17,7 @@ use parking_lot::RwLock;
 use crate::{
     collections::VecMap,
     ids::ShardId,
-    remote::{CallTarget, Gate, Responder},
+    remote::{AdmissionGate, CallTarget, Responder},
     shard::Lease,
 };
 
@@ -43,7 +43,7 @@ struct OwnActorsGate {
 /// A call that may run. Its responder redirects it if `gate` shuts before it has begun.
 pub(crate) struct Admitted<T> {
     pub(crate) shard: Arc<Leased<T>>,
-    pub(crate) gate: Arc<dyn Gate>,
+    pub(crate) gate: Arc<dyn AdmissionGate>,
     pub(crate) responder: Responder,
 }
 
@@ -85,7 +85,7 @@ impl<T> LedShards<T> {
         mut responder: Responder,
     ) -> Option<Admitted<T>> {
         if let Some(shard) = self.get(to.shard).filter(|it| it.lease.term() == to.term) {
-            let gate: Arc<dyn Gate> =
+            let gate: Arc<dyn AdmissionGate> =
                 if to.from_within { shard.own_actors.clone() } else { shard.lease.clone() };
             if gate.admits() {
                 responder.guard(gate.clone());
@@ -112,7 +112,7 @@ impl<T> Deref for Leased<T> {
     }
 }
 
-impl Gate for OwnActorsGate {
+impl AdmissionGate for OwnActorsGate {
     fn admits(&self) -> bool {
         match self.is_open_in_hand_over.load(SeqCst) {
             true => self.lease.is_held(),

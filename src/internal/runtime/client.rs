@@ -41,7 +41,8 @@ impl ServiceClient {
         idempotency_key: Option<Arc<str>>,
         extra_time: Duration,
     ) -> Result<R, Failure> {
-        let body = cbor::encode_passing(request).map_err(|it| Failure::NotDelivered(it.into()))?;
+        let body =
+            cbor::encode_transient(request).map_err(|it| Failure::NotDelivered(it.into()))?;
         let target = Target { kind: self.address.clone(), place };
         let envelope = Envelope::new(REQUEST_NAME.into(), body);
         let timeout = Some(self.ask_timeout() + extra_time);

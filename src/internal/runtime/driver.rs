@@ -29,20 +29,20 @@ pub(super) enum Input {
     Tick,
 }
 
-pub(super) struct Driver<S> {
+pub(super) struct ServiceDriver<S> {
     service: S,
     transaction: Transaction,
     is_loaded: bool,
     tick_retries: Retries,
 }
 
-/// A [`Driver`] of any service.
+/// A [`ServiceDriver`] of any service.
 pub(super) trait AnyDriver {
     /// Says when it needs an [`Input::Tick`], if no other input comes first.
     fn process(&mut self, input: Input) -> LocalBoxFuture<'_, Option<Instant>>;
 }
 
-impl<S: Service> AnyDriver for Driver<S> {
+impl<S: Service> AnyDriver for ServiceDriver<S> {
     fn process(&mut self, input: Input) -> LocalBoxFuture<'_, Option<Instant>> {
         Box::pin(async move {
             match input {
@@ -55,7 +55,7 @@ impl<S: Service> AnyDriver for Driver<S> {
     }
 }
 
-impl<S: Service> Driver<S> {
+impl<S: Service> ServiceDriver<S> {
     pub(super) fn boxed(service: S, shard: Arc<ShardRuntime>) -> Box<dyn AnyDriver> {
         let tick_retries = Backoff::PATIENT.retries(shard.env().random());
         let transaction = Transaction::new(shard);

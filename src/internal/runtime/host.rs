@@ -42,17 +42,17 @@ pub(crate) trait ServiceHost: Send + Sync + 'static {
 
 /// Where a service's steps run.
 #[derive(Clone, Copy)]
-pub(crate) enum Placement {
+pub(crate) enum ServiceThread {
     /// For one that runs no user's code. It goes on even while all schedulers are busy. A panic ends
     /// the lease.
-    LeaseThread,
+    Lease,
     /// As an actor, whose name is this and the shard's number. It is restarted after a panic.
     Scheduler(&'static str),
 }
 
 /// The [`ServiceHost`] of a [`Service`](super::Service).
 pub(super) struct Instances {
-    pub(super) placement: Placement,
+    pub(super) thread: ServiceThread,
     pub(super) serves_hand_over: bool,
     pub(super) new_driver: Arc<dyn Fn(Arc<ShardRuntime>) -> Box<dyn AnyDriver> + Send + Sync>,
     pub(super) shards: LedShards<Instance>,
@@ -103,13 +103,13 @@ impl ServiceHost for Instances {
         let runtime = shard.clone();
         let new_driver = move || new_driver(runtime.clone());
         let lease = shard.lease.clone();
-        let instance = match self.placement {
-            Placement::LeaseThread => {
+        let instance = match self.thread {
+            ServiceThread::Lease => {
                 let (sender, inputs) = mpsc::unbounded_channel();
                 lease.spawn(Box::pin(run_as_task(new_driver(), inputs)));
                 Instance::Task(sender)
             }
-            Placement::Scheduler(name) => {
+            ServiceThread::Scheduler(name) => {
                 let label = format!("{name}/{}", lease.shard()).into();
                 let factory = move || Async::new(DriverActor { driver: new_driver(), timer: None });
                 let actors = shard.remotes.actors();

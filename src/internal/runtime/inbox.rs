@@ -27,9 +27,9 @@ pub(super) struct MessageBatch {
     pub(super) messages: Vec<(WriteStamp, DurableMessage)>,
 }
 
-pub(super) struct Intake;
+pub(super) struct InboxService;
 
-impl Service for Intake {
+impl Service for InboxService {
     const KIND: &'static str = "$inbox";
 
     const ADDRESSES: &'static [&'static str] = &[ADDRESS];

@@ -36,7 +36,7 @@ pub(crate) use self::{
     call::{DeferredReply, QueuedCall, deliver_to},
     client::ServiceClient,
     expiry::delete_in_steps,
-    host::{Placement, ServiceHost, sleep_until_any},
+    host::{ServiceHost, ServiceThread, sleep_until_any},
     records::{
         DurableMessage, MESSAGE_BYTES_MAX, OwnerId, Replied, ReplyTo, WriteStamp, kind_prefix,
         millis, read_record, unreadable,

@@ -51,7 +51,7 @@ pub(super) async fn resume(shard: &ShardRuntime, at_open: State) -> Result<(), F
     Ok(())
 }
 
-pub(super) async fn send(shard: &ShardRuntime, intake: &ServiceClient) -> Infallible {
+pub(super) async fn send(shard: &ShardRuntime, inbox_client: &ServiceClient) -> Infallible {
     // For each target, the key up to which the outbox has been deleted.
     let sent_until = &Mutex::new(VecMap::new());
     let lease = &shard.lease;
@@ -75,7 +75,7 @@ pub(super) async fn send(shard: &ShardRuntime, intake: &ServiceClient) -> Infall
                 deletions.delete(Table::Outbox, key);
             }
             wait_for_backup(lease).await;
-            intake.ask::<()>(Place::Shard(to), &batch).await.ok()?;
+            inbox_client.ask::<()>(Place::Shard(to), &batch).await.ok()?;
             wait_for_backup(lease).await;
             lease.commit(deletions).await.ok()?;
             shard.in_outbox.fetch_sub(page.len() as i64, Relaxed);

@@ -29,12 +29,12 @@ pub(crate) struct RequestId {
     class: KeyClass,
     key: Bytes,
     fingerprint: u64,
-    attempt: Attempt,
+    attempt: EarlierAttempts,
 }
 
 /// What is known of other attempts under a request's key.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Attempt {
+enum EarlierAttempts {
     /// It came straight to the term that it was sent to. So only a repeat can have been handled
     /// before it, and only in that term.
     First,
@@ -59,21 +59,21 @@ impl RequestId {
     ) -> Self {
         let owner_hash = xxh3_64_with_seed(owner.key.as_bytes(), xxh3_64(owner.kind.as_bytes()));
         let key = [*caller, owner_hash, *number].map(u64::to_be_bytes).concat().into();
-        let attempt = if *is_repeat { Attempt::Repeat } else { Attempt::Unknown };
+        let attempt = if *is_repeat { EarlierAttempts::Repeat } else { EarlierAttempts::Unknown };
         Self { class: KeyClass::Internal, key, fingerprint: 0, attempt }
     }
 
     /// For an internal key, whose call has come by `responder`.
     pub(crate) fn brought_by(self, responder: &Responder) -> Self {
-        let is_first = self.attempt == Attempt::Unknown && !responder.is_relayed();
-        if is_first { Self { attempt: Attempt::First, ..self } } else { self }
+        let is_first = self.attempt == EarlierAttempts::Unknown && !responder.is_relayed();
+        if is_first { Self { attempt: EarlierAttempts::First, ..self } } else { self }
     }
 
     /// Under the caller's idempotency key, which holds for one owner.
     pub(crate) fn keyed(envelope: &Envelope, owner: &OwnerId) -> Option<Self> {
         let key = owner.key(envelope.request.as_ref()?.key.as_ref()?.as_bytes()).into();
         let fingerprint = fingerprint(&envelope.name, &envelope.body);
-        Some(Self { class: KeyClass::Caller, key, fingerprint, attempt: Attempt::Unknown })
+        Some(Self { class: KeyClass::Caller, key, fingerprint, attempt: EarlierAttempts::Unknown })
     }
 
     /// The generations that may have it, the present one first.
@@ -84,7 +84,7 @@ impl RequestId {
 
     pub(super) fn write(&self, reply: &Bytes, shard: &ShardRuntime, writes: &mut Writes) {
         let generation = shard.clock.lock().generations[self.class as usize].number;
-        if self.attempt == Attempt::Repeat {
+        if self.attempt == EarlierAttempts::Repeat {
             shard.repeats_before.fetch_max(generation + 1, SeqCst);
         }
         let recorded = RecordedReply { fingerprint: self.fingerprint, reply: reply.clone() };
@@ -139,7 +139,7 @@ impl RecentReplies {
         let repeats_before = shard.repeats_before.load(SeqCst);
         request
             .generations(shard)
-            .filter(|it| request.attempt != Attempt::First || *it < repeats_before)
+            .filter(|it| request.attempt != EarlierAttempts::First || *it < repeats_before)
             .find_map(|it| {
                 let stored = shard.lease.state();
                 read_record(&stored, Table::Requests, &request.class.key(it, &request.key))

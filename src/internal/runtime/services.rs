@@ -7,11 +7,11 @@ use parking_lot::RwLock;
 use tokio::sync::oneshot;
 
 use super::{
-    LedShards, OwnerId, Placement, Service, ServiceClient, ServiceHost, ShardRuntime, Timeline,
-    driver::Driver,
+    LedShards, OwnerId, Service, ServiceClient, ServiceHost, ServiceThread, ShardRuntime, Timeline,
+    driver::ServiceDriver,
     expiry,
     host::Instances,
-    inbox::{self, Intake},
+    inbox::{self, InboxService},
     outbox,
 };
 use crate::{
@@ -43,22 +43,22 @@ impl Runtime {
         let led = Arc::new(LedShards::new());
         let hosts = RwLock::default();
         let runtime = Self(Arc::new(Shared { remotes, shards, key_retention, led, hosts }));
-        runtime.serve(Placement::LeaseThread, || Intake);
+        runtime.serve(ServiceThread::Lease, || InboxService);
         runtime
     }
 
     /// Runs a service on every shard that this node leads.
     pub(crate) fn serve<S: Service>(
         &self,
-        placement: Placement,
+        thread: ServiceThread,
         new_service: impl Fn() -> S + Send + Sync + 'static,
     ) {
         #[cfg(test)]
         crate::codec::fixtures::offer(|samples| samples.cbor::<S::Request>(S::ADDRESSES[0]));
         let instances = Arc::new(Instances {
-            placement,
+            thread,
             serves_hand_over: S::SERVES_HAND_OVER,
-            new_driver: Arc::new(move |shard| Driver::boxed(new_service(), shard)),
+            new_driver: Arc::new(move |shard| ServiceDriver::boxed(new_service(), shard)),
             shards: LedShards::new(),
         });
         for &address in S::ADDRESSES {
@@ -111,11 +111,11 @@ impl Runtime {
         let lease = self.0.shards.roster().map_or(Duration::ZERO, |roster| roster.lease);
         let key_retentions = [REPEAT_WINDOW * 3 + lease * 6, self.0.key_retention];
         let hosts = self.hosts();
-        let intake = self.client(inbox::ADDRESS);
+        let inbox_client = self.client(inbox::ADDRESS);
         let _ = tokio::join!(
             biased;
             outbox::resume(shard, at_open),
-            outbox::send(shard, &intake),
+            outbox::send(shard, &inbox_client),
             shard.to_wake.run(shard.env(), WAKES_MAX, |owner| self.wake(&shard.lease, owner)),
             shard.fire_timers(Timeline::Date),
             shard.fire_timers(Timeline::Elapsed),

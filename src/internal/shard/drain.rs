@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Bar, Error, Roster, Shards,
+    Error, Roster, Shards, StartRefusal,
     layout::{self, START_REFUSAL},
 };
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
     collections::VecMap,
     ids::{NodeName, ShardId, StoreId},
     membership::{Liveness, View},
-    transport::{Lane, Request},
+    transport::{Lane, PeerRequest},
 };
 
 /// About as often as gossip can bring news.
@@ -101,7 +101,7 @@ pub enum DrainError {
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) enum DrainOrder {
+pub(crate) enum DrainCommand {
     Begin {
         allow_fewer_replicas: bool,
     },
@@ -118,10 +118,10 @@ struct DrainRequest {
     #[serde(rename = "0")]
     node: NodeName,
     #[serde(rename = "1")]
-    command: DrainOrder,
+    command: DrainCommand,
 }
 
-impl Request for DrainRequest {
+impl PeerRequest for DrainRequest {
     const NAME: &'static str = "shard.drain";
     const LANE: Lane = Lane::Calls;
     /// `None` from a node that does not lead the control shard, or did not to the end.
@@ -132,7 +132,7 @@ impl Request for DrainRequest {
 #[derive(Serialize, Deserialize)]
 struct RemovalNotice(StoreId);
 
-impl Request for RemovalNotice {
+impl PeerRequest for RemovalNotice {
     const NAME: &'static str = "shard.dismissal";
     const LANE: Lane = Lane::Calls;
     type Reply = ();
@@ -144,7 +144,7 @@ fn apply(
     DrainRequest { node, command }: &DrainRequest,
     view: &View,
 ) -> Result<(StoreId, DrainState), DrainError> {
-    let asked = if let DrainOrder::Report(store) = command { *store } else { None };
+    let asked = if let DrainCommand::Report(store) = command { *store } else { None };
     let store = asked.or(roster.store_of(node)).ok_or_else(|| DrainError::UnknownNode {
         node: node.clone(),
         members: roster.members.keys().cloned().collect(),
@@ -155,7 +155,7 @@ fn apply(
         None => DrainState::Staying,
     };
     let state = match (*command, state) {
-        (DrainOrder::Begin { allow_fewer_replicas }, DrainState::Staying) => {
+        (DrainCommand::Begin { allow_fewer_replicas }, DrainState::Staying) => {
             let missing = roster.missing(view);
             let stays = |other: &&NodeName| {
                 *other != node && !roster.draining.contains_key(*other) && !missing.contains(other)
@@ -169,29 +169,29 @@ fn apply(
             };
             DrainState::Draining
         }
-        (DrainOrder::Cancel, DrainState::Removed) => {
+        (DrainCommand::Cancel, DrainState::Removed) => {
             return Err(DrainError::AlreadyRemoved(node.clone()));
         }
-        (DrainOrder::Cancel, _) => {
+        (DrainCommand::Cancel, _) => {
             roster.draining.remove(node);
             DrainState::Staying
         }
-        (DrainOrder::Begin { .. } | DrainOrder::Report(_), state) => state,
+        (DrainCommand::Begin { .. } | DrainCommand::Report(_), state) => state,
     };
     Ok((store, state))
 }
 
 impl Shards {
     /// Takes `command` to the control shard's leader.
-    pub(crate) async fn drain(&self, node: &NodeName, command: DrainOrder) -> DrainReply {
+    pub(crate) async fn drain(&self, node: &NodeName, command: DrainCommand) -> DrainReply {
         let me = self.0.transport.identity();
         let mut retries = self.retries(Backoff::BRIEF);
         let lease = self.roster().map_or(self.0.config.lease, |roster| roster.lease);
         let deadline = Instant::now() + lease * LEASES_TO_FIND_LEADER;
         while Instant::now() < deadline {
             // A removed node stops, and can then ask nobody.
-            if self.0.dismissed.is_cancelled()
-                && matches!(command, DrainOrder::Report(Some(store)) if store == me.store)
+            if self.0.removed.is_cancelled()
+                && matches!(command, DrainCommand::Report(Some(store)) if store == me.store)
             {
                 return Ok((me.store, self.drain_status(node, DrainState::Removed)));
             }
@@ -209,8 +209,8 @@ impl Shards {
     }
 
     /// Resolves once this node knows that it has been removed.
-    pub(crate) async fn dismissed(&self) {
-        self.0.dismissed.cancelled().await;
+    pub(crate) async fn removed(&self) {
+        self.0.removed.cancelled().await;
     }
 
     async fn answer_drain(self, request: DrainRequest) -> Option<DrainReply> {
@@ -271,11 +271,13 @@ impl Shards {
         let mut shards = (0..self.directory().counted().await).map(ShardId);
         if store == me.store
             && !shards.any(is_needed)
-            && layout::write_synced(&**self.store(), START_REFUSAL, &Bar::Removed).await.is_ok()
-            && !self.0.dismissed.is_cancelled()
+            && layout::write_synced(&**self.store(), START_REFUSAL, &StartRefusal::Removed)
+                .await
+                .is_ok()
+            && !self.0.removed.is_cancelled()
         {
-            tracing::info!("stopping: {}", Bar::Removed);
-            self.0.dismissed.cancel();
+            tracing::info!("stopping: {}", StartRefusal::Removed);
+            self.0.removed.cancel();
         }
     }
 }

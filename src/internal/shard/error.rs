@@ -18,7 +18,7 @@ pub(crate) enum Error {
     #[error("an invariant of the shards is broken: {0}")]
     Broken(String),
     #[error(transparent)]
-    Barred(#[from] Bar),
+    StartRefused(#[from] StartRefusal),
     #[error(
         "this release is too old for the cluster, which has put to use {0}; start a release that \
          reads that or, if it was removed on purpose, name it in `Builder::dropped`"
@@ -36,7 +36,7 @@ impl From<raft::Error> for Error {
 
 /// Stored in a data folder, so that every later start on it fails with this cause.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub(crate) enum Bar {
+pub(crate) enum StartRefusal {
     #[error(
         "this node was drained and removed from its cluster; to join again, start it on an empty \
          data folder"
@@ -65,4 +65,4 @@ pub(crate) enum Bar {
     Contradicted(ShardId),
 }
 
-impl Record for Bar {}
+impl Record for StartRefusal {}

@@ -33,9 +33,9 @@ use crate::{
     codec::cbor::Record,
     collections::VecSet,
     ids::{ClusterId, NodeName, ShardId},
-    membership::{self, Listing, Liveness, Seed, View},
+    membership::{self, Liveness, Seed, SeedStability, View},
     storage::{Batch, Space, Store},
-    transport::{Caller, Lane, Request, Stranger},
+    transport::{Lane, PeerRequest, Stranger, UntrustedCaller},
 };
 
 /// How often a founder that has promised asks the proposer whether it has decided.
@@ -64,7 +64,7 @@ enum FoundingRequest {
     Promise(Arc<Roster>),
 }
 
-impl Request for FoundingRequest {
+impl PeerRequest for FoundingRequest {
     const NAME: &'static str = "shard.founding";
     const LANE: Lane = Lane::Bulk;
     type Reply = FoundingState;
@@ -74,7 +74,7 @@ impl Request for FoundingRequest {
 #[derive(Serialize, Deserialize)]
 struct CheckFounders(Vec<NodeName>);
 
-impl Request for CheckFounders {
+impl PeerRequest for CheckFounders {
     const NAME: &'static str = "shard.founding.objection";
     const LANE: Lane = Lane::Bulk;
     type Reply = FoundersCheck;
@@ -84,7 +84,7 @@ impl Request for CheckFounders {
 struct FoundersCheck {
     objection: Option<String>,
     /// Whether a cluster that is not the seeds' calls at its address.
-    caller: Caller,
+    caller: UntrustedCaller,
 }
 
 pub(super) fn stored_first_roster(store: &dyn Store) -> Result<Option<Roster>, Error> {
@@ -205,7 +205,9 @@ impl Founder {
                 Err(obstacle) => obstacle,
             },
             Err(obstacle) => match caller {
-                Caller::Stranger(stranger) => format!("{obstacle}; {}", advice_on(stranger)),
+                UntrustedCaller::Stranger(stranger) => {
+                    format!("{obstacle}; {}", advice_on(stranger))
+                }
                 _ => obstacle,
             },
         };
@@ -250,9 +252,9 @@ impl Founder {
         let mut obstacle = "it is listening for a cluster that it may have belonged to".into();
         for (_, caller) in seeds.iter().filter_map(|seed| callers.iter().find(|it| it.0 == *seed)) {
             match caller {
-                Caller::Nobody => return Ok(()),
-                Caller::Stranger(stranger) => obstacle = advice_on(*stranger),
-                Caller::TooEarlyToTell => {}
+                UntrustedCaller::Nobody => return Ok(()),
+                UntrustedCaller::Stranger(stranger) => obstacle = advice_on(*stranger),
+                UntrustedCaller::TooEarlyToTell => {}
             }
         }
         Err(obstacle)
@@ -333,14 +335,14 @@ fn advice_on(Stranger { cluster, address }: Stranger) -> String {
 }
 
 /// A recovery beside a cluster that still runs would split its users.
-fn advice_after_damage(caller: Caller) -> String {
+fn advice_after_damage(caller: UntrustedCaller) -> String {
     let advice = match caller {
-        Caller::TooEarlyToTell => "it is listening for its cluster".into(),
-        Caller::Stranger(Stranger { cluster, address }) => format!(
+        UntrustedCaller::TooEarlyToTell => "it is listening for its cluster".into(),
+        UntrustedCaller::Stranger(Stranger { cluster, address }) => format!(
             "cluster {cluster} calls from {address}; if that is its own, add that address to \
              cluster.seeds"
         ),
-        Caller::Nobody => format!(
+        UntrustedCaller::Nobody => format!(
             "no node of its cluster answers; {RECOVERY_ADVICE}; or, to start from nothing, give it an \
              empty folder"
         ),
@@ -397,7 +399,7 @@ fn check_seeds(view: &View, founders: &[NodeName]) -> Result<(), String> {
             return Err(format!("seed {seed} ({node}) has not been heard by gossip"));
         }
         match (listing, founders) {
-            (Listing::Fixed, _) => {}
+            (SeedStability::Fixed, _) => {}
             // Every node that is listed only to itself would found a cluster of its own.
             (_, [_]) => {
                 return Err(format!(
@@ -405,10 +407,10 @@ fn check_seeds(view: &View, founders: &[NodeName]) -> Result<(), String> {
                      cluster.seeds empty"
                 ));
             }
-            (Listing::Changing, _) => {
+            (SeedStability::Changing, _) => {
                 return Err(format!("seed {seed} may be about to list more nodes"));
             }
-            (Listing::Steady, _) => {}
+            (SeedStability::Steady, _) => {}
         }
     }
     Ok(())

@@ -30,7 +30,7 @@ use crate::{
     ids::{NodeName, ShardId},
     membership::{self, Membership},
     storage::Store,
-    transport::{CallError, Request, Transport},
+    transport::{PeerRequest, RequestError, Transport},
 };
 
 #[derive(Clone)]
@@ -55,7 +55,7 @@ pub(super) struct Shared {
     /// When the Raft thread last showed that it is not blocked.
     pub(super) last_turn: Mutex<Moment>,
     #[cfg(any(test, feature = "sim"))]
-    pub(super) holdings: Mutex<Arc<[super::Holding]>>,
+    pub(super) replica_facts: Mutex<Arc<[super::ReplicaFacts]>>,
     /// Why this node has no cluster, until it has one.
     pub(super) obstacle: Mutex<String>,
     pub(super) leaving: AtomicBool,
@@ -64,9 +64,9 @@ pub(super) struct Shared {
     /// Held from reading the roster until a change to it has committed.
     pub(super) amending: tokio::sync::Mutex<()>,
     /// What the operator should do, while some shards have no majority.
-    pub(super) stranded: Mutex<Option<String>>,
+    pub(super) lost_majority_advice: Mutex<Option<String>>,
     /// Cancelled when this node learns that a drain has removed it.
-    pub(super) dismissed: CancellationToken,
+    pub(super) removed: CancellationToken,
     pub(super) cuts: LocalCuts,
     pub(super) activity: ReplicaMetrics,
 }
@@ -90,8 +90,8 @@ impl Shards {
 
     /// This node's replicas at the last probe. Empty outside a simulation.
     #[cfg(any(test, feature = "sim"))]
-    pub(crate) fn holdings(&self) -> Arc<[super::Holding]> {
-        self.0.holdings.lock().clone()
+    pub(crate) fn replica_facts(&self) -> Arc<[super::ReplicaFacts]> {
+        self.0.replica_facts.lock().clone()
     }
 
     /// The shard's lease, if this node serves it now.
@@ -154,7 +154,7 @@ impl Shards {
     }
 
     /// Answers other nodes' requests of one type.
-    pub(super) fn serve<R: Request, F>(&self, answer: fn(Self, R) -> F)
+    pub(super) fn serve<R: PeerRequest, F>(&self, answer: fn(Self, R) -> F)
     where
         F: Future<Output = R::Reply> + Send + 'static,
     {
@@ -163,13 +163,13 @@ impl Shards {
     }
 
     /// Asks `node`, which may be this one. `answer` is what was given to [`Shards::serve`].
-    pub(super) fn call<R: Request, F>(
+    pub(super) fn call<R: PeerRequest, F>(
         &self,
         node: &NodeName,
         request: R,
         limit: Duration,
         answer: fn(Self, R) -> F,
-    ) -> BoxFuture<'static, Result<R::Reply, CallError>>
+    ) -> BoxFuture<'static, Result<R::Reply, RequestError>>
     where
         F: Future<Output = R::Reply> + Send + 'static,
     {
@@ -177,7 +177,7 @@ impl Shards {
             return self.0.transport.call(node, &request, limit).boxed();
         }
         let answer = answer(self.clone(), request);
-        let late = move |_| CallError::OutcomeUnknown(format!("no answer in {limit:?}"));
+        let late = move |_| RequestError::OutcomeUnknown(format!("no answer in {limit:?}"));
         Box::pin(async move { timeout(limit, answer).await.map_err(late) })
     }
 

@@ -283,7 +283,7 @@ mod tests {
     use super::*;
     use crate::{
         codec::fixtures::Samples,
-        shard::{Bar, members::Peer, roster::Roster},
+        shard::{StartRefusal, members::Peer, roster::Roster},
     };
 
     #[test]
@@ -293,7 +293,7 @@ mod tests {
             .record::<Progress>("progress")
             .record::<TermStarts>("term-starts")
             .record::<Tombstone>("tombstone")
-            .record::<Bar>("bar")
+            .record::<StartRefusal>("bar")
             .record::<Roster>("roster")
             .record::<Peer>("peer")
             .check("records", "shards");

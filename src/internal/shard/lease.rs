@@ -22,10 +22,10 @@ use super::{
     state::{State, Writes},
 };
 use crate::{
-    actor::{Failure, Fence, Reason, Tenancy},
+    actor::{Failure, Fence, LeaseInfo, Reason},
     env::{Moment, SharedEnv},
     ids::{NodeName, ShardId, Term},
-    remote::Gate,
+    remote::AdmissionGate,
     storage::{Cause, Store},
 };
 
@@ -327,8 +327,8 @@ impl Fence for Lease {
         self.is_held()
     }
 
-    fn tenancy(&self) -> Option<Tenancy> {
-        Some(Tenancy {
+    fn lease_info(&self) -> Option<LeaseInfo> {
+        Some(LeaseInfo {
             shard: self.0.shard,
             term: self.0.term,
             is_moving: self.is_in(Phase::HandingOver),
@@ -336,7 +336,7 @@ impl Fence for Lease {
     }
 }
 
-impl Gate for Lease {
+impl AdmissionGate for Lease {
     fn admits(&self) -> bool {
         self.is_serving()
     }

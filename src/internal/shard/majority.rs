@@ -77,7 +77,7 @@ pub(super) async fn watch(shards: &Shards, first_roster: &Roster) -> Infallible 
             complained = Some(now);
         }
         has_advised = advice.is_some();
-        *shards.0.stranded.lock() = advice;
+        *shards.0.lost_majority_advice.lock() = advice;
     }
 }
 

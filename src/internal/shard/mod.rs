@@ -43,7 +43,7 @@ mod wire;
 #[cfg(any(feature = "http", feature = "sim"))]
 pub(crate) use self::counts::ShardCounts;
 #[cfg(any(test, feature = "sim"))]
-pub(crate) use self::report::Holding;
+pub(crate) use self::report::ReplicaFacts;
 pub use self::{
     archive::ArchiveError,
     drain::{DrainError, DrainState, DrainStatus},
@@ -52,12 +52,12 @@ pub use self::{
 pub(crate) use self::{
     config::Config,
     directory::Directory,
-    drain::DrainOrder,
-    error::{Bar, Error},
+    drain::DrainCommand,
+    error::{Error, StartRefusal},
     handle::Shards,
     lease::{Lease, Proposal},
     lease_task::LeaseHooks,
-    releases::{Format, Need, Release, Releases, Verdict},
+    releases::{Availability, Format, Need, Release, Releases},
     rollback::RollbackCheck,
     roster::{Member, Roster},
     runner::Runner,

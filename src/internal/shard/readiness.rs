@@ -11,7 +11,7 @@ impl Shards {
     /// Why this node should get no traffic, if it should not, and what to do if that will not pass.
     pub(crate) fn unready(&self) -> Option<String> {
         let unready_cause = self.unready_cause()?;
-        Some(match self.stranded() {
+        Some(match self.lost_majority_advice() {
             Some(advice) => format!("{unready_cause}; {advice}"),
             None => unready_cause,
         })
@@ -19,8 +19,8 @@ impl Shards {
 
     /// What to do, while some shards have lost their majority. That alone makes no node unready:
     /// nearly every node has a part in one of them, and the other shards go on.
-    pub(crate) fn stranded(&self) -> Option<String> {
-        self.0.stranded.lock().clone()
+    pub(crate) fn lost_majority_advice(&self) -> Option<String> {
+        self.0.lost_majority_advice.lock().clone()
     }
 
     /// For how long the thread that runs Raft has had no turn.

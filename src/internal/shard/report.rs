@@ -37,7 +37,7 @@ pub(crate) struct ReplicaMetrics {
 /// What a replica holds. The simulator checks the cluster's own claims of health against these.
 #[cfg(any(test, feature = "sim"))]
 #[derive(Debug, Clone)]
-pub(crate) struct Holding {
+pub(crate) struct ReplicaFacts {
     pub(crate) shard: ShardId,
     pub(crate) id: ReplicaId,
     /// As of `applied`.

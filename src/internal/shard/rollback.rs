@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Bar, Error,
+    Error, StartRefusal,
     layout::{self, START_REFUSAL, STARTS},
 };
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
     ids::StoreId,
     membership,
     storage::Store,
-    transport::{Link, Receiver, Service, Transport},
+    transport::{Link, LinkService, Receiver, Transport},
 };
 
 /// A peer that was away for more of a node's starts than this cannot judge it. They fit in one frame.
@@ -116,13 +116,13 @@ impl RollbackCheck {
 
     /// It must come before the transport opens its first link.
     pub(crate) fn serve(self: &Arc<Self>, transport: &Transport) {
-        transport.serve(Service::Starts, self.clone());
+        transport.serve(LinkService::Starts, self.clone());
     }
 
     /// Resolves if this node's folder turns out to be an old copy.
     pub(crate) async fn refused(&self) -> Error {
         self.is_copy.cancelled().await;
-        Bar::OldCopy.into()
+        StartRefusal::OldCopy.into()
     }
 }
 
@@ -131,7 +131,7 @@ impl Receiver for RollbackCheck {
         let starts = self.starts.lock();
         let seen = starts.seen_of(link.peer().store);
         let greeting = frame::encode(&Greeting { history: starts.own.clone(), seen });
-        link.answer(Service::Starts, 0, greeting);
+        link.answer(LinkService::Starts, 0, greeting);
     }
 
     fn message(&self, link: &Link, payload: Bytes) -> Result<(), codec::Error> {
@@ -140,7 +140,7 @@ impl Receiver for RollbackCheck {
         let mut starts = self.starts.lock();
         if seen.is_some_and(|start| starts.own.lacks(start)) {
             // At its next start it may reach only peers that do not know.
-            drop(layout::write_synced(&*self.store, START_REFUSAL, &Bar::OldCopy));
+            drop(layout::write_synced(&*self.store, START_REFUSAL, &StartRefusal::OldCopy));
             self.is_copy.cancel();
             return Err(codec::Error::new("this node runs on an old copy of its data folder"));
         }

@@ -18,7 +18,7 @@ use crate::{
     codec::cbor::Record,
     ids::{ClusterId, NodeName, ShardId, StoreId},
     membership,
-    placement::{self, Site, Standing},
+    placement::{self, LeadPreference, Site},
 };
 
 /// Keeps the roster small. A drained node also remembers its removal itself, unless it was down.
@@ -194,12 +194,12 @@ impl Roster {
             && self.lead_region == other.lead_region
     }
 
-    pub(crate) fn standing(&self, node: &NodeName) -> Standing {
+    pub(crate) fn standing(&self, node: &NodeName) -> LeadPreference {
         let region = self.members.get(node).and_then(|member| member.region.as_ref());
         match region {
-            _ if self.shunned.contains(node) => Standing::Shunned,
-            Some(region) if self.lead_region.as_ref() == Some(region) => Standing::Preferred,
-            _ => Standing::Ordinary,
+            _ if self.shunned.contains(node) => LeadPreference::Shunned,
+            Some(region) if self.lead_region.as_ref() == Some(region) => LeadPreference::Preferred,
+            _ => LeadPreference::Ordinary,
         }
     }
 

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use super::{
-    Bar, Config, Directory, Error, LeaseHooks, Releases, Shards, Threads, archive, client, control,
-    drain,
+    Config, Directory, Error, LeaseHooks, Releases, Shards, StartRefusal, Threads, archive, client,
+    control, drain,
     driver::Driver,
     founding,
     handle::Shared,
@@ -31,7 +31,7 @@ pub(crate) struct Runner {
 impl Shards {
     /// The cluster that `store` belongs to, if any. Fails if no node may start on it.
     pub(crate) fn stored_cluster(store: &dyn Store) -> Result<Option<ClusterId>, Error> {
-        if let Some(refusal) = layout::read::<Bar>(&*store.view(), START_REFUSAL)? {
+        if let Some(refusal) = layout::read::<StartRefusal>(&*store.view(), START_REFUSAL)? {
             return Err(refusal.into());
         }
         Ok(founding::stored_first_roster(store)?.map(|first_roster| first_roster.cluster))
@@ -65,13 +65,13 @@ impl Shards {
             roster: Default::default(),
             report: Default::default(),
             #[cfg(any(test, feature = "sim"))]
-            holdings: Default::default(),
+            replica_facts: Default::default(),
             obstacle: Mutex::new("it is starting".into()),
             leaving: false.into(),
             is_release_accepted: is_release_accepted.into(),
             amending: Default::default(),
-            stranded: Default::default(),
-            dismissed: Default::default(),
+            lost_majority_advice: Default::default(),
+            removed: Default::default(),
             cuts: Default::default(),
             activity: ReplicaMetrics {
                 proposals: 0.into(),
@@ -94,7 +94,7 @@ impl Runner {
             never = shards.note_turns() => match never {},
         };
         // A later leader would not know what this node has acknowledged, so it must remember.
-        if let Error::Barred(refusal) = &error
+        if let Error::StartRefused(refusal) = &error
             && let Err(error) =
                 layout::write_synced(&**shards.store(), START_REFUSAL, refusal).await
         {

@@ -33,7 +33,7 @@ use crate::{
     actor::Backoff,
     collections::VecMap,
     ids::{NodeName, ReplicaId, ShardId, StoreId, Term},
-    transport::{Lane, Request},
+    transport::{Lane, PeerRequest},
 };
 
 /// Snapshots that one node sends at a time. They share the configured rate.
@@ -97,7 +97,7 @@ struct SnapshotPart {
     head: Option<SnapshotHead>,
 }
 
-impl Request for SnapshotPart {
+impl PeerRequest for SnapshotPart {
     const NAME: &'static str = "shard.snapshot";
     const LANE: Lane = Lane::Bulk;
     /// Whether the part was taken.

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     actor::Actors,
     cache::Cache,
-    entity::Entities,
+    entity::ShardedActors,
     ids::{NodeName, ShardId},
     membership::Membership,
     pipeline::Pipelines,
@@ -60,7 +60,7 @@ pub(crate) struct ObservedLayers {
     pub(crate) pipelines: Pipelines,
     pub(crate) resources: Resources,
     pub(crate) cache: Cache,
-    pub(crate) entities: Entities,
+    pub(crate) entities: ShardedActors,
     pub(crate) shards: Shards,
     pub(crate) membership: Membership,
     pub(crate) transport: Transport,

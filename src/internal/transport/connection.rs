@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::{
-    Link, Service,
+    Link, LinkService,
     link::PING_INTERVAL,
     receive_buffer::{Incoming, ReceiveBuffer},
     socket::{Socket, TURN_BYTES, WriteProgress},
@@ -43,7 +43,7 @@ enum CloseCause {
     #[error("the peer was silent for too long")]
     Silent,
     #[error("{0:?} is not served yet")]
-    Unserved(Service),
+    Unserved(LinkService),
     #[error("the peer joined another cluster")]
     OtherCluster,
     #[error("{0}")]

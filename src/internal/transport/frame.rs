@@ -1,6 +1,6 @@
 //! The frames that follow a handshake: a kind, a tag, a 16-bit length, and that many bytes.
 
-use super::identity::Service;
+use super::identity::LinkService;
 use crate::{codec::Error, ids::ClusterId};
 
 /// The largest message. It is held whole in memory at both ends.
@@ -26,11 +26,11 @@ const CLUSTER: u8 = 4;
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Frame<'a> {
     Ping,
-    Whole(Service, &'a [u8]),
+    Whole(LinkService, &'a [u8]),
     /// Announces a message whose bytes follow as chunks of this slot.
     Begin {
         slot: u8,
-        service: Service,
+        service: LinkService,
         length: u32,
     },
     Chunk {
@@ -86,7 +86,7 @@ impl<'a> Frame<'a> {
         }
         let Some(body) = rest.get(..length) else { return Ok(None) };
         let service = |byte: u8| {
-            let service = Service::ALL.get(usize::from(byte)).copied();
+            let service = LinkService::ALL.get(usize::from(byte)).copied();
             service.ok_or_else(|| Error::new(format!("unknown service {byte}")))
         };
         let frame = match (kind, body) {

@@ -7,8 +7,8 @@ use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::{
-    CallError, DialError, Identity, Keyring, Lane, PeerInfo, Request, Service, accept, dial,
-    request, state::TransportState,
+    DialError, Identity, Keyring, Lane, LinkService, PeerInfo, PeerRequest, RequestError, accept,
+    dial, request, state::TransportState,
 };
 use crate::{codec::frame, env::SharedEnv, ids::NodeName};
 
@@ -53,7 +53,7 @@ impl Transport {
             identity.address.set_port(local_address.port());
         }
         let (state, routes) = TransportState::new(env, identity, keyring, local_address, silence);
-        state.serve(Service::Requests, state.requests.clone());
+        state.serve(LinkService::Requests, state.requests.clone());
         tokio::task::spawn_local(accept::run(state.clone(), listener));
         tokio::task::spawn_local(dial::run(state.clone(), routes));
         Ok(Self { state })
@@ -66,12 +66,12 @@ impl Transport {
 
     /// Waits for a link, for room on it and for the reply, all within `timeout`. Fails at once if
     /// a dial is refused or the link closes. Calls are not ordered among each other.
-    pub(crate) fn call<R: Request>(
+    pub(crate) fn call<R: PeerRequest>(
         &self,
         peer: &NodeName,
         request: &R,
         timeout: Duration,
-    ) -> impl Future<Output = Result<R::Reply, CallError>> + Send + use<R> {
+    ) -> impl Future<Output = Result<R::Reply, RequestError>> + Send + use<R> {
         const { assert!(R::NAME.len() <= u8::MAX as usize) };
         let transport = self.clone();
         let peer = peer.clone();
@@ -79,7 +79,7 @@ impl Transport {
         async move {
             let reply = transport.call_encoded(&peer, R::NAME, R::LANE, body, timeout).await?;
             frame::decode(&reply).map_err(|cause| {
-                CallError::OutcomeUnknown(format!("a malformed reply from {peer}: {cause}"))
+                RequestError::OutcomeUnknown(format!("a malformed reply from {peer}: {cause}"))
             })
         }
     }
@@ -91,7 +91,7 @@ impl Transport {
         lane: Lane,
         body: Bytes,
         timeout: Duration,
-    ) -> Result<Bytes, CallError> {
+    ) -> Result<Bytes, RequestError> {
         let began = Instant::now();
         let sending = self.closed.run_until_cancelled(async {
             let route = self.with_route(peer, lane, Arc::clone).ok_or("no such node is known")?;
@@ -101,14 +101,14 @@ impl Transport {
             .await
             .unwrap_or_else(|_| Some(Err(format!("{peer} was not reached in {timeout:?}"))))
             .unwrap_or_else(|| Err("this node is stopping".into()))
-            .map_err(CallError::NotDelivered)?;
+            .map_err(RequestError::NotDelivered)?;
         let left = timeout.saturating_sub(began.elapsed());
         let cause = match tokio::time::timeout(left, &mut sent.reply).await {
             Ok(Ok(reply)) => return request::read_reply(peer, name, reply),
             Ok(Err(_)) => format!("the link to {peer} closed"),
             Err(_) => format!("{peer} did not reply in {timeout:?}"),
         };
-        Err(CallError::OutcomeUnknown(cause))
+        Err(RequestError::OutcomeUnknown(cause))
     }
 
     /// Answers requests of type `R`, each in a task on the transport's thread. A handler runs to
@@ -117,7 +117,7 @@ impl Transport {
         &self,
         handler: impl Fn(Identity, R) -> Fut + Send + Sync + 'static,
     ) where
-        R: Request,
+        R: PeerRequest,
         Fut: Future<Output = R::Reply> + Send + 'static,
     {
         #[cfg(test)]

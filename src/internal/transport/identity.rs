@@ -53,7 +53,7 @@ impl Lane {
 
 /// Who gets a message. The number is its byte on the wire.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Service {
+pub(crate) enum LinkService {
     /// The transport's own requests and replies.
     Requests = 0,
     Raft = 1,
@@ -63,7 +63,7 @@ pub(crate) enum Service {
     Starts = 4,
 }
 
-impl Service {
+impl LinkService {
     /// In the order of their numbers.
     pub(super) const ALL: [Self; 5] =
         [Self::Requests, Self::Raft, Self::Calls, Self::Topics, Self::Starts];

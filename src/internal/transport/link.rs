@@ -19,21 +19,21 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Identity, Lane, MESSAGE_BYTES_MAX, PeerInfo, Service,
+    Identity, Lane, LinkService, MESSAGE_BYTES_MAX, PeerInfo,
     frame::Frame,
     send_queue::{QUEUED_BYTES_HARD, SendQueue},
     socket::{Socket, WriteProgress},
 };
 use crate::{
     codec,
-    env::{Cork, Corked, Moment, SharedEnv},
+    env::{DeferredFlush, Flushable, Moment, SharedEnv},
     ids::ClusterId,
 };
 
 /// An idle link writes this often, so that its peer can tell idle from gone.
 pub(super) const PING_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Takes the messages of one [`Service`]. It is called on the transport's thread with no lock of
+/// Takes the messages of one [`LinkService`]. It is called on the transport's thread with no lock of
 /// the transport held, never from inside a send, and must not block.
 pub(crate) trait Receiver: Send + Sync + 'static {
     /// Keeping `payload` pins at most 2 KiB beside it. An error closes this link only.
@@ -90,7 +90,7 @@ struct SendState {
     /// A message was refused, and nothing has been written since.
     refused: bool,
     /// The latest scheduler that has promised to write what it has queued here.
-    corked_by: Option<Cork>,
+    corked_by: Option<DeferredFlush>,
     /// What is queued is to be written now, without waiting for a scheduler.
     is_due: bool,
     uncork_timer: UncorkTimer,
@@ -175,7 +175,7 @@ impl Link {
     /// Queues a message behind the earlier ones of its `flow`.
     pub(crate) fn try_send(
         &self,
-        service: Service,
+        service: LinkService,
         flow: u64,
         payload: Bytes,
     ) -> Result<(), SendError> {
@@ -210,7 +210,7 @@ impl Link {
 
     /// Queues a reply, even on a full link. If it cannot, because the reply is too large or the
     /// peer reads too little, it closes the link, so that the peer does not wait in vain.
-    pub(crate) fn answer(&self, service: Service, flow: u64, payload: Bytes) {
+    pub(crate) fn answer(&self, service: LinkService, flow: u64, payload: Bytes) {
         let mut queue = self.0.queue.lock();
         if !self.is_open() {
             return;
@@ -232,7 +232,7 @@ impl Link {
     #[inline]
     pub(crate) fn answer_jointly(
         &self,
-        service: Service,
+        service: LinkService,
         flow: u64,
         mark: u32,
         write: impl FnOnce(&mut Vec<u8>, bool),
@@ -249,7 +249,7 @@ impl Link {
     /// otherwise by the connection's task.
     #[inline]
     fn schedule_write(&self, mut queue: MutexGuard<'_, SendState>) {
-        let Some(cork) = Cork::current() else { return wake(queue) };
+        let Some(cork) = DeferredFlush::current() else { return wake(queue) };
         if mem::replace(&mut queue.uncork_timer, UncorkTimer::Wanted) == UncorkTimer::Off {
             wake(queue);
         } else if queue.corked_by.replace(cork) != Some(cork) {
@@ -341,9 +341,9 @@ impl Link {
     }
 }
 
-impl Corked for LinkState {
+impl Flushable for LinkState {
     /// Writes in the place of the sleeping task, and wakes that for whatever is left.
-    fn uncork(self: Arc<Self>, _: u64) {
+    fn flush_deferred(self: Arc<Self>, _: u64) {
         let link = Link(self);
         let task = {
             let mut queue = link.0.queue.lock();

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::{
-    MESSAGE_BYTES_MAX, Service,
+    LinkService, MESSAGE_BYTES_MAX,
     frame::{CHUNK_BYTES_MAX, Frame, REASSEMBLY_BYTES_MAX, SLOTS},
 };
 use crate::{codec::Error, ids::ClusterId};
@@ -15,7 +15,7 @@ const BUFFER_BYTES: usize = 2 * CHUNK_BYTES_MAX;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Incoming {
-    Message(Service, Bytes),
+    Message(LinkService, Bytes),
     Cluster(ClusterId),
 }
 
@@ -51,7 +51,7 @@ pub(super) struct ReceiveBuffer {
 }
 
 struct PartialMessage {
-    service: Service,
+    service: LinkService,
     length: usize,
     bytes: Vec<u8>,
 }
@@ -80,7 +80,7 @@ impl ReceiveBuffer {
                 Frame::Cluster(cluster) => Some(Incoming::Cluster(cluster)),
                 // A copy, because a slice that a receiver kept would pin the whole buffer.
                 Frame::Whole(service, bytes) => {
-                    Some(Incoming::Message(service, crate::codec::passing(bytes)))
+                    Some(Incoming::Message(service, crate::codec::copy_transient(bytes)))
                 }
                 Frame::Begin { slot, service, length } => {
                     begin(&mut self.slots, slot, service, length as usize)?;
@@ -99,7 +99,7 @@ impl ReceiveBuffer {
 fn begin(
     slots: &mut [Option<PartialMessage>],
     slot: u8,
-    service: Service,
+    service: LinkService,
     length: usize,
 ) -> Result<(), Error> {
     if length > MESSAGE_BYTES_MAX {

@@ -9,7 +9,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::{Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::{Identity, Lane, Link, MESSAGE_BYTES_MAX, Receiver, SendError, Service};
+use super::{Identity, Lane, Link, LinkService, MESSAGE_BYTES_MAX, Receiver, SendError};
 use crate::{codec, collections::VecMap, ids::NodeName};
 
 /// Requests of one name that may run at once: many for each shard, and still a bound on memory.
@@ -22,7 +22,7 @@ const BUSY: u8 = 3;
 const FAILED: u8 = 4;
 
 /// A message that has one reply. Both travel as bincode.
-pub(crate) trait Request: Serialize + DeserializeOwned + Send + 'static {
+pub(crate) trait PeerRequest: Serialize + DeserializeOwned + Send + 'static {
     /// Names the handler on the wire, in at most 255 bytes.
     const NAME: &'static str;
     const LANE: Lane;
@@ -31,7 +31,7 @@ pub(crate) trait Request: Serialize + DeserializeOwned + Send + 'static {
 
 /// Why a call has no reply.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum CallError {
+pub(crate) enum RequestError {
     /// No handler ran.
     #[error("not delivered: {0}")]
     NotDelivered(String),
@@ -40,14 +40,18 @@ pub(crate) enum CallError {
     OutcomeUnknown(String),
 }
 
-pub(super) fn read_reply(peer: &NodeName, name: &str, reply: RawReply) -> Result<Bytes, CallError> {
+pub(super) fn read_reply(
+    peer: &NodeName,
+    name: &str,
+    reply: RawReply,
+) -> Result<Bytes, RequestError> {
     match reply {
         (REPLY, body) => Ok(body),
-        (UNHANDLED, _) => Err(CallError::NotDelivered(format!("{peer} does not handle {name}"))),
-        (BUSY, _) => Err(CallError::NotDelivered(format!("{peer} is busy with {name}"))),
+        (UNHANDLED, _) => Err(RequestError::NotDelivered(format!("{peer} does not handle {name}"))),
+        (BUSY, _) => Err(RequestError::NotDelivered(format!("{peer} is busy with {name}"))),
         (_, cause) => {
             let cause = String::from_utf8_lossy(&cause);
-            Err(CallError::OutcomeUnknown(format!("{peer} failed: {cause:?}")))
+            Err(RequestError::OutcomeUnknown(format!("{peer} failed: {cause:?}")))
         }
     }
 }
@@ -61,7 +65,7 @@ fn encode(kind: u8, id: u64, name: &[u8], body: &[u8]) -> Bytes {
     [&[kind][..], &id.to_le_bytes(), name, body].concat().into()
 }
 
-/// The receiver of [`Service::Requests`].
+/// The receiver of [`LinkService::Requests`].
 #[derive(Default)]
 pub(super) struct Requests {
     handlers: RwLock<VecMap<&'static [u8], Handler>>,
@@ -127,7 +131,7 @@ impl Requests {
         self.waiting.lock().insert(key, sender);
         let sent = SentRequest { requests: self, key, reply };
         loop {
-            match link.try_send(Service::Requests, flow(id), message.clone()) {
+            match link.try_send(LinkService::Requests, flow(id), message.clone()) {
                 Ok(()) => return Ok(sent),
                 Err(SendError::Full) => link.room().await,
                 Err(cause) => return Err(cause.to_string()),
@@ -150,7 +154,7 @@ impl Requests {
             if reply.len() > MESSAGE_BYTES_MAX {
                 reply = encode(FAILED, id, &[], b"the reply is too large");
             }
-            link.answer(Service::Requests, flow(id), reply);
+            link.answer(LinkService::Requests, flow(id), reply);
         };
         let handlers = self.handlers.read();
         let Some(handler) = handlers.get(name) else {

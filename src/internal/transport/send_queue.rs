@@ -13,7 +13,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    MESSAGE_BYTES_MAX, Service,
+    LinkService, MESSAGE_BYTES_MAX,
     frame::{CHUNK_BYTES_MAX, Frame, HEADER_BYTES, REASSEMBLY_BYTES_MAX, SLOTS},
 };
 
@@ -43,7 +43,7 @@ pub(super) struct SendQueue {
     framed: Vec<u8>,
     /// The last frame of `framed`, if it is a joint message: its service, flow and mark, and where
     /// it begins.
-    joint: Option<((Service, u64, u32), usize)>,
+    joint: Option<((LinkService, u64, u32), usize)>,
     /// The first message of each is large. Its flow is either in `waiting` or in `sending`.
     backlogs: BTreeMap<u64, Backlog>,
     backlog_bytes: usize,
@@ -54,7 +54,7 @@ pub(super) struct SendQueue {
 
 #[derive(Default)]
 struct Backlog {
-    messages: VecDeque<(Service, Bytes)>,
+    messages: VecDeque<(LinkService, Bytes)>,
     bytes: usize,
 }
 
@@ -83,7 +83,7 @@ impl SendQueue {
         self.framed.len() + self.backlog_bytes
     }
 
-    pub(super) fn push(&mut self, service: Service, flow: u64, payload: &Bytes) {
+    pub(super) fn push(&mut self, service: LinkService, flow: u64, payload: &Bytes) {
         if payload.len() <= CHUNK_BYTES_MAX && !self.backlogs.contains_key(&flow) {
             return self.push_frame(Frame::Whole(service, payload));
         }
@@ -105,7 +105,7 @@ impl SendQueue {
     #[inline]
     pub(super) fn join(
         &mut self,
-        service: Service,
+        service: LinkService,
         flow: u64,
         mark: u32,
         write: impl FnOnce(&mut Vec<u8>, bool),

@@ -16,8 +16,8 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    DialRefusal, Identity, Keyring, Lane, Link, Peer, PeerInfo, Receiver, Service, Stranger,
-    Throttle,
+    DialRefusal, Identity, Keyring, Lane, Link, LinkService, LogThrottle, Peer, PeerInfo, Receiver,
+    Stranger,
     handshake::{self, Hello},
     is_client,
     request::Requests,
@@ -33,7 +33,7 @@ use crate::{
 /// Bounds what strangers and stale addresses can make us keep; far above any cluster we expect.
 const PEERS_MAX: usize = 1024;
 
-pub(super) type Receivers = [Option<Arc<dyn Receiver>>; Service::ALL.len()];
+pub(super) type Receivers = [Option<Arc<dyn Receiver>>; LinkService::ALL.len()];
 
 pub(crate) struct TransportState {
     pub(super) env: SharedEnv,
@@ -44,7 +44,7 @@ pub(crate) struct TransportState {
     /// After this long without a byte a link closes.
     pub(super) silence: Duration,
     pub(super) requests: Arc<Requests>,
-    pub(super) log: Throttle,
+    pub(super) log: LogThrottle,
     pub(super) trust: Trust,
     /// Cancelled only under the lock of `tables`.
     pub(super) closed: CancellationToken,
@@ -90,7 +90,7 @@ impl TransportState {
             local_address,
             silence,
             requests: Arc::default(),
-            log: Throttle::default(),
+            log: LogThrottle::default(),
             trust: Trust::new(),
             closed: CancellationToken::new(),
             numbers: AtomicU64::new(1),
@@ -282,7 +282,7 @@ impl TransportState {
     }
 
     /// Until a service is served, a message for it closes its link.
-    pub(crate) fn serve(&self, service: Service, receiver: Arc<dyn Receiver>) {
+    pub(crate) fn serve(&self, service: LinkService, receiver: Arc<dyn Receiver>) {
         let mut tables = self.tables.write();
         if !self.closed.is_cancelled() {
             let slot = &mut tables.receivers[service as usize];

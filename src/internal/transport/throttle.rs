@@ -18,12 +18,12 @@ const REPEAT_INTERVAL: Duration = Duration::from_secs(10);
 const ENTRIES_MAX: usize = 64;
 
 #[derive(Default)]
-pub(crate) struct Throttle {
+pub(crate) struct LogThrottle {
     /// By a hash of the fault's kind and the machine.
     logged: Mutex<VecMap<u64, Instant>>,
 }
 
-impl Throttle {
+impl LogThrottle {
     /// Whether to log this kind of fault, of this machine, now.
     pub(crate) fn allows(&self, kind: impl Hash, machine: IpAddr) -> bool {
         let mut hasher = DefaultHasher::new();
@@ -46,7 +46,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_fault_is_logged_once_in_a_while_for_a_bounded_number_of_machines() {
-        let throttle = Throttle::default();
+        let throttle = LogThrottle::default();
         let machine = |n| IpAddr::from([127, 0, 0, n]);
         assert!(throttle.allows("name", machine(1)));
         assert!(!throttle.allows("name", machine(1)));

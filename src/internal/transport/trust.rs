@@ -30,7 +30,7 @@ pub(crate) struct Trust {
 
 /// Whether a cluster that is not trusted calls at this node's address.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) enum Caller {
+pub(crate) enum UntrustedCaller {
     TooEarlyToTell,
     Nobody,
     Stranger(Stranger),
@@ -67,11 +67,13 @@ impl Trust {
         *self.promised.lock() = cluster;
     }
 
-    pub(crate) fn caller(&self) -> Caller {
+    pub(crate) fn caller(&self) -> UntrustedCaller {
         match *self.stranger.lock() {
-            Some((stranger, at)) if at.elapsed() < FORGET_AFTER => Caller::Stranger(stranger),
-            _ if self.listening_since.elapsed() < LISTEN_FOR => Caller::TooEarlyToTell,
-            _ => Caller::Nobody,
+            Some((stranger, at)) if at.elapsed() < FORGET_AFTER => {
+                UntrustedCaller::Stranger(stranger)
+            }
+            _ if self.listening_since.elapsed() < LISTEN_FOR => UntrustedCaller::TooEarlyToTell,
+            _ => UntrustedCaller::Nobody,
         }
     }
 
@@ -85,7 +87,8 @@ impl Trust {
     }
 
     pub(super) fn note(&self, stranger: Stranger) {
-        if !matches!(self.caller(), Caller::Stranger(known) if known.cluster == stranger.cluster) {
+        if !matches!(self.caller(), UntrustedCaller::Stranger(known) if known.cluster == stranger.cluster)
+        {
             self.new_strangers.send_replace(());
         }
         *self.stranger.lock() = Some((stranger, Instant::now()));

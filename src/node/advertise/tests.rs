@@ -53,15 +53,15 @@ fn of_a_names_addresses_this_machines_is_taken() {
 #[test]
 fn the_setting_takes_an_address_or_a_name_with_or_without_a_port() {
     let mut config = Config::default();
-    let address = |text| Host::Address(ip(text));
+    let address = |text| AdvertisedHost::Address(ip(text));
     for (text, expected) in [
         ("10.0.0.5", Some((address("10.0.0.5"), 7101))),
         ("10.0.0.5:9", Some((address("10.0.0.5"), 9))),
         ("fdaa::5", Some((address("fdaa::5"), 7101))),
         ("[fdaa::5]", Some((address("fdaa::5"), 7101))),
         ("[fdaa::5]:9", Some((address("fdaa::5"), 9))),
-        (" a-0.shop ", Some((Host::Name("a-0.shop"), 7101))),
-        ("a.internal:9", Some((Host::Name("a.internal"), 9))),
+        (" a-0.shop ", Some((AdvertisedHost::Name("a-0.shop"), 7101))),
+        ("a.internal:9", Some((AdvertisedHost::Name("a.internal"), 9))),
     ]
     .into_iter()
     .chain(["", "0.0.0.0", "[::]:9", "10.0.5", "7101", "a:99999", "http://a"].map(|it| (it, None)))

@@ -51,7 +51,7 @@ impl Resources {
             let checks = state.monitor.run(&state.source, &state.settings, seed);
             end_checks.run_until_cancelled(checks).await;
         });
-        self.actors.keep(async move {
+        self.actors.spawn_background(async move {
             let _checks = until_shutdown;
             let _ = task.await;
         });

@@ -138,7 +138,7 @@ impl OutgoingCall {
     /// Whether this is an ask for which a move has waited longer than `grace`. Its target may in
     /// turn be waiting for that move.
     pub(super) fn blocks_a_move(&mut self, grace: Duration, now: Instant) -> bool {
-        let is_moving = |fence: &Arc<dyn Fence>| fence.tenancy().is_some_and(|it| it.is_moving);
+        let is_moving = |fence: &Arc<dyn Fence>| fence.lease_info().is_some_and(|it| it.is_moving);
         let blocks = !self.in_flight
             && self.deadline.is_some()
             && self.fence.as_ref().is_some_and(is_moving);

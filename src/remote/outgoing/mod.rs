@@ -36,7 +36,7 @@ pub(super) use self::{
 use self::{key::KeyHasher, stream::CallStream};
 use crate::{
     actor::{Failure, Reason},
-    env::{Cork, Corked},
+    env::{DeferredFlush, Flushable},
     membership::Liveness,
     remote::{
         context::CallContext,
@@ -161,7 +161,7 @@ impl OutgoingCalls {
             }
             partition.open(key)
         });
-        let cork = Cork::current();
+        let cork = DeferredFlush::current();
         let credits = call.credits();
         let push = |stream: &mut CallStream| {
             let call = stream.push(&self.context, call)?;
@@ -288,9 +288,10 @@ impl OutgoingCalls {
     }
 }
 
-impl Corked for OutgoingCalls {
-    fn uncork(self: Arc<Self>, id: u64) {
-        if self.partition(id).with(id, |stream| stream.uncork(&self.context)) == Some(true) {
+impl Flushable for OutgoingCalls {
+    fn flush_deferred(self: Arc<Self>, id: u64) {
+        if self.partition(id).with(id, |stream| stream.flush_deferred(&self.context)) == Some(true)
+        {
             self.wake();
         }
     }

@@ -3,7 +3,7 @@
 
 use super::key::StreamKey;
 use crate::{
-    actor::{Reason, Tenancy},
+    actor::{LeaseInfo, Reason},
     ids::{NodeName, Term},
     remote::{context::CallContext, wire::Via},
     transport::{Lane, Link},
@@ -20,11 +20,11 @@ impl Path {
     pub(super) fn choose(
         context: &CallContext,
         key: &StreamKey,
-        tenancy: Option<Tenancy>,
+        lease_info: Option<LeaseInfo>,
         ended_term: Option<Term>,
     ) -> Result<Self, Reason> {
         if let Some(term) = key.from_within.filter(|term| Some(*term) > ended_term)
-            && tenancy.is_some_and(|tenancy| tenancy.is_moving)
+            && lease_info.is_some_and(|lease_info| lease_info.is_moving)
         {
             return Ok(Self { link: None, via: Via::Within(term) });
         }

@@ -17,14 +17,14 @@ use super::{
 use crate::{
     actor::{Failure, Reason},
     codec::frame,
-    env::{Cork, Corked},
+    env::{DeferredFlush, Flushable},
     ids::Term,
     remote::{
         batch::ReceivedCall,
         context::CallContext,
         wire::{BATCH_CALLS_MAX, BatchHeader, CallAnswer, Frame, ReplyAddress, Target},
     },
-    transport::Service,
+    transport::LinkService,
 };
 
 /// The window: what one node may have on its way to, or in the mailbox of, one actor. A call
@@ -70,8 +70,8 @@ pub(super) struct CallStream {
     blocked: Option<(Instant, Reason)>,
     /// A thread is delivering calls to this node.
     pub(super) delivering: bool,
-    /// The latest scheduler that has promised this stream a [`CallStream::uncork`].
-    corked_by: Option<Cork>,
+    /// The latest scheduler that has promised this stream a [`CallStream::flush_deferred`].
+    corked_by: Option<DeferredFlush>,
     room: Option<Arc<Notify>>,
     /// Senders that were refused, and not yet told of room.
     refused: usize,
@@ -143,7 +143,7 @@ impl CallStream {
     }
 
     /// Leaves what is unsent to `cork`'s next flush, if it is for another node. Says whether it did.
-    pub(super) fn cork(&mut self, owner: &Arc<impl Corked>, cork: Cork) -> bool {
+    pub(super) fn cork(&mut self, owner: &Arc<impl Flushable>, cork: DeferredFlush) -> bool {
         if self.corked_by == Some(cork) {
             return true;
         }
@@ -158,7 +158,7 @@ impl CallStream {
 
     /// Sends on the path that was chosen. Returns whether what is left needs another. A link that
     /// is only full is tried again at the next review.
-    pub(super) fn uncork(&mut self, context: &CallContext) -> bool {
+    pub(super) fn flush_deferred(&mut self, context: &CallContext) -> bool {
         self.corked_by = None;
         self.transmit(context);
         let is_open = |path: &Path| path.link.is_some() && !path.is_closed();
@@ -230,7 +230,7 @@ impl CallStream {
                     count += 1;
                 }
             });
-            if count == 0 || link.try_send(Service::Calls, self.id, message).is_err() {
+            if count == 0 || link.try_send(LinkService::Calls, self.id, message).is_err() {
                 return;
             }
             self.mark_sent(context, count);
@@ -256,8 +256,8 @@ impl CallStream {
         self.is_paused = false;
         self.superseded_at = None;
         self.path_number = self.path_number.wrapping_add(1);
-        let tenancy = self.calls.first().and_then(|call| call.fence.as_ref()?.tenancy());
-        let chosen = Path::choose(context, &self.key, tenancy, self.ended_term);
+        let lease_info = self.calls.first().and_then(|call| call.fence.as_ref()?.lease_info());
+        let chosen = Path::choose(context, &self.key, lease_info, self.ended_term);
         let since = self.blocked.take().map(|(since, _)| since);
         self.blocked =
             chosen.as_ref().err().map(|why| (since.unwrap_or_else(Instant::now), why.clone()));

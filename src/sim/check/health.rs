@@ -6,7 +6,7 @@ use super::CheckResult;
 use crate::{
     collections::VecMap,
     ids::ShardId,
-    shard::Holding,
+    shard::ReplicaFacts,
     sim::history::{SafetyLog, SafetySample},
 };
 
@@ -18,9 +18,9 @@ const SAMPLES_IN_A_ROW: usize = 3;
 /// `counts` holds are of use. With one or two voters, no cluster can do more than have them all.
 pub(crate) fn first_weak_shard(
     shards: impl Iterator<Item = ShardId>,
-    replicas: &[(usize, &Holding)],
+    replicas: &[(usize, &ReplicaFacts)],
     voters_wanted: &dyn Fn(ShardId) -> usize,
-    counts: &dyn Fn(usize, &Holding) -> bool,
+    counts: &dyn Fn(usize, &ReplicaFacts) -> bool,
 ) -> Option<String> {
     let mut by_shard = VecMap::<_, Vec<_>>::new();
     for &(node, replica) in replicas {

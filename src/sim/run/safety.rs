@@ -9,7 +9,7 @@ use crate::{
     cluster::health::HealthVerdict,
     collections::VecMap,
     ids::ShardId,
-    shard::Holding,
+    shard::ReplicaFacts,
     sim::{
         check::health::first_weak_shard,
         history::{SafetyLog, SafetySample},
@@ -79,7 +79,7 @@ impl SafetyMonitor {
     fn sample(&mut self, world: &World, removed: &BTreeSet<usize>, now: Duration) {
         let hosts = || world.hosts.iter().enumerate();
         let held: Vec<_> = hosts()
-            .filter_map(|(node, host)| Some((node, host.peek(|it| it.shards().holdings())?)))
+            .filter_map(|(node, host)| Some((node, host.peek(|it| it.shards().replica_facts())?)))
             .collect();
         let replicas: Vec<_> =
             held.iter().flat_map(|(node, all)| all.iter().map(|it| (*node, it))).collect();
@@ -99,10 +99,11 @@ impl SafetyMonitor {
 
         let wanted = |shard| rosters.iter().map(|it| it.voters_wanted(shard)).min().unwrap_or(0);
         let (_, long_committed) = &self.commits[0];
-        let is_sound = |node: usize, replica: &Holding| {
+        let is_sound = |node: usize, replica: &ReplicaFacts| {
             let votes_here = |other: usize| {
-                let is_voter =
-                    |it: &Holding| it.shard == replica.shard && replica.voters.contains(&it.id);
+                let is_voter = |it: &ReplicaFacts| {
+                    it.shard == replica.shard && replica.voters.contains(&it.id)
+                };
                 replicas.iter().any(|(on, it)| *on == other && is_voter(it))
             };
             let is_overdue = |(&(faulty, fault), &since): (&(usize, SilentFault), &Duration)| {
@@ -130,7 +131,7 @@ impl SafetyMonitor {
         &mut self,
         world: &World,
         ready: &BTreeSet<usize>,
-        replicas: &[(usize, &Holding)],
+        replicas: &[(usize, &ReplicaFacts)],
         now: Duration,
     ) {
         for (node, host) in world.hosts.iter().enumerate() {
@@ -141,12 +142,12 @@ impl SafetyMonitor {
             let Some(target) = target.take_if(|_| ready.contains(&node)) else {
                 continue;
             };
-            let lacks = |(on, it): &&(usize, &Holding)| {
+            let lacks = |(on, it): &&(usize, &ReplicaFacts)| {
                 *on == node
                     && it.voters.contains(&it.id)
                     && target.get(&it.shard) > Some(&it.persisted)
             };
-            if let Some((_, Holding { shard, .. })) = replicas.iter().find(lacks) {
+            if let Some((_, ReplicaFacts { shard, .. })) = replicas.iter().find(lacks) {
                 let why =
                     format!("{} said ready, and lacked writes of shard {shard}", node_name(node));
                 self.safety.ready_too_soon.push((now, why));
@@ -154,7 +155,7 @@ impl SafetyMonitor {
         }
     }
 
-    fn note_commits(&mut self, replicas: &[(usize, &Holding)], now: Duration) {
+    fn note_commits(&mut self, replicas: &[(usize, &ReplicaFacts)], now: Duration) {
         let mut commits = self.commits.back().map(|(_, it)| it.clone()).unwrap_or_default();
         for (_, replica) in replicas {
             let highest = commits.entry(replica.shard).or_default();

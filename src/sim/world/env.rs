@@ -23,7 +23,7 @@ use crate::env::{AgreedTime, Datagrams, Env, Listener, Moment, Stream, Thread, T
 /// The wall clock's reading when a simulation starts: 1 January 2030.
 pub(crate) const EPOCH: Duration = Duration::from_secs(1_893_456_000);
 
-pub(crate) struct Simulated {
+pub(crate) struct SimEnv {
     machine: usize,
     network: Network,
     random: Mutex<fastrand::Rng>,
@@ -34,7 +34,7 @@ pub(crate) struct Simulated {
     agreed_time: AgreedTime,
 }
 
-impl Simulated {
+impl SimEnv {
     pub(super) fn on_machine(
         machine: usize,
         network: Network,
@@ -56,7 +56,7 @@ impl Simulated {
 }
 
 #[async_trait]
-impl Env for Simulated {
+impl Env for SimEnv {
     fn wall_clock(&self) -> SystemTime {
         let millis = (EPOCH + self.started + self.origin.elapsed()).as_millis() as u64;
         let skewed = millis.saturating_add_signed(self.skew_millis.load(Relaxed));

@@ -15,7 +15,7 @@ use std::{
 use futures_util::{FutureExt, future::LocalBoxFuture};
 use tokio::{runtime::Runtime, task::LocalSet};
 
-use super::{disk::SimDisk, env::Simulated, network::Network};
+use super::{disk::SimDisk, env::SimEnv, network::Network};
 use crate::{
     actor::Exit,
     node::{Builder, Error, Node},
@@ -78,7 +78,7 @@ impl SimHost {
         let process = self.start_process();
         let env = {
             let _clock = process.runtime.enter();
-            Simulated::on_machine(machine, network, seed, now, skew_millis)
+            SimEnv::on_machine(machine, network, seed, now, skew_millis)
         };
         let status = process.status.clone();
         process.spawn(Box::pin(async move {

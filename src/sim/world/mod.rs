@@ -23,7 +23,7 @@ use self::network::Network;
 pub use self::{disk::FolderCopy, host::Task};
 pub(super) use self::{disk::SYNC_LATENCY, host::SimHost};
 #[cfg(test)]
-pub(crate) use self::{disk::SimDisk, env::Simulated, testbed::Testbed};
+pub(crate) use self::{disk::SimDisk, env::SimEnv, testbed::Testbed};
 pub(crate) use self::{
     env::EPOCH,
     network::{LinkFault, address},

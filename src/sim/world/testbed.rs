@@ -4,7 +4,7 @@
 use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use super::{
-    env::Simulated,
+    env::SimEnv,
     host::SimHost,
     network::{LinkFault, Network},
 };
@@ -23,7 +23,7 @@ thread_local! {
     static RUNNING: RefCell<Option<(usize, Network)>> = const { RefCell::new(None) };
 }
 
-impl Simulated {
+impl SimEnv {
     /// In a task of a [`Testbed`], the environment of that task's machine. Anywhere else, that of
     /// a machine whose network delivers nothing; all else then works in any `LocalSet` on paused
     /// tokio time.

@@ -164,7 +164,7 @@ fn a_backup_keeps_ready_delayed_running_and_dead_jobs() {
     let contents = crate::shard::archive::verify("file", &archive[..]).unwrap();
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
-        let env = crate::sim::Simulated::new(1);
+        let env = crate::sim::SimEnv::new(1);
         let store = restored.disk(0).open(&env);
         let sources = [("file".into(), &contents, &archive[..])];
         crate::backup::fill(&*store, &env, &config, sources.into()).await.unwrap();

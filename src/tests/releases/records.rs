@@ -83,7 +83,7 @@ fn an_old_node_that_is_new_or_was_removed_runs_no_job_before_it_is_refused() {
         });
 
         // So the old node does not learn what is in use, while the leaders see it live.
-        (0..3).for_each(|node| fleet.on(node, async |node| node.shards().ignore_consults()));
+        (0..3).for_each(|node| fleet.on(node, async |node| node.shards().ignore_roster_requests()));
         match was_member {
             true => fleet.restart(3),
             false => _ = fleet.add(),
@@ -256,7 +256,7 @@ fn backups_and_dumps_keep_the_record() {
 fn no_backup_is_taken_while_a_leader_does_not_say_what_is_in_use() {
     let mut fleet = Fleet::new(8, 3, first);
     fleet.led_by(1, "a");
-    fleet.on(1, async |node| node.shards().ignore_consults());
+    fleet.on(1, async |node| node.shards().ignore_roster_requests());
     let refusal = fleet.on(0, async |node| node.backup().await.map(drop).unwrap_err().to_string());
     assert!(refusal.contains("node b did not say which formats are in use"), "{refusal}");
 

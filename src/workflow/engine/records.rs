@@ -7,7 +7,7 @@
 //! | `Events` | `h`, birth, number | a [`Page`] of the history |
 //! | `Events` | `q`, birth, hash of the line's name, place | a [`QueuedEvent`] |
 //! | `Events` | `f`, birth, step | the task of a compensation that has failed |
-//! | `Events` | `b`, type, `/`, id | [`Flag`]: it is blocked |
+//! | `Events` | `b`, type, `/`, id | [`BlockedFlag`]: it is blocked |
 //!
 //! Its activities are jobs in `Jobs`, and its next deadline is in `Due`, as an entity's would be.
 //! The end of its retention is in `Expiring`.
@@ -148,12 +148,12 @@ pub(super) struct Page(pub(super) Bytes);
 pub(super) struct QueuedEvent(pub(super) u64, pub(super) Event);
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Flag;
+pub(super) struct BlockedFlag;
 
 impl Record for Head {}
 impl Record for Page {}
 impl Record for QueuedEvent {}
-impl Record for Flag {}
+impl Record for BlockedFlag {}
 
 pub(super) fn head_key(key: &str) -> Vec<u8> {
     [KIND.as_bytes(), &[0], key.as_bytes()].concat()
@@ -293,7 +293,7 @@ mod tests {
             .record::<Head>("head")
             .record::<Page>("page")
             .record::<QueuedEvent>("waiting")
-            .record::<Flag>("flag")
+            .record::<BlockedFlag>("flag")
             .record::<StepId>("caller")
             .record::<crate::workflow::wire::WorkflowMessage>("note")
             .record::<crate::workflow::activity::Task>("task")

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use super::{
-    records::{Flag, Head, MAIN_LINE, Page, QueuedEvent, blocked_key, head_key, key_in},
+    records::{BlockedFlag, Head, MAIN_LINE, Page, QueuedEvent, blocked_key, head_key, key_in},
     state::{Engine, Run},
 };
 use crate::{
@@ -89,7 +89,7 @@ impl Engine<'_> {
             self.transaction.move_timer(&owner(key), Timeline::Elapsed, Some(expires), None);
         }
         match (std::mem::replace(was_blocked, head.blocked.is_some()), head.blocked.is_some()) {
-            (false, true) => self.transaction.put(Table::Events, blocked_key(key), &Flag),
+            (false, true) => self.transaction.put(Table::Events, blocked_key(key), &BlockedFlag),
             (true, false) => self.transaction.delete(Table::Events, blocked_key(key)),
             _ => {}
         }
@@ -297,7 +297,8 @@ impl Engine<'_> {
     /// Returns where to go on, if more may be left.
     pub(super) fn wake_blocked(&mut self, from: &[u8]) -> Result<Option<Vec<u8>>, Failure> {
         let to = prefix_end(&blocked_key(""));
-        let found = self.transaction.range::<Flag>(Table::Events, from, &to, BLOCKED_AT_ONCE)?;
+        let found =
+            self.transaction.range::<BlockedFlag>(Table::Events, from, &to, BLOCKED_AT_ONCE)?;
         for (key, _) in &found {
             self.transaction.shard().wake(owner(&key_in(key, blocked_key).into()));
         }

@@ -16,7 +16,7 @@ use crate::{
 /// Sends `datagrams` to host 1, from a spare port of host 2.
 fn inject(world: &mut World, datagrams: Vec<Vec<u8>>) {
     world.on(2, async |_| {
-        let socket = Simulated::new(0).bind_datagrams(([10, 0, 0, 2], 9).into()).await.unwrap();
+        let socket = SimEnv::new(0).bind_datagrams(([10, 0, 0, 2], 9).into()).await.unwrap();
         for datagram in datagrams {
             socket.send_to(&datagram, at(1)).await.unwrap();
             tokio::time::sleep(ms(5)).await;

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use super::*;
 use crate::{
     ids::{Generation, StoreId},
-    sim::{Simulated, Testbed},
+    sim::{SimEnv, Testbed},
     transport::{
         Identity,
         tests::{SILENCE, ms, name},
@@ -56,7 +56,7 @@ fn plan(node: &str, host: u8, seeds: &[u8]) -> Plan {
         },
         cluster: None,
         seeds: seeds.iter().map(|&seed| at(seed).to_string()).collect(),
-        env: |seed| Arc::new(Simulated::new(seed)),
+        env: |seed| Arc::new(SimEnv::new(seed)),
     }
 }
 

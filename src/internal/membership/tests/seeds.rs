@@ -24,7 +24,7 @@ fn silent_seeds_delay_the_start_by_a_second_and_are_listed_until_they_answer() {
     let nodes = vec![name("a")];
     assert_eq!(
         seeds[0],
-        Seed { seed, nodes, clusters: [].into(), silent: None, listing: Listing::Fixed }
+        Seed { seed, nodes, clusters: [].into(), silent: None, listing: SeedStability::Fixed }
     );
     assert!(seeds[1..].iter().all(|seed| seed.silent.is_some() && seed.nodes.is_empty()));
 
@@ -72,7 +72,7 @@ fn a_udp_port_in_use_is_named() {
             values: [].into(),
             gossip_interval: ms(250),
         };
-        let env = Arc::new(Simulated::new(0));
+        let env = Arc::new(SimEnv::new(0));
         let transport = first.shared.transport.clone();
         Membership::start(env, transport, config).await.err().unwrap()
     });
@@ -84,7 +84,7 @@ fn a_name_is_resolved_again_until_all_its_addresses_of_our_family_have_answered(
     let mut world = World::new(4);
     world.start(plan("b", 2, &[]));
     world.start(plan("c", 3, &[]));
-    let env = |seed| SlowDns.over(Simulated::new(seed));
+    let env = |seed| SlowDns.over(SimEnv::new(seed));
     world.start(Plan { seeds: vec!["shop.test:7100".into()], env, ..plan("a", 1, &[]) });
     assert!(world.until_started(1) < ms(1_100));
     let silent = |world: &World| world.view(1).seeds[0].silent.clone().unwrap_or_default();
@@ -99,7 +99,7 @@ fn a_name_is_resolved_again_until_all_its_addresses_of_our_family_have_answered(
 fn a_resolver_that_always_takes_five_seconds_is_waited_for() {
     let mut world = World::with_tick(5, ms(10));
     world.start(plan("b", 2, &[]));
-    let env = |seed| SlowDns.over(Simulated::new(seed));
+    let env = |seed| SlowDns.over(SimEnv::new(seed));
     world.start(Plan { seeds: vec!["far.test:7100".into()], env, ..plan("a", 1, &[]) });
     world.until_all_live(&[1, 2]);
 }

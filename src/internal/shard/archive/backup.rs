@@ -20,7 +20,7 @@ use crate::{
     collections::VecMap,
     ids::{NodeName, ShardId},
     shard::{Roster, Shards},
-    transport::CallError,
+    transport::RequestError,
 };
 
 /// Outlasts a few failovers, and ends before a command stops waiting for its answer.
@@ -204,7 +204,7 @@ impl Cut {
         node: &NodeName,
         step: BackupStep,
         limit: Duration,
-    ) -> BoxFuture<'static, Result<Result<BackupReply, String>, CallError>> {
+    ) -> BoxFuture<'static, Result<Result<BackupReply, String>, RequestError>> {
         self.shards.call(node, BackupRequest { cut: self.id, step }, limit, Shards::answer_backup)
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     env::Env,
     ids::{NodeName, ShardId},
     shard::{
-        Bar, Config, Member, Roster, founding,
+        Config, Member, Roster, StartRefusal, founding,
         layout::{self, START_REFUSAL, Slot},
         members::Peer,
     },
@@ -70,7 +70,7 @@ impl<'a> Restoring<'a> {
         let term = term.ok_or(ArchiveError::Unreadable("an archive has no valid term".into()))?;
         // The clock tells apart two clusters that are founded on the same archive.
         let term = term.max(time_ms(env));
-        layout::write_synced(store, START_REFUSAL, &Bar::Restoring).await?;
+        layout::write_synced(store, START_REFUSAL, &StartRefusal::Restoring).await?;
         let slots = sources.iter().map(|_| Slot::fresh(env)).collect();
         Ok(Self { store, env, archives, sources, slots, term })
     }

@@ -19,7 +19,7 @@ use crate::{
         state::{Pairs, read_part},
     },
     storage::View,
-    transport::{Lane, Request},
+    transport::{Lane, PeerRequest},
 };
 
 /// A cut takes three round trips and a commit. Messages between shards wait this long at most.
@@ -58,7 +58,7 @@ pub(super) enum BackupReply {
     Part(ShardHead, Pairs, Option<Bytes>),
 }
 
-impl Request for BackupRequest {
+impl PeerRequest for BackupRequest {
     const NAME: &'static str = "shard.backup";
     const LANE: Lane = Lane::Bulk;
     type Reply = Result<BackupReply, String>;

@@ -30,7 +30,7 @@ use tokio::{
 pub(super) use self::peers::incoming_packets;
 use self::{peers::Peers, watchdog::Watchdog};
 use super::{
-    Bar, Error, Roster, Shards, State,
+    Error, Roster, Shards, StartRefusal, State,
     directory::{Claim, GossipReader},
     effects::{Effects, LogRead, WriteReceipt, WriteRound},
     layout::{self, Descriptor, ShardRecord, Slot, Tombstone},
@@ -328,7 +328,7 @@ impl Driver {
         }
         if self.may_create(shard, to) && head.members.peers.contains_key(&to) {
             if head.has_answered {
-                return Err(Bar::Forgot(shard).into());
+                return Err(StartRefusal::Forgot(shard).into());
             }
             // A node has one replica of a shard, so a newer id means that the older was removed.
             self.destroy(shard);

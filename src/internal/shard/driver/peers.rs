@@ -11,7 +11,7 @@ use crate::{
     env::Moment,
     ids::NodeName,
     shard::wire::{Delays, Packet},
-    transport::{Lane, Link, Receiver, Service, Transport},
+    transport::{Lane, Link, LinkService, Receiver, Transport},
 };
 
 /// Packets that may wait for the driver. More are dropped, which Raft repairs.
@@ -75,14 +75,15 @@ pub(in crate::shard) fn incoming_packets(
     transport: &Transport,
 ) -> mpsc::Receiver<(NodeName, Packet)> {
     let (sender, packets) = mpsc::channel(PACKETS_WAITING_MAX);
-    transport.serve(Service::Raft, Arc::new(PacketReceiver(sender)));
+    transport.serve(LinkService::Raft, Arc::new(PacketReceiver(sender)));
     packets
 }
 
 /// What finds no room on the link is dropped, which Raft repairs.
 pub(super) fn send(transport: &Transport, node: &NodeName, mut packet: Packet) {
     let Some(link) = transport.link(node, Lane::Raft) else { return };
-    let send = |flow, it: &Packet| link.try_send(Service::Raft, flow, frame::encode(it)).is_ok();
+    let send =
+        |flow, it: &Packet| link.try_send(LinkService::Raft, flow, frame::encode(it)).is_ok();
     let messages = packet.messages.extract_if(.., |(_, it)| it.is_append()).collect();
     let mut appends = packet.with_only(messages);
     while !appends.messages.is_empty() && send(APPENDS, &appends.split_off_front(PACKET_BYTES)) {}

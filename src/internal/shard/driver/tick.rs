@@ -112,7 +112,8 @@ impl Driver {
         self.shards.0.report.send_replace(Some(report));
         #[cfg(any(test, feature = "sim"))]
         if self.shards.env().is_simulated() {
-            *self.shards.0.holdings.lock() = self.replicas.values().map(Replica::facts).collect();
+            *self.shards.0.replica_facts.lock() =
+                self.replicas.values().map(Replica::facts).collect();
         }
     }
 }

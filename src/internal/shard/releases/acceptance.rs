@@ -49,7 +49,7 @@ impl Release {
 
     /// Call it before gossip starts. It fails if the store knows that this release is too old, and
     /// otherwise says whether the node may serve before the roster has accepted its release.
-    pub(crate) async fn pledge(&self, store: &dyn Store) -> Result<bool, Error> {
+    pub(crate) async fn advertise_formats(&self, store: &dyn Store) -> Result<bool, Error> {
         if let Some(control) = Descriptor::read(&*store.view(), ShardId::CONTROL)?
             && let Some(roster) = Roster::read(&State::new(store.view(), control.slot))?
         {

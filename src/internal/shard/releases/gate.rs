@@ -26,7 +26,7 @@ use crate::{
 const FIRST_USE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Whether a format may be written.
-pub(crate) enum Verdict {
+pub(crate) enum Availability {
     /// It is in use.
     Open,
     /// No member is known to lack it, and the control shard is being asked to put it to use.
@@ -122,18 +122,18 @@ impl Releases {
         format.at(version.unwrap_or(0))
     }
 
-    fn availability(&self, need: &Need) -> Verdict {
+    fn availability(&self, need: &Need) -> Availability {
         let roster = self.0.roster.borrow();
         match &*roster {
-            Some(roster) if need.is_met_by(&roster.releases.in_use) => Verdict::Open,
+            Some(roster) if need.is_met_by(&roster.releases.in_use) => Availability::Open,
             // A name that this very release lacks is a mistake, which has an error of its own.
-            _ if !self.0.own.support.reads.contains_key(&need.format) => Verdict::Open,
-            None => Verdict::Pending,
+            _ if !self.0.own.support.reads.contains_key(&need.format) => Availability::Open,
+            None => Availability::Pending,
             Some(roster) => match &*roster.lacking(need) {
-                [] => Verdict::Pending,
+                [] => Availability::Pending,
                 // It has just been upgraded, and the roster is about to say so.
-                [only] if *only == self.0.node => Verdict::Pending,
-                nodes => Verdict::Shut(awaits_upgrade(need, nodes)),
+                [only] if *only == self.0.node => Availability::Pending,
+                nodes => Availability::Shut(awaits_upgrade(need, nodes)),
             },
         }
     }
@@ -145,9 +145,9 @@ impl Releases {
 
     /// Asks for the format's first use if that is pending. Once it is open
     /// it stays so, for as long as this node is a member.
-    pub(crate) fn check(&self, need: &Need) -> Verdict {
+    pub(crate) fn check(&self, need: &Need) -> Availability {
         let availability = self.availability(need);
-        if matches!(availability, Verdict::Pending) {
+        if matches!(availability, Availability::Pending) {
             self.want(need, None);
         }
         availability
@@ -159,9 +159,9 @@ impl Releases {
         let mut pending = Vec::new();
         for (at, need) in needs.iter().enumerate() {
             match self.availability(need) {
-                Verdict::Open => {}
-                Verdict::Pending => pending.push(at),
-                Verdict::Shut(reason) => return Err((at, reason)),
+                Availability::Open => {}
+                Availability::Pending => pending.push(at),
+                Availability::Shut(reason) => return Err((at, reason)),
             }
         }
         pending.iter().for_each(|at| self.want(&needs[*at], None));
@@ -177,23 +177,23 @@ impl Releases {
         }
         let need = patch.at(1);
         match self.availability(&need) {
-            Verdict::Pending if self.0.is_stuck.load(Relaxed) => {
+            Availability::Pending if self.0.is_stuck.load(Relaxed) => {
                 // Only by asking again does it learn that the control shard is back.
                 self.want(&need, None);
                 false
             }
             // One that is pending is asked for with the rest of its turn.
-            Verdict::Open | Verdict::Pending => true,
-            Verdict::Shut(_) => false,
+            Availability::Open | Availability::Pending => true,
+            Availability::Shut(_) => false,
         }
     }
 
     /// Waits while it is pending.
     pub(crate) async fn require(&self, need: &Need) -> Result<(), Reason> {
         match self.availability(need) {
-            Verdict::Open => Ok(()),
-            Verdict::Shut(reason) => Err(reason),
-            Verdict::Pending => {
+            Availability::Open => Ok(()),
+            Availability::Shut(reason) => Err(reason),
+            Availability::Pending => {
                 let (tell, told) = oneshot::channel();
                 self.when_settled(need, move |outcome| drop(tell.send(outcome)));
                 told.await.unwrap_or(Err(Reason::Stopped))
@@ -257,10 +257,10 @@ impl Releases {
         if let Some(wanted) = &mut *self.0.wanted.lock() {
             wanted.retain(|need, FirstUse { deadline, waiters }| {
                 let outcome = match self.availability(need) {
-                    Verdict::Open => Ok(()),
-                    Verdict::Shut(reason) => Err(reason),
-                    Verdict::Pending if Instant::now() < *deadline => return true,
-                    Verdict::Pending => Err(self.give_up(need, voters)),
+                    Availability::Open => Ok(()),
+                    Availability::Shut(reason) => Err(reason),
+                    Availability::Pending if Instant::now() < *deadline => return true,
+                    Availability::Pending => Err(self.give_up(need, voters)),
                 };
                 settled.push((outcome, std::mem::take(waiters)));
                 false

@@ -24,6 +24,6 @@ pub(super) use self::{
 };
 pub(crate) use self::{
     format::{Format, Need},
-    gate::{Releases, Verdict},
+    gate::{Availability, Releases},
     release::Release,
 };

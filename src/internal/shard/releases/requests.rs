@@ -12,7 +12,7 @@ use crate::{
     ids::{NodeName, ShardId},
     membership::Liveness,
     shard::{Roster, Shards, control},
-    transport::{Lane, Request},
+    transport::{Lane, PeerRequest},
 };
 
 /// Allows for a slow sync of the roster.
@@ -26,7 +26,7 @@ struct RosterRequest {
     needs: Vec<Need>,
 }
 
-impl Request for RosterRequest {
+impl PeerRequest for RosterRequest {
     const NAME: &'static str = "shard.consult";
     const LANE: Lane = Lane::Calls;
     /// The roster, if it is newer.
@@ -68,7 +68,7 @@ impl Shards {
 
     /// Leaves every such request unanswered, until the node is restarted.
     #[cfg(test)]
-    pub(crate) fn ignore_consults(&self) {
+    pub(crate) fn ignore_roster_requests(&self) {
         self.0
             .transport
             .handle::<RosterRequest, _>(|_, _| std::future::pending::<Option<Arc<Roster>>>());

@@ -6,11 +6,11 @@
 use raft::eraftpb::{Message, MessageType};
 
 use super::Replica;
-use crate::shard::{Bar, layout::Position, snapshot::SnapshotHead};
+use crate::shard::{StartRefusal, layout::Position, snapshot::SnapshotHead};
 
 impl Replica {
     /// Call it before raft-rs sees `message`.
-    pub(in crate::shard) fn check_history(&self, message: &Message) -> Result<(), Bar> {
+    pub(in crate::shard) fn check_history(&self, message: &Message) -> Result<(), StartRefusal> {
         let term = self.raft.raft.term;
         let log = &self.raft.raft.raft_log;
         let &Message { index, commit, log_term, .. } = message;
@@ -21,7 +21,7 @@ impl Replica {
                 let differs =
                     log_term != 0 && commit > log.committed && !log.match_term(commit, log_term);
                 let has_forgotten = message.term > term || commit > log.last_index() || differs;
-                if has_forgotten { Err(Bar::Forgot(self.shard)) } else { Ok(()) }
+                if has_forgotten { Err(StartRefusal::Forgot(self.shard)) } else { Ok(()) }
             }
             MessageType::MsgAppend => {
                 self.check_position(Position { index, term: log_term })?;
@@ -34,13 +34,16 @@ impl Replica {
     }
 
     /// The same for a snapshot, as far as its head tells.
-    pub(in crate::shard) fn check_snapshot_history(&self, head: &SnapshotHead) -> Result<(), Bar> {
+    pub(in crate::shard) fn check_snapshot_history(
+        &self,
+        head: &SnapshotHead,
+    ) -> Result<(), StartRefusal> {
         let mut positions = head.term_starts.0.iter().chain([&head.position]);
         positions.try_for_each(|it| self.check_position(*it))
     }
 
     /// Fails if a log with an entry at this position lacks what this replica knows to be committed.
-    fn check_position(&self, Position { index, term }: Position) -> Result<(), Bar> {
+    fn check_position(&self, Position { index, term }: Position) -> Result<(), StartRefusal> {
         // It would stop the cluster before the checkers had seen the loss.
         #[cfg(test)]
         if crate::env::sabotage::is_off(crate::env::sabotage::Guard::Sync) {
@@ -56,6 +59,6 @@ impl Replica {
             Ok(own) if index > log.committed => term < own,
             Ok(own) => term != own,
         };
-        if contradicts { Err(Bar::Contradicted(self.shard)) } else { Ok(()) }
+        if contradicts { Err(StartRefusal::Contradicted(self.shard)) } else { Ok(()) }
     }
 }

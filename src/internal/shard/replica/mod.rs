@@ -206,9 +206,9 @@ impl Replica {
     }
 
     #[cfg(any(test, feature = "sim"))]
-    pub(super) fn facts(&self) -> super::Holding {
+    pub(super) fn facts(&self) -> super::ReplicaFacts {
         let members = &self.descriptor.members;
-        super::Holding {
+        super::ReplicaFacts {
             shard: self.shard,
             id: self.id(),
             voters: members.voters.iter().copied().collect(),

@@ -13,7 +13,7 @@ use crate::{
         lease::LeaseContext,
         members::{Peer, Target},
     },
-    sim::{SimDisk, Simulated},
+    sim::{SimDisk, SimEnv},
 };
 
 const TIMING: Timing = Timing(Duration::from_secs(1));
@@ -37,7 +37,7 @@ fn voters(count: u64) -> Members {
 impl Bench {
     /// The first `alive` replicas have the same members, and the same uncommitted entry.
     fn new(members: &Members, alive: u64, entry: &Entry) -> Self {
-        let env = Arc::new(Simulated::new(1));
+        let env = Arc::new(SimEnv::new(1));
         let now = Moment(0);
         let start = Position { index: entry.index - 1, term: entry.term };
         let term = start.term;
@@ -150,7 +150,7 @@ async fn a_change_of_members_is_synced_with_the_commit_index_that_came_with_it()
 async fn a_log_that_has_outgrown_memory_reads_the_same_also_after_a_restart() {
     use raft::{GetEntriesContext, Storage};
 
-    let store = SimDisk::default().open(&Simulated::new(1));
+    let store = SimDisk::default().open(&SimEnv::new(1));
     let data = bytes::Bytes::from(vec![7; 100_000]);
     let entry = |index| Entry { index, term: index / 7, data: data.clone(), ..Entry::default() };
     let mut progress = Progress::default();
@@ -188,7 +188,7 @@ async fn a_log_that_has_outgrown_memory_reads_the_same_also_after_a_restart() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stored_log_that_lacks_committed_entries_is_an_error_and_no_panic() {
-    let store = SimDisk::default().open(&Simulated::new(1));
+    let store = SimDisk::default().open(&SimEnv::new(1));
     let mut batch = Batch::default();
     Descriptor { id: ReplicaId(1), slot: Slot(1), members: voters(3) }
         .write(ShardId(0), &mut batch);

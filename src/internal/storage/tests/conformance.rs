@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::{everything, get, put, synced};
 use crate::{
     env::Real,
-    sim::{SimDisk, Simulated},
+    sim::{SimDisk, SimEnv},
     storage::{self, Batch, KEY_BYTES_MAX, Space, Store},
 };
 
@@ -28,7 +28,7 @@ macro_rules! on_both {
             #[tokio::test(start_paused = true)]
             async fn simulated() {
                 let disk = SimDisk::default();
-                let env = Simulated::new(1);
+                let env = SimEnv::new(1);
                 $story(&|| disk.open(&env)).await;
             }
         }

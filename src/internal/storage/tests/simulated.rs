@@ -5,13 +5,13 @@ use std::{collections::BTreeSet, time::Duration};
 use tokio::time::Instant;
 
 use super::{everything, get, put, synced};
-use crate::sim::{SimDisk, Simulated};
+use crate::sim::{SimDisk, SimEnv};
 
 #[tokio::test(start_paused = true)]
 async fn a_crash_loses_a_seeded_suffix_of_what_is_unsynced() {
     async fn kept(seed: u64) -> usize {
         let disk = SimDisk::default();
-        let env = Simulated::new(seed);
+        let env = SimEnv::new(seed);
         let store = disk.open(&env);
         for n in 0..6 {
             let batch = put([n], "");
@@ -38,7 +38,7 @@ async fn a_crash_loses_a_seeded_suffix_of_what_is_unsynced() {
 async fn waiting_batches_share_one_sync() {
     let disk = SimDisk::default();
     disk.set_sync_latency(Duration::from_millis(30));
-    let store = disk.open(&Simulated::new(1));
+    let store = disk.open(&SimEnv::new(1));
     let start = Instant::now();
     store.write(put("a", "")).await.unwrap();
     assert_eq!(start.elapsed(), Duration::ZERO);
@@ -50,7 +50,7 @@ async fn waiting_batches_share_one_sync() {
 #[tokio::test(start_paused = true)]
 async fn a_full_disk_fails_the_sync_in_flight_and_keeps_what_was_synced() {
     let disk = SimDisk::default();
-    let env = Simulated::new(1);
+    let env = SimEnv::new(1);
     let store = disk.open(&env);
     store.write(synced(put("a", "1"))).await.unwrap();
     let in_flight = store.write(synced(put("b", "2")));
@@ -66,7 +66,7 @@ async fn a_full_disk_fails_the_sync_in_flight_and_keeps_what_was_synced() {
 async fn only_a_corrupted_disk_knows_that_it_lost_data() {
     for (fault, knows) in [(SimDisk::wipe as fn(&SimDisk), false), (SimDisk::corrupt, true)] {
         let disk = SimDisk::default();
-        let env = Simulated::new(1);
+        let env = SimEnv::new(1);
         let old = disk.open(&env);
         old.write(synced(put("a", "1"))).await.unwrap();
         fault(&disk);

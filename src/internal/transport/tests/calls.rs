@@ -10,7 +10,7 @@ use crate::transport::request::RUNNING_MAX;
 #[derive(Serialize, Deserialize)]
 pub(super) struct Greet(pub(super) usize, pub(super) u64);
 
-impl Request for Greet {
+impl PeerRequest for Greet {
     const NAME: &'static str = "greet";
     const LANE: Lane = Lane::Calls;
     type Reply = String;
@@ -98,7 +98,7 @@ fn a_request_that_cannot_be_answered_gets_an_error_and_keeps_its_link() {
 
         let calls = (0..RUNNING_MAX + 5).map(|_| a.call(&name("b"), &Greet(1, 500), TIMEOUT));
         let errors: Vec<_> = join_all(calls).await.into_iter().filter_map(Result::err).collect();
-        assert_eq!(errors, vec![CallError::NotDelivered("b is busy with greet".into()); 5]);
+        assert_eq!(errors, vec![RequestError::NotDelivered("b is busy with greet".into()); 5]);
         assert_eq!(a.call(&name("b"), &Greet(2, 0), TIMEOUT).await.unwrap(), "aa");
         assert!(link.is_open());
     });

@@ -20,11 +20,11 @@ fn handshakes_and_frames_match_their_fixtures() {
     samples.cbor::<Hello>("hello").cbor::<HelloReply>("answer");
     for (name, frame) in [
         ("ping", Frame::Ping),
-        ("whole/requests", Frame::Whole(Service::Requests, b"body")),
-        ("whole/raft", Frame::Whole(Service::Raft, b"body")),
-        ("whole/calls", Frame::Whole(Service::Calls, b"body")),
-        ("whole/topics", Frame::Whole(Service::Topics, b"body")),
-        ("begin", Frame::Begin { slot: 5, service: Service::Calls, length: 0x01_0203 }),
+        ("whole/requests", Frame::Whole(LinkService::Requests, b"body")),
+        ("whole/raft", Frame::Whole(LinkService::Raft, b"body")),
+        ("whole/calls", Frame::Whole(LinkService::Calls, b"body")),
+        ("whole/topics", Frame::Whole(LinkService::Topics, b"body")),
+        ("begin", Frame::Begin { slot: 5, service: LinkService::Calls, length: 0x01_0203 }),
         ("chunk", Frame::Chunk { slot: 5, bytes: b"body" }),
         ("cluster", Frame::Cluster(ClusterId(0x0102_0304_0506_0708))),
     ] {
@@ -38,7 +38,7 @@ impl Puppet {
     async fn request(&mut self, name: &str, body: &[u8]) {
         let id = [1, 2, 3, 4, 5, 6, 7, 8];
         let message = [&[0][..], &id, &[name.len() as u8], name.as_bytes(), body].concat();
-        self.write(&framed(&[Frame::Whole(Service::Requests, &message)])).await;
+        self.write(&framed(&[Frame::Whole(LinkService::Requests, &message)])).await;
     }
 
     async fn next_message(&mut self) -> Vec<u8> {
@@ -90,7 +90,7 @@ impl Alteration for FixedKeys {
 
 #[tokio::test]
 async fn sealed_links_match_their_fixtures() {
-    let [dialer, listener] = [1, 2].map(|byte| FixedKeys(byte).over(Simulated::new(0)));
+    let [dialer, listener] = [1, 2].map(|byte| FixedKeys(byte).over(SimEnv::new(0)));
     let keyring = Keyring::of("secret", &[]);
     let (near, far) = duplex(1024);
     let dial = async {

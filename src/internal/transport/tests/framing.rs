@@ -43,12 +43,12 @@ fn every_flow_arrives_whole_and_in_order_however_writes_and_reads_fall() {
                 let mut payload = vec![sent.len() as u8; random.choice(sizes).unwrap()];
                 payload[0] = flow;
                 sent.push(Bytes::from(payload));
-                queue.push(Service::Calls, flow.into(), sent.last().unwrap());
+                queue.push(LinkService::Calls, flow.into(), sent.last().unwrap());
             } else {
                 let mut batch = Vec::new();
                 queue.take(&mut batch);
                 for incoming in feed(&mut received, &batch, &mut random).unwrap() {
-                    let Incoming::Message(Service::Calls, payload) = incoming else { panic!() };
+                    let Incoming::Message(LinkService::Calls, payload) = incoming else { panic!() };
                     arrived.push(payload);
                 }
             }
@@ -64,7 +64,7 @@ fn a_sender_keeps_within_what_its_peer_will_reassemble() {
     let mut queue = SendQueue::default();
     let mut received = ReceiveBuffer::new();
     let largest = Bytes::from(vec![0; MESSAGE_BYTES_MAX]);
-    (0..4).for_each(|flow| queue.push(Service::Calls, flow, &largest));
+    (0..4).for_each(|flow| queue.push(LinkService::Calls, flow, &largest));
     let mut arrived = 0;
     let mut random = fastrand::Rng::with_seed(1);
     while queue.queued_bytes() > 0 {
@@ -78,7 +78,7 @@ fn a_sender_keeps_within_what_its_peer_will_reassemble() {
 #[test]
 fn a_bad_frame_closes_its_connection_at_once_and_no_other() {
     let largest = MESSAGE_BYTES_MAX as u32;
-    let begin = |slot, length| Frame::Begin { slot, service: Service::Calls, length };
+    let begin = |slot, length| Frame::Begin { slot, service: LinkService::Calls, length };
     let cases = [
         ("unknown kind", vec![200, 0, 0, 0]),
         ("oversized frame", vec![1, 2, 0xff, 0xff]),
@@ -91,8 +91,8 @@ fn a_bad_frame_closes_its_connection_at_once_and_no_other() {
         ("slot in use", framed(&[begin(0, 9), begin(0, 9)])),
         ("stray chunk", framed(&[Frame::Chunk { slot: 0, bytes: b"x" }])),
         ("overlong message", framed(&[begin(0, 1), Frame::Chunk { slot: 0, bytes: b"xx" }])),
-        ("short request", framed(&[Frame::Whole(Service::Requests, b"\0")])),
-        ("rejected by its receiver", framed(&[Frame::Whole(Service::Calls, b"bad")])),
+        ("short request", framed(&[Frame::Whole(LinkService::Requests, b"\0")])),
+        ("rejected by its receiver", framed(&[Frame::Whole(LinkService::Calls, b"bad")])),
     ];
     on_one_host(async {
         let (a, b) = pair().await;
@@ -100,7 +100,7 @@ fn a_bad_frame_closes_its_connection_at_once_and_no_other() {
         let bystander = linked(&a, "b").await;
         for (dial, (case, mut bytes)) in (1..).zip(cases) {
             let mut puppet = Puppet::linked(&b, dial).await;
-            bytes.extend(framed(&[Frame::Whole(Service::Calls, b"after")]));
+            bytes.extend(framed(&[Frame::Whole(LinkService::Calls, b"after")]));
             puppet.write(&bytes).await;
             assert!(puppet.hangup().await < ms(50), "{case}");
         }

@@ -74,9 +74,9 @@ fn sealed_records() {
 fn frames() {
     let sample = framed(&[
         Frame::Cluster(ClusterId(5)),
-        Frame::Begin { slot: 1, service: Service::Raft, length: 6 },
+        Frame::Begin { slot: 1, service: LinkService::Raft, length: 6 },
         Frame::Chunk { slot: 1, bytes: b"abc" },
-        Frame::Whole(Service::Calls, b"whole"),
+        Frame::Whole(LinkService::Calls, b"whole"),
         Frame::Ping,
         Frame::Chunk { slot: 1, bytes: b"def" },
     ]);
@@ -96,7 +96,7 @@ fn requests_and_replies() {
     #[derive(serde::Serialize, serde::Deserialize)]
     struct Ask(String, Vec<u64>);
 
-    impl Request for Ask {
+    impl PeerRequest for Ask {
         const NAME: &'static str = "ask";
         const LANE: Lane = Lane::Calls;
         type Reply = ();

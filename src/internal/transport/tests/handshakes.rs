@@ -140,7 +140,7 @@ fn a_newer_link_ends_the_older_one_even_if_their_handshakes_cross() {
         let mut second = Puppet::connect(&b).await;
         let mut third = Puppet::linked(&b, 3).await;
         // The link may be reset already.
-        let _ = first.0.write_all(&framed(&[Frame::Whole(Service::Calls, b"stale")])).await;
+        let _ = first.0.write_all(&framed(&[Frame::Whole(LinkService::Calls, b"stale")])).await;
         assert_eq!(second.greet(&b, 2).await.err(), Some(DialRefusal::Superseded));
         third.say("three").await;
         at_b.received(2).await;

@@ -22,7 +22,7 @@ fn a_reply_comes_back_on_the_link_of_its_call() {
         };
         assert_eq!(at_a.events(), story(link.id(), "echoed"));
         assert_eq!(at_b.events(), story(at_b.links.lock()[0].id(), "echo"));
-        assert_eq!(link.try_send(Service::Calls, 0, "late".into()), Err(SendError::Closed));
+        assert_eq!(link.try_send(LinkService::Calls, 0, "late".into()), Err(SendError::Closed));
     });
 }
 
@@ -34,9 +34,9 @@ fn small_messages_pass_a_large_one_unless_they_share_its_flow() {
         let link = linked(&a, "b").await;
         let large: Bytes = b"0123456".repeat(MESSAGE_BYTES_MAX / 7).into();
         let medium = Bytes::from(vec![1; 100_000]);
-        link.try_send(Service::Calls, 1, large.clone()).unwrap();
-        link.try_send(Service::Calls, 2, medium.clone()).unwrap();
-        link.try_send(Service::Calls, 3, "small".into()).unwrap();
+        link.try_send(LinkService::Calls, 1, large.clone()).unwrap();
+        link.try_send(LinkService::Calls, 2, medium.clone()).unwrap();
+        link.try_send(LinkService::Calls, 3, "small".into()).unwrap();
         send(&link, 1, "behind").await;
         assert!(at_b.received(4).await == ["small".into(), medium, large, "behind".into()]);
     });
@@ -49,7 +49,7 @@ fn a_full_link_makes_its_sender_wait_and_loses_nothing() {
         let at_b = Recorder::on(&b);
         let link = linked(&a, "b").await;
         let numbered = |n: usize| Bytes::from(format!("{n:01020}"));
-        let taken = (0..).find(|&n| link.try_send(Service::Calls, 0, numbered(n)).is_err());
+        let taken = (0..).find(|&n| link.try_send(LinkService::Calls, 0, numbered(n)).is_err());
         assert_eq!(taken, Some(FRAMED_BYTES_SOFT / 1024));
         assert_eq!(link.room().now_or_never(), None);
         for n in taken.unwrap()..5_000 {
@@ -65,7 +65,7 @@ fn large_messages_neither_take_the_room_of_small_ones_nor_make_their_sender_spin
         let (a, _b) = pair().await;
         let link = linked(&a, "b").await;
         let too_large = Bytes::from(vec![0; MESSAGE_BYTES_MAX + 1]);
-        let send = |flow, payload| link.try_send(Service::Calls, flow, payload);
+        let send = |flow, payload| link.try_send(LinkService::Calls, flow, payload);
         assert_eq!(send(0, too_large.clone()), Err(SendError::TooLarge));
         let sent = [1, 2, 3].map(|flow| send(flow, too_large.slice(1..)));
         assert_eq!(sent, [Ok(()), Ok(()), Err(SendError::Full)]);
@@ -84,7 +84,7 @@ fn replies_pass_the_soft_bound_until_the_hard_one_closes_the_link() {
         let link = linked(&a, "b").await;
         let reply = Bytes::from(vec![0; 1024 * 1024]);
         let fatal = (1..1000).find(|_| {
-            link.answer(Service::Calls, 0, reply.clone());
+            link.answer(LinkService::Calls, 0, reply.clone());
             !link.is_open()
         });
         assert_eq!(fatal, Some(QUEUED_BYTES_HARD / reply.len()));

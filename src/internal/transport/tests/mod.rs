@@ -31,7 +31,7 @@ use crate::{
     env::Stream,
     ids::{ClusterId, NodeName},
     ids::{Generation, StoreId},
-    sim::{Simulated, Testbed},
+    sim::{SimEnv, Testbed},
 };
 
 pub(crate) const SILENCE: Duration = Duration::from_secs(2);
@@ -76,7 +76,7 @@ fn identity(node: &str, address: SocketAddr) -> Identity {
 }
 
 fn env() -> SharedEnv {
-    Arc::new(Simulated::new(7))
+    Arc::new(SimEnv::new(7))
 }
 
 async fn bind(identity: Identity) -> Transport {
@@ -84,7 +84,7 @@ async fn bind(identity: Identity) -> Transport {
 }
 
 async fn bind_with(identity: Identity, keyring: Keyring) -> Transport {
-    let env = Arc::new(Simulated::new(identity.store.0));
+    let env = Arc::new(SimEnv::new(identity.store.0));
     Transport::bind(env, identity.address, identity, SILENCE, keyring).await.unwrap()
 }
 
@@ -109,7 +109,7 @@ async fn linked(from: &Transport, to: &str) -> Link {
 
 async fn send(link: &Link, flow: u64, payload: impl Into<Bytes>) {
     let payload = payload.into();
-    while let Err(error) = link.try_send(Service::Calls, flow, payload.clone()) {
+    while let Err(error) = link.try_send(LinkService::Calls, flow, payload.clone()) {
         assert_eq!(error, SendError::Full);
         link.room().await;
     }
@@ -144,7 +144,7 @@ impl Puppet {
     }
 
     async fn say(&mut self, text: &str) {
-        self.write(&framed(&[Frame::Whole(Service::Calls, text.as_bytes())])).await;
+        self.write(&framed(&[Frame::Whole(LinkService::Calls, text.as_bytes())])).await;
     }
 
     /// How long it takes the other end to hang up.
@@ -178,7 +178,7 @@ struct Recorder {
 impl Recorder {
     fn on(transport: &Transport) -> Arc<Self> {
         let recorder = Arc::new(Self::default());
-        transport.serve(Service::Calls, recorder.clone());
+        transport.serve(LinkService::Calls, recorder.clone());
         recorder
     }
 
@@ -202,7 +202,7 @@ impl Receiver for Recorder {
         match &payload[..] {
             b"bad" => return Err(codec::Error::new("bad")),
             b"panic" => panic!("a receiver's bug"),
-            b"echo" => link.answer(Service::Calls, 0, "echoed".into()),
+            b"echo" => link.answer(LinkService::Calls, 0, "echoed".into()),
             _ => {}
         }
         self.events.lock().push(Event::Message(link.id(), payload));

@@ -80,7 +80,7 @@ async fn bytes_arrive_as_written_however_writes_reads_and_the_socket_cut_them() 
 
 #[tokio::test]
 async fn a_batch_of_frames_is_one_record() {
-    let batch = framed(&[Frame::Whole(Service::Calls, b"a small message")]).repeat(1000);
+    let batch = framed(&[Frame::Whole(LinkService::Calls, b"a small message")]).repeat(1000);
     assert_eq!(sealed(&[&batch]).await.len(), 2 + batch.len() + 16);
 }
 

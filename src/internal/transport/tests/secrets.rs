@@ -130,7 +130,7 @@ fn a_changed_byte_anywhere_ends_the_connection_before_anything_is_delivered() {
             let mut sent_on = None;
             until("the byte has passed", || {
                 if let (None, Some(link)) = (&sent_on, a.link(&name("b"), Lane::Calls)) {
-                    link.try_send(Service::Calls, 0, vec![7; 300].into()).unwrap();
+                    link.try_send(LinkService::Calls, 0, vec![7; 300].into()).unwrap();
                     sent_on = Some(link);
                 }
                 tape.lock().len() > flip

@@ -71,7 +71,7 @@ async fn a_receiver_that_panics_costs_one_link_and_is_told_of_its_close() {
         let at_b = Recorder::on(&b);
         let first = linked(&a, "b").await;
         until("b has the link", || !at_b.links.lock().is_empty()).await;
-        at_b.links.lock()[0].answer(Service::Calls, 0, "panic".into());
+        at_b.links.lock()[0].answer(LinkService::Calls, 0, "panic".into());
         until("a has dialed again", || at_a.events().len() == 3).await;
         let second = linked(&a, "b").await;
         let expected =
