@@ -104,7 +104,6 @@ impl Latencies {
     }
 
     /// In seconds.
-    #[cfg(any(feature = "http", feature = "sim"))]
     pub(crate) fn upper_edge(bucket: usize) -> f64 {
         LATENCY_MIN * (bucket.min(BUCKETS * 2) as f64 / 4.0).exp2()
     }

@@ -19,6 +19,7 @@ impl<T> VecSet<T> {
         self.0.is_empty()
     }
 
+    #[cfg(test)]
     pub(crate) fn clear(&mut self) {
         self.0.clear();
     }

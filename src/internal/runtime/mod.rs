@@ -10,7 +10,7 @@
 //! | An actor for each key, as entities are | [`ServiceHost`], and a [`Transaction`] for each actor |
 //! | Something that is not in the log, as the cache is | [`LedShards`] alone |
 //!
-//! Nothing here runs on the Raft thread.
+//! Steps, timers and messages run off the Raft thread, on the lease thread or on a scheduler.
 
 mod admission;
 mod call;

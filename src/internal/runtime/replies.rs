@@ -1,4 +1,7 @@
 //! Numbers a shard's submissions, and releases replies in that order as the submissions commit.
+//!
+//! This is the one part of the runtime that runs on the Raft thread. It only waits for that thread,
+//! and touches no disk. On another thread, the added wake-ups made a durable write a fifth slower.
 
 use std::{
     convert::Infallible,
@@ -11,7 +14,10 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::{
+    runtime::Handle,
+    sync::{Notify, mpsc, oneshot},
+};
 
 use super::WriteStamp;
 use crate::{
@@ -61,18 +67,20 @@ pub(super) struct ReplyQueue {
 }
 
 impl ReplyQueue {
-    pub(super) fn start(lease: Lease) -> Self {
+    pub(super) fn start(lease: Lease, raft_thread: &Handle) -> Arc<Self> {
         let (queue, queued) = mpsc::unbounded_channel();
-        let released = Arc::default();
-        tokio::spawn(release_in_order(queued, Arc::clone(&released)));
-        Self {
+        let this = Arc::new(Self {
             lease,
             submitted: Mutex::new(0),
             queue,
-            released,
+            released: Arc::default(),
             visible: AtomicU64::new(0),
             has_submitted: Notify::new(),
-        }
+        });
+        raft_thread.spawn(release_in_order(queued, this.released.clone()));
+        let replies = this.clone();
+        raft_thread.spawn(async move { replies.lease.during(replies.follow_visibility()).await });
+        this
     }
 
     /// Proposes what `writes` gives for its stamp, and returns the submission's number. If that
@@ -114,7 +122,7 @@ impl ReplyQueue {
         self.visible.load(SeqCst)
     }
 
-    pub(super) async fn follow_visibility(&self) -> Infallible {
+    async fn follow_visibility(&self) -> Infallible {
         loop {
             self.has_submitted.notified().await;
             tokio::time::sleep(VISIBILITY_INTERVAL).await;

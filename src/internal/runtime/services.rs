@@ -120,7 +120,6 @@ impl Runtime {
             shard.fire_timers(Timeline::Date),
             shard.fire_timers(Timeline::Elapsed),
             expiry::run(shard, key_retentions, &hosts),
-            shard.replies.follow_visibility(),
         );
     }
 }
@@ -131,7 +130,7 @@ impl LeaseHooks for Runtime {
         let Shared { remotes, shards, led, .. } = &*self.0;
         remotes.actors().env().agreed_time().known().await;
         let at_open = lease.state();
-        let shard = ShardRuntime::open(lease.clone(), remotes.clone(), shards.releases().clone())?;
+        let shard = ShardRuntime::open(lease.clone(), remotes.clone(), shards)?;
         led.insert(lease, shard.clone());
         for host in self.hosts() {
             host.open(&shard).await?;

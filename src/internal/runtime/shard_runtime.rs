@@ -12,11 +12,11 @@ use super::{
     timers::Timers, work_queue::WorkQueue,
 };
 use crate::{
-    actor::Failure,
+    actor::{Failure, Reason},
     env::{Env, Moment},
     ids::ShardId,
     remote::Remotes,
-    shard::{Lease, Releases, Table},
+    shard::{Lease, Releases, Shards, Table},
 };
 
 /// Messages that may wait in a shard's outbox before callers' commands that send are refused, and
@@ -31,7 +31,7 @@ pub(crate) struct ShardRuntime {
     pub(crate) lease: Lease,
     pub(crate) remotes: Remotes,
     pub(crate) releases: Releases,
-    pub(super) replies: ReplyQueue,
+    pub(super) replies: Arc<ReplyQueue>,
     /// The repeats that were recorded under this lease are all in earlier generations than this.
     pub(super) repeats_before: AtomicU64,
     /// As last committed.
@@ -53,15 +53,16 @@ impl ShardRuntime {
     pub(super) fn open(
         lease: Lease,
         remotes: Remotes,
-        releases: Releases,
+        shards: &Shards,
     ) -> Result<Arc<Self>, Failure> {
+        let raft_thread = shards.raft_thread().ok_or(Failure::NotDelivered(Reason::Stopped))?;
         let clock: ShardClock = read_record(&lease.state(), Table::Clock, &[])?.unwrap_or_default();
         Ok(Arc::new(Self {
             clock_origin: Mutex::new((remotes.actors().env().now(), clock.elapsed)),
-            replies: ReplyQueue::start(lease.clone()),
+            replies: ReplyQueue::start(lease.clone(), &raft_thread),
             lease,
             remotes,
-            releases,
+            releases: shards.releases().clone(),
             repeats_before: AtomicU64::new(0),
             clock: Mutex::new(clock),
             to_send: WorkQueue::new(),

@@ -129,7 +129,6 @@ impl Shards {
     }
 
     /// The runtime of the thread that runs Raft, until the node has stopped.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub(crate) fn raft_thread(&self) -> Option<Handle> {
         self.0.raft_thread.upgrade().as_deref().cloned()
     }
