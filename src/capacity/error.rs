@@ -1,6 +1,6 @@
 //! Why there is no plan.
 
-/// Why there is no plan. Too little history is no error: the [`Plan`] says so.
+/// Why there is no plan. Too little history is no error: the [`Plan`](super::Plan) says so.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

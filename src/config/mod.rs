@@ -1,4 +1,4 @@
-//! The sections of a node's [`Config`](crate::Config).
+//! The sections of a node's [`Config`].
 //!
 //! A field has the name of its key in the file. The other sections are
 //! [`actor::Config`](crate::actor::Config), [`entity::Config`](crate::entity::Config),

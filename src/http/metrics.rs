@@ -13,6 +13,7 @@ mod queues;
 mod requests;
 mod scrape;
 
+#[cfg(feature = "cli")]
 pub(crate) use self::logs::DroppedLogLines;
 pub(super) use self::{
     requests::{Requests, count},

@@ -1,6 +1,6 @@
 //! Addresses and calls across nodes.
 //!
-//! An actor that other nodes call has a [`Protocol`]. Its [`Address`] then works from any node,
+//! An actor that other nodes call has a [`Protocol`]. Its [`Address`](crate::actor::Address) then works from any node,
 //! and can travel inside a message.
 
 mod address_serde;

@@ -9,8 +9,10 @@ mod validate;
 
 use std::path::Path;
 
+#[cfg(feature = "cli")]
+pub(crate) use self::catalog::BASIC_WORKLOADS;
 pub(crate) use self::{
-    catalog::{BASIC_WORKLOADS, OTHER_WORKLOADS, built_in},
+    catalog::{OTHER_WORKLOADS, built_in},
     format::{
         FaultKind, FaultSpec, RandomFaults, ScenarioSpec, Shape, Span, Topology, Workload, name_of,
     },
