@@ -33,7 +33,7 @@ where
     M: Message<Result: Send> + Send + 'static,
 {
     let exchange = Exchange { message: Some(message), outcome: None, caller: None };
-    let slot = Arc::new(Slot(SpinLock::new(exchange)));
+    let slot = Arc::new(ReplySlot(SpinLock::new(exchange)));
     let mut make = || erase(Ask::<A, M> { slot: Some(Arc::clone(&slot)), actor: PhantomData });
     if cell.try_post((), 0, |()| make()).is_err() {
         let began = Instant::now();
@@ -46,7 +46,7 @@ where
     outcome.unwrap_or_else(|| slot.give_up(Reason::Timeout))
 }
 
-struct Slot<M: Message>(SpinLock<Exchange<M>>);
+struct ReplySlot<M: Message>(SpinLock<Exchange<M>>);
 
 struct Exchange<M: Message> {
     /// Whoever takes it decides whether the handler runs.
@@ -55,7 +55,7 @@ struct Exchange<M: Message> {
     caller: Option<Waker>,
 }
 
-impl<M: Message> Slot<M> {
+impl<M: Message> ReplySlot<M> {
     fn poll(&self, cx: &Context<'_>) -> Poll<Result<M::Result, CallError<M>>> {
         let mut exchange = self.0.lock();
         match exchange.outcome.take() {
@@ -93,7 +93,7 @@ impl<M: Message> Exchange<M> {
 }
 
 struct Ask<A, M: Message> {
-    slot: Option<Arc<Slot<M>>>,
+    slot: Option<Arc<ReplySlot<M>>>,
     actor: PhantomData<fn(A)>,
 }
 

@@ -49,14 +49,11 @@ impl Secret {
         if bytes.len() > BYTES_MAX {
             return Err(format!("has more than {BYTES_MAX} bytes"));
         }
-        if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [1..0x80, 0, 1..0x80, 0, ..] = bytes {
-            return Err("is in UTF-16, and must be in UTF-8".into());
-        }
-        let text = str::from_utf8(bytes).map_err(|_| "is not text in UTF-8")?;
-        let problem = match text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}') {
+        let text = super::text::decode(bytes).map_err(|it| format!("is not text: {}", it.cause))?;
+        let problem = match text.trim() {
             "" => "is empty",
             HIDDEN => "is only the placeholder that `config check` prints",
-            text if text.contains(['\n', '\r']) => "has more than one line",
+            text if text.contains('\n') => "has more than one line",
             text if text.contains(char::is_control) => "has control characters",
             text => return Ok(text.into()),
         };
@@ -109,9 +106,14 @@ mod tests {
         Secret::choose(None, Some(file.path()))
     }
 
+    fn utf16(text: &str) -> Vec<u8> {
+        text.encode_utf16().flat_map(u16::to_le_bytes).collect()
+    }
+
     #[test]
     fn a_secret_reads_the_same_however_it_was_saved() {
         let clean = Ok(Some("sésame ouvre".into()));
+        assert_eq!(from_file(&utf16("\u{feff}sésame ouvre\r\n")), clean);
         for (before, after) in [("", ""), ("", "\n"), ("\u{feff}", "\r\n"), ("\n ", " \n\n")] {
             let text = format!("{before}sésame ouvre{after}");
             assert_eq!(from_file(text.as_bytes()), clean);
@@ -121,12 +123,10 @@ mod tests {
 
     #[test]
     fn what_is_no_secret_is_refused_with_the_cause_and_not_quoted() {
-        let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
-        let cases: [(&[u8], _); 9] = [
+        let cases: [(&[u8], _); 8] = [
             (b"", "is empty"),
             (b"\xef\xbb\xbf\r\n", "is empty"),
             (&b"sesame".repeat(1000), "more than 4096 bytes"),
-            (&utf16("\u{feff}sesame"), "UTF-16"),
             (&utf16("sesame"), "UTF-16"),
             (b"sesame\xe9", "not text"),
             (b"sesame\nsesame\n", "more than one line"),

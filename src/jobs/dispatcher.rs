@@ -122,7 +122,7 @@ impl Dispatcher {
             tokio::select! {
                 biased;
                 () = releases.until_fit(), if !self.is_release_checked => self.is_release_checked = true,
-                Some((shard, number, reply)) = polls.next() => self.handle_reply(shard, number, reply),
+                Some((shard, number, reply)) = polls.next() => self.assign_granted_jobs(shard, number, reply),
                 _ = events.recv_many(&mut received, EVENTS_AT_ONCE) => {
                     received.drain(..).for_each(|event| self.handle_event(event));
                 }
@@ -162,7 +162,7 @@ impl Dispatcher {
         }
     }
 
-    fn handle_reply(&mut self, shard: ShardId, number: u64, reply: Option<PollReply>) {
+    fn assign_granted_jobs(&mut self, shard: ShardId, number: u64, reply: Option<PollReply>) {
         let now = Instant::now();
         let poller = self.pollers.get_mut(&shard).expect("a poller stays while it is polled");
         let Some(PollReply { granted, revoked, stopping, backlog }) = reply else {

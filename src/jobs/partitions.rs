@@ -51,19 +51,19 @@ pub(crate) struct Partitions {
     /// As the partitions last saw them.
     nodes: Arc<WorkerNodes>,
     /// By [partition name](QueueSettings::partition_name).
-    slots: VecMap<Arc<str>, Slot>,
+    by_name: VecMap<Arc<str>, LazyPartition>,
     last_loaded: Option<Arc<str>>,
     unreached: Unreached,
 }
 
-struct Slot {
+struct LazyPartition {
     settings: Arc<QueueSettings>,
     /// `None` until it is read, and again after a rollback.
     partition: Option<Partition>,
     rests_until: Option<Instant>,
 }
 
-impl Slot {
+impl LazyPartition {
     fn load(&mut self, transaction: &Transaction) -> Result<&mut Partition, Failure> {
         Ok(match &mut self.partition {
             Some(partition) => partition,
@@ -74,14 +74,14 @@ impl Slot {
 
 impl Partitions {
     pub(crate) fn new(factory: &PartitionsFactory) -> Self {
-        let slot = |it: &Arc<QueueSettings>| {
-            let slot = Slot { settings: it.clone(), partition: None, rests_until: None };
-            (it.partition_name().clone(), slot)
+        let lazy = |it: &Arc<QueueSettings>| {
+            let lazy = LazyPartition { settings: it.clone(), partition: None, rests_until: None };
+            (it.partition_name().clone(), lazy)
         };
         Self {
             factory: factory.clone(),
             nodes: factory.nodes.borrow().clone(),
-            slots: factory.queues.iter().map(slot).collect(),
+            by_name: factory.queues.iter().map(lazy).collect(),
             last_loaded: None,
             unreached: Unreached::default(),
         }
@@ -94,35 +94,35 @@ impl Partitions {
         transaction: &Transaction,
     ) -> Option<Result<&mut Partition, Failure>> {
         self.last_loaded = Some(name.clone());
-        Some(self.slots.get_mut(name)?.load(transaction))
+        Some(self.by_name.get_mut(name)?.load(transaction))
     }
 
     /// For a service whose steps each change one partition, so that a failure costs no other its leases.
     pub(super) fn unload_last(&mut self) {
-        if let Some(slot) = self.last_loaded.take().and_then(|name| self.slots.get_mut(&name)) {
-            slot.partition = None;
+        if let Some(lazy) = self.last_loaded.take().and_then(|name| self.by_name.get_mut(&name)) {
+            lazy.partition = None;
         }
     }
 
     pub(crate) fn reload_all(&mut self, transaction: &Transaction) -> Result<(), Failure> {
-        self.slots.values_mut().try_for_each(|slot| {
-            slot.partition = None;
-            slot.load(transaction).map(drop)
+        self.by_name.values_mut().try_for_each(|lazy| {
+            lazy.partition = None;
+            lazy.load(transaction).map(drop)
         })
     }
 
     /// It must have been loaded.
     pub(crate) fn get(&mut self, name: &str) -> Option<&mut Partition> {
-        self.slots.get_mut(name)?.partition.as_mut()
+        self.by_name.get_mut(name)?.partition.as_mut()
     }
 
     /// Those that are loaded.
     pub(crate) fn all(&mut self) -> impl Iterator<Item = &mut Partition> {
-        self.slots.values_mut().flat_map(|slot| &mut slot.partition)
+        self.by_name.values_mut().flat_map(|lazy| &mut lazy.partition)
     }
 
     pub(crate) fn is_claimed(&self, name: &str, id: JobId) -> bool {
-        let partition = self.slots.get(name).and_then(|slot| slot.partition.as_ref());
+        let partition = self.by_name.get(name).and_then(|lazy| lazy.partition.as_ref());
         partition.is_some_and(|it| it.claim_of(id).is_some())
     }
 
@@ -164,16 +164,16 @@ impl Partitions {
         self.save(transaction);
         transaction.submit().await?;
         let mut next = None;
-        for (name, slot) in &mut self.slots {
+        for (name, lazy) in &mut self.by_name {
             let now = Instant::now();
-            if slot.rests_until.is_some_and(|until| until > now) {
-                next = next.into_iter().chain(slot.rests_until).min();
+            if lazy.rests_until.is_some_and(|until| until > now) {
+                next = next.into_iter().chain(lazy.rests_until).min();
                 continue;
             }
             // Both stay as they are if this partition fails.
             self.last_loaded = Some(name.clone());
-            slot.rests_until = Some(now + REST_AFTER_FAILURE);
-            let partition = slot.load(transaction)?;
+            lazy.rests_until = Some(now + REST_AFTER_FAILURE);
+            let partition = lazy.load(transaction)?;
             let next_delayed = partition.release_due(transaction)?.map(|wait| now + wait);
             partition.save(transaction);
             transaction.submit().await?;
@@ -188,7 +188,7 @@ impl Partitions {
             let next_expiry = partition.first_expiry(&nodes).map(|(at, ..)| at);
             let times = [next, next_delayed, next_expiry, partition.wakeups.wake_at(now)];
             next = times.into_iter().flatten().min();
-            slot.rests_until = None;
+            lazy.rests_until = None;
         }
         Ok(next)
     }

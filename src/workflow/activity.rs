@@ -27,7 +27,7 @@ use crate::{
     topic::Topics,
 };
 
-/// Details travel with a node's visits to a shard, those of all its attempts at once.
+/// Details travel with a node's polls of a partition, those of all its attempts at once.
 pub(super) const DETAILS_BYTES_MAX: usize = 4 * 1024;
 
 /// Why an attempt failed: [`retryable`](JobError::retryable), as any error becomes through `?`, or

@@ -55,7 +55,7 @@ fn runner(log: &Log, number: u64, wants_reply: bool) -> TestDelivery {
 }
 
 #[tokio::test(start_paused = true)]
-async fn couriers_hear_replies_and_refusals_in_order() {
+async fn replies_and_refusals_arrive_in_order() {
     simulate(async |actors| {
         let heard = Log::default();
         let a = actors.activate(Log::default().probe("a"), open());

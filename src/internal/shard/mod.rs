@@ -21,6 +21,7 @@ mod founding;
 mod handle;
 mod layout;
 mod lease;
+mod lease_rules;
 mod lease_task;
 mod majority;
 mod members;
@@ -37,7 +38,6 @@ mod snapshot;
 mod state;
 mod sweep;
 mod threads;
-mod timers;
 mod wire;
 
 #[cfg(any(feature = "http", feature = "sim"))]

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use super::{Shards, directory::live_member, timers::Timing};
+use super::{Shards, directory::live_member, lease_rules::Timing};
 
 /// Far below the time after which the thread counts as stalled.
 const TURN_INTERVAL: Duration = Duration::from_millis(500);

@@ -29,7 +29,7 @@ use crate::{
 
 /// The longest that a blocked scheduler delays what it has held back. A shorter timer would often
 /// be the machine's next, which makes each wait for the socket dearer.
-const UNCORK_INTERVAL: Duration = Duration::from_millis(10);
+const FLUSH_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Why a connection ended.
 #[derive(Debug, thiserror::Error)]
@@ -60,7 +60,7 @@ pub(super) struct Connection {
     timer: Pin<Box<Sleep>>,
     timer_due: Moment,
     /// Runs while schedulers hold messages of this link back.
-    uncork_timer: Option<Pin<Box<Sleep>>>,
+    flush_timer: Option<Pin<Box<Sleep>>>,
     /// How much of the present silence this process slept through, and cannot blame on the peer.
     paused: Duration,
 }
@@ -79,7 +79,7 @@ impl Connection {
             transport,
             link,
             received: ReceiveBuffer::new(),
-            uncork_timer: None,
+            flush_timer: None,
             receivers: Receivers::default(),
             receivers_version: 0,
             timer: Box::pin(tokio::time::sleep(Duration::ZERO)),
@@ -129,10 +129,10 @@ impl Connection {
         while self.timer.as_mut().poll(cx).is_ready() {
             self.keep_alive()?;
         }
-        self.poll_uncork_timer(cx);
+        self.poll_flush_timer(cx);
         let wrote = self.link.write(cx, now)?;
         let can_write = wrote != WriteProgress::Blocked;
-        let is_timed = self.uncork_timer.is_some();
+        let is_timed = self.flush_timer.is_some();
         let idle = !more_to_read
             && wrote != WriteProgress::Part
             && self.link.park(cx.waker(), can_write, is_timed);
@@ -196,15 +196,15 @@ impl Connection {
         }
     }
 
-    /// Makes this task take a turn every [`UNCORK_INTERVAL`], for as long as the link is corked.
-    fn poll_uncork_timer(&mut self, cx: &mut Context<'_>) {
+    /// Makes this task take a turn every [`FLUSH_INTERVAL`], for as long as a flush is deferred.
+    fn poll_flush_timer(&mut self, cx: &mut Context<'_>) {
         loop {
-            let has_fired = self.uncork_timer.as_mut().map(|it| it.as_mut().poll(cx).is_ready());
+            let has_fired = self.flush_timer.as_mut().map(|it| it.as_mut().poll(cx).is_ready());
             if has_fired == Some(false) {
                 return;
             }
             let is_wanted = self.link.wants_timer();
-            self.uncork_timer = is_wanted.then(|| Box::pin(tokio::time::sleep(UNCORK_INTERVAL)));
+            self.flush_timer = is_wanted.then(|| Box::pin(tokio::time::sleep(FLUSH_INTERVAL)));
             if !is_wanted {
                 return;
             }

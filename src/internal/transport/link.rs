@@ -90,21 +90,21 @@ struct SendState {
     /// A message was refused, and nothing has been written since.
     refused: bool,
     /// The latest scheduler that has promised to write what it has queued here.
-    corked_by: Option<DeferredFlush>,
+    deferred_by: Option<DeferredFlush>,
     /// What is queued is to be written now, without waiting for a scheduler.
     is_due: bool,
-    uncork_timer: UncorkTimer,
+    flush_timer: FlushTimer,
 }
 
 impl SendState {
     fn has_write(&self) -> bool {
-        self.messages.queued_bytes() > 0 && (self.is_due || self.corked_by.is_none())
+        self.messages.queued_bytes() > 0 && (self.is_due || self.deferred_by.is_none())
     }
 }
 
 /// The state of the timer that writes what a blocked scheduler has held back.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum UncorkTimer {
+enum FlushTimer {
     #[default]
     Off,
     /// A scheduler has sent since the timer was last set.
@@ -249,11 +249,11 @@ impl Link {
     /// otherwise by the connection's task.
     #[inline]
     fn schedule_write(&self, mut queue: MutexGuard<'_, SendState>) {
-        let Some(cork) = DeferredFlush::current() else { return wake(queue) };
-        if mem::replace(&mut queue.uncork_timer, UncorkTimer::Wanted) == UncorkTimer::Off {
+        let Some(deferred) = DeferredFlush::current() else { return wake(queue) };
+        if mem::replace(&mut queue.flush_timer, FlushTimer::Wanted) == FlushTimer::Off {
             wake(queue);
-        } else if queue.corked_by.replace(cork) != Some(cork) {
-            cork.hold(self.0.clone(), 0);
+        } else if queue.deferred_by.replace(deferred) != Some(deferred) {
+            deferred.hold(self.0.clone(), 0);
         }
     }
 
@@ -289,13 +289,13 @@ impl Link {
         self.socket().write(cx, now, |batch| self.take(batch))
     }
 
-    /// Called when the uncork timer is not running. Releases all that schedulers have held back,
+    /// Called when the flush timer is not running. Releases all that schedulers have held back,
     /// and says whether to set the timer.
     pub(super) fn wants_timer(&self) -> bool {
-        let SendState { uncork_timer, is_due, .. } = &mut *self.0.queue.lock();
+        let SendState { flush_timer, is_due, .. } = &mut *self.0.queue.lock();
         *is_due = true;
-        let is_wanted = *uncork_timer == UncorkTimer::Wanted;
-        *uncork_timer = if is_wanted { UncorkTimer::LastRound } else { UncorkTimer::Off };
+        let is_wanted = *flush_timer == FlushTimer::Wanted;
+        *flush_timer = if is_wanted { FlushTimer::LastRound } else { FlushTimer::Off };
         is_wanted
     }
 
@@ -317,7 +317,7 @@ impl Link {
         let mut queue = self.0.queue.lock();
         let idle = self.is_open()
             && !(can_write && queue.has_write())
-            && (has_timer || queue.uncork_timer == UncorkTimer::Off);
+            && (has_timer || queue.flush_timer == FlushTimer::Off);
         if idle {
             queue.task = Some(task.clone());
         }
@@ -347,7 +347,7 @@ impl Flushable for LinkState {
         let link = Link(self);
         let task = {
             let mut queue = link.0.queue.lock();
-            queue.corked_by = None;
+            queue.deferred_by = None;
             queue.is_due = true;
             queue.task.clone().filter(|_| queue.messages.queued_bytes() > 0)
         };

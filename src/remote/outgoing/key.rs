@@ -71,7 +71,7 @@ pub(super) struct KeyHasher(u64);
 
 impl Hasher for KeyHasher {
     fn finish(&self) -> u64 {
-        // The lowest bits chose the partition.
+        // The lowest bits chose the group.
         self.0.rotate_left(u32::BITS)
     }
 

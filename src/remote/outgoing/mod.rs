@@ -46,12 +46,12 @@ use crate::{
 };
 
 /// Streams are spread over this many locks.
-const PARTITIONS: u64 = 16;
+const GROUPS: u64 = 16;
 
-/// What all streams of a partition may hold: 512 MiB for a node.
+/// What all streams of a group may hold: 512 MiB for a node.
 const PARTITION_BYTES_MAX: usize = 32 * 1024 * 1024;
 
-/// In a partition that holds this much…
+/// In a group that holds this much…
 const CROWDED_BYTES: usize = PARTITION_BYTES_MAX / 4;
 
 /// …a stream may hold only this, so that a few stalled targets do not take the room of all others.
@@ -64,15 +64,15 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(50);
 /// The same while there are none, and only links need looking after.
 const IDLE_REVIEW_INTERVAL: Duration = Duration::from_millis(500);
 
-/// A stream's id is made of a serial number, its slot and its partition. A partition's bytes run
+/// A stream's id is made of a serial number, its slot and its group. A group's bytes run
 /// out long before its slots.
 const SLOTS: u64 = 1 << 20;
 
-/// The slots that an empty partition keeps.
+/// The slots that an empty group keeps.
 const IDLE_SLOTS: usize = 256;
 
 #[derive(Default)]
-struct Partition {
+struct StreamGroup {
     ids: HashMap<StreamKey, u64, BuildHasherDefault<KeyHasher>>,
     streams: Slab<CallStream>,
     opened: u64,
@@ -80,10 +80,10 @@ struct Partition {
 }
 
 fn slot_of(id: u64) -> usize {
-    (id / PARTITIONS % SLOTS) as usize
+    (id / GROUPS % SLOTS) as usize
 }
 
-impl Partition {
+impl StreamGroup {
     /// Runs `change` on a stream, and removes the stream if nothing is left in it.
     fn with<T>(&mut self, id: u64, change: impl FnOnce(&mut CallStream) -> T) -> Option<T> {
         let slot = slot_of(id);
@@ -107,8 +107,8 @@ impl Partition {
     fn open(&mut self, key: &StreamKey) -> u64 {
         self.opened += 1;
         let slot = self.streams.vacant_entry();
-        let id = (self.opened.wrapping_mul(SLOTS) + slot.key() as u64).wrapping_mul(PARTITIONS)
-            + key.hash % PARTITIONS;
+        let id = (self.opened.wrapping_mul(SLOTS) + slot.key() as u64).wrapping_mul(GROUPS)
+            + key.hash % GROUPS;
         slot.insert(CallStream::new(id, key.clone()));
         self.ids.insert(key.clone(), id);
         id
@@ -129,7 +129,7 @@ type DeliverLocally<'a> = &'a (dyn Fn(LocalBatch) + Sync);
 
 pub(super) struct OutgoingCalls {
     context: Arc<CallContext>,
-    partitions: [CachePadded<Mutex<Partition>>; PARTITIONS as usize],
+    groups: [CachePadded<Mutex<StreamGroup>>; GROUPS as usize],
     changed: Notify,
     /// [`Self::run`] has found no stream, and must be woken for the next.
     is_idle: AtomicBool,
@@ -137,12 +137,12 @@ pub(super) struct OutgoingCalls {
 
 impl OutgoingCalls {
     pub(super) fn new(context: Arc<CallContext>) -> Self {
-        let partitions = Default::default();
-        Self { context, partitions, changed: Notify::new(), is_idle: false.into() }
+        let groups = Default::default();
+        Self { context, groups, changed: Notify::new(), is_idle: false.into() }
     }
 
-    fn partition(&self, number: u64) -> MutexGuard<'_, Partition> {
-        self.partitions[(number % PARTITIONS) as usize].lock()
+    fn group(&self, number: u64) -> MutexGuard<'_, StreamGroup> {
+        self.groups[(number % GROUPS) as usize].lock()
     }
 
     pub(super) fn push(
@@ -151,29 +151,32 @@ impl OutgoingCalls {
         key: &StreamKey,
         call: OutgoingCall,
     ) -> Result<CallId, Box<NoRoom>> {
-        let mut partition = self.partition(key.hash);
-        if partition.is_full_for(key) {
+        let mut group = self.group(key.hash);
+        if group.is_full_for(key) {
             return Err(Box::new(NoRoom { call, room: None }));
         }
-        let stream = partition.ids.get(key).copied().unwrap_or_else(|| {
+        let stream = group.ids.get(key).copied().unwrap_or_else(|| {
             if self.is_idle.load(SeqCst) && self.is_idle.swap(false, SeqCst) {
                 self.wake();
             }
-            partition.open(key)
+            group.open(key)
         });
-        let cork = DeferredFlush::current();
+        let deferred = DeferredFlush::current();
         let credits = call.credits();
         let push = |stream: &mut CallStream| {
             let call = stream.push(&self.context, call)?;
-            Ok::<_, Box<NoRoom>>((call, cork.filter(|cork| stream.cork(self, *cork))))
+            Ok::<_, Box<NoRoom>>((
+                call,
+                deferred.filter(|deferred| stream.defer_flush(self, *deferred)),
+            ))
         };
-        let (call, cork) = partition.with(stream, push).expect("it was just opened")?;
-        match cork {
-            Some(cork) => {
-                drop(partition);
-                cork.count_call(credits as u32);
+        let (call, deferred) = group.with(stream, push).expect("it was just opened")?;
+        match deferred {
+            Some(deferred) => {
+                drop(group);
+                deferred.count_call(credits as u32);
             }
-            None => self.send(local, stream, partition, CallStream::send_on_path),
+            None => self.send(local, stream, group, CallStream::send_on_path),
         }
         Ok(CallId { stream, call })
     }
@@ -184,14 +187,14 @@ impl OutgoingCalls {
         &'a self,
         local: DeliverLocally<'_>,
         id: u64,
-        mut partition: MutexGuard<'a, Partition>,
+        mut group: MutexGuard<'a, StreamGroup>,
         first: fn(&mut CallStream, &CallContext) -> Option<LocalBatch>,
     ) {
         let context = &*self.context;
-        let mut batch = partition.with(id, |stream| first(stream, context));
+        let mut batch = group.with(id, |stream| first(stream, context));
         while let Some(Some(calls)) = batch {
-            MutexGuard::unlocked(&mut partition, || local(calls));
-            batch = partition.with(id, |stream| {
+            MutexGuard::unlocked(&mut group, || local(calls));
+            batch = group.with(id, |stream| {
                 stream.delivering = false;
                 stream.send(context)
             });
@@ -210,7 +213,7 @@ impl OutgoingCalls {
             }
             stream.is_stalled()
         };
-        if self.partition(id).with(id, answered) == Some(true) {
+        if self.group(id).with(id, answered) == Some(true) {
             self.wake();
         }
     }
@@ -225,17 +228,17 @@ impl OutgoingCalls {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.partitions.iter().all(|partition| partition.lock().streams.is_empty())
+        self.groups.iter().all(|group| group.lock().streams.is_empty())
     }
 
     /// Fails every call.
     pub(super) fn close(&self) {
-        for partition in &self.partitions {
-            let mut partition = partition.lock();
-            let streams = std::mem::take(&mut partition.streams);
+        for group in &self.groups {
+            let mut group = group.lock();
+            let streams = std::mem::take(&mut group.streams);
             // No room is left for later calls.
-            partition.bytes = PARTITION_BYTES_MAX;
-            partition.ids = HashMap::default();
+            group.bytes = PARTITION_BYTES_MAX;
+            group.ids = HashMap::default();
             streams.into_iter().for_each(|(_, stream)| stream.close(&self.context));
         }
     }
@@ -261,20 +264,20 @@ impl OutgoingCalls {
                 is_linked = dial_members(context);
                 context.epochs.expire(now);
             }
-            for number in 0..PARTITIONS {
-                let ids = self.partition(number).ids();
+            for number in 0..GROUPS {
+                let ids = self.group(number).ids();
                 for id in ids {
                     {
-                        let mut partition = self.partition(number);
-                        partition.with(id, |stream| stream.review(context, now));
-                        self.send(local, id, partition, CallStream::send);
+                        let mut group = self.group(number);
+                        group.with(id, |stream| stream.review(context, now));
+                        self.send(local, id, group, CallStream::send);
                     }
                     // Raft shares this thread, and needs it most when many calls are held.
                     tokio::task::coop::consume_budget().await;
                 }
             }
             // Only after a whole interval without a new stream, so that a trickle of calls wakes nobody.
-            let opened = self.partitions.iter().map(|partition| partition.lock().opened).sum();
+            let opened = self.groups.iter().map(|group| group.lock().opened).sum();
             let is_quiet =
                 std::mem::replace(&mut last_opened, opened) == opened && maintained_at == now;
             self.is_idle.store(is_quiet && is_linked, SeqCst);
@@ -290,8 +293,7 @@ impl OutgoingCalls {
 
 impl Flushable for OutgoingCalls {
     fn flush_deferred(self: Arc<Self>, id: u64) {
-        if self.partition(id).with(id, |stream| stream.flush_deferred(&self.context)) == Some(true)
-        {
+        if self.group(id).with(id, |stream| stream.flush_deferred(&self.context)) == Some(true) {
             self.wake();
         }
     }
@@ -333,7 +335,7 @@ impl PendingAsk<'_> {
         how: fn(&mut CallStream, &CallContext, u64) -> Option<Failure>,
     ) -> Option<Failure> {
         let CallId { stream, call } = self.id?;
-        self.calls.partition(stream).with(stream, |it| how(it, &self.calls.context, call))?
+        self.calls.group(stream).with(stream, |it| how(it, &self.calls.context, call))?
     }
 }
 

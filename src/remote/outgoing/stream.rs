@@ -71,7 +71,7 @@ pub(super) struct CallStream {
     /// A thread is delivering calls to this node.
     pub(super) delivering: bool,
     /// The latest scheduler that has promised this stream a [`CallStream::flush_deferred`].
-    corked_by: Option<DeferredFlush>,
+    deferred_by: Option<DeferredFlush>,
     room: Option<Arc<Notify>>,
     /// Senders that were refused, and not yet told of room.
     refused: usize,
@@ -108,7 +108,7 @@ impl CallStream {
             ended_term: None,
             blocked: None,
             delivering: false,
-            corked_by: None,
+            deferred_by: None,
             room: None,
             refused: 0,
         }
@@ -136,30 +136,34 @@ impl CallStream {
         call.number = self.next_call;
         self.calls.push(call);
         self.next_call += 1;
-        if self.in_flight == 0 && !self.delivering && self.corked_by.is_none() {
+        if self.in_flight == 0 && !self.delivering && self.deferred_by.is_none() {
             self.choose_path(context);
         }
         Ok(self.next_call - 1)
     }
 
-    /// Leaves what is unsent to `cork`'s next flush, if it is for another node. Says whether it did.
-    pub(super) fn cork(&mut self, owner: &Arc<impl Flushable>, cork: DeferredFlush) -> bool {
-        if self.corked_by == Some(cork) {
+    /// Leaves what is unsent to `deferred`'s next flush, if it is for another node. Says whether it did.
+    pub(super) fn defer_flush(
+        &mut self,
+        owner: &Arc<impl Flushable>,
+        deferred: DeferredFlush,
+    ) -> bool {
+        if self.deferred_by == Some(deferred) {
             return true;
         }
-        let is_corked =
+        let is_deferred =
             !self.is_paused && self.path.as_ref().is_some_and(|path| path.link.is_some());
-        if is_corked {
-            self.corked_by = Some(cork);
-            cork.hold(owner.clone(), self.id);
+        if is_deferred {
+            self.deferred_by = Some(deferred);
+            deferred.hold(owner.clone(), self.id);
         }
-        is_corked
+        is_deferred
     }
 
     /// Sends on the path that was chosen. Returns whether what is left needs another. A link that
     /// is only full is tried again at the next review.
     pub(super) fn flush_deferred(&mut self, context: &CallContext) -> bool {
-        self.corked_by = None;
+        self.deferred_by = None;
         self.transmit(context);
         let is_open = |path: &Path| path.link.is_some() && !path.is_closed();
         self.is_stalled() && (self.is_paused || !self.path.as_ref().is_some_and(is_open))
@@ -169,7 +173,7 @@ impl CallStream {
     pub(super) fn is_stalled(&self) -> bool {
         self.in_flight == 0
             && !self.calls.is_empty()
-            && (self.is_paused || self.corked_by.is_none())
+            && (self.is_paused || self.deferred_by.is_none())
     }
 
     /// Sends what can be sent. Calls for this node are returned: the caller delivers them and
@@ -186,7 +190,7 @@ impl CallStream {
 
     /// As [`Self::send`], right after a push, which has chosen the path.
     pub(super) fn send_on_path(&mut self, context: &CallContext) -> Option<LocalBatch> {
-        self.corked_by = None;
+        self.deferred_by = None;
         let path = self.path.as_ref().filter(|_| !self.is_paused && !self.delivering)?;
         if path.link.is_some() {
             self.transmit(context);

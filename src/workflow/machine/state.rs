@@ -70,7 +70,7 @@ pub(in crate::workflow) enum StepGuard {
     Compensating,
 }
 
-struct Slot {
+struct StepState {
     kind: EventKind,
     guard: StepGuard,
     /// For a timer, by the workflow's clock.
@@ -95,8 +95,8 @@ pub(in crate::workflow) struct State {
     pub(in crate::workflow) now: u64,
     draws: u64,
     pub(in crate::workflow) next_step: u64,
-    slots: BTreeMap<u64, Slot>,
-    /// Slots without an outcome.
+    steps: BTreeMap<u64, StepState>,
+    /// Steps without an outcome.
     pending: usize,
     /// Futures that are polled again after every event, each with the signal that it waits for.
     waiters: BTreeMap<u64, (Option<&'static str>, StepGuard, Waker)>,
@@ -154,7 +154,7 @@ impl State {
     pub(super) fn end_turn(&mut self) -> Result<Vec<Command>, Blockage> {
         debug_assert_eq!(
             self.pending,
-            self.slots.values().filter(|it| it.outcome.is_none()).count()
+            self.steps.values().filter(|it| it.outcome.is_none()).count()
         );
         self.skip_markers(None);
         if let Some(left) = self.turn.recorded.take().and_then(|mut it| it.pop_front()) {
@@ -248,7 +248,7 @@ impl State {
         let step = self.next_step;
         let kind = command.event.kind;
         let due = self.now.saturating_add(command.event.millis);
-        let slot = Slot {
+        let state = StepState {
             kind,
             guard,
             due,
@@ -257,7 +257,7 @@ impl State {
             is_stopping: false,
             is_abandoned: false,
         };
-        assert!(self.slots.insert(step, slot).is_none(), "step {step} has begun twice");
+        assert!(self.steps.insert(step, state).is_none(), "step {step} has begun twice");
         self.next_step += 1;
         self.pending += 1;
         command.event.step = step;
@@ -269,12 +269,12 @@ impl State {
     }
 
     pub(in crate::workflow) fn poll_step(&mut self, step: u64, waker: &Waker) -> Poll<StepOutcome> {
-        let slot = self.slots.get_mut(&step).expect("a slot stays until its future has read it");
-        let Some(outcome) = slot.outcome.take() else {
-            slot.waker = Some(waker.clone());
+        let state = self.steps.get_mut(&step).expect("a step stays until its future has read it");
+        let Some(outcome) = state.outcome.take() else {
+            state.waker = Some(waker.clone());
             return Poll::Pending;
         };
-        self.slots.remove(&step);
+        self.steps.remove(&step);
         Poll::Ready(outcome)
     }
 
@@ -283,19 +283,21 @@ impl State {
         if self.is_pending(step) {
             self.stop(step);
         }
-        match self.slots.get_mut(&step) {
-            Some(slot) if slot.outcome.is_none() => (slot.is_abandoned, slot.waker) = (true, None),
-            _ => drop(self.slots.remove(&step)),
+        match self.steps.get_mut(&step) {
+            Some(state) if state.outcome.is_none() => {
+                (state.is_abandoned, state.waker) = (true, None)
+            }
+            _ => drop(self.steps.remove(&step)),
         }
     }
 
     /// Whether a step from `first` on has been dropped and has not ended yet.
     pub(in crate::workflow) fn has_abandoned_steps(&self, first: u64) -> bool {
-        self.slots.range(first..).any(|(_, slot)| slot.is_abandoned)
+        self.steps.range(first..).any(|(_, state)| state.is_abandoned)
     }
 
     pub(super) fn is_pending(&self, step: u64) -> bool {
-        self.slots.get(&step).is_some_and(|slot| slot.outcome.is_none())
+        self.steps.get(&step).is_some_and(|state| state.outcome.is_none())
     }
 
     pub(super) fn end_step(&mut self, event: &Event) {
@@ -303,7 +305,7 @@ impl State {
             self.fault = Some(Blockage::mismatch(event.step, Some(event.quote()), None));
             return;
         }
-        self.now = self.now.max(self.slots[&event.step].due);
+        self.now = self.now.max(self.steps[&event.step].due);
         let result = || event.payload.clone().unwrap_or(Payload(Default::default()));
         self.settle(event.step, event.error.clone().map_or_else(|| Ok(result()), Err));
     }
@@ -311,7 +313,7 @@ impl State {
     pub(super) fn cancel(&mut self) {
         self.is_cancelled = true;
         let open = self
-            .slots
+            .steps
             .iter()
             .filter(|(_, it)| it.guard == StepGuard::Plain && it.outcome.is_none());
         for step in open.map(|(step, _)| *step).collect::<Vec<_>>() {
@@ -320,10 +322,10 @@ impl State {
     }
 
     fn stop(&mut self, step: u64) {
-        let slot = self.slots.get_mut(&step).expect("it is pending");
-        let kind = slot.kind;
+        let state = self.steps.get_mut(&step).expect("it is pending");
+        let kind = state.kind;
         // A command to an entity cannot be taken back.
-        if std::mem::replace(&mut slot.is_stopping, true) || kind == EventKind::EntityCalled {
+        if std::mem::replace(&mut state.is_stopping, true) || kind == EventKind::EntityCalled {
             return;
         }
         self.give(Command::plain(Event::new(EventKind::StepCancelled, step, "")));
@@ -334,13 +336,13 @@ impl State {
 
     fn settle(&mut self, step: u64, outcome: StepOutcome) {
         self.pending -= 1;
-        let slot = self.slots.get_mut(&step).expect("it is pending");
-        assert!(slot.outcome.is_none(), "step {step} has ended twice");
-        if slot.is_abandoned {
-            self.slots.remove(&step);
+        let state = self.steps.get_mut(&step).expect("it is pending");
+        assert!(state.outcome.is_none(), "step {step} has ended twice");
+        if state.is_abandoned {
+            self.steps.remove(&step);
         } else {
-            slot.outcome = Some(outcome);
-            if let Some(waker) = slot.waker.take() {
+            state.outcome = Some(outcome);
+            if let Some(waker) = state.waker.take() {
                 waker.wake();
             }
         }

@@ -165,7 +165,7 @@ fn fuzzed_datagrams_are_never_opened() {
     Target::new("sealed datagrams", samples, open).fuzz(3000);
 }
 
-/// What a holder of the secret could send: the kind, the ticket and the part are all fuzzed, and
+/// What a holder of the secret could send: the kind, the cookie and the part are all fuzzed, and
 /// then given a checksum and a tag that fit.
 #[test]
 fn fuzzed_contents_and_parts_are_survived() {

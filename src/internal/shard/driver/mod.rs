@@ -35,12 +35,12 @@ use super::{
     effects::{Effects, LogRead, WriteReceipt, WriteRound},
     layout::{self, Descriptor, ShardRecord, Slot, Tombstone},
     lease::{LeaseAction, LeaseRequest},
+    lease_rules::Timing,
     lease_task::AllHooks,
     members::Target,
     replica::{Pauses, RUN_BYTES, Replica},
     snapshot::{OutgoingSnapshot, ReceivedSnapshot, Snapshots},
     sweep,
-    timers::Timing,
     wire::{Delays, Packet},
 };
 use crate::{

@@ -38,8 +38,8 @@ use super::{
     Error,
     effects::Effects,
     layout::{Descriptor, Progress, ShardRecord, Slot, TermStarts, Tombstone},
+    lease_rules::{LeaseTimers, TimerAction, Timing},
     members::Members,
-    timers::{LeaseTimers, TimerAction, Timing},
 };
 use crate::{
     codec,
