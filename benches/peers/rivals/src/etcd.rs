@@ -12,7 +12,7 @@ use tokio::{net::TcpStream, sync::mpsc, time::sleep};
 use crate::{
     POLL,
     load::{after, closed, open, visit},
-    work::{Order, VALUE_BYTES, answer, key_of, value},
+    work::{VALUE_BYTES, WorkOrder, answer, key_of, value},
 };
 
 /// A write that a member has passed on to a dead leader hangs for seconds. So after a death a new
@@ -158,7 +158,7 @@ async fn await_leader(ports: &[u16]) -> usize {
     }
 }
 
-pub async fn drive(ports: Vec<u16>, mut orders: mpsc::Receiver<Order>) {
+pub async fn drive(ports: Vec<u16>, mut orders: mpsc::Receiver<WorkOrder>) {
     let ports = &ports[..];
     let mut member = Member::connect(ports[await_leader(ports).await]).await.unwrap();
     while let Some(order) = orders.recv().await {

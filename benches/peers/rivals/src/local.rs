@@ -4,7 +4,7 @@ use std::{thread, time::Instant};
 
 use tokio::sync::{mpsc, oneshot};
 
-use crate::work::{Order, answer, nanos_each, produce, resident_bytes};
+use crate::work::{WorkOrder, answer, nanos_each, produce, resident_bytes};
 
 /// On one thread a sender yields this often, which keeps an unbounded queue in the cache.
 const BURST: u64 = 1024;
@@ -29,7 +29,7 @@ pub trait Counter: Clone + Send + Sync + 'static {
     }
 }
 
-pub fn serve<C: Counter>(mut orders: mpsc::Receiver<Order>) {
+pub fn serve<C: Counter>(mut orders: mpsc::Receiver<WorkOrder>) {
     while let Some(order) = orders.blocking_recv() {
         answer(&match order.parts() {
             ("settle", _) => Vec::new(),

@@ -9,7 +9,7 @@ use tokio::{sync::mpsc, time::sleep};
 use crate::{
     POLL,
     load::{after, closed, open},
-    work::{Order, answer},
+    work::{WorkOrder, answer},
 };
 
 const GROUP: &str = "echoes";
@@ -55,7 +55,7 @@ pub async fn host(port: u16) {
     ended.await.unwrap();
 }
 
-pub async fn call(port: u16, mut orders: mpsc::Receiver<Order>) {
+pub async fn call(port: u16, mut orders: mpsc::Receiver<WorkOrder>) {
     let node = node("caller", 0).await;
     while client_connect(&node, (Ipv4Addr::LOCALHOST, port)).await.is_err() {
         sleep(POLL).await;

@@ -13,7 +13,7 @@ use tokio::{
 use crate::{
     POLL,
     load::closed,
-    work::{Order, answer, key_of, value},
+    work::{WorkOrder, answer, key_of, value},
 };
 
 const PIPELINE: u64 = 16;
@@ -70,7 +70,7 @@ async fn connect(port: u16) -> TcpStream {
     }
 }
 
-pub async fn drive(port: u16, mut orders: mpsc::Receiver<Order>) {
+pub async fn drive(port: u16, mut orders: mpsc::Receiver<WorkOrder>) {
     let mut first = connect(port).await;
     while let Some(order) = orders.recv().await {
         answer(&match order.parts() {
