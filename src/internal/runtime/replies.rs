@@ -1,7 +1,7 @@
 //! Numbers a shard's submissions, and releases replies in that order as the submissions commit.
 //!
 //! This is the one part of the runtime that runs on the Raft thread. It only waits for that thread,
-//! and touches no disk. On another thread, the added wake-ups made a durable write a fifth slower.
+//! and touches no disk. On another thread, each write would cost two more wake-ups.
 
 use std::{
     convert::Infallible,
