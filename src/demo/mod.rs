@@ -6,7 +6,7 @@
 //! |---|---|
 //! | pool `jobs` | `run {sleep_ms?, query_ms?, spin_ms?, panic?}` replies `{node}` |
 //! | durable entity `counter` | `add {n}` and `get {}` reply `{value}` |
-//! | durable entity `account` | `deposit {amount}` and `get {}` reply `{balance}`; `pay {to, amount}` replies `{paid}` |
+//! | durable entity `account` | `deposit {amount}` and `get {}` reply `{balance}`; `pay {to, amount}` replies `{paid}`; `jam {on}` makes `deposit` panic |
 //! | sharded actor `room` | `play {spin_ms?}` and `get {}` reply `{moves, node}` |
 //! | workflow `order` | Input `{fail_at?, step_ms?}`: a saga of `reserve`, `charge` and `fulfil` |
 //! | workflow `short_order` | The same, but forgotten a minute after its end |
