@@ -89,6 +89,7 @@ mod sync {
     pub(super) use crossbeam::utils::Backoff as SpinWait;
 }
 
+pub(crate) use self::scheduler::with_cost;
 #[cfg(any(test, feature = "sim"))]
 pub(crate) use self::scheduler::{is_in_simulated_round, spend};
 pub use self::{

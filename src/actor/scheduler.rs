@@ -168,6 +168,15 @@ pub(crate) fn spend(cost: Duration) {
     }
 }
 
+/// Runs users' code on a thread that is no scheduler, and says what it spent if that is simulated.
+pub(crate) fn with_cost<T>(is_simulated: bool, code: impl FnOnce() -> T) -> (T, Duration) {
+    // No scheduler has this address.
+    CURRENT.set(usize::from(is_simulated));
+    let output = code();
+    CURRENT.set(0);
+    (output, SPENT.take())
+}
+
 #[cfg(any(test, feature = "sim"))]
 pub(crate) fn is_in_simulated_round() -> bool {
     CURRENT.get() != 0 && ROUND_ENDS.get().is_none()

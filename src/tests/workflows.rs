@@ -4,6 +4,7 @@ mod activities;
 mod family;
 #[cfg(feature = "cli")]
 mod http;
+mod isolation;
 mod lives;
 mod queues;
 mod sagas;

@@ -47,6 +47,8 @@ pub enum BlockCause {
     MissingCode,
     /// Its next step needs an activity, a command or a type that not every node has yet.
     AwaitsUpgrade,
+    /// The code is in a blocking call or a long computation. The workflow goes on when that returns.
+    Blocking,
 }
 
 impl Blockage {
@@ -71,9 +73,17 @@ impl Blockage {
             }
             BlockCause::MissingCode => "give it to every node's builder",
             BlockCause::AwaitsUpgrade => "finish the upgrade; the workflow then goes on by itself",
+            BlockCause::Blocking => {
+                "move blocking calls and long computations into an activity, since every replay \
+                 repeats them; the workflow goes on if the code returns"
+            }
         };
         let detail = shorten(detail.to_string(), DETAIL_BYTES_MAX);
         Self { cause, step, detail, recorded: None, asked: None, fix: fix.into() }
+    }
+
+    pub(super) fn unreadable_history(why: impl fmt::Display) -> Self {
+        Self::new(BlockCause::Unreadable, 0, format!("its history cannot be read: {why}"))
     }
 
     pub(super) fn mismatch(step: u64, recorded: Option<String>, asked: Option<String>) -> Self {

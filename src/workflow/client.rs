@@ -1,15 +1,22 @@
 //! An application's handle to all its workflows.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+};
 
 use futures_util::future::try_join_all;
+use parking_lot::Mutex;
 use serde::Serialize;
+use tokio::time::Instant;
 
 use super::{
     ActivityError, Error, Filter, NodeHandles, Page, Registry, Token,
     activity::{self, Task},
     engine::WorkflowService,
     payload::Payload,
+    threads::CodeThreads,
+    windows::WINDOW_BYTES,
     wire::{ADDRESS, ActivityReport, Refusal, Reply, WorkflowRequest},
 };
 use crate::{
@@ -22,6 +29,12 @@ use crate::{
     runtime::{Runtime, ServiceClient, ServiceThread},
     shard::Format,
 };
+
+/// The full batches of heads that one call of a listing reads: about 4,000 workflows.
+const LIST_BATCHES_MAX: usize = 32;
+
+/// Schedulers for each shared thread of workflows' code, which is a small part of a step.
+const SCHEDULERS_PER_THREAD: usize = 2;
 
 /// All workflows of the cluster. Clones are cheap.
 #[derive(Clone)]
@@ -47,8 +60,16 @@ impl Workflows {
             let registry = registry.clone();
             let task_queues = queues.task_queues();
             let env = handles.remotes.actors().env().clone();
+            let shared = handles.remotes.actors().schedulers().div_ceil(SCHEDULERS_PER_THREAD);
+            // Only the services keep them, so they end with the node's last shard.
+            let in_use = Mutex::new(Weak::new());
             let new_service = move || {
-                WorkflowService::new(registry.clone(), Partitions::new(&task_queues), env.random())
+                let mut in_use = in_use.lock();
+                let new_threads = || Arc::new(CodeThreads::new(env.clone(), shared));
+                let threads = in_use.upgrade().unwrap_or_else(new_threads);
+                *in_use = Arc::downgrade(&threads);
+                let task_queues = Partitions::new(&task_queues);
+                WorkflowService::new(registry.clone(), task_queues, threads, env.random())
             };
             runtime.serve(ServiceThread::Scheduler("workflows"), new_service);
         }
@@ -59,10 +80,12 @@ impl Workflows {
     }
 
     /// Up to `limit` workflows that match `filter`, from the place `after` that an earlier page
-    /// gave. There is no index: it reads every workflow of the filter's type and prefix.
+    /// gave. There is no index, and one call reads only a few thousand workflows of the filter's
+    /// type and prefix. So a page may be short or empty: go on until it has no `next`.
     ///
     /// # Errors
-    /// If the filter's type is unknown, or a shard gives no answer in time.
+    /// If the filter's type is unknown, too many listings are under way, or a shard gives no answer
+    /// in time.
     pub async fn list(
         &self,
         filter: &Filter,
@@ -77,6 +100,8 @@ impl Workflows {
         let mut shard = after.map_or(0, |key| placement::shard_of(key.as_bytes(), shards).0);
         let mut workflows = Vec::new();
         let mut after = after.map(str::to_owned);
+        let deadline = Instant::now() + self.client.ask_timeout() / 2;
+        let mut batches = 0;
         while workflows.len() < limit.max(1) && shard < shards {
             let limit = limit.max(1) - workflows.len();
             let request = WorkflowRequest::List { filter: filter.clone(), after, limit };
@@ -87,7 +112,11 @@ impl Workflows {
             };
             workflows.extend(page);
             shard += u16::from(last.is_none());
+            batches += usize::from(last.is_some());
             after = last;
+            if after.is_some() && (batches >= LIST_BATCHES_MAX || Instant::now() >= deadline) {
+                break;
+            }
         }
         Ok(Page { workflows, next: after })
     }
@@ -193,6 +222,27 @@ impl Workflows {
     ) -> Result<Reply, Error> {
         let is_read = request.is_read();
         let idempotency_key = idempotency_key.filter(|_| !is_read);
+        let window = match (&place, request.weight()) {
+            (Place::Keyed(key), Some(weight)) => Some((key.clone(), weight)),
+            // No workflow has the empty key. All listings share its window, two batches at a time.
+            _ if matches!(request, WorkflowRequest::List { .. }) => {
+                Some(("".into(), WINDOW_BYTES / 2))
+            }
+            _ => None,
+        };
+        let _share = match window {
+            Some((key, weight)) => {
+                let patience = self.client.ask_timeout() / 2;
+                Some(
+                    self.registry
+                        .windows
+                        .enter(&key, weight, patience)
+                        .await
+                        .map_err(Error::call)?,
+                )
+            }
+            None => None,
+        };
         let asked = self.client.ask_with(place, &request, idempotency_key, request.wait());
         match asked.await {
             Ok(response) => Result::<Reply, Refusal>::map_err(response, Error::from),

@@ -12,6 +12,39 @@ const UNKNOWN: &str = "(unknown)";
 
 const LABELS: [&str; 5] = ["started", "blocked", "completed", "failed", "cancelled"];
 
+/// Workflows that a count names.
+const EXAMPLES_MAX: usize = 5;
+
+/// The workflows that wait for a person, as of a second or two ago.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Attention {
+    pub(crate) blocked: Troubled,
+    pub(crate) failed_compensations: Troubled,
+}
+
+/// The workflows that have one kind of trouble.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Troubled {
+    pub(crate) count: u64,
+    /// When the oldest became blocked, in milliseconds since 1970.
+    pub(crate) oldest_ms: Option<u64>,
+    /// A few of them, each as its type, a slash and its id.
+    pub(crate) examples: Vec<String>,
+}
+
+impl Troubled {
+    pub(super) fn add(&mut self, key: &str, since_ms: Option<u64>) {
+        self.merge(&Self { count: 1, oldest_ms: since_ms, examples: vec![key.into()] });
+    }
+
+    fn merge(&mut self, other: &Self) {
+        self.count += other.count;
+        self.oldest_ms = self.oldest_ms.into_iter().chain(other.oldest_ms).min();
+        let room = EXAMPLES_MAX - self.examples.len();
+        self.examples.extend(other.examples.iter().take(room).cloned());
+    }
+}
+
 impl Registry {
     /// `Running` stands for the start.
     pub(super) fn count(&self, key: &str, status: Status) {
@@ -38,6 +71,16 @@ impl Registry {
 }
 
 impl Workflows {
+    /// Of the shards that this node leads. It reads only memory.
+    pub(crate) fn attention(&self) -> Attention {
+        let mut all = Attention::default();
+        for shard in self.registry.attention.lock().values() {
+            all.blocked.merge(&shard.blocked);
+            all.failed_compensations.merge(&shard.failed_compensations);
+        }
+        all
+    }
+
     pub(crate) fn broadcast(&self) -> &Counts {
         &self.registry.counts
     }

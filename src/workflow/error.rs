@@ -105,7 +105,7 @@ pub enum Error {
     /// The workflow has ended, so it takes no signal and cannot be stopped.
     #[error("the workflow has ended")]
     Ended,
-    /// The workflow has as many signals waiting as it may.
+    /// The workflow has as many signals, or bytes of them, waiting as it may.
     #[error("too many signals, or too many names of signals, are waiting for this workflow")]
     Full,
     /// No activity waits for this token: it has ended or timed out, or the token is wrong.

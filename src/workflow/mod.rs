@@ -29,12 +29,15 @@ mod spec;
 mod status;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod token;
 mod untyped_handle;
+mod windows;
 mod wire;
 
 pub(crate) use self::{
     activity::NodeHandles,
+    counts::{Attention, Troubled},
     registry::{Blocked, Registry},
 };
 pub use self::{

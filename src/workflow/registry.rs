@@ -5,7 +5,8 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     Activity, ActivityContext, ActivityError, Blockage, Error, TaskQueueSpec, WorkflowSpec,
-    activity::ActivityCode, limits::check_name, names::DEFAULT_QUEUE,
+    activity::ActivityCode, counts::Attention, limits::check_name, names::DEFAULT_QUEUE,
+    windows::Windows,
 };
 use crate::{
     actor::CountedBroadcast,
@@ -31,7 +32,12 @@ pub(crate) struct Registry {
     /// Until the job queues take them.
     queues: VecMap<&'static str, TaskQueueSpec>,
     pub(super) queue_names: VecSet<&'static str>,
+    /// Those that are meant to hold a backlog, up to a capacity that the application has set.
+    pub(super) queues_with_capacity: VecSet<&'static str>,
     pub(super) counts: Counts,
+    /// By the instance of each shard's service.
+    pub(super) attention: Mutex<VecMap<u64, Attention>>,
+    pub(super) windows: Windows,
     /// Activities that were asked for in vain. Their names are constants, so there are few.
     missed: Mutex<VecSet<String>>,
     /// The first thing that keeps the node from starting.
@@ -63,6 +69,9 @@ impl Registry {
     pub(crate) fn add_queue(&mut self, queue: TaskQueueSpec) {
         let name = queue.name;
         let checked = check_name("a task queue", queue.name);
+        if queue.has_capacity {
+            self.queues_with_capacity.insert(name);
+        }
         let is_new = self.queues.insert(name, queue).is_none();
         self.queue_names.insert(name);
         self.note(checked.map_err(|error| error.to_string()), is_new, "task queues", name);

@@ -195,13 +195,15 @@ impl fmt::Debug for WorkflowSpec {
 #[must_use]
 pub struct TaskQueueSpec {
     pub(super) name: &'static str,
+    pub(super) has_capacity: bool,
     spec: QueueSpec<()>,
 }
 
 impl TaskQueueSpec {
     /// Activities that name no queue run on the one called `default`.
     pub fn new(name: &'static str) -> Self {
-        Self { name, spec: QueueSpec::task_queue(name).workers(8, 512).timeout(START_TO_CLOSE) }
+        let spec = QueueSpec::task_queue(name).workers(8, 512).timeout(START_TO_CLOSE);
+        Self { name, has_capacity: false, spec }
     }
 
     /// Runs its activities only on nodes that have `capability` in `node.capabilities`.
@@ -226,10 +228,13 @@ impl TaskQueueSpec {
         Self { spec: self.spec.stop_timeout(timeout), ..self }
     }
 
-    /// The activities that may be open before clients are refused new workflows: a million by
-    /// default. Each shard holds an equal part, rounded up.
+    /// Lets the queue hold a backlog: this many activities may be open before clients are refused
+    /// new workflows of the types that fill it. Each shard holds an equal part, rounded up.
+    ///
+    /// By default that is a million, but they are also refused while 8,192 activities are ready and
+    /// the oldest has waited for a second.
     pub fn capacity(self, activities: u64) -> Self {
-        Self { spec: self.spec.capacity(activities), ..self }
+        Self { spec: self.spec.capacity(activities), has_capacity: true, ..self }
     }
 
     pub(super) fn into_settings(self) -> QueueSettings {

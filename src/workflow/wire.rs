@@ -6,8 +6,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Blockage, Description, Error, Filter, Summary, Token, WorkflowError, machine::StepOutcome,
+    Blockage, Description, Error, Filter, Summary, Token, WorkflowError,
+    machine::StepOutcome,
     payload::Payload,
+    windows::{CALL_BYTES, WINDOW_BYTES},
 };
 use crate::{
     codec::cbor::Record,
@@ -83,6 +85,19 @@ impl WorkflowRequest {
                 Duration::from_millis(*wait_ms)
             }
             _ => Duration::ZERO,
+        }
+    }
+
+    /// What it takes of its workflow's window. The others pass a flood, so that an operator can
+    /// still see the workflow and stop it.
+    pub(super) fn weight(&self) -> Option<usize> {
+        match self {
+            Self::Signal { value, input, .. } => {
+                Some(CALL_BYTES + value.len() + input.as_ref().map_or(0, Payload::len))
+            }
+            Self::Query { argument, .. } => Some(CALL_BYTES + argument.len()),
+            Self::History { .. } => Some(WINDOW_BYTES / 2),
+            _ => None,
         }
     }
 

@@ -76,6 +76,7 @@ fn a_month_s_sleep_holds_no_memory_and_outlasts_a_crash_of_every_node() {
         }))
     });
     cluster.start_flow();
+    cluster.run_for(secs(1));
     assert_eq!(log.story(), "dropped");
     (0..3).for_each(|node| cluster.crash(node));
     (0..3).for_each(|node| cluster.restart(node));

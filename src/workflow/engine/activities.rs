@@ -93,6 +93,7 @@ impl Engine<'_> {
             self.claim_ended(&poll.queue, &poll.node, claim, end)?;
             self.submit_if_large().await?;
         }
+        self.run_code().await?;
         Ok(Some(PollReply { stopping, ..self.task_queues.finish_poll(self.transaction, poll)? }))
     }
 

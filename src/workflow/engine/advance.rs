@@ -25,60 +25,40 @@ use crate::{
     },
 };
 
-/// Events that one workflow is given before the shard's others get a turn.
-const TURNS_MAX: usize = 256;
-
-/// How long workflows rest while the shard's outbox is full.
-const OUTBOX_REST_MS: u64 = 1000;
+/// A workflow's end is told at once to its waiters, up to this many bytes in all. The others learn
+/// of it as their waits run out.
+const REPLIES_BYTES_MAX: usize = 4 * 1024 * 1024;
 
 /// How often a workflow that has ended looks for the task queue of a compensation that is overdue.
 const STRANDED_REST_MS: u64 = 60_000;
 
 impl Engine<'_> {
+    /// Has the code [run](Self::run_code) before this step ends, if there is news for it.
     pub(super) fn advance(&mut self, run: &mut Run) -> Result<(), Failure> {
         run.is_changed |= run.head.resume_at.take().is_some();
-        if self.block_if_stranded(run) {
-            return Ok(());
-        }
-        for turn in 0.. {
-            let has_work = match &run.head.blocked {
-                Some((_, instance)) => *instance != self.instance,
-                None => !run.head.lines.is_empty(),
-            };
-            if !has_work || run.head.end.is_some() {
-                break;
-            }
-            if let Err(blockage) = self.load_machine(run) {
-                self.block(run, blockage);
-                break;
-            }
-            run.is_changed |= run.head.blocked.take().is_some();
-            let Some(event) = self.next_event(run)? else { break };
-            let is_outbox_full = self.transaction.outbox_len() >= BACKGROUND_BACKLOG_MAX;
-            if is_outbox_full || turn >= TURNS_MAX || (turn > 0 && self.transaction.is_large()) {
-                // The time 0 has come by every node's clock.
-                let time = if is_outbox_full { self.now() + OUTBOX_REST_MS } else { 0 };
-                run.head.resume_at = Some(time);
-                run.is_changed = true;
-                break;
-            }
-            self.turn(run, event)?;
-            if run.head.resume_at.is_some() {
-                break;
-            }
-        }
+        let is_stranded = self.block_if_stranded(run);
+        let has_work = match &run.head.blocked {
+            Some((_, instance)) => *instance != self.instance,
+            None => run.head.lines.keys().any(|line| run.may_take_from(line)),
+        };
+        run.is_due = has_work && !is_stranded && run.head.end.is_none();
         Ok(())
     }
 
-    fn turn(&mut self, run: &mut Run, event: Event) -> Result<(), Failure> {
-        let machine = run.machine.as_mut().expect("it has been loaded");
-        if !machine.expects(&event) {
-            self.take_event(run, &event);
-            return Ok(());
-        }
-        let commands = machine.deliver(&event).and_then(|all| self.check_queues(all));
-        let warnings = machine.warnings();
-        let commands = match commands {
+    pub(super) fn is_held_back(&self, _: &mut Run) -> bool {
+        self.transaction.outbox_len() >= BACKGROUND_BACKLOG_MAX
+    }
+
+    /// The code has been given `event`. `unread` are the signals for its next run.
+    pub(super) fn end_turn(
+        &mut self,
+        run: &mut Run,
+        event: Event,
+        commands: Vec<Command>,
+        unread: Vec<Event>,
+    ) -> Result<(), Failure> {
+        let warnings = run.machine.as_ref().expect("it has just run").view.warnings.clone();
+        let commands = match self.check_queues(commands) {
             Ok(commands) => commands,
             Err(blockage) => {
                 self.block(run, blockage);
@@ -94,6 +74,7 @@ impl Engine<'_> {
         run.head.warnings.retain(|it| it.outlasts_run() && !warnings.contains(it));
         run.head.warnings.extend(warnings);
         self.take_event(run, &event);
+        unread.into_iter().rev().for_each(|signal| self.queue_event_first(run, signal));
         self.record(run, [&event].into_iter().chain(commands.iter().map(|it| &it.event)));
         commands.into_iter().try_for_each(|command| self.carry_out(run, command))
     }
@@ -144,6 +125,9 @@ impl Engine<'_> {
         Command { event, detail }: Command,
     ) -> Result<(), Failure> {
         if let CommandDetail::Activity { queue, policy } = detail {
+            if let Some(kind) = self.kind_of(&run.key) {
+                self.intake.note_task(kind, queue);
+            }
             self.schedule(run, event, queue, policy);
             return Ok(());
         }
@@ -225,20 +209,15 @@ impl Engine<'_> {
     }
 
     fn continue_as_new(&mut self, run: &mut Run, input: Payload) -> Result<(), Failure> {
-        let mut machine = run.machine.take().expect("it has just given the command");
+        let next_step = run.machine.take().expect("it has just given the command").view.next_step;
         self.close_steps(run)?;
-        machine
-            .take_unread()
-            .into_iter()
-            .rev()
-            .for_each(|signal| self.queue_event_first(run, signal));
         if run.head.is_cancel_requested {
             self.queue_event_first(
                 run,
                 Event { time: self.now(), ..Event::new(EventKind::CancelRequested, 0, "") },
             );
         }
-        self.open_run(run, input, machine.next_step());
+        self.open_run(run, input, next_step);
         Ok(())
     }
 
@@ -258,12 +237,15 @@ impl Engine<'_> {
         let time = self.now();
         let kept_until = time + to_millis(spec.map_or(RETENTION, |it| it.retention));
         self.registry.count(&run.key, status);
+        let reply_bytes = outcome.as_ref().map_or_else(|it| it.message().len(), Payload::len);
         run.head.end = Some(End { status, outcome, time, kept_until });
         run.head.blocked = None;
         run.head.resume_at = None;
         run.machine = None;
         run.is_changed = true;
-        while let Some(waiter) = self.waiters.take(&run.key) {
+        self.turns.forget(&run.key);
+        for _ in 0..REPLIES_BYTES_MAX / reply_bytes.max(1) {
+            let Some(waiter) = self.waiters.take(&run.key) else { break };
             let reply = Ok::<_, Refusal>(self.report(run, waiter.wants_description));
             self.transaction.reply_after_commit(waiter.call, &reply);
         }
@@ -282,14 +264,7 @@ impl Engine<'_> {
         let Some(mut run) = self.check_out(key)? else { return Ok(()) };
         self.fire_due_steps(&mut run)?;
         self.advance(&mut run)?;
-        // A timer that has fired and is not moved must fire again: the time may have gone back.
-        if let Some(at) = run.head.expires {
-            self.transaction.keep_timer(Timeline::Elapsed, at);
-        }
-        if let Some(due) = run.head.due.filter(|due| run.head.next_due(self.registry) == Some(*due))
-        {
-            self.transaction.keep_timer(Timeline::Date, due);
-        }
+        run.is_woken = true;
         self.check_in(run);
         Ok(())
     }

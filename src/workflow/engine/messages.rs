@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{
-    records::OpenStep,
+    records::{Head, OpenStep},
     state::{Engine, Run},
 };
 use crate::{
@@ -24,20 +24,13 @@ use crate::{
 
 /// Signals that may wait for one workflow before clients are refused.
 const SIGNALS_MAX: u64 = 10_000;
+const SIGNAL_BYTES_MAX: usize = 32 * 1024 * 1024;
 
 /// Their names are in the workflow's head.
 const LINES_MAX: usize = 128;
 
 /// The names in messages are constants of the application, so it takes a fault to reach this.
 const LINES_FROM_MESSAGES_MAX: usize = 1024;
-
-/// Where a signal comes from.
-#[derive(Clone, Copy)]
-pub(super) enum SignalSource {
-    Client,
-    /// It is on disk already, and in the inbox it would hold up all that is behind it.
-    Message,
-}
 
 impl Engine<'_> {
     pub(super) fn handle_message(&mut self, message: DurableMessage) -> Result<(), Failure> {
@@ -58,7 +51,9 @@ impl Engine<'_> {
             }
             WorkflowMessage::Signal { name, value } => {
                 let signal = |this: &mut Self, run: &mut Run| {
-                    this.signal(run, &name, value, SignalSource::Message)
+                    // It is on disk already, so only the head's size can keep it out.
+                    let has_room = run.head.has_line(&name, LINES_FROM_MESSAGES_MAX);
+                    this.signal(run, &name, value, has_room)
                 };
                 let cause = match self.with_run(key, signal)? {
                     Some(Ok(())) => return Ok(()),
@@ -86,30 +81,35 @@ impl Engine<'_> {
         Ok(())
     }
 
-    pub(super) fn signal(
+    pub(super) async fn signal_from_client(
         &mut self,
         run: &mut Run,
         name: &str,
         value: Payload,
-        origin: SignalSource,
     ) -> Result<Result<(), Refusal>, Failure> {
         let head = &run.head;
-        let has_line = |most| head.lines.contains_key(name) || head.lines.len() < most;
-        let has_room = match origin {
-            SignalSource::Client => has_line(LINES_MAX) && head.signals_waiting() < SIGNALS_MAX,
-            SignalSource::Message => has_line(LINES_FROM_MESSAGES_MAX),
-        };
-        if head.end.is_some() {
+        let has_room = head.has_line(name, LINES_MAX)
+            && head.signals_waiting() < SIGNALS_MAX
+            && head.signal_bytes + value.len() <= SIGNAL_BYTES_MAX;
+        if !has_room && run.machine.is_none() && run.would_be_next(name) {
+            self.consult(run, None).await?;
+        }
+        self.signal(run, name, value, has_room)
+    }
+
+    fn signal(
+        &mut self,
+        run: &mut Run,
+        name: &str,
+        value: Payload,
+        has_room: bool,
+    ) -> Result<Result<(), Refusal>, Failure> {
+        // Signals that the code ignores must not keep out the one that it waits for.
+        let listens = run.machine.as_ref().is_some_and(|it| it.view.listens_to(name));
+        if run.head.end.is_some() {
             return Ok(Err(Refusal::Ended));
-        } else if !has_room {
-            // Signals that the code ignores must not keep out the one that it waits for.
-            let is_next = !head.lines.contains_key(name)
-                && head.blocked.is_none()
-                && head.resume_at.is_none();
-            let listens = |run: &Run| run.machine.as_ref().is_some_and(|it| it.listens_to(name));
-            if !(is_next && self.load_machine(run).is_ok() && listens(run)) {
-                return Ok(Err(Refusal::Full));
-            }
+        } else if !(has_room || (listens && run.would_be_next(name))) {
+            return Ok(Err(Refusal::Full));
         }
         self.queue_event_last(run, Event::new(EventKind::SignalReceived, 0, name).with(value));
         self.advance(run).map(Ok)
@@ -157,6 +157,20 @@ impl Engine<'_> {
             this.advance(run)
         });
         ended.map(drop)
+    }
+}
+
+impl Run {
+    /// Whether nothing stands between a new signal of this name and the code.
+    fn would_be_next(&self, name: &str) -> bool {
+        let Head { lines, blocked, resume_at, end, .. } = &self.head;
+        !lines.contains_key(name) && blocked.is_none() && resume_at.is_none() && end.is_none()
+    }
+}
+
+impl Head {
+    fn has_line(&self, name: &str, lines_max: usize) -> bool {
+        self.lines.contains_key(name) || self.lines.len() < lines_max
     }
 }
 

@@ -6,14 +6,17 @@
 
 mod activities;
 mod advance;
+mod census;
 mod ending;
 mod formats;
+mod intake;
 mod messages;
 mod records;
 mod requests;
 mod runs;
 mod service;
 mod state;
+mod turns;
 mod waiters;
 
 pub(super) use self::service::WorkflowService;

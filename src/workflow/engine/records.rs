@@ -63,6 +63,9 @@ pub(super) struct Head {
     /// The events that the code has not been given have the places `front..back` of their line.
     #[serde(rename = "l", skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) lines: BTreeMap<String, (i64, i64)>,
+    /// Of the signals in the lines. Those that format 1 stored are not counted.
+    #[serde(rename = "sb", skip_serializing_if = "is_default")]
+    pub(super) signal_bytes: usize,
     #[serde(rename = "a")]
     pub(super) arrivals: u64,
     #[serde(rename = "c", skip_serializing_if = "is_default")]
@@ -70,6 +73,8 @@ pub(super) struct Head {
     /// With the instance of the service that found it. Any other tries again.
     #[serde(rename = "x", skip_serializing_if = "Option::is_none")]
     pub(super) blocked: Option<(Box<Blockage>, u64)>,
+    #[serde(rename = "xs", skip_serializing_if = "is_default")]
+    pub(super) blocked_since: Option<u64>,
     /// When to go on, if it gave way with events left.
     #[serde(rename = "g", skip_serializing_if = "is_default")]
     pub(super) resume_at: Option<u64>,
@@ -163,6 +168,14 @@ pub(super) fn blocked_key(key: &str) -> Vec<u8> {
     [KIND.as_bytes(), b"\0b", key.as_bytes()].concat()
 }
 
+/// The beginning of every [`Head::failed_key`].
+pub(super) fn failed_prefix() -> Vec<u8> {
+    [KIND.as_bytes(), b"\0f"].concat()
+}
+
+/// The length of the part of those that one workflow's share.
+pub(super) const FAILED_PREFIX_BYTES: usize = KIND.len() + 2 + size_of::<[u64; 2]>();
+
 /// The workflow's key in `stored`, which `make` has made.
 pub(super) fn key_in(stored: &[u8], make: fn(&str) -> Vec<u8>) -> String {
     String::from_utf8_lossy(&stored[make("").len()..]).into()
@@ -210,6 +223,10 @@ impl Head {
         self.jobs().filter(|(_, job)| job.has_failed).map(|(step, _)| step).collect()
     }
 
+    pub(super) fn has_failed_steps(&self) -> bool {
+        self.jobs().any(|(_, job)| job.has_failed)
+    }
+
     pub(super) fn signals_waiting(&self) -> u64 {
         let signals = self.lines.iter().filter(|(line, _)| *line != MAIN_LINE);
         signals.map(|(_, (front, back))| back.abs_diff(*front)).sum()
@@ -231,6 +248,12 @@ impl Head {
         };
         let steps = self.steps.values().filter(counts).filter_map(OpenStep::due);
         steps.chain(self.resume_at).min()
+    }
+
+    /// About what its parts of varying size take in the store.
+    pub(super) fn weight(&self) -> usize {
+        let result = self.end.as_ref().and_then(|end| end.outcome.as_ref().ok());
+        self.tail.len() + 64 * self.steps.len() + result.map_or(0, |it| it.len())
     }
 
     pub(super) fn summary(&self, key: &str) -> Summary {

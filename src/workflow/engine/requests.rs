@@ -5,8 +5,8 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::{
-    messages::SignalSource,
     records::{Head, OpenStep, head_key, key_in},
+    runs::missing,
     state::{Engine, Run},
 };
 use crate::{
@@ -26,6 +26,10 @@ const HISTORY_BYTES: usize = 1024 * 1024;
 /// Heads that are read for one reply to a list.
 const LISTED_AT_ONCE: usize = 128;
 
+/// They are read this many at a time, and no further ones after so many bytes of results and steps.
+const HEADS_PER_READ: usize = 32;
+const LISTED_BYTES: usize = 512 * 1024;
+
 type Response = Result<Reply, Refusal>;
 
 impl Engine<'_> {
@@ -42,7 +46,7 @@ impl Engine<'_> {
     }
 
     /// `starter` is the call's internal request key.
-    pub(super) fn respond(
+    pub(super) async fn respond(
         &mut self,
         key: &Arc<str>,
         request: WorkflowRequest,
@@ -68,7 +72,7 @@ impl Engine<'_> {
                 WorkflowRequest::Start { input, .. }
                 | WorkflowRequest::Signal { input: Some(input), .. },
             ) => {
-                if self.task_queues.all().any(|partition| partition.is_full()) {
+                if !self.admits_start(key)? {
                     return Err(Failure::NotDelivered(Reason::MailboxFull));
                 }
                 let mut run = self.create(key, input.clone());
@@ -77,26 +81,34 @@ impl Engine<'_> {
             }
             (None, _) => return Ok(Err(Refusal::NotFound)),
         };
+        let wants_outcome = matches!(request, WorkflowRequest::Start { wait_ms: 1.., .. });
         let response = match request {
             WorkflowRequest::Start { .. } if !is_new && run.head.starter != starter => {
                 Err(Refusal::AlreadyStarted)
             }
             WorkflowRequest::Start { .. } => {
                 self.advance(&mut run)?;
-                Ok(self.report(&run, false))
+                Ok(Reply::Outcome(None))
             }
-            WorkflowRequest::Signal { name, value, .. } => self
-                .signal(&mut run, &name, value, SignalSource::Client)?
-                .map(|()| Reply::Flag(is_new)),
+            WorkflowRequest::Signal { name, value, .. } => {
+                self.signal_from_client(&mut run, &name, value).await?.map(|()| Reply::Flag(is_new))
+            }
+            WorkflowRequest::Query { name, argument } => {
+                return self.query(run, name, argument).await;
+            }
             request => self.act(&mut run, request)?,
         };
         self.check_in(run);
-        Ok(response)
+        if !wants_outcome || response.is_err() {
+            return Ok(response);
+        }
+        self.run_code().await?;
+        let reply = self.with_run(key, |this, run| Ok(this.report(run, false)))?;
+        Ok(reply.ok_or(Refusal::NotFound))
     }
 
     fn act(&mut self, run: &mut Run, request: WorkflowRequest) -> Result<Response, Failure> {
         Ok(Ok(match request {
-            WorkflowRequest::Query { name, argument } => return self.query(run, &name, &argument),
             WorkflowRequest::Await { .. } => self.report(run, false),
             WorkflowRequest::History { from_page } => self.history(run, from_page)?,
             WorkflowRequest::Cancel | WorkflowRequest::Terminate { .. }
@@ -172,38 +184,28 @@ impl Engine<'_> {
         }))
     }
 
-    fn query(
+    /// [`Reply::Done`] has the client ask again.
+    async fn query(
         &mut self,
-        run: &mut Run,
-        name: &str,
-        argument: &Payload,
+        mut run: Box<Run>,
+        name: String,
+        argument: Payload,
     ) -> Result<Response, Failure> {
-        self.advance(run)?;
-        if let Some((blockage, _)) = &run.head.blocked {
-            return Ok(Err(Refusal::Blocked(blockage.clone())));
+        let key = run.key.clone();
+        self.advance(&mut run)?;
+        if run.is_due {
+            self.check_in(run);
+            self.run_code().await?;
+            run = self.check_out(&key)?.ok_or_else(|| missing(&key, "its head"))?;
         }
-        // It has given way with events left, which the answer would not show. The client waits.
-        if run.head.resume_at.is_some() {
-            return Ok(Ok(Reply::Done));
-        }
-        if let Err(blockage) = self.load_machine(run) {
-            self.block(run, blockage.clone());
-            return Ok(Err(Refusal::Blocked(Box::new(blockage))));
-        }
-        let machine = run.machine.as_ref().expect("it has been loaded");
-        Ok(match machine.query(name, argument) {
-            Some(Ok(answer)) => answer.map(Reply::Answer).map_err(Refusal::Invalid),
-            Some(Err(cause)) => {
-                run.machine = None;
-                Err(Refusal::Query(cause))
-            }
-            None => {
-                let known = machine.queries().join(", ");
-                Err(Refusal::Unknown(format!(
-                    "the workflow has no query {name:?}; it has: {known}"
-                )))
-            }
-        })
+        let answer = match &run.head.blocked {
+            Some((blockage, _)) => Some(Err(Refusal::Blocked(blockage.clone()))),
+            // It has given way with events left, which the answer would not show.
+            None if run.head.resume_at.is_some() => None,
+            None => self.consult(&mut run, Some((name, argument))).await?,
+        };
+        self.check_in(run);
+        Ok(answer.map_or(Ok(Reply::Done), |answer| answer.map(Reply::Answer)))
     }
 
     fn history(&mut self, run: &Run, from_page: u32) -> Result<Reply, Failure> {
@@ -228,21 +230,26 @@ impl Engine<'_> {
     ) -> Result<Reply, Failure> {
         let narrowed = filter.kind.as_ref().map(|kind| format!("{kind}/{}", filter.id_prefix));
         let prefix = head_key(&narrowed.unwrap_or_default());
-        let from = last.map(|last| after(&head_key(&last))).unwrap_or_default().max(prefix.clone());
-        let heads = self.transaction.range::<Head>(
-            Table::Heads,
-            &from,
-            &prefix_end(&prefix),
-            LISTED_AT_ONCE,
-        )?;
+        let mut from = last.map(|it| after(&head_key(&it))).unwrap_or_default().max(prefix.clone());
+        let to = prefix_end(&prefix);
         let mut found = Vec::new();
-        for (at, (key, head)) in heads.iter().enumerate() {
-            let key = key_in(key, head_key);
-            found.extend(Some(head.summary(&key)).filter(|it| filter.matches(it)));
-            if found.len() >= limit || at + 1 == LISTED_AT_ONCE {
-                return Ok(Reply::Listed(found, Some(key)));
+        let mut count = 0;
+        let mut bytes = 0;
+        loop {
+            let heads = self.transaction.range::<Head>(Table::Heads, &from, &to, HEADS_PER_READ)?;
+            for (key, head) in &heads {
+                let key = key_in(key, head_key);
+                found.extend(Some(head.summary(&key)).filter(|it| filter.matches(it)));
+                count += 1;
+                bytes += head.weight();
+                if found.len() >= limit || count == LISTED_AT_ONCE || bytes >= LISTED_BYTES {
+                    return Ok(Reply::Listed(found, Some(key)));
+                }
+            }
+            match heads.get(HEADS_PER_READ - 1) {
+                Some((last, _)) => from = after(last),
+                None => return Ok(Reply::Listed(found, None)),
             }
         }
-        Ok(Reply::Listed(found, None))
     }
 }

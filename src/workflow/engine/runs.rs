@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{
@@ -13,8 +14,8 @@ use crate::{
     runtime::{OwnerId, Timeline},
     shard::{Table, after, prefix_end},
     workflow::{
-        BlockCause, Blockage, Event, EventKind, history::RunParameters, limits::*,
-        machine::Machine, payload::Payload, wire::KIND,
+        Event, EventKind, history::RunParameters, limits::*, payload::Payload,
+        threads::MachineHandle, wire::KIND,
     },
 };
 
@@ -53,7 +54,7 @@ impl Engine<'_> {
     }
 
     pub(super) fn check_out(&mut self, key: &Arc<str>) -> Result<Option<Box<Run>>, Failure> {
-        if let Some(run) = self.runs.remove(key) {
+        if let Some(run) = self.turns.due.remove(key).or_else(|| self.runs.remove(key)) {
             return Ok(Some(run));
         }
         let head = self.transaction.get(Table::Heads, &head_key(key))?;
@@ -61,18 +62,38 @@ impl Engine<'_> {
     }
 
     pub(super) fn check_in(&mut self, mut run: Box<Run>) {
-        if std::mem::take(&mut run.is_changed) {
-            self.save(&mut run);
+        if run.is_due {
+            self.turns.due.insert(run.key.clone(), run);
+            return;
         }
-        let is_worth_keeping = run.head.events > SHORT_HISTORY
-            || run.head.jobs().any(|(_, job)| job.outside_until.is_none());
-        if run.machine.is_some() && is_worth_keeping && self.runs.len() < RUNS_MAX {
+        let due_before = run.head.due;
+        self.save_if_changed(&mut run);
+        // A timer that has fired and is not moved must fire again: the time may have gone back.
+        if std::mem::take(&mut run.is_woken) {
+            if let Some(at) = run.head.expires {
+                self.transaction.keep_timer(Timeline::Elapsed, at);
+            }
+            if let Some(due) = run.head.due.filter(|due| Some(*due) == due_before) {
+                self.transaction.keep_timer(Timeline::Date, due);
+            }
+        }
+        let is_worth_keeping = |machine: &MachineHandle| {
+            machine.is_slow
+                || run.head.events + run.head.signals_waiting() > SHORT_HISTORY
+                || run.head.jobs().any(|(_, job)| job.outside_until.is_none())
+        };
+        let is_kept =
+            run.machine.as_ref().is_some_and(is_worth_keeping) && self.runs.len() < RUNS_MAX;
+        if (is_kept || run.kept_answer.is_some()) && !run.is_deleted {
             self.runs.insert(run.key.clone(), run);
         }
     }
 
-    fn save(&mut self, run: &mut Run) {
-        let Run { key, head, is_deleted, was_blocked, .. } = run;
+    pub(super) fn save_if_changed(&mut self, run: &mut Run) {
+        if !std::mem::take(&mut run.is_changed) {
+            return;
+        }
+        let Run { key, head, is_deleted, was_blocked, had_failed_steps, .. } = run;
         let due = head.next_due(self.registry).filter(|_| !*is_deleted);
         if due != head.due {
             let before = std::mem::replace(&mut head.due, due);
@@ -88,11 +109,18 @@ impl Engine<'_> {
         if let Some(expires) = head.expires.take_if(|_| *is_deleted) {
             self.transaction.move_timer(&owner(key), Timeline::Elapsed, Some(expires), None);
         }
-        match (std::mem::replace(was_blocked, head.blocked.is_some()), head.blocked.is_some()) {
-            (false, true) => self.transaction.put(Table::Events, blocked_key(key), &BlockedFlag),
-            (true, false) => self.transaction.delete(Table::Events, blocked_key(key)),
-            _ => {}
+        let is_blocked = head.blocked.is_some();
+        if std::mem::replace(was_blocked, is_blocked) != is_blocked {
+            head.blocked_since = is_blocked.then(|| self.now());
+            self.census.is_stale = true;
+            match is_blocked {
+                true => self.transaction.put(Table::Events, blocked_key(key), &BlockedFlag),
+                false => self.transaction.delete(Table::Events, blocked_key(key)),
+            }
         }
+        let has_failed_steps = head.has_failed_steps();
+        self.census.is_stale |=
+            std::mem::replace(had_failed_steps, has_failed_steps) != has_failed_steps;
         match is_deleted {
             true => self.transaction.delete(Table::Heads, head_key(key)),
             false => self.transaction.put(Table::Heads, head_key(key), head),
@@ -175,51 +203,15 @@ impl Engine<'_> {
         }
     }
 
-    pub(super) fn page(&mut self, run: &Run, page: u32) -> Result<Page, Failure> {
+    pub(super) fn page(&self, run: &Run, page: u32) -> Result<Page, Failure> {
         let found = self.transaction.get(Table::Events, &run.head.page_key(page))?;
         found.ok_or_else(|| missing(&run.key, "a page of its history"))
     }
 
-    /// Has the code in memory, by replay if it was evicted.
-    pub(super) fn load_machine(&mut self, run: &mut Run) -> Result<(), Blockage> {
-        run.used = Instant::now();
-        if run.machine.is_some() {
-            return Ok(());
-        }
-        let kind = split_key(&run.key).0;
-        let code = self.registry.find(kind).map(|spec| spec.code.clone()).ok_or_else(|| {
-            let cause = format!(
-                "node {} has no workflow type {kind:?}",
-                self.transaction.shard().remotes.node()
-            );
-            Blockage::new(BlockCause::MissingCode, 0, cause)
-        })?;
-        let unreadable = |why: String| {
-            Blockage::new(BlockCause::Unreadable, 0, format!("its history cannot be read: {why}"))
-        };
-        let mut events = Vec::new();
-        for page in 0..run.head.pages {
-            let page =
-                self.page(run, page).map_err(|it| unreadable(it.into_reason().to_string()))?;
-            Event::read_page(&page.0, &mut events).map_err(unreadable)?;
-        }
-        Event::read_page(&run.head.tail, &mut events).map_err(unreadable)?;
-        if events.len() as u64 != run.head.events {
-            return Err(unreadable(format!(
-                "it has {} of its {} events",
-                events.len(),
-                run.head.events
-            )));
-        }
-        let mut machine = Machine::new(
-            code,
-            self.sandbox.clone(),
-            Some(self.transaction.shard().remotes.clone()),
-        );
-        machine.set_releases(self.transaction.shard().releases.clone());
-        machine.replay(events)?;
-        run.machine = Some(machine);
-        Ok(())
+    /// The whole history, as it is stored.
+    pub(super) fn pages(&self, run: &Run) -> Result<Vec<Bytes>, Failure> {
+        let full = (0..run.head.pages).map(|page| Ok(self.page(run, page)?.0));
+        full.chain([Ok(run.head.tail.clone())]).collect()
     }
 
     /// Has `event` wait for the code, behind all that arrived before it.
@@ -241,15 +233,20 @@ impl Engine<'_> {
     fn queue_event_at(&mut self, run: &mut Run, place: i64, waiting: QueuedEvent) {
         let key = run.head.line_key(line_of(&waiting.1), place);
         self.transaction.insert(Table::Events, key, &waiting);
+        run.head.signal_bytes += signal_bytes(&waiting.1);
         run.is_changed = true;
     }
 
     /// The oldest event that the code would take now. A signal stays until the code listens for it,
-    /// so it outlasts the run, and no history has one that was not wanted.
+    /// so it outlasts the run, and no history has one that was not wanted. While the code is not in
+    /// memory, it is the event that the code may take, if there is only one such.
     pub(super) fn next_event(&mut self, run: &Run) -> Result<Option<Event>, Failure> {
+        if run.machine.is_none() && run.head.lines.len() > 1 {
+            return Ok(None);
+        }
         let mut oldest: Option<QueuedEvent> = None;
         for (line, (front, _)) in &run.head.lines {
-            if line == MAIN_LINE || run.machine.as_ref().is_some_and(|it| it.listens_to(line)) {
+            if run.may_take_from(line) {
                 let found =
                     self.transaction.get(Table::Events, &run.head.line_key(line, *front))?;
                 let found: QueuedEvent =
@@ -270,13 +267,14 @@ impl Engine<'_> {
             run.head.lines.remove(line);
         }
         self.transaction.delete(Table::Events, run.head.line_key(line, place));
+        run.head.signal_bytes = run.head.signal_bytes.saturating_sub(signal_bytes(event));
         run.is_changed = true;
     }
 
     pub(super) fn evict_idle(&mut self, now: Instant) -> Result<(), Failure> {
         let mut woken = Vec::new();
         self.runs.retain(|key, run| {
-            if let Some(Err(blockage)) = run.machine.as_ref().map(Machine::check_quiet) {
+            if let Some(Err(blockage)) = run.machine.as_ref().map(|it| it.view.check_quiet()) {
                 woken.push((key.clone(), blockage));
             }
             let replay = IDLE_PER_EVENT * run.head.events.min(HISTORY_EVENTS_MAX) as u32;
@@ -304,6 +302,18 @@ impl Engine<'_> {
         }
         Ok(found.get(BLOCKED_AT_ONCE - 1).map(|(last, _)| after(last)))
     }
+}
+
+impl Run {
+    /// Whether the code would take an event from this line, as far as that is known.
+    pub(super) fn may_take_from(&self, line: &str) -> bool {
+        line == MAIN_LINE || self.machine.as_ref().is_none_or(|it| it.view.listens_to(line))
+    }
+}
+
+fn signal_bytes(event: &Event) -> usize {
+    let value = event.payload.as_ref().filter(|_| event.kind == EventKind::SignalReceived);
+    value.map_or(0, Payload::len)
 }
 
 fn owner(key: &Arc<str>) -> OwnerId {

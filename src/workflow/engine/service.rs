@@ -1,12 +1,15 @@
 //! The service of one shard's workflows: what it keeps in memory, and where each kind of step begins.
 
-use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
+    census::Census,
+    intake::Intake,
     records::blocked_key,
     state::{Engine, Run},
+    turns::Turns,
     waiters::{Waiter, Waiters},
 };
 use crate::{
@@ -17,7 +20,7 @@ use crate::{
     runtime::{Answer, DurableMessage, RequestId, Service, ServiceCall, Transaction},
     workflow::{
         Registry,
-        machine::Sandbox,
+        threads::CodeThreads,
         wire::{ADDRESS, KIND, Refusal, Reply, WorkflowRequest},
     },
 };
@@ -34,7 +37,9 @@ pub(in crate::workflow) struct WorkflowService {
     task_queues: Partitions,
     runs: BTreeMap<Arc<str>, Box<Run>>,
     waiters: Waiters,
-    sandbox: Rc<Sandbox>,
+    turns: Turns,
+    intake: Intake,
+    census: Census,
     instance: u64,
     /// Where the search for blocked workflows goes on.
     blocked_from: Option<Vec<u8>>,
@@ -48,14 +53,17 @@ impl WorkflowService {
     pub(in crate::workflow) fn new(
         registry: Arc<Registry>,
         task_queues: Partitions,
+        threads: Arc<CodeThreads>,
         instance: u64,
     ) -> Self {
         Self {
+            census: Census::new(registry.clone(), instance),
             registry,
             task_queues,
             runs: BTreeMap::new(),
             waiters: Waiters::default(),
-            sandbox: Rc::default(),
+            turns: Turns::new(threads),
+            intake: Intake::default(),
             instance,
             blocked_from: Some(blocked_key("")),
             next_sweep: Instant::now(),
@@ -64,8 +72,19 @@ impl WorkflowService {
     }
 
     fn engine<'a>(&'a mut self, transaction: &'a mut Transaction) -> Engine<'a> {
-        let Self { registry, task_queues, runs, waiters, sandbox, instance, .. } = self;
-        Engine { transaction, registry, task_queues, runs, waiters, sandbox, instance: *instance }
+        let Self { registry, task_queues, runs, waiters, turns, intake, census, instance, .. } =
+            self;
+        Engine {
+            transaction,
+            registry,
+            task_queues,
+            runs,
+            waiters,
+            turns,
+            intake,
+            census,
+            instance: *instance,
+        }
     }
 }
 
@@ -78,6 +97,8 @@ impl Service for WorkflowService {
 
     fn load(&mut self, transaction: &mut Transaction) -> Result<(), Failure> {
         self.runs.clear();
+        self.turns.clear();
+        self.census.is_stale = true;
         self.task_queues.reload_all(transaction)
     }
 
@@ -114,7 +135,8 @@ impl Service for WorkflowService {
             ref request => request.wait(),
         };
         let starter = request_key.map(|it| (it.caller, it.number));
-        let response = engine.respond(call.key, call.request, starter)?;
+        let response = engine.respond(call.key, call.request, starter).await?;
+        engine.run_code().await?;
         let wants_description = match &response {
             Ok(Reply::Outcome(None)) if !wait.is_zero() => false,
             Ok(Reply::Described(it)) if !wait.is_zero() && !it.summary.status.has_ended() => true,
@@ -147,24 +169,36 @@ impl Service for WorkflowService {
             self.has_written = false;
             self.task_queues.all().try_for_each(|partition| partition.sweep(transaction))?;
             self.engine(transaction).evict_idle(now)?;
+            self.turns.threads.trim();
         }
         if let Some(from) = self.blocked_from.take() {
             self.blocked_from = self.engine(transaction).wake_blocked(&from)?;
         }
         let mut engine = self.engine(transaction);
         engine.retry_lost_attempts().await?;
+        engine.check_late_jobs(now).await?;
+        engine.run_code().await?;
         engine.answer_overdue_waiters(now);
+        let next_census = self.census.tick(transaction, now);
         let needs_sweep = self.has_written || !transaction.is_empty() || !self.runs.is_empty();
         let next_sweep = needs_sweep.then_some(self.next_sweep);
         let next_search = self.blocked_from.as_ref().map(|_| now + SEARCH_INTERVAL);
         let next_task = self.task_queues.tick(transaction).await?;
-        Ok([next_sweep, next_search, next_task, self.waiters.next_due()]
-            .into_iter()
-            .flatten()
-            .min())
+        Ok([
+            next_sweep,
+            next_search,
+            next_task,
+            next_census,
+            self.turns.next_check,
+            self.waiters.next_due(),
+        ]
+        .into_iter()
+        .flatten()
+        .min())
     }
 
     fn save(&mut self, transaction: &mut Transaction) {
+        self.engine(transaction).save_due_runs();
         self.has_written |= !transaction.is_empty();
         self.task_queues.save(transaction);
     }

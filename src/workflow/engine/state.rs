@@ -1,18 +1,21 @@
 //! What one step of the workflows' service works on. The files beside this one add its methods.
 
-use std::{collections::BTreeMap, rc::Rc, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use tokio::time::Instant;
 
-use super::{records::Head, waiters::Waiters};
+use super::{
+    census::Census,
+    intake::Intake,
+    records::Head,
+    turns::{KeptAnswer, Turns},
+    waiters::Waiters,
+};
 use crate::{
     actor::Failure,
     jobs::Partitions,
     runtime::{Timeline, Transaction, millis},
-    workflow::{
-        Registry,
-        machine::{Machine, Sandbox},
-    },
+    workflow::{Registry, threads::MachineHandle},
 };
 
 /// Every method changes memory and the transaction together. After an error both are dropped.
@@ -20,10 +23,12 @@ pub(super) struct Engine<'a> {
     pub(super) transaction: &'a mut Transaction,
     pub(super) registry: &'a Arc<Registry>,
     pub(super) task_queues: &'a mut Partitions,
-    /// The workflows whose code is in memory.
+    /// The workflows whose code is in memory, but for those that are due.
     pub(super) runs: &'a mut BTreeMap<Arc<str>, Box<Run>>,
     pub(super) waiters: &'a mut Waiters,
-    pub(super) sandbox: &'a Rc<Sandbox>,
+    pub(super) turns: &'a mut Turns,
+    pub(super) intake: &'a mut Intake,
+    pub(super) census: &'a mut Census,
     /// Tells this instance of the service from the shard's earlier ones, which may have had other code.
     pub(super) instance: u64,
 }
@@ -33,12 +38,18 @@ pub(super) struct Run {
     pub(super) key: Arc<str>,
     pub(super) head: Head,
     /// The code, as it stands after the whole history.
-    pub(super) machine: Option<Machine>,
+    pub(super) machine: Option<MachineHandle>,
+    pub(super) kept_answer: Option<KeptAnswer>,
+    /// Its code is to run before this step ends.
+    pub(super) is_due: bool,
+    /// Its timer may have fired.
+    pub(super) is_woken: bool,
     /// Whoever changes the head sets this.
     pub(super) is_changed: bool,
     pub(super) is_deleted: bool,
     /// As last saved.
     pub(super) was_blocked: bool,
+    pub(super) had_failed_steps: bool,
     /// When its code was last needed. A client that merely waits for it keeps nothing in memory.
     pub(super) used: Instant,
 }
@@ -48,8 +59,12 @@ impl Run {
         Box::new(Self {
             key,
             was_blocked: head.blocked.is_some(),
+            had_failed_steps: head.has_failed_steps(),
             head,
             machine: None,
+            kept_answer: None,
+            is_due: false,
+            is_woken: false,
             is_changed: false,
             is_deleted: false,
             used: Instant::now(),
@@ -75,6 +90,7 @@ impl Engine<'_> {
     /// Call it only between two changes that may commit apart.
     pub(super) async fn submit_if_large(&mut self) -> Result<(), Failure> {
         if self.transaction.is_large() {
+            self.save_due_runs();
             self.task_queues.save(self.transaction);
             self.transaction.submit().await?;
         }

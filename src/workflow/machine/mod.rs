@@ -52,8 +52,39 @@ pub(super) struct Machine {
     woken: Arc<Woken>,
 }
 
+/// What other threads know of a machine between two turns.
+#[derive(Default)]
+pub(super) struct MachineView {
+    /// The names of the signals that the code would take now.
+    signals: Vec<&'static str>,
+    pub(super) warnings: Vec<Warning>,
+    pub(super) next_step: u64,
+    woken: Option<Arc<Woken>>,
+}
+
+impl MachineView {
+    pub(super) fn listens_to(&self, name: &str) -> bool {
+        self.signals.contains(&name)
+    }
+
+    /// Only a foreign future can wake the code between turns.
+    pub(super) fn check_quiet(&self) -> Result<(), Blockage> {
+        self.woken.as_ref().map_or(Ok(()), |it| it.check_quiet(self.next_step))
+    }
+}
+
 #[derive(Default)]
 struct Woken(AtomicBool);
+
+impl Woken {
+    fn check_quiet(&self, step: u64) -> Result<(), Blockage> {
+        let what = "it was woken by something that is not from its context";
+        match self.0.load(SeqCst) {
+            true => Err(Blockage::new(BlockCause::ForeignFuture, step, what)),
+            false => Ok(()),
+        }
+    }
+}
 
 impl Wake for Woken {
     fn wake(self: Arc<Self>) {
@@ -131,11 +162,14 @@ impl Machine {
         self.state.borrow().next_step
     }
 
-    /// Only a foreign future can wake the code between turns.
-    pub(super) fn check_quiet(&self) -> Result<(), Blockage> {
-        match self.woken.0.load(SeqCst) {
-            true => Err(self.foreign("it was woken by something that is not from its context")),
-            false => Ok(()),
+    pub(super) fn view(&self) -> MachineView {
+        let mut signals = self.state.borrow().signal_names();
+        signals.retain(|name| self.listens_to(name));
+        MachineView {
+            signals,
+            warnings: self.warnings(),
+            next_step: self.next_step(),
+            woken: Some(self.woken.clone()),
         }
     }
 
@@ -166,7 +200,7 @@ impl Machine {
         event: &Event,
         recorded: Option<VecDeque<Event>>,
     ) -> Result<Vec<Command>, Blockage> {
-        self.check_quiet()?;
+        self.woken.check_quiet(self.next_step())?;
         self.state.borrow_mut().begin_turn(event, recorded);
         let sandbox = self.sandbox.clone();
         let (ran, has_spawned) = sandbox.run(|| catch_unwind(AssertUnwindSafe(|| self.run(event))));

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{
     codec::value,
-    collections::VecMap,
+    collections::{VecMap, VecSet},
     remote::Remotes,
     shard::{Format, Releases},
     workflow::{
@@ -446,6 +446,14 @@ impl State {
         let is_awaited = || self.waiters.values().any(|(signal, ..)| *signal == Some(name));
         let is_unread = || self.received.iter().any(|it| it.name == name);
         (self.handlers.contains_key(name) && has_room()) || (is_awaited() && !is_unread())
+    }
+
+    /// Those that have a handler or are awaited.
+    pub(super) fn signal_names(&self) -> Vec<&'static str> {
+        let mut names = VecSet::new();
+        let awaited = self.waiters.values().filter_map(|(signal, ..)| *signal);
+        self.handlers.keys().copied().chain(awaited).for_each(|name| _ = names.insert(name));
+        names.iter().copied().collect()
     }
 
     pub(in crate::workflow) fn take_signal(&mut self, name: &str) -> Option<Payload> {
