@@ -25,7 +25,8 @@ pub(crate) use self::{
 pub use self::{
     durable::{
         Catalog, Change, ChangeKind, Command, Config, Cursor, Decide, Durable, Effects, Entity,
-        EntitySpec, EventSourced, FeedError, Sourced, State, Stored, Update,
+        EntitySpec, EventSourced, FeedError, Parked, ParkedMessage, ParkedPage, Party, Sourced,
+        State, Stored, Update,
     },
     packing::HandOver,
     sharded::{Activation, ShardedSpec},

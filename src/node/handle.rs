@@ -12,7 +12,7 @@ use crate::{
     actor::{Actors, Address},
     cache::Cache,
     config::Config,
-    entity::{Catalog, Entity},
+    entity::{Catalog, Entity, Parked},
     ids::{NodeName, ShardId},
     jobs::{self, Queue, Queues},
     pipeline::Pipelines,
@@ -145,6 +145,11 @@ impl Node {
         Catalog::new(self.0.layers.durable_entities.clone())
     }
 
+    /// The messages and reminders, in the whole cluster, whose handlers have failed.
+    pub fn parked(&self) -> &Parked {
+        &self.0.layers.durable_entities.parked
+    }
+
     /// Whichever actor or pool is registered as `name` on `node` when a message arrives there.
     pub fn remote<A: Actor<Context = Context<A>>>(
         &self,
@@ -210,7 +215,6 @@ impl Node {
         self.stopped().await
     }
 
-    #[cfg(any(test, feature = "http", feature = "sim"))]
     pub(crate) fn stray_clocks(&self) -> Vec<(NodeName, i64)> {
         self.0.layers.clocks.strays()
     }

@@ -86,18 +86,21 @@ impl Service for Purses {
         })
     }
 
-    fn on_timer(&mut self, key: &Arc<str>, transaction: &mut Transaction) -> Result<(), Failure> {
+    async fn on_timer(
+        &mut self,
+        key: &Arc<str>,
+        transaction: &mut Transaction,
+    ) -> Result<(), Failure> {
         let now = transaction.shard().now(Timeline::Date);
         change(key, transaction, |purse, transaction| {
             if let Some((due, to, amount)) = purse.payment.take_if(|(due, ..)| *due <= now) {
                 transaction.move_timer(&Self::owner(key.clone()), Timeline::Date, Some(due), None);
-                transaction.send(&DurableMessage {
-                    kind: Self::KIND.into(),
-                    key: to.into(),
-                    name: "credit".into(),
-                    body: Credit(amount).to_record(),
-                    reply_to: None,
-                });
+                let credit = DurableMessage::new(
+                    Self::owner(to.into()),
+                    "credit".into(),
+                    Credit(amount).to_record(),
+                );
+                transaction.send(&Self::owner(key.clone()), credit);
             }
         })
     }

@@ -215,12 +215,14 @@ pub(super) enum WorkflowMessage {
 impl Record for WorkflowMessage {}
 impl Record for StepId {}
 
+/// A workflow, as the sender or the target of a message.
+pub(super) fn owner(key: std::sync::Arc<str>) -> crate::runtime::OwnerId {
+    crate::runtime::OwnerId { kind: KIND.into(), key }
+}
+
 impl WorkflowMessage {
     pub(super) fn to(&self, key: &str) -> DurableMessage {
-        let kind = KIND.into();
-        let name = "note".into();
-        let body = self.to_record();
-        DurableMessage { kind, key: key.into(), name, body, reply_to: None }
+        DurableMessage::new(owner(key.into()), "note".into(), self.to_record())
     }
 }
 

@@ -1,4 +1,4 @@
-//! The actor of one durable entity.
+//! The actor of one durable entity, and how it answers callers. See [`wake`](super::wake) for the rest.
 //!
 //! It never waits for a commit: each command runs on the state that the last one left, and the
 //! runtime releases its reply. If a write is refused or a command fails halfway, the state in
@@ -9,12 +9,11 @@ use std::sync::Arc;
 
 use actix::Message;
 use bytes::Bytes;
-use tokio::sync::oneshot;
 
 use super::{
     Entity,
-    loaded::{CommandOutcome, DELETE, EncodedCommand, LoadedEntity},
-    records::Published,
+    loaded::{CommandError, CommandOutcome, DELETE, EncodedCommand, LoadedEntity},
+    records::{Published, head_key},
     spec::EntityRules,
 };
 use crate::{
@@ -22,10 +21,10 @@ use crate::{
     env::Moment,
     remote::{Envelope, REPEAT_WINDOW, Responder},
     runtime::{
-        BACKGROUND_BACKLOG_MAX, BACKLOG_MAX, OwnerId, QueuedCall, RequestId, ShardRuntime,
-        Timeline, Transaction, Waiter, fingerprint, kind_prefix,
+        OwnerId, Pressure, QueuedCall, RequestId, ShardRuntime, Timeline, Transaction, Waiter,
+        fingerprint, kind_prefix,
     },
-    shard::{Format, Need, Table, Writes, after},
+    shard::{Format, Need, Table, Writes},
 };
 
 /// A caller's command.
@@ -36,36 +35,41 @@ pub(super) struct CommandCall {
     pub(super) arrived: Moment,
 }
 
-/// See [`ServiceHost::wake`](crate::runtime::ServiceHost::wake).
-#[derive(Message)]
-#[rtype("()")]
-pub(super) struct Wake(pub(super) oneshot::Sender<()>);
-
 /// Why a command has left nothing to submit.
-enum NotSubmitted {
-    Refused(Reason),
+pub(super) enum NotSubmitted {
+    Failed(CommandError),
     /// It can be run again once this has been put to use.
     Awaits(Need),
 }
 
 impl From<Reason> for NotSubmitted {
     fn from(reason: Reason) -> Self {
-        Self::Refused(reason)
+        Self::Failed(reason.into())
     }
+}
+
+/// What a caller's command waits for before it runs again.
+enum Wait {
+    Format(Need),
+    /// For this target to catch up with its messages.
+    Target(OwnerId),
 }
 
 /// `None` if the lease ended before it started; it then gets no message.
 pub(super) struct EntityActor<A: Entity>(pub(super) Option<RunningEntity<A>>);
 
 pub(super) struct RunningEntity<A: Entity> {
-    id: OwnerId,
+    pub(super) id: OwnerId,
     rules: Arc<EntityRules<A>>,
-    transaction: Transaction,
-    loaded: Option<LoadedEntity<A>>,
+    pub(super) transaction: Transaction,
+    pub(super) loaded: Option<LoadedEntity<A>>,
     /// Whether it has answered a call without keeping a record of it.
     has_unrecorded: bool,
-    /// The inbox has been handled up to this key.
-    inbox_from: Option<Vec<u8>>,
+    /// When a target that slowed it last caught up. Commands that were queued before then may wait
+    /// afresh, so a burst to a target that makes progress is paced, and not refused.
+    caught_up: Moment,
+    /// See [`CommandOutcome::head`].
+    pub(super) staged_head: Option<Option<Bytes>>,
     /// The highest versions of its state and of its events that it has seen to be in use.
     state_version_in_use: Option<u32>,
     event_version_in_use: Option<u32>,
@@ -81,23 +85,6 @@ impl<A: Entity> AsyncHandler<CommandCall> for EntityActor<A> {
     }
 }
 
-impl<A: Entity> AsyncHandler<Wake> for EntityActor<A> {
-    async fn handle(&mut self, Wake(done): Wake, _: &mut Ctx<Self>) {
-        let Some(entity) = &mut self.0 else { return };
-        let reminded = entity.handle_reminders().await;
-        match reminded.and(entity.handle_inbox().await) {
-            Ok(()) => entity.transaction.release_after_commit(Waiter::Task(done)),
-            Err(Reason::Moved | Reason::MailboxFull) => {}
-            Err(reason) => warn_of_retry(&entity.id, &reason),
-        }
-    }
-}
-
-fn warn_of_retry(OwnerId { kind, key }: &OwnerId, reason: &Reason) {
-    let kind = &**kind;
-    tracing::warn!(kind, ?key, %reason, "a reminder or a message failed; it is kept, and tried again");
-}
-
 impl<A: Entity> RunningEntity<A> {
     pub(super) fn new(key: Arc<str>, rules: Arc<EntityRules<A>>, shard: Arc<ShardRuntime>) -> Self {
         Self {
@@ -106,7 +93,8 @@ impl<A: Entity> RunningEntity<A> {
             transaction: Transaction::new(shard),
             loaded: None,
             has_unrecorded: false,
-            inbox_from: None,
+            caught_up: Moment(0),
+            staged_head: None,
             state_version_in_use: None,
             event_version_in_use: None,
         }
@@ -119,10 +107,13 @@ impl<A: Entity> RunningEntity<A> {
             let stand_in = LoadedEntity::unreadable(&self.id, &self.transaction.lease().state());
             loaded = stand_in.map(|it| self.loaded = Some(it));
         }
+        let mut too_much = Pressure::Slow;
         while let Some(mut responder) = call.responder.take() {
             let awaited = match loaded {
                 // This checks the lease, after the state was read: so a read is linearizable.
-                Ok(()) if responder.begin() => self.answer(&call.envelope, arrived, responder),
+                Ok(()) if responder.begin() => {
+                    self.answer(&call.envelope, arrived, too_much, responder)
+                }
                 Ok(()) => None,
                 Err(reason) => return responder.refuse(reason),
             };
@@ -130,16 +121,28 @@ impl<A: Entity> RunningEntity<A> {
                 // No other command may run on the stand-in, even if this one was not carried out.
                 self.loaded = None;
             }
-            let Some((need, responder)) = awaited else { return };
+            let Some((wait, responder)) = awaited else { return };
             call.responder = Some(responder);
-            loaded = match self.transaction.shard().releases.require(&need).await {
+            let shard = self.transaction.shard();
+            let waited = match wait {
+                Wait::Format(need) => shard.releases.require(&need).await,
+                Wait::Target(target) => {
+                    too_much = Pressure::Refuse;
+                    let waited = shard.env().now().since(arrived.max(self.caught_up));
+                    if shard.slow_down(&self.id, &target, waited).await {
+                        self.caught_up = shard.env().now();
+                    }
+                    Ok(())
+                }
+            };
+            loaded = match waited {
                 Ok(()) => self.load().await,
                 refused => refused,
             };
         }
     }
 
-    async fn load(&mut self) -> Result<(), Reason> {
+    pub(super) async fn load(&mut self) -> Result<(), Reason> {
         if self.loaded.is_none() {
             let shard = self.transaction.shard();
             // An earlier activation may have writes on their way.
@@ -149,14 +152,14 @@ impl<A: Entity> RunningEntity<A> {
         Ok(())
     }
 
-    /// Answers the call, unless its command must wait for a format to be put to use. Then it gives
-    /// that, and the responder back.
+    /// Answers the call, unless its command must wait. Then it says for what, and gives the responder back.
     fn answer(
         &mut self,
         envelope: &Envelope,
         arrived: Moment,
+        too_much: Pressure,
         responder: Responder,
-    ) -> Option<(Need, Responder)> {
+    ) -> Option<(Wait, Responder)> {
         let Some(key) = &envelope.request else {
             let cause = format!("{} is durable on this node only", self.id.kind);
             responder.refuse(Reason::Unknown(cause));
@@ -179,13 +182,19 @@ impl<A: Entity> RunningEntity<A> {
             return fail_as_unknown(responder, Reason::Timeout);
         }
         let command = EncodedCommand::new(&envelope.name, &envelope.body);
-        let outcome = match self.run(&command, BACKLOG_MAX) {
+        let outcome = match self.run(&command, too_much) {
             Ok(outcome) => outcome,
-            Err(NotSubmitted::Refused(Reason::Panicked)) => {
-                return fail_as_unknown(responder, Reason::Panicked);
+            Err(NotSubmitted::Awaits(need)) => return Some((Wait::Format(need), responder)),
+            Err(NotSubmitted::Failed(error)) => {
+                return match error {
+                    CommandError::Panicked(_) => fail_as_unknown(responder, Reason::Panicked),
+                    CommandError::Refused(reason) => self.reply(responder, Err(reason)),
+                    CommandError::Crowded(target) if too_much == Pressure::Slow => {
+                        Some((Wait::Target(target), responder))
+                    }
+                    CommandError::Crowded(_) => self.reply(responder, Err(Reason::MailboxFull)),
+                };
             }
-            Err(NotSubmitted::Refused(reason)) => return self.reply(responder, Err(reason)),
-            Err(NotSubmitted::Awaits(need)) => return Some((need, responder)),
         };
         // A command that changed nothing left no record. Run again behind its sender's later
         // commands, it could undo them.
@@ -206,8 +215,11 @@ impl<A: Entity> RunningEntity<A> {
             self.transaction.record_reply(id, outcome.reply.clone());
         }
         let caller = Waiter::Caller(responder, Ok(outcome.reply.clone()));
-        if self.submit(outcome, caller).is_ok() {
-            self.has_unrecorded = had_unrecorded;
+        self.stage(outcome);
+        self.write_head();
+        match self.transaction.try_submit(caller) {
+            Ok(()) => self.has_unrecorded = had_unrecorded,
+            Err(_) => self.roll_back(),
         }
         None
     }
@@ -232,32 +244,27 @@ impl<A: Entity> RunningEntity<A> {
         None
     }
 
-    /// After an error the entity must be loaded again.
-    fn run(
+    /// After an error the entity must be loaded again. The command fails if it sends to a target
+    /// whose pressure is `too_much`.
+    pub(super) fn run(
         &mut self,
         command: &EncodedCommand<'_>,
-        backlog_max: i64,
+        too_much: Pressure,
     ) -> Result<CommandOutcome, NotSubmitted> {
         let mut loaded = self.loaded.take().expect("it is loaded before every command");
-        let remotes = &self.transaction.shard().remotes;
-        let mut outcome = loaded.run(&self.id, &self.rules, remotes, command)?;
-        if !outcome.messages.is_empty() && self.transaction.outbox_len() >= backlog_max {
-            return Err(Reason::MailboxFull.into());
-        }
+        let shard = self.transaction.shard();
+        let has_room = |target: &OwnerId| shard.pressure(&self.id, target) < too_much;
+        let mut outcome =
+            match loaded.run(&self.id, &self.rules, &shard.remotes, command, &has_room) {
+                Ok(outcome) => outcome,
+                Err(error) => {
+                    self.loaded = LoadedEntity::<A>::survives(command, &error).then_some(loaded);
+                    return Err(NotSubmitted::Failed(error));
+                }
+            };
         self.check_formats(&mut outcome)?;
         self.loaded = Some(loaded);
         Ok(outcome)
-    }
-
-    /// Runs a message or a reminder. Those are tried again anyway, so they wait for nothing.
-    fn run_in_background(
-        &mut self,
-        command: &EncodedCommand<'_>,
-    ) -> Result<CommandOutcome, Reason> {
-        self.run(command, BACKGROUND_BACKLOG_MAX).map_err(|halt| match halt {
-            NotSubmitted::Refused(reason) => reason,
-            NotSubmitted::Awaits(_) => Reason::MailboxFull,
-        })
     }
 
     /// Whether all that `outcome` would store is in use.
@@ -277,80 +284,42 @@ impl<A: Entity> RunningEntity<A> {
         Ok(())
     }
 
-    fn submit(&mut self, outcome: CommandOutcome, waiter: Waiter) -> Result<(), Reason> {
-        let submitted = submit_outcome(&mut self.transaction, &self.id, outcome, waiter);
-        if submitted.is_err() {
-            self.transaction.roll_back();
-            self.loaded = None;
+    /// Adds `outcome` to the transaction, but for the head: of several only the last is written.
+    pub(super) fn stage(&mut self, outcome: CommandOutcome) {
+        let Self { id, transaction, .. } = self;
+        self.staged_head = outcome.head.or(self.staged_head.take());
+        transaction.write(outcome.writes);
+        if let Some(published) = outcome.published {
+            let time = transaction.shard().now(Timeline::Date);
+            let elapsed = transaction.shard().now(Timeline::Elapsed);
+            let published = Published { time, elapsed, ..published };
+            transaction.append(Table::Feed, kind_prefix(&id.kind), &published);
         }
-        submitted
+        outcome.messages.into_iter().for_each(|message| transaction.send(id, message));
+        if outcome.due_before != outcome.due {
+            transaction.move_timer(id, Timeline::Date, outcome.due_before, outcome.due);
+        }
     }
 
-    /// Handles the reminders that are due, earliest first. One that fails holds up no other.
-    async fn handle_reminders(&mut self) -> Result<(), Reason> {
-        self.load().await?;
-        let now = self.transaction.shard().now(Timeline::Date);
-        let mut due = std::collections::BTreeSet::new();
-        for (name, reminder) in self.loaded.iter().flat_map(|it| &it.reminders) {
-            due.extend((reminder.due <= now).then(|| (reminder.due, name.clone())));
+    /// It comes before every submission.
+    pub(super) fn write_head(&mut self) {
+        let mut writes = Writes::default();
+        match self.staged_head.take() {
+            Some(Some(record)) => writes.put(Table::Heads, &head_key(&self.id), record),
+            Some(None) => writes.delete(Table::Heads, &head_key(&self.id)),
+            None => return,
         }
-        let mut all = Ok(());
-        for (_, name) in due {
-            self.load().await?;
-            // An earlier one may have cancelled or moved it.
-            let current = self.loaded.as_ref().and_then(|it| it.reminders.get(&name));
-            let Some(reminder) = current.filter(|it| it.due <= now).cloned() else { continue };
-            let command = EncodedCommand::new(&reminder.command, &reminder.body);
-            let command = EncodedCommand { reminder: Some((&name, now)), ..command };
-            let outcome = self.run_in_background(&command);
-            all = all.and(outcome.and_then(|outcome| self.submit(outcome, Waiter::Nobody)));
-        }
-        // One that failed stays the earliest, so the entity's timer does not fire for the others.
-        // The retries of this wake handle those.
-        all?;
-        if let Some(due) = self.loaded.as_ref().and_then(LoadedEntity::next_due) {
-            self.transaction.keep_timer(Timeline::Date, due);
-        }
-        self.transaction.try_submit(Writes::default(), Waiter::Nobody)
+        self.transaction.write(writes);
     }
 
-    /// Handles the front of the inbox, in order. A message that fails holds up those behind it.
-    async fn handle_inbox(&mut self) -> Result<(), Reason> {
-        self.load().await?;
-        let page = self.transaction.read_inbox(&self.id, self.inbox_from.as_deref());
-        for entry in page.map_err(Failure::into_reason)? {
-            let (key, message) = entry.map_err(Failure::into_reason)?;
-            let mut outcome =
-                self.run_in_background(&EncodedCommand::new(&message.name, &message.body))?;
-            outcome.messages.extend(message.reply_to.map(|to| to.answer(&outcome.reply)));
-            self.transaction.remove_from_inbox(key.clone());
-            self.submit(outcome, Waiter::Nobody)?;
-            self.inbox_from = Some(after(&key));
-        }
-        Ok(())
+    pub(super) fn roll_back(&mut self) {
+        self.transaction.roll_back();
+        self.staged_head = None;
+        self.loaded = None;
     }
 }
 
 fn fail_as_unknown<T>(responder: Responder, reason: Reason) -> Option<T> {
     responder.fail(Failure::OutcomeUnknown(reason));
     None
-}
-
-fn submit_outcome(
-    transaction: &mut Transaction,
-    id: &OwnerId,
-    outcome: CommandOutcome,
-    waiter: Waiter,
-) -> Result<(), Reason> {
-    if let Some(published) = outcome.published {
-        let time = transaction.shard().now(Timeline::Date);
-        let elapsed = transaction.shard().now(Timeline::Elapsed);
-        let published = Published { time, elapsed, ..published };
-        transaction.append(Table::Feed, kind_prefix(&id.kind), &published);
-    }
-    outcome.messages.iter().for_each(|message| transaction.send(message));
-    if outcome.due_before != outcome.due {
-        transaction.move_timer(id, Timeline::Date, outcome.due_before, outcome.due);
-    }
-    transaction.try_submit(outcome.writes, waiter)
 }

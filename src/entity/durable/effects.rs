@@ -12,7 +12,7 @@ use super::{Entity, EventSourced, Sourced, records::Reminder};
 use crate::{
     actor::Reason,
     remote::{KEY_BYTES_MAX, Remotes},
-    runtime::{DurableMessage, MESSAGE_BYTES_MAX, millis},
+    runtime::{DurableMessage, MESSAGE_BYTES_MAX, OwnerId, millis},
     shard::Format,
 };
 
@@ -123,7 +123,10 @@ impl<A: Entity> Effects<A> {
                 .saturating_add(delay.as_millis().try_into().unwrap_or(u64::MAX));
             let period =
                 period.map(|period| period.as_millis().try_into().unwrap_or(u64::MAX).max(1));
-            self.reminders.push((name.into(), Some(Reminder { due, period, command, body })));
+            self.reminders.push((
+                name.into(),
+                Some(Reminder { due, period, command, body, is_parked: false }),
+            ));
         }
     }
 
@@ -135,14 +138,9 @@ impl<A: Entity> Effects<A> {
         let encoded =
             self.remotes.encode::<B>(message, MESSAGE_BYTES_MAX).and_then(|(kind, envelope)| {
                 let fits = key.len() <= KEY_BYTES_MAX && envelope.body.len() <= MESSAGE_BYTES_MAX;
-                fits.then(|| DurableMessage {
-                    kind,
-                    key: key.into(),
-                    name: envelope.name.into(),
-                    body: envelope.body,
-                    reply_to: None,
-                })
-                .ok_or(Reason::TooLarge)
+                let to = OwnerId { kind, key: key.into() };
+                fits.then(|| DurableMessage::new(to, envelope.name.into(), envelope.body))
+                    .ok_or(Reason::TooLarge)
             });
         let encoded = encoded.map_err(|reason| self.fault = Some(reason)).ok()?;
         self.formats.push(Format::command(&encoded.kind, &encoded.name));

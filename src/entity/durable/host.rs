@@ -9,10 +9,11 @@ use tokio::sync::oneshot;
 
 use super::{
     Entity, EntitySpec,
-    actor::{CommandCall, EntityActor, RunningEntity, Wake},
+    actor::{CommandCall, EntityActor, RunningEntity},
     feed_pages,
     loaded::{EncodedCommand, LoadedEntity},
     spec::EntityRules,
+    wake::Wake,
 };
 use crate::{
     actor::{Address, Async, Exit, Failure},
@@ -145,7 +146,7 @@ impl<A: Entity> EntityType for EntityHost<A> {
         let id = OwnerId { kind: self.rules.kind.clone(), key: key.into() };
         let command = EncodedCommand::new(&envelope.name, &envelope.body);
         let mut entity = LoadedEntity::load(&id, stored, &self.remotes).ok()?;
-        let outcome = entity.run(&id, &self.rules, &self.remotes, &command).ok()?;
+        let outcome = entity.run(&id, &self.rules, &self.remotes, &command, &|_| true).ok()?;
         outcome.is_read().then_some(outcome.reply)
     }
 }

@@ -1,20 +1,17 @@
 //! One entity in memory: how it is read from a shard, and what a command makes it write there.
 
-use std::{
-    collections::BTreeMap,
-    panic::{AssertUnwindSafe, catch_unwind},
-};
+use std::panic::catch_unwind;
 
 use bytes::Bytes;
 
 use super::{
     Effects, Entity, State, Stored,
     model::encode_old,
-    records::{Events, Head, Published, Reminder, head_key},
+    records::{Events, Head, Published, Reminders, head_key, next_due, use_up},
     spec::EntityRules,
 };
 use crate::{
-    actor::Reason,
+    actor::{Exit, Reason, catch_panic},
     codec::{
         self, BoxError,
         cbor::{self, Record},
@@ -43,7 +40,7 @@ pub(super) struct LoadedEntity<A: Entity> {
     records: Vec<u64>,
     /// For an entity that is saved whole: its state before the command, to tell a change by.
     baseline: Option<Bytes>,
-    pub(super) reminders: BTreeMap<String, Reminder>,
+    pub(super) reminders: Reminders,
 }
 
 /// One command, from wherever it comes.
@@ -52,6 +49,20 @@ pub(super) struct EncodedCommand<'a> {
     pub(super) body: &'a [u8],
     /// The reminder that this is, and the time.
     pub(super) reminder: Option<(&'a str, u64)>,
+}
+
+/// Why a command has no outcome.
+pub(super) enum CommandError {
+    Refused(Reason),
+    Panicked(Exit),
+    /// It sends to this target, which has no room.
+    Crowded(OwnerId),
+}
+
+impl<E: Into<Reason>> From<E> for CommandError {
+    fn from(reason: E) -> Self {
+        Self::Refused(reason.into())
+    }
 }
 
 impl<'a> EncodedCommand<'a> {
@@ -64,6 +75,9 @@ impl<'a> EncodedCommand<'a> {
 #[derive(Default)]
 pub(super) struct CommandOutcome {
     pub(super) reply: Bytes,
+    /// The new head's record, or `Some(None)` to delete it.
+    pub(super) head: Option<Option<Bytes>>,
+    /// Of the events' records.
     pub(super) writes: Writes,
     pub(super) messages: Vec<DurableMessage>,
     /// For the feed. Its times are filled in when it is submitted.
@@ -80,7 +94,14 @@ pub(super) struct CommandOutcome {
 
 impl CommandOutcome {
     pub(super) fn is_read(&self) -> bool {
-        self.writes.bytes() == 0 && self.messages.is_empty() && self.published.is_none()
+        self.head.is_none() && self.bytes_beside_head() == 0 && self.published.is_none()
+    }
+
+    /// Roughly, and without the sender that each message will name.
+    pub(super) fn bytes_beside_head(&self) -> usize {
+        let published = self.published.iter().flat_map(|it| &it.events.events).map(Bytes::len);
+        let messages = self.messages.iter().map(DurableMessage::bytes);
+        self.writes.bytes() + published.chain(messages).sum::<usize>()
     }
 }
 
@@ -115,14 +136,14 @@ impl<A: Entity> LoadedEntity<A> {
     }
 
     fn blank() -> Result<Self, codec::Error> {
-        Self::with(A::State::default(), 0, false, BTreeMap::new())
+        Self::with(A::State::default(), 0, false, Reminders::new())
     }
 
     fn with(
         state: A::State,
         sequence: u64,
         exists: bool,
-        reminders: BTreeMap<String, Reminder>,
+        reminders: Reminders,
     ) -> Result<Self, codec::Error> {
         let baseline =
             A::EVENT_VERSION.is_none().then(|| value::encode_unchecked(&state)).transpose()?;
@@ -161,22 +182,26 @@ impl<A: Entity> LoadedEntity<A> {
         Ok(this)
     }
 
-    pub(super) fn next_due(&self) -> Option<u64> {
-        self.reminders.values().map(|reminder| reminder.due).min()
-    }
-
-    /// After an error the entity may be half changed, and must be dropped.
+    /// After an error the entity may be half changed, and must be dropped, unless
+    /// [`Self::survives`] says otherwise.
     pub(super) fn run(
         &mut self,
         id: &OwnerId,
         rules: &EntityRules<A>,
         remotes: &Remotes,
         command: &EncodedCommand<'_>,
-    ) -> Result<CommandOutcome, Reason> {
+        has_room: &dyn Fn(&OwnerId) -> bool,
+    ) -> Result<CommandOutcome, CommandError> {
         // Inside the scope, so that its guard against panics in serde code takes none of these.
-        let run =
-            || Ok(catch_unwind(AssertUnwindSafe(|| self.execute(id, rules, remotes, command))));
-        remotes.scope(run).ok().and_then(Result::ok).unwrap_or(Err(Reason::Panicked))
+        let run = || Ok(catch_panic(|| self.execute(id, rules, remotes, command, has_room)));
+        remotes.scope(run)?.unwrap_or_else(|exit| Err(CommandError::Panicked(exit)))
+    }
+
+    /// Events are applied only once their messages have room, so that refusal costs no reload.
+    pub(super) fn survives(command: &EncodedCommand<'_>, error: &CommandError) -> bool {
+        matches!(error, CommandError::Crowded(_))
+            && A::EVENT_VERSION.is_some()
+            && command.reminder.is_none()
     }
 
     fn execute(
@@ -185,9 +210,11 @@ impl<A: Entity> LoadedEntity<A> {
         rules: &EntityRules<A>,
         remotes: &Remotes,
         command: &EncodedCommand<'_>,
-    ) -> Result<CommandOutcome, Reason> {
-        let due_before = self.next_due();
-        let missed = command.reminder.map_or(0, |(name, now)| self.reschedule(name, now));
+        has_room: &dyn Fn(&OwnerId) -> bool,
+    ) -> Result<CommandOutcome, CommandError> {
+        let due_before = next_due(&self.reminders);
+        let missed =
+            command.reminder.map_or(0, |(name, now)| use_up(&mut self.reminders, name, now));
         let mut effects = Effects::<A>::new(id.key.clone(), remotes.clone(), missed);
         let reply = match rules.command(command.name) {
             Some(handler) => (handler.run)(&mut self.state, command.body, &mut effects)?,
@@ -196,14 +223,15 @@ impl<A: Entity> LoadedEntity<A> {
                 cbor::encode(&self.exists)?
             }
             None => {
-                return Err(Reason::Unknown(format!(
-                    "{} has no command {:?}",
-                    id.kind, command.name
-                )));
+                let cause = format!("{} has no command {:?}", id.kind, command.name);
+                return Err(Reason::Unknown(cause).into());
             }
         };
         let Effects { events, messages, reminders, deletes, fault, formats, .. } = effects;
         fault.map_or(Ok(()), Err)?;
+        if let Some(target) = messages.iter().map(DurableMessage::target).find(|it| !has_room(it)) {
+            return Err(CommandError::Crowded(target));
+        }
 
         let mut needs_head = command.reminder.is_some();
         for (name, reminder) in reminders {
@@ -211,7 +239,7 @@ impl<A: Entity> LoadedEntity<A> {
             self.reminders.extend(reminder.map(|reminder| (name, reminder)));
         }
         if reply.len() > RECORD_BYTES_MAX || self.reminders.len() > REMINDERS_MAX {
-            return Err(Reason::TooLarge);
+            return Err(Reason::TooLarge.into());
         }
         let encoded = Self::encode_events(&events)?;
         events.iter().for_each(|event| A::apply(&mut self.state, event));
@@ -232,11 +260,11 @@ impl<A: Entity> LoadedEntity<A> {
             elapsed: 0,
         });
         if deletes {
-            self.erase(id, &mut outcome.writes)?;
+            self.erase(id, &mut outcome)?;
         } else {
             self.save(id, rules, &events, needs_head, &mut outcome)?;
         }
-        outcome.due = self.next_due();
+        outcome.due = next_due(&self.reminders);
         Ok(outcome)
     }
 
@@ -259,25 +287,13 @@ impl<A: Entity> LoadedEntity<A> {
         })
     }
 
-    /// Uses up a reminder that is due, and returns how many of its ticks were missed. A recurring
-    /// one keeps its rhythm.
-    fn reschedule(&mut self, name: &str, now: u64) -> u64 {
-        let Some(Reminder { due, period: Some(period), .. }) = self.reminders.get_mut(name) else {
-            self.reminders.remove(name);
-            return 0;
-        };
-        let missed = now.saturating_sub(*due) / *period;
-        *due = due.saturating_add(period.saturating_mul(missed + 1));
-        missed
-    }
-
     fn save(
         &mut self,
         id: &OwnerId,
         rules: &EntityRules<A>,
         events: &Events,
         needs_head: bool,
-        CommandOutcome { writes, state_version, .. }: &mut CommandOutcome,
+        CommandOutcome { head: new_head, writes, state_version, .. }: &mut CommandOutcome,
     ) -> Result<(), Reason> {
         let first = self.sequence + 1 - events.events.len() as u64;
         let has_events = !events.events.is_empty();
@@ -301,7 +317,7 @@ impl<A: Entity> LoadedEntity<A> {
             if record.len() > RECORD_BYTES_MAX {
                 return Err(Reason::TooLarge);
             }
-            writes.put(Table::Heads, &head_key(id), record);
+            *new_head = Some(Some(record));
             self.drop_records(id, writes);
             self.exists = true;
             self.baseline = self.baseline.take().and(Some(state));
@@ -323,11 +339,9 @@ impl<A: Entity> LoadedEntity<A> {
         Ok(Head { version, sequence: self.sequence, state, reminders: self.reminders.clone() })
     }
 
-    fn erase(&mut self, id: &OwnerId, writes: &mut Writes) -> Result<(), Reason> {
-        if self.exists {
-            writes.delete(Table::Heads, &head_key(id));
-        }
-        self.drop_records(id, writes);
+    fn erase(&mut self, id: &OwnerId, outcome: &mut CommandOutcome) -> Result<(), Reason> {
+        outcome.head = self.exists.then_some(None);
+        self.drop_records(id, &mut outcome.writes);
         *self = Self::blank()?;
         Ok(())
     }

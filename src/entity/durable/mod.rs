@@ -14,9 +14,11 @@ mod host;
 mod loaded;
 mod model;
 mod nearby;
+mod parked;
 mod records;
 mod registry;
 mod spec;
+mod wake;
 
 use std::time::Duration;
 
@@ -28,6 +30,7 @@ pub use self::{
     effects::Effects,
     feed::{Change, ChangeKind, Cursor, FeedError, Update},
     model::{Command, Decide, Durable, Entity, EventSourced, Sourced, State, Stored},
+    parked::{Parked, ParkedMessage, ParkedPage, Party},
     spec::EntitySpec,
 };
 pub(crate) use self::{host::DurableDefinition, nearby::ReplicaReader, registry::DurableEntities};

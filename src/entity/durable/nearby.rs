@@ -97,7 +97,7 @@ impl Handler<Read> for ReplicaReader {
     type Result = Option<Bytes>;
 
     fn handle(&mut self, read: Read, _: &mut Context<Self>) -> Option<Bytes> {
-        let DurableEntities { types, catalog, shards } = &self.0;
+        let DurableEntities { types, catalog, shards, .. } = &self.0;
         let shard = placement::shard_of(read.key.as_bytes(), catalog.remotes.shard_count()?);
         let stored = shards.replica_state(shard, read.staleness)?;
         types.get(&read.kind)?.read(&stored, &read.key, &read.envelope)

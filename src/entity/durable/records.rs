@@ -31,7 +31,7 @@ pub(super) struct Head {
     #[serde(rename = "s")]
     pub(super) state: Bytes,
     #[serde(rename = "r", default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub(super) reminders: BTreeMap<String, Reminder>,
+    pub(super) reminders: Reminders,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -41,6 +41,34 @@ pub(super) struct Reminder {
     pub(super) period: Option<u64>,
     pub(super) command: Arc<str>,
     pub(super) body: Bytes,
+    /// It has failed. It no longer sets the timer, and a message from [`REMINDER`] stands for it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_parked: bool,
+}
+
+/// By name.
+pub(super) type Reminders = BTreeMap<String, Reminder>;
+
+/// The kind of a reminder, as the sender of a message. Its key is the reminder's name.
+pub(super) const REMINDER: &str = "$reminder";
+
+/// When the entity's timer fires.
+pub(super) fn next_due(reminders: &Reminders) -> Option<u64> {
+    reminders.values().filter(|it| !it.is_parked).map(|it| it.due).min()
+}
+
+/// Uses up a reminder that is due, and returns how many of its ticks were missed. A recurring one
+/// keeps its rhythm.
+pub(super) fn use_up(reminders: &mut Reminders, name: &str, now: u64) -> u64 {
+    let Some(Reminder { due, period: Some(period), is_parked, .. }) = reminders.get_mut(name)
+    else {
+        reminders.remove(name);
+        return 0;
+    };
+    let missed = now.saturating_sub(*due) / *period;
+    *due = due.saturating_add(period.saturating_mul(missed + 1));
+    *is_parked = false;
+    missed
 }
 
 #[derive(Clone, Serialize, Deserialize)]

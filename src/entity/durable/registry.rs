@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    DurableDefinition,
+    DurableDefinition, Parked,
     catalog_service::{self, CatalogService},
     host::EntityType,
 };
@@ -19,6 +19,7 @@ use crate::{
 pub(crate) struct DurableEntities {
     pub(super) types: Arc<VecMap<Arc<str>, Arc<dyn EntityType>>>,
     pub(super) catalog: ServiceClient,
+    pub(crate) parked: Parked,
     pub(super) shards: Shards,
 }
 
@@ -38,7 +39,7 @@ impl DurableEntities {
             runtime.add_host(name.clone(), entity_type.clone());
             types.insert(name, entity_type);
         }
-        Self { types: Arc::new(types), catalog, shards }
+        Self { types: Arc::new(types), catalog, parked: Parked::new(runtime), shards }
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {

@@ -4,21 +4,25 @@
 use std::{sync::Arc, time::Duration};
 
 use actix::Message;
+use async_trait::async_trait;
 use futures_util::future::LocalBoxFuture;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{
-    Answer, DeferredReply, QueuedCall, Service, ServiceCall, ShardRuntime, Transaction, Waiter,
-    fingerprint,
+    Answer, DeferredReply, DurableMessage, Handled, QueuedCall, Recipient, Service, ServiceCall,
+    ShardRuntime, Transaction, Waiter, deliver, fingerprint,
 };
 use crate::{
-    actor::{Backoff, Failure, Reason, Retries},
+    actor::{Backoff, Failure, Reason, Retries, catch_panic},
     codec::cbor,
     remote::{Envelope, Responder},
 };
 
 /// How long an idle service keeps the copies of its last writes in memory.
 const OVERLAY_KEPT_FOR: Duration = Duration::from_secs(1);
+
+/// The messages of one owner that are handled before the service's other work gets a turn.
+const INBOX_PAGE_BYTES: usize = 32 * 1024;
 
 #[derive(Message)]
 #[rtype("()")]
@@ -111,17 +115,10 @@ impl<S: Service> ServiceDriver<S> {
     }
 
     async fn handle_messages_and_timers(&mut self, key: Arc<str>) -> Result<(), Failure> {
-        self.load().await?;
         let owner = S::owner(key);
-        for entry in self.transaction.read_inbox(&owner, None)? {
-            let (place, message) = entry?;
-            self.service.on_message(message, &mut self.transaction)?;
-            self.transaction.remove_from_inbox(place);
-            if self.transaction.is_large() {
-                self.submit().await?;
-            }
-        }
-        self.service.on_timer(&owner.key, &mut self.transaction)
+        deliver(self, &owner, INBOX_PAGE_BYTES).await?;
+        self.load().await?;
+        self.service.on_timer(&owner.key, &mut self.transaction).await
     }
 
     async fn tick(&mut self) -> Option<Instant> {
@@ -159,15 +156,13 @@ impl<S: Service> ServiceDriver<S> {
         Ok(())
     }
 
-    async fn submit(&mut self) -> Result<(), Failure> {
-        self.service.save(&mut self.transaction);
-        self.transaction.submit().await
-    }
-
     /// Submits what the step did, or else rolls it back.
     async fn end_step<T>(&mut self, outcome: Result<T, Failure>) -> Result<T, Reason> {
         let outcome = match outcome {
-            Ok(output) => self.submit().await.map(|()| output),
+            Ok(output) => {
+                self.service.save(&mut self.transaction);
+                self.transaction.submit().await.map(|()| output)
+            }
             Err(failure) => Err(failure),
         };
         if outcome.is_err() && self.transaction.roll_back() {
@@ -175,5 +170,37 @@ impl<S: Service> ServiceDriver<S> {
             self.is_loaded = false;
         }
         outcome.map_err(Failure::into_reason)
+    }
+}
+
+#[async_trait(?Send)]
+impl<S: Service> Recipient for ServiceDriver<S> {
+    fn transaction(&mut self) -> &mut Transaction {
+        &mut self.transaction
+    }
+
+    /// Each message is a step of its own, so that one which fails takes no other with it.
+    async fn handle_message(&mut self, message: &DurableMessage) -> Result<Handled, Failure> {
+        self.submit().await?;
+        self.load().await?;
+        let handled =
+            catch_panic(|| self.service.on_message(message.clone(), &mut self.transaction));
+        self.is_loaded = handled.is_ok();
+        let error = match handled {
+            Ok(Ok(())) => return Ok(Ok(())),
+            Ok(Err(failure)) => failure.into_reason().to_string(),
+            Err(exit) => format!("its handler {exit}"),
+        };
+        self.is_loaded &= !self.transaction.roll_back();
+        Ok(Err(error))
+    }
+
+    async fn submit(&mut self) -> Result<(), Failure> {
+        // The memory of a service that is not loaded is ahead of the log, and must not be saved.
+        let submitted = match self.is_loaded {
+            true => self.end_step(Ok(())).await.map_err(Failure::NotDelivered),
+            false => self.transaction.submit().await,
+        };
+        submitted.inspect_err(|_| _ = self.transaction.roll_back())
     }
 }

@@ -4,13 +4,11 @@
 //! acknowledged. The target keeps one high-water mark for each source, and stores what lies beyond
 //! it in one entry with the new mark.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Answer, BACKLOG_MAX, DurableMessage, RequestId, Service, ServiceCall, Transaction, WriteStamp,
-    records::shard_key,
+    Answer, DurableMessage, OwnerId, RequestId, Service, ServiceCall, Transaction, WriteStamp,
+    pressure, records::shard_key,
 };
 use crate::{
     actor::{Failure, Reason},
@@ -20,11 +18,22 @@ use crate::{
 
 pub(super) const ADDRESS: &str = "$inbox";
 
-/// The front of one shard's outbox for another. The reply is `()`, once they are all durable.
+/// The front of one shard's outbox for another. The reply comes once they are all durable. It
+/// is a list of [`Report`](pressure::Report)s, for those of [`Self::pairs`] that are under pressure.
 #[derive(Serialize, Deserialize)]
 pub(super) struct MessageBatch {
     pub(super) from: ShardId,
     pub(super) messages: Vec<(WriteStamp, DurableMessage)>,
+    /// Senders and targets whose pressure is asked for although they have no message here.
+    pub(super) asks: Vec<(OwnerId, OwnerId)>,
+}
+
+impl MessageBatch {
+    /// Each sender with its target.
+    pub(super) fn pairs(&self) -> impl Iterator<Item = (OwnerId, OwnerId)> {
+        let sent = self.messages.iter().map(|(_, message)| (message.sender(), message.target()));
+        sent.chain(self.asks.iter().cloned())
+    }
 }
 
 pub(super) struct InboxService;
@@ -46,8 +55,15 @@ impl Service for InboxService {
         call: ServiceCall<'_, MessageBatch>,
         transaction: &mut Transaction,
     ) -> Result<Answer<Self>, Failure> {
-        if transaction.shard().in_inbox.load(Relaxed) >= BACKLOG_MAX {
-            return Err(Failure::NotDelivered(Reason::MailboxFull));
+        let reports = {
+            let backlog = transaction.shard().backlog.lock();
+            if !call.request.messages.is_empty() && pressure::is_inbox_full(&backlog) {
+                return Err(Failure::NotDelivered(Reason::MailboxFull));
+            }
+            Answer::now(&pressure::report(&backlog, call.request.pairs()))
+        };
+        if call.request.messages.is_empty() {
+            return Ok(reports);
         }
         let source = shard_key(call.request.from);
         let mut mark: WriteStamp = transaction.get(Table::Marks, &source)?.unwrap_or_default();
@@ -58,6 +74,6 @@ impl Service for InboxService {
             }
         }
         transaction.put(Table::Marks, source.into(), &mark);
-        Ok(Answer::now(&()))
+        Ok(reports)
     }
 }

@@ -13,14 +13,20 @@
 //! Steps, timers and messages run off the Raft thread, on the lease thread or on a scheduler.
 
 mod admission;
+mod backlog;
 mod call;
 mod client;
+mod delivery;
 mod driver;
 mod expiry;
 mod host;
 mod inbox;
+mod messages;
 mod outbox;
 mod overlay;
+mod parked;
+mod parked_service;
+mod pressure;
 mod records;
 mod replies;
 mod request_keys;
@@ -33,19 +39,21 @@ mod work_queue;
 
 pub(crate) use self::{
     admission::{Admitted, Leased, LedShards},
+    backlog::{Depth, MessageBacklog},
     call::{DeferredReply, QueuedCall, deliver_to},
     client::ServiceClient,
+    delivery::{Handled, Recipient, deliver},
     expiry::delete_in_steps,
     host::{ServiceHost, ServiceThread, sleep_until_any},
-    records::{
-        DurableMessage, MESSAGE_BYTES_MAX, OwnerId, Replied, ReplyTo, WriteStamp, kind_prefix,
-        millis, read_record, unreadable,
-    },
+    messages::{DurableMessage, MESSAGE_BYTES_MAX, Replied, ReplyTo, Stalled, Withdrawn},
+    parked_service::{ListedMessage, PARKED_ADDRESS, ParkedId, ParkedRequest},
+    pressure::Pressure,
+    records::{OwnerId, WriteStamp, kind_prefix, millis, read_record, unreadable},
     replies::Waiter,
     request_keys::{RequestId, fingerprint},
     service::{Answer, Service, ServiceCall},
     services::Runtime,
-    shard_runtime::{BACKGROUND_BACKLOG_MAX, BACKLOG_MAX, ShardRuntime},
+    shard_runtime::ShardRuntime,
     timers::Timeline,
-    transaction::Transaction,
+    transaction::{LARGE_BYTES, Transaction},
 };

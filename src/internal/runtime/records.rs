@@ -7,23 +7,25 @@
 //! | `Expiring` | [`ShardClock::elapsed`], [`OwnerId`] | empty: a timer |
 //! | `Outbox` | target shard, [`WriteStamp`] | [`DurableMessage`] |
 //! | `Inbox` | [`OwnerId`], [`WriteStamp`] | [`DurableMessage`] |
+//! | `Parked` | [`PairId`], the [`WriteStamp`] that it had in the inbox | [`DurableMessage`] |
+//! | `Stalls` | [`PairId`] | [`Stall`] |
 //! | `Marks` | source shard | the [`WriteStamp`] of its last message that was taken in |
 //! | `Clock` | empty | [`ShardClock`] |
+//!
+//! [`DurableMessage`]: super::DurableMessage
 
 use std::{fmt, sync::Arc, time::SystemTime};
 
 use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
 
+use super::Depth;
 use crate::{
     actor::{Failure, Reason},
     codec::cbor::Record,
     ids::ShardId,
     shard::{State, Table},
 };
-
-/// The body of a message or a reminder. They are stored and copied in batches, which must stay small.
-pub(crate) const MESSAGE_BYTES_MAX: usize = 1024 * 1024;
 
 /// Milliseconds since 1970.
 pub(crate) fn millis(time: SystemTime) -> u64 {
@@ -59,7 +61,7 @@ pub(super) fn shard_key(shard: ShardId) -> [u8; 2] {
 }
 
 /// Whose request keys, timers and messages these are: one entity, one workflow or one queue.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct OwnerId {
     /// An entity's type, or [`Service::KIND`](super::Service::KIND).
     pub(crate) kind: Arc<str>,
@@ -97,6 +99,11 @@ pub(crate) struct WriteStamp(pub(crate) u64, pub(crate) u64, pub(crate) u32);
 
 impl WriteStamp {
     const BYTES: usize = 20;
+
+    /// The least stamp after this one.
+    pub(super) fn next(self) -> Self {
+        Self(self.0, self.1, self.2 + 1)
+    }
 
     pub(super) fn nth(self, n: usize) -> Self {
         Self(self.0, self.1, n as u32)
@@ -137,45 +144,27 @@ pub(super) struct RecordedReply {
     pub(super) reply: Bytes,
 }
 
-/// A message to an entity or a service, which is handled exactly once and in order.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct DurableMessage {
-    pub(crate) kind: Arc<str>,
-    pub(crate) key: Arc<str>,
-    pub(crate) name: Arc<str>,
-    pub(crate) body: Bytes,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) reply_to: Option<ReplyTo>,
-}
+/// Stands for one sender and one target: the first half of a SHA-256 of both.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct PairId(pub(super) [u8; 16]);
 
-/// Who is sent a command's reply, in the entry that handles it.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct ReplyTo {
-    pub(crate) kind: Arc<str>,
-    pub(crate) key: Arc<str>,
-    /// It comes back with the reply.
-    pub(crate) tag: Bytes,
-}
-
-/// The body of such a reply.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Replied {
-    pub(crate) tag: Bytes,
-    /// `None` if it is too large for a message.
-    pub(crate) reply: Option<Bytes>,
-}
-
-impl Replied {
-    pub(crate) const NAME: &'static str = "$reply";
-}
-
-impl ReplyTo {
-    pub(crate) fn answer(self, reply: &Bytes) -> DurableMessage {
-        let Self { kind, key, tag } = self;
-        let reply = (reply.len() <= MESSAGE_BYTES_MAX).then(|| reply.clone());
-        let body = Replied { tag, reply }.to_record();
-        DurableMessage { kind, key, name: Replied::NAME.into(), body, reply_to: None }
+impl PairId {
+    pub(super) fn of(from: &OwnerId, to: &OwnerId) -> Self {
+        let digest = ring::digest::digest(&ring::digest::SHA256, &to.key(&from.key(&[])));
+        Self(*digest.as_ref().first_chunk().expect("a digest has 32 bytes"))
     }
+}
+
+/// Says that one sender's messages to one target are parked, and why.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Stall {
+    pub(super) from: OwnerId,
+    pub(super) to: OwnerId,
+    pub(super) depth: Depth,
+    /// How often the first of the messages has failed. With 0 it is tried at once.
+    pub(super) attempts: u32,
+    /// The last failure.
+    pub(super) error: Arc<str>,
 }
 
 /// Time as a shard counts it: what its leaders have seen pass, summed up in the log. It may fall
@@ -195,8 +184,7 @@ pub(super) struct KeyGeneration {
 }
 
 impl Record for RecordedReply {}
-impl Record for DurableMessage {}
-impl Record for Replied {}
+impl Record for Stall {}
 impl Record for WriteStamp {}
 impl Record for ShardClock {}
 
@@ -205,8 +193,11 @@ impl crate::codec::fixtures::Samples {
     /// Their fixtures are in the entities' file.
     pub(crate) fn runtime_records(&mut self) -> &mut Self {
         self.record::<RecordedReply>("answered")
-            .record::<DurableMessage>("mail")
-            .record::<Replied>("replied")
+            .record::<super::DurableMessage>("mail")
+            .record::<super::Replied>("replied")
+            .record::<super::Stalled>("stalled")
+            .record::<super::Withdrawn>("withdrawn")
+            .record::<Stall>("stall")
             .record::<WriteStamp>("stamp")
             .record::<ShardClock>("clock")
     }

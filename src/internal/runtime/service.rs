@@ -43,14 +43,15 @@ pub(crate) trait Service: Sized + 'static {
         transaction: &mut Transaction,
     ) -> Result<Answer<Self>, Failure>;
 
-    /// The message leaves the inbox in the entry that acts on it. After an error it comes again.
+    /// The message leaves the inbox in the entry that acts on it. After an error it is parked, and
+    /// comes again.
     fn on_message(&mut self, _: DurableMessage, _: &mut Transaction) -> Result<(), Failure> {
         Ok(())
     }
 
     /// A timer of `key` may be due. It stays set until the service moves it. This also follows the
     /// key's messages, and comes again after an error.
-    fn on_timer(&mut self, _key: &Arc<str>, _: &mut Transaction) -> Result<(), Failure> {
+    async fn on_timer(&mut self, _key: &Arc<str>, _: &mut Transaction) -> Result<(), Failure> {
         Ok(())
     }
 
@@ -95,6 +96,10 @@ impl<S> Answer<S> {
     }
 
     pub(crate) fn final_if(is_final: bool, reply: &impl Serialize) -> Self {
-        Self::Now { reply: cbor::encode(reply).expect("a reply holds only plain data"), is_final }
+        Self::Now { reply: encode_reply(reply), is_final }
     }
+}
+
+pub(super) fn encode_reply(reply: &impl Serialize) -> Bytes {
+    cbor::encode(reply).expect("a reply holds only plain data")
 }

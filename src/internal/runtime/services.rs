@@ -7,12 +7,15 @@ use parking_lot::RwLock;
 use tokio::sync::oneshot;
 
 use super::{
-    LedShards, OwnerId, Service, ServiceClient, ServiceHost, ServiceThread, ShardRuntime, Timeline,
+    LedShards, MessageBacklog, OwnerId, Service, ServiceClient, ServiceHost, ServiceThread,
+    ShardRuntime, Timeline, backlog, delivery,
     driver::ServiceDriver,
     expiry,
     host::Instances,
     inbox::{self, InboxService},
-    outbox,
+    outbox, parked,
+    parked_service::ParkedService,
+    pressure,
 };
 use crate::{
     actor::Failure,
@@ -22,8 +25,9 @@ use crate::{
     shard::{Lease, LeaseHooks, Shards, State},
 };
 
-/// Owners of one shard that are woken at once, for their timers and messages.
-const WAKES_MAX: usize = 256;
+/// Owners of one shard that are woken at once, for their timers and messages. Those that are
+/// being slowed can take only a part of these turns.
+const WAKES_MAX: usize = 2 * pressure::SLOWED_MAX;
 
 #[derive(Clone)]
 pub(crate) struct Runtime(Arc<Shared>);
@@ -44,6 +48,7 @@ impl Runtime {
         let hosts = RwLock::default();
         let runtime = Self(Arc::new(Shared { remotes, shards, key_retention, led, hosts }));
         runtime.serve(ServiceThread::Lease, || InboxService);
+        runtime.serve(ServiceThread::Lease, || ParkedService);
         runtime
     }
 
@@ -84,6 +89,13 @@ impl Runtime {
         &self.0.led
     }
 
+    /// Of the shards that this node leads.
+    pub(crate) fn backlog(&self) -> MessageBacklog {
+        let mut sum = MessageBacklog::default();
+        self.0.led.all().iter().for_each(|shard| shard.backlog.lock().add_to(&mut sum));
+        sum
+    }
+
     /// Has the shard's services [tick](Service::tick), because something outside them has changed.
     pub(crate) fn tick(&self, shard: ShardId) {
         self.0.hosts.read().values().for_each(|host| host.tick(shard));
@@ -94,29 +106,33 @@ impl Runtime {
     }
 
     /// `None` means that it must be tried again.
-    async fn wake(&self, lease: &Lease, owner: OwnerId) -> Option<()> {
-        // A kind that this node lacks keeps its messages until a release that has it runs.
-        let host = self.0.hosts.read().get(&owner.kind)?.clone();
-        lease.settled().await.ok()?;
+    async fn wake(&self, shard: &Arc<ShardRuntime>, owner: OwnerId) -> Option<()> {
+        shard.lease.settled().await.ok()?;
+        let Some(host) = self.0.hosts.read().get(&owner.kind).cloned() else {
+            // Its timers fire again under the lease of a release that has the kind.
+            return delivery::park_all(shard, &owner).await.ok();
+        };
         let (done, woken) = oneshot::channel();
-        host.wake(lease.shard(), owner.key, done);
+        host.wake(shard.lease.shard(), owner.key, done);
         woken.await.ok()
     }
 
     /// A part that meets unreadable data logs that, and ends alone. `at_open` is the shard's data as
     /// the lease found it.
-    async fn run_background_work(&self, shard: &ShardRuntime, at_open: State) {
+    async fn run_background_work(&self, shard: &Arc<ShardRuntime>, at_open: State) {
         // A repeat can wait one window each at its caller, a relay and its service, and two leases
         // on each connection between them.
         let lease = self.0.shards.roster().map_or(Duration::ZERO, |roster| roster.lease);
         let key_retentions = [REPEAT_WINDOW * 3 + lease * 6, self.0.key_retention];
         let hosts = self.hosts();
         let inbox_client = self.client(inbox::ADDRESS);
+        backlog::count_stored(shard, at_open).await;
         let _ = tokio::join!(
             biased;
-            outbox::resume(shard, at_open),
             outbox::send(shard, &inbox_client),
-            shard.to_wake.run(shard.env(), WAKES_MAX, |owner| self.wake(&shard.lease, owner)),
+            pressure::renew_reports(shard, &inbox_client),
+            parked::retry_when_due(shard),
+            shard.to_wake.run(shard.env(), WAKES_MAX, |owner| self.wake(shard, owner)),
             shard.fire_timers(Timeline::Date),
             shard.fire_timers(Timeline::Elapsed),
             expiry::run(shard, key_retentions, &hosts),

@@ -1,31 +1,22 @@
 //! What all services of one shard share under one lease.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicI64, AtomicU64},
-};
+use std::sync::{Arc, atomic::AtomicU64};
 
 use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore};
 
 use super::{
-    OwnerId, Timeline, millis, read_record, records::ShardClock, replies::ReplyQueue,
-    timers::Timers, work_queue::WorkQueue,
+    OwnerId, Timeline, backlog::Backlog, millis, pressure::SLOWED_MAX, read_record,
+    records::ShardClock, replies::ReplyQueue, timers::Timers, work_queue::WorkQueue,
 };
 use crate::{
     actor::{Failure, Reason},
     env::{Env, Moment},
     ids::ShardId,
+    placement,
     remote::Remotes,
     shard::{Lease, Releases, Shards, Table},
 };
-
-/// Messages that may wait in a shard's outbox before callers' commands that send are refused, and
-/// in its inbox before other shards must keep theirs.
-pub(crate) const BACKLOG_MAX: i64 = 100_000;
-
-/// Messages and timers may fill the outbox further than callers may. With the same bound, two full
-/// shards that write to each other would both wait for ever.
-pub(crate) const BACKGROUND_BACKLOG_MAX: i64 = 10 * BACKLOG_MAX;
 
 pub(crate) struct ShardRuntime {
     pub(crate) lease: Lease,
@@ -44,9 +35,12 @@ pub(crate) struct ShardRuntime {
     pub(super) to_wake: WorkQueue<OwnerId>,
     /// By [`Timeline`].
     timers: [Timers; 2],
-    /// Counts of messages. They start low, until those of earlier terms have been counted.
-    pub(super) in_outbox: AtomicI64,
-    pub(super) in_inbox: AtomicI64,
+    pub(super) backlog: Mutex<Backlog>,
+    pub(super) stalls_changed: Notify,
+    /// Shards whose reports of pressure are in use, and so are renewed.
+    pub(super) to_ask: WorkQueue<ShardId>,
+    pub(super) pressure_eased: Notify,
+    pub(super) slowed: Semaphore,
 }
 
 impl ShardRuntime {
@@ -68,8 +62,11 @@ impl ShardRuntime {
             to_send: WorkQueue::new(),
             to_wake: WorkQueue::new(),
             timers: Default::default(),
-            in_outbox: AtomicI64::new(0),
-            in_inbox: AtomicI64::new(0),
+            backlog: Mutex::default(),
+            stalls_changed: Notify::new(),
+            to_ask: WorkQueue::new(),
+            pressure_eased: Notify::new(),
+            slowed: Semaphore::new(SLOWED_MAX),
         }))
     }
 
@@ -79,6 +76,10 @@ impl ShardRuntime {
 
     pub(crate) fn shard_count(&self) -> u16 {
         self.remotes.shard_count().expect("a node with a lease has a cluster")
+    }
+
+    pub(super) fn shard_of(&self, owner: &OwnerId) -> ShardId {
+        placement::shard_of(owner.key.as_bytes(), self.shard_count())
     }
 
     /// In milliseconds.

@@ -1,38 +1,35 @@
 //! Gathers what must commit together, and submits it as one log entry.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use serde::Serialize;
 
 use super::{
-    DeferredReply, DurableMessage, OwnerId, RequestId, ShardRuntime, Timeline, Waiter, WriteStamp,
-    overlay::Overlay, records::shard_key, request_keys::RecentReplies, unreadable,
+    DeferredReply, Depth, DurableMessage, OwnerId, ReplyTo, RequestId, ShardRuntime, Timeline,
+    Waiter, WriteStamp,
+    backlog::Backlog,
+    overlay::Overlay,
+    read_record,
+    records::{PairId, Stall, shard_key},
+    request_keys::RecentReplies,
+    service::encode_reply,
+    unreadable,
 };
 use crate::{
     actor::{Failure, Reason},
-    codec::cbor::{self, Record},
+    codec::cbor::Record,
     ids::ShardId,
-    placement,
     remote::Responder,
-    shard::{Lease, Table, Writes, prefix_end},
+    shard::{Lease, Table, Writes},
 };
 
 /// Beyond this a step should submit before it adds more. One more turn of a workflow then still
 /// fits into the entry.
-const LARGE_BYTES: usize = 512 * 1024;
-
-/// The messages of one owner that are handled before callers get a turn.
-const INBOX_PAGE_BYTES: usize = 32 * 1024;
+pub(crate) const LARGE_BYTES: usize = 512 * 1024;
 
 /// About one round of the log. With a longer one, entities would take all the room that is freed.
 const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(5);
-
-/// A message, after its key in the inbox.
-type InboxEntry = Result<(Bytes, DurableMessage), Failure>;
 
 /// One writer's way to its shard: one entity's, or one service's. It is used again after each
 /// submission, and its reads see all that it has written, committed or not.
@@ -51,11 +48,11 @@ pub(crate) struct Transaction {
 struct Draft {
     /// At least the size of all changes, and 0 only if there is none.
     bytes: usize,
+    /// Those that reads do not see.
+    writes: Writes,
     appends: Vec<Append>,
-    /// The keys of messages that have been handled.
-    inbox_removals: Vec<Bytes>,
-    /// Keys in a timeline's table, each with whether it is set or cleared.
-    timers: Vec<(Timeline, Vec<u8>, bool)>,
+    inbox_removals: Vec<(OwnerId, WriteStamp, Depth)>,
+    stalls: Vec<Stall>,
     /// By [`Timeline`], the earliest time that the scan of timers must learn of.
     earliest_timers: [Option<u64>; 2],
     recorded_replies: Vec<(RequestId, Bytes)>,
@@ -69,9 +66,34 @@ struct Append {
 }
 
 enum AppendTo {
-    Outbox(ShardId),
-    Inbox(OwnerId),
+    Outbox(ShardId, OwnerId, Depth),
+    Inbox(OwnerId, Depth),
     Other(Table, Vec<u8>),
+}
+
+impl Draft {
+    fn moves_messages(&self) -> bool {
+        let is_message = |append: &Append| !matches!(append.to, AppendTo::Other(..));
+        self.appends.iter().any(is_message)
+            || !self.inbox_removals.is_empty()
+            || !self.stalls.is_empty()
+    }
+
+    fn count_messages(&self, stamp: WriteStamp, backlog: &mut Backlog) {
+        for (n, append) in self.appends.iter().enumerate() {
+            match &append.to {
+                AppendTo::Outbox(shard, to, depth) => {
+                    backlog.add_to_outbox(*shard, to, stamp.nth(n), *depth)
+                }
+                AppendTo::Inbox(owner, depth) => backlog.inbox.add(owner, stamp.nth(n), *depth),
+                AppendTo::Other(..) => {}
+            }
+        }
+        for (owner, stamp, depth) in &self.inbox_removals {
+            backlog.inbox.remove(owner, *stamp, *depth);
+        }
+        self.stalls.iter().for_each(|stall| backlog.parked.update(stall));
+    }
 }
 
 impl Transaction {
@@ -85,7 +107,7 @@ impl Transaction {
         }
     }
 
-    pub(crate) fn shard(&self) -> &ShardRuntime {
+    pub(crate) fn shard(&self) -> &Arc<ShardRuntime> {
         &self.shard
     }
 
@@ -94,11 +116,12 @@ impl Transaction {
     }
 
     pub(crate) fn get<R: Record>(&self, table: Table, key: &[u8]) -> Result<Option<R>, Failure> {
-        let bytes = match self.overlay(table).and_then(|overlay| overlay.get(key)) {
-            Some(written) => written.clone(),
-            None => self.lease().state().get(table, key).map_err(unreadable)?,
-        };
-        bytes.map(|bytes| R::from_record(&bytes)).transpose().map_err(unreadable)
+        match self.overlay(table).and_then(|overlay| overlay.get(key)) {
+            Some(written) => {
+                written.as_ref().map(|it| R::from_record(it)).transpose().map_err(unreadable)
+            }
+            None => read_record(&self.lease().state(), table, key),
+        }
     }
 
     /// The first `limit` records with keys in `from..to`.
@@ -134,6 +157,12 @@ impl Transaction {
         self.overlay_mut(table).delete(key);
     }
 
+    /// Reads do not see these before they show in the store.
+    pub(crate) fn write(&mut self, writes: Writes) {
+        self.draft.bytes += writes.bytes();
+        self.draft.writes.extend(writes);
+    }
+
     /// Writes `record` under `prefix` and a [`WriteStamp`], so behind all earlier ones. Reads do not
     /// see it before it shows in the store.
     pub(crate) fn append(&mut self, table: Table, prefix: Vec<u8>, record: &impl Record) {
@@ -161,46 +190,44 @@ impl Transaction {
         self.draft.recorded_replies.push((id, reply));
     }
 
-    /// The message is handled exactly once, after this shard's earlier ones to the same target.
-    pub(crate) fn send(&mut self, message: &DurableMessage) {
-        let to = placement::shard_of(message.key.as_bytes(), self.shard.shard_count());
-        self.append_to(AppendTo::Outbox(to), message.to_record());
+    /// The message is handled exactly once, after the earlier ones of `from` to the same target.
+    /// The sender heeds the target's [pressure](ShardRuntime::pressure).
+    pub(crate) fn send(&mut self, from: &OwnerId, message: DurableMessage) {
+        let sent = self.shard.now(Timeline::Date);
+        let message = DurableMessage { from: Some(from.clone()), sent, ..message };
+        let to = message.target();
+        let shard = self.shard.shard_of(&to);
+        self.append_to(AppendTo::Outbox(shard, to, message.depth()), message.to_record());
     }
 
-    /// The messages that the whole shard has yet to send.
-    pub(crate) fn outbox_len(&self) -> i64 {
-        self.shard.in_outbox.load(Relaxed)
+    /// Asks for an earlier call back. The caller is sent either its reply or
+    /// [`Withdrawn`](super::Withdrawn), once.
+    pub(crate) fn withdraw(&mut self, to: OwnerId, call: ReplyTo) {
+        self.send(&call.caller(), call.withdrawal(to));
     }
 
-    pub(super) fn add_to_inbox(&mut self, message: &DurableMessage) {
-        let owner = OwnerId { kind: message.kind.clone(), key: message.key.clone() };
-        self.append_to(AppendTo::Inbox(owner), message.to_record());
+    pub(crate) fn add_to_inbox(&mut self, message: &DurableMessage) {
+        self.append_to(AppendTo::Inbox(message.target(), message.depth()), message.to_record());
     }
 
-    /// A page of the owner's messages, from the key `from` on. If there may be more, the owner is
-    /// woken again. It reads only the store, so call it at the start of a wake.
-    pub(crate) fn read_inbox(
-        &self,
-        owner: &OwnerId,
-        from: Option<&[u8]>,
-    ) -> Result<impl Iterator<Item = InboxEntry> + use<>, Failure> {
-        let prefix = owner.key(&[]);
-        let from = from.unwrap_or(&prefix);
-        let page =
-            self.lease().state().range(Table::Inbox, from, &prefix_end(&prefix), INBOX_PAGE_BYTES);
-        let page = page.map_err(unreadable)?;
-        let bytes: usize = page.iter().map(|(key, record)| key.len() + record.len()).sum();
-        if bytes >= INBOX_PAGE_BYTES / 2 {
-            self.shard.wake(owner.clone());
-        }
-        Ok(page.into_iter().map(|(key, record)| {
-            Ok((key, DurableMessage::from_record(&record).map_err(unreadable)?))
-        }))
-    }
-
-    pub(crate) fn remove_from_inbox(&mut self, key: Bytes) {
+    pub(super) fn remove_from_inbox(
+        &mut self,
+        key: &[u8],
+        stamp: WriteStamp,
+        message: &DurableMessage,
+    ) {
         self.draft.bytes += key.len();
-        self.draft.inbox_removals.push(key);
+        self.draft.writes.delete(Table::Inbox, key);
+        self.draft.inbox_removals.push((message.target(), stamp, message.depth()));
+    }
+
+    /// One with no message left is deleted.
+    pub(super) fn set_stall(&mut self, pair: PairId, stall: Stall) {
+        match stall.depth.messages {
+            0 => self.delete(Table::Stalls, pair.0.into()),
+            _ => self.put(Table::Stalls, pair.0.into(), &stall),
+        }
+        self.draft.stalls.push(stall);
     }
 
     /// Has `owner` woken at `to`, in place of `from`. Times are in milliseconds.
@@ -214,7 +241,10 @@ impl Transaction {
         for (time, is_set) in [(from, false), (to, true)] {
             let Some(key) = time.map(|time| owner.timer_key(time)) else { continue };
             self.draft.bytes += key.len();
-            self.draft.timers.push((timeline, key, is_set));
+            match is_set {
+                true => self.draft.writes.put(timeline.table(), &key, Bytes::new()),
+                false => self.draft.writes.delete(timeline.table(), &key),
+            }
         }
         if let Some(due) = to {
             self.keep_timer(timeline, due);
@@ -230,8 +260,7 @@ impl Transaction {
 
     /// Answers a call of an earlier step, if this step commits.
     pub(crate) fn reply_after_commit(&mut self, call: DeferredReply, reply: &impl Serialize) {
-        let reply = cbor::encode(reply).expect("a reply holds only plain data");
-        self.draft.deferred_replies.push((call, reply));
+        self.draft.deferred_replies.push((call, encode_reply(reply)));
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -252,20 +281,29 @@ impl Transaction {
     /// fails, the lease is over. After an error, roll back.
     pub(crate) async fn submit(&mut self) -> Result<(), Failure> {
         loop {
-            match self.try_submit(Writes::default(), Waiter::Nobody) {
-                Err(Reason::MailboxFull) => tokio::time::sleep(ROOM_POLL_INTERVAL).await,
+            let writes = self.draft.writes.clone();
+            match self.try_submit(Waiter::Nobody) {
+                Err(Reason::MailboxFull) => self.draft.writes = writes,
                 outcome => return outcome.map_err(Failure::NotDelivered),
             }
+            tokio::time::sleep(ROOM_POLL_INTERVAL).await;
         }
     }
 
-    /// Submits `writes`, which reads will not see, and the changes, unless the shard has no room.
-    /// `waiter` is released after the commit, or else refused. After an error, roll back.
-    pub(crate) fn try_submit(&mut self, writes: Writes, waiter: Waiter) -> Result<(), Reason> {
-        if self.is_empty() && writes.bytes() == 0 {
+    /// Submits the changes, unless the shard has no room. `waiter` is released after the commit, or
+    /// else refused. After an error, roll back.
+    pub(crate) fn try_submit(&mut self, waiter: Waiter) -> Result<(), Reason> {
+        if self.is_empty() {
             self.release_after_commit(waiter);
         } else {
+            let writes = std::mem::take(&mut self.draft.writes);
+            // Held from before the proposal, so that nobody finds a message that is not counted.
+            let backlog = self.draft.moves_messages().then(|| self.shard.backlog.lock());
             let number = self.shard.replies.submit(|stamp| self.entry(writes, stamp), waiter)?;
+            if let Some(mut backlog) = backlog {
+                let stamp = WriteStamp(self.lease().term().0, number, 0);
+                self.draft.count_messages(stamp, &mut backlog);
+            }
             self.last_submission = number;
             self.overlays.iter_mut().for_each(|overlay| overlay.submitted(number));
         }
@@ -305,20 +343,11 @@ impl Transaction {
         for (n, Append { to, record }) in self.draft.appends.iter().enumerate() {
             let stamp = stamp.nth(n);
             let (table, key) = match to {
-                AppendTo::Outbox(shard) => (Table::Outbox, stamp.after(&shard_key(*shard))),
-                AppendTo::Inbox(owner) => (Table::Inbox, stamp.after(&owner.key(&[]))),
+                AppendTo::Outbox(shard, ..) => (Table::Outbox, stamp.after(&shard_key(*shard))),
+                AppendTo::Inbox(owner, _) => (Table::Inbox, stamp.after(&owner.key(&[]))),
                 AppendTo::Other(table, prefix) => (*table, stamp.after(prefix)),
             };
             writes.put(table, &key, record.clone());
-        }
-        for key in &self.draft.inbox_removals {
-            writes.delete(Table::Inbox, key);
-        }
-        for (timeline, key, is_set) in &self.draft.timers {
-            match is_set {
-                true => writes.put(timeline.table(), key, Bytes::new()),
-                false => writes.delete(timeline.table(), key),
-            }
         }
         writes
     }
@@ -331,19 +360,13 @@ impl Transaction {
         }
         for append in draft.appends {
             match append.to {
-                AppendTo::Outbox(to) => {
-                    shard.in_outbox.fetch_add(1, Relaxed);
-                    shard.to_send.push(to);
-                }
-                AppendTo::Inbox(owner) => {
-                    shard.in_inbox.fetch_add(1, Relaxed);
-                    shard.wake(owner);
-                }
+                AppendTo::Outbox(to, ..) => shard.to_send.push(to),
+                AppendTo::Inbox(owner, _) => shard.wake(owner),
                 AppendTo::Other(..) => {}
             }
         }
-        if !draft.inbox_removals.is_empty() {
-            shard.in_inbox.fetch_sub(draft.inbox_removals.len() as i64, Relaxed);
+        if !draft.stalls.is_empty() {
+            shard.stalls_changed.notify_one();
         }
         for timeline in [Timeline::Date, Timeline::Elapsed] {
             if let Some(due) = draft.earliest_timers[timeline as usize] {

@@ -46,6 +46,8 @@ pub(crate) enum Table {
     FeedStart = 13,
     Jobs = 14,
     Expiring = 15,
+    Stalls = 16,
+    Parked = 17,
 }
 
 impl Table {
@@ -82,6 +84,14 @@ impl Writes {
         match value {
             Some(value) => add(Header::Bytes(Some(value.len())), [&value, &[]]),
             None => add(Header::Simple(NULL), [&[], &[]]),
+        }
+    }
+
+    /// Where both write one key, `later` wins.
+    pub(crate) fn extend(&mut self, later: Self) {
+        match self.0.is_empty() {
+            true => *self = later,
+            false => self.0.extend(later.0),
         }
     }
 

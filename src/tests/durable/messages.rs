@@ -2,10 +2,12 @@
 
 use super::*;
 
-fn wait_for_delivery(cluster: &mut Cluster) {
+pub(super) fn wait_for_delivery(cluster: &mut Cluster) {
     cluster.settle();
     cluster.wait("all is delivered", |cluster| {
-        cluster.records(Table::Outbox) + cluster.records(Table::Inbox) == 0
+        [Table::Outbox, Table::Inbox, Table::Parked, Table::Stalls]
+            .into_iter()
+            .all(|it| cluster.records(it) == 0)
     });
 }
 
@@ -94,25 +96,6 @@ fn one_senders_messages_arrive_in_order_across_a_power_cut() {
     cluster.crash_and_restart_all(Duration::ZERO);
     wait_for_delivery(&mut cluster);
     assert!(cluster.history("to").into_iter().eq(1..=2000));
-}
-
-#[test]
-fn a_message_that_keeps_failing_is_kept_and_holds_up_only_its_entitys_inbox() {
-    let mut cluster = Cluster::new(4, 1, |mut config| {
-        config.cluster.shards = 1;
-        Node::builder(config).entity(accounts())
-    });
-    for (to, order) in [
-        ("sick", Order::Add(1)),
-        ("sick", Order::Panic),
-        ("sick", Order::Add(2)),
-        ("well", Order::Add(3)),
-    ] {
-        cluster.order(0, "k", Order::Send(to.into(), Box::new(order)));
-    }
-    cluster.run_for(secs(5));
-    assert_eq!((cluster.history("sick"), cluster.history("well")), (vec![1], vec![3]));
-    assert_eq!((cluster.records(Table::Inbox), cluster.order(0, "sick", Order::Add(4))), (2, 5));
 }
 
 #[test]

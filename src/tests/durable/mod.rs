@@ -4,6 +4,8 @@ mod commands;
 mod feed;
 mod messages;
 mod nearby;
+mod parking;
+mod pressure;
 mod reminders;
 mod versions;
 
@@ -15,6 +17,11 @@ use crate::{
     entity::{Decide, Effects, EntitySpec, EventSourced, Sourced, State},
     shard::Table,
 };
+
+thread_local! {
+    /// A test's whole cluster runs on its thread.
+    static IS_FIXED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
 
 #[derive(Default, Serialize, Deserialize)]
 struct Account {
@@ -54,6 +61,10 @@ enum Order {
     Tick,
     Cancel(String),
     Send(String, Box<Order>),
+    /// Panics, until the test has [fixed](IS_FIXED) the code. Then it adds.
+    Buggy(i64),
+    /// The order, in a larger message.
+    Padded(String, Box<Order>),
 }
 
 #[derive(Debug, Message, Serialize, Deserialize)]
@@ -83,6 +94,9 @@ impl Decide<Order> for Account {
             Order::Tick => effects.emit(1 + effects.missed() as i64),
             Order::Cancel(name) => effects.cancel_reminder(&name),
             Order::Send(to, order) => effects.send::<Bank, _>(&to, *order),
+            Order::Buggy(amount) if IS_FIXED.get() => effects.emit(amount),
+            Order::Buggy(_) => crate::sim::inject_panic(),
+            Order::Padded(_, order) => return self.decide(*order, effects),
             Order::Empty if self.balance > 0 => effects.emit(-self.balance),
             Order::Close => effects.delete(),
             Order::Balance | Order::Empty => {}
@@ -110,6 +124,14 @@ fn bank_with(seed: u64, nodes: usize, adjust: fn(EntitySpec<Bank>) -> EntitySpec
 
 fn bank(seed: u64, nodes: usize) -> Cluster {
     bank_with(seed, nodes, |accounts| accounts)
+}
+
+fn send(to: &str, order: Order) -> Order {
+    Order::Send(to.into(), Box::new(order))
+}
+
+fn padded(bytes: usize, order: Order) -> Order {
+    Order::Padded("x".repeat(bytes), Box::new(order))
 }
 
 fn account(node: &Node, key: &str) -> Address<Bank> {

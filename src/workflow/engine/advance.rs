@@ -13,7 +13,7 @@ use crate::{
     actor::Failure,
     codec::cbor::Record,
     collections,
-    runtime::{BACKGROUND_BACKLOG_MAX, DurableMessage, ReplyTo, Timeline},
+    runtime::{DurableMessage, OwnerId, Pressure, ReplyTo, Timeline},
     workflow::{
         BlockCause, Blockage, Event, EventKind, Status, WorkflowError,
         limits::split_key,
@@ -21,7 +21,7 @@ use crate::{
         names::to_millis,
         payload::Payload,
         spec::RETENTION,
-        wire::{KIND, Refusal, StepId, WorkflowMessage},
+        wire::{KIND, Refusal, StepId, WorkflowMessage, owner},
     },
 };
 
@@ -45,8 +45,9 @@ impl Engine<'_> {
         Ok(())
     }
 
-    pub(super) fn is_held_back(&self, _: &mut Run) -> bool {
-        self.transaction.outbox_len() >= BACKGROUND_BACKLOG_MAX
+    pub(super) fn is_held_back(&self, run: &mut Run) -> bool {
+        let own = owner(run.key.clone());
+        self.transaction.shard().pressure(&own, &own) == Pressure::Stop
     }
 
     /// The code has been given `event`. `unread` are the signals for its next run.
@@ -141,16 +142,20 @@ impl Engine<'_> {
             EventKind::ChildStarted => {
                 let key = format!("{name}/{target}");
                 let parent = Some(run.step_id(step));
-                self.transaction.send(&WorkflowMessage::Start { input: value, parent }.to(&key));
+                self.transaction.send(
+                    &owner(run.key.clone()),
+                    WorkflowMessage::Start { input: value, parent }.to(&key),
+                );
                 run.head.steps.insert(step, OpenStep::Child { key, is_stopping: false });
             }
             EventKind::DetachedStarted => {
                 let start = WorkflowMessage::Start { input: value, parent: None };
-                self.transaction.send(&start.to(&format!("{name}/{target}")));
+                self.transaction
+                    .send(&owner(run.key.clone()), start.to(&format!("{name}/{target}")));
             }
-            EventKind::SignalSent => {
-                self.transaction.send(&WorkflowMessage::Signal { name, value }.to(&target))
-            }
+            EventKind::SignalSent => self
+                .transaction
+                .send(&owner(run.key.clone()), WorkflowMessage::Signal { name, value }.to(&target)),
             EventKind::EntityCalled => {
                 let tag = run.step_id(step).to_record();
                 let reply_to = Some(ReplyTo { kind: KIND.into(), key: run.key.clone(), tag });
@@ -158,13 +163,13 @@ impl Engine<'_> {
                 let kind = kind.into();
                 let key = target.into();
                 let body = value.0;
-                self.transaction.send(&DurableMessage {
-                    kind,
-                    key,
-                    name: command.into(),
-                    body,
-                    reply_to,
-                });
+                self.transaction.send(
+                    &owner(run.key.clone()),
+                    DurableMessage {
+                        reply_to,
+                        ..DurableMessage::new(OwnerId { kind, key }, command.into(), body)
+                    },
+                );
                 run.head.steps.insert(step, OpenStep::Entity(name));
             }
             EventKind::StepCancelled => self.stop_step(run, step)?,
@@ -186,7 +191,8 @@ impl Engine<'_> {
             Some(OpenStep::Timer(_)) => drop(run.head.steps.remove(&step)),
             Some(OpenStep::Child { key, is_stopping }) if !*is_stopping => {
                 *is_stopping = true;
-                self.transaction.send(&WorkflowMessage::Cancel(caller).to(key));
+                self.transaction
+                    .send(&owner(run.key.clone()), WorkflowMessage::Cancel(caller).to(key));
             }
             Some(OpenStep::Activity(_)) => return self.stop_activity(run, step),
             // It has ended, and that waits in the line.
@@ -230,7 +236,8 @@ impl Engine<'_> {
         self.close_steps(run)?;
         if let Some(parent) = &run.head.parent {
             self.transaction.send(
-                &WorkflowMessage::ChildEnded(parent.clone(), outcome.clone()).to(&parent.key),
+                &owner(run.key.clone()),
+                WorkflowMessage::ChildEnded(parent.clone(), outcome.clone()).to(&parent.key),
             );
         }
         let spec = self.registry.find(split_key(&run.key).0);

@@ -12,13 +12,13 @@ use super::{
 use crate::{
     actor::{Failure, Reason},
     codec::{self, cbor::Record},
-    runtime::{DurableMessage, Replied},
+    runtime::{DurableMessage, Replied, Stalled, Withdrawn},
     workflow::{
         ErrorKind, Event, EventKind, WorkflowError,
         limits::split_key,
         machine::StepOutcome,
         payload::Payload,
-        wire::{Refusal, StepId, WorkflowMessage},
+        wire::{Refusal, StepId, WorkflowMessage, owner},
     },
 };
 
@@ -40,6 +40,9 @@ impl Engine<'_> {
                 "a message to workflow {key:?}: {why}"
             )))
         };
+        if *message.name == *Stalled::NAME || *message.name == *Withdrawn::NAME {
+            return Ok(());
+        }
         if *message.name == *Replied::NAME {
             let Replied { tag, reply } = Replied::from_record(&message.body).map_err(unreadable)?;
             let caller = StepId::from_record(&tag).map_err(unreadable)?;
@@ -130,8 +133,10 @@ impl Engine<'_> {
             let (kind, id) = split_key(key);
             let cause = format!("a workflow of type {kind:?} has the id {id:?} already");
             let refusal = Err(WorkflowError::of(ErrorKind::AlreadyStarted, cause));
-            self.transaction
-                .send(&WorkflowMessage::ChildEnded(parent.clone(), refusal).to(&parent.key));
+            self.transaction.send(
+                &owner(key.clone()),
+                WorkflowMessage::ChildEnded(parent.clone(), refusal).to(&parent.key),
+            );
         }
         Ok(())
     }

@@ -158,7 +158,11 @@ impl Service for WorkflowService {
         self.engine(transaction).handle_message(message)
     }
 
-    fn on_timer(&mut self, key: &Arc<str>, transaction: &mut Transaction) -> Result<(), Failure> {
+    async fn on_timer(
+        &mut self,
+        key: &Arc<str>,
+        transaction: &mut Transaction,
+    ) -> Result<(), Failure> {
         self.engine(transaction).handle_timers(key)
     }
 
