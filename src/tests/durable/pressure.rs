@@ -61,5 +61,6 @@ fn a_burst_from_one_sender_is_paced_and_not_refused() {
         assert!(sent.iter().all(Result::is_ok));
     });
     wait_for_delivery(&mut cluster);
-    assert!(cluster.history("shop").into_iter().eq(1..=4000));
+    let history = cluster.history("shop");
+    assert_eq!((history.len(), history.iter().zip(1..).find(|(it, n)| *it != n)), (4000, None));
 }
