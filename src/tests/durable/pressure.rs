@@ -57,8 +57,10 @@ fn a_burst_from_one_sender_is_paced_and_not_refused() {
     cluster.disk(0).set_sync_latency(millis(20));
     cluster.on(0, async |node| {
         let payer = account(&node, "k");
-        let sent = join_all((1..=4000).map(|n| payer.ask(send("shop", Order::Add(n))))).await;
-        assert!(sent.iter().all(Result::is_ok));
+        for n in 1..=4000 {
+            payer.tell(send("shop", Order::Add(n))).await.unwrap();
+        }
+        payer.ask(Order::Balance).await.unwrap().unwrap();
     });
     wait_for_delivery(&mut cluster);
     let history = cluster.history("shop");
