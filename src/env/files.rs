@@ -23,7 +23,7 @@ const STORE_WORK: usize = 32;
 /// The fewest that fjall allows, and enough for 2 GiB of tables.
 const TABLES: (usize, usize) = (10, 128);
 
-/// Eight links to each of a hundred peers, and the connections that have yet to speak.
+/// Ten links to each of a hundred peers, and the connections that have yet to speak.
 #[cfg(feature = "http")]
 const PEERS_MAX: usize = 1536;
 

@@ -15,6 +15,7 @@ mod founding;
 mod fuzz;
 mod guards;
 mod jobs;
+mod leases;
 mod life_cycle;
 mod losses;
 #[cfg(feature = "http")]

@@ -237,29 +237,3 @@ fn a_failed_write_stops_the_node() {
     cluster.run_for(millis(50));
     cluster.fill_cache((leader + 1) % 3, 24);
 }
-
-#[test]
-fn a_node_takes_8_mib_of_uncommitted_writes_and_keeps_a_reserve_for_its_other_shards() {
-    const PIECE: usize = 256 * 1024;
-    let (mut cluster, _) = cluster(9, 3);
-    cluster.run_for(secs(10));
-    let busiest = (0..3).max_by_key(|&node| cluster.leads(node)).unwrap();
-    (0..3).for_each(|node| cluster.disk(node).set_sync_latency(millis(100)));
-    cluster.on(busiest, async |node| {
-        let leases: Vec<_> = (0..12).filter_map(|id| node.shards().serving(ShardId(id))).collect();
-        assert!(leases.len() >= 3);
-        for _ in 0..2 {
-            let flood = |lease: &crate::shard::Lease| {
-                let mut writes = Writes::default();
-                writes.put(Table::Remembered, b"flood", vec![0; PIECE].into());
-                Vec::from_iter(std::iter::from_fn(|| lease.propose(writes.clone()).ok()))
-            };
-            let taken: Vec<_> = leases.iter().map(flood).collect();
-            assert_eq!(taken[0].len() * PIECE, 8 * 1024 * 1024, "the room has come back");
-            assert!(taken[1..].iter().all(|it| it.len() == 1), "the others have their reserve");
-            let outcomes = join_all(taken.into_iter().flatten()).await;
-            assert!(outcomes.iter().all(Result::is_ok));
-        }
-        assert!(leases.iter().all(|lease| lease.is_serving()));
-    });
-}

@@ -33,8 +33,11 @@ pub(crate) fn millis(time: SystemTime) -> u64 {
 }
 
 /// Logs why the shard's own data cannot be read, and gives the caller's error.
-pub(crate) fn unreadable(error: impl fmt::Display) -> Failure {
-    log_unreadable(&error)
+pub(crate) fn unreadable(error: impl fmt::Display + std::any::Any) -> Failure {
+    match (&error as &dyn std::any::Any).downcast_ref::<crate::storage::Error>() {
+        Some(error) if error.is_lease_over() => Failure::NotDelivered(Reason::Moved),
+        _ => log_unreadable(&error),
+    }
 }
 
 fn log_unreadable(error: &dyn fmt::Display) -> Failure {

@@ -7,7 +7,7 @@ use std::{convert::Infallible, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Error, Shards, directory::GossipReader, driver};
+use super::{Error, Shards, directory::GossipReader, driver::Arrivals};
 use crate::actor::Backoff;
 
 /// How often gossip is read for claims. Leaders also send theirs directly.
@@ -25,14 +25,14 @@ pub(super) async fn run(shards: &Shards) -> Result<Infallible, Error> {
 }
 
 async fn follow_claims(shards: &Shards) -> Infallible {
-    let mut packets = driver::incoming_packets(&shards.0.transport);
+    let mut packets = Arrivals::serve(&shards.0.transport).probes;
     let mut gossip = GossipReader::default();
     loop {
         let cluster = shards.0.transport.cluster();
         gossip.read(&shards.0.membership.view(), cluster, shards.directory());
         let next = Instant::now() + GOSSIP_INTERVAL;
-        while let Ok(Some((_, packet))) = timeout_at(next, packets.recv()).await {
-            for (shard, claim) in packet.claims.into_iter().filter(|_| cluster.is_some()) {
+        while let Ok(Some(arrival)) = timeout_at(next, packets.recv()).await {
+            for (shard, claim) in arrival.packet.claims.into_iter().filter(|_| cluster.is_some()) {
                 shards.directory().learn(shard, claim);
             }
         }

@@ -135,7 +135,7 @@ impl Shards {
 
     /// Starts `work`, which may read the store, off the Raft thread. Dropping the future that is
     /// returned cancels it. That gives `None` if the node has stopped, or if `work` has panicked.
-    #[cfg_attr(not(feature = "forecast"), allow(dead_code))]
+    #[cfg(any(test, feature = "forecast"))]
     pub(crate) fn on_reader_thread<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,

@@ -8,7 +8,7 @@ use std::{
     pin::Pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicU8, AtomicU64, Ordering::SeqCst},
     },
     task::{Context, Poll},
 };
@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     layout::Slot,
     state::{State, Writes},
+    uncommitted::{BusyLeases, Uncommitted},
 };
 use crate::{
     actor::{Failure, Fence, LeaseInfo, Reason},
@@ -28,13 +29,6 @@ use crate::{
     remote::AdmissionGate,
     storage::{Cause, Store},
 };
-
-/// What a node may have proposed and not yet committed, so that an overload is refused, not queued
-/// for the disks. It bounds the driver's inbox too.
-const UNCOMMITTED_BYTES_MAX: usize = 8 * 1024 * 1024;
-
-/// Past that, a shard that has less than this still writes: others' load must not stop it.
-const RESERVE_BYTES: usize = 64 * 1024;
 
 /// A proposal must fit in one message to a replica, with room to spare.
 const PROPOSAL_BYTES_MAX: usize = 8 * 1024 * 1024;
@@ -49,8 +43,6 @@ struct Inner {
     shard: ShardId,
     term: Term,
     slot: Slot,
-    /// Set, after the lease has ended, before the data in `slot` is deleted.
-    is_slot_freed: Arc<AtomicBool>,
     first_replicas: Vec<NodeName>,
     /// A [`Moment`], or 0 once anyone has seen the lease over, so that it cannot come back.
     until: AtomicU64,
@@ -59,7 +51,7 @@ struct Inner {
     /// A [`Moment`]: the end of a backup's hold.
     held_until: AtomicU64,
     /// The weight of its proposals that have not committed.
-    uncommitted: AtomicUsize,
+    uncommitted: Uncommitted,
     ended: CancellationToken,
     context: LeaseContext,
 }
@@ -77,8 +69,7 @@ pub(super) struct LeaseContext {
     pub(super) env: SharedEnv,
     pub(super) store: Arc<dyn Store>,
     pub(super) driver: mpsc::UnboundedSender<LeaseRequest>,
-    /// The sum of the leases' own.
-    pub(super) uncommitted: Arc<AtomicUsize>,
+    pub(super) busy_leases: BusyLeases,
 }
 
 /// From a lease to the driver, which heeds it only while it leads `shard` in `term`.
@@ -86,6 +77,15 @@ pub(super) struct LeaseRequest {
     pub(super) shard: ShardId,
     pub(super) term: Term,
     pub(super) action: LeaseAction,
+}
+
+impl LeaseRequest {
+    pub(super) fn bytes(&self) -> usize {
+        match &self.action {
+            LeaseAction::Propose { writes, .. } => writes.bytes(),
+            _ => 0,
+        }
+    }
 }
 
 pub(super) enum LeaseAction {
@@ -114,7 +114,6 @@ impl Lease {
         shard: ShardId,
         term: Term,
         slot: Slot,
-        is_slot_freed: Arc<AtomicBool>,
         first_replicas: Vec<NodeName>,
         until: Moment,
     ) -> Self {
@@ -122,12 +121,11 @@ impl Lease {
             shard,
             term,
             slot,
-            is_slot_freed,
             first_replicas,
             until: AtomicU64::new(until.0),
             phase: AtomicU8::new(Phase::Opening as u8),
             held_until: AtomicU64::new(0),
-            uncommitted: AtomicUsize::new(0),
+            uncommitted: Uncommitted::new(context.busy_leases.clone()),
             ended: CancellationToken::new(),
             context,
         }))
@@ -191,14 +189,14 @@ impl Lease {
 
     /// The shard's data as it is on disk. Await [`Lease::settled`] first to see every proposal.
     ///
-    /// After the lease has ended, this node's replica may be deleted or replaced. Reads of a state
-    /// that is taken after that fail, so nobody sees half of the data.
+    /// After the lease has ended, this node's replica may be deleted, replaced, or have a successor's
+    /// writes. So every read of a state that is taken after that fails.
     pub(crate) fn state(&self) -> State {
         let store = &self.0.context.store;
         let mut view = store.view();
-        // Checked after the view was taken, so a view that passes is from before the sweep.
-        if self.0.is_slot_freed.load(SeqCst) {
-            view = Arc::new(store.failure().error(Cause::ReplicaGone));
+        // Checked after the view was taken, so a view that passes is from the time of the lease.
+        if !self.is_held() {
+            view = Arc::new(store.failure().error(Cause::LeaseOver));
         }
         State::new(view, self.0.slot)
     }
@@ -210,17 +208,16 @@ impl Lease {
         if weight > PROPOSAL_BYTES_MAX {
             return Err(Reason::TooLarge);
         }
-        let Inner { uncommitted, context, .. } = &*self.0;
-        let room = match context.uncommitted.fetch_add(weight, SeqCst) {
-            ..UNCOMMITTED_BYTES_MAX => UNCOMMITTED_BYTES_MAX,
-            _ => RESERVE_BYTES,
-        };
-        let reserve = |used| (used < room).then_some(used + weight);
-        if uncommitted.fetch_update(SeqCst, SeqCst, reserve).is_err() {
-            context.uncommitted.fetch_sub(weight, SeqCst);
+        if !self.0.uncommitted.try_add(weight) {
             return Err(Reason::MailboxFull);
         }
         Ok(self.request(|reply| LeaseAction::Propose { writes, reply }))
+    }
+
+    /// Whether new work should be taken on. It leaves a quarter of the room to work that has begun.
+    #[allow(dead_code)]
+    pub(crate) fn has_room_for_new_work(&self) -> bool {
+        !self.0.uncommitted.is_nearly_full()
     }
 
     /// Proposes `writes` and waits for them.
@@ -267,7 +264,12 @@ impl Lease {
     }
 
     pub(super) fn committed(&self, weight: usize) {
-        self.0.release(weight);
+        self.0.uncommitted.remove(weight);
+    }
+
+    /// Whether anyone has seen it over. Unlike [`Lease::is_held`], this reads no clock.
+    pub(super) fn is_known_over(&self) -> bool {
+        self.0.until.load(SeqCst) == 0
     }
 
     /// False if the lease is already over.
@@ -290,23 +292,8 @@ impl Lease {
 
     pub(super) fn end(&self) {
         self.0.until.store(0, SeqCst);
-        self.0.release(usize::MAX);
+        self.0.uncommitted.end();
         self.0.ended.cancel();
-    }
-}
-
-impl Inner {
-    /// Gives `weight` back to the node's allowance, or all that this lease has taken of it.
-    fn release(&self, weight: usize) {
-        let less = |used: usize| Some(used.saturating_sub(weight));
-        let (Ok(used) | Err(used)) = self.uncommitted.fetch_update(SeqCst, SeqCst, less);
-        self.context.uncommitted.fetch_sub(used.min(weight), SeqCst);
-    }
-}
-
-impl Drop for Inner {
-    fn drop(&mut self) {
-        self.release(usize::MAX);
     }
 }
 

@@ -109,7 +109,7 @@ impl Shards {
     pub(super) fn absent(&self, roster: &Roster) -> Vec<NodeName> {
         let mut missing = roster.missing(&self.0.membership.view());
         missing.retain(|node| {
-            let link = self.0.transport.link(node, Lane::Raft);
+            let link = self.0.transport.link(node, Lane::Probes);
             link.is_none_or(|link| link.peer().store != roster.members[node].store)
         });
         missing

@@ -38,6 +38,7 @@ mod snapshot;
 mod state;
 mod sweep;
 mod threads;
+mod uncommitted;
 mod wire;
 
 #[cfg(any(feature = "http", feature = "sim"))]

@@ -53,7 +53,7 @@ impl Shards {
         let shards = Self(Arc::new(Shared {
             config,
             last_turn: Mutex::new(env.now()),
-            context: LeaseContext { env, store, driver, uncommitted: Arc::default() },
+            context: LeaseContext { env, store, driver, busy_leases: Arc::default() },
             transport,
             membership,
             directory: Arc::new(Directory::new(releases)),

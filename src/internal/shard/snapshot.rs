@@ -7,7 +7,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicU64, Ordering::SeqCst},
     },
     time::Duration,
@@ -36,7 +36,7 @@ use crate::{
     transport::{Lane, PeerRequest},
 };
 
-/// Snapshots that one node sends at a time. They share the configured rate.
+/// Snapshots that one node sends to one peer at a time, so that a slow peer holds up only its own.
 const STREAMS_MAX: usize = 2;
 
 /// Allows for a sync that stalls for seconds.
@@ -123,7 +123,10 @@ fn timeout_for(pairs: &[(Bytes, Bytes)]) -> Duration {
 
 pub(super) struct Snapshots {
     shards: Shards,
-    streams: Semaphore,
+    /// For the peers that have snapshots under way or queued.
+    turns: Mutex<VecMap<NodeName, Weak<Semaphore>>>,
+    /// Cloned by each stream that has got a part through. Those share the configured rate.
+    moving: Arc<()>,
     incoming: Mutex<VecMap<ShardId, IncomingSnapshot>>,
     /// Bounded by the requests that the transport runs at once, since each waits for the driver.
     driver: mpsc::UnboundedSender<ReceivedSnapshot>,
@@ -133,8 +136,13 @@ impl Snapshots {
     /// Takes parts from now on. Whole snapshots come out of the channel.
     pub(super) fn serve(shards: Shards) -> (Arc<Self>, mpsc::UnboundedReceiver<ReceivedSnapshot>) {
         let (driver, received) = mpsc::unbounded_channel();
-        let streams = Semaphore::new(STREAMS_MAX);
-        let this = Arc::new(Self { shards, streams, incoming: Mutex::default(), driver });
+        let this = Arc::new(Self {
+            shards,
+            turns: Mutex::default(),
+            moving: Arc::default(),
+            incoming: Mutex::default(),
+            driver,
+        });
         let receiver = this.clone();
         this.shards.0.transport.handle::<SnapshotPart, _>(move |peer, part| {
             let this = receiver.clone();
@@ -147,7 +155,8 @@ impl Snapshots {
     /// for another.
     pub(super) async fn send(&self, snapshot: &OutgoingSnapshot) -> Result<Option<u64>, Error> {
         let &OutgoingSnapshot { shard, leader, to, has_answered, .. } = snapshot;
-        let _turn = self.streams.acquire().await;
+        let turns = self.turns_at(&snapshot.peer.node);
+        let _turn = turns.acquire().await;
         // Until the view's index has been read, all of the log must stay.
         snapshot.log_needed_after.store(0, SeqCst);
         let view = self.shards.store().view();
@@ -169,6 +178,7 @@ impl Snapshots {
         // One part is read ahead, since the receiver is told how long the next may take.
         let (mut following, mut from) = read_part(&*view, slot, &[])?;
         let mut number = 0;
+        let mut moving = None;
         loop {
             let pairs = std::mem::take(&mut following);
             if let Some(key) = from.take() {
@@ -176,7 +186,8 @@ impl Snapshots {
             }
             let is_last = pairs.is_empty();
             let rate = self.shards.0.config.snapshot_rate;
-            let pause = Duration::from_secs_f64((size(&pairs) * STREAMS_MAX) as f64 / rate as f64);
+            let streams = (Arc::strong_count(&self.moving) - 1).max(STREAMS_MAX);
+            let pause = Duration::from_secs_f64((size(&pairs) * streams) as f64 / rate as f64);
             let part = SnapshotPart {
                 shard,
                 to,
@@ -191,12 +202,22 @@ impl Snapshots {
             if is_last || !is_taken {
                 return Ok(is_last.then_some(progress.applied.index));
             }
+            moving.get_or_insert_with(|| self.moving.clone());
             sleep(pause).await;
             number += 1;
         }
     }
 
-    /// The first part is tried once, so that snapshots for a dead node do not hold up the others.
+    fn turns_at(&self, node: &NodeName) -> Arc<Semaphore> {
+        let mut all = self.turns.lock();
+        all.retain(|_, turns| turns.strong_count() > 0);
+        let turns = all.get(node).and_then(Weak::upgrade);
+        let turns = turns.unwrap_or_else(|| Semaphore::new(STREAMS_MAX).into());
+        all.insert(node.clone(), Arc::downgrade(&turns));
+        turns
+    }
+
+    /// The first part is tried once, so that no log is kept for a dead node.
     async fn deliver(&self, to: &NodeName, part: &SnapshotPart) -> bool {
         let deadline = Instant::now() + RESEND_LIMIT;
         let mut retries = self.shards.retries(Backoff::PEER);

@@ -1,4 +1,5 @@
-//! What drivers say to each other: one packet to each peer a round.
+//! What drivers say to each other: one packet to each peer a round, which `driver::peers` splits
+//! between two connections.
 
 use std::time::Duration;
 
@@ -14,15 +15,27 @@ use crate::{
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Packet {
-    /// The sender is stopping, its disk has stalled, or its release is in doubt: hand it no lead.
-    pub(super) leaving: bool,
-    /// The version of the sender's roster.
-    pub(super) roster: u64,
-    pub(super) delays: Delays,
+    pub(super) report: SenderReport,
+    /// Counts the packets with appends on one link. It is 0 on others.
+    pub(super) number: u64,
+    /// The last of the receiver's numbers that the sender has taken, and had room for.
+    pub(super) confirmed: u64,
     pub(super) messages: Vec<(ShardId, RaftMessage)>,
     /// Replicas that were written to and that the sender does not have.
     pub(super) missing: Vec<(ShardId, ReplicaId)>,
     pub(super) claims: Vec<(ShardId, Claim)>,
+}
+
+/// What a packet says of the node that sent it.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct SenderReport {
+    /// It is stopping, its disk has stalled, or its release is in doubt: hand it no lead.
+    pub(super) leaving: bool,
+    /// Its entries have lately not got through: hand it a lead only if no other node can take it.
+    pub(super) declines_leads: bool,
+    /// The version of its roster.
+    pub(super) roster: u64,
+    pub(super) delays: Delays,
 }
 
 /// How long a node has been waiting for its disk, and how far its slowest voter is behind.
@@ -51,24 +64,27 @@ impl Delays {
 }
 
 impl Packet {
-    /// A packet that says the same of its sender, and carries nothing but `messages`.
-    pub(super) fn with_only(&self, messages: Vec<(ShardId, RaftMessage)>) -> Self {
-        Self { messages, missing: Vec::new(), claims: Vec::new(), ..*self }
+    /// A packet that says the same of its sender, and carries nothing.
+    pub(super) fn without_content(&self) -> Self {
+        Self { messages: Vec::new(), missing: Vec::new(), claims: Vec::new(), ..*self }
     }
 
-    /// Takes messages off the front until `bytes` are passed.
-    pub(super) fn split_off_front(&mut self, bytes: usize) -> Self {
-        let mut total = 0;
-        let has_room = |(_, message): &&(ShardId, RaftMessage)| {
-            let has_room = total < bytes;
-            total +=
-                64 + message.entries.iter().map(|entry| 32 + entry.0.data.len()).sum::<usize>();
-            has_room
-        };
-        let count = self.messages.iter().take_while(has_room).count();
-        let rest = self.messages.split_off(count);
-        let rest = self.with_only(rest);
-        std::mem::replace(self, rest)
+    pub(super) fn has_content(&self) -> bool {
+        !(self.messages.is_empty() && self.missing.is_empty() && self.claims.is_empty())
+    }
+}
+
+/// How far the appends of one term to one replica have got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct LogPlace {
+    term: u64,
+    to: ReplicaId,
+    pub(super) index: u64,
+}
+
+impl LogPlace {
+    pub(super) fn is_before(self, other: Self) -> bool {
+        (self.term, self.to) == (other.term, other.to) && self.index < other.index
     }
 }
 
@@ -158,6 +174,25 @@ impl RaftMessage {
 
     pub(super) fn has_entries(&self) -> bool {
         !self.entries.is_empty()
+    }
+
+    pub(super) fn is_acknowledgement(&self) -> bool {
+        self.kind == MessageType::MsgAppendResponse as i32
+    }
+
+    /// About its size in a packet.
+    pub(super) fn bytes(&self) -> usize {
+        128 + self.entries.iter().map(|entry| 32 + entry.0.data.len()).sum::<usize>()
+    }
+
+    /// What an append follows.
+    pub(super) fn start(&self) -> LogPlace {
+        LogPlace { term: self.term, to: self.to, index: self.index }
+    }
+
+    /// What the next append follows.
+    pub(super) fn end(&self) -> LogPlace {
+        LogPlace { index: self.index + self.entries.len() as u64, ..self.start() }
     }
 
     /// Whether its entries could follow, in some log, the position that it names. The log asserts

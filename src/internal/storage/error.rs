@@ -19,6 +19,11 @@ impl Error {
     pub(crate) fn new(folder: &Path, cause: impl Into<Cause>) -> Self {
         Self { folder: folder.into(), cause: cause.into() }
     }
+
+    /// Whether the data is sound, and only the right to read it has ended.
+    pub(crate) fn is_lease_over(&self) -> bool {
+        self.cause == Cause::LeaseOver
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -59,8 +64,8 @@ pub(crate) enum Cause {
     TooLarge { what: &'static str, bytes: usize, max: usize },
     #[error("has fallen {0} bytes behind its writers: the disk is stalled or too slow")]
     Behind(usize),
-    #[error("no longer has this replica of the shard")]
-    ReplicaGone,
+    #[error("is not read under a lease that is over")]
+    LeaseOver,
     #[error("is closed")]
     Closed,
 }

@@ -41,14 +41,17 @@ pub(crate) struct Peer {
 /// Each lane has connections of its own, so that no lane's backlog delays another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) enum Lane {
+    /// Raft's entries.
     Raft,
     Calls,
     Bulk,
     Topics,
+    /// What leases and elections depend on: probes, votes and their answers. All of it is small.
+    Probes,
 }
 
 impl Lane {
-    pub(super) const COUNT: usize = Self::Topics as usize + 1;
+    pub(super) const COUNT: usize = Self::Probes as usize + 1;
 }
 
 /// Who gets a message. The number is its byte on the wire.

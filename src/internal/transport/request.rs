@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes};
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::{Mutex, RwLock};
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::{Identity, Lane, Link, LinkService, MESSAGE_BYTES_MAX, Receiver, SendError};
@@ -14,6 +14,9 @@ use crate::{codec, collections::VecMap, ids::NodeName};
 
 /// Requests of one name that may run at once: many for each shard, and still a bound on memory.
 pub(super) const RUNNING_MAX: usize = 1024;
+
+/// Past that, a peer that has fewer than this is still served: another's flood must not stop it.
+const RESERVED_FOR_PEER: usize = 64;
 
 const REQUEST: u8 = 0;
 const REPLY: u8 = 1;
@@ -83,7 +86,38 @@ type Start = dyn Fn(&Identity, &[u8]) -> Result<Running, codec::Error> + Send + 
 struct Handler {
     /// Only decodes; the handler itself runs when the future is polled.
     start: Box<Start>,
-    running: Arc<Semaphore>,
+    running: RunningCounts,
+}
+
+/// Of the peers that have any.
+type RunningCounts = Arc<Mutex<VecMap<NodeName, usize>>>;
+
+/// Counts one running request.
+struct Place {
+    counts: RunningCounts,
+    peer: NodeName,
+}
+
+impl Place {
+    fn take(counts: &RunningCounts, peer: &NodeName) -> Option<Self> {
+        let mut running = counts.lock();
+        let is_full = running.values().sum::<usize>() >= RUNNING_MAX;
+        let own = running.entry(peer.clone()).or_default();
+        if is_full && *own >= RESERVED_FOR_PEER {
+            return None;
+        }
+        *own += 1;
+        Some(Self { counts: counts.clone(), peer: peer.clone() })
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.counts.lock().retain(|peer, count| {
+            *count -= usize::from(*peer == self.peer);
+            *count > 0
+        });
+    }
 }
 
 /// A call that was sent. Dropping it forgets the call.
@@ -107,7 +141,7 @@ impl Requests {
         start: Box<Start>,
         closed: &CancellationToken,
     ) {
-        let handler = Handler { start, running: Semaphore::new(RUNNING_MAX).into() };
+        let handler = Handler { start, running: Arc::default() };
         let mut handlers = self.handlers.write();
         if !closed.is_cancelled() {
             let _replaced = handlers.insert(name.as_bytes(), handler);
@@ -161,7 +195,7 @@ impl Requests {
             answer(link, UNHANDLED, &[]);
             return Ok(());
         };
-        let Ok(permit) = handler.running.clone().try_acquire_owned() else {
+        let Some(place) = Place::take(&handler.running, &link.peer().name) else {
             answer(link, BUSY, &[]);
             return Ok(());
         };
@@ -172,7 +206,7 @@ impl Requests {
                 Ok(reply) => answer(&link, REPLY, &reply),
                 Err(_) => answer(&link, FAILED, b"the handler panicked"),
             }
-            drop(permit);
+            drop(place);
         });
         Ok(())
     }

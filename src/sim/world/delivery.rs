@@ -58,8 +58,15 @@ impl NetworkState {
         let bytes = if let Segment::Data(bytes) = &segment { &bytes[..] } else { &[] };
         self.record(from, to, bytes);
         self.stream_bytes += bytes.len() as u64;
-        let due = self.arrival(from, to);
+        let mut due = self.arrival(from, to);
+        let now = self.now;
+        let rate = self.link_faults.get(&(from, to)).and_then(|link_fault| link_fault.rate);
         let pipe = self.pipe(id);
+        if let Some(rate) = rate {
+            let takes = Duration::from_nanos(bytes.len() as u64 * 1_000_000_000 / rate);
+            pipe.busy_until = pipe.busy_until.max(now) + takes;
+            due += pipe.busy_until - now;
+        }
         pipe.unread_bytes += bytes.len();
         pipe.unsent.push_back((due, segment));
         if !std::mem::replace(&mut pipe.is_scheduled, true) {
@@ -86,13 +93,18 @@ impl NetworkState {
     fn deliver_segments(&mut self, id: PipeId) {
         let now = self.now;
         let Some(&Pipe { from, to, .. }) = self.pipes.get(&id) else { return };
+        let bytes_max = self.link_faults.get(&(from, to)).and_then(|it| it.segment_bytes_max);
         while let Some((due, segment)) = self.pipe(id).unsent.front() {
             let due = *due;
             let is_first = matches!(segment, Segment::Open(_) | Segment::Opened);
+            let is_too_long = matches!(
+                (segment, bytes_max),
+                (Segment::Data(bytes), Some(max)) if bytes.len() > max
+            );
             if due > now {
                 return self.schedule(due, Arrival::Segment(id));
             }
-            if self.loses(from, to) {
+            if is_too_long || self.loses(from, to) {
                 let least = RETRANSMIT_MIN + self.latency(from, to) * 2;
                 let wait = if is_first { RETRANSMIT_OPEN } else { least };
                 let pipe = self.pipe(id);

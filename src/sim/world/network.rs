@@ -51,6 +51,10 @@ pub(crate) struct LinkFault {
     pub(crate) delay: Duration,
     /// Each packet is held for a random time up to this.
     pub(crate) reorder: Duration,
+    /// The bytes that each connection carries in a second.
+    pub(crate) rate: Option<u64>,
+    /// A connection's longer segments are always lost, as on a path with too small an MTU.
+    pub(crate) segment_bytes_max: Option<usize>,
 }
 
 #[derive(Clone)]

@@ -32,6 +32,8 @@ pub(super) struct Pipe {
     /// With the time at which each is due. Unless it is empty, one event is scheduled for it.
     pub(super) unsent: VecDeque<(Duration, Segment)>,
     pub(super) is_scheduled: bool,
+    /// When a narrow link has carried all that was sent.
+    pub(super) busy_until: Duration,
     /// How often in a row its first segment has been lost.
     pub(super) losses: u32,
     pub(super) received: VecDeque<Bytes>,

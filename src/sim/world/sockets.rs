@@ -24,6 +24,8 @@ use crate::{
 /// The first port that the system hands out.
 const EPHEMERAL: u16 = 49_152;
 
+const NARROW_SEGMENT_BYTES: usize = 16 * 1024;
+
 fn bind<T>(
     bound: &mut VecMap<Port, SocketQueue<T>>,
     machine: usize,
@@ -187,8 +189,11 @@ impl AsyncWrite for SimStream {
             return Poll::Pending;
         }
         let taken = &bytes[..bytes.len().min(WINDOW - pipe.unread_bytes)];
-        if !taken.is_empty() {
-            network.send(self.inbound.back(), Segment::Data(Bytes::copy_from_slice(taken)));
+        let link = (pipe.from, pipe.to);
+        // On a narrow link, the start of a long write arrives well before its end.
+        let is_narrow = network.link_faults.get(&link).is_some_and(|it| it.rate.is_some());
+        for segment in taken.chunks(if is_narrow { NARROW_SEGMENT_BYTES } else { WINDOW }) {
+            network.send(self.inbound.back(), Segment::Data(Bytes::copy_from_slice(segment)));
         }
         Poll::Ready(Ok(taken.len()))
     }

@@ -15,7 +15,7 @@ impl Driver {
         let last = self.published.get(&shard);
         let disk_answers = |node: &NodeName| {
             let is_me = node == self.shards.name();
-            let delays = if is_me { self.delays } else { self.peers.delays(node) };
+            let delays = if is_me { self.delays } else { self.peers.report(node).delays };
             delays.disk() <= self.timing.lag_max()
         };
         let current = self.replicas.get(&shard).and_then(|it| it.claim(now, disk_answers));

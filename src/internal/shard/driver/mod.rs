@@ -1,12 +1,15 @@
 //! The one loop that drives all of a node's replicas.
 //!
-//! Each turn takes what has arrived, collects what the replicas have ready, and sends one packet
-//! to each peer. One batch is written at a time, off this loop; the next fills meanwhile. Whatever
+//! Each turn takes the probes and votes that have arrived, then a bounded part of the entries and
+//! proposals, collects what the replicas have ready, and sends that to each peer.
+//! One batch is written at a time, off this loop; the next fills meanwhile. Whatever
 //! reads the store is a task on another thread, whose result is one more input of the loop.
 
+mod appends;
 mod claims;
 mod peers;
 mod readiness;
+mod stalls;
 mod tick;
 mod watchdog;
 
@@ -27,8 +30,12 @@ use tokio::{
     time::{MissedTickBehavior, interval},
 };
 
-pub(super) use self::peers::incoming_packets;
-use self::{peers::Peers, watchdog::Watchdog};
+pub(super) use self::peers::Arrivals;
+use self::{
+    peers::{Arrival, Peers},
+    stalls::Decline,
+    watchdog::Watchdog,
+};
 use super::{
     Error, Roster, Shards, StartRefusal, State,
     directory::{Claim, GossipReader},
@@ -41,20 +48,27 @@ use super::{
     replica::{Pauses, RUN_BYTES, Replica},
     snapshot::{OutgoingSnapshot, ReceivedSnapshot, Snapshots},
     sweep,
-    wire::{Delays, Packet},
+    wire::{Delays, Packet, SenderReport},
 };
 use crate::{
     collections::{VecMap, VecSet},
     env::Moment,
-    ids::{NodeName, ReplicaId, ShardId},
+    ids::{ReplicaId, ShardId},
     storage::{self, RaftThreadMark},
 };
 
 /// Inputs of one kind taken in a turn, so that no kind starves the others or the timers.
 const TURN_MAX: usize = 1024;
 
-/// With this much waiting for the disk, entries from peers are dropped, and sent again later.
-/// Probes are still answered.
+/// The same in bytes. After so many the loop also yields, for the sockets share its thread.
+const TURN_BYTES: usize = 1024 * 1024;
+
+/// With this much waiting for the disk, peers' packets are not confirmed, which closes their
+/// windows. So a round stays short, and with it the wait of a quiet shard's entry.
+const UNWRITTEN_BYTES_SOFT: usize = 4 * 1024 * 1024;
+
+/// Each new link brings a new window. So with this much, entries from peers are dropped, and sent
+/// again later. Probes are still answered.
 const UNWRITTEN_BYTES_MAX: usize = 64 * 1024 * 1024;
 
 /// Ticks in a probe interval. A tick is the precision of campaigns.
@@ -84,6 +98,7 @@ pub(super) struct Driver {
     joining: Joining,
     pauses: Pauses,
     watchdog: Watchdog,
+    decline: Decline,
     peers: Peers,
     /// The claims that this node gossips.
     published: VecMap<ShardId, Claim>,
@@ -159,6 +174,7 @@ impl Driver {
             joining: Joining::Roster,
             pauses: Pauses::default(),
             watchdog: Watchdog::default(),
+            decline: Decline::default(),
             peers: Peers::default(),
             published: VecMap::new(),
             gossip: GossipReader::default(),
@@ -196,33 +212,45 @@ impl Driver {
         &mut self,
         mut requests: mpsc::UnboundedReceiver<LeaseRequest>,
     ) -> Result<Infallible, Error> {
-        let mut packets = incoming_packets(&self.shards.0.transport);
+        let Arrivals { mut probes, mut entries } = Arrivals::serve(&self.shards.0.transport);
         let mut ticks = interval(self.timing.probe() / TICKS_A_PROBE);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut arrived = Vec::new();
-        let mut asked = Vec::new();
+        let mut bytes_since_yield = 0;
         loop {
             let has_more = !self.effects.touched.is_empty();
             let writing = OptionFuture::from(self.writing.as_mut().map(|it| &mut it.done));
+            let mut is_tick_due = false;
+            let mut first_entries = None;
+            let mut first_request = None;
             tokio::select! {
                 biased;
-                _ = ticks.tick() => self.tick(),
+                _ = ticks.tick() => is_tick_due = true,
                 Some(written) = writing => self.written(written)?,
                 Some(result) = self.tasks.next() => self.task_ended(result?),
                 Some(snapshot) = self.received_snapshots.recv() => self.install(snapshot)?,
-                _ = packets.recv_many(&mut arrived, TURN_MAX) => {}
-                _ = requests.recv_many(&mut asked, TURN_MAX) => {}
+                Some(arrival) = probes.recv() => self.receive(arrival)?,
+                Some(arrival) = entries.recv() => first_entries = Some(arrival),
+                Some(request) = requests.recv() => first_request = Some(request),
                 () = tokio::task::yield_now(), if has_more => {}
             }
-            arrived.extend(std::iter::from_fn(|| packets.try_recv().ok()).take(TURN_MAX));
-            asked.extend(std::iter::from_fn(|| requests.try_recv().ok()).take(TURN_MAX));
-            for (sender, packet) in arrived.drain(..) {
-                self.receive(&sender, packet)?;
+            for arrival in one_turn(None, || probes.try_recv().ok(), |it| it.bytes) {
+                self.receive(arrival)?;
             }
-            for request in asked.drain(..) {
+            if is_tick_due {
+                self.tick();
+            }
+            for arrival in one_turn(first_entries, || entries.try_recv().ok(), |it| it.bytes) {
+                self.receive(arrival)?;
+            }
+            for request in one_turn(first_request, || requests.try_recv().ok(), LeaseRequest::bytes)
+            {
                 self.handle(request);
             }
-            self.flush()?;
+            bytes_since_yield += self.flush()?;
+            if bytes_since_yield >= TURN_BYTES {
+                bytes_since_yield = 0;
+                tokio::task::yield_now().await;
+            }
         }
     }
 
@@ -240,11 +268,15 @@ impl Driver {
         self.shards.env().now()
     }
 
-    fn receive(&mut self, sender: &NodeName, packet: Packet) -> Result<(), Error> {
+    fn receive(&mut self, arrival: Arrival) -> Result<(), Error> {
         // Read for each packet: the time for which an answer withholds this node's vote must start
         // no earlier than the probe that it answers.
         let now = self.now();
-        self.peers.heard(sender, &packet, now);
+        if self.peers.heard(&arrival, now) {
+            self.effects.outgoing.entry(arrival.sender.clone()).or_default();
+        }
+        let sender = &arrival.sender;
+        let packet = arrival.packet;
         let has_room = self.effects.round.batch.bytes() < UNWRITTEN_BYTES_MAX;
         for (shard, message) in
             packet.messages.into_iter().filter(|(_, it)| has_room || !it.has_entries())
@@ -357,15 +389,16 @@ impl Driver {
         }
     }
 
-    /// Carries out what the replicas want.
-    fn flush(&mut self) -> Result<(), Error> {
+    /// Carries out what the replicas want. Returns how many bytes that gave the store.
+    fn flush(&mut self) -> Result<usize, Error> {
         let now = self.now();
+        let bytes_before = self.effects.round.batch.bytes();
         for shard in std::mem::take(&mut self.effects.touched) {
             if let Some(replica) = self.replicas.get_mut(&shard) {
                 replica.collect(now, &self.shards.0.context, &mut self.effects)?;
             }
         }
-        self.send_packets(now);
+        let bytes = self.effects.round.batch.bytes() - bytes_before;
         self.start_tasks();
         let WriteRound { batch, receipts, freed } = &self.effects.round;
         if self.writing.is_none() && !(batch.is_empty() && receipts.is_empty() && freed.is_empty())
@@ -375,20 +408,28 @@ impl Driver {
             let done = self.shards.store().write(std::mem::take(&mut round.batch));
             self.writing = Some(Writing { done, round, since: now, syncs });
         }
-        Ok(())
+        if self.effects.round.batch.bytes() < UNWRITTEN_BYTES_SOFT {
+            self.peers.confirm_taken(&mut self.effects.outgoing);
+        }
+        self.send_packets(now);
+        Ok(bytes)
     }
 
     fn send_packets(&mut self, now: Moment) {
         for (node, packet) in std::mem::take(&mut self.effects.outgoing) {
-            let packet = Packet {
-                leaving: self.shards.is_leaving()
-                    || self.is_stalled(now)
-                    || !self.shards.is_release_accepted(),
-                roster: self.roster_version(),
-                delays: self.delays,
-                ..packet
-            };
-            peers::send(&self.shards.0.transport, &node, packet);
+            let packet = Packet { report: self.sender_report(now), ..packet };
+            self.peers.send(&self.shards.0.transport, &node, packet, now);
+        }
+    }
+
+    fn sender_report(&self, now: Moment) -> SenderReport {
+        SenderReport {
+            leaving: self.shards.is_leaving()
+                || self.is_stalled(now)
+                || !self.shards.is_release_accepted(),
+            declines_leads: self.decline.lasts(now),
+            roster: self.roster_version(),
+            delays: self.delays,
         }
     }
 
@@ -470,4 +511,20 @@ impl Driver {
     fn roster_version(&self) -> u64 {
         self.shards.0.roster.lock().as_ref().map_or(0, |roster| roster.version)
     }
+}
+
+/// What one turn takes of a queue, beginning with the input that has woken the loop.
+fn one_turn<T>(
+    mut first: Option<T>,
+    mut next: impl FnMut() -> Option<T>,
+    bytes: impl Fn(&T) -> usize,
+) -> impl Iterator<Item = T> {
+    let mut total = 0;
+    let inputs = std::iter::from_fn(move || {
+        let input =
+            if total < TURN_BYTES { first.take().or_else(&mut next)? } else { return None };
+        total += bytes(&input);
+        Some(input)
+    });
+    inputs.take(TURN_MAX)
 }

@@ -14,12 +14,17 @@ use crate::{
 /// Shards that a node pauses at once to hand them over, unless it is stopping.
 const HAND_OVERS_MAX: usize = 4;
 
+/// Added to the rank of a node that declines leads, so that all others campaign before it.
+const DECLINING_RANK: usize = 8;
+
 impl Driver {
     pub(super) fn tick(&mut self) {
         let now = self.now();
         self.pauses.tick(now, self.timing.transfer());
         let leaving = self.shards.is_leaving();
         let stalled = self.is_stalled(now);
+        self.give_up_stalled_leads(now);
+        let later = if self.decline.lasts(now) { DECLINING_RANK } else { 0 };
         let me = self.shards.name();
         for (shard, replica) in &mut self.replicas {
             if stalled && replica.is_leader() {
@@ -31,16 +36,19 @@ impl Driver {
             let may_lead = *shard == ShardId::CONTROL || self.shards.is_release_accepted();
             replica.tick(
                 now,
-                (may_lead && !leaving && !stalled).then_some(rank as u32),
+                (may_lead && !leaving && !stalled).then_some((rank + later) as u32),
                 &mut self.effects,
             );
         }
+        let leads = |shard| self.replicas.get(&shard).is_some_and(Replica::is_leader);
+        self.peers.keep_appends_only_of(leads);
         self.ticks = self.ticks.wrapping_add(1);
         if self.ticks.is_multiple_of(TICKS_A_PROBE) {
             self.watchdog.count_probe(&self.shards);
             self.measure_delays(now);
             self.try_idle_disk(now);
             self.probe_and_steer(now);
+            self.peers.repeat_numbers(self.timing.transfer(), self.sender_report(now), now);
             self.publish_claims(now);
             self.gossip.read(
                 &self.shards.0.membership.view(),
@@ -58,13 +66,14 @@ impl Driver {
         let is_informed = self.roster_version() >= self.peers.newest_roster;
         let leaving = self.shards.is_leaving();
         let fitness = |shard: ShardId, node: &NodeName| {
-            if self.peers.is_leaving(node) {
+            let report = self.peers.report(node);
+            if report.leaving {
                 Fitness::Leaving
             } else if shard == ShardId::CONTROL
                 || self.hooks.iter().all(|it| it.is_ready(shard, node))
             {
                 let suits = self.hooks.iter().all(|it| it.suits(shard, node, leaving));
-                if suits { Fitness::Fit } else { Fitness::Unsuited }
+                if suits && !report.declines_leads { Fitness::Fit } else { Fitness::Unsuited }
             } else {
                 Fitness::Behind
             }

@@ -63,9 +63,10 @@ impl Replica {
         }
         self.catch_ups.remove(&snapshot.to);
         if let Some(leading) = &mut self.leading {
+            let follower = leading.followers.entry(snapshot.to).or_default();
             // Requests that crossed the snapshot must not start another.
-            leading.followers.entry(snapshot.to).or_default().next_snapshot =
-                now + self.timing.transfer();
+            follower.next_snapshot = now + self.timing.transfer();
+            follower.has_snapshot_failed = index.is_none();
         }
         let Some(after) = index else { return };
         let bytes_max = self.raft.store().bytes().saturating_mul(2) + super::log::MEMORY_BYTES_MAX;
@@ -99,6 +100,12 @@ impl Replica {
 
     pub(super) fn is_sending_snapshot(&self, to: ReplicaId) -> bool {
         matches!(self.catch_ups.get(&to), Some(CatchUp::Snapshot { .. }))
+    }
+
+    /// Snapshots that fail one after another are no progress.
+    pub(super) fn is_snapshot_promising(&self, to: ReplicaId) -> bool {
+        let follower = self.leading.as_ref().and_then(|leading| leading.followers.get(&to));
+        self.is_sending_snapshot(to) && !follower.is_some_and(|it| it.has_snapshot_failed)
     }
 
     /// The last entry that `follower` has told this leader that it has on disk.

@@ -42,7 +42,7 @@ pub(super) struct LeaderState {
 
 pub(super) struct PendingProposal {
     pub(super) index: u64,
-    /// What it takes of the node's allowance for uncommitted bytes.
+    /// What it takes of its shard's share of uncommitted bytes.
     pub(super) weight: usize,
     pub(super) reply: ProposalReply,
 }
@@ -68,6 +68,8 @@ pub(super) struct Follower {
     pub(super) lag: Lag,
     /// No snapshot is begun before this.
     pub(super) next_snapshot: Moment,
+    /// Its last snapshot did not get through.
+    pub(super) has_snapshot_failed: bool,
 }
 
 /// A follower that is too far behind for the log in memory. This outlives the leader's term.

@@ -31,7 +31,7 @@ use crate::{
 const ENTRY_BYTES: usize = 128 * 1024;
 
 /// A leader that commits nothing for this long steps down, unless a follower is catching up: its
-/// followers' disks have stalled.
+/// followers' disks have stalled, or its entries do not reach them.
 const COMMIT_STALL: Duration = Duration::from_secs(15);
 
 impl Replica {
@@ -49,7 +49,9 @@ impl Replica {
 
     pub(in crate::shard) fn propose(&mut self, term: Term, writes: &Writes, reply: ProposalReply) {
         let index = self.raft.raft.raft_log.last_index() + 1;
-        let Some(leading) = self.leading_in(term) else {
+        // Reads fail once a lease is over, and what was concluded from that must not commit.
+        let lasts = |it: &&mut LeaderState| !it.lease.as_ref().is_some_and(Lease::is_known_over);
+        let Some(leading) = self.leading_in(term).filter(lasts) else {
             let _ = reply.send(Err(Failure::NotDelivered(Reason::Moved)));
             return;
         };
@@ -87,21 +89,29 @@ impl Replica {
         self.leading.as_ref().and_then(|leading| leading.lease.as_ref()).is_some_and(Lease::is_held)
     }
 
-    /// Steps down if nothing commits. Gives a new leader more time for its first entry while a
+    /// Whether it leads, and has committed nothing for so long that it should step down.
+    pub(in crate::shard) fn is_stalled(&self, now: Moment) -> bool {
+        self.leading.as_ref().is_some_and(|it| now.since(it.uncommitted_since) > COMMIT_STALL)
+    }
+
+    /// Whether the replicas on the nodes that `count` are a quorum.
+    pub(in crate::shard) fn has_quorum_on(&self, count: impl Fn(&NodeName) -> bool) -> bool {
+        let peers = self.descriptor.members.peers.iter().filter(|(_, peer)| count(&peer.node));
+        self.raft.raft.prs().has_quorum(&peers.map(|(id, _)| id.0).collect())
+    }
+
+    /// Notes whether anything commits. Gives a new leader more time for its first entry while a
     /// quorum answers, so that slow disks do not undo an election.
-    pub(super) fn watch_commits(&mut self, now: Moment, effects: &mut Effects) {
+    pub(super) fn watch_commits(&mut self, now: Moment) {
         let members = &self.descriptor.members;
         let is_voter_catching_up =
-            self.catch_ups.keys().any(|&id| self.is_sending_snapshot(id) && members.votes(id));
+            self.catch_ups.keys().any(|&id| self.is_snapshot_promising(id) && members.votes(id));
         let Some(leading) = &mut self.leading else { return };
         let raft = &self.raft.raft;
         let committed = raft.raft_log.committed;
         let has_advanced = std::mem::replace(&mut leading.last_commit, committed) != committed;
         if has_advanced || committed == raft.raft_log.last_index() || is_voter_catching_up {
             leading.uncommitted_since = now;
-        }
-        if now.since(leading.uncommitted_since) > COMMIT_STALL {
-            return self.step_down(now, effects);
         }
         if matches!(leading.stage, LeaderStage::Elected) {
             let answers = |id: &&ReplicaId| {
@@ -181,15 +191,8 @@ impl Replica {
                 let Descriptor { id, slot, members } = &self.descriptor;
                 let others = members.peers.iter().filter(|(other, _)| *other != id);
                 let others = others.map(|(_, peer)| peer.node.clone()).collect();
-                let lease = Lease::new(
-                    leases.clone(),
-                    self.shard,
-                    leading.term,
-                    *slot,
-                    self.is_slot_freed.clone(),
-                    others,
-                    until,
-                );
+                let lease =
+                    Lease::new(leases.clone(), self.shard, leading.term, *slot, others, until);
                 let (hand_over, handing_over) = oneshot::channel();
                 effects.new_leases.push(LeaseTask { lease: lease.clone(), handing_over });
                 leading.stage = LeaderStage::Opening(hand_over);

@@ -14,13 +14,7 @@ mod steering;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
-    time::Duration,
-};
+use std::time::Duration;
 
 use raft::{
     RawNode, StateRole,
@@ -49,7 +43,7 @@ use crate::{
     storage::{Batch, View},
 };
 
-/// Keeps one catch-up message from delaying heartbeats on the same connection.
+/// Keeps one catch-up message from delaying the entries of other shards.
 const APPEND_BYTES_MAX: u64 = 256 * 1024;
 
 /// Unanswered appends to one replica: enough to fill a distant link with small ones.
@@ -65,8 +59,6 @@ const RANDOM_RANKS: u32 = 8;
 pub(super) struct Replica {
     shard: ShardId,
     descriptor: Descriptor,
-    /// Tells the leases that have read the descriptor's slot when it is given up.
-    is_slot_freed: Arc<AtomicBool>,
     raft: RawNode<Log>,
     timing: Timing,
     timers: LeaseTimers,
@@ -146,7 +138,6 @@ impl Replica {
         Ok(Self {
             shard,
             descriptor,
-            is_slot_freed: Arc::default(),
             raft,
             timing,
             timers: if is_alone {
@@ -287,7 +278,7 @@ impl Replica {
     /// Acts on the time. `rank` is `None` while this node should not seek the lead.
     pub(super) fn tick(&mut self, now: Moment, rank: Option<u32>, effects: &mut Effects) {
         self.tidy_catch_ups();
-        self.watch_commits(now, effects);
+        self.watch_commits(now);
         match self.timers.poll(now, self.campaign_rank(rank.unwrap_or_default())) {
             // raft-rs insists that a new leader's log is on disk.
             Some(TimerAction::Campaign)
@@ -361,8 +352,8 @@ impl Replica {
     }
 
     /// Has the slot swept after this round.
-    fn free_slot(&mut self, effects: &mut Effects) {
-        std::mem::take(&mut self.is_slot_freed).store(true, SeqCst);
+    fn free_slot(&self, effects: &mut Effects) {
+        assert!(!self.is_leader(), "a lease could read a slot that is being swept");
         effects.round.freed.push(self.slot());
     }
 }

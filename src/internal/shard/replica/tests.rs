@@ -54,7 +54,7 @@ impl Bench {
         let driver = tokio::sync::mpsc::unbounded_channel().0;
         Self {
             replicas: replicas.collect(),
-            leases: LeaseContext { env, store, driver, uncommitted: Arc::default() },
+            leases: LeaseContext { env, store, driver, busy_leases: Arc::default() },
             now,
         }
     }
@@ -196,6 +196,21 @@ async fn a_stored_log_that_lacks_committed_entries_is_an_error_and_no_panic() {
     store.write(batch).await.unwrap();
     let error = Replica::load(&*store.view(), ShardId(0), TIMING, Moment(0)).err().unwrap();
     assert!(error.to_string().contains("does not fit the record of its progress"), "{error}");
+}
+
+/// A read under that lease may have failed, and nothing that was concluded from it may commit.
+#[tokio::test(start_paused = true)]
+async fn a_proposal_is_refused_once_its_lease_is_over_although_its_replica_still_leads() {
+    use crate::actor::{Failure, Reason};
+
+    let mut bench = Bench::new(&voters(3), 3, &Entry { index: 10, term: 3, ..Entry::default() });
+    bench.tick(TIMING.0 * 3, &[1]);
+    let leader = &mut bench.replicas[0];
+    let lease = leader.leading.as_ref().unwrap().lease.clone().unwrap();
+    lease.end();
+    let (reply, mut answer) = tokio::sync::oneshot::channel();
+    leader.propose(lease.term(), &Default::default(), reply);
+    assert_eq!(answer.try_recv(), Ok(Err(Failure::NotDelivered(Reason::Moved))));
 }
 
 #[tokio::test(start_paused = true)]

@@ -105,6 +105,22 @@ fn a_request_that_cannot_be_answered_gets_an_error_and_keeps_its_link() {
 }
 
 #[test]
+fn a_peer_that_has_all_places_of_a_request_leaves_another_its_own() {
+    on_one_host(async {
+        let (a, b) = pair().await;
+        let c = bind(identity("c", at(3))).await;
+        c.set_peers(book(&[b.identity()]));
+        greet_on(&b);
+        let flood = join_all((0..RUNNING_MAX).map(|_| a.call(&name("b"), &Greet(1, 500), TIMEOUT)));
+        let (_, reply) = tokio::join!(flood, async {
+            sleep(ms(200)).await;
+            c.call(&name("b"), &Greet(1, 0), TIMEOUT).await
+        });
+        assert_eq!(reply.unwrap(), "c");
+    });
+}
+
+#[test]
 fn closing_drops_handlers_that_hold_the_transport_and_ends_waiting_calls() {
     on_one_host(async {
         let a = bind(identity("a", at(1))).await;
