@@ -230,11 +230,55 @@ fn a_follower_that_catches_up_over_a_narrow_link_is_sent_no_entry_over_and_over(
 }
 
 #[test]
+fn the_log_that_is_kept_for_a_slow_follower_takes_only_its_share_of_memory() {
+    let mut cluster = Cluster::new(8, 3, Node::builder);
+    cluster.run_for(secs(3));
+    let lease = cluster.leases_of(0).remove(0);
+    cluster.hang_disk(1);
+    let writer = lease.clone();
+    let memory = cluster.on(0, async move |node| {
+        for _ in 0..200 {
+            writer.commit(put(b"filler", vec![0; 64 * KIB])).await.unwrap();
+        }
+        sleep(millis(200)).await;
+        node.shards().replica_facts().iter().map(|it| it.log_memory_bytes).sum::<usize>()
+    });
+    assert!(memory < 5 * MIB, "{memory}");
+
+    cluster.release_disk(1);
+    cluster.crash(2);
+    cluster.commit_time(0, lease);
+    assert_eq!(cluster.on(1, async |node| node.shards().activity().snapshots.load(Relaxed)), 0);
+}
+
+#[test]
 fn a_leader_whose_probes_pass_and_whose_entries_do_not_is_replaced_until_that_is_mended() {
     let mut cluster = settled(7);
     let shard = cluster.leases_of(0)[0].shard();
+    lose_long_segments_of_leader(&mut cluster, shard, secs(18));
+}
+
+#[test]
+fn snapshots_that_do_not_get_through_either_do_not_keep_that_leader() {
+    let mut cluster = settled(7);
+    let lease = cluster.leases_of(0).remove(0);
+    let shard = lease.shard();
+    cluster.cut(0, 2);
+    cluster.run_for(secs(3));
+    cluster.on(0, async move |_| {
+        for _ in 0..8 {
+            lease.commit(put(b"filler", vec![0; 200 * KIB])).await.unwrap();
+            sleep(millis(100)).await;
+        }
+    });
+    lose_long_segments_of_leader(&mut cluster, shard, secs(25));
+}
+
+/// Node 0 leads `shard`, and another must do so within `limit`.
+fn lose_long_segments_of_leader(cluster: &mut Cluster, shard: ShardId, limit: Duration) {
     let black_hole = LinkFault { segment_bytes_max: Some(8 * KIB), ..LinkFault::default() };
     cluster.impair_links_from(0, black_hole);
+    cluster.run_for(secs(3));
     let commits = Rc::new(RefCell::new(Vec::new()));
     for node in 0..3 {
         let commits = commits.clone();
@@ -249,7 +293,7 @@ fn a_leader_whose_probes_pass_and_whose_entries_do_not_is_replaced_until_that_is
             }
         });
     }
-    cluster.run_for(secs(18));
+    cluster.run_for(limit);
     assert!(!commits.take().is_empty(), "no other node took over");
     cluster.run_for(secs(20));
     assert!(commits.take().len() > 70, "the lead went back");

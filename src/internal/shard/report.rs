@@ -47,4 +47,6 @@ pub(crate) struct ReplicaFacts {
     pub(crate) applied: u64,
     /// The last entry on its disk.
     pub(crate) persisted: u64,
+    #[cfg(test)]
+    pub(crate) log_memory_bytes: usize,
 }

@@ -106,6 +106,8 @@ impl Driver {
         });
         removed.into_iter().for_each(|shard| self.destroy(shard));
         self.snapshots.drop_abandoned();
+        let replicas = self.replicas.len();
+        self.replicas.values_mut().for_each(|replica| replica.share_memory_among(replicas));
     }
 
     fn report(&mut self, now: Moment) {

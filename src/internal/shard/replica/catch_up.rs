@@ -69,7 +69,7 @@ impl Replica {
             follower.has_snapshot_failed = index.is_none();
         }
         let Some(after) = index else { return };
-        let bytes_max = self.raft.store().bytes().saturating_mul(2) + super::log::MEMORY_BYTES_MAX;
+        let bytes_max = self.raft.store().bytes().saturating_mul(2) + super::log::SHORT_BYTES_MAX;
         self.catch_ups.insert(snapshot.to, CatchUp::Log { after, bytes_max });
         // The follower's answer may be slow or lost, and raft-rs would ask for another snapshot.
         if self.is_leader()
@@ -143,7 +143,7 @@ impl Replica {
             match *catch_up {
                 CatchUp::Snapshot { .. } => true,
                 CatchUp::Log { after, bytes_max } => {
-                    let is_near = progress.matched >= after && log.is_in_memory();
+                    let is_near = progress.matched >= after && log.is_short();
                     !is_near && log.bytes() <= bytes_max
                 }
             }

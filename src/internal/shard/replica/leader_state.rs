@@ -72,7 +72,7 @@ pub(super) struct Follower {
     pub(super) has_snapshot_failed: bool,
 }
 
-/// A follower that is too far behind for the log in memory. This outlives the leader's term.
+/// A follower that is too far behind for a short log. This outlives the leader's term.
 pub(super) enum CatchUp {
     Snapshot {
         log_needed_after: Arc<AtomicU64>,

@@ -1,8 +1,9 @@
 //! A replica's log, as raft-rs reads it. Every change also goes into a store batch.
 //!
-//! The log is in memory. Only while it is kept for a snapshot can it outgrow that, and then its
-//! oldest entries are evicted. When a follower needs those, raft-rs is told to wait, the driver has
-//! them read on another thread, and they are lent to the log while it is asked again.
+//! The log is in memory. Only while it is kept for a slow follower or a snapshot can it outgrow its
+//! share of that, and then its oldest entries are evicted. When a follower needs those, raft-rs is
+//! told to wait, the driver has them read on another thread, and they are lent to the log while it
+//! is asked again.
 //!
 //! Indexes are contiguous, and terms never fall.
 
@@ -29,7 +30,13 @@ use crate::{
 const ENTRY_OVERHEAD: usize = 256;
 
 /// Of one shard's log. A follower that needs more than this gets a snapshot.
-pub(super) const MEMORY_BYTES_MAX: usize = 16 * 1024 * 1024;
+pub(super) const SHORT_BYTES_MAX: usize = 16 * 1024 * 1024;
+
+/// Shared equally by a node's logs. One slow peer makes all those that the node leads grow at once.
+const NODE_MEMORY_BYTES: usize = 256 * 1024 * 1024;
+
+/// Twice what a log holds while its followers keep up.
+const MEMORY_BYTES_MIN: usize = 1024 * 1024;
 
 /// Entries are evicted, read back and deleted in runs of about this size.
 pub(in crate::shard) const RUN_BYTES: usize = 256 * 1024;
@@ -53,6 +60,8 @@ pub(super) struct Log {
     /// What follows `evicted`.
     entries: VecDeque<Entry>,
     entries_bytes: usize,
+    /// Past this, applied entries are evicted.
+    memory_bytes_max: usize,
     /// Evicted entries for which raft-rs has asked, by the first one's index.
     reads_wanted: RefCell<VecSet<u64>>,
     reads_started: VecSet<u64>,
@@ -108,6 +117,7 @@ impl Log {
             evicted_bytes: 0,
             entries: VecDeque::new(),
             entries_bytes: 0,
+            memory_bytes_max: SHORT_BYTES_MAX,
             reads_wanted: RefCell::default(),
             reads_started: VecSet::new(),
             lent: None,
@@ -119,8 +129,18 @@ impl Log {
         self.evicted_bytes + self.entries_bytes
     }
 
-    pub(super) fn is_in_memory(&self) -> bool {
-        self.bytes() < MEMORY_BYTES_MAX && self.evicted.is_empty()
+    #[cfg(test)]
+    pub(super) fn memory_bytes(&self) -> usize {
+        self.entries_bytes
+    }
+
+    /// Whether it is worth keeping for a follower that has had no snapshot.
+    pub(super) fn is_short(&self) -> bool {
+        self.bytes() < SHORT_BYTES_MAX
+    }
+
+    pub(super) fn share_memory_among(&mut self, logs: usize) {
+        self.memory_bytes_max = (NODE_MEMORY_BYTES / logs).clamp(MEMORY_BYTES_MIN, SHORT_BYTES_MAX);
     }
 
     pub(super) fn compacted(&self) -> Position {
@@ -185,7 +205,7 @@ impl Log {
 
     /// Brings the log's memory within its bound. `applied` must be in the store.
     pub(super) fn evict(&mut self, applied: u64) {
-        while self.entries_bytes > MEMORY_BYTES_MAX
+        while self.entries_bytes > self.memory_bytes_max
             && let Some(entry) = self.entries.pop_front_if(|entry| entry.index <= applied)
         {
             let last = Position::of(&entry);

@@ -187,6 +187,10 @@ impl Replica {
         self.lag.at(now)
     }
 
+    pub(super) fn share_memory_among(&mut self, replicas: usize) {
+        self.raft.mut_store().share_memory_among(replicas);
+    }
+
     pub(super) fn votes(&self) -> bool {
         self.descriptor.members.votes(self.id())
     }
@@ -206,6 +210,8 @@ impl Replica {
             outgoing: members.outgoing.iter().copied().collect(),
             applied: self.progress.applied.index,
             persisted: self.raft.raft.raft_log.persisted,
+            #[cfg(test)]
+            log_memory_bytes: self.raft.store().memory_bytes(),
         }
     }
 

@@ -250,7 +250,7 @@ impl Replica {
 
     fn compact(&mut self, now: Moment, effects: &mut Effects) {
         if self.raft.store().bytes() > LOG_BYTES {
-            let followers = self.raft.store().is_in_memory().then(|| self.oldest_needed(now));
+            let followers = self.raft.store().is_short().then(|| self.oldest_needed(now));
             let needed =
                 followers.flatten().into_iter().chain(self.oldest_needed_after_snapshots());
             let index = needed.fold(self.visible, u64::min);

@@ -167,7 +167,7 @@ async fn a_log_that_has_outgrown_memory_reads_the_same_also_after_a_restart() {
 
     let mut restarted = Log::load(&*store.view(), ShardId(0), &voters(3), &progress).unwrap();
     for log in [&mut log, &mut restarted] {
-        assert!(!log.is_in_memory());
+        assert!(!log.is_short());
         for index in progress.compacted.index + 1..=250 {
             let ask = |log: &Log| log.entries(index, 251, 1, GetEntriesContext::empty(true));
             if ask(log).is_err() {
