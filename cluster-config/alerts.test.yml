@@ -52,3 +52,18 @@ tests:
         exp_alerts:
           - exp_labels: { job: g, kind: jobs, queue: mail, severity: warning }
             exp_annotations: { summary: Jobs of mail have waited for 10m 0s. }
+
+  - name: parked messages alert once for all nodes, and only when one has stayed
+    interval: 1m
+    input_series:
+      - { series: 'greenroom_parked_messages{job="g",instance="a"}', values: 2x10 }
+      - { series: 'greenroom_parked_messages{job="g",instance="b"}', values: 3x10 }
+      - { series: 'greenroom_parked_age_seconds{job="g",instance="a"}', values: 1x10 }
+      - { series: 'greenroom_parked_age_seconds{job="g",instance="b"}', values: 1x4 61+60x5 }
+    alert_rule_test:
+      - { eval_time: 4m, alertname: GreenroomMessagesParked }
+      - eval_time: 7m
+        alertname: GreenroomMessagesParked
+        exp_alerts:
+          - exp_labels: { job: g, severity: warning }
+            exp_annotations: { summary: "5 messages are parked. `greenroom parked list` says why." }

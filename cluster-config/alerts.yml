@@ -153,6 +153,19 @@ groups:
         annotations:
           summary: "Sharded actors of type {{ $labels.type }} have lost their states. The nodes' logs say why."
 
+      - alert: GreenroomStatesDropped
+        expr: sum by (job, type) (increase(greenroom_dropped_states_total[1h])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Sharded actors of type {{ $labels.type }} were dropped early, for want of memory."
+
+      - alert: GreenroomActivationsRefused
+        expr: sum by (job, instance) (rate(greenroom_refused_activations_total[5m])) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} is at its memory limit, and refuses new activations."
+
       - alert: GreenroomResourceUnhealthy
         expr: greenroom_resource_healthy == 0
         for: 2m
@@ -186,8 +199,45 @@ groups:
         annotations:
           summary: "{{ $value }} jobs of {{ $labels.queue }} wait to be retried or discarded."
 
-      - alert: GreenroomWorkflowBlocked
-        expr: sum by (job, type) (increase(greenroom_workflows_total{event="blocked"}[1h])) > 0
+      # Each node reports the shards that it leads, so counts take the sum and ages the maximum.
+      - alert: GreenroomMessagesParked
+        expr: sum by (job) (greenroom_parked_messages) > 0 and max by (job) (greenroom_parked_age_seconds) > 60
+        for: 1m
         labels: { severity: warning }
         annotations:
-          summary: "Workflows of type {{ $labels.type }} were blocked. `greenroom workflow list` shows them."
+          summary: "{{ $value }} messages are parked. `greenroom parked list` says why."
+
+      - alert: GreenroomInboxBehind
+        expr: max by (job) (greenroom_inbox_age_seconds) > 30
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Messages have waited {{ $value | humanizeDuration }} for a target that does not keep up."
+
+      - alert: GreenroomOutboxBehind
+        expr: max by (job) (greenroom_outbox_age_seconds) > 30
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Messages have waited {{ $value | humanizeDuration }} for their targets' shards to take them."
+
+      - alert: GreenroomMessagesPilingUp
+        expr: sum by (job) (greenroom_inbox_messages + greenroom_outbox_messages) > 10000
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} messages are on their way. The senders of a busy target are slowed, then refused."
+
+      - alert: GreenroomWorkflowBlocked
+        expr: sum by (job) (greenroom_blocked_workflows) > 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} workflows are blocked. `greenroom status` names some."
+
+      - alert: GreenroomCompensationFailed
+        expr: sum by (job) (greenroom_workflows_with_failed_compensations) > 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} workflows have a compensation that waits to be retried or dismissed."

@@ -17,6 +17,7 @@ mod input;
 mod logs;
 mod node;
 mod output;
+mod parked;
 mod plan;
 mod ready;
 mod recover;
@@ -140,6 +141,7 @@ impl App {
                 Command::Plan(arguments) => plan::run(arguments).await,
                 Command::Drain(arguments) => drain::run(arguments).await,
                 Command::Workflow(arguments) => workflow::run(arguments).await,
+                Command::Parked(arguments) => parked::run(arguments).await,
                 Command::Backup(arguments) => backup::backup(arguments).await,
                 Command::Restore(arguments) => backup::restore(arguments).await,
                 Command::Recover(command) => recover::run(command).await,
@@ -182,6 +184,8 @@ enum Command {
     Drain(drain::Arguments),
     /// Start, signal, inspect and repair workflows
     Workflow(workflow::Arguments),
+    /// List, retry and discard the messages whose handlers keep failing
+    Parked(parked::Arguments),
     /// Write everything durable in a running cluster to a file
     Backup(backup::Backup),
     /// Prepare an empty data folder from a backup, to found a new cluster

@@ -115,9 +115,15 @@ fn summary(cluster: &ClusterStatus, health: &Health) -> String {
     }
     let moving = health.shards.moving;
     lines.extend((moving > 0).then(|| format!("shards on the move: {moving}")));
-    for NodeStatus { name, lost_states, .. } in cluster.nodes.iter().filter(|it| it.lost_states > 0)
-    {
-        lines.push(format!("actors' states lost since node {name} started: {lost_states}"));
+    for node in &cluster.nodes {
+        let counts = [
+            ("actors' states lost", node.lost_states),
+            ("actors' states dropped for want of memory", node.dropped_states),
+            ("activations refused for want of memory", node.refused_activations),
+        ];
+        for (what, count) in counts.into_iter().filter(|(_, count)| *count > 0) {
+            lines.push(format!("{what} since node {} started: {count}", node.name));
+        }
     }
     lines.push(traffic(&health.traffic));
     lines.join("\n")

@@ -9,7 +9,6 @@ use tokio::time::{Instant, timeout};
 use super::status::{ClusterReport, NodeState};
 use crate::{
     collections::{VecMap, sort_by_key},
-    ids::NodeName,
     node::Node,
     shard::ShardCounts,
     status::{Lookback, NodeReport, RequestTally},
@@ -126,7 +125,7 @@ impl Node {
         Health {
             verdict: problems.first().map_or(HealthVerdict::Healthy, |(verdict, _)| *verdict),
             reasons: problems.into_iter().map(|(_, reason)| reason).collect(),
-            attention: self.stray_clocks().iter().map(describe_stray_clock).collect(),
+            attention: report.status.attention.clone(),
             shards,
             traffic: Traffic::of(&tally, window),
         }
@@ -147,11 +146,6 @@ impl Node {
         }
         tally
     }
-}
-
-fn describe_stray_clock((node, ahead_ms): &(NodeName, i64)) -> String {
-    let way = if *ahead_ms < 0 { "behind" } else { "ahead of" };
-    format!("the clock of node {node} is {}s {way} the cluster's", ahead_ms.abs() / 1000)
 }
 
 fn shard_problems(shards: &ShardCounts) -> Vec<(HealthVerdict, String)> {

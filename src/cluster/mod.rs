@@ -3,6 +3,7 @@
 //! Start at [`Node::cluster_status`](crate::Node::cluster_status),
 //! [`Node::events`](crate::Node::events) or [`Node::drain`](crate::Node::drain).
 
+mod attention;
 #[cfg(feature = "http")]
 pub(crate) mod dashboard;
 mod drain;

@@ -4,6 +4,7 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::attention;
 use crate::{
     cache,
     collections::{VecMap, VecSet},
@@ -39,6 +40,10 @@ pub struct ClusterStatus {
     /// What the members' releases read, and what is in use; by name.
     #[serde(default)]
     pub formats: Vec<FormatStatus>,
+    /// What waits for a person on the nodes that answered, in sentences: parked messages, blocked
+    /// workflows, failed compensations, a lack of memory and stray clocks.
+    #[serde(default)]
+    pub attention: Vec<String>,
 }
 
 /// One node. Its figures are zero if it did not answer.
@@ -65,6 +70,13 @@ pub struct NodeStatus {
     /// start.
     #[serde(default)]
     pub lost_states: u64,
+    /// The sharded actors that it has stopped before their idle time since its start, for want of
+    /// memory, and whose states were only in memory.
+    #[serde(default)]
+    pub dropped_states: u64,
+    /// The activations that it has refused since its start, for want of memory.
+    #[serde(default)]
+    pub refused_activations: u64,
 }
 
 /// How a node is doing.
@@ -175,6 +187,8 @@ impl Node {
                 uptime_seconds: report.uptime.as_secs(),
                 cache: report.cache,
                 lost_states: report.lost_states,
+                dropped_states: report.dropped_states,
+                refused_activations: report.refused_activations,
             }
         };
         let nodes: Vec<_> = names.iter().copied().map(describe).collect();
@@ -200,6 +214,7 @@ impl Node {
             shards: shards.collect(),
             clients: live(true).map(describe).collect(),
             formats: roster.as_ref().map(|roster| roster.formats()).unwrap_or_default(),
+            attention: attention::describe(reports, &self.stray_clocks()),
         }
     }
 

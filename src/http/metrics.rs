@@ -12,6 +12,7 @@ mod pools;
 mod queues;
 mod requests;
 mod scrape;
+mod waiting;
 
 #[cfg(feature = "cli")]
 pub(crate) use self::logs::DroppedLogLines;

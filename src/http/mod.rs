@@ -38,6 +38,7 @@ mod json;
 mod limits;
 mod metrics;
 mod openapi;
+mod parked;
 #[cfg(feature = "forecast")]
 mod plan;
 mod problem;
@@ -135,6 +136,7 @@ fn guarded_routes(node: &Node, requests: &Requests) -> Router<Node> {
         .merge(activities::routes().route_layer(heeds_key.clone()))
         .merge(dashboard::routes())
         .merge(jobs::routes())
+        .merge(parked::routes().route_layer(heeds_key.clone()))
         .merge(scaling::routes())
         .merge(workflows::routes().route_layer(heeds_key))
 }

@@ -14,8 +14,10 @@ use crate::{
     ids::NodeName,
     membership::Liveness,
     pool,
-    status::Lookback,
+    runtime::{MessageBacklog, millis},
+    status::{Lookback, NodeReport, Waiting},
     transport::{Lane, PeerRequest},
+    workflow::{Attention, Troubled},
 };
 
 /// A node that takes longer is left out of the view.
@@ -30,7 +32,7 @@ const SUPERVISED_POOLS_MAX: usize = 500;
 /// Each variant names its answer.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) enum NodeRequest {
-    /// A [`NodeReport`](crate::status::NodeReport).
+    /// A [`NodeReport`].
     Report(Lookback),
     /// A list of [`pool::Status`].
     Pools,
@@ -68,7 +70,9 @@ impl Layers {
     fn answer(&self, request: NodeRequest) -> Bytes {
         let decisions = &self.architect.log;
         let answer = match request {
-            NodeRequest::Report(lookback) => cbor::encode(&self.report_with_past(lookback)),
+            NodeRequest::Report(lookback) => {
+                cbor::encode(&self.add_waiting(self.report_with_past(lookback)))
+            }
             NodeRequest::Pools => cbor::encode(&self.pools.status()),
             NodeRequest::Supervision => cbor::encode(&Supervision {
                 actors: self.actors.status().actors,
@@ -79,6 +83,32 @@ impl Layers {
             NodeRequest::Approve(id) => cbor::encode(&decisions.approve(id)),
         };
         answer.expect("an answer holds only plain data")
+    }
+
+    /// Completes a report with what waits for a person on the shards that this node leads.
+    pub(crate) fn add_waiting(&self, report: NodeReport) -> NodeReport {
+        let waiting =
+            |count, since, examples| Waiting { count, longest: self.time_since(since), examples };
+        let troubled =
+            |Troubled { count, oldest_ms, examples }| waiting(count, oldest_ms, examples);
+        let parked = self.message_backlog().parked;
+        let Attention { blocked, failed_compensations } = self.workflows.attention();
+        NodeReport {
+            parked: waiting(parked.messages, parked.oldest, Vec::new()),
+            blocked_workflows: troubled(blocked),
+            failed_compensations: troubled(failed_compensations),
+            ..report
+        }
+    }
+
+    pub(crate) fn message_backlog(&self) -> MessageBacklog {
+        self.runtime.backlog()
+    }
+
+    /// `then` is the cluster's time in milliseconds. Zero without one.
+    pub(crate) fn time_since(&self, then: Option<u64>) -> Duration {
+        let now = millis(self.actors.env().cluster_time());
+        Duration::from_millis(then.map_or(0, |then| now.saturating_sub(then)))
     }
 
     /// `None` if `node`, which may be this one, gives no readable answer in time.
@@ -124,7 +154,6 @@ mod tests {
     use crate::{
         architect::{ApprovalError, Decision},
         codec::fixtures::Samples,
-        status::NodeReport,
     };
 
     #[test]

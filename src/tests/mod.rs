@@ -2,6 +2,8 @@
 //! of sharded actors, and further ways to drive a [`Cluster`].
 
 mod architect;
+#[cfg(feature = "cli")]
+mod attention;
 mod cache;
 mod capacity;
 mod clients;

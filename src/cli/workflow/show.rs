@@ -61,6 +61,16 @@ pub(super) fn description(fields: &Fields) -> String {
         let head = ["STEP", "ACTIVITY", "QUEUE", "STATE", "ATTEMPT", "LAST ERROR"];
         lines.extend([String::new(), table(head, items(&it["activities"]).map(row))]);
     }
+    if items(&it["calls"]).next().is_some() {
+        let row = |it: &Value| {
+            let [step, entity, key, command, error] =
+                ["step", "entity", "key", "command", "error"].map(|field| text(&it[field]));
+            let state = if it["withdrawing"] == true { "withdrawing" } else { "waiting" };
+            [step, format!("{entity}/{key}"), command, state.into(), error]
+        };
+        let head = ["STEP", "CALL TO", "COMMAND", "STATE", "LAST ERROR"];
+        lines.extend([String::new(), table(head, items(&it["calls"]).map(row))]);
+    }
     lines.join("\n")
 }
 
@@ -89,4 +99,19 @@ pub(super) fn text(value: &Value) -> String {
 
 fn time(millis: &Value) -> String {
     millis.as_u64().map_or("-".into(), output::time)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pending_call_is_shown_with_its_last_error() {
+        let json = r#"{"type": "order", "id": "7", "status": "running", "calls": [{"step": 2,
+            "entity": "account", "key": "shop", "command": "deposit", "withdrawing": true,
+            "error": "jammed"}]}"#;
+        let shown = description(&serde_json::from_str(json).unwrap());
+        let row: Vec<_> = shown.lines().last().unwrap().split_whitespace().collect();
+        assert_eq!(row, ["2", "account/shop", "deposit", "withdrawing", "jammed"]);
+    }
 }

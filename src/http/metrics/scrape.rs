@@ -18,6 +18,7 @@ use super::{
     page::{Format, MetricsPage},
     pools, queues,
     requests::Requests,
+    waiting,
 };
 use crate::{http::request::Query, node::Node};
 
@@ -35,12 +36,13 @@ pub(crate) async fn scrape(
     headers: HeaderMap,
 ) -> Response {
     let mut page = MetricsPage::new();
-    let report = node.layers().report();
+    let report = node.layers().add_waiting(node.layers().report());
     let shards = node.layers().shards.counts();
     cluster::add(&mut page, &node, &report, &shards);
     actors::add(&mut page, &node, &report);
     pools::add(&mut page, &node);
     data::add(&mut page, &node, &report);
+    waiting::add(&mut page, &node, &report);
     if options.queues != Some(false) {
         let (is_healthy, queues) = join(node.is_healthy(shards), queues::ask(&node, &shards)).await;
         page.gauge("healthy", "1 if any one node can stop now", is_healthy);

@@ -12,6 +12,6 @@ pub(crate) use self::traffic::RequestTally;
 #[cfg(feature = "http")]
 pub(crate) use self::{report::LoadPoint, reporter::LeaderChange, traffic::TRAFFIC_WINDOW_MAX};
 pub(crate) use self::{
-    report::NodeReport,
+    report::{NodeReport, Waiting},
     reporter::{Lookback, ObservedLayers},
 };

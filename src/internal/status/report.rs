@@ -36,6 +36,16 @@ pub(crate) struct NodeReport {
     pub(crate) cache: cache::Status,
     /// The states of sharded actors that it has found lost since its start.
     pub(crate) lost_states: u64,
+    /// The states that it has dropped since its start, for want of memory.
+    pub(crate) dropped_states: u64,
+    /// The activations that it has refused since its start, for the same reason.
+    pub(crate) refused_activations: u64,
+    /// Whether it has refused one lately.
+    pub(crate) is_short_of_memory: bool,
+    /// These three are of the shards that it leads. The node adds them, from its upper layers.
+    pub(crate) parked: Waiting,
+    pub(crate) blocked_workflows: Waiting,
+    pub(crate) failed_compensations: Waiting,
     /// Its recent requests, as far back as was asked for.
     pub(crate) traffic: RequestTally,
     /// Its recent load, as far back as was asked for; the oldest first.
@@ -55,6 +65,29 @@ impl NodeReport {
 
     fn busy_time(&self) -> Duration {
         self.actors.schedulers.iter().map(|it| it.busy).sum()
+    }
+}
+
+/// Things of one kind that wait for a person.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Waiting {
+    pub(crate) count: u64,
+    /// The wait of the oldest. Zero if that is not known.
+    pub(crate) longest: Duration,
+    /// The names of a few.
+    pub(crate) examples: Vec<String>,
+}
+
+impl Waiting {
+    pub(crate) fn sum<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
+        let mut sum = Self::default();
+        for part in parts {
+            sum.count += part.count;
+            sum.longest = sum.longest.max(part.longest);
+            sum.examples.extend_from_slice(&part.examples);
+        }
+        sum
     }
 }
 

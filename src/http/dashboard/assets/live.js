@@ -86,8 +86,10 @@ export class Cluster {
 
   // The node's verdict, as `greenroom status` gives it: its tone, and its first reasons.
   get health() {
-    const { verdict, reasons } = this.verdict;
-    if (verdict === "healthy") return ["good", "Healthy"];
+    const { verdict, reasons, attention } = this.verdict;
+    if (verdict === "healthy") {
+      return attention?.length > 0 ? ["warn", "Healthy, but needs attention"] : ["good", "Healthy"];
+    }
     const text = reasons.slice(0, 2).join("; ");
     return [verdict === "degraded" ? "warn" : "bad", text[0].toUpperCase() + text.slice(1)];
   }

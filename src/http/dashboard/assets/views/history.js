@@ -20,6 +20,7 @@ const WARNINGS = {
   large_payload: "A payload has reached a quarter of the limit.",
   many_pending: "Half as many steps as the limit allows have been pending at once.",
   bad_signal: "A signal could not be decoded, and was skipped.",
+  held_back: "It is held back, because a target of its messages does not keep up.",
 };
 
 function eventTone({ event, error }) {
@@ -88,6 +89,19 @@ function activities(open) {
   return (
     open.length > 0 &&
     card("activities", "Open activities", null, table("Open activities", columns, open))
+  );
+}
+
+function calls(pending = []) {
+  const columns = [
+    ["Entity", (it) => `${it.entity}/${it.key}`, "prose"],
+    ["Command", (it) => it.command],
+    ["State", (it) => badge(it.withdrawing ? "withdrawing" : "waiting")],
+    ["Last error", (it) => it.error, "prose"],
+  ];
+  return (
+    pending.length > 0 &&
+    card("calls", "Pending calls", null, table("Pending calls", columns, pending))
   );
 }
 
@@ -196,6 +210,7 @@ export function history(page, type, id) {
     feed.error?.status > 0 && notice("warn", `This is out of date: ${feed.error.message}.`),
     standing(state, page),
     activities(state.activities),
+    calls(state.calls),
     events.length > 0 && [steps(events, state.ended_ms), log(events, page)],
   ];
 }

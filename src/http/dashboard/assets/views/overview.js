@@ -1,8 +1,8 @@
 // The cluster at a glance: its figures, the ring, the nodes, what moves, and the load.
 
 import { h } from "../dom.js";
-import { bytes, count, duration, percent, plural, sum } from "../format.js";
-import { badge, bar, card, empty, faint, nodeName, table, tiles, when } from "../widgets.js";
+import { bytes, count, duration, percent, plural, sentence, sum } from "../format.js";
+import { badge, bar, card, empty, faint, nodeName, notice, table, tiles, when } from "../widgets.js";
 import { load } from "./load.js";
 import { ring } from "./ring.js";
 
@@ -51,6 +51,17 @@ function figures({ members: nodes, status, moves }) {
     ],
     ["Actors", count(total_actors), `${bytes(total_memory_bytes)} of memory`],
   ]);
+}
+
+// What waits for a person. The node writes commands between backticks.
+function attention({ verdict }) {
+  const parts = (text) => sentence(text).split(/`([^`]+)`$/);
+  const row = (text) => {
+    const [words, command] = parts(text);
+    return notice("warn", words, command && h("code", {}, command));
+  };
+  const all = verdict.attention ?? [];
+  return all.length > 0 && card("attention", "Needs attention", null, all.map(row));
 }
 
 function nodes(cluster) {
@@ -129,6 +140,7 @@ function moves(cluster) {
 export const overview = {
   title: "Overview",
   draw: (page) => [
+    attention(page.cluster),
     figures(page.cluster),
     h(
       "div",

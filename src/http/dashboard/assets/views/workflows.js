@@ -5,7 +5,7 @@ import { duration, plural, sentence } from "../format.js";
 import { badge, card, choices, empty, faint, loaded, table, when } from "../widgets.js";
 import { history } from "./history.js";
 
-// A list has no index, and so may read every workflow.
+// A list has no index, and so may read thousands of workflows for one page.
 const PACE = 5000;
 const PAGE = 50;
 const STATUSES = ["running", "blocked", "completed", "failed", "cancelled"];
@@ -56,6 +56,9 @@ function list({ workflows, next }, { chosen, href }) {
       chosen.after && h("a", { href: href({ after: "" }) }, "First page"),
       next && h("a", { href: href({ after: next }) }, "Next page"),
     );
+  if (workflows.length === 0 && next) {
+    return [empty("None on this page", "A page reads only so many workflows."), pages];
+  }
   if (workflows.length === 0) {
     const isNarrowed = chosen.status || chosen.type || chosen.prefix || chosen.after;
     const hint = [
