@@ -18,6 +18,8 @@ pub(crate) enum Guard {
     Deduplication,
     /// No report of health or readiness that the replicas do not bear out.
     Health,
+    /// No call of a workflow that cannot be taken back. Without it calls are stored as in format 1.
+    Withdrawal,
 }
 
 thread_local! {

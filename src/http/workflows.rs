@@ -136,6 +136,7 @@ async fn describe(
         "events": description.events,
         "cancel_requested": description.is_cancel_requested,
         "activities": description.activities,
+        "calls": description.calls,
         "failed_compensations": summary.failed_compensations,
         "wakes_ms": description.wakes_ms,
         "signals_waiting": description.signals_waiting,

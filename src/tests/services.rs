@@ -105,7 +105,7 @@ impl Service for Purses {
         })
     }
 
-    fn on_message(
+    async fn on_message(
         &mut self,
         message: DurableMessage,
         transaction: &mut Transaction,

@@ -263,7 +263,10 @@ impl Context {
     }
 
     /// Has the durable entity of type `A` and `key` handle `message` exactly once, and gives its
-    /// reply. Once it has begun, this step cannot be cancelled.
+    /// reply.
+    ///
+    /// When it is cancelled or dropped, the call is withdrawn, unless the entity has handled it. So
+    /// after a cancellation it gives either the reply, or an error and has had no effect.
     pub fn call<A, M>(
         &self,
         key: &str,

@@ -54,7 +54,7 @@ pub use self::{
     saga::Saga,
     select::{Either, select, select_all},
     spec::{TaskQueueSpec, WorkflowSpec},
-    status::{ActivityState, Description, Filter, OpenActivity, Page, Status, Summary},
+    status::{ActivityState, Description, Filter, OpenActivity, OpenCall, Page, Status, Summary},
     token::Token,
 };
 #[cfg(feature = "http")]

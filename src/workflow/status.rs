@@ -81,6 +81,9 @@ pub struct Description {
     pub is_cancel_requested: bool,
     /// Its activities that have not ended, and its compensations that have failed.
     pub activities: Vec<OpenActivity>,
+    /// Its calls to entities that have no outcome yet.
+    #[serde(default)]
+    pub calls: Vec<OpenCall>,
     /// When its next timer fires, in milliseconds since 1970.
     pub wakes_ms: Option<u64>,
     /// The signals that its code has not taken.
@@ -120,6 +123,25 @@ pub enum ActivityState {
     Outside,
     /// It is a compensation that has failed for good, and waits for an operator.
     Failed,
+}
+
+/// A call to an entity that has been neither applied nor withdrawn, as far as its workflow knows.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct OpenCall {
+    /// Its step.
+    pub step: u64,
+    /// The name of the entity's type.
+    pub entity: String,
+    /// The entity's key.
+    pub key: String,
+    /// The command's name.
+    pub command: String,
+    /// Whether the workflow has asked for it back.
+    #[serde(rename = "withdrawing")]
+    pub is_withdrawing: bool,
+    /// The beginning of its last error, if the entity has failed to handle it.
+    pub error: Option<String>,
 }
 
 /// Which workflows to list. The default matches all.

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     codec::cbor::Record,
     jobs::{self, wire::WorkerPoll},
-    runtime::DurableMessage,
+    runtime::{DurableMessage, OwnerId},
 };
 
 /// Where clients call the workflows' service.
@@ -216,8 +216,8 @@ impl Record for WorkflowMessage {}
 impl Record for StepId {}
 
 /// A workflow, as the sender or the target of a message.
-pub(super) fn owner(key: std::sync::Arc<str>) -> crate::runtime::OwnerId {
-    crate::runtime::OwnerId { kind: KIND.into(), key }
+pub(super) fn owner(key: Arc<str>) -> OwnerId {
+    OwnerId { kind: KIND.into(), key }
 }
 
 impl WorkflowMessage {

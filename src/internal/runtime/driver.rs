@@ -1,11 +1,11 @@
 //! Runs one [`Service`] on one shard: it loads it, lets it take a step, and submits that step or
 //! rolls it back.
 
-use std::{sync::Arc, time::Duration};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use actix::Message;
 use async_trait::async_trait;
-use futures_util::future::LocalBoxFuture;
+use futures_util::{FutureExt, future::LocalBoxFuture};
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{
@@ -13,7 +13,7 @@ use super::{
     ShardRuntime, Transaction, Waiter, deliver, fingerprint,
 };
 use crate::{
-    actor::{Backoff, Failure, Reason, Retries, catch_panic},
+    actor::{Backoff, Exit, Failure, Reason, Retries},
     codec::cbor,
     remote::{Envelope, Responder},
 };
@@ -183,8 +183,9 @@ impl<S: Service> Recipient for ServiceDriver<S> {
     async fn handle_message(&mut self, message: &DurableMessage) -> Result<Handled, Failure> {
         self.submit().await?;
         self.load().await?;
-        let handled =
-            catch_panic(|| self.service.on_message(message.clone(), &mut self.transaction));
+        let handling = self.service.on_message(message.clone(), &mut self.transaction);
+        let handled = AssertUnwindSafe(handling).catch_unwind().await;
+        let handled = handled.map_err(|panic| Exit::from_panic(&*panic));
         self.is_loaded = handled.is_ok();
         let error = match handled {
             Ok(Ok(())) => return Ok(Ok(())),

@@ -45,7 +45,7 @@ pub(crate) trait Service: Sized + 'static {
 
     /// The message leaves the inbox in the entry that acts on it. After an error it is parked, and
     /// comes again.
-    fn on_message(&mut self, _: DurableMessage, _: &mut Transaction) -> Result<(), Failure> {
+    async fn on_message(&mut self, _: DurableMessage, _: &mut Transaction) -> Result<(), Failure> {
         Ok(())
     }
 

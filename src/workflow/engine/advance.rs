@@ -1,19 +1,20 @@
-//! Gives a workflow's code the events that wait for it, and carries out its commands.
+//! Finds the workflows whose code has news, and carries out its commands.
 //!
 //! An event leaves its line, enters the history, and has its commands carried out in one transaction. If
 //! the code fails on it, it stays in its line, and nothing of that turn remains.
 
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
 use super::{
-    records::{End, OpenStep},
+    records::{End, Head, OpenStep},
     state::{Engine, Run},
 };
 use crate::{
     actor::Failure,
-    codec::cbor::Record,
     collections,
-    runtime::{DurableMessage, OwnerId, Pressure, ReplyTo, Timeline},
+    runtime::{DurableMessage, OwnerId, Pressure, Timeline},
     workflow::{
         BlockCause, Blockage, Event, EventKind, Status, WorkflowError,
         limits::split_key,
@@ -21,7 +22,7 @@ use crate::{
         names::to_millis,
         payload::Payload,
         spec::RETENTION,
-        wire::{KIND, Refusal, StepId, WorkflowMessage, owner},
+        wire::{Refusal, StepId, WorkflowMessage, owner},
     },
 };
 
@@ -39,15 +40,44 @@ impl Engine<'_> {
         let is_stranded = self.block_if_stranded(run);
         let has_work = match &run.head.blocked {
             Some((_, instance)) => *instance != self.instance,
-            None => run.head.lines.keys().any(|line| run.may_take_from(line)),
+            None => {
+                run.head.lines.keys().any(|it| run.may_take_from(it)) || run.head.needs_replay()
+            }
         };
         run.is_due = has_work && !is_stranded && run.head.end.is_none();
         Ok(())
     }
 
-    pub(super) fn is_held_back(&self, run: &mut Run) -> bool {
-        let own = owner(run.key.clone());
-        self.transaction.shard().pressure(&own, &own) == Pressure::Stop
+    /// A cancellation lets it go on, since then it can send only to clean up.
+    pub(super) fn is_held_back(&self, run: &Run) -> bool {
+        let Head { held_back_by, is_cancel_requested, end, .. } = &run.head;
+        let target = held_back_by.as_ref().filter(|_| !is_cancel_requested && end.is_none());
+        target.is_some_and(|key| self.is_behind(run, &owner(key.clone())))
+    }
+
+    fn is_behind(&self, run: &Run, target: &OwnerId) -> bool {
+        self.transaction.shard().pressure(&owner(run.key.clone()), target) >= Pressure::Refuse
+    }
+
+    /// Sends what the code has asked to, and returns whether its target is behind. It is sent even
+    /// so, or no timeout of the same turn would begin.
+    pub(super) fn send(&mut self, run: &Run, message: DurableMessage) -> bool {
+        let is_behind = self.is_behind(run, &message.target());
+        if let Some(kind) = self.kind_of(&run.key) {
+            self.intake.note_send(kind, &run.key, is_behind, Instant::now());
+        }
+        self.transaction.send(&owner(run.key.clone()), message);
+        is_behind
+    }
+
+    /// Calls and children are waited for, and only so many can be pending. Nothing else would slow
+    /// the sender of these.
+    fn send_and_go_on(&mut self, run: &mut Run, message: DurableMessage) {
+        let target = message.key.clone();
+        // It would wait for ever for room that only it can make.
+        if self.send(run, message) && target != run.key {
+            run.head.held_back_by = Some(target);
+        }
     }
 
     /// The code has been given `event`. `unread` are the signals for its next run.
@@ -142,36 +172,17 @@ impl Engine<'_> {
             EventKind::ChildStarted => {
                 let key = format!("{name}/{target}");
                 let parent = Some(run.step_id(step));
-                self.transaction.send(
-                    &owner(run.key.clone()),
-                    WorkflowMessage::Start { input: value, parent }.to(&key),
-                );
+                self.send(run, WorkflowMessage::Start { input: value, parent }.to(&key));
                 run.head.steps.insert(step, OpenStep::Child { key, is_stopping: false });
             }
             EventKind::DetachedStarted => {
                 let start = WorkflowMessage::Start { input: value, parent: None };
-                self.transaction
-                    .send(&owner(run.key.clone()), start.to(&format!("{name}/{target}")));
+                self.send_and_go_on(run, start.to(&format!("{name}/{target}")));
             }
-            EventKind::SignalSent => self
-                .transaction
-                .send(&owner(run.key.clone()), WorkflowMessage::Signal { name, value }.to(&target)),
-            EventKind::EntityCalled => {
-                let tag = run.step_id(step).to_record();
-                let reply_to = Some(ReplyTo { kind: KIND.into(), key: run.key.clone(), tag });
-                let (kind, command) = split_key(&name);
-                let kind = kind.into();
-                let key = target.into();
-                let body = value.0;
-                self.transaction.send(
-                    &owner(run.key.clone()),
-                    DurableMessage {
-                        reply_to,
-                        ..DurableMessage::new(OwnerId { kind, key }, command.into(), body)
-                    },
-                );
-                run.head.steps.insert(step, OpenStep::Entity(name));
+            EventKind::SignalSent => {
+                self.send_and_go_on(run, WorkflowMessage::Signal { name, value }.to(&target));
             }
+            EventKind::EntityCalled => self.call(run, step, name, target, value.0),
             EventKind::StepCancelled => self.stop_step(run, step)?,
             EventKind::ContinuedAsNew => self.continue_as_new(run, value)?,
             EventKind::Completed => self.finish(run, Status::Completed, Ok(value))?,
@@ -195,6 +206,7 @@ impl Engine<'_> {
                     .send(&owner(run.key.clone()), WorkflowMessage::Cancel(caller).to(key));
             }
             Some(OpenStep::Activity(_)) => return self.stop_activity(run, step),
+            Some(OpenStep::Call(_) | OpenStep::Entity(_)) => self.withdraw_call(run, step),
             // It has ended, and that waits in the line.
             _ => {}
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{
+    calls::CallEnd,
     records::{Head, OpenStep},
     state::{Engine, Run},
 };
@@ -29,6 +30,10 @@ const SIGNAL_BYTES_MAX: usize = 32 * 1024 * 1024;
 /// Their names are in the workflow's head.
 const LINES_MAX: usize = 128;
 
+/// Beyond these a signal from a workflow or an entity is parked, which in time holds back its sender.
+const SIGNALS_FROM_MESSAGES_MAX: u64 = 10 * SIGNALS_MAX;
+const SIGNAL_BYTES_FROM_MESSAGES_MAX: usize = 2 * SIGNAL_BYTES_MAX;
+
 /// The names in messages are constants of the application, so it takes a fault to reach this.
 const LINES_FROM_MESSAGES_MAX: usize = 1024;
 
@@ -40,13 +45,22 @@ impl Engine<'_> {
                 "a message to workflow {key:?}: {why}"
             )))
         };
-        if *message.name == *Stalled::NAME || *message.name == *Withdrawn::NAME {
-            return Ok(());
-        }
-        if *message.name == *Replied::NAME {
-            let Replied { tag, reply } = Replied::from_record(&message.body).map_err(unreadable)?;
-            let caller = StepId::from_record(&tag).map_err(unreadable)?;
-            return self.end_step(caller, entity_reply(reply));
+        let caller = |tag: Bytes| StepId::from_record(&tag).map_err(unreadable);
+        let body = &message.body;
+        match &*message.name {
+            Replied::NAME => {
+                let Replied { tag, reply } = Replied::from_record(body).map_err(unreadable)?;
+                return self.end_call(caller(tag)?, CallEnd::Applied(reply));
+            }
+            Withdrawn::NAME => {
+                let Withdrawn { tag, why } = Withdrawn::from_record(body).map_err(unreadable)?;
+                return self.end_call(caller(tag)?, CallEnd::Withdrawn(why));
+            }
+            Stalled::NAME => {
+                let Stalled { tag, error } = Stalled::from_record(body).map_err(unreadable)?;
+                return self.note_stalled(caller(tag)?, error);
+            }
+            _ => {}
         }
         match WorkflowMessage::from_record(&message.body).map_err(unreadable)? {
             WorkflowMessage::Start { input, parent } => {
@@ -54,7 +68,13 @@ impl Engine<'_> {
             }
             WorkflowMessage::Signal { name, value } => {
                 let signal = |this: &mut Self, run: &mut Run| {
-                    // It is on disk already, so only the head's size can keep it out.
+                    let head = &run.head;
+                    let is_flooded = head.signals_waiting() >= SIGNALS_FROM_MESSAGES_MAX
+                        || head.signal_bytes + value.len() > SIGNAL_BYTES_FROM_MESSAGES_MAX;
+                    // The first of a name may be the one that the code waits for.
+                    if is_flooded && head.end.is_none() && head.lines.contains_key(&name) {
+                        return Err(Failure::NotDelivered(Reason::MailboxFull));
+                    }
                     let has_room = run.head.has_line(&name, LINES_FROM_MESSAGES_MAX);
                     this.signal(run, &name, value, has_room)
                 };
@@ -79,7 +99,7 @@ impl Engine<'_> {
                     _ => Ok(()),
                 })?;
             }
-            WorkflowMessage::ChildEnded(parent, outcome) => self.end_step(parent, outcome)?,
+            WorkflowMessage::ChildEnded(parent, outcome) => self.end_child(parent, outcome)?,
         }
         Ok(())
     }
@@ -141,9 +161,9 @@ impl Engine<'_> {
         Ok(())
     }
 
-    /// Ends a child's or an entity's step, unless the workflow no longer has that.
-    fn end_step(&mut self, caller: StepId, outcome: StepOutcome) -> Result<(), Failure> {
-        use EventKind::{ChildCompleted, ChildFailed, EntityReplied};
+    /// Ends a child's step, unless the workflow no longer has that.
+    fn end_child(&mut self, caller: StepId, outcome: StepOutcome) -> Result<(), Failure> {
+        use EventKind::{ChildCompleted, ChildFailed};
         let StepId { key, birth, step } = caller;
         let ended = self.with_run(&key, |this, run| {
             let event = match run.head.steps.get(&step).filter(|_| run.head.birth == birth) {
@@ -151,9 +171,6 @@ impl Engine<'_> {
                     let (kind, id) = split_key(key);
                     let event = Event::ended([ChildCompleted, ChildFailed], step, kind, outcome);
                     Event { target: id.into(), ..event }
-                }
-                Some(OpenStep::Entity(name)) => {
-                    Event::ended([EntityReplied; 2], step, name, outcome)
                 }
                 _ => return Ok(()),
             };
@@ -177,10 +194,4 @@ impl Head {
     fn has_line(&self, name: &str, lines_max: usize) -> bool {
         self.lines.contains_key(name) || self.lines.len() < lines_max
     }
-}
-
-fn entity_reply(reply: Option<Bytes>) -> StepOutcome {
-    let cause = "the entity has handled the command, and its reply is over the limit";
-    let reply = reply.and_then(|reply| Payload(reply).within_limit("the reply").ok());
-    reply.ok_or_else(|| WorkflowError::of(ErrorKind::Limit, cause))
 }

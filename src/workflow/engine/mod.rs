@@ -6,6 +6,7 @@
 
 mod activities;
 mod advance;
+mod calls;
 mod census;
 mod ending;
 mod formats;

@@ -12,7 +12,7 @@
 //! Its activities are jobs in `Jobs`, and its next deadline is in `Due`, as an entity's would be.
 //! The end of its retention is in `Expiring`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -78,6 +78,9 @@ pub(super) struct Head {
     /// When to go on, if it gave way with events left.
     #[serde(rename = "g", skip_serializing_if = "is_default")]
     pub(super) resume_at: Option<u64>,
+    /// A workflow that was behind when this one sent to it.
+    #[serde(rename = "hb", skip_serializing_if = "is_default")]
+    pub(super) held_back_by: Option<Arc<str>>,
     /// What the `Due` table has for it.
     #[serde(rename = "d", skip_serializing_if = "is_default")]
     pub(super) due: Option<u64>,
@@ -107,9 +110,31 @@ pub(super) struct End {
 #[derive(Serialize, Deserialize)]
 pub(super) enum OpenStep {
     Timer(u64),
-    Child { key: String, is_stopping: bool },
+    Child {
+        key: String,
+        is_stopping: bool,
+    },
+    /// A call of format 1, of which it has only [the name](PendingCall::name).
     Entity(String),
     Activity(OpenTask),
+    Call(PendingCall),
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct PendingCall {
+    /// The entity's type, a slash and the command's name.
+    #[serde(rename = "n")]
+    pub(super) name: String,
+    #[serde(rename = "k")]
+    pub(super) key: String,
+    #[serde(rename = "x", skip_serializing_if = "is_default")]
+    pub(super) is_withdrawing: bool,
+    /// It is of format 1, so its code may have given it up, and only a replay shows that.
+    #[serde(rename = "r", skip_serializing_if = "is_default")]
+    pub(super) needs_replay: bool,
+    #[serde(rename = "e", skip_serializing_if = "is_default")]
+    pub(super) error: Option<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -223,6 +248,10 @@ impl Head {
         self.jobs().filter(|(_, job)| job.has_failed).map(|(step, _)| step).collect()
     }
 
+    pub(super) fn needs_replay(&self) -> bool {
+        self.steps.values().any(|it| matches!(it, OpenStep::Call(call) if call.needs_replay))
+    }
+
     pub(super) fn has_failed_steps(&self) -> bool {
         self.jobs().any(|(_, job)| job.has_failed)
     }
@@ -292,7 +321,7 @@ impl OpenStep {
             Self::Activity(OpenTask { start_by, close_by, outside_until, beat_by, .. }) => {
                 [*start_by, *close_by, *outside_until, *beat_by].into_iter().flatten().min()
             }
-            Self::Child { .. } | Self::Entity(_) => None,
+            Self::Child { .. } | Self::Entity(_) | Self::Call(_) => None,
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     shard::{Table, after, prefix_end},
     workflow::{
         ActivityState, Description, ErrorKind, Event, EventKind, Filter, OpenActivity, Status,
-        WorkflowError,
+        Warning, WorkflowError,
         payload::Payload,
         wire::{Refusal, Reply, WorkflowRequest},
     },
@@ -144,6 +144,10 @@ impl Engine<'_> {
             _ => {
                 // With no event and no deadline, nothing else would bring this to light.
                 self.block_if_stranded(run);
+                self.complete_calls(run);
+                if run.head.needs_replay() {
+                    self.advance(run)?;
+                }
                 self.report(run, true)
             }
         }))
@@ -169,6 +173,7 @@ impl Engine<'_> {
             OpenActivity { step, name, queue, state, attempt: job.attempt, error }
         });
         let timers = head.steps.values().filter(|it| matches!(it, OpenStep::Timer(_)));
+        let held_back = self.is_held_back(run).then_some(Warning::HeldBack);
         Reply::Described(Box::new(Description {
             summary: head.summary(&run.key),
             result: outcome.clone().and_then(Result::ok),
@@ -178,9 +183,10 @@ impl Engine<'_> {
             events: head.events,
             is_cancel_requested: head.is_cancel_requested,
             activities: activities.collect(),
+            calls: run.open_calls(),
             wakes_ms: timers.filter_map(OpenStep::due).min(),
             signals_waiting: head.signals_waiting(),
-            warnings: head.warnings.clone(),
+            warnings: head.warnings.iter().copied().chain(held_back).collect(),
         }))
     }
 

@@ -11,11 +11,11 @@ use super::{
 };
 use crate::{
     actor::{Failure, Reason},
-    runtime::{OwnerId, Timeline},
+    runtime::Timeline,
     shard::{Table, after, prefix_end},
     workflow::{
         Event, EventKind, history::RunParameters, limits::*, payload::Payload,
-        threads::MachineHandle, wire::KIND,
+        threads::MachineHandle, wire::owner,
     },
 };
 
@@ -97,17 +97,22 @@ impl Engine<'_> {
         let due = head.next_due(self.registry).filter(|_| !*is_deleted);
         if due != head.due {
             let before = std::mem::replace(&mut head.due, due);
-            self.transaction.move_timer(&owner(key), Timeline::Date, before, due);
+            self.transaction.move_timer(&owner(key.clone()), Timeline::Date, before, due);
         }
         if let Some(retention) = head.retention_to_begin() {
             // The present millisecond has partly passed.
             let expires =
                 (self.transaction.shard().now(Timeline::Elapsed) + 1).saturating_add(retention);
             head.expires = Some(expires);
-            self.transaction.move_timer(&owner(key), Timeline::Elapsed, None, head.expires);
+            self.transaction.move_timer(&owner(key.clone()), Timeline::Elapsed, None, head.expires);
         }
         if let Some(expires) = head.expires.take_if(|_| *is_deleted) {
-            self.transaction.move_timer(&owner(key), Timeline::Elapsed, Some(expires), None);
+            self.transaction.move_timer(
+                &owner(key.clone()),
+                Timeline::Elapsed,
+                Some(expires),
+                None,
+            );
         }
         let is_blocked = head.blocked.is_some();
         if std::mem::replace(was_blocked, is_blocked) != is_blocked {
@@ -298,7 +303,7 @@ impl Engine<'_> {
         let found =
             self.transaction.range::<BlockedFlag>(Table::Events, from, &to, BLOCKED_AT_ONCE)?;
         for (key, _) in &found {
-            self.transaction.shard().wake(owner(&key_in(key, blocked_key).into()));
+            self.transaction.shard().wake(owner(key_in(key, blocked_key).into()));
         }
         Ok(found.get(BLOCKED_AT_ONCE - 1).map(|(last, _)| after(last)))
     }
@@ -314,10 +319,6 @@ impl Run {
 fn signal_bytes(event: &Event) -> usize {
     let value = event.payload.as_ref().filter(|_| event.kind == EventKind::SignalReceived);
     value.map_or(0, Payload::len)
-}
-
-fn owner(key: &Arc<str>) -> OwnerId {
-    OwnerId { kind: KIND.into(), key: key.clone() }
 }
 
 fn line_of(event: &Event) -> &str {

@@ -150,12 +150,14 @@ impl Service for WorkflowService {
         })))
     }
 
-    fn on_message(
+    async fn on_message(
         &mut self,
         message: DurableMessage,
         transaction: &mut Transaction,
     ) -> Result<(), Failure> {
-        self.engine(transaction).handle_message(message)
+        let mut engine = self.engine(transaction);
+        engine.handle_message(message)?;
+        engine.run_code().await
     }
 
     async fn on_timer(
@@ -163,7 +165,9 @@ impl Service for WorkflowService {
         key: &Arc<str>,
         transaction: &mut Transaction,
     ) -> Result<(), Failure> {
-        self.engine(transaction).handle_timers(key)
+        let mut engine = self.engine(transaction);
+        engine.handle_timers(key)?;
+        engine.run_code().await
     }
 
     async fn tick(&mut self, transaction: &mut Transaction) -> Result<Option<Instant>, Failure> {

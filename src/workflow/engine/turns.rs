@@ -30,7 +30,7 @@ const TURNS_MAX: usize = 256;
 const BATCH_BYTES: usize = 4 * 1024 * 1024;
 
 /// How long a workflow rests when it finds no room on a thread, or at a target.
-pub(super) const REST_MS: u64 = 500;
+const REST_MS: u64 = 500;
 
 /// When a new leader would take up a workflow whose job is late.
 const LATE_REST_MS: u64 = 2000;
@@ -188,8 +188,9 @@ impl Engine<'_> {
     pub(super) fn save_due_runs(&mut self) {
         let mut due = std::mem::take(&mut self.turns.due);
         for run in due.values_mut() {
-            // The time 0 has come by every node's clock.
-            run.is_changed |= run.head.resume_at.replace(0) != Some(0);
+            if run.head.resume_at.is_none() {
+                self.rest(run, REST_MS);
+            }
             self.save_if_changed(run);
         }
         self.turns.due = due;
@@ -217,9 +218,11 @@ impl Engine<'_> {
         } else if self.is_held_back(run) {
             self.rest(run, REST_MS);
         } else if must_give_way {
+            // The time 0 has come by every node's clock.
             run.head.resume_at = Some(0);
             run.is_changed = true;
         } else {
+            run.is_changed |= run.head.held_back_by.take().is_some();
             let work = self.next_event(run).map_err(unreadable)?.map_or(Work::Load, Work::Deliver);
             run.machine.take_if(|it| !self.turns.threads.may_stay(it));
             return self.begin_job(run, work, bytes);
@@ -296,6 +299,7 @@ impl Engine<'_> {
                         self.end_turn(run, event, commands, unread)?;
                     }
                 }
+                self.withdraw_stopping_calls(run);
             }
         }
         if run.head.resume_at.is_none() {

@@ -57,6 +57,8 @@ pub(super) struct Machine {
 pub(super) struct MachineView {
     /// The names of the signals that the code would take now.
     signals: Vec<&'static str>,
+    /// The steps of the calls that are to be withdrawn.
+    pub(super) stopping_calls: Vec<u64>,
     pub(super) warnings: Vec<Warning>,
     pub(super) next_step: u64,
     woken: Option<Arc<Woken>>,
@@ -167,6 +169,7 @@ impl Machine {
         signals.retain(|name| self.listens_to(name));
         MachineView {
             signals,
+            stopping_calls: self.state.borrow().stopping_calls(),
             warnings: self.warnings(),
             next_step: self.next_step(),
             woken: Some(self.woken.clone()),

@@ -324,7 +324,7 @@ impl State {
     fn stop(&mut self, step: u64) {
         let state = self.steps.get_mut(&step).expect("it is pending");
         let kind = state.kind;
-        // A command to an entity cannot be taken back.
+        // A call is withdrawn without a command: see `stopping_calls`.
         if std::mem::replace(&mut state.is_stopping, true) || kind == EventKind::EntityCalled {
             return;
         }
@@ -446,6 +446,14 @@ impl State {
         let is_awaited = || self.waiters.values().any(|(signal, ..)| *signal == Some(name));
         let is_unread = || self.received.iter().any(|it| it.name == name);
         (self.handlers.contains_key(name) && has_room()) || (is_awaited() && !is_unread())
+    }
+
+    /// The calls to entities that have been dropped or cancelled, and have no outcome yet.
+    pub(super) fn stopping_calls(&self) -> Vec<u64> {
+        let is_stopping = |it: &StepState| {
+            it.kind == EventKind::EntityCalled && it.is_stopping && it.outcome.is_none()
+        };
+        self.steps.iter().filter(|(_, it)| is_stopping(it)).map(|(step, _)| *step).collect()
     }
 
     /// Those that have a handler or are awaited.
