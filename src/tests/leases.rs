@@ -271,6 +271,7 @@ fn snapshots_that_do_not_get_through_either_do_not_keep_that_leader() {
             sleep(millis(100)).await;
         }
     });
+    cluster.heal();
     lose_long_segments_of_leader(&mut cluster, shard, secs(25));
 }
 
@@ -300,6 +301,40 @@ fn lose_long_segments_of_leader(cluster: &mut Cluster, shard: ShardId, limit: Du
 
     cluster.heal();
     cluster.wait("it leads again", |_| commits.borrow().contains(&0));
+}
+
+#[test]
+fn a_leader_that_was_paused_declines_no_lead() {
+    stall_through_no_fault_of_the_links(true);
+}
+
+#[test]
+fn a_leader_whose_peers_are_dead_or_have_hung_disks_declines_no_lead() {
+    stall_through_no_fault_of_the_links(false);
+}
+
+fn stall_through_no_fault_of_the_links(is_paused: bool) {
+    let mut cluster = settled(12);
+    let others = [cluster.leader_of("k"), (cluster.leader_of("k") + 1) % 3];
+    let leader = (others[0] + 2) % 3;
+    let lease = cluster.leases_of(leader).remove(0);
+    if is_paused {
+        cluster.pause(leader);
+        cluster.run_for(secs(17));
+        cluster.resume(leader);
+    } else {
+        cluster.crash(others[0]);
+        cluster.hang_disk(others[1]);
+        let commit = async move |_| lease.commit(put(b"small", vec![1])).await;
+        assert!(cluster.on(leader, commit).is_err());
+        cluster.release_disk(others[1]);
+        cluster.restart(others[0]);
+    }
+    let mended = cluster.now();
+    cluster.settle();
+    cluster.pin("k", leader);
+    cluster.wait("it is handed a lead", |cluster| cluster.leader_of("k") == leader);
+    assert!(cluster.now() - mended < secs(15), "{:?}", cluster.now() - mended);
 }
 
 /// Here probes, votes and claims pass the entries of their own shard by up to seconds.

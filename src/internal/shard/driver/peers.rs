@@ -71,6 +71,10 @@ impl Peers {
         })
     }
 
+    pub(super) fn is_heard(&self, node: &NodeName) -> bool {
+        self.latest.contains_key(node)
+    }
+
     pub(super) fn report(&self, node: &NodeName) -> SenderReport {
         self.latest.get(node).map(|(_, report)| *report).unwrap_or_default()
     }

@@ -37,7 +37,10 @@ impl Decline {
 impl Driver {
     pub(super) fn give_up_stalled_leads(&mut self, now: Moment) {
         let lag_max = self.timing.lag_max();
-        let disk_answers = |node: &NodeName| self.peers.report(node).delays.disk() <= lag_max;
+        let disk_answers = |node: &NodeName| {
+            let is_there = node == self.shards.name() || self.peers.is_heard(node);
+            is_there && self.peers.report(node).delays.disk() <= lag_max
+        };
         for (shard, replica) in self.replicas.iter_mut().filter(|(_, it)| it.is_stalled(now)) {
             if replica.has_quorum_on(disk_answers) {
                 tracing::warn!(

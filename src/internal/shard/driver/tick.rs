@@ -23,7 +23,6 @@ impl Driver {
         self.pauses.tick(now, self.timing.transfer());
         let leaving = self.shards.is_leaving();
         let stalled = self.is_stalled(now);
-        self.give_up_stalled_leads(now);
         let later = if self.decline.lasts(now) { DECLINING_RANK } else { 0 };
         let me = self.shards.name();
         for (shard, replica) in &mut self.replicas {
@@ -40,6 +39,8 @@ impl Driver {
                 &mut self.effects,
             );
         }
+        // After the replicas' ticks, so that a pause of this process is not taken for a stall.
+        self.give_up_stalled_leads(now);
         let leads = |shard| self.replicas.get(&shard).is_some_and(Replica::is_leader);
         self.peers.keep_appends_only_of(leads);
         self.ticks = self.ticks.wrapping_add(1);
