@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::feed_pages::ReadFeed;
 use crate::{
-    actor::{Failure, Reason},
+    actor::Failure,
     codec::cbor,
     runtime::{Answer, RequestId, Service, ServiceCall, Transaction, kind_prefix, unreadable},
     shard::{Lease, State, Table, after, prefix_end},
@@ -59,10 +59,6 @@ async fn read(lease: &Lease, request: CatalogRequest) -> Result<Bytes, Failure> 
     // The entities have transactions of their own, so their writes must show in the store.
     lease.settled().await?;
     let state = lease.state();
-    // Under a lease that has ended, the replica's data may have been replaced or deleted.
-    if !lease.is_held() {
-        return Err(Failure::NotDelivered(Reason::Moved));
-    }
     let reply = match request {
         CatalogRequest::List { kind, after } => cbor::encode(&list(&state, &kind, after)?),
         CatalogRequest::Feed(read) => cbor::encode(&read.answer(&state)?),

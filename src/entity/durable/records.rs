@@ -41,16 +41,13 @@ pub(super) struct Reminder {
     pub(super) period: Option<u64>,
     pub(super) command: Arc<str>,
     pub(super) body: Bytes,
-    /// It has failed. It no longer sets the timer, and a message from [`REMINDER`] stands for it.
+    /// It has failed. It no longer sets the timer, and a parked message stands for it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_parked: bool,
 }
 
 /// By name.
 pub(super) type Reminders = BTreeMap<String, Reminder>;
-
-/// The kind of a reminder, as the sender of a message. Its key is the reminder's name.
-pub(super) const REMINDER: &str = "$reminder";
 
 /// When the entity's timer fires.
 pub(super) fn next_due(reminders: &Reminders) -> Option<u64> {

@@ -13,14 +13,14 @@ use super::{
     Entity,
     actor::{EntityActor, NotSubmitted, RunningEntity},
     loaded::{CommandError, EncodedCommand},
-    records::{Head, REMINDER, Reminder, Reminders, head_key, next_due, use_up},
+    records::{Head, Reminder, Reminders, head_key, next_due, use_up},
 };
 use crate::{
     actor::{AsyncHandler, Ctx, Failure, Reason},
     codec::cbor::Record,
     runtime::{
-        DurableMessage, Handled, LARGE_BYTES, OwnerId, Pressure, Recipient, Timeline, Transaction,
-        Waiter, deliver, read_record,
+        DurableMessage, Handled, LARGE_BYTES, OwnerId, Pressure, REMINDER, Recipient, Timeline,
+        Transaction, Waiter, deliver, read_record,
     },
     shard::Table,
 };
@@ -29,7 +29,7 @@ use crate::{
 const INBOX_PAGE_BYTES: usize = 128 * 1024;
 
 /// Putting a format to use takes moments. A message that has waited longer has failed.
-const FORMAT_WAIT_MS: u64 = 10_000;
+const FORMAT_WAIT_MS: u64 = 1000;
 
 /// See [`ServiceHost::wake`](crate::runtime::ServiceHost::wake).
 #[derive(Message)]
@@ -65,7 +65,7 @@ impl<A: Entity> Recipient for RunningEntity<A> {
             return Ok(failed);
         }
         let reminders = &self.loaded.as_ref().expect("it has been loaded").reminders;
-        match reminder_of(message) {
+        match message.reminder() {
             Some(name) if stands_for(message, reminders) => {
                 self.run_for_wake(message, Some(name)).await
             }
@@ -76,7 +76,7 @@ impl<A: Entity> Recipient for RunningEntity<A> {
     }
 
     async fn on_discard(&mut self, message: &DurableMessage) -> Result<(), Failure> {
-        let Some(name) = reminder_of(message) else { return Ok(()) };
+        let Some(name) = message.reminder() else { return Ok(()) };
         let now = self.transaction.shard().now(Timeline::Date);
         let skip = |reminders: &mut Reminders| {
             if stands_for(message, reminders) {
@@ -92,13 +92,8 @@ impl<A: Entity> Recipient for RunningEntity<A> {
     }
 }
 
-/// The name of the reminder, if the message is one's.
-fn reminder_of(message: &DurableMessage) -> Option<&str> {
-    message.from.as_ref().filter(|from| *from.kind == *REMINDER).map(|from| &*from.key)
-}
-
 fn stands_for(message: &DurableMessage, reminders: &Reminders) -> bool {
-    let reminder = reminder_of(message).and_then(|name| reminders.get(name));
+    let reminder = message.reminder().and_then(|name| reminders.get(name));
     reminder.is_some_and(|it| it.is_parked && it.due == message.sent)
 }
 

@@ -139,18 +139,31 @@ impl Backlog {
     }
 }
 
-/// Counts what earlier terms have left, and queues the work on it. No message may leave before
-/// this has ended. A record that cannot be read is logged, and stays where it is.
-pub(super) async fn count_stored(shard: &ShardRuntime, at_open: State) {
-    for table in [Table::Outbox, Table::Inbox, Table::Stalls] {
-        let mut from = Vec::new();
-        // A read that fails ends the lease.
-        while let Ok(page) = at_open.scan(table, &from, PAGE_BYTES).map_err(unreadable)
-            && let Some((last, _)) = page.last()
-        {
-            from = after(last);
-            page.iter().for_each(|(key, record)| _ = count(shard, table, key, record));
-            tokio::task::yield_now().await;
+/// Counts what earlier terms have left in `table`, and queues the work on it.
+pub(super) async fn count_stored(shard: &ShardRuntime, at_open: &State, table: Table) {
+    let mut from = Vec::new();
+    // A read that fails ends the lease.
+    while let Ok(page) = at_open.scan(table, &from, PAGE_BYTES).map_err(unreadable)
+        && let Some((last, _)) = page.last()
+    {
+        from = after(last);
+        page.iter().for_each(|(key, record)| _ = count(shard, table, key, record));
+        tokio::task::yield_now().await;
+    }
+    if table == Table::Inbox {
+        shard.inbox_counted.cancel();
+        shard.backlog.lock().inbox.by_key.keys().for_each(|owner| shard.wake(owner.clone()));
+    }
+}
+
+/// Resolves once the messages that earlier terms have left for `owner` are counted. Most have none.
+pub(super) async fn until_counted(shard: &ShardRuntime, owner: &OwnerId) {
+    if !shard.inbox_counted.is_cancelled() {
+        let prefix = owner.key(&[]);
+        let own_term = WriteStamp(shard.lease.term().0, 0, 0).after(&prefix);
+        let earlier = shard.lease.state().range(Table::Inbox, &prefix, &own_term, 0);
+        if !earlier.is_ok_and(|it| it.is_empty()) {
+            shard.inbox_counted.cancelled().await;
         }
     }
 }
@@ -161,16 +174,18 @@ fn count(shard: &ShardRuntime, table: Table, key: &[u8], record: &[u8]) -> Optio
         shard.backlog.lock().parked.restore(&stall);
         return Some(());
     }
-    let message = DurableMessage::from_record(record).map_err(unreadable).ok()?;
     let stamp = WriteStamp::at_end_of(key)?;
-    let target = message.target();
+    // One that cannot be read counts too, so that none passes it.
+    let message = DurableMessage::from_record(record).map_err(unreadable).ok();
+    let depth =
+        message.as_ref().map_or(Depth { messages: 1, ..Depth::default() }, DurableMessage::depth);
     if table == Table::Outbox {
         let to = ShardId(u16::from_be_bytes(*key.first_chunk()?));
-        shard.backlog.lock().add_to_outbox(to, &target, stamp, message.depth());
+        let target = message.map(|it| it.target()).unwrap_or_default();
+        shard.backlog.lock().add_to_outbox(to, &target, stamp, depth);
         shard.to_send.push(to);
     } else {
-        shard.backlog.lock().inbox.add(&target, stamp, message.depth());
-        shard.wake(target);
+        shard.backlog.lock().inbox.add(&OwnerId::parse(key)?, stamp, depth);
     }
     Some(())
 }

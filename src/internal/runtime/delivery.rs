@@ -23,8 +23,9 @@ use crate::{
     shard::{Table, after, prefix_end},
 };
 
-/// After this a wake ends, so that the owner's callers and its thread's other actors get a turn.
-const WAKE_TIME_MAX: Duration = Duration::from_millis(10);
+/// The time that a wake gives to parked messages, and then to the inbox. After that the owner's
+/// callers and its thread's other actors get a turn.
+const SHARE: Duration = Duration::from_millis(10);
 
 /// The parked messages that are read at once.
 const PARKED_PAGE: usize = 64;
@@ -70,20 +71,19 @@ pub(crate) async fn deliver(
     if first.is_none() && due.is_none() && discards.is_empty() {
         return Ok(());
     }
-    let ends = shard.env().now() + WAKE_TIME_MAX;
-    let mut wake = Delivery { recipient, owner, shard: &shard, ends, has_parked: due.is_some() };
+    let mut wake =
+        Delivery { recipient, owner, shard: &shard, began: None, has_parked: due.is_some() };
     for (_, discard) in discards {
         wake.discard(discard).await?;
     }
-    let mut is_draining = false;
     for from in due.into_iter().flatten() {
-        is_draining = !wake.retry(PairId::of(&from, owner)).await?;
-        if wake.is_over() {
+        wake.retry(PairId::of(&from, owner)).await?;
+        if wake.is_out_of_time() {
             break;
         }
     }
-    // New messages would join those that are still parked faster than these leave.
-    if let Some(first) = first.filter(|_| !is_draining) {
+    if let Some(first) = first {
+        wake.began = None;
         wake.take_inbox(first, page_bytes).await?;
     }
     wake.recipient.submit().await?;
@@ -103,6 +103,12 @@ pub(super) async fn park_all(shard: &Arc<ShardRuntime>, owner: &OwnerId) -> Resu
 
 struct Absent(Transaction);
 
+impl Absent {
+    fn cause(message: &DurableMessage) -> String {
+        format!("the shard's leader has no type {:?}", message.kind)
+    }
+}
+
 #[async_trait(?Send)]
 impl Recipient for Absent {
     fn transaction(&mut self) -> &mut Transaction {
@@ -110,7 +116,15 @@ impl Recipient for Absent {
     }
 
     async fn handle_message(&mut self, message: &DurableMessage) -> Result<Handled, Failure> {
-        Ok(Err(format!("the shard's leader has no type {:?}", message.kind)))
+        Ok(Err(Self::cause(message)))
+    }
+
+    /// The entity would think for ever that its reminder is parked.
+    async fn on_discard(&mut self, message: &DurableMessage) -> Result<(), Failure> {
+        match message.reminder() {
+            Some(_) => Err(Failure::NotDelivered(Reason::Unknown(Self::cause(message)))),
+            None => Ok(()),
+        }
     }
 
     async fn submit(&mut self) -> Result<(), Failure> {
@@ -122,7 +136,7 @@ struct Delivery<'a> {
     recipient: &'a mut dyn Recipient,
     owner: &'a OwnerId,
     shard: &'a ShardRuntime,
-    ends: Moment,
+    began: Option<Moment>,
     /// Without any, no message has to be looked up.
     has_parked: bool,
 }
@@ -132,8 +146,10 @@ impl Delivery<'_> {
         self.recipient.transaction()
     }
 
-    fn is_over(&self) -> bool {
-        self.shard.env().now() >= self.ends
+    /// The time counts from the end of the first message, which may have had to load the owner.
+    fn is_out_of_time(&mut self) -> bool {
+        let now = self.shard.env().now();
+        now.since(*self.began.get_or_insert(now)) >= SHARE
     }
 
     async fn take_inbox(&mut self, first: WriteStamp, page_bytes: usize) -> Result<(), Failure> {
@@ -141,10 +157,6 @@ impl Delivery<'_> {
         let stored = self.shard.lease.state();
         let page =
             stored.range(Table::Inbox, &first.after(&prefix), &prefix_end(&prefix), page_bytes);
-        // Otherwise the page may have a successor's messages.
-        if !self.shard.lease.is_held() {
-            return Err(Failure::NotDelivered(Reason::Moved));
-        }
         for (key, record) in page.map_err(unreadable)? {
             let message = DurableMessage::from_record(&record).map_err(unreadable)?;
             let stamp = WriteStamp::at_end_of(&key).ok_or_else(|| unreadable("a message's key"))?;
@@ -166,7 +178,7 @@ impl Delivery<'_> {
                 self.tell_caller(&message, |call| call.stalled(error));
                 self.park(stall, stamp, message);
             } else if let Err(error) = self.attempt(&message, &remove).await? {
-                if self.shard.backlog.lock().parked.is_full() {
+                if self.shard.backlog.lock().parked.takes_no_more_pairs() {
                     self.recipient.submit().await?;
                     return Err(Failure::NotDelivered(Reason::MailboxFull));
                 }
@@ -179,16 +191,16 @@ impl Delivery<'_> {
                 self.park(stall, stamp, message);
             }
             self.submit_if_large().await?;
-            if self.is_over() {
+            if self.is_out_of_time() {
                 break;
             }
         }
         Ok(())
     }
 
-    /// Handles a pair's parked messages until one fails. Returns false if the wake ends before.
-    async fn retry(&mut self, pair: PairId) -> Result<bool, Failure> {
-        let Some(mut stall) = self.stall(pair)? else { return Ok(true) };
+    /// Handles a pair's parked messages until one fails, or the time is over.
+    async fn retry(&mut self, pair: PairId) -> Result<(), Failure> {
+        let Some(mut stall) = self.stall(pair)? else { return Ok(()) };
         let mut from = pair.0.to_vec();
         while stall.depth.messages > 0 {
             for (key, message) in self.parked_page(pair, &mut from)? {
@@ -202,15 +214,15 @@ impl Delivery<'_> {
                     stall.depth.oldest = message.depth().oldest;
                     let stall = self.note_failure(stall, &message, error);
                     self.transaction().set_stall(pair, stall);
-                    return self.submit_if_large().await.map(|()| true);
+                    return self.submit_if_large().await;
                 }
                 stall = rest;
-                if self.is_over() {
-                    return Ok(stall.depth.messages == 0);
+                if self.is_out_of_time() {
+                    return Ok(());
                 }
             }
         }
-        Ok(true)
+        Ok(())
     }
 
     /// If the message is handled, `remove` takes it away in the same entry.
@@ -294,7 +306,10 @@ impl Delivery<'_> {
         let found = self.stall(pair)?.zip(self.transaction().get(Table::Parked, &key)?);
         let was_parked = found.is_some();
         if let Some((stall, message)) = found {
-            self.recipient.on_discard(&message).await?;
+            if let Err(failure) = self.recipient.on_discard(&message).await {
+                caller.reply(Err(failure.clone()));
+                return Err(failure);
+            }
             self.drop_parked(pair, stall, key, &message, "an operator discarded it")?;
             let OwnerId { kind, key } = self.owner;
             tracing::warn!(

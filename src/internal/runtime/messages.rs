@@ -14,6 +14,9 @@ pub(crate) const MESSAGE_BYTES_MAX: usize = 1024 * 1024;
 /// Takes back the call that has the same `reply_to`. The runtime handles it, and no service sees it.
 pub(super) const WITHDRAW: &str = "$withdraw";
 
+/// The kind of a reminder, as the sender of a message. Its key is the reminder's name.
+pub(crate) const REMINDER: &str = "$reminder";
+
 /// A message to an entity or a service, which is handled exactly once and in order.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct DurableMessage {
@@ -48,6 +51,11 @@ impl DurableMessage {
     pub(crate) fn sender(&self) -> OwnerId {
         let caller = || self.reply_to.as_ref().map(ReplyTo::caller);
         self.from.clone().or_else(caller).unwrap_or_default()
+    }
+
+    /// The name of the reminder that it stands for, if any.
+    pub(crate) fn reminder(&self) -> Option<&str> {
+        self.from.as_ref().filter(|from| *from.kind == *REMINDER).map(|from| &*from.key)
     }
 
     /// About what it takes on disk.

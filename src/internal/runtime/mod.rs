@@ -45,7 +45,7 @@ pub(crate) use self::{
     delivery::{Handled, Recipient, deliver},
     expiry::delete_in_steps,
     host::{ServiceHost, ServiceThread, sleep_until_any},
-    messages::{DurableMessage, MESSAGE_BYTES_MAX, Replied, ReplyTo, Stalled, Withdrawn},
+    messages::{DurableMessage, MESSAGE_BYTES_MAX, REMINDER, Replied, ReplyTo, Stalled, Withdrawn},
     parked_service::{ListedMessage, PARKED_ADDRESS, ParkedId, ParkedRequest},
     pressure::Pressure,
     records::{OwnerId, WriteStamp, kind_prefix, millis, read_record, unreadable},

@@ -5,11 +5,14 @@
 
 use std::{convert::Infallible, time::Duration};
 
+use tokio::time::sleep;
+
 use super::{
     DurableMessage, ServiceClient, ShardRuntime, WriteStamp, inbox::MessageBatch, pressure,
-    records::shard_key, unreadable,
+    records::shard_key, transaction::ROOM_POLL_INTERVAL, unreadable,
 };
 use crate::{
+    actor::{Failure, Reason},
     codec::cbor::Record,
     shard::{Lease, Table, Writes, prefix_end},
 };
@@ -28,8 +31,7 @@ pub(super) async fn send(shard: &ShardRuntime, inbox_client: &ServiceClient) -> 
             let from = first.after(&prefix);
             let page = lease.state().range(Table::Outbox, &from, &prefix_end(&prefix), BATCH_BYTES);
             let page = page.map_err(unreadable).ok()?;
-            // Otherwise the page may have a successor's messages, which a backup's hold keeps back.
-            if !lease.is_held() || page.is_empty() {
+            if page.is_empty() {
                 return None;
             }
             let mut batch =
@@ -42,8 +44,15 @@ pub(super) async fn send(shard: &ShardRuntime, inbox_client: &ServiceClient) -> 
             }
             wait_for_backup(lease).await;
             pressure::exchange(shard, inbox_client, to, &batch).await?;
-            wait_for_backup(lease).await;
-            lease.commit(deletions).await.ok()?;
+            loop {
+                wait_for_backup(lease).await;
+                match lease.commit(deletions.clone()).await {
+                    Err(Failure::NotDelivered(Reason::MailboxFull)) => {
+                        sleep(ROOM_POLL_INTERVAL).await
+                    }
+                    committed => break committed.ok()?,
+                }
+            }
             let mut backlog = shard.backlog.lock();
             for (stamp, message) in &batch.messages {
                 backlog.outbox.remove(&to, *stamp, message.depth());
@@ -59,6 +68,6 @@ pub(super) async fn send(shard: &ShardRuntime, inbox_client: &ServiceClient) -> 
 /// See [`Lease::is_on_hold`].
 async fn wait_for_backup(lease: &Lease) {
     while lease.is_on_hold() {
-        tokio::time::sleep(HOLD_POLL_INTERVAL).await;
+        sleep(HOLD_POLL_INTERVAL).await;
     }
 }

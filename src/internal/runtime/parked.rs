@@ -17,9 +17,12 @@ use super::{
 };
 use crate::actor::Backoff;
 
-/// Past this weight a shard parks nothing for further senders: a message that fails then stays in
-/// its target's inbox.
+/// Past this weight, every sender that has anything parked on the shard is stopped.
 const TOTAL_MAX: u64 = 1024 * 1024 * 1024;
+
+/// Only ever new senders get a shard this far. A message of yet another that fails then stays in its
+/// target's inbox.
+const TOTAL_WITH_NEW_PAIRS_MAX: u64 = 2 * TOTAL_MAX;
 
 /// What a [`Stall`] counts for, on disk and in memory.
 const STALL_WEIGHT: u64 = 4096;
@@ -140,6 +143,10 @@ impl ParkedPairs {
 
     pub(super) fn is_full(&self) -> bool {
         self.weight >= TOTAL_MAX
+    }
+
+    pub(super) fn takes_no_more_pairs(&self) -> bool {
+        self.weight >= TOTAL_WITH_NEW_PAIRS_MAX
     }
 
     pub(super) fn add_to(&self, sum: &mut Depth) {

@@ -32,8 +32,11 @@ const OUTBOX_FOR_SHARD: Limits = [128 * MIB, 128 * MIB, 256 * MIB];
 /// What one sender has parked at one target. To slow it would not help.
 pub(super) const PARKED_BY_SENDER: Limits = [8 * MIB, 8 * MIB, 16 * MIB];
 
-/// What all senders have parked at one target.
+/// What all senders have parked at one target, for each of those senders.
 const PARKED_AT_TARGET: Limits = [128 * MIB, 128 * MIB, 256 * MIB];
+
+/// The same, for any sender. It takes tens of thousands whose messages fail.
+const PARKED_AT_TARGET_FOR_ALL: Limits = [512 * MIB; 3];
 
 /// Past either, the shard as a whole is behind, and others keep their messages for it.
 const INBOX_TARGETS_MAX: usize = 100_000;
@@ -46,6 +49,9 @@ const SLOWED_FOR: Duration = Duration::from_millis(500);
 pub(super) const SLOWED_MAX: usize = 256;
 
 const RENEWAL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// A report that no sender has met lately is renewed this often.
+const IDLE_RENEWAL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The reports that one renewal asks for.
 const RENEWED_AT_ONCE: usize = 256;
@@ -95,10 +101,12 @@ pub(super) fn report(
     for (from, to) in pairs {
         let (at_target, by_sender) = backlog.parked.weights(&from, &to);
         let for_all = Pressure::of(backlog.inbox.weight(&to), INBOX)
-            .max(Pressure::of(at_target, PARKED_AT_TARGET));
-        let for_sender = match by_sender > 0 && backlog.parked.is_full() {
-            true => Pressure::Stop,
-            false => Pressure::of(by_sender, PARKED_BY_SENDER),
+            .max(Pressure::of(at_target, PARKED_AT_TARGET_FOR_ALL));
+        let for_sender = match by_sender {
+            0 => Pressure::None,
+            _ if backlog.parked.is_full() => Pressure::Stop,
+            _ => Pressure::of(by_sender, PARKED_BY_SENDER)
+                .max(Pressure::of(at_target, PARKED_AT_TARGET)),
         };
         for (sender, pressure) in [(None, for_all), (Some(from), for_sender)] {
             if pressure > Pressure::None {
@@ -154,7 +162,26 @@ pub(super) async fn renew_reports(
             sleep(RENEWAL_INTERVAL).await;
         }
     };
-    shard.to_ask.run(shard.env(), shard.shard_count().into(), renew).await
+    let renew_idle = async {
+        loop {
+            sleep(IDLE_RENEWAL_INTERVAL).await;
+            let Reports { pressures, in_use } = &mut shard.backlog.lock().reports;
+            for subject in pressures.keys() {
+                let to = shard.shard_of(&subject.0);
+                in_use
+                    .entry(to)
+                    .or_default()
+                    .entry(subject.clone())
+                    .or_insert(Instant::now() + RENEWAL_INTERVAL);
+                shard.to_ask.push(to);
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        never = shard.to_ask.run(shard.env(), shard.shard_count().into(), renew) => never,
+        never = renew_idle => never,
+    }
 }
 
 impl ShardRuntime {

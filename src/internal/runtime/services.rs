@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use futures_util::FutureExt;
 use parking_lot::RwLock;
 use tokio::sync::oneshot;
 
@@ -22,7 +23,7 @@ use crate::{
     collections::VecMap,
     ids::{NodeName, ShardId},
     remote::{REPEAT_WINDOW, Remotes},
-    shard::{Lease, LeaseHooks, Shards, State},
+    shard::{Lease, LeaseHooks, Shards, State, Table},
 };
 
 /// Owners of one shard that are woken at once, for their timers and messages. Those that are
@@ -107,6 +108,7 @@ impl Runtime {
 
     /// `None` means that it must be tried again.
     async fn wake(&self, shard: &Arc<ShardRuntime>, owner: OwnerId) -> Option<()> {
+        backlog::until_counted(shard, &owner).await;
         shard.lease.settled().await.ok()?;
         let Some(host) = self.0.hosts.read().get(&owner.kind).cloned() else {
             // Its timers fire again under the lease of a release that has the kind.
@@ -126,10 +128,18 @@ impl Runtime {
         let key_retentions = [REPEAT_WINDOW * 3 + lease * 6, self.0.key_retention];
         let hosts = self.hosts();
         let inbox_client = self.client(inbox::ADDRESS);
-        backlog::count_stored(shard, at_open).await;
+        backlog::count_stored(shard, &at_open, Table::Stalls).await;
+        // Each drops its handle when it has counted, since a view keeps old data on disk.
+        let count = |table| {
+            let at_open = at_open.clone();
+            async move { backlog::count_stored(shard, &at_open, table).await }
+        };
+        let [count_outbox, count_inbox] = [Table::Outbox, Table::Inbox].map(count);
+        drop(at_open);
         let _ = tokio::join!(
             biased;
-            outbox::send(shard, &inbox_client),
+            count_inbox,
+            count_outbox.then(|()| outbox::send(shard, &inbox_client)),
             pressure::renew_reports(shard, &inbox_client),
             parked::retry_when_due(shard),
             shard.to_wake.run(shard.env(), WAKES_MAX, |owner| self.wake(shard, owner)),

@@ -4,6 +4,7 @@ use std::sync::{Arc, atomic::AtomicU64};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     OwnerId, Timeline, backlog::Backlog, millis, pressure::SLOWED_MAX, read_record,
@@ -36,6 +37,8 @@ pub(crate) struct ShardRuntime {
     /// By [`Timeline`].
     timers: [Timers; 2],
     pub(super) backlog: Mutex<Backlog>,
+    /// Cancelled once `backlog` has all that earlier terms left in the inbox.
+    pub(super) inbox_counted: CancellationToken,
     pub(super) stalls_changed: Notify,
     /// Shards whose reports of pressure are in use, and so are renewed.
     pub(super) to_ask: WorkQueue<ShardId>,
@@ -63,6 +66,7 @@ impl ShardRuntime {
             to_wake: WorkQueue::new(),
             timers: Default::default(),
             backlog: Mutex::default(),
+            inbox_counted: CancellationToken::new(),
             stalls_changed: Notify::new(),
             to_ask: WorkQueue::new(),
             pressure_eased: Notify::new(),

@@ -29,7 +29,7 @@ use crate::{
 pub(crate) const LARGE_BYTES: usize = 512 * 1024;
 
 /// About one round of the log. With a longer one, entities would take all the room that is freed.
-const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(5);
+pub(super) const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// One writer's way to its shard: one entity's, or one service's. It is used again after each
 /// submission, and its reads see all that it has written, committed or not.

@@ -145,6 +145,7 @@ fn next_write<'a>(rest: &mut &'a [u8]) -> Option<(&'a [u8], Option<&'a [u8]>)> {
 }
 
 /// One replica's data at a point in time.
+#[derive(Clone)]
 pub(crate) struct State {
     view: Arc<dyn View>,
     slot: Slot,

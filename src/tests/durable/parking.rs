@@ -48,7 +48,6 @@ fn a_message_that_keeps_failing_holds_up_only_its_senders_later_messages_to_that
     wait_for_delivery(&mut cluster);
 }
 
-/// Keeps every note, and counts the bytes that it is asked to take.
 #[derive(Default, Serialize, Deserialize)]
 struct Notebook(Vec<String>);
 
@@ -228,4 +227,23 @@ fn parked_messages_keep_their_order_through_crashes_and_cuts() {
     for from in 1..6 {
         assert!(history.iter().filter(|it| *it / 1000 == from).map(|it| it % 1000).eq(0..60));
     }
+}
+
+#[test]
+fn retries_for_many_senders_on_a_slow_disk_leave_the_others_their_pace() {
+    let mut cluster = bank(9, 1);
+    cluster.on(0, async |node| {
+        let jam =
+            async |n: i64| account(&node, &n.to_string()).ask(send("shop", Order::Buggy(1))).await;
+        join_all((0..300).map(jam)).await.into_iter().for_each(|it| _ = it.unwrap());
+    });
+    cluster.run_for(secs(1));
+    cluster.disk(0).set_sync_latency(millis(20));
+    cluster.on(0, async |node| {
+        for _ in 0..400 {
+            account(&node, "k").tell(send("shop", Order::Add(1))).await.unwrap();
+        }
+    });
+    cluster.run_for(secs(1));
+    assert_eq!(cluster.history("shop").len(), 400);
 }
