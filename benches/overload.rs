@@ -1,9 +1,12 @@
-//! Three processes on default settings under bad requests, and under ten times the load that they can
-//! sustain. Exits 1 if a figure misses its goal. It needs Unix.
+//! Processes on default settings under bad requests, and under ten times the load that saturates
+//! them. Exits 1 if a figure misses its goal. It needs Linux.
 //!
-//! `cargo bench --bench overload -- [refusals] [pool] [durable] [--brief]`
+//! `cargo bench --bench overload -- [ROW ...] [--only callers|rate] [--seconds 60] [--brief]`
 //!
-//! With `--brief` the loads are short and light, and only what is answered and stored is judged.
+//! Each of [`ROWS`] first finds the goodput of the callers that saturate three nodes. It then sends
+//! ten times those callers, and then ten times that goodput as a fixed rate. The other rows are
+//! `refusals` and `dead-nodes`. With `--brief` the loads are short and light, and only what is
+//! answered and stored is judged.
 
 #[path = "overload/app.rs"]
 mod app;
@@ -13,19 +16,24 @@ mod harness;
 #[path = "overload/load.rs"]
 mod load;
 mod shared;
+#[path = "overload/watch.rs"]
+mod watch;
 
 use std::{
+    collections::BTreeSet,
     process::ExitCode,
-    thread::{self, sleep},
+    thread::sleep,
     time::{Duration, Instant},
 };
 
-use greenroom::cluster::NodeState;
+use clap::{Parser, ValueEnum};
+use rustix::process::Signal;
 
 use self::{
     harness::{Cluster, Node, until},
-    load::{Load, Tally},
-    shared::{Figure, Options},
+    load::{Load, Pace, Requests, Tally},
+    shared::{Figure, Options, Report},
+    watch::Watch,
 };
 
 const TOKEN: &str = "only-for-this-benchmark";
@@ -34,26 +42,62 @@ const MIB: usize = 1024 * 1024;
 /// Each refusal is timed this often, and the worst counts.
 const REFUSALS: usize = 5;
 
-/// The documents among which the durable writes are spread.
-const DOCUMENTS: usize = 200;
+/// The documents and the listeners among which writes and signals are spread.
+const FEW_KEYS: usize = 200;
+const MANY_KEYS: usize = 1000;
 
-/// By then queues have filled, and the first calls have met their deadlines.
-const WARM_SHARE: f64 = 1.0 / 3.0;
+/// The sagas or jobs that saturating callers leave unfinished, so that no backlog hides in the
+/// goodput that the floods are held to.
+const UNFINISHED_MAX: usize = 1500;
 
-/// The sample pool's database takes four queries at once, however many workers there are.
-const QUERY: &str = r#"{"query_ms": 40}"#;
-
-struct LoadSizes {
-    /// Finds the sustainable rate: this many callers, each of which waits for its answer.
-    callers: usize,
-    search: Duration,
-    flood: Duration,
+/// Measures Greenroom under overload, and checks every result.
+#[derive(Parser)]
+struct Arguments {
+    #[command(flatten)]
+    options: Options,
+    /// The length of each flood
+    #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u64).range(1..=3600))]
+    seconds: u64,
+    /// Leaves out the other flood
+    #[arg(long)]
+    only: Option<Flood>,
 }
 
-const FULL: LoadSizes =
-    LoadSizes { callers: 96, search: Duration::from_secs(15), flood: Duration::from_secs(60) };
-const BRIEF: LoadSizes =
-    LoadSizes { callers: 3, search: Duration::from_secs(1), flood: Duration::from_secs(3) };
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Flood {
+    Callers,
+    Rate,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Work {
+    Writes,
+    LargeWrites,
+    Signals,
+    LargeSignals,
+    Sagas,
+    Jobs,
+    Reads,
+    Pool,
+}
+
+struct Row {
+    name: &'static str,
+    work: Work,
+    /// The callers that saturate the nodes, and those of the flood.
+    callers: (usize, usize),
+}
+
+const ROWS: [Row; 8] = [
+    Row { name: "writes", work: Work::Writes, callers: (300, 3000) },
+    Row { name: "big-writes", work: Work::LargeWrites, callers: (96, 960) },
+    Row { name: "signals", work: Work::Signals, callers: (300, 3000) },
+    Row { name: "big-signals", work: Work::LargeSignals, callers: (30, 3000) },
+    Row { name: "sagas", work: Work::Sagas, callers: (300, 3000) },
+    Row { name: "jobs", work: Work::Jobs, callers: (300, 3000) },
+    Row { name: "reads", work: Work::Reads, callers: (300, 3000) },
+    Row { name: "pool", work: Work::Pool, callers: (96, 960) },
+];
 
 fn main() -> ExitCode {
     if shared::is_node() {
@@ -61,16 +105,30 @@ fn main() -> ExitCode {
     }
     harness::process::PROGRAM.set(std::env::current_exe().unwrap()).unwrap();
     load::allow_files();
-    shared::play(&[("refusals", refusals), ("pool", pool), ("durable", durable)])
+    let Arguments { options, seconds, only } = shared::arguments();
+    let names = ROWS.iter().map(|row| row.name).chain(["refusals", "dead-nodes"]);
+    options.check_names(&names.collect::<Vec<_>>());
+    let span = Duration::from_secs(options.pick(seconds, 2));
+    let mut report = Report::new(&options);
+    if options.wants("refusals") {
+        report.add("refusals", refusals(&options));
+    }
+    for row in ROWS.iter().filter(|row| options.wants(row.name)) {
+        overload(row, &options, span, only, &mut report);
+    }
+    if options.wants("dead-nodes") {
+        report.add("dead-nodes", dead_nodes(&options, span / 2));
+    }
+    report.end()
 }
 
-fn start() -> Cluster {
-    Cluster::start(3, &[("GREENROOM_HTTP_TOKEN", TOKEN)])
+fn start(nodes: usize) -> Cluster {
+    Cluster::start(nodes, &[("GREENROOM_HTTP_TOKEN", TOKEN)])
 }
 
 /// From the first byte to the answer, for a client that sends everything before it reads.
 fn refusals(options: &Options) -> Vec<Figure> {
-    let cluster = start();
+    let cluster = start(3);
     let node = &cluster.nodes[0];
     let add = "POST /v1/entities/counter/1/add";
     let request = |framing: &str, body: &[u8]| {
@@ -100,137 +158,248 @@ fn refusals(options: &Options) -> Vec<Figure> {
     figures.into()
 }
 
-fn pool(options: &Options) -> Vec<Figure> {
-    overload(&mut start(), options, |_| ("POST /v1/pools/jobs/run".into(), QUERY)).0
-}
-
-fn durable(options: &Options) -> Vec<Figure> {
-    let mut cluster = start();
-    let edit =
-        |number: usize| (format!("POST /v1/entities/document/{}/edit", number % DOCUMENTS), "{}");
-    let (figures, tallies) = overload(&mut cluster, options, edit);
-    cluster.settle();
-    let stored: usize = (0..DOCUMENTS).map(|id| count(&cluster.nodes[id % 3], id)).sum();
-    let done: usize = tallies.iter().map(|tally| tally.count(200)).sum();
-    let unknown: usize = tallies.iter().map(|tally| tally.count(504) + tally.unanswered).sum();
-    assert!(
-        (done..=done + unknown).contains(&stored),
-        "{stored} writes are stored, of {done} acknowledged and {unknown} unknown"
-    );
-    figures
-}
-
-fn count(node: &Node, id: usize) -> usize {
-    let head = format!("POST /v1/entities/document/{id}/count");
-    until(|| {
-        let answer = node.client().ask(&head, "");
-        answer.text().parse().map_err(|_| answer.text())
-    })
-}
-
-/// `work` makes a request's head and body from its number.
-fn overload(
-    cluster: &mut Cluster,
-    options: &Options,
-    work: fn(usize) -> (String, &'static str),
-) -> (Vec<Figure>, [Tally; 2]) {
-    let plan = options.pick(FULL, BRIEF);
-    let load = Load::new(&cluster.nodes, work);
-    let calm = load.closed_loop(plan.callers, plan.search);
-    let sustainable = calm.count(200) as f64 / plan.search.as_secs_f64();
-    assert!(sustainable > 0.0, "nothing was answered: {:?}", calm.statuses);
-
-    let suspicions_before = suspicions(cluster);
-    let nodes = &cluster.nodes;
-    let (flood, watch) = thread::scope(|scope| {
-        let watcher = scope.spawn(|| Watch::keep(nodes, plan.flood));
-        (load.open_loop(sustainable * 10.0, plan.flood), watcher.join().unwrap())
-    });
-    for node in &mut cluster.nodes {
-        node.process().assert_running();
-    }
-    let suspected = watch.suspected + suspicions(cluster) - suspicions_before;
-    let is_expected = |status: &u16| matches!(status, 200 | 429 | 503 | 504);
-    assert!(flood.statuses.keys().all(is_expected), "{:?}", flood.statuses);
-
-    let sent = flood.statuses.values().sum::<usize>() + flood.unanswered;
-    let rate = |count: usize| count as f64 / plan.flood.as_secs_f64();
-    let share = |count: usize| count as f64 * 100.0 / sent as f64;
-    let shortfall = (100.0 - rate(sent) * 10.0 / sustainable).max(0.0);
-    let mut figures = vec![
-        Figure::new("sustainable", sustainable, "a second"),
-        Figure::new("offered", rate(sent), "a second"),
-        Figure::new("short of tenfold, for want of a faster sender", shortfall, "%").at_most(5.0),
-        Figure::new("answered with 200", rate(flood.count(200)), "a second"),
-        Figure::new("shed with 429", share(flood.count(429)), "%"),
-        Figure::new("shed with 503", share(flood.count(503)), "%"),
-        Figure::new("504, outcome unknown", share(flood.count(504)), "%").at_most(2.0),
-        Figure::new("no answer", share(flood.unanswered), "%").at_most(0.0),
-        Figure::new("slowest /healthz", watch.slowest_health.as_secs_f64() * 1e3, "ms")
-            .at_most(1000.0),
-        Figure::new("suspicions", suspected as f64, "").at_most(0.0),
-        Figure::new("sightings of a node that is not ready", watch.unready as f64, "").at_most(0.0),
-    ];
-    figures.extend(watch.memory_figures(plan.flood));
-    (figures, [calm, flood])
-}
-
-/// A suspicion that passes between two looks is still in the log.
-fn suspicions(cluster: &mut Cluster) -> usize {
-    cluster.nodes.iter_mut().map(|node| node.process().stderr().matches("Suspect").count()).sum()
-}
-
-/// What an operator sees meanwhile.
-#[derive(Default)]
-struct Watch {
-    /// The largest node's, in megabytes, by the time since the start.
-    memory: Vec<(Duration, f64)>,
-    suspected: usize,
-    unready: usize,
-    slowest_health: Duration,
-}
-
-impl Watch {
-    fn keep(nodes: &[Node], span: Duration) -> Self {
-        let mut watch = Self::default();
-        let start = Instant::now();
-        let mut clients: Vec<_> = nodes.iter().map(Node::client).collect();
-        while start.elapsed() < span {
-            let mut largest = 0;
-            for (node, client) in nodes.iter().zip(&mut clients) {
-                // On a new connection, as a probe would.
-                let asked = Instant::now();
-                assert_eq!(node.client().ask("GET /healthz", "").status, 200);
-                watch.slowest_health = watch.slowest_health.max(asked.elapsed());
-                let status: greenroom::cluster::ClusterStatus =
-                    serde_json::from_value(client.json("GET /v1/cluster", "")).unwrap();
-                for node in &status.nodes {
-                    match node.state {
-                        NodeState::Up => {}
-                        NodeState::Joining => watch.unready += 1,
-                        _ => watch.suspected += 1,
-                    }
-                }
-                largest = status.nodes.iter().map(|it| it.memory_bytes).fold(largest, u64::max);
-            }
-            watch.memory.push((start.elapsed(), largest as f64 / 1e6));
-            sleep(Duration::from_millis(500));
-        }
-        watch
-    }
-
-    fn memory_figures(&self, span: Duration) -> Vec<Figure> {
-        let peak = |share: f64| {
-            let so_far = self.memory.iter().filter(|(at, _)| *at <= span.mul_f64(share));
-            so_far.map(|(_, memory)| *memory).fold(self.memory[0].1, f64::max)
+impl Work {
+    fn requests(self) -> Requests {
+        // Random, so that little compresses it.
+        let note = |bytes| {
+            let text: String = std::iter::repeat_with(fastrand::alphanumeric).take(bytes).collect();
+            format!("{text:?}")
         };
-        let mut figures = Vec::from_iter((0..=6).map(|sixths| {
-            let what =
-                format!("peak memory of a node, by {:.1} s", (span * sixths / 6).as_secs_f64());
-            Figure::new(what, peak(f64::from(sixths) / 6.0), "MB")
-        }));
-        let growth = (peak(1.0) / peak(WARM_SHARE) - 1.0) * 100.0;
-        figures.push(Figure::new("its growth after the first third", growth, "%").at_most(25.0));
+        let signal = "POST /v1/workflows/listener/{}/signals/note";
+        let (head, body, keys) = match self {
+            Self::Writes => ("POST /v1/entities/counter/{}/add", r#"{"n": 1}"#.into(), MANY_KEYS),
+            Self::LargeWrites => ("POST /v1/entities/document/{}/edit", "{}".into(), FEW_KEYS),
+            Self::Signals => (signal, note(20), FEW_KEYS),
+            // A few bytes more would be warned of.
+            Self::LargeSignals => (signal, note(app::TEXT_BYTES - 16), FEW_KEYS),
+            Self::Sagas => ("POST /v1/workflows/saga/{}", "0".into(), usize::MAX),
+            Self::Jobs => ("POST /chores/{}", String::new(), usize::MAX),
+            Self::Reads => ("GET /v1/cache/key-{}", String::new(), MANY_KEYS),
+            // The sample pool's database takes four queries at once, however many workers there are.
+            Self::Pool => ("POST /v1/pools/jobs/run\nKey: {}", r#"{"query_ms": 40}"#.into(), 1),
+        };
+        Requests { head, body: body.into_bytes(), keys }
+    }
+
+    fn prepare(self, node: &Node) {
+        match self {
+            Self::Reads => node.write_keys(0..MANY_KEYS),
+            Self::Signals | Self::LargeSignals => {
+                let mut client = node.client();
+                for id in 0..FEW_KEYS {
+                    let answer = client.ask(&format!("POST /v1/workflows/listener/{id}"), "0");
+                    assert_eq!(answer.status, 201, "{}", answer.text());
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether a request only begins it, so that it counts when the nodes have completed it.
+    fn outlasts_request(self) -> bool {
+        matches!(self, Self::Sagas | Self::Jobs)
+    }
+
+    /// The writes that the nodes have, if they can be counted.
+    fn stored(self, nodes: &[Node]) -> Option<usize> {
+        let (kind, message, keys) = match self {
+            Self::Writes => ("counter", "get", MANY_KEYS),
+            Self::LargeWrites => ("document", "count", FEW_KEYS),
+            _ => return None,
+        };
+        let mut client = nodes[0].client();
+        let count = |id| {
+            until(|| {
+                let answer = client.ask(&format!("POST /v1/entities/{kind}/{id}/{message}"), "");
+                let reply = serde_json::from_slice::<serde_json::Value>(&answer.body).unwrap();
+                reply.as_u64().or(reply["value"].as_u64()).ok_or_else(|| answer.text())
+            })
+        };
+        Some((0..keys).map(count).sum::<u64>() as usize)
+    }
+}
+
+/// One row's cluster, and the load on it.
+struct Trial {
+    cluster: Cluster,
+    work: Work,
+    load: Load,
+    /// The requests whose outcome is unknown.
+    unknown: usize,
+}
+
+fn overload(row: &Row, options: &Options, span: Duration, only: Option<Flood>, to: &mut Report) {
+    let cluster = start(3);
+    row.work.prepare(&cluster.nodes[0]);
+    let load = Load::new(&cluster.nodes, row.work.requests());
+    let mut trial = Trial { cluster, work: row.work, load, unknown: 0 };
+    let (few, many) = options.pick(row.callers, (3, 30));
+    let goodput = trial.saturate(few, (span / 4).max(Duration::from_secs(options.pick(4, 1))));
+    assert!(goodput > 0.0, "nothing was done");
+    to.add(row.name, vec![Figure::new(format!("goodput of {few} callers"), goodput, "a second")]);
+
+    if only != Some(Flood::Rate) {
+        to.add(row.name, vec![Figure::new("FLOOD OF CALLERS", many as f64, "callers")]);
+        to.add(row.name, trial.flood(Pace::Callers(many), span, goodput));
+    }
+    if only != Some(Flood::Callers) {
+        let rate = options.pick(goodput * 10.0, goodput.min(200.0));
+        let ceiling = trial.ceiling(options);
+        to.add(
+            row.name,
+            vec![Figure::new("most that this machine can offer", ceiling, "a second")],
+        );
+        if rate <= ceiling || options.brief {
+            to.add(row.name, vec![Figure::new("FLOOD AT A FIXED RATE", rate, "a second")]);
+            to.add(row.name, trial.flood(Pace::Rate(rate), span, goodput));
+        } else {
+            to.add(row.name, vec![Figure::new("NOT RUN: flood at a fixed rate", rate, "a second")]);
+        }
+    }
+
+    if let Some(stored) = row.work.stored(&trial.cluster.nodes) {
+        let (done, unknown) = (trial.load.succeeded(), trial.unknown);
+        assert!(
+            (done..=done + unknown).contains(&stored),
+            "{stored} writes are stored, of {done} acknowledged and {unknown} unknown"
+        );
+    }
+}
+
+impl Trial {
+    /// What has been done so far.
+    fn done(&self) -> usize {
+        let completed = |node: &Node| node.client().json("GET /completed", "").as_u64().unwrap();
+        match self.work.outlasts_request() {
+            true => self.cluster.nodes.iter().map(completed).sum::<u64>() as usize,
+            false => self.load.succeeded(),
+        }
+    }
+
+    /// What is done in a second while `meanwhile` runs.
+    fn goodput(&self, meanwhile: impl FnOnce()) -> f64 {
+        let before = self.done();
+        let start = Instant::now();
+        meanwhile();
+        (self.done() - before) as f64 / start.elapsed().as_secs_f64()
+    }
+
+    fn saturate(&mut self, callers: usize, span: Duration) -> f64 {
+        let keep_pace = |span: Duration| {
+            let start = Instant::now();
+            while start.elapsed() < span {
+                if self.work.outlasts_request() {
+                    self.load.allow(self.done() + UNFINISHED_MAX);
+                }
+                sleep(Duration::from_millis(50));
+            }
+        };
+        let (tally, goodput) = self.load.during(Pace::Callers(callers), || {
+            keep_pace(span / 4);
+            self.goodput(|| keep_pace(span))
+        });
+        self.load.allow(usize::MAX);
+        self.note(&tally);
+        goodput
+    }
+
+    /// The rate at which these requests can be sent to a route that does nothing, with all cores.
+    fn ceiling(&self, options: &Options) -> f64 {
+        let requests = Requests { head: "POST /nothing/{}", ..self.work.requests() };
+        let span = Duration::from_millis(options.pick(1500, 100));
+        let load = Load::new(&self.cluster.nodes, requests);
+        let (tally, ()) = load.during(Pace::Callers(96), || sleep(span));
+        tally.succeeded() as f64 / span.as_secs_f64()
+    }
+
+    fn flood(&mut self, pace: Pace, span: Duration, goodput_before: f64) -> Vec<Figure> {
+        let mut watch = Watch::new(&mut self.cluster.nodes);
+        let nodes = &self.cluster.nodes;
+        let (tally, goodput) = self.load.during(pace, || self.goodput(|| watch.keep(nodes, span)));
+        let share = |count: usize| count as f64 * 100.0 / tally.sent() as f64;
+        let offered = tally.sent() as f64 / span.as_secs_f64();
+        let mut figures = vec![
+            match pace {
+                Pace::Rate(rate) => {
+                    Figure::new("offered", offered, "a second").at_least(rate * 0.9)
+                }
+                Pace::Callers(_) => Figure::new("offered", offered, "a second"),
+            },
+            Figure::new("goodput", goodput, "a second"),
+            Figure::new("goodput kept", goodput * 100.0 / goodput_before, "%").at_least(80.0),
+            Figure::new("p99 of those that succeed", tally.p99_millis(), "ms"),
+            Figure::new("shed with 429 or 503", share(tally.count(429) + tally.count(503)), "%"),
+            Figure::new("504, outcome unknown", share(tally.count(504)), "%").at_most(2.0),
+            Figure::new("no answer", share(tally.unanswered), "%").at_most(0.0),
+        ];
+        if self.work.outlasts_request() {
+            let left = self.load.succeeded().saturating_sub(self.done());
+            figures.push(Figure::new("begun and not completed, at the end", left as f64, ""));
+        }
+        figures.extend(watch.figures(nodes, span));
+        self.note(&tally);
         figures
     }
+
+    fn note(&mut self, tally: &Tally) {
+        self.cluster.nodes.iter_mut().for_each(|node| node.process().assert_running());
+        let is_expected = |status: &u16| matches!(status, 200..300 | 429 | 503 | 504);
+        assert!(tally.statuses.keys().all(is_expected), "{:?}", tally.statuses);
+        self.unknown += tally.count(504) + tally.unanswered;
+    }
+}
+
+/// Two of five nodes die, and with them the majorities of some shards. All keys are still read.
+fn dead_nodes(options: &Options, span: Duration) -> Vec<Figure> {
+    let mut cluster = start(5);
+    cluster.nodes[0].write_keys(0..MANY_KEYS);
+    let rate = Pace::Rate(options.pick(1500.0, 100.0));
+    let load = Load::new(&cluster.nodes[..3], Work::Reads.requests());
+    let (before, ()) = load.during(rate, || sleep(span / 6));
+
+    let dead: Vec<_> = cluster.nodes[3..].iter().map(|node| node.name.clone()).collect();
+    let shards = cluster.nodes[0].status().shards;
+    let healthy_shards = shards
+        .iter()
+        .filter(|shard| {
+            shard.replicas.iter().filter(|it| dead.contains(&it.to_string())).count() < 2
+        })
+        .count();
+    for node in &mut cluster.nodes[3..] {
+        node.process().end_with(Signal::KILL);
+    }
+    let nodes = &cluster.nodes[..3];
+    until(|| {
+        let served = |node: &Node| {
+            let leads = node.leads().into_iter().filter(|(name, _)| !dead.contains(name));
+            leads.map(|(_, led)| led).sum::<usize>()
+        };
+        let served: Vec<_> = nodes.iter().map(served).collect();
+        let is_settled = served == [healthy_shards; 3];
+        is_settled.then_some(()).ok_or(format!("{served:?} served, of {healthy_shards}"))
+    });
+
+    let healthy = readable_keys(nodes);
+    let doomed_share = 100.0 - healthy.len() as f64 * 100.0 / MANY_KEYS as f64;
+    assert!(doomed_share > 0.0, "no shard has lost its majority");
+    let load = Load::tallying(nodes, Work::Reads.requests(), move |key| healthy.contains(&key));
+    let (after, ()) = load.during(rate, || sleep(span));
+    let failed = (after.sent() - after.succeeded()) as f64 * 100.0 / after.sent() as f64;
+    vec![
+        Figure::new("keys whose shard has no majority", doomed_share, "%"),
+        Figure::new("p99 of reads before", before.p99_millis(), "ms"),
+        Figure::new("p99 of reads of healthy shards", after.p99_millis(), "ms").at_most(100.0),
+        Figure::new("reads of healthy shards that fail", failed, "%").at_most(0.0),
+    ]
+}
+
+/// Asks once for each key, all at once, since one of a lost shard may take until its deadline.
+fn readable_keys(nodes: &[Node]) -> BTreeSet<usize> {
+    let ask = |key: usize| {
+        let mut client = nodes[key % nodes.len()].client();
+        client.send(client.compose(&format!("GET /v1/cache/key-{key}")).as_bytes());
+        client
+    };
+    let mut clients: Vec<_> = (0..MANY_KEYS).map(ask).collect();
+    (0..MANY_KEYS).filter(|&key| clients[key].receive().status == 200).collect()
 }

@@ -1,21 +1,53 @@
-//! The nodes: the sample application, and a durable entity whose writes are heavy.
-//!
-//! Three nodes take small writes so fast that no sender beside them could offer ten times as many.
-//! Each of these puts 64 KiB through the log, which also loads the thread of Raft and gossip most.
+//! The nodes: the sample application, with what the rows need beside it.
 
-use std::process::ExitCode;
+use std::{
+    process::ExitCode,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
+use axum::{
+    Json, Router,
+    extract::Path,
+    http::StatusCode,
+    response::IntoResponse,
+    routing::{get, post},
+};
 use bytes::Bytes;
 use greenroom::{
+    Builder, Node,
     actix::Message,
     cli::App,
     demo,
     entity::{Command, Durable, Effects, State},
+    jobs::{self, QueueSpec},
+    workflow::{Activity, Context, Signal, TaskQueueSpec, Workflow, WorkflowError},
 };
 use serde::{Deserialize, Serialize};
 
-const TEXT_BYTES: usize = 64 * 1024;
+const SAGA: Workflow<u64, u64> = Workflow::new("saga");
+const LISTENER: Workflow<u64, ()> = Workflow::new("listener");
+const NOTE: Signal<String> = Signal::new("note");
 
+/// Each step, and what undoes it.
+const STEPS: [[Activity<u64, u64>; 2]; 3] = [
+    [Activity::new("hold"), Activity::new("undo_hold")],
+    [Activity::new("pay"), Activity::new("undo_pay")],
+    [Activity::new("ship"), Activity::new("undo_ship")],
+];
+
+/// Of each node, for activities and for jobs.
+const WORKERS: usize = 256;
+
+/// A listener's history is dropped after this many bytes of notes, or this many notes.
+const RUN_BYTES: usize = 512 * 1024;
+const RUN_NOTES: usize = 200;
+
+/// The jobs, and the last steps of sagas, that this node has run.
+static COMPLETED: AtomicU64 = AtomicU64::new(0);
+
+pub const TEXT_BYTES: usize = 64 * 1024;
+
+/// Each edit puts 64 KiB through the log.
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Document {
     edits: u64,
@@ -50,9 +82,69 @@ impl Command<Count> for Document {
     }
 }
 
-pub fn run() -> ExitCode {
+async fn saga(ctx: Context, mut number: u64) -> Result<u64, WorkflowError> {
+    ctx.saga(async |saga| {
+        for [action, compensation] in STEPS {
+            number = saga.step(action, compensation, &number).await?;
+        }
+        Ok(number)
+    })
+    .await
+}
+
+async fn listener(ctx: Context, runs: u64) -> Result<(), WorkflowError> {
+    let mut bytes = 0;
+    for _ in 0..RUN_NOTES {
+        bytes += ctx.signal(NOTE).await?.len();
+        if bytes >= RUN_BYTES {
+            break;
+        }
+    }
+    ctx.continue_as_new(LISTENER, &(runs + 1)).await
+}
+
+/// A saga starts with 0, and each step adds one.
+fn step(number: u64) -> u64 {
+    if number + 1 == STEPS.len() as u64 {
+        COMPLETED.fetch_add(1, Relaxed);
+    }
+    number + 1
+}
+
+fn describe(node: Builder) -> Builder {
     let documents =
-        || Durable::<Document>::named("document").command::<Edit>("edit").command::<Count>("count");
-    let app = App::new("overload", "0").hosts(move |node| demo::describe(node).entity(documents()));
-    app.run()
+        Durable::<Document>::named("document").command::<Edit>("edit").command::<Count>("count");
+    let node = demo::describe(node)
+        .entity(documents)
+        .workflow(SAGA.runs(saga))
+        .workflow(LISTENER.runs(listener))
+        .task_queue(TaskQueueSpec::new("default").workers(WORKERS, WORKERS))
+        .queue(QueueSpec::<u64>::new("chores").workers(WORKERS, WORKERS))
+        .on_start(async |node| {
+            let chore = async |_: u64, _: jobs::Attempt| {
+                COMPLETED.fetch_add(1, Relaxed);
+                Ok(())
+            };
+            node.queue::<u64>("chores")?.work(chore).await
+        });
+    let activities = STEPS.into_iter().flatten();
+    activities.fold(node, |node, it| node.activity(it, async |_, number: u64| Ok(step(number))))
+}
+
+/// No limit of the HTTP API covers these, so a job meets only what any Rust caller meets.
+fn routes(node: Node) -> Router {
+    let chores = node.queue::<u64>("chores").expect("the node has the queue");
+    let enqueue = async move |Path(number): Path<u64>| match chores.enqueue(&number).await {
+        Ok(_) => StatusCode::ACCEPTED.into_response(),
+        Err(jobs::Error::Call(error)) => error.into_response(),
+        Err(_) => (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "1")]).into_response(),
+    };
+    Router::new()
+        .route("/chores/{number}", post(enqueue))
+        .route("/completed", get(async || Json(COMPLETED.load(Relaxed))))
+        .route("/nothing/{number}", post(async |_: Bytes| StatusCode::ACCEPTED))
+}
+
+pub fn run() -> ExitCode {
+    App::new("overload", "0").hosts(describe).routes(routes).run()
 }
