@@ -38,7 +38,7 @@ pub struct HttpConfig {
     pub tls_key_file: Option<PathBuf>,
     /// The open connections: 4,096.
     pub connections_max: usize,
-    /// The requests that are worked on at once: 1,024.
+    /// The requests that are under way at once, to one pool or to one service of one node: 1,024.
     pub requests_max: usize,
     /// The memory of all large bodies, of requests and of answers: 64 MiB.
     #[serde(with = "crate::codec::units::size")]

@@ -59,12 +59,13 @@ impl BodyLimits {
         Self { each_max, total_max, total: Arc::default() }
     }
 
+    /// For the length that a request's head announces.
+    pub(super) fn check_length(&self, bytes: usize) -> Result<(), Problem> {
+        if bytes > self.each_max { Err(self.too_large()) } else { Ok(()) }
+    }
+
     /// Reads the body before any route sees it, so that all routes share its limits.
     pub(super) async fn read(&self, request: Request) -> Result<Request, Problem> {
-        if request.body().size_hint().lower() > self.each_max as u64 {
-            ignore(request);
-            return Err(self.too_large());
-        }
         let (parts, mut body) = request.into_parts();
         let read = timeout(BODY_TIMEOUT, self.collect(&mut body)).await;
         match read {
@@ -136,7 +137,7 @@ impl BodyLimits {
     }
 }
 
-fn out_of_memory() -> Problem {
+pub(super) fn out_of_memory() -> Problem {
     let detail = "other large bodies take all the memory that they may (http.body_memory_limit)";
     Problem::unavailable("too_many_bytes", detail)
 }

@@ -1,7 +1,5 @@
 //! Calls to pools and sharded actors: JSON in, the reply as JSON.
 
-use std::sync::Arc;
-
 use axum::{
     Extension,
     extract::State,
@@ -11,7 +9,6 @@ use axum::{
 use bytes::Bytes;
 
 use super::{
-    backlog::{Backlogs, CallTarget, Permit},
     json,
     problem::{Problem, RetrySafety},
     request::{NoQuery, Path, idempotency_key},
@@ -22,17 +19,16 @@ use crate::{
 };
 
 pub(super) async fn pool(
-    State((node, backlogs)): State<(Node, Arc<Backlogs>)>,
+    State(node): State<Node>,
     Path((pool, message)): Path<(String, String)>,
     _: NoQuery,
     body: Bytes,
 ) -> Result<Response, Problem> {
-    let permits = vec![backlogs.enter(CallTarget::Pool(pool.clone()))?];
-    call(&body, permits, |json| node.call_pool(&pool, &message, json)).await
+    call(&body, |json| node.call_pool(&pool, &message, json)).await
 }
 
 pub(super) async fn entity(
-    State((node, backlogs)): State<(Node, Arc<Backlogs>)>,
+    State(node): State<Node>,
     Path((kind, id, message)): Path<(String, String, String)>,
     _: NoQuery,
     headers: HeaderMap,
@@ -43,20 +39,12 @@ pub(super) async fn entity(
         return Err(Problem::bad_request("bad_key", detail));
     }
     let request = idempotency_key(&headers)?;
-    let permits = vec![
-        backlogs.enter(CallTarget::Entity(kind.clone(), id.clone()))?,
-        backlogs.enter(CallTarget::Type(kind.clone()))?,
-    ];
     let ask = |json| node.call_sharded((&kind, &id), request, &message, json);
     let heeds_key = node.is_durable(&kind).then_some(Extension(RetrySafety::SameKey));
-    Ok((heeds_key, call(&body, permits, ask).await).into_response())
+    Ok((heeds_key, call(&body, ask).await).into_response())
 }
 
-async fn call<'a, F>(
-    body: &'a [u8],
-    permits: Vec<Permit>,
-    ask: impl Fn(&'a [u8]) -> F,
-) -> Result<Response, Problem>
+async fn call<'a, F>(body: &'a [u8], ask: impl Fn(&'a [u8]) -> F) -> Result<Response, Problem>
 where
     F: Future<Output = Result<Vec<u8>, JsonError>>,
 {
@@ -68,9 +56,6 @@ where
             Err(JsonError::BadMessage(_)) => reply,
             other => other,
         };
-    }
-    for permit in permits {
-        permit.leave(reply.is_ok());
     }
     Err(match reply {
         Ok(reply) => return Ok(([(CONTENT_TYPE, "application/json")], reply).into_response()),

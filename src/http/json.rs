@@ -1,6 +1,7 @@
 //! Reads bodies that are meant as JSON. An empty body is read as the text in `blank`.
 
 use axum::http::StatusCode;
+use encoding_rs::{Encoding, UTF_8};
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::problem::Problem;
@@ -10,7 +11,12 @@ const DEPTH_MAX: usize = 100;
 
 /// Without a BOM, and not yet parsed.
 pub(super) fn text<'a>(body: &'a [u8], blank: &'a [u8]) -> Result<&'a [u8], Problem> {
-    let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let (encoding, mark) = Encoding::for_bom(body).unwrap_or((UTF_8, 0));
+    if encoding != UTF_8 {
+        let detail = format!("the body is in {}, and JSON must be in UTF-8", encoding.name());
+        return Err(Problem::bad_request("bad_json", detail));
+    }
+    let json = &body[mark..];
     if is_too_deep(json) {
         let detail = format!("the body is nested deeper than {DEPTH_MAX} levels");
         return Err(Problem::bad_request("too_deep", detail));
@@ -63,6 +69,13 @@ fn is_too_deep(json: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_byte_order_mark_is_dropped_and_one_of_another_encoding_is_named() {
+        assert_eq!(checked("\u{feff}[1]".as_bytes(), b"").unwrap(), b"[1]");
+        let refusal = format!("{:?}", checked(b"\xff\xfe1\0", b"").unwrap_err());
+        assert!(refusal.contains("UTF-16LE"), "{refusal}");
+    }
 
     #[test]
     fn only_brackets_outside_text_count_as_levels() {

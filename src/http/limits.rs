@@ -1,39 +1,34 @@
-//! Limits the rate of requests, and how many run at once. One that is past a limit is refused at
-//! once: nothing queues here.
+//! Admits a request, or refuses it at once: nothing queues here.
 
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    extract::{Request, State},
-    http::{Method, StatusCode},
+    RequestPartsExt,
+    body::HttpBody,
+    extract::{RawPathParams, Request, State},
+    http::StatusCode,
     middleware::Next,
     response::Response,
 };
 use parking_lot::Mutex;
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::time::Instant;
 
 use super::{
     body::{self, BodyLimits},
+    party::{Group, Party},
+    places::Places,
     problem::Problem,
-    request::waits,
 };
-use crate::config::HttpConfig;
-
-/// Enough for some scrapers and open dashboards.
-const STATUS_REQUESTS_MAX: usize = 64;
+use crate::{node::Node, remote::admission::LARGE_BYTES};
 
 /// The requests of this long may come at once.
 const BURST: Duration = Duration::from_secs(1);
 
-/// Each kind of request has permits of its own, so that none can crowd out another.
 pub(super) struct RequestLimits {
+    node: Node,
     rate: Option<RateLimiter>,
     bodies: BodyLimits,
-    working: Semaphore,
-    /// For those that wait for a workflow's end, perhaps for minutes, and cost next to nothing.
-    waiting: Semaphore,
-    /// For an operator's view of the node, which is needed most under overload.
-    status: Semaphore,
+    places: Places,
 }
 
 /// A token bucket, kept as the time at which it will be full again.
@@ -47,52 +42,56 @@ pub(super) async fn admit(
     request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    let is_read = request.method().is_safe();
-    if !is_for_status(&request)
-        && let Some(rate) = &limits.rate
-        && !rate.allows(Instant::now())
-    {
+    let (mut head, body) = request.into_parts();
+    let parameters = head.extract::<RawPathParams>().await.ok();
+    let party = Party::of(&head, parameters.as_ref(), &limits.node);
+    let is_read = head.method.is_safe();
+    let request = Request::from_parts(head, body);
+    if let Err(refusal) = limits.check_head(&party, &request) {
         body::ignore(request);
-        let detail =
-            format!("the node takes {} requests a second (http.rate_limit)", rate.per_second);
-        return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", detail));
+        return Err(refusal);
     }
-    // First, so that a client that sends slowly holds no permit.
+    // First, so that a client that sends slowly holds no place.
     let request = limits.bodies.read(request).await?;
-    let (permits, what) = if is_for_status(&request) {
-        (&limits.status, "requests for its status as it takes")
-    } else if request.method() == Method::GET && waits(request.uri()) {
-        (&limits.waiting, "waiting requests as it takes (http.requests_max)")
-    } else {
-        (&limits.working, "requests as it takes (http.requests_max)")
-    };
-    let _permit = permits.try_acquire().map_err(|_| {
-        Problem::unavailable("too_many_requests", format!("the node has as many {what}"))
-    })?;
-    limits.bodies.hold(next.run(request).await, is_read).await
+    let place = limits.places.enter(&party, announced_bytes(&request))?;
+    let answer = next.run(request).await;
+    place.leave(!matches!(answer.status().as_u16(), 429 | 503 | 504));
+    limits.bodies.hold(answer, is_read).await
 }
 
 impl RequestLimits {
-    pub(super) fn new(config: &HttpConfig) -> Self {
+    pub(super) fn new(node: &Node) -> Self {
+        let config = &node.config().http;
         Self {
+            node: node.clone(),
             rate: (config.rate_limit > 0)
                 .then(|| RateLimiter::new(config.rate_limit, Instant::now())),
             bodies: BodyLimits::new(config),
-            working: Semaphore::new(config.requests_max),
-            waiting: Semaphore::new(config.requests_max),
-            status: Semaphore::new(STATUS_REQUESTS_MAX),
+            places: Places::new(config, node.config().actors.ask_timeout),
         }
+    }
+
+    fn check_head(&self, party: &Party, request: &Request) -> Result<(), Problem> {
+        if party.group != Group::Status
+            && let Some(rate) = &self.rate
+            && !rate.allows(Instant::now())
+        {
+            let detail =
+                format!("the node takes {} requests a second (http.rate_limit)", rate.per_second);
+            return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", detail));
+        }
+        let bytes = announced_bytes(request);
+        self.bodies.check_length(bytes)?;
+        // A small body comes with its head, and costs less to read than a second look.
+        if request.body().size_hint().exact().is_none() || bytes > LARGE_BYTES {
+            self.places.enter(party, bytes)?;
+        }
+        Ok(())
     }
 }
 
-/// axum has taken off any prefix under which the routes are nested.
-fn is_for_status(request: &Request) -> bool {
-    request.method() == Method::GET
-        && match request.uri().path() {
-            "/metrics" | "/v1/cluster" | "/v1/health" | "/v1/pools" => true,
-            "/v1/scaling" | "/v1/scaling/decisions" => true,
-            path => path.starts_with("/v1/dashboard/"),
-        }
+fn announced_bytes(request: &Request) -> usize {
+    usize::try_from(request.body().size_hint().lower()).unwrap_or(usize::MAX)
 }
 
 impl RateLimiter {

@@ -22,7 +22,6 @@
 
 mod access;
 mod activities;
-mod backlog;
 mod backup;
 mod body;
 mod cache;
@@ -39,6 +38,8 @@ mod limits;
 mod metrics;
 mod openapi;
 mod parked;
+mod party;
+mod places;
 #[cfg(feature = "forecast")]
 mod plan;
 mod problem;
@@ -65,7 +66,6 @@ pub(crate) use self::metrics::DroppedLogLines;
 pub use self::server::{BindError, Server};
 use self::{
     access::Access,
-    backlog::Backlogs,
     limits::RequestLimits,
     metrics::Requests,
     problem::{Problem, RetrySafety},
@@ -83,7 +83,7 @@ pub fn router(node: Node) -> Router {
     // From the outside in. One call of `layer` boxes each route once.
     let layers = (
         from_fn_with_state(Arc::new(Access::new(config)), access::guard),
-        from_fn_with_state(Arc::new(RequestLimits::new(config)), limits::admit),
+        from_fn_with_state(Arc::new(RequestLimits::new(&node)), limits::admit),
         from_fn_with_state(node.actors().env().clone(), trace::follow),
         from_fn(repeats::advise),
         DefaultBodyLimit::disable(),
@@ -110,7 +110,6 @@ fn open_routes() -> Router<Node> {
 /// Tests read the routes from the router itself, so a new one must be guarded, and must be in
 /// `openapi.json`.
 fn guarded_routes(node: &Node, requests: &Requests) -> Router<Node> {
-    let calls = (node.clone(), Arc::new(Backlogs::new(node.config().actors.ask_timeout)));
     let heeds_key = map_response_with_state(RetrySafety::SameKey, repeats::mark);
     let routes = Router::new();
     #[cfg(feature = "forecast")]
@@ -131,8 +130,8 @@ fn guarded_routes(node: &Node, requests: &Requests) -> Router<Node> {
         .route("/v1/cache/", any(cache::no_key))
         .route("/v1/cache/{*key}", get(cache::get).put(cache::put).delete(cache::delete))
         .route("/v1/pools", get(cluster::pools))
-        .route("/v1/pools/{pool}/{message}", post(calls::pool).with_state(calls.clone()))
-        .route("/v1/entities/{type}/{id}/{message}", post(calls::entity).with_state(calls))
+        .route("/v1/pools/{pool}/{message}", post(calls::pool))
+        .route("/v1/entities/{type}/{id}/{message}", post(calls::entity))
         .merge(activities::routes().route_layer(heeds_key.clone()))
         .merge(dashboard::routes())
         .merge(jobs::routes())

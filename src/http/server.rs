@@ -43,6 +43,9 @@ const SURPLUS_MAX: usize = 256;
 /// bytes travel right behind its TCP handshake.
 const SILENCE_GRACE: Duration = Duration::from_millis(20);
 
+/// Connections are scarce once only one in so many is free.
+const CROWDED_RESERVE: usize = 16;
+
 /// A burst of connections that overflows the kernel's queue is held up for a second or more.
 const QUEUE_LENGTH: u32 = 4096;
 
@@ -170,12 +173,14 @@ async fn accept(server: Server, router: Router, stopping: &CancellationToken) {
     let evict = Arc::new(Notify::new());
     // However many files the rest of the process has open, a few clients are served.
     let connections_min = files::unadmitted_max();
+    let crowded_at = connections_max - connections_max / CROWDED_RESERVE;
     let log = LogThrottle::default();
     let refusals = Refusals::default();
     let router = router.layer(Extension(refusals.clone()));
     let settings = ConnectionSettings {
         router: router.clone(),
         keeps_alive: true,
+        is_crowded: Arc::default(),
         stopping: stopping.clone(),
     };
     let surplus_settings = ConnectionSettings {
@@ -187,7 +192,10 @@ async fn accept(server: Server, router: Router, stopping: &CancellationToken) {
         let accepted = tokio::select! {
             biased;
             () = &mut stop => break,
-            Some(_) = connections.join_next() => continue,
+            Some(_) = connections.join_next() => {
+                settings.is_crowded.store(connections.len() >= crowded_at, Relaxed);
+                continue;
+            }
             Some(_) = surplus.join_next() => {
                 // A place is free, so an eviction that has found nobody yet is called off.
                 evict.notified().now_or_never();
@@ -207,6 +215,7 @@ async fn accept(server: Server, router: Router, stopping: &CancellationToken) {
         retries.reset();
         let has_room = connections.len() < connections_max
             && (connections.len() < connections_min || files::leaves_room_for_peers(&stream));
+        settings.is_crowded.store(!has_room || connections.len() + 1 >= crowded_at, Relaxed);
         if let Err(cause) = files::check_room_for_store(&stream) {
             if log.allows("files", from.ip()) {
                 tracing::warn!(%cause, "closing an HTTP connection");

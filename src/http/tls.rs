@@ -14,7 +14,7 @@ use tokio_rustls::{
     },
 };
 
-use crate::config::HttpConfig;
+use crate::{codec::text, config::HttpConfig};
 
 /// Some twenty times a system's whole list of authorities.
 const FILE_BYTES_MAX: u64 = 4 * 1024 * 1024;
@@ -59,9 +59,9 @@ pub(crate) fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, 
 }
 
 fn key(file: &Path) -> Result<PrivateKeyDer<'static>, String> {
-    let text = read(file)?;
-    PrivateKeyDer::from_pem_slice(&text).map_err(|error| match error {
-        _ if String::from_utf8_lossy(&text).contains("ENCRYPTED") => {
+    let pem = read(file)?;
+    PrivateKeyDer::from_pem_slice(&pem).map_err(|error| match error {
+        _ if String::from_utf8_lossy(&pem).contains("ENCRYPTED") => {
             format!("the key in {file:?} has a passphrase; `openssl pkey` removes it")
         }
         pem::Error::NoItemsFound => format!("{file:?} has no private key in PEM"),
@@ -78,5 +78,24 @@ fn read(file: &Path) -> Result<Vec<u8>, String> {
     File::open(file)
         .and_then(|it| it.take(FILE_BYTES_MAX).read_to_end(&mut bytes))
         .map_err(|cause| format!("cannot read {file:?}: {cause}"))?;
-    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+    // What is no text may still have PEM in it, such as behind a comment in another encoding.
+    Ok(text::decode(&bytes).map_or(bytes, String::into_bytes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_certificate_is_read_in_any_encoding_that_a_byte_order_mark_announces() {
+        let made = rcgen::generate_simple_self_signed(["a".to_owned()]).unwrap();
+        let marked = format!("\u{feff}{}", made.cert.pem());
+        let utf16 = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("node.pem");
+        for bytes in [marked.into_bytes(), utf16] {
+            std::fs::write(&file, bytes).unwrap();
+            assert_eq!(certificates(&file), Ok(vec![made.cert.der().clone()]));
+        }
+    }
 }

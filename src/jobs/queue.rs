@@ -34,7 +34,7 @@ use crate::{
     codec::value,
     ids::ShardId,
     pool::{PoolSpec, Pools},
-    remote::{KEY_BYTES_MAX, Place},
+    remote::{KEY_BYTES_MAX, Place, Priority},
     runtime::ServiceClient,
     shard::Format,
 };
@@ -276,8 +276,12 @@ impl UntypedQueue {
         shard: ShardId,
         operation: QueueOperation,
     ) -> Result<R, Error> {
+        let client = self.client.clone().with_priority(match operation {
+            QueueOperation::Count | QueueOperation::ListDead { .. } => Priority::Listing,
+            _ => Priority::New,
+        });
         let request = QueueRequest::Operate { queue: self.settings.name.clone(), operation };
-        self.client.ask(Place::Shard(shard), &request).await.map_err(Error::call)
+        client.ask(Place::Shard(shard), &request).await.map_err(Error::call)
     }
 
     /// A shard that fails keeps no other from being asked.

@@ -34,6 +34,7 @@ use crate::{
     collections::VecMap,
     membership::{self, Membership},
     pool::Pools,
+    remote::Priority,
     runtime::{Runtime, Service, ServiceThread},
     transport::Transport,
 };
@@ -77,7 +78,7 @@ impl Queues {
                 if settings.task_queue.is_some() { TASK_WORKERS_ADDRESS } else { WORKERS_ADDRESS };
             let dispatcher = Dispatcher::new(
                 settings.clone(),
-                runtime.client(address),
+                runtime.client(address).with_priority(Priority::Begun),
                 me.clone(),
                 nodes.subscribe(),
                 sender.clone(),

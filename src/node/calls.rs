@@ -34,6 +34,15 @@ impl Node {
         self.0.layers.durable_entities.names().any(|name| name == kind)
     }
 
+    /// The node that serves `shard`, if this one reaches it.
+    #[cfg(feature = "http")]
+    pub(crate) fn reachable_leader(
+        &self,
+        shard: crate::ids::ShardId,
+    ) -> Option<crate::ids::NodeName> {
+        self.0.layers.remotes.reachable_leader(shard)
+    }
+
     /// Asks a sharded actor or a durable entity, in JSON. Only the latter heeds `request`.
     pub(crate) async fn call_sharded(
         &self,

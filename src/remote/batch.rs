@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::{
     Envelope,
+    admission::Lateness,
     epochs::EpochStamp,
     scope::SerdeScope,
     wire::{BATCH_CALLS_MAX, CallAnswer, Frame, ReplyAddress, WireCall},
@@ -26,6 +27,8 @@ const JOINED_REPLY_BYTES_MAX: usize = JOINED_BYTES_MAX - 64;
 pub(super) trait ReceivingNode: SerdeScope {
     /// Takes the answer to a call that this node made to itself.
     fn answer_own(&self, origin: ReplyAddress, call: u64, answer: CallAnswer);
+
+    fn lateness(&self) -> &Lateness;
 }
 
 pub(super) struct CallBatch {
@@ -34,6 +37,8 @@ pub(super) struct CallBatch {
     pub(super) link: Option<Link>,
     pub(super) origin: ReplyAddress,
     pub(super) calls: Vec<ReceivedCall>,
+    /// `None` if they are all tells.
+    pub(super) arrived: Option<Instant>,
 }
 
 pub(super) struct ReceivedCall {

@@ -6,7 +6,8 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{
-    CallTarget, Envelope, Remotes, Responder,
+    CallTarget, Envelope, Priority, Remotes, Responder,
+    admission::Lateness,
     batch::{CallBatch, ReceivedCall, ReceivingNode, read_calls},
     epochs::EpochStamp,
     outgoing::{LocalBatch, NoRoom, OutgoingCall, ReplySink, StreamKey},
@@ -82,6 +83,10 @@ impl ReceivingNode for RemotesState {
     fn answer_own(&self, origin: ReplyAddress, call: u64, answer: CallAnswer) {
         self.outgoing.answered(origin, [(call, answer)]);
     }
+
+    fn lateness(&self) -> &Lateness {
+        &self.context.lateness
+    }
 }
 
 impl Remotes {
@@ -109,7 +114,8 @@ impl Remotes {
         link: Option<Link>,
     ) {
         let BatchHeader { origin, via, stamp } = header;
-        let batch = Arc::new(CallBatch { node: self.0.clone(), link, origin, calls });
+        let arrived = calls.iter().any(|call| call.deadline.is_some()).then(Instant::now);
+        let batch = Arc::new(CallBatch { node: self.0.clone(), link, origin, calls, arrived });
         if via == Via::Relay {
             return self.relay(&batch, target, stamp);
         }
@@ -130,6 +136,9 @@ impl Remotes {
 
     fn relay(&self, batch: &Arc<CallBatch>, target: WireTarget<'_>, stamp: EpochStamp) {
         let key = StreamKey::new(&self.0.context, target.to_target(self.node())).relayed();
+        // The calls of a batch are of one stream.
+        let priority = batch.calls.first().map_or(Priority::New, |call| call.envelope.priority());
+        let key = key.ranked(priority);
         let now = Instant::now();
         for (index, ReceivedCall { envelope, deadline, .. }) in batch.calls.iter().enumerate() {
             // Giving up first lets the caller hear "not delivered" instead of nothing.

@@ -4,6 +4,7 @@
 //! and can travel inside a message.
 
 mod address_serde;
+pub(crate) mod admission;
 mod batch;
 mod context;
 mod endpoint;
@@ -22,6 +23,7 @@ mod wire;
 
 pub use self::protocol::Protocol;
 pub(crate) use self::{
+    admission::Priority,
     context::{Location, Locator},
     endpoint::{CallTarget, Endpoint, JsonError, RefusedCall, ShardHost},
     prepared::PreparedCall,

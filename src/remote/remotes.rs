@@ -65,6 +65,8 @@ impl Remotes {
             caller: actors.env().random(),
             requests: 0.into(),
             epochs: Default::default(),
+            lateness: Default::default(),
+            turns: Default::default(),
             actors,
             transport,
             membership,
@@ -129,6 +131,12 @@ impl Remotes {
 
     pub(crate) fn shard_count(&self) -> Option<u16> {
         self.0.context.locator.shard_count()
+    }
+
+    /// The node that serves `shard`, if this one reaches it.
+    #[cfg(feature = "http")]
+    pub(crate) fn reachable_leader(&self, shard: ShardId) -> Option<NodeName> {
+        super::outgoing::reachable_leader(&self.0.context, shard)
     }
 
     /// The live replica of `shard` that is this node, or else in its zone, or else in its region.

@@ -8,6 +8,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
 
 use super::{
+    Priority,
     batch::{CallBatch, ReceivedCall},
     scope::scoped,
     wire::{BODY_BYTES_MAX, CallAnswer},
@@ -65,11 +66,19 @@ impl Responder {
     pub(crate) fn begin(&mut self) -> bool {
         if self.is_gate_shut() {
             self.answer(CallAnswer::Redirect);
-        } else if self.is_orphaned() || self.call().deadline.is_some_and(|at| Instant::now() >= at)
-        {
+        } else if self.is_orphaned() || self.is_too_late() {
             self.answer(CallAnswer::Failed(Failure::NotDelivered(Reason::Timeout)));
         }
         !self.answered
+    }
+
+    fn is_too_late(&self) -> bool {
+        let ReceivedCall { envelope, deadline, .. } = self.call();
+        let (Some(arrived), &Some(deadline)) = (self.batch.arrived, deadline) else { return false };
+        match envelope.priority() {
+            Priority::Begun => Instant::now() >= deadline,
+            _ => self.batch.node.lateness().sheds(&envelope.name, arrived, deadline),
+        }
     }
 
     pub(crate) fn reply(mut self, reply: Bytes) {

@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use super::{
-    Envelope, ErasedProtocol, KEY_BYTES_MAX, Place, Remotes, RequestKey, Target,
+    Envelope, ErasedProtocol, KEY_BYTES_MAX, Place, Priority, Remotes, RequestKey, Target,
     outgoing::{NoRoom, OutgoingCall, ReplySink, StreamKey},
     protocol::DecodeReply,
     wire::{BODY_BYTES_MAX, CallId},
@@ -92,10 +92,23 @@ impl Remotes {
         idempotency_key: Option<Arc<str>>,
         timeout: Option<Duration>,
     ) -> Result<Bytes, Failure> {
+        self.ask_host_as(Priority::New, target, envelope, idempotency_key, timeout).await
+    }
+
+    /// Like [`Self::ask_host`], with another priority.
+    pub(crate) async fn ask_host_as(
+        &self,
+        priority: Priority,
+        target: Target,
+        envelope: Envelope,
+        idempotency_key: Option<Arc<str>>,
+        timeout: Option<Duration>,
+    ) -> Result<Bytes, Failure> {
         // It needs no protocol, since the envelope is encoded already.
         let mut route = RemoteRoute::new(self, Err(Reason::Stopped), target);
         route.request = idempotency_key;
-        let envelope = route.checked(envelope, true).map_err(Failure::NotDelivered)?;
+        route.key = route.key.ranked(priority);
+        let envelope = route.checked(envelope, Some(priority)).map_err(Failure::NotDelivered)?;
         route.ask_envelope(envelope, actor::current_fence(), self.deadline(timeout)).await
     }
 }
@@ -119,11 +132,14 @@ impl RemoteRoute {
         let protocol = self.protocol.as_ref().map_err(Reason::clone)?;
         let codec = protocol.codec(message)?;
         let envelope = codec.envelope(&*self.remotes.0, message, BODY_BYTES_MAX)?;
-        Ok((self.checked(envelope, protocol.is_durable)?, codec.decode_reply))
+        Ok((
+            self.checked(envelope, protocol.is_durable.then_some(Priority::New))?,
+            codec.decode_reply,
+        ))
     }
 
-    /// Checks the limits, and gives a durable target's envelope its request key.
-    fn checked(&self, envelope: Envelope, is_durable: bool) -> Result<Envelope, Reason> {
+    /// Checks the limits, and gives the envelope a request key if the target is `durable`.
+    fn checked(&self, envelope: Envelope, durable: Option<Priority>) -> Result<Envelope, Reason> {
         let name = match &self.key.target.place {
             Place::Keyed(name) | Place::Named { name, .. } => Some(name),
             Place::Exported { .. } | Place::Shard(_) => None,
@@ -136,10 +152,10 @@ impl RemoteRoute {
             return Err(Reason::Stopped);
         }
         // It gets its number when it enters its stream.
-        let request = is_durable.then(|| {
+        let request = durable.map(|priority| {
             let caller = self.remotes.0.context.caller;
             let key = self.request.clone();
-            RequestKey { caller, number: 0, is_repeat: false, key }
+            RequestKey { caller, number: 0, is_repeat: false, key, priority }
         });
         Ok(Envelope { request, ..envelope })
     }
@@ -280,7 +296,8 @@ impl<A: Actor> Address<A> {
 
         let route = self.remote_route().unwrap();
         let shared = &route.remotes.0.context;
-        let request = Some(RequestKey { caller: 0, number, is_repeat, key: None });
+        let priority = Priority::New;
+        let request = Some(RequestKey { caller: 0, number, is_repeat, key: None, priority });
         let envelope = Envelope { request, ..route.encode(message).unwrap().0 };
         let stamp = shared.epochs.stamp(0);
         let call = ReceivedCall {

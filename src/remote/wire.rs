@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use super::epochs::EpochStamp;
+use super::{Priority, epochs::EpochStamp};
 use crate::{
     actor::{Exit, Failure},
     codec::frame::Raw,
@@ -137,6 +137,11 @@ impl Envelope {
         Self { name, body, request: None, trace }
     }
 
+    /// Only a call to a durable target can have another than `New`.
+    pub(crate) fn priority(&self) -> Priority {
+        self.request.as_ref().map_or(Priority::New, |request| request.priority)
+    }
+
     /// Whether an earlier attempt may have been handled.
     pub(crate) fn is_repeat(&self) -> bool {
         self.request.as_ref().is_some_and(|request| request.is_repeat)
@@ -154,6 +159,7 @@ pub(crate) struct RequestKey {
     pub(crate) is_repeat: bool,
     /// The caller's own idempotency key.
     pub(crate) key: Option<Arc<str>>,
+    pub(crate) priority: Priority,
 }
 
 /// Where calls come from, and so where their answers go.

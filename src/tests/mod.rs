@@ -22,6 +22,7 @@ mod life_cycle;
 mod losses;
 #[cfg(feature = "http")]
 mod metrics;
+mod overload;
 mod pipelines;
 mod races;
 mod releases;

@@ -25,7 +25,7 @@ use crate::{
     ids::ShardId,
     jobs::{self, Partitions, Queues, RunTask},
     placement,
-    remote::Place,
+    remote::{Place, Priority},
     runtime::{Runtime, ServiceClient, ServiceThread},
     shard::Format,
 };
@@ -189,7 +189,7 @@ impl Workflows {
         if let ActivityReport::Alive(details) = &report {
             activity::within_limit(details.clone()).map_err(Error::unsent)?;
         }
-        let shard = token.job.shard();
+        let shard = token.shard();
         if self.registry.is_empty() || shard.0 >= self.shards().await? {
             return Err(Error::NoActivity);
         }
@@ -243,7 +243,12 @@ impl Workflows {
             }
             None => None,
         };
-        let asked = self.client.ask_with(place, &request, idempotency_key, request.wait());
+        let client = self.client.clone().with_priority(match request {
+            WorkflowRequest::Report { .. } => Priority::Begun,
+            WorkflowRequest::List { .. } | WorkflowRequest::Count { .. } => Priority::Listing,
+            _ => Priority::New,
+        });
+        let asked = client.ask_with(place, &request, idempotency_key, request.wait());
         match asked.await {
             Ok(response) => Result::<Reply, Refusal>::map_err(response, Error::from),
             Err(failure) if is_read => {

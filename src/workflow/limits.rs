@@ -79,7 +79,7 @@ pub(super) fn check_name(what: &str, name: &str) -> Result<(), WorkflowError> {
 }
 
 /// The key of a workflow. A type's name has no slash, so an id may.
-pub(super) fn key_of(kind: &str, id: &str) -> Result<String, WorkflowError> {
+pub(crate) fn key_of(kind: &str, id: &str) -> Result<String, WorkflowError> {
     check_name("a workflow", kind)?;
     if !(1..=ID_BYTES_MAX).contains(&id.len()) {
         let cause = format!("the id has {} bytes, and must have 1 to {ID_BYTES_MAX}", id.len());

@@ -58,4 +58,6 @@ pub use self::{
     token::Token,
 };
 #[cfg(feature = "http")]
-pub(crate) use self::{payload::Payload, untyped_handle::UntypedHandle, wire::ActivityReport};
+pub(crate) use self::{
+    limits::key_of, payload::Payload, untyped_handle::UntypedHandle, wire::ActivityReport,
+};

@@ -8,7 +8,7 @@ use super::{
     Error,
     payload::{from_hex, to_hex},
 };
-use crate::jobs::JobId;
+use crate::{ids::ShardId, jobs::JobId};
 
 /// Lets its holder end one activity, and nothing else. As text it has 64 hexadecimal digits, of
 /// which 32 are a secret from the operating system's randomness.
@@ -16,6 +16,13 @@ use crate::jobs::JobId;
 pub struct Token {
     pub(super) job: JobId,
     pub(super) secret: [u64; 2],
+}
+
+impl Token {
+    /// That of its workflow.
+    pub(crate) fn shard(self) -> ShardId {
+        self.job.shard()
+    }
 }
 
 impl fmt::Display for Token {

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     collections::VecMap,
     entity::{Activations, first_use::FirstUseBuffer},
-    remote::Endpoint,
+    remote::{Endpoint, Priority},
     runtime::{Runtime, ServiceClient, ServiceThread},
     shard::{Format, Shards},
 };
@@ -26,7 +26,7 @@ pub(crate) struct DurableEntities {
 impl DurableEntities {
     pub(crate) fn start(all: Vec<DurableDefinition>, runtime: &Runtime, shards: Shards) -> Self {
         runtime.serve(ServiceThread::Lease, || CatalogService);
-        let catalog = runtime.client(catalog_service::ADDRESS);
+        let catalog = runtime.client(catalog_service::ADDRESS).with_priority(Priority::Listing);
         let releases = shards.releases();
         let mut types = VecMap::new();
         for definition in all {

@@ -1,9 +1,23 @@
 //! Serves one connection, and bounds the time and the memory that its client can take.
 
-use std::{pin::pin, time::Duration};
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use axum::{
-    Router, body::HttpBody, extract::Request, http::header::CONTENT_LENGTH, response::Response,
+    Router,
+    body::HttpBody,
+    extract::Request,
+    http::{
+        HeaderValue,
+        header::{CONNECTION, CONTENT_LENGTH, RETRY_AFTER},
+    },
+    response::Response,
 };
 use futures_util::TryFutureExt;
 use hyper::{
@@ -55,6 +69,8 @@ const STREAM_TIMEOUT: Duration = Duration::from_secs(2);
 pub(super) struct ConnectionSettings {
     pub(super) router: Router,
     pub(super) keeps_alive: bool,
+    /// Few connections are left. One whose request is shed then makes room for another.
+    pub(super) is_crowded: Arc<AtomicBool>,
     pub(super) stopping: CancellationToken,
 }
 
@@ -111,16 +127,20 @@ pub(super) async fn serve_stream(stream: impl Stream, settings: ConnectionSettin
 /// Ends with the connection, or when an upgrade gives that to a handler.
 async fn answer_requests(
     stream: Revocable,
-    ConnectionSettings { router, keeps_alive, stopping }: &ConnectionSettings,
+    ConnectionSettings { router, keeps_alive, is_crowded, stopping }: &ConnectionSettings,
 ) -> hyper::Result<()> {
     let router = TowerToHyperService::new(router.clone());
     let is_streaming = watch::Sender::new(false);
     let service = service_fn(|request| {
         is_streaming.send_if_modified(std::mem::take);
-        router.call(request).inspect_ok(|answer| {
-            if !has_known_length(answer) {
+        router.call(request).map_ok(|mut answer| {
+            if !has_known_length(&answer) {
                 is_streaming.send_replace(true);
             }
+            if is_crowded.load(Relaxed) && answer.headers().contains_key(RETRY_AFTER) {
+                answer.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            answer
         })
     });
     let connection = http1::Builder::new()
@@ -167,7 +187,12 @@ mod tests {
 
     fn settings() -> ConnectionSettings {
         let router = Router::new().route("/", get(async || vec![0_u8; 1 << 20]));
-        ConnectionSettings { router, keeps_alive: true, stopping: CancellationToken::new() }
+        ConnectionSettings {
+            router,
+            keeps_alive: true,
+            is_crowded: Arc::default(),
+            stopping: CancellationToken::new(),
+        }
     }
 
     /// The time until the server lets go of a client that sends `request` and then does nothing.

@@ -39,6 +39,7 @@ fn routes() -> Router {
     Router::new()
         .route("/echo", get(async move |upgrade: WebSocketUpgrade| upgrade.on_upgrade(echo)))
         .route("/hourly", get(async move || hourly()))
+        .route("/busy", get(async || Problem::unavailable("too_many_requests", "it is busy")))
 }
 
 async fn serve(connections_max: usize) -> (SocketAddr, CancellationToken, JoinHandle<()>) {
@@ -72,8 +73,12 @@ async fn read_tick(client: &mut (impl AsyncRead + Unpin)) {
 /// The client's end of a connection that is served on virtual time.
 fn connect_in_memory(stopping: &CancellationToken) -> (tokio::io::DuplexStream, JoinHandle<()>) {
     let (client, server) = tokio::io::duplex(4096);
-    let settings =
-        ConnectionSettings { router: routes(), keeps_alive: true, stopping: stopping.clone() };
+    let settings = ConnectionSettings {
+        router: routes(),
+        keeps_alive: true,
+        is_crowded: Arc::default(),
+        stopping: stopping.clone(),
+    };
     (client, tokio::spawn(connection::serve_stream(server, settings)))
 }
 
@@ -102,6 +107,22 @@ async fn a_slow_probe_past_the_limit_outlasts_the_connections_that_were_silent_b
     assert_eq!(older[0].read(&mut [0]).await.unwrap(), 0);
     probe.write_all(b"GET /healthz HTTP/1.1\r\n\r\n").await.unwrap();
     assert_eq!(probe.read_u8().await.expect("the probe is answered"), b'H');
+}
+
+#[tokio::test]
+async fn a_client_that_is_refused_loses_its_connection_only_when_those_are_scarce() {
+    let (address, _stop, _served) = serve(2).await;
+    let mut clients = Vec::new();
+    for is_closed in [false, true] {
+        let mut client = TcpStream::connect(address).await.unwrap();
+        client.write_all(b"GET /busy HTTP/1.1\r\n\r\n").await.unwrap();
+        let mut head = String::new();
+        while !head.ends_with("\r\n\r\n") {
+            head.push(client.read_u8().await.unwrap().into());
+        }
+        assert_eq!(head.contains("connection: close"), is_closed, "{head}");
+        clients.push(client);
+    }
 }
 
 #[tokio::test]

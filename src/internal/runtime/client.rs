@@ -7,7 +7,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     actor::{Failure, Reason},
     codec::cbor,
-    remote::{Envelope, Place, Remotes, Target},
+    remote::{Envelope, Place, Priority, Remotes, Target},
     shard::{Directory, Format, Releases},
 };
 
@@ -20,9 +20,15 @@ pub(crate) struct ServiceClient {
     pub(crate) remotes: Remotes,
     pub(super) directory: Arc<Directory>,
     pub(super) address: Arc<str>,
+    pub(super) priority: Priority,
 }
 
 impl ServiceClient {
+    /// A client whose calls have this priority, in place of [`Priority::New`].
+    pub(crate) fn with_priority(self, priority: Priority) -> Self {
+        Self { priority, ..self }
+    }
+
     /// Sends `request` until it is answered or the ask timeout has passed. The service applies it
     /// at most once.
     pub(crate) async fn ask<R: DeserializeOwned>(
@@ -46,7 +52,12 @@ impl ServiceClient {
         let target = Target { kind: self.address.clone(), place };
         let envelope = Envelope::new(REQUEST_NAME.into(), body);
         let timeout = Some(self.ask_timeout() + extra_time);
-        let reply = self.remotes.ask_host(target, envelope, idempotency_key, timeout).await?;
+        let priority = match self.priority {
+            Priority::New if !extra_time.is_zero() => Priority::Waiting,
+            priority => priority,
+        };
+        let reply =
+            self.remotes.ask_host_as(priority, target, envelope, idempotency_key, timeout).await?;
         cbor::decode(&reply).map_err(|error| Failure::OutcomeUnknown(error.into()))
     }
 

@@ -1,6 +1,9 @@
 //! Starts a service on each shard that this node leads, and brings it its calls.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use async_trait::async_trait;
 use tokio::{
@@ -11,6 +14,7 @@ use tokio::{
 use super::{
     Admitted, LedShards, QueuedCall, ShardRuntime, deliver_to,
     driver::{AnyDriver, Input},
+    input_queue::{InputQueue, Ticket},
 };
 use crate::{
     actor::{Address, Async, AsyncActor, AsyncHandler, Ctx, Failure, Timer},
@@ -58,9 +62,14 @@ pub(super) struct Instances {
     pub(super) shards: LedShards<Instance>,
 }
 
-pub(super) enum Instance {
+pub(super) struct Instance {
+    inputs: Arc<InputQueue>,
+    runner: Runner,
+}
+
+enum Runner {
     /// Callers' windows bound what waits in the channel.
-    Task(mpsc::UnboundedSender<Input>),
+    Task(mpsc::UnboundedSender<Ticket>),
     Actor(Address<Async<DriverActor>>),
 }
 
@@ -73,15 +82,14 @@ impl Instances {
 }
 
 impl Instance {
-    /// An input that is refused is dropped, which tells whoever waits for it.
+    /// Without room the least urgent input is dropped, which tells whoever waits for it.
     fn send(&self, input: Input) {
-        match self {
-            Self::Task(inputs) => drop(inputs.send(input)),
-            Self::Actor(actor) => {
-                if let Err((Input::Call(_, mut call), reason)) = deliver_to(actor, input)
-                    && let Some(responder) = call.responder.take()
-                {
-                    responder.refuse(reason);
+        let ticket = self.inputs.push(input);
+        match &self.runner {
+            Runner::Task(tickets) => drop(tickets.send(ticket)),
+            Runner::Actor(actor) => {
+                if let Err((ticket, reason)) = deliver_to(actor, ticket) {
+                    ticket.refuse(reason);
                 }
             }
         }
@@ -103,30 +111,34 @@ impl ServiceHost for Instances {
         let runtime = shard.clone();
         let new_driver = move || new_driver(runtime.clone());
         let lease = shard.lease.clone();
-        let instance = match self.thread {
+        let runner = match self.thread {
             ServiceThread::Lease => {
-                let (sender, inputs) = mpsc::unbounded_channel();
-                lease.spawn(Box::pin(run_as_task(new_driver(), inputs)));
-                Instance::Task(sender)
+                let (sender, tickets) = mpsc::unbounded_channel();
+                lease.spawn(Box::pin(run_as_task(new_driver(), tickets)));
+                Runner::Task(sender)
             }
             ServiceThread::Scheduler(name) => {
                 let label = format!("{name}/{}", lease.shard()).into();
-                let factory = move || Async::new(DriverActor { driver: new_driver(), timer: None });
+                let has_started = AtomicBool::new(false);
+                let factory = move || {
+                    let is_restart = has_started.swap(true, Relaxed);
+                    Async::new(DriverActor { driver: new_driver(), timer: None, is_restart })
+                };
                 let actors = shard.remotes.actors();
-                Instance::Actor(actors.activate_as(label, factory, None, Arc::new(lease)))
+                Runner::Actor(actors.activate_as(label, factory, None, Arc::new(lease)))
             }
         };
         self.shards
-            .insert(&shard.lease, instance)
+            .insert(&shard.lease, Instance { inputs: Arc::default(), runner })
             .serve_own_actors_in_hand_over(self.serves_hand_over);
-        // The instance may have started, and missed a tick that came before it could be found.
+        // Its first tick comes only now that it can be found, so it misses no cause for a later one.
         self.tick(shard.lease.shard());
         Ok(())
     }
 
     fn close(&self, shard: ShardId) {
         if let Some(instance) = self.shards.remove(shard)
-            && let Instance::Actor(actor) = &**instance
+            && let Runner::Actor(actor) = &instance.runner
         {
             actor.kill();
         }
@@ -141,13 +153,13 @@ impl ServiceHost for Instances {
     }
 }
 
-async fn run_as_task(mut driver: Box<dyn AnyDriver>, mut inputs: mpsc::UnboundedReceiver<Input>) {
-    let mut next_input = inputs.recv().await;
+async fn run_as_task(mut driver: Box<dyn AnyDriver>, mut tickets: mpsc::UnboundedReceiver<Ticket>) {
+    let mut next_input = tickets.recv().await.map(Ticket::redeem);
     while let Some(input) = next_input {
         let next_tick = driver.process(input).await;
         next_input = tokio::select! {
             biased;
-            input = inputs.recv() => input,
+            ticket = tickets.recv() => ticket.map(Ticket::redeem),
             () = sleep_until_any(next_tick) => Some(Input::Tick),
         };
     }
@@ -161,15 +173,25 @@ pub(crate) async fn sleep_until_any(time: Option<Instant>) {
     }
 }
 
-pub(super) struct DriverActor {
+struct DriverActor {
     driver: Box<dyn AnyDriver>,
     /// The next tick. It is only ever brought forward, since a tick that comes early does no harm.
     timer: Option<(Instant, Timer)>,
+    /// It follows one that has panicked, so no opening of the shard gives it its first tick.
+    is_restart: bool,
 }
 
 impl AsyncActor for DriverActor {
     async fn started(&mut self, ctx: &mut Ctx<Self>) {
-        ctx.after(std::time::Duration::ZERO, Input::Tick);
+        if self.is_restart {
+            ctx.after(std::time::Duration::ZERO, Input::Tick);
+        }
+    }
+}
+
+impl AsyncHandler<Ticket> for DriverActor {
+    async fn handle(&mut self, ticket: Ticket, ctx: &mut Ctx<Self>) {
+        AsyncHandler::handle(self, ticket.redeem(), ctx).await;
     }
 }
 

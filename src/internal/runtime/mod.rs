@@ -21,6 +21,7 @@ mod driver;
 mod expiry;
 mod host;
 mod inbox;
+mod input_queue;
 mod messages;
 mod outbox;
 mod overlay;

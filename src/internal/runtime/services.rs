@@ -22,7 +22,7 @@ use crate::{
     actor::Failure,
     collections::VecMap,
     ids::{NodeName, ShardId},
-    remote::{REPEAT_WINDOW, Remotes},
+    remote::{Priority, REPEAT_WINDOW, Remotes},
     shard::{Lease, LeaseHooks, Shards, State, Table},
 };
 
@@ -83,7 +83,8 @@ impl Runtime {
 
     pub(crate) fn client(&self, address: &str) -> ServiceClient {
         let directory = self.0.shards.directory().clone();
-        ServiceClient { remotes: self.0.remotes.clone(), directory, address: address.into() }
+        let remotes = self.0.remotes.clone();
+        ServiceClient { remotes, directory, address: address.into(), priority: Priority::New }
     }
 
     pub(crate) fn led_shards(&self) -> &Arc<LedShards<Arc<ShardRuntime>>> {
@@ -127,7 +128,7 @@ impl Runtime {
         let lease = self.0.shards.roster().map_or(Duration::ZERO, |roster| roster.lease);
         let key_retentions = [REPEAT_WINDOW * 3 + lease * 6, self.0.key_retention];
         let hosts = self.hosts();
-        let inbox_client = self.client(inbox::ADDRESS);
+        let inbox_client = self.client(inbox::ADDRESS).with_priority(Priority::Begun);
         backlog::count_stored(shard, &at_open, Table::Stalls).await;
         // Each drops its handle when it has counted, since a view keeps old data on disk.
         let count = |table| {

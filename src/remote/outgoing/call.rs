@@ -8,11 +8,14 @@ use std::{
 use bytes::Bytes;
 use tokio::{sync::oneshot, time::Instant};
 
+use super::turns::Turn;
 use crate::{
     actor::{Failure, Fence, Reason},
     codec::frame::Raw,
     env::Moment,
     remote::{
+        Priority,
+        admission::LARGE_BYTES,
         batch::ReceivedCall,
         context::CallContext,
         epochs::EpochStamp,
@@ -49,6 +52,14 @@ pub(in crate::remote) struct OutgoingCall {
     may_have_run: bool,
     /// Since when it has kept its caller's shard from moving.
     blocking_since: Option<Instant>,
+    /// Only for a call that takes [turns](super::turns).
+    pub(super) large: Option<Box<LargeWrite>>,
+}
+
+pub(super) struct LargeWrite {
+    pub(super) made: Instant,
+    /// While it is in flight, and counts.
+    pub(super) turn: Option<Turn>,
 }
 
 impl OutgoingCall {
@@ -58,7 +69,10 @@ impl OutgoingCall {
         sink: ReplySink,
         fence: Option<Arc<dyn Fence>>,
     ) -> Self {
+        let takes_turns = envelope.body.len() > LARGE_BYTES
+            && envelope.request.as_ref().is_some_and(|it| it.priority != Priority::Begun);
         Self {
+            large: takes_turns.then(|| Box::new(LargeWrite { made: Instant::now(), turn: None })),
             number: 0,
             envelope,
             deadline,
@@ -78,9 +92,22 @@ impl OutgoingCall {
 
     /// What it takes of its stream's window. Plain tells take least, since many must be on their
     /// way to keep the target busy. More asks would only delay each other's replies, and more
-    /// durable tells would outrun their shard's room for uncommitted writes.
+    /// durable tells would outrun their shard's room for uncommitted writes. A wait keeps
+    /// nobody busy.
     pub(super) fn credits(&self) -> usize {
-        if self.deadline.is_some() || self.envelope.request.is_some() { 4 } else { 1 }
+        match &self.envelope.request {
+            Some(request) if request.priority == Priority::Waiting => 0,
+            None if self.deadline.is_none() => 1,
+            _ => 4,
+        }
+    }
+
+    /// It is no longer in flight.
+    pub(super) fn land(&mut self) {
+        self.in_flight = false;
+        if let Some(large) = &mut self.large {
+            large.turn = None;
+        }
     }
 
     /// For a frame in which it follows `last`. The clock is read once, into `now`, if at all.

@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::{
     ids::Term,
     remote::{
+        Priority,
         context::CallContext,
         wire::{Place, Target},
     },
@@ -47,6 +48,14 @@ impl StreamKey {
 
     pub(in crate::remote) fn relayed(self) -> Self {
         Self { hash: mix(self.hash, &[]), may_relay: false, ..self }
+    }
+
+    /// Each rank has a stream of its own, so that no call waits behind those that it comes before.
+    pub(in crate::remote) fn ranked(self, priority: Priority) -> Self {
+        match priority.rank() {
+            rank if rank == Priority::New.rank() => self,
+            rank => Self { hash: mix(self.hash, &[rank as u8]), ..self },
+        }
     }
 
     pub(in crate::remote) fn within(&self, term: Term) -> Self {

@@ -7,10 +7,12 @@ mod call;
 mod key;
 mod path;
 mod stream;
+mod turns;
 mod window;
 
 use std::{
     collections::HashMap,
+    convert::Infallible,
     hash::BuildHasherDefault,
     sync::{
         Arc,
@@ -31,7 +33,9 @@ use tokio::{
 pub(super) use self::{
     call::{OutgoingCall, ReplySink},
     key::StreamKey,
+    path::reachable_leader,
     stream::{LocalBatch, NoRoom},
+    turns::Turns,
 };
 use self::{key::KeyHasher, stream::CallStream};
 use crate::{
@@ -39,6 +43,7 @@ use crate::{
     env::{DeferredFlush, Flushable},
     membership::Liveness,
     remote::{
+        Priority,
         context::CallContext,
         wire::{CallAnswer, CallId, ReplyAddress},
     },
@@ -50,6 +55,9 @@ const GROUPS: u64 = 16;
 
 /// What all streams of a group may hold: 512 MiB for a node.
 const PARTITION_BYTES_MAX: usize = 32 * 1024 * 1024;
+
+/// What work that has begun may hold beyond that.
+const BEGUN_RESERVE_BYTES: usize = PARTITION_BYTES_MAX / 4;
 
 /// In a group that holds this much…
 const CROWDED_BYTES: usize = PARTITION_BYTES_MAX / 4;
@@ -98,10 +106,30 @@ impl StreamGroup {
         Some(output)
     }
 
-    fn is_full_for(&self, key: &StreamKey) -> bool {
-        let is_large = |id: &u64| self.streams[slot_of(*id)].bytes >= CROWDED_STREAM_BYTES_MAX;
-        self.bytes >= PARTITION_BYTES_MAX
-            || (self.bytes >= CROWDED_BYTES && self.ids.get(key).is_some_and(is_large))
+    #[inline]
+    fn is_full_for(&self, context: &CallContext, key: &StreamKey, priority: Priority) -> bool {
+        if self.bytes < stream::BYTES_MAX / 2 {
+            return false;
+        }
+        let is_crowded = self.bytes >= CROWDED_BYTES;
+        let has_no_way = || {
+            context
+                .shard_of(&key.target.place)
+                .is_some_and(|it| reachable_leader(context, it).is_none())
+        };
+        let stream_max = if is_crowded { CROWDED_STREAM_BYTES_MAX } else { usize::MAX };
+        let (group_max, stream_max) = match priority {
+            Priority::Begun if !has_no_way() => {
+                (PARTITION_BYTES_MAX + BEGUN_RESERVE_BYTES, stream_max)
+            }
+            _ if priority.gives_way() => {
+                (PARTITION_BYTES_MAX / 2, stream_max.min(stream::BYTES_MAX) / 2)
+            }
+            _ if is_crowded && has_no_way() => (PARTITION_BYTES_MAX / 2, stream_max),
+            _ => (PARTITION_BYTES_MAX, stream_max),
+        };
+        let is_large = |id: &u64| self.streams[slot_of(*id)].bytes >= stream_max;
+        self.bytes >= group_max || self.ids.get(key).is_some_and(is_large)
     }
 
     fn open(&mut self, key: &StreamKey) -> u64 {
@@ -152,7 +180,7 @@ impl OutgoingCalls {
         call: OutgoingCall,
     ) -> Result<CallId, Box<NoRoom>> {
         let mut group = self.group(key.hash);
-        if group.is_full_for(key) {
+        if group.is_full_for(&self.context, key, call.envelope.priority()) {
             return Err(Box::new(NoRoom { call, room: None }));
         }
         let stream = group.ids.get(key).copied().unwrap_or_else(|| {
@@ -188,7 +216,7 @@ impl OutgoingCalls {
         local: DeliverLocally<'_>,
         id: u64,
         mut group: MutexGuard<'a, StreamGroup>,
-        first: fn(&mut CallStream, &CallContext) -> Option<LocalBatch>,
+        first: impl FnOnce(&mut CallStream, &CallContext) -> Option<LocalBatch>,
     ) {
         let context = &*self.context;
         let mut batch = group.with(id, |stream| first(stream, context));
@@ -237,14 +265,35 @@ impl OutgoingCalls {
             let mut group = group.lock();
             let streams = std::mem::take(&mut group.streams);
             // No room is left for later calls.
-            group.bytes = PARTITION_BYTES_MAX;
+            group.bytes = PARTITION_BYTES_MAX + BEGUN_RESERVE_BYTES;
             group.ids = HashMap::default();
             streams.into_iter().for_each(|(_, stream)| stream.close(&self.context));
         }
     }
 
+    /// Sends the calls that could not be sent at once.
+    pub(super) async fn run(&self, local: DeliverLocally<'_>) -> Infallible {
+        tokio::select! {
+            biased;
+            never = self.review_streams(local) => never,
+            never = self.send_in_turns(local) => never,
+        }
+    }
+
+    async fn send_in_turns(&self, local: DeliverLocally<'_>) -> Infallible {
+        let turns = &self.context.turns;
+        loop {
+            turns.has_granted.notified().await;
+            for (id, turn) in turns.take_granted() {
+                self.send(local, id, self.group(id), |stream, it| stream.send_in_turn(it, turn));
+                tokio::task::coop::consume_budget().await;
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
     /// Moves streams on when leaders or links change, and ends waits that have run out.
-    pub(super) async fn run(&self, local: DeliverLocally<'_>) -> std::convert::Infallible {
+    async fn review_streams(&self, local: DeliverLocally<'_>) -> Infallible {
         let context = &*self.context;
         let mut leaders = context.locator.changes();
         let mut interval = REVIEW_INTERVAL;

@@ -4,7 +4,7 @@
 use super::key::StreamKey;
 use crate::{
     actor::{LeaseInfo, Reason},
-    ids::{NodeName, Term},
+    ids::{NodeName, ShardId, Term},
     remote::{context::CallContext, wire::Via},
     transport::{Lane, Link},
 };
@@ -13,6 +13,16 @@ pub(super) struct Path {
     /// `None` if the target is on this node.
     pub(super) link: Option<Link>,
     pub(super) via: Via,
+}
+
+/// The node that serves `shard`, if this one reaches it. A relay does not count, since a dead
+/// leader's claim names some too.
+pub(in crate::remote) fn reachable_leader(
+    context: &CallContext,
+    shard: ShardId,
+) -> Option<NodeName> {
+    let leader = context.locator.locate(shard).filter(|it| it.serving)?;
+    Path::to(context, &leader.node, Via::Leader(leader.term))?.destination(context)
 }
 
 impl Path {
@@ -41,6 +51,12 @@ impl Path {
         Self::to(context, &leader.node, via(leader.term))
             .or_else(|| relays.find_map(by_relay))
             .ok_or(Reason::NoLeader)
+    }
+
+    /// Where it ends. `None` if it leads to a relay.
+    pub(super) fn destination(&self, context: &CallContext) -> Option<NodeName> {
+        let node = self.link.as_ref().map_or(context.transport.identity(), Link::peer);
+        (self.via != Via::Relay).then(|| node.name.clone())
     }
 
     fn to(context: &CallContext, node: &NodeName, via: Via) -> Option<Self> {

@@ -12,6 +12,7 @@ use super::{
     call::{OutgoingCall, ReplySink},
     key::StreamKey,
     path::Path,
+    turns::{Route, TURN_MAX, Turn},
     window::CallWindow,
 };
 use crate::{
@@ -20,6 +21,8 @@ use crate::{
     env::{DeferredFlush, Flushable},
     ids::Term,
     remote::{
+        Priority,
+        admission::LARGE_BYTES,
         batch::ReceivedCall,
         context::CallContext,
         wire::{BATCH_CALLS_MAX, BatchHeader, CallAnswer, Frame, ReplyAddress, Target},
@@ -30,10 +33,13 @@ use crate::{
 /// The window: what one node may have on its way to, or in the mailbox of, one actor. A call
 /// takes one credit or several.
 const CREDITS: usize = 4096;
-const BYTES_MAX: usize = 4 * 1024 * 1024;
+pub(super) const BYTES_MAX: usize = 4 * 1024 * 1024;
 
 /// Calls share a message up to this size, which is what one of them can keep in memory.
 const BATCH_BYTES_MAX: usize = 2048;
+
+// A call that takes turns travels alone.
+const _: () = assert!(BATCH_BYTES_MAX <= LARGE_BYTES);
 
 /// A sender that waits is woken when it can send a batch.
 const CREDITS_TO_RESUME: usize = CREDITS * 3 / 4;
@@ -75,6 +81,16 @@ pub(super) struct CallStream {
     room: Option<Arc<Notify>>,
     /// Senders that were refused, and not yet told of room.
     refused: usize,
+    /// Once it has had a large write.
+    turns: Option<Box<StreamTurns>>,
+}
+
+#[derive(Default)]
+struct StreamTurns {
+    /// Where it waits for a turn.
+    queued_at: Option<Route>,
+    /// For its next call, which is about to be sent.
+    next: Option<Turn>,
 }
 
 /// A call that found no room, and what is notified when there may be some.
@@ -111,6 +127,7 @@ impl CallStream {
             deferred_by: None,
             room: None,
             refused: 0,
+            turns: None,
         }
     }
 
@@ -129,6 +146,11 @@ impl CallStream {
                 call,
                 room: Some(self.room.get_or_insert_default().clone()),
             }));
+        }
+        // A hand-over waits for the calls of the shard's own actors, so those wait for no turn.
+        call.large.take_if(|_| self.key.from_within.is_some());
+        if call.large.is_some() {
+            self.turns.get_or_insert_default();
         }
         call.enter(context);
         self.bytes += call.weight();
@@ -169,11 +191,66 @@ impl CallStream {
         self.is_stalled() && (self.is_paused || !self.path.as_ref().is_some_and(is_open))
     }
 
-    /// Whether calls are waiting that neither an answer nor a scheduler will send.
+    /// Whether calls are waiting that no answer, scheduler or turn will send.
     pub(super) fn is_stalled(&self) -> bool {
         self.in_flight == 0
             && !self.calls.is_empty()
-            && (self.is_paused || self.deferred_by.is_none())
+            && (self.is_paused || (self.deferred_by.is_none() && !self.awaits_turn()))
+    }
+
+    fn awaits_turn(&self) -> bool {
+        self.turns.as_ref().is_some_and(|turns| turns.queued_at.is_some())
+    }
+
+    /// Like [`Self::send`], with the turn that it has waited for. It keeps none that it cannot use.
+    pub(super) fn send_in_turn(&mut self, context: &CallContext, turn: Turn) -> Option<LocalBatch> {
+        let turns = self.turns.as_mut()?;
+        turns.queued_at.take_if(|route| *route == turn.route);
+        turns.next = Some(turn);
+        let batch = self.send(context);
+        self.give_up_turn();
+        batch
+    }
+
+    /// Whether the next call may be sent on the present path. If it needs a turn, it then has one.
+    #[inline]
+    fn has_turn(&mut self, context: &CallContext) -> bool {
+        let (Some(turns), Some(path)) = (&mut self.turns, &self.path) else { return true };
+        let Some(call) = self.calls.next(self.unsent_from).filter(|it| it.large.is_some()) else {
+            return true;
+        };
+        let route = (self.key.target.kind.clone(), path.destination(context));
+        turns.next.take_if(|turn| turn.route != route);
+        if turns.next.is_none() && turns.queued_at.as_ref() != Some(&route) {
+            turns.next = context.turns.take(&route, self.id, call.envelope.body.len());
+            turns.queued_at = turns.next.is_none().then_some(route);
+        }
+        turns.next.is_some()
+    }
+
+    fn give_up_turn(&mut self) {
+        if let Some(turns) = &mut self.turns {
+            turns.next = None;
+        }
+    }
+
+    /// Frees the turns of calls that only wait or are stuck, and sheds those that are too late for one.
+    fn review_turns(&mut self, context: &CallContext, now: Instant) {
+        for call in self.calls.from(0) {
+            let is_waiting = call.envelope.priority() == Priority::Waiting;
+            let is_stuck = |turn: &Turn| turn.sent.is_some_and(|sent| now >= sent + TURN_MAX);
+            if let Some(large) = &mut call.large {
+                large.turn.take_if(|turn| is_waiting || is_stuck(turn));
+            }
+        }
+        if self.awaits_turn() && self.blocked.is_none() {
+            self.fail(context, Reason::MailboxFull, |call| match (&call.large, call.deadline) {
+                (Some(large), Some(deadline)) if !call.in_flight => {
+                    context.lateness.sheds(&call.envelope.name, large.made, deadline)
+                }
+                _ => false,
+            });
+        }
     }
 
     /// Sends what can be sent. Calls for this node are returned: the caller delivers them and
@@ -197,6 +274,9 @@ impl CallStream {
             return None;
         }
         let header = self.header(context, path);
+        if !self.has_turn(context) {
+            return None;
+        }
         let unsent = self.calls.from(self.unsent_from).take(BATCH_CALLS_MAX);
         let mut bytes = None;
         let unsent = unsent.take_while(|call| {
@@ -208,6 +288,7 @@ impl CallStream {
         let mut calls = Vec::with_capacity(1);
         calls.extend(unsent.map(|call| call.to_received()));
         self.mark_sent(context, calls.len());
+        self.give_up_turn();
         self.delivering = !calls.is_empty();
         self.delivering.then(|| LocalBatch { target: self.key.target.clone(), header, calls })
     }
@@ -216,6 +297,10 @@ impl CallStream {
     fn transmit(&mut self, context: &CallContext) {
         let mut now = None;
         while self.calls.len() > self.in_flight && !self.is_paused {
+            if self.path.as_ref().is_none_or(|path| path.link.is_none()) || !self.has_turn(context)
+            {
+                return;
+            }
             let Some(path @ Path { link: Some(link), .. }) = &self.path else { return };
             let header = self.header(context, path);
             let mut count = 0;
@@ -235,7 +320,7 @@ impl CallStream {
                 }
             });
             if count == 0 || link.try_send(LinkService::Calls, self.id, message).is_err() {
-                return;
+                return self.give_up_turn();
             }
             self.mark_sent(context, count);
         }
@@ -249,6 +334,11 @@ impl CallStream {
     fn mark_sent(&mut self, context: &CallContext, count: usize) {
         for call in self.calls.from(self.unsent_from).take(count) {
             call.start_repeat_window(context);
+            if let (Some(large), Some(turns)) = (&mut call.large, &mut self.turns) {
+                large.turn = turns.next.take();
+                large.turn.as_mut().expect("it has waited for its turn").sent =
+                    Some(Instant::now());
+            }
             call.in_flight = true;
             self.in_flight += 1;
             self.unsent_from = call.number + 1;
@@ -293,7 +383,7 @@ impl CallStream {
                 if matches!(answer, CallAnswer::AskAgain) {
                     outgoing.mark_in_doubt();
                 }
-                outgoing.in_flight = false;
+                outgoing.land();
                 self.in_flight -= 1;
                 self.ended_term = Some(term);
                 self.is_paused = true;
@@ -331,6 +421,9 @@ impl CallStream {
                 self.leave_path(context, Reason::Moved);
             }
         }
+        if self.turns.is_some() {
+            self.review_turns(context, now);
+        }
         if self.in_flight == self.calls.len() && self.key.may_relay {
             return;
         }
@@ -348,7 +441,7 @@ impl CallStream {
 
     fn leave_path(&mut self, context: &CallContext, reason: Reason) {
         self.fail(context, reason, |call| call.in_flight && !call.mark_in_doubt());
-        self.calls.from(0).for_each(|call| call.in_flight = false);
+        self.calls.from(0).for_each(OutgoingCall::land);
         self.in_flight = 0;
         self.is_paused = true;
     }
@@ -374,6 +467,9 @@ impl CallStream {
         match &self.blocked {
             _ if in_flight => Failure::OutcomeUnknown(reason),
             Some((_, obstacle)) => Failure::NotDelivered(obstacle.clone()),
+            None if self.awaits_turn() && reason == Reason::Timeout => {
+                Failure::NotDelivered(Reason::MailboxFull)
+            }
             None => Failure::NotDelivered(reason),
         }
     }

@@ -29,6 +29,11 @@ impl CallWindow {
         self.0.front()
     }
 
+    /// The first call with this number or a higher one.
+    pub(super) fn next(&self, number: u64) -> Option<&OutgoingCall> {
+        self.0.get(self.position(number))
+    }
+
     pub(super) fn get(&mut self, number: u64) -> Option<&mut OutgoingCall> {
         let at = self.position(number);
         self.0.get_mut(at).filter(|call| call.number == number)

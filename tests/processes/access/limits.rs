@@ -147,7 +147,8 @@ fn past_the_limit_on_requests_work_is_refused_and_the_node_can_still_be_watched(
     let working = [(); 2].map(|()| begin(&run, job));
     until(|| (node.jobs()["busy"] == 2).then_some(()).ok_or("the jobs have not begun".into()));
 
-    assert_eq!(outcome(&mut client, "PUT /v1/cache/k", "v"), "503 too_many_requests");
+    assert_eq!(outcome(&mut client, "POST /v1/pools/jobs/run", "{}"), "503 too_many_requests");
+    assert_eq!(outcome(&mut client, "PUT /v1/cache/k", "v"), "204");
     for head in ["GET /healthz", "GET /readyz", "GET /metrics", "GET /v1/cluster"] {
         assert_eq!(outcome(&mut client, head, ""), "200");
     }
@@ -156,7 +157,7 @@ fn past_the_limit_on_requests_work_is_refused_and_the_node_can_still_be_watched(
         assert!(output.status.success(), "{command}: {output:?}");
     }
     drop(working);
-    until_it_gets(&mut client, ("GET /v1/cache/k", b""), "404 no_value");
+    until_it_gets(&mut client, ("POST /v1/pools/jobs/run", b"{}"), "200");
 }
 
 #[test]
@@ -241,8 +242,10 @@ fn a_pool_whose_calls_run_out_of_time_is_given_fewer() {
 
 #[test]
 fn a_type_whose_calls_run_out_of_time_is_given_fewer_though_each_entity_has_only_one() {
-    let mut node = Node::new("a");
-    node.configure(&[], 3);
-    node.start(&[("GREENROOM_ACTORS_ASK_TIMEOUT", "500ms")]);
-    assert_is_given_fewer(&node, |id| format!("POST /v1/entities/counter/{id}/get"), "{}");
+    let node = start(&[("GREENROOM_ACTORS_ASK_TIMEOUT", "500ms")]);
+    assert_is_given_fewer(
+        &node,
+        |id| format!("POST /v1/entities/room/{id}/play"),
+        r#"{"spin_ms": 100}"#,
+    );
 }
