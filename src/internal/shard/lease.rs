@@ -215,7 +215,6 @@ impl Lease {
     }
 
     /// Whether new work should be taken on. It leaves a quarter of the room to work that has begun.
-    #[allow(dead_code)]
     pub(crate) fn has_room_for_new_work(&self) -> bool {
         !self.0.uncommitted.is_nearly_full()
     }
