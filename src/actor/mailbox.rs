@@ -89,7 +89,8 @@ impl<T> Mailbox<T> {
     }
 
     /// Pushes `wrap(value)` if there is room. With `slack`, it may pass the capacity by that much,
-    /// and passes the line.
+    /// and passes the line. It then takes the first in line along, or a stream of such pushes would
+    /// keep the mailbox full and the line standing.
     #[inline]
     pub(super) fn try_push<V>(
         &self,
@@ -104,7 +105,16 @@ impl<T> Mailbox<T> {
         if (slack == 0 && state.has_waiters()) || !self.has_room(&state, slack) {
             return Err((value, Refused::Full));
         }
-        Ok(state.push(wrap(value)))
+        let pushed = state.push(wrap(value));
+        if slack > 0
+            && state.has_waiters()
+            && self.has_room(&state, slack)
+            && let Some(waker) = state.grant_first()
+        {
+            drop(state);
+            waker.wake();
+        }
+        Ok(pushed)
     }
 
     /// Pushes if it is this sender's turn. After [`Refused::Full`] the sender has a place in the
@@ -256,10 +266,8 @@ impl<T> Mailbox<T> {
         let mut state = self.state.lock();
         let outcome = change(&mut state);
         while self.has_room(&state, 0)
-            && let Some(waiters) = &mut state.waiters
-            && let Some((_, waker)) = waiters.waiting.pop_first()
+            && let Some(waker) = state.grant_first()
         {
-            waiters.granted += 1;
             admitted.push(waker);
         }
         self.wanted.store(state.has_waiters(), Ordering::Relaxed);
@@ -279,6 +287,14 @@ impl<T> State<T> {
         }
         self.queue.push_back(item);
         Pushed { signal: first, list: !first && !mem::replace(&mut self.listed, true) }
+    }
+
+    /// Sets room aside for the first in line.
+    fn grant_first(&mut self) -> Option<Waker> {
+        let waiters = self.waiters.as_mut()?;
+        let (_, waker) = waiters.waiting.pop_first()?;
+        waiters.granted += 1;
+        Some(waker)
     }
 
     #[inline]

@@ -100,6 +100,30 @@ async fn deliveries_pass_the_capacity_by_a_bounded_amount() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn deliveries_that_keep_a_mailbox_full_do_not_shut_out_this_nodes_senders() {
+    simulate(async |actors| {
+        let log = Log::default();
+        let a = actors.spawn(log.spec("a").mailbox(4)).await.unwrap();
+        let deliver =
+            || assert!(a.deliver((Some(Hold(millis(10), 0)), runner(&log, 0, false))).is_ok());
+        (0..20).for_each(|_| deliver());
+        let streaming = async {
+            for _ in 0..1000 {
+                sleep(millis(10)).await;
+                deliver();
+            }
+        };
+        let asking = async {
+            for sum in 1..=5 {
+                assert_eq!(a.ask(Add(1)).await, Ok(sum));
+            }
+        };
+        tokio::join!(streaming, asking);
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn nothing_runs_behind_a_shut_fence() {
     simulate(async |actors| {
         let log = Log::default();
