@@ -251,8 +251,8 @@ impl Scheduler {
         });
     }
 
-    /// Moves the window of utilisation on, and looks for a stall.
-    pub(super) fn sample(&self, now: Moment) {
+    /// Moves the window of utilisation on, and says whether it is stalled.
+    pub(super) fn sample(&self, now: Moment) -> bool {
         let mut samples = self.samples.lock();
         let busy = self.busy();
         let progress = self.progress();
@@ -268,6 +268,7 @@ impl Scheduler {
             samples.pop_front();
         }
         samples.push_back(Sample { at: now, busy, progress, stalls });
+        stalls > 0
     }
 
     fn busy(&self) -> Duration {

@@ -8,7 +8,7 @@ use std::{
     io,
     sync::{
         Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
 
@@ -33,6 +33,8 @@ pub(super) enum Affinity {
 pub(super) struct Schedulers {
     /// As many as there may ever be, and then the dedicated one.
     all: Box<[Arc<Scheduler>]>,
+    /// For each that may take actors, as of the last sample.
+    are_stalled: Box<[AtomicBool]>,
     online: AtomicUsize,
     next: AtomicUsize,
     /// `None` once they are closed.
@@ -43,6 +45,7 @@ impl Schedulers {
     pub(super) fn new(most: usize) -> Arc<Self> {
         Arc::new(Self {
             all: (0..=most).map(|_| Arc::default()).collect(),
+            are_stalled: (0..most).map(|_| false.into()).collect(),
             online: AtomicUsize::new(0),
             next: AtomicUsize::new(0),
             threads: Mutex::new(Some(Vec::new())),
@@ -60,7 +63,9 @@ impl Schedulers {
 
     /// Also those without a thread, so that one which starts later has an idle past.
     pub(super) fn sample(&self, now: Moment) {
-        self.all[..self.dedicated_index()].iter().for_each(|scheduler| scheduler.sample(now));
+        for (scheduler, is_stalled) in self.all.iter().zip(&self.are_stalled) {
+            is_stalled.store(scheduler.sample(now), Relaxed);
+        }
     }
 
     pub(super) fn resize(&self, env: &dyn Env, count: usize) -> io::Result<()> {
@@ -103,8 +108,12 @@ impl Schedulers {
         self.all.len() - 1
     }
 
+    /// Passes over those that a handler blocks, unless that is all of them.
     fn round_robin(&self) -> usize {
-        self.next.fetch_add(1, Relaxed) % self.online()
+        let online = self.online();
+        let next = || self.next.fetch_add(1, Relaxed) % online;
+        let mut turns = std::iter::repeat_with(&next).take(online);
+        turns.find(|&index| !self.are_stalled[index].load(Relaxed)).unwrap_or_else(&next)
     }
 
     fn start(&self, env: &dyn Env, index: usize, name: String) -> io::Result<()> {
@@ -269,6 +278,26 @@ mod tests {
             pools.resize("pool", 2).unwrap();
             settle().await;
             assert_eq!(spread(&actors), [4, 1]);
+        })
+        .await;
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn new_actors_keep_off_a_blocked_scheduler_until_it_runs_again() {
+        simulate(async |actors| {
+            let log = Log::default();
+            let blocked = actors.spawn(log.spec("blocked")).await.unwrap();
+            blocked.tell(run(|_, _| spend(secs(10)))).await.unwrap();
+            sleep(secs(2)).await;
+            for name in ["a", "b", "c", "d"] {
+                actors.spawn(log.spec(name)).await.unwrap();
+            }
+            assert_eq!(spread(&actors), [1, 4]);
+            sleep(secs(10)).await;
+            for name in ["e", "f"] {
+                actors.spawn(log.spec(name)).await.unwrap();
+            }
+            assert_eq!(spread(&actors), [2, 5]);
         })
         .await;
     }
