@@ -59,18 +59,9 @@ impl<S: Source> ResourcePool<S> {
     /// If the queue is full, the pool's timeout passes, or the source fails.
     pub async fn get(&self) -> Result<Checkout<S>, CheckoutError> {
         let PoolState { settings, limiter, monitor, .. } = &*self.0;
-        let name = || settings.name.clone();
         let began = Instant::now();
         let deadline = began + settings.timeout;
-        let refuse = |error| {
-            limiter.state().status.refusals += 1;
-            Err(error)
-        };
-        let permit = match timeout_at(deadline, limiter.enter()).await {
-            Ok(Some(permit)) => permit,
-            Ok(None) => return refuse(CheckoutError::QueueFull(name())),
-            Err(_) => return refuse(CheckoutError::Busy(name())),
-        };
+        let permit = self.enter(limiter, deadline).await?;
         let waited = began.elapsed();
         let cause = match timeout_at(deadline, self.borrow()).await {
             Ok(Ok(item)) => {
@@ -79,12 +70,14 @@ impl<S: Source> ResourcePool<S> {
             }
             Ok(Err(cause)) => cause,
             // The queue took most of the time, so the source is not to blame.
-            Err(_) if waited > settings.timeout / 2 => return refuse(CheckoutError::Busy(name())),
+            Err(_) if waited > settings.timeout / 2 => {
+                return Err(self.refusal(CheckoutError::Busy));
+            }
             Err(_) => format!("no answer within {:?}", settings.timeout).into(),
         };
         limiter.state().status.failures += 1;
         monitor.suspect();
-        Err(CheckoutError::Failed { name: name(), cause })
+        Err(CheckoutError::Failed { name: settings.name.clone(), cause })
     }
 
     /// Sets how many resources it lends at once. Loans beyond a smaller size run to their end.
@@ -112,10 +105,41 @@ impl<S: Source> ResourcePool<S> {
         Status { health: self.0.monitor.health(), ..status }
     }
 
+    /// A line before this pool's own, which lets only so many into that at once that others still
+    /// find a place there, and soon get their turn.
+    pub(super) fn side_line(&self) -> Arc<Limiter> {
+        let ResourceSettings { max, queue, .. } = self.0.settings;
+        let line = Limiter::new(self.0.limiter.env.clone(), &self.0.settings);
+        line.resize(max.min(queue / 2).max(1));
+        line
+    }
+
+    /// Like [`Self::get`], by way of a [`Self::side_line`].
+    pub(super) async fn get_behind(
+        &self,
+        line: &Arc<Limiter>,
+    ) -> Result<Checkout<S>, CheckoutError> {
+        let _place = self.enter(line, Instant::now() + self.0.settings.timeout).await?;
+        self.get().await
+    }
+
     /// The callers that hold or await a resource, divided by the size.
     pub(super) fn crowding(&self) -> f64 {
         let status = &self.0.limiter.state().status;
         (status.in_use + status.waiting) as f64 / status.size as f64
+    }
+
+    async fn enter(&self, line: &Arc<Limiter>, deadline: Instant) -> Result<Permit, CheckoutError> {
+        match timeout_at(deadline, line.enter()).await {
+            Ok(Some(permit)) => Ok(permit),
+            Ok(None) => Err(self.refusal(CheckoutError::QueueFull)),
+            Err(_) => Err(self.refusal(CheckoutError::Busy)),
+        }
+    }
+
+    fn refusal(&self, error: fn(String) -> CheckoutError) -> CheckoutError {
+        self.0.limiter.state().status.refusals += 1;
+        error(self.0.settings.name.clone())
     }
 
     /// Polls the source within the host's runtime, because a database driver spawns a task for each

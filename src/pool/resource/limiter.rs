@@ -11,7 +11,7 @@ use super::{Status, spec::ResourceSettings};
 use crate::env::{Moment, SharedEnv};
 
 pub(super) struct Limiter {
-    env: SharedEnv,
+    pub(super) env: SharedEnv,
     queue: usize,
     semaphore: Semaphore,
     state: Mutex<LimiterState>,

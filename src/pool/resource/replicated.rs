@@ -8,13 +8,15 @@ use std::{
     },
 };
 
-use super::{Checkout, CheckoutError, ResourcePool, Source};
+use super::{Checkout, CheckoutError, ResourcePool, Source, limiter::Limiter};
 
 /// The pools of a primary and of its read replicas. Clones share them.
 pub struct Replicated<S> {
     primary: ResourcePool<S>,
     replicas: Arc<[ResourcePool<S>]>,
     spares_primary: bool,
+    /// Where reads wait for the primary while no replica works, so that writes pass them.
+    displaced_reads: Arc<Limiter>,
     /// Spreads reads over replicas that are equally crowded.
     turn: Arc<AtomicUsize>,
 }
@@ -26,7 +28,8 @@ impl<S: Source> Replicated<S> {
         replicas: impl IntoIterator<Item = ResourcePool<S>>,
     ) -> Self {
         let replicas = replicas.into_iter().collect();
-        Self { primary, replicas, spares_primary: false, turn: Arc::default() }
+        let displaced_reads = primary.side_line();
+        Self { primary, replicas, spares_primary: false, displaced_reads, turn: Arc::default() }
     }
 
     /// Reads fail while no replica works, instead of going to the primary.
@@ -69,7 +72,8 @@ impl<S: Source> Replicated<S> {
         }
         match last_error {
             Some(error) if self.spares_primary => Err(error),
-            _ => self.primary.get().await,
+            Some(_) => self.primary.get_behind(&self.displaced_reads).await,
+            None => self.primary.get().await,
         }
     }
 
@@ -88,6 +92,7 @@ impl<S> Clone for Replicated<S> {
             primary: self.primary.clone(),
             replicas: self.replicas.clone(),
             spares_primary: self.spares_primary,
+            displaced_reads: self.displaced_reads.clone(),
             turn: self.turn.clone(),
         }
     }

@@ -307,6 +307,31 @@ async fn reads_that_are_too_many_for_the_replicas_leave_the_primary_to_the_write
     .await;
 }
 
+#[tokio::test(start_paused = true)]
+async fn reads_that_have_lost_their_replicas_do_not_crowd_out_the_writes() {
+    simulate(async |actors| {
+        let resources = Resources::new(&actors);
+        let ([_, east, west], database) = database(&resources);
+        east.turn(Mood::Down);
+        west.turn(Mood::Down);
+        sleep(secs(2)).await;
+        let read = async |_| {
+            let held = database.read().await;
+            sleep(millis(100)).await;
+            held.is_ok()
+        };
+        let write = async {
+            sleep(millis(50)).await;
+            let began = Instant::now();
+            database.write().await.map(|_| began.elapsed())
+        };
+        let (reads, waited) = tokio::join!(join_all((0..2000).map(read)), write);
+        assert!(waited.unwrap() <= millis(200));
+        assert!(reads.into_iter().filter(|is_ok| *is_ok).count() >= 100);
+    })
+    .await;
+}
+
 #[tokio::test]
 async fn a_task_that_a_source_spawns_outlives_the_callers_runtime() {
     struct Spawner;
