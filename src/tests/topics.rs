@@ -147,6 +147,62 @@ fn on_a_full_link_publish_waits_and_publish_now_skips_and_says_so() {
 }
 
 #[test]
+fn a_topic_that_fills_a_link_costs_a_quiet_one_nothing() {
+    let (mut cluster, _) = cluster(4, 2);
+    let _flooded = cluster.subscribe(1, "flood");
+    let mut quiet = cluster.subscribe(1, "quiet");
+    cluster.on(0, async |node| {
+        let noise = Bytes::from(vec![0; 10_000]);
+        for n in 0..5_u64 {
+            (0..300).for_each(|_| node.topic("flood").publish_now(&noise).unwrap());
+            node.topic("quiet").publish_now(&n).unwrap();
+            tokio::time::sleep(millis(100)).await;
+        }
+    });
+    assert!(cluster.topics(0).skipped > 500);
+    assert_eq!(unread(&mut quiet), [0, 1, 2, 3, 4].map(Ok));
+}
+
+#[test]
+fn a_node_behind_a_slow_link_does_not_hold_the_others_to_its_pace() {
+    const COUNT: u64 = 1200;
+    let (mut cluster, _) = cluster(4, 3);
+    let topic = |node: &Node| node.topic::<(u64, Bytes)>("t");
+    let [quick, slow] = [1, 2].map(|node| {
+        let subscription =
+            cluster.on(node, async move |node| topic(&node).subscribe().await.unwrap());
+        cluster.spawn(node, async |_| {
+            let mut numbers = subscription.map(|it| it.map(|(n, _)| n));
+            let mut heard = 0;
+            let mut missed = 0;
+            while heard + missed < COUNT {
+                match numbers.next().await.unwrap() {
+                    Ok(_) => heard += 1,
+                    Err(Gap::Missed(count)) => missed += count,
+                    Err(gap) => panic!("{gap}"),
+                }
+            }
+            missed
+        })
+    });
+    cluster.delay(0, 2, millis(300));
+    let waited = cluster.on(0, async move |node| {
+        let padding = Bytes::from(vec![0; 100_000]);
+        let mut waited = Duration::ZERO;
+        for n in 0..COUNT {
+            let began = Instant::now();
+            topic(&node).publish(&(n, padding.clone())).await.unwrap();
+            waited += began.elapsed();
+            tokio::time::sleep(millis(2)).await;
+        }
+        waited
+    });
+    assert!(waited <= secs(2), "{waited:?}");
+    assert_eq!(cluster.join(quick), 0);
+    assert!(cluster.join(slow) > 0);
+}
+
+#[test]
 fn a_crashed_subscriber_is_forgotten_and_a_restarted_publisher_is_told_again() {
     let (mut cluster, _) = cluster(5, 3);
     let mut stays = cluster.subscribe(1, "t");

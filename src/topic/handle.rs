@@ -60,7 +60,8 @@ impl<M: Serialize> Topic<M> {
     ///
     /// It never waits for a subscriber. It waits up to a second for room on a full link; after
     /// that, or if the future is dropped, the subscribers behind that link are told
-    /// [`Gap::Missed`](super::Gap::Missed).
+    /// [`Gap::Missed`](super::Gap::Missed). It does not wait for a link that has kept filling for a
+    /// second while another node's subscribers keep up.
     ///
     /// # Errors
     /// If the name or the message is unfit, or the node has stopped. Nobody gets the message.

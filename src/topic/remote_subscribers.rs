@@ -12,6 +12,7 @@ use std::{
 use bytes::Bytes;
 use futures_util::future::select_all;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
@@ -27,6 +28,15 @@ use crate::{
 
 /// Longer than a silent link takes to become suspect, so a dead peer holds a publisher up once.
 const ROOM_WAIT: Duration = Duration::from_secs(1);
+
+/// A topic that has sent no more than this lately passes a link that others have filled…
+const QUIET_BYTES: usize = 16 * 1024;
+
+/// …where "lately" is since the link last took this much in the ordinary way…
+const RECENT_BYTES: usize = 2 * 1024 * 1024;
+
+/// …and topics are told apart as so many groups. That bounds what passes at 4 MiB.
+const TOPIC_GROUPS: usize = 256;
 
 /// Bounds what is remembered of any number of topics. Two that share a hash cost at most a needless
 /// gap.
@@ -58,6 +68,25 @@ struct Peer {
     knows_total: bool,
     /// The peer has confirmed that all of them have arrived.
     is_complete: bool,
+    /// The bytes that were sent lately, by group of topics.
+    recent: Box<[usize; TOPIC_GROUPS]>,
+    /// Those of them that the link had room for.
+    recent_total: usize,
+    congestion: Option<Congestion>,
+}
+
+/// A time in which a link was full again and again.
+#[derive(Clone, Copy)]
+struct Congestion {
+    since: Instant,
+    last: Instant,
+}
+
+impl Congestion {
+    /// A publisher that has waited its full time finds the link full again a little after that.
+    fn goes_on(&self, now: Instant) -> bool {
+        now - self.last < 2 * ROOM_WAIT
+    }
 }
 
 impl RemoteSubscribers {
@@ -73,6 +102,9 @@ impl RemoteSubscribers {
             frames: 0,
             knows_total: false,
             is_complete: false,
+            recent: Box::new([0; TOPIC_GROUPS]),
+            recent_total: 0,
+            congestion: None,
         });
         for topic in &change.ended {
             peer.topics.remove(topic);
@@ -131,8 +163,25 @@ impl RemoteSubscribers {
     fn offer(&mut self, link: &Link, topic: &Arc<str>, publication: &Bytes) -> bool {
         let Some(peer) = self.interested(link, topic) else { return true };
         let sent = peer.report_gap(topic).and_then(|()| peer.send(topic, publication.clone()));
+        let is_full = sent == Err(SendError::Full);
+        if is_full {
+            let now = Instant::now();
+            let since = peer.congestion.filter(|it| it.goes_on(now)).map_or(now, |it| it.since);
+            peer.congestion = Some(Congestion { since, last: now });
+        }
         self.sent += u64::from(sent.is_ok());
-        sent != Err(SendError::Full)
+        !is_full
+    }
+
+    /// Whether a publisher of `topic` should wait for room on `link`. Not for one that stays behind
+    /// while another node keeps up, since that node would be held to its pace.
+    fn is_worth_waiting_for(&self, link: &Link, topic: &str) -> bool {
+        let now = Instant::now();
+        let congestion = |peer: &Peer| peer.congestion.filter(|it| it.goes_on(now));
+        let keeps_up = |peer: &Peer| peer.topics.contains(topic) && congestion(peer).is_none();
+        let own = self.peers.get(&link.id()).and_then(congestion);
+        let lags = own.is_some_and(|it| now - it.since >= ROOM_WAIT);
+        !(link.is_suspect() || (lags && self.peers.values().any(keeps_up)))
     }
 
     fn skip(&mut self, link: &Link, topic: &Arc<str>) {
@@ -158,7 +207,23 @@ impl Peer {
 
     /// A flow for each topic keeps its order, and keeps its large messages out of others' way.
     fn send(&mut self, topic: &str, frame: Bytes) -> Result<(), SendError> {
-        self.link.try_send(LinkService::Topics, xxh3_64(topic.as_bytes()), frame)?;
+        let flow = xxh3_64(topic.as_bytes());
+        let group = (flow % TOPIC_GROUPS as u64) as usize;
+        let bytes = frame.len();
+        let is_quiet = self.recent[group] + bytes <= QUIET_BYTES;
+        let spare = is_quiet.then(|| frame.clone());
+        match (self.link.try_send(LinkService::Topics, flow, frame), spare) {
+            (Ok(()), _) => self.recent_total += bytes,
+            (Err(SendError::Full), Some(frame)) => {
+                self.link.answer(LinkService::Topics, flow, frame)
+            }
+            (Err(error), _) => return Err(error),
+        }
+        if self.recent_total >= RECENT_BYTES {
+            self.recent.fill(0);
+            self.recent_total = 0;
+        }
+        self.recent[group] += bytes;
         self.frames += 1;
         Ok(())
     }
@@ -199,12 +264,17 @@ impl<'a> Unsent<'a> {
 
     pub(super) async fn send_when_there_is_room(mut self) {
         let sending = async {
-            while self.full.iter().any(|link| !link.is_suspect()) {
+            while self.is_worth_waiting() {
                 select_all(self.full.iter().map(|link| Box::pin(link.room()))).await;
                 self.offer();
             }
         };
         let _ = tokio::time::timeout(ROOM_WAIT, sending).await;
+    }
+
+    fn is_worth_waiting(&self) -> bool {
+        let remote_subscribers = self.remote_subscribers.lock();
+        self.full.iter().any(|link| remote_subscribers.is_worth_waiting_for(link, self.topic))
     }
 
     fn offer(&mut self) {
