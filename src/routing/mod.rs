@@ -13,6 +13,7 @@ mod handle;
 mod health;
 mod health_check;
 mod monitor;
+mod recent_keys;
 mod selection;
 mod spec;
 mod status;

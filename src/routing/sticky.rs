@@ -13,7 +13,6 @@ use std::{
 };
 
 use futures_util::future::try_join_all;
-use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::{
     sync::watch,
@@ -23,6 +22,7 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use super::{
     choice::{Candidate, HealthEpoch, PoolId},
+    recent_keys::{KEY_BITS, RecentKeys, route_of},
     wire::{ANSWER_TIMEOUT, ClaimKey},
 };
 use crate::{
@@ -45,16 +45,24 @@ pub(super) struct StickyKeys {
     actors: Actors,
     transport: Transport,
     /// The stamps of the keys that this node serves.
-    held: Mutex<LruCache<u128, u64>>,
+    held: Mutex<RecentKeys<u64>>,
     known: Mutex<KeyLocations>,
 }
 
 struct KeyLocations {
-    places: LruCache<u128, KeyLocation>,
+    places: RecentKeys<KeyLocation>,
     /// Each one's sender is dropped when the look-up ends.
     lookups: VecMap<u128, watch::Receiver<()>>,
     /// Paces look-ups while they fail.
     retries: Retries,
+}
+
+impl KeyLocations {
+    /// A route gets a place only while it has fewer than are free, so some are always left.
+    fn has_room_to_look_up(&self, key: u128) -> bool {
+        let own = self.lookups.keys().filter(|other| route_of(**other) == route_of(key)).count();
+        own + self.lookups.len() < LOOKUPS_MAX
+    }
 }
 
 struct KeyLocation {
@@ -66,20 +74,21 @@ struct KeyLocation {
 impl StickyKeys {
     pub(super) fn new(actors: Actors, transport: Transport) -> Self {
         let retries = Backoff::BRIEF.retries(actors.env().random());
-        let known = KeyLocations { places: LruCache::unbounded(), lookups: VecMap::new(), retries };
+        let known =
+            KeyLocations { places: RecentKeys::new(KEYS_MAX), lookups: VecMap::new(), retries };
         Self {
             actors,
             transport,
-            held: Mutex::new(LruCache::unbounded()),
+            held: Mutex::new(RecentKeys::new(KEYS_MAX)),
             known: Mutex::new(known),
         }
     }
 
     pub(super) fn claim(&self, ClaimKey { key, stamp }: ClaimKey) -> Option<u64> {
         let mut held = self.held.lock();
-        let before = held.peek(&key).copied();
+        let before = held.peek(key).copied();
         if let Some(stamp) = stamp {
-            remember(&mut held, key, stamp.max(before.unwrap_or_default()));
+            held.put(key, stamp.max(before.unwrap_or_default()));
         }
         before.max(stamp)
     }
@@ -96,14 +105,14 @@ impl StickyKeys {
     ) -> Result<PoolId, Option<watch::Receiver<()>>> {
         let key = identify(&candidates[0].pool_id.pool, capabilities, key);
         let known = &mut *self.known.lock();
-        let found = known.places.get(&key).and_then(|place| {
+        let found = known.places.get(key).and_then(|place| {
             let is_it = |it: &&&Candidate| it.pool_id.node == place.node && it.epoch == place.epoch;
             Some((candidates.iter().find(is_it)?.pool_id.clone(), place.found))
         });
         if found.as_ref().is_none_or(|(_, found)| found.elapsed() >= REFRESH_INTERVAL)
             && may_look_up
-            && known.lookups.len() < LOOKUPS_MAX
             && !known.lookups.contains_key(&key)
+            && known.has_room_to_look_up(key)
         {
             let (running, lookup) = watch::channel(());
             known.lookups.insert(key, lookup);
@@ -136,7 +145,7 @@ impl StickyKeys {
         known.lookups.remove(&key);
         if let Some(place) = place {
             known.retries.reset();
-            remember(&mut known.places, key, place);
+            known.places.put(key, place);
         }
     }
 
@@ -169,24 +178,36 @@ impl StickyKeys {
     }
 }
 
-/// A bounded `LruCache` would take all its memory at once, on nodes that never route too.
-fn remember<T>(keys: &mut LruCache<u128, T>, key: u128, value: T) {
-    keys.put(key, value);
-    if keys.len() > KEYS_MAX {
-        keys.pop_lru();
-    }
-}
-
-/// Routes that differ in their candidates must not take keys from each other.
+/// Routes that differ in their candidates must not take keys from each other. The highest bits are
+/// those of the route alone, for [`route_of`].
 fn identify(pool: &str, capabilities: &BTreeSet<String>, key: &str) -> u128 {
     let mut hasher = Xxh3Default::new();
-    for part in [key, pool].into_iter().chain(capabilities.iter().map(String::as_str)) {
+    for part in [pool].into_iter().chain(capabilities.iter().map(String::as_str)) {
         hasher.update(&(part.len() as u64).to_le_bytes());
         hasher.update(part.as_bytes());
     }
-    hasher.digest128()
+    let route = hasher.digest();
+    hasher.update(key.as_bytes());
+    u128::from(route as u32) << KEY_BITS | hasher.digest128() >> (u128::BITS - KEY_BITS)
 }
 
 fn affinity(key: u128, node: &NodeName) -> u64 {
     xxh3_64(&[&key.to_le_bytes()[..], node.as_str().as_bytes()].concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_one_routes_keys_displaces_only_its_own() {
+        let key = |pool, number: u32| identify(pool, &BTreeSet::new(), &number.to_string());
+        let mut keys = RecentKeys::new(100);
+        (0..10).for_each(|number| keys.put(key("quiet", number), ()));
+        (0..1000).for_each(|number| keys.put(key("flooded", number), ()));
+        let kept =
+            |pool| (0..1000).filter(|&it| keys.peek(key(pool, it)).is_some()).collect::<Vec<_>>();
+        assert_eq!(kept("quiet"), Vec::from_iter(0..10));
+        assert_eq!(kept("flooded"), Vec::from_iter(910..1000));
+    }
 }

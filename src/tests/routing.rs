@@ -386,6 +386,22 @@ fn a_sticky_key_moves_only_when_its_node_goes() {
 }
 
 #[test]
+fn a_flood_of_new_sticky_keys_on_one_route_does_not_hold_up_those_of_another() {
+    let (mut cluster, controls) = cluster_at(8, 3, &[]);
+    controls.start_pool(&mut cluster, 0, "till");
+    let flooded = router(&mut cluster, 0, by_id()).address();
+    let quiet = Route::new("till").sticky(|Serve(id): &Serve| id.to_string());
+    let quiet = router(&mut cluster, 0, quiet).address();
+    cluster.run_for(secs(3));
+    cluster.delay(0, 2, millis(200));
+    let answer = cluster.on(0, async move |_| {
+        (0..2000).for_each(|id| _ = flooded.try_tell(Serve(id)));
+        quiet.ask_within(Serve(0), millis(100)).await.map_err(|error| error.map_message(drop))
+    });
+    assert_eq!(answer, Ok(0));
+}
+
+#[test]
 fn routers_that_were_parted_agree_on_sticky_keys_again() {
     let (mut cluster, _) = cluster_at(9, 3, &[]);
     let routers = [0, 1].map(|node| router(&mut cluster, node, by_id()));
