@@ -1,7 +1,7 @@
 //! Durable entities of 100 B on three processes: memory, restart and disk, by the number of
-//! entities. Exits 1 if a figure misses its goal. It needs Linux.
+//! entities; and one process under a memory limit. Exits 1 if a figure misses its goal. It needs Linux.
 //!
-//! `cargo bench --bench entities -- [ENTITIES ...]`
+//! `cargo bench --bench entities -- [ENTITIES ...] [limit]`
 //!
 //! The nodes are this program. Each makes its own share of the calls, so that HTTP costs nothing.
 
@@ -22,9 +22,9 @@ use futures_util::{StreamExt, stream};
 use greenroom::{
     Node,
     actix::Message,
-    actor::{Async, AsyncActor, AsyncHandler, Ctx},
+    actor::{Async, AsyncActor, AsyncHandler, CallError, Ctx},
     cli::App,
-    entity::{Command, Durable, Effects, State},
+    entity::{Command, Durable, Effects, ShardedSpec, State},
     pool::PoolSpec,
     remote::Protocol,
 };
@@ -47,6 +47,8 @@ const UPDATING: Duration = Duration::from_secs(200);
 
 /// Short, so that few of the entities are active at any time.
 const IDLE: Duration = Duration::from_secs(1);
+
+const MEMORY_LIMIT: u64 = 150 * 1024 * 1024;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Item {
@@ -99,12 +101,57 @@ impl AsyncHandler<Visit> for Visitor {
     }
 }
 
+/// A sharded actor whose state is in memory only.
+struct Room(Vec<u8>);
+
+/// Grows the room to so many bytes.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype("()")]
+struct Enter(usize);
+
+impl AsyncActor for Room {}
+
+impl AsyncHandler<Enter> for Room {
+    async fn handle(&mut self, Enter(bytes): Enter, _: &mut Ctx<Self>) {
+        self.0.resize(bytes, 1);
+    }
+}
+
+/// Enters a range of rooms. Replies with how many let it in; the others must be refused.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(u64)]
+struct Tour {
+    from: u64,
+    to: u64,
+    bytes: usize,
+}
+
+impl AsyncHandler<Tour> for Visitor {
+    async fn handle(&mut self, tour: Tour, _: &mut Ctx<Self>) -> u64 {
+        let calls = (tour.from..tour.to)
+            .map(|n| self.0.sharded::<Async<Room>>(&n.to_string()).ask(Enter(tour.bytes)));
+        let replies = stream::iter(calls).buffer_unordered(CALLERS);
+        let count = async |count, reply| match reply {
+            Ok(()) => count + 1,
+            Err(CallError::NotDelivered(..)) => count,
+            Err(unknown) => panic!("{unknown}"),
+        };
+        replies.fold(0, count).await
+    }
+}
+
 fn run_node() -> ExitCode {
     let items =
         || Durable::<Item>::named("item").command::<Advance>("advance").passivate_after(IDLE);
-    let visitors = || Protocol::<Async<Visitor>>::new("visitor").message::<Visit>("visit");
+    let visitors = || {
+        Protocol::<Async<Visitor>>::new("visitor").message::<Visit>("visit").message::<Tour>("tour")
+    };
+    let rooms = || {
+        let protocol = Protocol::new("room").message::<Enter>("enter");
+        ShardedSpec::new(protocol, |_| Async::new(Room(Vec::new())))
+    };
     App::new("entities", "0")
-        .hosts(move |node| node.entity(items()).protocol(visitors()))
+        .hosts(move |node| node.entity(items()).sharded(rooms()).protocol(visitors()))
         .hosts(|node| {
             node.on_start(async |node| {
                 let own = node.clone();
@@ -210,6 +257,31 @@ fn measure(options: &Options, entities: u64) -> Vec<Figure> {
     figures
 }
 
+/// Enters distinct rooms of `bytes` each for a minute, on one node with a memory limit.
+fn measure_limit(options: &Options, bytes: usize) -> Vec<Figure> {
+    let limit = MEMORY_LIMIT.to_string();
+    let cluster = Cluster::start(1, &[("GREENROOM_ARCHITECT_MEMORY_LIMIT", &limit)]);
+    let span = options.pick(Duration::from_secs(60), Duration::from_millis(100));
+    let mut called = 0;
+    let mut entered = 0;
+    let samples = watching(&cluster, || {
+        let mut client = cluster.nodes[0].client();
+        let start = Instant::now();
+        while start.elapsed() < span {
+            let tour = Tour { from: called, to: called + SLICE, bytes };
+            let tour = serde_json::to_string(&tour).unwrap();
+            entered += client.json("POST /v1/pools/visitors/tour", &tour).as_u64().unwrap();
+            called += SLICE;
+        }
+    });
+    vec![
+        Figure::new("most memory", peak(&samples, 0), "MB").at_most(MEMORY_LIMIT as f64 / 1e6),
+        Figure::new("most actors", peak(&samples, 1), ""),
+        Figure::new("rooms started", entered as f64, ""),
+        Figure::new("calls refused", (called - entered) as f64, ""),
+    ]
+}
+
 fn main() -> ExitCode {
     if shared::is_node() {
         return run_node();
@@ -220,13 +292,18 @@ fn main() -> ExitCode {
         let size = name.parse().ok().filter(|&size| size > 0);
         size.unwrap_or_else(|| refuse(&format!("{name:?} is no number of entities")))
     };
-    let mut sizes: Vec<u64> = options.names.iter().map(size).collect();
-    if sizes.is_empty() {
+    let mut sizes: Vec<u64> = options.names.iter().filter(|it| *it != "limit").map(size).collect();
+    if options.names.is_empty() {
         sizes = options.pick(vec![100_000, 1_000_000], vec![200]);
     }
     let mut report = Report::new(&options);
     for entities in sizes {
         report.add(&number(entities as f64), measure(&options, entities));
+    }
+    if options.names.is_empty() || options.names.iter().any(|it| it == "limit") {
+        for (scene, bytes) in [("limit, empty rooms", 0), ("limit, rooms of 1 MB", 1_000_000)] {
+            report.add(scene, measure_limit(&options, bytes));
+        }
     }
     report.end()
 }

@@ -265,6 +265,13 @@ impl<A: Actor> Address<A> {
         }
     }
 
+    /// Like [`Self::passivate`], before its idle time. Its fence is told if it does stop.
+    pub(crate) fn shed(&self) {
+        if let Some(cell) = self.cell() {
+            cell.control.signal(signals::PASSIVATE | signals::EARLY);
+        }
+    }
+
     /// Lets the work in progress finish, calls `hook` on the state, runs the stop hooks, and closes
     /// the mailbox with `Moved`. If there is no state, because the actor has failed or misses
     /// `stop_timeout`, `hook` is dropped.

@@ -134,6 +134,9 @@ pub enum Reason {
     /// The call needs a type, a message or a stored version that not every node's release has yet.
     #[error("waiting for an upgrade: {0}")]
     AwaitsUpgrade(String),
+    /// The actor is not running, and its node has no memory to start it.
+    #[error("the actor's node has no memory for another actor")]
+    MemoryFull,
 }
 
 impl From<crate::codec::Error> for Reason {
@@ -160,6 +163,7 @@ impl Reason {
             Self::Unreadable(_) => "unreadable",
             Self::Unavailable(_) => "unavailable",
             Self::AwaitsUpgrade(_) => "awaits_upgrade",
+            Self::MemoryFull => "memory_full",
         }
     }
 }

@@ -89,7 +89,8 @@ pub(super) struct PumpState {
     pub(super) has_pump: bool,
     /// The turn ended with work left.
     pub(super) cut_short: bool,
-    pub(super) may_passivate: bool,
+    /// Which of `PASSIVATE` and `EARLY` were raised for this turn.
+    pub(super) passivation: u8,
     /// A worker has a job.
     pub(super) is_busy: bool,
     /// A worker found no job in this turn, so its pool may wake it for one.
@@ -161,8 +162,9 @@ impl LocalCell {
                 self.serve(work, actor, ctx, cx);
                 let is_idle =
                     work.taken == 0 && !work.cut_short && work.in_flight.replies.len() == 0;
-                if std::mem::take(&mut work.may_passivate) && is_idle {
-                    self.control.request(StopRequest::Restart);
+                let passivation = std::mem::take(&mut work.passivation);
+                if passivation != 0 && is_idle {
+                    self.passivate(passivation & signals::EARLY != 0);
                 }
             }
             Stage::Finishing if work.in_flight.replies.len() > 0 => {}
@@ -175,6 +177,14 @@ impl LocalCell {
                 ctx.stop();
             }
             Stage::Stopping => {}
+        }
+    }
+
+    #[cold]
+    fn passivate(&self, is_early: bool) {
+        self.control.request(StopRequest::Restart);
+        if is_early && let Role::Activation(fence) = &self.role {
+            fence.count_shed();
         }
     }
 

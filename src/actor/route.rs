@@ -50,6 +50,15 @@ pub(crate) trait Fence: Send + Sync {
     fn lease_info(&self) -> Option<LeaseInfo> {
         None
     }
+
+    /// Asked once, before the factory first runs. After an error the activation ends, and its
+    /// messages are refused with that reason.
+    fn admit(&self) -> Result<(), Reason> {
+        Ok(())
+    }
+
+    /// An instance is stopping because it was [shed](super::Address::shed).
+    fn count_shed(&self) {}
 }
 
 /// The lease under which an activation runs.

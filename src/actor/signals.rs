@@ -12,6 +12,8 @@ pub(super) const CONTROL: u8 = 4;
 pub(super) const AGAIN: u8 = 8;
 /// An activation is to stop, if it has nothing to do in this turn.
 pub(super) const PASSIVATE: u8 = 16;
+/// With `PASSIVATE`: that is before its own idle time, and is to be counted.
+pub(super) const EARLY: u8 = 32;
 
 /// Not zero exactly while the actor is in a run queue, or has ended.
 pub(super) struct Signals(AtomicU8);

@@ -61,7 +61,8 @@ pub struct Config {
     /// The share of the available memory from which a node frees some: 0.8.
     pub memory: f64,
     /// The memory that the process should stay within, if that is less than the machine and its
-    /// control groups allow. The default, 0, sets none.
+    /// control groups allow. The default, 0, sets none. Near it, new sharded actors and entities
+    /// replace the idlest, or are refused.
     #[serde(with = "size")]
     pub memory_limit: u64,
     /// The most actors that a node should have: 500,000.

@@ -29,5 +29,6 @@ pub use self::{
     provision::{Provision, Provisioner},
 };
 pub(crate) use self::{
-    actor::Architect, context::ArchitectContext, log::DecisionLog, provision::AnyProvisioner,
+    actor::Architect, context::ArchitectContext, local::guard_memory, log::DecisionLog,
+    provision::AnyProvisioner,
 };

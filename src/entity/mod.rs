@@ -10,6 +10,7 @@ mod activations;
 mod durable;
 mod first_use;
 mod hand_over;
+mod memory;
 mod packing;
 mod registry;
 mod remembered;
@@ -20,6 +21,7 @@ mod unfinished_moves;
 pub(crate) use self::{
     activations::{Activations, Load, ShardedDefinition},
     durable::{DurableDefinition, DurableEntities, ReplicaReader},
+    memory::{ACTOR_BYTES, MemoryBudget, MemoryLimits, RESERVE_DIVISOR},
     registry::ShardedActors,
 };
 pub use self::{

@@ -6,9 +6,10 @@ use async_trait::async_trait;
 use futures_util::future::join_all;
 
 use super::{
-    Activations, DurableEntities, Load, ShardedDefinition,
+    Activations, DurableEntities, Load, MemoryBudget, ShardedDefinition,
     first_use::FirstUseBuffer,
     hand_over::{self, States},
+    memory::Shedder,
     remembered,
     unfinished_moves::UnfinishedMoves,
 };
@@ -24,6 +25,7 @@ use crate::{
 pub(crate) struct ShardedActors {
     all: Arc<[Arc<Activations>]>,
     moves: UnfinishedMoves,
+    memory: Arc<MemoryBudget>,
 }
 
 impl ShardedActors {
@@ -43,7 +45,9 @@ impl ShardedActors {
             );
         }
         all.extend(durable_entities.actor_types());
-        Self { all: all.into(), moves: UnfinishedMoves::default() }
+        let memory = MemoryBudget::new(remotes.actors().env().clone());
+        all.iter().for_each(|actors| actors.join_budget(&memory));
+        Self { all: all.into(), moves: UnfinishedMoves::default(), memory }
     }
 
     /// The application's sharded actors.
@@ -59,6 +63,31 @@ impl ShardedActors {
     /// See [`Activations::lost_states`].
     pub(crate) fn lost_states(&self) -> u64 {
         self.application_types().map(|actors| actors.lost_states()).sum()
+    }
+
+    /// See [`Activations::dropped_states`].
+    pub(crate) fn dropped_states(&self) -> u64 {
+        self.all.iter().map(|actors| actors.dropped_states()).sum()
+    }
+
+    /// See [`Activations::refused_activations`].
+    pub(crate) fn refused_activations(&self) -> u64 {
+        self.all.iter().map(|actors| actors.refused_activations()).sum()
+    }
+
+    /// Whether it has lately refused an activation for lack of memory.
+    pub(crate) fn is_refusing(&self) -> bool {
+        self.memory.is_refusing()
+    }
+
+    pub(crate) fn memory_budget(&self) -> &MemoryBudget {
+        &self.memory
+    }
+
+    /// It sheds durable entities and, if it `may_drop_states`, other actors too.
+    pub(crate) fn shedder(&self, may_drop_states: bool) -> Shedder {
+        let types = self.all.iter().filter(|it| may_drop_states || it.settings().is_durable);
+        Shedder::new(self.memory.clone(), types.cloned().collect())
     }
 
     /// See [`Activations::shed`].
@@ -109,7 +138,14 @@ impl LeaseHooks for ShardedActors {
         lease.spawn(Box::pin(async move {
             loop {
                 tokio::time::sleep(SWEEP_INTERVAL).await;
-                all.iter().for_each(|actors| actors.sweep(shard));
+                for actors in &*all {
+                    actors.sweep(shard);
+                    for _ in 1..actors.sweeps_due(shard) {
+                        // Other shards share this thread.
+                        tokio::task::yield_now().await;
+                        actors.sweep(shard);
+                    }
+                }
             }
         }));
         Ok(())

@@ -52,8 +52,8 @@ impl<A: Actor<Context = Context<A>>> ShardedSpec<A> {
     }
 
     /// Stops an actor that has had no message for `idle`; `None` never does. The default is two
-    /// minutes, and a node that is short of memory waits only a quarter of it. The actor's next
-    /// message starts it afresh.
+    /// minutes, and a node that is short of memory waits only a quarter of it, and counts the state
+    /// as dropped. The actor's next message starts it afresh.
     pub fn passivate_after(mut self, idle: impl Into<Option<Duration>>) -> Self {
         self.settings.idle = idle.into();
         self

@@ -2,10 +2,7 @@
 
 use std::{
     any::Any,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
-    },
+    sync::{Arc, atomic::Ordering::SeqCst},
 };
 
 use actix::{Actor, Context};
@@ -13,11 +10,10 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::{Activation, ShardedSpec};
+use super::{Activation, ShardedSpec, memory::Counted};
 use crate::{
-    actor::{Address, Exit},
+    actor::{Address, Exit, Fence},
     remote::{Endpoint, Envelope, Place, RefusedCall, Remotes, Responder, TypedEndpoint},
-    shard::Lease,
 };
 
 /// State that waits for the actor's next instance. It is empty if packing failed.
@@ -32,6 +28,8 @@ pub(super) trait AnyAddress: Any + Send + Sync {
     fn watch(&self) -> BoxFuture<'static, Exit>;
 
     fn passivate(&self);
+
+    fn shed(&self);
 
     fn kill(&self);
 }
@@ -53,6 +51,10 @@ impl<A: Actor<Context = Context<A>>> AnyAddress for Address<A> {
         self.passivate();
     }
 
+    fn shed(&self) {
+        self.shed();
+    }
+
     fn kill(&self) {
         self.kill();
     }
@@ -64,14 +66,14 @@ pub(super) fn downcast<A: Actor<Context = Context<A>>>(address: &dyn AnyAddress)
 
 /// A [`ShardedSpec`] of any type.
 pub(super) trait AnySpec: Send + Sync {
-    /// Starts the actor, on `state` if its type hands that over. It counts a state that it cannot
-    /// resume in `lost`.
+    /// Starts the actor, on `state` if its type hands that over. A state that it cannot resume is
+    /// counted as lost.
     fn activate(
         self: Arc<Self>,
         activation: Activation,
-        lease: Arc<Lease>,
+        fence: Arc<dyn Fence>,
         state: Option<PackedState>,
-        lost: Arc<AtomicU64>,
+        counted: Counted,
     ) -> Arc<dyn AnyAddress>;
 
     /// Has the actor stop, and leave its state in `state`.
@@ -98,9 +100,9 @@ impl<A: Actor<Context = Context<A>>> AnySpec for ShardedSpec<A> {
     fn activate(
         self: Arc<Self>,
         activation: Activation,
-        lease: Arc<Lease>,
+        fence: Arc<dyn Fence>,
         state: Option<PackedState>,
-        lost: Arc<AtomicU64>,
+        mut counted: Counted,
     ) -> Arc<dyn AnyAddress> {
         let remotes = activation.remotes.clone();
         let label = format!("{}/{}", self.protocol.name, activation.key).into();
@@ -114,6 +116,8 @@ impl<A: Actor<Context = Context<A>>> AnySpec for ShardedSpec<A> {
             None => None,
         };
         let factory = move || {
+            counted.start();
+            let lost = &counted.counts.lost;
             let mut actor = (self.factory)(&activation);
             // Only one instance resumes: after a panic the state would be out of date.
             let state = state.as_ref().and_then(|state| state.lock().take());
@@ -130,7 +134,7 @@ impl<A: Actor<Context = Context<A>>> AnySpec for ShardedSpec<A> {
             }
             actor
         };
-        Arc::new(remotes.actors().activate_as(label, factory, packer, lease))
+        Arc::new(remotes.actors().activate_as(label, factory, packer, fence))
     }
 
     fn stop(

@@ -62,6 +62,9 @@ pub(crate) trait Env: Send + Sync + 'static {
         None
     }
 
+    /// Has the allocator give back the whole pages that it holds free, if it would not by itself.
+    fn release_free_memory(&self) {}
+
     /// Whether all threads are tasks of one, on virtual time. Then nothing may spin or block, and
     /// time slices must be counted, because no time passes within them.
     fn is_simulated(&self) -> bool;

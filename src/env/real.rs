@@ -52,6 +52,12 @@ impl Env for Real {
         super::memory::spare_bytes("/".as_ref())
     }
 
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    fn release_free_memory(&self) {
+        // SAFETY: it takes no pointer, and touches only blocks that are free, under their locks.
+        unsafe { libc::malloc_trim(0) };
+    }
+
     fn is_simulated(&self) -> bool {
         false
     }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     actor::Actors,
-    architect::{Architect, ArchitectContext, DecisionLog},
+    architect::{Architect, ArchitectContext, DecisionLog, guard_memory},
     cache::Cache,
     config::{ClusterConfig, Config},
     entity::{DurableEntities, ReplicaReader, ShardedActors},
@@ -146,6 +146,7 @@ pub(super) async fn assemble(
         transport,
     });
     observed.actors.spawn_background(observed.clone().record_history());
+    observed.actors.spawn_background(guard_memory(observed.clone(), config.architect.clone()));
     let architect = Arc::new(ArchitectContext {
         layers: observed,
         provisioner: provisioner.or_else(|| provisioners::configured(&config, &*env)),

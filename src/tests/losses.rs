@@ -26,7 +26,7 @@ fn what_a_plain_addr_still_holds_at_its_actors_end_is_counted_as_dead_letters() 
 #[cfg(feature = "http")]
 impl Cluster {
     /// `line` is a method and a path.
-    fn request(
+    pub(super) fn request(
         &mut self,
         via: usize,
         line: &str,

@@ -15,6 +15,7 @@ mod harness;
 mod http;
 mod ignored_input;
 mod life_cycle;
+mod memory;
 mod observability;
 mod peers;
 mod plan;

@@ -107,7 +107,7 @@ impl ActorTask {
         let deferred = work.in_flight.replies.len();
         work.taken = 0;
         work.is_waiting_for_job = false;
-        work.may_passivate = raised & signals::PASSIVATE != 0;
+        work.passivation = raised & (signals::PASSIVATE | signals::EARLY);
         work.has_mail |= raised & signals::MAIL != 0;
         if raised & signals::WOKEN != 0 {
             work.has_actix_mail = true;
@@ -156,6 +156,9 @@ impl ActorTask {
             match phase {
                 Phase::Starting if self.deadline.is_none() => match self.next_scheduler(request) {
                     Some(index) => return self.move_to(index),
+                    None if let Err(reason) = self.admit() => {
+                        return self.end(Exit::Normal, &reason);
+                    }
                     None if let Err(exit) = self.instance.create(&self.local) => {
                         self.instance_gone(exit);
                     }
@@ -171,6 +174,16 @@ impl ActorTask {
             self.deadline = None;
         }
         self.request = request.filter(|_| self.instance.is_running());
+    }
+
+    /// Only an activation's first instance can be refused.
+    fn admit(&self) -> Result<(), Reason> {
+        let is_first =
+            || self.failures.is_none() && !self.local.control.lifecycle.lock().has_been_up;
+        match &self.local.role {
+            Role::Activation(fence) if is_first() => fence.admit(),
+            _ => Ok(()),
+        }
     }
 
     fn read_move_and_survey(&self) {

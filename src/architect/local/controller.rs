@@ -8,6 +8,7 @@ use super::{
     load_window::{BusyActor, LoadWindow},
     memory::{MemoryChange, MemoryRule, MemorySample},
     memory_advice::{AdviceSample, Gauge, LARGE_BYTES, MemoryAdviceRule},
+    memory_guard::memory_limits,
     near_cache::{NearCacheRule, NearCacheSample},
     schedulers::{ActorLoad, SchedulersChange, SchedulersRule, SchedulersSample},
     supervisors::{SupervisorRule, SupervisorSample},
@@ -21,6 +22,7 @@ use crate::{
         sizing::{ServerKind, SizingRule},
     },
     collections::sort_by_key,
+    entity::ACTOR_BYTES,
     ids::ShardId,
     status::{NodeReport, ObservedLayers},
 };
@@ -28,9 +30,6 @@ use crate::{
 /// Asking the system for its spare memory is slow, so unless memory is short the rules about it run
 /// only in one step of this many.
 const MEMORY_STEPS: u32 = 5;
-
-/// What an idle actor takes, by the benchmark.
-const ACTOR_BYTES: u64 = 1500;
 
 /// Keys are users' text, and gossip must stay small.
 const KEY_CHARS_MAX: usize = 100;
@@ -187,9 +186,7 @@ impl LocalController {
             0 => actor_bytes + cache_bytes + cache.near_status().bytes as u64,
             resident => resident,
         };
-        let system_limit = actors.env().spare_memory_bytes().map(|spare| used + spare);
-        let limits = system_limit.into_iter().chain([config.memory_limit]);
-        let available = limits.filter(|&limit| limit > 0).min();
+        let available = memory_limits(&**actors.env(), config, used).map(|it| it.available);
         let is_short =
             available.is_some_and(|available| used as f64 > available as f64 * config.memory);
         let is_worth_sampling =

@@ -5,11 +5,14 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use tokio::time::Instant;
 
-use crate::architect::{
-    Action, Config,
-    condition::ConditionTracker,
-    proposal::{Benefit, Candidate, Proposal, SafetyCheck, mib, percent},
-    rule::{Review, Rule, Trial},
+use crate::{
+    architect::{
+        Action, Config,
+        condition::ConditionTracker,
+        proposal::{Benefit, Candidate, Proposal, SafetyCheck, mib, percent},
+        rule::{Review, Rule, Trial},
+    },
+    entity::RESERVE_DIVISOR,
 };
 
 /// Memory is freed until it is this far below the threshold, and given back only below that.
@@ -109,12 +112,15 @@ impl MemoryRule {
             (self.usual_limit.unwrap_or(sample.cache_limit) / CACHE_DIVISOR_MAX).max(CACHE_MIN);
         let limit = sample.cache_bytes.saturating_sub(excess).max(floor);
         let idle = sample.idle_actors;
+        let idle_bytes = idle as u64 * sample.bytes_per_actor;
+        // So little is not what makes memory short, and not worth their states.
+        let idle_bytes = if idle_bytes < available / RESERVE_DIVISOR { 0 } else { idle_bytes };
         let evicted = sample.cache_bytes.saturating_sub(limit);
         let candidates = [
             candidate(
                 Action::PassivateActors,
                 format!("passivate {idle} idle actors early"),
-                idle as u64 * sample.bytes_per_actor,
+                idle_bytes,
                 MemoryChange::Passivate,
             ),
             candidate(

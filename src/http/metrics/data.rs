@@ -22,6 +22,14 @@ pub(super) fn add(page: &mut MetricsPage, node: &Node, report: &NodeReport) {
     let help = "States of sharded actors that were not handed over";
     let lost = node.layers().entities.application_types().map(|it| (it.name(), it.lost_states()));
     page.by("type", lost).counter("lost_states", help, |count| *count);
+    let help = "States of sharded actors that were dropped for want of memory";
+    let dropped =
+        node.layers().entities.application_types().map(|it| (it.name(), it.dropped_states()));
+    page.by("type", dropped).counter("dropped_states", help, |count| *count);
+    let help = "Activations that were refused for want of memory";
+    let refused =
+        node.layers().entities.all_types().map(|it| (it.name(), it.refused_activations()));
+    page.by("type", refused).counter("refused_activations", help, |count| *count);
     let workflows = node.workflows().counts().into_iter().map(|((kind, event), count)| {
         (vec![("type", kind.to_owned()), ("event", event.to_owned())], count)
     });

@@ -100,6 +100,9 @@ impl ObservedLayers {
             has_full_pool: pools.iter().any(|pool| pool.workers == pool.max && pool.queued > 0),
             cache: self.cache.status(),
             lost_states: self.entities.lost_states(),
+            dropped_states: self.entities.dropped_states(),
+            refused_activations: self.entities.refused_activations(),
+            is_short_of_memory: self.entities.is_refusing(),
             ..NodeReport::default()
         }
     }

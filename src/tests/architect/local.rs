@@ -86,15 +86,22 @@ fn short_memory_is_freed_step_by_step_and_no_further_than_needed() {
         }
     });
     cluster.run_for(secs(32));
-    let mut random = cluster.rng().fork();
-    cluster.on(0, async move |node| {
-        for key in 0..350 {
-            // Nearly all of it is noise, which does not compress.
-            let mut value = vec![0; 32 * 1024];
-            random.fill(&mut value[..26 * 1024]);
-            node.cache().set(&key.to_string(), value, None).await.unwrap();
-        }
-    });
+    let fill = |cluster: &mut Cluster, keys: std::ops::Range<u32>| {
+        let mut random = cluster.rng().fork();
+        cluster.on(0, async move |node| {
+            for key in keys {
+                // Nearly all of it is noise, which does not compress.
+                let mut value = vec![0; 32 * 1024];
+                random.fill(&mut value[..26 * 1024]);
+                node.cache().set(&key.to_string(), value, None).await.unwrap();
+            }
+        });
+    };
+    // To 83 % at first, since from 85 % on idle actors go without a decision.
+    fill(&mut cluster, 0..240);
+    cluster.decides(30, Action::PassivateActors, Outcome::Verified);
+    assert_eq!(cluster.on(0, async |node| node.layers().entities.dropped_states()), 500);
+    fill(&mut cluster, 240..350);
     let steps = [Action::PassivateActors, Action::CompressCache, Action::EvictCache];
     let ids = steps.map(|action| cluster.decides(30, action, Outcome::Verified).id);
     let (actors, cached) =

@@ -2,6 +2,7 @@
 
 mod distribution;
 mod local;
+mod memory;
 mod nodes;
 mod pools;
 

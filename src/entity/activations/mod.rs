@@ -1,11 +1,10 @@
 //! The activations of one type of sharded actor on one node, shard by shard.
 
+mod idle;
+
 use std::{
     collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
-    },
+    sync::{Arc, OnceLock, atomic::Ordering::SeqCst},
     time::Duration,
 };
 
@@ -15,8 +14,11 @@ use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
+pub(super) use self::idle::IdleActor;
 use super::{
-    Activation, ShardedSpec, packing, remembered,
+    Activation, MemoryBudget, ShardedSpec,
+    memory::{ActivationFence, Counted, TypeCounts},
+    packing, remembered,
     sharded::Settings,
     typed::{AnyAddress, AnySpec, PackedState, report_loss},
 };
@@ -32,15 +34,6 @@ use crate::{
     runtime::{Admitted, Leased, LedShards},
     shard::{Availability, Format, Lease, Release, Releases},
 };
-
-/// Actors looked at in one sweep of one shard, which holds the shard's lock meanwhile.
-const SWEEP_MAX: usize = 2048;
-
-/// When memory is short, an actor is passivated after this part of its idle time…
-const SHED_DIVISOR: u32 = 4;
-
-/// …and a durable entity, which loses nothing by it, after this.
-const SHED_DURABLE_AFTER: Duration = Duration::from_secs(3);
 
 /// Schedulers that have all been stalled for this long will stop no actor in time.
 const WEDGED_AFTER: Duration = Duration::from_secs(3);
@@ -92,15 +85,25 @@ pub(crate) struct Activations {
     remotes: Remotes,
     releases: Releases,
     shards: LedShards<Mutex<ShardActors>>,
-    /// States that should have been handed over, and are gone.
-    lost: Arc<AtomicU64>,
+    /// Set before any shard is opened.
+    counts: OnceLock<Arc<TypeCounts>>,
 }
 
 type LedShard = Leased<Mutex<ShardActors>>;
 
+/// What an activation is started for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Start {
+    /// A new call, which is refused if memory is full.
+    Called,
+    /// Work that has begun: a durable message, a reminder, a hand-over, an actor that must run.
+    Owed,
+}
+
 /// The actors of one shard under one lease.
-#[derive(Default)]
 struct ShardActors {
+    /// For each kind of [`Start`].
+    fences: [Arc<ActivationFence>; 2],
     by_key: BTreeMap<Arc<str>, LiveActor>,
     messages: u64,
     /// Where the next sweep starts.
@@ -111,6 +114,12 @@ struct ShardActors {
     packed_version: u32,
     /// Whether a hand-over has taken the states, and so answers for them.
     is_handed_over: bool,
+}
+
+impl ShardActors {
+    fn fence(&self, start: Start) -> &Arc<ActivationFence> {
+        &self.fences[start as usize]
+    }
 }
 
 #[derive(Clone)]
@@ -142,8 +151,13 @@ impl Activations {
             remotes: remotes.clone(),
             releases: releases.clone(),
             shards: LedShards::new(),
-            lost: Arc::default(),
+            counts: OnceLock::new(),
         })
+    }
+
+    /// Counts its activations together with those of the node's other types.
+    pub(super) fn join_budget(&self, memory: &Arc<MemoryBudget>) {
+        self.counts.get_or_init(|| TypeCounts::new(memory));
     }
 
     pub(crate) fn name(&self) -> &Arc<str> {
@@ -172,8 +186,10 @@ impl Activations {
         // An activation can be passivated between being found and being written to; its
         // successor is new, so a second try is enough unless the node is stopping.
         for _ in 0..2 {
-            let Some(address) = self.find_or_activate(&shard, &*gate, to.key) else {
-                return responder.redirect();
+            let address = match self.find_or_activate(&shard, &*gate, to.key, Start::Called) {
+                Ok(address) => address,
+                Err(Reason::Moved) => return responder.redirect(),
+                Err(reason) => return responder.refuse(reason),
             };
             match deliver(&*address, responder) {
                 Ok(()) => return,
@@ -181,13 +197,15 @@ impl Activations {
                 Err((returned, reason)) => return returned.refuse(reason),
             }
         }
-        responder.refuse(Reason::Stopped);
+        // Or its scheduler has found no memory for it.
+        responder.refuse(self.counts().admit().err().unwrap_or(Reason::Stopped));
     }
 
-    /// The key's activation, started if there is none, while this node serves the shard.
+    /// The key's activation, started if there is none, while this node serves the shard. It is for
+    /// messages and reminders that are already stored, and so is started even if memory is full.
     pub(super) fn address(&self, shard: ShardId, key: &str) -> Option<Arc<dyn AnyAddress>> {
         let shard = self.shards.get(shard)?;
-        self.find_or_activate(&shard, &*shard.lease, key)
+        self.find_or_activate(&shard, &*shard.lease, key, Start::Owed).ok()
     }
 
     /// Starts taking messages for the lease's shard, and starts the actors that need none.
@@ -203,8 +221,24 @@ impl Activations {
         let always_on = self.settings().always_on.iter().filter(is_here).cloned();
         let (always_on, unstarted): (Vec<_>, Vec<_>) = always_on.partition(|_| self.is_in_use());
         let packed_version = versions(&handed_over).max().unwrap_or(1);
-        let mut actors = ShardActors { unstarted, packed_version, ..ShardActors::default() };
-        let fence = Arc::new(lease.clone());
+        let fences = [Start::Called, Start::Owed].map(|start| {
+            let may_refuse = start == Start::Called;
+            Arc::new(ActivationFence {
+                lease: lease.clone(),
+                counts: self.counts().clone(),
+                may_refuse,
+            })
+        });
+        let mut actors = ShardActors {
+            fences,
+            by_key: BTreeMap::new(),
+            messages: 0,
+            swept_to: None,
+            unstarted,
+            packed_version,
+            is_handed_over: false,
+        };
+        let fence = actors.fence(Start::Owed).clone();
         let with_state = handed_over.into_iter().map(|(key, state)| (key, Some(state)));
         let stateless = always_on.iter().chain(&remembered).map(|key| (key.clone(), None));
         for (key, state) in with_state.chain(stateless) {
@@ -281,13 +315,24 @@ impl Activations {
     pub(super) fn count_lost(&self, states: usize) {
         if states > 0 {
             tracing::error!(kind = &**self.name(), states, "actors have lost their states");
-            self.lost.fetch_add(states as u64, SeqCst);
+            self.counts().lost.fetch_add(states as u64, SeqCst);
         }
     }
 
     /// Their number since the node's start.
     pub(crate) fn lost_states(&self) -> u64 {
-        self.lost.load(SeqCst)
+        self.counts().lost.load(SeqCst)
+    }
+
+    /// The actors that were stopped before their own idle time, for their memory, and whose state
+    /// was nowhere else.
+    pub(crate) fn dropped_states(&self) -> u64 {
+        if self.settings().is_durable { 0 } else { self.counts().shed.load(SeqCst) }
+    }
+
+    /// The activations that were not started, for lack of memory.
+    pub(crate) fn refused_activations(&self) -> u64 {
+        self.counts().refused.load(SeqCst)
     }
 
     pub(super) fn kill(&self, shard: ShardId) {
@@ -304,74 +349,6 @@ impl Activations {
         actors.iter().for_each(|(_, actor)| actor.address.kill());
     }
 
-    /// Passivates the shard's idle actors, and restarts those that must keep running.
-    pub(super) fn sweep(&self, shard: ShardId) {
-        let Some(shard) = self.shards.get(shard) else { return };
-        let Settings { idle, always_on, remembers, .. } = self.settings();
-        let lease = &shard.lease;
-        let now = Instant::now();
-        let mut to_passivate = Vec::new();
-        let mut ended = Vec::new();
-        let mut actors = shard.lock();
-        if !lease.is_serving() {
-            return;
-        }
-        if !actors.unstarted.is_empty() && self.is_in_use() {
-            for key in std::mem::take(&mut actors.unstarted) {
-                actors.by_key.entry(key).or_insert_with_key(|key| self.activate(lease, key, None));
-            }
-        }
-        let from = actors.swept_to.take().unwrap_or_default();
-        let mut unswept = actors.by_key.range_mut(from..);
-        for (key, actor) in unswept.by_ref().take(SWEEP_MAX) {
-            let handled = actor.address.handled();
-            if actor.address.is_closed() {
-                match self.successor(lease, key, actor) {
-                    Some(successor) => *actor = successor,
-                    None => ended.push(key.clone()),
-                }
-            } else if *remembers {
-                actor.is_remembered =
-                    actor.is_remembered || remembered::set(lease, self.name(), key, true);
-            } else if std::mem::replace(&mut actor.handled, handled) != handled {
-                actor.idle_since = now;
-            } else if idle.is_some_and(|limit| now - actor.idle_since >= limit)
-                && !always_on.contains(key)
-            {
-                actor.idle_since = now;
-                to_passivate.push(actor.address.clone());
-            }
-        }
-        actors.swept_to = unswept.next().map(|(key, _)| key.clone());
-        for key in ended {
-            actors.by_key.remove(&key);
-        }
-        drop(actors);
-        to_passivate.iter().for_each(|address| address.passivate());
-    }
-
-    /// Counts the actors that could be passivated early to free memory, and does so if `for_real`.
-    pub(super) fn shed(&self, for_real: bool) -> usize {
-        let Settings { idle, always_on, remembers, is_durable } = self.settings();
-        let Some(limit) = idle.filter(|_| !remembers) else { return 0 };
-        let limit = if *is_durable { SHED_DURABLE_AFTER } else { limit / SHED_DIVISOR };
-        let now = Instant::now();
-        let mut count = 0;
-        for shard in self.shards.all() {
-            for (key, actor) in &shard.lock().by_key {
-                let is_idle =
-                    now - actor.idle_since >= limit && actor.handled == actor.address.handled();
-                if is_idle && !always_on.contains(key) {
-                    count += 1;
-                    if for_real {
-                        actor.address.passivate();
-                    }
-                }
-            }
-        }
-        count
-    }
-
     pub(crate) fn add_load(&self, loads: &mut BTreeMap<ShardId, Load>) {
         for shard in self.shards.all() {
             let actors = shard.lock();
@@ -381,62 +358,86 @@ impl Activations {
         }
     }
 
+    fn counts(&self) -> &Arc<TypeCounts> {
+        self.counts.get().expect("every type joins the budget as its node is put together")
+    }
+
     fn is_in_use(&self) -> bool {
         matches!(self.releases.check(&Format::actor(self.name()).at(1)), Availability::Open)
     }
 
-    /// `None` once `gate` has shut. That is checked under the lock, so `stop` sees every activation.
+    /// Fails with `Moved` once `gate` has shut. That is checked under the lock, so `stop` sees every
+    /// activation.
     fn find_or_activate(
         &self,
         shard: &LedShard,
         gate: &dyn AdmissionGate,
         key: &str,
-    ) -> Option<Arc<dyn AnyAddress>> {
+        start: Start,
+    ) -> Result<Arc<dyn AnyAddress>, Reason> {
         let mut actors = shard.lock();
         actors.messages += 1;
-        if let Some(actor) = actors.by_key.get(key).filter(|it| !it.address.is_closed()) {
-            return Some(actor.address.clone());
+        let was_remembered = match actors.by_key.get(key) {
+            Some(actor) if !actor.address.is_closed() => return Ok(actor.address.clone()),
+            Some(ended) => ended.is_remembered && !ended.has_stopped_normally(),
+            None => false,
+        };
+        if !gate.admits() {
+            return Err(Reason::Moved);
         }
-        gate.admits().then(|| {
-            let key = key.into();
-            let mut actor = self.activate(&shard.lease, &key, None);
-            actor.is_remembered =
-                self.settings().remembers && remembered::set(&shard.lease, self.name(), &key, true);
-            let address = actor.address.clone();
-            actors.by_key.insert(key, actor);
-            address
-        })
+        // In a hand-over only the shard's own actors get here, as they save what they have.
+        let is_owed =
+            was_remembered || self.settings().always_on.contains(key) || !shard.lease.is_serving();
+        let start = if is_owed { Start::Owed } else { start };
+        if start == Start::Called {
+            self.counts().admit()?;
+        }
+        let key = key.into();
+        let mut actor = self.activate(actors.fence(start), &key, None);
+        actor.is_remembered =
+            self.settings().remembers && remembered::set(&shard.lease, self.name(), &key, true);
+        let address = actor.address.clone();
+        actors.by_key.insert(key, actor);
+        Ok(address)
     }
 
-    fn activate(&self, lease: &Arc<Lease>, key: &Arc<str>, state: Option<Bytes>) -> LiveActor {
+    fn activate(
+        &self,
+        fence: &Arc<ActivationFence>,
+        key: &Arc<str>,
+        state: Option<Bytes>,
+    ) -> LiveActor {
+        let lease = &fence.lease;
         let hands_over = self.definition.state_version.is_some();
         if !hands_over && state.is_some() {
             report_loss(self.name(), key, &"this release does not call `hand_over()` for its type");
-            self.lost.fetch_add(1, SeqCst);
+            self.counts().lost.fetch_add(1, SeqCst);
         }
         let state = hands_over.then(|| PackedState::new(Mutex::new(state)));
         let remotes = self.remotes.clone();
         let activation =
             Activation { key: key.clone(), shard: lease.shard(), term: lease.term(), remotes };
         let spec = self.definition.spec.clone();
-        let address = spec.activate(activation, lease.clone(), state.clone(), self.lost.clone());
+        let address =
+            spec.activate(activation, fence.clone(), state.clone(), Counted::new(self.counts()));
         LiveActor { address, handled: 0, idle_since: Instant::now(), is_remembered: false, state }
     }
 
     /// Decides what follows an activation that has ended while its shard is served.
     fn successor(
         &self,
-        lease: &Arc<Lease>,
+        fence: &Arc<ActivationFence>,
         key: &Arc<str>,
         ended: &LiveActor,
     ) -> Option<LiveActor> {
         let Settings { always_on, remembers, .. } = self.settings();
+        let lease = &fence.lease;
         let is_forgotten =
             || ended.has_stopped_normally() && remembered::set(lease, self.name(), key, false);
         let restarts = always_on.contains(key) || (*remembers && !is_forgotten());
         restarts.then(|| LiveActor {
             is_remembered: ended.is_remembered,
-            ..self.activate(lease, key, None)
+            ..self.activate(fence, key, None)
         })
     }
 
