@@ -21,8 +21,10 @@ use tokio::{
 use super::{
     Heartbeat, QueueSettings,
     events::{Assignment, DispatchEvent, EventSender, PromptWorker},
-    poller::{PollContents, Poller, RunningAttempt},
-    wire::{AttemptId, AttemptOutcome, PollReply, QueueRequest, WorkerNode, WorkerPoll},
+    leases::Leases,
+    lines::WorkerShares,
+    poller::{AttemptState, PollContents, Poller, Report, RunningAttempt},
+    wire::{AttemptId, AttemptOutcome, PollReply, QueueRequest, WorkerPoll},
     worker_nodes::WorkerNodes,
 };
 use crate::{
@@ -47,10 +49,13 @@ const BEAT_DELAY: Duration = Duration::from_secs(1);
 /// While other partitions have jobs, one in this many results leaves its worker free for them.
 const SHARED_ONE_IN: u64 = 8;
 
+/// Workers count as kept waiting if one waits for a job while fewer than this many have one.
+const RUNNING_PER_WAITING: usize = 4;
+
 pub(super) struct Dispatcher {
     settings: Arc<QueueSettings>,
     partitions: ServiceClient,
-    me: WorkerNode,
+    leases: Arc<Leases>,
     nodes: watch::Receiver<Arc<WorkerNodes>>,
     /// Given to each assignment, which reports its end through it.
     events: EventSender,
@@ -59,7 +64,8 @@ pub(super) struct Dispatcher {
     next_poller: ShardId,
     polls: u64,
     results: u64,
-    /// Of all attempts that run.
+    shares: WorkerShares,
+    /// Of all attempts that run and have not been cancelled.
     deadlines: BTreeSet<(Instant, AttemptId)>,
     pool: Option<PromptWorker>,
     /// Those that no worker has taken yet.
@@ -87,20 +93,21 @@ impl Dispatcher {
     pub(super) fn new(
         settings: Arc<QueueSettings>,
         partitions: ServiceClient,
-        me: WorkerNode,
+        leases: Arc<Leases>,
         nodes: watch::Receiver<Arc<WorkerNodes>>,
         events: EventSender,
     ) -> Self {
         Self {
             settings,
             partitions,
-            me,
+            leases,
             nodes,
             events,
             pollers: VecMap::new(),
             next_poller: ShardId(0),
             polls: 0,
             results: 0,
+            shares: WorkerShares::default(),
             deadlines: BTreeSet::new(),
             pool: None,
             prompts: 0,
@@ -136,7 +143,7 @@ impl Dispatcher {
         match event {
             DispatchEvent::WokenUp(shard, backlog) => {
                 let poller = self.pollers.entry(shard).or_insert_with(|| Poller::new(now));
-                if backlog == 0 { poller.poll_by(now) } else { poller.woken_up(backlog) }
+                if backlog.is_empty() { poller.poll_by(now) } else { poller.woken_up(&backlog) }
             }
             DispatchEvent::Limited(attempt, timeout, silence) => {
                 if let Some(running) = self.running(attempt) {
@@ -150,12 +157,16 @@ impl Dispatcher {
                     poller.poll_by(now + BEAT_DELAY);
                 }
             }
-            DispatchEvent::PoolStarted(pool) => (self.pool, self.prompts) = (Some(pool), 0),
+            DispatchEvent::PoolStarted(pool, is_shared) => {
+                self.pool = Some(pool);
+                self.prompts = 0;
+                self.shares.shared_workers = is_shared.then_some(self.settings.workers.1);
+            }
             DispatchEvent::Free(worker) => {
                 self.prompts = self.prompts.saturating_sub(1);
                 self.free.push_back(worker);
             }
-            DispatchEvent::Ended(attempt, outcome) => self.end(attempt, Some(outcome)),
+            DispatchEvent::Ended(attempt, outcome) => self.end(attempt, outcome),
             DispatchEvent::Leave(done) => {
                 self.phase = ShutdownPhase::Finishing(now + self.settings.stop_timeout, done)
             }
@@ -168,12 +179,17 @@ impl Dispatcher {
         let Some(PollReply { granted, revoked, stopping, backlog }) = reply else {
             return poller.failed(now, self.partitions.remotes.actors().env().random());
         };
-        poller.answered(backlog);
+        poller.answered(backlog, now);
+        let lease = poller.lease.clone().expect("every poll has one");
         for grant in granted {
             let attempt = AttemptId(grant.id, number);
             let deadline = now + self.settings.timeout;
             let Some(worker) = self.free.pop_front() else {
-                poller.reports.push_back((attempt, AttemptOutcome::Released));
+                poller.reports.push_back(Report {
+                    attempt,
+                    line: grant.line,
+                    outcome: AttemptOutcome::Released,
+                });
                 continue;
             };
             let (cancel_on_drop, cancelled) = oneshot::channel();
@@ -187,8 +203,10 @@ impl Dispatcher {
                 ends_at: deadline,
                 heartbeat: heartbeat.clone(),
                 silence: None,
-                _cancel_on_drop: cancel_on_drop,
+                line: grant.line,
+                state: AttemptState::Wanted { _cancel_on_drop: cancel_on_drop },
             };
+            self.shares.begin(grant.line);
             poller.running.insert(attempt, running);
             self.deadlines.insert((deadline, attempt));
             let outcome = AttemptOutcome::Released;
@@ -198,6 +216,7 @@ impl Dispatcher {
                 attempt,
                 grant,
                 heartbeat,
+                lease: lease.clone(),
                 cancelled,
                 outcome,
                 dispatcher,
@@ -207,11 +226,16 @@ impl Dispatcher {
         {
             heartbeat.stop();
         }
-        revoked.into_iter().for_each(|attempt| self.end(attempt, None));
+        if poller.is_settled() {
+            poller.lease = None;
+        }
+        revoked.into_iter().for_each(|attempt| self.stop(attempt, AttemptOutcome::Released));
     }
 
+    /// `None` if it has ended or has been cancelled.
     fn running(&mut self, attempt: AttemptId) -> Option<&mut RunningAttempt> {
-        self.pollers.get_mut(&attempt.0.shard())?.running.get_mut(&attempt)
+        let running = self.pollers.get_mut(&attempt.0.shard())?.running.get_mut(&attempt);
+        running.filter(|it| matches!(it.state, AttemptState::Wanted { .. }))
     }
 
     /// Ends a running attempt whose time is up, and otherwise sets when to look again.
@@ -227,37 +251,48 @@ impl Dispatcher {
         if next > now {
             self.deadlines.insert((next, attempt));
         } else if is_task {
-            self.end(attempt, Some(AttemptOutcome::TimedOut { is_silent }));
+            self.stop(attempt, AttemptOutcome::TimedOut { is_silent });
         } else {
             let error = format!("the attempt took longer than {:?}", self.settings.timeout);
-            self.end(attempt, Some(AttemptOutcome::Failed { error, is_final: false }));
+            self.stop(attempt, AttemptOutcome::Failed { error, is_final: false });
         }
     }
 
-    /// Cancels the attempt if it still runs. Only its first end counts.
-    fn end(&mut self, attempt: AttemptId, outcome: Option<AttemptOutcome>) {
+    /// Cancels the attempt. A task's is reported only when its worker has dropped it, which one that
+    /// blocks its scheduler delays: its workflow may begin to undo it as soon as it hears.
+    fn stop(&mut self, attempt: AttemptId, outcome: AttemptOutcome) {
+        let Some(running) = self.running(attempt) else { return };
+        if running.heartbeat.is_none() {
+            return self.end(attempt, outcome);
+        }
+        running.state = AttemptState::Stopping(outcome);
+        let deadline = running.deadline;
+        self.deadlines.remove(&(deadline, attempt));
+    }
+
+    /// Only an attempt's first end counts.
+    fn end(&mut self, attempt: AttemptId, outcome: AttemptOutcome) {
+        let shard = attempt.0.shard();
+        let running = self.pollers.get_mut(&shard).and_then(|it| it.running.remove(&attempt));
+        let Some(RunningAttempt { deadline, heartbeat, line, state, .. }) = running else { return };
+        let outcome = if let AttemptState::Stopping(first) = state { first } else { outcome };
+        self.deadlines.remove(&(deadline, attempt));
+        self.shares.end(line);
+
         let has_result = matches!(
             (&outcome, &self.phase),
-            (Some(AttemptOutcome::Returned(_)), ShutdownPhase::Working)
+            (AttemptOutcome::Returned(_), ShutdownPhase::Working)
         );
         self.results += u64::from(has_result);
-        let is_wanted =
-            |(shard, it): (&ShardId, &Poller)| *shard != attempt.0.shard() && it.has_backlog();
+        let is_wanted = |(other, it): (&ShardId, &Poller)| *other != shard && it.has_backlog();
         let is_shared =
             self.results.is_multiple_of(SHARED_ONE_IN) && self.pollers.iter().any(is_wanted);
-        if let Some(poller) = self.pollers.get_mut(&attempt.0.shard())
-            && let Some(RunningAttempt { deadline, heartbeat, .. }) =
-                poller.running.remove(&attempt)
-        {
-            self.deadlines.remove(&(deadline, attempt));
-            poller.spare += usize::from(has_result && !is_shared);
-            // The next attempt is given the details of the last heartbeat.
-            let details = heartbeat
-                .filter(|_| outcome.is_some() && !has_result)
-                .and_then(|it| it.take_details());
-            poller.beats.extend(details.map(|details| (attempt, details)));
-            poller.reports.extend(outcome.map(|outcome| (attempt, outcome)));
-        }
+        let poller = self.pollers.get_mut(&shard).expect("it had the attempt");
+        poller.spare += usize::from(has_result && !is_shared);
+        // The next attempt is given the details of the last heartbeat.
+        let details = heartbeat.filter(|_| !has_result).and_then(|it| it.take_details());
+        poller.beats.extend(details.map(|details| (attempt, details)));
+        poller.reports.push_back(Report { attempt, line, outcome });
     }
 
     /// Does what is due, and says when more will be. With nothing to wait for, that is never.
@@ -265,11 +300,10 @@ impl Dispatcher {
         while let Some(&(_, attempt)) = self.deadlines.first().filter(|(at, _)| *at <= now) {
             self.check_deadline(attempt, now);
         }
-        let lease_ends = self.drop_expired_tasks(now);
         let phase_ends = self.advance_shutdown(now);
         let jobs_available = match self.phase {
             ShutdownPhase::Working if self.is_release_checked => {
-                self.pollers.values().map(|poller| poller.jobs_available(now)).sum()
+                self.pollers.values().map(|poller| poller.jobs_available(&self.shares, now)).sum()
             }
             _ => 0,
         };
@@ -278,23 +312,7 @@ impl Dispatcher {
         self.prompt_workers(jobs_available - self.free.len() as u64, self.promised(now));
         self.pollers.retain(|_, poller| !poller.is_finished());
         let times = self.pollers.values().filter_map(|poller| poller.wake_at(now));
-        times
-            .chain(self.deadlines.first().map(|(at, _)| *at))
-            .chain(phase_ends)
-            .chain(lease_ends)
-            .min()
-    }
-
-    /// Drops the attempts of tasks whose lease is over, since their workflow may be undoing them by now.
-    /// Says when the next lease ends.
-    fn drop_expired_tasks(&mut self, now: Instant) -> Option<Instant> {
-        let lease = self.settings.task_queue.as_ref().map(|_| self.settings.lease)?;
-        let is_over = |poller: &&Poller| poller.lease_end(lease).is_some_and(|end| end <= now);
-        let over = self.pollers.values().filter(is_over).flat_map(|it| it.running.keys().copied());
-        for attempt in over.collect::<Vec<_>>() {
-            self.end(attempt, Some(AttemptOutcome::Released));
-        }
-        self.pollers.values().filter_map(|poller| poller.lease_end(lease)).min()
+        times.chain(self.deadlines.first().map(|(at, _)| *at)).chain(phase_ends).min()
     }
 
     fn promised(&self, now: Instant) -> usize {
@@ -303,14 +321,20 @@ impl Dispatcher {
 
     fn begin_polls(&mut self, polls: &mut Polls, now: Instant) {
         let mut free = self.free.len().saturating_sub(self.promised(now));
+        let mut asked: usize = self.pollers.values().map(|poller| poller.asked(now)).sum();
+        let is_kept_waiting = self.free.len() * RUNNING_PER_WAITING > self.shares.running();
         let mut pollers: Vec<_> = self.pollers.iter_mut().collect();
         let first = pollers.partition_point(|(shard, _)| **shard < self.next_poller);
         pollers.rotate_left(first);
         for (&shard, poller) in pollers {
-            let Some(contents) = poller.begin_poll(free, self.settings.lease, now) else {
+            let Some(contents) = poller.begin_poll(free, &self.shares, asked, now) else {
                 continue;
             };
-            let PollContents { want, spare, beats, reports, held } = contents;
+            let PollContents { want, spare, limits, beats, reports, held } = contents;
+            asked += want + spare;
+            let lease = poller.lease.take().filter(|lease| !lease.is_over(now));
+            let lease = lease.unwrap_or_else(|| self.leases.begin(shard, &self.settings, now));
+            let lease_ms = poller.lease.insert(lease).length.as_millis() as u64;
             if want > 0 {
                 free -= want;
                 self.next_poller = ShardId(shard.0 + 1);
@@ -318,12 +342,23 @@ impl Dispatcher {
             self.polls += 1;
             let number = self.polls;
             let queue = self.settings.partition_name().clone();
-            let node = self.me.clone();
-            let poll = WorkerPoll { queue, node, number, reports, held, want: want + spare, beats };
+            let node = self.leases.me.clone();
+            let poll = WorkerPoll {
+                queue,
+                node,
+                number,
+                reports,
+                held,
+                want: want + spare,
+                limits,
+                is_kept_waiting,
+                lease_ms,
+                beats,
+            };
             let partitions = self.partitions.clone();
-            let asked =
+            let sent =
                 async move { partitions.ask(Place::Shard(shard), &QueueRequest::Poll(poll)).await };
-            polls.push(asked.map(move |reply| (shard, number, reply.unwrap_or_default())).boxed());
+            polls.push(sent.map(move |reply| (shard, number, reply.unwrap_or_default())).boxed());
         }
     }
 
@@ -347,7 +382,7 @@ impl Dispatcher {
             self.phase = match std::mem::replace(&mut self.phase, ShutdownPhase::Left) {
                 ShutdownPhase::Finishing(end, done) if now >= end || self.deadlines.is_empty() => {
                     while let Some(&(_, attempt)) = self.deadlines.first() {
-                        self.end(attempt, Some(AttemptOutcome::Released));
+                        self.stop(attempt, AttemptOutcome::Released);
                     }
                     ShutdownPhase::Reporting(now + LAST_REPORTS_LIMIT, done)
                 }

@@ -17,6 +17,8 @@ use tokio::{
 
 use super::{
     JobId,
+    leases::ClaimLease,
+    lines::Backlog,
     wire::{AttemptId, AttemptOutcome, Grant},
 };
 use crate::ids::ShardId;
@@ -28,9 +30,10 @@ pub(super) type PromptWorker = Box<dyn Fn() -> bool + Send>;
 
 /// The pool's size and one wakeup for each poll bound how many wait.
 pub(super) enum DispatchEvent {
-    /// With a backlog of 0, the partition has revoked an attempt.
-    WokenUp(ShardId, u64),
-    PoolStarted(PromptWorker),
+    /// With an empty backlog, the partition has revoked an attempt.
+    WokenUp(ShardId, Backlog),
+    /// With whether several types of job share its workers.
+    PoolStarted(PromptWorker, bool),
     /// A worker asks for a job. Dropping the sender leaves it without one.
     Free(oneshot::Sender<Assignment>),
     /// An attempt's own timeout, and that of its silence.
@@ -41,11 +44,13 @@ pub(super) enum DispatchEvent {
     Leave(oneshot::Sender<()>),
 }
 
-/// An attempt on its way to or with a worker. It reports its outcome when it is dropped.
+/// An attempt on its way to or with a worker. It reports its outcome when it is dropped, which
+/// is after the application's code has been.
 pub(super) struct Assignment {
     pub(super) attempt: AttemptId,
     pub(super) grant: Grant,
     pub(super) heartbeat: Option<Arc<Heartbeat>>,
+    pub(super) lease: Arc<ClaimLease>,
     pub(super) cancelled: oneshot::Receiver<()>,
     pub(super) outcome: AttemptOutcome,
     pub(super) dispatcher: EventSender,
@@ -82,7 +87,7 @@ impl Heartbeat {
     }
 
     /// Gives the attempt a timeout of its own, and perhaps one for its silence. The dispatcher keeps
-    /// them, so they hold even if the attempt blocks its scheduler.
+    /// them, so they hold while its workflow is out of memory or out of reach.
     pub(crate) fn limit(&self, timeout: Duration, silence: Option<Duration>) {
         self.last.lock().0 = Instant::now();
         let _ = self.dispatcher.send(DispatchEvent::Limited(self.attempt, timeout, silence));

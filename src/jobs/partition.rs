@@ -13,6 +13,7 @@
 
 mod polls;
 mod tasks;
+mod unreadable;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -21,6 +22,8 @@ use tokio::time::Instant;
 
 use super::{
     JobId, QueueSettings, Status,
+    leases::{DEFAULT_LEASE, Expiries},
+    lines::LineId,
     records::{Body, Claim, Counters, Delayed, Job, Keys, Ready},
     wakeups::Wakeups,
     wire::{Adjust, AttemptId, AttemptOutcome, DeadRecord, Disposal, WorkerNode},
@@ -54,6 +57,13 @@ pub(crate) struct Partition {
     /// As last written.
     saved: Counters,
     claims_by_node: VecMap<WorkerNode, NodeClaims>,
+    expiries: Expiries,
+    /// Leases are not stored: each node has a full one from this time on.
+    opened: Instant,
+    /// The lines take turns, after this one.
+    last_line: LineId,
+    /// When a poll last showed that workers wait for the shards while jobs wait for them.
+    workers_waited: Option<Instant>,
     /// An instant, and the partition's time then.
     anchor: (Instant, u64),
     pub(super) wakeups: Wakeups,
@@ -61,7 +71,7 @@ pub(crate) struct Partition {
     pub(super) to_notify: VecSet<WorkerNode>,
 }
 
-/// An attempt whose node has died, or has not renewed its lease. It still has its claim.
+/// An attempt whose node has stopped, or has not renewed its lease. It still has its claim.
 pub(crate) struct LostAttempt {
     /// Its [partition name](crate::jobs::QueueSettings::partition_name).
     pub(crate) queue: Arc<str>,
@@ -71,25 +81,23 @@ pub(crate) struct LostAttempt {
 }
 
 /// What one node has of the partition.
+#[derive(Default)]
 struct NodeClaims {
-    /// Its stored claims, each with the number of the poll that made it.
-    claims: BTreeMap<JobId, (Job, u64)>,
+    claims: BTreeMap<JobId, Claim>,
     last_poll: u64,
-    /// Leases are not stored: a new leader gives each a full one.
-    expires: Instant,
+    /// The length of its lease, as its stored claims had it.
+    lease: Duration,
+    /// It has tried the jobs that are set aside before this place.
+    untried_from: u64,
 }
 
 impl NodeClaims {
-    fn new(expires: Instant) -> Self {
-        Self { claims: BTreeMap::new(), last_poll: 0, expires }
-    }
-
     fn attempts(&self) -> impl Iterator<Item = AttemptId> {
-        self.claims.iter().map(|(id, (_, poll))| AttemptId(*id, *poll))
+        self.claims.iter().map(|(id, claim)| AttemptId(*id, claim.poll))
     }
 
-    fn has(&self, AttemptId(id, poll): AttemptId) -> bool {
-        self.claims.get(&id).is_some_and(|claim| claim.1 == poll)
+    fn get(&self, AttemptId(id, poll): AttemptId) -> Option<&Claim> {
+        self.claims.get(&id).filter(|claim| claim.poll == poll)
     }
 }
 
@@ -105,6 +113,8 @@ impl Partition {
     pub(super) fn load(
         transaction: &Transaction,
         settings: Arc<QueueSettings>,
+        expiries: Expiries,
+        opened: Instant,
     ) -> Result<Self, Failure> {
         let shards = transaction.shard().shard_count();
         let env = transaction.shard().remotes.actors().env().clone();
@@ -114,14 +124,17 @@ impl Partition {
             transaction.get(Table::Jobs, &keys.counters())?.unwrap_or_default();
         let from = keys.claim(JobId::FIRST);
         let to = keys.claim(JobId::LAST);
-        let mut claims_by_node = VecMap::new();
-        for (_, Claim { job, node, poll }) in
-            transaction.range(Table::Jobs, &from, &to, counters.running as usize)?
+        let mut claims_by_node = VecMap::<_, NodeClaims>::new();
+        for (_, claim) in
+            transaction.range::<Claim>(Table::Jobs, &from, &to, counters.running as usize)?
         {
-            let claimed =
-                claims_by_node.entry(node).or_insert_with(|| NodeClaims::new(now + settings.lease));
-            claimed.claims.insert(job.id, (job, poll));
-            claimed.last_poll = claimed.last_poll.max(poll);
+            let claimed = claims_by_node.entry(claim.node.clone()).or_default();
+            claimed.last_poll = claimed.last_poll.max(claim.poll);
+            claimed.lease = claimed.lease.max(match claim.lease_ms {
+                0 => DEFAULT_LEASE,
+                millis => Duration::from_millis(millis),
+            });
+            claimed.claims.insert(claim.job.id, claim);
         }
         let anchor = (now, counters.time);
         let mut wakeups = Wakeups::default();
@@ -132,9 +145,13 @@ impl Partition {
             keys,
             shards,
             env,
+            saved: counters.clone(),
             counters,
-            saved: counters,
             claims_by_node,
+            expiries,
+            opened,
+            last_line: LineId::MAIN,
+            workers_waited: None,
             anchor,
             wakeups,
             to_notify,
@@ -146,7 +163,7 @@ impl Partition {
         if self.counters != self.saved {
             self.counters.time = self.time();
             transaction.put(Table::Jobs, self.keys.counters(), &self.counters);
-            self.saved = self.counters;
+            self.saved = self.counters.clone();
         }
     }
 
@@ -161,7 +178,7 @@ impl Partition {
         match transaction.get(Table::Jobs, &self.keys.body(id))? {
             Some(Body(first)) if crate::codec::value::is_same(&body, &first) => return Ok(true),
             Some(_) => return Err(Failure::NotDelivered(Reason::KeyReused)),
-            None if self.counters.held() >= self.capacity() => return Ok(false),
+            None if self.is_full() => return Ok(false),
             None => {}
         }
         transaction.put(Table::Jobs, self.keys.body(id), &Body(body));
@@ -169,25 +186,35 @@ impl Partition {
         // A retry may come early, but not a job that its sender has delayed.
         let doubt = || millis(self.env.latest_cluster_time()).saturating_sub(self.cluster_time());
         let delay_ms = if delay_ms == 0 { 0 } else { delay_ms.saturating_add(doubt()) };
-        self.schedule(transaction, Job { id, failures: 0 }, delay_ms);
+        self.schedule(transaction, Job { id, failures: 0, line: LineId::MAIN }, delay_ms);
         Ok(true)
     }
 
-    /// The jobs that can be taken now.
-    pub(super) fn backlog(&self) -> u64 {
+    pub(crate) fn is_full(&self) -> bool {
+        let Counters { delayed, running, dead, unreadable, .. } = self.counters;
+        // A job queue counts the unreadable among the dead, and a task queue has no dead.
+        self.counters.ready() + delayed + running + dead.max(unreadable) >= self.capacity()
+    }
+
+    /// The jobs that any node can take now.
+    fn ready_to_take(&self) -> u64 {
         if self.counters.is_paused { 0 } else { self.counters.ready() }
     }
 
     pub(crate) fn status(&self, transaction: &Transaction) -> Result<Status, Failure> {
-        let Counters { delayed, running, dead, enqueued, finished, is_paused, .. } = self.counters;
-        let next: Option<Ready> =
-            transaction.get(Table::Jobs, &self.keys.ready(self.counters.front))?;
-        let waited = next.map_or(0, |next| self.cluster_time().saturating_sub(next.since));
+        let Counters { delayed, running, dead, unreadable, enqueued, finished, is_paused, .. } =
+            self.counters;
+        let mut waited = 0;
+        for (line, places) in self.counters.lines() {
+            let since = self.ready_at(transaction, line, places.start)?.since;
+            waited = waited.max(self.cluster_time().saturating_sub(since));
+        }
         Ok(Status {
             ready: self.counters.ready(),
             delayed,
             running,
             dead,
+            unreadable,
             enqueued,
             finished,
             failed_attempts: self.counters.failed,
@@ -202,7 +229,7 @@ impl Partition {
             Adjust::Capacity(capacity) => self.counters.capacity = capacity,
             Adjust::Paused(is_paused) => {
                 self.counters.is_paused = is_paused;
-                self.wakeups.announce(self.backlog());
+                self.wakeups.announce(self.ready_to_take());
             }
         }
     }
@@ -237,9 +264,11 @@ impl Partition {
         for &DeadRecord { id, .. } in &dead_records {
             transaction.delete(Table::Jobs, self.keys.dead(id));
             self.counters.dead -= 1;
+            self.forget_set_aside(transaction, id)?;
             match disposal {
                 Disposal::SendAgain => {
-                    self.push_ready(transaction, Job { id, failures: 0 }, QueueEnd::Back)
+                    let job = Job { id, failures: 0, line: LineId::MAIN };
+                    self.push_ready(transaction, job, QueueEnd::Back)
                 }
                 Disposal::Discard => transaction.delete(Table::Jobs, self.keys.body(id)),
             }
@@ -255,7 +284,8 @@ impl Partition {
         attempt: AttemptId,
         outcome: AttemptOutcome,
     ) {
-        let Some(job) = self.remove_claim(transaction, node, attempt) else { return };
+        let Some(claim) = self.remove_claim(transaction, node, attempt) else { return };
+        let job = claim.job;
         match outcome {
             AttemptOutcome::Done => {
                 transaction.delete(Table::Jobs, self.keys.body(job.id));
@@ -267,6 +297,10 @@ impl Partition {
                     self.schedule(transaction, job, delay.as_millis() as u64);
                 }
             }
+            AttemptOutcome::Unreadable(error) => {
+                self.set_aside(transaction, claim, &error);
+                self.add_dead_letter(transaction, job, node, error);
+            }
             // Only a task queue's attempts end in the other ways, and those never come here.
             _ => self.push_ready(transaction, job, QueueEnd::Front),
         }
@@ -274,7 +308,8 @@ impl Partition {
 
     /// Counts an attempt whose node has gone as failed. Its job is next in line, if it has attempts left.
     pub(super) fn retry_lost(&mut self, transaction: &mut Transaction, lost: LostAttempt) {
-        let job = self.remove_claim(transaction, &lost.node, lost.attempt).expect("it has a claim");
+        let claim = self.remove_claim(transaction, &lost.node, lost.attempt);
+        let job = claim.expect("it has a claim").job;
         if let Some(job) = self.fail(transaction, job, &lost.node, lost.cause, false) {
             self.push_ready(transaction, job, QueueEnd::Front);
         }
@@ -286,35 +321,45 @@ impl Partition {
         transaction: &mut Transaction,
         node: &WorkerNode,
         attempt: AttemptId,
-    ) -> Option<Job> {
-        let claimed = self.claims_by_node.get_mut(node).filter(|claimed| claimed.has(attempt))?;
-        let (job, _) = claimed.claims.remove(&attempt.0)?;
-        transaction.delete(Table::Jobs, self.keys.claim(job.id));
+    ) -> Option<Claim> {
+        let claimed = self.claims_by_node.get_mut(node).filter(|it| it.get(attempt).is_some())?;
+        transaction.delete(Table::Jobs, self.keys.claim(attempt.0));
         self.counters.running -= 1;
-        Some(job)
+        claimed.claims.remove(&attempt.0)
     }
 
     /// Counts a failed attempt. Gives the job back if it gets another, and otherwise makes it a dead letter.
     fn fail(
         &mut self,
         transaction: &mut Transaction,
-        Job { id, failures }: Job,
+        job: Job,
         node: &WorkerNode,
         error: String,
         is_final: bool,
     ) -> Option<Job> {
-        let attempts = failures + 1;
+        let attempts = job.failures + 1;
+        let job = Job { failures: attempts, ..job };
         self.counters.failed += 1;
         if !is_final && attempts < self.settings.attempts {
-            return Some(Job { id, failures: attempts });
+            return Some(job);
         }
         let queue = &*self.settings.name;
-        tracing::warn!(queue, job = %id, attempts, ?error, "a job has become a dead letter");
+        tracing::warn!(queue, job = %job.id, attempts, ?error, "a job has become a dead letter");
+        self.add_dead_letter(transaction, job, node, error);
+        None
+    }
+
+    fn add_dead_letter(
+        &mut self,
+        transaction: &mut Transaction,
+        Job { id, failures: attempts, .. }: Job,
+        node: &WorkerNode,
+        error: String,
+    ) {
         let record =
             DeadRecord { id, attempts, error, node: node.name.clone(), time: self.cluster_time() };
         transaction.put(Table::Jobs, self.keys.dead(id), &record);
         self.counters.dead += 1;
-        None
     }
 
     fn schedule(&mut self, transaction: &mut Transaction, job: Job, delay_ms: u64) {
@@ -329,20 +374,35 @@ impl Partition {
     }
 
     fn push_ready(&mut self, transaction: &mut Transaction, job: Job, end: QueueEnd) {
-        let Counters { front, back, .. } = &mut self.counters;
-        let place = match end {
+        let place = self.counters.change_line(job.line, |front, back| match end {
             QueueEnd::Front => {
                 *front -= 1;
                 *front
             }
             QueueEnd::Back => std::mem::replace(back, *back + 1),
-        };
+        });
         transaction.insert(
             Table::Jobs,
-            self.keys.ready(place),
+            self.keys.ready(job.line, place),
             &Ready { job, since: self.cluster_time() },
         );
         self.wakeups.announce(1);
+    }
+
+    fn ready_at(
+        &self,
+        transaction: &Transaction,
+        line: LineId,
+        place: i64,
+    ) -> Result<Ready, Failure> {
+        let ready = transaction.get(Table::Jobs, &self.keys.ready(line, place))?;
+        ready.ok_or_else(|| self.missing("a ready job"))
+    }
+
+    fn drop_front(&mut self, transaction: &mut Transaction, line: LineId) {
+        let place =
+            self.counters.change_line(line, |front, _| std::mem::replace(front, *front + 1));
+        transaction.delete(Table::Jobs, self.keys.ready(line, place));
     }
 
     /// Lines up delayed jobs whose time has come, and says when to look again.

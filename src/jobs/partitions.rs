@@ -10,6 +10,8 @@ use tokio::{
 
 use super::{
     JobId, LostAttempt, Partition, QueueSettings,
+    leases::Leases,
+    lines::Backlog,
     wakeups::Wakeup,
     wire::{PollReply, WorkerNode, WorkerPoll},
     worker_nodes::WorkerNodes,
@@ -23,6 +25,7 @@ const REST_AFTER_FAILURE: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub(crate) struct PartitionsFactory {
     pub(super) queues: Arc<[Arc<QueueSettings>]>,
+    pub(super) leases: Arc<Leases>,
     pub(super) nodes: watch::Receiver<Arc<WorkerNodes>>,
     /// Each partition has at most one for each node under way, and one for each revoked attempt.
     pub(super) wakeups: mpsc::UnboundedSender<OutgoingWakeup>,
@@ -58,6 +61,9 @@ pub(crate) struct Partitions {
 
 struct LazyPartition {
     settings: Arc<QueueSettings>,
+    leases: Arc<Leases>,
+    /// When its service started. Reading it again after a rollback prolongs no lease.
+    opened: Instant,
     /// `None` until it is read, and again after a rollback.
     partition: Option<Partition>,
     rests_until: Option<Instant>,
@@ -67,7 +73,12 @@ impl LazyPartition {
     fn load(&mut self, transaction: &Transaction) -> Result<&mut Partition, Failure> {
         Ok(match &mut self.partition {
             Some(partition) => partition,
-            unread => unread.insert(Partition::load(transaction, self.settings.clone())?),
+            unread => {
+                let settings = self.settings.clone();
+                let expiries =
+                    self.leases.expiries((transaction.lease().shard(), settings.name.clone()));
+                unread.insert(Partition::load(transaction, settings, expiries, self.opened)?)
+            }
         })
     }
 }
@@ -75,7 +86,13 @@ impl LazyPartition {
 impl Partitions {
     pub(crate) fn new(factory: &PartitionsFactory) -> Self {
         let lazy = |it: &Arc<QueueSettings>| {
-            let lazy = LazyPartition { settings: it.clone(), partition: None, rests_until: None };
+            let lazy = LazyPartition {
+                settings: it.clone(),
+                leases: factory.leases.clone(),
+                opened: Instant::now(),
+                partition: None,
+                rests_until: None,
+            };
             (it.partition_name().clone(), lazy)
         };
         Self {
@@ -158,7 +175,7 @@ impl Partitions {
         let unreached = std::mem::take(&mut *self.unreached.lock());
         for (name, node) in unreached {
             if let Some(partition) = self.get(&name) {
-                partition.wakeups.set_awake(&node, false);
+                partition.wakeups.told(&node, Backlog::new());
             }
         }
         self.save(transaction);
@@ -185,7 +202,7 @@ impl Partitions {
                 let outgoing = OutgoingWakeup { wakeup, partition: name.clone(), node, unreached };
                 let _ = self.factory.wakeups.send(outgoing);
             }
-            let next_expiry = partition.first_expiry(&nodes).map(|(at, ..)| at);
+            let next_expiry = partition.first_expiry(&nodes, now).map(|(at, ..)| at);
             let times = [next, next_delayed, next_expiry, partition.wakeups.wake_at(now)];
             next = times.into_iter().flatten().min();
             lazy.rests_until = None;

@@ -4,7 +4,7 @@ use std::{
     fmt,
     marker::PhantomData,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
@@ -25,7 +25,8 @@ use super::{
     Attempt, Error, JobError, JobId, QueueSettings, Status,
     dispatcher::PROMPTS_MAX,
     events::{DispatchEvent, EventSender},
-    wire::{Adjust, AttemptOutcome, QueueOperation, QueueRequest},
+    pacing::Pacing,
+    wire::{Adjust, AttemptOutcome, EnqueueReply, QueueOperation, QueueRequest},
     worker::{Run, TakeJob, Worker},
     worker_nodes::WorkerNodes,
 };
@@ -66,6 +67,8 @@ pub(super) struct UntypedQueue {
     pub(super) started: Instant,
     /// Jobs without a key go to the shards in turn.
     pub(super) next_shard: AtomicU64,
+    /// It is made once the number of shards is known.
+    pub(super) pacing: OnceLock<Pacing>,
 }
 
 /// A job that is enqueued when this is awaited. The result is its id, once it is on the disks of a
@@ -97,7 +100,8 @@ impl<J: Serialize + DeserializeOwned + 'static> Queue<J> {
     /// Has this node run the queue's jobs with `handler`, in the pool `jobs.<name>`, until it
     /// stops. Returns when that pool has started.
     ///
-    /// An attempt that times out or is superseded is dropped at its next `await`.
+    /// An attempt is dropped at its next `await` if it times out, or if this node cannot renew its
+    /// [lease](super::QueueSpec::lease).
     ///
     /// # Errors
     /// If this node is a client, lacks the queue's capability, or runs its jobs already.
@@ -110,14 +114,18 @@ impl<J: Serialize + DeserializeOwned + 'static> Queue<J> {
         let run: Run = Arc::new(move |body: Bytes, attempt: Attempt, _| {
             let handler = handler.clone();
             let job = remotes.scope(|| value::decode::<J>(&body));
-            // It is retried, since a node with newer code may be able to read it.
-            let job = job.map_err(|why| JobError::retryable(format!("cannot read the job: {why}")));
-            let ended = async move { handler(job?, attempt).await };
-            ended
-                .map(|it| it.map_or_else(JobError::into_outcome, |()| AttemptOutcome::Done))
-                .boxed_local()
+            let attempt = async move {
+                match job {
+                    Ok(job) => match handler(job, attempt).await {
+                        Ok(()) => AttemptOutcome::Done,
+                        Err(error) => error.into_outcome(),
+                    },
+                    Err(why) => AttemptOutcome::unreadable(format!("cannot read the job: {why}")),
+                }
+            };
+            attempt.boxed_local()
         });
-        self.untyped.work(run).await
+        self.untyped.work(run, false).await
     }
 }
 
@@ -249,9 +257,13 @@ impl Enqueue {
                 key.clone(),
                 Duration::ZERO,
             );
-            if asked.await.map_err(Error::call)? {
-                return Ok(id);
+            let pacing = untyped.pacing(shards);
+            match pacing.enqueue(id.shard(), body.len(), asked).await.map_err(Error::call)? {
+                EnqueueReply::Accepted(false) => continue,
+                EnqueueReply::Accepted(true) => {}
+                EnqueueReply::SlowDown => pacing.slow_down(),
             }
+            return Ok(id);
         }
         Err(Error::Full { queue: queue.to_string() })
     }
@@ -280,8 +292,19 @@ impl UntypedQueue {
             QueueOperation::Count | QueueOperation::ListDead { .. } => Priority::Listing,
             _ => Priority::New,
         });
+        let is_cheap = matches!(operation, QueueOperation::Count | QueueOperation::Adjust(_));
         let request = QueueRequest::Operate { queue: self.settings.name.clone(), operation };
-        client.ask(Place::Shard(shard), &request).await.map_err(Error::call)
+        let asked = client.ask(Place::Shard(shard), &request);
+        let answer = match is_cheap {
+            true => asked.await,
+            false => self.pacing(self.shards().await?).dead_letters(shard, asked).await,
+        };
+        answer.map_err(Error::call)
+    }
+
+    fn pacing(&self, shards: u16) -> &Pacing {
+        let workers = self.settings.workers.1;
+        self.pacing.get_or_init(|| Pacing::new(shards, workers, self.client.ask_timeout()))
     }
 
     /// A shard that fails keeps no other from being asked.
@@ -311,7 +334,8 @@ impl UntypedQueue {
         }
     }
 
-    pub(super) async fn work(&self, run: Run) -> Result<(), Error> {
+    /// `is_shared` says that several types of job use the workers.
+    pub(super) async fn work(&self, run: Run, is_shared: bool) -> Result<(), Error> {
         let QueueSettings { name, capability, workers: (min, max), .. } = &*self.settings;
         if self.is_on_client {
             return Err(Error::Invalid(format!(
@@ -325,7 +349,7 @@ impl UntypedQueue {
         let spec = PoolSpec::new(self.settings.pool_name(), move || Async::new(worker.clone()));
         let pool = self.pools.spawn(spec.workers(*min, *max).mailbox(PROMPTS_MAX)).await?;
         let prompt = move || !pool.is_closed() && pool.try_tell(TakeJob).is_ok();
-        let _ = self.dispatcher.send(DispatchEvent::PoolStarted(Box::new(prompt)));
+        let _ = self.dispatcher.send(DispatchEvent::PoolStarted(Box::new(prompt), is_shared));
         Ok(())
     }
 }

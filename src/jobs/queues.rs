@@ -3,7 +3,7 @@
 use std::{
     any::{TypeId, type_name},
     convert::Infallible,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{Arc, OnceLock, atomic::AtomicU64},
 };
 
 use futures_util::{
@@ -22,11 +22,12 @@ use super::{
     Error, Partitions, PartitionsFactory, Queue, QueueSettings, RunTask,
     dispatcher::Dispatcher,
     events::DispatchEvent,
+    leases::Leases,
     partitions::OutgoingWakeup,
     queue::UntypedQueue,
     service::JobService,
     wakeups::WakeupSender,
-    wire::{PRODUCERS_ADDRESS, TASK_WORKERS_ADDRESS, WORKERS_ADDRESS, WorkerNode},
+    wire::{PRODUCERS_ADDRESS, TASK_WORKERS_ADDRESS, WORKERS_ADDRESS},
     worker::Run,
     worker_nodes::WorkerNodes,
 };
@@ -36,6 +37,7 @@ use crate::{
     pool::Pools,
     remote::Priority,
     runtime::{Runtime, Service, ServiceThread},
+    shard::Shards,
     transport::Transport,
 };
 
@@ -62,6 +64,7 @@ impl Queues {
         capabilities: &[String],
         transport: &Transport,
         membership: &Membership,
+        shards: &Shards,
         runtime: &Runtime,
         pools: &Pools,
     ) -> Result<Self, String> {
@@ -69,7 +72,7 @@ impl Queues {
         let all: Vec<_> = all.into_iter().map(Arc::new).collect();
         let nodes = watch::Sender::new(Arc::new(WorkerNodes::of(&membership.view())));
         let identity = transport.identity();
-        let me = WorkerNode { name: identity.name.clone(), generation: identity.generation };
+        let leases = Leases::new(transport, shards, runtime);
         let mut by_name = VecMap::new();
         let mut dispatchers = Vec::new();
         for settings in &all {
@@ -79,7 +82,7 @@ impl Queues {
             let dispatcher = Dispatcher::new(
                 settings.clone(),
                 runtime.client(address).with_priority(Priority::Begun),
-                me.clone(),
+                leases.clone(),
                 nodes.subscribe(),
                 sender.clone(),
             );
@@ -95,6 +98,7 @@ impl Queues {
                 is_on_client: membership::is_client(identity.generation),
                 started: Instant::now(),
                 dispatcher: sender,
+                pacing: OnceLock::new(),
             };
             by_name.insert(settings.name.clone(), Arc::new(queue));
         }
@@ -102,11 +106,13 @@ impl Queues {
         let tasks = (!all.is_empty()).then(|| {
             let senders = by_name.iter().map(|(name, it)| (name.clone(), it.dispatcher.clone()));
             let wakeup_sender = WakeupSender::serve(transport.clone(), senders.collect());
+            leases.serve();
             Tasks { dispatchers, wakeups, wakeup_sender }
         });
         let factory = |of_tasks: bool| PartitionsFactory {
             queues: all.iter().filter(|it| it.task_queue.is_some() == of_tasks).cloned().collect(),
             nodes: nodes.subscribe(),
+            leases: leases.clone(),
             wakeups: outgoing.clone(),
         };
         let job_queues = factory(false);
@@ -132,13 +138,18 @@ impl Queues {
         self.task_queues.clone()
     }
 
-    /// Starts the pool of every task queue that this node is able to run.
-    pub(crate) async fn start_task_workers(&self, run: RunTask) -> Result<(), Error> {
+    /// Starts the pool of every task queue that this node is able to run. `types_on` counts the types of
+    /// activity that a queue has.
+    pub(crate) async fn start_task_workers(
+        &self,
+        run: RunTask,
+        types_on: impl Fn(&str) -> usize,
+    ) -> Result<(), Error> {
         let run: Run =
             Arc::new(move |body, _, heartbeat| run(body, heartbeat.expect("it is a task")));
         let task_queues = self.by_name.values().filter(|it| it.settings.task_queue.is_some());
         for untyped in task_queues.filter(|it| it.is_capable && !it.is_on_client) {
-            untyped.work(run.clone()).await?;
+            untyped.work(run.clone(), types_on(untyped.settings.partition_name()) > 1).await?;
         }
         Ok(())
     }
@@ -179,15 +190,17 @@ impl Queues {
         let mut sending = FuturesUnordered::new();
         let mut views = self.membership.changes();
         views.mark_changed();
+        let mut renewing = std::pin::pin!(self.task_queues.leases.run());
         loop {
             tokio::select! {
-                            biased;
-                            Some(Err(failure)) = dispatchers.join_next() => panic!("a queue's dispatcher: {failure}"),
-                            Ok(()) = views.changed() => self.set_nodes(WorkerNodes::of(&views.borrow_and_update())),
-                            Some(()) = sending.next() => {}
-                            Some(wakeup) = tasks.wakeups.recv() => {
-                                sending.push(self.send_wakeup(&tasks.wakeup_sender, wakeup).boxed());
-                            }
+                biased;
+                never = &mut renewing => match never {},
+                Some(Err(failure)) = dispatchers.join_next() => panic!("a queue's dispatcher: {failure}"),
+                Ok(()) = views.changed() => self.set_nodes(WorkerNodes::of(&views.borrow_and_update())),
+                Some(()) = sending.next() => {}
+                Some(wakeup) = tasks.wakeups.recv() => {
+                    sending.push(self.send_wakeup(&tasks.wakeup_sender, wakeup).boxed());
+                }
             }
         }
     }

@@ -11,7 +11,8 @@ use super::{
     Partition, Partitions,
     partition::STEP_MAX,
     wire::{
-        PRODUCERS_ADDRESS, PollReply, QueueOperation, QueueRequest, WORKERS_ADDRESS, WorkerPoll,
+        EnqueueReply, PRODUCERS_ADDRESS, PollReply, QueueOperation, QueueRequest, WORKERS_ADDRESS,
+        WorkerPoll,
     },
 };
 use crate::{
@@ -67,7 +68,11 @@ impl Service for JobService {
                 // The sender of a refused repeat will try another shard, so an attempt still on its
                 // way must be refused too. Under the caller's key, the job may be accepted later.
                 let is_keyed = call.envelope.request.as_ref().is_some_and(|it| it.key.is_some());
-                Answer::final_if(is_accepted || (is_repeat && !is_keyed), &is_accepted)
+                let reply = match is_accepted && partition.keeps_workers_waiting() {
+                    true => EnqueueReply::SlowDown,
+                    false => EnqueueReply::Accepted(is_accepted),
+                };
+                Answer::final_if(is_accepted || (is_repeat && !is_keyed), &reply)
             }
             QueueOperation::Count => Answer::now(&partition.status(transaction)?),
             QueueOperation::Adjust(adjust) => {

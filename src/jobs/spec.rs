@@ -22,7 +22,7 @@ const NAME_BYTES_MAX: usize = 64;
 /// Jobs are stored and copied in batches, which must stay small.
 const JOB_BYTES_MAX: usize = 1024 * 1024;
 
-/// A shorter lease would run out in an ordinary failover.
+/// A shorter lease could not be renewed in time.
 const LEASE_MIN: Duration = Duration::from_secs(1);
 
 /// Keeps deadlines within the clock's range.
@@ -49,7 +49,8 @@ pub(crate) struct QueueSettings {
     pub(super) attempts: u32,
     pub(super) backoff: Backoff,
     pub(super) timeout: Duration,
-    pub(super) lease: Duration,
+    /// `None` for the default, which depends on the cluster's lease.
+    pub(super) lease: Option<Duration>,
     pub(super) stop_timeout: Duration,
     pub(super) workers: (usize, usize),
     /// The version of the jobs that are enqueued.
@@ -72,7 +73,7 @@ impl<J: Serialize + DeserializeOwned + 'static> QueueSpec<J> {
             attempts: 10,
             backoff: Backoff::new(Duration::from_secs(1), Duration::from_secs(100)),
             timeout: Duration::from_secs(600),
-            lease: Duration::from_secs(15),
+            lease: None,
             stop_timeout: Duration::from_secs(10),
             workers: (1, 64),
             writes_version: 1,
@@ -133,9 +134,12 @@ impl<J: Serialize + DeserializeOwned + 'static> QueueSpec<J> {
     }
 
     /// How long a shard waits for word from a node that has its jobs, before it queues them again:
-    /// 15 s by default, and at least 1 s. Nodes renew by themselves, however long a job takes.
+    /// 4 s by default, or four times `cluster.lease` if that is more, and at least 1 s. Nodes renew by
+    /// themselves, however long a job takes, and one that cannot drops its attempts in time.
+    ///
+    /// With a longer one, attempts outlast longer outages, and a dead node's jobs wait longer.
     pub fn lease(mut self, lease: Duration) -> Self {
-        self.settings.lease = lease;
+        self.settings.lease = Some(lease);
         self
     }
 
@@ -212,7 +216,7 @@ impl QueueSettings {
             "`attempts` must be at least 1".into()
         } else if self.timeout.is_zero() || self.timeout > SPAN_MAX {
             "`timeout` must be more than zero, and at most a year".into()
-        } else if !(LEASE_MIN..=SPAN_MAX).contains(&self.lease) {
+        } else if self.lease.is_some_and(|lease| !(LEASE_MIN..=SPAN_MAX).contains(&lease)) {
             format!("`lease` must be from {LEASE_MIN:?} to a year")
         } else if self.stop_timeout > SPAN_MAX {
             "`stop_timeout` must be at most a year".into()

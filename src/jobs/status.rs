@@ -18,6 +18,9 @@ pub struct Status {
     pub running: u64,
     /// Dead letters.
     pub dead: u64,
+    /// Jobs that no node has been able to decode so far, and that wait for one which can. In a job
+    /// queue they are dead letters too.
+    pub unreadable: u64,
     /// Jobs that were ever accepted.
     pub enqueued: u64,
     /// Jobs that ever succeeded.
@@ -39,6 +42,7 @@ impl Status {
             delayed: self.delayed + other.delayed,
             running: self.running + other.running,
             dead: self.dead + other.dead,
+            unreadable: self.unreadable + other.unreadable,
             enqueued: self.enqueued + other.enqueued,
             finished: self.finished + other.finished,
             failed_attempts: self.failed_attempts + other.failed_attempts,

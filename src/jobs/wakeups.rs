@@ -1,7 +1,7 @@
 //! Tells nodes that a partition has jobs, so that none has to keep asking.
 //!
-//! A node is *awake* from a wakeup until a poll finds nothing left. One that is awake polls by
-//! itself when it has a free worker, so only the others are ever woken up.
+//! A node is *awake* to a line from a wakeup until a poll finds nothing left in it. It then polls by
+//! itself when it has a worker for that line, so it is woken up only for other lines.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,12 +10,13 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     events::{DispatchEvent, EventSender},
+    lines::{Backlog, LineId},
     wire::WorkerNode,
     worker_nodes::WorkerNodes,
 };
 use crate::{
     actor::Backoff,
-    collections::{VecMap, VecSet},
+    collections::VecMap,
     env::Env,
     ids::{NodeName, ShardId},
     transport::{Lane, PeerRequest, Transport},
@@ -29,7 +30,8 @@ const WAKEUP_TIMEOUT: Duration = Duration::from_secs(1);
 /// Whom one partition must wake up.
 #[derive(Default)]
 pub(super) struct Wakeups {
-    awake: VecSet<WorkerNode>,
+    /// What each node was last told.
+    awake: VecMap<WorkerNode, Backlog>,
     /// Jobs that have become ready since the last wakeup.
     unannounced: u64,
     wake_all_at: Option<Instant>,
@@ -40,34 +42,38 @@ impl Wakeups {
         self.unannounced += jobs;
     }
 
-    pub(super) fn set_awake(&mut self, node: &WorkerNode, is_awake: bool) {
-        if is_awake {
-            self.awake.insert(node.clone());
-        } else {
-            self.awake.remove(node);
-        }
+    /// With an empty `backlog`, the node is asleep.
+    pub(super) fn told(&mut self, node: &WorkerNode, backlog: Backlog) {
+        self.awake.insert(node.clone(), backlog);
     }
 
     pub(super) fn forget_gone(&mut self, nodes: &WorkerNodes) {
-        self.awake.retain(|node| nodes.is_live(node));
+        self.awake.retain(|node, _| nodes.may_be_up(node));
     }
 
-    /// Those of `able` that are to be woken up now. They count as awake from here on.
+    /// The nodes to wake up now, each with its `backlog`. They count as awake from here on. `ready`
+    /// counts the jobs that any node could take.
     pub(super) fn due(
         &mut self,
-        backlog: u64,
-        able: impl Iterator<Item = WorkerNode>,
+        ready: u64,
+        backlog: impl Fn(&WorkerNode) -> Backlog,
+        live: impl Iterator<Item = WorkerNode>,
+        suspected: impl Iterator<Item = WorkerNode>,
         now: Instant,
         env: &dyn Env,
-    ) -> Vec<WorkerNode> {
-        let unannounced = std::mem::take(&mut self.unannounced).min(backlog);
-        if backlog == 0 {
-            self.wake_all_at = None;
-            return Vec::new();
-        }
-        let is_overdue = now >= *self.wake_all_at.get_or_insert(now + WAKE_ALL_AFTER);
-        let mut asleep: Vec<_> = able.filter(|node| !self.awake.contains(node)).collect();
-        if !is_overdue && unannounced < asleep.len() as u64 {
+    ) -> Vec<(WorkerNode, Backlog)> {
+        let unannounced = std::mem::take(&mut self.unannounced).min(ready);
+        self.wake_all_at = (ready > 0).then(|| self.wake_all_at.unwrap_or(now + WAKE_ALL_AFTER));
+        let is_for_all = self.wake_all_at.is_none_or(|at| now >= at);
+        let has_news = |(node, backlog): &(WorkerNode, Backlog)| {
+            let is_known =
+                |line: &LineId| self.awake.get(node).is_some_and(|it| it.contains_key(line));
+            !backlog.keys().all(is_known)
+        };
+        let nodes = live.chain(suspected.filter(|_| is_for_all));
+        let offers = nodes.map(|node| (node.clone(), backlog(&node)));
+        let mut asleep: Vec<_> = offers.filter(has_news).collect();
+        if !is_for_all && unannounced < asleep.len() as u64 {
             let first = env.random() % asleep.len() as u64;
             asleep.rotate_left(first as usize);
             asleep.truncate(unannounced as usize);
@@ -87,7 +93,8 @@ pub(super) struct Wakeup {
     pub(super) to: NodeName,
     pub(super) queue: Arc<str>,
     pub(super) shard: ShardId,
-    pub(super) backlog: u64,
+    /// If it is empty, the partition has revoked an attempt.
+    pub(super) backlog: Backlog,
 }
 
 impl PeerRequest for Wakeup {
@@ -137,7 +144,7 @@ impl WakeupSender {
 
     async fn pass(&self, node: &NodeName, wakeup: &Wakeup) -> bool {
         if *node == self.transport.identity().name {
-            let woken_up = DispatchEvent::WokenUp(wakeup.shard, wakeup.backlog);
+            let woken_up = DispatchEvent::WokenUp(wakeup.shard, wakeup.backlog.clone());
             if let Some(dispatcher) = self.dispatchers.get(&wakeup.queue) {
                 let _ = dispatcher.send(woken_up);
             }

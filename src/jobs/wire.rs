@@ -8,8 +8,14 @@ use std::{fmt, sync::Arc};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::JobId;
-use crate::ids::{Generation, NodeName};
+use super::{
+    JobId,
+    lines::{Backlog, LineId},
+};
+use crate::{
+    collections::VecMap,
+    ids::{Generation, NodeName, StoreId},
+};
 
 /// Where producers and operators call the job queues.
 pub(super) const PRODUCERS_ADDRESS: &str = "$jobs";
@@ -33,7 +39,7 @@ pub(super) enum QueueRequest {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum QueueOperation {
-    /// The reply is false if the partition is full.
+    /// The reply is an [`EnqueueReply`].
     Enqueue {
         id: JobId,
         body: Bytes,
@@ -54,6 +60,16 @@ pub(super) enum QueueOperation {
         to: JobId,
         disposal: Disposal,
     },
+}
+
+/// It is stored under the call's request key, where format 1 has a plain `bool`.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub(super) enum EnqueueReply {
+    /// False if the partition is full.
+    Accepted(bool),
+    /// It is accepted, but the queue has a backlog, and its workers are kept waiting by the shards.
+    SlowDown,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -86,6 +102,9 @@ pub(crate) struct WorkerNode {
     #[serde(rename = "node")]
     pub(crate) name: NodeName,
     pub(crate) generation: Generation,
+    /// Its data folder, which one process has at a time. Format 1 did not record it.
+    #[serde(default)]
+    pub(crate) store: Option<StoreId>,
 }
 
 impl fmt::Display for WorkerNode {
@@ -107,7 +126,7 @@ pub(crate) enum AttemptOutcome {
     },
     /// Cut off or never begun, through no fault of the job. It counts as no attempt.
     Released,
-    /// The rest are for task queues alone. This is a success with a result.
+    /// The next four are for task queues alone. This is a success with a result.
     Returned(Bytes),
     /// Its result is over the limit, as this text says.
     Oversized(String),
@@ -116,6 +135,8 @@ pub(crate) enum AttemptOutcome {
     },
     /// An outside system, not its worker, will end it.
     Deferred,
+    /// Its node cannot decode it or lacks its code, as this text says. It counts as no attempt.
+    Unreadable(String),
 }
 
 /// All that a node has to say to one partition: it reports, renews its lease and takes. A node has
@@ -132,6 +153,12 @@ pub(crate) struct WorkerPoll {
     pub(crate) held: Vec<AttemptId>,
     /// Its workers that wait for a job.
     pub(crate) want: usize,
+    /// The lines of which it takes fewer jobs than that.
+    pub(crate) limits: VecMap<LineId, usize>,
+    /// Whether a fifth or more of its workers wait for a job.
+    pub(crate) is_kept_waiting: bool,
+    /// The length of its lease. A node's own setting counts, since it stops its attempts by that.
+    pub(crate) lease_ms: u64,
     /// The details of attempts' latest heartbeats.
     pub(crate) beats: Vec<(AttemptId, Bytes)>,
 }
@@ -139,12 +166,12 @@ pub(crate) struct WorkerPoll {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct PollReply {
     pub(crate) granted: Vec<Grant>,
-    /// Those of [`WorkerPoll::held`] that have been superseded.
+    /// Those of [`WorkerPoll::held`] that are to be dropped.
     pub(crate) revoked: Vec<AttemptId>,
     /// Those that have sent a heartbeat, and whose activity has been cancelled.
     pub(crate) stopping: Vec<AttemptId>,
-    /// The jobs that are left to take. At 0 the node stays away until it is woken up.
-    pub(crate) backlog: u64,
+    /// The jobs that are left to take. With none, the node stays away until it is woken up.
+    pub(crate) backlog: Backlog,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -152,6 +179,7 @@ pub(crate) struct Grant {
     pub(crate) id: JobId,
     /// From 1.
     pub(crate) attempt: u32,
+    pub(crate) line: LineId,
     pub(crate) body: Bytes,
 }
 

@@ -71,6 +71,12 @@ impl JobError {
     }
 }
 
+impl AttemptOutcome {
+    pub(crate) fn unreadable(cause: String) -> Self {
+        Self::Unreadable(shorten(cause, ERROR_BYTES_MAX))
+    }
+}
+
 impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> From<E> for JobError {
     fn from(error: E) -> Self {
         Self::retryable(explain(&*error.into()))
@@ -121,7 +127,12 @@ impl AsyncHandler<TakeJob> for Worker {
         let ended = tokio::select! {
             biased;
             _ = &mut assignment.cancelled => return,
-            ended = running.catch_unwind() => ended,
+            ended = assignment.lease.during(running.catch_unwind()) => ended,
+        };
+        let Some(ended) = ended else {
+            let queue = &*self.queue;
+            tracing::warn!(queue, job = %id, "an attempt is dropped, as its claim was not renewed");
+            return;
         };
         match ended {
             Ok(outcome) => {
@@ -149,7 +160,12 @@ mod tests {
     use super::*;
     use crate::{
         actor::{Async, tests::simulate},
-        jobs::{events::Assignment, wire::AttemptId},
+        jobs::{
+            events::Assignment,
+            leases::{ClaimLease, DEFAULT_LEASE},
+            lines::LineId,
+            wire::AttemptId,
+        },
         pool::{PoolSpec, Pools},
     };
 
@@ -167,11 +183,13 @@ mod tests {
             };
             let id = JobId::FIRST;
             let (_cancel_on_drop, cancelled) = oneshot::channel();
-            let grant = Grant { id, attempt: 1, body: Bytes::new() };
+            let grant = Grant { id, attempt: 1, line: LineId::MAIN, body: Bytes::new() };
+            let now = tokio::time::Instant::now();
             let assignment = Assignment {
                 attempt: AttemptId(id, 1),
                 grant,
                 heartbeat: None,
+                lease: ClaimLease::new((id.shard(), "mail".into()), DEFAULT_LEASE, now).into(),
                 cancelled,
                 outcome: AttemptOutcome::Released,
                 dispatcher,

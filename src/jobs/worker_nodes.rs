@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::wire::WorkerNode;
 use crate::{
     collections::VecMap,
-    ids::{Generation, NodeName},
+    ids::{Generation, NodeName, StoreId},
     membership::{Liveness, View},
 };
 
@@ -15,7 +15,8 @@ pub(super) struct WorkerNodes(VecMap<NodeName, Presence>);
 #[derive(PartialEq, Eq)]
 struct Presence {
     generation: Generation,
-    is_live: bool,
+    store: StoreId,
+    liveness: Liveness,
     is_leaving: bool,
     capabilities: BTreeSet<String>,
 }
@@ -25,7 +26,8 @@ impl WorkerNodes {
         let all = view.members.values().filter(|it| !it.is_client()).map(|member| {
             let presence = Presence {
                 generation: member.generation,
-                is_live: member.liveness == Liveness::Live,
+                store: member.store,
+                liveness: member.liveness,
                 is_leaving: member.leaving,
                 capabilities: member.capabilities.clone(),
             };
@@ -34,16 +36,20 @@ impl WorkerNodes {
         Self(all.collect())
     }
 
-    /// Whether it has died, left or been started again. One of which gossip has no news yet is not.
-    pub(super) fn is_gone(&self, node: &WorkerNode) -> bool {
-        self.0.get(&node.name).is_some_and(|known| {
+    /// Whether its process is certain to have ended: it has said so, or a later one has its folder.
+    /// That gossip suspects it proves nothing.
+    pub(super) fn has_ended(&self, node: &WorkerNode) -> bool {
+        let known = self.0.get(&node.name);
+        known.filter(|it| node.store.is_none_or(|store| store == it.store)).is_some_and(|known| {
             known.generation > node.generation
-                || (known.generation == node.generation && !known.is_live)
+                || (known.generation == node.generation && known.liveness == Liveness::Left)
         })
     }
 
-    pub(super) fn is_live(&self, node: &WorkerNode) -> bool {
-        self.0.get(&node.name).is_some_and(|it| it.is_live && it.generation == node.generation)
+    /// Whether it is live or suspected.
+    pub(super) fn may_be_up(&self, node: &WorkerNode) -> bool {
+        let known = self.0.get(&node.name);
+        known.is_some_and(|it| it.generation == node.generation && it.liveness != Liveness::Left)
     }
 
     /// Whether any node has it, even one that is down just now.
@@ -51,16 +57,36 @@ impl WorkerNodes {
         self.0.values().any(|it| it.capabilities.contains(capability))
     }
 
-    /// The nodes that may take jobs now.
+    /// The live nodes that may take jobs now.
     pub(super) fn able_to_work(
         &self,
         capability: Option<&str>,
     ) -> impl Iterator<Item = WorkerNode> {
+        self.capable(capability, Liveness::Live)
+    }
+
+    /// The suspected ones, of which only gossip's datagrams may be lost.
+    pub(super) fn perhaps_able_to_work(
+        &self,
+        capability: Option<&str>,
+    ) -> impl Iterator<Item = WorkerNode> {
+        self.capable(capability, Liveness::Suspect)
+    }
+
+    fn capable(
+        &self,
+        capability: Option<&str>,
+        liveness: Liveness,
+    ) -> impl Iterator<Item = WorkerNode> {
         let able = self.0.iter().filter(move |(_, it)| {
-            it.is_live
+            it.liveness == liveness
                 && !it.is_leaving
                 && capability.is_none_or(|name| it.capabilities.contains(name))
         });
-        able.map(|(node, it)| WorkerNode { name: node.clone(), generation: it.generation })
+        able.map(|(node, it)| WorkerNode {
+            name: node.clone(),
+            generation: it.generation,
+            store: Some(it.store),
+        })
     }
 }

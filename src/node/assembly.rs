@@ -98,7 +98,8 @@ pub(super) async fn assemble(
     let pools = Pools::new(&actors);
     let topics = Topics::serve(remotes.clone(), transport.clone(), membership.clone(), silence);
     queues.extend(workflows.take_queues().map_err(Error::Protocol)?);
-    let queues = Queues::new(queues, &node.capabilities, &transport, &membership, &runtime, &pools);
+    let queues =
+        Queues::new(queues, &node.capabilities, &transport, &membership, &shards, &runtime, &pools);
     let queues = queues.map_err(Error::Protocol)?;
     let resources = Resources::new(&actors);
     #[cfg(feature = "forecast")]

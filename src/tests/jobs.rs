@@ -1,11 +1,14 @@
 //! Job queues, and the application that uses one.
 
+mod attempts;
 mod failures;
 mod flow;
 #[cfg(feature = "http")]
 mod http;
+mod neighbours;
 mod producers;
 mod races;
+mod threads;
 
 use std::{
     collections::BTreeSet,

@@ -1,6 +1,7 @@
 //! Workflows on whole clusters, and the application that they run in.
 
 mod activities;
+mod attempts;
 mod calls;
 mod family;
 #[cfg(feature = "cli")]

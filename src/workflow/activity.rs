@@ -1,6 +1,12 @@
 //! An activity on its worker.
 
-use std::{fmt, future::pending, rc::Rc, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    future::{pending, ready},
+    rc::Rc,
+    sync::Arc,
+    time::Duration,
+};
 
 use actix::Actor;
 use futures_util::{FutureExt, future::LocalBoxFuture};
@@ -11,6 +17,7 @@ use super::{
     Either, ErrorKind, Token, WorkflowError,
     history::is_default,
     limits::split_key,
+    machine::StepOutcome,
     names::ActivityPolicy,
     payload::Payload,
     select,
@@ -57,6 +64,20 @@ pub(super) struct Task {
     /// For a compensation that an operator has retried, the job that it first had.
     #[serde(rename = "f", default, skip_serializing_if = "is_default")]
     pub(super) first_job: Option<JobId>,
+    /// How its attempt ends, if that was decided while a node ran it. It takes effect once the
+    /// attempt has stopped.
+    #[serde(rename = "e", default, skip_serializing_if = "Option::is_none")]
+    pub(super) ending: Option<Ending>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Ending {
+    /// Of the whole activity.
+    Outcome(StepOutcome),
+    Failure {
+        error: String,
+        is_final: bool,
+    },
 }
 
 impl Record for Task {}
@@ -188,21 +209,25 @@ type RunActivity = dyn Fn(ActivityContext) -> LocalBoxFuture<'static, AttemptOut
 pub(super) struct ActivityCode {
     run: Box<RunActivity>,
     pub(super) check_result: PayloadCheck,
+    /// The task queue that it runs on, unless a call names another.
+    pub(super) queue: &'static str,
 }
 
 impl ActivityCode {
     pub(super) fn new<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned + 'static>(
+        queue: &'static str,
         code: impl AsyncFn(ActivityContext, I) -> Result<O, ActivityError> + Send + Sync + 'static,
     ) -> Self {
         let code = Arc::new(code);
         let run = move |ctx: ActivityContext| {
             let code = code.clone();
             let attempt = async move {
-                // It is retried, since a node with newer code may be able to read it.
-                let input = ctx.task.input.decode::<I>();
-                let input = match input {
+                let input = match ctx.task.input.decode::<I>() {
                     Ok(input) => input,
-                    Err(why) => return retry(format!("cannot read the activity's input: {why}")),
+                    Err(why) => {
+                        let cause = format!("cannot read the activity's input: {why}");
+                        return AttemptOutcome::unreadable(cause);
+                    }
                 };
                 let deferred = ctx.deferred.clone();
                 match select(code(ctx, input), deferred.notified()).await {
@@ -221,7 +246,7 @@ impl ActivityCode {
             };
             attempt.boxed_local()
         };
-        Self { run: Box::new(run), check_result: check::<O> }
+        Self { run: Box::new(run), check_result: check::<O>, queue }
     }
 
     /// Runs one attempt.
@@ -231,6 +256,9 @@ impl ActivityCode {
         heartbeat: Arc<Heartbeat>,
         handles: Arc<NodeHandles>,
     ) -> LocalBoxFuture<'static, AttemptOutcome> {
+        if task.ending.is_some() {
+            return ready(AttemptOutcome::Released).boxed_local();
+        }
         let policy = &task.policy;
         if policy.start_to_close.is_some() || policy.heartbeat.is_some() {
             let timeout = Duration::from_millis(policy.attempt_limit());
@@ -238,8 +266,4 @@ impl ActivityCode {
         }
         (self.run)(ActivityContext { task, heartbeat, handles, deferred: Rc::default() })
     }
-}
-
-pub(super) fn retry(cause: String) -> AttemptOutcome {
-    JobError::retryable(cause).into_outcome()
 }

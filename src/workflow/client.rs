@@ -23,7 +23,7 @@ use crate::{
     actor::{Failure, Reason},
     codec::cbor::Record,
     ids::ShardId,
-    jobs::{self, Partitions, Queues, RunTask},
+    jobs::{self, Partitions, Queues, RunTask, wire::AttemptOutcome},
     placement,
     remote::{Place, Priority},
     runtime::{Runtime, ServiceClient, ServiceThread},
@@ -74,7 +74,9 @@ impl Workflows {
             runtime.serve(ServiceThread::Scheduler("workflows"), new_service);
         }
         if !registry.activities.is_empty() {
-            queues.start_task_workers(task_runner(registry.clone(), handles)).await?;
+            let types_on =
+                |queue: &str| registry.activities.values().filter(|it| it.queue == queue).count();
+            queues.start_task_workers(task_runner(registry.clone(), handles), types_on).await?;
         }
         Ok(Self { registry, client: runtime.client(ADDRESS) })
     }
@@ -270,7 +272,7 @@ fn task_runner(registry: Arc<Registry>, handles: NodeHandles) -> RunTask {
             },
             Err(why) => format!("cannot read the task: {why}"),
         };
-        Box::pin(std::future::ready(activity::retry(cause)))
+        Box::pin(std::future::ready(AttemptOutcome::unreadable(cause)))
     })
 }
 

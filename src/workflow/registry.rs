@@ -61,7 +61,7 @@ impl Registry {
     {
         let Activity { name, queue, .. } = activity;
         let checked = check_name("an activity", name).and(check_name("a task queue", queue));
-        let is_new = self.activities.insert(name, ActivityCode::new(code)).is_none();
+        let is_new = self.activities.insert(name, ActivityCode::new(queue, code)).is_none();
         self.queue_names.insert(queue);
         self.note(checked.map_err(|error| error.to_string()), is_new, "activities", name);
     }

@@ -217,7 +217,7 @@ impl TaskQueueSpec {
     }
 
     /// How long a shard waits for word from a node that runs its activities, before it retries
-    /// them: 15 s by default, and at least 1 s.
+    /// them. See [`QueueSpec::lease`].
     pub fn lease(self, lease: Duration) -> Self {
         Self { spec: self.spec.lease(lease), ..self }
     }

@@ -10,8 +10,9 @@ use crate::{
     actor::Failure,
     jobs::{
         JobId,
-        records::{Body, Job, Ready},
-        wire::{AttemptId, WorkerNode},
+        lines::LineId,
+        records::{Body, Claim, Job},
+        wire::AttemptId,
     },
     runtime::Transaction,
     shard::Table,
@@ -38,15 +39,16 @@ impl Partition {
         Ok(transaction.get(Table::Jobs, &self.keys.body(id))?.map(|Body(body)| body))
     }
 
-    /// Gives a place to a job that has none.
+    /// Gives a place to a job that has none, in the line of the activity with this name.
     pub(crate) fn requeue(
         &mut self,
         transaction: &mut Transaction,
         id: JobId,
+        activity: &str,
         delay_ms: u64,
         is_urgent: bool,
     ) {
-        let job = Job { id, failures: 0 };
+        let job = Job { id, failures: 0, line: LineId::named(activity) };
         match is_urgent {
             true => self.push_ready(transaction, job, QueueEnd::Front),
             false => self.schedule(transaction, job, delay_ms),
@@ -57,43 +59,46 @@ impl Partition {
         self.counters.failed += 1;
     }
 
-    /// Ends the job's claim, if it has one, and has its node come to hear of that.
+    /// Has the node of the job's attempt drop that, and returns whether there is one. Its claim ends
+    /// as any other does: when the node says so, or has lost its lease.
     pub(crate) fn revoke(&mut self, transaction: &mut Transaction, id: JobId) -> bool {
-        let Some((node, attempt)) = self.claim_of(id) else { return false };
-        self.remove_claim(transaction, &node, attempt);
-        self.to_notify.insert(node);
+        let claim = self.claims_by_node.values_mut().find_map(|it| it.claims.get_mut(&id));
+        let Some(claim) = claim else { return false };
+        claim.is_revoked = true;
+        transaction.put(Table::Jobs, self.keys.claim(id), &*claim);
+        self.to_notify.insert(claim.node.clone());
         true
     }
 
     /// Ends the job wherever it is. Its id must never be used again.
-    pub(crate) fn withdraw(&mut self, transaction: &mut Transaction, id: JobId) {
-        self.revoke(transaction, id);
+    pub(crate) fn withdraw(
+        &mut self,
+        transaction: &mut Transaction,
+        id: JobId,
+    ) -> Result<(), Failure> {
+        if let Some((node, poll)) = self.claim_of(id).map(|it| (it.node.clone(), it.poll)) {
+            self.remove_claim(transaction, &node, AttemptId(id, poll));
+            self.to_notify.insert(node);
+        }
         transaction.delete(Table::Jobs, self.keys.body(id));
         self.counters.finished += 1;
+        self.forget_set_aside(transaction, id)
     }
 
-    pub(crate) fn claim_of(&self, id: JobId) -> Option<(WorkerNode, AttemptId)> {
-        let mut all = self.claims_by_node.iter();
-        all.find_map(|(node, claimed)| {
-            Some((node.clone(), AttemptId(id, claimed.claims.get(&id)?.1)))
-        })
+    pub(crate) fn claim_of(&self, id: JobId) -> Option<&Claim> {
+        self.claims_by_node.values().find_map(|it| it.claims.get(&id))
     }
 
-    pub(crate) fn is_full(&self) -> bool {
-        self.counters.held() >= self.capacity()
-    }
-
-    /// Drops the places of withdrawn jobs from the front of the line, for which no worker may come.
+    /// Drops the places of withdrawn jobs from the front of the lines, for which no worker may come.
     pub(crate) fn sweep(&mut self, transaction: &mut Transaction) -> Result<(), Failure> {
-        for _ in 0..self.counters.ready().min(STEP_MAX as u64) {
-            let place = self.keys.ready(self.counters.front);
-            let Ready { job, .. } =
-                transaction.get(Table::Jobs, &place)?.ok_or_else(|| self.missing("a ready job"))?;
-            if self.stored(transaction, job.id)?.is_some() {
-                break;
+        for (line, places) in Vec::from_iter(self.counters.lines()) {
+            for place in places.take(STEP_MAX) {
+                let job = self.ready_at(transaction, line, place)?.job;
+                if self.stored(transaction, job.id)?.is_some() {
+                    break;
+                }
+                self.drop_front(transaction, line);
             }
-            transaction.delete(Table::Jobs, place);
-            self.counters.front += 1;
         }
         Ok(())
     }

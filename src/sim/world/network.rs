@@ -70,7 +70,7 @@ pub(crate) struct NetworkState {
     pub(crate) names: VecMap<(usize, String), Vec<usize>>,
     /// The first three bytes of every machine's address.
     pub(super) subnet: [u8; 3],
-    pub(super) datagram_bytes_max: usize,
+    pub(crate) datagram_bytes_max: usize,
     pub(super) now: Duration,
     pub(super) machines: Vec<Interface>,
     pub(super) pipes: BTreeMap<PipeId, Pipe>,

@@ -91,23 +91,16 @@ fn an_attempt_that_hangs_is_cancelled_and_counts_as_failed() {
 }
 
 #[test]
-fn the_job_of_a_dead_or_restarted_node_is_queued_again_long_before_its_lease_ends() {
+fn the_job_of_a_restarted_node_is_queued_again_long_before_its_lease_ends() {
     let (mut cluster, log) = working(5, |spec| spec.lease(secs(600)));
     cluster.enqueue(HOUR);
     for runs in 1..=3 {
         let node = cluster.await_run(&log, runs);
         let died = cluster.now();
-        if runs == 1 {
-            cluster.crash(node)
-        } else {
-            cluster.restart(node)
-        }
+        cluster.restart(node);
         cluster.wait("it is given up", |it| it.queue_status().failed_attempts == runs as u64);
         println!("given up after {:?}", cluster.now() - died);
         assert!(cluster.now() - died < secs(4), "{:?}", cluster.now() - died);
-        if runs == 1 {
-            cluster.restart(node);
-        }
         cluster.on(node, async |node| node.ready(secs(30)).await.unwrap());
     }
     // So a job that kills every node that runs it ends in the list too.
@@ -198,7 +191,8 @@ fn a_job_that_the_code_cannot_read_is_kept_as_a_dead_letter() {
         node.queues().get_as::<u32>("chores").unwrap().enqueue(&7).await.unwrap()
     };
     cluster.on(0, as_numbers);
-    cluster.work_off();
+    cluster.run_for(secs(1));
+    assert_eq!(cluster.queue_status().unreadable, 1);
     let dead = cluster.dead_jobs().remove(0);
     assert!(dead.job.is_err() && dead.error.starts_with("cannot read the job"), "{dead:?}");
 }

@@ -11,7 +11,7 @@ use crate::{
 const JOB: Chore = Chore::Sleep(1);
 
 fn poll(ghost: &str, number: u64) -> WorkerPoll {
-    let node = WorkerNode { name: ghost.parse().unwrap(), generation: Generation(1) };
+    let node = WorkerNode { name: ghost.parse().unwrap(), generation: Generation(1), store: None };
     WorkerPoll {
         queue: "".into(),
         beats: Vec::new(),
@@ -20,6 +20,9 @@ fn poll(ghost: &str, number: u64) -> WorkerPoll {
         reports: Vec::new(),
         held: Vec::new(),
         want: 0,
+        limits: Default::default(),
+        is_kept_waiting: false,
+        lease_ms: 15_000,
     }
 }
 
@@ -107,9 +110,9 @@ fn a_repeated_report_does_not_end_the_next_attempt_on_the_same_node() {
 
 #[test]
 fn a_silent_node_loses_its_job_with_the_lease_and_its_late_results_are_refused() {
-    let (mut cluster, _) = idle(4, 1, |spec| spec.lease(secs(2)));
+    let (mut cluster, _) = idle(4, 1, |spec| spec);
     let id = cluster.enqueue(JOB);
-    cluster.granted(take("ghost", 1));
+    cluster.granted(WorkerPoll { lease_ms: 2000, ..take("ghost", 1) });
     cluster.run_for(millis(1800));
     assert_eq!(cluster.counts(), [0, 1, 0, 0, 0]);
     cluster.run_for(millis(400));
@@ -128,8 +131,8 @@ fn a_silent_node_loses_its_job_with_the_lease_and_its_late_results_are_refused()
 }
 
 #[test]
-fn a_paused_node_that_comes_back_drops_its_superseded_attempt() {
-    for (seed, span) in [(5, 4000), (6, 20_000)] {
+fn a_paused_node_that_comes_back_takes_no_further_step_of_its_superseded_attempt() {
+    for (seed, span) in [(5, 5000), (6, 20_000)] {
         let (mut cluster, log) = working(seed, |spec| spec.lease(secs(3)));
         cluster.enqueue(Chore::Sleep(span));
         let paused = cluster.await_run(&log, 1);
@@ -141,7 +144,7 @@ fn a_paused_node_that_comes_back_drops_its_superseded_attempt() {
         assert_eq!(cluster.counts(), [0, 1, 0, 0, 1], "only the second attempt can finish it");
         cluster.work_off();
         assert_eq!(cluster.counts(), [0, 0, 1, 0, 1]);
-        assert_eq!(log.story(), [(1, Some(span == 4000)), (2, Some(true))]);
+        assert_eq!(log.story(), [(1, Some(false)), (2, Some(true))]);
     }
 }
 

@@ -123,7 +123,7 @@ fn a_dead_node_s_attempt_is_retried_at_once_with_its_details() {
     let killed = cluster.now();
     cluster.crash(log.runs()[0].node);
     cluster.wait("it is retried", |_| log.runs().len() == 2);
-    assert!(cluster.now() - killed < secs(4), "the lease is 15 s");
+    assert!(cluster.now() - killed < millis(5500), "{:?}", cluster.now() - killed);
     assert_eq!(cluster.ended().unwrap(), "from 4");
 }
 

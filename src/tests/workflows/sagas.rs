@@ -144,6 +144,5 @@ fn a_worker_that_is_cut_off_drops_its_attempt_when_its_lease_ends() {
     assert!(log.story().contains("-charge"), "{}", log.story());
     cluster.heal();
     assert!(cluster.ended().is_err());
-    // Gossip gave the node up before its lease did, so the saga was undone by then.
-    assert!(log.story().contains("+refund -refund +release -release"), "{}", log.story());
+    assert_eq!(log.story(), UNDONE);
 }

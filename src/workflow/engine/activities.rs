@@ -3,6 +3,9 @@
 //! An open activity has an [`OpenTask`] in its workflow's head and a [`Task`] in its partition. Only
 //! [`Engine::end_activity`] gives it a result, and that removes both. So it has one, and the
 //! report of any other attempt finds no claim.
+//!
+//! No activity ends while an attempt has a claim, for its compensation might then overlap it. An end
+//! that is decided meanwhile is kept as the task's [`Ending`], and the attempt is revoked.
 
 use bytes::Bytes;
 
@@ -17,17 +20,17 @@ use crate::{
     codec::{cbor::Record, text::shorten},
     jobs::{
         JobId,
-        wire::{AttemptId, PollReply, WorkerNode, WorkerPoll},
+        wire::{AttemptId, AttemptOutcome, PollReply, WorkerNode, WorkerPoll},
     },
     shard::Table,
     workflow::{
         ErrorKind, Event, EventKind, Token, WorkflowError,
-        activity::Task,
+        activity::{Ending, Task},
         limits::PENDING_MAX,
         machine::StepOutcome,
         names::ActivityPolicy,
         payload::Payload,
-        wire::{ActivityReport, Refusal, Reply},
+        wire::{ActivityReport, Refusal, Reply, WorkflowMessage, owner},
     },
 };
 
@@ -67,6 +70,7 @@ impl Engine<'_> {
             details: None,
             secret: self.secret(),
             first_job: None,
+            ending: None,
         };
         self.queue_attempt(run, &task, 0, false);
     }
@@ -89,53 +93,104 @@ impl Engine<'_> {
             self.submit_if_large().await?;
         }
         for (claim, outcome) in ended {
-            let end = |task: &Task| AttemptEnd::reported(outcome, task);
-            self.claim_ended(&poll.queue, &poll.node, claim, end)?;
+            self.claim_ended(&poll.queue, &poll.node, claim, Ok(outcome))?;
             self.submit_if_large().await?;
         }
         self.run_code().await?;
         Ok(Some(PollReply { stopping, ..self.task_queues.finish_poll(self.transaction, poll)? }))
     }
 
-    /// Retries the attempts whose nodes have died, or have not renewed their lease.
+    /// Retries the attempts whose nodes have stopped, or have not renewed their lease.
     pub(super) async fn retry_lost_attempts(&mut self) -> Result<(), Failure> {
         for _ in 0..LOST_AT_ONCE {
             let Some(lost) = self.task_queues.next_lost() else { break };
-            let end = |_: &Task| AttemptEnd::Failed(WorkflowError::new(lost.cause), Retry::AtOnce);
-            self.claim_ended(&lost.queue, &lost.node, lost.attempt, end)?;
+            self.claim_ended(&lost.queue, &lost.node, lost.attempt, Err(lost.cause))?;
             self.submit_if_large().await?;
         }
         Ok(())
     }
 
+    /// `report` is what the node has said, or else how it was lost.
     fn claim_ended(
         &mut self,
         queue: &str,
         node: &WorkerNode,
-        claim: AttemptId,
-        end: impl FnOnce(&Task) -> AttemptEnd,
+        attempt: AttemptId,
+        report: Result<AttemptOutcome, String>,
     ) -> Result<(), Failure> {
+        let id = attempt.0;
         let partition = self.task_queues.get(queue);
-        if partition.and_then(|it| it.remove_claim(self.transaction, node, claim)).is_none() {
+        let Some(claim) = partition.and_then(|it| it.remove_claim(self.transaction, node, attempt))
+        else {
             return Ok(());
-        }
-        let found = self.task(queue, claim.0).and_then(|task| match task {
-            Some(task) => Ok(self.check_out_owner(&task, claim.0)?.map(|run| (task, run))),
+        };
+        let found = self.task(queue, id).and_then(|task| match task {
+            Some(task) => Ok(self.check_out_owner(&task, id)?.map(|run| (task, run))),
             None => Ok(None),
         });
+        let now = self.latest_now();
         let partition = self.task_queues.get(queue).expect("it had the claim");
-        match found {
-            Ok(Some((task, mut run))) => {
-                let end = end(&task);
-                self.end_attempt(&mut run, task, end)?;
-                self.advance(&mut run)?;
-                self.check_in(run);
-            }
-            Ok(None) => partition.withdraw(self.transaction, claim.0),
+        let (mut task, mut run) = match found {
+            Ok(Some(found)) => found,
+            Ok(None) => return partition.withdraw(self.transaction, id),
             // It must hold up no other workflow's result.
-            Err(_) => partition.requeue(self.transaction, claim.0, UNREADABLE_REST_MS, false),
+            Err(_) => {
+                partition.requeue(self.transaction, id, "", UNREADABLE_REST_MS, false);
+                return Ok(());
+            }
+        };
+        let job = run.head.job(task.step).expect("it is open");
+        match (task.ending.take(), report) {
+            (Some(ending), _) => self.apply_ending(&mut run, task, ending)?,
+            _ if claim.is_revoked => self.end_attempt(&mut run, task, AttemptEnd::Released)?,
+            (_, Ok(AttemptOutcome::Unreadable(cause))) if !job.is_stopping => {
+                partition.set_aside(self.transaction, claim, &cause);
+                job.error = Some(shorten(cause, ERROR_BYTES));
+                job.start_by = job.start_by.or(task.policy.schedule_to_start.map(|it| now + it));
+                run.is_changed = true;
+            }
+            (_, Ok(outcome)) => {
+                let end = AttemptEnd::reported(outcome, &task);
+                self.end_attempt(&mut run, task, end)?;
+            }
+            (_, Err(cause)) => {
+                let end = AttemptEnd::Failed(WorkflowError::new(cause), Retry::AtOnce);
+                self.end_attempt(&mut run, task, end)?;
+            }
         }
+        self.advance(&mut run)?;
+        self.check_in(run);
         Ok(())
+    }
+
+    /// Applies `ending` at once if no node has an attempt, and otherwise when that has stopped.
+    fn end_when_stopped(
+        &mut self,
+        run: &mut Run,
+        mut task: Task,
+        ending: Ending,
+    ) -> Result<(), Failure> {
+        let (queue, id) = self.task_of(run, task.step)?;
+        let partition = self.task_queues.get(&queue).expect("it has the task");
+        if !partition.revoke(self.transaction, id) {
+            task.ending = None;
+            return self.apply_ending(run, task, ending);
+        }
+        if !is_retried(&ending) {
+            clear_deadlines(run, task.step);
+        }
+        task.ending = Some(ending);
+        partition.store(self.transaction, id, task.to_record(), false);
+        Ok(())
+    }
+
+    fn apply_ending(&mut self, run: &mut Run, task: Task, ending: Ending) -> Result<(), Failure> {
+        match ending {
+            Ending::Outcome(outcome) => self.end_activity(run, task, outcome),
+            Ending::Failure { error, is_final } => {
+                self.end_attempt(run, task, AttemptEnd::failed(error, is_final))
+            }
+        }
     }
 
     /// The workflow that waits for this job. A leader that lacks a task queue leaves the tasks of a
@@ -194,20 +249,29 @@ impl Engine<'_> {
         }
         let id = token.job;
         let now = self.latest_now();
-        let Some(mut run) = self.check_out_owner(&task, id)? else {
-            self.task_queues.get(queue).expect("it has the task").withdraw(self.transaction, id);
+        let found = self.check_out_owner(&task, id)?;
+        let partition = self.task_queues.get(queue).expect("it has the task");
+        let Some(mut run) = found else {
+            partition.withdraw(self.transaction, id)?;
             return Ok(Err(Refusal::NoActivity));
         };
+        let claim = partition.claim_of(id);
+        let is_claimed = claim.is_some();
+        if claim.is_some_and(|it| it.is_revoked) && !task.ending.as_ref().is_some_and(is_retried) {
+            self.check_in(run);
+            return Ok(Err(Refusal::NoActivity));
+        }
         let job = run.head.job(task.step).expect("it is open");
         let is_outside = job.outside_until.is_some();
         let is_stopping = job.is_stopping;
         match report {
-            ActivityReport::Completed(result) => self.end_activity(&mut run, task, Ok(result))?,
+            ActivityReport::Completed(result) => {
+                self.end_when_stopped(&mut run, task, Ending::Outcome(Ok(result)))?
+            }
             ActivityReport::Failed { error, is_final } => {
-                let partition = self.task_queues.get(queue).expect("it has the task");
                 // Otherwise the attempt that it speaks of has failed already.
-                if partition.revoke(self.transaction, id) || is_outside || is_final {
-                    self.end_attempt(&mut run, task, AttemptEnd::failed(error, is_final))?;
+                if is_claimed || is_outside || is_final {
+                    self.end_when_stopped(&mut run, task, Ending::Failure { error, is_final })?;
                 }
             }
             ActivityReport::Alive(details) => {
@@ -258,7 +322,7 @@ impl Engine<'_> {
                 format!("no worker of task queue {queue:?} took activity {name:?} in time{last}");
             WorkflowError::of(ErrorKind::ScheduleToStart, cause)
         };
-        self.end_activity(run, task, Err(error))
+        self.end_when_stopped(run, task, Ending::Outcome(Err(error)))
     }
 
     /// Gives as many failed compensations all their attempts again as one entry has room for.
@@ -291,13 +355,28 @@ impl Engine<'_> {
         run.is_changed = true;
     }
 
-    /// Takes the activity out of its partition, and cancels any attempt.
-    pub(super) fn withdraw(&mut self, run: &mut Run, step: u64) -> Result<(), Failure> {
+    /// Gives up an activity whose run has ended. Returns whether its step must stay, as it does until
+    /// a running attempt has stopped.
+    pub(super) fn abandon_activity(&mut self, run: &mut Run, step: u64) -> Result<bool, Failure> {
         let (queue, id) = self.task_of(run, step)?;
-        if let Some(partition) = self.task_queues.get(&queue) {
-            partition.withdraw(self.transaction, id);
+        let Some(partition) = self.task_queues.get(&queue) else { return Ok(false) };
+        if !partition.revoke(self.transaction, id) {
+            return partition.withdraw(self.transaction, id).map(|()| false);
         }
-        Ok(())
+        clear_deadlines(run, step);
+        run.head.job(step).expect("it is open").is_stopping = true;
+        Ok(true)
+    }
+
+    /// Sends a child's outcome once none of its attempts runs, since the parent may undo them.
+    pub(super) fn tell_parent(&mut self, run: &Run) {
+        let is_abandoned = |(_, job): (_, &OpenTask)| !job.has_failed && job.round == 0;
+        if let (Some(parent), Some(end)) = (&run.head.parent, &run.head.end)
+            && !run.head.jobs().any(is_abandoned)
+        {
+            let ended = WorkflowMessage::ChildEnded(parent.clone(), end.outcome.clone());
+            self.transaction.send(&owner(run.key.clone()), ended.to(&parent.key));
+        }
     }
 
     /// The attempt has no claim any more.
@@ -333,7 +412,7 @@ impl Engine<'_> {
                 job.start_by = task.policy.schedule_to_start.map(|it| now + it);
                 run.is_changed |= job.start_by.is_some();
                 let partition = self.task_queues.get(&queue).expect("it has the task");
-                partition.requeue(self.transaction, id, 0, true);
+                partition.requeue(self.transaction, id, &task.name, 0, true);
                 return Ok(());
             }
             AttemptEnd::Failed(error, retry) => (error, retry),
@@ -361,7 +440,7 @@ impl Engine<'_> {
         job.close_by = job.close_by.or(task.policy.schedule_to_close.map(|limit| now + limit));
         let partition = self.task_queues.get(&job.queue).expect("its queue was checked");
         partition.store(self.transaction, id, task.to_record(), task.attempt == 1);
-        partition.requeue(self.transaction, id, delay, is_urgent);
+        partition.requeue(self.transaction, id, &task.name, delay, is_urgent);
         run.is_changed = true;
     }
 
@@ -371,11 +450,19 @@ impl Engine<'_> {
         task: Task,
         outcome: StepOutcome,
     ) -> Result<(), Failure> {
-        self.withdraw(run, task.step)?;
+        let (queue, id) = self.task_of(run, task.step)?;
+        if let Some(partition) = self.task_queues.get(&queue) {
+            partition.withdraw(self.transaction, id)?;
+        }
         let Some(OpenStep::Activity(job)) = run.head.steps.remove(&task.step) else {
             unreachable!("it was open");
         };
         let OpenTask { name, queue, round, is_compensation, .. } = job;
+        if run.head.end.is_some() && round == 0 {
+            run.is_changed = true;
+            self.tell_parent(run);
+            return Ok(());
+        }
         let kinds = [EventKind::ActivityCompleted, EventKind::ActivityFailed];
         let event = Event::ended(kinds, task.step, &name, outcome);
         let event = Event { attempts: task.attempt, is_compensation, is_retry: round > 0, ..event };
@@ -452,4 +539,16 @@ impl Engine<'_> {
         filled.expect("the system has randomness");
         halves.map(u64::from_ne_bytes)
     }
+}
+
+fn is_retried(ending: &Ending) -> bool {
+    matches!(ending, Ending::Failure { is_final: false, .. })
+}
+
+/// For an activity that only waits for its attempt to stop.
+fn clear_deadlines(run: &mut Run, step: u64) {
+    let job = run.head.job(step).expect("it is open");
+    job.start_by = None;
+    job.close_by = None;
+    run.is_changed = true;
 }

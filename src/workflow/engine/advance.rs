@@ -218,7 +218,11 @@ impl Engine<'_> {
         for step in run.head.steps.keys().copied().collect::<Vec<_>>() {
             match run.head.job(step) {
                 Some(job) if job.has_failed || job.round > 0 => continue,
-                Some(_) => self.withdraw(run, step)?,
+                Some(_) => {
+                    if self.abandon_activity(run, step)? {
+                        continue;
+                    }
+                }
                 None => self.stop_step(run, step)?,
             }
             run.head.steps.remove(&step);
@@ -246,18 +250,13 @@ impl Engine<'_> {
         outcome: StepOutcome,
     ) -> Result<(), Failure> {
         self.close_steps(run)?;
-        if let Some(parent) = &run.head.parent {
-            self.transaction.send(
-                &owner(run.key.clone()),
-                WorkflowMessage::ChildEnded(parent.clone(), outcome.clone()).to(&parent.key),
-            );
-        }
         let spec = self.registry.find(split_key(&run.key).0);
         let time = self.now();
         let kept_until = time + to_millis(spec.map_or(RETENTION, |it| it.retention));
         self.registry.count(&run.key, status);
         let reply_bytes = outcome.as_ref().map_or_else(|it| it.message().len(), Payload::len);
         run.head.end = Some(End { status, outcome, time, kept_until });
+        self.tell_parent(run);
         run.head.blocked = None;
         run.head.resume_at = None;
         run.machine = None;

@@ -56,7 +56,9 @@ impl AttemptEnd {
             }
             AttemptOutcome::TimedOut { is_silent } => Self::timed_out(task, is_silent),
             AttemptOutcome::Deferred => Self::Deferred,
-            AttemptOutcome::Released | AttemptOutcome::Done => Self::Released,
+            AttemptOutcome::Released | AttemptOutcome::Done | AttemptOutcome::Unreadable(_) => {
+                Self::Released
+            }
         }
     }
 }
