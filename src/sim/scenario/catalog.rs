@@ -4,7 +4,7 @@
 pub(crate) const BASIC_WORKLOADS: [&str; 3] = ["counter", "room", "jobs"];
 
 /// Those that `workloads::equip` adds to a simulation, in the order in which a report lists their checks.
-pub(crate) const OTHER_WORKLOADS: [&str; 16] = [
+pub(crate) const OTHER_WORKLOADS: [&str; 17] = [
     "database_read",
     "database_write",
     "database_resize",
@@ -21,6 +21,7 @@ pub(crate) const OTHER_WORKLOADS: [&str; 16] = [
     "routed",
     "timers",
     "sagas",
+    "messages",
 ];
 
 /// The name and the text of each file in `simulations`.

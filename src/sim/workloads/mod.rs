@@ -7,6 +7,7 @@ mod cache;
 pub(super) mod counter;
 mod crash_loop;
 mod jobs;
+mod messages;
 mod pipelines;
 mod resources;
 mod routing;
@@ -42,6 +43,7 @@ pub(super) fn equip(application: &Simulation, spec: &ScenarioSpec) -> Simulation
             "routed" => routing::equip,
             "timers" => timers::equip,
             "sagas" => workflows::equip,
+            "messages" => messages::equip,
             _ => unreachable!("the workload {kind} is only in the catalog"),
         };
         simulation = add(simulation, &spec);
