@@ -180,7 +180,7 @@ fn neighbours(arguments: &Arguments) -> Vec<Figure> {
 
 fn listings(arguments: &Arguments) -> Vec<Figure> {
     let mut rig = start();
-    let each = arguments.workflows.unwrap_or(arguments.options.pick(200_000, 300)) / NODES;
+    let each = arguments.workflows.unwrap_or(arguments.options.pick(200_000, 300)).div_ceil(NODES);
     let ([matching], _) = ask_all(&mut rig, &format!("run_workflows {each}"));
     let rate = 4 * arguments.bystander_rate();
     let (_, [quiet_p99]) = ask_all(&mut rig, &format!("write {rate} 3000"));
