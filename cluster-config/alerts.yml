@@ -199,6 +199,13 @@ groups:
         annotations:
           summary: "{{ $value }} jobs of {{ $labels.queue }} wait to be retried or discarded."
 
+      - alert: GreenroomUnreadableJobs
+        expr: max by (job, kind, queue) (greenroom_queue_unreadable_jobs) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "No node can decode {{ $value }} jobs of {{ $labels.queue }}. Deploy code that reads them."
+
       # Each node reports the shards that it leads, so counts take the sum and ages the maximum.
       - alert: GreenroomMessagesParked
         expr: sum by (job) (greenroom_parked_messages) > 0 and max by (job) (greenroom_parked_age_seconds) > 60

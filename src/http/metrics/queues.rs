@@ -19,6 +19,7 @@ pub(super) fn add(page: &mut MetricsPage, queues: Vec<(Labels, Option<jobs::Stat
     each.gauge("queue_delayed_jobs", "Jobs that wait for their time", |it| it.delayed);
     each.gauge("queue_running_jobs", "Jobs that a worker has", |it| it.running);
     each.gauge("queue_dead_jobs", "Dead letters", |it| it.dead);
+    each.gauge("queue_unreadable_jobs", "Jobs that no node can decode", |it| it.unreadable);
     each.gauge("queue_capacity", "The most jobs that it holds", |it| it.capacity);
     each.gauge("queue_paused", "1 if it holds back its jobs", |it| it.is_paused);
     each.gauge("queue_wait_seconds", "The longest wait of a ready job", |it| it.longest_wait);
