@@ -43,8 +43,8 @@ pub enum Warning {
     /// A signal could not be decoded, and was skipped. It is in the history of the run that skipped
     /// it, and this warning stays through all later runs.
     BadSignal,
-    /// It has sent to a workflow that is behind, and gets no event until that has room. This warning
-    /// lasts only as long, and is not logged.
+    /// It gets no event until there is room: at a workflow that it has sent to, or on a thread for
+    /// its code. This warning lasts only as long, and is not logged.
     HeldBack,
 }
 
@@ -62,7 +62,9 @@ impl fmt::Display for Warning {
             Self::LargePayload => "a payload has over 64 KiB, of 256; pass a reference instead",
             Self::ManyPending => "over 500 steps are pending, of 1,000; bound the concurrency",
             Self::BadSignal => "a signal could not be decoded, and was skipped",
-            Self::HeldBack => "it waits for room at a workflow that it has sent to",
+            Self::HeldBack => {
+                "it waits for room at a workflow that it has sent to, or for a thread"
+            }
         })
     }
 }

@@ -220,6 +220,12 @@ pub(super) fn owner(key: Arc<str>) -> OwnerId {
     OwnerId { kind: KIND.into(), key }
 }
 
+/// The sender of a workflow's `Cancel` and `ChildEnded`. They must not wait behind its signals that
+/// are parked, since they may be what makes room for those.
+pub(super) fn control_sender(key: Arc<str>) -> OwnerId {
+    OwnerId { kind: "$wc".into(), key }
+}
+
 impl WorkflowMessage {
     pub(super) fn to(&self, key: &str) -> DurableMessage {
         DurableMessage::new(owner(key.into()), "note".into(), self.to_record())

@@ -156,6 +156,8 @@ fn workflows_that_fill_another_with_signals_are_held_back_alone_and_lose_none() 
         node.workflow(sender).workflow(FLOW.runs(async |ctx, left| {
             if ctx.run() == 1 {
                 ctx.signal(Signal::<()>::new("go")).await?;
+                // Its signal is parked, and its end must pass that.
+                ctx.child(SENDER, "child", &1).await?;
             }
             ctx.signal(TEXT).await?;
             if left == 1 { Ok(ctx.id()) } else { ctx.continue_as_new(FLOW, &(left - 1)).await }
@@ -164,7 +166,7 @@ fn workflows_that_fill_another_with_signals_are_held_back_alone_and_lose_none() 
     let sender = |cluster: &mut Cluster| {
         cluster.on(0, async |node| node.workflow(SENDER, "1").describe().await.unwrap())
     };
-    cluster.flow(async |flow| flow.start(&340).await.unwrap());
+    cluster.flow(async |flow| flow.start(&341).await.unwrap());
     cluster.on(0, async |node| node.workflow(SENDER, "1").start(&340).await.unwrap());
     cluster.run_for(secs(30));
     assert!(sender(&mut cluster).warnings.contains(&Warning::HeldBack));

@@ -179,7 +179,8 @@ fn a_type_that_is_started_faster_than_it_ends_is_refused_alone() {
                 if outcome.is_ok() { &mut accepted } else { &mut refused }.push(flow);
             }
             first.start(&0).await.unwrap();
-            node.workflow(OTHER, &others.next().unwrap()).start(&0).await.unwrap();
+            let few: Vec<_> = others.by_ref().take(4).map(|id| node.workflow(OTHER, &id)).collect();
+            assert!(join_all(few.iter().map(|it| it.start(&0))).await.iter().all(Result::is_ok));
             let backlog = node.workflows().task_queue_status("default").await.unwrap().ready;
             assert!(backlog < 1800, "{backlog}");
         }

@@ -30,7 +30,7 @@ use crate::{
         machine::StepOutcome,
         names::ActivityPolicy,
         payload::Payload,
-        wire::{ActivityReport, Refusal, Reply, WorkflowMessage, owner},
+        wire::{ActivityReport, Refusal, Reply, WorkflowMessage, control_sender},
     },
 };
 
@@ -375,7 +375,7 @@ impl Engine<'_> {
             && !run.head.jobs().any(is_abandoned)
         {
             let ended = WorkflowMessage::ChildEnded(parent.clone(), end.outcome.clone());
-            self.transaction.send(&owner(run.key.clone()), ended.to(&parent.key));
+            self.transaction.send(&control_sender(run.key.clone()), ended.to(&parent.key));
         }
     }
 

@@ -22,7 +22,7 @@ use crate::{
         names::to_millis,
         payload::Payload,
         spec::RETENTION,
-        wire::{Refusal, StepId, WorkflowMessage, owner},
+        wire::{Refusal, StepId, WorkflowMessage, control_sender, owner},
     },
 };
 
@@ -156,9 +156,6 @@ impl Engine<'_> {
         Command { event, detail }: Command,
     ) -> Result<(), Failure> {
         if let CommandDetail::Activity { queue, policy } = detail {
-            if let Some(kind) = self.kind_of(&run.key) {
-                self.intake.note_task(kind, queue);
-            }
             self.schedule(run, event, queue, policy);
             return Ok(());
         }
@@ -202,8 +199,10 @@ impl Engine<'_> {
             Some(OpenStep::Timer(_)) => drop(run.head.steps.remove(&step)),
             Some(OpenStep::Child { key, is_stopping }) if !*is_stopping => {
                 *is_stopping = true;
-                self.transaction
-                    .send(&owner(run.key.clone()), WorkflowMessage::Cancel(caller).to(key));
+                self.transaction.send(
+                    &control_sender(run.key.clone()),
+                    WorkflowMessage::Cancel(caller).to(key),
+                );
             }
             Some(OpenStep::Activity(_)) => return self.stop_activity(run, step),
             Some(OpenStep::Call(_) | OpenStep::Entity(_)) => self.withdraw_call(run, step),

@@ -82,10 +82,10 @@ fn step(
     }
     let to = prefix_end(&failed_prefix());
     for _ in 0..STEP_MAX {
-        let Some((key, task)) = transaction.range::<Task>(Table::Events, &from, &to, 1)?.pop()
-        else {
-            return Ok(None);
-        };
+        // A record that cannot be read must not hide what has been found before it.
+        let next =
+            transaction.range::<Task>(Table::Events, &from, &to, 1).unwrap_or_default().pop();
+        let Some((key, task)) = next else { return Ok(None) };
         found.failed_compensations.add(&task.workflow, None);
         from = prefix_end(&key[..FAILED_PREFIX_BYTES]);
     }

@@ -18,8 +18,8 @@ const READY_MAX: u64 = 8192;
 /// How long a verdict on a queue holds, which takes a read to reach.
 const VERDICT_KEPT_FOR: Duration = Duration::from_millis(20);
 
-/// A queue's counts are halved at this sum, so they tell of its last few hundred tasks.
-const TASKS_COUNTED: u32 = 256;
+/// A type must have this part of a queue's bound open before it is refused for that queue.
+const PART_OF_BOUND: u64 = 4;
 
 /// A type is refused when this many of its last 32 turns that sent found their target full…
 const FULL_TARGETS_MAX: u32 = 24;
@@ -29,15 +29,16 @@ const FULL_TARGETS_KEPT_FOR: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Intake {
-    queues: VecMap<&'static str, QueueUse>,
+    queues: VecMap<String, QueueUse>,
     /// By type.
     sends: VecMap<&'static str, Sends>,
 }
 
 #[derive(Default)]
 struct QueueUse {
-    /// Its recent tasks, by the type of their workflow.
-    tasks: VecMap<&'static str, u32>,
+    /// Its open tasks, by the type of their workflow. It counts only what has changed since the
+    /// service was loaded, and so bounds the backlog's growth from then on.
+    tasks: VecMap<&'static str, u64>,
     /// Whether it is behind, and when that was found.
     verdict: Option<(bool, Instant)>,
 }
@@ -49,14 +50,14 @@ struct Sends {
 }
 
 impl Intake {
-    pub(super) fn note_task(&mut self, kind: &'static str, queue: &'static str) {
-        let tasks = &mut self.queues.entry(queue).or_default().tasks;
-        *tasks.entry(kind).or_default() += 1;
-        if tasks.values().sum::<u32>() >= TASKS_COUNTED {
-            tasks.retain(|_, count| {
-                *count /= 2;
-                *count > 0
-            });
+    /// One workflow's [open tasks](super::records::Head::open_tasks) have changed.
+    pub(super) fn note_tasks(&mut self, kind: &'static str, before: Vec<String>, now: &[String]) {
+        for queue in now {
+            *self.queues.entry(queue.clone()).or_default().tasks.entry(kind).or_default() += 1;
+        }
+        for queue in before {
+            let count = self.queues.get_mut(&queue).and_then(|it| it.tasks.get_mut(kind));
+            count.into_iter().for_each(|it| *it = it.saturating_sub(1));
         }
     }
 
@@ -85,10 +86,11 @@ impl Intake {
 }
 
 impl QueueUse {
-    /// Whether the type has at least half of an equal share of the recent tasks.
-    fn is_filled_by(&self, kind: &str) -> bool {
-        let all: u32 = self.tasks.values().sum();
-        self.tasks.get(kind).is_some_and(|own| own * 2 * self.tasks.len() as u32 >= all)
+    /// The type's open tasks, if they are at least half of an equal share of all.
+    fn filled_by(&self, kind: &str) -> Option<u64> {
+        let all: u64 = self.tasks.values().sum();
+        let types = self.tasks.values().filter(|it| **it > 0).count() as u64;
+        self.tasks.get(kind).copied().filter(|own| *own > 0 && own * 2 * types >= all)
     }
 }
 
@@ -98,10 +100,19 @@ impl Engine<'_> {
         let Some(kind) = self.kind_of(key) else { return Ok(true) };
         let now = Instant::now();
         let ready_max = READY_MAX.div_ceil(self.transaction.shard().shard_count().into());
-        for (queue, used) in self.intake.queues.iter_mut().filter(|(_, it)| it.is_filled_by(kind)) {
-            let Some(partition) = self.task_queues.get(queue) else { continue };
+        for (queue, used) in self.intake.queues.iter_mut() {
+            let Some((own, partition)) = used.filled_by(kind).zip(self.task_queues.get(queue))
+            else {
+                continue;
+            };
+            if partition.is_full()
+                && own * PART_OF_BOUND >= partition.status(self.transaction)?.capacity
+            {
+                return Ok(false);
+            }
             let is_behind = match used.verdict {
-                _ if self.registry.queues_with_capacity.contains(queue) => false,
+                _ if own * PART_OF_BOUND < ready_max => false,
+                _ if self.registry.queues_with_capacity.contains(queue.as_str()) => false,
                 Some((is_behind, at)) if now < at + VERDICT_KEPT_FOR => is_behind,
                 _ => {
                     let status = partition.status(self.transaction)?;
@@ -110,7 +121,7 @@ impl Engine<'_> {
                     is_behind
                 }
             };
-            if is_behind || partition.is_full() {
+            if is_behind {
                 return Ok(false);
             }
         }

@@ -81,6 +81,9 @@ pub(super) struct Head {
     /// A workflow that was behind when this one sent to it.
     #[serde(rename = "hb", skip_serializing_if = "is_default")]
     pub(super) held_back_by: Option<Arc<str>>,
+    /// How often in a row it has found no room, on a thread or at a target.
+    #[serde(rename = "hr", skip_serializing_if = "is_default")]
+    pub(super) rests: u32,
     /// What the `Due` table has for it.
     #[serde(rename = "d", skip_serializing_if = "is_default")]
     pub(super) due: Option<u64>,
@@ -246,6 +249,12 @@ impl Head {
 
     pub(super) fn failed_steps(&self) -> Vec<u64> {
         self.jobs().filter(|(_, job)| job.has_failed).map(|(step, _)| step).collect()
+    }
+
+    /// The queue of each activity that waits for a worker, or has one.
+    pub(super) fn open_tasks(&self) -> Vec<String> {
+        let open = self.jobs().filter(|(_, job)| !job.has_failed && job.outside_until.is_none());
+        open.map(|(_, job)| job.queue.clone()).collect()
     }
 
     pub(super) fn needs_replay(&self) -> bool {

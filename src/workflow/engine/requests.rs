@@ -8,6 +8,7 @@ use super::{
     records::{Head, OpenStep, head_key, key_in},
     runs::missing,
     state::{Engine, Run},
+    turns::query_reply,
 };
 use crate::{
     actor::{Failure, Reason},
@@ -173,7 +174,7 @@ impl Engine<'_> {
             OpenActivity { step, name, queue, state, attempt: job.attempt, error }
         });
         let timers = head.steps.values().filter(|it| matches!(it, OpenStep::Timer(_)));
-        let held_back = self.is_held_back(run).then_some(Warning::HeldBack);
+        let held_back = (head.rests > 0 && head.end.is_none()).then_some(Warning::HeldBack);
         Reply::Described(Box::new(Description {
             summary: head.summary(&run.key),
             result: outcome.clone().and_then(Result::ok),
@@ -190,7 +191,6 @@ impl Engine<'_> {
         }))
     }
 
-    /// [`Reply::Done`] has the client ask again.
     async fn query(
         &mut self,
         mut run: Box<Run>,
@@ -211,7 +211,7 @@ impl Engine<'_> {
             None => self.consult(&mut run, Some((name, argument))).await?,
         };
         self.check_in(run);
-        Ok(answer.map_or(Ok(Reply::Done), |answer| answer.map(Reply::Answer)))
+        Ok(query_reply(answer))
     }
 
     fn history(&mut self, run: &Run, from_page: u32) -> Result<Reply, Failure> {

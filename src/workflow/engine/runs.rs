@@ -79,12 +79,13 @@ impl Engine<'_> {
         }
         let is_worth_keeping = |machine: &MachineHandle| {
             machine.is_slow
+                || run.head.resume_at == Some(0)
                 || run.head.events + run.head.signals_waiting() > SHORT_HISTORY
                 || run.head.jobs().any(|(_, job)| job.outside_until.is_none())
         };
         let is_kept =
             run.machine.as_ref().is_some_and(is_worth_keeping) && self.runs.len() < RUNS_MAX;
-        if (is_kept || run.kept_answer.is_some()) && !run.is_deleted {
+        if is_kept && !run.is_deleted {
             self.runs.insert(run.key.clone(), run);
         }
     }
@@ -93,7 +94,11 @@ impl Engine<'_> {
         if !std::mem::take(&mut run.is_changed) {
             return;
         }
-        let Run { key, head, is_deleted, was_blocked, had_failed_steps, .. } = run;
+        let Run { key, head, is_deleted, was_blocked, had_failed_steps, open_tasks, .. } = run;
+        let before = std::mem::replace(open_tasks, head.open_tasks());
+        if let Some(kind) = self.kind_of(key).filter(|_| before != *open_tasks) {
+            self.intake.note_tasks(kind, before, open_tasks);
+        }
         let due = head.next_due(self.registry).filter(|_| !*is_deleted);
         if due != head.due {
             let before = std::mem::replace(&mut head.due, due);
@@ -173,6 +178,7 @@ impl Engine<'_> {
             }
         }
         self.drop_history(run);
+        self.turns.forget(&run.key);
         run.is_deleted = true;
     }
 

@@ -98,6 +98,7 @@ impl Service for WorkflowService {
     fn load(&mut self, transaction: &mut Transaction) -> Result<(), Failure> {
         self.runs.clear();
         self.turns.clear();
+        self.intake = Intake::default();
         self.census.is_stale = true;
         self.task_queues.reload_all(transaction)
     }
@@ -138,6 +139,12 @@ impl Service for WorkflowService {
         let response = engine.respond(call.key, call.request, starter).await?;
         engine.run_code().await?;
         let wants_description = match &response {
+            _ if engine.turns.wants_caller(call.key) => {
+                let key = call.key.clone();
+                return Ok(Answer::Later(Box::new(move |service: &mut Self, call| {
+                    service.turns.keep_caller(&key, call);
+                })));
+            }
             Ok(Reply::Outcome(None)) if !wait.is_zero() => false,
             Ok(Reply::Described(it)) if !wait.is_zero() && !it.summary.status.has_ended() => true,
             // What was refused for want of room may be accepted later, under the same key.

@@ -4,13 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use tokio::time::Instant;
 
-use super::{
-    census::Census,
-    intake::Intake,
-    records::Head,
-    turns::{KeptAnswer, Turns},
-    waiters::Waiters,
-};
+use super::{census::Census, intake::Intake, records::Head, turns::Turns, waiters::Waiters};
 use crate::{
     actor::Failure,
     jobs::Partitions,
@@ -39,7 +33,6 @@ pub(super) struct Run {
     pub(super) head: Head,
     /// The code, as it stands after the whole history.
     pub(super) machine: Option<MachineHandle>,
-    pub(super) kept_answer: Option<KeptAnswer>,
     /// Its code is to run before this step ends.
     pub(super) is_due: bool,
     /// Its timer may have fired.
@@ -50,6 +43,7 @@ pub(super) struct Run {
     /// As last saved.
     pub(super) was_blocked: bool,
     pub(super) had_failed_steps: bool,
+    pub(super) open_tasks: Vec<String>,
     /// When its code was last needed. A client that merely waits for it keeps nothing in memory.
     pub(super) used: Instant,
 }
@@ -60,9 +54,9 @@ impl Run {
             key,
             was_blocked: head.blocked.is_some(),
             had_failed_steps: head.has_failed_steps(),
+            open_tasks: head.open_tasks(),
             head,
             machine: None,
-            kept_answer: None,
             is_due: false,
             is_woken: false,
             is_changed: false,

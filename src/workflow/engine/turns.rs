@@ -11,7 +11,8 @@ use tokio::time::Instant;
 
 use super::state::{Engine, Run};
 use crate::{
-    actor::Failure,
+    actor::{Backoff, Failure},
+    runtime::DeferredReply,
     workflow::{
         BlockCause, Blockage,
         limits::split_key,
@@ -19,7 +20,7 @@ use crate::{
         threads::{
             CodeOwner, CodeThreads, Effect, JobOutcome, PendingJob, Replay, SHARED_PATIENCE, Work,
         },
-        wire::Refusal,
+        wire::{Refusal, Reply},
     },
 };
 
@@ -29,10 +30,14 @@ const TURNS_MAX: usize = 256;
 /// No further history is read for a batch of jobs that has this many bytes of them.
 const BATCH_BYTES: usize = 4 * 1024 * 1024;
 
-/// How long a workflow rests when it finds no room on a thread, or at a target.
-const REST_MS: u64 = 500;
+/// How long a workflow rests when it finds no room on a thread, or at a target. Each look writes
+/// its head.
+const ROOM_RETRIES: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
 
-/// When a new leader would take up a workflow whose job is late.
+/// A workflow whose job took this long gets no further one in the same step.
+const LONG_JOB: Duration = Duration::from_millis(2);
+
+/// When a new leader would take up a workflow that is due, or whose job is late.
 const LATE_REST_MS: u64 = 2000;
 
 /// Code that has run for this long is reported. The longest history replays in a fraction of it.
@@ -54,16 +59,10 @@ pub(super) struct Turns {
 struct LateJob {
     job: PendingJob,
     since: Instant,
-    /// Its name and argument, if the job is a query.
-    query: Option<(String, Payload)>,
+    is_query: bool,
+    /// Of a query, from the end of its step on.
+    caller: Option<DeferredReply>,
     is_reported: bool,
-}
-
-/// The answer to a query that was late, which its client will ask for again. It holds until the
-/// code is given an event.
-pub(super) struct KeptAnswer {
-    query: (String, Payload),
-    answer: Result<Payload, Refusal>,
 }
 
 impl Turns {
@@ -78,6 +77,17 @@ impl Turns {
 
     pub(super) fn is_late(&self, key: &str) -> bool {
         self.late.contains_key(key)
+    }
+
+    /// Whether this step has left a query late, so that its call is answered when that ends.
+    pub(super) fn wants_caller(&self, key: &str) -> bool {
+        self.late.get(key).is_some_and(|it| it.is_query && it.caller.is_none())
+    }
+
+    pub(super) fn keep_caller(&mut self, key: &str, call: DeferredReply) {
+        if let Some(late) = self.late.get_mut(key) {
+            late.caller = Some(call);
+        }
     }
 
     /// For a workflow that has ended.
@@ -101,6 +111,8 @@ impl Engine<'_> {
             let mut bytes = 0;
             for (key, mut run) in std::mem::take(&mut self.turns.due) {
                 if bytes < BATCH_BYTES {
+                    let took = run.machine.as_ref().map_or(Duration::ZERO, |it| it.last_job);
+                    let must_give_way = must_give_way || (round > 0 && took >= LONG_JOB);
                     let begun = self.begin_turn(&mut run, must_give_way, &mut bytes);
                     let job = begun.map_err(|why| self.block(&mut run, why)).ok().flatten();
                     run.is_due = job.is_some();
@@ -117,26 +129,25 @@ impl Engine<'_> {
                 if at > 0 {
                     self.submit_if_large().await?;
                 }
-                self.with_run(&key, |this, run| this.end_job(run, job, None).map(drop))?;
+                self.with_run(&key, |this, run| this.end_job(run, job, false).map(drop))?;
             }
         }
         Ok(())
     }
 
     /// Has a workflow that is not due answer a query, or merely be loaded. `None` if the job is
-    /// late or has not begun, so that the client must ask again.
+    /// late or has not begun.
     pub(super) async fn consult(
         &mut self,
         run: &mut Run,
         query: Option<(String, Payload)>,
     ) -> Result<Option<Result<Payload, Refusal>>, Failure> {
-        if let Some(kept) = run.kept_answer.take_if(|it| Some(&it.query) == query.as_ref()) {
-            return Ok(Some(kept.answer));
-        } else if self.turns.is_late(&run.key) {
+        if self.turns.is_late(&run.key) {
             return Ok(None);
         }
         run.machine.take_if(|it| !self.turns.threads.may_stay(it));
-        let work = query.clone().map_or(Work::Load, |(name, argument)| Work::Query(name, argument));
+        let is_query = query.is_some();
+        let work = query.map_or(Work::Load, |(name, argument)| Work::Query(name, argument));
         let mut job = match self.begin_job(run, work, &mut 0) {
             Ok(Some(job)) => job,
             Ok(None) => return Ok(None),
@@ -147,7 +158,7 @@ impl Engine<'_> {
         };
         job.wake();
         job.wait(Instant::now()).await;
-        self.end_job(run, job, query)
+        self.end_job(run, job, is_query)
     }
 
     /// Ends the late jobs that are ready, and reports code that blocks.
@@ -164,8 +175,12 @@ impl Engine<'_> {
                 self.turns.threads.inspect(&late.job);
             }
             if late.job.is_ready() {
-                let LateJob { job, query, .. } = self.turns.late.remove(&key).expect("it is there");
-                self.with_run(&key, |this, run| this.end_late_job(run, job, query))?;
+                let LateJob { job, caller, .. } =
+                    self.turns.late.remove(&key).expect("it is there");
+                let answer = self.with_run(&key, |this, run| this.end_job(run, job, false))?;
+                if let Some(call) = caller {
+                    self.transaction.reply_after_commit(call, &query_reply(answer.flatten()));
+                }
             } else {
                 youngest = youngest.max(Some(late.since));
                 let is_blocking = late.job.running_for().is_some_and(|it| it >= BLOCKING_AFTER);
@@ -189,7 +204,7 @@ impl Engine<'_> {
         let mut due = std::mem::take(&mut self.turns.due);
         for run in due.values_mut() {
             if run.head.resume_at.is_none() {
-                self.rest(run, REST_MS);
+                self.rest(run, LATE_REST_MS);
             }
             self.save_if_changed(run);
         }
@@ -201,6 +216,11 @@ impl Engine<'_> {
             run.head.resume_at = Some(self.now() + millis);
             run.is_changed = true;
         }
+    }
+
+    fn wait_for_room(&self, run: &mut Run) {
+        self.rest(run, ROOM_RETRIES.delay(run.head.rests, self.random()).as_millis() as u64);
+        run.head.rests = run.head.rests.saturating_add(1);
     }
 
     /// `bytes` counts the histories that are read.
@@ -216,7 +236,7 @@ impl Engine<'_> {
         } else if self.turns.is_late(&run.key) {
             self.rest(run, LATE_REST_MS);
         } else if self.is_held_back(run) {
-            self.rest(run, REST_MS);
+            self.wait_for_room(run);
         } else if must_give_way {
             // The time 0 has come by every node's clock.
             run.head.resume_at = Some(0);
@@ -248,7 +268,11 @@ impl Engine<'_> {
         })?;
         let owner = CodeOwner { kind: spec.name, birth: run.head.birth };
         let Some(machine) = self.turns.threads.place(owner, shard.lease.shard()) else {
-            self.rest(run, REST_MS);
+            let running = self.turns.threads.running_for(owner);
+            if running.is_some_and(|it| it >= BLOCKING_AFTER) && run.head.blocked.is_none() {
+                self.report_blocking(run);
+            }
+            self.wait_for_room(run);
             return Ok(None);
         };
         let replay = Replay {
@@ -267,12 +291,13 @@ impl Engine<'_> {
         &mut self,
         run: &mut Run,
         mut job: PendingJob,
-        query: Option<(String, Payload)>,
+        is_query: bool,
     ) -> Result<Option<Result<Payload, Refusal>>, Failure> {
         run.is_due = false;
+        run.is_changed |= std::mem::take(&mut run.head.rests) > 0;
         if !job.is_ready() {
             let since = Instant::now();
-            let late = LateJob { job, since, query, is_reported: false };
+            let late = LateJob { job, since, is_query, caller: None, is_reported: false };
             self.turns.late.insert(run.key.clone(), late);
             self.turns.next_check = Some(since + CHECK_MIN);
             self.rest(run, LATE_REST_MS);
@@ -295,7 +320,6 @@ impl Engine<'_> {
                     Effect::Answer(given) => answer = Some(given),
                     Effect::Skipped(event) => self.take_event(run, &event),
                     Effect::Turn { event, commands, unread } => {
-                        run.kept_answer = None;
                         self.end_turn(run, event, commands, unread)?;
                     }
                 }
@@ -308,19 +332,6 @@ impl Engine<'_> {
         Ok(answer)
     }
 
-    fn end_late_job(
-        &mut self,
-        run: &mut Run,
-        job: PendingJob,
-        query: Option<(String, Payload)>,
-    ) -> Result<(), Failure> {
-        if job.owner().birth == run.head.birth {
-            let answer = self.end_job(run, job, query.clone())?;
-            run.kept_answer = query.zip(answer).map(|(query, answer)| KeptAnswer { query, answer });
-        }
-        Ok(())
-    }
-
     fn report_blocking(&mut self, run: &mut Run) {
         let step = run.head.steps.last_key_value().map_or(0, |(step, _)| *step);
         let detail = format!("the code has run for {BLOCKING_AFTER:?} without waiting for a step");
@@ -330,6 +341,11 @@ impl Engine<'_> {
             *instance = !self.instance;
         }
     }
+}
+
+/// Without an answer, the client asks again.
+pub(super) fn query_reply(answer: Option<Result<Payload, Refusal>>) -> Result<Reply, Refusal> {
+    answer.map_or(Ok(Reply::Done), |answer| answer.map(Reply::Answer))
 }
 
 fn unreadable(failure: Failure) -> Blockage {

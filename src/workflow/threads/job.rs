@@ -84,6 +84,8 @@ pub(in crate::workflow) struct MachineHandle {
     pub(in crate::workflow) view: MachineView,
     /// Some job of it was slow, as its replay would be.
     pub(in crate::workflow) is_slow: bool,
+    /// How long its last job took.
+    pub(in crate::workflow) last_job: Duration,
 }
 
 /// A job that has been given to a thread. Dropping this takes it back, unless it has begun.
@@ -113,7 +115,14 @@ pub(super) struct UnsentReport(JobResult, oneshot::Sender<Report>);
 impl MachineHandle {
     pub(super) fn new(thread: Arc<CodeThread>, owner: CodeOwner) -> Self {
         let number = thread.new_machine_number();
-        Self { thread, owner, number, view: MachineView::default(), is_slow: false }
+        Self {
+            thread,
+            owner,
+            number,
+            view: MachineView::default(),
+            is_slow: false,
+            last_job: Duration::ZERO,
+        }
     }
 
     pub(super) fn submit(
@@ -136,7 +145,7 @@ impl Drop for MachineHandle {
 }
 
 impl PendingJob {
-    pub(in crate::workflow) fn owner(&self) -> CodeOwner {
+    pub(super) fn owner(&self) -> CodeOwner {
         self.machine.owner
     }
 
@@ -179,6 +188,7 @@ impl PendingJob {
             Some((Err(blockage), took)) => (JobOutcome::Blocked(blockage), took),
             Some((Ok((view, effect)), took)) => {
                 machine.view = view;
+                machine.last_job = took;
                 machine.is_slow |= took >= SLOW_JOB;
                 (JobOutcome::Done(machine, effect), took)
             }

@@ -74,13 +74,14 @@ impl CodeThreads {
     /// A place for a machine that has yet to be replayed. `None` if its type has no room, or if an
     /// earlier job of this workflow still has a thread.
     pub(super) fn place(&self, owner: CodeOwner, shard: ShardId) -> Option<MachineHandle> {
+        let thread = self.choose(owner.kind, shard)?;
+        self.running_for(owner).is_none().then(|| MachineHandle::new(thread, owner))
+    }
+
+    /// For how long the workflow's code has held a thread of its type, if it does.
+    pub(super) fn running_for(&self, owner: CodeOwner) -> Option<Duration> {
         let threads = self.threads.lock();
-        let mut own = threads.slow_types.get(owner.kind).into_iter().flat_map(|it| &it.threads);
-        if own.any(|thread| thread.running_for(owner).is_some()) {
-            return None;
-        }
-        drop(threads);
-        Some(MachineHandle::new(self.choose(owner.kind, shard)?, owner))
+        threads.slow_types.get(owner.kind)?.threads.iter().find_map(|it| it.running_for(owner))
     }
 
     /// Whether the machine should get its next job where it is, and not be replayed elsewhere.
