@@ -36,14 +36,17 @@ impl WorkerNodes {
         Self(all.collect())
     }
 
-    /// Whether its process is certain to have ended: it has said so, or a later one has its folder.
-    /// That gossip suspects it proves nothing.
-    pub(super) fn has_ended(&self, node: &WorkerNode) -> bool {
-        let known = self.0.get(&node.name);
-        known.filter(|it| node.store.is_none_or(|store| store == it.store)).is_some_and(|known| {
-            known.generation > node.generation
-                || (known.generation == node.generation && known.liveness == Liveness::Left)
+    /// Whether a later process has its folder. That gossip suspects it proves nothing, and one that
+    /// has left may still have a thread in a handler.
+    pub(super) fn has_restarted(&self, node: &WorkerNode) -> bool {
+        self.0.get(&node.name).is_some_and(|known| {
+            known.generation > node.generation && node.store.is_none_or(|it| it == known.store)
         })
+    }
+
+    pub(super) fn has_left(&self, node: &WorkerNode) -> bool {
+        let known = self.0.get(&node.name);
+        known.is_some_and(|it| it.generation == node.generation && it.liveness == Liveness::Left)
     }
 
     /// Whether it is live or suspected.

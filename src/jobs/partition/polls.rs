@@ -55,8 +55,8 @@ impl Partition {
         let node = &poll.node;
         let is_over = |it: &&AttemptId| self.claim(node, **it).is_none_or(|claim| claim.is_revoked);
         let revoked = poll.held.iter().filter(is_over).copied().collect();
-        // This is a late poll, and what it took would be lost at an attempt's cost.
-        if nodes.has_ended(node) || self.counters.is_paused {
+        // What the late poll of a node that has gone took would be lost, at an attempt's cost.
+        if nodes.has_restarted(node) || nodes.has_left(node) || self.counters.is_paused {
             self.wakeups.told(node, Backlog::new());
             let backlog = Backlog::new();
             return Ok(PollReply { granted: Vec::new(), revoked, stopping: Vec::new(), backlog });
@@ -90,7 +90,7 @@ impl Partition {
         let expiries = with_claims.map(|(node, claimed)| {
             let first = self.opened + claimed.lease;
             let end = self.expiries.of(node).map_or(first, |end| end.max(first));
-            match nodes.has_ended(node) {
+            match nodes.has_restarted(node) {
                 true => (now, node, "died or stopped"),
                 false => (end, node, "did not renew its lease"),
             }

@@ -169,6 +169,49 @@ fn a_parent_s_refund_waits_for_the_charge_of_a_child_that_is_terminated() {
 }
 
 #[test]
+fn a_refund_waits_for_the_charge_of_a_grandchild_whose_parent_has_ended() {
+    const MIDDLE: Workflow<u64, String> = Workflow::new("middle");
+    for is_terminated in [false, true] {
+        let (mut cluster, log) = site(move |node, _| {
+            let middle = async move |ctx: Context, _| {
+                let limit = secs(if is_terminated { 600 } else { 1 });
+                ctx.timeout(limit, ctx.child(OTHER, "1", &0)).await?;
+                Err(WorkflowError::new("too slow"))
+            };
+            let charge = chore("charge", Chore::Sleep(3000));
+            node.workflow(FLOW.runs(async |ctx, _| undoing(&ctx, ctx.child(MIDDLE, "1", &0)).await))
+                .workflow(MIDDLE.runs(middle))
+                .workflow(OTHER.runs(move |ctx: Context, _| ctx.activity(ACT, &charge)))
+        });
+        cluster.start_flow();
+        cluster.await_story(&log, "+charge");
+        if is_terminated {
+            cluster.on(0, async |node| node.workflow(MIDDLE, "1").terminate("").await.unwrap());
+        }
+        cluster.assert_undone_in_order(&log);
+    }
+}
+
+#[test]
+fn a_refund_waits_for_the_process_of_a_node_that_leaves_with_its_charge_blocked() {
+    const BLOCKS: Activity<(), String> = Activity::new("blocks").queue("gpu").attempts(1);
+    let (mut cluster, log) = charging(0, |node, log| {
+        let log = log.clone();
+        let blocks = async move |_, ()| {
+            log.story.lock().push("+charge".into());
+            spend(secs(3600));
+            std::future::pending().await
+        };
+        node.activity(BLOCKS, blocks)
+            .workflow(FLOW.runs(async |ctx, _| undoing(&ctx, ctx.activity(BLOCKS, &())).await))
+    });
+    cluster.shutdown(1);
+    cluster.run_for(secs(2));
+    assert_eq!(log.story(), "+charge", "its process has a moment to exit");
+    cluster.await_story(&log, "-refund");
+}
+
+#[test]
 fn no_charge_overlaps_another_or_its_refund_under_random_faults() {
     for seed in 0..4 {
         let (mut cluster, log) = site(|node, _| {

@@ -136,6 +136,14 @@ impl Engine<'_> {
             // It must hold up no other workflow's result.
             Err(_) => {
                 partition.requeue(self.transaction, id, "", UNREADABLE_REST_MS, false);
+                // What was revoked must not run again when it comes up.
+                if claim.is_revoked
+                    && let Ok(Some(mut task)) = self.task(queue, id)
+                {
+                    task.ending.get_or_insert(Ending::Outcome(Err(WorkflowError::cancelled())));
+                    let partition = self.task_queues.get(queue).expect("it had the claim");
+                    partition.store(self.transaction, id, task.to_record(), false);
+                }
                 return Ok(());
             }
         };
@@ -368,11 +376,28 @@ impl Engine<'_> {
         Ok(true)
     }
 
-    /// Sends a child's outcome once none of its attempts runs, since the parent may undo them.
+    /// Ends the step of a child or a call, which may have outlasted its workflow.
+    pub(super) fn end_step(
+        &mut self,
+        run: &mut Run,
+        step: u64,
+        event: Event,
+    ) -> Result<(), Failure> {
+        run.head.steps.remove(&step);
+        if run.head.end.is_some() {
+            run.is_changed = true;
+            self.tell_parent(run);
+            return Ok(());
+        }
+        self.queue_event_last(run, event);
+        self.advance(run)
+    }
+
+    /// Sends a child's outcome once all its steps have stopped, since the parent may undo them.
     pub(super) fn tell_parent(&mut self, run: &Run) {
-        let is_abandoned = |(_, job): (_, &OpenTask)| !job.has_failed && job.round == 0;
+        let is_for_operator = |it: &OpenStep| matches!(it, OpenStep::Activity(job) if job.has_failed || job.round > 0);
         if let (Some(parent), Some(end)) = (&run.head.parent, &run.head.end)
-            && !run.head.jobs().any(is_abandoned)
+            && run.head.steps.values().all(is_for_operator)
         {
             let ended = WorkflowMessage::ChildEnded(parent.clone(), end.outcome.clone());
             self.transaction.send(&control_sender(run.key.clone()), ended.to(&parent.key));
@@ -538,6 +563,19 @@ impl Engine<'_> {
         let filled = self.transaction.shard().env().fill_key(halves.as_flattened_mut());
         filled.expect("the system has randomness");
         halves.map(u64::from_ne_bytes)
+    }
+}
+
+impl Run {
+    /// Whether a child or a call that the run has given up must be waited for. The bound is for
+    /// code that leaves children behind in run after run, which never end.
+    pub(super) fn holds_up_parent(&self, step: u64) -> bool {
+        let has_effects = match self.head.steps.get(&step) {
+            Some(OpenStep::Child { .. }) => true,
+            Some(OpenStep::Call(call)) => !call.needs_replay,
+            _ => false,
+        };
+        has_effects && self.head.parent.is_some() && self.head.steps.len() <= 2 * PENDING_MAX
     }
 }
 

@@ -212,7 +212,8 @@ impl Engine<'_> {
         Ok(())
     }
 
-    /// Gives up all steps but the compensations that are an operator's.
+    /// Gives up all steps but the compensations that are an operator's. One that may still have an
+    /// effect stays until it has stopped.
     fn close_steps(&mut self, run: &mut Run) -> Result<(), Failure> {
         for step in run.head.steps.keys().copied().collect::<Vec<_>>() {
             match run.head.job(step) {
@@ -222,7 +223,12 @@ impl Engine<'_> {
                         continue;
                     }
                 }
-                None => self.stop_step(run, step)?,
+                None => {
+                    self.stop_step(run, step)?;
+                    if run.holds_up_parent(step) {
+                        continue;
+                    }
+                }
             }
             run.head.steps.remove(&step);
         }

@@ -93,9 +93,7 @@ impl Engine<'_> {
             };
             let kinds = [EventKind::EntityReplied; 2];
             let event = Event::ended(kinds, caller.step, name, end.outcome(was_asked_for));
-            run.head.steps.remove(&caller.step);
-            this.queue_event_last(run, event);
-            this.advance(run)
+            this.end_step(run, caller.step, event)
         });
         ended.map(drop)
     }

@@ -174,9 +174,7 @@ impl Engine<'_> {
                 }
                 _ => return Ok(()),
             };
-            run.head.steps.remove(&step);
-            this.queue_event_last(run, event);
-            this.advance(run)
+            this.end_step(run, step, event)
         });
         ended.map(drop)
     }
