@@ -29,6 +29,13 @@ fn put(key: &[u8], value: Vec<u8>) -> Writes {
     writes
 }
 
+async fn commit_when_there_is_room(lease: &Lease, bytes: usize) {
+    while let Err(failure) = lease.commit(put(b"filler", vec![0; bytes])).await {
+        assert_eq!(failure, Failure::NotDelivered(Reason::MailboxFull));
+        sleep(millis(20)).await;
+    }
+}
+
 fn settled(seed: u64) -> Cluster {
     let (mut cluster, _) = cluster(seed, 3);
     cluster.run_for(secs(3));
@@ -136,6 +143,37 @@ fn a_flood_over_narrow_links_costs_no_lease_and_no_readiness_and_fills_the_links
     assert!(flood.bytes() > 3 * RATE * 10 * 8 / 10, "{}", flood.bytes());
 }
 
+/// Node 0 floods its shards. Its link to node 2 carries 16 MiB a second, and that to node 1 `rate`.
+fn flood_with_a_slower_follower(rate: usize) -> (Cluster, Flood) {
+    let mut cluster = settled(13);
+    for (to, rate) in [(1, rate), (2, 16 * MIB)] {
+        let narrow = LinkFault { rate: Some(rate as u64), ..LinkFault::default() };
+        cluster.world.network.lock().link_faults.insert((0, to), narrow);
+    }
+    let flood = Flood::default();
+    flood.start_on_all_shards(&mut cluster, 0);
+    (cluster, flood)
+}
+
+#[test]
+fn a_flood_goes_at_the_pace_of_a_voter_that_is_somewhat_slower_and_leaves_it_ready() {
+    let (mut cluster, flood) = flood_with_a_slower_follower(8 * MIB);
+    for _ in 0..32 {
+        cluster.run_for(millis(250));
+        assert_eq!(cluster.on(1, async |node| node.shards().unready()), None);
+    }
+    assert!((56 * MIB..84 * MIB).contains(&flood.bytes()), "{}", flood.bytes());
+}
+
+#[test]
+fn a_voter_that_is_far_slower_does_not_set_the_pace() {
+    let (mut cluster, flood) = flood_with_a_slower_follower(MIB / 2);
+    cluster.run_for(secs(4));
+    let before = flood.bytes();
+    cluster.run_for(secs(2));
+    assert!(flood.bytes() - before > 20 * MIB, "{}", flood.bytes() - before);
+}
+
 #[test]
 fn a_flooded_shard_delays_neither_the_entries_nor_the_acknowledgements_of_others() {
     let mut cluster = settled(2);
@@ -196,7 +234,7 @@ fn a_follower_whose_disk_hangs_is_sent_little_and_catches_up_later() {
     let written = cluster.on(0, async move |_| {
         for round in 0..120 {
             let lease = &leases[round % leases.len()];
-            lease.commit(put(b"filler", vec![0; 200 * KIB])).await.unwrap();
+            commit_when_there_is_room(lease, 200 * KIB).await;
         }
         120 * 200 * KIB
     });
@@ -238,7 +276,7 @@ fn the_log_that_is_kept_for_a_slow_follower_takes_only_its_share_of_memory() {
     let writer = lease.clone();
     let memory = cluster.on(0, async move |node| {
         for _ in 0..200 {
-            writer.commit(put(b"filler", vec![0; 64 * KIB])).await.unwrap();
+            commit_when_there_is_room(&writer, 64 * KIB).await;
         }
         sleep(millis(200)).await;
         node.shards().replica_facts().iter().map(|it| it.log_memory_bytes).sum::<usize>()
@@ -400,7 +438,10 @@ fn a_shard_that_is_full_leaves_the_others_their_share_and_small_writes_some_room
             assert!(leases[2].commit(put(b"small", vec![1])).await.is_ok());
             let settled = join_all(leases.iter().map(Lease::settled)).await;
             assert!(settled.iter().all(Result::is_ok));
+            sleep(millis(50)).await;
         }
+        let small = fill(&leases[0], 3 * KIB);
+        assert!(small * 3 * KIB <= 8 * MIB, "small writes alone get no more than large ones");
     });
 }
 

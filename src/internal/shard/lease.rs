@@ -262,7 +262,7 @@ impl Lease {
         let _ = self.0.context.driver.send(request);
     }
 
-    pub(super) fn committed(&self, weight: usize) {
+    pub(super) fn release_room(&self, weight: usize) {
         self.0.uncommitted.remove(weight);
     }
 

@@ -8,7 +8,7 @@
 use std::{
     sync::{
         Arc, Weak,
-        atomic::{AtomicU64, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
     },
     time::Duration,
 };
@@ -57,6 +57,8 @@ pub(super) struct OutgoingSnapshot {
     pub(super) has_answered: bool,
     /// The leader keeps its log after this index. It is `u64::MAX` while the snapshot is queued.
     pub(super) log_needed_after: Arc<AtomicU64>,
+    /// Set once a part has been taken.
+    pub(super) is_moving: Arc<AtomicBool>,
     pub(super) cancelled: CancellationToken,
 }
 
@@ -202,6 +204,7 @@ impl Snapshots {
             if is_last || !is_taken {
                 return Ok(is_last.then_some(progress.applied.index));
             }
+            snapshot.is_moving.store(true, SeqCst);
             moving.get_or_insert_with(|| self.moving.clone());
             sleep(pause).await;
             number += 1;

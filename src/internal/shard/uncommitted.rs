@@ -1,5 +1,6 @@
 //! Bounds what leases have proposed and not yet committed, so that an overload is refused, not
-//! queued for the disks. That bounds the driver's inbox too.
+//! queued for the disks. That bounds the driver's inbox too. A committed proposal still counts
+//! while a voter that keeps up lacks it.
 //!
 //! A node's busy shards have equal shares of its bytes. What one of them holds beyond its share,
 //! because it was alone or cannot commit, is not taken from the others. So with `n` busy shards the
@@ -17,7 +18,7 @@ const NODE_BYTES: usize = 8 * 1024 * 1024;
 /// A shard that holds this much is busy. No share is smaller.
 const BUSY_BYTES: usize = 64 * 1024;
 
-/// Such proposals may pass a share by a quarter, so that large ones cannot keep them out.
+/// Such proposals can always have a quarter of a share, so that large ones cannot keep them out.
 const SMALL_BYTES_MAX: usize = 4 * 1024;
 
 /// How many of a node's leases are busy.
@@ -32,6 +33,8 @@ pub(super) struct Uncommitted {
 #[derive(Default)]
 struct Held {
     bytes: usize,
+    /// The part of `bytes` that small proposals hold.
+    small_bytes: usize,
     has_ended: bool,
 }
 
@@ -50,9 +53,12 @@ impl Uncommitted {
     pub(super) fn try_add(&self, bytes: usize) -> bool {
         self.change(|held| {
             let share = self.share();
-            let room = if bytes <= SMALL_BYTES_MAX { share + share / 4 } else { share };
-            let has_room = held.bytes < room;
-            held.bytes += if has_room { bytes } else { 0 };
+            let is_small = bytes <= SMALL_BYTES_MAX;
+            let has_room = held.bytes < share || is_small && held.small_bytes < share / 4;
+            if has_room {
+                held.bytes += bytes;
+                held.small_bytes += if is_small { bytes } else { 0 };
+            }
             has_room
         })
     }
@@ -66,12 +72,17 @@ impl Uncommitted {
     }
 
     pub(super) fn remove(&self, bytes: usize) {
-        self.change(|held| held.bytes = held.bytes.saturating_sub(bytes));
+        self.change(|held| {
+            held.bytes = held.bytes.saturating_sub(bytes);
+            if bytes <= SMALL_BYTES_MAX {
+                held.small_bytes = held.small_bytes.saturating_sub(bytes);
+            }
+        });
     }
 
     /// From now on it counts against no other lease, whatever is still proposed under it.
     pub(super) fn end(&self) {
-        self.change(|held| *held = Held { bytes: 0, has_ended: true });
+        self.change(|held| *held = Held { has_ended: true, ..Held::default() });
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Held) -> T) -> T {

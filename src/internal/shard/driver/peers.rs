@@ -2,8 +2,8 @@
 //!
 //! Entries have one connection, and probes, votes and claims another, so either may pass the other
 //! by any time. Raft allows that: a probe names only a commit index that its receiver has
-//! acknowledged, and a lead is transferred only to a replica that has acknowledged the whole log.
-//! Acknowledgements go with the entries, unless many of those are under way.
+//! acknowledged, and a successor that is told to campaign before it has the whole log gets no
+//! vote from a replica that has more. Acknowledgements go with the entries, unless many of those are under way.
 
 use std::{sync::Arc, time::Duration};
 
@@ -71,8 +71,9 @@ impl Peers {
         })
     }
 
-    pub(super) fn is_heard(&self, node: &NodeName) -> bool {
-        self.latest.contains_key(node)
+    /// Whether a packet of the probes' lane has come from `node` lately.
+    pub(super) fn is_heard(&self, node: &NodeName, within: Duration, now: Moment) -> bool {
+        self.latest.get(node).is_some_and(|(at, _)| now.since(*at) <= within)
     }
 
     pub(super) fn report(&self, node: &NodeName) -> SenderReport {

@@ -38,7 +38,7 @@ impl Driver {
     pub(super) fn give_up_stalled_leads(&mut self, now: Moment) {
         let lag_max = self.timing.lag_max();
         let disk_answers = |node: &NodeName| {
-            let is_there = node == self.shards.name() || self.peers.is_heard(node);
+            let is_there = node == self.shards.name() || self.peers.is_heard(node, lag_max, now);
             is_there && self.peers.report(node).delays.disk() <= lag_max
         };
         for (shard, replica) in self.replicas.iter_mut().filter(|(_, it)| it.is_stalled(now)) {

@@ -68,7 +68,10 @@ impl Driver {
         let leaving = self.shards.is_leaving();
         let fitness = |shard: ShardId, node: &NodeName| {
             let report = self.peers.report(node);
-            if report.leaving {
+            // Its acknowledgements may come while its probes' link, which a transfer needs, is down.
+            if !self.peers.is_heard(node, self.timing.transfer(), now) {
+                Fitness::Silent
+            } else if report.leaving {
                 Fitness::Leaving
             } else if shard == ShardId::CONTROL
                 || self.hooks.iter().all(|it| it.is_ready(shard, node))

@@ -5,7 +5,7 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicU64, Ordering::SeqCst},
+    atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
 };
 
 use raft::eraftpb::Entry;
@@ -37,6 +37,7 @@ impl Replica {
             return;
         }
         let log_needed_after = Arc::new(AtomicU64::new(u64::MAX));
+        let is_moving = Arc::new(AtomicBool::new(false));
         let cancelled = CancellationToken::new();
         effects.snapshots.push(OutgoingSnapshot {
             shard: self.shard,
@@ -45,10 +46,11 @@ impl Replica {
             peer,
             has_answered: self.matched(to) > 0,
             log_needed_after: log_needed_after.clone(),
+            is_moving: is_moving.clone(),
             cancelled: cancelled.clone(),
         });
         let _cancel = cancelled.drop_guard();
-        self.catch_ups.insert(to, CatchUp::Snapshot { log_needed_after, _cancel });
+        self.catch_ups.insert(to, CatchUp::Snapshot { log_needed_after, is_moving, _cancel });
     }
 
     /// `index` is the snapshot's, if its last part was sent.
@@ -102,10 +104,13 @@ impl Replica {
         matches!(self.catch_ups.get(&to), Some(CatchUp::Snapshot { .. }))
     }
 
-    /// Snapshots that fail one after another are no progress.
+    /// After a failure, a snapshot is progress only once a part of it has got through.
     pub(super) fn is_snapshot_promising(&self, to: ReplicaId) -> bool {
         let follower = self.leading.as_ref().and_then(|leading| leading.followers.get(&to));
-        self.is_sending_snapshot(to) && !follower.is_some_and(|it| it.has_snapshot_failed)
+        let Some(CatchUp::Snapshot { is_moving, .. }) = self.catch_ups.get(&to) else {
+            return false;
+        };
+        is_moving.load(SeqCst) || !follower.is_some_and(|it| it.has_snapshot_failed)
     }
 
     /// The last entry that `follower` has told this leader that it has on disk.

@@ -2,7 +2,10 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64},
+    },
     time::Duration,
 };
 
@@ -35,6 +38,8 @@ pub(super) struct LeaderState {
     pub(super) entry: Vec<u8>,
     /// In the order of the log.
     pub(super) proposals: VecDeque<PendingProposal>,
+    /// The index and weight of committed proposals that still take room, since a voter lacks them.
+    pub(super) unreplicated: VecDeque<(u64, usize)>,
     /// Who waits to read, each with the index that must first be visible.
     pub(super) settling: VecDeque<(u64, ProposalReply)>,
     pub(super) lease: Option<Lease>,
@@ -76,6 +81,7 @@ pub(super) struct Follower {
 pub(super) enum CatchUp {
     Snapshot {
         log_needed_after: Arc<AtomicU64>,
+        is_moving: Arc<AtomicBool>,
         _cancel: DropGuard,
     },
     /// It has the snapshot, and reads the log after it.
@@ -99,6 +105,7 @@ impl LeaderState {
             leaving_since: None,
             entry: Vec::new(),
             proposals: VecDeque::new(),
+            unreplicated: VecDeque::new(),
             settling: VecDeque::new(),
             lease: None,
         }

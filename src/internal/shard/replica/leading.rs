@@ -155,6 +155,33 @@ impl Replica {
         }
     }
 
+    /// Gives the lease back the room of the proposals that every voter which keeps up has.
+    ///
+    /// Under a flood a majority alone would leave the slowest voter ever further behind. One that
+    /// is silent or lags all the same holds nothing back, so no peer stops a shard for long.
+    pub(super) fn release_room(&mut self, now: Moment) {
+        let Some(leading) = self.leading.as_ref().filter(|it| !it.unreplicated.is_empty()) else {
+            return;
+        };
+        // Opening and handing over count on having room once their writes have committed.
+        let is_serving = matches!(leading.stage, LeaderStage::Serving(_));
+        let sets_pace = |&id: &ReplicaId| {
+            is_serving
+                && self.descriptor.members.votes(id)
+                && leading.silence(id, now) <= self.timing.transfer()
+                && self.keeps_up(leading, id, now)
+        };
+        let slowest =
+            leading.followers.keys().copied().filter(sets_pace).map(|id| self.matched(id));
+        let replicated = slowest.min().unwrap_or(u64::MAX);
+        let Some(LeaderState { unreplicated, lease: Some(lease), .. }) = &mut self.leading else {
+            return;
+        };
+        while let Some((_, weight)) = unreplicated.pop_front_if(|(index, _)| *index <= replicated) {
+            lease.release_room(weight);
+        }
+    }
+
     /// Follows up on a ready: answers proposers, and takes or renews the lease.
     pub(super) fn follow_up_as_leader(
         &mut self,
@@ -167,9 +194,7 @@ impl Replica {
         let applied = self.progress.applied;
         while let Some(proposal) = leading.proposals.pop_front_if(|it| it.index <= applied.index) {
             assert_eq!(applied.term, leading.term.0, "a proposal was replaced by another term's");
-            if let Some(lease) = &leading.lease {
-                lease.committed(proposal.weight);
-            }
+            leading.unreplicated.push_back((proposal.index, proposal.weight));
             let _ = proposal.reply.send(Ok(()));
         }
         if matches!(leading.stage, LeaderStage::Elected) && applied.term == leading.term.0 {

@@ -40,6 +40,7 @@ impl Replica {
         }
         if !self.raft.has_ready() {
             self.store(None, effects);
+            self.release_room(now);
             return Ok(());
         }
         let mut ready = self.raft.ready();
@@ -106,6 +107,7 @@ impl Replica {
             effects,
         );
         self.follow_up_as_leader(&confirmed, now, leases, effects);
+        self.release_room(now);
         if self.raft.has_ready() {
             effects.touched.insert(self.shard);
         }
