@@ -152,6 +152,11 @@ fn a_topic_that_fills_a_link_costs_a_quiet_one_nothing() {
     let _flooded = cluster.subscribe(1, "flood");
     let mut quiet = cluster.subscribe(1, "quiet");
     cluster.on(0, async |node| {
+        (0..3000_u64).for_each(|n| node.topic("quiet").publish_now(&n).unwrap())
+    });
+    cluster.run_for(secs(1));
+    unread(&mut quiet);
+    cluster.on(0, async |node| {
         let noise = Bytes::from(vec![0; 10_000]);
         for n in 0..5_u64 {
             (0..300).for_each(|_| node.topic("flood").publish_now(&noise).unwrap());

@@ -44,6 +44,7 @@ impl Topics {
         loop {
             let links: Vec<_> = shared.links.lock().values().cloned().collect();
             shared.confirm_subscriptions(&links);
+            shared.remote_subscribers.lock().forget_recent();
             shared.remote_subscribers.lock().report_gaps();
             if !shared.tell_peers(&links) {
                 let _ = timeout(TURN_INTERVAL, shared.wake_driver.notified()).await;

@@ -32,7 +32,8 @@ const ROOM_WAIT: Duration = Duration::from_secs(1);
 /// A topic that has sent no more than this lately passes a link that others have filled…
 const QUIET_BYTES: usize = 16 * 1024;
 
-/// …where "lately" is since the link last took this much in the ordinary way…
+/// …where "lately" is since the link last took this much in the ordinary way, or anything before a
+/// turn of the driver…
 const RECENT_BYTES: usize = 2 * 1024 * 1024;
 
 /// …and topics are told apart as so many groups. That bounds what passes at 4 MiB.
@@ -138,6 +139,11 @@ impl RemoteSubscribers {
         }
     }
 
+    /// Otherwise a trickle would add up, and count as a flood.
+    pub(super) fn forget_recent(&mut self) {
+        self.peers.values_mut().filter(|peer| peer.recent_total > 0).for_each(Peer::forget_recent);
+    }
+
     /// Takes no more publications, and tells each peer how many it was sent. Returns whether all
     /// have confirmed that they have them.
     pub(super) fn finish(&mut self) -> bool {
@@ -197,6 +203,11 @@ impl RemoteSubscribers {
 }
 
 impl Peer {
+    fn forget_recent(&mut self) {
+        self.recent.fill(0);
+        self.recent_total = 0;
+    }
+
     fn report_gap(&mut self, topic: &Arc<str>) -> Result<(), SendError> {
         if let Some(&count) = self.missed.get(topic) {
             self.send(topic, frame::encode(&Frame::Missed(topic.clone(), count)))?;
@@ -220,8 +231,7 @@ impl Peer {
             (Err(error), _) => return Err(error),
         }
         if self.recent_total >= RECENT_BYTES {
-            self.recent.fill(0);
-            self.recent_total = 0;
+            self.forget_recent();
         }
         self.recent[group] += bytes;
         self.frames += 1;
