@@ -301,7 +301,7 @@ fn main() -> ExitCode {
         report.add(&number(entities as f64), measure(&options, entities));
     }
     if options.names.is_empty() || options.names.iter().any(|it| it == "limit") {
-        for (scene, bytes) in [("limit, empty rooms", 0), ("limit, rooms of 1 MB", 1_000_000)] {
+        for (scene, bytes) in [("limit, empty", 0), ("limit, 1 MB", 1_000_000)] {
             report.add(scene, measure_limit(&options, bytes));
         }
     }

@@ -30,6 +30,11 @@ const TRIAL_DIVISOR: usize = 8;
 /// Long enough for actors to stop, and for the allocator to give back what it can.
 const TRIAL: Duration = Duration::from_secs(2);
 
+/// Above the limit, a trial that could not shed its part gives a further reserve only while fewer
+/// than this many more run than at the first. What looks like other growth may be that of the
+/// activations which the last reserve let in.
+const ADDED_MAX: usize = 64;
+
 /// After so long below the mark, the next shortage may be one of other activations.
 const SIZES_KEPT: Duration = Duration::from_secs(60);
 
@@ -49,6 +54,8 @@ pub(super) struct Ceiling {
     used: u64,
     raised: Option<RaisedMark>,
     sizes: Option<KnownSizes>,
+    /// Those that ran when the mark was first raised, until the process is below the usual one again.
+    running_at_first_raise: Option<usize>,
     /// While the process is above the mark.
     shortage: Option<Shortage>,
 }
@@ -106,6 +113,7 @@ impl Ceiling {
         }
         let usual_mark = self.usual_mark();
         self.raised.take_if(|raised| raised.to <= usual_mark);
+        self.running_at_first_raise.take_if(|_| used < usual_mark);
         if used < self.mark() {
             self.shortage = None;
             self.sizes.take_if(|sizes| now - sizes.last_short >= SIZES_KEPT);
@@ -221,13 +229,19 @@ impl Ceiling {
         let doubtful = if used > self.limits.available { reserve / 2 } else { reserve * 2 };
         self.sizes.take_if(|sizes| sizes.other_growth >= doubtful);
         let has_shrunk = used + reserve / 4 < trial.used;
-        if trial.is_telling && !has_shrunk && running < self.few() {
+        let was_tried =
+            trial.running.saturating_sub(running) >= trial.running.div_ceil(TRIAL_DIVISOR);
+        let have_multiplied = used > self.limits.available
+            && !was_tried
+            && self.running_at_first_raise.is_some_and(|first| running >= first + ADDED_MAX);
+        if trial.is_telling && !has_shrunk && running < self.few() && !have_multiplied {
             self.raise_mark(running);
         }
     }
 
     fn raise_mark(&mut self, running: usize) {
         let used = self.used;
+        self.running_at_first_raise.get_or_insert(running);
         let half_way_to = |limit: u64| limit.saturating_sub(used) / 2;
         let mut reserve = self.reserve();
         if used < self.limits.available {

@@ -154,12 +154,33 @@ fn a_slow_leak_past_the_limit_does_not_end_in_refusing_for_ever() {
     let mut process = Process::new(true);
     for _ in 0..170 {
         process.other_bytes += MIB;
-        process.run(1, 1, 1500, 10_000);
+        process.run(1, 1, 1500, 30);
     }
-    process.run(5, 1, 1500, 10_000);
+    process.run(40, 1, 1500, 30);
     let refused = process.refused;
-    process.run(30, 1, 1500, 10_000);
+    process.run(60, 1, 1500, 30);
     assert_eq!(process.refused, refused);
+}
+
+#[test]
+fn activations_that_grow_only_after_their_start_win_no_reserve_after_reserve() {
+    for burst in [10, 100] {
+        let mut process = Process::new(true);
+        for _ in 0..300 {
+            let before = process.actors.len();
+            process.run(1, burst / 10, 1500, 10_000);
+            for (size, _) in process.actors.range_mut(before..) {
+                *size += MIB;
+                process.actor_bytes += MIB;
+            }
+        }
+        // Those that had started before any of this showed, and those that one doubt lets in.
+        let unseen = (burst as u64 + 64) * MIB;
+        assert!(process.peak <= LIMIT + 2 * unseen, "{burst}: {}", process.peak / MIB);
+        let actors = process.actors.len();
+        process.run(60, 10, 1500, 10_000);
+        assert_eq!(process.actors.len(), actors);
+    }
 }
 
 #[test]
