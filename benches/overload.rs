@@ -251,6 +251,12 @@ fn overload(row: &Row, options: &Options, span: Duration, only: Option<Flood>, t
         );
         if rate <= ceiling || options.brief {
             to.add(row.name, vec![Figure::new("FLOOD AT A FIXED RATE", rate, "a second")]);
+            // The sender shares the cores, so this much of the goodput is lost whatever the nodes do.
+            let share = rate * 100.0 / ceiling;
+            to.add(
+                row.name,
+                vec![Figure::new("share of the machine that sending takes", share, "%")],
+            );
             to.add(row.name, trial.flood(Pace::Rate(rate), span, goodput));
         } else {
             to.add(row.name, vec![Figure::new("NOT RUN: flood at a fixed rate", rate, "a second")]);

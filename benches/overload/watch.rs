@@ -46,7 +46,11 @@ impl Watch {
                 let asked = Instant::now();
                 assert_eq!(node.client().ask("GET /healthz", "").status, 200);
                 self.slowest_health = self.slowest_health.max(asked.elapsed());
-                self.unready += usize::from(client.ask("GET /readyz", "").status != 200);
+                let readiness = client.ask("GET /readyz", "");
+                if readiness.status != 200 {
+                    self.unready += 1;
+                    eprintln!("{} is not ready: {}", node.name, readiness.text());
+                }
                 largest = largest.max(resident_megabytes(*process));
             }
             self.memory.push((start.elapsed(), largest));

@@ -17,9 +17,6 @@ use crate::{
     transport::{Lane, Link, LinkService},
 };
 
-/// Watches that a node keeps for its peers. One more is told that the actor is unreachable.
-const WATCHES_MAX: usize = 1_000_000;
-
 /// How long a watch outlasts a lost connection to a node that gossip says is alive.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -43,15 +40,15 @@ impl Remotes {
         let link = link.clone();
         let end = self.watch_here(target);
         let mut served = self.0.watches.served.lock();
-        if served.len() >= WATCHES_MAX {
+        if !served.has_room_for(link.id()) {
             return send(&link, &Frame::Ended(id, Exit::Unreachable));
         }
-        let key = (link.id(), id);
+        let link_id = link.id();
         let task = tokio::spawn(async move {
             send(&link, &Frame::Ended(id, end.await));
-            this.0.watches.served.lock().remove(&key);
+            this.0.watches.served.lock().remove(link_id, id);
         });
-        served.insert(key, task.abort_handle());
+        served.insert(link_id, id, task.abort_handle());
     }
 
     pub(super) async fn watch(self, target: Arc<Target>) -> Exit {

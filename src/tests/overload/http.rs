@@ -46,26 +46,9 @@ async fn beside<T>(crowd: impl Future, then: impl Future<Output = T>) -> T {
     tokio::join!(biased; crowd, later).1
 }
 
-/// Five nodes less two, and for each of `key-0` to `key-99` whether its shard has kept its majority.
-fn after_losing_two_nodes(seed: u64) -> (Cluster, Vec<bool>) {
-    let mut cluster = loaded(seed, 5, few_places);
-    cluster.fill_cache(0, 100);
-    // The copies follow in the background.
-    cluster.run_for(secs(1));
-    cluster.crash(3);
-    cluster.crash(4);
-    cluster.run_for(secs(4));
-    let is_healthy = cluster.on(0, async |node| {
-        let read = async |n| node.cache().get(&format!("key-{n}")).await.is_ok();
-        paced(100, Duration::ZERO, read).await
-    });
-    assert!(is_healthy.contains(&true) && is_healthy.contains(&false));
-    (cluster, is_healthy)
-}
-
 #[test]
 fn healthy_shards_do_not_notice_the_calls_to_shards_without_a_majority() {
-    let (mut cluster, is_healthy) = after_losing_two_nodes(1);
+    let (mut cluster, is_healthy) = after_losing_two_nodes(1, few_places);
     for (method, bytes, success) in [("GET", 0, 200), ("PUT", 4 * LARGE, 204)] {
         let statuses = cluster.on(0, async move |node| {
             let api = Api::new(&node);

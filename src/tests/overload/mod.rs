@@ -14,6 +14,7 @@ use super::*;
 use crate::{
     actor::CallError,
     entity::{Command, Durable, Effects, State},
+    remote::{Envelope, Place, Target},
     workflow::{Context, Signal, Workflow, WorkflowError},
 };
 
@@ -94,6 +95,47 @@ impl Cluster {
             self.delay(one, other, latency);
         }
     }
+}
+
+/// Five nodes less two, and for each of `key-0` to `key-99` whether its shard has kept its majority.
+fn after_losing_two_nodes(seed: u64, adjust: fn(&mut Config)) -> (Cluster, Vec<bool>) {
+    let mut cluster = loaded(seed, 5, adjust);
+    cluster.fill_cache(0, 100);
+    // The copies follow in the background.
+    cluster.run_for(secs(1));
+    cluster.crash(3);
+    cluster.crash(4);
+    cluster.run_for(secs(4));
+    let is_healthy = cluster.on(0, async |node| {
+        let read = async |n| node.cache().get(&format!("key-{n}")).await.is_ok();
+        paced(100, Duration::ZERO, read).await
+    });
+    assert!(is_healthy.contains(&true) && is_healthy.contains(&false));
+    (cluster, is_healthy)
+}
+
+#[test]
+fn calls_to_shards_without_a_majority_leave_a_node_room_for_those_to_the_others() {
+    let (mut cluster, is_healthy) = after_losing_two_nodes(6, |_| {});
+    let key = |state| format!("key-{}", is_healthy.iter().position(|it| *it == state).unwrap());
+    let (healthy, lost) = (key(true), key(false));
+    let outcome = cluster.on(0, async move |node| {
+        let lost_shard = node.shard_of(&lost);
+        let keys = (0..).map(|n: u32| n.to_string()).filter(|it| node.shard_of(it) == lost_shard);
+        let remotes = node.runtime().client("").remotes;
+        // They count as a gibibyte, and share one body.
+        let body = text(4 * LARGE);
+        let doomed = keys.take(4096).map(|key| {
+            let target = Target { kind: "page".into(), place: Place::Keyed(key.into()) };
+            remotes.ask_host(target, Envelope::new("write".into(), body.clone()), None, None)
+        });
+        let other = async {
+            sleep(millis(100)).await;
+            tally(&node, &healthy).ask_within(Add(1), secs(1)).await.ok()
+        };
+        tokio::join!(biased; join_all(doomed), other).1
+    });
+    assert_eq!(outcome, Some(1));
 }
 
 #[test]

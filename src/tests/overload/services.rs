@@ -3,7 +3,7 @@
 use super::*;
 use crate::{
     actor::Failure,
-    remote::{Place, Priority},
+    remote::Priority,
     runtime::{Answer, Service, ServiceCall, ServiceThread, Transaction},
 };
 
