@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use actix::Message;
 use bytes::Bytes;
-use smol_str::SmolStr;
 
 use super::{
     Entity,
@@ -66,9 +65,6 @@ pub(super) struct RunningEntity<A: Entity> {
     pub(super) loaded: Option<LoadedEntity<A>>,
     /// Whether it has answered a call without keeping a record of it.
     has_unrecorded: bool,
-    /// The last command for which the log had no room. Running it in vain costs a reload too, so
-    /// it is refused unrun for as long as the log stays nearly full.
-    lacked_room: Option<SmolStr>,
     /// When a target that slowed it last caught up. Commands that were queued before then may wait
     /// afresh, so a burst to a target that makes progress is paced, and not refused.
     caught_up: Moment,
@@ -97,7 +93,6 @@ impl<A: Entity> RunningEntity<A> {
             transaction: Transaction::new(shard),
             loaded: None,
             has_unrecorded: false,
-            lacked_room: None,
             caught_up: Moment(0),
             staged_head: None,
             state_version_in_use: None,
@@ -106,13 +101,6 @@ impl<A: Entity> RunningEntity<A> {
     }
 
     async fn handle(&mut self, mut call: QueuedCall, arrived: Moment) {
-        self.lacked_room.take_if(|_| self.transaction.lease().has_room_for_new_work());
-        if self.lacked_room.as_ref() == Some(&call.envelope.name)
-            && !call.envelope.is_repeat()
-            && let Some(responder) = call.responder.take()
-        {
-            return responder.refuse(Reason::MailboxFull);
-        }
         let mut loaded = self.load().await;
         let is_unreadable = matches!(loaded, Err(Reason::Unreadable(_)));
         if is_unreadable && *call.envelope.name == *DELETE {
@@ -231,10 +219,7 @@ impl<A: Entity> RunningEntity<A> {
         self.write_head();
         match self.transaction.try_submit(caller) {
             Ok(()) => self.has_unrecorded = had_unrecorded,
-            Err(reason) => {
-                self.lacked_room = (reason == Reason::MailboxFull).then(|| envelope.name.clone());
-                self.roll_back();
-            }
+            Err(_) => self.roll_back(),
         }
         None
     }

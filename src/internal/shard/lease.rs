@@ -214,11 +214,6 @@ impl Lease {
         Ok(self.request(|reply| LeaseAction::Propose { writes, reply }))
     }
 
-    /// Whether new work should be taken on. It leaves a quarter of the room to work that has begun.
-    pub(crate) fn has_room_for_new_work(&self) -> bool {
-        !self.0.uncommitted.is_nearly_full()
-    }
-
     /// Proposes `writes` and waits for them.
     pub(crate) async fn commit(&self, writes: Writes) -> Result<(), Failure> {
         self.propose(writes).map_err(Failure::NotDelivered)?.await

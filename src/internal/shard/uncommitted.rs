@@ -63,10 +63,6 @@ impl Uncommitted {
         })
     }
 
-    pub(super) fn is_nearly_full(&self) -> bool {
-        self.held.lock().bytes >= self.share() / 4 * 3
-    }
-
     fn share(&self) -> usize {
         (NODE_BYTES / self.busy_leases.load(Relaxed).max(1)).max(BUSY_BYTES)
     }

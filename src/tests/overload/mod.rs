@@ -4,8 +4,6 @@
 mod http;
 mod services;
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
 use bytes::Bytes;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
@@ -23,9 +21,6 @@ const LARGE: usize = 64 * 1024;
 const GATE: Workflow<(), ()> = Workflow::new("gate");
 const OPEN: Signal<()> = Signal::new("open");
 
-/// The times that any test has had [`Fill`] handled. Only one sends it.
-static FILLS: AtomicUsize = AtomicUsize::new(0);
-
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Page {
     numbers: Vec<usize>,
@@ -39,22 +34,11 @@ impl State for Page {}
 #[rtype("Vec<usize>")]
 struct Write(usize, Bytes);
 
-/// A small command that makes a large write.
-#[derive(Message, Serialize, Deserialize)]
-#[rtype("()")]
-struct Fill;
-
 impl Command<Write> for Page {
     fn handle(&mut self, Write(number, text): Write, _: &mut Effects<Durable<Self>>) -> Vec<usize> {
         self.numbers.push(number);
         self.text = text;
         self.numbers.clone()
-    }
-}
-
-impl Command<Fill> for Page {
-    fn handle(&mut self, _: Fill, _: &mut Effects<Durable<Self>>) {
-        self.text = vec![FILLS.fetch_add(1, Relaxed) as u8; LARGE].into();
     }
 }
 
@@ -65,8 +49,7 @@ async fn gate(ctx: Context, (): ()) -> Result<(), WorkflowError> {
 fn loaded(seed: u64, nodes: usize, adjust: fn(&mut Config)) -> Cluster {
     let tallies = application(&Witness::default(), adjust);
     Cluster::new(seed, nodes, move |config| {
-        let pages =
-            Durable::<Page>::named("page").command::<Write>("write").command::<Fill>("fill");
+        let pages = Durable::<Page>::named("page").command::<Write>("write");
         tallies(config).entity(pages).workflow(GATE.runs(gate))
     })
 }
@@ -218,20 +201,4 @@ fn commands_that_wait_for_their_turn_keep_their_order_through_a_failover() {
         cluster.crash(leader);
         assert_eq!(cluster.join(writes), Vec::from_iter(0..=60), "seed {seed}");
     }
-}
-
-#[test]
-fn a_command_for_which_the_log_still_has_no_room_is_refused_before_it_runs() {
-    let mut cluster = loaded(5, 3, |_| {});
-    cluster.on(0, async |node| page(&node, "first").ask(Write(0, text(1))).await.unwrap());
-    cluster.slow_all_links(millis(150));
-    let outcomes = cluster.on(0, async |node| {
-        paced(1500, millis(1), async |key| page(&node, key % 10).ask(Fill).await).await
-    });
-    let written = outcomes.iter().filter(|it| it.is_ok()).count();
-    let refused =
-        outcomes.iter().filter(|it| matches!(it, Err(CallError::NotDelivered(..)))).count();
-    assert!(refused > 300 && written + refused == 1500, "{written} written, {refused} refused");
-    let wasted = FILLS.load(Relaxed) - written;
-    assert!(wasted < refused / 2, "{wasted} of the {refused} that were refused have run");
 }
