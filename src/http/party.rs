@@ -37,7 +37,10 @@ pub(super) enum Service {
     Cache,
     /// Sharded actors or entities of one type.
     Type(SmolStr),
-    Workflows,
+    /// Requests that may start a workflow of one type.
+    Starts(SmolStr),
+    /// All others to the workflows of one type.
+    Workflows(SmolStr),
     /// Results and heartbeats, which are work that has begun.
     Activities,
 }
@@ -62,7 +65,15 @@ impl Party {
             "cache" => Some(keyed(Service::Cache, parameter("key")?)),
             "entities" => Some(keyed(Service::Type(parameter("type")?.into()), parameter("id")?)),
             "workflows" => {
-                Some(keyed(Service::Workflows, &key_of(parameter("type")?, parameter("id")?).ok()?))
+                let kind = parameter("type")?;
+                // What follows "/v1/workflows/{type}/{id}/".
+                let service = match path.split('/').nth(5) {
+                    None | Some("signal-with-start") if request.method == Method::POST => {
+                        Service::Starts
+                    }
+                    _ => Service::Workflows,
+                };
+                Some(keyed(service(kind.into()), &key_of(kind, parameter("id")?).ok()?))
             }
             "activities" => {
                 let token = parameter("token")?;

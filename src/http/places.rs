@@ -2,7 +2,7 @@
 //! before its body is read.
 //!
 //! Each [`Group`] has a fixed number of places, and a share of the memory for bodies. Each target has
-//! a share of its group's.
+//! a share of its group's, and each service one of the connections.
 //!
 //! A mailbox or a log may hold more work than fits in a call's deadline. A call that fails late is
 //! the sign of that. From then on its target and its group get half as many calls at once as they
@@ -36,11 +36,17 @@ const LIMIT_GROWTH: f64 = 0.25;
 /// A target that answers nothing must still get the calls that show when it does again.
 const TARGET_LIMIT_MIN: f64 = 8.0;
 
-/// One stuck target leaves room for the others.
-const GROUP_LIMIT_MIN: f64 = 2.0 * TARGET_LIMIT_MIN;
+/// A target's further requests count against its own limit alone, so that the backlog of one that is
+/// stuck is not held against its group.
+const COUNTED_FOR_TARGET_MAX: usize = 4;
+
+/// A few stuck targets leave room for the others.
+const GROUP_LIMIT_MIN: f64 = 32.0;
 
 pub(super) struct Places {
     requests_max: usize,
+    /// Of all groups together. Each request takes a connection.
+    total_max: usize,
     bytes_max: usize,
     late_after: Duration,
     counts: Mutex<Counts>,
@@ -48,14 +54,17 @@ pub(super) struct Places {
 
 #[derive(Default)]
 struct Counts {
-    /// Of groups and targets with a request under way, so at most two for each request.
+    /// Only those with a request under way, so at most three for each request.
     backlogs: HashMap<u64, Backlog>,
+    requests: usize,
     bytes: usize,
 }
 
 #[derive(Default, Clone, Copy)]
 struct Backlog {
     requests: usize,
+    /// Those of them that do not count against `limit`.
+    uncounted: usize,
     /// Of large bodies.
     bytes: usize,
     answered: u64,
@@ -73,8 +82,8 @@ struct Account {
 /// Counts one request as under way until it is dropped.
 pub(super) struct Place<'a> {
     places: &'a Places,
-    /// Its group's, and its target's.
-    accounts: [Option<Account>; 2],
+    /// Its group's, its target's, and its service's over all leaders.
+    accounts: [Option<Account>; 3],
     bytes: usize,
     entered: Instant,
 }
@@ -83,6 +92,7 @@ impl Places {
     pub(super) fn new(config: &HttpConfig, deadline: Duration) -> Self {
         Self {
             requests_max: config.requests_max,
+            total_max: config.connections_max.max(config.requests_max),
             bytes_max: usize::try_from(config.body_memory_limit).unwrap_or(usize::MAX),
             late_after: deadline.mul_f64(LATE_SHARE),
             counts: Mutex::default(),
@@ -94,7 +104,7 @@ impl Places {
         let bytes = if bytes > LARGE_BYTES { bytes } else { 0 };
         let mut accounts = accounts(party, bytes > 0);
         let mut counts = self.counts.lock();
-        let [group, target] = accounts.each_ref().map(|account| {
+        let [group, target, service] = accounts.each_ref().map(|account| {
             account.as_ref().and_then(|it| counts.backlogs.get(&it.id)).copied().unwrap_or_default()
         });
         let requests_max = match party.group {
@@ -102,9 +112,16 @@ impl Places {
             _ => self.requests_max,
         };
         let free_bytes = self.bytes_max.saturating_sub(counts.bytes);
+        let has_place =
+            is_within_share(target.requests, requests_max.saturating_sub(group.requests))
+                && (party.group == Group::Status
+                    || is_within_share(
+                        service.requests.max(group.requests),
+                        self.total_max.saturating_sub(counts.requests),
+                    ));
         let shortage = if group.is_at_limit() || target.is_at_limit() {
             Some(Shortage::Time)
-        } else if !is_within_share(target.requests, requests_max.saturating_sub(group.requests)) {
+        } else if !has_place {
             Some(Shortage::Places)
         } else if bytes > 0 && !is_within_share(group.bytes + target.bytes, free_bytes) {
             Some(Shortage::Memory)
@@ -115,6 +132,7 @@ impl Places {
             drop(counts);
             return Err(shortage.refusal(&party.group));
         }
+        counts.requests += 1;
         counts.bytes += bytes;
         for account in accounts.iter_mut().flatten() {
             let backlog = counts.backlogs.entry(account.id).or_default();
@@ -122,12 +140,15 @@ impl Places {
             backlog.bytes += bytes;
             account.answered_before = backlog.answered;
         }
+        if target.requests >= COUNTED_FOR_TARGET_MAX {
+            counts.of(&accounts[0]).expect("it was just counted").uncounted += 1;
+        }
         Ok(Place { places: self, accounts, bytes, entered: Instant::now() })
     }
 }
 
 /// Large calls wait for their turns, and small ones pass them. So the two are counted apart.
-fn accounts(Party { group, target }: &Party, is_large: bool) -> [Option<Account>; 2] {
+fn accounts(Party { group, target }: &Party, is_large: bool) -> [Option<Account>; 3] {
     let (group_min, target_min) = match group {
         Group::Served(..) => (Some(GROUP_LIMIT_MIN), Some(TARGET_LIMIT_MIN)),
         Group::Pool(_) => (Some(TARGET_LIMIT_MIN), None),
@@ -136,15 +157,29 @@ fn accounts(Party { group, target }: &Party, is_large: bool) -> [Option<Account>
         Group::Status | Group::Orders | Group::Listings | Group::Waits => (None, None),
     };
     let is_apart = is_large && matches!(group, Group::Served(..));
+    let service = match group {
+        Group::Served(service, _) => Some(Xxh3DefaultBuilder.hash_one(("service", service))),
+        _ => None,
+    };
     let group = Xxh3DefaultBuilder.hash_one((group, is_apart));
     let account = |id, limit_min| Account { id, limit_min, answered_before: 0 };
     let target = target.map(|target| Xxh3DefaultBuilder.hash_one((group, target)));
-    [Some(account(group, group_min)), target.map(|id| account(id, target_min))]
+    [
+        Some(account(group, group_min)),
+        target.map(|id| account(id, target_min)),
+        service.map(|id| account(id, None)),
+    ]
+}
+
+impl Counts {
+    fn of(&mut self, account: &Option<Account>) -> Option<&mut Backlog> {
+        self.backlogs.get_mut(&account.as_ref()?.id)
+    }
 }
 
 impl Backlog {
     fn is_at_limit(&self) -> bool {
-        self.limit.is_some_and(|limit| self.requests as f64 >= limit)
+        self.limit.is_some_and(|limit| (self.requests - self.uncounted) as f64 >= limit)
     }
 }
 
@@ -203,7 +238,12 @@ impl Place<'_> {
 impl Drop for Place<'_> {
     fn drop(&mut self) {
         let mut counts = self.places.counts.lock();
+        counts.requests -= 1;
         counts.bytes -= self.bytes;
+        let [group, target, _] = &self.accounts;
+        if counts.of(target).is_some_and(|it| it.requests > COUNTED_FOR_TARGET_MAX) {
+            counts.of(group).expect("this request counts in it").uncounted -= 1;
+        }
         for account in self.accounts.iter().flatten() {
             let backlog = counts.backlogs.get_mut(&account.id).expect("this request counts in it");
             backlog.requests -= 1;
@@ -281,9 +321,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_stuck_call_limits_its_group_to_what_the_others_show_that_it_can_do() {
-        for (others, room) in [(0, 15), (1000, 499)] {
+        for (others, room) in [(0, 31), (1000, 499)] {
             let places = places();
-            let enter = |id| places.enter(&key(Service::Workflows, id), 0);
+            let enter = |id| places.enter(&key(Service::Workflows("order".into()), id), 0);
             let stuck = enter(0).unwrap();
             let _under_way = enter(1).unwrap();
             for _ in 0..others {
@@ -296,6 +336,31 @@ mod tests {
         }
     }
 
+    #[tokio::test(start_paused = true)]
+    async fn the_backlog_of_a_stuck_key_is_not_held_against_the_other_keys() {
+        let places = places();
+        let enter = |id| places.enter(&key(Service::Cache, id), 0);
+        let mut stuck: Vec<_> = (0..500).map(|_| enter(0).unwrap()).collect();
+        sleep(DEADLINE).await;
+        while let Some(place) = stuck.pop() {
+            place.leave(false);
+            assert!(enter(1).is_ok(), "{} are stuck", stuck.len());
+        }
+        assert!(places.counts.lock().backlogs.is_empty());
+    }
+
+    #[tokio::test]
+    async fn one_service_on_many_leaders_leaves_half_of_the_connections_to_the_others() {
+        let places = places();
+        let enter = |id: u64| {
+            let group = Group::Served(Service::Cache, format!("n{}", id % 5).parse().unwrap());
+            places.enter(&Party { group, target: Some(id) }, 0).ok()
+        };
+        let flood: Vec<_> = (0..).map_while(enter).collect();
+        assert_eq!(flood.len(), HttpConfig::default().connections_max / 2);
+        assert!(places.enter(&pool("jobs"), 0).is_ok());
+    }
+
     #[tokio::test]
     async fn floods_of_large_bodies_leave_memory_for_others_and_places_for_small_ones() {
         const MIB: usize = 1024 * 1024;
@@ -303,11 +368,13 @@ mod tests {
         let flood = |service: Service, keys: u64| -> Vec<_> {
             (0..).map_while(|n| places.enter(&key(service.clone(), n % keys), MIB).ok()).collect()
         };
-        let floods = [flood(Service::Workflows, 1000), flood(Service::Cache, 1)];
+        let floods = [flood(Service::Workflows("order".into()), 1000), flood(Service::Cache, 1)];
         assert_eq!(floods.each_ref().map(Vec::len), [32, 11]);
-        for (service, bytes) in
-            [(Service::Activities, MIB), (Service::Cache, MIB), (Service::Workflows, 1)]
-        {
+        for (service, bytes) in [
+            (Service::Activities, MIB),
+            (Service::Cache, MIB),
+            (Service::Workflows("order".into()), 1),
+        ] {
             assert!(places.enter(&key(service, 7), bytes).is_ok());
         }
     }

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{
     Envelope,
-    admission::Lateness,
+    admission::{Lateness, Queued},
     epochs::EpochStamp,
     scope::SerdeScope,
     wire::{BATCH_CALLS_MAX, CallAnswer, Frame, ReplyAddress, WireCall},
@@ -38,7 +38,7 @@ pub(super) struct CallBatch {
     pub(super) origin: ReplyAddress,
     pub(super) calls: Vec<ReceivedCall>,
     /// `None` if they are all tells.
-    pub(super) arrived: Option<Instant>,
+    pub(super) queued: Option<Queued>,
 }
 
 pub(super) struct ReceivedCall {

@@ -24,7 +24,7 @@ const STREAMS_MAX: usize = 65_536;
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct EpochStamp {
     /// A hash of the sender's run and of the target.
-    stream: u64,
+    pub(super) stream: u64,
     epoch: u64,
     /// A call of an earlier epoch may still be under way. Otherwise nothing need be remembered.
     #[serde(rename = "is_young")]

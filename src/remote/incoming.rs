@@ -4,10 +4,11 @@ use std::{convert::Infallible, sync::Arc};
 
 use bytes::Bytes;
 use tokio::time::Instant;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     CallTarget, Envelope, Priority, Remotes, Responder,
-    admission::Lateness,
+    admission::{Lateness, Queued},
     batch::{CallBatch, ReceivedCall, ReceivingNode, read_calls},
     epochs::EpochStamp,
     outgoing::{LocalBatch, NoRoom, OutgoingCall, ReplySink, StreamKey},
@@ -114,8 +115,12 @@ impl Remotes {
         link: Option<Link>,
     ) {
         let BatchHeader { origin, via, stamp } = header;
-        let arrived = calls.iter().any(|call| call.deadline.is_some()).then(Instant::now);
-        let batch = Arc::new(CallBatch { node: self.0.clone(), link, origin, calls, arrived });
+        let queued = calls.iter().any(|call| call.deadline.is_some()).then(|| Queued {
+            since: Instant::now(),
+            kind: xxh3_64(target.kind.as_bytes()),
+            stream: stamp.stream,
+        });
+        let batch = Arc::new(CallBatch { node: self.0.clone(), link, origin, calls, queued });
         if via == Via::Relay {
             return self.relay(&batch, target, stamp);
         }

@@ -5,10 +5,8 @@ use std::sync::Arc;
 use actix::Message;
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::time::Instant;
 
 use super::{
-    Priority,
     batch::{CallBatch, ReceivedCall},
     scope::scoped,
     wire::{BODY_BYTES_MAX, CallAnswer},
@@ -74,11 +72,8 @@ impl Responder {
 
     fn is_too_late(&self) -> bool {
         let ReceivedCall { envelope, deadline, .. } = self.call();
-        let (Some(arrived), &Some(deadline)) = (self.batch.arrived, deadline) else { return false };
-        match envelope.priority() {
-            Priority::Begun => Instant::now() >= deadline,
-            _ => self.batch.node.lateness().sheds(&envelope.name, arrived, deadline),
-        }
+        let (Some(queued), &Some(deadline)) = (self.batch.queued, deadline) else { return false };
+        self.batch.node.lateness().sheds(envelope, queued, deadline)
     }
 
     pub(crate) fn reply(mut self, reply: Bytes) {

@@ -7,6 +7,7 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::Notify, time::Instant};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     call::{OutgoingCall, ReplySink},
@@ -22,7 +23,7 @@ use crate::{
     ids::Term,
     remote::{
         Priority,
-        admission::LARGE_BYTES,
+        admission::{LARGE_BYTES, Queued},
         batch::ReceivedCall,
         context::CallContext,
         wire::{BATCH_CALLS_MAX, BatchHeader, CallAnswer, Frame, ReplyAddress, Target},
@@ -244,10 +245,15 @@ impl CallStream {
             }
         }
         if self.awaits_turn() && self.blocked.is_none() {
+            // Inverted, since the wait for a turn is not that for the target.
+            let kind = !xxh3_64(self.key.target.kind.as_bytes());
+            let stream = self.key.hash;
             self.fail(context, Reason::MailboxFull, |call| match (&call.large, call.deadline) {
-                (Some(large), Some(deadline)) if !call.in_flight => {
-                    context.lateness.sheds(&call.envelope.name, large.made, deadline)
-                }
+                (Some(large), Some(deadline)) if !call.in_flight => context.lateness.sheds(
+                    &call.envelope,
+                    Queued { since: large.made, kind, stream },
+                    deadline,
+                ),
                 _ => false,
             });
         }

@@ -14,6 +14,9 @@ use crate::{collections::VecMap, ids::NodeName, remote::admission::is_within_sha
 const BYTES_MIN: usize = 1024 * 1024;
 const BYTES_MAX: usize = 8 * 1024 * 1024;
 
+/// A larger call counts as this, or one that is stuck would hold a whole window.
+const CALL_BYTES_MAX: usize = BYTES_MIN / 4;
+
 /// The window grows while answers take less than this, and shrinks otherwise. It is above two round
 /// trips between continents.
 const PROMPT: Duration = Duration::from_millis(500);
@@ -109,7 +112,7 @@ impl ByteWindow {
 impl Turns {
     /// Without room the stream joins the queue, and is granted its turn later.
     pub(super) fn take(self: &Arc<Self>, route: &Route, stream: u64, bytes: usize) -> Option<Turn> {
-        let claimant = Claimant { stream, bytes };
+        let claimant = Claimant { stream, bytes: bytes.min(CALL_BYTES_MAX) };
         let mut state = self.state.lock();
         let window = state.windows.entry(route.clone()).or_insert_with(ByteWindow::new);
         if !window.has_room_for(stream) {
@@ -173,6 +176,13 @@ mod tests {
         drop((greedy, others, granted));
         assert_eq!(turns.take_granted().len(), 2);
         assert!(turns.state.lock().windows.is_empty());
+    }
+
+    #[test]
+    fn one_stream_of_huge_calls_leaves_room_for_another() {
+        let turns = Arc::new(Turns::default());
+        let _stuck: Vec<_> = std::iter::from_fn(|| turns.take(&route("a"), 0, BYTES_MIN)).collect();
+        assert!(turns.take(&route("a"), 1, CALL).is_some());
     }
 
     #[test]

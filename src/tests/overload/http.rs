@@ -6,6 +6,7 @@ use axum::{Router, body::Body, http::Request};
 use futures_util::stream;
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
+use tokio::task::unconstrained;
 
 use super::*;
 
@@ -95,6 +96,21 @@ fn a_flood_of_one_type_leaves_places_for_other_types_for_results_and_for_operato
         beside(crowd, others).await
     });
     assert_eq!(statuses, [503, 200, 204, 404, 200, 404]);
+}
+
+#[test]
+fn a_flood_of_starts_leaves_places_for_the_signals_of_workflows_that_run() {
+    let mut cluster = loaded(6, 1, few_places);
+    cluster.on(0, async |node| node.workflow(GATE, "running").start(&()).await.unwrap());
+    let (starts, signal) = cluster.on(0, async |node| {
+        let api = Api::new(&node);
+        // All arrive before any has committed.
+        let start = async |id| api.status(&format!("POST /v1/workflows/gate/{id}"), "null").await;
+        let starts = unconstrained(join_all((0..2 * PLACES).map(start)));
+        let signal = api.status("POST /v1/workflows/gate/running/signals/open", "null");
+        tokio::join!(biased; starts, signal)
+    });
+    assert_eq!((starts.contains(&503), signal), (true, 202));
 }
 
 #[test]
