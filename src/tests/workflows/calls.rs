@@ -32,6 +32,18 @@ impl Command<Pay> for Till {
     }
 }
 
+#[derive(Default, Serialize, Deserialize)]
+struct Slow;
+
+impl State for Slow {}
+
+impl Command<Pay> for Slow {
+    fn handle(&mut self, Pay(amount, _): Pay, _: &mut Effects<Durable<Self>>) -> u64 {
+        crate::sim::spend(secs(4));
+        amount
+    }
+}
+
 /// A saga that pays 5, and gives up after as many milliseconds as its input says.
 fn paying(fails: bool) -> (Cluster, Log) {
     IS_CURED.set(false);
@@ -108,6 +120,47 @@ fn a_call_that_an_earlier_release_could_not_take_back_is_withdrawn_on_replay() {
     sabotage::switch_off(None);
     assert_eq!(await_end(&mut cluster).unwrap_err().message(), "too late");
     assert_eq!((&*log.story(), total_after_cure(&mut cluster)), ("+undo -undo", 0));
+}
+
+#[test]
+fn a_parent_s_compensation_waits_for_the_outcome_of_its_child_s_call() {
+    const CHILD: Workflow<u64, String> = Workflow::new("child");
+    let (mut cluster, log) = site(|node, _| {
+        let child = CHILD.runs(async |ctx, key| {
+            let key = char::from(key as u8).to_string();
+            // The entity is busy for a while after it has replied.
+            ctx.call::<Durable<Slow>, _>(&key, Pay(0, false)).await?;
+            ctx.timeout(millis(100), ctx.call::<Durable<Slow>, _>(&key, Pay(5, false))).await?;
+            Err(WorkflowError::new("too late"))
+        });
+        let parent = FLOW.runs(async |ctx, key| {
+            ctx.saga(async |saga| {
+                saga.compensate(ACT, &chore("undo", Chore::Sleep(0)))?;
+                ctx.child(CHILD, "1", &key).await
+            })
+            .await
+        });
+        node.entity(Durable::<Slow>::named("slow").command::<Pay>("pay"))
+            .workflow(child)
+            .workflow(parent)
+    });
+    // The entity's node is busy for as long as its handler, so the workflows are kept off it.
+    let taken = ["flow/1", "child/1"].map(|key| cluster.shard_of(key));
+    let key = ["a", "b", "c", "d", "e"]
+        .into_iter()
+        .find(|key| !taken.contains(&cluster.shard_of(key)))
+        .unwrap();
+    for (key, node) in [("flow/1", 0), ("child/1", 0), (key, 1)] {
+        cluster.pin(key, node);
+    }
+    cluster.settle();
+    cluster.flow(async move |flow| flow.start(&key.as_bytes()[0].into()).await.unwrap());
+    cluster.run_for(secs(2));
+    let child = cluster.on(0, async |node| node.workflow(CHILD, "1").describe().await.unwrap());
+    assert_eq!((child.summary.status, child.calls.len()), (Status::Failed, 1));
+    assert_eq!(cluster.recorded::<(String, Chore)>(EventKind::ActivityScheduled).len(), 0);
+    assert_eq!(await_end(&mut cluster).unwrap_err().message(), "too late");
+    assert_eq!(log.story(), "+undo -undo");
 }
 
 #[test]
