@@ -355,12 +355,13 @@ impl Trial {
     }
 }
 
-/// Two of five nodes die, and with them the majorities of some shards. All keys are still read.
+/// Two of five nodes die, and with them the majorities of some shards. All keys are still read,
+/// through one node, so that the calls which cannot succeed are more than it has places.
 fn dead_nodes(options: &Options, span: Duration) -> Vec<Figure> {
     let mut cluster = start(5);
     cluster.nodes[0].write_keys(0..MANY_KEYS);
     let rate = Pace::Rate(options.pick(1500.0, 100.0));
-    let load = Load::new(&cluster.nodes[..3], Work::Reads.requests());
+    let load = Load::new(&cluster.nodes[..1], Work::Reads.requests());
     let (before, ()) = load.during(rate, || sleep(span / 6));
 
     let dead: Vec<_> = cluster.nodes[3..].iter().map(|node| node.name.clone()).collect();
@@ -388,7 +389,8 @@ fn dead_nodes(options: &Options, span: Duration) -> Vec<Figure> {
     let healthy = readable_keys(nodes);
     let doomed_share = 100.0 - healthy.len() as f64 * 100.0 / MANY_KEYS as f64;
     assert!(doomed_share > 0.0, "no shard has lost its majority");
-    let load = Load::tallying(nodes, Work::Reads.requests(), move |key| healthy.contains(&key));
+    let load =
+        Load::tallying(&nodes[..1], Work::Reads.requests(), move |key| healthy.contains(&key));
     let (after, ()) = load.during(rate, || sleep(span));
     let failed = (after.sent() - after.succeeded()) as f64 * 100.0 / after.sent() as f64;
     vec![
