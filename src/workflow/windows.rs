@@ -24,7 +24,9 @@ const HELD_BYTES_MAX: usize = 128 * WINDOW_BYTES;
 
 /// By a workflow's key, with the weight that each holds. One that holds none is removed.
 #[derive(Default)]
-pub(super) struct Windows(Mutex<BTreeMap<Arc<str>, (Arc<Window>, usize)>>);
+pub(super) struct Windows(Mutex<BTreeMap<Arc<str>, Held>>);
+
+type Held = (Arc<Window>, usize);
 
 struct Window {
     /// Held while waiting for room, so that no call passes one which has room and has not run yet.

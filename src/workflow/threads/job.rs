@@ -68,6 +68,7 @@ pub(in crate::workflow) enum Effect {
     Answer(Result<Payload, Refusal>),
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every outcome is the large one")]
 pub(in crate::workflow) enum JobOutcome {
     Done(MachineHandle, Effect),
     Blocked(Blockage),
