@@ -65,6 +65,8 @@ enum Order {
     Buggy(i64),
     /// The order, in a larger message.
     Padded(String, Box<Order>),
+    /// Sends an `Add(1)` that is padded by so many bytes.
+    SendPadded(String, usize),
 }
 
 #[derive(Debug, Message, Serialize, Deserialize)]
@@ -96,6 +98,9 @@ impl Decide<Order> for Account {
             Order::Send(to, order) => effects.send::<Bank, _>(&to, *order),
             Order::Buggy(amount) if IS_FIXED.get() => effects.emit(amount),
             Order::Buggy(_) => crate::sim::inject_panic(),
+            Order::SendPadded(to, bytes) => {
+                effects.send::<Bank, _>(&to, padded(bytes, Order::Add(1)))
+            }
             Order::Padded(_, order) => return self.decide(*order, effects),
             Order::Empty if self.balance > 0 => effects.emit(-self.balance),
             Order::Close => effects.delete(),

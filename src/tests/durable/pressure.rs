@@ -15,7 +15,7 @@ fn a_hot_receiver_slows_and_then_refuses_its_own_senders_and_delays_no_stranger(
         let (paid, refused) = (Rc::new(Cell::new(0)), Rc::new(Cell::new(0)));
         let pay_shop = async |n: usize| {
             while Instant::now() < ends {
-                let order = send("shop", padded(32 * 1024, Order::Add(1)));
+                let order = Order::SendPadded("shop".into(), 32 * 1024);
                 match account(&node, &n.to_string()).ask(order).await {
                     Ok(_) => paid.set(paid.get() + 1),
                     Err(CallError::NotDelivered(_, Reason::MailboxFull)) => {
