@@ -157,7 +157,12 @@ fn past_the_limit_on_requests_work_is_refused_and_the_node_can_still_be_watched(
         assert!(output.status.success(), "{command}: {output:?}");
     }
     drop(working);
-    until_it_gets(&mut client, ("POST /v1/pools/jobs/run", b"{}"), "200");
+    // The workers still sleep. A body is decoded only once its request has a place.
+    until_it_gets(
+        &mut client,
+        ("POST /v1/pools/jobs/run", br#"{"sleep_ms": []}"#),
+        "422 bad_message",
+    );
 }
 
 #[test]
@@ -217,8 +222,13 @@ fn what_is_past_the_rate_limit_is_not_applied() {
     assert_eq!(read, json!({"value": added}).to_string());
 }
 
-/// Begins calls, without waiting for them, until one is refused as too many for its target.
-fn assert_is_given_fewer(node: &Node, head: fn(usize) -> String, body: &str) {
+/// Begins calls, without waiting for them, until one is refused with this status and text.
+fn assert_is_refused(
+    node: &Node,
+    head: fn(usize) -> String,
+    body: &str,
+    (status, text): (u16, &str),
+) {
     let mut callers = Vec::new();
     until(|| {
         for _ in 0..8 {
@@ -228,24 +238,27 @@ fn assert_is_given_fewer(node: &Node, head: fn(usize) -> String, body: &str) {
             callers.push(caller);
         }
         let metrics = node.client().ask("GET /metrics", "").text();
-        metrics.contains(r#"status="429""#).then_some(()).ok_or("none was refused".into())
+        metrics
+            .contains(&format!(r#"status="{status}""#))
+            .then_some(())
+            .ok_or("none was refused".into())
     });
-    assert!(callers.iter_mut().any(|it| it.receive().text().contains(r#""code":"overloaded""#)));
+    assert!(callers.iter_mut().any(|it| it.receive().text().contains(text)));
 }
 
 #[test]
 fn a_pool_whose_calls_run_out_of_time_is_given_fewer() {
     let node =
         start(&[("GREENROOM_ACTORS_ASK_TIMEOUT", "500ms"), ("GREENROOM_ARCHITECT_MODE", "off")]);
-    assert_is_given_fewer(&node, |_| "POST /v1/pools/jobs/run".into(), r#"{"sleep_ms": 600000}"#);
+    let head = |_| "POST /v1/pools/jobs/run".into();
+    assert_is_refused(&node, head, r#"{"sleep_ms": 600000}"#, (429, r#""code":"overloaded""#));
 }
 
 #[test]
-fn a_type_whose_calls_run_out_of_time_is_given_fewer_though_each_entity_has_only_one() {
-    let node = start(&[("GREENROOM_ACTORS_ASK_TIMEOUT", "500ms")]);
-    assert_is_given_fewer(
-        &node,
-        |id| format!("POST /v1/entities/room/{id}/play"),
-        r#"{"spin_ms": 100}"#,
-    );
+fn calls_that_wait_for_a_leader_have_few_places_though_each_entity_has_only_one() {
+    let mut node = Node::new("a");
+    node.configure(&[], 3);
+    node.start(&[("GREENROOM_ACTORS_ASK_TIMEOUT", "2s"), ("GREENROOM_HTTP_REQUESTS_MAX", "2")]);
+    let head = |id| format!("POST /v1/entities/counter/{id}/get");
+    assert_is_refused(&node, head, "{}", (503, "many calls wait for one"));
 }
