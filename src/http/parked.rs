@@ -68,6 +68,7 @@ fn show(parked: ParkedMessage) -> ShownMessage {
     let ParkedMessage { id, to, from, message, body, attempts, error, sent } = parked;
     let name = |Party { kind, key }| format!("{kind}/{key}");
     let sent_ms = millis(sent);
+    let body = RawValue::from_string(body).expect("it is JSON");
     ShownMessage { id, to: name(to), from: from.map(name), message, body, attempts, error, sent_ms }
 }
 

@@ -6,8 +6,6 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use serde_json::value::RawValue;
-
 use crate::{
     actor::{CallError, Failure, Reason},
     codec::value,
@@ -52,8 +50,8 @@ pub struct ParkedMessage {
     pub from: Option<Party>,
     /// The command's name.
     pub message: String,
-    /// The command, as JSON.
-    pub body: Box<RawValue>,
+    /// The command, as JSON text.
+    pub body: String,
     /// How often it has failed. 0 for one that only waits behind another.
     pub attempts: u32,
     /// The last failure of it, or of the message that it waits behind.
@@ -170,7 +168,7 @@ impl ParkedMessage {
             to: party(message.target()),
             from: Some(message.sender()).filter(|it| !it.kind.is_empty()).map(party),
             message: message.name.to_string(),
-            body: value::to_json(&message.body),
+            body: value::to_json(&message.body).get().into(),
             attempts,
             error: error.to_string(),
             sent: SystemTime::UNIX_EPOCH + Duration::from_millis(message.sent),

@@ -103,7 +103,7 @@ fn an_operator_lists_retries_and_discards() {
     assert_eq!((&*first.to.kind, &*first.to.key, &*first.message), ("account", "shop", "order"));
     assert_eq!(first.from.as_ref().unwrap().key, "k");
     assert!(first.attempts > 5 && first.error.contains("panicked"), "{first:?}");
-    assert_eq!((parked.len(), parked[2].attempts, parked[2].body.get()), (5, 0, r#"{"Buggy":2}"#));
+    assert_eq!((parked.len(), parked[2].attempts, &*parked[2].body), (5, 0, r#"{"Buggy":2}"#));
 
     assert!(cluster.discard(&parked[3]) && cluster.discard(first) && !cluster.discard(first));
     cluster.run_for(secs(30));

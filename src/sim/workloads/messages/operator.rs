@@ -25,7 +25,7 @@ pub(super) async fn list(node: &Node) -> Result<Vec<Listed>, String> {
         let page = node.parked().list(after.as_deref(), PAGE).await;
         let page = page.map_err(|error| format!("the list of parked messages: {error}"))?;
         for parked in page.messages.into_iter().filter(|it| it.to.kind == party::KIND) {
-            let Ok(PartyCommand::Take(message)) = serde_json::from_str(parked.body.get()) else {
+            let Ok(PartyCommand::Take(message)) = serde_json::from_str(&parked.body) else {
                 panic!("nobody has sent {parked:?}");
             };
             all.push(Listed { id: parked.id, to: parked.to.key, message });
