@@ -147,7 +147,7 @@ impl Places {
     }
 }
 
-/// Large calls wait for their turns, and small ones pass them. So the two are counted apart.
+/// Large calls wait for their permits, and small ones pass them. So the two are counted apart.
 fn accounts(Party { group, target }: &Party, is_large: bool) -> [Option<Account>; 3] {
     let (group_min, target_min) = match group {
         Group::Served(..) => (Some(GROUP_LIMIT_MIN), Some(TARGET_LIMIT_MIN)),

@@ -181,6 +181,7 @@ async fn accept(server: Server, router: Router, stopping: &CancellationToken) {
         router: router.clone(),
         keeps_alive: true,
         is_crowded: Arc::default(),
+        room_wanted: Arc::default(),
         stopping: stopping.clone(),
     };
     let surplus_settings = ConnectionSettings {
@@ -215,7 +216,11 @@ async fn accept(server: Server, router: Router, stopping: &CancellationToken) {
         retries.reset();
         let has_room = connections.len() < connections_max
             && (connections.len() < connections_min || files::leaves_room_for_peers(&stream));
-        settings.is_crowded.store(!has_room || connections.len() + 1 >= crowded_at, Relaxed);
+        let is_crowded = !has_room || connections.len() + 1 >= crowded_at;
+        settings.is_crowded.store(is_crowded, Relaxed);
+        if is_crowded {
+            settings.room_wanted.notify_waiters();
+        }
         if let Err(cause) = files::check_room_for_store(&stream) {
             if log.allows("files", from.ip()) {
                 tracing::warn!(%cause, "closing an HTTP connection");

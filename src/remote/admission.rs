@@ -7,8 +7,8 @@
 //! |---|---|
 //! | Calls have a [`Priority`] | The caller's streams, and the queue of a service |
 //! | A call that only waits, or that has no way to its target, leaves half of any room to the others | The caller's streams |
-//! | [Large](LARGE_BYTES) writes take turns, by their bytes | The caller's streams |
-//! | One party holds no more of any places than are [still free](is_within_share) | Those turns, peers' watches, and HTTP |
+//! | [Large](LARGE_BYTES) writes wait for permits, by their bytes | The caller's streams |
+//! | One party holds no more of any places than are [still free](is_within_share) | Those permits, peers' watches, and HTTP |
 //! | While calls run out of time, those that are [late](Lateness) are shed | Whoever is about to send or to run one |
 
 use std::time::Duration;

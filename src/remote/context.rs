@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, atomic::AtomicU64};
 
-use super::{admission::Lateness, epochs::Epochs, outgoing::Turns, wire::Place};
+use super::{admission::Lateness, epochs::Epochs, outgoing::Permits, wire::Place};
 use crate::{
     actor::{Actors, Reason},
     ids::{NodeName, ShardId, Term},
@@ -18,7 +18,7 @@ pub(super) struct CallContext {
     pub(super) locator: Arc<dyn Locator>,
     pub(super) epochs: Epochs,
     pub(super) lateness: Lateness,
-    pub(super) turns: Arc<Turns>,
+    pub(super) permits: Arc<Permits>,
     /// Together they make internal request keys: a random number for this run, and a count.
     pub(super) caller: u64,
     pub(super) requests: AtomicU64,

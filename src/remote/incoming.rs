@@ -11,7 +11,7 @@ use super::{
     admission::{Lateness, Queued},
     batch::{CallBatch, ReceivedCall, ReceivingNode, read_calls},
     epochs::EpochStamp,
-    outgoing::{LocalBatch, NoRoom, OutgoingCall, ReplySink, StreamKey},
+    outgoing::{LocalBatch, OutgoingCall, ReplySink, StreamKey, WaitingCall},
     remotes::{LocalTarget, RemotesState},
     wire::{BatchHeader, CallAnswer, CallId, Frame, ReplyAddress, Via, WireAnswer, WireTarget},
 };
@@ -93,8 +93,21 @@ impl ReceivingNode for RemotesState {
 impl Remotes {
     /// Queues a call in its stream. One to this node may be delivered before this returns.
     #[inline]
-    pub(super) fn send(&self, key: &StreamKey, call: OutgoingCall) -> Result<CallId, Box<NoRoom>> {
+    pub(super) fn send(
+        &self,
+        key: &StreamKey,
+        call: OutgoingCall,
+    ) -> Result<CallId, Box<OutgoingCall>> {
         self.0.outgoing.push(&|batch| self.accept_own(batch), key, call)
+    }
+
+    /// Callers box it, so that it does not weigh on the calls that find room.
+    pub(super) async fn send_when_free(
+        &self,
+        call: WaitingCall<'_>,
+        deadline: Instant,
+    ) -> Result<CallId, Reason> {
+        call.send(&|batch| self.accept_own(batch), deadline).await
     }
 
     /// Takes calls from peers, and moves this node's own along.
@@ -151,8 +164,8 @@ impl Remotes {
             let sink = ReplySink::Relay(Responder::new(batch, index));
             let mut call = OutgoingCall::new(envelope.clone(), deadline, sink, None);
             call.first_stamp = Some(stamp);
-            if let Err(full) = self.send(&key, call)
-                && let ReplySink::Relay(responder) = full.call.sink
+            if let Err(call) = self.send(&key, call)
+                && let ReplySink::Relay(responder) = call.sink
             {
                 responder.refuse(Reason::MailboxFull);
             }

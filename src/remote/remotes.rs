@@ -66,7 +66,7 @@ impl Remotes {
             requests: 0.into(),
             epochs: Default::default(),
             lateness: Default::default(),
-            turns: Default::default(),
+            permits: Default::default(),
             actors,
             transport,
             membership,

@@ -16,22 +16,19 @@ use futures_util::{
 };
 use tokio::{
     sync::oneshot,
-    time::{Instant, sleep_until, timeout_at},
+    time::{Instant, timeout_at},
 };
 
 use super::{
     Envelope, ErasedProtocol, KEY_BYTES_MAX, Place, Priority, Remotes, RequestKey, Target,
-    outgoing::{NoRoom, OutgoingCall, ReplySink, StreamKey},
+    outgoing::{OutgoingCall, ReplySink, StreamKey},
     protocol::DecodeReply,
-    wire::{BODY_BYTES_MAX, CallId},
+    wire::BODY_BYTES_MAX,
 };
 use crate::{
     actor::{self, Address, Exit, Failure, Fence, Reason, Route, TellFuture},
     env::DeferredFlush,
 };
-
-/// A sender that waits for room looks again this often, besides being notified.
-const ROOM_RECHECK_INTERVAL: Duration = Duration::from_millis(25);
 
 /// Longer timeouts count as this, which keeps deadlines within the clock's range.
 const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 60 * 60);
@@ -170,32 +167,6 @@ impl RemoteRoute {
         Cow::Borrowed(&self.key)
     }
 
-    /// Callers box it, so that it does not weigh on the calls that find room.
-    async fn push_when_free(
-        &self,
-        key: Cow<'_, StreamKey>,
-        mut full: Box<NoRoom>,
-        deadline: Instant,
-    ) -> Result<CallId, Reason> {
-        loop {
-            let now = Instant::now();
-            if self.remotes.is_closed() {
-                return Err(Reason::Stopped);
-            } else if now >= deadline {
-                return Err(Reason::MailboxFull);
-            }
-            let again = deadline.min(now + ROOM_RECHECK_INTERVAL);
-            match &full.room {
-                Some(room) => drop(timeout_at(again, room.notified()).await),
-                None => sleep_until(again).await,
-            }
-            match self.remotes.send(&key, full.call) {
-                Ok(id) => return Ok(id),
-                Err(still) => full = still,
-            }
-        }
-    }
-
     async fn ask_envelope(
         &self,
         envelope: Envelope,
@@ -217,9 +188,12 @@ impl RemoteRoute {
         };
         let id = match pushed {
             Ok(id) => id,
-            Err(full) => Box::pin(self.push_when_free(key, full, deadline))
-                .await
-                .map_err(Failure::NotDelivered)?,
+            Err(call) => {
+                let waiting = self.remotes.0.outgoing.join_waitlist(&key, call);
+                let waiting = waiting.map_err(Failure::NotDelivered)?;
+                let sent = Box::pin(self.remotes.send_when_free(waiting, deadline));
+                sent.await.map_err(Failure::NotDelivered)?
+            }
         };
         let mut pending = self.remotes.0.outgoing.pending(id, answer);
         let answer = timeout_at(deadline, pending.answer()).await;
@@ -232,11 +206,11 @@ impl RemoteRoute {
         let fence = actor::current_fence();
         let key = self.stream_key(fence.as_ref());
         let call = OutgoingCall::new(self.encode(message)?.0, None, ReplySink::Tell, fence);
-        Ok(self.remotes.send(&key, call).err().map(|full| (key, full)))
+        Ok(self.remotes.send(&key, call).err().map(|call| (key, call)))
     }
 }
 
-type Unsent<'a> = (Cow<'a, StreamKey>, Box<NoRoom>);
+type Unsent<'a> = (Cow<'a, StreamKey>, Box<OutgoingCall>);
 
 impl Route for RemoteRoute {
     fn try_tell(&self, message: &dyn Any) -> Result<(), Reason> {
@@ -244,9 +218,10 @@ impl Route for RemoteRoute {
     }
 
     fn tell(&self, message: &dyn Any) -> TellFuture<'_> {
-        match self.push_tell(message) {
-            Ok(Some((key, full))) => Either::Right(Box::pin(async move {
-                self.push_when_free(key, full, self.remotes.deadline(None)).await.map(drop)
+        let join = |(key, call): Unsent<'_>| self.remotes.0.outgoing.join_waitlist(&key, call);
+        match self.push_tell(message).and_then(|unsent| unsent.map(join).transpose()) {
+            Ok(Some(waiting)) => Either::Right(Box::pin(async move {
+                self.remotes.send_when_free(waiting, self.remotes.deadline(None)).await.map(drop)
             })),
             pushed => Either::Left(ready(pushed.map(drop))),
         }

@@ -49,6 +49,8 @@ impl Cluster {
         founders: usize,
         application: impl Fn(Config) -> Builder + 'static,
     ) -> Self {
+        #[cfg(test)]
+        super::entropy::seed_thread(seed);
         let topology = Topology { nodes: founders, ..Topology::default() };
         Self { world: World::new(seed, topology, Config::default(), application) }
     }

@@ -33,6 +33,10 @@ macro_rules! replayable {
     };
 }
 
+// Or the order of a hash map, or gossip's choice of a peer, would give one seed's story several ends.
+#[cfg(test)]
+replayable!();
+
 /// For [`replayable!`](crate::replayable) alone.
 pub fn fill_entropy(buffer: &mut [u8]) -> bool {
     let Some(state) = STATE.get() else {

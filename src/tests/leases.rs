@@ -168,10 +168,9 @@ fn a_flood_goes_at_the_pace_of_a_voter_that_is_somewhat_slower_and_leaves_it_rea
 #[test]
 fn a_voter_that_is_far_slower_does_not_set_the_pace() {
     let (mut cluster, flood) = flood_with_a_slower_follower(MIB / 2);
-    cluster.run_for(secs(4));
-    let before = flood.bytes();
-    cluster.run_for(secs(2));
-    assert!(flood.bytes() - before > 20 * MIB, "{}", flood.bytes() - before);
+    // Each time that a snapshot has brought it up to date, it is waited for until it lags again.
+    cluster.run_for(secs(12));
+    assert!(flood.bytes() > 12 * 16 * MIB / 2, "{}", flood.bytes());
 }
 
 #[test]

@@ -64,6 +64,45 @@ fn a_full_mailbox_holds_up_only_those_who_write_to_it() {
     assert!(witness.of("slow").added.into_iter().eq(0..=accepted));
 }
 
+#[test]
+fn senders_that_wait_for_room_get_it_in_their_order_and_one_that_gives_up_is_not_delivered() {
+    const CALLS: u64 = 6000;
+    let (mut cluster, witness) = cluster(2, 2);
+    for (node, first) in [(0, 0), (1, CALLS)] {
+        cluster.on(node, async move |node| {
+            // Its shard is led by one of the two, so one sender is beside it and one is not.
+            let slow = tally(&node, "slow");
+            slow.tell(Misbehave::Sleep(secs(1))).await.ok().unwrap();
+            let mut calls = tokio::task::JoinSet::new();
+            for n in first..first + CALLS {
+                let slow = slow.clone();
+                calls.spawn_local(async move {
+                    match n % CALLS {
+                        2500 => {
+                            let asked = slow.ask_within(Add(u64::MAX), millis(10)).await;
+                            assert!(matches!(
+                                asked,
+                                Err(CallError::NotDelivered(_, Reason::MailboxFull))
+                            ));
+                        }
+                        at if at % 3 == 0 => slow.tell(Add(n)).await.unwrap(),
+                        _ => drop(slow.ask(Add(n)).await.unwrap()),
+                    }
+                });
+                if n % 5 == 0 {
+                    tokio::time::sleep(millis(1)).await;
+                }
+            }
+            calls.join_all().await;
+            slow.ask(Read).await.unwrap();
+        });
+    }
+    let sent = (0..2 * CALLS).filter(|n| n % CALLS != 2500);
+    let added = witness.of("slow").added;
+    assert_eq!(added.iter().zip(sent).find(|(added, sent)| *added != sent), None);
+    assert_eq!(added.len() as u64, 2 * CALLS - 2);
+}
+
 /// "Slow ask".
 #[test]
 fn an_ask_after_a_tell_takes_one_round_trip() {

@@ -4,7 +4,7 @@ use std::{
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -30,7 +30,7 @@ use hyper_util::{
 };
 use tokio::{
     net::TcpStream,
-    sync::watch,
+    sync::{Notify, watch},
     time::{sleep, timeout},
 };
 use tokio_io_timeout::TimeoutWriter;
@@ -53,6 +53,9 @@ const TLS_HANDSHAKE: u8 = 0x16;
 /// 60 s for which load balancers commonly reuse one.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(65);
 
+/// The life of an idle connection while connections are scarce.
+const CROWDED_IDLE_TIMEOUT: Duration = Duration::from_secs(5);
+
 /// Room for the longest key, fully escaped, among large headers. It is also the most that a
 /// connection buffers.
 const HEAD_BYTES_MAX: usize = 64 * 1024;
@@ -71,6 +74,8 @@ pub(super) struct ConnectionSettings {
     pub(super) keeps_alive: bool,
     /// Few connections are left. One whose request is shed then makes room for another.
     pub(super) is_crowded: Arc<AtomicBool>,
+    /// A connection has come while few were left, so idle ones are to make room.
+    pub(super) room_wanted: Arc<Notify>,
     pub(super) stopping: CancellationToken,
 }
 
@@ -127,13 +132,17 @@ pub(super) async fn serve_stream(stream: impl Stream, settings: ConnectionSettin
 /// Ends with the connection, or when an upgrade gives that to a handler.
 async fn answer_requests(
     stream: Revocable,
-    ConnectionSettings { router, keeps_alive, is_crowded, stopping }: &ConnectionSettings,
+    ConnectionSettings { router, keeps_alive, is_crowded, room_wanted, stopping }: &ConnectionSettings,
 ) -> hyper::Result<()> {
     let router = TowerToHyperService::new(router.clone());
     let is_streaming = watch::Sender::new(false);
+    // Odd while a request has no answer.
+    let requests_and_answers = AtomicU64::new(0);
     let service = service_fn(|request| {
+        requests_and_answers.fetch_add(1, Relaxed);
         is_streaming.send_if_modified(std::mem::take);
         router.call(request).map_ok(|mut answer| {
+            requests_and_answers.fetch_add(1, Relaxed);
             if !has_known_length(&answer) {
                 is_streaming.send_replace(true);
             }
@@ -154,9 +163,21 @@ async fn answer_requests(
         .serve_connection(TokioIo::new(stream), service)
         .with_upgrades();
     let mut connection = pin!(connection);
+    let in_the_way = async {
+        loop {
+            room_wanted.notified().await;
+            let before = requests_and_answers.load(Relaxed);
+            sleep(CROWDED_IDLE_TIMEOUT).await;
+            let is_idle = before.is_multiple_of(2) && requests_and_answers.load(Relaxed) == before;
+            if is_idle && !*is_streaming.borrow() && is_crowded.load(Relaxed) {
+                break;
+            }
+        }
+    };
     tokio::select! {
         biased;
         ended = &mut connection => return ended,
+        () = in_the_way => connection.as_mut().graceful_shutdown(),
         () = stopping.cancelled() => connection.as_mut().graceful_shutdown(),
     }
     let overdue = async {
@@ -191,6 +212,7 @@ mod tests {
             router,
             keeps_alive: true,
             is_crowded: Arc::default(),
+            room_wanted: Arc::default(),
             stopping: CancellationToken::new(),
         }
     }

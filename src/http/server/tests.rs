@@ -77,6 +77,7 @@ fn connect_in_memory(stopping: &CancellationToken) -> (tokio::io::DuplexStream, 
         router: routes(),
         keeps_alive: true,
         is_crowded: Arc::default(),
+        room_wanted: Arc::default(),
         stopping: stopping.clone(),
     };
     (client, tokio::spawn(connection::serve_stream(server, settings)))
@@ -123,6 +124,29 @@ async fn a_client_that_is_refused_loses_its_connection_only_when_those_are_scarc
         assert_eq!(head.contains("connection: close"), is_closed, "{head}");
         clients.push(client);
     }
+}
+
+#[tokio::test]
+async fn idle_connections_make_room_when_those_are_scarce_and_silent_streams_stay() {
+    let idle_after = async |request: &[u8]| {
+        let (address, _stop, _served) = serve(3).await;
+        let connect = async || TcpStream::connect(address).await.unwrap();
+        let mut socket = upgrade(connect().await).await.unwrap();
+        let [mut stream, mut idle] = [connect().await, connect().await];
+        stream.write_all(b"GET /hourly HTTP/1.1\r\n\r\n").await.unwrap();
+        read_tick(&mut stream).await;
+        idle.write_all(request).await.unwrap();
+        while upgrade(connect().await).await.is_err() {
+            sleep(Duration::from_millis(100)).await;
+        }
+        idle.read_to_end(&mut Vec::new()).await.unwrap();
+        assert_echoes(&mut socket).await;
+        while let Ok(read) = stream.try_read(&mut [0; 16]) {
+            assert_ne!(read, 0, "the stream was closed");
+        }
+    };
+    let both = join(idle_after(b""), idle_after(b"GET /none HTTP/1.1\r\n\r\n"));
+    timeout(Duration::from_secs(45), both).await.expect("they end before their 65 s");
 }
 
 #[tokio::test]

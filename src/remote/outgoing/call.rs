@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 use tokio::{sync::oneshot, time::Instant};
 
-use super::turns::Turn;
+use super::permits::Permit;
 use crate::{
     actor::{Failure, Fence, Reason},
     codec::frame::Raw,
@@ -35,7 +35,7 @@ pub(in crate::remote) enum ReplySink {
 }
 
 pub(in crate::remote) struct OutgoingCall {
-    /// Given when it enters its stream.
+    /// Its place in its stream.
     pub(super) number: u64,
     pub(super) envelope: Envelope,
     /// `None` for a tell.
@@ -52,14 +52,14 @@ pub(in crate::remote) struct OutgoingCall {
     may_have_run: bool,
     /// Since when it has kept its caller's shard from moving.
     blocking_since: Option<Instant>,
-    /// Only for a call that takes [turns](super::turns).
+    /// Only for a call that needs a [permit](super::permits).
     pub(super) large: Option<Box<LargeWrite>>,
 }
 
 pub(super) struct LargeWrite {
     pub(super) made: Instant,
     /// While it is in flight, and counts.
-    pub(super) turn: Option<Turn>,
+    pub(super) permit: Option<Permit>,
 }
 
 impl OutgoingCall {
@@ -69,10 +69,11 @@ impl OutgoingCall {
         sink: ReplySink,
         fence: Option<Arc<dyn Fence>>,
     ) -> Self {
-        let takes_turns = envelope.body.len() > LARGE_BYTES
+        let needs_permit = envelope.body.len() > LARGE_BYTES
             && envelope.request.as_ref().is_some_and(|it| it.priority != Priority::Begun);
         Self {
-            large: takes_turns.then(|| Box::new(LargeWrite { made: Instant::now(), turn: None })),
+            large: needs_permit
+                .then(|| Box::new(LargeWrite { made: Instant::now(), permit: None })),
             number: 0,
             envelope,
             deadline,
@@ -106,7 +107,7 @@ impl OutgoingCall {
     pub(super) fn land(&mut self) {
         self.in_flight = false;
         if let Some(large) = &mut self.large {
-            large.turn = None;
+            large.permit = None;
         }
     }
 

@@ -6,8 +6,9 @@
 mod call;
 mod key;
 mod path;
+mod permits;
 mod stream;
-mod turns;
+mod waitlist;
 mod window;
 
 use std::{
@@ -34,8 +35,9 @@ pub(super) use self::{
     call::{OutgoingCall, ReplySink},
     key::StreamKey,
     path::reachable_leader,
-    stream::{LocalBatch, NoRoom},
-    turns::Turns,
+    permits::Permits,
+    stream::LocalBatch,
+    waitlist::WaitingCall,
 };
 use self::{key::KeyHasher, stream::CallStream};
 use crate::{
@@ -73,7 +75,7 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(50);
 const IDLE_REVIEW_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A stream's id is made of a serial number, its slot and its group. A group's bytes run
-/// out long before its slots.
+/// out long before half of its slots do, and calls that wait for room get only the other half.
 const SLOTS: u64 = 1 << 20;
 
 /// The slots that an empty group keeps.
@@ -85,6 +87,7 @@ struct StreamGroup {
     streams: Slab<CallStream>,
     opened: u64,
     bytes: usize,
+    is_closed: bool,
 }
 
 fn slot_of(id: u64) -> usize {
@@ -132,6 +135,16 @@ impl StreamGroup {
         self.bytes >= group_max || self.ids.get(key).is_some_and(is_large)
     }
 
+    /// Gives what room there is to the calls on a stream's waitlist, in their order.
+    fn admit_waiting(&mut self, context: &CallContext, id: u64) {
+        while let Some(stream) = self.streams.get(slot_of(id)).filter(|stream| stream.id == id)
+            && let Some(priority) = stream.next_to_admit()
+            && !self.is_full_for(context, &stream.key, priority)
+        {
+            self.with(id, |stream| stream.admit_next(context));
+        }
+    }
+
     fn open(&mut self, key: &StreamKey) -> u64 {
         self.opened += 1;
         let slot = self.streams.vacant_entry();
@@ -173,27 +186,33 @@ impl OutgoingCalls {
         self.groups[(number % GROUPS) as usize].lock()
     }
 
+    #[inline]
+    fn find_or_open(&self, group: &mut StreamGroup, key: &StreamKey) -> u64 {
+        group.ids.get(key).copied().unwrap_or_else(|| {
+            if self.is_idle.load(SeqCst) && self.is_idle.swap(false, SeqCst) {
+                self.wake();
+            }
+            group.open(key)
+        })
+    }
+
+    /// Gives the call back if there is no room. It may then [wait](Self::join_waitlist) for some.
     pub(super) fn push(
         self: &Arc<Self>,
         local: DeliverLocally<'_>,
         key: &StreamKey,
         call: OutgoingCall,
-    ) -> Result<CallId, Box<NoRoom>> {
+    ) -> Result<CallId, Box<OutgoingCall>> {
         let mut group = self.group(key.hash);
         if group.is_full_for(&self.context, key, call.envelope.priority()) {
-            return Err(Box::new(NoRoom { call, room: None }));
+            return Err(Box::new(call));
         }
-        let stream = group.ids.get(key).copied().unwrap_or_else(|| {
-            if self.is_idle.load(SeqCst) && self.is_idle.swap(false, SeqCst) {
-                self.wake();
-            }
-            group.open(key)
-        });
+        let stream = self.find_or_open(&mut group, key);
         let deferred = DeferredFlush::current();
         let credits = call.credits();
         let push = |stream: &mut CallStream| {
             let call = stream.push(&self.context, call)?;
-            Ok::<_, Box<NoRoom>>((
+            Ok::<_, Box<OutgoingCall>>((
                 call,
                 deferred.filter(|deferred| stream.defer_flush(self, *deferred)),
             ))
@@ -239,9 +258,15 @@ impl OutgoingCalls {
             for (call, answer) in answers {
                 stream.answered(&self.context, path, call, answer);
             }
-            stream.is_stalled()
+            (stream.is_stalled(), stream.should_admit())
         };
-        if self.group(id).with(id, answered) == Some(true) {
+        let mut group = self.group(id);
+        let (is_stalled, should_admit) = group.with(id, answered).unwrap_or_default();
+        if should_admit {
+            group.admit_waiting(&self.context, id);
+        }
+        drop(group);
+        if is_stalled {
             self.wake();
         }
     }
@@ -266,6 +291,7 @@ impl OutgoingCalls {
             let streams = std::mem::take(&mut group.streams);
             // No room is left for later calls.
             group.bytes = PARTITION_BYTES_MAX + BEGUN_RESERVE_BYTES;
+            group.is_closed = true;
             group.ids = HashMap::default();
             streams.into_iter().for_each(|(_, stream)| stream.close(&self.context));
         }
@@ -276,16 +302,18 @@ impl OutgoingCalls {
         tokio::select! {
             biased;
             never = self.review_streams(local) => never,
-            never = self.send_in_turns(local) => never,
+            never = self.send_with_permits(local) => never,
         }
     }
 
-    async fn send_in_turns(&self, local: DeliverLocally<'_>) -> Infallible {
-        let turns = &self.context.turns;
+    async fn send_with_permits(&self, local: DeliverLocally<'_>) -> Infallible {
+        let permits = &self.context.permits;
         loop {
-            turns.has_granted.notified().await;
-            for (id, turn) in turns.take_granted() {
-                self.send(local, id, self.group(id), |stream, it| stream.send_in_turn(it, turn));
+            permits.has_granted.notified().await;
+            for (id, permit) in permits.take_granted() {
+                self.send(local, id, self.group(id), |stream, it| {
+                    stream.send_with_permit(it, permit)
+                });
                 tokio::task::coop::consume_budget().await;
             }
             tokio::task::yield_now().await;
@@ -319,6 +347,7 @@ impl OutgoingCalls {
                     {
                         let mut group = self.group(number);
                         group.with(id, |stream| stream.review(context, now));
+                        group.admit_waiting(context, id);
                         self.send(local, id, group, CallStream::send);
                     }
                     // Raft shares this thread, and needs it most when many calls are held.

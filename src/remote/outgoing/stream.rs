@@ -4,16 +4,16 @@
 //! each has been answered or given up, those refused can go to the next leader in their order.
 //! A call with a request key is never given up while there is time: it is sent again.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use tokio::{sync::Notify, time::Instant};
+use tokio::{sync::oneshot, time::Instant};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     call::{OutgoingCall, ReplySink},
     key::StreamKey,
     path::Path,
-    turns::{Route, TURN_MAX, Turn},
+    permits::{PERMIT_COUNTS_FOR, Permit, Route},
     window::CallWindow,
 };
 use crate::{
@@ -39,10 +39,10 @@ pub(super) const BYTES_MAX: usize = 4 * 1024 * 1024;
 /// Calls share a message up to this size, which is what one of them can keep in memory.
 const BATCH_BYTES_MAX: usize = 2048;
 
-// A call that takes turns travels alone.
+// A call that needs a permit travels alone.
 const _: () = assert!(BATCH_BYTES_MAX <= LARGE_BYTES);
 
-/// A sender that waits is woken when it can send a batch.
+/// A tell that waits for room gets it when its sender can go on with a batch.
 const CREDITS_TO_RESUME: usize = CREDITS * 3 / 4;
 
 /// How long a tell waits for a leader or a connection. Longer than the slowest planned move.
@@ -79,25 +79,18 @@ pub(super) struct CallStream {
     pub(super) delivering: bool,
     /// The latest scheduler that has promised this stream a [`CallStream::flush_deferred`].
     deferred_by: Option<DeferredFlush>,
-    room: Option<Arc<Notify>>,
-    /// Senders that were refused, and not yet told of room.
-    refused: usize,
+    /// The calls that wait for room, by their numbers, each with what wakes its sender.
+    waitlist: BTreeMap<u64, (OutgoingCall, oneshot::Sender<()>)>,
     /// Once it has had a large write.
-    turns: Option<Box<StreamTurns>>,
+    permits: Option<Box<StreamPermits>>,
 }
 
 #[derive(Default)]
-struct StreamTurns {
-    /// Where it waits for a turn.
+struct StreamPermits {
+    /// Where it waits for a permit.
     queued_at: Option<Route>,
     /// For its next call, which is about to be sent.
-    next: Option<Turn>,
-}
-
-/// A call that found no room, and what is notified when there may be some.
-pub(in crate::remote) struct NoRoom {
-    pub(in crate::remote) call: OutgoingCall,
-    pub(in crate::remote) room: Option<Arc<Notify>>,
+    next: Option<Permit>,
 }
 
 /// Calls whose target is on this node.
@@ -126,43 +119,80 @@ impl CallStream {
             blocked: None,
             delivering: false,
             deferred_by: None,
-            room: None,
-            refused: 0,
-            turns: None,
+            waitlist: BTreeMap::new(),
+            permits: None,
         }
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.calls.is_empty() && !self.delivering
+        self.calls.is_empty() && !self.delivering && self.waitlist.is_empty()
     }
 
+    /// Gives the call back if there is no room, or if others wait for some.
     pub(super) fn push(
         &mut self,
         context: &CallContext,
-        mut call: OutgoingCall,
-    ) -> Result<u64, Box<NoRoom>> {
-        if self.credits >= CREDITS || self.bytes >= BYTES_MAX {
-            self.refused = CREDITS.min(self.refused + 1);
-            return Err(Box::new(NoRoom {
-                call,
-                room: Some(self.room.get_or_insert_default().clone()),
-            }));
+        call: OutgoingCall,
+    ) -> Result<u64, Box<OutgoingCall>> {
+        if self.is_full() || !self.waitlist.is_empty() {
+            return Err(Box::new(call));
         }
-        // A hand-over waits for the calls of the shard's own actors, so those wait for no turn.
-        call.large.take_if(|_| self.key.from_within.is_some());
-        if call.large.is_some() {
-            self.turns.get_or_insert_default();
-        }
-        call.enter(context);
-        self.bytes += call.weight();
-        self.credits += call.credits();
-        call.number = self.next_call;
-        self.calls.push(call);
+        self.add(context, self.next_call, call);
         self.next_call += 1;
         if self.in_flight == 0 && !self.delivering && self.deferred_by.is_none() {
             self.choose_path(context);
         }
         Ok(self.next_call - 1)
+    }
+
+    fn is_full(&self) -> bool {
+        self.credits >= CREDITS || self.bytes >= BYTES_MAX
+    }
+
+    #[inline]
+    fn add(&mut self, context: &CallContext, number: u64, mut call: OutgoingCall) {
+        // A hand-over waits for the calls of the shard's own actors, so those wait for no permit.
+        call.large.take_if(|_| self.key.from_within.is_some());
+        if call.large.is_some() {
+            self.permits.get_or_insert_default();
+        }
+        call.enter(context);
+        self.bytes += call.weight();
+        self.credits += call.credits();
+        call.number = number;
+        self.calls.push(call);
+    }
+
+    pub(super) fn join_waitlist(&mut self, call: OutgoingCall, wake: oneshot::Sender<()>) -> u64 {
+        self.waitlist.insert(self.next_call, (call, wake));
+        self.next_call += 1;
+        self.next_call - 1
+    }
+
+    /// Says whether the call was still waiting.
+    pub(super) fn leave_waitlist(&mut self, call: u64) -> bool {
+        self.waitlist.remove(&call).is_some()
+    }
+
+    /// The priority of the first call that waits, if the window has room for it.
+    pub(super) fn next_to_admit(&self) -> Option<Priority> {
+        let (_, (call, _)) = self.waitlist.first_key_value().filter(|_| !self.is_full())?;
+        Some(call.envelope.priority())
+    }
+
+    /// Whether it is worth waking the first sender that waits.
+    #[inline]
+    pub(super) fn should_admit(&self) -> bool {
+        self.waitlist.first_key_value().is_some_and(|(_, (call, _))| {
+            call.deadline.is_some() || self.credits <= CREDITS_TO_RESUME
+        })
+    }
+
+    /// Its sender, which this wakes, then sends it.
+    pub(super) fn admit_next(&mut self, context: &CallContext) {
+        let (number, (call, wake)) = self.waitlist.pop_first().expect("a call waits");
+        self.add(context, number, call);
+        let _ = wake.send(());
     }
 
     /// Leaves what is unsent to `deferred`'s next flush, if it is for another node. Says whether it did.
@@ -192,60 +222,65 @@ impl CallStream {
         self.is_stalled() && (self.is_paused || !self.path.as_ref().is_some_and(is_open))
     }
 
-    /// Whether calls are waiting that no answer, scheduler or turn will send.
+    /// Whether calls are waiting that no answer, scheduler or permit will send.
     pub(super) fn is_stalled(&self) -> bool {
         self.in_flight == 0
             && !self.calls.is_empty()
-            && (self.is_paused || (self.deferred_by.is_none() && !self.awaits_turn()))
+            && (self.is_paused || (self.deferred_by.is_none() && !self.awaits_permit()))
     }
 
-    fn awaits_turn(&self) -> bool {
-        self.turns.as_ref().is_some_and(|turns| turns.queued_at.is_some())
+    fn awaits_permit(&self) -> bool {
+        self.permits.as_ref().is_some_and(|permits| permits.queued_at.is_some())
     }
 
-    /// Like [`Self::send`], with the turn that it has waited for. It keeps none that it cannot use.
-    pub(super) fn send_in_turn(&mut self, context: &CallContext, turn: Turn) -> Option<LocalBatch> {
-        let turns = self.turns.as_mut()?;
-        turns.queued_at.take_if(|route| *route == turn.route);
-        turns.next = Some(turn);
+    /// Like [`Self::send`], with the permit that it has waited for. It keeps none that it cannot use.
+    pub(super) fn send_with_permit(
+        &mut self,
+        context: &CallContext,
+        permit: Permit,
+    ) -> Option<LocalBatch> {
+        let permits = self.permits.as_mut()?;
+        permits.queued_at.take_if(|route| *route == permit.route);
+        permits.next = Some(permit);
         let batch = self.send(context);
-        self.give_up_turn();
+        self.give_up_permit();
         batch
     }
 
-    /// Whether the next call may be sent on the present path. If it needs a turn, it then has one.
+    /// Whether the next call may be sent on the present path. If it needs a permit, it then has one.
     #[inline]
-    fn has_turn(&mut self, context: &CallContext) -> bool {
-        let (Some(turns), Some(path)) = (&mut self.turns, &self.path) else { return true };
+    fn has_permit(&mut self, context: &CallContext) -> bool {
+        let (Some(permits), Some(path)) = (&mut self.permits, &self.path) else { return true };
         let Some(call) = self.calls.next(self.unsent_from).filter(|it| it.large.is_some()) else {
             return true;
         };
         let route = (self.key.target.kind.clone(), path.destination(context));
-        turns.next.take_if(|turn| turn.route != route);
-        if turns.next.is_none() && turns.queued_at.as_ref() != Some(&route) {
-            turns.next = context.turns.take(&route, self.id, call.envelope.body.len());
-            turns.queued_at = turns.next.is_none().then_some(route);
+        permits.next.take_if(|permit| permit.route != route);
+        if permits.next.is_none() && permits.queued_at.as_ref() != Some(&route) {
+            permits.next = context.permits.take(&route, self.id, call.envelope.body.len());
+            permits.queued_at = permits.next.is_none().then_some(route);
         }
-        turns.next.is_some()
+        permits.next.is_some()
     }
 
-    fn give_up_turn(&mut self) {
-        if let Some(turns) = &mut self.turns {
-            turns.next = None;
+    fn give_up_permit(&mut self) {
+        if let Some(permits) = &mut self.permits {
+            permits.next = None;
         }
     }
 
-    /// Frees the turns of calls that only wait or are stuck, and sheds those that are too late for one.
-    fn review_turns(&mut self, context: &CallContext, now: Instant) {
+    /// Frees the permits of calls that only wait or are stuck, and sheds those that are too late for one.
+    fn review_permits(&mut self, context: &CallContext, now: Instant) {
         for call in self.calls.from(0) {
             let is_waiting = call.envelope.priority() == Priority::Waiting;
-            let is_stuck = |turn: &Turn| turn.sent.is_some_and(|sent| now >= sent + TURN_MAX);
+            let is_stuck =
+                |permit: &Permit| permit.sent.is_some_and(|sent| now >= sent + PERMIT_COUNTS_FOR);
             if let Some(large) = &mut call.large {
-                large.turn.take_if(|turn| is_waiting || is_stuck(turn));
+                large.permit.take_if(|permit| is_waiting || is_stuck(permit));
             }
         }
-        if self.awaits_turn() && self.blocked.is_none() {
-            // Inverted, since the wait for a turn is not that for the target.
+        if self.awaits_permit() && self.blocked.is_none() {
+            // Inverted, since the wait for a permit is not that for the target.
             let kind = !xxh3_64(self.key.target.kind.as_bytes());
             let stream = self.key.hash;
             self.fail(context, Reason::MailboxFull, |call| match (&call.large, call.deadline) {
@@ -280,7 +315,7 @@ impl CallStream {
             return None;
         }
         let header = self.header(context, path);
-        if !self.has_turn(context) {
+        if !self.has_permit(context) {
             return None;
         }
         let unsent = self.calls.from(self.unsent_from).take(BATCH_CALLS_MAX);
@@ -294,7 +329,7 @@ impl CallStream {
         let mut calls = Vec::with_capacity(1);
         calls.extend(unsent.map(|call| call.to_received()));
         self.mark_sent(context, calls.len());
-        self.give_up_turn();
+        self.give_up_permit();
         self.delivering = !calls.is_empty();
         self.delivering.then(|| LocalBatch { target: self.key.target.clone(), header, calls })
     }
@@ -303,7 +338,8 @@ impl CallStream {
     fn transmit(&mut self, context: &CallContext) {
         let mut now = None;
         while self.calls.len() > self.in_flight && !self.is_paused {
-            if self.path.as_ref().is_none_or(|path| path.link.is_none()) || !self.has_turn(context)
+            if self.path.as_ref().is_none_or(|path| path.link.is_none())
+                || !self.has_permit(context)
             {
                 return;
             }
@@ -326,7 +362,7 @@ impl CallStream {
                 }
             });
             if count == 0 || link.try_send(LinkService::Calls, self.id, message).is_err() {
-                return self.give_up_turn();
+                return self.give_up_permit();
             }
             self.mark_sent(context, count);
         }
@@ -340,9 +376,9 @@ impl CallStream {
     fn mark_sent(&mut self, context: &CallContext, count: usize) {
         for call in self.calls.from(self.unsent_from).take(count) {
             call.start_repeat_window(context);
-            if let (Some(large), Some(turns)) = (&mut call.large, &mut self.turns) {
-                large.turn = turns.next.take();
-                large.turn.as_mut().expect("it has waited for its turn").sent =
+            if let (Some(large), Some(permits)) = (&mut call.large, &mut self.permits) {
+                large.permit = permits.next.take();
+                large.permit.as_mut().expect("it has waited for its permit").sent =
                     Some(Instant::now());
             }
             call.in_flight = true;
@@ -381,8 +417,7 @@ impl CallStream {
             self.bytes -= outgoing.weight();
             self.credits -= outgoing.credits();
             self.in_flight -= 1;
-            self.calls.discard(call);
-            return self.offer_room();
+            return self.calls.discard(call);
         }
         match (&answer, self.path.as_ref().and_then(|path| path.via.term())) {
             (CallAnswer::Redirect | CallAnswer::AskAgain, Some(term)) => {
@@ -427,8 +462,8 @@ impl CallStream {
                 self.leave_path(context, Reason::Moved);
             }
         }
-        if self.turns.is_some() {
-            self.review_turns(context, now);
+        if self.permits.is_some() {
+            self.review_permits(context, now);
         }
         if self.in_flight == self.calls.len() && self.key.may_relay {
             return;
@@ -473,7 +508,7 @@ impl CallStream {
         match &self.blocked {
             _ if in_flight => Failure::OutcomeUnknown(reason),
             Some((_, obstacle)) => Failure::NotDelivered(obstacle.clone()),
-            None if self.awaits_turn() && reason == Reason::Timeout => {
+            None if self.awaits_permit() && reason == Reason::Timeout => {
                 Failure::NotDelivered(Reason::MailboxFull)
             }
             None => Failure::NotDelivered(reason),
@@ -494,19 +529,6 @@ impl CallStream {
         self.in_flight -= usize::from(outgoing.in_flight);
         self.bytes -= outgoing.weight();
         self.credits -= outgoing.credits();
-        self.offer_room();
         Some(outgoing)
-    }
-
-    #[inline]
-    fn offer_room(&mut self) {
-        match &self.room {
-            Some(room) if self.calls.is_empty() => room.notify_waiters(),
-            Some(room) if self.refused > 0 && self.credits <= CREDITS_TO_RESUME => {
-                self.refused -= 1;
-                room.notify_one();
-            }
-            _ => {}
-        }
     }
 }

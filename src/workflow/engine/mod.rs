@@ -11,6 +11,7 @@ mod census;
 mod ending;
 mod formats;
 mod intake;
+mod kept_runs;
 mod messages;
 mod records;
 mod requests;

@@ -22,9 +22,6 @@ use crate::{
 /// The head is written at every event, so a longer tail becomes a page.
 const TAIL_BYTES: usize = 2 * 1024;
 
-/// Workflows of one shard whose code is kept in memory. Any other is replayed at each event.
-const RUNS_MAX: usize = 2048;
-
 /// A history of up to this many events is replayed as quickly as its head is read.
 const SHORT_HISTORY: u64 = 8;
 
@@ -54,7 +51,7 @@ impl Engine<'_> {
     }
 
     pub(super) fn check_out(&mut self, key: &Arc<str>) -> Result<Option<Box<Run>>, Failure> {
-        if let Some(run) = self.turns.due.remove(key).or_else(|| self.runs.remove(key)) {
+        if let Some(run) = self.turns.due.remove(key).or_else(|| self.runs.take(key)) {
             return Ok(Some(run));
         }
         let head = self.transaction.get(Table::Heads, &head_key(key))?;
@@ -83,10 +80,8 @@ impl Engine<'_> {
                 || run.head.events + run.head.signals_waiting() > SHORT_HISTORY
                 || run.head.jobs().any(|(_, job)| job.outside_until.is_none())
         };
-        let is_kept =
-            run.machine.as_ref().is_some_and(is_worth_keeping) && self.runs.len() < RUNS_MAX;
-        if is_kept && !run.is_deleted {
-            self.runs.insert(run.key.clone(), run);
+        if run.machine.as_ref().is_some_and(is_worth_keeping) && !run.is_deleted {
+            self.runs.offer(run);
         }
     }
 
@@ -284,9 +279,9 @@ impl Engine<'_> {
 
     pub(super) fn evict_idle(&mut self, now: Instant) -> Result<(), Failure> {
         let mut woken = Vec::new();
-        self.runs.retain(|key, run| {
+        self.runs.retain(|run| {
             if let Some(Err(blockage)) = run.machine.as_ref().map(|it| it.view.check_quiet()) {
-                woken.push((key.clone(), blockage));
+                woken.push((run.key.clone(), blockage));
             }
             let replay = IDLE_PER_EVENT * run.head.events.min(HISTORY_EVENTS_MAX) as u32;
             now.saturating_duration_since(run.used) < (IDLE_MIN + replay).min(IDLE_MAX)

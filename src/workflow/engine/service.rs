@@ -1,14 +1,15 @@
 //! The service of one shard's workflows: what it keeps in memory, and where each kind of step begins.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
     census::Census,
     intake::Intake,
+    kept_runs::KeptRuns,
     records::blocked_key,
-    state::{Engine, Run},
+    state::Engine,
     turns::Turns,
     waiters::{Waiter, Waiters},
 };
@@ -35,7 +36,7 @@ const SEARCH_INTERVAL: Duration = Duration::from_millis(50);
 pub(in crate::workflow) struct WorkflowService {
     registry: Arc<Registry>,
     task_queues: Partitions,
-    runs: BTreeMap<Arc<str>, Box<Run>>,
+    runs: KeptRuns,
     waiters: Waiters,
     turns: Turns,
     intake: Intake,
@@ -60,7 +61,7 @@ impl WorkflowService {
             census: Census::new(registry.clone(), instance),
             registry,
             task_queues,
-            runs: BTreeMap::new(),
+            runs: KeptRuns::default(),
             waiters: Waiters::default(),
             turns: Turns::new(threads),
             intake: Intake::default(),
@@ -96,7 +97,7 @@ impl Service for WorkflowService {
     type Request = WorkflowRequest;
 
     fn load(&mut self, transaction: &mut Transaction) -> Result<(), Failure> {
-        self.runs.clear();
+        self.runs = KeptRuns::default();
         self.turns.clear();
         self.intake = Intake::default();
         self.census.is_stale = true;

@@ -1,10 +1,13 @@
 //! What one step of the workflows' service works on. The files beside this one add its methods.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{census::Census, intake::Intake, records::Head, turns::Turns, waiters::Waiters};
+use super::{
+    census::Census, intake::Intake, kept_runs::KeptRuns, records::Head, turns::Turns,
+    waiters::Waiters,
+};
 use crate::{
     actor::Failure,
     jobs::Partitions,
@@ -18,7 +21,7 @@ pub(super) struct Engine<'a> {
     pub(super) registry: &'a Arc<Registry>,
     pub(super) task_queues: &'a mut Partitions,
     /// The workflows whose code is in memory, but for those that are due.
-    pub(super) runs: &'a mut BTreeMap<Arc<str>, Box<Run>>,
+    pub(super) runs: &'a mut KeptRuns,
     pub(super) waiters: &'a mut Waiters,
     pub(super) turns: &'a mut Turns,
     pub(super) intake: &'a mut Intake,

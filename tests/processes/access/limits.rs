@@ -104,8 +104,12 @@ fn a_huge_body_deep_nesting_and_a_wrong_type_are_refused_with_no_effect() {
 #[test]
 fn past_the_limit_on_connections_only_the_health_routes_answer() {
     let node = start(&[("GREENROOM_HTTP_CONNECTIONS_MAX", "3")]);
+    // Each has a request under way, or it would soon be closed to make room.
     let mut held: Vec<_> = (0..3).map(|_| node.client()).collect();
-    held.iter_mut().for_each(|client| assert_eq!(outcome(client, "GET /v1/scaling", ""), "200"));
+    for client in &mut held {
+        assert_eq!(outcome(client, "GET /v1/scaling", ""), "200");
+        client.send(client.compose("PUT /v1/cache/slow\nContent-Length: 1").as_bytes());
+    }
 
     for head in ["PUT /v1/cache/k", "GET /v1/cache/healthz", "POST /v1/workflows/order/healthz"] {
         assert_eq!(outcome(&mut node.client(), head, "v"), "503 too_many_connections");
@@ -114,6 +118,7 @@ fn past_the_limit_on_connections_only_the_health_routes_answer() {
         let answer = node.client().ask(head, "");
         assert_eq!((answer.status, &*answer.headers["connection"]), (200, "close"));
     }
+    assert_eq!(held[0].exchange(b"v").status, 204);
     let metrics = held[0].ask("GET /metrics", "").text();
     let refused = r#"status="503"} 3"#;
     assert!(metrics.lines().any(|it| it.contains("seconds_count") && it.ends_with(refused)));

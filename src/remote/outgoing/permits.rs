@@ -1,4 +1,4 @@
-//! Lets large writes take turns, so that no more of their bytes are under way than commit promptly.
+//! Gives large writes permits, so that no more of their bytes are under way than commit promptly.
 //!
 //! More would only wait in sockets, mailboxes and the log, ahead of everyone else's calls. Here they
 //! wait in their own streams, where they hold up nobody and can still end as not delivered.
@@ -22,21 +22,21 @@ const CALL_BYTES_MAX: usize = BYTES_MIN / 4;
 const PROMPT: Duration = Duration::from_millis(500);
 
 /// A call that takes longer is stuck for a reason of its own, and counts no more.
-pub(super) const TURN_MAX: Duration = Duration::from_secs(2);
+pub(super) const PERMIT_COUNTS_FOR: Duration = Duration::from_secs(2);
 
 /// A type or a service, and the node that its calls are sent to, or `None` for any relay. Each has a
 /// window of its own.
 pub(super) type Route = (Arc<str>, Option<NodeName>);
 
 #[derive(Default)]
-pub(in crate::remote) struct Turns {
-    state: Mutex<TurnsState>,
+pub(in crate::remote) struct Permits {
+    state: Mutex<PermitsState>,
     /// There is something to [`take_granted`](Self::take_granted).
     pub(super) has_granted: Notify,
 }
 
 #[derive(Default)]
-struct TurnsState {
+struct PermitsState {
     /// Only those with a call under way.
     windows: VecMap<Route, ByteWindow>,
     granted: Vec<(Route, Claimant)>,
@@ -58,8 +58,8 @@ struct Claimant {
 }
 
 /// One call's part of a window, until this is dropped.
-pub(super) struct Turn {
-    turns: Arc<Turns>,
+pub(super) struct Permit {
+    permits: Arc<Permits>,
     pub(super) route: Route,
     claimant: Claimant,
     /// When its call was sent.
@@ -109,9 +109,14 @@ impl ByteWindow {
     }
 }
 
-impl Turns {
-    /// Without room the stream joins the queue, and is granted its turn later.
-    pub(super) fn take(self: &Arc<Self>, route: &Route, stream: u64, bytes: usize) -> Option<Turn> {
+impl Permits {
+    /// Without room the stream joins the queue, and is granted its permit later.
+    pub(super) fn take(
+        self: &Arc<Self>,
+        route: &Route,
+        stream: u64,
+        bytes: usize,
+    ) -> Option<Permit> {
         let claimant = Claimant { stream, bytes: bytes.min(CALL_BYTES_MAX) };
         let mut state = self.state.lock();
         let window = state.windows.entry(route.clone()).or_insert_with(ByteWindow::new);
@@ -120,30 +125,30 @@ impl Turns {
             return None;
         }
         window.add(claimant);
-        Some(Turn { turns: self.clone(), route: route.clone(), claimant, sent: None })
+        Some(Permit { permits: self.clone(), route: route.clone(), claimant, sent: None })
     }
 
-    /// The turns of streams that have waited, each with its stream's id.
-    pub(super) fn take_granted(self: &Arc<Self>) -> Vec<(u64, Turn)> {
+    /// The permits of streams that have waited, each with its stream's id.
+    pub(super) fn take_granted(self: &Arc<Self>) -> Vec<(u64, Permit)> {
         let granted = std::mem::take(&mut self.state.lock().granted);
-        let turn = |(route, claimant): (Route, Claimant)| {
-            (claimant.stream, Turn { turns: self.clone(), route, claimant, sent: None })
+        let permit = |(route, claimant): (Route, Claimant)| {
+            (claimant.stream, Permit { permits: self.clone(), route, claimant, sent: None })
         };
-        granted.into_iter().map(turn).collect()
+        granted.into_iter().map(permit).collect()
     }
 }
 
-impl Drop for Turn {
+impl Drop for Permit {
     fn drop(&mut self) {
-        let TurnsState { windows, granted } = &mut *self.turns.state.lock();
-        let window = windows.get_mut(&self.route).expect("a window lasts as long as its turns");
+        let PermitsState { windows, granted } = &mut *self.permits.state.lock();
+        let window = windows.get_mut(&self.route).expect("a window lasts as long as its permits");
         window.remove(self.claimant);
         if let Some(sent) = self.sent {
             window.adapt(self.claimant.bytes, sent.elapsed());
         }
         while let Some(claimant) = window.grant_next() {
             granted.push((self.route.clone(), claimant));
-            self.turns.has_granted.notify_one();
+            self.permits.has_granted.notify_one();
         }
         if window.used == 0 {
             windows.remove(&self.route);
@@ -163,26 +168,27 @@ mod tests {
 
     #[test]
     fn one_stream_gets_half_of_a_window_and_those_that_wait_are_served_in_turn() {
-        let turns = Arc::new(Turns::default());
-        let take = |stream| turns.take(&route("a"), stream, CALL);
+        let permits = Arc::new(Permits::default());
+        let take = |stream| permits.take(&route("a"), stream, CALL);
         let greedy: Vec<_> = std::iter::from_fn(|| take(0)).collect();
         let mut others: Vec<_> = (1..=10).filter_map(take).collect();
         assert_eq!((greedy.len(), others.len()), (8, 8));
-        assert!(turns.take(&route("b"), 11, CALL).is_some(), "another node has its own window");
+        assert!(permits.take(&route("b"), 11, CALL).is_some(), "another node has its own window");
 
         others.pop();
-        let granted = turns.take_granted();
+        let granted = permits.take_granted();
         assert_eq!(Vec::from_iter(granted.iter().map(|(stream, _)| *stream)), [9]);
         drop((greedy, others, granted));
-        assert_eq!(turns.take_granted().len(), 2);
-        assert!(turns.state.lock().windows.is_empty());
+        assert_eq!(permits.take_granted().len(), 2);
+        assert!(permits.state.lock().windows.is_empty());
     }
 
     #[test]
     fn one_stream_of_huge_calls_leaves_room_for_another() {
-        let turns = Arc::new(Turns::default());
-        let _stuck: Vec<_> = std::iter::from_fn(|| turns.take(&route("a"), 0, BYTES_MIN)).collect();
-        assert!(turns.take(&route("a"), 1, CALL).is_some());
+        let permits = Arc::new(Permits::default());
+        let _stuck: Vec<_> =
+            std::iter::from_fn(|| permits.take(&route("a"), 0, BYTES_MIN)).collect();
+        assert!(permits.take(&route("a"), 1, CALL).is_some());
     }
 
     #[test]
