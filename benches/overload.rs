@@ -234,17 +234,28 @@ fn overload(row: &Row, options: &Options, span: Duration, only: Option<Flood>, t
     let load = Load::new(&cluster.nodes, row.work.requests());
     let mut trial = Trial { cluster, work: row.work, load, unknown: 0 };
     let (few, many) = options.pick(row.callers, (3, 30));
-    let goodput = trial.saturate(few, (span / 4).max(Duration::from_secs(options.pick(4, 1))));
+    let saturation = (span / 4).max(Duration::from_secs(options.pick(4, 1)));
+    let goodput = trial.saturate(few, saturation);
     assert!(goodput > 0.0, "nothing was done");
     to.add(row.name, vec![Figure::new(format!("goodput of {few} callers"), goodput, "a second")]);
 
     if only != Some(Flood::Rate) {
         to.add(row.name, vec![Figure::new("FLOOD OF CALLERS", many as f64, "callers")]);
         to.add(row.name, trial.flood(Pace::Callers(many), span, goodput));
+        // What the flood has no part in: a larger store, and the price of many sockets.
+        let afterwards = trial.saturate(few, saturation) * 100.0 / goodput;
+        let idle = trial.ceiling(many, options) * 100.0 / trial.ceiling(few, options);
+        to.add(
+            row.name,
+            vec![
+                Figure::new(format!("kept by {few} callers afterwards"), afterwards, "%"),
+                Figure::new("kept by a route that does nothing", idle, "%"),
+            ],
+        );
     }
     if only != Some(Flood::Callers) {
         let rate = options.pick(goodput * 10.0, goodput.min(200.0));
-        let ceiling = trial.ceiling(options);
+        let ceiling = trial.ceiling(96, options);
         to.add(
             row.name,
             vec![Figure::new("most that this machine can offer", ceiling, "a second")],
@@ -310,12 +321,18 @@ impl Trial {
     }
 
     /// The rate at which these requests can be sent to a route that does nothing, with all cores.
-    fn ceiling(&self, options: &Options) -> f64 {
+    fn ceiling(&self, callers: usize, options: &Options) -> f64 {
         let requests = Requests { head: "POST /nothing/{}", ..self.work.requests() };
         let span = Duration::from_millis(options.pick(1500, 100));
         let load = Load::new(&self.cluster.nodes, requests);
-        let (tally, ()) = load.during(Pace::Callers(96), || sleep(span));
-        tally.succeeded() as f64 / span.as_secs_f64()
+        let (_, sent) = load.during(Pace::Callers(callers), || {
+            // Time to connect.
+            sleep(span / 2);
+            let before = load.succeeded();
+            sleep(span);
+            load.succeeded() - before
+        });
+        sent as f64 / span.as_secs_f64()
     }
 
     fn flood(&mut self, pace: Pace, span: Duration, goodput_before: f64) -> Vec<Figure> {
@@ -342,7 +359,7 @@ impl Trial {
             let left = self.load.succeeded().saturating_sub(self.done());
             figures.push(Figure::new("begun and not completed, at the end", left as f64, ""));
         }
-        figures.extend(watch.figures(nodes, span));
+        figures.extend(watch.figures(&mut self.cluster.nodes, span));
         self.note(&tally);
         figures
     }

@@ -224,7 +224,11 @@ impl Shared {
 
     async fn exchange(&self, number: usize) -> io::Result<u16> {
         let (address, idle) = &self.ports[number % self.ports.len()];
-        let kept = idle.lock().pop();
+        // A node closes those that have been idle for long.
+        let is_open = |stream: &TcpStream| {
+            stream.try_read(&mut [0]).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock)
+        };
+        let kept = std::iter::from_fn(|| idle.lock().pop()).find(is_open);
         let mut stream = match kept {
             Some(stream) => stream,
             None => TcpStream::connect(address).await?,

@@ -58,12 +58,15 @@ impl Watch {
         }
     }
 
-    pub fn figures(&self, nodes: &[Node], span: Duration) -> Vec<Figure> {
+    pub fn figures(&self, nodes: &mut [Node], span: Duration) -> Vec<Figure> {
         let peak = |share: f64| {
             let so_far = self.memory.iter().filter(|(at, _)| *at <= span.mul_f64(share));
             so_far.map(|(_, memory)| *memory).fold(self.memory[0].1, f64::max)
         };
         let elections = elections(nodes) - self.elections_before;
+        if elections > 0.0 {
+            nodes.iter_mut().for_each(|node| eprintln!("{}", node.process().stderr()));
+        }
         let slowest_health = self.slowest_health.as_secs_f64() * 1e3;
         let mut figures = vec![
             Figure::new("elections, each of which ends a lease", elections, "").at_most(0.0),

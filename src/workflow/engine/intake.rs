@@ -15,6 +15,11 @@ const WAIT_MAX: Duration = Duration::from_secs(1);
 /// dry while starts are refused.
 const READY_MAX: u64 = 8192;
 
+/// A queue that has been behind faces more than a burst. For this long it may have only a part of
+/// that wait and of those tasks: a backlog that never drains adds delay and reads of cold records.
+const STRICT_FOR: Duration = Duration::from_secs(2);
+const STRICT_PART: u32 = 8;
+
 /// How long a verdict on a queue holds, which takes a read to reach.
 const VERDICT_KEPT_FOR: Duration = Duration::from_millis(20);
 
@@ -41,6 +46,7 @@ struct QueueUse {
     tasks: VecMap<&'static str, u64>,
     /// Whether it is behind, and when that was found.
     verdict: Option<(bool, Instant)>,
+    strict_until: Option<Instant>,
 }
 
 struct Sends {
@@ -110,18 +116,22 @@ impl Engine<'_> {
             {
                 return Ok(false);
             }
+            let part = if used.strict_until > Some(now) { STRICT_PART } else { 1 };
+            let ready_max = ready_max.div_ceil(part.into());
             let is_behind = match used.verdict {
                 _ if own * PART_OF_BOUND < ready_max => false,
                 _ if self.registry.queues_with_capacity.contains(queue.as_str()) => false,
                 Some((is_behind, at)) if now < at + VERDICT_KEPT_FOR => is_behind,
                 _ => {
                     let status = partition.status(self.transaction)?;
-                    let is_behind = status.ready >= ready_max && status.longest_wait >= WAIT_MAX;
+                    let is_behind =
+                        status.ready >= ready_max && status.longest_wait >= WAIT_MAX / part;
                     used.verdict = Some((is_behind, now));
                     is_behind
                 }
             };
             if is_behind {
+                used.strict_until = Some(now + STRICT_FOR);
                 return Ok(false);
             }
         }
