@@ -1,5 +1,5 @@
-//! Greenroom beside actix, ractor, kameo, Erlang, Redis, etcd and Temporal, on the same work. It
-//! needs Linux. It exits 1 if a result is wrong, but not if a ratio misses its target.
+//! Greenroom beside actix, ractor, kameo, Erlang, Redis, etcd, Temporal and DBOS, on the same work.
+//! It needs Linux. It exits 1 if a result is wrong, but not if a ratio misses its target.
 //!
 //! `cargo bench --bench peers -- [ROW...] [--json] [--rounds N] [--alone] [--chart FILE]`
 //!
@@ -26,19 +26,17 @@ use clap::Parser;
 
 use self::{
     outcome::{Rounds, RowResult},
-    rows::{Row, STAGES, Turn},
+    rows::{Row, RowGroup, STAGES, Turn},
     shared::{Options, number, refuse},
     sides::Side,
 };
-
-const ROUNDS: usize = 5;
 
 /// Greenroom and its peers on the same work.
 #[derive(Parser)]
 struct Arguments {
     #[command(flatten)]
     options: Options,
-    /// The rounds of which each figure is the median [default: 5]
+    /// The rounds of which each figure is the median [default: 5, and 1 for durable_steady]
     #[arg(long)]
     rounds: Option<NonZero<usize>>,
     /// How long each load between processes lasts [default: 1500]
@@ -71,7 +69,7 @@ fn main() -> ExitCode {
     let mut has_failed = false;
     for stage in STAGES {
         let rows: Vec<_> = stage.rows.iter().filter(|row| options.wants(row.id)).collect();
-        let (measured, is_right) = measure(&rows, stage.nodes, &arguments);
+        let (measured, is_right) = measure(&rows, &stage, &arguments);
         outcomes.extend(measured);
         has_failed |= !is_right;
     }
@@ -88,22 +86,22 @@ fn main() -> ExitCode {
 
 /// Plays all rounds of one stage, and says whether every result was right. A side that fails has
 /// no figures, and the others go on.
-fn measure(rows: &[&Row], nodes: usize, arguments: &Arguments) -> (Vec<RowResult>, bool) {
+fn measure(rows: &[&Row], stage: &RowGroup, arguments: &Arguments) -> (Vec<RowResult>, bool) {
     let Arguments { options, .. } = arguments;
     let only = arguments.only.or(arguments.alone.then_some(Side::Greenroom));
     let sides = rows.iter().flat_map(|row| row.peers().chain([Side::Greenroom]));
     let sides: BTreeSet<_> = sides.filter(|&side| only.is_none_or(|only| only == side)).collect();
     let missing: BTreeMap<_, _> =
-        sides.iter().filter_map(|&it| Some((it, it.missing()?))).collect();
+        sides.iter().filter_map(|&it| Some((it, it.missing(stage.setup)?))).collect();
     let mut sides: Vec<_> = sides.into_iter().filter(|it| !missing.contains_key(it)).collect();
 
     let mut figures = vec![Rounds::new(); rows.len()];
     let mut failed = Vec::new();
     let span = arguments.millis.unwrap_or(options.pick(1500, 150));
-    for round in 0..arguments.rounds.map_or(options.pick(ROUNDS, 1), NonZero::get) {
+    for round in 0..arguments.rounds.map_or(options.pick(stage.rounds, 1), NonZero::get) {
         for &side in &sides {
             let turn = AssertUnwindSafe(|| {
-                let mut turn = Turn::new(side.start(nodes), options, round, span);
+                let mut turn = Turn::new(side, stage.setup, options, round, span);
                 for (row, figures) in rows.iter().zip(&mut figures).filter(|it| it.0.has(side)) {
                     let figure = (row.measure)(&mut turn);
                     let name = side.name();

@@ -63,7 +63,9 @@ impl RowResult {
         let peers = row.peers().filter_map(|it| {
             Some(Peer { name: it.name(), counts: row.against.contains(&it), spread: spread(it)? })
         });
-        let install: Vec<_> = row.peers().filter_map(|it| missing.get(&it).copied()).collect();
+        let mut install: Vec<_> =
+            missing.iter().filter(|(side, _)| row.has(**side)).map(|(_, it)| *it).collect();
+        install.dedup();
         Self {
             id: row.id,
             ours: ours.map(|it| it.median),

@@ -1,17 +1,41 @@
 //! The rows: the work of each, its peers and its target. Every side gets the same orders.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::{
     rig::{Calls, Rig},
     shared::Options,
-    sides::Side::{self, Actix, Erlang, Etcd, Kameo, Ractor, RactorCluster, Redis, Temporal},
+    sides::{
+        Setup,
+        Side::{self, Actix, Dbos, Erlang, Etcd, Kameo, Ractor, RactorCluster, Redis, Temporal},
+    },
 };
 
 /// Rows that one set of processes measures, in this order.
 pub struct RowGroup {
-    pub nodes: usize,
+    pub setup: Setup,
+    /// By default.
+    pub rounds: usize,
     pub rows: &'static [Row],
+}
+
+const fn group(nodes: usize, rows: &'static [Row]) -> RowGroup {
+    RowGroup { setup: Setup { nodes, sync_delay: Duration::ZERO, settings: &[] }, rounds: 5, rows }
+}
+
+impl RowGroup {
+    /// As on a cloud's disk.
+    const fn with_slow_syncs(mut self) -> Self {
+        self.setup.sync_delay = Duration::from_millis(2);
+        self
+    }
+
+    /// One round, in which idempotency keys expire.
+    const fn long(mut self) -> Self {
+        self.setup.settings = &[("GREENROOM_ENTITIES_KEY_RETENTION", "20s")];
+        self.rounds = 1;
+        self
+    }
 }
 
 pub struct Row {
@@ -89,27 +113,50 @@ const REMOTE: &[Row] = &[
 const CACHE: &[Row] = &[row("cache_get", "/s", &[Redis], |it| it.cache_get()).target(1.0)];
 
 const DURABLE: &[Row] = &[
-    row("durable_writes", "/s", &[Etcd], |it| it.capacity(Turn::writes)).target(4.0),
-    row("durable_latency", "ms", &[Etcd], |it| it.latency(Turn::writes) / 1e3).target(1.0),
-    row("durable_p99_at_50", "ms", &[Etcd], |it| it.p99(Turn::writes, 0.5) / 1e3),
+    row("durable_writes", "/s", &[Etcd], |it| it.capacity(Turn::writes)).target(5.0),
+    row("durable_latency", "ms", &[Etcd], |it| it.latency(Turn::writes) / 1e3).target(2.0),
+    row("durable_p99_at_50", "ms", &[Etcd], |it| it.p99(Turn::writes, 0.5) / 1e3).target(1.0),
     row("durable_p99_at_90", "ms", &[Etcd], |it| it.p99(Turn::writes, 0.9) / 1e3),
+    row("durable_2048", "/s", &[Etcd], |it| it.many_writers()),
     row("failover", "s", &[Etcd], |it| it.failover()).target(1.0),
 ];
 
-const SAGAS: &[Row] = &[row("sagas", "/s", &[Temporal], |it| it.sagas()).target(200.0)];
+const STEADY: &[Row] = &[row("durable_steady", "/s", &[Etcd], |it| it.steady_writes()).target(3.0)];
 
-pub const STAGES: [RowGroup; 6] = [
-    RowGroup { nodes: 1, rows: LOCAL },
-    RowGroup { nodes: 1, rows: SPAWNING },
-    RowGroup { nodes: 2, rows: REMOTE },
-    RowGroup { nodes: 2, rows: CACHE },
-    RowGroup { nodes: 3, rows: DURABLE },
-    RowGroup { nodes: 3, rows: SAGAS },
+const SLOW_DURABLE: &[Row] = &[
+    row("slow_durable_writes", "/s", &[Etcd], |it| it.capacity(Turn::writes)),
+    row("slow_durable_2048", "/s", &[Etcd], |it| it.many_writers()),
+];
+
+const ENGINES: &[Side] = &[Temporal, Dbos];
+
+const SAGAS: &[Row] = &[
+    row("sagas", "/s", ENGINES, |it| it.sagas(64)).target(20.0),
+    row("sagas_1024", "/s", ENGINES, |it| it.sagas(1024)),
+];
+
+const SLOW_SAGAS: &[Row] = &[
+    row("slow_sagas", "/s", ENGINES, |it| it.sagas(64)),
+    row("slow_sagas_1024", "/s", ENGINES, |it| it.sagas(1024)),
+];
+
+pub const STAGES: [RowGroup; 9] = [
+    group(1, LOCAL),
+    group(1, SPAWNING),
+    group(2, REMOTE),
+    group(2, CACHE),
+    group(3, DURABLE),
+    group(3, STEADY).long(),
+    group(3, SLOW_DURABLE).with_slow_syncs(),
+    group(3, SAGAS),
+    group(3, SLOW_SAGAS).with_slow_syncs(),
 ];
 
 /// One side's part in one round of a stage.
 pub struct Turn<'a> {
     rig: Rig,
+    side: Side,
+    sync_delay: Duration,
     options: &'a Options,
     round: usize,
     /// The milliseconds of each load.
@@ -121,8 +168,9 @@ pub struct Turn<'a> {
 type Work<'a> = fn(&mut Turn<'a>, &str, u64, u64) -> Calls;
 
 impl<'a> Turn<'a> {
-    pub fn new(rig: Rig, options: &'a Options, round: usize, span: u64) -> Self {
-        Self { rig, options, round, span, capacity: None }
+    pub fn new(side: Side, setup: Setup, options: &'a Options, round: usize, span: u64) -> Self {
+        let Setup { sync_delay, .. } = setup;
+        Self { rig: side.start(setup), side, sync_delay, options, round, span, capacity: None }
     }
 
     fn messages(&mut self, verb: &str, rest: &str) -> f64 {
@@ -157,7 +205,23 @@ impl<'a> Turn<'a> {
     fn writes(&mut self, how: &str, amount: u64, millis: u64) -> Calls {
         let calls = self.rig.write(how, self.keys(), amount, millis);
         self.rig.check_writes(self.keys());
+        assert!(calls.p50_micros >= self.sync_delay.as_micros() as f64, "writes are not synced");
         calls
+    }
+
+    fn many_writers(&mut self) -> f64 {
+        let callers = self.options.pick(2048, 64);
+        self.writes("closed", callers, self.warm_up());
+        self.writes("closed", callers, self.span * 2).per_second
+    }
+
+    /// For so long that idempotency keys expire, and stores compact.
+    fn steady_writes(&mut self) -> f64 {
+        let keys = self.options.pick(1_000_000, 1000);
+        let millis = self.span * self.options.pick(60, 2);
+        let calls = self.rig.write("closed keyed", keys, self.options.pick(256, 16), millis);
+        self.rig.check_writes(keys);
+        calls.per_second
     }
 
     fn capacity(&mut self, work: Work<'a>) -> f64 {
@@ -173,10 +237,11 @@ impl<'a> Turn<'a> {
         work(self, "closed", 1, self.span * 2 / 3).p50_micros
     }
 
-    /// At a `share` of what this side has just shown that it can do.
+    /// At a `share` of what this side has just shown that it can do, and for so long that one stall
+    /// does not decide it.
     fn p99(&mut self, work: Work<'a>, share: f64) -> f64 {
         let rate = (self.capacity(work) * share).ceil() as u64;
-        work(self, "open", rate, self.span).p99_micros
+        work(self, "open", rate, self.options.pick(self.span * 20 / 3, self.span)).p99_micros
     }
 
     fn cache_get(&mut self) -> f64 {
@@ -213,12 +278,27 @@ impl<'a> Turn<'a> {
         seconds
     }
 
-    /// Our warm-up is at full load, for the architect to grow the pools of workers. Temporal has
-    /// none to grow, and would take many seconds to finish that many sagas.
-    fn sagas(&mut self) -> f64 {
-        let callers = self.options.pick(64, 6);
-        let first = if self.rig.servers.is_empty() { callers } else { 4 };
-        self.rig.load(usize::MAX, "closed sagas 0", first, self.span * 4 / 3);
-        self.rig.load(usize::MAX, "closed sagas 0", callers, self.span * 4).per_second
+    /// Our warm-up is at full load, for the architect to grow the pools of workers.
+    fn sagas(&mut self, callers: u64) -> f64 {
+        if self.side != Side::Greenroom {
+            return self.best_sagas();
+        }
+        let callers = self.options.pick(callers, callers / 10);
+        self.run_sagas(callers, self.span * 4 / 3);
+        self.run_sagas(callers, self.span * 4)
+    }
+
+    /// A peer's figure is that of its best number of callers.
+    fn best_sagas(&mut self) -> f64 {
+        let best = self.capacity.unwrap_or_else(|| {
+            self.run_sagas(4, self.span * 4 / 3);
+            let counts = self.options.pick(&[4, 16, 64][..], &[6]);
+            counts.iter().map(|&it| self.run_sagas(it, self.span * 2)).fold(0.0, f64::max)
+        });
+        *self.capacity.insert(best)
+    }
+
+    fn run_sagas(&mut self, callers: u64, millis: u64) -> f64 {
+        self.rig.load(usize::MAX, "closed sagas 0", callers, millis).per_second
     }
 }

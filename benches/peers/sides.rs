@@ -1,19 +1,38 @@
 //! Who takes part, how each is installed, and the settings that it runs with.
 
 use std::{
+    os::unix::{fs::chown, process::CommandExt},
     path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::OnceLock,
+    time::Duration,
 };
 
 use clap::ValueEnum;
 
-use crate::rig::{ClusterSpec, Process, Rig, free_port, secret};
+use crate::rig::{ClusterSpec, Process, Rig, free_port, program, secret};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers");
 
 /// Names a `rivals` program that has been built already.
 const RIVALS: &str = "PEERS_RIVALS";
+
+/// PostgreSQL refuses to run as root.
+const NOBODY: u32 = 65_534;
+
+/// The applications of DBOS. One in Python cannot use a second core.
+const DBOS_PROCESSES: usize = 2;
+
+/// What each side of some rows is started with.
+#[derive(Clone, Copy)]
+pub struct Setup {
+    /// 1 for work within a process.
+    pub nodes: usize,
+    /// Added to each sync.
+    pub sync_delay: Duration,
+    /// Ours, where they are not the defaults.
+    pub settings: &'static [(&'static str, &'static str)],
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -27,6 +46,7 @@ pub enum Side {
     Redis,
     Etcd,
     Temporal,
+    Dbos,
 }
 
 impl Side {
@@ -35,7 +55,10 @@ impl Side {
     }
 
     /// The command that installs it, if it is missing.
-    pub fn missing(self) -> Option<&'static str> {
+    pub fn missing(self, setup: Setup) -> Option<&'static str> {
+        if !setup.sync_delay.is_zero() && !is_on_path("strace") {
+            return Some("apt-get install strace");
+        }
         let (is_there, install) = match self {
             Self::Greenroom | Self::Actix | Self::Ractor | Self::Kameo | Self::RactorCluster => {
                 return None;
@@ -46,40 +69,60 @@ impl Side {
             Self::Redis => (is_on_path("redis-server"), "apt-get install redis-server"),
             Self::Etcd => (is_on_path("etcd"), "apt-get install etcd-server"),
             Self::Temporal => (
-                is_on_path("temporal") && has_temporal_sdk(),
+                is_on_path("temporal") && can_import("temporalio"),
                 "micromamba install -c conda-forge temporalio-cli && python3 -m pip install temporalio",
+            ),
+            Self::Dbos => (
+                postgres_folder().is_some() && can_import("dbos"),
+                "apt-get install postgresql && python3 -m pip install dbos",
             ),
         };
         (!is_there).then_some(install)
     }
 
-    /// Fresh processes that are ready for work. `nodes` is 1 for work within a process.
-    pub fn start(self, nodes: usize) -> Rig {
-        let start: fn(&mut Rig, usize) = match self {
-            Self::Greenroom => return ClusterSpec::nodes(nodes).start(),
+    /// Fresh processes that are ready for work.
+    pub fn start(self, setup: Setup) -> Rig {
+        let Setup { nodes, sync_delay, settings } = setup;
+        let start: fn(&mut Rig, Setup) = match self {
+            Self::Greenroom => {
+                return ClusterSpec::nodes(nodes).settings(settings).sync_delay(sync_delay).start();
+            }
             Self::Actix => |rig, _| rig.callers.push(rival("actix", &[], "")),
             Self::Ractor => |rig, _| rig.callers.push(rival("ractor", &[], "")),
             Self::Kameo => |rig, _| rig.callers.push(rival("kameo", &[], "")),
             Self::RactorCluster => |rig, _| ractor_cluster(rig),
-            Self::Erlang => erlang,
+            Self::Erlang => |rig, setup| erlang(rig, setup.nodes),
             Self::Redis => |rig, _| redis(rig),
             Self::Etcd => etcd,
-            Self::Temporal => |rig, _| temporal(rig),
+            Self::Temporal => temporal,
+            Self::Dbos => dbos,
         };
-        let mut rig = Rig::empty();
-        start(&mut rig, nodes);
-        rig.ask(&format!("settle {nodes}"));
+        // PostgreSQL's user may have no way to the build's folder. This one is on a disk too.
+        let mut rig = if self == Self::Dbos { Rig::under("/var/tmp") } else { Rig::empty() };
+        start(&mut rig, setup);
+        rig.ask_all(&format!("settle {nodes}"));
         rig
     }
 }
 
-fn is_on_path(program: &str) -> bool {
+fn on_path(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    std::env::split_paths(&path).any(|folder| folder.join(program).is_file())
+    std::env::split_paths(&path).find(|folder| folder.join(program).is_file())
 }
 
-fn has_temporal_sdk() -> bool {
-    let import = Command::new("python3").args(["-c", "import temporalio"]).output();
+fn is_on_path(program: &str) -> bool {
+    on_path(program).is_some()
+}
+
+/// Debian keeps the server's programs off the path.
+fn postgres_folder() -> Option<PathBuf> {
+    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    let folders = versions.map(|version| version.path().join("bin"));
+    on_path("postgres").or_else(|| folders.filter(|it| it.join("postgres").exists()).max())
+}
+
+fn can_import(module: &str) -> bool {
+    let import = Command::new("python3").args(["-c", &format!("import {module}")]).output();
     import.is_ok_and(|it| it.status.success())
 }
 
@@ -112,9 +155,18 @@ fn rival(role: &str, ports: &[u16], cookie: &str) -> Process {
 
 /// `program` in the rig's folder, with `arguments` split at spaces.
 fn command(rig: &Rig, program: &str, arguments: &str) -> Command {
-    let mut command = Command::new(program);
+    in_folder(rig, Command::new(program), arguments)
+}
+
+fn in_folder(rig: &Rig, mut command: Command, arguments: &str) -> Command {
     command.args(arguments.split_whitespace()).current_dir(rig.folder());
     command
+}
+
+/// One of the scripts beside this file, for the server at `port`.
+fn python(rig: &Rig, name: &str, script: &str, port: u16) -> Process {
+    let mut python = command(rig, "python3", "-B");
+    Process::start(name, python.arg(format!("{FOLDER}/{script}")).arg(port.to_string()))
 }
 
 fn ractor_cluster(rig: &mut Rig) {
@@ -161,7 +213,7 @@ fn redis(rig: &mut Rig) {
 }
 
 /// On its defaults, whose election timeout of 1 s is our lease.
-fn etcd(rig: &mut Rig, members: usize) {
+fn etcd(rig: &mut Rig, Setup { nodes: members, sync_delay, .. }: Setup) {
     let ports = || (0..members).map(|_| free_port()).collect::<Vec<_>>();
     let clients = ports();
     let peers = ports();
@@ -177,7 +229,7 @@ fn etcd(rig: &mut Rig, members: usize) {
              --listen-client-urls {client} --advertise-client-urls {client} \
              --listen-peer-urls {peer} --initial-advertise-peer-urls {peer}"
         );
-        let mut member = command(rig, "etcd", &arguments);
+        let mut member = in_folder(rig, program("etcd", sync_delay), &arguments);
         // etcd 3.4 asks for this on Arm.
         member.envs(cfg!(target_arch = "aarch64").then_some(("ETCD_UNSUPPORTED_ARCH", "arm64")));
         rig.servers.push(Process::start(&format!("etcd m{at}"), &mut member));
@@ -185,7 +237,7 @@ fn etcd(rig: &mut Rig, members: usize) {
 }
 
 /// Eager starts and activities spare it trips through its task queues.
-fn temporal(rig: &mut Rig) {
+fn temporal(rig: &mut Rig, setup: Setup) {
     // Left to itself, it can draw one port twice.
     let [port, http, metrics] = [(); 3].map(|()| free_port());
     let arguments = format!(
@@ -197,10 +249,36 @@ fn temporal(rig: &mut Rig) {
          --dynamic-config-value system.enableEagerWorkflowStart=true \
          --dynamic-config-value system.enableActivityEagerExecution=true"
     );
-    let mut server = command(rig, "temporal", &arguments);
+    let mut server = in_folder(rig, program("temporal", setup.sync_delay), &arguments);
     rig.servers
         .push(Process::start("Temporal", server.env("TEMPORAL_VERSION_CHECK_DISABLED", "1")));
-    let mut worker = command(rig, "python3", "");
-    worker.arg(format!("{FOLDER}/saga.py")).arg(port.to_string());
-    rig.callers.push(Process::start("Temporal's worker", &mut worker));
+    rig.callers.push(python(rig, "Temporal's worker", "temporal_saga.py", port));
+}
+
+/// One server on its defaults, which sync each commit.
+fn dbos(rig: &mut Rig, setup: Setup) {
+    let is_root = rustix::process::geteuid().is_root();
+    if is_root {
+        chown(rig.folder(), Some(NOBODY), Some(NOBODY)).unwrap();
+    }
+    let postgres = |name, sync_delay, arguments: &str| {
+        let path = postgres_folder().unwrap().join(name);
+        let mut command = in_folder(rig, program(path, sync_delay), arguments);
+        if is_root {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    };
+    let arguments = "-D data --no-sync --auth=trust --username=bench --no-locale --encoding=UTF8";
+    let made = postgres("initdb", Duration::ZERO, arguments).output().unwrap();
+    assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+    let port = free_port();
+    let arguments = format!("-D data -h 127.0.0.1 -p {port} -c unix_socket_directories=");
+    let mut server = postgres("postgres", setup.sync_delay, &arguments);
+    rig.servers.push(Process::start("PostgreSQL", &mut server));
+    for _ in 0..DBOS_PROCESSES {
+        rig.callers.push(python(rig, "DBOS", "dbos_saga.py", port));
+        // The first creates the tables.
+        rig.ask("settle 1");
+    }
 }

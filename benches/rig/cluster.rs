@@ -1,13 +1,14 @@
 //! Starts our nodes, each of which is the benchmark's own program.
 
-use std::process::Command;
+use std::{process::Command, time::Duration};
 
-use super::{Process, Rig, free_port, secret};
+use super::{Process, Rig, free_port, program, secret};
 
 /// A cluster on default settings, with a secret. Its nodes are called a, b and so on.
 pub struct ClusterSpec {
     ports: Vec<u16>,
     variables: Vec<(&'static str, String)>,
+    sync_delay: Duration,
 }
 
 impl ClusterSpec {
@@ -19,12 +20,21 @@ impl ClusterSpec {
             variables.push(("GREENROOM_CLUSTER_SEEDS", seeds.join(",")));
             variables.push(("GREENROOM_CLUSTER_BOOTSTRAP_EXPECT", count.to_string()));
         }
-        Self { ports, variables }
+        Self { ports, variables, sync_delay: Duration::ZERO }
     }
 
     pub fn shards(mut self, count: u16) -> Self {
         self.variables.push(("GREENROOM_CLUSTER_SHARDS", count.to_string()));
         self
+    }
+
+    pub fn settings(mut self, variables: &[(&'static str, &str)]) -> Self {
+        self.variables.extend(variables.iter().map(|&(name, value)| (name, value.into())));
+        self
+    }
+
+    pub fn sync_delay(self, sync_delay: Duration) -> Self {
+        Self { sync_delay, ..self }
     }
 
     /// Returns when the cluster has settled.
@@ -45,7 +55,7 @@ impl ClusterSpec {
 
     fn add(&self, rig: &mut Rig, port: u16) {
         let name = ('a'..).nth(rig.callers.len()).unwrap().to_string();
-        let mut command = own_program();
+        let mut command = own_program(self.sync_delay);
         command.envs(self.variables.iter().cloned());
         command.env("GREENROOM_NODE_NAME", &name);
         command.env("GREENROOM_NODE_LISTEN", format!("127.0.0.1:{port}"));
@@ -58,14 +68,14 @@ impl Rig {
     /// Our actors without a node, and so without an architect.
     pub fn bare_actors() -> Self {
         let mut rig = Self::empty();
-        rig.callers.push(Process::start("bare actors", own_program().arg("bare")));
+        rig.callers.push(Process::start("bare actors", own_program(Duration::ZERO).arg("bare")));
         rig
     }
 }
 
 /// Deaf to the settings of whoever runs the benchmark.
-fn own_program() -> Command {
-    let mut command = Command::new(std::env::current_exe().unwrap());
+fn own_program(sync_delay: Duration) -> Command {
+    let mut command = program(std::env::current_exe().unwrap(), sync_delay);
     for (name, _) in std::env::vars_os() {
         if name.to_string_lossy().starts_with("GREENROOM_") {
             command.env_remove(name);

@@ -10,8 +10,10 @@ pub mod work;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ffi::OsStr,
     net::{Ipv4Addr, TcpListener, UdpSocket},
     path::Path,
+    process::Command,
     sync::Mutex,
     time::{Duration, Instant},
 };
@@ -21,7 +23,7 @@ use tempfile::TempDir;
 pub use self::{cluster::ClusterSpec, process::Process};
 
 /// Far beyond any order that ends at all, even in a debug build on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(150);
+const PATIENCE: Duration = Duration::from_secs(300);
 
 /// How often a rig that waits for an answer looks whether a process has died.
 const WATCH: Duration = Duration::from_millis(200);
@@ -61,7 +63,11 @@ impl Rig {
     /// Its folder is beside the build, since the system's may be in memory, where a sync is free.
     pub fn empty() -> Self {
         std::fs::create_dir_all(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        Self::under(env!("CARGO_TARGET_TMPDIR"))
+    }
+
+    pub fn under(parent: &str) -> Self {
+        let folder = TempDir::new_in(parent).unwrap();
         Self {
             callers: Vec::new(),
             servers: Vec::new(),
@@ -100,7 +106,7 @@ impl Rig {
         Calls::of(&self.ask_each(orders.collect()))
     }
 
-    /// A load of durable writes from all processes. `how` is `closed` or `open`.
+    /// A load of durable writes from all processes. `how` is `closed`, `closed keyed` or `open`.
     pub fn write(&mut self, how: &str, keys: u64, total: u64, millis: u64) -> Calls {
         if self.written == 0.0 {
             self.ask(&format!("fill items {keys}"));
@@ -133,6 +139,28 @@ impl Rig {
         };
         orders.iter().enumerate().map(wait).collect()
     }
+}
+
+/// `program`, each of whose syncs takes `sync_delay` longer. Only a tracer can do that to every
+/// program, and with a filter it stops the program at no other system call.
+pub fn program(program: impl AsRef<OsStr>, sync_delay: Duration) -> Command {
+    if sync_delay.is_zero() {
+        return Command::new(program);
+    }
+    let mut strace = Command::new("strace");
+    // With -D the program is our own child, and the tracer ends with it.
+    strace.args([
+        "-D",
+        "-f",
+        "--seccomp-bpf",
+        "-qqq",
+        "-o",
+        "/dev/null",
+        "--trace=fsync,fdatasync",
+    ]);
+    strace.arg(format!("--inject=fsync,fdatasync:delay_exit={}us", sync_delay.as_micros()));
+    strace.arg(program);
+    strace
 }
 
 /// A loopback port that is free for TCP and UDP, and that this process has not been given before.

@@ -11,7 +11,8 @@
 //! | `remote_tell MILLIS` | Messages, seconds |
 //! | `fill WORK KEYS` | Their number, once each key has been written |
 //! | `closed WORK SIZE CALLERS MILLIS`, `open WORK SIZE RATE MILLIS` | Calls, seconds, then p50, p99 and the longest in µs |
-//! | `total WORK KEYS` | The writes that the keys have taken |
+//! | `closed keyed items KEYS CALLERS MILLIS` | The same, with an idempotency key on each write if there are such |
+//! | `count items KEYS` | The writes that each key has taken |
 //! | `recover items KEYS` | Their number, once each key has taken a write, however many fail first |
 
 use std::time::Instant;

@@ -140,6 +140,13 @@ pub(super) async fn obey(node: &Node, order: &WorkOrder) -> Option<Vec<f64>> {
         ("closed items", &[keys, callers, millis]) => {
             closed(callers, millis, async |call| write(keys, call).await).await
         }
+        ("closed keyed items", &[keys, callers, millis]) => {
+            let write = async |call| {
+                let item = item(key_of(call, keys)).keyed(&format!("{}-{call}", node.name()));
+                item.ask(Put(value(call).into())).await.unwrap();
+            };
+            closed(callers, millis, write).await
+        }
         ("open items", &[keys, rate, millis]) => {
             open(rate, after(millis), async |call| write(keys, call).await).await
         }

@@ -168,7 +168,7 @@ pub async fn drive(ports: Vec<u16>, mut orders: mpsc::Receiver<WorkOrder>) {
             ("fill items", &[keys]) => {
                 vec![visit(keys, async |key| member.put(key, key).await.map(|()| 1).unwrap()).await]
             }
-            ("closed items", &[keys, callers, millis]) => {
+            ("closed items" | "closed keyed items", &[keys, callers, millis]) => {
                 closed(callers, millis, async |call| write(keys, call).await).await
             }
             ("open items", &[keys, rate, millis]) => {
