@@ -103,6 +103,45 @@ fn senders_that_wait_for_room_get_it_in_their_order_and_one_that_gives_up_is_not
     assert_eq!(added.len() as u64, 2 * CALLS - 2);
 }
 
+#[test]
+fn asks_that_have_waited_too_long_for_room_are_shed_and_not_sent_just_before_their_deadline() {
+    let (mut cluster, witness) = cluster(2, 2);
+    spawn_on(&mut cluster, 1, "slow", &witness);
+    let outcomes = cluster.on(0, async |node| {
+        let mut calls = tokio::task::JoinSet::new();
+        // Twice what it can do, for four times their deadline.
+        for _ in 0..20_000 {
+            for _ in 0..2 {
+                let slow = remote(&node, 1, "slow");
+                calls.spawn_local(async move { slow.ask(Misbehave::Sleep(millis(1))).await });
+            }
+            tokio::time::sleep(millis(1)).await;
+        }
+        calls.join_all().await
+    });
+    let answered = outcomes.iter().filter(|it| it.is_ok()).count();
+    let unknown = outcomes.iter().filter(|it| matches!(it, Err(CallError::OutcomeUnknown(_))));
+    let unknown = unknown.count();
+    assert!(answered > 18_000 && unknown < 1500, "{answered} answered, {unknown} unknown");
+}
+
+#[test]
+fn a_sender_that_never_gives_up_on_a_lost_node_loses_one_window_of_tells_in_half_a_minute() {
+    let (mut cluster, _) = cluster(4, 3);
+    cluster.crash(1);
+    cluster.run_for(secs(5));
+    let accepted = cluster.on(0, async |node| {
+        let lost = remote(&node, 1, "lost");
+        let end = tokio::time::Instant::now() + secs(31);
+        let mut accepted = 0;
+        while tokio::time::Instant::now() < end {
+            accepted += usize::from(lost.tell(Add(1)).await.is_ok());
+        }
+        accepted
+    });
+    assert!((8000..=2 * 4096).contains(&accepted), "{accepted}");
+}
+
 /// "Slow ask".
 #[test]
 fn an_ask_after_a_tell_takes_one_round_trip() {
