@@ -79,8 +79,8 @@ pub(super) struct CallStream {
     pub(super) delivering: bool,
     /// The latest scheduler that has promised this stream a [`CallStream::flush_deferred`].
     deferred_by: Option<DeferredFlush>,
-    /// The calls that wait for room, by their numbers, each with what wakes its sender.
-    waitlist: BTreeMap<u64, (OutgoingCall, oneshot::Sender<()>)>,
+    /// The calls that wait for room, by their numbers.
+    waitlist: BTreeMap<u64, Waitlisted>,
     /// Once it has had a large write.
     permits: Option<Box<StreamPermits>>,
 }
@@ -91,6 +91,13 @@ struct StreamPermits {
     queued_at: Option<Route>,
     /// For its next call, which is about to be sent.
     next: Option<Permit>,
+}
+
+pub(super) struct Waitlisted {
+    pub(super) call: OutgoingCall,
+    pub(super) since: Instant,
+    /// Tells its sender that it has room, or why it gets none.
+    pub(super) verdict: oneshot::Sender<Result<(), Reason>>,
 }
 
 /// Calls whose target is on this node.
@@ -163,8 +170,8 @@ impl CallStream {
         self.calls.push(call);
     }
 
-    pub(super) fn join_waitlist(&mut self, call: OutgoingCall, wake: oneshot::Sender<()>) -> u64 {
-        self.waitlist.insert(self.next_call, (call, wake));
+    pub(super) fn join_waitlist(&mut self, call: Waitlisted) -> u64 {
+        self.waitlist.insert(self.next_call, call);
         self.next_call += 1;
         self.next_call - 1
     }
@@ -176,23 +183,35 @@ impl CallStream {
 
     /// The priority of the first call that waits, if the window has room for it.
     pub(super) fn next_to_admit(&self) -> Option<Priority> {
-        let (_, (call, _)) = self.waitlist.first_key_value().filter(|_| !self.is_full())?;
+        let (_, Waitlisted { call, .. }) =
+            self.waitlist.first_key_value().filter(|_| !self.is_full())?;
         Some(call.envelope.priority())
     }
 
     /// Whether it is worth waking the first sender that waits.
     #[inline]
     pub(super) fn should_admit(&self) -> bool {
-        self.waitlist.first_key_value().is_some_and(|(_, (call, _))| {
+        self.waitlist.first_key_value().is_some_and(|(_, Waitlisted { call, .. })| {
             call.deadline.is_some() || self.credits <= CREDITS_TO_RESUME
         })
     }
 
-    /// Its sender, which this wakes, then sends it.
+    /// Its sender, which this wakes, then sends it. One that has become too late is shed.
     pub(super) fn admit_next(&mut self, context: &CallContext) {
-        let (number, (call, wake)) = self.waitlist.pop_first().expect("a call waits");
-        self.add(context, number, call);
-        let _ = wake.send(());
+        let (number, Waitlisted { call, since, verdict }) =
+            self.waitlist.pop_first().expect("a call waits");
+        let queued = self.queued_since(since);
+        if call.deadline.is_some_and(|at| context.lateness.sheds(&call.envelope, queued, at)) {
+            let _ = verdict.send(Err(Reason::MailboxFull));
+        } else {
+            self.add(context, number, call);
+            let _ = verdict.send(Ok(()));
+        }
+    }
+
+    fn queued_since(&self, since: Instant) -> Queued {
+        // Inverted, since a wait on this node is not that for the target.
+        Queued { since, kind: !xxh3_64(self.key.target.kind.as_bytes()), stream: self.key.hash }
     }
 
     /// Leaves what is unsent to `deferred`'s next flush, if it is for another node. Says whether it did.
@@ -280,13 +299,11 @@ impl CallStream {
             }
         }
         if self.awaits_permit() && self.blocked.is_none() {
-            // Inverted, since the wait for a permit is not that for the target.
-            let kind = !xxh3_64(self.key.target.kind.as_bytes());
-            let stream = self.key.hash;
+            let queued = self.queued_since(now);
             self.fail(context, Reason::MailboxFull, |call| match (&call.large, call.deadline) {
                 (Some(large), Some(deadline)) if !call.in_flight => context.lateness.sheds(
                     &call.envelope,
-                    Queued { since: large.made, kind, stream },
+                    Queued { since: large.made, ..queued },
                     deadline,
                 ),
                 _ => false,
@@ -465,12 +482,15 @@ impl CallStream {
         if self.permits.is_some() {
             self.review_permits(context, now);
         }
+        let grace = if self.key.from_within.is_some() { Duration::ZERO } else { DEADLOCK_GRACE };
+        for (_, it) in self.waitlist.extract_if(.., |_, it| it.call.blocks_a_move(grace, now)) {
+            let _ = it.verdict.send(Err(Reason::MailboxFull));
+        }
         if self.in_flight == self.calls.len() && self.key.may_relay {
             return;
         }
         let is_hopeless =
             self.blocked.as_ref().is_some_and(|(since, _)| now >= *since + TELL_TIMEOUT);
-        let grace = if self.key.from_within.is_some() { Duration::ZERO } else { DEADLOCK_GRACE };
         self.fail(context, Reason::Timeout, |call| match (&call.sink, call.deadline) {
             // Its caller has been told that it failed, and may have sent later ones.
             (ReplySink::Relay(responder), _) if responder.is_orphaned() => true,
@@ -478,6 +498,8 @@ impl CallStream {
             (_, None) if is_hopeless => true,
             _ => call.is_too_late(context) || call.blocks_a_move(grace, now),
         });
+        // Later tells get their own time.
+        self.blocked.take_if(|_| is_hopeless);
     }
 
     fn leave_path(&mut self, context: &CallContext, reason: Reason) {

@@ -6,15 +6,19 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{DeliverLocally, OutgoingCall, OutgoingCalls, SLOTS, StreamKey, stream::CallStream};
+use super::{
+    DeliverLocally, OutgoingCall, OutgoingCalls, SLOTS, StreamKey,
+    stream::{CallStream, Waitlisted},
+};
 use crate::{actor::Reason, remote::wire::CallId};
 
 /// Dropping it takes the call back, unless that has left this node.
 pub(in crate::remote) struct WaitingCall<'a> {
     calls: &'a OutgoingCalls,
-    /// `None` once it has been admitted.
+    /// `None` once its sender knows the verdict.
     id: Option<CallId>,
-    admitted: oneshot::Receiver<()>,
+    is_ask: bool,
+    verdict: oneshot::Receiver<Result<(), Reason>>,
 }
 
 impl OutgoingCalls {
@@ -30,14 +34,16 @@ impl OutgoingCalls {
             return Err(Reason::MailboxFull);
         }
         let stream = self.find_or_open(&mut group, key);
-        let (wake, admitted) = oneshot::channel();
-        let join = |it: &mut CallStream| (it.join_waitlist(*call, wake), it.should_admit());
+        let (sender, verdict) = oneshot::channel();
+        let is_ask = call.deadline.is_some();
+        let call = Waitlisted { call: *call, since: Instant::now(), verdict: sender };
+        let join = |it: &mut CallStream| (it.join_waitlist(call), it.should_admit());
         let (call, should_admit) = group.with(stream, join).expect("it was just opened");
         // The answers that would have admitted it may have come since it was refused.
         if should_admit {
             group.admit_waiting(&self.context, stream);
         }
-        Ok(WaitingCall { calls: self, id: Some(CallId { stream, call }), admitted })
+        Ok(WaitingCall { calls: self, id: Some(CallId { stream, call }), is_ask, verdict })
     }
 }
 
@@ -48,15 +54,14 @@ impl WaitingCall<'_> {
         local: DeliverLocally<'_>,
         deadline: Instant,
     ) -> Result<CallId, Reason> {
-        let outcome = timeout_at(deadline, &mut self.admitted).await;
+        let heard = timeout_at(deadline, &mut self.verdict).await.map(Result::ok);
         let id @ CallId { stream, call } = self.id.take().expect("only this takes it");
         let mut group = self.calls.group(stream);
-        if outcome.is_err() && group.with(stream, |it| it.leave_waitlist(call)) == Some(true) {
+        if heard.is_err() && group.with(stream, |it| it.leave_waitlist(call)) == Some(true) {
             return Err(Reason::MailboxFull);
         }
-        if !outcome.map_or_else(|_| self.admitted.try_recv().is_ok(), |it| it.is_ok()) {
-            return Err(Reason::Stopped);
-        }
+        let verdict = heard.unwrap_or_else(|_| self.verdict.try_recv().ok());
+        verdict.unwrap_or(Err(Reason::Stopped))?;
         self.calls.send(local, stream, group, CallStream::send);
         Ok(id)
     }
@@ -65,9 +70,10 @@ impl WaitingCall<'_> {
 impl Drop for WaitingCall<'_> {
     fn drop(&mut self) {
         let Some(CallId { stream, call }) = self.id else { return };
+        let end = if self.is_ask { CallStream::abandon } else { CallStream::withdraw };
         self.calls.group(stream).with(stream, |it| {
             if !it.leave_waitlist(call) {
-                it.withdraw(&self.calls.context, call);
+                end(it, &self.calls.context, call);
             }
         });
     }

@@ -15,13 +15,13 @@ const WAIT_MAX: Duration = Duration::from_secs(1);
 /// dry while starts are refused.
 const READY_MAX: u64 = 8192;
 
-/// A queue that has been behind faces more than a burst. For this long it may have only a part of
+/// A type that has been refused brings more than a burst. For this long it is refused at a part of
 /// that wait and of those tasks: a backlog that never drains adds delay and reads of cold records.
 const STRICT_FOR: Duration = Duration::from_secs(2);
 const STRICT_PART: u32 = 8;
 
-/// How long a verdict on a queue holds, which takes a read to reach.
-const VERDICT_KEPT_FOR: Duration = Duration::from_millis(20);
+/// How long the figures of a queue's backlog hold, which take a read.
+const BACKLOG_KEPT_FOR: Duration = Duration::from_millis(20);
 
 /// A type must have this part of a queue's bound open before it is refused for that queue.
 const PART_OF_BOUND: u64 = 4;
@@ -44,9 +44,10 @@ struct QueueUse {
     /// Its open tasks, by the type of their workflow. It counts only what has changed since the
     /// service was loaded, and so bounds the backlog's growth from then on.
     tasks: VecMap<&'static str, u64>,
-    /// Whether it is behind, and when that was found.
-    verdict: Option<(bool, Instant)>,
-    strict_until: Option<Instant>,
+    /// Its ready tasks and their longest wait, and when those were read.
+    backlog: Option<(u64, Duration, Instant)>,
+    /// By the types that have been refused for it.
+    strict_until: VecMap<&'static str, Instant>,
 }
 
 struct Sends {
@@ -116,22 +117,22 @@ impl Engine<'_> {
             {
                 return Ok(false);
             }
-            let part = if used.strict_until > Some(now) { STRICT_PART } else { 1 };
+            let part = if used.strict_until.get(kind) > Some(&now) { STRICT_PART } else { 1 };
             let ready_max = ready_max.div_ceil(part.into());
-            let is_behind = match used.verdict {
-                _ if own * PART_OF_BOUND < ready_max => false,
-                _ if self.registry.queues_with_capacity.contains(queue.as_str()) => false,
-                Some((is_behind, at)) if now < at + VERDICT_KEPT_FOR => is_behind,
+            if own * PART_OF_BOUND < ready_max
+                || self.registry.queues_with_capacity.contains(queue.as_str())
+            {
+                continue;
+            }
+            let (ready, wait, _) = match used.backlog {
+                Some(kept @ (.., at)) if now < at + BACKLOG_KEPT_FOR => kept,
                 _ => {
                     let status = partition.status(self.transaction)?;
-                    let is_behind =
-                        status.ready >= ready_max && status.longest_wait >= WAIT_MAX / part;
-                    used.verdict = Some((is_behind, now));
-                    is_behind
+                    *used.backlog.insert((status.ready, status.longest_wait, now))
                 }
             };
-            if is_behind {
-                used.strict_until = Some(now + STRICT_FOR);
+            if ready >= ready_max && wait >= WAIT_MAX / part {
+                used.strict_until.insert(kind, now + STRICT_FOR);
                 return Ok(false);
             }
         }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::state::Run;
 use crate::{collections::VecMap, remote::admission::is_within_share, workflow::limits::split_key};
 
-/// One type gets half of these at most, and always finds some.
+/// One type gets half of these at most.
 const RUNS_MAX: usize = 4096;
 
 #[derive(Default)]
