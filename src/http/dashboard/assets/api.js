@@ -8,13 +8,14 @@ const TOKEN_KEY = `greenroom token ${BASE.pathname}`;
 // Beyond the node's own deadlines for what the page asks.
 const TIMEOUT = 30_000;
 
-// A browser may forbid storage; then what is kept lasts until the page is left.
 export function kept(storage, key) {
   let value = null;
   const attempt = (use) => {
     try {
       use(window[storage]);
-    } catch {}
+    } catch {
+      // A browser may forbid storage; then what is kept lasts until the page is left.
+    }
   };
   attempt((it) => (value = it.getItem(key)));
   return {
