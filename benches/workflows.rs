@@ -24,42 +24,27 @@ use greenroom::{
     cli::App,
     pool::PoolSpec,
     remote::Protocol,
-    workflow::{Activity, Context, Signal, TaskQueueSpec, Workflow, WorkflowError},
+    workflow::{Context, Signal, TaskQueueSpec, Workflow, WorkflowError},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use self::{
     harness::{Cluster, process::PROGRAM},
-    shared::{Figure, Options},
+    shared::{
+        Figure, Options,
+        saga::{self, SAGA},
+    },
 };
 
-const SAGA: Workflow<u64, u64> = Workflow::new("saga");
 const SLEEPER: Workflow<u64, u64> = Workflow::new("sleeper");
 const WAKE: Signal<u64> = Signal::new("wake");
-
-/// Each step, and what undoes it.
-const STEPS: [[Activity<u64, u64>; 2]; 3] = [
-    [Activity::new("reserve"), Activity::new("release")],
-    [Activity::new("charge"), Activity::new("refund")],
-    [Activity::new("fulfil"), Activity::new("cancel_fulfilment")],
-];
 
 /// A worker waits for a commit between two activities, so each saga in flight needs one.
 const WORKERS: usize = 512;
 
 /// Sleepers that one request to a node starts.
 const SLICE: u64 = 2000;
-
-async fn saga(ctx: Context, mut number: u64) -> Result<u64, WorkflowError> {
-    ctx.saga(async |saga| {
-        for [action, compensation] in STEPS {
-            number = saga.step(action, compensation, &number).await?;
-        }
-        Ok(number)
-    })
-    .await
-}
 
 async fn sleeper(ctx: Context, number: u64) -> Result<u64, WorkflowError> {
     let month = Duration::from_secs(30 * 24 * 3600);
@@ -128,12 +113,10 @@ impl AsyncHandler<Drive> for Driver {
 
 fn describe(node: Builder) -> Builder {
     let node = node
-        .workflow(SAGA.runs(saga))
         .workflow(SLEEPER.runs(sleeper))
         .task_queue(TaskQueueSpec::new("default").workers(WORKERS, WORKERS))
         .protocol(Protocol::<Async<Driver>>::new("driver").message::<Drive>("drive"));
-    let activities = STEPS.into_iter().flatten();
-    activities.fold(node, |node, it| node.activity(it, async |_, number: u64| Ok(number + 1)))
+    saga::describe(node, drop)
 }
 
 fn run_node() -> ExitCode {

@@ -20,20 +20,14 @@ use greenroom::{
     demo,
     entity::{Command, Durable, Effects, State},
     jobs::{self, QueueSpec},
-    workflow::{Activity, Context, Signal, TaskQueueSpec, Workflow, WorkflowError},
+    workflow::{Context, Signal, TaskQueueSpec, Workflow, WorkflowError},
 };
 use serde::{Deserialize, Serialize};
 
-const SAGA: Workflow<u64, u64> = Workflow::new("saga");
+use crate::shared::saga::{self, STEPS};
+
 const LISTENER: Workflow<u64, ()> = Workflow::new("listener");
 const NOTE: Signal<String> = Signal::new("note");
-
-/// Each step, and what undoes it.
-const STEPS: [[Activity<u64, u64>; 2]; 3] = [
-    [Activity::new("hold"), Activity::new("undo_hold")],
-    [Activity::new("pay"), Activity::new("undo_pay")],
-    [Activity::new("ship"), Activity::new("undo_ship")],
-];
 
 /// Of each node, for activities and for jobs.
 const WORKERS: usize = 256;
@@ -82,16 +76,6 @@ impl Command<Count> for Document {
     }
 }
 
-async fn saga(ctx: Context, mut number: u64) -> Result<u64, WorkflowError> {
-    ctx.saga(async |saga| {
-        for [action, compensation] in STEPS {
-            number = saga.step(action, compensation, &number).await?;
-        }
-        Ok(number)
-    })
-    .await
-}
-
 async fn listener(ctx: Context, runs: u64) -> Result<(), WorkflowError> {
     let mut bytes = 0;
     for _ in 0..RUN_NOTES {
@@ -104,11 +88,10 @@ async fn listener(ctx: Context, runs: u64) -> Result<(), WorkflowError> {
 }
 
 /// A saga starts with 0, and each step adds one.
-fn step(number: u64) -> u64 {
-    if number + 1 == STEPS.len() as u64 {
+fn count_last_step(result: u64) {
+    if result == STEPS.len() as u64 {
         COMPLETED.fetch_add(1, Relaxed);
     }
-    number + 1
 }
 
 fn describe(node: Builder) -> Builder {
@@ -116,7 +99,6 @@ fn describe(node: Builder) -> Builder {
         Durable::<Document>::named("document").command::<Edit>("edit").command::<Count>("count");
     let node = demo::describe(node)
         .entity(documents)
-        .workflow(SAGA.runs(saga))
         .workflow(LISTENER.runs(listener))
         .task_queue(TaskQueueSpec::new("default").workers(WORKERS, WORKERS))
         .queue(QueueSpec::<u64>::new("chores").workers(WORKERS, WORKERS))
@@ -127,8 +109,7 @@ fn describe(node: Builder) -> Builder {
             };
             node.queue::<u64>("chores")?.work(chore).await
         });
-    let activities = STEPS.into_iter().flatten();
-    activities.fold(node, |node, it| node.activity(it, async |_, number: u64| Ok(step(number))))
+    saga::describe(node, count_last_step)
 }
 
 /// No limit of the HTTP API covers these, so a job meets only what any Rust caller meets.

@@ -179,7 +179,7 @@ fn ractor_cluster(rig: &mut Rig) {
 /// One scheduler and `delay_send` are its fastest on few cores. The nodes find each other without
 /// epmd, and only the host listens.
 fn erlang(rig: &mut Rig, nodes: usize) {
-    let compiled = command(rig, "erlc", "")
+    let compiled = command(rig, "erlc", "-Wall -Werror")
         .arg(format!("{FOLDER}/rival.erl"))
         .stdout(std::io::stderr())
         .status();

@@ -3,6 +3,7 @@
 #![allow(dead_code, unused_imports, reason = "each benchmark uses a part")]
 
 mod report;
+pub mod saga;
 
 use std::process::ExitCode;
 

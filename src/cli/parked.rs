@@ -9,7 +9,7 @@ use super::{
     client::{Client, Options, escaped},
     output::{self, table},
 };
-use crate::http::request::PAGE_MAX;
+use crate::http::{parked::ShownMessage, request::PAGE_MAX};
 
 /// What a table shows of a body.
 const BODY_CHARS_MAX: usize = 60;
@@ -49,17 +49,6 @@ struct ListedPage {
     next: Option<String>,
 }
 
-#[derive(Deserialize)]
-struct Row {
-    id: String,
-    to: String,
-    from: Option<String>,
-    message: String,
-    body: Box<RawValue>,
-    attempts: u32,
-    error: String,
-}
-
 pub(super) async fn run(Arguments { command, options }: Arguments) -> Result<(), Failure> {
     let client = Client::new(&options)?;
     let (method, path) = match command {
@@ -83,7 +72,7 @@ async fn list(client: &Client, limit: usize, is_json: bool) -> Result<(), Failur
         output::note("there are more; raise --limit to see them");
     }
     let row = |json: &RawValue| {
-        let Row { id, to, from, message, body, attempts, error } =
+        let ShownMessage { id, to, from, message, body, attempts, error, .. } =
             client.decode(json.get().as_bytes())?;
         let body = body.get().chars().take(BODY_CHARS_MAX).collect();
         Ok([id, to, from.unwrap_or("-".into()), message, body, attempts.to_string(), error])

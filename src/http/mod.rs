@@ -37,7 +37,7 @@ mod json;
 mod limits;
 mod metrics;
 mod openapi;
-mod parked;
+pub(crate) mod parked;
 mod party;
 mod places;
 #[cfg(feature = "forecast")]

@@ -40,16 +40,16 @@ struct ShownPage {
     next: Option<String>,
 }
 
-#[derive(Serialize)]
-struct ShownMessage {
-    id: String,
-    to: String,
-    from: Option<String>,
-    message: String,
-    body: Box<RawValue>,
-    attempts: u32,
-    error: String,
-    sent_ms: u64,
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ShownMessage {
+    pub(crate) id: String,
+    pub(crate) to: String,
+    pub(crate) from: Option<String>,
+    pub(crate) message: String,
+    pub(crate) body: Box<RawValue>,
+    pub(crate) attempts: u32,
+    pub(crate) error: String,
+    pub(crate) sent_ms: u64,
 }
 
 async fn list(

@@ -13,7 +13,6 @@ use greenroom::{
     cluster::ShardStatus,
     entity::{Command, Durable, Effects, State},
     remote::Protocol,
-    workflow::{self, Activity, Workflow, WorkflowError},
 };
 use serde::{Deserialize, Serialize};
 
@@ -22,15 +21,7 @@ use crate::rig::{
     load::{after, closed, open, visit},
     work::{VALUE_BYTES, WorkOrder, key_of, value},
 };
-
-const SAGA: Workflow<u64, u64> = Workflow::new("saga");
-
-/// Each step, and what undoes it.
-const STEPS: [[Activity<u64, u64>; 2]; 3] = [
-    [Activity::new("reserve"), Activity::new("release")],
-    [Activity::new("charge"), Activity::new("refund")],
-    [Activity::new("fulfil"), Activity::new("cancel_fulfilment")],
-];
+use crate::shared::saga::{self, SAGA};
 
 /// The tells between two looks at the clock.
 const BATCH: u64 = 1000;
@@ -91,24 +82,12 @@ impl Command<Get> for Item {
     }
 }
 
-async fn saga(ctx: workflow::Context, mut number: u64) -> Result<u64, WorkflowError> {
-    ctx.saga(async |saga| {
-        for [action, compensation] in STEPS {
-            number = saga.step(action, compensation, &number).await?;
-        }
-        Ok(number)
-    })
-    .await
-}
-
 pub(super) fn describe(node: Builder) -> Builder {
     let counters = Protocol::<Counter>::new("counter").message::<Add>("add");
     let node = node
         .protocol(counters.message::<Echo>("echo").message::<Weigh>("weigh"))
-        .entity(Durable::<Item>::named("item").command::<Put>("put").command::<Get>("get"))
-        .workflow(SAGA.runs(saga));
-    let activities = STEPS.into_iter().flatten();
-    activities.fold(node, |node, it| node.activity(it, async |_, number: u64| Ok(number + 1)))
+        .entity(Durable::<Item>::named("item").command::<Put>("put").command::<Get>("get"));
+    saga::describe(node, drop)
 }
 
 pub(super) async fn start(node: &Node) {
