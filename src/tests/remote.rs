@@ -104,7 +104,7 @@ fn senders_that_wait_for_room_get_it_in_their_order_and_one_that_gives_up_is_not
 }
 
 #[test]
-fn asks_that_have_waited_too_long_for_room_are_shed_and_not_sent_just_before_their_deadline() {
+fn asks_that_wait_for_room_under_lasting_overload_are_answered_or_not_delivered() {
     let (mut cluster, witness) = cluster(2, 2);
     spawn_on(&mut cluster, 1, "slow", &witness);
     let outcomes = cluster.on(0, async |node| {
@@ -122,7 +122,7 @@ fn asks_that_have_waited_too_long_for_room_are_shed_and_not_sent_just_before_the
     let answered = outcomes.iter().filter(|it| it.is_ok()).count();
     let unknown = outcomes.iter().filter(|it| matches!(it, Err(CallError::OutcomeUnknown(_))));
     let unknown = unknown.count();
-    assert!(answered > 18_000 && unknown < 1500, "{answered} answered, {unknown} unknown");
+    assert!(answered > 20_000 && unknown < 100, "{answered} answered, {unknown} unknown");
 }
 
 #[test]

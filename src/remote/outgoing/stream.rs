@@ -95,7 +95,6 @@ struct StreamPermits {
 
 pub(super) struct Waitlisted {
     pub(super) call: OutgoingCall,
-    pub(super) since: Instant,
     /// Tells its sender that it has room, or why it gets none.
     pub(super) verdict: oneshot::Sender<Result<(), Reason>>,
 }
@@ -196,22 +195,12 @@ impl CallStream {
         })
     }
 
-    /// Its sender, which this wakes, then sends it. One that has become too late is shed.
+    /// Its sender, which this wakes, then sends it.
     pub(super) fn admit_next(&mut self, context: &CallContext) {
-        let (number, Waitlisted { call, since, verdict }) =
+        let (number, Waitlisted { call, verdict }) =
             self.waitlist.pop_first().expect("a call waits");
-        let queued = self.queued_since(since);
-        if call.deadline.is_some_and(|at| context.lateness.sheds(&call.envelope, queued, at)) {
-            let _ = verdict.send(Err(Reason::MailboxFull));
-        } else {
-            self.add(context, number, call);
-            let _ = verdict.send(Ok(()));
-        }
-    }
-
-    fn queued_since(&self, since: Instant) -> Queued {
-        // Inverted, since a wait on this node is not that for the target.
-        Queued { since, kind: !xxh3_64(self.key.target.kind.as_bytes()), stream: self.key.hash }
+        self.add(context, number, call);
+        let _ = verdict.send(Ok(()));
     }
 
     /// Leaves what is unsent to `deferred`'s next flush, if it is for another node. Says whether it did.
@@ -299,11 +288,13 @@ impl CallStream {
             }
         }
         if self.awaits_permit() && self.blocked.is_none() {
-            let queued = self.queued_since(now);
+            // Inverted, since the wait for a permit is not that for the target.
+            let kind = !xxh3_64(self.key.target.kind.as_bytes());
+            let stream = self.key.hash;
             self.fail(context, Reason::MailboxFull, |call| match (&call.large, call.deadline) {
                 (Some(large), Some(deadline)) if !call.in_flight => context.lateness.sheds(
                     &call.envelope,
-                    Queued { since: large.made, ..queued },
+                    Queued { since: large.made, kind, stream },
                     deadline,
                 ),
                 _ => false,

@@ -36,7 +36,7 @@ impl OutgoingCalls {
         let stream = self.find_or_open(&mut group, key);
         let (sender, verdict) = oneshot::channel();
         let is_ask = call.deadline.is_some();
-        let call = Waitlisted { call: *call, since: Instant::now(), verdict: sender };
+        let call = Waitlisted { call: *call, verdict: sender };
         let join = |it: &mut CallStream| (it.join_waitlist(call), it.should_admit());
         let (call, should_admit) = group.with(stream, join).expect("it was just opened");
         // The answers that would have admitted it may have come since it was refused.
