@@ -1,4 +1,4 @@
-"""What the peers in Python share: the orders that benches/rig/work.rs lists, and the saga's steps."""
+"""What the peers in Python share: the orders of benches/rig/work.rs, and the saga's steps."""
 
 import asyncio
 import itertools

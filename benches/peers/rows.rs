@@ -136,8 +136,8 @@ const SAGAS: &[Row] = &[
 ];
 
 const SLOW_SAGAS: &[Row] = &[
-    row("slow_sagas", "/s", ENGINES, |it| it.sagas(64)),
-    row("slow_sagas_1024", "/s", ENGINES, |it| it.sagas(1024)),
+    row("slow_sagas", "/s", &[Dbos], |it| it.sagas(64)),
+    row("slow_sagas_1024", "/s", &[Dbos], |it| it.sagas(1024)),
 ];
 
 pub const STAGES: [RowGroup; 9] = [

@@ -9,6 +9,7 @@ use std::{
 };
 
 use clap::ValueEnum;
+use rustix::process::{Signal, geteuid};
 
 use crate::rig::{ClusterSpec, Process, Rig, free_port, program, secret};
 
@@ -94,7 +95,7 @@ impl Side {
             Self::Erlang => |rig, setup| erlang(rig, setup.nodes),
             Self::Redis => |rig, _| redis(rig),
             Self::Etcd => etcd,
-            Self::Temporal => temporal,
+            Self::Temporal => |rig, _| temporal(rig),
             Self::Dbos => dbos,
         };
         // PostgreSQL's user may have no way to the build's folder. This one is on a disk too.
@@ -237,7 +238,7 @@ fn etcd(rig: &mut Rig, Setup { nodes: members, sync_delay, .. }: Setup) {
 }
 
 /// Eager starts and activities spare it trips through its task queues.
-fn temporal(rig: &mut Rig, setup: Setup) {
+fn temporal(rig: &mut Rig) {
     // Left to itself, it can draw one port twice.
     let [port, http, metrics] = [(); 3].map(|()| free_port());
     let arguments = format!(
@@ -249,7 +250,7 @@ fn temporal(rig: &mut Rig, setup: Setup) {
          --dynamic-config-value system.enableEagerWorkflowStart=true \
          --dynamic-config-value system.enableActivityEagerExecution=true"
     );
-    let mut server = in_folder(rig, program("temporal", setup.sync_delay), &arguments);
+    let mut server = command(rig, "temporal", &arguments);
     rig.servers
         .push(Process::start("Temporal", server.env("TEMPORAL_VERSION_CHECK_DISABLED", "1")));
     rig.callers.push(python(rig, "Temporal's worker", "temporal_saga.py", port));
@@ -257,7 +258,7 @@ fn temporal(rig: &mut Rig, setup: Setup) {
 
 /// One server on its defaults, which sync each commit.
 fn dbos(rig: &mut Rig, setup: Setup) {
-    let is_root = rustix::process::geteuid().is_root();
+    let is_root = geteuid().is_root();
     if is_root {
         chown(rig.folder(), Some(NOBODY), Some(NOBODY)).unwrap();
     }
@@ -275,7 +276,7 @@ fn dbos(rig: &mut Rig, setup: Setup) {
     let port = free_port();
     let arguments = format!("-D data -h 127.0.0.1 -p {port} -c unix_socket_directories=");
     let mut server = postgres("postgres", setup.sync_delay, &arguments);
-    rig.servers.push(Process::start("PostgreSQL", &mut server));
+    rig.servers.push(Process::start("PostgreSQL", &mut server).ending_with(Signal::QUIT));
     for _ in 0..DBOS_PROCESSES {
         rig.callers.push(python(rig, "DBOS", "dbos_saga.py", port));
         // The first creates the tables.

@@ -21,6 +21,7 @@ pub struct Process {
     child: Child,
     answers: mpsc::Receiver<Vec<f64>>,
     log: NamedTempFile,
+    last_signal: Signal,
 }
 
 impl Process {
@@ -47,7 +48,13 @@ impl Process {
                 }
             }
         });
-        Self { name: name.into(), child, answers, log }
+        Self { name: name.into(), child, answers, log, last_signal: Signal::KILL }
+    }
+
+    /// For a program that would leave something behind if it were killed.
+    pub fn ending_with(mut self, signal: Signal) -> Self {
+        self.last_signal = signal;
+        self
     }
 
     pub fn order(&mut self, order: &str) {
@@ -95,7 +102,10 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.child.kill();
+        // The id of one that has been waited for may be another's by now.
+        if matches!(self.child.try_wait(), Ok(None)) {
+            let _ = kill_process(Pid::from_child(&self.child), self.last_signal);
+        }
         let _ = self.child.wait();
         if thread::panicking() {
             self.show_log();
