@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 # Each step, and what undoes it.
-STEPS = [("reserve", "release"), ("charge", "refund"), ("fulfil", "cancel_fulfilment")]
+STEPS = [("hold", "undo_hold"), ("pay", "undo_pay"), ("ship", "undo_ship")]
 
 # Runs a saga under an id, with an input, and gives its result.
 RunSaga = Callable[[str, int], Awaitable[int]]

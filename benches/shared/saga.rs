@@ -9,9 +9,9 @@ pub const SAGA: Workflow<u64, u64> = Workflow::new("saga");
 
 /// Each step, and what undoes it.
 pub const STEPS: [[Activity<u64, u64>; 2]; 3] = [
-    [Activity::new("reserve"), Activity::new("release")],
-    [Activity::new("charge"), Activity::new("refund")],
-    [Activity::new("fulfil"), Activity::new("cancel_fulfilment")],
+    [Activity::new("hold"), Activity::new("undo_hold")],
+    [Activity::new("pay"), Activity::new("undo_pay")],
+    [Activity::new("ship"), Activity::new("undo_ship")],
 ];
 
 async fn saga(ctx: Context, mut number: u64) -> Result<u64, WorkflowError> {
