@@ -3,6 +3,7 @@
 use std::{
     fmt,
     sync::{Arc, Weak},
+    time::Duration,
 };
 
 use futures_util::future::try_join_all;
@@ -14,6 +15,7 @@ use super::{
     ActivityError, Error, Filter, NodeHandles, Page, Registry, Token,
     activity::{self, Task},
     engine::WorkflowService,
+    limits::split_key,
     payload::Payload,
     threads::CodeThreads,
     windows::WINDOW_BYTES,
@@ -32,6 +34,10 @@ use crate::{
 
 /// The full batches of heads that one call of a listing reads: about 4,000 workflows.
 const LIST_BATCHES_MAX: usize = 32;
+
+/// After a shard has refused a start, this node refuses that type's for so long, at no cost to the
+/// shard. It is about the wait of the tasks that the shard still has.
+const START_PAUSE: Duration = Duration::from_millis(200);
 
 /// Schedulers for each shared thread of workflows' code, which is a small part of a step.
 const SCHEDULERS_PER_THREAD: usize = 2;
@@ -224,6 +230,19 @@ impl Workflows {
     ) -> Result<Reply, Error> {
         let is_read = request.is_read();
         let idempotency_key = idempotency_key.filter(|_| !is_read);
+        let starts = match (&place, &request) {
+            (Place::Keyed(key), WorkflowRequest::Start { .. }) => {
+                let shard = placement::shard_of(key.as_bytes(), self.shards().await?);
+                Some((self.registry.workflow(split_key(key).0)?.name, shard))
+            }
+            _ => None,
+        };
+        let paused = &self.registry.starts_paused;
+        let is_paused = |it| paused.lock().get(&it).is_some_and(|end| Instant::now() < *end);
+        // One with a key may repeat a start that was applied, and then gets its first reply.
+        if idempotency_key.is_none() && starts.is_some_and(is_paused) {
+            return Err(Refusal::Behind.into());
+        }
         let window = match (&place, request.weight()) {
             (Place::Keyed(key), Some(weight)) => Some((key.clone(), weight)),
             // No workflow has the empty key. All listings share its window, two batches at a time.
@@ -252,7 +271,11 @@ impl Workflows {
         });
         let asked = client.ask_with(place, &request, idempotency_key, request.wait());
         match asked.await {
-            Ok(response) => Result::<Reply, Refusal>::map_err(response, Error::from),
+            Ok(Err(Refusal::Behind)) => {
+                paused.lock().extend(starts.map(|it| (it, Instant::now() + START_PAUSE)));
+                Err(Refusal::Behind.into())
+            }
+            Ok(response) => response.map_err(Error::from),
             Err(failure) if is_read => {
                 Err(Error::call(Failure::NotDelivered(failure.into_reason())))
             }

@@ -2,6 +2,7 @@
 
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
+use tokio::time::Instant;
 
 use super::{
     Activity, ActivityContext, ActivityError, Blockage, Error, TaskQueueSpec, WorkflowSpec,
@@ -11,6 +12,7 @@ use super::{
 use crate::{
     actor::CountedBroadcast,
     collections::{VecMap, VecSet},
+    ids::ShardId,
     jobs::QueueSettings,
     shard::{Format, Release},
 };
@@ -38,6 +40,8 @@ pub(crate) struct Registry {
     /// By the instance of each shard's service.
     pub(super) attention: Mutex<VecMap<u64, Attention>>,
     pub(super) windows: Windows,
+    /// Until when this node refuses a type's starts for a shard that has refused one.
+    pub(super) starts_paused: Mutex<VecMap<(&'static str, ShardId), Instant>>,
     /// Activities that were asked for in vain. Their names are constants, so there are few.
     missed: Mutex<VecSet<String>>,
     /// The first thing that keeps the node from starting.

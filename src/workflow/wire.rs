@@ -12,6 +12,7 @@ use super::{
     windows::{CALL_BYTES, WINDOW_BYTES},
 };
 use crate::{
+    actor::{Failure, Reason},
     codec::cbor::Record,
     jobs::{self, wire::WorkerPoll},
     runtime::{DurableMessage, OwnerId},
@@ -170,6 +171,8 @@ pub(super) enum Refusal {
     Invalid(String),
     Blocked(Box<Blockage>),
     Query(String),
+    /// The shard takes no new workflow of this type for now. Only for a first attempt at a start.
+    Behind,
 }
 
 impl From<Refusal> for Error {
@@ -184,6 +187,7 @@ impl From<Refusal> for Error {
             Refusal::Invalid(cause) => Self::Invalid(cause),
             Refusal::Blocked(blockage) => Self::Blocked(blockage),
             Refusal::Query(cause) => Self::Query(cause),
+            Refusal::Behind => Self::call(Failure::NotDelivered(Reason::MailboxFull)),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! One workflow, or one type, that misbehaves or is flooded costs only its own callers.
 
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use tokio::time::Instant;
 
 use super::*;
@@ -204,7 +204,12 @@ fn a_queue_without_workers_keeps_out_only_the_type_that_fills_it() {
     cluster.run_for(secs(1));
     cluster.on(0, async |node| {
         let [flow, other] = ["flow", "other"].map(|kind| neighbours(&node, kind).next().unwrap());
-        assert!(is_shed(&node.workflow(FLOW, &flow).start(&0).await));
+        let flow = node.workflow(FLOW, &flow);
+        assert!(is_shed(&flow.start(&0).await));
+        // The next is refused without a call, and only for a moment.
+        assert!(flow.start(&0).now_or_never().is_some_and(|it| is_shed(&it)));
+        sleep(millis(200)).await;
+        assert!(flow.start(&0).now_or_never().is_none());
         node.workflow(OTHER, &other).run(&0).await.unwrap();
     });
 }

@@ -11,7 +11,7 @@ use super::{
     turns::query_reply,
 };
 use crate::{
-    actor::{Failure, Reason},
+    actor::Failure,
     shard::{Table, after, prefix_end},
     workflow::{
         ActivityState, Description, ErrorKind, Event, EventKind, Filter, OpenActivity, Status,
@@ -74,7 +74,7 @@ impl Engine<'_> {
                 | WorkflowRequest::Signal { input: Some(input), .. },
             ) => {
                 if !self.admits_start(key)? {
-                    return Err(Failure::NotDelivered(Reason::MailboxFull));
+                    return Ok(Err(Refusal::Behind));
                 }
                 let mut run = self.create(key, input.clone());
                 run.head.starter = starter;

@@ -14,7 +14,7 @@ use super::{
     waiters::{Waiter, Waiters},
 };
 use crate::{
-    actor::Failure,
+    actor::{Failure, Reason},
     codec::cbor,
     jobs::{Partitions, wire::TASK_WORKERS_ADDRESS},
     remote::Envelope,
@@ -137,7 +137,17 @@ impl Service for WorkflowService {
             ref request => request.wait(),
         };
         let starter = request_key.map(|it| (it.caller, it.number));
+        let is_first_start =
+            matches!(call.request, WorkflowRequest::Start { .. }) && !call.envelope.is_repeat();
         let response = engine.respond(call.key, call.request, starter).await?;
+        match response {
+            Err(Refusal::Behind) if is_first_start => {
+                return Ok(Answer::final_if(false, &response));
+            }
+            // As a failure, it leaves the outcome of an earlier attempt unknown.
+            Err(Refusal::Behind) => return Err(Failure::NotDelivered(Reason::MailboxFull)),
+            _ => {}
+        }
         engine.run_code().await?;
         let wants_description = match &response {
             _ if engine.turns.wants_caller(call.key) => {
