@@ -11,7 +11,7 @@ use super::{
     admission::{Lateness, Queued},
     batch::{CallBatch, ReceivedCall, ReceivingNode, read_calls},
     epochs::EpochStamp,
-    outgoing::{LocalBatch, OutgoingCall, ReplySink, StreamKey, WaitingCall},
+    outgoing::{LocalBatch, OutgoingCall, ReplySink, StreamKey},
     remotes::{LocalTarget, RemotesState},
     wire::{BatchHeader, CallAnswer, CallId, Frame, ReplyAddress, Via, WireAnswer, WireTarget},
 };
@@ -99,15 +99,6 @@ impl Remotes {
         call: OutgoingCall,
     ) -> Result<CallId, Box<OutgoingCall>> {
         self.0.outgoing.push(&|batch| self.accept_own(batch), key, call)
-    }
-
-    /// Callers box it, so that it does not weigh on the calls that find room.
-    pub(super) async fn send_when_free(
-        &self,
-        call: WaitingCall<'_>,
-        deadline: Instant,
-    ) -> Result<CallId, Reason> {
-        call.send(&|batch| self.accept_own(batch), deadline).await
     }
 
     /// Takes calls from peers, and moves this node's own along.

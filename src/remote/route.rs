@@ -186,15 +186,8 @@ impl RemoteRoute {
             let call = OutgoingCall::new(envelope, Some(deadline), ReplySink::Ask(sink), fence);
             self.remotes.send(&key, call)
         };
-        let id = match pushed {
-            Ok(id) => id,
-            Err(call) => {
-                let waiting = self.remotes.0.outgoing.join_waitlist(&key, call);
-                let waiting = waiting.map_err(Failure::NotDelivered)?;
-                let sent = Box::pin(self.remotes.send_when_free(waiting, deadline));
-                sent.await.map_err(Failure::NotDelivered)?
-            }
-        };
+        let id = pushed.or_else(|call| self.remotes.0.outgoing.waitlist_ask(&key, call));
+        let id = id.map_err(Failure::NotDelivered)?;
         let mut pending = self.remotes.0.outgoing.pending(id, answer);
         let answer = timeout_at(deadline, pending.answer()).await;
         answer.unwrap_or_else(|_| pending.abandon())
@@ -218,11 +211,11 @@ impl Route for RemoteRoute {
     }
 
     fn tell(&self, message: &dyn Any) -> TellFuture<'_> {
-        let join = |(key, call): Unsent<'_>| self.remotes.0.outgoing.join_waitlist(&key, call);
+        let join = |(key, call): Unsent<'_>| self.remotes.0.outgoing.waitlist_tell(&key, call);
         match self.push_tell(message).and_then(|unsent| unsent.map(join).transpose()) {
-            Ok(Some(waiting)) => Either::Right(Box::pin(async move {
-                self.remotes.send_when_free(waiting, self.remotes.deadline(None)).await.map(drop)
-            })),
+            Ok(Some(waiting)) => {
+                Either::Right(Box::pin(waiting.admitted(self.remotes.deadline(None))))
+            }
             pushed => Either::Left(ready(pushed.map(drop))),
         }
     }

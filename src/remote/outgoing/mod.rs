@@ -12,7 +12,7 @@ mod waitlist;
 mod window;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     convert::Infallible,
     hash::BuildHasherDefault,
     sync::{
@@ -37,7 +37,6 @@ pub(super) use self::{
     path::reachable_leader,
     permits::Permits,
     stream::LocalBatch,
-    waitlist::WaitingCall,
 };
 use self::{key::KeyHasher, stream::CallStream};
 use crate::{
@@ -111,8 +110,8 @@ impl StreamGroup {
 
     #[inline]
     fn is_full_for(&self, context: &CallContext, key: &StreamKey, priority: Priority) -> bool {
-        if self.bytes < stream::BYTES_MAX / 2 {
-            return false;
+        if self.is_closed || self.bytes < stream::BYTES_MAX / 2 {
+            return self.is_closed;
         }
         let is_crowded = self.bytes >= CROWDED_BYTES;
         let has_no_way = || {
@@ -174,12 +173,21 @@ pub(super) struct OutgoingCalls {
     changed: Notify,
     /// [`Self::run`] has found no stream, and must be woken for the next.
     is_idle: AtomicBool,
+    /// Streams that have admitted calls to this node, which [`Self::run`] is to deliver.
+    to_deliver: Mutex<BTreeSet<u64>>,
+    has_to_deliver: Notify,
 }
 
 impl OutgoingCalls {
     pub(super) fn new(context: Arc<CallContext>) -> Self {
-        let groups = Default::default();
-        Self { context, groups, changed: Notify::new(), is_idle: false.into() }
+        Self {
+            context,
+            groups: Default::default(),
+            changed: Notify::new(),
+            is_idle: false.into(),
+            to_deliver: Mutex::default(),
+            has_to_deliver: Notify::new(),
+        }
     }
 
     fn group(&self, number: u64) -> MutexGuard<'_, StreamGroup> {
@@ -196,7 +204,7 @@ impl OutgoingCalls {
         })
     }
 
-    /// Gives the call back if there is no room. It may then [wait](Self::join_waitlist) for some.
+    /// Gives the call back if there is no room. It may then [wait](waitlist) for some.
     pub(super) fn push(
         self: &Arc<Self>,
         local: DeliverLocally<'_>,
@@ -263,11 +271,19 @@ impl OutgoingCalls {
         let mut group = self.group(id);
         let (is_stalled, should_admit) = group.with(id, answered).unwrap_or_default();
         if should_admit {
-            group.admit_waiting(&self.context, id);
+            self.admit_and_send(&mut group, id);
         }
         drop(group);
         if is_stalled {
             self.wake();
+        }
+    }
+
+    fn admit_and_send(&self, group: &mut StreamGroup, id: u64) {
+        group.admit_waiting(&self.context, id);
+        if group.with(id, |stream| stream.send_admitted(&self.context)) == Some(true) {
+            self.to_deliver.lock().insert(id);
+            self.has_to_deliver.notify_one();
         }
     }
 
@@ -289,8 +305,6 @@ impl OutgoingCalls {
         for group in &self.groups {
             let mut group = group.lock();
             let streams = std::mem::take(&mut group.streams);
-            // No room is left for later calls.
-            group.bytes = PARTITION_BYTES_MAX + BEGUN_RESERVE_BYTES;
             group.is_closed = true;
             group.ids = HashMap::default();
             streams.into_iter().for_each(|(_, stream)| stream.close(&self.context));
@@ -303,6 +317,19 @@ impl OutgoingCalls {
             biased;
             never = self.review_streams(local) => never,
             never = self.send_with_permits(local) => never,
+            never = self.deliver_admitted(local) => never,
+        }
+    }
+
+    async fn deliver_admitted(&self, local: DeliverLocally<'_>) -> Infallible {
+        loop {
+            self.has_to_deliver.notified().await;
+            let ids = std::mem::take(&mut *self.to_deliver.lock());
+            for id in ids {
+                self.send(local, id, self.group(id), CallStream::send);
+                tokio::task::coop::consume_budget().await;
+            }
+            tokio::task::yield_now().await;
         }
     }
 

@@ -4,9 +4,9 @@
 //! each has been answered or given up, those refused can go to the next leader in their order.
 //! A call with a request key is never given up while there is time: it is sent again.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::oneshot, time::Instant};
+use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
@@ -14,6 +14,7 @@ use super::{
     key::StreamKey,
     path::Path,
     permits::{PERMIT_COUNTS_FOR, Permit, Route},
+    waitlist::{Waitlist, Waitlisted},
     window::CallWindow,
 };
 use crate::{
@@ -79,8 +80,7 @@ pub(super) struct CallStream {
     pub(super) delivering: bool,
     /// The latest scheduler that has promised this stream a [`CallStream::flush_deferred`].
     deferred_by: Option<DeferredFlush>,
-    /// The calls that wait for room, by their numbers.
-    waitlist: BTreeMap<u64, Waitlisted>,
+    pub(super) waitlist: Waitlist,
     /// Once it has had a large write.
     permits: Option<Box<StreamPermits>>,
 }
@@ -91,12 +91,6 @@ struct StreamPermits {
     queued_at: Option<Route>,
     /// For its next call, which is about to be sent.
     next: Option<Permit>,
-}
-
-pub(super) struct Waitlisted {
-    pub(super) call: OutgoingCall,
-    /// Tells its sender that it has room, or why it gets none.
-    pub(super) verdict: oneshot::Sender<Result<(), Reason>>,
 }
 
 /// Calls whose target is on this node.
@@ -125,7 +119,7 @@ impl CallStream {
             blocked: None,
             delivering: false,
             deferred_by: None,
-            waitlist: BTreeMap::new(),
+            waitlist: Waitlist::default(),
             permits: None,
         }
     }
@@ -170,37 +164,39 @@ impl CallStream {
     }
 
     pub(super) fn join_waitlist(&mut self, call: Waitlisted) -> u64 {
-        self.waitlist.insert(self.next_call, call);
+        self.waitlist.join(self.next_call, call);
         self.next_call += 1;
         self.next_call - 1
     }
 
-    /// Says whether the call was still waiting.
-    pub(super) fn leave_waitlist(&mut self, call: u64) -> bool {
-        self.waitlist.remove(&call).is_some()
-    }
-
     /// The priority of the first call that waits, if the window has room for it.
     pub(super) fn next_to_admit(&self) -> Option<Priority> {
-        let (_, Waitlisted { call, .. }) =
-            self.waitlist.first_key_value().filter(|_| !self.is_full())?;
-        Some(call.envelope.priority())
+        Some(self.waitlist.first().filter(|_| !self.is_full())?.envelope.priority())
     }
 
-    /// Whether it is worth waking the first sender that waits.
+    /// Whether it is worth admitting the first call that waits.
     #[inline]
     pub(super) fn should_admit(&self) -> bool {
-        self.waitlist.first_key_value().is_some_and(|(_, Waitlisted { call, .. })| {
-            call.deadline.is_some() || self.credits <= CREDITS_TO_RESUME
-        })
+        let first = self.waitlist.first().filter(|_| !self.is_full());
+        first.is_some_and(|call| call.deadline.is_some() || self.credits <= CREDITS_TO_RESUME)
     }
 
-    /// Its sender, which this wakes, then sends it.
     pub(super) fn admit_next(&mut self, context: &CallContext) {
-        let (number, Waitlisted { call, verdict }) =
-            self.waitlist.pop_first().expect("a call waits");
-        self.add(context, number, call);
-        let _ = verdict.send(Ok(()));
+        let (number, Waitlisted { call, verdict }) = self.waitlist.pop().expect("a call waits");
+        self.add(context, number, *call);
+        if let Some(sender) = verdict {
+            let _ = sender.send(Ok(()));
+        }
+    }
+
+    /// Sends what it can without delivering anything. Says whether the rest needs [`Self::send`].
+    pub(super) fn send_admitted(&mut self, context: &CallContext) -> bool {
+        if self.in_flight == 0 && !self.delivering && !self.calls.is_empty() {
+            self.choose_path(context);
+        }
+        self.transmit(context);
+        let is_local = self.path.as_ref().is_some_and(|path| path.link.is_none());
+        is_local && !self.delivering && self.calls.len() > self.in_flight
     }
 
     /// Leaves what is unsent to `deferred`'s next flush, if it is for another node. Says whether it did.
@@ -442,6 +438,9 @@ impl CallStream {
     }
 
     pub(super) fn abandon(&mut self, context: &CallContext, call: u64) -> Option<Failure> {
+        if self.waitlist.leave(call) {
+            return Some(Failure::NotDelivered(Reason::MailboxFull));
+        }
         let outgoing = self.remove(call)?;
         if outgoing.in_flight {
             context.epochs.advance();
@@ -450,7 +449,8 @@ impl CallStream {
     }
 
     pub(super) fn withdraw(&mut self, context: &CallContext, call: u64) -> Option<Failure> {
-        if self.calls.get(call)?.in_flight { None } else { self.abandon(context, call) }
+        let has_left = self.calls.get(call).is_some_and(|it| it.in_flight);
+        if has_left { None } else { self.abandon(context, call) }
     }
 
     /// Gives up on a path that is gone, and on calls that have waited too long.
@@ -474,9 +474,7 @@ impl CallStream {
             self.review_permits(context, now);
         }
         let grace = if self.key.from_within.is_some() { Duration::ZERO } else { DEADLOCK_GRACE };
-        for (_, it) in self.waitlist.extract_if(.., |_, it| it.call.blocks_a_move(grace, now)) {
-            let _ = it.verdict.send(Err(Reason::MailboxFull));
-        }
+        self.waitlist.refuse_what_blocks_a_move(grace, now);
         if self.in_flight == self.calls.len() && self.key.may_relay {
             return;
         }
@@ -503,6 +501,7 @@ impl CallStream {
     pub(super) fn close(mut self, context: &CallContext) {
         self.blocked = None;
         self.fail(context, Reason::Stopped, |_| true);
+        self.waitlist.close();
     }
 
     fn fail(
