@@ -44,7 +44,7 @@ pub(super) async fn run(arguments: Arguments, setup: NodeSetup) -> Result<(), Fa
         .map_err(|error| Failure::failed(format!("cannot start threads: {error}")))?;
     let config = config::load(arguments.config.as_deref())?;
     logs::configure(&config.log);
-    // fjall panics without a working directory, and a deployment may have deleted that.
+    // The store's tables panic without a working directory, and a deployment may have deleted that.
     if std::env::current_dir().is_err() && config.node.data_dir.is_absolute() {
         let _ = std::env::set_current_dir("/");
     }

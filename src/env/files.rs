@@ -17,10 +17,10 @@ use std::os::windows::io::AsRawSocket as Socket;
 /// Well above its cached tables and its work together.
 const STORE_MAX: usize = 256;
 
-/// Journals, a flush, and a table of each run that a compaction reads.
+/// Segments of the log, a checkpoint, and a table of each run that a compaction reads.
 const STORE_WORK: usize = 32;
 
-/// The fewest that fjall allows, and enough for 2 GiB of tables.
+/// A few for each level, and enough for 2 GiB of tables.
 const TABLES: (usize, usize) = (10, 128);
 
 /// Ten links to each of a hundred peers, and the connections that have yet to speak.

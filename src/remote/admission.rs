@@ -181,7 +181,14 @@ mod tests {
     async fn a_repeat_and_work_that_has_begun_have_all_their_time() {
         let lateness = lateness().await;
         for (priority, is_repeat) in [(Priority::New, true), (Priority::Begun, false)] {
-            let request = Some(RequestKey { caller: 0, number: 0, is_repeat, key: None, priority });
+            let request = Some(RequestKey {
+                caller: 0,
+                number: 0,
+                finished_below: 0,
+                is_repeat,
+                key: None,
+                priority,
+            });
             let spared = Envelope { request, ..call("a") };
             assert!(sheds(&lateness, &call("a"), (0, 0), 5));
             assert_eq!(

@@ -1,8 +1,11 @@
 //! What a node needs to send calls: its links, its view of the cluster, and who leads each shard.
 
-use std::sync::{Arc, atomic::AtomicU64};
+use std::sync::Arc;
 
-use super::{admission::Lateness, epochs::Epochs, outgoing::Permits, wire::Place};
+use super::{
+    admission::Lateness, epochs::Epochs, outgoing::Permits, request_numbers::RequestNumbers,
+    wire::Place,
+};
 use crate::{
     actor::{Actors, Reason},
     ids::{NodeName, ShardId, Term},
@@ -19,9 +22,7 @@ pub(super) struct CallContext {
     pub(super) epochs: Epochs,
     pub(super) lateness: Lateness,
     pub(super) permits: Arc<Permits>,
-    /// Together they make internal request keys: a random number for this run, and a count.
-    pub(super) caller: u64,
-    pub(super) requests: AtomicU64,
+    pub(super) requests: RequestNumbers,
 }
 
 impl CallContext {

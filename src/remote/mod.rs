@@ -14,6 +14,7 @@ mod outgoing;
 mod prepared;
 mod protocol;
 mod remotes;
+mod request_numbers;
 mod responder;
 mod route;
 mod scope;

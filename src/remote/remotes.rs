@@ -62,8 +62,7 @@ impl Remotes {
         protocols: Vec<ErasedProtocol>,
     ) -> Self {
         let context = Arc::new(CallContext {
-            caller: actors.env().random(),
-            requests: 0.into(),
+            requests: super::request_numbers::RequestNumbers::new(actors.env().random()),
             epochs: Default::default(),
             lateness: Default::default(),
             permits: Default::default(),

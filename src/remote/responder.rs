@@ -41,11 +41,6 @@ impl Responder {
         &self.call().envelope.body
     }
 
-    /// Whether the call came by way of another node, which chose the term to send it to.
-    pub(crate) fn is_relayed(&self) -> bool {
-        self.call().first_stamp.is_some()
-    }
-
     fn call(&self) -> &ReceivedCall {
         &self.batch.calls[self.index as usize]
     }

@@ -150,9 +150,8 @@ impl RemoteRoute {
         }
         // It gets its number when it enters its stream.
         let request = durable.map(|priority| {
-            let caller = self.remotes.0.context.caller;
             let key = self.request.clone();
-            RequestKey { caller, number: 0, is_repeat: false, key, priority }
+            RequestKey { caller: 0, number: 0, finished_below: 0, is_repeat: false, key, priority }
         });
         Ok(Envelope { request, ..envelope })
     }
@@ -254,8 +253,8 @@ impl<A: Actor> Address<A> {
         &self,
         message: &dyn Any,
         number: u64,
+        finished_below: u64,
         is_repeat: bool,
-        is_relayed: bool,
     ) {
         use super::{
             batch::ReceivedCall,
@@ -265,15 +264,11 @@ impl<A: Actor> Address<A> {
         let route = self.remote_route().unwrap();
         let shared = &route.remotes.0.context;
         let priority = Priority::New;
-        let request = Some(RequestKey { caller: 0, number, is_repeat, key: None, priority });
+        let request =
+            Some(RequestKey { caller: 0, number, finished_below, is_repeat, key: None, priority });
         let envelope = Envelope { request, ..route.encode(message).unwrap().0 };
         let stamp = shared.epochs.stamp(0);
-        let call = ReceivedCall {
-            number,
-            envelope,
-            deadline: None,
-            first_stamp: is_relayed.then_some(stamp),
-        };
+        let call = ReceivedCall { number, envelope, deadline: None, first_stamp: None };
         let via = Via::Leader(shared.leader_of(&route.target().place).unwrap().term);
         let header = BatchHeader { origin: ReplyAddress { stream: 0, path: 0 }, via, stamp };
         route.remotes.accept(header, route.target().to_wire(), vec![call], None);

@@ -155,6 +155,8 @@ pub(crate) struct RequestKey {
     /// its streams.
     pub(crate) caller: u64,
     pub(crate) number: u64,
+    /// The node has finished all its calls to this shard that have a lower number.
+    pub(crate) finished_below: u64,
     /// An earlier attempt may have been handled.
     pub(crate) is_repeat: bool,
     /// The caller's own idempotency key.

@@ -87,10 +87,11 @@ impl<A: Entity> AsyncHandler<CommandCall> for EntityActor<A> {
 
 impl<A: Entity> RunningEntity<A> {
     pub(super) fn new(key: Arc<str>, rules: Arc<EntityRules<A>>, shard: Arc<ShardRuntime>) -> Self {
+        let id = OwnerId { kind: rules.kind.clone(), key };
         Self {
-            id: OwnerId { kind: rules.kind.clone(), key },
+            transaction: Transaction::of_owner(shard, &id),
+            id,
             rules,
-            transaction: Transaction::new(shard),
             loaded: None,
             has_unrecorded: false,
             caught_up: Moment(0),
@@ -144,9 +145,9 @@ impl<A: Entity> RunningEntity<A> {
 
     pub(super) async fn load(&mut self) -> Result<(), Reason> {
         if self.loaded.is_none() {
-            let shard = self.transaction.shard();
             // An earlier activation may have writes on their way.
-            shard.lease.settled().await.map_err(|_| Reason::Moved)?;
+            self.transaction.settle().await.map_err(|_| Reason::Moved)?;
+            let shard = self.transaction.shard();
             self.loaded = Some(LoadedEntity::load(&self.id, &shard.lease.state(), &shard.remotes)?);
         }
         Ok(())
@@ -166,7 +167,7 @@ impl<A: Entity> RunningEntity<A> {
             return None;
         };
         let had_unrecorded = std::mem::replace(&mut self.has_unrecorded, true);
-        let internal = RequestId::internal(key, &self.id).brought_by(&responder);
+        let internal = RequestId::internal(key, &self.id);
         let keyed = RequestId::keyed(envelope, &self.id);
         match self.find_duplicate(keyed.as_ref().unwrap_or(&internal), envelope) {
             Ok(Some(first)) => return self.reply(responder, Ok(first)),
@@ -198,10 +199,7 @@ impl<A: Entity> RunningEntity<A> {
         };
         // A command that changed nothing left no record. Run again behind its sender's later
         // commands, it could undo them.
-        if key.is_repeat
-            && !outcome.is_read()
-            && self.transaction.is_overtaken(&internal) != Ok(false)
-        {
+        if key.is_repeat && !outcome.is_read() && self.transaction.is_overtaken(&internal) {
             self.loaded = None;
             return fail_as_unknown(responder, Reason::Moved);
         }

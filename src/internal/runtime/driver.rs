@@ -148,7 +148,7 @@ impl<S: Service> ServiceDriver<S> {
     async fn load(&mut self) -> Result<(), Failure> {
         if !self.is_loaded {
             // An earlier instance, which has panicked, may have writes on their way.
-            self.transaction.lease().settled().await?;
+            self.transaction.settle().await?;
             self.service.load(&mut self.transaction)?;
             self.is_loaded = true;
         }

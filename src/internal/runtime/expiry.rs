@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use super::{
     ServiceHost, ShardRuntime, Timeline,
-    records::{KeyClass, KeyGeneration, ShardClock},
+    records::{ShardClock, request_key},
     unreadable,
 };
 use crate::{
@@ -30,43 +30,40 @@ const SLOW_CLOCK_INTERVAL_MS: u64 = 30_000;
 const STEP_BYTES: usize = 32 * 1024;
 const STEP_INTERVAL: Duration = Duration::from_millis(20);
 
-/// `key_retentions` are by [`KeyClass`].
+pub(super) struct Retentions {
+    /// Of the records under the keys that nodes make up.
+    pub(super) calls: Duration,
+    pub(super) idempotency_keys: Duration,
+}
+
 pub(super) async fn run(
     shard: &ShardRuntime,
-    key_retentions: [Duration; 2],
+    retentions: Retentions,
     hosts: &[Arc<dyn ServiceHost>],
 ) -> Result<(), Failure> {
-    let classes = [KeyClass::Internal, KeyClass::Caller];
-    // Everything before these has been deleted, and need not be stepped over again.
-    let mut requests_from = classes.map(|class| class.key(0, &[]));
+    // Everything before this has been deleted, and need not be stepped over again.
+    let mut requests_from = Vec::new();
     let mut cursors = vec![Vec::new(); hosts.len()];
     // Shards take turns, so that they do not all delete at once.
     sleep(Duration::from_millis(shard.env().random() % CLOCK_INTERVAL.as_millis() as u64)).await;
     loop {
         sleep(CLOCK_INTERVAL).await;
-        let mut clock = ShardClock { elapsed: shard.now(Timeline::Elapsed), ..*shard.clock.lock() };
-        let mut has_any = false;
-        for class in classes {
-            let from = &mut requests_from[class as usize];
-            let generation = &mut clock.generations[class as usize];
-            let kept = class.key(generation.number.saturating_sub(1), &[]);
-            if *from < kept {
-                delete_in_steps(&shard.lease, Table::Requests, from, &kept, &|_| true, &|_, _| {})
-                    .await?;
-                *from = kept;
-            }
-            let state = shard.lease.state();
-            let first =
-                state.range(Table::Requests, from, &[class as u8 + 1], 0).map_err(unreadable)?;
-            has_any |= !first.is_empty();
-            let age = Duration::from_millis(
-                shard.now(Timeline::Elapsed).saturating_sub(generation.began),
-            );
-            if !first.is_empty()
-                && age >= key_retentions[class as usize].saturating_add(CLOCK_INTERVAL)
-            {
-                generation.number += 1;
-            }
+        expire_calls(shard, retentions.calls).await;
+        let mut clock = *shard.clock.lock();
+        let generation = clock.generation();
+        let kept = request_key(generation.number.saturating_sub(1), &[]);
+        if requests_from < kept {
+            let from = &mut requests_from;
+            delete_in_steps(&shard.lease, Table::Requests, from, &kept, &|_| true, &|_, _| {})
+                .await?;
+            requests_from = kept;
+        }
+        let first = shard.lease.state().scan(Table::Requests, &requests_from, 0);
+        let mut has_any = !first.map_err(unreadable)?.is_empty();
+        let age =
+            Duration::from_millis(shard.now(Timeline::Elapsed).saturating_sub(generation.began));
+        if has_any && age >= retentions.idempotency_keys.saturating_add(CLOCK_INTERVAL) {
+            generation.number += 1;
         }
         for (host, cursor) in hosts.iter().zip(&mut cursors) {
             has_any |= host.expire(shard, cursor).await?;
@@ -81,14 +78,34 @@ pub(super) async fn run(
     }
 }
 
+async fn expire_calls(shard: &ShardRuntime, retention: Duration) {
+    let visible = shard.replies.visible();
+    shard.recent_replies.lock().forget(visible);
+    let unused = {
+        let mut records = shard.call_records.lock();
+        records.forget_replies(visible);
+        records.expire(retention, shard.replies.next_submission())
+    };
+    for slots in unused.chunks(STEP_BYTES / 16) {
+        let mut writes = Writes::default();
+        slots.iter().for_each(|slot| writes.delete(Table::Calls, &slot.to_be_bytes()));
+        commit_step(&shard.lease, writes).await;
+    }
+}
+
+async fn commit_step(lease: &Lease, writes: Writes) {
+    // It fails only while the shard has no room for it.
+    while lease.commit(writes.clone()).await.is_err() {
+        sleep(CLOCK_INTERVAL).await;
+    }
+    sleep(STEP_INTERVAL).await;
+}
+
 /// A clock that does not commit is merely behind.
 async fn write_clock(shard: &ShardRuntime, mut clock: ShardClock) {
-    let before = *shard.clock.lock();
     clock.elapsed = shard.now(Timeline::Elapsed);
-    for (KeyGeneration { number, began }, before) in
-        clock.generations.iter_mut().zip(before.generations)
-    {
-        *began = if *number == before.number { before.began } else { clock.elapsed };
+    if clock.generation().number != shard.clock.lock().generation().number {
+        clock.generation().began = clock.elapsed;
     }
     let mut writes = Writes::default();
     writes.put(Table::Clock, &[], clock.to_record());
@@ -120,12 +137,7 @@ pub(crate) async fn delete_in_steps(
         let is_done = old < page.len() || page.is_empty();
         if let Some(last) = last.take_if(|_| is_done || writes.bytes() >= STEP_BYTES) {
             note(&last, &mut writes);
-            // It fails only while the shard has no room for it.
-            while lease.commit(writes.clone()).await.is_err() {
-                sleep(CLOCK_INTERVAL).await;
-            }
-            writes = Writes::default();
-            sleep(STEP_INTERVAL).await;
+            commit_step(lease, std::mem::take(&mut writes)).await;
         }
         if is_done {
             return Ok(!page.is_empty());

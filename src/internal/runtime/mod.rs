@@ -15,6 +15,7 @@
 mod admission;
 mod backlog;
 mod call;
+mod call_records;
 mod client;
 mod delivery;
 mod driver;

@@ -2,7 +2,8 @@
 //!
 //! | Table | Key | Value |
 //! |---|---|---|
-//! | `Requests` | [`KeyClass`], generation, the request's key: see `request_keys.rs` | [`RecordedReply`] |
+//! | `Requests` | 1, generation, [`OwnerId`], the application's idempotency key | [`RecordedReply`] |
+//! | `Calls` | slot | see `call_records.rs` |
 //! | `Due` | the cluster's time, [`OwnerId`] | empty: a timer |
 //! | `Expiring` | [`ShardClock::elapsed`], [`OwnerId`] | empty: a timer |
 //! | `Outbox` | target shard, [`WriteStamp`] | [`DurableMessage`] |
@@ -18,6 +19,7 @@ use std::{fmt, sync::Arc, time::SystemTime};
 
 use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::Depth;
 use crate::{
@@ -78,6 +80,10 @@ impl OwnerId {
         [self.kind.as_bytes(), &[0], &length, self.key.as_bytes(), suffix].concat()
     }
 
+    pub(super) fn hash(&self) -> u64 {
+        xxh3_64_with_seed(self.key.as_bytes(), xxh3_64(self.kind.as_bytes()))
+    }
+
     pub(super) fn timer_key(&self, due: u64) -> Vec<u8> {
         [&due.to_be_bytes()[..], &self.key(&[])].concat()
     }
@@ -123,24 +129,13 @@ impl WriteStamp {
     }
 }
 
-/// Who chose a request's key. Each class has its own retention.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum KeyClass {
-    /// The calling node, for its own retries.
-    Internal = 0,
-    /// The application: an idempotency key.
-    Caller = 1,
-}
-
-impl KeyClass {
-    pub(super) fn key(self, generation: u64, request: &[u8]) -> Vec<u8> {
-        [&[self as u8][..], &generation.to_be_bytes(), request].concat()
-    }
+pub(super) fn request_key(generation: u64, request: &[u8]) -> Vec<u8> {
+    [&[1][..], &generation.to_be_bytes(), request].concat()
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct RecordedReply {
-    /// A hash of the request's name and content; 0 for an internal key, which is never reused.
+    /// A hash of the request's name and content.
     #[serde(rename = "f")]
     pub(super) fingerprint: u64,
     #[serde(rename = "r")]
@@ -176,8 +171,15 @@ pub(super) struct Stall {
 pub(super) struct ShardClock {
     /// In milliseconds.
     pub(super) elapsed: u64,
-    /// By [`KeyClass`]. Requests are written to the present generation, and found in it or the last.
-    pub(super) generations: [KeyGeneration; 2],
+    /// The first is unused: format 1 had the keys that nodes make up in `Requests` too, under 0.
+    generations: [KeyGeneration; 2],
+}
+
+impl ShardClock {
+    /// Requests are written to the present generation, and found in it or the last.
+    pub(super) fn generation(&mut self) -> &mut KeyGeneration {
+        &mut self.generations[1]
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,6 +4,7 @@
 //! and touches no disk. On another thread, each write would cost two more wake-ups.
 
 use std::{
+    collections::VecDeque,
     convert::Infallible,
     sync::{
         Arc,
@@ -54,10 +55,17 @@ struct Queued {
     waiter: Waiter,
 }
 
+#[derive(Default)]
+struct Submitted {
+    count: u64,
+    /// The numbers of those that may not show in the store yet, each with a hash of its one owner.
+    owners: VecDeque<(u64, u64)>,
+}
+
 pub(super) struct ReplyQueue {
     lease: Lease,
-    /// Submissions so far. Held while one is proposed, so that stamps follow the log's order.
-    submitted: Mutex<u64>,
+    /// Held while one is proposed, so that stamps follow the log's order.
+    submitted: Mutex<Submitted>,
     /// Bounded by the lease's bound on proposals, and by callers' windows.
     queue: mpsc::UnboundedSender<Queued>,
     /// The last submission whose waiter has been released.
@@ -71,7 +79,7 @@ impl ReplyQueue {
         let (queue, queued) = mpsc::unbounded_channel();
         let this = Arc::new(Self {
             lease,
-            submitted: Mutex::new(0),
+            submitted: Mutex::default(),
             queue,
             released: Arc::default(),
             visible: AtomicU64::new(0),
@@ -87,14 +95,17 @@ impl ReplyQueue {
     /// is refused, a waiting caller is told so.
     pub(super) fn submit(
         &self,
-        writes: impl FnOnce(WriteStamp) -> Writes,
+        owner: Option<u64>,
+        writes: impl FnOnce(WriteStamp) -> Result<Writes, Reason>,
         waiter: Waiter,
     ) -> Result<u64, Reason> {
         let mut submitted = self.submitted.lock();
-        let number = *submitted + 1;
-        match self.lease.propose(writes(WriteStamp(self.lease.term().0, number, 0))) {
+        let number = submitted.count + 1;
+        let writes = writes(WriteStamp(self.lease.term().0, number, 0));
+        match writes.and_then(|writes| self.lease.propose(writes)) {
             Ok(proposal) => {
-                *submitted = number;
+                submitted.count = number;
+                submitted.owners.extend(owner.map(|owner| (number, owner)));
                 let _ = self.queue.send(Queued { submission: Some((number, proposal)), waiter });
                 self.has_submitted.notify_one();
                 Ok(number)
@@ -122,13 +133,24 @@ impl ReplyQueue {
         self.visible.load(SeqCst)
     }
 
+    pub(super) fn next_submission(&self) -> u64 {
+        self.submitted.lock().count + 1
+    }
+
+    /// Whether [`Lease::state`] shows all that was submitted for the owner with this hash.
+    pub(super) fn is_settled_for(&self, owner: u64) -> bool {
+        !self.submitted.lock().owners.iter().any(|(_, unsettled)| *unsettled == owner)
+    }
+
     async fn follow_visibility(&self) -> Infallible {
         loop {
             self.has_submitted.notified().await;
             tokio::time::sleep(VISIBILITY_INTERVAL).await;
-            let submitted = *self.submitted.lock();
+            let submitted = self.submitted.lock().count;
             if self.lease.settled().await.is_ok() {
                 self.visible.store(submitted, SeqCst);
+                let owners = &mut self.submitted.lock().owners;
+                owners.drain(..owners.partition_point(|(number, _)| *number <= submitted));
             }
         }
     }

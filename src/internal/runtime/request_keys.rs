@@ -2,48 +2,39 @@
 //!
 //! Every durable call has an *internal* key, which its node made up for its own retries, and may
 //! have the application's idempotency key too. The reply is recorded under the key in the entry
-//! that applies the request.
+//! that applies the request. `call_records.rs` has the records under internal keys.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::atomic::Ordering::SeqCst,
-};
+use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{
-    OwnerId, ShardRuntime, read_record,
-    records::{KeyClass, RecordedReply},
-    unreadable,
+    OwnerId, ShardRuntime,
+    call_records::CallKey,
+    read_record,
+    records::{RecordedReply, request_key},
 };
 use crate::{
     actor::{Failure, Reason},
     codec::{cbor::Record, value},
-    remote::{Envelope, RequestKey, Responder},
-    shard::{Table, Writes, after},
+    remote::{Envelope, RequestKey},
+    shard::{Table, Writes},
 };
 
 /// Tells the attempts of one call from all other calls.
-pub(crate) struct RequestId {
-    class: KeyClass,
-    key: Bytes,
+pub(crate) struct RequestId(pub(super) Key);
+
+pub(super) enum Key {
+    Internal(CallKey),
+    Idempotency(IdempotencyKey),
+}
+
+pub(super) struct IdempotencyKey {
+    /// With its owner in front.
+    key: Vec<u8>,
     fingerprint: u64,
-    attempt: EarlierAttempts,
 }
-
-/// What is known of other attempts under a request's key.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum EarlierAttempts {
-    /// It came straight to the term that it was sent to. So only a repeat can have been handled
-    /// before it, and only in that term.
-    First,
-    Repeat,
-    Unknown,
-}
-
-/// An internal key is the calling node, a hash of the owner, and from here on the number.
-const NUMBER_AT: usize = 16;
 
 impl RequestId {
     /// Under the caller's idempotency key if there is one, and otherwise under the internal key.
@@ -53,42 +44,46 @@ impl RequestId {
     }
 
     /// Under the key that the calling node made up.
-    pub(crate) fn internal(
-        RequestKey { caller, number, is_repeat, .. }: &RequestKey,
-        owner: &OwnerId,
-    ) -> Self {
-        let owner_hash = xxh3_64_with_seed(owner.key.as_bytes(), xxh3_64(owner.kind.as_bytes()));
-        let key = [*caller, owner_hash, *number].map(u64::to_be_bytes).concat().into();
-        let attempt = if *is_repeat { EarlierAttempts::Repeat } else { EarlierAttempts::Unknown };
-        Self { class: KeyClass::Internal, key, fingerprint: 0, attempt }
-    }
-
-    /// For an internal key, whose call has come by `responder`.
-    pub(crate) fn brought_by(self, responder: &Responder) -> Self {
-        let is_first = self.attempt == EarlierAttempts::Unknown && !responder.is_relayed();
-        if is_first { Self { attempt: EarlierAttempts::First, ..self } } else { self }
+    pub(crate) fn internal(request: &RequestKey, owner: &OwnerId) -> Self {
+        let &RequestKey { caller, number, finished_below, .. } = request;
+        Self(Key::Internal(CallKey { caller, number, finished_below, owner: owner.hash() }))
     }
 
     /// Under the caller's idempotency key, which holds for one owner.
     pub(crate) fn keyed(envelope: &Envelope, owner: &OwnerId) -> Option<Self> {
-        let key = owner.key(envelope.request.as_ref()?.key.as_ref()?.as_bytes()).into();
+        let key = owner.key(envelope.request.as_ref()?.key.as_ref()?.as_bytes());
         let fingerprint = fingerprint(&envelope.name, &envelope.body);
-        Some(Self { class: KeyClass::Caller, key, fingerprint, attempt: EarlierAttempts::Unknown })
+        Some(Self(Key::Idempotency(IdempotencyKey { key, fingerprint })))
     }
+}
 
-    /// The generations that may have it, the present one first.
-    fn generations(&self, shard: &ShardRuntime) -> impl Iterator<Item = u64> + use<> {
-        let present = shard.clock.lock().generations[self.class as usize].number;
-        (present.saturating_sub(1)..=present).rev()
-    }
-
+impl IdempotencyKey {
     pub(super) fn write(&self, reply: &Bytes, shard: &ShardRuntime, writes: &mut Writes) {
-        let generation = shard.clock.lock().generations[self.class as usize].number;
-        if self.attempt == EarlierAttempts::Repeat {
-            shard.repeats_before.fetch_max(generation + 1, SeqCst);
-        }
+        let generation = shard.clock.lock().generation().number;
         let recorded = RecordedReply { fingerprint: self.fingerprint, reply: reply.clone() };
-        writes.put(Table::Requests, &self.class.key(generation, &self.key), recorded.to_record());
+        writes.put(Table::Requests, &request_key(generation, &self.key), recorded.to_record());
+    }
+
+    /// See [`Transaction::find_duplicate`](super::Transaction::find_duplicate).
+    pub(super) fn find_duplicate(
+        &self,
+        older_fingerprint: &dyn Fn(&ShardRuntime) -> Option<u64>,
+        shard: &ShardRuntime,
+    ) -> Result<Option<Bytes>, Failure> {
+        let Some(first) = self.find(shard)? else { return Ok(None) };
+        let is_same = first.fingerprint == self.fingerprint
+            || Some(first.fingerprint) == older_fingerprint(shard);
+        if is_same { Ok(Some(first.reply)) } else { Err(Failure::NotDelivered(Reason::KeyReused)) }
+    }
+
+    fn find(&self, shard: &ShardRuntime) -> Result<Option<RecordedReply>, Failure> {
+        if let Some(recent) = shard.recent_replies.lock().find(&self.key) {
+            return Ok(Some(recent));
+        }
+        let present = shard.clock.lock().generation().number;
+        let stored = shard.lease.state();
+        let read = |it| read_record(&stored, Table::Requests, &request_key(it, &self.key));
+        (present.saturating_sub(1)..=present).rev().find_map(|it| read(it).transpose()).transpose()
     }
 }
 
@@ -98,77 +93,32 @@ pub(crate) fn fingerprint(name: &str, body: &[u8]) -> u64 {
     xxh3_64_with_seed(content.as_ref().map_or(body, |it| it), xxh3_64(name.as_bytes()))
 }
 
-/// One writer's recorded replies that have been submitted, and may not show in the store yet.
+/// A shard's replies under idempotency keys that have been submitted, and may not show in the store.
 #[derive(Default)]
 pub(super) struct RecentReplies {
-    replies: BTreeMap<Bytes, RecordedReply>,
-    /// With the number of each one's submission.
-    order: VecDeque<(u64, Bytes)>,
+    /// By a hash of the key, which is seldom that of another. Each has its submission's number.
+    replies: BTreeMap<(u64, u64), (Vec<u8>, RecordedReply)>,
+    order: VecDeque<(u64, u64)>,
 }
 
 impl RecentReplies {
-    /// See [`Transaction::find_duplicate`](super::Transaction::find_duplicate).
-    pub(super) fn find_duplicate(
-        &mut self,
-        request: &RequestId,
-        older_fingerprint: &dyn Fn(&ShardRuntime) -> Option<u64>,
-        shard: &ShardRuntime,
-    ) -> Result<Option<Bytes>, Failure> {
-        let Some(first) = self.find(request, shard)? else { return Ok(None) };
-        let is_same = first.fingerprint == request.fingerprint
-            || Some(first.fingerprint) == older_fingerprint(shard);
-        if is_same { Ok(Some(first.reply)) } else { Err(Failure::NotDelivered(Reason::KeyReused)) }
+    fn find(&self, key: &[u8]) -> Option<RecordedReply> {
+        let hash = xxh3_64(key);
+        let mut alike = self.replies.range((hash, 0)..=(hash, u64::MAX));
+        alike.find(|(_, it)| it.0 == key).map(|(_, (_, recorded))| recorded.clone())
     }
 
-    fn find(
-        &mut self,
-        request: &RequestId,
-        shard: &ShardRuntime,
-    ) -> Result<Option<RecordedReply>, Failure> {
-        #[cfg(test)]
-        if crate::env::sabotage::is_off(crate::env::sabotage::Guard::Deduplication) {
-            return Ok(None);
-        }
-        let visible = shard.replies.visible();
-        while let Some((_, key)) = self.order.pop_front_if(|(number, _)| *number <= visible) {
-            self.replies.remove(&key);
-        }
-        if let Some(recorded) = self.replies.get(&request.key) {
-            return Ok(Some(recorded.clone()));
-        }
-        let repeats_before = shard.repeats_before.load(SeqCst);
-        request
-            .generations(shard)
-            .filter(|it| request.attempt != EarlierAttempts::First || *it < repeats_before)
-            .find_map(|it| {
-                let stored = shard.lease.state();
-                read_record(&stored, Table::Requests, &request.class.key(it, &request.key))
-                    .transpose()
-            })
-            .transpose()
+    pub(super) fn remember(&mut self, submission: u64, request: IdempotencyKey, reply: Bytes) {
+        let IdempotencyKey { key, fingerprint } = request;
+        let place = (xxh3_64(&key), submission);
+        self.order.push_back(place);
+        self.replies.insert(place, (key, RecordedReply { fingerprint, reply }));
     }
 
-    /// Whether the same node has had a later request to this owner recorded.
-    pub(super) fn is_overtaken(
-        &self,
-        internal: &RequestId,
-        shard: &ShardRuntime,
-    ) -> Result<bool, Failure> {
-        let from = Bytes::from(after(&internal.key));
-        let to = Bytes::from([&internal.key[..NUMBER_AT], &[u8::MAX; 9]].concat());
-        let generations = internal.generations(shard);
-        let stored = shard.lease.state();
-        for generation in generations {
-            let [from, to] = [&from, &to].map(|key| KeyClass::Internal.key(generation, key));
-            if !stored.range(Table::Requests, &from, &to, 0).map_err(unreadable)?.is_empty() {
-                return Ok(true);
-            }
+    /// The submissions up to `visible` show in the store.
+    pub(super) fn forget(&mut self, visible: u64) {
+        while let Some(place) = self.order.pop_front_if(|(_, submission)| *submission <= visible) {
+            self.replies.remove(&place);
         }
-        Ok(self.replies.range(from..to).next().is_some())
-    }
-
-    pub(super) fn remember(&mut self, submission: u64, request: RequestId, reply: Bytes) {
-        self.order.push_back((submission, request.key.clone()));
-        self.replies.insert(request.key, RecordedReply { fingerprint: request.fingerprint, reply });
     }
 }

@@ -1,14 +1,15 @@
 //! What all services of one shard share under one lease.
 
-use std::sync::{Arc, atomic::AtomicU64};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    OwnerId, Timeline, backlog::Backlog, millis, pressure::SLOWED_MAX, read_record,
-    records::ShardClock, replies::ReplyQueue, timers::Timers, work_queue::WorkQueue,
+    OwnerId, Timeline, backlog::Backlog, call_records::CallRecords, millis, pressure::SLOWED_MAX,
+    read_record, records::ShardClock, replies::ReplyQueue, request_keys::RecentReplies,
+    timers::Timers, work_queue::WorkQueue,
 };
 use crate::{
     actor::{Failure, Reason},
@@ -24,8 +25,9 @@ pub(crate) struct ShardRuntime {
     pub(crate) remotes: Remotes,
     pub(crate) releases: Releases,
     pub(super) replies: Arc<ReplyQueue>,
-    /// The repeats that were recorded under this lease are all in earlier generations than this.
-    pub(super) repeats_before: AtomicU64,
+    /// Locked before a submission that has a record, and until that is noted.
+    pub(super) call_records: Mutex<CallRecords>,
+    pub(super) recent_replies: Mutex<RecentReplies>,
     /// As last committed.
     pub(super) clock: Mutex<ShardClock>,
     /// A moment, and [`ShardClock::elapsed`] then.
@@ -54,13 +56,15 @@ impl ShardRuntime {
     ) -> Result<Arc<Self>, Failure> {
         let raft_thread = shards.raft_thread().ok_or(Failure::NotDelivered(Reason::Stopped))?;
         let clock: ShardClock = read_record(&lease.state(), Table::Clock, &[])?.unwrap_or_default();
+        let call_records = CallRecords::load(&lease.state())?;
         Ok(Arc::new(Self {
             clock_origin: Mutex::new((remotes.actors().env().now(), clock.elapsed)),
             replies: ReplyQueue::start(lease.clone(), &raft_thread),
             lease,
             remotes,
             releases: shards.releases().clone(),
-            repeats_before: AtomicU64::new(0),
+            call_records: Mutex::new(call_records),
+            recent_replies: Mutex::default(),
             clock: Mutex::new(clock),
             to_send: WorkQueue::new(),
             to_wake: WorkQueue::new(),

@@ -9,10 +9,11 @@ use super::{
     DeferredReply, Depth, DurableMessage, OwnerId, ReplyTo, RequestId, ShardRuntime, Timeline,
     Waiter, WriteStamp,
     backlog::Backlog,
+    call_records::CallKey,
     overlay::Overlay,
     read_record,
     records::{PairId, Stall, shard_key},
-    request_keys::RecentReplies,
+    request_keys::{IdempotencyKey, Key},
     service::encode_reply,
     unreadable,
 };
@@ -38,7 +39,8 @@ pub(crate) struct Transaction {
     /// One for each table that it has written.
     overlays: Vec<Overlay>,
     draft: Draft,
-    recent_replies: RecentReplies,
+    /// A hash of the one owner for which it writes, if there is just one.
+    owner: Option<u64>,
     /// The number of its last submission, on which every later reply rests.
     last_submission: u64,
 }
@@ -55,7 +57,9 @@ struct Draft {
     stalls: Vec<Stall>,
     /// By [`Timeline`], the earliest time that the scan of timers must learn of.
     earliest_timers: [Option<u64>; 2],
-    recorded_replies: Vec<(RequestId, Bytes)>,
+    /// A step answers one call.
+    call_record: Option<(CallKey, Bytes)>,
+    keyed_reply: Option<(IdempotencyKey, Bytes)>,
     deferred_replies: Vec<(DeferredReply, Bytes)>,
 }
 
@@ -102,8 +106,21 @@ impl Transaction {
             shard,
             overlays: Vec::new(),
             draft: Draft::default(),
-            recent_replies: RecentReplies::default(),
+            owner: None,
             last_submission: 0,
+        }
+    }
+
+    /// For the only writer of `owner`'s records.
+    pub(crate) fn of_owner(shard: Arc<ShardRuntime>, owner: &OwnerId) -> Self {
+        Self { owner: Some(owner.hash()), ..Self::new(shard) }
+    }
+
+    /// Resolves when the store shows all that this writer, and any before it, has submitted.
+    pub(crate) async fn settle(&self) -> Result<(), Failure> {
+        match self.owner.is_some_and(|owner| self.shard.replies.is_settled_for(owner)) {
+            true => Ok(()),
+            false => self.lease().settled().await,
         }
     }
 
@@ -176,18 +193,37 @@ impl Transaction {
         id: &RequestId,
         older_fingerprint: &dyn Fn(&ShardRuntime) -> Option<u64>,
     ) -> Result<Option<Bytes>, Failure> {
-        self.recent_replies.find_duplicate(id, older_fingerprint, &self.shard)
+        #[cfg(test)]
+        if crate::env::sabotage::is_off(crate::env::sabotage::Guard::Deduplication) {
+            return Ok(None);
+        }
+        let found = match id.0 {
+            Key::Idempotency(ref key) => key.find_duplicate(older_fingerprint, &self.shard),
+            Key::Internal(key) => {
+                let found = self.shard.call_records.lock().find(key)?;
+                found.map(|found| found.reply(key, self.lease())).transpose()
+            }
+        };
+        // Another writer may have submitted the record, which may not have committed yet.
+        if found != Ok(None) {
+            self.last_submission = self.shard.replies.next_submission() - 1;
+        }
+        found
     }
 
-    /// See [`RecentReplies::is_overtaken`].
-    pub(crate) fn is_overtaken(&self, internal: &RequestId) -> Result<bool, Failure> {
-        self.recent_replies.is_overtaken(internal, &self.shard)
+    /// Whether the same node has had a later request to the same owner recorded.
+    pub(crate) fn is_overtaken(&self, internal: &RequestId) -> bool {
+        matches!(internal.0, Key::Internal(key) if self.shard.call_records.lock().is_overtaken(key))
     }
 
     /// Later attempts of this request will be given `reply`.
     pub(crate) fn record_reply(&mut self, id: RequestId, reply: Bytes) {
         self.draft.bytes += 1 + reply.len();
-        self.draft.recorded_replies.push((id, reply));
+        let was_free = match id.0 {
+            Key::Internal(key) => self.draft.call_record.replace((key, reply)).is_none(),
+            Key::Idempotency(key) => self.draft.keyed_reply.replace((key, reply)).is_none(),
+        };
+        assert!(was_free, "a step has answered two calls");
     }
 
     /// The message is handled exactly once, after the earlier ones of `from` to the same target.
@@ -299,7 +335,27 @@ impl Transaction {
             let writes = std::mem::take(&mut self.draft.writes);
             // Held from before the proposal, so that nobody finds a message that is not counted.
             let backlog = self.draft.moves_messages().then(|| self.shard.backlog.lock());
-            let number = self.shard.replies.submit(|stamp| self.entry(writes, stamp), waiter)?;
+            let mut records =
+                self.draft.call_record.as_ref().map(|_| self.shard.call_records.lock());
+            let mut slot = None;
+            let entry = |stamp| {
+                let mut writes = self.entry(writes, stamp);
+                if let Some((records, (key, reply))) =
+                    records.as_ref().zip(self.draft.call_record.as_ref())
+                {
+                    if records.is_full() {
+                        return Err(Reason::MailboxFull);
+                    }
+                    slot = records.write(*key, reply, &mut writes);
+                }
+                Ok(writes)
+            };
+            let number = self.shard.replies.submit(self.owner, entry, waiter)?;
+            if let (Some(mut records), Some(slot)) = (records.take(), slot) {
+                let record = self.draft.call_record.take().expect("it has been written");
+                records.submitted(record, slot, number, self.shard.replies.visible());
+            }
+            drop(records);
             if let Some(mut backlog) = backlog {
                 let stamp = WriteStamp(self.lease().term().0, number, 0);
                 self.draft.count_messages(stamp, &mut backlog);
@@ -337,8 +393,8 @@ impl Transaction {
     /// Adds all changes to `writes`.
     fn entry(&self, mut writes: Writes, stamp: WriteStamp) -> Writes {
         self.overlays.iter().for_each(|overlay| overlay.write_changes(&mut writes));
-        for (id, reply) in &self.draft.recorded_replies {
-            id.write(reply, &self.shard, &mut writes);
+        if let Some((key, reply)) = &self.draft.keyed_reply {
+            key.write(reply, &self.shard, &mut writes);
         }
         for (n, Append { to, record }) in self.draft.appends.iter().enumerate() {
             let stamp = stamp.nth(n);
@@ -353,10 +409,12 @@ impl Transaction {
     }
 
     /// Tells the shard's background work of a draft that has just been submitted.
-    fn announce(&mut self, draft: Draft) {
+    fn announce(&self, draft: Draft) {
         let shard = &*self.shard;
-        for (id, reply) in draft.recorded_replies {
-            self.recent_replies.remember(self.last_submission, id, reply);
+        if let Some((key, reply)) = draft.keyed_reply {
+            let mut recent = shard.recent_replies.lock();
+            recent.forget(shard.replies.visible());
+            recent.remember(self.last_submission, key, reply);
         }
         for append in draft.appends {
             match append.to {

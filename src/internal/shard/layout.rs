@@ -10,11 +10,13 @@
 //! | Meta | `decision/`, number | a decision, which `architect` writes |
 //! | Meta | `r`, shard | [`Descriptor`] |
 //! | Meta | `p`, shard | [`Progress`] |
+//! | Meta | `h`, shard | [`HardState`] |
 //! | Meta | `e`, shard | [`TermStarts`] |
 //! | Meta | `t`, shard | [`Tombstone`] |
-//! | Log | shard, index | version, kind, term, length of context, context, data |
 //! | State | [`Slot`], table, key | the shard's data |
 //! | State | eight bytes 0xFF, `r`, shard | a spare copy of the [`Descriptor`] |
+//!
+//! An entry is its version, kind and term, the length of its context, that, and its data.
 
 use std::{collections::VecDeque, ops::Range};
 
@@ -92,7 +94,8 @@ impl Position {
     }
 }
 
-/// The part of a replica's record that changes with every entry.
+/// The part of a replica's record that changes with every entry. Like the data that it describes, it
+/// is not logged: after a crash it is as of the store's last checkpoint.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Progress {
     pub(super) term: u64,
@@ -109,6 +112,20 @@ impl Progress {
     pub(super) fn founding(term: u64) -> Self {
         let first = Position { index: 1, term };
         Self { term, vote: 0, commit: 1, applied: first, compacted: first }
+    }
+}
+
+/// What of its [`Progress`] a replica must not forget in a crash. It is logged, and overrides that.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct HardState {
+    pub(super) term: u64,
+    pub(super) vote: u64,
+    pub(super) commit: u64,
+}
+
+impl From<Progress> for HardState {
+    fn from(Progress { term, vote, commit, .. }: Progress) -> Self {
+        Self { term, vote, commit }
     }
 }
 
@@ -157,6 +174,7 @@ pub(super) trait ShardRecord: Record {
 
 impl Record for Descriptor {}
 impl Record for Progress {}
+impl Record for HardState {}
 impl Record for TermStarts {}
 impl Record for Tombstone {}
 
@@ -206,6 +224,17 @@ impl ShardRecord for TermStarts {
 
 impl ShardRecord for Progress {
     const TAG: u8 = b'p';
+
+    fn read(view: &dyn View, shard: ShardId) -> Result<Option<Self>, Error> {
+        let Some(progress) = read::<Self>(view, &Self::key(shard))? else { return Ok(None) };
+        let HardState { term, vote, commit } =
+            HardState::read(view, shard)?.unwrap_or(progress.into());
+        Ok(Some(Self { term, vote, commit: commit.max(progress.commit), ..progress }))
+    }
+}
+
+impl ShardRecord for HardState {
+    const TAG: u8 = b'h';
 }
 
 impl ShardRecord for Tombstone {
@@ -228,13 +257,6 @@ pub(super) fn write_synced(
     store.write(batch)
 }
 
-pub(super) fn log_key(shard: ShardId, index: u64) -> [u8; 10] {
-    let mut key = [0; 10];
-    key[..2].copy_from_slice(&shard.0.to_be_bytes());
-    key[2..].copy_from_slice(&index.to_be_bytes());
-    key
-}
-
 pub(super) fn write_entry(shard: ShardId, entry: &Entry, batch: &mut Batch) {
     let value: [&[u8]; _] = [
         &[LOG_VERSION, (entry.entry_type == EntryType::EntryConfChangeV2).into()],
@@ -243,21 +265,19 @@ pub(super) fn write_entry(shard: ShardId, entry: &Entry, batch: &mut Batch) {
         &entry.context,
         &entry.data,
     ];
-    batch.change(Space::Log, &[&log_key(shard, entry.index)], Some(&value));
+    batch.put_entry(shard, entry.index, &value);
 }
 
-/// The first entries among `indexes`, up to the one that passes `bytes_max`.
+/// See [`Store::entries`]. The log may have been recycled up to any entry that was released.
 pub(super) fn read_log(
-    view: &dyn View,
+    store: &dyn Store,
     shard: ShardId,
     indexes: Range<u64>,
     bytes_max: usize,
 ) -> Result<Vec<Entry>, Error> {
-    let [from, to] = [indexes.start, indexes.end].map(|index| log_key(shard, index));
-    let pairs = view.scan(Space::Log, &from, &to, bytes_max)?;
-    let entries = pairs.into_iter().zip(indexes).map(|((key, value), index)| {
-        let entry = (*key == log_key(shard, index)).then(|| read_entry(index, value)).flatten();
-        entry.ok_or_else(|| codec::Error::new(format!("entry {index} of shard {shard}")))
+    let entries = store.entries(shard, indexes, bytes_max)?.into_iter().map(|(index, bytes)| {
+        let unreadable = || codec::Error::new(format!("entry {index} of shard {shard}"));
+        read_entry(index, bytes).ok_or_else(unreadable)
     });
     Ok(entries.collect::<Result<_, _>>()?)
 }
@@ -291,6 +311,7 @@ mod tests {
         Samples::default()
             .record::<Descriptor>("descriptor")
             .record::<Progress>("progress")
+            .record::<HardState>("hard-state")
             .record::<TermStarts>("term-starts")
             .record::<Tombstone>("tombstone")
             .record::<StartRefusal>("bar")

@@ -48,6 +48,7 @@ pub(crate) enum Table {
     Expiring = 15,
     Stalls = 16,
     Parked = 17,
+    Calls = 18,
 }
 
 impl Table {
@@ -62,6 +63,10 @@ pub(crate) struct Writes(Vec<u8>);
 
 impl Writes {
     pub(crate) fn put(&mut self, table: Table, key: &[u8], value: Bytes) {
+        self.push(table, key, Some(&[&value]));
+    }
+
+    pub(crate) fn put_parts(&mut self, table: Table, key: &[u8], value: &[&[u8]]) {
         self.push(table, key, Some(value));
     }
 
@@ -69,21 +74,22 @@ impl Writes {
         self.push(table, key, None);
     }
 
-    fn push(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
+    fn push(&mut self, table: Table, key: &[u8], value: Option<&[&[u8]]>) {
         // Found here, it fails one caller; found in the log, it would stop every replica.
         assert!(key.len() < storage::KEY_BYTES_MAX / 2, "callers bound the keys that they write");
         let entry = &mut self.0;
-        let bytes = HEADERS_BYTES_MAX + key.len() + value.as_ref().map_or(0, Bytes::len);
+        let value_bytes = value.unwrap_or_default().iter().map(|part| part.len()).sum();
+        let bytes = HEADERS_BYTES_MAX + key.len() + value_bytes;
         entry.reserve(if entry.is_empty() { bytes + ROOM_BYTES } else { bytes });
-        let mut add = |header, parts: [&[u8]; 2]| {
+        let mut add = |header, parts: &[&[u8]]| {
             Encoder::from(&mut *entry).push(header).expect("writing to memory cannot fail");
-            parts.into_iter().for_each(|part| entry.extend_from_slice(part));
+            parts.iter().for_each(|part| entry.extend_from_slice(part));
         };
-        add(Header::Array(Some(2)), [&[], &[]]);
-        add(Header::Bytes(Some(1 + key.len())), [&[table as u8], key]);
+        add(Header::Array(Some(2)), &[]);
+        add(Header::Bytes(Some(1 + key.len())), &[&[table as u8], key]);
         match value {
-            Some(value) => add(Header::Bytes(Some(value.len())), [&value, &[]]),
-            None => add(Header::Simple(NULL), [&[], &[]]),
+            Some(value) => add(Header::Bytes(Some(value_bytes)), value),
+            None => add(Header::Simple(NULL), &[]),
         }
     }
 

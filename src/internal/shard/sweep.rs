@@ -25,7 +25,7 @@ async fn sweep(store: &dyn Store, slot: Slot) -> Result<(), storage::Error> {
     let mut batch = Batch::default();
     loop {
         // The first batch is empty, and only waits for earlier writes to show.
-        store.write(std::mem::take(&mut batch)).await?;
+        store.write(std::mem::take(&mut batch).unlogged()).await?;
         let pairs = store.view().scan(Space::State, &from, &slot.end(), STEP_BYTES)?;
         let Some((last, _)) = pairs.last() else { return Ok(()) };
         from = after(last);

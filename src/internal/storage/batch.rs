@@ -1,65 +1,62 @@
-//! Changes that are written together.
-
-use std::ops::Range;
+//! What is written together: changes of keys, and entries of the shards' logs.
 
 use bytes::Bytes;
 
-use super::Cause;
+use super::{Cause, changes::Changes, log::frame};
+use crate::ids::ShardId;
 
-/// Well below fjall's 65,535, which must also hold our prefix. A longer key fails its write.
+/// Well below the tables' 65,535, which must also hold our prefix. A longer key fails its write.
 pub(crate) const KEY_BYTES_MAX: usize = 32 * 1024;
 
 /// Separate sets of keys. The numbers are part of the stored format.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Space {
     Meta = 1,
+    /// Entries that are still needed when their segment is recycled, by [`entry_key`].
     Log = 2,
     State = 3,
 }
 
-/// Far above any message or snapshot chunk, and below the 4 GiB at which fjall panics.
+impl Space {
+    /// The space of a key that has its number in front, and the rest of the key.
+    pub(super) fn split(key: &[u8]) -> Option<(Self, &[u8])> {
+        let (&number, key) = key.split_first()?;
+        let spaces = [Self::Meta, Self::Log, Self::State];
+        Some((spaces.into_iter().find(|space| *space as u8 == number)?, key))
+    }
+}
+
+pub(crate) fn entry_key(shard: ShardId, index: u64) -> [u8; 10] {
+    let mut key = [0; 10];
+    key[..2].copy_from_slice(&shard.0.to_be_bytes());
+    key[2..].copy_from_slice(&index.to_be_bytes());
+    key
+}
+
+pub(super) fn parse_entry_key(key: &[u8]) -> Option<(ShardId, u64)> {
+    let (shard, index) = key.split_first_chunk()?;
+    Some((ShardId(u16::from_be_bytes(*shard)), u64::from_be_bytes(index.try_into().ok()?)))
+}
+
+/// Far above any message or snapshot chunk, and far below the 4 GiB that a frame can hold.
 const VALUE_BYTES_MAX: usize = 512 * 1024 * 1024;
 
 /// Room for a round under load, which would otherwise grow the buffers ten times.
 const FIRST_BYTES: usize = 8 * 1024;
 const FIRST_CHANGES: usize = 64;
 
-/// Puts and deletes that are written atomically. The last operation on a key wins.
+/// It is written atomically. The last change of a key wins.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Batch {
-    /// The space's number, the key and the value of one change after another. In one buffer, since
-    /// they are made on one thread and freed on another, which is the allocator's slowest case.
-    data: Vec<u8>,
-    spans: Vec<Span>,
+    pub(super) changes: Changes,
+    /// What is done to the shards' logs, as the records of a [`frame`].
+    pub(super) entries: Vec<u8>,
+    pub(super) releases: Vec<(ShardId, u64)>,
     sync: bool,
 }
 
-/// Where a change is in the data.
-#[derive(Debug, Clone, Copy)]
-struct Span {
-    space: Space,
-    deletes: bool,
-    start: usize,
-    value_start: usize,
-    end: usize,
-}
-
-impl Span {
-    fn prefixed_key(self) -> Range<usize> {
-        self.start..self.value_start
-    }
-
-    fn key(self) -> Range<usize> {
-        self.start + 1..self.value_start
-    }
-
-    fn value(self) -> Option<Range<usize>> {
-        (!self.deletes).then_some(self.value_start..self.end)
-    }
-}
-
 #[derive(Debug, Clone)]
-pub(crate) struct Change {
+pub(crate) struct OwnedChange {
     pub(crate) space: Space,
     pub(crate) key: Bytes,
     /// `None` deletes the key.
@@ -78,23 +75,37 @@ impl Batch {
     /// A put, or with `None` a delete, whose key and value are given in parts.
     #[inline]
     pub(crate) fn change(&mut self, space: Space, key: &[&[u8]], value: Option<&[&[u8]]>) {
-        if self.is_empty() {
-            self.data.reserve(FIRST_BYTES);
-            self.spans.reserve(FIRST_CHANGES);
+        if self.changes.is_empty() {
+            self.changes = Changes::with_room(FIRST_BYTES, FIRST_CHANGES);
         }
-        let start = self.data.len();
-        let data = &mut self.data;
-        data.push(space as u8);
-        key.iter().for_each(|part| data.extend_from_slice(part));
-        let value_start = data.len();
-        value.unwrap_or_default().iter().for_each(|part| data.extend_from_slice(part));
-        self.spans.push(Span {
-            space,
-            deletes: value.is_none(),
-            start,
-            value_start,
-            end: data.len(),
-        });
+        self.changes.push(space as u8, key, value);
+    }
+
+    /// Keeps the changes so far out of the log, because its writer can make them again. They last
+    /// only from the next checkpoint on; a crash before that loses them, and keeps later writes.
+    pub(crate) fn unlogged(mut self) -> Self {
+        self.changes.unlog();
+        self
+    }
+
+    /// Replaces whatever the shard's log holds from `index` on by one entry, given in parts.
+    #[inline]
+    pub(crate) fn put_entry(&mut self, shard: ShardId, index: u64, entry: &[&[u8]]) {
+        if self.entries.is_empty() {
+            self.entries.reserve(FIRST_BYTES);
+        }
+        frame::push_entry(&mut self.entries, shard, index, entry);
+    }
+
+    pub(crate) fn clear_entries(&mut self, shard: ShardId) {
+        frame::push_clear(&mut self.entries, shard);
+        self.releases.retain(|(released, _)| *released != shard);
+    }
+
+    /// The entries up to `index` are no longer needed, once all that was written up to this batch is
+    /// in a checkpoint. Until their room is reused, they can still be read.
+    pub(crate) fn release_entries(&mut self, shard: ShardId, index: u64) {
+        self.releases.push((shard, index));
     }
 
     /// The write resolves only once this batch, and all before it, would survive a loss of power.
@@ -108,34 +119,32 @@ impl Batch {
 
     /// Whether it changes nothing. It may still need a sync.
     pub(crate) fn is_empty(&self) -> bool {
-        self.spans.is_empty()
+        self.changes.is_empty() && self.entries.is_empty() && self.releases.is_empty()
     }
 
-    /// The size of all keys and values given.
+    /// About the size of all keys, values and entries.
     pub(crate) fn bytes(&self) -> usize {
-        self.data.len() - self.spans.len()
+        self.changes.bytes() + self.entries.len()
     }
 
-    pub(crate) fn append(&mut self, later: Self) {
+    pub(crate) fn append(&mut self, mut later: Self) {
         self.sync |= later.sync;
-        if self.is_empty() {
-            self.data = later.data;
-            self.spans = later.spans;
-            return;
+        self.changes.append(later.changes);
+        if !self.releases.is_empty() {
+            for shard in frame::cleared_shards(&later.entries) {
+                self.releases.retain(|(released, _)| *released != shard);
+            }
         }
-        let by = self.data.len();
-        self.data.extend_from_slice(&later.data);
-        self.spans.extend(later.spans.iter().map(|it| Span {
-            start: it.start + by,
-            value_start: it.value_start + by,
-            end: it.end + by,
-            ..*it
-        }));
+        self.releases.append(&mut later.releases);
+        match self.entries.is_empty() {
+            true => self.entries = later.entries,
+            false => self.entries.append(&mut later.entries),
+        }
     }
 
-    pub(crate) fn check(&self) -> Result<(), Cause> {
-        self.spans.iter().try_for_each(|span| {
-            match (span.key().len(), span.end - span.value_start) {
+    pub(super) fn check(&self) -> Result<(), Cause> {
+        self.changes.iter().try_for_each(|(key, value)| {
+            match (key.len() - 1, value.map_or(0, <[u8]>::len)) {
                 (bytes, _) if bytes > KEY_BYTES_MAX => {
                     Err(Cause::TooLarge { what: "key", bytes, max: KEY_BYTES_MAX })
                 }
@@ -148,37 +157,13 @@ impl Batch {
     }
 
     /// Each key once, in order.
-    pub(crate) fn into_last_changes(mut self) -> Vec<Change> {
-        self.keep_last();
-        let copy = |range| Bytes::copy_from_slice(&self.data[range]);
-        let change = |it: &Span| Change {
-            space: it.space,
-            key: copy(it.key()),
-            value: it.value().map(copy),
-        };
-        self.spans.iter().map(change).collect()
-    }
-
-    /// The same without a copy, and with the space's number in front of each key. fjall gives a
-    /// whole batch one sequence number, and promises nothing about which of two changes to a key
-    /// then counts.
-    pub(super) fn last_prefixed(
-        &mut self,
-    ) -> impl ExactSizeIterator<Item = (&[u8], Option<&[u8]>)> {
-        self.keep_last();
-        let data = &self.data;
-        self.spans.iter().map(|it| (&data[it.prefixed_key()], it.value().map(|at| &data[at])))
-    }
-
-    fn keep_last(&mut self) {
-        let key = |span: &Span| &self.data[span.prefixed_key()];
-        self.spans.sort_by(|a, b| key(a).cmp(key(b)));
-        self.spans.dedup_by(|later, kept| {
-            let is_same = key(later) == key(kept);
-            if is_same {
-                *kept = *later;
-            }
-            is_same
+    pub(crate) fn into_last_changes(self) -> Vec<OwnedChange> {
+        let sorted = self.changes.sorted();
+        let owned = sorted.iter().map(|(key, value)| {
+            let (space, key) = Space::split(key).expect("it was put into one");
+            let value = value.map(Bytes::copy_from_slice);
+            OwnedChange { space, key: Bytes::copy_from_slice(key), value }
         });
+        owned.collect()
     }
 }

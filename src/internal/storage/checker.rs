@@ -5,7 +5,6 @@
 //! what the disk has done.
 
 use std::{
-    fs::File,
     io,
     path::PathBuf,
     sync::{
@@ -20,22 +19,22 @@ use parking_lot::Mutex;
 
 use super::{
     FirstFailure,
-    engine::Tree,
+    durable::Shared,
     error::Cause,
-    folder::{FormatMarker, MARKER, STORE, damaged, missing_is_damage},
-    inspect::{check_catalogue, last_change},
-    journal::{self, Journals},
-    mark::{MarkFile, is_same_file},
-    table::{self, KEYSPACE},
+    folder::{FormatMarker, MARKER, TREE, damaged, missing_is_damage},
+    folder_disk::FolderDisk,
+    inspect::last_change,
+    log::segments::{self, Segment, Segments},
+    table_file::{self, TableFile},
 };
-use crate::collections::VecMap;
+use crate::{collections::VecMap, storage::SegmentNumber};
 
 const QUICK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Under 2 % of a slow cloud disk. A store of 35 GB is read in five hours.
 const BYTES_A_SECOND: f64 = 2.0 * 1024.0 * 1024.0;
 
-/// Keeps small tables and journals from being read without end.
+/// Keeps small tables and logs from being read without end.
 const PAUSE_BETWEEN_PASSES: Duration = Duration::from_secs(5);
 
 /// The check runs until this is dropped.
@@ -44,55 +43,47 @@ pub(super) struct CheckerThread {
     thread: Option<JoinHandle<()>>,
 }
 
-pub(super) struct CheckedStore {
-    pub(super) folder: PathBuf,
-    pub(super) marker: FormatMarker,
-    pub(super) mark: Arc<Mutex<MarkFile>>,
-    pub(super) tree: Tree,
-}
-
 struct Checker {
-    checked: CheckedStore,
+    disk: Arc<FolderDisk>,
+    marker: FormatMarker,
+    segments: Arc<Mutex<Segments>>,
     failure: Arc<FirstFailure>,
     stop: mpsc::Receiver<()>,
     next_quick_check: Instant,
-    /// When each table's file was last known to have changed. fjall never changes one.
+    /// When each table's file was last known to have changed. No table is ever written again.
     changes: VecMap<PathBuf, i128>,
-    journal: Option<NewestJournal>,
-    /// The journals have their own time, since a pass over the tables can take hours.
-    journals_due: Instant,
+    /// The log has its own time, since a pass over the tables can take hours.
+    segment_due: Instant,
+    /// The least number of the segment that is read next.
+    next_segment: SegmentNumber,
     /// Differs from start to start, so that a node which often restarts still reads every table.
     first_table: u64,
-}
-
-struct NewestJournal {
-    number: u64,
-    /// fjall never shrinks it.
-    bytes: u64,
-    file: File,
 }
 
 /// The store has closed or failed.
 struct Ended;
 
 pub(super) fn start(
-    checked: CheckedStore,
+    disk: Arc<FolderDisk>,
+    store: &Shared,
+    marker: FormatMarker,
     first_table: u64,
-    failure: Arc<FirstFailure>,
 ) -> io::Result<CheckerThread> {
     let (sender, stop) = mpsc::channel();
     let mut checker = Checker {
-        checked,
-        failure,
+        disk,
+        marker,
+        segments: store.segments.clone(),
+        failure: store.gate.failure.clone(),
         stop,
         next_quick_check: Instant::now() + QUICK_CHECK_INTERVAL,
         changes: VecMap::new(),
-        journal: None,
-        journals_due: Instant::now() + PAUSE_BETWEEN_PASSES,
+        segment_due: Instant::now() + PAUSE_BETWEEN_PASSES,
+        next_segment: 0,
         first_table,
     };
     // What later quick checks compare with. A failure shows again at the first of them.
-    let _ = checker.check_table_times().and_then(|()| checker.check_newest_journal());
+    let _ = checker.check_table_times();
     let thread = std::thread::Builder::new().name("greenroom-check".into());
     let thread = thread.spawn(move || while checker.pass().is_ok() {})?;
     Ok(CheckerThread { stop: Some(sender), thread: Some(thread) })
@@ -101,7 +92,7 @@ pub(super) fn start(
 impl Drop for CheckerThread {
     fn drop(&mut self) {
         self.stop = None;
-        // It holds fjall's files open.
+        // It holds tables open.
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
@@ -114,14 +105,13 @@ impl Checker {
     /// Reads every table once.
     fn pass(&mut self) -> Result<(), Ended> {
         self.rest(PAUSE_BETWEEN_PASSES)?;
-        self.read_slowly(|this| check_catalogue(&this.store()).map(|()| 0))?;
         let mut paths: Vec<_> = self.changes.keys().cloned().collect();
         let first = self.first_table.checked_rem(paths.len() as u64).unwrap_or(0);
         paths.rotate_left(first as usize);
         for path in paths {
             self.read_slowly(|this| {
                 // A compaction may have replaced it meanwhile.
-                let (tables, _guard) = this.checked.tree.tables();
+                let (tables, _guard) = this.table_files()?;
                 tables.iter().find(|table| table.path == path).map_or(Ok(0), |it| it.check())
             })?;
         }
@@ -155,7 +145,7 @@ impl Checker {
     }
 
     /// Fails the store if `check` fails twice. Damage stays, while the sight of a folder that is
-    /// being deleted, or of files that fjall is exchanging, does not.
+    /// being deleted, or of files that are being exchanged, does not.
     fn check_twice<T: Default>(
         &mut self,
         check: impl Fn(&mut Self) -> Result<T, Cause>,
@@ -172,24 +162,26 @@ impl Checker {
         }
     }
 
+    fn table_files(&self) -> Result<(Vec<TableFile>, impl Sized + use<>), Cause> {
+        self.disk.with(|open| Ok(open.tree.files()))
+    }
+
     fn quick_check(&mut self) -> Result<(), Cause> {
-        let CheckedStore { folder, marker, mark, tree } = &self.checked;
-        mark.lock().rewrite()?;
-        if FormatMarker::read(folder)? != *marker {
-            return Err(damaged(&folder.join(MARKER), "was replaced"));
+        self.disk.with(|open| open.mark.lock().rewrite())?;
+        if FormatMarker::read(&self.disk.path)? != self.marker {
+            return Err(damaged(&self.disk.path.join(MARKER), "was replaced"));
         }
-        tree.check_workers()?;
         self.check_manifest()?;
         self.check_table_times()?;
-        self.check_newest_journal()
+        self.check_log()
     }
 
     fn check_manifest(&self) -> Result<(), Cause> {
-        let keyspace = self.store().join(KEYSPACE);
-        let pointer = || std::fs::read(keyspace.join("current")).ok();
+        let tree = self.disk.path.join(TREE);
+        let pointer = || std::fs::read(tree.join("current")).ok();
         let before = pointer();
-        match table::listed_in(&keyspace) {
-            // fjall has written the next manifest, and deleted this one.
+        match table_file::listed_in(&tree) {
+            // The next manifest has been written, and this one deleted.
             Err(_) if pointer() != before => Ok(()),
             listed => listed.map(drop),
         }
@@ -199,7 +191,7 @@ impl Checker {
     fn check_table_times(&mut self) -> Result<(), Cause> {
         let mut changes = VecMap::new();
         let mut has_hashed = false;
-        let (tables, _guard) = self.checked.tree.tables();
+        let (tables, _guard) = self.table_files()?;
         for table in tables {
             let file = table.path.metadata().map_err(|it| missing_is_damage(&table.path, it))?;
             let mut known = self.changes.get(&table.path).copied().unwrap_or(last_change(&file));
@@ -214,41 +206,23 @@ impl Checker {
         Ok(())
     }
 
-    fn check_newest_journal(&mut self) -> Result<(), Cause> {
-        let (number, path) = journal::list(&self.store())?.pop().expect("there is at least one");
-        let file = File::open(&path).map_err(|error| missing_is_damage(&path, error))?;
-        let found = file.metadata()?;
-        let mut has_shrunk = false;
-        if let Some(known) = &self.journal {
-            // fjall would go on writing to the file that it has open.
-            if known.number == number && !is_same_file(&known.file.metadata()?, &found) {
-                return Err(damaged(&path, "was replaced"));
-            }
-            has_shrunk = (number, found.len()) < (known.number, known.bytes);
+    /// Looks at the file of every segment, and reads one if that is due.
+    fn check_log(&mut self) -> Result<(), Cause> {
+        let live = self.segments.lock().live.clone();
+        let unless_recycled = |segment: &Segment, checked: Result<(), Cause>| {
+            if self.segments.lock().is_live(segment.number) { checked } else { Ok(()) }
+        };
+        for segment in &live {
+            unless_recycled(segment, self.disk.check_segment_file(segment.number, segment.end))?;
         }
-        if has_shrunk || Instant::now() >= self.journals_due {
-            let pause = time_for(self.check_journals()?).max(PAUSE_BETWEEN_PASSES);
-            self.journals_due = Instant::now() + pause;
+        if Instant::now() >= self.segment_due {
+            let next = live.iter().find(|it| it.number >= self.next_segment).unwrap_or(&live[0]);
+            unless_recycled(next, segments::check(&*self.disk, self.marker.id, *next))?;
+            let is_last = live.back().is_some_and(|last| last.number == next.number);
+            let pause = if is_last { PAUSE_BETWEEN_PASSES } else { Duration::ZERO };
+            self.segment_due = Instant::now() + time_for(next.end as u64).max(pause);
+            self.next_segment = next.number + 1;
         }
-        self.journal = Some(NewestJournal { number, bytes: found.len(), file });
         Ok(())
-    }
-
-    /// Whether a start would find every commit. Returns the bytes that were read.
-    fn check_journals(&self) -> Result<u64, Cause> {
-        let tree = &self.checked.tree;
-        // Read first, so that the system has all commits up to it.
-        let Some(latest) = tree.stamp()? else { return Ok(0) };
-        let journals = Journals::read(&self.store())?;
-        let is_whole = journals.first.is_some_and(|first| tree.has_flushed_all_before(first))
-            && journals.last.is_some_and(|last| last.commits >= latest.commits);
-        match is_whole || tree.has_flushed(latest.sequence_min) {
-            true => Ok(journals.bytes()),
-            false => Err(damaged(&self.store(), "has a journal that lacks commits")),
-        }
-    }
-
-    fn store(&self) -> PathBuf {
-        self.checked.folder.join(STORE)
     }
 }

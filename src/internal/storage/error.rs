@@ -71,16 +71,24 @@ pub(crate) enum Cause {
 }
 
 impl Cause {
-    /// For an error from tables that fjall has opened, which it knows to have been whole.
-    pub(super) fn of_table(error: fjall::Error) -> Self {
+    /// For an error from tables that have been opened, and so are known to have been whole.
+    pub(super) fn of_table(error: lsm_tree::Error) -> Self {
         match error {
-            fjall::Error::Storage(fjall::LsmError::Io(error))
+            lsm_tree::Error::Io(error)
                 if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) =>
             {
                 Self::Damaged(format!("a table is missing or cut short: {error}"))
             }
             other => other.into(),
         }
+    }
+
+    pub(super) fn of_mixed_stores() -> Self {
+        Self::Damaged("it mixes the files of different stores".into())
+    }
+
+    pub(super) fn of_panic() -> Self {
+        Self::Io("a thread that writes it has panicked".into())
     }
 }
 
@@ -102,18 +110,14 @@ impl From<io::Error> for Cause {
     }
 }
 
-impl From<fjall::Error> for Cause {
-    fn from(error: fjall::Error) -> Self {
-        use fjall::{Error::*, LsmError};
+impl From<lsm_tree::Error> for Cause {
+    fn from(error: lsm_tree::Error) -> Self {
+        use lsm_tree::Error::*;
         match error {
-            Io(error) | Storage(LsmError::Io(error)) => error.into(),
-            Locked => Self::InUse,
-            Poisoned => Self::Io("fjall has given up after a failure that did not recur".into()),
-            Storage(LsmError::ChecksumMismatch { .. }) => {
-                Self::Damaged("a table fails its checksum".into())
-            }
+            Io(error) => error.into(),
+            ChecksumMismatch { .. } => Self::Damaged("a table fails its checksum".into()),
             // These are read before their checksum is.
-            Storage(LsmError::InvalidHeader(_) | LsmError::InvalidTag(_)) => {
+            InvalidHeader(_) | InvalidTag(_) => {
                 Self::Damaged("a table has a block with a bad header".into())
             }
             other => Self::Io(other.to_string()),
@@ -129,8 +133,7 @@ mod tests {
     fn no_failure_of_the_system_counts_as_damage() {
         for code in 1..134 {
             let error = || io::Error::from_raw_os_error(code);
-            let from_a_table = fjall::Error::Storage(fjall::LsmError::Io(error()));
-            for cause in [error().into(), fjall::Error::Io(error()).into(), from_a_table.into()] {
+            for cause in [error().into(), lsm_tree::Error::Io(error()).into()] {
                 assert!(!matches!(cause, Cause::Damaged(_)), "{}", error());
             }
         }

@@ -3,11 +3,12 @@
 //! ```text
 //! greenroom.format   the marker: format version and store id, as text
 //! greenroom.lock     locked while a node runs
-//! greenroom.mark     how much the store is known to hold
+//! greenroom.mark     how far the log is known to be durable
 //! greenroom.damaged  what a running node found, so that the next start sets the data aside
 //! greenroom.cluster  the cluster's id, which stays when the data is set aside
-//! store/             fjall's files
-//! damaged-1/         an earlier marker, mark and store, set aside
+//! log/               the log's segments
+//! tree/              the tables, and their manifest
+//! damaged-1/         an earlier marker, mark, log and tree, set aside
 //! ```
 
 use std::{
@@ -19,7 +20,7 @@ use std::{
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Error, error::Cause};
+use super::{Error, error::Cause, format_1::STORE};
 use crate::{actor::Backoff, collections::sort_by_key, ids::StoreId};
 
 /// Raised when an older release would misread anything in the folder.
@@ -28,7 +29,8 @@ pub(super) const FORMAT: u32 = 2;
 pub(super) const MARKER: &str = "greenroom.format";
 pub(super) const MARK: &str = "greenroom.mark";
 pub(super) const DAMAGE_REPORT: &str = "greenroom.damaged";
-pub(super) const STORE: &str = "store";
+pub(super) const LOG: &str = "log";
+pub(super) const TREE: &str = "tree";
 const MARKER_DRAFT: &str = "greenroom.format.new";
 pub(super) const LOCK: &str = "greenroom.lock";
 const SET_ASIDE: &str = "damaged-";
@@ -112,7 +114,7 @@ impl Folder {
         let aside = self.join(&format!("{SET_ASIDE}{number}"));
         fs::create_dir(&aside)?;
         fs::copy(self.join(MARKER), aside.join(MARKER))?;
-        for name in [STORE, MARK, DAMAGE_REPORT] {
+        for name in [STORE, TREE, LOG, MARK, DAMAGE_REPORT] {
             unless_missing(fs::rename(self.join(name), aside.join(name)))?;
         }
         sync_folder(&aside)?;
@@ -142,7 +144,8 @@ impl StoppedFolder {
     }
 
     fn try_open(path: &Path) -> Result<Option<Self>, Cause> {
-        if !path.join(MARKER).is_file() && !path.join(STORE).join("keyspaces").is_dir() {
+        let has_tree = || [path.join(TREE).join("tables"), path.join(STORE).join("keyspaces")];
+        if !path.join(MARKER).is_file() && !has_tree().iter().any(|it| it.is_dir()) {
             return Ok(None);
         }
         let lock = unless_missing(File::open(path.join(LOCK)).map(Some))?;
@@ -232,7 +235,7 @@ pub(super) fn record_damage(path: &Path, id: StoreId, finding: &str) -> io::Resu
 
 fn holds_data(path: &Path) -> io::Result<bool> {
     let has = |name| path.join(name).try_exists();
-    Ok(has(MARK)? || has(DAMAGE_REPORT)? || has(LOCK)? && has(STORE)?)
+    Ok(has(MARK)? || has(DAMAGE_REPORT)? || has(LOCK)? && (has(TREE)? || has(STORE)?))
 }
 
 fn refuse_foreign(path: &Path) -> Result<(), Cause> {
@@ -280,7 +283,17 @@ pub(super) fn unless_missing<T: Default>(result: io::Result<T>) -> io::Result<T>
     }
 }
 
+/// What this process may still write to the disk of `path`. Without an answer, no end of room.
+pub(super) fn free_bytes(path: &Path) -> u64 {
+    #[cfg(unix)]
+    if let Ok(disk) = rustix::fs::statvfs(path) {
+        return disk.f_bavail.saturating_mul(disk.f_frsize);
+    }
+    let _ = path;
+    u64::MAX
+}
+
 /// Makes the names in a folder durable. Windows has no such call, and needs none.
-fn sync_folder(path: &Path) -> io::Result<()> {
+pub(super) fn sync_folder(path: &Path) -> io::Result<()> {
     if cfg!(windows) { Ok(()) } else { File::open(path)?.sync_all() }
 }

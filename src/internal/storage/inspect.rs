@@ -1,28 +1,20 @@
-//! Checks fjall's files before fjall opens them, and changes none.
+//! Checks a tree's files before `lsm-tree` opens them, and changes none.
 //!
-//! fjall's own recovery cannot be left to judge. It verifies neither its manifests nor the sequence
-//! numbers in its journal; it deletes what a damaged manifest does not name; it cuts a journal at
-//! some damage, and refuses to open at a hole in the unsynced tail, which a loss of power leaves.
-//!
-//! It does verify every block of a table as it reads it, so tables need not be hashed here.
+//! Its own recovery cannot be left to judge: it does not verify its manifest, and deletes what a
+//! damaged one does not name. It does verify every block of a table as it reads it, so tables need
+//! not be hashed here.
 
 use std::{fs::Metadata, path::Path};
 
-use super::{
-    error::Cause,
-    folder::{damaged, read_expected},
-    journal::{self, Journals},
-    table::{self, CATALOGUE, KEYSPACE, TableFile},
-};
+use super::{error::Cause, table_file};
 
 /// Only a hash of the whole file tells a table from a sound one that was put in its place. Such a
 /// file has changed later than the others, so a start hashes this much of the latest: two tables.
 pub(super) const HASHED_BYTES: u64 = 32 * 1024 * 1024;
 
-pub(super) fn inspect(store: &Path, hashed_bytes: u64) -> Result<Journals, Cause> {
-    check_catalogue(store)?;
+pub(super) fn inspect(tree: &Path, hashed_bytes: u64) -> Result<(), Cause> {
     let mut tables = Vec::new();
-    for table in table::listed_in(&store.join(KEYSPACE))? {
+    for table in table_file::listed_in(tree)? {
         table.check_contents()?;
         tables.push((last_change(&table.path.metadata()?), table));
     }
@@ -31,19 +23,7 @@ pub(super) fn inspect(store: &Path, hashed_bytes: u64) -> Result<Journals, Cause
     while let Some((_, latest)) = tables.pop().filter(|_| hashed < hashed_bytes) {
         hashed += latest.check()?;
     }
-    Journals::read(store)
-}
-
-/// Checks the few small files in which fjall describes itself.
-pub(super) fn check_catalogue(store: &Path) -> Result<(), Cause> {
-    let version = store.join("version");
-    if read_expected(&version)? != journal::MAGIC {
-        return Err(damaged(&version, "is not as it was written"));
-    }
-    table::listed_in(&store.join(CATALOGUE))?
-        .iter()
-        .map(TableFile::check)
-        .try_for_each(|it| it.map(drop))
+    Ok(())
 }
 
 /// When a file was last written, or given its name. No program can set this time back.

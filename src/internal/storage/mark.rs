@@ -1,13 +1,13 @@
-//! The high-water mark: how many commits the store is known to hold, kept outside fjall.
+//! The high-water mark: how far the log is known to be durable, kept outside it.
 //!
-//! fjall takes some damage for the end of its journal, and opens with less. The mark tells that
-//! from a torn tail. It is written only after the sync that it describes, so it is never ahead.
-//! It is itself synced only at open and close, so after a loss of power it may lag by the system's
-//! write-back delay, and damage to those last commits would go unseen.
+//! Damage looks like the end of the log. The mark tells that from a torn tail. It is written only
+//! after the sync that it describes, so it is never ahead. It is itself synced only at open and
+//! close, so after a loss of power it may lag by the system's write-back delay, and damage to those
+//! last frames would go unseen.
 
 use std::{
     fs::{File, Metadata},
-    io::{self, ErrorKind, Seek, Write},
+    io::{self, ErrorKind},
     path::{Path, PathBuf},
 };
 
@@ -17,6 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{
     error::Cause,
     folder::{LOCK, MARK, read_expected},
+    folder_disk::write_at,
 };
 use crate::ids::{Generation, StoreId};
 
@@ -25,13 +26,14 @@ const FIELD_BYTES: usize = 24;
 const BYTES: usize = FIELD_BYTES + 8;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct CommitMark {
+pub(super) struct Mark {
     pub(super) id: StoreId,
     pub(super) generation: Generation,
-    pub(super) commits: u64,
+    /// The last frame that is durable. In format 1, the last commit.
+    pub(super) synced: u64,
 }
 
-impl CommitMark {
+impl Mark {
     pub(super) fn read(path: &Path) -> Result<Self, Cause> {
         let bytes = read_expected(path)?;
         let mut rest = &bytes[..];
@@ -39,7 +41,7 @@ impl CommitMark {
             .then(|| Self {
                 id: StoreId(rest.get_u64()),
                 generation: Generation(rest.get_u64()),
-                commits: rest.get_u64(),
+                synced: rest.get_u64(),
             })
             .filter(|mark| mark.bytes()[..] == bytes)
             .ok_or_else(|| Cause::Damaged(format!("{MARK} fails its checksum")))
@@ -48,7 +50,7 @@ impl CommitMark {
     fn bytes(self) -> [u8; BYTES] {
         let mut bytes = [0; BYTES];
         let mut rest = &mut bytes[..];
-        for number in [self.id.0, self.generation.0, self.commits] {
+        for number in [self.id.0, self.generation.0, self.synced] {
             rest.put_u64(number);
         }
         let checksum = xxh3_64(&bytes[..FIELD_BYTES]);
@@ -60,7 +62,7 @@ impl CommitMark {
 pub(super) struct MarkFile {
     path: PathBuf,
     file: File,
-    mark: CommitMark,
+    mark: Mark,
     /// The folder's lock file, which is open for as long as this is, and never written.
     lock_path: PathBuf,
     lock_file: Metadata,
@@ -68,7 +70,7 @@ pub(super) struct MarkFile {
 
 impl MarkFile {
     /// Makes `mark` durable.
-    pub(super) fn open(path: &Path, mark: CommitMark) -> Result<Self, Cause> {
+    pub(super) fn open(path: &Path, mark: Mark) -> Result<Self, Cause> {
         let file = File::options().write(true).create(true).truncate(false).open(path)?;
         let lock_path = path.with_file_name(LOCK);
         let lock_file = lock_path.metadata()?;
@@ -78,13 +80,9 @@ impl MarkFile {
         Ok(this)
     }
 
-    pub(super) fn commits(&self) -> u64 {
-        self.mark.commits
-    }
-
-    /// Call only once that many commits are durable.
-    pub(super) fn raise(&mut self, commits: u64) -> Result<(), Cause> {
-        self.mark.commits = commits;
+    /// Call only once the frames up to this one are durable.
+    pub(super) fn raise(&mut self, frame: u64) -> Result<(), Cause> {
+        self.mark.synced = frame;
         // Once a file's times have been read, Linux records those of its next write exactly, which
         // adds 40 µs to a sync. So the lock file tells whether the folder is still in its place.
         match self.lock_path.metadata().is_ok_and(|found| is_same_file(&found, &self.lock_file)) {
@@ -117,8 +115,7 @@ impl MarkFile {
     }
 
     fn write(&mut self) -> Result<(), Cause> {
-        self.file.rewind()?;
-        Ok(self.file.write_all(&self.mark.bytes())?)
+        Ok(write_at(&self.file, 0, &self.mark.bytes())?)
     }
 
     pub(super) fn sync(&self) -> io::Result<()> {

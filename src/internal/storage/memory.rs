@@ -1,6 +1,6 @@
 //! The store of a client, which has no data folder. It holds a few small records.
 
-use std::{future::ready, sync::Arc};
+use std::{future::ready, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::{Batch, Error, FirstFailure, Space, Store, View, page};
 use crate::{
     collections::VecMap,
-    ids::{Generation, StoreId},
+    ids::{Generation, ShardId, StoreId},
 };
 
 /// A write copies the map only while a view of it lives.
@@ -44,6 +44,11 @@ impl Store for MemoryStore {
 
     fn view(&self) -> Arc<dyn View> {
         self.pairs.lock().clone()
+    }
+
+    /// A client has no replica.
+    fn entries(&self, _: ShardId, _: Range<u64>, _: usize) -> Result<Vec<(u64, Bytes)>, Error> {
+        Ok(Vec::new())
     }
 
     fn failure(&self) -> &FirstFailure {

@@ -1,53 +1,50 @@
 //! From a folder to a store: made anew, recovered, or made in place of a damaged one.
 
-use std::{
-    fs::{self, File},
-    io::{self, Seek, SeekFrom},
-    path::Path,
-    sync::Arc,
-};
+use std::{fs, path::Path, sync::Arc};
 
 use super::{
-    Batch, Error, FirstFailure, Store,
-    engine::Engine,
+    Disk, DurableStore, Error, FirstFailure, Identity, Store, checker,
     error::Cause,
-    folder::{FORMAT, Folder, FormatMarker, MARK, STORE, unless_missing},
+    folder::{FORMAT, Folder, FormatMarker, LOG, MARK, TREE, record_damage, unless_missing},
+    folder_disk::{FolderDisk, SEGMENT_BYTES},
+    format, format_1,
     inspect::{HASHED_BYTES, inspect},
-    mark::{CommitMark, MarkFile},
-    next_generation, writer,
+    mark::{Mark, MarkFile},
+    next_generation,
+    tree::Tree,
 };
 use crate::{
     env::Env,
     ids::{Generation, StoreId},
 };
 
-/// Within the store, what was cut from the journal, until the store is known to be whole without it.
-const TORN_TAIL: &str = "torn-tail";
-
-/// Opens the store in `folder`, and makes either if need be. Blocks while it checks the journals
-/// and the ends of the tables; the rest is checked as it is read, and in the background.
+/// Opens the store in `folder`, and makes either if need be. Blocks while it checks the log and the
+/// ends of the tables; the rest is checked as it is read, and in the background.
 pub(crate) fn open(env: &dyn Env, folder: &Path) -> Result<Arc<dyn Store>, Error> {
-    try_open(env, folder).map_err(|cause| Error::new(folder, cause))
+    Ok(Arc::new(open_with_segments_of(SEGMENT_BYTES, env, folder)?))
 }
 
-fn try_open(env: &dyn Env, name: &Path) -> Result<Arc<dyn Store>, Cause> {
-    // fjall panics without one, even if the folder's path is absolute.
-    std::env::current_dir().map_err(|error| {
-        Cause::Io(format!("the process has no working directory ({error}); change to another"))
-    })?;
-    let folder = Folder::claim(name)?;
-    let mark = CommitMark::read(&folder.join(MARK));
+pub(super) fn open_with_segments_of(
+    segment_bytes: usize,
+    env: &dyn Env,
+    name: &Path,
+) -> Result<DurableStore, Error> {
+    try_open(segment_bytes, env, name).map_err(|cause| Error::new(name, cause))
+}
+
+fn try_open(segment_bytes: usize, env: &dyn Env, name: &Path) -> Result<DurableStore, Cause> {
+    let folder = Arc::new(Folder::claim(name)?);
+    let mark = Mark::read(&folder.join(MARK));
     let previous = mark.as_ref().map_or(Generation(0), |mark| mark.generation);
     let generation = next_generation(previous, env);
-    let failure = FirstFailure::new(name);
-    let opening = Opening { env, folder: &folder, failure: &failure, generation };
+    let opening = Opening { env, name, folder: &folder, generation, segment_bytes };
 
     let opened = folder.marker().and_then(|marker| match marker {
         Some(marker) if marker.ready => opening.recover(marker, mark?),
         Some(unfinished) => opening.create(unfinished.replaces_lost_data),
         None => opening.create(false),
     });
-    let (marker, engine, mark) = match opened {
+    match opened {
         Err(Cause::Damaged(damage)) => {
             let aside = folder.set_aside()?;
             tracing::error!(
@@ -55,104 +52,78 @@ fn try_open(env: &dyn Env, name: &Path) -> Result<Arc<dyn Store>, Cause> {
                 set_aside_in = ?aside,
                 "the data folder is damaged: {damage}; its data is set aside, and the node starts empty"
             );
-            opening.create(true)?
+            opening.create(true)
         }
-        opened => opened?,
-    };
-    Ok(writer::start(folder, marker, generation, engine, mark, failure)?)
+        opened => opened,
+    }
 }
 
 struct Opening<'a> {
     env: &'a dyn Env,
-    folder: &'a Folder,
-    failure: &'a Arc<FirstFailure>,
+    name: &'a Path,
+    folder: &'a Arc<Folder>,
     generation: Generation,
+    segment_bytes: usize,
 }
 
 impl Opening<'_> {
-    fn create(&self, replaces_lost_data: bool) -> Result<(FormatMarker, Engine, MarkFile), Cause> {
-        let mut marker = FormatMarker {
-            format: FORMAT,
-            id: StoreId(self.env.random()),
-            replaces_lost_data,
-            ready: false,
-        };
+    fn create(&self, replaces_lost_data: bool) -> Result<DurableStore, Cause> {
+        let id = StoreId(self.env.random());
+        let marker = FormatMarker { format: FORMAT, id, replaces_lost_data, ready: false };
         self.folder.write_marker(marker)?;
-        let store = self.folder.join(STORE);
-        unless_missing(fs::remove_dir_all(&store))?;
+        for name in [TREE, LOG, format_1::STORE] {
+            unless_missing(fs::remove_dir_all(self.folder.join(name)))?;
+        }
         unless_missing(fs::remove_file(self.folder.join(MARK)))?;
+        fs::create_dir(self.folder.join(LOG))?;
 
-        let mut engine = Engine::open(&store, marker.id, self.failure.clone())?;
-        // The first stamp ties fjall's files to this store's id.
-        engine.commit(Batch::default())?;
-        let mark = self.mark(&engine)?;
-        marker.ready = true;
+        let failure = FirstFailure::new(self.name);
+        let disk = self.disk(Mark { id, generation: self.generation, synced: 0 }, &failure)?;
+        format(&*disk, id)?;
+        let marker = FormatMarker { ready: true, ..marker };
         self.folder.write_marker(marker)?;
-        Ok((marker, engine, mark))
+        self.start(disk, marker, 0, failure)
     }
 
-    fn recover(
+    fn recover(&self, marker: FormatMarker, mark: Mark) -> Result<DurableStore, Cause> {
+        if mark.id != marker.id {
+            return Err(Cause::of_mixed_stores());
+        }
+        let marker = format_1::migrate(self.folder, marker, mark)?;
+        inspect(&self.folder.join(TREE), HASHED_BYTES)?;
+        let failure = FirstFailure::new(self.name);
+        let disk = self.disk(Mark { generation: self.generation, ..mark }, &failure)?;
+        self.start(disk, marker, mark.synced, failure)
+    }
+
+    fn disk(&self, mark: Mark, failure: &Arc<FirstFailure>) -> Result<Arc<FolderDisk>, Cause> {
+        let tree = Tree::open(&self.folder.join(TREE))?;
+        let mark = MarkFile::open(&self.folder.join(MARK), mark)?;
+        FolderDisk::new(self.folder.clone(), tree, mark, self.segment_bytes, failure.clone())
+            .map(Arc::new)
+    }
+
+    fn start(
         &self,
+        disk: Arc<FolderDisk>,
         marker: FormatMarker,
-        mark: CommitMark,
-    ) -> Result<(FormatMarker, Engine, MarkFile), Cause> {
-        let store = self.folder.join(STORE);
-        let check = |id, commits| {
-            if id != marker.id || mark.id != marker.id {
-                Err(Cause::Damaged("it mixes the files of different stores".into()))
-            } else if commits < mark.commits {
-                let synced = mark.commits;
-                Err(Cause::Damaged(format!("{commits} of {synced} synced commits are readable")))
-            } else {
-                Ok(())
+        synced: u64,
+        failure: Arc<FirstFailure>,
+    ) -> Result<DurableStore, Cause> {
+        let FormatMarker { id, replaces_lost_data, .. } = marker;
+        let path = disk.path.clone();
+        // A start reads too little to be sure of finding the same damage.
+        failure.record_with(move |cause| {
+            if let Cause::Damaged(finding) = cause
+                && let Err(error) = record_damage(&path, id, finding)
+            {
+                tracing::error!(%error, "cannot record that the data folder is damaged");
             }
-        };
-
-        let journals = inspect(&store, HASHED_BYTES)?;
-        if let Some(last) = journals.last {
-            check(last.id, last.commits)?;
-        }
-        if let Some((journal, end)) = journals.torn_tail()? {
-            // With no whole commit before it, only the tables can show that the tail is unsynced.
-            let keep = journals.last.is_none().then(|| store.join(TORN_TAIL));
-            cut(journal, end, keep.as_deref())?;
-        }
-        // fjall insists on this empty file, which some backup programs leave out.
-        File::options().create(true).append(true).open(store.join("lock"))?;
-        let engine = Engine::open(&store, marker.id, self.failure.clone())?;
-        check(engine.stamp().id, engine.stamp().commits)?;
-        if journals.first.is_some_and(|first| !engine.tree().has_flushed_all_before(first)) {
-            return Err(Cause::Damaged("commits are missing between tables and journal".into()));
-        }
-        unless_missing(fs::remove_file(store.join(TORN_TAIL)))?;
-        let mark = self.mark(&engine)?;
-        // Records carry their own versions, so this one atomic step is the whole upgrade. It comes
-        // before any write that an earlier release would misread.
-        let upgraded = FormatMarker { format: FORMAT, ..marker };
-        if upgraded != marker {
-            self.folder.write_marker(upgraded)?;
-        }
-        Ok((upgraded, engine, mark))
+        });
+        let identity = Identity { id, generation: self.generation, replaces_lost_data };
+        let store = DurableStore::start(disk.clone() as Arc<dyn Disk>, identity, synced, failure)?;
+        let checker = checker::start(disk.clone(), &store.shared, marker, self.generation.0)?;
+        *disk.checker.lock() = Some(checker);
+        Ok(store)
     }
-
-    /// What a killed process left unsynced is about to be read as fact, so it is synced first.
-    fn mark(&self, engine: &Engine) -> Result<MarkFile, Cause> {
-        engine.sync()?;
-        let stamp = engine.stamp();
-        let mark = CommitMark { id: stamp.id, generation: self.generation, commits: stamp.commits };
-        MarkFile::open(&self.folder.join(MARK), mark)
-    }
-}
-
-/// Cuts the journal at `end`, and moves the rest to `keep` if that is given.
-fn cut(journal: &Path, end: u64, keep: Option<&Path>) -> io::Result<()> {
-    let mut journal = File::options().read(true).write(true).open(journal)?;
-    if let Some(keep) = keep {
-        let mut tail = File::create(keep)?;
-        journal.seek(SeekFrom::Start(end))?;
-        io::copy(&mut journal, &mut tail)?;
-        tail.sync_all()?;
-    }
-    journal.set_len(end)?;
-    journal.sync_all()
 }

@@ -1,6 +1,6 @@
 //! What every store does, be it on a disk, in memory or simulated.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{ops::Range, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -8,20 +8,29 @@ use futures_util::future::BoxFuture;
 use super::{Batch, Error, FirstFailure, Space};
 use crate::{
     env::Env,
-    ids::{ClusterId, Generation, StoreId},
+    ids::{ClusterId, Generation, ShardId, StoreId},
 };
 
 pub(crate) trait Store: Send + Sync + 'static {
     /// Writes all of `batch` or none of it, and never blocks the caller's thread.
     ///
     /// Batches are written, and survive a crash, in the order of these calls, whether or not the
-    /// future is polled. A synced batch, even an empty one, makes all earlier ones durable. Views
-    /// taken after the future resolves see the batch. A failed batch may still have been written,
-    /// and every write after it fails.
+    /// future is polled. A synced batch, even an empty one, makes all earlier ones durable, but for
+    /// their [unlogged](Batch::unlogged) changes. Views taken after the future resolves see the
+    /// batch. A failed batch may still have been written, and every write after it fails.
     fn write(&self, batch: Batch) -> BoxFuture<'static, Result<(), Error>>;
 
     /// The store as it is now. Cheap to take, but while it lives, old values cannot be dropped.
     fn view(&self) -> Arc<dyn View>;
+
+    /// The first of the shard's entries among `indexes`, each with its index: at most up to the one
+    /// that passes `bytes_max`, and none only if there is none. It may wait for the disk.
+    fn entries(
+        &self,
+        shard: ShardId,
+        indexes: Range<u64>,
+        bytes_max: usize,
+    ) -> Result<Vec<(u64, Bytes)>, Error>;
 
     /// Set once a read or a write has failed, or the background check has found damage.
     fn failure(&self) -> &FirstFailure;

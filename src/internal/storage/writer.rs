@@ -1,29 +1,19 @@
-//! The store of a data folder: a queue, and the one thread that folds it into commits.
+//! The queue of writes, and the one task that folds them into frames of the log.
 
-use std::{
-    collections::VecDeque,
-    io,
-    panic::{AssertUnwindSafe, catch_unwind},
-    path::PathBuf,
-    sync::Arc,
-};
+use std::{collections::VecDeque, sync::Arc};
 
-use futures_util::{FutureExt, future::BoxFuture};
-use parking_lot::{Condvar, Mutex};
-use tokio::sync::{oneshot, watch};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
 
 use super::{
-    Batch, Error, FirstFailure, Store, View,
-    checker::{self, CheckedStore, CheckerThread},
-    cluster_file,
-    engine::Engine,
-    error::Cause,
-    folder::{Folder, FormatMarker, record_damage},
-    mark::MarkFile,
+    Batch, Cause,
+    changes::Changes,
+    checkpoint::{self, Freeze},
+    durable::Shared,
+    log::Log,
 };
-use crate::ids::{ClusterId, Generation, StoreId};
 
-/// Beyond this, a larger commit saves no time on syncs, and only delays its first batch.
+/// Beyond this, a larger frame saves no time on syncs, and only delays its first batch.
 const FOLD_BYTES_MAX: usize = 4 * 1024 * 1024;
 
 /// Writers pace themselves by their futures. If they do not, failing beats exhausting memory.
@@ -34,125 +24,33 @@ const BATCH_OVERHEAD_BYTES: usize = 10 * 1024;
 
 type WriteReply = oneshot::Sender<Result<(), Cause>>;
 
-struct FolderStore {
-    shared: Arc<Shared>,
-    marker: FormatMarker,
-    generation: Generation,
-    cluster_file: PathBuf,
-    /// Nothing is ever sent: the thread drops the sender last.
-    ended: watch::Receiver<()>,
-}
-
-struct Shared {
-    failure: Arc<FirstFailure>,
-    queue: Mutex<Queue>,
-    queue_changed: Condvar,
-    view: Mutex<Arc<dyn View>>,
+#[derive(Default)]
+pub(super) struct Queue {
+    state: Mutex<QueueState>,
+    pub(super) changed: Notify,
 }
 
 #[derive(Default)]
-struct Queue {
+struct QueueState {
     waiting: VecDeque<(Batch, WriteReply)>,
     bytes: usize,
+    freeze: Option<Freeze>,
     /// Why no more batches are taken. Those before it are still written.
     refusal: Option<Cause>,
-    closing: bool,
+    is_closing: bool,
+    /// The writer has ended, so no freeze would be answered.
+    has_ended: bool,
 }
 
-pub(super) fn start(
-    folder: Folder,
-    marker: FormatMarker,
-    generation: Generation,
-    engine: Engine,
-    mark: MarkFile,
-    failure: Arc<FirstFailure>,
-) -> io::Result<Arc<dyn Store>> {
-    let path = folder.path().to_owned();
-    // A start reads too little to be sure of finding the same damage.
-    failure.record_with(move |cause| {
-        if let Cause::Damaged(finding) = cause
-            && let Err(error) = record_damage(&path, marker.id, finding)
-        {
-            tracing::error!(%error, "cannot record that the data folder is damaged");
-        }
-    });
-    let mark = Arc::new(Mutex::new(mark));
-    let tree = engine.tree().clone();
-    let checked = CheckedStore { folder: folder.path().into(), marker, mark: mark.clone(), tree };
-    let checker = Some(checker::start(checked, generation.0, failure.clone())?);
-    let view = Mutex::new(engine.view());
-    let shared =
-        Arc::new(Shared { failure, queue: Mutex::default(), queue_changed: Condvar::new(), view });
-    let cluster_file = folder.join(cluster_file::NAME);
-    let (end, ended) = watch::channel(());
-    let mut writer = Writer { shared: shared.clone(), checker, engine, mark, _folder: folder };
-    std::thread::Builder::new().name("greenroom-store".into()).spawn(move || {
-        let _end = end;
-        // Caught before fjall is dropped, whose destructor panics too on a poisoned lock. During
-        // the unwinding, that would abort the host's process.
-        if catch_unwind(AssertUnwindSafe(|| writer.run())).is_err() {
-            writer.shared.fail(panicked());
-        }
-        // Whoever was deleting the folder may have deleted the first record too.
-        writer.shared.failure.record();
-        drop(writer);
-    })?;
-    Ok(Arc::new(FolderStore { shared, marker, generation, cluster_file, ended }))
+enum Work {
+    Write(Batch, Vec<WriteReply>, Option<Freeze>),
+    End,
 }
 
-impl Store for FolderStore {
-    fn write(&self, batch: Batch) -> BoxFuture<'static, Result<(), Error>> {
-        let queued = self.shared.enqueue(batch);
-        let failure = self.shared.failure.clone();
-        let written = async { queued?.await.unwrap_or_else(|_| Err(panicked())) };
-        written.map(move |result| result.map_err(|cause| failure.error(cause))).boxed()
-    }
-
-    fn view(&self) -> Arc<dyn View> {
-        self.shared.view.lock().clone()
-    }
-
-    fn failure(&self) -> &FirstFailure {
-        &self.shared.failure
-    }
-
-    fn id(&self) -> StoreId {
-        self.marker.id
-    }
-
-    fn generation(&self) -> Generation {
-        self.generation
-    }
-
-    fn replaces_lost_data(&self) -> bool {
-        self.marker.replaces_lost_data
-    }
-
-    fn remember_cluster(&self, cluster: ClusterId) {
-        cluster_file::write(&self.cluster_file, cluster);
-    }
-
-    fn remembered_cluster(&self) -> Option<ClusterId> {
-        cluster_file::read(&self.cluster_file)
-    }
-
-    fn close(&self) -> BoxFuture<'static, ()> {
-        self.shared.begin_closing();
-        let mut ended = self.ended.clone();
-        async move { drop(ended.changed().await) }.boxed()
-    }
-}
-
-impl Drop for FolderStore {
-    fn drop(&mut self) {
-        self.shared.begin_closing();
-    }
-}
-
-impl Shared {
-    fn enqueue(&self, batch: Batch) -> Result<oneshot::Receiver<Result<(), Cause>>, Cause> {
+impl Queue {
+    pub(super) fn push(&self, batch: Batch) -> Result<oneshot::Receiver<Result<(), Cause>>, Cause> {
         let mut refusal = batch.check().err();
-        let mut queue = self.queue.lock();
+        let mut queue = self.state.lock();
         if queue.bytes > QUEUED_BYTES_MAX {
             refusal = Some(Cause::Behind(queue.bytes));
         }
@@ -163,101 +61,146 @@ impl Shared {
         queue.bytes += batch.bytes() + BATCH_OVERHEAD_BYTES;
         queue.waiting.push_back((batch, reply));
         drop(queue);
-        self.queue_changed.notify_one();
+        self.changed.notify_one();
         Ok(written)
     }
 
-    /// Waits for batches and folds them into one. `None` once the store is closing and none is left.
-    fn next_commit(&self) -> Option<(Batch, Vec<WriteReply>)> {
-        let mut queue = self.queue.lock();
-        self.queue_changed
-            .wait_while(&mut queue, |queue| queue.waiting.is_empty() && !queue.closing);
-        let mut folded = Batch::default();
-        let mut replies = Vec::new();
-        while folded.bytes() < FOLD_BYTES_MAX
-            && let Some((batch, reply)) = queue.waiting.pop_front()
-        {
-            queue.bytes -= batch.bytes() + BATCH_OVERHEAD_BYTES;
-            folded.append(batch);
-            replies.push(reply);
-        }
-        (!replies.is_empty()).then_some((folded, replies))
+    /// It does not wait for the batches, which may be waiting for its checkpoint.
+    pub(super) fn push_freeze(&self, freeze: Freeze) {
+        let mut queue = self.state.lock();
+        queue.freeze = (!queue.has_ended).then_some(freeze);
+        self.changed.notify_one();
     }
 
-    fn begin_closing(&self) {
-        let mut queue = self.queue.lock();
-        queue.closing = true;
+    pub(super) fn close(&self) {
+        let mut queue = self.state.lock();
+        queue.is_closing = true;
         queue.refusal.get_or_insert(Cause::Closed);
-        self.queue_changed.notify_one();
+        self.changed.notify_one();
     }
 
     /// Fails all that wait, and all to come.
-    fn fail(&self, cause: Cause) {
-        let cause = self.failure.set(cause);
-        let mut queue = self.queue.lock();
+    pub(super) fn fail(&self, cause: Cause) {
+        let mut queue = self.state.lock();
         queue.refusal = Some(cause.clone());
         let waiting = std::mem::take(&mut queue.waiting);
         drop(queue);
         for (_, reply) in waiting {
             let _ = reply.send(Err(cause.clone()));
         }
+        self.changed.notify_one();
+    }
+
+    fn next_work(&self, has_room: bool) -> Option<Work> {
+        let mut queue = self.state.lock();
+        if queue.waiting.is_empty() && queue.is_closing {
+            return Some(Work::End);
+        }
+        let mut folded = Batch::default();
+        let mut replies = Vec::new();
+        while has_room
+            && folded.bytes() < FOLD_BYTES_MAX
+            && let Some((batch, reply)) = queue.waiting.pop_front()
+        {
+            queue.bytes -= batch.bytes() + BATCH_OVERHEAD_BYTES;
+            folded.append(batch);
+            replies.push(reply);
+        }
+        let freeze = queue.freeze.take();
+        (!replies.is_empty() || freeze.is_some()).then_some(Work::Write(folded, replies, freeze))
     }
 }
 
-fn panicked() -> Cause {
-    Cause::Io("the thread that writes it has panicked".into())
-}
-
-/// The fields drop in this order, so the folder is released last.
 struct Writer {
     shared: Arc<Shared>,
-    checker: Option<CheckerThread>,
-    engine: Engine,
-    mark: Arc<Mutex<MarkFile>>,
-    _folder: Folder,
+    log: Log,
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        let mut queue = self.shared.queue.state.lock();
+        queue.has_ended = true;
+        queue.freeze = None;
+    }
+}
+
+/// Runs until the store is closed, also if that has failed: its folder stays locked so long.
+pub(super) async fn run(shared: Arc<Shared>, log: Log) -> Result<(), Cause> {
+    let mut writer = Writer { shared: shared.clone(), log };
+    let failure = &shared.gate.failure;
+    let mut pressure = checkpoint::pressure(&shared);
+    loop {
+        match shared.queue.next_work(pressure != checkpoint::Pressure::Full) {
+            None => shared.queue.changed.notified().await,
+            Some(Work::Write(batch, replies, freeze)) => {
+                if let Err(cause) = writer.write(batch, freeze).await {
+                    shared.fail(cause);
+                }
+                // A reader or the background check may have failed meanwhile.
+                let result = failure.check();
+                replies.into_iter().for_each(|reply| drop(reply.send(result.clone())));
+                if shared.contents.lock().overlay.merge_recent() {
+                    shared.wake_checkpoints.notify_one();
+                }
+            }
+            // After a failed sync a later one can succeed without the data, and the mark would lie.
+            Some(Work::End) if failure.is_set() => return Ok(()),
+            Some(Work::End) => {
+                writer.delay(true).await?;
+                let synced = writer.log.sync();
+                return synced.inspect_err(|it| tracing::error!("{}", failure.error(it.clone())));
+            }
+        }
+        pressure = checkpoint::pressure(&shared);
+        if pressure != checkpoint::Pressure::None || shared.segments.lock().lacks_spare() {
+            shared.wake_checkpoints.notify_one();
+        }
+    }
 }
 
 impl Writer {
-    fn run(&mut self) {
-        let failure = self.shared.failure.clone();
-        while let Some((batch, replies)) = self.shared.next_commit() {
-            if let Err(cause) = failure.check().and_then(|()| self.write(batch)) {
-                self.shared.fail(cause);
-            }
-            // A reader or the background check may have failed meanwhile.
-            let result = failure.check();
-            for reply in replies {
-                let _ = reply.send(result.clone());
-            }
+    async fn delay(&self, syncs: bool) -> Result<(), Cause> {
+        if let Some(delay) = self.shared.disk.delay(syncs) {
+            delay.await?;
         }
-        self.checker = None;
-        // After a failed sync a later one can succeed without the data, and the mark would lie.
-        if !failure.is_set()
-            && let Err(cause) = self.finish()
-        {
-            tracing::error!("{}", failure.error(cause));
-        }
+        self.shared.gate.failure.check()
     }
 
-    fn write(&mut self, batch: Batch) -> Result<(), Cause> {
-        let sync = batch.needs_sync();
-        if !batch.is_empty() {
-            self.engine.commit(batch)?;
-            let view = self.engine.view();
-            let _old = std::mem::replace(&mut *self.shared.view.lock(), view);
-        } else if sync && self.mark.lock().commits() < self.engine.stamp().commits {
-            self.engine.sync()?;
+    async fn write(&mut self, mut batch: Batch, freeze: Option<Freeze>) -> Result<(), Cause> {
+        self.shared.gate.failure.check()?;
+        let last_frame = self.log.last_frame();
+        // Of entries in the tables that this batch replaces or releases.
+        let mut deletions = Changes::default();
+        if let Some((segment, frame)) = self.log.append(&batch)? {
+            let index = &mut self.shared.contents.lock().index;
+            for record in frame.records() {
+                index.follow(&record?, segment, &mut deletions);
+            }
         }
-        if sync {
-            self.mark.lock().raise(self.engine.stamp().commits)?;
+        // A checkpoint has a frame of its own, and so a number. That is synced first, so the tables
+        // are never ahead of the log.
+        if freeze.is_some() {
+            batch.require_sync();
+            if self.log.last_frame() == last_frame {
+                self.log.append_empty()?;
+            }
         }
+        self.delay(batch.needs_sync()).await?;
+        if batch.needs_sync() {
+            self.log.sync()?;
+        }
+        let mut contents = self.shared.contents.lock();
+        for (shard, last) in batch.releases {
+            contents.index.release(shard, last, &mut deletions);
+        }
+        batch.changes.append(deletions);
+        let has_changes = !batch.changes.is_empty() || freeze.is_some();
+        contents.overlay.push(batch.changes);
+        if let Some(freeze) = freeze {
+            freeze.carry_out(&self.shared, &mut contents, self.log.last_frame());
+        }
+        let last_view = has_changes.then(|| self.shared.publish(&contents));
+        drop((contents, last_view));
         Ok(())
-    }
-
-    fn finish(&mut self) -> Result<(), Cause> {
-        let mut last = Batch::default();
-        last.require_sync();
-        self.write(last)?;
-        Ok(self.mark.lock().sync()?)
     }
 }

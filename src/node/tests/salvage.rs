@@ -26,13 +26,15 @@ async fn a_damaged_dump_says_so_and_is_taken_only_where_no_copy_is_whole() {
     }
     node.shutdown().await.unwrap();
 
-    let mut journal = fs::read(at("old/store/0.jnl")).unwrap();
-    // The rest of its 64 MiB is zeros.
-    journal.truncate(1024 * 1024);
-    while let Some(place) = journal.windows(LOST.len()).position(|bytes| bytes == LOST) {
-        journal[place] ^= 1;
+    for segment in fs::read_dir(at("old/log")).unwrap().map(|entry| entry.unwrap().path()) {
+        let mut bytes = fs::read(&segment).unwrap();
+        // The rest is zeros.
+        bytes.truncate(1024 * 1024);
+        while let Some(place) = bytes.windows(LOST.len()).position(|bytes| bytes == LOST) {
+            bytes[place] ^= 1;
+        }
+        fs::write(segment, bytes).unwrap();
     }
-    fs::write(at("old/store/0.jnl"), journal).unwrap();
 
     let dump = Archive::dump(at("old"), at("dump")).await.unwrap();
     assert!(dump.damage.iter().any(|it| it.contains("cannot be read")), "{:?}", dump.damage);

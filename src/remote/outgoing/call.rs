@@ -1,9 +1,6 @@
 //! One outgoing call, and who waits for its answer.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use tokio::{sync::oneshot, time::Instant};
@@ -134,13 +131,13 @@ impl OutgoingCall {
     }
 
     /// Called when it enters its stream, so that request keys are numbered in the order of sending.
-    pub(super) fn enter(&mut self, context: &CallContext) {
+    pub(super) fn enter(&mut self, context: &CallContext, target: &Target) {
         match (&self.sink, &mut self.envelope.request) {
             (ReplySink::Relay(_), Some(request)) if request.is_repeat => {
                 self.start_repeat_window(context)
             }
             (ReplySink::Relay(_), _) | (_, None) => {}
-            (_, Some(request)) => request.number = context.requests.fetch_add(1, Relaxed),
+            (_, Some(request)) => context.requests.assign(request, context.shard_of(&target.place)),
         }
     }
 

@@ -31,7 +31,7 @@ pub(in crate::remote) struct StreamKey {
 
 impl StreamKey {
     pub(in crate::remote) fn new(context: &CallContext, target: Target) -> Self {
-        let seed = mix(context.caller, target.kind.as_bytes());
+        let seed = mix(context.requests.caller, target.kind.as_bytes());
         let hash = match &target.place {
             Place::Exported { node, generation, id } => {
                 let run = mix(mix(seed, node.as_str().as_bytes()), &generation.0.to_le_bytes());

@@ -363,7 +363,9 @@ impl OutgoingCalls {
                 () = tokio::time::sleep(interval) => {}
             }
             let now = Instant::now();
+            let mut open_requests = None;
             if now >= maintained_at + REVIEW_INTERVAL {
+                open_requests = Some(context.requests.begin_look());
                 maintained_at = now;
                 is_linked = dial_members(context);
                 context.epochs.expire(now);
@@ -373,13 +375,21 @@ impl OutgoingCalls {
                 for id in ids {
                     {
                         let mut group = self.group(number);
-                        group.with(id, |stream| stream.review(context, now));
+                        group.with(id, |stream| {
+                            stream.review(context, now);
+                            if let Some(open) = &mut open_requests {
+                                stream.add_open_requests(context, open);
+                            }
+                        });
                         group.admit_waiting(context, id);
                         self.send(local, id, group, CallStream::send);
                     }
                     // Raft shares this thread, and needs it most when many calls are held.
                     tokio::task::coop::consume_budget().await;
                 }
+            }
+            if let Some(open) = open_requests {
+                context.requests.end_look(open);
             }
             // Only after a whole interval without a new stream, so that a trickle of calls wakes nobody.
             let opened = self.groups.iter().map(|group| group.lock().opened).sum();

@@ -27,6 +27,7 @@ use crate::{
         admission::{LARGE_BYTES, Queued},
         batch::ReceivedCall,
         context::CallContext,
+        request_numbers::OpenRequests,
         wire::{BATCH_CALLS_MAX, BatchHeader, CallAnswer, Frame, ReplyAddress, Target},
     },
     transport::LinkService,
@@ -156,7 +157,7 @@ impl CallStream {
         if call.large.is_some() {
             self.permits.get_or_insert_default();
         }
-        call.enter(context);
+        call.enter(context, &self.key.target);
         self.bytes += call.weight();
         self.credits += call.credits();
         call.number = number;
@@ -451,6 +452,15 @@ impl CallStream {
     pub(super) fn withdraw(&mut self, context: &CallContext, call: u64) -> Option<Failure> {
         let has_left = self.calls.get(call).is_some_and(|it| it.in_flight);
         if has_left { None } else { self.abandon(context, call) }
+    }
+
+    pub(super) fn add_open_requests(&mut self, context: &CallContext, open: &mut OpenRequests) {
+        let is_durable = self.calls.first().is_some_and(|call| call.envelope.request.is_some());
+        if is_durable && self.key.may_relay {
+            let shard = context.shard_of(&self.key.target.place);
+            let requests = self.calls.from(0).filter_map(|call| call.envelope.request.as_ref());
+            requests.for_each(|request| open.add(request, shard));
+        }
     }
 
     /// Gives up on a path that is gone, and on calls that have waited too long.

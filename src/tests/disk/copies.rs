@@ -4,7 +4,6 @@ use super::*;
 use crate::{
     shard::{Table, Writes},
     sim::FolderCopy,
-    storage::Space,
 };
 
 /// Only nodes 0 and 2 get a write. Then all stop, and node 2 gets `copy` back.
@@ -106,10 +105,12 @@ fn assert_stops_and_keeps_the_write(cluster: &mut Cluster) {
         cluster.restart(0);
         cluster.assert_stops(0, "committed");
     }
-    let kept = life_cycle::offline(&cluster.disk(0), 0, async |store, _| {
-        store.view().scan(Space::State, &[], &[u8::MAX], usize::MAX).unwrap()
+    let dump = life_cycle::offline(&cluster.disk(0), 0, async |store, env| {
+        let mut dump = Vec::new();
+        crate::backup::dump(store, env, "folder".as_ref(), &mut dump).unwrap();
+        dump
     });
-    // A slot's 8 bytes come first.
-    let counters = kept.iter().filter(|(key, _)| key[8] == Table::Heads as u8);
-    assert_eq!(counters.count(), COUNTERS);
+    let mut dump = crate::shard::archive::Reader::open("dump", &dump[..]).unwrap();
+    let pairs = std::iter::from_fn(|| dump.next_pairs().unwrap()).flat_map(|(_, pairs)| pairs);
+    assert_eq!(pairs.filter(|(key, _)| key[0] == Table::Heads as u8).count(), COUNTERS);
 }

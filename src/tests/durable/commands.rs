@@ -173,7 +173,9 @@ fn a_key_lasts_its_retention_and_then_its_record_goes() {
         cluster.run_for(secs(20));
         assert_eq!(keyed(&mut cluster, 0, "once", Order::Add(1)), first);
         cluster.order(0, "k", Order::Add(0));
-        cluster.wait("the records go", |cluster| cluster.records(Table::Requests) == 0);
+        cluster.wait("the records go", |cluster| {
+            cluster.records(Table::Requests) + cluster.records(Table::Calls) == 0
+        });
     }
     assert_eq!(cluster.order(0, "k", Order::Balance), 3);
 }
@@ -309,23 +311,36 @@ fn a_simple_state_is_saved_when_it_changes_and_a_failed_command_is_undone() {
 #[test]
 fn a_first_attempt_that_arrives_after_its_repeat_is_not_applied_again() {
     let mut cluster = bank(1, 1);
-    let attempt = |cluster: &mut Cluster, amount: i64, is_repeat, is_relayed| {
+    let attempt = |cluster: &mut Cluster, amount: i64, finished_below, is_repeat| {
         cluster.on(0, async move |node| {
-            account(&node, "k").attempt(&Order::Add(amount), amount as u64, is_repeat, is_relayed);
+            account(&node, "k").attempt(
+                &Order::Add(amount),
+                amount as u64,
+                finished_below,
+                is_repeat,
+            );
         });
         // Long enough for the entity to be passivated, and so to forget.
         cluster.run_for(secs(5));
     };
     cluster.order(0, "k", Order::Balance);
-    attempt(&mut cluster, 1, true, false);
-    attempt(&mut cluster, 1, false, false);
+    attempt(&mut cluster, 1, 0, true);
+    attempt(&mut cluster, 1, 0, false);
     assert_eq!(cluster.history("k"), [1]);
 
     // Only a relay can bring a first attempt to a later term.
-    attempt(&mut cluster, 2, true, false);
+    attempt(&mut cluster, 2, 0, true);
     cluster.crash_and_restart_all(secs(1));
     cluster.order(0, "k", Order::Balance);
-    attempt(&mut cluster, 2, false, true);
-    attempt(&mut cluster, 3, false, false);
+    attempt(&mut cluster, 2, 0, false);
+    attempt(&mut cluster, 3, 0, false);
     assert_eq!(cluster.history("k"), [1, 2, 3]);
+
+    // Their records are overwritten once the caller has finished with them, also across leaders.
+    (4..8).for_each(|amount| attempt(&mut cluster, amount, amount as u64, false));
+    assert!(cluster.records(Table::Calls) <= 6);
+    cluster.crash_and_restart_all(secs(1));
+    cluster.order(0, "k", Order::Balance);
+    [6, 5, 7].into_iter().for_each(|amount| attempt(&mut cluster, amount, 0, false));
+    assert_eq!(cluster.history("k"), [1, 2, 3, 4, 5, 6, 7]);
 }

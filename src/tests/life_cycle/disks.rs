@@ -1,10 +1,7 @@
 //! Disks that lose their data, or some of it.
 
 use super::*;
-use crate::{
-    Error,
-    storage::{Batch, Space},
-};
+use crate::Error;
 
 #[test]
 fn a_wiped_and_a_corrupted_node_are_rebuilt_from_their_peers() {
@@ -53,26 +50,15 @@ fn without_a_majority_nodes_wait_and_say_what_to_do() {
     ledger.check(&mut cluster);
 }
 
-fn contents(store: &dyn Store) -> Vec<(Space, Bytes, Bytes)> {
-    let all = |space| store.view().scan(space, &[], &[u8::MAX; 16], usize::MAX).unwrap();
-    let spaces = [Space::Meta, Space::Log, Space::State].into_iter();
-    spaces.flat_map(|space| all(space).into_iter().map(move |(k, v)| (space, k, v))).collect()
-}
-
 /// Copies the node's folder, lets it live through `meanwhile`, and starts it on the copy.
 fn put_back(cluster: &mut Cluster, node: usize, meanwhile: impl FnOnce(&mut Cluster)) {
     cluster.shutdown(node);
-    let copy = offline(&cluster.disk(node), 0, async |store, _| contents(store));
+    let copy = cluster.copy_folder(node);
     cluster.restart(node);
     cluster.on(node, async |_| ());
     meanwhile(cluster);
     cluster.crash(node);
-    offline(&cluster.disk(node), 0, async |store, _| {
-        let mut batch = Batch::default();
-        contents(store).into_iter().for_each(|(space, key, _)| batch.delete(space, key));
-        copy.into_iter().for_each(|(space, key, value)| batch.put(space, key, value));
-        store.write(batch).await.unwrap();
-    });
+    cluster.disk(node).roll_back(&copy);
     cluster.restart(node);
 }
 

@@ -9,7 +9,7 @@ use super::{
     format::{Encoder, Frame, Header, ShardHead, is_archived},
 };
 use crate::{
-    codec::cbor::Record,
+    codec::{self, cbor::Record},
     env::Env,
     ids::{NodeName, ShardId},
     shard::{
@@ -17,7 +17,7 @@ use crate::{
         layout::{self, Descriptor, Position, Progress, ShardRecord, Slot},
         state::{self, PART_BYTES, Pairs, State},
     },
-    storage::{Batch, Damage, Space, Store, View},
+    storage::{Batch, Damage, Space, Store, View, entry_key},
 };
 
 /// Whether `store` has a replica of any data shard.
@@ -43,7 +43,7 @@ pub(crate) fn dump(
         let written = out.write_all(&encoder.encode(&frame));
         written.map_err(|error| ArchiveError::Io(format!("cannot write the dump: {error}")))
     };
-    let latest = match replica(&*view, ShardId::CONTROL, damage)? {
+    let latest = match replica(store, ShardId::CONTROL, damage)? {
         // The roster is that shard's only record, and the data may rest on an unapplied change.
         Some((_, slot, tail)) => match tail.into_last_changes().pop().and_then(|it| it.value) {
             Some(record) => Some(Roster::from_record(&record).map_err(Error::from)?),
@@ -64,7 +64,7 @@ pub(crate) fn dump(
     write(Frame::Header(header))?;
 
     for shard in roster.shards() {
-        let Some((head, slot, tail)) = replica(&*view, shard, damage)? else { continue };
+        let Some((head, slot, tail)) = replica(store, shard, damage)? else { continue };
         write(Frame::Shard(head))?;
         // Sorted, and each key once.
         let changes = tail.into_last_changes();
@@ -100,32 +100,39 @@ fn descriptor(view: &dyn View, shard: ShardId) -> Result<Option<Descriptor>, Err
 /// The end of a replica's log, its slot, and the changes of the entries that it has not applied.
 /// Those may have been acknowledged: a follower learns of a commit only after the caller.
 fn replica(
-    view: &dyn View,
+    store: &dyn Store,
     shard: ShardId,
     damage: &Damage,
 ) -> Result<Option<(ShardHead, Slot, Batch)>, Error> {
+    let view = &*store.view();
     let Some(Descriptor { slot, .. }) = descriptor(view, shard)? else { return Ok(None) };
     let progress = Progress::read(view, shard)?;
     let Progress { applied, term, .. } = progress.unwrap_or_default();
-    let unapplied = [applied.index + 1, u64::MAX].map(|index| layout::log_key(shard, index));
+    let unapplied = [applied.index + 1, u64::MAX].map(|index| entry_key(shard, index));
     let is_record_in_doubt = |key: Vec<u8>| damage.touches(Space::Meta, &key, &key);
     let is_damaged = progress.is_none()
         || is_record_in_doubt(Descriptor::key(shard))
         || is_record_in_doubt(Progress::key(shard))
         || damage.touches(Space::Log, &unapplied[0], &unapplied[1])
         || damage.touches(Space::State, &slot.key(&[]), &slot.end());
-    let entries = match layout::read_log(view, shard, applied.index + 1..u64::MAX, usize::MAX) {
-        // The log has a hole. What was applied is still worth having.
-        Err(Error::Unreadable(_)) if is_damaged => Vec::new(),
-        entries => entries?,
-    };
     let mut position = applied;
     let mut tail = Batch::default();
-    for entry in entries {
-        if entry.entry_type == EntryType::EntryNormal {
-            state::apply(&entry.data, slot, &mut tail)?;
+    loop {
+        let entries = layout::read_log(store, shard, position.index + 1..u64::MAX, PART_BYTES)?;
+        if entries.is_empty() {
+            break;
         }
-        position = Position::of(&entry);
+        for entry in entries {
+            // What follows a hole in a damaged log is still worth having.
+            if entry.index > position.index + 1 && !is_damaged {
+                let lost = position.index + 1;
+                return Err(codec::Error::new(format!("entry {lost} of shard {shard}")).into());
+            }
+            if entry.entry_type == EntryType::EntryNormal {
+                state::apply(&entry.data, slot, &mut tail)?;
+            }
+            position = Position::of(&entry);
+        }
     }
     Ok(Some((ShardHead { shard, position, term, is_damaged }, slot, tail)))
 }

@@ -72,9 +72,10 @@ impl Header {
     }
 }
 
-/// State that an actor handed over is for its very next activation, and stale for any other.
+/// State that an actor handed over is for its very next activation, and stale for any other. No
+/// node sends a call of this cluster to a restored one.
 pub(super) fn is_archived(key: &[u8]) -> bool {
-    key.first() != Some(&(Table::HandedOver as u8))
+    ![Table::HandedOver, Table::Calls].iter().any(|table| key.first() == Some(&(*table as u8)))
 }
 
 pub(super) fn time_ms(env: &dyn Env) -> u64 {
@@ -140,13 +141,13 @@ pub(crate) fn verify(name: &str, source: impl Read) -> Result<Contents, ArchiveE
     Ok(reader.contents)
 }
 
-pub(super) struct Reader<'a, R> {
+pub(crate) struct Reader<'a, R> {
     frames: FrameReader<'a, R>,
     pub(super) contents: Contents,
 }
 
 impl<'a, R: Read> Reader<'a, R> {
-    pub(super) fn open(name: &'a str, source: R) -> Result<Self, ArchiveError> {
+    pub(crate) fn open(name: &'a str, source: R) -> Result<Self, ArchiveError> {
         let mut frames = FrameReader { name, source, offset: 0, checksum: 0 };
         for expected in MAGIC {
             if frames.array()? != [expected] {
@@ -174,7 +175,7 @@ impl<'a, R: Read> Reader<'a, R> {
     }
 
     /// `None` at the end of an archive that is whole.
-    pub(super) fn next_pairs(&mut self) -> Result<Option<(ShardId, Pairs)>, ArchiveError> {
+    pub(crate) fn next_pairs(&mut self) -> Result<Option<(ShardId, Pairs)>, ArchiveError> {
         let Self { frames, contents } = self;
         loop {
             let count = contents.header.shards;

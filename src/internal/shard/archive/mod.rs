@@ -11,6 +11,8 @@ mod restore;
 mod steps;
 
 pub use self::error::ArchiveError;
+#[cfg(test)]
+pub(crate) use self::format::Reader;
 pub(crate) use self::{
     backup::Backup,
     dump::{dump, has_replicas},

@@ -152,7 +152,8 @@ impl Driver {
         let mut effects = Effects::default();
         for shard in first_roster.shards_and_control() {
             Descriptor::add_spare(&*view, shard, &mut effects.round.batch)?;
-            let replica = Replica::load(&*view, shard, timing, shards.env().now())?;
+            let replica =
+                Replica::load(&**shards.store(), shard, timing, shards.env().now(), &mut effects)?;
             replicas.extend(replica.map(|replica| (shard, replica)));
             tombstones.extend(Tombstone::read(&*view, shard)?.map(|last| (shard, last.0)));
         }
@@ -454,9 +455,10 @@ impl Driver {
             })));
         }
         for read in self.effects.log_reads.drain(..) {
-            let view = self.shards.store().view();
+            let store = self.shards.store().clone();
             self.tasks.push(self.shards.read(move || {
-                let entries = layout::read_log(&*view, read.shard, read.indexes.clone(), RUN_BYTES);
+                let entries =
+                    layout::read_log(&*store, read.shard, read.indexes.clone(), RUN_BYTES);
                 Ok(TaskResult::LogRead(read, entries.unwrap_or_default()))
             }));
         }

@@ -148,6 +148,7 @@ impl Replica {
     fn measure_followers(&mut self, now: Moment) {
         let Some(leading) = &mut self.leading else { return };
         let raft = &self.raft.raft;
+        self.replicated = raft.prs().iter().map(|(_, it)| it.matched).min().unwrap_or(0);
         for (id, follower) in &mut leading.followers {
             if let Some(progress) = raft.prs().get(id.0) {
                 follower.lag.heard(raft.raft_log.committed, progress.matched, now);

@@ -1,6 +1,6 @@
-//! A replica's log, as raft-rs reads it. Every change also goes into a store batch.
+//! A replica's log, as raft-rs reads it. Every new entry also goes into a store batch.
 //!
-//! The log is in memory. Only while it is kept for a slow follower or a snapshot can it outgrow its
+//! The log is in memory, and mostly short: what every replica has is dropped. Only while it is kept for a slow follower or a snapshot can it outgrow its
 //! share of that, and then its oldest entries are evicted. When a follower needs those, raft-rs is
 //! told to wait, the driver has them read on another thread, and they are lent to the log while it
 //! is asked again.
@@ -11,7 +11,7 @@ use std::{cell::RefCell, collections::VecDeque, ops::Range};
 
 use raft::{
     GetEntriesContext, RaftState, StorageError,
-    eraftpb::{Entry, HardState, Snapshot},
+    eraftpb::{Entry, EntryType, HardState, Snapshot},
 };
 
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
         layout::{self, Position, Progress},
         members::Members,
     },
-    storage::{Batch, Space, View},
+    storage::{Batch, Store},
 };
 
 /// Counted for each entry beside its data: about what it takes in memory.
@@ -38,11 +38,11 @@ const NODE_MEMORY_BYTES: usize = 256 * 1024 * 1024;
 /// Twice what a log holds while its followers keep up.
 const MEMORY_BYTES_MIN: usize = 1024 * 1024;
 
-/// Entries are evicted, read back and deleted in runs of about this size.
+/// Entries are evicted, read back and released in runs of about this size.
 pub(in crate::shard) const RUN_BYTES: usize = 256 * 1024;
 
-/// Bounds the deletions in one write to about 16,000.
-const RUNS_DELETED_AT_ONCE: usize = 16;
+/// The store may have to delete what is released. This bounds that to about 16,000 entries a write.
+const RUNS_RELEASED_AT_ONCE: usize = 16;
 
 /// Evicted entries of one term.
 struct EvictedRun {
@@ -77,27 +77,41 @@ fn weight(entry: &Entry) -> usize {
 
 impl Log {
     pub(super) fn load(
-        view: &dyn View,
+        store: &dyn Store,
         shard: ShardId,
         members: &Members,
         progress: &Progress,
     ) -> Result<Self, Error> {
         let unreadable = |how| codec::Error::new(format!("the log of shard {shard} {how}")).into();
         let mut log = Self::empty(shard, members, progress);
+        let Progress { applied, commit, .. } = *progress;
         loop {
-            let page = layout::read_log(view, shard, log.last().index + 1..u64::MAX, RUN_BYTES)?;
+            let page = layout::read_log(store, shard, log.last().index + 1..u64::MAX, RUN_BYTES)?;
             if page.is_empty() {
                 break;
             }
             for entry in page {
+                // The store has recycled what came before. The term of the last of that is needed.
+                if entry.index > log.last().index + 1 {
+                    if entry.index > applied.index + 1 {
+                        return Err(unreadable("lacks entries that were not applied"));
+                    } else if entry.index <= applied.index {
+                        log.start_after(Position::of(&entry));
+                        continue;
+                    }
+                    log.start_after(applied);
+                }
                 if entry.term < log.last().term {
                     return Err(unreadable("has terms that fall"));
                 }
                 log.push(entry);
             }
-            log.evict(progress.applied.index);
+            log.evict(applied.index);
         }
-        let Progress { compacted, applied, commit, .. } = *progress;
+        if log.last().index < applied.index {
+            log.start_after(applied);
+        }
+        let compacted = log.compacted;
         if ![compacted.index, applied.index, commit, log.last().index].is_sorted()
             || raft::Storage::term(&log, applied.index) != Ok(applied.term)
         {
@@ -156,6 +170,11 @@ impl Log {
         self.entries.back().map_or_else(|| self.before_memory(), Position::of)
     }
 
+    /// `index` is applied, so all later entries are in memory.
+    pub(super) fn changes_members_after(&self, index: u64) -> bool {
+        self.entries.iter().any(|it| it.index > index && it.entry_type != EntryType::EntryNormal)
+    }
+
     fn offset(&self, index: u64) -> usize {
         (index - self.before_memory().index - 1) as usize
     }
@@ -171,7 +190,9 @@ impl Log {
     /// Replaces whatever the log holds from the first of `entries` on.
     pub(super) fn append(&mut self, entries: Vec<Entry>, batch: &mut Batch) {
         let Some(first) = entries.first() else { return };
-        self.truncate(self.offset(first.index), batch);
+        for replaced in self.entries.drain(self.offset(first.index)..) {
+            self.entries_bytes -= weight(&replaced);
+        }
         for entry in entries {
             layout::write_entry(self.shard, &entry, batch);
             self.push(entry);
@@ -180,27 +201,41 @@ impl Log {
 
     /// Empties the log, which then goes on after `position`.
     pub(super) fn reset(&mut self, position: Position, batch: &mut Batch) {
-        self.truncate(0, batch);
-        self.drop_through(self.before_memory(), batch);
+        batch.clear_entries(self.shard);
+        self.start_after(position);
+    }
+
+    fn start_after(&mut self, position: Position) {
+        self.entries.clear();
         self.evicted.clear();
-        self.evicted_bytes = 0;
+        (self.entries_bytes, self.evicted_bytes) = (0, 0);
         self.compacted = position;
     }
 
-    /// Drops the oldest entries, none after `index`, until `bytes` are left.
+    /// Drops the oldest entries, none after `index`, until `bytes` are left. `index` must be applied
+    /// in the store.
     pub(super) fn compact(&mut self, index: u64, bytes: usize, batch: &mut Batch) {
-        for _ in 0..RUNS_DELETED_AT_ONCE {
+        let before = self.compacted;
+        for _ in 0..RUNS_RELEASED_AT_ONCE {
             let Some(run) = self.evicted.pop_front_if(|run| run.last.index <= index) else { break };
             self.evicted_bytes -= run.bytes;
-            self.drop_through(run.last, batch);
+            self.compacted = run.last;
         }
         while self.evicted.is_empty()
             && self.entries_bytes > bytes
             && let Some(entry) = self.entries.pop_front_if(|entry| entry.index <= index)
         {
             self.entries_bytes -= weight(&entry);
-            self.drop_through(Position::of(&entry), batch);
+            self.compacted = Position::of(&entry);
         }
+        if self.compacted != before {
+            self.release(batch);
+        }
+    }
+
+    /// Tells the store that it need not keep what is compacted.
+    pub(super) fn release(&self, batch: &mut Batch) {
+        batch.release_entries(self.shard, self.compacted.index);
     }
 
     /// Brings the log's memory within its bound. `applied` must be in the store.
@@ -219,20 +254,6 @@ impl Log {
         }
     }
 
-    fn drop_through(&mut self, last: Position, batch: &mut Batch) {
-        for index in self.compacted.index + 1..=last.index {
-            batch.delete(Space::Log, layout::log_key(self.shard, index));
-        }
-        self.compacted = last;
-    }
-
-    fn truncate(&mut self, keep: usize, batch: &mut Batch) {
-        for entry in self.entries.drain(keep..) {
-            batch.delete(Space::Log, layout::log_key(self.shard, entry.index));
-            self.entries_bytes -= weight(&entry);
-        }
-    }
-
     /// The evicted entries that must now be read. Each range is to be ended by [`Log::end_read`].
     pub(super) fn start_reads(&mut self) -> Vec<Range<u64>> {
         let end = self.before_memory().index + 1;
@@ -244,7 +265,9 @@ impl Log {
     pub(super) fn end_read(&mut self, first: u64, entries: Vec<Entry>) {
         self.reads_started.remove(&first);
         self.reads_wanted.get_mut().remove(&first);
-        self.lent = Some((first, entries));
+        // The log may have been compacted meanwhile.
+        let is_whole = entries.iter().zip(first..).all(|(entry, index)| entry.index == index);
+        self.lent = Some((first, if is_whole { entries } else { Vec::new() }));
     }
 
     /// Only appends ask for these. If they cannot be read, raft-rs turns to a snapshot.

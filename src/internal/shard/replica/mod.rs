@@ -31,7 +31,7 @@ pub(super) use self::{lag::Pauses, log::RUN_BYTES, steering::SteeringInput};
 use super::{
     Error,
     effects::Effects,
-    layout::{Descriptor, Progress, ShardRecord, Slot, TermStarts, Tombstone},
+    layout::{Descriptor, HardState, Progress, ShardRecord, Slot, TermStarts, Tombstone},
     lease_rules::{LeaseTimers, TimerAction, Timing},
     members::Members,
 };
@@ -40,7 +40,7 @@ use crate::{
     collections::VecMap,
     env::Moment,
     ids::{NodeName, ReplicaId, ShardId},
-    storage::{Batch, View},
+    storage::{Batch, Store},
 };
 
 /// Keeps one catch-up message from delaying the entries of other shards.
@@ -66,13 +66,16 @@ pub(super) struct Replica {
     term_starts: TermStarts,
     /// As last handed to the store.
     stored: Progress,
-    /// The effects of the entries applied since. The log has them, so they can wait for a probe or
-    /// a reader, and by then many have overwritten each other.
+    logged: HardState,
+    /// The effects of the entries applied since. The log has those, so they can wait for a probe or
+    /// a reader, and share one record of the progress.
     unstored: Batch,
     /// Whether `unstored` and `progress` go into the next round, however small they are.
     must_store: bool,
     /// The last entry whose effect shows in the store's views.
     visible: u64,
+    /// Every replica has the log up to here on its disk, as of a leader's last probe.
+    replicated: u64,
     /// How many readies wait for the disk.
     unsynced: usize,
     /// The end of the log at the last sync. No later entry may be acknowledged.
@@ -87,15 +90,21 @@ pub(super) struct Replica {
 
 impl Replica {
     pub(super) fn load(
-        view: &dyn View,
+        store: &dyn Store,
         shard: ShardId,
         timing: Timing,
         now: Moment,
+        effects: &mut Effects,
     ) -> Result<Option<Self>, Error> {
+        let view = &*store.view();
         let Some(descriptor) = Descriptor::read(view, shard)? else { return Ok(None) };
         let progress = Progress::read(view, shard)?
             .ok_or_else(|| codec::Error::new(format!("shard {shard} lacks its progress")))?;
-        let log = Log::load(view, shard, &descriptor.members, &progress)?;
+        let log = Log::load(store, shard, &descriptor.members, &progress)?;
+        let progress = Progress { compacted: log.compacted(), ..progress };
+        log.release(&mut effects.round.batch);
+        // It applies again what was committed after the store's last checkpoint.
+        effects.touched.insert(shard);
         let term_starts = TermStarts::read(view, shard)?.unwrap_or_default();
         Ok(Some(Self { term_starts, ..Self::new(shard, descriptor, progress, log, timing, now)? }))
     }
@@ -133,8 +142,11 @@ impl Replica {
             ..raft::Config::default()
         };
         let synced = log.last().index;
+        // The members are as of the last checkpoint, and may have changed long before the crash.
+        let has_later_members = log.changes_members_after(progress.applied.index);
         let raft = RawNode::new(&config, log, &slog::Logger::root(slog::Discard, slog::o!()))?;
-        let is_alone = raft.raft.prs().is_singleton() && raft.raft.promotable();
+        let is_alone =
+            raft.raft.prs().is_singleton() && raft.raft.promotable() && !has_later_members;
         Ok(Self {
             shard,
             descriptor,
@@ -148,9 +160,11 @@ impl Replica {
             progress,
             term_starts: TermStarts::default(),
             stored: progress,
+            logged: progress.into(),
             unstored: Batch::default(),
             must_store: false,
             visible: progress.applied.index,
+            replicated: 0,
             unsynced: 0,
             synced,
             leading: None,
@@ -255,6 +269,7 @@ impl Replica {
                 self.timers.acknowledged_leader(now);
                 if message.msg_type == MsgHeartbeat {
                     self.must_store = true;
+                    self.replicated = message.reject_hint;
                     // `send` has put the leader's commit index there, and marked it as current.
                     if message.commit_term == message.term {
                         self.lag.heard(message.index, self.visible, now);
@@ -353,6 +368,7 @@ impl Replica {
         self.raft.mut_store().reset(Default::default(), &mut round.batch);
         Descriptor::erase(self.shard, &mut round.batch);
         Progress::erase(self.shard, &mut round.batch);
+        HardState::erase(self.shard, &mut round.batch);
         Tombstone(self.id()).write(self.shard, &mut round.batch);
         round.batch.require_sync();
     }

@@ -11,7 +11,7 @@ use crate::{
     shard::{
         Error,
         effects::{Effects, LogRead, UnsyncedReady, WriteReceipt},
-        layout::{Position, Progress, ShardRecord, Slot},
+        layout::{HardState, Position, Progress, ShardRecord, Slot},
         lease::LeaseContext,
         members::Peer,
         snapshot::SnapshotHead,
@@ -20,11 +20,12 @@ use crate::{
     storage::Batch,
 };
 
-/// A log is halved when it passes this. A replica that is further behind gets a snapshot.
+/// A log that is kept for a silent replica is halved when it passes this. A replica that is further behind gets a snapshot.
 const LOG_BYTES: usize = 512 * 1024;
 
-/// Bounds the memory of applied entries that wait for the store, and the size of their write.
-const UNSTORED_BYTES_MAX: usize = 128 * 1024;
+/// Applied entries wait for the store only up to this. So busy shards take turns, and no round
+/// waits while the store sorts what all of them have done since the last probe.
+const UNSTORED_BYTES_MAX: usize = 6 * 1024;
 
 impl Replica {
     /// Takes one ready, if there is one.
@@ -89,7 +90,7 @@ impl Replica {
         }
 
         for entry in &committed {
-            self.apply(entry, effects)?;
+            self.apply(entry)?;
         }
         // Its log can hold a change that a predecessor proposed, and that takes its vote away.
         // raft-rs would let it lead on, and even remove itself.
@@ -118,15 +119,25 @@ impl Replica {
     fn store(&mut self, unsynced: Option<UnsyncedReady>, effects: &mut Effects) {
         let round = &mut effects.round;
         let before = self.stored;
-        let urgent = |it: Progress| (it.term, it.vote, it.compacted);
-        let is_due = std::mem::take(&mut self.must_store)
-            || urgent(self.progress) != urgent(before)
-            || self.shard == ShardId::CONTROL
+        let hard_state = HardState::from(self.progress);
+        let is_urgent = std::mem::take(&mut self.must_store)
+            || (hard_state.term, hard_state.vote) != (self.logged.term, self.logged.vote)
+            || self.shard == ShardId::CONTROL;
+        if is_urgent && hard_state != self.logged {
+            hard_state.write(self.shard, &mut round.batch);
+            self.logged = hard_state;
+        }
+        let is_due = is_urgent
             || self.unstored.bytes() > UNSTORED_BYTES_MAX
             || self.leading.as_ref().is_some_and(|leading| !leading.settling.is_empty());
-        if is_due && self.progress != before {
-            round.batch.append(std::mem::take(&mut self.unstored));
-            self.progress.write(self.shard, &mut round.batch);
+        if is_due && (Progress { compacted: before.compacted, ..self.progress }) != before {
+            self.progress.write(self.shard, &mut self.unstored);
+            let unstored = std::mem::take(&mut self.unstored);
+            // A start reads the roster before any entry is applied again.
+            round.batch.append(match self.shard {
+                ShardId::CONTROL => unstored,
+                _ => unstored.unlogged(),
+            });
             self.stored = self.progress;
         }
         if unsynced.is_some() || self.stored.applied != before.applied {
@@ -219,9 +230,12 @@ impl Replica {
         self.descriptor.slot = slot;
         self.descriptor.members = members;
         self.descriptor.write(self.shard, &mut effects.round.batch);
+        // Logged, unlike all progress by entries, since it cannot be made again from those.
+        let commit = position.index;
+        Progress { commit, ..self.progress }.write(self.shard, &mut effects.round.batch);
     }
 
-    fn apply(&mut self, entry: &Entry, effects: &mut Effects) -> Result<(), Error> {
+    fn apply(&mut self, entry: &Entry) -> Result<(), Error> {
         assert_eq!(entry.index, self.progress.applied.index + 1, "an entry would be skipped");
         if entry.term != self.progress.applied.term {
             self.term_starts.push(Position::of(entry));
@@ -235,7 +249,7 @@ impl Replica {
             let state = self.raft.apply_conf_change(&change)?;
             self.descriptor.members.update(&state, added.transpose()?);
             self.must_store = true;
-            self.descriptor.write(self.shard, &mut effects.round.batch);
+            self.descriptor.write(self.shard, &mut self.unstored);
         }
         self.progress.applied = Position::of(entry);
         Ok(())
@@ -251,16 +265,24 @@ impl Replica {
     }
 
     fn compact(&mut self, now: Moment, effects: &mut Effects) {
+        let batch = &mut effects.round.batch;
+        // What every replica has is of no more use. Dropped soon, its memory is used again while the
+        // processor's cache still has it.
+        if self.visible.min(self.replicated) > self.progress.compacted.index {
+            let index = self.visible.min(self.replicated);
+            let index = self.oldest_needed_after_snapshots().map_or(index, |it| it.min(index));
+            self.raft.mut_store().compact(index, 0, batch);
+        }
         if self.raft.store().bytes() > LOG_BYTES {
             let followers = self.raft.store().is_short().then(|| self.oldest_needed(now));
             let needed =
                 followers.flatten().into_iter().chain(self.oldest_needed_after_snapshots());
             let index = needed.fold(self.visible, u64::min);
             let log = self.raft.mut_store();
-            log.compact(index, LOG_BYTES / 2, &mut effects.round.batch);
+            log.compact(index, LOG_BYTES / 2, batch);
             log.evict(self.visible);
-            self.progress.compacted = log.compacted();
         }
+        self.progress.compacted = self.raft.store().compacted();
     }
 
     pub(super) fn send(&self, messages: impl IntoIterator<Item = Message>, effects: &mut Effects) {
@@ -274,9 +296,11 @@ impl Replica {
             );
             if message.msg_type == MessageType::MsgHeartbeat {
                 // raft-rs leaves these fields unused, and caps `commit` at what the receiver has.
-                // They tell the receiver how far behind it is, and whether it has lost entries.
+                // They tell the receiver how far behind it is, whether it has lost entries, and which
+                // entries all replicas have.
                 message.index = self.raft.raft.raft_log.committed;
                 message.log_term = self.raft.raft.raft_log.term(message.commit).unwrap_or(0);
+                message.reject_hint = self.replicated;
                 // The term again, if the lease vouches that no later commit exists.
                 message.commit_term = if self.holds_lease() { message.term } else { 0 };
             }

@@ -140,7 +140,7 @@ async fn a_change_of_members_is_synced_with_the_commit_index_that_came_with_it()
         follower.receive(message, &node(2), now, &mut effects);
         follower.collect(now, &bench.leases, &mut effects).unwrap();
         assert!(effects.round.batch.needs_sync());
-        follower.stored.commit
+        follower.logged.commit
     };
     assert_eq!(append(10, EntryType::EntryNormal, 11), 9, "after other entries it can wait");
     assert_eq!(append(12, EntryType::EntryConfChangeV2, 13), 13);
@@ -165,14 +165,14 @@ async fn a_log_that_has_outgrown_memory_reads_the_same_also_after_a_restart() {
     progress.compacted = log.compacted();
     assert!((18..=20).contains(&progress.compacted.index));
 
-    let mut restarted = Log::load(&*store.view(), ShardId(0), &voters(3), &progress).unwrap();
+    let mut restarted = Log::load(&*store, ShardId(0), &voters(3), &progress).unwrap();
     for log in [&mut log, &mut restarted] {
         assert!(!log.is_short());
         for index in progress.compacted.index + 1..=250 {
             let ask = |log: &Log| log.entries(index, 251, 1, GetEntriesContext::empty(true));
             if ask(log).is_err() {
                 let [indexes] = log.start_reads().try_into().unwrap();
-                let entries = layout::read_log(&*store.view(), ShardId(0), indexes, RUN_BYTES);
+                let entries = layout::read_log(&*store, ShardId(0), indexes, RUN_BYTES);
                 log.end_read(index, entries.unwrap());
             }
             let read = ask(log).unwrap();
@@ -183,7 +183,7 @@ async fn a_log_that_has_outgrown_memory_reads_the_same_also_after_a_restart() {
     let mut batch = Batch::default();
     log.reset(Position::default(), &mut batch);
     store.write(batch).await.unwrap();
-    assert!(store.view().scan(crate::storage::Space::Log, &[], &[255], 0).unwrap().is_empty());
+    assert!(store.entries(ShardId(0), 0..u64::MAX, 0).unwrap().is_empty());
 }
 
 #[tokio::test(start_paused = true)]
@@ -194,7 +194,9 @@ async fn a_stored_log_that_lacks_committed_entries_is_an_error_and_no_panic() {
         .write(ShardId(0), &mut batch);
     Progress { commit: 5, ..Progress::founding(1) }.write(ShardId(0), &mut batch);
     store.write(batch).await.unwrap();
-    let error = Replica::load(&*store.view(), ShardId(0), TIMING, Moment(0)).err().unwrap();
+    let error = Replica::load(&*store, ShardId(0), TIMING, Moment(0), &mut Effects::default())
+        .err()
+        .unwrap();
     assert!(error.to_string().contains("does not fit the record of its progress"), "{error}");
 }
 

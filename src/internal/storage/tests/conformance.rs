@@ -1,4 +1,4 @@
-//! The promises of [`Store`] and [`View`](crate::storage::View), on fjall and in simulation alike.
+//! The promises of [`Store`] and [`View`](crate::storage::View), on a real disk and in simulation alike.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -6,9 +6,9 @@ use bytes::Bytes;
 
 use super::{everything, get, put, synced};
 use crate::{
-    env::Real,
+    ids::ShardId,
     sim::{SimDisk, SimEnv},
-    storage::{self, Batch, KEY_BYTES_MAX, Space, Store},
+    storage::{Batch, KEY_BYTES_MAX, Space, Store},
 };
 
 /// Opens the same store each time.
@@ -22,7 +22,7 @@ macro_rules! on_both {
             #[tokio::test]
             async fn real() {
                 let folder = tempfile::tempdir().unwrap();
-                $story(&|| storage::open(&Real::new(), folder.path()).unwrap()).await;
+                $story(&|| Arc::new(super::super::open(folder.path()))).await;
             }
 
             #[tokio::test(start_paused = true)]
@@ -45,6 +45,7 @@ on_both! {
     after_one_failure_every_write_fails,
     keys_may_be_empty_or_as_long_as_the_limit,
     random_batches_read_back_as_from_a_map,
+    entries_that_are_needed_outlast_their_segments_until_they_are_replaced_or_released,
 }
 
 async fn the_last_operation_on_a_key_wins(open: Open<'_>) {
@@ -55,7 +56,7 @@ async fn the_last_operation_on_a_key_wins(open: Open<'_>) {
     batch.put(Space::State, "replaced", "new".into());
     batch.delete(Space::State, "deleted");
     batch.put(Space::State, "revived", "new".into());
-    batch.put(Space::Log, "replaced", "elsewhere".into());
+    batch.put(Space::Meta, "replaced", "elsewhere".into());
     store.write(batch).await.unwrap();
 
     let expected = [("replaced".into(), "new".into()), ("revived".into(), "new".into())];
@@ -153,20 +154,20 @@ async fn keys_may_be_empty_or_as_long_as_the_limit(open: Open<'_>) {
 }
 
 async fn random_batches_read_back_as_from_a_map(open: Open<'_>) {
-    const SPACES: [Space; 3] = [Space::Meta, Space::Log, Space::State];
+    const SPACES: [Space; 2] = [Space::Meta, Space::State];
     let mut random = fastrand::Rng::with_seed(5);
     let mut model = BTreeMap::new();
     let mut store = open();
     for round in 0..300 {
         let mut batch = Batch::default();
         for _ in 0..random.u8(..12) {
-            let space = SPACES[random.usize(..3)];
+            let space = SPACES[random.usize(..2)];
             let key = Bytes::from(vec![random.u8(..16); random.usize(..3)]);
             if random.u8(..3) == 0 {
                 model.remove(&(space, key.clone()));
                 batch.delete(space, key);
             } else {
-                let value = Bytes::from(vec![random.u8(..); random.usize(..40)]);
+                let value = Bytes::from(vec![random.u8(..); random.usize(..4000)]);
                 model.insert((space, key.clone()), value.clone());
                 batch.put(space, key, value);
             }
@@ -180,7 +181,59 @@ async fn random_batches_read_back_as_from_a_map(open: Open<'_>) {
             let expected = model.iter().filter(|((found, _), _)| *found == space);
             let expected = expected.map(|((_, key), value)| (key.clone(), value.clone()));
             let found = store.view().scan(space, b"", &[16], usize::MAX).unwrap();
-            assert_eq!(found, expected.collect::<Vec<_>>(), "round {round}");
+            assert!(found == expected.collect::<Vec<_>>(), "round {round}");
+            let key = Bytes::from(vec![random.u8(..16); random.usize(..3)]);
+            assert_eq!(store.view().get(space, &key).unwrap().as_ref(), model.get(&(space, key)));
         }
     }
+}
+
+async fn entries_that_are_needed_outlast_their_segments_until_they_are_replaced_or_released(
+    open: Open<'_>,
+) {
+    const KEPT: ShardId = ShardId(1);
+    const BUSY: ShardId = ShardId(2);
+    let mut store = open();
+    let mut busy = 0;
+    let mut recycle_all = async |store: &dyn Store| {
+        let first = busy + 1;
+        while busy < first || indexes(store, BUSY)[0] <= first {
+            busy += 1;
+            let mut batch = Batch::default();
+            batch.put_entry(BUSY, busy, &[&[7; 9000]]);
+            batch.release_entries(BUSY, busy);
+            store.write(synced(batch)).await.unwrap();
+        }
+    };
+    let in_tables = |store: &dyn Store| store.view().scan(Space::Log, &[0, 1], &[0, 2], usize::MAX);
+    let change = async |store: &dyn Store, edit: &dyn Fn(&mut Batch)| {
+        let mut batch = Batch::default();
+        edit(&mut batch);
+        store.write(batch).await.unwrap();
+    };
+    change(&*store, &|it| (1..=9).for_each(|index| it.put_entry(KEPT, index, &[b"old"]))).await;
+    recycle_all(&*store).await;
+    assert_eq!(in_tables(&*store).unwrap().len(), 9);
+
+    change(&*store, &|it| it.put_entry(KEPT, 6, &[b"n", b"ew"])).await;
+    for _ in 0..2 {
+        assert_eq!(indexes(&*store, KEPT), [1, 2, 3, 4, 5, 6]);
+        assert_eq!(store.entries(KEPT, 6..7, 0).unwrap(), [(6, "new".into())]);
+        assert_eq!(store.entries(KEPT, 2..9, 0).unwrap(), [(2, "old".into())]);
+        store.close().await;
+        store = open();
+    }
+    change(&*store, &|it| it.release_entries(KEPT, 3)).await;
+    assert_eq!(indexes(&*store, KEPT), [4, 5, 6]);
+
+    change(&*store, &|it| it.clear_entries(KEPT)).await;
+    change(&*store, &|it| it.put_entry(KEPT, 2, &[b"anew"])).await;
+    recycle_all(&*store).await;
+    store.close().await;
+    let store = open();
+    assert_eq!((indexes(&*store, KEPT), in_tables(&*store).unwrap().len()), (vec![2], 1));
+}
+
+fn indexes(store: &dyn Store, shard: ShardId) -> Vec<u64> {
+    super::entries(store, shard).into_iter().map(|(index, _)| index).collect()
 }

@@ -16,8 +16,8 @@ use crate::{
     ids::Generation,
     storage::{
         self, Cause, Space, Store,
-        folder::{FORMAT, Folder, FormatMarker, MARK, MARKER, STORE},
-        mark::{CommitMark, MarkFile},
+        folder::{FORMAT, Folder, FormatMarker, LOG, MARK, MARKER, TREE},
+        mark::{Mark, MarkFile},
     },
 };
 
@@ -53,7 +53,7 @@ fn a_file_in_the_way_is_named() {
 
 #[test]
 fn a_folder_that_holds_something_else_is_left_untouched() {
-    for name in ["thesis.tex", STORE] {
+    for name in ["thesis.tex", TREE, LOG] {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join(name), "precious").unwrap();
         assert!(refusal(folder.path()).contains(&format!("such as {name:?}")));
@@ -79,30 +79,6 @@ async fn a_newer_format_is_refused_and_not_set_aside() {
     assert!(!folder.path().join("damaged-1").exists());
 }
 
-#[tokio::test]
-async fn a_folder_of_format_1_becomes_one_of_format_2_whenever_a_crash_cuts_that_short() {
-    // No draft of the new marker, and one that was begun.
-    for draft in [None, Some(""), Some("format = 2\nsto")] {
-        let folder = tempfile::tempdir().unwrap();
-        let store = open(folder.path());
-        store.write(put("a", "1")).await.unwrap();
-        store.close().await;
-        let marker = FormatMarker::read(folder.path()).unwrap();
-        Folder::claim(folder.path())
-            .unwrap()
-            .write_marker(FormatMarker { format: 1, ..marker })
-            .unwrap();
-        if let Some(draft) = draft {
-            fs::write(folder.path().join("greenroom.format.new"), draft).unwrap();
-        }
-        let upgraded = open(folder.path());
-        assert_eq!((upgraded.id(), get(&*upgraded, "a").unwrap()), (store.id(), "1".into()));
-        assert!(
-            fs::read_to_string(folder.path().join(MARKER)).unwrap().starts_with("format = 2\n")
-        );
-    }
-}
-
 /// A link to itself fails to open for any user, where a lack of permission would not stop root.
 #[cfg(unix)]
 #[tokio::test]
@@ -113,9 +89,7 @@ async fn a_file_that_cannot_be_opened_is_not_taken_for_damage() {
     store.close().await;
 
     let spare = folder.path().join("spare");
-    let in_store = ["version", "lock", "0.jnl", "keyspaces/0/current", "keyspaces/1/current"];
-    let files = in_store.map(|name| Path::new(STORE).join(name));
-    for file in files.into_iter().chain([MARKER.into(), MARK.into()]) {
+    for file in ["tree/current", "tree/tables/0", "log/0000000001", MARKER, MARK] {
         let file = folder.path().join(file);
         fs::rename(&file, &spare).unwrap();
         std::os::unix::fs::symlink(&file, &file).unwrap();
@@ -138,8 +112,8 @@ async fn a_crash_while_a_store_is_made_loses_nothing_and_forgets_no_loss() {
             ready: false,
         };
         Folder::claim(folder.path()).unwrap().write_marker(marker).unwrap();
-        fs::create_dir(folder.path().join(STORE)).unwrap();
-        fs::write(folder.path().join(STORE).join("0.jnl"), "").unwrap();
+        fs::create_dir(folder.path().join(TREE)).unwrap();
+        fs::write(folder.path().join(TREE).join("current"), "").unwrap();
 
         assert_eq!(open(folder.path()).replaces_lost_data(), replaces_lost_data);
         assert!(!folder.path().join("damaged-1").exists());
@@ -155,7 +129,7 @@ async fn the_generation_follows_the_clock_and_rises_when_that_goes_back() {
     store.close().await;
 
     let path = folder.path().join(MARK);
-    let future = CommitMark { generation: Generation(2 * now), ..CommitMark::read(&path).unwrap() };
+    let future = Mark { generation: Generation(2 * now), ..Mark::read(&path).unwrap() };
     MarkFile::open(&path, future).unwrap();
     assert_eq!(open(folder.path()).generation(), Generation(2 * now + 1));
 }
@@ -163,7 +137,7 @@ async fn the_generation_follows_the_clock_and_rises_when_that_goes_back() {
 #[tokio::test]
 async fn the_mark_rises_with_syncs_alone() {
     let folder = tempfile::tempdir().unwrap();
-    let mark = || CommitMark::read(&folder.path().join(MARK)).unwrap().commits;
+    let mark = || Mark::read(&folder.path().join(MARK)).unwrap().synced;
     let store = open(folder.path());
     let start = mark();
     store.write(put("a", "1")).await.unwrap();
@@ -201,9 +175,9 @@ async fn endless_updates_keep_the_folder_bounded_and_no_view_sees_half_a_batch()
     reader.join().unwrap();
     store.close().await;
 
-    let files = super::damage::files(folder.path());
+    let files = super::image::files(folder.path());
     let size: u64 =
         files.iter().map(|file| folder.path().join(file).metadata().unwrap().len()).sum();
-    assert!(size < 250 * MIB, "400 MiB of updates to 1 MiB take {} MiB", size / MIB);
+    assert!(size < 120 * MIB, "400 MiB of updates to 1 MiB take {} MiB", size / MIB);
     assert!(get(&*open(folder.path()), [9]).unwrap().ends_with(&399u32.to_be_bytes()));
 }

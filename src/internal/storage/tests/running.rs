@@ -4,51 +4,62 @@ use std::{
     fs::{self, File},
     io::{Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
 use tempfile::TempDir;
 
-use super::{Harm, damage::files, put, synced};
+use super::{Harm, image::files, put, synced};
 use crate::{
     env::Real,
     storage::{
-        self, Space, Store,
+        DurableStore, Space, Store,
         folder::{DAMAGE_REPORT, MARK, MARKER},
+        folder_disk::{SEGMENT_BYTES, list_segments},
         inspect::HASHED_BYTES,
+        open::open_with_segments_of,
     },
 };
 
-const TABLES: &str = "store/keyspaces/1/tables";
-pub(super) const JOURNAL: &str = "store/0.jnl";
+const TABLES: &str = "tree/tables";
 
 /// Enough for a debug build on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-pub(super) fn open(folder: &Path) -> Arc<dyn Store> {
-    storage::open(&Real::new(), folder).unwrap()
+pub(super) fn open(folder: &Path) -> DurableStore {
+    open_with_segments_of(SEGMENT_BYTES, &Real::new(), folder).unwrap()
 }
 
 /// Writes `records` values of `bytes` each under the prefix `table`, as one table.
-pub(super) async fn add_table(folder: &Path, table: u8, records: u8, bytes: usize) {
-    let store = open(folder);
+pub(super) async fn add_table(store: &DurableStore, table: u8, records: u8, bytes: usize) {
     for n in 0..records {
-        store.write(put([table, n], vec![n; bytes])).await.unwrap();
+        store.write(put([table, n], vec![n; bytes]).unlogged()).await.unwrap();
     }
-    store.close().await;
-    let database = fjall::Database::builder(folder.join("store")).worker_threads(1).open().unwrap();
-    let keyspace = database.keyspace("greenroom", Default::default).unwrap();
-    keyspace.rotate_memtable_and_wait().unwrap();
+    store.checkpoint().await;
 }
 
+/// Oldest first, and without the one that has only the first stamp.
 pub(super) fn tables(folder: &Path) -> Vec<PathBuf> {
     let mut numbers: Vec<u64> = files(&folder.join(TABLES))
         .iter()
         .map(|it| it.to_str().unwrap().parse().unwrap())
+        .filter(|number| *number > 0)
         .collect();
     numbers.sort();
     numbers.iter().map(|number| folder.join(TABLES).join(number.to_string())).collect()
+}
+
+/// The segment that holds `text`, and where.
+pub(super) fn find_in_log(folder: &Path, text: &[u8]) -> (PathBuf, u64) {
+    let mut found = list_segments(folder).unwrap().into_iter().filter_map(|(_, path)| {
+        let at = fs::read(&path).unwrap().windows(text.len()).position(|bytes| bytes == text)?;
+        Some((path, at as u64))
+    });
+    found.next().unwrap()
+}
+
+fn last_segment(folder: &Path) -> PathBuf {
+    find_in_log(folder, b"last").0
 }
 
 pub(super) fn flip(path: &Path, at: u64) {
@@ -70,11 +81,11 @@ fn copy(from: &Path, to: &Path) {
 }
 
 /// An open store with one table, and the folder `data` that it is in.
-async fn running() -> (TempDir, PathBuf, Arc<dyn Store>) {
+async fn running() -> (TempDir, PathBuf, DurableStore) {
     let root = TempDir::new().unwrap();
     let folder = root.path().join("data");
-    add_table(&folder, 1, 100, 1000).await;
     let store = open(&folder);
+    add_table(&store, 1, 100, 1000).await;
     store.write(synced(put("last", "1"))).await.unwrap();
     (root, folder, store)
 }
@@ -85,7 +96,7 @@ async fn failure(store: &dyn Store) -> Option<String> {
     Some(tokio::time::timeout(PATIENCE, failed).await.ok()?.unwrap_err().to_string())
 }
 
-async fn assert_is_set_aside(folder: &Path, store: Arc<dyn Store>) {
+async fn assert_is_set_aside(folder: &Path, store: DurableStore) {
     store.close().await;
     let next = open(folder);
     assert!(next.replaces_lost_data() && next.id() != store.id());
@@ -101,16 +112,17 @@ async fn whatever_happens_to_the_folder_of_an_idle_store_is_noticed_and_remember
         ("fails its checksum", |it| flip(&tables(it)[0], 50_000)),
         ("fails its checksum", |it| truncate(&tables(it)[0], 50_000)),
         ("is missing", |it| fs::remove_file(&tables(it)[0]).unwrap()),
-        ("lacks commits", |it| {
-            flip(&it.join(JOURNAL), it.join(JOURNAL).metadata().unwrap().len() - 30)
+        ("is unreadable", |it| flip(&last_segment(it), find_in_log(it, b"last").1)),
+        ("is cut short", |it| truncate(&last_segment(it), 10)),
+        ("is missing", |it| fs::remove_file(last_segment(it)).unwrap()),
+        ("was replaced", |it| {
+            fs::copy(last_segment(it), it.join("copy")).unwrap();
+            fs::rename(it.join("copy"), last_segment(it)).unwrap();
         }),
-        ("lacks commits", |it| truncate(&it.join(JOURNAL), 10)),
-        ("journal", |it| fs::remove_file(it.join(JOURNAL)).unwrap()),
         (MARKER, |it| flip(&it.join(MARKER), 22)),
         (MARKER, |it| fs::remove_file(it.join(MARKER)).unwrap()),
         (MARK, |it| fs::remove_file(it.join(MARK)).unwrap()),
-        ("keyspaces/1", |it| flip(&it.join("store/keyspaces/1/current"), 12)),
-        ("version", |it| flip(&it.join("store/version"), 1)),
+        ("tree", |it| flip(&it.join("tree/current"), 12)),
         ("deleted", |it| fs::remove_dir_all(it).unwrap()),
         ("moved", |it| fs::rename(it, it.with_extension("old")).unwrap()),
         ("replaced", |it| {
@@ -124,7 +136,7 @@ async fn whatever_happens_to_the_folder_of_an_idle_store_is_noticed_and_remember
         let (root, folder, store) = running().await;
         harm(&folder);
         harmed.push(async move {
-            let found = failure(&*store).await;
+            let found = failure(&store).await;
             if !found.as_ref().is_some_and(|it| it.contains("is damaged") && it.contains(cause)) {
                 return Some(format!("{cause}: {found:?}"));
             }
@@ -159,15 +171,18 @@ async fn after_one_failed_read_nothing_is_read_or_written() {
 }
 
 #[tokio::test]
-async fn a_journal_that_is_replaced_by_a_whole_copy_is_noticed() {
+async fn an_entry_that_is_damaged_in_its_segment_is_never_served() {
     let (_root, folder, store) = running().await;
-    fs::copy(folder.join(JOURNAL), folder.join("copy")).unwrap();
-    fs::rename(folder.join("copy"), folder.join(JOURNAL)).unwrap();
-    assert!(failure(&*store).await.is_some_and(|cause| cause.contains("was replaced")));
+    let mut batch = crate::storage::Batch::default();
+    batch.put_entry(crate::ids::ShardId(3), 1, &[b"an entry"]);
+    store.write(batch).await.unwrap();
+    let (segment, at) = find_in_log(&folder, b"an entry");
+    flip(&segment, at);
+    let error = store.entries(crate::ids::ShardId(3), 1..2, 0).unwrap_err().to_string();
+    assert!(error.contains("is damaged"), "{error}");
     assert_is_set_aside(&folder, store).await;
 }
 
-/// fjall tells of a failed flush or compaction only that there was one.
 #[cfg(unix)]
 #[tokio::test]
 async fn a_failure_in_the_background_is_named_by_its_cause() {
@@ -179,7 +194,7 @@ async fn a_failure_in_the_background_is_named_by_its_cause() {
     for n in 0..12 {
         let _ = store.write(put([2, n], vec![n; 1 << 20])).await;
     }
-    let cause = failure(&*store).await.unwrap();
+    let cause = failure(&store).await.unwrap();
     assert!(cause.contains("os error") && !cause.contains("full"), "{cause}");
     store.close().await;
 }
@@ -187,9 +202,11 @@ async fn a_failure_in_the_background_is_named_by_its_cause() {
 #[tokio::test]
 async fn a_start_leaves_older_tables_to_the_background_check() {
     let folder = TempDir::new().unwrap();
+    let store = open(folder.path());
     for table in 0..10 {
-        add_table(folder.path(), table, 7, 1 << 20).await;
+        add_table(&store, table, 7, 1 << 20).await;
     }
+    store.close().await;
     let mut older = tables(folder.path());
     let mut latest = Vec::new();
     let size = |table: &PathBuf| table.metadata().unwrap().len();
@@ -205,6 +222,6 @@ async fn a_start_leaves_older_tables_to_the_background_check() {
     }
     let store = open(folder.path());
     assert!(!store.replaces_lost_data(), "the start has read an older table");
-    assert!(failure(&*store).await.unwrap().contains("fails its checksum"));
+    assert!(failure(&store).await.unwrap().contains("fails its checksum"));
     assert_is_set_aside(folder.path(), store).await;
 }

@@ -7,40 +7,44 @@ use tempfile::TempDir;
 
 use super::{
     Harm, everything, put,
-    running::{JOURNAL, add_table, flip, open, tables, truncate},
+    running::{add_table, find_in_log, flip, open, tables, truncate},
 };
-use crate::storage::{self, Batch, Damage, Space, folder::MARK};
+use crate::{
+    ids::ShardId,
+    storage::{self, Batch, Damage, Space, Store, folder::MARK},
+};
 
 type Pairs = BTreeMap<Bytes, Bytes>;
 
-async fn salvage(folder: &Path) -> (Pairs, Damage) {
+pub(super) async fn salvage(folder: &Path) -> (Pairs, Damage) {
     let scratch = TempDir::new().unwrap();
     let store = open(scratch.path());
-    let damage = storage::salvage(folder, &*store).await.unwrap();
-    let pairs = everything(&*store).into_iter().collect();
+    let damage = storage::salvage(folder, &store).await.unwrap();
+    let pairs = everything(&store).into_iter().collect();
     store.close().await;
     (pairs, damage)
 }
 
-/// Two tables, and ten later commits that only the journal has. The journal has no others.
+fn flip_in_log(folder: &Path, text: &[u8]) {
+    let (segment, at) = find_in_log(folder, text);
+    flip(&segment, at);
+}
+
+/// Two tables, and ten later frames that only the log has.
 async fn sample() -> (TempDir, Pairs) {
     let folder = TempDir::new().unwrap();
-    add_table(folder.path(), 1, 200, 300).await;
     let store = open(folder.path());
+    add_table(&store, 1, 200, 300).await;
     let mut batch = put([1, 7], "overwritten");
     batch.delete(Space::State, [1, 8]);
     store.write(batch).await.unwrap();
-    store.close().await;
-    add_table(folder.path(), 2, 200, 300).await;
-    truncate(&folder.path().join(JOURNAL), 0);
-
-    let store = open(folder.path());
+    add_table(&store, 2, 200, 300).await;
     for n in 0..10 {
         let mut batch: Batch = put([3, n], [n; 100]);
         batch.delete(Space::State, [2, n]);
         store.write(batch).await.unwrap();
     }
-    let pairs: Pairs = everything(&*store).into_iter().collect();
+    let pairs: Pairs = everything(&store).into_iter().collect();
     assert_eq!(pairs.len(), 399);
     store.close().await;
     (folder, pairs)
@@ -89,10 +93,10 @@ async fn a_flipped_bit_in_a_table_costs_one_block_and_is_reported() {
 }
 
 #[tokio::test]
-async fn all_else_is_salvaged_around_a_lost_commit_manifest_or_table() {
+async fn all_else_is_salvaged_around_a_lost_frame_manifest_or_table() {
     let harms: [(Harm, usize); 4] = [
-        (|it| flip(&it.join(JOURNAL), 600), 2),
-        (|it| fs::remove_file(it.join("store/keyspaces/1/current")).unwrap(), 0),
+        (|it| flip_in_log(it, &[4; 100]), 2),
+        (|it| fs::remove_file(it.join("tree/current")).unwrap(), 0),
         (|it| fs::remove_file(&tables(it)[0]).unwrap(), 198),
         (|it| truncate(&tables(it)[0], 10), 198),
     ];
@@ -105,36 +109,40 @@ async fn all_else_is_salvaged_around_a_lost_commit_manifest_or_table() {
 }
 
 #[tokio::test]
-async fn what_a_table_has_lost_is_taken_from_the_journal() {
-    let folder = TempDir::new().unwrap();
-    add_table(folder.path(), 1, 200, 300).await;
-    flip(&tables(folder.path())[0], 30_000);
-    let (found, damage) = salvage(folder.path()).await;
-    assert_eq!(found.len(), 200);
-    assert!(!damage.findings.is_empty() && !damage.touches(Space::State, &[], &[0xff]));
-}
-
-#[tokio::test]
-async fn a_lost_commit_that_the_tables_hold_brings_no_deleted_record_back() {
+async fn a_logged_record_that_the_tables_know_to_be_deleted_does_not_come_back() {
     let folder = TempDir::new().unwrap();
     let store = open(folder.path());
     store.write(put("deleted", "1")).await.unwrap();
-    let mut batch = put("other", "the deleting commit");
+    let mut batch = put("other", "1");
     batch.delete(Space::State, "deleted");
-    store.write(batch).await.unwrap();
+    store.write(batch.unlogged()).await.unwrap();
+    store.checkpoint().await;
     store.write(put("last", "1")).await.unwrap();
     store.close().await;
-    {
-        let database = fjall::Database::builder(folder.path().join("store")).open().unwrap();
-        let keyspace = database.keyspace("greenroom", Default::default).unwrap();
-        keyspace.rotate_memtable_and_wait().unwrap();
-        fjall::AbstractTree::major_compact(&keyspace.tree, u64::MAX, u64::MAX).unwrap();
-    }
-    let journal = fs::read(folder.path().join(JOURNAL)).unwrap();
-    let at = journal.windows(8).position(|bytes| bytes == b"deleting").unwrap();
-    flip(&folder.path().join(JOURNAL), at as u64);
     let (found, _) = salvage(folder.path()).await;
     assert_eq!(found.into_keys().collect::<Vec<_>>(), ["last", "other"]);
+}
+
+#[tokio::test]
+async fn a_lost_frame_from_before_the_last_checkpoint_puts_only_entries_in_doubt() {
+    let folder = TempDir::new().unwrap();
+    let store = open(folder.path());
+    for (index, entry) in [(1, "first"), (2, "lost"), (3, "replaced"), (4, "cut"), (3, "third")] {
+        let mut batch = put("key", "1");
+        batch.put_entry(ShardId(5), index, &[entry.as_bytes()]);
+        store.write(batch).await.unwrap();
+    }
+    store.checkpoint().await;
+    store.close().await;
+    flip_in_log(folder.path(), b"lost");
+
+    let scratch = TempDir::new().unwrap();
+    let copy = open(scratch.path());
+    let damage = storage::salvage(folder.path(), &copy).await.unwrap();
+    assert_eq!(super::entries(&copy, ShardId(5)), [(1, "first".into()), (3, "third".into())]);
+    assert!(damage.touches(Space::Log, &[0, 5], &[0, 6]));
+    assert!(!damage.touches(Space::State, &[], &[0xff]));
+    copy.close().await;
 }
 
 /// A link to itself fails to open for any user.

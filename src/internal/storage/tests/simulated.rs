@@ -14,10 +14,11 @@ async fn a_crash_loses_a_seeded_suffix_of_what_is_unsynced() {
         let env = SimEnv::new(seed);
         let store = disk.open(&env);
         for n in 0..6 {
-            let batch = put([n], "");
+            let batch = put([n], [1; 600]);
             store.write(if n == 2 { synced(batch) } else { batch }).await.unwrap();
         }
-        let in_flight = store.write(synced(put([6], "")));
+        let in_flight = store.write(synced(put([6], [1; 600])));
+        tokio::task::yield_now().await;
         disk.crash();
         assert!(in_flight.await.is_err());
         assert!(store.write(put("late", "")).await.is_err());
@@ -27,7 +28,7 @@ async fn a_crash_loses_a_seeded_suffix_of_what_is_unsynced() {
         keys.len()
     }
     let mut seen = BTreeSet::new();
-    for seed in 0..60 {
+    for seed in 0..200 {
         assert_eq!(kept(seed).await, kept(seed).await);
         seen.insert(kept(seed).await);
     }

@@ -1,4 +1,4 @@
-//! Reads fjall's journals (its disk format 3).
+//! Reads the journals of format 1, which are fjall's (its disk format 3).
 
 use std::{
     fs::{self, File},
@@ -9,15 +9,19 @@ use std::{
 use bytes::{Buf, Bytes};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{
-    engine::CommitStamp,
-    error::Cause,
-    folder::{damaged, missing_is_damage},
-    table::{KeyVersion, READ_BYTES, take},
+use crate::{
+    ids::StoreId,
+    storage::{
+        error::Cause,
+        folder::{damaged, missing_is_damage},
+        mark::Mark,
+        stamp::Stamp,
+        table_file::{KeyVersion, READ_BYTES, take},
+    },
 };
 
-/// Ends every commit, and is all that the file `version` holds.
-pub(super) const MAGIC: [u8; 4] = *b"FJL\x03";
+/// Ends every commit.
+const MAGIC: [u8; 4] = *b"FJL\x03";
 
 const START: u8 = 1;
 const ITEM: u8 = 2;
@@ -32,18 +36,49 @@ const ITEM_HEADER_BYTES: usize = 21;
 /// Between two commits, only flushes and compactions take sequence numbers, one each.
 const SEQUENCE_GAP_MAX: u64 = 1 << 20;
 
+/// The first pair of every commit, under the key of today's [`Stamp`]. It tells whether a commit is
+/// missing.
+#[derive(Debug, Clone, Copy)]
+pub(in crate::storage) struct CommitStamp {
+    id: StoreId,
+    /// How many commits the store holds with this one.
+    pub(in crate::storage) commits: u64,
+    /// At most this commit's sequence number, and above that of the one before.
+    sequence_min: u64,
+    /// The same for the commit before.
+    previous_sequence_min: u64,
+}
+
+impl CommitStamp {
+    const BYTES: usize = 32;
+
+    pub(in crate::storage) fn from_bytes(mut bytes: &[u8]) -> Option<Self> {
+        (bytes.len() == Self::BYTES).then(|| Self {
+            id: StoreId(bytes.get_u64()),
+            commits: bytes.get_u64(),
+            sequence_min: bytes.get_u64(),
+            previous_sequence_min: bytes.get_u64(),
+        })
+    }
+
+    /// Whether tables with sequence numbers up to `flushed` hold every commit before this one.
+    pub(in crate::storage) fn follows(self, flushed: Option<u64>) -> bool {
+        self.commits == 1 || flushed.is_some_and(|flushed| flushed >= self.previous_sequence_min)
+    }
+}
+
 /// The unbroken run of commits in the journals.
 #[derive(Default)]
 pub(super) struct Journals {
-    pub(super) first: Option<CommitStamp>,
-    pub(super) last: Option<CommitStamp>,
+    first: Option<CommitStamp>,
+    last: Option<CommitStamp>,
     last_sequence: u64,
     /// Each journal, and the end of its last whole commit.
     ends: Vec<(PathBuf, u64)>,
 }
 
 /// The journals with their numbers, oldest first. There is at least one.
-pub(super) fn list(store: &Path) -> Result<Vec<(u64, PathBuf)>, Cause> {
+pub(in crate::storage) fn list(store: &Path) -> Result<Vec<(u64, PathBuf)>, Cause> {
     let mut files = Vec::new();
     for entry in fs::read_dir(store).map_err(|error| missing_is_damage(store, error))? {
         let path = entry?.path();
@@ -58,15 +93,7 @@ impl Journals {
     pub(super) fn read(store: &Path) -> Result<Self, Cause> {
         let mut journals = Self::default();
         for (_, path) in list(store)? {
-            let file = match File::open(&path) {
-                // A running store has just flushed it, and all before it.
-                Err(error) if error.kind() == ErrorKind::NotFound => {
-                    journals = Self::default();
-                    continue;
-                }
-                file => file?,
-            };
-            let mut file = BufReader::with_capacity(READ_BYTES, file).take(u64::MAX);
+            let mut file = BufReader::with_capacity(READ_BYTES, File::open(&path)?).take(u64::MAX);
             let mut end = 0;
             loop {
                 match read_commit(&mut file) {
@@ -88,21 +115,52 @@ impl Journals {
         self.ends.iter().map(|(_, end)| end).sum()
     }
 
-    /// The newest journal and the end of its last whole commit, if anything but zeros follows.
-    pub(super) fn torn_tail(&self) -> Result<Option<(&Path, u64)>, Cause> {
-        let mut torn: Option<(&Path, u64)> = None;
-        for (path, end) in &self.ends {
-            // A journal is synced before the next is begun, so only the newest can be torn.
-            if let Some((earlier, end)) = torn {
-                return Err(damaged(earlier, &format!("is unreadable from byte {end}")));
-            }
+    /// Fails unless these and the tables have all that `mark` says was synced, and returns how many
+    /// commits they have. The tables have the stamp `flushed`, and sequence numbers up to `sequence`.
+    pub(super) fn check(
+        &self,
+        flushed: Option<CommitStamp>,
+        sequence: Option<u64>,
+        mark: Mark,
+    ) -> Result<u64, Cause> {
+        // A journal is synced before the next is begun, so only the newest can be torn.
+        for (path, end) in self.ends.iter().rev().skip(1) {
             let mut file = BufReader::with_capacity(READ_BYTES, File::open(path)?);
             file.seek(SeekFrom::Start(*end))?;
             if !only_zeros(&mut file)? {
-                torn = Some((path, *end));
+                return Err(damaged(path, &format!("is unreadable from byte {end}")));
             }
         }
-        Ok(torn)
+        let stamps = [flushed, self.last].into_iter().flatten();
+        let commits = stamps.clone().map(|it| it.commits).max().unwrap_or(0);
+        if stamps.clone().any(|it| it.id != mark.id) {
+            Err(Cause::of_mixed_stores())
+        } else if commits < mark.synced {
+            Err(Cause::Damaged(format!("{commits} of {} synced commits are readable", mark.synced)))
+        } else if self.first.is_some_and(|first| !first.follows(sequence)) {
+            Err(Cause::Damaged("commits are missing between tables and journal".into()))
+        } else {
+            Ok(commits)
+        }
+    }
+
+    /// Shows `change` what the commits have done since tables with sequence numbers up to `flushed`.
+    pub(super) fn replay(
+        &self,
+        flushed: Option<u64>,
+        change: &mut dyn FnMut(&[u8], Option<&[u8]>),
+    ) -> Result<(), Cause> {
+        for (path, end) in &self.ends {
+            let mut bytes = Vec::with_capacity(*end as usize);
+            File::open(path)?.take(*end).read_to_end(&mut bytes)?;
+            // A commit that the tables have does the same again, as long as all later ones follow.
+            let is_flushed = |last: CommitStamp| Some(last.sequence_min) <= flushed;
+            if !self.last.is_some_and(is_flushed) {
+                let records = intact_commits(bytes.into()).flat_map(|(_, records)| records);
+                records.for_each(|record| change(&record.key, record.value.as_deref()));
+            }
+        }
+        Ok(())
     }
 
     /// Takes in the commit, if it is the next.
@@ -122,7 +180,7 @@ impl Journals {
 }
 
 /// Every commit in a journal's bytes that passes its checksum, whatever lies between them.
-pub(super) fn intact_commits(
+pub(in crate::storage) fn intact_commits(
     mut rest: Bytes,
 ) -> impl Iterator<Item = (CommitStamp, Vec<KeyVersion>)> {
     // A journal begins as 64 MiB of zeros, and a commit ends with none.
@@ -178,9 +236,9 @@ fn read_commit(from: &mut impl BufRead) -> io::Result<Option<(u64, CommitStamp)>
         }
         hasher.update(&header);
         if item == 0 {
-            let pair: [u8; CommitStamp::KEY.len() + CommitStamp::BYTES] = take(from)?;
+            let pair: [u8; Stamp::KEY.len() + CommitStamp::BYTES] = take(from)?;
             hasher.update(&pair);
-            stamp = CommitStamp::from_bytes(&pair[CommitStamp::KEY.len()..]);
+            stamp = CommitStamp::from_bytes(&pair[Stamp::KEY.len()..]);
         } else {
             let (key_bytes, value_bytes) = sizes(&header);
             hash(from, key_bytes + value_bytes, &mut hasher)?;

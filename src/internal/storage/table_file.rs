@@ -1,4 +1,4 @@
-//! Reads fjall's tables, and the manifests that list them (its disk format 3).
+//! Reads the files of `lsm-tree`'s tables, and the manifests that list them (its disk format 3).
 //!
 //! A table is a row of blocks, those with records first, and then a table of contents and a
 //! trailer. The manifest has a checksum of each whole table.
@@ -16,10 +16,6 @@ use super::{
     error::Cause,
     folder::{damaged, missing_is_damage, read_expected},
 };
-
-/// Within the store, the trees of fjall's catalogue and of our one keyspace.
-pub(super) const CATALOGUE: &str = "keyspaces/0";
-pub(super) const KEYSPACE: &str = "keyspaces/1";
 
 /// Few system calls, and still within the processor's cache.
 pub(super) const READ_BYTES: usize = 256 * 1024;
@@ -93,7 +89,7 @@ impl TableFile {
         }
     }
 
-    /// Checks the table of contents. fjall allocates by a count in it before it verifies that, so
+    /// Checks the table of contents. `lsm-tree` allocates by a count in it before it verifies that, so
     /// one flipped bit there would abort the process.
     pub(super) fn check_contents(&self) -> Result<(), Cause> {
         let mut end = Vec::new();

@@ -1,7 +1,9 @@
 //! Reads all that is intact in a data folder into a new store, and says what was not.
 //!
-//! fjall is not asked: it changes what it opens, and gives up at the first damage. Each block of a
-//! table and each commit of a journal has a checksum of its own, so the others can be used.
+//! `lsm-tree` is not asked: it changes what it opens, and gives up at the first damage. Each block
+//! of a table and each frame of the log has a checksum of its own, so the others can be used.
+
+mod log;
 
 use std::{
     cmp::Reverse,
@@ -17,12 +19,15 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::{
     Batch, Error, Space, Store,
-    engine::CommitStamp,
     error::Cause,
-    folder::{DAMAGE_REPORT, FormatMarker, MARK, STORE, damaged, missing_is_damage},
-    journal,
-    mark::CommitMark,
-    table::{self, Block, KEYSPACE, KeyVersion},
+    folder::{DAMAGE_REPORT, FormatMarker, MARK, TREE, damaged, missing_is_damage},
+    format_1::{
+        OLD_TREE, STORE,
+        journal::{self, CommitStamp},
+    },
+    mark::Mark,
+    stamp::Stamp,
+    table_file::{self, Block, KeyVersion},
 };
 
 /// Large enough that commits cost little beside their data.
@@ -86,10 +91,8 @@ pub(crate) async fn salvage(folder: &Path, into: &dyn Store) -> Result<Damage, E
     let mut batch = Batch::default();
     for record in newest(sources) {
         let KeyVersion { key, value, .. } = record.map_err(|error| Error::new(folder, error))?;
-        let spaces = [Space::Meta, Space::Log, Space::State];
-        let space = spaces.into_iter().find(|space| key.first() == Some(&(*space as u8)));
-        if let Some((space, value)) = space.zip(value) {
-            batch.put(space, &key[1..], value);
+        if let Some(((space, key), value)) = Space::split(&key).zip(value) {
+            batch.put(space, key, value);
         }
         if batch.bytes() > BATCH_BYTES {
             into.write(std::mem::take(&mut batch)).await?;
@@ -100,34 +103,42 @@ pub(crate) async fn salvage(folder: &Path, into: &dyn Store) -> Result<Damage, E
 }
 
 fn sources(folder: &Path, damage: &mut Damage) -> Result<Vec<Records>, Cause> {
-    match FormatMarker::read(folder) {
+    let marker = match FormatMarker::read(folder) {
         Err(newer @ Cause::NewerFormat { .. }) => return Err(newer),
-        Err(cause) => damage.note(cause),
-        Ok(_) => {}
-    }
+        marker => marker.map_err(|cause| damage.note(cause)).ok(),
+    };
     if let Ok(finding) = fs::read_to_string(folder.join(DAMAGE_REPORT)) {
         damage.findings.push(format!("the node stopped because {finding}"));
     }
-    let mark = CommitMark::read(&folder.join(MARK)).map_err(|cause| damage.note(cause)).ok();
+    let mark = Mark::read(&folder.join(MARK)).map_err(|cause| damage.note(cause)).ok();
     let store = folder.join(STORE);
+    let is_old = !folder.join(TREE).exists() && store.exists();
+    let tree = if is_old { store.join(OLD_TREE) } else { folder.join(TREE) };
     let mut tables = SalvagedTables::default();
-    for (path, checksum) in list_tables(&store.join(KEYSPACE), damage) {
+    for (path, checksum) in list_tables(&tree, damage) {
         if let Some(bytes) = damage.unless_lost(read_around_errors(&path))? {
             tables.add(path, &bytes, checksum, damage);
         }
     }
-    let journals = read_journals(&store, &tables, mark, damage)?;
-    tables.sources.push(journals);
+    match (is_old, tables.stamp) {
+        // Its migration was cut short when the tables had all.
+        (true, Some(_)) => {}
+        (true, None) => tables.sources.push(read_journals(&store, &tables, mark, damage)?),
+        (false, stamp) => {
+            let id = marker.map(|it| it.id).or(mark.map(|it| it.id)).or(stamp.map(|it| it.id));
+            log::add_to(&mut tables, folder, id, mark, damage)?;
+        }
+    }
     Ok(tables.sources)
 }
 
 /// Each table with its checksum. Without a manifest, they are the files that there are.
-fn list_tables(keyspace: &Path, damage: &mut Damage) -> Vec<(PathBuf, Option<u128>)> {
-    match table::listed_in(keyspace) {
+fn list_tables(tree: &Path, damage: &mut Damage) -> Vec<(PathBuf, Option<u128>)> {
+    match table_file::listed_in(tree) {
         Ok(tables) => tables.into_iter().map(|table| (table.path, Some(table.checksum))).collect(),
         Err(cause) => {
             damage.doubt_everything(cause);
-            let files = fs::read_dir(keyspace.join("tables")).into_iter().flatten().flatten();
+            let files = fs::read_dir(tree.join("tables")).into_iter().flatten().flatten();
             files.map(|file| (file.path(), None)).filter(|(path, _)| path.is_file()).collect()
         }
     }
@@ -138,7 +149,9 @@ struct SalvagedTables {
     sources: Vec<Records>,
     /// The highest sequence number in any.
     flushed: Option<u64>,
-    /// The commits that they hold, by the latest stamp among them.
+    /// The latest among them.
+    stamp: Option<Stamp>,
+    /// In format 1, the commits that they hold.
     commits: u64,
 }
 
@@ -188,10 +201,12 @@ impl SalvagedTables {
 
     fn count(&mut self, record: &KeyVersion) {
         self.flushed = self.flushed.max(Some(record.sequence));
-        let stamp = record.value.as_ref().filter(|_| record.key[..] == CommitStamp::KEY);
+        let stamp = record.value.as_ref().filter(|_| record.key[..] == Stamp::KEY);
         if let Some(stamp) = stamp.and_then(|bytes| CommitStamp::from_bytes(bytes)) {
             self.commits = self.commits.max(stamp.commits);
         }
+        let stamps = [self.stamp, stamp.and_then(|bytes| Stamp::from_bytes(bytes))];
+        self.stamp = stamps.into_iter().flatten().max_by_key(|stamp| stamp.frame);
     }
 }
 
@@ -225,18 +240,18 @@ fn records_of(path: PathBuf, runs: Vec<Range<usize>>) -> Records {
     }))
 }
 
-/// The journals' records, which are bounded like the journals.
+/// The records in the journals of format 1, which are bounded like those.
 fn read_journals(
     store: &Path,
     tables: &SalvagedTables,
-    mark: Option<CommitMark>,
+    mark: Option<Mark>,
     damage: &mut Damage,
 ) -> Result<Records, Cause> {
     let files = journal::list(store).map_err(|cause| damage.note(cause)).unwrap_or_default();
     let files: Result<Vec<_>, _> =
         files.iter().map(|(_, path)| damage.unless_lost(read_around_errors(path))).collect();
     let commits = files?.into_iter().flatten().flat_map(|it| journal::intact_commits(it.into()));
-    let synced = mark.map(|mark| mark.commits);
+    let synced = mark.map(|mark| mark.synced);
     let mut records = BTreeMap::<Bytes, KeyVersion>::new();
     let mut last = 0;
     let mut is_unbroken = true;
