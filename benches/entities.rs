@@ -11,8 +11,6 @@ mod harness;
 mod shared;
 
 use std::{
-    os::unix::fs::MetadataExt,
-    path::Path,
     process::ExitCode,
     thread::{self, sleep},
     time::{Duration, Instant},
@@ -181,16 +179,6 @@ fn visit(cluster: &Cluster, entities: std::ops::Range<u64>, round: u64, expect: 
     });
 }
 
-/// The space taken, which leaves out what a file has only reserved.
-fn disk_bytes(folder: &Path) -> u64 {
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let size = |entry: std::fs::DirEntry| match entry.metadata() {
-        Ok(meta) if meta.is_dir() => disk_bytes(&entry.path()),
-        meta => meta.map_or(0, |meta| meta.blocks() * 512),
-    };
-    entries.map(size).sum()
-}
-
 /// The highest memory, actors and disk of any node, each second while `work` runs.
 fn watching(cluster: &Cluster, work: impl FnOnce() + Send) -> Vec<[f64; 3]> {
     thread::scope(|scope| {
@@ -201,8 +189,12 @@ fn watching(cluster: &Cluster, work: impl FnOnce() + Send) -> Vec<[f64; 3]> {
             let nodes = cluster.nodes[0].status().nodes;
             let memory = nodes.iter().map(|node| node.memory_bytes).max().unwrap();
             let actors = nodes.iter().map(|node| node.actors).max().unwrap();
-            let disk =
-                cluster.nodes.iter().map(|node| disk_bytes(node.folder.path())).max().unwrap();
+            let disk = cluster
+                .nodes
+                .iter()
+                .map(|node| shared::disk_bytes(node.folder.path()))
+                .max()
+                .unwrap();
             samples.push([memory as f64 / 1e6, actors as f64, disk as f64 / 1e6]);
         }
         samples

@@ -1,7 +1,7 @@
-//! Workflows on three processes: sagas a second, and the memory of those that sleep. Exits 1 if a
-//! figure misses its goal.
+//! Workflows on three processes: sagas a second, the memory of those that sleep, timers that are due
+//! at once, and the disk that signals take. Exits 1 if a figure misses its goal.
 //!
-//! `cargo bench --bench workflows -- [sagas] [sleepers]`
+//! `cargo bench --bench workflows -- [sagas] [sleepers] [timers] [space]`
 //!
 //! The nodes are this program. Each makes its own share of the calls, so that HTTP costs nothing.
 
@@ -12,8 +12,9 @@ mod shared;
 
 use std::{
     process::ExitCode,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     thread::{self, sleep},
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use futures_util::{StreamExt, future::join_all, stream};
@@ -39,6 +40,14 @@ use self::{
 
 const SLEEPER: Workflow<u64, u64> = Workflow::new("sleeper");
 const WAKE: Signal<u64> = Signal::new("wake");
+const ALARM: Workflow<SystemTime, ()> = Workflow::new("alarm");
+const COLLECTOR: Workflow<u64, u64> = Workflow::new("collector");
+const PIECE: Signal<String> = Signal::new("piece");
+
+const PIECE_BYTES: u64 = 60_000;
+
+/// The alarms that have rung in this process.
+static RUNG: AtomicU64 = AtomicU64::new(0);
 
 /// A worker waits for a commit between two activities, so each saga in flight needs one.
 const WORKERS: usize = 512;
@@ -49,6 +58,22 @@ const SLICE: u64 = 2000;
 async fn sleeper(ctx: Context, number: u64) -> Result<u64, WorkflowError> {
     let month = Duration::from_secs(30 * 24 * 3600);
     Ok(ctx.timeout(month, ctx.signal(WAKE)).await?.map_or(0, |added| number + added))
+}
+
+async fn alarm(ctx: Context, due: SystemTime) -> Result<(), WorkflowError> {
+    ctx.sleep(due.duration_since(ctx.now()).unwrap_or_default()).await?;
+    RUNG.fetch_add(u64::from(!ctx.is_replaying()), Relaxed);
+    Ok(())
+}
+
+/// Returns the bytes of the pieces.
+async fn collector(ctx: Context, pieces: u64) -> Result<u64, WorkflowError> {
+    let mut bytes = 0;
+    for _ in 0..pieces {
+        bytes += ctx.signal(PIECE).await?.len() as u64;
+    }
+    ctx.signal(WAKE).await?;
+    Ok(bytes)
 }
 
 /// The reply is the number of calls, and of those whose result was not the right one.
@@ -68,6 +93,22 @@ enum Drive {
     /// Wakes every hundredth.
     Wake {
         sleepers: u64,
+    },
+    Alarms {
+        from: u64,
+        to: u64,
+        due: SystemTime,
+    },
+    /// Counts each alarm that has rung as a call.
+    Rung,
+    /// Starts a collector, and sends it its pieces.
+    Collect {
+        collector: u64,
+        pieces: u64,
+    },
+    Finish {
+        collector: u64,
+        pieces: u64,
     },
 }
 
@@ -106,6 +147,27 @@ impl AsyncHandler<Drive> for Driver {
                 let some = stream::iter((0..sleepers).step_by(100));
                 some.map(wake).buffer_unordered(128).collect().await
             }
+            Drive::Alarms { from, to, due } => {
+                let start =
+                    async |it: u64| node.workflow(ALARM, &it.to_string()).start(&due).await.is_ok();
+                stream::iter(from..to).map(start).buffer_unordered(128).collect().await
+            }
+            Drive::Rung => return (RUNG.load(Relaxed), 0),
+            Drive::Collect { collector, pieces } => {
+                let collector = node.workflow(COLLECTOR, &collector.to_string());
+                let mut all = vec![collector.start(&pieces).await.is_ok()];
+                for _ in 0..pieces {
+                    let piece =
+                        String::from_iter((0..PIECE_BYTES).map(|_| fastrand::alphanumeric()));
+                    all.push(collector.signal(PIECE, &piece).await.is_ok());
+                }
+                all
+            }
+            Drive::Finish { collector, pieces } => {
+                let collector = node.workflow(COLLECTOR, &collector.to_string());
+                let _ = collector.signal(WAKE, &0).await;
+                vec![collector.result().await.is_ok_and(|it| it == pieces * PIECE_BYTES)]
+            }
         };
         (all.len() as u64, all.iter().filter(|is_right| !**is_right).count() as u64)
     }
@@ -114,6 +176,8 @@ impl AsyncHandler<Drive> for Driver {
 fn describe(node: Builder) -> Builder {
     let node = node
         .workflow(SLEEPER.runs(sleeper))
+        .workflow(ALARM.runs(alarm))
+        .workflow(COLLECTOR.runs(collector).retention(Duration::from_secs(10)))
         .task_queue(TaskQueueSpec::new("default").workers(WORKERS, WORKERS))
         .protocol(Protocol::<Async<Driver>>::new("driver").message::<Drive>("drive"));
     saga::describe(node, drop)
@@ -154,6 +218,14 @@ fn drive(cluster: &Cluster, share: impl Fn(u64) -> Vec<Drive> + Sync) -> u64 {
     })
 }
 
+fn start_in_slices(cluster: &Cluster, count: u64, slice: impl Fn(u64, u64) -> Drive + Sync) {
+    let started = drive(cluster, |at| {
+        let slices = (0..count).step_by(SLICE as usize).skip(at as usize).step_by(3);
+        slices.map(|from| slice(from, count.min(from + SLICE))).collect()
+    });
+    assert_eq!(started, count);
+}
+
 fn most_memory(cluster: &Cluster) -> f64 {
     cluster.nodes[0].status().nodes.iter().map(|it| it.memory_bytes).max().unwrap() as f64 / 1e6
 }
@@ -182,11 +254,7 @@ fn sleepers(options: &Options) -> Vec<Figure> {
     let sleepers: u64 = options.pick(100_000, 200);
     let cluster = cluster();
     let start = Instant::now();
-    let started = drive(&cluster, |at| {
-        let slices = (0..sleepers).step_by(SLICE as usize).skip(at as usize).step_by(3);
-        slices.map(|from| Drive::Sleepers { from, to: sleepers.min(from + SLICE) }).collect()
-    });
-    assert_eq!(started, sleepers);
+    start_in_slices(&cluster, sleepers, |from, to| Drive::Sleepers { from, to });
     let rate = sleepers as f64 / start.elapsed().as_secs_f64();
     sleep(Duration::from_secs(options.pick(10, 0)));
     let memory = most_memory(&cluster);
@@ -200,10 +268,59 @@ fn sleepers(options: &Options) -> Vec<Figure> {
     ]
 }
 
+fn timers(options: &Options) -> Vec<Figure> {
+    let alarms: u64 = options.pick(100_000, 100);
+    let cluster = cluster();
+    let due = SystemTime::now() + Duration::from_secs(options.pick(30, 5));
+    start_in_slices(&cluster, alarms, |from, to| Drive::Alarms { from, to, due });
+    sleep(due.duration_since(SystemTime::now()).unwrap_or_default());
+    while drive(&cluster, |_| vec![Drive::Rung]) < alarms {
+        assert!(due.elapsed().unwrap_or_default() < harness::PATIENCE, "some timers do not fire");
+        sleep(Duration::from_millis(20));
+    }
+    let took = due.elapsed().unwrap_or_default().as_secs_f64();
+    let what =
+        format!("until {} timers that are due at once have fired", shared::number(alarms as f64));
+    vec![Figure::new(what, took, "s").at_most(3.0)]
+}
+
+fn space(options: &Options) -> Vec<Figure> {
+    let (collectors, pieces): (u64, u64) = options.pick((70, 100), (3, 2));
+    let cluster = cluster();
+    let each = |order: fn(u64, u64) -> Drive| {
+        drive(&cluster, |at| (at..collectors).step_by(3).map(|it| order(it, pieces)).collect())
+    };
+    let most_megabytes = |part: &str| {
+        let folders = cluster.nodes.iter().map(|node| node.folder.path().join("data").join(part));
+        folders.map(|folder| shared::disk_bytes(&folder)).max().unwrap() as f64 / 1e6
+    };
+    each(|collector, pieces| Drive::Collect { collector, pieces });
+    let sent = (collectors * pieces * PIECE_BYTES) as f64 / 1e6;
+    let full = most_megabytes("");
+    assert!(full > sent / 2.0, "the folders have only {full} MB");
+    each(|collector, pieces| Drive::Finish { collector, pieces });
+    // Their retention, and five minutes.
+    let end = Instant::now() + Duration::from_secs(options.pick(310, 0));
+    while most_megabytes("tree") > 20.0 && Instant::now() < end {
+        sleep(Duration::from_secs(1));
+    }
+    vec![
+        Figure::new(format!("most disk of a node, for {sent} MB of signals"), full, "MB")
+            .at_most(2.0 * sent),
+        Figure::new(
+            "its tables, within five minutes of their expiry",
+            most_megabytes("tree"),
+            "MB",
+        )
+        .at_most(20.0),
+        Figure::new("its log then", most_megabytes("log"), "MB"),
+    ]
+}
+
 fn main() -> ExitCode {
     if shared::is_node() {
         return run_node();
     }
     PROGRAM.set(std::env::current_exe().unwrap()).unwrap();
-    shared::play(&[("sagas", sagas), ("sleepers", sleepers)])
+    shared::play(&[("sagas", sagas), ("sleepers", sleepers), ("timers", timers), ("space", space)])
 }

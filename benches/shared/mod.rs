@@ -113,3 +113,15 @@ pub fn number(value: f64) -> String {
         _ => format!("{value:.3}"),
     }
 }
+
+/// The space taken, which leaves out what a file has only reserved.
+#[cfg(unix)]
+pub fn disk_bytes(folder: &std::path::Path) -> u64 {
+    use std::os::unix::fs::MetadataExt;
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let size = |entry: std::fs::DirEntry| match entry.metadata() {
+        Ok(meta) if meta.is_dir() => disk_bytes(&entry.path()),
+        meta => meta.map_or(0, |meta| meta.blocks() * 512),
+    };
+    entries.map(size).sum()
+}

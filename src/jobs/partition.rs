@@ -137,7 +137,8 @@ impl Partition {
             claimed.claims.insert(claim.job.id, claim);
         }
         let anchor = (now, counters.time);
-        let mut wakeups = Wakeups::default();
+        let home = transaction.shard().remotes.node();
+        let mut wakeups = Wakeups::preferring(settings.task_queue.as_ref().map(|_| home.clone()));
         wakeups.announce(counters.ready());
         let to_notify = VecSet::new();
         Ok(Self {

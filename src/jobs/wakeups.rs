@@ -34,10 +34,16 @@ pub(super) struct Wakeups {
     awake: VecMap<WorkerNode, Backlog>,
     /// Jobs that have become ready since the last wakeup.
     unannounced: u64,
+    /// It is woken up first, so that a workflow's steps need not leave its shard's node.
+    preferred: Option<NodeName>,
     wake_all_at: Option<Instant>,
 }
 
 impl Wakeups {
+    pub(super) fn preferring(node: Option<NodeName>) -> Self {
+        Self { preferred: node, ..Self::default() }
+    }
+
     pub(super) fn announce(&mut self, jobs: u64) {
         self.unannounced += jobs;
     }
@@ -74,8 +80,10 @@ impl Wakeups {
         let offers = nodes.map(|node| (node.clone(), backlog(&node)));
         let mut asleep: Vec<_> = offers.filter(has_news).collect();
         if !is_for_all && unannounced < asleep.len() as u64 {
-            let first = env.random() % asleep.len() as u64;
-            asleep.rotate_left(first as usize);
+            let is_preferred = |node: &WorkerNode| self.preferred.as_ref() == Some(&node.name);
+            let preferred = asleep.iter().position(|(node, _)| is_preferred(node));
+            let first = preferred.unwrap_or_else(|| (env.random() % asleep.len() as u64) as usize);
+            asleep.rotate_left(first);
             asleep.truncate(unannounced as usize);
         }
         self.awake.extend(asleep.iter().cloned());

@@ -1,7 +1,7 @@
 //! Numbers this node's durable calls, and tells each shard below which number all calls to it have
 //! finished. The shard then needs no record of those.
 //!
-//! Those numbers are found now and then, by a look at all calls, so a call pays nothing for them.
+//! Those numbers are found now and then, by a scan of all calls, so a call pays nothing for them.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -21,7 +21,7 @@ pub(super) struct RequestNumbers {
     finished_below: ByShard<AtomicU64>,
 }
 
-/// The lowest numbers that a look at all calls has met so far.
+/// The lowest numbers that a scan of all calls has met so far.
 pub(super) struct OpenRequests(ByShard<u64>);
 
 fn class(request: &RequestKey) -> usize {
@@ -45,11 +45,11 @@ impl RequestNumbers {
     }
 
     /// Calls that are numbered from now on need not be added.
-    pub(super) fn begin_look(&self) -> OpenRequests {
+    pub(super) fn begin_scan(&self) -> OpenRequests {
         OpenRequests([[self.next.load(SeqCst); SHARDS]; 2])
     }
 
-    pub(super) fn end_look(&self, open: OpenRequests) {
+    pub(super) fn end_scan(&self, open: OpenRequests) {
         for (finished, lowest) in self.finished_below.iter().flatten().zip(open.0.as_flattened()) {
             finished.store(*lowest, SeqCst);
         }

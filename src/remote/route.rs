@@ -213,7 +213,7 @@ impl Route for RemoteRoute {
         let join = |(key, call): Unsent<'_>| self.remotes.0.outgoing.waitlist_tell(&key, call);
         match self.push_tell(message).and_then(|unsent| unsent.map(join).transpose()) {
             Ok(Some(waiting)) => {
-                Either::Right(Box::pin(waiting.admitted(self.remotes.deadline(None))))
+                Either::Right(Box::pin(waiting.until_room(self.remotes.deadline(None))))
             }
             pushed => Either::Left(ready(pushed.map(drop))),
         }

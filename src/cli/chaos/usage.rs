@@ -1,7 +1,7 @@
 //! What the nodes take of the machine, and the rule that it must level off.
 //!
 //! The rule halves the time after a warm-up, and compares the halves' medians. A leak raises the
-//! median, while a burst during a fault and the saw-tooth of the store's journal hardly do.
+//! median, while a burst during a fault and the saw-tooth of the store's tables hardly do.
 
 use std::{fs, os::unix::fs::MetadataExt, path::Path, time::Duration};
 
@@ -66,7 +66,7 @@ impl Resource {
         match self {
             // The allocator keeps some of what a burst took.
             Self::Memory => (level / 10).max(4 * MIB),
-            // The journal fills to 64 MiB and starts anew, which can move a median by a quarter of that.
+            // Tables grow by checkpoints, and shrink by compactions.
             Self::Disk => (level / 4).max(16 * MIB),
             // Connections and the store's tables come and go.
             Self::Files => (level / 10).max(8),
@@ -198,7 +198,7 @@ pub(super) fn open_files(process: u32) -> Option<u64> {
     Some(fs::read_dir(format!("/proc/{process}/fd")).ok()?.count() as u64)
 }
 
-/// Counts blocks, since the store's journal is a sparse file. What vanishes meanwhile counts as 0.
+/// Counts blocks, which leaves out the holes of sparse files. What vanishes meanwhile counts as 0.
 pub(super) fn disk_bytes(folder: &Path) -> u64 {
     let size = |entry: fs::DirEntry| match entry.metadata() {
         Ok(it) if it.is_dir() => disk_bytes(&entry.path()),
@@ -270,7 +270,7 @@ mod tests {
     fn the_disk_counts_what_is_written_in_every_subfolder_and_no_hole() {
         let folder = tempfile::tempdir().unwrap();
         fs::create_dir(folder.path().join("store")).unwrap();
-        let mut file = fs::File::create(folder.path().join("store/journal")).unwrap();
+        let mut file = fs::File::create(folder.path().join("store/sparse")).unwrap();
         let noise: Vec<_> = (0..MIB).map(|_| fastrand::u8(..)).collect();
         std::io::Write::write_all(&mut file, &noise).unwrap();
         file.set_len(64 * MIB).and_then(|()| file.sync_all()).unwrap();

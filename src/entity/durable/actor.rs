@@ -13,7 +13,7 @@ use bytes::Bytes;
 use super::{
     Entity,
     loaded::{CommandError, CommandOutcome, DELETE, EncodedCommand, LoadedEntity},
-    records::{Published, head_key},
+    records::{Published, head_key_parts},
     spec::EntityRules,
 };
 use crate::{
@@ -301,12 +301,13 @@ impl<A: Entity> RunningEntity<A> {
 
     /// It comes before every submission.
     pub(super) fn write_head(&mut self) {
+        let Some(head) = self.staged_head.take() else { return };
         let mut writes = Writes::default();
-        match self.staged_head.take() {
-            Some(Some(record)) => writes.put(Table::Heads, &head_key(&self.id), record),
-            Some(None) => writes.delete(Table::Heads, &head_key(&self.id)),
-            None => return,
-        }
+        writes.change(
+            Table::Heads,
+            &head_key_parts(&self.id),
+            head.as_deref().as_ref().map(std::slice::from_ref),
+        );
         self.transaction.write(writes);
     }
 

@@ -17,7 +17,11 @@ use serde::{Deserialize, Serialize};
 use crate::{codec::cbor::Record, runtime::OwnerId};
 
 pub(super) fn head_key(id: &OwnerId) -> Vec<u8> {
-    [id.kind.as_bytes(), &[0], id.key.as_bytes()].concat()
+    head_key_parts(id).concat()
+}
+
+pub(super) fn head_key_parts(id: &OwnerId) -> [&[u8]; 3] {
+    [id.kind.as_bytes(), &[0], id.key.as_bytes()]
 }
 
 /// An entity exists while it has a head: its last snapshot.

@@ -30,15 +30,9 @@ const SLOW_CLOCK_INTERVAL_MS: u64 = 30_000;
 const STEP_BYTES: usize = 32 * 1024;
 const STEP_INTERVAL: Duration = Duration::from_millis(20);
 
-pub(super) struct Retentions {
-    /// Of the records under the keys that nodes make up.
-    pub(super) calls: Duration,
-    pub(super) idempotency_keys: Duration,
-}
-
 pub(super) async fn run(
     shard: &ShardRuntime,
-    retentions: Retentions,
+    key_retention: Duration,
     hosts: &[Arc<dyn ServiceHost>],
 ) -> Result<(), Failure> {
     // Everything before this has been deleted, and need not be stepped over again.
@@ -48,7 +42,6 @@ pub(super) async fn run(
     sleep(Duration::from_millis(shard.env().random() % CLOCK_INTERVAL.as_millis() as u64)).await;
     loop {
         sleep(CLOCK_INTERVAL).await;
-        expire_calls(shard, retentions.calls).await;
         let mut clock = *shard.clock.lock();
         let generation = clock.generation();
         let kept = request_key(generation.number.saturating_sub(1), &[]);
@@ -62,7 +55,7 @@ pub(super) async fn run(
         let mut has_any = !first.map_err(unreadable)?.is_empty();
         let age =
             Duration::from_millis(shard.now(Timeline::Elapsed).saturating_sub(generation.began));
-        if has_any && age >= retentions.idempotency_keys.saturating_add(CLOCK_INTERVAL) {
+        if has_any && age >= key_retention.saturating_add(CLOCK_INTERVAL) {
             generation.number += 1;
         }
         for (host, cursor) in hosts.iter().zip(&mut cursors) {
@@ -78,18 +71,22 @@ pub(super) async fn run(
     }
 }
 
-async fn expire_calls(shard: &ShardRuntime, retention: Duration) {
-    let visible = shard.replies.visible();
-    shard.recent_replies.lock().forget(visible);
-    let unused = {
-        let mut records = shard.call_records.lock();
-        records.forget_replies(visible);
-        records.expire(retention, shard.replies.next_submission())
-    };
-    for slots in unused.chunks(STEP_BYTES / 16) {
-        let mut writes = Writes::default();
-        slots.iter().for_each(|slot| writes.delete(Table::Calls, &slot.to_be_bytes()));
-        commit_step(&shard.lease, writes).await;
+/// Of the records under the keys that nodes make up.
+pub(super) async fn expire_calls(shard: &ShardRuntime, retention: Duration) {
+    loop {
+        sleep(CLOCK_INTERVAL).await;
+        let visible = shard.replies.visible();
+        shard.recent_replies.lock().forget(visible);
+        let unused = {
+            let mut records = shard.call_records.lock();
+            records.forget_replies(visible);
+            records.expire(retention, shard.replies.next_submission())
+        };
+        for cells in unused.chunks(STEP_BYTES / 16) {
+            let mut writes = Writes::default();
+            cells.iter().for_each(|cell| writes.delete(Table::Calls, &cell.to_be_bytes()));
+            commit_step(&shard.lease, writes).await;
+        }
     }
 }
 

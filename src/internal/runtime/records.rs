@@ -3,7 +3,7 @@
 //! | Table | Key | Value |
 //! |---|---|---|
 //! | `Requests` | 1, generation, [`OwnerId`], the application's idempotency key | [`RecordedReply`] |
-//! | `Calls` | slot | see `call_records.rs` |
+//! | `Calls` | cell | see `call_records.rs` |
 //! | `Due` | the cluster's time, [`OwnerId`] | empty: a timer |
 //! | `Expiring` | [`ShardClock::elapsed`], [`OwnerId`] | empty: a timer |
 //! | `Outbox` | target shard, [`WriteStamp`] | [`DurableMessage`] |

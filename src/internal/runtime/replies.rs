@@ -1,7 +1,7 @@
 //! Numbers a shard's submissions, and releases replies in that order as the submissions commit.
 //!
-//! This is the one part of the runtime that runs on the Raft thread. It only waits for that thread,
-//! and touches no disk. On another thread, each write would cost two more wake-ups.
+//! This is the one part of the runtime that runs on the Raft thread, where the driver calls it. It
+//! touches no disk. On another thread, each write would cost two more wake-ups.
 
 use std::{
     collections::VecDeque,
@@ -17,14 +17,14 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
-    sync::{Notify, mpsc, oneshot},
+    sync::{Notify, oneshot},
 };
 
 use super::WriteStamp;
 use crate::{
     actor::{Failure, Reason},
     remote::Responder,
-    shard::{Lease, Proposal, Writes},
+    shard::{CommitListener, Lease, Writes},
 };
 
 /// How often, while it is written to, a shard finds out what shows in its store by now.
@@ -49,15 +49,54 @@ impl Waiter {
     }
 }
 
-struct Queued {
-    /// A submission's number and outcome; `None` to wait only for earlier ones.
-    submission: Option<(u64, Proposal)>,
-    waiter: Waiter,
+/// Replies need no second turn of their actor, and outlive it.
+#[derive(Default)]
+struct Waiters(Mutex<WaiterQueue>);
+
+#[derive(Default)]
+struct WaiterQueue {
+    /// Each with the submission that it rests on. Bounded by the lease's bound on proposals, and by
+    /// callers' windows.
+    waiting: VecDeque<(u64, Waiter)>,
+    committed: u64,
+    /// This submission and all later ones have an unknown outcome.
+    first_failed: Option<u64>,
+}
+
+impl WaiterQueue {
+    /// Whether the submission has committed, if that is decided.
+    fn outcome(&self, number: u64) -> Option<bool> {
+        match self.first_failed {
+            Some(failed) if number >= failed => Some(false),
+            _ => (number <= self.committed).then_some(true),
+        }
+    }
+
+    fn release_in_order(&mut self) {
+        while let Some(is_committed) = self.waiting.front().and_then(|it| self.outcome(it.0)) {
+            self.waiting.pop_front().expect("it has a front").1.release(is_committed);
+        }
+    }
+}
+
+impl CommitListener for Waiters {
+    fn resolved(&self, number: u64, is_committed: bool) {
+        let mut queue = self.0.lock();
+        match is_committed {
+            true => queue.committed = queue.committed.max(number),
+            false => {
+                queue.first_failed = Some(queue.first_failed.map_or(number, |it| it.min(number)))
+            }
+        }
+        queue.release_in_order();
+    }
 }
 
 #[derive(Default)]
 struct Submitted {
     count: u64,
+    /// Whether the task that follows their visibility has yet to read `count`, and knows that.
+    is_announced: bool,
     /// The numbers of those that may not show in the store yet, each with a hash of its one owner.
     owners: VecDeque<(u64, u64)>,
 }
@@ -66,26 +105,20 @@ pub(super) struct ReplyQueue {
     lease: Lease,
     /// Held while one is proposed, so that stamps follow the log's order.
     submitted: Mutex<Submitted>,
-    /// Bounded by the lease's bound on proposals, and by callers' windows.
-    queue: mpsc::UnboundedSender<Queued>,
-    /// The last submission whose waiter has been released.
-    released: Arc<AtomicU64>,
+    waiters: Arc<Waiters>,
     visible: AtomicU64,
     has_submitted: Notify,
 }
 
 impl ReplyQueue {
     pub(super) fn start(lease: Lease, raft_thread: &Handle) -> Arc<Self> {
-        let (queue, queued) = mpsc::unbounded_channel();
         let this = Arc::new(Self {
             lease,
             submitted: Mutex::default(),
-            queue,
-            released: Arc::default(),
+            waiters: Arc::default(),
             visible: AtomicU64::new(0),
             has_submitted: Notify::new(),
         });
-        raft_thread.spawn(release_in_order(queued, this.released.clone()));
         let replies = this.clone();
         raft_thread.spawn(async move { replies.lease.during(replies.follow_visibility()).await });
         this
@@ -102,12 +135,16 @@ impl ReplyQueue {
         let mut submitted = self.submitted.lock();
         let number = submitted.count + 1;
         let writes = writes(WriteStamp(self.lease.term().0, number, 0));
-        match writes.and_then(|writes| self.lease.propose(writes)) {
-            Ok(proposal) => {
+        match writes
+            .and_then(|writes| self.lease.propose_numbered(writes, number, self.waiters.clone()))
+        {
+            Ok(()) => {
                 submitted.count = number;
                 submitted.owners.extend(owner.map(|owner| (number, owner)));
-                let _ = self.queue.send(Queued { submission: Some((number, proposal)), waiter });
-                self.has_submitted.notify_one();
+                self.release_after(number, waiter);
+                if !std::mem::replace(&mut submitted.is_announced, true) {
+                    self.has_submitted.notify_one();
+                }
                 Ok(number)
             }
             Err(reason) => {
@@ -121,10 +158,21 @@ impl ReplyQueue {
 
     /// Releases `waiter`, whose answer rests on the submission `number`, once that has committed.
     pub(super) fn release_after(&self, number: u64, waiter: Waiter) {
-        if self.released.load(SeqCst) >= number {
-            waiter.release(true);
-        } else {
-            let _ = self.queue.send(Queued { submission: None, waiter });
+        if matches!(waiter, Waiter::Nobody) {
+            return;
+        }
+        let mut queue = self.waiters.0.lock();
+        // Those that rest on earlier submissions may be of the same writer, and leave first.
+        let place = match queue.waiting.back() {
+            Some((last, _)) if *last > number => queue.waiting.partition_point(|it| it.0 <= number),
+            _ => queue.waiting.len(),
+        };
+        match queue.outcome(number).filter(|_| place == 0) {
+            Some(is_committed) => {
+                drop(queue);
+                waiter.release(is_committed);
+            }
+            None => queue.waiting.insert(place, (number, waiter)),
         }
     }
 
@@ -146,29 +194,16 @@ impl ReplyQueue {
         loop {
             self.has_submitted.notified().await;
             tokio::time::sleep(VISIBILITY_INTERVAL).await;
-            let submitted = self.submitted.lock().count;
+            let submitted = {
+                let mut submitted = self.submitted.lock();
+                submitted.is_announced = false;
+                submitted.count
+            };
             if self.lease.settled().await.is_ok() {
                 self.visible.store(submitted, SeqCst);
                 let owners = &mut self.submitted.lock().owners;
                 owners.drain(..owners.partition_point(|(number, _)| *number <= submitted));
             }
-        }
-    }
-}
-
-/// Runs apart from the services, so a reply needs no second turn of its actor, and outlives it.
-async fn release_in_order(mut queued: mpsc::UnboundedReceiver<Queued>, released: Arc<AtomicU64>) {
-    let mut all_committed = true;
-    let mut last = 0;
-    while let Some(Queued { submission, waiter }) = queued.recv().await {
-        if let Some((number, proposal)) = submission {
-            assert_eq!(number, last + 1, "submissions are queued in the log's order");
-            last = number;
-            all_committed &= proposal.await.is_ok();
-        }
-        waiter.release(all_committed);
-        if all_committed {
-            released.store(last, SeqCst);
         }
     }
 }

@@ -126,8 +126,7 @@ impl Runtime {
         // A repeat can wait one window each at its caller, a relay and its service, and two leases
         // on each connection between them.
         let lease = self.0.shards.roster().map_or(Duration::ZERO, |roster| roster.lease);
-        let calls = REPEAT_WINDOW * 3 + lease * 6;
-        let retentions = expiry::Retentions { calls, idempotency_keys: self.0.key_retention };
+        let call_retention = REPEAT_WINDOW * 3 + lease * 6;
         let hosts = self.hosts();
         let inbox_client = self.client(inbox::ADDRESS).with_priority(Priority::Begun);
         backlog::count_stored(shard, &at_open, Table::Stalls).await;
@@ -147,7 +146,8 @@ impl Runtime {
             shard.to_wake.run(shard.env(), WAKES_MAX, |owner| self.wake(shard, owner)),
             shard.fire_timers(Timeline::Date),
             shard.fire_timers(Timeline::Elapsed),
-            expiry::run(shard, retentions, &hosts),
+            expiry::run(shard, self.0.key_retention, &hosts),
+            expiry::expire_calls(shard, call_retention),
         );
     }
 }

@@ -201,7 +201,7 @@ impl Transaction {
             Key::Idempotency(ref key) => key.find_duplicate(older_fingerprint, &self.shard),
             Key::Internal(key) => {
                 let found = self.shard.call_records.lock().find(key)?;
-                found.map(|found| found.reply(key, self.lease())).transpose()
+                found.map(|found| found.read(key, self.lease())).transpose()
             }
         };
         // Another writer may have submitted the record, which may not have committed yet.
@@ -337,23 +337,23 @@ impl Transaction {
             let backlog = self.draft.moves_messages().then(|| self.shard.backlog.lock());
             let mut records =
                 self.draft.call_record.as_ref().map(|_| self.shard.call_records.lock());
-            let mut slot = None;
+            let mut cell = None;
             let entry = |stamp| {
                 let mut writes = self.entry(writes, stamp);
                 if let Some((records, (key, reply))) =
                     records.as_ref().zip(self.draft.call_record.as_ref())
                 {
-                    if records.is_full() {
+                    if !records.has_room_for(*key) {
                         return Err(Reason::MailboxFull);
                     }
-                    slot = records.write(*key, reply, &mut writes);
+                    cell = records.write(*key, reply, &mut writes);
                 }
                 Ok(writes)
             };
             let number = self.shard.replies.submit(self.owner, entry, waiter)?;
-            if let (Some(mut records), Some(slot)) = (records.take(), slot) {
+            if let (Some(mut records), Some(cell)) = (records.take(), cell) {
                 let record = self.draft.call_record.take().expect("it has been written");
-                records.submitted(record, slot, number, self.shard.replies.visible());
+                records.submitted(record, cell, number, self.shard.replies.visible());
             }
             drop(records);
             if let Some(mut backlog) = backlog {
@@ -370,9 +370,7 @@ impl Transaction {
 
     /// Releases `waiter` once all that this writer has submitted has committed.
     pub(crate) fn release_after_commit(&self, waiter: Waiter) {
-        if !matches!(waiter, Waiter::Nobody) {
-            self.shard.replies.release_after(self.last_submission, waiter);
-        }
+        self.shard.replies.release_after(self.last_submission, waiter);
     }
 
     pub(super) fn reply(&self, responder: Responder, reply: Result<Bytes, Reason>) {

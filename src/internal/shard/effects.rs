@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
-use raft::eraftpb::Message;
-
-use super::{layout::Slot, lease_task::LeaseTask, snapshot::OutgoingSnapshot, wire::Packet};
+use super::{
+    layout::Slot,
+    lease_task::LeaseTask,
+    snapshot::OutgoingSnapshot,
+    wire::{Packet, RaftMessage},
+};
 use crate::{
     collections::{VecMap, VecSet},
     ids::{NodeName, ReplicaId, ShardId},
@@ -49,7 +52,7 @@ pub(super) struct UnsyncedReady {
     /// The end of the log with its entries.
     pub(super) last_index: u64,
     /// The acknowledgements and votes that may not leave before it is durable.
-    pub(super) messages: Vec<Message>,
+    pub(super) messages: Vec<RaftMessage>,
 }
 
 /// Asks for entries that a follower needs, and that are only on disk.

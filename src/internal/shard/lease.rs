@@ -105,8 +105,38 @@ pub(super) enum LeaseAction {
     },
 }
 
-/// Tells a proposer what became of its writes.
-pub(super) type ProposalReply = oneshot::Sender<Result<(), Failure>>;
+/// Hears what becomes of a lease's proposals, which it has numbered in their order. It is called on
+/// the Raft thread, where that costs no wake-up.
+pub(crate) trait CommitListener: Send + Sync {
+    fn resolved(&self, number: u64, is_committed: bool);
+}
+
+/// Tells a proposer what became of its writes. If it is dropped, that is unknown.
+pub(super) enum ProposalReply {
+    Channel(oneshot::Sender<Result<(), Failure>>),
+    Listener(ListenerCall),
+}
+
+pub(super) struct ListenerCall {
+    listener: Arc<dyn CommitListener>,
+    number: u64,
+    is_committed: bool,
+}
+
+impl ProposalReply {
+    pub(super) fn send(self, outcome: Result<(), Failure>) {
+        match self {
+            Self::Channel(proposer) => drop(proposer.send(outcome)),
+            Self::Listener(mut call) => call.is_committed = outcome.is_ok(),
+        }
+    }
+}
+
+impl Drop for ListenerCall {
+    fn drop(&mut self) {
+        self.listener.resolved(self.number, self.is_committed);
+    }
+}
 
 impl Lease {
     pub(super) fn new(
@@ -204,14 +234,29 @@ impl Lease {
     /// Appends `writes` to the shard's log, in the order of these calls. The future resolves when
     /// they are on a majority's disks. Once one such future fails, all later ones do.
     pub(crate) fn propose(&self, writes: Writes) -> Result<Proposal, Reason> {
+        self.take_room(&writes)?;
+        Ok(self.request(|reply| LeaseAction::Propose { writes, reply }))
+    }
+
+    /// Like [`Lease::propose`], but tells `listener`, maybe before it returns.
+    pub(crate) fn propose_numbered(
+        &self,
+        writes: Writes,
+        number: u64,
+        listener: Arc<dyn CommitListener>,
+    ) -> Result<(), Reason> {
+        self.take_room(&writes)?;
+        let reply = ProposalReply::Listener(ListenerCall { listener, number, is_committed: false });
+        self.ask_driver(LeaseAction::Propose { writes, reply });
+        Ok(())
+    }
+
+    fn take_room(&self, writes: &Writes) -> Result<(), Reason> {
         let weight = writes.bytes() + PROPOSAL_OVERHEAD;
         if weight > PROPOSAL_BYTES_MAX {
             return Err(Reason::TooLarge);
         }
-        if !self.0.uncommitted.try_add(weight) {
-            return Err(Reason::MailboxFull);
-        }
-        Ok(self.request(|reply| LeaseAction::Propose { writes, reply }))
+        if self.0.uncommitted.try_add(weight) { Ok(()) } else { Err(Reason::MailboxFull) }
     }
 
     /// Proposes `writes` and waits for them.
@@ -226,11 +271,15 @@ impl Lease {
 
     fn request(&self, action: impl FnOnce(ProposalReply) -> LeaseAction) -> Proposal {
         let (reply, answer) = oneshot::channel();
+        self.ask_driver(action(ProposalReply::Channel(reply)));
+        Proposal(answer)
+    }
+
+    fn ask_driver(&self, action: LeaseAction) {
         // What was concluded from a failed read must not reach the other replicas.
         if !self.has_store_failed() {
-            self.tell_driver(action(reply));
+            self.tell_driver(action);
         }
-        Proposal(answer)
     }
 
     fn has_store_failed(&self) -> bool {

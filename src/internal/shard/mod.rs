@@ -56,7 +56,7 @@ pub(crate) use self::{
     drain::DrainCommand,
     error::{Error, StartRefusal},
     handle::Shards,
-    lease::{Lease, Proposal},
+    lease::{CommitListener, Lease},
     lease_task::LeaseHooks,
     releases::{Availability, Format, Need, Release, Releases},
     rollback::RollbackCheck,

@@ -57,47 +57,47 @@ impl Table {
     }
 }
 
-/// Puts and deletes that commit together.
+/// Puts and deletes that commit together, as the bytes of an entry unless there are none.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Writes(Vec<u8>);
 
 impl Writes {
     pub(crate) fn put(&mut self, table: Table, key: &[u8], value: Bytes) {
-        self.push(table, key, Some(&[&value]));
-    }
-
-    pub(crate) fn put_parts(&mut self, table: Table, key: &[u8], value: &[&[u8]]) {
-        self.push(table, key, Some(value));
+        self.change(table, &[key], Some(&[&value]));
     }
 
     pub(crate) fn delete(&mut self, table: Table, key: &[u8]) {
-        self.push(table, key, None);
+        self.change(table, &[key], None);
     }
 
-    fn push(&mut self, table: Table, key: &[u8], value: Option<&[&[u8]]>) {
+    /// A put, or with `None` a delete, whose key and value are given in parts.
+    pub(crate) fn change(&mut self, table: Table, key: &[&[u8]], value: Option<&[&[u8]]>) {
+        let length = |parts: &[&[u8]]| parts.iter().map(|part| part.len()).sum::<usize>();
+        let (key_bytes, value_bytes) = (length(key), value.map(length));
         // Found here, it fails one caller; found in the log, it would stop every replica.
-        assert!(key.len() < storage::KEY_BYTES_MAX / 2, "callers bound the keys that they write");
+        assert!(key_bytes < storage::KEY_BYTES_MAX / 2, "callers bound the keys that they write");
         let entry = &mut self.0;
-        let value_bytes = value.unwrap_or_default().iter().map(|part| part.len()).sum();
-        let bytes = HEADERS_BYTES_MAX + key.len() + value_bytes;
+        let bytes = HEADERS_BYTES_MAX + key_bytes + value_bytes.unwrap_or(0);
         entry.reserve(if entry.is_empty() { bytes + ROOM_BYTES } else { bytes });
-        let mut add = |header, parts: &[&[u8]]| {
-            Encoder::from(&mut *entry).push(header).expect("writing to memory cannot fail");
-            parts.iter().for_each(|part| entry.extend_from_slice(part));
-        };
-        add(Header::Array(Some(2)), &[]);
-        add(Header::Bytes(Some(1 + key.len())), &[&[table as u8], key]);
-        match value {
-            Some(value) => add(Header::Bytes(Some(value_bytes)), value),
-            None => add(Header::Simple(NULL), &[]),
+        if entry.is_empty() {
+            entry.push(ENTRY_VERSION);
         }
+        let add = |entry: &mut Vec<u8>, header| {
+            Encoder::from(entry).push(header).expect("writing to memory cannot fail");
+        };
+        add(entry, Header::Array(Some(2)));
+        add(entry, Header::Bytes(Some(1 + key_bytes)));
+        entry.push(table as u8);
+        key.iter().for_each(|part| entry.extend_from_slice(part));
+        add(entry, value_bytes.map_or(Header::Simple(NULL), |it| Header::Bytes(Some(it))));
+        value.unwrap_or_default().iter().for_each(|part| entry.extend_from_slice(part));
     }
 
     /// Where both write one key, `later` wins.
     pub(crate) fn extend(&mut self, later: Self) {
-        match self.0.is_empty() {
-            true => *self = later,
-            false => self.0.extend(later.0),
+        match (self.0.is_empty(), later.0.get(1..)) {
+            (true, _) => *self = later,
+            (false, writes) => self.0.extend_from_slice(writes.unwrap_or_default()),
         }
     }
 
@@ -105,12 +105,11 @@ impl Writes {
         self.0.len()
     }
 
-    pub(super) fn append_to(&self, entry: &mut Vec<u8>) {
-        entry.reserve(1 + self.0.len());
-        if entry.is_empty() {
-            entry.push(ENTRY_VERSION);
-        }
-        entry.extend_from_slice(&self.0);
+    pub(super) fn append_to(self, entry: &mut Vec<u8>) {
+        let mut all = Self(std::mem::take(entry));
+        all.extend(self);
+        // An entry is never empty, but for those that Raft makes itself.
+        *entry = if all.0.is_empty() { vec![ENTRY_VERSION] } else { all.0 };
     }
 }
 

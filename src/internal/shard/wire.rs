@@ -180,6 +180,17 @@ impl RaftMessage {
         self.kind == MessageType::MsgAppendResponse as i32
     }
 
+    /// The last entry that it says its sender has, if it says so in `term`.
+    pub(super) fn acknowledged_in(&self, term: u64) -> Option<u64> {
+        (self.is_acknowledgement() && !self.reject && self.term == term).then_some(self.index)
+    }
+
+    /// Whether it asks for a real vote, or grants one.
+    pub(super) fn is_vote(&self) -> bool {
+        let kinds = [MessageType::MsgRequestVote, MessageType::MsgRequestVoteResponse];
+        !self.reject && kinds.iter().any(|kind| *kind as i32 == self.kind)
+    }
+
     /// About its size in a packet.
     pub(super) fn bytes(&self) -> usize {
         128 + self.entries.iter().map(|entry| 32 + entry.0.data.len()).sum::<usize>()

@@ -125,6 +125,8 @@ fn merge_older_runs(shared: &Shared) {
         contents.overlay.finish_merge(at, merged);
         let last_view = shared.publish(&contents);
         drop((contents, last_view));
+        // That may have made room for writes.
+        shared.queue.changed.notify_one();
     }
 }
 

@@ -22,8 +22,9 @@ const REWRITE_INTERVAL: Duration = Duration::from_secs(30);
 /// Less is not worth it.
 const REWRITE_BYTES_MIN: u64 = 4 * 1024 * 1024;
 
-/// So much is rewritten in a few seconds, for a few deletions too, which may be of large values.
-const SMALL_BYTES_MAX: u64 = 512 * 1024 * 1024;
+/// So much is rewritten in some seconds. Nothing else is compacted meanwhile, so a longer rewrite
+/// would hold up checkpoints, and then writes.
+const REWRITE_BYTES_MAX: u64 = 1024 * 1024 * 1024;
 
 /// Rewrites come no oftener than this rate allows.
 const REWRITE_BYTES_A_SECOND: u64 = 4 * 1024 * 1024;
@@ -79,11 +80,11 @@ fn run(tree: &Tree, woken: &mpsc::Receiver<()>, free_bytes: &dyn Fn() -> u64) ->
 
 /// Without new writes, levelled compaction never brings a deletion to the value that it deletes.
 fn is_worth_rewriting(usage: &Usage, since_last: Duration, free_bytes: &dyn Fn() -> u64) -> bool {
-    let &Usage { bytes, records, deletions } = usage;
+    let &Usage { bytes, deletions } = usage;
     let pause = REWRITE_INTERVAL.max(Duration::from_secs(bytes / REWRITE_BYTES_A_SECOND));
-    let is_half_deleted = deletions * 3 >= records;
-    (is_half_deleted || deletions > 0 && bytes <= SMALL_BYTES_MAX)
-        && bytes >= REWRITE_BYTES_MIN
+    // Even one deletion may be of a large value.
+    deletions > 0
+        && (REWRITE_BYTES_MIN..=REWRITE_BYTES_MAX).contains(&bytes)
         && since_last >= pause
         && free_bytes() / 2 >= bytes
 }
@@ -96,11 +97,11 @@ mod tests {
     fn tables_are_rewritten_only_for_deletions_seldom_and_with_room_to_spare() {
         const MIB: u64 = 1024 * 1024;
         let is_due = |mebibytes: u64, deletions, seconds, free: u64| {
-            let usage = Usage { bytes: mebibytes * MIB, records: 3000, deletions };
+            let usage = Usage { bytes: mebibytes * MIB, deletions };
             is_worth_rewriting(&usage, Duration::from_secs(seconds), &|| free * MIB)
         };
-        assert!(is_due(400, 1, 100, 800) && is_due(4000, 1000, 1000, 8000));
+        assert!(is_due(400, 1, 100, 800));
         assert!(!is_due(400, 0, 100, 800) && !is_due(400, 1, 99, 800) && !is_due(400, 1, 100, 799));
-        assert!(!is_due(4000, 999, 1000, 8000) && !is_due(3, 1000, 1000, 8000));
+        assert!(!is_due(4000, 1000, 1000, 8000) && !is_due(3, 1000, 1000, 8000));
     }
 }

@@ -44,6 +44,11 @@ pub(crate) enum Cause {
          release"
     )]
     NewerFormat { found: u32, known: u32 },
+    #[error(
+        "has data of format 1 beside later data, as after a copy over it: to start on the former, \
+         move `tree` and `log` out of it"
+    )]
+    TwoFormats,
     #[error("is on a full disk ({0}): free some space, then start the node again")]
     DiskFull(String),
     /// The only cause for which data is set aside. It needs evidence from what was read: an

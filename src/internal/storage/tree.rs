@@ -40,7 +40,6 @@ pub(super) struct Tree {
 /// What there is to gain by [`Tree::compact_all`].
 pub(super) struct Usage {
     pub(super) bytes: u64,
-    pub(super) records: u64,
     pub(super) deletions: u64,
 }
 
@@ -117,11 +116,7 @@ impl Tree {
     }
 
     pub(super) fn usage(&self) -> Usage {
-        Usage {
-            bytes: self.tree.disk_space(),
-            records: self.tree.approximate_len() as u64,
-            deletions: self.tree.tombstone_count(),
-        }
+        Usage { bytes: self.tree.disk_space(), deletions: self.tree.tombstone_count() }
     }
 
     /// The present tables, and a guard. None of their files is deleted while that lives.

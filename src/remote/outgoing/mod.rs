@@ -8,6 +8,7 @@ mod key;
 mod path;
 mod permits;
 mod stream;
+mod waiting;
 mod waitlist;
 mod window;
 
@@ -77,6 +78,9 @@ const IDLE_REVIEW_INTERVAL: Duration = Duration::from_millis(500);
 /// out long before half of its slots do, and calls that wait for room get only the other half.
 const SLOTS: u64 = 1 << 20;
 
+/// Batches of one stream that a thread delivers to this node in a row. Answers can let in more for ever.
+const DELIVERIES_AT_ONCE: usize = 64;
+
 /// The slots that an empty group keeps.
 const IDLE_SLOTS: usize = 256;
 
@@ -135,12 +139,12 @@ impl StreamGroup {
     }
 
     /// Gives what room there is to the calls on a stream's waitlist, in their order.
-    fn admit_waiting(&mut self, context: &CallContext, id: u64) {
+    fn promote_waiting(&mut self, context: &CallContext, id: u64) {
         while let Some(stream) = self.streams.get(slot_of(id)).filter(|stream| stream.id == id)
-            && let Some(priority) = stream.next_to_admit()
+            && let Some(priority) = stream.next_to_promote()
             && !self.is_full_for(context, &stream.key, priority)
         {
-            self.with(id, |stream| stream.admit_next(context));
+            self.with(id, |stream| stream.promote_next(context));
         }
     }
 
@@ -173,7 +177,7 @@ pub(super) struct OutgoingCalls {
     changed: Notify,
     /// [`Self::run`] has found no stream, and must be woken for the next.
     is_idle: AtomicBool,
-    /// Streams that have admitted calls to this node, which [`Self::run`] is to deliver.
+    /// Streams with calls to this node, which [`Self::run`] is to deliver.
     to_deliver: Mutex<BTreeSet<u64>>,
     has_to_deliver: Notify,
 }
@@ -247,11 +251,17 @@ impl OutgoingCalls {
     ) {
         let context = &*self.context;
         let mut batch = group.with(id, |stream| first(stream, context));
+        let mut delivered = 0;
         while let Some(Some(calls)) = batch {
+            delivered += 1;
             MutexGuard::unlocked(&mut group, || local(calls));
             batch = group.with(id, |stream| {
                 stream.delivering = false;
-                stream.send(context)
+                if delivered < DELIVERIES_AT_ONCE {
+                    return stream.send(context);
+                }
+                self.deliver_later(id);
+                None
             });
         }
     }
@@ -266,12 +276,12 @@ impl OutgoingCalls {
             for (call, answer) in answers {
                 stream.answered(&self.context, path, call, answer);
             }
-            (stream.is_stalled(), stream.should_admit())
+            (stream.is_stalled(), stream.should_promote())
         };
         let mut group = self.group(id);
-        let (is_stalled, should_admit) = group.with(id, answered).unwrap_or_default();
-        if should_admit {
-            self.admit_and_send(&mut group, id);
+        let (is_stalled, should_promote) = group.with(id, answered).unwrap_or_default();
+        if should_promote {
+            self.promote_and_send(&mut group, id);
         }
         drop(group);
         if is_stalled {
@@ -279,12 +289,16 @@ impl OutgoingCalls {
         }
     }
 
-    fn admit_and_send(&self, group: &mut StreamGroup, id: u64) {
-        group.admit_waiting(&self.context, id);
-        if group.with(id, |stream| stream.send_admitted(&self.context)) == Some(true) {
-            self.to_deliver.lock().insert(id);
-            self.has_to_deliver.notify_one();
+    fn promote_and_send(&self, group: &mut StreamGroup, id: u64) {
+        group.promote_waiting(&self.context, id);
+        if group.with(id, |stream| stream.send_promoted(&self.context)) == Some(true) {
+            self.deliver_later(id);
         }
+    }
+
+    fn deliver_later(&self, id: u64) {
+        self.to_deliver.lock().insert(id);
+        self.has_to_deliver.notify_one();
     }
 
     /// `answer` receives from the sink of the ask `id`.
@@ -317,11 +331,11 @@ impl OutgoingCalls {
             biased;
             never = self.review_streams(local) => never,
             never = self.send_with_permits(local) => never,
-            never = self.deliver_admitted(local) => never,
+            never = self.deliver_promoted(local) => never,
         }
     }
 
-    async fn deliver_admitted(&self, local: DeliverLocally<'_>) -> Infallible {
+    async fn deliver_promoted(&self, local: DeliverLocally<'_>) -> Infallible {
         loop {
             self.has_to_deliver.notified().await;
             let ids = std::mem::take(&mut *self.to_deliver.lock());
@@ -365,7 +379,7 @@ impl OutgoingCalls {
             let now = Instant::now();
             let mut open_requests = None;
             if now >= maintained_at + REVIEW_INTERVAL {
-                open_requests = Some(context.requests.begin_look());
+                open_requests = Some(context.requests.begin_scan());
                 maintained_at = now;
                 is_linked = dial_members(context);
                 context.epochs.expire(now);
@@ -381,7 +395,7 @@ impl OutgoingCalls {
                                 stream.add_open_requests(context, open);
                             }
                         });
-                        group.admit_waiting(context, id);
+                        group.promote_waiting(context, id);
                         self.send(local, id, group, CallStream::send);
                     }
                     // Raft shares this thread, and needs it most when many calls are held.
@@ -389,7 +403,7 @@ impl OutgoingCalls {
                 }
             }
             if let Some(open) = open_requests {
-                context.requests.end_look(open);
+                context.requests.end_scan(open);
             }
             // Only after a whole interval without a new stream, so that a trickle of calls wakes nobody.
             let opened = self.groups.iter().map(|group| group.lock().opened).sum();

@@ -171,27 +171,27 @@ impl CallStream {
     }
 
     /// The priority of the first call that waits, if the window has room for it.
-    pub(super) fn next_to_admit(&self) -> Option<Priority> {
+    pub(super) fn next_to_promote(&self) -> Option<Priority> {
         Some(self.waitlist.first().filter(|_| !self.is_full())?.envelope.priority())
     }
 
-    /// Whether it is worth admitting the first call that waits.
+    /// Whether it is worth moving the first call that waits into the window.
     #[inline]
-    pub(super) fn should_admit(&self) -> bool {
+    pub(super) fn should_promote(&self) -> bool {
         let first = self.waitlist.first().filter(|_| !self.is_full());
         first.is_some_and(|call| call.deadline.is_some() || self.credits <= CREDITS_TO_RESUME)
     }
 
-    pub(super) fn admit_next(&mut self, context: &CallContext) {
-        let (number, Waitlisted { call, verdict }) = self.waitlist.pop().expect("a call waits");
+    pub(super) fn promote_next(&mut self, context: &CallContext) {
+        let (number, Waitlisted { call, has_room }) = self.waitlist.pop().expect("a call waits");
         self.add(context, number, *call);
-        if let Some(sender) = verdict {
+        if let Some(sender) = has_room {
             let _ = sender.send(Ok(()));
         }
     }
 
     /// Sends what it can without delivering anything. Says whether the rest needs [`Self::send`].
-    pub(super) fn send_admitted(&mut self, context: &CallContext) -> bool {
+    pub(super) fn send_promoted(&mut self, context: &CallContext) -> bool {
         if self.in_flight == 0 && !self.delivering && !self.calls.is_empty() {
             self.choose_path(context);
         }

@@ -179,6 +179,10 @@ impl AppendQueue {
         }
     }
 
+    pub(super) fn shards_waiting(&self) -> usize {
+        self.turns.len()
+    }
+
     pub(super) fn is_waiting(&self) -> bool {
         !self.turns.is_empty()
     }

@@ -82,7 +82,8 @@ pub(super) struct Driver {
     shards: Shards,
     timing: Timing,
     hooks: AllHooks,
-    replicas: VecMap<ShardId, Replica>,
+    /// Boxed, so that a search for one passes over little memory.
+    replicas: VecMap<ShardId, Box<Replica>>,
     tombstones: VecMap<ShardId, ReplicaId>,
     /// Where the roster wants each shard's replicas.
     targets: VecMap<ShardId, Target>,
@@ -154,10 +155,10 @@ impl Driver {
             Descriptor::add_spare(&*view, shard, &mut effects.round.batch)?;
             let replica =
                 Replica::load(&**shards.store(), shard, timing, shards.env().now(), &mut effects)?;
-            replicas.extend(replica.map(|replica| (shard, replica)));
+            replicas.extend(replica.map(|replica| (shard, Box::new(replica))));
             tombstones.extend(Tombstone::read(&*view, shard)?.map(|last| (shard, last.0)));
         }
-        sweep::all_but(&shards, &replicas.values().map(Replica::slot).collect())?;
+        sweep::all_but(&shards, &replicas.values().map(|it| it.slot()).collect())?;
         let (snapshots, received_snapshots) = Snapshots::serve(shards.clone());
         let mut driver = Self {
             timing,
@@ -309,7 +310,7 @@ impl Driver {
         match action {
             LeaseAction::Propose { writes, reply } => {
                 self.shards.activity().proposals.fetch_add(1, Relaxed);
-                replica.propose(term, &writes, reply);
+                replica.propose(term, writes, reply);
             }
             LeaseAction::Settle { reply } => replica.settle(term, reply),
             LeaseAction::Opened => {
@@ -349,7 +350,7 @@ impl Driver {
 
     /// Whether `id` is newer than every replica of `shard` that this node has had.
     fn may_create(&self, shard: ShardId, id: ReplicaId) -> bool {
-        let present = self.replicas.get(&shard).map(Replica::id);
+        let present = self.replicas.get(&shard).map(|it| it.id());
         present.max(self.tombstones.get(&shard).copied()) < Some(id)
     }
 
@@ -366,7 +367,8 @@ impl Driver {
             // A node has one replica of a shard, so a newer id means that the older was removed.
             self.destroy(shard);
             let unused = Slot::fresh(self.shards.env());
-            self.replicas.insert(shard, Replica::blank(shard, to, unused, self.timing, now)?);
+            self.replicas
+                .insert(shard, Replica::blank(shard, to, unused, self.timing, now)?.into());
         }
         let mut taken = false;
         if let Some(replica) = self.replicas.get_mut(&shard).filter(|replica| replica.id() == to) {
@@ -394,6 +396,7 @@ impl Driver {
     fn flush(&mut self) -> Result<usize, Error> {
         let now = self.now();
         let bytes_before = self.effects.round.batch.bytes();
+        self.effects.round.receipts.reserve(self.effects.touched.len());
         for shard in std::mem::take(&mut self.effects.touched) {
             if let Some(replica) = self.replicas.get_mut(&shard) {
                 replica.collect(now, &self.shards.0.context, &mut self.effects)?;

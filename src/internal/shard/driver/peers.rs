@@ -158,6 +158,7 @@ impl Peers {
 /// go with them, and the result is true.
 fn send_entries(link: &Link, queue: &mut AppendQueue, packet: &mut Packet, now: Moment) -> bool {
     let mut entries = packet.without_content();
+    entries.messages.reserve(queue.shards_waiting() + packet.messages.len());
     let mut has_acknowledged = false;
     loop {
         let number = queue.next_packet(now, &mut entries.messages);

@@ -103,7 +103,7 @@ impl Driver {
             roster.member_on(&me.name, me.store).is_some()
                 && !self.is_roster_outdated
                 && !self.is_reading_roster
-                && self.replicas.get(&ShardId::CONTROL).and_then(Replica::caught_up_at).is_some()
+                && self.replicas.get(&ShardId::CONTROL).and_then(|it| it.caught_up_at()).is_some()
         };
         let Some(roster) = self.shards.roster().filter(|roster| is_current(roster)) else {
             return self.replicas.values().filter(|it| it.caught_up_at().is_none()).count().max(1);

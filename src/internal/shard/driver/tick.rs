@@ -41,7 +41,7 @@ impl Driver {
         }
         // After the replicas' ticks, so that a pause of this process is not taken for a stall.
         self.give_up_stalled_leads(now);
-        let leads = |shard| self.replicas.get(&shard).is_some_and(Replica::is_leader);
+        let leads = |shard| self.replicas.get(&shard).is_some_and(|it| it.is_leader());
         self.peers.keep_appends_only_of(leads);
         self.ticks = self.ticks.wrapping_add(1);
         if self.ticks.is_multiple_of(TICKS_A_PROBE) {
@@ -101,7 +101,7 @@ impl Driver {
     fn tidy(&mut self, now: Moment) {
         self.peers.forget_silent(self.timing.lag_max(), now);
         let directory = &self.shards.0.directory;
-        let is_removed = |(shard, replica): &(&ShardId, &Replica)| {
+        let is_removed = |(shard, replica): &(&ShardId, &Box<Replica>)| {
             directory.claim(**shard).is_some_and(|claim| claim.has_removed(replica.id()))
         };
         let removed: Vec<_> = self.replicas.iter().filter(is_removed).map(|it| *it.0).collect();
@@ -128,7 +128,7 @@ impl Driver {
         #[cfg(any(test, feature = "sim"))]
         if self.shards.env().is_simulated() {
             *self.shards.0.replica_facts.lock() =
-                self.replicas.values().map(Replica::facts).collect();
+                self.replicas.values().map(|it| it.facts()).collect();
         }
     }
 }

@@ -114,7 +114,7 @@ impl LeaderState {
     /// Tells those who wait to read that the store's views show the log up to `visible`.
     pub(super) fn wake_readers(&mut self, visible: u64) {
         while let Some((_, reply)) = self.settling.pop_front_if(|(index, _)| *index <= visible) {
-            let _ = reply.send(Ok(()));
+            reply.send(Ok(()));
         }
     }
 

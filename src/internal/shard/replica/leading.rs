@@ -47,16 +47,15 @@ impl Replica {
         (leading.term == term).then_some(leading)
     }
 
-    pub(in crate::shard) fn propose(&mut self, term: Term, writes: &Writes, reply: ProposalReply) {
+    pub(in crate::shard) fn propose(&mut self, term: Term, writes: Writes, reply: ProposalReply) {
         let index = self.raft.raft.raft_log.last_index() + 1;
         // Reads fail once a lease is over, and what was concluded from that must not commit.
         let lasts = |it: &&mut LeaderState| !it.lease.as_ref().is_some_and(Lease::is_known_over);
         let Some(leading) = self.leading_in(term).filter(lasts) else {
-            let _ = reply.send(Err(Failure::NotDelivered(Reason::Moved)));
-            return;
+            return reply.send(Err(Failure::NotDelivered(Reason::Moved)));
         };
-        writes.append_to(&mut leading.entry);
         let weight = writes.bytes() + PROPOSAL_OVERHEAD;
+        writes.append_to(&mut leading.entry);
         leading.proposals.push_back(PendingProposal { index, weight, reply });
         if leading.entry.len() >= ENTRY_BYTES {
             self.flush_proposals();
@@ -196,7 +195,7 @@ impl Replica {
         while let Some(proposal) = leading.proposals.pop_front_if(|it| it.index <= applied.index) {
             assert_eq!(applied.term, leading.term.0, "a proposal was replaced by another term's");
             leading.unreplicated.push_back((proposal.index, proposal.weight));
-            let _ = proposal.reply.send(Ok(()));
+            proposal.reply.send(Ok(()));
         }
         if matches!(leading.stage, LeaderStage::Elected) && applied.term == leading.term.0 {
             leading.stage = LeaderStage::Probing;

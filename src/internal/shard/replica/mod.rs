@@ -291,7 +291,9 @@ impl Replica {
             _ => return,
         }
         // A replica that lags may not yet know the leader that it must answer.
-        effects.senders.insert((self.shard, from), sender.clone());
+        if !self.descriptor.members.peers.contains_key(&from) {
+            effects.senders.insert((self.shard, from), sender.clone());
+        }
         // The only error is an answer from a replica that has been removed.
         self.drive(now, effects, |raft| drop(raft.step(message)));
     }

@@ -7,7 +7,7 @@ use super::Replica;
 use crate::{
     codec::{self, cbor::Record},
     env::Moment,
-    ids::{NodeName, ReplicaId, ShardId},
+    ids::{NodeName, ShardId},
     shard::{
         Error,
         effects::{Effects, LogRead, UnsyncedReady, WriteReceipt},
@@ -16,6 +16,7 @@ use crate::{
         members::Peer,
         snapshot::SnapshotHead,
         state,
+        wire::RaftMessage,
     },
     storage::Batch,
 };
@@ -26,6 +27,12 @@ const LOG_BYTES: usize = 512 * 1024;
 /// Applied entries wait for the store only up to this. So busy shards take turns, and no round
 /// waits while the store sorts what all of them have done since the last probe.
 const UNSTORED_BYTES_MAX: usize = 6 * 1024;
+
+/// The room for so many messages is kept from one ready to the next.
+const KEPT_MESSAGES_MAX: usize = 8;
+
+/// Room for a packet under load, which would otherwise be moved several times as it grows.
+const FIRST_MESSAGES: usize = 32;
 
 impl Replica {
     /// Takes one ready, if there is one.
@@ -46,7 +53,8 @@ impl Replica {
         }
         let mut ready = self.raft.ready();
         // A leader replicates while it syncs.
-        self.send(ready.take_messages(), effects);
+        let mut messages = ready.take_messages();
+        self.send(messages.drain(..), effects);
         if !ready.snapshot().is_empty() {
             self.switch_to(ready.snapshot(), effects);
         }
@@ -78,8 +86,14 @@ impl Replica {
         // does anyway. So it need not wait for the disk, and a slow sync costs no lease.
         let is_prompt =
             |it: &mut Message| !must_wait || it.msg_type == MessageType::MsgHeartbeatResponse;
-        let mut held = ready.take_persisted_messages();
-        self.send(held.extract_if(.., is_prompt), effects);
+        let mut persisted = ready.take_persisted_messages();
+        self.send(persisted.extract_if(.., is_prompt), effects);
+        let held = persisted.drain(..).map(RaftMessage::from).collect();
+        // raft-rs would allocate room for its next messages, which is too large to be quick.
+        let room = if messages.capacity() > 0 { messages } else { persisted };
+        if self.raft.raft.msgs.is_empty() && room.capacity() <= KEPT_MESSAGES_MAX {
+            self.raft.raft.msgs = room;
+        }
         let committed = ready.take_committed_entries();
         let confirmed = ready.take_read_states();
         self.raft.advance_append_async(ready);
@@ -163,17 +177,10 @@ impl Replica {
             self.unsynced -= 1;
             self.raft.on_persist_ready(number);
             self.report_applied();
-            let is_vote = |it: &Message| {
-                !it.reject
-                    && matches!(
-                        it.msg_type,
-                        MessageType::MsgRequestVote | MessageType::MsgRequestVoteResponse
-                    )
-            };
-            if messages.iter().any(is_vote) {
+            if messages.iter().any(RaftMessage::is_vote) {
                 self.timers.vote_synced(now);
             }
-            self.send(messages, effects);
+            messages.into_iter().for_each(|message| self.post(message, effects));
             effects.touched.insert(self.shard);
         }
         assert!(receipt.applied >= self.visible, "rounds were written out of order");
@@ -287,13 +294,6 @@ impl Replica {
 
     pub(super) fn send(&self, messages: impl IntoIterator<Item = Message>, effects: &mut Effects) {
         for mut message in messages {
-            let acknowledges = message.msg_type == MessageType::MsgAppendResponse
-                && !message.reject
-                && message.term == self.raft.raft.term;
-            assert!(
-                !acknowledges || message.index <= self.synced,
-                "an entry would be acknowledged before it is durable"
-            );
             if message.msg_type == MessageType::MsgHeartbeat {
                 // raft-rs leaves these fields unused, and caps `commit` at what the receiver has.
                 // They tell the receiver how far behind it is, whether it has lost entries, and which
@@ -304,16 +304,25 @@ impl Replica {
                 // The term again, if the lease vouches that no later commit exists.
                 message.commit_term = if self.holds_lease() { message.term } else { 0 };
             }
-            let to = ReplicaId(message.to);
-            let member = self.descriptor.members.peers.get(&to).map(|peer| &peer.node);
-            if let Some(node) = member.or_else(|| effects.senders.get(&(self.shard, to))).cloned() {
-                effects
-                    .outgoing
-                    .entry(node)
-                    .or_default()
-                    .messages
-                    .push((self.shard, message.into()));
-            }
+            self.post(message.into(), effects);
         }
+    }
+
+    fn post(&self, message: RaftMessage, effects: &mut Effects) {
+        assert!(
+            message.acknowledged_in(self.raft.raft.term) <= Some(self.synced),
+            "an entry would be acknowledged before it is durable"
+        );
+        let member = self.descriptor.members.peers.get(&message.to).map(|peer| &peer.node);
+        let Effects { senders, outgoing, .. } = effects;
+        let Some(node) = member.or_else(|| senders.get(&(self.shard, message.to))) else { return };
+        let packet = match outgoing.get_mut(node) {
+            Some(packet) => packet,
+            None => outgoing.entry(node.clone()).or_default(),
+        };
+        if packet.messages.is_empty() {
+            packet.messages.reserve(FIRST_MESSAGES);
+        }
+        packet.messages.push((self.shard, message));
     }
 }

@@ -211,7 +211,11 @@ async fn a_proposal_is_refused_once_its_lease_is_over_although_its_replica_still
     let lease = leader.leading.as_ref().unwrap().lease.clone().unwrap();
     lease.end();
     let (reply, mut answer) = tokio::sync::oneshot::channel();
-    leader.propose(lease.term(), &Default::default(), reply);
+    leader.propose(
+        lease.term(),
+        Default::default(),
+        crate::shard::lease::ProposalReply::Channel(reply),
+    );
     assert_eq!(answer.try_recv(), Ok(Err(Failure::NotDelivered(Reason::Moved))));
 }
 

@@ -36,7 +36,10 @@ pub(super) fn migrate(
 ) -> Result<FormatMarker, Cause> {
     let upgraded = FormatMarker { format: FORMAT, ..marker };
     let store = folder.join(STORE);
-    if !folder.join(TREE).try_exists()? && (marker.format == 1 || store.try_exists()?) {
+    let has_tree = folder.join(TREE).try_exists()?;
+    if has_tree && marker.format == 1 {
+        return Err(Cause::TwoFormats);
+    } else if !has_tree && (marker.format == 1 || store.try_exists()?) {
         let old_tree = store.join(OLD_TREE);
         inspect(&old_tree, HASHED_BYTES)?;
         let tree = Tree::open(&old_tree)?;
@@ -56,9 +59,13 @@ pub(super) fn migrate(
             tracing::info!("migrating the data folder: the journals have become a table");
         }
         drop(tree);
+        sync_folder(&old_tree)?;
         move_tree(folder, &old_tree)?;
         tracing::info!("the data folder is migrated to format {FORMAT}");
     }
+    // A process that was killed may have renamed the tree, or its manifest, and not synced that.
+    unless_missing(sync_folder(&folder.join(TREE)))?;
+    sync_folder(folder.path())?;
     unless_missing(fs::remove_dir_all(store))?;
     Ok(upgraded)
 }

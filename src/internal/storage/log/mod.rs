@@ -49,8 +49,11 @@ impl Log {
         let mut last_frame = stamp.first_kept_frame - 1;
         let read = &mut |segment| scan::read_whole(&*disk, segment);
         scan::scan(&files, read, stamp.id, AtDamage::EndSegment, &mut |number, frame| {
-            if frame.number != last_frame + 1 {
+            if frame.number <= last_frame {
                 return Ok(());
+            } else if frame.number > last_frame + 1 {
+                // Each segment is synced before the next is begun, so only the last can be torn.
+                return Err(Cause::Damaged(format!("frame {} of the log is lost", last_frame + 1)));
             }
             last_frame = frame.number;
             let open = segments.live.pop_back_if(|it| it.number == number);
@@ -63,8 +66,7 @@ impl Log {
             let lost = format!("the log can be read up to frame {last_frame} of {synced}");
             return Err(Cause::Damaged(lost));
         }
-        // What a killed process left unsynced is about to be taken for fact. Only the last segment
-        // can have any, since each is synced before the next is begun.
+        // What a killed process left unsynced is about to be taken for fact.
         if let Some(last) = segments.live.back() {
             disk.write_segment(last.number, false)?.sync()?;
         }

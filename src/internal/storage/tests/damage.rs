@@ -165,3 +165,19 @@ async fn damaged_data_is_kept_as_found_and_its_loss_is_remembered() {
     assert!(folder.path().join("damaged-1").join(SEGMENT).exists());
     assert!(folder.path().join("damaged-2").join(MARK).exists());
 }
+
+#[tokio::test]
+async fn damage_before_a_later_segment_is_no_torn_tail_even_where_the_mark_lags() {
+    let folder = tempfile::tempdir().unwrap();
+    let id = append(folder.path(), 0..0).await;
+    let old_mark = fs::read(folder.path().join(MARK)).unwrap();
+    append(folder.path(), 0..3).await;
+    let (segment, at) = super::running::find_in_log(folder.path(), &[3; 30]);
+    append(folder.path(), 3..6).await;
+    super::running::flip(&segment, at);
+    fs::write(folder.path().join(MARK), old_mark).unwrap();
+
+    let (found, damage) = super::salvage::salvage(folder.path()).await;
+    assert_eq!((found.len(), damage.findings.len()), (contents(6).len() - 1, 1));
+    assert_eq!(Image::read(folder.path(), id).recover().await, None);
+}

@@ -201,3 +201,16 @@ async fn what_a_table_has_lost_is_salvaged_from_the_journal() {
     assert_eq!(Vec::from_iter(found), contents(6));
     assert!(!damage.findings.is_empty() && !damage.touches(Space::State, &[], &[0xff]));
 }
+
+#[tokio::test]
+async fn an_old_folder_that_was_copied_over_its_migrated_self_is_refused_and_kept() {
+    let old = Image::of_format_1(3, 6);
+    let folder = old.lay_out();
+    open(folder.path()).close().await;
+    let mut both = Image::read(folder.path(), ID);
+    both.files.extend(old.files);
+    let folder = both.lay_out();
+    let refusal = crate::storage::open(&crate::env::Real::new(), folder.path()).err().unwrap();
+    assert!(refusal.to_string().contains("move `tree` and `log` out of it"), "{refusal}");
+    assert!(Image::read(folder.path(), ID).files == both.files);
+}
