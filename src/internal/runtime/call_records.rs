@@ -317,7 +317,7 @@ mod tests {
             assert_eq!(records.find(key(1, 0)).unwrap().is_some(), pass < 3, "{pass}");
             tokio::time::advance(retention / 3).await;
         }
-        assert_eq!(deleted, [0, 0, 0, 0, 0, 0, 0, 0, 4, 0, 0, 0]);
+        assert_eq!(deleted, [0, 0, 0, 0, 0, 0, 1, 1, 2, 0, 0, 0]);
         assert!(records.callers.is_empty() && records.open_records == 0);
     }
 }

@@ -114,6 +114,8 @@ impl Queue {
 struct Writer {
     shared: Arc<Shared>,
     log: Log,
+    /// The frame of the last checkpoint.
+    frozen_frame: u64,
 }
 
 impl Drop for Writer {
@@ -126,7 +128,7 @@ impl Drop for Writer {
 
 /// Runs until the store is closed, also if that has failed: its folder stays locked so long.
 pub(super) async fn run(shared: Arc<Shared>, log: Log) -> Result<(), Cause> {
-    let mut writer = Writer { shared: shared.clone(), log };
+    let mut writer = Writer { shared: shared.clone(), log, frozen_frame: 0 };
     let failure = &shared.gate.failure;
     let mut pressure = checkpoint::pressure(&shared);
     loop {
@@ -168,7 +170,6 @@ impl Writer {
 
     async fn write(&mut self, mut batch: Batch, freeze: Option<Freeze>) -> Result<(), Cause> {
         self.shared.gate.failure.check()?;
-        let last_frame = self.log.last_frame();
         // Of entries in the tables that this batch replaces or releases.
         let mut deletions = Changes::default();
         if let Some((segment, frame)) = self.log.append(&batch)? {
@@ -177,12 +178,15 @@ impl Writer {
                 index.follow(&record?, segment, &mut deletions);
             }
         }
-        // A checkpoint has a frame of its own, and so a number. That is synced first, so the tables
-        // are never ahead of the log.
         if freeze.is_some() {
-            batch.require_sync();
-            if self.log.last_frame() == last_frame {
+            // Each checkpoint has the number of another frame.
+            if self.log.last_frame() == self.frozen_frame {
                 self.log.append_empty()?;
+            }
+            self.frozen_frame = self.log.last_frame();
+            // The tables are never ahead of the log.
+            if !self.log.is_synced() {
+                batch.require_sync();
             }
         }
         self.delay(batch.needs_sync()).await?;
@@ -197,7 +201,7 @@ impl Writer {
         let has_changes = !batch.changes.is_empty() || freeze.is_some();
         contents.overlay.push(batch.changes);
         if let Some(freeze) = freeze {
-            freeze.carry_out(&self.shared, &mut contents, self.log.last_frame());
+            freeze.carry_out(&self.shared, &mut contents, self.frozen_frame);
         }
         let last_view = has_changes.then(|| self.shared.publish(&contents));
         drop((contents, last_view));

@@ -89,6 +89,10 @@ impl Log {
         self.last_frame
     }
 
+    pub(super) fn is_synced(&self) -> bool {
+        self.synced_frame == self.last_frame
+    }
+
     /// Writes what `batch` has for the log, if anything. Returns the frame and its segment.
     pub(super) fn append(
         &mut self,
@@ -136,7 +140,7 @@ impl Log {
 
     #[track_caller]
     pub(super) fn sync(&mut self) -> Result<(), Cause> {
-        if self.synced_frame < self.last_frame {
+        if !self.is_synced() {
             self.file.sync()?;
             self.synced_frame = self.last_frame;
         }
