@@ -177,7 +177,7 @@ fn describe(node: Builder) -> Builder {
     let node = node
         .workflow(SLEEPER.runs(sleeper))
         .workflow(ALARM.runs(alarm))
-        .workflow(COLLECTOR.runs(collector).retention(Duration::from_secs(10)))
+        .workflow(COLLECTOR.runs(collector).retention(Duration::from_secs(60)))
         .task_queue(TaskQueueSpec::new("default").workers(WORKERS, WORKERS))
         .protocol(Protocol::<Async<Driver>>::new("driver").message::<Drive>("drive"));
     saga::describe(node, drop)
@@ -300,7 +300,7 @@ fn space(options: &Options) -> Vec<Figure> {
     assert!(full > sent / 2.0, "the folders have only {full} MB");
     each(|collector, pieces| Drive::Finish { collector, pieces });
     // Their retention, and five minutes.
-    let end = Instant::now() + Duration::from_secs(options.pick(310, 0));
+    let end = Instant::now() + Duration::from_secs(options.pick(360, 0));
     while most_megabytes("tree") > 20.0 && Instant::now() < end {
         sleep(Duration::from_secs(1));
     }

@@ -162,3 +162,31 @@ impl WakeupSender {
             && self.transport.call(node, wakeup, WAKEUP_TIMEOUT).await == Ok(true)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{ids::Generation, sim::SimEnv};
+
+    #[tokio::test(start_paused = true)]
+    async fn the_preferred_node_is_woken_up_first_and_the_others_while_it_is_awake() {
+        let node = |name: &str| WorkerNode {
+            name: name.parse().unwrap(),
+            generation: Generation(1),
+            store: None,
+        };
+        for seed in 0..20 {
+            let env = SimEnv::new(seed);
+            let mut wakeups = Wakeups::preferring(Some(node("b").name));
+            let mut wake_for_one_job = || {
+                wakeups.announce(1);
+                let backlog = |_: &WorkerNode| [(LineId::MAIN, 1)].into_iter().collect();
+                let live = ["a", "b", "c"].map(node).into_iter();
+                let due = wakeups.due(1, backlog, live, [].into_iter(), Instant::now(), &env);
+                Vec::from_iter(due.into_iter().map(|(node, _)| node))
+            };
+            assert_eq!(wake_for_one_job(), [node("b")]);
+            assert!(matches!(&wake_for_one_job()[..], [other] if *other != node("b")));
+        }
+    }
+}

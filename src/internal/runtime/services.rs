@@ -110,7 +110,7 @@ impl Runtime {
     /// `None` means that it must be tried again.
     async fn wake(&self, shard: &Arc<ShardRuntime>, owner: OwnerId) -> Option<()> {
         backlog::until_counted(shard, &owner).await;
-        shard.lease.settled().await.ok()?;
+        shard.settle_messages().await.ok()?;
         let Some(host) = self.0.hosts.read().get(&owner.kind).cloned() else {
             // Its timers fire again under the lease of a release that has the kind.
             return delivery::park_all(shard, &owner).await.ok();

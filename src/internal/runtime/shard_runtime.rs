@@ -1,6 +1,9 @@
 //! What all services of one shard share under one lease.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::SeqCst},
+};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
@@ -39,6 +42,8 @@ pub(crate) struct ShardRuntime {
     /// By [`Timeline`].
     timers: [Timers; 2],
     pub(super) backlog: Mutex<Backlog>,
+    /// The last submission that has added, removed or parked a message.
+    pub(super) messages_moved: AtomicU64,
     /// Cancelled once `backlog` has all that earlier terms left in the inbox.
     pub(super) inbox_counted: CancellationToken,
     pub(super) stalls_changed: Notify,
@@ -70,6 +75,7 @@ impl ShardRuntime {
             to_wake: WorkQueue::new(),
             timers: Default::default(),
             backlog: Mutex::default(),
+            messages_moved: AtomicU64::new(0),
             inbox_counted: CancellationToken::new(),
             stalls_changed: Notify::new(),
             to_ask: WorkQueue::new(),
@@ -105,6 +111,14 @@ impl ShardRuntime {
     pub(super) fn forget_idle_time(&self) {
         let committed = self.clock.lock().elapsed;
         *self.clock_origin.lock() = (self.env().now(), committed);
+    }
+
+    /// Resolves when the store shows all that has been done to messages. A burst of timers need not wait.
+    pub(super) async fn settle_messages(&self) -> Result<(), Failure> {
+        match self.messages_moved.load(SeqCst) <= self.replies.visible() {
+            true => Ok(()),
+            false => self.lease.settled().await,
+        }
     }
 
     /// Has the owner woken soon, as if one of its timers were due.

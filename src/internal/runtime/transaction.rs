@@ -1,6 +1,9 @@
 //! Gathers what must commit together, and submits it as one log entry.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use serde::Serialize;
@@ -359,6 +362,7 @@ impl Transaction {
             if let Some(mut backlog) = backlog {
                 let stamp = WriteStamp(self.lease().term().0, number, 0);
                 self.draft.count_messages(stamp, &mut backlog);
+                self.shard.messages_moved.fetch_max(number, SeqCst);
             }
             self.last_submission = number;
             self.overlays.iter_mut().for_each(|overlay| overlay.submitted(number));

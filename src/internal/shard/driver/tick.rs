@@ -101,10 +101,10 @@ impl Driver {
     fn tidy(&mut self, now: Moment) {
         self.peers.forget_silent(self.timing.lag_max(), now);
         let directory = &self.shards.0.directory;
-        let is_removed = |(shard, replica): &(&ShardId, &Box<Replica>)| {
+        let removed = self.replicas.iter().filter(|(shard, replica)| {
             directory.claim(**shard).is_some_and(|claim| claim.has_removed(replica.id()))
-        };
-        let removed: Vec<_> = self.replicas.iter().filter(is_removed).map(|it| *it.0).collect();
+        });
+        let removed: Vec<_> = removed.map(|(shard, _)| *shard).collect();
         self.effects.senders.retain(|(shard, id), _| {
             !directory.claim(*shard).is_some_and(|claim| claim.has_removed(*id))
         });

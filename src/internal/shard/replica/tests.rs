@@ -65,6 +65,11 @@ impl Bench {
         let now = self.now;
         let mut effects = Effects::default();
         ids.iter().for_each(|id| self.replicas[id - 1].tick(now, Some(0), &mut effects));
+        self.carry(effects);
+    }
+
+    fn carry(&mut self, mut effects: Effects) {
+        let now = self.now;
         while !std::mem::take(&mut effects.touched).is_empty() {
             for replica in &mut self.replicas {
                 replica.collect(now, &self.leases, &mut effects).unwrap();
@@ -81,6 +86,40 @@ impl Bench {
                 }
             }
         }
+    }
+}
+
+/// Its members are as of the store's last checkpoint, and it may have promised a leader since.
+#[tokio::test(start_paused = true)]
+async fn a_lone_voter_withholds_its_vote_after_a_start_if_its_log_changes_the_members() {
+    for (entry_type, may_vote) in
+        [(EntryType::EntryNormal, true), (EntryType::EntryConfChangeV2, false)]
+    {
+        let bench = Bench::new(
+            &voters(1),
+            1,
+            &Entry { entry_type, index: 10, term: 3, ..Entry::default() },
+        );
+        assert_eq!(bench.replicas[0].timers.may_vote(bench.now), may_vote);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_entry_is_dropped_once_every_replica_has_it_and_not_before() {
+    for (alive, compacted) in [(3, 11), (2, 9)] {
+        let mut bench =
+            Bench::new(&voters(3), alive, &Entry { index: 10, term: 3, ..Entry::default() });
+        bench.tick(TIMING.0 * 3, &[1]);
+        for _ in 0..3 {
+            let mut effects = Effects::default();
+            bench.replicas[0].probe(bench.now, &mut effects);
+            bench.carry(effects);
+        }
+        assert!(bench.replicas.iter().all(|it| it.progress.applied.index == 11));
+        assert!(
+            bench.replicas.iter().all(|it| it.progress.compacted.index == compacted),
+            "{alive}"
+        );
     }
 }
 

@@ -12,6 +12,7 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::{
     ids::StoreId,
     storage::{
+        Change,
         error::Cause,
         folder::{damaged, missing_is_damage},
         mark::Mark,
@@ -148,7 +149,7 @@ impl Journals {
     pub(super) fn replay(
         &self,
         flushed: Option<u64>,
-        change: &mut dyn FnMut(&[u8], Option<&[u8]>),
+        change: &mut dyn FnMut(Change<'_>),
     ) -> Result<(), Cause> {
         for (path, end) in &self.ends {
             let mut bytes = Vec::with_capacity(*end as usize);
@@ -157,7 +158,7 @@ impl Journals {
             let is_flushed = |last: CommitStamp| Some(last.sequence_min) <= flushed;
             if !self.last.is_some_and(is_flushed) {
                 let records = intact_commits(bytes.into()).flat_map(|(_, records)| records);
-                records.for_each(|record| change(&record.key, record.value.as_deref()));
+                records.for_each(|record| change((&record.key, record.value.as_deref())));
             }
         }
         Ok(())

@@ -85,7 +85,7 @@ pub(super) fn check_room(journal_bytes: u64, free_bytes: u64) -> Result<(), Caus
 fn flush_journals(tree: &Tree, journals: &Journals, mark: Mark, commits: u64) -> Result<(), Cause> {
     let flushed = tree.highest_sequence();
     let mut changes = Changes::default();
-    journals.replay(flushed, &mut |key, value| {
+    journals.replay(flushed, &mut |(key, value)| {
         changes.push(key[0], &[&key[1..]], value.as_ref().map(std::slice::from_ref));
     })?;
     // Frames are numbered on from the commits, so the mark stays true.
