@@ -4,11 +4,7 @@ use super::{Driver, TICKS_A_PROBE};
 use crate::{
     env::Moment,
     ids::{NodeName, ShardId},
-    shard::{
-        moves::Fitness,
-        replica::{Replica, SteeringInput},
-        report::DriverReport,
-    },
+    shard::{moves::Fitness, replica::SteeringInput, report::DriverReport},
 };
 
 /// Shards that a node pauses at once to hand them over, unless it is stopping.
