@@ -122,6 +122,10 @@ impl<'a> Frame<'a> {
         is_intact.then_some(Self { number, records, end })
     }
 
+    pub(in crate::storage) fn begins_segment(&self) -> bool {
+        self.end == HEADER_BYTES + self.records.len()
+    }
+
     pub(in crate::storage) fn records(self) -> impl Iterator<Item = Result<Record<'a>, Cause>> {
         let mut rest = self.records;
         std::iter::from_fn(move || {

@@ -83,21 +83,20 @@ pub(super) fn add_to(
     let synced = mark.map(|mark| mark.synced.max(flushed));
     let first_kept = tables.stamp.map_or(1, |stamp| stamp.first_kept_frame);
     let mut last = first_kept - 1;
-    let mut last_segment = None;
     let mut replay = Replay::default();
     let segments = Vec::from_iter(files.keys().copied());
-    scan(&segments, read, id, AtDamage::SearchOn, &mut |segment, frame| {
+    scan(&segments, read, id, AtDamage::SearchOn, &mut |_, frame| {
         let has_gap = frame.number > last + 1;
         // A loss of power leaves holes in what was not synced, and so never acknowledged. A later
         // segment shows that all before it was.
-        let is_unsynced = last_segment == Some(segment) && synced.is_some_and(|it| last >= it);
+        let is_unsynced = !frame.begins_segment() && synced.is_some_and(|it| last >= it);
         if frame.number <= last || has_gap && is_unsynced {
             return Ok(());
         }
         if has_gap {
             note_lost(last + 1, frame.number - 1, flushed, damage);
         }
-        (last, last_segment) = (frame.number, Some(segment));
+        last = frame.number;
         replay.add(frame)
     })?;
     if last < flushed {

@@ -157,3 +157,21 @@ async fn a_table_that_cannot_be_opened_does_not_end_the_salvage() {
     assert_eq!(wrong_keys(&whole, &found, &damage), 198);
     assert!(damage.findings[0].contains("tables"), "{damage:?}");
 }
+
+#[tokio::test]
+async fn a_hole_in_what_was_never_synced_is_no_finding_even_at_the_start_of_a_segment() {
+    let folder = TempDir::new().unwrap();
+    let store = super::open(folder.path());
+    let filler = vec![1; super::SEGMENT_BYTES - 100];
+    store.write(super::synced(put("synced", &filler))).await.unwrap();
+    store.write(put("torn", [2; 100])).await.unwrap();
+    store.write(put("intact", "3")).await.unwrap();
+    let copy = super::image::Image::read(folder.path(), store.id()).lay_out();
+    assert_ne!(find_in_log(copy.path(), b"synced").0, find_in_log(copy.path(), b"torn").0);
+    flip_in_log(copy.path(), b"torn");
+    let (found, damage) = salvage(copy.path()).await;
+    assert_eq!(
+        (Vec::from_iter(found.into_keys()), damage.findings),
+        (vec!["synced".into()], vec![])
+    );
+}
